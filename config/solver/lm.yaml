@@ -1,0 +1,5 @@
+_target_: orchestrator.recipes.lm.LMSolver
+held_out: 0.05 # Without datasource.valid, this share of the end of the text validates.
+prompt: "The "
+sample_bytes: 120
+temperature: 0.8

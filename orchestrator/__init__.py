@@ -1,0 +1,57 @@
+"""orch: a Slurm and cluster job orchestrator with experiment tracking.
+
+Names load on first use, so a grid file that needs only `Explorer` never pays for torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .errors import OrchError as OrchError
+    from .experiment.scaffold import init_project as init_project
+    from .grid.api import cancel as cancel
+    from .grid.api import launch as launch
+    from .grid.api import run_grid as run_grid
+    from .grid.explorer import Explorer as Explorer
+    from .grid.files import list_grids as list_grids
+    from .grid.foreground import run as run
+    from .grid.launcher import Launcher as Launcher
+    from .tracking.lookup import info as info
+    from .tracking.lookup import status as status
+    from .tracking.table import Column as Column
+    from .training.hooks import Hook as Hook
+    from .training.metrics import Step as Step
+    from .training.notebook import get_solver_from_sig as get_solver_from_sig
+    from .training.notebook import get_solver_from_xp as get_solver_from_xp
+    from .training.solver import Solver as Solver
+
+_HOMES = {
+    "Column": "tracking.table",
+    "Explorer": "grid.explorer",
+    "Hook": "training.hooks",
+    "Launcher": "grid.launcher",
+    "OrchError": "errors",
+    "Solver": "training.solver",
+    "Step": "training.metrics",
+    "cancel": "grid.api",
+    "get_solver_from_sig": "training.notebook",
+    "get_solver_from_xp": "training.notebook",
+    "info": "tracking.lookup",
+    "init_project": "experiment.scaffold",
+    "launch": "grid.api",
+    "list_grids": "grid.files",
+    "run": "grid.foreground",
+    "run_grid": "grid.api",
+    "status": "tracking.lookup",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'orchestrator' has no attribute {name!r}")
+    return getattr(import_module(f".{_HOMES[name]}", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,147 @@
+"""The protocol of a back end: submit many, states of many, cancel many."""
+
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+from typing import Protocol
+
+from .. import records
+from ..errors import BackendError
+from ..experiment.attempt import Attempt
+from ..experiment.resources import Resources
+
+
+class State(StrEnum):
+    NEW = "new"
+    PENDING = "pending"
+    RUNNING = "running"
+    COMPLETED = "completed"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    UNKNOWN = "unknown"
+
+
+class MaybeSubmitted(BackendError):
+    """The scheduler didn't answer a submission, so the job may exist."""
+
+
+@dataclass
+class Job:
+    """What a back end knows of an attempt's job."""
+
+    state: State
+    reason: str | None = None
+    job_id: str | None = None
+
+    @property
+    def is_live(self) -> bool:
+        return self.state in (State.PENDING, State.RUNNING)
+
+
+@dataclass
+class Manifest:
+    """What a job reads to find its attempt: the attempt's folder for each index of the submission."""
+
+    token: str
+    attempts: list[str]
+
+
+@dataclass
+class Batch:
+    """Attempts with equal resources that are submitted together."""
+
+    token: str
+    name: str
+    folder: Path
+    """For the manifest, the script, and whatever a job prints before its worker starts."""
+    project: Path
+    resources: Resources
+    size: int
+
+    def write_manifest(self, attempts: Sequence[Attempt]) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        records.write(self.folder / "manifest.json", Manifest(self.token, [str(a.folder) for a in attempts]))
+
+    def worker_command(self) -> list[str]:
+        """Takes the job's index as one more argument. -P keeps the project's files from shadowing orch's imports."""
+        return [sys.executable, "-u", "-P", "-m", "orchestrator.worker", str(self.folder)]
+
+
+def job_log(submission: Path, index: int) -> Path:
+    return submission / f"{index}.log"
+
+
+class JobSource(Protocol):
+    name: str
+
+    def place(self) -> str:
+        """Which scheduler or host this is. An attempt that was submitted elsewhere can't be asked about."""
+
+    def states(self, attempts: Sequence[Attempt]) -> list[Job | None]:
+        """Each attempt's job, or None if there is none any more. Raises BackendError if that can't be known."""
+
+    def cancel(self, attempts: Sequence[Attempt]) -> None:
+        """Ask the jobs to stop. They may take a moment, to save."""
+
+
+class Backend(JobSource, Protocol):
+    def ranks(self, resources: Resources) -> int:
+        """How many ranks these resources give here. Raises UsageError if they can't be had."""
+
+    def max_batch_size(self) -> int: ...
+
+    def render(self, batch: Batch) -> str:
+        """The very request that `submit` sends."""
+
+    def submit(self, batch: Batch) -> list[str]:
+        """Queue the batch and return a job id for each of its attempts."""
+
+
+@dataclass
+class Placement:
+    """Where a worker process stands in its job."""
+
+    rank: int
+    ranks: int
+    local_rank: int
+    local_ranks: int
+    cpus: int
+    hosts: list[str]
+    job_id: str | None = None
+    restart: int = 0
+
+
+class RunningJob(Protocol):
+    """A back end as a worker sees it."""
+
+    def placement(self) -> Placement: ...
+
+    def stop_time(self) -> float:
+        """When to save and stop, ahead of the time limit. Infinite without one."""
+
+    def interruption(self) -> str | None:
+        """After a signal: why the job should be requeued, or None if it was cancelled."""
+
+    def requeue(self) -> None: ...
+
+
+_RANK_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK")
+_KEPT_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
+
+
+def job_environment() -> dict[str, str]:
+    """This process's environment, less what it has from a job or rank of its own and a new job must not inherit."""
+    leaks = ["SUBMITIT_", "TORCHELASTIC_", "ORCH_JOB_"]
+    if "SLURM_JOB_ID" in os.environ:
+        leaks += ["SLURM_", "SLURMD_", "SRUN_"]
+    environment = {
+        name: value
+        for name, value in os.environ.items()
+        if name in _KEPT_VARIABLES or not (name.startswith(tuple(leaks)) or name in _RANK_VARIABLES)
+    }
+    if environment.get("TMPDIR") == os.environ.get("ORCH_JOB_SCRATCH"):
+        environment.pop("TMPDIR", None)
+    return environment

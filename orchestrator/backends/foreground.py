@@ -1,0 +1,24 @@
+"""Attempts of `orch run`, whose job is the command itself."""
+
+import signal
+import socket
+from collections.abc import Sequence
+
+from .. import processes
+from ..experiment.attempt import Attempt
+from .base import Job, State
+
+
+class Foreground:
+    name = "foreground"
+
+    def place(self) -> str:
+        return socket.gethostname()
+
+    def states(self, attempts: Sequence[Attempt]) -> list[Job | None]:
+        return [Job(State.RUNNING) if processes.is_alive(attempt.request.launcher) else None for attempt in attempts]
+
+    def cancel(self, attempts: Sequence[Attempt]) -> None:
+        for attempt in attempts:
+            if attempt.ending() is None:  # After that, the process may be a notebook that has moved on.
+                processes.send(attempt.request.launcher, signal.SIGTERM)

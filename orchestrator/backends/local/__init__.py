@@ -1,0 +1,1 @@
+"""The local back end: a queue on this machine."""

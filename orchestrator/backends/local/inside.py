@@ -1,0 +1,34 @@
+"""A process on this machine as a worker sees it: alone, or a rank started by torchrun."""
+
+import math
+import os
+import socket
+
+from ... import processes
+from ...errors import BackendError
+from ..base import Placement
+
+
+class LocalJob:
+    def placement(self) -> Placement:
+        ranks = int(os.environ.get("WORLD_SIZE", 1))
+        rank = int(os.environ.get("RANK", 0))
+        local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
+        return Placement(
+            rank=rank,
+            ranks=ranks,
+            local_rank=int(os.environ.get("LOCAL_RANK", rank)),
+            local_ranks=local_ranks,
+            cpus=max(1, int(os.environ.get("ORCH_JOB_CPUS") or processes.cpu_count()) // local_ranks),
+            hosts=[socket.gethostname()],
+            restart=int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)),
+        )
+
+    def stop_time(self) -> float:
+        return math.inf
+
+    def interruption(self) -> str | None:
+        return None
+
+    def requeue(self) -> None:
+        raise BackendError("Only a scheduler can requeue a job.")

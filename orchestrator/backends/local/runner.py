@@ -1,0 +1,107 @@
+"""Starts the queue's jobs as room frees up, and exits when it has none left.
+
+Each command that submits has a runner of its own, so that jobs get the environment they were submitted from. A
+runner also starts the jobs of runners that died.
+"""
+
+import dataclasses
+import os
+import select
+import subprocess
+import sys
+from pathlib import Path
+
+from ... import processes, records
+from .queue import Entry, Queue
+
+POLL_SECONDS = 0.1
+
+
+def _room_for(entry: Entry, others: list[Entry]) -> list[str] | None:
+    """The GPUs to give the job, or None if it must wait."""
+    busy = {gpu for other in others for gpu in other.given_gpus}
+    free = [gpu for gpu in entry.all_gpus if gpu not in busy]
+    if entry.gpus:
+        return free[: entry.gpus] if len(free) >= entry.gpus else None
+    return [] if sum(other.cpus for other in others) + entry.cpus <= entry.all_cpus else None
+
+
+class Runner:
+    def __init__(self, queue: Queue) -> None:
+        self.queue = queue
+        self.me = processes.identify()
+        self.children: dict[str, subprocess.Popen[bytes]] = {}
+
+    def run(self) -> None:
+        submitting = True
+        while True:
+            # The end of input is seen first, so that a job written just before it is not missed.
+            if select.select([sys.stdin] if submitting else [], [], [], POLL_SECONDS)[0]:
+                submitting = False
+            self._reap()
+            while self._start_next():
+                pass
+            if not (submitting or self.children or self._has_waiting_jobs()):
+                break
+        self.queue.remove("runners", str(os.getpid()))
+
+    def _is_mine(self, entry: Entry | None) -> bool:
+        return entry is not None and (entry.process["pid"] == self.me["pid"] or not processes.is_alive(entry.process))
+
+    def _has_waiting_jobs(self) -> bool:
+        return any(self._is_mine(self.queue.read("waiting", name)) for name in self.queue.names("waiting"))
+
+    def _reap(self) -> None:
+        for name, child in list(self.children.items()):
+            if child.poll() is not None:
+                del self.children[name]
+                self.queue.remove("started", name)
+
+    def _start_next(self) -> bool:
+        waiting = self.queue.names("waiting")
+        entry = self.queue.read("waiting", waiting[0]) if waiting else None
+        if entry is None or not self._is_mine(entry):
+            return False
+        name, running = waiting[0], self.queue.started()
+        gpus = _room_for(entry, list(running.values()))
+        if gpus is None:
+            return False
+        entry = dataclasses.replace(entry, process=self.me, given_gpus=gpus)
+        # Reserve, then look again: of two runners that go for the same room, at least one sees the other and yields.
+        reserved = f"{name}@{self.me['pid']}"
+        records.write(self.queue.folder / "started" / reserved, entry)
+        others = [other for other_name, other in self.queue.started().items() if other_name != reserved]
+        if _room_for(entry, others) != gpus or not self.queue.remove("waiting", name):
+            self.queue.remove("started", reserved)
+            return False
+        self._spawn(reserved, entry)
+        return True
+
+    def _spawn(self, name: str, entry: Entry) -> None:
+        environment = os.environ | {
+            "CUDA_VISIBLE_DEVICES": ",".join(entry.given_gpus),
+            "ORCH_JOB_RANKS": str(entry.ranks),
+            "ORCH_JOB_CPUS": str(entry.cpus),
+        }
+        try:
+            with open(entry.log, "ab") as log:
+                child = subprocess.Popen(
+                    entry.command,
+                    cwd=entry.cwd,
+                    env=environment,
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    start_new_session=True,
+                )
+        except OSError as error:
+            print(f"{name} can't start: {error}", flush=True)
+            self.queue.remove("started", name)
+            return
+        self.children[name] = child
+        entry = dataclasses.replace(entry, process=processes.identify(child.pid))
+        records.write(self.queue.folder / "started" / name, entry)
+
+
+if __name__ == "__main__":
+    Runner(Queue(Path(sys.argv[1]))).run()

@@ -1,0 +1,50 @@
+"""Running Slurm's commands."""
+
+import os
+import subprocess
+
+from ...errors import BackendError
+from ..base import job_environment
+
+TIMEOUT_SECONDS = 120
+
+
+class NoAnswer(BackendError):
+    """The command gave up waiting, so what it asked for may or may not have happened."""
+
+
+def slurm(*command: str) -> str:
+    """The command's output. Raises BackendError with Slurm's own words if it fails."""
+    # Users set these to change the default output and to filter it, which would hide jobs from us.
+    hidden = ("SQUEUE_", "SACCT_", "SINFO_", "SCANCEL_", "SLURM_TIME_FORMAT")
+    environment = {name: value for name, value in job_environment().items() if not name.startswith(hidden)}
+    environment["SLURM_BITSTR_LEN"] = "0"
+    try:
+        done = subprocess.run(
+            command,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            env=environment,
+            timeout=TIMEOUT_SECONDS,
+            start_new_session=True,  # Ctrl-C must not cut a submission in half.
+        )
+    except FileNotFoundError:
+        raise BackendError(f"`{command[0]}` is not on the path. Load Slurm, or use --backend local.") from None
+    except subprocess.TimeoutExpired:
+        raise NoAnswer(f"`{command[0]}` didn't answer in {TIMEOUT_SECONDS} s. Check `scontrol ping`.") from None
+    if done.returncode == 0:
+        return done.stdout
+    words = " ".join((done.stderr or done.stdout).split())[-600:]
+    if "timed out" in words.lower():
+        raise NoAnswer(f"`{command[0]}` timed out: {words}")
+    advice = ". Check `scontrol ping`, or use --backend local to run here." if "Unable to contact" in words else ""
+    raise BackendError(f"`{command[0]}` failed: {words}{advice}")
+
+
+def own_job_id() -> str:
+    """The id of the job that this process runs in. An array's bare id would name all its members."""
+    if "SLURM_ARRAY_TASK_ID" in os.environ:
+        return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
+    return os.environ["SLURM_JOB_ID"]

@@ -1,0 +1,109 @@
+"""The sbatch script of a batch."""
+
+import math
+import re
+import shlex
+from typing import Any
+
+from ...errors import UsageError
+from ...experiment.resources import Resources, node_names
+from ...text import printable
+from ..base import Batch
+from .layout import Layout
+from .submitit_internals import render_script
+
+_RESERVED = ("array", "a", "output", "o", "error", "e", "wrap", "wait", "test-only", "clusters")
+# Bash ignores the time limit's warning until the worker has a handler for it; the worker also reads the clock.
+_GUARD = ["bash", "-c", 'trap "" USR2; exec "$@"', "orch"]
+
+
+def seconds_of(time: int | str) -> float:
+    """A duration as Slurm writes it: minutes, M:S, H:M:S, D-H, D-H:M or D-H:M:S."""
+    if str(time).upper() in ("UNLIMITED", "INFINITE"):
+        return math.inf
+    match = re.fullmatch(r"(?:([0-9]+)-)?([0-9]+(?::[0-9]+){0,2})", str(time))
+    if not match:
+        raise UsageError(f"slurm.time is {time!r}, but must be minutes, or H:M:S or D-H:M:S in quotes.")
+    parts = [int(part) for part in match[2].split(":")]
+    units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
+    return int(match[1] or 0) * 86400 + sum(part * unit for part, unit in zip(parts, units, strict=False))
+
+
+def warning_seconds(resources: Resources, limit_seconds: float) -> int:
+    """How long before its time limit a job stops. A short job keeps three quarters of its time for work."""
+    return max(1, int(min(resources.signal_delay_s, limit_seconds / 4)))
+
+
+def _header_text(value: Any) -> Any:
+    """Text that stays within its own #SBATCH line, where a backslash escapes even between quotes."""
+    return printable(value).replace("\\", "\\\\") if isinstance(value, str) else value
+
+
+def _passed_through(resources: Resources) -> dict[str, Any]:
+    options = {}
+    for given, value in resources.additional_parameters.items():
+        name = given.lstrip("-").replace("_", "-")
+        if not re.fullmatch(r"[a-z][a-z0-9-]*", name) or name in _RESERVED or len(name) == 1:
+            raise UsageError(
+                f"slurm.additional_parameters has {given!r}, which is not a long sbatch option or is one that orch "
+                f"needs for itself ({', '.join(name for name in _RESERVED if len(name) > 1)}). Leave it out."
+            )
+        if value is not None and value is not False:
+            options[name] = ",".join(map(str, value)) if isinstance(value, list) else value
+    return options
+
+
+def _options(batch: Batch, layout: Layout) -> dict[str, Any]:
+    resources = batch.resources
+    gpus_per_task = layout.gpus_per_node // layout.tasks_per_node
+    cpus = resources.cpus_per_task or (resources.cpus_per_gpu or 0) * max(1, gpus_per_task)
+    megabytes = round((resources.mem_per_gpu or 0) * 1024 * (layout.gpus_per_node or layout.tasks_per_node))
+    gres = ":".join(filter(None, ["gpu", resources.gpu_type, str(layout.gpus_per_node)]))
+    log = str(batch.folder).replace("%", "%%") + ("/%a.log" if batch.size > 1 else "/0.log")
+    limit = f"%{resources.array_parallelism}" if resources.array_parallelism else ""
+    options = {
+        "nodes": layout.nodes,
+        "ntasks-per-node": layout.tasks_per_node,
+        "gres": gres if layout.gpus_per_node else None,
+        "cpus-per-task": cpus or None,
+        "mem": f"{megabytes}M" if megabytes else None,
+        "exclude": ",".join(node_names(resources.exclude)),
+        "nodelist": ",".join(node_names(resources.nodelist)),
+        "array": f"0-{batch.size - 1}{limit}" if batch.size > 1 else None,
+        "output": log,
+        "chdir": str(batch.project),
+        **{key: getattr(resources, key) for key in ("time", "partition", "account", "qos", "constraint", "comment")},
+        **_passed_through(resources),
+    }
+    # The token in the name is how a job is recognised, whatever its id.
+    options["job-name"] = f"{options.get('job-name') or batch.name}:{batch.token}"
+    return {name: _header_text(value) for name, value in options.items() if value is not None and value != ""}
+
+
+def render(batch: Batch, layout: Layout) -> str:
+    resources, options = batch.resources, _options(batch, layout)
+    for path in (batch.folder, batch.project):
+        if "\\" in str(path) or printable(str(path)) != str(path):
+            raise UsageError(f"Slurm can't use the path {str(path)!r}, with a backslash or control character. Move it.")
+    srun = ["srun", "--unbuffered", "--kill-on-bad-exit=1"]
+    if "cpus-per-task" in options:  # From 22.05, srun doesn't inherit it.
+        srun.append(f"--cpus-per-task={options['cpus-per-task']}")
+    python, *arguments = batch.worker_command()
+    command = [
+        shlex.join([*srun, *resources.srun_args, *_GUARD]),
+        resources.python or shlex.quote(python),
+        shlex.join(arguments),
+        '"$SLURM_ARRAY_TASK_ID"' if batch.size > 1 else "0",
+    ]
+    # None drops submitit's own defaults: a 5 minute limit, and a wckey that some sites refuse.
+    unset: dict[str, Any] = dict.fromkeys(("job_name", "time", "nodes", "wckey"))
+    return render_script(
+        command=" ".join(command),
+        folder=batch.folder,
+        setup=resources.setup or None,
+        signal_delay_s=warning_seconds(resources, seconds_of(options.get("time", "UNLIMITED")) or math.inf),
+        stderr_to_stdout=True,
+        use_srun=False,
+        additional_parameters=options,
+        **unset,
+    )

@@ -1,0 +1,57 @@
+"""The `orch` command. Each module parses, calls one public function, and prints.
+
+Commands import what they need when they run, so that `--help` and the read-only commands start quickly.
+"""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from ..errors import OrchError
+from ..text import say
+from . import cancel, grid, info, init, launch, logs, run, status
+
+app = typer.Typer(
+    help="Run Hydra experiments on Slurm or on this machine, and keep track of them.",
+    epilog="Start with: orch init my_project && cd my_project && orch grid my_grid",
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    # Dora's flags are written with underscores.
+    context_settings={
+        "token_normalize_func": lambda word: word.replace("_", "-"),
+        "help_option_names": ["-h", "--help"],
+    },
+)
+for command in (init.init, grid.grid, launch.launch, status.status, info.info, logs.logs, cancel.cancel):
+    app.command()(command)
+app.command(context_settings={"ignore_unknown_options": True})(run.run)
+
+
+@app.callback()
+def choose_project(
+    package: Annotated[
+        str | None, typer.Option("--package", "-P", help="Use the project of this package. Also DORA_PACKAGE.")
+    ] = None,
+) -> None:
+    if package:
+        os.environ["DORA_PACKAGE"] = package
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        app(prog_name="orch")
+    except OrchError as error:
+        say(f"error: {error}")
+        sys.exit(error.exit_status)
+    except OSError as error:
+        if error.filename is None:
+            raise
+        say(f"error: {error.filename}: {error.strerror}. Check the path, its permissions and the free space.")
+        sys.exit(1)

@@ -1,0 +1,42 @@
+from typing import Annotated
+
+from typer import Argument, Option
+
+from ..errors import UsageError
+from . import options as o
+
+
+def info(
+    words: Annotated[list[str] | None, Argument(metavar="[SIG|JOB_ID] [OVERRIDES]", help="Which XP.")] = None,
+    from_sig: o.FromSig = None,
+    job_id: Annotated[str | None, Option("--job-id", "-j", help="Find the XP of this job.")] = None,
+    log: Annotated[bool, Option("--log", "-l", help="Print its log too.")] = False,
+    tail: Annotated[bool, Option("--tail", "-t", help="Follow its log.")] = False,
+    cancel: Annotated[bool, Option("--cancel", "-C", help="Cancel its job first.")] = False,
+    metrics: Annotated[bool, Option("--metrics", "-m", hidden=True)] = False,
+    as_json: o.AsJson = False,
+) -> None:
+    """Show one XP: its state, metrics and attempts, and why it failed.
+
+    \b
+    orch info 3eb9
+    orch info optim.lr=0.01 seed=1
+    orch info --job-id 41_3
+    """
+    from ..tracking import lookup
+    from ..tracking.report import report
+
+    overrides = [word for word in words or [] if "=" in word or word.startswith("~")]
+    sigs = [word for word in words or [] if word not in overrides] + ([from_sig] if from_sig else [])
+    if len(sigs) > 1:
+        raise UsageError(f"`orch info` shows one XP, not {', '.join(sigs)}. `orch status` shows several.")
+    status = lookup.info(sigs[0] if sigs else None, overrides=overrides, job_id=job_id)
+    if cancel and status.live:
+        from ..grid import api
+
+        [status] = api.cancel(status.sig) or [status]
+    if as_json:
+        return o.print_json(status.record())
+    print(report(status))
+    if log or tail:
+        o.print_log(status, follow=tail)

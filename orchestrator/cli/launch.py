@@ -1,0 +1,78 @@
+import sys
+from typing import Annotated
+
+from typer import Exit, Option
+
+from ..text import say
+from . import options as o
+
+
+def launch(
+    overrides: o.Overrides = None,
+    from_sig: o.FromSig = None,
+    backend: o.Backend = None,
+    no_tail: Annotated[bool, Option("--no-tail", "--no-monitoring", help="Return without following the log.")] = False,
+    attach: Annotated[bool, Option("--attach", "-a", help="Ctrl-C cancels the job, where it would detach.")] = False,
+    retry: o.Retry = False,
+    replace: o.Replace = False,
+    replace_done: o.ReplaceDone = False,
+    cancel: o.Cancel = False,
+    clear: o.Clear = False,
+    on_drift: o.OnDrift = None,
+    dry_run: o.DryRun = False,
+    script: o.Script = False,
+    yes: Annotated[bool, Option("--yes", "-y", hidden=True)] = False,
+    gpus: o.Gpus = None,
+    partition: o.Partition = None,
+    comment: o.Comment = None,
+    constraint: o.Constraint = None,
+    as_json: o.AsJson = False,
+) -> None:
+    """Submit one XP, and follow its log until it ends.
+
+    \b
+    orch launch optim.lr=0.01 --gpus 4
+    orch launch -f 3eb9 seed=2 --no-tail
+    """
+    from ..experiment.store import Store
+    from ..grid import api
+    from ..tracking.logs import read_logs
+    from ..tracking.report import outcome_text
+    from ..tracking.status import observe_one
+
+    outcome = api.launch(
+        overrides or [],
+        from_sig=from_sig,
+        backend=backend,
+        slurm=o.slurm_flags(gpus=gpus, partition=partition, comment=comment, constraint=constraint),
+        retry=retry,
+        replace=replace,
+        replace_done=replace_done,
+        on_drift=on_drift,
+        cancel=cancel,
+        clear=clear,
+        dry_run=dry_run or script,
+    )
+    if outcome.unresolved:
+        raise outcome.unresolved
+    [status] = outcome
+    waits = (attach or not no_tail) and not (dry_run or script or cancel)
+    if waits and status.live:
+        say(outcome_text(status))
+        try:
+            for text in read_logs(status, follow=True):
+                print(text, end="", flush=True, file=sys.stderr if as_json else sys.stdout)
+        except KeyboardInterrupt:
+            if attach:
+                api.cancel(status.sig)
+            say("Cancelled." if attach else f"Detached; the job goes on. `orch logs -f {status.sig}` follows it again.")
+            raise Exit(o.INTERRUPTED) from None
+        status = observe_one(Store.of(status.xp), status.xp, status.kind)
+    if dry_run or script:
+        o.print_requests(outcome.requests, script)
+    if as_json:
+        o.print_json(status.record())
+    elif not script:
+        print(outcome_text(status))
+    if waits and status.state != "completed":
+        raise Exit(1)

@@ -1,0 +1,66 @@
+"""Options and output that several commands share."""
+
+import json
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from ..text import say
+
+if TYPE_CHECKING:
+    from ..tracking.status import Status
+
+INTERRUPTED = 130
+MAX_REQUESTS_SHOWN = 2
+
+Overrides = Annotated[list[str] | None, Argument(help="Hydra overrides, such as optim.lr=0.01.", show_default=False)]
+FromSig = Annotated[str | None, Option("--from-sig", "-f", metavar="SIG", help="Start from this XP's overrides.")]
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+Backend = Annotated[str | None, Option(help="local or slurm. By default Slurm where there is one. Also ORCH_BACKEND.")]
+DryRun = Annotated[bool, Option("--dry-run", help="Say what would be done, and change nothing.")]
+Script = Annotated[bool, Option("--script", help="A dry run that prints the sbatch scripts in place of the table.")]
+Retry = Annotated[bool, Option("--retry", "-r", help="Submit failed and cancelled XPs again.")]
+Replace = Annotated[bool, Option("--replace", "-R", help="Replace pending and running jobs with new ones.")]
+ReplaceDone = Annotated[bool, Option("--replace-done", "-D", help="Submit completed XPs again.")]
+Cancel = Annotated[bool, Option("--cancel", "-C", help="Cancel the jobs, and submit nothing.")]
+Clear = Annotated[bool, Option("--clear", help="Delete the XP's folder and start afresh.")]
+Yes = Annotated[bool, Option("--yes", "-y", help="Don't ask before cancelling or deleting.")]
+OnDrift = Annotated[
+    str | None,
+    Option(metavar="keep|accept", help="If the defaults have changed: keep the old config, or accept the new."),
+]
+Gpus = Annotated[int | None, Option("--gpus", "-g", help="GPUs in total; 0 for a CPU job.")]
+Partition = Annotated[str | None, Option("--partition", "-p", help="Slurm partition.")]
+Comment = Annotated[str | None, Option("--comment", "-c", help="Slurm comment.")]
+Constraint = Annotated[str | None, Option(help="Slurm constraint.")]
+
+
+def slurm_flags(**flags: Any) -> dict[str, Any]:
+    return {key: value for key, value in flags.items() if value is not None}
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=1, allow_nan=False, default=str))
+
+
+def print_records(statuses: Iterable["Status"]) -> None:
+    print_json([status.record() for status in statuses])
+
+
+def print_log(status: "Status", rank: int = 0, follow: bool = False) -> None:
+    from ..tracking.logs import read_logs
+
+    for text in read_logs(status, rank, follow):
+        print(text, end="", flush=True)
+
+
+def print_requests(requests: Sequence[str], as_result: bool) -> None:
+    """A dry run shows its first few requests as a message; with --script, all of them are the result."""
+    if as_result:
+        print("\n".join(requests), end="")
+        return
+    for request in requests[:MAX_REQUESTS_SHOWN]:
+        say(f"\n{request}")
+    if len(requests) > MAX_REQUESTS_SHOWN:
+        say(f"... and {len(requests) - MAX_REQUESTS_SHOWN} more. --script prints them all.")

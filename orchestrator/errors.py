@@ -1,0 +1,47 @@
+"""Errors that are shown as a message, without a traceback. Each gives the value, the cause and the next step."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class OrchError(Exception):
+    """Something failed outside the user's command: the scheduler, the disk, a checkpoint."""
+
+    exit_status = 1
+
+
+class UsageError(OrchError):
+    """The command, the config or the grid is wrong. Nothing was submitted."""
+
+    exit_status = 2
+
+
+class BackendError(OrchError):
+    """The back end refused a request or didn't answer."""
+
+
+class RecordError(OrchError):
+    """A stored file can't be read."""
+
+
+class NewerFormat(RecordError):
+    """A stored file is whole, but a later release of orch wrote it."""
+
+
+def nearest(word: str, candidates: Iterable[str], cutoff: float = 0.6) -> str | None:
+    matches = difflib.get_close_matches(word[:200], list(candidates), n=1, cutoff=cutoff)
+    return matches[0] if matches else None
+
+
+def did_you_mean(word: str, candidates: Iterable[str], cutoff: float = 0.6) -> str:
+    """A sentence to append to an error, or nothing when no candidate is close."""
+    match = nearest(word, candidates, cutoff)
+    return f" Did you mean {match!r}?" if match else ""
+
+
+def raise_all(problems: list[str]) -> None:
+    """Report every problem at once."""
+    if len(problems) == 1:
+        raise UsageError(problems[0])
+    if problems:
+        raise UsageError(f"{len(problems)} problems:\n" + "\n".join(f"  - {problem}" for problem in problems))

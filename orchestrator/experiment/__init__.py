@@ -1,0 +1,1 @@
+"""Projects, configs, signatures and the XP folder."""

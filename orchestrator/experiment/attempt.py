@@ -1,0 +1,156 @@
+"""An attempt: one execution of an XP, in a numbered folder of its own.
+
+Creating `attempt.json` under the next number is the claim: of several launchers, one succeeds. An attempt that is
+not the newest of its kind has been superseded, and its worker stops as soon as it sees so.
+"""
+
+import dataclasses
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from .. import records
+from ..errors import RecordError
+from ..processes import Process
+
+TRAIN = "train"
+HEARTBEAT_SECONDS = 10.0
+SILENT_AFTER_SECONDS = 180.0
+"""Without a heartbeat for this long, a worker that can't be asked about otherwise counts as dead."""
+
+
+@dataclass
+class Request:
+    """What was asked for. Written by the launcher."""
+
+    kind: str
+    backend: str
+    place: str
+    """Which scheduler or queue of that back end: a cluster's name, or a host's."""
+    token: str
+    """Names the submission. Job ids come round again, tokens don't."""
+    index: int
+    config: str
+    """The whole config, as unresolved YAML."""
+    overrides: list[str]
+    project: str
+    launcher: Process
+    uid: int
+    main: str | None = None
+    imports: list[str] = field(default_factory=list)
+    paths: dict[str, str] = field(default_factory=dict)
+    scratch: str | None = None
+    resources: dict[str, Any] = field(default_factory=dict)
+    created: float = field(default_factory=time.time)
+    job_id: str | None = None
+    restart: int = 0
+    """How many times the scheduler had started this job before."""
+    rendezvous: str | None = None
+    """Where the ranks of an `orch run` on several machines meet."""
+    cleared: bool = False
+    """The XP was cleared for this attempt, so a remote copy of its checkpoints must not bring it back."""
+    accepted_drift: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class Pulse:
+    """How the attempt is doing. Rewritten by rank 0 as it goes."""
+
+    process: Process
+    job_id: str | None
+    hosts: list[str]
+    ranks: int
+    started: float
+    heartbeat: float
+    step: int | None = None
+    first_step: int | None = None
+    saved_step: int | None = None
+    total_steps: int | None = None
+    epochs: int | None = None
+    best: dict[str, Any] | None = None
+    loaded: dict[str, Any] | None = None
+    result: dict[str, Any] | None = None
+
+
+@dataclass
+class Ending:
+    """Why the attempt ended. The first to write it wins, so it names the first rank that failed."""
+
+    state: str
+    """completed, failed, cancelled, requeued, or unsubmitted if the back end refused the job."""
+    reason: str | None = None
+    message: str | None = None
+    traceback: str | None = None
+    rank: int | None = None
+    time: float = field(default_factory=time.time)
+
+
+@dataclass
+class Cancellation:
+    reason: str
+    time: float = field(default_factory=time.time)
+
+
+def folder_name(kind: str, number: int) -> str:
+    return str(number) if kind == TRAIN else f"{kind}-{number}"
+
+
+@dataclass
+class Attempt:
+    folder: Path
+    number: int
+    request: Request
+
+    @classmethod
+    def read(cls, folder: Path) -> "Attempt | None":
+        request = records.read(folder / "attempt.json", Request)
+        return cls(folder, int(folder.name.rpartition("-")[2]), request) if request else None
+
+    @property
+    def xp_folder(self) -> Path:
+        return self.folder.parent.parent
+
+    def log(self, rank: int = 0) -> Path:
+        return self.folder / f"rank{rank}.log"
+
+    @property
+    def stacks(self) -> Path:
+        """Where every rank dumps its stack when the attempt hangs. Empty otherwise."""
+        return self.folder / "stacks.txt"
+
+    def has_hung(self) -> bool:
+        return self.stacks.exists() and self.stacks.stat().st_size > 0
+
+    def record_job(self, job_id: str) -> None:
+        self.request = dataclasses.replace(self.request, job_id=job_id)
+        records.write(self.folder / "attempt.json", self.request)
+
+    def pulse(self) -> Pulse | None:
+        return records.read(self.folder / "pulse.json", Pulse)
+
+    def beat(self, pulse: Pulse) -> None:
+        records.write(self.folder / "pulse.json", pulse)
+
+    def ending(self) -> Ending | None:
+        return records.read(self.folder / "ending.json", Ending)
+
+    def end(self, ending: Ending) -> bool:
+        """Record how the attempt ended, unless that is already known."""
+        return records.create(self.folder / "ending.json", ending)
+
+    def cancellation(self) -> Cancellation | None:
+        return records.read(self.folder / "cancel.json", Cancellation)
+
+    def request_cancel(self, reason: str) -> None:
+        records.write(self.folder / "cancel.json", Cancellation(reason))
+
+    def is_superseded(self) -> bool:
+        """Whether a later attempt holds the claim, or the XP was cleared."""
+        if (self.folder.with_name(folder_name(self.request.kind, self.number + 1)) / "attempt.json").exists():
+            return True
+        try:
+            stored = Attempt.read(self.folder)
+        except RecordError:
+            return False
+        return stored is None or stored.request.token != self.request.token

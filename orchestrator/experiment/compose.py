@@ -1,0 +1,145 @@
+"""From overrides to an XP's config and signature, through Hydra."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import hydra
+import yaml
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from ..errors import UsageError, did_you_mean, nearest
+from ..text import shorten, some
+from . import schema
+from .config import Config, in_scope, leaves, resolved
+from .drift import Drift, find_drift
+from .hydra_files import careful_reading, config_groups
+from .overrides import key_of, simplify
+from .project import Project
+from .settings import Settings, load_settings
+from .signature import Change, changes, digest
+from .xp import XP
+
+# These say what one attempt does, so the overrides that an XP keeps leave them out.
+MODE_KEYS = ("show", "execute_only", "execute_inplace")
+
+
+@dataclass
+class Composed:
+    """An XP as the project's config files define it now."""
+
+    overrides: list[str]
+    config: Config
+    """The whole config, unresolved."""
+    frozen: Config
+    """The part of it that the signature covers."""
+    digest: str
+    delta: list[list[Any]]
+    """The keys that were changed, with their values as written."""
+    cfg: DictConfig
+
+    @property
+    def own_overrides(self) -> list[str]:
+        return [override for override in self.overrides if key_of(override) not in MODE_KEYS]
+
+    def drift_of(self, xp: XP) -> Drift:
+        """How the XP's frozen config differs from this one. Changed keys can't: the signature holds their values."""
+        changed = {key for key, _ in self.delta}
+        drift = find_drift(xp.frozen_config() or {}, self.frozen)
+        return {key: change for key, change in drift.items() if key not in changed}
+
+    def settings(self, project: Project) -> Settings | None:
+        """The solver's settings, checked. None in a project whose own `main` gives the keys their meaning."""
+        if project.main:
+            return None
+        solver = self.config.get("solver")
+        if not isinstance(solver, dict) or not isinstance(solver.get("_target_"), str):
+            raise UsageError(
+                f"{project.config} names no solver. Set solver._target_ to a subclass of orchestrator.Solver, "
+                "or set `main` under [tool.orch]."
+            )
+        return load_settings(self.cfg)
+
+
+@dataclass
+class _Dora:
+    exclude: list[str] | None = None
+
+
+class Composer:
+    """Composes XPs of one project. It remembers the defaults that it has read, so make a new one for each command."""
+
+    def __init__(self, project: Project) -> None:
+        self.project = project
+        project.import_modules()
+        self._bases: dict[tuple[str, ...], tuple[DictConfig, Config]] = {}
+        with self._hydra([]):
+            self.groups = frozenset(config_groups())
+        self.defaults = self._base(())[0]
+        own = schema.load(_Dora, resolved(self.defaults, "dora"), "dora.").exclude
+        self.exclude = [*(own or []), "dora.*", "slurm.*"]
+
+    def compose(self, overrides: Sequence[str]) -> Composed:
+        overrides = simplify(overrides)
+        for override in overrides:
+            if key_of(override) in ("dora.dir", "dora.exclude"):
+                raise UsageError(
+                    f"{override} can't be set for one XP, since it holds for the whole project. Edit it in "
+                    f"{self.project.config}" + (", or set ORCH_DIR." if key_of(override) == "dora.dir" else ".")
+                )
+        choices = tuple(override for override in overrides if override.partition("=")[0] in self.groups)
+        base, base_config = self._base(choices)
+        cfg, config = self._load(overrides, base_config)
+        delta = [Change(group, option, option) for group, _, option in (c.partition("=") for c in choices)]
+        delta = [change for change in delta if in_scope({change.key: None}, self.exclude)]
+        delta += changes(base, cfg, base_config, config, self.exclude)
+        shown = [[change.key, change.written] for change in delta if not change.implied]
+        return Composed(overrides, config, in_scope(config, self.exclude), digest(delta), shown, cfg)
+
+    def _base(self, choices: tuple[str, ...]) -> tuple[DictConfig, Config]:
+        if choices not in self._bases:
+            self._bases[choices] = self._load(choices, {})
+        return self._bases[choices]
+
+    def _load(self, overrides: Sequence[str], known: Config) -> tuple[DictConfig, Config]:
+        with self._hydra(overrides, known):
+            cfg = hydra.compose(self.project.config.name, list(overrides))
+        config = OmegaConf.to_container(cfg, enum_to_str=True)
+        assert isinstance(config, dict)
+        return cfg, config
+
+    @contextmanager
+    def _hydra(self, overrides: Sequence[str], known: Config | None = None) -> Iterator[None]:
+        try:
+            with careful_reading(), hydra.initialize_config_dir(str(self.project.config.parent), version_base="1.3"):
+                yield
+        except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
+            raise UsageError(self._explain(error, overrides, known or {})) from None
+
+    def _explain(self, error: Exception, overrides: Sequence[str], known: Config) -> str:
+        message = str(error).split("Config search path")[0].strip()
+        if isinstance(error, OverrideParseException):
+            return (
+                f"The override {shorten(error.override)!r} can't be parsed: {shorten(message.splitlines()[0], 120)}. "
+                f"""Text with special characters needs quotes that reach orch: '{key_of(error.override)}="..."'."""
+            )
+        if isinstance(error, MissingConfigException) and error.missing_cfg_file and error.options:
+            group, _, option = error.missing_cfg_file.rpartition("/")
+            hint = did_you_mean(option, error.options)
+            return f"The config group {group!r} has no option {option!r}.{hint} Its options: {some(error.options, 20)}."
+        if match := re.match(r"Could not override '(.+?)'\.\s+To append to your config", message):
+            keys = [key for key, _ in leaves(known)]
+            key = match[1]
+            # `lr` for `optim.lr` is as common a slip as a typo.
+            moved = next((other for other in keys if other.endswith(f".{key}")), None)
+            near = moved or nearest(key, [*keys, *known, *self.groups])
+            hint = f" Did you mean {near!r}?" if near else ""
+            return f"The config has no key {key!r}.{hint} To add a new key, write +{key}=..."
+        if error.__cause__ is not None:
+            message += f": {str(error.__cause__).strip().splitlines()[0] if str(error.__cause__).strip() else ''}"
+        given = f" with {shorten(' '.join(overrides), 200)}" if overrides else ""
+        return f"{self.project.config} can't be composed{given}: {shorten(message, 600)}"

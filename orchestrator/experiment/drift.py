@@ -1,0 +1,47 @@
+"""Drift: the defaults have changed under an XP, so its signature no longer says what it was trained with."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from .. import records
+from .xp import XP
+
+Drift = dict[str, dict[str, Any]]
+
+
+@dataclass
+class _Found:
+    drift: Drift
+
+
+def find_drift(frozen: dict[Any, Any], current: dict[Any, Any]) -> Drift:
+    """Each frozen key whose value differs now. A key that was only added or only removed is no drift."""
+    drift: Drift = {}
+
+    def compare(old: Any, new: Any, key: str) -> None:
+        if isinstance(old, dict) and isinstance(new, dict):
+            for name in old:
+                if name in new:
+                    compare(old[name], new[name], f"{key}.{name}" if key else str(name))
+        elif old != new and repr(old) != repr(new):  # NaN differs from itself.
+            drift[key] = {"old": old, "new": new}
+
+    compare(frozen, current, "")
+    return drift
+
+
+def describe(drift: Drift) -> str:
+    return ", ".join(f"{key} was {change['old']!r} and is now {change['new']!r}" for key, change in drift.items())
+
+
+def last_found(xp: XP) -> Drift:
+    found = records.read(xp.folder / "drift.json", _Found)
+    return found.drift if found else {}
+
+
+def remember(xp: XP, drift: Drift) -> None:
+    """Keep what was found, for the commands that don't compose."""
+    if drift:
+        records.write(xp.folder / "drift.json", _Found(drift))
+    else:
+        (xp.folder / "drift.json").unlink(missing_ok=True)

@@ -1,0 +1,54 @@
+"""Grid files and their names: `grids/lm/sizes.py` is `lm.sizes`."""
+
+import hashlib
+from pathlib import Path
+
+from ..errors import UsageError, did_you_mean
+from ..text import shorten, some
+from .project import Project
+from .store import Membership
+
+
+def grid_files(project: Project) -> dict[str, Path]:
+    """Files and folders whose names start with `_` or `.` are helpers, not grids."""
+    files = {path.relative_to(project.grids).with_suffix("").parts: path for path in project.grids.rglob("*.py")}
+    return {".".join(parts): files[parts] for parts in sorted(files) if not any(p[0] in "_." for p in parts)}
+
+
+def _unknown(name: str, known: list[str], project: Project) -> UsageError:
+    nested = [other for other in known if other.endswith(f".{name}")]
+    hint = f" Did you mean {nested[0]!r}?" if nested else did_you_mean(name, known)
+    listing = f" The grids are: {some(known, 20)}." if known else " There are no grids there yet."
+    return UsageError(f"There is no grid {shorten(name)!r} in {project.grids}.{hint or listing}")
+
+
+def find_grid(project: Project, name_or_file: str) -> tuple[str, Path]:
+    """The grid's name and file. A file outside the grids folder is named after its path."""
+    files = grid_files(project)
+    if name_or_file.endswith(".py") and (path := Path(name_or_file).resolve()).is_file():
+        own = (name for name, file in files.items() if file.resolve() == path)
+        return next(own, f"{path.stem}-{hashlib.sha1(bytes(path)).hexdigest()[:6]}"), path
+    name = name_or_file.removesuffix(".py").replace("/", ".")
+    if name not in files:
+        if name_or_file.endswith(".py"):
+            siblings = [str(file) for file in Path(name_or_file).parent.glob("*.py")]
+            hint = did_you_mean(name_or_file, siblings) or did_you_mean(name, files)
+            raise UsageError(f"There is no grid file {shorten(name_or_file, 200)!r}.{hint}")
+        raise _unknown(name, list(files), project)
+    return name, files[name]
+
+
+def recorded_grid(project: Project, name_or_file: str) -> Membership:
+    """The XPs that a grid wanted when it was last run. Its file need not exist any more."""
+    store = project.store
+    recorded = store.grid_names()
+    by_stem = [name for name in recorded if name[:-7] == name_or_file and name[-7] == "-"]
+    name = name_or_file.replace("/", ".")
+    if name not in recorded:
+        if len(by_stem) == 1:
+            name = by_stem[0]
+        elif name_or_file.endswith(".py") or name in grid_files(project):
+            name = find_grid(project, name_or_file)[0]
+        else:
+            raise _unknown(name, sorted({*recorded, *grid_files(project)}), project)
+    return store.membership(name) or Membership([], [])

@@ -1,0 +1,74 @@
+"""What a job asks for: the `slurm.*` keys, which every back end reads."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..errors import UsageError
+from . import schema
+from .clusters import Profile
+from .schema import Amount, Natural, Positive
+
+
+@dataclass
+class Resources:
+    gpus: Natural = 1
+    """In total, over all nodes. There is one rank per GPU."""
+    gpu_type: str | None = None
+    nodes: Positive | None = None
+    tasks_per_node: Positive | None = None
+    """Ranks on each node of a job without GPUs."""
+    one_task_per_node: bool = False
+    cpus_per_gpu: Positive | None = None
+    cpus_per_task: Positive | None = None
+    mem_per_gpu: Amount | None = None
+    """In GB."""
+    time: Positive | str | None = None
+    """In minutes, or in one of Slurm's forms."""
+    signal_delay_s: Positive = 120
+    max_num_timeout: Natural = 100
+    partition: str | None = None
+    account: str | None = None
+    qos: str | None = None
+    constraint: str | None = None
+    comment: str | None = None
+    exclude: list[str] | str | None = None
+    nodelist: list[str] | str | None = None
+    array_parallelism: Positive | None = None
+    setup: list[str] = field(default_factory=list)
+    python: str | None = None
+    srun_args: list[str] = field(default_factory=list)
+    additional_parameters: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def cpu_ranks(self) -> int:
+        """The ranks of a job without GPUs."""
+        return (self.nodes or 1) * (self.tasks_per_node or 1)
+
+
+def check_resources(values: Mapping[str, Any]) -> None:
+    schema.load(Resources, values, "slurm.", closed=True)
+
+
+def node_names(nodes: list[str] | str | None) -> list[str]:
+    return [nodes] if isinstance(nodes, str) and nodes else list(nodes or [])
+
+
+def resolve_resources(defaults: Mapping[str, Any], profile: Profile, asked: Mapping[str, Any]) -> Resources:
+    """What was asked for this XP wins over the site's profile, which wins over the config's defaults."""
+    site = {key: value for key in ("partition", "account", "qos") if (value := getattr(profile, key))}
+    values = {**defaults, **profile.slurm, **site, **asked}
+    resources = schema.load(Resources, values, "slurm.", closed=True)
+    if resources.gpus and resources.tasks_per_node:
+        raise UsageError(
+            f"slurm.tasks_per_node={resources.tasks_per_node} is for jobs without GPUs: with slurm.gpus="
+            f"{resources.gpus} there is one task per GPU. Set slurm.gpus=0, or leave tasks_per_node out."
+        )
+    partitions = [profile.partitions.get(name, name) for name in (resources.partition or "").split(",")]
+    return dataclasses.replace(
+        resources,
+        partition=",".join(partitions) or None,
+        setup=[*profile.setup, *resources.setup],
+        exclude=[*node_names(profile.exclude), *node_names(resources.exclude)] or None,
+    )

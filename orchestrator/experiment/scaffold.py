@@ -1,0 +1,47 @@
+"""`orch init`: a small working project."""
+
+import os
+from pathlib import Path
+
+from ..errors import UsageError
+from ..text import some
+from .clusters import read_toml
+from .project import builtin_root
+
+_TEMPLATE = Path(__file__).with_name("template")
+_TABLE = '[tool.orch]\nconfig = "config/config.yaml"\ngrids = "grids"\n'
+
+
+def _appended(path: Path, text: str) -> bytes:
+    """What to add to a file that may exist, in its own line endings."""
+    old = path.read_bytes() if path.exists() else b""
+    gap = "" if not old.strip() else "\n" if old.endswith(b"\n") else "\n\n"
+    return (gap + text).replace("\n", "\r\n" if b"\r\n" in old else "\n").encode()
+
+
+def init_project(folder: str | os.PathLike[str] = ".") -> list[Path]:
+    """Write the project and return its files. It adds to a pyproject.toml or .gitignore, and overwrites nothing."""
+    folder = Path(folder)
+    if folder.exists() and not folder.is_dir():
+        raise UsageError(f"{folder} is a file. Give a folder for the project.")
+    sources = sorted(path for path in _TEMPLATE.rglob("*") if path.suffix in (".py", ".yaml"))
+    files = {folder / path.relative_to(_TEMPLATE): path.read_bytes() for path in sources}
+    defaults = (builtin_root() / "config" / "config.yaml").read_bytes()
+    files[folder / "config" / "config.yaml"] = defaults.replace(b"- solver: lm", b"- solver: my_solver")
+    pyproject, ignore = folder / "pyproject.toml", folder / ".gitignore"
+    if pyproject.exists() and "orch" in read_toml(pyproject).get("tool", {}):
+        raise UsageError(
+            f"{pyproject} already has [tool.orch], so nothing was written. Give another folder: orch init DIR."
+        )
+    if taken := [str(path) for path in files if path.exists()]:
+        raise UsageError(
+            f"Nothing was written, since it would overwrite {some(taken)}. Give another folder: orch init DIR."
+        )
+    files[pyproject] = _appended(pyproject, _TABLE)
+    if not ignore.exists() or b"outputs" not in ignore.read_bytes():
+        files[ignore] = _appended(ignore, "/outputs/\n__pycache__/\n")
+    for path, content in files.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with open(path, "ab") as file:
+            file.write(content)
+    return list(files)

@@ -1,0 +1,188 @@
+"""The config keys that `Solver` reads, with their types and the values used when a config leaves them out.
+
+They live apart from the solver so that the launcher can check them without importing torch.
+"""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from ..errors import UsageError, raise_all
+from . import schema
+from .schema import Amount, Fraction, Natural, Positive
+
+SPLITS = ("train", "valid", "evaluate", "generate")
+Seed = Annotated[int, "a whole number from 0 to 4294967295", lambda value: 0 <= value < 2**32]
+Stage = Annotated[str, "the name of a stage, such as evaluate", lambda value: value.isidentifier()]
+
+
+@dataclass
+class Split:
+    batch_size: Positive | None = None
+    num_samples: Positive | None = None
+
+
+@dataclass
+class Dataset:
+    batch_size: Positive = 32
+    num_workers: Natural = 0
+    num_samples: Positive | None = None
+    shuffle: bool = True
+    train: Split = field(default_factory=Split)
+    valid: Split = field(default_factory=Split)
+    evaluate: Split = field(default_factory=Split)
+    generate: Split = field(default_factory=Split)
+
+    def batch_size_of(self, split: str) -> int:
+        return getattr(self, split, Split()).batch_size or self.batch_size
+
+    def num_samples_of(self, split: str) -> int | None:
+        return getattr(self, split, Split()).num_samples or self.num_samples
+
+
+@dataclass
+class Ema:
+    use: bool = False
+    decay: Fraction = 0.99
+    updates: Positive = 1
+    device: str = "auto"
+
+
+@dataclass
+class Optim:
+    epochs: Positive = 1
+    updates_per_epoch: Positive | None = None
+    optimizer: str = "adamw"
+    lr: Amount = 1e-3
+    betas: list[Fraction] = field(default_factory=lambda: [0.9, 0.999])
+    momentum: Fraction = 0.9
+    weight_decay: Amount = 0.0
+    max_norm: Amount | None = None
+    grad_accumulation: Positive = 1
+    ema: Ema = field(default_factory=Ema)
+
+
+@dataclass
+class Schedule:
+    name: Literal["constant", "cosine", "linear", "inverse_sqrt"] = "constant"
+    warmup: Natural = 0
+    min_ratio: Amount = 0.0
+
+
+@dataclass
+class Period:
+    """A stage runs every so many epochs and after the last. None: after the last only. 0: never."""
+
+    every: Natural | None = None
+
+
+@dataclass
+class EachEpoch(Period):
+    every: Natural | None = 1
+
+
+@dataclass
+class Best:
+    metric: str = "loss"
+    mode: Literal["min", "max"] = "min"
+
+
+@dataclass
+class Checkpoint:
+    every_steps: Natural | None = None
+    every_minutes: Amount | None = 30
+    keep_last: Positive = 2
+    save_every: Natural | None = None
+    remote: str | None = None
+
+
+@dataclass
+class Fsdp:
+    use: bool = False
+
+
+@dataclass
+class Watchdog:
+    hang_minutes: Amount | None = 30
+    non_finite_steps: Positive = 20
+
+
+@dataclass
+class Profiler:
+    enabled: bool = False
+    skip_steps: Natural = 2
+    steps: Positive = 3
+
+
+@dataclass
+class Logging:
+    level: Annotated[
+        str, "DEBUG, INFO, WARNING or ERROR", lambda value: value.upper() in ("DEBUG", "INFO", "WARNING", "ERROR")
+    ] = "INFO"
+    log_updates: Natural = 5
+
+
+@dataclass
+class Settings:
+    seed: Seed = 0
+    device: str = "auto"
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    num_threads: Positive | None = None
+    mp_start_method: Literal["fork", "forkserver", "spawn"] | None = None
+    efficient_attention_backend: Literal[
+        "auto", "math", "flash", "memory_efficient", "memory-efficient", "cudnn", "xformers"
+    ] = "auto"
+    compile: bool = False
+    show: bool = False
+    execute_only: Stage | None = None
+    execute_inplace: bool = False
+    continue_from: str | None = None
+    resume_from: str | None = None
+    dataset: Dataset = field(default_factory=Dataset)
+    optim: Optim = field(default_factory=Optim)
+    schedule: Schedule = field(default_factory=Schedule)
+    valid: EachEpoch = field(default_factory=EachEpoch)
+    evaluate: Period = field(default_factory=Period)
+    generate: Period = field(default_factory=Period)
+    best: Best = field(default_factory=Best)
+    checkpoint: Checkpoint = field(default_factory=Checkpoint)
+    fsdp: Fsdp = field(default_factory=Fsdp)
+    watchdog: Watchdog = field(default_factory=Watchdog)
+    profiler: Profiler = field(default_factory=Profiler)
+    logging: Logging = field(default_factory=Logging)
+
+    def check_ranks(self, ranks: int) -> None:
+        """Raise unless every global batch divides among `ranks`."""
+        problems = []
+        for split in SPLITS:
+            own = getattr(self.dataset, split).batch_size
+            if not own and split != "train" and not self.dataset.train.batch_size:
+                continue
+            size = self.dataset.batch_size_of(split)
+            parts = self.optim.grad_accumulation if split == "train" else 1
+            if size % (ranks * parts):
+                among = f"{ranks} rank{'s' * (ranks > 1)}" + (f" x optim.grad_accumulation={parts}" * (parts > 1))
+                problems.append(
+                    f"dataset.{f'{split}.' if own else ''}batch_size={size} is global and doesn't divide among "
+                    f"{among}. Use a multiple of {ranks * parts}."
+                )
+        raise_all(list(dict.fromkeys(problems)))
+
+
+def load_settings(config: Any) -> Settings:
+    """Read the solver's settings from a DictConfig. Keys that only the user's code reads stay unresolved."""
+    from .config import resolved
+
+    settings = schema.load(Settings, {key: resolved(config, key) for key in config if key in Settings.__annotations__})
+    if settings.continue_from and settings.resume_from:
+        raise UsageError(
+            "continue_from and resume_from are both set. Keep one: continue_from takes the best weights, "
+            "resume_from the whole training state."
+        )
+    if settings.execute_only == "train":
+        raise UsageError("execute_only=train is not a stage that runs alone. Leave execute_only out to train.")
+    if settings.execute_only and not (settings.continue_from or settings.execute_inplace):
+        raise UsageError(
+            f"execute_only={settings.execute_only} needs weights to run on. Add continue_from=SIG to take another "
+            "XP's, or execute_inplace=true to use this XP's own."
+        )
+    return settings

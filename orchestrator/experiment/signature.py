@@ -1,0 +1,87 @@
+"""Signatures: the hash of how a config differs from its defaults, equal to Dora's for the same config."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import InterpolationResolutionError, MissingMandatoryValue
+
+from ..errors import UsageError
+from .config import Config, is_excluded
+
+_UNSET = object()
+
+
+@dataclass
+class Change:
+    """One entry of the difference. `value` is resolved and may hold a secret, so only `written` is ever stored."""
+
+    key: str
+    value: Any
+    written: Any
+    implied: bool = False
+    """The key changed only because it interpolates one that did."""
+
+
+def _value(cfg: DictConfig, key: Any) -> Any:
+    """The resolved value, or _UNSET if it is left for the worker to fill in."""
+    try:
+        return cfg[key]
+    except MissingMandatoryValue:
+        return _UNSET
+    except InterpolationResolutionError as error:
+        if "Environment variable" in str(error) or "HydraConfig" in str(error) or "MissingMandatory" in str(error):
+            return _UNSET
+        advice = ""
+        if "Unsupported interpolation type" in str(error):
+            advice = ". Name the module that registers this resolver in `imports`, under [tool.orch]."
+        raise UsageError(f"{error.full_key} can't be resolved: {str(error).splitlines()[0]}{advice}") from None
+
+
+def _plain(value: Any) -> Any:
+    if OmegaConf.is_config(value):
+        return OmegaConf.to_container(value, enum_to_str=True)
+    return value.name if isinstance(value, Enum) else value
+
+
+def changes(
+    base: DictConfig, cfg: DictConfig, base_text: Any, text: Any, exclude: Sequence[str], prefix: str = ""
+) -> Iterator[Change]:
+    """How `cfg` differs from `base`. `base_text` and `text` are the same two configs, unresolved."""
+    # A node that is itself an interpolation has text in place of a mapping; its children then have no text.
+    old_text: Config = base_text if isinstance(base_text, dict) else {}
+    new_text: Config = text if isinstance(text, dict) else {}
+    old_keys, new_keys = set(base.keys()), set(cfg.keys())
+    for key in [*cfg.keys(), *(old_keys - new_keys)]:
+        name = f"{prefix}{key}"
+        excluded = is_excluded(name, exclude)
+        if key not in new_keys:
+            if not excluded:
+                yield Change(f"~{name}", None, None)
+            continue
+        if excluded and not isinstance(old_text.get(key), dict):
+            continue
+        old = _value(base, key) if key in old_keys else _UNSET
+        new = _value(cfg, key)
+        written = new_text.get(key, text)
+        same_text = key in old_keys and old_text.get(key, base_text) == written
+        if isinstance(old, DictConfig) and isinstance(new, DictConfig):
+            yield from changes(old, new, old_text.get(key, base_text), written, exclude, f"{name}.")
+        elif new is _UNSET:
+            if not same_text:
+                raise UsageError(
+                    f"{name}={written} has no value here, and the signature depends on it. "
+                    "Set the variable or key that it needs, or list it in dora.exclude."
+                )
+        elif not excluded and (old is _UNSET or old != new):
+            yield Change(name, _plain(new), written, implied=same_text)
+
+
+def digest(delta: Sequence[Change]) -> str:
+    """The whole hash. A signature is its first 8 digits, or more if another XP already has those."""
+    entries = sorted(([change.key, change.value] for change in delta), key=lambda entry: entry[0])
+    return hashlib.sha1(json.dumps(entries, default=str).encode()).hexdigest()

@@ -1,0 +1,89 @@
+"""The folder that holds a project's XPs, the grids that want them, and what was submitted."""
+
+import re
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from .. import records
+from ..errors import RecordError, UsageError, did_you_mean
+from ..text import shorten, some
+from .xp import XP
+
+SIGNATURE_DIGITS = 8
+
+
+@dataclass
+class Membership:
+    """The XPs that a grid wanted when it was last run, in order."""
+
+    sigs: list[str]
+    kinds: list[str]
+    dropped: list[list[str]] = field(default_factory=list)
+    """The signature and kind of XPs that it no longer wants, but whose jobs were left running."""
+    updated: float = field(default_factory=time.time)
+
+
+@dataclass(frozen=True)
+class Store:
+    folder: Path
+
+    @classmethod
+    def of(cls, xp: XP) -> "Store":
+        return cls(xp.folder.parent.parent)
+
+    def xp(self, sig: str) -> XP:
+        return XP(self.folder / "xps" / sig)
+
+    def sigs(self) -> list[str]:
+        return sorted(name for name in records.names_in(self.folder / "xps") if re.fullmatch(r"[0-9a-f]{8,40}", name))
+
+    def locate(self, digest: str, taken: dict[str, str] | None = None) -> XP:
+        """The folder for a config's hash, existing or not. A later config whose 8 digits are taken gets more.
+
+        `taken` maps signatures that have no folder yet to their hashes.
+        """
+        free = None
+        for digits in range(SIGNATURE_DIGITS, len(digest) + 1, 4):
+            xp = self.xp(digest[:digits])
+            try:
+                identity = xp.stored_identity()
+            except RecordError:
+                return xp
+            owner = identity.digest if identity else (taken or {}).get(xp.sig)
+            if owner == digest:
+                return xp
+            if owner is None:
+                if free is not None:
+                    break
+                free = xp  # Look one further: the XP that forced a longer signature may have been cleared since.
+        assert free is not None
+        return free
+
+    def find(self, prefix: str) -> XP:
+        """The XP with this signature, or the only one that starts with it."""
+        if re.fullmatch(r"[0-9a-f]{8,40}", prefix) and self.xp(prefix).folder.is_dir():
+            return self.xp(prefix)
+        sigs = self.sigs()
+        matches = [sig for sig in sigs if prefix and sig.startswith(prefix.lower())]
+        if len(matches) == 1:
+            return self.xp(matches[0])
+        if matches:
+            raise UsageError(f"{prefix!r} starts several signatures: {some(matches)}. Give more digits.")
+        hint = did_you_mean(prefix.lower(), sigs, cutoff=0.5)
+        raise UsageError(
+            f"No XP has the signature {shorten(prefix)!r} in {self.folder}.{hint} `orch status` lists them."
+        )
+
+    def submission(self, token: str) -> Path:
+        return self.folder / "submissions" / token
+
+    def grid_names(self) -> list[str]:
+        return sorted(name[:-5] for name in records.names_in(self.folder / "grids") if name.endswith(".json"))
+
+    def membership(self, grid: str) -> Membership | None:
+        return records.read(self.folder / "grids" / f"{grid}.json", Membership)
+
+    def record_membership(self, grid: str, membership: Membership) -> None:
+        (self.folder / "grids").mkdir(parents=True, exist_ok=True)
+        records.write(self.folder / "grids" / f"{grid}.json", membership)

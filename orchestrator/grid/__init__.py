@@ -1,0 +1,1 @@
+"""Grids: from a Python file to XPs, a plan, and jobs."""

@@ -1,0 +1,178 @@
+"""`orch grid`, `orch launch` and `orch cancel`, as functions."""
+
+import os
+import re
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ..errors import UsageError
+from ..experiment.compose import Composer
+from ..experiment.grid_names import find_grid, grid_files
+from ..experiment.project import find_project
+from ..text import say
+from ..tracking.lookup import ProjectLike, find_xp, observe_xps, status
+from ..tracking.status import Status
+from ..tracking.table import Table, build_table
+from .apply import Reconciler
+from .claims import drift_error
+from .expand import expand, pick, select
+from .explorer import Explorer, columns_of
+from .files import grid_code, load_explorer
+from .launcher import Declared, Launcher
+from .monitor import display, watch
+from .plan import Rules
+from .stopping import cancel_jobs, wait_until_stopped
+
+
+class Outcome(list[Status]):
+    """The statuses of the XPs that a command handled."""
+
+    requests: Sequence[str] = ()
+    """What was sent to the back end, or in a dry run would be: sbatch scripts on Slurm."""
+    unresolved: UsageError | None = None
+    """Set if some XPs were left alone because their config has drifted."""
+    detached: bool = False
+    """Ctrl-C ended the watching. The jobs go on."""
+
+
+def _ask(question: str) -> bool:
+    if not (sys.stdin and sys.stdin.isatty()):
+        return False
+    say(f"{question} Go ahead? [y/N]")
+    return sys.stdin.readline().strip().lower() in ("y", "yes")
+
+
+def _reconcile(reconciler: Reconciler, cancel: bool, clear: bool, init: bool, coming: Sequence[str]) -> Outcome:
+    if cancel and clear:
+        raise UsageError("--cancel stops the XPs and --clear starts them again. Use one of the two.")
+    reconciler.look_for_drift()
+    requests = []
+    if cancel:
+        reconciler.cancel()
+    else:
+        requests = reconciler.apply(clear, coming)
+    if init:
+        reconciler.init()
+    outcome = Outcome(reconciler.observe())
+    outcome.requests = requests
+    drifted = [one for one in reconciler.wanted if one.drift]
+    if drifted and not cancel and reconciler.rules.on_drift is None:
+        outcome.unresolved = drift_error(drifted)
+    return outcome
+
+
+def run_grid(
+    grid: str | os.PathLike[str] | Explorer | Callable[[Launcher], None],
+    name: str | None = None,
+    *,
+    patterns: Sequence[str] = (),
+    backend: str | None = None,
+    slurm: Mapping[str, Any] | None = None,
+    retry: bool = False,
+    replace: bool = False,
+    replace_done: bool = False,
+    on_drift: str | None = None,
+    cancel: bool = False,
+    clear: bool = False,
+    init: bool = False,
+    dry_run: bool = False,
+    yes: bool = False,
+    monitor: bool = True,
+    interval: float | None = None,
+    trim: int | None = None,
+    trim_last: bool = False,
+    table: bool = True,
+    silent: bool = False,
+    project: ProjectLike = None,
+) -> Outcome:
+    """Submit the XPs of a grid that are missing, watch them until they end, and return their statuses.
+
+    `grid` is a grid's name, its file, or an explorer function, which `name` then names. The other arguments are the
+    flags of `orch grid`; `slurm` holds defaults for the grid's `slurm.*` settings. `table=False` keeps stdout clean,
+    and `silent` stderr too.
+    """
+    project = find_project(project)
+    rules = Rules(retry, replace, replace_done, on_drift)
+    file: Path | None = None
+    if isinstance(grid, str | os.PathLike):
+        found, file = find_grid(project, os.fspath(grid))
+        explorer, name = load_explorer(project, file), name or found
+    else:
+        explorer = grid if isinstance(grid, Explorer) else Explorer(grid)
+        if not name or not re.fullmatch(r"\w[\w.\- ]{0,100}", name):
+            raise UsageError(
+                f"The grid's name is {name!r}. Give it one of letters and digits: run_grid(explorer, 'sweep')."
+            )
+    composer = Composer(project)
+    launcher = Launcher(composer.groups)
+    with grid_code(file):
+        explorer(launcher)
+        columns = columns_of(explorer)
+    everything = expand(composer, launcher.declared, slurm or {})
+    chosen = select(everything, [patterns] if isinstance(patterns, str) else patterns)
+    if trim is not None:
+        pick(chosen, trim)
+    tell = (lambda message: None) if silent else say
+    reconciler = Reconciler(project, name, chosen, rules, backend, dry_run, lambda q: yes or _ask(q), tell)
+    outcome = _reconcile(reconciler, cancel, clear, init, [one.xp.sig for one in everything])
+    reconciler.record_grid(everything)
+
+    def make_table(statuses: list[Status]) -> Table:
+        epochs = min((found.epoch for found in statuses), default=None) if trim_last else None
+        with grid_code(file):
+            return build_table(statuses, columns, explorer.process_xp, epochs if trim is None else statuses[trim].epoch)
+
+    if monitor and not (dry_run or cancel):
+        if outcome.unresolved and any(found.live for found in outcome):
+            tell(str(outcome.unresolved))
+        try:
+            with display(make_table, table and not silent) as show:
+                watch(project.store, outcome, (lambda statuses: None) if silent else show, interval)
+        except KeyboardInterrupt:
+            outcome.detached = True
+    if table and not silent:
+        make_table(outcome).print()
+    if outcome.detached:
+        tell("Detached; the jobs go on. Run the same command to watch again, or add --cancel to stop them.")
+    return outcome
+
+
+def launch(
+    overrides: Sequence[str] = (),
+    *,
+    from_sig: str | None = None,
+    backend: str | None = None,
+    slurm: Mapping[str, Any] | None = None,
+    retry: bool = False,
+    replace: bool = False,
+    replace_done: bool = False,
+    on_drift: str | None = None,
+    cancel: bool = False,
+    clear: bool = False,
+    dry_run: bool = False,
+    project: ProjectLike = None,
+) -> Outcome:
+    """Submit one XP if it is missing, and return at once."""
+    project = find_project(project)
+    inherited = project.store.find(from_sig).identity.overrides if from_sig is not None else []
+    [wanted] = expand(Composer(project), [Declared([*inherited, *overrides], dict(slurm or {}))], {})
+    rules = Rules(retry, replace, replace_done, on_drift)
+    reconciler = Reconciler(project, wanted.xp.sig, [wanted], rules, backend, dry_run, lambda question: True)
+    return _reconcile(reconciler, cancel, clear, False, [])
+
+
+def cancel(*targets: str, project: ProjectLike = None) -> list[Status]:
+    """Cancel the jobs of XPs, given by signature, job id or grid, and wait until they have saved and stopped."""
+    project = find_project(project)
+    store = project.store
+    grids = {*store.grid_names(), *grid_files(project)}
+    found: dict[tuple[str, str], Status] = {}
+    for target in targets:
+        if target in grids or not re.fullmatch(r"[0-9a-f]+(_[0-9]+)?|(?=.*[0-9])\w{8}", target):
+            statuses = status(target, project=project)
+        else:
+            statuses = observe_xps(store, [find_xp(store, target)])
+        found.update(((one.sig, one.kind), one) for one in statuses)
+    return wait_until_stopped(store, cancel_jobs(store, list(found.values()), "by request"))

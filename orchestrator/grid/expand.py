@@ -1,0 +1,122 @@
+"""From declarations to the XPs that are wanted: composed, signed, checked and filtered."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import Any
+
+from ..errors import RecordError, UsageError, raise_all
+from ..experiment.attempt import TRAIN
+from ..experiment.compose import Composed, Composer
+from ..experiment.config import resolved
+from ..experiment.drift import Drift
+from ..experiment.overrides import key_of
+from ..experiment.paths import data_path
+from ..experiment.project import Project
+from ..experiment.resources import Resources, resolve_resources
+from ..experiment.settings import Settings
+from ..experiment.xp import XP
+from ..tracking.names import name_of
+from .launcher import Declared
+
+MAX_PROBLEMS = 10
+
+
+@dataclass
+class Wanted:
+    xp: XP
+    composed: Composed
+    settings: Settings | None
+    resources: Resources
+    array: int | None = None
+    drift: Drift = field(default_factory=dict)
+    cleared: bool = False
+
+    @property
+    def kind(self) -> str:
+        return (self.settings and self.settings.execute_only) or TRAIN
+
+
+def _resources(project: Project, composed: Composed, flags: Mapping[str, Any], slurm: Mapping[str, Any]) -> Resources:
+    """As in Dora, the command's flags are the grid's defaults, and the grid file has the last word."""
+    configured = resolved(composed.cfg, "slurm") or {}
+    if not isinstance(configured, dict):
+        raise UsageError(f"slurm is {configured!r}, but must be a mapping of settings.")
+    keys = [key_of(override).split(".") for override in composed.overrides]
+    named = {key[1] for key in keys if key[0] == "slurm" and len(key) > 1}
+    overridden = {key: value for key, value in configured.items() if key in named}
+    return resolve_resources(configured, project.profile, {**flags, **slurm, **overridden})
+
+
+def expand(composer: Composer, declared: Sequence[Declared], flags: Mapping[str, Any]) -> list[Wanted]:
+    """Each XP once, in the order of declaration. Reports all the problems it finds, up to a limit."""
+    project = composer.project
+    wanted: dict[tuple[str, str], Wanted] = {}
+    digests: dict[str, str] = {}
+    problems: dict[str, None] = {}
+    for one in declared:
+        try:
+            composed = composer.compose(one.overrides)
+            resources = _resources(project, composed, flags, one.slurm)
+            xp = project.store.locate(composed.digest, digests)
+            found = Wanted(xp, composed, composed.settings(project), resources, one.array)
+        except UsageError as error:
+            problems[str(error)] = None
+            if len(problems) >= MAX_PROBLEMS:
+                break
+            continue
+        digests[xp.sig] = composed.digest
+        wanted.setdefault((xp.sig, found.kind), found)
+    raise_all(list(problems))
+    return list(wanted.values())
+
+
+def find_drift(wanted: Wanted) -> None:
+    """An XP that has never run has no result to protect, so it takes the new defaults."""
+    try:
+        wanted.drift = wanted.composed.drift_of(wanted.xp) if wanted.xp.attempts() else {}
+    except RecordError:
+        wanted.drift = {}
+
+
+def check_sources(project: Project, wanted: Wanted, coming: set[str]) -> None:
+    """Catch a mistyped `continue_from` or `resume_from`. `coming` are signatures that are about to exist."""
+    for key in ("continue_from", "resume_from"):
+        source = getattr(wanted.settings, key, None)
+        if source is None or source.removeprefix("//sig/") in coming:
+            continue
+        path = data_path(source, project.root, project.profile.paths)
+        if os.path.exists(path):
+            continue
+        if not re.fullmatch(r"(//sig/)?\w+", source):
+            raise UsageError(f"{key} is {source!r}, but {path} doesn't exist. Give a signature or a checkpoint's path.")
+        try:
+            project.store.find(source.removeprefix("//sig/"))
+        except UsageError as error:
+            raise UsageError(f"{key}: {error}") from None
+
+
+def _matches(wanted: Wanted, pattern: str) -> bool:
+    delta = wanted.composed.delta
+    names = (name_of(delta), " ".join(f"{key}={value}" for key, value in delta), " ".join(wanted.composed.overrides))
+    glob = pattern.removeprefix("!")
+    found = any(fnmatchcase(name, f"*{glob}*") or glob in name for name in names) or glob == wanted.xp.sig
+    return found != pattern.startswith("!")
+
+
+def pick(items: Sequence[Any], index: int) -> Any:
+    if not -len(items) <= index < len(items):
+        raise UsageError(f"There is no XP number {index}: the table has {len(items)}, numbered from 0.")
+    return items[index]
+
+
+def select(wanted: list[Wanted], patterns: Sequence[str]) -> list[Wanted]:
+    """As in Dora: a name must match every pattern, `!` negates one, and numbers pick rows of what is left."""
+    numbers = [pattern for pattern in patterns if re.fullmatch(r"-?[0-9]{1,7}", pattern)]
+    kept = [one for one in wanted if all(_matches(one, p) for p in patterns if p not in numbers)]
+    if patterns and not kept:
+        example = f" Names look like {name_of(wanted[0].composed.delta)!r}." if wanted else ""
+        raise UsageError(f"No XP of the grid matches {' '.join(patterns)!r}.{example}")
+    return [pick(kept, int(number)) for number in dict.fromkeys(numbers)] if numbers else kept

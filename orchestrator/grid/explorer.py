@@ -1,0 +1,46 @@
+"""The decorator of a grid function, and the columns of its table."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from ..tracking.status import Status
+from ..tracking.table import Column, History, last_metrics
+from .launcher import Launcher
+
+
+class Explorer:
+    """Decorates a grid file's `explorer` function. Subclass it to choose the table's columns."""
+
+    def __init__(self, explore: Callable[[Launcher], None]) -> None:
+        self.explore = explore
+
+    def __call__(self, launcher: Launcher) -> None:
+        self.explore(launcher)
+
+    def get_grid_metrics(self) -> Sequence[Any]:
+        """The metrics to show: `Column`s, dotted keys, or treetable's groups and leaves. Empty for the defaults."""
+        return []
+
+    def process_history(self, history: History) -> dict[str, Any]:
+        """The values that the columns pick from: by default `epoch` and each stage's newest metrics."""
+        return last_metrics(history)
+
+    def process_xp(self, xp: Status, history: History) -> dict[str, Any]:
+        """Like `process_history`, with the XP's status at hand. `history` may have been trimmed."""
+        return self.process_history(history)
+
+
+def _columns(node: Any, keys: list[str], titles: list[str]) -> Iterator[Column]:
+    if isinstance(node, Column):
+        yield node
+    elif isinstance(node, str):
+        yield Column(node)
+    elif node.groups is None:
+        yield Column(".".join([*keys, node.key]), node.format or "", ".".join([*titles, node.display]))
+    else:
+        for child in node.groups:
+            yield from _columns(child, [*keys, node.key], [*titles, node.display])
+
+
+def columns_of(explorer: Explorer) -> list[Column]:
+    return [column for node in explorer.get_grid_metrics() for column in _columns(node, [], [])]

@@ -1,0 +1,121 @@
+"""`orch run`: one XP, here and now."""
+
+import os
+import time
+from collections.abc import Sequence
+
+from ..backends.base import Batch, State
+from ..backends.foreground import Foreground
+from ..errors import UsageError
+from ..experiment import drift
+from ..experiment.attempt import TRAIN, Attempt
+from ..experiment.compose import Composer
+from ..experiment.project import Project, find_project
+from ..text import say
+from ..tracking.lookup import ProjectLike
+from ..tracking.status import Status, observe_one
+from ..worker.context import Run
+from ..worker.execute import execute, show
+from ..worker.ranks import run_ranks
+from ..worker.signals import StopFlag
+from . import torchrun_options
+from .claims import claim, create_xp, drift_error, new_token
+from .expand import Wanted, check_sources, expand, find_drift
+from .launcher import Declared
+from .plan import Rules
+from .stopping import clear_xps, wait_until_stopped
+
+
+def _refusal(status: Status) -> UsageError:
+    if status.state == State.UNKNOWN or status.attempt is None:
+        return UsageError(f"XP {status.sig} wasn't started, since its state is unknown: {status.reason}")
+    request = status.attempt.request
+    holder = f"{request.backend} job {status.job_id} on {request.place}"
+    if request.backend == Foreground.name:
+        holder = f"`orch run` (process {request.launcher['pid']} on {request.place})"
+    return UsageError(
+        f"XP {status.sig} is {status.state}, held by {holder}. "
+        f"Watch it with `orch logs -f {status.sig}`, or stop it with `orch cancel {status.sig}`."
+    )
+
+
+def _acquire(project: Project, wanted: Wanted, rules: Rules, meeting: str | None) -> Attempt | None:
+    """Claim an attempt, or join the one that another machine of the same run has claimed. None if it has finished."""
+    while True:
+        status = observe_one(project.store, wanted.xp, wanted.kind)
+        attempt = status.attempt
+        if status.live and attempt and meeting and attempt.request.rendezvous == meeting and not status.ending:
+            return attempt
+        if status.state in (State.PENDING, State.RUNNING, State.UNKNOWN):
+            raise _refusal(status)
+        accepts = bool(wanted.drift) and rules.on_drift == "accept"
+        if status.state == State.COMPLETED and wanted.kind == TRAIN and not accepts:
+            return None
+        if status.live:
+            wait_until_stopped(project.store, [status])
+        create_xp(project, wanted)
+        if claimed := claim(project, wanted, attempt, Foreground(), new_token(), 0, accepts, meeting):
+            return claimed
+        time.sleep(0.05)
+
+
+def run(
+    overrides: Sequence[str] = (),
+    *,
+    from_sig: str | None = None,
+    distributed: bool = False,
+    torchrun: Sequence[str] = (),
+    clear: bool = False,
+    on_drift: str | None = None,
+    project: ProjectLike = None,
+) -> Status | None:
+    """Run an XP in this process, or with `distributed` or any `torchrun` option, on several ranks.
+
+    Returns its status afterwards. None for `show=true`, and on a machine that only lends ranks to another's run.
+    """
+    project = find_project(project)
+    store, rules = project.store, Rules(on_drift=on_drift)
+    extra, options = torchrun_options.split_arguments(torchrun)
+    inherited = store.find(from_sig).identity.overrides if from_sig is not None else []
+    [wanted] = expand(Composer(project), [Declared([*inherited, *overrides, *extra])], {})
+    if wanted.settings and wanted.settings.show:
+        show(Run(wanted.xp, project.root, project.profile.paths), wanted.composed.config)
+        return None
+    arguments, ranks, meeting = None, int(os.environ.get("WORLD_SIZE", 1)), None
+    if ranks > 1:  # Something else, such as torchrun itself, has started one of these commands for each rank.
+        meeting = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
+    elif distributed or options:
+        arguments, ranks, meeting = torchrun_options.complete(options)
+    if wanted.settings:
+        wanted.settings.check_ranks(ranks)
+        check_sources(project, wanted, set())
+    if clear:
+        if meeting:
+            raise UsageError(
+                "--clear can't be part of a run that several commands share: each would clear the others'."
+            )
+        if wanted.kind != TRAIN:
+            raise UsageError(f"--clear would delete the XP that execute_only={wanted.kind} runs on. Leave it out.")
+        clear_xps(store, [wanted.xp])
+        wanted.cleared = True
+    find_drift(wanted)
+    if wanted.xp.folder.is_dir():
+        drift.remember(wanted.xp, wanted.drift)
+    if wanted.drift and on_drift is None:
+        raise drift_error([wanted])
+    stop = StopFlag()
+    with stop.listening():
+        attempt = _acquire(project, wanted, rules, meeting)
+        if attempt is None:
+            say(f"XP {wanted.xp.sig} has already finished, in {wanted.xp.folder}. Add --clear to train it afresh.")
+            return observe_one(store, wanted.xp)
+        say(f"XP {wanted.xp.sig}: {wanted.xp.folder}")
+        if arguments is None:
+            exit_status = execute(attempt, stop, own_process=False)
+        else:
+            token = attempt.request.token
+            batch = Batch(token, wanted.xp.sig, store.submission(token), project.root, wanted.resources, 1)
+            batch.write_manifest([attempt])
+            exit_status = run_ranks(attempt, batch.folder, arguments, stop)
+    status = observe_one(store, wanted.xp, wanted.kind)
+    return None if meeting and status.live and exit_status == 0 else status

@@ -1,0 +1,90 @@
+"""What a grid file calls to declare its XPs."""
+
+import copy
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..errors import UsageError
+from ..experiment.overrides import to_overrides
+from ..experiment.resources import check_resources
+
+MAX_XPS = 200_000
+
+
+@dataclass
+class Declared:
+    """One call of a launcher."""
+
+    overrides: list[str]
+    slurm: dict[str, Any] = field(default_factory=dict)
+    array: int | None = None
+
+
+@dataclass
+class _Collected:
+    """What all the launchers of one grid share."""
+
+    groups: Collection[str]
+    declared: list[Declared] = field(default_factory=list)
+    arrays: int = 0
+    array_slurm: dict[str, Any] | None = None
+
+
+class Launcher:
+    """Each call declares an XP. `bind` and `slurm` return a launcher with more defaults; `bind_` and `slurm_`
+    change this one.
+
+        launcher.slurm_(gpus=2)
+        small = launcher.bind(model="small")
+        for lr in (1e-3, 3e-3):
+            small({"optim.lr": lr})
+    """
+
+    def __init__(self, groups: Collection[str] = ()) -> None:
+        self._collected = _Collected(groups)
+        self._overrides: list[str] = []
+        self._slurm: dict[str, Any] = {}
+
+    @property
+    def declared(self) -> list[Declared]:
+        return self._collected.declared
+
+    def bind(self, /, *args: Any, **kwargs: Any) -> "Launcher":
+        """Each argument is an override as text, a dict of keys and values, or a list of those."""
+        return copy.copy(self).bind_(*args, **kwargs)
+
+    def bind_(self, /, *args: Any, **kwargs: Any) -> "Launcher":
+        self._overrides = [*self._overrides, *to_overrides([*args, kwargs], self._collected.groups)]
+        return self
+
+    def slurm(self, **kwargs: Any) -> "Launcher":
+        return copy.copy(self).slurm_(**kwargs)
+
+    def slurm_(self, **kwargs: Any) -> "Launcher":
+        check_resources(kwargs)
+        self._slurm = self._slurm | copy.deepcopy(kwargs)
+        return self
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> None:
+        collected = self._collected
+        in_array = collected.array_slurm is not None
+        if in_array and collected.array_slurm != self._slurm:
+            raise UsageError("The XPs of a job_array() share their slurm settings. Change them before the `with`.")
+        if len(collected.declared) >= MAX_XPS:
+            raise UsageError(f"The grid declares more than {MAX_XPS:,} XPs, the limit for one grid. Split it.")
+        overrides = self.bind(*args, **kwargs)._overrides
+        collected.declared.append(Declared(overrides, self._slurm, collected.arrays if in_array else None))
+
+    @contextmanager
+    def job_array(self) -> Iterator[None]:
+        """The XPs declared inside go into a job array of their own."""
+        collected = self._collected
+        if collected.array_slurm is not None:
+            raise UsageError("A job_array() can't be opened inside another. Close the first one.")
+        collected.arrays, collected.array_slurm = collected.arrays + 1, self._slurm
+        try:
+            yield
+        finally:
+            collected.array_slurm = None

@@ -1,0 +1,76 @@
+"""torchrun's options, known here so that they can be told from overrides without importing torch."""
+
+import re
+from collections.abc import Sequence
+
+from ..backends.local import hardware
+from ..errors import UsageError, did_you_mean
+
+FLAGS = ("--standalone", "--virtual-local-rank")
+WITH_VALUE = (
+    *("--nnodes", "--nproc-per-node", "--node-rank", "--master-addr", "--master-port", "--local-addr"),
+    *("--rdzv-backend", "--rdzv-endpoint", "--rdzv-id", "--rdzv-conf", "--max-restarts", "--monitor-interval"),
+    *("--start-method", "--role", "--log-dir", "--redirects", "--tee", "--local-ranks-filter", "--logs-specs"),
+    *("--event-log-handler", "--duplicate-stdout-filters", "--duplicate-stderr-filters", "--numa-binding"),
+    *("--signals-to-handle", "--shutdown-timeout"),
+)
+_ALIASES = {"--ddp-workers": "--nproc-per-node", "-r": "--redirects", "-t": "--tee"}
+MAX_LOCAL_RANKS = 256
+
+Options = dict[str, str | None]
+
+
+def split_arguments(arguments: Sequence[str], others: Sequence[str] = ()) -> tuple[list[str], Options]:
+    """The overrides, and torchrun's options. `others` are further options to suggest for a mistyped one."""
+    overrides: list[str] = []
+    options: Options = {}
+    rest = iter(arguments)
+    for argument in rest:
+        if not argument.startswith("-"):
+            overrides.append(argument)
+            continue
+        given, equals, value = argument.partition("=")
+        name = _ALIASES.get(given.replace("_", "-"), given.replace("_", "-"))
+        if name in FLAGS:
+            options[name] = None
+        elif name in WITH_VALUE:
+            options[name] = value if equals else next(rest, None)
+            if options[name] is None:
+                raise UsageError(f"{given} needs a value.")
+        else:
+            hint = did_you_mean(name, [*FLAGS, *WITH_VALUE, *others], 0.7)
+            raise UsageError(
+                f"There is no option {given}.{hint or ' Overrides are written KEY=VALUE, without dashes.'}"
+            )
+    return overrides, options
+
+
+def _ranks_per_node(given: str | None) -> int:
+    gpus = len(hardware.gpus())
+    named = {None: gpus or 2, "gpu": gpus, "cpu": hardware.cpus(), "auto": gpus or hardware.cpus()}
+    ranks = int(given) if given and given.isdecimal() else named.get(given)
+    if not ranks or ranks > MAX_LOCAL_RANKS:
+        raise UsageError(
+            f"--nproc-per-node is {given!r}, but must be from 1 to {MAX_LOCAL_RANKS}, auto, cpu, or (with GPUs) gpu."
+        )
+    return ranks
+
+
+def complete(options: Options) -> tuple[list[str], int, str | None]:
+    """torchrun's arguments, the fewest ranks they give, and where the machines meet if there are several."""
+    per_node = _ranks_per_node(options.get("--nproc-per-node"))
+    nodes = re.fullmatch(r"([1-9][0-9]*)(?::([1-9][0-9]*))?", options.get("--nnodes") or "1")
+    if not nodes:
+        raise UsageError(f"--nnodes is {options['--nnodes']!r}, but must be a number of machines, or MIN:MAX.")
+    options = options | {"--nproc-per-node": str(per_node)}
+    if "--rdzv-endpoint" in options and "--node-rank" not in options:
+        options.setdefault("--rdzv-backend", "c10d")  # With torchrun's default, every machine would be node 0.
+    meeting = None
+    if int(nodes[2] or nodes[1]) > 1:
+        if "--rdzv-endpoint" not in options and "--master-addr" not in options:
+            raise UsageError(
+                f"--nnodes={nodes[0]} needs a place to meet: add --rdzv-endpoint HOST:PORT on each machine."
+            )
+        meeting = " ".join(options.get(name) or "" for name in ("--rdzv-endpoint", "--rdzv-id", "--master-addr"))
+    arguments = [name if value is None else f"{name}={value}" for name, value in options.items()]
+    return arguments, per_node * int(nodes[1]), meeting

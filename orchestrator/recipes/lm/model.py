@@ -1,0 +1,99 @@
+"""A decoder transformer with rotary positions, grouped key-value heads and a gated MLP."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from ...errors import UsageError
+from ...experiment.schema import Amount, Fraction, Positive
+
+VOCABULARY = 256
+
+
+@dataclass
+class Shape:
+    dim: Positive = 64
+    layers: Positive = 2
+    heads: Positive = 4
+    kv_heads: Positive = 2
+    hidden: Positive = 176
+    context: Positive = 64
+    dropout: Fraction = 0.0
+    rope_base: Amount = 10_000.0
+
+    def check(self) -> None:
+        if self.dim % (2 * self.heads):
+            raise UsageError(f"model.dim={self.dim} must be an even multiple of model.heads={self.heads}.")
+        if self.heads % self.kv_heads:
+            raise UsageError(f"model.heads={self.heads} must be a multiple of model.kv_heads={self.kv_heads}.")
+
+
+def rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+    """Turn pairs of channels by an angle that grows with the position, so attention sees only distances."""
+    first, second = x.float().chunk(2, dim=-1)
+    return torch.cat([first * cos - second * sin, first * sin + second * cos], dim=-1).type_as(x)
+
+
+class Attention(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.head_size, self.group = shape.dim // shape.heads, shape.heads // shape.kv_heads
+        self.query = nn.Linear(shape.dim, shape.dim, bias=False)
+        self.key = nn.Linear(shape.dim, shape.kv_heads * self.head_size, bias=False)
+        self.value = nn.Linear(shape.dim, shape.kv_heads * self.head_size, bias=False)
+        self.out = nn.Linear(shape.dim, shape.dim, bias=False)
+
+    def forward(self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+        query, key, value = (
+            layer(x).unflatten(-1, (-1, self.head_size)).transpose(1, 2) for layer in (self.query, self.key, self.value)
+        )
+        query, key = rotate(query, cos, sin), rotate(key, cos, sin)
+        # Repeated here because the memory-efficient kernel doesn't take grouped heads.
+        key, value = key.repeat_interleave(self.group, dim=1), value.repeat_interleave(self.group, dim=1)
+        return self.out(F.scaled_dot_product_attention(query, key, value, is_causal=True).transpose(1, 2).flatten(2))
+
+
+class GatedMlp(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.gate = nn.Linear(shape.dim, shape.hidden, bias=False)
+        self.up = nn.Linear(shape.dim, shape.hidden, bias=False)
+        self.down = nn.Linear(shape.hidden, shape.dim, bias=False)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.down(F.silu(self.gate(x)) * self.up(x))
+
+
+class Block(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.attention_norm, self.attention = nn.RMSNorm(shape.dim, eps=1e-6), Attention(shape)
+        self.mlp_norm, self.mlp = nn.RMSNorm(shape.dim, eps=1e-6), GatedMlp(shape)
+        self.dropout = nn.Dropout(shape.dropout)
+
+    def forward(self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+        x = x + self.dropout(self.attention(self.attention_norm(x), cos, sin))
+        return x + self.dropout(self.mlp(self.mlp_norm(x)))
+
+
+class Transformer(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        shape.check()
+        self.shape = shape
+        self.embedding = nn.Embedding(VOCABULARY, shape.dim)
+        self.blocks = nn.ModuleList(Block(shape) for _ in range(shape.layers))
+        self.norm = nn.RMSNorm(shape.dim, eps=1e-6)
+        self.head = nn.Linear(shape.dim, VOCABULARY, bias=False)
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        """From (batch, length) bytes to (batch, length, 256) logits of the next one."""
+        pairs = self.shape.dim // self.shape.heads // 2
+        speeds = self.shape.rope_base ** (-torch.arange(pairs, device=tokens.device) / pairs)
+        angles = torch.arange(tokens.shape[1], device=tokens.device)[:, None] * speeds
+        x, cos, sin = self.embedding(tokens), angles.cos(), angles.sin()
+        for block in self.blocks:
+            x = block(x, cos, sin)
+        return self.head(self.norm(x))

@@ -1,0 +1,35 @@
+"""Text for people: messages on stderr, and users' text made harmless for a terminal."""
+
+import re
+import sys
+from collections.abc import Iterable
+
+# Control characters, line separators, bidirectional overrides, and the surrogates that stand for undecodable bytes.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str, keep: str = "") -> str:
+    """Spell out whatever a terminal would act on, except the characters in `keep`."""
+    return _UNPRINTABLE.sub(lambda m: m[0] if m[0] in keep else m[0].encode("unicode_escape").decode(), text)
+
+
+def without_colours(text: str) -> str:
+    return re.sub(r"\x1b\[[0-9;]*m", "", text)
+
+
+def say(message: str) -> None:
+    print(printable(message, keep="\n\t"), file=sys.stderr, flush=True)
+
+
+def shorten(text: str, width: int = 80) -> str:
+    return text if len(text) <= width else text[: width - 3] + "..."
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def some(items: Iterable[str], most: int = 8) -> str:
+    """The first few items, and how many more there are."""
+    listed = list(items)
+    return ", ".join(listed[:most]) + (f" and {len(listed) - most:,} more" if len(listed) > most else "")

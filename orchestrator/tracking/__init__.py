@@ -1,0 +1,1 @@
+"""Reading XP folders: states, tables and logs."""

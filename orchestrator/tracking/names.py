@@ -1,0 +1,24 @@
+"""Short names for XPs, as Dora writes them: `opt.lr=0.01 model=small`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+Delta = Sequence[Sequence[Any]]
+
+
+def _part(key: str, value: Any) -> str:
+    *parents, last = key.split(".")
+    short = ".".join([*(parent[:3] for parent in parents), last])
+    return short if value is True or key.startswith("~") else f"{short}={value}"
+
+
+def name_of(delta: Delta) -> str:
+    return " ".join(_part(key, value) for key, value in delta)
+
+
+def factor_names(deltas: Sequence[Delta]) -> tuple[str, list[str]]:
+    """What all the XPs share, and the rest of each one's name."""
+    if len(deltas) < 2:
+        return "", [name_of(delta) for delta in deltas]
+    shared = [entry for entry in deltas[0] if all(entry in delta for delta in deltas)]
+    return name_of(shared), [name_of([entry for entry in delta if entry not in shared]) for delta in deltas]

@@ -1,0 +1,247 @@
+"""An XP's status: its own records, combined with what the back end says of its job."""
+
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from .. import processes, records
+from ..backends import get_source
+from ..backends.base import Job, State
+from ..backends.foreground import Foreground
+from ..errors import OrchError, RecordError
+from ..experiment import drift
+from ..experiment.attempt import SILENT_AFTER_SECONDS, TRAIN, Attempt, Ending, Pulse
+from ..experiment.store import Store
+from ..experiment.xp import XP
+from .names import name_of
+
+SUBMISSION_SECONDS = 600
+"""How long a launcher may take from claiming an attempt to recording its job."""
+SETTLING_SECONDS = 90
+"""How long a job may outlast its worker's exit record, and how long NFS may hide that record."""
+
+
+@dataclass
+class Status:
+    """An XP as `orch status` shows it. `record()` is what `--json` prints, and `status["state"]` reads from that."""
+
+    xp: XP
+    kind: str = TRAIN
+    state: State = State.NEW
+    reason: str | None = None
+    job_id: str | None = None
+    overrides: list[str] = field(default_factory=list)
+    delta: list[list[Any]] = field(default_factory=list)
+    history: list[dict[str, Any]] = field(default_factory=list, repr=False)
+    drift: dict[str, Any] = field(default_factory=dict)
+    attempts: list[Attempt] = field(default_factory=list, repr=False)
+    attempt: Attempt | None = field(default=None, repr=False)
+    """The newest of this kind."""
+    pulse: Pulse | None = field(default=None, repr=False)
+    """The last sign of life, from that attempt or an earlier one."""
+    ending: Ending | None = field(default=None, repr=False)
+    live: bool = False
+    """A job holds the XP, or may."""
+
+    @property
+    def sig(self) -> str:
+        return self.xp.sig
+
+    @property
+    def folder(self) -> Path:
+        return self.xp.folder
+
+    @property
+    def name(self) -> str:
+        return name_of(self.delta)
+
+    @property
+    def epoch(self) -> int:
+        return len(self.history)
+
+    @property
+    def step(self) -> int:
+        return (self.pulse and self.pulse.step) or 0
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        """Each stage's newest metrics."""
+        if self.kind != TRAIN:
+            return {self.kind: self.pulse.result} if self.pulse and self.pulse.result else {}
+        return {stage: metrics for entry in self.history for stage, metrics in entry.items()}
+
+    def record(self) -> dict[str, Any]:
+        keys = ("sig", "name", "folder", "overrides", "job_id", "state", "reason", "epoch", "step", "metrics", "drift")
+        record = {key: getattr(self, key) for key in keys} | {"folder": str(self.folder), "state": str(self.state)}
+        return records.strict(record | {"attempts": [self._describe(attempt) for attempt in self.attempts]})
+
+    def __getitem__(self, key: str) -> Any:
+        return self.record()[key]
+
+    def _describe(self, attempt: Attempt) -> dict[str, Any]:
+        request = attempt.request
+        try:
+            pulse, ending = attempt.pulse(), attempt.ending()
+        except RecordError as error:
+            pulse, ending = None, Ending("unknown", str(error))
+        state, reason = (ending.state, ending.reason) if ending else ("unknown", "it left no exit record")
+        if attempt is self.attempt and state != "requeued":
+            state, reason = str(self.state), self.reason
+        return {
+            "number": attempt.number,
+            "kind": request.kind,
+            "backend": request.backend,
+            "job_id": request.job_id or (pulse and pulse.job_id),
+            "state": state,
+            "reason": reason,
+            "message": ending and ending.message,
+            "traceback": ending and ending.traceback,
+            "failed_rank": ending and ending.rank,
+            "submitted": request.created,
+            "start": pulse and pulse.started,
+            "end": ending and ending.time,
+            **{key: pulse and getattr(pulse, key) for key in ("hosts", "ranks", "step", "loaded", "result")},
+            "accepted_drift": request.accepted_drift,
+            "log": str(attempt.log()),
+        }
+
+
+def _read(status: Status) -> None:
+    xp = status.xp
+    if identity := xp.stored_identity():
+        status.overrides, status.delta = identity.overrides, identity.delta
+    elif records.names_in(xp.folder) not in ([], ["attempts"]) and not xp.stored_identity():
+        raise RecordError(f"{xp.folder} has no xp.json, so orch didn't make it. Move it away, or use --clear")
+    status.attempts = xp.attempts()
+    own = [attempt for attempt in status.attempts if attempt.request.kind == status.kind]
+    if own:
+        status.attempt, status.job_id = own[-1], own[-1].request.job_id
+        status.ending = own[-1].ending()
+
+
+def _read_progress(status: Status) -> None:
+    """After the state is known, so that an XP that shows as ended has its last metrics."""
+    pulses = (attempt.pulse() for attempt in reversed(status.attempts) if attempt.request.kind == status.kind)
+    status.pulse = next((pulse for pulse in pulses if pulse and (pulse.step is not None or pulse.result)), None)
+    status.drift = drift.last_found(status.xp)
+    status.history = status.xp.history()
+
+
+def _needs_asking(attempt: Attempt, ending: Ending | None) -> bool:
+    if ending is None or ending.state == "requeued":
+        return True
+    is_recent = time.time() - ending.time < SETTLING_SECONDS
+    return is_recent and ending.state != "unsubmitted" and attempt.request.backend != Foreground.name
+
+
+def _is_being_submitted(attempt: Attempt) -> bool:
+    request = attempt.request
+    if request.job_id or request.backend == Foreground.name:
+        return False
+    return time.time() - request.created < SUBMISSION_SECONDS and processes.is_alive(request.launcher) is not False
+
+
+def _without_job(attempt: Attempt, job: Job | None, ending: Ending | None) -> tuple[State, str | None]:
+    """The state of an attempt whose job is over and whose worker didn't say that it had finished."""
+    pulse = attempt.pulse()
+    if cancellation := attempt.cancellation():
+        return State.CANCELLED, cancellation.reason
+    if job and (job.state == State.CANCELLED or job.reason):
+        return job.state, job.reason
+    if ending:
+        return State.FAILED, ending.reason  # It asked to be requeued, and wasn't.
+    if pulse and job and job.state == State.COMPLETED and time.time() - pulse.heartbeat < SETTLING_SECONDS:
+        return State.UNKNOWN, "the job has ended, and its exit record isn't visible yet"
+    if pulse or attempt.request.backend == Foreground.name:
+        return State.FAILED, "hang" if attempt.has_hung() else "killed"
+    if job is None and attempt.request.job_id is None:
+        return State.NEW, "its launcher stopped before submitting it"
+    return State.FAILED, "never started"
+
+
+def _settle(status: Status, attempt: Attempt, job: Job | OrchError | None, being_submitted: bool) -> None:
+    ending = status.ending = status.ending or attempt.ending()
+    status.live = isinstance(job, Job) and job.is_live
+    status.job_id = (job.job_id if isinstance(job, Job) else None) or status.job_id
+    if ending and ending.state != "requeued":
+        status.state = State.NEW if ending.state == "unsubmitted" else State(ending.state)
+        status.reason = ending.reason
+    elif isinstance(job, OrchError):
+        pulse, status.live = attempt.pulse(), True
+        status.state, status.reason = State.UNKNOWN, str(job)
+        if pulse and not ending and isinstance(job, Elsewhere):
+            if time.time() - pulse.heartbeat < SILENT_AFTER_SECONDS:
+                status.state, status.reason = State.RUNNING, None
+            elif attempt.request.backend != "slurm":  # A scheduler may have requeued it; nothing else would.
+                (status.state, status.reason), status.live = _without_job(attempt, None, None), False
+    elif job and job.is_live:
+        status.state, status.reason = (
+            (State.PENDING, f"requeued: {ending.reason}") if ending else (job.state, job.reason)
+        )
+    elif job is None and being_submitted:
+        status.state, status.reason, status.live = State.PENDING, "being submitted", True
+    elif status.xp.latest(status.kind) not in (None, attempt):
+        status.state, status.reason, status.live = State.PENDING, "a new attempt is starting", True
+    else:
+        status.state, status.reason = _without_job(attempt, job, ending)
+        status.live = status.state == State.UNKNOWN
+
+
+class Elsewhere(OrchError):
+    """The job is on a host or cluster that can't be asked from here."""
+
+
+def _ask(store: Store, attempts: list[Attempt]) -> dict[Path, Job | OrchError | None]:
+    """One question to each back end."""
+    by_source = defaultdict(list)
+    for attempt in attempts:
+        by_source[attempt.request.backend, attempt.request.place].append(attempt)
+    jobs: dict[Path, Job | OrchError | None] = {}
+    for (backend, place), group in by_source.items():
+        answers: Sequence[Job | OrchError | None]
+        try:
+            source = get_source(backend, store)
+            if source.place() != place:
+                raise Elsewhere(f"its job is on {place}, which can't be asked from here")
+            answers = source.states(group)
+        except OrchError as error:
+            answers = [error] * len(group)
+        jobs.update((attempt.folder, job) for attempt, job in zip(group, answers, strict=True))
+    return jobs
+
+
+def _mark_damaged(status: Status, error: RecordError) -> None:
+    status.state, status.reason = State.UNKNOWN, str(error)
+
+
+def observe(store: Store, wanted: Sequence[tuple[XP, str]]) -> list[Status]:
+    """The status of each XP's attempts of a kind. A damaged file marks its own XP as unknown, and no other."""
+    statuses = [Status(xp, kind) for xp, kind in wanted]
+    for status in statuses:
+        try:
+            _read(status)
+        except RecordError as error:
+            _mark_damaged(status, error)
+    started = [(status, status.attempt) for status in statuses if status.attempt and status.state != State.UNKNOWN]
+    asked = [attempt for status, attempt in started if _needs_asking(attempt, status.ending)]
+    # Before asking: a launcher that is gone by now can't submit between the answer and its use.
+    being_submitted = {attempt.folder for attempt in asked if _is_being_submitted(attempt)}
+    jobs = _ask(store, asked)
+    for status, attempt in started:
+        try:
+            _settle(status, attempt, jobs.get(attempt.folder), attempt.folder in being_submitted)
+        except RecordError as error:
+            _mark_damaged(status, error)
+    for status in statuses:
+        try:
+            _read_progress(status)
+        except RecordError as error:  # These files don't decide the state.
+            status.reason = status.reason or str(error)
+    return statuses
+
+
+def observe_one(store: Store, xp: XP, kind: str = TRAIN) -> Status:
+    return observe(store, [(xp, kind)])[0]

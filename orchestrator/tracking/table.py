@@ -1,0 +1,181 @@
+"""XPs as a table: rich text for a terminal, and plain lines for anything else."""
+
+import math
+import sys
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from ..backends.base import State
+from ..experiment.attempt import TRAIN
+from ..text import printable, shorten
+from .names import factor_names
+from .status import Status
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+History = list[dict[str, Any]]
+MAX_DEFAULT_COLUMNS = 4
+_STYLES = {"running": "cyan", "completed": "green", "failed": "bold red", "cancelled": "yellow", "unknown": "magenta"}
+
+
+@dataclass
+class Column:
+    """A metric to show. `key` is a dotted path into what `Explorer.process_history` returns, such as `valid.loss`."""
+
+    key: str
+    format: str = ".4g"
+    title: str | None = None
+    best: str | None = None
+    """"min" or "max" marks the best XP's value."""
+
+
+@dataclass
+class Table:
+    shared_name: str
+    titles: list[str]
+    rows: list[list[str]]
+    summary: str
+    notes: list[str] = field(default_factory=list)
+
+    def plain(self) -> str:
+        lines = [self.titles, *self.rows]
+        widths = [max(len(line[column]) for line in lines) for column in range(len(self.titles))]
+        body = ["  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)) for line in lines]
+        shared = [f"All with: {self.shared_name}"] if self.shared_name else []
+        return "\n".join([*shared, *(line.rstrip() for line in body), *self.notes, self.summary])
+
+    def rich(self, max_rows: int | None = None) -> "RenderableType":
+        from rich import box, console, table, text
+
+        grid = table.Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+        for title in self.titles:
+            grid.add_column(
+                text.Text(title), no_wrap=title != "name", overflow="fold", min_width=12 * (title == "name")
+            )
+        rows, notes = self.rows, self.notes
+        if max_rows is not None and len(rows) + len(notes) > max_rows:
+            first = ("failed", "unknown", "running", "pending")
+            rows = sorted(rows, key=lambda row: (*first, row[2]).index(row[2]))[:max_rows]
+            notes = [f"... and {len(self.rows) - len(rows):,} more"] if len(rows) < len(self.rows) else []
+        for row in rows:
+            styles = ["bold green" if cell.endswith(" *") else "" for cell in row]
+            styles[1:3] = "", _STYLES.get(row[2], "dim")
+            grid.add_row(*map(text.Text, row, styles))
+        shared = [text.Text(f"All with: {self.shared_name}")] if self.shared_name else []
+        return console.Group(*shared, grid, *map(text.Text, notes), text.Text(self.summary, "bold"))
+
+    def print(self) -> None:
+        if not sys.stdout.isatty():
+            print(self.plain(), flush=True)
+            return
+        from rich.console import Console
+
+        Console().print(self.rich())
+
+
+def last_metrics(history: History) -> dict[str, Any]:
+    return {"epoch": len(history), **{stage: metrics for entry in history for stage, metrics in entry.items()}}
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def _at(values: Any, key: str) -> Any:
+    """The value at a dotted path, whose parts may themselves contain dots."""
+    if not isinstance(values, dict) or key in values:
+        return values.get(key) if isinstance(values, dict) else None
+    inner = (_at(values[name], key[len(name) + 1 :]) for name in values if key.startswith(f"{name}."))
+    return next((value for value in inner if value is not None), None)
+
+
+def _default_columns(rows: Sequence[dict[str, Any]]) -> list[Column]:
+    keys: dict[str, None] = {}
+    for row in rows:
+        for stage, metrics in row.items():
+            named = {f"{stage}.{k}": v for k, v in metrics.items()} if isinstance(metrics, dict) else {stage: metrics}
+            keys.update((key, None) for key, value in named.items() if _is_number(value))
+    shown = [key for key in keys if key.rpartition(".")[2] not in ("epoch", "duration", "lr")]
+    shown = [key for key in shown if not key.startswith(("evaluate.", "generate."))] or shown
+    return [Column(key) for key in shown[:MAX_DEFAULT_COLUMNS]]
+
+
+def _best_of(values: Sequence[Any], mode: str | None) -> float | None:
+    finite = [value for value in values if _is_number(value) and math.isfinite(value)]
+    return (max if mode == "max" else min)(finite) if finite and mode else None
+
+
+def _cells(column: Column, values: Sequence[Any]) -> list[str]:
+    best = _best_of(values, column.best) if len(values) > 1 else None
+    cells = []
+    for value in values:
+        try:
+            cell = "" if value is None else format(value, column.format)
+        except (TypeError, ValueError):
+            cell = str(value)
+        cells.append(shorten(printable(cell), 40) + (" *" if best is not None and value == best else ""))
+    return cells
+
+
+def progress(status: Status) -> str:
+    pulse = status.pulse
+    if status.kind != TRAIN:
+        return status.kind
+    if not (pulse and pulse.epochs and pulse.total_steps):
+        return str(status.epoch or "")
+    return f"{status.epoch}/{pulse.epochs} {100 * status.step // pulse.total_steps}%"
+
+
+def summarize(statuses: Sequence[Status]) -> str:
+    counts = Counter(status.state for status in statuses)
+    return ", ".join(f"{counts[state]:,} {state}" for state in State if counts[state]) or "No XPs."
+
+
+def _notes(statuses: Sequence[Status]) -> list[str]:
+    notes = []
+    for status in statuses:
+        if status.state == State.FAILED:
+            detail = (status.ending and status.ending.message) or status.reason or ""
+            notes.append(f"{status.sig} failed: {shorten(detail.splitlines()[0], 160)} (`orch info {status.sig}`)")
+        elif status.reason and status.state not in (State.PENDING, State.CANCELLED):
+            notes.append(f"{status.sig} {status.state}: {status.reason}")
+        if status.drift:
+            notes.append(f"{status.sig} has drifted: the defaults of {', '.join(status.drift)} changed under it")
+    return [printable(note) for note in notes]
+
+
+def build_table(
+    statuses: Sequence[Status],
+    columns: Sequence[Column] = (),
+    process: Callable[[Status, History], dict[str, Any]] | None = None,
+    epochs: int | None = None,
+) -> Table:
+    """`process` gives the values that `columns` pick from. `epochs` cuts every history to that length."""
+    histories = [status.history[:epochs] if status.kind == TRAIN else [status.metrics] for status in statuses]
+    pairs = list(zip(statuses, histories, strict=True))
+    values = [process(status, history) if process else last_metrics(history) for status, history in pairs]
+    shown = [(column, [_at(row, column.key) for row in values]) for column in columns or _default_columns(values)]
+    goals = [(status.pulse and status.pulse.best) or {} for status in statuses]
+    for metric, mode in dict.fromkeys((goal["metric"], goal["mode"]) for goal in goals if goal):
+        best = [_best_of([_at(entry, metric) for entry in history], mode) for history in histories]
+        own = [value if goal.get("metric") == metric else None for value, goal in zip(best, goals, strict=True)]
+        shown.append((Column(metric, title=f"best {metric.rpartition('.')[2]}", best=mode), own))
+    shared, names = factor_names([status.delta for status in statuses])
+    cells = [_cells(column, column_values) for column, column_values in shown]
+    rows = [
+        [
+            str(index),
+            shorten(printable(name), 100) + " (drift)" * bool(status.drift) or "-",
+            str(status.state),
+            status.sig,
+            status.job_id or "",
+            progress(status),
+            *(column[index] for column in cells),
+        ]
+        for index, (status, name) in enumerate(zip(statuses, names, strict=True))
+    ]
+    titles = ["#", "name", "state", "sig", "job", "epoch", *(printable(c.title or c.key) for c, _ in shown)]
+    return Table(shorten(printable(shared), 300), titles, rows, summarize(statuses), _notes(statuses))

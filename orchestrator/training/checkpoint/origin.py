@@ -1,0 +1,144 @@
+"""Where an attempt's state comes from: its own checkpoint, the remote copy, another XP, or nowhere."""
+
+import json
+import logging
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ... import records
+from ...errors import OrchError, RecordError, UsageError
+from ...experiment import checkpoints
+from ...experiment.attempt import TRAIN
+from ...experiment.config import from_yaml
+from ...experiment.drift import describe, find_drift
+from ...experiment.paths import data_path
+from ...experiment.settings import Settings
+from ...experiment.xp import XP
+from ...worker.context import Run
+from ...worker.endings import RunFailure
+from ..team import Team
+from .mirror import Mirror, Outage
+from .reader import Stored, read_newest
+from .state import SolverState
+
+logger = logging.getLogger(__name__)
+
+Loaded = dict[str, Any]
+
+
+def _has_saved_before(xp: XP) -> bool:
+    with suppress(RecordError):
+        pulses = [attempt.pulse() for attempt in xp.attempts() if attempt.request.kind == TRAIN]
+        return any(pulse and pulse.saved_step for pulse in pulses) or bool(xp.history())
+    return True
+
+
+def _fetch_remote(run: Run, mirror: Mirror) -> None:
+    try:
+        damaged = mirror.restore(run.progressed)
+    except Outage as outage:
+        logger.warning("%s can't be asked for a checkpoint: %s. What it holds is left alone.", mirror.label, outage)
+        return
+    if damaged:
+        raise RunFailure(
+            "damaged checkpoints", f"No checkpoint in {mirror.label} is whole. Use --clear to start again."
+        )
+    for path in checkpoints.list_checkpoints(run.xp.folder):
+        theirs = from_yaml((path / "config.yaml").read_text(encoding="utf-8"))
+        if drift := find_drift(theirs, run.xp.frozen_config() or {}):
+            path.rename(path.with_name(f".{path.name}.drifted"))
+            raise UsageError(
+                f"The checkpoint in {mirror.label} was trained with other defaults: {describe(drift)}. "
+                "Put them back, or use --clear to start again."
+            )
+
+
+def prepare_folder(run: Run, mirror: Mirror | None, was_cleared: bool) -> None:
+    """On rank 0, before training restores: tidy up, and make sure that earlier work is not about to be lost."""
+    checkpoints.remove_leftovers(run.xp.folder)
+    is_new = not _has_saved_before(run.xp)
+    if mirror and not checkpoints.list_checkpoints(run.xp.folder) and not (was_cleared and is_new):
+        _fetch_remote(run, mirror)
+    if not is_new and not checkpoints.list_checkpoints(run.xp.folder):
+        raise RunFailure(
+            "damaged checkpoints",
+            f"XP {run.xp.sig} has trained before, but {run.xp.folder / 'checkpoints'} has no checkpoint. orch won't "
+            "start again from scratch by itself: put the checkpoints back, or use --clear.",
+        )
+
+
+def _describe(stored: Stored, why: str) -> Loaded:
+    return {"why": why, "checkpoint": str(stored.path), "step": stored.manifest.step, "epoch": stored.manifest.epoch}
+
+
+def resume(run: Run, state: SolverState, team: Team, ignore: tuple[str, ...] = ()) -> Loaded | None:
+    """Restore from the XP's own newest good checkpoint, if it has one."""
+
+    def use(stored: Stored) -> Loaded:
+        state.load(stored, ignore)
+        if run.attempt and run.attempt.request.kind == TRAIN and team.rank == 0:
+            for path in stored.damaged:
+                path.rename(path.with_name(f"{path.name}.damaged"))
+            records.write_text(run.xp.folder / "history.json", json.dumps(stored.skeleton["history"]))
+        logger.info("Resuming from %s, this XP's newest checkpoint (step %d).", stored.path, stored.manifest.step)
+        return _describe(stored, "resumed from")
+
+    return read_newest(run.xp.folder, team, use)
+
+
+def _is_unfinished(stored: Stored) -> bool:
+    with suppress(RecordError):
+        if latest := XP(stored.path.parent.parent).latest():
+            ending = latest.ending()
+            return ending is None or ending.state != "completed"
+    return False
+
+
+def _locate(run: Run, source: str) -> Path:
+    path = data_path(source, run.root, run.paths)
+    return path if os.path.isdir(path) else run.store.find(source.removeprefix("//sig/")).folder
+
+
+def inherit(run: Run, settings: Settings, state: SolverState, team: Team) -> Loaded | None:
+    """Load what `continue_from` or `resume_from` names, if either does."""
+    key = "continue_from" if settings.continue_from else "resume_from"
+    source = getattr(settings, key)
+    if source is None:
+        return None
+
+    def use(stored: Stored) -> Loaded:
+        if key == "continue_from":
+            what = state.load_best_weights(stored)
+        else:
+            state.load(stored)
+            what = "whole state"
+        logger.info("Loaded the %s of %s, because %s=%s.", what, stored.path, key, source)
+        unfinished = _is_unfinished(stored)
+        if unfinished:
+            logger.warning("%s is unfinished: this is its state at step %d.", source, stored.manifest.step)
+        why = f"{key} took the {what} of" + " the unfinished" * unfinished
+        return _describe(stored, why) | {"unfinished": unfinished}
+
+    loaded = read_newest(_locate(run, source), team, use)
+    if loaded is None:
+        raise OrchError(f"{key}={source} has no checkpoint to load. Wait until it has one, then add --retry.")
+    return loaded
+
+
+def load_own_best(run: Run, state: SolverState, team: Team) -> Loaded:
+    """For `execute_inplace`."""
+
+    def use(stored: Stored) -> Loaded:
+        state.load(stored)
+        what = state.load_best_weights(stored)
+        logger.info("Loaded the %s of %s, because execute_inplace=true.", what, stored.path)
+        return _describe(stored, f"execute_inplace took the {what} of")
+
+    loaded = read_newest(run.xp.folder, team, use)
+    if loaded is None:
+        raise UsageError(
+            f"execute_inplace=true, but XP {run.xp.sig} has no checkpoint. Train it first, or check the overrides."
+        )
+    return loaded

@@ -1,0 +1,127 @@
+"""Reading a checkpoint under any number of ranks, sharded or not."""
+
+import logging
+import pickle
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.tensor import DTensor
+
+from ...errors import OrchError
+from ...experiment import checkpoints
+from ...experiment.checkpoints import MANIFEST, Manifest
+from ...text import some
+from ...worker.endings import RunFailure
+from ..team import Team
+from . import layout
+from .layout import Slot
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+_TRIES = 20
+
+
+@dataclass
+class Stored:
+    """A checkpoint that has been verified."""
+
+    path: Path
+    manifest: Manifest
+    skeleton: dict[str, Any]
+    damaged: list[Path]
+    """Newer checkpoints that were passed over."""
+    team: Team
+
+    def of_rank(self, rank: int) -> Any:
+        return pickle.loads((self.path / layout.rank_file(rank)).read_bytes())
+
+    def load(self, skeleton: Any, like: Callable[[layout.Path], torch.Tensor | None]) -> Any:
+        """A part of the skeleton with its tensors. `like` gives the live tensor, if any, that each is sharded as."""
+        tensors: dict[str, torch.Tensor] = {}
+
+        def allocate(path: layout.Path, slot: Slot) -> torch.Tensor:
+            live = like(path)
+            if isinstance(live, DTensor) and tuple(live.shape) == slot.shape:
+                tensors[slot.key] = torch.empty_like(live, dtype=slot.dtype, requires_grad=False)
+            else:
+                tensors[slot.key] = torch.empty(slot.shape, dtype=slot.dtype)
+            return tensors[slot.key]
+
+        state = layout.transform(skeleton, Slot, allocate)
+        planner = dcp.DefaultLoadPlanner(flatten_state_dict=False)
+        self.team.each(lambda: _load_tensors(tensors, self.path, planner))
+        return state
+
+
+def _load_tensors(tensors: dict[str, torch.Tensor], path: Path, planner: dcp.LoadPlanner) -> None:
+    try:
+        dcp.load(tensors, storage_reader=dcp.FileSystemReader(path), planner=planner, no_dist=True)
+    except dcp.CheckpointException as error:
+        raise OrchError(f"{path} can't be loaded: {next(iter(error.failures.values()))[0]}") from None
+
+
+def _open_newest(candidates: list[Path], team: Team) -> Stored:
+    damaged: dict[Path, str] = {}
+    for path in candidates:
+        findings = team.each(lambda path=path: checkpoints.find_damage(path, team.rank, team.size))  # type: ignore[misc]
+        if damage := next(filter(None, findings), None):
+            damaged[path] = damage
+            continue
+        manifest, content = team.lead(
+            lambda path=path: (checkpoints.read_manifest(path), (path / layout.STATE).read_bytes())  # type: ignore[misc]
+        )
+        for bad, why in damaged.items():
+            if bad.exists():
+                logger.warning("The checkpoint %s is damaged (%s), so %s is used.", bad, why, path.name)
+        return Stored(path, manifest, pickle.loads(content), list(damaged), team)
+    listed = some(f"{path.name} ({why})" for path, why in damaged.items())
+    raise RunFailure(
+        "damaged checkpoints",
+        f"No checkpoint in {candidates[0].parent} is whole: {listed}. orch won't start again from scratch by itself: "
+        "restore one from a backup, or use --clear.",
+    )
+
+
+def read_newest(source: Path, team: Team, use: Callable[[Stored], T]) -> T | None:
+    """Call `use` on the newest good checkpoint of an XP's folder, or on a checkpoint's folder. None if there is none.
+
+    An XP that is training deletes old checkpoints, perhaps the one being read. The read then starts over.
+    """
+
+    def candidates() -> list[Path]:
+        is_checkpoint = (source / MANIFEST).exists() or (source / layout.STATE).exists()
+        return (
+            [source]
+            if is_checkpoint
+            else checkpoints.list_checkpoints(source.parent if source.name == "checkpoints" else source)
+        )
+
+    tries = 0
+    while found := team.lead(candidates):
+        try:
+            return use(_open_newest(found, team))
+        except (OrchError, FileNotFoundError):
+            tries += 1
+            if tries == _TRIES or team.lead(candidates) == found:
+                raise
+    return None
+
+
+def mismatches(saved: Mapping[str, Any], live: Mapping[str, Any]) -> list[str]:
+    """How a module's saved state differs from what the module has."""
+    problems = []
+    if missing := [name for name in live if name not in saved]:
+        problems.append(f"missing from the checkpoint: {some(missing, 20)}")
+    if extra := [name for name in saved if name not in live]:
+        problems.append(f"only in the checkpoint: {some(extra, 20)}")
+    shapes = [
+        f"{name} is {tuple(saved[name].shape)} in the checkpoint and {tuple(tensor.shape)} here"
+        for name, tensor in live.items()
+        if name in saved and isinstance(tensor, torch.Tensor) and tuple(saved[name].shape) != tuple(tensor.shape)
+    ]
+    return problems + shapes[:20] + [f"and {len(shapes) - 20} more shapes"] * (len(shapes) > 20)

@@ -1,0 +1,180 @@
+"""A solver's registered state, as it goes into a checkpoint and comes back."""
+
+import logging
+import random
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from ...errors import OrchError, UsageError, did_you_mean
+from ..metrics import Meter, merge
+from ..optimizers import hyperparameters, load_optimizer_state, optimizer_state
+from ..weights import assign, weights_of
+from . import layout
+from .reader import Stored, mismatches
+
+if TYPE_CHECKING:
+    from ..solver import Solver
+
+logger = logging.getLogger(__name__)
+
+_OPTIONAL = ("ema", "scaler", "scheduler")
+
+
+def _generator_state(value: Any) -> Any:
+    if isinstance(value, torch.Generator | np.random.RandomState):
+        return value.get_state()
+    return value.getstate() if isinstance(value, random.Random) else value.bit_generator.state
+
+
+def _load_generator_state(value: Any, state: Any) -> None:
+    if isinstance(value, torch.Generator | np.random.RandomState):
+        value.set_state(state)
+    elif isinstance(value, random.Random):
+        value.setstate(state)
+    else:
+        value.bit_generator.state = state
+
+
+def _is_generator(value: Any) -> bool:
+    return isinstance(value, torch.Generator | random.Random | np.random.RandomState | np.random.Generator)
+
+
+class SolverState:
+    """What `register_stateful` has named. Random generators among it are each rank's own."""
+
+    def __init__(self, solver: "Solver") -> None:
+        self._solver = solver
+        self._built_with: dict[str, list[dict[str, Any]]] = {}
+
+    def _values(self) -> dict[str, Any]:
+        sources = self._solver.stateful.sources.items()
+        return {name: getattr(source.owner, source.name) for name, source in sources if hasattr(source, "owner")}
+
+    def _parameters(self) -> dict[str, nn.Parameter]:
+        modules = {name: value for name, value in self._values().items() if isinstance(value, nn.Module)}
+        return {f"{name}/{key}": value for name in reversed(modules) for key, value in modules[name].named_parameters()}
+
+    def note_optimizers(self) -> None:
+        for name, value in self._values().items():
+            if isinstance(value, Optimizer):
+                self._built_with.setdefault(name, hyperparameters(value))
+
+    def shared(self) -> dict[str, Any]:
+        names, state = {id(value): key for key, value in self._parameters().items()}, {}
+        for name, value in self._values().items():
+            if isinstance(value, Optimizer):
+                state[name] = optimizer_state(value, names, self._built_with[name])
+            elif not _is_generator(value):
+                state[name] = self._solver.stateful.sources[name].state_dict()
+        return state
+
+    def own(self) -> dict[str, Any]:
+        generators = {name: _generator_state(value) for name, value in self._values().items() if _is_generator(value)}
+        return {"meter": self._solver.meter.totals(), "generators": generators}
+
+    def weight_keys(self) -> set[str]:
+        return {f"model/{name}" for name, _ in self._solver.model.named_parameters()}
+
+    def replicated_keys(self, state: Mapping[str, Any]) -> set[str]:
+        """The model's parameters and what is shaped after them. Buffers may differ between ranks."""
+        keys = self.weight_keys()
+        for key in self.weight_keys():
+            keys.update(f"{copy}/weights/{key.removeprefix('model/')}" for copy in ("ema", "best_state"))
+            for optimizer in self._built_with:
+                keys.update(f"{optimizer}/state/{key}/{part}" for part in state[optimizer]["state"].get(key, ()))
+        return keys
+
+    def _like(self) -> Any:
+        """For a path in the state, the live tensor that its value is sharded as."""
+        weights, parameters = weights_of(self._solver.model), self._parameters()
+
+        def like(path: layout.Path) -> torch.Tensor | None:
+            if path[0] in ("model", "ema", "best_state"):
+                return weights.get(path[-1])
+            return parameters.get(path[2]) if path[0] in self._built_with and len(path) == 4 else None
+
+        return like
+
+    def _check_fit(self, saved: Mapping[str, Any], live: Mapping[str, Any], name: str, stored: Stored) -> None:
+        if problems := mismatches(saved, live):
+            listed = "".join(f"\n  - {problem}" for problem in problems)
+            raise OrchError(f"{stored.path} doesn't fit the {name}:{listed}\nUse the config that it was trained with.")
+
+    def load(self, stored: Stored, ignore: Collection[str] = ()) -> None:
+        """Restore everything but `ignore`."""
+        solver, values = self._solver, self._values()
+        known = {*values, *stored.skeleton, *_OPTIONAL}
+        for name in ignore:
+            if name not in known:
+                raise UsageError(
+                    f"There is no state {name!r} to ignore.{did_you_mean(name, known)} There is: {sorted(known)}."
+                )
+        wanted = [name for name, value in values.items() if name not in ignore and not _is_generator(value)]
+        if missing := [name for name in wanted if name not in stored.skeleton and name not in _OPTIONAL]:
+            raise OrchError(
+                f"{stored.path} has no state for {', '.join(missing)}, which the solver registers. "
+                "Use continue_from to take only the weights."
+            )
+        if unused := [name for name in stored.skeleton if name not in values and name not in ignore]:
+            logger.warning("The checkpoint has state that this solver doesn't use: %s.", ", ".join(unused))
+        skeleton = {name: stored.skeleton[name] for name in wanted if name in stored.skeleton}
+        for name in skeleton:
+            if isinstance(values[name], nn.Module):
+                self._check_fit(skeleton[name], values[name].state_dict(), name, stored)
+        state = stored.load(skeleton, self._like())
+        names = {id(value): key for key, value in self._parameters().items()}
+        for name in sorted(state, key=lambda name: not isinstance(values[name], Optimizer)):  # Before their schedulers.
+            self._load_one(name, values[name], state[name], names)
+        if solver.ema and "ema" not in state:
+            solver.ema.reset()
+        if "progress" in state and solver.is_training_run:
+            self._load_own(stored, values)
+
+    def _load_one(self, name: str, value: Any, state: Any, names: Mapping[int, str]) -> None:
+        if isinstance(value, Optimizer):
+            load_optimizer_state(value, state, names, self._built_with[name])
+        elif isinstance(value, torch.Tensor):
+            if value.shape == state.shape:
+                value.detach().copy_(state)
+            else:
+                self._solver.stateful.sources[name].load_state_dict(state.to(value.device))
+        elif isinstance(value, torch.optim.lr_scheduler.LRScheduler):
+            value.load_state_dict({key: item for key, item in state.items() if key != "base_lrs"})
+        elif name != "scaler" or state:  # A scaler that was off has no state.
+            self._solver.stateful.sources[name].load_state_dict(state)
+
+    def _load_own(self, stored: Stored, values: Mapping[str, Any]) -> None:
+        team, ranks = stored.team, stored.manifest.ranks
+        if team.size != ranks:
+            totals = merge(stored.of_rank(rank)["meter"] for rank in range(ranks)) if team.rank == 0 else {}
+        else:
+            totals = stored.of_rank(team.rank)["meter"]
+        self._solver.meter = Meter(totals)
+        for name, state in stored.of_rank(team.rank)["generators"].items() if team.rank < ranks else ():
+            if _is_generator(values.get(name)):
+                _load_generator_state(values[name], state)
+
+    def load_best_weights(self, stored: Stored) -> str:
+        """Give the model the checkpoint's best weights, and return words for which those were."""
+        saved, model = stored.skeleton, self._solver.model
+        if saved["best_state"]["weights"]:
+            best = saved["best_state"]
+            weights, words = (
+                best["weights"],
+                f"best weights ({best['metric']}={best['value']:.4g}, epoch {best['epoch']})",
+            )
+        elif "ema" in saved:
+            weights, words = saved["ema"]["weights"], "EMA weights (it has no best state)"
+        else:
+            weights = {k: v for k, v in saved["model"].items() if isinstance(v, layout.Slot | torch.Tensor)}
+            words = "last weights (it has no best state)"
+        self._check_fit(weights, weights_of(model), "model", stored)
+        assign(weights_of(model), stored.load({"model": weights}, self._like())["model"])
+        if self._solver.ema:
+            self._solver.ema.reset()
+        return words

@@ -1,0 +1,200 @@
+"""Writing checkpoints in the background: training waits only while the state is copied into reused buffers."""
+
+import dataclasses
+import json
+import logging
+import os
+import pickle
+import shutil
+import warnings
+from collections.abc import Collection
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.tensor import DTensor
+
+from ... import records
+from ...errors import OrchError
+from ...experiment import checkpoints, settings
+from ...experiment.checkpoints import MANIFEST, Manifest
+from ...worker.context import Run
+from ...worker.endings import RunFailure
+from ..team import Team
+from ..weights import local
+from .layout import STATE, rank_file, split
+from .mirror import Mirror
+
+logger = logging.getLogger(__name__)
+
+# Said whenever there is one process, where it is the intent.
+warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
+
+
+@dataclass
+class _Snapshot:
+    path: Path
+    manifest: Manifest
+    files: dict[str, bytes]
+    history: str
+    weights: list[str]
+    """The keys of the staged tensors that are parameters of the model."""
+
+
+def _sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _first_cause(error: BaseException) -> str:
+    """torch wraps a failed write in errors that say less than the one that it started with."""
+    if isinstance(error, dcp.CheckpointException):
+        error = next(iter(error.failures.values()))[0]
+    cause: BaseException | None = error
+    while cause and not isinstance(cause, OSError):
+        cause = cause.__cause__ or cause.__context__
+    return (cause.strerror or str(cause)) if isinstance(cause, OSError) else f"{type(error).__name__}: {error}"
+
+
+class Writer:
+    def __init__(self, run: Run, policy: settings.Checkpoint, mirror: Mirror | None = None) -> None:
+        assert run.attempt
+        self._run, self._attempt, self._policy, self._mirror = run, run.attempt, policy, mirror
+        self._team = Team(alone=False)
+        self._thread = ThreadPoolExecutor(1, "orch-checkpoint")
+        self._writing: Future[None] | None = None
+        self._buffers: dict[str, torch.Tensor] = {}
+        self._serial = 0
+
+    def has_failed(self) -> bool:
+        return self._writing is not None and self._writing.done() and self._writing.exception() is not None
+
+    def wait(self) -> None:
+        """Return once no write is in flight. If the last one failed, every rank raises its cause."""
+        if self._writing:
+            writing, self._writing = self._writing, None
+            writing.result()
+
+    def save(
+        self,
+        state: dict[str, Any],
+        own_state: Any,
+        manifest: Manifest,
+        replicated: Collection[str],
+        weights: Collection[str],
+    ) -> Path:
+        """Start a checkpoint, after the one in flight. All ranks call this together.
+
+        `replicated` are the keys of tensors that are equal on all ranks, and `weights` those that must be finite.
+        """
+        self.wait()
+        skeleton, tensors = split(state)
+        self._stage(self._own_share(tensors, replicated))
+        files = {rank_file(self._team.rank): pickle.dumps(own_state)}
+        if self._team.rank == 0:
+            files[STATE] = pickle.dumps(skeleton)
+        self._serial += 1
+        name = checkpoints.checkpoint_name(self._attempt.number, self._serial, manifest.step)
+        path = self._run.xp.folder / "checkpoints" / name
+        snapshot = _Snapshot(
+            path, manifest, files, json.dumps(state["history"]), [k for k in weights if k in self._buffers]
+        )
+        self._writing = self._thread.submit(self._write, snapshot)
+        return path
+
+    def _own_share(self, tensors: dict[str, torch.Tensor], replicated: Collection[str]) -> dict[str, torch.Tensor]:
+        """Each rank writes its shards and an equal part of what all have. Whatever may differ is rank 0's."""
+        loads, own = [0] * self._team.size, {}
+        for key in sorted(tensors, key=lambda key: (-tensors[key].numel(), key)):
+            tensor, owner = tensors[key], 0
+            if isinstance(tensor, DTensor):
+                owner = self._team.rank
+            elif key in replicated:
+                owner = loads.index(min(loads))
+                loads[owner] += tensor.nbytes
+            if owner == self._team.rank:
+                own[key] = tensor
+        return own
+
+    def _stage(self, tensors: dict[str, torch.Tensor]) -> None:
+        for key, buffer in list(self._buffers.items()):
+            if key not in tensors or (buffer.shape, buffer.dtype) != (tensors[key].shape, tensors[key].dtype):
+                del self._buffers[key]
+        for key, tensor in tensors.items():
+            if key in self._buffers:
+                local(self._buffers[key]).copy_(local(tensor))
+            else:
+                self._buffers[key] = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+
+    def _write(self, snapshot: _Snapshot) -> None:
+        team, draft = self._team, snapshot.path.with_name(f".{snapshot.path.name}.tmp")
+        try:
+            team.each(lambda: self._prepare(snapshot, draft))
+            planner = dcp.DefaultSavePlanner(flatten_state_dict=False)
+            storage = dcp.FileSystemWriter(draft, per_thread_copy_ahead=0)
+            dcp.save(
+                self._buffers, storage_writer=storage, planner=planner, process_group=team.group, no_dist=team.size == 1
+            )
+            parts = team.each(lambda: self._write_own_files(snapshot, draft))
+            files = {name: fingerprint for part in parts for name, fingerprint in part.items()}
+            team.lead(lambda: self._publish(snapshot, draft, files))
+        except (OSError, dcp.CheckpointException) as error:
+            free = shutil.disk_usage(self._run.store.folder).free
+            raise RunFailure(
+                "checkpoint failed",
+                f"The checkpoint of step {snapshot.manifest.step} can't be written in {draft.parent}: "
+                f"{_first_cause(error)} ({free / 1e6:,.0f} MB free). Earlier checkpoints are intact. "
+                "Make room or mend the cause, then run again with --retry.",
+            ) from None
+        finally:
+            if team.rank == 0:
+                shutil.rmtree(draft, ignore_errors=True)
+        self._run.report["saved_step"] = snapshot.manifest.step
+
+    def _check_claim(self) -> None:
+        if self._attempt.is_superseded():
+            raise OrchError("The XP was cleared or has a newer attempt, so this one stops without writing.")
+
+    def _prepare(self, snapshot: _Snapshot, draft: Path) -> None:
+        self._check_claim()
+        for key in snapshot.weights:
+            values = local(self._buffers[key])
+            # A sum is NaN if any term is, and needs no second copy of the tensor.
+            if values.is_floating_point() and values.sum().isnan() and values.isnan().any():
+                raise RunFailure(
+                    "diverged",
+                    f"The weights hold NaN at step {snapshot.manifest.step}, in {key.removeprefix('model/')}, "
+                    "so they were not saved. Earlier checkpoints are intact.",
+                )
+        draft.parent.mkdir(exist_ok=True)
+        draft.mkdir(exist_ok=True)
+
+    def _write_own_files(self, snapshot: _Snapshot, draft: Path) -> dict[str, list[int]]:
+        rank, files = self._team.rank, dict(snapshot.files)
+        if rank == 0:
+            files["config.yaml"] = (self._run.xp.folder / "config.yaml").read_bytes()
+        for name, content in files.items():
+            with open(draft / name, "wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+        shards = [path.name for path in draft.glob(f"__{rank}_*")] + [".metadata"] * (rank == 0)
+        return {name: checkpoints.fingerprint(draft / name) for name in [*files, *shards]}
+
+    def _publish(self, snapshot: _Snapshot, draft: Path, files: dict[str, list[int]]) -> None:
+        records.write(draft / MANIFEST, dataclasses.replace(snapshot.manifest, files=files))
+        _sync_folder(draft)
+        self._check_claim()
+        draft.rename(snapshot.path)
+        _sync_folder(draft.parent)
+        records.write_text(self._run.xp.folder / "history.json", snapshot.history)
+        checkpoints.prune(self._run.xp.folder, self._policy, self._mirror.in_use if self._mirror else ())
+        logger.debug("Saved %s", snapshot.path)
+        if self._mirror:
+            self._mirror.notify()

@@ -1,0 +1,90 @@
+"""What a step returns, and its averages over steps and ranks."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from ..errors import UsageError
+
+Scalar = torch.Tensor | float
+Totals = dict[str, list[float]]
+
+
+class Step(NamedTuple):
+    """The result of one batch.
+
+    `loss` is a sum, over samples or tokens, and `weight` says over how many. orch divides by the weight of the whole
+    global batch, so the gradient doesn't depend on how that was split. Each of `metrics` is a mean over `weight`.
+    """
+
+    loss: torch.Tensor
+    weight: Scalar
+    metrics: Mapping[str, Scalar] = {}
+
+
+def as_step(result: Any) -> Step:
+    if isinstance(result, tuple) and len(result) in (2, 3) and isinstance(result[0], torch.Tensor):
+        step = result if isinstance(result, Step) else Step(*result)
+        if step.loss.dim() == 0:
+            return step
+    got = (
+        f"a loss of shape {tuple(result[0].shape)}" if isinstance(result, Step) and torch.is_tensor(result[0]) else None
+    )
+    raise UsageError(
+        f"step() returned {got or f'a {type(result).__name__}'}. Return Step(loss, weight, metrics), where loss is the "
+        "sum over the batch, as one number, and weight is how many samples or tokens it sums."
+    )
+
+
+def _exact(value: Scalar) -> Scalar:
+    """In double precision. A value on a GPU stays there, so that the host never waits for it."""
+    if not isinstance(value, torch.Tensor):
+        return float(value)
+    return value.detach().double() if value.is_cuda else value.item()
+
+
+class Meter:
+    """One rank's weighted sums."""
+
+    def __init__(self, totals: Totals | None = None) -> None:
+        self._totals: dict[str, list[Any]] = {key: list(pair) for key, pair in (totals or {}).items()}
+
+    def _add(self, key: str, total: Scalar, weight: Scalar) -> None:
+        pair = self._totals.setdefault(key, [0.0, 0.0])
+        pair[0], pair[1] = pair[0] + total, pair[1] + weight
+
+    def add(self, step: Step, loss_name: str = "loss") -> None:
+        weight = _exact(step.weight)
+        self._add(loss_name, _exact(step.loss), weight)
+        for key, mean in step.metrics.items():
+            total = _exact(mean) * weight
+            # A batch with nothing to count has a mean of 0/0.
+            total = torch.where(weight > 0, total, 0) if isinstance(weight, torch.Tensor) else total if weight else 0.0
+            self._add(key, total, weight)
+
+    def totals(self) -> Totals:
+        return {key: [float(total), float(weight)] for key, (total, weight) in self._totals.items()}
+
+
+def merge(parts: Iterable[Totals]) -> Totals:
+    merged = Meter()
+    for totals in parts:
+        for key, (total, weight) in totals.items():
+            merged._add(key, total, weight)
+    return merged.totals()
+
+
+def means(totals: Totals) -> dict[str, float]:
+    return {key: total / weight if weight else float("nan") for key, (total, weight) in totals.items()}
+
+
+def plain(value: Any) -> Any:
+    """Metrics as JSON can hold them."""
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return value if value is None or isinstance(value, int | float | str) else str(value)

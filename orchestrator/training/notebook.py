@@ -1,0 +1,140 @@
+"""Opening a trained XP: on one process, as often as you like, without writing to its folder."""
+
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from ..errors import OrchError, RecordError, UsageError, did_you_mean
+from ..experiment import checkpoints
+from ..experiment.compose import Composer
+from ..experiment.config import Config, from_yaml, leaves, overlay
+from ..experiment.project import Project, find_project, import_modules
+from ..experiment.xp import XP
+from ..worker.context import Run, entered
+from ..worker.entry import dora_xp, load_object, runtime_config
+from .checkpoint import origin
+from .randomness import preserved
+from .solver import Solver
+from .weights import assign, weights_of
+
+logger = logging.getLogger(__name__)
+
+Overrides = Mapping[str, Any] | Sequence[str] | None
+
+# These belonged to the machine that trained, or to what that attempt was asked to do.
+_FOR_READING = {
+    "device": "auto",
+    "efficient_attention_backend": "auto",
+    "compile": False,
+    "show": False,
+    "execute_only": None,
+    "execute_inplace": False,
+}
+
+
+def _nested(override_cfg: Overrides) -> Config:
+    if isinstance(override_cfg, Sequence):
+        override_cfg = OmegaConf.from_dotlist([override_cfg] if isinstance(override_cfg, str) else list(override_cfg))  # type: ignore[assignment]
+    given: Any = OmegaConf.to_container(override_cfg) if OmegaConf.is_config(override_cfg) else override_cfg or {}
+    nested: Config = {}
+    for key, value in given.items():
+        for part in reversed(key.split(".")):
+            value = {part: value}
+        nested = overlay(nested, value)
+    return nested
+
+
+def _stored_config(xp: XP, project: Project) -> Config:
+    """The config that the XP trained with. A key added to the project's defaults since takes its default."""
+    attempt = xp.latest()
+    stored = overlay(from_yaml(attempt.request.config) if attempt else {}, xp.frozen_config() or {})
+    if attempt and Path(attempt.request.project) != project.root and Path(attempt.request.project).is_dir():
+        return stored
+    try:
+        return overlay(Composer(project).compose(xp.identity.overrides).config, stored)
+    except UsageError:
+        return stored  # Its overrides no longer fit the project's files, and it needs none of them.
+
+
+def _solver_class(xp: XP, config: Config, has_main: bool) -> Any:
+    if has_main:  # Only the checkpoints know which solver the user's own main built.
+        for path in checkpoints.list_checkpoints(xp.folder):
+            try:
+                return load_object(checkpoints.read_manifest(path).solver, f"The solver of XP {xp.sig}")
+            except RecordError:
+                continue
+    if not isinstance(config.get("solver"), dict) or "_target_" not in config["solver"]:
+        raise UsageError(f"XP {xp.sig} has no solver._target_ and no checkpoint of an orchestrator.Solver to open.")
+    return load_object(config["solver"]["_target_"], "solver._target_")
+
+
+def get_solver_from_xp(
+    xp: Any,
+    override_cfg: Overrides = None,
+    restore: bool = True,
+    load_best: bool = True,
+    ignore_state_keys: Iterable[str] = (),
+    disable_fsdp: bool = True,
+    *,
+    project: Project | str | Path | None = None,
+) -> Solver:
+    """The solver of an XP, given as its folder or as anything with a `folder`, such as what `run_grid` returns.
+
+    `override_cfg` changes the config: a dict, nested or with dotted keys. `restore` loads the newest checkpoint, but
+    for the parts in `ignore_state_keys`, and `load_best` then gives the model its best weights. The solver is one
+    process, so its model is whole whatever `disable_fsdp` is; False only keeps `fsdp.use` as it was in `solver.cfg`.
+    """
+    xp = XP(Path(getattr(xp, "folder", xp)).resolve())
+    if xp.stored_identity() is None:
+        raise UsageError(f"{xp.folder} is not the folder of an XP that orch has made. `orch status` lists those.")
+    attempt = xp.latest()
+    origin_folder = attempt.request.project if attempt and Path(attempt.request.project).is_dir() else None
+    project = find_project(project or origin_folder)
+    import_modules(project.root, project.imports)
+    config = _stored_config(xp, project)
+    known, changes = dict(leaves(config)), _nested(override_cfg)
+    for key, _ in leaves(changes):
+        is_known = any(f"{key}.".startswith(f"{other}.") or other.startswith(f"{key}.") for other in known)
+        if not is_known and key not in _FOR_READING:
+            raise UsageError(f"override_cfg has {key!r}, but the config has no such key.{did_you_mean(key, known)}")
+    config = overlay(config, {key: value for key, value in _FOR_READING.items() if key in config})
+    if disable_fsdp and "fsdp.use" in known:
+        config["fsdp"]["use"] = False
+    run = Run(xp, project.root, project.profile.paths)
+    cfg = runtime_config(overlay(config, changes), run)
+    with entered(run), dora_xp(run, cfg).enter(stack=True), preserved():
+        solver: Solver = _solver_class(xp, config, bool(attempt and attempt.request.main))(cfg)
+    ignored = (ignore_state_keys,) if isinstance(ignore_state_keys, str) else tuple(ignore_state_keys)
+    if restore and not origin.resume(run, solver.state, solver.runtime.team, ignored):
+        raise OrchError(
+            f"XP {xp.sig} has no checkpoint yet. Wait for one, or pass restore=False for an untrained solver."
+        )
+    if restore and load_best and "model" not in ignored:
+        best = solver.best_state.weights or (solver.ema.weights if solver.ema else None)
+        if solver.best_state.weights is None:
+            logger.warning(
+                "XP %s has no best state, so the model has its %s weights.", xp.sig, "EMA" if best else "last"
+            )
+        if best:
+            assign(weights_of(solver.model), best)
+    solver.model.eval()
+    return solver
+
+
+def get_solver_from_sig(
+    sig: str,
+    override_cfg: Overrides = None,
+    restore: bool = True,
+    load_best: bool = True,
+    ignore_state_keys: Iterable[str] = (),
+    disable_fsdp: bool = True,
+    *,
+    project: Project | str | Path | None = None,
+) -> Solver:
+    """`get_solver_from_xp` for the XP of this project whose signature is, or starts with, `sig`."""
+    project = find_project(project)
+    xp = project.store.find(str(sig))
+    return get_solver_from_xp(xp, override_cfg, restore, load_best, ignore_state_keys, disable_fsdp, project=project)

@@ -1,0 +1,114 @@
+"""The optimizer and schedule that the config names, and optimizer state that doesn't depend on parameter order."""
+
+import inspect
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from ..errors import OrchError, UsageError, did_you_mean
+from ..experiment import settings
+from ..text import some
+
+_OF_THE_MACHINE = ("params", "param_names", "fused", "foreach", "capturable")
+
+
+def build_optimizer(parameters: Iterable[torch.nn.Parameter], optim: settings.Optim, device: torch.device) -> Optimizer:
+    kinds = {
+        name.lower(): kind
+        for name, kind in vars(torch.optim).items()
+        if isinstance(kind, type) and issubclass(kind, Optimizer) and name not in ("Optimizer", "LBFGS")
+    }
+    kind = kinds.get(optim.optimizer.lower())
+    if kind is None:
+        raise UsageError(
+            f"optim.optimizer is {optim.optimizer!r}, which torch.optim doesn't have."
+            f"{did_you_mean(optim.optimizer, kinds)} For another, override build_optimizer."
+        )
+    offered = {
+        "lr": optim.lr,
+        "betas": tuple(optim.betas),
+        "momentum": optim.momentum,
+        "weight_decay": optim.weight_decay,
+    }
+    if device.type == "cuda" and kind in (torch.optim.Adam, torch.optim.AdamW):
+        offered["fused"] = True
+    arguments: Any = {key: value for key, value in offered.items() if key in inspect.signature(kind).parameters}
+    return kind([parameter for parameter in parameters if parameter.requires_grad], **arguments)
+
+
+class Scheduler:
+    """Linear warm-up, then the decay that `schedule.name` names. The rate is a function of the step alone."""
+
+    def __init__(self, optimizer: Optimizer, schedule: settings.Schedule, total_steps: Callable[[], int]) -> None:
+        self._optimizer, self._schedule, self._total_steps = optimizer, schedule, total_steps
+        self._peaks = [group["lr"] for group in optimizer.param_groups]
+        self.load_state_dict({"steps": 0})
+
+    def _factor(self, step: int) -> float:
+        name, warmup, floor = self._schedule.name, self._schedule.warmup, self._schedule.min_ratio
+        if step < warmup:
+            return (step + 1) / warmup
+        if name == "constant" or step == warmup:
+            return 1.0
+        if name == "inverse_sqrt":
+            return max(floor, math.sqrt(max(1, warmup) / step))
+        done = min(1.0, (step - warmup) / max(1, self._total_steps() - warmup))
+        return floor + (1 - floor) * ((1 + math.cos(math.pi * done)) / 2 if name == "cosine" else 1 - done)
+
+    def step(self) -> None:
+        self.load_state_dict({"steps": self._steps + 1})
+
+    def state_dict(self) -> dict[str, int]:
+        return {"steps": self._steps}
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        self._steps: int = state["steps"]
+        factor = self._factor(self._steps)
+        for group, peak in zip(self._optimizer.param_groups, self._peaks, strict=False):
+            group["lr"] = peak * factor
+
+
+def hyperparameters(optimizer: Optimizer) -> list[dict[str, Any]]:
+    return [
+        {key: value for key, value in group.items() if key not in _OF_THE_MACHINE} for group in optimizer.param_groups
+    ]
+
+
+def _names(optimizer: Optimizer, names: Mapping[int, str]) -> list[str]:
+    parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+    return [names.get(id(parameter), f"parameter{index}") for index, parameter in enumerate(parameters)]
+
+
+def optimizer_state(optimizer: Optimizer, names: Mapping[int, str], built_with: list[dict[str, Any]]) -> dict[str, Any]:
+    """The state by parameter name. `built_with` are the hyperparameters before any step."""
+    listed = _names(optimizer, names)
+    state = {listed[index]: values for index, values in optimizer.state_dict()["state"].items()}
+    return {"state": state, "groups": hyperparameters(optimizer), "built_with": built_with}
+
+
+def load_optimizer_state(
+    optimizer: Optimizer, saved: Mapping[str, Any], names: Mapping[int, str], built_with: list[dict[str, Any]]
+) -> None:
+    """Load the state. A hyperparameter that the config now sets differently, as with `resume_from`, is the config's."""
+    numbers = {name: number for number, name in enumerate(_names(optimizer, names))}
+    unknown = [name for name in saved["state"] if name not in numbers]
+    kinds = [
+        {key for group in groups for key in group if "lr" not in key} for groups in (saved["built_with"], built_with)
+    ]
+    if unknown or len(saved["groups"]) != len(optimizer.param_groups) or kinds[0] - kinds[1]:
+        raise OrchError(
+            f"The checkpoint's optimizer is of another kind or has other parameters"
+            f"{f': {some(unknown)}' * bool(unknown)}. Use continue_from to take only the weights."
+        )
+    groups = optimizer.state_dict()["param_groups"]
+    for group, old, then, now in zip(groups, saved["groups"], saved["built_with"], built_with, strict=False):
+        group.update({key: value for key, value in old.items() if then.get(key) == now.get(key)})
+        if then["lr"] != now["lr"] and then["lr"]:  # As far along its schedule as it was.
+            group["lr"] = old["lr"] * now["lr"] / then["lr"]
+            if "initial_lr" in old:
+                group["initial_lr"] = old["initial_lr"] * now["lr"] / then["lr"]
+    state = {numbers[name]: values for name, values in saved["state"].items()}
+    optimizer.load_state_dict({"state": state, "param_groups": groups})

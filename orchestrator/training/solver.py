@@ -1,0 +1,319 @@
+"""The base class of users' training code."""
+
+import logging
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import flashy
+import torch
+from omegaconf import DictConfig
+from torch import nn
+from torch.utils.data import default_collate
+
+from ..errors import UsageError
+from ..experiment.attempt import TRAIN
+from ..experiment.paths import data_path
+from ..experiment.settings import load_settings
+from ..experiment.xp import XP
+from ..worker.context import Run, current_run
+from ..worker.entry import dora_xp
+from . import optimizers, stages, strategies
+from .attention import attention_backend, check_attention_backend
+from .checkpoint import origin
+from .checkpoint.state import SolverState
+from .data import Plan
+from .hooks import Hook
+from .metrics import Meter, Step
+from .progress import Progress
+from .randomness import derive, preserved, seed_all
+from .runtime import parse_device, set_up
+from .trainer import Trainer
+from .weights import BestState, Ema
+
+logger = logging.getLogger(__name__)
+
+
+class Solver(flashy.BaseSolver):
+    """Write `build_model`, `build_datasets` and `step`. The other methods are there to be overridden or called."""
+
+    find_unused_parameters = False
+    """Set it if some parameters get no gradient in some steps, which DDP must be told."""
+
+    def __init__(self, cfg: DictConfig) -> None:
+        self.cfg, self.settings = cfg, load_settings(cfg)
+        self._run = current_run() or Run(XP(Path("outputs/xps/unsaved").resolve()), Path.cwd())
+        self.runtime = set_up(self.settings, self._run)
+        self.device, self.dtype = self.runtime.device, self.runtime.dtype
+        self.rank, self.world_size = self.runtime.team.rank, self.runtime.team.size
+        self.progress, self.meter, self.state = Progress(), Meter(), SolverState(self)
+        self._trainer: Trainer | None = None
+        self._start_flashy()
+        check_attention_backend(self.settings.efficient_attention_backend, self.device, self.dtype)
+        seed_all(self.settings.seed, self.device)
+        self.model = self.build_model().to(self.device)
+        self.strategy = self.build_strategy()
+        if self.settings.compile:
+            self.model.compile()
+        self.optimizer = self.build_optimizer()
+        self.register_stateful("progress", "model", *["optimizer"] * (self.optimizer is not None))
+        self.scheduler = self.build_scheduler()
+        self.scaler, self.best_state, self.ema = self.strategy.scaler, BestState(self.settings.best), self._build_ema()
+        self.register_stateful(
+            *(n for n in ("scheduler", "scaler", "ema", "best_state") if getattr(self, n) is not None)
+        )
+
+    def _start_flashy(self) -> None:
+        """flashy's constructor makes folders. A solver that is only looked at gets a scratch XP for those."""
+        run = self._run
+        if run.attempt is None:
+            self._scratch = tempfile.TemporaryDirectory(prefix="orch-")
+            run = Run(XP(Path(self._scratch.name, "xps", run.xp.sig)), run.root)
+        with dora_xp(run, self.cfg).enter(stack=True):
+            super().__init__()
+
+    def _build_ema(self) -> Ema | None:
+        ema = self.settings.optim.ema
+        if not ema.use:
+            return None
+        is_with_model = ema.device in ("auto", "cuda") or self._run.attempt is None
+        return Ema(
+            self.model, ema.decay, self.device if is_with_model else parse_device(ema.device, "optim.ema.device")
+        )
+
+    # What a solver must write.
+
+    def build_model(self) -> nn.Module:
+        raise UsageError(f"{type(self).__name__} has no build_model(). Add one that returns a torch.nn.Module.")
+
+    def build_datasets(self) -> Mapping[str, Any]:
+        """A dataset for "train", and for "valid" and "evaluate" if there are any."""
+        raise UsageError(f"{type(self).__name__} has no build_datasets(). Add one that returns {{'train': dataset}}.")
+
+    def step(self, batch: Any) -> Step:
+        """The loss of a batch, in training and in validation: `self.model.training` tells which."""
+        raise UsageError(f"{type(self).__name__} has no step(batch). Add one that returns Step(loss, weight).")
+
+    # What a solver may replace.
+
+    @staticmethod
+    def collate(samples: list[Any]) -> Any:
+        return default_collate(samples)
+
+    def build_optimizer(self) -> torch.optim.Optimizer | None:
+        return optimizers.build_optimizer(self.model.parameters(), self.settings.optim, self.device)
+
+    def build_scheduler(self) -> Any:
+        """Anything with `step` and a state, stepped after each update, or None."""
+        if self.optimizer is None:
+            return None
+        return optimizers.Scheduler(self.optimizer, self.settings.schedule, lambda: self.total_steps)
+
+    def build_hooks(self) -> Iterable[Hook]:
+        return []
+
+    def build_strategy(self) -> strategies.Strategy:
+        if self.world_size == 1:
+            return strategies.Strategy(self.model, self.runtime)
+        if self.settings.fsdp.use:
+            return strategies.Fsdp(self.model, self.runtime, self.fsdp_blocks())
+        if self.overrides("update"):
+            return strategies.Replicated(self.model, self.runtime)
+        return strategies.Ddp(self.model, self.runtime, self.find_unused_parameters)
+
+    def fsdp_blocks(self) -> Iterable[nn.Module]:
+        """The modules whose weights FSDP gathers one at a time. The rest is gathered for the whole step."""
+        return strategies.repeated_blocks(self.model)
+
+    def update(self, batches: Sequence[Any]) -> None:
+        """One training step. With several optimizers, override it and call `optimize` for each."""
+        assert self.optimizer is not None, "A solver without an optimizer must override update()"
+        self.optimize(self.optimizer, self.step, batches)
+
+    def valid(self) -> dict[str, Any]:
+        return self.measure("valid")
+
+    def evaluate(self) -> dict[str, Any]:
+        return self.measure("evaluate" if "evaluate" in self.datasets else "valid")
+
+    def generate(self) -> dict[str, Any] | None:
+        """Produce samples, for instance with `log_text`. Runs on every rank."""
+        return None
+
+    # What a solver can use.
+
+    @cached_property
+    def datasets(self) -> Mapping[str, Any]:
+        """Built on first use, so that opening a trained model needs no data."""
+        with preserved(self.device):
+            seed_all(derive(self.settings.seed, "datasets"))
+            datasets = self.build_datasets()
+        if not isinstance(datasets, Mapping):
+            raise UsageError(
+                f"build_datasets() returned a {type(datasets).__name__}. Return {{'train': ..., 'valid': ...}}."
+            )
+        return {split: dataset for split, dataset in datasets.items() if dataset is not None}
+
+    @property
+    def folder(self) -> Path:
+        return self._run.xp.folder
+
+    @property
+    def global_step(self) -> int:
+        """How many updates have been made."""
+        return self.progress.step
+
+    @cached_property
+    def updates_per_epoch(self) -> int:
+        if given := self.settings.optim.updates_per_epoch:
+            return given
+        if self.progress.updates_per_epoch and not self.is_training_run:
+            return self.progress.updates_per_epoch  # A model must open where its data isn't.
+        plan = self.plan(TRAIN)
+        if plan.size is None:
+            raise UsageError("The train dataset has no length, so an epoch has none. Set optim.updates_per_epoch.")
+        return plan.size // plan.batch_size
+
+    @property
+    def total_steps(self) -> int:
+        return self.updates_per_epoch * self.settings.optim.epochs
+
+    def data_path(self, path: str | os.PathLike[str]) -> Path:
+        """A path as it is on this machine: relative to the project, and mapped by the cluster's profile."""
+        return data_path(path, self._run.root, self._run.paths)
+
+    def optimize(
+        self, optimizer: torch.optim.Optimizer, step: Callable[[Any], Step], batches: Sequence[Any], name: str = "loss"
+    ) -> None:
+        """Update the optimizer's parameters on the loss that `step` gives, which the metrics call `name`."""
+        samples = self.settings.dataset.batch_size_of(TRAIN) // self.world_size
+        steps, finite = self.strategy.update(optimizer, step, batches, samples, self.settings.optim.max_norm)
+        self.progress.note_loss(finite)
+        for result in steps:
+            self.meter.add(result, name)
+
+    def batches(self, split: str) -> Iterator[Any]:
+        """This rank's batches of one pass over a split, on the device. No sample is repeated to fill the last one."""
+        return (batch for batch, counts in stages.own_batches(self, split, self._run) if counts)
+
+    def measure(self, split: str) -> dict[str, Any]:
+        """The mean of `step`'s loss and metrics over a split and over all ranks, with the model's current weights."""
+        with stages.evaluating(self, split):
+            return stages.measure(self, split, self._run, self._trainer.check_in if self._trainer else lambda: None)
+
+    def show(self) -> None:
+        parameters = list(self.model.parameters())
+        learned = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
+        size = sum(parameter.nbytes for parameter in parameters) / 1e6
+        print(f"{self.model}\n{sum(p.numel() for p in parameters):,} parameters, {learned:,} trained, {size:,.1f} MB")
+
+    # flashy's verbs.
+
+    def run(self) -> None:
+        if self.settings.show:
+            return self.show()
+        if self._run.attempt is None:
+            raise UsageError(
+                "This solver was opened for reading and can't train. Use `orch run`, or orchestrator.run()."
+            )
+        logger.info(
+            "XP %s, rank %d of %d, on %s in %s", self.xp.sig, self.rank, self.world_size, self.device, self.dtype
+        )
+        if self.settings.execute_only:
+            stages.execute_only(self, self.settings.execute_only, self._run)
+        else:
+            if isinstance(self.datasets.get(TRAIN), torch.utils.data.IterableDataset):
+                self._warn_unless_resumable(self.datasets[TRAIN])
+            with attention_backend(self.settings.efficient_attention_backend):
+                self.trainer.fit()
+        self.runtime.close()
+
+    def train(self) -> dict[str, Any]:
+        return self.trainer.train()
+
+    def restore(self) -> bool:
+        """Load the XP's newest checkpoint, or else what `continue_from` or `resume_from` names."""
+        if self._run.attempt:
+            return self.trainer.restore()
+        return bool(origin.resume(self._run, self.state, self.runtime.team))
+
+    def commit(self, save_checkpoint: bool = True) -> None:
+        """End the epoch: add it to the history, and start a checkpoint."""
+        self.trainer.commit(save_checkpoint)
+
+    def register_stateful(self, *args: str, write_only: bool = False) -> None:
+        """Have these attributes saved and restored: modules, optimizers, random generators or plain values."""
+        super().register_stateful(*args, write_only=write_only)
+        self.state.note_optimizers()
+
+    def log_progress(self, stage_name: str, iterable: Iterable[Any], total: int | None = None, updates: int = 5) -> Any:
+        def watched() -> Iterator[Any]:
+            for item in iterable:
+                self._run.progressed()
+                yield item
+
+        return super().log_progress(stage_name, watched(), len(iterable) if total is None else total, updates)  # type: ignore[arg-type]
+
+    @property
+    def _pending_metrics(self) -> dict[str, Any]:
+        return self.progress.pending
+
+    @_pending_metrics.setter
+    def _pending_metrics(self, metrics: dict[str, Any]) -> None:
+        self.progress.pending = metrics
+
+    # What the loop asks of a solver.
+
+    @property
+    def trainer(self) -> Trainer:
+        if not self.is_training_run:
+            raise UsageError("This solver was opened for reading, so it can't train or write a checkpoint.")
+        self._trainer = self._trainer or Trainer(self, self._run)
+        return self._trainer
+
+    @property
+    def is_training_run(self) -> bool:
+        return self._run.attempt is not None and self._run.attempt.request.kind == TRAIN
+
+    def overrides(self, method: str) -> bool:
+        return getattr(type(self), method) is not getattr(Solver, method)
+
+    def plan(self, split: str, endless: bool = True) -> Plan:
+        if split not in self.datasets:
+            raise UsageError(f"build_datasets() gives no {split!r} dataset, only: {', '.join(self.datasets)}.")
+        options, trains = self.settings.dataset, endless and split == TRAIN
+        return Plan(
+            split,
+            self.datasets[split],
+            self.collate,
+            options.batch_size_of(split),
+            self.settings.seed,
+            rank=self.rank,
+            ranks=self.world_size,
+            parts=self.settings.optim.grad_accumulation if trains else 1,
+            shuffle=trains and options.shuffle,
+            limit=options.num_samples_of(split),
+            endless=trains,
+        )
+
+    def without_training(self, stage: str) -> Callable[[], Any]:
+        """The stage's method, to be called without gradients and with rank 0's buffers, as a checkpoint has them."""
+
+        def run_stage() -> Any:
+            self.strategy.synchronize(self.model.buffers())
+            with stages.evaluating(self, stage):
+                return self.strategy.call(getattr(self, stage))
+
+        return run_stage
+
+    @staticmethod
+    def _warn_unless_resumable(dataset: Any) -> None:
+        if not hasattr(dataset, "state_dict"):
+            logger.warning(
+                "The train dataset, a %s, is iterable and has no state_dict(). After a stop, its pass starts again, so "
+                "the resumed run will differ. Add state_dict() and load_state_dict() to resume exactly.",
+                type(dataset).__name__,
+            )

@@ -1,0 +1,73 @@
+"""The stages that use a model without training it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ..errors import UsageError, did_you_mean
+from ..worker.context import Run
+from .attention import attention_backend
+from .checkpoint import origin
+from .data import Position, shares, to_device
+from .metrics import Meter, as_step, means, merge, plain
+from .randomness import derive, preserved, seed_all
+
+if TYPE_CHECKING:
+    from .solver import Solver
+
+
+@contextmanager
+def evaluating(solver: "Solver", stage: str) -> Iterator[None]:
+    """No gradients, no dropout, and the same random numbers each time, so that results can be compared."""
+    modes = [(module, module.training) for module in solver.model.modules()]
+    solver.model.eval()
+    try:
+        with torch.no_grad(), preserved(solver.device), attention_backend(solver.settings.efficient_attention_backend):
+            seed_all(derive(solver.settings.seed, stage, solver.rank), solver.device)
+            with solver.runtime.autocast():
+                yield
+    finally:
+        for module, mode in modes:
+            module.training = mode
+
+
+def own_batches(solver: "Solver", split: str, run: Run) -> Iterator[tuple[Any, bool]]:
+    """This rank's batches of one pass, each with whether it counts."""
+    with closing(shares(solver.plan(split, endless=False), Position(), solver.settings.dataset.num_workers)) as source:
+        for share in source:
+            seed_all(derive(solver.settings.seed, split, share.after.offset, solver.rank), solver.device)
+            run.progressed()
+            yield to_device(share.batches[0], solver.device), not share.is_filler
+
+
+def measure(solver: "Solver", split: str, run: Run, check_in: Callable[[], None]) -> dict[str, float]:
+    meter = Meter()
+    for batch, counts in own_batches(solver, split, run):
+        step = as_step(solver.step(batch))
+        if counts:
+            meter.add(step)
+        check_in()
+    return means(merge(solver.runtime.team.gather(meter.totals())))
+
+
+def execute_only(solver: "Solver", stage: str, run: Run) -> None:
+    """Run one stage on stored weights. Its metrics go to the attempt's record, and the XP's history stays as it is."""
+    from .solver import Solver
+
+    own = [name for name in dir(type(solver)) if not hasattr(Solver, name) and callable(getattr(type(solver), name))]
+    stages = ["valid", "evaluate", *["generate"] * solver.overrides("generate"), *own]
+    if stage not in stages:
+        raise UsageError(
+            f"execute_only is {stage!r}, but {type(solver).__name__} has no such stage.{did_you_mean(stage, stages)} "
+            f"It has: {', '.join(stages)}."
+        )
+    team = solver.runtime.team
+    if solver.settings.execute_inplace:
+        run.report["loaded"] = origin.load_own_best(run, solver.state, team)
+    else:
+        run.report["loaded"] = origin.inherit(run, solver.settings, solver.state, team)
+    solver.progress.pending = {}
+    run.stops_itself = False  # There is nothing to save, so a signal can end it anywhere.
+    run.report["result"] = plain(solver.run_stage(stage, solver.without_training(stage)))

@@ -1,0 +1,209 @@
+"""Strategies own the backward pass and the update: on one process, with DDP, or with FSDP2."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+
+from ..errors import UsageError
+from .metrics import Step, as_step
+from .runtime import Runtime
+from .weights import local
+
+StepFunction = Callable[[Any], Any]
+_NO_WEIGHT = 1e-12
+
+
+class _Caller(nn.Module):
+    """Makes the user's whole step one forward pass, so DDP and FSDP see it whichever parts of the model it calls."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, work: Callable[[], Any]) -> Any:
+        return work()
+
+
+def _detached(step: Step) -> Step:
+    metrics = {key: value.detach() if isinstance(value, torch.Tensor) else value for key, value in step.metrics.items()}
+    return Step(step.loss.detach(), step.weight, metrics)
+
+
+class Strategy:
+    """Training on one process, and what the distributed strategies build on."""
+
+    def __init__(self, model: nn.Module, runtime: Runtime) -> None:
+        self.model, self.runtime = model, runtime
+        self.scaler = torch.amp.GradScaler(runtime.device.type, enabled=runtime.dtype == torch.float16)
+
+    def call(self, work: Callable[[], Any]) -> Any:
+        """Run code that uses the model but doesn't train it."""
+        return work()
+
+    def synchronize(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Give every rank rank 0's values of tensors that aren't sharded."""
+        if self.runtime.team.size > 1:
+            for tensor in tensors:
+                dist.broadcast(tensor.detach(), 0)
+
+    def _forward(self, work: Callable[[], torch.Tensor]) -> torch.Tensor:
+        return work()
+
+    def _accumulating(self) -> AbstractContextManager[Any]:
+        """Around each part of a batch but the last."""
+        return nullcontext()
+
+    def _reduce(self, parameters: list[nn.Parameter]) -> None:
+        """Average the gradients over ranks, unless the backward pass has."""
+
+    def _start_totals(self, steps: list[Step]) -> Callable[[], tuple[Any, Any]]:
+        """Start summing the weight and the loss over ranks. The result is needed only after the backward pass."""
+        weight, loss, device = sum(s.weight for s in steps), sum(s.loss.detach() for s in steps), self.runtime.device
+        if self.runtime.team.size == 1:
+            return lambda: (weight, loss)
+        totals = torch.empty(2, device=device)
+        totals[0].fill_(weight)
+        totals[1].fill_(loss)
+        work: Any = dist.all_reduce(totals, async_op=True)
+
+        def finish() -> tuple[Any, Any]:
+            work.wait()
+            return totals[0], totals[1]
+
+        return finish
+
+    def update(
+        self, optimizer: Optimizer, function: StepFunction, batches: Sequence[Any], samples: int, max_norm: float | None
+    ) -> tuple[list[Step], Any]:
+        """One update from this rank's `samples` samples. Returns each batch's step, and whether the loss was finite."""
+        optimizer.zero_grad()
+        ranks, steps = self.runtime.team.size, list[Step]()
+        is_whole = ranks == 1 and len(batches) == 1
+        for number, batch in enumerate(batches, 1):
+
+            def work(batch: Any = batch) -> torch.Tensor:
+                with self.runtime.autocast():
+                    step = as_step(function(batch))
+                steps.append(_detached(step))
+                return step.loss
+
+            with self._accumulating() if number < len(batches) else nullcontext():
+                loss = self._forward(work)
+                if number == len(batches):
+                    totals = self._start_totals(steps)
+                # The true divisor is known only once every part has run, so the gradients are corrected below.
+                self.scaler.scale(loss / (steps[0].weight + _NO_WEIGHT if is_whole else samples)).backward()
+        weight, total = totals()
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        self._reduce(parameters)
+        self.scaler.unscale_(optimizer)
+        if not is_whole:
+            factor = samples * ranks / (weight + _NO_WEIGHT)
+            if self.runtime.device.type != "cpu" or float(factor) != 1:
+                torch._foreach_mul_([local(p.grad) for p in parameters if p.grad is not None], factor)
+        if max_norm:
+            nn.utils.clip_grad_norm_(parameters, max_norm)
+        return steps, self._step(optimizer, total)
+
+    def _step(self, optimizer: Optimizer, loss: torch.Tensor) -> Any:
+        """Skip the update if the loss isn't finite, wherever that takes no wait for the GPU."""
+        finite: Any = loss.isfinite()
+        if self.scaler.is_enabled():
+            self.scaler.step(optimizer)
+            self.scaler.update()
+        elif optimizer.defaults.get("fused"):
+            vars(optimizer)["found_inf"] = (~finite).float()  # As GradScaler tells a fused optimizer to skip.
+            optimizer.step()
+            del vars(optimizer)["found_inf"]
+        elif loss.is_cuda or finite:
+            optimizer.step()
+        return finite if loss.is_cuda else bool(finite)
+
+
+def _average_in_rank_order(state: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    """A ring sums each number in an order that depends on its place in a bucket, and DDP lays its buckets out anew
+    after a process's first step. With three ranks or more, a resumed run would then differ in the last bit."""
+    buffer = bucket.buffer()
+    parts = [torch.empty_like(buffer) for _ in range(dist.get_world_size())]
+
+    def average(_: Any) -> torch.Tensor:
+        buffer.copy_(parts[0])
+        for part in parts[1:]:
+            buffer.add_(part)
+        return buffer.div_(len(parts))
+
+    return dist.all_gather(parts, buffer, async_op=True).get_future().then(average)
+
+
+class Ddp(Strategy):
+    def __init__(self, model: nn.Module, runtime: Runtime, find_unused_parameters: bool) -> None:
+        super().__init__(model, runtime)
+        self._wrapper = nn.parallel.DistributedDataParallel(
+            _Caller(model), find_unused_parameters=find_unused_parameters, gradient_as_bucket_view=True
+        )
+        if runtime.device.type == "cpu" and runtime.team.size > 2:
+            self._wrapper.register_comm_hook(None, _average_in_rank_order)
+
+    def _forward(self, work: Callable[[], torch.Tensor]) -> torch.Tensor:
+        return self._wrapper(work)
+
+    def _accumulating(self) -> AbstractContextManager[Any]:
+        return self._wrapper.no_sync()
+
+
+class Replicated(Strategy):
+    """For a solver with several optimizers, where DDP would wait for gradients that an update doesn't produce."""
+
+    def __init__(self, model: nn.Module, runtime: Runtime) -> None:
+        super().__init__(model, runtime)
+        self.synchronize([*model.parameters(), *model.buffers()])
+
+    def _reduce(self, parameters: list[nn.Parameter]) -> None:
+        learned = [parameter for parameter in parameters if parameter.requires_grad]
+        gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in learned]
+        flat = torch.cat([gradient.reshape(-1) for gradient in gradients])
+        dist.all_reduce(flat)
+        for parameter, part in zip(
+            learned, flat.div_(self.runtime.team.size).split([p.numel() for p in learned]), strict=True
+        ):
+            parameter.grad = part.view_as(parameter).to(parameter.dtype)
+
+
+class Fsdp(Strategy):
+    def __init__(self, model: nn.Module, runtime: Runtime, blocks: Iterable[nn.Module]) -> None:
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import fully_shard
+
+        super().__init__(model, runtime)
+        self.synchronize([*model.parameters(), *model.buffers()])
+        mesh = init_device_mesh(runtime.device.type, (runtime.team.size,))
+        self._root = _Caller(model)
+        if names := ", ".join(name for name, parameter in model.named_parameters() if parameter.dim() == 0):
+            raise UsageError(
+                f"fsdp.use=true can't shard parameters without a dimension: {names}. Give them shape (1,)."
+            )
+        for module in (*blocks, self._root):
+            fully_shard(module, mesh=mesh, reshard_after_forward=True)
+
+    def call(self, work: Callable[[], Any]) -> Any:
+        results = []
+        try:
+            self._root(lambda: results.append(work()))
+        finally:
+            self._root.reshard()  # type: ignore[operator]
+        return results[0]
+
+    def _forward(self, work: Callable[[], torch.Tensor]) -> torch.Tensor:
+        return self._root(work)
+
+
+def repeated_blocks(model: nn.Module) -> list[nn.Module]:
+    """The layers that FSDP gathers one at a time: the members of the outermost ModuleLists that have a forward."""
+    if isinstance(model, nn.ModuleList):
+        return [m for m in model if type(m).forward is not nn.Module.forward and any(True for _ in m.parameters())]
+    return list(dict.fromkeys(block for child in model.children() for block in repeated_blocks(child)))

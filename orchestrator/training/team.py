@@ -1,0 +1,84 @@
+"""The ranks of a run, and how they agree on things. On one process, all of it is free."""
+
+import os
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from ..errors import OrchError
+
+T = TypeVar("T")
+
+# The watchdog decides when waiting has become hanging, and dumps every rank's stack first.
+_TIMEOUT = timedelta(days=1)
+
+
+class Team:
+    """Talks over a gloo group of its own, so it never waits for a GPU and can be used beside another thread's."""
+
+    def __init__(self, alone: bool) -> None:
+        alone = alone or not dist.is_initialized() or dist.get_world_size() == 1
+        self.rank = 0 if alone else dist.get_rank()
+        self.size = 1 if alone else dist.get_world_size()
+        self.group: Any = None if alone else dist.new_group(backend="gloo", timeout=_TIMEOUT)
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self.group)
+        return values
+
+    def each(self, work: Callable[[], T]) -> list[T]:
+        """Every rank's result. If the work meets a bad file or disk on any rank, all raise that rank's error."""
+        try:
+            outcome: tuple[Any, Exception | None] = work(), None
+        except (OSError, OrchError) as error:
+            outcome = None, error
+        outcomes = self.gather(outcome)
+        for _, failure in outcomes:
+            if failure:
+                raise failure
+        return [result for result, _ in outcomes]
+
+    def lead(self, work: Callable[[], T]) -> T:
+        """Rank 0 does the work, and all get its result or its error."""
+        return self.each(work if self.rank == 0 else lambda: None)[0]  # type: ignore[arg-type, return-value]
+
+
+class Ballot:
+    """Whether any rank wants something. The answer travels while the step computes."""
+
+    def __init__(self, team: Team, wishes: Callable[[], int]) -> None:
+        self._team, self._wishes = team, wishes
+        self._box = torch.zeros(1, dtype=torch.int32)
+        self._work: Any = None
+
+    def open(self) -> None:
+        if self._team.size > 1:
+            self._box[0] = self._wishes()
+            self._work = dist.all_reduce(self._box, dist.ReduceOp.BOR, self._team.group, async_op=True)
+
+    def count(self) -> int:
+        """The bits that any rank has set."""
+        if self._team.size == 1:
+            return self._wishes()
+        if self._work is None:
+            self.open()
+        self._work.wait()
+        self._work = None
+        return int(self._box)
+
+
+def join_ranks(device: torch.device) -> bool:
+    """Start the default process group if there are several ranks. True if this call started it."""
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1 or dist.is_initialized():
+        return False
+    if device.type == "cuda":
+        dist.init_process_group("cpu:gloo,cuda:nccl", timeout=_TIMEOUT, device_id=device)
+    else:
+        dist.init_process_group("gloo", timeout=_TIMEOUT)
+    return True

@@ -1,0 +1,247 @@
+"""The training loop of one attempt: epochs of stages, checkpoints, and stopping on request."""
+
+import logging
+import time
+from collections.abc import Generator
+from typing import TYPE_CHECKING, Any
+
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from ..errors import UsageError
+from ..experiment.attempt import TRAIN
+from ..experiment.checkpoints import Manifest
+from ..worker.context import Run
+from ..worker.signals import Stopped
+from .checkpoint import origin
+from .checkpoint.mirror import Mirror
+from .checkpoint.writer import Writer
+from .data import Share, shares, to_device
+from .hooks import Profiler
+from .metrics import Meter, means, merge, plain
+from .randomness import derive, seed_all
+from .team import Ballot
+from .weights import swapped, weights_of
+
+if TYPE_CHECKING:
+    from .solver import Solver
+
+logger = logging.getLogger(__name__)
+
+_STOP, _SAVE, _WRITE_FAILED = 1, 2, 4
+STOP_UPLOAD_SECONDS = 5
+"""A stopped job may have little time left, and must still requeue itself."""
+
+
+class Trainer:
+    def __init__(self, solver: "Solver", run: Run) -> None:
+        assert run.attempt
+        self.solver, self.run, self.settings, self.team = solver, run, solver.settings, solver.runtime.team
+        self.hooks = list(solver.build_hooks())
+        if self.settings.profiler.enabled:
+            self.hooks.append(Profiler(self.settings.profiler, run.attempt.folder / f"trace-rank{self.team.rank}.json"))
+        policy = self.settings.checkpoint
+        self._was_cleared = self.team.lead(lambda: any(a.request.cleared for a in run.xp.attempts()))
+        self._mirror = Mirror(run.xp, policy, self._was_cleared) if policy.remote and self.team.rank == 0 else None
+        self._writer = Writer(run, policy, self._mirror)
+        self._ballot = Ballot(self.team, self._wishes)
+        self._saved: tuple[int, int, int] | None = None
+        self._saved_at = time.monotonic()
+        self._shares: Generator[Share, None, None] | None = None
+
+    def restore(self) -> bool:
+        solver, run = self.solver, self.run
+        self.team.lead(lambda: origin.prepare_folder(run, self._mirror, self._was_cleared))
+        loaded = origin.resume(run, solver.state, self.team)
+        if loaded:
+            self._saved, run.report["saved_step"] = self._place(), solver.global_step
+        else:
+            lineage = solver.progress.lineage
+            loaded = origin.inherit(run, self.settings, solver.state, self.team)
+            solver.progress.lineage = lineage
+        if not loaded:
+            logger.info("Starting from scratch: this XP has no checkpoint, and no continue_from or resume_from.")
+        elif self._saved is None and solver.epoch > self.settings.optim.epochs:
+            raise UsageError(
+                f"resume_from={self.settings.resume_from} has already trained {solver.epoch - 1} epochs, and "
+                f"optim.epochs={self.settings.optim.epochs} counts those too. Raise it to train longer."
+            )
+        solver.progress.updates_per_epoch = solver.updates_per_epoch
+        run.report.update(loaded=loaded, first_step=solver.global_step, step=solver.global_step)
+        run.report.update(epochs=self.settings.optim.epochs, total_steps=solver.total_steps)
+        self._report_best()
+        return bool(loaded)
+
+    def fit(self) -> None:
+        solver = self.solver
+        solver.restore()
+        self._tell("on_start")
+        try:
+            while solver.epoch <= self.settings.optim.epochs:
+                self._run_epoch()
+            self._writer.wait()
+        except Stopped:
+            if solver.global_step or solver.history:
+                self.save()
+            self._writer.wait()
+            logger.info("Stopped at step %d, with nothing lost.", solver.global_step)
+            self._finish(time.monotonic() + STOP_UPLOAD_SECONDS)
+            raise
+        finally:
+            if self._shares:
+                self._shares.close()
+        self._finish(None)
+
+    def _finish(self, deadline: float | None) -> None:
+        self._tell("on_end")
+        if self._mirror:
+            stop = self.run.stop
+            self._mirror.finish(
+                self.run.progressed, lambda: time.monotonic() > deadline if deadline else stop.requested
+            )
+
+    def _run_epoch(self) -> None:
+        solver, pending = self.solver, self.solver.progress.pending
+        self.check_in()
+        if TRAIN not in pending:
+            solver.run_stage(TRAIN, solver.train)
+        if solver.epoch == self.settings.optim.epochs:  # A run that ends in a streak has not recovered from it.
+            solver.progress.check_divergence(min(2, solver.total_steps))
+        if self._is_due("valid") and ("valid" in solver.datasets or solver.overrides("valid")):
+            self._validate()
+        for stage in ("evaluate", "generate"):
+            has_work = solver.overrides(stage) or (stage == "evaluate" and {"evaluate", "valid"} & set(solver.datasets))
+            if self._is_due(stage) and has_work:
+                self.check_in()
+                if solver.overrides(stage):
+                    self.save()  # The user's own stage may take long, and doesn't look for a request to stop.
+                with swapped(solver.model, solver.best_state.weights or (solver.ema.weights if solver.ema else None)):
+                    solver.run_stage(stage, solver.without_training(stage))
+        solver.commit()
+
+    def _is_due(self, stage: str) -> bool:
+        every, epoch = getattr(self.settings, stage).every, self.solver.epoch
+        is_time = epoch == self.settings.optim.epochs or (every and epoch % every == 0)
+        return every != 0 and bool(is_time) and stage not in self.solver.progress.pending
+
+    def _validate(self) -> None:
+        solver = self.solver
+        with swapped(solver.model, solver.ema.weights if solver.ema else None):
+            metrics = solver.run_stage("valid", solver.without_training("valid"))
+            metrics = self.team.gather(plain(metrics))[0]  # Ranks must agree on what is best.
+            if solver.best_state.offer(metrics, weights_of(solver.model), solver.epoch):
+                logger.info("New best state: %s=%.4g", self.settings.best.metric, solver.best_state.value)
+        if isinstance(solver.scheduler, ReduceLROnPlateau):
+            solver.scheduler.step(metrics[self.settings.best.metric.removeprefix("valid.")])
+        self._report_best()
+
+    def _report_best(self) -> None:
+        if "valid" in self.solver.datasets or self.solver.overrides("valid"):
+            self.run.report["best"] = self.solver.best_state.summary()
+
+    def train(self) -> dict[str, Any]:
+        """The rest of this epoch's steps."""
+        solver, progress, steps = self.solver, self.solver.progress, self.solver.updates_per_epoch
+        policy, patience = self.settings.checkpoint, self.settings.watchdog.non_finite_steps
+        log_every = -(-steps // self.settings.logging.log_updates) if self.settings.logging.log_updates else steps
+        self._shares = self._shares or shares(solver.plan(TRAIN), progress.position, self.settings.dataset.num_workers)
+        solver.model.train()
+        started, first = time.monotonic(), progress.epoch_step
+        while progress.epoch_step < steps:
+            share = next(self._shares)
+            self._ballot.open()
+            self._step(share)
+            wishes = self._ballot.count()
+            if solver.device.type == "cpu" or progress.step % patience == 0:
+                progress.check_divergence(patience)
+            self._act_on(wishes)
+            if progress.epoch_step == steps:
+                break  # The epoch's own checkpoint is next.
+            if wishes & _SAVE or (policy.every_steps and progress.step % policy.every_steps == 0):
+                self.save()
+            if progress.epoch_step % log_every == 0:
+                speed = (progress.epoch_step - first) / (time.monotonic() - started)
+                shown = " | ".join(
+                    f"{key} {value}" for key, value in solver.formatter(means(solver.meter.totals())).items()
+                )
+                logger.info(
+                    "Train | Epoch %d | %d/%d | %.1f steps/s | %s",
+                    solver.epoch,
+                    progress.epoch_step,
+                    steps,
+                    speed,
+                    shown,
+                )
+        progress.check_divergence(patience)
+        metrics = means(merge(self.team.gather(solver.meter.totals())))
+        solver.meter = Meter()
+        return metrics
+
+    def _step(self, share: Share) -> None:
+        solver, progress = self.solver, self.solver.progress
+        seed_all(derive(self.settings.seed, "step", progress.step, self.team.rank), solver.device)
+        for hook in self.hooks:
+            hook.before_step(solver)
+        solver.update(to_device(share.batches, solver.device))
+        if solver.scheduler is not None and not isinstance(solver.scheduler, ReduceLROnPlateau):
+            solver.scheduler.step()
+        progress.advance(share.after)
+        if solver.ema and progress.step % self.settings.optim.ema.updates == 0:
+            solver.ema.update()
+        self.run.report["step"] = progress.step
+        self.run.progressed()
+        for hook in self.hooks:
+            hook.after_step(solver)
+
+    def _wishes(self) -> int:
+        minutes = self.settings.checkpoint.every_minutes
+        is_time = bool(minutes) and time.monotonic() - self._saved_at > 60 * (minutes or 0)
+        return _STOP * self.run.stop.requested | _SAVE * is_time | _WRITE_FAILED * self._writer.has_failed()
+
+    def _act_on(self, wishes: int) -> None:
+        if wishes & _WRITE_FAILED:
+            self._writer.wait()
+        if wishes & _STOP:
+            raise Stopped
+
+    def check_in(self) -> None:
+        """Stop here, on all ranks, if any has been asked to."""
+        self._act_on(self._ballot.count())
+
+    def commit(self, save_checkpoint: bool) -> None:
+        solver, progress = self.solver, self.solver.progress
+        solver.history.append(plain(progress.pending))
+        progress.pending, progress.epoch_step = {}, 0
+        seed_all(derive(self.settings.seed, "epoch", solver.epoch, self.team.rank), solver.device)
+        self._tell("on_epoch_end")
+        if save_checkpoint:
+            self.save()
+
+    def _place(self) -> tuple[int, int, int]:
+        return self.solver.global_step, len(self.solver.history), len(self.solver.progress.pending)
+
+    def save(self) -> None:
+        solver, progress = self.solver, self.solver.progress
+        if self._saved == self._place():
+            return
+        manifest = Manifest(
+            step=progress.step,
+            epoch=len(solver.history),
+            ends_epoch=progress.epoch_step == 0,
+            best_epoch=solver.best_state.epoch,
+            suspect=progress.non_finite_steps() > 0,
+            ranks=self.team.size,
+            solver=f"{type(solver).__module__}.{type(solver).__qualname__}",
+            lineage=progress.lineage,
+            files={},
+        )
+        state = solver.state.shared()
+        path = self._writer.save(
+            state, solver.state.own(), manifest, solver.state.replicated_keys(state), solver.state.weight_keys()
+        )
+        self._saved, self._saved_at = self._place(), time.monotonic()
+        self.run.progressed()
+        self._tell("on_checkpoint", path)
+
+    def _tell(self, event: str, *arguments: Any) -> None:
+        for hook in self.hooks:
+            getattr(hook, event)(self.solver, *arguments)

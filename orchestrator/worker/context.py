@@ -1,0 +1,54 @@
+"""What a solver knows of the run that it is part of."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..experiment.attempt import Attempt
+from ..experiment.store import Store
+from ..experiment.xp import XP
+from .signals import StopFlag
+
+
+@dataclass
+class Run:
+    xp: XP
+    root: Path
+    """The project, which relative data paths start from."""
+    paths: dict[str, str] = field(default_factory=dict)
+    attempt: Attempt | None = None
+    """None when the solver is only looked at, as in a notebook. Nothing is written then."""
+    threads: int | None = None
+    stop: StopFlag = field(default_factory=StopFlag)
+    stops_itself: bool = False
+    """The code watches `stop` and saves first. Otherwise the worker ends the process on a signal."""
+    report: dict[str, Any] = field(default_factory=dict)
+    """Fields of the next heartbeat."""
+    hang_seconds: float | None = None
+    last_progress: float = field(default_factory=time.monotonic)
+
+    @property
+    def store(self) -> Store:
+        return Store.of(self.xp)
+
+    def progressed(self) -> None:
+        self.last_progress = time.monotonic()
+
+
+_runs: list[Run] = []
+
+
+def current_run() -> Run | None:
+    return _runs[-1] if _runs else None
+
+
+@contextmanager
+def entered(run: Run) -> Iterator[None]:
+    _runs.append(run)
+    try:
+        yield
+    finally:
+        _runs.pop()

@@ -1,0 +1,109 @@
+"""The process environment of a rank, set before torch is imported."""
+
+import getpass
+import os
+import random
+import shutil
+import socket
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from .. import records
+from ..backends.base import Placement
+from ..errors import OrchError
+from ..experiment.attempt import Attempt
+
+MEETING_SECONDS = 120
+
+
+@dataclass
+class _Meeting:
+    port: int
+
+
+def _free_port() -> int:
+    while True:
+        port = random.SystemRandom().randrange(20000, 32000)  # Below the range that outgoing connections draw from.
+        with suppress(OSError), socket.socket() as probe:
+            probe.bind(("", port))
+            return port
+
+
+def _meeting_port(attempt: Attempt, placement: Placement) -> int:
+    """Rank 0 picks a port and tells the others through the XP folder, which proves that they share it."""
+    path = attempt.folder / "meeting.json"
+    if placement.rank == 0:
+        records.write(path, _Meeting(_free_port()))
+    deadline = time.monotonic() + MEETING_SECONDS
+    while time.monotonic() < deadline:
+        # Listing the folder makes NFS forget that the file was missing.
+        if path.name in records.names_in(attempt.folder) and (meeting := records.read(path, _Meeting)):
+            return meeting.port
+        time.sleep(0.1)
+    raise OrchError(
+        f"Rank {placement.rank} on {socket.gethostname()} hasn't seen what rank 0 wrote in {attempt.folder} after "
+        f"{MEETING_SECONDS} s. All nodes must see the same XP folder: put ORCH_DIR on a shared file system."
+    )
+
+
+def export_rank(attempt: Attempt, placement: Placement) -> None:
+    """Set the variables that torch.distributed reads, unless torchrun has."""
+    if "WORLD_SIZE" in os.environ:
+        return
+    os.environ.update(
+        RANK=str(placement.rank),
+        WORLD_SIZE=str(placement.ranks),
+        LOCAL_RANK=str(placement.local_rank),
+        LOCAL_WORLD_SIZE=str(placement.local_ranks),
+    )
+    if placement.ranks > 1:
+        os.environ.update(MASTER_ADDR=placement.hosts[0], MASTER_PORT=str(_meeting_port(attempt, placement)))
+
+
+def export_threads(threads: int) -> None:
+    for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
+        os.environ[name] = str(threads)
+
+
+def export_allocator() -> None:
+    """Expandable segments keep CUDA memory from fragmenting. A setting of the user's own is left alone."""
+    if "PYTORCH_ALLOC_CONF" not in os.environ:
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+
+
+def make_scratch(configured: str | None) -> Path:
+    """Make a folder for this rank in the job's scratch space, and set TMPDIR to it."""
+    site = [
+        os.path.expandvars(configured or ""),
+        os.environ.get("SLURM_TMPDIR", ""),
+        os.path.expandvars("/scratch/slurm_tmpdir/$SLURM_JOB_ID"),
+    ]
+    base = next((folder for folder in site if folder and os.access(folder, os.W_OK)), tempfile.gettempdir())
+    with suppress(KeyError, OSError):  # Compiled kernels are worth keeping from one job to the next.
+        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", f"{tempfile.gettempdir()}/torchinductor_{getpass.getuser()}")
+    scratch = tempfile.mkdtemp(prefix="orch-", dir=base)
+    os.environ["TMPDIR"] = os.environ["ORCH_JOB_SCRATCH"] = tempfile.tempdir = scratch
+    return Path(scratch)
+
+
+def remove_scratch() -> None:
+    if scratch := os.environ.get("ORCH_JOB_SCRATCH"):
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextmanager
+def restored() -> Iterator[None]:
+    """Put the environment back afterwards, for a run inside a process that goes on."""
+    variables, tempdir = dict(os.environ), tempfile.tempdir
+    os.environ.pop("ORCH_JOB_SCRATCH", None)
+    try:
+        yield
+    finally:
+        remove_scratch()
+        os.environ.clear()
+        os.environ.update(variables)
+        tempfile.tempdir = tempdir

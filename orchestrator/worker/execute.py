@@ -1,0 +1,124 @@
+"""Running one rank of an attempt, and recording how it ended."""
+
+import faulthandler
+import logging
+import os
+import time
+from contextlib import chdir, suppress
+from pathlib import Path
+
+from .. import records
+from ..backends import get_running_job
+from ..backends.base import Placement
+from ..backends.foreground import Foreground
+from ..experiment.attempt import Attempt, Ending
+from ..experiment.config import Config, from_yaml, resolved, to_dictconfig
+from ..experiment.project import import_modules
+from ..experiment.xp import XP
+from . import environment
+from .context import Run, entered
+from .endings import end_stopped, failure, lost_a_peer
+from .monitor import Monitor
+from .output import capture
+from .signals import StopFlag, Stopped
+
+logger = logging.getLogger(__name__)
+
+PEER_GRACE_SECONDS = 5
+
+
+def _call(run: Run, attempt: Attempt, config: Config, placement: Placement) -> None:
+    request = attempt.request
+    environment.export_rank(attempt, placement)
+    environment.export_allocator()
+    environment.make_scratch(request.scratch)
+    if request.imports:
+        environment.export_threads(placement.cpus)
+    import_modules(run.root, request.imports)
+    threads = resolved(to_dictconfig(config), "num_threads")
+    run.threads = threads if isinstance(threads, int) and threads > 0 else placement.cpus
+    environment.export_threads(run.threads)
+    from .entry import call_entry
+
+    try:
+        with chdir(run.root):
+            call_entry(config, request.main, run)
+    except SystemExit as exit:
+        if exit.code not in (None, 0):
+            raise
+
+
+def _await_other_ranks(attempt: Attempt, placement: Placement) -> None:
+    """The attempt is complete only when every rank is. The monitor ends the wait if one fails."""
+    if placement.rank:
+        (attempt.folder / f"rank{placement.rank}.done").touch()
+        return
+    while sum(name.endswith(".done") for name in records.names_in(attempt.folder)) < placement.ranks - 1:
+        time.sleep(0.05)
+
+
+def _record_failure(attempt: Attempt, error: BaseException, rank: int, shown: bool) -> None:
+    ending = failure(error, rank)
+    if lost_a_peer(error):  # Leave the record to whoever knows the real cause.
+        deadline = time.monotonic() + PEER_GRACE_SECONDS
+        while time.monotonic() < deadline and attempt.ending() is None:
+            time.sleep(0.05)
+    try:
+        if not attempt.is_superseded():
+            attempt.end(ending)
+    except OSError:
+        logger.error("The failure can't be recorded in %s: %s", attempt.folder, ending.message)
+    report = ending.traceback or f"error: {ending.message}\n"
+    if shown:  # `orch run` prints the first failing rank's report itself, once.
+        with suppress(OSError), open(attempt.log(rank), "a", encoding="utf-8", errors="backslashreplace") as log:
+            log.write(report)
+    else:
+        os.write(2, report.encode(errors="backslashreplace"))
+
+
+def execute(attempt: Attempt, stop: StopFlag, own_process: bool = True) -> int:
+    """Run this process's rank of the attempt, and return its exit status."""
+    request, config = attempt.request, from_yaml(attempt.request.config)
+    job = get_running_job(request)
+    placement = job.placement()
+    run = Run(XP(attempt.xp_folder), Path(request.project), request.paths, attempt, stop=stop)
+    run.stops_itself = request.main is None
+    monitor = Monitor(run, attempt, job, placement)
+    shown = request.backend == Foreground.name and (placement.local_rank == 0 or not own_process)
+    level = config["logging"].get("level") if isinstance(config.get("logging"), dict) else None
+    with environment.restored(), capture(attempt.log(placement.rank), str(level), shown, own_process):
+        if own_process:
+            faulthandler.enable(2)
+        monitor.start()
+        try:
+            try:
+                if attempt.cancellation() and placement.ranks == 1:
+                    raise Stopped
+                _call(run, attempt, config, placement)
+                run.hang_seconds, run.stops_itself = None, True
+                _await_other_ranks(attempt, placement)
+            finally:
+                monitor.finish()
+        except Stopped:
+            if placement.rank:
+                return 0  # Any other status would have the scheduler kill rank 0 before it has requeued the job.
+            end_stopped(run, attempt, job, monitor.out_of_time)
+            return 1
+        except BaseException as error:
+            if isinstance(error, KeyboardInterrupt) or type(error).__name__ == "BdbQuit":
+                attempt.end(Ending("cancelled", "interrupted"))
+            else:
+                _record_failure(attempt, error, placement.rank, shown)
+            return 1
+        if placement.rank == 0:
+            attempt.end(Ending("completed"))
+        return 0
+
+
+def show(run: Run, config: Config) -> None:
+    """Build the solver for `show=true`, with no attempt and no folder."""
+    from .entry import load_object, runtime_config
+
+    cfg = runtime_config(config, run)
+    with entered(run), chdir(run.root):
+        load_object(cfg.solver._target_, "solver._target_")(cfg).show()

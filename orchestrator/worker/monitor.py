@@ -1,0 +1,156 @@
+"""The thread beside the user's code: it beats, and watches for cancellation, the time limit, hangs and dead peers."""
+
+import faulthandler
+import json
+import logging
+import math
+import os
+import sys
+import threading
+import time
+import traceback
+from contextlib import suppress
+from typing import NoReturn, TextIO
+
+from .. import processes
+from ..backends.base import Placement, RunningJob
+from ..errors import BackendError, RecordError
+from ..experiment.attempt import HEARTBEAT_SECONDS, Attempt, Ending, Pulse
+from .context import Run
+from .endings import end_stopped
+from .environment import remove_scratch
+
+logger = logging.getLogger(__name__)
+
+TICK_SECONDS = 0.05
+LOOK_SECONDS = 2.0
+"""How often the XP folder is looked at, and how often progress is written."""
+EARLY_WARNING_SECONDS = 70
+"""Slurm may send the time limit's warning up to a minute earlier than asked."""
+
+
+class Monitor(threading.Thread):
+    def __init__(self, run: Run, attempt: Attempt, job: RunningJob, placement: Placement) -> None:
+        super().__init__(name="orch-monitor", daemon=True)
+        self.context, self.attempt, self.job, self.placement = run, attempt, job, placement
+        self.out_of_time = False
+        self._finished = threading.Event()
+        self._stop_time = math.inf
+        self._supervisor = json.loads(os.environ.get("ORCH_JOB_SUPERVISOR", "null"))
+        self._stacks: TextIO | None = None
+        self._reported: dict[str, object] | None = None
+        self._pulse = Pulse(
+            process=processes.identify(),
+            job_id=placement.job_id,
+            hosts=placement.hosts,
+            ranks=placement.ranks,
+            started=time.time(),
+            heartbeat=0,
+        )
+
+    def finish(self) -> None:
+        self._finished.set()
+        self.join()
+        if self._stacks:
+            faulthandler.cancel_dump_traceback_later()
+            self._stacks.close()
+        self._beat()
+
+    def run(self) -> None:
+        self._beat()
+        self._ask_stop_time()
+        looked, was_requested = -math.inf, False
+        while not self._finished.wait(TICK_SECONDS):
+            if self._supervisor and not processes.is_alive(self._supervisor):
+                self._abort("The command that started this rank was killed.")
+            self._watch_clock()
+            requested = self.context.stop.requested
+            if time.monotonic() - looked > LOOK_SECONDS or requested != was_requested:
+                looked, was_requested = time.monotonic(), requested
+                with suppress(OSError, RecordError):  # A passing fault of the file system must not end the run.
+                    self._look()
+            if requested and not self.context.stops_itself:
+                self._beat()
+                end_stopped(self.context, self.attempt, self.job, self.out_of_time)
+                self._abort("Stopped by a signal.")
+            self._watch_progress()
+
+    def _ask_stop_time(self) -> None:
+        if self.placement.rank == 0 or self.context.stop.warned:
+            try:
+                self._stop_time = self.job.stop_time()
+            except BackendError as error:
+                logger.debug("The time limit is unknown, so only the scheduler's warning will announce it: %s", error)
+
+    def _watch_clock(self) -> None:
+        stop = self.context.stop
+        if stop.requested or not (stop.warned or time.time() >= self._stop_time):
+            return
+        self._ask_stop_time()  # The limit may have been extended.
+        left = self._stop_time - time.time()
+        self.out_of_time = left <= 1
+        stop.requested = self.out_of_time or (stop.warned and left > EARLY_WARNING_SECONDS)
+        stop.warned = False
+
+    def _look(self) -> None:
+        if self.attempt.is_superseded():
+            self._abort("The XP was cleared or has a newer attempt, so this one stops without writing.")
+        ending = self.attempt.ending()
+        if ending and ending.reason == "hang":
+            self._dump_stacks()
+        if ending and ending.state == "failed":
+            self._abort(f"Stopping, since another rank failed: {ending.message}")
+        if limit := self.context.hang_seconds:
+            # Code that hangs while holding the GIL stops this thread too. This timer needs no GIL, and runs out.
+            faulthandler.dump_traceback_later(limit + 5 * LOOK_SECONDS, exit=True, file=self._stacks_file())
+        if self.attempt.cancellation():
+            self.context.stop.requested = True
+        if self.context.report != self._reported or time.time() - self._pulse.heartbeat > HEARTBEAT_SECONDS:
+            self._beat()
+
+    def _watch_progress(self) -> None:
+        limit = self.context.hang_seconds
+        if not limit or time.monotonic() - self.context.last_progress < limit:
+            return
+        message = (
+            f"No progress for {limit / 60:g} minutes. Every rank's stack is in {self.attempt.stacks}. "
+            "If the work is just slow, raise watchdog.hang_minutes."
+        )
+        logger.error("%s", message)
+        self._dump_stacks()
+        with suppress(OSError):
+            self.attempt.end(Ending("failed", "hang", message))
+        if self.placement.ranks > 1:
+            time.sleep(2 * LOOK_SECONDS)  # Once this rank exits the others are killed, so let them print theirs.
+        self._abort("Ending the attempt.")
+
+    def _stacks_file(self) -> TextIO:
+        self._stacks = self._stacks or self.attempt.stacks.open("a")
+        return self._stacks
+
+    def _dump_stacks(self) -> None:
+        names = {thread.ident: thread.name for thread in threading.enumerate()}
+        stacks = [
+            f"Rank {self.placement.rank}, {names.get(ident)}:\n{''.join(traceback.format_stack(frame))}\n"
+            for ident, frame in sys._current_frames().items()
+            if ident != self.ident
+        ]
+        with suppress(OSError):
+            print("".join(stacks), end="", file=self._stacks_file(), flush=True)
+
+    def _beat(self) -> None:
+        if self.placement.rank != 0:
+            return
+        self._reported = dict(self.context.report)
+        vars(self._pulse).update(self._reported, heartbeat=time.time())
+        with suppress(OSError):
+            if not self.attempt.is_superseded():
+                self.attempt.beat(self._pulse)
+
+    def _abort(self, why: str) -> NoReturn:
+        logger.error("%s", why)
+        with suppress(OSError, ValueError):
+            sys.stdout.flush()
+        remove_scratch()
+        processes.kill_children()
+        os._exit(1)

@@ -1,0 +1,96 @@
+"""Running an attempt's ranks on this machine under torchrun."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from .. import processes
+from ..experiment.attempt import Attempt, Ending
+from ..experiment.xp import XP
+from .signals import StopFlag
+
+_RENDEZVOUS_OPTIONS = ("--rdzv-endpoint", "--master-addr", "--master-port", "--node-rank", "--standalone")
+
+
+def has_rendezvous(options: list[str]) -> bool:
+    return any(option.partition("=")[0] in _RENDEZVOUS_OPTIONS for option in options)
+
+
+def _ranks_of(torchrun: "subprocess.Popen[bytes]") -> list[psutil.Process]:
+    try:
+        return psutil.Process(torchrun.pid).children()
+    except psutil.NoSuchProcess:
+        return []
+
+
+def _signal_all(ranks: list[psutil.Process], number: int) -> None:
+    for rank in ranks:
+        with suppress(psutil.NoSuchProcess):
+            rank.send_signal(number)
+
+
+def _wait(torchrun: "subprocess.Popen[bytes]", stop: StopFlag) -> None:
+    """Signals go straight to the ranks: torchrun would kill them 30 s after one, in the middle of a long save."""
+    told = False
+    try:
+        while True:
+            with suppress(subprocess.TimeoutExpired):
+                torchrun.wait(0.1)
+                return
+            if (stop.requested or stop.warned) and not told:
+                ranks = _ranks_of(torchrun)
+                _signal_all(ranks, signal.SIGTERM)
+                if not ranks:
+                    torchrun.terminate()
+                told = True
+    finally:
+        _signal_all(_ranks_of(torchrun), signal.SIGKILL)
+        torchrun.kill()
+        torchrun.wait()
+
+
+def _ending_from_torchrun(report: str, log: Path) -> Ending:
+    """For ranks that left no record of their own: one was killed, or torchrun never started them."""
+    cause = re.search(r"Root Cause.*?rank\s*: (\d+).*?exitcode\s*: (-?\d+)", report, re.DOTALL)
+    if not cause:
+        last_line = (report.strip().splitlines() or ["it was killed"])[-1]
+        return Ending("failed", "never started", f"torchrun failed: {last_line}\nIts output is in {log}.")
+    status = int(cause[2])
+    how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+    return Ending("failed", "killed", f"Rank {cause[1]} {how}.", rank=int(cause[1]))
+
+
+def run_ranks(attempt: Attempt, submission: Path, options: list[str], stop: StopFlag) -> int:
+    if not has_rendezvous(options):
+        options = ["--standalone", "--local-addr=127.0.0.1", *options]  # A free port, so runs don't collide.
+    worker = ["--no-python", sys.executable, "-u", "-P", "-m", "orchestrator.worker", str(submission)]
+    environment = os.environ | {"ORCH_JOB_SUPERVISOR": json.dumps(processes.identify())}
+    environment.setdefault("OMP_NUM_THREADS", "1")  # Or torchrun warns. Each rank sets its own.
+    log = attempt.folder / "torchrun.log"
+    with open(log, "ab") as errors:
+        torchrun = subprocess.Popen(
+            [sys.executable, "-P", "-m", "torch.distributed.run", *options, *worker, str(attempt.request.index)],
+            stdin=subprocess.DEVNULL,
+            stderr=errors,
+            env=environment,
+            start_new_session=True,
+        )
+    with suppress(KeyboardInterrupt):
+        _wait(torchrun, stop)
+    latest = XP(attempt.xp_folder).latest(attempt.request.kind)  # A later one, after --max-restarts.
+    if latest is None or latest.request.token != attempt.request.token:
+        return 1
+    if stop.requested or stop.warned:
+        latest.end(Ending("cancelled", "interrupted"))
+    elif torchrun.returncode and not latest.has_hung():
+        latest.end(_ending_from_torchrun(log.read_text(errors="replace"), log))
+    ending = latest.ending()
+    # On several machines, rank 0 may be elsewhere and still about to record the ending.
+    return 0 if not torchrun.returncode and (ending is None or ending.state == "completed") else 1
