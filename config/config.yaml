@@ -37,7 +37,7 @@ dataset:
 
 optim:
   epochs: 4
-  updates_per_epoch: 50 # null: one pass over the data.
+  updates_per_epoch: 40 # null: one pass over the data.
   optimizer: adamw
   lr: 0.005
   betas: [0.9, 0.95]

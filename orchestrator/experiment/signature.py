@@ -57,7 +57,7 @@ def changes(
     new_text: Config = text if isinstance(text, dict) else {}
     old_keys, new_keys = set(base.keys()), set(cfg.keys())
     for key in [*cfg.keys(), *(old_keys - new_keys)]:
-        name = f"{prefix}{key}"
+        name = prefix + str(key)
         excluded = is_excluded(name, exclude)
         if key not in new_keys:
             if not excluded:

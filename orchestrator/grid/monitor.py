@@ -24,7 +24,9 @@ def _lines() -> Show:
             if last.get((status.sig, status.kind)) != now and (status.live or (status.sig, status.kind) in last):
                 last[status.sig, status.kind] = now
                 state = status.state + (f" ({status.reason})" if status.reason else "")
-                metrics = [f"{stage} {metrics_text(values)}" for stage, values in status.metrics.items()]
+                metrics = [
+                    f"{stage} {text}" for stage, values in status.metrics.items() if (text := metrics_text(values))
+                ]
                 parts = [
                     status.sig,
                     shorten(status.name),

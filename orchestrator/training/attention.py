@@ -80,9 +80,8 @@ def check_attention_backend(name: str, device: torch.device, dtype: torch.dtype)
         warnings.simplefilter("always")
         try:
             with _selecting(name):
-                scaled_dot_product_attention(
-                    *[torch.zeros(1, 2, 16, 64, device=device, dtype=dtype)] * 3, is_causal=True
-                )
+                sample = torch.zeros(1, 2, 16, 64, device=device, dtype=dtype)
+                scaled_dot_product_attention(sample, sample, sample, is_causal=True)
         except ImportError:
             why = "xformers is not installed (pip install xformers)"
         except (RuntimeError, ValueError) as error:

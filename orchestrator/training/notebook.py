@@ -37,7 +37,7 @@ _FOR_READING = {
 
 def _nested(override_cfg: Overrides) -> Config:
     if isinstance(override_cfg, Sequence):
-        override_cfg = OmegaConf.from_dotlist([override_cfg] if isinstance(override_cfg, str) else list(override_cfg))  # type: ignore[assignment]
+        override_cfg = OmegaConf.from_dotlist([override_cfg] if isinstance(override_cfg, str) else list(override_cfg))
     given: Any = OmegaConf.to_container(override_cfg) if OmegaConf.is_config(override_cfg) else override_cfg or {}
     nested: Config = {}
     for key, value in given.items():

@@ -46,7 +46,7 @@ class Team:
 
     def lead(self, work: Callable[[], T]) -> T:
         """Rank 0 does the work, and all get its result or its error."""
-        return self.each(work if self.rank == 0 else lambda: None)[0]  # type: ignore[arg-type, return-value]
+        return self.each(work if self.rank == 0 else lambda: None)[0]  # type: ignore[return-value]
 
 
 class Ballot:

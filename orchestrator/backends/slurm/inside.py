@@ -26,7 +26,7 @@ class SlurmJob:
             local_rank=job.local_rank,
             local_ranks=local_ranks,
             cpus=max(1, int(cpus)),
-            hosts=job.hostnames,
+            hosts=list(job.hostnames),
             job_id=own_job_id(),
             restart=int(os.environ.get("SLURM_RESTART_COUNT", 0)),
         )

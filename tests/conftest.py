@@ -1,0 +1,69 @@
+import os
+import subprocess
+
+import pytest
+from hypothesis import settings
+from support import Sandbox
+
+settings.register_profile("orch", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("orch")
+
+
+@pytest.fixture(autouse=True)
+def isolated(monkeypatch, tmp_path):
+    """No test sees the developer's own orch settings or GPUs, and none reaches Slurm unless it asks to."""
+    for name in [name for name in os.environ if name.startswith(("ORCH_", "DORA_"))]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("ORCH_BACKEND", "local")
+    monkeypatch.setenv("ORCH_LOCAL_CPUS", "2")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "user-config"))
+    monkeypatch.chdir(tmp_path)
+
+
+def unavailable(reason):
+    """A missing service skips a test, except in CI."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+@pytest.fixture
+def slurm(monkeypatch, isolated):
+    """The sandbox cluster as the default back end. A real cluster is never used."""
+    try:
+        config = subprocess.run(["scontrol", "show", "config"], capture_output=True, text=True, timeout=60).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        config = ""
+    if "ClusterName=sandbox" not in config.replace(" ", ""):
+        unavailable('needs Slurm: scripts/slurm-sandbox up && eval "$(scripts/slurm-sandbox env)"')
+    monkeypatch.delenv("ORCH_BACKEND")
+
+
+@pytest.fixture(params=["local", "slurm"])
+def backend(request):
+    if request.param == "slurm":
+        request.getfixturevalue("slurm")
+    return request.param
+
+
+def _sandbox(sandbox, monkeypatch):
+    monkeypatch.chdir(sandbox.root)
+    yield sandbox
+    sandbox.close()
+
+
+@pytest.fixture
+def builtin(tmp_path, monkeypatch):
+    """An empty folder, where orch uses its built-in project."""
+    yield from _sandbox(Sandbox(tmp_path / "work"), monkeypatch)
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """A project that trains fixtures/probe.py."""
+    yield from _sandbox(Sandbox.with_probe(tmp_path / "work"), monkeypatch)
+
+
+@pytest.fixture
+def plain(tmp_path, monkeypatch):
+    """A project whose entry point is a plain function, fixtures/plain.py."""
+    yield from _sandbox(Sandbox.with_plain_main(tmp_path / "work"), monkeypatch)

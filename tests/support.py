@@ -1,0 +1,133 @@
+"""A project folder, and the `orch` command run in it."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import yaml
+
+import orchestrator
+from orchestrator.experiment.config import overlay
+
+REPOSITORY = Path(__file__).resolve().parent.parent
+FIXTURES = REPOSITORY / "tests" / "fixtures"
+ORCH = [sys.executable, "-P", "-m", "orchestrator"]
+
+
+def wait_for(condition, seconds=180):
+    """The condition's first true value."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still false after {seconds} s: {condition}"
+        time.sleep(0.05)
+    return value
+
+
+def shell(*command):
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+
+
+def slurm_state(job_id):
+    return shell("squeue", "--noheader", "--states=all", f"--jobs={job_id}", "--format=%T")
+
+
+def without_timings(history):
+    return [
+        {stage: {key: value for key, value in metrics.items() if key != "duration"} for stage, metrics in entry.items()}
+        for entry in history
+    ]
+
+
+class Sandbox:
+    def __init__(self, root):
+        self.root = root
+        self.started = []
+        root.mkdir(parents=True, exist_ok=True)
+
+    @classmethod
+    def with_probe(cls, root):
+        sandbox = cls(root)
+        orchestrator.init_project(root)
+        shutil.copy(FIXTURES / "probe.py", root)
+        sandbox.write("config/solver/my_solver.yaml", "_target_: probe.Probe")
+        defaults = yaml.safe_load((root / "config/config.yaml").read_text())
+        changes = yaml.safe_load((FIXTURES / "probe.yaml").read_text())
+        changes["dora"] = {"exclude": [*defaults["dora"]["exclude"], "fault", "fault.*"]}
+        sandbox.write("config/config.yaml", yaml.safe_dump(overlay(defaults, changes), sort_keys=False))
+        return sandbox
+
+    @classmethod
+    def with_plain_main(cls, root):
+        sandbox = cls(root)
+        shutil.copy(FIXTURES / "plain.py", root)
+        sandbox.write("pyproject.toml", '[tool.orch]\nmain = "plain:main"\n')
+        sandbox.write("config/config.yaml", "x: 0\ngate: null\nfail: false\nslurm: {gpus: 0}\n")
+        return sandbox
+
+    def write(self, name, text):
+        path = self.root / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text).lstrip("\n"), encoding="utf-8")
+        return path
+
+    def grid(self, name, body):
+        """Write a grid file whose explorer function has this body."""
+        body = textwrap.indent(textwrap.dedent(body).strip(), "    ")
+        header = "from orchestrator import Explorer\n\n@Explorer\ndef explorer(launcher):\n"
+        return self.write(f"grids/{name}.py", f"{header}{body}\n")
+
+    def orch(self, *arguments, status=0, env=None, cwd=None):
+        """Run the command, and check its exit status unless `status` is None."""
+        done = subprocess.run(
+            [*ORCH, *map(str, arguments)],
+            cwd=cwd or self.root,
+            env=os.environ | (env or {}),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+        )
+        assert status in (None, done.returncode), f"exit status {done.returncode}\n{done.stdout}\n{done.stderr}"
+        return done
+
+    def json(self, *arguments, **options):
+        return json.loads(self.orch(*arguments, "--json", **options).stdout)
+
+    def start(self, *arguments, env=None):
+        """Start the command in its own process group. Its output goes to the file `process.output`."""
+        output = self.root / f"output-{len(self.started)}.txt"
+        with open(output, "w") as file:
+            process = subprocess.Popen(
+                [*ORCH, *map(str, arguments)],
+                cwd=self.root,
+                env=os.environ | (env or {}),
+                stdin=subprocess.DEVNULL,
+                stdout=file,
+                stderr=file,
+                start_new_session=True,
+            )
+        process.output = output
+        self.started.append(process)
+        return process
+
+    def statuses(self, grid=None):
+        return orchestrator.status(grid, project=self.root)
+
+    def states(self, grid=None):
+        return [status.state for status in self.statuses(grid)]
+
+    def close(self):
+        """End whatever the test left running."""
+        for process in self.started:
+            process.kill()
+            process.wait()
+        if (self.root / "outputs" / "xps").is_dir():
+            try:
+                live = [status.sig for status in self.statuses() if status.live and status.state != "unknown"]
+            except orchestrator.OrchError:
+                return  # The test broke the project on purpose.
+            orchestrator.cancel(*live, project=self.root)
