@@ -131,3 +131,9 @@ class Sandbox:
             except orchestrator.OrchError:
                 return  # The test broke the project on purpose.
             orchestrator.cancel(*live, project=self.root)
+
+
+def steps_taken(status):
+    """The steps that fixtures/probe.py has noted, over all attempts."""
+    path = status.folder / "steps.txt"
+    return [int(step) for step in path.read_text().split()] if path.exists() else []

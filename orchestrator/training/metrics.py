@@ -3,9 +3,11 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+import flashy
 import torch
 
 from ..errors import UsageError
+from ..text import shorten
 
 Scalar = torch.Tensor | float
 Totals = dict[str, list[float]]
@@ -77,6 +79,15 @@ def merge(parts: Iterable[Totals]) -> Totals:
 
 def means(totals: Totals) -> dict[str, float]:
     return {key: total / weight if weight else float("nan") for key, (total, weight) in totals.items()}
+
+
+class Formatter(flashy.Formatter):
+    """flashy's, but a metric that isn't a number, such as a sample of text, is shown as it is."""
+
+    def __call__(self, metrics: dict[str, Any]) -> dict[str, str]:
+        shown = plain(self.get_relevant_metrics(metrics))
+        numbers = super().__call__({key: value for key, value in shown.items() if isinstance(value, int | float)})
+        return {key: numbers.get(key) or shorten(repr(value)) for key, value in shown.items()}
 
 
 def plain(value: Any) -> Any:

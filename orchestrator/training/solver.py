@@ -27,7 +27,7 @@ from .checkpoint import origin
 from .checkpoint.state import SolverState
 from .data import Plan
 from .hooks import Hook
-from .metrics import Meter, Step
+from .metrics import Formatter, Meter, Step
 from .progress import Progress
 from .randomness import derive, preserved, seed_all
 from .runtime import parse_device, set_up
@@ -248,6 +248,9 @@ class Solver(flashy.BaseSolver):
         """Have these attributes saved and restored: modules, optimizers, random generators or plain values."""
         super().register_stateful(*args, write_only=write_only)
         self.state.note_optimizers()
+
+    def get_formatter(self, stage_name: str) -> flashy.Formatter:
+        return Formatter(default_format=".4g")
 
     def log_progress(self, stage_name: str, iterable: Iterable[Any], total: int | None = None, updates: int = 5) -> Any:
         def watched() -> Iterator[Any]:

@@ -1,6 +1,7 @@
 """Calling the user's code: the project's `main`, or the solver that the config names."""
 
 import importlib
+from collections.abc import Callable
 from typing import Any
 
 import dora
@@ -11,6 +12,8 @@ from ..errors import UsageError, did_you_mean
 from ..experiment.config import Config, resolved, to_dictconfig
 from ..experiment.paths import locate_sources
 from .context import Run, entered
+
+Entry = Callable[[DictConfig], object]
 
 
 def load_object(path: str, named_by: str) -> Any:
@@ -45,10 +48,14 @@ def dora_xp(run: Run, cfg: DictConfig) -> dora.XP:
     return dora.XP(dora.conf.DoraConfig(dir=run.store.folder), cfg, list(overrides), delta=[], sig=run.xp.sig)
 
 
-def call_entry(config: Config, main: str | None, run: Run) -> None:
+def load_entry(config: Config, main: str | None) -> Entry:
+    if main:
+        return load_object(main, "[tool.orch] main")
+    solver = load_object(to_dictconfig(config).solver._target_, "solver._target_")
+    return lambda cfg: solver(cfg).run()
+
+
+def call_entry(entry: Entry, config: Config, run: Run) -> None:
     cfg = runtime_config(config, run)
     with entered(run), dora_xp(run, cfg).enter(stack=True):
-        if main:
-            load_object(main, "[tool.orch] main")(cfg)
-        else:
-            load_object(cfg.solver._target_, "solver._target_")(cfg).run()
+        entry(cfg)

@@ -16,7 +16,7 @@ from ..experiment.config import Config, from_yaml, resolved, to_dictconfig
 from ..experiment.project import import_modules
 from ..experiment.xp import XP
 from . import environment
-from .context import Run, entered
+from .context import Run
 from .endings import end_stopped, failure, lost_a_peer
 from .monitor import Monitor
 from .output import capture
@@ -38,11 +38,14 @@ def _call(run: Run, attempt: Attempt, config: Config, placement: Placement) -> N
     threads = resolved(to_dictconfig(config), "num_threads")
     run.threads = threads if isinstance(threads, int) and threads > 0 else placement.cpus
     environment.export_threads(run.threads)
-    from .entry import call_entry
+    with environment.importing_torch():
+        from .entry import call_entry, load_entry
 
+        with chdir(run.root):
+            entry = load_entry(config, request.main)
     try:
         with chdir(run.root):
-            call_entry(config, request.main, run)
+            call_entry(entry, config, run)
     except SystemExit as exit:
         if exit.code not in (None, 0):
             raise
@@ -117,8 +120,7 @@ def execute(attempt: Attempt, stop: StopFlag, own_process: bool = True) -> int:
 
 def show(run: Run, config: Config) -> None:
     """Build the solver for `show=true`, with no attempt and no folder."""
-    from .entry import load_object, runtime_config
+    from .entry import call_entry, load_entry
 
-    cfg = runtime_config(config, run)
-    with entered(run), chdir(run.root):
-        load_object(cfg.solver._target_, "solver._target_")(cfg).show()
+    with chdir(run.root):
+        call_entry(load_entry(config, None), config, run)

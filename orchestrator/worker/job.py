@@ -1,5 +1,6 @@
 """From a job's arguments to its attempt."""
 
+import atexit
 import dataclasses
 import os
 import socket
@@ -53,7 +54,5 @@ def run_job(submission: Path, index: int, stop: StopFlag) -> int:
     ranks = int(os.environ.pop("ORCH_JOB_RANKS", 1))
     if ranks > 1:
         return run_ranks(attempt, submission, [f"--nproc-per-node={ranks}"], stop)
-    try:
-        return execute(attempt, stop)
-    finally:
-        processes.kill_children()
+    atexit.register(processes.kill_children)  # Before the user's code registers its own, so that it runs after them.
+    return execute(attempt, stop)

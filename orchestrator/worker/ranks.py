@@ -76,7 +76,7 @@ def run_ranks(attempt: Attempt, submission: Path, options: list[str], stop: Stop
     log = attempt.folder / "torchrun.log"
     with open(log, "ab") as errors:
         torchrun = subprocess.Popen(
-            [sys.executable, "-P", "-m", "torch.distributed.run", *options, *worker, str(attempt.request.index)],
+            [sys.executable, "-P", "-m", "orchestrator.worker.torchrun", *options, *worker, str(attempt.request.index)],
             stdin=subprocess.DEVNULL,
             stderr=errors,
             env=environment,
