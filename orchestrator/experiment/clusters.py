@@ -11,6 +11,7 @@ from typing import Any
 
 from ..errors import BackendError, UsageError, did_you_mean
 from . import schema
+from .resources import check_resources
 
 MAX_TOML_BYTES = 1 << 20
 
@@ -83,17 +84,25 @@ def select_profile(of_project: dict[str, Any]) -> Profile:
     sources = [of_project, read_toml(user_file) if os.path.isfile(user_file) else {}]
     known = {name for source in sources for name in source}
     name = os.environ.get("ORCH_CLUSTER")
-    if name and name not in known:
+    if name and name.lower() not in map(str.lower, known):
         raise UsageError(
             f"ORCH_CLUSTER is {name!r}, but there is no such cluster profile.{did_you_mean(name, known)} "
             f"Define [tool.orch.clusters.{name}] in pyproject.toml, or [{name}] in {user_file}."
         )
     if not name and known and has_slurm():
-        here = slurm_cluster_name()
-        name = next((name for name in known if name.lower() == here), None)
+        try:
+            name = slurm_cluster_name()
+        except BackendError as error:
+            cause = str(error).rpartition("\n")[0]
+            raise BackendError(
+                f"{cause}\nIts name selects the cluster profile. Check `scontrol ping`, or set ORCH_CLUSTER."
+            ) from None
     merged: dict[str, Any] = {}
     for source in sources:
-        if name in source:
-            schema.load(Profile, source[name], f"clusters.{name}.", closed=True)
-            merged |= source[name]
+        for own, table in source.items():
+            if name and own.lower() == name.lower():
+                schema.load(Profile, table, f"clusters.{own}.", closed=True)
+                check_resources(table.get("slurm"), f"clusters.{own}.slurm.")
+                for key, value in table.items():
+                    merged[key] = merged.get(key, {}) | value if isinstance(value, dict) else value
     return Profile(**merged)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Any
 
 import hydra
@@ -20,8 +21,9 @@ from .drift import Drift, find_drift
 from .hydra_files import careful_reading, config_groups
 from .overrides import key_of, simplify
 from .project import Project
+from .resources import Resources
 from .settings import Settings, load_settings
-from .signature import Change, changes, digest
+from .signature import Change, changes, digest, share_clock
 from .xp import XP
 
 # These say what one attempt does, so the overrides that an XP keeps leave them out.
@@ -67,6 +69,7 @@ class Composed:
 
 @dataclass
 class _Dora:
+    dir: str | PurePath | None = None
     exclude: list[str] | None = None
 
 
@@ -91,11 +94,15 @@ class Composer:
                     f"{override} can't be set for one XP, since it holds for the whole project. Edit it in "
                     f"{self.project.config}" + (", or set ORCH_DIR." if key_of(override) == "dora.dir" else ".")
                 )
+            key, _, value = override.partition("=")
+            if "." in key and (group := key.replace(".", "/")) in self.groups and not value.startswith("{"):
+                raise UsageError(f"{key} would be replaced by plain text. To choose an option, write {group}={value}.")
         choices = tuple(override for override in overrides if override.partition("=")[0] in self.groups)
         base, base_config = self._base(choices)
         cfg, config = self._load(overrides, base_config)
         delta = [Change(group, option, option) for group, _, option in (c.partition("=") for c in choices)]
         delta = [change for change in delta if in_scope({change.key: None}, self.exclude)]
+        share_clock(base, cfg, base_config)
         delta += changes(base, cfg, base_config, config, self.exclude)
         shown = [[change.key, change.written] for change in delta if not change.implied]
         return Composed(overrides, config, in_scope(config, self.exclude), digest(delta), shown, cfg)
@@ -109,7 +116,8 @@ class Composer:
         with self._hydra(overrides, known):
             cfg = hydra.compose(self.project.config.name, list(overrides))
         config = OmegaConf.to_container(cfg, enum_to_str=True)
-        assert isinstance(config, dict)
+        if not isinstance(config, dict):
+            raise UsageError(f"{self.project.config} must be a mapping of keys to values.")
         return cfg, config
 
     @contextmanager
@@ -117,8 +125,19 @@ class Composer:
         try:
             with careful_reading(), hydra.initialize_config_dir(str(self.project.config.parent), version_base="1.3"):
                 yield
+        except RecursionError:
+            raise UsageError(
+                f"{self.project.config} can't be composed: a file's `defaults` lead back to it. Break the cycle."
+            ) from None
         except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
             raise UsageError(self._explain(error, overrides, known or {})) from None
+
+    def _no_such_key(self, key: str, known: Config) -> str:
+        keys = [key for key, _ in leaves(known)]
+        # `lr` for `optim.lr` is as common a slip as a typo.
+        moved = next((other for other in keys if other.endswith(f".{key}")), None)
+        near = moved or nearest(key, [*keys, *known, *self.groups])
+        return f"The config has no key {shorten(key)!r}." + (f" Did you mean {near!r}?" if near else "")
 
     def _explain(self, error: Exception, overrides: Sequence[str], known: Config) -> str:
         message = str(error).split("Config search path")[0].strip()
@@ -132,13 +151,19 @@ class Composer:
             hint = did_you_mean(option, error.options)
             return f"The config group {group!r} has no option {option!r}.{hint} Its options: {some(error.options, 20)}."
         if match := re.match(r"Could not override '(.+?)'\.\s+To append to your config", message):
-            keys = [key for key, _ in leaves(known)]
-            key = match[1]
-            # `lr` for `optim.lr` is as common a slip as a typo.
-            moved = next((other for other in keys if other.endswith(f".{key}")), None)
-            near = moved or nearest(key, [*keys, *known, *self.groups])
-            hint = f" Did you mean {near!r}?" if near else ""
-            return f"The config has no key {key!r}.{hint} To add a new key, write +{key}=..."
+            # In `optim={lrr: 1}`, only the cause knows which key is missing.
+            inner = str(getattr(error.__cause__, "full_key", ""))
+            key = inner if inner.startswith(f"{match[1]}.") else match[1]
+            if key.startswith("slurm.") and key.removeprefix("slurm.") in Resources.__annotations__:
+                return f"The config doesn't list {key}, so it needs a plus: +{key}=..."
+            return f"{self._no_such_key(key, known)} To add a new key, write +{key}=..."
+        if match := re.match(r"Could not delete from config\. '(.+?)' does not exist", message):
+            return self._no_such_key(match[1], known)
+        if "--multirun" in message and (match := re.search("'(.+)'", message)):
+            return (
+                f"The override {shorten(match[1])!r} gives several values. Write a list as [a,b] and text in quotes "
+                "that reach orch. To sweep, use a grid file."
+            )
         if error.__cause__ is not None:
             message += f": {str(error.__cause__).strip().splitlines()[0] if str(error.__cause__).strip() else ''}"
         given = f" with {shorten(' '.join(overrides), 200)}" if overrides else ""

@@ -1,21 +1,31 @@
 """Configs as plain data. Interpolations stay unresolved, so a value from the environment is never stored."""
 
 import copy
+import re
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatch
-from pathlib import PurePath
+from itertools import pairwise
+from pathlib import Path, PurePath
 from typing import TYPE_CHECKING, Any
 
 import yaml
 
 from ..errors import UsageError
+from .overrides import MAX_DEPTH
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
 
 Config = dict[Any, Any]
 
+MAX_FILE_BYTES = 1 << 20
+MAX_VALUES = 50_000
+
 Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+
+class _Refused(yaml.YAMLError):
+    """Valid YAML that orch won't load."""
 
 
 class _Dumper(getattr(yaml, "CSafeDumper", yaml.SafeDumper)):  # type: ignore[misc]
@@ -30,7 +40,67 @@ def to_yaml(config: Config) -> str:
     return yaml.dump(config, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1 << 20)
 
 
+def _check_shape(text: str, max_values: int, max_depth: int) -> None:
+    """Refuse nesting and alias expansion past the limits, from the parser's events, before anything is built."""
+    values = 0
+    anchors: dict[str | None, tuple[int, int]] = {}  # The values and the levels that each stands for.
+    opened: list[tuple[str | None, int]] = []
+    deepest = [0]  # The level reached within each open collection.
+    for event in yaml.parse(text, Loader=Loader):
+        size, levels = 1, 0
+        if isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, values))
+            deepest.append(0)
+            anchors[event.anchor] = (max_values, 0)  # An alias inside its own anchor never ends.
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = opened.pop()
+            size, levels = 0, deepest.pop() - len(opened)
+            anchors[anchor] = (values - before, levels)
+        elif isinstance(event, yaml.AliasEvent):
+            size, levels = anchors.get(event.anchor, (1, 0))
+        elif isinstance(event, yaml.ScalarEvent) and not opened and event.value not in ("", "null", "~"):
+            raise _Refused("holds plain text in place of keys. Write `key: value`, with a space after the colon.")
+        values += size
+        deepest[-1] = max(deepest[-1], len(opened) + levels)
+        if deepest[-1] > max_depth:
+            raise _Refused(f"nests more than {max_depth} levels deep. Flatten it.")
+        if values > max_values:
+            raise _Refused(f"expands to more than {max_values:,} values. Keep data outside the config.")
+
+
+def _check_times(text: str) -> None:
+    """YAML reads an unquoted 12:00:00 in base 60, which would ask Slurm for 43,200 minutes."""
+    scalars = [event for event in yaml.parse(text, Loader=Loader) if isinstance(event, yaml.ScalarEvent)]
+    for key, value in pairwise(scalars):
+        if key.value == "time" and not value.style and re.fullmatch(r"[1-9][0-9]*(:[0-5]?[0-9])+", value.value):
+            raise _Refused(
+                f"has time: {value.value}, which YAML reads as the number {yaml.safe_load(value.value)}. "
+                f'Put it in quotes: "{value.value}".'
+            )
+
+
+def read_checked(path: Path) -> str:
+    """The text of a user's config file that is valid YAML and within the limits."""
+    if (size := path.stat().st_size) > MAX_FILE_BYTES:
+        raise UsageError(f"{path} has {size:,} bytes; a config file may have {MAX_FILE_BYTES:,}. Keep data elsewhere.")
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        _check_shape(text, MAX_VALUES, MAX_DEPTH)
+        if "slurm" in text or "slurm" in (path.parent.name, path.stem):
+            _check_times(text)
+    except UnicodeDecodeError as error:
+        raise UsageError(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
+    except _Refused as error:
+        raise UsageError(f"{path} {error}") from None
+    except yaml.YAMLError as error:
+        detail = " ".join(str(error).replace('in "<unicode string>",', "at").split())
+        raise UsageError(f"{path} is not valid YAML: {detail}") from None
+    return text
+
+
 def from_yaml(text: str) -> Config:
+    """A stored config. It merges many files and overrides, so it may be larger and deeper than any one of them."""
+    _check_shape(text, MAX_VALUES + len(text), 4 * MAX_DEPTH)
     return yaml.load(text, Loader=Loader) or {}
 
 

@@ -1,6 +1,7 @@
 """Grid files and their names: `grids/lm/sizes.py` is `lm.sizes`."""
 
 import hashlib
+import os
 from pathlib import Path
 
 from ..errors import UsageError, did_you_mean
@@ -18,6 +19,8 @@ def grid_files(project: Project) -> dict[str, Path]:
 def _unknown(name: str, known: list[str], project: Project) -> UsageError:
     nested = [other for other in known if other.endswith(f".{name}")]
     hint = f" Did you mean {nested[0]!r}?" if nested else did_you_mean(name, known)
+    if inside := [other for other in known if other.startswith(f"{name.rstrip('.')}.")]:
+        hint = f" It is a folder of grids: {some(inside, 20)}."
     listing = f" The grids are: {some(known, 20)}." if known else " There are no grids there yet."
     return UsageError(f"There is no grid {shorten(name)!r} in {project.grids}.{hint or listing}")
 
@@ -25,7 +28,8 @@ def _unknown(name: str, known: list[str], project: Project) -> UsageError:
 def find_grid(project: Project, name_or_file: str) -> tuple[str, Path]:
     """The grid's name and file. A file outside the grids folder is named after its path."""
     files = grid_files(project)
-    if name_or_file.endswith(".py") and (path := Path(name_or_file).resolve()).is_file():
+    if name_or_file.endswith(".py") and os.path.isfile(name_or_file):
+        path = Path(name_or_file).resolve()
         own = (name for name, file in files.items() if file.resolve() == path)
         return next(own, f"{path.stem}-{hashlib.sha1(bytes(path)).hexdigest()[:6]}"), path
     name = name_or_file.removesuffix(".py").replace("/", ".")
@@ -42,7 +46,7 @@ def recorded_grid(project: Project, name_or_file: str) -> Membership:
     """The XPs that a grid wanted when it was last run. Its file need not exist any more."""
     store = project.store
     recorded = store.grid_names()
-    by_stem = [name for name in recorded if name[:-7] == name_or_file and name[-7] == "-"]
+    by_stem = [name for name in recorded if name[:-6] == f"{name_or_file}-"]
     name = name_or_file.replace("/", ".")
     if name not in recorded:
         if len(by_stem) == 1:

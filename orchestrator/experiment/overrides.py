@@ -21,15 +21,21 @@ def _quote(text: str) -> str:
     return '"' + _BACKSLASHES_AT_A_QUOTE.sub(lambda m: m[1] * 2 + ('\\"' if m[2] else ""), text) + '"'
 
 
+def _is_plain_text(key: str) -> bool:
+    """Whether Hydra reads the key of a mapping, which can't be quoted, as this same text."""
+    is_number = re.fullmatch(r"[+-]?(inf|nan|[0-9_.]+(e[+-]?[0-9_]+)?)", key, re.IGNORECASE)
+    is_allowed = re.fullmatch(r"[\w\-./+%*@?|]+( [\w\-./+%*@?|]+)*", key, re.ASCII)
+    return bool(is_allowed) and not is_number and key.lower() not in ("null", "true", "false")
+
+
 def _write_key(key: Any, name: str) -> str:
     if isinstance(key, int | float):
         return _write(key, name, 0)
-    is_name = isinstance(key, str) and re.fullmatch(r"[A-Za-z_/][\w\-./]*", key, re.ASCII)
-    if is_name and key.lower() not in ("null", "true", "false", "inf", "nan"):
+    if isinstance(key, str) and _is_plain_text(key):
         return key
     raise UsageError(
         f"The mapping bound to {name} has the key {shorten(repr(key))}, which Hydra's overrides can't express. "
-        "Use numbers, or ASCII names that start with a letter, or put the mapping in a config group."
+        "Use numbers or ASCII names, or put the mapping in a config group."
     )
 
 
@@ -37,7 +43,7 @@ def _write(value: Any, name: str, depth: int) -> str:
     if depth > MAX_DEPTH:
         raise UsageError(f"The value of {name} nests more than {MAX_DEPTH} levels deep. Flatten it.")
     if isinstance(value, enum.Enum):
-        value = value.name
+        value = value.value if isinstance(value, str | int | float) else value.name
     elif isinstance(value, os.PathLike):
         value = os.fspath(value)
     elif hasattr(value, "tolist"):  # NumPy scalars and arrays, and tensors
@@ -74,7 +80,7 @@ def to_overrides(value: Any, groups: Collection[str]) -> list[str]:
         for key, item in value.items():
             if str(key).startswith("~") and item is None:
                 written.append(key)
-            elif key_of(str(key)).partition("@")[0] in groups and not isinstance(item, Mapping):
+            elif key in groups and not isinstance(item, Mapping):
                 # The text of a group's choice enters the signature, so it is written as Dora writes it.
                 written.append(f"{key}={'null' if item is None else item}")
             else:
@@ -95,6 +101,10 @@ def _check(override: str) -> None:
         raise UsageError(f"{shorten(override)!r} is not an override. Write KEY=VALUE, such as seed=1.")
     if re.search("[\ud800-\udfff]", override):
         raise UsageError(f"The override {shorten(override)!r} is not valid UTF-8. Check the terminal's encoding.")
+    if key_of(override).count(".") >= MAX_DEPTH:
+        raise UsageError(f"The key {shorten(key_of(override))} nests more than {MAX_DEPTH} levels deep. Flatten it.")
+    if not key_of(override):
+        raise UsageError(f"The override {shorten(override)!r} has no key. Write KEY=VALUE, with no space around the =.")
     depth = 0
     for bracket in re.findall(r"[\[\](){}]", _QUOTED.sub("", override)):
         depth += 1 if bracket in "[({" else -1
@@ -107,7 +117,7 @@ def _as_hydra_reads(override: str) -> str:
     key, _, value = override.partition("=")
     # One signature in about thirty reads as a number: 12345678, 1234e567.
     is_reference = key_of(key) in ("continue_from", "resume_from") and re.fullmatch(r"[0-9a-f]+", value)
-    is_accented = not value.isascii() and not re.search(r"""[\[\]{}'",\\]""", value)
+    is_accented = not value.isascii() and not re.search(r"""[\[\]{}'",\\]""", re.sub(r"\$\{[^{}]*\}", "", value))
     return f"{key}={_quote(value)}" if is_reference or is_accented else override
 
 

@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import os
+import re
 import sys
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -79,25 +80,40 @@ class Project:
         folder = (resolved(Composer(self).defaults, "dora") or {}).get("dir")
         return None if folder is None else str(folder)
 
+    def _may_set_dora_dir(self, path: Path) -> bool:
+        from .config import MAX_FILE_BYTES
+
+        if "dora" in path.relative_to(self.config.parent).with_suffix("").parts:
+            return True
+        with open(path, "rb") as file:
+            text = file.read(MAX_FILE_BYTES)
+        names_it = re.search(rb"""\bdora["']?\s*:|@(package +)?(_global_\.)?dora\b""", text)
+        return bool(names_it and re.search(rb"\b(dir|defaults)\b", text))
+
     def _plain_dora_dir(self) -> str | None:
-        """`dora.dir` without Hydra, which is slow to import: only if it is plain text that no other file can set."""
+        """`dora.dir` without Hydra, which is slow to import, or "" if it isn't set. None if only Hydra can tell."""
         import yaml
 
-        from .config import from_yaml
+        from .config import from_yaml, read_checked, resolved
 
         try:
-            others = [path for path in self.config.parent.rglob("*.yaml") if path != self.config]
-            if any(
-                "dora" in path.relative_to(self.config.parent).parts or b"dora" in path.read_bytes() for path in others
-            ):
+            text = read_checked(self.config)
+            config = from_yaml(text)
+            others = (path for path in self.config.parent.rglob("*.yaml") if path != self.config)
+            if "dora" in str(config.get("defaults")) or any(map(self._may_set_dora_dir, others)):
                 return None
-            text = self.config.read_text(encoding="utf-8-sig")
-            if len(text) > 50_000 or text.count("[") + text.count("{") > 500:
-                return None
-            folder = from_yaml(text)["dora"]["dir"]
-        except (OSError, ValueError, KeyError, TypeError, yaml.YAMLError):
+            folder = (config.get("dora") or {}).get("dir")
+        except (OSError, ValueError, AttributeError, yaml.YAMLError):
             return None
-        return folder if isinstance(folder, str) and "${" not in folder else None
+        if folder is None:  # Structured configs and other search paths bring keys that no file here shows.
+            return None if self.imports or "searchpath" in text else ""
+        if not isinstance(folder, str) or re.search(r"\$\{(?!oc\.env:)", folder):
+            return None
+        if "${" not in folder:
+            return folder
+        from omegaconf import OmegaConf
+
+        return resolved(OmegaConf.create({"dora": {"dir": folder}}), "dora")["dir"] or ""
 
 
 def builtin_root() -> Path:
@@ -121,6 +137,8 @@ def _declared_above(start: Path) -> Project | None:
                 f"{file} gives {table.config!r} as the config, but there is no such .yaml file. "
                 "Create it, or set `config` under [tool.orch]."
             )
+        if table.main is not None and not re.fullmatch(r"\w[\w.]*[.:]\w+", table.main):
+            raise UsageError(f'{file} gives {table.main!r} as `main`. Write MODULE:FUNCTION, as in "mypkg.train:main".')
         return Project(root, config, root / table.grids, table.main, table.imports, table.clusters)
     return None
 

@@ -1,14 +1,19 @@
 """What a job asks for: the `slurm.*` keys, which every back end reads."""
 
 import dataclasses
+import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..errors import UsageError
+from ..text import shorten
 from . import schema
-from .clusters import Profile
 from .schema import Amount, Natural, Positive
+
+if TYPE_CHECKING:
+    from .clusters import Profile
 
 
 @dataclass
@@ -47,19 +52,34 @@ class Resources:
         return (self.nodes or 1) * (self.tasks_per_node or 1)
 
 
-def check_resources(values: Mapping[str, Any]) -> None:
-    schema.load(Resources, values, "slurm.", closed=True)
+def seconds_of(time: int | str) -> float:
+    """A duration as Slurm writes it: minutes, M:S, H:M:S, D-H, D-H:M or D-H:M:S."""
+    if str(time).upper() in ("UNLIMITED", "INFINITE"):
+        return math.inf
+    match = re.fullmatch(r"(?:([0-9]{1,9})-)?([0-9]{1,9}(?::[0-9]{1,9}){0,2})", str(time))
+    if not match:
+        raise UsageError(f"slurm.time is {shorten(repr(time))}, but must be minutes, or H:M:S or D-H:M:S in quotes.")
+    parts = [int(part) for part in match[2].split(":")]
+    units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
+    return int(match[1] or 0) * 86400 + sum(part * unit for part, unit in zip(parts, units, strict=False))
+
+
+def check_resources(values: Mapping[str, Any] | None, prefix: str = "slurm.") -> Resources:
+    resources = schema.load(Resources, values, prefix, closed=True)
+    if resources.time is not None:
+        seconds_of(resources.time)
+    return resources
 
 
 def node_names(nodes: list[str] | str | None) -> list[str]:
     return [nodes] if isinstance(nodes, str) and nodes else list(nodes or [])
 
 
-def resolve_resources(defaults: Mapping[str, Any], profile: Profile, asked: Mapping[str, Any]) -> Resources:
+def resolve_resources(defaults: Mapping[str, Any], profile: "Profile", asked: Mapping[str, Any]) -> Resources:
     """What was asked for this XP wins over the site's profile, which wins over the config's defaults."""
     site = {key: value for key in ("partition", "account", "qos") if (value := getattr(profile, key))}
     values = {**defaults, **profile.slurm, **site, **asked}
-    resources = schema.load(Resources, values, "slurm.", closed=True)
+    resources = check_resources(values)
     if resources.gpus and resources.tasks_per_node:
         raise UsageError(
             f"slurm.tasks_per_node={resources.tasks_per_node} is for jobs without GPUs: with slurm.gpus="

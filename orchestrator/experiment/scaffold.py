@@ -1,6 +1,8 @@
 """`orch init`: a small working project."""
 
 import os
+import re
+import tomllib
 from pathlib import Path
 
 from ..errors import UsageError
@@ -29,16 +31,24 @@ def init_project(folder: str | os.PathLike[str] = ".") -> list[Path]:
     defaults = (builtin_root() / "config" / "config.yaml").read_bytes()
     files[folder / "config" / "config.yaml"] = defaults.replace(b"- solver: lm", b"- solver: my_solver")
     pyproject, ignore = folder / "pyproject.toml", folder / ".gitignore"
-    if pyproject.exists() and "orch" in read_toml(pyproject).get("tool", {}):
+    tools = read_toml(pyproject).get("tool") if pyproject.exists() else None
+    if isinstance(tools, dict) and "orch" in tools:
         raise UsageError(
             f"{pyproject} already has [tool.orch], so nothing was written. Give another folder: orch init DIR."
         )
-    if taken := [str(path) for path in files if path.exists()]:
+    parents = {parent for path in files for parent in path.parents if not parent.is_dir()}
+    if taken := sorted(str(path) for path in (*files, *parents) if os.path.lexists(path)):
         raise UsageError(
             f"Nothing was written, since it would overwrite {some(taken)}. Give another folder: orch init DIR."
         )
     files[pyproject] = _appended(pyproject, _TABLE)
-    if not ignore.exists() or b"outputs" not in ignore.read_bytes():
+    try:
+        tomllib.loads(((pyproject.read_bytes() if tools is not None else b"") + files[pyproject]).decode("utf-8-sig"))
+    except tomllib.TOMLDecodeError:
+        raise UsageError(
+            f"Nothing was written, since the `tool` of {pyproject} can't take another table. Write it as [tool.NAME]."
+        ) from None
+    if not ignore.exists() or not re.search(rb"(?m)^/?outputs/?\s*$", ignore.read_bytes()):
         files[ignore] = _appended(ignore, "/outputs/\n__pycache__/\n")
     for path, content in files.items():
         path.parent.mkdir(parents=True, exist_ok=True)

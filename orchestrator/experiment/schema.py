@@ -5,6 +5,7 @@ import functools
 import types
 import typing
 from collections.abc import Mapping
+from pathlib import PurePath
 from typing import Annotated, Any, Literal, TypeVar
 
 from ..errors import did_you_mean, raise_all
@@ -25,6 +26,7 @@ _WORDS = {
     type(None): "null",
     list: "a list",
     dict: "a mapping",
+    PurePath: "a path",
 }
 _UNIONS = (typing.Union, types.UnionType)
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
@@ -48,6 +49,16 @@ def _plain(value: Any) -> Any:
     return value.name if isinstance(value, Enum) else value
 
 
+def share_clock(base: DictConfig, cfg: DictConfig, base_text: Config) -> None:
+    """Give both configs the same `${now:...}`, so that the passing of a second is not a change."""
+    for pattern in set(re.findall(r"\$\{now:[^{}]*\}", str(base_text))):
+        clock = OmegaConf.create({"now": pattern})
+        OmegaConf.copy_cache(base, clock)
+        OmegaConf.resolve(clock)
+        OmegaConf.copy_cache(clock, base)
+    OmegaConf.copy_cache(base, cfg)
+
+
 def changes(
     base: DictConfig, cfg: DictConfig, base_text: Any, text: Any, exclude: Sequence[str], prefix: str = ""
 ) -> Iterator[Change]:
@@ -68,7 +79,7 @@ def changes(
         old = _value(base, key) if key in old_keys else _UNSET
         new = _value(cfg, key)
         written = new_text.get(key, text)
-        same_text = key in old_keys and old_text.get(key, base_text) == written
+        same_text = key in old_keys and repr(old_text.get(key, base_text)) == repr(written)  # NaN != NaN
         if isinstance(old, DictConfig) and isinstance(new, DictConfig):
             yield from changes(old, new, old_text.get(key, base_text), written, exclude, f"{name}.")
         elif new is _UNSET:
@@ -78,6 +89,11 @@ def changes(
                     "Set the variable or key that it needs, or list it in dora.exclude."
                 )
         elif not excluded and (old is _UNSET or old != new):
+            if isinstance(new, str) and "${now:" in str(written):
+                raise UsageError(
+                    f"{name}={written} holds the time, so the signature would differ on every run. "
+                    "List the key in dora.exclude."
+                )
             yield Change(name, _plain(new), written, implied=same_text)
 
 

@@ -1,14 +1,17 @@
 """From a total of GPUs to nodes and tasks, given what the partition's nodes really have."""
 
+import math
 import re
 from collections import Counter
 from dataclasses import dataclass
 
-from ...errors import UsageError, did_you_mean
+from ...errors import UsageError, did_you_mean, raise_all
 from ...experiment.resources import Resources, node_names
-from ...text import count
+from ...text import count, shorten, some
 from .commands import slurm
 from .submitit_internals import SlurmParseException, expand_nodes
+
+MAX_NODES = 200_000
 
 
 @dataclass
@@ -45,44 +48,84 @@ def list_nodes() -> list[Node]:
 
 
 def _expand(nodes: list[str] | str | None) -> set[str]:
+    text = ",".join(node_names(nodes))
+    size = 0
+    for pattern in re.findall(r"(?:[^,\[]|\[[^\[\]]*\])+", text):
+        brackets = [
+            re.findall(r"([0-9]{1,18})(?:-([0-9]{1,18}))?", inner) for inner in re.findall(r"\[(.*?)\]", pattern)
+        ]
+        size += math.prod(sum(abs(int(b or a) - int(a)) + 1 for a, b in ranges) or 1 for ranges in brackets)
+    if size > MAX_NODES:
+        raise UsageError(f"{shorten(text)!r} names more than {MAX_NODES:,} nodes. Check its ranges.")
     try:
-        return {name for pattern in node_names(nodes) for name in expand_nodes(pattern)}
+        return set(expand_nodes(text))
     except SlurmParseException:
-        raise UsageError(f"{nodes!r} is not a list of nodes. Write it as Slurm does: node1,node[3-5].") from None
+        raise UsageError(
+            f"{shorten(text)!r} is not a list of nodes. Write it as Slurm does: node1,node[3-5]."
+        ) from None
+
+
+def _check_names(resources: Resources, nodes: list[Node]) -> None:
+    """A name that the cluster doesn't have is a slip, and is reported as one."""
+    features = [] if _is_rich(resources.constraint) else re.findall(r"[^&,|]+", resources.constraint or "")
+    gpu_types = [resources.gpu_type] if resources.gpu_type and resources.gpus else []
+    partitions = resources.partition.split(",") if resources.partition else []
+    for key, noun, names, known in (
+        ("partition", "partition", partitions, {node.partition for node in nodes}),
+        ("nodelist", "node", sorted(_expand(resources.nodelist)), {node.name for node in nodes}),
+        ("constraint", "feature", features, {name for node in nodes for name in node.features} - {"(null)"}),
+        ("gpu_type", "type of GPU", gpu_types, {name for node in nodes for name in node.gpus} - {""}),
+    ):
+        for name in names:
+            if name not in known:
+                raise UsageError(
+                    f"slurm.{key} names {shorten(name)!r}, but this cluster has no such {noun}."
+                    f"{did_you_mean(name, known)} It has: {some(sorted(known), 20) or 'none'}."
+                )
+
+
+def _is_rich(constraint: str | None) -> bool:
+    """Counts, brackets and negations are left for Slurm itself to judge."""
+    return bool(re.search(r"[\[(*!]", constraint or ""))
 
 
 def _has_features(node: Node, constraint: str | None) -> bool:
-    if not constraint or re.search(r"[\[(*!]", constraint):  # Slurm itself judges the richer forms.
+    if not constraint or _is_rich(constraint):
         return True
     return any(set(re.split("[&,]", option)) <= node.features for option in constraint.split("|"))
 
 
-def _candidates(resources: Resources, nodes: list[Node]) -> tuple[str, list[Node]]:
-    known = sorted({node.partition for node in nodes})
-    wanted = resources.partition.split(",") if resources.partition else [n.partition for n in nodes if n.is_default][:1]
-    for name in wanted:
-        if name not in known:
-            raise UsageError(
-                f"slurm.partition is {name!r}, but this cluster has no such partition.{did_you_mean(name, known)} "
-                f"It has: {', '.join(known)}."
-            )
+def _candidates(resources: Resources, nodes: list[Node], partition: str | None) -> tuple[str, list[Node]]:
     excluded, listed = _expand(resources.exclude), _expand(resources.nodelist)
     usable = {
         node.name: node
         for node in nodes
-        if (node.partition in wanted or not wanted)
+        if partition in (node.partition, None)
         and node.name not in excluded
         and (node.name in listed or not listed)
         and _has_features(node, resources.constraint)
     }
     narrowed = [f"slurm.{key}" for key in ("exclude", "nodelist", "constraint", "gpu_type") if getattr(resources, key)]
-    where = f"partition {','.join(wanted)}" if wanted else "this cluster"
+    where = f"partition {partition}" if partition else "this cluster"
     return where + (f" (after {', '.join(narrowed)})" if narrowed else ""), list(usable.values())
 
 
 def choose_layout(resources: Resources, nodes: list[Node]) -> Layout:
-    """The fewest nodes that hold the GPUs in equal parts."""
-    where, usable = _candidates(resources, nodes)
+    """The fewest nodes that hold the GPUs in equal parts. Given several partitions, a job runs within one of them."""
+    _check_names(resources, nodes)
+    default = next((node.partition for node in nodes if node.is_default), None)
+    layouts, refusals = [], []
+    for partition in (resources.partition or default or "").split(","):
+        try:
+            layouts.append(_fit(resources, *_candidates(resources, nodes, partition or None)))
+        except UsageError as error:
+            refusals.append(str(error))
+    if not layouts:
+        raise_all(list(dict.fromkeys(refusals)))
+    return min(layouts, key=lambda layout: layout.nodes)
+
+
+def _fit(resources: Resources, where: str, usable: list[Node]) -> Layout:
     if not resources.gpus:
         if (resources.nodes or 1) > len(usable):
             raise UsageError(f"The job needs {count(resources.nodes or 1, 'node')}, but {where} has {len(usable)}.")

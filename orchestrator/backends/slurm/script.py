@@ -6,27 +6,15 @@ import shlex
 from typing import Any
 
 from ...errors import UsageError
-from ...experiment.resources import Resources, node_names
+from ...experiment.resources import Resources, node_names, seconds_of
 from ...text import printable
 from ..base import Batch
 from .layout import Layout
 from .submitit_internals import render_script
 
-_RESERVED = ("array", "a", "output", "o", "error", "e", "wrap", "wait", "test-only", "clusters")
+_RESERVED = ("array", "output", "error", "wrap", "wait", "test-only", "clusters")
 # Bash ignores the time limit's warning until the worker has a handler for it; the worker also reads the clock.
 _GUARD = ["bash", "-c", 'trap "" USR2; exec "$@"', "orch"]
-
-
-def seconds_of(time: int | str) -> float:
-    """A duration as Slurm writes it: minutes, M:S, H:M:S, D-H, D-H:M or D-H:M:S."""
-    if str(time).upper() in ("UNLIMITED", "INFINITE"):
-        return math.inf
-    match = re.fullmatch(r"(?:([0-9]+)-)?([0-9]+(?::[0-9]+){0,2})", str(time))
-    if not match:
-        raise UsageError(f"slurm.time is {time!r}, but must be minutes, or H:M:S or D-H:M:S in quotes.")
-    parts = [int(part) for part in match[2].split(":")]
-    units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
-    return int(match[1] or 0) * 86400 + sum(part * unit for part, unit in zip(parts, units, strict=False))
 
 
 def warning_seconds(resources: Resources, limit_seconds: float) -> int:
@@ -43,13 +31,14 @@ def _passed_through(resources: Resources) -> dict[str, Any]:
     options = {}
     for given, value in resources.additional_parameters.items():
         name = given.lstrip("-").replace("_", "-")
-        if not re.fullmatch(r"[a-z][a-z0-9-]*", name) or name in _RESERVED or len(name) == 1:
+        # sbatch takes any unique start of an option for the option.
+        if not re.fullmatch(r"[a-z][a-z0-9-]+", name) or any(reserved.startswith(name) for reserved in _RESERVED):
             raise UsageError(
                 f"slurm.additional_parameters has {given!r}, which is not a long sbatch option or is one that orch "
-                f"needs for itself ({', '.join(name for name in _RESERVED if len(name) > 1)}). Leave it out."
+                f"needs for itself ({', '.join(_RESERVED)}). Leave it out."
             )
         if value is not None and value is not False:
-            options[name] = ",".join(map(str, value)) if isinstance(value, list) else value
+            options[name] = ",".join(map(str, value)) if isinstance(value, list | tuple) else value
     return options
 
 
