@@ -1,9 +1,10 @@
+from functools import partial
 from typing import Annotated
 
 from typer import Argument, Exit, Option
 
 from ..errors import UsageError
-from ..text import printable
+from ..text import printable, say
 from . import options as o
 
 
@@ -53,9 +54,10 @@ def grid(
     if name is None:
         from ..grid.files import list_grids
 
+        names = list_grids()
         if as_json:
-            return o.print_json(list_grids())
-        return print("\n".join(map(printable, list_grids())))
+            return o.print_json(names)
+        return print("\n".join(map(printable, names))) if names else say("No grids yet. A grid is a file in grids/.")
     from ..grid.api import run_grid
     from ..grid.expand import pick
 
@@ -63,11 +65,11 @@ def grid(
     if len(rows) + script + as_json > 1:
         raise UsageError("Use only one of --folder, --log, --tail, --script and --json.")
     only_looks = bool(rows) and not (retry or replace or replace_done or cancel or clear or tail is not None)
-    outcome = run_grid(
-        name,
-        patterns=patterns or [],
-        backend=backend,
-        slurm=o.slurm_flags(gpus=gpus, partition=partition, comment=comment, constraint=constraint),
+    slurm = o.slurm_flags(gpus=gpus, partition=partition, comment=comment, constraint=constraint)
+    run = partial(run_grid, name, patterns=patterns or [], backend=backend, slurm=slurm)
+    if rows and not only_looks:  # A row that doesn't exist must be refused before anything is submitted.
+        pick(run(dry_run=True, silent=True), rows[0])
+    outcome = run(
         retry=retry,
         replace=replace,
         replace_done=replace_done,
@@ -92,7 +94,7 @@ def grid(
         o.print_log(pick(outcome, rows[0]), follow=tail is not None)
     if script or dry_run:
         o.print_requests(outcome.requests, script)
-    if outcome.unresolved:
+    if outcome.unresolved and not only_looks:
         raise outcome.unresolved
     if outcome.detached:
         raise Exit(o.INTERRUPTED)

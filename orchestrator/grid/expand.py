@@ -2,10 +2,13 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+import shlex
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from ..errors import RecordError, UsageError, raise_all
 from ..experiment.attempt import TRAIN
@@ -39,13 +42,38 @@ class Wanted:
         return (self.settings and self.settings.execute_only) or TRAIN
 
 
+def _overridden_settings(overrides: Sequence[str]) -> Iterator[str]:
+    for override in overrides:
+        first, *rest = key_of(override).split(".")
+        if first == "slurm" and rest:
+            yield rest[0]
+        elif first == "slurm" and isinstance(value := OverridesParser.create().parse_override(override).value(), dict):
+            yield from value
+
+
+def _without_secrets(line: str, variables: Collection[str]) -> str:
+    """A set-up line that takes these variables' values from the job's environment, so that no script holds them."""
+    names = {os.environ[name]: name for name in sorted(variables) if os.environ.get(name)}
+    parts = re.split(f"({'|'.join(map(re.escape, sorted(names, key=len, reverse=True)))})", line) if names else []
+    if len(parts) < 2:
+        return line
+    return "eval " + "".join(f'"${{{names[part]}?}}"' if part in names else shlex.quote(part) for part in parts if part)
+
+
 def _resources(project: Project, composed: Composed, flags: Mapping[str, Any], slurm: Mapping[str, Any]) -> Resources:
     """As in Dora, the command's flags are the grid's defaults, and the grid file has the last word."""
     configured = resolved(composed.cfg, "slurm") or {}
     if not isinstance(configured, dict):
         raise UsageError(f"slurm is {configured!r}, but must be a mapping of settings.")
-    keys = [key_of(override).split(".") for override in composed.overrides]
-    named = {key[1] for key in keys if key[0] == "slurm" and len(key) > 1}
+    if isinstance(setup := configured.get("setup"), list) and setup:
+        variables = set(re.findall(r"oc\.env:\s*([A-Za-z_]\w*)", str(composed.config)))
+        written = composed.config["slurm"].get("setup") if isinstance(composed.config["slurm"], dict) else None
+        literal = written if isinstance(written, list) else []
+        configured["setup"] = [
+            _without_secrets(line, variables) if isinstance(line, str) and line not in literal else line
+            for line in setup
+        ]
+    named = set(_overridden_settings(composed.overrides))
     overridden = {key: value for key, value in configured.items() if key in named}
     return resolve_resources(configured, project.profile, {**flags, **slurm, **overridden})
 
@@ -100,9 +128,10 @@ def check_sources(project: Project, wanted: Wanted, coming: set[str]) -> None:
 
 def _matches(wanted: Wanted, pattern: str) -> bool:
     delta = wanted.composed.delta
-    names = (name_of(delta), " ".join(f"{key}={value}" for key, value in delta), " ".join(wanted.composed.overrides))
+    names = (name_of(delta), " ".join(f"{key}={value}" for key, value in delta))
     glob = pattern.removeprefix("!")
-    found = any(fnmatchcase(name, f"*{glob}*") or glob in name for name in names) or glob == wanted.xp.sig
+    found = any(fnmatchcase(name, f"*{glob}*") or glob in name for name in names)
+    found = found or glob in (wanted.xp.sig, *wanted.composed.overrides)  # A default value is in no name.
     return found != pattern.startswith("!")
 
 
@@ -119,4 +148,5 @@ def select(wanted: list[Wanted], patterns: Sequence[str]) -> list[Wanted]:
     if patterns and not kept:
         example = f" Names look like {name_of(wanted[0].composed.delta)!r}." if wanted else ""
         raise UsageError(f"No XP of the grid matches {' '.join(patterns)!r}.{example}")
-    return [pick(kept, int(number)) for number in dict.fromkeys(numbers)] if numbers else kept
+    rows = dict.fromkeys(pick(range(len(kept)), int(number)) for number in numbers)
+    return [kept[row] for row in rows] if numbers else kept

@@ -15,6 +15,10 @@ WITH_VALUE = (
     *("--signals-to-handle", "--shutdown-timeout"),
 )
 _ALIASES = {"--ddp-workers": "--nproc-per-node", "-r": "--redirects", "-t": "--tee"}
+_NUMBERS = {
+    **dict.fromkeys(("--node-rank", "--master-port", "--max-restarts", "--shutdown-timeout"), r"[0-9]+"),
+    "--monitor-interval": r"[0-9]*\.?[0-9]+",
+}
 MAX_LOCAL_RANKS = 256
 
 Options = dict[str, str | None]
@@ -37,11 +41,11 @@ def split_arguments(arguments: Sequence[str], others: Sequence[str] = ()) -> tup
             options[name] = value if equals else next(rest, None)
             if options[name] is None:
                 raise UsageError(f"{given} needs a value.")
+            if name in _NUMBERS and not re.fullmatch(_NUMBERS[name], options[name] or ""):
+                raise UsageError(f"{given} is {options[name]!r}, but must be a number.")
         else:
-            hint = did_you_mean(name, [*FLAGS, *WITH_VALUE, *others], 0.7)
-            raise UsageError(
-                f"There is no option {given}.{hint or ' Overrides are written KEY=VALUE, without dashes.'}"
-            )
+            hint = did_you_mean(name, [*FLAGS, *WITH_VALUE, *others], 0.75)
+            raise UsageError(f"There is no option {given}.{hint} Overrides are written KEY=VALUE, without dashes.")
     return overrides, options
 
 
@@ -60,7 +64,7 @@ def complete(options: Options) -> tuple[list[str], int, str | None]:
     """torchrun's arguments, the fewest ranks they give, and where the machines meet if there are several."""
     per_node = _ranks_per_node(options.get("--nproc-per-node"))
     nodes = re.fullmatch(r"([1-9][0-9]*)(?::([1-9][0-9]*))?", options.get("--nnodes") or "1")
-    if not nodes:
+    if not nodes or int(nodes[1]) > int(nodes[2] or nodes[1]):
         raise UsageError(f"--nnodes is {options['--nnodes']!r}, but must be a number of machines, or MIN:MAX.")
     options = options | {"--nproc-per-node": str(per_node)}
     if "--rdzv-endpoint" in options and "--node-rank" not in options:

@@ -1,5 +1,6 @@
 """Finding XPs by grid, signature, overrides or job id."""
 
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -11,6 +12,7 @@ from ..experiment.grid_names import recorded_grid
 from ..experiment.project import Project, find_project
 from ..experiment.store import Store
 from ..experiment.xp import XP
+from ..text import shorten
 from .status import Status, observe
 
 ProjectLike = Project | str | Path | None
@@ -60,7 +62,7 @@ def find_xp(store: Store, sig_or_job_id: str) -> XP:
     word = sig_or_job_id
     if "_" in word:
         return find_job(store, word)
-    if word.isdecimal() and not store.xp(word).folder.is_dir() and (of_job := _jobs(store).get(word)):
+    if word.isdecimal() and not os.path.isdir(store.xp(word).folder) and (of_job := _jobs(store).get(word)):
         others = [sig for sig in store.sigs() if sig.startswith(word) and sig != of_job.sig]
         if others:
             raise UsageError(
@@ -68,6 +70,11 @@ def find_xp(store: Store, sig_or_job_id: str) -> XP:
                 "Give the signature that you mean."
             )
         return of_job
+    if word.isdecimal() and not any(sig.startswith(word) for sig in store.sigs()):
+        hint = did_you_mean(word, [*store.sigs(), *_jobs(store)], cutoff=0.5)
+        raise UsageError(
+            f"No XP has the signature or job id {shorten(word)!r} in {store.folder}.{hint} `orch status` lists them."
+        )
     return store.find(word)
 
 

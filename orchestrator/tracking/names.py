@@ -20,5 +20,7 @@ def factor_names(deltas: Sequence[Delta]) -> tuple[str, list[str]]:
     """What all the XPs share, and the rest of each one's name."""
     if len(deltas) < 2:
         return "", [name_of(delta) for delta in deltas]
-    shared = [entry for entry in deltas[0] if all(entry in delta for delta in deltas)]
-    return name_of(shared), [name_of([entry for entry in delta if entry not in shared]) for delta in deltas]
+    # By their text, since 1, 1.0 and true are equal in Python but give different XPs, and NaN is not equal to itself.
+    common = set.intersection(*({repr(entry) for entry in delta} for delta in deltas))
+    shared = name_of([entry for entry in deltas[0] if repr(entry) in common])
+    return shared, [name_of([entry for entry in delta if repr(entry) not in common]) for delta in deltas]

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from ..backends.base import State
+from ..errors import UsageError
 from ..experiment.attempt import TRAIN
 from ..text import printable, shorten
 from .names import factor_names
@@ -17,7 +18,10 @@ if TYPE_CHECKING:
     from rich.console import RenderableType
 
 History = list[dict[str, Any]]
+Process = Callable[[Status, History], dict[str, Any]]
 MAX_DEFAULT_COLUMNS = 4
+MIN_NAME_WIDTH = 14
+_NAME, _STATE, _JOB, _EPOCH = 1, 2, 4, 5
 _STYLES = {"running": "cyan", "completed": "green", "failed": "bold red", "cancelled": "yellow", "unknown": "magenta"}
 
 
@@ -30,6 +34,10 @@ class Column:
     title: str | None = None
     best: str | None = None
     """"min" or "max" marks the best XP's value."""
+
+    def __post_init__(self) -> None:
+        if self.best not in (None, "min", "max"):
+            raise UsageError(f"The column {self.key!r} has best={self.best!r}, which must be 'min', 'max' or None.")
 
 
 @dataclass
@@ -47,23 +55,42 @@ class Table:
         shared = [f"All with: {self.shared_name}"] if self.shared_name else []
         return "\n".join([*shared, *(line.rstrip() for line in body), *self.notes, self.summary])
 
-    def rich(self, max_rows: int | None = None) -> "RenderableType":
+    def _fitting(self, width: int, titles: list[str]) -> list[int]:
+        """The columns that fit whole, since a number that is cut short reads as another number."""
+        from rich.cells import cell_len
+
+        columns = [[*title.split("\n"), *(row[index] for row in self.rows)] for index, title in enumerate(titles)]
+        widths = [max(map(cell_len, cells)) + 2 for cells in columns]
+        widths[_NAME] = min(widths[_NAME], MIN_NAME_WIDTH + 2)
+        metrics = range(len(titles) - 1, _EPOCH, -1)
+        by_worth = sorted(metrics, key=lambda index: any(cell.endswith(" *") for cell in columns[index]))
+        kept = list(range(len(titles)))
+        for index in (_JOB, *by_worth, _EPOCH):
+            if sum(widths[column] for column in kept) - 2 > width:
+                kept.remove(index)
+        return kept
+
+    def rich(self, max_rows: int | None = None, width: int | None = None) -> "RenderableType":
         from rich import box, console, table, text
 
+        width, titles = width or console.Console().width, self.titles
+        if len(kept := self._fitting(width, titles)) < len(titles):
+            titles = [title.replace(".", ".\n", 1) for title in titles]
+            kept = self._fitting(width, titles)
         grid = table.Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-        for title in self.titles:
-            grid.add_column(
-                text.Text(title), no_wrap=title != "name", overflow="fold", min_width=12 * (title == "name")
-            )
+        for index in kept:
+            grid.add_column(text.Text(titles[index]), no_wrap=index != _NAME, overflow="fold")
         rows, notes = self.rows, self.notes
         if max_rows is not None and len(rows) + len(notes) > max_rows:
             first = ("failed", "unknown", "running", "pending")
-            rows = sorted(rows, key=lambda row: (*first, row[2]).index(row[2]))[:max_rows]
+            rows = sorted(rows, key=lambda row: (*first, row[_STATE]).index(row[_STATE]))[:max_rows]
             notes = [f"... and {len(self.rows) - len(rows):,} more"] if len(rows) < len(self.rows) else []
+        if hidden := [title for index, title in enumerate(self.titles) if index not in kept]:
+            notes = [*notes, f"Too narrow to show: {', '.join(hidden)}."]
         for row in rows:
             styles = ["bold green" if cell.endswith(" *") else "" for cell in row]
-            styles[1:3] = "", _STYLES.get(row[2], "dim")
-            grid.add_row(*map(text.Text, row, styles))
+            styles[_NAME], styles[_STATE] = "", _STYLES.get(row[_STATE], "dim")
+            grid.add_row(*(text.Text(row[index], styles[index]) for index in kept))
         shared = [text.Text(f"All with: {self.shared_name}")] if self.shared_name else []
         return console.Group(*shared, grid, *map(text.Text, notes), text.Text(self.summary, "bold"))
 
@@ -138,8 +165,8 @@ def _notes(statuses: Sequence[Status]) -> list[str]:
     notes = []
     for status in statuses:
         if status.state == State.FAILED:
-            detail = (status.ending and status.ending.message) or status.reason or ""
-            notes.append(f"{status.sig} failed: {shorten(detail.splitlines()[0], 160)} (`orch info {status.sig}`)")
+            detail = ((status.ending and status.ending.message) or status.reason or "").strip().partition("\n")[0]
+            notes.append(f"{status.sig} failed: {shorten(detail, 160)} (`orch info {status.sig}`)")
         elif status.reason and status.state not in (State.PENDING, State.CANCELLED):
             notes.append(f"{status.sig} {status.state}: {status.reason}")
         if status.drift:
@@ -147,21 +174,35 @@ def _notes(statuses: Sequence[Status]) -> list[str]:
     return [printable(note) for note in notes]
 
 
+def _values(process: Process | None, status: Status, history: History, problems: dict[str, None]) -> dict[str, Any]:
+    """By now the jobs are submitted, so a fault in the user's code empties a row and leaves the watching alone."""
+    try:
+        return dict(process(status, history)) if process else last_metrics(history)
+    except Exception as error:
+        if history:  # `history[-1]` is a fair thing to write, and an XP that hasn't started has nothing to show.
+            problems[printable(shorten(f"The explorer's process_history failed: {error!r}", 200))] = None
+        return {}
+
+
 def build_table(
     statuses: Sequence[Status],
     columns: Sequence[Column] = (),
-    process: Callable[[Status, History], dict[str, Any]] | None = None,
+    process: Process | None = None,
     epochs: int | None = None,
 ) -> Table:
     """`process` gives the values that `columns` pick from. `epochs` cuts every history to that length."""
     histories = [status.history[:epochs] if status.kind == TRAIN else [status.metrics] for status in statuses]
     pairs = list(zip(statuses, histories, strict=True))
-    values = [process(status, history) if process else last_metrics(history) for status, history in pairs]
+    problems: dict[str, None] = {}
+    values = [_values(process, status, history, problems) for status, history in pairs]
     shown = [(column, [_at(row, column.key) for row in values]) for column in columns or _default_columns(values)]
     goals = [(status.pulse and status.pulse.best) or {} for status in statuses]
     for metric, mode in dict.fromkeys((goal["metric"], goal["mode"]) for goal in goals if goal):
         best = [_best_of([_at(entry, metric) for entry in history], mode) for history in histories]
-        own = [value if goal.get("metric") == metric else None for value, goal in zip(best, goals, strict=True)]
+        own = [
+            value if (goal.get("metric"), goal.get("mode")) == (metric, mode) else None
+            for value, goal in zip(best, goals, strict=True)
+        ]
         shown.append((Column(metric, title=f"best {metric.rpartition('.')[2]}", best=mode), own))
     shared, names = factor_names([status.delta for status in statuses])
     cells = [_cells(column, column_values) for column, column_values in shown]
@@ -178,4 +219,4 @@ def build_table(
         for index, (status, name) in enumerate(zip(statuses, names, strict=True))
     ]
     titles = ["#", "name", "state", "sig", "job", "epoch", *(printable(c.title or c.key) for c, _ in shown)]
-    return Table(shorten(printable(shared), 300), titles, rows, summarize(statuses), _notes(statuses))
+    return Table(shorten(printable(shared), 300), titles, rows, summarize(statuses), [*_notes(statuses), *problems])
