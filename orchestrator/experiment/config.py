@@ -86,6 +86,8 @@ def read_checked(path: Path) -> str:
     try:
         text = path.read_text(encoding="utf-8-sig")
         _check_shape(text, MAX_VALUES, MAX_DEPTH)
+        if re.match(r"\s*---\s+#\s*@package\b", text):
+            raise _Refused("has `# @package` after `---`, where Hydra ignores it. Make it the first line.")
         if "slurm" in text or "slurm" in (path.parent.name, path.stem):
             _check_times(text)
     except UnicodeDecodeError as error:
