@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 
 import pytest
@@ -7,6 +8,8 @@ from support import Sandbox
 
 settings.register_profile("orch", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("orch")
+# A shell's background jobs ignore Ctrl-C, and the commands that the tests start would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

@@ -153,7 +153,7 @@ def test_training_goes_on_while_a_checkpoint_is_written(project, monkeypatch):
 
 
 def test_a_loss_that_stays_non_finite_stops_the_run_and_displaces_nothing(project):
-    nan = ["fault.action=nan", "fault.step=8", "checkpoint.every_steps=1", "optim.epochs=9", "valid.every=0"]
+    nan = ["fault.action=nan_loss", "fault.step=8", "checkpoint.every_steps=1", "optim.epochs=9", "valid.every=0"]
     status = orchestrator.run([*nan, "fault.once=false", "watchdog.non_finite_steps=10"])
     assert (status.state, status.reason, status.step) == ("failed", "diverged", 18)
     assert "since step 9" in status.ending.message
@@ -174,14 +174,14 @@ def test_one_bad_batch_is_skipped(project):
         """,
     )
     for solver in ("probe.Probe", "fused.Fused"):
-        status = orchestrator.run(["fault.action=nan", "fault.step=8", f"solver._target_={solver}"])
+        status = orchestrator.run(["fault.action=nan_loss", "fault.step=8", f"solver._target_={solver}"])
         assert status.state == "completed"
         assert status.metrics["valid"]["loss"] < 10
 
 
 def test_weights_that_hold_nan_are_never_saved(project):
     status = orchestrator.run(["fault.action=poison", "fault.step=8", "checkpoint.every_steps=1"])
-    assert (status.reason, kept(status)) == ("diverged", [7, 8])
+    assert (status.reason, kept(status)) == ("diverged", [6, 7, 8])
     assert "last.bias" in status.ending.message
 
 
@@ -199,7 +199,7 @@ def test_the_watchdog_dumps_every_rank_and_ends_the_attempt(project):
     )
     shared = ["solver._target_=impatient.Impatient", "fault.step=2"]
     project.orch("run", "-d", *shared, "fault.action=hang", "fault.rank=1", status=1)
-    project.orch("run", *shared, "label=gil", "fault.action=hold_gil", status=1)
+    project.orch("run", *shared, "label=gil", "fault.action=hold_gil", "fault.pace=0.3", status=1)
     sleeping, spinning = project.statuses()
     assert [(status.state, status.reason) for status in (sleeping, spinning)] == [("failed", "hang")] * 2
     stacks = sleeping.attempt.stacks.read_text()

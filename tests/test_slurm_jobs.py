@@ -11,13 +11,15 @@ def test_a_cpu_job_gets_what_was_passed_through(slurm, plain):
         """
         launcher.slurm_(cpus_per_task=2, setup=["export FROM_SETUP='a b'"], srun_args=["--propagate=CORE"])
         launcher.slurm_(additional_parameters={"nice": 7, "hold": True})
-        launcher(x=1)
+        launcher.slurm(partition="main")(x=1)
         """,
     )
-    [record] = plain.json("grid", "g", "--no-monitoring")
+    [record] = plain.json("grid", "g", "--no-monitoring", env={"SBATCH_PARTITION": "dev"})
     assert (record["state"], record["reason"]) == ("pending", "JobHeldUser")
+    assert "1 pending: JobHeldUser" in plain.orch("status").stdout
     job = shell("scontrol", "show", "job", record["job_id"])
     assert "Nice=7" in job
+    assert "Partition=main" in job
     assert "TimeLimit=UNLIMITED" in job
     assert "gpu" not in job.split("Command=")[0].lower()
     shell("scontrol", "release", record["job_id"])
@@ -36,9 +38,9 @@ def test_a_job_that_dies_before_python_shows_its_output(slurm, plain):
 
 
 def test_a_refused_submission_leaves_the_xp_ready_to_submit(slurm, plain):
-    plain.grid("g", "launcher.slurm(cpus_per_task=999, additional_parameters={'hold': True})()")
+    plain.grid("g", "launcher.slurm(additional_parameters={'no-such-option': 1})()")
     refused = plain.orch("grid", "g", status=1)
-    assert "sbatch" in refused.stderr
+    assert "no-such-option" in refused.stderr
     assert "Traceback" not in refused.stderr
     assert plain.states() == ["new"]
     plain.grid("g", "launcher.slurm(additional_parameters={'hold': True})()")

@@ -12,6 +12,8 @@ from .. import records
 from ..errors import BackendError
 from ..experiment.attempt import Attempt
 from ..experiment.resources import Resources
+from ..experiment.store import Store
+from ..experiment.xp import XP
 
 
 class State(StrEnum):
@@ -72,6 +74,11 @@ class Batch:
 
 def job_log(submission: Path, index: int) -> Path:
     return submission / f"{index}.log"
+
+
+def scheduler_log(attempt: Attempt) -> Path:
+    """What the job printed outside its workers: its set-up lines, and the scheduler's own errors."""
+    return job_log(Store.of(XP(attempt.xp_folder)).submission(attempt.request.token), attempt.request.index)
 
 
 class JobSource(Protocol):

@@ -7,18 +7,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from .. import records
-from ..backends.base import job_log
+from ..backends.base import scheduler_log
 from ..errors import UsageError
 from ..experiment.attempt import Attempt
 from ..experiment.store import Store
-from ..experiment.xp import XP
 from ..text import printable, without_colours
 from .status import Status, observe_one
-
-
-def scheduler_log(attempt: Attempt) -> Path:
-    """What the job printed outside its workers: its set-up lines, and the scheduler's own errors."""
-    return job_log(Store.of(XP(attempt.xp_folder)).submission(attempt.request.token), attempt.request.index)
 
 
 def _clean(text: str) -> str:

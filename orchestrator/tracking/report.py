@@ -4,10 +4,10 @@ import shlex
 import time
 from typing import Any
 
-from ..backends.base import State
+from ..backends.base import State, scheduler_log
 from ..experiment.drift import describe
 from ..text import printable
-from .logs import scheduler_log, tail
+from .logs import tail
 from .status import Status
 from .table import progress
 

@@ -171,6 +171,8 @@ def _notes(statuses: Sequence[Status]) -> list[str]:
             notes.append(f"{status.sig} {status.state}: {status.reason}")
         if status.drift:
             notes.append(f"{status.sig} has drifted: the defaults of {', '.join(status.drift)} changed under it")
+    waiting = Counter(status.reason for status in statuses if status.state == State.PENDING and status.reason)
+    notes += [f"{number:,} pending: {reason}" for reason, number in waiting.items()]
     return [printable(note) for note in notes]
 
 

@@ -1,9 +1,13 @@
 """Global batches, in an order that depends on the seed alone: not on ranks, loader workers, or where a run resumed."""
 
 import copy
+import functools
 import itertools
 import logging
+import os
 import signal
+import threading
+import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +16,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
+from .. import processes
 from ..errors import UsageError
 from ..worker.signals import STOP_SIGNALS
 from .randomness import derive, seed_all, shuffled
@@ -179,11 +184,18 @@ def _as_it_is(share: Any) -> Any:
     return share
 
 
-def _ignore_stop_signals(worker: int) -> None:
+def _exit_with(owner: processes.Process) -> None:
+    while processes.is_alive(owner):
+        time.sleep(1)
+    os._exit(1)
+
+
+def _start_worker(owner: processes.Process, worker: int) -> None:
     """Slurm and Ctrl-C signal every process of a job. A worker that died of it would take the last save with it."""
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    threading.Thread(target=_exit_with, args=[owner], daemon=True).start()
 
 
 def shares(plan: Plan, position: Position, workers: int) -> Generator[Share, None, None]:
@@ -200,7 +212,7 @@ def shares(plan: Plan, position: Position, workers: int) -> Generator[Share, Non
         sampler=None if plan.is_stream else plan.starts(position),
         num_workers=1 if plan.is_stream else workers,  # A stream split among workers would depend on their number.
         collate_fn=_as_it_is,
-        worker_init_fn=_ignore_stop_signals,
+        worker_init_fn=functools.partial(_start_worker, processes.identify()),
         generator=torch.Generator(),
     )
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)

@@ -62,6 +62,9 @@ def _await_other_ranks(attempt: Attempt, placement: Placement) -> None:
 
 def _record_failure(attempt: Attempt, error: BaseException, rank: int, shown: bool) -> None:
     ending = failure(error, rank)
+    if lost_a_peer(error) and "ORCH_JOB_SUPERVISOR" in os.environ:
+        logger.error("%s", ending.message)
+        return  # The command that started the ranks knows which one died, and of what.
     if lost_a_peer(error):  # Leave the record to whoever knows the real cause.
         deadline = time.monotonic() + PEER_GRACE_SECONDS
         while time.monotonic() < deadline and attempt.ending() is None:

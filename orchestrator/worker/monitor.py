@@ -59,14 +59,14 @@ class Monitor(threading.Thread):
     def run(self) -> None:
         self._beat()
         self._ask_stop_time()
-        looked, was_requested = -math.inf, False
+        looked, seen = -math.inf, (False, self.context.hang_seconds)
         while not self._finished.wait(TICK_SECONDS):
             if self._supervisor and not processes.is_alive(self._supervisor):
                 self._abort("The command that started this rank was killed.")
             self._watch_clock()
-            requested = self.context.stop.requested
-            if time.monotonic() - looked > LOOK_SECONDS or requested != was_requested:
-                looked, was_requested = time.monotonic(), requested
+            requested, limit = self.context.stop.requested, self.context.hang_seconds
+            if time.monotonic() - looked > LOOK_SECONDS or (requested, limit) != seen:
+                looked, seen = time.monotonic(), (requested, limit)
                 with suppress(OSError, RecordError):  # A passing fault of the file system must not end the run.
                     self._look()
             if requested and not self.context.stops_itself:

@@ -58,13 +58,14 @@ def _wait(torchrun: "subprocess.Popen[bytes]", stop: StopFlag) -> None:
 
 def _ending_from_torchrun(report: str, log: Path) -> Ending:
     """For ranks that left no record of their own: one was killed, or torchrun never started them."""
-    cause = re.search(r"Root Cause.*?rank\s*: (\d+).*?exitcode\s*: (-?\d+)", report, re.DOTALL)
-    if not cause:
+    exits = [(int(rank), int(status)) for rank, status in re.findall(r"rank +: (\d+).*\n +exitcode +: (-?\d+)", report)]
+    if not exits:
         last_line = (report.strip().splitlines() or ["it was killed"])[-1]
         return Ending("failed", "never started", f"torchrun failed: {last_line}\nIts output is in {log}.")
-    status = int(cause[2])
+    # The report ends with the earliest failure. A rank that merely lost its peer may have been noticed first, though.
+    rank, status = next((one for one in reversed(exits) if one[1] not in (1, -signal.SIGTERM)), exits[-1])
     how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
-    return Ending("failed", "killed", f"Rank {cause[1]} {how}.", rank=int(cause[1]))
+    return Ending("failed", "killed", f"Rank {rank} {how}.", rank=rank)
 
 
 def run_ranks(attempt: Attempt, submission: Path, options: list[str], stop: StopFlag) -> int:

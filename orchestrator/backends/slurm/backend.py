@@ -1,5 +1,7 @@
 """Submitting to Slurm."""
 
+import dataclasses
+import os
 import re
 from collections.abc import Sequence
 from functools import cached_property
@@ -11,9 +13,18 @@ from ...experiment.clusters import has_slurm, slurm_cluster_name
 from ...experiment.resources import Resources
 from ..base import Batch, Job, MaybeSubmitted
 from .commands import NoAnswer, slurm
-from .layout import Node, choose_layout, list_nodes
+from .layout import Layout, Node, choose_layout, list_nodes
 from .script import render
 from .states import find_jobs
+
+_ODD_VARIABLES = {"time": "TIMELIMIT", "mem": "MEM_PER_NODE"}
+
+
+def _overriding_variables(script: str) -> tuple[str, ...]:
+    """An SBATCH_* variable wins over the script. It may fill in a default, but not undo what was asked for."""
+    options = re.findall(r"^#SBATCH --([\w-]+)", script, re.MULTILINE)
+    names = [_ODD_VARIABLES.get(option, option.upper().replace("-", "_")) for option in options]
+    return tuple(f"SBATCH_{name}" for name in (*names, "ARRAY_INX", "ERROR", "WAIT", "CLUSTERS"))
 
 
 class SlurmBackend:
@@ -36,8 +47,12 @@ class SlurmBackend:
         self.place()
         return list_nodes()
 
+    def _layout(self, resources: Resources) -> Layout:
+        partition = resources.partition or os.environ.get("SBATCH_PARTITION")
+        return choose_layout(dataclasses.replace(resources, partition=partition), self._nodes)
+
     def ranks(self, resources: Resources) -> int:
-        layout = choose_layout(resources, self._nodes)
+        layout = self._layout(resources)
         return layout.nodes * layout.tasks_per_node
 
     @cached_property
@@ -49,13 +64,13 @@ class SlurmBackend:
         return self._max_array_size
 
     def render(self, batch: Batch) -> str:
-        return render(batch, choose_layout(batch.resources, self._nodes))
+        return render(batch, self._layout(batch.resources))
 
     def submit(self, batch: Batch) -> list[str]:
         script = batch.folder / "job.sbatch"
-        records.write_text(script, self.render(batch))
+        records.write_text(script, text := self.render(batch))
         try:
-            answer = slurm("sbatch", "--parsable", str(script))
+            answer = slurm("sbatch", "--parsable", str(script), without=_overriding_variables(text))
         except NoAnswer as error:
             raise MaybeSubmitted(f"{error} If Slurm took the job, the next command will find it.") from None
         except BackendError as error:

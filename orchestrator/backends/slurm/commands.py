@@ -13,11 +13,16 @@ class NoAnswer(BackendError):
     """The command gave up waiting, so what it asked for may or may not have happened."""
 
 
-def slurm(*command: str) -> str:
-    """The command's output. Raises BackendError with Slurm's own words if it fails."""
+def slurm(*command: str, without: tuple[str, ...] = ()) -> str:
+    """The command's output. Raises BackendError with Slurm's own words if it fails.
+
+    `without` are environment variables to keep from it.
+    """
     # Users set these to change the default output and to filter it, which would hide jobs from us.
     hidden = ("SQUEUE_", "SACCT_", "SINFO_", "SCANCEL_", "SLURM_TIME_FORMAT")
     environment = {name: value for name, value in job_environment().items() if not name.startswith(hidden)}
+    for name in without:
+        environment.pop(name, None)
     environment["SLURM_BITSTR_LEN"] = "0"
     try:
         done = subprocess.run(

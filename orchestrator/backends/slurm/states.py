@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from ...errors import BackendError
 from ...experiment.attempt import Attempt
-from ..base import Job, State
+from ..base import Job, State, scheduler_log
 from .commands import slurm
 
 Key = tuple[str, int]
@@ -70,4 +70,9 @@ def find_jobs(attempts: Sequence[Attempt]) -> list[Job | None]:
             )
             # Accounting lags, and only the controller can say that a job is live.
             jobs = {key: job for key, job in parse_jobs(listing).items() if not job.is_live} | jobs
+    arrays = {token for token, _ in jobs}
+    for attempt, key in zip(attempts, keys, strict=True):
+        # A member that is cancelled while it waits leaves no trace, while the rest of its array is still known.
+        if key not in jobs and key[0] in arrays and not scheduler_log(attempt).exists():
+            jobs[key] = Job(State.CANCELLED)
     return [jobs.get(key) for key in keys]
