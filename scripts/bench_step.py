@@ -85,8 +85,8 @@ class Bench(Solver):
         if self.rank == 0:
             print(
                 f"{self.world_size} rank(s): plain {statistics.median(theirs) / STEPS * 1e3:.1f} ms, orch "
-                f"{statistics.median(ours) / STEPS * 1e3:.1f} ms; ratio {median:.3f} (quartiles {low:.3f} to {high:.3f}; "
-                "target: at most 1.03)"
+                f"{statistics.median(ours) / STEPS * 1e3:.1f} ms; ratio {median:.3f} "
+                f"(quartiles {low:.3f} to {high:.3f}; target: at most 1.03)"
             )
         self.runtime.close()
 

@@ -1,6 +1,7 @@
 """The suite that every back end passes: the same grid files, commands and states."""
 
 import json
+import os
 import signal
 
 from support import slurm_state, wait_for
@@ -105,6 +106,15 @@ def test_launch_follows_the_log_and_reports_the_end(backend, plain):
     assert [(env["RANK"], env["WORLD_SIZE"]) for env in ranks] == [("0", "2"), ("1", "2")]
     assert ranks[0]["MASTER_PORT"] == ranks[1]["MASTER_PORT"]
     assert "ValueError: asked to fail" in plain.orch("launch", "-f", status.sig, "fail=true", status=1).stdout
+
+
+def test_a_rank_that_is_killed_fails_the_job_and_is_not_taken_for_a_preemption(backend, plain):
+    plain.orch("launch", "gate=never", "+slurm.nodes=2", "--no-tail")
+    [status] = plain.statuses()
+    wait_for(lambda: all((status.folder / f"environment{rank}.json").exists() for rank in range(2)))
+    os.kill(status.attempt.pulse().process["pid"], signal.SIGKILL)
+    [status] = wait_for(lambda: [status for status in plain.statuses() if not status.live])
+    assert (status.state, status.reason, len(status.attempts)) == ("failed", "killed", 1)
 
 
 def test_launchers_that_start_together_submit_each_xp_once(backend, plain):

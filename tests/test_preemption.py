@@ -25,6 +25,12 @@ def endings(status):
     return [(attempt["state"], attempt["reason"]) for attempt in status["attempts"]]
 
 
+def preempt(status):
+    node = status.attempt.pulse().hosts[1]
+    shell("sbatch", "--partition=urgent", f"--nodelist={node}", "--gres=gpu:2", "--output=/dev/null", "--wrap=true")
+    wait_for(lambda: orchestrator.info(status.sig).reason == "requeued: preempted")
+
+
 @pytest.fixture
 def paced(project):
     """A solver that is slow until its job has been requeued."""
@@ -45,9 +51,7 @@ def paced(project):
 def test_a_preempted_job_on_two_nodes_loses_and_repeats_no_step(slurm, project, paced):
     status = launch(*paced, "dataset.num_workers=1", gpus=2, nodes=2, partition="scavenge")
     wait_for(lambda: len(steps_taken(status)) >= 3)
-    node = status.attempt.pulse().hosts[1]
-    shell("sbatch", "--partition=urgent", f"--nodelist={node}", "--gres=gpu:2", "--output=/dev/null", "--wrap=true")
-    wait_for(lambda: orchestrator.info(status.sig).reason == "requeued: preempted")
+    preempt(status)
     project.orch("run", "-d", *paced, "label=unbroken")
     status = wait_until_ended(status)
     assert endings(status) == [("requeued", "preempted"), ("completed", None)]
@@ -104,6 +108,13 @@ def test_another_entry_point_is_requeued_without_its_siblings(slurm, plain):
     (plain.root / "go").touch()
     assert [state for state, _ in endings(wait_until_ended(status))] == ["requeued", "completed"]
     assert endings(wait_until_ended(sibling)) == [("completed", None)]
+
+
+def test_another_entry_point_on_two_nodes_is_requeued_when_preempted(slurm, plain):
+    status = launch("gate=go", gpus=2, nodes=2, partition="scavenge")
+    wait_for(lambda: all((status.folder / f"environment{rank}.json").exists() for rank in range(2)))
+    preempt(status)
+    assert endings(orchestrator.info(status.sig))[0] == ("requeued", "preempted")
 
 
 def test_a_node_that_lacks_the_xp_folder_says_so(slurm, plain):

@@ -85,6 +85,11 @@ def test_an_xp_with_an_empty_folder_restores_from_the_store(project, s3):
     next(s3.xp(resumed).glob("checkpoints/step18-*/state.pkl")).write_bytes(b"torn")
     assert steps_taken(orchestrator.run([*shared, REMOTE])) == list(range(13, 19))
 
+    shutil.rmtree(resumed.folder)
+    for path in s3.xp(resumed).glob("checkpoints/*/state.pkl"):
+        path.unlink()
+    assert orchestrator.run([*shared, REMOTE]).reason == "damaged checkpoints"
+
     cleared = orchestrator.run([*shared, REMOTE], clear=True)
     assert steps_taken(cleared) == list(range(1, 19))
     assert s3.steps(cleared) == [6, 12, 18]

@@ -222,6 +222,9 @@ def test_continue_from_takes_the_best_weights_and_says_so(project):
         assert status.metrics["valid"]["loss"] == pytest.approx(source.history[1]["valid"]["loss"])
         assert f"because continue_from={reference}" in status.attempt.log().read_text()
         assert status.step == 6
+    assert len(project.statuses()) == 3
+    train(f"continue_from={source.sig[:5]}", "optim.lr=0", "optim.epochs=1")
+    assert len(project.statuses()) == 3
 
 
 GAN = """

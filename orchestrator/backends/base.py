@@ -132,6 +132,9 @@ class RunningJob(Protocol):
     def interruption(self) -> str | None:
         """After a signal: why the job should be requeued, or None if it was cancelled."""
 
+    def has_lost_a_rank(self) -> bool:
+        """After SIGTERM: whether it may have been sent because another rank died."""
+
     def requeue(self) -> None: ...
 
 

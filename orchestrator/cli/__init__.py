@@ -31,11 +31,22 @@ for command in (init.init, grid.grid, launch.launch, status.status, info.info, l
 app.command(context_settings={"ignore_unknown_options": True})(run.run)
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"orch {version('orch')}")
+        raise typer.Exit
+
+
 @app.callback()
 def choose_project(
     package: Annotated[
         str | None, typer.Option("--package", "-P", help="Use the project of this package. Also DORA_PACKAGE.")
     ] = None,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
 ) -> None:
     if package:
         os.environ["DORA_PACKAGE"] = package

@@ -19,15 +19,13 @@ from . import schema
 from .config import Config, in_scope, leaves, resolved
 from .drift import Drift, find_drift
 from .hydra_files import careful_reading, config_groups
-from .overrides import key_of, simplify
+from .overrides import key_of, simplify, without_modes
 from .project import Project
 from .resources import Resources
 from .settings import Settings, load_settings
 from .signature import Change, changes, digest, share_clock
 from .xp import XP
 
-# These say what one attempt does, so the overrides that an XP keeps leave them out.
-MODE_KEYS = ("show", "execute_only", "execute_inplace")
 
 
 @dataclass
@@ -46,7 +44,7 @@ class Composed:
 
     @property
     def own_overrides(self) -> list[str]:
-        return [override for override in self.overrides if key_of(override) not in MODE_KEYS]
+        return without_modes(self.overrides)
 
     def drift_of(self, xp: XP) -> Drift:
         """How the XP's frozen config differs from this one. Changed keys can't: the signature holds their values."""

@@ -71,6 +71,11 @@ def key_of(override: str) -> str:
     return override.partition("=")[0].strip().lstrip("+~")
 
 
+def without_modes(overrides: Iterable[str]) -> list[str]:
+    """Less those that say what one attempt does, which an XP doesn't keep."""
+    return [one for one in overrides if key_of(one) not in ("show", "execute_only", "execute_inplace")]
+
+
 def to_overrides(value: Any, groups: Collection[str]) -> list[str]:
     """The overrides for an argument of `Launcher.bind`: a raw override, a dict of values, or a list of those."""
     if isinstance(value, str):

@@ -13,6 +13,7 @@ from typing import Any
 from .. import records
 from ..errors import RecordError
 from .attempt import TRAIN, Attempt, Request, folder_name
+from .overrides import without_modes
 
 
 @dataclass
@@ -96,6 +97,11 @@ class XP:
 
     def latest(self, kind: str = TRAIN) -> Attempt | None:
         return next((attempt for attempt in reversed(self.attempts()) if attempt.request.kind == kind), None)
+
+    def overrides(self) -> list[str]:
+        """As the XP was last trained. Only the excluded keys can differ from how it was first."""
+        latest = self.latest()
+        return without_modes(latest.request.overrides) if latest else self.identity.overrides
 
     def claim(self, request: Request, after: Attempt | None) -> Attempt | None:
         """Start the attempt that follows `after`. None if someone else has done so first."""

@@ -156,7 +156,7 @@ def launch(
 ) -> Outcome:
     """Submit one XP if it is missing, and return at once."""
     project = find_project(project)
-    inherited = project.store.find(from_sig).identity.overrides if from_sig is not None else []
+    inherited = project.store.find(from_sig).overrides() if from_sig is not None else []
     [wanted] = expand(Composer(project), [Declared([*inherited, *overrides], dict(slurm or {}))], {})
     rules = Rules(retry, replace, replace_done, on_drift)
     reconciler = Reconciler(project, wanted.xp.sig, [wanted], rules, backend, dry_run, lambda question: True)

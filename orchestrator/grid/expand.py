@@ -21,6 +21,7 @@ from ..experiment.project import Project
 from ..experiment.resources import Resources, resolve_resources
 from ..experiment.settings import Settings
 from ..experiment.xp import XP
+from ..text import say
 from ..tracking.names import name_of
 from .launcher import Declared
 
@@ -78,6 +79,14 @@ def _resources(project: Project, composed: Composed, flags: Mapping[str, Any], s
     return resolve_resources(configured, project.profile, {**flags, **slurm, **overridden})
 
 
+def _with_whole_signature(project: Project, override: str) -> str:
+    """The start of a signature names the same XP as the whole, so it must not make another XP of its own."""
+    match = re.fullmatch(r"""(continue_from|resume_from)=(["']?)([0-9a-f]{1,7})\2""", override)
+    if not match or (project.root / match[3]).exists():
+        return override
+    return f"{match[1]}={project.store.find(match[3]).sig}"
+
+
 def expand(composer: Composer, declared: Sequence[Declared], flags: Mapping[str, Any]) -> list[Wanted]:
     """Each XP once, in the order of declaration. Reports all the problems it finds, up to a limit."""
     project = composer.project
@@ -86,7 +95,7 @@ def expand(composer: Composer, declared: Sequence[Declared], flags: Mapping[str,
     problems: dict[str, None] = {}
     for one in declared:
         try:
-            composed = composer.compose(one.overrides)
+            composed = composer.compose([_with_whole_signature(project, override) for override in one.overrides])
             resources = _resources(project, composed, flags, one.slurm)
             xp = project.store.locate(composed.digest, digests)
             found = Wanted(xp, composed, composed.settings(project), resources, one.array)
@@ -96,7 +105,8 @@ def expand(composer: Composer, declared: Sequence[Declared], flags: Mapping[str,
                 break
             continue
         digests[xp.sig] = composed.digest
-        wanted.setdefault((xp.sig, found.kind), found)
+        if wanted.setdefault((xp.sig, found.kind), found).resources != resources:
+            say(f"XP {xp.sig} is declared twice, with different slurm settings. The first ones count.")
     raise_all(list(problems))
     return list(wanted.values())
 

@@ -76,7 +76,7 @@ def run(
     project = find_project(project)
     store, rules = project.store, Rules(on_drift=on_drift)
     extra, options = torchrun_options.split_arguments(torchrun)
-    inherited = store.find(from_sig).identity.overrides if from_sig is not None else []
+    inherited = store.find(from_sig).overrides() if from_sig is not None else []
     [wanted] = expand(Composer(project), [Declared([*inherited, *overrides, *extra])], {})
     if wanted.settings and wanted.settings.show:
         show(Run(wanted.xp, project.root, project.profile.paths), wanted.composed.config)

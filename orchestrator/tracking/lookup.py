@@ -91,7 +91,7 @@ def info(
         return observe_xps(store, [xp])[0]
     from ..experiment.compose import Composer
 
-    composed = Composer(project).compose([*(xp.identity.overrides if xp else []), *overrides])
+    composed = Composer(project).compose([*(xp.overrides() if xp else []), *overrides])
     [found] = observe_xps(store, [store.locate(composed.digest)])
     found.overrides, found.delta = found.overrides or composed.own_overrides, found.delta or composed.delta
     found.drift = composed.drift_of(found.xp) if found.attempts else {}

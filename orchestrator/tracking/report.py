@@ -37,7 +37,7 @@ def failure_text(status: Status) -> str:
     elif ending and ending.message:
         cause = ending.message
     else:
-        output = "\n".join(filter(None, [tail(attempt.log(), 5), tail(scheduler_log(attempt))]))
+        output = "\n".join(filter(None, [tail(attempt.log(), 5), tail(scheduler_log(attempt), 25)]))
         cause = f"The job left no exit record ({status.reason})." + (f" Its output ends:\n{output}" if output else "")
     log = attempt.log((ending and ending.rank) or 0)
     where = f"Log: {log}\n" if log.exists() else ""

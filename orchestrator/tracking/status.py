@@ -14,6 +14,7 @@ from ..backends.foreground import Foreground
 from ..errors import OrchError, RecordError
 from ..experiment import drift
 from ..experiment.attempt import SILENT_AFTER_SECONDS, TRAIN, Attempt, Ending, Pulse
+from ..experiment.overrides import without_modes
 from ..experiment.store import Store
 from ..experiment.xp import XP
 from .names import name_of
@@ -119,7 +120,7 @@ def _read(status: Status) -> None:
     own = [attempt for attempt in status.attempts if attempt.request.kind == status.kind]
     if own:
         status.attempt, status.job_id = own[-1], own[-1].request.job_id
-        status.ending = own[-1].ending()
+        status.ending, status.overrides = own[-1].ending(), without_modes(own[-1].request.overrides)
 
 
 def _read_progress(status: Status) -> None:

@@ -63,7 +63,9 @@ class Table:
         widths = [max(map(cell_len, cells)) + 2 for cells in columns]
         widths[_NAME] = min(widths[_NAME], MIN_NAME_WIDTH + 2)
         metrics = range(len(titles) - 1, _EPOCH, -1)
-        by_worth = sorted(metrics, key=lambda index: any(cell.endswith(" *") for cell in columns[index]))
+        by_worth = sorted(
+            metrics, key=lambda i: (any(cell.endswith(" *") for cell in columns[i]), not titles[i].startswith("train."))
+        )
         kept = list(range(len(titles)))
         for index in (_JOB, *by_worth, _EPOCH):
             if sum(widths[column] for column in kept) - 2 > width:
@@ -153,7 +155,8 @@ def progress(status: Status) -> str:
         return status.kind
     if not (pulse and pulse.epochs and pulse.total_steps):
         return str(status.epoch or "")
-    return f"{status.epoch}/{pulse.epochs} {100 * status.step // pulse.total_steps}%"
+    percent = max(100 * status.step // pulse.total_steps, 100 * status.epoch // pulse.epochs)  # Steps are told later.
+    return f"{status.epoch}/{pulse.epochs} {percent}%"
 
 
 def summarize(statuses: Sequence[Status]) -> str:

@@ -54,7 +54,7 @@ def _stored_config(xp: XP, project: Project) -> Config:
     if attempt and Path(attempt.request.project) != project.root and Path(attempt.request.project).is_dir():
         return stored
     try:
-        return overlay(Composer(project).compose(xp.identity.overrides).config, stored)
+        return overlay(Composer(project).compose(xp.overrides()).config, stored)
     except UsageError:
         return stored  # Its overrides no longer fit the project's files, and it needs none of them.
 

@@ -10,6 +10,7 @@ import threading
 import time
 import traceback
 from contextlib import suppress
+from signal import SIGTERM
 from typing import NoReturn, TextIO
 
 from .. import processes
@@ -71,9 +72,15 @@ class Monitor(threading.Thread):
                     self._look()
             if requested and not self.context.stops_itself:
                 self._beat()
-                end_stopped(self.context, self.attempt, self.job, self.out_of_time)
+                if not self._has_lost_a_rank():
+                    end_stopped(self.context, self.attempt, self.job, self.out_of_time)
                 self._abort("Stopped by a signal.")
             self._watch_progress()
+
+    def _has_lost_a_rank(self) -> bool:
+        with suppress(BackendError):
+            return self.placement.ranks > 1 and self.context.stop.signal == SIGTERM and self.job.has_lost_a_rank()
+        return False
 
     def _ask_stop_time(self) -> None:
         if self.placement.rank == 0 or self.context.stop.warned:

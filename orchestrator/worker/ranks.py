@@ -89,7 +89,8 @@ def run_ranks(attempt: Attempt, submission: Path, options: list[str], stop: Stop
     if latest is None or latest.request.token != attempt.request.token:
         return 1
     if stop.requested or stop.warned:
-        latest.end(Ending("cancelled", "interrupted"))
+        cancellation = latest.cancellation()
+        latest.end(Ending("cancelled", cancellation.reason if cancellation else "interrupted"))
     elif torchrun.returncode and not latest.has_hung():
         latest.end(_ending_from_torchrun(log.read_text(errors="replace"), log))
     ending = latest.ending()

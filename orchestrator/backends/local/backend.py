@@ -69,7 +69,7 @@ class LocalBackend:
         share = share_for(batch.resources)
         return (
             f"# {count(batch.size, 'job')} in the local queue, each with {count(share.ranks, 'rank')} on "
-            f"{count(share.gpus, 'GPU')} and {count(share.cpus, 'core')}\n"
+            f"{count(share.gpus, 'GPU')} and {count(share.cpus, 'core')}. Set-up lines and time limits don't apply.\n"
             f"cd {shlex.quote(str(batch.project))}\n{shlex.join(batch.worker_command())} INDEX\n"
         )
 

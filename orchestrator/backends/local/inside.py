@@ -30,5 +30,8 @@ class LocalJob:
     def interruption(self) -> str | None:
         return None
 
+    def has_lost_a_rank(self) -> bool:
+        return "ORCH_JOB_SUPERVISOR" in os.environ  # The supervisor knows, and records the ending either way.
+
     def requeue(self) -> None:
         raise BackendError("Only a scheduler can requeue a job.")

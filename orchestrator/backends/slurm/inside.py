@@ -32,10 +32,10 @@ class SlurmJob:
         )
 
     def _ask(self, fields: str) -> list[str]:
-        return slurm("squeue", "--noheader", "--states=all", f"--jobs={own_job_id()}", f"--format={fields}").split()
+        return slurm("squeue", "--noheader", "--states=all", f"--jobs={own_job_id()}", f"--Format={fields}").split()
 
     def stop_time(self) -> float:
-        limit, left = self._ask("%l %L")
+        limit, left = self._ask("TimeLimit,TimeLeft")
         if not limit[0].isdigit():
             return math.inf
         seconds_left = seconds_of(left) if left[0].isdigit() else 0
@@ -43,15 +43,19 @@ class SlurmJob:
 
     def interruption(self) -> str | None:
         # Preemption and scancel both send SIGTERM. Only in a preemption's grace period is the job still RUNNING.
-        state, reason, *_ = self._ask("%T %r")
+        state, reason, *_ = self._ask("State,Reason")
         if reason == "TimeLimit" or state == "TIMEOUT":
             return "time limit"
         return "preempted" if state == "RUNNING" or self._is_requeued() else None
 
     def _is_requeued(self) -> bool:
         """Where preemption has no grace period, Slurm requeues the job before it sends the signal."""
-        restarts = slurm("squeue", "--noheader", "--states=all", f"--jobs={own_job_id()}", "--Format=RestartCnt")
-        return int(restarts) > self.placement().restart
+        return int(self._ask("RestartCnt")[0]) > self.placement().restart
+
+    def has_lost_a_rank(self) -> bool:
+        # When a task fails, srun ends the others with SIGTERM, and the job is RUNNING as it is in a preemption.
+        state, preempted_at = self._ask("State,PreemptTime")
+        return state == "RUNNING" and not preempted_at[0].isdigit()
 
     def requeue(self) -> None:
         if not self._is_requeued():

@@ -1,5 +1,6 @@
 """`checkpoint.remote`: a copy of the XP in any fsspec store, kept up in the background."""
 
+import functools
 import json
 import logging
 import posixpath
@@ -8,8 +9,10 @@ import shutil
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import fsspec
 
@@ -17,9 +20,12 @@ from ...errors import RecordError, UsageError
 from ...experiment import checkpoints, settings
 from ...experiment.checkpoints import MANIFEST, Manifest
 from ...experiment.xp import XP
+from ...text import some
+from ...worker.endings import RunFailure
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
 PATIENCE_SECONDS = 60
 """How long a start or an end waits for a store that moves no data."""
 _NAME = re.compile(r"step(\d+)-epoch(\d+)-(\w+)")
@@ -122,9 +128,11 @@ class Mirror:
             name for name in remote if name not in own and (self._replaces_others or name.endswith(f"-{lineage}"))
         ]
         for name in [*checkpoints.expired(own, self._policy), *others] if own else []:
-            if remote[name]:
-                store.rm_file(f"{root}/checkpoints/{name}/{MANIFEST}")
-            store.rm(f"{root}/checkpoints/{name}", recursive=True)
+            # File by file, the manifest first: some S3 servers answer the deletion of a "folder" with an error.
+            for file in sorted(store.find(f"{root}/checkpoints/{name}"), key=lambda file: not file.endswith(MANIFEST)):
+                store.rm_file(file)
+            with suppress(OSError, ValueError):
+                store.rmdir(f"{root}/checkpoints/{name}")
 
     def _wait_while_moving(self, is_done: Callable[[], bool], progressed: Callable[[], None]) -> bool:
         self._moved = time.monotonic()
@@ -142,45 +150,48 @@ class Mirror:
         if self._tried != self._wanted or self._is_behind:
             logger.warning("%s lacks the newest checkpoint, which is safe in %s.", self.label, self._xp.folder)
 
-    def _download(self) -> list[str]:
+    def _in_time(self, work: Callable[[], T], progressed: Callable[[], None]) -> T:
+        outcome: Future[T] = Future()
+
+        def attempt() -> None:
+            try:
+                outcome.set_result(work())
+            except Exception as error:  # Each store has errors of its own.
+                outcome.set_exception(Outage(repr(error)))
+
+        threading.Thread(target=attempt, name="orch-download", daemon=True).start()
+        if not self._wait_while_moving(outcome.done, progressed):
+            raise Outage(f"no answer in {PATIENCE_SECONDS} s")
+        return outcome.result()
+
+    def _download(self, name: str, manifest: Manifest, draft: Path) -> None:
         store, root = self._open()
-        damaged = []
-        for name, manifest in self._listing(store, root).items():
+        draft.mkdir(parents=True, exist_ok=True)
+        for file in (*manifest.files, MANIFEST):
+            store.get_file(f"{root}/checkpoints/{name}/{file}", str(draft / Path(file).name), callback=self._callback)
+
+    def restore(self, progressed: Callable[[], None]) -> None:
+        """Fetch the furthest good checkpoint, if there are any. Raises Outage if the store can't even be listed."""
+        listing, problems = self._in_time(lambda: self._listing(*self._open()), progressed), []
+        for name, manifest in listing.items():
             if manifest is None:
                 continue
-            final = self._xp.folder / "checkpoints" / checkpoints.checkpoint_name(0, 0, manifest.step)
-            draft = final.with_name(f".{final.name}.download")
-            draft.mkdir(parents=True, exist_ok=True)
+            draft = self._xp.folder / "checkpoints" / f".{name}.download"
             try:
-                for file in (*manifest.files, MANIFEST):
-                    store.get_file(
-                        f"{root}/checkpoints/{name}/{file}", str(draft / Path(file).name), callback=self._callback
-                    )
-                damage = checkpoints.find_damage(draft)
-            except FileNotFoundError:
-                damage = "a file is missing"
-            if damage is None:
-                draft.rename(final)
+                self._in_time(functools.partial(self._download, name, manifest, draft), progressed)
+                problem = checkpoints.find_damage(draft)
+            except Outage as outage:
+                problem = str(outage)
+            if problem is None:
+                draft.rename(draft.with_name(checkpoints.checkpoint_name(0, 0, manifest.step)))
                 logger.info("Restored the checkpoint of step %d from %s.", manifest.step, self.label)
-                return []
-            logger.warning("The checkpoint %s in %s is damaged: %s.", name, self.label, damage)
-            shutil.rmtree(draft)
-            damaged.append(name)
-        return damaged
-
-    def restore(self, progressed: Callable[[], None]) -> list[str]:
-        """Fetch the furthest good checkpoint, if any. Returns the damaged ones if none is good. Raises Outage."""
-        outcome: list[Any] = []
-
-        def fetch() -> None:
-            try:
-                outcome.append(self._download())
-            except Exception as error:
-                outcome.append(Outage(repr(error)))
-
-        threading.Thread(target=fetch, name="orch-download", daemon=True).start()
-        if not self._wait_while_moving(lambda: bool(outcome), progressed):
-            raise Outage(f"no answer in {PATIENCE_SECONDS} s")
-        if isinstance(outcome[0], Outage):
-            raise outcome[0]
-        return outcome[0]
+                return
+            logger.warning("The checkpoint %s in %s can't be restored: %s.", name, self.label, problem)
+            shutil.rmtree(draft, ignore_errors=True)
+            problems.append(f"{name} ({problem})")
+        if problems:
+            raise RunFailure(
+                "damaged checkpoints",
+                f"No checkpoint in {self.label} can be restored: {some(problems)}. orch won't start again from scratch "
+                "by itself: run again once the store is well, or use --clear.",
+            )

@@ -37,14 +37,10 @@ def _has_saved_before(xp: XP) -> bool:
 
 def _fetch_remote(run: Run, mirror: Mirror) -> None:
     try:
-        damaged = mirror.restore(run.progressed)
+        mirror.restore(run.progressed)
     except Outage as outage:
         logger.warning("%s can't be asked for a checkpoint: %s. What it holds is left alone.", mirror.label, outage)
         return
-    if damaged:
-        raise RunFailure(
-            "damaged checkpoints", f"No checkpoint in {mirror.label} is whole. Use --clear to start again."
-        )
     for path in checkpoints.list_checkpoints(run.xp.folder):
         theirs = from_yaml((path / "config.yaml").read_text(encoding="utf-8"))
         if drift := find_drift(theirs, run.xp.frozen_config() or {}):
@@ -82,7 +78,7 @@ def resume(run: Run, state: SolverState, team: Team, ignore: tuple[str, ...] = (
             for path in stored.damaged:
                 path.rename(path.with_name(f"{path.name}.damaged"))
             records.write_text(run.xp.folder / "history.json", json.dumps(stored.skeleton["history"]))
-        logger.info("Resuming from %s, this XP's newest checkpoint (step %d).", stored.path, stored.manifest.step)
+        logger.info("Resuming from %s, this XP's newest good checkpoint (step %d).", stored.path, stored.manifest.step)
         return _describe(stored, "resumed from")
 
     return read_newest(run.xp.folder, team, use)

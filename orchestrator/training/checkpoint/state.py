@@ -103,7 +103,7 @@ class SolverState:
     def _check_fit(self, saved: Mapping[str, Any], live: Mapping[str, Any], name: str, stored: Stored) -> None:
         if problems := mismatches(saved, live):
             listed = "".join(f"\n  - {problem}" for problem in problems)
-            raise OrchError(f"{stored.path} doesn't fit the {name}:{listed}\nUse the config that it was trained with.")
+            raise UsageError(f"{stored.path} doesn't fit the {name}:{listed}\nUse the config that it was trained with.")
 
     def load(self, stored: Stored, ignore: Collection[str] = ()) -> None:
         """Restore everything but `ignore`."""
