@@ -1,6 +1,7 @@
 import os
 import signal
 import subprocess
+import sys
 
 import pytest
 from hypothesis import settings
@@ -70,3 +71,16 @@ def project(tmp_path, monkeypatch):
 def plain(tmp_path, monkeypatch):
     """A project whose entry point is a plain function, fixtures/plain.py."""
     yield from _sandbox(Sandbox.with_plain_main(tmp_path / "work"), monkeypatch)
+
+
+@pytest.fixture
+def custom(project, request):
+    """Write a subclass of Probe, and return the override that selects it."""
+    module = f"custom_{request.node.originalname}"
+
+    def write(body):
+        sys.modules.pop(module, None)
+        project.write(f"{module}.py", f"from probe import *\n\nclass Custom(Probe):\n{body}")
+        return f"solver._target_={module}.Custom"
+
+    return write

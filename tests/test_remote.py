@@ -30,7 +30,7 @@ class Server:
             return probe.connect_ex(("127.0.0.1", self.port)) == 0
 
     def start(self):
-        options = ["--config=", f"--addr=127.0.0.1:{self.port}", "--auth-key=dummy,dummy", "--dir-cache-time=0s"]
+        options = ["--config=", f"--addr=127.0.0.1:{self.port}", "--dir-cache-time=0s"]
         self.process = subprocess.Popen(["rclone", "serve", "s3", *options, self.folder], stderr=subprocess.DEVNULL)
         wait_for(self.is_up)
 

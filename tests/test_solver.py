@@ -4,7 +4,6 @@ import importlib.util
 import json
 import math
 import multiprocessing
-import sys
 
 import pytest
 import torch
@@ -24,19 +23,6 @@ def failure(*overrides):
     status = orchestrator.run(overrides)
     assert status.state == "failed"
     return status.ending.message
-
-
-@pytest.fixture
-def custom(project, request):
-    """Write a subclass of Probe, and return the override that selects it."""
-    module = f"custom_{request.node.originalname}"
-
-    def write(body):
-        sys.modules.pop(module, None)
-        project.write(f"{module}.py", f"from probe import *\n\nclass Custom(Probe):\n{body}")
-        return f"solver._target_={module}.Custom"
-
-    return write
 
 
 def test_training_equals_a_plain_torch_loop(project):

@@ -27,7 +27,6 @@ from .signature import Change, changes, digest, share_clock
 from .xp import XP
 
 
-
 @dataclass
 class Composed:
     """An XP as the project's config files define it now."""

@@ -7,7 +7,6 @@ import logging
 import os
 import signal
 import threading
-import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass, field
 from typing import Any
@@ -166,7 +165,9 @@ class Plan:
                     yield share
                 if not shares and not offset:
                     raise self._too_small(0)
-                state, offset = initial, 0
+                state, offset = None, 0
+                if initial is not None:
+                    self.dataset.load_state_dict(copy.deepcopy(initial))
         finally:
             if initial is not None:
                 self.dataset.load_state_dict(initial)
@@ -186,15 +187,20 @@ def _as_it_is(share: Any) -> Any:
 
 def _exit_with(owner: processes.Process) -> None:
     while processes.is_alive(owner):
-        time.sleep(1)
-    os._exit(1)
+        if (got := signal.sigtimedwait([signal.SIGTERM], 1)) and got.si_pid == owner["pid"]:
+            break
+    os._exit(0)
 
 
 def _start_worker(owner: processes.Process, worker: int) -> None:
-    """Slurm and Ctrl-C signal every process of a job. A worker that died of it would take the last save with it."""
+    """Slurm and Ctrl-C signal every process of a job, and a worker that died of it would take the last save with it.
+    So a worker ends only when its rank tells it to, or is gone."""
+    if not hasattr(signal, "sigtimedwait"):  # On macOS, torch's own handling stays.
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+        return
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     threading.Thread(target=_exit_with, args=[owner], daemon=True).start()
 
 

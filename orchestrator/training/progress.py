@@ -20,6 +20,7 @@ class Progress:
         self.position = Position()
         self.pending: dict[str, Any] = {}
         """The metrics of the current epoch's finished stages."""
+        self.restored: set[str] = set()
         self.lineage = os.urandom(4).hex()
         self._finite: Any = True
         self._streak: Any = 0
@@ -55,5 +56,6 @@ class Progress:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.step, self.epoch_step, self.pending = state["step"], state["epoch_step"], dict(state["pending"])
+        self.restored = set(self.pending)
         self.position, self.lineage = Position(**state["position"]), state["lineage"]
         self.updates_per_epoch, self._streak = state["updates_per_epoch"], state["non_finite_steps"]

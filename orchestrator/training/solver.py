@@ -21,13 +21,14 @@ from ..experiment.settings import load_settings
 from ..experiment.xp import XP
 from ..worker.context import Run, current_run
 from ..worker.entry import dora_xp
-from . import optimizers, stages, strategies
+from ..worker.signals import Stopped
+from . import checks, optimizers, stages, strategies
 from .attention import attention_backend, check_attention_backend
 from .checkpoint import origin
 from .checkpoint.state import SolverState
 from .data import Plan
 from .hooks import Hook
-from .metrics import Formatter, Meter, Step
+from .metrics import Formatter, Meter, Step, means, merge, plain
 from .progress import Progress
 from .randomness import derive, preserved, seed_all
 from .runtime import parse_device, set_up
@@ -65,6 +66,7 @@ class Solver(flashy.BaseSolver):
         self.register_stateful(
             *(n for n in ("scheduler", "scaler", "ema", "best_state") if getattr(self, n) is not None)
         )
+        self._built = {name: getattr(self, name) for name in checks.BUILT}
 
     def _start_flashy(self) -> None:
         """flashy's constructor makes folders. A solver that is only looked at gets a scratch XP for those."""
@@ -197,18 +199,35 @@ class Solver(flashy.BaseSolver):
 
     def batches(self, split: str) -> Iterator[Any]:
         """This rank's batches of one pass over a split, on the device. No sample is repeated to fill the last one."""
-        return (batch for batch, counts in stages.own_batches(self, split, self._run) if counts)
+        for batch, counts in stages.own_batches(self, split, self._run):
+            if counts:
+                yield batch
+            elif isinstance(self.strategy, strategies.Fsdp):
+                raise UsageError(
+                    f"The last {split} batch has nothing for rank {self.rank}, and under FSDP all ranks must run the "
+                    f"model together. Use self.measure({split!r}), or change dataset.{split}.batch_size."
+                )
+
+    def average(self, metrics: Mapping[str, Any], weight: float) -> dict[str, float]:
+        """The mean over ranks of each rank's own means, which count by `weight`. All ranks call it together."""
+        totals = {key: [float(value) * weight, weight] for key, value in metrics.items()} if weight else {}
+        return means(merge(self.runtime.team.gather(totals)))
 
     def measure(self, split: str) -> dict[str, Any]:
         """The mean of `step`'s loss and metrics over a split and over all ranks, with the model's current weights."""
         with stages.evaluating(self, split):
-            return stages.measure(self, split, self._run, self._trainer.check_in if self._trainer else lambda: None)
+            # A stage can be dropped and run again. A hook that is cut short would be lost.
+            trainer = self._trainer if self._current_stage not in (None, TRAIN) else None
+            check_in = trainer.check_in if trainer else lambda: None
+            return self.strategy.call(lambda: stages.measure(self, split, self._run, check_in))
 
     def show(self) -> None:
         parameters = list(self.model.parameters())
         learned = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
         size = sum(parameter.nbytes for parameter in parameters) / 1e6
-        print(f"{self.model}\n{sum(p.numel() for p in parameters):,} parameters, {learned:,} trained, {size:,.{1 if size > 1 else 3}f} MB")
+        print(
+            f"{self.model}\n{sum(p.numel() for p in parameters):,} parameters, {learned:,} trained, {size:,.{1 if size > 1 else 3}f} MB"
+        )
 
     # flashy's verbs.
 
@@ -225,14 +244,19 @@ class Solver(flashy.BaseSolver):
         if self.settings.execute_only:
             stages.execute_only(self, self.settings.execute_only, self._run)
         else:
-            if isinstance(self.datasets.get(TRAIN), torch.utils.data.IterableDataset):
-                self._warn_unless_resumable(self.datasets[TRAIN])
             with attention_backend(self.settings.efficient_attention_backend):
                 self.trainer.fit()
         self.runtime.close()
 
     def train(self) -> dict[str, Any]:
         return self.trainer.train()
+
+    def run_stage(self, stage_name: str, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if stage_name in self.progress.restored:  # It had finished when the run was stopped, later in this epoch.
+            self.progress.restored.remove(stage_name)
+            if stage_name in self.progress.pending:
+                return self.progress.pending[stage_name]
+        return super().run_stage(stage_name, method, *args, **kwargs)
 
     def restore(self) -> bool:
         """Load the XP's newest checkpoint, or else what `continue_from` or `resume_from` names."""
@@ -274,7 +298,9 @@ class Solver(flashy.BaseSolver):
     def trainer(self) -> Trainer:
         if not self.is_training_run:
             raise UsageError("This solver was opened for reading, so it can't train or write a checkpoint.")
-        self._trainer = self._trainer or Trainer(self, self._run)
+        if self._trainer is None:
+            checks.check_before_training(self, self._built)
+            self._trainer = Trainer(self, self._run)
         return self._trainer
 
     @property
@@ -307,16 +333,16 @@ class Solver(flashy.BaseSolver):
 
         def run_stage() -> Any:
             self.strategy.synchronize(self.model.buffers())
-            with stages.evaluating(self, stage):
-                return self.strategy.call(getattr(self, stage))
+            generators = self.state.generators()
+            try:
+                with stages.evaluating(self, stage):
+                    metrics = self.strategy.call(getattr(self, stage))
+            except Stopped:
+                self.state.load_generators(generators)  # The stage will run again from its start.
+                raise
+            if stage in ("valid", "evaluate"):
+                decisive = self.settings.best.metric.removeprefix("valid.")
+                checks.check_agreement(stage, self.runtime.team.gather(plain(metrics or {})), decisive)
+            return metrics
 
         return run_stage
-
-    @staticmethod
-    def _warn_unless_resumable(dataset: Any) -> None:
-        if not hasattr(dataset, "state_dict"):
-            logger.warning(
-                "The train dataset, a %s, is iterable and has no state_dict(). After a stop, its pass starts again, so "
-                "the resumed run will differ. Add state_dict() and load_state_dict() to resume exactly.",
-                type(dataset).__name__,
-            )

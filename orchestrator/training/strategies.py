@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from ..errors import UsageError
 from .metrics import Step, as_step
 from .runtime import Runtime
+from .team import Ballot, Wishes
 from .weights import local
 
 StepFunction = Callable[[Any], Any]
@@ -39,6 +40,7 @@ class Strategy:
 
     def __init__(self, model: nn.Module, runtime: Runtime) -> None:
         self.model, self.runtime = model, runtime
+        self.ballot = Ballot(runtime.team, Wishes)
         self.scaler = torch.amp.GradScaler(runtime.device.type, enabled=runtime.dtype == torch.float16)
 
     def call(self, work: Callable[[], Any]) -> Any:
@@ -61,11 +63,15 @@ class Strategy:
     def _reduce(self, parameters: list[nn.Parameter]) -> None:
         """Average the gradients over ranks, unless the backward pass has."""
 
-    def _start_totals(self, steps: list[Step]) -> Callable[[], tuple[Any, Any]]:
+    def _start_totals(self, steps: list[Step]) -> Callable[[], tuple[Any, ...]]:
         """Start summing the weight and the loss over ranks. The result is needed only after the backward pass."""
         weight, loss, device = sum(s.weight for s in steps), sum(s.loss.detach() for s in steps), self.runtime.device
         if self.runtime.team.size == 1:
             return lambda: (weight, loss)
+        if device.type == "cpu":  # One message for everything: a second would cost a step several per cent.
+            sums = self.ballot.open(float(weight), float(loss))
+            return lambda: tuple(sums()[:2])
+        self.ballot.open()
         totals = torch.empty(2, device=device)
         totals[0].fill_(weight)
         totals[1].fill_(loss)
@@ -104,11 +110,11 @@ class Strategy:
         self.scaler.unscale_(optimizer)
         if not is_whole:
             factor = samples * ranks / (weight + _NO_WEIGHT)
-            if self.runtime.device.type != "cpu" or float(factor) != 1:
+            if isinstance(factor, torch.Tensor) or factor != 1:
                 torch._foreach_mul_([local(p.grad) for p in parameters if p.grad is not None], factor)
         if max_norm:
             nn.utils.clip_grad_norm_(parameters, max_norm)
-        return steps, self._step(optimizer, total)
+        return steps, self._step(optimizer, torch.as_tensor(total))
 
     def _step(self, optimizer: Optimizer, loss: torch.Tensor) -> Any:
         """Skip the update if the loss isn't finite, wherever that takes no wait for the GPU."""
@@ -182,7 +188,7 @@ class Fsdp(Strategy):
         super().__init__(model, runtime)
         self.synchronize([*model.parameters(), *model.buffers()])
         mesh = init_device_mesh(runtime.device.type, (runtime.team.size,))
-        self._root = _Caller(model)
+        self._root, self._is_inside = _Caller(model), False
         if names := ", ".join(name for name, parameter in model.named_parameters() if parameter.dim() == 0):
             raise UsageError(
                 f"fsdp.use=true can't shard parameters without a dimension: {names}. Give them shape (1,)."
@@ -191,10 +197,13 @@ class Fsdp(Strategy):
             fully_shard(module, mesh=mesh, reshard_after_forward=True)
 
     def call(self, work: Callable[[], Any]) -> Any:
-        results = []
+        if self._is_inside:
+            return work()
+        results, self._is_inside = [], True
         try:
             self._root(lambda: results.append(work()))
         finally:
+            self._is_inside = False
             self._root.reshard()  # type: ignore[operator]
         return results[0]
 

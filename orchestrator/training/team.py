@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -49,28 +49,37 @@ class Team:
         return self.each(work if self.rank == 0 else lambda: None)[0]  # type: ignore[return-value]
 
 
+class Wishes(NamedTuple):
+    stop: bool = False
+    save: bool = False
+    write_failed: bool = False
+
+
 class Ballot:
-    """Whether any rank wants something. The answer travels while the step computes."""
+    """Whether any rank wants something. The votes travel while the step computes."""
 
-    def __init__(self, team: Team, wishes: Callable[[], int]) -> None:
+    def __init__(self, team: Team, wishes: Callable[[], Wishes]) -> None:
         self._team, self._wishes = team, wishes
-        self._box = torch.zeros(1, dtype=torch.int32)
-        self._work: Any = None
+        self._pending: Callable[[], list[float]] | None = None
 
-    def open(self) -> None:
-        if self._team.size > 1:
-            self._box[0] = self._wishes()
-            self._work = dist.all_reduce(self._box, dist.ReduceOp.BOR, self._team.group, async_op=True)
+    def open(self, *numbers: float) -> Callable[[], list[float]]:
+        """Send this rank's votes. `numbers` are summed in the same message, and the result waits for their sums."""
+        box = torch.tensor([*numbers, *self._wishes()], dtype=torch.float64)
+        work: Any = dist.all_reduce(box, group=self._team.group, async_op=True)
 
-    def count(self) -> int:
-        """The bits that any rank has set."""
+        def sums() -> list[float]:
+            work.wait()
+            return box.tolist()
+
+        self._pending = sums
+        return sums
+
+    def count(self) -> Wishes:
         if self._team.size == 1:
             return self._wishes()
-        if self._work is None:
-            self.open()
-        self._work.wait()
-        self._work = None
-        return int(self._box)
+        sums = (self._pending or self.open())()
+        self._pending = None
+        return Wishes(*map(bool, sums[-len(Wishes._fields) :]))
 
 
 def join_ranks(device: torch.device) -> bool:

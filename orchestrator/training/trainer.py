@@ -11,6 +11,7 @@ from ..errors import UsageError
 from ..experiment.attempt import TRAIN
 from ..experiment.checkpoints import Manifest
 from ..worker.context import Run
+from ..worker.endings import RunFailure
 from ..worker.signals import Stopped
 from .checkpoint import origin
 from .checkpoint.mirror import Mirror
@@ -19,7 +20,7 @@ from .data import Share, shares, to_device
 from .hooks import Profiler
 from .metrics import Meter, means, merge, plain
 from .randomness import derive, seed_all
-from .team import Ballot
+from .team import Ballot, Wishes
 from .weights import swapped, weights_of
 
 if TYPE_CHECKING:
@@ -27,7 +28,6 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_STOP, _SAVE, _WRITE_FAILED = 1, 2, 4
 STOP_UPLOAD_SECONDS = 5
 """A stopped job may have little time left, and must still requeue itself."""
 
@@ -43,10 +43,11 @@ class Trainer:
         self._was_cleared = self.team.lead(lambda: any(a.request.cleared for a in run.xp.attempts()))
         self._mirror = Mirror(run.xp, policy, self._was_cleared) if policy.remote and self.team.rank == 0 else None
         self._writer = Writer(run, policy, self._mirror)
-        self._ballot = Ballot(self.team, self._wishes)
+        self._ballot = solver.strategy.ballot = Ballot(self.team, self._wishes)
         self._saved: tuple[int, int, int] | None = None
         self._saved_at = time.monotonic()
         self._shares: Generator[Share, None, None] | None = None
+        run.conclude = self.conclude
 
     def restore(self) -> bool:
         solver, run = self.solver, self.run
@@ -78,18 +79,29 @@ class Trainer:
         try:
             while solver.epoch <= self.settings.optim.epochs:
                 self._run_epoch()
-            self._writer.wait()
         except Stopped:
-            if solver.global_step or solver.history:
-                self.save()
-            self._writer.wait()
-            logger.info("Stopped at step %d, with nothing lost.", solver.global_step)
-            self._finish(time.monotonic() + STOP_UPLOAD_SECONDS)
+            self.conclude(stopped=True)
             raise
+        except SystemExit as exit:
+            raise RunFailure(
+                "exception",
+                f"The solver called sys.exit({exit.code!r}) at step {solver.global_step} of {solver.total_steps}, "
+                "so the XP is unfinished. To end early on purpose, override run().",
+            ) from None
         finally:
             if self._shares:
                 self._shares.close()
-        self._finish(None)
+        self.conclude(stopped=False)
+
+    def conclude(self, stopped: bool) -> None:
+        """Save if stopped, and see the last checkpoint through. The worker calls this if run() hasn't."""
+        self.run.conclude = None
+        if stopped and (self.solver.global_step or self.solver.history):
+            self.save()
+        self._writer.wait()
+        if stopped:
+            logger.info("Stopped at step %d, with nothing lost.", self.solver.global_step)
+        self._finish(time.monotonic() + STOP_UPLOAD_SECONDS if stopped else None)
 
     def _finish(self, deadline: float | None) -> None:
         self._tell("on_end")
@@ -107,16 +119,20 @@ class Trainer:
         if solver.epoch == self.settings.optim.epochs:  # A run that ends in a streak has not recovered from it.
             solver.progress.check_divergence(min(2, solver.total_steps))
         if self._is_due("valid") and ("valid" in solver.datasets or solver.overrides("valid")):
+            self._before("valid")
             self._validate()
         for stage in ("evaluate", "generate"):
             has_work = solver.overrides(stage) or (stage == "evaluate" and {"evaluate", "valid"} & set(solver.datasets))
             if self._is_due(stage) and has_work:
-                self.check_in()
-                if solver.overrides(stage):
-                    self.save()  # The user's own stage may take long, and doesn't look for a request to stop.
+                self._before(stage)
                 with swapped(solver.model, solver.best_state.weights or (solver.ema.weights if solver.ema else None)):
                     solver.run_stage(stage, solver.without_training(stage))
         solver.commit()
+
+    def _before(self, stage: str) -> None:
+        self.check_in()
+        if self.solver.overrides(stage):
+            self.save()  # The user's own stage may take long, and need not look for a request to stop.
 
     def _is_due(self, stage: str) -> bool:
         every, epoch = getattr(self.settings, stage).every, self.solver.epoch
@@ -148,7 +164,6 @@ class Trainer:
         started, first = time.monotonic(), progress.epoch_step
         while progress.epoch_step < steps:
             share = next(self._shares)
-            self._ballot.open()
             self._step(share)
             wishes = self._ballot.count()
             if solver.device.type == "cpu" or progress.step % patience == 0:
@@ -156,7 +171,7 @@ class Trainer:
             self._act_on(wishes)
             if progress.epoch_step == steps:
                 break  # The epoch's own checkpoint is next.
-            if wishes & _SAVE or (policy.every_steps and progress.step % policy.every_steps == 0):
+            if wishes.save or (policy.every_steps and progress.step % policy.every_steps == 0):
                 self.save()
             if progress.epoch_step % log_every == 0:
                 speed = (progress.epoch_step - first) / (time.monotonic() - started)
@@ -192,15 +207,15 @@ class Trainer:
         for hook in self.hooks:
             hook.after_step(solver)
 
-    def _wishes(self) -> int:
+    def _wishes(self) -> Wishes:
         minutes = self.settings.checkpoint.every_minutes
         is_time = bool(minutes) and time.monotonic() - self._saved_at > 60 * (minutes or 0)
-        return _STOP * self.run.stop.requested | _SAVE * is_time | _WRITE_FAILED * self._writer.has_failed()
+        return Wishes(self.run.stop.requested, is_time, self._writer.has_failed())
 
-    def _act_on(self, wishes: int) -> None:
-        if wishes & _WRITE_FAILED:
+    def _act_on(self, wishes: Wishes) -> None:
+        if wishes.write_failed:
             self._writer.wait()
-        if wishes & _STOP:
+        if wishes.stop:
             raise Stopped
 
     def check_in(self) -> None:
@@ -236,7 +251,7 @@ class Trainer:
         )
         state = solver.state.shared()
         path = self._writer.save(
-            state, solver.state.own(), manifest, solver.state.replicated_keys(state), solver.state.weight_keys()
+            state, solver.state.own(), manifest, solver.state.replicated_keys(state), solver.state.model_keys()
         )
         self._saved, self._saved_at = self._place(), time.monotonic()
         self.run.progressed()

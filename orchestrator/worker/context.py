@@ -1,7 +1,7 @@
 """What a solver knows of the run that it is part of."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -27,6 +27,8 @@ class Run:
     """The code watches `stop` and saves first. Otherwise the worker ends the process on a signal."""
     report: dict[str, Any] = field(default_factory=dict)
     """Fields of the next heartbeat."""
+    conclude: Callable[[bool], None] | None = None
+    """Set while a solver has work left to do at the end. Its argument says whether the run was stopped."""
     hang_seconds: float | None = None
     last_progress: float = field(default_factory=time.monotonic)
 

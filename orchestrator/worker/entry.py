@@ -12,6 +12,7 @@ from ..errors import UsageError, did_you_mean
 from ..experiment.config import Config, resolved, to_dictconfig
 from ..experiment.paths import locate_sources
 from .context import Run, entered
+from .signals import Stopped
 
 Entry = Callable[[DictConfig], object]
 
@@ -58,4 +59,11 @@ def load_entry(config: Config, main: str | None) -> Entry:
 def call_entry(entry: Entry, config: Config, run: Run) -> None:
     cfg = runtime_config(config, run)
     with entered(run), dora_xp(run, cfg).enter(stack=True):
-        entry(cfg)
+        try:
+            entry(cfg)
+        except (Stopped, SystemExit) as ending:
+            if run.conclude:
+                run.conclude(isinstance(ending, Stopped))
+            raise
+        if run.conclude:
+            run.conclude(False)

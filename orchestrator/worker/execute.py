@@ -2,6 +2,7 @@
 
 import faulthandler
 import logging
+import multiprocessing.util
 import os
 import time
 from contextlib import chdir, suppress
@@ -95,6 +96,8 @@ def execute(attempt: Attempt, stop: StopFlag, own_process: bool = True) -> int:
     with environment.restored(), capture(attempt.log(placement.rank), str(level), shown, own_process):
         if own_process:
             faulthandler.enable(2)
+        else:
+            multiprocessing.util.get_temp_dir()  # It is made once a process, so not in this run's scratch folder.
         monitor.start()
         try:
             try:

@@ -27,6 +27,7 @@ class Slot:
     key: str
     shape: tuple[int, ...]
     dtype: torch.dtype
+    on_gpu: bool = False
 
 
 def transform(tree: Any, kind: type, change: Callable[[Path, Any], Any], path: Path = ()) -> Any:
@@ -53,6 +54,6 @@ def split(state: Any) -> tuple[Any, dict[str, torch.Tensor]]:
         while key in tensors:
             key += "'"
         tensors[key] = tensor
-        return Slot(key, tuple(tensor.shape), tensor.dtype)
+        return Slot(key, tuple(tensor.shape), tensor.dtype, tensor.is_cuda)
 
     return transform(state, torch.Tensor, take), tensors

@@ -40,7 +40,7 @@ class Stored:
     def of_rank(self, rank: int) -> Any:
         return pickle.loads((self.path / layout.rank_file(rank)).read_bytes())
 
-    def load(self, skeleton: Any, like: Callable[[layout.Path], torch.Tensor | None]) -> Any:
+    def load(self, skeleton: Any, like: Callable[[layout.Path], torch.Tensor | None], device: torch.device) -> Any:
         """A part of the skeleton with its tensors. `like` gives the live tensor, if any, that each is sharded as."""
         tensors: dict[str, torch.Tensor] = {}
 
@@ -48,8 +48,9 @@ class Stored:
             live = like(path)
             if isinstance(live, DTensor) and tuple(live.shape) == slot.shape:
                 tensors[slot.key] = torch.empty_like(live, dtype=slot.dtype, requires_grad=False)
-            else:
-                tensors[slot.key] = torch.empty(slot.shape, dtype=slot.dtype)
+            else:  # What has a live twin is copied into it later. The rest goes back to where it was.
+                home = device if slot.on_gpu and live is None else "cpu"
+                tensors[slot.key] = torch.empty(slot.shape, dtype=slot.dtype, device=home)
             return tensors[slot.key]
 
         state = layout.transform(skeleton, Slot, allocate)

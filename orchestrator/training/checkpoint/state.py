@@ -2,6 +2,7 @@
 
 import logging
 import random
+import re
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from ...errors import OrchError, UsageError, did_you_mean
 from ..metrics import Meter, merge
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+_WRITE_ONLY = "write_only"
 _OPTIONAL = ("ema", "scaler", "scheduler")
 
 
@@ -44,11 +47,17 @@ def _is_generator(value: Any) -> bool:
     return isinstance(value, torch.Generator | random.Random | np.random.RandomState | np.random.Generator)
 
 
+def _as_built(scheduler: LRScheduler) -> dict[str, str]:
+    """A scheduler's state as text that is the same in every process."""
+    return {key: re.sub(r" at 0x\w+", "", repr(item)) for key, item in scheduler.state_dict().items()}
+
+
 class SolverState:
     """What `register_stateful` has named. Random generators among it are each rank's own."""
 
     def __init__(self, solver: "Solver") -> None:
         self._solver = solver
+        self._schedules: dict[str, dict[str, str]] = {}
         self._built_with: dict[str, list[dict[str, Any]]] = {}
 
     def _values(self) -> dict[str, Any]:
@@ -63,27 +72,41 @@ class SolverState:
         for name, value in self._values().items():
             if isinstance(value, Optimizer):
                 self._built_with.setdefault(name, hyperparameters(value))
+            elif isinstance(value, LRScheduler):
+                self._schedules.setdefault(name, _as_built(value))
 
     def shared(self) -> dict[str, Any]:
         names, state = {id(value): key for key, value in self._parameters().items()}, {}
         for name, value in self._values().items():
             if isinstance(value, Optimizer):
                 state[name] = optimizer_state(value, names, self._built_with[name])
+            elif isinstance(value, LRScheduler):
+                state[name] = {"state": value.state_dict(), "built_with": self._schedules[name]}
             elif not _is_generator(value):
                 state[name] = self._solver.stateful.sources[name].state_dict()
+        sources = self._solver.stateful.sources
+        if write_only := [name for name in sources if name not in self._values() and not name.startswith("xp.")]:
+            state[_WRITE_ONLY] = {name: sources[name].state_dict() for name in write_only}
         return state
 
     def own(self) -> dict[str, Any]:
-        generators = {name: _generator_state(value) for name, value in self._values().items() if _is_generator(value)}
-        return {"meter": self._solver.meter.totals(), "generators": generators}
+        return {"meter": self._solver.meter.totals(), "generators": self.generators()}
 
-    def weight_keys(self) -> set[str]:
-        return {f"model/{name}" for name, _ in self._solver.model.named_parameters()}
+    def generators(self) -> dict[str, Any]:
+        return {name: _generator_state(value) for name, value in self._values().items() if _is_generator(value)}
+
+    def load_generators(self, states: Mapping[str, Any]) -> None:
+        for name, value in self._values().items():
+            if name in states and _is_generator(value):
+                _load_generator_state(value, states[name])
+
+    def model_keys(self) -> set[str]:
+        return {f"model/{name}" for name in weights_of(self._solver.model)}
 
     def replicated_keys(self, state: Mapping[str, Any]) -> set[str]:
         """The model's parameters and what is shaped after them. Buffers may differ between ranks."""
-        keys = self.weight_keys()
-        for key in self.weight_keys():
+        keys = {f"model/{name}" for name, _ in self._solver.model.named_parameters()}
+        for key in list(keys):
             keys.update(f"{copy}/weights/{key.removeprefix('model/')}" for copy in ("ema", "best_state"))
             for optimizer in self._built_with:
                 keys.update(f"{optimizer}/state/{key}/{part}" for part in state[optimizer]["state"].get(key, ()))
@@ -120,20 +143,20 @@ class SolverState:
                 f"{stored.path} has no state for {', '.join(missing)}, which the solver registers. "
                 "Use continue_from to take only the weights."
             )
-        if unused := [name for name in stored.skeleton if name not in values and name not in ignore]:
+        if unused := [name for name in stored.skeleton if name not in (*values, *ignore, _WRITE_ONLY)]:
             logger.warning("The checkpoint has state that this solver doesn't use: %s.", ", ".join(unused))
         skeleton = {name: stored.skeleton[name] for name in wanted if name in stored.skeleton}
         for name in skeleton:
             if isinstance(values[name], nn.Module):
                 self._check_fit(skeleton[name], values[name].state_dict(), name, stored)
-        state = stored.load(skeleton, self._like())
+        state = stored.load(skeleton, self._like(), self._solver.device)
         names = {id(value): key for key, value in self._parameters().items()}
         for name in sorted(state, key=lambda name: not isinstance(values[name], Optimizer)):  # Before their schedulers.
             self._load_one(name, values[name], state[name], names)
         if solver.ema and "ema" not in state:
             solver.ema.reset()
         if "progress" in state and solver.is_training_run:
-            self._load_own(stored, values)
+            self._load_own(stored)
 
     def _load_one(self, name: str, value: Any, state: Any, names: Mapping[int, str]) -> None:
         if isinstance(value, Optimizer):
@@ -143,21 +166,22 @@ class SolverState:
                 value.detach().copy_(state)
             else:
                 self._solver.stateful.sources[name].load_state_dict(state.to(value.device))
-        elif isinstance(value, torch.optim.lr_scheduler.LRScheduler):
-            value.load_state_dict({key: item for key, item in state.items() if key != "base_lrs"})
+        elif isinstance(value, LRScheduler):
+            # What it is now built with, such as a longer horizon under resume_from, wins over what it was.
+            same = {key for key, text in self._schedules[name].items() if state["built_with"].get(key) == text}
+            value.load_state_dict({**state["state"], **{k: v for k, v in value.state_dict().items() if k not in same}})
         elif name != "scaler" or state:  # A scaler that was off has no state.
             self._solver.stateful.sources[name].load_state_dict(state)
 
-    def _load_own(self, stored: Stored, values: Mapping[str, Any]) -> None:
+    def _load_own(self, stored: Stored) -> None:
         team, ranks = stored.team, stored.manifest.ranks
         if team.size != ranks:
             totals = merge(stored.of_rank(rank)["meter"] for rank in range(ranks)) if team.rank == 0 else {}
         else:
             totals = stored.of_rank(team.rank)["meter"]
         self._solver.meter = Meter(totals)
-        for name, state in stored.of_rank(team.rank)["generators"].items() if team.rank < ranks else ():
-            if _is_generator(values.get(name)):
-                _load_generator_state(values[name], state)
+        if team.rank < ranks:
+            self.load_generators(stored.of_rank(team.rank)["generators"])
 
     def load_best_weights(self, stored: Stored) -> str:
         """Give the model the checkpoint's best weights, and return words for which those were."""
@@ -174,7 +198,7 @@ class SolverState:
             weights = {k: v for k, v in saved["model"].items() if isinstance(v, layout.Slot | torch.Tensor)}
             words = "last weights (it has no best state)"
         self._check_fit(weights, weights_of(model), "model", stored)
-        assign(weights_of(model), stored.load({"model": weights}, self._like())["model"])
+        assign(weights_of(model), stored.load({"model": weights}, self._like(), self._solver.device)["model"])
         if self._solver.ema:
             self._solver.ema.reset()
         return words

@@ -41,7 +41,7 @@ class _Snapshot:
     files: dict[str, bytes]
     history: str
     weights: list[str]
-    """The keys of the staged tensors that are parameters of the model."""
+    """The keys of the staged tensors that belong to the model."""
 
 
 def _sync_folder(folder: Path) -> None:
