@@ -1,5 +1,8 @@
-"""`checkpoint.remote`, against a real S3 server on loopback: `rclone serve s3`."""
+"""`checkpoint.remote`, against a real S3 server on loopback: MinIO."""
 
+import http.client
+import os
+import re
 import shutil
 import signal
 import socket
@@ -14,54 +17,68 @@ from support import steps_taken, wait_for
 import orchestrator
 from orchestrator.training.checkpoint import mirror
 
+KEY = "dummy-key"
 REMOTE = "checkpoint.remote=s3://bucket/runs"
 
 
 class Server:
     def __init__(self, folder):
         self.folder = folder
-        (folder / "bucket").mkdir(parents=True)
+        folder.mkdir()
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             self.port = probe.getsockname()[1]
 
     def is_up(self):
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", self.port)) == 0
+        connection = http.client.HTTPConnection("127.0.0.1", self.port)
+        try:
+            connection.request("GET", "/minio/health/cluster")
+            return connection.getresponse().status == 200
+        except OSError:
+            return False
+        finally:
+            connection.close()
 
     def start(self):
-        options = ["--config=", f"--addr=127.0.0.1:{self.port}", "--dir-cache-time=0s"]
-        self.process = subprocess.Popen(["rclone", "serve", "s3", *options, self.folder], stderr=subprocess.DEVNULL)
+        settings = {"ROOT_USER": KEY, "ROOT_PASSWORD": KEY, "UPDATE": "off", "BROWSER": "off", "CALLHOME_ENABLE": "off"}
+        self.process = subprocess.Popen(
+            ["minio", "server", "--quiet", f"--address=127.0.0.1:{self.port}", self.folder / "data"],
+            env=os.environ | {f"MINIO_{name}": value for name, value in settings.items()} | {"HOME": str(self.folder)},
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+        )
         wait_for(self.is_up)
+        self.files = fsspec.filesystem("s3", use_listings_cache=False)
+        self.files.makedirs("bucket", exist_ok=True)
 
     def stop(self):
         self.process.kill()
         self.process.wait()
 
-    def xp(self, status):
-        return self.folder / "bucket/runs" / status.sig
+    def find(self, status, pattern):
+        return self.files.glob(f"bucket/runs/{status.sig}/{pattern}")
 
     def steps(self, status):
-        manifests = self.xp(status).glob("checkpoints/*/checkpoint.json")
-        return sorted(int(path.parent.name.partition("-")[0].removeprefix("step")) for path in manifests)
+        manifests = self.find(status, "checkpoints/*/checkpoint.json")
+        return sorted(int(re.search(r"/step(\d+)-", path)[1]) for path in manifests)
 
 
 @pytest.fixture
 def s3(tmp_path, monkeypatch):
-    if not shutil.which("rclone"):
-        unavailable("needs rclone 1.65 or later, to serve S3")
+    if not shutil.which("minio"):
+        unavailable("needs MinIO's server, `minio`, on the path")
     server = Server(tmp_path / "s3")
-    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.port}")
-    for name, value in {
-        "ACCESS_KEY_ID": "dummy",
-        "SECRET_ACCESS_KEY": "dummy",
-        "EC2_METADATA_DISABLED": "true",
-    }.items():
-        monkeypatch.setenv(f"AWS_{name}", value)
-    monkeypatch.setenv("AWS_DEFAULT_REGION", "us-east-1")
-    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
-    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    settings = {
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{server.port}",
+        "AWS_ACCESS_KEY_ID": KEY,
+        "AWS_SECRET_ACCESS_KEY": KEY,
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_MAX_ATTEMPTS": "1",
+        "no_proxy": "127.0.0.1",
+    }
+    for name, value in settings.items():
+        monkeypatch.setenv(name, value)
     fsspec.get_filesystem_class("s3").clear_instance_cache()
     server.start()
     yield server
@@ -73,7 +90,7 @@ def test_an_xp_with_an_empty_folder_restores_from_the_store(project, s3):
     stopped = orchestrator.run([*shared, REMOTE, "fault.action=SIGTERM", "fault.step=8"])
     assert s3.steps(stopped) == [6, 9]
     for name in ("history.json", "config.yaml"):
-        assert (s3.xp(stopped) / name).read_bytes() == (stopped.folder / name).read_bytes()
+        assert s3.files.cat_file(*s3.find(stopped, name)) == (stopped.folder / name).read_bytes()
 
     shutil.rmtree(stopped.folder)
     resumed = orchestrator.run([*shared, REMOTE])
@@ -82,12 +99,12 @@ def test_an_xp_with_an_empty_folder_restores_from_the_store(project, s3):
     assert s3.steps(resumed) == [6, 12, 18]
 
     shutil.rmtree(resumed.folder)
-    next(s3.xp(resumed).glob("checkpoints/step18-*/state.pkl")).write_bytes(b"torn")
+    s3.files.pipe_file(*s3.find(resumed, "checkpoints/step18-*/state.pkl"), b"torn")
     assert steps_taken(orchestrator.run([*shared, REMOTE])) == list(range(13, 19))
 
     shutil.rmtree(resumed.folder)
-    for path in s3.xp(resumed).glob("checkpoints/*/state.pkl"):
-        path.unlink()
+    for path in s3.find(resumed, "checkpoints/*/state.pkl"):
+        s3.files.rm_file(path)
     assert orchestrator.run([*shared, REMOTE]).reason == "damaged checkpoints"
 
     cleared = orchestrator.run([*shared, REMOTE], clear=True)

@@ -151,7 +151,9 @@ def test_fsdp_resumes_on_any_number_of_ranks(project):
 def test_a_plain_checkpoint_goes_on_under_fsdp_and_longer(project):
     shared = ["schedule.name=constant", "model.width=7"]
     short, long = orchestrator.run([*shared, "optim.epochs=1"]), orchestrator.run(shared)
-    project.orch("run", "-d", *shared, "fsdp.use=true", f"resume_from={short.sig}")
+    command = ["run", "-d", *shared, "fsdp.use=true", f"resume_from={short.sig}"]
+    project.orch(*command, *stop_at(12, "valid"), status=130)  # While the model has the EMA's weights, gathered.
+    project.orch(*command)
     longer = project.statuses()[2]
     assert steps_taken(longer) == list(range(7, 19))
     assert longer.metrics["valid"]["loss"] == pytest.approx(long.metrics["valid"]["loss"], rel=1e-4)

@@ -225,9 +225,7 @@ class Solver(flashy.BaseSolver):
         parameters = list(self.model.parameters())
         learned = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
         size = sum(parameter.nbytes for parameter in parameters) / 1e6
-        print(
-            f"{self.model}\n{sum(p.numel() for p in parameters):,} parameters, {learned:,} trained, {size:,.{1 if size > 1 else 3}f} MB"
-        )
+        print(f"{self.model}\n{sum(p.numel() for p in parameters):,} parameters, {learned:,} trained, {size:,.3f} MB")
 
     # flashy's verbs.
 

@@ -120,7 +120,7 @@ class Monitor(threading.Thread):
         if not limit or time.monotonic() - self.context.last_progress < limit:
             return
         message = (
-            f"No progress for {limit / 60:g} minutes. Every rank's stack is in {self.attempt.stacks}. "
+            f"No progress for {limit / 60:.3g} minutes. Every rank's stack is in {self.attempt.stacks}. "
             "If the work is just slow, raise watchdog.hang_minutes."
         )
         logger.error("%s", message)

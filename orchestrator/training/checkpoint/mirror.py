@@ -128,7 +128,7 @@ class Mirror:
             name for name in remote if name not in own and (self._replaces_others or name.endswith(f"-{lineage}"))
         ]
         for name in [*checkpoints.expired(own, self._policy), *others] if own else []:
-            # File by file, the manifest first: some S3 servers answer the deletion of a "folder" with an error.
+            # The manifest first, so that a deletion cut short leaves nothing that looks complete.
             for file in sorted(store.find(f"{root}/checkpoints/{name}"), key=lambda file: not file.endswith(MANIFEST)):
                 store.rm_file(file)
             with suppress(OSError, ValueError):
