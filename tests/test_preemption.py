@@ -1,5 +1,7 @@
 """Real preemption, time limits and cancellation on Slurm."""
 
+import os
+import signal
 import socket
 import sys
 
@@ -97,6 +99,16 @@ def test_requeues_are_bounded_and_need_progress(slurm, project):
     assert endings(bounded) == [("requeued", "preempted"), ("failed", "too many requeues")]
     assert steps_taken(bounded) == [1, 2]
     assert slurm_state(stuck.job_id) == slurm_state(bounded.job_id) == "FAILED"
+
+
+def test_requeues_that_slurm_makes_by_itself_are_bounded_too(slurm, plain):
+    status = launch("gate=never", max_num_timeout=0)
+    wait_for((status.folder / "environment0.json").exists)
+    os.kill(status.attempt.pulse().process["pid"], signal.SIGKILL)  # It gets no chance to record anything.
+    wait_until_ended(status)
+    shell("scontrol", "requeue", status.job_id)
+    wait_for(lambda: len(status.xp.attempts()) == 2)
+    assert wait_until_ended(status).reason == "too many requeues"
 
 
 def test_another_entry_point_is_requeued_without_its_siblings(slurm, plain):

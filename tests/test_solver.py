@@ -255,3 +255,17 @@ def test_compile_trains_the_same_and_keeps_the_keys(project):
     compiled = project.statuses()[1]
     weights = [get_solver_from_xp(status, load_best=False).model.state_dict() for status in (eager, compiled)]
     torch.testing.assert_close(*weights, rtol=1e-3, atol=1e-4)
+
+
+def test_a_step_never_reads_a_value_back_from_the_device(project, custom):
+    """Tensors on the meta device have no values, so anything that would wait for a GPU raises there."""
+    solver = custom("""
+    def update(self, batches):
+        if self.global_step == 5:
+            raise RuntimeError("five steps went through")
+        super().update(batches)
+    """)
+    for parts in (1, 2):
+        shared = [solver, "device=meta", "logging.log_updates=0", f"optim.grad_accumulation={parts}"]
+        assert "five steps went through" in failure(*shared)
+    assert "meta" in failure(solver, "device=meta", "logging.log_updates=6")

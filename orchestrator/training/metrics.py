@@ -43,7 +43,7 @@ def _exact(value: Scalar) -> Scalar:
     """In double precision. A value on a GPU stays there, so that the host never waits for it."""
     if not isinstance(value, torch.Tensor):
         return float(value)
-    return value.detach().double() if value.is_cuda else value.item()
+    return value.item() if value.is_cpu or value.is_mps else value.detach().double()  # MPS has no doubles.
 
 
 class Meter:

@@ -126,9 +126,9 @@ class Strategy:
             vars(optimizer)["found_inf"] = (~finite).float()  # As GradScaler tells a fused optimizer to skip.
             optimizer.step()
             del vars(optimizer)["found_inf"]
-        elif loss.is_cuda or finite:
+        elif not loss.is_cpu or finite:
             optimizer.step()
-        return finite if loss.is_cuda else bool(finite)
+        return bool(finite) if loss.is_cpu else finite
 
 
 def _average_in_rank_order(state: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:

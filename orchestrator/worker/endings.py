@@ -84,6 +84,11 @@ def exhausted(run: Run, attempt: Attempt, cause: str) -> Ending | None:
     return None
 
 
+def is_final(ending: Ending | None) -> bool:
+    """Whether a job that ended so must stay ended, even if the scheduler starts it again by itself."""
+    return ending is not None and (ending.state == "completed" or ending.reason in ("no progress", "too many requeues"))
+
+
 def end_stopped(run: Run, attempt: Attempt, job: RunningJob, out_of_time: bool) -> None:
     """Record why the run was stopped, and requeue the job unless it was cancelled."""
     cancellation, cause = attempt.cancellation(), None

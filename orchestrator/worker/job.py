@@ -11,9 +11,10 @@ from .. import processes, records
 from ..backends import get_running_job
 from ..backends.base import Manifest
 from ..errors import OrchError
-from ..experiment.attempt import Attempt
+from ..experiment.attempt import Attempt, Ending
 from ..experiment.xp import XP
 from ..text import say
+from .endings import is_final
 from .execute import execute
 from .ranks import run_ranks
 from .signals import StopFlag
@@ -28,8 +29,7 @@ def _current_attempt(first: Attempt, token: str) -> Attempt | None:
             return None
         if latest.request.restart == restart:
             return latest
-        ending = latest.ending()
-        if latest.cancellation() or (ending and ending.state == "completed"):
+        if latest.cancellation() or is_final(latest.ending()):
             return None
         # Every rank tries. One succeeds, and the others find its attempt on their next turn.
         xp.claim(dataclasses.replace(latest.request, restart=restart, created=time.time()), after=latest)
@@ -51,6 +51,12 @@ def run_job(submission: Path, index: int, stop: StopFlag) -> int:
     except OrchError as error:
         say(f"error: {error}")
         return error.exit_status
+    limit = attempt.request.resources["max_num_timeout"]
+    if attempt.request.job_id and attempt.request.restart > limit:  # The scheduler requeues on its own too.
+        attempt.end(
+            Ending("failed", "too many requeues", f"The job has used its slurm.max_num_timeout={limit} requeues.")
+        )
+        return 1
     ranks = int(os.environ.pop("ORCH_JOB_RANKS", 1))
     if ranks > 1:
         return run_ranks(attempt, submission, [f"--nproc-per-node={ranks}"], stop)
