@@ -193,7 +193,8 @@ def test_the_watchdog_dumps_every_rank_and_ends_the_attempt(project):
 
         class Impatient(Probe):
             def train(self):
-                self._run.hang_seconds = 2  # From here on: on a busy machine, starting up takes longer.
+                self._run.progressed()
+                self._run.hang_seconds = 4  # From here on: on a busy machine, starting up takes longer.
                 return super().train()
         """,
     )

@@ -52,14 +52,22 @@ def _sync_folder(folder: Path) -> None:
         os.close(descriptor)
 
 
-def _first_cause(error: BaseException) -> str:
-    """torch wraps a failed write in errors that say less than the one that it started with."""
+class _Storage(dcp.FileSystemWriter):
+    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Any:
+        """torch buries a failed write under errors that say less, and only the top one reaches the other ranks."""
+        try:
+            return super().write_data(plan, planner)
+        except RuntimeError as error:
+            cause: BaseException | None = error
+            while cause and not isinstance(cause, OSError):
+                cause = cause.__cause__ or cause.__context__
+            raise cause or error from None
+
+
+def _cause(error: BaseException) -> str:
     if isinstance(error, dcp.CheckpointException):
         error = next(iter(error.failures.values()))[0]
-    cause: BaseException | None = error
-    while cause and not isinstance(cause, OSError):
-        cause = cause.__cause__ or cause.__context__
-    return (cause.strerror or str(cause)) if isinstance(cause, OSError) else f"{type(error).__name__}: {error}"
+    return (error.strerror or str(error)) if isinstance(error, OSError) else f"{type(error).__name__}: {error}"
 
 
 class Writer:
@@ -137,7 +145,7 @@ class Writer:
         try:
             team.each(lambda: self._prepare(snapshot, draft))
             planner = dcp.DefaultSavePlanner(flatten_state_dict=False)
-            storage = dcp.FileSystemWriter(draft, per_thread_copy_ahead=0)
+            storage = _Storage(draft, per_thread_copy_ahead=0)
             dcp.save(
                 self._buffers, storage_writer=storage, planner=planner, process_group=team.group, no_dist=team.size == 1
             )
@@ -149,7 +157,7 @@ class Writer:
             raise RunFailure(
                 "checkpoint failed",
                 f"The checkpoint of step {snapshot.manifest.step} can't be written in {draft.parent}: "
-                f"{_first_cause(error)} ({free / 1e6:,.0f} MB free). Earlier checkpoints are intact. "
+                f"{_cause(error)} ({free / 1e6:,.0f} MB free). Earlier checkpoints are intact. "
                 "Make room or mend the cause, then run again with --retry.",
             ) from None
         finally:
