@@ -11,7 +11,6 @@ import tempfile
 import time
 from pathlib import Path
 
-import psutil
 import torch
 from torch import nn
 
@@ -19,6 +18,7 @@ import orchestrator
 from orchestrator import Solver, Step
 
 WIDTH, LAYERS, ROUNDS = 1024, 86, 6  # With Adam's two moments: 258 matrices of 4 MiB.
+BATCH = 64
 GIB = 2**30
 
 
@@ -27,10 +27,18 @@ class Bench(Solver):
         return nn.Sequential(*(nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(LAYERS)))
 
     def build_datasets(self):
-        return {"train": list(torch.randn(4, WIDTH))}
+        return {"train": list(torch.randn(BATCH, WIDTH))}
 
     def step(self, batch):
-        return Step(self.model(batch).square().sum(), len(batch))
+        for layer in self.model:
+            batch = batch + 0.1 * layer(batch)
+        return Step(batch.square().sum(), len(batch))
+
+    @staticmethod
+    def timed(work):
+        started = time.perf_counter()
+        work()
+        return time.perf_counter() - started
 
     def run(self):
         self.restore()
@@ -38,11 +46,20 @@ class Bench(Solver):
         state = {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
         moments = [tensor for values in state["optimizer"]["state"].values() for tensor in values.values()]
         size = sum(tensor.nbytes for tensor in [*state["model"].values(), *moments])
-        before, ours, theirs = psutil.Process().memory_info().rss, [], []
-        for _ in range(ROUNDS):
-            started = time.perf_counter()
-            self.commit()
-            ours.append(time.perf_counter() - started)
+        batch, marks, ours, theirs, lost = torch.randn(BATCH, WIDTH), [], [], [], []
+        for _ in range(3):  # So that the peak before the first save is that of training alone.
+            self.update([batch])
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        # orch's own hook, which holds the next update until the copy is done, will sit between these two.
+        self.optimizer.register_step_pre_hook(lambda *_: marks.append(time.perf_counter()))
+        for number in range(ROUNDS):
+            undisturbed = self.timed(lambda: self.update([batch]))
+            saving = self.timed(self.commit)
+            if number == 0:
+                self.optimizer.register_step_pre_hook(lambda *_: marks.append(time.perf_counter()))
+            disturbed = self.timed(lambda: self.update([batch]))
+            ours.append(saving + marks[-1] - marks[-2])
+            lost.append(saving + disturbed - undisturbed)
             self.trainer.wait_for_checkpoint()  # Training would go on meanwhile.
             started = time.perf_counter()
             torch.save(state, self.folder / "peer.pt")
@@ -55,6 +72,7 @@ class Bench(Solver):
         print(
             f"orch blocks {blocked:.3f} s ({min(ours[1:]):.3f} to {max(ours[1:]):.3f}), {ours[0]:.3f} s the first time"
         )
+        print(f"with the next step's slowdown, a save costs {statistics.median(lost[1:]):.3f} s")
         print(f"ratio: {blocked / peer:.3f} (target: at most 0.1); extra memory: {extra / size:.2f} copies (target: 1)")
 
 
@@ -63,7 +81,12 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         orchestrator.init_project(folder)
         overrides = [f"solver._target_={Path(__file__).stem}.Bench", "optim.ema.use=false", "logging.level=ERROR"]
-        overrides += ["dataset.batch_size=4", "optim.updates_per_epoch=1", "checkpoint.keep_last=1", "device=cpu"]
+        overrides += [
+            f"dataset.batch_size={BATCH}",
+            "optim.updates_per_epoch=1",
+            "checkpoint.keep_last=1",
+            "device=cpu",
+        ]
         status = orchestrator.run(overrides, project=folder)
         return status.state != "completed" and (status.ending.traceback or status.ending.message)
 

@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 import orchestrator
 from orchestrator import Solver, Step
 
-WIDTH, PER_RANK, ROWS, STEPS, ROUNDS = 256, 16, 24, 10, 100
+WIDTH, PER_RANK, ROWS, STEPS, ROUNDS = 256, 16, 34, 10, 60
 
 
 class Samples(torch.utils.data.Dataset):

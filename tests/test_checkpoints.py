@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 import subprocess
+import time
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from support import FIXTURES, wait_for
 import orchestrator
 from orchestrator import get_solver_from_xp
 from orchestrator.experiment.checkpoints import list_checkpoints, read_manifest
+from orchestrator.training.checkpoint.writer import Writer
 from orchestrator.training.randomness import shuffled
 
 STOP = ["fault.action=SIGTERM", "fault.step=8"]
@@ -150,6 +152,23 @@ def test_training_goes_on_while_a_checkpoint_is_written(project, monkeypatch):
         shutil.rmtree(later)
     weights = [get_solver_from_xp(one, load_best=False).model.last.weight for one in (status, reference)]
     assert torch.equal(*weights)
+
+
+def test_the_next_update_waits_until_the_optimizers_state_is_copied(project, monkeypatch):
+    stage = Writer._stage
+
+    def slow_copy(writer, tensors):
+        if any("exp_avg" in key for key in tensors):
+            time.sleep(0.3)  # The fault: a copy that takes far longer than a step.
+        stage(writer, tensors)
+
+    reference = orchestrator.run(["label=reference", "optim.epochs=1", "fault.action=SIGTERM", "fault.step=1"])
+    monkeypatch.setattr(Writer, "_stage", slow_copy)
+    status = orchestrator.run(["optim.epochs=1", "checkpoint.every_steps=2", "checkpoint.keep_last=3"])
+    for later in list_checkpoints(status.folder)[:2]:
+        shutil.rmtree(later)
+    states = [get_solver_from_xp(one).optimizer.state_dict()["state"] for one in (status, reference)]
+    torch.testing.assert_close(*states, rtol=0, atol=0)
 
 
 def test_a_loss_that_stays_non_finite_stops_the_run_and_displaces_nothing(project):

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from ..errors import UsageError
 from .metrics import Step, as_step
 from .runtime import Runtime
-from .team import Ballot, Wishes
+from .team import Ballot, Carrier, Wishes
 from .weights import local
 
 StepFunction = Callable[[Any], Any]
@@ -41,6 +41,7 @@ class Strategy:
     def __init__(self, model: nn.Module, runtime: Runtime) -> None:
         self.model, self.runtime = model, runtime
         self.ballot = Ballot(runtime.team, Wishes)
+        self._carrier: Carrier | None = None
         self.scaler = torch.amp.GradScaler(runtime.device.type, enabled=runtime.dtype == torch.float16)
 
     def call(self, work: Callable[[], Any]) -> Any:
@@ -60,6 +61,9 @@ class Strategy:
         """Around each part of a batch but the last."""
         return nullcontext()
 
+    def _backward(self, loss: torch.Tensor) -> None:
+        loss.backward()
+
     def _reduce(self, parameters: list[nn.Parameter]) -> None:
         """Average the gradients over ranks, unless the backward pass has."""
 
@@ -69,7 +73,7 @@ class Strategy:
         if self.runtime.team.size == 1:
             return lambda: (weight, loss)
         if device.type == "cpu":  # One message for everything: a second would cost a step several per cent.
-            sums = self.ballot.open(float(weight), float(loss))
+            sums = self.ballot.open(float(weight), float(loss), carrier=self._carrier)
             return lambda: tuple(sums()[:2])
         self.ballot.open()
         totals = torch.empty(2, device=device)
@@ -103,7 +107,7 @@ class Strategy:
                 if number == len(batches):
                     totals = self._start_totals(steps)
                 # The true divisor is known only once every part has run, so the gradients are corrected below.
-                self.scaler.scale(loss / (steps[0].weight + _NO_WEIGHT if is_whole else samples)).backward()
+                self._backward(self.scaler.scale(loss / (steps[0].weight + _NO_WEIGHT if is_whole else samples)))
         weight, total = totals()
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         self._reduce(parameters)
@@ -149,14 +153,30 @@ def _average_in_rank_order(state: None, bucket: dist.GradBucket) -> torch.future
 class Ddp(Strategy):
     def __init__(self, model: nn.Module, runtime: Runtime, find_unused_parameters: bool) -> None:
         super().__init__(model, runtime)
+        caller = _Caller(model)
+        self._letter: torch.Tensor | None = None
+        if runtime.device.type == "cpu" and not find_unused_parameters:
+            # On a CPU a message of their own is dear, so the totals and votes travel as this parameter's gradient.
+            caller.mailbox = self._mailbox = nn.Parameter(torch.zeros(2 + len(Wishes._fields)))
+            self._carrier = self._post
         self._wrapper = nn.parallel.DistributedDataParallel(
-            _Caller(model), find_unused_parameters=find_unused_parameters, gradient_as_bucket_view=True
+            caller, find_unused_parameters=find_unused_parameters, gradient_as_bucket_view=True
         )
         if runtime.device.type == "cpu" and runtime.team.size > 2:
             self._wrapper.register_comm_hook(None, _average_in_rank_order)
 
     def _forward(self, work: Callable[[], torch.Tensor]) -> torch.Tensor:
         return self._wrapper(work)
+
+    def _post(self, numbers: list[float]) -> Callable[[], list[float]]:
+        self._mailbox.grad, self._letter = None, torch.tensor(numbers, dtype=self._mailbox.dtype)
+        return lambda: [mean * self.runtime.team.size for mean in self._mailbox.grad.tolist()]  # type: ignore[union-attr]
+
+    def _backward(self, loss: torch.Tensor) -> None:
+        letter, self._letter = self._letter, None
+        if letter is None:
+            return super()._backward(loss)
+        torch.autograd.backward([loss, self._mailbox], [torch.ones_like(loss), letter])
 
     def _accumulating(self) -> AbstractContextManager[Any]:
         return self._wrapper.no_sync()

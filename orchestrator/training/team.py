@@ -11,6 +11,8 @@ import torch.distributed as dist
 from ..errors import OrchError
 
 T = TypeVar("T")
+Carrier = Callable[[list[float]], Callable[[], list[float]]]
+"""Starts summing numbers over ranks, and returns what waits for the sums."""
 
 # The watchdog decides when waiting has become hanging, and dumps every rank's stack first.
 _TIMEOUT = timedelta(days=1)
@@ -62,16 +64,19 @@ class Ballot:
         self._team, self._wishes = team, wishes
         self._pending: Callable[[], list[float]] | None = None
 
-    def open(self, *numbers: float) -> Callable[[], list[float]]:
+    def open(self, *numbers: float, carrier: Carrier | None = None) -> Callable[[], list[float]]:
         """Send this rank's votes. `numbers` are summed in the same message, and the result waits for their sums."""
-        box = torch.tensor([*numbers, *self._wishes()], dtype=torch.float64)
+        self._pending = (carrier or self._send)([*numbers, *map(float, self._wishes())])
+        return self._pending
+
+    def _send(self, numbers: list[float]) -> Callable[[], list[float]]:
+        box = torch.tensor(numbers, dtype=torch.float64)
         work: Any = dist.all_reduce(box, group=self._team.group, async_op=True)
 
         def sums() -> list[float]:
             work.wait()
             return box.tolist()
 
-        self._pending = sums
         return sums
 
     def count(self) -> Wishes:

@@ -249,6 +249,8 @@ class Trainer:
             lineage=progress.lineage,
             files={},
         )
+        for optimizer in solver.state.optimizers():
+            self._writer.guard(optimizer)
         state = solver.state.shared()
         path = self._writer.save(
             state, solver.state.own(), manifest, solver.state.replicated_keys(state), solver.state.model_keys()

@@ -23,7 +23,7 @@ from .environment import remove_scratch
 
 logger = logging.getLogger(__name__)
 
-TICK_SECONDS = 0.05
+TICK_SECONDS = 0.1
 LOOK_SECONDS = 2.0
 """How often the XP folder is looked at, and how often progress is written."""
 EARLY_WARNING_SECONDS = 70
@@ -61,8 +61,10 @@ class Monitor(threading.Thread):
         self._beat()
         self._ask_stop_time()
         looked, seen = -math.inf, (False, self.context.hang_seconds)
+        ticks = 0
         while not self._finished.wait(TICK_SECONDS):
-            if self._supervisor and not processes.is_alive(self._supervisor):
+            ticks += 1
+            if self._supervisor and ticks % 10 == 0 and not processes.is_alive(self._supervisor):
                 self._abort("The command that started this rank was killed.")
             self._watch_clock()
             requested, limit = self.context.stop.requested, self.context.hang_seconds

@@ -68,6 +68,9 @@ class SolverState:
         modules = {name: value for name, value in self._values().items() if isinstance(value, nn.Module)}
         return {f"{name}/{key}": value for name in reversed(modules) for key, value in modules[name].named_parameters()}
 
+    def optimizers(self) -> list[Optimizer]:
+        return [value for value in self._values().values() if isinstance(value, Optimizer)]
+
     def note_optimizers(self) -> None:
         for name, value in self._values().items():
             if isinstance(value, Optimizer):

@@ -6,6 +6,7 @@ import logging
 import os
 import pickle
 import shutil
+import threading
 import warnings
 from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -79,6 +80,18 @@ class Writer:
         self._writing: Future[None] | None = None
         self._buffers: dict[str, torch.Tensor] = {}
         self._serial = 0
+        self._guarded: list[torch.optim.Optimizer] = []
+        self._copied = threading.Event()
+        self._copied.set()
+
+    def guard(self, optimizer: torch.optim.Optimizer) -> None:
+        """Make the optimizer's step wait until its state has been copied."""
+        if optimizer not in self._guarded:
+            self._guarded.append(optimizer)
+            optimizer.register_step_pre_hook(lambda *_: self._wait_for_copy())
+
+    def _wait_for_copy(self) -> None:
+        self._copied.wait()
 
     def has_failed(self) -> bool:
         return self._writing is not None and self._writing.done() and self._writing.exception() is not None
@@ -103,7 +116,12 @@ class Writer:
         """
         self.wait()
         skeleton, tensors = split(state)
-        self._stage(self._own_share(tensors, replicated))
+        share = self._own_share(tensors, replicated)
+        # Only a step changes an optimizer's state, so that is copied beside the next forward and backward pass.
+        held = {id(value) for one in self._guarded for values in one.state.values() for value in values.values()}
+        later = {key: tensor for key, tensor in share.items() if id(tensor) in held}
+        self._drop_stale_buffers(share)
+        self._stage({key: tensor for key, tensor in share.items() if key not in later})
         files = {rank_file(self._team.rank): pickle.dumps(own_state)}
         if self._team.rank == 0:
             files[STATE] = pickle.dumps(skeleton)
@@ -113,7 +131,8 @@ class Writer:
         snapshot = _Snapshot(
             path, manifest, files, json.dumps(state["history"]), [k for k in weights if k in self._buffers]
         )
-        self._writing = self._thread.submit(self._write, snapshot)
+        self._copied.clear()
+        self._writing = self._thread.submit(self._write, snapshot, later)
         return path
 
     def _own_share(self, tensors: dict[str, torch.Tensor], replicated: Collection[str]) -> dict[str, torch.Tensor]:
@@ -130,17 +149,23 @@ class Writer:
                 own[key] = tensor
         return own
 
-    def _stage(self, tensors: dict[str, torch.Tensor]) -> None:
+    def _drop_stale_buffers(self, tensors: dict[str, torch.Tensor]) -> None:
         for key, buffer in list(self._buffers.items()):
             if key not in tensors or (buffer.shape, buffer.dtype) != (tensors[key].shape, tensors[key].dtype):
                 del self._buffers[key]
+
+    def _stage(self, tensors: dict[str, torch.Tensor]) -> None:
         for key, tensor in tensors.items():
             if key in self._buffers:
                 local(self._buffers[key]).copy_(local(tensor))
             else:
                 self._buffers[key] = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
 
-    def _write(self, snapshot: _Snapshot) -> None:
+    def _write(self, snapshot: _Snapshot, later: dict[str, torch.Tensor]) -> None:
+        try:
+            self._stage(later)
+        finally:
+            self._copied.set()
         team, draft = self._team, snapshot.path.with_name(f".{snapshot.path.name}.tmp")
         try:
             team.each(lambda: self._prepare(snapshot, draft))
