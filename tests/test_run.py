@@ -56,7 +56,7 @@ def test_when_a_rank_dies_all_stop_and_it_is_named(project, action, shown):
     assert (done.stdout + done.stderr).count("Traceback") == (action == "raise")
     [status] = project.statuses()
     assert status.state == "failed"
-    assert not orchestrator.processes.is_alive(status.pulse.process)
+    assert not orchestrator.processes.is_alive(status.attempt.pulse().process)
 
 
 def test_a_batch_that_does_not_divide_names_both_numbers(project):

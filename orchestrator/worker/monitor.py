@@ -158,6 +158,7 @@ class Monitor(threading.Thread):
 
     def _abort(self, why: str) -> NoReturn:
         logger.error("%s", why)
+        self._beat()
         with suppress(OSError, ValueError):
             sys.stdout.flush()
         remove_scratch()
