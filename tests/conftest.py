@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+from clusters import Cluster
 from hypothesis import settings
 from support import Sandbox
 
@@ -47,6 +48,51 @@ def backend(request):
     if request.param == "slurm":
         request.getfixturevalue("slurm")
     return request.param
+
+
+@pytest.fixture(scope="session")
+def _spare_clusters():
+    started = []
+    yield started
+    for cluster in started:
+        cluster.close()
+
+
+@pytest.fixture
+def no_accounting(slurm, _spare_clusters, monkeypatch):
+    """A cluster without `sacct` as the default back end. It is shared, like the first."""
+    if not _spare_clusters:
+        _spare_clusters.append(Cluster("--no-accounting", slot=0))
+    monkeypatch.setenv("SLURM_CONF", str(_spare_clusters[0].conf))
+
+
+@pytest.fixture(params=["slurm", "no_accounting"])
+def any_slurm(request):
+    request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=["local", "slurm", "no_accounting"])
+def anywhere(request):
+    """Each back end, and Slurm without accounting too. Gives the back end's name."""
+    if request.param == "local":
+        return "local"
+    request.getfixturevalue(request.param)
+    return "slurm"
+
+
+@pytest.fixture
+def own_cluster(slurm, monkeypatch):
+    """Start a cluster for this test alone, with the arguments of `slurm-sandbox up`. Name it before the project."""
+    started = []
+
+    def start(*arguments):
+        started.append(cluster := Cluster(*arguments, slot=1))
+        monkeypatch.setenv("SLURM_CONF", str(cluster.conf))
+        return cluster
+
+    yield start
+    for cluster in started:
+        cluster.close()
 
 
 def _sandbox(sandbox, monkeypatch):

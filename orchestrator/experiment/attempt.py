@@ -51,6 +51,14 @@ class Request:
     cleared: bool = False
     """The XP was cleared for this attempt, so a remote copy of its checkpoints must not bring it back."""
     accepted_drift: dict[str, Any] = field(default_factory=dict)
+    snapshot: str | None = None
+    """The id of the code snapshot that the job runs. None runs the project as it is."""
+    provenance: str | None = None
+    """The id of the record of the commit, the diff and the package versions."""
+    retries: int = 0
+    """How many times in a row orch has submitted the XP again by itself, since it last saved a new step."""
+    avoided: list[str] = field(default_factory=list)
+    """Nodes that the job was kept off, since an earlier attempt failed there."""
 
 
 @dataclass

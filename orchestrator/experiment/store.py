@@ -78,6 +78,12 @@ class Store:
     def submission(self, token: str) -> Path:
         return self.folder / "submissions" / token
 
+    def snapshot(self, snapshot_id: str) -> Path:
+        return self.folder / "snapshots" / snapshot_id
+
+    def provenance(self, provenance_id: str) -> Path:
+        return self.folder / "provenance" / provenance_id
+
     def grid_names(self) -> list[str]:
         return sorted(name[:-5] for name in records.names_in(self.folder / "grids") if name.endswith(".json"))
 

@@ -1,11 +1,11 @@
 """Calling the user's code: the project's `main`, or the solver that the config names."""
 
 import importlib
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any
 
-import dora
-import dora.conf
+import wrapt
 from omegaconf import DictConfig
 
 from ..errors import UsageError, did_you_mean
@@ -13,6 +13,9 @@ from ..experiment.config import Config, resolved, to_dictconfig
 from ..experiment.paths import locate_sources
 from .context import Run, entered
 from .signals import Stopped
+
+if TYPE_CHECKING:
+    import dora
 
 Entry = Callable[[DictConfig], object]
 
@@ -43,10 +46,26 @@ def runtime_config(config: Config, run: Run) -> DictConfig:
     return cfg
 
 
-def dora_xp(run: Run, cfg: DictConfig) -> dora.XP:
+def dora_xp(run: Run, cfg: DictConfig) -> "dora.XP":
     """The XP as `dora.get_xp()` and flashy expect it."""
+    import dora
+
+    from .dora_link import FencedLink
+
     overrides = run.attempt.request.overrides if run.attempt else []
-    return dora.XP(dora.conf.DoraConfig(dir=run.store.folder), cfg, list(overrides), delta=[], sig=run.xp.sig)
+    xp = dora.XP(dora.conf.DoraConfig(dir=run.store.folder), cfg, list(overrides), delta=[], sig=run.xp.sig)
+    xp.link = FencedLink(xp.history, run.attempt)
+    return xp
+
+
+@contextmanager
+def _in_dora_xp(run: Run, cfg: DictConfig) -> Iterator[None]:
+    """Dora imports torch, so its XP is entered only if and when the user's code imports Dora."""
+    with ExitStack() as stack:
+        waiting = [lambda: stack.enter_context(dora_xp(run, cfg).enter(stack=True))]
+        stack.callback(waiting.clear)  # The hook itself can't be taken back.
+        wrapt.register_post_import_hook(lambda module: waiting and waiting.pop()(), "dora")
+        yield
 
 
 def load_entry(config: Config, main: str | None) -> Entry:
@@ -58,7 +77,7 @@ def load_entry(config: Config, main: str | None) -> Entry:
 
 def call_entry(entry: Entry, config: Config, run: Run) -> None:
     cfg = runtime_config(config, run)
-    with entered(run), dora_xp(run, cfg).enter(stack=True):
+    with entered(run), _in_dora_xp(run, cfg):
         try:
             entry(cfg)
         except (Stopped, SystemExit) as ending:
