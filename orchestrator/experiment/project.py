@@ -18,6 +18,17 @@ from .store import Store
 
 
 @dataclass
+class SnapshotSettings:
+    """The keys of [tool.orch.snapshot]."""
+
+    enabled: bool = True
+    include: list[str] = field(default_factory=list)
+    exclude: list[str] = field(default_factory=list)
+    max_mb: schema.Amount = 100
+    max_files: schema.Positive = 20_000
+
+
+@dataclass
 class _Table:
     """The keys of [tool.orch]."""
 
@@ -26,6 +37,7 @@ class _Table:
     main: str | None = None
     imports: list[str] = field(default_factory=list)
     clusters: dict[str, Any] = field(default_factory=dict)
+    snapshot: SnapshotSettings = field(default_factory=SnapshotSettings)
 
 
 def make_importable(root: Path) -> None:
@@ -53,6 +65,9 @@ class Project:
     main: str | None = None
     imports: list[str] = field(default_factory=list)
     clusters: dict[str, Any] = field(default_factory=dict)
+    snapshot: SnapshotSettings = field(default_factory=SnapshotSettings)
+    builtin: bool = False
+    """No pyproject.toml declares it, so its root is just the folder that the user stands in."""
 
     @cached_property
     def profile(self) -> Profile:
@@ -139,7 +154,7 @@ def _declared_above(start: Path) -> Project | None:
             )
         if table.main is not None and not re.fullmatch(r"\w[\w.]*[.:]\w+", table.main):
             raise UsageError(f'{file} gives {table.main!r} as `main`. Write MODULE:FUNCTION, as in "mypkg.train:main".')
-        return Project(root, config, root / table.grids, table.main, table.imports, table.clusters)
+        return Project(root, config, root / table.grids, table.main, table.imports, table.clusters, table.snapshot)
     return None
 
 
@@ -189,4 +204,4 @@ def find_project(where: "Project | str | os.PathLike[str] | None" = None) -> Pro
     if here not in _announced:
         _announced.add(here)
         say("No project here, so orch uses its built-in one. `orch init` starts your own.")
-    return Project(here, builtin_root() / "config" / "config.yaml", builtin_root() / "grids")
+    return Project(here, builtin_root() / "config" / "config.yaml", builtin_root() / "grids", builtin=True)

@@ -1,0 +1,138 @@
+"""Where an attempt's code came from: the commit, the diff and the package versions, stored once per content."""
+
+import dataclasses
+import functools
+import hashlib
+import json
+import os
+import platform
+import re
+import sys
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from .. import records
+from ..errors import OrchError, RecordError
+from ..text import say
+from . import drafts
+from .attempt import Request
+from .project import Project
+from .store import Store
+
+RECORD, PATCH, PACKAGES = "provenance.json", "diff.patch", "packages.json"
+
+
+@dataclass
+class Provenance:
+    commit: str | None = None
+    branch: str | None = None
+    folder: str | None = None
+    dirty: bool | None = None
+    omitted: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Packages:
+    versions: dict[str, str]
+
+
+def _stated_version(metadata: Path) -> str | None:
+    with suppress(OSError):
+        if match := re.search(rb"(?m)^Version: *(\S+)", metadata.read_bytes()):
+            return match[1].decode(errors="replace")
+    return None
+
+
+def installed_versions() -> dict[str, str]:
+    """Python's version and each package's. Installers put both name and version in a folder's name, so few are read."""
+    versions = {"python": platform.python_version()}
+    for folder in sys.path:
+        try:
+            names = sorted(os.listdir(folder or "."))
+        except OSError:
+            continue
+        for name in names:
+            if match := re.fullmatch(r"(\w[^-]*)(?:-([^-]+).*)?\.(?:dist|egg)-info", name):
+                version = match[2] or _stated_version(Path(folder, name, "PKG-INFO"))
+                if version:  # The first on the path is the one that is imported.
+                    versions.setdefault(re.sub(r"[_.]+", "-", match[1]).lower(), version)
+    return dict(sorted(versions.items()))
+
+
+def _is_whole(folder: Path, provenance: Provenance, packages: Packages, patch: bytes) -> bool:
+    try:
+        stored = records.read(folder / RECORD, Provenance), records.read(folder / PACKAGES, Packages)
+        return stored == (provenance, packages) and (not patch or (folder / PATCH).read_bytes() == patch)
+    except (RecordError, OSError):
+        return False
+
+
+def _store(folder: Path, provenance: Provenance, packages: Packages, patch: bytes) -> None:
+    drafts.mark_used(folder)
+    if _is_whole(folder, provenance, packages, patch):
+        return
+    with drafts.draft_in(folder.parent) as draft:
+        if patch:
+            (draft / PATCH).write_bytes(patch)
+        records.write(draft / PACKAGES, packages)
+        records.write(draft / RECORD, provenance)
+        if not drafts.publish(draft, folder) and not _is_whole(folder, provenance, packages, patch):
+            for name in os.listdir(draft):
+                os.replace(draft / name, folder / name)
+
+
+def record_provenance(project: Project) -> str:
+    """Store what is known of the project's code and environment, and return its id. It never raises for either."""
+    from .changes import Changes, find_changes  # Commands that only read have no use for git or pathspec.
+
+    try:
+        changes = find_changes(project)
+    except OrchError as error:
+        say(f"warning: The commit and the diff are not recorded. {error}")
+        changes = Changes()
+    provenance = Provenance(changes.commit, changes.branch, changes.folder, changes.dirty, changes.omitted)
+    packages = Packages(installed_versions())
+    text = json.dumps([records.FORMAT, dataclasses.asdict(provenance), packages.versions])
+    folder = project.store.provenance(hashlib.sha256(text.encode() + changes.patch).hexdigest()[: drafts.ID_DIGITS])
+    try:
+        _store(folder, provenance, packages, changes.patch)
+    except OSError as error:
+        say(f"warning: The commit, the diff and the package versions can't be written to {folder}: {error.strerror}.")
+    return folder.name
+
+
+@functools.lru_cache(maxsize=4096)
+def _described(store: Store, snapshot: str | None, provenance: str | None) -> dict[str, Any]:
+    described: dict[str, Any] = dict.fromkeys(("snapshot", "commit", "dirty", "diff", "packages"))
+    if snapshot:
+        described["snapshot"] = str(store.snapshot(snapshot))
+    if provenance:
+        folder = store.provenance(provenance)
+        with suppress(RecordError):
+            if stored := records.read(folder / RECORD, Provenance):
+                described["commit"] = stored.commit if isinstance(stored.commit, str) else None
+                described["dirty"] = stored.dirty if isinstance(stored.dirty, bool) else None
+        for key, name in (("diff", PATCH), ("packages", PACKAGES)):
+            described[key] = str(folder / name) if os.path.isfile(folder / name) else None
+    return described
+
+
+def _id(value: object) -> str | None:
+    return value if isinstance(value, str) and value.isalnum() else None
+
+
+def describe_code(store: Store, request: Request) -> dict[str, Any]:
+    """An attempt's `snapshot`, `commit`, `dirty`, `diff` and `packages`, as JSON values. None for what isn't known."""
+    return dict(_described(store, _id(request.snapshot), _id(request.provenance)))
+
+
+def package_versions(store: Store, request: Request) -> dict[str, str]:
+    """The versions of "python" and of each package where the attempt was submitted. Empty if they aren't known."""
+    with suppress(RecordError):
+        provenance = _id(request.provenance)
+        packages = records.read(store.provenance(provenance) / PACKAGES, Packages) if provenance else None
+        if packages and isinstance(packages.versions, dict):
+            return {name: str(version) for name, version in packages.versions.items()}
+    return {}
