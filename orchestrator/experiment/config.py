@@ -33,7 +33,15 @@ class _Dumper(getattr(yaml, "CSafeDumper", yaml.SafeDumper)):  # type: ignore[mi
         return True
 
 
-_Dumper.add_multi_representer(PurePath, lambda dumper, path: dumper.represent_str(str(path)))
+def _represent_text(dumper: Any, value: str | PurePath) -> yaml.ScalarNode:
+    """Double quotes keep Unicode's line breaks, which YAML folds, and `1e3`, which OmegaConf.load reads as a number."""
+    text = str(value)
+    needs_quotes = re.search("[\x85\u2028\u2029]", text) or re.fullmatch(r"[-+]?[0-9][0-9_.]*[eE][-+]?[0-9]+", text)
+    return dumper.represent_scalar("tag:yaml.org,2002:str", text, style='"' if needs_quotes else None)
+
+
+_Dumper.add_representer(str, _represent_text)
+_Dumper.add_multi_representer(PurePath, _represent_text)
 
 
 def to_yaml(config: Config) -> str:
