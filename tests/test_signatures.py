@@ -128,6 +128,10 @@ def test_the_built_in_config_signs_as_in_dora(built_in, overrides):
         "+log.file=x +slurm.qos=high",
         "+extra=noise lr=0.2",
         "+extra@second=noise",
+        "+extra@second=noise extra@second='1'",
+        "+new=1 new=2",
+        "+extra=[noise,'1']",
+        "optim/schedule=[cosine,step]",
     ],
 )
 def test_a_tree_of_groups_signs_as_in_dora(tree, overrides, monkeypatch):
@@ -178,7 +182,16 @@ class Kind(enum.StrEnum):
     FIRST = "one"
 
 
-@pytest.mark.parametrize("values", [{"text": Kind.FIRST}, {"+extra": "1"}, {"sizes": (3, 4)}])
+@pytest.mark.parametrize(
+    "values",
+    [
+        {"text": Kind.FIRST},
+        {"+extra": "1"},
+        {"sizes": (3, 4)},
+        {"optim/schedule": ["cosine", "step"]},
+        {"nothing": dict.fromkeys(["a$b", "a\\b", "a  b", "007", "1.2.3", "_", "Infinity", 1, 0.5], 0)},
+    ],
+)
 def test_less_common_bound_values_sign_as_in_dora(tree, values):
     ours, theirs = bound_signatures(tree, values)
     assert ours == theirs

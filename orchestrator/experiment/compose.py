@@ -11,15 +11,15 @@ import hydra
 import yaml
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 
 from ..errors import UsageError, did_you_mean, nearest
 from ..text import shorten, some
 from . import schema
 from .config import Config, in_scope, leaves, resolved
 from .drift import Drift, find_drift
-from .hydra_files import careful_reading, config_groups
-from .overrides import key_of, simplify, without_modes
+from .hydra_files import careful_overriding, careful_reading, config_groups
+from .overrides import chooses_option, key_of, quoted_keys, simplify, with_stand_ins, without_modes, without_stand_ins
 from .project import Project
 from .resources import Resources
 from .settings import Settings, load_settings
@@ -84,7 +84,7 @@ class Composer:
         self.exclude = [*(own or []), "dora.*", "slurm.*"]
 
     def compose(self, overrides: Sequence[str]) -> Composed:
-        overrides = simplify(overrides)
+        overrides = simplify(overrides, self.groups)
         for override in overrides:
             if key_of(override) in ("dora.dir", "dora.exclude"):
                 raise UsageError(
@@ -94,7 +94,10 @@ class Composer:
             key, _, value = override.partition("=")
             if "." in key and (group := key.replace(".", "/")) in self.groups and not value.startswith("{"):
                 raise UsageError(f"{key} would be replaced by plain text. To choose an option, write {group}={value}.")
-        choices = tuple(override for override in overrides if override.partition("=")[0] in self.groups)
+            if key_of(override) == "slurm" and (quoted := quoted_keys(override)):
+                raise UsageError(f"slurm has the key {shorten(quoted[0])!r}, which names no setting or sbatch option.")
+        overrides = self._without_forced_choices(overrides)
+        choices = self._choices(overrides)
         base, base_config = self._base(choices)
         cfg, config = self._load(overrides, base_config)
         delta = [Change(group, option, option) for group, _, option in (c.partition("=") for c in choices)]
@@ -102,7 +105,40 @@ class Composer:
         share_clock(base, cfg, base_config)
         delta += changes(base, cfg, base_config, config, self.exclude)
         shown = [[change.key, change.written] for change in delta if not change.implied]
-        return Composed(overrides, config, in_scope(config, self.exclude), digest(delta), shown, cfg)
+        quoted = [key for override in overrides for key in quoted_keys(override)]
+        return Composed(overrides, config, in_scope(config, self.exclude), digest(delta, quoted), shown, cfg)
+
+    def _composes(self, choices: Sequence[str]) -> bool:
+        try:
+            self._base(tuple(choices))
+        except UsageError:
+            return False
+        return True
+
+    def _without_forced_choices(self, overrides: list[str]) -> list[str]:
+        """Hydra has no `++group=option`. It is `group=option` if the defaults list the group, else `+group=option`."""
+        done: list[str] = []
+        for override in overrides:
+            if override.startswith("++") and chooses_option(override, self.groups):
+                earlier = [one for one in done if chooses_option(one, self.groups)]
+                override = override[2:] if self._composes([*earlier, override[2:]]) else override[1:]
+                done = simplify([*done, override], self.groups)
+            else:
+                done.append(override)
+        return done
+
+    def _choices(self, overrides: Sequence[str]) -> tuple[str, ...]:
+        """The overrides that choose the defaults which the signature is taken against."""
+        choices = [override for override in overrides if override.partition("=")[0] in self.groups]
+        adds_group = any(one.startswith("+") and chooses_option(one, self.groups) for one in overrides)
+        if not adds_group or self._composes(choices):
+            return tuple(choices)
+        # A choice inside a group that `+group` brings in counts as that group does: by the values that it sets.
+        kept: list[str] = []
+        for choice in sorted(choices, key=lambda choice: (key_of(choice).count("/"), choice)):
+            if self._composes([*kept, choice]):
+                kept.append(choice)
+        return tuple(kept)
 
     def _base(self, choices: tuple[str, ...]) -> tuple[DictConfig, Config]:
         if choices not in self._bases:
@@ -110,8 +146,8 @@ class Composer:
         return self._bases[choices]
 
     def _load(self, overrides: Sequence[str], known: Config) -> tuple[DictConfig, Config]:
-        with self._hydra(overrides, known):
-            cfg = hydra.compose(self.project.config.name, list(overrides))
+        with self._hydra(overrides, known), careful_overriding():
+            cfg = hydra.compose(self.project.config.name, [with_stand_ins(one, self.groups) for one in overrides])
         config = OmegaConf.to_container(cfg, enum_to_str=True)
         if not isinstance(config, dict):
             raise UsageError(f"{self.project.config} must be a mapping of keys to values.")
@@ -137,11 +173,14 @@ class Composer:
         return f"The config has no key {shorten(key)!r}." + (f" Did you mean {near!r}?" if near else "")
 
     def _explain(self, error: Exception, overrides: Sequence[str], known: Config) -> str:
-        message = str(error).split("Config search path")[0].strip()
+        message = without_stand_ins(str(error)).split("Config search path")[0].strip()
         if isinstance(error, OverrideParseException):
+            given = next(
+                (one for one in overrides if with_stand_ins(one, self.groups) == error.override), error.override
+            )
             return (
-                f"The override {shorten(error.override)!r} can't be parsed: {shorten(message.splitlines()[0], 120)}. "
-                f"""Text with special characters needs quotes that reach orch: '{key_of(error.override)}="..."'."""
+                f"The override {shorten(given)!r} can't be parsed: {shorten(message.splitlines()[0], 120)}. "
+                f"""Text with special characters needs quotes that reach orch: '{key_of(given)}="..."'."""
             )
         if isinstance(error, MissingConfigException) and error.missing_cfg_file and error.options:
             group, _, option = error.missing_cfg_file.rpartition("/")
@@ -163,5 +202,10 @@ class Composer:
             )
         if error.__cause__ is not None:
             message += f": {str(error.__cause__).strip().splitlines()[0] if str(error.__cause__).strip() else ''}"
+        if isinstance(error.__cause__, GrammarParseError) and message.startswith("Error merging override"):
+            return (
+                f"{shorten(message, 600)}. `${{` starts an interpolation. "
+                "If it is meant as plain text, write `\\${`, or bind launcher.literal(text)."
+            )
         given = f" with {shorten(' '.join(overrides), 200)}" if overrides else ""
         return f"{self.project.config} can't be composed{given}: {shorten(message, 600)}"

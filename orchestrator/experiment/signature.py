@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any
@@ -15,6 +15,8 @@ from ..errors import UsageError
 from .config import Config, is_excluded
 
 _UNSET = object()
+_LIKE_A_NUMBER = re.compile(r"-?((0|[1-9][0-9]*)(\.[0-9]+)?(e[+-][0-9]+)?|inf)|nan|[Tt]rue|[Ff]alse")
+_LITERALLY = "If it is meant as plain text, bind launcher.literal(text)."
 
 
 @dataclass
@@ -26,6 +28,8 @@ class Change:
     written: Any
     implied: bool = False
     """The key changed only because it interpolates one that did."""
+    path: tuple[Any, ...] = ()
+    """The keys that `key` joins."""
 
 
 def _value(cfg: DictConfig, key: Any) -> Any:
@@ -40,6 +44,8 @@ def _value(cfg: DictConfig, key: Any) -> Any:
         advice = ""
         if "Unsupported interpolation type" in str(error):
             advice = ". Name the module that registers this resolver in `imports`, under [tool.orch]."
+        elif "Interpolation key" in str(error):
+            advice = f". {_LITERALLY}"
         raise UsageError(f"{error.full_key} can't be resolved: {str(error).splitlines()[0]}{advice}") from None
 
 
@@ -60,7 +66,7 @@ def share_clock(base: DictConfig, cfg: DictConfig, base_text: Config) -> None:
 
 
 def changes(
-    base: DictConfig, cfg: DictConfig, base_text: Any, text: Any, exclude: Sequence[str], prefix: str = ""
+    base: DictConfig, cfg: DictConfig, base_text: Any, text: Any, exclude: Sequence[str], parents: tuple[Any, ...] = ()
 ) -> Iterator[Change]:
     """How `cfg` differs from `base`. `base_text` and `text` are the same two configs, unresolved."""
     # A node that is itself an interpolation has text in place of a mapping; its children then have no text.
@@ -68,7 +74,8 @@ def changes(
     new_text: Config = text if isinstance(text, dict) else {}
     old_keys, new_keys = set(base.keys()), set(cfg.keys())
     for key in [*cfg.keys(), *(old_keys - new_keys)]:
-        name = prefix + str(key)
+        path = (*parents, key)
+        name = ".".join(map(str, path))
         excluded = is_excluded(name, exclude)
         if key not in new_keys:
             if not excluded:
@@ -81,23 +88,37 @@ def changes(
         written = new_text.get(key, text)
         same_text = key in old_keys and repr(old_text.get(key, base_text)) == repr(written)  # NaN != NaN
         if isinstance(old, DictConfig) and isinstance(new, DictConfig):
-            yield from changes(old, new, old_text.get(key, base_text), written, exclude, f"{name}.")
+            yield from changes(old, new, old_text.get(key, base_text), written, exclude, path)
         elif new is _UNSET:
             if not same_text:
                 raise UsageError(
                     f"{name}={written} has no value here, and the signature depends on it. "
                     "Set the variable or key that it needs, or list it in dora.exclude."
+                    + (f" {_LITERALLY}" if written == "???" else "")
                 )
         elif not excluded and (old is _UNSET or old != new):
-            if isinstance(new, str) and "${now:" in str(written):
+            if isinstance(new, str) and re.search(r"(?<!\\)(\\\\)*\$\{now:", str(written)):
                 raise UsageError(
                     f"{name}={written} holds the time, so the signature would differ on every run. "
                     "List the key in dora.exclude."
                 )
-            yield Change(name, _plain(new), written, implied=same_text)
+            yield Change(name, _plain(new), written, implied=same_text, path=path)
 
 
-def digest(delta: Sequence[Change]) -> str:
-    """The whole hash. A signature is its first 8 digits, or more if another XP already has those."""
-    entries = sorted(([change.key, change.value] for change in delta), key=lambda entry: entry[0])
+def digest(delta: Sequence[Change], quoted: Collection[str] = ()) -> str:
+    """The whole hash. A signature is its first 8 digits, or more if another XP already has those.
+
+    JSON writes the keys 1 and "1" alike. So such keys are marked if an override has them in quotes, which Dora can't.
+    """
+    marked = {key: f"\ud800{key}" for key in quoted if _LIKE_A_NUMBER.fullmatch(key)}
+
+    def mark(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {marked.get(key, key): mark(item) for key, item in value.items()}
+        return [mark(item) for item in value] if isinstance(value, list) else value
+
+    def name(change: Change) -> str:
+        return ".".join(str(marked.get(key, key)) for key in change.path) if change.path else change.key
+
+    entries = sorted(([name(change), mark(change.value)] for change in delta), key=lambda entry: entry[0])
     return hashlib.sha1(json.dumps(entries, default=str).encode()).hexdigest()

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import UsageError
-from ..experiment.overrides import to_overrides
+from ..experiment.overrides import literal, to_overrides
 from ..experiment.resources import check_resources
 
 MAX_XPS = 200_000
@@ -58,6 +58,11 @@ class Launcher:
     def bind_(self, /, *args: Any, **kwargs: Any) -> "Launcher":
         self._overrides = [*self._overrides, *to_overrides([*args, kwargs], self._collected.groups)]
         return self
+
+    @staticmethod
+    def literal(value: Any) -> Any:
+        """A value to bind whose text arrives as it is, even if it holds `${...}` or is `???`."""
+        return literal(value)
 
     def slurm(self, **kwargs: Any) -> "Launcher":
         return copy.copy(self).slurm_(**kwargs)
