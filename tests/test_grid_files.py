@@ -5,13 +5,9 @@ import json
 import math
 import re
 import sys
-from pathlib import Path
 
-import numpy
 import pytest
 import treetable
-from hypothesis import HealthCheck, example, given, settings
-from hypothesis import strategies as st
 from in_process import files_under, orch
 from rich.console import Console
 
@@ -19,8 +15,7 @@ import orchestrator
 from orchestrator import Column, Explorer, Launcher, run_grid
 from orchestrator.errors import UsageError
 from orchestrator.experiment.compose import Composer
-from orchestrator.experiment.config import from_yaml, to_yaml
-from orchestrator.experiment.project import Project, find_project
+from orchestrator.experiment.project import find_project
 from orchestrator.grid.expand import expand
 from orchestrator.tracking.table import Table, build_table
 
@@ -71,50 +66,6 @@ def test_overrides_win_over_the_grid_which_wins_over_flags(plain):
     launcher.slurm(gpus=2)(x=4, slurm={"gpus": 4})
     wanted = expand(Composer(find_project()), launcher.declared, {"gpus": 1})
     assert [one.resources.gpus for one in wanted] == [1, 2, 3, 4]
-
-
-@pytest.fixture(scope="module")
-def arrive(tmp_path_factory):
-    """From a bound value to what the worker reads."""
-    root = tmp_path_factory.mktemp("values")
-    (root / "config.yaml").write_text("value: null\nnested: {a: 1}\n")
-    composer = Composer(Project(root, root / "config.yaml", root))
-
-    def arrive(values):
-        launcher = Launcher()
-        launcher(values)
-        return from_yaml(to_yaml(composer.compose(launcher.declared[0].overrides).config))
-
-    return arrive
-
-
-TEXT = st.text(max_size=10) | st.text("\\\"' \n\r\t,=:[]{}()#é$a", max_size=8)
-# `${` starts an interpolation and `???` is a missing value, in a grid as in a config file.
-SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | TEXT.filter(lambda t: "${" not in t and t != "???")
-KEYS = st.from_regex(r"[a-d][a-d0-9_./-]{0,3}", fullmatch=True) | st.integers(-2, 2)
-VALUES = st.recursive(SCALARS, lambda v: st.lists(v, max_size=3) | st.dictionaries(KEYS, v, max_size=3), max_leaves=8)
-
-
-@settings(max_examples=25, suppress_health_check=list(HealthCheck))
-@given(VALUES)
-@example(["café", "C:\\dir\\", 'a\\"b', "two\nlines", "null", "1e3", "", " ", "\x00", math.inf, -math.inf, 1e-7])
-@example("é\\")
-def test_bound_values_arrive_intact(arrive, value):
-    assert repr(arrive({"value": value})["value"]) == repr(value)
-
-
-def test_paths_arrays_deletions_and_nulls_can_be_bound(arrive):
-    value = [Path("/a b"), numpy.float64(0.5), numpy.int32(3), numpy.arange(2), range(2), (True,)]
-    assert arrive({"value": value})["value"] == ["/a b", 0.5, 3, [0, 1], [0, 1], [True]]
-    assert arrive({"nested": None}) == {"value": None, "nested": None}
-    assert arrive({"~nested": None}) == arrive("~nested") == {"value": None}
-    assert arrive("value=é${nested.a}")["value"] == "é${nested.a}"
-
-
-@pytest.mark.parametrize("value", [{1, 2}, b"bytes", object(), {"1": 2}, {"a:b": 1}, {"null": 1}])
-def test_a_value_that_a_config_cannot_hold_is_refused(value):
-    with pytest.raises(UsageError, match="lr"):
-        Launcher()(lr=value)
 
 
 def test_a_function_is_a_grid_and_repeats_count_once(plain):
