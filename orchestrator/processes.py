@@ -2,8 +2,10 @@
 
 import os
 import socket
+import subprocess
 import sys
 from contextlib import suppress
+from signal import SIGKILL
 from typing import TypedDict
 
 import psutil
@@ -48,6 +50,21 @@ def send(process: Process, signal: int) -> None:
 def cpu_count() -> int:
     """The cores that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def oom_kills() -> int:
+    """How many processes the kernel has killed for lack of memory since it booted. 0 where it doesn't say."""
+    with suppress(OSError), open("/proc/vmstat") as counters:
+        return next((int(line.split()[1]) for line in counters if line.startswith("oom_kill ")), 0)
+    return 0
+
+
+def kill_group(leader: "subprocess.Popen[bytes]") -> None:
+    """End a child that leads a session of its own, with whatever it has started, unless it has ended."""
+    if leader.poll() is None:
+        with suppress(ProcessLookupError):
+            os.killpg(leader.pid, SIGKILL)
+        leader.wait()
 
 
 def kill_children() -> None:

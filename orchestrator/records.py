@@ -4,13 +4,15 @@ Nothing here creates folders, so a worker whose XP was cleared can't bring it ba
 """
 
 import dataclasses
+import functools
 import json
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from types import UnionType
+from typing import Any, TypeVar, Union, get_args, get_origin, get_type_hints, is_typeddict
 
 from .errors import NewerFormat, RecordError
 
@@ -52,6 +54,11 @@ def _encode(record: Any) -> str:
     return json.dumps({"format": FORMAT, **dataclasses.asdict(record)}, indent=1) + "\n"
 
 
+def as_stored(record: Any) -> dict[str, Any]:
+    """A dataclass as it would be read back, to compare with one that was."""
+    return json.loads(json.dumps(vars(record), default=str))
+
+
 def write(path: Path, record: Any) -> None:
     write_text(path, _encode(record))
 
@@ -70,6 +77,30 @@ def read_json(path: Path) -> Any:
         raise RecordError(f"{path} can't be read: {error}") from None
 
 
+@functools.cache
+def _checker(hint: Any) -> Callable[[Any], bool]:
+    """Whether a JSON value has this type. A record that was edited by hand must fail here, not wherever it is used."""
+    origin, parts = get_origin(hint), [_checker(part) for part in get_args(hint)]
+    if origin in (Union, UnionType):
+        return lambda value: any(fits(value) for fits in parts)
+    if origin is list:
+        return lambda value: isinstance(value, list) and all(map(parts[0], value))
+    if origin is dict:
+        return lambda value: isinstance(value, dict) and all(map(parts[1], value.values()))
+    if is_typeddict(hint):
+        fields = _field_checkers(hint)
+        return lambda value: isinstance(value, dict) and all(fits(value.get(key)) for key, fits in fields.items())
+    if hint in (str, int, float, type(None)):
+        accepted = (int, float) if hint is float else hint
+        return lambda value: isinstance(value, accepted)
+    return lambda value: True
+
+
+@functools.cache
+def _field_checkers(kind: type) -> dict[str, Callable[[Any], bool]]:
+    return {name: _checker(hint) for name, hint in get_type_hints(kind).items()}
+
+
 def read(path: Path, kind: type[T]) -> T | None:
     """The dataclass stored at `path`, or None if there is no such file. Fields it doesn't know are skipped."""
     data = read_json(path)
@@ -79,7 +110,10 @@ def read(path: Path, kind: type[T]) -> T | None:
         raise RecordError(f"{path} can't be read: it is not a record of orch")
     if data["format"] > FORMAT:
         raise NewerFormat(f"{path} has format {data['format']}, and this orch reads up to {FORMAT}. Upgrade orch.")
-    known = kind.__dataclass_fields__  # type: ignore[attr-defined]
+    known = _field_checkers(kind)  # type: ignore[arg-type]
+    for key, fits in known.items():
+        if key in data and not fits(data[key]):
+            raise RecordError(f"{path} can't be read: its {key!r} has the wrong type")
     try:
         return kind(**{key: value for key, value in data.items() if key in known})
     except TypeError as error:
@@ -92,6 +126,8 @@ def names_in(folder: Path) -> list[str]:
         return [name for name in os.listdir(folder) if not name.startswith(".")]
     except (FileNotFoundError, NotADirectoryError):
         return []
+    except OSError as error:
+        raise RecordError(f"{folder} can't be listed: {error.strerror}") from None
 
 
 def strict(value: Any) -> Any:

@@ -8,6 +8,8 @@ from clusters import Cluster
 from hypothesis import settings
 from support import Sandbox
 
+import orchestrator
+
 settings.register_profile("orch", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("orch")
 # A shell's background jobs ignore Ctrl-C, and the commands that the tests start would inherit that.
@@ -78,6 +80,18 @@ def anywhere(request):
         return "local"
     request.getfixturevalue(request.param)
     return "slurm"
+
+
+@pytest.fixture
+def held(anywhere, plain, monkeypatch):
+    """The `plain` project, whose jobs stay pending."""
+    if anywhere == "slurm":
+        plain.write("config/config.yaml", "x: 0\nslurm: {gpus: 0, additional_parameters: {hold: true}}\n")
+        yield plain
+        return
+    monkeypatch.setenv("ORCH_LOCAL_CPUS", "1")
+    orchestrator.launch(["x=-1", "gate=never"])  # It takes the only core.
+    yield plain
 
 
 @pytest.fixture

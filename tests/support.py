@@ -7,6 +7,7 @@ import subprocess
 import sys
 import textwrap
 import time
+from collections import Counter
 from pathlib import Path
 
 import yaml
@@ -34,6 +35,21 @@ def shell(*command):
 
 def slurm_state(job_id):
     return shell("squeue", "--noheader", "--states=all", f"--jobs={job_id}", "--format=%T")
+
+
+def live_jobs(sandbox, backend):
+    """How many pending or running jobs each signature has, by the queue itself and not by orch's account of it."""
+    store = sandbox.root / "outputs"
+    if backend == "local":
+        entries = [path.name.partition("-")[2] for path in store.glob("queue/*/[ws]*/[0-9]*")]
+        members = {tuple(name.partition("@")[0].split("_")) for name in entries}
+    else:
+        lines = [line.split("|") for line in shell("squeue", "--noheader", "--array", "--format=%K|%o").splitlines()]
+        own = [(Path(script).parent, index) for index, script in lines if script.startswith(str(store))]
+        members = [(folder.name, index.replace("N/A", "0")) for folder, index in own]
+    manifests = {token: store / "submissions" / token / "manifest.json" for token, _ in members}
+    attempts = {token: json.loads(path.read_text())["attempts"] for token, path in manifests.items()}
+    return Counter(Path(attempts[token][int(index)]).parent.parent.name for token, index in members)
 
 
 def without_timings(history):
@@ -80,6 +96,13 @@ class Sandbox:
         body = textwrap.indent(textwrap.dedent(body).strip(), "    ")
         header = "from orchestrator import Explorer\n\n@Explorer\ndef explorer(launcher):\n"
         return self.write(f"grids/{name}.py", f"{header}{body}\n")
+
+    def wrap(self, monkeypatch, command, script):
+        """Put a shell script in front of one of Slurm's commands. In it, $REAL is the command itself."""
+        path = self.write(f"../bin/{command}", f"#!/bin/bash\nREAL={shutil.which(command)}\n{textwrap.dedent(script)}")
+        path.chmod(0o755)
+        monkeypatch.setenv("PATH", f"{path.parent}:{os.environ['PATH']}")
+        return path
 
     def orch(self, *arguments, status=0, env=None, cwd=None):
         """Run the command, and check its exit status unless `status` is None."""

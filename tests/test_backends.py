@@ -115,26 +115,3 @@ def test_a_rank_that_is_killed_fails_the_job_and_is_not_taken_for_a_preemption(b
     os.kill(status.attempt.pulse().process["pid"], signal.SIGKILL)
     [status] = wait_for(lambda: [status for status in plain.statuses() if not status.live])
     assert (status.state, status.reason, len(status.attempts)) == ("failed", "killed", 1)
-
-
-def test_launchers_that_start_together_submit_each_xp_once(backend, plain):
-    plain.grid("g", "for x in range(3):\n    launcher(x=x, gate='go')")
-    launchers = [plain.start("grid", "g", "--no-monitoring") for _ in range(4)]
-    assert [launcher.wait() for launcher in launchers] == [0] * 4
-    assert [len(status.attempts) for status in plain.statuses("g")] == [1, 1, 1]
-    manifests = (plain.root / "outputs/submissions").glob("*/manifest.json")
-    assert sum(len(json.loads(path.read_text())["attempts"]) for path in manifests) == 3
-
-
-def test_an_xp_dropped_from_a_grid_is_cancelled_unless_another_wants_it(backend, plain):
-    plain.grid("a", "launcher(x=1, gate='go')\nlauncher(x=2, gate='go')")
-    plain.grid("b", "launcher(x=2, gate='go')")
-    dropped, shared = plain.json("grid", "a", "--no-monitoring")
-    plain.orch("grid", "b", "--no-monitoring")
-    wait_for(lambda: plain.states("a") == ["running", "running"])
-    plain.grid("a", "pass")
-    assert "left alone" in plain.orch("grid", "a").stderr
-    assert plain.states() == ["running", "running"]
-    plain.orch("grid", "a", "--yes")
-    expected = {dropped["sig"]: "cancelled", shared["sig"]: "running"}
-    wait_for(lambda: {status.sig: status.state for status in plain.statuses()} == expected)

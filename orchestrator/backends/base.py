@@ -3,14 +3,14 @@
 import os
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
 from typing import Protocol
 
 from .. import records
 from ..errors import BackendError
-from ..experiment.attempt import Attempt
+from ..experiment.attempt import Attempt, Ending
 from ..experiment.resources import Resources
 from ..experiment.store import Store
 from ..experiment.xp import XP
@@ -26,17 +26,26 @@ class State(StrEnum):
     UNKNOWN = "unknown"
 
 
+BEING_SUBMITTED = "being submitted"
+
+
+class SubmitLimit(BackendError):
+    """The site takes no more jobs for now, or not that many."""
+
+
 class MaybeSubmitted(BackendError):
     """The scheduler didn't answer a submission, so the job may exist."""
 
 
 @dataclass
 class Job:
-    """What a back end knows of an attempt's job."""
+    """What a back end knows of an attempt's job. The state `unknown` is for one that it had, and has forgotten."""
 
     state: State
     reason: str | None = None
     job_id: str | None = None
+    nodes: list[str] = field(default_factory=list)
+    """After a node failure, where the job ran."""
 
     @property
     def is_live(self) -> bool:
@@ -104,7 +113,13 @@ class Backend(JobSource, Protocol):
         """The very request that `submit` sends."""
 
     def submit(self, batch: Batch) -> list[str]:
-        """Queue the batch and return a job id for each of its attempts."""
+        """Queue the batch and return a job id for each of its attempts. Raises SubmitLimit if it is too many."""
+
+    def room(self, batch: Batch) -> int:
+        """How many of the batch's jobs the site would take now."""
+
+    def avoiding(self, resources: Resources, earlier: Sequence[str], suspects: Sequence[str]) -> list[str]:
+        """The nodes to keep a job off, of those it avoided and those it just failed on, as far as it still fits."""
 
 
 @dataclass
@@ -121,6 +136,10 @@ class Placement:
     restart: int = 0
 
 
+REQUEUED_UNASKED = "the scheduler requeued it"
+"""An interruption whose cause isn't known yet. The job's next start finds it out."""
+
+
 class RunningJob(Protocol):
     """A back end as a worker sees it."""
 
@@ -132,10 +151,15 @@ class RunningJob(Protocol):
     def interruption(self) -> str | None:
         """After a signal: why the job should be requeued, or None if it was cancelled."""
 
+    def earlier_ending(self, earlier: Attempt) -> Ending | None:
+        """After a requeue: why the job's last start ended, where that left no record."""
+
+    def can_avoid(self, nodes: Sequence[str]) -> bool: ...
+
     def has_lost_a_rank(self) -> bool:
         """After SIGTERM: whether it may have been sent because another rank died."""
 
-    def requeue(self) -> None: ...
+    def requeue(self, avoiding: Sequence[str] = ()) -> None: ...
 
 
 _RANK_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK")

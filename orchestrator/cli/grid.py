@@ -58,7 +58,7 @@ def grid(
         if as_json:
             return o.print_json(names)
         return print("\n".join(map(printable, names))) if names else say("No grids yet. A grid is a file in grids/.")
-    from ..grid.api import run_grid
+    from ..grid.api import Unanswered, run_grid
     from ..grid.expand import pick
 
     rows = [row for row in (folder, log, tail) if row is not None]
@@ -69,23 +69,28 @@ def grid(
     run = partial(run_grid, name, patterns=patterns or [], backend=backend, slurm=slurm)
     if rows and not only_looks:  # A row that doesn't exist must be refused before anything is submitted.
         pick(run(dry_run=True, silent=True), rows[0])
-    outcome = run(
-        retry=retry,
-        replace=replace,
-        replace_done=replace_done,
-        on_drift=on_drift,
-        cancel=cancel,
-        clear=clear,
-        init=init,
-        dry_run=dry_run or script or only_looks,
-        yes=yes,
-        monitor=not (no_monitoring or rows),
-        interval=interval,
-        trim=trim,
-        trim_last=trim_last,
-        table=not (as_json or rows or script),
-        silent=only_looks,
-    )
+    try:
+        outcome = run(
+            retry=retry,
+            replace=replace,
+            replace_done=replace_done,
+            on_drift=on_drift,
+            cancel=cancel,
+            clear=clear,
+            init=init,
+            dry_run=dry_run or script or only_looks,
+            yes=yes,
+            monitor=not (no_monitoring or rows),
+            interval=interval,
+            trim=trim,
+            trim_last=trim_last,
+            table=not (as_json or rows or script),
+            silent=only_looks,
+        )
+    except Unanswered as error:
+        if as_json:
+            o.print_records(error.statuses)
+        raise
     if as_json:
         o.print_records(outcome)
     elif folder is not None:

@@ -53,14 +53,16 @@ def launch(
         clear=clear,
         dry_run=dry_run or script,
     )
-    if outcome.unresolved:
-        raise outcome.unresolved
     [status] = outcome
+    if outcome.unresolved:
+        if as_json:
+            o.print_json(status.record())
+        raise outcome.unresolved
     waits = (attach or not no_tail) and not (dry_run or script or cancel)
-    if waits and status.live:
+    if waits and (status.live or status.is_waiting):
         say(outcome_text(status))
         try:
-            for text in read_logs(status, follow=True):
+            for text in read_logs(status, follow=True, refresh=lambda: outcome.tend([0])[0]):
                 print(text, end="", flush=True, file=sys.stderr if as_json else sys.stdout)
         except KeyboardInterrupt:
             if attach:

@@ -6,6 +6,7 @@ not the newest of its kind has been superseded, and its worker stops as soon as 
 
 import dataclasses
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,8 @@ TRAIN = "train"
 HEARTBEAT_SECONDS = 10.0
 SILENT_AFTER_SECONDS = 180.0
 """Without a heartbeat for this long, a worker that can't be asked about otherwise counts as dead."""
+ENDING_STATES = ("completed", "failed", "cancelled", "requeued", "unsubmitted")
+SUBMIT_LIMIT = "held back by the site's submit limit"
 
 
 @dataclass
@@ -55,10 +58,17 @@ class Request:
     """The id of the code snapshot that the job runs. None runs the project as it is."""
     provenance: str | None = None
     """The id of the record of the commit, the diff and the package versions."""
-    retries: int = 0
-    """How many times in a row orch has submitted the XP again by itself, since it last saved a new step."""
     avoided: list[str] = field(default_factory=list)
     """Nodes that the job was kept off, since an earlier attempt failed there."""
+
+
+@dataclass
+class Start:
+    """Written by the first rank to start. It ties the attempt to one job, should its script be submitted twice."""
+
+    job_id: str | None
+    log_offset: int
+    """Where this start's part of the job's own output begins."""
 
 
 @dataclass
@@ -80,18 +90,29 @@ class Pulse:
     loaded: dict[str, Any] | None = None
     result: dict[str, Any] | None = None
 
+    @property
+    def saved_a_new_step(self) -> bool:
+        return (self.saved_step or 0) > (self.first_step or 0)
+
 
 @dataclass
 class Ending:
     """Why the attempt ended. The first to write it wins, so it names the first rank that failed."""
 
     state: str
-    """completed, failed, cancelled, requeued, or unsubmitted if the back end refused the job."""
+    """One of ENDING_STATES. An attempt is unsubmitted if the back end refused the job, or had no room for it."""
     reason: str | None = None
     message: str | None = None
     traceback: str | None = None
     rank: int | None = None
     time: float = field(default_factory=time.time)
+    nodes: list[str] = field(default_factory=list)
+    """After a node failure: the node, or all those that it may have been."""
+
+    @property
+    def is_final(self) -> bool:
+        """Whether a job that ended so stays ended, even if the scheduler starts it again by itself."""
+        return self.state in ("completed", "unsubmitted") or self.reason in ("no progress", "too many requeues")
 
 
 @dataclass
@@ -130,9 +151,27 @@ class Attempt:
     def has_hung(self) -> bool:
         return self.stacks.exists() and self.stacks.stat().st_size > 0
 
-    def record_job(self, job_id: str) -> None:
+    def record_job(self, job_id: str) -> bool:
+        """False, with nothing written, if the claim has passed to another job."""
         self.request = dataclasses.replace(self.request, job_id=job_id)
-        records.write(self.folder / "attempt.json", self.request)
+        if self.is_superseded():
+            with suppress(RecordError):  # A job can be requeued before its launcher gets this far.
+                later = Attempt.read(self.folder.with_name(folder_name(self.request.kind, self.number + 1)))
+                return later is not None and later.request.token == self.request.token
+            return False
+        try:
+            records.write(self.folder / "attempt.json", self.request)
+        except FileNotFoundError:
+            return False
+        return True
+
+    def start(self) -> Start | None:
+        return records.read(self.folder / "start.json", Start)
+
+    def begin(self, start: Start) -> bool:
+        """False if another job has started this attempt."""
+        first = start if records.create(self.folder / "start.json", start) else self.start()
+        return first is None or first.job_id == start.job_id
 
     def pulse(self) -> Pulse | None:
         return records.read(self.folder / "pulse.json", Pulse)
@@ -141,7 +180,10 @@ class Attempt:
         records.write(self.folder / "pulse.json", pulse)
 
     def ending(self) -> Ending | None:
-        return records.read(self.folder / "ending.json", Ending)
+        ending = records.read(path := self.folder / "ending.json", Ending)
+        if ending and ending.state not in ENDING_STATES:
+            raise RecordError(f"{path} can't be read: {ending.state!r} is not a state")
+        return ending
 
     def end(self, ending: Ending) -> bool:
         """Record how the attempt ended, unless that is already known."""
@@ -150,8 +192,16 @@ class Attempt:
     def cancellation(self) -> Cancellation | None:
         return records.read(self.folder / "cancel.json", Cancellation)
 
+    def is_cancelled(self) -> bool:
+        return (self.folder / "cancel.json").exists()
+
     def request_cancel(self, reason: str) -> None:
         records.write(self.folder / "cancel.json", Cancellation(reason))
+
+    def was_submitted(self) -> bool:
+        """False if it is known never to have had a job."""
+        ending = self.ending()
+        return ending is None or ending.state != "unsubmitted"
 
     def is_superseded(self) -> bool:
         """Whether a later attempt holds the claim, or the XP was cleared."""

@@ -30,6 +30,19 @@ def find_drift(frozen: dict[Any, Any], current: dict[Any, Any]) -> Drift:
     return drift
 
 
+def with_frozen(current: dict[Any, Any], frozen: dict[Any, Any]) -> dict[Any, Any]:
+    """The frozen values, and the defaults of keys that were added since."""
+    merged = dict(current)
+    for key, old in frozen.items():
+        new = merged.get(key)
+        # The arguments of another class are no additions: they would be mixed into this one's.
+        if isinstance(old, dict) and isinstance(new, dict) and old.get("_target_") in (None, new.get("_target_")):
+            merged[key] = with_frozen(new, old)
+        else:
+            merged[key] = old
+    return merged
+
+
 def describe(drift: Drift) -> str:
     return ", ".join(f"{key} was {change['old']!r} and is now {change['new']!r}" for key, change in drift.items())
 

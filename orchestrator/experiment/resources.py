@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -50,6 +50,10 @@ class Resources:
     def cpu_ranks(self) -> int:
         """The ranks of a job without GPUs."""
         return (self.nodes or 1) * (self.tasks_per_node or 1)
+
+    def without_nodes(self, nodes: Iterable[str]) -> "Resources":
+        more = sorted(nodes)
+        return dataclasses.replace(self, exclude=[*node_names(self.exclude), *more]) if more else self
 
 
 def seconds_of(time: int | str) -> float:

@@ -40,7 +40,10 @@ class XP:
         return identity
 
     def stored_identity(self) -> Identity | None:
-        return records.read(self.folder / "xp.json", Identity)
+        identity = records.read(path := self.folder / "xp.json", Identity)
+        if identity and not all(len(change) == 2 and isinstance(change[0], str) for change in identity.delta):
+            raise RecordError(f"{path} can't be read: its 'delta' is not a list of keys with values")
+        return identity
 
     def create(self, identity: Identity, frozen: dict[Any, Any]) -> bool:
         """Make the folder if it is new. False if it belongs to another config with the same signature."""
@@ -95,6 +98,10 @@ class XP:
         found = [attempt for name in names if (attempt := Attempt.read(folder / name))]
         return sorted(found, key=lambda attempt: (attempt.request.kind != TRAIN, attempt.request.kind, attempt.number))
 
+    def has_run(self) -> bool:
+        """Whether any job has had its config. If none has, there is no result to protect from new defaults."""
+        return any(attempt.was_submitted() for attempt in self.attempts())
+
     def latest(self, kind: str = TRAIN) -> Attempt | None:
         return next((attempt for attempt in reversed(self.attempts()) if attempt.request.kind == kind), None)
 
@@ -107,9 +114,19 @@ class XP:
         """Start the attempt that follows `after`. None if someone else has done so first."""
         number = after.number + 1 if after else 1
         folder = self.folder / "attempts" / folder_name(request.kind, number)
-        folder.parent.mkdir(exist_ok=True)
-        folder.mkdir(exist_ok=True)
-        return Attempt(folder, number, request) if records.create(folder / "attempt.json", request) else None
+        if after and after.is_superseded():  # Also if the XP was cleared, and another launcher has begun anew.
+            return None
+        try:
+            folder.parent.mkdir(exist_ok=True)
+            folder.mkdir(exist_ok=True)
+            if not records.create(folder / "attempt.json", request):
+                return None
+        except FileNotFoundError:
+            return None
+        if after and ((stored := Attempt.read(after.folder)) is None or stored.request.token != after.request.token):
+            shutil.rmtree(folder, ignore_errors=True)  # It was cleared between the look and the claim.
+            return None
+        return Attempt(folder, number, request)
 
     def clear(self) -> None:
         """Delete the folder. It is renamed first, so that nobody sees half of it."""

@@ -7,7 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..errors import UsageError
+from ..backends.base import State
+from ..errors import BackendError, UsageError
 from ..experiment.compose import Composer
 from ..experiment.grid_names import find_grid, grid_files
 from ..experiment.project import find_project
@@ -16,10 +17,10 @@ from ..tracking.lookup import ProjectLike, find_xp, observe_xps, status
 from ..tracking.status import Status
 from ..tracking.table import Table, build_table
 from .apply import Reconciler
-from .claims import drift_error
 from .expand import expand, pick, select
 from .explorer import Explorer, columns_of
 from .files import grid_code, load_explorer
+from .identify import drift_error, identify, remember_drift, report_equal_configs, report_twins
 from .launcher import Declared, Launcher
 from .monitor import display, watch
 from .plan import Rules
@@ -35,28 +36,46 @@ class Outcome(list[Status]):
     """Set if some XPs were left alone because their config has drifted."""
     detached: bool = False
     """Ctrl-C ended the watching. The jobs go on."""
+    tend: Callable[[list[int]], list[Status]]
+    """Gives the fresh statuses of some rows, after doing for them what a monitor does."""
+
+
+class Unanswered(BackendError):
+    """Nothing was done, since the scheduler can't be asked. `statuses` has what is known without it."""
+
+    def __init__(self, message: str, statuses: Sequence[Status] = ()) -> None:
+        super().__init__(message)
+        self.statuses = list(statuses)
 
 
 def _ask(question: str) -> bool:
     if not (sys.stdin and sys.stdin.isatty()):
         return False
-    say(f"{question} Go ahead? [y/N]")
+    say(f"{question}\nGo ahead? [y/N]")
     return sys.stdin.readline().strip().lower() in ("y", "yes")
 
 
-def _reconcile(reconciler: Reconciler, cancel: bool, clear: bool, init: bool, coming: Sequence[str]) -> Outcome:
+def _reconcile(reconciler: Reconciler, cancel: bool, clear: bool, init: bool) -> Outcome:
     if cancel and clear:
         raise UsageError("--cancel stops the XPs and --clear starts them again. Use one of the two.")
-    reconciler.look_for_drift()
+    if not reconciler.dry_run:
+        remember_drift(reconciler.wanted)
+    if not clear:
+        report_twins(reconciler.wanted, reconciler.tell)
     requests = []
-    if cancel:
-        reconciler.cancel()
-    else:
-        requests = reconciler.apply(clear, coming)
+    try:
+        if cancel:
+            reconciler.cancel()
+        else:
+            requests = reconciler.apply(clear)
+    except BackendError as error:
+        if any(found.state == State.UNKNOWN for found in reconciler.last_seen):
+            raise Unanswered(str(error), reconciler.last_seen) from None
+        raise
     if init:
         reconciler.init()
     outcome = Outcome(reconciler.observe())
-    outcome.requests = requests
+    outcome.requests, outcome.tend = requests, reconciler.tend
     drifted = [one for one in reconciler.wanted if one.drift]
     if drifted and not cancel and reconciler.rules.on_drift is None:
         outcome.unresolved = drift_error(drifted)
@@ -111,25 +130,31 @@ def run_grid(
         explorer(launcher)
         columns = columns_of(explorer)
     everything = expand(composer, launcher.declared, slurm or {})
+    identify(composer, everything, on_drift == "accept")
     chosen = select(everything, [patterns] if isinstance(patterns, str) else patterns)
     if trim is not None:
         pick(chosen, trim)
     tell = (lambda message: None) if silent else say
-    reconciler = Reconciler(project, name, chosen, rules, backend, dry_run, lambda q: yes or _ask(q), tell)
-    outcome = _reconcile(reconciler, cancel, clear, init, [one.xp.sig for one in everything])
-    reconciler.record_grid(everything)
+    report_equal_configs(everything, tell)
+    reconciler = Reconciler(project, name, chosen, rules, backend, dry_run, lambda q: yes or _ask(q), tell, everything)
 
     def make_table(statuses: list[Status]) -> Table:
         epochs = min((found.epoch for found in statuses), default=None) if trim_last else None
         with grid_code(file):
             return build_table(statuses, columns, explorer.process_xp, epochs if trim is None else statuses[trim].epoch)
 
+    try:
+        outcome = _reconcile(reconciler, cancel, clear, init)
+    except Unanswered as error:
+        if table and not silent:
+            make_table(error.statuses).print()
+        raise
     if monitor and not (dry_run or cancel):
         if outcome.unresolved and any(found.live for found in outcome):
             tell(str(outcome.unresolved))
         try:
             with display(make_table, table and not silent) as show:
-                watch(project.store, outcome, (lambda statuses: None) if silent else show, interval)
+                watch(outcome.tend, outcome, (lambda statuses: None) if silent else show, interval)
         except KeyboardInterrupt:
             outcome.detached = True
     if table and not silent:
@@ -157,10 +182,12 @@ def launch(
     """Submit one XP if it is missing, and return at once."""
     project = find_project(project)
     inherited = project.store.find(from_sig).overrides() if from_sig is not None else []
-    [wanted] = expand(Composer(project), [Declared([*inherited, *overrides], dict(slurm or {}))], {})
+    composer = Composer(project)
+    [wanted] = expand(composer, [Declared([*inherited, *overrides], dict(slurm or {}))], {})
+    identify(composer, [wanted])
     rules = Rules(retry, replace, replace_done, on_drift)
     reconciler = Reconciler(project, wanted.xp.sig, [wanted], rules, backend, dry_run, lambda question: True)
-    return _reconcile(reconciler, cancel, clear, False, [])
+    return _reconcile(reconciler, cancel, clear, False)
 
 
 def cancel(*targets: str, project: ProjectLike = None) -> list[Status]:

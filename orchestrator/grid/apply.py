@@ -1,32 +1,57 @@
 """Making the XPs that exist match those that are wanted."""
 
+import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from ..backends import default_backend, get_backend
-from ..backends.base import State
-from ..errors import RecordError, UsageError
-from ..experiment import drift
+from ..backends.base import BEING_SUBMITTED, State
+from ..errors import OrchError, RecordError, UsageError
+from ..experiment.attempt import SUBMIT_LIMIT
 from ..experiment.project import Project
-from ..experiment.store import Membership
-from ..text import count, say, some
+from ..experiment.setbacks import BAD_LUCK, BAD_NODE, MAX_AUTOMATIC_RETRIES, count_setbacks
+from ..records import as_stored
+from ..text import count, say, shorten, some
 from ..tracking.status import Status, observe
-from .claims import create_xp
-from .expand import Wanted, find_drift
-from .plan import DROPPED, Action, Rules, Seen, decide
-from .stopping import cancel_jobs, clear_xps, require_known, wait_until_stopped
-from .submit import check, submit
+from .claims import Code, create_xp
+from .expand import Wanted
+from .identify import find_drift, start_afresh
+from .leftovers import tidy_up
+from .membership import Roster
+from .plan import REPLACED, Action, Rules, Seen, decide
+from .stopping import (
+    can_cancel,
+    cancel_jobs,
+    clear_xps,
+    require_known,
+    stop_before_resubmitting,
+    wait_until_stopped,
+)
+from .submit import Order, Submitter, Tally
+
+PATIENCE_SECONDS = 30
+"""How long to wait for another launcher's submission, so as to adopt its jobs or take over if it has died."""
 
 
-def _recent_failures(status: Status) -> int:
-    failures = 0
+def _seen(status: Status) -> Seen:
+    setbacks = 0
+    if status.state == State.FAILED and status.reason in BAD_LUCK:
+        try:
+            setbacks = count_setbacks([one for one in status.attempts if one.request.kind == status.kind])
+        except RecordError:
+            setbacks = MAX_AUTOMATIC_RETRIES + 1
+    return Seen(status.state, status.reason, bool(status.drift), setbacks, status.is_waiting)
+
+
+def _suspects(status: Status) -> list[str]:
+    if status.state != State.FAILED or status.reason not in BAD_NODE or not (status.attempt and status.verdict):
+        return []
     with suppress(RecordError):
-        for attempt in reversed([attempt for attempt in status.attempts if attempt.request.kind == status.kind]):
-            failures += 1
-            if (pulse := attempt.pulse()) and (pulse.saved_step or 0) > (pulse.first_step or 0):
-                break
-    return failures
+        return status.verdict.nodes or ((pulse := status.attempt.pulse()) and pulse.hosts) or []
+    return []
 
 
 @dataclass
@@ -41,105 +66,193 @@ class Reconciler:
     dry_run: bool = False
     confirm: Callable[[str], bool] = lambda question: False
     tell: Callable[[str], None] = say
+    everything: Sequence[Wanted] | None = None
+    """All of the grid's XPs, of which patterns may have chosen some. None if there is no grid."""
+    last_seen: list[Status] = field(default_factory=list)
+    _told: set[str] = field(default_factory=set)
 
-    def observe(self) -> list[Status]:
-        statuses = observe(self.project.store, [(one.xp, one.kind) for one in self.wanted])
-        for one, status in zip(self.wanted, statuses, strict=True):
+    @cached_property
+    def _submitter(self) -> Submitter:
+        backend = get_backend(self.backend_name or default_backend(self.project), self.project.store)
+        return Submitter(self.project, backend, self.name, self.rules.on_drift == "accept")
+
+    @cached_property
+    def _roster(self) -> Roster:
+        return Roster(self.project.store, self.name, self.confirm, self.tell)
+
+    def observe(self, wanted: Sequence[Wanted] | None = None) -> list[Status]:
+        chosen = self.wanted if wanted is None else wanted
+        statuses = observe(self.project.store, [(one.xp, one.kind) for one in chosen])
+        for one, status in zip(chosen, statuses, strict=True):
             status.overrides = status.overrides or one.composed.own_overrides
-            status.delta, status.drift = status.delta or one.composed.delta, one.drift
+            status.delta = one.composed.delta if one.own or not status.delta else status.delta
+            status.drift = one.drift
+            if one.damage and not status.live:
+                status.state, status.reason = State.UNKNOWN, one.damage
+        if wanted is None:
+            self.last_seen = statuses
         return statuses
-
-    def look_for_drift(self) -> None:
-        for one in self.wanted:
-            find_drift(one)
-            if not self.dry_run and one.xp.folder.is_dir():
-                drift.remember(one.xp, one.drift)
 
     def init(self) -> None:
         for one in self.wanted:
-            create_xp(self.project, one)
+            with suppress(RecordError):
+                create_xp(self.project, one)
 
     def cancel(self) -> None:
         statuses = self.observe()
         if self.dry_run:
-            self.tell(f"Would cancel {count(sum(status.live for status in statuses), 'job')}.")
-            return
-        cancelled = cancel_jobs(self.project.store, statuses, "by request")
-        wait_until_stopped(self.project.store, cancelled)
-        self.tell(f"Cancelled {count(len(cancelled), 'job')}.")
+            self.tell(f"Would cancel {count(sum(map(can_cancel, statuses)), 'job')}.")
+        else:
+            cancelled = cancel_jobs(self.project.store, statuses, "by request")
+            wait_until_stopped(self.project.store, cancelled)
+            self.tell(f"Cancelled {count(len(cancelled), 'job')}.")
+        self._record_grid()
+
+    def _record_grid(self) -> None:
+        if self.everything is not None:
+            self._roster.record([(one.xp.sig, one.kind) for one in self.everything], self.dry_run)
+
+    def _coming(self) -> set[str]:
+        return {one.xp.sig for one in self.everything or []}
 
     def _clear(self) -> None:
-        xps = {one.xp.sig: one.xp for one in self.wanted if one.xp.folder.exists()}
-        question = f"--clear deletes {count(len(xps), 'XP')}, with checkpoints and logs: {some(xps)}."
-        if xps and not self.confirm(question):
-            raise UsageError(f"{question} Nothing was changed. To go ahead without being asked, add --yes.")
-        clear_xps(self.project.store, list(xps.values()))
-        for one in self.wanted:
-            one.drift, one.cleared = {}, True
-
-    def apply(self, clear: bool = False, coming: Sequence[str] = ()) -> list[str]:
-        """Submit what is missing. Returns the requests that were sent, or in a dry run would be."""
-        project, store = self.project, self.project.store
-        backend = get_backend(self.backend_name or default_backend(project), store)
-        if clear and self.dry_run:
-            raise UsageError("--clear can't be part of a dry run. Leave one out: --clear asks before it deletes.")
-        if clear:
-            check(project, backend, self.name, list(zip(self.wanted, self.observe(), strict=True)), set(coming))
-            self._clear()
-        statuses = self.observe()
-        actions = [
-            decide(Seen(s.state, s.reason, bool(s.drift), _recent_failures(s) if s.reason else 0), self.rules)
-            for s in statuses
-        ]
-        chosen = [index for index, action in enumerate(actions) if action != Action.LEAVE]
-        require_known([s for s in statuses if s.attempt and s.attempt.request.backend == backend.name])
-        requests = check(project, backend, self.name, [(self.wanted[i], statuses[i]) for i in chosen], set(coming))
         if self.dry_run:
-            self.tell(f"Would submit {count(len(chosen), 'XP')} to {backend.name}.")
-            return requests
-        cancel_jobs(store, [statuses[i] for i in chosen if actions[i] == Action.REPLACE], "replaced")
-        # Another launcher may be replacing the same job. It then holds the claim, and there is no point in waiting.
-        ending = [i for i in chosen if statuses[i].live]
-        for index, stopped in zip(ending, wait_until_stopped(store, [statuses[i] for i in ending]), strict=True):
-            before, after = statuses[index].attempt, stopped.attempt
-            if before and after and before.request.token == after.request.token:
-                statuses[index] = stopped
-        pairs = [(self.wanted[index], statuses[index]) for index in chosen]
-        submitted = submit(project, backend, self.name, pairs, self.rules.on_drift == "accept")
-        self.tell(f"Submitted {count(submitted, 'XP')} to {backend.name}." if submitted else "Nothing to submit.")
-        left = [s for s, action in zip(statuses, actions, strict=True) if action == Action.LEAVE and not s.drift]
-        if stopped_for_good := [s.sig for s in left if s.state in (State.FAILED, State.CANCELLED)]:
-            self.tell(f"Failed or cancelled before, and left alone: {some(stopped_for_good)}. Add --retry to run them.")
+            raise UsageError("--clear can't be part of a dry run. Leave one out: --clear asks before it deletes.")
+        for one in self.wanted:
+            start_afresh(one)
+        statuses = self.observe()
+        orders = [Order(one, status) for one, status in zip(self.wanted, statuses, strict=True)]
+        require_known(statuses)
+        self._submitter.check(orders, self._coming())
+        going = {status.sig: status for status in statuses if status.folder.exists()}
+        lines = [f"  {sig}  {status.state}  {shorten(status.name)}".rstrip() for sig, status in going.items()]
+        question = "\n".join([f"--clear deletes {count(len(going), 'XP')}, with checkpoints and logs:", *lines])
+        if going and not self.confirm(question):
+            raise UsageError(f"{question}\nNothing was changed. To go ahead without being asked, add --yes.")
+        self._submitter.prepare(orders)
+        clear_xps(self.project.store, [status.xp for status in going.values()])
+
+    def _observe_settled(self) -> list[Status]:
+        deadline, pause = time.monotonic() + PATIENCE_SECONDS, 0.1
+        while True:
+            statuses = self.observe()
+            unsettled = [status.sig for status in statuses if status.reason == BEING_SUBMITTED]
+            if not unsettled or self.dry_run or time.monotonic() > deadline:
+                return statuses
+            if pause > 1:
+                self._tell_once(f"Waiting for another launcher's submission of {some(unsettled)}...")
+            time.sleep(pause := min(pause * 1.5, 3))
+
+    def _order(self, wanted: Wanted, status: Status, action: Action, nodes: dict[str, list[str]]) -> Order:
+        order, earlier = Order(wanted, status), status.attempt.request if status.attempt else None
+        if earlier is None:
+            return order
+        if action == Action.RECOVER and earlier.snapshot and self.project.store.snapshot(earlier.snapshot).is_dir():
+            order.code = Code.of(earlier)
+        avoided, suspects = earlier.avoided * (action == Action.RECOVER or status.is_waiting), _suspects(status)
+        if avoided or suspects:
+            if (key := repr((wanted.resources, avoided, suspects))) not in nodes:
+                nodes[key] = self._submitter.backend.avoiding(wanted.resources, avoided, suspects)
+            order.avoided = nodes[key]
+        return order
+
+    def _plan(self, wanted: Sequence[Wanted], statuses: list[Status], rules: Rules) -> list[tuple[Action, Order]]:
+        nodes: dict[str, list[str]] = {}
+        planned = {}
+        for one, status in zip(wanted, statuses, strict=True):
+            action = Action.LEAVE if one.damage else decide(_seen(status), rules)
+            if action != Action.LEAVE and (status.sig, status.kind) not in planned:
+                planned[status.sig, status.kind] = action, self._order(one, status, action, nodes)
+        return list(planned.values())
+
+    def _carry_out(self, plan: list[tuple[Action, Order]]) -> Tally:
+        store, orders = self.project.store, [order for _, order in plan]
+        self._submitter.prepare(orders)
+        cancel_jobs(store, [order.status for action, order in plan if action == Action.REPLACE], REPLACED)
+        for order, status in zip(orders, stop_before_resubmitting(store, [o.status for o in orders]), strict=True):
+            order.status = status
+        for order in (order for action, order in plan if action == Action.RECOVER):
+            away = f", away from {some(order.avoided)}" if order.avoided else ""
+            is_same = (
+                order.code and order.status.attempt and order.code.snapshot == order.status.attempt.request.snapshot
+            )
+            code = ", with the code that it had" if is_same and order.code and order.code.snapshot else ""
+            self.tell(f"Retrying {order.status.sig} ({order.status.reason}){away}{code}.")
+        return self._submitter.submit(orders)
+
+    def apply(self, clear: bool = False) -> list[str]:
+        """Submit what is missing. Returns the requests that were sent, or in a dry run would be."""
+        backend = self._submitter.backend
+        if clear:
+            self._clear()
+        statuses = self._observe_settled()
+        for one, status in zip(self.wanted, statuses, strict=True):
+            if status.attempt and not (one.had_run or one.own or one.cleared):
+                find_drift(one)  # Another launcher has begun it since, perhaps with other defaults.
+                status.drift = one.drift
+        require_known([s for s in statuses if s.attempt and s.attempt.request.backend == backend.name])
+        plan = self._plan(self.wanted, statuses, self.rules)
+        requests = self._submitter.check([order for _, order in plan], self._coming())
+        self._record_grid()
+        if self.dry_run:
+            self.tell(f"Would submit {count(len(plan), 'XP')} to {backend.name}.")
+        else:
+            tidy_up(self.project.store, statuses)
+            self._report(self._carry_out(plan))
+        planned = {(order.status.sig, order.status.kind) for _, order in plan}
+        self._report_left(
+            [pair for pair in zip(self.wanted, statuses, strict=True) if (pair[1].sig, pair[1].kind) not in planned]
+        )
         return requests
 
-    def record_grid(self, everything: Sequence[Wanted]) -> None:
-        """Remember what the grid wants, and cancel the XPs that it dropped and no other grid wants."""
-        store = self.project.store
-        wants = [(one.xp.sig, one.kind) for one in everything]
+    def tend(self, rows: Sequence[int]) -> list[Status]:
+        """The fresh statuses of these XPs, after topping up the queue and retrying what lost its node or hung."""
+        wanted = [self.wanted[row] for row in rows]
+        statuses = self.observe(wanted)
+        if any(status.state == State.UNKNOWN and status.live for status in statuses):
+            return statuses
         try:
-            before = store.membership(self.name) or Membership([], [])
-        except RecordError as error:
-            self.tell(f"{error}. XPs dropped from the grid since its last run are left as they are.")
-            before = Membership([], [])
-        dropped = {*zip(before.sigs, before.kinds, strict=True), *map(tuple, before.dropped)} - set(wants)
-        for other in store.grid_names() if dropped else []:
-            if other != self.name and (membership := store.membership(other)):
-                dropped -= set(zip(membership.sigs, membership.kinds, strict=True))
-        live = [
-            status for status in observe(store, [(store.xp(s), kind) for s, kind in sorted(dropped)]) if status.live
-        ]
-        going = [status for status in live if status.state == State.PENDING]
-        if self.dry_run:
-            if live:
-                self.tell(f"Would cancel what the grid has dropped: {some(status.sig for status in live)}.")
-            return
-        if running := [status for status in live if status.state == State.RUNNING]:
-            question = f"The grid has dropped {some(status.sig for status in running)}, still running."
-            if self.confirm(f"{question} This cancels them."):
-                going += running
-            else:
-                self.tell(f"{question} They were left alone: add --yes to cancel them.")
-        if cancel_jobs(store, going, DROPPED):
-            self.tell(f"Cancelled what the grid has dropped: {some(status.sig for status in going)}.")
-        left = [[status.sig, status.kind] for status in live if status not in going]
-        store.record_membership(self.name, Membership([sig for sig, _ in wants], [kind for _, kind in wants], left))
+            tidy_up(self.project.store, [status for status in statuses if not status.live])
+            rules = Rules(on_drift=self.rules.on_drift and "keep", watching=True)
+            plan = [step for step in self._plan(wanted, statuses, rules) if not step[1].status.live]
+            if plan and self.everything is not None and (wants := self._roster.wants()) is not None:
+                plan = [step for step in plan if (step[1].status.sig, step[1].status.kind) in wants]
+            if not plan or not ((tally := self._carry_out(plan)).submitted or tally.held_back):
+                return self.observe(wanted) if plan else statuses
+            if tally.submitted and any(order.was_held_back for _, order in plan):
+                self.tell(f"Submitted {count(tally.submitted, 'more XP')}; {tally.held_back:,} still held back.")
+        except OrchError as error:  # The other jobs are still worth watching.
+            self._tell_once(f"warning: {error}")
+        return self.observe(wanted)
+
+    def _tell_once(self, message: str) -> None:
+        if message not in self._told:
+            self._told.add(message)
+            self.tell(message)
+
+    def _report(self, tally: Tally) -> None:
+        if tally.submitted or not tally.held_back:
+            where = self._submitter.backend.name
+            self.tell(
+                f"Submitted {count(tally.submitted, 'XP')} to {where}." if tally.submitted else "Nothing to submit."
+            )
+        if tally.held_back:
+            self.tell(
+                f"{count(tally.held_back, 'XP')} {SUBMIT_LIMIT}. "
+                "orch submits them as room frees up while it watches, or when you run this again."
+            )
+
+    def _report_left(self, left: Sequence[tuple[Wanted, Status]]) -> None:
+        if ended := [s.sig for _, s in left if s.state in (State.FAILED, State.CANCELLED) and not s.drift]:
+            self.tell(f"Failed or cancelled before, and left alone: {some(ended)}. Add --retry to run them.")
+        changed = defaultdict(list)
+        for one, status in left:
+            if status.attempt and status.job_id and status.state in (State.PENDING, State.RUNNING):
+                old, new = status.attempt.request.resources, as_stored(one.resources)
+                keys = [key for key in new if key in old and old[key] != new[key]]
+                if words := ", ".join(f"slurm.{key} was {old[key]!r} and is now {new[key]!r}" for key in keys):
+                    changed[shorten(words, 400)].append(status.sig)
+        for words, sigs in changed.items():
+            self.tell(f"The job of {some(sigs)} keeps the settings that it was submitted with: {words}.")
+        if changed:
+            self.tell("Add --replace to submit anew with these. A running job saves first.")

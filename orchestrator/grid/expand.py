@@ -10,7 +10,7 @@ from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
-from ..errors import RecordError, UsageError, raise_all
+from ..errors import UsageError, raise_all
 from ..experiment.attempt import TRAIN
 from ..experiment.compose import Composed, Composer
 from ..experiment.config import resolved
@@ -37,6 +37,12 @@ class Wanted:
     array: int | None = None
     drift: Drift = field(default_factory=dict)
     cleared: bool = False
+    had_run: bool = False
+    """As found when its drift was."""
+    own: XP | None = None
+    """If `xp` is a twin, the XP with this config's own signature."""
+    damage: str | None = None
+    """Why its frozen config can't be read."""
 
     @property
     def kind(self) -> str:
@@ -109,14 +115,6 @@ def expand(composer: Composer, declared: Sequence[Declared], flags: Mapping[str,
             say(f"XP {xp.sig} is declared twice, with different slurm settings. The first ones count.")
     raise_all(list(problems))
     return list(wanted.values())
-
-
-def find_drift(wanted: Wanted) -> None:
-    """An XP that has never run has no result to protect, so it takes the new defaults."""
-    try:
-        wanted.drift = wanted.composed.drift_of(wanted.xp) if wanted.xp.attempts() else {}
-    except RecordError:
-        wanted.drift = {}
 
 
 def check_sources(project: Project, wanted: Wanted, coming: set[str]) -> None:

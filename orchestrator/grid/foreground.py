@@ -1,16 +1,18 @@
 """`orch run`: one XP, here and now."""
 
 import os
+import pwd
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 
 from ..backends.base import Batch, State
 from ..backends.foreground import Foreground
-from ..errors import UsageError
-from ..experiment import drift
+from ..errors import RecordError, UsageError
 from ..experiment.attempt import TRAIN, Attempt
 from ..experiment.compose import Composer
 from ..experiment.project import Project, find_project
+from ..experiment.provenance import record_provenance
 from ..text import say
 from ..tracking.lookup import ProjectLike
 from ..tracking.status import Status, observe_one
@@ -19,8 +21,9 @@ from ..worker.execute import execute, show
 from ..worker.ranks import run_ranks
 from ..worker.signals import StopFlag
 from . import torchrun_options
-from .claims import claim, create_xp, drift_error, new_token
-from .expand import Wanted, check_sources, expand, find_drift
+from .claims import Code, claim, create_xp, new_token
+from .expand import Wanted, check_sources, expand
+from .identify import drift_error, identify, remember_drift, report_twins, start_afresh
 from .launcher import Declared
 from .plan import Rules
 from .stopping import clear_xps, wait_until_stopped
@@ -30,9 +33,15 @@ def _refusal(status: Status) -> UsageError:
     if status.state == State.UNKNOWN or status.attempt is None:
         return UsageError(f"XP {status.sig} wasn't started, since its state is unknown: {status.reason}")
     request = status.attempt.request
-    holder = f"{request.backend} job {status.job_id} on {request.place}"
+    process = f"process {request.launcher['pid']} on {request.launcher['host']}"
     if request.backend == Foreground.name:
-        holder = f"`orch run` (process {request.launcher['pid']} on {request.place})"
+        holder = f"`orch run` ({process})"
+    elif status.job_id:
+        holder = f"{request.backend} job {status.job_id} on {request.place}"
+    else:
+        holder = f"a launcher ({process}) that is submitting it"
+    with suppress(KeyError):
+        holder += f", of user {pwd.getpwuid(request.uid).pw_name}"
     return UsageError(
         f"XP {status.sig} is {status.state}, held by {holder}. "
         f"Watch it with `orch logs -f {status.sig}`, or stop it with `orch cancel {status.sig}`."
@@ -54,7 +63,8 @@ def _acquire(project: Project, wanted: Wanted, rules: Rules, meeting: str | None
         if status.live:
             wait_until_stopped(project.store, [status])
         create_xp(project, wanted)
-        if claimed := claim(project, wanted, attempt, Foreground(), new_token(), 0, accepts, meeting):
+        code = Code(None, record_provenance(project), project.main, project.imports)
+        if claimed := claim(project, wanted, attempt, Foreground(), new_token(), 0, accepts, meeting, code):
             return claimed
         time.sleep(0.05)
 
@@ -77,7 +87,8 @@ def run(
     store, rules = project.store, Rules(on_drift=on_drift)
     extra, options = torchrun_options.split_arguments(torchrun)
     inherited = store.find(from_sig).overrides() if from_sig is not None else []
-    [wanted] = expand(Composer(project), [Declared([*inherited, *overrides, *extra])], {})
+    composer = Composer(project)
+    [wanted] = expand(composer, [Declared([*inherited, *overrides, *extra])], {})
     if wanted.settings and wanted.settings.show:
         show(Run(wanted.xp, project.root, project.profile.paths), wanted.composed.config)
         return None
@@ -97,10 +108,15 @@ def run(
         if wanted.kind != TRAIN:
             raise UsageError(f"--clear would delete the XP that execute_only={wanted.kind} runs on. Leave it out.")
         clear_xps(store, [wanted.xp])
-        wanted.cleared = True
-    find_drift(wanted)
-    if wanted.xp.folder.is_dir():
-        drift.remember(wanted.xp, wanted.drift)
+        start_afresh(wanted)
+    else:
+        identify(composer, [wanted])
+        remember_drift([wanted])
+        report_twins([wanted], say)
+    if wanted.damage:
+        raise RecordError(
+            f"{wanted.damage}. Mend or restore the file, or use --clear to start XP {wanted.xp.sig} again."
+        )
     if wanted.drift and on_drift is None:
         raise drift_error([wanted])
     stop = StopFlag()

@@ -5,10 +5,9 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from ..experiment.store import Store
 from ..text import printable, say, shorten
 from ..tracking.report import metrics_text
-from ..tracking.status import Status, observe
+from ..tracking.status import Status
 from ..tracking.table import Table, progress
 
 Show = Callable[[list[Status]], None]
@@ -62,15 +61,19 @@ def display(table: Callable[[list[Status]], Table], to_stdout: bool) -> Iterator
         yield _lines()
 
 
-def watch(store: Store, statuses: list[Status], show: Show, interval_minutes: float | None = None) -> None:
-    """Update `statuses` in place until none has a job. Only the unfinished XPs are read again."""
+def watch(
+    refresh: Callable[[list[int]], list[Status]],
+    statuses: list[Status],
+    show: Show,
+    interval_minutes: float | None = None,
+) -> None:
+    """Update `statuses` in place until none has a job or waits for one. Only those rows are refreshed."""
     started = time.monotonic()
-    while live := [index for index, status in enumerate(statuses) if status.live]:
+    while live := [index for index, status in enumerate(statuses) if status.live or status.is_waiting]:
         show(statuses)
         # Quick while the user is likely to be looking, then easy on the scheduler.
         pause = min(MAX_PAUSE_SECONDS, 0.5 + len(live) / 200 + (time.monotonic() - started) / 60)
         time.sleep(pause if interval_minutes is None else max(0.05, interval_minutes * 60))
-        fresh = observe(store, [(statuses[index].xp, statuses[index].kind) for index in live])
-        for index, status in zip(live, fresh, strict=True):
+        for index, status in zip(live, refresh(live), strict=True):
             statuses[index] = status
     show(statuses)

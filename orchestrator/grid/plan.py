@@ -5,10 +5,10 @@ from enum import Enum
 
 from ..backends.base import State
 from ..errors import UsageError
+from ..experiment.setbacks import BAD_LUCK, BAD_NODE, MAX_AUTOMATIC_RETRIES
 
 DROPPED = "dropped from its grid"
-MAX_AUTOMATIC_RETRIES = 3
-_NOT_THE_USERS_FAULT = ("killed", "node failure", "hang", "preempted")
+REPLACED = "replaced"
 
 
 class Action(Enum):
@@ -16,6 +16,8 @@ class Action(Enum):
     SUBMIT = "submit"
     REPLACE = "replace"
     """Cancel the job, wait for it to end, then submit."""
+    RECOVER = "recover"
+    """Submit again unasked, with the code that it had, as a requeue would."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class Rules:
     replace: bool = False
     replace_done: bool = False
     on_drift: str | None = None
+    watching: bool = False
+    """A monitor only carries through what was begun. It never undoes what another command has done since."""
 
     def __post_init__(self) -> None:
         if self.on_drift not in (None, "keep", "accept"):
@@ -36,18 +40,23 @@ class Seen:
     reason: str | None = None
     drifted: bool = False
     recent_failures: int = 0
-    """Attempts in a row that ended without saving a new step."""
+    """Unlucky attempts since one last saved a new step."""
+    waiting: bool = False
+    """A launcher meant to submit it, and hasn't."""
 
 
 def decide(seen: Seen, rules: Rules) -> Action:
     if seen.state == State.UNKNOWN or (seen.drifted and rules.on_drift is None):
         return Action.LEAVE
+    was_unlucky = seen.state == State.FAILED and seen.reason in (BAD_NODE if rules.watching else BAD_LUCK)
+    unasked = Action.RECOVER if was_unlucky and seen.recent_failures <= MAX_AUTOMATIC_RETRIES else Action.LEAVE
+    if rules.watching:
+        return Action.SUBMIT if seen.waiting else unasked
     adopts = seen.drifted and rules.on_drift == "accept"
     if seen.state in (State.PENDING, State.RUNNING):
         return Action.REPLACE if rules.replace or adopts else Action.LEAVE
     if seen.state == State.COMPLETED:
         return Action.SUBMIT if rules.replace_done or adopts else Action.LEAVE
-    wanted_again = seen.state == State.CANCELLED and seen.reason == DROPPED
-    was_unlucky = seen.state == State.FAILED and seen.reason in _NOT_THE_USERS_FAULT
-    retries = rules.retry or wanted_again or (was_unlucky and seen.recent_failures <= MAX_AUTOMATIC_RETRIES)
-    return Action.SUBMIT if seen.state == State.NEW or retries or adopts else Action.LEAVE
+    # A launcher may have been killed between cancelling a job and submitting its replacement.
+    wanted_again = seen.state == State.CANCELLED and seen.reason in (DROPPED, REPLACED)
+    return Action.SUBMIT if seen.state == State.NEW or rules.retry or wanted_again or adopts else unasked

@@ -8,6 +8,7 @@ from contextlib import suppress
 from ..backends import get_source
 from ..backends.base import State
 from ..errors import BackendError, RecordError
+from ..experiment.attempt import Attempt
 from ..experiment.store import Store
 from ..experiment.xp import XP
 from ..text import say, some
@@ -22,45 +23,72 @@ def require_known(statuses: Sequence[Status]) -> None:
             raise BackendError(f"Nothing was changed, since the state of {status.sig} is unknown: {status.reason}")
 
 
-def cancel_jobs(store: Store, statuses: Sequence[Status], reason: str) -> list[Status]:
-    """Cancel those that have a job, and return them."""
-    require_known(statuses)
-    live = [status for status in statuses if status.state in (State.PENDING, State.RUNNING)]
+def cancel_attempts(store: Store, attempts: Sequence[Attempt]) -> None:
     by_source = defaultdict(list)
-    for attempt in (status.attempt for status in live if status.attempt):
-        attempt.request_cancel(reason)  # Also reaches a worker on another host, and one that is just starting.
+    for attempt in attempts:
         by_source[attempt.request.backend, attempt.request.place].append(attempt)
-    for (backend, place), attempts in by_source.items():
+    for (backend, place), group in by_source.items():
         source = get_source(backend, store)
         if source.place() == place:
-            source.cancel(attempts)
-    return live
+            source.cancel(group)
+
+
+def can_cancel(status: Status) -> bool:
+    return status.state in (State.PENDING, State.RUNNING) or status.is_waiting
+
+
+def cancel_jobs(store: Store, statuses: Sequence[Status], reason: str) -> list[Status]:
+    """Cancel those that have a job or wait for one, and return them."""
+    require_known(statuses)
+    going = [status for status in statuses if can_cancel(status)]
+    for status in going:
+        if status.attempt:
+            with suppress(FileNotFoundError):  # It has just been cleared.
+                status.attempt.request_cancel(reason)  # Also reaches a worker on another host, or one just starting.
+    cancel_attempts(store, [status.attempt for status in going if status.attempt and status.live])
+    return going
+
+
+def _same_job(before: Status, after: Status) -> bool:
+    return bool(before.attempt and after.attempt and before.attempt.request.token == after.attempt.request.token)
 
 
 def wait_until_stopped(store: Store, statuses: Sequence[Status]) -> list[Status]:
-    """The same XPs, once none has a job."""
+    """The same XPs, once these jobs of theirs have ended. Another launcher may have given them new ones by then."""
     started, told, pause = time.monotonic(), False, 0.1
     while True:
-        statuses = observe(store, [(status.xp, status.kind) for status in statuses])
-        live = [status.sig for status in statuses if status.live]
+        now = observe(store, [(status.xp, status.kind) for status in statuses])
+        live = [after for before, after in zip(statuses, now, strict=True) if after.live and _same_job(before, after)]
         if not live:
-            return statuses
-        waited = time.monotonic() - started
+            return now
+        waited, sigs = time.monotonic() - started, some(status.sig for status in live)
         if waited > STOP_SECONDS:
-            raise BackendError(f"The jobs of {some(live)} haven't ended after {STOP_SECONDS} s. Run this again later.")
+            raise BackendError(f"The jobs of {sigs} haven't ended after {STOP_SECONDS} s. Run this again later.")
         if waited > 3 and not told:
-            say(f"Waiting for {some(live)} to save and stop...")
+            say(f"Waiting for {sigs} to save and stop...")
             told = True
+        if waited > 1:  # A job that was still on its way to the queue wasn't there to be cancelled.
+            queued = [status.attempt for status in live if status.attempt and status.state == State.PENDING]
+            cancel_attempts(store, [attempt for attempt in queued if attempt.is_cancelled()])
         time.sleep(pause := min(pause * 1.5, 5))
 
 
+def stop_before_resubmitting(store: Store, statuses: Sequence[Status]) -> list[Status]:
+    """The status to claim after, for each. Where another launcher was quicker it is the old one, so the claim fails."""
+    live = [status for status in statuses if status.live]
+    stopped = {id(before): after for before, after in zip(live, wait_until_stopped(store, live), strict=True)}
+    return [after if (after := stopped.get(id(one))) and _same_job(one, after) else one for one in statuses]
+
+
 def clear_xps(store: Store, xps: Sequence[XP]) -> None:
-    lanes = []
-    for xp in xps:
-        with suppress(RecordError):  # A damaged XP can be cleared too. Its worker, if any, stops when it sees that.
-            lanes += [(xp, kind) for kind in {attempt.request.kind for attempt in xp.attempts()}]
-    statuses = observe(store, lanes)
-    cancel_jobs(store, statuses, "cleared")
-    wait_until_stopped(store, [status for status in statuses if status.live])
+    while True:
+        lanes = []
+        for xp in xps:
+            with suppress(RecordError):  # A damaged XP can be cleared too. Its worker, if any, stops when it sees that.
+                lanes += [(xp, kind) for kind in {attempt.request.kind for attempt in xp.attempts()}]
+        statuses = observe(store, lanes)
+        cancel_jobs(store, statuses, "cleared")
+        if not any(status.live for status in wait_until_stopped(store, [one for one in statuses if one.live])):
+            break
     for xp in xps:
         xp.clear()

@@ -1,62 +1,53 @@
-"""Sending XPs to a back end, in as few batches as their resources allow."""
+"""Sending XPs to a back end, in as few batches as their resources and the site's limits allow."""
 
-import dataclasses
 import json
+import os
 import signal
 import threading
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import cached_property
 
-from ..backends.base import Backend, Batch, MaybeSubmitted
-from ..errors import BackendError, UsageError, raise_all
-from ..experiment.attempt import Attempt, Ending
+from ..backends.base import Backend, Batch, MaybeSubmitted, SubmitLimit
+from ..errors import BackendError, OrchError, RecordError, UsageError, raise_all
+from ..experiment.attempt import SUBMIT_LIMIT, Attempt, Ending
 from ..experiment.project import Project
+from ..experiment.provenance import record_provenance
+from ..experiment.snapshots import check_snapshot, take_snapshot
 from ..tracking.status import Status
-from .claims import claim, create_xp, new_token
+from .claims import Code, claim, create_xp, new_token
 from .expand import Wanted, check_sources
 
-Pair = tuple[Wanted, Status]
+
+@dataclass
+class Order:
+    """An XP to submit, after the attempt that `status` shows."""
+
+    wanted: Wanted
+    status: Status
+    code: Code | None = None
+    """None for the project's present code."""
+    avoided: list[str] = field(default_factory=list)
+
+    @property
+    def was_held_back(self) -> bool:
+        return self.status.reason == SUBMIT_LIMIT
 
 
-def _groups(pairs: Sequence[Pair]) -> list[list[Pair]]:
+@dataclass
+class Tally:
+    submitted: int = 0
+    held_back: int = 0
+
+
+def _groups(orders: Sequence[Order]) -> list[list[Order]]:
     groups = defaultdict(list)
-    for pair in pairs:
-        groups[pair[0].array, json.dumps(dataclasses.asdict(pair[0].resources), sort_keys=True, default=str)].append(
-            pair
-        )
+    for order in orders:
+        resources = json.dumps(vars(order.wanted.resources), sort_keys=True, default=str)
+        groups[order.wanted.array, resources, *sorted(order.avoided)].append(order)
     return list(groups.values())
-
-
-def _batches(
-    project: Project, backend: Backend, name: str, pairs: Sequence[Pair]
-) -> Iterator[tuple[Batch, list[Pair]]]:
-    for group in _groups(pairs):
-        most = backend.max_batch_size() if len(group) > 1 else 1
-        for start in range(0, len(group), most):
-            members, token = group[start : start + most], new_token()
-            folder = project.store.submission(token)
-            yield Batch(token, name, folder, project.root, members[0][0].resources, len(members)), members
-
-
-def check(project: Project, backend: Backend, name: str, pairs: Sequence[Pair], coming: set[str]) -> list[str]:
-    """Raise for whatever can be known to fail, before anything changes. Returns the requests that would be sent."""
-    problems: dict[str, None] = {}
-    requests = []
-    for batch, members in _batches(project, backend, name, pairs):
-        try:
-            ranks = backend.ranks(batch.resources)
-            requests.append(backend.render(batch))
-            for wanted, _ in members:
-                if wanted.settings:
-                    if wanted.settings.show:
-                        raise UsageError("show=true prints the model and submits nothing. Use `orch run show=true`.")
-                    wanted.settings.check_ranks(ranks)
-                    check_sources(project, wanted, coming)
-        except UsageError as error:
-            problems[str(error)] = None
-    raise_all(list(problems))
-    return requests
 
 
 @contextmanager
@@ -75,36 +66,144 @@ def _uninterrupted() -> Iterator[None]:
         raise KeyboardInterrupt
 
 
-def _send(project: Project, backend: Backend, batch: Batch, members: list[Pair], accept_drift: bool) -> int:
-    attempts: list[Attempt] = []
-    try:
-        for wanted, status in members:
-            create_xp(project, wanted)
-            accepts = accept_drift and bool(wanted.drift)
-            if attempt := claim(project, wanted, status.attempt, backend, batch.token, len(attempts), accepts):
-                attempts.append(attempt)
-        if not attempts:
-            return 0
-        batch.size = len(attempts)
-        batch.write_manifest(attempts)
-        job_ids = backend.submit(batch)
-    except MaybeSubmitted:
-        raise
-    except Exception as error:
-        for attempt in attempts:
-            attempt.end(Ending("unsubmitted", "the back end refused it", str(error)))
-        if isinstance(error, OSError):
-            raise BackendError(f"The submission can't be written: {error}. Make room, then run again.") from None
-        raise
-    for attempt, job_id in zip(attempts, job_ids, strict=True):
-        attempt.record_job(job_id)
-    return len(attempts)
+@dataclass
+class Submitter:
+    """Submits for one command. All that it submits, however much later, runs the code that it first saw."""
 
+    project: Project
+    backend: Backend
+    name: str
+    accept_drift: bool = False
 
-def submit(project: Project, backend: Backend, name: str, pairs: Sequence[Pair], accept_drift: bool) -> int:
-    """Returns how many XPs were submitted. One that another launcher claims first is left to it."""
-    submitted = 0
-    for batch, members in _batches(project, backend, name, pairs):
-        with _uninterrupted():
-            submitted += _send(project, backend, batch, members, accept_drift)
-    return submitted
+    @cached_property
+    def _code(self) -> Code:
+        project = self.project
+        return Code(take_snapshot(project), record_provenance(project), project.main, project.imports)
+
+    def _batch(self, orders: Sequence[Order]) -> Batch:
+        token, resources = new_token(), orders[0].wanted.resources.without_nodes(orders[0].avoided)
+        return Batch(token, self.name, self.project.store.submission(token), self.project.root, resources, len(orders))
+
+    def _arrays(self, group: list[Order]) -> list[list[Order]]:
+        most = self.backend.max_batch_size() if len(group) > 1 else 1
+        return [group[start : start + most] for start in range(0, len(group), most)]
+
+    def check(self, orders: Sequence[Order], coming: set[str]) -> list[str]:
+        """Raise for whatever can be known to fail, before anything changes. Returns the requests that would be sent."""
+        problems: dict[str, None] = {}
+        requests = []
+        for array in (array for group in _groups(orders) for array in self._arrays(group)):
+            try:
+                batch = self._batch(array)
+                ranks = self.backend.ranks(batch.resources)
+                requests.append(self.backend.render(batch))
+                for wanted in (order.wanted for order in array):
+                    if wanted.settings:
+                        if wanted.settings.show:
+                            raise UsageError(
+                                "show=true prints the model and submits nothing. Use `orch run show=true`."
+                            )
+                        wanted.settings.check_ranks(ranks)
+                        check_sources(self.project, wanted, coming)
+            except UsageError as error:
+                problems[str(error)] = None
+        raise_all(list(problems))
+        if any(order.code is None for order in orders):
+            check_snapshot(self.project)
+        return requests
+
+    def prepare(self, orders: Sequence[Order]) -> None:
+        """Take the snapshot, so that a failure to do so comes before any job is cancelled."""
+        for order in orders:
+            order.code = order.code or self._code
+
+    def submit(self, orders: Sequence[Order]) -> Tally:
+        """An XP that another launcher claims first is left to it."""
+        self.prepare(orders)
+        tally = Tally()
+        for group in _groups(orders):
+            is_full = False
+            for array in self._arrays(group):
+                room = 0 if is_full else len(array)
+                if room and any(order.was_held_back for order in array):
+                    room = self.backend.room(self._batch(array))
+                held_before = tally.held_back
+                with _uninterrupted():
+                    self._send(array[:room], tally)
+                    self._hold_back(array[room:], tally)
+                is_full = tally.held_back > held_before
+        return tally
+
+    def _claim(self, orders: Sequence[Order], batch: Batch, attempts: list[Attempt]) -> None:
+        for order in orders:
+            wanted, accepts = order.wanted, self.accept_drift and bool(order.wanted.drift)
+            with suppress(FileNotFoundError):
+                os.utime(batch.folder)
+            try:
+                create_xp(self.project, wanted)
+                arguments = (self.backend, batch.token, len(attempts), accepts, None, order.code, order.avoided)
+                if attempt := claim(self.project, wanted, order.status.attempt, *arguments):
+                    attempts.append(attempt)
+            except RecordError as error:
+                wanted.damage = str(error)
+
+    def _hold_back(self, orders: Sequence[Order], tally: Tally) -> None:
+        """An attempt without a job keeps the wish on record, for `orch status`, `orch cancel` and the next launcher."""
+        for order in orders:
+            attempts: list[Attempt] = []
+            if not order.was_held_back:
+                self._claim([order], self._batch([order]), attempts)
+            for attempt in attempts:
+                attempt.end(Ending("unsubmitted", SUBMIT_LIMIT))
+            tally.held_back += order.was_held_back or len(attempts)
+
+    def _send_what_fits(self, batch: Batch) -> list[str]:
+        while batch.size:
+            try:
+                return self.backend.submit(batch)
+            except SubmitLimit:
+                room = self.backend.room(batch)
+                batch.size = room if room < batch.size else batch.size // 2  # The limit may not show in a trial.
+        return []
+
+    def _require_code(self, attempts: Sequence[Attempt]) -> None:
+        for snapshot in {attempt.request.snapshot for attempt in attempts}:
+            if snapshot and not self.project.store.snapshot(snapshot).is_dir():
+                raise OrchError(f"The code snapshot {snapshot} has just been deleted. Run the command again.")
+
+    def _send(self, orders: Sequence[Order], tally: Tally) -> None:
+        if not orders:
+            return
+        batch, attempts = self._batch(orders), list[Attempt]()
+        try:
+            batch.folder.mkdir(parents=True)
+            self._claim(orders, batch, attempts)
+            if not attempts:
+                return batch.folder.rmdir()
+            self._require_code(attempts)
+            batch.size = len(attempts)
+            batch.write_manifest(attempts)
+            job_ids = self._send_what_fits(batch)
+        except MaybeSubmitted:
+            raise
+        except Exception as error:
+            for attempt in attempts:
+                with suppress(OSError):
+                    attempt.end(Ending("unsubmitted", "the back end refused it", str(error)))
+            if isinstance(error, OSError):
+                raise BackendError(f"The submission can't be written: {error}. Make room, then run again.") from None
+            raise
+        for attempt in attempts[len(job_ids) :]:
+            attempt.end(Ending("unsubmitted", SUBMIT_LIMIT))
+        self._record(attempts[: len(job_ids)], job_ids)
+        tally.submitted += len(job_ids)
+        tally.held_back += len(attempts) - len(job_ids)
+
+    def _record(self, attempts: Sequence[Attempt], job_ids: Sequence[str]) -> None:
+        """Meanwhile an XP may have been cancelled or cleared, or taken over because this launcher was frozen."""
+        unwanted = []
+        for attempt, job_id in zip(attempts, job_ids, strict=True):
+            if not attempt.record_job(job_id) or attempt.is_cancelled():
+                unwanted.append(attempt)
+        if unwanted:
+            self.backend.cancel(unwanted)

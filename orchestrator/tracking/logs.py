@@ -3,7 +3,7 @@
 import codecs
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from .. import records
@@ -44,8 +44,13 @@ def _check_rank(status: Status, attempts: list[Attempt], rank: int) -> None:
         raise UsageError(f"XP {status.sig} has no log of rank {rank}: it has {has}.")
 
 
-def read_logs(status: Status, rank: int = 0, follow: bool = False) -> Iterator[str]:
-    """The log of a rank over all the XP's attempts. With `follow`, it goes on until the XP's job has ended."""
+def read_logs(
+    status: Status, rank: int = 0, follow: bool = False, refresh: Callable[[], Status] | None = None
+) -> Iterator[str]:
+    """The log of a rank over all the XP's attempts. With `follow`, it goes on until the XP's job has ended.
+
+    `refresh` gives the XP's status anew, and may submit it.
+    """
     if status.attempt is None:
         raise UsageError(
             f"XP {status.sig} has no {status.kind} log, since that has not been run. See `orch info {status.sig}`."
@@ -54,7 +59,7 @@ def read_logs(status: Status, rank: int = 0, follow: bool = False) -> Iterator[s
     offsets: dict[Path, int] = {}
     asked = time.monotonic()
     while True:
-        attempts = [attempt for attempt in status.attempts if attempt.request.kind == status.kind]
+        attempts = [one for one in status.attempts if one.request.kind == status.kind and one.was_submitted()]
         for attempt in attempts:
             path = attempt.log(rank)
             if not path.exists() and rank == 0 and not (status.live and attempt is attempts[-1]):
@@ -62,10 +67,12 @@ def read_logs(status: Status, rank: int = 0, follow: bool = False) -> Iterator[s
             if len(attempts) > 1 and path not in offsets and path.exists():
                 yield f"--- attempt {attempt.number} ---\n"
             yield from _read_from(path, offsets)
-        if not (follow and status.live):
+        if not (follow and (status.live or (refresh and status.is_waiting))):
             return
         time.sleep(0.2)
         # The scheduler is asked seldom, unless the worker has said that it is done.
-        patience = 1 if status.attempt is None or status.attempt.ending() or not offsets else 10
+        is_due = status.attempt is None or status.attempt.ending() or not offsets
+        patience = 1 if is_due and not status.is_waiting else 10
         if time.monotonic() - asked > patience:
-            status, asked = observe_one(Store.of(status.xp), status.xp, status.kind), time.monotonic()
+            status = refresh() if refresh else observe_one(Store.of(status.xp), status.xp, status.kind)
+            asked = time.monotonic()

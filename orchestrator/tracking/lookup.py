@@ -12,7 +12,7 @@ from ..experiment.grid_names import recorded_grid
 from ..experiment.project import Project, find_project
 from ..experiment.store import Store
 from ..experiment.xp import XP
-from ..text import shorten
+from ..text import say, shorten
 from .status import Status, observe
 
 ProjectLike = Project | str | Path | None
@@ -90,9 +90,17 @@ def info(
     if xp and not overrides:
         return observe_xps(store, [xp])[0]
     from ..experiment.compose import Composer
+    from ..experiment.twins import Twins, twin_note
 
-    composed = Composer(project).compose([*(xp.overrides() if xp else []), *overrides])
-    [found] = observe_xps(store, [store.locate(composed.digest)])
+    composer = Composer(project)
+    composed = composer.compose([*(xp.overrides() if xp else []), *overrides])
+    own, drift, twin = store.locate(composed.digest), {}, None
+    with suppress(RecordError):
+        drift = composed.drift_of(own) if own.has_run() else {}
+        twin = Twins(composer).find(composed, own, own.has_run(), drift)
+    if twin:
+        say(f"{twin_note(own.sig, twin)}.")
+    [found] = observe_xps(store, [twin or own])
     found.overrides, found.delta = found.overrides or composed.own_overrides, found.delta or composed.delta
-    found.drift = composed.drift_of(found.xp) if found.attempts else {}
+    found.drift = {} if twin else drift
     return found

@@ -6,17 +6,23 @@ from typing import Any
 
 from ..backends.base import State, scheduler_log
 from ..experiment.drift import describe
+from ..experiment.setbacks import MAX_AUTOMATIC_RETRIES
 from ..text import printable
 from .logs import tail
 from .status import Status
 from .table import progress
 
+_RETRIED = f"`orch grid` tries again by itself, on other nodes, up to {MAX_AUTOMATIC_RETRIES} times without progress."
 _NEXT_STEPS = {
     "GPU out of memory": "Raise optim.grad_accumulation, ask for more GPUs, or set fsdp.use=true.",
     "host out of memory": "Raise slurm.mem_per_gpu, or lower dataset.num_workers.",
     "time limit": "Raise slurm.time, then add --retry.",
     "diverged": "Lower optim.lr, or set optim.max_norm.",
     "killed": "Running the grid or `orch run -f {sig}` again goes on from the last checkpoint.",
+    "node failure": f"{_RETRIED} Past that, add --retry, and keep off a bad node with slurm.exclude.",
+    "hang": f"{_RETRIED} If it hangs at the same place on each, look at the stacks, mend it, then add --retry.",
+    "preempted": "Running the grid again goes on from the last checkpoint.",
+    "too many requeues": "Raise slurm.max_num_timeout, then add --retry.",
     "never started": "Mend what the job's output shows, then add --retry.",
 }
 _NEXT_STEP = "Mend it, then add --retry to the grid, or debug it here with `orch run -f {sig}`."
@@ -52,6 +58,12 @@ def _attempt_line(attempt: dict[str, Any]) -> str:
     if attempt["hosts"]:
         parts.append(f"{attempt['ranks']} rank{'s' * (attempt['ranks'] > 1)} on {','.join(attempt['hosts'])}")
     parts.append(attempt["state"] + (f" ({attempt['reason']})" if attempt["reason"] else ""))
+    if attempt["avoided_nodes"]:
+        parts.append(f"kept off {','.join(attempt['avoided_nodes'])}")
+    if attempt["commit"]:
+        parts.append(f"commit {attempt['commit'][:10]}" + " with changes" * bool(attempt["dirty"]))
+    if attempt["accepted_drift"]:
+        parts.append(f"accepted that {describe(attempt['accepted_drift'])}")
     if attempt["loaded"]:
         parts.append(f"{attempt['loaded']['why']} {attempt['loaded']['checkpoint']}")
     if attempt["result"]:
@@ -61,6 +73,7 @@ def _attempt_line(attempt: dict[str, Any]) -> str:
 
 def report(status: Status) -> str:
     best = (status.pulse and status.pulse.best) or {}
+    attempts = status["attempts"]
     facts = [
         ("sig", status.sig),
         ("name", status.name),
@@ -72,7 +85,8 @@ def report(status: Status) -> str:
         *((stage, metrics_text(metrics)) for stage, metrics in status.metrics.items()),
         ("best", best.get("epoch") and f"{best['metric']}={best['value']:.4g} at epoch {best['epoch']}"),
         ("drift", describe(status.drift)),
-        *(("attempt", _attempt_line(attempt)) for attempt in status["attempts"]),
+        *((key, attempts[-1][key]) for key in ("snapshot", "diff", "packages") if attempts),
+        *(("attempt", _attempt_line(attempt)) for attempt in attempts),
     ]
     lines = [printable(f"{label:<9} {value}") for label, value in facts if value]
     if status.state == State.FAILED:

@@ -1,28 +1,23 @@
 """An XP's status: its own records, combined with what the back end says of its job."""
 
-import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from .. import processes, records
+from .. import records
 from ..backends import get_source
 from ..backends.base import Job, State
-from ..backends.foreground import Foreground
 from ..errors import OrchError, RecordError
 from ..experiment import drift
-from ..experiment.attempt import SILENT_AFTER_SECONDS, TRAIN, Attempt, Ending, Pulse
+from ..experiment.attempt import SUBMIT_LIMIT, TRAIN, Attempt, Ending, Pulse
 from ..experiment.overrides import without_modes
+from ..experiment.provenance import describe_code
 from ..experiment.store import Store
 from ..experiment.xp import XP
 from .names import name_of
-
-SUBMISSION_SECONDS = 600
-"""How long a launcher may take from claiming an attempt to recording its job."""
-SETTLING_SECONDS = 90
-"""How long a job may outlast its worker's exit record, and how long NFS may hide that record."""
+from .verdict import ABANDONED, Elsewhere, Verdict, is_being_submitted, judge, needs_asking
 
 
 @dataclass
@@ -46,6 +41,12 @@ class Status:
     ending: Ending | None = field(default=None, repr=False)
     live: bool = False
     """A job holds the XP, or may."""
+    verdict: Verdict | None = field(default=None, repr=False)
+
+    @property
+    def is_waiting(self) -> bool:
+        """It was to be submitted, and a monitor will do so when it can."""
+        return self.state == State.NEW and self.reason in (SUBMIT_LIMIT, ABANDONED)
 
     @property
     def sig(self) -> str:
@@ -77,7 +78,8 @@ class Status:
     def record(self) -> dict[str, Any]:
         keys = ("sig", "name", "folder", "overrides", "job_id", "state", "reason", "epoch", "step", "metrics", "drift")
         record = {key: getattr(self, key) for key in keys} | {"folder": str(self.folder), "state": str(self.state)}
-        return records.strict(record | {"attempts": [self._describe(attempt) for attempt in self.attempts]})
+        attempts = [self._describe(attempt) for attempt in self.attempts]
+        return records.strict(record | {"attempts": [one for one in attempts if one["reason"] != SUBMIT_LIMIT]})
 
     def __getitem__(self, key: str) -> Any:
         return self.record()[key]
@@ -89,7 +91,7 @@ class Status:
         except RecordError as error:
             pulse, ending = None, Ending("unknown", str(error))
         state, reason = (ending.state, ending.reason) if ending else ("unknown", "it left no exit record")
-        if attempt is self.attempt and state != "requeued":
+        if attempt is self.attempt and state != "requeued" and not (ending and self.state == State.PENDING):
             state, reason = str(self.state), self.reason
         return {
             "number": attempt.number,
@@ -105,6 +107,8 @@ class Status:
             "start": pulse and pulse.started,
             "end": ending and ending.time,
             **{key: pulse and getattr(pulse, key) for key in ("hosts", "ranks", "step", "loaded", "result")},
+            "avoided_nodes": request.avoided,
+            **describe_code(Store.of(self.xp), request),
             "accepted_drift": request.accepted_drift,
             "log": str(attempt.log()),
         }
@@ -131,68 +135,12 @@ def _read_progress(status: Status) -> None:
     status.history = status.xp.history()
 
 
-def _needs_asking(attempt: Attempt, ending: Ending | None) -> bool:
-    if ending is None or ending.state == "requeued":
-        return True
-    is_recent = time.time() - ending.time < SETTLING_SECONDS
-    return is_recent and ending.state != "unsubmitted" and attempt.request.backend != Foreground.name
-
-
-def _is_being_submitted(attempt: Attempt) -> bool:
-    request = attempt.request
-    if request.job_id or request.backend == Foreground.name:
-        return False
-    return time.time() - request.created < SUBMISSION_SECONDS and processes.is_alive(request.launcher) is not False
-
-
-def _without_job(attempt: Attempt, job: Job | None, ending: Ending | None) -> tuple[State, str | None]:
-    """The state of an attempt whose job is over and whose worker didn't say that it had finished."""
-    pulse = attempt.pulse()
-    if cancellation := attempt.cancellation():
-        return State.CANCELLED, cancellation.reason
-    if job and (job.state == State.CANCELLED or job.reason):
-        return job.state, job.reason
-    if ending:
-        return State.FAILED, ending.reason  # It asked to be requeued, and wasn't.
-    if pulse and job and job.state == State.COMPLETED and time.time() - pulse.heartbeat < SETTLING_SECONDS:
-        return State.UNKNOWN, "the job has ended, and its exit record isn't visible yet"
-    if pulse or attempt.request.backend == Foreground.name:
-        return State.FAILED, "hang" if attempt.has_hung() else "killed"
-    if job is None and attempt.request.job_id is None:
-        return State.NEW, "its launcher stopped before submitting it"
-    return State.FAILED, "never started"
-
-
 def _settle(status: Status, attempt: Attempt, job: Job | OrchError | None, being_submitted: bool) -> None:
-    ending = status.ending = status.ending or attempt.ending()
-    status.live = isinstance(job, Job) and job.is_live
+    status.ending = status.ending or attempt.ending()
     status.job_id = (job.job_id if isinstance(job, Job) else None) or status.job_id
-    if ending and ending.state != "requeued":
-        status.state = State.NEW if ending.state == "unsubmitted" else State(ending.state)
-        status.reason = ending.reason
-    elif isinstance(job, OrchError):
-        pulse, status.live = attempt.pulse(), True
-        status.state, status.reason = State.UNKNOWN, str(job)
-        if pulse and not ending and isinstance(job, Elsewhere):
-            if time.time() - pulse.heartbeat < SILENT_AFTER_SECONDS:
-                status.state, status.reason = State.RUNNING, None
-            elif attempt.request.backend != "slurm":  # A scheduler may have requeued it; nothing else would.
-                (status.state, status.reason), status.live = _without_job(attempt, None, None), False
-    elif job and job.is_live:
-        status.state, status.reason = (
-            (State.PENDING, f"requeued: {ending.reason}") if ending else (job.state, job.reason)
-        )
-    elif job is None and being_submitted:
-        status.state, status.reason, status.live = State.PENDING, "being submitted", True
-    elif status.xp.latest(status.kind) not in (None, attempt):
-        status.state, status.reason, status.live = State.PENDING, "a new attempt is starting", True
-    else:
-        status.state, status.reason = _without_job(attempt, job, ending)
-        status.live = status.state == State.UNKNOWN
-
-
-class Elsewhere(OrchError):
-    """The job is on a host or cluster that can't be asked from here."""
+    status.live = isinstance(job, Job) and job.is_live  # In case a damaged record keeps the rest from being known.
+    verdict = status.verdict = judge(attempt, status.ending, job, being_submitted)
+    status.state, status.reason, status.live = verdict.state, verdict.reason, verdict.live
 
 
 def _ask(store: Store, attempts: list[Attempt]) -> dict[Path, Job | OrchError | None]:
@@ -227,9 +175,9 @@ def observe(store: Store, wanted: Sequence[tuple[XP, str]]) -> list[Status]:
         except RecordError as error:
             _mark_damaged(status, error)
     started = [(status, status.attempt) for status in statuses if status.attempt and status.state != State.UNKNOWN]
-    asked = [attempt for status, attempt in started if _needs_asking(attempt, status.ending)]
+    asked = [attempt for status, attempt in started if needs_asking(attempt, status.ending)]
     # Before asking: a launcher that is gone by now can't submit between the answer and its use.
-    being_submitted = {attempt.folder for attempt in asked if _is_being_submitted(attempt)}
+    being_submitted = {attempt.folder for attempt in asked if is_being_submitted(attempt)}
     jobs = _ask(store, asked)
     for status, attempt in started:
         try:

@@ -165,17 +165,23 @@ def summarize(statuses: Sequence[Status]) -> str:
 
 
 def _notes(statuses: Sequence[Status]) -> list[str]:
-    notes = []
+    notes, unasked = [], Counter[str | None]()
     for status in statuses:
-        if status.state == State.FAILED:
+        if status.state == State.UNKNOWN and status.live:
+            unasked[status.reason] += 1
+        elif status.state == State.FAILED:
             detail = ((status.ending and status.ending.message) or status.reason or "").strip().partition("\n")[0]
-            notes.append(f"{status.sig} failed: {shorten(detail, 160)} (`orch info {status.sig}`)")
-        elif status.reason and status.state not in (State.PENDING, State.CANCELLED):
+            reason = f" ({status.reason})" if status.reason not in (detail, "exception", None) else ""
+            notes.append(f"{status.sig} failed{reason}: {shorten(detail, 160)} (`orch info {status.sig}`)")
+        elif status.reason and status.state not in (State.PENDING, State.CANCELLED) and not status.is_waiting:
             notes.append(f"{status.sig} {status.state}: {status.reason}")
         if status.drift:
             notes.append(f"{status.sig} has drifted: the defaults of {', '.join(status.drift)} changed under it")
-    waiting = Counter(status.reason for status in statuses if status.state == State.PENDING and status.reason)
-    notes += [f"{number:,} pending: {reason}" for reason, number in waiting.items()]
+    if any(status.drift for status in statuses):
+        notes.append("Ways out of drift: --on-drift keep, --on-drift accept, --clear, or a label=...")
+    waiting = Counter((s.state, s.reason) for s in statuses if s.is_waiting or (s.state == State.PENDING and s.reason))
+    notes += [f"{number:,} {state}: {reason}" for (state, reason), number in waiting.items()]
+    notes += [f"{number:,} unknown: {reason}" for reason, number in unasked.items()]
     return [printable(note) for note in notes]
 
 

@@ -5,7 +5,8 @@ import re
 import time
 import traceback
 
-from ..backends.base import RunningJob
+from .. import processes
+from ..backends.base import REQUEUED_UNASKED, RunningJob
 from ..errors import BackendError, OrchError
 from ..experiment.attempt import Attempt, Ending
 from ..text import shorten
@@ -17,6 +18,8 @@ MAX_TRACEBACK_CHARS = 20_000
 MAX_IDLE_REQUEUES = 3
 
 _PEER_GONE = re.compile(r"Connection (closed|reset) by peer|remote process exited|Broken pipe.*gloo|gloo.*Broken pipe")
+_GPU_IS_FULL = re.compile(r"(CUDA|HIP)( error:)? out of memory|(CUBLAS|CUDNN)_STATUS_ALLOC_FAILED")
+_OOM_KILLS_AT_START = processes.oom_kills()
 
 
 class RunFailure(OrchError):
@@ -41,10 +44,14 @@ def failure(error: BaseException, rank: int) -> Ending:
         return Ending("failed", reason, str(error), rank=rank)
     if lost_a_peer(error):
         return Ending("failed", "killed", f"Rank {rank} lost its connection to another rank, which died unannounced.")
-    if type(error).__name__ == "OutOfMemoryError":
+    if type(error).__name__ == "OutOfMemoryError" or (
+        isinstance(error, RuntimeError) and _GPU_IS_FULL.search(str(error))
+    ):
         reason = "GPU out of memory"
     elif isinstance(error, MemoryError) or "DefaultCPUAllocator: can't allocate" in str(error):
         reason = "host out of memory"
+    elif isinstance(error, RuntimeError) and re.match(r"DataLoader worker .*(signal: Killed|unexpectedly)", str(error)):
+        reason = "host out of memory" if processes.oom_kills() > _OOM_KILLS_AT_START else "exception"
     else:
         reason = "exception"
     message = shorten(f"{type(error).__name__}: {error}", 500)
@@ -59,8 +66,7 @@ def _idle_starts(run: Run, attempt: Attempt) -> int:
     if not run.stops_itself:
         return 0
     earlier = [a for a in run.xp.attempts() if a.request.token == attempt.request.token and a.number < attempt.number]
-    reports = [run.report, *(vars(pulse) if (pulse := a.pulse()) else {} for a in reversed(earlier))]
-    advanced = [(report.get("saved_step") or 0) > (report.get("first_step") or 0) for report in reports]
+    advanced = [bool((pulse := one.pulse()) and pulse.saved_a_new_step) for one in (attempt, *reversed(earlier))]
     return advanced.index(True) if any(advanced) else len(advanced)
 
 
@@ -84,11 +90,6 @@ def exhausted(run: Run, attempt: Attempt, cause: str) -> Ending | None:
     return None
 
 
-def is_final(ending: Ending | None) -> bool:
-    """Whether a job that ended so must stay ended, even if the scheduler starts it again by itself."""
-    return ending is not None and (ending.state == "completed" or ending.reason in ("no progress", "too many requeues"))
-
-
 def end_stopped(run: Run, attempt: Attempt, job: RunningJob, out_of_time: bool) -> None:
     """Record why the run was stopped, and requeue the job unless it was cancelled."""
     cancellation, cause = attempt.cancellation(), None
@@ -101,8 +102,13 @@ def end_stopped(run: Run, attempt: Attempt, job: RunningJob, out_of_time: bool) 
     if cause is None:
         attempt.end(Ending("cancelled", cancellation.reason if cancellation else "interrupted"))
         return
+    if cause == "node failure":  # Slurm has ended the job for good.
+        attempt.end(Ending("failed", cause))
+        return
     cause = "time limit" if out_of_time else cause
     ending = exhausted(run, attempt, cause) or Ending("requeued", cause)
+    if ending.reason == REQUEUED_UNASKED:
+        return
     if attempt.end(ending) and ending.state == "requeued":
         logger.info("Requeueing the job (%s).", cause)
         for last_try in (False, False, True):

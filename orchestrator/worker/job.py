@@ -9,14 +9,14 @@ from pathlib import Path
 
 from .. import processes, records
 from ..backends import get_running_job
-from ..backends.base import Manifest
+from ..backends.base import Manifest, job_log
 from ..errors import OrchError
-from ..experiment.attempt import Attempt, Ending
+from ..experiment.attempt import Attempt, Start
 from ..experiment.xp import XP
 from ..text import say
-from .endings import is_final
 from .execute import execute
 from .ranks import run_ranks
+from .restarts import review_restart
 from .signals import StopFlag
 
 
@@ -27,9 +27,11 @@ def _current_attempt(first: Attempt, token: str) -> Attempt | None:
         latest = xp.latest(first.request.kind)
         if latest is None or latest.request.token != token or latest.request.restart > restart:
             return None
+        if (ending := latest.ending()) and ending.is_final:
+            return None
         if latest.request.restart == restart:
             return latest
-        if latest.cancellation() or is_final(latest.ending()):
+        if latest.cancellation():
             return None
         # Every rank tries. One succeeds, and the others find its attempt on their next turn.
         xp.claim(dataclasses.replace(latest.request, restart=restart, created=time.time()), after=latest)
@@ -48,14 +50,13 @@ def run_job(submission: Path, index: int, stop: StopFlag) -> int:
         attempt = _current_attempt(first, manifest.token)
         if attempt is None:
             raise OrchError(f"XP {first.xp_folder.name} has ended or has a newer job, so this one does nothing.")
+        job, log = get_running_job(attempt.request), job_log(submission, index)
+        if not attempt.begin(Start(job.placement().job_id, log.stat().st_size if log.exists() else 0)):
+            raise OrchError(f"Another job has started XP {first.xp_folder.name} from this script, so this one ends.")
     except OrchError as error:
         say(f"error: {error}")
         return error.exit_status
-    limit = attempt.request.resources["max_num_timeout"]
-    if attempt.request.job_id and attempt.request.restart > limit:  # The scheduler requeues on its own too.
-        attempt.end(
-            Ending("failed", "too many requeues", f"The job has used its slurm.max_num_timeout={limit} requeues.")
-        )
+    if attempt.request.restart and job.placement().job_id and not review_restart(attempt, job):
         return 1
     ranks = int(os.environ.pop("ORCH_JOB_RANKS", 1))
     if ranks > 1:

@@ -65,6 +65,12 @@ class LocalBackend:
     def max_batch_size(self) -> int:
         return 1_000_000
 
+    def room(self, batch: Batch) -> int:
+        return batch.size
+
+    def avoiding(self, resources: Resources, earlier: Sequence[str], suspects: Sequence[str]) -> list[str]:
+        return []
+
     def render(self, batch: Batch) -> str:
         share = share_for(batch.resources)
         return (

@@ -3,9 +3,11 @@
 import math
 import os
 import socket
+from collections.abc import Sequence
 
 from ... import processes
 from ...errors import BackendError
+from ...experiment.attempt import Attempt, Ending
 from ..base import Placement
 
 
@@ -30,8 +32,14 @@ class LocalJob:
     def interruption(self) -> str | None:
         return None
 
+    def earlier_ending(self, earlier: Attempt) -> Ending | None:
+        return None
+
+    def can_avoid(self, nodes: Sequence[str]) -> bool:
+        return False
+
     def has_lost_a_rank(self) -> bool:
         return "ORCH_JOB_SUPERVISOR" in os.environ  # The supervisor knows, and records the ending either way.
 
-    def requeue(self) -> None:
+    def requeue(self, avoiding: Sequence[str] = ()) -> None:
         raise BackendError("Only a scheduler can requeue a job.")

@@ -27,6 +27,11 @@ class Entry:
     process: Process
     """While the job waits, the runner that is to start it. Once started, the job."""
     given_gpus: list[str] = field(default_factory=list)
+    parent: Process | None = None
+    """The runner that started it. The job has ended only once that has seen how."""
+
+    def is_alive(self) -> bool:
+        return bool(processes.is_alive(self.process) or (self.parent and processes.is_alive(self.parent)))
 
 
 @dataclass
@@ -59,7 +64,7 @@ class Queue:
     def started(self) -> dict[str, Entry]:
         """The jobs that still run."""
         entries = {name: self.read("started", name) for name in self.names("started")}
-        return {name: entry for name, entry in entries.items() if entry and processes.is_alive(entry.process)}
+        return {name: entry for name, entry in entries.items() if entry and entry.is_alive()}
 
     def has_runner(self) -> bool:
         for name in self.names("runners"):

@@ -7,11 +7,14 @@ runner also starts the jobs of runners that died.
 import dataclasses
 import os
 import select
+import signal
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from ... import processes, records
+from ..last_words import LOCAL_OUT_OF_MEMORY
 from .queue import Entry, Queue
 
 POLL_SECONDS = 0.1
@@ -31,6 +34,8 @@ class Runner:
         self.queue = queue
         self.me = processes.identify()
         self.children: dict[str, subprocess.Popen[bytes]] = {}
+        self.oom_kills: dict[str, int] = {}
+        """The kernel's count when each child started."""
 
     def run(self) -> None:
         submitting = True
@@ -53,9 +58,14 @@ class Runner:
 
     def _reap(self) -> None:
         for name, child in list(self.children.items()):
-            if child.poll() is not None:
-                del self.children[name]
-                self.queue.remove("started", name)
+            if child.poll() is None:
+                continue
+            del self.children[name]
+            was_an_oom_kill = self.oom_kills.pop(name) < processes.oom_kills()
+            if child.returncode == -signal.SIGKILL and was_an_oom_kill and (entry := self.queue.read("started", name)):
+                with suppress(OSError), open(entry.log, "a") as log:
+                    print(LOCAL_OUT_OF_MEMORY, file=log)
+            self.queue.remove("started", name)
 
     def _start_next(self) -> bool:
         waiting = self.queue.names("waiting")
@@ -98,8 +108,8 @@ class Runner:
             print(f"{name} can't start: {error}", flush=True)
             self.queue.remove("started", name)
             return
-        self.children[name] = child
-        entry = dataclasses.replace(entry, process=processes.identify(child.pid))
+        self.children[name], self.oom_kills[name] = child, processes.oom_kills()
+        entry = dataclasses.replace(entry, process=processes.identify(child.pid), parent=self.me)
         records.write(self.queue.folder / "started" / name, entry)
 
 

@@ -1,30 +1,38 @@
 """Submitting to Slurm."""
 
+import bisect
 import dataclasses
 import os
 import re
+import time
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 
-from ... import records
 from ...errors import BackendError
 from ...experiment.attempt import Attempt
 from ...experiment.clusters import has_slurm, slurm_cluster_name
 from ...experiment.resources import Resources
 from ..base import Batch, Job, MaybeSubmitted
+from . import sbatch
 from .commands import NoAnswer, slurm
-from .layout import Layout, Node, choose_layout, list_nodes
+from .layout import Layout, Node, choose_layout, list_nodes, with_partition
+from .nodes import avoidable, unusable_nodes
 from .script import render
-from .states import find_jobs
-
-_ODD_VARIABLES = {"time": "TIMELIMIT", "mem": "MEM_PER_NODE"}
+from .states import find_jobs, queued_jobs
 
 
-def _overriding_variables(script: str) -> tuple[str, ...]:
-    """An SBATCH_* variable wins over the script. It may fill in a default, but not undo what was asked for."""
-    options = re.findall(r"^#SBATCH --([\w-]+)", script, re.MULTILINE)
-    names = [_ODD_VARIABLES.get(option, option.upper().replace("-", "_")) for option in options]
-    return tuple(f"SBATCH_{name}" for name in (*names, "ARRAY_INX", "ERROR", "WAIT", "CLUSTERS"))
+def _look_for(batch: Batch, silence: NoAnswer) -> str:
+    """A busy controller often takes a job and answers too late."""
+    deadline = time.monotonic() + sbatch.DOUBT_SECONDS
+    while True:
+        with suppress(BackendError):
+            for (token, _), job in queued_jobs([os.getuid()]).items():
+                if token == batch.token and job.job_id:
+                    return job.job_id.partition("_")[0]
+        if time.monotonic() > deadline:
+            raise MaybeSubmitted(f"{silence} Run the command again: it adopts the job if Slurm took it.") from None
+        time.sleep(2)
 
 
 class SlurmBackend:
@@ -48,8 +56,7 @@ class SlurmBackend:
         return list_nodes()
 
     def _layout(self, resources: Resources) -> Layout:
-        partition = resources.partition or os.environ.get("SBATCH_PARTITION")
-        return choose_layout(dataclasses.replace(resources, partition=partition), self._nodes)
+        return choose_layout(with_partition(resources), self._nodes)
 
     def ranks(self, resources: Resources) -> int:
         layout = self._layout(resources)
@@ -67,18 +74,27 @@ class SlurmBackend:
         return render(batch, self._layout(batch.resources))
 
     def submit(self, batch: Batch) -> list[str]:
-        script = batch.folder / "job.sbatch"
-        records.write_text(script, text := self.render(batch))
         try:
-            answer = slurm("sbatch", "--parsable", str(script), without=_overriding_variables(text))
+            job_id = sbatch.send(batch.folder, self.render(batch), batch.size)
         except NoAnswer as error:
-            raise MaybeSubmitted(f"{error} If Slurm took the job, the next command will find it.") from None
-        except BackendError as error:
-            raise BackendError(f"{error}\nThe script is {script}. Change the slurm settings and run again.") from None
-        match = re.search(r"^(?:Submitted batch job )?(\d+)(?:;\S+)?$", answer, re.MULTILINE)
-        if not match:
-            raise MaybeSubmitted(f"`sbatch` gave no job id: {answer.strip()!r}. The next command will look for it.")
-        return [f"{match[1]}_{index}" for index in range(batch.size)] if batch.size > 1 else [match[1]]
+            job_id = _look_for(batch, error)
+        return sbatch.member_ids(job_id, batch.size)
+
+    def room(self, batch: Batch) -> int:
+        def is_too_many(size: int) -> bool:
+            return not sbatch.is_within_limit(self.render(dataclasses.replace(batch, size=size)), size)
+
+        if is_too_many(1):  # The usual answer while a full queue is watched, for one call.
+            return 0
+        return 1 + bisect.bisect_left(range(2, batch.size + 1), True, key=is_too_many)
+
+    def avoiding(self, resources: Resources, earlier: Sequence[str], suspects: Sequence[str]) -> list[str]:
+        culprits = [name for name in suspects if name in self._unusable] or suspects
+        return avoidable(with_partition(resources), [*earlier, *culprits], self._nodes, self._unusable)
+
+    @cached_property
+    def _unusable(self) -> set[str]:
+        return unusable_nodes()
 
     def states(self, attempts: Sequence[Attempt]) -> list[Job | None]:
         return find_jobs(attempts)

@@ -1,6 +1,7 @@
 """Running Slurm's commands."""
 
 import os
+import re
 import subprocess
 
 from ...errors import BackendError
@@ -13,17 +14,29 @@ class NoAnswer(BackendError):
     """The command gave up waiting, so what it asked for may or may not have happened."""
 
 
-def slurm(*command: str, without: tuple[str, ...] = ()) -> str:
-    """The command's output. Raises BackendError with Slurm's own words if it fails.
-
-    `without` are environment variables to keep from it.
-    """
+def command_environment(without: tuple[str, ...] = ()) -> dict[str, str]:
     # Users set these to change the default output and to filter it, which would hide jobs from us.
     hidden = ("SQUEUE_", "SACCT_", "SINFO_", "SCANCEL_", "SLURM_TIME_FORMAT")
     environment = {name: value for name, value in job_environment().items() if not name.startswith(hidden)}
     for name in without:
         environment.pop(name, None)
-    environment["SLURM_BITSTR_LEN"] = "0"
+    return environment | {"SLURM_BITSTR_LEN": "0"}
+
+
+def failure(command: str, output: str) -> BackendError:
+    words = " ".join(output.split())[-600:]
+    # The request went out, and the answer didn't come back.
+    if re.search(r"timed out|zero bytes were|connection reset|message receive failure", words, re.IGNORECASE):
+        return NoAnswer(f"`{command}` got no answer: {words}")
+    advice = ". Check `scontrol ping`, or use --backend local to run here." if "Unable to contact" in words else ""
+    return BackendError(f"`{command}` failed: {words}{advice}")
+
+
+def slurm(*command: str, without: tuple[str, ...] = ()) -> str:
+    """The command's output. Raises BackendError with Slurm's own words if it fails.
+
+    `without` are environment variables to keep from it.
+    """
     try:
         done = subprocess.run(
             command,
@@ -31,21 +44,17 @@ def slurm(*command: str, without: tuple[str, ...] = ()) -> str:
             capture_output=True,
             text=True,
             errors="replace",
-            env=environment,
+            env=command_environment(without),
             timeout=TIMEOUT_SECONDS,
-            start_new_session=True,  # Ctrl-C must not cut a submission in half.
+            start_new_session=True,  # Ctrl-C must not cut a cancellation in half.
         )
     except FileNotFoundError:
         raise BackendError(f"`{command[0]}` is not on the path. Load Slurm, or use --backend local.") from None
     except subprocess.TimeoutExpired:
         raise NoAnswer(f"`{command[0]}` didn't answer in {TIMEOUT_SECONDS} s. Check `scontrol ping`.") from None
-    if done.returncode == 0:
-        return done.stdout
-    words = " ".join((done.stderr or done.stdout).split())[-600:]
-    if "timed out" in words.lower():
-        raise NoAnswer(f"`{command[0]}` timed out: {words}")
-    advice = ". Check `scontrol ping`, or use --backend local to run here." if "Unable to contact" in words else ""
-    raise BackendError(f"`{command[0]}` failed: {words}{advice}")
+    if done.returncode:
+        raise failure(command[0], done.stderr or done.stdout)
+    return done.stdout
 
 
 def own_job_id() -> str:

@@ -3,13 +3,21 @@
 import math
 import os
 import time
+from collections.abc import Sequence
+from contextlib import suppress
 
 import submitit
 
+from ...errors import UsageError
+from ...experiment.attempt import Attempt, Ending
 from ...experiment.resources import Resources
-from ..base import Placement
+from ..base import REQUEUED_UNASKED, Placement
+from ..last_words import last_words
 from .commands import own_job_id, slurm
+from .layout import list_nodes, with_partition
+from .nodes import avoidable, failed_since, unusable_nodes
 from .script import seconds_of, warning_seconds
+from .states import accounted_runs
 
 
 class SlurmJob:
@@ -46,7 +54,34 @@ class SlurmJob:
         state, reason, *_ = self._ask("State,Reason")
         if reason == "TimeLimit" or state == "TIMEOUT":
             return "time limit"
-        return "preempted" if state == "RUNNING" or self._is_requeued() else None
+        if state == "NODE_FAIL" or reason == "NodeDown":
+            return "node failure"
+        if self._is_requeued():
+            return "preempted" if self._ask("PreemptTime")[0][0].isdigit() else REQUEUED_UNASKED
+        return "preempted" if state == "RUNNING" else None
+
+    def earlier_ending(self, earlier: Attempt) -> Ending | None:
+        request, pulse = earlier.request, earlier.pulse()
+        runs = [job for key, job in accounted_runs([request], [own_job_id()]) if key == (request.token, request.index)]
+        told = runs[request.restart] if request.restart < len(runs) else None
+        if not (told and told.reason):
+            told = last_words(earlier)
+        hosts = pulse.hosts if pulse else told.nodes if told else []
+        failed = failed_since(hosts, pulse.started if pulse else time.time()) if hosts else []
+        reason = (told and told.reason) or ("node failure" if failed else REQUEUED_UNASKED)
+        nodes = failed or (told and told.nodes) or hosts
+        ended = pulse.heartbeat if pulse else time.time()
+        return Ending("requeued", reason, time=ended, nodes=nodes if reason == "node failure" else [])
+
+    def can_avoid(self, nodes: Sequence[str]) -> bool:
+        resources = with_partition(self.resources).without_nodes(self._excluded())
+        with suppress(UsageError):
+            return avoidable(resources, nodes, list_nodes(), unusable_nodes()) == list(nodes)
+        return False
+
+    def _excluded(self) -> list[str]:
+        listed = slurm("squeue", "--noheader", "--states=all", f"--jobs={own_job_id()}", "--format=%x")
+        return listed.replace("(null)", "").split()
 
     def _is_requeued(self) -> bool:
         """Where preemption has no grace period, Slurm requeues the job before it sends the signal."""
@@ -57,6 +92,9 @@ class SlurmJob:
         state, preempted_at = self._ask("State,PreemptTime")
         return state == "RUNNING" and not preempted_at[0].isdigit()
 
-    def requeue(self) -> None:
+    def requeue(self, avoiding: Sequence[str] = ()) -> None:
+        excluded = ",".join([*self._excluded(), *avoiding]) if avoiding else None
         if not self._is_requeued():
             slurm("scontrol", "requeue", own_job_id())
+        if excluded:  # Only a pending job can be changed so. Slurm leaves this process KillWait seconds to do it.
+            slurm("scontrol", "update", f"JobId={own_job_id()}", f"ExcNodeList={excluded}")

@@ -1,6 +1,8 @@
 """From a total of GPUs to nodes and tasks, given what the partition's nodes really have."""
 
+import dataclasses
 import math
+import os
 import re
 from collections import Counter
 from dataclasses import dataclass
@@ -47,7 +49,7 @@ def list_nodes() -> list[Node]:
     return parse_nodes(slurm("sinfo", "--all", "--Node", "--noheader", "--format=%N|%P|%G|%f"))
 
 
-def _expand(nodes: list[str] | str | None) -> set[str]:
+def expand_names(nodes: list[str] | str | None) -> set[str]:
     text = ",".join(node_names(nodes))
     size = 0
     for pattern in re.findall(r"(?:[^,\[]|\[[^\[\]]*\])+", text):
@@ -72,7 +74,7 @@ def _check_names(resources: Resources, nodes: list[Node]) -> None:
     partitions = resources.partition.split(",") if resources.partition else []
     for key, noun, names, known in (
         ("partition", "partition", partitions, {node.partition for node in nodes}),
-        ("nodelist", "node", sorted(_expand(resources.nodelist)), {node.name for node in nodes}),
+        ("nodelist", "node", sorted(expand_names(resources.nodelist)), {node.name for node in nodes}),
         ("constraint", "feature", features, {name for node in nodes for name in node.features} - {"(null)"}),
         ("gpu_type", "type of GPU", gpu_types, {name for node in nodes for name in node.gpus} - {""}),
     ):
@@ -96,7 +98,7 @@ def _has_features(node: Node, constraint: str | None) -> bool:
 
 
 def _candidates(resources: Resources, nodes: list[Node], partition: str | None) -> tuple[str, list[Node]]:
-    excluded, listed = _expand(resources.exclude), _expand(resources.nodelist)
+    excluded, listed = expand_names(resources.exclude), expand_names(resources.nodelist)
     usable = {
         node.name: node
         for node in nodes
@@ -108,6 +110,11 @@ def _candidates(resources: Resources, nodes: list[Node], partition: str | None) 
     narrowed = [f"slurm.{key}" for key in ("exclude", "nodelist", "constraint", "gpu_type") if getattr(resources, key)]
     where = f"partition {partition}" if partition else "this cluster"
     return where + (f" (after {', '.join(narrowed)})" if narrowed else ""), list(usable.values())
+
+
+def with_partition(resources: Resources) -> Resources:
+    """With the partition that `sbatch` would take from the environment."""
+    return dataclasses.replace(resources, partition=resources.partition or os.environ.get("SBATCH_PARTITION"))
 
 
 def choose_layout(resources: Resources, nodes: list[Node]) -> Layout:

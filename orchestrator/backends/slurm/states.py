@@ -2,16 +2,20 @@
 
 import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 
-from ...errors import BackendError
-from ...experiment.attempt import Attempt
-from ..base import Job, State, scheduler_log
+from ...errors import BackendError, RecordError
+from ...experiment.attempt import Attempt, Request
+from ..base import BEING_SUBMITTED, Job, State, scheduler_log
 from .commands import slurm
+from .layout import expand_names
+from .sbatch import Fate, fate_of
 
 Key = tuple[str, int]
 
+# A job is known by the token in its name, or if it was renamed, in its script's path. Ids come round again.
+_TOKEN = re.compile(r"(?<=:)[0-9a-f]{12}(?=\||$)|(?<=/)[0-9a-f]{12}(?=/job\.sbatch$)")
 _WAITING = {"PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SPECIAL_EXIT"}
 _ENDED = {
     "COMPLETED": (State.COMPLETED, None),
@@ -36,43 +40,95 @@ def _members(job_id: str) -> Iterator[tuple[str, int]]:
             yield f"{array}_{index}", index
 
 
-def parse_jobs(listing: str) -> dict[Key, Job]:
-    """Lines of id|state|reason|name, by the token in the name and the index in the array."""
-    jobs = {}
+def _rows(listing: str) -> Iterator[tuple[Key, Job]]:
+    """Lines of id|state|reason|nodes|name, where the script's path may follow the name."""
     for line in listing.splitlines():
-        if line.count("|") < 3:
+        job_id, word, why, nodes, names = (*line.split("|", 4), "", "", "", "")[:5]
+        if not (tokens := _TOKEN.findall(names.strip())):
             continue
-        job_id, word, why, name = line.split("|", 3)
         word = word.partition(" ")[0]  # As in "CANCELLED by 1000".
         if word in _WAITING:
             state, reason = State.PENDING, None if why in ("None", "") else why
         else:  # Whatever else it is doing, suspended or completing, the job still holds its nodes.
-            state, reason = _ENDED.get(word, (State.RUNNING, None))
+            state, reason = _ENDED.get(word, (State.RUNNING, word.lower()))
+        failed_on = sorted(expand_names(nodes)) if reason == "node failure" and " " not in nodes else []
         for member, index in _members(job_id):
-            jobs[name.strip().rpartition(":")[2], index] = Job(state, reason, member)
-    return jobs
+            yield (tokens[-1], index), Job(state, reason, member, failed_on)
+
+
+def queued_jobs(uids: Iterable[int]) -> dict[Key, Job]:
+    """What the controller knows, by token and index in the array."""
+    users = ",".join(sorted(set(map(str, uids))))
+    listing = slurm("squeue", "--all", "--noheader", "--states=all", f"--user={users}", "--format=%i|%T|%r|%N|%j|%o")
+    return dict(
+        sorted(_rows(listing), key=lambda row: row[1].is_live)
+    )  # If a script was submitted twice, the live one.
+
+
+def accounted_runs(requests: Sequence[Request], job_ids: Collection[str]) -> list[tuple[Key, Job]]:
+    """Each start of these jobs, in order. Nothing where the site has no accounting."""
+    since = time.localtime(min(request.created for request in requests) - 86400)
+    with suppress(BackendError):
+        listing = slurm(
+            *("sacct", "--allocations", "--duplicates", "--noheader", "--parsable2"),
+            "--format=JobID,State,Reason,NodeList,JobName",
+            f"--user={','.join(sorted({str(request.uid) for request in requests}))}",
+            time.strftime("--starttime=%Y-%m-%dT%H:%M:%S", since),
+            *([f"--jobs={','.join(sorted(job_ids))}"] if len(job_ids) <= 1000 else []),
+        )
+        return list(_rows(listing))
+    return []
+
+
+def _fates(attempts: Sequence[Attempt]) -> dict[str, Fate]:
+    """Of the submissions whose launcher hasn't recorded a job."""
+    folders = {a.request.token: scheduler_log(a).parent for a in attempts if a.request.job_id is None}
+    fates = {}
+    for token, folder in folders.items():
+        try:
+            fates[token] = fate_of(folder)
+        except RecordError:
+            fates[token] = Fate()
+    return fates
+
+
+def _job_id(request: Request, fate: Fate | None) -> str | None:
+    if request.job_id or not (fate and fate.job_id and request.index < fate.size):
+        return request.job_id
+    return f"{fate.job_id}_{request.index}" if fate.size > 1 else fate.job_id
+
+
+def _has_ended(attempt: Attempt) -> bool:
+    with suppress(RecordError):
+        return (ending := attempt.ending()) is not None and ending.state != "requeued"
+    return False
 
 
 def find_jobs(attempts: Sequence[Attempt]) -> list[Job | None]:
+    fates = _fates(attempts)  # Before asking: an `sbatch` that has ended by now can't add a job after the answer.
     keys = [(attempt.request.token, attempt.request.index) for attempt in attempts]
-    users = ",".join(sorted({str(attempt.request.uid) for attempt in attempts}))
-    listing = slurm("squeue", "--all", "--noheader", "--states=all", f"--user={users}", "--format=%i|%T|%r|%j")
-    jobs = parse_jobs(listing)
-    forgotten = [attempt.request for attempt, key in zip(attempts, keys, strict=True) if key not in jobs]
-    if ids := {request.job_id.partition("_")[0] for request in forgotten if request.job_id}:
-        since = time.localtime(min(request.created for request in forgotten) - 86400)
-        # Without accounting, the worker's own records are all there is.
-        with suppress(BackendError):
-            listing = slurm(
-                *("sacct", "--allocations", "--noheader", "--parsable2", "--format=JobID,State,Reason,JobName"),
-                *(f"--user={users}", time.strftime("--starttime=%Y-%m-%dT%H:%M:%S", since)),
-                *([f"--jobs={','.join(sorted(ids))}"] if len(ids) <= 1000 else []),
-            )
-            # Accounting lags, and only the controller can say that a job is live.
-            jobs = {key: job for key, job in parse_jobs(listing).items() if not job.is_live} | jobs
+    ids = [_job_id(attempt.request, fates.get(attempt.request.token)) for attempt in attempts]
+    jobs = queued_jobs(attempt.request.uid for attempt in attempts)
+    forgotten = [
+        (attempt.request, job_id.partition("_")[0])
+        for attempt, key, job_id in zip(attempts, keys, ids, strict=True)
+        if job_id and key not in jobs and not _has_ended(attempt)
+    ]
+    lagging: set[Key] = set()
+    if forgotten:
+        runs = dict(accounted_runs([request for request, _ in forgotten], {job_id for _, job_id in forgotten}))
+        lagging = {key for key, job in runs.items() if job.is_live}  # Only the controller can say that a job is live.
+        jobs = {key: job for key, job in runs.items() if key not in lagging} | jobs
     arrays = {token for token, _ in jobs}
-    for attempt, key in zip(attempts, keys, strict=True):
-        # A member that is cancelled while it waits leaves no trace, while the rest of its array is still known.
-        if key not in jobs and key[0] in arrays and not scheduler_log(attempt).exists():
-            jobs[key] = Job(State.CANCELLED)
-    return [jobs.get(key) for key in keys]
+    found: list[Job | None] = []
+    for attempt, key, job_id in zip(attempts, keys, ids, strict=True):
+        if key in jobs:
+            found.append(jobs[key])
+        elif job_id is None:
+            found.append(Job(State.PENDING, BEING_SUBMITTED) if fates[key[0]].is_open else None)
+        elif key[0] in arrays and key not in lagging and not scheduler_log(attempt).exists():
+            # A member that is cancelled while it waits leaves no trace, while the rest of its array is still known.
+            found.append(Job(State.CANCELLED, job_id=job_id))
+        else:
+            found.append(None if attempt.request.job_id else Job(State.UNKNOWN, job_id=job_id))
+    return found

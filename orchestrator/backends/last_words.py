@@ -1,0 +1,33 @@
+"""What the scheduler wrote into a job's output as it ended it. That lasts when the scheduler has forgotten the job."""
+
+import os
+import re
+
+from ..experiment.attempt import Attempt
+from .base import Job, State, scheduler_log
+
+MAX_BYTES = 1 << 16
+LOCAL_OUT_OF_MEMORY = "orch: error: the kernel killed the job: Out Of Memory"
+
+_CAUSES = (
+    (State.FAILED, "host out of memory", r"oom[-_]kill event|Out Of Memory|Exceeded job memory limit"),
+    (State.FAILED, "node failure", r"Node failure on (\S+)|DUE TO NODE FAILURE"),
+    (State.FAILED, "time limit", r"DUE TO TIME LIMIT"),
+    (State.FAILED, "preempted", r"DUE TO PREEMPTION"),
+    (State.CANCELLED, None, r"\*\*\* JOB \S+ ON \S+ CANCELLED AT \S+ (?:DUE to SIGNAL \S+ )?\*\*\*"),
+)
+
+
+def last_words(attempt: Attempt) -> Job | None:
+    start = attempt.start()
+    try:
+        with open(scheduler_log(attempt), "rb") as log:
+            log.seek(max(start.log_offset if start else 0, os.fstat(log.fileno()).st_size - MAX_BYTES))
+            text = log.read().decode(errors="replace")
+    except OSError:
+        return None
+    errors = "\n".join(re.findall(r"^(?:slurmstepd\S*|srun:|orch:|\[[0-9T:.-]+\]) error: (.*)", text, re.MULTILINE))
+    for state, reason, pattern in _CAUSES:
+        if found := list(re.finditer(pattern, errors)):
+            return Job(state, reason, nodes=sorted({match[1] for match in found if match.lastindex}))
+    return None

@@ -1,0 +1,136 @@
+"""Calling `sbatch` so that what became of the call can be told afterwards, even if the caller was killed.
+
+`sbatch` waits at a gate until its process is on record, and writes its answer straight into the submission's folder.
+"""
+
+import re
+import subprocess
+import tempfile
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ... import processes, records
+from ...errors import BackendError
+from ...processes import Process
+from ..base import SubmitLimit
+from .commands import TIMEOUT_SECONDS, NoAnswer, command_environment, failure, slurm
+
+DOUBT_SECONDS = 20
+"""How long a job may take to show up after `sbatch` has ended without an answer."""
+
+_GATE = ["/bin/sh", "-c", 'read go && exec "$@" </dev/null; echo "error: its launcher ended first"', "orch"]
+_JOB_ID = re.compile(r"^(?:Submitted batch job )?(\d+)(?:;\S+)?$", re.MULTILINE)
+_QUEUE_IS_FULL = re.compile(r"temporarily unable to accept job|job queue full|Resource temporarily unavailable")
+_SUBMIT_LIMIT = re.compile(rf"(Max|Grp)Submit|{_QUEUE_IS_FULL.pattern}")
+_ANY_POLICY = "job submit limit"
+"""Part of what Slurm says of any breach of a policy. Some sites give no more detail."""
+_ODD_VARIABLES = {"time": "TIMELIMIT", "mem": "MEM_PER_NODE"}
+
+
+@dataclass
+class _Call:
+    process: Process
+    size: int
+    time: float = field(default_factory=time.time)
+
+
+@dataclass
+class Fate:
+    """What became of a submission's last call of `sbatch`."""
+
+    size: int = 0
+    job_id: str | None = None
+    is_open: bool = False
+    """Its job may still turn up."""
+
+
+def member_ids(job_id: str, size: int) -> list[str]:
+    return [f"{job_id}_{index}" for index in range(size)] if size > 1 else [job_id]
+
+
+def _overriding_variables(script: str) -> tuple[str, ...]:
+    """An SBATCH_* variable wins over the script. It may fill in a default, but not undo what was asked for."""
+    options = re.findall(r"^#SBATCH --([\w-]+)", script, re.MULTILINE)
+    names = [_ODD_VARIABLES.get(option, option.upper().replace("-", "_")) for option in options]
+    return tuple(f"SBATCH_{name}" for name in (*names, "ARRAY_INX", "ERROR", "WAIT", "CLUSTERS"))
+
+
+def _is_refusal(answer: str) -> bool:
+    return "error" in answer and not isinstance(failure("sbatch", answer), NoAnswer)
+
+
+def fate_of(submission: Path) -> Fate:
+    call = records.read(submission / "sbatch.json", _Call)
+    if call is None:
+        return Fate()
+    alive = processes.is_alive(call.process)  # Before its answer is read, so that none can come in between.
+    answer, answered = "", call.time
+    with suppress(OSError):
+        path = submission / "sbatch.out"
+        answer, answered = path.read_text(errors="replace"), max(answered, path.stat().st_mtime)
+    if match := _JOB_ID.search(answer):
+        return Fate(call.size, match[1])
+    is_running = alive is not False and time.time() - call.time < (5 if alive else 1) * TIMEOUT_SECONDS
+    in_doubt = not _is_refusal(answer) and time.time() - answered < DOUBT_SECONDS
+    return Fate(call.size, is_open=is_running or in_doubt)
+
+
+def _wait(sbatch: "subprocess.Popen[bytes]", output: Path) -> None:
+    deadline = time.monotonic() + TIMEOUT_SECONDS
+    while time.monotonic() < deadline:
+        with suppress(subprocess.TimeoutExpired):
+            sbatch.wait(0.2)
+            return
+        if _QUEUE_IS_FULL.search(output.read_text(errors="replace")):
+            return  # It sleeps for a second before it tries again, and would go on for minutes.
+    raise NoAnswer(f"`sbatch` didn't answer in {TIMEOUT_SECONDS} s.")
+
+
+def send(submission: Path, script: str, size: int) -> str:
+    """Submit the script and return the job's id. Raises NoAnswer if the job may exist."""
+    path, output = submission / "job.sbatch", submission / "sbatch.out"
+    records.write_text(path, script)
+    with open(output, "wb") as answer:
+        sbatch = subprocess.Popen(
+            [*_GATE, "sbatch", "--parsable", str(path)],
+            stdin=subprocess.PIPE,
+            stdout=answer,
+            stderr=answer,
+            env=command_environment(_overriding_variables(script)),
+            start_new_session=True,  # Ctrl-C must not cut a submission in half.
+        )
+    try:
+        records.write(submission / "sbatch.json", _Call(processes.identify(sbatch.pid), size))
+        assert sbatch.stdin
+        with sbatch.stdin as gate:
+            gate.write(b"go\n")
+        _wait(sbatch, output)
+    finally:
+        processes.kill_group(sbatch)
+    words = output.read_text(errors="replace")
+    if match := _JOB_ID.search(words):
+        return match[1]
+    if _SUBMIT_LIMIT.search(words) or (_ANY_POLICY in words and size > 1):
+        raise SubmitLimit(str(failure("sbatch", words)))
+    if sbatch.returncode <= 0:
+        raise NoAnswer(f"`sbatch` gave no job id: {words.strip()[-300:]!r}.")
+    error = failure("sbatch", words)
+    if isinstance(error, NoAnswer):
+        raise error
+    raise BackendError(f"{error}\nThe script is {path}. Change the slurm settings and run again.")
+
+
+def is_within_limit(script: str, size: int) -> bool:
+    """Whether no submit limit stands in the script's way. Any other objection is left for the real call to report."""
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8", errors="surrogateescape", suffix=".sbatch") as file:
+        file.write(script)
+        file.flush()
+        try:
+            slurm("sbatch", "--test-only", file.name, without=_overriding_variables(script))
+        except BackendError as error:
+            if isinstance(error, NoAnswer) or "Unable to contact" in str(error):
+                raise
+            return not (_SUBMIT_LIMIT.search(str(error)) or (_ANY_POLICY in str(error) and size > 1))
+    return True

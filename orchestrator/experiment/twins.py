@@ -1,0 +1,122 @@
+"""Twins: an XP that already has a wanted config, under the signature that it got before a default moved."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+from ..errors import RecordError, UsageError
+from .compose import Composed, Composer
+from .config import Config, overlay
+from .drift import Drift
+from .overrides import key_of
+from .xp import XP
+
+_ABSENT = object()
+_RESOLVER = re.compile(r"\$\{[\w.]+:")
+
+
+def fingerprint(value: Any) -> str:
+    """Equal for equal configs, whatever the order of their keys, and for 1 and 1.0."""
+    if isinstance(value, dict):
+        return "{" + ",".join(sorted(f"{key!r}:{fingerprint(item)}" for key, item in value.items())) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(map(fingerprint, value)) + "]"
+    return repr(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def _at(config: Any, key: str) -> Any:
+    """The value at a dotted key, whose parts may be numbers or hold dots themselves."""
+    for name, value in config.items() if isinstance(config, dict) else ():
+        if key == str(name):
+            return value
+        if key.startswith(f"{name}.") and (found := _at(value, key[len(str(name)) + 1 :])) is not _ABSENT:
+            return found
+    return _ABSENT
+
+
+def _shaped_like(config: Config, model: Config) -> Config:
+    """Without the keys that `model` doesn't have."""
+    return {
+        key: _shaped_like(value, model[key]) if isinstance(value, dict) and isinstance(model[key], dict) else value
+        for key, value in config.items()
+        if key in model
+    }
+
+
+class Twins:
+    """Reads each XP's identity once, when first asked. A config is read only if the identity doesn't rule it out."""
+
+    def __init__(self, composer: Composer) -> None:
+        self._composer = composer
+        self._frozen: dict[str, Config | None] = {}
+        self._moved: dict[str, Composed | bool] = {}
+
+    @cached_property
+    def _by_changes(self) -> dict[tuple[str, ...], dict[str, list[XP]]]:
+        """The XPs by the keys that they changed, then by the values that they gave those."""
+        store = self._composer.project.store
+        index: dict[tuple[str, ...], dict[str, list[XP]]] = defaultdict(lambda: defaultdict(list))
+        for xp in map(store.xp, store.sigs()):
+            with suppress(RecordError):
+                plain = sorted((c for c in xp.identity.delta if self._is_plain(c[0], c[1])), key=lambda c: c[0])
+                if not _RESOLVER.search(str(xp.identity.delta)):  # What it stood for is not on record.
+                    index[tuple(key for key, _ in plain)][fingerprint([value for _, value in plain])].append(xp)
+        return index
+
+    def _is_plain(self, key: str, value: Any) -> bool:
+        # A mapping's keys may have become text on their way through JSON.
+        return key not in self._composer.groups and not key.startswith("~") and "{" not in str(value)
+
+    def _candidates(self, composed: Composed) -> Iterator[XP]:
+        for keys, by_values in self._by_changes.items():
+            yield from by_values.get(fingerprint([_at(composed.frozen, key) for key in keys]), [])
+
+    def _since_defaults_moved(self, xp: XP) -> Composed | bool:
+        """What the XP's overrides give now, if a default has moved under it. True if they give nothing any more."""
+        if xp.sig not in self._moved:
+            try:
+                now = self._composer.compose(xp.identity.overrides)
+                has_moved = {c[0] for c in now.delta} != {c[0] for c in xp.identity.delta} or now.drift_of(xp)
+                self._moved[xp.sig] = now if has_moved else False
+            except UsageError:
+                self._moved[xp.sig] = True
+        return self._moved[xp.sig]
+
+    def _is_twin(self, xp: XP, composed: Composed) -> bool:
+        if xp.sig not in self._frozen:
+            self._frozen[xp.sig] = xp.frozen_config() if xp.has_run() else None
+        stored = self._frozen[xp.sig]
+        if stored is None or any(
+            (had := _at(stored, key)) is not _ABSENT and had != value
+            for key, value in composed.delta
+            if self._is_plain(key, value)
+        ):
+            return False
+        now, wanted = self._since_defaults_moved(xp), fingerprint(composed.frozen)
+        if now is False or fingerprint(stored) == wanted:
+            return now is not False
+        # Keys may have been added to the defaults or removed from them too, which is no difference.
+        return now is not True and fingerprint(overlay(now.frozen, _shaped_like(stored, now.frozen))) == wanted
+
+    def find(self, composed: Composed, own: XP, has_run: bool, drift: Drift) -> XP | None:
+        """The XP to use in place of `own`, the one with the config's signature, if there is one.
+
+        `own` stands if it has run with this config. If it has drifted, it gives way only where the overrides name
+        every key that differs: they then ask for another XP, which has merely come to share its signature.
+        """
+        named = [key_of(override) for override in composed.overrides]
+        is_named = all(any(f"{key}.".startswith(f"{name.replace('/', '.')}.") for name in named) for key in drift)
+        if (has_run and not (drift and is_named)) or _RESOLVER.search(str(composed.delta)):
+            return None
+        for xp in self._candidates(composed):
+            with suppress(RecordError):
+                if xp.sig != own.sig and self._is_twin(xp, composed):
+                    return xp
+        return None
+
+
+def twin_note(sig: str, twin: XP) -> str:
+    return f"{sig} has the config of XP {twin.sig}, from before a default moved"

@@ -1,0 +1,41 @@
+"""Finishing what other launchers left undone, and writing down what the scheduler will forget."""
+
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+
+from ..backends.base import State
+from ..errors import OrchError
+from ..experiment.attempt import Attempt, Ending
+from ..experiment.store import Store
+from ..tracking.status import Status
+from ..tracking.verdict import ABANDONED
+from .stopping import cancel_attempts
+
+STRAY_SECONDS = 86400
+
+
+def _may_have_a_stray_job(attempt: Attempt) -> bool:
+    """Its launcher was given up for dead, but what it sent may have reached the scheduler after all."""
+    if attempt.request.job_id or time.time() - attempt.request.created > STRAY_SECONDS:
+        return False
+    return (ending := attempt.ending()) is not None and ending.reason == ABANDONED
+
+
+def tidy_up(store: Store, statuses: Sequence[Status]) -> None:
+    strays = []
+    for status in statuses:
+        attempt, verdict = status.attempt, status.verdict
+        if attempt is None or verdict is None:
+            continue
+        with suppress(OrchError, FileNotFoundError):
+            if status.job_id and not attempt.request.job_id:
+                attempt.record_job(status.job_id)
+            if verdict.is_schedulers:
+                attempt.end(Ending(str(verdict.state), verdict.reason, nodes=verdict.nodes))
+            if status.state == State.NEW and status.reason == ABANDONED:
+                attempt.end(Ending("unsubmitted", ABANDONED))
+            strays += [one for one in status.attempts if _may_have_a_stray_job(one)]
+            if status.state == State.PENDING and attempt.is_cancelled():  # Whoever cancelled it was killed halfway.
+                strays.append(attempt)
+    cancel_attempts(store, strays)

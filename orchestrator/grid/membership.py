@@ -1,0 +1,92 @@
+"""What a grid wants, and what becomes of the XPs that it no longer does."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from ..backends.base import State
+from ..errors import RecordError
+from ..experiment.store import Membership, Store
+from ..text import some
+from ..tracking.status import Status, observe
+from .plan import DROPPED
+from .stopping import can_cancel, cancel_jobs
+
+Lane = tuple[str, str]
+"""An XP's signature, and a kind of attempt."""
+
+
+def _lanes(membership: Membership) -> set[Lane]:
+    return set(zip(membership.sigs, membership.kinds, strict=False))
+
+
+@dataclass
+class Roster:
+    store: Store
+    grid: str
+    confirm: Callable[[str], bool]
+    tell: Callable[[str], None]
+
+    def wants(self) -> set[Lane] | None:
+        """As the grid was last run, by any command. None if that isn't known."""
+        try:
+            membership = self.store.membership(self.grid)
+        except RecordError:
+            return None
+        return _lanes(membership) if membership else None
+
+    def _dropped(self, wants: Sequence[Lane]) -> set[Lane]:
+        try:
+            before = self.store.membership(self.grid) or Membership([], [])
+        except RecordError as error:
+            self.tell(f"{error}. XPs dropped from the grid since its last run are left as they are.")
+            return set()
+        return (_lanes(before) | {(lane[0], lane[-1]) for lane in before.dropped if lane}) - set(wants)
+
+    def _unwanted(self, dropped: set[Lane]) -> set[Lane] | None:
+        """Those that no other grid wants. None if one's record can't be read, since it may want any."""
+        for other in self.store.grid_names() if dropped else []:
+            try:
+                if other != self.grid and (membership := self.store.membership(other)):
+                    dropped = dropped - _lanes(membership)
+            except RecordError as error:
+                self.tell(f"{error}. What this grid has dropped is left alone until `orch grid {other}` mends that.")
+                return None
+        return dropped
+
+    def _confirmed(self, statuses: list[Status]) -> list[Status]:
+        going = [status for status in statuses if can_cancel(status) and status.state != State.RUNNING]
+        if running := [status for status in statuses if status.state == State.RUNNING]:
+            lines = [f"  {one.sig}  job {one.job_id or '-'}  {one.name}".rstrip() for one in running]
+            question = "\n".join(["The grid has dropped these XPs, which are still running:", *lines])
+            if self.confirm(f"{question}\nThis cancels them."):
+                return going + running
+            self.tell(f"{question}\nThey were left alone: add --yes to cancel them.")
+        return going
+
+    def record(self, wants: Sequence[Lane], dry_run: bool = False) -> None:
+        """Remember what the grid wants, and cancel the XPs that it dropped and no other grid wants."""
+
+        def write(dropped: set[Lane]) -> None:
+            sigs, kinds = [sig for sig, _ in wants], [kind for _, kind in wants]
+            self.store.record_membership(self.grid, Membership(sigs, kinds, [list(lane) for lane in sorted(dropped)]))
+
+        dropped = self._dropped(wants)
+        if not dry_run:
+            write(dropped)  # First, so that a launcher that is killed leaves no job that no grid knows of.
+        unwanted = self._unwanted(dropped)
+        if unwanted is None or not dropped:
+            return
+        statuses = observe(self.store, [(self.store.xp(sig), kind) for sig, kind in sorted(unwanted)])
+        statuses = [status for status in statuses if status.live or status.is_waiting or status.state == State.UNKNOWN]
+        if dry_run:
+            if going := [status.sig for status in statuses if can_cancel(status)]:
+                self.tell(f"Would cancel what the grid has dropped: {some(going)}.")
+            return
+        chosen = self._confirmed(statuses)
+        # The question may have been open for a long time.
+        unwanted = self._unwanted({(status.sig, status.kind) for status in chosen}) or set()
+        unwanted -= self.wants() or set()
+        if cancelled := cancel_jobs(self.store, [one for one in chosen if (one.sig, one.kind) in unwanted], DROPPED):
+            self.tell(f"Cancelled what the grid has dropped: {some(status.sig for status in cancelled)}.")
+        if self.wants() == set(wants):
+            write({(status.sig, status.kind) for status in statuses} - unwanted)

@@ -1,0 +1,133 @@
+"""An attempt's state, from its exit record, its heartbeat, and what the back end says of its job."""
+
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from .. import processes
+from ..backends.base import BEING_SUBMITTED, Job, State, scheduler_log
+from ..backends.foreground import Foreground
+from ..backends.last_words import last_words
+from ..errors import OrchError
+from ..experiment.attempt import HEARTBEAT_SECONDS, SILENT_AFTER_SECONDS, Attempt, Ending, Pulse
+from ..experiment.xp import XP
+
+SETTLING_SECONDS = 90
+"""How long a job may outlast its worker's exit record, and how long NFS may hide that record."""
+ABANDONED = "its launcher stopped before submitting it"
+
+
+class Elsewhere(OrchError):
+    """The job is on a host or cluster that can't be asked from here."""
+
+
+@dataclass
+class Verdict:
+    state: State
+    reason: str | None = None
+    live: bool = False
+    nodes: list[str] = field(default_factory=list)
+    """After a node failure, those that the scheduler names."""
+    is_schedulers: bool = False
+    """Only the scheduler knows this, and it will forget."""
+
+
+def needs_asking(attempt: Attempt, ending: Ending | None) -> bool:
+    if ending is None or ending.state == "requeued":
+        return True
+    if attempt.request.backend == "slurm" and not ending.is_final:
+        return True  # Slurm may have requeued the job all the same.
+    is_recent = time.time() - ending.time < SETTLING_SECONDS
+    return is_recent and ending.state != "unsubmitted" and attempt.request.backend != Foreground.name
+
+
+def is_being_submitted(attempt: Attempt) -> bool:
+    """A launcher touches its submission's folder as it works, which shows from other hosts that it is alive."""
+    request = attempt.request
+    if request.job_id or request.backend == Foreground.name or processes.is_alive(request.launcher) is False:
+        return False
+    touched = request.created
+    with suppress(OSError):
+        touched = max(touched, scheduler_log(attempt).parent.stat().st_mtime)
+    return time.time() - touched < SILENT_AFTER_SECONDS
+
+
+def _is_beating(pulse: Pulse) -> bool:
+    alive = processes.is_alive(pulse.process)
+    return time.time() - pulse.heartbeat < 6 * HEARTBEAT_SECONDS if alive is None else alive
+
+
+def _of_ending(attempt: Attempt, ending: Ending, job: Job | None) -> Verdict:
+    if ending.state == "unsubmitted":
+        cancellation = attempt.cancellation()
+        return Verdict(State.CANCELLED, cancellation.reason) if cancellation else Verdict(State.NEW, ending.reason)
+    live = bool(job and job.is_live)
+    if job and live and attempt.request.backend == "slurm" and not (ending.is_final or attempt.cancellation()):
+        if job.state == State.PENDING:
+            return Verdict(State.PENDING, f"requeued: {ending.reason}", live)
+        if time.time() - ending.time > SETTLING_SECONDS and job.reason != "completing":
+            return Verdict(State.RUNNING, None, live)
+    if ending.reason == "killed":  # The ranks that survive know only that another is gone.
+        told = job if job and job.state == State.FAILED and job.reason else last_words(attempt)
+        if told and told.state == State.FAILED:
+            return Verdict(State.FAILED, told.reason, live, told.nodes)
+    return Verdict(State(ending.state), ending.reason, live, ending.nodes)
+
+
+def _without_job(attempt: Attempt, job: Job | None, ending: Ending | None) -> Verdict:
+    """For an attempt whose job is over and whose worker didn't say that it had finished."""
+    if cancellation := attempt.cancellation():
+        return Verdict(State.CANCELLED, cancellation.reason)
+    if job and job.state == State.FAILED and job.reason:
+        return Verdict(job.state, job.reason, nodes=job.nodes, is_schedulers=True)
+    told = None if ending else last_words(attempt)
+    if told and told.state == State.FAILED:
+        return Verdict(told.state, told.reason, nodes=told.nodes)
+    if job and job.state == State.CANCELLED:
+        return Verdict(State.CANCELLED, is_schedulers=True)
+    if ending:
+        return Verdict(State.FAILED, ending.reason, nodes=ending.nodes)  # It asked to be requeued, and wasn't.
+    if told:
+        return Verdict(told.state)
+    pulse = attempt.pulse()
+    if pulse and job and job.state == State.COMPLETED and time.time() - pulse.heartbeat < SETTLING_SECONDS:
+        return Verdict(State.UNKNOWN, "the job has ended, and its exit record isn't visible yet", live=True)
+    if pulse or attempt.request.backend == Foreground.name:
+        return Verdict(State.FAILED, "hang" if attempt.has_hung() else "killed")
+    if job is None and attempt.request.job_id is None and not scheduler_log(attempt).exists():
+        return Verdict(State.NEW, ABANDONED)
+    return Verdict(State.FAILED, "never started")
+
+
+def _unasked(attempt: Attempt, ending: Ending | None, error: OrchError) -> Verdict:
+    pulse = attempt.pulse()
+    if pulse and not ending and isinstance(error, Elsewhere):
+        if time.time() - pulse.heartbeat < SILENT_AFTER_SECONDS:
+            return Verdict(State.RUNNING, live=True)
+        if attempt.request.backend != "slurm":  # A scheduler may have requeued it; nothing else would.
+            return _without_job(attempt, None, None)
+    if not pulse and attempt.request.backend != "slurm" and not is_being_submitted(attempt):
+        is_queued = attempt.request.job_id is not None
+        if not is_queued and time.time() - attempt.request.created > SILENT_AFTER_SECONDS:
+            return _without_job(attempt, None, None)
+    return Verdict(State.UNKNOWN, str(error), live=True)
+
+
+def judge(attempt: Attempt, ending: Ending | None, job: Job | OrchError | None, being_submitted: bool) -> Verdict:
+    """`ending` was read after `job` was asked for, and `being_submitted` was found before."""
+    if ending and ending.state != "requeued":
+        return _of_ending(attempt, ending, None if isinstance(job, OrchError) else job)
+    if isinstance(job, OrchError):
+        return _unasked(attempt, ending, job)
+    if job and job.is_live:
+        if ending:
+            return Verdict(State.PENDING, f"requeued: {ending.reason}", live=True)
+        return Verdict(job.state, job.reason if job.state == State.PENDING else None, live=True)
+    if job is None and being_submitted:
+        return Verdict(State.PENDING, BEING_SUBMITTED, live=True)
+    if XP(attempt.xp_folder).latest(attempt.request.kind) not in (None, attempt):
+        return Verdict(State.PENDING, "a new attempt is starting", live=True)
+    is_forgotten = job is None or job.state == State.UNKNOWN
+    if is_forgotten and not ending and (pulse := attempt.pulse()) and _is_beating(pulse):
+        return Verdict(State.RUNNING, live=True)  # The scheduler has lost it, but it works on.
+    return _without_job(attempt, job, ending)

@@ -1,0 +1,42 @@
+"""A job that the scheduler has started again: why it had ended, and whether it should go on here."""
+
+from contextlib import suppress
+
+from ..backends.base import RunningJob
+from ..errors import BackendError, RecordError
+from ..experiment.attempt import Attempt, Ending
+from ..experiment.setbacks import MAX_AUTOMATIC_RETRIES, count_setbacks
+from ..experiment.xp import XP
+
+
+def _after_node_failure(attempt: Attempt, job: RunningJob, earlier: list[Attempt], nodes: list[str]) -> bool:
+    if (setbacks := count_setbacks(earlier)) > MAX_AUTOMATIC_RETRIES:
+        message = f"The job has lost a node, or failed likewise, {setbacks} times without saving a new step."
+        attempt.end(Ending("failed", "node failure", message, nodes=nodes))
+        return False
+    # A node that has just failed can be back in service by now. A job isn't moved on a mere suspicion of many.
+    if len(nodes) == 1 and nodes[0] in job.placement().hosts and job.can_avoid(nodes):
+        job.requeue(avoiding=nodes)
+        attempt.end(Ending("requeued", f"to leave {nodes[0]}, which had failed"))
+        return False
+    return True
+
+
+def review_restart(attempt: Attempt, job: RunningJob) -> bool:
+    """False if this start of the job is over. Rank 0 decides; the scheduler ends the other ranks with it."""
+    request = attempt.request
+    if request.restart > (limit := request.resources["max_num_timeout"]):  # The scheduler requeues on its own too.
+        message = f"The job has used its slurm.max_num_timeout={limit} requeues."
+        attempt.end(Ending("failed", "too many requeues", message))
+        return False
+    if job.placement().rank:
+        return True
+    with suppress(BackendError, RecordError):  # The cause is worth knowing, but not worth the job.
+        attempts = XP(attempt.xp_folder).attempts()
+        earlier = [one for one in attempts if one.request.kind == request.kind and one.number < attempt.number]
+        ending = earlier[-1].ending()
+        if (ending is None or ending.reason == "killed") and (ending := job.earlier_ending(earlier[-1])):
+            earlier[-1].end(ending)
+        if ending and ending.reason == "node failure":
+            return _after_node_failure(attempt, job, earlier, ending.nodes)
+    return True
