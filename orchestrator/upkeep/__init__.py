@@ -1,0 +1,1 @@
+"""Looking after a project: `orch doctor` and `orch gc`."""

@@ -1,0 +1,237 @@
+"""What the store's records name, and which XPs are in use. A record that can't be read may name anything."""
+
+import os
+import re
+import time
+from collections import defaultdict
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
+
+from .. import records
+from ..backends import get_source
+from ..backends.base import State
+from ..errors import OrchError, RecordError
+from ..experiment.attempt import TRAIN, Attempt
+from ..experiment.config import Config, from_yaml, leaves, to_dictconfig
+from ..experiment.paths import data_path
+from ..experiment.project import Project
+from ..experiment.store import Store
+from ..experiment.xp import XP
+from ..tracking.status import SETTLING_SECONDS, Status, observe
+
+SOURCE_KEYS = ("continue_from", "resume_from")
+_HAS_SOURCE = re.compile(r"(?:continue|resume)_from(?!: null$)", re.MULTILINE)
+
+UNREADABLE = (RecordError, OSError, YAMLError, ValueError, TypeError, AttributeError)
+"""What reading a record can raise, including one that parses but holds values of the wrong types."""
+
+
+def setting(config: Config, key: str, value: Any) -> Any:
+    """A stored value, resolved here and now. Raises ValueError if it can't be."""
+    if "${" not in str(value):
+        return value
+    try:
+        return OmegaConf.select(to_dictconfig(config), key, throw_on_missing=True)
+    except OmegaConfBaseException:
+        raise ValueError(f"{key} is {value}, which can't be resolved here") from None
+
+
+def read_attempts(xp: XP) -> list[Attempt]:
+    attempts = xp.attempts()
+    read = {attempt.folder.name for attempt in attempts}
+    for name in set(records.names_in(xp.folder / "attempts")) - read:
+        path = xp.folder / "attempts" / name / "attempt.json"
+        if path.exists() and not Attempt.read(path.parent):
+            raise RecordError(f"{path} can't be read: it is not a record of orch")
+    return attempts
+
+
+def tokens_of(attempts: list[Attempt]) -> list[tuple[str, str]]:
+    """Differs once anything has been started."""
+    return [(attempt.folder.name, attempt.request.token) for attempt in attempts]
+
+
+@dataclass
+class Survey:
+    project: Project
+    sigs: set[str]
+    attempts: dict[str, list[Attempt]] = field(default_factory=dict)
+    damaged: dict[str, str] = field(default_factory=dict)
+    """XPs with a record that can't be read, and what is wrong."""
+    members: dict[str, set[str]] = field(default_factory=dict)
+    """The XPs of each recorded grid."""
+    heirs: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
+    """For each XP, the others that continue or resume from it."""
+    users: dict[Path, set[str]] = field(default_factory=lambda: defaultdict(set))
+    """For each snapshot, provenance and submission folder, the XPs whose attempts name it."""
+    unread_attempts: list[str] = field(default_factory=list)
+    unread_sources: list[str] = field(default_factory=list)
+    unread_grids: list[str] = field(default_factory=list)
+
+    def grids_of(self, sig: str, but: Collection[str] = ()) -> list[str]:
+        return [grid for grid, sigs in self.members.items() if sig in sigs and grid not in but]
+
+
+def _named(survey: Survey, source: str, attempt: Attempt | None) -> set[str]:
+    """The XPs that a value of `continue_from` may mean. A path counts for every signature that it passes through."""
+    project = survey.project
+    paths = [data_path(source, project.root, project.profile.paths)]
+    if attempt:
+        paths.append(data_path(source, Path(attempt.request.project), attempt.request.paths))
+    steps = [Path(os.path.realpath(step)) for path in paths for step in (path, *path.parents)]
+    named = survey.sigs & {part for path in (*paths, *steps) for part in path.parts}
+    word = source.removeprefix("//sig/").lower()
+    if word not in survey.sigs and re.fullmatch("[0-9a-f]+", word):
+        named |= {sig for sig in survey.sigs if sig.startswith(word)}
+    return named | (survey.sigs & {word})
+
+
+def _loaded(attempt: Attempt | None) -> str | None:
+    with suppress(*UNREADABLE):
+        if attempt and (pulse := attempt.pulse()) and pulse.loaded:
+            return pulse.loaded["checkpoint"]
+    return None
+
+
+def _note_sources(survey: Survey, xp: XP, config: Config, attempt: Attempt | None) -> None:
+    for key, value in leaves(config):
+        if key.rpartition(".")[2] not in SOURCE_KEYS or not value:
+            continue
+        loaded = _loaded(attempt)
+        sources = [*(value if isinstance(value, list) else [value]), loaded]
+        # The variable has the value that it had where the job was submitted, and that is written nowhere.
+        is_open = "oc.env" in str(value) and attempt is not None and not (attempt.folder / "ending.json").exists()
+        doubt = f"{key} is {value}, which its job reads from its own environment" if is_open else None
+        try:
+            sources.append(setting(config, key, value))
+        except ValueError as error:
+            doubt = str(error)
+        if doubt and not loaded and not _named(survey, str(value), attempt):
+            survey.unread_sources.append(f"in XP {xp.sig}, {doubt}")
+        for source in filter(None, sources):
+            for sig in _named(survey, str(source), attempt) - {xp.sig}:
+                survey.heirs[sig].add(xp.sig)
+
+
+def _note_attempts(survey: Survey, xp: XP) -> None:
+    store = survey.project.store
+    attempts = read_attempts(xp)
+    for attempt in attempts:
+        request = attempt.request
+        survey.users[store.submission(request.token)].add(xp.sig)
+        if request.snapshot:
+            survey.users[store.snapshot(request.snapshot)].add(xp.sig)
+        if request.provenance:
+            survey.users[store.provenance(request.provenance)].add(xp.sig)
+        if _HAS_SOURCE.search(request.config):
+            _note_sources(survey, xp, from_yaml(request.config), attempt)
+    survey.attempts[xp.sig] = attempts
+
+
+def _note_unstarted(survey: Survey, xp: XP) -> None:
+    """An XP that has a folder and no attempt will run with its frozen config and its overrides."""
+    _note_sources(survey, xp, xp.frozen_config() or {}, None)
+    identity = xp.stored_identity()
+    for override in identity.overrides if identity else records.read_json(xp.folder / ".argv.json") or []:
+        key, _, value = override.lstrip("+").partition("=")
+        if key in SOURCE_KEYS and "${" not in value:
+            _note_sources(survey, xp, {key: value.strip("\"'")}, None)
+
+
+def _check_records(survey: Survey, xp: XP) -> None:
+    if xp.stored_identity() is None:
+        raise RecordError(f"{xp.folder} has no xp.json, so orch didn't make it")
+    xp.frozen_config()
+    xp.history()
+    for attempt in survey.attempts[xp.sig]:
+        for read in (attempt.pulse, attempt.ending, attempt.cancellation):
+            read()
+
+
+def _cause(error: Exception, folder: Path) -> str:
+    return str(error) if isinstance(error, RecordError) else f"a record in {folder} can't be read: {error}"
+
+
+def _note_xp(survey: Survey, xp: XP) -> None:
+    doubts: list[str] = survey.unread_attempts
+    try:
+        _note_attempts(survey, xp)
+        doubts = survey.unread_sources
+        if not survey.attempts[xp.sig]:
+            _note_unstarted(survey, xp)
+        doubts = []  # The other records name nothing, so they put only this XP in doubt.
+        _check_records(survey, xp)
+    except UNREADABLE as error:
+        survey.damaged[xp.sig] = _cause(error, xp.folder)
+        doubts.append(survey.damaged[xp.sig])
+
+
+def _members(store: Store, grid: str) -> set[str]:
+    membership = store.membership(grid)
+    if membership is None or not isinstance(membership.sigs, list):
+        raise RecordError(f"{store.folder / 'grids' / grid}.json can't be read: it is not a list of XPs")
+    return set(membership.sigs)
+
+
+def take_survey(project: Project, hidden: Collection[str] = ()) -> Survey:
+    """Reads records, and asks no back end. `hidden` are XPs that were set aside, and that others may still name."""
+    store = project.store
+    sigs = store.sigs()
+    survey = Survey(project, {*sigs, *hidden})
+    for sig in sigs:
+        _note_xp(survey, store.xp(sig))
+    for grid in store.grid_names():
+        try:
+            survey.members[grid] = _members(store, grid)
+        except UNREADABLE as error:
+            survey.unread_grids.append(_cause(error, store.folder / "grids"))
+    return survey
+
+
+def _why_busy(status: Status) -> str | None:
+    if status.state == State.UNKNOWN:
+        return f"its state is unknown: {status.reason}"
+    if status.state in (State.PENDING, State.RUNNING):
+        return f"it is {status.state}" if status.kind == TRAIN else f"its {status.kind} job is {status.state}"
+    if status.live:
+        return "its job is still ending"
+    if status.state == State.NEW and status.attempt:
+        return "it waits to be submitted"
+    return None
+
+
+def _just_ended(store: Store, statuses: list[Status]) -> dict[str, str]:
+    """A job outlasts its exit record. `observe` trusts the record when Slurm doesn't answer; deleting can't."""
+    recent = [
+        status.attempt
+        for status in statuses
+        if status.attempt and status.attempt.request.backend == "slurm"
+        if status.ending and time.time() - status.ending.time < SETTLING_SECONDS
+    ]
+    try:
+        if recent:
+            get_source("slurm", store).states(recent)
+    except OrchError as error:
+        return {attempt.xp_folder.name: f"its job may still be ending: {error}" for attempt in recent}
+    return {}
+
+
+def find_busy(survey: Survey) -> dict[str, str]:
+    """The XPs that a job of any kind holds or may hold, or whose records can't tell, each with the reason."""
+    store = survey.project.store
+    lanes = [
+        (store.xp(sig), kind)
+        for sig, attempts in survey.attempts.items()
+        if sig not in survey.damaged
+        for kind in sorted({attempt.request.kind for attempt in attempts})
+    ]
+    statuses = observe(store, lanes)
+    busy = {status.sig: why for status in statuses if (why := _why_busy(status))}
+    return _just_ended(store, [status for status in statuses if status.sig not in busy]) | busy | survey.damaged
