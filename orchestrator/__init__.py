@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from .training.notebook import get_solver_from_sig as get_solver_from_sig
     from .training.notebook import get_solver_from_xp as get_solver_from_xp
     from .training.solver import Solver as Solver
+    from .upkeep.cleanup import gc as gc
+    from .upkeep.diagnosis import doctor as doctor
 
 _HOMES = {
     "Column": "tracking.table",
@@ -34,6 +36,8 @@ _HOMES = {
     "Solver": "training.solver",
     "Step": "training.metrics",
     "cancel": "grid.api",
+    "doctor": "upkeep.diagnosis",
+    "gc": "upkeep.cleanup",
     "get_solver_from_sig": "training.notebook",
     "get_solver_from_xp": "training.notebook",
     "info": "tracking.lookup",

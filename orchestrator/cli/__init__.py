@@ -11,7 +11,7 @@ import typer
 
 from ..errors import OrchError
 from ..text import say
-from . import cancel, grid, info, init, launch, logs, run, status
+from . import cancel, doctor, gc, grid, info, init, launch, logs, run, status
 
 app = typer.Typer(
     help="Run Hydra experiments on Slurm or on this machine, and keep track of them.",
@@ -29,6 +29,8 @@ app = typer.Typer(
 for command in (init.init, grid.grid, launch.launch, status.status, info.info, logs.logs, cancel.cancel):
     app.command()(command)
 app.command(context_settings={"ignore_unknown_options": True})(run.run)
+app.command()(doctor.doctor)
+app.command()(gc.gc)
 
 
 def _print_version(asked: bool) -> None:
