@@ -160,7 +160,7 @@ def test_a_scheduler_that_is_missing_or_down(slurm, plain, monkeypatch):
 
 def test_the_job(anywhere, plain):
     profile(plain, "setup = ['touch setup-ran']")
-    report = doctor("--job", "--gpus", 2)
+    report = doctor("--job", "--gpus", 2 if anywhere == "slurm" else 8)
     assert [rank["rank"] for rank in report["ranks"]] == [0, 1] and "2 ranks" in said(report, "ok", "collective")
     for rank in report["ranks"]:
         assert rank["sees_folder"] and rank["writes_folder"] and rank["torch"] and rank["python"] == sys.executable

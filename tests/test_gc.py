@@ -354,7 +354,7 @@ def test_with_the_controller_down_nothing_that_might_be_live_goes(own_cluster, p
     cluster = own_cluster("--no-accounting", "MessageTimeout=2")
     [held] = orchestrator.launch(["x=1"], slurm={"additional_parameters": {"hold": True}})
     ending, long_done = shelf.xp("ending"), shelf.xp("long done", backend="slurm", place="sandbox", job_id="1")
-    shelf.attempt(ending, backend="slurm", place="sandbox", job_id="2").end(Ending("failed"))
+    shelf.attempt(ending, backend="slurm", place="sandbox", job_id="2").end(Ending("failed", time=0))
     cluster.kill("slurmctld")
     found = gc("--xps", "--yes")
     assert names(found["items"]) == [long_done.sig] and names(found["kept"]) == sorted([held.sig, ending.sig])

@@ -12,7 +12,6 @@ from ..experiment.grid_names import grid_files
 from ..experiment.project import Project
 from ..text import count, some
 from ..tracking.names import name_of
-from ..tracking.status import SUBMISSION_SECONDS
 from . import disk
 from .retention import old_checkpoints
 from .survey import UNREADABLE, Survey, find_busy, take_survey
@@ -20,6 +19,8 @@ from .survey import UNREADABLE, Survey, find_busy, take_survey
 KINDS = ("xps", "checkpoints", "snapshots", "leftovers")
 """In the order of deletion: an XP that goes can leave a snapshot unused."""
 DEAD_AFTER_SECONDS = 86400
+SUBMISSION_SECONDS = 600
+"""How long a launcher may take from making or touching a folder to claiming the attempt that needs it."""
 
 _RECORD_DRAFT = re.compile(r"\..+\.[0-9a-f]{12}\.tmp")
 

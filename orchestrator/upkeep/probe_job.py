@@ -13,6 +13,7 @@ from typing import Any
 
 from .. import processes, records
 from ..backends.base import Backend, Batch, Job, MaybeSubmitted, State, job_log
+from ..backends.local import hardware
 from ..errors import BackendError, UsageError
 from ..experiment.attempt import Attempt, Request
 from ..experiment.project import Project
@@ -51,6 +52,8 @@ class _ProbeBatch(Batch):
 def _shape(backend: Backend, defaults: Resources, gpus: int | None) -> Resources:
     """Two nodes with a rank each, or the nearest to that which the partition can give."""
     small = dataclasses.replace(defaults, time=LIMIT_MINUTES, one_task_per_node=False, array_parallelism=None)
+    if gpus and backend.name == "local":  # The queue would start a CPU rank for each GPU that the machine lacks.
+        gpus = min(gpus, max(2, len(hardware.gpus())))
     totals = [gpus] if gpus is not None else [2, 1, 0] if defaults.gpus else [0]
     refusals = []
     for total in totals:

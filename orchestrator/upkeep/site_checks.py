@@ -9,13 +9,13 @@ from pathlib import Path
 from ..backends.base import Backend, Batch
 from ..backends.local import hardware
 from ..backends.slurm.commands import slurm
-from ..backends.slurm.layout import Node, list_nodes
-from ..errors import BackendError, UsageError, did_you_mean
+from ..backends.slurm.layout import Node, expand_names, list_nodes
+from ..errors import BackendError, did_you_mean
 from ..experiment.clusters import Profile, has_slurm, read_toml, slurm_cluster_name
 from ..experiment.paths import data_path
 from ..experiment.project import Project
 from ..experiment.resources import Resources, node_names
-from ..text import count, shorten, some
+from ..text import count, some
 from .findings import Section
 
 COMMANDS = ("sbatch", "srun", "squeue", "sinfo", "scontrol", "scancel")
@@ -81,10 +81,7 @@ def check_names(section: Section, profile: Profile, nodes: list[Node]) -> None:
     _check_exists(section, "partitions", "partition", own, partitions)
     with section.checking("exclude", f"{EDIT}: write nodes as Slurm does, as in node1,node[3-5]."):
         listed = ",".join([*node_names(profile.exclude), *node_names(profile.slurm.get("exclude"))])
-        names = slurm("scontrol", "show", "hostnames", listed).split() if listed else []
-        if listed and not names:
-            raise UsageError(f"The profile excludes {shorten(listed)!r}, which is not a list of nodes.")
-        excluded = {f"exclude = {name}": name for name in names}
+        excluded = {f"exclude = {name}": name for name in sorted(expand_names(listed))}
         _check_exists(section, "exclude", "node", excluded, {node.name for node in nodes})
 
 

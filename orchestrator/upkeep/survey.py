@@ -2,7 +2,6 @@
 
 import os
 import re
-import time
 from collections import defaultdict
 from collections.abc import Collection
 from contextlib import suppress
@@ -24,7 +23,8 @@ from ..experiment.paths import data_path
 from ..experiment.project import Project
 from ..experiment.store import Store
 from ..experiment.xp import XP
-from ..tracking.status import SETTLING_SECONDS, Status, observe
+from ..tracking.status import Status, observe
+from ..tracking.verdict import needs_asking
 
 SOURCE_KEYS = ("continue_from", "resume_from")
 _HAS_SOURCE = re.compile(r"(?:continue|resume)_from(?!: null$)", re.MULTILINE)
@@ -207,20 +207,28 @@ def _why_busy(status: Status) -> str | None:
     return None
 
 
-def _just_ended(store: Store, statuses: list[Status]) -> dict[str, str]:
-    """A job outlasts its exit record. `observe` trusts the record when Slurm doesn't answer; deleting can't."""
-    recent = [
+def _unconfirmed(store: Store, statuses: list[Status]) -> dict[str, str]:
+    """A Slurm job can outlast its exit record, or be requeued after it.
+
+    `observe` trusts the record when Slurm can't be asked, which is enough to show a state but not to delete.
+    """
+    attempts = [
         status.attempt
         for status in statuses
-        if status.attempt and status.attempt.request.backend == "slurm"
-        if status.ending and time.time() - status.ending.time < SETTLING_SECONDS
+        if status.attempt and status.attempt.request.backend == "slurm" and needs_asking(status.attempt, status.ending)
     ]
+    if not attempts:
+        return {}
     try:
-        if recent:
-            get_source("slurm", store).states(recent)
+        source = get_source("slurm", store)
+        here, jobs = source.place(), source.states(attempts)
     except OrchError as error:
-        return {attempt.xp_folder.name: f"its job may still be ending: {error}" for attempt in recent}
-    return {}
+        return {attempt.xp_folder.name: f"Slurm may still hold its job: {error}" for attempt in attempts}
+    return {
+        attempt.xp_folder.name: f"the cluster {attempt.request.place} may still hold its job"
+        for attempt, job in zip(attempts, jobs, strict=True)
+        if attempt.request.place != here or (job and job.is_live)
+    }
 
 
 def find_busy(survey: Survey) -> dict[str, str]:
@@ -234,4 +242,4 @@ def find_busy(survey: Survey) -> dict[str, str]:
     ]
     statuses = observe(store, lanes)
     busy = {status.sig: why for status in statuses if (why := _why_busy(status))}
-    return _just_ended(store, [status for status in statuses if status.sig not in busy]) | busy | survey.damaged
+    return _unconfirmed(store, [status for status in statuses if status.sig not in busy]) | busy | survey.damaged
