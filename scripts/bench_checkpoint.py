@@ -3,6 +3,7 @@
 The folder is made under TMPDIR, so set that to measure another disk.
 """
 
+import argparse
 import os
 import resource
 import statistics
@@ -34,10 +35,12 @@ class Bench(Solver):
             batch = batch + 0.1 * layer(batch)
         return Step(batch.square().sum(), len(batch))
 
-    @staticmethod
-    def timed(work):
+    def timed(self, work):
+        """A GPU's time counts too: that of the stream that trains."""
         started = time.perf_counter()
         work()
+        if self.device.type == "cuda":
+            torch.cuda.current_stream().synchronize()
         return time.perf_counter() - started
 
     def run(self):
@@ -46,9 +49,9 @@ class Bench(Solver):
         state = {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
         moments = [tensor for values in state["optimizer"]["state"].values() for tensor in values.values()]
         size = sum(tensor.nbytes for tensor in [*state["model"].values(), *moments])
-        batch, marks, ours, theirs, lost = torch.randn(BATCH, WIDTH), [], [], [], []
+        batch, marks, ours, theirs, lost = torch.randn(BATCH, WIDTH, device=self.device), [], [], [], []
         for _ in range(3):  # So that the peak before the first save is that of training alone.
-            self.update([batch])
+            self.timed(lambda: self.update([batch]))
         before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         # orch's own hook, which holds the next update until the copy is done, will sit between these two.
         self.optimizer.register_step_pre_hook(lambda *_: marks.append(time.perf_counter()))
@@ -60,7 +63,7 @@ class Bench(Solver):
             disturbed = self.timed(lambda: self.update([batch]))
             ours.append(saving + marks[-1] - marks[-2])
             lost.append(saving + disturbed - undisturbed)
-            self.trainer.wait_for_checkpoint()  # Training would go on meanwhile.
+            self.trainer.conclude(stopped=False)  # Waits for the write. Training would go on meanwhile.
             started = time.perf_counter()
             torch.save(state, self.folder / "peer.pt")
             theirs.append(time.perf_counter() - started)
@@ -68,6 +71,7 @@ class Bench(Solver):
             os.sync()
         extra = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before
         blocked, peer = statistics.median(ours[1:]), statistics.median(theirs[1:])
+        print(torch.cuda.get_device_name() if self.device.type == "cuda" else "CPU", "with torch", torch.__version__)
         print(f"state: {size / GIB:.2f} GiB; torch.save blocks {peer:.3f} s ({min(theirs):.3f} to {max(theirs):.3f})")
         print(
             f"orch blocks {blocked:.3f} s ({min(ours[1:]):.3f} to {max(ours[1:]):.3f}), {ours[0]:.3f} s the first time"
@@ -77,6 +81,9 @@ class Bench(Solver):
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    device = parser.parse_args().device
     os.environ.pop("ORCH_DIR", None)
     with tempfile.TemporaryDirectory() as folder:
         orchestrator.init_project(folder)
@@ -85,7 +92,7 @@ def main():
             f"dataset.batch_size={BATCH}",
             "optim.updates_per_epoch=1",
             "checkpoint.keep_last=1",
-            "device=cpu",
+            f"device={device}",
         ]
         status = orchestrator.run(overrides, project=folder)
         return status.state != "completed" and (status.ending.traceback or status.ending.message)

@@ -1,8 +1,11 @@
 """The time of a step through the solver, beside the same step in a plain torch loop, on one rank and on two.
 
-The two take turns in short blocks within the same processes, so that both meet the same noise.
+The two take turns in short blocks within the same processes, so that both meet the same noise. On a GPU, two
+ranks are measured only if there are two GPUs.
 """
 
+import argparse
+import contextlib
 import copy
 import os
 import statistics
@@ -17,8 +20,9 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 import orchestrator
 from orchestrator import Solver, Step
+from orchestrator.recipes.lm import LMSolver
 
-WIDTH, PER_RANK, ROWS, STEPS, ROUNDS = 256, 16, 34, 10, 60
+WIDTH, PER_RANK, ROWS, STEPS = 256, 16, 34, 10
 
 
 class Samples(torch.utils.data.Dataset):
@@ -39,7 +43,59 @@ def endless(loader):
         yield from loader
 
 
-class Bench(Solver):
+class Race(Solver):
+    def now(self):
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+    def run(self):
+        on_gpu, data = self.device.type == "cuda", self.datasets["train"]
+        model = copy.deepcopy(self.model)
+        model = nn.parallel.DistributedDataParallel(model) if self.world_size > 1 else model
+        optimizer = torch.optim.AdamW(model.parameters(), 1e-4, (0.9, 0.95), fused=on_gpu or None)
+        sampler = DistributedSampler(data, self.world_size, self.rank)
+        batches = endless(DataLoader(data, PER_RANK, sampler=sampler, pin_memory=on_gpu, drop_last=True))
+
+        def plain_block():
+            for _ in range(STEPS):
+                batch = next(batches).to(self.device, non_blocking=True)
+                optimizer.zero_grad()
+                with self.runtime.autocast():
+                    loss = self.plain_loss(model, batch)
+                loss.backward()
+                nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+                optimizer.step()
+
+        self.restore()
+        started = self.now()
+        ours, theirs = [], []
+
+        class Turns(orchestrator.Hook):
+            def after_step(self, solver):
+                nonlocal started
+                if solver.global_step % STEPS == 0:
+                    middle = solver.now()
+                    plain_block()
+                    ours.append(middle - started)
+                    started = solver.now()
+                    theirs.append(started - middle)
+
+        self.trainer.hooks.append(Turns())
+        self.run_stage("train", self.train)
+        ratios = [one / other for one, other in zip(ours[3:], theirs[3:], strict=True)]
+        low, median, high = statistics.quantiles(ratios)
+        if self.rank == 0:
+            print(
+                f"{torch.cuda.get_device_name() if on_gpu else 'CPU'}, {self.world_size} rank(s): "
+                f"plain {statistics.median(theirs) / STEPS * 1e3:.2f} ms, orch "
+                f"{statistics.median(ours) / STEPS * 1e3:.2f} ms; ratio {median:.3f} "
+                f"(quartiles {low:.3f} to {high:.3f}; target: at most 1.03)"
+            )
+        self.runtime.close()
+
+
+class Mlp(Race):
     def build_model(self):
         return nn.Sequential(*(layer for _ in range(4) for layer in (nn.Linear(WIDTH, WIDTH), nn.GELU())))
 
@@ -49,58 +105,32 @@ class Bench(Solver):
     def step(self, batch):
         return Step((self.model(batch) - batch).square().sum(), batch.numel())
 
-    def run(self):
-        model = copy.deepcopy(self.model)
-        model = nn.parallel.DistributedDataParallel(model) if self.world_size > 1 else model
-        optimizer = torch.optim.AdamW(model.parameters(), 1e-4, (0.9, 0.95))
-        sampler = DistributedSampler(self.datasets["train"], self.world_size, self.rank)
-        batches = endless(DataLoader(self.datasets["train"], PER_RANK, sampler=sampler))
+    @staticmethod
+    def plain_loss(model, batch):
+        return (model(batch) - batch).square().mean()
 
-        def plain_block():
-            for _ in range(STEPS):
-                batch = next(batches)
-                optimizer.zero_grad()
-                (model(batch) - batch).square().mean().backward()
-                nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-                optimizer.step()
 
-        self.restore()
-        started = time.perf_counter()
-        ours, theirs = [], []
-
-        class Turns(orchestrator.Hook):
-            def after_step(self, solver):
-                nonlocal started
-                if solver.global_step % STEPS == 0:
-                    middle = time.perf_counter()
-                    plain_block()
-                    ours.append(middle - started)
-                    started = time.perf_counter()
-                    theirs.append(started - middle)
-
-        self.trainer.hooks.append(Turns())
-        self.run_stage("train", self.train)
-        ratios = [one / other for one, other in zip(ours[3:], theirs[3:], strict=True)]
-        low, median, high = statistics.quantiles(ratios)
-        if self.rank == 0:
-            print(
-                f"{self.world_size} rank(s): plain {statistics.median(theirs) / STEPS * 1e3:.1f} ms, orch "
-                f"{statistics.median(ours) / STEPS * 1e3:.1f} ms; ratio {median:.3f} "
-                f"(quartiles {low:.3f} to {high:.3f}; target: at most 1.03)"
-            )
-        self.runtime.close()
+class Lm(Race, LMSolver):
+    @staticmethod
+    def plain_loss(model, batch):
+        return nn.functional.cross_entropy(model(batch[:, :-1]).flatten(0, 1).float(), batch[:, 1:].flatten())
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--lm", choices=["tiny", "small", "base"], help="this model of the lm recipe, not a small MLP")
+    parser.add_argument("--rounds", type=int, default=60, help="how many blocks each takes (at least 5)")
+    options = parser.parse_args()
     os.environ.pop("ORCH_DIR", None)
     os.environ["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parent.resolve()), os.environ.get("PYTHONPATH", "")])
-    for ranks in (1, 2):
-        with tempfile.TemporaryDirectory() as folder:
-            orchestrator.init_project(folder)
-            overrides = [f"solver._target_={Path(__file__).stem}.Bench", "optim.ema.use=false", "logging.level=ERROR"]
-            overrides += [f"dataset.batch_size={PER_RANK * ranks}", f"optim.updates_per_epoch={STEPS * ROUNDS}"]
-            overrides += ["optim.lr=1e-4", "num_threads=1", "device=cpu"]
-            status = orchestrator.run(overrides, torchrun=["--nproc-per-node=2"] * (ranks - 1), project=folder)
+    for ranks in (1,) if options.device == "cuda" and torch.cuda.device_count() < 2 else (1, 2):
+        with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):  # The built-in project.
+            overrides = [f"solver._target_={Path(__file__).stem}.{'Lm' if options.lm else 'Mlp'}"]
+            overrides += [f"model={options.lm or 'tiny'}", "optim.ema.use=false", "logging.level=ERROR"]
+            overrides += [f"dataset.batch_size={PER_RANK * ranks}", f"optim.updates_per_epoch={STEPS * options.rounds}"]
+            overrides += ["optim.lr=1e-4", "num_threads=1", f"device={options.device}"]
+            status = orchestrator.run(overrides, torchrun=["--nproc-per-node=2"] * (ranks - 1))
             if status.state != "completed":
                 return status.ending.traceback or status.ending.message
     return 0

@@ -4,7 +4,7 @@ import logging
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -21,14 +21,13 @@ from ..experiment.settings import load_settings
 from ..experiment.xp import XP
 from ..worker.context import Run, current_run
 from ..worker.entry import dora_xp
-from ..worker.signals import Stopped
 from . import checks, optimizers, stages, strategies
 from .attention import attention_backend, check_attention_backend
 from .checkpoint import origin
 from .checkpoint.state import SolverState
 from .data import Plan
 from .hooks import Hook
-from .metrics import Formatter, Meter, Step, means, merge, plain
+from .metrics import Formatter, Meter, Step, means, merge
 from .progress import Progress
 from .randomness import derive, preserved, seed_all
 from .runtime import parse_device, set_up
@@ -309,38 +308,7 @@ class Solver(flashy.BaseSolver):
         return getattr(type(self), method) is not getattr(Solver, method)
 
     def plan(self, split: str, endless: bool = True) -> Plan:
-        if split not in self.datasets:
-            raise UsageError(f"build_datasets() gives no {split!r} dataset, only: {', '.join(self.datasets)}.")
-        options, trains = self.settings.dataset, endless and split == TRAIN
-        return Plan(
-            split,
-            self.datasets[split],
-            self.collate,
-            options.batch_size_of(split),
-            self.settings.seed,
-            rank=self.rank,
-            ranks=self.world_size,
-            parts=self.settings.optim.grad_accumulation if trains else 1,
-            shuffle=trains and options.shuffle,
-            limit=options.num_samples_of(split),
-            endless=trains,
-        )
+        return stages.plan(self, split, endless)
 
     def without_training(self, stage: str) -> Callable[[], Any]:
-        """The stage's method, to be called without gradients and with rank 0's buffers, as a checkpoint has them."""
-
-        def run_stage() -> Any:
-            self.strategy.synchronize(self.model.buffers())
-            generators = self.state.generators()
-            try:
-                with stages.evaluating(self, stage):
-                    metrics = self.strategy.call(getattr(self, stage))
-            except Stopped:
-                self.state.load_generators(generators)  # The stage will run again from its start.
-                raise
-            if stage in ("valid", "evaluate"):
-                decisive = self.settings.best.metric.removeprefix("valid.")
-                checks.check_agreement(stage, self.runtime.team.gather(plain(metrics or {})), decisive)
-            return metrics
-
-        return run_stage
+        return partial(stages.run_without_training, self, stage)

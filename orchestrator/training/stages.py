@@ -1,4 +1,4 @@
-"""The stages that use a model without training it."""
+"""What each stage reads, and the stages that use a model without training it."""
 
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -7,15 +7,37 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ..errors import UsageError, did_you_mean
+from ..experiment.attempt import TRAIN
 from ..worker.context import Run
+from ..worker.signals import Stopped
 from .attention import attention_backend
 from .checkpoint import origin
-from .data import Position, shares, to_device
+from .checks import check_agreement
+from .data import Plan, Position, shares, to_device
 from .metrics import Meter, as_step, means, merge, plain
 from .randomness import derive, preserved, seed_all
 
 if TYPE_CHECKING:
     from .solver import Solver
+
+
+def plan(solver: "Solver", split: str, endless: bool) -> Plan:
+    if split not in solver.datasets:
+        raise UsageError(f"build_datasets() gives no {split!r} dataset, only: {', '.join(solver.datasets)}.")
+    options, trains = solver.settings.dataset, endless and split == TRAIN
+    return Plan(
+        split,
+        solver.datasets[split],
+        solver.collate,
+        options.batch_size_of(split),
+        solver.settings.seed,
+        rank=solver.rank,
+        ranks=solver.world_size,
+        parts=solver.settings.optim.grad_accumulation if trains else 1,
+        shuffle=trains and options.shuffle,
+        limit=options.num_samples_of(split),
+        endless=trains,
+    )
 
 
 @contextmanager
@@ -31,6 +53,22 @@ def evaluating(solver: "Solver", stage: str) -> Iterator[None]:
     finally:
         for module, mode in modes:
             module.training = mode
+
+
+def run_without_training(solver: "Solver", stage: str) -> Any:
+    """Call the stage's method without gradients and with rank 0's buffers, as a checkpoint has them."""
+    solver.strategy.synchronize(solver.model.buffers())
+    generators = solver.state.generators()
+    try:
+        with evaluating(solver, stage):
+            metrics = solver.strategy.call(getattr(solver, stage))
+    except Stopped:
+        solver.state.load_generators(generators)  # The stage will run again from its start.
+        raise
+    if stage in ("valid", "evaluate"):
+        decisive = solver.settings.best.metric.removeprefix("valid.")
+        check_agreement(stage, solver.runtime.team.gather(plain(metrics or {})), decisive)
+    return metrics
 
 
 def own_batches(solver: "Solver", split: str, run: Run) -> Iterator[tuple[Any, bool]]:

@@ -259,9 +259,6 @@ class Trainer:
         self.run.progressed()
         self._tell("on_checkpoint", path)
 
-    def wait_for_checkpoint(self) -> None:
-        self._writer.wait()
-
     def _tell(self, event: str, *arguments: Any) -> None:
         for hook in self.hooks:
             getattr(hook, event)(self.solver, *arguments)
