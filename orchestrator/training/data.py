@@ -233,9 +233,10 @@ def to_device(batch: Any, device: torch.device) -> Any:
     if device.type == "cpu":
         return batch
     if isinstance(batch, torch.Tensor):
-        # From pageable memory, the copy would wait for the GPU to finish the previous step.
-        pinned = batch.pin_memory() if device.type == "cuda" and batch.device.type == "cpu" else batch
-        return pinned.to(device, non_blocking=device.type == "cuda")
+        if device.type == "cuda" and batch.is_cpu and batch.layout == torch.strided and not batch.is_nested:
+            # From pageable memory, the copy could wait for the GPU. pin_memory() refuses an expanded tensor.
+            batch = torch.empty_like(batch, pin_memory=True).copy_(batch)
+        return batch.to(device, non_blocking=device.type == "cuda")
     if hasattr(batch, "to"):
         return batch.to(device)
     if isinstance(batch, Mapping):

@@ -12,11 +12,13 @@ from ..experiment import checkpoints
 from ..experiment.compose import Composer
 from ..experiment.config import Config, from_yaml, leaves, overlay
 from ..experiment.project import Project, find_project, import_modules
+from ..experiment.settings import load_settings
 from ..experiment.xp import XP
 from ..worker.context import Run, entered
 from ..worker.entry import dora_xp, load_object, runtime_config
 from .checkpoint import origin
 from .randomness import preserved
+from .runtime import resolve_device
 from .solver import Solver
 from .weights import assign, weights_of
 
@@ -105,7 +107,8 @@ def get_solver_from_xp(
         config["fsdp"]["use"] = False
     run = Run(xp, project.root, project.profile.paths)
     cfg = runtime_config(overlay(config, changes), run)
-    with entered(run), dora_xp(run, cfg).enter(stack=True), preserved():
+    device = resolve_device(load_settings(cfg).device)
+    with entered(run), dora_xp(run, cfg).enter(stack=True), preserved(device):
         solver: Solver = _solver_class(xp, config, bool(attempt and attempt.request.main))(cfg)
     ignored = (ignore_state_keys,) if isinstance(ignore_state_keys, str) else tuple(ignore_state_keys)
     if restore and not origin.resume(run, solver.state, solver.runtime.team, ignored):

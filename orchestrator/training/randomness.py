@@ -20,7 +20,8 @@ def seed_all(seed: int, device: torch.device | None = None) -> None:
     np.random.seed(seed % 2**32)
     torch.default_generator.manual_seed(seed % 2**64)
     if device is not None and device.type == "cuda":
-        torch.cuda.manual_seed(seed % 2**64)
+        with torch.cuda.device(device):  # In a notebook, another GPU may be the current one.
+            torch.cuda.manual_seed(seed % 2**64)
 
 
 @contextmanager

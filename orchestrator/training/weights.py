@@ -69,12 +69,18 @@ class Ema:
         self.count += 1
         share = (1 - self._decay) / (1 - self._decay**self.count)
         learned = {name for name, value in self._model.named_parameters(remove_duplicate=False) if value.requires_grad}
+        averages, values = [], []
         for name, tensor in weights_of(self._model).items():
-            average = local(self.weights[name])
-            if name in learned:
-                average.lerp_(local(tensor).to(average), share)
-            else:  # Running statistics are averages already, and masks may hold infinities.
-                average.copy_(local(tensor))
+            average, value = local(self.weights[name]), local(tensor)
+            if name not in learned:  # Running statistics are averages already, and masks may hold infinities.
+                average.copy_(value)
+            elif (value.device, value.dtype) != (average.device, average.dtype):
+                average.lerp_(value.to(average), share)  # One at a time, or there would be another whole copy.
+            else:
+                averages.append(average)
+                values.append(value)
+        if averages:
+            torch._foreach_lerp_(averages, values, share)  # On a GPU, a few kernels in place of one a tensor.
 
     def state_dict(self) -> dict[str, Any]:
         return {"weights": self.weights, "count": self.count}
