@@ -1,13 +1,10 @@
 """Code snapshots: a copy of the project's files for jobs to import from, stored once per content."""
 
-import dataclasses
 import hashlib
-import json
 import os
 import stat
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -17,29 +14,11 @@ from ..text import printable, some
 from . import drafts
 from .project import Project
 from .snapshot_limits import check_limits
+from .snapshot_record import RECORD, Contents, damaged_files
 from .sources import MODULE_SUFFIXES, Listing, Source, is_executable, list_sources, unreadable
 
-RECORD = ".orch-snapshot.json"
 _PASSES = 5
 _CHUNK_BYTES = 1 << 20
-
-
-@dataclass
-class Contents:
-    """What a snapshot holds. Its hash is the snapshot's id."""
-
-    files: dict[str, list[Any]] = field(default_factory=dict)
-    """Each file's SHA-256, size, and whether it is executable."""
-    links: dict[str, str] = field(default_factory=dict)
-    partial: bool = False
-    """It has only the Python sources that were near at hand, so other folders are imported from where they are."""
-    live: list[str] = field(default_factory=list)
-    """Modules and packages that a partial snapshot passed over."""
-
-    @property
-    def id(self) -> str:
-        text = json.dumps([records.FORMAT, dataclasses.asdict(self)], sort_keys=True)
-        return hashlib.sha256(text.encode()).hexdigest()[: drafts.ID_DIGITS]
 
 
 def _checked_listing(project: Project) -> Listing:
@@ -139,29 +118,6 @@ def _build(project: Project, listing: Listing, draft: Path) -> Contents:
         (draft / name).symlink_to(target)
     records.write(draft / RECORD, contents)
     return contents
-
-
-def _is_intact(path: Path, entry: list[Any], sealed_ns: int) -> bool:
-    try:
-        status = path.lstat()
-        if not stat.S_ISREG(status.st_mode) or status.st_size != entry[1]:
-            return False
-        if status.st_mtime_ns < sealed_ns:
-            return True
-        with open(path, "rb") as file:
-            return bool(hashlib.file_digest(file, "sha256").hexdigest() == entry[0])
-    except OSError:
-        return False
-
-
-def damaged_files(folder: Path, contents: Contents) -> list[str]:
-    """What has been changed or removed in a snapshot. Only files that are no older than its record are read."""
-    try:
-        sealed_ns = (folder / RECORD).stat().st_mtime_ns
-    except OSError:
-        sealed_ns = 0
-    files = [name for name, entry in contents.files.items() if not _is_intact(folder / name, entry, sealed_ns)]
-    return files + [name for name in contents.links if not os.path.islink(folder / name)]
 
 
 def _to_restore(folder: Path, contents: Contents) -> list[str]:

@@ -22,6 +22,7 @@ from .endings import end_stopped, failure, lost_a_peer
 from .monitor import Monitor
 from .output import capture
 from .signals import StopFlag, Stopped
+from .snapshot_checks import left_out_advice, require_snapshot
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +31,7 @@ PEER_GRACE_SECONDS = 5
 
 def _call(run: Run, attempt: Attempt, config: Config, placement: Placement) -> None:
     request = attempt.request
+    require_snapshot(attempt, placement.rank)
     environment.export_rank(attempt, placement)
     environment.export_allocator()
     environment.make_scratch(request.scratch)
@@ -63,6 +65,9 @@ def _await_other_ranks(attempt: Attempt, placement: Placement) -> None:
 
 def _record_failure(attempt: Attempt, error: BaseException, rank: int, shown: bool) -> None:
     ending = failure(error, rank)
+    if advice := left_out_advice(error):
+        ending.message = f"{ending.message}\n{advice}"
+        ending.traceback = ending.traceback and f"{ending.traceback}{advice}\n"
     if lost_a_peer(error) and "ORCH_JOB_SUPERVISOR" in os.environ:
         logger.error("%s", ending.message)
         return  # The command that started the ranks knows which one died, and of what.

@@ -1,0 +1,25 @@
+"""Run by every Python that a job starts, since this folder is first on its PYTHONPATH. It imports nothing of orch's."""
+
+import os
+import sys
+from importlib.machinery import PathFinder, SourceFileLoader
+from types import ModuleType
+
+_HERE = os.path.dirname(os.path.abspath(__file__))
+
+
+def _run(name: str, path: str) -> ModuleType:
+    module = sys.modules[name] = ModuleType(name)
+    module.__file__ = path
+    SourceFileLoader(name, path).exec_module(module)
+    return module
+
+
+if "ORCH_JOB_SNAPSHOT" in os.environ:
+    _run("_orch_redirect", os.path.join(os.path.dirname(_HERE), "redirect.py")).follow_parent()
+
+# This file hides the sitecustomize of the system or the user, which must still run.
+_later = sys.path[sys.path.index(_HERE) + 1 :] if _HERE in sys.path else []
+_hidden = PathFinder.find_spec("sitecustomize", _later)
+if _hidden and _hidden.origin and _hidden.origin.endswith(".py"):
+    _run("sitecustomize", _hidden.origin)
