@@ -36,6 +36,10 @@ def _line(folder: Path, *arguments: str) -> str:
     return git(folder, *arguments, accept=(0, 1)).removesuffix("\n")
 
 
+def _exactly(name: str) -> str:
+    return f":(literal){name}"
+
+
 def _new_files(root: Path, sources: list[Source], tracked: set[str]) -> list[str]:
     """The sources that `git add` would add, the smallest first."""
     by_size = sorted(sources, key=lambda source: source.size)
@@ -54,7 +58,7 @@ def _scratch_index(root: Path, scratch: Path) -> dict[str, str]:
     return {
         "GIT_INDEX_FILE": str(scratch / "index"),
         "GIT_OBJECT_DIRECTORY": str(scratch / "objects"),
-        "GIT_LITERAL_PATHSPECS": "1",
+        "GIT_LITERAL_PATHSPECS": "0",
     }
 
 
@@ -81,7 +85,7 @@ def _add_patch(project: Project, changes: Changes, new: list[str], scratch: Path
     base = changes.commit or _line(root, "hash-object", "-t", "tree", os.devnull)
     if new:
         adding = ("add", "--intent-to-add", "--pathspec-from-file=-", "--pathspec-file-nul")
-        run("-c", f"core.hooksPath={os.devnull}", *adding, names=new[:MAX_NEW_FILES], accept=(0, 1))
+        run("-c", f"core.hooksPath={os.devnull}", *adding, names=map(_exactly, new[:MAX_NEW_FILES]), accept=(0, 1))
     listing = ("diff", "--name-only", "-z", "--no-renames", "--relative", base, "--", ".")
     changed = split(run("-c", "diff.autoRefreshIndex=true", "-c", f"core.hooksPath={os.devnull}", *listing))
     changed = [name for name in changed if not ignores.is_stored(name, root, project.store.folder)]
@@ -89,20 +93,12 @@ def _add_patch(project: Project, changes: Changes, new: list[str], scratch: Path
     chosen = _fitting(root, base, [name for name in changed if not ignores.is_secret(name)])
     changes.omitted = sorted({*changed, *new} - set(chosen))[:100]
     # Plumbing, which the user's settings for colours, prefixes and external tools don't reach.
-    diff = (
-        "diff-index",
-        "--patch",
-        "--binary",
-        "--full-index",
-        "--no-renames",
-        "--ignore-submodules=dirty",
-        base,
-        "--",
-    )
-    # A file that became a folder, or the reverse, brings along all that is under its name.
-    folders = {name[:at] for name in set(changed) - set(chosen) for at, letter in enumerate(name) if letter == "/"}
-    chosen = [name for name in chosen if name not in folders]
-    parts = [run(*diff, *chosen[at : at + _NAMES_PER_CALL]) for at in range(0, len(chosen), _NAMES_PER_CALL)]
+    diff = partial(run, "diff-index", "--patch", "--binary", "--no-renames", "--ignore-submodules=dirty", base, "--")
+    # The name of a file that became a folder, or the reverse, would bring along all that is under it.
+    folders = {name[:at] for name in changed for at, letter in enumerate(name) if letter == "/"}
+    parts = [diff(_exactly(name), f":(exclude,literal){name}/") for name in chosen if name in folders]
+    others = [_exactly(name) for name in chosen if name not in folders]
+    parts += [diff(*others[at : at + _NAMES_PER_CALL]) for at in range(0, len(others), _NAMES_PER_CALL)]
     changes.patch = os.fsencode("".join(parts))
 
 

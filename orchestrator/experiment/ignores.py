@@ -1,5 +1,6 @@
 """Which files are not a project's code: what is ignored, secrets, caches, environments and XP folders."""
 
+import codecs
 import fnmatch
 import os
 import re
@@ -121,11 +122,13 @@ class IgnoreFiles:
         file = folder / ".gitignore"
         if not os.path.isfile(file) or not os.access(file, os.R_OK):
             return self
-        text = file.read_text(encoding="utf-8-sig", errors="surrogateescape")
+        text = os.fsdecode(
+            file.read_bytes().removeprefix(codecs.BOM_UTF8)
+        )  # Decoded like the names that it must match.
         if "\0" in text:
             raise UsageError(f"{file} is not UTF-8 text, so orch can't tell what it ignores. Save it as UTF-8.")
-        # git skips a line that is no pattern. `DIR/**` matches what is in DIR but not DIR, which `DIR/*` says as well.
-        lines = [re.sub(r"/\*\*$", "/**/*", line) for line in text.split("\n") if _is_pattern(line)]
+        # git skips a line that is no pattern. pathspec would let `DIR/**` match DIR itself, which git doesn't.
+        lines = [re.sub(r"/\*\*$", "/**/*", line) for line in re.split(r"\r\n?|\n", text) if _is_pattern(line)]
         return IgnoreFiles((*self.specs, (base, GitIgnoreSpec.from_lines(lines))))
 
 

@@ -71,7 +71,11 @@ def check_limits(project: Project, listing: Listing) -> None:
     if listing.complete and excess <= 0:
         return
     largest = sorted(listing.sources, key=lambda source: -source.size)[:_SHOWN]
-    files = [f"  {_megabytes(source.size):>10}  {printable(source.name)}" for source in largest]
+    files = [
+        f"  {_megabytes(source.size):>10}  {printable(source.name)}"
+        for source in largest
+        if source.size >= min(MB, largest[0].size) / 10
+    ]
     if listing.complete:
         lines = [
             f"The code snapshot of {project.root} would take {_megabytes(total)}, and the limit is "
