@@ -2,8 +2,10 @@
 
 import os
 import shutil
+import socket
 import subprocess
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -12,13 +14,25 @@ from support import REPOSITORY, wait_for
 PORTS_EACH = 25
 
 
-class Cluster:
-    """scripts/slurm-sandbox in a folder and on ports of its own. `slot` tells this process's clusters apart."""
+def reserve_ports():
+    """The first of a free range of ports, and a socket that holds its last until the cluster is gone."""
+    for port in range(10000, 16000, PORTS_EACH):
+        reservation = socket.socket()
+        with suppress(OSError), socket.socket() as controller:
+            reservation.bind(("127.0.0.1", port + PORTS_EACH - 1))
+            if controller.connect_ex(("127.0.0.1", port)):
+                return port, reservation
+        reservation.close()
+    raise AssertionError("no free ports for a cluster")
 
-    def __init__(self, *arguments, slot):
+
+class Cluster:
+    """scripts/slurm-sandbox in a folder and on ports of its own."""
+
+    def __init__(self, *arguments):
         self.folder = Path(tempfile.mkdtemp(prefix="slurm-"))  # Short, since sockets live in it.
         self.conf = self.folder / "slurm.conf"
-        port = 10000 + (os.getpid() % 130 * 2 + slot) * PORTS_EACH
+        port, self.reservation = reserve_ports()
         self.environment = {
             "SLURM_CONF": str(self.conf),
             "SLURM_SANDBOX_DIR": str(self.folder),
@@ -46,9 +60,12 @@ class Cluster:
 
     def start_controller(self, forget=False):
         """With `forget` it loses its jobs, and gives out their ids again."""
-        self.run("slurmctld", *["-c"] * forget)
+        for state in self.folder.glob("state/job_state*") if forget else []:
+            state.unlink()
+        self.run("slurmctld")
         wait_for(lambda: "UP" in self.run("sh", "-c", "scontrol ping || true"))
 
     def close(self):
         self.run(REPOSITORY / "scripts/slurm-sandbox", "down")
         shutil.rmtree(self.folder, ignore_errors=True)
+        self.reservation.close()

@@ -64,7 +64,7 @@ def _spare_clusters():
 def no_accounting(slurm, _spare_clusters, monkeypatch):
     """A cluster without `sacct` as the default back end. It is shared, like the first."""
     if not _spare_clusters:
-        _spare_clusters.append(Cluster("--no-accounting", slot=0))
+        _spare_clusters.append(Cluster("--no-accounting"))
     monkeypatch.setenv("SLURM_CONF", str(_spare_clusters[0].conf))
 
 
@@ -100,7 +100,7 @@ def own_cluster(slurm, monkeypatch):
     started = []
 
     def start(*arguments):
-        started.append(cluster := Cluster(*arguments, slot=1))
+        started.append(cluster := Cluster(*arguments))
         monkeypatch.setenv("SLURM_CONF", str(cluster.conf))
         return cluster
 

@@ -224,7 +224,7 @@ def test_a_holder_that_comes_back_from_the_dead_cannot_write(plain):
     plain.orch("run")
     records = {path: path.read_bytes() for path in status.folder.rglob("*.json")}
     dead.send_signal(signal.SIGCONT)
-    assert dead.wait() in (0, 1)
+    assert dead.wait() == 1
     assert "stops without writing" in dead.output.read_text()
     assert {path: path.read_bytes() for path in status.folder.rglob("*.json")} == records
     assert plain.statuses()[0].history == [{"by": "the living"}]

@@ -135,7 +135,7 @@ DAMAGE = {
     "cut short": lambda text: text[: len(text) // 2] + ": [",
     "zeroed": lambda text: "\0" * len(text),
     "wrong types": lambda text: (
-        json.dumps(dict.fromkeys(json.loads(text), [7]) | {"format": 1}) if text[0] == "{" else "[7]"
+        json.dumps({key: [7] for key in json.loads(text)} | {"format": 1}) if text[0] == "{" else "[7]"
     ),
 }
 

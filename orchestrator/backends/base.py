@@ -27,6 +27,8 @@ class State(StrEnum):
 
 
 BEING_SUBMITTED = "being submitted"
+GIVEN_UP = "given-up"
+"""A file in a submission's folder: its launcher has stopped working on it, though it may live on in a notebook."""
 
 
 class SubmitLimit(BackendError):

@@ -1,7 +1,6 @@
 """Making the XPs that exist match those that are wanted."""
 
 import time
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -10,12 +9,11 @@ from functools import cached_property
 from ..backends import default_backend, get_backend
 from ..backends.base import BEING_SUBMITTED, State
 from ..errors import OrchError, RecordError, UsageError
-from ..experiment.attempt import SUBMIT_LIMIT
 from ..experiment.project import Project
 from ..experiment.setbacks import BAD_LUCK, BAD_NODE, MAX_AUTOMATIC_RETRIES, count_setbacks
-from ..records import as_stored
 from ..text import count, say, shorten, some
 from ..tracking.status import Status, observe
+from . import notes
 from .claims import Code, create_xp
 from .expand import Wanted
 from .identify import find_drift, start_afresh
@@ -172,12 +170,7 @@ class Reconciler:
         for order, status in zip(orders, stop_before_resubmitting(store, [o.status for o in orders]), strict=True):
             order.status = status
         for order in (order for action, order in plan if action == Action.RECOVER):
-            away = f", away from {some(order.avoided)}" if order.avoided else ""
-            is_same = (
-                order.code and order.status.attempt and order.code.snapshot == order.status.attempt.request.snapshot
-            )
-            code = ", with the code that it had" if is_same and order.code and order.code.snapshot else ""
-            self.tell(f"Retrying {order.status.sig} ({order.status.reason}){away}{code}.")
+            self.tell(notes.retrying(order))
         return self._submitter.submit(orders)
 
     def apply(self, clear: bool = False) -> list[str]:
@@ -198,11 +191,11 @@ class Reconciler:
             self.tell(f"Would submit {count(len(plan), 'XP')} to {backend.name}.")
         else:
             tidy_up(self.project.store, statuses)
-            self._report(self._carry_out(plan))
-        planned = {(order.status.sig, order.status.kind) for _, order in plan}
-        self._report_left(
-            [pair for pair in zip(self.wanted, statuses, strict=True) if (pair[1].sig, pair[1].kind) not in planned]
-        )
+            self.tell(notes.submitted(self._carry_out(plan), backend.name))
+        planned = {id(order.wanted) for _, order in plan}
+        left = [(one, status) for one, status in zip(self.wanted, statuses, strict=True) if id(one) not in planned]
+        for note in notes.left_alone(left):
+            self.tell(note)
         return requests
 
     def tend(self, rows: Sequence[int]) -> list[Status]:
@@ -229,30 +222,3 @@ class Reconciler:
         if message not in self._told:
             self._told.add(message)
             self.tell(message)
-
-    def _report(self, tally: Tally) -> None:
-        if tally.submitted or not tally.held_back:
-            where = self._submitter.backend.name
-            self.tell(
-                f"Submitted {count(tally.submitted, 'XP')} to {where}." if tally.submitted else "Nothing to submit."
-            )
-        if tally.held_back:
-            self.tell(
-                f"{count(tally.held_back, 'XP')} {SUBMIT_LIMIT}. "
-                "orch submits them as room frees up while it watches, or when you run this again."
-            )
-
-    def _report_left(self, left: Sequence[tuple[Wanted, Status]]) -> None:
-        if ended := [s.sig for _, s in left if s.state in (State.FAILED, State.CANCELLED) and not s.drift]:
-            self.tell(f"Failed or cancelled before, and left alone: {some(ended)}. Add --retry to run them.")
-        changed = defaultdict(list)
-        for one, status in left:
-            if status.attempt and status.job_id and status.state in (State.PENDING, State.RUNNING):
-                old, new = status.attempt.request.resources, as_stored(one.resources)
-                keys = [key for key in new if key in old and old[key] != new[key]]
-                if words := ", ".join(f"slurm.{key} was {old[key]!r} and is now {new[key]!r}" for key in keys):
-                    changed[shorten(words, 400)].append(status.sig)
-        for words, sigs in changed.items():
-            self.tell(f"The job of {some(sigs)} keeps the settings that it was submitted with: {words}.")
-        if changed:
-            self.tell("Add --replace to submit anew with these. A running job saves first.")

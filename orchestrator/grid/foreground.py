@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from ..backends.base import Batch, State
 from ..backends.foreground import Foreground
-from ..errors import RecordError, UsageError
+from ..errors import OrchError, RecordError, UsageError
 from ..experiment.attempt import TRAIN, Attempt
 from ..experiment.compose import Composer
 from ..experiment.project import Project, find_project
@@ -134,4 +134,6 @@ def run(
             batch.write_manifest([attempt])
             exit_status = run_ranks(attempt, batch.folder, arguments, stop)
     status = observe_one(store, wanted.xp, wanted.kind)
+    if not ((status.attempt and status.attempt.request.token == attempt.request.token) or attempt.ending()):
+        raise OrchError(f"XP {status.sig} was cleared or has a newer attempt, so this run stops without writing.")
     return None if meeting and status.live and exit_status == 0 else status

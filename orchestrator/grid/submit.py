@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from ..backends.base import Backend, Batch, MaybeSubmitted, SubmitLimit
+from ..backends.base import GIVEN_UP, Backend, Batch, MaybeSubmitted, SubmitLimit
 from ..errors import BackendError, OrchError, RecordError, UsageError, raise_all
 from ..experiment.attempt import SUBMIT_LIMIT, Attempt, Ending
 from ..experiment.project import Project
@@ -185,6 +185,7 @@ class Submitter:
             batch.write_manifest(attempts)
             job_ids = self._send_what_fits(batch)
         except MaybeSubmitted:
+            (batch.folder / GIVEN_UP).touch()
             raise
         except Exception as error:
             for attempt in attempts:

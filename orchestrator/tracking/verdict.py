@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from .. import processes
-from ..backends.base import BEING_SUBMITTED, Job, State, scheduler_log
+from ..backends.base import BEING_SUBMITTED, GIVEN_UP, Job, State, scheduler_log
 from ..backends.foreground import Foreground
 from ..backends.last_words import last_words
 from ..errors import OrchError
@@ -46,10 +46,10 @@ def is_being_submitted(attempt: Attempt) -> bool:
     request = attempt.request
     if request.job_id or request.backend == Foreground.name or processes.is_alive(request.launcher) is False:
         return False
-    touched = request.created
+    touched, submission = request.created, scheduler_log(attempt).parent
     with suppress(OSError):
-        touched = max(touched, scheduler_log(attempt).parent.stat().st_mtime)
-    return time.time() - touched < SILENT_AFTER_SECONDS
+        touched = max(touched, submission.stat().st_mtime)
+    return time.time() - touched < SILENT_AFTER_SECONDS and not (submission / GIVEN_UP).exists()
 
 
 def _is_beating(pulse: Pulse) -> bool:

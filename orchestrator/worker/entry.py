@@ -10,6 +10,7 @@ from omegaconf import DictConfig
 
 from ..errors import UsageError, did_you_mean
 from ..experiment.config import Config, resolved, to_dictconfig
+from ..experiment.overrides import literal
 from ..experiment.paths import locate_sources
 from .context import Run, entered
 from .signals import Stopped
@@ -42,7 +43,7 @@ def runtime_config(config: Config, run: Run) -> DictConfig:
     if sources := resolved(cfg, "datasource"):
         located = locate_sources(sources, run.root, run.paths)
         if located != sources:
-            cfg.datasource = located
+            cfg.datasource = literal(located)
     return cfg
 
 

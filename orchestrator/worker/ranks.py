@@ -56,7 +56,7 @@ def _wait(torchrun: "subprocess.Popen[bytes]", stop: StopFlag) -> None:
         torchrun.wait()
 
 
-def _ending_from_torchrun(report: str, log: Path) -> Ending:
+def _ending_from_torchrun(report: str, log: Path, was_an_oom_kill: bool) -> Ending:
     """For ranks that left no record of their own: one was killed, or torchrun never started them."""
     exits = [(int(rank), int(status)) for rank, status in re.findall(r"rank +: (\d+).*\n +exitcode +: (-?\d+)", report)]
     if not exits:
@@ -65,7 +65,8 @@ def _ending_from_torchrun(report: str, log: Path) -> Ending:
     # The report ends with the earliest failure. A rank that merely lost its peer may have been noticed first, though.
     rank, status = next((one for one in reversed(exits) if one[1] not in (1, -signal.SIGTERM)), exits[-1])
     how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
-    return Ending("failed", "killed", f"Rank {rank} {how}.", rank=rank)
+    reason = "host out of memory" if status == -signal.SIGKILL and was_an_oom_kill else "killed"
+    return Ending("failed", reason, f"Rank {rank} {how}.", rank=rank)
 
 
 def run_ranks(attempt: Attempt, submission: Path, options: list[str], stop: StopFlag) -> int:
@@ -74,7 +75,7 @@ def run_ranks(attempt: Attempt, submission: Path, options: list[str], stop: Stop
     worker = ["--no-python", sys.executable, "-u", "-P", "-m", "orchestrator.worker", str(submission)]
     environment = os.environ | {"ORCH_JOB_SUPERVISOR": json.dumps(processes.identify())}
     environment.setdefault("OMP_NUM_THREADS", "1")  # Or torchrun warns. Each rank sets its own.
-    log = attempt.folder / "torchrun.log"
+    log, oom_kills = attempt.folder / "torchrun.log", processes.oom_kills()
     with open(log, "ab") as errors:
         torchrun = subprocess.Popen(
             [sys.executable, "-P", "-m", "orchestrator.worker.torchrun", *options, *worker, str(attempt.request.index)],
@@ -92,7 +93,7 @@ def run_ranks(attempt: Attempt, submission: Path, options: list[str], stop: Stop
         cancellation = latest.cancellation()
         latest.end(Ending("cancelled", cancellation.reason if cancellation else "interrupted"))
     elif torchrun.returncode and not latest.has_hung():
-        latest.end(_ending_from_torchrun(log.read_text(errors="replace"), log))
+        latest.end(_ending_from_torchrun(log.read_text(errors="replace"), log, processes.oom_kills() > oom_kills))
     ending = latest.ending()
     # On several machines, rank 0 may be elsewhere and still about to record the ending.
     return 0 if not torchrun.returncode and (ending is None or ending.state == "completed") else 1

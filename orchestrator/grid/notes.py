@@ -1,0 +1,45 @@
+"""What a launcher says of what it did and didn't do."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from ..backends.base import State
+from ..experiment.attempt import SUBMIT_LIMIT
+from ..records import as_stored
+from ..text import count, shorten, some
+from ..tracking.status import Status
+from .expand import Wanted
+from .submit import Order, Tally
+
+
+def submitted(tally: Tally, backend: str) -> str:
+    lines = [f"Submitted {count(tally.submitted, 'XP')} to {backend}."] if tally.submitted else []
+    if tally.held_back:
+        lines.append(
+            f"{count(tally.held_back, 'XP')} {SUBMIT_LIMIT}. "
+            "orch submits more as room frees up while it watches, or when you run this again."
+        )
+    return "\n".join(lines) or "Nothing to submit."
+
+
+def retrying(order: Order) -> str:
+    away = f", away from {some(order.avoided)}" if order.avoided else ""
+    earlier = order.status.attempt and order.status.attempt.request.snapshot
+    code = ", with the code that it had" if order.code and earlier and order.code.snapshot == earlier else ""
+    return f"Retrying {order.status.sig} ({order.status.reason}){away}{code}."
+
+
+def left_alone(left: Sequence[tuple[Wanted, Status]]) -> Iterator[str]:
+    if ended := [s.sig for _, s in left if s.state in (State.FAILED, State.CANCELLED) and not s.drift]:
+        yield f"Failed or cancelled before, and left alone: {some(ended)}. Add --retry to run them."
+    changed = defaultdict(list)
+    for wanted, status in left:
+        if status.attempt and status.job_id and status.state in (State.PENDING, State.RUNNING):
+            old, new = status.attempt.request.resources, as_stored(wanted.resources)
+            keys = [key for key in new if key in old and old[key] != new[key]]
+            if words := ", ".join(f"slurm.{key} was {old[key]!r} and is now {new[key]!r}" for key in keys):
+                changed[shorten(words, 400)].append(status.sig)
+    for words, sigs in changed.items():
+        yield f"The job of {some(sigs)} keeps the settings that it was submitted with: {words}."
+    if changed:
+        yield "Add --replace to submit anew with these. A running job saves first."
