@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -72,6 +73,7 @@ def crash(cluster, status):
     """Take the job's node down as a power cut does: its daemon and the job's processes get no last word."""
     pulse = wait_for(status.attempt.pulse)
     [node] = pulse.hosts
+    wait_for(lambda: time.time() > pulse.started + 1)  # Slurm tells the time of a restart in whole seconds.
     cluster.kill(f"slurmd-{node}")
     steps = [p for p in psutil.process_iter() if is_step_of(p, cluster, status.job_id)]
     victims = [*steps, *(child for step in steps for child in step.children(recursive=True))]
@@ -88,12 +90,6 @@ def is_step_of(process, cluster, job_id):
         if f"slurmstepd: [{job_id}." in " ".join(process.cmdline()):
             return any(child.environ().get("SLURM_CONF") == str(cluster.conf) for child in process.children())
     return False
-
-
-def release(job_id):
-    """Spare the test the pause that Slurm puts before a requeued job."""
-    wait_for(lambda: slurm_state(job_id) == "PENDING")
-    shell("scontrol", "update", f"JobId={job_id}", "StartTime=now")
 
 
 @pytest.mark.parametrize("accounting", [[], ["--no-accounting"]], ids=["accounting", "no accounting"])

@@ -286,7 +286,7 @@ class Scheduling(RuleBasedStateMachine):
 
 TestScheduling = Scheduling.TestCase
 TestScheduling.settings = settings(
-    max_examples=int(__import__("os").environ.get("N", 60)),
+    max_examples=60,
     stateful_step_count=40,
     suppress_health_check=list(HealthCheck),
     phases=[Phase.generate],
