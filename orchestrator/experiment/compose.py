@@ -1,6 +1,8 @@
 """From overrides to an XP's config and signature, through Hydra."""
 
+import os
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,53 +17,27 @@ from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 
 from ..errors import UsageError, did_you_mean, nearest
 from ..text import shorten, some
-from . import schema
-from .config import Config, in_scope, leaves, resolved
-from .drift import Drift, find_drift
-from .hydra_files import careful_overriding, careful_reading, config_groups
-from .overrides import chooses_option, key_of, quoted_keys, simplify, with_stand_ins, without_modes, without_stand_ins
+from . import edits, schema
+from .composed import Composed
+from .config import Config, Exclusions, leaves, resolved
+from .differences import Differences
+from .hydra_files import UNSPECIFIED, careful_overriding, careful_reading, config_groups, group_test, initialized
+from .overrides import (
+    chooses_option,
+    group_of,
+    key_of,
+    quoted_keys,
+    simplify,
+    with_stand_ins,
+    without_stand_ins,
+)
 from .project import Project
+from .readings import Readings
 from .resources import Resources
-from .settings import Settings, load_settings
 from .signature import Change, changes, digest, share_clock
-from .xp import XP
+from .templates import Template, Variant
 
-
-@dataclass
-class Composed:
-    """An XP as the project's config files define it now."""
-
-    overrides: list[str]
-    config: Config
-    """The whole config, unresolved."""
-    frozen: Config
-    """The part of it that the signature covers."""
-    digest: str
-    delta: list[list[Any]]
-    """The keys that were changed, with their values as written."""
-    cfg: DictConfig
-
-    @property
-    def own_overrides(self) -> list[str]:
-        return without_modes(self.overrides)
-
-    def drift_of(self, xp: XP) -> Drift:
-        """How the XP's frozen config differs from this one. Changed keys can't: the signature holds their values."""
-        changed = {key for key, _ in self.delta}
-        drift = find_drift(xp.frozen_config() or {}, self.frozen)
-        return {key: change for key, change in drift.items() if key not in changed}
-
-    def settings(self, project: Project) -> Settings | None:
-        """The solver's settings, checked. None in a project whose own `main` gives the keys their meaning."""
-        if project.main:
-            return None
-        solver = self.config.get("solver")
-        if not isinstance(solver, dict) or not isinstance(solver.get("_target_"), str):
-            raise UsageError(
-                f"{project.config} names no solver. Set solver._target_ to a subclass of orchestrator.Solver, "
-                "or set `main` under [tool.orch]."
-            )
-        return load_settings(self.cfg)
+__all__ = ["UNSPECIFIED", "Composed", "Composer"]
 
 
 @dataclass
@@ -71,46 +47,139 @@ class _Dora:
 
 
 class Composer:
-    """Composes XPs of one project. It remembers the defaults that it has read, so make a new one for each command."""
+    """Composes XPs of one project. Hydra runs once for each choice of groups, and again when its files change.
 
-    def __init__(self, project: Project) -> None:
-        self.project = project
+    `exclude` replaces the config's `dora.exclude`. `version_base` and `job_name` are Hydra's, and the first may be
+    `UNSPECIFIED`. With `fast=False`, Hydra composes every XP.
+    """
+
+    def __init__(
+        self,
+        project: Project,
+        *,
+        exclude: Sequence[str] | None = None,
+        version_base: Any = "1.3",
+        job_name: str = "app",
+        fast: bool = True,
+    ) -> None:
+        self.project, self._given_exclude, self._fast = project, exclude, fast
+        self._version_base, self._job_name = version_base, job_name
+        self._is_steady = False
         project.import_modules()
-        self._bases: dict[tuple[str, ...], tuple[DictConfig, Config]] = {}
+        self._start()
+
+    def _start(self) -> None:
+        self._started, self._readings, self._environment = False, Readings(), dict(os.environ)
+        self._templates: dict[tuple[str, ...], Template] = {}
+        self._differences: dict[tuple[Template, Template], Differences] = {}
+        self._is_group: dict[str, bool] = {}
+        self._excluded = Exclusions([])
         with self._hydra([]):
             self.groups = frozenset(config_groups())
-        self.defaults = self._base(())[0]
-        own = schema.load(_Dora, resolved(self.defaults, "dora"), "dora.").exclude
-        self.exclude = [*(own or []), "dora.*", "slurm.*"]
+            self._group_exists = group_test(self.project.config.name)
+        self.defaults = self._template(()).cfg
+        own = self._given_exclude
+        if own is None:
+            own = schema.load(_Dora, resolved(self.defaults, "dora"), "dora.").exclude
+        self.exclude = self._excluded.patterns = [*(own or []), "dora.*", "slurm.*"]
+        self._started = True
+
+    @contextmanager
+    def steady(self) -> Iterator[None]:
+        """Look for changes to the files and the environment now, and not again for each XP that is composed inside."""
+        if self._is_steady:
+            yield
+            return
+        environment = dict(os.environ)
+        moved = environment != self._environment
+        if not self._started or (moved and self._readings.used_resolvers) or not self._readings.still_hold():
+            self._start()
+        elif moved:
+            self._environment, self._differences = environment, {}
+            for template in self._templates.values():
+                template.forget_answers()
+        self._is_steady = True
+        try:
+            yield
+        finally:
+            self._is_steady = False
 
     def compose(self, overrides: Sequence[str]) -> Composed:
+        if not self._is_steady:
+            with self.steady():
+                return self.compose(overrides)
         overrides = simplify(overrides, self.groups)
         for override in overrides:
-            if key_of(override) in ("dora.dir", "dora.exclude"):
-                raise UsageError(
-                    f"{override} can't be set for one XP, since it holds for the whole project. Edit it in "
-                    f"{self.project.config}" + (", or set ORCH_DIR." if key_of(override) == "dora.dir" else ".")
-                )
-            key, _, value = override.partition("=")
-            if "." in key and (group := key.replace(".", "/")) in self.groups and not value.startswith("{"):
-                raise UsageError(f"{key} would be replaced by plain text. To choose an option, write {group}={value}.")
-            if key_of(override) == "slurm" and (quoted := quoted_keys(override)):
-                raise UsageError(f"slurm has the key {shorten(quoted[0])!r}, which names no setting or sbatch option.")
+            self._check(override)
         overrides = self._without_forced_choices(overrides)
         choices = self._choices(overrides)
-        base, base_config = self._base(choices)
-        cfg, config = self._load(overrides, base_config)
+        base = self._template(choices)
+        variant = self._variant(base, overrides) if self._fast else None
+        path, cfg = "fast", None
+        if variant is None:
+            path, (cfg, config) = "hydra", self._load(overrides, base.config)
+            variant = Variant(Template(cfg, config, self._excluded), base, [])
+            share_clock(base.cfg, cfg, base.config)
+            found = list(changes(base.cfg, cfg, base.config, config, self.exclude))
+        elif (plain := self._plain_changes(variant)) is not None:
+            found = plain
+        else:
+            path = "omegaconf"
+            found = list(changes(base.cfg, variant.cfg(), base.config, variant.config(), self.exclude))
         delta = [Change(group, option, option) for group, _, option in (c.partition("=") for c in choices)]
-        delta = [change for change in delta if in_scope({change.key: None}, self.exclude)]
-        share_clock(base, cfg, base_config)
-        delta += changes(base, cfg, base_config, config, self.exclude)
-        shown = [[change.key, change.written] for change in delta if not change.implied]
-        quoted = [key for override in overrides for key in quoted_keys(override)]
-        return Composed(overrides, config, in_scope(config, self.exclude), digest(delta, quoted), shown, cfg)
+        delta = [change for change in delta if not self._excluded[change.key]] + found
+        shown = [[sys.intern(change.key), change.written] for change in delta if not change.implied]
+        quoted = [key for override in overrides if "{" in override for key in quoted_keys(override)]
+        return Composed(overrides, digest(delta, quoted), shown, variant, path, cfg)
+
+    def _check(self, override: str) -> None:
+        name = key_of(override)
+        if name in ("dora.dir", "dora.exclude"):
+            raise UsageError(
+                f"{override} can't be set for one XP, since it holds for the whole project. Edit it in "
+                f"{self.project.config}" + (", or set ORCH_DIR." if name == "dora.dir" else ".")
+            )
+        key, _, value = override.partition("=")
+        if "." in key and (group := key.replace(".", "/")) in self.groups and not value.startswith("{"):
+            raise UsageError(f"{key} would be replaced by plain text. To choose an option, write {group}={value}.")
+        if name == "slurm" and (quoted := quoted_keys(override)):
+            raise UsageError(f"slurm has the key {shorten(quoted[0])!r}, which names no setting or sbatch option.")
+
+    def _changes_defaults(self, override: str) -> bool:
+        group = group_of(override)
+        if group not in self._is_group:
+            with careful_reading(self._readings):
+                self._is_group[group] = self._group_exists(group)
+        return self._is_group[group] and not override.partition("=")[2].lstrip().startswith("{")
+
+    def _variant(self, base: Template, overrides: list[str]) -> Variant | None:
+        """None if Hydra has to apply the overrides, or to say what is wrong with them."""
+        chosen: list[str] = []
+        values: list[str] = []
+        try:
+            for override in overrides:
+                (chosen if self._changes_defaults(override) else values).append(override)
+            for override in values:  # Before a composition is spent on the groups.
+                edits.parse(override)
+            variant = Variant(self._template(tuple(chosen)), base, values)
+            variant.template.edited(values)
+        except Exception:
+            return None
+        return variant
+
+    def _plain_changes(self, variant: Variant) -> list[Change] | None:
+        """None if OmegaConf has to resolve the values, or to say what is wrong with them."""
+        pair = (variant.base, variant.template)
+        try:
+            if pair not in self._differences:
+                self._differences[pair] = Differences(*pair)
+            return self._differences[pair].of(variant)
+        except Exception:
+            return None
 
     def _composes(self, choices: Sequence[str]) -> bool:
         try:
-            self._base(tuple(choices))
+            self._template(tuple(choices))
         except UsageError:
             return False
         return True
@@ -140,10 +209,10 @@ class Composer:
                 kept.append(choice)
         return tuple(kept)
 
-    def _base(self, choices: tuple[str, ...]) -> tuple[DictConfig, Config]:
-        if choices not in self._bases:
-            self._bases[choices] = self._load(choices, {})
-        return self._bases[choices]
+    def _template(self, choices: tuple[str, ...]) -> Template:
+        if choices not in self._templates:
+            self._templates[choices] = Template(*self._load(choices, {}), self._excluded)
+        return self._templates[choices]
 
     def _load(self, overrides: Sequence[str], known: Config) -> tuple[DictConfig, Config]:
         with self._hydra(overrides, known), careful_overriding():
@@ -156,7 +225,7 @@ class Composer:
     @contextmanager
     def _hydra(self, overrides: Sequence[str], known: Config | None = None) -> Iterator[None]:
         try:
-            with careful_reading(), hydra.initialize_config_dir(str(self.project.config.parent), version_base="1.3"):
+            with initialized(str(self.project.config.parent), self._readings, self._version_base, self._job_name):
                 yield
         except RecursionError:
             raise UsageError(

@@ -152,6 +152,17 @@ def is_excluded(key: str, patterns: Sequence[str]) -> bool:
     return any(fnmatch(key, pattern) for pattern in patterns)
 
 
+class Exclusions(dict[str, bool]):
+    """Whether each dotted key is excluded, worked out once."""
+
+    def __init__(self, patterns: Sequence[str]) -> None:
+        self.patterns = patterns
+
+    def __missing__(self, key: str) -> bool:
+        self[key] = is_excluded(key, self.patterns)
+        return self[key]
+
+
 def in_scope(config: Config, patterns: Sequence[str], prefix: str = "") -> Config:
     """The part of the config that the signature covers."""
     kept = {}

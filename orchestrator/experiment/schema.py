@@ -2,9 +2,10 @@
 
 import dataclasses
 import functools
+import marshal
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import PurePath
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -29,25 +30,29 @@ _WORDS = {
     PurePath: "a path",
 }
 _UNIONS = (typing.Union, types.UnionType)
+_MAX_SECTIONS = 4096
+_sections: dict[tuple[type, bool, bytes], Any] = {}
 
 
-def _fits(value: Any, hint: Any) -> bool:
+def _test_for(hint: Any) -> Callable[[Any], bool]:
+    """The function that tells whether a value fits the hint."""
     origin, args = typing.get_origin(hint), typing.get_args(hint)
     if hint is Any:
-        return True
-    if origin is Annotated:
-        return _fits(value, args[0]) and args[2](value)
-    if origin in _UNIONS:
-        return any(_fits(value, arg) for arg in args)
+        return lambda value: True
     if origin is Literal:
-        return value in args
+        return lambda value: value in args
+    if origin is Annotated:
+        fits = _test_for(args[0])
+        return lambda value: fits(value) and args[2](value)
+    tests = [_test_for(arg) for arg in args] if origin in (*_UNIONS, list, dict) else []
+    if origin in _UNIONS:
+        return lambda value: any(test(value) for test in tests)
     if origin is list:
-        return isinstance(value, list | tuple) and all(_fits(item, args[0]) for item in value)
+        return lambda value: isinstance(value, list | tuple) and all(map(tests[0], value))
     if origin is dict:
-        return isinstance(value, Mapping) and all(_fits(k, args[0]) and _fits(v, args[1]) for k, v in value.items())
-    if isinstance(value, bool):
-        return hint is bool
-    return isinstance(value, int | float) if hint is float else isinstance(value, hint)
+        return lambda value: isinstance(value, Mapping) and all(tests[0](k) and tests[1](v) for k, v in value.items())
+    kinds = (int, float) if hint is float else hint
+    return lambda value: hint is bool if isinstance(value, bool) else isinstance(value, kinds)
 
 
 def _describe(hint: Any) -> str:
@@ -64,35 +69,67 @@ def _describe(hint: Any) -> str:
 
 
 @functools.cache
-def _hints(kind: type) -> dict[str, Any]:
-    return typing.get_type_hints(kind, include_extras=True)
+def _fields(kind: type) -> dict[str, tuple[Any, Callable[[Any], bool] | None]]:
+    """Each field's hint and test. A field that is a dataclass has no test."""
+    return {
+        name: (hint, None if isinstance(hint, type) and dataclasses.is_dataclass(hint) else _test_for(hint))
+        for name, hint in typing.get_type_hints(kind, include_extras=True).items()
+    }
 
 
-def _fill(kind: type[T], data: Any, prefix: str, closed: bool, problems: list[str]) -> T:
+def _section(kind: type, data: Any, prefix: str, closed: bool, problems: list[str]) -> Any:
+    """`_fill`, done once for data that is written alike."""
+    try:
+        key = (kind, closed, marshal.dumps(data, 2))  # Unlike `==`, it tells 1 from 1.0 and True.
+    except ValueError:
+        return _fill(kind, data, prefix, closed, problems)
+    if (section := _sections.get(key)) is None:
+        section = _fill(kind, data, prefix, closed, problems, shared=True)
+        if len(_sections) >= _MAX_SECTIONS:
+            _sections.clear()
+        if not problems:
+            _sections[key] = section
+    return section
+
+
+def _fill(kind: type[T], data: Any, prefix: str, closed: bool, problems: list[str], shared: bool = False) -> T:
     if data is None:
         return kind()
     if not isinstance(data, Mapping):
         problems.append(f"{prefix.rstrip('.')} is {shorten(repr(data))}, but must be a mapping of keys to values.")
         return kind()
-    hints, values = _hints(kind), {}  # type: ignore[arg-type]
+    fields, values = _fields(kind), {}  # type: ignore[arg-type]
     for key in data:
-        hint = hints.get(key)
-        if hint is None:
+        if key not in fields:
             if closed:
-                advice = did_you_mean(str(key), hints) or f" The settings are: {', '.join(hints)}."
+                advice = did_you_mean(str(key), fields) or f" The settings are: {', '.join(fields)}."
                 problems.append(f"{prefix}{key} is not a setting.{advice}")
-        elif isinstance(hint, type) and dataclasses.is_dataclass(hint):
-            values[key] = _fill(hint, data[key], f"{prefix}{key}.", closed, problems)
-        elif _fits(data[key], hint):
+            continue
+        hint, fits = fields[key]
+        if fits is None:
+            values[key] = (_section if shared else _fill)(hint, data[key], f"{prefix}{key}.", closed, problems)
+        elif fits(data[key]):
             values[key] = data[key]
         else:
             problems.append(f"{prefix}{key} is {shorten(repr(data[key]))}, but must be {_describe(hint)}.")
+    if shared:
+        for key, (_, fits) in fields.items():
+            if fits is None and key not in values:
+                values[key] = _default(kind, key)  # type: ignore[arg-type]
     return kind(**values)
 
 
-def load(kind: type[T], data: Any, prefix: str = "", closed: bool = False) -> T:
-    """Fill `kind` from `data`. Keys that it doesn't have are an error if `closed`, and are skipped otherwise."""
+@functools.cache
+def _default(kind: type, key: str) -> Any:
+    return getattr(kind(), key)
+
+
+def load(kind: type[T], data: Any, prefix: str = "", closed: bool = False, shared: bool = False) -> T:
+    """Fill `kind` from `data`. Keys that it doesn't have are an error if `closed`, and are skipped otherwise.
+
+    If `shared`, the dataclasses inside the result may be inside other results too, so nobody may change them.
+    """
     problems: list[str] = []
-    loaded = _fill(kind, data, prefix, closed, problems)
+    loaded = _fill(kind, data, prefix, closed, problems, shared)
     raise_all(problems)
     return loaded

@@ -172,7 +172,12 @@ def load_settings(config: Any) -> Settings:
     """Read the solver's settings from a DictConfig. Keys that only the user's code reads stay unresolved."""
     from .config import resolved
 
-    settings = schema.load(Settings, {key: resolved(config, key) for key in config if key in Settings.__annotations__})
+    return settings_from({key: resolved(config, key) for key in config if key in Settings.__annotations__})
+
+
+def settings_from(values: dict[str, Any], shared: bool = False) -> Settings:
+    """The settings for resolved values. If `shared`, equal sections are one object, which nobody may change."""
+    settings = schema.load(Settings, values, shared=shared)
     if settings.continue_from and settings.resume_from:
         raise UsageError(
             "continue_from and resume_from are both set. Keep one: continue_from takes the best weights, "

@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
+from operator import itemgetter
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
@@ -15,11 +16,12 @@ from ..errors import UsageError
 from .config import Config, is_excluded
 
 _UNSET = object()
+_encode = json.JSONEncoder(default=str).encode
 _LIKE_A_NUMBER = re.compile(r"-?((0|[1-9][0-9]*)(\.[0-9]+)?(e[+-][0-9]+)?|inf)|nan|[Tt]rue|[Ff]alse")
 _LITERALLY = "If it is meant as plain text, bind launcher.literal(text)."
 
 
-@dataclass
+@dataclass(slots=True)
 class Change:
     """One entry of the difference. `value` is resolved and may hold a secret, so only `written` is ever stored."""
 
@@ -32,6 +34,15 @@ class Change:
     """The keys that `key` joins."""
 
 
+def is_left_for_the_worker(error: Exception) -> bool:
+    return any(words in str(error) for words in ("Environment variable", "HydraConfig", "MissingMandatory"))
+
+
+def holds_the_time(written: Any) -> bool:
+    text = str(written)
+    return "${now:" in text and bool(re.search(r"(?<!\\)(\\\\)*\$\{now:", text))
+
+
 def _value(cfg: DictConfig, key: Any) -> Any:
     """The resolved value, or _UNSET if it is left for the worker to fill in."""
     try:
@@ -39,7 +50,7 @@ def _value(cfg: DictConfig, key: Any) -> Any:
     except MissingMandatoryValue:
         return _UNSET
     except InterpolationResolutionError as error:
-        if "Environment variable" in str(error) or "HydraConfig" in str(error) or "MissingMandatory" in str(error):
+        if is_left_for_the_worker(error):
             return _UNSET
         advice = ""
         if "Unsupported interpolation type" in str(error):
@@ -57,12 +68,14 @@ def _plain(value: Any) -> Any:
 
 def share_clock(base: DictConfig, cfg: DictConfig, base_text: Config) -> None:
     """Give both configs the same `${now:...}`, so that the passing of a second is not a change."""
+    clock = OmegaConf.create()
+    times = OmegaConf.get_cache(clock)["now"] = OmegaConf.get_cache(base)["now"]
     for pattern in set(re.findall(r"\$\{now:[^{}]*\}", str(base_text))):
-        clock = OmegaConf.create({"now": pattern})
-        OmegaConf.copy_cache(base, clock)
+        clock.now = pattern
         OmegaConf.resolve(clock)
-        OmegaConf.copy_cache(clock, base)
-    OmegaConf.copy_cache(base, cfg)
+    # Only the clock: other resolvers are cached by the text of their arguments, which an override doesn't change.
+    OmegaConf.clear_cache(cfg)
+    OmegaConf.get_cache(cfg)["now"] = dict(times)
 
 
 def changes(
@@ -97,7 +110,7 @@ def changes(
                     + (f" {_LITERALLY}" if written == "???" else "")
                 )
         elif not excluded and (old is _UNSET or old != new):
-            if isinstance(new, str) and re.search(r"(?<!\\)(\\\\)*\$\{now:", str(written)):
+            if isinstance(new, str) and holds_the_time(written):
                 raise UsageError(
                     f"{name}={written} holds the time, so the signature would differ on every run. "
                     "List the key in dora.exclude."
@@ -120,5 +133,5 @@ def digest(delta: Sequence[Change], quoted: Collection[str] = ()) -> str:
     def name(change: Change) -> str:
         return ".".join(str(marked.get(key, key)) for key in change.path) if change.path else change.key
 
-    entries = sorted(([name(change), mark(change.value)] for change in delta), key=lambda entry: entry[0])
-    return hashlib.sha1(json.dumps(entries, default=str).encode()).hexdigest()
+    entries = [[name(c), mark(c.value)] for c in delta] if marked else [[c.key, c.value] for c in delta]
+    return hashlib.sha1(_encode(sorted(entries, key=itemgetter(0))).encode()).hexdigest()

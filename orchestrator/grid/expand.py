@@ -13,7 +13,6 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from ..errors import UsageError, raise_all
 from ..experiment.attempt import TRAIN
 from ..experiment.compose import Composed, Composer
-from ..experiment.config import resolved
 from ..experiment.drift import Drift
 from ..experiment.overrides import key_of
 from ..experiment.paths import data_path
@@ -67,27 +66,41 @@ def _without_secrets(line: str, variables: Collection[str]) -> str:
     return "eval " + "".join(f'"${{{names[part]}?}}"' if part in names else shlex.quote(part) for part in parts if part)
 
 
-def _resources(project: Project, composed: Composed, flags: Mapping[str, Any], slurm: Mapping[str, Any]) -> Resources:
-    """As in Dora, the command's flags are the grid's defaults, and the grid file has the last word."""
-    configured = resolved(composed.cfg, "slurm") or {}
+def _resources(
+    project: Project,
+    composed: Composed,
+    flags: Mapping[str, Any],
+    slurm: Mapping[str, Any],
+    known: dict[str, Resources],
+) -> Resources:
+    """As in Dora, the command's flags are the grid's defaults, and the grid file has the last word.
+
+    XPs that ask for the same share one object, through `known`.
+    """
+    configured = composed.resolved(["slurm"]).get("slurm") or {}
     if not isinstance(configured, dict):
         raise UsageError(f"slurm is {configured!r}, but must be a mapping of settings.")
     if isinstance(setup := configured.get("setup"), list) and setup:
-        variables = set(re.findall(r"oc\.env:\s*([A-Za-z_]\w*)", str(composed.config)))
-        written = composed.config["slurm"].get("setup") if isinstance(composed.config["slurm"], dict) else None
+        config = composed.config
+        written = config["slurm"].get("setup") if isinstance(config["slurm"], dict) else None
         literal = written if isinstance(written, list) else []
-        configured["setup"] = [
-            _without_secrets(line, variables) if isinstance(line, str) and line not in literal else line
-            for line in setup
-        ]
-    named = set(_overridden_settings(composed.overrides))
-    overridden = {key: value for key, value in configured.items() if key in named}
-    return resolve_resources(configured, project.profile, {**flags, **slurm, **overridden})
+        if setup != literal:
+            variables = set(re.findall(r"oc\.env:\s*([A-Za-z_]\w*)", str(config)))
+            lines = [
+                _without_secrets(line, variables) if isinstance(line, str) and line not in literal else line
+                for line in setup
+            ]
+            configured = {**configured, "setup": lines}
+    named = set(_overridden_settings([override for override in composed.overrides if "slurm" in override]))
+    asked = {**flags, **slurm, **{key: value for key, value in configured.items() if key in named}}
+    if (key := repr((configured, asked))) not in known:
+        known[key] = resolve_resources(configured, project.profile, asked)
+    return known[key]
 
 
 def _with_whole_signature(project: Project, override: str) -> str:
     """The start of a signature names the same XP as the whole, so it must not make another XP of its own."""
-    match = re.fullmatch(r"""(continue_from|resume_from)=(["']?)([0-9a-f]{1,7})\2""", override)
+    match = "_from=" in override and re.fullmatch(r"""(continue_from|resume_from)=(["']?)([0-9a-f]{1,7})\2""", override)
     if not match or (project.root / match[3]).exists():
         return override
     return f"{match[1]}={project.store.find(match[3]).sig}"
@@ -95,14 +108,20 @@ def _with_whole_signature(project: Project, override: str) -> str:
 
 def expand(composer: Composer, declared: Sequence[Declared], flags: Mapping[str, Any]) -> list[Wanted]:
     """Each XP once, in the order of declaration. Reports all the problems it finds, up to a limit."""
+    with composer.steady():
+        return _expand(composer, declared, flags)
+
+
+def _expand(composer: Composer, declared: Sequence[Declared], flags: Mapping[str, Any]) -> list[Wanted]:
     project = composer.project
+    known: dict[str, Resources] = {}
     wanted: dict[tuple[str, str], Wanted] = {}
     digests: dict[str, str] = {}
     problems: dict[str, None] = {}
     for one in declared:
         try:
             composed = composer.compose([_with_whole_signature(project, override) for override in one.overrides])
-            resources = _resources(project, composed, flags, one.slurm)
+            resources = _resources(project, composed, flags, one.slurm, known)
             xp = project.store.locate(composed.digest, digests)
             found = Wanted(xp, composed, composed.settings(project), resources, one.array)
         except UsageError as error:

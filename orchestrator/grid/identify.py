@@ -32,7 +32,8 @@ def identify(composer: Composer, wanted: Sequence[Wanted], accepts_drift: bool =
     twins = Twins(composer)
     for one in wanted:
         find_drift(one)
-    found = [None if one.damage else twins.find(one.composed, one.xp, one.had_run, one.drift) for one in wanted]
+    with composer.steady():
+        found = [None if one.damage else twins.find(one.composed, one.xp, one.had_run, one.drift) for one in wanted]
     # An XP that is about to take new defaults stands for its old config no longer.
     changing = {one.xp.sig for one, twin in zip(wanted, found, strict=True) if accepts_drift and one.drift and not twin}
     for one, twin in zip(wanted, found, strict=True):
