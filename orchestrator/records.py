@@ -67,41 +67,62 @@ def create(path: Path, record: Any) -> bool:
     return create_text(path, _encode(record))
 
 
-def read_json(path: Path) -> Any:
+def _read_bytes(path: Path | str) -> bytes:
+    """Without `open`, which asks for the file's size, position and kind first, and takes three times as long."""
+    descriptor, chunks = os.open(path, os.O_RDONLY), []
+    try:
+        while chunk := os.read(descriptor, 1 << 16):
+            chunks.append(chunk)
+    finally:
+        os.close(descriptor)
+    return b"".join(chunks)
+
+
+def read_json(path: Path | str) -> Any:
     """The file's value, or None if there is no such file."""
     try:
-        return json.loads(path.read_bytes())
+        return json.loads(_read_bytes(path))
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (OSError, ValueError, RecursionError) as error:
         raise RecordError(f"{path} can't be read: {error}") from None
 
 
+def _classes(hint: Any) -> tuple[type, ...] | None:
+    """The classes of the JSON values that have this type. None if what they contain matters too."""
+    origin, parts = get_origin(hint), [_classes(part) for part in get_args(hint)]
+    if origin in (Union, UnionType):
+        return None if None in parts else tuple(one for part in parts for one in part or ())
+    if origin in (list, dict):
+        return (origin,) if parts[-1] == (object,) else None
+    if hint in (str, int, float, type(None)):
+        return (int, float) if hint is float else (hint,)
+    return None if is_typeddict(hint) else (object,)
+
+
 @functools.cache
 def _checker(hint: Any) -> Callable[[Any], bool]:
     """Whether a JSON value has this type. A record that was edited by hand must fail here, not wherever it is used."""
+    if classes := _classes(hint):
+        return lambda value: isinstance(value, classes)
     origin, parts = get_origin(hint), [_checker(part) for part in get_args(hint)]
     if origin in (Union, UnionType):
         return lambda value: any(fits(value) for fits in parts)
     if origin is list:
-        return lambda value: isinstance(value, list) and all(map(parts[0], value))
+        return lambda value: isinstance(value, list) and (not value or all(map(parts[0], value)))
     if origin is dict:
-        return lambda value: isinstance(value, dict) and all(map(parts[1], value.values()))
-    if is_typeddict(hint):
-        fields = _field_checkers(hint)
-        return lambda value: isinstance(value, dict) and all(fits(value.get(key)) for key, fits in fields.items())
-    if hint in (str, int, float, type(None)):
-        accepted = (int, float) if hint is float else hint
-        return lambda value: isinstance(value, accepted)
-    return lambda value: True
+        return lambda value: isinstance(value, dict) and (not value or all(map(parts[1], value.values())))
+    fields = [(name, _checker(part)) for name, part in get_type_hints(hint).items()]
+    return lambda value: isinstance(value, dict) and all(fits(value.get(name)) for name, fits in fields)
 
 
 @functools.cache
-def _field_checkers(kind: type) -> dict[str, Callable[[Any], bool]]:
-    return {name: _checker(hint) for name, hint in get_type_hints(kind).items()}
+def _fields(kind: type) -> dict[str, tuple[tuple[type, ...], Callable[[Any], bool]]]:
+    """For each field, classes that are sure to fit, which spares most values a call, and the whole check."""
+    return {name: (_classes(hint) or (), _checker(hint)) for name, hint in get_type_hints(kind).items()}
 
 
-def read(path: Path, kind: type[T]) -> T | None:
+def read(path: Path | str, kind: type[T]) -> T | None:
     """The dataclass stored at `path`, or None if there is no such file. Fields it doesn't know are skipped."""
     data = read_json(path)
     if data is None:
@@ -110,17 +131,19 @@ def read(path: Path, kind: type[T]) -> T | None:
         raise RecordError(f"{path} can't be read: it is not a record of orch")
     if data["format"] > FORMAT:
         raise NewerFormat(f"{path} has format {data['format']}, and this orch reads up to {FORMAT}. Upgrade orch.")
-    known = _field_checkers(kind)  # type: ignore[arg-type]
-    for key, fits in known.items():
-        if key in data and not fits(data[key]):
-            raise RecordError(f"{path} can't be read: its {key!r} has the wrong type")
+    values = {}
+    for key, (classes, fits) in _fields(kind).items():  # type: ignore[arg-type]
+        if key in data:
+            value = values[key] = data[key]
+            if not (isinstance(value, classes) or fits(value)):
+                raise RecordError(f"{path} can't be read: its {key!r} has the wrong type")
     try:
-        return kind(**{key: value for key, value in data.items() if key in known})
+        return kind(**values)
     except TypeError as error:
         raise RecordError(f"{path} can't be read: {error}") from None
 
 
-def names_in(folder: Path) -> list[str]:
+def names_in(folder: Path | str) -> list[str]:
     """The entries of a folder that may not exist, without drafts and other hidden files."""
     try:
         return [name for name in os.listdir(folder) if not name.startswith(".")]
@@ -132,8 +155,10 @@ def names_in(folder: Path) -> list[str]:
 
 def strict(value: Any) -> Any:
     """`value` with NaN and infinities as None, which strict JSON can hold."""
+    if value is None or isinstance(value, str):
+        return value
     if isinstance(value, dict):
         return {key: strict(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return [strict(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
