@@ -1,22 +1,27 @@
 """Options and output that several commands share."""
 
 import json
-from collections.abc import Iterable, Sequence
+import sys
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from ..progress import no_bars, progress_bar
 from ..text import say
 
 if TYPE_CHECKING:
+    from ..tracking.census import Census
     from ..tracking.status import Status
 
 INTERRUPTED = 130
 MAX_REQUESTS_SHOWN = 2
+MAX_INDENTED_RECORDS = 100
 
 Overrides = Annotated[list[str] | None, Argument(help="Hydra overrides, such as optim.lr=0.01.", show_default=False)]
 FromSig = Annotated[str | None, Option("--from-sig", "-f", metavar="SIG", help="Start from this XP's overrides.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+AllRows = Annotated[bool, Option("--all", help="Print every row of a large table, in place of a summary.")]
 Backend = Annotated[str | None, Option(help="local or slurm. By default Slurm where there is one. Also ORCH_BACKEND.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Say what would be done, and change nothing.")]
 Script = Annotated[bool, Option("--script", help="A dry run that prints the sbatch scripts in place of the table.")]
@@ -44,8 +49,17 @@ def print_json(value: Any) -> None:
     print(json.dumps(value, indent=1, allow_nan=False, default=str))
 
 
-def print_records(statuses: Iterable["Status"]) -> None:
-    print_json([status.record() for status in statuses])
+def print_records(statuses: "Sequence[Status] | Census") -> None:
+    """A long list is printed as it is read, with a record on each line."""
+    if len(statuses) <= MAX_INDENTED_RECORDS:
+        return print_json([status.record() for status in statuses])
+    encode, opening = json.JSONEncoder(allow_nan=False, default=str).encode, "[\n"
+    with no_bars(sys.stdout.isatty()), progress_bar("Writing records", len(statuses)) as advance:
+        for status in statuses:
+            sys.stdout.write(opening + encode(status.record()))
+            opening = ",\n"
+            advance()
+    print("\n]")
 
 
 def print_log(status: "Status", rank: int = 0, follow: bool = False) -> None:

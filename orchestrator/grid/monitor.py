@@ -5,35 +5,43 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from ..backends.base import State
+from ..progress import no_bars
 from ..text import printable, say, shorten
 from ..tracking.report import metrics_text
 from ..tracking.status import Status
+from ..tracking.summary import MAX_ROWS, SUMMARY_ROWS, summarize
 from ..tracking.table import Table, progress
 
 Show = Callable[[list[Status]], None]
 MAX_PAUSE_SECONDS = 30
 
 
+def _line(status: Status) -> str:
+    state = status.state + (f" ({status.reason})" if status.reason else "")
+    metrics = [f"{stage} {text}" for stage, values in status.metrics.items() if (text := metrics_text(values))]
+    parts = [status.sig, shorten(status.name), state, status.epoch and f"epoch {progress(status)}", *metrics]
+    return printable(" | ".join(part for part in parts if part))
+
+
 def _lines() -> Show:
+    """A line for each XP that changes. If too many change at once, a line for each failure and one with the counts."""
     last: dict[tuple[str, str], object] = {}
+    last_counts = ""
 
     def show(statuses: list[Status]) -> None:
+        nonlocal last_counts
+        changed = []
         for status in statuses:
-            now = (status.state, status.epoch)
-            if last.get((status.sig, status.kind)) != now and (status.live or (status.sig, status.kind) in last):
-                last[status.sig, status.kind] = now
-                state = status.state + (f" ({status.reason})" if status.reason else "")
-                metrics = [
-                    f"{stage} {text}" for stage, values in status.metrics.items() if (text := metrics_text(values))
-                ]
-                parts = [
-                    status.sig,
-                    shorten(status.name),
-                    state,
-                    status.epoch and f"epoch {progress(status)}",
-                    *metrics,
-                ]
-                say(printable(" | ".join(part for part in parts if part)))
+            key, now = (status.sig, status.kind), (status.state, status.epoch)
+            if last.get(key) != now and (status.live or key in last):
+                last[key] = now
+                changed.append(status)
+        is_flood = len(changed) > MAX_ROWS
+        for status in [one for one in changed if one.state == State.FAILED][:SUMMARY_ROWS] if is_flood else changed:
+            say(_line(status))
+        if len(statuses) > MAX_ROWS and (counts := summarize(statuses)) != last_counts:
+            say(last_counts := counts)
 
     return show
 
@@ -55,7 +63,7 @@ def display(table: Callable[[list[Status]], Table], to_stdout: bool) -> Iterator
         yield redraw
         clear_output(wait=True)
     elif to_stdout and sys.stdout.isatty() and not console.is_dumb_terminal:
-        with Live(console=console, auto_refresh=False, transient=True) as live:
+        with Live(console=console, auto_refresh=False, transient=True) as live, no_bars():
             yield lambda statuses: live.update(table(statuses).rich(max(1, console.height - 6)), refresh=True)
     else:
         yield _lines()
@@ -68,8 +76,8 @@ def watch(
     interval_minutes: float | None = None,
 ) -> None:
     """Update `statuses` in place until none has a job or waits for one. Only those rows are refreshed."""
-    started = time.monotonic()
-    while live := [index for index, status in enumerate(statuses) if status.live or status.is_waiting]:
+    started, live = time.monotonic(), list(range(len(statuses)))
+    while live := [index for index in live if statuses[index].live or statuses[index].is_waiting]:
         show(statuses)
         # Quick while the user is likely to be looking, then easy on the scheduler.
         pause = min(MAX_PAUSE_SECONDS, 0.5 + len(live) / 200 + (time.monotonic() - started) / 60)

@@ -7,21 +7,17 @@ from pathlib import Path
 
 from .. import records
 from ..errors import RecordError, UsageError, did_you_mean
-from ..experiment.attempt import TRAIN
+from ..experiment.attempt import Request
 from ..experiment.grid_names import recorded_grid
 from ..experiment.project import Project, find_project
 from ..experiment.store import Store
 from ..experiment.xp import XP
+from ..progress import tracked
 from ..text import say, shorten
+from .census import Census, kind_of, take_census
 from .status import Status, observe
 
 ProjectLike = Project | str | Path | None
-
-
-def kind_of(xp: XP) -> str:
-    """Training, unless the XP has only ever run a single stage, as with `execute_only` and `continue_from`."""
-    names = records.names_in(xp.folder / "attempts")
-    return TRAIN if not names or any(name.isdecimal() for name in names) else max(names).rpartition("-")[0]
 
 
 def observe_xps(store: Store, xps: Sequence[XP]) -> list[Status]:
@@ -39,22 +35,40 @@ def status(grid: str | None = None, *, project: ProjectLike = None) -> list[Stat
     return observe(store, [(store.xp(sig), kind) for sig, kind in zip(membership.sigs, membership.kinds, strict=True)])
 
 
-def _jobs(store: Store) -> dict[str, XP]:
-    """Each job id's XP. An id that came round again goes to the newer one."""
-    attempts = []
-    for sig in store.sigs():
-        with suppress(RecordError):
-            attempts += store.xp(sig).attempts()
-    attempts.sort(key=lambda attempt: attempt.request.created)
-    return {attempt.request.job_id: XP(attempt.xp_folder) for attempt in attempts if attempt.request.job_id}
+def census(grid: str | None = None, *, project: ProjectLike = None) -> Census:
+    """The same XPs as `status` gives, with only their states read so far."""
+    project = find_project(project)
+    if grid is None:
+        found = take_census(project.store, [(sig, None) for sig in project.store.sigs()])
+        found.glances.sort(key=lambda glance: glance.created)
+        return found
+    membership = recorded_grid(project, grid)
+    return take_census(project.store, list(zip(membership.sigs, membership.kinds, strict=True)))
+
+
+def _requests(store: Store, sig: str) -> list[Request]:
+    folder = f"{store.folder}/xps/{sig}/attempts"
+    if records.names_in(folder) == ["1"] and (only := records.read(f"{folder}/1/attempt.json", Request)):
+        return [only]
+    return [attempt.request for attempt in store.xp(sig).attempts()]
+
+
+def _jobs(store: Store, sigs: Sequence[str]) -> dict[str, str]:
+    """Each job id's signature. An id that came round again goes to the newer XP."""
+    jobs = []
+    with tracked("Reading job ids", sigs) as each:
+        for sig in each:
+            with suppress(RecordError):
+                jobs += [(one.created, one.job_id, sig) for one in _requests(store, sig) if one.job_id]
+    return {job_id: sig for _, job_id, sig in sorted(jobs)}
 
 
 def find_job(store: Store, job_id: str) -> XP:
-    jobs = _jobs(store)
+    jobs = _jobs(store, store.sigs())
     if job_id not in jobs:
         hint = did_you_mean(job_id, jobs)
         raise UsageError(f"No XP in {store.folder} has the job id {job_id!r}.{hint} `orch status` lists the ids.")
-    return jobs[job_id]
+    return store.xp(jobs[job_id])
 
 
 def find_xp(store: Store, sig_or_job_id: str) -> XP:
@@ -62,16 +76,19 @@ def find_xp(store: Store, sig_or_job_id: str) -> XP:
     word = sig_or_job_id
     if "_" in word:
         return find_job(store, word)
-    if word.isdecimal() and not os.path.isdir(store.xp(word).folder) and (of_job := _jobs(store).get(word)):
-        others = [sig for sig in store.sigs() if sig.startswith(word) and sig != of_job.sig]
-        if others:
+    if not word.isdecimal() or os.path.isdir(store.xp(word).folder):
+        return store.find(word)
+    sigs = store.sigs()
+    jobs, starting = _jobs(store, sigs), [sig for sig in sigs if sig.startswith(word)]
+    if of_job := jobs.get(word):
+        if others := [sig for sig in starting if sig != of_job]:
             raise UsageError(
-                f"{word} is both the job id of XP {of_job.sig} and the start of the signature {others[0]}. "
+                f"{word} is both the job id of XP {of_job} and the start of the signature {others[0]}. "
                 "Give the signature that you mean."
             )
-        return of_job
-    if word.isdecimal() and not any(sig.startswith(word) for sig in store.sigs()):
-        hint = did_you_mean(word, [*store.sigs(), *_jobs(store)], cutoff=0.5)
+        return store.xp(of_job)
+    if not starting:
+        hint = did_you_mean(word, [*sigs, *jobs], cutoff=0.5)
         raise UsageError(
             f"No XP has the signature or job id {shorten(word)!r} in {store.folder}.{hint} `orch status` lists them."
         )

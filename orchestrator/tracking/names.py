@@ -21,6 +21,9 @@ def factor_names(deltas: Sequence[Delta]) -> tuple[str, list[str]]:
     if len(deltas) < 2:
         return "", [name_of(delta) for delta in deltas]
     # By their text, since 1, 1.0 and true are equal in Python but give different XPs, and NaN is not equal to itself.
-    common = set.intersection(*({repr(entry) for entry in delta} for delta in deltas))
+    common = set(map(repr, deltas[0]))
+    for delta in deltas[1:]:
+        if common:
+            common.intersection_update(map(repr, delta))
     shared = name_of([entry for entry in deltas[0] if repr(entry) in common])
     return shared, [name_of([entry for entry in delta if repr(entry) not in common]) for delta in deltas]

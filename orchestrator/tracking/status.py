@@ -1,5 +1,6 @@
 """An XP's status: its own records, combined with what the back end says of its job."""
 
+import marshal
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -16,8 +17,30 @@ from ..experiment.overrides import without_modes
 from ..experiment.provenance import describe_code
 from ..experiment.store import Store
 from ..experiment.xp import XP
+from ..progress import tracked
 from .names import name_of
 from .verdict import ABANDONED, Elsewhere, Verdict, is_being_submitted, judge, needs_asking
+
+History = list[dict[str, Any]]
+WAITING_REASONS = (SUBMIT_LIMIT, ABANDONED)
+PACK_ABOVE = 100
+"""With more XPs than this, histories are packed."""
+
+
+class _Packed:
+    """A history as it was read, in a sixth of the memory. Of a large grid's histories, few are ever looked at."""
+
+    def __init__(self, history: History) -> None:
+        self._epochs, self._bytes = len(history), marshal.dumps(history)
+
+    def __len__(self) -> int:
+        return self._epochs
+
+    def __eq__(self, other: object) -> bool:
+        return self.unpack() == (other.unpack() if isinstance(other, _Packed) else other)
+
+    def unpack(self) -> History:
+        return marshal.loads(self._bytes)
 
 
 @dataclass
@@ -31,7 +54,6 @@ class Status:
     job_id: str | None = None
     overrides: list[str] = field(default_factory=list)
     delta: list[list[Any]] = field(default_factory=list)
-    history: list[dict[str, Any]] = field(default_factory=list, repr=False)
     drift: dict[str, Any] = field(default_factory=dict)
     attempts: list[Attempt] = field(default_factory=list, repr=False)
     attempt: Attempt | None = field(default=None, repr=False)
@@ -42,11 +64,23 @@ class Status:
     live: bool = False
     """A job holds the XP, or may."""
     verdict: Verdict | None = field(default=None, repr=False)
+    _history: History | _Packed = field(default_factory=list, repr=False)
+
+    @property
+    def history(self) -> History:
+        """An entry per finished epoch, as they were when the status was read."""
+        if isinstance(self._history, _Packed):
+            self._history = self._history.unpack()
+        return self._history
+
+    @history.setter
+    def history(self, history: History) -> None:
+        self._history = history
 
     @property
     def is_waiting(self) -> bool:
         """It was to be submitted, and a monitor will do so when it can."""
-        return self.state == State.NEW and self.reason in (SUBMIT_LIMIT, ABANDONED)
+        return self.state == State.NEW and self.reason in WAITING_REASONS
 
     @property
     def sig(self) -> str:
@@ -62,7 +96,7 @@ class Status:
 
     @property
     def epoch(self) -> int:
-        return len(self.history)
+        return len(self._history)
 
     @property
     def step(self) -> int:
@@ -73,7 +107,8 @@ class Status:
         """Each stage's newest metrics."""
         if self.kind != TRAIN:
             return {self.kind: self.pulse.result} if self.pulse and self.pulse.result else {}
-        return {stage: metrics for entry in self.history for stage, metrics in entry.items()}
+        history = self._history.unpack() if isinstance(self._history, _Packed) else self._history
+        return {stage: metrics for entry in history for stage, metrics in entry.items()}
 
     def record(self) -> dict[str, Any]:
         keys = ("sig", "name", "folder", "overrides", "job_id", "state", "reason", "epoch", "step", "metrics", "drift")
@@ -87,7 +122,7 @@ class Status:
     def _describe(self, attempt: Attempt) -> dict[str, Any]:
         request = attempt.request
         try:
-            pulse, ending = attempt.pulse(), attempt.ending()
+            pulse, ending = attempt.pulse(), (attempt is self.attempt and self.ending) or attempt.ending()
         except RecordError as error:
             pulse, ending = None, Ending("unknown", str(error))
         state, reason = (ending.state, ending.reason) if ending else ("unknown", "it left no exit record")
@@ -114,25 +149,41 @@ class Status:
         }
 
 
-def _read(status: Status) -> None:
+def _read(status: Status) -> bool:
     xp = status.xp
     if identity := xp.stored_identity():
         status.overrides, status.delta = identity.overrides, identity.delta
-    elif records.names_in(xp.folder) not in ([], ["attempts"]) and not xp.stored_identity():
+    elif not (names := records.names_in(xp.folder)):
+        return False
+    elif names != ["attempts"] and not xp.stored_identity():
         raise RecordError(f"{xp.folder} has no xp.json, so orch didn't make it. Move it away, or use --clear")
     status.attempts = xp.attempts()
     own = [attempt for attempt in status.attempts if attempt.request.kind == status.kind]
     if own:
         status.attempt, status.job_id = own[-1], own[-1].request.job_id
         status.ending, status.overrides = own[-1].ending(), without_modes(own[-1].request.overrides)
+    return True
 
 
-def _read_progress(status: Status) -> None:
+def read_records(status: Status) -> bool:
+    """Read what the XP's own files say of its state. False if it has no files."""
+    try:
+        return _read(status)
+    except RecordError as error:
+        _mark_damaged(status, error)
+        return True
+
+
+def read_progress(status: Status, packed: bool = False) -> None:
     """After the state is known, so that an XP that shows as ended has its last metrics."""
     pulses = (attempt.pulse() for attempt in reversed(status.attempts) if attempt.request.kind == status.kind)
-    status.pulse = next((pulse for pulse in pulses if pulse and (pulse.step is not None or pulse.result)), None)
-    status.drift = drift.last_found(status.xp)
-    status.history = status.xp.history()
+    try:
+        status.pulse = next((pulse for pulse in pulses if pulse and (pulse.step is not None or pulse.result)), None)
+        status.drift = drift.last_found(status.xp)
+        history = status.xp.history()
+        status._history = _Packed(history) if packed and history else history
+    except RecordError as error:  # These files don't decide the state.
+        status.reason = status.reason or str(error)
 
 
 def _settle(status: Status, attempt: Attempt, job: Job | OrchError | None, being_submitted: bool) -> None:
@@ -143,12 +194,12 @@ def _settle(status: Status, attempt: Attempt, job: Job | OrchError | None, being
     status.state, status.reason, status.live = verdict.state, verdict.reason, verdict.live
 
 
-def _ask(store: Store, attempts: list[Attempt]) -> dict[Path, Job | OrchError | None]:
-    """One question to each back end."""
+def _ask(store: Store, attempts: list[Attempt]) -> dict[int, Job | OrchError | None]:
+    """One question to each back end. The answers are by the `id` of each attempt."""
     by_source = defaultdict(list)
     for attempt in attempts:
         by_source[attempt.request.backend, attempt.request.place].append(attempt)
-    jobs: dict[Path, Job | OrchError | None] = {}
+    jobs: dict[int, Job | OrchError | None] = {}
     for (backend, place), group in by_source.items():
         answers: Sequence[Job | OrchError | None]
         try:
@@ -158,7 +209,7 @@ def _ask(store: Store, attempts: list[Attempt]) -> dict[Path, Job | OrchError | 
             answers = source.states(group)
         except OrchError as error:
             answers = [error] * len(group)
-        jobs.update((attempt.folder, job) for attempt, job in zip(group, answers, strict=True))
+        jobs.update((id(attempt), job) for attempt, job in zip(group, answers, strict=True))
     return jobs
 
 
@@ -166,29 +217,33 @@ def _mark_damaged(status: Status, error: RecordError) -> None:
     status.state, status.reason = State.UNKNOWN, str(error)
 
 
-def observe(store: Store, wanted: Sequence[tuple[XP, str]]) -> list[Status]:
-    """The status of each XP's attempts of a kind. A damaged file marks its own XP as unknown, and no other."""
-    statuses = [Status(xp, kind) for xp, kind in wanted]
-    for status in statuses:
-        try:
-            _read(status)
-        except RecordError as error:
-            _mark_damaged(status, error)
+def settle(store: Store, statuses: Sequence[Status]) -> None:
+    """Give each status whose records were read its state, asking the back ends about the jobs that need it."""
     started = [(status, status.attempt) for status in statuses if status.attempt and status.state != State.UNKNOWN]
     asked = [attempt for status, attempt in started if needs_asking(attempt, status.ending)]
     # Before asking: a launcher that is gone by now can't submit between the answer and its use.
-    being_submitted = {attempt.folder for attempt in asked if is_being_submitted(attempt)}
+    being_submitted = {id(attempt) for attempt in asked if is_being_submitted(attempt)}
     jobs = _ask(store, asked)
-    for status, attempt in started:
-        try:
-            _settle(status, attempt, jobs.get(attempt.folder), attempt.folder in being_submitted)
-        except RecordError as error:
-            _mark_damaged(status, error)
-    for status in statuses:
-        try:
-            _read_progress(status)
-        except RecordError as error:  # These files don't decide the state.
-            status.reason = status.reason or str(error)
+    with tracked("Checking jobs", started) as each:
+        for status, attempt in each:
+            try:
+                _settle(status, attempt, jobs.get(id(attempt)), id(attempt) in being_submitted)
+            except RecordError as error:
+                _mark_damaged(status, error)
+
+
+def observe(store: Store, wanted: Sequence[tuple[XP, str]], metrics: bool = True) -> list[Status]:
+    """The status of each XP's attempts of a kind. A damaged file marks its own XP as unknown, and no other.
+
+    Without `metrics`, the history, the pulse and the drift are left unread, which is several times quicker.
+    """
+    statuses = [Status(xp, kind) for xp, kind in wanted]
+    with tracked("Reading XPs", statuses) as each:
+        existing = [status for status in each if read_records(status)]
+    settle(store, existing)
+    with tracked("Reading metrics", existing if metrics else []) as each:
+        for status in each:
+            read_progress(status, packed=len(existing) > PACK_ABOVE)
     return statuses
 
 

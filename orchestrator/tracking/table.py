@@ -2,25 +2,27 @@
 
 import math
 import sys
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from ..backends.base import State
 from ..errors import UsageError
 from ..experiment.attempt import TRAIN
+from ..progress import progress_bar
 from ..text import printable, shorten
-from .names import factor_names
+from .names import Delta, factor_names
+from .status import History as History
 from .status import Status
+from .summary import MAX_ROWS, URGENCY, Counted, choose_rows, closing_notes, notes_on, summarize
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
-History = list[dict[str, Any]]
 Process = Callable[[Status, History], dict[str, Any]]
 MAX_DEFAULT_COLUMNS = 4
 MIN_NAME_WIDTH = 14
+MAX_RICH_ROWS = 500
+"""rich takes over a millisecond a row."""
 _NAME, _STATE, _JOB, _EPOCH = 1, 2, 4, 5
 _STYLES = {"running": "cyan", "completed": "green", "failed": "bold red", "cancelled": "yellow", "unknown": "magenta"}
 
@@ -47,13 +49,17 @@ class Table:
     rows: list[list[str]]
     summary: str
     notes: list[str] = field(default_factory=list)
+    left_out: int = 0
+    """How many XPs have no row, if this is the summary of a large table."""
+
+    def _heading(self) -> list[str]:
+        return [f"All {'shown ' * bool(self.left_out)}with: {self.shared_name}"] if self.shared_name else []
 
     def plain(self) -> str:
         lines = [self.titles, *self.rows]
         widths = [max(len(line[column]) for line in lines) for column in range(len(self.titles))]
         body = ["  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)) for line in lines]
-        shared = [f"All with: {self.shared_name}"] if self.shared_name else []
-        return "\n".join([*shared, *(line.rstrip() for line in body), *self.notes, self.summary])
+        return "\n".join([*self._heading(), *(line.rstrip() for line in body), *self.notes, self.summary])
 
     def _fitting(self, width: int, titles: list[str]) -> list[int]:
         """The columns that fit whole, since a number that is cut short reads as another number."""
@@ -84,20 +90,20 @@ class Table:
             grid.add_column(text.Text(titles[index]), no_wrap=index != _NAME, overflow="fold")
         rows, notes = self.rows, self.notes
         if max_rows is not None and len(rows) + len(notes) > max_rows:
-            first = ("failed", "unknown", "running", "pending")
-            rows = sorted(rows, key=lambda row: (*first, row[_STATE]).index(row[_STATE]))[:max_rows]
-            notes = [f"... and {len(self.rows) - len(rows):,} more"] if len(rows) < len(self.rows) else []
+            rows = sorted(rows, key=lambda row: URGENCY[row[_STATE]])[:max_rows]
+            more = len(self.rows) - len(rows) + self.left_out
+            notes = [f"... and {more:,} more"] if more else []
         if hidden := [title for index, title in enumerate(self.titles) if index not in kept]:
             notes = [*notes, f"Too narrow to show: {', '.join(hidden)}."]
         for row in rows:
             styles = ["bold green" if cell.endswith(" *") else "" for cell in row]
             styles[_NAME], styles[_STATE] = "", _STYLES.get(row[_STATE], "dim")
             grid.add_row(*(text.Text(row[index], styles[index]) for index in kept))
-        shared = [text.Text(f"All with: {self.shared_name}")] if self.shared_name else []
+        shared = map(text.Text, self._heading())
         return console.Group(*shared, grid, *map(text.Text, notes), text.Text(self.summary, "bold"))
 
     def print(self) -> None:
-        if not sys.stdout.isatty():
+        if not sys.stdout.isatty() or len(self.rows) > MAX_RICH_ROWS:
             print(self.plain(), flush=True)
             return
         from rich.console import Console
@@ -117,6 +123,9 @@ def _at(values: Any, key: str) -> Any:
     """The value at a dotted path, whose parts may themselves contain dots."""
     if not isinstance(values, dict) or key in values:
         return values.get(key) if isinstance(values, dict) else None
+    first, _, rest = key.partition(".")
+    if "." not in rest and isinstance(group := values.get(first), dict):  # The usual case, with one way to read it.
+        return group.get(rest) if rest else None
     inner = (_at(values[name], key[len(name) + 1 :]) for name in values if key.startswith(f"{name}."))
     return next((value for value in inner if value is not None), None)
 
@@ -137,8 +146,8 @@ def _best_of(values: Sequence[Any], mode: str | None) -> float | None:
     return (max if mode == "max" else min)(finite) if finite and mode else None
 
 
-def _cells(column: Column, values: Sequence[Any]) -> list[str]:
-    best = _best_of(values, column.best) if len(values) > 1 else None
+def _cells(column: Column, values: Sequence[Any], marks_best: bool) -> list[str]:
+    best = _best_of(values, column.best) if marks_best else None
     cells = []
     for value in values:
         try:
@@ -159,32 +168,6 @@ def progress(status: Status) -> str:
     return f"{status.epoch}/{pulse.epochs} {percent}%"
 
 
-def summarize(statuses: Sequence[Status]) -> str:
-    counts = Counter(status.state for status in statuses)
-    return ", ".join(f"{counts[state]:,} {state}" for state in State if counts[state]) or "No XPs."
-
-
-def _notes(statuses: Sequence[Status]) -> list[str]:
-    notes, unasked = [], Counter[str | None]()
-    for status in statuses:
-        if status.state == State.UNKNOWN and status.live:
-            unasked[status.reason] += 1
-        elif status.state == State.FAILED:
-            detail = ((status.ending and status.ending.message) or status.reason or "").strip().partition("\n")[0]
-            reason = f" ({status.reason})" if status.reason not in (detail, "exception", None) else ""
-            notes.append(f"{status.sig} failed{reason}: {shorten(detail, 160)} (`orch info {status.sig}`)")
-        elif status.reason and status.state not in (State.PENDING, State.CANCELLED) and not status.is_waiting:
-            notes.append(f"{status.sig} {status.state}: {status.reason}")
-        if status.drift:
-            notes.append(f"{status.sig} has drifted: the defaults of {', '.join(status.drift)} changed under it")
-    if any(status.drift for status in statuses):
-        notes.append("Ways out of drift: --on-drift keep, --on-drift accept, --clear, or a label=...")
-    waiting = Counter((s.state, s.reason) for s in statuses if s.is_waiting or (s.state == State.PENDING and s.reason))
-    notes += [f"{number:,} {state}: {reason}" for (state, reason), number in waiting.items()]
-    notes += [f"{number:,} unknown: {reason}" for reason, number in unasked.items()]
-    return [printable(note) for note in notes]
-
-
 def _values(process: Process | None, status: Status, history: History, problems: dict[str, None]) -> dict[str, Any]:
     """By now the jobs are submitted, so a fault in the user's code empties a row and leaves the watching alone."""
     try:
@@ -195,39 +178,80 @@ def _values(process: Process | None, status: Status, history: History, problems:
         return {}
 
 
+@dataclass
+class _Row:
+    """What a table needs of an XP. Its history, which is far larger, is let go."""
+
+    number: int
+    delta: Delta
+    has_drifted: bool
+    facts: list[str]
+    values: dict[str, Any]
+    goal: tuple[str, str] | None
+    best: float | None
+    notes: list[str]
+
+
+def _row(number: int, status: Status, process: Process | None, epochs: int | None, problems: dict[str, None]) -> _Row:
+    history = status.history[:epochs] if status.kind == TRAIN else [status.metrics]
+    wanted = (status.pulse and status.pulse.best) or {}
+    goal = (wanted["metric"], wanted["mode"]) if wanted else None
+    values = _values(process, status, history, problems)
+    best = _best_of([_at(entry, goal[0]) for entry in history], goal[1]) if goal else None
+    facts = [str(status.state), status.sig, status.job_id or "", progress(status)]
+    return _Row(number, status.delta, bool(status.drift), facts, values, goal, best, notes_on(status))
+
+
+def tabulate(
+    everything: Sequence[Counted],
+    read: Callable[[Sequence[int]], Iterable[Status]],
+    columns: Sequence[Column] = (),
+    process: Process | None = None,
+    epochs: int | None = None,
+    all_rows: bool = False,
+) -> Table:
+    """`read` gives the statuses of the rows with these numbers, and is asked only for those that are shown."""
+    numbers = range(len(everything)) if all_rows or len(everything) <= MAX_ROWS else choose_rows(everything)
+    left_out = len(everything) - len(numbers)
+    problems: dict[str, None] = {}
+    rows = []
+    with progress_bar("Making the table", len(numbers)) as advance:
+        for number, status in zip(numbers, read(numbers), strict=True):
+            rows.append(_row(number, status, process, epochs, problems))
+            advance()
+    if left_out:
+        rows.sort(key=lambda row: (URGENCY[row.facts[0]], row.number))
+    columns = columns or _default_columns([row.values for row in rows])
+    shown = [(column, [_at(row.values, column.key) for row in rows]) for column in columns]
+    for metric, mode in dict.fromkeys(row.goal for row in rows if row.goal):
+        own = [row.best if row.goal == (metric, mode) else None for row in rows]
+        shown.append((Column(metric, title=f"best {metric.rpartition('.')[2]}", best=mode), own))
+    shared, names = factor_names([row.delta for row in rows])
+    # The best of some rows would pass for the best of all.
+    cells = [_cells(column, values, marks_best=len(rows) > 1 and not left_out) for column, values in shown]
+    lines = [
+        [
+            str(row.number),
+            shorten(printable(name), 100) + " (drift)" * row.has_drifted or "-",
+            *row.facts,
+            *(column[index] for column in cells),
+        ]
+        for index, (row, name) in enumerate(zip(rows, names, strict=True))
+    ]
+    titles = ["#", "name", "state", "sig", "job", "epoch", *(printable(c.title or c.key) for c, _ in shown)]
+    notes = [*(note for row in rows for note in row.notes), *closing_notes(everything, len(rows)), *problems]
+    return Table(shorten(printable(shared), 300), titles, lines, summarize(everything), notes, left_out)
+
+
 def build_table(
     statuses: Sequence[Status],
     columns: Sequence[Column] = (),
     process: Process | None = None,
     epochs: int | None = None,
+    all_rows: bool = False,
 ) -> Table:
-    """`process` gives the values that `columns` pick from. `epochs` cuts every history to that length."""
-    histories = [status.history[:epochs] if status.kind == TRAIN else [status.metrics] for status in statuses]
-    pairs = list(zip(statuses, histories, strict=True))
-    problems: dict[str, None] = {}
-    values = [_values(process, status, history, problems) for status, history in pairs]
-    shown = [(column, [_at(row, column.key) for row in values]) for column in columns or _default_columns(values)]
-    goals = [(status.pulse and status.pulse.best) or {} for status in statuses]
-    for metric, mode in dict.fromkeys((goal["metric"], goal["mode"]) for goal in goals if goal):
-        best = [_best_of([_at(entry, metric) for entry in history], mode) for history in histories]
-        own = [
-            value if (goal.get("metric"), goal.get("mode")) == (metric, mode) else None
-            for value, goal in zip(best, goals, strict=True)
-        ]
-        shown.append((Column(metric, title=f"best {metric.rpartition('.')[2]}", best=mode), own))
-    shared, names = factor_names([status.delta for status in statuses])
-    cells = [_cells(column, column_values) for column, column_values in shown]
-    rows = [
-        [
-            str(index),
-            shorten(printable(name), 100) + " (drift)" * bool(status.drift) or "-",
-            str(status.state),
-            status.sig,
-            status.job_id or "",
-            progress(status),
-            *(column[index] for column in cells),
-        ]
-        for index, (status, name) in enumerate(zip(statuses, names, strict=True))
-    ]
-    titles = ["#", "name", "state", "sig", "job", "epoch", *(printable(c.title or c.key) for c, _ in shown)]
-    return Table(shorten(printable(shared), 300), titles, rows, summarize(statuses), [*_notes(statuses), *problems])
+    """`process` gives the values that `columns` pick from. `epochs` cuts every history to that length.
+
+    A large table is summarised unless `all_rows` is set, and `process` then sees only the XPs that are shown.
+    """
+    return tabulate(statuses, lambda numbers: (statuses[n] for n in numbers), columns, process, epochs, all_rows)

@@ -1,0 +1,157 @@
+"""The states of very many XPs, from as few files as decide them. The rest of an XP is read when it is shown.
+
+Nothing is cached. This serves commands that print and exit: whatever acts on an XP, or hands its status to a program,
+uses `observe`, which reads everything at once.
+"""
+
+import os
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from .. import records
+from ..backends.base import State
+from ..errors import RecordError
+from ..experiment.attempt import ENDING_STATES, TRAIN, Attempt, Ending, Request
+from ..experiment.store import Store
+from ..experiment.xp import XP
+from ..progress import tracked
+from .status import Status, observe, read_progress, read_records, settle
+from .verdict import SETTLING_SECONDS
+
+BATCH = 200
+"""How many whole statuses are in memory at a time."""
+
+
+def kind_of(xp: XP) -> str:
+    """Training, unless the XP has only ever run a single stage, as with `execute_only` and `continue_from`."""
+    names = records.names_in(xp.folder / "attempts")
+    return TRAIN if not names or any(name.isdecimal() for name in names) else max(names).rpartition("-")[0]
+
+
+@dataclass(slots=True)
+class Glance:
+    """An XP's state, and the attempt that has it."""
+
+    sig: str
+    kind: str = TRAIN
+    created: float = 0
+    """When its first attempt was."""
+    attempt: tuple[int, str] | None = None
+    """The number and the token."""
+    state: State = State.NEW
+    reason: str | None = None
+    live: bool = False
+    job_id: str | None = None
+    ending: Ending | None = None
+    """Kept only if the back end had a say, since the file may have appeared after it was asked."""
+    is_final: bool = False
+    drift: bool = False
+
+    def take(self, status: Status) -> None:
+        self.state, self.reason, self.live, self.job_id = status.state, status.reason, status.live, status.job_id
+
+
+def _key(attempt: Attempt | None) -> tuple[int, str] | None:
+    return (attempt.number, attempt.request.token) if attempt else None
+
+
+def _newest(folder: str) -> tuple[float, int, Request, Ending | None] | None:
+    """The time of the first training attempt, and the newest one's records. None if anything is out of the ordinary.
+
+    Paths are text here, since building a `Path` takes as long as reading a small file.
+    """
+    try:
+        numbers = [int(name) for name in records.names_in(folder) if name.isdecimal()]
+        if not numbers:
+            return None
+        oldest, number = min(numbers), max(numbers)
+        request = records.read(f"{folder}/{number}/attempt.json", Request)
+        first = request if oldest == number else records.read(f"{folder}/{oldest}/attempt.json", Request)
+        ending = records.read(f"{folder}/{number}/ending.json", Ending)
+    except RecordError:
+        return None
+    if not (request and first and request.kind == TRAIN) or (ending and ending.state not in ENDING_STATES):
+        return None
+    return first.created, number, request, ending
+
+
+def _glance(xps: str, sig: str, kind: str | None) -> tuple[Glance, Status | None]:
+    """With the status to settle, unless the XP completed so long ago that its job has no say."""
+    folder = f"{xps}/{sig}"
+    glance = Glance(sig, drift=os.access(f"{folder}/drift.json", os.F_OK))
+    if kind in (None, TRAIN) and (found := _newest(f"{folder}/attempts")):
+        glance.created, number, request, ending = found
+        glance.attempt = number, request.token
+        if ending and ending.state == "completed" and time.time() - ending.time >= SETTLING_SECONDS:
+            glance.state, glance.reason, glance.job_id = State.COMPLETED, ending.reason, request.job_id
+            glance.is_final = True
+            return glance, None
+        request.config = ""  # Most of its size, and no part of a state. This attempt is never written or handed on.
+        xp = XP(Path(folder))
+        attempt = Attempt(xp.folder.joinpath("attempts", str(number)), number, request)
+        return glance, Status(xp, job_id=request.job_id, attempt=attempt, ending=ending)
+    xp = XP(Path(folder))
+    try:
+        status = Status(xp, kind or kind_of(xp))
+    except RecordError:  # Reading its records meets the same error, and reports it.
+        status = Status(xp)
+    read_records(status)
+    glance.kind, glance.attempt = status.kind, _key(status.attempt)
+    glance.created = status.attempts[0].request.created if status.attempts else 0
+    return glance, status
+
+
+@dataclass
+class Census:
+    store: Store
+    glances: list[Glance]
+
+    def __len__(self) -> int:
+        return len(self.glances)
+
+    def __iter__(self) -> Iterator[Status]:
+        return self.read(range(len(self)))
+
+    def _whole(self, glance: Glance) -> Status | None:
+        """None if the XP has had another attempt since, so that its state must be found anew."""
+        status = Status(self.store.xp(glance.sig), glance.kind)
+        read_records(status)
+        if status.state != State.UNKNOWN:
+            if _key(status.attempt) != glance.attempt:
+                return None
+            status.state, status.reason, status.live = glance.state, glance.reason, glance.live
+            status.job_id, status.ending = glance.job_id, status.ending if glance.is_final else glance.ending
+        read_progress(status)
+        return status
+
+    def read(self, rows: Sequence[int]) -> Iterator[Status]:
+        """The whole statuses of these rows. What that brings to light, such as a damaged file, enters the counts."""
+        for start in range(0, len(rows), BATCH):
+            glances = [self.glances[row] for row in rows[start : start + BATCH]]
+            found = [(glance, self._whole(glance)) for glance in glances]
+            moved_on = [(self.store.xp(glance.sig), glance.kind) for glance, status in found if status is None]
+            anew = iter(observe(self.store, moved_on))
+            for glance, status in found:
+                status = status or next(anew)
+                glance.take(status)
+                glance.drift = bool(status.drift)
+                yield status
+
+
+def take_census(store: Store, wanted: Sequence[tuple[str, str | None]]) -> Census:
+    """Of these signatures, each with a kind, or None for the kind that it has. Each back end is asked once."""
+    xps = str(store.folder / "xps")
+    glances, unsettled = [], []
+    with tracked("Reading XPs", wanted) as each:
+        for sig, kind in each:
+            glance, status = _glance(xps, sig, kind)
+            glances.append(glance)
+            if status:
+                unsettled.append((glance, status))
+    settle(store, [status for _, status in unsettled])
+    for glance, status in unsettled:
+        glance.take(status)
+        glance.ending = status.ending
+    return Census(store, glances)
