@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from .grid.files import list_grids as list_grids
     from .grid.foreground import run as run
     from .grid.launcher import Launcher as Launcher
+    from .grid.sharing import import_xps as import_xps
+    from .grid.sharing import share as share
     from .tracking.lookup import info as info
     from .tracking.lookup import status as status
     from .tracking.table import Column as Column
@@ -40,12 +42,14 @@ _HOMES = {
     "gc": "upkeep.cleanup",
     "get_solver_from_sig": "training.notebook",
     "get_solver_from_xp": "training.notebook",
+    "import_xps": "grid.sharing",
     "info": "tracking.lookup",
     "init_project": "experiment.scaffold",
     "launch": "grid.api",
     "list_grids": "grid.files",
     "run": "grid.foreground",
     "run_grid": "grid.api",
+    "share": "grid.sharing",
     "status": "tracking.lookup",
 }
 __all__ = list(_HOMES)

@@ -8,7 +8,7 @@ import pytest
 from in_process import files_under, orch
 
 import orchestrator
-from orchestrator.errors import RecordError, UsageError
+from orchestrator.errors import RecordError
 from orchestrator.experiment.compose import Composer
 from orchestrator.experiment.project import builtin_root, find_project
 
@@ -288,8 +288,7 @@ def test_the_order_of_project_discovery(builtin, monkeypatch):
         root / "outputs",
     )
     builtin.write("old/train.py", "from dora import hydra_main")
-    with pytest.raises(UsageError, match="'old'"):
-        find_project()
+    assert find_project().main == "old.train:main"
     for folder in (".", "inner", "other"):
         builtin.write(f"{folder}/pyproject.toml", "[tool.orch]\n")
         builtin.write(f"{folder}/config/config.yaml", "x: 0")

@@ -152,7 +152,7 @@ class Scheduling(RuleBasedStateMachine):
             "grid.apply.get_backend": lambda *_: self.scheduler,
             "grid.stopping.get_source": lambda *_: self.scheduler,
             "tracking.status.get_source": lambda *_: self.scheduler,
-            "grid.api.Composer": RememberingComposer,
+            "experiment.project.Project.composer": lambda project: RememberingComposer(project),
             "grid.submit.record_provenance": lambda project: None,
             "records._draft": counted,
             "records.os.fsync": lambda descriptor: None,
@@ -248,6 +248,7 @@ class Scheduling(RuleBasedStateMachine):
                 silent=True,
                 project=self.project,
             )
+        assert {queued.config["lr"] for queued in self.scheduler.submitted} <= {self.lr}
         if not flags.keys() - {"retry"}:
             assert running <= {id(one) for one in self.scheduler.live()}
         if outcome is None or self.scheduler.is_down:

@@ -5,6 +5,7 @@ import os
 from ..errors import UsageError, did_you_mean
 from ..experiment.attempt import Request
 from ..experiment.clusters import has_slurm
+from ..experiment.dora_records import DORA
 from ..experiment.project import Project
 from ..experiment.resources import Resources
 from ..experiment.store import Store
@@ -33,6 +34,10 @@ def get_source(name: str, store: Store) -> JobSource:
     """What to ask about an attempt that names this back end."""
     from .foreground import Foreground
 
+    if name == DORA:
+        from .slurm.dora_jobs import DoraJobs
+
+        return DoraJobs()
     return Foreground() if name == Foreground.name else get_backend(name, store)
 
 

@@ -48,6 +48,8 @@ class Job:
     job_id: str | None = None
     nodes: list[str] = field(default_factory=list)
     """After a node failure, where the job ran."""
+    is_whole_story: bool = False
+    """No worker of orch's ran in it, so there are no other records to weigh."""
 
     @property
     def is_live(self) -> bool:
@@ -160,6 +162,9 @@ class RunningJob(Protocol):
 
     def has_lost_a_rank(self) -> bool:
         """After SIGTERM: whether it may have been sent because another rank died."""
+
+    def conclude(self) -> None:
+        """The XP is done with, so no job that was to take over from this one should start."""
 
     def requeue(self, avoiding: Sequence[str] = ()) -> None: ...
 

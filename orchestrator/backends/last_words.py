@@ -2,6 +2,7 @@
 
 import os
 import re
+from pathlib import Path
 
 from ..experiment.attempt import Attempt
 from .base import Job, State, scheduler_log
@@ -20,9 +21,13 @@ _CAUSES = (
 
 def last_words(attempt: Attempt) -> Job | None:
     start = attempt.start()
+    return last_words_in(scheduler_log(attempt), start.log_offset if start else 0)
+
+
+def last_words_in(path: Path, offset: int = 0) -> Job | None:
     try:
-        with open(scheduler_log(attempt), "rb") as log:
-            log.seek(max(start.log_offset if start else 0, os.fstat(log.fileno()).st_size - MAX_BYTES))
+        with open(path, "rb") as log:
+            log.seek(max(offset, os.fstat(log.fileno()).st_size - MAX_BYTES))
             text = log.read().decode(errors="replace")
     except OSError:
         return None

@@ -38,6 +38,8 @@ def grid(
     tail: Annotated[int | None, Option("--tail", "-t", metavar="ROW", help="Follow this XP's log.")] = None,
     gpus: o.Gpus = None,
     partition: o.Partition = None,
+    dev: Annotated[bool, Option("--dev", hidden=True)] = False,
+    no_git_save: Annotated[bool, Option("--no-git-save", help="Take no snapshot: jobs run the live code.")] = False,
     comment: o.Comment = None,
     constraint: o.Constraint = None,
     as_json: o.AsJson = False,
@@ -65,16 +67,17 @@ def grid(
     if len(rows) + script + as_json > 1:
         raise UsageError("Use only one of --folder, --log, --tail, --script and --json.")
     only_looks = bool(rows) and not (retry or replace or replace_done or cancel or clear or tail is not None)
-    slurm = o.slurm_flags(gpus=gpus, partition=partition, comment=comment, constraint=constraint)
+    slurm = o.slurm_flags(gpus=gpus, partition="devlab" if dev else partition, comment=comment, constraint=constraint)
     run = partial(run_grid, name, patterns=patterns or [], backend=backend, slurm=slurm)
     if rows and not only_looks:  # A row that doesn't exist must be refused before anything is submitted.
-        pick(run(dry_run=True, silent=True), rows[0])
+        pick(run(dry_run=True, snapshot=False, silent=True), rows[0])
     try:
         outcome = run(
             retry=retry,
             replace=replace,
             replace_done=replace_done,
             on_drift=on_drift,
+            snapshot=not no_git_save,
             cancel=cancel,
             clear=clear,
             init=init,

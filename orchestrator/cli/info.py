@@ -1,12 +1,14 @@
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from ..errors import UsageError
 from . import options as o
+from .arguments import split_at_dashes
 
 
 def info(
+    context: Context,
     words: Annotated[list[str] | None, Argument(metavar="[SIG|JOB_ID] [OVERRIDES]", help="Which XP.")] = None,
     from_sig: o.FromSig = None,
     job_id: Annotated[str | None, Option("--job-id", "-j", help="Find the XP of this job.")] = None,
@@ -23,14 +25,17 @@ def info(
     orch info optim.lr=0.01 seed=1
     orch info --job-id 41_3
     """
+    from ..experiment.project import find_project
     from ..tracking import lookup
     from ..tracking.report import report
 
-    overrides = [word for word in words or [] if "=" in word or word.startswith("~")]
-    sigs = [word for word in words or [] if word not in overrides] + ([from_sig] if from_sig else [])
+    project = find_project()
+    own, passed = split_at_dashes(context, words) if project.takes_flags else (words or [], [])
+    overrides = [word for word in own if "=" in word or word.startswith("~")]
+    sigs = [word for word in own if word not in overrides] + ([from_sig] if from_sig else [])
     if len(sigs) > 1:
         raise UsageError(f"`orch info` shows one XP, not {', '.join(sigs)}. `orch status` shows several.")
-    status = lookup.info(sigs[0] if sigs else None, overrides=overrides, job_id=job_id)
+    status = lookup.info(sigs[0] if sigs else None, overrides=[*overrides, *passed], job_id=job_id, project=project)
     if cancel and status.live:
         from ..grid import api
 

@@ -21,9 +21,11 @@ def launch(
     on_drift: o.OnDrift = None,
     dry_run: o.DryRun = False,
     script: o.Script = False,
-    yes: Annotated[bool, Option("--yes", "-y", hidden=True)] = False,
+    yes: o.Yes = False,
     gpus: o.Gpus = None,
     partition: o.Partition = None,
+    dev: Annotated[bool, Option("--dev", hidden=True)] = False,
+    no_git_save: Annotated[bool, Option("--no-git-save", help="Take no snapshot: jobs run the live code.")] = False,
     comment: o.Comment = None,
     constraint: o.Constraint = None,
     as_json: o.AsJson = False,
@@ -44,13 +46,17 @@ def launch(
         overrides or [],
         from_sig=from_sig,
         backend=backend,
-        slurm=o.slurm_flags(gpus=gpus, partition=partition, comment=comment, constraint=constraint),
+        slurm=o.slurm_flags(
+            gpus=gpus, partition="devlab" if dev else partition, comment=comment, constraint=constraint
+        ),
         retry=retry,
         replace=replace,
         replace_done=replace_done,
         on_drift=on_drift,
+        snapshot=not no_git_save,
         cancel=cancel,
         clear=clear,
+        yes=yes,
         dry_run=dry_run or script,
     )
     [status] = outcome

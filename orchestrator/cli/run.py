@@ -1,12 +1,14 @@
 from typing import Annotated
 
-from typer import Argument, Exit, Option
+from typer import Argument, Context, Exit, Option
 
 from ..text import say
 from . import options as o
+from .arguments import split_at_dashes
 
 
 def run(
+    context: Context,
     arguments: Annotated[
         list[str] | None, Argument(metavar="[OVERRIDES] [TORCHRUN OPTIONS]", help="Such as optim.lr=0.01.")
     ] = None,
@@ -14,7 +16,10 @@ def run(
     from_sig: o.FromSig = None,
     clear: o.Clear = False,
     on_drift: o.OnDrift = None,
-    yes: Annotated[bool, Option("--yes", "-y", hidden=True)] = False,
+    git_save: Annotated[
+        bool, Option("--git-save", help="Run a snapshot of the code, as a submitted job does.")
+    ] = False,
+    yes: o.Yes = False,
 ) -> None:
     """Run one XP in the foreground, where a debugger works.
 
@@ -25,14 +30,25 @@ def run(
     orch run -d --nproc-per-node 4
     orch run -f 3eb9 seed=2
     """
+    from ..experiment.project import find_project
     from ..grid import foreground
     from ..grid.torchrun_options import split_arguments
     from ..tracking.report import outcome_text
 
-    overrides, options = split_arguments(arguments or [], ["--ddp", "--from-sig", "--clear", "--on-drift"])
+    project = find_project()
+    own, passed = split_at_dashes(context, arguments) if project.takes_flags else (arguments or [], [])
+    overrides, options = split_arguments(own, ["--ddp", "--from-sig", "--clear", "--on-drift"], project.takes_flags)
     torchrun = [name if value is None else f"{name}={value}" for name, value in options.items()]
     status = foreground.run(
-        overrides, from_sig=from_sig, distributed=distributed, torchrun=torchrun, clear=clear, on_drift=on_drift
+        [*overrides, *passed],
+        snapshot=git_save,
+        yes=yes,
+        project=project,
+        from_sig=from_sig,
+        distributed=distributed,
+        torchrun=torchrun,
+        clear=clear,
+        on_drift=on_drift,
     )
     if status is None:
         return

@@ -14,6 +14,7 @@ from typing import Any
 from .. import records
 from ..errors import RecordError
 from ..processes import Process
+from .overrides import without_modes
 
 TRAIN = "train"
 HEARTBEAT_SECONDS = 10.0
@@ -60,6 +61,16 @@ class Request:
     """The id of the record of the commit, the diff and the package versions."""
     avoided: list[str] = field(default_factory=list)
     """Nodes that the job was kept off, since an earlier attempt failed there."""
+
+    @property
+    def requeues(self) -> int:
+        """Negative while one of `slurm.dependents` is still there to take over."""
+        return self.restart - self.resources.get("dependents", 0)
+
+    @property
+    def own_overrides(self) -> list[str]:
+        """Less those that tell a solver what to do in this attempt. To a `main`, they are keys like any other."""
+        return self.overrides if self.main else without_modes(self.overrides)
 
 
 @dataclass
@@ -208,7 +219,11 @@ class Attempt:
         if (self.folder.with_name(folder_name(self.request.kind, self.number + 1)) / "attempt.json").exists():
             return True
         try:
-            stored = Attempt.read(self.folder)
+            return not self.is_on_record()
         except RecordError:
             return False
-        return stored is None or stored.request.token != self.request.token
+
+    def is_on_record(self) -> bool:
+        """False once the XP has been cleared."""
+        stored = Attempt.read(self.folder)
+        return stored is not None and stored.request.token == self.request.token

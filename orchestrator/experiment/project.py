@@ -1,20 +1,23 @@
-"""Finding the project: its config, grids, entry point and XP folder."""
+"""A project: its config, grids, entry point and XP folder."""
 
 import importlib
 import importlib.util
 import os
 import re
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from ..errors import UsageError
-from ..text import say
 from . import schema
-from .clusters import Profile, read_toml, select_profile
+from .clusters import Profile, select_profile
 from .store import Store
+
+if TYPE_CHECKING:
+    from .compose import Composer
 
 
 @dataclass
@@ -26,18 +29,6 @@ class SnapshotSettings:
     exclude: list[str] = field(default_factory=list)
     max_mb: schema.Amount = 100
     max_files: schema.Positive = 20_000
-
-
-@dataclass
-class _Table:
-    """The keys of [tool.orch]."""
-
-    config: str = "config/config.yaml"
-    grids: str = "grids"
-    main: str | None = None
-    imports: list[str] = field(default_factory=list)
-    clusters: dict[str, Any] = field(default_factory=dict)
-    snapshot: SnapshotSettings = field(default_factory=SnapshotSettings)
 
 
 def make_importable(root: Path) -> None:
@@ -68,6 +59,41 @@ class Project:
     snapshot: SnapshotSettings = field(default_factory=SnapshotSettings)
     builtin: bool = False
     """No pyproject.toml declares it, so its root is just the folder that the user stands in."""
+    is_dora: ClassVar[bool] = False
+
+    @property
+    def takes_flags(self) -> bool:
+        """Whether its XPs are given as argparse's flags, in place of Hydra's overrides."""
+        return False
+
+    @property
+    def write_overrides(self) -> Callable[[Any], list[str]] | None:
+        """What turns a grid's bound values into overrides, if the project has a way of its own."""
+        return None
+
+    @cached_property
+    def slurm_defaults(self) -> dict[str, Any] | None:
+        """None if each XP's config gives them."""
+        return None
+
+    @cached_property
+    def shared(self) -> Store | None:
+        from .config import resolved
+
+        folder = (resolved(self.composer().defaults, "dora") or {}).get("shared")
+        return Store(self.root / Path(str(folder)).expanduser()) if folder else None
+
+    def _new_composer(self) -> "Composer":
+        from .compose import Composer
+
+        return Composer(self)
+
+    def composer(self) -> "Composer":
+        """It is kept, and looks for changes to the config files each time."""
+        if "_composer" not in vars(self):
+            self._composer = self._new_composer()
+        with self._composer.steady():
+            return self._composer
 
     @cached_property
     def profile(self) -> Profile:
@@ -90,9 +116,7 @@ class Project:
 
         if (plain := self._plain_dora_dir()) is not None:
             return plain
-        from .compose import Composer
-
-        folder = (resolved(Composer(self).defaults, "dora") or {}).get("dir")
+        folder = (resolved(self.composer().defaults, "dora") or {}).get("dir")
         return None if folder is None else str(folder)
 
     def _may_set_dora_dir(self, path: Path) -> bool:
@@ -137,71 +161,8 @@ def builtin_root() -> Path:
     return package / "builtin" if (package / "builtin").is_dir() else package.parent
 
 
-def _declared_above(start: Path) -> Project | None:
-    for root in (start, *start.parents):
-        file = root / "pyproject.toml"
-        if not os.path.isfile(file) or not os.access(file, os.R_OK):
-            continue
-        tools = read_toml(file).get("tool")
-        if not isinstance(tools, dict) or "orch" not in tools:
-            continue
-        table = schema.load(_Table, tools["orch"], f"{file}: tool.orch.", closed=True)
-        config = root / table.config
-        if config.suffix != ".yaml" or not config.is_file():
-            raise UsageError(
-                f"{file} gives {table.config!r} as the config, but there is no such .yaml file. "
-                "Create it, or set `config` under [tool.orch]."
-            )
-        if table.main is not None and not re.fullmatch(r"\w[\w.]*[.:]\w+", table.main):
-            raise UsageError(f'{file} gives {table.main!r} as `main`. Write MODULE:FUNCTION, as in "mypkg.train:main".')
-        return Project(root, config, root / table.grids, table.main, table.imports, table.clusters, table.snapshot)
-    return None
-
-
-def _undeclared(package: str) -> UsageError:
-    return UsageError(
-        f"The package {package!r} has no pyproject.toml with [tool.orch] above it, and orch doesn't run Dora's "
-        "decorated entry points. Add [tool.orch] with `config`, `grids` and, for a plain function of cfg, `main`."
-    )
-
-
-def _of_package(package: str, here: Path) -> Project:
-    make_importable(here)
-    try:
-        spec = importlib.util.find_spec(package.partition(".")[0])
-    except ValueError:
-        spec = None
-    if spec is None or not spec.submodule_search_locations:
-        raise UsageError(f"There is no package {package!r} here or installed. Check -P and DORA_PACKAGE.")
-    project = _declared_above(Path(next(iter(spec.submodule_search_locations))).resolve())
-    if project is None:
-        raise _undeclared(package)
-    return project
-
-
-def _is_dora_package(train: Path) -> bool:
-    text = train.read_bytes() if os.access(train, os.R_OK) else b""
-    return b"hydra_main" in text or b"argparse_main" in text
-
-
-_announced: set[Path] = set()
-
-
 def find_project(where: "Project | str | os.PathLike[str] | None" = None) -> Project:
     """The project at or above a folder, by default the current one."""
-    if isinstance(where, Project):
-        return where
-    here = Path(where or ".").resolve()
-    if not here.is_dir():
-        raise UsageError(f"The project folder {here} doesn't exist.")
-    if where is None and (package := os.environ.get("DORA_PACKAGE")):
-        return _of_package(package, here)
-    if project := _declared_above(here):
-        return project
-    for train in sorted(here.glob("*/train.py")):
-        if _is_dora_package(train):
-            raise _undeclared(train.parent.name)
-    if here not in _announced:
-        _announced.add(here)
-        say("No project here, so orch uses its built-in one. `orch init` starts your own.")
-    return Project(here, builtin_root() / "config" / "config.yaml", builtin_root() / "grids", builtin=True)
+    from .discovery import discover
+
+    return where if isinstance(where, Project) else discover(where)

@@ -15,6 +15,8 @@ from .schema import Amount, Natural, Positive
 if TYPE_CHECKING:
     from .clusters import Profile
 
+MAX_DEPENDENTS = 100
+
 
 @dataclass
 class Resources:
@@ -41,6 +43,11 @@ class Resources:
     exclude: list[str] | str | None = None
     nodelist: list[str] | str | None = None
     array_parallelism: Positive | None = None
+    dependents: Natural = 0
+    """How many more jobs wait to take over if the one before doesn't complete, for sites that forbid requeues."""
+    container_chdir: bool = False
+    force_chdir: bool | None = None
+    """Dora's older name for `container_chdir`."""
     setup: list[str] = field(default_factory=list)
     python: str | None = None
     srun_args: list[str] = field(default_factory=list)
@@ -72,6 +79,8 @@ def check_resources(values: Mapping[str, Any] | None, prefix: str = "slurm.") ->
     resources = schema.load(Resources, values, prefix, closed=True)
     if resources.time is not None:
         seconds_of(resources.time)
+    if resources.dependents > MAX_DEPENDENTS:
+        raise UsageError(f"{prefix}dependents is {resources.dependents}, and the limit is {MAX_DEPENDENTS}. Lower it.")
     return resources
 
 

@@ -8,9 +8,11 @@ from pathlib import Path
 from .. import records
 from ..errors import RecordError, UsageError, did_you_mean
 from ..text import shorten, some
+from .attempt import TRAIN
 from .xp import XP
 
 SIGNATURE_DIGITS = 8
+_SIGNATURE = re.compile(r"[0-9a-f]{8,40}")
 
 
 @dataclass
@@ -36,7 +38,7 @@ class Store:
         return XP(self.folder / "xps" / sig)
 
     def sigs(self) -> list[str]:
-        return sorted(name for name in records.names_in(self.folder / "xps") if re.fullmatch(r"[0-9a-f]{8,40}", name))
+        return sorted(name for name in records.names_in(self.folder / "xps") if _SIGNATURE.fullmatch(name))
 
     def locate(self, digest: str, taken: dict[str, str] | None = None) -> XP:
         """The folder for a config's hash, existing or not. A later config whose 8 digits are taken gets more.
@@ -50,8 +52,8 @@ class Store:
                 identity = xp.stored_identity()
             except RecordError:
                 return xp
-            owner = identity.digest if identity else (taken or {}).get(xp.sig)
-            if owner == digest:
+            owner = (identity and identity.digest) or (taken or {}).get(xp.sig)
+            if owner and digest.startswith(owner):
                 return xp
             if owner is None:
                 if free is not None:
@@ -62,7 +64,7 @@ class Store:
 
     def find(self, prefix: str) -> XP:
         """The XP with this signature, or the only one that starts with it."""
-        if re.fullmatch(r"[0-9a-f]{8,40}", prefix) and self.xp(prefix).folder.is_dir():
+        if _SIGNATURE.fullmatch(prefix) and self.xp(prefix).folder.is_dir():
             return self.xp(prefix)
         sigs = self.sigs()
         matches = [sig for sig in sigs if prefix and sig.startswith(prefix.lower())]
@@ -85,10 +87,17 @@ class Store:
         return self.folder / "provenance" / provenance_id
 
     def grid_names(self) -> list[str]:
-        return sorted(name[:-5] for name in records.names_in(self.folder / "grids") if name.endswith(".json"))
+        names = records.names_in(folder := self.folder / "grids")
+        return sorted(
+            {name.removesuffix(".json") for name in names if name.endswith(".json") or (folder / name).is_dir()}
+        )
 
     def membership(self, grid: str) -> Membership | None:
-        return records.read(self.folder / "grids" / f"{grid}.json", Membership)
+        """Until orch has run a grid, as Dora left it: a folder with a link for each XP."""
+        if membership := records.read(self.folder / "grids" / f"{grid}.json", Membership):
+            return membership
+        sigs = sorted(name for name in records.names_in(self.folder / "grids" / grid) if _SIGNATURE.fullmatch(name))
+        return Membership(sigs, [TRAIN] * len(sigs)) if sigs else None
 
     def record_membership(self, grid: str, membership: Membership) -> None:
         (self.folder / "grids").mkdir(parents=True, exist_ok=True)

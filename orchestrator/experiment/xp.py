@@ -13,7 +13,12 @@ from typing import Any
 from .. import records
 from ..errors import RecordError
 from .attempt import TRAIN, Attempt, Request, folder_name
-from .overrides import without_modes
+from .dora_records import DoraAttempt, delta_of, read_argv
+
+CONFIG = "config.yaml"
+CONFIG_BESIDE_DORA = "orch.yaml"
+"""A Dora project works inside its XP's folder, and may well write a config.yaml of its own there."""
+DORAS_CONFIG = ".hydra/config.yaml"
 
 
 @dataclass
@@ -22,6 +27,7 @@ class Identity:
     overrides: list[str]
     delta: list[list[Any]]
     created: float = field(default_factory=time.time)
+    config_file: str = CONFIG
 
 
 @dataclass
@@ -39,40 +45,58 @@ class XP:
             raise RecordError(f"{self.folder} has no xp.json, so orch didn't make it or it was cleared")
         return identity
 
-    def stored_identity(self) -> Identity | None:
+    def _own_identity(self) -> Identity | None:
         identity = records.read(path := self.folder / "xp.json", Identity)
         if identity and not all(len(change) == 2 and isinstance(change[0], str) for change in identity.delta):
             raise RecordError(f"{path} can't be read: its 'delta' is not a list of keys with values")
         return identity
 
+    def stored_identity(self) -> Identity | None:
+        """For a folder that only Dora has written to, the identity has no digest."""
+        if (identity := self._own_identity()) or (argv := read_argv(self.folder)) is None:
+            return identity
+        return self._own_identity() or Identity("", argv, delta_of(argv), 0, DORAS_CONFIG)
+
     def create(self, identity: Identity, frozen: dict[Any, Any]) -> bool:
         """Make the folder if it is new. False if it belongs to another config with the same signature."""
         from .config import to_yaml
 
-        if self.stored_identity() is None:
+        if self._own_identity() is None:
             (self.folder / "attempts").mkdir(parents=True, exist_ok=True)
+            if identity.config_file != CONFIG and (self.folder / ".argv.json").exists():
+                # First, so that a launcher that is killed here can't leave Dora's result with today's defaults.
+                records.create_text(self.folder / identity.config_file, to_yaml(frozen))
             records.create(self.folder / "xp.json", identity)
-        stored = self.stored_identity()
-        if stored is None or stored.digest != identity.digest:
+        stored = self._own_identity()
+        if stored is None or not identity.digest.startswith(stored.digest):
             return False
         self.identity = stored
-        if not (self.folder / "config.yaml").exists():
+        if not self.config_path.exists():
             records.create_text(self.folder / ".argv.json", json.dumps(stored.overrides))  # Where Dora looks.
-            records.create_text(self.folder / "config.yaml", to_yaml(frozen))
+            records.create_text(self.config_path, to_yaml(frozen))
         return True
 
+    @property
+    def config_path(self) -> Path:
+        identity = vars(self).get("identity")
+        if identity is None or not identity.digest:
+            identity = self.stored_identity()
+        return self.folder / (identity.config_file if identity else CONFIG)
+
     def frozen_config(self) -> dict[Any, Any] | None:
-        """The keys in the signature's scope, with the values that this XP trains with."""
+        """The keys in the signature's scope, with the values that this XP trains with. Of Dora's XPs, all keys."""
         import yaml
 
         from .config import from_yaml
 
-        path = self.folder / "config.yaml"
+        path = self.config_path
         try:
             config = from_yaml(path.read_text(encoding="utf-8"))
         except FileNotFoundError:
             return None
         except (OSError, ValueError, yaml.YAMLError) as error:
+            if path == self.folder / DORAS_CONFIG:
+                return None  # It may hold Python objects, and Dora never needed it.
             raise RecordError(f"{path} can't be read: {' '.join(str(error).split())}") from None
         if not isinstance(config, dict):
             raise RecordError(f"{path} can't be read: it is not a mapping")
@@ -81,7 +105,7 @@ class XP:
     def freeze(self, frozen: dict[Any, Any]) -> None:
         from .config import to_yaml
 
-        records.write_text(self.folder / "config.yaml", to_yaml(frozen))
+        records.write_text(self.config_path, to_yaml(frozen))
 
     def history(self) -> list[dict[str, Any]]:
         """One entry per finished epoch, each a mapping from stage to metrics."""
@@ -96,11 +120,14 @@ class XP:
         folder = self.folder / "attempts"
         names = [name for name in records.names_in(folder) if re.fullmatch(r"(\w+-)?[0-9]+", name)]
         found = [attempt for name in names if (attempt := Attempt.read(folder / name))]
+        if "0" in names or not any(attempt.request.kind == TRAIN for attempt in found):
+            found += filter(None, [DoraAttempt.of(self.folder)])
         return sorted(found, key=lambda attempt: (attempt.request.kind != TRAIN, attempt.request.kind, attempt.number))
 
     def has_run(self) -> bool:
         """Whether any job has had its config. If none has, there is no result to protect from new defaults."""
-        return any(attempt.was_submitted() for attempt in self.attempts())
+        was_run_by_dora = ((self.folder / name).exists() for name in (DORAS_CONFIG, "history.json"))
+        return self.folder.exists() and (any(one.was_submitted() for one in self.attempts()) or any(was_run_by_dora))
 
     def latest(self, kind: str = TRAIN) -> Attempt | None:
         return next((attempt for attempt in reversed(self.attempts()) if attempt.request.kind == kind), None)
@@ -108,7 +135,7 @@ class XP:
     def overrides(self) -> list[str]:
         """As the XP was last trained. Only the excluded keys can differ from how it was first."""
         latest = self.latest()
-        return without_modes(latest.request.overrides) if latest else self.identity.overrides
+        return latest.request.own_overrides if latest else self.identity.overrides
 
     def claim(self, request: Request, after: Attempt | None) -> Attempt | None:
         """Start the attempt that follows `after`. None if someone else has done so first."""
@@ -119,11 +146,13 @@ class XP:
         try:
             folder.parent.mkdir(exist_ok=True)
             folder.mkdir(exist_ok=True)
+            if after and after.number == 0:
+                after.folder.mkdir(exist_ok=True)  # Keeps Dora's job in the list of attempts.
             if not records.create(folder / "attempt.json", request):
                 return None
         except FileNotFoundError:
             return None
-        if after and ((stored := Attempt.read(after.folder)) is None or stored.request.token != after.request.token):
+        if after and not after.is_on_record():
             shutil.rmtree(folder, ignore_errors=True)  # It was cleared between the look and the claim.
             return None
         return Attempt(folder, number, request)

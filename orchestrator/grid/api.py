@@ -2,21 +2,21 @@
 
 import os
 import re
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from ..backends.base import State
 from ..errors import BackendError, UsageError
-from ..experiment.compose import Composer
 from ..experiment.grid_names import find_grid, grid_files
 from ..experiment.project import find_project
+from ..experiment.shared import overrides_of
 from ..text import say
 from ..tracking.lookup import ProjectLike, find_xp, observe_xps, status
 from ..tracking.status import Status
 from ..tracking.table import Table, build_table
 from .apply import Reconciler
+from .dora_explorer import DoraExplorer, as_explorer
 from .expand import expand, pick, select
 from .explorer import Explorer, columns_of
 from .files import grid_code, load_explorer
@@ -24,6 +24,7 @@ from .identify import drift_error, identify, remember_drift, report_equal_config
 from .launcher import Declared, Launcher
 from .monitor import display, watch
 from .plan import Rules
+from .questions import ask, ask_or_tell
 from .stopping import cancel_jobs, wait_until_stopped
 
 
@@ -46,13 +47,6 @@ class Unanswered(BackendError):
     def __init__(self, message: str, statuses: Sequence[Status] = ()) -> None:
         super().__init__(message)
         self.statuses = list(statuses)
-
-
-def _ask(question: str) -> bool:
-    if not (sys.stdin and sys.stdin.isatty()):
-        return False
-    say(f"{question}\nGo ahead? [y/N]")
-    return sys.stdin.readline().strip().lower() in ("y", "yes")
 
 
 def _reconcile(reconciler: Reconciler, cancel: bool, clear: bool, init: bool) -> Outcome:
@@ -104,13 +98,14 @@ def run_grid(
     trim_last: bool = False,
     table: bool = True,
     silent: bool = False,
+    snapshot: bool = True,
     project: ProjectLike = None,
 ) -> Outcome:
     """Submit the XPs of a grid that are missing, watch them until they end, and return their statuses.
 
     `grid` is a grid's name, its file, or an explorer function, which `name` then names. The other arguments are the
     flags of `orch grid`; `slurm` holds defaults for the grid's `slurm.*` settings. `table=False` keeps stdout clean,
-    and `silent` stderr too.
+    and `silent` stderr too. With `snapshot=False` the jobs run the project's files as they then are.
     """
     project = find_project(project)
     rules = Rules(retry, replace, replace_done, on_drift)
@@ -119,24 +114,28 @@ def run_grid(
         found, file = find_grid(project, os.fspath(grid))
         explorer, name = load_explorer(project, file), name or found
     else:
-        explorer = grid if isinstance(grid, Explorer) else Explorer(grid)
+        explorer = as_explorer(grid)
         if not name or not re.fullmatch(r"\w[\w.\- ]{0,100}", name):
             raise UsageError(
                 f"The grid's name is {name!r}. Give it one of letters and digits: run_grid(explorer, 'sweep')."
             )
-    composer = Composer(project)
-    launcher = Launcher(composer.groups)
+    composer = project.composer()
+    launcher = Launcher(composer.groups, project.write_overrides)
     with grid_code(file):
         explorer(launcher)
         columns = columns_of(explorer)
-    everything = expand(composer, launcher.declared, slurm or {})
+    everything = expand(composer, launcher.declared, {**(project.slurm_defaults or {}), **(slurm or {})})
     identify(composer, everything, on_drift == "accept")
+    if isinstance(explorer, DoraExplorer):
+        explorer.meet(project, everything)
     chosen = select(everything, [patterns] if isinstance(patterns, str) else patterns)
     if trim is not None:
         pick(chosen, trim)
     tell = (lambda message: None) if silent else say
     report_equal_configs(everything, tell)
-    reconciler = Reconciler(project, name, chosen, rules, backend, dry_run, lambda q: yes or _ask(q), tell, everything)
+    reconciler = Reconciler(
+        project, name, chosen, rules, backend, dry_run, lambda q: yes or ask(q), tell, everything, snapshot
+    )
 
     def make_table(statuses: list[Status]) -> Table:
         epochs = min((found.epoch for found in statuses), default=None) if trim_last else None
@@ -150,7 +149,7 @@ def run_grid(
             make_table(error.statuses).print()
         raise
     if monitor and not (dry_run or cancel):
-        if outcome.unresolved and any(found.live for found in outcome):
+        if outcome.unresolved and any(found.live or found.is_waiting for found in outcome):
             tell(str(outcome.unresolved))
         try:
             with display(make_table, table and not silent) as show:
@@ -177,16 +176,20 @@ def launch(
     cancel: bool = False,
     clear: bool = False,
     dry_run: bool = False,
+    snapshot: bool = True,
+    yes: bool = True,
     project: ProjectLike = None,
 ) -> Outcome:
     """Submit one XP if it is missing, and return at once."""
     project = find_project(project)
-    inherited = project.store.find(from_sig).overrides() if from_sig is not None else []
-    composer = Composer(project)
-    [wanted] = expand(composer, [Declared([*inherited, *overrides], dict(slurm or {}))], {})
+    inherited = overrides_of(project, from_sig) if from_sig is not None else []
+    composer = project.composer()
+    [wanted] = expand(composer, [Declared([*inherited, *overrides], dict(slurm or {}))], project.slurm_defaults or {})
     identify(composer, [wanted])
     rules = Rules(retry, replace, replace_done, on_drift)
-    reconciler = Reconciler(project, wanted.xp.sig, [wanted], rules, backend, dry_run, lambda question: True)
+    reconciler = Reconciler(
+        project, wanted.xp.sig, [wanted], rules, backend, dry_run, lambda q: yes or ask_or_tell(q), snapshot=snapshot
+    )
     return _reconcile(reconciler, cancel, clear, False)
 
 

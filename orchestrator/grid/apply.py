@@ -8,22 +8,24 @@ from functools import cached_property
 
 from ..backends import default_backend, get_backend
 from ..backends.base import BEING_SUBMITTED, State
-from ..errors import OrchError, RecordError, UsageError
+from ..errors import BackendError, OrchError, RecordError, UsageError
+from ..experiment.dora_records import DORA
 from ..experiment.project import Project
 from ..experiment.setbacks import BAD_LUCK, BAD_NODE, MAX_AUTOMATIC_RETRIES, count_setbacks
-from ..text import count, say, shorten, some
+from ..text import count, say, some
 from ..tracking.status import Status, observe
 from . import notes
 from .claims import Code, create_xp
 from .expand import Wanted
-from .identify import find_drift, start_afresh
+from .identify import find_drift, remember_drift, start_afresh
 from .leftovers import tidy_up
-from .membership import Roster
+from .membership import Lane, Roster
 from .plan import REPLACED, Action, Rules, Seen, decide
 from .stopping import (
     can_cancel,
     cancel_jobs,
     clear_xps,
+    confirm_clearing,
     require_known,
     stop_before_resubmitting,
     wait_until_stopped,
@@ -66,13 +68,16 @@ class Reconciler:
     tell: Callable[[str], None] = say
     everything: Sequence[Wanted] | None = None
     """All of the grid's XPs, of which patterns may have chosen some. None if there is no grid."""
+    snapshot: bool = True
     last_seen: list[Status] = field(default_factory=list)
     _told: set[str] = field(default_factory=set)
+    _let_go: set[Lane] = field(default_factory=set)
+    """What the monitor will submit no more."""
 
     @cached_property
     def _submitter(self) -> Submitter:
         backend = get_backend(self.backend_name or default_backend(self.project), self.project.store)
-        return Submitter(self.project, backend, self.name, self.rules.on_drift == "accept")
+        return Submitter(self.project, backend, self.name, self.rules.on_drift == "accept", self.snapshot)
 
     @cached_property
     def _roster(self) -> Roster:
@@ -83,10 +88,12 @@ class Reconciler:
         statuses = observe(self.project.store, [(one.xp, one.kind) for one in chosen])
         for one, status in zip(chosen, statuses, strict=True):
             status.overrides = status.overrides or one.composed.own_overrides
-            status.delta = one.composed.delta if one.own or not status.delta else status.delta
+            status.delta = one.composed.delta
             status.drift = one.drift
             if one.damage and not status.live:
                 status.state, status.reason = State.UNKNOWN, one.damage
+            elif status.is_waiting and one.drift and not self.rules.on_drift:
+                status.reason = None  # This command won't submit it, so there is nothing to wait for.
         if wanted is None:
             self.last_seen = statuses
         return statuses
@@ -123,10 +130,7 @@ class Reconciler:
         require_known(statuses)
         self._submitter.check(orders, self._coming())
         going = {status.sig: status for status in statuses if status.folder.exists()}
-        lines = [f"  {sig}  {status.state}  {shorten(status.name)}".rstrip() for sig, status in going.items()]
-        question = "\n".join([f"--clear deletes {count(len(going), 'XP')}, with checkpoints and logs:", *lines])
-        if going and not self.confirm(question):
-            raise UsageError(f"{question}\nNothing was changed. To go ahead without being asked, add --yes.")
+        confirm_clearing(list(going.values()), self.confirm)
         self._submitter.prepare(orders)
         clear_xps(self.project.store, [status.xp for status in going.values()])
 
@@ -179,18 +183,22 @@ class Reconciler:
         if clear:
             self._clear()
         statuses = self._observe_settled()
+        require_known([s for s in statuses if s.attempt and s.attempt.request.backend in (backend.name, DORA)])
+        if not self.dry_run:
+            tidy_up(self.project.store, statuses)
         for one, status in zip(self.wanted, statuses, strict=True):
-            if status.attempt and not (one.had_run or one.own or one.cleared):
-                find_drift(one)  # Another launcher has begun it since, perhaps with other defaults.
+            # Another launcher has begun it since, perhaps with other defaults, or has turned out never to have.
+            is_in_doubt = bool(one.drift) and status.state == State.NEW if one.had_run else status.attempt is not None
+            if is_in_doubt and not (one.own or one.cleared):
+                find_drift(one)
                 status.drift = one.drift
-        require_known([s for s in statuses if s.attempt and s.attempt.request.backend == backend.name])
+                remember_drift([] if self.dry_run else [one])
         plan = self._plan(self.wanted, statuses, self.rules)
         requests = self._submitter.check([order for _, order in plan], self._coming())
         self._record_grid()
         if self.dry_run:
             self.tell(f"Would submit {count(len(plan), 'XP')} to {backend.name}.")
         else:
-            tidy_up(self.project.store, statuses)
             self.tell(notes.submitted(self._carry_out(plan), backend.name))
         planned = {id(order.wanted) for _, order in plan}
         left = [(one, status) for one, status in zip(self.wanted, statuses, strict=True) if id(one) not in planned]
@@ -198,25 +206,35 @@ class Reconciler:
             self.tell(note)
         return requests
 
+    def _carry_on(self, wanted: Sequence[Wanted], statuses: list[Status]) -> bool:
+        """Whether anything may have changed."""
+        tidy_up(self.project.store, [status for status in statuses if not status.live])
+        rules = Rules(on_drift=self.rules.on_drift and "keep", watching=True)
+        plan = [step for step in self._plan(wanted, statuses, rules) if not step[1].status.live]
+        if plan and self.everything is not None and (wants := self._roster.wants()) is not None:
+            self._let_go |= {(order.status.sig, order.status.kind) for _, order in plan} - wants
+        plan = [step for step in plan if (step[1].status.sig, step[1].status.kind) not in self._let_go]
+        tally = self._carry_out(plan)
+        if tally.submitted and any(order.was_held_back for _, order in plan):
+            self.tell(f"Submitted {count(tally.submitted, 'more XP')}; {tally.held_back:,} still held back.")
+        return not tally.held_back == len(plan) == sum(order.was_held_back for _, order in plan)
+
     def tend(self, rows: Sequence[int]) -> list[Status]:
         """The fresh statuses of these XPs, after topping up the queue and retrying what lost its node or hung."""
         wanted = [self.wanted[row] for row in rows]
         statuses = self.observe(wanted)
-        if any(status.state == State.UNKNOWN and status.live for status in statuses):
-            return statuses
         try:
-            tidy_up(self.project.store, [status for status in statuses if not status.live])
-            rules = Rules(on_drift=self.rules.on_drift and "keep", watching=True)
-            plan = [step for step in self._plan(wanted, statuses, rules) if not step[1].status.live]
-            if plan and self.everything is not None and (wants := self._roster.wants()) is not None:
-                plan = [step for step in plan if (step[1].status.sig, step[1].status.kind) in wants]
-            if not plan or not ((tally := self._carry_out(plan)).submitted or tally.held_back):
-                return self.observe(wanted) if plan else statuses
-            if tally.submitted and any(order.was_held_back for _, order in plan):
-                self.tell(f"Submitted {count(tally.submitted, 'more XP')}; {tally.held_back:,} still held back.")
+            if not any(s.state == State.UNKNOWN and s.live for s in statuses) and self._carry_on(wanted, statuses):
+                statuses = self.observe(wanted)
         except OrchError as error:  # The other jobs are still worth watching.
             self._tell_once(f"warning: {error}")
-        return self.observe(wanted)
+            if not isinstance(error, BackendError):  # Waiting won't mend it.
+                self._let_go |= {(status.sig, status.kind) for status in statuses if status.is_waiting}
+            statuses = self.observe(wanted)
+        for status in statuses:
+            if status.is_waiting and (status.sig, status.kind) in self._let_go:
+                status.reason = None
+        return statuses
 
     def _tell_once(self, message: str) -> None:
         if message not in self._told:

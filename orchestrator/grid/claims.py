@@ -10,9 +10,11 @@ from ..backends.base import JobSource
 from ..errors import OrchError
 from ..experiment import drift
 from ..experiment.attempt import Attempt, Request
-from ..experiment.config import to_yaml
+from ..experiment.composed import Composed
+from ..experiment.config import Config, to_yaml
 from ..experiment.project import Project
-from ..experiment.xp import Identity
+from ..experiment.shared import publish
+from ..experiment.xp import CONFIG_BESIDE_DORA, Identity
 from .expand import Wanted
 
 
@@ -34,18 +36,42 @@ def new_token() -> str:
     return os.urandom(6).hex()
 
 
+def _in_scope_of(whole: Config, config: Config, frozen: Config) -> Config:
+    """`whole` without the keys that `config` has and its part `frozen` lacks."""
+    kept = {key: value for key, value in whole.items() if key in frozen or key not in config}
+    for key, value in kept.items():
+        if all(isinstance(part, dict) for part in (value, config.get(key), frozen.get(key))):
+            kept[key] = _in_scope_of(value, config[key], frozen[key])
+    return kept
+
+
+def _kept(composed: Composed, stored: Config) -> Config:
+    """Keys that were added to the defaults since are frozen from now on, and those that were excluded no longer."""
+    return drift.with_frozen(composed.frozen, _in_scope_of(stored, composed.config, composed.frozen))
+
+
 def create_xp(project: Project, wanted: Wanted) -> None:
-    if wanted.own:
+    composed, found = wanted.composed, wanted.xp.stored_identity()
+    is_doras = found is not None and not found.digest
+    if wanted.own and not is_doras:
         return
-    composed = wanted.composed
-    identity = Identity(composed.digest, composed.own_overrides, composed.delta)
+    overrides = composed.overrides if project.main else composed.own_overrides
+    identity, frozen = Identity(composed.digest, overrides, composed.delta), composed.frozen
+    if project.is_dora or is_doras:
+        identity.config_file = CONFIG_BESIDE_DORA
+    if found and is_doras:
+        frozen = _kept(composed, wanted.xp.frozen_config() or {})
+        if wanted.own:  # Of the hash that it had, only the signature is left.
+            identity = dataclasses.replace(found, digest=wanted.xp.sig, config_file=CONFIG_BESIDE_DORA)
     try:
-        while not wanted.xp.create(identity, composed.frozen):
+        while not wanted.xp.create(identity, frozen):
             wanted.xp = project.store.locate(composed.digest)  # Another config has just taken these digits.
     except OSError as error:
         raise OrchError(
             f"The XP folder {wanted.xp.folder} can't be made: {error.strerror}. Set ORCH_DIR to a writable folder."
         ) from None
+    if found is None:
+        publish(project, wanted.xp.sig, overrides)
 
 
 def claim(
@@ -66,7 +92,7 @@ def claim(
     stored = xp.frozen_config()
     frozen = composed.frozen
     if stored is not None and not accept_drift and xp.has_run():
-        frozen = drift.with_frozen(frozen, stored)  # Keys added to the defaults since are frozen from now on.
+        frozen = _kept(composed, stored)
     # What was meant for an attempt that never ran holds for the one that does.
     unused = after.request if after and not after.pulse() else None
     request = Request(

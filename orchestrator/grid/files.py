@@ -13,6 +13,7 @@ from ..errors import OrchError, UsageError
 from ..experiment.grid_names import grid_files
 from ..experiment.project import Project, find_project, make_importable
 from ..text import shorten
+from .dora_explorer import as_explorer
 from .explorer import Explorer
 
 _PACKAGE = "_orch_grids"
@@ -62,7 +63,12 @@ def _module_name(project: Project, file: Path) -> str:
         base = base.parent
     parts = file.relative_to(base).with_suffix("").parts
     importlib.invalidate_caches()
-    if base != start and base.parent in (project.root, project.root / "src"):
+    package_file = getattr(sys.modules.get(base.name), "__file__", None)
+    is_loaded = package_file and Path(package_file).resolve().parent == base
+    if is_loaded or (base != start and base.parent in (project.root, project.root / "src")):
+        if project.is_dora:  # As Dora does, which runs each `__init__.py` on the way.
+            with grid_code(file):
+                importlib.import_module(".".join((base.name, *parts[:-1])))
         return ".".join((base.name, *parts))  # Part of the user's package, which must not be loaded twice.
     for loaded in [name for name in sys.modules if name.partition(".")[0] == _PACKAGE]:
         del sys.modules[loaded]
@@ -83,4 +89,4 @@ def load_explorer(project: Project, file: Path) -> Explorer:
     explorer = getattr(module, "explorer", None)
     if not callable(explorer):
         raise UsageError(f"{file} has no `explorer`. Define `def explorer(launcher):`, decorated with @Explorer.")
-    return explorer if isinstance(explorer, Explorer) else Explorer(explorer)
+    return as_explorer(explorer)

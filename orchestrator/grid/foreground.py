@@ -10,9 +10,11 @@ from ..backends.base import Batch, State
 from ..backends.foreground import Foreground
 from ..errors import OrchError, RecordError, UsageError
 from ..experiment.attempt import TRAIN, Attempt
-from ..experiment.compose import Composer
+from ..experiment.dora_records import DORA, NO_RECORD
 from ..experiment.project import Project, find_project
 from ..experiment.provenance import record_provenance
+from ..experiment.shared import overrides_of
+from ..experiment.snapshots import take_snapshot
 from ..text import say
 from ..tracking.lookup import ProjectLike
 from ..tracking.status import Status, observe_one
@@ -26,7 +28,8 @@ from .expand import Wanted, check_sources, expand
 from .identify import drift_error, identify, remember_drift, report_twins, start_afresh
 from .launcher import Declared
 from .plan import Rules
-from .stopping import clear_xps, wait_until_stopped
+from .questions import ask_or_tell, has_terminal
+from .stopping import clear_xps, confirm_clearing, wait_until_stopped
 
 
 def _refusal(status: Status) -> UsageError:
@@ -36,6 +39,8 @@ def _refusal(status: Status) -> UsageError:
     process = f"process {request.launcher['pid']} on {request.launcher['host']}"
     if request.backend == Foreground.name:
         holder = f"`orch run` ({process})"
+    elif request.backend == DORA:
+        holder = f"Slurm job {status.job_id}, which Dora submitted"
     elif status.job_id:
         holder = f"{request.backend} job {status.job_id} on {request.place}"
     else:
@@ -48,14 +53,14 @@ def _refusal(status: Status) -> UsageError:
     )
 
 
-def _acquire(project: Project, wanted: Wanted, rules: Rules, meeting: str | None) -> Attempt | None:
+def _acquire(project: Project, wanted: Wanted, rules: Rules, meeting: str | None, snapshot: bool) -> Attempt | None:
     """Claim an attempt, or join the one that another machine of the same run has claimed. None if it has finished."""
     while True:
         status = observe_one(project.store, wanted.xp, wanted.kind)
         attempt = status.attempt
         if status.live and attempt and meeting and attempt.request.rendezvous == meeting and not status.ending:
             return attempt
-        if status.state in (State.PENDING, State.RUNNING, State.UNKNOWN):
+        if status.state in (State.PENDING, State.RUNNING, State.UNKNOWN) and status.reason != NO_RECORD:
             raise _refusal(status)
         accepts = bool(wanted.drift) and rules.on_drift == "accept"
         if status.state == State.COMPLETED and wanted.kind == TRAIN and not accepts:
@@ -63,7 +68,9 @@ def _acquire(project: Project, wanted: Wanted, rules: Rules, meeting: str | None
         if status.live:
             wait_until_stopped(project.store, [status])
         create_xp(project, wanted)
-        code = Code(None, record_provenance(project), project.main, project.imports)
+        code = Code(
+            take_snapshot(project) if snapshot else None, record_provenance(project), project.main, project.imports
+        )
         if claimed := claim(project, wanted, attempt, Foreground(), new_token(), 0, accepts, meeting, code):
             return claimed
         time.sleep(0.05)
@@ -77,6 +84,8 @@ def run(
     torchrun: Sequence[str] = (),
     clear: bool = False,
     on_drift: str | None = None,
+    snapshot: bool = False,
+    yes: bool = True,
     project: ProjectLike = None,
 ) -> Status | None:
     """Run an XP in this process, or with `distributed` or any `torchrun` option, on several ranks.
@@ -86,8 +95,8 @@ def run(
     project = find_project(project)
     store, rules = project.store, Rules(on_drift=on_drift)
     extra, options = torchrun_options.split_arguments(torchrun)
-    inherited = store.find(from_sig).overrides() if from_sig is not None else []
-    composer = Composer(project)
+    inherited = overrides_of(project, from_sig) if from_sig is not None else []
+    composer = project.composer()
     [wanted] = expand(composer, [Declared([*inherited, *overrides, *extra])], {})
     if wanted.settings and wanted.settings.show:
         show(Run(wanted.xp, project.root, project.profile.paths), wanted.composed.config)
@@ -95,11 +104,13 @@ def run(
     arguments, ranks, meeting = None, int(os.environ.get("WORLD_SIZE", 1)), None
     if ranks > 1:  # Something else, such as torchrun itself, has started one of these commands for each rank.
         meeting = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
-    elif distributed or options:
+    elif distributed or options or snapshot:
+        options = options if distributed or options else {"--nproc-per-node": "1"}  # This process has the live code.
         arguments, ranks, meeting = torchrun_options.complete(options)
     if wanted.settings:
         wanted.settings.check_ranks(ranks)
         check_sources(project, wanted, set())
+    identify(composer, [wanted])
     if clear:
         if meeting:
             raise UsageError(
@@ -107,10 +118,13 @@ def run(
             )
         if wanted.kind != TRAIN:
             raise UsageError(f"--clear would delete the XP that execute_only={wanted.kind} runs on. Leave it out.")
-        clear_xps(store, [wanted.xp])
         start_afresh(wanted)
+        if wanted.xp.folder.exists() and not yes:
+            if (held := observe_one(store, wanted.xp)).live and not has_terminal():
+                raise UsageError(f"{_refusal(held)} With --yes, --clear stops it and deletes the XP.")
+            confirm_clearing([held], ask_or_tell)
+        clear_xps(store, [wanted.xp])
     else:
-        identify(composer, [wanted])
         remember_drift([wanted])
         report_twins([wanted], say)
     if wanted.damage:
@@ -121,7 +135,7 @@ def run(
         raise drift_error([wanted])
     stop = StopFlag()
     with stop.listening():
-        attempt = _acquire(project, wanted, rules, meeting)
+        attempt = _acquire(project, wanted, rules, meeting, snapshot)
         if attempt is None:
             say(f"XP {wanted.xp.sig} has already finished, in {wanted.xp.folder}. Add --clear to train it afresh.")
             return observe_one(store, wanted.xp)

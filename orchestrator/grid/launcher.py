@@ -1,7 +1,7 @@
 """What a grid file calls to declare its XPs."""
 
 import copy
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,7 +26,7 @@ class Declared:
 class _Collected:
     """What all the launchers of one grid share."""
 
-    groups: Collection[str]
+    write: Callable[[Any], list[str]]
     declared: list[Declared] = field(default_factory=list)
     arrays: int = 0
     array_slurm: dict[str, Any] | None = None
@@ -42,8 +42,8 @@ class Launcher:
             small({"optim.lr": lr})
     """
 
-    def __init__(self, groups: Collection[str] = ()) -> None:
-        self._collected = _Collected(groups)
+    def __init__(self, groups: Collection[str] = (), write: Callable[[Any], list[str]] | None = None) -> None:
+        self._collected = _Collected(write or (lambda value: to_overrides(value, groups)))
         self._overrides: list[str] = []
         self._slurm: dict[str, Any] = {}
 
@@ -51,12 +51,17 @@ class Launcher:
     def declared(self) -> list[Declared]:
         return self._collected.declared
 
+    @property
+    def _argv(self) -> list[str]:
+        """Dora's name, which grids use to ask `main.get_xp` for the XP that they are about to declare."""
+        return list(self._overrides)
+
     def bind(self, /, *args: Any, **kwargs: Any) -> "Launcher":
         """Each argument is an override as text, a dict of keys and values, or a list of those."""
         return copy.copy(self).bind_(*args, **kwargs)
 
     def bind_(self, /, *args: Any, **kwargs: Any) -> "Launcher":
-        self._overrides = [*self._overrides, *to_overrides([*args, kwargs], self._collected.groups)]
+        self._overrides = [*self._overrides, *self._collected.write([*args, kwargs])]
         return self
 
     @staticmethod

@@ -53,15 +53,20 @@ class Roster:
                 return None
         return dropped
 
-    def _confirmed(self, statuses: list[Status]) -> list[Status]:
-        going = [status for status in statuses if can_cancel(status) and status.state != State.RUNNING]
-        if running := [status for status in statuses if status.state == State.RUNNING]:
-            lines = [f"  {one.sig}  job {one.job_id or '-'}  {one.name}".rstrip() for one in running]
-            question = "\n".join(["The grid has dropped these XPs, which are still running:", *lines])
-            if self.confirm(f"{question}\nThis cancels them."):
-                return going + running
+    def _cancel(self, statuses: Sequence[Status]) -> set[Lane]:
+        if cancelled := cancel_jobs(self.store, statuses, DROPPED):
+            self.tell(f"Cancelled what the grid has dropped: {some(status.sig for status in cancelled)}.")
+        return {(status.sig, status.kind) for status in cancelled}
+
+    def _cancel_if_confirmed(self, running: Sequence[Status]) -> set[Lane]:
+        lines = [f"  {one.sig}  job {one.job_id or '-'}  {one.name}".rstrip() for one in running]
+        question = "\n".join(["The grid has dropped these XPs, which are still running:", *lines])
+        if not self.confirm(f"{question}\nThis cancels them."):
             self.tell(f"{question}\nThey were left alone: add --yes to cancel them.")
-        return going
+            return set()
+        # The question may have been open for a long time.
+        unwanted = (self._unwanted({(one.sig, one.kind) for one in running}) or set()) - (self.wants() or set())
+        return self._cancel(observe(self.store, [(self.store.xp(sig), kind) for sig, kind in sorted(unwanted)]))
 
     def record(self, wants: Sequence[Lane], dry_run: bool = False) -> None:
         """Remember what the grid wants, and cancel the XPs that it dropped and no other grid wants."""
@@ -82,11 +87,8 @@ class Roster:
             if going := [status.sig for status in statuses if can_cancel(status)]:
                 self.tell(f"Would cancel what the grid has dropped: {some(going)}.")
             return
-        chosen = self._confirmed(statuses)
-        # The question may have been open for a long time.
-        unwanted = self._unwanted({(status.sig, status.kind) for status in chosen}) or set()
-        unwanted -= self.wants() or set()
-        if cancelled := cancel_jobs(self.store, [one for one in chosen if (one.sig, one.kind) in unwanted], DROPPED):
-            self.tell(f"Cancelled what the grid has dropped: {some(status.sig for status in cancelled)}.")
+        gone = self._cancel([one for one in statuses if can_cancel(one) and one.state != State.RUNNING])
+        if running := [status for status in statuses if status.state == State.RUNNING]:
+            gone |= self._cancel_if_confirmed(running)
         if self.wants() == set(wants):
-            write({(status.sig, status.kind) for status in statuses} - unwanted)
+            write({(status.sig, status.kind) for status in statuses} - gone)

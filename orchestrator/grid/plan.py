@@ -5,6 +5,7 @@ from enum import Enum
 
 from ..backends.base import State
 from ..errors import UsageError
+from ..experiment.dora_records import NO_RECORD
 from ..experiment.setbacks import BAD_LUCK, BAD_NODE, MAX_AUTOMATIC_RETRIES
 
 DROPPED = "dropped from its grid"
@@ -46,8 +47,10 @@ class Seen:
 
 
 def decide(seen: Seen, rules: Rules) -> Action:
-    if seen.state == State.UNKNOWN or (seen.drifted and rules.on_drift is None):
+    if seen.drifted and rules.on_drift is None:
         return Action.LEAVE
+    if seen.state == State.UNKNOWN:
+        return Action.SUBMIT if seen.reason == NO_RECORD and rules.retry else Action.LEAVE
     was_unlucky = seen.state == State.FAILED and seen.reason in (BAD_NODE if rules.watching else BAD_LUCK)
     unasked = Action.RECOVER if was_unlucky and seen.recent_failures <= MAX_AUTOMATIC_RETRIES else Action.LEAVE
     if rules.watching:

@@ -2,16 +2,17 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from ..backends import get_source
 from ..backends.base import State
-from ..errors import BackendError, RecordError
-from ..experiment.attempt import Attempt
+from ..errors import BackendError, RecordError, UsageError
+from ..experiment.attempt import TRAIN, Attempt
 from ..experiment.store import Store
 from ..experiment.xp import XP
-from ..text import say, some
+from ..text import count, say, shorten, some
+from ..tracking.damaged import jobs_of_damaged
 from ..tracking.status import Status, observe
 
 STOP_SECONDS = 600
@@ -46,7 +47,9 @@ def cancel_jobs(store: Store, statuses: Sequence[Status], reason: str) -> list[S
             with suppress(FileNotFoundError):  # It has just been cleared.
                 status.attempt.request_cancel(reason)  # Also reaches a worker on another host, or one just starting.
     cancel_attempts(store, [status.attempt for status in going if status.attempt and status.live])
-    return going
+    lost = jobs_of_damaged(store, [status.xp for status in statuses if status.state == State.UNKNOWN])
+    cancel_attempts(store, lost)
+    return going + [status for status in statuses if status.folder in {attempt.xp_folder for attempt in lost}]
 
 
 def _same_job(before: Status, after: Status) -> bool:
@@ -80,12 +83,21 @@ def stop_before_resubmitting(store: Store, statuses: Sequence[Status]) -> list[S
     return [after if (after := stopped.get(id(one))) and _same_job(one, after) else one for one in statuses]
 
 
+def confirm_clearing(going: Sequence[Status], confirm: Callable[[str], bool]) -> None:
+    lines = [f"  {status.sig}  {status.state}  {shorten(status.name)}".rstrip() for status in going]
+    question = "\n".join([f"--clear deletes {count(len(going), 'XP')}, with checkpoints and logs:", *lines])
+    if going and not confirm(question):
+        raise UsageError(f"{question}\nNothing was changed. To go ahead without being asked, add --yes.")
+
+
 def clear_xps(store: Store, xps: Sequence[XP]) -> None:
     while True:
         lanes = []
         for xp in xps:
-            with suppress(RecordError):  # A damaged XP can be cleared too. Its worker, if any, stops when it sees that.
+            try:
                 lanes += [(xp, kind) for kind in {attempt.request.kind for attempt in xp.attempts()}]
+            except RecordError:
+                lanes.append((xp, TRAIN))
         statuses = observe(store, lanes)
         cancel_jobs(store, statuses, "cleared")
         if not any(status.live for status in wait_until_stopped(store, [one for one in statuses if one.live])):

@@ -74,18 +74,22 @@ class Submitter:
     backend: Backend
     name: str
     accept_drift: bool = False
+    snapshot: bool = True
 
     @cached_property
     def _code(self) -> Code:
         project = self.project
-        return Code(take_snapshot(project), record_provenance(project), project.main, project.imports)
+        return Code(
+            take_snapshot(project) if self.snapshot else None, record_provenance(project), project.main, project.imports
+        )
 
     def _batch(self, orders: Sequence[Order]) -> Batch:
         token, resources = new_token(), orders[0].wanted.resources.without_nodes(orders[0].avoided)
         return Batch(token, self.name, self.project.store.submission(token), self.project.root, resources, len(orders))
 
     def _arrays(self, group: list[Order]) -> list[list[Order]]:
-        most = self.backend.max_batch_size() if len(group) > 1 else 1
+        can_share = len(group) > 1 and not group[0].wanted.resources.dependents  # Each follows one job, not an array.
+        most = self.backend.max_batch_size() if can_share else 1
         return [group[start : start + most] for start in range(0, len(group), most)]
 
     def check(self, orders: Sequence[Order], coming: set[str]) -> list[str]:
@@ -108,7 +112,7 @@ class Submitter:
             except UsageError as error:
                 problems[str(error)] = None
         raise_all(list(problems))
-        if any(order.code is None for order in orders):
+        if self.snapshot and any(order.code is None for order in orders):
             check_snapshot(self.project)
         return requests
 

@@ -24,8 +24,13 @@ MAX_LOCAL_RANKS = 256
 Options = dict[str, str | None]
 
 
-def split_arguments(arguments: Sequence[str], others: Sequence[str] = ()) -> tuple[list[str], Options]:
-    """The overrides, and torchrun's options. `others` are further options to suggest for a mistyped one."""
+def split_arguments(
+    arguments: Sequence[str], others: Sequence[str] = (), takes_flags: bool = False
+) -> tuple[list[str], Options]:
+    """The overrides, and torchrun's options. `others` are further options to suggest for a mistyped one.
+
+    With `takes_flags`, any other option is for the project's own parser.
+    """
     overrides: list[str] = []
     options: Options = {}
     rest = iter(arguments)
@@ -43,6 +48,8 @@ def split_arguments(arguments: Sequence[str], others: Sequence[str] = ()) -> tup
                 raise UsageError(f"{given} needs a value.")
             if name in _NUMBERS and not re.fullmatch(_NUMBERS[name], options[name] or ""):
                 raise UsageError(f"{given} is {options[name]!r}, but must be a number.")
+        elif takes_flags:
+            overrides.append(argument)
         else:
             hint = did_you_mean(name, [*FLAGS, *WITH_VALUE, *others], 0.75)
             raise UsageError(f"There is no option {given}.{hint} Overrides are written KEY=VALUE, without dashes.")

@@ -39,7 +39,7 @@ def tail(path: Path, lines: int = 15) -> str:
 def _check_rank(status: Status, attempts: list[Attempt], rank: int) -> None:
     ranks = {name for attempt in attempts for name in records.names_in(attempt.folder) if name.endswith(".log")}
     numbers = sorted(int(match[1]) for name in ranks if (match := re.fullmatch(r"rank(\d+)\.log", name)))
-    if rank not in numbers and rank != 0 and not (status.live and rank > 0):
+    if rank != 0 and not any(attempt.log(rank).exists() for attempt in attempts) and not (status.live and rank > 0):
         has = f"ranks {numbers[0]} to {numbers[-1]}" if numbers else "no logs"
         raise UsageError(f"XP {status.sig} has no log of rank {rank}: it has {has}.")
 

@@ -78,8 +78,8 @@ def _without_job(attempt: Attempt, job: Job | None, ending: Ending | None) -> Ve
     """For an attempt whose job is over and whose worker didn't say that it had finished."""
     if cancellation := attempt.cancellation():
         return Verdict(State.CANCELLED, cancellation.reason)
-    if job and job.state == State.FAILED and job.reason:
-        return Verdict(job.state, job.reason, nodes=job.nodes, is_schedulers=True)
+    if job and (job.is_whole_story or (job.state == State.FAILED and job.reason)):
+        return Verdict(job.state, job.reason, nodes=job.nodes, is_schedulers=job.state != State.UNKNOWN)
     told = None if ending else last_words(attempt)
     if told and told.state == State.FAILED:
         return Verdict(told.state, told.reason, nodes=told.nodes)

@@ -85,7 +85,7 @@ def _check_grids(section: Section, project: Project, composer: Composer | None, 
             if composer is None:
                 section.ok("grid", f"{name} loads")
                 continue
-            launcher = Launcher(composer.groups)
+            launcher = Launcher(composer.groups, project.write_overrides)
             with grid_code(file):
                 explorer(launcher)
                 columns_of(explorer)
@@ -98,7 +98,7 @@ def check_project(section: Section, project: Project, has_store: bool, asked: Ma
     """Returns what the default XP asks for, with the command's flags, if that can be told."""
     composer, composed, resources = None, None, None
     with section.checking("config", f"Mend the config in {project.config.parent}."):
-        composer = Composer(project)
+        composer = project.composer()
         composed = composer.compose([])
         section.ok("config", f"{project.config} composes")
     if composer and composed:

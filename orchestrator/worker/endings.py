@@ -4,10 +4,11 @@ import logging
 import re
 import time
 import traceback
+from contextlib import suppress
 
 from .. import processes
 from ..backends.base import REQUEUED_UNASKED, RunningJob
-from ..errors import BackendError, OrchError
+from ..errors import BackendError, OrchError, RecordError
 from ..experiment.attempt import Attempt, Ending
 from ..text import shorten
 from .context import Run
@@ -35,7 +36,8 @@ class RunFailure(OrchError):
 
 def lost_a_peer(error: BaseException) -> bool:
     """Whether this only follows from the death of another rank."""
-    return isinstance(error, RuntimeError) and bool(_PEER_GONE.search(str(error)))
+    is_torchs = type(error).__module__.startswith("torch") or re.search("gloo|nccl|c10d", str(error), re.IGNORECASE)
+    return isinstance(error, RuntimeError) and bool(is_torchs and _PEER_GONE.search(str(error)))
 
 
 def failure(error: BaseException, rank: int) -> Ending:
@@ -80,7 +82,7 @@ def exhausted(run: Run, attempt: Attempt, cause: str) -> Ending | None:
             f"The job started {MAX_IDLE_REQUEUES} times in a row without saving a new step (last: {cause}). "
             "Give it more time with slurm.time, or a partition where it is preempted less.",
         )
-    if attempt.request.restart >= limit:
+    if attempt.request.requeues >= limit:
         return Ending(
             "failed",
             "time limit" if cause == "time limit" else "too many requeues",
@@ -88,6 +90,12 @@ def exhausted(run: Run, attempt: Attempt, cause: str) -> Ending | None:
             "--retry goes on from its checkpoint.",
         )
     return None
+
+
+def call_off_dependents(attempt: Attempt, job: RunningJob) -> None:
+    with suppress(BackendError, RecordError):
+        if (ending := attempt.ending()) and (ending.is_final or ending.state == "cancelled"):
+            job.conclude()
 
 
 def end_stopped(run: Run, attempt: Attempt, job: RunningJob, out_of_time: bool) -> None:
@@ -101,7 +109,7 @@ def end_stopped(run: Run, attempt: Attempt, job: RunningJob, out_of_time: bool) 
             return
     if cause is None:
         attempt.end(Ending("cancelled", cancellation.reason if cancellation else "interrupted"))
-        return
+        return call_off_dependents(attempt, job)
     if cause == "node failure":  # Slurm has ended the job for good.
         attempt.end(Ending("failed", cause))
         return

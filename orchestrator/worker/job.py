@@ -14,6 +14,7 @@ from ..errors import OrchError
 from ..experiment.attempt import Attempt, Start
 from ..experiment.xp import XP
 from ..text import say
+from .endings import call_off_dependents
 from .execute import execute
 from .ranks import run_ranks
 from .restarts import review_restart
@@ -22,7 +23,8 @@ from .signals import StopFlag
 
 def _current_attempt(first: Attempt, token: str) -> Attempt | None:
     """This start's attempt: the submitted one, or after a requeue a new one. None if the XP has another holder."""
-    xp, restart = XP(first.xp_folder), get_running_job(first.request).placement().restart
+    xp, placement = XP(first.xp_folder), get_running_job(first.request).placement()
+    restart = placement.restart
     while True:
         latest = xp.latest(first.request.kind)
         if latest is None or latest.request.token != token or latest.request.restart > restart:
@@ -34,7 +36,8 @@ def _current_attempt(first: Attempt, token: str) -> Attempt | None:
         if latest.cancellation():
             return None
         # Every rank tries. One succeeds, and the others find its attempt on their next turn.
-        xp.claim(dataclasses.replace(latest.request, restart=restart, created=time.time()), after=latest)
+        job_id = placement.job_id or latest.request.job_id
+        xp.claim(dataclasses.replace(latest.request, restart=restart, job_id=job_id, created=time.time()), after=latest)
 
 
 def run_job(submission: Path, index: int, stop: StopFlag) -> int:
@@ -56,8 +59,14 @@ def run_job(submission: Path, index: int, stop: StopFlag) -> int:
     except OrchError as error:
         say(f"error: {error}")
         return error.exit_status
-    if attempt.request.restart and job.placement().job_id and not review_restart(attempt, job):
-        return 1
+    goes_on = not (attempt.request.restart and job.placement().job_id) or review_restart(attempt, job)
+    exit_status = _run(attempt, submission, stop) if goes_on else 1
+    if attempt.request.resources.get("dependents") and job.placement().rank == 0:
+        call_off_dependents(attempt, job)
+    return exit_status
+
+
+def _run(attempt: Attempt, submission: Path, stop: StopFlag) -> int:
     ranks = int(os.environ.pop("ORCH_JOB_RANKS", 1))
     if ranks > 1:
         return run_ranks(attempt, submission, [f"--nproc-per-node={ranks}"], stop)

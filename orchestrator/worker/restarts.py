@@ -25,7 +25,8 @@ def _after_node_failure(attempt: Attempt, job: RunningJob, earlier: list[Attempt
 def review_restart(attempt: Attempt, job: RunningJob) -> bool:
     """False if this start of the job is over. Rank 0 decides; the scheduler ends the other ranks with it."""
     request = attempt.request
-    if request.restart > (limit := request.resources["max_num_timeout"]):  # The scheduler requeues on its own too.
+    limit = request.resources["max_num_timeout"]
+    if request.requeues > limit:  # The scheduler requeues on its own too.
         message = f"The job has used its slurm.max_num_timeout={limit} requeues."
         attempt.end(Ending("failed", "too many requeues", message))
         return False

@@ -41,5 +41,8 @@ class LocalJob:
     def has_lost_a_rank(self) -> bool:
         return "ORCH_JOB_SUPERVISOR" in os.environ  # The supervisor knows, and records the ending either way.
 
+    def conclude(self) -> None:
+        pass
+
     def requeue(self, avoiding: Sequence[str] = ()) -> None:
         raise BackendError("Only a scheduler can requeue a job.")

@@ -13,13 +13,14 @@ from ...errors import BackendError
 from ...experiment.attempt import Attempt
 from ...experiment.clusters import has_slurm, slurm_cluster_name
 from ...experiment.resources import Resources
+from ...text import say
 from ..base import Batch, Job, MaybeSubmitted
 from . import sbatch
 from .commands import NoAnswer, slurm
 from .layout import Layout, Node, choose_layout, list_nodes, with_partition
 from .nodes import avoidable, unusable_nodes
 from .script import render
-from .states import find_jobs, queued_jobs
+from .states import cancel_ids, find_jobs, queued_jobs
 
 
 def _look_for(batch: Batch, silence: NoAnswer) -> str:
@@ -27,9 +28,9 @@ def _look_for(batch: Batch, silence: NoAnswer) -> str:
     deadline = time.monotonic() + sbatch.DOUBT_SECONDS
     while True:
         with suppress(BackendError):
-            for (token, _), job in queued_jobs([os.getuid()]).items():
-                if token == batch.token and job.job_id:
-                    return job.job_id.partition("_")[0]
+            for (token, _), jobs in queued_jobs([os.getuid()]).items():
+                if token == batch.token and jobs[0].job_id:
+                    return jobs[0].job_id.partition("_")[0]
         if time.monotonic() > deadline:
             raise MaybeSubmitted(f"{silence} Run the command again: it adopts the job if Slurm took it.") from None
         time.sleep(2)
@@ -78,7 +79,16 @@ class SlurmBackend:
             job_id = sbatch.send(batch.folder, self.render(batch), batch.size)
         except NoAnswer as error:
             job_id = _look_for(batch, error)
+        self._submit_dependents(batch, job_id)
         return sbatch.member_ids(job_id, batch.size)
+
+    def _submit_dependents(self, batch: Batch, job_id: str) -> None:
+        for link in range(1, batch.resources.dependents + 1):
+            (folder := batch.folder / f"dependent-{link}").mkdir()
+            try:
+                job_id = sbatch.send(folder, render(batch, self._layout(batch.resources), link, job_id), 1)
+            except BackendError as error:
+                return say(f"warning: Job {job_id} is queued, but the next of its slurm.dependents is not: {error}")
 
     def room(self, batch: Batch) -> int:
         def is_too_many(size: int) -> bool:
@@ -101,6 +111,6 @@ class SlurmBackend:
 
     def cancel(self, attempts: Sequence[Attempt]) -> None:
         # Ids come from the controller, not from the records: a recorded id may be another job's by now.
-        ids = [job.job_id for job in find_jobs(attempts) if job and job.is_live and job.job_id]
-        for start in range(0, len(ids), 5000):
-            slurm("scancel", "--quiet", *ids[start : start + 5000])
+        queued = queued_jobs(attempt.request.uid for attempt in attempts)
+        jobs = [job for one in attempts for job in queued.get((one.request.token, one.request.index), [])]
+        cancel_ids([job.job_id for job in jobs if job.is_live and job.job_id])

@@ -23,6 +23,8 @@ from .states import accounted_runs
 class SlurmJob:
     def __init__(self, resources: Resources) -> None:
         self.resources = resources
+        self._link = int(os.environ.get("ORCH_JOB_LINK", 0))
+        self._requeues = int(os.environ.get("SLURM_RESTART_COUNT", 0))
 
     def placement(self) -> Placement:
         job = submitit.JobEnvironment()
@@ -36,7 +38,7 @@ class SlurmJob:
             cpus=max(1, int(cpus)),
             hosts=list(job.hostnames),
             job_id=own_job_id(),
-            restart=int(os.environ.get("SLURM_RESTART_COUNT", 0)),
+            restart=self._link + self._requeues,
         )
 
     def _ask(self, fields: str) -> list[str]:
@@ -62,8 +64,9 @@ class SlurmJob:
 
     def earlier_ending(self, earlier: Attempt) -> Ending | None:
         request, pulse = earlier.request, earlier.pulse()
-        runs = [job for key, job in accounted_runs([request], [own_job_id()]) if key == (request.token, request.index)]
-        told = runs[request.restart] if request.restart < len(runs) else None
+        runs = accounted_runs([request], [request.job_id or own_job_id()]).get((request.token, request.index), [])
+        place = max(0, request.restart - self.resources.dependents)
+        told = runs[place] if place < len(runs) else None
         if not (told and told.reason):
             told = last_words(earlier)
         hosts = pulse.hosts if pulse else told.nodes if told else []
@@ -73,7 +76,13 @@ class SlurmJob:
         ended = pulse.heartbeat if pulse else time.time()
         return Ending("requeued", reason, time=ended, nodes=nodes if reason == "node failure" else [])
 
+    def conclude(self) -> None:
+        if self._link < self.resources.dependents:
+            slurm("scancel", "--quiet", "--state=PENDING", f"--name={os.environ['SLURM_JOB_NAME']}")
+
     def can_avoid(self, nodes: Sequence[str]) -> bool:
+        if self._link < self.resources.dependents:
+            return False
         resources = with_partition(self.resources).without_nodes(self._excluded())
         with suppress(UsageError):
             return avoidable(resources, nodes, list_nodes(), unusable_nodes()) == list(nodes)
@@ -85,7 +94,7 @@ class SlurmJob:
 
     def _is_requeued(self) -> bool:
         """Where preemption has no grace period, Slurm requeues the job before it sends the signal."""
-        return int(self._ask("RestartCnt")[0]) > self.placement().restart
+        return int(self._ask("RestartCnt")[0]) > self._requeues
 
     def has_lost_a_rank(self) -> bool:
         # When a task fails, srun ends the others with SIGTERM, and the job is RUNNING as it is in a preemption.
@@ -93,6 +102,8 @@ class SlurmJob:
         return state == "RUNNING" and not preempted_at[0].isdigit()
 
     def requeue(self, avoiding: Sequence[str] = ()) -> None:
+        if self._link < self.resources.dependents:
+            return  # The next job of the chain starts when this one has failed.
         excluded = ",".join([*self._excluded(), *avoiding]) if avoiding else None
         if not self._is_requeued():
             slurm("scontrol", "requeue", own_job_id())

@@ -69,14 +69,22 @@ def _options(batch: Batch, layout: Layout) -> dict[str, Any]:
     return {name: _header_text(value) for name, value in options.items() if value is not None and value != ""}
 
 
-def render(batch: Batch, layout: Layout) -> str:
+def render(batch: Batch, layout: Layout, link: int = 0, after: str | None = None) -> str:
+    """With `slurm.dependents`, `link` is the job's place in its chain, where it follows the job `after`."""
     resources, options = batch.resources, _options(batch, layout)
+    setup = [*resources.setup, *[f"export ORCH_JOB_LINK={link}"] * bool(link)]
+    if link < resources.dependents:
+        options["no-requeue"] = True
+    if after:
+        options["dependency"] = f"afternotok:{after}"
     for path in (batch.folder, batch.project):
         if "\\" in str(path) or printable(str(path)) != str(path):
             raise UsageError(f"Slurm can't use the path {str(path)!r}, with a backslash or control character. Move it.")
     srun = ["srun", "--unbuffered", "--kill-on-bad-exit=1"]
     if "cpus-per-task" in options:  # From 22.05, srun doesn't inherit it.
         srun.append(f"--cpus-per-task={options['cpus-per-task']}")
+    if resources.container_chdir if resources.force_chdir is None else resources.force_chdir:
+        srun += ["--container-workdir", str(batch.project)]
     python, *arguments = batch.worker_command()
     command = [
         shlex.join([*srun, *resources.srun_args, *_GUARD]),
@@ -89,7 +97,7 @@ def render(batch: Batch, layout: Layout) -> str:
     return render_script(
         command=" ".join(command),
         folder=batch.folder,
-        setup=resources.setup or None,
+        setup=setup or None,
         signal_delay_s=warning_seconds(resources, seconds_of(options.get("time", "UNLIMITED")) or math.inf),
         stderr_to_stdout=True,
         use_srun=False,

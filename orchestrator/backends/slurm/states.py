@@ -2,8 +2,10 @@
 
 import re
 import time
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 from ...errors import BackendError, RecordError
 from ...experiment.attempt import Attempt, Request
@@ -40,12 +42,19 @@ def _members(job_id: str) -> Iterator[tuple[str, int]]:
             yield f"{array}_{index}", index
 
 
-def _rows(listing: str) -> Iterator[tuple[Key, Job]]:
-    """Lines of id|state|reason|nodes|name, where the script's path may follow the name."""
+class Row(NamedTuple):
+    job: Job
+    member: int
+    """Its index in its array."""
+    names: str
+    """The job's name, and from `squeue` its script's path too."""
+
+
+def _rows(listing: str) -> Iterator[Row]:
     for line in listing.splitlines():
-        job_id, word, why, nodes, names = (*line.split("|", 4), "", "", "", "")[:5]
-        if not (tokens := _TOKEN.findall(names.strip())):
+        if line.count("|") < 4:
             continue
+        job_id, word, why, nodes, names = line.split("|", 4)
         word = word.partition(" ")[0]  # As in "CANCELLED by 1000".
         if word in _WAITING:
             state, reason = State.PENDING, None if why in ("None", "") else why
@@ -53,19 +62,24 @@ def _rows(listing: str) -> Iterator[tuple[Key, Job]]:
             state, reason = _ENDED.get(word, (State.RUNNING, word.lower()))
         failed_on = sorted(expand_names(nodes)) if reason == "node failure" and " " not in nodes else []
         for member, index in _members(job_id):
-            yield (tokens[-1], index), Job(state, reason, member, failed_on)
+            yield Row(Job(state, reason, member, failed_on), index, names.strip())
 
 
-def queued_jobs(uids: Iterable[int]) -> dict[Key, Job]:
-    """What the controller knows, by token and index in the array."""
+def _by_key(rows: Iterable[Row]) -> dict[Key, list[Job]]:
+    jobs = defaultdict(list)
+    for row in rows:
+        if tokens := _TOKEN.findall(row.names):
+            jobs[tokens[-1], row.member].append(row.job)
+    return jobs
+
+
+def queue_rows(uids: Iterable[int]) -> Iterator[Row]:
     users = ",".join(sorted(set(map(str, uids))))
-    listing = slurm("squeue", "--all", "--noheader", "--states=all", f"--user={users}", "--format=%i|%T|%r|%N|%j|%o")
-    return dict(
-        sorted(_rows(listing), key=lambda row: row[1].is_live)
-    )  # If a script was submitted twice, the live one.
+    options = ("--all", "--noheader", "--states=all", "--sort=i", f"--user={users}", "--format=%i|%T|%r|%N|%j|%o")
+    return _rows(slurm("squeue", *options))
 
 
-def accounted_runs(requests: Sequence[Request], job_ids: Collection[str]) -> list[tuple[Key, Job]]:
+def accounting_rows(requests: Sequence[Request], job_ids: Collection[str]) -> list[Row]:
     """Each start of these jobs, in order. Nothing where the site has no accounting."""
     since = time.localtime(min(request.created for request in requests) - 86400)
     with suppress(BackendError):
@@ -78,6 +92,29 @@ def accounted_runs(requests: Sequence[Request], job_ids: Collection[str]) -> lis
         )
         return list(_rows(listing))
     return []
+
+
+def queued_jobs(uids: Iterable[int]) -> dict[Key, list[Job]]:
+    """What the controller knows, by token and index in the array. `slurm.dependents` gives a key several jobs."""
+    return _by_key(queue_rows(uids))
+
+
+def accounted_runs(requests: Sequence[Request], job_ids: Collection[str]) -> dict[Key, list[Job]]:
+    return _by_key(accounting_rows(requests, job_ids))
+
+
+def most_telling(jobs: Sequence[Job]) -> Job | None:
+    """The one that runs, or else the next to, or else the last that wasn't merely called off."""
+    ended = [job for job in jobs if job.state != State.CANCELLED] or jobs
+    live = sorted((job for job in jobs if job.is_live), key=lambda job: job.state != State.RUNNING)
+    return live[0] if live else ended[-1] if ended else None
+
+
+def cancel_ids(job_ids: Sequence[str]) -> None:
+    """Those that wait on others go first, or the end of one would start the next."""
+    backwards = job_ids[::-1]
+    for start in range(0, len(backwards), 5000):
+        slurm("scancel", "--quiet", *backwards[start : start + 5000])
 
 
 def _fates(attempts: Sequence[Attempt]) -> dict[str, Fate]:
@@ -108,7 +145,7 @@ def find_jobs(attempts: Sequence[Attempt]) -> list[Job | None]:
     fates = _fates(attempts)  # Before asking: an `sbatch` that has ended by now can't add a job after the answer.
     keys = [(attempt.request.token, attempt.request.index) for attempt in attempts]
     ids = [_job_id(attempt.request, fates.get(attempt.request.token)) for attempt in attempts]
-    jobs = queued_jobs(attempt.request.uid for attempt in attempts)
+    jobs = {key: most_telling(own) for key, own in queued_jobs(one.request.uid for one in attempts).items()}
     forgotten = [
         (attempt.request, job_id.partition("_")[0])
         for attempt, key, job_id in zip(attempts, keys, ids, strict=True)
@@ -116,7 +153,8 @@ def find_jobs(attempts: Sequence[Attempt]) -> list[Job | None]:
     ]
     lagging: set[Key] = set()
     if forgotten:
-        runs = dict(accounted_runs([request for request, _ in forgotten], {job_id for _, job_id in forgotten}))
+        past = accounted_runs([request for request, _ in forgotten], {job_id for _, job_id in forgotten})
+        runs = {key: starts[-1] for key, starts in past.items()}
         lagging = {key for key, job in runs.items() if job.is_live}  # Only the controller can say that a job is live.
         jobs = {key: job for key, job in runs.items() if key not in lagging} | jobs
     arrays = {token for token, _ in jobs}

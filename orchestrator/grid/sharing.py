@@ -1,0 +1,61 @@
+"""`orch share` and `orch import`: XPs' overrides as the text that `dora export` prints and `dora import` reads."""
+
+import base64
+import binascii
+import json
+import textwrap
+import zlib
+
+from ..errors import UsageError
+from ..experiment.project import find_project
+from ..experiment.shared import overrides_of
+from ..text import say, shorten
+from ..tracking.lookup import ProjectLike
+from ..tracking.status import Status
+from .apply import Reconciler
+from .expand import expand
+from .identify import identify, report_twins
+from .launcher import MAX_XPS, Declared
+
+MAX_BYTES = 16 << 20
+"""Of the text, and of what it unpacks to."""
+
+
+def share(*sigs: str, project: ProjectLike = None) -> str:
+    """The text that gives these XPs to someone with the same project. It holds their overrides, and no results."""
+    project = find_project(project)
+    packed = zlib.compress(json.dumps([overrides_of(project, sig) for sig in sigs]).encode())
+    return textwrap.fill(base64.b64encode(packed).decode())
+
+
+def _unpack(text: str) -> list[list[str]]:
+    too_large = UsageError(f"The text holds more than {MAX_BYTES >> 20} MiB or {MAX_XPS:,} XPs. Share fewer at a time.")
+    if len(text) > MAX_BYTES:
+        raise too_large
+    letters, unpacker = "".join(text.lstrip("\ufeff").split()), zlib.decompressobj()
+    try:
+        data = unpacker.decompress(base64.b64decode(letters, validate=True), MAX_BYTES)
+        if unpacker.unconsumed_tail:
+            raise too_large
+        xps = json.loads(data) if unpacker.eof and not unpacker.unused_data else None
+    except (binascii.Error, zlib.error, ValueError, RecursionError):
+        xps = None
+    if not isinstance(xps, list) or not all(isinstance(xp, list) and all(isinstance(w, str) for w in xp) for xp in xps):
+        given = repr(shorten(letters, 30)) if letters else "The empty input"
+        raise UsageError(f"{given} is not what `orch share` or `dora export` prints, or is cut short. Paste all of it.")
+    if len(xps) > MAX_XPS:
+        raise too_large
+    return xps
+
+
+def import_xps(text: str, *, project: ProjectLike = None) -> list[Status]:
+    """Make the folders of the XPs in a shared text, so that their signatures resolve. Nothing is submitted."""
+    declared = [Declared(overrides) for overrides in _unpack(text)]
+    project = find_project(project)
+    composer = project.composer()
+    wanted = expand(composer, declared, {})
+    identify(composer, wanted)
+    report_twins(wanted, say)
+    reconciler = Reconciler(project, "import", wanted)
+    reconciler.init()
+    return reconciler.observe()

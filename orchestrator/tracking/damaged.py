@@ -1,0 +1,44 @@
+"""The jobs of XPs whose own records can't be read, from the manifests of the submissions."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from .. import processes, records
+from ..backends import get_source
+from ..backends.base import Manifest
+from ..errors import RecordError
+from ..experiment.attempt import TRAIN, Attempt, Request
+from ..experiment.store import Store
+from ..experiment.xp import XP
+
+
+def _submitted(store: Store, sigs: set[str]) -> Iterator[Attempt]:
+    """With just enough of a request for a back end to know the job by."""
+    for token in records.names_in(store.folder / "submissions"):
+        with suppress(RecordError, OSError):
+            submission = store.submission(token)
+            manifest = records.read(submission / "manifest.json", Manifest) or Manifest(token, [])
+            for index, folder in enumerate(map(Path, manifest.attempts)):
+                if (sig := folder.parent.parent.name) in sigs:
+                    backend = "slurm" if (submission / "job.sbatch").exists() else "local"
+                    owner = submission.stat().st_uid
+                    request = Request(TRAIN, backend, "", token, index, "", [], "", processes.identify(), owner)
+                    yield Attempt(store.xp(sig).folder / "attempts" / folder.name, 0, request)
+
+
+def jobs_of_damaged(store: Store, xps: Sequence[XP]) -> list[Attempt]:
+    """Those that are pending or running here."""
+    by_backend = defaultdict(list)
+    for attempt in _submitted(store, {xp.sig for xp in xps}) if xps else []:
+        by_backend[attempt.request.backend].append(attempt)
+    live = []
+    for backend, attempts in by_backend.items():
+        source = get_source(backend, store)
+        for attempt, job in zip(attempts, source.states(attempts), strict=True):
+            if job and job.is_live:
+                attempt.request = dataclasses.replace(attempt.request, place=source.place())
+                live.append(attempt)
+    return live
