@@ -4,7 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
@@ -21,7 +21,15 @@ from . import edits, schema
 from .composed import Composed
 from .config import Config, Exclusions, leaves, resolved
 from .differences import Differences
-from .hydra_files import UNSPECIFIED, careful_overriding, careful_reading, config_groups, group_test, initialized
+from .hydra_files import (
+    UNSPECIFIED,
+    careful_reading,
+    config_groups,
+    group_test,
+    initialized,
+    overriding_with,
+    shortcuts,
+)
 from .overrides import (
     chooses_option,
     group_of,
@@ -31,6 +39,7 @@ from .overrides import (
     with_stand_ins,
     without_stand_ins,
 )
+from .overriding import apply_carefully
 from .project import Project
 from .readings import Readings
 from .resources import Resources
@@ -72,6 +81,7 @@ class Composer:
         self._started, self._readings, self._environment = False, Readings(), dict(os.environ)
         self._templates: dict[tuple[str, ...], Template] = {}
         self._differences: dict[tuple[Template, Template], Differences] = {}
+        self._refused: set[tuple[str, ...]] = set()
         self._is_group: dict[str, bool] = {}
         self._excluded = Exclusions([])
         with self._hydra([]):
@@ -178,11 +188,12 @@ class Composer:
             return None
 
     def _composes(self, choices: Sequence[str]) -> bool:
-        try:
-            self._template(tuple(choices))
-        except UsageError:
-            return False
-        return True
+        if (key := tuple(choices)) not in self._refused:
+            try:
+                self._template(key)
+            except UsageError:
+                self._refused.add(key)
+        return key not in self._refused
 
     def _without_forced_choices(self, overrides: list[str]) -> list[str]:
         """Hydra has no `++group=option`. It is `group=option` if the defaults list the group, else `+group=option`."""
@@ -211,11 +222,15 @@ class Composer:
 
     def _template(self, choices: tuple[str, ...]) -> Template:
         if choices not in self._templates:
-            self._templates[choices] = Template(*self._load(choices, {}), self._excluded)
+            # The order counts only where groups are added or removed.
+            key = tuple(sorted(choices)) if all(one.partition("=")[0] in self.groups for one in choices) else choices
+            if key not in self._templates:
+                self._templates[key] = Template(*self._load(choices, {}), self._excluded)
+            self._templates[choices] = self._templates[key]
         return self._templates[choices]
 
     def _load(self, overrides: Sequence[str], known: Config) -> tuple[DictConfig, Config]:
-        with self._hydra(overrides, known), careful_overriding():
+        with self._hydra(overrides, known), overriding_with(apply_carefully):
             cfg = hydra.compose(self.project.config.name, [with_stand_ins(one, self.groups) for one in overrides])
         config = OmegaConf.to_container(cfg, enum_to_str=True)
         if not isinstance(config, dict):
@@ -225,7 +240,10 @@ class Composer:
     @contextmanager
     def _hydra(self, overrides: Sequence[str], known: Config | None = None) -> Iterator[None]:
         try:
-            with initialized(str(self.project.config.parent), self._readings, self._version_base, self._job_name):
+            with (
+                initialized(str(self.project.config.parent), self._readings, self._version_base, self._job_name),
+                shortcuts(self._readings) if self._fast else nullcontext(),
+            ):
                 yield
         except RecursionError:
             raise UsageError(

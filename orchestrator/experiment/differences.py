@@ -39,9 +39,12 @@ class _Walk:
 
     def mapping(self, old: Branch, new: Branch, old_text: Any, text: Any, path: Place, route: Route | None) -> None:
         prefix = "".join([f"{key}." for key in path])
-        for key in new.data:
-            if route is None or key in route:
-                self.entry(old, new, old_text, text, (*path, key), f"{prefix}{key}", route and route[key])
+        if route is None:
+            for key in new.data:
+                self.entry(old, new, old_text, text, (*path, key), f"{prefix}{key}", None)
+        else:
+            for key in filter(route.__contains__, new.data):
+                self.entry(old, new, old_text, text, (*path, key), f"{prefix}{key}", route[key])
         if not old.data.keys() <= new.data.keys():
             gone = (f"{prefix}{key}" for key in set(old.data.keys()) - set(new.data.keys()))
             self.found += [Change(f"~{name}", None, None) for name in gone if not self.excluded[name]]
@@ -90,6 +93,8 @@ class Differences:
         self._always: list[Place] = []
         self._readers: dict[Place, set[Place]] = {}
         self._routes: dict[tuple[Place, ...], Route] = {}
+        self._steady: dict[Place, Any] = {}
+        """The values of the defaults that no resolver of the user's has a part in."""
         self._survey(Branch((), base.data), Branch((), template.data), base.config, template.config)
 
     def _survey(self, old: Branch, new: Branch, old_text: Config, text: Config) -> None:
@@ -105,6 +110,8 @@ class Differences:
                     walk.entry(old, new, old_text, text, place, ".".join(map(str, place)), None)
                 except Exception:
                     self._always.append(place)
+                if not walk.before.volatile:
+                    self._steady.update(walk.before.known)
                 if walk.found or walk.before.volatile or walk.after.volatile:
                     self._always.append(place)
 
@@ -125,6 +132,7 @@ class Differences:
     def of(self, variant: Variant) -> list[Change]:
         data, edited = self.template.edited(variant.overrides)
         walk = _Walk(self.base, variant.resolution())
+        walk.before.known.update(self._steady)
         old, new = Branch((), self.base.data), Branch((), data)
         walk.mapping(old, new, self.base.config, variant.config(), (), self._route(edited))
         return walk.found

@@ -4,8 +4,10 @@ import functools
 import re
 from typing import Any, NamedTuple
 
+from hydra.core.override_parser.overrides_parser import OverridesParser
+
 from .config import Config
-from .hydra_files import Rule, parsed_value
+from .hydra_files import Rule
 from .interpolations import Place, Unsure, compiled, primitive
 from .resolution import MISSING, is_interpolation
 
@@ -26,6 +28,15 @@ class Edit(NamedTuple):
 
 def _scalar(text: str) -> Any:
     return text[1:-1] if text[0] in "'\"" else primitive(text)
+
+
+def _parsed_by_hydra(text: str) -> Any:
+    if "(" in text and text[0] not in "'\"":  # A function, such as `shuffle(...)`, may have no one value.
+        raise Unsure
+    override = OverridesParser.create().parse_override(f"key={text}")
+    if override.is_sweep_override():
+        raise Unsure
+    return override.value()
 
 
 def _check(value: Any) -> None:
@@ -54,7 +65,7 @@ def parse(override: str) -> Edit:
     elif _FLAT_LIST.fullmatch(text):
         value = [_scalar(item) for item in _SCALAR.findall(text)]
     else:
-        value = parsed_value(text)
+        value = _parsed_by_hydra(text)
     if type(value) is not str and "__orch_" in text:
         raise Unsure
     _check(value)

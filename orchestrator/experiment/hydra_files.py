@@ -4,38 +4,36 @@ import copy
 import functools
 import inspect
 import os
-import re
 import warnings
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any
 
 import hydra
 import hydra.errors
-import yaml
+from hydra._internal import defaults_list
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.sources_registry import SourcesRegistry
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.object_type import ObjectType
-from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, OverrideType
 from hydra.core.plugins import Plugins
 from hydra.plugins.config_source import ConfigResult, ConfigSource
 from hydra.version import _UNSPECIFIED_
-from omegaconf import AnyNode, DictConfig, ListConfig, OmegaConf, ValueNode, open_dict
+from omegaconf import AnyNode, DictConfig, ListConfig, Node, OmegaConf, ValueNode
 from omegaconf._utils import get_yaml_loader
 from omegaconf.basecontainer import BaseContainer
 
-from .config import Loader
-from .interpolations import Place, Unsure
-from .overrides import literal, without_stand_ins
+from .interpolations import Place, Unsure, compiled
 from .readings import Readings
 
 UNSPECIFIED = _UNSPECIFIED_
 """The `version_base` of a project that gives none."""
+_apply_overrides = ConfigLoaderImpl._apply_overrides_to_config
+_yaml_loader = functools.cache(get_yaml_loader)
 
 
 @contextmanager
@@ -54,31 +52,6 @@ def file_source() -> Any:
     return SourcesRegistry.instance().resolve("file")
 
 
-@functools.cache
-def _quick_loader() -> Any:
-    """OmegaConf's reading of YAML, on libyaml's parser."""
-    theirs = get_yaml_loader()
-    tables = {name: getattr(theirs, name) for name in ("yaml_implicit_resolvers", "yaml_constructors")}
-
-    def construct_mapping(loader: Any, node: Any, deep: bool = False) -> Any:
-        keys = [key.value for key, _ in node.value]
-        if len(set(keys)) < len(keys):
-            raise Unsure
-        return yaml.constructor.SafeConstructor.construct_mapping(loader, node, deep)
-
-    return type("QuickLoader", (Loader,), {**tables, "construct_mapping": construct_mapping})
-
-
-def _parse(text: str) -> Any:
-    """What the file holds, or None to have OmegaConf read it. The two parsers differ on tabs, tags and the like."""
-    if re.search(r"[^ -~\n]|(^|[\s,\[{])[!?%](?!\?\?)|[\[{].*[^\s?]\?", re.sub(r"(?m)^ *#.*", "", text)):
-        return None
-    try:
-        return yaml.load(text, Loader=_quick_loader())
-    except Exception:
-        return None
-
-
 @contextmanager
 def careful_reading(readings: Readings | None = None) -> Iterator[None]:
     """Check each file that Hydra loads, once, and set aside any Hydra that the caller has initialised."""
@@ -91,12 +64,7 @@ def careful_reading(readings: Readings | None = None) -> Iterator[None]:
     def load_checked(source: ConfigSource, config_path: str) -> ConfigResult:
         path = file_of(source, config_path)
         text = seen.text(path) if seen.ask(os.path.isfile, path) else ""
-        if text not in seen.parsed:
-            seen.parsed[text] = _parse(text)
-        if isinstance(data := seen.parsed[text], dict):
-            result = ConfigResult(source.provider, f"{source.scheme()}://{source.path}", OmegaConf.create(data), {})
-        else:
-            result = load_config(source, config_path)
+        result = load_config(source, config_path)
         # Behind a byte order mark, Hydra misses the `# @package` line and puts the keys in the wrong place.
         result.header = ConfigSource._get_header_dict(text[:512])
         return result
@@ -135,7 +103,7 @@ def initialized(folder: str, readings: Readings, version_base: Any, job_name: st
     get_resolver = OmegaConf._get_resolver
 
     def noted_resolver(name: str) -> Any:
-        readings.used_resolvers = True
+        readings.used_resolvers |= name not in ("now", "hydra", "python_version")
         return get_resolver(name)
 
     with careful_reading(readings), warnings.catch_warnings():
@@ -149,7 +117,7 @@ def initialized(folder: str, readings: Readings, version_base: Any, job_name: st
             yield
 
 
-def _child(parent: Any, key: Any) -> Any:
+def child(parent: Any, key: Any) -> Any:
     """The node under a key, with no interpolation followed. None if there is no such key."""
     if isinstance(parent, DictConfig) and key in parent.keys():  # noqa: SIM118  # Without keys(), `???` is absent.
         return parent._get_node(key)
@@ -158,68 +126,83 @@ def _child(parent: Any, key: Any) -> Any:
     return None
 
 
-def _make_room(parent: Any, key: Any, value: Any, opened: ExitStack) -> None:
-    """Let a list replace a mapping and the reverse, and let an empty mapping take any key: none can be a typo."""
-    node = _child(parent, key)
-    if not OmegaConf.is_config(node) or not isinstance(value, dict | list):
-        return
-    if isinstance(node, DictConfig) != isinstance(value, dict):
-        parent[int(key) if isinstance(parent, ListConfig) else key] = value
-    elif isinstance(value, dict):
-        if OmegaConf.get_type(node) is dict and not node.keys():
-            opened.enter_context(open_dict(node))
-        for name, item in value.items():
-            _make_room(node, name, item, opened)
+def apply_one(given: Override, form: OverrideType, key: str, value: Any, cfg: DictConfig) -> None:
+    _apply_overrides([replace(given, type=form, key_or_group=key, _value=value)], cfg)
+
+
+def overriding_with(apply: Callable[[list[Override], DictConfig], None]) -> AbstractContextManager[None]:
+    return _replaced(ConfigLoaderImpl, "_apply_overrides_to_config", staticmethod(apply))
+
+
+def copy_of(node: Any, parent: Any) -> Any:
+    """What `copy.deepcopy` gives for a node, in a tenth of the time."""
+    twin, about = object.__new__(type(node)), object.__new__(type(node._metadata))
+    vars(about).update(vars(node._metadata))
+    about.flags = dict(about.flags)
+    about.resolver_cache = copy.deepcopy(about.resolver_cache) if about.resolver_cache else defaultdict(dict)
+    state = vars(twin)
+    state.update(vars(node), _metadata=about, _parent=parent, _flags_cache=None)
+    content = state.get("_content")
+    if type(content) is dict:
+        state["_content"] = {key: copy_of(item, twin) for key, item in content.items()}
+    elif type(content) is list:
+        state["_content"] = [copy_of(item, twin) for item in content]
+    elif isinstance(content, Node):
+        state["_content"] = copy_of(content, twin)
+    return twin
+
+
+_BLANKS: dict[type, Node] = {dict: DictConfig({}), list: ListConfig([])}
+_BLANKS |= dict.fromkeys((str, int, float, bool, type(None)), AnyNode(None))
+
+
+def _created(data: Any, key: Any = None, parent: Any = None) -> Any:
+    """What `OmegaConf.create` gives for plain data."""
+    node = copy_of(_BLANKS[type(data)], parent)
+    node._metadata.key = key
+    if type(data) is dict:
+        if not all(type(name) is str for name in data):
+            raise Unsure
+        node._content.update({name: _created(item, name, node) for name, item in data.items()})
+    elif type(data) is list:
+        node._content.extend([_created(item, index, node) for index, item in enumerate(data)])
+    else:
+        if type(data) is str and "${" in data:
+            compiled(data)
+        node._val = data
+    return node
 
 
 @contextmanager
-def careful_overriding() -> Iterator[None]:
-    """Apply the overrides that Hydra refuses although their meaning is clear. The others keep Hydra's meaning."""
-    apply = ConfigLoaderImpl._apply_overrides_to_config
+def shortcuts(readings: Readings) -> Iterator[None]:
+    """Spare Hydra the work that it would repeat, or do for nothing. The result is the same."""
+    load, create_map = OmegaConf.load, defaults_list._create_interpolation_map
 
-    def apply_each(overrides: list[Override], cfg: DictConfig) -> None:
-        forms = Counter(one.key_or_group for one in overrides)
-        added = {one.key_or_group for one in overrides if one.is_add() or one.is_force_add()}
-        for given in overrides:
-            key, value, form = without_stand_ins(given.key_or_group), given.value(), given.type
-            value = value if isinstance(value, str) else without_stand_ins(value)
-            *path, last = key.split(".")
-            parent = cfg
-            for name in path:
-                parent = _child(parent, name)
-            exists = _child(parent, last) is not None
-            # Only the last override in each form is left, so `+a=1 a=2 +a=3` comes here as `a=2 +a=3`.
-            if forms[given.key_or_group] > 1 and (given.is_add() or (form == OverrideType.CHANGE and not exists)):
-                form = OverrideType.FORCE_ADD
-            if given.is_delete() and given.package is None and exists and value is None:
-                with open_dict(parent):  # To Hydra, a key that holds null or `???` doesn't exist.
-                    del parent[int(last) if isinstance(parent, ListConfig) else last]
-            elif not (given.is_delete() and given.key_or_group in added and OmegaConf.select(cfg, key) is None):
-                with ExitStack() as opened:
-                    if not given.is_delete():
-                        _make_room(parent, last, value, opened)
-                    apply([replace(given, type=form, key_or_group=key, _value=value)], cfg)
-            # Hydra goes on to note the line in its own config, where the quoting could break an interpolation.
-            given.input_line = literal(given.input_line)
+    def load_once(file: Any) -> Any:
+        if not hasattr(file, "seek"):
+            return load(file)
+        start = file.tell()
+        with suppress(Exception):
+            readings.watch_file(os.fspath(file.name))  # It may come from a package on `hydra.searchpath`.
+            if isinstance(data := readings.parsed(file.read(), _yaml_loader()), dict):
+                return _created(data)
+        file.seek(start)
+        return load(file)
 
-    with _replaced(ConfigLoaderImpl, "_apply_overrides_to_config", staticmethod(apply_each)):
+    def map_if_needed(overrides: Any, defaults: list[Any], self_added: bool) -> Any:
+        return (
+            create_map(overrides, defaults, self_added) if "${" in repr((defaults, overrides.known_choices)) else None
+        )
+
+    def deep_copy(node: Node, memo: Any) -> Any:
+        return copy_of(node, node._parent)
+
+    with ExitStack() as stack:
+        stack.enter_context(_replaced(OmegaConf, "load", staticmethod(load_once)))
+        stack.enter_context(_replaced(defaults_list, "_create_interpolation_map", map_if_needed))
+        for kind in (DictConfig, ListConfig, AnyNode):
+            stack.enter_context(_replaced(kind, "__deepcopy__", deep_copy))
         yield
-
-
-def apply_overrides(cfg: DictConfig, overrides: list[str]) -> None:
-    """Hydra's last step of composing."""
-    with careful_overriding():
-        ConfigLoaderImpl._apply_overrides_to_config(OverridesParser.create().parse_overrides(overrides), cfg)
-
-
-def parsed_value(text: str) -> Any:
-    """The value of an override, by Hydra's parser. Functions are left out: `shuffle(...)` has no one value."""
-    if "(" in text and re.match(r"""[^"']*\(|[\[{]""", text):
-        raise Unsure
-    override = OverridesParser.create().parse_override(f"key={text}")
-    if override.is_sweep_override():
-        raise Unsure
-    return override.value()
 
 
 def group_test(config_name: str) -> Callable[[str], bool]:

@@ -1,6 +1,7 @@
 """Writing Python values as Hydra overrides that parse back to the same value."""
 
 import enum
+import functools
 import math
 import numbers
 import os
@@ -148,11 +149,13 @@ def without_stand_ins(value: Any) -> Any:
     return restore(value)
 
 
+@functools.lru_cache(maxsize=1024)
 def key_of(override: str) -> str:
     """The key or group that an override names, without its `+`, `++` or `~`."""
     return override.partition("=")[0].strip().lstrip("+~")
 
 
+@functools.lru_cache(maxsize=1024)
 def group_of(override: str) -> str:
     """Its key without any `@package`."""
     return key_of(override).partition("@")[0]
@@ -185,6 +188,7 @@ def to_overrides(value: Any, groups: Collection[str]) -> list[str]:
     raise UsageError(f"A launcher takes overrides as text, dicts, or lists of those, not {shorten(repr(value))}.")
 
 
+@functools.lru_cache(maxsize=1024)
 def _check(override: str) -> None:
     if len(override) > MAX_OVERRIDE_CHARS:
         raise UsageError(
@@ -206,6 +210,7 @@ def _check(override: str) -> None:
             raise UsageError(f"The value of {key_of(override)} nests more than {MAX_DEPTH} levels deep. Flatten it.")
 
 
+@functools.lru_cache(maxsize=1024)
 def _as_hydra_reads(override: str) -> str:
     """Quote what a shell user means as text but Hydra's grammar would misread or refuse."""
     key, _, value = override.partition("=")

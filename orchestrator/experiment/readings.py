@@ -1,11 +1,30 @@
 """What was read from the config folder, so that it is read once and a change to it can be noticed."""
 
+import functools
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from .config import MAX_FILE_BYTES, read_checked
+import yaml
+
+from .config import MAX_FILE_BYTES, Loader, read_checked
+from .interpolations import Unsure
+
+# Where libyaml and PyYAML's own parser may differ: tabs, other line breaks, tags, directives, and `?` in flow style.
+_UNUSUAL = re.compile(r"[^ -~\n\xa1-\u2027]|(^|[\s,\[{])[!%]|(?<!\?)\?(?!\?\?)|\?{4}")
+
+
+@functools.cache
+def _on_libyaml(loader: Any) -> Any:
+    def construct_mapping(self: Any, node: Any, deep: bool = False) -> Any:
+        if len({key.value for key, _ in node.value}) < len(node.value):
+            raise Unsure
+        return yaml.constructor.SafeConstructor.construct_mapping(self, node, deep)
+
+    tables = {name: getattr(loader, name) for name in ("yaml_implicit_resolvers", "yaml_constructors")}
+    return type("QuickLoader", (Loader,), {**tables, "construct_mapping": construct_mapping})
 
 
 def _content(path: str) -> bytes | None:
@@ -29,8 +48,7 @@ class Readings:
     def __init__(self) -> None:
         self._answers: dict[tuple[Callable[[str], Any], str], Any] = {}
         self._texts: dict[str, str] = {}
-        self.parsed: dict[str, Any] = {}
-        """What each text holds."""
+        self._parsed: dict[str, Any] = {}
         self.used_resolvers = False
         """A resolver ran while Hydra composed, so the result may depend on any environment variable."""
 
@@ -42,11 +60,21 @@ class Readings:
     def watch_folder(self, path: str) -> None:
         self.ask(_names, path)
 
+    def watch_file(self, path: str) -> None:
+        self.ask(_content, path)
+
     def text(self, path: str) -> str:
         if path not in self._texts:
-            self.ask(_content, path)  # First, so that an edit in between counts as a change.
+            self.watch_file(path)  # First, so that an edit in between counts as a change.
             self._texts[path] = read_checked(Path(path))
         return self._texts[path]
+
+    def parsed(self, text: str, loader: Any) -> Any:
+        """What OmegaConf's `loader` reads from the text, or None if it has to be asked. Nobody may change it."""
+        if text not in self._parsed:
+            is_usual = not _UNUSUAL.search(re.sub(r"(?m)^ *#.*", "", text))
+            self._parsed[text] = yaml.load(text, Loader=_on_libyaml(loader)) if is_usual else None
+        return self._parsed[text]
 
     def still_hold(self) -> bool:
         return all(question(path) == answer for (question, path), answer in self._answers.items())

@@ -14,6 +14,7 @@ from .signature import is_left_for_the_worker
 
 MISSING = "???"
 _ABSENT, _BUSY = object(), object()
+_NUMBERS = (int, float)
 _SCALARS = frozenset({type(None), bool, int, float, str})
 
 
@@ -45,7 +46,7 @@ def is_settled(value: Any) -> bool:
 class Resolution:
     """The values of one config at one moment. It remembers what it has resolved, so it must not be kept."""
 
-    __slots__ = ("_known", "cache", "clock", "data", "reads", "rules", "volatile")
+    __slots__ = ("cache", "clock", "data", "known", "reads", "rules", "volatile")
 
     def __init__(self, data: Config, rules: dict[Place, Rule], clock: dict[Any, str], cache: Any = None) -> None:
         self.data, self.rules, self.clock = data, rules, clock
@@ -55,7 +56,7 @@ class Resolution:
         """If set, it collects every place that is looked at, whether or not a value is there."""
         self.volatile = False
         """A resolver ran that may answer otherwise the next time."""
-        self._known: dict[Place, Any] = {}
+        self.known: dict[Place, Any] = {}
 
     def value(self, place: Place, written: Any) -> Any:
         kind = type(written)
@@ -65,20 +66,20 @@ class Resolution:
             if written == MISSING:
                 raise Unset
             return written
-        value = self._known.get(place, _ABSENT)
+        value = self.known.get(place, _ABSENT)
         if value is _BUSY:
             raise Unsure
         if value is _ABSENT:
-            self._known[place] = _BUSY
+            self.known[place] = _BUSY
             try:
                 value = compiled(written)(self, place[:-1])
             finally:
-                del self._known[place]
+                del self.known[place]
             if (rule := self.rules.get(place)) and rule.convert:
                 value = rule.convert(self.argument(value))
             if type(value) is str and value == MISSING:
                 raise Unsure
-            self._known[place] = value
+            self.known[place] = value
         return value
 
     def _find(self, parent: Place, dots: int, keys: tuple[str, ...]) -> tuple[Place, Any]:
@@ -115,6 +116,8 @@ class Resolution:
         place, written = self._find(parent, dots, keys)
         if written is _ABSENT:
             raise Unsure
+        if type(written) in _NUMBERS:
+            return written
         value = self.value(place, written)
         if type(value) is Branch and parent[: len(value.place)] == value.place:
             raise Unsure
@@ -161,8 +164,9 @@ class Resolution:
             raise Unset
         if cached and constant in self.cache.setdefault(name, {}):
             return self.cache[name][constant]
+        given = [self.argument(arg) if type(arg) is Branch else arg for arg in args]
         try:
-            value = function(*map(self.argument, args))
+            value = function(*given)
         except Exception as error:
             raise (Unset if is_left_for_the_worker(error) else Unsure) from None
         if type(value) not in _SCALARS and isinstance(value, Node):

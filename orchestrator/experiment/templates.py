@@ -1,16 +1,17 @@
 """What Hydra composed for one choice of groups, from which the XPs with that choice are derived."""
 
-import copy
 from enum import Enum
 from functools import cached_property
 from typing import Any
 
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig, OmegaConf
 
 from . import edits
 from .config import Config, Exclusions
-from .hydra_files import Rule, apply_overrides, rules_of
+from .hydra_files import Rule, copy_of, rules_of
 from .interpolations import Place, Unsure
+from .overriding import apply_carefully
 from .resolution import Resolution, is_settled
 from .signature import share_clock
 
@@ -129,8 +130,8 @@ class Variant:
         return Resolution(self.template.edited(self.overrides)[0], self.template.rules, self.base.clock)
 
     def cfg(self) -> DictConfig:
-        cfg = copy.deepcopy(self.template.cfg)
+        cfg = copy_of(self.template.cfg, None)
         OmegaConf.clear_cache(cfg)
-        apply_overrides(cfg, self.overrides)
+        apply_carefully(OverridesParser.create().parse_overrides(self.overrides), cfg)
         share_clock(self.base.cfg, cfg, self.base.config)
         return cfg

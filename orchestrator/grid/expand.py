@@ -19,12 +19,14 @@ from ..experiment.paths import data_path
 from ..experiment.project import Project
 from ..experiment.resources import Resources, resolve_resources
 from ..experiment.settings import Settings
+from ..experiment.store import SIGNATURE_DIGITS
 from ..experiment.xp import XP
 from ..text import say
 from ..tracking.names import name_of
 from .launcher import Declared
 
 MAX_PROBLEMS = 10
+MANY_XPS = 100
 
 
 @dataclass
@@ -118,11 +120,15 @@ def _expand(composer: Composer, declared: Sequence[Declared], flags: Mapping[str
     wanted: dict[tuple[str, str], Wanted] = {}
     digests: dict[str, str] = {}
     problems: dict[str, None] = {}
+    # One listing costs less than two failed reads for each XP of a large grid.
+    started = {sig[:SIGNATURE_DIGITS] for sig in project.store.sigs()} if len(declared) >= MANY_XPS else None
     for one in declared:
         try:
             composed = composer.compose([_with_whole_signature(project, override) for override in one.overrides])
             resources = _resources(project, composed, flags, one.slurm, known)
-            xp = project.store.locate(composed.digest, digests)
+            sig = composed.digest[:SIGNATURE_DIGITS]
+            is_free = started is not None and sig not in started and sig not in digests
+            xp = project.store.xp(sig) if is_free else project.store.locate(composed.digest, digests)
             found = Wanted(xp, composed, composed.settings(project), resources, one.array)
         except UsageError as error:
             problems[str(error)] = None
