@@ -12,6 +12,7 @@ import yaml
 
 from ..errors import UsageError
 from .overrides import MAX_DEPTH
+from .yaml_lines import YamlLines
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
@@ -44,8 +45,15 @@ _Dumper.add_representer(str, _represent_text)
 _Dumper.add_multi_representer(PurePath, _represent_text)
 
 
-def to_yaml(config: Config) -> str:
+def _dump(config: Config) -> str:
     return yaml.dump(config, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1 << 20)
+
+
+_lines = YamlLines(_dump, lambda text: yaml.load(text, Loader=Loader))
+
+
+def to_yaml(config: Config) -> str:
+    return _lines.write(config) or _dump(config)
 
 
 def _check_shape(text: str, max_values: int, max_depth: int) -> None:
@@ -110,6 +118,8 @@ def read_checked(path: Path) -> str:
 
 def from_yaml(text: str) -> Config:
     """A stored config. It merges many files and overrides, so it may be larger and deeper than any one of them."""
+    if config := _lines.read(text):
+        return config
     _check_shape(text, MAX_VALUES + len(text), 4 * MAX_DEPTH)
     return yaml.load(text, Loader=Loader) or {}
 

@@ -1,5 +1,6 @@
 """Twins: an XP that already has a wanted config, under the signature that it got before a default moved."""
 
+import hashlib
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -15,16 +16,34 @@ from .overrides import key_of
 from .xp import XP
 
 _ABSENT = object()
+_AS_WRITTEN = frozenset({str, int, bool, type(None)})
+_MAX_PARTS = 4096
 _RESOLVER = re.compile(r"\$\{[\w.]+:")
 
 
 def fingerprint(value: Any) -> str:
     """Equal for equal configs, whatever the order of their keys, and for 1 and 1.0."""
-    if isinstance(value, dict):
-        return "{" + ",".join(sorted(f"{key!r}:{fingerprint(item)}" for key, item in value.items())) + "}"
-    if isinstance(value, list):
-        return "[" + ",".join(map(fingerprint, value)) + "]"
-    return repr(int(value) if isinstance(value, float) and value.is_integer() else value)
+    return Fingerprints().of(value)
+
+
+class Fingerprints:
+    """Fingerprints of configs that share parts. Each part is read once, so none may change while this is in use."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, tuple[Any, str]] = {}  # With the part itself, so that its id stays its own.
+
+    def of(self, value: Any) -> str:
+        if isinstance(value, list):
+            return "[" + ",".join(map(self.of, value)) + "]"
+        if not isinstance(value, dict):
+            return repr(int(value) if isinstance(value, float) and value.is_integer() else value)
+        if id(value) not in self._known:
+            if len(self._known) >= _MAX_PARTS:
+                self._known.clear()
+            entries = [f"{key!r}:{repr(v) if type(v) in _AS_WRITTEN else self.of(v)}" for key, v in value.items()]
+            entries.sort()
+            self._known[id(value)] = value, "#" + hashlib.sha1(",".join(entries).encode()).hexdigest()
+        return self._known[id(value)][1]
 
 
 def _at(config: Any, key: str) -> Any:
@@ -71,8 +90,9 @@ class Twins:
         return key not in self._composer.groups and not key.startswith("~") and "{" not in str(value)
 
     def _candidates(self, composed: Composed) -> Iterator[XP]:
+        frozen = composed.frozen if self._by_changes else {}
         for keys, by_values in self._by_changes.items():
-            yield from by_values.get(fingerprint([_at(composed.frozen, key) for key in keys]), [])
+            yield from by_values.get(fingerprint([_at(frozen, key) for key in keys]), [])
 
     def _since_defaults_moved(self, xp: XP) -> Composed | bool:
         """What the XP's overrides give now, if a default has moved under it. True if they give nothing any more."""
@@ -107,9 +127,11 @@ class Twins:
         `own` stands if it has run with this config. If it has drifted, it gives way only where the overrides name
         every key that differs: they then ask for another XP, which has merely come to share its signature.
         """
+        if has_run and not drift:
+            return None
         named = [key_of(override) for override in composed.overrides]
         is_named = all(any(f"{key}.".startswith(f"{name.replace('/', '.')}.") for name in named) for key in drift)
-        if (has_run and not (drift and is_named)) or _RESOLVER.search(str(composed.delta)):
+        if (has_run and not is_named) or _RESOLVER.search(str(composed.delta)):
             return None
         for xp in self._candidates(composed):
             with suppress(RecordError):

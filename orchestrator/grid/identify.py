@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from ..errors import RecordError, UsageError
 from ..experiment import drift
 from ..experiment.compose import Composer
-from ..experiment.twins import Twins, fingerprint, twin_note
+from ..experiment.twins import Fingerprints, Twins, twin_note
 from ..text import shorten
 from .expand import Wanted
 
@@ -61,8 +61,9 @@ def report_twins(wanted: Sequence[Wanted], tell: Callable[[str], None]) -> None:
 
 def report_equal_configs(wanted: Sequence[Wanted], tell: Callable[[str], None]) -> None:
     by_config: dict[tuple[str, str], dict[str, Wanted]] = defaultdict(dict)
+    fingerprints = Fingerprints()
     for one in wanted:
-        by_config[one.kind, fingerprint(one.composed.frozen)][one.xp.sig] = one
+        by_config[one.kind, fingerprints.of(one.composed.frozen)][one.xp.sig] = one
     lines = [
         " = ".join(
             f"{sig} ({shorten(' '.join(one.composed.overrides)) or 'the defaults'})" for sig, one in same.items()
