@@ -1,9 +1,11 @@
 """From declarations to the XPs that are wanted: composed, signed, checked and filtered."""
 
+import gc
 import os
 import re
 import shlex
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
@@ -108,9 +110,20 @@ def _with_whole_signature(project: Project, override: str) -> str:
     return f"{match[1]}={project.store.find(match[3]).sig}"
 
 
+@contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """What is made here mostly stays, so the garbage collector would go over it again and again for nothing."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(thresholds[0] and max(thresholds[0], 50_000), *thresholds[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
 def expand(composer: Composer, declared: Sequence[Declared], flags: Mapping[str, Any]) -> list[Wanted]:
     """Each XP once, in the order of declaration. Reports all the problems it finds, up to a limit."""
-    with composer.steady():
+    with composer.steady(), _collecting_seldom():
         return _expand(composer, declared, flags)
 
 
