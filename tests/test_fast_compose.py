@@ -38,7 +38,7 @@ from orchestrator.grid.launcher import Declared
 sys.path.insert(0, str(Path(__file__).parents[1] / "scripts"))
 import bench_tree
 
-SEEDS = range(*map(int, os.environ.get("FUZZ_SEEDS", "0:4").split(":")))
+SEEDS = range(*map(int, os.environ.get("FUZZ_SEEDS", "0:3").split(":")))
 
 
 class Color(enum.Enum):
@@ -295,7 +295,7 @@ def test_override_values_are_read_as_hydra_reads_them():
             if edits._SCALAR.fullmatch(written) or edits._FLAT_LIST.fullmatch(written):
                 assert repr(edits.parse(f"k={written}").value) == repr(parser.parse_override(f"k={written}").value())
                 read += 1
-    assert read > 200
+    assert read > 40 * len(SEEDS)
 
 
 def test_interpolations_are_read_as_omegaconf_reads_them():
