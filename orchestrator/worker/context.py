@@ -10,6 +10,7 @@ from typing import Any
 from ..experiment.attempt import Attempt
 from ..experiment.store import Store
 from ..experiment.xp import XP
+from .last_calls import LastCalls
 from .signals import StopFlag
 
 
@@ -29,6 +30,8 @@ class Run:
     """Fields of the next heartbeat."""
     conclude: Callable[[bool], None] | None = None
     """Set while a solver has work left to do at the end. Its argument says whether the run was stopped."""
+    last_calls: LastCalls | None = None
+    """What to call before the worker ends the process on a signal."""
     hang_seconds: float | None = None
     last_progress: float = field(default_factory=time.monotonic)
 

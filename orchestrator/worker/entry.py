@@ -1,24 +1,25 @@
 """Calling the user's code: the project's `main`, or the solver that the config names."""
 
 import importlib
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-import wrapt
 from omegaconf import DictConfig
 
 from ..errors import UsageError, did_you_mean
 from ..experiment.config import Config, resolved, to_dictconfig
 from ..experiment.overrides import literal
 from ..experiment.paths import locate_sources
+from . import fence, patches
 from .context import Run, entered
+from .output import noting_basic_configs, project_logging
 from .signals import Stopped
 
 if TYPE_CHECKING:
     import dora
-
-Entry = Callable[[DictConfig], object]
 
 
 def load_object(path: str, named_by: str) -> Any:
@@ -59,28 +60,52 @@ def dora_xp(run: Run, cfg: DictConfig) -> "dora.XP":
     return xp
 
 
-@contextmanager
-def _in_dora_xp(run: Run, cfg: DictConfig) -> Iterator[None]:
-    """Dora imports torch, so its XP is entered only if and when the user's code imports Dora."""
-    with ExitStack() as stack:
-        waiting = [lambda: stack.enter_context(dora_xp(run, cfg).enter(stack=True))]
-        stack.callback(waiting.clear)  # The hook itself can't be taken back.
-        wrapt.register_post_import_hook(lambda module: waiting and waiting.pop()(), "dora")
-        yield
+@dataclass
+class Entry:
+    function: Any
+    """It takes the config, or is a decorated `main` of Dora's."""
+    basic_configs: list[dict[str, Any]] = field(default_factory=list)
+    """How its module tried to set up logging while it was imported."""
+
+    @property
+    def is_dora_main(self) -> bool:
+        return isinstance(self.function, getattr(sys.modules.get("dora.main"), "DecoratedMain", ()))
 
 
 def load_entry(config: Config, main: str | None) -> Entry:
     if main:
-        return load_object(main, "[tool.orch] main")
+        with noting_basic_configs() as calls:
+            return Entry(load_object(main, "[tool.orch] main"), calls)
     solver = load_object(to_dictconfig(config).solver._target_, "solver._target_")
-    return lambda cfg: solver(cfg).run()
+    return Entry(lambda cfg: solver(cfg).run())
+
+
+def _guard_flashy(stack: ExitStack) -> None:
+    from .flashy_solvers import guard_solvers
+
+    guard_solvers(stack)
+
+
+def _prepare(stack: ExitStack, entry: Entry, config: Config, run: Run) -> Callable[[], object]:
+    """Dora and flashy import torch, so they are dealt with only if and when the user's code imports them."""
+    if run.attempt and run.attempt.request.main:
+        fence.revoke_earlier_drafts(run.attempt)
+        patches.when_imported(stack, "flashy", lambda: _guard_flashy(stack))
+    if entry.is_dora_main:
+        from . import dora_main
+
+        stack.enter_context(project_logging(entry.basic_configs))
+        return dora_main.prepare(stack, entry.function, config, run)
+    cfg = runtime_config(config, run)
+    patches.when_imported(stack, "dora", lambda: stack.enter_context(dora_xp(run, cfg).enter(stack=True)))
+    return lambda: entry.function(cfg)
 
 
 def call_entry(entry: Entry, config: Config, run: Run) -> None:
-    cfg = runtime_config(config, run)
-    with entered(run), _in_dora_xp(run, cfg):
+    with entered(run), ExitStack() as stack:
+        call = _prepare(stack, entry, config, run)
         try:
-            entry(cfg)
+            call()
         except (Stopped, SystemExit) as ending:
             if run.conclude:
                 run.conclude(isinstance(ending, Stopped))

@@ -12,6 +12,7 @@ from .. import records
 from ..backends import get_running_job
 from ..backends.base import Placement
 from ..backends.foreground import Foreground
+from ..errors import UsageError
 from ..experiment.attempt import Attempt, Ending
 from ..experiment.config import Config, from_yaml, resolved, to_dictconfig
 from ..experiment.project import import_modules
@@ -29,6 +30,17 @@ logger = logging.getLogger(__name__)
 PEER_GRACE_SECONDS = 5
 
 
+def _threads(config: Config, main: str | None) -> object:
+    """The config of a Dora `main` may hold text that OmegaConf refuses, or need resolvers that its module registers."""
+    threads = config.get("num_threads")
+    if isinstance(threads, str):
+        from omegaconf.errors import OmegaConfBaseException
+
+        with suppress(*(UsageError, OmegaConfBaseException) if main else ()):
+            return resolved(to_dictconfig(config), "num_threads")
+    return threads
+
+
 def _call(run: Run, attempt: Attempt, config: Config, placement: Placement) -> None:
     request = attempt.request
     require_snapshot(attempt, placement.rank)
@@ -38,7 +50,7 @@ def _call(run: Run, attempt: Attempt, config: Config, placement: Placement) -> N
     if request.imports:
         environment.export_threads(placement.cpus)
     import_modules(run.root, request.imports)
-    threads = resolved(to_dictconfig(config), "num_threads")
+    threads = _threads(config, request.main)
     run.threads = threads if isinstance(threads, int) and threads > 0 else placement.cpus
     environment.export_threads(run.threads)
     with environment.importing_torch():

@@ -74,6 +74,8 @@ class Monitor(threading.Thread):
                     self._look()
             if requested and not self.context.stops_itself:
                 self._beat()
+                if last_calls := self.context.last_calls:
+                    last_calls.make(self._beat)
                 if not self._has_lost_a_rank():
                     end_stopped(self.context, self.attempt, self.job, self.out_of_time)
                 self._abort("Stopped by a signal.")

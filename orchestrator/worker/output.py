@@ -5,7 +5,7 @@ import logging
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -44,19 +44,90 @@ class _Plain(logging.Formatter):
         return without_colours(super().format(record))  # flashy's summaries come in bold.
 
 
+class _OwnHandler(logging.StreamHandler):
+    pass
+
+
+class _OwnLevel(int):
+    """Tells the level that orch gave the root logger from an equal one that the user's code has set."""
+
+    replaced: int
+
+
 @contextmanager
 def _logging_to_stderr(level: str) -> Iterator[None]:
-    handler = logging.StreamHandler(sys.stderr)
+    handler = _OwnHandler(sys.stderr)
     handler.setFormatter(_Plain("[%(asctime)s %(levelname)s] %(message)s", "%m-%d %H:%M:%S"))
     root = logging.getLogger()
-    before = root.level
+    own = _OwnLevel(logging.getLevelNamesMapping().get(level.upper(), logging.INFO))
+    own.replaced = root.level
     root.addHandler(handler)
-    root.setLevel(logging.getLevelNamesMapping().get(level.upper(), logging.INFO))
+    root.setLevel(own)
     try:
         yield
     finally:
         root.removeHandler(handler)
-        root.setLevel(before)
+        root.setLevel(own.replaced)
+
+
+@contextmanager
+def noting_basic_configs() -> Iterator[list[dict[str, Any]]]:
+    """Gives the arguments of the calls of `logging.basicConfig` that did nothing because orch has a handler."""
+    calls: list[dict[str, Any]] = []
+    configure = logging.basicConfig
+
+    def note(**options: Any) -> None:
+        configure(**options)
+        if [type(handler) for handler in logging.getLogger().handlers] == [_OwnHandler]:
+            calls.append(options)
+
+    logging.basicConfig = note
+    try:
+        yield calls
+    finally:
+        logging.basicConfig = configure
+
+
+def revive_own_loggers() -> None:
+    """Undo a project's `disable_existing_loggers`, so that the log still says why a job ended."""
+    for name, logger in list(logging.getLogger().manager.loggerDict.items()):
+        if name.startswith(f"{__package__}.") and isinstance(logger, logging.Logger):
+            logger.disabled = False
+
+
+@contextmanager
+def project_logging(basic_configs: list[dict[str, Any]]) -> Iterator[None]:
+    """Leave the root logger to the user's code, as Dora does. Only the worker's own messages keep orch's handler."""
+    root, worker = logging.getLogger(), logging.getLogger(__package__)
+    handlers, level = list(root.handlers), root.level
+    with ExitStack() as stack:
+        for handler in handlers:
+            if isinstance(handler, _OwnHandler):
+                root.removeHandler(handler)
+                worker.addHandler(handler)
+                stack.callback(worker.removeHandler, handler)
+            elif isinstance(handler, logging.StreamHandler):  # `orch run` imports the project before it captures.
+                for tee in (sys.stdout, sys.stderr):
+                    if isinstance(tee, _Tee) and handler.stream is tee._shown:
+                        stack.callback(handler.setStream, handler.setStream(tee))
+        if worker.handlers:
+            worker.setLevel(logging.INFO)
+            worker.propagate = False
+        if isinstance(level, _OwnLevel):
+            root.setLevel(level.replaced)
+        for options in basic_configs:
+            logging.basicConfig(**options)
+        try:
+            yield
+        finally:
+            for handler in set(root.handlers) - set(handlers):
+                with suppress(OSError, ValueError):
+                    handler.close()
+            root.handlers[:] = handlers
+            root.setLevel(level)
+            worker.setLevel(logging.NOTSET)
+            worker.propagate = True
+            revive_own_loggers()
 
 
 @contextmanager
