@@ -19,6 +19,7 @@ from .errors import NewerFormat, RecordError
 FORMAT = 1
 
 T = TypeVar("T")
+_decode = json.JSONDecoder().raw_decode
 
 
 @contextmanager
@@ -78,10 +79,21 @@ def _read_bytes(path: Path | str) -> bytes:
     return b"".join(chunks)
 
 
+def _parse(data: bytes) -> Any:
+    """For a small file, `json.loads` spends as long on its encoding and its blanks as on its value."""
+    try:
+        value, end = _decode(text := data.decode())
+        if text[end:] in ("", "\n"):
+            return value
+    except ValueError:
+        pass
+    return json.loads(data)
+
+
 def read_json(path: Path | str) -> Any:
     """The file's value, or None if there is no such file."""
     try:
-        return json.loads(_read_bytes(path))
+        return _parse(_read_bytes(path))
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (OSError, ValueError, RecursionError) as error:

@@ -57,45 +57,56 @@ def _key(attempt: Attempt | None) -> tuple[int, str] | None:
     return (attempt.number, attempt.request.token) if attempt else None
 
 
-def _newest(folder: str) -> tuple[float, int, Request, Ending | None] | None:
-    """The time of the first training attempt, and the newest one's records. None if anything is out of the ordinary.
+def _has_completed(glance: Glance, attempts: str, number: int, ending: Ending | None) -> bool:
+    """Whether it did so long ago that its job has no say. Then only the few fields used here are checked."""
+    if not (ending and ending.state == "completed" and time.time() - ending.time >= SETTLING_SECONDS):
+        return False
+    match records.read_json(f"{attempts}/{number}/attempt.json"):
+        case {"format": records.FORMAT, "kind": "train", "token": token, "created": float(created)}:
+            glance.state, glance.reason, glance.is_final = State.COMPLETED, ending.reason, True
+            glance.attempt, glance.created = (number, token), created
+            return True
+    return False
+
+
+def _shortcut(glance: Glance, folder: str) -> Status | bool:
+    """From the newest training attempt alone: True if that is all, or the status to settle. False if it can't tell.
 
     Paths are text here, since building a `Path` takes as long as reading a small file.
     """
-    try:
-        numbers = [int(name) for name in records.names_in(folder) if name.isdecimal()]
-        if not numbers:
-            return None
-        oldest, number = min(numbers), max(numbers)
-        request = records.read(f"{folder}/{number}/attempt.json", Request)
-        first = request if oldest == number else records.read(f"{folder}/{oldest}/attempt.json", Request)
-        ending = records.read(f"{folder}/{number}/ending.json", Ending)
-    except RecordError:
-        return None
-    if not (request and first and request.kind == TRAIN) or (ending and ending.state not in ENDING_STATES):
-        return None
-    return first.created, number, request, ending
+    attempts = f"{folder}/attempts"
+    if not (numbers := [int(name) for name in records.names_in(attempts) if name.isdecimal()]):
+        return False
+    oldest, number = min(numbers), max(numbers)
+    first = records.read(f"{attempts}/{oldest}/attempt.json", Request) if oldest < number else None
+    ending = records.read(f"{attempts}/{number}/ending.json", Ending)
+    if (oldest < number and not first) or (ending and ending.state not in ENDING_STATES):
+        return False
+    if _has_completed(glance, attempts, number, ending):
+        glance.created = first.created if first else glance.created
+        return True
+    request = records.read(f"{attempts}/{number}/attempt.json", Request)
+    if not request or request.kind != TRAIN:
+        return False
+    request.config = ""  # Most of its size, and no part of a state. This attempt is never written or handed on.
+    glance.attempt, glance.created = (number, request.token), (first or request).created
+    attempt = Attempt(Path(f"{attempts}/{number}"), number, request)
+    return Status(XP(attempt.xp_folder), job_id=request.job_id, attempt=attempt, ending=ending)
 
 
 def _glance(xps: str, sig: str, kind: str | None) -> tuple[Glance, Status | None]:
-    """With the status to settle, unless the XP completed so long ago that its job has no say."""
+    """With the status to settle, if there is more to find out."""
     folder = f"{xps}/{sig}"
     glance = Glance(sig, drift=os.access(f"{folder}/drift.json", os.F_OK))
-    if kind in (None, TRAIN) and (found := _newest(f"{folder}/attempts")):
-        glance.created, number, request, ending = found
-        glance.attempt = number, request.token
-        if ending and ending.state == "completed" and time.time() - ending.time >= SETTLING_SECONDS:
-            glance.state, glance.reason, glance.job_id = State.COMPLETED, ending.reason, request.job_id
-            glance.is_final = True
-            return glance, None
-        request.config = ""  # Most of its size, and no part of a state. This attempt is never written or handed on.
-        xp = XP(Path(folder))
-        attempt = Attempt(xp.folder.joinpath("attempts", str(number)), number, request)
-        return glance, Status(xp, job_id=request.job_id, attempt=attempt, ending=ending)
+    try:
+        if kind in (None, TRAIN) and (found := _shortcut(glance, folder)):
+            return glance, None if found is True else found
+    except RecordError:
+        pass  # The full reading below meets the same error, and reports it.
     xp = XP(Path(folder))
     try:
         status = Status(xp, kind or kind_of(xp))
-    except RecordError:  # Reading its records meets the same error, and reports it.
+    except RecordError:
         status = Status(xp)
     read_records(status)
     glance.kind, glance.attempt = status.kind, _key(status.attempt)
@@ -122,7 +133,8 @@ class Census:
             if _key(status.attempt) != glance.attempt:
                 return None
             status.state, status.reason, status.live = glance.state, glance.reason, glance.live
-            status.job_id, status.ending = glance.job_id, status.ending if glance.is_final else glance.ending
+            if not glance.is_final:
+                status.job_id, status.ending = glance.job_id, glance.ending
         read_progress(status)
         return status
 
