@@ -26,3 +26,4 @@ lint: install
 bench: install
 	$(BIN)/python scripts/bench_checkpoint.py
 	$(BIN)/python scripts/bench_step.py
+	$(BIN)/python scripts/bench_grid.py
