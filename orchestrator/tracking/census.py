@@ -88,7 +88,6 @@ def _shortcut(glance: Glance, folder: str) -> Status | bool:
     request = records.read(f"{attempts}/{number}/attempt.json", Request)
     if not request or request.kind != TRAIN:
         return False
-    request.config = ""  # Most of its size, and no part of a state. This attempt is never written or handed on.
     glance.attempt, glance.created = (number, request.token), (first or request).created
     attempt = Attempt(Path(f"{attempts}/{number}"), number, request)
     return Status(XP(attempt.xp_folder), job_id=request.job_id, attempt=attempt, ending=ending)

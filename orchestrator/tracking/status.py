@@ -13,7 +13,6 @@ from ..backends.base import Job, State
 from ..errors import OrchError, RecordError
 from ..experiment import drift
 from ..experiment.attempt import SUBMIT_LIMIT, TRAIN, Attempt, Ending, Pulse
-from ..experiment.overrides import without_modes
 from ..experiment.provenance import describe_code
 from ..experiment.store import Store
 from ..experiment.xp import XP
@@ -161,7 +160,7 @@ def _read(status: Status) -> bool:
     own = [attempt for attempt in status.attempts if attempt.request.kind == status.kind]
     if own:
         status.attempt, status.job_id = own[-1], own[-1].request.job_id
-        status.ending, status.overrides = own[-1].ending(), without_modes(own[-1].request.overrides)
+        status.ending, status.overrides = own[-1].ending(), own[-1].request.own_overrides
     return True
 
 
