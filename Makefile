@@ -15,6 +15,7 @@ demo: install
 	$(BIN)/orch grid my_grid
 
 test: install
+	$(BIN)/python -m compileall -q orchestrator  # The tests start Python some thousand times.
 	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 lint: install

@@ -92,14 +92,13 @@ class DoraLab:
         for name in [name for name in sys.modules if name.partition(".")[0] == self.package]:
             del sys.modules[name]
 
-    def dora(self, *arguments, stdin=""):
+    def dora(self, *arguments):
         done = subprocess.run(
             [sys.executable, "-B", "-m", "dora", *arguments],
             cwd=self.root,
             env=os.environ,
-            input=stdin,
             capture_output=True,
             text=True,
         )
         assert done.returncode == 0, done.stdout + done.stderr
-        return done.stdout + done.stderr
+        return done

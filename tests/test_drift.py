@@ -6,6 +6,7 @@ import pytest
 from in_process import orch
 from support import live_jobs
 
+import orchestrator
 from orchestrator import run_grid
 
 MAIN = """
@@ -164,3 +165,59 @@ def test_equal_configs_in_a_grid_are_warned_of(lab):
     (one, other, *rest), told = look("grid", "g", "--dry-run")
     assert f"{one['sig']} (lr=1) = {other['sig']} (lr=1.0)\n" in told
     assert not any(record["sig"] in told for record in rest)
+
+
+def test_another_default_option_is_drift_even_if_it_shares_no_key(lab):
+    lab.write("config/opt/sgd.yaml", "momentum: 0.9")
+    lab.write("config/opt/adam.yaml", "eps: 0.1")
+    defaults(lab, "defaults: [_self_, {opt: sgd}]")
+    [old] = orchestrator.launch()
+    orch("launch")
+    defaults(lab, "defaults: [_self_, {opt: adam}]\nadded: 1")
+    assert look("launch", status=2)[0]["drift"] == {"opt": {"old": "sgd", "new": "adam"}}
+    assert look("info", "opt=sgd")[0]["sig"] == old.sig
+    orch("launch", "--replace-done", "--on-drift", "keep")
+    assert (got(lab.statuses()[0])["opt"], got(lab.statuses()[0])["added"]) == ({"momentum": 0.9}, 1)
+    orch("launch", status=2)
+    orch("launch", "--on-drift", "accept")
+    assert got(lab.statuses()[0])["opt"] == {"eps": 0.1}
+    (lab.root / "config/opt/adam.yaml").rename(lab.root / "config/opt/adamw.yaml")
+    defaults(lab, "defaults: [_self_, {opt: adamw}]\nadded: 1")
+    assert "Nothing to submit" in orch("launch").stderr
+
+
+def test_an_override_that_names_the_new_default_never_gets_the_old_defaults_xp(lab):
+    orch("run")
+    [old] = lab.statuses()
+    defaults(lab, "lr: 0.1")
+    orch("run", "lr=0.1", "--clear")
+    kept, new = lab.statuses()
+    assert (kept.sig, got(kept)["lr"], got(new)["lr"], new.sig[:8]) == (old.sig, 0.01, 0.1, old.sig)
+    assert "already finished" in orch("run", "lr=0.1").stderr
+    assert look("info")[0]["drift"] == {"lr": {"old": 0.01, "new": 0.1}}
+
+
+def test_an_excluded_default_that_a_frozen_key_interpolates(lab):
+    text = "batch: ${workers}\nworkers: %d\nother: %d\ndora: {exclude: [workers, other]}"
+    defaults(lab, text % (1, 1))
+    orch("run")
+    defaults(lab, text % (1, 2))
+    orch("run")
+    defaults(lab, text % (2, 2))
+    assert look("launch", status=2)[0]["drift"] == {"workers": {"old": 1, "new": 2}}
+    orch("launch", "--replace-done", "--on-drift", "keep")
+    assert (got(lab.statuses()[0])["workers"], got(lab.statuses()[0])["other"]) == (1, 2)
+
+
+def test_a_key_that_is_excluded_later_is_frozen_no_longer(lab):
+    defaults(lab, "workers: 4")
+    orch("run")
+    defaults(lab, "workers: 4\ndora: {exclude: [workers]}")
+    orch("launch", "workers=8", "--replace-done")
+    assert got(lab.statuses()[0])["workers"] == 8
+
+
+def test_an_added_key_that_became_a_default_finds_its_twin(lab):
+    orch("run", "+y=5")
+    defaults(lab, "lr: 0.01\ny: 5\nz: 1")
+    assert "already finished" in orch("run").stderr

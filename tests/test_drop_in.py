@@ -16,6 +16,7 @@ from support import shell, slurm_state, wait_for
 import orchestrator
 from orchestrator.experiment.project import find_project
 
+pytestmark = pytest.mark.filterwarnings(r"ignore:(?s).*version_base")
 BOTH = pytest.mark.parametrize("train", [HYDRA, ARGPARSE], ids=["hydra", "argparse"])
 
 
@@ -95,7 +96,7 @@ def test_first_under_dora_then_under_orch(slurm, lab, train):
     runs = [(lab.xps / one["sig"] / "runs.txt").read_text().count("ran") for one in (retried, *doras, new)]
     assert runs == [2, 1, 1, 1]
     assert "TimeLimit=00:07:00" in shell("scontrol", "show", "job", new["job_id"])
-    assert '{"valid": {"loss": 100}}' in lab.dora("info", "-f", new["sig"], "-m")
+    assert '{"valid": {"loss": 100}}' in lab.dora("info", "-f", new["sig"], "-m").stderr
 
     for path in (lab.root / lab.package / "train.py", lab.root / lab.package / "conf/config.yaml"):
         path.write_text(path.read_text().replace("0.1", "0.2"))
@@ -137,6 +138,10 @@ def test_jobs_that_slurm_has_long_forgotten(no_accounting, lab):
         *("completed", "pending", "pending", "pending", "unknown")
     ]
     orch("grid", "g", "--cancel")
+    lab.grid("g", "pass")
+    orch("grid", "g")
+    orch("gc", "--yes")
+    assert (lab.xps / found[0]["sig"]).is_dir()
     assert slurm_state(stranger) == "PENDING"
     shell("scancel", stranger)
 
@@ -235,7 +240,7 @@ def test_dependents_take_over_from_a_job_that_fails_and_go_when_it_completes(slu
 @BOTH
 def test_xps_are_exchanged_with_dora(lab, train, monkeypatch):
     theirs = made_by_dora(lab, given(train, x=7, gate="é")[train == ARGPARSE :] if train == ARGPARSE else ["x=7"])
-    text = lab.dora("export", theirs.sig)
+    text = lab.dora("export", theirs.sig).stdout
     assert orch("share", theirs.sig[:4]).stdout.strip() == text.strip()
     for data in (text.encode(), text.replace("\n", "\r\n  ").encode("utf-8-sig"), text.encode("utf-16")):
         shutil.rmtree(lab.xps)
@@ -311,4 +316,4 @@ def test_finding_the_package(lab):
     assert "train.py, line 2: ZeroDivisionError" in orch("-P", other.package, "grid", status=2).stderr
     other.write("train.py", "def main(): ...")
     assert "no `main` that is decorated" in orch("-P", other.package, "grid", status=2).stderr
-    assert "problem" not in orch("-P", lab.package, "doctor").stdout.splitlines()[0]
+    assert "g declares 1 XP" in orch("-P", lab.package, "doctor").stdout

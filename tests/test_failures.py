@@ -178,9 +178,11 @@ def test_a_job_that_slurm_ends_at_its_time_limit_says_so_after_slurm_forgets(own
     [
         (RuntimeError("CUDA error: out of memory"), "GPU out of memory"),
         (RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate"), "GPU out of memory"),
+        (RuntimeError("wandb: Connection reset by peer"), "exception"),
+        (RuntimeError("[gloo/transport/tcp/pair.cc:534] Connection closed by peer"), "killed"),
         (MemoryError(), "host out of memory"),
         (ValueError("CUDA out of memory is what I fear"), "exception"),
     ],
 )
-def test_errors_of_memory_are_told_from_the_users(error, reason):
+def test_errors_of_memory_and_lost_ranks_are_told_from_the_users(error, reason):
     assert failure(error, 0).reason == reason

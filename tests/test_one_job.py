@@ -15,6 +15,7 @@ from support import live_jobs, shell, slurm_state, wait_for
 import orchestrator
 from orchestrator import run_grid
 from orchestrator.backends.slurm import sbatch
+from orchestrator.experiment.project import find_project
 from orchestrator.grid import apply
 from orchestrator.tracking import verdict
 
@@ -74,12 +75,15 @@ def test_launchers_that_replace_at_once_leave_one_job(anywhere, held):
 
 def test_a_launcher_killed_at_each_step(anywhere, held):
     adopted = 0
+    held.grid("first", "launcher(x=0)")
+    project = find_project()  # It keeps its composer, which spares each launcher Hydra's start.
+    submit("first", project=project)  # It takes the snapshot, so that every later launcher goes through the same steps.
     for step in count():
         held.grid(f"g{step}", f"launcher(x={2 * step + 1})\nlauncher(x={2 * step + 2})")
-        launcher = forked(lambda step=step: (signal_at(step, signal.SIGKILL), submit(f"g{step}")))
+        launcher = forked(lambda step=step: (signal_at(step, signal.SIGKILL), submit(f"g{step}", project=project)))
         launcher.join()
         queued = sum(live_jobs(held, anywhere).values())
-        statuses = submit(f"g{step}")
+        statuses = submit(f"g{step}", project=project)
         assert [status.state for status in statuses] == ["pending", "pending"], step
         assert all(status.attempt.request.job_id == status.job_id is not None for status in statuses), step
         assert has_one_job_each(held, anywhere, statuses), step
@@ -87,7 +91,7 @@ def test_a_launcher_killed_at_each_step(anywhere, held):
             break
         assert launcher.exitcode == -signal.SIGKILL
         adopted += sum(live_jobs(held, anywhere).values()) == queued
-    assert step > 20
+    assert step > 15
     assert adopted > 1
     assert set(live_jobs(held, anywhere).values()) == {1}
 

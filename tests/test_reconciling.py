@@ -7,6 +7,7 @@ import pytest
 from in_process import files_under, orch
 from support import live_jobs, wait_for
 
+import orchestrator
 from orchestrator import run_grid
 
 
@@ -92,3 +93,42 @@ def test_changed_slurm_settings_are_reported_with_the_flag_that_applies_them(any
     assert "keeps the settings" not in orch("grid", "g", "--no-monitoring", "--replace").stderr
     assert held.statuses("g")[0].attempt.request.resources["time"] == 9
     assert live_jobs(held, anywhere)[old.sig] == 1
+
+
+def test_no_means_no_for_a_job_that_starts_while_the_question_is_open(plain, monkeypatch):
+    monkeypatch.setenv("ORCH_LOCAL_CPUS", "1")
+    plain.grid("g", "launcher(x=1, gate='go')\nlauncher(x=2, gate='never')")
+    submit("g")
+    wait_for(lambda: plain.states() == ["running", "pending"])
+    seen = []
+
+    class Slow(Terminal):
+        def readline(self):
+            seen.append(plain.states())
+            return "n"
+
+    monkeypatch.setattr(sys, "stdin", Slow())
+    plain.grid("g", "pass")
+    orch("grid", "g")
+    assert seen == [["running", "cancelled"]] == [plain.states()]
+
+
+def test_clearing_one_xp_asks_on_a_terminal_and_spares_a_job_in_a_script(anywhere, held, monkeypatch):
+    [old] = orchestrator.launch(["x=1"])
+    assert "With --yes, --clear stops it" in orch("run", "x=1", "--clear", status=2).stderr
+    monkeypatch.setattr(sys, "stdin", Terminal("n\nn\n"))
+    for command in ("run", "launch"):
+        assert f"{old.sig}  pending" in orch(command, "x=1", "--clear", status=2).stderr
+    assert orchestrator.info(old.sig).job_id == old.job_id
+
+
+@pytest.mark.parametrize("name", ["xp.json", "attempts/1/attempt.json"])
+def test_the_job_of_a_damaged_xp_is_cancelled_and_not_doubled(anywhere, held, name):
+    held.grid("g", "launcher(x=1)\nlauncher(x=2)")
+    cancelled, cleared = submit("g")
+    for status in (cancelled, cleared):
+        (status.folder / name).write_text("{")
+    assert cancelled.sig in orch("cancel", cancelled.sig).stdout
+    orch("grid", "g", "1", "--clear", "--yes", "--no-monitoring")
+    jobs = live_jobs(held, anywhere)
+    assert (jobs[cancelled.sig], jobs[cleared.sig]) == (0, 1)

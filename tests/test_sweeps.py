@@ -79,3 +79,19 @@ def test_a_controller_that_is_full_and_small_arrays(own_cluster, plain):
     assert max(Counter(status.job_id.partition("_")[0] for status in queued).values()) == 3
     assert live_jobs(plain, "slurm") == dict.fromkeys((status.sig for status in queued), 1)
     assert {status.reason for status in statuses if status not in queued} == {HELD_BACK}
+
+
+def test_a_monitor_does_not_wait_for_what_it_will_never_submit(slurm, plain, monkeypatch):
+    plain.grid("g", "launcher(fail=True)")
+    orch("grid", "g", status=1)
+    plain.wrap(monkeypatch, "sbatch", "echo 'sbatch: error: QOSMaxSubmitJobPerUserLimit' >&2; exit 1")
+    [status] = outcome = run_grid("g", retry=True, monitor=False, silent=True)
+    assert status.is_waiting
+    plain.grid("other", "launcher(fail=True)")
+    orch("grid", "other", "--no-monitoring")
+    plain.grid("g", "pass")
+    orch("grid", "g")
+    assert not outcome.tend([0])[0].is_waiting
+    assert plain.statuses("other")[0].is_waiting
+    plain.write("config/config.yaml", "x: 1\ngate: null\nfail: false\nslurm: {gpus: 0}\n")
+    assert "x was 0 and is now 1" in orch("grid", "other", status=2).stderr

@@ -12,7 +12,7 @@ from typing import Any
 import hydra
 import yaml
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import OmegaConf, open_dict
 from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 
 from ..errors import UsageError, did_you_mean, nearest
@@ -118,7 +118,7 @@ class Composer:
         if not self._is_steady:
             with self.steady():
                 return self.compose(overrides)
-        overrides = simplify(overrides, self.groups)
+        overrides = simplify(overrides, self.groups, names_xps=not self.project.is_dora)
         for override in overrides:
             self._check(override)
         overrides = self._without_forced_choices(overrides)
@@ -127,8 +127,8 @@ class Composer:
         variant = self._variant(base, overrides) if self._fast else None
         path, cfg = "fast", None
         if variant is None:
-            path, (cfg, config) = "hydra", self._load(overrides, base.config)
-            variant = Variant(Template(cfg, config, self._excluded), base, [])
+            variant = Variant(self._load(overrides, base.config), base, [])
+            path, cfg, config = "hydra", variant.template.cfg, variant.template.config
             share_clock(base.cfg, cfg, base.config)
             found = list(changes(base.cfg, cfg, base.config, config, self.exclude))
         elif (plain := self._plain_changes(variant)) is not None:
@@ -141,6 +141,9 @@ class Composer:
         shown = [[sys.intern(change.key), change.written] for change in delta if not change.implied]
         quoted = [key for override in overrides if "{" in override for key in quoted_keys(override)]
         return Composed(overrides, digest(delta, quoted), shown, variant, path, cfg)
+
+    def excludes(self, key: str) -> bool:
+        return self._excluded[key]
 
     def _check(self, override: str) -> None:
         name = key_of(override)
@@ -202,7 +205,7 @@ class Composer:
             if override.startswith("++") and chooses_option(override, self.groups):
                 earlier = [one for one in done if chooses_option(one, self.groups)]
                 override = override[2:] if self._composes([*earlier, override[2:]]) else override[1:]
-                done = simplify([*done, override], self.groups)
+                done = simplify([*done, override], self.groups, names_xps=False)
             else:
                 done.append(override)
         return done
@@ -225,17 +228,21 @@ class Composer:
             # The order counts only where groups are added or removed.
             key = tuple(sorted(choices)) if all(one.partition("=")[0] in self.groups for one in choices) else choices
             if key not in self._templates:
-                self._templates[key] = Template(*self._load(choices, {}), self._excluded)
+                self._templates[key] = self._load(choices, {})
             self._templates[choices] = self._templates[key]
         return self._templates[choices]
 
-    def _load(self, overrides: Sequence[str], known: Config) -> tuple[DictConfig, Config]:
+    def _load(self, overrides: Sequence[str], known: Config) -> Template:
         with self._hydra(overrides, known), overriding_with(apply_carefully):
-            cfg = hydra.compose(self.project.config.name, [with_stand_ins(one, self.groups) for one in overrides])
+            given = [with_stand_ins(one, self.groups) for one in overrides]
+            cfg = hydra.compose(self.project.config.name, given, return_hydra_config=True)
+        choices = {str(key): option for key, option in cfg.hydra.runtime.choices.items_ex(resolve=False)}
+        with open_dict(cfg):
+            del cfg["hydra"]
         config = OmegaConf.to_container(cfg, enum_to_str=True)
         if not isinstance(config, dict):
             raise UsageError(f"{self.project.config} must be a mapping of keys to values.")
-        return cfg, config
+        return Template(cfg, config, self._excluded, {k: v for k, v in choices.items() if not k.startswith("hydra/")})
 
     @contextmanager
     def _hydra(self, overrides: Sequence[str], known: Config | None = None) -> Iterator[None]:

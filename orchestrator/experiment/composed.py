@@ -56,6 +56,10 @@ class Composed:
         return self._cfg
 
     @property
+    def choices(self) -> dict[str, Any]:
+        return self._variant.template.choices
+
+    @property
     def own_overrides(self) -> list[str]:
         return without_modes(self.overrides)
 
@@ -80,7 +84,7 @@ class Composed:
         """How the XP's frozen config differs from this one. Changed keys can't: the signature holds their values."""
         frozen = self.frozen
         with suppress(OSError, ValueError):
-            if (xp.folder / "config.yaml").read_bytes() == to_yaml(frozen).encode():
+            if xp.config_path.read_bytes() == to_yaml(frozen).encode():
                 return {}
         changed = {key for key, _ in self.delta}
         drift = find_drift(xp.frozen_config() or {}, frozen)

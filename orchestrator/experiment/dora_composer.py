@@ -61,6 +61,10 @@ class _Made(Composed):
     def frozen(self) -> Config:
         return self._frozen
 
+    @property
+    def choices(self) -> dict[str, Any]:
+        return {}
+
     def resolved(self, keys: Collection[str]) -> Config:
         return {}
 

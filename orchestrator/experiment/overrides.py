@@ -211,11 +211,11 @@ def _check(override: str) -> None:
 
 
 @functools.lru_cache(maxsize=1024)
-def _as_hydra_reads(override: str) -> str:
+def _as_hydra_reads(override: str, names_xps: bool) -> str:
     """Quote what a shell user means as text but Hydra's grammar would misread or refuse."""
     key, _, value = override.partition("=")
     # One signature in about thirty reads as a number: 12345678, 1234e567.
-    is_reference = key_of(key) in ("continue_from", "resume_from") and re.fullmatch(r"[0-9a-f]+", value)
+    is_reference = names_xps and key_of(key) in ("continue_from", "resume_from") and re.fullmatch(r"[0-9a-f]+", value)
     is_accented = not value.isascii() and not re.search(r"""[\[\]{}'",\\]""", re.sub(r"\$\{[^{}]*\}", "", value))
     return f"{key}={_quote(value)}" if is_reference or is_accented else override
 
@@ -252,8 +252,11 @@ def _follow_choices(overrides: Iterable[str], groups: Collection[str]) -> list[s
     return kept
 
 
-def simplify(overrides: Iterable[str], groups: Collection[str] = ()) -> list[str]:
-    """Check the overrides and keep the last one for each key, as Dora does."""
+def simplify(overrides: Iterable[str], groups: Collection[str] = (), names_xps: bool = True) -> list[str]:
+    """Check the overrides and keep the last one for each key, as Dora does.
+
+    `names_xps` says that `continue_from` and `resume_from` hold signatures. In a Dora project they may be anything.
+    """
     overrides = list(overrides)
     for override in overrides:
         _check(override)
@@ -261,5 +264,5 @@ def simplify(overrides: Iterable[str], groups: Collection[str] = ()) -> list[str
     for override in _follow_choices(overrides, groups):
         key = override.partition("=")[0].strip()
         last.pop(key, None)
-        last[key] = _as_hydra_reads(override)
+        last[key] = _as_hydra_reads(override, names_xps)
     return list(last.values())

@@ -33,16 +33,21 @@ def publish(project: Project, sig: str, overrides: list[str]) -> None:
         _skip(project, shared, error.strerror)
 
 
+def shared_overrides(project: Project, sig: str) -> list[str] | None:
+    if re.fullmatch(r"[0-9a-f]{8,40}", sig) and (shared := project.shared):
+        try:
+            os.scandir(shared.folder).close()
+            return read_argv(shared.xp(sig).folder)
+        except (OSError, RecordError) as error:
+            _skip(project, shared, getattr(error, "strerror", error))
+    return None
+
+
 def overrides_of(project: Project, sig: str) -> list[str]:
     """Those of an XP here, or else of one that was shared."""
     try:
         return project.store.find(sig).overrides()
     except UsageError:
-        if re.fullmatch(r"[0-9a-f]{8,40}", sig) and (shared := project.shared):
-            try:
-                os.scandir(shared.folder).close()
-                if (argv := read_argv(shared.xp(sig).folder)) is not None:
-                    return argv
-            except (OSError, RecordError) as error:
-                _skip(project, shared, getattr(error, "strerror", error))
-        raise
+        if (shared := shared_overrides(project, sig)) is None:
+            raise
+        return shared

@@ -51,15 +51,18 @@ def _advice(project: Project, patterns: list[str], raised: str) -> list[str]:
     if project.builtin:
         return ["Submit from a folder that holds less, or start a project with `orch init` to choose what is left out."]
     file = project.root / "pyproject.toml"
+    table = "[tool.orch.snapshot]"
+    if project.is_dora and project.main:
+        table = f'[tool.orch]\npackage = "{project.main.partition(":")[0].rpartition(".")[0]}"\n{table}'
     if not patterns:
         return [
             f"List what is not code under `exclude`, or raise the limit, in {file}:",
-            "[tool.orch.snapshot]",
+            table,
             raised,
         ]
     return [
         f"Jobs still reach files that are left out, by paths relative to the project. Put this in {file}:",
-        "[tool.orch.snapshot]",
+        table,
         f"exclude = {json.dumps([*project.snapshot.exclude, *patterns], ensure_ascii=False)}",
         f"Or add those patterns to .gitignore if git doesn't track the files, or raise the limit with {raised}.",
     ]

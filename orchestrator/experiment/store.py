@@ -52,6 +52,8 @@ class Store:
                 identity = xp.stored_identity()
             except RecordError:
                 return xp
+            if identity:
+                xp.identity = identity
             owner = (identity and identity.digest) or (taken or {}).get(xp.sig)
             if owner and digest.startswith(owner):
                 return xp

@@ -64,8 +64,8 @@ def _in_scope_like(config: Config, model: Config, scoped: Config, excluded: Excl
 class Template:
     """Nothing in it is ever changed: the XPs share its parts."""
 
-    def __init__(self, cfg: DictConfig, config: Config, excluded: Exclusions) -> None:
-        self.cfg, self.config, self.excluded = cfg, config, excluded
+    def __init__(self, cfg: DictConfig, config: Config, excluded: Exclusions, choices: dict[str, Any]) -> None:
+        self.cfg, self.config, self.excluded, self.choices = cfg, config, excluded, choices
         self._last: tuple[list[str], Config, tuple[Place, ...]] | None = None
 
     @cached_property

@@ -9,13 +9,12 @@ from functools import cached_property
 from typing import Any
 
 from ..errors import RecordError, UsageError
+from .comparison import ABSENT, compare, value_at
 from .compose import Composed, Composer
 from .config import Config, overlay
-from .drift import Drift
-from .overrides import key_of
+from .overrides import chooses_option
 from .xp import XP
 
-_ABSENT = object()
 _AS_WRITTEN = frozenset({str, int, bool, type(None)})
 _MAX_PARTS = 4096
 _RESOLVER = re.compile(r"\$\{[\w.]+:")
@@ -44,16 +43,6 @@ class Fingerprints:
             entries.sort()
             self._known[id(value)] = value, "#" + hashlib.sha1(",".join(entries).encode()).hexdigest()
         return self._known[id(value)][1]
-
-
-def _at(config: Any, key: str) -> Any:
-    """The value at a dotted key, whose parts may be numbers or hold dots themselves."""
-    for name, value in config.items() if isinstance(config, dict) else ():
-        if key == str(name):
-            return value
-        if key.startswith(f"{name}.") and (found := _at(value, key[len(str(name)) + 1 :])) is not _ABSENT:
-            return found
-    return _ABSENT
 
 
 def _shaped_like(config: Config, model: Config) -> Config:
@@ -90,17 +79,23 @@ class Twins:
         return key not in self._composer.groups and not key.startswith("~") and "{" not in str(value)
 
     def _candidates(self, composed: Composed) -> Iterator[XP]:
-        frozen = composed.frozen if self._by_changes else {}
+        frozen = composed.frozen
         for keys, by_values in self._by_changes.items():
-            yield from by_values.get(fingerprint([_at(frozen, key) for key in keys]), [])
+            yield from by_values.get(fingerprint([value_at(frozen, key) for key in keys]), [])
+
+    def _forced(self, override: str) -> str:
+        """A key that the XP added may be among the defaults by now."""
+        is_added = re.match(r"\+\w", override) and not chooses_option(override, self._composer.groups)
+        return f"+{override}" if is_added else override
 
     def _since_defaults_moved(self, xp: XP) -> Composed | bool:
         """What the XP's overrides give now, if a default has moved under it. True if they give nothing any more."""
         if xp.sig not in self._moved:
             try:
-                now = self._composer.compose(xp.identity.overrides)
-                has_moved = {c[0] for c in now.delta} != {c[0] for c in xp.identity.delta} or now.drift_of(xp)
-                self._moved[xp.sig] = now if has_moved else False
+                now = self._composer.compose([self._forced(override) for override in xp.identity.overrides])
+                drift, as_it_ran = compare(self._composer, now, xp, xp.last_run()[1])
+                has_moved = drift or {c[0] for c in now.delta} != {c[0] for c in xp.identity.delta}
+                self._moved[xp.sig] = as_it_ran if has_moved else False
             except UsageError:
                 self._moved[xp.sig] = True
         return self._moved[xp.sig]
@@ -110,7 +105,7 @@ class Twins:
             self._frozen[xp.sig] = xp.frozen_config() if xp.has_run() else None
         stored = self._frozen[xp.sig]
         if stored is None or any(
-            (had := _at(stored, key)) is not _ABSENT and had != value
+            (had := value_at(stored, key)) is not ABSENT and had != value
             for key, value in composed.delta
             if self._is_plain(key, value)
         ):
@@ -121,17 +116,9 @@ class Twins:
         # Keys may have been added to the defaults or removed from them too, which is no difference.
         return now is not True and fingerprint(overlay(now.frozen, _shaped_like(stored, now.frozen))) == wanted
 
-    def find(self, composed: Composed, own: XP, has_run: bool, drift: Drift) -> XP | None:
-        """The XP to use in place of `own`, the one with the config's signature, if there is one.
-
-        `own` stands if it has run with this config. If it has drifted, it gives way only where the overrides name
-        every key that differs: they then ask for another XP, which has merely come to share its signature.
-        """
-        if has_run and not drift:
-            return None
-        named = [key_of(override) for override in composed.overrides]
-        is_named = all(any(f"{key}.".startswith(f"{name.replace('/', '.')}.") for name in named) for key in drift)
-        if (has_run and not is_named) or _RESOLVER.search(str(composed.delta)):
+    def find(self, composed: Composed, own: XP) -> XP | None:
+        """An XP other than `own`, the one with the config's signature, that has this config."""
+        if not self._by_changes or _RESOLVER.search(str(composed.delta)):
             return None
         for xp in self._candidates(composed):
             with suppress(RecordError):

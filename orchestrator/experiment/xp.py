@@ -124,10 +124,18 @@ class XP:
             found += filter(None, [DoraAttempt.of(self.folder)])
         return sorted(found, key=lambda attempt: (attempt.request.kind != TRAIN, attempt.request.kind, attempt.number))
 
+    def last_run(self) -> tuple[bool, Request | None]:
+        """`has_run`, and the newest request that orch made."""
+        if not os.path.exists(self.folder):
+            return False, None
+        attempts = self.attempts()
+        was_run_by_dora = ((self.folder / name).exists() for name in (DORAS_CONFIG, "history.json"))
+        last = max((one.request for one in attempts if one.number), key=lambda request: request.created, default=None)
+        return any(one.was_submitted() for one in attempts) or any(was_run_by_dora), last
+
     def has_run(self) -> bool:
         """Whether any job has had its config. If none has, there is no result to protect from new defaults."""
-        was_run_by_dora = ((self.folder / name).exists() for name in (DORAS_CONFIG, "history.json"))
-        return self.folder.exists() and (any(one.was_submitted() for one in self.attempts()) or any(was_run_by_dora))
+        return self.last_run()[0]
 
     def latest(self, kind: str = TRAIN) -> Attempt | None:
         return next((attempt for attempt in reversed(self.attempts()) if attempt.request.kind == kind), None)

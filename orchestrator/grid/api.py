@@ -124,7 +124,7 @@ def run_grid(
     with grid_code(file):
         explorer(launcher)
         columns = columns_of(explorer)
-    everything = expand(composer, launcher.declared, {**(project.slurm_defaults or {}), **(slurm or {})})
+    everything = expand(composer, launcher.declared, slurm or {})
     identify(composer, everything, on_drift == "accept")
     if isinstance(explorer, DoraExplorer):
         explorer.meet(project, everything)
@@ -184,7 +184,7 @@ def launch(
     project = find_project(project)
     inherited = overrides_of(project, from_sig) if from_sig is not None else []
     composer = project.composer()
-    [wanted] = expand(composer, [Declared([*inherited, *overrides], dict(slurm or {}))], project.slurm_defaults or {})
+    [wanted] = expand(composer, [Declared([*inherited, *overrides], dict(slurm or {}))], {})
     identify(composer, [wanted])
     rules = Rules(retry, replace, replace_done, on_drift)
     reconciler = Reconciler(

@@ -188,9 +188,10 @@ class Reconciler:
             tidy_up(self.project.store, statuses)
         for one, status in zip(self.wanted, statuses, strict=True):
             # Another launcher has begun it since, perhaps with other defaults, or has turned out never to have.
-            is_in_doubt = bool(one.drift) and status.state == State.NEW if one.had_run else status.attempt is not None
+            had_run = one.match and one.match.had_run
+            is_in_doubt = bool(one.drift) and status.state == State.NEW if had_run else status.attempt is not None
             if is_in_doubt and not (one.own or one.cleared):
-                find_drift(one)
+                find_drift(self.project.composer(), one)
                 status.drift = one.drift
                 remember_drift([] if self.dry_run else [one])
         plan = self._plan(self.wanted, statuses, self.rules)

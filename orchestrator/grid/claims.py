@@ -16,6 +16,7 @@ from ..experiment.project import Project
 from ..experiment.shared import publish
 from ..experiment.xp import CONFIG_BESIDE_DORA, Identity
 from .expand import Wanted
+from .identify import digest_of
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ def create_xp(project: Project, wanted: Wanted) -> None:
     if wanted.own and not is_doras:
         return
     overrides = composed.overrides if project.main else composed.own_overrides
-    identity, frozen = Identity(composed.digest, overrides, composed.delta), composed.frozen
+    identity, frozen = Identity(digest_of(wanted), overrides, composed.delta), composed.frozen
     if project.is_dora or is_doras:
         identity.config_file = CONFIG_BESIDE_DORA
     if found and is_doras:
@@ -65,7 +66,7 @@ def create_xp(project: Project, wanted: Wanted) -> None:
             identity = dataclasses.replace(found, digest=wanted.xp.sig, config_file=CONFIG_BESIDE_DORA)
     try:
         while not wanted.xp.create(identity, frozen):
-            wanted.xp = project.store.locate(composed.digest)  # Another config has just taken these digits.
+            wanted.xp = project.store.locate(identity.digest)  # Another config has just taken these digits.
     except OSError as error:
         raise OrchError(
             f"The XP folder {wanted.xp.folder} can't be made: {error.strerror}. Set ORCH_DIR to a writable folder."
@@ -87,7 +88,8 @@ def claim(
     avoided: Sequence[str] = (),
 ) -> Attempt | None:
     """Claim the attempt that follows `after`, with the XP's frozen config. None if someone else was first."""
-    composed, xp = wanted.composed, wanted.xp
+    xp, is_kept = wanted.xp, wanted.match and wanted.drift and not accept_drift
+    composed = wanted.match.as_it_ran if wanted.match and is_kept else wanted.composed
     code = code or Code(None, None, project.main, project.imports)
     stored = xp.frozen_config()
     frozen = composed.frozen
@@ -102,7 +104,8 @@ def claim(
         token=token,
         index=index,
         config=to_yaml(drift.with_frozen(composed.config, frozen)),
-        overrides=composed.overrides,
+        overrides=wanted.composed.overrides,
+        choices=composed.choices,
         project=str(project.root),
         launcher=processes.identify(),
         uid=os.getuid(),

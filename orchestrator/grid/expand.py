@@ -4,7 +4,7 @@ import gc
 import os
 import re
 import shlex
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -16,6 +16,7 @@ from ..errors import UsageError, raise_all
 from ..experiment.attempt import TRAIN
 from ..experiment.compose import Composed, Composer
 from ..experiment.drift import Drift
+from ..experiment.matching import Match
 from ..experiment.overrides import key_of
 from ..experiment.paths import data_path
 from ..experiment.project import Project
@@ -23,6 +24,7 @@ from ..experiment.resources import Resources, resolve_resources
 from ..experiment.settings import Settings
 from ..experiment.store import SIGNATURE_DIGITS
 from ..experiment.xp import XP
+from ..progress import progress_bar
 from ..text import say
 from ..tracking.names import name_of
 from .launcher import Declared
@@ -40,8 +42,8 @@ class Wanted:
     array: int | None = None
     drift: Drift = field(default_factory=dict)
     cleared: bool = False
-    had_run: bool = False
-    """As found when its drift was."""
+    match: Match | None = None
+    """What was found under its own signature."""
     own: XP | None = None
     """If `xp` is a twin, the XP with this config's own signature."""
     damage: str | None = None
@@ -84,9 +86,12 @@ def _resources(
     configured = composed.resolved(["slurm"]).get("slurm") or {}
     if not isinstance(configured, dict):
         raise UsageError(f"slurm is {configured!r}, but must be a mapping of settings.")
+    named = set(_overridden_settings([override for override in composed.overrides if "slurm" in override]))
+    if project.slurm_defaults is not None:
+        configured = project.slurm_defaults | {key: value for key, value in configured.items() if key in named}
     if isinstance(setup := configured.get("setup"), list) and setup:
         config = composed.config
-        written = config["slurm"].get("setup") if isinstance(config["slurm"], dict) else None
+        written = config["slurm"].get("setup") if isinstance(config.get("slurm"), dict) else None
         literal = written if isinstance(written, list) else []
         if setup != literal:
             variables = set(re.findall(r"oc\.env:\s*([A-Za-z_]\w*)", str(config)))
@@ -95,7 +100,6 @@ def _resources(
                 for line in setup
             ]
             configured = {**configured, "setup": lines}
-    named = set(_overridden_settings([override for override in composed.overrides if "slurm" in override]))
     asked = {**flags, **slurm, **{key: value for key, value in configured.items() if key in named}}
     if (key := repr((configured, asked))) not in known:
         known[key] = resolve_resources(configured, project.profile, asked)
@@ -105,7 +109,7 @@ def _resources(
 def _with_whole_signature(project: Project, override: str) -> str:
     """The start of a signature names the same XP as the whole, so it must not make another XP of its own."""
     match = "_from=" in override and re.fullmatch(r"""(continue_from|resume_from)=(["']?)([0-9a-f]{1,7})\2""", override)
-    if not match or (project.root / match[3]).exists():
+    if not match or project.is_dora or (project.root / match[3]).exists():
         return override
     return f"{match[1]}={project.store.find(match[3]).sig}"
 
@@ -123,11 +127,13 @@ def _collecting_seldom() -> Iterator[None]:
 
 def expand(composer: Composer, declared: Sequence[Declared], flags: Mapping[str, Any]) -> list[Wanted]:
     """Each XP once, in the order of declaration. Reports all the problems it finds, up to a limit."""
-    with composer.steady(), _collecting_seldom():
-        return _expand(composer, declared, flags)
+    with composer.steady(), _collecting_seldom(), progress_bar("Composing", len(declared)) as advance:
+        return _expand(composer, declared, flags, advance)
 
 
-def _expand(composer: Composer, declared: Sequence[Declared], flags: Mapping[str, Any]) -> list[Wanted]:
+def _expand(
+    composer: Composer, declared: Sequence[Declared], flags: Mapping[str, Any], advance: Callable[[], None]
+) -> list[Wanted]:
     project = composer.project
     known: dict[str, Resources] = {}
     wanted: dict[tuple[str, str], Wanted] = {}
@@ -136,6 +142,7 @@ def _expand(composer: Composer, declared: Sequence[Declared], flags: Mapping[str
     # One listing costs less than two failed reads for each XP of a large grid.
     started = {sig[:SIGNATURE_DIGITS] for sig in project.store.sigs()} if len(declared) >= MANY_XPS else None
     for one in declared:
+        advance()
         try:
             composed = composer.compose([_with_whole_signature(project, override) for override in one.overrides])
             resources = _resources(project, composed, flags, one.slurm, known)

@@ -1,25 +1,30 @@
-"""Which stored XP a wanted one is, and whether the two still agree."""
+"""Matching wanted XPs with stored ones, and what to say of drift, twins and equal configs."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from ..errors import RecordError, UsageError
+from ..errors import UsageError
 from ..experiment import drift
 from ..experiment.compose import Composer
-from ..experiment.twins import Fingerprints, Twins, twin_note
+from ..experiment.matching import Match, Matcher
+from ..experiment.twins import Fingerprints, twin_note
+from ..progress import tracked
 from ..text import shorten
 from .expand import Wanted
 
 MAX_LINES = 10
 
 
-def find_drift(wanted: Wanted) -> None:
-    """An XP that has never run has no result to protect, so it takes the new defaults."""
-    try:
-        wanted.had_run = wanted.xp.has_run()
-        wanted.drift = wanted.composed.drift_of(wanted.xp) if wanted.had_run else {}
-    except RecordError as error:
-        wanted.drift, wanted.damage = {}, str(error)
+def _take(wanted: Wanted, match: Match) -> None:
+    wanted.match, wanted.xp, wanted.drift, wanted.damage = match, match.xp, match.drift, match.damage
+
+
+def find_drift(composer: Composer, wanted: Wanted) -> None:
+    _take(wanted, Matcher(composer).check(wanted.composed, wanted.xp, digest_of(wanted)))
+
+
+def digest_of(wanted: Wanted) -> str:
+    return wanted.match.digest if wanted.match else wanted.composed.digest
 
 
 def _listed(lines: Sequence[str]) -> list[str]:
@@ -27,15 +32,21 @@ def _listed(lines: Sequence[str]) -> list[str]:
     return [*(f"  {shorten(line, 400)}" for line in lines[:MAX_LINES]), *more]
 
 
+def _label(wanted: Wanted) -> str:
+    if "label" in wanted.composed.config:
+        return "a label=..."
+    return "a label, in a flag of your own," if wanted.composed.path == "dora" else "a +label=..."
+
+
 def identify(composer: Composer, wanted: Sequence[Wanted], accepts_drift: bool = False) -> None:
     """Find each XP's drift, and put a twin in the place of a config that has been trained under another signature."""
-    twins = Twins(composer)
-    for one in wanted:
-        find_drift(one)
-    with composer.steady():
-        found = [None if one.damage else twins.find(one.composed, one.xp, one.had_run, one.drift) for one in wanted]
+    matcher, found = Matcher(composer), []
+    with composer.steady(), tracked("Comparing with stored XPs", wanted) as each:
+        for one in each:
+            _take(one, match := matcher.own(one.composed, one.xp))
+            found.append(matcher.twin(one.composed, match))
     # An XP that is about to take new defaults stands for its old config no longer.
-    changing = {one.xp.sig for one, twin in zip(wanted, found, strict=True) if accepts_drift and one.drift and not twin}
+    changing = {one.xp.sig for one in wanted if accepts_drift and one.drift}
     for one, twin in zip(wanted, found, strict=True):
         if twin and twin.sig not in changing:
             one.own, one.xp, one.drift = one.xp, twin, {}
@@ -50,12 +61,13 @@ def remember_drift(wanted: Sequence[Wanted]) -> None:
 def start_afresh(wanted: Wanted) -> None:
     """`--clear` trains the config under its own signature, and never deletes an XP that has another."""
     wanted.xp, wanted.own = wanted.own or wanted.xp, None
-    wanted.drift, wanted.damage, wanted.cleared = {}, None, True
+    _take(wanted, Match(wanted.xp, digest_of(wanted), wanted.composed))
+    wanted.cleared = True
 
 
 def report_twins(wanted: Sequence[Wanted], tell: Callable[[str], None]) -> None:
     if lines := [twin_note(one.own.sig, one.xp) for one in wanted if one.own]:
-        ending = "Those stand in, and nothing is trained twice. To train anew all the same, add a label=..."
+        ending = f"Those stand in, and nothing is trained twice. To train anew all the same, add {_label(wanted[0])}"
         tell("\n".join(["Already there under other signatures:", *_listed(lines), ending]))
 
 
@@ -73,7 +85,11 @@ def report_equal_configs(wanted: Sequence[Wanted], tell: Callable[[str], None]) 
     ]
     if lines:
         opening = "warning: These XPs have equal configs under different signatures, so each is trained:"
-        tell("\n".join([opening, *_listed(lines), "Write their values alike, or tell them apart with a label=..."]))
+        tell(
+            "\n".join(
+                [opening, *_listed(lines), f"Write their values alike, or tell them apart with {_label(wanted[0])}"]
+            )
+        )
 
 
 def drift_error(drifted: Sequence[Wanted]) -> UsageError:
@@ -83,7 +99,7 @@ def drift_error(drifted: Sequence[Wanted]) -> UsageError:
                 f"The defaults have changed under {len(drifted)} of the XPs since they ran, so they were left alone:",
                 *_listed([f"{one.xp.sig}: {drift.describe(one.drift)}" for one in drifted]),
                 "Choose one: --on-drift keep (go on with the frozen config), --on-drift accept (adopt the new one),",
-                "--clear (start them again), or a label=... that gives the new config its own signature.",
+                f"--clear (start them again), or {_label(drifted[0])} that gives the new config its own signature.",
             ]
         )
     )

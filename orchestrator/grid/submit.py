@@ -5,7 +5,7 @@ import os
 import signal
 import threading
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -16,6 +16,7 @@ from ..experiment.attempt import SUBMIT_LIMIT, Attempt, Ending
 from ..experiment.project import Project
 from ..experiment.provenance import record_provenance
 from ..experiment.snapshots import check_snapshot, take_snapshot
+from ..progress import progress_bar
 from ..tracking.status import Status
 from .claims import Code, claim, create_xp, new_token
 from .expand import Wanted, check_sources
@@ -75,6 +76,7 @@ class Submitter:
     name: str
     accept_drift: bool = False
     snapshot: bool = True
+    _advance: Callable[[], None] = lambda: None
 
     @cached_property
     def _code(self) -> Code:
@@ -125,22 +127,25 @@ class Submitter:
         """An XP that another launcher claims first is left to it."""
         self.prepare(orders)
         tally = Tally()
-        for group in _groups(orders):
-            is_full = False
-            for array in self._arrays(group):
-                room = 0 if is_full else len(array)
-                if room and any(order.was_held_back for order in array):
-                    room = self.backend.room(self._batch(array))
-                held_before = tally.held_back
-                with _uninterrupted():
-                    self._send(array[:room], tally)
-                    self._hold_back(array[room:], tally)
-                is_full = tally.held_back > held_before
+        with progress_bar("Submitting", len(orders)) as self._advance:
+            for group in _groups(orders):
+                self._submit_group(group, tally)
         return tally
+
+    def _submit_group(self, group: list[Order], tally: Tally) -> None:
+        held_before = tally.held_back
+        for array in self._arrays(group):
+            room = 0 if tally.held_back > held_before else len(array)
+            if room and any(order.was_held_back for order in array):
+                room = self.backend.room(self._batch(array))
+            with _uninterrupted():
+                self._send(array[:room], tally)
+                self._hold_back(array[room:], tally)
 
     def _claim(self, orders: Sequence[Order], batch: Batch, attempts: list[Attempt]) -> None:
         for order in orders:
             wanted, accepts = order.wanted, self.accept_drift and bool(order.wanted.drift)
+            self._advance()
             with suppress(FileNotFoundError):
                 os.utime(batch.folder)
             try:

@@ -10,6 +10,7 @@ from ..errors import RecordError, UsageError, did_you_mean
 from ..experiment.attempt import Request
 from ..experiment.grid_names import recorded_grid
 from ..experiment.project import Project, find_project
+from ..experiment.shared import shared_overrides
 from ..experiment.store import Store
 from ..experiment.xp import XP
 from ..progress import tracked
@@ -103,21 +104,24 @@ def info(
     store = project.store
     if job_id is not None and (sig or overrides):
         raise UsageError("Give either a job id, or a signature and overrides.")
-    xp = find_job(store, job_id) if job_id is not None else find_xp(store, sig) if sig is not None else None
-    if xp and not overrides:
-        return observe_xps(store, [xp])[0]
-    from ..experiment.compose import Composer
-    from ..experiment.twins import Twins, twin_note
+    try:
+        xp = find_job(store, job_id) if job_id is not None else find_xp(store, sig) if sig is not None else None
+        if xp and not overrides:
+            return observe_xps(store, [xp])[0]
+        inherited = xp.overrides() if xp else []
+    except UsageError:
+        if sig is None or (shared := shared_overrides(project, sig)) is None:
+            raise
+        inherited = shared
+    from ..experiment.matching import Matcher
+    from ..experiment.twins import twin_note
 
-    composer = Composer(project)
-    composed = composer.compose([*(xp.overrides() if xp else []), *overrides])
-    own, drift, twin = store.locate(composed.digest), {}, None
-    with suppress(RecordError):
-        drift = composed.drift_of(own) if own.has_run() else {}
-        twin = Twins(composer).find(composed, own, own.has_run(), drift)
-    if twin:
-        say(f"{twin_note(own.sig, twin)}.")
-    [found] = observe_xps(store, [twin or own])
+    composer = project.composer()
+    composed, matcher = composer.compose([*inherited, *overrides]), Matcher(composer)
+    own = matcher.own(composed, store.locate(composed.digest))
+    if twin := matcher.twin(composed, own):
+        say(f"{twin_note(own.xp.sig, twin)}.")
+    [found] = observe_xps(store, [twin or own.xp])
     found.overrides, found.delta = found.overrides or composed.own_overrides, found.delta or composed.delta
-    found.drift = {} if twin else drift
+    found.drift = own.drift
     return found

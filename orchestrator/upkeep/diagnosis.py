@@ -1,6 +1,6 @@
 """`orch doctor`, as a function."""
 
-import dataclasses
+import copy
 import os
 from pathlib import Path
 from typing import Any
@@ -35,7 +35,7 @@ class _Examination:
 
     def find(self, where: Project | str | Path | None) -> None:
         with self.of_project.checking("project", "Mend it, or run `orch doctor` in another folder."):
-            self.project, self.has_project = dataclasses.replace(find_project(where)), True
+            self.project, self.has_project = copy.copy(find_project(where)), True
             self.of_project.ok("project", f"{self.project.root}{', with the built-in config' * self.project.builtin}")
         with self.profile.checking("profile", f"{site_checks.EDIT}, or set ORCH_CLUSTER to another."):
             self.has_profile = self.project.profile is not None

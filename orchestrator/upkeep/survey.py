@@ -63,6 +63,8 @@ class Survey:
     project: Project
     sigs: set[str]
     attempts: dict[str, list[Attempt]] = field(default_factory=dict)
+    doras: set[str] = field(default_factory=set)
+    """XPs that only Dora has run. `dora run` leaves no sign of life, so they may be in use."""
     damaged: dict[str, str] = field(default_factory=dict)
     """XPs with a record that can't be read, and what is wrong."""
     members: dict[str, set[str]] = field(default_factory=dict)
@@ -146,8 +148,10 @@ def _note_unstarted(survey: Survey, xp: XP) -> None:
 
 
 def _check_records(survey: Survey, xp: XP) -> None:
-    if xp.stored_identity() is None:
+    if (identity := xp.stored_identity()) is None:
         raise RecordError(f"{xp.folder} has no xp.json, so orch didn't make it")
+    if not identity.digest:
+        survey.doras.add(xp.sig)
     xp.frozen_config()
     xp.history()
     for attempt in survey.attempts[xp.sig]:
@@ -164,7 +168,7 @@ def _note_xp(survey: Survey, xp: XP) -> None:
     try:
         _note_attempts(survey, xp)
         doubts = survey.unread_sources
-        if not survey.attempts[xp.sig]:
+        if not any(attempt.number for attempt in survey.attempts[xp.sig]):
             _note_unstarted(survey, xp)
         doubts = []  # The other records name nothing, so they put only this XP in doubt.
         _check_records(survey, xp)
@@ -242,4 +246,5 @@ def find_busy(survey: Survey) -> dict[str, str]:
     ]
     statuses = observe(store, lanes)
     busy = {status.sig: why for status in statuses if (why := _why_busy(status))}
+    busy |= dict.fromkeys(survey.doras, "Dora made it, and may be running it")
     return _unconfirmed(store, [status for status in statuses if status.sig not in busy]) | busy | survey.damaged

@@ -34,14 +34,18 @@ class Runner:
         self.queue = queue
         self.me = processes.identify()
         self.children: dict[str, subprocess.Popen[bytes]] = {}
+        self.owners: dict[str, int] = {}
+        """The waiting jobs in order, each with its runner's process id."""
         self.oom_kills: dict[str, int] = {}
         """The kernel's count when each child started."""
 
     def run(self) -> None:
         submitting = True
         while True:
+            is_next = self.children or next(iter(self.owners.values()), self.me["pid"]) == self.me["pid"]
+            pause = (POLL_SECONDS if is_next else 5 * POLL_SECONDS) + len(self.owners) / 10_000
             # The end of input is seen first, so that a job written just before it is not missed.
-            if select.select([sys.stdin] if submitting else [], [], [], POLL_SECONDS)[0]:
+            if select.select([sys.stdin] if submitting else [], [], [], pause)[0]:
                 submitting = False
             self._reap()
             while self._start_next():
@@ -54,7 +58,19 @@ class Runner:
         return entry is not None and (entry.process["pid"] == self.me["pid"] or not processes.is_alive(entry.process))
 
     def _has_waiting_jobs(self) -> bool:
-        return any(self._is_mine(self.queue.read("waiting", name)) for name in self.queue.names("waiting"))
+        """A dead runner's jobs further back are left to whoever owns the head of the queue, who outlasts this one."""
+        if not self.owners:
+            return False
+        return self.me["pid"] in self.owners.values() or self._is_mine(
+            self.queue.read("waiting", next(iter(self.owners)))
+        )
+
+    def _look_at_queue(self) -> None:
+        """Each entry is read once, since there can be thousands, and dozens of runners that look."""
+        known, self.owners = self.owners, {}
+        for name in self.queue.names("waiting"):
+            if pid := known.get(name) or ((entry := self.queue.read("waiting", name)) and entry.process["pid"]):
+                self.owners[name] = pid
 
     def _reap(self) -> None:
         for name, child in list(self.children.items()):
@@ -68,7 +84,8 @@ class Runner:
             self.queue.remove("started", name)
 
     def _start_next(self) -> bool:
-        waiting = self.queue.names("waiting")
+        self._look_at_queue()
+        waiting = list(self.owners)
         entry = self.queue.read("waiting", waiting[0]) if waiting else None
         if entry is None or not self._is_mine(entry):
             return False
