@@ -59,6 +59,8 @@ class Request:
     """The id of the code snapshot that the job runs. None runs the project as it is."""
     provenance: str | None = None
     """The id of the record of the commit, the diff and the package versions."""
+    kept: list[str] = field(default_factory=list)
+    """The keys that have drifted, and that `--on-drift keep` holds at their frozen values."""
     choices: dict[str, Any] = field(default_factory=dict)
     """The option that the config has of each group."""
     avoided: list[str] = field(default_factory=list)

@@ -22,15 +22,15 @@ if TYPE_CHECKING:
     from .dora_project import DoraProject
 
 
-def _plain(value: Any) -> Any:
+def stored_form(value: Any) -> Any:
     if OmegaConf.is_config(value):
         value = OmegaConf.to_container(value, enum_to_str=True)
     if isinstance(value, enum.Enum):
         return value.name
     if isinstance(value, Mapping):
-        return {key if type(key) in (str, int) else str(key): _plain(item) for key, item in value.items()}
+        return {key if type(key) in (str, int) else str(key): stored_form(item) for key, item in value.items()}
     if isinstance(value, list | tuple | set | frozenset):
-        items = [_plain(item) for item in value]
+        items = [stored_form(item) for item in value]
         return items if isinstance(value, list | tuple) else sorted(items, key=repr)
     if value is None or type(value) in (bool, int, float, str):
         return value
@@ -50,7 +50,9 @@ class _Made(Composed):
             "dora",
             xp.cfg,
         )
-        self._config = _plain(xp.cfg if isinstance(xp.cfg, Mapping) or OmegaConf.is_config(xp.cfg) else vars(xp.cfg))
+        self._config = stored_form(
+            xp.cfg if isinstance(xp.cfg, Mapping) or OmegaConf.is_config(xp.cfg) else vars(xp.cfg)
+        )
         self._frozen = in_scope(self._config, exclude)
 
     @property

@@ -105,6 +105,7 @@ def claim(
         index=index,
         config=to_yaml(drift.with_frozen(composed.config, frozen)),
         overrides=wanted.composed.overrides,
+        kept=[] if accept_drift else list(wanted.drift),
         choices=composed.choices,
         project=str(project.root),
         launcher=processes.identify(),

@@ -10,7 +10,7 @@ from pathlib import PurePath
 from typing import Any
 
 from ..experiment.config import Config
-from ..experiment.dora_composer import _plain as as_stored
+from ..experiment.dora_composer import stored_form
 from ..text import shorten
 from . import dora_internals, patches
 from .redirect import active
@@ -22,7 +22,7 @@ Changes = dict[str, tuple[Any, Any]]
 
 
 def _same(one: Any, other: Any) -> bool:
-    one, other = as_stored(one), as_stored(other)
+    one, other = stored_form(one), stored_form(other)
     return one == other or repr(one) == repr(other)  # NaN differs from itself.
 
 
@@ -51,7 +51,7 @@ def _typed(stored: Any, like: Any, action: argparse.Action | None) -> Any:
     if not isinstance(stored, str):
         return stored
     for value in _readings(stored, like, action):
-        if as_stored(value) == stored:
+        if stored_form(value) == stored:
             return value
     raise LookupError(stored)
 
@@ -77,7 +77,7 @@ def find_changes(parsed: argparse.Namespace, stored: Config, drifted: Collection
 
 
 def _shown(value: Any) -> str:
-    return shorten(repr(as_stored(value)))
+    return shorten(repr(stored_form(value)))
 
 
 def apply(parsed: argparse.Namespace, changes: Changes) -> None:

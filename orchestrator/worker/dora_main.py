@@ -14,7 +14,6 @@ from dora.hydra import HydraMain
 from dora.main import DecoratedMain
 from omegaconf import DictConfig
 
-from ..experiment import drift
 from ..experiment.attempt import Attempt
 from ..experiment.config import Config
 from ..experiment.store import SIGNATURE_DIGITS
@@ -46,11 +45,11 @@ def _own_xp(stack: ExitStack, main: DecoratedMain, config: Config, run: Run, att
     if isinstance(xp.cfg, DictConfig):
         dora_hydra.impose(xp.cfg, config)
     elif isinstance(xp.cfg, argparse.Namespace):
-        changes = dora_arguments.find_changes(xp.cfg, config, drift.last_found(run.xp), getattr(main, "parser", None))
+        changes = dora_arguments.find_changes(xp.cfg, config, attempt.request.kept, getattr(main, "parser", None))
         dora_arguments.apply(xp.cfg, changes)
         dora_arguments.use_stored_values(stack, changes)
     elif isinstance(xp.cfg, dict):
-        drifted = {name.partition(".")[0] for name in drift.last_found(run.xp)}
+        drifted = {name.partition(".")[0] for name in attempt.request.kept}
         xp.cfg.update({key: value for key, value in config.items() if key in drifted})
     return xp
 
