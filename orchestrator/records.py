@@ -100,6 +100,19 @@ def read_json(path: Path | str) -> Any:
         raise RecordError(f"{path} can't be read: {error}") from None
 
 
+def skim(path: Path | str, skip_from: str, resume_at: str) -> Any:
+    """A record's JSON, where the fields from one up to another may be left out. None if it can't be read so.
+
+    Only a top-level key follows a line break and one blank. A file that is laid out otherwise is parsed whole.
+    """
+    try:
+        data = _read_bytes(path)
+        start, end = data.find(f'\n "{skip_from}": '.encode()), data.rfind(f'\n "{resume_at}": '.encode())
+        return _parse(data[:start] + data[end:] if 0 < start < end else data)
+    except (OSError, ValueError, RecursionError):
+        return None
+
+
 def _classes(hint: Any) -> tuple[type, ...] | None:
     """The classes of the JSON values that have this type. None if what they contain matters too."""
     origin, parts = get_origin(hint), [_classes(part) for part in get_args(hint)]

@@ -149,6 +149,15 @@ def test_a_damaged_record_comes_to_the_top(lab, name):
     assert f"{name} can't be read" in text and "1 unknown, " in text and "142 completed" in text
 
 
+def test_a_record_that_was_reformatted_reads_the_same(lab):
+    before = orch("status").stdout
+    for number, layout in ((20, {}), (21, {"indent": 2}), (22, {"indent": 1, "sort_keys": True})):
+        path = lab.xp(number).folder / "attempts/1/attempt.json"
+        path.write_text(json.dumps(json.loads(path.read_text()), **layout))
+    assert orch("status").stdout == before
+    assert [glance.sig for glance in lookup.census().glances] == [sig(number) for number in range(SIZE)]
+
+
 def test_json_is_what_the_python_function_gives(lab):
     lab.add(3, "completed", attempt=2)
     lab.add(5, "running", attempt=2)

@@ -61,7 +61,7 @@ def _has_completed(glance: Glance, attempts: str, number: int, ending: Ending | 
     """Whether it did so long ago that its job has no say. Then only the few fields used here are checked."""
     if not (ending and ending.state == "completed" and time.time() - ending.time >= SETTLING_SECONDS):
         return False
-    match records.read_json(f"{attempts}/{number}/attempt.json"):
+    match records.skim(f"{attempts}/{number}/attempt.json", "config", "created"):
         case {"format": records.FORMAT, "kind": "train", "token": token, "created": float(created)}:
             glance.state, glance.reason, glance.is_final = State.COMPLETED, ending.reason, True
             glance.attempt, glance.created = (number, token), created
