@@ -95,6 +95,9 @@ def test_first_under_dora_then_under_orch(slurm, lab, train):
     ]
     runs = [(lab.xps / one["sig"] / "runs.txt").read_text().count("ran") for one in (retried, *doras, new)]
     assert runs == [2, 1, 1, 1]
+    assert {link.resolve() for link in (lab.root / "runs/grids/g").iterdir()} == {
+        lab.xps / one["sig"] for one in (retried, *doras, new)
+    }
     assert "TimeLimit=00:07:00" in shell("scontrol", "show", "job", new["job_id"])
     assert '{"valid": {"loss": 100}}' in lab.dora("info", "-f", new["sig"], "-m").stderr
 
@@ -112,7 +115,7 @@ def made_by_dora(lab, argv, job=None, result=None):
     main = find_project().entry
     xp = main.init_xp(main.get_xp(argv))
     xp.link.push_metrics({"valid": {"loss": 1}})
-    (xp.folder / "submitit").mkdir()
+    (xp.folder / "submitit").mkdir(exist_ok=True)
     if job:
         (xp.folder / "job.pkl").write_bytes(pickle.dumps(({"_job_id": job}, [], [])))
         (xp.folder / "submitit" / f"{job}_0_log.out").write_text("old news")
@@ -140,10 +143,39 @@ def test_jobs_that_slurm_has_long_forgotten(no_accounting, lab):
     orch("grid", "g", "--cancel")
     lab.grid("g", "pass")
     orch("grid", "g")
+    orchestrator.import_xps(orchestrator.share(found[0]["sig"]))
     orch("gc", "--yes")
     assert (lab.xps / found[0]["sig"]).is_dir()
     assert slurm_state(stranger) == "PENDING"
     shell("scancel", stranger)
+
+
+def test_a_job_of_doras_that_was_requeued_is_judged_by_its_last_start(slurm, lab):
+    xp = made_by_dora(lab, ["x=1"])
+    job = shell("sbatch", "--parsable", "--hold", f"--job-name={lab.package}_{xp.sig}", "--wrap=true")
+    made_by_dora(lab, ["x=1"], job, ("error", "Traceback...\nKeyError: 7"))
+    preempted = "slurmstepd: error: *** JOB 1 ON node1 CANCELLED AT 2022-01-01T00:00:00 DUE TO PREEMPTION ***\n"
+    for x, log in {2: preempted, 3: f"{preempted}Starting with JobEnvironment(...)\nAll done"}.items():
+        (made_by_dora(lab, [f"x={x}"], "999993").folder / "submitit/999993_0_log.out").write_text(log)
+    lab.grid("g", "for x in (1, 2, 3):", "    launcher(x=x)")
+    done = orch("grid", "g", "--no_monitoring", "--json")
+    assert [record["state"] for record in json.loads(done.stdout)] == ["pending", "failed", "unknown"]
+    assert "Nothing to submit" in done.stderr
+    assert "Nothing to submit" in orch("grid", "g", "0", "--retry", "--no_monitoring").stderr
+    orch("cancel", xp.sig)
+    assert slurm_state(job) == "CANCELLED"
+
+
+def test_only_a_real_change_of_defaults_is_drift_for_an_xp_of_doras(lab):
+    lab.write("conf/config.yaml", f"{CONFIG}loaders: ${{workers}}\n")
+    lab.dora("run", "x=1", "lr=0.1", "loaders=1")
+    [sig] = [folder.name for folder in lab.xps.iterdir()]
+    for overrides in (["x=1"], ["x=1", "loaders=1"]):
+        assert [records("launch", "--dry_run", *overrides)[key] for key in ("sig", "drift", "epoch")] == [sig, {}, 1]
+    assert records("info", "x=1", "model=small")["sig"] != sig
+    lab.write("conf/model/big.yaml", "width: 1\nheads: 2")
+    lab.write("conf/config.yaml", f"{CONFIG}loaders: ${{workers}}\n".replace("small", "big"))
+    assert records("info", "x=1")["drift"] == {"model": {"old": "small", "new": "big"}}
 
 
 def test_a_config_that_collides_with_one_of_doras_gets_its_own_folder(lab):
@@ -308,6 +340,7 @@ def test_the_module_is_imported_only_if_its_folder_cannot_be_told_otherwise(
 
 def test_finding_the_package(lab):
     lab.grid("g", "launcher()")
+    lab.sandbox.write("examples/train.py", "from dora import hydra_main")
     other = DoraLab(lab.sandbox, "")
     other.write("fit.py", ARGPARSE.replace("slurm=slurm", f"grid_package='{lab.package}.grids'"))
     assert orch("grid").stdout == orch("--main_module", "fit", "grid").stdout == "g\n"

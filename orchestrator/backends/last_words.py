@@ -21,16 +21,19 @@ _CAUSES = (
 
 def last_words(attempt: Attempt) -> Job | None:
     start = attempt.start()
-    return last_words_in(scheduler_log(attempt), start.log_offset if start else 0)
+    return last_words_in(tail_of(scheduler_log(attempt), start.log_offset if start else 0))
 
 
-def last_words_in(path: Path, offset: int = 0) -> Job | None:
+def tail_of(path: Path, offset: int = 0) -> str:
     try:
         with open(path, "rb") as log:
             log.seek(max(offset, os.fstat(log.fileno()).st_size - MAX_BYTES))
-            text = log.read().decode(errors="replace")
+            return log.read().decode(errors="replace")
     except OSError:
-        return None
+        return ""
+
+
+def last_words_in(text: str) -> Job | None:
     errors = "\n".join(re.findall(r"^(?:slurmstepd\S*|srun:|orch:|\[[0-9T:.-]+\]) error: (.*)", text, re.MULTILINE))
     for state, reason, pattern in _CAUSES:
         if found := list(re.finditer(pattern, errors)):

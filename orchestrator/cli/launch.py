@@ -35,6 +35,7 @@ def launch(
     \b
     orch launch optim.lr=0.01 --gpus 4
     orch launch -f 3eb9 seed=2 --no-tail
+    orch launch -- --lr=0.01   # In a Dora project on argparse.
     """
     from ..experiment.store import Store
     from ..grid import api

@@ -4,13 +4,15 @@ import re
 from contextlib import suppress
 from typing import Any
 
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
 from ..errors import UsageError
-from .attempt import Request
 from .compose import Composed, Composer
-from .config import from_yaml, is_excluded, to_yaml
-from .drift import Drift, find_drift
+from .config import from_yaml, is_excluded, to_dictconfig, to_yaml
+from .drift import Drift, find_drift, with_frozen
 from .overrides import key_of, to_overrides
-from .xp import XP
+from .xp import XP, LastRun
 
 ABSENT = object()
 _REFERENCE = re.compile(r"\$\{ *(\w[\w.]*) *\}")
@@ -26,13 +28,13 @@ def value_at(config: Any, key: str) -> Any:
     return ABSENT
 
 
-def _moved_choices(composed: Composed, last: Request) -> Drift:
+def _moved_choices(composed: Composed, last: LastRun) -> Drift:
     """Another default option can add keys and remove others, and leave every key that both have alone."""
     now = composed.choices
     return {group: {"old": old, "new": now[group]} for group, old in last.choices.items() if now.get(group, old) != old}
 
 
-def _moved_references(composer: Composer, composed: Composed, last: Request) -> Drift:
+def _moved_references(composer: Composer, composed: Composed, last: LastRun) -> Drift:
     """Excluded keys that a frozen one interpolates. Overriding one gives another signature, but its default doesn't."""
     if composed.path == "dora":
         return {}
@@ -44,9 +46,23 @@ def _moved_references(composer: Composer, composed: Composed, last: Request) -> 
     return find_drift(old, {key: value for key in keys if (value := value_at(now, key)) is not ABSENT})
 
 
-def compare(composer: Composer, composed: Composed, xp: XP, last: Request | None) -> tuple[Drift, Composed]:
+def _without_rewordings(composed: Composed, xp: XP, drift: Drift) -> Drift:
+    """`workers: 2` and `workers: ${cores}` are the same while `cores` is 2, and have the same signature."""
+    reworded = [key for key, change in drift.items() if "${" in str(change)]
+    if not reworded or composed.path == "dora":
+        return drift
+    then, now = to_dictconfig(with_frozen(composed.config, xp.frozen_config() or {})), to_dictconfig(composed.config)
+    same = set()
+    for key in reworded:
+        with suppress(OmegaConfBaseException):
+            old, new = (OmegaConf.select(cfg, key, default=object()) for cfg in (then, now))
+            same |= {key} if old == new else set()
+    return {key: change for key, change in drift.items() if key not in same}
+
+
+def compare(composer: Composer, composed: Composed, xp: XP, last: LastRun | None) -> tuple[Drift, Composed]:
     """The drift, and the config that `--on-drift keep` adds new keys from. `last` is the XP's newest attempt."""
-    drift = composed.drift_of(xp)
+    drift = _without_rewordings(composed, xp, composed.drift_of(xp))
     if last is None:
         return drift, composed
     choices, references = _moved_choices(composed, last), _moved_references(composer, composed, last)

@@ -119,7 +119,8 @@ def discover(where: "str | os.PathLike[str] | None") -> Project:
     if project := _declared_above(here):
         return project
     files = [here / name / f"{_main_module()}.py" for name in sorted(os.listdir(here)) if name.isidentifier()]
-    packages = [file.parent.name for file in files if _is_dora_module(file)]
+    folders = [file.parent for file in files if _is_dora_module(file)]
+    packages = [folder.name for folder in [one for one in folders if (one / "__init__.py").exists()] or folders]
     if len(packages) > 1:
         raise UsageError(f"There are several Dora packages here: {', '.join(packages)}. Choose one with -P.")
     if packages:

@@ -7,8 +7,8 @@ import importlib.util
 import sys
 import traceback
 import warnings
-from collections.abc import Callable
-from contextlib import chdir, redirect_stdout
+from collections.abc import Callable, Iterator
+from contextlib import chdir, contextmanager, redirect_stdout
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,6 +21,14 @@ from .store import Store
 
 if TYPE_CHECKING:
     from .compose import Composer
+
+
+@contextmanager
+def without_migration_warnings() -> Iterator[None]:
+    """Hydra repeats a dozen lines on its next version each time that Dora composes."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r"(?s).*(hydra\.cc/docs/\S*upgrades|version_base)")
+        yield
 
 
 def _describe(error: BaseException, root: Path) -> str:
@@ -52,8 +60,7 @@ class DoraProject(Project):
         collects = gc.isenabled()
         gc.disable()  # Importing torch makes a million objects that live for good.
         try:
-            with chdir(self.root), redirect_stdout(sys.stderr), quick_dora_start(), warnings.catch_warnings():
-                warnings.filterwarnings("ignore", r"(?s).*(hydra\.cc/docs/\S*upgrades|version_base)")
+            with chdir(self.root), redirect_stdout(sys.stderr), quick_dora_start(), without_migration_warnings():
                 module = importlib.import_module(self.module)
         except UsageError:
             raise

@@ -43,6 +43,19 @@ def delta_of(argv: list[str]) -> list[list[Any]]:
     return [[key, value] for key, value in delta.items()]
 
 
+def read_choices(folder: Path) -> dict[str, Any]:
+    """The option of each group, from the one block of Hydra's long record that has them."""
+    import yaml
+
+    with suppress(OSError, ValueError, yaml.YAMLError):
+        text = (folder / ".hydra" / "hydra.yaml").read_text(encoding="utf-8")
+        if block := re.search(r"^    choices:\n((?:      .*\n)+)", text, re.MULTILINE):
+            return {
+                key: option for key, option in dict(yaml.safe_load(block[1])).items() if not key.startswith("hydra/")
+            }
+    return {}
+
+
 def _texts(path: Path) -> Iterator[str]:
     with open(path, "rb") as file:
         yield from (argument for _, argument, _ in pickletools.genops(file) if isinstance(argument, str))

@@ -2,6 +2,8 @@
 
 import re
 import time
+from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -100,6 +102,18 @@ class Store:
             return membership
         sigs = sorted(name for name in records.names_in(self.folder / "grids" / grid) if _SIGNATURE.fullmatch(name))
         return Membership(sigs, [TRAIN] * len(sigs)) if sigs else None
+
+    def link_grid(self, grid: str, sigs: Collection[str]) -> None:
+        """Keep Dora's folder of links in step, since its grid files list that to find their XPs again."""
+        folder = self.folder / "grids" / grid
+        folder.mkdir(parents=True, exist_ok=True)
+        linked = set(filter(_SIGNATURE.fullmatch, records.names_in(folder)))
+        for sig in linked.difference(sigs):
+            if (folder / sig).is_symlink():
+                (folder / sig).unlink(missing_ok=True)
+        for sig in set(sigs) - linked:
+            with suppress(FileExistsError):
+                (folder / sig).symlink_to(self.xp(sig).folder)
 
     def record_membership(self, grid: str, membership: Membership) -> None:
         (self.folder / "grids").mkdir(parents=True, exist_ok=True)

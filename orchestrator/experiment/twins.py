@@ -94,7 +94,10 @@ class Twins:
             try:
                 now = self._composer.compose([self._forced(override) for override in xp.identity.overrides])
                 drift, as_it_ran = compare(self._composer, now, xp, xp.last_run()[1])
-                has_moved = drift or {c[0] for c in now.delta} != {c[0] for c in xp.identity.delta}
+                if len(xp.identity.digest) < len(now.digest):  # Dora's, whose delta is only a guess from its arguments.
+                    has_moved = drift or not now.digest.startswith(xp.sig)
+                else:
+                    has_moved = drift or {c[0] for c in now.delta} != {c[0] for c in xp.identity.delta}
                 self._moved[xp.sig] = as_it_ran if has_moved else False
             except UsageError:
                 self._moved[xp.sig] = True

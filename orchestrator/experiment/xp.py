@@ -5,15 +5,16 @@ import os
 import re
 import shutil
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from .. import records
 from ..errors import RecordError
 from .attempt import TRAIN, Attempt, Request, folder_name
-from .dora_records import DoraAttempt, delta_of, read_argv
+from .dora_records import DoraAttempt, delta_of, read_argv, read_choices
 
 CONFIG = "config.yaml"
 CONFIG_BESIDE_DORA = "orch.yaml"
@@ -28,6 +29,12 @@ class Identity:
     delta: list[list[Any]]
     created: float = field(default_factory=time.time)
     config_file: str = CONFIG
+
+
+class LastRun(NamedTuple):
+    overrides: list[str]
+    config: str
+    choices: dict[str, Any]
 
 
 @dataclass
@@ -124,14 +131,22 @@ class XP:
             found += filter(None, [DoraAttempt.of(self.folder)])
         return sorted(found, key=lambda attempt: (attempt.request.kind != TRAIN, attempt.request.kind, attempt.number))
 
-    def last_run(self) -> tuple[bool, Request | None]:
-        """`has_run`, and the newest request that orch made."""
+    def last_run(self) -> tuple[bool, LastRun | None]:
+        """`has_run`, and what the newest attempt was given, if that is known."""
         if not os.path.exists(self.folder):
             return False, None
         attempts = self.attempts()
         was_run_by_dora = ((self.folder / name).exists() for name in (DORAS_CONFIG, "history.json"))
         last = max((one.request for one in attempts if one.number), key=lambda request: request.created, default=None)
-        return any(one.was_submitted() for one in attempts) or any(was_run_by_dora), last
+        if not (any(one.was_submitted() for one in attempts) or any(was_run_by_dora)):
+            return False, None
+        return True, LastRun(last.overrides, last.config, last.choices) if last else self._doras_last_run()
+
+    def _doras_last_run(self) -> LastRun | None:
+        with suppress(OSError, ValueError):
+            config = (self.folder / DORAS_CONFIG).read_text(encoding="utf-8")
+            return LastRun(read_argv(self.folder) or [], "{}" if "!!" in config else config, read_choices(self.folder))
+        return None
 
     def has_run(self) -> bool:
         """Whether any job has had its config. If none has, there is no result to protect from new defaults."""

@@ -37,12 +37,11 @@ PATIENCE_SECONDS = 30
 
 
 def _seen(status: Status) -> Seen:
-    setbacks = 0
-    if status.state == State.FAILED and status.reason in BAD_LUCK:
-        try:
+    setbacks = MAX_AUTOMATIC_RETRIES + 1
+    # A job of Dora's may have failed years ago, and Dora would leave it too.
+    if status.reason in BAD_LUCK and status.attempt and status.attempt.request.backend != DORA:
+        with suppress(RecordError):
             setbacks = count_setbacks([one for one in status.attempts if one.request.kind == status.kind])
-        except RecordError:
-            setbacks = MAX_AUTOMATIC_RETRIES + 1
     return Seen(status.state, status.reason, bool(status.drift), setbacks, status.is_waiting)
 
 
@@ -116,6 +115,8 @@ class Reconciler:
     def _record_grid(self) -> None:
         if self.everything is not None:
             self._roster.record([(one.xp.sig, one.kind) for one in self.everything], self.dry_run)
+            if self.project.is_dora and not self.dry_run:
+                self.project.store.link_grid(self.name, [one.xp.sig for one in self.everything])
 
     def _coming(self) -> set[str]:
         return {one.xp.sig for one in self.everything or []}

@@ -61,7 +61,8 @@ def create_xp(project: Project, wanted: Wanted) -> None:
     if project.is_dora or is_doras:
         identity.config_file = CONFIG_BESIDE_DORA
     if found and is_doras:
-        frozen = _kept(composed, wanted.xp.frozen_config() or {})
+        as_it_ran = wanted.match.as_it_ran if wanted.match and wanted.drift else composed
+        frozen = _kept(as_it_ran, wanted.xp.frozen_config() or {})
         if wanted.own:  # Of the hash that it had, only the signature is left.
             identity = dataclasses.replace(found, digest=wanted.xp.sig, config_file=CONFIG_BESIDE_DORA)
     try:

@@ -10,6 +10,7 @@ from pathlib import Path
 from types import ModuleType
 
 from ..errors import OrchError, UsageError
+from ..experiment.dora_project import without_migration_warnings
 from ..experiment.grid_names import grid_files
 from ..experiment.project import Project, find_project, make_importable
 from ..text import shorten
@@ -29,7 +30,7 @@ def grid_code(file: Path | None) -> Iterator[None]:
     # Bytecode of a grid's helpers would be written by a dry run, and can miss an edit made within the same second.
     wrote_none, sys.dont_write_bytecode = sys.dont_write_bytecode, True
     try:
-        with redirect_stdout(sys.stderr):
+        with redirect_stdout(sys.stderr), without_migration_warnings():
             yield
     except (Exception, SystemExit) as error:
         if file is None:

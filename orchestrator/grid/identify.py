@@ -35,7 +35,7 @@ def _listed(lines: Sequence[str]) -> list[str]:
 def _label(wanted: Wanted) -> str:
     if "label" in wanted.composed.config:
         return "a label=..."
-    return "a label, in a flag of your own," if wanted.composed.path == "dora" else "a +label=..."
+    return "a label in a flag of your own" if wanted.composed.path == "dora" else "a +label=..."
 
 
 def identify(composer: Composer, wanted: Sequence[Wanted], accepts_drift: bool = False) -> None:

@@ -10,6 +10,7 @@ from ..backends.foreground import Foreground
 from ..backends.last_words import last_words
 from ..errors import OrchError
 from ..experiment.attempt import HEARTBEAT_SECONDS, SILENT_AFTER_SECONDS, Attempt, Ending, Pulse
+from ..experiment.dora_records import DORA
 from ..experiment.xp import XP
 
 SETTLING_SECONDS = 90
@@ -35,7 +36,7 @@ class Verdict:
 def needs_asking(attempt: Attempt, ending: Ending | None) -> bool:
     if ending is None or ending.state == "requeued":
         return True
-    if attempt.request.backend == "slurm" and not ending.is_final:
+    if attempt.request.backend in ("slurm", DORA) and not ending.is_final:
         return True  # Slurm may have requeued the job all the same.
     is_recent = time.time() - ending.time < SETTLING_SECONDS
     return is_recent and ending.state != "unsubmitted" and attempt.request.backend != Foreground.name
@@ -62,10 +63,12 @@ def _of_ending(attempt: Attempt, ending: Ending, job: Job | None) -> Verdict:
         cancellation = attempt.cancellation()
         return Verdict(State.CANCELLED, cancellation.reason) if cancellation else Verdict(State.NEW, ending.reason)
     live = bool(job and job.is_live)
-    if job and live and attempt.request.backend == "slurm" and not (ending.is_final or attempt.cancellation()):
+    backend = attempt.request.backend
+    if job and live and backend in ("slurm", DORA) and not (ending.is_final or attempt.cancellation()):
         if job.state == State.PENDING:
             return Verdict(State.PENDING, f"requeued: {ending.reason}", live)
-        if time.time() - ending.time > SETTLING_SECONDS and job.reason != "completing":
+        # A worker of orch's would have begun a new attempt by now. Dora's leaves the old result where it is.
+        if (backend == DORA or time.time() - ending.time > SETTLING_SECONDS) and job.reason != "completing":
             return Verdict(State.RUNNING, None, live)
     if ending.reason == "killed":  # The ranks that survive know only that another is gone.
         told = job if job and job.state == State.FAILED and job.reason else last_words(attempt)

@@ -148,9 +148,11 @@ def _note_unstarted(survey: Survey, xp: XP) -> None:
 
 
 def _check_records(survey: Survey, xp: XP) -> None:
-    if (identity := xp.stored_identity()) is None:
+    if xp.stored_identity() is None:
         raise RecordError(f"{xp.folder} has no xp.json, so orch didn't make it")
-    if not identity.digest:
+    if not any(one.number and one.was_submitted() for one in survey.attempts[xp.sig]) and (
+        xp.has_run() or not xp.identity.digest
+    ):
         survey.doras.add(xp.sig)
     xp.frozen_config()
     xp.history()

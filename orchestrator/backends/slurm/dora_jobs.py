@@ -1,14 +1,13 @@
 """Jobs that Dora submitted: orch follows and cancels them, and submits none of their kind."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 
 from ...experiment.attempt import Attempt
 from ...experiment.clusters import has_slurm
 from ...experiment.dora_records import DORA, NO_RECORD, DoraAttempt
 from ..base import Job, State
-from ..last_words import MAX_BYTES, last_words_in
-from .states import Row, accounting_rows, cancel_ids, most_telling, queue_rows
+from ..last_words import last_words_in, tail_of
+from .states import Row, accounting_rows, cancel_ids, has_ended, most_telling, queue_rows
 
 
 def _own_jobs(attempt: Attempt, rows: dict[str, Row]) -> list[Job]:
@@ -18,18 +17,16 @@ def _own_jobs(attempt: Attempt, rows: dict[str, Row]) -> list[Job]:
     return [row.job for job_id in attempt.job_ids if (row := rows.get(job_id)) and mark in row.names]
 
 
-def _has_raised(attempt: Attempt) -> bool:
-    """Hydra prints an exception and exits, which leaves submitit no result."""
-    with suppress(OSError), open(attempt.log(), "rb") as log:
-        log.seek(max(0, attempt.log().stat().st_size - MAX_BYTES))
-        return b"Traceback (most recent call last)" in log.read()
-    return False
+def _last_output(attempt: Attempt) -> str:
+    """The end of the log, without what the job wrote before it was last requeued."""
+    return tail_of(attempt.log()).rpartition("Starting with JobEnvironment")[2]
 
 
 def _ended(attempt: Attempt, job: Job | None) -> Job:
     if job is None or (job.state == State.FAILED and not job.reason):
-        told = last_words_in(attempt.log())
-        if told is None and (job or _has_raised(attempt)):
+        told = last_words_in(output := _last_output(attempt))
+        # Hydra prints an exception and exits, which leaves submitit no result.
+        if told is None and (job or "Traceback (most recent call last)" in output):
             told = Job(State.FAILED, "exception" if attempt.log().exists() else "never started")
         job = told or Job(State.UNKNOWN, NO_RECORD)
     job.is_whole_story = True
@@ -50,7 +47,8 @@ class DoraJobs:
             away = Job(State.UNKNOWN, "Dora's job is on a Slurm cluster, which can't be asked from here")
             return [job if (job := _ended(one, None)).state != State.UNKNOWN else away for one in attempts]
         rows, ended = self._queued(attempts), {}
-        if forgotten := [one for one in attempts if isinstance(one, DoraAttempt) and not _own_jobs(one, rows)]:
+        unlisted = [one for one in attempts if isinstance(one, DoraAttempt) and not _own_jobs(one, rows)]
+        if forgotten := [one for one in unlisted if not has_ended(one)]:
             ids = {job_id.partition("_")[0] for attempt in forgotten for job_id in attempt.job_ids}
             past = accounting_rows([attempt.request for attempt in forgotten], ids)
             marks = {mark for one in forgotten for mark in (one.xp_folder.name, one.outputs.name)}

@@ -135,7 +135,7 @@ def _job_id(request: Request, fate: Fate | None) -> str | None:
     return f"{fate.job_id}_{request.index}" if fate.size > 1 else fate.job_id
 
 
-def _has_ended(attempt: Attempt) -> bool:
+def has_ended(attempt: Attempt) -> bool:
     with suppress(RecordError):
         return (ending := attempt.ending()) is not None and ending.state != "requeued"
     return False
@@ -149,7 +149,7 @@ def find_jobs(attempts: Sequence[Attempt]) -> list[Job | None]:
     forgotten = [
         (attempt.request, job_id.partition("_")[0])
         for attempt, key, job_id in zip(attempts, keys, ids, strict=True)
-        if job_id and key not in jobs and not _has_ended(attempt)
+        if job_id and key not in jobs and not has_ended(attempt)
     ]
     lagging: set[Key] = set()
     if forgotten:
