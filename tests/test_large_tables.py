@@ -267,3 +267,11 @@ def test_a_bar_is_erased_before_an_error_and_hides_those_inside_it(monkeypatch):
         raise KeyboardInterrupt
     text = sys.stderr.getvalue()
     assert "Outer" in text and "Inner" not in text and text.endswith("\r\x1b[K")
+
+
+def test_status_and_info_import_nothing_slow(plain):
+    plain.write("outputs/xps/12345abc/xp.json", '{"format": 1, "digest": "12345abc", "overrides": [], "delta": []}')
+    for arguments in (["status"], ["status", "--all", "--json"], ["info", "12345a"], ["info", "--json", "12345a"]):
+        done = plain.orch(*arguments, env={"PYTHONPROFILEIMPORTTIME": "1"})
+        assert not re.findall(r"\| +(typer|pydantic|rich|hydra|omegaconf|submitit|torch)$", done.stderr, re.MULTILINE)
+        assert done.stdout == orch("--verbose", *arguments).stdout  # That one goes through typer.

@@ -3,67 +3,11 @@
 Commands import what they need when they run, so that `--help` and the read-only commands start quickly.
 """
 
-import os
 import sys
-from typing import Annotated
-
-import typer
 
 from ..errors import OrchError
 from ..text import say
-from . import cancel, doctor, gc, grid, info, init, launch, logs, run, share, status
-from .arguments import NotesDashes
-
-app = typer.Typer(
-    help="Run Hydra experiments on Slurm or on this machine, and keep track of them.",
-    epilog="Start with: orch init my_project && cd my_project && orch grid my_grid",
-    add_completion=False,
-    no_args_is_help=True,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    # Dora's flags are written with underscores.
-    context_settings={
-        "token_normalize_func": lambda word: word.replace("_", "-"),
-        "help_option_names": ["-h", "--help"],
-    },
-)
-for command in (init.init, grid.grid, launch.launch, status.status, logs.logs, cancel.cancel):
-    app.command()(command)
-app.command(cls=NotesDashes)(info.info)
-app.command(cls=NotesDashes, context_settings={"ignore_unknown_options": True})(run.run)
-app.command()(doctor.doctor)
-app.command()(gc.gc)
-app.command()(share.share)
-app.command("import")(share.import_)
-app.command(hidden=True)(share.export)
-
-
-def _print_version(asked: bool) -> None:
-    if asked:
-        from importlib.metadata import version
-
-        print(f"orch {version('orch')}")
-        raise typer.Exit
-
-
-@app.callback()
-def choose_project(
-    package: Annotated[
-        str | None, typer.Option("--package", "-P", help="Use the project of this package. Also DORA_PACKAGE.")
-    ] = None,
-    main_module: Annotated[
-        str | None,
-        typer.Option(help="The module of a Dora package that has `main`, if not train. Also DORA_MAIN_MODULE."),
-    ] = None,
-    verbose: Annotated[bool, typer.Option("--verbose", "-v", hidden=True)] = False,
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
-    ] = False,
-) -> None:
-    if package:
-        os.environ["DORA_PACKAGE"] = package
-    if main_module:
-        os.environ["DORA_MAIN_MODULE"] = main_module
+from . import quick
 
 
 def main() -> None:
@@ -71,7 +15,10 @@ def main() -> None:
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
     try:
-        app(prog_name="orch")
+        if not quick.run(sys.argv[1:]):
+            from .app import app
+
+            app(prog_name="orch")
     except OrchError as error:
         say(f"error: {error}")
         sys.exit(error.exit_status)

@@ -1,22 +1,19 @@
 """Options and output that several commands share."""
 
-import json
-import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from ..progress import no_bars, progress_bar
 from ..text import say
+from .output import INTERRUPTED as INTERRUPTED
+from .output import print_json as print_json
+from .output import print_records as print_records
 
 if TYPE_CHECKING:
-    from ..tracking.census import Census
     from ..tracking.status import Status
 
-INTERRUPTED = 130
 MAX_REQUESTS_SHOWN = 2
-MAX_INDENTED_RECORDS = 100
 
 Overrides = Annotated[list[str] | None, Argument(help="Hydra overrides, such as optim.lr=0.01.", show_default=False)]
 FromSig = Annotated[str | None, Option("--from-sig", "-f", metavar="SIG", help="Start from this XP's overrides.")]
@@ -43,23 +40,6 @@ Constraint = Annotated[str | None, Option(help="Slurm constraint.")]
 
 def slurm_flags(**flags: Any) -> dict[str, Any]:
     return {key: value for key, value in flags.items() if value is not None}
-
-
-def print_json(value: Any) -> None:
-    print(json.dumps(value, indent=1, allow_nan=False, default=str))
-
-
-def print_records(statuses: "Sequence[Status] | Census") -> None:
-    """A long list is printed as it is read, with a record on each line."""
-    if len(statuses) <= MAX_INDENTED_RECORDS:
-        return print_json([status.record() for status in statuses])
-    encode, opening = json.JSONEncoder(allow_nan=False, default=str).encode, "[\n"
-    with no_bars(sys.stdout.isatty()), progress_bar("Writing records", len(statuses)) as advance:
-        for status in statuses:
-            sys.stdout.write(opening + encode(status.record()))
-            opening = ",\n"
-            advance()
-    print("\n]")
 
 
 def print_log(status: "Status", rank: int = 0, follow: bool = False) -> None:

@@ -2,8 +2,8 @@ from typing import Annotated
 
 from typer import Argument
 
-from ..text import say
 from . import options as o
+from .quick import show_status
 
 
 def status(
@@ -19,13 +19,4 @@ def status(
     orch status my_grid
     orch status --all
     """
-    from ..tracking import lookup
-    from ..tracking.table import tabulate
-
-    census = lookup.census(grid)
-    if as_json:
-        o.print_records(census)
-    elif census:
-        tabulate(census.glances, census.read, all_rows=all_rows).print()
-    else:
-        say(f"No XPs yet. `orch grid {grid or 'NAME'}` starts some.")
+    show_status(grid, all_rows, as_json)

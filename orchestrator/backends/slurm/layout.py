@@ -11,7 +11,6 @@ from ...errors import UsageError, did_you_mean, raise_all
 from ...experiment.resources import Resources, node_names
 from ...text import count, shorten, some
 from .commands import slurm
-from .submitit_internals import SlurmParseException, expand_nodes
 
 MAX_NODES = 200_000
 
@@ -50,6 +49,8 @@ def list_nodes() -> list[Node]:
 
 
 def expand_names(nodes: list[str] | str | None) -> set[str]:
+    from .submitit_internals import SlurmParseException, expand_nodes  # Slow to import, and a status seldom needs it.
+
     text = ",".join(node_names(nodes))
     size = 0
     for pattern in re.findall(r"(?:[^,\[]|\[[^\[\]]*\])+", text):

@@ -10,7 +10,6 @@ from ...experiment.resources import Resources, node_names, seconds_of
 from ...text import printable
 from ..base import Batch
 from .layout import Layout
-from .submitit_internals import render_script
 
 _RESERVED = ("array", "output", "error", "wrap", "wait", "test-only", "clusters")
 # Bash ignores the time limit's warning until the worker has a handler for it; the worker also reads the clock.
@@ -71,6 +70,8 @@ def _options(batch: Batch, layout: Layout) -> dict[str, Any]:
 
 def render(batch: Batch, layout: Layout, link: int = 0, after: str | None = None) -> str:
     """With `slurm.dependents`, `link` is the job's place in its chain, where it follows the job `after`."""
+    from .submitit_internals import render_script
+
     resources, options = batch.resources, _options(batch, layout)
     setup = [*resources.setup, *[f"export ORCH_JOB_LINK={link}"] * bool(link)]
     if link < resources.dependents:
