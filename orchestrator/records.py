@@ -93,7 +93,9 @@ def _parse(data: bytes) -> Any:
 def read_json(path: Path | str) -> Any:
     """The file's value, or None if there is no such file."""
     try:
-        return _parse(_read_bytes(path))
+        if (value := _parse(_read_bytes(path))) is None:
+            raise ValueError("it holds only null")
+        return value
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (OSError, ValueError, RecursionError) as error:

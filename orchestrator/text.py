@@ -4,6 +4,8 @@ import re
 import sys
 from collections.abc import Iterable
 
+from .progress import erase_bar
+
 # Control characters, line separators, bidirectional overrides, and the surrogates that stand for undecodable bytes.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -18,6 +20,7 @@ def without_colours(text: str) -> str:
 
 
 def say(message: str) -> None:
+    erase_bar()
     print(printable(message, keep="\n\t"), file=sys.stderr, flush=True)
 
 

@@ -146,6 +146,11 @@ def test_jobs_that_slurm_has_long_forgotten(no_accounting, lab):
     orchestrator.import_xps(orchestrator.share(found[0]["sig"]))
     orch("gc", "--yes")
     assert (lab.xps / found[0]["sig"]).is_dir()
+    (lab.root / "runs/grids/old").mkdir()
+    (lab.root / "runs/grids/old" / found[0]["sig"]).symlink_to(lab.xps / found[0]["sig"])
+    orch("gc", "--yes", "--forget", "old")
+    assert (lab.xps / found[0]["sig"] / "history.json").exists()
+    assert not (lab.root / "runs/grids/old").exists()
     assert slurm_state(stranger) == "PENDING"
     shell("scancel", stranger)
 

@@ -42,6 +42,7 @@ def grid(
     no_git_save: Annotated[bool, Option("--no-git-save", help="Take no snapshot: jobs run the live code.")] = False,
     comment: o.Comment = None,
     constraint: o.Constraint = None,
+    all_rows: o.AllRows = False,
     as_json: o.AsJson = False,
 ) -> None:
     """Submit a grid's missing XPs and watch them until they end.
@@ -86,6 +87,7 @@ def grid(
             monitor=not (no_monitoring or rows),
             interval=interval,
             trim=trim,
+            all_rows=all_rows,
             trim_last=trim_last,
             table=not (as_json or rows or script),
             silent=only_looks,

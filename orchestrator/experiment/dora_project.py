@@ -54,7 +54,7 @@ class DoraProject(Project):
 
     @cached_property
     def _imported(self) -> Any:
-        from .dora_start import quick_dora_start
+        from .hydra_files import quick_dora_start
 
         make_importable(self.root)
         collects = gc.isenabled()

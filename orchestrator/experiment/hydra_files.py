@@ -16,6 +16,7 @@ import hydra
 import hydra.errors
 from hydra._internal import defaults_list
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.hydra import Hydra
 from hydra._internal.sources_registry import SourcesRegistry
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.object_type import ObjectType
@@ -270,3 +271,15 @@ def resolver_named(name: str) -> tuple[Any, bool, bool]:
         return _unwrapped(BaseContainer._resolvers[name])
     except KeyError:  # It is unknown, or of the kind before OmegaConf 2.1.
         raise Unsure from None
+
+
+@contextmanager
+def quick_dora_start() -> Iterator[None]:
+    """Importing a `@hydra_main` module composes its defaults and lists its groups. This makes that quick."""
+    theirs = Hydra.list_all_config_groups
+
+    def listing(hydra: Hydra, parent: str = "") -> list[str]:
+        return theirs(hydra, parent) if parent else config_groups()  # type: ignore[return-value]
+
+    with careful_reading(), _replaced(Hydra, "list_all_config_groups", listing):
+        yield

@@ -11,9 +11,10 @@ from ..errors import BackendError, UsageError
 from ..experiment.grid_names import find_grid, grid_files
 from ..experiment.project import find_project
 from ..experiment.shared import overrides_of
+from ..progress import no_bars
 from ..text import say
 from ..tracking.lookup import ProjectLike, find_xp, observe_xps, status
-from ..tracking.status import Status
+from ..tracking.status import Status, read_progress
 from ..tracking.table import Table, build_table
 from .apply import Reconciler
 from .dora_explorer import DoraExplorer, as_explorer
@@ -64,6 +65,8 @@ def _reconcile(reconciler: Reconciler, cancel: bool, clear: bool, init: bool) ->
             requests = reconciler.apply(clear)
     except BackendError as error:
         if any(found.state == State.UNKNOWN for found in reconciler.last_seen):
+            for found in reconciler.last_seen:
+                read_progress(found)
             raise Unanswered(str(error), reconciler.last_seen) from None
         raise
     if init:
@@ -97,6 +100,7 @@ def run_grid(
     trim: int | None = None,
     trim_last: bool = False,
     table: bool = True,
+    all_rows: bool = False,
     silent: bool = False,
     snapshot: bool = True,
     project: ProjectLike = None,
@@ -119,13 +123,16 @@ def run_grid(
             raise UsageError(
                 f"The grid's name is {name!r}. Give it one of letters and digits: run_grid(explorer, 'sweep')."
             )
+    if project.is_dora and not dry_run:  # Dora's grids may list this folder, even on their first run.
+        (project.store.folder / "grids" / name).mkdir(parents=True, exist_ok=True)
     composer = project.composer()
     launcher = Launcher(composer.groups, project.write_overrides)
     with grid_code(file):
         explorer(launcher)
         columns = columns_of(explorer)
-    everything = expand(composer, launcher.declared, slurm or {})
-    identify(composer, everything, on_drift == "accept")
+    with no_bars(silent):
+        everything = expand(composer, launcher.declared, slurm or {})
+        identify(composer, everything, on_drift == "accept")
     if isinstance(explorer, DoraExplorer):
         explorer.meet(project, everything)
     chosen = select(everything, [patterns] if isinstance(patterns, str) else patterns)
@@ -140,10 +147,11 @@ def run_grid(
     def make_table(statuses: list[Status]) -> Table:
         epochs = min((found.epoch for found in statuses), default=None) if trim_last else None
         with grid_code(file):
-            return build_table(statuses, columns, explorer.process_xp, epochs if trim is None else statuses[trim].epoch)
+            return build_table(statuses, columns, explorer.process_xp, epochs if trim is None else statuses[trim].epoch, all_rows=all_rows)
 
     try:
-        outcome = _reconcile(reconciler, cancel, clear, init)
+        with no_bars(silent):
+            outcome = _reconcile(reconciler, cancel, clear, init)
     except Unanswered as error:
         if table and not silent:
             make_table(error.statuses).print()

@@ -82,9 +82,9 @@ class Reconciler:
     def _roster(self) -> Roster:
         return Roster(self.project.store, self.name, self.confirm, self.tell)
 
-    def observe(self, wanted: Sequence[Wanted] | None = None) -> list[Status]:
+    def observe(self, wanted: Sequence[Wanted] | None = None, metrics: bool = True) -> list[Status]:
         chosen = self.wanted if wanted is None else wanted
-        statuses = observe(self.project.store, [(one.xp, one.kind) for one in chosen])
+        statuses = observe(self.project.store, [(one.xp, one.kind) for one in chosen], metrics)
         for one, status in zip(chosen, statuses, strict=True):
             status.overrides = status.overrides or one.composed.own_overrides
             status.delta = one.composed.delta
@@ -138,7 +138,7 @@ class Reconciler:
     def _observe_settled(self) -> list[Status]:
         deadline, pause = time.monotonic() + PATIENCE_SECONDS, 0.1
         while True:
-            statuses = self.observe()
+            statuses = self.observe(metrics=False)
             unsettled = [status.sig for status in statuses if status.reason == BEING_SUBMITTED]
             if not unsettled or self.dry_run or time.monotonic() > deadline:
                 return statuses

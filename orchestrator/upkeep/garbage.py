@@ -170,9 +170,10 @@ class Lister:
                 self._going.add(sig)
         for grid in forget:
             if grid in survey.members:
-                path = self.store.folder / "grids" / f"{grid}.json"
-                if disk.is_direct(path):  # Whatever its age: it was asked for by name.
-                    self.found.items.append(Item("xps", path, *disk.measure(path), "the record of a forgotten grid"))
+                for path in (self.store.folder / "grids" / name for name in (f"{grid}.json", grid)):  # Dora's too.
+                    if path.exists() and disk.is_direct(path):  # Whatever its age: it was asked for by name.
+                        what = "the record of a forgotten grid"
+                        self.found.items.append(Item("xps", path, *disk.measure(path), what))
         with_file = grid_files(survey.project)
         for grid, sigs in survey.members.items():
             held = [sig for sig in sigs & survey.sigs if not set(survey.grids_of(sig)) & set(with_file)]

@@ -126,7 +126,7 @@ class LocalBackend:
         return jobs
 
     def cancel(self, attempts: Sequence[Attempt]) -> None:
-        keys = [f"{attempt.request.token}_{attempt.request.index}" for attempt in attempts]
+        keys = {f"{attempt.request.token}_{attempt.request.index}" for attempt in attempts}
         waiting = self._waiting()
         for key in keys:
             if key in waiting:
