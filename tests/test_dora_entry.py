@@ -385,7 +385,7 @@ def test_only_configs_are_allowed_and_only_in_checkpoints(play, tmp_path):
 def test_private_names_are_where_the_worker_expects_them(monkeypatch):
     import dora
 
-    from orchestrator.worker import dora_internals
+    from orchestrator.worker.from_dora import internals as dora_internals
 
     monkeypatch.setenv(dora_internals.ORIGINAL_FOLDER_VARIABLE, "/project")
     assert dora.to_absolute_path("data") == "/project/data"

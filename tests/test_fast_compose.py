@@ -22,13 +22,14 @@ from omegaconf import DictConfig, OmegaConf
 
 from orchestrator.errors import UsageError
 from orchestrator.experiment import config as configs
-from orchestrator.experiment import edits, hydra_files
+from orchestrator.experiment import hydra_files
 from orchestrator.experiment.compose import UNSPECIFIED, Composer
 from orchestrator.experiment.config import from_yaml, in_scope, resolved, to_yaml
-from orchestrator.experiment.interpolations import Unsure
+from orchestrator.experiment.fast import edits
+from orchestrator.experiment.fast.interpolations import Unsure
+from orchestrator.experiment.fast.resolution import Resolution
 from orchestrator.experiment.overriding import apply_carefully
 from orchestrator.experiment.project import Project, builtin_root
-from orchestrator.experiment.resolution import Resolution
 from orchestrator.experiment.settings import load_settings
 from orchestrator.experiment.signature import changes, digest, share_clock
 from orchestrator.experiment.twins import Fingerprints, fingerprint

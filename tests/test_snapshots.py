@@ -22,11 +22,11 @@ from support import REPOSITORY, shell, wait_for
 
 import orchestrator
 from orchestrator.errors import UsageError
-from orchestrator.experiment import changes, snapshots
+from orchestrator.experiment.code import changes, snapshots
+from orchestrator.experiment.code.provenance import describe_code, package_versions, record_provenance
+from orchestrator.experiment.code.record import RECORD
+from orchestrator.experiment.code.snapshots import check_snapshot, take_snapshot
 from orchestrator.experiment.project import find_project
-from orchestrator.experiment.provenance import describe_code, package_versions, record_provenance
-from orchestrator.experiment.snapshot_record import RECORD
-from orchestrator.experiment.snapshots import check_snapshot, take_snapshot
 from orchestrator.worker import redirect
 
 PLAIN = {"pyproject.toml", "plain.py", "config/config.yaml"}

@@ -5,7 +5,7 @@ import os
 from ..errors import UsageError, did_you_mean
 from ..experiment.attempt import Request
 from ..experiment.clusters import has_slurm
-from ..experiment.dora_records import DORA
+from ..experiment.from_dora.records import DORA
 from ..experiment.project import Project
 from ..experiment.resources import Resources
 from ..experiment.store import Store

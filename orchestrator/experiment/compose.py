@@ -17,10 +17,12 @@ from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 
 from ..errors import UsageError, did_you_mean, nearest
 from ..text import shorten, some
-from . import edits, schema
+from . import schema
 from .composed import Composed
 from .config import Config, Exclusions, leaves, resolved
-from .differences import Differences
+from .fast import edits
+from .fast.differences import Differences
+from .fast.templates import Template, Variant
 from .hydra_files import (
     UNSPECIFIED,
     careful_reading,
@@ -44,7 +46,6 @@ from .project import Project
 from .readings import Readings
 from .resources import Resources
 from .signature import Change, changes, digest, share_clock
-from .templates import Template, Variant
 
 __all__ = ["UNSPECIFIED", "Composed", "Composer"]
 

@@ -9,11 +9,11 @@ from omegaconf import DictConfig
 from ..errors import UsageError
 from .config import Config, resolved, to_yaml
 from .drift import Drift, find_drift
+from .fast.resolution import MISSING
+from .fast.templates import Variant
 from .overrides import without_modes
 from .project import Project
-from .resolution import MISSING
 from .settings import Settings, settings_from
-from .templates import Variant
 from .xp import XP
 
 

@@ -12,7 +12,7 @@ from ..errors import UsageError
 from ..text import say
 from . import schema
 from .clusters import read_toml
-from .dora_project import DoraProject
+from .from_dora.project import DoraProject
 from .project import Project, SnapshotSettings, builtin_root, make_importable
 
 

@@ -28,7 +28,7 @@ from omegaconf import AnyNode, DictConfig, ListConfig, Node, OmegaConf, ValueNod
 from omegaconf._utils import get_yaml_loader
 from omegaconf.basecontainer import BaseContainer
 
-from .interpolations import Place, Unsure, compiled
+from .fast.interpolations import Place, Unsure, compiled
 from .readings import Readings
 
 UNSPECIFIED = _UNSPECIFIED_

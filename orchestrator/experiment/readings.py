@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from .config import MAX_FILE_BYTES, Loader, read_checked
-from .interpolations import Unsure
+from .fast.interpolations import Unsure
 
 # Where libyaml and PyYAML's own parser may differ: tabs, other line breaks, tags, directives, and `?` in flow style.
 _UNUSUAL = re.compile(r"[^ -~\n\xa1-\u2027]|(^|[\s,\[{])[!%]|(?<!\?)\?(?!\?\?)|\?{4}")

@@ -8,7 +8,7 @@ from contextlib import suppress
 from .. import records
 from ..errors import RecordError, UsageError
 from ..text import say
-from .dora_records import read_argv
+from .from_dora.records import read_argv
 from .project import Project
 from .store import Store
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from .. import records
 from ..errors import RecordError
 from .attempt import TRAIN, Attempt, Request, folder_name
-from .dora_records import DoraAttempt, delta_of, read_argv, read_choices
+from .from_dora.records import DoraAttempt, delta_of, read_argv, read_choices
 
 CONFIG = "config.yaml"
 CONFIG_BESIDE_DORA = "orch.yaml"

@@ -147,7 +147,13 @@ def run_grid(
     def make_table(statuses: list[Status]) -> Table:
         epochs = min((found.epoch for found in statuses), default=None) if trim_last else None
         with grid_code(file):
-            return build_table(statuses, columns, explorer.process_xp, epochs if trim is None else statuses[trim].epoch, all_rows=all_rows)
+            return build_table(
+                statuses,
+                columns,
+                explorer.process_xp,
+                epochs if trim is None else statuses[trim].epoch,
+                all_rows=all_rows,
+            )
 
     try:
         with no_bars(silent):

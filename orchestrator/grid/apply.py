@@ -9,7 +9,7 @@ from functools import cached_property
 from ..backends import default_backend, get_backend
 from ..backends.base import BEING_SUBMITTED, State
 from ..errors import BackendError, OrchError, RecordError, UsageError
-from ..experiment.dora_records import DORA
+from ..experiment.from_dora.records import DORA
 from ..experiment.project import Project
 from ..experiment.setbacks import BAD_LUCK, BAD_NODE, MAX_AUTOMATIC_RETRIES, count_setbacks
 from ..text import count, say, some

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from ..backends.base import State
-from ..experiment.dora_project import DoraProject
+from ..experiment.from_dora.project import DoraProject
 from ..experiment.project import Project
 from ..tracking.status import Status
 from ..tracking.table import History

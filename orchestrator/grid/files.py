@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 
 from ..errors import OrchError, UsageError
-from ..experiment.dora_project import without_migration_warnings
+from ..experiment.from_dora.project import without_migration_warnings
 from ..experiment.grid_names import grid_files
 from ..experiment.project import Project, find_project, make_importable
 from ..text import shorten

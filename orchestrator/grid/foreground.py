@@ -10,11 +10,11 @@ from ..backends.base import Batch, State
 from ..backends.foreground import Foreground
 from ..errors import OrchError, RecordError, UsageError
 from ..experiment.attempt import TRAIN, Attempt
-from ..experiment.dora_records import DORA, NO_RECORD
+from ..experiment.code.provenance import record_provenance
+from ..experiment.code.snapshots import take_snapshot
+from ..experiment.from_dora.records import DORA, NO_RECORD
 from ..experiment.project import Project, find_project
-from ..experiment.provenance import record_provenance
 from ..experiment.shared import overrides_of
-from ..experiment.snapshots import take_snapshot
 from ..text import say
 from ..tracking.lookup import ProjectLike
 from ..tracking.status import Status, observe_one

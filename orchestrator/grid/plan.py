@@ -5,7 +5,7 @@ from enum import Enum
 
 from ..backends.base import State
 from ..errors import UsageError
-from ..experiment.dora_records import NO_RECORD
+from ..experiment.from_dora.records import NO_RECORD
 from ..experiment.setbacks import BAD_LUCK, BAD_NODE, MAX_AUTOMATIC_RETRIES
 
 DROPPED = "dropped from its grid"

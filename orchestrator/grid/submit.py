@@ -13,9 +13,9 @@ from functools import cached_property
 from ..backends.base import GIVEN_UP, Backend, Batch, MaybeSubmitted, SubmitLimit
 from ..errors import BackendError, OrchError, RecordError, UsageError, raise_all
 from ..experiment.attempt import SUBMIT_LIMIT, Attempt, Ending
+from ..experiment.code.provenance import record_provenance
+from ..experiment.code.snapshots import check_snapshot, take_snapshot
 from ..experiment.project import Project
-from ..experiment.provenance import record_provenance
-from ..experiment.snapshots import check_snapshot, take_snapshot
 from ..progress import progress_bar
 from ..tracking.status import Status
 from .claims import Code, claim, create_xp, new_token

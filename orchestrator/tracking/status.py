@@ -13,7 +13,7 @@ from ..backends.base import Job, State
 from ..errors import OrchError, RecordError
 from ..experiment import drift
 from ..experiment.attempt import SUBMIT_LIMIT, TRAIN, Attempt, Ending, Pulse
-from ..experiment.provenance import describe_code
+from ..experiment.code.provenance import describe_code
 from ..experiment.store import Store
 from ..experiment.xp import XP
 from ..progress import tracked

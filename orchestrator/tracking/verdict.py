@@ -10,7 +10,7 @@ from ..backends.foreground import Foreground
 from ..backends.last_words import last_words
 from ..errors import OrchError
 from ..experiment.attempt import HEARTBEAT_SECONDS, SILENT_AFTER_SECONDS, Attempt, Ending, Pulse
-from ..experiment.dora_records import DORA
+from ..experiment.from_dora.records import DORA
 from ..experiment.xp import XP
 
 SETTLING_SECONDS = 90

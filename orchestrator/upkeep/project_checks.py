@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import UsageError, did_you_mean
+from ..experiment.code.snapshots import check_snapshot
 from ..experiment.compose import Composed, Composer
 from ..experiment.config import resolved
 from ..experiment.grid_names import grid_files
 from ..experiment.project import Project, make_importable
 from ..experiment.resources import Resources
-from ..experiment.snapshots import check_snapshot
 from ..grid.expand import expand
 from ..grid.explorer import columns_of
 from ..grid.files import grid_code, load_explorer

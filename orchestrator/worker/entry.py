@@ -52,7 +52,7 @@ def dora_xp(run: Run, cfg: DictConfig) -> "dora.XP":
     """The XP as `dora.get_xp()` and flashy expect it."""
     import dora
 
-    from .dora_link import FencedLink
+    from .from_dora.link import FencedLink
 
     overrides = run.attempt.request.overrides if run.attempt else []
     xp = dora.XP(dora.conf.DoraConfig(dir=run.store.folder), cfg, list(overrides), delta=[], sig=run.xp.sig)
@@ -81,7 +81,7 @@ def load_entry(config: Config, main: str | None) -> Entry:
 
 
 def _guard_flashy(stack: ExitStack) -> None:
-    from .flashy_solvers import guard_solvers
+    from .from_dora.flashy_solvers import guard_solvers
 
     guard_solvers(stack)
 
@@ -92,7 +92,7 @@ def _prepare(stack: ExitStack, entry: Entry, config: Config, run: Run) -> Callab
         fence.revoke_earlier_drafts(run.attempt)
         patches.when_imported(stack, "flashy", lambda: _guard_flashy(stack))
     if entry.is_dora_main:
-        from . import dora_main
+        from .from_dora import main as dora_main
 
         stack.enter_context(project_logging(entry.basic_configs))
         return dora_main.prepare(stack, entry.function, config, run)

@@ -11,8 +11,8 @@ from pathlib import Path
 from .. import records
 from ..errors import RecordError
 from ..experiment.attempt import Attempt
-from ..experiment.git import pattern_for
-from ..experiment.snapshot_record import RECORD, Contents, damaged_files
+from ..experiment.code.git import pattern_for
+from ..experiment.code.record import RECORD, Contents, damaged_files
 from ..experiment.store import Store
 from ..experiment.xp import XP
 from ..text import printable, some

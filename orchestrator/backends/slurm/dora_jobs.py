@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ...experiment.attempt import Attempt
 from ...experiment.clusters import has_slurm
-from ...experiment.dora_records import DORA, NO_RECORD, DoraAttempt
+from ...experiment.from_dora.records import DORA, NO_RECORD, DoraAttempt
 from ..base import Job, State
 from ..last_words import last_words_in, tail_of
 from .states import Row, accounting_rows, cancel_ids, has_ended, most_telling, queue_rows

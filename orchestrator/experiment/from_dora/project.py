@@ -13,14 +13,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..errors import UsageError
-from ..text import shorten
-from .dora_source import read_declaration
-from .project import Project, SnapshotSettings, make_importable
-from .store import Store
+from ...errors import UsageError
+from ...text import shorten
+from ..project import Project, SnapshotSettings, make_importable
+from ..store import Store
+from .source import read_declaration
 
 if TYPE_CHECKING:
-    from .compose import Composer
+    from ..compose import Composer
 
 
 @contextmanager
@@ -54,7 +54,7 @@ class DoraProject(Project):
 
     @cached_property
     def _imported(self) -> Any:
-        from .hydra_files import quick_dora_start
+        from ..hydra_files import quick_dora_start
 
         make_importable(self.root)
         collects = gc.isenabled()
@@ -133,8 +133,8 @@ class DoraProject(Project):
         return str(self._imported.dora.dir)
 
     def _new_composer(self) -> "Composer":
-        from .compose import UNSPECIFIED, Composer
-        from .dora_composer import MainComposer
+        from ..compose import UNSPECIFIED, Composer
+        from .composer import MainComposer
 
         main = self.entry
         if not self._does_as_hydra_main("get_xp"):
@@ -157,7 +157,7 @@ class DoraProject(Project):
 
 def _has_only_files(config: Path) -> bool:
     """Whether each entry of the primary config's `defaults` is a file beside it or in a folder there."""
-    from .config import from_yaml, read_checked
+    from ..config import from_yaml, read_checked
 
     for entry in from_yaml(read_checked(config)).get("defaults") or []:
         for group, option in entry.items() if isinstance(entry, dict) else [("", entry)]:

@@ -13,13 +13,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from .. import records
-from ..errors import OrchError, RecordError
-from ..text import say
+from ... import records
+from ...errors import OrchError, RecordError
+from ...text import say
+from ..attempt import Request
+from ..project import Project
+from ..store import Store
 from . import drafts
-from .attempt import Request
-from .project import Project
-from .store import Store
 
 RECORD, PATCH, PACKAGES = "provenance.json", "diff.patch", "packages.json"
 

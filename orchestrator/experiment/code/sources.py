@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ..errors import UsageError
-from ..text import printable
+from ...errors import UsageError
+from ...text import printable
+from ..project import Project
 from . import ignores
 from .git import pattern_for
 from .ignores import IgnoreFiles, Patterns, View
-from .project import Project
 
 MODULE_SUFFIXES = (".py", ".so")
 _LINK_TREES = "/build/__editable__.*/"  # A strict editable install of setuptools imports through the links in there.

@@ -5,10 +5,10 @@ import math
 from collections import Counter
 from pathlib import PurePosixPath
 
-from ..errors import UsageError
-from ..text import count, printable
+from ...errors import UsageError
+from ...text import count, printable
+from ..project import Project
 from .git import pattern_for
-from .project import Project
 from .sources import MODULE_SUFFIXES, Listing, Source
 
 MB = 1_000_000

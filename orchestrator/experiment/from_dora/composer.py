@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING, Any
 
 from omegaconf import OmegaConf
 
-from ..errors import UsageError, did_you_mean
-from ..text import shorten
-from .compose import Composer
-from .composed import Composed
-from .config import Config, in_scope
+from ...errors import UsageError, did_you_mean
+from ...text import shorten
+from ..compose import Composer
+from ..composed import Composed
+from ..config import Config, in_scope
 
 if TYPE_CHECKING:
-    from .dora_project import DoraProject
+    from .project import DoraProject
 
 
 def stored_form(value: Any) -> Any:

@@ -11,10 +11,10 @@ from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
-from .. import records
-from ..errors import RecordError
-from ..text import shorten
-from .attempt import TRAIN, Attempt, Cancellation, Ending, Request, folder_name
+from ... import records
+from ...errors import RecordError
+from ...text import shorten
+from ..attempt import TRAIN, Attempt, Cancellation, Ending, Request, folder_name
 
 DORA = "dora"
 """The back end of a job that Dora submitted."""

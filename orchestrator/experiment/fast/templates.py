@@ -7,13 +7,13 @@ from typing import Any
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig, OmegaConf
 
+from ..config import Config, Exclusions
+from ..hydra_files import Rule, copy_of, rules_of
+from ..overriding import apply_carefully
+from ..signature import share_clock
 from . import edits
-from .config import Config, Exclusions
-from .hydra_files import Rule, copy_of, rules_of
 from .interpolations import Place, Unsure
-from .overriding import apply_carefully
 from .resolution import Resolution, is_settled
-from .signature import share_clock
 
 _NOTHING: Config = {}
 

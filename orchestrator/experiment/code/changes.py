@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
+from ..project import Project
 from . import ignores
 from .git import GitError, git, may_have_repository, split
-from .project import Project
 from .sources import Source, list_sources
 
 MAX_BYTES = 10_000_000

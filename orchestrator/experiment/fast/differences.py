@@ -4,10 +4,10 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from .config import Config
+from ..config import Config
+from ..signature import Change, holds_the_time
 from .interpolations import Place, Unsure
 from .resolution import Branch, Resolution, Unset, equal, is_interpolation
-from .signature import Change, holds_the_time
 from .templates import Template, Variant, with_names
 
 _UNSET = object()

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from .. import records
+from ... import records
 from . import drafts
 
 RECORD = ".orch-snapshot.json"

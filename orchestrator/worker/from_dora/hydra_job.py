@@ -18,11 +18,12 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, flag_override
 from omegaconf.errors import OmegaConfBaseException
 
-from ..errors import UsageError
-from ..experiment.config import Config, to_yaml
-from ..experiment.overrides import key_of
-from . import dora_internals, patches
-from .output import revive_own_loggers
+from ...errors import UsageError
+from ...experiment.config import Config, to_yaml
+from ...experiment.overrides import key_of
+from .. import patches
+from ..output import revive_own_loggers
+from . import internals as dora_internals
 
 
 def _assign(node: DictConfig, key: Any, value: Any) -> None:

@@ -17,10 +17,10 @@ import flashy
 import flashy.utils
 import torch
 
-from ..experiment.attempt import Attempt
-from . import fence, patches
-from .context import Run, current_run
-from .dora_link import FencedLink
+from ...experiment.attempt import Attempt
+from .. import fence, patches
+from ..context import Run, current_run
+from .link import FencedLink
 from .safe_loading import load_with_config
 
 Function = Callable[..., Any]

@@ -9,11 +9,12 @@ from enum import Enum
 from pathlib import PurePath
 from typing import Any
 
-from ..experiment.config import Config
-from ..experiment.dora_composer import stored_form
-from ..text import shorten
-from . import dora_internals, patches
-from .redirect import active
+from ...experiment.config import Config
+from ...experiment.from_dora.composer import stored_form
+from ...text import shorten
+from .. import patches
+from ..redirect import active
+from . import internals as dora_internals
 
 logger = logging.getLogger(__name__)
 

@@ -9,10 +9,10 @@ import dora
 import dora.distrib
 from dora.utils import jsonable
 
-from .. import records
-from ..errors import RecordError
-from ..experiment.attempt import Attempt
-from . import fence
+from ... import records
+from ...errors import RecordError
+from ...experiment.attempt import Attempt
+from .. import fence
 
 
 class FencedLink(dora.Link):

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
-from .config import Config
-from .hydra_files import Rule
+from ..config import Config
+from ..hydra_files import Rule
 from .interpolations import Place, Unsure, compiled, primitive
 from .resolution import MISSING, is_interpolation
 

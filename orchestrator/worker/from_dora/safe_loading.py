@@ -24,8 +24,8 @@ import torch
 from hydra.core.config_store import ConfigStore
 from omegaconf.base import ContainerMetadata, Metadata, Node
 
-from ..errors import OrchError
-from ..text import some
+from ...errors import OrchError
+from ...text import some
 
 _NODES = ("Any", "String", "Integer", "Float", "Boolean", "Bytes", "Path", "Enum", "Union")
 _TYPES = (

@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 
 from pathspec import GitIgnoreSpec
 
-from ..errors import UsageError
+from ...errors import UsageError
 from . import git
 
 _CLUTTER = re.compile(

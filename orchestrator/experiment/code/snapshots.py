@@ -8,13 +8,13 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from .. import records
-from ..errors import OrchError, RecordError, UsageError
-from ..text import printable, some
+from ... import records
+from ...errors import OrchError, RecordError, UsageError
+from ...text import printable, some
+from ..project import Project
 from . import drafts
-from .project import Project
-from .snapshot_limits import check_limits
-from .snapshot_record import RECORD, Contents, damaged_files
+from .limits import check_limits
+from .record import RECORD, Contents, damaged_files
 from .sources import MODULE_SUFFIXES, Listing, Source, is_executable, list_sources, unreadable
 
 _PASSES = 5

@@ -7,10 +7,10 @@ from typing import Any
 from omegaconf import Node, OmegaConf
 from omegaconf.resolvers import oc
 
-from .config import Config
-from .hydra_files import Rule, resolver_named
+from ..config import Config
+from ..hydra_files import Rule, resolver_named
+from ..signature import is_left_for_the_worker
 from .interpolations import Place, Unsure, compiled, decoded
-from .signature import is_left_for_the_worker
 
 MISSING = "???"
 _ABSENT, _BUSY = object(), object()

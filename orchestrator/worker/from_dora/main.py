@@ -14,13 +14,16 @@ from dora.hydra import HydraMain
 from dora.main import DecoratedMain
 from omegaconf import DictConfig
 
-from ..experiment.attempt import Attempt
-from ..experiment.config import Config
-from ..experiment.store import SIGNATURE_DIGITS
-from . import dora_arguments, dora_hydra, dora_internals, patches
-from .context import Run
-from .dora_link import FencedLink
-from .last_calls import LastCalls
+from ...experiment.attempt import Attempt
+from ...experiment.config import Config
+from ...experiment.store import SIGNATURE_DIGITS
+from .. import patches
+from ..context import Run
+from ..last_calls import LastCalls
+from . import arguments as dora_arguments
+from . import hydra_job as dora_hydra
+from . import internals as dora_internals
+from .link import FencedLink
 
 logger = logging.getLogger(__name__)
 

@@ -1,0 +1,1 @@
+"""Deriving XPs from one of Hydra's compositions, without Hydra."""

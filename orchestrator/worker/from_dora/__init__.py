@@ -1,0 +1,1 @@
+"""Running Dora's entry points and flashy's solvers."""
