@@ -29,6 +29,7 @@ SOLVERS = """
     from probe import *
 
     from orchestrator.recipes.lm import LMSolver
+    from orchestrator.training.strategies import Ddp
 
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         # NCCL refuses two ranks on one GPU, unless it takes them for two machines. They then talk over loopback.
@@ -55,8 +56,10 @@ SOLVERS = """
 
     class Strict(Hook):
         # The first step makes the optimizer's state, and the last is followed by the epoch's metrics.
+        # In the second, torch's DDP has the ranks agree on the order of its buckets, once for each process.
         def after_step(self, solver):
-            torch.cuda.set_sync_debug_mode("error" if solver.global_step < solver.total_steps else "default")
+            is_strict = (2 if isinstance(solver.strategy, Ddp) else 1) <= solver.global_step < solver.total_steps
+            torch.cuda.set_sync_debug_mode("error" if is_strict else "default")
 
 
     class NeverWaits(Probe):
@@ -311,9 +314,10 @@ def test_each_attention_backend_trains_the_lm_with_its_kernel(run_lm, name, kern
 
 def test_an_attention_backend_that_cannot_take_the_dtype_says_so(run_lm):
     message = run_lm("efficient_attention_backend=flash", "dtype=float32", status=2).ending.message
-    print(message)
     assert "can't run on cuda:0 with torch.float32" in message
     assert "BFloat16" in message
+    assert "not used because" not in message
+    assert message.endswith("instead. Use auto.")
 
 
 QUIET = ["optim.epochs=1", "optim.updates_per_epoch=12", "logging.log_updates=0"]

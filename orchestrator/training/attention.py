@@ -85,7 +85,10 @@ def check_attention_backend(name: str, device: torch.device, dtype: torch.dtype)
         except ImportError:
             why = "xformers is not installed (pip install xformers)"
         except (RuntimeError, ValueError) as error:
-            told = [str(w.message).partition(" (Triggered")[0] for w in caught if "disabled" not in str(w.message)]
-            why = " ".join(told or [str(error)]) if device.type == "cuda" else "this kernel needs a CUDA GPU"
+            # torch gives each kernel a heading, and says of all but the chosen one that it is disabled.
+            said = [str(warning.message).partition(" (Triggered")[0].strip() for warning in caught]
+            told = [line for line in said if "disabled" not in line and not line.endswith("not used because:")]
+            reason = " ".join(told or [str(error)]).rstrip(".")
+            why = reason if device.type == "cuda" else "this kernel needs a CUDA GPU"
     if why:
         raise UsageError(f"efficient_attention_backend={name} can't run on {device} with {dtype}: {why}. Use auto.")
