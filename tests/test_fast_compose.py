@@ -353,7 +353,7 @@ def test_each_kind_of_override_takes_its_path(small, overrides, path):
 def test_a_sweep_composes_once_for_each_choice_reads_each_file_once_and_stays_small(tmp_path, monkeypatch):
     project = Project(tmp_path, bench_tree.write_tree(tmp_path / "config"), tmp_path / "grids", main="m:main")
     calls, compose, read = [], hydra.compose, configs.read_checked
-    monkeypatch.setattr(hydra, "compose", lambda *args: calls.append(str(args)) or compose(*args))
+    monkeypatch.setattr(hydra, "compose", lambda *args, **more: calls.append(str(args)) or compose(*args, **more))
     monkeypatch.setattr("orchestrator.experiment.readings.read_checked", lambda path: calls.append(path) or read(path))
     composer = Composer(project)
     declared = [Declared(bench_tree.overrides(number)) for number in range(300)]
@@ -469,7 +469,9 @@ def test_the_private_names_of_hydra_and_omegaconf_are_where_they_were(tmp_path):
     ]
     originals = OmegaConf.load, DictConfig.__deepcopy__, OmegaConf._get_resolver
     project = project_with(tmp_path, SMALL)
-    assert state_of(Composer(project).defaults) == state_of(Composer(project, fast=False).defaults)
+    quick, slow = Composer(project).defaults, Composer(project, fast=False).defaults
+    OmegaConf.copy_cache(quick, slow)  # Each holds the second in which Hydra made it.
+    assert state_of(quick) == state_of(slow)
     assert originals == (OmegaConf.load, DictConfig.__deepcopy__, OmegaConf._get_resolver)
 
 

@@ -10,6 +10,7 @@ from ..backends.base import State
 from ..errors import BackendError, UsageError
 from ..experiment.grid_names import find_grid, grid_files
 from ..experiment.project import find_project
+from ..experiment.setbacks import BAD_NODE
 from ..experiment.shared import overrides_of
 from ..progress import no_bars
 from ..text import say
@@ -166,6 +167,9 @@ def run_grid(
         if outcome.unresolved and any(found.live or found.is_waiting for found in outcome):
             tell(str(outcome.unresolved))
         try:
+            if failed := [row for row, found in enumerate(outcome) if found.reason in BAD_NODE]:  # Some just now.
+                for row, found in zip(failed, outcome.tend(failed), strict=True):
+                    outcome[row] = found
             with display(make_table, table and not silent) as show:
                 watch(outcome.tend, outcome, (lambda statuses: None) if silent else show, interval)
         except KeyboardInterrupt:

@@ -219,14 +219,15 @@ class Reconciler:
         tally = self._carry_out(plan)
         if tally.submitted and any(order.was_held_back for _, order in plan):
             self.tell(f"Submitted {count(tally.submitted, 'more XP')}; {tally.held_back:,} still held back.")
-        return not tally.held_back == len(plan) == sum(order.was_held_back for _, order in plan)
+        return any(not order.was_held_back for _, order in plan) or tally.held_back < len(plan)
 
     def tend(self, rows: Sequence[int]) -> list[Status]:
         """The fresh statuses of these XPs, after topping up the queue and retrying what lost its node or hung."""
         wanted = [self.wanted[row] for row in rows]
         statuses = self.observe(wanted)
         try:
-            if not any(s.state == State.UNKNOWN and s.live for s in statuses) and self._carry_on(wanted, statuses):
+            # Until nothing is left to do: a job that fails meanwhile must not drop out of the watch unretried.
+            while not any(s.state == State.UNKNOWN and s.live for s in statuses) and self._carry_on(wanted, statuses):
                 statuses = self.observe(wanted)
         except OrchError as error:  # The other jobs are still worth watching.
             self._tell_once(f"warning: {error}")

@@ -4,6 +4,7 @@ import logging
 import re
 import time
 import traceback
+from collections.abc import Sequence
 from contextlib import suppress
 
 from .. import processes
@@ -92,6 +93,18 @@ def exhausted(run: Run, attempt: Attempt, cause: str) -> Ending | None:
     return None
 
 
+def requeue(job: RunningJob, avoiding: Sequence[str] = ()) -> bool:
+    """The signal that a requeue sends to the job's processes can end the very command that asked for it."""
+    for last_try in (False, False, True):
+        try:
+            job.requeue(avoiding)
+            return True
+        except BackendError as error:
+            logger.error("The job can't be requeued: %s", error)
+            time.sleep(0 if last_try else 1)
+    return False
+
+
 def call_off_dependents(attempt: Attempt, job: RunningJob) -> None:
     with suppress(BackendError, RecordError):
         if (ending := attempt.ending()) and (ending.is_final or ending.state == "cancelled"):
@@ -119,11 +132,6 @@ def end_stopped(run: Run, attempt: Attempt, job: RunningJob, out_of_time: bool) 
         return
     if attempt.end(ending) and ending.state == "requeued":
         logger.info("Requeueing the job (%s).", cause)
-        for last_try in (False, False, True):
-            try:
-                return job.requeue()
-            except BackendError as error:
-                logger.error("The job can't be requeued: %s", error)
-                time.sleep(0 if last_try else 1)
+        requeue(job)
     elif ending.message:
         logger.error("%s", ending.message)

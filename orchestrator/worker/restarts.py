@@ -7,6 +7,7 @@ from ..errors import BackendError, RecordError
 from ..experiment.attempt import Attempt, Ending
 from ..experiment.setbacks import MAX_AUTOMATIC_RETRIES, count_setbacks
 from ..experiment.xp import XP
+from .endings import requeue
 
 
 def _after_node_failure(attempt: Attempt, job: RunningJob, earlier: list[Attempt], nodes: list[str]) -> bool:
@@ -15,8 +16,7 @@ def _after_node_failure(attempt: Attempt, job: RunningJob, earlier: list[Attempt
         attempt.end(Ending("failed", "node failure", message, nodes=nodes))
         return False
     # A node that has just failed can be back in service by now. A job isn't moved on a mere suspicion of many.
-    if len(nodes) == 1 and nodes[0] in job.placement().hosts and job.can_avoid(nodes):
-        job.requeue(avoiding=nodes)
+    if len(nodes) == 1 and nodes[0] in job.placement().hosts and job.can_avoid(nodes) and requeue(job, nodes):
         attempt.end(Ending("requeued", f"to leave {nodes[0]}, which had failed"))
         return False
     return True
