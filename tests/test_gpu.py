@@ -25,6 +25,7 @@ FULL = "test_running_out_of_memory_is_named"
 
 SOLVERS = """
     import copy
+    from unittest import mock
 
     from probe import *
 
@@ -101,6 +102,14 @@ SOLVERS = """
 
         def build_hooks(self):
             return [Witness()]
+
+
+    class Unlocked(Witnessed):
+        def run(self):
+            runtime = torch.cuda.cudart()
+            refusing = mock.Mock(cudaHostRegister=lambda address, size, flags: runtime.cudaHostRegister(0, size, flags))
+            with mock.patch("torch.cuda.cudart", return_value=refusing):
+                super().run()
 
 
     class StopOnce(Hook):
@@ -359,9 +368,10 @@ def test_divergence_is_noticed(run):
     assert "since step 8" in status.ending.message
 
 
-def test_a_checkpoint_has_the_state_of_its_own_step_while_training_goes_on(run):
+@pytest.mark.parametrize("solver", ["Witnessed", "Unlocked"])
+def test_a_checkpoint_has_the_state_of_its_own_step_while_training_goes_on(run, solver):
     every = ["checkpoint.every_steps=1", "checkpoint.keep_last=9", "optim.epochs=1", "optim.updates_per_epoch=4"]
-    status = run(*every, "model.width=2048", "optim.lr=0.0001", solver="Witnessed")
+    status = run(*every, "model.width=2048", "optim.lr=0.0001", solver=solver)
     truth = torch.load(status.folder / "truth.pt", map_location="cpu")
     assert len(truth) == 4
     for name, (weights, moments) in truth.items():

@@ -42,7 +42,7 @@ class Trainer:
         policy = self.settings.checkpoint
         self._was_cleared = self.team.lead(lambda: any(a.request.cleared for a in run.xp.attempts()))
         self._mirror = Mirror(run.xp, policy, self._was_cleared) if policy.remote and self.team.rank == 0 else None
-        self._writer = Writer(run, policy, self._mirror)
+        self._writer = Writer(run, policy, solver.device, self._mirror)
         self._ballot = solver.strategy.ballot = Ballot(self.team, self._wishes)
         self._saved: tuple[int, int, int] | None = None
         self._saved_at = time.monotonic()

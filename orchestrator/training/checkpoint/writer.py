@@ -26,6 +26,7 @@ from ...worker.context import Run
 from ...worker.endings import RunFailure
 from ..team import Team
 from ..weights import local
+from .buffers import buffer_for
 from .layout import STATE, rank_file, split
 from .mirror import Mirror
 
@@ -72,13 +73,16 @@ def _cause(error: BaseException) -> str:
 
 
 class Writer:
-    def __init__(self, run: Run, policy: settings.Checkpoint, mirror: Mirror | None = None) -> None:
+    def __init__(
+        self, run: Run, policy: settings.Checkpoint, device: torch.device, mirror: Mirror | None = None
+    ) -> None:
         assert run.attempt
         self._run, self._attempt, self._policy, self._mirror = run, run.attempt, policy, mirror
         self._team = Team(alone=False)
         self._thread = ThreadPoolExecutor(1, "orch-checkpoint")
         self._writing: Future[None] | None = None
         self._buffers: dict[str, torch.Tensor] = {}
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._serial = 0
         self._guarded: list[torch.optim.Optimizer] = []
         self._copied = threading.Event()
@@ -155,14 +159,20 @@ class Writer:
                 del self._buffers[key]
 
     def _stage(self, tensors: dict[str, torch.Tensor]) -> None:
+        """On return the copies are whole, and the GPU has done all that this thread gave it before them."""
+        gpu = self._stream.device if self._stream is not None else None
         for key, tensor in tensors.items():
-            if key in self._buffers:
-                local(self._buffers[key]).copy_(local(tensor))
-            else:
-                self._buffers[key] = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+            if key not in self._buffers:
+                self._buffers[key] = buffer_for(tensor)
+            local(self._buffers[key]).copy_(local(tensor), non_blocking=tensor.device == gpu)
+        if gpu:
+            torch.cuda.current_stream(gpu).synchronize()
 
     def _write(self, snapshot: _Snapshot, later: dict[str, torch.Tensor]) -> None:
         try:
+            if self._stream is not None:  # A new thread starts on GPU 0, and on the stream that trains.
+                torch.cuda.set_device(self._stream.device)
+                torch.cuda.set_stream(self._stream)
             self._stage(later)
         finally:
             self._copied.set()
