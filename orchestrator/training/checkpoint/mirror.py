@@ -29,7 +29,7 @@ T = TypeVar("T")
 PATIENCE_SECONDS = 60
 """How long a start or an end waits for a store that moves no data."""
 _NAME = re.compile(r"step(\d+)-epoch(\d+)-(\w+)")
-_SMALL_FILES = ("history.json", "config.yaml", "xp.json", ".argv.json")
+_SMALL_FILES = ("history.json", "xp.json", ".argv.json")
 
 
 class Outage(Exception):
@@ -117,7 +117,7 @@ class Mirror:
                 continue
             finally:
                 self.in_use.clear()
-        for file in _SMALL_FILES:
+        for file in (*_SMALL_FILES, self._xp.config_path.name):
             if lineage and (self._xp.folder / file).exists():
                 store.pipe_file(f"{root}/{file}", (self._xp.folder / file).read_bytes())
         store.invalidate_cache()

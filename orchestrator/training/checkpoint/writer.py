@@ -221,7 +221,7 @@ class Writer:
     def _write_own_files(self, snapshot: _Snapshot, draft: Path) -> dict[str, list[int]]:
         rank, files = self._team.rank, dict(snapshot.files)
         if rank == 0:
-            files["config.yaml"] = (self._run.xp.folder / "config.yaml").read_bytes()
+            files["config.yaml"] = self._run.xp.config_path.read_bytes()
         for name, content in files.items():
             with open(draft / name, "wb") as file:
                 file.write(content)
