@@ -465,7 +465,9 @@ def test_one_folder_for_each_content(plain):
 
 
 def test_a_launcher_killed_midway_leaves_no_snapshot(plain):
-    code = "import os\nfrom orchestrator.experiment import project, snapshots\n"
+    code = (
+        "import os\nfrom orchestrator.experiment import project\nfrom orchestrator.experiment.code import snapshots\n"
+    )
     code += (
         "snapshots.records.write = lambda *_: os.kill(os.getpid(), 9)\nsnapshots.take_snapshot(project.find_project())"
     )
