@@ -74,16 +74,21 @@ def test_launchers_that_replace_at_once_leave_one_job(anywhere, held):
 
 
 def test_a_launcher_killed_at_each_step(anywhere, held):
-    adopted = 0
-    held.grid("first", "launcher(x=0)")
-    project = find_project()  # It keeps its composer, which spares each launcher Hydra's start.
-    submit("first", project=project)  # It takes the snapshot, so that every later launcher goes through the same steps.
-    for step in count():
-        held.grid(f"g{step}", f"launcher(x={2 * step + 1})\nlauncher(x={2 * step + 2})")
-        launcher = forked(lambda step=step: (signal_at(step, signal.SIGKILL), submit(f"g{step}", project=project)))
+    project, adopted = find_project(), 0  # It keeps its composer, which spares each launcher Hydra's start.
+
+    def launch(step):
+        def explorer(launcher):
+            launcher(x=2 * step + 2)
+            launcher(x=2 * step + 3)
+
+        return submit(explorer, name=f"g{step}", project=project)
+
+    launch(-1)  # It takes the snapshot, so that every later launcher goes through the same steps.
+    for step in range(100):
+        launcher = forked(lambda step=step: (signal_at(step, signal.SIGKILL), launch(step)))
         launcher.join()
         queued = sum(live_jobs(held, anywhere).values())
-        statuses = submit(f"g{step}", project=project)
+        statuses = launch(step)
         assert [status.state for status in statuses] == ["pending", "pending"], step
         assert all(status.attempt.request.job_id == status.job_id is not None for status in statuses), step
         assert has_one_job_each(held, anywhere, statuses), step
@@ -91,7 +96,7 @@ def test_a_launcher_killed_at_each_step(anywhere, held):
             break
         assert launcher.exitcode == -signal.SIGKILL
         adopted += sum(live_jobs(held, anywhere).values()) == queued
-    assert step > 15
+    assert 15 < step < 99
     assert adopted > 1
     assert set(live_jobs(held, anywhere).values()) == {1}
 

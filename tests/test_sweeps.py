@@ -21,6 +21,9 @@ def test_a_grid_of_1100_xps_has_one_job_each(anywhere, held):
     assert {jobs[status.sig] for status in statuses} == {1}
     assert "Nothing to submit" in orch("grid", "g", "--no-monitoring").stderr
     assert live_jobs(held, anywhere) == jobs
+    spared = statuses.pop(500)
+    orch("grid", "g", f"!{spared.sig}", "--cancel")
+    assert set(live_jobs(held, anywhere)) & {status.sig for status in (spared, *statuses)} == {spared.sig}
 
 
 @pytest.fixture

@@ -111,10 +111,16 @@ def most_telling(jobs: Sequence[Job]) -> Job | None:
 
 
 def cancel_ids(job_ids: Sequence[str]) -> None:
-    """Those that wait on others go first, or the end of one would start the next."""
-    backwards = job_ids[::-1]
-    for start in range(0, len(backwards), 5000):
-        slurm("scancel", "--quiet", *backwards[start : start + 5000])
+    """An array's members go in one request each thousand: one by one, they take a tenth of a second apiece."""
+    members: dict[str, list[str]] = defaultdict(list)
+    for array, _, index in (job_id.partition("_") for job_id in job_ids):
+        members[array] += [index] if index else []
+    backwards = []
+    for array, indices in reversed(members.items()):  # Or the end of a job would start the one that depends on it.
+        parts = [",".join(indices[start : start + 1000]) for start in range(0, len(indices), 1000)]
+        backwards += [f"{array}_[{part}]" for part in parts] or [array]
+    for start in range(0, len(backwards), 200):
+        slurm("scancel", "--quiet", *backwards[start : start + 200])
 
 
 def _fates(attempts: Sequence[Attempt]) -> dict[str, Fate]:
