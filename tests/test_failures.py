@@ -15,6 +15,7 @@ from support import shell, slurm_state, wait_for
 import orchestrator
 from orchestrator import run_grid
 from orchestrator.worker.endings import failure
+from orchestrator.worker.ranks import _ending_from_torchrun
 
 HANGS = """
     import time
@@ -186,3 +187,16 @@ def test_a_job_that_slurm_ends_at_its_time_limit_says_so_after_slurm_forgets(own
 )
 def test_errors_of_memory_and_lost_ranks_are_told_from_the_users(error, reason):
     assert failure(error, 0).reason == reason
+
+
+@pytest.mark.parametrize(
+    ("note", "statuses", "message"),
+    [
+        ("", [-9, -6], "Rank 0 was killed by SIGKILL."),
+        ("", [-6, 1], "Rank 0 was killed by SIGABRT."),
+        ("Unable to shutdown process 7 via 15, forcefully exiting via 9", [-6, -9], "Rank 0 was killed by SIGABRT."),
+    ],
+)
+def test_the_rank_that_died_first_is_told_from_those_that_followed(note, statuses, message):
+    report = note + "".join(f"\n  rank      : {rank}\n  exitcode  : {status}" for rank, status in enumerate(statuses))
+    assert _ending_from_torchrun(report, Path("log"), False).message == message

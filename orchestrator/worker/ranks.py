@@ -63,7 +63,9 @@ def _ending_from_torchrun(report: str, log: Path, was_an_oom_kill: bool) -> Endi
         last_line = (report.strip().splitlines() or ["it was killed"])[-1]
         return Ending("failed", "never started", f"torchrun failed: {last_line}\nIts output is in {log}.")
     # The report ends with the earliest failure. A rank that merely lost its peer may have been noticed first, though.
-    rank, status = next((one for one in reversed(exits) if one[1] not in (1, -signal.SIGTERM)), exits[-1])
+    # NCCL aborts such a rank, and torchrun kills one that doesn't end when told to.
+    maybe_secondary = -signal.SIGKILL if "forcefully exiting" in report else -signal.SIGABRT
+    rank, status = min(reversed(exits), key=lambda one: (one[1] in (1, -signal.SIGTERM), one[1] == maybe_secondary))
     how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
     reason = "host out of memory" if status == -signal.SIGKILL and was_an_oom_kill else "killed"
     return Ending("failed", reason, f"Rank {rank} {how}.", rank=rank)
