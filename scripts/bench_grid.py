@@ -26,6 +26,7 @@ from clusters import Cluster
 FEW = 4
 """A grid with one XP for each choice of groups. Its time is a command's fixed cost."""
 TRACED = 100
+WARM_UPS = 2
 LOOP = """\
 import json, os
 for sig in os.listdir("outputs/xps"):
@@ -186,6 +187,7 @@ class Bench:
         if "scale" in self.options.sections:
             fill(xps, originals, 10 * size)
             os.sync()
+            in_turns(WARM_UPS, status)  # Making so many takes minutes, and a system may drop the first from its cache.
             [large], work = in_turns(self.options.rounds, status), f"Status of {10 * size:,} XPs"
             times = duration(small.seconds), duration(large.seconds)
             yield bounded(f"{work}, against {size:,}", large.seconds / small.seconds, 12, "times", *times)
