@@ -7,11 +7,13 @@ import pickle
 import shutil
 import sys
 import zlib
+from pathlib import Path
 
 import pytest
+import yaml
 from dora_projects import ARGPARSE, CONFIG, HYDRA, DoraLab
 from in_process import orch
-from support import shell, slurm_state, wait_for
+from support import REPOSITORY, shell, slurm_state, wait_for
 
 import orchestrator
 from orchestrator.experiment.project import find_project
@@ -355,3 +357,17 @@ def test_finding_the_package(lab):
     other.write("train.py", "def main(): ...")
     assert "no `main` that is decorated" in orch("-P", other.package, "grid", status=2).stderr
     assert "g declares 1 XP" in orch("-P", lab.package, "doctor").stdout
+
+
+def test_a_grid_runs_locally_with_an_orch_solver_inside_a_dora_main(lab):
+    main = '@hydra_main(config_name="config", config_path="conf")\ndef main(cfg):\n    Lm(cfg).run()\n'
+    lab.write("train.py", f"from dora import hydra_main\nfrom orchestrator.recipes.lm import LMSolver as Lm\n{main}")
+    shutil.rmtree(conf := lab.root / lab.package / "conf")
+    shutil.copytree(REPOSITORY / "config", conf)
+    config = yaml.safe_load((conf / "config.yaml").read_text())
+    lab.write("conf/config.yaml", yaml.safe_dump(config | {"slurm": {"gpus": 0}}, sort_keys=False))
+    lab.grid("g", "launcher('optim.epochs=1', 'optim.updates_per_epoch=2', 'generate.every=0', 'evaluate.every=0')")
+    [record] = records("grid", "g")
+    assert (record["state"], record["step"]) == ("completed", 2)
+    [saved] = Path(record["folder"]).glob("checkpoints/*/config.yaml")
+    assert saved.read_text() == Path(record["folder"], "orch.yaml").read_text()
