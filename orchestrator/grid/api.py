@@ -168,8 +168,8 @@ def run_grid(
             tell(str(outcome.unresolved))
         try:
             if failed := [row for row, found in enumerate(outcome) if found.reason in BAD_NODE]:  # Some just now.
-                for row, found in zip(failed, outcome.tend(failed), strict=True):
-                    outcome[row] = found
+                for row, retried in zip(failed, outcome.tend(failed), strict=True):
+                    outcome[row] = retried
             with display(make_table, table and not silent) as show:
                 watch(outcome.tend, outcome, (lambda statuses: None) if silent else show, interval)
         except KeyboardInterrupt:
