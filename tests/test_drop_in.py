@@ -371,3 +371,10 @@ def test_a_grid_runs_locally_with_an_orch_solver_inside_a_dora_main(lab):
     assert (record["state"], record["step"]) == ("completed", 2)
     [saved] = Path(record["folder"]).glob("checkpoints/*/config.yaml")
     assert saved.read_text() == Path(record["folder"], "orch.yaml").read_text()
+
+
+def test_arguments_that_dora_is_rewriting_are_waited_for(lab, monkeypatch):
+    path = made_by_dora(lab, ["x=1"]).folder / ".argv.json"
+    path.write_text("")
+    monkeypatch.setattr("time.sleep", lambda seconds: path.write_text('["x=1"]'))
+    assert [(record["name"], record["state"]) for record in records("status")] == [("x=1", "new")]

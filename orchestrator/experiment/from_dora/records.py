@@ -4,6 +4,7 @@ import json
 import os
 import pickletools
 import re
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -19,11 +20,27 @@ from ..attempt import TRAIN, Attempt, Cancellation, Ending, Request, folder_name
 DORA = "dora"
 """The back end of a job that Dora submitted."""
 NO_RECORD = "Dora's job left no record of how it ended, and Slurm has forgotten it; --retry resumes it"
+REWRITE_SECONDS = 3
 _JOB_ID = re.compile(r"[0-9]+(_[0-9]+)?")
 
 
+def _read_rewritten(path: Path) -> Any:
+    """Each rank of a job of Dora's writes the file anew and in place as it starts, so it is empty for a moment."""
+    deadline = time.monotonic() + REWRITE_SECONDS
+    while True:
+        try:
+            return records.read_json(path)
+        except RecordError:
+            is_fresh = False
+            with suppress(OSError):
+                is_fresh = time.time() - path.stat().st_mtime < REWRITE_SECONDS
+            if not is_fresh or time.monotonic() > deadline:
+                raise
+            time.sleep(0.02)
+
+
 def read_argv(folder: Path) -> list[str] | None:
-    argv = records.read_json(path := folder / ".argv.json")
+    argv = _read_rewritten(path := folder / ".argv.json")
     if argv is not None and not (isinstance(argv, list) and all(isinstance(word, str) for word in argv)):
         raise RecordError(f"{path} can't be read: it is not a list of arguments")
     return argv
