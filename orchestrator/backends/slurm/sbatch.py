@@ -57,6 +57,10 @@ def _overriding_variables(script: str) -> tuple[str, ...]:
     return tuple(f"SBATCH_{name}" for name in (*names, "ARRAY_INX", "ERROR", "WAIT", "CLUSTERS"))
 
 
+def _is_submit_limit(answer: str, size: int) -> bool:
+    return bool(_SUBMIT_LIMIT.search(answer)) or (_ANY_POLICY in answer and size > 1)
+
+
 def _is_refusal(answer: str) -> bool:
     return "error" in answer and not isinstance(failure("sbatch", answer), NoAnswer)
 
@@ -112,7 +116,7 @@ def send(submission: Path, script: str, size: int) -> str:
     words = output.read_text(errors="replace")
     if match := _JOB_ID.search(words):
         return match[1]
-    if _SUBMIT_LIMIT.search(words) or (_ANY_POLICY in words and size > 1):
+    if _is_submit_limit(words, size):
         raise SubmitLimit(str(failure("sbatch", words)))
     if sbatch.returncode <= 0:
         raise NoAnswer(f"`sbatch` gave no job id: {words.strip()[-300:]!r}.")
@@ -132,5 +136,5 @@ def is_within_limit(script: str, size: int) -> bool:
         except BackendError as error:
             if isinstance(error, NoAnswer) or "Unable to contact" in str(error):
                 raise
-            return not (_SUBMIT_LIMIT.search(str(error)) or (_ANY_POLICY in str(error) and size > 1))
+            return not _is_submit_limit(str(error), size)
     return True
