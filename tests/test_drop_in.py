@@ -3,9 +3,11 @@
 import base64
 import io
 import json
+import os
 import pickle
 import shutil
 import sys
+import time
 import zlib
 from pathlib import Path
 
@@ -66,7 +68,7 @@ def test_first_under_dora_then_under_orch(slurm, lab, train):
     jobs = {path.parent.name: json.loads(path.read_text())["job_id"] for path in lab.xps.glob("*/job.json")}
 
     def told():
-        return {record["name"].split()[0]: record for record in records("status", "g")}
+        return {record["name"].partition(" ")[0]: record for record in records("status", "g")}
 
     states = {"x=1": "completed", "x=2": "failed", "x=3": "running", "x=5": "running"}
     wait_for(lambda: {name: one["state"] for name, one in told().items()} == states and told()["x=3"]["epoch"])
@@ -373,8 +375,11 @@ def test_a_grid_runs_locally_with_an_orch_solver_inside_a_dora_main(lab):
     assert saved.read_text() == Path(record["folder"], "orch.yaml").read_text()
 
 
-def test_arguments_that_dora_is_rewriting_are_waited_for(lab, monkeypatch):
+@pytest.mark.parametrize("age", [0, 3600], ids=["time noted", "time not noted yet"])
+def test_arguments_that_dora_is_rewriting_are_waited_for(lab, monkeypatch, age):
     path = made_by_dora(lab, ["x=1"]).folder / ".argv.json"
     path.write_text("")
+    os.utime(path, (time.time() - age,) * 2)
+    monkeypatch.setattr("orchestrator.experiment.from_dora.records._rewrites.patient_from", 0)
     monkeypatch.setattr("time.sleep", lambda seconds: path.write_text('["x=1"]'))
     assert [(record["name"], record["state"]) for record in records("status")] == [("x=1", "new")]

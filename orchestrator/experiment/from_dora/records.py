@@ -24,23 +24,42 @@ REWRITE_SECONDS = 3
 _JOB_ID = re.compile(r"[0-9]+(_[0-9]+)?")
 
 
-def _read_rewritten(path: Path) -> Any:
-    """Each rank of a job of Dora's writes the file anew and in place as it starts, so it is empty for a moment."""
-    deadline = time.monotonic() + REWRITE_SECONDS
-    while True:
-        try:
-            return records.read_json(path)
-        except RecordError:
-            is_fresh = False
-            with suppress(OSError):
-                is_fresh = time.time() - path.stat().st_mtime < REWRITE_SECONDS
-            if not is_fresh or time.monotonic() > deadline:
-                raise
-            time.sleep(0.02)
+class _Rewrites:
+    """Each rank of a job of Dora's writes `.argv.json` anew and in place as it starts, so it is empty for a moment.
+
+    Its time of change doesn't tell: a file system empties the file first, and notes the time once that is done.
+    """
+
+    def __init__(self) -> None:
+        self.patient_from = 0.0
+        """After a wait in vain, files that look old get none for a while, or many empty ones would stall a table."""
+
+    def _may_be_under_way(self, path: Path) -> bool:
+        with suppress(OSError):
+            stat = path.stat()
+            is_fresh = time.time() - stat.st_mtime < REWRITE_SECONDS
+            return is_fresh or (stat.st_size == 0 and time.monotonic() > self.patient_from)
+        return False
+
+    def read(self, path: Path) -> Any:
+        deadline = time.monotonic() + REWRITE_SECONDS
+        while True:
+            try:
+                return records.read_json(path)
+            except RecordError:
+                if time.monotonic() > deadline:
+                    self.patient_from = time.monotonic() + 20 * REWRITE_SECONDS
+                    raise
+                if not self._may_be_under_way(path):
+                    return records.read_json(path)  # The rewriting may have ended between the two looks.
+                time.sleep(0.02)
+
+
+_rewrites = _Rewrites()
 
 
 def read_argv(folder: Path) -> list[str] | None:
-    argv = _read_rewritten(path := folder / ".argv.json")
+    argv = _rewrites.read(path := folder / ".argv.json")
     if argv is not None and not (isinstance(argv, list) and all(isinstance(word, str) for word in argv)):
         raise RecordError(f"{path} can't be read: it is not a list of arguments")
     return argv
