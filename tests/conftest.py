@@ -6,6 +6,7 @@ import sys
 import pytest
 from clusters import Cluster
 from hypothesis import settings
+from made_up import Shelf
 from support import Sandbox
 
 import orchestrator
@@ -131,6 +132,13 @@ def project(tmp_path, monkeypatch):
 def plain(tmp_path, monkeypatch):
     """A project whose entry point is a plain function, fixtures/plain.py."""
     yield from _sandbox(Sandbox.with_plain_main(tmp_path / "work"), monkeypatch)
+
+
+@pytest.fixture
+def shelf(tmp_path, monkeypatch):
+    """A project to fill with made-up XPs."""
+    monkeypatch.chdir((made := Shelf(tmp_path / "work")).root)
+    return made
 
 
 @pytest.fixture

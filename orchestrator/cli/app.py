@@ -5,7 +5,25 @@ from typing import Annotated
 
 import typer
 
-from . import cancel, doctor, gc, grid, info, init, launch, logs, run, share, status
+from . import (
+    cancel,
+    completion,
+    diff,
+    doctor,
+    gc,
+    grid,
+    info,
+    init,
+    launch,
+    logs,
+    ls,
+    plot,
+    run,
+    share,
+    status,
+    sync,
+    ui,
+)
 from .arguments import NotesDashes
 
 app = typer.Typer(
@@ -25,10 +43,10 @@ for command in (init.init, grid.grid, launch.launch, status.status, logs.logs, c
     app.command()(command)
 app.command(cls=NotesDashes)(info.info)
 app.command(cls=NotesDashes, context_settings={"ignore_unknown_options": True})(run.run)
-app.command()(doctor.doctor)
-app.command()(gc.gc)
-app.command()(share.share)
+for command in (ls.ls, diff.diff, plot.plot, ui.ui, sync.sync, doctor.doctor, gc.gc, share.share):
+    app.command()(command)
 app.command("import")(share.import_)
+app.command()(completion.completion)
 app.command(hidden=True)(share.export)
 
 
