@@ -11,6 +11,7 @@ from ..experiment.attempt import Attempt
 from ..experiment.store import Store
 from ..experiment.xp import XP
 from .last_calls import LastCalls
+from .recorder import Recorder
 from .signals import StopFlag
 
 
@@ -32,6 +33,8 @@ class Run:
     """Set while a solver has work left to do at the end. Its argument says whether the run was stopped."""
     last_calls: LastCalls | None = None
     """What to call before the worker ends the process on a signal."""
+    recorder: Recorder | None = None
+    """Of step metrics and media. Only rank 0 of an attempt has one."""
     hang_seconds: float | None = None
     last_progress: float = field(default_factory=time.monotonic)
 

@@ -1,6 +1,7 @@
 """Calling the user's code: the project's `main`, or the solver that the config names."""
 
 import importlib
+import os
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -16,6 +17,7 @@ from ..experiment.paths import locate_sources
 from . import fence, patches
 from .context import Run, entered
 from .output import noting_basic_configs, project_logging
+from .recorder import Recorder
 from .signals import Stopped
 
 if TYPE_CHECKING:
@@ -103,6 +105,9 @@ def _prepare(stack: ExitStack, entry: Entry, config: Config, run: Run) -> Callab
 
 def call_entry(entry: Entry, config: Config, run: Run) -> None:
     with entered(run), ExitStack() as stack:
+        if run.attempt and int(os.environ.get("RANK", 0)) == 0:
+            run.recorder = Recorder(run.attempt)
+            stack.callback(run.recorder.close)
         call = _prepare(stack, entry, config, run)
         try:
             call()

@@ -1,0 +1,141 @@
+"""What rank 0 records of an attempt. No fault in here stops the run: the first of each kind is logged, and no more."""
+
+import logging
+import os
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from ..experiment import steps
+from ..experiment.attempt import TRAIN, Attempt
+from ..experiment.media import MediaWriter
+from ..experiment.steps import StepWriter
+
+logger = logging.getLogger(__name__)
+
+SYNC_SECONDS = 1.0
+
+
+class Recorder:
+    def __init__(self, attempt: Attempt) -> None:
+        self.attempt = attempt
+        self.last_step: int | None = None
+        self.collect: Callable[[], None] | None = None
+        """Writes the steps that a solver has kept back. It is called on other threads than the one that trains."""
+        self._steps: StepWriter | None = None
+        self._media: MediaWriter | None = None
+        self._lock = threading.RLock()  # A preemption callback may log in the middle of a call.
+        self._syncing = threading.Lock()
+        self._closed = threading.Event()
+        self._pid = os.getpid()
+        self._warned: set[str] = set()
+        self._is_dirty = self._has_thread = False
+
+    @property
+    def is_open(self) -> bool:
+        """False in a forked child too, where the lock may be held for good."""
+        return not self._closed.is_set() and os.getpid() == self._pid
+
+    @property
+    def takes_steps(self) -> bool:
+        return self.attempt.request.kind == TRAIN and self.is_open
+
+    @contextmanager
+    def guarded(self, what: str = "Step metrics") -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if what not in self._warned:
+                self._warned.add(what)
+                cause = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
+                logger.warning(
+                    "%s can't be recorded in %s: %s. The run goes on, and this is said only once.",
+                    what,
+                    self.attempt.folder,
+                    cause,
+                )
+
+    def _touch(self) -> None:
+        self._is_dirty = True
+        if not self._has_thread:
+            self._has_thread = True
+            threading.Thread(target=self._keep_syncing, name="orch-recorder", daemon=True).start()
+
+    def begin(self, first_step: int) -> None:
+        """Supersede the steps of earlier attempts after this one. Only the first call counts."""
+        with self._lock, self.guarded():
+            # After a --clear, the folder at this path may be another worker's.
+            if self._steps is None and not self.attempt.is_superseded():
+                self._steps = StepWriter(self.attempt.folder, first_step)
+                self._touch()
+
+    @contextmanager
+    def writing(self) -> Iterator[StepWriter | None]:
+        """What the block adds is in the file after it, so even a SIGKILL doesn't lose it."""
+        with self._lock, self.guarded():
+            yield self._steps
+            if self._steps:
+                self._touch()
+                self._steps.flush()
+
+    def write_step(self, step: int, metrics: Mapping[str, float]) -> None:
+        self.last_step = step
+        if self._steps is None:
+            self.begin(step - 1)
+        with self.writing() as writer:
+            if writer:
+                writer.write(step, metrics)
+
+    def inherit(self, xp_folder: Path, last_attempt: float, last_step: int, progressed: Callable[[], None]) -> None:
+        """Copy another XP's steps, up to the checkpoint that this one starts from."""
+        with self.guarded("The steps before resume_from's checkpoint"):
+            for rows in steps.inherited(xp_folder, last_attempt, last_step):
+                with self.writing() as writer:
+                    if writer:
+                        for row in rows:
+                            writer.add(row)
+                progressed()
+
+    def write_media(
+        self, kind: str, stage: str, key: str, content: bytes, epoch: int | None, step: int | None
+    ) -> Path | None:
+        with self._lock, self.guarded("Media"):
+            if not self.attempt.is_superseded():
+                self._media = self._media or MediaWriter(self.attempt.folder)
+                self._touch()
+                return self._media.write(kind, stage, key, content, epoch, step)
+        return None
+
+    def sync(self) -> None:
+        """On return, all that was logged before the call is on the disk."""
+        with self._syncing:
+            if self._closed.is_set():
+                return
+            with self.guarded():
+                if self.collect:
+                    self.collect()
+            if not (self._is_dirty or (self._steps and self._steps.waiting)):
+                return
+            with self._lock, self.guarded():
+                self._is_dirty = False
+                if self._steps:
+                    self._steps.flush()
+            for writer in filter(None, (self._steps, self._media)):
+                with self.guarded():  # Outside the lock, so that a slow disk doesn't hold up a step.
+                    writer.sync()
+
+    def _keep_syncing(self) -> None:
+        while not self._closed.wait(SYNC_SECONDS):
+            self.sync()
+
+    def close(self) -> None:
+        if not self.is_open:
+            return
+        self.sync()
+        with self._syncing, self._lock:
+            self._closed.set()
+            for writer in filter(None, (self._steps, self._media)):
+                with self.guarded():
+                    writer.close()
+            self._steps = self._media = self.collect = None
