@@ -18,7 +18,7 @@ def info(
     metrics: Annotated[bool, Option("--metrics", "-m", hidden=True)] = False,
     as_json: o.AsJson = False,
 ) -> None:
-    """Show one XP: its state, metrics and attempts, and why it failed.
+    """Show one XP: its state, metrics, attempts, lineage and cost, why it failed, and how to run it again.
 
     \b
     orch info 3eb9
@@ -27,7 +27,7 @@ def info(
     """
     from ..experiment.project import find_project
     from ..tracking import lookup
-    from ..tracking.report import report
+    from ..tracking.report import full_record, report
 
     project = find_project()
     own, passed = split_at_dashes(context, words) if project.takes_flags else (words or [], [])
@@ -40,8 +40,9 @@ def info(
         from ..grid import api
 
         [status] = api.cancel(status.sig) or [status]
+    unchecked = None if overrides or passed or not (sigs or job_id) else project  # Composing has looked for drift.
     if as_json:
-        return o.print_json(status.record())
-    print(report(status))
+        return o.print_json(full_record(status, unchecked))
+    print(report(status, unchecked))
     if log or tail:
         o.print_log(status, follow=tail)

@@ -27,11 +27,13 @@ def show_status(grid: str | None, all_rows: bool, as_json: bool) -> None:
 
 
 def _show_info(sig: str, as_json: bool) -> None:
+    from ..experiment.project import find_project
     from ..tracking import lookup
-    from ..tracking.report import report
+    from ..tracking.report import full_record, report
 
-    status = lookup.info(sig)
-    print_json(status.record()) if as_json else print(report(status))
+    project = find_project()
+    status = lookup.info(sig, project=project)
+    print_json(full_record(status, project)) if as_json else print(report(status, project))
 
 
 def _command(arguments: list[str]) -> Callable[[], None] | None:

@@ -1,14 +1,17 @@
 """One XP in words: what `orch info` prints."""
 
-import shlex
 import time
 from typing import Any
 
 from ..backends.base import State, scheduler_log
 from ..experiment.drift import describe
+from ..experiment.project import Project
 from ..experiment.setbacks import MAX_AUTOMATIC_RETRIES
-from ..text import printable
+from ..text import count, printable
+from .details import details
 from .logs import tail
+from .pace import newest_steps
+from .reproduction import join
 from .status import Status
 from .table import progress
 
@@ -50,13 +53,30 @@ def failure_text(status: Status) -> str:
     return f"{cause}\n{where}Next: {_NEXT_STEPS.get(status.reason or '', _NEXT_STEP).format(sig=status.sig)}"
 
 
-def _attempt_line(attempt: dict[str, Any]) -> str:
-    when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(attempt["start"] or attempt["submitted"]))
+def duration_text(seconds: float) -> str:
+    """In its two largest units."""
+    minutes, whole = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    if hours >= 24:
+        return f"{hours // 24}d {hours % 24}h"
+    return f"{hours}h {minutes:02}m" if hours else f"{minutes}m {whole:02}s" if minutes else f"{whole}s"
+
+
+def _date(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
+
+
+def _attempt_line(attempt: dict[str, Any], usage: dict[str, Any]) -> str:
+    when = _date(attempt["start"] or attempt["submitted"])
+    if attempt["start"] and usage["seconds"] is not None:
+        when += f" for {duration_text(usage['seconds'])}"
     parts = [f"{attempt['kind']} {attempt['number']}", when, attempt["backend"]]
     if attempt["job_id"]:
         parts.append(f"job {attempt['job_id']}")
     if attempt["hosts"]:
         parts.append(f"{attempt['ranks']} rank{'s' * (attempt['ranks'] > 1)} on {','.join(attempt['hosts'])}")
+    if usage["gpus"]:
+        parts.append(count(usage["gpus"], "GPU"))
     parts.append(attempt["state"] + (f" ({attempt['reason']})" if attempt["reason"] else ""))
     if attempt["avoided_nodes"]:
         parts.append(f"kept off {','.join(attempt['avoided_nodes'])}")
@@ -71,22 +91,72 @@ def _attempt_line(attempt: dict[str, Any]) -> str:
     return ", ".join(parts)
 
 
-def report(status: Status) -> str:
+def _ancestor_line(ancestor: dict[str, Any]) -> str:
+    name = f" ({ancestor['name']})" if ancestor["name"] else ""
+    parts = [f"{ancestor['how']} {ancestor['sig'] or ancestor['source']}{name}"]
+    parts += [f"{key} {ancestor[key]}" for key in ("epoch", "step") if ancestor[key] is not None]
+    parts += ["unfinished then"] * ancestor["unfinished"]
+    parts += ["as the config says, with no record of loading it"] * (not ancestor["loaded"])
+    return ", ".join(parts) + (f": {ancestor['note']}" if ancestor["note"] else "")
+
+
+def _gpu_text(more: dict[str, Any]) -> str | None:
+    hours, missing = more["gpu_hours_at_least"], more["gpu_hours_missing"]
+    text = f"{hours:,.1f}" if hours >= 10 else f"{hours:.3g}"
+    if missing:
+        return f"at least {text} (without {missing})" if hours else f"unknown ({missing})"
+    return text if any(one["seconds"] for one in more["usage"]) else None
+
+
+def _time_left_text(status: Status, more: dict[str, Any]) -> str | None:
+    if status.state != State.RUNNING:
+        return None
+    left, limit = more["seconds_left"], more["seconds_to_limit"]
+    text = "unknown" if left is None else f"about {duration_text(left)}"
+    if limit is None:
+        return text
+    return f"{text}; the job's time limit comes {'first, ' * ((left or 0) > limit)}in {duration_text(limit)}"
+
+
+def _step_text(metrics: dict[str, Any]) -> str | None:
+    values = {key: value for key, value in metrics.items() if key != "step"}
+    return f"{metrics['step']}: {metrics_text(values)}" if values else None
+
+
+def _note_text(note: dict[str, Any]) -> str:
+    return f"{_date(note['time'])}{', ' + note['author'] if note['author'] else ''}: {note['text']}"
+
+
+def full_record(status: Status, project: Project | None = None) -> dict[str, Any]:
+    """What `orch info --json` prints."""
+    return status.record() | details(status, project)
+
+
+def report(status: Status, project: Project | None = None) -> str:
     best = (status.pulse and status.pulse.best) or {}
-    attempts = status["attempts"]
+    attempts, more = status["attempts"], details(status, project)
+    usage = {(one["kind"], one["number"]): one for one in more["usage"]}
     facts = [
         ("sig", status.sig),
         ("name", status.name),
         ("state", status.state + (f" ({status.reason})" if status.reason else "")),
         ("job", status.job_id),
         ("folder", status.folder),
-        ("overrides", shlex.join(status.overrides)),
+        ("overrides", join(status.overrides)),
+        ("tags", ", ".join(more["tags"])),
+        *(("note", _note_text(note)) for note in more["notes"]),
         ("epoch", progress(status) + (f", step {status.step}" if status.step else "")),
+        ("time left", _time_left_text(status, more)),
+        ("step", _step_text(newest_steps(status))),
         *((stage, metrics_text(metrics)) for stage, metrics in status.metrics.items()),
         ("best", best.get("epoch") and f"{best['metric']}={best['value']:.4g} at epoch {best['epoch']}"),
         ("drift", describe(status.drift)),
+        *(("lineage", _ancestor_line(ancestor)) for ancestor in more["lineage"]),
+        ("GPU hours", _gpu_text(more)),
         *((key, attempts[-1][key]) for key in ("snapshot", "diff", "packages") if attempts),
-        *(("attempt", _attempt_line(attempt)) for attempt in attempts),
+        *(("attempt", _attempt_line(one, usage[one["kind"], one["number"]])) for one in attempts),
+        *(("" if index else "reproduce", line) for index, line in enumerate(more["reproduce"])),
+        *(("warning", text) for text in (*more["reproduce_warnings"], *more["problems"])),
     ]
     lines = [printable(f"{label:<9} {value}") for label, value in facts if value]
     if status.state == State.FAILED:

@@ -1,0 +1,35 @@
+"""What `orch info` knows of an XP beyond its status. It reads only that XP's folder and those of its ancestors."""
+
+from dataclasses import asdict
+from typing import Any
+
+from .. import records
+from ..experiment.project import Project
+from .lineage import lineage_of
+from .pace import newest_steps, seconds_left, seconds_to_limit
+from .reproduction import reproduce, reproduction_warnings
+from .status import Status
+from .usage import gpu_hours, usage_of
+
+
+def details(status: Status, project: Project | None = None) -> dict[str, Any]:
+    """Strict JSON, with None for what isn't known. Given the project, it also warns of edited config files."""
+    usage, lines = usage_of(status), reproduce(status)
+    hours, missing = gpu_hours(status, usage)
+    return records.strict(
+        {
+            "lineage": [asdict(ancestor) for ancestor in lineage_of(status.xp, status.kind)],
+            "usage": [{key: getattr(one, key) for key in ("kind", "number", "seconds", "gpus")} for one in usage],
+            "gpu_hours": None if missing else hours,
+            "gpu_hours_at_least": hours,
+            "gpu_hours_missing": missing,
+            "seconds_left": seconds_left(status),
+            "seconds_to_limit": seconds_to_limit(status),
+            "step_metrics": newest_steps(status),
+            "reproduce": lines,
+            "reproduce_warnings": reproduction_warnings(status, project) if lines else [],
+            "tags": [],
+            "notes": [],
+            "problems": [],
+        }
+    )

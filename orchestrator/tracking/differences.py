@@ -1,0 +1,101 @@
+"""What differs between two XPs: config, code, package versions and metrics."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from .. import records
+from ..experiment.code.provenance import package_versions
+from ..experiment.project import find_project
+from ..experiment.store import Store
+from .code_difference import CodeDifference, compare_code
+from .config_difference import KeyChange, compare_configs, written
+from .lookup import ProjectLike, find_xp, observe_xps
+from .metric_difference import MetricChange, compare_metrics
+from .ran_with import telling_attempt
+from .status import Status
+
+
+def _plain(value: Any) -> Any:
+    """YAML has dates, bytes and keys that aren't text."""
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    return value if value is None or isinstance(value, str | int | float) else str(value)
+
+
+def _metric_record(metric: MetricChange) -> dict[str, Any]:
+    best = metric.best and metric.best.record() | {"mode": metric.mode}
+    return metric.last.record() | {"unit": metric.unit, "best": best, "level": metric.level and metric.level.record()}
+
+
+@dataclass(repr=False)
+class Difference:
+    """It prints as `orch diff` does, displays in a notebook, and `record()` is what `--json` prints."""
+
+    a: Status
+    b: Status
+    config: list[KeyChange]
+    code: CodeDifference
+    packages: dict[str, dict[str, str]]
+    metrics: list[MetricChange]
+    notes: dict[str, list[str]]
+    """What the config, the packages and the metrics above don't tell."""
+
+    def record(self) -> dict[str, Any]:
+        code = dataclasses.asdict(self.code)
+        code["note"] = " ".join(code.pop("notes")) or None
+        return records.strict(
+            {
+                "a": self.a.sig,
+                "b": self.b.sig,
+                "config": {change.key: _plain(change.sides) for change in self.config},
+                "written": {one.key: {side: written(one.sides[side]) for side in one.sides} for one in self.config},
+                "excluded": [change.key for change in self.config if change.excluded],
+                "groups": [change.key for change in self.config if change.is_group],
+                "code": code,
+                "packages": self.packages,
+                "metrics": {metric.name: _metric_record(metric) for metric in self.metrics},
+                "notes": self.notes,
+            }
+        )
+
+    def __getitem__(self, key: str) -> Any:
+        return self.record()[key]
+
+    def text(self, colour: bool = False) -> str:
+        from .difference_view import as_text
+
+        return as_text(self, colour)
+
+    def __repr__(self) -> str:
+        return self.text()
+
+    def _repr_html_(self) -> str:
+        from .difference_view import as_html
+
+        return as_html(self)
+
+
+def _compare_packages(store: Store, a: Status, b: Status) -> tuple[dict[str, dict[str, str]], list[str]]:
+    first, second = (package_versions(store, one.request) if (one := telling_attempt(xp)) else {} for xp in (a, b))
+    if unknown := dict.fromkeys(status.sig for status, versions in ((a, first), (b, second)) if not versions):
+        return {}, [f"No versions are recorded for {' or '.join(unknown)}."]
+    names = sorted({name for name, _ in first.items() ^ second.items()})
+    return {name: {side: one[name] for side, one in (("a", first), ("b", second)) if name in one} for name in names}, []
+
+
+def diff(a: str, b: str, *, full: bool = False, project: ProjectLike = None) -> Difference:
+    """Compare two XPs, each given by its signature, a unique start of that, or a job id.
+
+    The patch of their code is cut to a readable length unless `full` is set.
+    """
+    project = find_project(project)
+    store = project.store
+    first, second = observe_xps(store, [find_xp(store, str(word)) for word in (a, b)])
+    notes = {}
+    config, notes["config"] = compare_configs(first, second)
+    packages, notes["packages"] = _compare_packages(store, first, second)
+    metrics, notes["metrics"] = compare_metrics(first, second)
+    return Difference(first, second, config, compare_code(first, second, project.root, full), packages, metrics, notes)

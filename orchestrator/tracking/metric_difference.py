@@ -1,0 +1,121 @@
+"""Two XPs' metrics side by side: the last values, the best, and those at the last epoch that both have."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..errors import RecordError
+from ..experiment.attempt import TRAIN
+from ..experiment.steps import read_steps
+from .status import Status
+
+Points = dict[int, Any]
+"""A metric's values by epoch or step, in order."""
+
+_LOWER = {"loss", "ppl", "perplexity", "error", "err", "nll", "ce", "wer", "cer", "mse", "mae", "rmse", "fid"}
+_HIGHER = {"accuracy", "acc", "f1", "bleu", "rouge", "precision", "recall", "auc", "reward", "score", "psnr", "sdr"}
+
+
+@dataclass
+class Pair:
+    """A value of each side that has one, and the epoch or step that it is from."""
+
+    values: dict[str, Any] = field(default_factory=dict)
+    at: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def difference(self) -> float | None:
+        """b - a."""
+        a, b = (_finite(self.values.get(side)) for side in "ab")
+        return None if a is None or b is None else b - a
+
+    def record(self) -> dict[str, Any]:
+        return {**self.values, "difference": self.difference, "at": self.at}
+
+
+@dataclass
+class MetricChange:
+    name: str
+    unit: str
+    """epoch or step."""
+    last: Pair
+    mode: str | None
+    """min or max, where it is known which is better."""
+    best: Pair | None
+    level: Pair | None
+    """At the last point that both have, if one has gone further."""
+
+
+def _finite(value: Any) -> float | None:
+    is_number = isinstance(value, int | float) and not isinstance(value, bool)
+    return value if is_number and abs(value) < 1e308 and not math.isnan(value) else None
+
+
+def _flat(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, dict):
+            yield from _flat(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _by_epoch(status: Status) -> dict[str, Points]:
+    found: dict[str, Points] = defaultdict(dict)
+    for epoch, entry in enumerate(status.history if status.kind == TRAIN else [status.metrics], 1):
+        for name, value in _flat(entry):
+            found[name][epoch] = value
+    return found
+
+
+def _by_step(status: Status, notes: list[str]) -> dict[str, Points]:
+    try:
+        series = read_steps(status.folder)
+    except RecordError as error:
+        notes.append(str(error))
+        return {}
+    return {f"step.{name}": dict(zip(one.steps, one.values, strict=True)) for name, one in series.items() if one.steps}
+
+
+def _mode(name: str, statuses: tuple[Status, Status]) -> str | None:
+    """As the XPs' own `best` setting says, for that key in any stage. Otherwise as the name suggests."""
+    key = name.partition(".")[2] or name
+    goals = [status.pulse.best for status in statuses if status.pulse and status.pulse.best]
+    if modes := {str(goal.get("mode")) for goal in goals if str(goal.get("metric")).partition(".")[2] == key}:
+        return modes.pop() if modes in ({"min"}, {"max"}) else None
+    words = set(re.split(r"[^a-z0-9]+", key.lower()))
+    return "min" if words & _LOWER else "max" if words & _HIGHER else None
+
+
+def _pair(sides: dict[str, Points], at: dict[str, int]) -> Pair:
+    return Pair({side: sides[side][place] for side, place in at.items()}, at)
+
+
+def _compare(name: str, unit: str, sides: dict[str, Points], mode: str | None) -> MetricChange:
+    last = _pair(sides, {side: next(reversed(points)) for side, points in sides.items()})
+    best, level = {}, None
+    for side, points in sides.items() if mode else ():
+        if finite := [place for place, value in points.items() if _finite(value) is not None]:
+            best[side] = (max if mode == "max" else min)(finite, key=points.__getitem__)
+    if len(set(last.at.values())) == 2 and (shared := sides["a"].keys() & sides["b"].keys()):
+        level = _pair(sides, dict.fromkeys("ab", max(shared)))
+    return MetricChange(name, unit, last, mode, _pair(sides, best) if best else None, level)
+
+
+def compare_metrics(a: Status, b: Status) -> tuple[list[MetricChange], list[str]]:
+    """Step metrics stand in while one of the two has no epoch to compare."""
+    notes: list[str] = []
+    tables = {"epoch": [_by_epoch(a), _by_epoch(b)]}
+    if not all(tables["epoch"]):
+        tables["step"] = [_by_step(a, notes), _by_step(b, notes)]
+    changes = []
+    for unit, (first, second) in tables.items():
+        for name in first | second:
+            sides = {side: table[name] for side, table in (("a", first), ("b", second)) if name in table}
+            changes.append(_compare(name, unit, sides, _mode(name, (a, b))))
+    for side, status in (("a", a), ("b", b)):
+        if not any(side in change.last.values for change in changes):
+            notes.append(f"{status.sig} has no metrics" + (f" ({status.reason})." if status.reason else " yet."))
+    return changes, notes

@@ -1,0 +1,96 @@
+"""How long a running XP has to go, and how long its job may."""
+
+import math
+import time
+from collections import defaultdict
+from contextlib import suppress
+from itertools import pairwise
+from typing import Any
+
+from ..backends.base import State
+from ..errors import RecordError, UsageError
+from ..experiment.attempt import SILENT_AFTER_SECONDS, TRAIN, Pulse
+from ..experiment.resources import seconds_of
+from ..experiment.steps import recent_steps
+from .status import History, Status
+
+WHOLE_EPOCHS = 3
+"""With this many ends of epochs among the recent steps, their mean pace includes all that happens between epochs."""
+STALLED_AFTER = 10
+"""Times the expected wait for a step."""
+
+
+def newest_steps(status: Status) -> dict[str, Any]:
+    """The newest value of each step metric, with the "step" of the last. From the last attempt that logged any."""
+    for attempt in reversed(status.attempts):
+        with suppress(RecordError, OSError):
+            if attempt.request.kind == status.kind and (rows := recent_steps(attempt.folder, 20)):
+                return {key: value for row in rows for key, value in row.items() if key != "time"}
+    return {}
+
+
+def _running_pulse(status: Status) -> Pulse | None:
+    """`status.pulse` can be an earlier attempt's."""
+    with suppress(RecordError):
+        if status.state == State.RUNNING and status.attempt:
+            return status.attempt.pulse()
+    return None
+
+
+def _other_stages(history: History, epochs_left: int) -> float:
+    """Each stage but training takes as long as it last did, as often as it has so far, and after the last epoch."""
+    durations = defaultdict(list)
+    for entry in history:
+        for stage, metrics in entry.items():
+            seconds = metrics.get("duration") if isinstance(metrics, dict) else None
+            if stage != TRAIN and isinstance(seconds, int | float) and math.isfinite(seconds):
+                durations[stage].append(seconds)
+    return sum(each[-1] * math.ceil(epochs_left * len(each) / len(history)) for each in durations.values())
+
+
+def _from_steps(status: Status, pulse: Pulse, rows: list[dict[str, Any]]) -> float | None:
+    assert pulse.total_steps
+    epochs = pulse.epochs or 1
+    per_epoch = max(1, pulse.total_steps // epochs)
+    spans = [(a, b) for a, b in pairwise(rows) if b["step"] > a["step"] and b["time"] >= a["time"]]
+    within = [(a, b) for a, b in spans if (a["step"] - 1) // per_epoch == (b["step"] - 1) // per_epoch]
+    is_whole = len(spans) - len(within) >= WHOLE_EPOCHS
+    if not (timed := spans if is_whole else within):
+        return None
+    pace = sum(b["time"] - a["time"] for a, b in timed) / sum(b["step"] - a["step"] for a, b in timed)
+    step = max(rows[-1]["step"], pulse.step or 0)
+    usual_wait = max(b["time"] - a["time"] for a, b in spans) + _other_stages(status.history, 1)
+    if time.time() - rows[-1]["time"] > SILENT_AFTER_SECONDS + STALLED_AFTER * usual_wait:
+        return None
+    stages = 0 if is_whole else _other_stages(status.history, max(0, epochs - status.epoch))
+    return (max(0, pulse.total_steps - step) * pace + stages) or None
+
+
+def seconds_left(status: Status) -> float | None:
+    """At the running attempt's own pace. None unless it is running, has a last step to reach, and is getting there."""
+    pulse = _running_pulse(status)
+    if not (status.attempt and pulse and pulse.total_steps) or time.time() - pulse.heartbeat > SILENT_AFTER_SECONDS:
+        return None
+    with suppress(RecordError, OSError):
+        if rows := recent_steps(status.attempt.folder):
+            return _from_steps(status, pulse, rows)
+    # Without step metrics there is only the mean since its start, which start-up spoils until an epoch has passed.
+    step = pulse.step or 0
+    done = step - (pulse.first_step or 0)
+    if done * (pulse.epochs or 1) < pulse.total_steps or step >= pulse.total_steps:
+        return None
+    return (pulse.total_steps - step) * (pulse.heartbeat - pulse.started) / done
+
+
+def seconds_to_limit(status: Status) -> float | None:
+    """Until Slurm ends the running job, by the limit that it was submitted with."""
+    pulse = _running_pulse(status)
+    if not (status.attempt and pulse and status.attempt.request.backend == "slurm"):
+        return None
+    resources = status.attempt.request.resources
+    extra = resources.get("additional_parameters")
+    limit = (isinstance(extra, dict) and (extra.get("time") or extra.get("--time"))) or resources.get("time")
+    with suppress(UsageError):
+        if limit and 0 < (left := pulse.started + seconds_of(limit) - time.time()) < math.inf:
+            return left
+    return None
