@@ -68,7 +68,7 @@ def create(path: Path, record: Any) -> bool:
     return create_text(path, _encode(record))
 
 
-def _read_bytes(path: Path | str) -> bytes:
+def read_bytes(path: Path | str) -> bytes:
     """Without `open`, which asks for the file's size, position and kind first, and takes three times as long."""
     descriptor, chunks = os.open(path, os.O_RDONLY), []
     try:
@@ -93,7 +93,7 @@ def _parse(data: bytes) -> Any:
 def read_json(path: Path | str) -> Any:
     """The file's value, or None if there is no such file."""
     try:
-        if (value := _parse(_read_bytes(path))) is None:
+        if (value := _parse(read_bytes(path))) is None:
             raise ValueError("it holds only null")
         return value
     except (FileNotFoundError, NotADirectoryError):
@@ -108,7 +108,7 @@ def skim(path: Path | str, skip_from: str, resume_at: str) -> Any:
     Only a top-level key follows a line break and one blank. A file that is laid out otherwise is parsed whole.
     """
     try:
-        data = _read_bytes(path)
+        data = read_bytes(path)
         start, end = data.find(f'\n "{skip_from}": '.encode()), data.rfind(f'\n "{resume_at}": '.encode())
         return _parse(data[:start] + data[end:] if 0 < start < end else data)
     except (OSError, ValueError, RecursionError):

@@ -1,2 +1,69 @@
-def ls() -> None:
-    raise NotImplementedError
+import os
+import shutil
+import sys
+from typing import Annotated
+
+from typer import Argument, Option
+
+from ..errors import UsageError
+from ..text import say
+from . import options as o
+from .output import print_list
+
+
+def ls(
+    targets: Annotated[
+        list[str] | None, Argument(metavar="[GRID|SIG]...", help="Without one, all the project's XPs.")
+    ] = None,
+    where: Annotated[
+        list[str] | None, Option("--where", "-w", metavar="CONDITION", help="Keep the XPs for which this holds.")
+    ] = None,
+    sort: Annotated[
+        list[str] | None, Option("--sort", "-s", metavar="NAME,...", help="Smallest first; -NAME for largest first.")
+    ] = None,
+    limit: Annotated[int | None, Option("--limit", "-n", min=0, help="Show only the first so many rows.")] = None,
+    columns: Annotated[
+        list[str] | None, Option("--columns", "-c", metavar="NAME,...", help="Show these; +NAME adds to the usual.")
+    ] = None,
+    best: Annotated[bool, Option("--best/--last", help="The metrics of each XP's best epoch, or its last.")] = False,
+    mean_over: Annotated[
+        list[str] | None, Option(metavar="KEY,...", help="Average the XPs that differ only in these settings.")
+    ] = None,
+    as_json: o.AsJson = False,
+    as_csv: Annotated[bool, Option("--csv", help="Print CSV.")] = False,
+    as_markdown: Annotated[bool, Option("--markdown", "--md", help="Print a Markdown table.")] = False,
+) -> None:
+    """Find and rank XPs by their settings and metrics.
+
+    A NAME is a setting (optim.lr), a metric (valid.loss, min.valid.loss, step.loss), or one of sig, name, state,
+    reason, job_id, epoch, best_epoch, step, created, drift, grid, tags, notes and folder.
+
+    \b
+    orch ls my_grid --sort valid.loss --limit 5 --best
+    orch ls --where 'optim.lr<1e-3 and state==completed'
+    orch ls --mean-over seed --sort -valid.accuracy --csv
+    """
+    from ..tracking.query import catalog
+
+    if as_json + as_csv + as_markdown > 1:
+        raise UsageError("--json, --csv and --markdown each print the whole answer. Use one of them.")
+    condition = " and ".join(f"({part})" for part in where) if where and where[1:] else where and where[0]
+    found = catalog.ls(
+        *targets or (), where=condition or None, sort=sort, limit=limit, columns=columns, best=best, mean_over=mean_over
+    )
+    if as_json:
+        print_list(found.records(), len(found))
+    elif as_csv:
+        print(found.to_csv(), end="")
+    elif as_markdown:
+        print(found.to_markdown())
+    elif found:
+        width = shutil.get_terminal_size().columns if sys.stdout.isatty() else None
+        print(found.to_text(width, colour=bool(width) and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"))
+    sys.stdout.flush()
+    for note in found.notes:
+        say(note)
+    if not found.total:
+        say("No XP meets the condition." if condition else "No XPs yet. `orch grid NAME` starts some.")
+    elif not (as_json or as_csv or as_markdown):
+        say(found.summary)

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ..progress import no_bars, progress_bar
@@ -20,13 +20,17 @@ def print_json(value: Any) -> None:
 
 
 def print_records(statuses: "Sequence[Status] | Census") -> None:
+    print_list((status.record() for status in statuses), len(statuses))
+
+
+def print_list(records: Iterable[Any], size: int) -> None:
     """A long list is printed as it is read, with a record on each line."""
-    if len(statuses) <= MAX_INDENTED_RECORDS:
-        return print_json([status.record() for status in statuses])
+    if size <= MAX_INDENTED_RECORDS:
+        return print_json(list(records))
     encode, opening = json.JSONEncoder(allow_nan=False, default=str).encode, "[\n"
-    with no_bars(sys.stdout.isatty()), progress_bar("Writing records", len(statuses)) as advance:
-        for status in statuses:
-            sys.stdout.write(opening + encode(status.record()))
+    with no_bars(sys.stdout.isatty()), progress_bar("Writing records", size) as advance:
+        for record in records:
+            sys.stdout.write(opening + encode(record))
             opening = ",\n"
             advance()
     print("\n]")

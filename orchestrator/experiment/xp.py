@@ -15,6 +15,7 @@ from .. import records
 from ..errors import RecordError
 from .attempt import TRAIN, Attempt, Request, folder_name
 from .from_dora.records import DoraAttempt, delta_of, read_argv, read_choices
+from .history import read_history
 
 CONFIG = "config.yaml"
 CONFIG_BESIDE_DORA = "orch.yaml"
@@ -116,11 +117,7 @@ class XP:
 
     def history(self) -> list[dict[str, Any]]:
         """One entry per finished epoch, each a mapping from stage to metrics."""
-        path = self.folder / "history.json"
-        history = records.read_json(path) or []
-        if not isinstance(history, list) or not all(isinstance(entry, dict) for entry in history):
-            raise RecordError(f"{path} can't be read: it is not a list of epochs")
-        return history
+        return read_history(f"{self.folder}/history.json")
 
     def attempts(self) -> list[Attempt]:
         """All attempts, those of each kind in order."""

@@ -8,14 +8,14 @@ from typing import Any
 
 from ..backends.base import State
 from ..errors import BackendError, UsageError
-from ..experiment.grid_names import find_grid, grid_files
+from ..experiment.grid_names import find_grid
 from ..experiment.project import find_project
 from ..experiment.setbacks import BAD_NODE
 from ..experiment.shared import overrides_of
 from ..progress import no_bars
 from ..text import say
-from ..tracking.lookup import ProjectLike, find_xp, observe_xps, status
-from ..tracking.status import Status, read_progress
+from ..tracking.lookup import ProjectLike, members
+from ..tracking.status import Status, observe, read_progress
 from ..tracking.table import Table, build_table
 from .apply import Reconciler
 from .dora_explorer import DoraExplorer, as_explorer
@@ -215,12 +215,5 @@ def cancel(*targets: str, project: ProjectLike = None) -> list[Status]:
     """Cancel the jobs of XPs, given by signature, job id or grid, and wait until they have saved and stopped."""
     project = find_project(project)
     store = project.store
-    grids = {*store.grid_names(), *grid_files(project)}
-    found: dict[tuple[str, str], Status] = {}
-    for target in targets:
-        if target in grids or not re.fullmatch(r"[0-9a-f]+(_[0-9]+)?|(?=.*[0-9])\w{8}", target):
-            statuses = status(target, project=project)
-        else:
-            statuses = observe_xps(store, [find_xp(store, target)])
-        found.update(((one.sig, one.kind), one) for one in statuses)
-    return wait_until_stopped(store, cancel_jobs(store, list(found.values()), "by request"))
+    found = observe(store, [(store.xp(sig), kind) for sig, kind in members(targets, project)])
+    return wait_until_stopped(store, cancel_jobs(store, found, "by request"))

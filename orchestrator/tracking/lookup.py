@@ -1,6 +1,7 @@
 """Finding XPs by grid, signature, overrides or job id."""
 
 import os
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 from .. import records
 from ..errors import RecordError, UsageError, did_you_mean
 from ..experiment.attempt import Request
-from ..experiment.grid_names import recorded_grid
+from ..experiment.grid_names import grid_files, recorded_grid
 from ..experiment.project import Project, find_project
 from ..experiment.shared import shared_overrides
 from ..experiment.store import Store
@@ -94,6 +95,29 @@ def find_xp(store: Store, sig_or_job_id: str) -> XP:
             f"No XP has the signature or job id {shorten(word)!r} in {store.folder}.{hint} `orch status` lists them."
         )
     return store.find(word)
+
+
+def members(targets: Sequence[str], project: Project) -> list[tuple[str, str]]:
+    """The signature of each XP that these grids, signatures or job ids name, with the kind that a grid wants of it."""
+    store = project.store
+    grids = {*store.grid_names(), *grid_files(project)}
+    found: dict[tuple[str, str], None] = {}
+    for target in targets:
+        if not isinstance(target, str):
+            raise UsageError(f"{shorten(repr(target))} is not a grid's name or a signature. Give each as text.")
+        if target in grids or not re.fullmatch(r"(?i:[0-9a-f]+)(_[0-9]+)?|(?=.*[0-9])\w{8}", target):
+            membership = recorded_grid(project, target)
+            found.update(dict.fromkeys(zip(membership.sigs, membership.kinds, strict=True)))
+        else:
+            xp = find_xp(store, target)
+            found[xp.sig, kind_of(xp)] = None
+    return list(found)
+
+
+def select(targets: Sequence[str], project: ProjectLike = None) -> list[XP]:
+    """The XPs that these grids, signatures or job ids name, each once."""
+    project = find_project(project)
+    return [project.store.xp(sig) for sig in dict.fromkeys(sig for sig, _ in members(targets, project))]
 
 
 def info(

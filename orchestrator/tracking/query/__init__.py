@@ -1,0 +1,1 @@
+"""Finding XPs by their settings and results: `orch ls`."""

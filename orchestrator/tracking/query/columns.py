@@ -1,0 +1,90 @@
+"""The columns that a query shows unless told otherwise: the settings that vary, and the main metrics."""
+
+from collections.abc import Sequence
+
+from ...experiment.history import is_number
+from . import configs
+from .fields import Field, Fields
+from .rows import STEP, Row
+
+MAX_METRICS = 6
+SAMPLE = 100
+"""How many XPs' metrics decide the columns."""
+_LESSER = ("epoch", "duration", "lr", "step")
+
+
+def _follows(rows: Sequence[Row], key: str, groups: Sequence[str]) -> bool:
+    """Whether the key's value can be told from these groups' options."""
+    seen: dict[object, str] = {}
+    probed: set[object] = set()
+    start = f"{key.partition('.')[0]}:"
+    for row in rows:
+        options = repr([row.choices.get(group) for group in groups])
+        if (case := (options, *(block for block in row.frozen if block.startswith(start)))) not in probed:
+            probed.add(case)
+            if seen.setdefault(options, value := repr(configs.value_of(row.frozen, key))) != value:
+                return False
+    return True
+
+
+def _place(group: str) -> str:
+    """Where a group's keys are, unless its files say otherwise."""
+    return (group.partition("@")[2] or group).replace("/", ".")
+
+
+def is_within(key: str, other: str) -> bool:
+    """`other` is the key itself, a mapping that holds it, or its group."""
+    return key == other or key.startswith((f"{_place(other)}.", f"{other}/"))
+
+
+def varying(rows: Sequence[Row]) -> list[str]:
+    """The groups and keys that differ among the XPs. Keys that differ only through a group's option are left out.
+
+    A key that some XPs lack, because it came into the defaults after them, doesn't vary by that alone.
+    """
+    values = configs.spellings(row.frozen for row in rows)
+    distinct = list({repr(row.choices): row.choices for row in rows}.values())
+    options = {group: {repr(one[group]) for one in distinct if group in one} for every in distinct for group in every}
+    groups = [group for group, seen in options.items() if len(seen) > 1]
+    changed = dict.fromkeys(key.lstrip("~") for row in rows for key, _ in row.identity.delta)
+    keys = [key for key, seen in values.items() if len(seen) > 1]
+    # What was added or deleted by an override, and all that is known of an XP with no stored config.
+    for key in changed:
+        inner = [other for other in values if other.startswith(f"{key}.")] if key not in values | options else []
+        for one in inner or [key]:
+            if one not in keys and one not in groups and _differs(rows, one):
+                (groups if one in options else keys).append(one)
+    own = [
+        key
+        for key in keys
+        if any(is_within(key, other) for other in changed if other not in options)
+        or not (any(is_within(key, group) for group in groups) and _follows(rows, key, groups))
+    ]
+    return [*groups, *own]
+
+
+def _differs(rows: Sequence[Row], key: str) -> bool:
+    first = repr(rows[0].written(key))
+    return any(repr(row.written(key)) != first for row in rows)
+
+
+def main_metrics(rows: Sequence[Row], fields: Fields) -> list[Field]:
+    names: dict[str, None] = {}
+    found = 0
+    for row in rows:
+        names.update((name, None) for name, value in row.metrics.items() if is_number(value))
+        if (found := found + bool(row.metrics)) >= SAMPLE:
+            break
+    if not names:  # No epoch has ended, or the project logs only steps.
+        names = {name: None for row in rows[:SAMPLE] for name in row.last_step}
+        names = {f"{STEP}loss": None} if f"{STEP}loss" in names else names
+    shown = [name for name in names if name.rpartition(".")[2] not in _LESSER and not name.startswith("generate.")]
+    repeats = [name for name in shown if name.startswith("evaluate.") and _repeats_valid(rows[:SAMPLE], name)]
+    by_worth = sorted((name for name in shown if name not in repeats), key=lambda name: name.startswith("train."))
+    return [fields.metric(name) for name in shown if name in by_worth[:MAX_METRICS]]
+
+
+def _repeats_valid(rows: Sequence[Row], name: str) -> bool:
+    """Without a dataset of its own, evaluation measures the validation data again."""
+    twin = name.replace("evaluate.", "valid.", 1)
+    return all(repr(row.metrics[name]) == repr(row.metrics.get(twin)) for row in rows if name in row.metrics)

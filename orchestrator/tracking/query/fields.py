@@ -1,0 +1,138 @@
+"""What a name in a query stands for: a fact of the XP, a setting, or a metric."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from ...errors import RecordError, UsageError, did_you_mean
+from ...experiment.store import Store
+from ...text import shorten
+from . import configs
+from .configs import ABSENT
+from .rows import Goal, Row
+
+FACT, CONFIG, METRIC = "fact", "config", "metric"
+MAX_SUGGESTED_FROM = 50
+"""How many XPs' names are searched for one that is like a mistyped one."""
+
+_FACTS: dict[str, Callable[[Row], Any]] = {
+    "sig": lambda row: row.sig,
+    "name": lambda row: row.name,
+    "state": lambda row: str(row.glance.state),
+    "reason": lambda row: row.glance.reason,
+    "job_id": lambda row: row.glance.job_id or (row.pulse and row.pulse.job_id),
+    "epoch": lambda row: row.last_epoch[0],
+    "step": lambda row: row.step,
+    "created": lambda row: row.created,
+    "drift": lambda row: row.glance.drift,
+    "tags": lambda row: row.tags,
+    "notes": lambda row: row.notes,
+    "folder": lambda row: row.folder,
+}
+FACTS = (*_FACTS, "grid", "best_epoch")
+SEVERAL = ("tags", "notes", "grid")
+"""Facts that are lists. A comparison holds if it does for any item."""
+_PREFIXES = ("config", "metric", "last", "best", "min", "max")
+
+
+@dataclass(frozen=True)
+class Field:
+    name: str
+    kind: str
+    read: Callable[[Row], Any]
+    key: str = ""
+    """The setting or metric itself, without a prefix such as `best.`."""
+
+    def of(self, row: Row) -> Any:
+        """None if the XP has no such value."""
+        value = self.read(row)
+        return None if value is ABSENT else value
+
+
+class Fields:
+    """A name means the same for all the XPs of a query, and is looked for in them until one has it."""
+
+    def __init__(self, store: Store, rows: Sequence[Row], best: bool) -> None:
+        self.store, self.rows, self.best = store, rows, best
+        self.goal: Goal = ("valid.loss", "min")
+        """What makes an epoch best in XPs that have no goal of their own."""
+        self.notes: dict[str, None] = {}
+        self._found: dict[str, Field] = {}
+
+    def __getitem__(self, name: str) -> Field:
+        if name not in self._found:
+            self._found[name] = self._fact(name) or self._search(name)
+        return self._found[name]
+
+    @cached_property
+    def _grids(self) -> dict[str, list[str]]:
+        grids = defaultdict(list)
+        for grid in self.store.grid_names():
+            with suppress(RecordError):
+                membership = self.store.membership(grid)
+                for sig in dict.fromkeys(membership.sigs if membership else ()):
+                    grids[sig].append(grid)
+        return grids
+
+    def _fact(self, name: str) -> Field | None:
+        own: dict[str, Callable[[Row], Any]] = {
+            "grid": lambda row: self._grids.get(row.sig, []),
+            "best_epoch": lambda row: row.best_epoch(self.goal)[0],
+        }
+        read = _FACTS.get(name) or own.get(name)
+        return Field(name, FACT, read, name) if read else None
+
+    def setting(self, key: str, name: str | None = None) -> Field:
+        return Field(name or (f"config.{key}" if key in FACTS else key), CONFIG, lambda row: row.setting(key), key)
+
+    def metric(self, key: str, which: str = "metric", name: str | None = None) -> Field:
+        def read(row: Row) -> Any:
+            if which in ("min", "max"):
+                return row.extreme(key, which)
+            if which == "best" or (which == "metric" and self.best):
+                return row.best_epoch(self.goal)[1].get(key, ABSENT)
+            return row.last(key)
+
+        return Field(name or (f"metric.{key}" if key in FACTS else key), METRIC, read, key)
+
+    def _meanings(self, name: str, row: Row) -> Iterator[Field]:
+        prefix, _, rest = name.partition(".")
+        if row.last(name) is not ABSENT:
+            yield self.metric(name)
+        if row.written(name) is not ABSENT:
+            yield self.setting(name)
+        if prefix == "config" and row.written(rest) is not ABSENT:
+            yield self.setting(rest, name)
+        elif prefix in _PREFIXES[1:] and row.last(rest) is not ABSENT:
+            yield self.metric(rest, prefix, name)
+
+    def _search(self, name: str) -> Field:
+        found: Field | None = None
+        for row in self.rows:
+            if found and not row.last_epoch[1]:
+                continue
+            if meanings := list(self._meanings(name, row)):
+                if meanings[0].kind == METRIC and (found or meanings[1:2]):
+                    self.notes[f"{name} is both a metric and a setting. config.{name} gives the setting."] = None
+                found = meanings[0]
+            if found and (found.kind == METRIC or row.last_epoch[1]):  # An XP without metrics can't rule one out.
+                break
+        if found:
+            return found
+        known = {*FACTS}
+        for row in self.rows[:: max(1, len(self.rows) // MAX_SUGGESTED_FROM)]:
+            known.update(row.metrics, row.last_step, row.choices, configs.flat(row.whole or row.frozen))
+        ends = sorted((other for other in known if other.endswith(f".{name}")), key=lambda one: ("valid" not in one, one))
+        inside = sorted(other for other in known if other.startswith(f"{name}."))
+        if not (ends or inside or did_you_mean(name, known, 0.8) or any(row.metrics for row in self.rows)):
+            if self.rows:
+                self.notes[f"No XP has metrics yet, so none has {name}."] = None
+            return self.metric(name)
+        hint = f" Did you mean {(ends or inside)[0]!r}?" if ends or inside else did_you_mean(name, known)
+        raise UsageError(
+            f"No XP here has a setting or a metric called {shorten(name)!r}.{hint} "
+            f"Besides those, there are: {', '.join(FACTS)}."
+        )

@@ -1,0 +1,207 @@
+"""A question about many XPs, and how it is answered: filter, group, sort, cut."""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from ...backends.base import State
+from ...errors import UsageError, did_you_mean
+from ...experiment.history import is_number
+from ...experiment.store import Store
+from ...progress import tracked
+from ...text import count, shorten
+from . import where as language
+from .columns import is_within, main_metrics, varying
+from .fields import CONFIG, FACT, METRIC, Field, Fields
+from .listing import Heading, Listing
+from .rows import Row
+
+MAX_NAMES = 500
+STATISTICS = ("mean", "std", "count")
+
+Names = str | Sequence[str] | None
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Query:
+    """Several names are given as a list, or as one text with commas."""
+
+    grid: Names = None
+    """Grids or signatures. By default, all the project's XPs."""
+    where: str | None = None
+    sort: Names = ()
+    """`-name` sorts from the largest down."""
+    columns: Names = ()
+    """`+name` adds to the usual ones."""
+    best: bool = False
+    mean_over: Names = ()
+    limit: int | None = None
+    offset: int = 0
+
+
+def _split(names: Names, what: str) -> list[str]:
+    texts = [names] if isinstance(names, str) else list(names or ())
+    if not all(isinstance(text, str) for text in texts):
+        raise UsageError(f"{what} is {shorten(repr(names))}, but must be names, such as 'valid.loss'.")
+    found = [name.strip() for text in texts for name in text.split(",") if name.strip()]
+    if len(found) > MAX_NAMES:
+        raise UsageError(f"{what} has {len(found):,} names, and may have {MAX_NAMES}. Give fewer.")
+    return found
+
+
+def _sorted(items: list[T], keys: Sequence[tuple[Callable[[T], Any], bool]]) -> list[T]:
+    """Numbers come before text. What is missing or NaN comes last, in either direction."""
+    for read, descending in reversed(keys):
+        numbers, texts, nans, missing = [], [], [], []
+        with tracked("Sorting", items) as each:
+            for item in each:
+                if (value := read(item)) is None or value == []:
+                    missing.append(item)
+                elif not isinstance(value, int | float):
+                    texts.append((str(value), item))
+                else:
+                    numbers.append((value, item)) if value == value else nans.append(item)
+        numbers.sort(key=lambda pair: pair[0], reverse=descending)
+        texts.sort(key=lambda pair: pair[0], reverse=descending)
+        items = [*(item for _, item in numbers), *(item for _, item in texts), *nans, *missing]
+    return items
+
+
+def _statistics(values: list[Any]) -> tuple[float | None, float | None, int]:
+    """One run that diverged makes the mean NaN: leaving it out would flatter its settings."""
+    numbers = [value for value in values if is_number(value)]
+    if not all(map(math.isfinite, numbers)):
+        return sum(numbers), math.nan if numbers[1:] else None, len(numbers)
+    mean = float(statistics.mean(numbers)) if numbers else None
+    return mean, statistics.stdev(numbers) if numbers[1:] else None, len(numbers)
+
+
+class _Answer:
+    def __init__(self, store: Store, rows: Sequence[Row], query: Query) -> None:
+        for name in ("limit", "offset"):
+            if (number := getattr(query, name)) is not None and not (isinstance(number, int) and number >= 0):
+                raise UsageError(f"The {name} is {number!r}, but must be a whole number, 0 or more.")
+        self.store, self.query, self.fields = store, query, Fields(store, rows, query.best)
+        self.over = [self._averaged(name) for name in _split(query.mean_over, "mean_over")]
+        self.order = [(name.removeprefix("-"), name[0] == "-") for name in _split(query.sort, "sort")]
+        self.named = [self.fields[name] for word, _ in self.order if (name := self._without_statistic(word))]
+        if (first := next((one for one in self.named if one.kind == METRIC), None)) is not None:
+            self.fields.goal = first.key, "max" if dict(self.order).get(first.name) else "min"
+        columns = _split(query.columns, "columns")
+        self.chosen = [self.fields[name] for name in columns if name[0] != "+"]
+        self.added = [self.fields[name[1:]] for name in columns if name[0] == "+"]
+        self.everything, self.rows = rows, list(rows)
+        if query.where and query.where.strip():
+            test, used = language.parse(query.where, self.fields)
+            self.named += [one for one in used if one.kind == METRIC]
+            with tracked("Filtering", rows) as each:
+                self.rows = [row for row in each if test(row)]
+
+    def _averaged(self, name: str) -> Field:
+        found = self.fields[name]
+        if found.kind != CONFIG and self.fields.rows:
+            raise UsageError(f"XPs can't be averaged over {name}, which is not a setting. Give one such as seed.")
+        return found
+
+    def _without_statistic(self, name: str) -> str | None:
+        base, _, last = name.rpartition(".")
+        return name if not self.over else None if name == "count" else base if last in STATISTICS else name
+
+    def _page(self, items: list[T]) -> list[T]:
+        return items[self.query.offset :][: self.query.limit]
+
+    def _columns(self, before: Sequence[Field], after: Sequence[Field]) -> list[Field]:
+        usual = [*before, *main_metrics(self.rows, self.fields), *self.named, *after] if not self.chosen else []
+        usual.sort(key=lambda one: one.kind == METRIC or one in after)
+        return list({one.name: one for one in [*usual, *self.chosen, *self.added]}.values())
+
+    def _notes(self) -> list[str]:
+        damaged = [row.damage for row in self.everything if row.damage]
+        notes = [*self.fields.notes, *damaged[:3]]
+        if damaged[3:]:
+            notes.append(f"{count(len(damaged) - 3, 'more XP')} with a file that can't be read.")
+        if drifted := sum(row.glance.drift for row in self.rows):
+            notes.append(f"The defaults have changed under {count(drifted, 'XP')}. `--where drift` lists them.")
+        return notes
+
+    def _headings(self, columns: Sequence[Field]) -> list[Heading]:
+        asked = {one.name for one in [*self.chosen, *self.added, *self.named]} | {"sig"}
+        return [Heading(one.name, one.kind, one.name in asked) for one in columns]
+
+    def of_xps(self) -> Listing:
+        fields = self.fields
+        page = self._page(_sorted(self.rows, [(fields[name].of, descending) for name, descending in self.order]))
+        columns = [fields["sig"]]
+        if self.chosen:
+            columns += [one for one in self._columns([], []) if one.name != "sig"]
+        else:
+            settings = [fields.setting(key) for key in varying(self.rows)]
+            if not settings and any(row.name for row in page):
+                settings = [fields["name"]]
+            epochs = [fields["epoch"], *[fields["best_epoch"]] * self.query.best]
+            tags = [fields["tags"]] * any(row.tags for row in page)
+            columns = self._columns([*columns, fields["state"], *settings, *epochs], tags)
+        with tracked("Reading XPs", page) as each:
+            lines = [
+                {"sig": row.sig, "name": row.name, "state": str(row.glance.state)} | {c.name: c.of(row) for c in columns}
+                for row in each
+            ]
+        if self.query.best and any(row.last_epoch[0] and not row.goal for row in page):
+            metric, mode = fields.goal
+            note = f"In XPs that name no best metric, the best epoch has the {'highest' if mode == 'max' else 'lowest'}"
+            fields.notes[f"{note} {metric}. The first metric of --sort sets that."] = None
+        members = [[row.glance] for row in page]
+        return Listing(self._headings(columns), lines, len(self.rows), self._notes(), self.store, members)
+
+    def of_groups(self) -> Listing:
+        keys = [key for key in varying(self.rows) if not any(is_within(key, one.key) for one in self.over)]
+        settings = [self.fields.setting(key) for key in keys]
+        groups = defaultdict(list)
+        with tracked("Grouping", self.rows) as each:
+            for row in each:
+                groups[row.glance.kind, repr([row.written(key) for key in keys])].append(row)
+        columns = self._columns(settings, [])
+        columns += [one for one in self.named if one.name not in {other.name for other in columns}]
+        for one in columns:
+            if one.kind == FACT or one.key in [other.key for other in self.over]:
+                raise UsageError(f"{one.name} belongs to single XPs, so a mean over {self.over[0].name} has none.")
+        headings = self._headings([one for one in columns if one.kind == CONFIG])
+        metrics = [one for one in columns if one.kind == METRIC]
+        lines = []
+        for rows in groups.values():
+            line = {one.name: _shared([one.of(row) for row in rows]) for one in columns if one.kind == CONFIG}
+            line |= {"count": len(rows), "sigs": [row.sig for row in rows]}
+            for one in metrics:
+                names = (f"{one.name}.{part}" for part in STATISTICS)
+                line.update(zip(names, _statistics([one.of(row) for row in rows]), strict=True))
+            lines.append((line, rows))
+        headings.append(Heading("count", FACT, True))
+        for one in self._headings(metrics):
+            headings += [Heading(f"{one.name}.{part}", METRIC, one.is_asked_for) for part in STATISTICS]
+        page = self._page(_sorted(lines, [(self._reader(name, headings), down) for name, down in self.order]))
+        if unfinished := sum(row.glance.state != State.COMPLETED for _, rows in page for row in rows):
+            note = f"The means include {count(unfinished, 'XP')} that didn't complete"
+            self.fields.notes[f"{note}. --where state==completed leaves those out."] = None
+        members = [[row.glance for row in rows] for _, rows in page]
+        return Listing(headings, [line for line, _ in page], len(lines), self._notes(), self.store, members, True)
+
+    def _reader(self, name: str, headings: Sequence[Heading]) -> Callable[[tuple[dict[str, Any], Any]], Any]:
+        names = [heading.name for heading in headings]
+        if (key := f"{name}.mean" if f"{name}.mean" in names else name) not in names:
+            raise UsageError(f"The means have no column {shorten(name)!r} to sort by.{did_you_mean(name, names)}")
+        return lambda pair: pair[0][key]
+
+
+def _shared(values: list[Any]) -> Any:
+    """Keys outside the signature, and references to the averaged key, can differ within a group."""
+    distinct = list({repr(value): value for value in values}.values())
+    return distinct[0] if len(distinct) == 1 else "various"
+
+
+def answer(store: Store, rows: Sequence[Row], query: Query) -> Listing:
+    found = _Answer(store, rows, query)
+    return found.of_groups() if found.over else found.of_xps()
