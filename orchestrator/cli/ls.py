@@ -59,7 +59,11 @@ def ls(
         print(found.to_markdown())
     elif found:
         width = shutil.get_terminal_size().columns if sys.stdout.isatty() else None
-        print(found.to_text(width, colour=bool(width) and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"))
+        print(
+            found.to_text(
+                width, colour=bool(width) and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+            )
+        )
     sys.stdout.flush()
     for note in found.notes:
         say(note)

@@ -14,6 +14,7 @@ from ..experiment.setbacks import BAD_NODE
 from ..experiment.shared import overrides_of
 from ..progress import no_bars
 from ..text import say
+from ..tracking.display import Statuses
 from ..tracking.lookup import ProjectLike, members
 from ..tracking.status import Status, observe, read_progress
 from ..tracking.table import Table, build_table
@@ -30,7 +31,7 @@ from .questions import ask, ask_or_tell
 from .stopping import cancel_jobs, wait_until_stopped
 
 
-class Outcome(list[Status]):
+class Outcome(Statuses):
     """The statuses of the XPs that a command handled."""
 
     requests: Sequence[str] = ()

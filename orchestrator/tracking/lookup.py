@@ -17,6 +17,7 @@ from ..experiment.xp import XP
 from ..progress import tracked
 from ..text import say, shorten
 from .census import Census, kind_of, take_census
+from .display import Statuses
 from .status import Status, observe
 
 ProjectLike = Project | str | Path | None
@@ -26,15 +27,16 @@ def observe_xps(store: Store, xps: Sequence[XP]) -> list[Status]:
     return observe(store, [(xp, kind_of(xp)) for xp in xps])
 
 
-def status(grid: str | None = None, *, project: ProjectLike = None) -> list[Status]:
+def status(grid: str | None = None, *, project: ProjectLike = None) -> Statuses:
     """The XPs that a grid wanted when it was last run, or with no grid, all of the project's, oldest first."""
     project = find_project(project)
     store = project.store
     if grid is None:
         statuses = observe_xps(store, [store.xp(sig) for sig in store.sigs()])
-        return sorted(statuses, key=lambda found: found.attempts[0].request.created if found.attempts else 0)
+        return Statuses(sorted(statuses, key=lambda found: found.attempts[0].request.created if found.attempts else 0))
     membership = recorded_grid(project, grid)
-    return observe(store, [(store.xp(sig), kind) for sig, kind in zip(membership.sigs, membership.kinds, strict=True)])
+    wanted = zip(membership.sigs, membership.kinds, strict=True)
+    return Statuses(observe(store, [(store.xp(sig), kind) for sig, kind in wanted]))
 
 
 def census(grid: str | None = None, *, project: ProjectLike = None) -> Census:

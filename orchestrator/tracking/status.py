@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .. import records
 from ..backends import get_source
@@ -19,6 +19,9 @@ from ..experiment.xp import XP
 from ..progress import tracked
 from .names import name_of
 from .verdict import ABANDONED, Elsewhere, Verdict, is_being_submitted, judge, needs_asking
+
+if TYPE_CHECKING:
+    import pandas
 
 History = list[dict[str, Any]]
 WAITING_REASONS = (SUBMIT_LIMIT, ABANDONED)
@@ -117,6 +120,17 @@ class Status:
 
     def __getitem__(self, key: str) -> Any:
         return self.record()[key]
+
+    def to_frame(self, steps: bool = False) -> "pandas.DataFrame":
+        """The metrics of each epoch, or of each step."""
+        from .frames import epoch_frame, step_frame
+
+        return step_frame(self.xp) if steps else epoch_frame(self.history)
+
+    def _repr_html_(self) -> str:
+        from .display import status_html
+
+        return status_html(self)
 
     def _describe(self, attempt: Attempt) -> dict[str, Any]:
         request = attempt.request

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..errors import UsageError
 from ..experiment.attempt import TRAIN
+from ..experiment.history import is_number
 from ..progress import progress_bar
 from ..text import printable, shorten
 from .names import Delta, factor_names
@@ -52,14 +53,14 @@ class Table:
     left_out: int = 0
     """How many XPs have no row, if this is the summary of a large table."""
 
-    def _heading(self) -> list[str]:
+    def heading(self) -> list[str]:
         return [f"All {'shown ' * bool(self.left_out)}with: {self.shared_name}"] if self.shared_name else []
 
     def plain(self) -> str:
         lines = [self.titles, *self.rows]
         widths = [max(len(line[column]) for line in lines) for column in range(len(self.titles))]
         body = ["  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)) for line in lines]
-        return "\n".join([*self._heading(), *(line.rstrip() for line in body), *self.notes, self.summary])
+        return "\n".join([*self.heading(), *(line.rstrip() for line in body), *self.notes, self.summary])
 
     def _fitting(self, width: int, titles: list[str]) -> list[int]:
         """The columns that fit whole, since a number that is cut short reads as another number."""
@@ -99,7 +100,7 @@ class Table:
             styles = ["bold green" if cell.endswith(" *") else "" for cell in row]
             styles[_NAME], styles[_STATE] = "", _STYLES.get(row[_STATE], "dim")
             grid.add_row(*(text.Text(row[index], styles[index]) for index in kept))
-        shared = map(text.Text, self._heading())
+        shared = map(text.Text, self.heading())
         return console.Group(*shared, grid, *map(text.Text, notes), text.Text(self.summary, "bold"))
 
     def print(self) -> None:
@@ -113,10 +114,6 @@ class Table:
 
 def last_metrics(history: History) -> dict[str, Any]:
     return {"epoch": len(history), **{stage: metrics for entry in history for stage, metrics in entry.items()}}
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool)
 
 
 def _at(values: Any, key: str) -> Any:
@@ -135,14 +132,14 @@ def _default_columns(rows: Sequence[dict[str, Any]]) -> list[Column]:
     for row in rows:
         for stage, metrics in row.items():
             named = {f"{stage}.{k}": v for k, v in metrics.items()} if isinstance(metrics, dict) else {stage: metrics}
-            keys.update((key, None) for key, value in named.items() if _is_number(value))
+            keys.update((key, None) for key, value in named.items() if is_number(value))
     shown = [key for key in keys if key.rpartition(".")[2] not in ("epoch", "duration", "lr")]
     shown = [key for key in shown if not key.startswith(("evaluate.", "generate."))] or shown
     return [Column(key) for key in shown[:MAX_DEFAULT_COLUMNS]]
 
 
 def _best_of(values: Sequence[Any], mode: str | None) -> float | None:
-    finite = [value for value in values if _is_number(value) and math.isfinite(value)]
+    finite = [value for value in values if is_number(value) and math.isfinite(value)]
     return (max if mode == "max" else min)(finite) if finite and mode else None
 
 

@@ -74,7 +74,10 @@ class Catalog:
             with suppress(RecordError):
                 self._grids[name] = store.membership(name) or Membership([], [])
         keys: dict[tuple[str, str | None], None] = {(sig, None): None for sig in store.sigs()}
-        for sig, kind in [*wanted, *(pair for one in self._grids.values() for pair in zip(one.sigs, one.kinds, strict=False))]:
+        for sig, kind in [
+            *wanted,
+            *(pair for one in self._grids.values() for pair in zip(one.sigs, one.kinds, strict=False)),
+        ]:
             if kind not in (TRAIN, None) or (sig, None) not in keys:
                 keys[sig, kind] = None
         xps, before, self._rows = os.fspath(store.folder / "xps"), self._rows, {}

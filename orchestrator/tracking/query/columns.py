@@ -4,12 +4,10 @@ from collections.abc import Sequence
 
 from ...experiment.history import is_number
 from . import configs
-from .fields import Field, Fields
+from .fields import SAMPLE, Field, Fields
 from .rows import STEP, Row
 
 MAX_METRICS = 6
-SAMPLE = 100
-"""How many XPs' metrics decide the columns."""
 _LESSER = ("epoch", "duration", "lr", "step")
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 from ...errors import RecordError, UsageError, did_you_mean
@@ -15,8 +16,8 @@ from .configs import ABSENT
 from .rows import Goal, Row
 
 FACT, CONFIG, METRIC = "fact", "config", "metric"
-MAX_SUGGESTED_FROM = 50
-"""How many XPs' names are searched for one that is like a mistyped one."""
+SAMPLE = 100
+"""How many XPs are looked at to learn which metrics there are."""
 
 _FACTS: dict[str, Callable[[Row], Any]] = {
     "sig": lambda row: row.sig,
@@ -77,6 +78,11 @@ class Fields:
                     grids[sig].append(grid)
         return grids
 
+    @cached_property
+    def _metric_names(self) -> set[str]:
+        measured = islice((row for row in self.rows if row.last_epoch[1]), SAMPLE)
+        return {name for row in measured for name in row.metrics}
+
     def _fact(self, name: str) -> Field | None:
         own: dict[str, Callable[[Row], Any]] = {
             "grid": lambda row: self._grids.get(row.sig, []),
@@ -86,7 +92,8 @@ class Fields:
         return Field(name, FACT, read, name) if read else None
 
     def setting(self, key: str, name: str | None = None) -> Field:
-        return Field(name or (f"config.{key}" if key in FACTS else key), CONFIG, lambda row: row.setting(key), key)
+        name = name or (f"config.{key}" if key in FACTS or key in self._metric_names else key)
+        return Field(name, CONFIG, lambda row: row.setting(key), key)
 
     def metric(self, key: str, which: str = "metric", name: str | None = None) -> Field:
         def read(row: Row) -> Any:
@@ -103,7 +110,7 @@ class Fields:
         if row.last(name) is not ABSENT:
             yield self.metric(name)
         if row.written(name) is not ABSENT:
-            yield self.setting(name)
+            yield self.setting(name, name)
         if prefix == "config" and row.written(rest) is not ABSENT:
             yield self.setting(rest, name)
         elif prefix in _PREFIXES[1:] and row.last(rest) is not ABSENT:
@@ -123,9 +130,11 @@ class Fields:
         if found:
             return found
         known = {*FACTS}
-        for row in self.rows[:: max(1, len(self.rows) // MAX_SUGGESTED_FROM)]:
+        for row in self.rows[:: max(1, len(self.rows) // SAMPLE)]:
             known.update(row.metrics, row.last_step, row.choices, configs.flat(row.whole or row.frozen))
-        ends = sorted((other for other in known if other.endswith(f".{name}")), key=lambda one: ("valid" not in one, one))
+        ends = sorted(
+            (other for other in known if other.endswith(f".{name}")), key=lambda one: ("valid" not in one, one)
+        )
         inside = sorted(other for other in known if other.startswith(f"{name}."))
         if not (ends or inside or did_you_mean(name, known, 0.8) or any(row.metrics for row in self.rows)):
             if self.rows:

@@ -48,7 +48,9 @@ def _spelled(value: Any, heading: Heading) -> str:
 def cell(value: Any, heading: Heading) -> str:
     """A metric is rounded. A setting never is, since two that differ would look alike."""
     is_rounded = heading.kind == "metric" and isinstance(value, float)
-    return printable((f"{value:,.0f}" if 1e4 <= abs(value) < 1e7 else f"{value:.4g}") if is_rounded else _spelled(value, heading))
+    return printable(
+        (f"{value:,.0f}" if 1e4 <= abs(value) < 1e7 else f"{value:.4g}") if is_rounded else _spelled(value, heading)
+    )
 
 
 def with_joined_means(headings: Sequence[Heading], rows: Rows) -> tuple[list[Heading], list[dict[str, Any]]]:
@@ -101,7 +103,9 @@ def as_text(headings: Sequence[Heading], rows: Rows, width: int | None = None, c
         for index in kept:
             text = columns[index][number]
             code = 1 if number == 0 else _COLOURS.get(text) if headings[index].name == "state" else None
-            parts.append((f"\x1b[{code}m{text}\x1b[0m" if colour and code else text) + " " * (widths[index] - _width(text)))
+            parts.append(
+                (f"\x1b[{code}m{text}\x1b[0m" if colour and code else text) + " " * (widths[index] - _width(text))
+            )
         lines.append("  ".join(parts).rstrip())
     if hidden := [columns[index][0] for index in range(len(headings)) if index not in kept]:
         lines.append(f"Too narrow to show: {shorten(', '.join(hidden), 300)}. Choose with --columns.")
@@ -141,7 +145,9 @@ def escaped(text: str) -> str:
 def as_html(headings: Sequence[Heading], rows: Rows, notes: Sequence[str] = ()) -> str:
     def line(tag: str, cells: Sequence[str]) -> str:
         sides = ("right" if one.kind == "metric" else "left" for one in headings)
-        parts = (f'<{tag} style="text-align:{side}">{escaped(text)}</{tag}>' for side, text in zip(sides, cells, strict=True))
+        parts = (
+            f'<{tag} style="text-align:{side}">{escaped(text)}</{tag}>' for side, text in zip(sides, cells, strict=True)
+        )
         return f"<tr>{''.join(parts)}</tr>"
 
     head = line("th", [one.name for one in headings])

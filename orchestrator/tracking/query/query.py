@@ -147,7 +147,8 @@ class _Answer:
             columns = self._columns([*columns, fields["state"], *settings, *epochs], tags)
         with tracked("Reading XPs", page) as each:
             lines = [
-                {"sig": row.sig, "name": row.name, "state": str(row.glance.state)} | {c.name: c.of(row) for c in columns}
+                {"sig": row.sig, "name": row.name, "state": str(row.glance.state)}
+                | {c.name: c.of(row) for c in columns}
                 for row in each
             ]
         if self.query.best and any(row.last_epoch[0] and not row.goal for row in page):

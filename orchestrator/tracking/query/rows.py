@@ -227,7 +227,7 @@ class Row:
             if self.glance.kind != TRAIN:
                 self._derived[key] = None, history.newest(entries)
             elif (place := _best(values, goal[1])) is None:
-                self._derived[key] = None, {goal[0]: value for value in values if value is not None}
+                self._derived[key] = None, {goal[0]: self.last(goal[0])}
             else:
                 # A solver runs these stages on its best weights, so a later epoch's are of the best epoch too.
                 stages = ("evaluate", "generate") if self.goal else ()

@@ -4,7 +4,7 @@
     test       = name | term (operator term)+ | name ["not"] "in" list | value ["not"] "in" name
     term       = word | quoted text | `quoted name` | list
 
-A test that can't be told, such as whether a missing loss is below 2, is neither true nor false, and nor is its negation.
+A test that can't be told, such as whether a missing loss is below 2, is neither true nor false, even negated.
 """
 
 import math
@@ -230,8 +230,9 @@ class _Parser:
         if sign == "~":
             part = wanted.text.lower()
             pattern = part.replace("[", "[[]") if "*" in part or "?" in part else None
-            return lambda value: value is not None and (
-                fnmatchcase(str(value).lower(), pattern) if pattern else part in str(value).lower()
+            return lambda value: (
+                value is not None
+                and (fnmatchcase(str(value).lower(), pattern) if pattern else part in str(value).lower())
             )
         if found.kind == FACT and found.key == "sig" and wanted.text:
             return lambda sig: sig.startswith(wanted.text.lower())

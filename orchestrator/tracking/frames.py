@@ -1,0 +1,65 @@
+"""Tables and histories as pandas frames."""
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from ..errors import RecordError
+from ..experiment.history import flatten
+from ..experiment.steps import read_steps
+from ..experiment.xp import XP
+from ..extras import need
+from ..text import say
+from .lookup import ProjectLike, select
+
+if TYPE_CHECKING:
+    import pandas
+
+
+def _pandas() -> Any:
+    return need("pandas", "notebook", "A frame")
+
+
+def frame(rows: Sequence[dict[str, Any]], columns: Sequence[str] | None = None) -> "pandas.DataFrame":
+    return _pandas().DataFrame(rows, columns=columns)
+
+
+def epoch_frame(history: Sequence[dict[str, Any]]) -> "pandas.DataFrame":
+    """A row for each epoch, from 1, and a column for each metric."""
+    pandas = _pandas()
+    return pandas.DataFrame(map(flatten, history), index=pandas.RangeIndex(1, len(history) + 1, name="epoch"))
+
+
+def step_frame(xp: XP) -> "pandas.DataFrame":
+    """A row for each step, and a column for each step metric."""
+    pandas = _pandas()
+    columns = {f"step.{key}": pandas.Series(one.values, one.steps) for key, one in read_steps(xp.folder).items()}
+    return pandas.DataFrame(columns).sort_index().rename_axis("step")
+
+
+def signatures(targets: Iterable[Any]) -> list[str]:
+    """Names as they are, and the signatures of statuses, lists of them, and listings."""
+    found = []
+    for target in targets:
+        if hasattr(target, "sigs") or isinstance(target, list | tuple):
+            found += signatures(getattr(target, "sigs", target))
+        else:
+            found.append(getattr(target, "sig", target))
+    return found
+
+
+def history(*targets: Any, steps: bool = False, project: ProjectLike = None) -> "pandas.DataFrame":
+    """The metrics of each epoch, or each step, of some XPs: grids' names, signatures, statuses, or what `ls` gives.
+
+    The rows are indexed by signature and epoch, so `history("my_grid")["valid.loss"].unstack("sig")` has a column for
+    each XP.
+    """
+    pandas, frames, names = _pandas(), {}, ["sig", "step" if steps else "epoch"]
+    xps = [xp for target in targets if isinstance(xp := getattr(target, "xp", None), XP)]
+    for xp in xps if len(xps) == len(targets) else select(signatures(targets), project):
+        try:
+            frames[xp.sig] = step_frame(xp) if steps else epoch_frame(xp.history())
+        except RecordError as error:
+            say(f"warning: XP {xp.sig} is left out. {error}")
+    if filled := {sig: one for sig, one in frames.items() if len(one)}:
+        return pandas.concat(filled, names=names)
+    return pandas.DataFrame(index=pandas.MultiIndex.from_tuples([], names=names))
