@@ -34,14 +34,15 @@ def losses(*values):
 
 
 class Shelf(Sandbox):
-    """A project with CONFIG, whose group `model` has `small` and `big`."""
+    """Unless the folder is a project already, it gets CONFIG, whose group `model` has `small` and `big`."""
 
     def __init__(self, root):
         super().__init__(root)
-        self.write("pyproject.toml", '[tool.orch]\nmain = "train:main"\n')
-        self.write("config/config.yaml", CONFIG)
-        self.write("config/model/small.yaml", "width: 32")
-        self.write("config/model/big.yaml", "width: 128")
+        if not (root / "pyproject.toml").exists():
+            self.write("pyproject.toml", '[tool.orch]\nmain = "train:main"\n')
+            self.write("config/config.yaml", CONFIG)
+            self.write("config/model/small.yaml", "width: 32")
+            self.write("config/model/big.yaml", "width: 128")
         self.project = find_project(root)
         self._composer = self.project.composer()
 

@@ -44,8 +44,8 @@ for command in (init.init, grid.grid, launch.launch, status.status, logs.logs, c
     app.command()(command)
 app.command(cls=NotesDashes)(info.info)
 app.command(cls=NotesDashes, context_settings={"ignore_unknown_options": True})(run.run)
-for command in (ls.ls, diff.diff, plot.plot, ui.ui, tag.tag, tag.note, sync.sync, doctor.doctor, gc.gc, share.share):
-    app.command()(command)
+for tool in (ls.ls, diff.diff, plot.plot, ui.ui, tag.tag, tag.note, sync.sync, doctor.doctor, gc.gc, share.share):
+    app.command()(tool)
 app.command("import")(share.import_)
 app.command()(completion.completion)
 app.command(hidden=True)(share.export)

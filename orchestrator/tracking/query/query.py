@@ -88,7 +88,7 @@ class _Answer:
         self.store, self.query, self.fields = store, query, Fields(store, rows, query.best)
         self.over = [self._averaged(name) for name in _split(query.mean_over, "mean_over")]
         self.order = [(name.removeprefix("-"), name[0] == "-") for name in _split(query.sort, "sort")]
-        self.named = [self.fields[name] for word, _ in self.order if (name := self._without_statistic(word))]
+        self.named = [self.fields[base] for name, _ in self.order if (base := self._without_statistic(name))]
         if (first := next((one for one in self.named if one.kind == METRIC), None)) is not None:
             self.fields.goal = first.key, "max" if dict(self.order).get(first.name) else "min"
         columns = _split(query.columns, "columns")
@@ -181,8 +181,8 @@ class _Answer:
                 line.update(zip(names, _statistics([one.of(row) for row in rows]), strict=True))
             lines.append((line, rows))
         headings.append(Heading("count", FACT, True))
-        for one in self._headings(metrics):
-            headings += [Heading(f"{one.name}.{part}", METRIC, one.is_asked_for) for part in STATISTICS]
+        for metric in self._headings(metrics):
+            headings += [Heading(f"{metric.name}.{part}", METRIC, metric.is_asked_for) for part in STATISTICS]
         page = self._page(_sorted(lines, [(self._reader(name, headings), down) for name, down in self.order]))
         if unfinished := sum(row.glance.state != State.COMPLETED for _, rows in page for row in rows):
             note = f"The means include {count(unfinished, 'XP')} that didn't complete"

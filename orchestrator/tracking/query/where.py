@@ -120,7 +120,7 @@ class _Parser:
         return self.tokens.pop().text if self.tokens[-1].kind == "sign" and self.tokens[-1].text in signs else None
 
     def condition(self, depth: int = 0, joint: str = "or") -> Test:
-        tests = []
+        tests: list[Test] = []
         while not tests or self.take(joint):
             tests.append(self.condition(depth, "and") if joint == "or" else self.factor(depth))
         return _all(tests, decisive=joint == "or")
