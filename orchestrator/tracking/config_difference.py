@@ -49,6 +49,7 @@ def _granted(attempt: Attempt, values: dict[str, Any]) -> dict[str, Any]:
         return {}
     usual = dataclasses.asdict(Resources())
     secret = {key.split(".")[1] for key, value in values.items() if key.startswith("slurm.") and "${" in str(value)}
+    secret.add("setup")  # A site's lines come from the user's own files, and may export a token.
     asked = {
         name: value
         for name, value in attempt.request.resources.items()

@@ -72,7 +72,8 @@ def seconds_left(status: Status) -> float | None:
     if not (status.attempt and pulse and pulse.total_steps) or time.time() - pulse.heartbeat > SILENT_AFTER_SECONDS:
         return None
     with suppress(RecordError, OSError):
-        if rows := recent_steps(status.attempt.folder):
+        # The steps that came with `resume_from` have another run's times.
+        if rows := [row for row in recent_steps(status.attempt.folder) if row["step"] > (pulse.first_step or 0)]:
             return _from_steps(status, pulse, rows)
     # Without step metrics there is only the mean since its start, which start-up spoils until an epoch has passed.
     step = pulse.step or 0

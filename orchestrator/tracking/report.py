@@ -156,7 +156,8 @@ def report(status: Status, project: Project | None = None) -> str:
         *((key, attempts[-1][key]) for key in ("snapshot", "diff", "packages") if attempts),
         *(("attempt", _attempt_line(one, usage[one["kind"], one["number"]])) for one in attempts),
         *(("" if index else "reproduce", line) for index, line in enumerate(more["reproduce"])),
-        *(("warning", text) for text in (*more["reproduce_warnings"], *more["problems"])),
+        *(("caveat", text) for text in more["reproduce_warnings"]),
+        *(("warning", text) for text in more["problems"]),
     ]
     lines = [printable(f"{label:<9} {value}") for label, value in facts if value]
     if status.state == State.FAILED:

@@ -46,10 +46,8 @@ def _project_options(status: Status, attempt: Attempt | None) -> list[str]:
         module = module if package else None
     else:
         return []
-    return [
-        *(["-P", package] if package else []),
-        *(["--main-module", module] if module not in (None, "", "train") else []),
-    ]
+    options = ["-P", package] if package else []
+    return [*options, "--main-module", module] if module and module != "train" else options
 
 
 def _command(status: Status, attempt: Attempt | None) -> list[str]:
@@ -103,10 +101,12 @@ def _code_warnings(code: Code) -> list[str]:
 
 def _was_edited_since(project: Project, attempt: Attempt) -> bool:
     """Only composing finds drift, and that takes Hydra. The files' dates tell whether it is worth a look."""
+    if project.is_dora:  # Only its module, which imports torch, knows where they are.
+        return False
+    folder = project.config.parent
+    files = [project.config] if project.store.folder.is_relative_to(folder) else folder.rglob("*.yaml")
     with suppress(OSError):
-        files = () if project.is_dora else project.config.parent.rglob("*.yaml")
-        is_flat = not project.is_dora and project.config.parent == project.root  # Then all the XPs are below it too.
-        return any(path.stat().st_mtime > attempt.request.created for path in ([project.config] if is_flat else files))
+        return any(path.stat().st_mtime > attempt.request.created for path in files)
     return False
 
 
