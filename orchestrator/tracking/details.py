@@ -4,12 +4,24 @@ from dataclasses import asdict
 from typing import Any
 
 from .. import records
+from ..errors import RecordError
+from ..experiment.annotations import notes_of, tags_of
 from ..experiment.project import Project
 from .lineage import lineage_of
 from .pace import newest_steps, seconds_left, seconds_to_limit
 from .reproduction import reproduce, reproduction_warnings
 from .status import Status
 from .usage import gpu_hours, usage_of
+
+
+def _annotations(status: Status) -> dict[str, Any]:
+    found: dict[str, Any] = {"tags": [], "notes": [], "problems": []}
+    try:
+        found["tags"] = tags_of(status.folder)
+        found["notes"] = [{"text": n.text, "time": n.time, "author": n.author} for n in notes_of(status.folder)]
+    except RecordError as error:
+        found["problems"].append(str(error))
+    return found
 
 
 def details(status: Status, project: Project | None = None) -> dict[str, Any]:
@@ -28,8 +40,6 @@ def details(status: Status, project: Project | None = None) -> dict[str, Any]:
             "step_metrics": newest_steps(status),
             "reproduce": lines,
             "reproduce_warnings": reproduction_warnings(status, project) if lines else [],
-            "tags": [],
-            "notes": [],
-            "problems": [],
+            **_annotations(status),
         }
     )
