@@ -194,6 +194,7 @@ def test_a_long_patch_is_cut_unless_all_is_asked_for(shelf, monkeypatch):
     b = with_code(shelf, shelf.add("seed=2"), snapshot=True)
     cut, full = diff(a, b)["code"], diff(a, b, "--full")["code"]
     assert [file["why_not_shown"] for file in cut["files"]] == [None, "large", "large", None, "not read"]
+    assert "b.txt (large)" in cut["note"] and "--full" in cut["note"] and full["note"] is None
     assert cut["is_cut"] and cut["patch"].count("\n") == 400 and len(cut["patch"]) < 5000
     assert not full["is_cut"] and [file["added"] for file in full["files"]] == [1000, 6000, 1, 1, 1]
     assert any("--full" in line for line in lines(a, b))

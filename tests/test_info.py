@@ -20,6 +20,7 @@ from support import ORCH, Sandbox
 
 import orchestrator
 from orchestrator import records
+from orchestrator.experiment import annotations
 from orchestrator.experiment.attempt import Ending
 from orchestrator.experiment.overrides import to_overrides
 from orchestrator.experiment.steps import StepWriter
@@ -112,7 +113,7 @@ def test_gpu_hours_count_the_time_that_each_attempt_really_ran(shelf):
     ran(shelf, 0.5, gpus=4, noticed=86400)
     (ran(shelf, 9, gpus=64).latest().folder / "pulse.json").unlink()
     xp = ran(shelf, 30, gpus=1)
-    assert info(xp)["gpu_hours"] == pytest.approx(16 + 2 + 30) and facts(xp, "GPU hours") == ["48.0"]
+    assert info(xp)["gpu_hours"] == pytest.approx(16 + 2 + 30) and facts(xp, "GPU-hours") == ["48.0"]
     first, second, third, fourth = facts(xp, "attempt")
     assert "for 2h 00m" in first and "8 GPUs" in first and "for 30m 00s" in second
     assert " for " not in third and "for 1d 6h" in fourth
@@ -127,15 +128,15 @@ def test_only_gpus_that_a_job_had_count(shelf):
     for seed, backend in enumerate(("local", "foreground"), 3):
         xp = ran(shelf, 1, seed=seed, backend=backend, gpus=2, ranks=2)
         assert info(xp)["gpu_hours"] is None
-        assert facts(xp, "GPU hours") == ["unknown (train 1: its GPUs were not recorded)"]
+        assert facts(xp, "GPU-hours") == ["unknown (train 1: its GPUs were not recorded)"]
         xp.latest().log().write_text(f"XP {xp.sig}, rank 0 of 2, on cpu in torch.float32")
         assert info(xp)["gpu_hours"] == 0
     assert info(ran(shelf, 1, seed=5, gpus=0, additional_parameters={"gres": "gpu:4"}))["gpu_hours"] is None
-    assert "no record of the job" in facts(doras(shelf, "aaaa0000", [], losses(1.0)), "GPU hours")[0]
+    assert "no record of the job" in facts(doras(shelf, "aaaa0000", [], losses(1.0)), "GPU-hours")[0]
     xp = ran(shelf, 1, gpus=3)
     (xp.folder / "job.json").write_text('{"job_id": "7", "dependent_job_ids": []}')
     (xp.folder / "attempts" / "0").mkdir()
-    assert facts(xp, "GPU hours") == ["at least 3 (without train 0: Dora doesn't record when a job ran)"]
+    assert facts(xp, "GPU-hours") == ["at least 3 (without train 0: Dora doesn't record when a job ran)"]
 
 
 def training(shelf, times, first_step=0, **more):
@@ -155,7 +156,7 @@ def test_time_left_is_this_attempts_pace_and_the_stages_to_come(shelf):
     own = {step: 2 * (250 - step) + 50 * (step <= 200) for step in range(151, 251)}
     xp = training(shelf, inherited | own, 150, history=history)
     assert info(xp)["seconds_left"] == pytest.approx(750 * 2 + 4 * 50, abs=0.1)
-    assert facts(xp, "time left") == ["about 28m 20s"] and facts(xp, "step") == ["250: loss=nan lr=0.004"]
+    assert facts(xp, "time-left") == ["about 28m 20s"] and facts(xp, "step") == ["250: loss=nan lr=0.004"]
     assert info(xp)["step_metrics"] == {"step": 250, "loss": None, "lr": 0.004}
     status = orchestrator.info(xp.sig)
     beat(xp, started=time.time() - 86400)
@@ -163,7 +164,7 @@ def test_time_left_is_this_attempts_pace_and_the_stages_to_come(shelf):
     assert pace.seconds_to_limit(status) == pytest.approx(1200, abs=120)
     assert "the job's time limit comes first, in" in report(status)
     xp.latest().end(Ending("cancelled"))
-    assert info(xp)["seconds_left"] is None and not facts(xp, "time left")
+    assert info(xp)["seconds_left"] is None and not facts(xp, "time-left")
 
 
 def test_short_epochs_give_a_pace_with_all_that_lies_between_them(shelf):
@@ -173,14 +174,27 @@ def test_short_epochs_give_a_pace_with_all_that_lies_between_them(shelf):
 
 def test_no_time_left_is_given_without_a_pace(shelf):
     steady = {step: 10 - step for step in range(1, 11)}
-    assert facts(training(shelf, {1: 0}), "time left") == ["unknown"]
+    assert facts(training(shelf, {1: 0}), "time-left") == ["unknown"]
     assert info(training(shelf, steady, total_steps=None))["seconds_left"] is None
     assert info(training(shelf, {step: ago + 3600 for step, ago in steady.items()}))["seconds_left"] is None
     assert info(beat(training(shelf, steady), heartbeat=time.time() - 3600))["seconds_left"] is None
-    xp = shelf.add(state="running", epochs=10, total_steps=1000, first_step=300, step=310)
+
+
+def test_a_job_that_records_no_steps_has_a_pace_after_an_epoch_of_its_own(shelf):
+    history = [{"train": {"duration": 200}, "valid": {"duration": 10}}] * 4
+    xp = shelf.add(state="running", history=history, epochs=10, total_steps=1000, first_step=310, step=450)
     assert info(xp)["seconds_left"] is None
-    beat(xp, step=500, started=(now := time.time()) - 400, heartbeat=now)
-    assert info(xp)["seconds_left"] == pytest.approx(1000)
+    assert info(beat(xp, first_step=300))["seconds_left"] == pytest.approx(550 * 2 + 6 * 10)
+
+
+def test_tags_and_notes_are_shown_and_damage_to_them_spoils_nothing_else(shelf):
+    xp = shelf.add("seed=1")
+    annotations.change_tags(xp.folder, ["paper", "base"])
+    annotations.add_note(xp.folder, f"Spikes.\n{MARKUP}")
+    assert facts(xp, "tags") == ["base, paper"] and facts(xp, "note")[0].endswith(": Spikes.")
+    assert facts(xp, "")[0].endswith("\\x1b[31m") and info(xp)["notes"][0]["text"] == f"Spikes.\n{MARKUP}"
+    (xp.folder / annotations.FOLDER / "1.json").write_text("{")
+    assert "1.json can't be read" in facts(xp, "warning")[0] and facts(xp, "state") == ["completed"]
 
 
 def test_json_keeps_the_keys_of_a_status_and_nothing_is_written(shelf):

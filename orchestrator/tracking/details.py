@@ -18,7 +18,7 @@ def _annotations(status: Status) -> dict[str, Any]:
     found: dict[str, Any] = {"tags": [], "notes": [], "problems": []}
     try:
         found["tags"] = tags_of(status.folder)
-        found["notes"] = [{"text": n.text, "time": n.time, "author": n.author} for n in notes_of(status.folder)]
+        found["notes"] = [asdict(note) for note in notes_of(status.folder)]
     except RecordError as error:
         found["problems"].append(str(error))
     return found

@@ -8,6 +8,7 @@ from .. import records
 from ..experiment.code.provenance import package_versions
 from ..experiment.project import find_project
 from ..experiment.store import Store
+from ..text import some
 from .code_difference import CodeDifference, compare_code
 from .config_difference import KeyChange, compare_configs, written
 from .lookup import ProjectLike, find_xp, observe_xps
@@ -45,7 +46,10 @@ class Difference:
 
     def record(self) -> dict[str, Any]:
         code = dataclasses.asdict(self.code)
-        code["note"] = " ".join(code.pop("notes")) or None
+        unshown = [f"{file.name} ({file.why_not_shown})" for file in self.code.files if file.why_not_shown]
+        notes = code.pop("notes") + [f"The patch leaves out {some(unshown)}."] * bool(unshown)
+        notes += [f"The patch is cut short: `orch diff {self.a.sig} {self.b.sig} --full` has it all."] * code["is_cut"]
+        code["note"] = " ".join(notes) or None
         return records.strict(
             {
                 "a": self.a.sig,

@@ -1,14 +1,14 @@
 """Two XPs' metrics side by side: the last values, the best, and those at the last epoch that both have."""
 
-import math
 import re
+import sys
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import RecordError
 from ..experiment.attempt import TRAIN
+from ..experiment.history import flatten, is_number
 from ..experiment.steps import read_steps
 from .status import Status
 
@@ -50,22 +50,13 @@ class MetricChange:
 
 
 def _finite(value: Any) -> float | None:
-    is_number = isinstance(value, int | float) and not isinstance(value, bool)
-    return value if is_number and abs(value) < 1e308 and not math.isnan(value) else None
-
-
-def _flat(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in values.items():
-        if isinstance(value, dict):
-            yield from _flat(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
+    return value if is_number(value) and abs(value) <= sys.float_info.max / 2 else None  # Which NaN is not.
 
 
 def _by_epoch(status: Status) -> dict[str, Points]:
     found: dict[str, Points] = defaultdict(dict)
     for epoch, entry in enumerate(status.history if status.kind == TRAIN else [status.metrics], 1):
-        for name, value in _flat(entry):
+        for name, value in flatten(entry).items():
             found[name][epoch] = value
     return found
 

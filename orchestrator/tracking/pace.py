@@ -37,13 +37,17 @@ def _running_pulse(status: Status) -> Pulse | None:
     return None
 
 
+def _duration(metrics: Any) -> float | None:
+    seconds = metrics.get("duration") if isinstance(metrics, dict) else None
+    return seconds if isinstance(seconds, int | float) and 0 <= seconds < math.inf else None
+
+
 def _other_stages(history: History, epochs_left: int) -> float:
     """Each stage but training takes as long as it last did, as often as it has so far, and after the last epoch."""
     durations = defaultdict(list)
     for entry in history:
         for stage, metrics in entry.items():
-            seconds = metrics.get("duration") if isinstance(metrics, dict) else None
-            if stage != TRAIN and isinstance(seconds, int | float) and math.isfinite(seconds):
+            if stage != TRAIN and (seconds := _duration(metrics)) is not None:
                 durations[stage].append(seconds)
     return sum(each[-1] * math.ceil(epochs_left * len(each) / len(history)) for each in durations.values())
 
@@ -66,6 +70,17 @@ def _from_steps(status: Status, pulse: Pulse, rows: list[dict[str, Any]]) -> flo
     return (max(0, pulse.total_steps - step) * pace + stages) or None
 
 
+def _from_last_epoch(status: Status, pulse: Pulse) -> float | None:
+    """For a job that records no steps, once this attempt has trained a whole epoch."""
+    if not (pulse.total_steps and pulse.epochs and status.history):
+        return None
+    per_epoch, seconds = pulse.total_steps / pulse.epochs, _duration(status.history[-1].get(TRAIN))
+    if seconds is None or (status.epoch - 1) * per_epoch < (pulse.first_step or 0):
+        return None
+    training = max(0, pulse.total_steps - (pulse.step or 0)) * seconds / per_epoch
+    return (training + _other_stages(status.history, max(0, pulse.epochs - status.epoch))) or None
+
+
 def seconds_left(status: Status) -> float | None:
     """At the running attempt's own pace. None unless it is running, has a last step to reach, and is getting there."""
     pulse = _running_pulse(status)
@@ -75,12 +90,7 @@ def seconds_left(status: Status) -> float | None:
         # The steps that came with `resume_from` have another run's times.
         if rows := [row for row in recent_steps(status.attempt.folder) if row["step"] > (pulse.first_step or 0)]:
             return _from_steps(status, pulse, rows)
-    # Without step metrics there is only the mean since its start, which start-up spoils until an epoch has passed.
-    step = pulse.step or 0
-    done = step - (pulse.first_step or 0)
-    if done * (pulse.epochs or 1) < pulse.total_steps or step >= pulse.total_steps:
-        return None
-    return (pulse.total_steps - step) * (pulse.heartbeat - pulse.started) / done
+    return _from_last_epoch(status, pulse)
 
 
 def seconds_to_limit(status: Status) -> float | None:

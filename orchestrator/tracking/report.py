@@ -123,8 +123,12 @@ def _step_text(metrics: dict[str, Any]) -> str | None:
     return f"{metrics['step']}: {metrics_text(values)}" if values else None
 
 
-def _note_text(note: dict[str, Any]) -> str:
-    return f"{_date(note['time'])}{', ' + note['author'] if note['author'] else ''}: {note['text']}"
+def _block(label: str, lines: list[str]) -> list[tuple[str, str]]:
+    return [("" if index else label, line) for index, line in enumerate(lines)]
+
+
+def _note_lines(note: dict[str, Any]) -> list[tuple[str, str]]:
+    return _block("note", f"{note['number']}, {_date(note['time'])}, {note['author']}: {note['text']}".split("\n"))
 
 
 def full_record(status: Status, project: Project | None = None) -> dict[str, Any]:
@@ -144,18 +148,18 @@ def report(status: Status, project: Project | None = None) -> str:
         ("folder", status.folder),
         ("overrides", join(status.overrides)),
         ("tags", ", ".join(more["tags"])),
-        *(("note", _note_text(note)) for note in more["notes"]),
+        *(line for note in more["notes"] for line in _note_lines(note)),
         ("epoch", progress(status) + (f", step {status.step}" if status.step else "")),
-        ("time left", _time_left_text(status, more)),
+        ("time-left", _time_left_text(status, more)),
         ("step", _step_text(newest_steps(status))),
         *((stage, metrics_text(metrics)) for stage, metrics in status.metrics.items()),
         ("best", best.get("epoch") and f"{best['metric']}={best['value']:.4g} at epoch {best['epoch']}"),
         ("drift", describe(status.drift)),
         *(("lineage", _ancestor_line(ancestor)) for ancestor in more["lineage"]),
-        ("GPU hours", _gpu_text(more)),
+        ("GPU-hours", _gpu_text(more)),
         *((key, attempts[-1][key]) for key in ("snapshot", "diff", "packages") if attempts),
         *(("attempt", _attempt_line(one, usage[one["kind"], one["number"]])) for one in attempts),
-        *(("" if index else "reproduce", line) for index, line in enumerate(more["reproduce"])),
+        *_block("reproduce", more["reproduce"]),
         *(("caveat", text) for text in more["reproduce_warnings"]),
         *(("warning", text) for text in more["problems"]),
     ]
