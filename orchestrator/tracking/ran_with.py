@@ -91,7 +91,7 @@ class Code:
         return False
 
     def differs_from(self, other: "Code") -> bool:
-        """True only if the records show it."""
+        """Whether they have other snapshots, or failing those, other commits or diffs. False if that is not known."""
         if self.snapshot and other.snapshot:
             return self.snapshot != other.snapshot
         return not (self.gap or other.gap or self.is_recorded_as(other))
@@ -104,9 +104,12 @@ def changes_of_code(status: Status) -> str | None:
         return None
     last = Code.of(ran[-1])
     sentences = []
-    if others := [str(attempt.number) for attempt in ran[:-1] if Code.of(attempt).differs_from(last)]:
+    earlier = {str(attempt.number): Code.of(attempt) for attempt in ran[:-1]}
+    if others := {number: code for number, code in earlier.items() if code.differs_from(last)}:
         which = f"Attempt{'s' * (len(others) > 1)} {some(others)}"
-        sentences.append(f"{which} of {status.sig} ran other code than attempt {ran[-1].number}, which is shown.")
+        # Committing the changes gives another commit with the same files.
+        what = "other code" if all(code.snapshot for code in (last, *others.values())) else "another commit or diff"
+        sentences.append(f"{which} of {status.sig} ran {what} than attempt {ran[-1].number}, which is shown.")
     if ran[0].number == 0:
         sentences.append(f"Dora ran {status.sig} first, with code that is not recorded.")
     return " ".join(sentences) or None

@@ -113,7 +113,7 @@ def _was_edited_since(project: Project, attempt: Attempt) -> bool:
 def reproduction_warnings(status: Status, project: Project | None = None) -> list[str]:
     """With a project, also whether its config files have changed since drift was last looked for."""
     if (attempt := telling_attempt(status)) is None:
-        return []
+        return _code_warnings(Code()) if status.epoch else []
     request = attempt.request
     warnings = [*_code_warnings(Code.of(attempt)), *filter(None, [changes_of_code(status)])]
     if request.kept:

@@ -105,7 +105,7 @@ def git_tree(code: Code, roots: Sequence[Path], scratch: Path) -> Tree:
         found = {n: f"Subproject commit {files[n].digest}\n".encode() for n in names if files[n].mode == SUBMODULE}
         # git shows an object once, however often it is named.
         sizes = list({files[name].digest: files[name].size for name in names if name not in found}.items())
-        blobs = {}
+        blobs: dict[str, bytes] = {}
         for start in range(0, len(sizes), _BLOBS_PER_CALL):
             batch = dict(sizes[start : start + _BLOBS_PER_CALL])
             with suppress(GitError):
