@@ -83,13 +83,14 @@ def test_long_values_are_cut_where_they_differ(shelf):
 
 
 def test_metrics_are_compared_last_best_and_at_the_same_epoch(shelf):
-    a = shelf.add("seed=1", history=losses(4.0, 3.0))
-    b = shelf.add("seed=2", history=losses(5.0, 3.5, 1.0, 2.0))
+    a = shelf.add("seed=1", history=losses(4.0, 3.0), step=20, epochs=2, total_steps=20)
+    b = shelf.add("seed=2", history=losses(5.0, 3.5, 1.0, 2.0), step=4, epochs=4, total_steps=4)
     loss = diff(a, b)["metrics"]["valid.loss"]
     assert (loss["a"], loss["b"], loss["difference"]) == (3.0, 2.0, -1.0)
     assert loss["best"] == {"a": 3.0, "b": 1.0, "difference": -2.0, "at": {"a": 2, "b": 3}, "mode": "min"}
     assert loss["level"] == {"a": 3.0, "b": 3.5, "difference": 0.5, "at": {"a": 2, "b": 2}}
     assert {"valid.loss last 3 (epoch 2) 2 (epoch 4) -1", "epoch 2 3 3.5 +0.5"} <= set(lines(a, b))
+    assert "An epoch is 10 steps in A and 1 in B." in lines(a, b)
 
 
 def test_odd_metrics_and_the_xps_own_idea_of_best(shelf):

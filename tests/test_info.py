@@ -15,7 +15,7 @@ from conftest import unavailable
 from dora_projects import ARGPARSE, DoraLab
 from in_process import files_under, orch
 from made_up import CONFIG, MARKUP, losses
-from recorded import amend, commit, doras, git, with_code
+from recorded import amend, commit, doras, with_code
 from support import ORCH, Sandbox
 
 import orchestrator
@@ -55,12 +55,12 @@ def child_of(shelf, parent, how="continue_from", **more):
 
 def test_lineage_follows_what_was_loaded_to_the_start(shelf, monkeypatch):
     first = shelf.add("seed=1")
-    second = child_of(shelf, first, unfinished=True)
+    second = child_of(shelf, first, unfinished=True, why="continue_from took the best weights (loss=1, epoch 1) of")
     third = child_of(shelf, second, "resume_from")
     shelf.add(*third.overrides(), loaded={"why": "resumed from", "checkpoint": str(third.folder / "checkpoints/1")})
     assert facts(third, "lineage") == [
         f"resume_from {second.sig} (continue_from={first.sig}), epoch 2, step 80",
-        f"continue_from {first.sig} (seed=1), epoch 2, step 80, unfinished then",
+        f"continue_from {first.sig} (seed=1), epoch 2, step 80, with the best weights, of epoch 1, unfinished then",
     ]
     assert info(third)["lineage"][1]["checkpoint"] == took(first)["checkpoint"] and info(first)["lineage"] == []
     monkeypatch.setenv("ORCH_DIR", str(moved := shutil.move(shelf.root / "outputs", shelf.root / "moved")))
@@ -275,6 +275,7 @@ def test_what_the_command_cannot_promise_is_said(shelf, monkeypatch):
     monkeypatch.setenv("KEY", "hunter2")
     xp = with_code(shelf, shelf.add("label=${oc.env:KEY}"), snapshot=True)
     assert ["No commit" in text or "must give label" in text for text in facts(xp, "caveat")] == [True, True]
+    assert "No commit" in facts(doras(shelf, "aaaa0000", [], losses(1.0)), "caveat")[0]
     head = commit(shelf.root)
     xp = with_code(shelf, shelf.add("seed=1"))
     assert not facts(xp, "caveat") and info(xp)["reproduce"][1] == f"git checkout --detach {head} &&"
@@ -282,6 +283,7 @@ def test_what_the_command_cannot_promise_is_said(shelf, monkeypatch):
     os.utime(config, (time.time() + 5,) * 2)
     assert "`orch info seed=1` tells" in facts(xp, "caveat")[0]
     assert "drifted since: optim.lr was 0.001 and is now 0.5" in orch("info", "seed=1").stdout
-    git(shelf.root, "checkout", ".")
-    amend(xp, kept=["optim.lr"], created=time.time() + 5)
+    amend(xp, kept=["optim.lr"], created=time.time() + 60)
     assert "older defaults" in facts(xp, "caveat")[0] and "--on-drift keep" in info(xp)["reproduce"][-1]
+    with_code(shelf, shelf.add("seed=1"))
+    assert "ran another commit or diff than attempt 2" in facts(xp, "caveat")[0]

@@ -32,6 +32,8 @@ class Ancestor:
     checkpoint: str | None = None
     epoch: int | None = None
     step: int | None = None
+    best_epoch: int | None = None
+    """If it took only the checkpoint's best weights, the epoch that those are from."""
     unfinished: bool = False
     note: str | None = None
 
@@ -46,9 +48,11 @@ def _loaded(xp: XP, kind: str) -> tuple[Ancestor, float] | None:
         pulse = attempt.pulse() if attempt.request.kind == kind else None
         loaded = (pulse and pulse.loaded) or {}
         if pulse and (how := str(loaded.get("why")).partition(" ")[0]) in KEYS:
-            path, unfinished = str(loaded.get("checkpoint")), bool(loaded.get("unfinished"))
-            epoch, step = _whole_number(loaded.get("epoch")), _whole_number(loaded.get("step"))
-            return Ancestor(how, path, True, None, None, path, epoch, step, unfinished), pulse.heartbeat
+            path, best = str(loaded.get("checkpoint")), re.search(r"best weights .*epoch ([0-9]+)\)", loaded["why"])
+            ancestor = Ancestor(how, path, loaded=True, checkpoint=path, unfinished=bool(loaded.get("unfinished")))
+            ancestor.epoch, ancestor.step = _whole_number(loaded.get("epoch")), _whole_number(loaded.get("step"))
+            ancestor.best_epoch = int(best[1]) if best else None
+            return ancestor, pulse.heartbeat
     return None
 
 

@@ -95,6 +95,11 @@ def _compare(name: str, unit: str, sides: dict[str, Points], mode: str | None) -
     return MetricChange(name, unit, last, mode, _pair(sides, best) if best else None, level)
 
 
+def _steps_per_epoch(status: Status) -> int | None:
+    pulse = status.pulse
+    return pulse.total_steps // pulse.epochs if pulse and pulse.total_steps and pulse.epochs else None
+
+
 def compare_metrics(a: Status, b: Status) -> tuple[list[MetricChange], list[str]]:
     """Step metrics stand in while one of the two has no epoch to compare."""
     notes: list[str] = []
@@ -109,4 +114,7 @@ def compare_metrics(a: Status, b: Status) -> tuple[list[MetricChange], list[str]
     for side, status in (("a", a), ("b", b)):
         if not any(side in change.last.values for change in changes):
             notes.append(f"{status.sig} has no metrics" + (f" ({status.reason})." if status.reason else " yet."))
+    first_length, second_length = _steps_per_epoch(a), _steps_per_epoch(b)
+    if first_length and second_length and first_length != second_length and all(tables["epoch"]):
+        notes.append(f"An epoch is {first_length:,} steps in A and {second_length:,} in B.")
     return changes, notes

@@ -95,6 +95,7 @@ def _ancestor_line(ancestor: dict[str, Any]) -> str:
     name = f" ({ancestor['name']})" if ancestor["name"] else ""
     parts = [f"{ancestor['how']} {ancestor['sig'] or ancestor['source']}{name}"]
     parts += [f"{key} {ancestor[key]}" for key in ("epoch", "step") if ancestor[key] is not None]
+    parts += [f"with the best weights, of epoch {ancestor['best_epoch']}"] * bool(ancestor["best_epoch"])
     parts += ["unfinished then"] * ancestor["unfinished"]
     parts += ["as the config says, with no record of loading it"] * (not ancestor["loaded"])
     return ", ".join(parts) + (f": {ancestor['note']}" if ancestor["note"] else "")
