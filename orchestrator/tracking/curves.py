@@ -142,10 +142,10 @@ class Curves:
         self._series()
         return dict(sorted(self._reader.epoch_ends.items()))
 
-    def epoch_names(self) -> list[str]:
-        """These need none of the steps to be read."""
+    def by_epoch(self) -> dict[str, list[float]]:
+        """The values of the history's metrics, for which none of the steps are read."""
         with self._lock:
-            return list(self._history())
+            return {name: list(values.values()) for name, values in self._history().items()}
 
     def names(self) -> list[str]:
         """The numeric metrics: those of epochs, such as `valid.loss`, then those of steps, such as `step.loss`."""

@@ -1,0 +1,1 @@
+"""What `plot` draws: which XPs and metrics, their panels, and those as text or as an image."""

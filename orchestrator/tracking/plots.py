@@ -1,0 +1,169 @@
+"""`plot`: the curves of a few XPs, for a terminal, a file or a notebook."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
+from typing import Any, cast
+
+from ..errors import UsageError
+from ..experiment.project import Project, find_project
+from ..experiment.store import Store
+from ..experiment.xp import XP
+from ..text import count, shorten, some
+from . import lookup
+from .charts.choice import Candidates, Goals, check_metrics, default_metrics, mode_of
+from .charts.panel import Line, Panel
+from .charts.plot import Plot, image_format
+from .curves import STEP_PREFIX, Curves, check_view
+from .names import factor_names
+from .query.catalog import ls
+from .query.listing import Listing
+from .query.query import Names
+from .status import Status
+
+DEFAULT_LIMIT = 8
+MAX_XPS = 30
+MAX_METRICS = 12
+MAX_POINTS = 1200
+Target = str | Status | XP | Listing | Iterable[Any]
+
+
+def _flattened(targets: Iterable[Target]) -> Iterator[str | XP]:
+    for target in targets:
+        if isinstance(target, str | XP):
+            yield target
+        elif isinstance(target, Status):
+            yield target.xp
+        elif isinstance(target, Listing):
+            yield from map(target.store.xp, target.sigs)
+        elif isinstance(target, dict):
+            if "sig" not in target:
+                raise UsageError("A row without a `sig` names no XP. Give signatures, or the listing itself.")
+            yield target["sig"]
+        elif hasattr(target, "columns"):  # A frame of pandas', whose items would be the columns' names.
+            yield from _flattened(cast(Any, target).reset_index().to_dict("records"))
+        elif isinstance(target, Iterable) and not isinstance(target, bytes):
+            yield from _flattened(target)
+        else:
+            raise UsageError(
+                f"{shorten(repr(target))} can't be plotted. Give signatures, grids, statuses or a listing."
+            )
+
+
+def _select(targets: Sequence[Target], project: Project, where: str | None, sort: Names) -> list[XP]:
+    store, given = project.store, list(_flattened(targets))
+    found = (
+        xp
+        for is_word, run in groupby(given, lambda one: isinstance(one, str))
+        for xp in (lookup.select(list(map(str, run)), project) if is_word else cast(Iterable[XP], run))
+    )
+    xps = {xp.sig: xp for xp in (found if targets else map(store.xp, store.sigs()))}
+    if not xps or not (where or sort):
+        return list(xps.values())
+    words = [one.sig if isinstance(one, XP) else one for one in given]
+    sigs = dict.fromkeys(ls(*words, where=where, sort=sort, columns="sig", project=project).sigs)
+    return [xps[sig] for sig in (sigs if sort else xps) if sig in sigs and sig in xps]
+
+
+class _Drawing:
+    """The XPs that are shown, and the notes on them."""
+
+    def __init__(self, xps: Sequence[XP]) -> None:
+        self.statuses = lookup.observe_xps(Store.of(xps[0]), xps)
+        self.curves = [Curves(xp) for xp in xps]
+        self.shared_name, self._names = factor_names([status.delta for status in self.statuses])
+        if len(xps) == 1:
+            self.shared_name, self._names = self._names[0], [""]
+        self.notes: list[str] = []
+
+    def metric_names(self) -> dict[str, None]:
+        return dict.fromkeys(name for curves in self.curves for name in curves.names())
+
+    def panel(self, metric: str, goals: Goals, x: str, smoothing: float, log: bool) -> Panel | None:
+        lines, lacking = [], []
+        for style, (status, name) in enumerate(zip(self.statuses, self._names, strict=True)):
+            if curve := self.curves[style].get(metric, x, smoothing, MAX_POINTS):
+                lines.append(Line(status.sig, name, str(status.state), style, curve))
+            else:
+                lacking.append(f"{status.sig} ({status.state})")
+        if lacking:
+            self.notes.append(f"No {metric} in {some(lacking)}.")
+        if unplaced := [line for line in lines if x not in ("auto", line.curve.x_name)]:
+            lines = [line for line in lines if line.curve.x_name == x] or unplaced
+            outcome = f"it is drawn by {lines[0].curve.x_name}" if lines is unplaced else "it is left out there"
+            sigs = some(line.sig for line in unplaced)
+            self.notes.append(f"The {x} of each {metric} is not on record in {sigs}, so {outcome}.")
+        if not lines:
+            return None
+        self.notes += (panel := Panel(metric, lines, mode_of(metric, goals), log, smoothing)).notes()
+        return panel
+
+
+def _check(metrics: Sequence[str], limit: int | None) -> None:
+    if limit is not None and not 1 <= limit <= MAX_XPS:
+        raise UsageError(f"The limit is {limit}, but a plot holds 1 to {MAX_XPS} XPs. `orch ls` compares more.")
+    if len(metrics) > MAX_METRICS:
+        raise UsageError(f"A plot holds up to {MAX_METRICS} metrics, not {len(metrics)}. Make several plots.")
+
+
+def _build(xps: list[XP], metrics: list[str], limit: int, is_ordered: bool, x: str, smooth: float, log: bool) -> Plot:
+    candidates, notes = Candidates(xps), []
+    if len(xps) > limit:
+        measure = None if is_ordered else candidates.measure(metrics)
+        shown = f"the {limit} of {count(len(xps), 'XP')} with the best {measure}"
+        shown = shown if measure else f"the first {limit} of {count(len(xps), 'XP')}"
+        notes.append(f"Showing {shown}. --where, --sort and --limit choose others.")
+        xps = (xps if is_ordered else candidates.ranked(metrics, measure))[:limit]
+    drawing, names = _Drawing(xps), candidates.names
+    if not names or len(xps) == 1 or not names.keys() >= set(metrics):
+        names = names | drawing.metric_names()
+    check_metrics(metrics, names)
+    if not metrics:
+        metrics = default_metrics(names, candidates.goals)
+        if len(xps) == 1 and "step.loss" in names:  # It tells more of a run than its mean over each epoch.
+            metrics = list(dict.fromkeys([*(name for name in metrics if name != "train.loss"), "step.loss"]))
+    # A weight that calms thousands of steps would hide the shape of a few epochs.
+    smoothed = [metric for metric in metrics if metric.startswith(STEP_PREFIX)] or metrics
+    found = (drawing.panel(metric, candidates.goals, x, smooth * (metric in smoothed), log) for metric in metrics)
+    panels = [panel for panel in found if panel]
+    if not metrics:
+        notes.append(f"No metrics yet in {some(f'{one.sig} ({one.state})' for one in drawing.statuses)}.")
+    problems = [problem for curves in drawing.curves for problem in curves.problems]
+    return Plot(panels, drawing.shared_name, [*notes, *drawing.notes, *problems])
+
+
+def plot(
+    *targets: Target,
+    metric: str | Sequence[str] = (),
+    smooth: float = 0.0,
+    log: bool = False,
+    x: str = "auto",
+    where: str | None = None,
+    sort: Names = (),
+    limit: int | None = None,
+    output: str | os.PathLike[str] | None = None,
+    project: lookup.ProjectLike = None,
+) -> Plot:
+    """The curves of signatures, grids, statuses or a listing, or with none of these, of all the project's XPs.
+
+    Of more XPs than `limit` it shows the best, or if they are sorted or come from a listing, the first. `output` is a
+    .png or .svg file to write too.
+    """
+    metrics = list(dict.fromkeys([metric] if isinstance(metric, str) else metric))
+    check_view(x, smooth)
+    _check(metrics, limit)
+    if output is not None:
+        image_format(output)
+    project = find_project(project)
+    if xps := _select(targets, project, where, sort):
+        is_listed = any(isinstance(target, Listing) or hasattr(target, "columns") for target in targets)
+        are_all_chosen = len(xps) <= min(MAX_XPS if is_listed else len(targets), MAX_XPS)
+        limit = limit or (len(xps) if are_all_chosen else DEFAULT_LIMIT)
+        result = _build(xps, metrics, limit, is_listed or bool(sort), x, smooth, log)
+    else:
+        result = Plot(
+            [], "", [f"No XP matches {shorten(where)!r}." if where else "No XPs yet. `orch grid` starts some."]
+        )
+    if output is not None:
+        result.save(output)
+    return result
