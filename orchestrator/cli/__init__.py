@@ -14,6 +14,10 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
+    if sys.argv[1:2] == ["__complete"]:
+        from .shells.protocol import answer
+
+        return answer(sys.argv[2:])
     try:
         if not quick.run(sys.argv[1:]):
             from .app import app
