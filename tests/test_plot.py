@@ -31,7 +31,9 @@ def legend_row(text, xp):
     return next(line for line in text.splitlines() if xp.sig in line).split()[2:]
 
 
-def test_curves_with_their_last_and_best_values(shelf):
+def test_curves_with_their_last_and_best_values(shelf, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "100")
+    monkeypatch.setenv("LINES", "40")
     falls = shelf.add("model=big", "seed=1", history=losses(4, 3, 2, 1), grid="g", state="running")
     turns = shelf.add("model=big", "seed=2", history=losses(3, 2, 3, 4), grid="g")
     before, done = files_under(shelf.root), orch("plot", "g", "-m", "valid.loss")
