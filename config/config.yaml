@@ -87,6 +87,7 @@ profiler:
 logging:
   level: INFO
   log_updates: 5 # Progress lines in an epoch.
+  trackers: [] # Any of tensorboard, wandb and mlflow, to send the XP to as it trains.
 
 slurm: # Every back end reads these. Add any other with +slurm.KEY=VALUE.
   gpus: 1 # In total. 0 for a CPU job.

@@ -4,11 +4,15 @@ import os
 import socket
 import subprocess
 import sys
+import threading
+import time
 from contextlib import suppress
 from signal import SIGKILL
 from typing import TypedDict
 
 import psutil
+
+_PR_SET_PDEATHSIG = 1
 
 
 class Process(TypedDict):
@@ -67,8 +71,33 @@ def kill_group(leader: "subprocess.Popen[bytes]") -> None:
         leader.wait()
 
 
-def kill_children() -> None:
-    """End what this process started. A loader's workers could otherwise keep a finished job alive."""
-    for child in psutil.Process().children(recursive=True):
+def kill_children(pid: int | None = None) -> None:
+    """End what this process, or another, started. A loader's workers could otherwise keep a finished job alive."""
+    for child in psutil.Process(pid).children(recursive=True):
         with suppress(psutil.Error):
             child.kill()
+
+
+def kill_tree(child: "subprocess.Popen[bytes]") -> None:
+    """End a child and its own children, whatever their sessions. One that is stuck in the kernel is not waited for."""
+    if child.poll() is None:
+        with suppress(psutil.Error):
+            kill_children(child.pid)
+        child.kill()
+        with suppress(subprocess.TimeoutExpired):
+            child.wait(1)
+
+
+def die_with(parent: int) -> None:
+    """Have this process end when its parent does, however that ends and whatever this one is doing."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(1)
+        os._exit(1)
+
+    if sys.platform == "linux":  # The kernel can end it even while a library holds the GIL.
+        import ctypes
+
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(SIGKILL))
+    threading.Thread(target=watch, name="orch-parent", daemon=True).start()

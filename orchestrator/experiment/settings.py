@@ -9,10 +9,12 @@ from typing import Annotated, Any, Literal
 from ..errors import UsageError, raise_all
 from . import schema
 from .schema import Amount, Fraction, Natural, Positive
+from .trackers import check_trackers
 
 SPLITS = ("train", "valid", "evaluate", "generate")
 Seed = Annotated[int, "a whole number from 0 to 4294967295", lambda value: 0 <= value < 2**32]
 Stage = Annotated[str, "the name of a stage, such as evaluate", lambda value: value.isidentifier()]
+Trackers = Annotated[list[str], "a list, such as [tensorboard,mlflow]", lambda value: True]
 
 
 @dataclass
@@ -119,6 +121,7 @@ class Logging:
         str, "DEBUG, INFO, WARNING or ERROR", lambda value: value.upper() in ("DEBUG", "INFO", "WARNING", "ERROR")
     ] = "INFO"
     log_updates: Natural = 5
+    trackers: Trackers = field(default_factory=list)
 
 
 @dataclass
@@ -172,11 +175,20 @@ def load_settings(config: Any) -> Settings:
     """Read the solver's settings from a DictConfig. Keys that only the user's code reads stay unresolved."""
     from .config import resolved
 
-    return settings_from({key: resolved(config, key) for key in config if key in Settings.__annotations__})
+    return _load({key: resolved(config, key) for key in config if key in Settings.__annotations__})
 
 
 def settings_from(values: dict[str, Any], shared: bool = False) -> Settings:
-    """The settings for resolved values. If `shared`, equal sections are one object, which nobody may change."""
+    """The settings for resolved values, checked as before a launch.
+
+    If `shared`, equal sections are one object, which nobody may change.
+    """
+    settings = _load(values, shared)
+    check_trackers(values)
+    return settings
+
+
+def _load(values: dict[str, Any], shared: bool = False) -> Settings:
     settings = schema.load(Settings, values, shared=shared)
     if settings.continue_from and settings.resume_from:
         raise UsageError(

@@ -20,6 +20,7 @@ from ..experiment.xp import XP
 from . import environment
 from .context import Run
 from .endings import end_stopped, failure, lost_a_peer
+from .followers import Followers
 from .monitor import Monitor
 from .output import capture
 from .signals import StopFlag, Stopped
@@ -107,14 +108,17 @@ def execute(attempt: Attempt, stop: StopFlag, own_process: bool = True) -> int:
     placement = job.placement()
     run = Run(XP(attempt.xp_folder), Path(request.project), request.paths, attempt, stop=stop)
     run.stops_itself = request.main is None
-    monitor = Monitor(run, attempt, job, placement)
+    followers = Followers(attempt, stop)
+    monitor = Monitor(run, attempt, job, placement, followers)
     shown = request.backend == Foreground.name and (placement.local_rank == 0 or not own_process)
     level = config["logging"].get("level") if isinstance(config.get("logging"), dict) else None
-    with environment.restored(), capture(attempt.log(placement.rank), str(level), shown, own_process):
+    with environment.restored(), capture(attempt.log(placement.rank), str(level), shown, own_process), followers:
         if own_process:
             faulthandler.enable(2)
         else:
             multiprocessing.util.get_temp_dir()  # It is made once a process, so not in this run's scratch folder.
+        if placement.rank == 0:
+            followers.start(config)
         monitor.start()
         try:
             try:

@@ -20,6 +20,7 @@ from ..experiment.attempt import HEARTBEAT_SECONDS, Attempt, Ending, Pulse
 from .context import Run
 from .endings import end_stopped
 from .environment import remove_scratch
+from .followers import Followers
 
 logger = logging.getLogger(__name__)
 
@@ -31,9 +32,10 @@ EARLY_WARNING_SECONDS = 70
 
 
 class Monitor(threading.Thread):
-    def __init__(self, run: Run, attempt: Attempt, job: RunningJob, placement: Placement) -> None:
+    def __init__(self, run: Run, attempt: Attempt, job: RunningJob, placement: Placement, followers: Followers) -> None:
         super().__init__(name="orch-monitor", daemon=True)
         self.context, self.attempt, self.job, self.placement = run, attempt, job, placement
+        self.followers = followers
         self.out_of_time = False
         self._finished = threading.Event()
         self._stop_time = math.inf
@@ -104,6 +106,7 @@ class Monitor(threading.Thread):
         stop.warned = False
 
     def _look(self) -> None:
+        self.followers.look()
         if self.attempt.is_superseded():
             self._abort("The XP was cleared or has a newer attempt, so this one stops without writing.")
         ending = self.attempt.ending()
@@ -163,6 +166,7 @@ class Monitor(threading.Thread):
         self._beat()
         with suppress(OSError, ValueError):
             sys.stdout.flush()
+        self.followers.finish(hurried=True)
         remove_scratch()
         processes.kill_children()
         os._exit(1)
