@@ -5,11 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 from ..errors import RecordError
 from ..experiment.history import flatten
+from ..experiment.project import find_project
 from ..experiment.steps import read_steps
 from ..experiment.xp import XP
 from ..extras import need
 from ..text import say
 from .lookup import ProjectLike, select
+from .query.listing import Listing
+from .status import Status
 
 if TYPE_CHECKING:
     import pandas
@@ -36,26 +39,27 @@ def step_frame(xp: XP) -> "pandas.DataFrame":
     return pandas.DataFrame(columns).sort_index().rename_axis("step")
 
 
-def signatures(targets: Iterable[Any]) -> list[str]:
-    """Names as they are, and the signatures of statuses, lists of them, and listings."""
+def _xps(targets: Iterable[Any], project: ProjectLike) -> list[XP]:
+    """Statuses and listings know their own project."""
     found = []
     for target in targets:
-        if hasattr(target, "sigs") or isinstance(target, list | tuple):
-            found += signatures(getattr(target, "sigs", target))
+        if isinstance(target, Listing):
+            found += map(target.store.xp, target.sigs)
+        elif isinstance(target, list | tuple):
+            found += _xps(target, project)
         else:
-            found.append(getattr(target, "sig", target))
+            found += [target.xp] if isinstance(target, Status) else select([target], project)
     return found
 
 
 def history(*targets: Any, steps: bool = False, project: ProjectLike = None) -> "pandas.DataFrame":
-    """The metrics of each epoch, or each step, of some XPs: grids' names, signatures, statuses, or what `ls` gives.
+    """The metrics of each epoch, or each step, of all XPs, or of grids, signatures, statuses or what `ls` gives.
 
     The rows are indexed by signature and epoch, so `history("my_grid")["valid.loss"].unstack("sig")` has a column for
     each XP.
     """
     pandas, frames, names = _pandas(), {}, ["sig", "step" if steps else "epoch"]
-    xps = [xp for target in targets if isinstance(xp := getattr(target, "xp", None), XP)]
-    for xp in xps if len(xps) == len(targets) else select(signatures(targets), project):
+    for xp in _xps(targets, project) if targets else select(find_project(project).store.sigs(), project):
         try:
             frames[xp.sig] = step_frame(xp) if steps else epoch_frame(xp.history())
         except RecordError as error:
