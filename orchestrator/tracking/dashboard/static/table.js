@@ -1,0 +1,117 @@
+// The table of XPs, a page at a time.
+
+import { here, kept, param, params, set, url } from "./address.js";
+import { feed } from "./api.js";
+import { fill, h } from "./dom.js";
+import { isNotFinite, metric, setting, whole } from "./format.js";
+import { noMatch, scope, showScope, viewUrl } from "./scope.js";
+import { badge, button, loading, picker, segments, sigLink } from "./widgets.js";
+
+function heading({ name, kind }, isNumeric) {
+  const sort = params("sort");
+  const order = sort.includes(name) ? "ascending" : sort.includes(`-${name}`) ? "descending" : null;
+  const next = { ascending: [`-${name}`], descending: [], null: [name] }[order];
+  const others = sort.filter((one) => one !== name && one !== `-${name}`);
+  const dot = name.lastIndexOf(".") + 1;
+  return h(
+    "th",
+    { class: `${kind} ${isNumeric ? "number" : ""}`, "aria-sort": order },
+    button(
+      [h("small", name.slice(0, dot)), h("span", name.slice(dot))],
+      (event) => set({ sort: event.shiftKey ? [...others, ...next] : next, page: null }),
+      { title: "Sort. With Shift, add to the order.", "aria-label": name },
+    ),
+  );
+}
+
+export function valueCell({ name, kind }, value, isNumeric) {
+  if (name === "sig") return h("td", sigLink(value));
+  if (name === "state") return h("td", badge(value));
+  const text = value == null ? "" : (kind === "config" ? setting : metric)(value);
+  const classes = [kind, isNumeric && "number", kind === "metric" && isNotFinite(value) && "bad"];
+  return h("td", { class: classes.filter(Boolean).join(" "), title: text && String(value) }, text);
+}
+
+function body({ headings, rows }) {
+  const chosen = params("xp");
+  const choose = (sigs, isOn) =>
+    set({ xp: [...chosen.filter((sig) => !sigs.includes(sig)), ...(isOn ? sigs : [])] }, { replace: true });
+  const tick = (sigs, label) =>
+    h("input", {
+      type: "checkbox",
+      "aria-label": label,
+      checked: sigs.every((sig) => chosen.includes(sig)),
+      onchange: (event) => choose(sigs, event.target.checked),
+    });
+  const numeric = headings.map(
+    ({ kind }, index) => kind === "metric" || rows.some(({ cells }) => typeof cells[index] === "number"),
+  );
+  const row = ({ sig, cells }) =>
+    h(
+      "tr",
+      { class: chosen.includes(sig) && "chosen" },
+      h("td.tick", tick([sig], `Select ${sig}`)),
+      headings.map((one, index) => valueCell(one, cells[index], numeric[index])),
+    );
+  const all = tick(rows.map(({ sig }) => sig), "Select this page");
+  return h(
+    "div.scroll.card.sheet",
+    h(
+      "table",
+      h("thead", h("tr", h("th.tick", all), headings.map((one, index) => heading(one, numeric[index])))),
+      h("tbody", rows.map(row)),
+    ),
+  );
+}
+
+function selection() {
+  const chosen = params("xp");
+  const [a, b] = chosen;
+  return h(
+    "span.bar",
+    chosen.length
+      ? [
+          h("strong", `${chosen.length} selected`),
+          h("a.button", { href: viewUrl("/curves") }, "Plot"),
+          chosen.length === 2 && h("a.button", { href: url("/compare", { ...kept("grid"), a, b }) }, "Compare"),
+          h("a", { href: here({ xp: null }) }, "Clear"),
+        ]
+      : h("span.quiet", "Select rows to plot them, or two to compare."),
+  );
+}
+
+function pager({ rows, total, page, page_size: size }) {
+  const first = (page - 1) * size;
+  const turn = (text, to, isOff) => button(text, () => set({ page: to > 1 && to }), { disabled: isOff });
+  return h(
+    "span.bar.right",
+    h("span.quiet.range", total ? `${whole(first + 1)}–${whole(first + rows.length)} of ${whole(total)}` : ""),
+    total > size && [turn("Previous", page - 1, page === 1), turn("Next", page + 1, first + size >= total)],
+  );
+}
+
+export function tableView(main) {
+  const [head, content] = [h("div"), h("div", loading())];
+  main.append(head, content);
+  showScope(head);
+  feed(
+    () => ["table", { ...scope(), ...kept("column", "page") }],
+    (data) => {
+      showScope(head, data);
+      content.classList.toggle("stale", !!data.error);
+      if (data.error) return content.querySelector(".loading")?.remove();
+      fill(
+        content,
+        h(
+          "div.bar.tools",
+          segments("Values", "best", { "": "Last", 1: "Best" }),
+          picker("Columns", "column", data.choices, data.headings.map(({ name }) => name).slice(2)),
+          selection(),
+          pager(data),
+        ),
+        data.total ? body(data) : noMatch(),
+        data.notes.map((note) => h("p.note", note)),
+      );
+    },
+  );
+}

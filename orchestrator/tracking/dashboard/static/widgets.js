@@ -1,0 +1,118 @@
+// Small parts that several views share.
+
+import { here, param, set, url, xpUrl } from "./address.js";
+import { meta } from "./api.js";
+import { fill, h } from "./dom.js";
+import { whole } from "./format.js";
+
+const STATES = ["completed", "running", "pending", "failed", "cancelled", "unknown", "new"];
+
+export const badge = (state, text = state) => h("span.state", { "data-state": state }, text);
+export const sigLink = (sig) => h("a.sig", { href: xpUrl(sig) }, sig);
+export const empty = (title, ...text) => h("div.empty", h("h2", title), h("p", ...text));
+export const loading = () => h("div.empty.loading", "Loading…");
+export const problem = (text) => text && h("pre.problem", { role: "alert" }, text);
+export const card = (title, ...body) => h("section.card", h("h2", title), ...body);
+export const button = (text, onclick, more) => h("button", { type: "button", onclick, ...more }, text);
+
+export const byState = (states) =>
+  Object.entries(states).sort(([one], [other]) => STATES.indexOf(one) - STATES.indexOf(other));
+
+/** Each count leads to the XPs that it counts. */
+export const stateCounts = (states, grid) =>
+  byState(states).map(([state, number]) =>
+    h("a.plain", { href: url("/table", { grid, where: `state==${state}` }) }, badge(state, `${whole(number)} ${state}`)),
+  );
+
+/** The way here, as [text, href] pairs. The last names the browser's tab. */
+export function crumbs(...steps) {
+  const all = [[meta("project"), "/"], ...steps];
+  fill(document.getElementById("crumbs"), all.map(([text, href]) => h(href ? "a" : "span", { href }, text)));
+  document.title = `${all.at(-1)[0]} · orch`;
+}
+
+export const gridCrumb = () => [param("grid") || "All XPs", url("/table", { grid: param("grid") })];
+
+/** Links given as [text, href, isCurrent]. The digit keys choose among them. */
+export const tabs = (items) =>
+  h(
+    "nav.tabs",
+    { "aria-label": "Views" },
+    items.map(([text, href, isCurrent], index) =>
+      h("a", { href, "aria-current": isCurrent && "page", title: `Press ${index + 1}` }, text),
+    ),
+  );
+
+/** A choice among a few values of a parameter, given as {value: text}. `also` changes with it. */
+export const segments = (label, name, options, also = {}) =>
+  h(
+    "span.control",
+    label,
+    h(
+      "span.segments",
+      Object.entries(options).map(([value, text]) =>
+        h("a", { href: here({ [name]: value, ...also }), "aria-current": param(name) === value && "true" }, text),
+      ),
+    ),
+  );
+
+export const toggle = (label, name) =>
+  h(
+    "label.control",
+    h("input", { type: "checkbox", checked: !!param(name), onchange: (event) => set({ [name]: event.target.checked }) }),
+    label,
+  );
+
+/** Options are [value, text] pairs. */
+export const select = (label, value, options, choose) =>
+  h(
+    "label.control",
+    label,
+    h(
+      "select",
+      { value, "aria-label": label, onchange: (event) => choose(event.target.value) },
+      options.map(([one, text]) => h("option", { value: one }, text)),
+    ),
+  );
+
+/** A menu of names to tick, in groups given as {title: names}. It keeps them in a parameter. */
+export function picker(label, name, groups, chosen) {
+  const flip = (one) => set({ [name]: chosen.includes(one) ? chosen.filter((it) => it !== one) : [...chosen, one] });
+  const narrow = ({ target }) => {
+    const words = target.value.toLowerCase();
+    for (const row of target.closest(".menu").querySelectorAll("label")) {
+      row.style.display = row.textContent.toLowerCase().includes(words) ? "" : "none";
+    }
+  };
+  const row = (one) =>
+    h("label", h("input", { type: "checkbox", checked: chosen.includes(one), onchange: () => flip(one) }), one);
+  return h(
+    "details.picker",
+    h("summary", label),
+    h(
+      "div.menu",
+      h(
+        "div.bar",
+        h("input", { type: "search", placeholder: "Find", "aria-label": `Find in ${label}`, oninput: narrow }),
+        button("Reset", () => set({ [name]: null })),
+      ),
+      Object.entries(groups).map(([title, names]) => names.length && [h("h3", title), names.map(row)]),
+    ),
+  );
+}
+
+export const table = (headings, rows) =>
+  h(
+    "div.scroll",
+    h(
+      "table",
+      h("thead", h("tr", headings.map((heading) => h("th", heading)))),
+      h("tbody", rows.map((cells) => h("tr", cells.map((cell) => h("td", cell))))),
+    ),
+  );
+
+export function patch(text) {
+  const kind = (line) =>
+    /^(diff |index |--- |\+\+\+ )/.test(line) ? "file" : { "+": "added", "-": "removed", "@": "hunk" }[line[0]];
+  return h("pre.patch", text.trimEnd().split("\n").map((line) => h("span", { class: kind(line) }, `${line}\n`)));
+}

@@ -1,0 +1,148 @@
+// The page of one XP.
+
+import { go, kept, param, url, xpUrl } from "./address.js";
+import { feed } from "./api.js";
+import { configTab, diffTab } from "./config.js";
+import { fill, h } from "./dom.js";
+import { date, duration, isNotFinite, metric, whole } from "./format.js";
+import { logsTab } from "./logs.js";
+import { mediaTab } from "./media.js";
+import { overlay } from "./overlay.js";
+import { badge, button, card, crumbs, gridCrumb, loading, problem, sigLink, table, tabs } from "./widgets.js";
+
+const TABS = { "": "Overview", curves: "Curves", config: "Config", diff: "Diff", logs: "Logs", media: "Media" };
+const OWN_FEEDS = {
+  curves: (parent, sig) => overlay(parent, () => ({ xp: sig }), { hasLegend: false }),
+  config: configTab,
+  diff: diffTab,
+  logs: logsTab,
+  media: mediaTab,
+};
+
+const withCode = (text) => text.split("`").map((part, index) => (index % 2 ? h("code", part) : part));
+
+function figures(xp) {
+  const of = (done, total) => whole(done) + (total ? ` of ${whole(total)}` : "");
+  const { best, gpu_hours_at_least: hours } = xp;
+  const all = [
+    ["Epoch", of(xp.epoch, xp.epochs)],
+    xp.step > 0 && ["Step", of(xp.step, xp.total_steps)],
+    best?.epoch && [`Best ${best.metric}`, metric(best.value), ` at epoch ${best.epoch}`],
+    xp.seconds_left != null && ["Time left", duration(xp.seconds_left)],
+    xp.seconds_to_limit != null && ["Time limit in", duration(xp.seconds_to_limit)],
+    (hours > 0 || xp.gpu_hours === 0) && ["GPU hours", hours.toFixed(hours < 10 ? 2 : 0), xp.gpu_hours === null && " or more"],
+    xp.job_id && ["Job", xp.job_id],
+  ];
+  return h("dl.figures", all.map((one) => one && h("div.card", h("dt", one[0]), h("dd", one[1], h("small", one[2])))));
+}
+
+function failure({ failure: { cause, next }, reason, sig }) {
+  return h(
+    "section.card.failure",
+    h("div.bar", h("h2", `Failed${reason ? `: ${reason}` : ""}`), h("a.right", { href: xpUrl(sig, { tab: "logs" }) }, "Open the log")),
+    h("div.from-end", h("pre", cause)),
+    next && h("p", h("strong", "Next: "), withCode(next)),
+  );
+}
+
+function attemptRow(xp, one) {
+  const name = one.kind === "train" ? String(one.number) : `${one.kind}-${one.number}`;
+  const why = one.traceback ?? one.message;
+  return [
+    h("a", { href: xpUrl(xp.sig, { tab: "logs", attempt: name }), title: "Its log" }, name),
+    [badge(one.state), " ", why ? h("details", h("summary", one.reason ?? "why"), h("pre", why)) : one.reason],
+    date(one.start ?? one.submitted),
+    one.start && one.end ? duration(one.end - one.start) : "",
+    one.step ? whole(one.step) : "",
+    `${one.backend} ${one.job_id ?? ""}`,
+    one.hosts?.length ? h("span.value", `${one.ranks} on ${one.hosts.join(", ")}`) : "",
+    one.commit ? h("code", one.commit.slice(0, 10) + (one.dirty ? " +changes" : "")) : "",
+  ];
+}
+
+function copy({ target }, text) {
+  const done = (word) => fill(target, word);
+  navigator.clipboard.writeText(text).then(() => done("Copied"), () => done("Not allowed"));
+  setTimeout(() => done("Copy"), 1500);
+}
+
+function overview(xp) {
+  const { lineage = [], notes = [], reproduce = [] } = xp;
+  const value = (one) => h("span.value", { class: isNotFinite(one) && "bad" }, metric(one));
+  const ancestor = ({ sig, name, how, source, epoch, note }) =>
+    h(
+      "li",
+      h("div.bar", h("code", how), sig ? sigLink(sig) : h("span.value", source), epoch != null && `at epoch ${epoch}`),
+      h("div.quiet", h("span.value", name), " ", note),
+    );
+  const note = ({ text, time, author }) => h("li", h("p.prose", text), h("small.quiet", [author, date(time)].filter(Boolean).join(", ")));
+  const headings = ["attempt", "state", "started", "took", "step", "job", "ranks", "commit"];
+  return [
+    xp.problems?.map(problem),
+    xp.failure && failure(xp),
+    figures(xp),
+    h(
+      "div.columns",
+      card(
+        "Latest metrics",
+        xp.metrics.length ? table([], xp.metrics.map(([name, one]) => [name, value(one)])) : h("p.quiet", "None yet."),
+      ),
+      h(
+        "div",
+        reproduce.length > 0 &&
+          h(
+            "section.card",
+            h("div.bar", h("h2", "Reproduce"), button("Copy", (event) => copy(event, reproduce.join("\n")), { class: "right" })),
+            h("pre.prose", reproduce.join("\n")),
+            xp.reproduce_warnings.map((warning) => h("p.quiet", withCode(warning))),
+          ),
+        lineage.length > 0 && card("Lineage", h("ol.list", lineage.map(ancestor))),
+        notes.length > 0 && card("Notes", h("ul.list", notes.map(note))),
+        card("Folder", h("code.value", xp.folder)),
+      ),
+    ),
+    card("Attempts", xp.attempts.length ? table(headings, xp.attempts.toReversed().map((one) => attemptRow(xp, one))) : h("p.quiet", "It has not been submitted.")),
+  ];
+}
+
+export function xpView(main, sig) {
+  const tab = Object.hasOwn(TABS, param("tab")) ? param("tab") : "";
+  const [head, content] = [h("div", loading()), h("div")];
+  main.append(head, content);
+  crumbs(gridCrumb(), [sig]);
+  const compare = (event) => {
+    event.preventDefault();
+    go(url("/compare", { ...kept("grid"), a: sig, b: event.target.elements.other.value.trim() }));
+  };
+  feed(
+    () => ["overview", { sig }],
+    (xp) => {
+      content.hidden = !!xp.error;
+      if (xp.error) return fill(head, h("h1", sig), problem(xp.error));
+      const share = xp.total_steps ? xp.step / xp.total_steps : xp.epochs ? xp.epoch / xp.epochs : null;
+      fill(
+        head,
+        h(
+          "div.bar.title",
+          h("h1.sig", xp.sig),
+          badge(xp.state),
+          xp.state === "running" && share != null && h("progress", { value: share, "aria-label": "Progress" }),
+          xp.reason && h("span.quiet", xp.reason),
+          xp.tags?.map((tag) => h("span.tag", tag)),
+        ),
+        h("p.value.subtitle", xp.name || "The defaults"),
+        h(
+          "div.bar.views",
+          tabs(Object.entries(TABS).map(([name, text]) => [text, xpUrl(sig, { tab: name }), name === tab])),
+          h(
+            "form.short",
+            { onsubmit: compare },
+            h("input", { type: "search", name: "other", required: true, placeholder: "Compare with signature", "aria-label": "Compare with" }),
+          ),
+        ),
+      );
+      if (!tab) fill(content, overview(xp));
+    },
+  );
+  OWN_FEEDS[tab]?.(content, sig);
+}
