@@ -139,8 +139,9 @@ class Overlays:
         lines: dict[str, list[dict[str, Any]]] = {}
         with self._lock:
             deadline = time.monotonic() + PATIENCE_SECONDS
-            for index, xp in enumerate(xps):
-                if index and time.monotonic() > deadline and xp.sig not in self._drawn:
+            new = [xp for xp in xps if xp.sig not in self._drawn]
+            for xp in xps:
+                if xp in new[1:] and time.monotonic() > deadline:
                     unread += 1
                     continue
                 try:
