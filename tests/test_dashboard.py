@@ -44,11 +44,7 @@ class Tab:
         self.page.on("console", lambda message: message.type == "error" and self.faults.append(message.text))
         self.page.on("pageerror", lambda error: self.faults.append(error.stack))
         self.page.on("dialog", lambda dialog: (self.faults.append(dialog.message), dialog.dismiss()))
-        context.route(lambda url: not url.startswith(f"{self.origin}/"), self._refuse)
-
-    def _refuse(self, route):
-        self.faults.append(route.request.url)
-        route.abort()
+        context.on("request", lambda one: one.url.startswith(f"{self.origin}/") or self.faults.append(one.url))
 
     def open(self, target):
         self.page.goto(f"{self.origin}{target}{'&' if '?' in target else '?'}{self.token}")
@@ -92,7 +88,10 @@ def _point(box, shares):
 @pytest.fixture
 def tab(browser):
     """Name it after the project."""
-    with orchestrator.serve_dashboard(0) as dashboard, browser.new_context(viewport={"width": 1366, "height": 768}) as context:
+    with (
+        orchestrator.serve_dashboard(0) as dashboard,
+        browser.new_context(viewport={"width": 1366, "height": 768}) as context,
+    ):
         yield (opened := Tab(context, dashboard))
         assert opened.page.locator("img[src=x], main b:not(svg *), svg a[href]").count() == 0
     assert opened.faults == []
@@ -219,7 +218,9 @@ def test_curves_zoom_and_stay_zoomed_while_they_grow(shelf, tab):
     tab.wait_for_chart(metric, f"{smoothed} && plot.layout.xaxis.title.text === 'hours'")
     expect(page.locator("html")).to_have_attribute("data-theme", "dark")
 
-    page.evaluate("link => history.pushState(null, '', link)", f"/curves?xp={nan.sig}&xp={running.sig}&metric=valid.loss")
+    page.evaluate(
+        "link => history.pushState(null, '', link)", f"/curves?xp={nan.sig}&xp={running.sig}&metric=valid.loss"
+    )
     page.reload()
     tab.wait_for_chart("valid.loss", "plot.data.length === 2 && document.querySelectorAll('figure').length === 1")
     page.mouse.move(*_point(_box(page.locator(".point").first), (0.5, 0.5)))

@@ -16,18 +16,20 @@ from ...experiment.xp import XP
 from ...text import count
 from ..curves import STEP_PREFIX, Curves, check_view
 from .files import check_records
+from .memo import IDLE_SHARE
 
 MAX_XPS = 20
 MAX_CHARTS = 12
 MAX_NAMES = 500
 POINTS_PER_CHART = 4000
 MAX_POINTS_PER_CURVE = 1500
-MAX_FILE_BYTES_HELD = 128 << 20
+MAX_FILE_BYTES_HELD = 256 << 20
 """XPs stay in memory while their metrics' files add up to no more than this. The one being read always does."""
-MAX_XPS_HELD = 3 * MAX_XPS
+MAX_XPS_HELD = 2 * MAX_XPS
 PATIENCE_SECONDS = 1.0
 """After this long, a request gets the XPs that are ready, and is told to come again for the others."""
 DEFAULT_CHARTS = {"epoch": 6, "step": 3}
+_LAGGING = "These XPs have more points than the server keeps, so some update only now and then. Plot fewer to watch."
 
 Range = tuple[float, float]
 Stamp = tuple[tuple[int, int, int], ...]
@@ -48,7 +50,14 @@ class _Drawn:
     stamp: Stamp
     names: list[str]
     problems: list[str]
+    cost_seconds: float
+    """Of reading it from the start."""
+    read_at: float
     lines: dict[tuple[Any, ...], dict[str, Any] | None] = field(default_factory=dict)
+
+
+class _OutOfTime(Exception):
+    pass
 
 
 def _stamp(xp: XP) -> Stamp:
@@ -91,8 +100,13 @@ class Overlays:
         self._held: dict[str, tuple[Curves, int]] = {}
         self._drawn: dict[str, _Drawn] = {}
         self._lock = threading.Lock()
+        self._deadline = math.inf
 
     def _curves(self, xp: XP, stamp: Stamp) -> Curves:
+        if xp.sig not in self._held:
+            if time.monotonic() > self._deadline:
+                raise _OutOfTime
+            self._deadline = min(self._deadline, time.monotonic() + PATIENCE_SECONDS)
         curves, size = self._held.pop(xp.sig, (Curves(xp), 0))[0], sum(file[0] for file in stamp)
         while self._held and (
             len(self._held) >= MAX_XPS_HELD or size + sum(held for _, held in self._held.values()) > MAX_FILE_BYTES_HELD
@@ -101,13 +115,22 @@ class Overlays:
         self._held[xp.sig] = curves, size
         return curves
 
+    def _is_resting(self, xp: XP, drawn: _Drawn) -> bool:
+        """Running XPs that don't all fit in memory would otherwise be read from the start at each poll."""
+        due = drawn.read_at + IDLE_SHARE * MAX_XPS * drawn.cost_seconds
+        return xp.sig not in self._held and not due <= time.monotonic() <= self._deadline
+
     def _current(self, xp: XP) -> _Drawn:
         check_records(xp)
-        stamp, drawn = _stamp(xp), self._drawn.pop(xp.sig, None)
-        if drawn is None or drawn.stamp != stamp:
-            curves = self._curves(xp, stamp)
+        stamp, drawn = _stamp(xp), self._drawn.get(xp.sig)
+        if drawn is None or (drawn.stamp != stamp and not self._is_resting(xp, drawn)):
+            started, curves = time.thread_time(), self._curves(xp, stamp)
             curves.refresh()
-            drawn = _Drawn(stamp, curves.names()[:MAX_NAMES], curves.problems)
+            cost = max(time.thread_time() - started, drawn.cost_seconds if drawn else 0)
+            drawn = _Drawn(stamp, curves.names()[:MAX_NAMES], curves.problems, cost, time.monotonic())
+        elif drawn.stamp != stamp:
+            drawn.problems = list(dict.fromkeys([*drawn.problems, _LAGGING]))
+        self._drawn.pop(xp.sig, None)
         self._drawn[xp.sig] = drawn
         if len(self._drawn) > MAX_XPS_HELD:
             del self._drawn[next(iter(self._drawn))]
@@ -138,12 +161,8 @@ class Overlays:
         names: dict[str, None] = {}
         lines: dict[str, list[dict[str, Any]]] = {}
         with self._lock:
-            deadline = time.monotonic() + PATIENCE_SECONDS
-            new = [xp for xp in xps if xp.sig not in self._drawn]
+            self._deadline = math.inf
             for xp in xps:
-                if xp in new[1:] and time.monotonic() > deadline:
-                    unread += 1
-                    continue
                 try:
                     drawn = self._current(xp)
                     if not view.metrics:
@@ -153,8 +172,10 @@ class Overlays:
                             lines.setdefault(name, []).append(line)
                     names |= dict.fromkeys(drawn.names)
                     notes += drawn.problems
+                except _OutOfTime:
+                    unread += 1
                 except (OrchError, OSError) as error:
                     notes.append(str(error))
         order = view.metrics or sorted(metrics, key=importance)
         charts = [_chart(name, lines.get(name, []), view.x) for name in order]
-        return {"charts": charts, "names": list(names)[:MAX_NAMES], "notes": notes, "more": unread}
+        return {"charts": charts, "names": list(names)[:MAX_NAMES], "notes": list(dict.fromkeys(notes)), "more": unread}

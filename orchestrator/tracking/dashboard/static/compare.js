@@ -9,7 +9,7 @@ import { badge, card, crumbs, gridCrumb, loading, patch, problem, sigLink, table
 
 function change({ a, b }) {
   if (typeof a !== "number" || typeof b !== "number" || a === b) return "";
-  const share = a ? ` (${b > a ? "+" : "−"}${metric(Math.abs((100 * (b - a)) / a)).replace(/(\.\d)\d+$/, "$1")}%)` : "";
+  const share = a ? ` (${b > a ? "+" : "−"}${Math.abs((100 * (b - a)) / a).toFixed(1)}%)` : "";
   return `${b > a ? "+" : "−"}${metric(Math.abs(b - a))}${share}`;
 }
 
