@@ -60,7 +60,7 @@ class Tab:
         """`condition` is JavaScript about `plot`, which has Plotly's `data` and `layout`."""
         self.page.wait_for_function(
             f"""name => {{
-                const plot = [...document.querySelectorAll("figure")].find(one => one.dataset.metric === name)?.lastChild;
+                const plot = document.querySelector(`[data-metric="${{CSS.escape(name)}}"] .plot`);
                 return plot?.data && plot.querySelector(".nsewdrag") && ({condition});
             }}""",
             arg=metric,
