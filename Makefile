@@ -8,7 +8,7 @@ install: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet $(PIP_FLAGS) --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
 demo: install
@@ -28,3 +28,6 @@ bench: install
 	$(BIN)/python scripts/bench_checkpoint.py
 	$(BIN)/python scripts/bench_step.py
 	$(BIN)/python scripts/bench_grid.py
+	$(BIN)/python scripts/bench_ls.py
+	$(BIN)/python scripts/bench_logging.py
+	$(BIN)/python scripts/bench_dashboard.py

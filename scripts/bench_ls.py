@@ -107,7 +107,7 @@ def main() -> None:
             theirs, ours = (re.findall(r"(?m)^[0-9a-f]{8}\b", one.output)[-15:] for one in (mlflow, orch))
             if not ours or ours != theirs:
                 raise SystemExit(f"The answers differ:\n{mlflow.output}\n{orch.output}")
-            figures = (f"{one.seconds:.2f} s, {one.megabytes:.0f} MB" for one in (mlflow, orch))
+            figures = (f"{one.seconds:.2f} s" for one in (mlflow, orch))
             print(f"| {rows} | {' | '.join(figures)} | {mlflow.seconds / orch.seconds:.1f} times faster | Faster |")
 
 

@@ -361,3 +361,14 @@ def test_with_the_controller_down_nothing_that_might_be_live_goes(own_cluster, p
     assert [problem.check for problem in orchestrator.doctor(job=True).problems] == ["controller", "job"]
     cluster.start_controller()
     assert slurm_state(held.job_id) == "PENDING"
+
+
+def test_an_xp_with_a_tag_or_a_note_stays(shelf):
+    tagged, noted, untagged, late = (shelf.xp(label) for label in ("tagged", "noted", "untagged", "late"))
+    orchestrator.tag(tagged.sig, "paper")
+    orchestrator.note(noted.sig, "Keep this.")
+    orchestrator.tag(untagged.sig, "paper")
+    orchestrator.tag(untagged.sig, "paper", remove=True)
+    found = orchestrator.gc(["xps"], confirm=lambda listed: orchestrator.tag(late.sig, "late") and ["xps"])
+    assert {kept.reason for kept in found.kept} == {"it has the tag paper", "it has a note"}
+    assert set(shelf.store.sigs()) == {tagged.sig, noted.sig, late.sig}

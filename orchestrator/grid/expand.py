@@ -1,11 +1,9 @@
 """From declarations to the XPs that are wanted: composed, signed, checked and filtered."""
 
-import gc
 import os
 import re
 import shlex
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
@@ -24,6 +22,7 @@ from ..experiment.resources import Resources, resolve_resources
 from ..experiment.settings import Settings
 from ..experiment.store import SIGNATURE_DIGITS
 from ..experiment.xp import XP
+from ..memory import collecting_seldom
 from ..progress import progress_bar
 from ..text import say
 from ..tracking.names import name_of
@@ -114,20 +113,9 @@ def _with_whole_signature(project: Project, override: str) -> str:
     return f"{match[1]}={project.store.find(match[3]).sig}"
 
 
-@contextmanager
-def _collecting_seldom() -> Iterator[None]:
-    """What is made here mostly stays, so the garbage collector would go over it again and again for nothing."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(thresholds[0] and max(thresholds[0], 50_000), *thresholds[1:])
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
-
-
 def expand(composer: Composer, declared: Sequence[Declared], flags: Mapping[str, Any]) -> list[Wanted]:
     """Each XP once, in the order of declaration. Reports all the problems it finds, up to a limit."""
-    with composer.steady(), _collecting_seldom(), progress_bar("Composing", len(declared)) as advance:
+    with composer.steady(), collecting_seldom(), progress_bar("Composing", len(declared)) as advance:
         return _expand(composer, declared, flags, advance)
 
 

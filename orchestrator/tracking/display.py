@@ -1,11 +1,9 @@
-"""XPs and grids as a notebook shows them."""
+"""XPs and grids as a notebook shows them. Every command loads this, so what draws them is imported on demand."""
 
 from typing import TYPE_CHECKING
 
 from ..experiment.history import flatten, is_number
-from .query.formats import MAX_DISPLAYED, Heading, as_html, escaped
 from .status import Status
-from .table import build_table
 
 if TYPE_CHECKING:
     import pandas
@@ -30,6 +28,9 @@ class Statuses(list[Status]):
         return frame(rows, None if rows else facts).set_index("sig")
 
     def _repr_html_(self) -> str:
+        from .query.formats import MAX_DISPLAYED, Heading, as_html
+        from .table import build_table
+
         table = build_table(self)
         headings = [Heading(title, "config") for title in table.titles]
         rows = [dict(zip(table.titles, row, strict=True)) for row in table.rows[:MAX_DISPLAYED]]
@@ -38,6 +39,7 @@ class Statuses(list[Status]):
 
 def status_html(status: Status) -> str:
     """What `orch info` says, and the last epochs."""
+    from .query.formats import Heading, as_html, escaped
     from .report import report
 
     facts, _, failure = report(status).partition("\n\n")

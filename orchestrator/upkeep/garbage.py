@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..errors import RecordError
+from ..experiment.annotations import notes_of, tags_of
 from ..experiment.grid_names import grid_files
 from ..experiment.project import Project
 from ..text import count, some
@@ -112,9 +114,16 @@ def why_needed(survey: Survey, sig: str) -> str | None:
     return _doubt([*survey.unread_attempts, *survey.unread_sources])
 
 
-def why_xp_stays(survey: Survey, sig: str, forget: Collection[str] = ()) -> str | None:
+def why_xp_stays(survey: Survey, sig: str, now_at: Path, forget: Collection[str] = ()) -> str | None:
     if grids := survey.grids_of(sig, forget):
         return f"it is in the grid {some(grids)}"
+    try:
+        if tags := tags_of(now_at):
+            return f"it has the tag {some(tags)}"
+        if notes_of(now_at):
+            return "it has a note"
+    except RecordError as error:
+        return str(error)
     return why_needed(survey, sig) or _doubt(survey.unread_grids)
 
 
@@ -161,7 +170,7 @@ class Lister:
             if survey.grids_of(sig, forget):
                 continue
             xp, name = self.store.xp(sig), ""
-            stays = self.busy.get(sig) or why_xp_stays(survey, sig, forget)
+            stays = self.busy.get(sig) or why_xp_stays(survey, sig, xp.folder, forget)
             if not stays and not survey.attempts[sig] and age_of(xp.folder) < SUBMISSION_SECONDS:
                 stays = "it was just made, and a launcher may be about to start it"
             with suppress(*UNREADABLE):

@@ -136,7 +136,7 @@ def _remove_xps(project: Project, items: list[Item], listed: Lister) -> None:
     def why_stays(survey: Survey, item: Item, aside: Path) -> str | None:
         if not _is_unchanged(XP(aside), attempts[item.path.name]):  # A stage that it had never run needs no claim.
             return STARTED
-        return why_xp_stays(survey, item.path.name)  # A forgotten grid whose record is still there counts again.
+        return why_xp_stays(survey, item.path.name, aside)  # A forgotten grid whose record remains counts again.
 
     _remove_unless_needed(
         xps,

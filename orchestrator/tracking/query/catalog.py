@@ -13,6 +13,7 @@ from ...errors import RecordError
 from ...experiment.attempt import TRAIN
 from ...experiment.project import Project, find_project
 from ...experiment.store import Membership
+from ...memory import collecting_seldom
 from ..census import Glance, take_census
 from ..lookup import ProjectLike, census, members
 from .listing import Listing
@@ -29,6 +30,7 @@ def _targets(query: Query) -> list[str]:
     return [query.grid] if isinstance(query.grid, str) else list(query.grid or ())
 
 
+@collecting_seldom()
 def ls(
     *targets: str,
     where: str | None = None,

@@ -1,5 +1,6 @@
 """The columns that a query shows unless told otherwise: the settings that vary, and the main metrics."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 from ...experiment.history import is_number
@@ -11,18 +12,12 @@ MAX_METRICS = 6
 _LESSER = ("epoch", "duration", "lr", "step")
 
 
-def _follows(rows: Sequence[Row], key: str, groups: Sequence[str]) -> bool:
-    """Whether the key's value can be told from these groups' options."""
-    seen: dict[object, str] = {}
-    probed: set[object] = set()
-    start = f"{key.partition('.')[0]}:"
+def _varying_under_one_choice(rows: Sequence[Row], groups: Sequence[str]) -> set[str]:
+    """The keys that differ even among XPs with the same options of these groups."""
+    alike = defaultdict(list)
     for row in rows:
-        options = repr([row.choices.get(group) for group in groups])
-        if (case := (options, *(block for block in row.frozen if block.startswith(start)))) not in probed:
-            probed.add(case)
-            if seen.setdefault(options, value := repr(configs.value_of(row.frozen, key))) != value:
-                return False
-    return True
+        alike[repr([row.choices.get(group) for group in groups])].append(row.frozen)
+    return {key for same in alike.values() for key, seen in configs.spellings(same).items() if len(seen) > 1}
 
 
 def _place(group: str) -> str:
@@ -48,15 +43,18 @@ def varying(rows: Sequence[Row]) -> list[str]:
     keys = [key for key, seen in values.items() if len(seen) > 1]
     # What was added or deleted by an override, and all that is known of an XP with no stored config.
     for key in changed:
-        inner = [other for other in values if other.startswith(f"{key}.")] if key not in values | options else []
+        is_mapping = key not in values and key not in options
+        inner = [other for other in values if other.startswith(f"{key}.")] if is_mapping else []
         for one in inner or [key]:
             if one not in keys and one not in groups and _differs(rows, one):
                 (groups if one in options else keys).append(one)
+    free = _varying_under_one_choice(rows, groups) if groups else set()
     own = [
         key
         for key in keys
-        if any(is_within(key, other) for other in changed if other not in options)
-        or not (any(is_within(key, group) for group in groups) and _follows(rows, key, groups))
+        if key in free
+        or any(is_within(key, other) for other in changed if other not in options)
+        or not any(is_within(key, group) for group in groups)
     ]
     return [*groups, *own]
 

@@ -14,6 +14,7 @@ ABSENT: Any = type("Absent", (), {"__repr__": lambda self: "absent"})()
 Blocks = tuple[str, ...]
 """A config's text, cut before each top-level key."""
 
+MAX_KEPT = 50_000
 _TOP_LEVEL = re.compile(r"\n(?=[^ \n-])")
 
 
@@ -21,7 +22,7 @@ def cut(text: str) -> Blocks:
     return tuple(map(sys.intern, _TOP_LEVEL.split(text.removesuffix("\n"))))
 
 
-@lru_cache(maxsize=20_000)
+@lru_cache(maxsize=MAX_KEPT)
 def _parsed(block: str) -> dict[str, Any] | None:
     """None if it doesn't stand alone, as when it uses an anchor of another block."""
     try:
@@ -68,6 +69,11 @@ def value_of(blocks: Blocks, key: str) -> Any:
     return next(found, ABSENT)
 
 
+@lru_cache(maxsize=MAX_KEPT)
+def _spelled(block: str) -> dict[tuple[str, str], None]:
+    return dict.fromkeys((key, repr(value)) for key, value in (_parsed(block) or {}).items())
+
+
 def spellings(configs: Iterable[Blocks]) -> dict[str, set[str]]:
     """The values that each key has in any of the configs, as text, since 1, 1.0 and true give different XPs."""
     distinct: dict[str, None] = {}
@@ -76,8 +82,10 @@ def spellings(configs: Iterable[Blocks]) -> dict[str, set[str]]:
         distinct.update(dict.fromkeys(blocks))
     if broken := {block for block in distinct if _parsed(block) is None}:
         distinct = {part: None for one in every for part in (one if broken.isdisjoint(one) else _readable(one))}
-    found: dict[str, set[str]] = {}
+    pairs: dict[tuple[str, str], None] = {}
     for block in distinct:
-        for key, value in (_parsed(block) or {}).items():
-            found.setdefault(key, set()).add(repr(value))
+        pairs.update(_spelled(block))
+    found: dict[str, set[str]] = {}
+    for key, text in pairs:
+        found.setdefault(key, set()).add(text)
     return found

@@ -119,7 +119,7 @@ class Fields:
     def _search(self, name: str) -> Field:
         found: Field | None = None
         for row in self.rows:
-            if found and not row.last_epoch[1]:
+            if not (row.last_epoch[1] if found else row.may_have(name)):
                 continue
             if meanings := list(self._meanings(name, row)):
                 if meanings[0].kind == METRIC and (found or meanings[1:2]):

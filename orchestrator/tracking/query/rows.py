@@ -100,6 +100,18 @@ class Row:
     def notes(self) -> list[str]:
         return [note.text for note in annotations.notes_of(self.folder)]
 
+    def may_have(self, name: str) -> bool:
+        """False if its files don't even hold the name's last word, which is far quicker to tell than parsing them."""
+        word = name.rpartition(".")[2]
+        if not (word.isascii() and word.isidentifier()) or STEP in name or self.glance.kind != TRAIN:
+            return True
+        paths = [f"{self._attempt(number)}/attempt.json" for number in self._numbers()[:1]]
+        try:
+            texts = (records.read_bytes(path) for path in (*paths, f"{self.folder}/history.json"))
+            return not paths or any(f"{word}{end}".encode() in text for text in texts for end in ('"', ":", "\\", "'"))
+        except OSError:
+            return True
+
     # Settings.
 
     @_once[configs.Blocks](())
