@@ -12,6 +12,7 @@ import torch
 from support import wait_for, without_timings
 
 from orchestrator import get_solver_from_xp
+from orchestrator.experiment.steps import epoch_ends, read_steps
 
 NOISY = ["net.dropout=0.2", "net.batch_norm=true", "data.noise=0.3", "optim.grad_accumulation=2"]
 KINDS = ["SIGKILL", "SIGTERM", "SIGKILL in a save", "SIGTERM in a save"]
@@ -27,13 +28,25 @@ def _differences(one, other, path):
         yield path
 
 
+def recorded(status, after=0):
+    """The step metrics that don't depend on the machine, as {name: {step: value}}."""
+    return {
+        name: {step: value for step, value in zip(series.steps, series.values, strict=True) if step > after}
+        for name, series in read_steps(status.folder).items()
+        if not name.endswith(("_per_second", "_gb"))
+    }
+
+
 def differences(one, other):
-    """Where two XPs' last checkpoints differ by a single bit, timings aside."""
-    states = []
+    """Where two XPs' last checkpoints and step metrics differ by a single bit, timings aside."""
+    states, pulse = [], one.xp.attempts()[0].pulse()
+    after = (pulse and pulse.first_step) or 0  # An XP that came back from its mirror has no steps from before.
     for status in (one, other):
         state = get_solver_from_xp(status, load_best=False).state.shared()
         assert state["history"] == status.xp.history()
         state["history"] = without_timings(state["history"])
+        state["steps"] = {name: repr(values) for name, values in recorded(status, after).items()}  # NaN equals NaN.
+        state["ends"] = {epoch: step for epoch, step in epoch_ends(status.folder).items() if step > after}
         del state["progress"]
         states.append(state)
     return list(_differences(*states, ""))

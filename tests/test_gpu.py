@@ -19,6 +19,7 @@ from support import REPOSITORY, steps_taken, without_timings
 
 from orchestrator import get_solver_from_sig, get_solver_from_xp
 from orchestrator.backends.local import hardware
+from orchestrator.experiment.steps import read_steps
 
 ONE_GPU = {"CUDA_VISIBLE_DEVICES": ",".join(hardware.gpus()[:1])}
 FULL = "test_running_out_of_memory_is_named"
@@ -344,7 +345,13 @@ QUIET = ["optim.epochs=1", "optim.updates_per_epoch=12", "logging.log_updates=0"
     ids=["default", "float16", "sgd", "ddp", "fsdp"],
 )
 def test_a_step_never_waits_for_the_gpu(run, arguments):
-    assert run(*arguments, *QUIET, solver="NeverWaits").step == 12
+    status = run(*arguments, *QUIET, solver="NeverWaits")
+    assert status.step == 12
+    steps = read_steps(status.folder)
+    for name in ("loss", "size", "lr", "grad_norm", "samples_per_second", "gpu_memory_gb"):
+        assert list(steps[name].steps) == list(range(1, 13))
+    assert min(steps["loss"].values) > 0
+    assert steps["gpu_memory_gb"].values[-1] > 0
 
 
 def test_a_step_of_the_lm_never_waits_for_the_gpu(run_lm):

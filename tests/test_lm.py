@@ -7,6 +7,7 @@ import torch
 
 import orchestrator
 from orchestrator import OrchError
+from orchestrator.experiment.media import list_media
 from orchestrator.recipes.lm.model import Shape, Transformer, rotate
 from orchestrator.recipes.lm.text import Corpus, Windows
 
@@ -82,6 +83,9 @@ def test_it_trains_on_the_users_text_where_the_profile_says_it_is(builtin, monke
     monkeypatch.setenv("ORCH_CLUSTER", "site")
     status = orchestrator.run([*BRIEF, "datasource.train=/datasets/book.txt"])
     assert status.state == "completed"
+    [sample] = list_media(status.folder)
+    assert (sample.kind, sample.stage, sample.key, sample.step) == ("text", "generate", "sample", 2)
+    assert sample.path.read_bytes().startswith(b"The ")
     assert status.xp.frozen_config()["datasource"]["train"] == "/datasets/book.txt"
     assert set(orchestrator.get_solver_from_xp(status).datasets["train"][0].tolist()) == set(b"ab")
 

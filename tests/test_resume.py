@@ -5,11 +5,12 @@ import signal
 
 import pytest
 import torch
-from kills import NOISY, differences, run_with_kills
+from kills import NOISY, differences, recorded, run_with_kills
 from support import steps_taken, wait_for, without_timings
 
 import orchestrator
 from orchestrator import get_solver_from_xp
+from orchestrator.experiment.steps import epoch_ends, read_steps
 
 
 def stop_at(step, when="step", action="SIGTERM"):
@@ -27,13 +28,13 @@ def test_stopping_at_every_kind_of_place_changes_nothing(project, stream):
         assert status.state == "cancelled", status.ending
     resumed = orchestrator.run(shared)
     assert resumed.state == "completed"
-    assert steps_taken(resumed) == list(range(1, 16))
+    assert steps_taken(resumed) == list(recorded(resumed)["loss"]) == list(range(1, 16))
     assert differences(resumed, unbroken) == []
 
 
 def test_the_comparison_sees_a_difference(project):
     one, other = (orchestrator.run([*NOISY, f"optim.lr={lr}"]) for lr in (0.02, 0.0200001))
-    assert {"model", "ema", "best_state", "optimizer", "history"} <= {
+    assert {"model", "ema", "best_state", "optimizer", "history", "steps"} <= {
         found.split("/")[0] for found in differences(one, other)
     }
 
@@ -52,6 +53,9 @@ def test_three_ranks_resume_to_the_bit(project):
     project.orch(*shared)
     unbroken, resumed = project.statuses()
     assert steps_taken(resumed) == list(range(1, 7))
+    steps = {name: torch.tensor(series.values) for name, series in read_steps(resumed.folder).items()}
+    weights = steps["weight_per_second"] / steps["samples_per_second"]  # Both the loss and these are over all ranks.
+    assert float(steps["loss"] @ weights / weights.sum()) == pytest.approx(resumed.metrics["train"]["loss"], rel=1e-3)
     assert differences(resumed, unbroken) == []
 
 
@@ -141,6 +145,9 @@ def test_fsdp_resumes_on_any_number_of_ranks(project):
     for status in (on_one, on_four):
         solver = get_solver_from_xp(status, load_best=False)
         assert solver.best_state.epoch == 1
+        for name in ("loss", "grad_norm", "lr"):  # Those before step 9 were recorded on two ranks.
+            assert recorded(status)[name] == pytest.approx(recorded(unbroken)[name], rel=1e-3)
+        assert epoch_ends(status.folder) == {1: 6, 2: 12, 3: 18}
         for part in (lambda s: s.model.state_dict(), lambda s: s.ema.weights, lambda s: s.best_state.weights):
             torch.testing.assert_close(part(solver), part(expected), rtol=1e-3, atol=1e-5)
         torch.testing.assert_close(
@@ -149,13 +156,15 @@ def test_fsdp_resumes_on_any_number_of_ranks(project):
 
 
 def test_a_plain_checkpoint_goes_on_under_fsdp_and_longer(project):
-    shared = ["schedule.name=constant", "model.width=7"]
+    shared = ["schedule.name=constant", "model.width=7", "optim.max_norm=null"]
     short, long = orchestrator.run([*shared, "optim.epochs=1"]), orchestrator.run(shared)
     command = ["run", "-d", *shared, "fsdp.use=true", f"resume_from={short.sig}"]
     project.orch(*command, *stop_at(12, "valid"), status=130)  # While the model has the EMA's weights, gathered.
     project.orch(*command)
     longer = project.statuses()[2]
     assert steps_taken(longer) == list(range(7, 19))
+    assert list(recorded(longer)["grad_norm"]) == [1, 10]
+    assert recorded(longer)["grad_norm"] == pytest.approx(recorded(long)["grad_norm"], rel=1e-3)
     assert longer.metrics["valid"]["loss"] == pytest.approx(long.metrics["valid"]["loss"], rel=1e-4)
 
 

@@ -4,13 +4,18 @@ import importlib.util
 import json
 import math
 import multiprocessing
+import wave
 
 import pytest
 import torch
+from kills import recorded
+from PIL import Image
 from support import without_timings
 
 import orchestrator
 from orchestrator import get_solver_from_xp
+from orchestrator.experiment.media import list_media
+from orchestrator.experiment.steps import epoch_ends, read_steps
 
 
 def train(*overrides):
@@ -30,14 +35,21 @@ def test_training_equals_a_plain_torch_loop(project):
     untrained = get_solver_from_xp(status, restore=False)
     model, data = untrained.model.train(), untrained.datasets["train"]
     optimizer = torch.optim.AdamW(model.parameters(), 0.02, (0.9, 0.95), weight_decay=0.01)
-    snapshots = []
+    snapshots, losses, norms = [], {}, {}
     for step in range(18):
         x, y, weights = torch.utils.data.default_collate([data[step % 6 * 8 + index] for index in range(8)])
         optimizer.zero_grad()
-        (((model(x) - y) ** 2 * weights).sum() / weights.sum()).float().backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        (loss := (((model(x) - y) ** 2 * weights).sum() / weights.sum()).float()).backward()
+        losses[step + 1], norms[step + 1] = loss.item(), torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5).item()
         optimizer.step()
         snapshots.append(model.last.weight.detach().clone())
+
+    steps, series = recorded(status), read_steps(status.folder)
+    assert (steps["loss"], steps["grad_norm"]) == (pytest.approx(losses, rel=1e-4), pytest.approx(norms, rel=1e-4))
+    assert (set(steps["lr"].values()), len(steps["size"]), epoch_ends(status.folder)[2]) == ({0.02}, 18, 12)
+    weight_of_a_sample = series["weight_per_second"].values[-1] / series["samples_per_second"].values[-1]
+    assert weight_of_a_sample == pytest.approx(float(weights.mean()), rel=1e-3)
+    assert 0.05 < series["host_memory_gb"].values[-1] < 50
 
     trained = get_solver_from_xp(status, load_best=False)
     torch.testing.assert_close(trained.model.state_dict(), model.state_dict())
@@ -62,6 +74,8 @@ def test_the_seed_decides_everything(project):
 def test_accumulation_splits_the_batch(project):
     whole, parts = train("data.noise=0.3"), train("data.noise=0.3", "optim.grad_accumulation=4")
     assert parts.metrics["valid"]["loss"] == pytest.approx(whole.metrics["valid"]["loss"], rel=1e-5)
+    for name, values in recorded(whole).items():
+        assert recorded(parts)[name] == pytest.approx(values, rel=1e-3)
 
 
 def test_the_process_is_set_up(project, custom, monkeypatch, tmp_path):
@@ -101,6 +115,7 @@ def test_autocast_and_loss_scaling(project, custom, dtype):
     assert status.history[-1]["train"]["loss"] < status.history[0]["train"]["loss"]
     scale = get_solver_from_xp(status).scaler.get_scale()
     assert 1 < scale < 65536 if dtype == "float16" else scale == 1
+    assert max(filter(math.isfinite, recorded(status)["grad_norm"].values())) < 100  # Without the scale.
 
 
 ATTENDS = """
@@ -143,6 +158,7 @@ def test_schedules(project, custom, name, rates):
     """)
     status = train(solver, f"schedule.name={name}", "optim.epochs=4", "optim.updates_per_epoch=1", "optim.lr=1")
     assert [entry["train"]["rate"] for entry in status.history] == pytest.approx(rates)
+    assert list(recorded(status)["lr"].values()) == pytest.approx(rates)
 
 
 def test_each_stage_has_its_period_and_evaluation_uses_the_best_state(project, custom):
@@ -244,6 +260,9 @@ def test_a_solver_with_two_optimizers_owns_its_update(project, custom):
     resumed = project.statuses()[1]
     for key in ("loss", "critic"):
         assert resumed.metrics["train"][key] == pytest.approx(single.metrics["train"][key], rel=1e-4)
+    assert set(recorded(single)) == {"loss", "lr", "grad_norm", "critic", "critic_lr", "critic_grad_norm"}
+    for name, values in recorded(single).items():
+        assert recorded(resumed)[name] == pytest.approx(values, rel=1e-3)
 
 
 def test_compile_trains_the_same_and_keeps_the_keys(project):
@@ -264,8 +283,88 @@ def test_a_step_never_reads_a_value_back_from_the_device(project, custom):
         if self.global_step == 5:
             raise RuntimeError("five steps went through")
         super().update(batches)
+        self.log_step({"first": batches[0][0][0, 0]})
     """)
     for parts in (1, 2):
         shared = [solver, "device=meta", "logging.log_updates=0", f"optim.grad_accumulation={parts}"]
         assert "five steps went through" in failure(*shared)
     assert "meta" in failure(solver, "device=meta", "logging.log_updates=6")
+
+
+LOGS = """
+    def step(self, batch):
+        if self.model.training:
+            self.log_step({"during": torch.tensor(self.global_step + 1), "lr": -1})
+            if self.global_step == 6:
+                self.log_text("train", "seventh", "x")
+        return super().step(batch)
+
+    def generate(self):
+        self.log_step({"after": self.epoch})
+        self.log_text("generate", "../../a/b", f"épreuve {self.epoch}")
+        self.log_image("generate", "grid", torch.ones(3, 1, 4, 5, dtype=torch.bfloat16), nrow=2, caption="W&B's")
+        self.log_audio("generate", "tone", torch.zeros(2, 80, requires_grad=True), 8000)
+        self.inject("generate")
+"""
+
+
+def test_a_solvers_own_values_and_media_are_recorded_once(project, custom):
+    shared = [custom(LOGS), "generate.every=1", "optim.epochs=2"]
+    assert "told to fail" in failure(*shared, "fault.action=raise", "fault.when=generate")
+    assert "told to fail" in failure(*shared, "fault.action=raise", "fault.step=9")
+    assert list(recorded(project.statuses()[0])["loss"]) == list(range(1, 10))
+    status = train(*shared)
+    steps = recorded(status)
+    assert (steps["during"], steps["after"]) == ({step: step for step in range(1, 13)}, {6: 1, 12: 2})
+    assert set(steps["lr"].values()) == {-1}
+
+    train(*shared, "execute_only=generate", "execute_inplace=true")
+    media = list_media(status.folder)
+    assert [(one.key, one.epoch, one.step) for one in media if one.kind == "text"] == [
+        ("../../a/b", 1, 6),
+        ("seventh", 2, 7),
+        ("../../a/b", 2, 12),
+        ("../../a/b", 3, 12),
+    ]
+    assert (len(media), recorded(status)) == (10, steps)
+    outputs = status.folder / "outputs"  # Where flashy puts them.
+    assert (outputs / "generate_2/a/b.txt").read_text(encoding="utf-8") == "épreuve 2"
+    assert (outputs / "generate_3/grid.png").read_bytes() == media[-2].path.read_bytes()
+    with Image.open(media[-2].path) as image, wave.open(str(outputs / "tone_3/generate.wav")) as sound:
+        assert (image.size, image.getpixel((2, 2)), sound.getnchannels(), sound.getnframes()) == ((16, 14), 255, 2, 80)
+
+
+def test_a_loop_of_the_solvers_own_keeps_its_steps_over_a_resume(project, custom):
+    solver = custom("""
+    def train(self):
+        for step in range(3 * self.epoch - 2, 3 * self.epoch + 1):
+            self.log_step({"epoch": self.epoch}, step)
+        if self.epoch == 2:
+            self.inject("step")
+        return {}
+    """)
+    assert "told to fail" in failure(solver, "fault.action=raise", "fault.step=0", "valid.every=0")
+    assert recorded(train(solver, "valid.every=0")) == {"epoch": {step: (step + 2) // 3 for step in range(1, 10)}}
+
+
+def test_steps_reach_the_file_while_a_run_hangs(project, custom):
+    solver = custom("""
+    def step(self, batch):
+        if self.global_step == 3:
+            self.wait()
+        return super().step(batch)
+
+    def wait(self):
+        from support import wait_for
+        from orchestrator.experiment.steps import read_steps
+        wait_for(lambda: len(read_steps(self.folder).get("loss", ())) == 3, 60)
+        raise ValueError("they were there")
+    """)
+    assert "they were there" in failure(solver)
+
+
+def test_the_steps_up_to_a_divergence_are_recorded(project):
+    poison = ["fault.action=nan_loss", "fault.step=7", "fault.once=false", "watchdog.non_finite_steps=3"]
+    assert "since step 8" in failure(*poison)
+    losses = recorded(project.statuses()[0])["loss"]
+    assert [math.isnan(losses[step]) for step in losses] == [False] * 7 + [True] * 3

@@ -11,6 +11,8 @@ from ..text import shorten
 
 Scalar = torch.Tensor | float
 Totals = dict[str, list[float]]
+Term = tuple[str, Scalar, Scalar]
+"""A metric's name, its sum and its weight."""
 
 
 class Step(NamedTuple):
@@ -52,18 +54,22 @@ class Meter:
     def __init__(self, totals: Totals | None = None) -> None:
         self._totals: dict[str, list[Any]] = {key: list(pair) for key, pair in (totals or {}).items()}
 
-    def _add(self, key: str, total: Scalar, weight: Scalar) -> None:
-        pair = self._totals.setdefault(key, [0.0, 0.0])
-        pair[0], pair[1] = pair[0] + total, pair[1] + weight
+    def include(self, terms: Iterable[Term]) -> None:
+        for key, total, weight in terms:
+            pair = self._totals.setdefault(key, [0.0, 0.0])
+            pair[0], pair[1] = pair[0] + total, pair[1] + weight
 
-    def add(self, step: Step, loss_name: str = "loss") -> None:
+    def add(self, step: Step, loss_name: str = "loss") -> list[Term]:
+        """Returns what was added, the loss first."""
         weight = _exact(step.weight)
-        self._add(loss_name, _exact(step.loss), weight)
+        terms = [(loss_name, _exact(step.loss), weight)]
         for key, mean in step.metrics.items():
             total = _exact(mean) * weight
             # A batch with nothing to count has a mean of 0/0.
             total = torch.where(weight > 0, total, 0) if isinstance(weight, torch.Tensor) else total if weight else 0.0
-            self._add(key, total, weight)
+            terms.append((key, total, weight))
+        self.include(terms)
+        return terms
 
     def totals(self) -> Totals:
         return {key: [float(total), float(weight)] for key, (total, weight) in self._totals.items()}
@@ -72,8 +78,7 @@ class Meter:
 def merge(parts: Iterable[Totals]) -> Totals:
     merged = Meter()
     for totals in parts:
-        for key, (total, weight) in totals.items():
-            merged._add(key, total, weight)
+        merged.include((key, total, weight) for key, (total, weight) in totals.items())
     return merged.totals()
 
 

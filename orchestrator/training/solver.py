@@ -27,10 +27,12 @@ from .checkpoint import origin
 from .checkpoint.state import SolverState
 from .data import Plan
 from .hooks import Hook
+from .media_log import MediaLog
 from .metrics import Formatter, Meter, Step, means, merge
 from .progress import Progress
 from .randomness import derive, preserved, seed_all
 from .runtime import parse_device, set_up
+from .step_log import StepLog
 from .trainer import Trainer
 from .weights import BestState, Ema
 
@@ -51,6 +53,7 @@ class Solver(flashy.BaseSolver):
         self.rank, self.world_size = self.runtime.team.rank, self.runtime.team.size
         self.progress, self.meter, self.state = Progress(), Meter(), SolverState(self)
         self._trainer: Trainer | None = None
+        self.step_log = StepLog(self._run, self.device, self.settings.dataset.batch_size_of(TRAIN))
         self._start_flashy()
         check_attention_backend(self.settings.efficient_attention_backend, self.device, self.dtype)
         seed_all(self.settings.seed, self.device)
@@ -75,6 +78,8 @@ class Solver(flashy.BaseSolver):
             run = Run(XP(Path(self._scratch.name, "xps", run.xp.sig)), run.root)
         with dora_xp(run, self.cfg).enter(stack=True):
             super().__init__()
+        loggers = self.result_logger._experiment_loggers
+        loggers["local"] = MediaLog(loggers["local"].save_dir, self._run, self.step_log, self.progress)
 
     def _build_ema(self) -> Ema | None:
         ema = self.settings.optim.ema
@@ -193,8 +198,12 @@ class Solver(flashy.BaseSolver):
         samples = self.settings.dataset.batch_size_of(TRAIN) // self.world_size
         steps, finite = self.strategy.update(optimizer, step, batches, samples, self.settings.optim.max_norm)
         self.progress.note_loss(finite)
-        for result in steps:
-            self.meter.add(result, name)
+        parts = [self.meter.add(result, name) for result in steps]
+        self.step_log.note_update(name, optimizer, parts, self.strategy.outcome)
+
+    def log_step(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        """Add numbers to the step that is being taken, or else to the last one. A GPU is not waited for."""
+        self.step_log.log(metrics, step, self.global_step)
 
     def batches(self, split: str) -> Iterator[Any]:
         """This rank's batches of one pass over a split, on the device. No sample is repeated to fill the last one."""

@@ -2,15 +2,16 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from ..errors import UsageError
-from .metrics import Step, as_step
+from .metrics import Scalar, Step, as_step
 from .runtime import Runtime
 from .team import Ballot, Carrier, Wishes
 from .weights import local
@@ -35,8 +36,31 @@ def _detached(step: Step) -> Step:
     return Step(step.loss.detach(), step.weight, metrics)
 
 
+class Outcome(NamedTuple):
+    """Of an update, over all ranks. Values on a GPU have not been waited for."""
+
+    loss: Scalar
+    weight: Scalar
+    grad_norm: torch.Tensor | None
+
+
+def _clip(parameters: list[nn.Parameter], max_norm: float | None) -> torch.Tensor:
+    """The gradient's norm before clipping."""
+    norm = nn.utils.get_total_norm([parameter.grad for parameter in parameters if parameter.grad is not None])
+    if isinstance(norm, DTensor):  # It is this rank's part so far, and clipping would gather it anyway.
+        norm = norm.full_tensor()
+    if max_norm:
+        nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
+    return norm
+
+
 class Strategy:
     """Training on one process, and what the distributed strategies build on."""
+
+    wants_norm = False
+    """Whether the next update measures the gradient's norm even if it doesn't clip. The same on all ranks."""
+    outcome: Outcome | None = None
+    """Of the last update, for the step metrics."""
 
     def __init__(self, model: nn.Module, runtime: Runtime) -> None:
         self.model, self.runtime = model, runtime
@@ -116,8 +140,7 @@ class Strategy:
             factor = samples * ranks / (weight + _NO_WEIGHT)
             if isinstance(factor, torch.Tensor) or factor != 1:
                 torch._foreach_mul_([local(p.grad) for p in parameters if p.grad is not None], factor)
-        if max_norm:
-            nn.utils.clip_grad_norm_(parameters, max_norm)
+        self.outcome = Outcome(total, weight, _clip(parameters, max_norm) if max_norm or self.wants_norm else None)
         return steps, self._step(optimizer, torch.as_tensor(total))
 
     def _step(self, optimizer: Optimizer, loss: torch.Tensor) -> Any:

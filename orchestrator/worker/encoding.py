@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import UsageError
+from .loggable import refuse_sharded
 
 MAX_PIXELS = 1 << 26
 MAX_SAMPLES = 1 << 28
@@ -23,6 +24,7 @@ _COLOUR_TYPES = {1: 0, 3: 2, 4: 6}
 
 
 def _array(value: Any, what: str) -> NDArray[Any]:
+    refuse_sharded(value, what)
     given = type(value).__name__
     if hasattr(value, "detach"):  # A tensor. NumPy has no bfloat16.
         value = value.detach().cpu()

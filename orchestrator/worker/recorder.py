@@ -21,8 +21,9 @@ class Recorder:
     def __init__(self, attempt: Attempt) -> None:
         self.attempt = attempt
         self.last_step: int | None = None
-        self.collect: Callable[[], None] | None = None
-        """Writes the steps that a solver has kept back. It is called on other threads than the one that trains."""
+        self.collectors: list[Callable[[], None]] = []
+        """Each writes the steps that a solver has queued, mostly on another thread than the one that trains."""
+        self._first_step: int | None = None
         self._steps: StepWriter | None = None
         self._media: MediaWriter | None = None
         self._lock = threading.RLock()  # A preemption callback may log in the middle of a call.
@@ -64,25 +65,32 @@ class Recorder:
 
     def begin(self, first_step: int) -> None:
         """Supersede the steps of earlier attempts after this one. Only the first call counts."""
-        with self._lock, self.guarded():
-            # After a --clear, the folder at this path may be another worker's.
-            if self._steps is None and not self.attempt.is_superseded():
-                self._steps = StepWriter(self.attempt.folder, first_step)
-                self._touch()
+        if self._first_step is None:
+            self._first_step = first_step
+            with self.writing():
+                pass
+
+    def _open(self) -> None:
+        # After a --clear, the folder at this path may be another worker's.
+        if self._first_step is not None and self.is_open and not self.attempt.is_superseded():
+            self._steps = StepWriter(self.attempt.folder, self._first_step)
 
     @contextmanager
     def writing(self) -> Iterator[StepWriter | None]:
         """What the block adds is in the file after it, so even a SIGKILL doesn't lose it."""
-        with self._lock, self.guarded():
-            yield self._steps
-            if self._steps:
+        with self._lock:
+            with self.guarded():
                 self._touch()
-                self._steps.flush()
+                if self._steps is None:
+                    self._open()
+            with self.guarded():
+                yield self._steps
+                if self._steps:
+                    self._steps.flush()
 
     def write_step(self, step: int, metrics: Mapping[str, float]) -> None:
         self.last_step = step
-        if self._steps is None:
-            self.begin(step - 1)
+        self.begin(step - 1)
         with self.writing() as writer:
             if writer:
                 writer.write(step, metrics)
@@ -112,9 +120,9 @@ class Recorder:
         with self._syncing:
             if self._closed.is_set():
                 return
-            with self.guarded():
-                if self.collect:
-                    self.collect()
+            for collect in self.collectors:
+                with self.guarded():
+                    collect()
             if not (self._is_dirty or (self._steps and self._steps.waiting)):
                 return
             with self._lock, self.guarded():
@@ -138,4 +146,4 @@ class Recorder:
             for writer in filter(None, (self._steps, self._media)):
                 with self.guarded():
                     writer.close()
-            self._steps = self._media = self.collect = None
+            self._steps, self._media, self.collectors = None, None, []

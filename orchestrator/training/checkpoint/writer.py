@@ -233,6 +233,8 @@ class Writer:
     def _publish(self, snapshot: _Snapshot, draft: Path, files: dict[str, list[int]]) -> None:
         records.write(draft / MANIFEST, dataclasses.replace(snapshot.manifest, files=files))
         _sync_folder(draft)
+        if self._run.recorder:
+            self._run.recorder.sync()  # A run that resumes from here won't record these steps again.
         self._check_claim()
         draft.rename(snapshot.path)
         _sync_folder(draft.parent)

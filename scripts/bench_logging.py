@@ -1,0 +1,99 @@
+"""The time to log a step's metrics, beside MLflow's `log_metrics` on SQLite, and the time to read a million steps.
+
+The two take turns in short blocks within one real job, with the same metrics, so that both meet the same noise. The
+folder is made under TMPDIR, so set that to measure another disk.
+"""
+
+import argparse
+import os
+import random
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import orchestrator
+from orchestrator.experiment.steps import StepReader, StepWriter, read_steps
+from orchestrator.worker.context import current_run
+
+NAMES = ["loss", "accuracy", "lr", "grad_norm", "samples_per_second", "weight_per_second", "host_memory_gb"]
+STEPS = 50
+
+
+def metrics():
+    return {name: random.random() for name in NAMES}
+
+
+def race(cfg):
+    import mlflow
+
+    run, ours, theirs = current_run(), [], []
+    mlflow.set_tracking_uri(f"sqlite:///{Path('mlflow.db').resolve()}")
+    with mlflow.start_run() as tracked:
+        for first in range(0, cfg.rounds * STEPS, STEPS):
+            block = [(step, metrics()) for step in range(first, first + STEPS)]
+            started = time.perf_counter()
+            for step, values in block:
+                orchestrator.log_step(step, values)
+            middle = time.perf_counter()
+            run.recorder.sync()  # Otherwise a thread does it once a second, in the other's time.
+            synced = time.perf_counter()
+            for step, values in block:
+                mlflow.log_metrics(values, step)
+            theirs.append((time.perf_counter() - synced) / STEPS)
+            ours.append(((middle - started) / STEPS, (synced - started) / STEPS))
+    stored = mlflow.MlflowClient().get_metric_history(tracked.info.run_id, "loss")
+    assert [point.value for point in sorted(stored, key=lambda point: point.step)] == list(
+        read_steps(run.xp.folder)["loss"].values
+    )
+    print(f"MLflow {mlflow.__version__} log_metrics, {len(NAMES)} metrics: {statistics.median(theirs) * 1e6:,.0f} µs")
+    for label, times in zip(("log_step", f"with an fsync every {STEPS} steps"), zip(*ours, strict=True), strict=True):
+        low, median, high = statistics.quantiles([other / one for one, other in zip(times, theirs, strict=True)])
+        print(
+            f"orch {label}: {statistics.median(times) * 1e6:,.1f} µs; ratio 1/{median:.0f} "
+            f"(quartiles 1/{low:.0f} to 1/{high:.0f}; target: at most 1/20)"
+        )
+
+
+def read(folder, count):
+    (attempt := folder / "attempts" / "1").mkdir(parents=True)
+    writer, reader = StepWriter(attempt, 0), StepReader(folder)
+    for step in range(1, count + 1):
+        writer.write(step, metrics())
+    writer.flush()
+    started = time.perf_counter()
+    reader.refresh()
+    whole = time.perf_counter() - started
+    for step in range(count + 1, count + 101):
+        writer.write(step, metrics())
+    writer.close()
+    started = time.perf_counter()
+    reader.refresh()
+    later = time.perf_counter() - started
+    assert all(len(reader.series[name]) == count + 100 for name in NAMES)
+    size = writer.path.stat().st_size / 1e6
+    print(f"Reading {count:,} steps ({size:,.0f} MB): {whole:.2f} s; 100 more: {later * 1e3:.1f} ms")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=20, help=f"how many blocks of {STEPS} steps each takes (from 2)")
+    parser.add_argument("--read", type=int, default=1_000_000, help="how many steps to read back")
+    options = parser.parse_args()
+    os.environ.pop("ORCH_DIR", None)
+    os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", DO_NOT_TRACK="true", MLFLOW_LOGGING_LEVEL="WARNING")
+    with tempfile.TemporaryDirectory() as folder:
+        root = Path(folder)
+        (root / "pyproject.toml").write_text(f'[tool.orch]\nmain = "{Path(__file__).stem}:race"\n')
+        (root / "config").mkdir()
+        (root / "config/config.yaml").write_text(f"rounds: {max(2, options.rounds)}\nlogging: {{level: ERROR}}\n")
+        status = orchestrator.run([], project=root)
+        if status.state != "completed":
+            return status.ending.traceback or status.ending.message
+        read(root / "long", options.read)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
