@@ -255,7 +255,7 @@ def test_a_main_loses_no_step_to_a_kill_or_a_stop(plain):
     plain.orch("run", env=shared | {"RANK": "1"})
     assert leader.wait(180) == 0
     [status] = plain.statuses()
-    assert status.pulse.ranks == 2
+    assert status.attempt.pulse().ranks == 2
     expected, series = [0] * 4 + [4] * 3 + [7] * 4, read_steps(status.folder)
     assert (list(series), points(series["first"])) == (["first", "rank0"], list(enumerate(expected)))
     media = list_media(status.folder)
