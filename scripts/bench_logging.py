@@ -60,7 +60,7 @@ def read(folder, count):
     (attempt := folder / "attempts" / "1").mkdir(parents=True)
     writer, reader = StepWriter(attempt, 0), StepReader(folder)
     for step in range(1, count + 1):
-        writer.write(step, metrics())
+        writer.write(step, {name: round(value, 9) for name, value in metrics().items()})  # As a solver's are.
     writer.flush()
     started = time.perf_counter()
     reader.refresh()

@@ -38,7 +38,7 @@ def recorded(status, after=0):
 
 
 def differences(one, other):
-    """Where two XPs' last checkpoints and step metrics differ by a single bit, timings aside."""
+    """Where two XPs' last checkpoints differ by a single bit, or their step metrics by a digit, timings aside."""
     states, pulse = [], one.xp.attempts()[0].pulse()
     after = (pulse and pulse.first_step) or 0  # An XP that came back from its mirror has no steps from before.
     for status in (one, other):

@@ -16,7 +16,7 @@ from .journal import Journal, Row
 FOLDER, INDEX = "media", "media.jsonl"
 SUFFIXES = {"text": ".txt", "image": ".png", "audio": ".wav"}
 
-_FIELDS = {
+_FIELDS: dict[str, type | tuple[type, ...]] = {
     "kind": str,
     "stage": str,
     "key": str,

@@ -10,11 +10,11 @@ import re
 import time
 from array import array
 from bisect import bisect_left, bisect_right
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import compress
 from operator import itemgetter, lt
 from pathlib import Path
 from typing import IO, Any
@@ -175,22 +175,19 @@ def _columns(rows: list[Row], last_step: float) -> Iterator[tuple[str, Series, b
     if not are_fit:
         rows = [row for row in rows if _is_step(row) and row["step"] <= last_step]
         steps, times = _column(rows, "step", "q"), _column(rows, "time")
-    rises, counts, others = _rises(steps), Counter(chain.from_iterable(rows)), set()
-    del counts["step"], counts["time"]
-    for key in counts:
-        try:
-            values = _column(rows, key)
-        except (KeyError, TypeError, OverflowError):
-            others.add(key)
-        else:
-            yield key, Series(steps, values, times), rises
+    rises, done = _rises(steps), {"step", "time"}
+    for key in rows[0] if rows else ():
+        with suppress(KeyError, TypeError, OverflowError):
+            if key not in done:
+                yield key, Series(steps, _column(rows, key), times), rises
+                done.add(key)
     having = defaultdict(list)
-    for row in rows if others else ():
-        for key in others.intersection(row):
-            if _is_number(row[key]):
+    for row in compress(rows, map(len(done).__lt__, map(len, rows))):
+        for key in row:
+            if key not in done and _is_number(row[key]):
                 having[key].append(row)
-    for key in filter(having.__contains__, counts):
-        some, steps = having[key], _column(having[key], "step", "q")
+    for key, some in having.items():
+        steps = _column(some, "step", "q")
         yield key, Series(steps, _column(some, key), _column(some, "time")), _rises(steps)
 
 

@@ -79,7 +79,7 @@ class Solver(flashy.BaseSolver):
         with dora_xp(run, self.cfg).enter(stack=True):
             super().__init__()
         loggers = self.result_logger._experiment_loggers
-        loggers["local"] = MediaLog(loggers["local"].save_dir, self._run, self.step_log, self.progress)
+        loggers["local"] = MediaLog(str(loggers["local"].save_dir), self._run, self.step_log, self.progress)
 
     def _build_ema(self) -> Ema | None:
         ema = self.settings.optim.ema

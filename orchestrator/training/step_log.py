@@ -48,6 +48,11 @@ def _kept(value: Any) -> Scalar:
     return as_number(value)
 
 
+def _rounded(number: float, digits: int = 9) -> float:
+    """Nine digits hold any float32, and parse several times as fast as seventeen."""
+    return float(f"{number:.{digits}g}")
+
+
 def _read(tensors: list[torch.Tensor]) -> dict[int, float]:
     """The tensors' values by their ids, with one copy for each device and type. Only the calling thread waits."""
     groups, values = defaultdict(list), dict[int, float]()
@@ -173,12 +178,12 @@ class StepLog:
 
         meter = Meter()
         meter.include((str(key), value(total), value(weight)) for key, total, weight in entry.terms)
-        row = {key: total / weight for key, (total, weight) in meter.totals().items() if weight}
-        measured = {key: value(scalar) for key, scalar in entry.measured.items()}
+        row = {key: _rounded(total / weight) for key, (total, weight) in meter.totals().items() if weight}
+        measured = {key: _rounded(value(scalar)) for key, scalar in entry.measured.items()}
         if entry.seconds:
-            measured["samples_per_second"] = float(f"{self._samples / entry.seconds:.5g}")
+            measured["samples_per_second"] = _rounded(self._samples / entry.seconds, 5)
             if entry.weight is not None:
-                measured["weight_per_second"] = float(f"{value(entry.weight) / entry.seconds:.5g}")
+                measured["weight_per_second"] = _rounded(value(entry.weight) / entry.seconds, 5)
             measured |= memory
         row |= {key: number for key, number in measured.items() if key not in row}
         return row | {key: value(scalar) for key, scalar in entry.given.items()}

@@ -115,6 +115,9 @@ class Recorder:
                 return self._media.write(kind, stage, key, content, epoch, step)
         return None
 
+    def _writers(self) -> list[StepWriter | MediaWriter]:
+        return [writer for writer in (self._steps, self._media) if writer]
+
     def sync(self) -> None:
         """On return, all that was logged before the call is on the disk."""
         with self._syncing:
@@ -129,7 +132,7 @@ class Recorder:
                 self._is_dirty = False
                 if self._steps:
                     self._steps.flush()
-            for writer in filter(None, (self._steps, self._media)):
+            for writer in self._writers():
                 with self.guarded():  # Outside the lock, so that a slow disk doesn't hold up a step.
                     writer.sync()
 
@@ -143,7 +146,7 @@ class Recorder:
         self.sync()
         with self._syncing, self._lock:
             self._closed.set()
-            for writer in filter(None, (self._steps, self._media)):
+            for writer in self._writers():
                 with self.guarded():
                     writer.close()
             self._steps, self._media, self.collectors = None, None, []
