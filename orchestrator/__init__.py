@@ -18,9 +18,17 @@ if TYPE_CHECKING:
     from .grid.launcher import Launcher as Launcher
     from .grid.sharing import import_xps as import_xps
     from .grid.sharing import share as share
+    from .tracking.dashboard.server import serve_dashboard as serve_dashboard
+    from .tracking.differences import diff as diff
+    from .tracking.frames import history as history
     from .tracking.lookup import info as info
     from .tracking.lookup import status as status
+    from .tracking.plots import plot as plot
+    from .tracking.query.catalog import ls as ls
     from .tracking.table import Column as Column
+    from .tracking.tagging import note as note
+    from .tracking.tagging import tag as tag
+    from .tracking.trackers.sync import sync as sync
     from .training.hooks import Hook as Hook
     from .training.metrics import Step as Step
     from .training.notebook import get_solver_from_sig as get_solver_from_sig
@@ -28,6 +36,10 @@ if TYPE_CHECKING:
     from .training.solver import Solver as Solver
     from .upkeep.cleanup import gc as gc
     from .upkeep.diagnosis import doctor as doctor
+    from .worker.recording import log_audio as log_audio
+    from .worker.recording import log_image as log_image
+    from .worker.recording import log_step as log_step
+    from .worker.recording import log_text as log_text
 
 _HOMES = {
     "Column": "tracking.table",
@@ -37,32 +49,32 @@ _HOMES = {
     "OrchError": "errors",
     "Solver": "training.solver",
     "Step": "training.metrics",
-    "history": "tracking.frames",
-    "ls": "tracking.query.catalog",
-    "note": "tracking.tagging",
-    "tag": "tracking.tagging",
-    "diff": "tracking.differences",
-    "log_audio": "worker.recording",
-    "log_image": "worker.recording",
-    "log_step": "worker.recording",
-    "log_text": "worker.recording",
-    "plot": "tracking.plots",
-    "serve_dashboard": "tracking.dashboard.server",
-    "sync": "tracking.trackers.sync",
     "cancel": "grid.api",
+    "diff": "tracking.differences",
     "doctor": "upkeep.diagnosis",
     "gc": "upkeep.cleanup",
     "get_solver_from_sig": "training.notebook",
     "get_solver_from_xp": "training.notebook",
+    "history": "tracking.frames",
     "import_xps": "grid.sharing",
     "info": "tracking.lookup",
     "init_project": "experiment.scaffold",
     "launch": "grid.api",
     "list_grids": "grid.files",
+    "log_audio": "worker.recording",
+    "log_image": "worker.recording",
+    "log_step": "worker.recording",
+    "log_text": "worker.recording",
+    "ls": "tracking.query.catalog",
+    "note": "tracking.tagging",
+    "plot": "tracking.plots",
     "run": "grid.foreground",
     "run_grid": "grid.api",
+    "serve_dashboard": "tracking.dashboard.server",
     "share": "grid.sharing",
     "status": "tracking.lookup",
+    "sync": "tracking.trackers.sync",
+    "tag": "tracking.tagging",
 }
 __all__ = list(_HOMES)
 
