@@ -404,6 +404,20 @@ def test_a_job_that_slurm_requeues_is_one_run(slurm, stepper):
     assert (seen.curves["step/loss"], seen.state) == (flat([1, 2, 3]) + flat(range(4, 9), 2.0), "completed")
 
 
+def test_wandb_goes_on_when_a_signal_ends_its_own_process(stepper, monkeypatch):
+    monkeypatch.setenv("ORCH_TRACKERS", "wandb")
+    [status] = orchestrator.launch(["gate=go"])
+    wait_for(lambda: has_sent_steps(stepper, 1))
+    followers = descendants(status)
+    for process in followers:
+        process.terminate()  # As Slurm does to every process of a job that it preempts.
+    wait_for(lambda: are_gone(followers[1:]))
+    (stepper.root / "go").touch()
+    assert warnings(ended(status)) == []
+    seen = the_run(stepper, "wandb")
+    assert (seen.curves["step/loss"], seen.ending) == (flat(range(1, 7)), 0)
+
+
 HANG = "import ctypes\nopen('hung', 'w').close()\nctypes.PyDLL(None).sleep(900)"  # It keeps the GIL.
 
 

@@ -59,8 +59,8 @@ class Followers:
             names, given_by = wanted_trackers(config)
             if names and attempt.request.kind != TRAIN and XP(attempt.xp_folder).latest():
                 return  # The tracker's run is that of the training.
-        except OrchError as error:
-            return self._warn("TRACKER", str(error))
+        except Exception as error:  # The key may need a resolver that only the project's code registers.
+            return self._warn("TRACKER", f"logging.trackers can't be read: {error}")
         for name in names:
             try:
                 require_trackers([name], given_by)

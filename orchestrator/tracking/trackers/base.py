@@ -74,6 +74,9 @@ class Tracker(ABC):
         """False if the run is seen to be gone. It must be quick: it is asked of every unchanged XP."""
         return True
 
+    def reset(self) -> None:  # noqa: B027
+        """Put the library back as it was, after a failure. Only for a process in which nothing else uses it."""
+
     @abstractmethod
     def open(self, about: About, place: Place) -> Run:
         """`place` is empty if the ledger knows of no run."""

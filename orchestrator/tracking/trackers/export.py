@@ -85,7 +85,10 @@ class Export:
                 ledger.renew()
                 return False
             self._fingerprint = None
-            tracks = self.source.tracks()  # First, so that a damaged XP makes no run.
+            if not self._is_claimed:
+                ledger.claim(self._follows)
+                self._is_claimed = True
+            tracks = self.source.tracks()  # Before the run is opened, so that a damaged XP makes none.
             self._update(self._run or self._open(about), about, tracks)
         except BaseException:
             self._fingerprint = None
@@ -96,8 +99,7 @@ class Export:
         return True
 
     def _open(self, about: About) -> Run:
-        self._ledger.claim(self._follows)
-        self._is_claimed, entry = True, self._ledger.entry
+        entry = self._ledger.entry
         self._run = run = self.tracker.open(about, entry.place)
         if run.is_empty:
             entry.marks, entry.described = {}, None

@@ -49,14 +49,35 @@ class _Follower:
         self._export: Export | None = None
         self._grid: str | None = None
 
-    def send(self, is_over: bool) -> None:
+    def _send(self, is_over: bool) -> None:
         attempt, store = self._attempt, Store.of(self._source.xp)
         if self._export is None or is_over:
             self._grid = grids_by_sig(store).get(self._source.xp.sig)
         if self._export is None:
             self._export = Export(self._source, connect(self._tracker, store, Path(attempt.request.project)))
-        if about := self._source.about(_status(attempt, is_over), self._grid):
-            self._export.send(about)
+        try:
+            if about := self._source.about(_status(attempt, is_over), self._grid):
+                self._export.send(about)
+            if is_over:
+                self._export.close()
+        except Busy:
+            raise
+        except Exception:
+            export, self._export = self._export, None
+            for undo in (export.close, export.tracker.reset):
+                with suppress(Exception):
+                    undo()
+            raise
+
+    def send(self, is_over: bool) -> None:
+        """A connection that breaks is made anew at once: Slurm's SIGTERM ends the process that W&B keeps."""
+        was_connected = self._export is not None
+        try:
+            return self._send(is_over)
+        except Exception:
+            if self._export or not was_connected:
+                raise
+        self._send(is_over)
 
     def close(self) -> None:
         if self._export:
@@ -76,7 +97,7 @@ def follow(attempt: Attempt, tracker: str, complaints: TextIO) -> None:
         try:
             follower.send(is_over)
             if is_over:
-                return follower.close()
+                return
             failures = 0
             pause = max(PAUSE_SECONDS, REST * (time.process_time() - started))
         except Busy as busy:

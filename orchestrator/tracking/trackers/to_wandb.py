@@ -160,5 +160,8 @@ class Destination(Tracker):
     def still_has(self, place: Place) -> bool:
         return not self.is_offline or os.path.isdir(place.get("folder", ""))
 
+    def reset(self) -> None:
+        wandb.teardown()
+
     def open(self, about: About, place: Place) -> Run:
         return _Run(self, about)
