@@ -191,7 +191,7 @@ class Source:
             state=status.state,
             reason=status.reason and printable(status.reason),
             started=self._started,
-            ended=ending and ending.time,
+            ended=ending.time if ending else None,
         )
 
     def fingerprint(self, about: About) -> str:
