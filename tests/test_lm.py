@@ -2,8 +2,11 @@ import math
 import tracemalloc
 from collections import Counter
 
+import nbformat
 import pytest
 import torch
+from nbclient import NotebookClient
+from support import REPOSITORY
 
 import orchestrator
 from orchestrator import OrchError
@@ -14,7 +17,7 @@ from orchestrator.recipes.lm.text import Corpus, Windows
 BRIEF = ["optim.epochs=1", "optim.updates_per_epoch=2", "solver.sample_bytes=2", "num_threads=1"]
 
 
-def test_my_grid_beats_the_unigram_entropy(builtin):
+def test_my_grid_beats_the_unigram_entropy_and_the_example_notebook_samples_its_best(builtin, monkeypatch):
     records = builtin.json("grid", "my_grid")
     corpus = Corpus.python_reference()
     held_out = corpus.read(len(corpus) - len(corpus) // 20, len(corpus) // 20)
@@ -27,6 +30,16 @@ def test_my_grid_beats_the_unigram_entropy(builtin):
     sample = solver.sample("The ", 20, temperature=0)
     assert sample.startswith("The ")
     assert len(sample) == 24
+
+    monkeypatch.setenv("IPYTHONDIR", str(builtin.root.parent / "ipython"))
+    notebook = nbformat.read(REPOSITORY / "examples/query_to_sample.ipynb", as_version=4)
+    NotebookClient(notebook, startup_timeout=300).execute(cwd=builtin.root)
+    *shown, best, printed = (cell.outputs[-1] for cell in notebook.cells if cell.cell_type == "code")
+    assert all({"text/html", "image/png"} & set(output.data) for output in shown)
+    lowest = min(orchestrator.status(), key=lambda xp: xp.pulse.best["value"])
+    assert f">{lowest.sig}<" in best.data["text/html"]
+    assert printed.text.startswith("The class ")
+    assert len(printed.text) > 100
 
 
 def test_attention_is_causal_and_heads_are_grouped():
