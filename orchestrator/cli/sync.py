@@ -31,7 +31,7 @@ def _tell_causes(results: "list[Synced]") -> None:
 
 def sync(
     targets: Annotated[
-        list[str] | None, Argument(metavar="[SIG|JOB_ID|GRID]...", help="By default, all XPs.", show_default=False)
+        list[str] | None, Argument(metavar="SIG|JOB_ID|GRID", help="By default, all XPs.", show_default=False)
     ] = None,
     to: Annotated[
         list[str] | None,
