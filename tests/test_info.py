@@ -139,6 +139,12 @@ def test_only_gpus_that_a_job_had_count(shelf):
     assert facts(xp, "GPU-hours") == ["at least 3 (without train 0: Dora doesn't record when a job ran)"]
 
 
+def test_a_local_job_records_the_gpus_that_it_was_given(plain, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+    record = json.loads(orch("launch", "slurm.gpus=1", "--json").stdout)
+    assert [one["gpus"] for one in info(orchestrator.info(record["sig"]))["usage"]] == [1]
+
+
 def training(shelf, times, first_step=0, **more):
     """A running XP with 10 epochs of 100 steps. `times` has how long ago each step ended."""
     fields = {"epochs": 10, "total_steps": 1000, "first_step": first_step, "step": max(times)} | more

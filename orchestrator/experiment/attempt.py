@@ -104,6 +104,8 @@ class Pulse:
     best: dict[str, Any] | None = None
     loaded: dict[str, Any] | None = None
     result: dict[str, Any] | None = None
+    gpus: int | None = None
+    """How many the local queue gave it."""
 
     @property
     def saved_a_new_step(self) -> bool:

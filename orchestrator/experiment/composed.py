@@ -14,6 +14,7 @@ from .fast.templates import Variant
 from .overrides import without_modes
 from .project import Project
 from .settings import Settings, settings_from
+from .trackers import check_trackers
 from .xp import XP
 
 
@@ -93,6 +94,7 @@ class Composed:
     def settings(self, project: Project) -> Settings | None:
         """The solver's settings, checked. None in a project whose own `main` gives the keys their meaning."""
         if project.main:
+            check_trackers(self.config)
             return None
         solver = self.config.get("solver")
         if not isinstance(solver, dict) or not isinstance(solver.get("_target_"), str):

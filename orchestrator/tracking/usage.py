@@ -47,6 +47,8 @@ def _solvers_device(attempt: Attempt) -> str | None:
 
 def _gpus(attempt: Attempt, pulse: Pulse) -> int | None:
     """Slurm grants what was asked for. The local queue grants at most what the machine has, and `orch run` nothing."""
+    if pulse.gpus is not None:
+        return pulse.gpus
     request = attempt.request
     asked, extra = request.resources.get("gpus"), request.resources.get("additional_parameters")
     if request.backend == "slurm":
