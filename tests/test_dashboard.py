@@ -10,7 +10,7 @@ from conftest import unavailable
 from dashboards import clone, log_steps
 from made_up import MARKUP, losses
 from playwright.sync_api import expect, sync_playwright
-from support import FIXTURES
+from support import FIXTURES, shell
 
 import orchestrator
 from orchestrator.experiment.media import MediaWriter
@@ -103,6 +103,11 @@ def paced(plain):
     plain.write("pyproject.toml", '[tool.orch]\nmain = "paced:main"\n')
     plain.write("config/config.yaml", "label: null\ngates: null\nfail: false\nslurm: {gpus: 0}\n")
     plain.grid("live", f"launcher(label={MARKUP!r}, gates={str(plain.root)!r})\nlauncher(label={TAG!r}, fail=True)")
+    git = ["git", "-C", plain.root, "-c", "user.name=test", "-c", "user.email=test@localhost"]
+    for command in (["init"], ["add", "."], ["commit", "--message=test"]):
+        shell(*git, *command)
+    with open(plain.root / "paced.py", "a") as file:
+        file.write(f"# {TAG}\n")
     return plain
 
 
@@ -114,6 +119,7 @@ def test_a_live_grid(paced, tab):
     running, failed = (status.sig for status in paced.statuses("live"))
     expect(page.locator(".grid", has_text="live").locator(".state")).to_have_text(["1 running", "1 failed"])
 
+    expect(page.locator(".newest a.sig")).to_have_text([running, failed])
     tab.click("link", "live")
     tab.click("link", "Curves")
     own = f"plot.data.find(trace => trace.meta === '{running}')"
@@ -129,6 +135,9 @@ def test_a_live_grid(paced, tab):
     expect(page.locator(".card", has_text="Reproduce")).to_contain_text(re.compile("orch .*fail=true", re.IGNORECASE))
     page.go_back()
     tab.click("link", running)
+    tab.click("link", "Diff")
+    expect(page.locator(".patch .added")).to_have_text(f"+# {TAG}")
+    expect(page.locator("tr", has_text="label").locator("td")).to_contain_text(["label", TAG, "null"])
     tab.click("link", "Media")
     expect(page.locator("figure pre")).to_contain_text(f"sample 2 {TAG}")
     expect(page.locator("figure", has_text=f"generate.{TAG}").locator("img")).to_have_js_property("naturalWidth", 16)
@@ -254,7 +263,7 @@ def test_the_page_of_an_xp(shelf, tab):
     parent = shelf.add(history=losses(1.0))
     overrides = [f"label='{MARKUP}'", f"continue_from='{parent.sig}'"]
     shelf.add(*overrides, state="failed")
-    xp = shelf.add(*overrides, state="running")
+    xp = shelf.add(*overrides, state="running", first_step=0, step=50, total_steps=100)
     orchestrator.tag(xp.sig, "<b>tag</b>")
     orchestrator.note(xp.sig, MARKUP)
     MediaWriter(xp.folder / "attempts/2").write("text", MARKUP, MARKUP, MARKUP.encode(), None, None)
@@ -264,6 +273,7 @@ def test_the_page_of_an_xp(shelf, tab):
 
     page = tab.open(f"/xp/{xp.sig}")
     expect(page.locator(".tag")).to_have_text("<b>tag</b>")
+    expect(page.locator(".figures")).to_contain_text(re.compile("Step50 of 100.*Time left"))
     expect(page.locator(".card", has_text="Notes")).to_contain_text(TAG)
     expect(page.locator(".card", has_text="Lineage").get_by_role("link")).to_have_text(parent.sig)
     expect(page.locator(".card", has_text="Attempts").locator(".state")).to_have_text(["running", "failed"])
@@ -272,8 +282,6 @@ def test_the_page_of_an_xp(shelf, tab):
     tab.click("link", "Config")
     expect(page.locator("td mark")).to_contain_text(["label", TAG, "continue_from", parent.sig])
     expect(page.locator("td mark")).to_have_count(4)
-    tab.click("link", "Diff")
-    expect(page.locator(".card", has_text="against the defaults")).to_contain_text(TAG)
     tab.click("link", "Media")
     expect(page.locator("figure pre")).to_contain_text(TAG)
 

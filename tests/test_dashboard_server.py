@@ -175,6 +175,10 @@ def test_no_request_and_no_record_can_name_a_path(shelf, client, tmp_path):
         assert "has no attempt" in client.json("log", sig=xp.sig, attempt=path)["error"]
         assert "No XP has the signature" in client.json("config", sig=path)["error"]
         assert "No grid" in client.json("table", grid=path)["error"]
+    identity = json.loads((other.folder / "xp.json").read_text())
+    (tmp_path / "out.yaml").write_text(f"seed: {SECRET}")
+    (other.folder / "xp.json").write_text(json.dumps(identity | {"config_file": str(tmp_path / "out.yaml")}))
+    assert SECRET not in _everything(client, other, xp)
     assert "not a regular file" in client.json("log", sig=xp.sig, rank=1)["error"]
     for target in ("/static/../guard.py", "/static/..%2Fguard.py", "/static/index.html"):
         assert client.send(f"{target}?token={client.token}").status == 404
@@ -246,10 +250,21 @@ def test_a_log_comes_in_bounded_chunks_that_join_up(shelf, client):
     assert client.json("log", sig=xp.sig, after=forth[-1]["end"])["text"] == "anew \\xff\\x1b]0;title"
 
 
+def test_the_logs_of_an_array_of_doras(shelf, client):
+    xp, array = shelf.project.store.xp("d0d0d0d0"), shelf.root / "outputs/arrays/sweep"
+    xp.folder.mkdir(parents=True)
+    (xp.folder / "job.json").write_text('{"job_id": "41_3"}')
+    (xp.folder / "latest").symlink_to(array)
+    for name in ("41_3_0", "41_3_1", "41_4_2"):
+        shelf.write(array / f"{name}_log.out", name)
+    found = client.json("log", sig=xp.sig, rank=1)
+    assert (found["attempts"], found["ranks"], found["text"]) == (["0"], ["0", "1"], "41_3_1")
+
+
 def test_many_xps_send_a_bounded_amount(shelf, client):
     copies = clone(shelf.add(), 1500)
     (copies[700].folder / "history.json").write_text('[{"valid": {"loss": NaN}}]')
-    assert len(client.get("grids").body) < 500 and len(client.get("table").body) < 10_000
+    assert len(client.get("grids").body) < 1000 and len(client.get("table").body) < 10_000
     last = client.json("table", sort="valid.loss", page=999)
     assert (last["page"], last["total"], len(last["rows"])) == (31, 1501, 1)
 

@@ -86,6 +86,7 @@ def make_app(project: Project, own: Secrets, plotly: Path) -> Guard:
 
     listings, pages = Listings(project), Pages(project)
     answers: list[Callable[[Asked], Any]] = [listings.grids, listings.table, listings.curves, listings.parallel]
-    answers += [pages.overview, pages.config, pages.changes, pages.compare, pages.log, pages.media, pages.medium]
+    answers += [pages.overview, pages.config, pages.changes, pages.defaults, pages.compare]
+    answers += [pages.log, pages.media, pages.medium]
     routes = [Route(path, page) for path in VIEWS] + [Route(f"/api/{one.__name__}", _api(one)) for one in answers]
     return Guard(Starlette(routes=[*routes, Route("/static/{name}", asset), Route("/plotly.js", plotly_script)]), own)

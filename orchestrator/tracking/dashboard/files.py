@@ -3,12 +3,13 @@
 import codecs
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ... import records
 from ...backends.base import scheduler_log
-from ...errors import UsageError
+from ...errors import RecordError, UsageError
 from ...experiment import annotations
 from ...experiment.attempt import Attempt
 from ...experiment.from_dora.records import DoraAttempt
@@ -54,6 +55,8 @@ def check_records(xp: XP, deep: bool = True) -> None:
     for path in paths:
         if leads_out(path, xp.folder):
             inside(path, xp.folder)
+    with suppress(RecordError):
+        inside(xp.config_path, xp.folder)
 
 
 def log_path(attempt: Attempt, rank: str) -> Path:

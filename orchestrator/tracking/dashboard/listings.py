@@ -14,18 +14,19 @@ from ...experiment.project import Project
 from ...text import shorten
 from ..names import factor_names
 from ..query.catalog import Catalog
-from ..query.fields import CONFIG, FACTS, METRIC
+from ..query.fields import CONFIG, FACTS, METRIC, SEVERAL
 from ..query.listing import Heading, Listing
 from ..query.query import Query
 from . import overlays
 from .asking import Asked, cell, spread, to_number
-from .files import check_records, inside
+from .files import check_records
 from .memo import Memo
 from .overlays import MAX_CHARTS, MAX_NAMES, MAX_XPS, Overlays, View
 
 PAGE_SIZE = 50
 MAX_COLUMNS = 60
 MAX_GRIDS = 200
+NEWEST = 8
 MAX_LINES = 1000
 MAX_AXES, DEFAULT_AXES = 16, 8
 EXTREMES = 100
@@ -41,6 +42,20 @@ def _sample(ranked: list[dict[str, Any]], others: list[dict[str, Any]]) -> list[
     if len(ranked) > (room := MAX_LINES - len(others)):
         ranked = [*ranked[:EXTREMES], *spread(ranked[EXTREMES:-EXTREMES], room - 2 * EXTREMES), *ranked[-EXTREMES:]]
     return ranked + others
+
+
+def _short_names(deltas: list[list[list[Any]]]) -> tuple[str, list[str]]:
+    """As `factor_names`, but with only the last part of each key where that tells it from the others."""
+    ends = Counter(key.rpartition(".")[2] for key in {key for delta in deltas for key, _ in delta})
+
+    def short(key: str) -> str:
+        return end if ends[end := key.rpartition(".")[2]] == 1 and not key.startswith("~") else key
+
+    return factor_names([[(short(key), value) for key, value in delta] for delta in deltas])
+
+
+def _joined(items: list[str] | None) -> str:
+    return ", ".join(items or ())
 
 
 def _zooms(asked: Asked) -> dict[str, overlays.Range]:
@@ -82,19 +97,8 @@ class Listings:
             except UsageError as error:
                 row = {"sig": row["sig"], "state": row["state"]}
                 notes += [str(error)] * (len(notes) < 10)
-            values = [row.get(one.name) for one in headings]
-            cells = [
-                ", ".join(value) if one.name in ("tags", "notes", "grid") and value is not None else value
-                for one, value in zip(headings, values, strict=True)
-            ]
-            lines.append(
-                {
-                    "sig": row["sig"],
-                    "name": cell(row.get("name")),
-                    "state": row["state"],
-                    "cells": list(map(cell, cells)),
-                }
-            )
+            cells = [cell(_joined(row.get(one.name)) if one.name in SEVERAL else row.get(one.name)) for one in headings]
+            lines.append({"sig": row["sig"], "name": cell(row.get("name")), "state": row["state"], "cells": cells})
         return lines
 
     def _choices(self, listing: Listing, rows: Sequence[dict[str, Any]]) -> tuple[list[str], list[str]]:
@@ -103,7 +107,6 @@ class Listings:
         for row in spread(list(rows), 4):
             with suppress(OrchError):
                 check_records(xp := self._store.xp(row["sig"]), deep=False)
-                inside(xp.config_path, xp.folder)
                 settings += [f"config.{key}" if key in FACTS else key for key, _ in leaves(xp.frozen_config() or {})]
                 metrics += [name for name, value in history.newest(xp.history()).items() if history.is_number(value)]
         return list(dict.fromkeys(settings))[:MAX_NAMES], list(dict.fromkeys(metrics))[:MAX_NAMES]
@@ -111,7 +114,12 @@ class Listings:
     def grids(self, asked: Asked) -> dict[str, Any]:
         grids, states = sorted(self._catalog.grids(), key=lambda grid: -grid["updated"]), self._states(None)
         everything = {"name": None, "size": sum(states.values()), "states": states}
-        return {"all": everything, "grids": grids[:MAX_GRIDS], "total": len(grids)}
+        newest = {state: self._newest(state) for state in ("running", "failed") if states.get(state)}
+        return {"all": everything, "grids": grids[:MAX_GRIDS], "total": len(grids), "newest": newest}
+
+    def _newest(self, state: str) -> list[dict[str, Any]]:
+        listing = self._ask(Query(None, f"state=={state}", "-created", "epoch,step,reason", limit=NEWEST))
+        return self._lines(listing.rows, listing.headings[1:], [])
 
     def table(self, asked: Asked) -> dict[str, Any]:
         chosen, page = asked.texts("column", MAX_COLUMNS), asked.whole("page") or 1
@@ -144,6 +152,8 @@ class Listings:
         """Of the selected XPs, or else of the first that match."""
         smoothing = to_number(asked.text("smoothing") or "0", "smoothing")
         view = View(asked.texts("metric", MAX_CHARTS), asked.text("x") or "auto", smoothing, _zooms(asked))
+        if asked.text("brief"):
+            view = replace(view, default_charts=1)
         query, selected = self._query(asked), asked.texts("xp", 10_000)
         sigs = tuple(self._store.find(sig).sig for sig in selected[:MAX_XPS])
         listing = self._ask(replace(Query(sigs) if sigs else query, columns="state", limit=MAX_XPS))
@@ -154,7 +164,7 @@ class Listings:
                 deltas.append(xp.identity.delta)
             except OrchError:
                 deltas.append([])
-        shared, names = factor_names(deltas)
+        shared, names = _short_names(deltas)
         drawn = self._overlays.draw(xps, view)
         if (total := len(selected) or listing.total) > MAX_XPS:
             how = "Filter, sort the table or select rows there to choose which."

@@ -28,7 +28,9 @@ MAX_FILE_BYTES_HELD = 256 << 20
 MAX_XPS_HELD = 2 * MAX_XPS
 PATIENCE_SECONDS = 1.0
 """After this long, a request gets the XPs that are ready, and is told to come again for the others."""
-DEFAULT_CHARTS = {"epoch": 6, "step": 3}
+DEFAULT_CHARTS = 4
+"""Of epoch metrics, and as many of step metrics."""
+_VITAL = ("step.grad_norm", "step.lr", "step.samples_per_second")
 _LAGGING = "These XPs have more points than the server keeps, so some update only now and then. Plot fewer to watch."
 
 Range = tuple[float, float]
@@ -41,6 +43,7 @@ class View:
     x: str = "auto"
     smoothing: float = 0.0
     zooms: dict[str, Range] = field(default_factory=dict)
+    default_charts: int = DEFAULT_CHARTS
 
 
 @dataclass
@@ -71,16 +74,18 @@ def _rounded(values: Sequence[float], digits: int) -> list[float | None]:
     return [float(f"{value:.{digits}g}") if math.isfinite(value) else None for value in values]
 
 
-def importance(name: str) -> tuple[bool, bool, bool]:
-    return name.startswith(STEP_PREFIX), not name.endswith(".loss"), not name.startswith("valid.")
+def importance(name: str) -> tuple[int, bool, bool]:
+    """Lower is earlier. Evaluation and generation often have just one point."""
+    stage, is_loss = name.partition(".")[0], name.endswith(".loss")
+    rank = {"valid": 0, "step": 0 if is_loss else 2, "evaluate": 3, "generate": 3}.get(stage, 1)
+    return rank, not is_loss and name not in _VITAL, stage == "step"
 
 
-def _add_defaults(metrics: list[str], names: list[str]) -> None:
+def _add_defaults(metrics: list[str], names: list[str], most: int) -> None:
     for name in sorted(names, key=importance):
         is_step = name.startswith(STEP_PREFIX)
         taken = sum(other.startswith(STEP_PREFIX) == is_step for other in metrics)
-        has_room = taken < DEFAULT_CHARTS["step" if is_step else "epoch"]
-        if has_room and name not in metrics and not name.endswith(".duration"):
+        if taken < most and name not in metrics and not name.endswith(".duration"):
             metrics.append(name)
 
 
@@ -166,7 +171,7 @@ class Overlays:
                 try:
                     drawn = self._current(xp)
                     if not view.metrics:
-                        _add_defaults(metrics, drawn.names)
+                        _add_defaults(metrics, drawn.names, view.default_charts)
                     for name in metrics:
                         if line := self._line(xp, drawn, name, view, points):
                             lines.setdefault(name, []).append(line)

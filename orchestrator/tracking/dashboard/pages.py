@@ -18,11 +18,13 @@ from ..lookup import observe_xps
 from ..report import failure_text
 from ..status import Status
 from .asking import Asked, cell, spread
+from .defaults import current_defaults
 from .files import JOB, check_records, head, inside, log_path, ranks_of, read_chunk
 from .memo import Memo
 
 STATUS_SECONDS = 3.0
 DIFFERENCE_SECONDS = 15.0
+DEFAULTS_SECONDS = 120.0
 MAX_ATTEMPTS = 100
 MAX_KEYS = 2000
 MAX_VALUE = 1000
@@ -55,7 +57,8 @@ def _failure(status: Status) -> dict[str, str] | None:
 
 def _sides(changes: dict[str, dict[str, Any]]) -> list[dict[str, Any]]:
     return [
-        {"name": cell(name), **{side: cell(change[side], MAX_VALUE) for side in "ab" if side in change}}
+        {"name": cell(name), "at": change.get("at"), "unit": change.get("unit")}
+        | {side: cell(change[side], MAX_VALUE) for side in "ab" if side in change}
         for name, change in list(changes.items())[:MAX_KEYS]
     ]
 
@@ -65,6 +68,7 @@ class Pages:
         self._project, self._store = project, project.store
         self._memo = Memo(STATUS_SECONDS, most=32)
         self._differences = Memo(DIFFERENCE_SECONDS, most=8)
+        self._defaults = Memo(DEFAULTS_SECONDS, most=1)
 
     def _xp(self, sig: str) -> XP:
         check_records(xp := self._store.find(sig))
@@ -84,14 +88,15 @@ class Pages:
             more = self._memo.get(("details", xp.sig), lambda: details(status, self._project))
         except OrchError as error:
             more = {"problems": [str(error)]}
-        stepped = {key: value for key, value in more.get("step_metrics", {}).items() if key != "step"}
+        stepped = dict(more.get("step_metrics", {}))
+        step = max(status.step, stepped.pop("step", 0))
         return {
             **record,
             **more,
             "name": cell(status.name, MAX_VALUE),
             "attempts": attempts,
-            "metrics": _cells(status.metrics) + _cells({"step": stepped} if stepped else {}),
-            "step": max(status.step, more.get("step_metrics", {}).get("step", 0)),
+            "metrics": _cells(status.metrics | ({"step": stepped} if stepped else {})),
+            "step": step,
             "epochs": pulse and pulse.epochs,
             "total_steps": pulse and pulse.total_steps,
             "best": pulse and pulse.best and {key: cell(value) for key, value in pulse.best.items()},
@@ -101,7 +106,6 @@ class Pages:
     def config(self, asked: Asked) -> dict[str, Any]:
         """The frozen config, then the keys outside the signature as the newest attempt had them."""
         xp = self._xp(asked.text("sig"))
-        inside(xp.config_path, xp.folder)
         frozen, latest = dict(_cells(xp.frozen_config() or {})), xp.latest()
         own = {
             key: value for key, value in _cells(from_yaml(latest.request.config) if latest else {}) if key not in frozen
@@ -121,10 +125,15 @@ class Pages:
             "patch": patch,
         }
 
+    def defaults(self, asked: Asked) -> dict[str, Any]:
+        """Today's default of each key that the XP changed."""
+        keys = [key.lstrip("+~") for key, _ in self._xp(asked.text("sig")).identity.delta[:MAX_KEYS]]
+        found = self._defaults.get(None, lambda: current_defaults(self._project))
+        return {"known": found is not None, "values": [[key, found[key]] for key in keys if found and key in found]}
+
     def compare(self, asked: Asked) -> dict[str, Any]:
         xps = [self._xp(asked.text(side)) for side in "ab"]
         for xp in xps:
-            inside(xp.config_path, xp.folder)
             for path in filter(None, (attempt["diff"] for attempt in self._status(xp)["attempts"])):
                 inside(Path(path), self._store.folder / "provenance")
         a, b = (xp.sig for xp in xps)
@@ -140,7 +149,7 @@ class Pages:
         cut = f"\n[Cut here. `orch diff {a} {b}` has the rest.]" if len(patch) > MAX_TEXT_BYTES else ""
         return {
             "xps": [{"sig": one.sig, "name": cell(one.name), "state": one.state} for one in statuses],
-            "config": _sides(record["config"]),
+            "config": _sides(record["written"]),
             "packages": _sides(record["packages"]),
             "metrics": metrics,
             "notes": record["notes"],

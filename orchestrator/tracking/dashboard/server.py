@@ -86,8 +86,8 @@ class Dashboard:
         self.close()
 
     def close(self) -> None:
-        self._server.should_exit = self._server.force_exit = True
-        self._thread.join(10)
+        self._server.should_exit = True
+        self._thread.join(5)  # A request that takes longer is left to finish by itself.
 
     def __enter__(self) -> "Dashboard":
         return self

@@ -50,8 +50,8 @@ export async function ask(path, values, signal) {
 const feeds = new Set();
 
 /**
- * Keep asking while the view is open and the tab is visible. `request` gives [path, values] from the present URL, or
- * nothing to rest. `show` gets each new answer, which has `error` if it was refused, and the same one again when the URL
+ * Keep asking while the view is open and the tab is visible. `request` gives [path, values] from the present URL.
+ * `show` gets each new answer, which has `error` if it was refused, and the same one again when the URL
  * changes in a way that the request doesn't. An answer with `more` is followed up at once.
  */
 export function feed(request, show) {
@@ -61,7 +61,7 @@ export function feed(request, show) {
     stop();
     const { signal } = (controller = new AbortController());
     const wanted = request();
-    if (!wanted || (document.hidden && text)) return;
+    if (document.hidden && text) return;
     const answer = await ask(...wanted, signal);
     if (signal.aborted) return;
     const data = JSON.parse(answer);
@@ -74,10 +74,8 @@ export function feed(request, show) {
   }
 
   function moved() {
-    const wanted = request();
-    if (wanted && asked === JSON.stringify(wanted)) show(JSON.parse(text));
-    else if (wanted) document.body.classList.add("busy");
-    if (!wanted) asked = null;
+    if (asked === JSON.stringify(request())) show(JSON.parse(text));
+    else document.body.classList.add("busy");
     poll();
   }
 

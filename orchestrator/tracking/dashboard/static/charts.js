@@ -3,7 +3,7 @@
 import { meta } from "./api.js";
 import { h } from "./dom.js";
 
-const HUES = ["#3b72e8", "#ee7d1b", "#1fa567", "#e0455a", "#9463d9", "#14a8c0", "#dd62b4", "#a5a015", "#a5694a", "#7d8898"];
+const HUES = "#3b72e8 #ee7d1b #1fa567 #e0455a #9463d9 #14a8c0 #dd62b4 #a5a015 #a5694a #7d8898".split(" ");
 const DASHES = ["solid", "dot"];
 let loaded;
 

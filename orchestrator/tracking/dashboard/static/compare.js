@@ -15,9 +15,13 @@ function change({ a, b }) {
 
 function sections({ xps, config, metrics, packages, code, notes }) {
   const sigs = xps.map(({ sig }) => sig);
-  const side = (row, name, format) =>
-    name in row ? h("span.value", { class: isNotFinite(row[name]) && "bad" }, format(row[name])) : h("em.quiet", "absent");
+  const side = (row, name, format) => {
+    if (!(name in row)) return h("em.quiet", "absent");
+    const when = row.at && row.at.a !== row.at.b && h("small.quiet", ` at ${row.unit} ${row.at[name]}`);
+    return [h("span.value", { class: isNotFinite(row[name]) && "bad" }, format(row[name])), when];
+  };
   const sides = (row, format) => [row.name, side(row, "a", format), side(row, "b", format)];
+  const changes = metrics.map((row) => [...sides(row, metric), h("span.value", change(row))]);
   const differences = (heading, rows, remarks) => [
     rows.length > 0 && table([heading, ...sigs], rows.map((row) => sides(row, setting))),
     (rows.length || remarks.length ? remarks : ["No difference."]).map((remark) => h("p.quiet", remark)),
@@ -38,7 +42,7 @@ function sections({ xps, config, metrics, packages, code, notes }) {
     ),
     card(
       "Latest metrics",
-      metrics.length > 0 && table(["metric", ...sigs, "change"], metrics.map((row) => [...sides(row, metric), change(row)])),
+      metrics.length > 0 && table(["metric", ...sigs, "change"], changes),
       notes.metrics.map((remark) => h("p.quiet", remark)),
     ),
   );
@@ -54,7 +58,8 @@ export function compareView(main) {
       if (data.error) return fill(content, h("h1", "Comparison"), problem(data.error));
       const swap = h("a.button.right", { href: here({ a: param("b"), b: param("a") }) }, "Swap");
       const one = ({ sig, state, name }) => h("div.bar", sigLink(sig), badge(state), h("span.value", name));
-      fill(content, h("div.bar.title", h("h1", "Comparison"), swap), h("div.card.pair", data.xps.map(one)), sections(data));
+      const title = h("div.bar.title", h("h1", "Comparison"), swap);
+      fill(content, title, h("div.card.pair", data.xps.map(one)), sections(data));
     },
   );
   overlay(main, () => ({ xp: [...params("a"), ...params("b")] }), { also: () => true });

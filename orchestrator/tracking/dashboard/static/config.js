@@ -40,19 +40,30 @@ export function configTab(parent, sig) {
 }
 
 export function diffTab(parent, sig) {
-  fill(parent, loading());
-  feed(
-    () => ["changes", { sig }],
-    ({ error, changes, drift, commit, patch: text }) => {
-      if (error) return fill(parent, problem(error));
-      const rows = (all) => all.map(([key, ...values]) => [key, ...values.map(value)]);
-      const clean = commit ? "It had no uncommitted changes." : "No commit was recorded: the project was not in git.";
-      fill(
-        parent,
-        card("Config, against the defaults", changes.length ? table([], rows(changes)) : h("p.quiet", "No difference.")),
-        drift.length > 0 && card("Defaults that have changed since", table(["key", "this XP", "now"], rows(drift))),
-        card(commit ? `Code, against commit ${commit.slice(0, 10)}` : "Code", text ? patch(text) : h("p.quiet", clean)),
-      );
-    },
-  );
+  let own, defaults;
+
+  function show() {
+    if (!own || own.error) return fill(parent, own ? problem(own.error) : loading());
+    const { changes, drift, commit, patch: text } = own;
+    const now = new Map(defaults?.values);
+    const byDefault = (key) => {
+      const found = now.get(key.replace(/^[+~]+/, ""));
+      if (found !== undefined) return value(found);
+      return h("em.quiet", !defaults ? "…" : defaults.known ? "absent" : "unknown");
+    };
+    const changed = changes.map(([key, one]) => [key, value(one), byDefault(key)]);
+    const drifted = drift.map(([key, ...values]) => [key, ...values.map(value)]);
+    const headings = ["key", "this XP", "default now"];
+    const clean = commit ? "It had no uncommitted changes." : "No commit was recorded.";
+    fill(
+      parent,
+      card("Config, against the defaults", changed.length ? table(headings, changed) : h("p.quiet", "No difference.")),
+      drift.length > 0 && card("Defaults that have changed since", table(headings, drifted)),
+      card(commit ? `Code, against commit ${commit.slice(0, 10)}` : "Code", text ? patch(text) : h("p.quiet", clean)),
+    );
+  }
+
+  show();
+  feed(() => ["changes", { sig }], (answer) => show((own = answer)));
+  feed(() => ["defaults", { sig }], (answer) => show((defaults = answer)));
 }

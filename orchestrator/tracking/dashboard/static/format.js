@@ -1,11 +1,11 @@
 // Values as people read them.
 
 /** A metric, to four digits. The server sends NaN and the infinities as text. */
-export function metric(value) {
+export function metric(value, keepsDigits = false) {
   if (typeof value !== "number") return value == null ? "" : String(value);
   const size = Math.abs(value);
   if (size >= 1e7 || (size && size < 1e-3)) return value.toExponential(2);
-  return Number.isInteger(value) || size >= 1000 ? whole(value) : value.toPrecision(4);
+  return (Number.isInteger(value) && !keepsDigits) || size >= 1000 ? whole(value) : value.toPrecision(4);
 }
 
 /** A setting, exactly. */

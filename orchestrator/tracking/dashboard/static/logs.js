@@ -29,7 +29,8 @@ export function logsTab(parent, sig) {
     const shown = log.firstChild ?? log.appendChild(new Text());
     if (text.startsWith(shown.data)) shown.appendData(text.slice(shown.length)); // This keeps what is selected.
     else shown.data = text;
-    log.dataset.empty = text ? "" : last.attempts.length ? "Nothing has been printed yet." : "It has not been submitted.";
+    const why = last.attempts.length ? "Nothing has been printed yet." : "It has not been submitted.";
+    log.dataset.empty = text ? "" : why;
   }
 
   async function earlier() {
@@ -54,8 +55,8 @@ export function logsTab(parent, sig) {
         select("Attempt", attempt, attempts.map((one) => [one, one]), (one) => set({ attempt: one, rank: null })),
         select("Rank", rank, rankNames, (one) => set({ rank: one })),
         toggle("Wrap lines", "wrap"),
-        start > 0 && button("Load earlier", earlier, { disabled: isFull, title: isFull && "orch logs prints all of it" }),
-        h("span.quiet.right", start ? `The last ${whole(size - start)} of ${whole(size)} bytes` : `${whole(size)} bytes`),
+        start > 0 && (isFull ? h("span.quiet", "orch logs prints the rest") : button("Load earlier", earlier)),
+        h("span.quiet.right", start > 0 && `The last ${whole(size - start)} of `, `${whole(size)} bytes`),
         isAtEnd() ? h("span.quiet", "Following") : button("Follow", () => (log.scrollTop = log.scrollHeight)),
       ],
     );

@@ -58,15 +58,16 @@ addEventListener("keydown", (event) => {
   event.preventDefault();
 });
 
+const switcher = document.getElementById("theme");
 const prefersDark = matchMedia("(prefers-color-scheme: dark)");
 
 function applyTheme(theme) {
   document.documentElement.dataset.theme = theme || (prefersDark.matches ? "dark" : "light");
-  document.getElementById("theme").textContent = document.documentElement.dataset.theme === "dark" ? "Light" : "Dark";
+  switcher.textContent = document.documentElement.dataset.theme === "dark" ? "Light" : "Dark";
   moveFeeds(); // Charts have the colours drawn in.
 }
 
-document.getElementById("theme").onclick = ({ target }) => applyTheme(stored("theme", target.textContent.toLowerCase()));
+switcher.onclick = () => applyTheme(stored("theme", switcher.textContent.toLowerCase()));
 prefersDark.onchange = () => applyTheme(stored("theme"));
 addEventListener("popstate", route);
 addEventListener("moved", route);

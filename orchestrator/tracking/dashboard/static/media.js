@@ -27,11 +27,11 @@ export function mediaTab(parent, sig) {
 
   function group({ name, kind, items }, wanted) {
     const chosen = named("at").get(name);
-    const byEpoch = param("epoch") ? items.findLastIndex(({ epoch }) => epoch <= Number(param("epoch"))) : items.length - 1;
+    const byEpoch = items.findLastIndex(({ epoch }) => !param("epoch") || epoch <= Number(param("epoch")));
     const byTime = items.findLastIndex(({ time }) => time <= Number(chosen));
     const index = chosen ? Math.max(0, byTime) : byEpoch;
     const item = items[index];
-    if (!item) return h("figure.card", h("figcaption", h("h2", name)), h("p.quiet", `First logged in epoch ${items[0].epoch}.`));
+    if (!item) return h("figure.card", h("h2", name), h("p.quiet", `First logged in epoch ${items[0].epoch}.`));
     const src = fileUrl("medium", { sig, file: item.file, time: item.time });
     const when = [item.epoch != null && `epoch ${item.epoch}`, item.step != null && `step ${whole(item.step)}`];
     const slide = ({ target }) => {
@@ -41,9 +41,10 @@ export function mediaTab(parent, sig) {
     return h(
       "figure.card",
       h("figcaption.bar", h("h2", name), h("span.quiet.right", when.filter(Boolean).join(", "))),
-      items.length > 1 && h("input", { type: "range", max: items.length - 1, value: index, "aria-label": `When, for ${name}`, oninput: slide }),
+      items.length > 1 &&
+        h("input", { type: "range", max: items.length - 1, value: index, "aria-label": name, oninput: slide }),
       kind === "text" && text(item, wanted),
-      kind === "image" && h("a", { href: src, target: "_blank" }, h("img", { src, alt: `${name} can't be shown`, loading: "lazy" })),
+      kind === "image" && h("a", { href: src, target: "_blank" }, h("img", { src, alt: name, loading: "lazy" })),
       kind === "audio" && h("audio", { src, controls: true, preload: "metadata" }),
     );
   }
@@ -52,16 +53,17 @@ export function mediaTab(parent, sig) {
     const { error, groups, total } = (data = answer);
     if (error) return fill(parent, problem(error));
     if (!total && !param("find")) {
-      return fill(parent, empty("No media yet", "What the solver logs with log_text, log_image and log_audio appears here."));
+      return fill(parent, empty("No media yet", "It comes from log_text, log_image and log_audio."));
     }
-    const epochs = [...new Set(groups.flatMap(({ items }) => items.map(({ epoch }) => epoch)))].filter((one) => one != null);
-    const options = [["", "newest"], ...epochs.sort((a, b) => b - a).map((one) => [String(one), String(one)])];
+    const epochs = new Set(groups.flatMap(({ items }) => items.flatMap(({ epoch }) => epoch ?? [])));
+    const options = [["", "newest"], ...[...epochs].sort((a, b) => b - a).map((one) => [String(one), String(one)])];
+    const choice = select("Epoch", param("epoch"), options, (epoch) => set({ epoch, at: null }));
     const wanted = new Map();
     fill(
       parent,
-      h("div.bar.tools", finder("Find a key"), select("Epoch", param("epoch"), options, (epoch) => set({ epoch, at: null }))),
+      h("div.bar.tools", finder("Find a key"), choice),
       h("div.media", groups.map((one) => group(one, wanted))),
-      total > groups.length && h("p.note", `These are ${groups.length} of ${count(total, "key")}. Find the others by name.`),
+      total > groups.length && h("p.note", `${groups.length} of ${count(total, "key")}. Find others by name.`),
     );
     texts = wanted;
   }

@@ -38,18 +38,18 @@ function timeUnit(lines) {
   return longest > 7200 ? [3600, "hours"] : longest > 180 ? [60, "minutes"] : [1, "seconds"];
 }
 
-function traces(line, { name, style }, unit) {
+function traces(line, { name, style }, unit, isSparse) {
   const x = line.x.map((value) => value / unit);
   const isAlone = (index) => line.y[index - 1] == null && line.y[index + 1] == null;
-  const hasDots = x.length <= 12 || line.y.some((value, index) => value != null && isAlone(index));
+  const hasDots = isSparse || line.y.some((value, index) => value != null && isAlone(index));
   const base = { x, type: "scatter", meta: line.sig, mode: "lines" };
   const hovertemplate = `<b>%{y:.5~g}</b> at %{x:,.7~r}<br>${line.sig} ${plain(shorten(name, 60))}<extra></extra>`;
   const shown = {
     ...base,
     y: line.smoothed ?? line.y,
     mode: hasDots ? "lines+markers" : "lines",
-    marker: { size: x.length <= 12 ? 4 : x.map((_, index) => (isAlone(index) ? 4 : 0)), opacity: 1, line: { width: 0 } },
-    line: { ...style, width: x.length > 300 && !line.smoothed ? 1.1 : 1.7 },
+    marker: { size: x.map((_, index) => (isSparse || isAlone(index) ? 5 : 0)), opacity: 1, line: { width: 0 } },
+    line: { ...style, width: x.length > 100 && !line.smoothed ? 1.1 : 1.7 },
     hoverlabel: { bordercolor: style.color },
     hovertemplate,
   };
@@ -92,11 +92,11 @@ function drawChart(figure, chart, xps) {
   const fitsY = yRange && (!isLog || yRange[0] > 0);
   const span = Math.max(...lines.map(({ x }) => x.at(-1) - x[0]));
   const layout = {
-    margin: { l: 46, r: 12, t: 8, b: 38 },
+    margin: { l: 46, r: 12, t: 8, b: 34 },
     hovermode: "closest",
     xaxis: axis({
       type: "linear",
-      title: { text: xTitle, standoff: 6 },
+      title: { text: xTitle, standoff: 4, font: { size: 11 } },
       dtick: xName !== "time" && !xRange && span < 6 ? 1 : undefined,
       range: xRange?.map((end) => end / unit),
       autorange: !xRange,
@@ -104,6 +104,8 @@ function drawChart(figure, chart, xps) {
     yaxis: axis({
       type: isLog ? "log" : "linear",
       minorloglabels: "complete",
+      exponentformat: "e",
+      minexponent: 4,
       range: fitsY ? yRange.map(isLog ? Math.log10 : Number) : undefined,
       autorange: !fitsY,
     }),
@@ -120,7 +122,8 @@ function drawChart(figure, chart, xps) {
   const drawing = JSON.stringify([lines, layout, [...xps], document.documentElement.dataset.theme]);
   if (plot.drawing === drawing) return;
   plot.drawing = drawing;
-  const all = lines.flatMap((line) => traces(line, xps.get(line.sig), unit));
+  const isSparse = lines.every(({ x }) => x.length <= 20);
+  const all = lines.flatMap((line) => traces(line, xps.get(line.sig), unit, isSparse));
   draw(plot, all, { ...layout, dragmode: plot.layout?.dragmode }, { plotly_relayout: onZoom });
 }
 
@@ -149,10 +152,14 @@ function legend(xps, charts, highlight) {
   return h("ul", [...xps.values()].map(item));
 }
 
-/** `which` gives the parameters that choose the XPs. `also` gets each answer, and shows its error if it returns true. */
-export function overlay(parent, which, { also = () => false, hasLegend = true, nothing } = {}) {
-  const [tools, notes, key] = [h("div.bar.tools"), h("div", loading()), h("aside.card.legend", { hidden: true })];
-  const board = h("div.charts");
+/**
+ * `which` gives the parameters that choose the XPs. `also` gets each answer, and has shown its error if it returns
+ * true. A brief overlay has no controls, and takes no room while there is nothing to draw.
+ */
+export function overlay(parent, which, { also = () => false, hasLegend = true, isBrief = false, nothing } = {}) {
+  const [tools, notes, key] = [h("div.bar.tools"), h("div"), h("aside.card.legend", { hidden: true })];
+  fill(notes, !isBrief && loading());
+  const board = h("div.charts", { class: isBrief && "brief" });
   parent.append(tools, notes, h("div.overlay", board, key));
   const figures = new Map();
   const pens = new Map();
@@ -166,7 +173,8 @@ export function overlay(parent, which, { also = () => false, hasLegend = true, n
 
   function highlight(sig) {
     for (const plot of board.querySelectorAll(".js-plotly-plot")) {
-      if (plot.data?.length) Plotly.restyle(plot, { opacity: plot.data.map(({ meta }) => (!sig || meta === sig ? 1 : 0.12)) });
+      const opacity = plot.data?.map(({ meta }) => (!sig || meta === sig ? 1 : 0.12));
+      if (opacity?.length) Plotly.restyle(plot, { opacity });
     }
   }
 
@@ -186,15 +194,16 @@ export function overlay(parent, which, { also = () => false, hasLegend = true, n
     if (data.error) return fill(notes, !isShown && problem(data.error));
     const xps = withPens(data.xps);
     const noMetrics = () => empty("No metrics yet", "Curves appear here with the first logged step or finished epoch.");
-    fill(tools, data.names.length > 0 && controls(data));
+    fill(tools, !isBrief && data.names.length > 0 && controls(data));
     fill(
       notes,
       data.notes.map((note) => h("p.note", note)),
       data.more > 0 && h("p.note", `Reading ${count(data.more, "more XP")}…`),
-      !xps.size ? nothing?.() : !data.charts.length && !data.more && noMetrics(),
+      !xps.size ? nothing?.() : !data.charts.length && !data.more && !isBrief && noMetrics(),
     );
     key.hidden = !hasLegend || !data.charts.length;
-    fill(key, hasLegend && data.shared && h("p.quiet", `All have ${data.shared}`), hasLegend && legend(xps, data.charts, highlight));
+    const shared = data.shared && h("p.quiet", `All have ${data.shared}`);
+    fill(key, hasLegend && [shared, legend(xps, data.charts, highlight)]);
     for (const [name, figure] of figures) {
       if (data.charts.some((chart) => chart.name === name)) continue;
       dropCharts(figure);
@@ -203,11 +212,12 @@ export function overlay(parent, which, { also = () => false, hasLegend = true, n
     }
     board.dataset.count = data.charts.length;
     data.charts.forEach(({ name }, index) => {
-      if (!figures.has(name)) figures.set(name, h("figure.card", { "data-metric": name }, h("figcaption.bar"), h("div.plot")));
-      if (board.children[index] !== figures.get(name)) board.insertBefore(figures.get(name), board.children[index] ?? null);
+      const figure = figures.get(name) ?? h("figure.card", { "data-metric": name }, h("figcaption.bar"), h("div.plot"));
+      figures.set(name, figure);
+      if (board.children[index] !== figure) board.insertBefore(figure, board.children[index] ?? null);
     });
     for (const chart of data.charts) drawChart(figures.get(chart.name), chart, xps);
   }
 
-  feed(() => ["curves", { ...which(), ...kept("metric", "x", "smoothing", "zoom") }], show);
+  feed(() => ["curves", { ...which(), brief: isBrief, ...kept("metric", "x", "smoothing", "zoom") }], show);
 }

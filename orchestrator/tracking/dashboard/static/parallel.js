@@ -11,7 +11,7 @@ import { noMatch, scope, showScope, viewUrl } from "./scope.js";
 import { valueCell } from "./table.js";
 import { badge, button, empty, loading, picker, segments, select, sigLink } from "./widgets.js";
 
-const SHADES = ["#5b2a9d", "#4c4bb5", "#3a6bbf", "#2a88b8", "#1fa2a5", "#2fb78a", "#6bc45e", "#b0c436", "#e3b51f", "#f5921e"];
+const SHADES = "#6f3cc3 #5553cf #3a6fcc #2a88b8 #1fa2a5 #2fb78a #6bc45e #b0c436 #e3b51f #f5921e".split(" ");
 const [BOTTOM, TOP] = [OFF - 0.04, 1.04];
 const ROWS_LISTED = 20;
 
@@ -55,7 +55,7 @@ function figure({ axes, lines, left, right }) {
   const traces = [
     bundle(lines.filter(({ isIn }) => !isIn), themed("line"), 1, 0.6),
     ...[themed("quiet"), ...SHADES.toReversed()].map((shade) =>
-      bundle(inside.filter(({ colour }) => colour === shade), shade, width, opacity),
+      bundle(inside.filter(({ colour }) => colour === shade), shade, width, SHADES.includes(shade) ? opacity : 0.35),
     ),
     {
       x: axes.flatMap((_, x) => [x, x, null]),
@@ -70,7 +70,7 @@ function figure({ axes, lines, left, right }) {
       mode: "markers+text",
       marker: { size: 4, color: themed("text") },
       textposition: ticks.map(({ x }) => (x === axes.length - 1 ? "middle right" : "middle left")),
-      textfont: { color: themed("text"), size: 12, shadow: Array(4).fill(`0 0 3px ${themed("card")}`).join() },
+      textfont: { color: themed("text"), size: 12 },
       cliponaxis: false,
     },
   ];
@@ -87,14 +87,16 @@ function figure({ axes, lines, left, right }) {
 function interact(layer, marks, { axes, lines, left, right }) {
   const across = (x) => `${(100 * (x - left)) / (right - left)}%`;
   const down = (y) => (100 * (TOP - Math.max(BOTTOM, Math.min(TOP, y)))) / (TOP - BOTTOM);
-  const band = (x, [low, high]) =>
-    h("span.brush", { style: `left:${across(x)};top:${down(high)}%;height:${down(low) - down(high)}%` });
-  const bands = () => axes.map(({ brush }, x) => brush && band(x, brush));
+  const extent = (x, [low, high]) => `left:${across(x)};top:${down(high)}%;height:${down(low) - down(high)}%`;
+  const band = (x, ends) => h("span.brush", { style: extent(x, ends) });
+  const colours = `${extent(axes.length - 1, [0, 1])};background:linear-gradient(to top,${SHADES})`;
+  const bands = () => [h("span.colours", { style: colours }), axes.map(({ brush }, x) => brush && band(x, brush))];
   const at = ({ clientX, clientY }) => {
     const box = layer.getBoundingClientRect();
     const x = left + ((clientX - box.left) / box.width) * (right - left);
     const isOnAxis = (Math.abs(x - Math.round(x)) * box.width) / (right - left) < 14;
-    return { x, y: TOP - ((clientY - box.top) / box.height) * (TOP - BOTTOM), axis: isOnAxis && axes[Math.round(x)], box };
+    const y = TOP - ((clientY - box.top) / box.height) * (TOP - BOTTOM);
+    return { x, y, axis: isOnAxis && axes[Math.round(x)] };
   };
   const nearest = ({ x, y }) => {
     const from = Math.floor(x);
@@ -123,7 +125,8 @@ function interact(layer, marks, { axes, lines, left, right }) {
     const point = at(event);
     const line = !layer.start && !point.axis && nearest(point);
     layer.style.cursor = line ? "pointer" : point.axis || layer.start ? "ns-resize" : "";
-    fill(marks, bands(), layer.start && band(Math.round(layer.start.x), dragged(point)), line && [trace(line), tip(line, point)]);
+    const growing = layer.start && band(Math.round(layer.start.x), dragged(point));
+    fill(marks, bands(), growing, line && [trace(line), tip(line, point)]);
   };
   layer.onpointerup = (event) => {
     const [point, { start }] = [at(event), layer];
@@ -141,7 +144,7 @@ function interact(layer, marks, { axes, lines, left, right }) {
       "span.axis",
       { style: `left:${across(x)};max-width:${(x && x < axes.length - 1 ? 98 : 70) / (right - left)}%` },
       h("strong", { title: name }, name),
-      canLog && button(isLog ? "log" : "linear", () => setNamed("scale", name, isLog ? "linear" : "log"), { title: "Switch scale" }),
+      canLog && button(isLog ? "log" : "linear", () => setNamed("scale", name, isLog ? "linear" : "log")),
     );
   return axes.map(title);
 }
@@ -156,17 +159,21 @@ function listing({ headings, total }, { lines, axes }) {
       h("td", badge(state)),
       headings.map((heading, index) => valueCell(heading, cells[index])),
     );
+  const isBrushed = axes.some(({ brush }) => brush);
+  const size = isBrushed ? `${whole(inside.length)} of ${count(lines.length, "XP")} brushed` : count(total, "XP");
+  const href = viewUrl("/curves", { xp: listed.map(({ sig }) => sig) });
+  const names = ["sig", "state", ...headings.map(({ name }) => name)];
   return [
     h(
       "div.bar.tools",
-      h("strong.range", axes.some(({ brush }) => brush) ? `${whole(inside.length)} of ${count(lines.length, "XP")} brushed` : count(total, "XP")),
-      axes.some(({ brush }) => brush) && button("Clear brushes", () => set({ brush: null })),
-      listed.length > 0 && h("a.button", { href: viewUrl("/curves", { xp: listed.map(({ sig }) => sig) }) }, `Plot ${inside.length > ROWS_LISTED ? `the first ${ROWS_LISTED}` : "these"}`),
+      h("strong", size),
+      isBrushed && button("Clear brushes", () => set({ brush: null })),
+      listed.length > 0 && h("a.button", { href }, `Plot the ${listed.length} below`),
       h("span.right", segments("First", "order", { "": "Lowest", highest: "Highest" })),
     ),
     h(
       "div.scroll.card.sheet",
-      h("table", h("thead", h("tr", ["sig", "state", ...headings.map(({ name }) => name)].map((name) => h("th", name)))), h("tbody", listed.map(row))),
+      h("table", h("thead", h("tr", names.map((name) => h("th", name)))), h("tbody", listed.map(row))),
     ),
   ];
 }
@@ -194,7 +201,7 @@ export function parallelView(main) {
         tools,
         data.metric && [
           select("Metric", data.metric, data.metrics.map((name) => [name, name]), (name) => set({ metric: name })),
-          segments("Values", "best", { "": "Last", 1: "Best" }),
+          segments("Values", "best", { "": "Last", yes: "Best" }),
           picker("Axes", "axis", { Settings: data.settings }, settings),
           h("span.quiet.right", "Drag along an axis to brush. Click a line to open its XP."),
         ],

@@ -38,8 +38,10 @@ function roundTicks(low, high, isLog) {
 
 function numeric(values, numbers, wanted, isMetric) {
   const [low, high] = [numbers[0], numbers.at(-1)];
+  const isEven = numbers.length > 2 && numbers.every((one, index) => one === low + index * (numbers[1] - low));
   const canLog = low > 0 && high > low;
-  const isLog = canLog && (wanted ? wanted === "log" : high / low >= 30);
+  const isSpread = !isEven && high / low >= (isMetric || numbers.length > 8 ? 30 : 4);
+  const isLog = canLog && (wanted ? wanted === "log" : isSpread);
   const [forth, back] = isLog ? [Math.log, Math.exp] : [Number, Number];
   const width = forth(high) - forth(low);
   const place = (value) => (typeof value !== "number" ? OFF : width ? (forth(value) - forth(low)) / width : 0.5);
@@ -47,21 +49,18 @@ function numeric(values, numbers, wanted, isMetric) {
   const marks = isListed ? numbers : roundTicks(low, high, isLog).filter((one) => low <= one && one <= high);
   const others = [...new Set(values.filter((value) => typeof value !== "number").map(label))];
   const text = (value) => (setting(value).length > 8 ? metric(value) : setting(value));
-  return {
-    place,
-    canLog,
-    isLog,
-    ticks: [...marks.map((one) => [place(one), text(one)]), ...(others.length ? [[OFF, shorten(others.join(", "), 18)]] : [])],
-    encode: (...ends) =>
-      width ? ends.map((end) => (end < OFF / 2 ? "none" : Number(back(forth(low) + end * width).toPrecision(6)))) : null,
-    decode: (ends) =>
-      ends.map((end, index) => (end === "none" ? OFF + (index ? 0.02 : -0.02) : isLog && end <= 0 ? 0 : place(Number(end)))),
-  };
+  const ticks = marks.map((one) => [place(one), text(one)]);
+  if (others.length) ticks.push([OFF, shorten(others.join(", "), 18)]);
+  const valueAt = (end) => (end < OFF / 2 ? "none" : Number(back(forth(low) + end * width).toPrecision(9)));
+  const placeOf = (end, index) => (end === "none" ? OFF + (index ? 0.02 : -0.02) : place(Number(end)) || 0);
+  const encode = (...ends) => (width ? ends.map(valueAt) : null);
+  return { place, canLog, isLog, ticks, encode, decode: (ends) => ends.map(placeOf) };
 }
 
 /** `wanted` is "log", "linear", or nothing to choose by the values' spread. */
 export function scale(values, wanted, isMetric) {
   const numbers = [...new Set(values.filter((value) => typeof value === "number"))].sort((a, b) => a - b);
   const texts = new Set(values.filter((value) => typeof value === "string"));
-  return numbers.length && (isMetric || texts.size < 3) ? numeric(values, numbers, wanted, isMetric) : categorical(values);
+  const isNumeric = numbers.length && (isMetric || texts.size < 3);
+  return isNumeric ? numeric(values, numbers, wanted, isMetric) : categorical(values);
 }

@@ -40,7 +40,7 @@ export function showScope(element, { error, states } = {}) {
         }),
       ),
     ),
-    problem(error),
+    error && problem([error, "\n", h("a", { href: url(location.pathname, kept("grid")) }, "Reset this view")]),
   );
 }
 

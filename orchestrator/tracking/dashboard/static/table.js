@@ -24,10 +24,10 @@ function heading({ name, kind }, isNumeric) {
   );
 }
 
-export function valueCell({ name, kind }, value, isNumeric) {
+export function valueCell({ name, kind }, value, isNumeric, hasFractions) {
   if (name === "sig") return h("td", sigLink(value));
   if (name === "state") return h("td", badge(value));
-  const text = value == null ? "" : (kind === "config" ? setting : metric)(value);
+  const text = value == null ? "" : (kind === "config" ? setting : metric)(value, hasFractions);
   const classes = [kind, isNumeric && "number", kind === "metric" && isNotFinite(value) && "bad"];
   return h("td", { class: classes.filter(Boolean).join(" "), title: text && String(value) }, text);
 }
@@ -46,12 +46,13 @@ function body({ headings, rows }) {
   const numeric = headings.map(
     ({ kind }, index) => kind === "metric" || rows.some(({ cells }) => typeof cells[index] === "number"),
   );
+  const fractional = headings.map((_, index) => rows.some(({ cells }) => cells[index] % 1));
   const row = ({ sig, cells }) =>
     h(
       "tr",
       { class: chosen.includes(sig) && "chosen" },
       h("td.tick", tick([sig], `Select ${sig}`)),
-      headings.map((one, index) => valueCell(one, cells[index], numeric[index])),
+      headings.map((one, index) => valueCell(one, cells[index], numeric[index], fractional[index])),
     );
   const all = tick(rows.map(({ sig }) => sig), "Select this page");
   return h(
@@ -104,7 +105,7 @@ export function tableView(main) {
         content,
         h(
           "div.bar.tools",
-          segments("Values", "best", { "": "Last", 1: "Best" }),
+          segments("Values", "best", { "": "Last", yes: "Best" }),
           picker("Columns", "column", data.choices, data.headings.map(({ name }) => name).slice(2)),
           selection(),
           pager(data),

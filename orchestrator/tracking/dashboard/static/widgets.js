@@ -1,6 +1,6 @@
 // Small parts that several views share.
 
-import { here, param, set, url, xpUrl } from "./address.js";
+import { here, param, params, set, url, xpUrl } from "./address.js";
 import { meta } from "./api.js";
 import { fill, h } from "./dom.js";
 import { whole } from "./format.js";
@@ -20,9 +20,10 @@ export const byState = (states) =>
 
 /** Each count leads to the XPs that it counts. */
 export const stateCounts = (states, grid) =>
-  byState(states).map(([state, number]) =>
-    h("a.plain", { href: url("/table", { grid, where: `state==${state}` }) }, badge(state, `${whole(number)} ${state}`)),
-  );
+  byState(states).map(([state, number]) => {
+    const href = url("/table", { grid, where: `state==${state}` });
+    return h("a.plain", { href }, badge(state, `${whole(number)} ${state}`));
+  });
 
 /** The way here, as [text, href] pairs. The last names the browser's tab. */
 export function crumbs(...steps) {
@@ -59,7 +60,7 @@ export const segments = (label, name, options, also = {}) =>
 export const toggle = (label, name) =>
   h(
     "label.control",
-    h("input", { type: "checkbox", checked: !!param(name), onchange: (event) => set({ [name]: event.target.checked }) }),
+    h("input", { type: "checkbox", checked: !!param(name), onchange: () => set({ [name]: !param(name) }) }),
     label,
   );
 
@@ -76,7 +77,8 @@ export const select = (label, value, options, choose) =>
   );
 
 /** A menu of names to tick, in groups given as {title: names}. It keeps them in a parameter. */
-export function picker(label, name, groups, chosen) {
+export function picker(label, name, groups, shown) {
+  const chosen = params(name).length ? params(name) : shown;
   const flip = (one) => set({ [name]: chosen.includes(one) ? chosen.filter((it) => it !== one) : [...chosen, one] });
   const narrow = ({ target }) => {
     const words = target.value.toLowerCase();

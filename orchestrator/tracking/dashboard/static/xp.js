@@ -4,7 +4,7 @@ import { go, kept, param, url, xpUrl } from "./address.js";
 import { feed } from "./api.js";
 import { configTab, diffTab } from "./config.js";
 import { fill, h } from "./dom.js";
-import { date, duration, isNotFinite, metric, whole } from "./format.js";
+import { date, duration, isNotFinite, metric, shorten, whole } from "./format.js";
 import { logsTab } from "./logs.js";
 import { mediaTab } from "./media.js";
 import { overlay } from "./overlay.js";
@@ -12,6 +12,7 @@ import { badge, button, card, crumbs, gridCrumb, loading, problem, sigLink, tabl
 
 const TABS = { "": "Overview", curves: "Curves", config: "Config", diff: "Diff", logs: "Logs", media: "Media" };
 const OWN_FEEDS = {
+  "": (parent, sig) => overlay(parent, () => ({ xp: sig }), { hasLegend: false, isBrief: true }),
   curves: (parent, sig) => overlay(parent, () => ({ xp: sig }), { hasLegend: false }),
   config: configTab,
   diff: diffTab,
@@ -30,16 +31,19 @@ function figures(xp) {
     best?.epoch && [`Best ${best.metric}`, metric(best.value), ` at epoch ${best.epoch}`],
     xp.seconds_left != null && ["Time left", duration(xp.seconds_left)],
     xp.seconds_to_limit != null && ["Time limit in", duration(xp.seconds_to_limit)],
-    (hours > 0 || xp.gpu_hours === 0) && ["GPU hours", hours.toFixed(hours < 10 ? 2 : 0), xp.gpu_hours === null && " or more"],
+    hours > 0 && ["GPU hours", hours.toFixed(hours < 10 ? 2 : 0), xp.gpu_hours === null && " or more"],
+    xp.gpu_hours === 0 && ["GPU hours", "0"],
     xp.job_id && ["Job", xp.job_id],
   ];
   return h("dl.figures", all.map((one) => one && h("div.card", h("dt", one[0]), h("dd", one[1], h("small", one[2])))));
 }
 
-function failure({ failure: { cause, next }, reason, sig }) {
+function failure({ failure: { cause, next }, reason, sig, attempts }) {
+  const why = attempts.at(-1)?.message?.split("\n")[0] || reason;
+  const log = h("a.right", { href: xpUrl(sig, { tab: "logs", rank: attempts.at(-1)?.failed_rank }) }, "Open the log");
   return h(
     "section.card.failure",
-    h("div.bar", h("h2", `Failed${reason ? `: ${reason}` : ""}`), h("a.right", { href: xpUrl(sig, { tab: "logs" }) }, "Open the log")),
+    h("div.bar", h("h2", why ? `Failed: ${shorten(why, 140)}` : "Failed"), log),
     h("div.from-end", h("pre", cause)),
     next && h("p", h("strong", "Next: "), withCode(next)),
   );
@@ -66,50 +70,62 @@ function copy({ target }, text) {
   setTimeout(() => done("Copy"), 1500);
 }
 
-function overview(xp) {
+/** A row for each stage. */
+function latest(metrics) {
+  const stages = new Map();
+  for (const [name, value] of metrics) {
+    const [stage, ...rest] = name.split(".");
+    const shown = h("span.value", { class: isNotFinite(value) && "bad" }, metric(value));
+    stages.set(stage, [...(stages.get(stage) ?? []), h("span", h("span.quiet", rest.join(".")), " ", shown)]);
+  }
+  const rows = [...stages].map(([stage, values]) => [h("strong", stage), h("div.bar", values)]);
+  return h("section.card.stages", h("h2", "Latest metrics"), rows.length ? table([], rows) : h("p.quiet", "None yet."));
+}
+
+function reproduction({ reproduce, reproduce_warnings: warnings }) {
+  const text = reproduce.join("\n");
+  return h(
+    "section.card",
+    h("div.bar", h("h2", "Reproduce"), button("Copy", (event) => copy(event, text), { class: "right" })),
+    h("pre.prose", text),
+    warnings.map((warning) => h("p.quiet", withCode(warning))),
+  );
+}
+
+const ancestor = ({ sig, name, how, source, epoch, note }) =>
+  h(
+    "li",
+    h("div.bar", h("code", how), sig ? sigLink(sig) : h("span.value", source), epoch != null && `at epoch ${epoch}`),
+    h("div.quiet", h("span.value", name), " ", note),
+  );
+
+const note = ({ text, time, author }) => h("li", h("p.prose", text), h("small.quiet", `${author}, ${date(time)}`));
+
+function facts(xp) {
   const { lineage = [], notes = [], reproduce = [] } = xp;
-  const value = (one) => h("span.value", { class: isNotFinite(one) && "bad" }, metric(one));
-  const ancestor = ({ sig, name, how, source, epoch, note }) =>
-    h(
-      "li",
-      h("div.bar", h("code", how), sig ? sigLink(sig) : h("span.value", source), epoch != null && `at epoch ${epoch}`),
-      h("div.quiet", h("span.value", name), " ", note),
-    );
-  const note = ({ text, time, author }) => h("li", h("p.prose", text), h("small.quiet", [author, date(time)].filter(Boolean).join(", ")));
   const headings = ["attempt", "state", "started", "took", "step", "job", "ranks", "commit"];
+  const attempts = xp.attempts.toReversed().map((one) => attemptRow(xp, one));
   return [
-    xp.problems?.map(problem),
-    xp.failure && failure(xp),
-    figures(xp),
     h(
       "div.columns",
-      card(
-        "Latest metrics",
-        xp.metrics.length ? table([], xp.metrics.map(([name, one]) => [name, value(one)])) : h("p.quiet", "None yet."),
-      ),
+      h("div", latest(xp.metrics), notes.length > 0 && card("Notes", h("ul.list", notes.map(note)))),
       h(
         "div",
-        reproduce.length > 0 &&
-          h(
-            "section.card",
-            h("div.bar", h("h2", "Reproduce"), button("Copy", (event) => copy(event, reproduce.join("\n")), { class: "right" })),
-            h("pre.prose", reproduce.join("\n")),
-            xp.reproduce_warnings.map((warning) => h("p.quiet", withCode(warning))),
-          ),
+        reproduce.length > 0 && reproduction(xp),
         lineage.length > 0 && card("Lineage", h("ol.list", lineage.map(ancestor))),
-        notes.length > 0 && card("Notes", h("ul.list", notes.map(note))),
         card("Folder", h("code.value", xp.folder)),
       ),
     ),
-    card("Attempts", xp.attempts.length ? table(headings, xp.attempts.toReversed().map((one) => attemptRow(xp, one))) : h("p.quiet", "It has not been submitted.")),
+    card("Attempts", attempts.length ? table(headings, attempts) : h("p.quiet", "It has not been submitted.")),
   ];
 }
 
 export function xpView(main, sig) {
   const tab = Object.hasOwn(TABS, param("tab")) ? param("tab") : "";
-  const [head, content] = [h("div", loading()), h("div")];
-  main.append(head, content);
+  const [head, content, below] = [h("div", loading()), h("div"), h("div")];
+  main.append(head, content, below);
   crumbs(gridCrumb(), [sig]);
+  const hint = "Compare with signature";
   const compare = (event) => {
     event.preventDefault();
     go(url("/compare", { ...kept("grid"), a: sig, b: event.target.elements.other.value.trim() }));
@@ -117,7 +133,7 @@ export function xpView(main, sig) {
   feed(
     () => ["overview", { sig }],
     (xp) => {
-      content.hidden = !!xp.error;
+      content.hidden = below.hidden = !!xp.error;
       if (xp.error) return fill(head, h("h1", sig), problem(xp.error));
       const share = xp.total_steps ? xp.step / xp.total_steps : xp.epochs ? xp.epoch / xp.epochs : null;
       fill(
@@ -137,12 +153,13 @@ export function xpView(main, sig) {
           h(
             "form.short",
             { onsubmit: compare },
-            h("input", { type: "search", name: "other", required: true, placeholder: "Compare with signature", "aria-label": "Compare with" }),
+            h("input", { type: "search", name: "other", required: true, placeholder: hint, "aria-label": hint }),
           ),
         ),
+        !tab && [xp.problems?.map(problem), xp.failure && failure(xp), figures(xp)],
       );
-      if (!tab) fill(content, overview(xp));
+      if (!tab) fill(below, facts(xp));
     },
   );
-  OWN_FEEDS[tab]?.(content, sig);
+  OWN_FEEDS[tab](content, sig);
 }
