@@ -25,26 +25,33 @@ PLOTLYS = "<b>bold</b>&amp;%{x}<a href='http://127.0.0.1:1/'>link</a>"
 
 
 @pytest.fixture(scope="module")
-def browser():
+def shared_page():
+    """One for all the tests, since a new window costs more than a test. Each has an origin of its own."""
     if not (chromium := shutil.which("chromium")):
         unavailable("needs Chromium on the path: apt-get install chromium")
     expect.set_options(timeout=PATIENCE_MS)
     with sync_playwright() as playwright:
-        yield (launched := playwright.chromium.launch(executable_path=chromium, args=[*FLAGS, *NO_WEBGL]))
-        launched.close()
+        browser = playwright.chromium.launch(executable_path=chromium, args=[*FLAGS, *NO_WEBGL])
+        (page := browser.new_page(viewport={"width": 1280, "height": 720})).set_default_timeout(PATIENCE_MS)
+        yield page
+        browser.close()
 
 
 class Tab:
     """A page on the dashboard of the project in the current folder."""
 
-    def __init__(self, context, dashboard):
-        self.page, self.dashboard, self.faults = context.new_page(), dashboard, []
+    def __init__(self, page, dashboard):
+        self.page, self.dashboard, self.faults = page, dashboard, []
         self.origin, _, self.token = dashboard.url.partition("/?")
-        self.page.set_default_timeout(PATIENCE_MS)
-        self.page.on("console", lambda message: message.type == "error" and self.faults.append(message.text))
-        self.page.on("pageerror", lambda error: self.faults.append(error.stack))
-        self.page.on("dialog", lambda dialog: (self.faults.append(dialog.message), dialog.dismiss()))
-        context.on("request", lambda one: one.url.startswith(f"{self.origin}/") or self.faults.append(one.url))
+        self.listeners = {
+            "console": lambda message: message.type == "error" and self.faults.append(message.text),
+            "pageerror": lambda error: self.faults.append(error.stack),
+            "dialog": lambda dialog: (self.faults.append(dialog.message), dialog.dismiss()),
+            "request": lambda request: self.is_own(request.url) or self.faults.append(request.url),
+        }
+
+    def is_own(self, url):
+        return url.startswith((f"{self.origin}/", "data:"))
 
     def open(self, target):
         self.page.goto(f"{self.origin}{target}{'&' if '?' in target else '?'}{self.token}")
@@ -86,14 +93,18 @@ def _point(box, shares):
 
 
 @pytest.fixture
-def tab(browser):
+def tab(shared_page):
     """Name it after the project."""
-    with (
-        orchestrator.serve_dashboard(0) as dashboard,
-        browser.new_context(viewport={"width": 1366, "height": 768}) as context,
-    ):
-        yield (opened := Tab(context, dashboard))
-        assert opened.page.locator("img[src=x], main b:not(svg *), svg a[href]").count() == 0
+    with orchestrator.serve_dashboard(0) as dashboard:
+        opened = Tab(shared_page, dashboard)
+        for event, listener in opened.listeners.items():
+            shared_page.on(event, listener)
+        yield opened
+        markup = shared_page.locator("img[src=x], main b, svg a").count()
+        shared_page.goto("about:blank")
+        for event, listener in opened.listeners.items():
+            shared_page.remove_listener(event, listener)
+    assert markup == 0
     assert opened.faults == []
 
 
@@ -260,10 +271,11 @@ def test_parallel_coordinates_without_webgl(shelf, tab):
 
 
 def test_the_page_of_an_xp(shelf, tab):
-    parent = shelf.add(history=losses(1.0))
+    parent = shelf.add()
     overrides = [f"label='{MARKUP}'", f"continue_from='{parent.sig}'"]
     shelf.add(*overrides, state="failed")
-    xp = shelf.add(*overrides, state="running", first_step=0, step=50, total_steps=100)
+    halfway = {"first_step": 0, "step": 50, "total_steps": 100, "epochs": 2}
+    xp = shelf.add(*overrides, state="running", history=[{"train": {"duration": 600}}], **halfway)
     orchestrator.tag(xp.sig, "<b>tag</b>")
     orchestrator.note(xp.sig, MARKUP)
     MediaWriter(xp.folder / "attempts/2").write("text", MARKUP, MARKUP, MARKUP.encode(), None, None)
@@ -273,13 +285,11 @@ def test_the_page_of_an_xp(shelf, tab):
 
     page = tab.open(f"/xp/{xp.sig}")
     expect(page.locator(".tag")).to_have_text("<b>tag</b>")
-    expect(page.locator(".figures")).to_contain_text(re.compile("Step50 of 100.*Time left"))
+    expect(page.locator(".figures")).to_contain_text(re.compile("Step50 of 100.*Time left10 min"))
     expect(page.locator(".card", has_text="Notes")).to_contain_text(TAG)
     expect(page.locator(".card", has_text="Lineage").get_by_role("link")).to_have_text(parent.sig)
     expect(page.locator(".card", has_text="Attempts").locator(".state")).to_have_text(["running", "failed"])
-    page.keyboard.press("2")
-    expect(page.get_by_text("No metrics yet")).to_be_visible()
-    tab.click("link", "Config")
+    page.keyboard.press("3")
     expect(page.locator("td mark")).to_contain_text(["label", TAG, "continue_from", parent.sig])
     expect(page.locator("td mark")).to_have_count(4)
     tab.click("link", "Media")
@@ -298,25 +308,28 @@ def test_the_page_of_an_xp(shelf, tab):
     page.get_by_label("Compare with").fill(parent.sig[:6])
     page.keyboard.press("Enter")
     expect(page.locator("tr", has_text="label")).to_contain_text(TAG)
+    tab.click("link", "Swap")
+    page.locator(".pair").get_by_role("link", name=parent.sig).click()
+    tab.click("link", "Curves")
+    expect(page.get_by_text("No metrics yet")).to_be_visible()
 
 
 def test_paging_a_hidden_tab_and_a_server_that_is_gone(shelf, tab):
     clone(shelf.add(), 59)
-    tab.page.clock.install()
     page = tab.open("/table")
     tab.click("button", "Next")
     expect(page.locator(".range")).to_have_text(re.compile("51.60 of 60"))
     expect(page.locator("tbody tr")).to_have_count(10)
 
     hide = """hidden => {
-        Object.defineProperty(document, "hidden", {value: hidden, configurable: true});
+        Object.defineProperty(document, "hidden", {get: () => (window.looks++, hidden), configurable: true});
         const real = (window.realFetch ??= fetch);
-        window.asked = 0;
+        window.asked = window.looks = 0;
         window.fetch = (...all) => (window.asked++, real(...all));
         document.dispatchEvent(new Event("visibilitychange"));
     }"""
     page.evaluate(hide, True)
-    page.clock.run_for(60_000)
+    page.wait_for_function("() => looks >= 2", polling=100)  # At the event, and when the next poll was due.
     assert page.evaluate("asked") == 0
     page.evaluate(hide, False)
     assert page.evaluate("asked") > 0

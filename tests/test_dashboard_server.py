@@ -253,7 +253,7 @@ def test_a_log_comes_in_bounded_chunks_that_join_up(shelf, client):
 def test_the_logs_of_an_array_of_doras(shelf, client):
     xp, array = shelf.project.store.xp("d0d0d0d0"), shelf.root / "outputs/arrays/sweep"
     xp.folder.mkdir(parents=True)
-    (xp.folder / "job.json").write_text('{"job_id": "41_3"}')
+    (xp.folder / "job.json").write_text('{"job_id": "41_3", "dependent_job_ids": []}')
     (xp.folder / "latest").symlink_to(array)
     for name in ("41_3_0", "41_3_1", "41_4_2"):
         shelf.write(array / f"{name}_log.out", name)

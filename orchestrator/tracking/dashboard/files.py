@@ -51,7 +51,8 @@ def check_records(xp: XP, deep: bool = True) -> None:
     if deep:
         paths += _links_in(xp.folder / annotations.FOLDER)
         for name in records.names_in(xp.folder / "attempts"):
-            paths += [folder := xp.folder / "attempts" / name, *_links_in(folder)]
+            folder = xp.folder / "attempts" / name
+            paths += [folder, *_links_in(folder)]
     for path in paths:
         if leads_out(path, xp.folder):
             inside(path, xp.folder)

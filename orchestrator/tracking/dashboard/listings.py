@@ -196,7 +196,8 @@ class Listings:
         order = f"-{metric}" if descending else metric  # This also tells which epoch is best, where an XP doesn't.
         listing = self._catalog.query(replace(query, columns=(*(axes or varying[:DEFAULT_AXES]), metric), sort=order))
         headings = [one for one in listing.headings if one.name != "sig"] or listing.headings
-        ranked, others = [], []
+        ranked: list[dict[str, Any]] = []
+        others: list[dict[str, Any]] = []
         for row in listing.rows:
             value = row[headings[-1].name]
             (ranked if isinstance(value, int | float) and abs(value) < math.inf else others).append(row)

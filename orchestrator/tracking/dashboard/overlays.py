@@ -144,9 +144,9 @@ class Overlays:
     def _line(self, xp: XP, drawn: _Drawn, name: str, view: View, points: int) -> dict[str, Any] | None:
         asked = name, view.x, view.smoothing, points, view.zooms.get(name)
         line = drawn.lines.pop(asked, None)
-        if line is None and (name in drawn.names or len(drawn.names) == MAX_NAMES):
-            curve = self._curves(xp, drawn.stamp).get(*asked)
-            line = curve and {
+        may_have = name in drawn.names or len(drawn.names) == MAX_NAMES
+        if line is None and may_have and (curve := self._curves(xp, drawn.stamp).get(*asked)):
+            line = {
                 "sig": xp.sig,
                 "x": _rounded(curve.x, 12),
                 "y": _rounded(curve.y, 7),

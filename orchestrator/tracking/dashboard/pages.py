@@ -116,7 +116,7 @@ class Pages:
     def changes(self, asked: Asked) -> dict[str, Any]:
         """How the XP differs from the defaults, and its code from its commit."""
         status = self._status(self._xp(asked.text("sig")))
-        last = next(reversed(status["attempts"]), {})
+        last: dict[str, Any] = next(reversed(status["attempts"]), {})
         patch = last.get("diff") and head(inside(Path(last["diff"]), self._store.folder / "provenance"), MAX_TEXT_BYTES)
         return {
             "changes": [[cell(key), cell(value, MAX_VALUE)] for key, value in status.delta[:MAX_KEYS]],

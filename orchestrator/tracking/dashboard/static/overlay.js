@@ -43,7 +43,8 @@ function traces(line, { name, style }, unit, isSparse) {
   const isAlone = (index) => line.y[index - 1] == null && line.y[index + 1] == null;
   const hasDots = isSparse || line.y.some((value, index) => value != null && isAlone(index));
   const base = { x, type: "scatter", meta: line.sig, mode: "lines" };
-  const hovertemplate = `<b>%{y:.5~g}</b> at %{x:,.7~r}<br>${line.sig} ${plain(shorten(name, 60))}<extra></extra>`;
+  const value = line.smoothed ? "<b>%{customdata:.5~g}</b> (smoothed %{y:.5~g})" : "<b>%{y:.5~g}</b>";
+  const hovertemplate = `${value} at %{x:,.7~r}<br>${line.sig}<br>${plain(shorten(name, 50))}<extra></extra>`;
   const shown = {
     ...base,
     y: line.smoothed ?? line.y,
@@ -52,6 +53,7 @@ function traces(line, { name, style }, unit, isSparse) {
     line: { ...style, width: x.length > 100 && !line.smoothed ? 1.1 : 1.7 },
     hoverlabel: { bordercolor: style.color },
     hovertemplate,
+    customdata: line.y,
   };
   const raw = { ...base, y: line.y, line: { color: `${style.color}30`, width: 1 }, hoverinfo: "skip" };
   return line.smoothed ? [raw, shown] : [shown];
@@ -105,7 +107,6 @@ function drawChart(figure, chart, xps) {
       type: isLog ? "log" : "linear",
       minorloglabels: "complete",
       exponentformat: "e",
-      minexponent: 4,
       range: fitsY ? yRange.map(isLog ? Math.log10 : Number) : undefined,
       autorange: !fitsY,
     }),
