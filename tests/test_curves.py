@@ -93,7 +93,7 @@ def test_numeric_metrics_of_epochs_come_before_those_of_steps(shelf):
     odd = {"valid": {"loss": NAN, "text": "a", "flag": True, "list": [1], "deep": {"er": 10**400}}, "lr": 3}
     record(xp := shelf.add(history=[{"valid": {"loss": 2}}, {}, odd]), [5.0, 4.0])
     before, curves = files_under(xp.folder), Curves(xp)
-    assert curves.names() == ["valid.loss", "lr", "valid.deep.er", "step.loss"]
+    assert curves.names() == ["valid.loss", "valid.deep.er", "lr", "step.loss"]
     curve = curves.get("valid.loss")
     assert (curve.x, str(curve.y), curve.smoothed, curve.x_name, curve.total) == (
         [1, 3],

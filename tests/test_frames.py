@@ -81,3 +81,15 @@ def test_without_pandas(sigs, monkeypatch):
     monkeypatch.setitem(sys.modules, "pandas", None)
     with pytest.raises(orchestrator.OrchError, match=r'needs pandas.*pip install "\.\[notebook\]"'):
         orchestrator.ls().to_frame()
+
+
+def test_every_function_takes_what_a_query_gives(sigs):
+    listing = orchestrator.ls(sort="sig", limit=2)
+    first, second = listing
+    for target in (listing, listing.to_frame(), [first, second.sig]):
+        assert orchestrator.ls(target).sigs == list(orchestrator.tag(target, "kept")) == listing.sigs
+        assert orchestrator.history(target).equals(orchestrator.history(*listing.sigs))
+    assert orchestrator.diff(first, second).record() == orchestrator.diff(*listing.sigs).record()
+    assert [note.text for note in orchestrator.note(first, "Seen.")] == ["Seen."]
+    with pytest.raises(orchestrator.OrchError, match="has no XP"):
+        orchestrator.tag([], "kept")

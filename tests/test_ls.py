@@ -8,6 +8,7 @@ import re
 import statistics
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 import yaml
@@ -226,6 +227,69 @@ def test_means_over_seeds(shelf):
     ]
 
 
+def test_the_best_epoch_is_never_the_worst(shelf):
+    scores = [(2, 0.5, 1), (1, 0.9, 2), (3, 0.7, 9)]
+    xp = shelf.add(history=[{"valid": {"ce": ce, "accuracy": acc, "gain": gain}} for ce, acc, gain in scores])
+    with closing(StepWriter(xp.latest().folder, 0)) as writer:
+        writer.write(1, {"loss": 7.0})
+    for order in ("sig", "-valid.ce", "valid.accuracy", "step.loss"):
+        [row] = table("--best", "--sort", order, "-c", "best_epoch,step.loss")
+        assert (row["best_epoch"], row["step.loss"]) == ("2", "7.0")
+    means = orchestrator.ls(best=True, mean_over="seed", sort="-valid.gain.mean")
+    assert means.rows[0]["valid.gain.mean"] == 9 and "the highest valid.gain" in means.notes[0]
+    assert "the lowest valid.ce" in orch("ls", "-c", "best.valid.gain").stderr
+    with pytest.raises(orchestrator.OrchError, match=r"Use min\.step\.loss"):
+        orchestrator.ls(sort="best.step.loss")
+
+
+def test_a_step_metric_that_is_seldom_logged(shelf):
+    with closing(StepWriter(shelf.add().latest().folder, 0)) as writer:
+        for step in range(1, 300):
+            writer.write(step, {"loss": 1.0} | ({"probe": step} if step < 4 else {}))
+    assert orchestrator.ls(columns="step.probe,min.step.probe").to_csv().endswith(",3.0,1.0\n")
+
+
+def test_dates_and_names_after_an_equals_sign(sweep):
+    created = orchestrator.ls(columns="created").rows[0]["created"]
+    for condition in (f"created=={created[:10]}", f"created<={created[:10]}", f"created=='{created}'"):
+        assert names(sweep, "-w", condition).startswith("slow")
+    assert "slow" not in names(sweep, "-w", f"created>{created[:10]}")
+    with pytest.raises(orchestrator.OrchError, match="a date such as"):
+        orchestrator.ls(where="created>2026-3-1")
+    assert names(sweep, "-w", "epoch==optim.epochs") == "slow overfit good"
+    assert names(sweep, "-w", "valid.loss==min.valid.loss") == "slow good"
+    assert names(sweep, "-w", "valid.loss==`min.valid.loss`") == "slow good"
+    assert names(sweep, "-w", "seed==auto") == ""
+    with pytest.raises(orchestrator.OrchError, match="must be text"):
+        orchestrator.ls(where=5)
+
+
+def test_means_keep_their_settings_whatever_things_are_called(shelf):
+    for size, seed, reward in [(7, 0, 1.7e308), (7, 1, -1.7e308), (8, 0, 10**400), (8, 1, 1)]:
+        shelf.add(f"+count={size}", f"seed={seed}", history=[{"train": {"reward": {"mean": reward}}}])
+    name = "train.reward.mean"
+    rows = table("--mean-over", "seed", "-c", name, "--sort", f"-{name}")
+    assert [(row["config.count"], row["count"], row[f"{name}.mean"]) for row in rows] == [
+        ("8", "2", "inf"),
+        ("7", "2", "0.0"),
+    ]
+    assert orchestrator.ls(sort=f"max.{name}", mean_over="seed").notes == []
+
+
+def test_a_mean_says_if_its_xps_differ_in_what_it_cant_see(shelf, monkeypatch):
+    for folder in ("a", "b"):
+        monkeypatch.setenv("DATA", folder)
+        shelf.add("label=${oc.env:DATA}", history=losses(1))
+    assert "XPs have the same seed" in orch("ls", "--mean-over", "seed").stderr
+
+
+def test_long_values_that_differ_never_look_alike(shelf):
+    for end in ("a", "b"):
+        shelf.add(f"label=/{'data/' * 20}{end}")
+    labels = [line.split()[2] for line in orch("ls").stdout.splitlines()[1:]]
+    assert labels == [f"...{'data/' * 4}{end}" for end in "ab"]
+
+
 def test_text_stays_text(shelf):
     labels = [MARKUP, "=cmd|' /C calc'!A0", " @SUM(1)", "a;-2+3", "two\nlines", "1234e567", "_a_ $b$ &amp;"]
     for label in labels:
@@ -275,6 +339,19 @@ def test_xps_that_dora_made(shelf):
     ]
 
 
+def test_what_dora_stores_of_settings(shelf):
+    shelf.write("outputs/xps/0abcdef0/.argv.json", '["--batch-size=8"]')
+    shelf.write("outputs/xps/1abcdef0/.argv.json", "[]")
+    shelf.add("+batch_size=8")
+    assert [row["batch_size"] for row in table()] == ["8", "", "8"] and "batch-size" not in table()[0]
+    assert "at its default counts as null" in orch("ls", "-w", "batch_size==4").stderr
+    for sig, seed in [("2abcdef0", 1), ("3abcdef0", 2)]:
+        config = {"seed": seed, "workers": seed, "slurm": {"time": seed}, "dora": {"exclude": ["workers"]}}
+        shelf.write(f"outputs/xps/{sig}/.argv.json", json.dumps([f"seed={seed}", f"workers={seed}"]))
+        shelf.write(f"outputs/xps/{sig}/.hydra/config.yaml", yaml.dump(config))
+    assert table("2abc", "3abc", "--mean-over", "seed") == [{"count": "2"}]
+
+
 def test_the_catalog_keeps_up(shelf, sweep, monkeypatch):
     monkeypatch.setattr(catalog, "FRESH_SECONDS", 0)
     monkeypatch.setattr(catalog, "IDLE_SHARE", 0)
@@ -285,6 +362,8 @@ def test_the_catalog_keeps_up(shelf, sweep, monkeypatch):
     orchestrator.tag(sweep["good"], "seen")
     assert [(row["valid.loss"], row["tags"]) for row in kept.query(query).rows] == [(0.2, []), (2, ["seen"])]
     assert [(grid["name"], grid["states"]) for grid in kept.grids()] == [("g", {"completed": 3})]
+    shelf.write(f"outputs/xps/{sweep['good']}/history.json", json.dumps(losses(4, 3, 2, 1.5)))  # As `dora run` does.
+    assert kept.query(query).rows[1]["valid.loss"] == 1.5
 
 
 def test_tags_and_notes(shelf, sweep, monkeypatch):

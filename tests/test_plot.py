@@ -81,7 +81,7 @@ def test_of_many_xps_the_best_few_or_those_of_a_query(shelf):
         ([sigs[4][:6], orchestrator.info(sigs[2])], [sigs[4], sigs[2]]),
     ]:
         assert [line.sig for line in orchestrator.plot(target, limit=3).panels[0].lines] == expected
-    with pytest.raises(orchestrator.OrchError, match="3 can't be plotted"):
+    with pytest.raises(orchestrator.OrchError, match="3 names no XP"):
         orchestrator.plot(3)
 
 

@@ -1,4 +1,3 @@
-import os
 import sys
 from typing import Annotated
 
@@ -20,8 +19,9 @@ def diff(
     orch diff 41_3 41_4 --full | less
     """
     from ..tracking import differences
+    from ..tracking.query.formats import takes_colour
 
     difference = differences.diff(a, b, full=full)
     if as_json:
         return o.print_json(difference.record())
-    print(difference.text(sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"))
+    print(difference.text(takes_colour(sys.stdout)))

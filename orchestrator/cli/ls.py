@@ -1,4 +1,3 @@
-import os
 import shutil
 import sys
 from typing import Annotated
@@ -44,12 +43,12 @@ def ls(
     orch ls --mean-over seed --sort -valid.accuracy --csv
     """
     from ..tracking.query import catalog
+    from ..tracking.query.formats import takes_colour
 
     if as_json + as_csv + as_markdown > 1:
         raise UsageError("--json, --csv and --markdown each print the whole answer. Use one of them.")
-    condition = " and ".join(f"({part})" for part in where) if where and where[1:] else where and where[0]
     found = catalog.ls(
-        *targets or (), where=condition or None, sort=sort, limit=limit, columns=columns, best=best, mean_over=mean_over
+        *targets or (), where=where, sort=sort, limit=limit, columns=columns, best=best, mean_over=mean_over
     )
     if as_json:
         print_list(found.records(), len(found))
@@ -59,15 +58,11 @@ def ls(
         print(found.to_markdown())
     elif found:
         width = shutil.get_terminal_size().columns if sys.stdout.isatty() else None
-        print(
-            found.to_text(
-                width, colour=bool(width) and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-            )
-        )
+        print(found.to_text(width, takes_colour(sys.stdout)))
     sys.stdout.flush()
     for note in found.notes:
         say(note)
     if not found.total:
-        say("No XP meets the condition." if condition else "No XPs yet. `orch grid NAME` starts some.")
+        say("No XP meets the condition." if where else "No XPs yet. `orch grid NAME` starts some.")
     elif not (as_json or as_csv or as_markdown):
         say(found.summary)

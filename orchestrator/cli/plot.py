@@ -43,7 +43,7 @@ def plot(
         smooth=smooth,
         log=log,
         x=x,
-        where=" and ".join(f"({part})" for part in where) if where and where[1:] else where[0] if where else None,
+        where=where,
         sort=sort,
         limit=limit,
         output=output,

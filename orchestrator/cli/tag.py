@@ -13,7 +13,8 @@ def tag(
     tags: Annotated[list[str] | None, Argument(metavar="[TAG]...", help="Without one, list the tags.")] = None,
     remove: Annotated[bool, Option("--remove", help="Take these tags off.")] = False,
     where: Annotated[
-        str | None, Option("--where", "-w", metavar="CONDITION", help="Only these XPs of the grid, as in `orch ls`.")
+        list[str] | None,
+        Option("--where", "-w", metavar="CONDITION", help="Only these XPs of the grid, as in `orch ls`."),
     ] = None,
     as_json: o.AsJson = False,
 ) -> None:

@@ -95,6 +95,8 @@ def change_tags(xp_folder: Path, tags: Sequence[str], remove: bool = False) -> N
 
 
 def add_note(xp_folder: Path, text: str) -> None:
+    if not isinstance(text, str):
+        raise UsageError(f"{shorten(repr(text))} can't be a note. Give it as text.")
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").strip()
     if not text:
         raise UsageError("The note is empty. Give it some text.")

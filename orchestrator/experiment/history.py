@@ -1,7 +1,8 @@
 """The metrics in `history.json`, by dotted name."""
 
 import json
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -51,3 +52,23 @@ def newest(history: Iterable[Entry]) -> dict[str, Any]:
 
 def is_number(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def as_float(number: float) -> float:
+    """JSON has whole numbers that are too large for a float."""
+    try:
+        return float(number)
+    except OverflowError:
+        return math.inf if number > 0 else -math.inf
+
+
+def is_finite(value: Any) -> bool:
+    if isinstance(value, float):
+        return math.isfinite(value)
+    return is_number(value) and math.isfinite(as_float(value))
+
+
+def best_place(values: Sequence[Any], mode: str | None) -> int | None:
+    """Where the first of the highest finite values is if the mode is "max", and otherwise of the lowest."""
+    finite = (place for place, value in enumerate(values) if is_finite(value))
+    return (max if mode == "max" else min)(finite, key=values.__getitem__, default=None)

@@ -5,12 +5,12 @@ import os
 import threading
 from array import array
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any
 
 from ..errors import RecordError, UsageError, did_you_mean
+from ..experiment.history import as_float, flatten, is_number
 from ..experiment.steps import Series, StepReader
 from ..experiment.xp import XP
 from ..text import shorten
@@ -40,20 +40,6 @@ def check_view(x: str, smoothing: float) -> None:
         raise UsageError(f"The x axis can't be {shorten(x)!r}.{hint} Give one of: {', '.join(AXES)}.")
     if not 0 <= smoothing < 1:
         raise UsageError(f"The smoothing is {smoothing}, but must be at least 0 and less than 1. Try 0.9.")
-
-
-def _numbers(entry: dict[str, Any]) -> Iterator[tuple[str, float]]:
-    """An epoch's numeric metrics, by their dotted names."""
-    groups = [("", entry)]
-    for prefix, group in groups:
-        for key, value in group.items():
-            if isinstance(value, dict):
-                groups.append((f"{prefix}{key}.", value))
-            elif isinstance(value, int | float) and not isinstance(value, bool):
-                try:
-                    yield prefix + key, float(value)
-                except OverflowError:
-                    yield prefix + key, math.inf if value > 0 else -math.inf
 
 
 def _window(place: Place, size: int, between: tuple[float, float] | None) -> tuple[int, int]:
@@ -112,8 +98,10 @@ class Curves:
             history, self._problems["history"] = [], str(error)
         self._epochs, self._durations = {}, [0.0] * len(history)
         for index, entry in enumerate(history):
-            for name, value in _numbers(entry):
-                self._epochs.setdefault(name, {})[index + 1] = value
+            for name, value in flatten(entry).items():
+                if not is_number(value):
+                    continue
+                self._epochs.setdefault(name, {})[index + 1] = value = as_float(value)
                 if name.partition(".")[2] == "duration" and 0 < value < math.inf:
                     self._durations[index] += value
         return stamp != (before or ())

@@ -1,6 +1,5 @@
 """A difference of two XPs for people: as text for a terminal, and as HTML for a notebook."""
 
-import html
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -8,13 +7,13 @@ from ..text import count, printable, shorten
 from .code_difference import CodeDifference
 from .config_difference import KeyChange, written
 from .metric_difference import MetricChange, Pair
+from .query.formats import MAX_CELL, escaped, shared_start
 from .status import Status
 
 if TYPE_CHECKING:
     from .differences import Difference
 
 ABSENT = "(none)"
-MAX_CELL = 60
 MAX_FILES_LISTED = 40
 _TERMINAL = {"a": "31", "b": "32", "title": "1", "hunk": "36", "note": "33"}
 _PAGE = {"a": "color:#d1453b", "b": "color:#2a9d4b", "title": "font-weight:bold", "hunk": "color:#3b8eea"}
@@ -34,7 +33,7 @@ class _Section:
 
 def _around_the_change(a: str, b: str) -> list[str]:
     """Long values are cut so that where they first differ shows."""
-    shared = next((at for at, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+    shared = shared_start([a, b])
     start = max(0, shared - MAX_CELL // 3) if max(len(a), len(b)) > MAX_CELL and shared > MAX_CELL // 2 else 0
     return [shorten("..." * bool(start) + text[start:], MAX_CELL) for text in (a, b)]
 
@@ -161,11 +160,7 @@ def as_text(difference: "Difference", colour: bool) -> str:
 
 
 def _tag(name: str, text: str, style: str = "", more: str = "") -> str:
-    """Jupyter would hand the text between two dollar signs, as in ${a} ${b}, to MathJax."""
-    ignored = "tex2jax_ignore mathjax_ignore"
-    css = f"text-align:left;{_PAGE.get(style, '')}"
-    escaped = html.escape(printable(text, keep="\t"))
-    return f'<{name} class="{ignored}" style="{css}"{more}>{escaped}</{name}>'
+    return f'<{name} style="text-align:left;{_PAGE.get(style, "")}"{more}>{escaped(text)}</{name}>'
 
 
 def as_html(difference: "Difference") -> str:

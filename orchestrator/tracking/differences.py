@@ -11,10 +11,11 @@ from ..experiment.store import Store
 from ..text import some
 from .code_difference import CodeDifference, compare_code
 from .config_difference import KeyChange, compare_configs, written
-from .lookup import ProjectLike, find_xp, observe_xps
+from .lookup import ProjectLike, observe_xps
 from .metric_difference import MetricChange, compare_metrics
 from .ran_with import telling_attempt
 from .status import Status
+from .targets import one_xp
 
 
 def _plain(value: Any) -> Any:
@@ -82,24 +83,28 @@ class Difference:
         return as_html(self)
 
 
-def _compare_packages(store: Store, a: Status, b: Status) -> tuple[dict[str, dict[str, str]], list[str]]:
-    first, second = (package_versions(store, one.request) if (one := telling_attempt(xp)) else {} for xp in (a, b))
+def _versions(status: Status) -> dict[str, str]:
+    attempt = telling_attempt(status)
+    return package_versions(Store.of(status.xp), attempt.request) if attempt else {}
+
+
+def _compare_packages(a: Status, b: Status) -> tuple[dict[str, dict[str, str]], list[str]]:
+    first, second = _versions(a), _versions(b)
     if unknown := dict.fromkeys(status.sig for status, versions in ((a, first), (b, second)) if not versions):
         return {}, [f"No versions are recorded for {' or '.join(unknown)}."]
     names = sorted({name for name, _ in first.items() ^ second.items()})
     return {name: {side: one[name] for side, one in (("a", first), ("b", second)) if name in one} for name in names}, []
 
 
-def diff(a: str, b: str, *, full: bool = False, project: ProjectLike = None) -> Difference:
-    """Compare two XPs, each given by its signature, a unique start of that, or a job id.
+def diff(a: str | Status, b: str | Status, *, full: bool = False, project: ProjectLike = None) -> Difference:
+    """Compare two XPs, each given by its status, its signature, a unique start of that, or a job id.
 
     The patch of their code is cut to a readable length unless `full` is set.
     """
     project = find_project(project)
-    store = project.store
-    first, second = observe_xps(store, [find_xp(store, str(word)) for word in (a, b)])
+    first, second = observe_xps(project.store, [one_xp(a, project), one_xp(b, project)])
     notes = {}
     config, notes["config"] = compare_configs(first, second)
-    packages, notes["packages"] = _compare_packages(store, first, second)
+    packages, notes["packages"] = _compare_packages(first, second)
     metrics, notes["metrics"] = compare_metrics(first, second)
     return Difference(first, second, config, compare_code(first, second, project.root, full), packages, metrics, notes)

@@ -28,13 +28,13 @@ class Statuses(list[Status]):
         return frame(rows, None if rows else facts).set_index("sig")
 
     def _repr_html_(self) -> str:
-        from .query.formats import MAX_DISPLAYED, Heading, as_html
+        from .query.formats import MAX_DISPLAYED, html_table
         from .table import build_table
 
         table = build_table(self)
-        headings = [Heading(title, "config") for title in table.titles]
-        rows = [dict(zip(table.titles, row, strict=True)) for row in table.rows[:MAX_DISPLAYED]]
-        return as_html(headings, rows, [*table.heading(), *table.notes, table.summary])
+        cut = [f"The first {MAX_DISPLAYED} are shown; to_frame() has all."] * (len(table.rows) > MAX_DISPLAYED)
+        notes = [*table.heading(), *table.notes, *cut, table.summary]
+        return html_table(table.titles, table.rows[:MAX_DISPLAYED], notes=notes)
 
 
 def status_html(status: Status) -> str:

@@ -1,18 +1,16 @@
 """Tables and histories as pandas frames."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from ..errors import RecordError
 from ..experiment.history import flatten
-from ..experiment.project import find_project
 from ..experiment.steps import read_steps
 from ..experiment.xp import XP
 from ..extras import need
 from ..text import say
-from .lookup import ProjectLike, select
-from .query.listing import Listing
-from .status import Status
+from .lookup import ProjectLike
+from .targets import Target, xps_of
 
 if TYPE_CHECKING:
     import pandas
@@ -39,27 +37,14 @@ def step_frame(xp: XP) -> "pandas.DataFrame":
     return pandas.DataFrame(columns).sort_index().rename_axis("step")
 
 
-def _xps(targets: Iterable[Any], project: ProjectLike) -> list[XP]:
-    """Statuses and listings know their own project."""
-    found = []
-    for target in targets:
-        if isinstance(target, Listing):
-            found += map(target.store.xp, target.sigs)
-        elif isinstance(target, list | tuple):
-            found += _xps(target, project)
-        else:
-            found += [target.xp] if isinstance(target, Status) else select([target], project)
-    return found
-
-
-def history(*targets: Any, steps: bool = False, project: ProjectLike = None) -> "pandas.DataFrame":
+def history(*targets: Target, steps: bool = False, project: ProjectLike = None) -> "pandas.DataFrame":
     """The metrics of each epoch, or each step, of all XPs, or of grids, signatures, statuses or what `ls` gives.
 
     The rows are indexed by signature and epoch, so `history("my_grid")["valid.loss"].unstack("sig")` has a column for
     each XP.
     """
     pandas, frames, names = _pandas(), {}, ["sig", "step" if steps else "epoch"]
-    for xp in _xps(targets, project) if targets else select(find_project(project).store.sigs(), project):
+    for xp in xps_of(targets, project):
         try:
             frames[xp.sig] = step_frame(xp) if steps else epoch_frame(xp.history())
         except RecordError as error:

@@ -1,22 +1,18 @@
 """Two XPs' metrics side by side: the last values, the best, and those at the last epoch that both have."""
 
-import re
-import sys
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import RecordError
 from ..experiment.attempt import TRAIN
-from ..experiment.history import flatten, is_number
+from ..experiment.history import best_place, flatten, is_finite
 from ..experiment.steps import read_steps
+from .goals import goal_of, mode_of
 from .status import Status
 
 Points = dict[int, Any]
 """A metric's values by epoch or step, in order."""
-
-_LOWER = {"loss", "ppl", "perplexity", "error", "err", "nll", "ce", "wer", "cer", "mse", "mae", "rmse", "fid"}
-_HIGHER = {"accuracy", "acc", "f1", "bleu", "rouge", "precision", "recall", "auc", "reward", "score", "psnr", "sdr"}
 
 
 @dataclass
@@ -29,8 +25,9 @@ class Pair:
     @property
     def difference(self) -> float | None:
         """b - a."""
-        a, b = (_finite(self.values.get(side)) for side in "ab")
-        return None if a is None or b is None else b - a
+        if not all(is_finite(self.values.get(side)) for side in "ab"):
+            return None
+        return change if is_finite(change := self.values["b"] - self.values["a"]) else None
 
     def record(self) -> dict[str, Any]:
         return {**self.values, "difference": self.difference, "at": self.at}
@@ -47,10 +44,6 @@ class MetricChange:
     best: Pair | None
     level: Pair | None
     """At the last point that both have, if one has gone further."""
-
-
-def _finite(value: Any) -> float | None:
-    return value if is_number(value) and abs(value) <= sys.float_info.max / 2 else None  # Which NaN is not.
 
 
 def _by_epoch(status: Status) -> dict[str, Points]:
@@ -70,16 +63,6 @@ def _by_step(status: Status, notes: list[str]) -> dict[str, Points]:
     return {f"step.{name}": dict(zip(one.steps, one.values, strict=True)) for name, one in series.items() if one.steps}
 
 
-def _mode(name: str, statuses: tuple[Status, Status]) -> str | None:
-    """As the XPs' own `best` setting says, for that key in any stage. Otherwise as the name suggests."""
-    key = name.partition(".")[2] or name
-    goals = [status.pulse.best for status in statuses if status.pulse and status.pulse.best]
-    if modes := {str(goal.get("mode")) for goal in goals if str(goal.get("metric")).partition(".")[2] == key}:
-        return modes.pop() if modes in ({"min"}, {"max"}) else None
-    words = set(re.split(r"[^a-z0-9]+", key.lower()))
-    return "min" if words & _LOWER else "max" if words & _HIGHER else None
-
-
 def _pair(sides: dict[str, Points], at: dict[str, int]) -> Pair:
     return Pair({side: sides[side][place] for side, place in at.items()}, at)
 
@@ -88,8 +71,8 @@ def _compare(name: str, unit: str, sides: dict[str, Points], mode: str | None) -
     last = _pair(sides, {side: next(reversed(points)) for side, points in sides.items()})
     best, level = {}, None
     for side, points in sides.items() if mode else ():
-        if finite := [place for place, value in points.items() if _finite(value) is not None]:
-            best[side] = (max if mode == "max" else min)(finite, key=points.__getitem__)
+        if (place := best_place(list(points.values()), mode)) is not None:
+            best[side] = list(points)[place]
     if len(set(last.at.values())) == 2 and (shared := sides["a"].keys() & sides["b"].keys()):
         level = _pair(sides, dict.fromkeys("ab", max(shared)))
     return MetricChange(name, unit, last, mode, _pair(sides, best) if best else None, level)
@@ -106,11 +89,11 @@ def compare_metrics(a: Status, b: Status) -> tuple[list[MetricChange], list[str]
     tables = {"epoch": [_by_epoch(a), _by_epoch(b)]}
     if not all(tables["epoch"]):
         tables["step"] = [_by_step(a, notes), _by_step(b, notes)]
-    changes = []
+    changes, goals = [], list(filter(None, (goal_of(a.pulse), goal_of(b.pulse))))
     for unit, (first, second) in tables.items():
         for name in first | second:
             sides = {side: table[name] for side, table in (("a", first), ("b", second)) if name in table}
-            changes.append(_compare(name, unit, sides, _mode(name, (a, b))))
+            changes.append(_compare(name, unit, sides, mode_of(name, goals)))
     for side, status in (("a", a), ("b", b)):
         if not any(side in change.last.values for change in changes):
             notes.append(f"{status.sig} has no metrics" + (f" ({status.reason})." if status.reason else " yet."))

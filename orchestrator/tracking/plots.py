@@ -1,68 +1,27 @@
 """`plot`: the curves of a few XPs, for a terminal, a file or a notebook."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby
-from typing import Any, cast
+from collections.abc import Sequence
 
 from ..errors import UsageError
-from ..experiment.project import Project, find_project
 from ..experiment.store import Store
 from ..experiment.xp import XP
 from ..text import count, shorten, some
 from . import lookup
-from .charts.choice import Candidates, Goals, check_metrics, default_metrics, mode_of
+from .charts.choice import Candidates, check_metrics, default_metrics
 from .charts.panel import Line, Panel
 from .charts.plot import Plot, image_format
 from .curves import STEP_PREFIX, Curves, check_view
+from .goals import Goal, mode_of
 from .names import factor_names
-from .query.catalog import ls
-from .query.listing import Listing
-from .query.query import Names
-from .status import Status
+from .query.catalog import matching
+from .query.query import Conditions, Names
+from .targets import Target, is_table
 
 DEFAULT_LIMIT = 8
 MAX_XPS = 30
 MAX_METRICS = 12
 MAX_POINTS = 1200
-Target = str | Status | XP | Listing | Iterable[Any]
-
-
-def _flattened(targets: Iterable[Target]) -> Iterator[str | XP]:
-    for target in targets:
-        if isinstance(target, str | XP):
-            yield target
-        elif isinstance(target, Status):
-            yield target.xp
-        elif isinstance(target, Listing):
-            yield from map(target.store.xp, target.sigs)
-        elif isinstance(target, dict):
-            if "sig" not in target:
-                raise UsageError("A row without a `sig` names no XP. Give signatures, or the listing itself.")
-            yield target["sig"]
-        elif hasattr(target, "columns"):  # A frame of pandas', whose items would be the columns' names.
-            yield from _flattened(cast(Any, target).reset_index().to_dict("records"))
-        elif isinstance(target, Iterable) and not isinstance(target, bytes):
-            yield from _flattened(target)
-        else:
-            raise UsageError(
-                f"{shorten(repr(target))} can't be plotted. Give signatures, grids, statuses or a listing."
-            )
-
-
-def _select(targets: Sequence[Target], project: Project, where: str | None, sort: Names) -> list[XP]:
-    store, given = project.store, list(_flattened(targets))
-    found = (
-        xp
-        for is_word, run in groupby(given, lambda one: isinstance(one, str))
-        for xp in (lookup.select(list(map(str, run)), project) if is_word else cast(Iterable[XP], run))
-    )
-    xps = {xp.sig: xp for xp in (found if targets else map(store.xp, store.sigs()))}
-    if not xps or not (where or sort):
-        return list(xps.values())
-    words = [one.sig if isinstance(one, XP) else one for one in given]
-    sigs = dict.fromkeys(ls(*words, where=where, sort=sort, columns="sig", project=project).sigs)
-    return [xps[sig] for sig in (sigs if sort else xps) if sig in sigs and sig in xps]
 
 
 class _Drawing:
@@ -79,7 +38,7 @@ class _Drawing:
     def metric_names(self) -> dict[str, None]:
         return dict.fromkeys(name for curves in self.curves for name in curves.names())
 
-    def panel(self, metric: str, goals: Goals, x: str, smoothing: float, log: bool) -> Panel | None:
+    def panel(self, metric: str, goals: Sequence[Goal], x: str, smoothing: float, log: bool) -> Panel | None:
         lines, lacking = [], []
         for style, (status, name) in enumerate(zip(self.statuses, self._names, strict=True)):
             if curve := self.curves[style].get(metric, x, smoothing, MAX_POINTS):
@@ -138,7 +97,7 @@ def plot(
     smooth: float = 0.0,
     log: bool = False,
     x: str = "auto",
-    where: str | None = None,
+    where: Conditions = None,
     sort: Names = (),
     limit: int | None = None,
     output: str | os.PathLike[str] | None = None,
@@ -154,16 +113,15 @@ def plot(
     _check(metrics, limit)
     if output is not None:
         image_format(output)
-    project = find_project(project)
-    if xps := _select(targets, project, where, sort):
-        is_listed = any(isinstance(target, Listing) or hasattr(target, "columns") for target in targets)
+    if xps := matching(targets, where, sort, project):
+        is_listed = any(map(is_table, targets))
         are_all_chosen = len(xps) <= min(MAX_XPS if is_listed else len(targets), MAX_XPS)
         limit = limit or (len(xps) if are_all_chosen else DEFAULT_LIMIT)
         result = _build(xps, metrics, limit, is_listed or bool(sort), x, smooth, log)
     else:
-        result = Plot(
-            [], "", [f"No XP matches {shorten(where)!r}." if where else "No XPs yet. `orch grid` starts some."]
-        )
+        wanted = where if isinstance(where, str) else " and ".join(where or ())
+        note = f"No XP matches {shorten(wanted)!r}." if wanted else "No XPs yet. `orch grid` starts some."
+        result = Plot([], "", [note])
     if output is not None:
         result.save(output)
     return result

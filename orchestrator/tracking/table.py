@@ -1,6 +1,5 @@
 """XPs as a table: rich text for a terminal, and plain lines for anything else."""
 
-import math
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -8,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..errors import UsageError
 from ..experiment.attempt import TRAIN
-from ..experiment.history import is_number
+from ..experiment.history import best_place, is_number
 from ..progress import progress_bar
 from ..text import printable, shorten
 from .names import Delta, factor_names
@@ -139,8 +138,8 @@ def _default_columns(rows: Sequence[dict[str, Any]]) -> list[Column]:
 
 
 def _best_of(values: Sequence[Any], mode: str | None) -> float | None:
-    finite = [value for value in values if is_number(value) and math.isfinite(value)]
-    return (max if mode == "max" else min)(finite) if finite and mode else None
+    place = best_place(values, mode) if mode else None
+    return None if place is None else values[place]
 
 
 def _cells(column: Column, values: Sequence[Any], marks_best: bool) -> list[str]:

@@ -3,25 +3,27 @@
 from ..errors import UsageError
 from ..experiment import annotations
 from ..experiment.annotations import Note
-from ..experiment.project import find_project
 from ..progress import tracked
-from .lookup import ProjectLike, find_xp, select
-from .query.catalog import ls
+from .lookup import ProjectLike
+from .query.catalog import matching
+from .query.query import Conditions
+from .status import Status
+from .targets import Target, one_xp
 
 
 def tag(
-    target: str, *tags: str, remove: bool = False, where: str | None = None, project: ProjectLike = None
+    target: Target, *tags: str, remove: bool = False, where: Conditions = None, project: ProjectLike = None
 ) -> dict[str, list[str]]:
-    """Tag an XP, or a grid's XPs that meet the condition. Gives the tags that each signature then has."""
+    """Tag an XP, or those of a grid or a listing that meet the condition. Gives each signature's tags then."""
     annotations.check_tags(tags)
+    named = target if isinstance(target, str) else None
     if remove and not tags:
-        raise UsageError(f"Name the tags to remove. `orch tag {target}` lists them.")
-    project = find_project(project)
-    sigs = ls(target, where=where, columns="sig", project=project).sigs if where else [target]
-    xps = [xp for xp in select(sigs, project) if xp.folder.is_dir()]
+        raise UsageError(f"Name the tags to remove. `orch tag {named or 'SIG'}` lists them.")
+    xps = [xp for xp in matching([target], where, (), project) if xp.folder.is_dir()]
     if not xps:
+        problem = f"has no XP{' that meets the condition' * bool(where)}"
         raise UsageError(
-            f"{target} has no XP{' that meets the condition' * bool(where)}. `orch ls {target}` lists them."
+            f"{named} {problem}. `orch ls {named}` lists them." if named else f"What is to be tagged {problem}."
         )
     with tracked("Tagging", xps if tags else []) as each:
         for xp in each:
@@ -29,9 +31,13 @@ def tag(
     return {xp.sig: annotations.tags_of(xp.folder) for xp in xps}
 
 
-def note(sig: str, text: str | None = None, *, remove: int | None = None, project: ProjectLike = None) -> list[Note]:
+def note(
+    sig: str | Status, text: str | None = None, *, remove: int | None = None, project: ProjectLike = None
+) -> list[Note]:
     """Add a note to an XP, or remove the one with this number. Gives the notes that it then has."""
-    xp = find_xp(find_project(project).store, sig)
+    xp = one_xp(sig, project)
+    if text is not None and remove is not None:
+        raise UsageError("Either add a note or remove one. To replace a note, do one after the other.")
     if text is not None:
         annotations.add_note(xp.folder, text)
     if remove is not None:

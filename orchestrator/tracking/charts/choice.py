@@ -2,7 +2,6 @@
 
 import difflib
 import math
-import re
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 
@@ -12,40 +11,26 @@ from ...experiment.xp import XP
 from ...progress import tracked
 from ...text import shorten, some
 from ..curves import STEP_PREFIX, Curves
+from ..goals import Goal, goal_of, mode_of
 
-Goals = dict[str, str]
-"""For each metric that a solver picks its best checkpoint by, "min" or "max"."""
 MAX_ASKED = 20
 """Of how many XPs the solver's goal is read."""
-_LOWER = {"loss", "error", "err", "ppl", "perplexity", "nll", "ce", "bpb", "bpc", "mse", "mae", "rmse", "wer", "fid"}
-_HIGHER = {"accuracy", "acc", "score", "reward", "f1", "auc", "bleu", "precision", "recall", "iou", "psnr", "snr"}
 
 
-def goals_of(xps: Iterable[XP]) -> Goals:
-    goals: Goals = {}
+def goals_of(xps: Iterable[XP]) -> list[Goal]:
+    goals = []
     for xp in xps:
         with suppress(RecordError):
-            pulses = (attempt.pulse() for attempt in reversed(xp.attempts()))
-            best = next((pulse.best for pulse in pulses if pulse and pulse.best), {})
-            if isinstance(best.get("metric"), str) and best.get("mode") in ("min", "max"):
-                goals.setdefault(best["metric"], best["mode"])
-    return goals
+            goals.append(next(filter(None, (goal_of(attempt.pulse()) for attempt in reversed(xp.attempts()))), None))
+    return list(dict.fromkeys(filter(None, goals)))
 
 
-def mode_of(metric: str, goals: Goals) -> str | None:
-    """Whether lower or higher is better: as the solver says of this metric in any stage, or else as its name says."""
-    last = metric.rpartition(".")[2]
-    of_solver = (mode for goal, mode in goals.items() if goal.rpartition(".")[2] == last)
-    words = set(re.split(r"[\W_]+", metric.lower()))
-    return goals.get(metric) or next(of_solver, "min" if words & _LOWER else "max" if words & _HIGHER else None)
-
-
-def default_metrics(names: Collection[str], goals: Goals) -> list[str]:
+def default_metrics(names: Collection[str], goals: Sequence[Goal]) -> list[str]:
     """The solver's goal, or else the losses, or else the first metric that isn't about time or the schedule."""
     last = {name: name.rpartition(".")[2] for name in names}
     others = [name for name in names if last[name] not in ("duration", "epoch", "lr")]
     return (
-        [name for name in goals if name in last][:1]
+        [name for name, _ in goals if name in last][:1]
         or [name for name in ("valid.loss", "train.loss") if name in last]
         or [name for name in others if "loss" in last[name]][:2]
         or [*others, *names][:1]

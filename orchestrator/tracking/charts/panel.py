@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
 
+from ...experiment.history import best_place
 from ...text import some
 from ..curves import Curve
 from .ticks import number
@@ -125,9 +126,8 @@ class Panel:
             curve = line.curve
             row = [line.sig, line.name, line.state, number(curve.y[-1]), number(curve.x[-1] / self._unit[1])]
             row += [number(curve.smoothed[-1])] if curve.smoothed else []
-            finite = [point for point in zip(curve.x, curve.y, strict=True) if math.isfinite(point[1])]
             for mode in goals.values():
-                best = (max if mode == "max" else min)(finite, key=lambda point: point[1], default=None)
-                row += [number(best[1]), number(best[0] / self._unit[1])] if best else ["-", "-"]
+                at = best_place(curve.y, mode)
+                row += ["-", "-"] if at is None else [number(curve.y[at]), number(curve.x[at] / self._unit[1])]
             rows.append(row)
         return rows

@@ -12,6 +12,7 @@ from typing import Any
 from ... import records
 from ...errors import UsageError
 from ...text import printable, shorten
+from ..query.formats import takes_colour
 from . import image, terminal
 from .panel import Panel
 
@@ -51,7 +52,7 @@ class Plot:
 
     def print(self) -> None:
         """In colour and with Unicode, as far as the standard output takes them."""
-        if text := self.text(colour=terminal.takes_colour(sys.stdout), unicode=terminal.takes_unicode(sys.stdout)):
+        if text := self.text(colour=takes_colour(sys.stdout), unicode=terminal.takes_unicode(sys.stdout)):
             print(text, flush=True)
 
     def figure(self) -> Any:

@@ -2,7 +2,6 @@
 
 import locale
 import math
-import os
 import re
 from collections.abc import Sequence
 from functools import partial
@@ -43,10 +42,6 @@ def _chart(panel: Panel, y_range: Point, size: tuple[int, int], marks: Sequence[
     figure.ruler("x").lim(0, 1).ticks([_share(tick, x_range) for tick in x_ticks], tick_labels(x_ticks))
     figure.ruler("y").lim(0, 1).ticks([_share(tick, y_range, panel.log) for tick in y_ticks], tick_labels(y_ticks))
     return [re.sub(r" +((\x1b\[0m)*)$", r"\1", row) for row in figure.build().string().splitlines()]
-
-
-def takes_colour(stream: TextIO) -> bool:
-    return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 
 
 def takes_unicode(stream: TextIO) -> bool:

@@ -13,11 +13,13 @@ from ...errors import RecordError
 from ...experiment.attempt import TRAIN
 from ...experiment.project import Project, find_project
 from ...experiment.store import Membership
+from ...experiment.xp import XP
 from ...memory import collecting_seldom
 from ..census import Glance, take_census
 from ..lookup import ProjectLike, census, members
+from ..targets import Target, flattened, words_of, xps_of
 from .listing import Listing
-from .query import Names, Query, answer
+from .query import Conditions, Names, Query, answer
 from .rows import Row
 
 FRESH_SECONDS = 3
@@ -32,8 +34,8 @@ def _targets(query: Query) -> list[str]:
 
 @collecting_seldom()
 def ls(
-    *targets: str,
-    where: str | None = None,
+    *targets: Target,
+    where: Conditions = None,
     sort: Names = (),
     limit: int | None = None,
     columns: Names = (),
@@ -47,10 +49,28 @@ def ls(
     """
     project = find_project(project)
     store = project.store
-    found = take_census(store, members(targets, project)) if targets else census(project=project)
+    found = take_census(store, members(words_of(targets), project)) if targets else census(project=project)
     xps = str(store.folder / "xps")
     rows = [Row(xps, glance) for glance in found.glances]
-    return answer(store, rows, Query(targets, where, sort, columns, best, mean_over, limit))
+    return answer(store, rows, Query(None, where, sort, columns, best, mean_over, limit))
+
+
+def matching(targets: Sequence[Target], where: Conditions, sort: Names, project: ProjectLike) -> list[XP]:
+    """The XPs of the targets, or with none all the project's, that meet the conditions."""
+    given = [list(flattened(targets))] if targets else []  # A generator gives its items only once.
+    xps = {xp.sig: xp for xp in xps_of(given, project)}
+    if not xps or not (where or sort):
+        return list(xps.values())
+    sigs = dict.fromkeys(ls(*given, where=where, sort=sort, columns="sig", project=project).sigs)
+    return [xps[sig] for sig in (sigs if sort else xps) if sig in sigs and sig in xps]
+
+
+def _history_stamp(xps: str, sig: str) -> tuple[int, int] | None:
+    """`dora run` trains an XP further without leaving a record of the attempt."""
+    with suppress(OSError):
+        stat = os.stat(f"{xps}/{sig}/history.json")
+        return stat.st_size, stat.st_mtime_ns
+    return None
 
 
 def _is_as_before(before: Glance, now: Glance) -> bool:
@@ -63,6 +83,7 @@ class Catalog:
     def __init__(self, project: Project) -> None:
         self.project, self._lock = project, threading.Lock()
         self._rows: dict[tuple[str, str | None], Row] = {}
+        self._stamps: dict[str, tuple[int, int] | None] = {}
         self._grids: dict[str, Membership] = {}
         self._fresh_until = 0.0
 
@@ -83,8 +104,10 @@ class Catalog:
             if kind not in (TRAIN, None) or (sig, None) not in keys:
                 keys[sig, kind] = None
         xps, before, self._rows = os.fspath(store.folder / "xps"), self._rows, {}
+        stamps, self._stamps = self._stamps, {sig: _history_stamp(xps, sig) for sig, _ in keys}
         for key, glance in zip(keys, take_census(store, list(keys)).glances, strict=True):
-            if (row := before.get(key)) and _is_as_before(row.glance, glance) and not row.damage:
+            row = before.get(key) if stamps.get(glance.sig) == self._stamps[glance.sig] else None
+            if row and _is_as_before(row.glance, glance) and not row.damage:
                 row.renew(glance)
             else:
                 row = Row(xps, glance)

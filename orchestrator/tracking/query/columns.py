@@ -3,7 +3,9 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
+from ...experiment.config import is_excluded
 from ...experiment.history import is_number
+from ...experiment.xp import DORAS_CONFIG
 from . import configs
 from .fields import SAMPLE, Field, Fields
 from .rows import STEP, Row
@@ -39,7 +41,7 @@ def varying(rows: Sequence[Row]) -> list[str]:
     distinct = list({repr(row.choices): row.choices for row in rows}.values())
     options = {group: {repr(one[group]) for one in distinct if group in one} for every in distinct for group in every}
     groups = [group for group, seen in options.items() if len(seen) > 1]
-    changed = dict.fromkeys(key.lstrip("~") for row in rows for key, _ in row.identity.delta)
+    changed = dict.fromkeys(row.key_of(key) for row in rows for key, _ in row.identity.delta)
     keys = [key for key, seen in values.items() if len(seen) > 1]
     # What was added or deleted by an override, and all that is known of an XP with no stored config.
     for key in changed:
@@ -56,7 +58,16 @@ def varying(rows: Sequence[Row]) -> list[str]:
         or any(is_within(key, other) for other in changed if other not in options)
         or not any(is_within(key, group) for group in groups)
     ]
-    return [*groups, *own]
+    unsigned = _excluded_by_dora(rows)
+    return [key for key in (*groups, *own) if not is_excluded(key, unsigned)]
+
+
+def _excluded_by_dora(rows: Sequence[Row]) -> list[str]:
+    """The config that Dora stores also has the keys outside the signature."""
+    if not (doras := [row for row in rows if row.identity.config_file == DORAS_CONFIG]):
+        return []
+    listed = (configs.value_of(row.frozen, "dora.exclude") for row in doras[:SAMPLE])
+    return ["dora.*", "slurm.*", *{str(pattern) for one in listed if isinstance(one, list) for pattern in one}]
 
 
 def _differs(rows: Sequence[Row], key: str) -> bool:

@@ -11,13 +11,15 @@ from typing import Any
 from ...errors import RecordError, UsageError, did_you_mean
 from ...experiment.store import Store
 from ...text import shorten
+from ..goals import Goal, mode_of
 from . import configs
 from .configs import ABSENT
-from .rows import Goal, Row
+from .rows import STEP, Row
 
 FACT, CONFIG, METRIC = "fact", "config", "metric"
 SAMPLE = 100
 """How many XPs are looked at to learn which metrics there are."""
+MAX_READ_WHOLE = 10
 
 _FACTS: dict[str, Callable[[Row], Any]] = {
     "sig": lambda row: row.sig,
@@ -37,6 +39,7 @@ FACTS = (*_FACTS, "grid", "best_epoch")
 SEVERAL = ("tags", "notes", "grid")
 """Facts that are lists. A comparison holds if it does for any item."""
 _PREFIXES = ("config", "metric", "last", "best", "min", "max")
+_ONLY_OVERRIDES = "Some XPs have no stored config, so a setting that they leave at its default counts as null."
 
 
 @dataclass(frozen=True)
@@ -58,8 +61,8 @@ class Fields:
 
     def __init__(self, store: Store, rows: Sequence[Row], best: bool) -> None:
         self.store, self.rows, self.best = store, rows, best
-        self.goal: Goal = ("valid.loss", "min")
-        """What makes an epoch best in XPs that have no goal of their own."""
+        self.sorted_by: Goal | None = None
+        """The first metric of epochs in the sorting, and which end of it comes first."""
         self.notes: dict[str, None] = {}
         self._found: dict[str, Field] = {}
 
@@ -79,29 +82,53 @@ class Fields:
         return grids
 
     @cached_property
-    def _metric_names(self) -> set[str]:
+    def _metric_names(self) -> dict[str, None]:
         measured = islice((row for row in self.rows if row.last_epoch[1]), SAMPLE)
-        return {name for row in measured for name in row.metrics}
+        return {name: None for row in measured for name in row.metrics}
+
+    @cached_property
+    def _goal(self) -> Goal:
+        """What makes an epoch best in XPs that have no goal of their own."""
+        if self.sorted_by:  # To list the worst XPs first is not to ask for the worst epoch of each.
+            return self.sorted_by[0], mode_of(self.sorted_by[0]) or self.sorted_by[1]
+        names = sorted(self._metric_names, key=lambda name: ("valid" not in name, "train" in name, "loss" not in name))
+        names = ["valid.loss"] if "valid.loss" in names else names
+        return next(((name, mode) for name in names if (mode := mode_of(name))), ("valid.loss", "min"))
+
+    def _best_epoch(self, row: Row) -> tuple[int | None, dict[str, Any]]:
+        if not row.goal and row.last_epoch[0]:
+            metric, mode = self._goal
+            note = f"In XPs that name no best metric, the best epoch has the {'highest' if mode == 'max' else 'lowest'}"
+            self.notes[f"{note} {metric}. The first metric of --sort sets that."] = None
+        return row.best_epoch(self._goal)
 
     def _fact(self, name: str) -> Field | None:
         own: dict[str, Callable[[Row], Any]] = {
             "grid": lambda row: self._grids.get(row.sig, []),
-            "best_epoch": lambda row: row.best_epoch(self.goal)[0],
+            "best_epoch": lambda row: self._best_epoch(row)[0],
         }
         read = _FACTS.get(name) or own.get(name)
         return Field(name, FACT, read, name) if read else None
 
     def setting(self, key: str, name: str | None = None) -> Field:
+        def read(row: Row) -> Any:
+            if (value := row.setting(key)) is ABSENT and not row.frozen and not row.damage:
+                self.notes[_ONLY_OVERRIDES] = None
+            return value
+
         name = name or (f"config.{key}" if key in FACTS or key in self._metric_names else key)
-        return Field(name, CONFIG, lambda row: row.setting(key), key)
+        return Field(name, CONFIG, read, key)
 
     def metric(self, key: str, which: str = "metric", name: str | None = None) -> Field:
+        if which == "best" and key.startswith(STEP):
+            raise UsageError(f"{key} is of steps, and best. gives an epoch's values. Use min.{key} or max.{key}.")
+
         def read(row: Row) -> Any:
             if which in ("min", "max"):
                 return row.extreme(key, which)
-            if which == "best" or (which == "metric" and self.best):
-                return row.best_epoch(self.goal)[1].get(key, ABSENT)
-            return row.last(key)
+            if which == "best" or (which == "metric" and self.best and not key.startswith(STEP)):
+                return self._best_epoch(row)[1].get(key, ABSENT)
+            return row.newest(key)
 
         return Field(name or (f"metric.{key}" if key in FACTS else key), METRIC, read, key)
 
@@ -116,6 +143,14 @@ class Fields:
         elif prefix in _PREFIXES[1:] and row.last(rest) is not ABSENT:
             yield self.metric(rest, prefix, name)
 
+    def _seldom_logged(self, name: str) -> Field | None:
+        """A step metric that is in no XP's last steps. Only a few are read whole, since the name may be a mistake."""
+        prefix, _, rest = name.partition(".")
+        which, key = (prefix, rest) if prefix in _PREFIXES[1:] else ("metric", name)
+        stepped = islice((row for row in reversed(self.rows) if row.last_step), MAX_READ_WHOLE)
+        is_there = key.startswith(STEP) and any(row.of_steps(key) for row in stepped)
+        return self.metric(key, which, name) if is_there else None
+
     def _search(self, name: str) -> Field:
         found: Field | None = None
         for row in self.rows:
@@ -127,7 +162,7 @@ class Fields:
                 found = meanings[0]
             if found and (found.kind == METRIC or row.last_epoch[1]):  # An XP without metrics can't rule one out.
                 break
-        if found:
+        if found := found or self._seldom_logged(name):
             return found
         known = {*FACTS}
         for row in self.rows[:: max(1, len(self.rows) // SAMPLE)]:

@@ -5,11 +5,12 @@ import html
 import io
 import json
 import math
+import os
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TextIO
 
 from ...experiment.history import is_number
 from ...text import printable, shorten
@@ -90,11 +91,30 @@ def _fitting(headings: Sequence[Heading], widths: Sequence[int], width: int) -> 
     return kept
 
 
+def shared_start(texts: Sequence[str]) -> int:
+    """How many characters they all begin with."""
+    first, last = min(texts, default=""), max(texts, default="")
+    return next((at for at, (x, y) in enumerate(zip(first, last, strict=False)) if x != y), len(first))
+
+
+def _shortened(cells: list[str]) -> list[str]:
+    """Values that differ never look alike. Paths often differ only at their ends."""
+    long = [text for text in cells if len(text) > MAX_CELL]
+    start = max(0, shared_start(long) - MAX_CELL // 3)
+    heads = [shorten(text, MAX_CELL) for text in cells]
+    tails = [shorten(f"...{text[start:]}", MAX_CELL) if len(text) > MAX_CELL else text for text in cells]
+    return next((cut for cut in (heads, tails) if len(set(cut)) == len(set(cells))), cells)
+
+
+def takes_colour(stream: TextIO) -> bool:
+    return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
 def as_text(headings: Sequence[Heading], rows: Rows, width: int | None = None, colour: bool = False) -> str:
     columns = []
     for one in headings:
         cells = [printable(one.name), *(cell(row[one.name], one) for row in rows)]
-        columns.append(cells if one.is_asked_for else [shorten(text, MAX_CELL) for text in cells])
+        columns.append(cells if one.is_asked_for else [*_shortened(cells[:1]), *_shortened(cells[1:])])
     widths = [max(map(_width, cells)) for cells in columns]
     kept = _fitting(headings, widths, width) if width else range(len(headings))
     lines = []
@@ -139,18 +159,25 @@ def as_markdown(headings: Sequence[Heading], rows: Rows) -> str:
 
 def escaped(text: str) -> str:
     """For a notebook, which also typesets whatever stands between dollar signs, unless an element divides them."""
-    return re.sub(r"\$|\\", r"<span>\g<0></span>", html.escape(printable(text, keep="\n")))
+    return re.sub(r"\$|\\", r"<span>\g<0></span>", html.escape(printable(text, keep="\n\t")))
 
 
-def as_html(headings: Sequence[Heading], rows: Rows, notes: Sequence[str] = ()) -> str:
+def html_table(
+    titles: Sequence[str], rows: Sequence[Sequence[str]], numeric: Collection[int] = (), notes: Sequence[str] = ()
+) -> str:
     def line(tag: str, cells: Sequence[str]) -> str:
-        sides = ("right" if one.kind == "metric" else "left" for one in headings)
         parts = (
-            f'<{tag} style="text-align:{side}">{escaped(text)}</{tag}>' for side, text in zip(sides, cells, strict=True)
+            f'<{tag} style="text-align:{"right" if index in numeric else "left"}">{escaped(text)}</{tag}>'
+            for index, text in enumerate(cells)
         )
         return f"<tr>{''.join(parts)}</tr>"
 
-    head = line("th", [one.name for one in headings])
-    body = "".join(line("td", [cell(row[one.name], one) for one in headings]) for row in rows)
+    body = "".join(line("td", row) for row in rows)
     below = "".join(f"<p>{escaped(note)}</p>" for note in notes)
-    return f"<table><thead>{head}</thead><tbody>{body}</tbody></table>{below}"
+    return f"<table><thead>{line('th', titles)}</thead><tbody>{body}</tbody></table>{below}"
+
+
+def as_html(headings: Sequence[Heading], rows: Rows, notes: Sequence[str] = ()) -> str:
+    cells = [[cell(row[one.name], one) for one in headings] for row in rows]
+    metrics = {index for index, one in enumerate(headings) if one.kind == "metric"}
+    return html_table([one.name for one in headings], cells, metrics, notes)

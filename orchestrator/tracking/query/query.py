@@ -3,26 +3,29 @@
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from ...backends.base import State
 from ...errors import UsageError, did_you_mean
-from ...experiment.history import is_number
+from ...experiment.history import as_float, is_number
 from ...experiment.store import Store
 from ...progress import tracked
 from ...text import count, shorten
 from . import where as language
 from .columns import is_within, main_metrics, varying
-from .fields import CONFIG, FACT, METRIC, Field, Fields
+from .fields import CONFIG, FACT, METRIC, SAMPLE, Field, Fields
 from .listing import Heading, Listing
-from .rows import Row
+from .rows import STEP, Row
 
 MAX_NAMES = 500
 STATISTICS = ("mean", "std", "count")
 
 Names = str | Sequence[str] | None
+Conditions = str | Sequence[str] | None
+"""All of which must hold."""
 T = TypeVar("T")
 
 
@@ -32,7 +35,7 @@ class Query:
 
     grid: Names = None
     """Grids or signatures. By default, all the project's XPs."""
-    where: str | None = None
+    where: Conditions = None
     sort: Names = ()
     """`-name` sorts from the largest down."""
     columns: Names = ()
@@ -43,11 +46,15 @@ class Query:
     offset: int = 0
 
 
-def _split(names: Names, what: str) -> list[str]:
-    texts = [names] if isinstance(names, str) else list(names or ())
+def _texts(given: Names, what: str, example: str) -> list[str]:
+    texts = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given] * (given is not None)
     if not all(isinstance(text, str) for text in texts):
-        raise UsageError(f"{what} is {shorten(repr(names))}, but must be names, such as 'valid.loss'.")
-    found = [name.strip() for text in texts for name in text.split(",") if name.strip()]
+        raise UsageError(f"{what} is {shorten(repr(given))}, but must be text, such as {example!r}.")
+    return [text for text in texts if text and text.strip()]
+
+
+def _split(names: Names, what: str) -> list[str]:
+    found = [name.strip() for text in _texts(names, what, "valid.loss") for name in text.split(",") if name.strip()]
     if len(found) > MAX_NAMES:
         raise UsageError(f"{what} has {len(found):,} names, and may have {MAX_NAMES}. Give fewer.")
     return found
@@ -73,11 +80,14 @@ def _sorted(items: list[T], keys: Sequence[tuple[Callable[[T], Any], bool]]) -> 
 
 def _statistics(values: list[Any]) -> tuple[float | None, float | None, int]:
     """One run that diverged makes the mean NaN: leaving it out would flatter its settings."""
-    numbers = [value for value in values if is_number(value)]
+    numbers = [as_float(value) for value in values if is_number(value)]
     if not all(map(math.isfinite, numbers)):
         return sum(numbers), math.nan if numbers[1:] else None, len(numbers)
     mean = float(statistics.mean(numbers)) if numbers else None
-    return mean, statistics.stdev(numbers) if numbers[1:] else None, len(numbers)
+    try:
+        return mean, statistics.stdev(numbers) if numbers[1:] else None, len(numbers)
+    except OverflowError:
+        return mean, math.inf, len(numbers)
 
 
 class _Answer:
@@ -88,17 +98,18 @@ class _Answer:
         self.store, self.query, self.fields = store, query, Fields(store, rows, query.best)
         self.over = [self._averaged(name) for name in _split(query.mean_over, "mean_over")]
         self.order = [(name.removeprefix("-"), name[0] == "-") for name in _split(query.sort, "sort")]
-        self.named = [self.fields[base] for name, _ in self.order if (base := self._without_statistic(name))]
-        if (first := next((one for one in self.named if one.kind == METRIC), None)) is not None:
-            self.fields.goal = first.key, "max" if dict(self.order).get(first.name) else "min"
+        ranking = [(found, descending) for name, descending in self.order if (found := self._sorted_field(name))]
+        self.named = [found for found, _ in ranking]
+        goals = ((one.key, "max" if descending else "min") for one, descending in ranking if one.kind == METRIC)
+        self.fields.sorted_by = next((goal for goal in goals if not goal[0].startswith(STEP)), None)
         columns = _split(query.columns, "columns")
         self.chosen = [self.fields[name] for name in columns if name[0] != "+"]
         self.added = [self.fields[name[1:]] for name in columns if name[0] == "+"]
         self.everything, self.rows = rows, list(rows)
-        if query.where and query.where.strip():
-            test, used = language.parse(query.where, self.fields)
+        for condition in _texts(query.where, "where", "optim.lr<1e-3"):
+            test, used = language.parse(condition, self.fields)
             self.named += [one for one in used if one.kind == METRIC]
-            with tracked("Filtering", rows) as each:
+            with tracked("Filtering", self.rows) as each:
                 self.rows = [row for row in each if test(row)]
 
     def _averaged(self, name: str) -> Field:
@@ -107,9 +118,15 @@ class _Answer:
             raise UsageError(f"XPs can't be averaged over {name}, which is not a setting. Give one such as seed.")
         return found
 
-    def _without_statistic(self, name: str) -> str | None:
+    def _sorted_field(self, name: str) -> Field | None:
+        """Means are also sorted by `count` and by `valid.loss.std`. A metric's own name may end in `.mean` too."""
+        if self.over and name == "count":
+            return None
         base, _, last = name.rpartition(".")
-        return name if not self.over else None if name == "count" else base if last in STATISTICS else name
+        if self.over and last in STATISTICS and not any(name in row.metrics for row in self.fields.rows[:SAMPLE]):
+            with suppress(UsageError):
+                return self.fields[base]
+        return self.fields[name]
 
     def _page(self, items: list[T]) -> list[T]:
         return items[self.query.offset :][: self.query.limit]
@@ -151,22 +168,22 @@ class _Answer:
                 | {c.name: c.of(row) for c in columns}
                 for row in each
             ]
-        if self.query.best and any(row.last_epoch[0] and not row.goal for row in page):
-            metric, mode = fields.goal
-            note = f"In XPs that name no best metric, the best epoch has the {'highest' if mode == 'max' else 'lowest'}"
-            fields.notes[f"{note} {metric}. The first metric of --sort sets that."] = None
         members = [[row.glance] for row in page]
         return Listing(self._headings(columns), lines, len(self.rows), self._notes(), self.store, members)
 
     def of_groups(self) -> Listing:
-        keys = [key for key in varying(self.rows) if not any(is_within(key, one.key) for one in self.over)]
+        differing = varying(self.rows)
+        keys = [key for key in differing if not any(is_within(key, one.key) for one in self.over)]
+        averaged = [key for key in differing if key not in keys]
         settings = [self.fields.setting(key) for key in keys]
         groups = defaultdict(list)
         with tracked("Grouping", self.rows) as each:
             for row in each:
                 groups[row.glance.kind, repr([row.written(key) for key in keys])].append(row)
-        columns = self._columns(settings, [])
-        columns += [one for one in self.named if one.name not in {other.name for other in columns}]
+        # The settings are all that tells one row from another, whichever columns are chosen.
+        every = [*settings, *self._columns([], []), *self.named]
+        every = [replace(one, name=f"config.{one.key}") if one.name in ("count", "sigs") else one for one in every]
+        columns = list({one.name: one for one in every}.values())
         for one in columns:
             if one.kind == FACT or one.key in [other.key for other in self.over]:
                 raise UsageError(f"{one.name} belongs to single XPs, so a mean over {self.over[0].name} has none.")
@@ -187,6 +204,10 @@ class _Answer:
         if unfinished := sum(row.glance.state != State.COMPLETED for _, rows in page for row in rows):
             note = f"The means include {count(unfinished, 'XP')} that didn't complete"
             self.fields.notes[f"{note}. --where state==completed leaves those out."] = None
+        if repeats := [line for line, rows in page if _has_repeats(rows, averaged)]:
+            which = f"{count(len(repeats), 'group')}, such as that of {repeats[0]['sigs'][0]}"
+            note = f"In {which}, XPs have the same {' and '.join(one.name for one in self.over)}"
+            self.fields.notes[f"{note}, so they differ in something else. `orch diff` tells what."] = None
         members = [[row.glance for row in rows] for _, rows in page]
         return Listing(headings, [line for line, _ in page], len(lines), self._notes(), self.store, members, True)
 
@@ -195,6 +216,10 @@ class _Answer:
         if (key := f"{name}.mean" if f"{name}.mean" in names else name) not in names:
             raise UsageError(f"The means have no column {shorten(name)!r} to sort by.{did_you_mean(name, names)}")
         return lambda pair: pair[0][key]
+
+
+def _has_repeats(rows: Sequence[Row], keys: Sequence[str]) -> bool:
+    return len({repr([row.written(key) for key in keys]) for row in rows}) < len(rows)
 
 
 def _shared(values: list[Any]) -> Any:

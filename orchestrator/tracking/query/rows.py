@@ -1,6 +1,5 @@
 """What a query can ask of one XP. Each file is read when it is first needed, and only once."""
 
-import math
 import re
 import time
 from collections.abc import Callable
@@ -15,12 +14,11 @@ from ...experiment.attempt import TRAIN, Pulse, folder_name
 from ...experiment.from_dora.records import read_choices
 from ...experiment.xp import CONFIG, XP, Identity
 from ..census import Glance
+from ..goals import Goal, goal_of
 from ..names import name_of
 from . import configs
 from .configs import ABSENT
 
-Goal = tuple[str, str]
-"""A metric, and "min" or "max"."""
 STEP = "step."
 MAX_REFERENCES = 10
 _REFERENCE = re.compile(r"\$\{(\.*)([\w.-]+)\}")
@@ -49,12 +47,6 @@ class _once(Generic[T]):
             value, row.damage = self.empty, str(error)
         vars(row)[self.read.__name__] = value
         return value
-
-
-def _best(values: list[Any], mode: str) -> int | None:
-    """The place of the first of the best finite values."""
-    finite = [place for place, value in enumerate(values) if history.is_number(value) and math.isfinite(value)]
-    return (max if mode == "max" else min)(finite, key=values.__getitem__, default=None)
 
 
 class Row:
@@ -142,6 +134,10 @@ class Row:
                     return configs.cut(text)
         return ()
 
+    def key_of(self, change: str) -> str:
+        """The key that an entry of the delta is about. Of Dora's `--batch-size`, argparse makes `batch_size`."""
+        return change.lstrip("~") if self.frozen else change.lstrip("~").replace("-", "_")
+
     def written(self, key: str) -> Any:
         """A key's value or a group's option as it is stored, or ABSENT."""
         if (value := configs.value_of(self.frozen, key)) is not ABSENT:
@@ -152,7 +148,7 @@ class Row:
             return self.choices[key]
         if (value := configs.value_of(self.whole, key)) is not ABSENT:
             return value
-        return next((value for name, value in self.identity.delta if name == key), ABSENT)
+        return next((value for name, value in self.identity.delta if key in (name, name.replace("-", "_"))), ABSENT)
 
     def setting(self, key: str) -> Any:
         """As `written`, but a plain reference to another key gives that key's value."""
@@ -212,22 +208,37 @@ class Row:
                 return metrics[name]
         return ABSENT
 
+    def of_steps(self, name: str) -> dict[str, Any]:
+        """A step metric's "last", "min" and "max", for which every step is read. Empty if there is no such metric."""
+        if (key := ("steps", name)) not in self._derived:
+            self._derived[key] = {}
+            try:
+                series = self.last_step and steps.read_steps(Path(self.folder)).get(name.removeprefix(STEP))
+            except RecordError as error:
+                series, self.damage = None, str(error)
+            if series and (values := series.values):
+                places = {"last": None, **{mode: history.best_place(values, mode) for mode in ("min", "max")}}
+                self._derived[key] = {which: values[-1 if place is None else place] for which, place in places.items()}
+        return self._derived[key]
+
+    def newest(self, name: str) -> Any:
+        """As `last`, which sees only the last few steps, but also for a step metric that is seldom logged."""
+        if (value := self.last(name)) is ABSENT and name.startswith(STEP):
+            return self.of_steps(name).get("last", ABSENT)
+        return value
+
     def extreme(self, name: str, mode: str) -> Any:
+        if name.startswith(STEP) and (found := self.of_steps(name)):
+            return found[mode]
         if (name, mode) not in self._derived:
             values = [history.flatten(entry).get(name) for entry in self._history()]
-            if name in self.last_step:
-                series = steps.read_steps(Path(self.folder)).get(name.removeprefix(STEP))
-                values = list(series.values) if series else values
-            place = _best(values, mode)
+            place = history.best_place(values, mode)
             self._derived[name, mode] = self.last(name) if place is None else values[place]
         return self._derived[name, mode]
 
     @property
     def goal(self) -> Goal | None:
-        match self.pulse and self.pulse.best:
-            case {"metric": str(metric), "mode": str(mode)}:
-                return metric, mode
-        return None
+        return goal_of(self.pulse)
 
     def best_epoch(self, otherwise: Goal) -> tuple[int | None, dict[str, Any]]:
         """The epoch that is best by the XP's own goal, or by this one if it has none, and that epoch's metrics."""
@@ -238,7 +249,7 @@ class Row:
             values = [history.flatten({stage: entry.get(stage)}).get(goal[0]) for entry in entries]
             if self.glance.kind != TRAIN:
                 self._derived[key] = None, history.newest(entries)
-            elif (place := _best(values, goal[1])) is None:
+            elif (place := history.best_place(values, goal[1])) is None:
                 self._derived[key] = None, {goal[0]: self.last(goal[0])}
             else:
                 # A solver runs these stages on its best weights, so a later epoch's are of the best epoch too.

@@ -11,15 +11,17 @@ import math
 import operator
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from functools import cache
 from typing import Any, NoReturn
 
 from ...backends.base import State
 from ...errors import UsageError, did_you_mean
 from ...experiment.history import is_number
 from ...text import shorten
-from .fields import FACT, SEVERAL, Field, Fields
+from .fields import FACT, METRIC, SEVERAL, Field, Fields
 from .rows import Row, Unresolved
 
 MAX_LENGTH = 10_000
@@ -37,6 +39,7 @@ _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator
 _MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<=", "==": "==", "!=": "!="}
 _OPERATORS = (*_MIRRORED, "~", "!~")
 _CONSTANTS = {"null": None, "none": None, "true": True, "false": False}
+_DATE = re.compile(r"\d{4}(-\d\d(-\d\d([ T]\d\d(:\d\d)?)?)?)?", re.ASCII)
 
 
 @dataclass
@@ -169,13 +172,15 @@ class _Parser:
         self.used.append(found := self.fields[token.text])
         return found
 
-    def on_value(self, found: Field, holds: Callable[[Any], bool | None]) -> Test:
+    def on_value(
+        self, found: Field, holds: Callable[[Any], bool | None], of_numbers: Callable[[], Test] | None = None
+    ) -> Test:
         def test(row: Row) -> bool | None:
             if isinstance(value := found.of(row), Unresolved):
                 note = f"XPs with {found.name}={shorten(value)} can't be compared by it: only their job resolves that."
                 self.fields.notes[note] = None
                 return None
-            return holds(value)
+            return of_numbers()(row) if of_numbers and is_number(value) else holds(value)
 
         return test
 
@@ -196,17 +201,34 @@ class _Parser:
             return _not(self.comparison(left, "==" if sign == "!=" else "~", right))
         if right.kind == "name" or (sign in _ORDERS and right.can_be_a_name):
             return self.between_fields(found, sign, self.field(right))
+        if found.kind == FACT and found.key == "created" and sign != "~" and right.text.lower() not in _CONSTANTS:
+            return self.on_value(found, self.dating(sign, right))
         holds = self.ordering(found, sign, right) if sign in _ORDERS else self.likeness(found, sign, right)
         if found.kind == FACT and found.key in SEVERAL and right.kind != "list":
             return self.on_value(found, lambda items: any(map(holds, items or [None])))
+        if sign == "==" and right.can_be_a_name and right.text.lower() not in _CONSTANTS:
+            return self.on_value(found, holds, cache(lambda: self.as_a_name(found, right)))
         return self.on_value(found, holds)
+
+    def as_a_name(self, found: Field, word: _Token) -> Test:
+        """A number never equals a word, so in `epoch==optim.epochs` the word can only be a name."""
+        with suppress(UsageError):
+            return self.between_fields(found, "==", self.fields[word.text])
+        return lambda row: False
+
+    def dating(self, sign: str, date: _Token) -> Callable[[Any], bool | None]:
+        """A date stands for the whole of its day, and a month for all its days."""
+        if not _DATE.fullmatch(date.text):
+            self.fail("a date such as 2026-03-01 or '2026-03-01 14:05' should come here", date.place)
+        compare, bound = _ORDERS.get(sign, operator.eq), date.text.replace("T", " ")
+        return lambda created: compare(created[: len(bound)], bound) if created else None
 
     def between_fields(self, found: Field, sign: str, other: Field) -> Test:
         compare = _ORDERS.get(sign, operator.eq)
 
         def test(row: Row) -> bool | None:
             values = found.of(row), other.of(row)
-            if any(isinstance(value, Unresolved) for value in values):
+            if any(isinstance(value, Unresolved) for value in values) or (found.kind == METRIC and values[0] is None):
                 return None
             return compare(*values) if sign == "==" or all(is_number(one) and one == one for one in values) else None
 
@@ -221,7 +243,7 @@ class _Parser:
                 if bound.number is None:
                     self.fail(f"{found.name} is a number, and {bound.text!r} is not", bound.place)
                 return _ORDERS[sign](value, bound.number) if value == value else None
-            is_text = isinstance(value, str) and (bound.number is None or found.key == "created")
+            is_text = isinstance(value, str) and bound.number is None
             return _ORDERS[sign](value, bound.text) if is_text else None
 
         return holds
