@@ -78,6 +78,14 @@ def kill_children(pid: int | None = None) -> None:
             child.kill()
 
 
+def kill(process: Process) -> None:
+    """End a process that runs on this host, and what it started."""
+    if is_alive(process):
+        with suppress(psutil.Error):
+            kill_children(process["pid"])
+        send(process, SIGKILL)
+
+
 def kill_tree(child: "subprocess.Popen[bytes]") -> None:
     """End a child and its own children, whatever their sessions. One that is stuck in the kernel is not waited for."""
     if child.poll() is None:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import sysconfig
 import venv
+from pathlib import Path
 
 import pytest
 from support import REPOSITORY, shell
@@ -35,6 +36,12 @@ def test_init_then_grid(source, tmp_path):
     shell(prefix / "bin/python", "-m", "pip", "install", *options, target)
     shutil.rmtree(copy)
     assert shell(prefix / "bin/python", "-c", "import orchestrator; print(orchestrator.__file__)").startswith(packages)
+
+    def dashboard_files(root):
+        files = (path for path in Path(root, "orchestrator/tracking/dashboard").rglob("*") if path.is_file())
+        return {path.relative_to(root) for path in files if path.suffix != ".pyc"}
+
+    assert dashboard_files(packages) == dashboard_files(REPOSITORY)
 
     def orch(*arguments, cwd):
         return subprocess.run([prefix / "bin/orch", *arguments], cwd=cwd, capture_output=True, text=True, check=True)

@@ -5,7 +5,7 @@ import signal
 import psutil
 from support import wait_for
 
-from orchestrator import run_grid
+from orchestrator import cancel, launch, run_grid
 
 
 def runners(sandbox):
@@ -62,3 +62,13 @@ def test_a_killed_job_shows_as_failed_and_the_next_grid_restarts_it(plain):
     (plain.root / "go").touch()
     [status] = run_grid("g", silent=True)
     assert (status.state, len(status.attempts)) == ("completed", 2)
+
+
+def test_a_cancelled_job_that_never_stops_is_killed(plain, monkeypatch):
+    monkeypatch.setattr("orchestrator.experiment.attempt.KILL_AFTER_SECONDS", 1)
+    [status] = launch(["gate=never"])
+    worker = psutil.Process(wait_for(status.attempt.pulse).process["pid"])
+    worker.suspend()
+    [stopped] = cancel(status.sig)
+    assert (stopped.state, stopped.reason, stopped.live) == ("cancelled", "by request", False)
+    wait_for(lambda: not worker.is_running())

@@ -20,6 +20,8 @@ TRAIN = "train"
 HEARTBEAT_SECONDS = 10.0
 SILENT_AFTER_SECONDS = 180.0
 """Without a heartbeat for this long, a worker that can't be asked about otherwise counts as dead."""
+KILL_AFTER_SECONDS = 300.0
+"""What a cancelled job has to save and stop in, where no scheduler sets that."""
 ENDING_STATES = ("completed", "failed", "cancelled", "requeued", "unsubmitted")
 SUBMIT_LIMIT = "held back by the site's submit limit"
 
@@ -211,6 +213,12 @@ class Attempt:
 
     def is_cancelled(self) -> bool:
         return (self.folder / "cancel.json").exists()
+
+    def is_overdue(self) -> bool:
+        """It was cancelled so long ago that it can't still be saving."""
+        with suppress(RecordError):
+            return (asked := self.cancellation()) is not None and time.time() - asked.time > KILL_AFTER_SECONDS
+        return False
 
     def request_cancel(self, reason: str) -> None:
         records.write(self.folder / "cancel.json", Cancellation(reason))

@@ -72,7 +72,9 @@ def wait_until_stopped(store: Store, statuses: Sequence[Status]) -> list[Status]
             told = True
         if waited > 1:  # A job that was still on its way to the queue wasn't there to be cancelled.
             queued = [status.attempt for status in live if status.attempt and status.state == State.PENDING]
-            cancel_attempts(store, [attempt for attempt in queued if attempt.is_cancelled()])
+            running = [status.attempt for status in live if status.attempt and status.state != State.PENDING]
+            again = [one for one in queued if one.is_cancelled()] + [one for one in running if one.is_overdue()]
+            cancel_attempts(store, again)
         time.sleep(pause := min(pause * 1.5, 5))
 
 

@@ -126,12 +126,15 @@ class LocalBackend:
         return jobs
 
     def cancel(self, attempts: Sequence[Attempt]) -> None:
-        keys = {f"{attempt.request.token}_{attempt.request.index}" for attempt in attempts}
+        keys = {f"{attempt.request.token}_{attempt.request.index}": attempt for attempt in attempts}
         waiting = self._waiting()
         for key in keys:
             if key in waiting:
                 self.queue.remove("waiting", waiting[key])
         for name, entry in self.queue.started().items():
             # A job that is only reserved still has its runner's process. It will see the request as it starts.
-            if f"{entry.token}_{entry.index}" in keys and not name.endswith(f"@{entry.process['pid']}"):
-                processes.send(entry.process, signal.SIGTERM)
+            if (attempt := keys.get(f"{entry.token}_{entry.index}")) and not name.endswith(f"@{entry.process['pid']}"):
+                if attempt.is_overdue():
+                    processes.kill(entry.process)
+                else:
+                    processes.send(entry.process, signal.SIGTERM)
