@@ -76,6 +76,14 @@ def test_an_xp_shows_what_it_ran_with_not_todays_defaults_or_a_waiting_attempts(
     assert diff(old, new)["config"] == {"seed": {"a": 1, "b": 2}, "optim.lr": {"a": 0.001, "b": 0.5}}
 
 
+def test_defaults_that_were_accepted_midway_are_told(shelf):
+    shelf.add("seed=1", history=losses(2))
+    xp = amend(shelf.add("seed=1"), accepted_drift={"optim.lr": {"old": 0.5, "new": 0.001}})
+    told = f"{xp.sig} trained with older defaults until attempt 2: optim.lr was 0.5 and is now 0.001."
+    assert diff(xp, shelf.add("seed=2"))["notes"]["config"] == [told]
+    assert f"caveat    {told}" in orch("info", xp.sig).stdout
+
+
 def test_long_values_are_cut_where_they_differ(shelf):
     a, b = (shelf.add(f"label={'x' * 200}{word}{'y' * 200}") for word in ("one", "two"))
     [row] = [line for line in lines(a, b) if line.startswith("label")]

@@ -12,7 +12,7 @@ from ..experiment.config import in_scope, leaves
 from ..experiment.from_dora.records import read_choices
 from ..experiment.resources import Resources
 from ..experiment.xp import DORAS_CONFIG
-from .ran_with import config_of, telling_attempt
+from .ran_with import changes_of_config, config_of, telling_attempt
 from .status import Status
 
 
@@ -116,6 +116,7 @@ def compare_configs(a: Status, b: Status) -> tuple[list[KeyChange], list[str]]:
             notes.append(f"The config of {status.sig} is not known, so only the overrides are compared.")
         elif given.excluded is None:
             notes.append(f"{status.sig} has no attempt of orch's, so keys outside the signature are not compared.")
+        notes += changes_of_config(status)
         if status.drift:
             notes.append(f"The defaults have drifted under {status.sig}. These are the values that it ran with.")
     if any(side.signed is None for side in sides):

@@ -11,6 +11,7 @@ from .. import records
 from ..errors import RecordError
 from ..experiment.attempt import Attempt
 from ..experiment.code.provenance import RECORD, Provenance, describe_code
+from ..experiment.drift import describe
 from ..experiment.store import Store
 from ..experiment.xp import XP
 from ..text import some
@@ -28,6 +29,15 @@ def attempts_that_ran(status: Status) -> list[Attempt]:
 def telling_attempt(status: Status) -> Attempt | None:
     """The last that ran. One that is still waiting has had no part in the results, so it counts only if none has."""
     return next(reversed(attempts_that_ran(status)), status.attempt)
+
+
+def changes_of_config(status: Status) -> list[str]:
+    """A sentence for each `--on-drift accept` that went on from a checkpoint of the old config."""
+    return [
+        f"{status.sig} trained with older defaults until attempt {attempt.number}: {describe(accepted)}."
+        for attempt in attempts_that_ran(status)[1:]
+        if (accepted := attempt.request.accepted_drift)
+    ]
 
 
 def config_of(attempt: Attempt) -> dict[Any, Any]:

@@ -14,7 +14,7 @@ from ..experiment.from_dora.records import DORA
 from ..experiment.project import Project
 from ..experiment.xp import CONFIG
 from ..text import printable, some
-from .ran_with import Code, changes_of_code, telling_attempt
+from .ran_with import Code, changes_of_code, changes_of_config, telling_attempt
 from .status import Status
 
 
@@ -116,6 +116,7 @@ def reproduction_warnings(status: Status, project: Project | None = None) -> lis
         return _code_warnings(Code()) if status.epoch else []
     request = attempt.request
     warnings = [*_code_warnings(Code.of(attempt)), *filter(None, [changes_of_code(status)])]
+    warnings += changes_of_config(status)
     if request.kept:
         warnings.append(
             f"It ran with older defaults than its code had for {some(request.kept)}. Only its own folder has those: "
