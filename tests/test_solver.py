@@ -347,6 +347,45 @@ def test_a_loop_of_the_solvers_own_keeps_its_steps_over_a_resume(project, custom
     assert recorded(train(solver, "valid.every=0")) == {"epoch": {step: (step + 2) // 3 for step in range(1, 10)}}
 
 
+def test_step_0_logged_before_the_restore_drops_no_earlier_step(project, custom):
+    solver = custom("""
+    def __init__(self, cfg):
+        super().__init__(cfg)
+        self.log_step({"parameters": 5}, 0)
+    """)
+    assert "told to fail" in failure(solver, "optim.epochs=2", "fault.action=raise", "fault.step=8")
+    steps = recorded(train(solver, "optim.epochs=2"), after=-1)
+    assert (list(steps["loss"]), steps["parameters"]) == (list(range(1, 13)), {0: 5})
+
+
+def test_recording_asks_nothing_new_of_a_solvers_own_parts(project, custom):
+    solver = custom("""
+    def __init__(self, cfg):
+        from orchestrator.training.metrics import Meter
+
+        class Silent(Meter):
+            def add(self, *arguments):
+                super().add(*arguments)
+
+        super().__init__(cfg)
+        self.meter, self.step_log, self.log_step, self.strategy.outcome = Silent(), [], 10, "mine"
+
+    def build_model(self):
+        model = super().build_model()
+        model.table = nn.Embedding(3, 1, sparse=True)
+        return model
+
+    def step(self, batch):
+        assert self.strategy.outcome == "mine"
+        step = super().step(batch)
+        return step._replace(loss=step.loss + self.model.table(torch.tensor([1, 1])).sum())
+    """)
+    steps = recorded(
+        train(solver, "optim.epochs=1", "optim.optimizer=sgd", "optim.weight_decay=0", "optim.max_norm=null")
+    )
+    assert (list(steps["loss"]), list(steps["grad_norm"])) == (list(range(1, 7)), [1])
+
+
 def test_steps_reach_the_file_while_a_run_hangs(project, custom):
     solver = custom("""
     def step(self, batch):

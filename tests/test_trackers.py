@@ -10,11 +10,13 @@ import socket
 import sys
 import threading
 import time
+from contextlib import suppress
 
 import numpy
 import psutil
 import pytest
 import read_back
+from dora_projects import CONFIG, HYDRA, DoraLab
 from in_process import files_under, orch
 from made_up import MARKUP, losses
 from support import shell, wait_for
@@ -27,8 +29,9 @@ from orchestrator.experiment.media import MediaWriter
 from orchestrator.experiment.project import find_project
 from orchestrator.experiment.settings import load_settings
 from orchestrator.experiment.steps import StepWriter
-from orchestrator.experiment.trackers import TRACKERS
-from orchestrator.tracking.trackers import export, sync
+from orchestrator.experiment.trackers import TRACKERS, check_trackers, wanted_trackers
+from orchestrator.tracking.trackers import export, live, sync
+from orchestrator.tracking.trackers.base import quiet_libraries
 from orchestrator.worker import encoding
 
 OFFLINE = {
@@ -53,7 +56,8 @@ def offline(isolated, monkeypatch, tmp_path, database):
         monkeypatch.delenv(name)
     folders = {f"WANDB_{name}_DIR": str(database.parent.parent / name) for name in ("CONFIG", "CACHE", "DATA")}
     own = {"MLFLOW_TRACKING_URI": f"sqlite:///{database}", "MLFLOW_EXPERIMENT_NAME": tmp_path.name}
-    for name, value in (OFFLINE | folders | own | {"ORCH_SYNC_SECONDS": "300"}).items():
+    patience = dict.fromkeys(["ORCH_SYNC_SECONDS", "WANDB__SERVICE_WAIT", "WANDB_INIT_TIMEOUT"], "300")
+    for name, value in (OFFLINE | folders | own | patience).items():
         monkeypatch.setenv(name, value)
 
 
@@ -99,7 +103,8 @@ def flat(steps, value=1.0):
 
 def test_everything_arrives_and_arrives_once(shelf, tracker, monkeypatch, database):
     monkeypatch.setenv("TOKEN", "hunter2")
-    xp = shelf.add("optim.lr=0.5", "+token=${oc.env:TOKEN}", history=losses(4, 2), grid="sweep")
+    typed = ["+data='ftp://me:hunter3@host/a'", "+lines=['export HF_TOKEN=hunter3 A_KEY=$B']"]
+    xp = shelf.add("optim.lr=0.5", "+token=${oc.env:TOKEN}", *typed, history=losses(4, 2), grid="sweep")
     log(xp, range(1, 6), 0.25)
     image, sound = encoding.png(numpy.ones((3, 4, 4)), "image"), encoding.wav(numpy.zeros(80), 8000, "sound")
     for kind, content in {"text": b"<b>bold</b>", "image": image, "audio": sound}.items():
@@ -128,6 +133,9 @@ def test_everything_arrives_and_arrives_once(shelf, tracker, monkeypatch, databa
     assert (seen.state, seen.ending) == ("completed", {"tensorboard": 1, "wandb": 0, "mlflow": "FINISHED"}[tracker])
     written = [path for folder in (shelf.root, database.parent) for path in folder.rglob("*")]
     assert not [path for path in written if path.is_file() and b"hunter2" in path.read_bytes()]
+    assert seen.config["data"] == "ftp://me:hidden@host/a" and "HF_TOKEN=hidden A_KEY=$B" in str(seen.config["lines"])
+    sent = [path for path in written if path.is_file() and not path.is_relative_to(xp.folder)]
+    assert not [path for path in sent if b"hunter3" in path.read_bytes() or "hunter3" in str(path)]
     assert files_under(xp.folder) == before
 
     annotations.change_tags(xp.folder, ["baseline"], remove=True)
@@ -277,9 +285,10 @@ def test_only_one_process_sends_an_xp(shelf):
     assert results(to="tensorboard") == [("sent", 1)]
     log(xp, [2])
     threads = [threading.Thread(target=orchestrator.sync, kwargs={"to": "tensorboard"}) for _ in range(4)]
-    for act in (threading.Thread.start, threading.Thread.join):
-        for thread in threads:
-            act(thread)
+    with quiet_libraries():  # Or the threads would race to change the environment.
+        for act in (threading.Thread.start, threading.Thread.join):
+            for thread in threads:
+                act(thread)
     assert the_run(shelf, "tensorboard").curves == {"step/loss": flat([1, 2])}
 
 
@@ -323,6 +332,41 @@ def test_trackers_leave_the_signature_alone_and_are_checked_before_a_launch(proj
     assert not (project.root / "outputs" / "xps").exists()
 
 
+def test_a_main_has_a_mistyped_tracker_refused_and_may_use_the_key_for_its_own_ends(plain):
+    plain.write("config/config.yaml", "logging: {trackers: []}")
+    for value in ("[tensorbord]", "tensorbord"):
+        assert "Did you mean 'tensorboard'?" in orch("launch", f"logging.trackers={value}", status=2).stderr
+    assert not (plain.root / "outputs" / "xps").exists()
+    for own in (["comet", "csv", {"name": "wandb"}], {"wandb": True}, True, "${its_own_resolver:}"):
+        check_trackers({"logging": {"trackers": own}})
+    assert wanted_trackers({"logging": {"trackers": ["comet", "wandb"]}})[0] == ["wandb"]
+
+
+def test_a_dora_project_logs_steps_and_is_followed(builtin, monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    logs = "    import orchestrator\n    orchestrator.log_step(3, {'loss': x})\n    xp = get_xp()"
+    lab = DoraLab(builtin, HYDRA.replace("    xp = get_xp()", logs))
+    lab.write("conf/config.yaml", CONFIG + "logging: {trackers: [tensorboard]}")
+    assert "Did you mean 'wandb'?" in orch("launch", "logging.trackers=[wand]", status=2).stderr
+    orch("run", "x=1")
+    [seen] = read_back.tensorboard_runs(lab.root / "runs/trackers/tensorboard").values()
+    assert (seen.curves, seen.state) == ({"step/loss": [(3, 1)], "valid/loss": [(1, 10)]}, "completed")
+
+
+def test_a_connection_that_breaks_in_its_first_use_is_made_anew_at_once(shelf, monkeypatch):
+    log(xp := shelf.add(state="running"), [1, 2])
+    faults, write = [BrokenPipeError()], export.Export._write
+
+    def break_once(*arguments):
+        if faults:
+            raise faults.pop()
+        write(*arguments)
+
+    monkeypatch.setattr(export.Export, "_write", break_once)
+    live._Follower(xp.latest(), "tensorboard").send(is_over=True)
+    assert (faults, the_run(shelf, "tensorboard").curves) == ([], {"step/loss": flat([1, 2])})
+
+
 STEPPER = """
 import os, time
 from pathlib import Path
@@ -349,8 +393,12 @@ def ended(status):
 
 
 def has_sent_steps(sandbox, trackers):
-    entries = sandbox.root.glob("outputs/trackers/sent/*/*/[0-9]*.json")
-    return sum("step:step/loss" in path.read_text() for path in entries) == trackers
+    """All six of the first attempt: a follower may have looked before the last was logged."""
+    with suppress(FileNotFoundError):  # A new claim deletes the entry before it.
+        paths = sandbox.root.glob("outputs/trackers/sent/*/*/[0-9]*.json")
+        marks = {path.parent: json.loads(path.read_text())["marks"] for path in paths}
+        return sum(one.get("step:step/loss", [0])[0] == 6 for one in marks.values()) == trackers
+    return False
 
 
 def descendants(status):
@@ -410,7 +458,8 @@ def test_wandb_goes_on_when_a_signal_ends_its_own_process(stepper, monkeypatch):
     wait_for(lambda: has_sent_steps(stepper, 1))
     followers = descendants(status)
     for process in followers:
-        process.terminate()  # As Slurm does to every process of a job that it preempts.
+        with suppress(psutil.NoSuchProcess):
+            process.terminate()  # As Slurm does to every process of a job that it preempts.
     wait_for(lambda: are_gone(followers[1:]))
     (stepper.root / "go").touch()
     assert warnings(ended(status)) == []

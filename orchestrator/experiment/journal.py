@@ -19,6 +19,7 @@ BLOCK_BYTES = 1 << 20
 """How much is parsed at a time. A longer line counts as damaged."""
 MAX_WAITING_BYTES = 32 << 20
 
+_WRITE_BYTES = 1 << 17
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
@@ -40,8 +41,8 @@ class Journal:
         if self._descriptor is None:
             self._descriptor = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
             self.waiting[:0] = b"\n" if os.fstat(self._descriptor).st_size else self._header + b"\n"
-        while self.waiting:
-            del self.waiting[: os.write(self._descriptor, bytes(self.waiting))]
+        while self.waiting:  # A part at a time, or on a full disk each step would copy all that waits.
+            del self.waiting[: os.write(self._descriptor, self.waiting[:_WRITE_BYTES])]
 
     def sync(self) -> None:
         """Send what was flushed to the disk. On NFS, other hosts see it only then."""

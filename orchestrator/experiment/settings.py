@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from ..errors import UsageError, raise_all
 from . import schema
 from .schema import Amount, Fraction, Natural, Positive
-from .trackers import check_trackers
+from .trackers import check_solver_trackers
 
 SPLITS = ("train", "valid", "evaluate", "generate")
 Seed = Annotated[int, "a whole number from 0 to 4294967295", lambda value: 0 <= value < 2**32]
@@ -184,7 +184,7 @@ def settings_from(values: dict[str, Any], shared: bool = False) -> Settings:
     If `shared`, equal sections are one object, which nobody may change.
     """
     settings = _load(values, shared)
-    check_trackers(values)
+    check_solver_trackers(settings.logging.trackers)
     return settings
 
 

@@ -2,15 +2,16 @@
 
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any
 
-from ..errors import UsageError, did_you_mean
+from ..errors import UsageError, did_you_mean, nearest
 from ..text import shorten
 
 TRACKERS = ("tensorboard", "wandb", "mlflow")
 """Each is also the name of its library and of the extra that installs it."""
-VARIABLE = "ORCH_TRACKERS"
+VARIABLE, KEY = "ORCH_TRACKERS", "logging.trackers"
 
 
 def split_names(texts: Iterable[str]) -> list[str]:
@@ -29,11 +30,15 @@ def _configured(config: dict[Any, Any]) -> Any:
 
 
 def wanted_trackers(config: dict[Any, Any]) -> tuple[list[str], str]:
-    """The names, unchecked, and where they were given. The variable wins over the config, even when it is empty."""
+    """The names, unchecked, and where they were given. The variable wins over the config, even when it is empty.
+
+    A project with a `main` may use the key for its own ends, so what is nothing like a tracker of ours is left out.
+    """
     if VARIABLE in os.environ:
         return split_names([os.environ[VARIABLE]]), VARIABLE
-    names = _configured(config)
-    return split_names(map(str, names)) if isinstance(names, list | tuple) else [], "logging.trackers"
+    value = _configured(config)
+    names = split_names(one for one in (value if isinstance(value, list | tuple) else [value]) if isinstance(one, str))
+    return [name for name in names if nearest(name.lower(), TRACKERS, 0.7)], KEY
 
 
 def require_trackers(names: Iterable[str], given_by: str) -> None:
@@ -49,5 +54,16 @@ def require_trackers(names: Iterable[str], given_by: str) -> None:
 
 
 def check_trackers(config: dict[Any, Any]) -> None:
-    """For a launcher. A job only warns of a tracker that it can't use."""
-    require_trackers(*wanted_trackers(config))
+    """For the launcher of a `main`. A job only warns of a tracker that it can't use."""
+    names, given_by = list[str](), KEY
+    with suppress(Exception):  # The key may need a resolver that only the project's code registers.
+        names, given_by = wanted_trackers(config)
+    require_trackers(names, given_by)
+
+
+def check_solver_trackers(names: list[str]) -> None:
+    """For the launcher of a solver, whose key is orch's alone."""
+    if VARIABLE in os.environ:
+        require_trackers(split_names([os.environ[VARIABLE]]), VARIABLE)
+    else:
+        require_trackers(split_names(names), KEY)

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-BUILT = ("model", "optimizer", "settings", "runtime", "strategy", "progress", "state", "best_state", "step_log")
+BUILT = ("model", "optimizer", "settings", "runtime", "strategy", "progress", "state", "best_state")
 
 
 def check_before_training(solver: "Solver", built: Mapping[str, Any]) -> None:

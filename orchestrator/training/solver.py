@@ -53,7 +53,8 @@ class Solver(flashy.BaseSolver):
         self.rank, self.world_size = self.runtime.team.rank, self.runtime.team.size
         self.progress, self.meter, self.state = Progress(), Meter(), SolverState(self)
         self._trainer: Trainer | None = None
-        self.step_log = StepLog(self._run, self.device, self.settings.dataset.batch_size_of(TRAIN))
+        # This and the strategy's have a prefix, so that no subclass has an attribute of the same name.
+        self.orch_step_log = StepLog(self._run, self.device, self.settings.dataset.batch_size_of(TRAIN))
         self._start_flashy()
         check_attention_backend(self.settings.efficient_attention_backend, self.device, self.dtype)
         seed_all(self.settings.seed, self.device)
@@ -79,7 +80,7 @@ class Solver(flashy.BaseSolver):
         with dora_xp(run, self.cfg).enter(stack=True):
             super().__init__()
         loggers = self.result_logger._experiment_loggers
-        loggers["local"] = MediaLog(str(loggers["local"].save_dir), self._run, self.step_log, self.progress)
+        loggers["local"] = MediaLog(str(loggers["local"].save_dir), self._run, self.orch_step_log, self.progress)
 
     def _build_ema(self) -> Ema | None:
         ema = self.settings.optim.ema
@@ -196,14 +197,15 @@ class Solver(flashy.BaseSolver):
     ) -> None:
         """Update the optimizer's parameters on the loss that `step` gives, which the metrics call `name`."""
         samples = self.settings.dataset.batch_size_of(TRAIN) // self.world_size
+        self.strategy.orch_outcome = None  # A strategy of the user's need not set it.
         steps, finite = self.strategy.update(optimizer, step, batches, samples, self.settings.optim.max_norm)
         self.progress.note_loss(finite)
         parts = [self.meter.add(result, name) for result in steps]
-        self.step_log.note_update(name, optimizer, parts, self.strategy.outcome)
+        self.orch_step_log.note_update(name, optimizer, parts, self.strategy.orch_outcome)
 
     def log_step(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         """Add numbers to the step that is being taken, or else to the last one. A GPU is not waited for."""
-        self.step_log.log(metrics, step, self.global_step)
+        self.orch_step_log.log(metrics, step, self.global_step)
 
     def batches(self, split: str) -> Iterator[Any]:
         """This rank's batches of one pass over a split, on the device. No sample is repeated to fill the last one."""

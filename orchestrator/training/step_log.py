@@ -4,7 +4,7 @@ import math
 import time
 from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -109,19 +109,24 @@ class StepLog:
             self._current = _Entry(step)
 
     def note_update(self, name: str, optimizer: Optimizer, parts: list[list[Term]], outcome: Outcome | None) -> None:
-        """`parts` are what this rank's meter took from each batch. A strategy of the user's may have no `outcome`."""
+        """`parts` are what this rank's meter took from each batch.
+
+        Any of these may be the user's own: a meter that returns nothing, a strategy with no `outcome`, or an optimizer
+        whose rate isn't a number.
+        """
         if (entry := self._current) is None:
             return
         prefix = "" if name == "loss" else f"{name}_"
-        if (lr := optimizer.param_groups[0].get("lr")) is not None:
-            entry.measured[f"{prefix}lr"] = _kept(lr)
+        with suppress(LookupError, TypeError, ValueError, RuntimeError):
+            entry.measured[f"{prefix}lr"] = _kept(optimizer.param_groups[0]["lr"])
         if outcome:
             entry.weight = outcome.weight
             entry.terms.append((name, outcome.loss, outcome.weight))
             if outcome.grad_norm is not None:
                 entry.measured[f"{prefix}grad_norm"] = outcome.grad_norm
         for terms in parts:
-            entry.terms += terms[1:] if outcome else terms
+            if isinstance(terms, list):
+                entry.terms += terms[1:] if outcome else terms
 
     def close(self) -> None:
         if self._recorder and (entry := self._current):
@@ -134,15 +139,15 @@ class StepLog:
         if not (self._recorder and self._recorder.is_open):
             return
         given = numbers(metrics, _kept)
-        if step is not None:
-            self.begin((step := whole(step, "step")) - 1)
-            self._queue.append(_Entry(step, time.time(), given=given))
-        elif self._current:
+        if step is None and self._current:
             self._current.given |= given
-        else:
-            if not self._has_begun and self._queue:  # Nothing empties the queue yet, so it must not grow.
-                given = self._queue.pop().given | given
-            self._queue.append(_Entry(global_step, time.time(), given=given))
+            return
+        # Step 0 doesn't tell where the run resumed: a constructor may log it, before the checkpoint is restored.
+        if step is not None and (step := whole(step, "step")):
+            self.begin(step - 1)
+        if not self._has_begun and self._queue:  # Nothing empties the queue yet, so it must not grow.
+            given = self._queue.pop().given | given
+        self._queue.append(_Entry(global_step if step is None else step, time.time(), given=given))
 
     def end_epoch(self, epoch: int, step: int) -> None:
         if self._has_begun and step:

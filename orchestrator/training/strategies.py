@@ -1,7 +1,7 @@
 """Strategies own the backward pass and the update: on one process, with DDP, or with FSDP2."""
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -44,22 +44,19 @@ class Outcome(NamedTuple):
     grad_norm: torch.Tensor | None
 
 
-def _clip(parameters: list[nn.Parameter], max_norm: float | None) -> torch.Tensor:
-    """The gradient's norm before clipping."""
-    norm = nn.utils.get_total_norm([parameter.grad for parameter in parameters if parameter.grad is not None])
-    if isinstance(norm, DTensor):  # It is this rank's part so far, and clipping would gather it anyway.
-        norm = norm.full_tensor()
-    if max_norm:
-        nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
-    return norm
+def _norm(parameters: list[nn.Parameter]) -> torch.Tensor:
+    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    norm = nn.utils.get_total_norm([one.coalesce().values() if one.is_sparse else one for one in gradients])
+    # A DTensor is this rank's part so far, and clipping would gather it anyway.
+    return norm.full_tensor() if isinstance(norm, DTensor) else norm
 
 
 class Strategy:
     """Training on one process, and what the distributed strategies build on."""
 
-    wants_norm = False
+    orch_wants_norm = False
     """Whether the next update measures the gradient's norm even if it doesn't clip. The same on all ranks."""
-    outcome: Outcome | None = None
+    orch_outcome: Outcome | None = None
     """Of the last update, for the step metrics."""
 
     def __init__(self, model: nn.Module, runtime: Runtime) -> None:
@@ -140,7 +137,13 @@ class Strategy:
             factor = samples * ranks / (weight + _NO_WEIGHT)
             if isinstance(factor, torch.Tensor) or factor != 1:
                 torch._foreach_mul_([local(p.grad) for p in parameters if p.grad is not None], factor)
-        self.outcome = Outcome(total, weight, _clip(parameters, max_norm) if max_norm or self.wants_norm else None)
+        norm = None
+        if max_norm:
+            nn.utils.clip_grads_with_norm_(parameters, max_norm, norm := _norm(parameters))
+        elif self.orch_wants_norm:
+            with suppress(RuntimeError):  # Torch has no norm for some gradients, and training needs none.
+                norm = _norm(parameters)
+        self.orch_outcome = Outcome(total, weight, norm)
         return steps, self._step(optimizer, torch.as_tensor(total))
 
     def _step(self, optimizer: Optimizer, loss: torch.Tensor) -> Any:

@@ -67,7 +67,7 @@ class Trainer:
                 f"resume_from={self.settings.resume_from} has already trained {solver.epoch - 1} epochs, and "
                 f"optim.epochs={self.settings.optim.epochs} counts those too. Raise it to train longer."
             )
-        solver.step_log.begin(solver.global_step, loaded, is_own=self._saved is not None)
+        solver.orch_step_log.begin(solver.global_step, loaded, is_own=self._saved is not None)
         solver.progress.updates_per_epoch = solver.updates_per_epoch
         run.report.update(loaded=loaded, first_step=solver.global_step, step=solver.global_step)
         run.report.update(epochs=self.settings.optim.epochs, total_steps=solver.total_steps)
@@ -164,7 +164,7 @@ class Trainer:
         self._shares = self._shares or shares(solver.plan(TRAIN), progress.position, self.settings.dataset.num_workers)
         solver.model.train()
         started, first = time.monotonic(), progress.epoch_step
-        solver.step_log.start_clock()
+        solver.orch_step_log.start_clock()
         while progress.epoch_step < steps:
             share = next(self._shares)
             self._step(share)
@@ -197,8 +197,8 @@ class Trainer:
     def _step(self, share: Share) -> None:
         solver, progress = self.solver, self.solver.progress
         seed_all(derive(self.settings.seed, "step", progress.step, self.team.rank), solver.device)
-        solver.step_log.open(progress.step + 1)
-        solver.strategy.wants_norm = progress.step == 0 or (progress.step + 1) % NORM_EVERY == 0
+        solver.orch_step_log.open(progress.step + 1)
+        solver.strategy.orch_wants_norm = progress.step == 0 or (progress.step + 1) % NORM_EVERY == 0
         for hook in self.hooks:
             hook.before_step(solver)
         solver.update(to_device(share.batches, solver.device))
@@ -207,7 +207,7 @@ class Trainer:
         progress.advance(share.after)
         if solver.ema and progress.step % self.settings.optim.ema.updates == 0:
             solver.ema.update()
-        solver.step_log.close()
+        solver.orch_step_log.close()
         self.run.report["step"] = progress.step
         self.run.progressed()
         for hook in self.hooks:
@@ -231,7 +231,7 @@ class Trainer:
     def commit(self, save_checkpoint: bool) -> None:
         solver, progress = self.solver, self.solver.progress
         solver.history.append(plain(progress.pending))
-        solver.step_log.end_epoch(len(solver.history), progress.step)
+        solver.orch_step_log.end_epoch(len(solver.history), progress.step)
         progress.pending, progress.epoch_step = {}, 0
         seed_all(derive(self.settings.seed, "epoch", solver.epoch, self.team.rank), solver.device)
         self._tell("on_epoch_end")

@@ -49,21 +49,24 @@ class _Follower:
         self._export: Export | None = None
         self._grid: str | None = None
 
-    def _send(self, is_over: bool) -> None:
-        attempt, store = self._attempt, Store.of(self._source.xp)
+    def _connected(self, is_over: bool) -> Export:
+        store = Store.of(self._source.xp)
         if self._export is None or is_over:
             self._grid = grids_by_sig(store).get(self._source.xp.sig)
         if self._export is None:
-            self._export = Export(self._source, connect(self._tracker, store, Path(attempt.request.project)))
+            self._export = Export(self._source, connect(self._tracker, store, Path(self._attempt.request.project)))
+        return self._export
+
+    def _send(self, export: Export, is_over: bool) -> None:
         try:
-            if about := self._source.about(_status(attempt, is_over), self._grid):
-                self._export.send(about)
+            if about := self._source.about(_status(self._attempt, is_over), self._grid):
+                export.send(about)
             if is_over:
-                self._export.close()
+                export.close()
         except Busy:
             raise
         except Exception:
-            export, self._export = self._export, None
+            self._export = None
             for undo in (export.close, export.tracker.reset):
                 with suppress(Exception):
                     undo()
@@ -71,13 +74,13 @@ class _Follower:
 
     def send(self, is_over: bool) -> None:
         """A connection that breaks is made anew at once: Slurm's SIGTERM ends the process that W&B keeps."""
-        was_connected = self._export is not None
+        export = self._connected(is_over)
         try:
-            return self._send(is_over)
+            self._send(export, is_over)
+        except Busy:
+            raise
         except Exception:
-            if self._export or not was_connected:
-                raise
-        self._send(is_over)
+            self._send(self._connected(is_over), is_over)
 
     def close(self) -> None:
         if self._export:

@@ -3,6 +3,7 @@
 import hashlib
 import math
 import os
+import re
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -23,9 +24,15 @@ from ...experiment.config import Config, from_yaml, leaves, to_yaml
 from ...experiment.store import Store
 from ...experiment.xp import XP
 from ...text import printable
+from ..names import name_of
 from ..status import Status
 
 KINDS = EPOCH, STEP, MEDIA = "epoch", "step", "media"
+
+_SECRET = re.compile(
+    r"""(://[^/\s:@]*:)[^/\s]*(?=@)|((?:KEY|TOKEN|SECRET|PASSWORD)=)(?!["']?\$)("[^"]*"|'[^']*'|\S+)"""
+)
+"""The password in a URL, or what a line of `slurm.setup` gives a variable such as WANDB_API_KEY."""
 
 
 @dataclass(eq=False)
@@ -63,6 +70,14 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     return value if value is None or isinstance(value, int | float) else _encodable(str(value))
+
+
+def _masked(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _masked(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_masked(item) for item in value]
+    return _SECRET.sub(r"\1\2hidden", value) if isinstance(value, str) else value
 
 
 def _hash(*parts: Any) -> str:
@@ -124,6 +139,11 @@ def _config_text(status: Status) -> str:
     return to_yaml(status.xp.frozen_config() or dict(map(tuple, status.delta)))
 
 
+def _shareable_config_text(status: Status) -> str:
+    text = _config_text(status)
+    return to_yaml(_masked(_parsed(text, status.sig))) if _SECRET.search(text) else text
+
+
 def config_of(status: Status) -> Config:
     return _parsed(_config_text(status), status.sig)
 
@@ -182,12 +202,12 @@ class Source:
         return About(
             run_id=self.run_id,
             sig=self.xp.sig,
-            name=printable(status.name),
+            name=printable(name_of(_masked(status.delta))),
             folder=printable(str(folder)),
             grid=grid and printable(grid),
             tags=[printable(tag) for tag in tags_of(folder)],
             notes=[_encodable(note.text) for note in notes_of(folder)],
-            config_text=_encodable(_config_text(status)),
+            config_text=_encodable(_shareable_config_text(status)),
             state=status.state,
             reason=status.reason and printable(status.reason),
             started=self._started,
