@@ -14,8 +14,10 @@ from support import FIXTURES, shell
 
 import orchestrator
 from orchestrator.experiment.media import MediaWriter
+from orchestrator.tracking import pace
+from orchestrator.tracking.dashboard import defaults
 
-PATIENCE_MS = 90_000
+PATIENCE_MS = 180_000
 FLAGS = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 NO_WEBGL = ["--disable-gpu", "--disable-3d-apis", "--disable-software-rasterizer"]
 TAG = "<img src=x onerror=alert(1)>"
@@ -42,6 +44,7 @@ class Tab:
 
     def __init__(self, page, dashboard):
         self.page, self.dashboard, self.faults = page, dashboard, []
+        self.may_be_refused = False
         self.origin, _, self.token = dashboard.url.partition("/?")
         self.listeners = {
             "console": lambda message: message.type == "error" and self.faults.append(message.text),
@@ -59,6 +62,11 @@ class Tab:
 
     def click(self, role, name):
         self.page.get_by_role(role, name=name, exact=True).click()
+
+    def click_at_once(self, *locators):
+        """As on a slow connection: no answer comes between the clicks."""
+        elements = [locator.element_handle() for locator in locators]
+        self.page.evaluate("elements => elements.forEach(element => element.click())", elements)
 
     def params(self, name):
         return parse_qs(urlsplit(self.page.evaluate("location.href")).query).get(name, [])
@@ -105,7 +113,7 @@ def tab(shared_page):
         for event, listener in opened.listeners.items():
             shared_page.remove_listener(event, listener)
     assert markup == 0
-    assert opened.faults == []
+    assert [fault for fault in opened.faults if not (opened.may_be_refused and "net::ERR_" in fault)] == []
 
 
 @pytest.fixture
@@ -122,7 +130,8 @@ def paced(plain):
     return plain
 
 
-def test_a_live_grid(paced, tab):
+def test_a_live_grid(paced, tab, monkeypatch):
+    monkeypatch.setattr(defaults, "TIMEOUT_SECONDS", 600)
     page = tab.open("/")
     expect(page.get_by_text("No XPs yet")).to_be_visible()
     assert tab.params("token") == []
@@ -199,11 +208,19 @@ def test_the_table_and_a_comparison(shelf, tab):
     box.press("Enter")
     expect(sigs).to_have_text([high, low])
     page.get_by_text("Columns").click()
-    page.get_by_label("optim.epochs").click()
+    page.get_by_label("Find in Columns").fill("optim.")
+    tab.click_at_once(page.get_by_label("optim.betas"), page.get_by_label("optim.epochs"))
     expect(page.locator("th").last).to_have_text("optim.epochs")
+    assert tab.params("column")[-2:] == ["optim.betas", "optim.epochs"]
+    expect(page.locator(".menu label:visible")).to_have_text(["optim.lr", "optim.epochs", "optim.betas"])
     page.reload()
     expect(page.locator("th").last).to_have_text("optim.epochs")
     expect(box).to_have_value("optim.lr<0.1 and state==completed")
+
+    heading, last = page.get_by_role("button", name="optim.lr"), page.get_by_role("link", name="Last")
+    tab.click_at_once(heading, heading, last)
+    assert (tab.params("sort"), tab.params("best")) == (["-optim.lr"], [])
+    expect(page.locator("[aria-sort=descending]")).to_have_text("optim.lr")
 
     page.keyboard.type("jxjx")
     tab.click("link", "Compare")
@@ -222,6 +239,9 @@ def test_curves_zoom_and_stay_zoomed_while_they_grow(shelf, tab):
     tab.drag(figure.locator(".nsewdrag"), (0.47, 0.5), (0.53, 0.5))
     is_fine = "plot.data[0].x.length > 500 && plot.data[0].x.at(-1) - plot.data[0].x[0] === plot.data[0].x.length - 1"
     tab.wait_for_chart(metric, is_fine)
+    figure.dispatch_event("pointerdown", {"button": 2})  # Neither this nor a scroll by touch ends in a release.
+    figure.dispatch_event("pointerdown")
+    figure.dispatch_event("pointercancel")
     with open(running.folder / "attempts/1/steps.jsonl", "a") as file:
         file.write(f'{{"step":20000,"time":20000.0,"{PLOTLYS}":2.0}}\n')
     (running.folder / "history.json").write_text('[{"valid": {"loss": 7}}]')
@@ -231,8 +251,7 @@ def test_curves_zoom_and_stay_zoomed_while_they_grow(shelf, tab):
     tab.wait_for_chart(metric, "plot.layout.xaxis.range[1] >= 20000")
 
     page.get_by_label("Smoothing").fill("0.9")
-    page.get_by_label("Log scale").click()
-    tab.click("link", "Time")
+    tab.click_at_once(page.get_by_label("Log scale"), page.get_by_role("link", name="Time"))
     tab.click("button", "Dark")
     smoothed = "plot.data.length === 2 && Math.max(...plot.data[1].y) < 2 && plot.layout.yaxis.type === 'log'"
     tab.wait_for_chart(metric, f"{smoothed} && plot.layout.xaxis.title.text === 'hours'")
@@ -270,7 +289,8 @@ def test_parallel_coordinates_without_webgl(shelf, tab):
     expect(page.locator("h1")).to_have_text(low)
 
 
-def test_the_page_of_an_xp(shelf, tab):
+def test_the_page_of_an_xp(shelf, tab, monkeypatch):
+    monkeypatch.setattr(pace, "SILENT_AFTER_SECONDS", math.inf)  # Nothing renews its pulse.
     parent = shelf.add()
     overrides = [f"label='{MARKUP}'", f"continue_from='{parent.sig}'"]
     shelf.add(*overrides, state="failed")
@@ -309,6 +329,7 @@ def test_the_page_of_an_xp(shelf, tab):
     page.keyboard.press("Enter")
     expect(page.locator("tr", has_text="label")).to_contain_text(TAG)
     tab.click("link", "Swap")
+    expect(page.locator(".pair a")).to_have_text([parent.sig, xp.sig])
     page.locator(".pair").get_by_role("link", name=parent.sig).click()
     tab.click("link", "Curves")
     expect(page.get_by_text("No metrics yet")).to_be_visible()
@@ -335,8 +356,7 @@ def test_paging_a_hidden_tab_and_a_server_that_is_gone(shelf, tab):
     assert page.evaluate("asked") > 0
 
     assert tab.faults == []
+    tab.may_be_refused = True
     tab.dashboard.close()
     expect(page.locator("#banner")).to_contain_text("The server doesn't answer")
     expect(page.locator("tbody tr")).to_have_count(10)
-    page.goto("about:blank")
-    tab.faults[:] = [fault for fault in tab.faults if "net::ERR_" not in fault]

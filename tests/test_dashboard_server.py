@@ -20,10 +20,12 @@ from made_up import losses
 from support import wait_for
 
 import orchestrator
+from orchestrator import records
 from orchestrator.backends.foreground import Foreground
+from orchestrator.experiment.code.provenance import RECORD, Provenance
 from orchestrator.experiment.media import MediaWriter
 from orchestrator.experiment.steps import StepReader
-from orchestrator.tracking.dashboard import files, listings, memo, overlays, server
+from orchestrator.tracking.dashboard import files, listings, memo, overlays, pages, server
 
 SECRET = "secret-of-another-folder"
 
@@ -52,7 +54,8 @@ class Client:
 
 
 @pytest.fixture
-def client(shelf):
+def client(shelf, monkeypatch):
+    monkeypatch.setattr(overlays, "PATIENCE_SECONDS", math.inf)  # Or a slow machine gets only some of the curves.
     with orchestrator.serve_dashboard(0) as dashboard:
         yield Client(dashboard.url)
 
@@ -164,8 +167,7 @@ def test_no_request_and_no_record_can_name_a_path(shelf, client, tmp_path):
         for path in paths:
             row = {"kind": "text", "stage": "s", "key": path, "epoch": 1, "step": 1, "time": 1.0, "file": path}
             index.write(json.dumps(row) + "\n")
-    request = json.loads((attempt / "attempt.json").read_text())
-    (attempt / "attempt.json").write_text(json.dumps(request | {"token": str(tmp_path)}))
+    _change(attempt / "attempt.json", token=str(tmp_path))
     os.mkfifo(attempt / "rank1.log")
 
     assert SECRET not in _everything(client, xp, other)
@@ -175,9 +177,8 @@ def test_no_request_and_no_record_can_name_a_path(shelf, client, tmp_path):
         assert "has no attempt" in client.json("log", sig=xp.sig, attempt=path)["error"]
         assert "No XP has the signature" in client.json("config", sig=path)["error"]
         assert "No grid" in client.json("table", grid=path)["error"]
-    identity = json.loads((other.folder / "xp.json").read_text())
     (tmp_path / "out.yaml").write_text(f"seed: {SECRET}")
-    (other.folder / "xp.json").write_text(json.dumps(identity | {"config_file": str(tmp_path / "out.yaml")}))
+    _change(other.folder / "xp.json", config_file=str(tmp_path / "out.yaml"))
     assert SECRET not in _everything(client, other, xp)
     assert "not a regular file" in client.json("log", sig=xp.sig, rank=1)["error"]
     for target in ("/static/../guard.py", "/static/..%2Fguard.py", "/static/index.html"):
@@ -204,6 +205,39 @@ def test_damage_marks_its_own_xp_and_reading_writes_nothing(shelf, client):
     [chart] = client.json("curves", metric="valid.loss")["charts"]
     assert {line["sig"]: line["y"] for line in chart["lines"]} == {good.sig: [2.0, None], doras.sig: [3.0]}
     assert files_under(shelf.root / "outputs") == before
+
+
+def _change(path, **values):
+    path.write_text(json.dumps(json.loads(path.read_text()) | values))
+
+
+def test_records_that_parse_but_make_no_sense(shelf, client):
+    good, odd = shelf.add(history=losses(1.0)), shelf.add("seed=1")
+    for config in ("words", "[1]", "a: ["):
+        _change(odd.folder / "attempts/1/attempt.json", config=config)
+        assert "can't be read" in client.json("config", sig=odd.sig)["error"]
+    _change(odd.folder / "xp.json", config_file="x" * 300)
+    assert {row["sig"] for row in client.json("table")["rows"]} == {good.sig, odd.sig}
+
+
+def test_changes_that_the_diff_lacks_are_not_shown_as_none(shelf, client):
+    gaps = []
+    for seed, code in enumerate([Provenance(dirty=False), Provenance(), Provenance(dirty=True, omitted=["big.py"])]):
+        xp, code.commit = shelf.add(f"seed={seed}"), "a" * 40
+        (folder := shelf.project.store.provenance(f"p{seed}")).mkdir(parents=True)
+        records.write(folder / RECORD, code)
+        _change(xp.folder / "attempts/1/attempt.json", provenance=f"p{seed}")
+        gaps.append(client.json("changes", sig=xp.sig)["gaps"])
+    assert gaps == [[], ["Its uncommitted changes were not recorded."], ["The diff leaves out big.py."]]
+
+
+def test_only_the_newest_notes_are_sent(shelf, client, monkeypatch):
+    monkeypatch.setattr(pages, "MAX_NOTES", 2)
+    xp = shelf.add()
+    for text in "abc":
+        orchestrator.note(xp.sig, text)
+    found = client.json("overview", sig=xp.sig)
+    assert ([note["text"] for note in found["notes"]], found["earlier_notes"]) == (["b", "c"], 1)
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,4 @@
+from contextlib import suppress
 from typing import Annotated
 
 from typer import Option
@@ -19,7 +20,7 @@ def ui(
     """
     from ..tracking.dashboard.server import serve_dashboard
 
-    with no_bars(True), serve_dashboard(port) as dashboard:
+    with no_bars(True), serve_dashboard(port) as dashboard, suppress(KeyboardInterrupt):
         say(f"If your browser is on another machine, first run this there:\n\n    {dashboard.ssh_command}\n")
         say("Open this URL, and keep it to yourself: its token lets anyone here read your XPs. Ctrl-C stops.\n")
         print(dashboard.url, flush=True)

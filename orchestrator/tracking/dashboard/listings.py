@@ -94,9 +94,9 @@ class Listings:
         for row in rows:
             try:
                 check_records(self._store.xp(row["sig"]), deep=False)
-            except UsageError as error:
+            except (UsageError, OSError) as error:
                 row = {"sig": row["sig"], "state": row["state"]}
-                notes += [str(error)] * (len(notes) < 10)
+                notes += [shorten(str(error), 1000)] * (len(notes) < 10)
             cells = [cell(_joined(row.get(one.name)) if one.name in SEVERAL else row.get(one.name)) for one in headings]
             lines.append({"sig": row["sig"], "name": cell(row.get("name")), "state": row["state"], "cells": cells})
         return lines
@@ -105,7 +105,7 @@ class Listings:
         """The settings and the metrics that can be asked for: those shown, then all those of a few XPs."""
         settings, metrics = ([one.name for one in listing.headings if one.kind == kind] for kind in (CONFIG, METRIC))
         for row in spread(list(rows), 4):
-            with suppress(OrchError):
+            with suppress(OrchError, OSError):
                 check_records(xp := self._store.xp(row["sig"]), deep=False)
                 settings += [f"config.{key}" if key in FACTS else key for key, _ in leaves(xp.frozen_config() or {})]
                 metrics += [name for name, value in history.newest(xp.history()).items() if history.is_number(value)]

@@ -4,8 +4,10 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import yaml
+
 from ...backends.base import State
-from ...errors import OrchError, UsageError
+from ...errors import OrchError, RecordError, UsageError
 from ...experiment.attempt import Attempt
 from ...experiment.config import from_yaml, leaves
 from ...experiment.media import list_media
@@ -15,6 +17,7 @@ from ...text import printable, shorten
 from ..details import details
 from ..differences import diff
 from ..lookup import observe_xps
+from ..ran_with import Code
 from ..report import failure_text
 from ..status import Status
 from .asking import Asked, cell, spread
@@ -26,6 +29,7 @@ STATUS_SECONDS = 3.0
 DIFFERENCE_SECONDS = 15.0
 DEFAULTS_SECONDS = 120.0
 MAX_ATTEMPTS = 100
+MAX_NOTES = 50
 MAX_KEYS = 2000
 MAX_VALUE = 1000
 MAX_TEXT_BYTES = 200_000
@@ -53,6 +57,18 @@ def _failure(status: Status) -> dict[str, str] | None:
         return {"cause": str(error), "next": ""}
     cause, _, step = printable(failure_text(status), keep="\n\t").rpartition("\nNext: ")
     return {"cause": cause[-MAX_TEXT_BYTES:], "next": step}
+
+
+def _config_of(attempt: Attempt | None) -> dict[Any, Any]:
+    if attempt is None:
+        return {}
+    try:
+        if isinstance(config := from_yaml(attempt.request.config), dict):
+            return config
+        why = "it is not a mapping"
+    except (ValueError, yaml.YAMLError) as error:
+        why = shorten(" ".join(str(error).split()), MAX_VALUE)
+    raise RecordError(f"The config in {attempt.folder} can't be read: {why}")
 
 
 def _sides(changes: dict[str, dict[str, Any]]) -> list[dict[str, Any]]:
@@ -95,6 +111,8 @@ class Pages:
             **more,
             "name": cell(status.name, MAX_VALUE),
             "attempts": attempts,
+            "notes": more.get("notes", [])[-MAX_NOTES:],
+            "earlier_notes": max(0, len(more.get("notes", [])) - MAX_NOTES),
             "metrics": _cells(status.metrics | ({"step": stepped} if stepped else {})),
             "step": step,
             "epochs": pulse and pulse.epochs,
@@ -106,23 +124,25 @@ class Pages:
     def config(self, asked: Asked) -> dict[str, Any]:
         """The frozen config, then the keys outside the signature as the newest attempt had them."""
         xp = self._xp(asked.text("sig"))
-        frozen, latest = dict(_cells(xp.frozen_config() or {})), xp.latest()
-        own = {
-            key: value for key, value in _cells(from_yaml(latest.request.config) if latest else {}) if key not in frozen
-        }
+        frozen = dict(_cells(xp.frozen_config() or {}))
+        own = {key: value for key, value in _cells(_config_of(xp.latest())) if key not in frozen}
         changes = [[cell(key), cell(value, MAX_VALUE)] for key, value in xp.identity.delta[:MAX_KEYS]]
         return {"frozen": list(frozen.items()), "own": list(own.items()), "changes": changes}
 
     def changes(self, asked: Asked) -> dict[str, Any]:
         """How the XP differs from the defaults, and its code from its commit."""
         status = self._status(self._xp(asked.text("sig")))
-        last: dict[str, Any] = next(reversed(status["attempts"]), {})
-        patch = last.get("diff") and head(inside(Path(last["diff"]), self._store.folder / "provenance"), MAX_TEXT_BYTES)
+        code = Code.of(status.attempt)
+        patch = code.diff and head(inside(code.diff, self._store.folder / "provenance"), MAX_TEXT_BYTES)
+        gaps = [f"{code.gap.capitalize()}."] if code.gap else []
+        if code.omitted:
+            gaps.append(f"The diff leaves out {cell(', '.join(map(str, code.omitted)), MAX_VALUE)}.")
         return {
             "changes": [[cell(key), cell(value, MAX_VALUE)] for key, value in status.delta[:MAX_KEYS]],
             "drift": [[cell(key), cell(one.get("old")), cell(one.get("new"))] for key, one in status.drift.items()],
-            "commit": last.get("commit"),
+            "commit": code.commit,
             "patch": patch,
+            "gaps": gaps,
         }
 
     def defaults(self, asked: Asked) -> dict[str, Any]:

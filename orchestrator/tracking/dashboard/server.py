@@ -80,7 +80,8 @@ class Dashboard:
     def wait(self) -> None:
         """Serve until Ctrl-C or `close`."""
         with suppress(KeyboardInterrupt):
-            self._thread.join()
+            while self._thread.is_alive():  # A wait without an end can miss a signal that comes just before it.
+                self._thread.join(1)
             if not self._server.should_exit:
                 raise OrchError("The dashboard's server has stopped, for the reason above. Start it again.")
         self.close()

@@ -1,4 +1,5 @@
-// The URL is the only state of a view.
+// The URL is the only state of a view. A control reads it when it is used, not when it is drawn: until the server
+// answers, the controls on the page are those of an earlier URL.
 
 export const param = (name) => new URLSearchParams(location.search).get(name) ?? "";
 export const params = (name) => new URLSearchParams(location.search).getAll(name);
@@ -26,6 +27,15 @@ export function go(target, { replace = false } = {}) {
   history[replace ? "replaceState" : "pushState"](null, "", target);
   dispatchEvent(new Event("moved"));
 }
+
+/** The attributes of a link whose target depends on the present URL. */
+export function linkTo(target) {
+  const renew = ({ currentTarget }) => currentTarget.setAttribute("href", target());
+  return { href: target(), onpointerdown: renew, onclick: renew };
+}
+
+/** The list without the item if it has it, and else with it. */
+export const flipped = (list, item) => (list.includes(item) ? list.filter((one) => one !== item) : [...list, item]);
 
 export const set = (changes, options) => go(here(changes), options);
 

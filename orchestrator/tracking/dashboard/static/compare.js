@@ -1,6 +1,6 @@
 // Two XPs side by side.
 
-import { here, kept, param, params } from "./address.js";
+import { here, kept, linkTo, param, params } from "./address.js";
 import { feed } from "./api.js";
 import { fill, h } from "./dom.js";
 import { isNotFinite, metric, setting } from "./format.js";
@@ -56,7 +56,7 @@ export function compareView(main) {
     () => ["compare", kept("a", "b")],
     (data) => {
       if (data.error) return fill(content, h("h1", "Comparison"), problem(data.error));
-      const swap = h("a.button.right", { href: here({ a: param("b"), b: param("a") }) }, "Swap");
+      const swap = h("a.button.right", linkTo(() => here({ a: param("b"), b: param("a") })), "Swap");
       const one = ({ sig, state, name }) => h("div.bar", sigLink(sig), badge(state), h("span.value", name));
       const title = h("div.bar.title", h("h1", "Comparison"), swap);
       fill(content, title, h("div.card.pair", data.xps.map(one)), sections(data));

@@ -44,7 +44,7 @@ export function diffTab(parent, sig) {
 
   function show() {
     if (!own || own.error) return fill(parent, own ? problem(own.error) : loading());
-    const { changes, drift, commit, patch: text } = own;
+    const { changes, drift, commit, patch: text, gaps } = own;
     const now = new Map(defaults?.values);
     const byDefault = (key) => {
       const found = now.get(key.replace(/^[+~]+/, ""));
@@ -54,12 +54,13 @@ export function diffTab(parent, sig) {
     const changed = changes.map(([key, one]) => [key, value(one), byDefault(key)]);
     const drifted = drift.map(([key, ...values]) => [key, ...values.map(value)]);
     const headings = ["key", "this XP", "default now"];
-    const clean = commit ? "It had no uncommitted changes." : "No commit was recorded.";
+    const remarks = text || gaps.length ? gaps : ["It had no uncommitted changes."];
+    const code = [text && patch(text), remarks.map((remark) => h("p.quiet", remark))];
     fill(
       parent,
       card("Config, against the defaults", changed.length ? table(headings, changed) : h("p.quiet", "No difference.")),
       drift.length > 0 && card("Defaults that have changed since", table(headings, drifted)),
-      card(commit ? `Code, against commit ${commit.slice(0, 10)}` : "Code", text ? patch(text) : h("p.quiet", clean)),
+      card(commit ? `Code, against commit ${commit.slice(0, 10)}` : "Code", code),
     );
   }
 

@@ -1,6 +1,6 @@
 // The overlaid curves of a grid, or of the selected XPs.
 
-import { here, kept, params } from "./address.js";
+import { here, kept, linkTo, params } from "./address.js";
 import { fill, h } from "./dom.js";
 import { count } from "./format.js";
 import { overlay } from "./overlay.js";
@@ -13,7 +13,7 @@ export function curvesView(main) {
   const also = (data) => {
     showScope(head, data);
     const { length } = params("xp");
-    const all = h("a", { href: here({ xp: null }) }, "Show all that match");
+    const all = h("a", linkTo(() => here({ xp: null })), "Show all that match");
     fill(selected, length > 0 && h("p.note", `${count(length, "XP")} selected. `, all));
     return true;
   };

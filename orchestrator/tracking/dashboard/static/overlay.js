@@ -1,6 +1,6 @@
 // A chart for each metric, with a line for each XP.
 
-import { kept, named, param, params, set, setNamed } from "./address.js";
+import { flipped, kept, named, param, params, set, setNamed } from "./address.js";
 import { feed } from "./api.js";
 import { axis, draw, dropCharts, pen, plain } from "./charts.js";
 import { fill, h } from "./dom.js";
@@ -130,7 +130,7 @@ function drawChart(figure, chart, xps) {
 
 function legend(xps, charts, highlight) {
   const hidden = params("hide");
-  const flip = (sig) => set({ hide: hidden.includes(sig) ? hidden.filter((one) => one !== sig) : [...hidden, sig] });
+  const flip = (sig) => set({ hide: flipped(params("hide"), sig) });
   const item = ({ sig, name, state, style }) =>
     h(
       "li",
@@ -165,11 +165,16 @@ export function overlay(parent, which, { also = () => false, hasLegend = true, i
   const figures = new Map();
   const pens = new Map();
   let putOff;
-  board.onpointerdown = () => {
+  board.onpointerdown = ({ button: pressed }) => {
+    if (pressed) return; // The browser's own menu would take the release.
     // A redraw would break off the drag that zooms.
-    putOff = () => {};
-    const resume = () => setTimeout(() => [putOff, (putOff = null)][0]?.());
-    addEventListener("pointerup", resume, { once: true });
+    putOff ??= () => {};
+    const dragging = new AbortController();
+    const resume = () => {
+      dragging.abort();
+      setTimeout(() => [putOff, (putOff = null)][0]?.());
+    };
+    for (const end of ["pointerup", "pointercancel"]) addEventListener(end, resume, { signal: dragging.signal });
   };
 
   function highlight(sig) {

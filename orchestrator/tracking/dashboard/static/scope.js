@@ -22,7 +22,7 @@ export function showScope(element, { error, states } = {}) {
     h("div.bar.title", h("h1", gridCrumb()[0]), stateCounts(states ?? {}, param("grid"))),
     h(
       "div.bar.views",
-      tabs(Object.entries(VIEWS).map(([path, text]) => [text, viewUrl(path), path === location.pathname])),
+      tabs(Object.entries(VIEWS).map(([path, text]) => [text, () => viewUrl(path), path === location.pathname])),
       h(
         "form",
         { onsubmit: filter },

@@ -1,6 +1,6 @@
 // The table of XPs, a page at a time.
 
-import { here, kept, param, params, set, url } from "./address.js";
+import { here, kept, linkTo, params, set, url } from "./address.js";
 import { feed } from "./api.js";
 import { fill, h } from "./dom.js";
 import { isNotFinite, metric, setting, whole } from "./format.js";
@@ -8,17 +8,20 @@ import { noMatch, scope, showScope, viewUrl } from "./scope.js";
 import { badge, button, loading, picker, segments, sigLink } from "./widgets.js";
 
 function heading({ name, kind }, isNumeric) {
-  const sort = params("sort");
-  const order = sort.includes(name) ? "ascending" : sort.includes(`-${name}`) ? "descending" : null;
-  const next = { ascending: [`-${name}`], descending: [], null: [name] }[order];
-  const others = sort.filter((one) => one !== name && one !== `-${name}`);
+  const order = (sort = params("sort")) =>
+    sort.includes(name) ? "ascending" : sort.includes(`-${name}`) ? "descending" : null;
+  const turn = ({ shiftKey }) => {
+    const next = { ascending: [`-${name}`], descending: [], null: [name] }[order()];
+    const others = params("sort").filter((one) => one !== name && one !== `-${name}`);
+    set({ sort: shiftKey ? [...others, ...next] : next, page: null });
+  };
   const dot = name.lastIndexOf(".") + 1;
   return h(
     "th",
-    { class: `${kind} ${isNumeric ? "number" : ""}`, "aria-sort": order },
+    { class: `${kind} ${isNumeric ? "number" : ""}`, "aria-sort": order() },
     button(
       [h("small", name.slice(0, dot)), h("span", name.slice(dot))],
-      (event) => set({ sort: event.shiftKey ? [...others, ...next] : next, page: null }),
+      turn,
       { title: "Sort. With Shift, add to the order.", "aria-label": name },
     ),
   );
@@ -35,7 +38,7 @@ export function valueCell({ name, kind }, value, isNumeric, hasFractions) {
 function body({ headings, rows }) {
   const chosen = params("xp");
   const choose = (sigs, isOn) =>
-    set({ xp: [...chosen.filter((sig) => !sigs.includes(sig)), ...(isOn ? sigs : [])] }, { replace: true });
+    set({ xp: [...params("xp").filter((sig) => !sigs.includes(sig)), ...(isOn ? sigs : [])] }, { replace: true });
   const tick = (sigs, label) =>
     h("input", {
       type: "checkbox",
@@ -67,15 +70,15 @@ function body({ headings, rows }) {
 
 function selection() {
   const chosen = params("xp");
-  const [a, b] = chosen;
+  const comparison = ([a, b] = params("xp")) => url("/compare", { ...kept("grid"), a, b });
   return h(
     "span.bar",
     chosen.length
       ? [
           h("strong", `${chosen.length} selected`),
-          h("a.button", { href: viewUrl("/curves") }, "Plot"),
-          chosen.length === 2 && h("a.button", { href: url("/compare", { ...kept("grid"), a, b }) }, "Compare"),
-          h("a", { href: here({ xp: null }) }, "Clear"),
+          h("a.button", linkTo(() => viewUrl("/curves")), "Plot"),
+          chosen.length === 2 && h("a.button", linkTo(comparison), "Compare"),
+          h("a", linkTo(() => here({ xp: null })), "Clear"),
         ]
       : h("span.quiet", "Select rows to plot them, or two to compare."),
   );

@@ -1,6 +1,6 @@
 // Small parts that several views share.
 
-import { here, param, params, set, url, xpUrl } from "./address.js";
+import { flipped, here, linkTo, param, params, set, url, xpUrl } from "./address.js";
 import { meta } from "./api.js";
 import { fill, h } from "./dom.js";
 import { whole } from "./format.js";
@@ -34,13 +34,13 @@ export function crumbs(...steps) {
 
 export const gridCrumb = () => [param("grid") || "All XPs", url("/table", { grid: param("grid") })];
 
-/** Links given as [text, href, isCurrent]. The digit keys choose among them. */
+/** Links given as [text, a function that gives the target, isCurrent]. The digit keys choose among them. */
 export const tabs = (items) =>
   h(
     "nav.tabs",
     { "aria-label": "Views" },
-    items.map(([text, href, isCurrent], index) =>
-      h("a", { href, "aria-current": isCurrent && "page", title: `Press ${index + 1}` }, text),
+    items.map(([text, target, isCurrent], index) =>
+      h("a", { ...linkTo(target), "aria-current": isCurrent && "page", title: `Press ${index + 1}` }, text),
     ),
   );
 
@@ -52,7 +52,11 @@ export const segments = (label, name, options, also = {}) =>
     h(
       "span.segments",
       Object.entries(options).map(([value, text]) =>
-        h("a", { href: here({ [name]: value, ...also }), "aria-current": param(name) === value && "true" }, text),
+        h(
+          "a",
+          { ...linkTo(() => here({ [name]: value, ...also })), "aria-current": param(name) === value && "true" },
+          text,
+        ),
       ),
     ),
   );
@@ -76,18 +80,21 @@ export const select = (label, value, options, choose) =>
     ),
   );
 
+/** What is typed in each menu's search box, which must outlast a redraw. */
+const sought = new Map();
+
 /** A menu of names to tick, in groups given as {title: names}. It keeps them in a parameter. */
 export function picker(label, name, groups, shown) {
-  const chosen = params(name).length ? params(name) : shown;
-  const flip = (one) => set({ [name]: chosen.includes(one) ? chosen.filter((it) => it !== one) : [...chosen, one] });
+  const chosen = () => (params(name).length ? params(name) : shown);
+  const [ticked, value] = [chosen(), sought.get(label) ?? ""];
+  const flip = (one) => set({ [name]: flipped(chosen(), one) });
+  const isHidden = (one) => !one.toLowerCase().includes((sought.get(label) ?? "").toLowerCase());
   const narrow = ({ target }) => {
-    const words = target.value.toLowerCase();
-    for (const row of target.closest(".menu").querySelectorAll("label")) {
-      row.style.display = row.textContent.toLowerCase().includes(words) ? "" : "none";
-    }
+    sought.set(label, target.value);
+    for (const row of target.closest(".menu").querySelectorAll("label")) row.hidden = isHidden(row.textContent);
   };
-  const row = (one) =>
-    h("label", h("input", { type: "checkbox", checked: chosen.includes(one), onchange: () => flip(one) }), one);
+  const tick = (one) => h("input", { type: "checkbox", checked: ticked.includes(one), onchange: () => flip(one) });
+  const row = (one) => h("label", { hidden: isHidden(one) }, tick(one), one);
   return h(
     "details.picker",
     h("summary", label),
@@ -95,7 +102,7 @@ export function picker(label, name, groups, shown) {
       "div.menu",
       h(
         "div.bar",
-        h("input", { type: "search", placeholder: "Find", "aria-label": `Find in ${label}`, oninput: narrow }),
+        h("input", { type: "search", value, placeholder: "Find", "aria-label": `Find in ${label}`, oninput: narrow }),
         button("Reset", () => set({ [name]: null })),
       ),
       Object.entries(groups).map(([title, names]) => names.length && [h("h3", title), names.map(row)]),

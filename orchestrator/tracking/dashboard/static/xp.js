@@ -102,13 +102,14 @@ const ancestor = ({ sig, name, how, source, epoch, note }) =>
 const note = ({ text, time, author }) => h("li", h("p.prose", text), h("small.quiet", `${author}, ${date(time)}`));
 
 function facts(xp) {
-  const { lineage = [], notes = [], reproduce = [] } = xp;
+  const { lineage = [], notes = [], reproduce = [], earlier_notes: earlier } = xp;
+  const rest = earlier > 0 && h("p.quiet", `orch info prints the ${whole(earlier)} before these.`);
   const headings = ["attempt", "state", "started", "took", "step", "job", "ranks", "commit"];
   const attempts = xp.attempts.toReversed().map((one) => attemptRow(xp, one));
   return [
     h(
       "div.columns",
-      h("div", latest(xp.metrics), notes.length > 0 && card("Notes", h("ul.list", notes.map(note)))),
+      h("div", latest(xp.metrics), notes.length > 0 && card("Notes", rest, h("ul.list", notes.map(note)))),
       h(
         "div",
         reproduce.length > 0 && reproduction(xp),
@@ -149,7 +150,7 @@ export function xpView(main, sig) {
         h("p.value.subtitle", xp.name || "The defaults"),
         h(
           "div.bar.views",
-          tabs(Object.entries(TABS).map(([name, text]) => [text, xpUrl(sig, { tab: name }), name === tab])),
+          tabs(Object.entries(TABS).map(([name, text]) => [text, () => xpUrl(sig, { tab: name }), name === tab])),
           h(
             "form.short",
             { onsubmit: compare },
