@@ -2,7 +2,6 @@
 
 import bisect
 import codecs
-import glob
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +9,8 @@ from pathlib import Path
 
 import torch
 
-from ...errors import OrchError, UsageError, did_you_mean
+from ...errors import OrchError, UsageError
+from ...experiment.datafiles import find_files
 
 _NOT_TEXT = {
     codecs.BOM_UTF16_LE: "is UTF-16",
@@ -53,19 +53,6 @@ def _open(path: Path, key: str) -> _File:
     return _File(path, start, path.stat().st_size - start)
 
 
-def _files(source: Path, key: str) -> list[Path]:
-    if source.is_dir():
-        found = [
-            path for path in source.rglob("*") if not any(p.startswith(".") for p in path.relative_to(source).parts)
-        ]
-    else:
-        found = [source] if source.exists() else [Path(name) for name in glob.glob(str(source), recursive=True)]
-    if files := sorted(path for path in found if path.is_file()):
-        return files
-    hint = did_you_mean(source.name, [path.name for path in source.parent.glob("*") if path != source])
-    raise UsageError(f"{key}: there is no text file at {source}.{hint} Give a file, a folder or a glob pattern.")
-
-
 class Corpus:
     """Several texts, end to end."""
 
@@ -75,7 +62,8 @@ class Corpus:
 
     @classmethod
     def of_files(cls, sources: Sequence[Path], key: str) -> "Corpus":
-        return cls([_open(path, key) for source in sources for path in _files(source, key)])
+        found = (path for source in sources for path in find_files(source, key, Path.is_file, "text"))
+        return cls([_open(path, key) for path in found])
 
     @classmethod
     def python_reference(cls) -> "Corpus":
