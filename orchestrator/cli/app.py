@@ -7,9 +7,13 @@ import typer
 
 from . import (
     cancel,
+    cat,
     completion,
+    cp,
     diff,
     doctor,
+    eval,
+    export,
     gc,
     grid,
     info,
@@ -18,12 +22,16 @@ from . import (
     logs,
     ls,
     plot,
+    predict,
+    preprocess,
+    recipes,
     run,
     share,
     status,
     sync,
     tag,
     ui,
+    validate,
 )
 from .arguments import NotesDashes
 
@@ -44,11 +52,17 @@ for command in (init.init, grid.grid, launch.launch, status.status, logs.logs, c
     app.command()(command)
 app.command(cls=NotesDashes)(info.info)
 app.command(cls=NotesDashes, context_settings={"ignore_unknown_options": True})(run.run)
+for helper in (recipes.recipes, cp.cp):
+    app.command()(helper)
+for composing in (cat.cat, validate.validate, preprocess.preprocess):
+    app.command(context_settings={"ignore_unknown_options": True})(composing)
+app.command("eval", context_settings={"ignore_unknown_options": True})(eval.eval_)
+for mode in (predict.predict, export.export):
+    app.command(context_settings={"ignore_unknown_options": True})(mode)
 for tool in (ls.ls, diff.diff, plot.plot, ui.ui, tag.tag, tag.note, sync.sync, doctor.doctor, gc.gc, share.share):
     app.command()(tool)
 app.command("import")(share.import_)
 app.command()(completion.completion)
-app.command(hidden=True)(share.export)
 
 
 def _print_version(asked: bool) -> None:

@@ -1,0 +1,2 @@
+def cat() -> None:
+    raise NotImplementedError

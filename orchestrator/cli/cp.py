@@ -1,0 +1,2 @@
+def cp() -> None:
+    raise NotImplementedError

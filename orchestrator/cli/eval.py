@@ -1,0 +1,2 @@
+def eval_() -> None:
+    raise NotImplementedError

@@ -1,0 +1,1 @@
+from .share import export as export

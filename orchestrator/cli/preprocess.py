@@ -1,0 +1,2 @@
+def preprocess() -> None:
+    raise NotImplementedError

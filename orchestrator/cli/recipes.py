@@ -1,0 +1,2 @@
+def recipes() -> None:
+    raise NotImplementedError
