@@ -13,6 +13,7 @@ num_threads: null # null: this rank's share of the job's cores.
 mp_start_method: null # Or fork, forkserver, spawn.
 efficient_attention_backend: auto # Or math, flash, memory_efficient, cudnn, xformers.
 compile: false
+plugins: [] # Names or classes, such as activation_checkpointing or mypkg.MyPlugin.
 
 show: false # Print the model, and train nothing.
 execute_only: null # Run one stage, on the weights that continue_from or execute_inplace gives.

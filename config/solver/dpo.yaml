@@ -4,10 +4,11 @@ defaults:
 
 solver:
   _target_: orchestrator.recipes.dpo.DPOSolver
+  format: auto # Or completion, instruction, chat: how a prompt and an answer that are plain text are laid out.
   beta: 0.1 # The higher, the closer the model stays to the reference.
   label_smoothing: 0.0 # The share of the pairs that are thought to be the wrong way round.
   fields: # Where a file's names differ, as in `prompt: question`.
-    { prompt: null, chosen: null, rejected: null }
+    { prompt: null, instruction: null, input: null, chosen: null, rejected: null }
   max_length: 1024 # Tokens in a record.
   too_long: truncate # Or drop, error.
   chat_template: null # Jinja text, in place of the model's own.

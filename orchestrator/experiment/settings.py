@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 from ..errors import UsageError, raise_all
 from . import schema
+from .plugin_names import entries_of, target_of
 from .schema import Amount, Fraction, Natural, Positive
 from .trackers import check_solver_trackers
 
@@ -140,6 +141,7 @@ class Settings:
     execute_inplace: bool = False
     continue_from: str | None = None
     resume_from: str | None = None
+    plugins: Any = None
     dataset: Dataset = field(default_factory=Dataset)
     optim: Optim = field(default_factory=Optim)
     schedule: Schedule = field(default_factory=Schedule)
@@ -185,6 +187,8 @@ def settings_from(values: dict[str, Any], shared: bool = False) -> Settings:
     """
     settings = _load(values, shared)
     check_solver_trackers(settings.logging.trackers)
+    for entry in entries_of(settings.plugins):
+        target_of(entry)
     return settings
 
 

@@ -20,6 +20,9 @@ class Hook:
     def on_start(self, solver: "Solver") -> None:
         """Once the state is restored, before this attempt's first step."""
 
+    def on_epoch_start(self, solver: "Solver") -> None:
+        """Before the epoch's first step, and again if a later attempt goes on with its steps."""
+
     def before_step(self, solver: "Solver") -> None:
         pass
 

@@ -24,11 +24,13 @@ from ..worker.entry import dora_xp
 from . import checks, optimizers, stages, strategies
 from .attention import attention_backend, check_attention_backend
 from .checkpoint import origin
+from .checkpoint.reader import Stored
 from .checkpoint.state import SolverState
 from .data import Plan
 from .hooks import Hook
 from .media_log import MediaLog
 from .metrics import Formatter, Meter, Step, means, merge
+from .plugins import Plugin, Plugins
 from .progress import Progress
 from .randomness import derive, preserved, seed_all
 from .runtime import parse_device, set_up
@@ -44,6 +46,8 @@ class Solver(flashy.BaseSolver):
 
     find_unused_parameters = False
     """Set it if some parameters get no gradient in some steps, which DDP must be told."""
+    needed_splits: set[str] | None = None
+    """If set, `build_datasets` may leave the others out."""
 
     def __init__(self, cfg: DictConfig) -> None:
         self.cfg, self.settings = cfg, load_settings(cfg)
@@ -58,7 +62,8 @@ class Solver(flashy.BaseSolver):
         self._start_flashy()
         check_attention_backend(self.settings.efficient_attention_backend, self.device, self.dtype)
         seed_all(self.settings.seed, self.device)
-        self.model = self.build_model().to(self.device)
+        self.orch_plugins = Plugins(self.own_plugins(), self.settings.plugins, self.is_training_run)
+        self.model = self.orch_plugins.finish_model(self, self.build_model()).to(self.device)
         self.strategy = self.build_strategy()
         if self.settings.compile:
             self.model.compile()
@@ -69,6 +74,7 @@ class Solver(flashy.BaseSolver):
         self.register_stateful(
             *(n for n in ("scheduler", "scaler", "ema", "best_state") if getattr(self, n) is not None)
         )
+        self.register_stateful(*["orch_plugins"] * bool(self.orch_plugins.stateful))
         self._built = {name: getattr(self, name) for name in checks.BUILT}
 
     def _start_flashy(self) -> None:
@@ -122,6 +128,14 @@ class Solver(flashy.BaseSolver):
     def build_hooks(self) -> Iterable[Hook]:
         return []
 
+    def own_plugins(self) -> Iterable[Plugin]:
+        """Those that this solver uses whatever the config's `plugins` are. They come first."""
+        return []
+
+    def take_weights(self, stored: Stored, weights: Mapping[str, Any]) -> None:
+        """Give the model these weights of a checkpoint, which may be another XP's."""
+        self.state.assign_weights(stored, weights)
+
     def build_strategy(self) -> strategies.Strategy:
         if self.world_size == 1:
             return strategies.Strategy(self.model, self.runtime)
@@ -156,13 +170,16 @@ class Solver(flashy.BaseSolver):
     def datasets(self) -> Mapping[str, Any]:
         """Built on first use, so that opening a trained model needs no data."""
         with preserved(self.device):
+            seed_all(derive(self.settings.seed, "supplied datasets"))
+            supplied = self.orch_plugins.datasets(self)
             seed_all(derive(self.settings.seed, "datasets"))
-            datasets = self.build_datasets()
+            is_enough = TRAIN in supplied or (self.needed_splits and self.needed_splits <= supplied.keys())
+            datasets = {} if is_enough else self.build_datasets()
         if not isinstance(datasets, Mapping):
             raise UsageError(
                 f"build_datasets() returned a {type(datasets).__name__}. Return {{'train': ..., 'valid': ...}}."
             )
-        return {split: dataset for split, dataset in datasets.items() if dataset is not None}
+        return {split: dataset for split, dataset in {**datasets, **supplied}.items() if dataset is not None}
 
     @property
     def folder(self) -> Path:

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Generator
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
@@ -37,7 +38,7 @@ class Trainer:
     def __init__(self, solver: "Solver", run: Run) -> None:
         assert run.attempt
         self.solver, self.run, self.settings, self.team = solver, run, solver.settings, solver.runtime.team
-        self.hooks = list(solver.build_hooks())
+        self.hooks = [*solver.build_hooks(), *solver.orch_plugins.all]
         if self.settings.profiler.enabled:
             self.hooks.append(Profiler(self.settings.profiler, run.attempt.folder / f"trace-rank{self.team.rank}.json"))
         policy = self.settings.checkpoint
@@ -104,6 +105,8 @@ class Trainer:
         if stopped:
             logger.info("Stopped at step %d, with nothing lost.", self.solver.global_step)
         self._finish(time.monotonic() + STOP_UPLOAD_SECONDS if stopped else None)
+        if not stopped and self.team.rank == 0:
+            self.run.afterwards = partial(self.solver.orch_plugins.after_training, self.run.xp, self.solver.cfg)
 
     def _finish(self, deadline: float | None) -> None:
         self._tell("on_end")
@@ -163,6 +166,7 @@ class Trainer:
         log_every = -(-steps // self.settings.logging.log_updates) if self.settings.logging.log_updates else steps
         self._shares = self._shares or shares(solver.plan(TRAIN), progress.position, self.settings.dataset.num_workers)
         solver.model.train()
+        self._tell("on_epoch_start")
         started, first = time.monotonic(), progress.epoch_step
         solver.orch_step_log.start_clock()
         while progress.epoch_step < steps:
@@ -268,4 +272,5 @@ class Trainer:
 
     def _tell(self, event: str, *arguments: Any) -> None:
         for hook in self.hooks:
-            getattr(hook, event)(self.solver, *arguments)
+            if method := getattr(hook, event, None):  # A hook need not be a Hook.
+                method(self.solver, *arguments)

@@ -31,6 +31,8 @@ class Run:
     """Fields of the next heartbeat."""
     conclude: Callable[[bool], None] | None = None
     """Set while a solver has work left to do at the end. Its argument says whether the run was stopped."""
+    afterwards: Callable[[], None] | None = None
+    """What is left to do once a training has finished and its solver is gone."""
     last_calls: LastCalls | None = None
     """What to call before the worker ends the process on a signal."""
     recorder: Recorder | None = None

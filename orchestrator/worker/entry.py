@@ -117,3 +117,6 @@ def call_entry(entry: Entry, config: Config, run: Run) -> None:
             raise
         if run.conclude:
             run.conclude(False)
+        if run.afterwards:
+            run.hang_seconds, run.stops_itself = None, False  # It reports no progress, and has nothing to save.
+            run.afterwards()

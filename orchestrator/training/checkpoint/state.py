@@ -186,9 +186,15 @@ class SolverState:
         if team.rank < ranks:
             self.load_generators(stored.of_rank(team.rank)["generators"])
 
+    def assign_weights(self, stored: Stored, weights: Mapping[str, Any]) -> None:
+        """`weights` are a part of the checkpoint's skeleton, and must fit the model."""
+        own = weights_of(self._solver.model)
+        self._check_fit(weights, own, "model", stored)
+        assign(own, stored.load({"model": weights}, self._like(), self._solver.device)["model"])
+
     def load_best_weights(self, stored: Stored) -> str:
         """Give the model the checkpoint's best weights, and return words for which those were."""
-        saved, model = stored.skeleton, self._solver.model
+        saved = stored.skeleton
         if saved["best_state"]["weights"]:
             best = saved["best_state"]
             weights, words = (
@@ -200,8 +206,7 @@ class SolverState:
         else:
             weights = {k: v for k, v in saved["model"].items() if isinstance(v, layout.Slot | torch.Tensor)}
             words = "last weights (it has no best state)"
-        self._check_fit(weights, weights_of(model), "model", stored)
-        assign(weights_of(model), stored.load({"model": weights}, self._like(), self._solver.device)["model"])
+        self._solver.take_weights(stored, weights)
         if self._solver.ema:
             self._solver.ema.reset()
         return words
