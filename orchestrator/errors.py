@@ -14,6 +14,8 @@ class UsageError(OrchError):
     """The command, the config or the grid is wrong. Nothing was submitted."""
 
     exit_status = 2
+    problems: tuple[str, ...] = ()
+    """Its parts, if it reports several."""
 
 
 class BackendError(OrchError):
@@ -44,4 +46,11 @@ def raise_all(problems: list[str]) -> None:
     if len(problems) == 1:
         raise UsageError(problems[0])
     if problems:
-        raise UsageError(f"{len(problems)} problems:\n" + "\n".join(f"  - {problem}" for problem in problems))
+        listed = "".join("\n  - " + problem.replace("\n  - ", "\n    - ") for problem in problems)
+        error = UsageError(f"{len(problems)} problems:{listed}")
+        error.problems = tuple(problems)
+        raise error
+
+
+def problems_of(error: UsageError) -> list[str]:
+    return list(error.problems or [str(error)])

@@ -1,14 +1,17 @@
 import sys
 from typing import Annotated
 
-from typer import Exit, Option
+from typer import Context, Exit, Option
 
 from ..text import say
 from . import options as o
+from .arguments import own_options
 
 
 def launch(
-    overrides: o.Overrides = None,
+    context: Context,
+    arguments: o.RecipeAndOverrides = None,
+    config: o.Config = None,
     from_sig: o.FromSig = None,
     backend: o.Backend = None,
     no_tail: Annotated[bool, Option("--no-tail", "--no-monitoring", help="Return without following the log.")] = False,
@@ -34,17 +37,23 @@ def launch(
 
     \b
     orch launch optim.lr=0.01 --gpus 4
+    orch launch sft --config my.yaml
     orch launch -f 3eb9 seed=2 --no-tail
     orch launch -- --lr=0.01   # In a Dora project on argparse.
     """
+    from ..experiment.project import find_project
     from ..experiment.store import Store
     from ..grid import api
+    from ..grid.recipes import without_dashes
     from ..tracking.logs import read_logs
     from ..tracking.report import outcome_text
     from ..tracking.status import observe_one
 
+    project = find_project()
     outcome = api.launch(
-        overrides or [],
+        without_dashes(arguments or [], project, own_options(context)),
+        config=config,
+        project=project,
         from_sig=from_sig,
         backend=backend,
         slurm=o.slurm_flags(

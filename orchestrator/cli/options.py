@@ -16,6 +16,13 @@ if TYPE_CHECKING:
 MAX_REQUESTS_SHOWN = 2
 
 Overrides = Annotated[list[str] | None, Argument(help="Hydra overrides, such as optim.lr=0.01.", show_default=False)]
+RecipeAndOverrides = Annotated[
+    list[str] | None,
+    Argument(metavar="[RECIPE] [OVERRIDES]", help="Such as sft optim.lr=0.01, or --optim.lr 0.01.", show_default=False),
+]
+Config = Annotated[
+    str | None, Option("--config", metavar="NAME|FILE.yaml", help="A named config, or a file of settings.")
+]
 FromSig = Annotated[str | None, Option("--from-sig", "-f", metavar="SIG", help="Start from this XP's overrides.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 AllRows = Annotated[bool, Option("--all", help="Print every row of a large table, in place of a summary.")]

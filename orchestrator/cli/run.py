@@ -4,14 +4,16 @@ from typer import Argument, Context, Exit, Option
 
 from ..text import say
 from . import options as o
-from .arguments import split_at_dashes
+from .arguments import own_options, split_at_dashes
 
 
 def run(
     context: Context,
     arguments: Annotated[
-        list[str] | None, Argument(metavar="[OVERRIDES] [TORCHRUN OPTIONS]", help="Such as optim.lr=0.01.")
+        list[str] | None,
+        Argument(metavar="[RECIPE] [OVERRIDES] [TORCHRUN OPTIONS]", help="Such as sft optim.lr=0.01."),
     ] = None,
+    config: o.Config = None,
     distributed: Annotated[bool, Option("--ddp", "-d", help="A rank per GPU, or 2 CPU ranks without one.")] = False,
     from_sig: o.FromSig = None,
     clear: o.Clear = False,
@@ -23,24 +25,29 @@ def run(
 ) -> None:
     """Run one XP in the foreground, where a debugger works.
 
+    RECIPE is a name from `orch recipes`, a Python file or a module.
     Any option of torchrun, such as --nproc-per-node, --nnodes or --rdzv-endpoint, implies -d.
 
     \b
     orch run optim.lr=0.01
+    orch run sft --config my.yaml --optim.lr 1e-4
     orch run -d --nproc-per-node 4
     orch run -f 3eb9 seed=2
     """
     from ..experiment.project import find_project
     from ..grid import foreground
-    from ..grid.torchrun_options import split_arguments
+    from ..grid.recipes import without_dashes
+    from ..grid.torchrun_options import NAMES, split_arguments
     from ..tracking.report import outcome_text
 
     project = find_project()
     own, passed = split_at_dashes(context, arguments) if project.takes_flags else (arguments or [], [])
-    overrides, options = split_arguments(own, ["--ddp", "--from-sig", "--clear", "--on-drift"], project.takes_flags)
+    overrides, options = split_arguments(own)
+    overrides = without_dashes(overrides, project, [*NAMES, *own_options(context)])
     torchrun = [name if value is None else f"{name}={value}" for name, value in options.items()]
     status = foreground.run(
         [*overrides, *passed],
+        config=config,
         snapshot=git_save,
         yes=yes,
         project=project,

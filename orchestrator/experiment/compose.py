@@ -4,7 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
@@ -27,10 +27,11 @@ from .hydra_files import (
     UNSPECIFIED,
     careful_reading,
     config_groups,
-    group_test,
     initialized,
+    lending,
     overriding_with,
     shortcuts,
+    whole_repository,
 )
 from .overrides import (
     chooses_option,
@@ -42,8 +43,9 @@ from .overrides import (
     without_stand_ins,
 )
 from .overriding import apply_carefully
-from .project import Project
+from .project import Project, builtin_root
 from .readings import Readings
+from .recipe_sources import BUILT_IN
 from .resources import Resources
 from .signature import Change, changes, digest, share_clock
 
@@ -87,8 +89,11 @@ class Composer:
         self._excluded = Exclusions([])
         with self._hydra([]):
             self.groups = frozenset(config_groups())
-            self._group_exists = group_test(self.project.config.name)
-        self.defaults = self._template(()).cfg
+            repository = whole_repository(self.project.config.name)
+            self._group_exists = repository.group_exists
+            self.solvers = frozenset(repository.get_group_options("solver"))
+        self._lends = not self.project.main and {"solver", "model"} <= self.groups
+        self.defaults, self.default_choices = self._template(()).cfg, self._template(()).choices
         own = self._given_exclude
         if own is None:
             own = schema.load(_Dora, resolved(self.defaults, "dora"), "dora.").exclude
@@ -142,6 +147,19 @@ class Composer:
         shown = [[sys.intern(change.key), change.written] for change in delta if not change.implied]
         quoted = [key for override in overrides if "{" in override for key in quoted_keys(override)]
         return Composed(overrides, digest(delta, quoted), shown, variant, path, cfg)
+
+    def offers(self, solver: str) -> bool:
+        """Whether this option of `solver` can be chosen, be it the project's or a built-in recipe."""
+        is_lent = self._lends and solver in BUILT_IN and "model" in self.default_choices
+        return "solver" in self.default_choices and (is_lent or solver in self.solvers)
+
+    def _lending(self, overrides: Sequence[str]) -> AbstractContextManager[None]:
+        if not self._lends:
+            return nullcontext()
+        folder = builtin_root() / "config"
+        lent = BUILT_IN.keys() - ({"lm"} if self.project.config.parent == folder else self.solvers)
+        chosen = [one.partition("=")[2].strip("\"'") for one in overrides if re.match(r"solver=(?!\s*\{)", one)]
+        return lending(str(folder), self.project.config.name, chosen[-1] if chosen else None, lent)
 
     def excludes(self, key: str) -> bool:
         return self._excluded[key]
@@ -234,7 +252,7 @@ class Composer:
         return self._templates[choices]
 
     def _load(self, overrides: Sequence[str], known: Config) -> Template:
-        with self._hydra(overrides, known), overriding_with(apply_carefully):
+        with self._hydra(overrides, known), self._lending(overrides), overriding_with(apply_carefully):
             given = [with_stand_ins(one, self.groups) for one in overrides]
             cfg = hydra.compose(self.project.config.name, given, return_hydra_config=True)
         choices = {str(key): option for key, option in cfg.hydra.runtime.choices.items_ex(resolve=False)}

@@ -6,7 +6,7 @@ import inspect
 import os
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from enum import Enum
@@ -16,8 +16,10 @@ import hydra
 import hydra.errors
 from hydra._internal import defaults_list
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.config_repository import ConfigRepository
 from hydra._internal.hydra import Hydra
 from hydra._internal.sources_registry import SourcesRegistry
+from hydra.core.default_element import ConfigDefault, GroupDefault
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.object_type import ObjectType
 from hydra.core.override_parser.types import Override, OverrideType
@@ -206,11 +208,62 @@ def shortcuts(readings: Readings) -> Iterator[None]:
         yield
 
 
-def group_test(config_name: str) -> Callable[[str], bool]:
-    """Whether Hydra takes a key for a group. That covers empty folders, and those on `hydra.searchpath`."""
+def whole_repository(config_name: str) -> Any:
+    """All that Hydra finds. That covers empty folders, structured configs, and what is on `hydra.searchpath`."""
     running: Any = GlobalHydra.instance().hydra
-    _, repository = running.config_loader._parse_overrides_and_create_caching_repo(config_name, [])
-    return repository.group_exists
+    return running.config_loader._parse_overrides_and_create_caching_repo(config_name, [])[1]
+
+
+def _recipe_last(entries: list[Any], after_self: bool) -> list[Any]:
+    """With `solver` after `model`, since Hydra lets an entry override only the groups before it."""
+    is_group = {id(one): one.group for one in entries if isinstance(one, GroupDefault) and one.package is None}
+    last = [one for one in entries if isinstance(one, GroupDefault) and one.override]
+    plain = [one for one in entries if not (isinstance(one, GroupDefault) and one.override)]
+    plain += [] if any(one.is_self() for one in plain) else [ConfigDefault(path="_self_")]
+    moved = [one for group in ("model", "solver") for one in plain if is_group.get(id(one)) == group]
+    cut = max(index for index, one in enumerate(plain) if (one.is_self() and after_self) or one in moved)
+    return [*(one for one in plain[: cut + 1] if one not in moved), *moved, *plain[cut + 1 :], *last]
+
+
+@contextmanager
+def lending(folder: str, primary: str, solver: str | None, lent: Collection[str]) -> Iterator[None]:
+    """Let Hydra find in `folder` the options of `solver` and `model` that it finds nowhere else.
+
+    A search path would come before the project's structured configs. If an override chooses a `solver` of `lent`,
+    its defaults win over the primary config's, wherever that has `_self_`. `lm` also brings its own models.
+    """
+    source, find = file_source()("orch", f"file://{folder}"), ConfigRepository._find_object_source
+    load, options = ConfigRepository.load_config, ConfigRepository.get_group_options
+
+    def find_too(self: Any, config_path: str, object_type: Any) -> Any:
+        found = find(self, config_path, object_type)
+        if object_type != ObjectType.CONFIG or not config_path.startswith(("solver/", "model/")):
+            return found
+        is_lms = solver == "lm" and solver in lent and config_path.startswith("model/")
+        return source if (found is None or is_lms) and source.is_config(config_path) else found
+
+    def options_too(self: Any, group_name: str, results_filter: Any = ObjectType.CONFIG) -> list[str]:
+        more = source.list(group_name, results_filter) if group_name in ("solver", "model") else []
+        return sorted({*options(self, group_name, results_filter), *more})
+
+    def load_in_order(self: Any, config_path: str) -> Any:
+        nonlocal solver
+        result = load(self, config_path)
+        if result and result.defaults_list and config_path == primary:
+            chosen = {one.group: one for one in result.defaults_list if isinstance(one, GroupDefault)}
+            default = str(getattr(chosen.get("solver"), "value", None))
+            if (solver := solver or default) in lent and {"solver", "model"} <= chosen.keys():
+                result.defaults_list = _recipe_last(result.defaults_list, after_self=solver != default)
+                if solver == "lm" != default:
+                    chosen["model"].value = "tiny"
+        return result
+
+    with (
+        _replaced(ConfigRepository, "_find_object_source", find_too),
+        _replaced(ConfigRepository, "get_group_options", options_too),
+        _replaced(ConfigRepository, "load_config", load_in_order),
+    ):
+        yield
 
 
 def config_groups() -> list[str]:

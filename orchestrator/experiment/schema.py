@@ -124,6 +124,12 @@ def _default(kind: type, key: str) -> Any:
     return getattr(kind(), key)
 
 
+def load_leniently(kind: type[T], data: Any, prefix: str = "") -> tuple[T, list[str]]:
+    """`kind` with its defaults in place of the wrong values, and what is wrong with those."""
+    problems: list[str] = []
+    return _fill(kind, data, prefix, False, problems), problems
+
+
 def load(kind: type[T], data: Any, prefix: str = "", closed: bool = False, shared: bool = False) -> T:
     """Fill `kind` from `data`. Keys that it doesn't have are an error if `closed`, and are skipped otherwise.
 

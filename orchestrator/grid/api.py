@@ -28,6 +28,7 @@ from .launcher import Declared, Launcher
 from .monitor import display, watch
 from .plan import Rules
 from .questions import ask, ask_or_tell
+from .recipes import ConfigName, resolve_arguments
 from .stopping import cancel_jobs, wait_until_stopped
 
 
@@ -128,7 +129,7 @@ def run_grid(
     if project.is_dora and not dry_run:  # Dora's grids may list this folder, even on their first run.
         (project.store.folder / "grids" / name).mkdir(parents=True, exist_ok=True)
     composer = project.composer()
-    launcher = Launcher(composer.groups, project.write_overrides)
+    launcher = Launcher(composer.groups, project.write_overrides, project)
     with grid_code(file):
         explorer(launcher)
         columns = columns_of(explorer)
@@ -185,6 +186,8 @@ def run_grid(
 def launch(
     overrides: Sequence[str] = (),
     *,
+    recipe: str | os.PathLike[str] | None = None,
+    config: ConfigName = None,
     from_sig: str | None = None,
     backend: str | None = None,
     slurm: Mapping[str, Any] | None = None,
@@ -199,11 +202,13 @@ def launch(
     yes: bool = True,
     project: ProjectLike = None,
 ) -> Outcome:
-    """Submit one XP if it is missing, and return at once."""
+    """Submit one XP if it is missing, and return at once. `recipe` and `config` are as for `run`."""
     project = find_project(project)
     inherited = overrides_of(project, from_sig) if from_sig is not None else []
+    flags = [f"slurm.{key}" for key in slurm or {}]
+    overrides = resolve_arguments(overrides, config, project, recipe=recipe, inherited=inherited, flags=flags)
     composer = project.composer()
-    [wanted] = expand(composer, [Declared([*inherited, *overrides], dict(slurm or {}))], {})
+    [wanted] = expand(composer, [Declared(overrides, dict(slurm or {}))], {})
     identify(composer, [wanted])
     rules = Rules(retry, replace, replace_done, on_drift)
     reconciler = Reconciler(

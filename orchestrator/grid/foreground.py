@@ -29,6 +29,8 @@ from .identify import drift_error, identify, remember_drift, report_twins, start
 from .launcher import Declared
 from .plan import Rules
 from .questions import ask_or_tell, has_terminal
+from .recipe_checks import RecipeChecks
+from .recipes import ConfigName, resolve_arguments, without_dashes
 from .stopping import clear_xps, confirm_clearing, wait_until_stopped
 
 
@@ -53,7 +55,9 @@ def _refusal(status: Status) -> UsageError:
     )
 
 
-def _acquire(project: Project, wanted: Wanted, rules: Rules, meeting: str | None, snapshot: bool) -> Attempt | None:
+def _acquire(
+    project: Project, wanted: Wanted, rules: Rules, meeting: str | None, snapshot: bool, checks: RecipeChecks
+) -> Attempt | None:
     """Claim an attempt, or join the one that another machine of the same run has claimed. None if it has finished."""
     while True:
         status = observe_one(project.store, wanted.xp, wanted.kind)
@@ -65,6 +69,7 @@ def _acquire(project: Project, wanted: Wanted, rules: Rules, meeting: str | None
         accepts = bool(wanted.drift) and rules.on_drift == "accept"
         if status.state == State.COMPLETED and wanted.kind == TRAIN and not accepts:
             return None
+        checks.require_ready(wanted, snapshot)
         if status.live:
             wait_until_stopped(project.store, [status])
         create_xp(project, wanted)
@@ -79,6 +84,8 @@ def _acquire(project: Project, wanted: Wanted, rules: Rules, meeting: str | None
 def run(
     overrides: Sequence[str] = (),
     *,
+    recipe: str | os.PathLike[str] | None = None,
+    config: ConfigName = None,
     from_sig: str | None = None,
     distributed: bool = False,
     torchrun: Sequence[str] = (),
@@ -90,18 +97,22 @@ def run(
 ) -> Status | None:
     """Run an XP in this process, or with `distributed` or any `torchrun` option, on several ranks.
 
+    `recipe` is a name, a Python file or a module, and `config` a name or a YAML file.
     Returns its status afterwards. None for `show=true`, and on a machine that only lends ranks to another's run.
     """
     project = find_project(project)
     store, rules = project.store, Rules(on_drift=on_drift)
     extra, options = torchrun_options.split_arguments(torchrun)
     inherited = overrides_of(project, from_sig) if from_sig is not None else []
-    composer = project.composer()
-    [wanted] = expand(composer, [Declared([*inherited, *overrides, *extra])], {})
+    extra = without_dashes(extra, project, torchrun_options.NAMES)
+    overrides = resolve_arguments([*overrides, *extra], config, project, recipe=recipe, inherited=inherited)
+    composer, checks = project.composer(), RecipeChecks(project)
+    [wanted] = expand(composer, [Declared(overrides)], {})
     if wanted.settings and wanted.settings.show:
         show(Run(wanted.xp, project.root, project.profile.paths), wanted.composed.config)
         return None
     arguments, ranks, meeting = None, int(os.environ.get("WORLD_SIZE", 1)), None
+    checks.require_ranks(wanted.composed, ranks, "-d" if distributed else next(iter(options), None))
     if ranks > 1:  # Something else, such as torchrun itself, has started one of these commands for each rank.
         meeting = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
     elif distributed or options or snapshot:
@@ -118,6 +129,7 @@ def run(
             )
         if wanted.kind != TRAIN:
             raise UsageError(f"--clear would delete the XP that execute_only={wanted.kind} runs on. Leave it out.")
+        checks.require_ready(wanted, snapshot)
         start_afresh(wanted)
         if wanted.xp.folder.exists() and not yes:
             if (held := observe_one(store, wanted.xp)).live and not has_terminal():
@@ -135,7 +147,7 @@ def run(
         raise drift_error([wanted])
     stop = StopFlag()
     with stop.listening():
-        attempt = _acquire(project, wanted, rules, meeting, snapshot)
+        attempt = _acquire(project, wanted, rules, meeting, snapshot, checks)
         if attempt is None:
             say(f"XP {wanted.xp.sig} has already finished, in {wanted.xp.folder}. Add --clear to train it afresh.")
             return observe_one(store, wanted.xp)

@@ -1,14 +1,18 @@
 """What a grid file calls to declare its XPs."""
 
 import copy
+import os
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ..errors import UsageError
+from ..errors import UsageError, raise_all
 from ..experiment.overrides import literal, to_overrides
 from ..experiment.resources import check_resources
+
+if TYPE_CHECKING:
+    from ..experiment.project import Project
 
 MAX_XPS = 200_000
 
@@ -27,6 +31,8 @@ class _Collected:
     """What all the launchers of one grid share."""
 
     write: Callable[[Any], list[str]]
+    project: "Project | None"
+    report: Callable[[list[str]], None]
     declared: list[Declared] = field(default_factory=list)
     arrays: int = 0
     array_slurm: dict[str, Any] | None = None
@@ -42,8 +48,14 @@ class Launcher:
             small({"optim.lr": lr})
     """
 
-    def __init__(self, groups: Collection[str] = (), write: Callable[[Any], list[str]] | None = None) -> None:
-        self._collected = _Collected(write or (lambda value: to_overrides(value, groups)))
+    def __init__(
+        self,
+        groups: Collection[str] = (),
+        write: Callable[[Any], list[str]] | None = None,
+        project: "Project | None" = None,
+        report: Callable[[list[str]], None] = raise_all,
+    ) -> None:
+        self._collected = _Collected(write or (lambda value: to_overrides(value, groups)), project, report)
         self._overrides: list[str] = []
         self._slurm: dict[str, Any] = {}
 
@@ -62,6 +74,25 @@ class Launcher:
 
     def bind_(self, /, *args: Any, **kwargs: Any) -> "Launcher":
         self._overrides = [*self._overrides, *self._collected.write([*args, kwargs])]
+        return self
+
+    def recipe(
+        self, name: str | os.PathLike[str] | None = None, config: str | os.PathLike[str] | None = None
+    ) -> "Launcher":
+        """Bind a recipe, a config, or both, as `orch run` takes them. Files are relative to the project."""
+        return copy.copy(self).recipe_(name, config)
+
+    def recipe_(
+        self, name: str | os.PathLike[str] | None = None, config: str | os.PathLike[str] | None = None
+    ) -> "Launcher":
+        from ..experiment.project import find_project
+        from .recipes import expand_recipe, split_target
+
+        project = find_project(self._collected.project)
+        name, config, _ = split_target([] if name is None else [os.fspath(name)], config)
+        found = expand_recipe(project, name, config, (), self._overrides, project.root, is_complete=False)
+        self._collected.report(found.problems)
+        self._overrides = found.overrides
         return self
 
     @staticmethod

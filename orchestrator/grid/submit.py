@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from ..backends.base import GIVEN_UP, Backend, Batch, MaybeSubmitted, SubmitLimit
-from ..errors import BackendError, OrchError, RecordError, UsageError, raise_all
+from ..errors import BackendError, OrchError, RecordError, UsageError, problems_of, raise_all
 from ..experiment.attempt import SUBMIT_LIMIT, Attempt, Ending
 from ..experiment.code.provenance import record_provenance
 from ..experiment.code.snapshots import check_snapshot, take_snapshot
@@ -20,6 +20,7 @@ from ..progress import progress_bar
 from ..tracking.status import Status
 from .claims import Code, claim, create_xp, new_token
 from .expand import Wanted, check_sources
+from .recipe_checks import RecipeChecks
 
 
 @dataclass
@@ -97,22 +98,24 @@ class Submitter:
     def check(self, orders: Sequence[Order], coming: set[str]) -> list[str]:
         """Raise for whatever can be known to fail, before anything changes. Returns the requests that would be sent."""
         problems: dict[str, None] = {}
-        requests = []
+        requests, checks = [], RecipeChecks(self.project)
         for array in (array for group in _groups(orders) for array in self._arrays(group)):
             try:
                 batch = self._batch(array)
                 ranks = self.backend.ranks(batch.resources)
                 requests.append(self.backend.render(batch))
-                for wanted in (order.wanted for order in array):
-                    if wanted.settings:
+                for order in array:
+                    if (wanted := order.wanted).settings:
                         if wanted.settings.show:
                             raise UsageError(
                                 "show=true prints the model and submits nothing. Use `orch run show=true`."
                             )
+                        checks.require_ranks(wanted.composed, ranks)
                         wanted.settings.check_ranks(ranks)
                         check_sources(self.project, wanted, coming)
+                        checks.require_ready(wanted, self.snapshot and order.code is None)
             except UsageError as error:
-                problems[str(error)] = None
+                problems |= dict.fromkeys(problems_of(error))
         raise_all(list(problems))
         if self.snapshot and any(order.code is None for order in orders):
             check_snapshot(self.project)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from ..backends.local import hardware
 from ..errors import UsageError, did_you_mean
+from ..text import shorten
 
 FLAGS = ("--standalone", "--virtual-local-rank")
 WITH_VALUE = (
@@ -14,6 +15,7 @@ WITH_VALUE = (
     *("--event-log-handler", "--duplicate-stdout-filters", "--duplicate-stderr-filters", "--numa-binding"),
     *("--signals-to-handle", "--shutdown-timeout"),
 )
+NAMES = (*FLAGS, *WITH_VALUE)
 _ALIASES = {"--ddp-workers": "--nproc-per-node", "-r": "--redirects", "-t": "--tee"}
 _NUMBERS = {
     **dict.fromkeys(("--node-rank", "--master-port", "--max-restarts", "--shutdown-timeout"), r"[0-9]+"),
@@ -24,13 +26,29 @@ MAX_LOCAL_RANKS = 256
 Options = dict[str, str | None]
 
 
-def split_arguments(
-    arguments: Sequence[str], others: Sequence[str] = (), takes_flags: bool = False
-) -> tuple[list[str], Options]:
-    """The overrides, and torchrun's options. `others` are further options to suggest for a mistyped one.
+def no_such_option(given: str, options: Sequence[str]) -> UsageError:
+    hint = did_you_mean(given.replace("_", "-"), options, 0.75)
+    return UsageError(f"There is no option {shorten(given)}.{hint} An override is KEY=VALUE, or --KEY VALUE.")
 
-    With `takes_flags`, any other option is for the project's own parser.
-    """
+
+def dashed_overrides(arguments: Sequence[str], options: Sequence[str] = ()) -> list[str]:
+    """With KEY=VALUE in place of `--KEY VALUE` and `--KEY=VALUE`. `options` are suggested for what is neither."""
+    overrides, rest = [], iter(arguments)
+    for argument in rest:
+        if argument.startswith("-"):
+            given, equals, value = argument.partition("=")
+            following = value if equals else next(rest, "--")
+            if not re.match(r"--\+{0,2}\w", given) or (not equals and following.startswith("--")):
+                if "." in given and given.startswith("--"):
+                    raise UsageError(f"{shorten(given)} needs a value, as in {shorten(given)} true.")
+                raise no_such_option(given, options)
+            argument = f"{given[2:]}={following}"
+        overrides.append(argument)
+    return overrides
+
+
+def split_arguments(arguments: Sequence[str]) -> tuple[list[str], Options]:
+    """All other arguments, and torchrun's options."""
     overrides: list[str] = []
     options: Options = {}
     rest = iter(arguments)
@@ -48,11 +66,8 @@ def split_arguments(
                 raise UsageError(f"{given} needs a value.")
             if name in _NUMBERS and not re.fullmatch(_NUMBERS[name], options[name] or ""):
                 raise UsageError(f"{given} is {options[name]!r}, but must be a number.")
-        elif takes_flags:
-            overrides.append(argument)
         else:
-            hint = did_you_mean(name, [*FLAGS, *WITH_VALUE, *others], 0.75)
-            raise UsageError(f"There is no option {given}.{hint} Overrides are written KEY=VALUE, without dashes.")
+            overrides.append(argument)
     return overrides, options
 
 

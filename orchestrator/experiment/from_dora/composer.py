@@ -16,7 +16,7 @@ from ...errors import UsageError, did_you_mean
 from ...text import shorten
 from ..compose import Composer
 from ..composed import Composed
-from ..config import Config, in_scope
+from ..config import Config, in_scope, is_excluded
 
 if TYPE_CHECKING:
     from .project import DoraProject
@@ -74,6 +74,10 @@ class _Made(Composed):
 class MainComposer(Composer):
     def __init__(self, project: "DoraProject") -> None:
         self.project, self.groups, self._main = project, frozenset(), project.entry
+        self.solvers, self.default_choices = frozenset(), {}
+
+    def excludes(self, key: str) -> bool:
+        return is_excluded(key, self._main.dora.exclude)
 
     @contextmanager
     def steady(self) -> Iterator[None]:

@@ -1,33 +1,12 @@
 """A decoder transformer with rotary positions, grouped key-value heads and a gated MLP."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import nn
 from torch.nn import functional as F
 
-from ...errors import UsageError
-from ...experiment.schema import Amount, Fraction, Positive
+from .options import Shape
 
 VOCABULARY = 256
-
-
-@dataclass
-class Shape:
-    dim: Positive = 64
-    layers: Positive = 2
-    heads: Positive = 4
-    kv_heads: Positive = 2
-    hidden: Positive = 176
-    context: Positive = 64
-    dropout: Fraction = 0.0
-    rope_base: Amount = 10_000.0
-
-    def check(self) -> None:
-        if self.dim % (2 * self.heads):
-            raise UsageError(f"model.dim={self.dim} must be an even multiple of model.heads={self.heads}.")
-        if self.heads % self.kv_heads:
-            raise UsageError(f"model.heads={self.heads} must be a multiple of model.kv_heads={self.kv_heads}.")
 
 
 def rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:

@@ -1,40 +1,28 @@
-from dataclasses import dataclass
+"""The `lm` recipe: a decoder transformer trained on the bytes of text files."""
+
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch.nn import functional as F
 
-from ...errors import UsageError
-from ...experiment import schema
-from ...experiment.config import resolved
-from ...training.metrics import Step
-from ...training.solver import Solver
-from .model import Shape, Transformer
-from .text import Corpus, Windows
-
-
-@dataclass
-class _Options:
-    held_out: schema.Fraction = 0.05
-    prompt: str = "The "
-    sample_bytes: schema.Natural = 120
-    temperature: schema.Amount = 0.8
-
-
-@dataclass
-class _Sources:
-    train: list[str] | str | None = None
-    valid: list[str] | str | None = None
-    evaluate: list[str] | str | None = None
+# Absolute, so that a copy of this file runs anywhere.
+from orchestrator.experiment import schema
+from orchestrator.experiment.config import resolved
+from orchestrator.recipes.lm.corpus import Corpus, require_windows, spans_of
+from orchestrator.recipes.lm.model import Transformer
+from orchestrator.recipes.lm.options import Options, Shape, Sources
+from orchestrator.recipes.lm.text import Windows
+from orchestrator.training.metrics import Step
+from orchestrator.training.solver import Solver
 
 
 class LMSolver(Solver):
     """Predicts the next byte. The loss is in nats per byte."""
 
     @cached_property
-    def options(self) -> _Options:
-        return schema.load(_Options, resolved(self.cfg, "solver"), "solver.")
+    def options(self) -> Options:
+        return schema.load(Options, resolved(self.cfg, "solver"), "solver.")
 
     @cached_property
     def shape(self) -> Shape:
@@ -44,27 +32,15 @@ class LMSolver(Solver):
         return Transformer(self.shape)
 
     def build_datasets(self) -> dict[str, Windows]:
-        sources, context = schema.load(_Sources, resolved(self.cfg, "datasource"), "datasource."), self.shape.context
+        sources, context = schema.load(Sources, resolved(self.cfg, "datasource"), "datasource."), self.shape.context
         corpora = {
-            split: Corpus.of_files(
-                list(map(self.data_path, [given] if isinstance(given, str) else given)), f"datasource.{split}"
-            )
-            for split, given in vars(sources).items()
-            if given is not None
+            split: Corpus.of_files(list(map(self.data_path, given)), f"datasource.{split}")
+            for split, given in sources.by_split().items()
         }
-        train = corpora["train"] = corpora["train"] if "train" in corpora else Corpus.python_reference()
-        datasets = {split: Windows(corpus, context) for split, corpus in corpora.items()}
-        if "valid" not in corpora and self.options.held_out:
-            cut = max(0, len(train) - max(context + 1, int(len(train) * self.options.held_out)))
-            datasets |= {"train": Windows(train, context, stop=cut), "valid": Windows(train, context, start=cut)}
-        for split, dataset in datasets.items():
-            needed = self.settings.dataset.batch_size_of(split) if split == "train" else 1
-            if len(dataset) < needed:
-                raise UsageError(
-                    f"The {split} text gives {len(dataset)} windows of model.context={context} bytes, "
-                    f"and needs {needed}. Give more text, or lower model.context or dataset.batch_size."
-                )
-        return datasets
+        spans = spans_of(corpora, context, self.options.held_out)
+        for split, span in spans.items():
+            require_windows(split, span, context, self.settings.dataset)
+        return {split: Windows(corpus, context, start, stop) for split, (corpus, start, stop) in spans.items()}
 
     def step(self, batch: torch.Tensor) -> Step:
         targets = batch[:, 1:].flatten()

@@ -1,0 +1,109 @@
+"""What a recipe asks of an XP before it starts: one rank if it isn't distributed, and its own checks."""
+
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import PurePosixPath
+from typing import Any
+
+from ..errors import UsageError, problems_of, raise_all
+from ..experiment.attempt import TRAIN
+from ..experiment.code.git import pattern_for
+from ..experiment.code.sources import list_sources
+from ..experiment.composed import Composed
+from ..experiment.config import Config
+from ..experiment.overrides import key_of
+from ..experiment.project import Project
+from ..experiment.recipe_sources import Recipe, recipe_of
+from ..text import shorten
+from .expand import Wanted
+
+KEYS = ("solver", "model", "datasource", "dataset", "optim")
+
+
+@dataclass
+class RecipeChecks:
+    """For one command. Each solver's source is read once."""
+
+    project: Project
+    _recipes: dict[str, Recipe | None] = field(default_factory=dict)
+    _functions: dict[str, Callable[[Config, Project, bool], list[str]]] = field(default_factory=dict)
+
+    def recipe(self, composed: Composed) -> Recipe | None:
+        if self.project.main:
+            return None
+        solver = composed.config.get("solver")
+        target = solver.get("_target_") if isinstance(solver, dict) else None
+        if isinstance(target, str) and "${" in target:
+            target = composed.resolved(["solver"])["solver"]["_target_"]
+        if not isinstance(target, str):
+            return None
+        if target not in self._recipes:
+            self._recipes[target] = recipe_of(target, self.project.root)
+        return self._recipes[target]
+
+    def require_ranks(self, composed: Composed, ranks: int, asked_by: str | None = None) -> None:
+        """`asked_by` is the option that asks for a distributed run, whatever its size."""
+        recipe = self.recipe(composed)
+        if recipe and not recipe.distributed and (ranks > 1 or asked_by):
+            what = (
+                f"with {asked_by}. Leave that out" if asked_by else f"on {ranks} ranks. Ask for one, as with --gpus 1"
+            )
+            raise UsageError(f"The recipe {recipe.target} is not distributed, so it can't run {what}.")
+
+    def _function(self, name: str) -> Callable[[Config, Project, bool], list[str]]:
+        if name not in self._functions:
+            module, _, function = name.partition(":")
+            try:
+                self._functions[name] = getattr(importlib.import_module(module), function)
+            except Exception as error:
+                raise UsageError(
+                    f"The recipe's check {shorten(name)!r} can't be imported: {error!r}. Name it as MODULE:FUNCTION."
+                ) from None
+        return self._functions[name]
+
+    def problems(self, recipe: Recipe | None, values: dict[str, Any], thorough: bool) -> list[str]:
+        if not (recipe and recipe.check):
+            return []
+        try:
+            return list(self._function(recipe.check)(values, self.project, thorough) or [])
+        except UsageError as error:
+            return problems_of(error)
+        except Exception as error:
+            return [f"The recipe's check {recipe.check} failed with {shorten(repr(error), 400)}. Check the config."]
+
+    @cached_property
+    def _in_snapshot(self) -> set[str]:
+        return {source.name for source in list_sources(self.project).sources}
+
+    def require_in_snapshot(self, composed: Composed) -> None:
+        """For a recipe that was given as a file. Listing the project is slow, so the config's own solver is spared."""
+        recipe, project = self.recipe(composed), self.project
+        if not (recipe and recipe.file and recipe.target and project.snapshot.enabled):
+            return
+        if "solver._target_" not in map(key_of, composed.overrides) or (project.builtin and not recipe.is_declared):
+            return
+        top = recipe.target.partition(".")[0]
+        homes = [root / name for root in (project.root, project.root / "src") for name in (top, f"{top}.py")]
+        if not any(map(recipe.file.is_relative_to, homes)):  # It is installed.
+            return
+        name = PurePosixPath(recipe.file.relative_to(project.root))
+        if self._in_snapshot.isdisjoint(map(str, (name, *name.parents))):
+            setting = f"put include = [{pattern_for(str(name))!r}] under [tool.orch.snapshot] in pyproject.toml"
+            raise UsageError(
+                f"The recipe {name} would be missing from the job's code snapshot, since it is ignored or excluded. "
+                f"Stop ignoring it, or {'move it to ' + str(project.root) if project.builtin else setting}."
+            )
+
+    def require_ready(self, wanted: Wanted, snapshot: bool) -> None:
+        """For an XP that is about to start. A stage that runs alone needs none of the training data."""
+        recipe = self.recipe(wanted.composed)
+        if snapshot:
+            self.require_in_snapshot(wanted.composed)
+        if recipe and recipe.check and wanted.kind == TRAIN:
+            try:
+                values = wanted.composed.resolved(KEYS)
+            except UsageError:  # Only the job has some variable or resolver.
+                return
+            raise_all(self.problems(recipe, values, thorough=False))

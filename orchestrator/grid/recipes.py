@@ -1,0 +1,189 @@
+"""From a recipe, a config file and typed arguments to the ordinary overrides that an XP stores."""
+
+import os
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ..errors import UsageError, nearest, raise_all
+from ..experiment.compose import Composed, Composer
+from ..experiment.config_files import ConfigFile, Entry
+from ..experiment.overrides import chooses_option, key_of
+from ..experiment.project import Project
+from ..experiment.recipe_sources import BUILT_IN, Recipe
+from ..experiment.recipes import CONFIG_SUFFIXES, find_config, find_recipe
+from ..text import shorten
+from .torchrun_options import dashed_overrides, no_such_option
+
+ConfigName = str | os.PathLike[str] | None
+TARGET = "solver._target_"
+
+
+@dataclass
+class Expansion:
+    overrides: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    """What is wrong with keys of the config file. `overrides` has the others."""
+    places: dict[str, str] = field(default_factory=dict)
+    """The file and line of each override that comes from there."""
+
+
+def _is_bare(argument: str) -> bool:
+    return "=" not in argument and not argument.startswith(("~", "-"))
+
+
+def without_dashes(arguments: Sequence[str], project: Project, options: Sequence[str] = ()) -> list[str]:
+    """The arguments with KEY=VALUE for each dashed form. `options` are the command's own, of which one may be meant."""
+    if not any(one.startswith("-") for one in arguments) or project.takes_flags or project.write_overrides:
+        return list(arguments)
+    composer = project.composer()
+    keys = {*map(str, composer.defaults), *composer.groups}
+    done = dashed_overrides(arguments, options)
+    for given in (one.partition("=")[0] for one in arguments if re.match(r"--[\w-]+(=|$)", one)):
+        if given[2:] not in keys and nearest(given.replace("_", "-"), options, 0.75):
+            raise no_such_option(given, options)
+    return done
+
+
+def _require_solvers(project: Project, name: str) -> None:
+    if project.main:
+        kind = "was written for Dora" if project.is_dora else "has a `main` of its own"
+        raise UsageError(
+            f"{shorten(name)!r} is not an override, and this project {kind}, so it runs no recipes. Write KEY=VALUE, "
+            "or use recipes in a project from `orch init`, or outside any project."
+        )
+
+
+def _choice(composer: Composer, recipe: Recipe) -> list[str]:
+    default = composer.default_choices
+    if recipe.option is None or recipe.option == default.get("solver"):
+        return []
+    if recipe.option in BUILT_IN and not composer.offers(recipe.option):
+        raise UsageError(
+            f"The recipe {recipe.name} needs the config groups `solver` and `model`, and {composer.project.config} "
+            "doesn't have both in its `defaults`. Add them, or use a project from `orch init`."
+        )
+    return [f"solver={recipe.option}"]
+
+
+def _named_in(file: ConfigFile, project: Project, base: Path) -> Recipe | None:
+    if (entry := file.recipe) is None:
+        return None
+    name = entry.override
+    if not name.endswith(".py") and name in project.composer().solvers and name not in BUILT_IN:
+        return Recipe(name, option=name)
+    try:
+        _require_solvers(project, name)
+        return find_recipe(project, name, file.path.parent if (file.path.parent / name).is_file() else base)
+    except UsageError as error:
+        raise UsageError(f"{entry.where}: {error}") from None
+
+
+def _base(composer: Composer, overrides: list[str], entries: list[Entry]) -> Composed:
+    try:
+        return composer.compose(overrides)
+    except UsageError as error:
+        blamed = (one for one in entries if f"group {one.key!r} has no option" in str(error))
+        where = next((f"{one.where}: " for one in blamed if one.override in overrides[-len(entries) :]), "")
+        raise UsageError(f"{where}{error}") from None
+
+
+def expand_recipe(
+    project: Project,
+    name: str | None,
+    config: ConfigName,
+    typed: Sequence[str] = (),
+    before: Sequence[str] = (),
+    base: Path = Path(),
+    is_complete: bool = True,
+    flags: Collection[str] = (),
+) -> Expansion:
+    """`before`, then the recipe, the config file and `typed`, each of which wins over the earlier ones.
+
+    Files are relative to `base`. Unless `is_complete`, more groups may be chosen later. `flags` are keys that the
+    command sets in another way.
+    """
+    if name is None and config is None:
+        return Expansion([*before, *typed])
+    if name is not None:
+        _require_solvers(project, name)
+    elif project.takes_flags:
+        raise UsageError("This project's XPs are given as argparse's flags, so it takes no config file. Type them.")
+    found, composer = Expansion(), project.composer()
+    groups = composer.groups
+    recipe = given = None if name is None else find_recipe(project, name, base)
+    file = None
+    if config is not None:
+        owner, path = find_config(project, os.fspath(config), recipe, base)
+        if owner and not given:
+            _require_solvers(project, os.fspath(config))
+        file = ConfigFile(path, groups, found.problems)
+        if not (recipe := recipe or owner) or recipe.option is None:
+            named = _named_in(file, project, base)
+            recipe = named if recipe is None else Recipe(**vars(recipe) | {"option": named and named.option})
+    own = list(before)
+    if recipe:
+        own = [one for one in own if key_of(one) != TARGET]
+        if recipe.option:
+            own = [one for one in own if key_of(one) != "solver" or not chooses_option(one, groups)]
+        own += _choice(composer, recipe)
+    chosen = [one for one in typed if chooses_option(one, groups)]
+    if any(key_of(one) == "solver" for one in chosen) and not given:
+        recipe = None
+    with composer.steady():
+        # Naming the option that is chosen anyway would give another signature.
+        current = (
+            composer.compose([one for one in (*own, *chosen) if chooses_option(one, groups)]).choices if file else {}
+        )
+        choices = [one for one in (file.choices if file else []) if one.key not in map(key_of, chosen)]
+        choices = [one for one in choices if f"{one.key}={current.get(one.key) or 'null'}" != one.override]
+        own += [one.override for one in choices]
+        if recipe and (recipe.target or recipe.overrides):
+            solver = _base(composer, [*own, *chosen], choices).config.get("solver")
+            had = solver.get("_target_") if isinstance(solver, dict) else None
+            own += [f"{'' if had else '++'}{TARGET}={recipe.target}"] * (recipe.target not in (None, had))
+            own += recipe.overrides
+        for entry in file.entries(_base(composer, [*own, *chosen], choices).config) if file else ():
+            is_idle = entry.is_default and (is_complete or composer.excludes(entry.key))
+            if not (is_idle or entry.key in flags or (entry.key == TARGET and given and given.target)):
+                own.append(entry.override)
+                found.places[entry.override] = entry.where
+    # A key that is typed again takes the place of the file's, and is still new if that was.
+    new = {key_of(one) for one in own[len(before) :] if one.startswith("+") and not chooses_option(one, groups)}
+    found.overrides = own + [f"++{one.lstrip('+')}" if one[0] != "~" and key_of(one) in new else one for one in typed]
+    return found
+
+
+def split_target(arguments: Sequence[str], config: ConfigName) -> tuple[str | None, ConfigName, list[str]]:
+    """The recipe, the config and the overrides. A bare word is the recipe, or if it names a YAML file, the config."""
+    name, overrides = None, []
+    for argument in arguments:
+        if _is_bare(argument) and argument.lower().endswith(CONFIG_SUFFIXES):
+            if config is not None:
+                raise UsageError(f"Both {os.fspath(config)} and {argument} are given as the config. Keep one.")
+            config = argument
+        elif _is_bare(argument) and name is None:
+            name = argument
+        else:
+            overrides.append(argument)
+    return name, config, overrides
+
+
+def resolve_arguments(
+    arguments: Sequence[str],
+    config: ConfigName,
+    project: Project,
+    *,
+    recipe: str | os.PathLike[str] | None = None,
+    inherited: Sequence[str] = (),
+    flags: Collection[str] = (),
+) -> list[str]:
+    """The overrides for a command line `[RECIPE] [OVERRIDES]` with `--config`, after those that are `inherited`."""
+    name, overrides = None if recipe is None else os.fspath(recipe), without_dashes(arguments, project)
+    has_own_words = project.is_dora and any(map(_is_bare, overrides)) and project.write_overrides
+    if not has_own_words:
+        name, config, overrides = split_target([*([] if name is None else [name]), *overrides], config)
+    found = expand_recipe(project, name, config, overrides, inherited, flags=flags)
+    raise_all(found.problems)
+    return found.overrides

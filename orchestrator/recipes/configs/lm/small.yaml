@@ -1,0 +1,20 @@
+# 4.5 million parameters, for a few megabytes of text and one GPU.
+defaults:
+  - solver: lm
+  - model: small
+
+datasource:
+  train: null # A text file, a folder or a glob pattern. null: the language reference that ships with Python.
+
+dataset:
+  batch_size: 32 # Windows of text in one update, over all ranks.
+
+optim:
+  epochs: 10
+  updates_per_epoch: 500 # null: one pass over the text.
+  lr: 0.001
+  ema:
+    decay: 0.99
+
+schedule:
+  warmup: 100

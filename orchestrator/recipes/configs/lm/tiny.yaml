@@ -1,0 +1,18 @@
+# 125 thousand parameters: a trial of seconds on a CPU.
+defaults:
+  - solver: lm
+  - model: tiny
+
+datasource:
+  train: null # A text file, a folder or a glob pattern. null: the language reference that ships with Python.
+
+dataset:
+  batch_size: 16 # Windows of text in one update, over all ranks.
+
+optim:
+  epochs: 4
+  updates_per_epoch: 40 # null: one pass over the text.
+  lr: 0.005
+
+schedule:
+  warmup: 10

@@ -1,0 +1,24 @@
+# SmolLM2 135M Instruct with LoRA. It has a chat template.
+defaults:
+  - solver: sft
+
+datasource:
+  train: null # Your records: JSONL, JSON, CSV or Parquet.
+  valid: null # null: a share of the training records is held out.
+
+model:
+  name: HuggingFaceTB/SmolLM2-135M-Instruct # A name on the Hugging Face hub, or a folder.
+  lora:
+    use: true
+    rank: 16
+    alpha: 32
+
+solver:
+  max_length: 1024 # Tokens in a record.
+
+dataset:
+  batch_size: 8 # Records in one update, over all ranks.
+
+optim:
+  epochs: 3
+  lr: 2e-4
