@@ -1,0 +1,1 @@
+"""What the recipes for Hugging Face models share. `options`, `hub`, `samples` and `checks` need no torch."""

@@ -1,0 +1,87 @@
+"""An XP's data files as tokenized datasets."""
+
+import hashlib
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig
+
+from ... import records
+from ...errors import OrchError
+from ...experiment import schema
+from ...experiment.config import resolved
+from ...experiment.datafiles import find_files
+from ...experiment.paths import data_path
+from ...worker.context import Run
+from . import cache, hub, loading
+from .encoding import Encoder
+from .options import ModelOptions, Options, Sources
+
+PIN = "pretrained.json"
+
+
+@dataclass
+class _Pin:
+    name: str
+    revision: str | None
+    commit: str
+
+
+class Materials:
+    """All that a fine-tuning needs besides the weights, so that it can be prepared without them."""
+
+    def __init__(self, cfg: DictConfig, run: Run, kind: type[Options], to_samples: cache.ToSamples, sequences: int):
+        self._cfg, self._run, self._to_samples, self._sequences = cfg, run, to_samples, sequences
+        self.options: Any = schema.load(kind, resolved(cfg, "solver"), "solver.")
+        self.model = schema.load(ModelOptions, resolved(cfg, "model"), "model.")
+
+    def _path(self, path: str) -> Path:
+        return data_path(path, self._run.root, self._run.paths)
+
+    @cached_property
+    def location(self) -> hub.Location:
+        pin = records.read(self._run.xp.folder / PIN, _Pin)
+        is_pinned = pin and (pin.name, pin.revision) == (self.model.name, self.model.revision)
+        return hub.locate(self.model, self._path, pin.commit if pin and is_pinned else None)
+
+    def pin(self) -> None:
+        """Keep the XP on this commit of its model, wherever the hub's branch goes."""
+        if commit := self.location.commit:
+            records.write(self._run.xp.folder / PIN, _Pin(self.model.name, self.model.revision, commit))
+
+    @cached_property
+    def encoder(self) -> Encoder:
+        tokenizer = loading.load_tokenizer(self.model, self.location, self.options.chat_template)
+        return Encoder(tokenizer, self.options, loading.positions_of(self.location))
+
+    @cached_property
+    def sources(self) -> dict[str, list[str]]:
+        return schema.load(Sources, resolved(self._cfg, "datasource"), "datasource.").given()
+
+    @cached_property
+    def _method(self) -> str:
+        """An edit of a copied recipe must not be served the tokens from before it."""
+        source = Path(inspect.getfile(self._to_samples)).read_bytes()
+        parts = (cache.VERSION, self._sequences, self._to_samples.__qualname__, source, self.encoder.fingerprint())
+        return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+    def prepare(self, split: str, tell: Callable[[str], None]) -> tuple[Path, str]:
+        """Tokenize the split unless that has been done. Returns its folder in the cache, and its files' digest."""
+        key = f"datasource.{split}"
+        files = [file for path in self.sources[split] for file in find_files(self._path(path), key)]
+        digest = cache.digest_of(files)
+        folder = self._run.store.folder / "cache" / "tokens" / f"{digest[:16]}-{self._method[:16]}"
+        if not (was_cached := cache.open_cached(folder)):
+            cache.Tokenizing(self.encoder, self._to_samples, self._sequences).build(files, folder, key)
+        tell(f"{key}: {open_tokens(folder).summary}. {'From the cache' if was_cached else 'Tokenized now'}.")
+        return folder, digest
+
+
+def open_tokens(folder: Path) -> cache.Tokenized:
+    if (found := cache.open_cached(folder)) is None:
+        raise OrchError(f"The tokens in {folder} are gone, or this node doesn't see them. Run again.")
+    return found

@@ -1,0 +1,103 @@
+"""From samples to tokens."""
+
+import hashlib
+import itertools
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from ...errors import UsageError
+from ...text import shorten
+from .options import Options
+from .samples import BadRecord, Layouts, Message, Sample
+
+Tokens = list[int]
+"""A token that the loss doesn't count is stored as its complement, which is negative."""
+
+
+def ids_of(tokens: Tokens) -> list[int]:
+    return [~token if token < 0 else token for token in tokens]
+
+
+class Encoder:
+    def __init__(self, tokenizer: Any, options: Options, positions: int | None) -> None:
+        """`positions` is the longest sequence that the model takes."""
+        if tokenizer.eos_token_id is None:
+            raise UsageError("The model's tokenizer has no end-of-text token, so no answer could end. Give it one.")
+        self.tokenizer, self.options, self.positions = tokenizer, options, positions
+        self.max_length = min(options.max_length, positions or options.max_length)
+        self.layouts = Layouts(options.format, options.fields, self._render if tokenizer.chat_template else None)
+        bare, dressed = (tokenizer("a", add_special_tokens=special)["input_ids"] for special in (False, True))
+        if not bare:
+            raise UsageError(f"The tokenizer of {tokenizer.name_or_path} has no vocabulary. Save it with the model.")
+        self._opening: list[int] = dressed[: dressed.index(bare[0])] if bare[0] in dressed else []
+
+    def _render(self, messages: list[Message], opens_answer: bool, tools: Any) -> str:
+        from jinja2 import TemplateError, TemplateSyntaxError
+
+        try:
+            return self.tokenizer.apply_chat_template(
+                messages, tools=tools, tokenize=False, add_generation_prompt=opens_answer
+            )
+        except TemplateSyntaxError as error:
+            raise UsageError(f"The chat template is not valid Jinja: {error}. Check solver.chat_template.") from None
+        except (TemplateError, TypeError, ValueError) as error:
+            raise BadRecord(f"the model's chat template refuses it: {shorten(str(error), 200)}") from None
+
+    def fingerprint(self) -> str:
+        """Of all that decides which tokens a record gives."""
+        tokenizer, options = self.tokenizer, self.options
+        backend = getattr(tokenizer, "backend_tokenizer", None)
+        rules = backend.to_str() if backend else [type(tokenizer).__name__, tokenizer.get_vocab()]
+        settings = [options.format, options.fields, options.too_long, self.max_length, self._opening]
+        parts = [rules, tokenizer.chat_template, tokenizer.special_tokens_map, settings]
+        return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
+
+    def _ids(self, texts: list[str]) -> list[list[int]]:
+        return self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"] if texts else []
+
+    def _aligned(self, sample: Sample, apart: list[list[int]], whole: list[int]) -> list[list[int]]:
+        """Each piece's tokens. They are the whole text's, unless one of those would straddle two pieces: the model
+        must learn to answer a prompt as it will be given, which is alone."""
+        if list(itertools.chain(*apart)) == whole:
+            return apart
+        starts = self._ids(list(itertools.accumulate(piece.text for piece in sample.pieces)))
+        if any(whole[: len(start)] != start for start in starts):
+            return apart
+        return [whole[begin:end] for begin, end in itertools.pairwise([0, *map(len, starts)])]
+
+    def encode(self, samples: Sequence[Sample], ends: bool = True) -> list[Tokens]:
+        """With `ends`, a sample that no template has closed gets the end-of-text token."""
+        wholes = self._ids(["".join(piece.text for piece in sample.pieces) for sample in samples])
+        parts = iter(self._ids([piece.text for one in samples if len(one.pieces) > 1 for piece in one.pieces]))
+        encoded = []
+        for sample, whole in zip(samples, wholes, strict=True):
+            apart = [next(parts) for _ in sample.pieces] if len(sample.pieces) > 1 else [whole]
+            tokens = [] if sample.is_templated else [~token for token in self._opening]
+            for piece, ids in zip(sample.pieces, self._aligned(sample, apart, whole), strict=True):
+                tokens += ids if piece.counts else [~token for token in ids]
+            if ends and not sample.is_templated and tokens[-1:] != [self.tokenizer.eos_token_id]:
+                tokens.append(self.tokenizer.eos_token_id)
+            encoded.append(tokens)
+        return encoded
+
+    def fit(self, item: list[Tokens], is_text: bool, tally: Counter[str]) -> Iterator[list[Tokens]]:
+        """The item within the length limit: as it is, cut, as several if it is plain text, or not at all."""
+        longest, most = max(map(len, item)), self.max_length
+        if is_text:  # Windows share a token, so that each is predicted once.
+            yield from ([item[0][start : start + most]] for start in range(0, longest - 1, most - 1))
+            return
+        if longest > most and self.options.too_long == "error":
+            raise BadRecord(
+                f"it has {longest:,} tokens, and {most:,} is the limit. Shorten it, or see solver.too_long."
+            )
+        cut = [tokens[:most] for tokens in item]
+        has_answers = all(any(token >= 0 for token in tokens[1:]) for tokens in cut)
+        if longest <= most and not has_answers:
+            raise BadRecord("its answer gives no token to learn from. Fill it in, or remove the record.")
+        if longest > most and (self.options.too_long == "drop" or not has_answers):
+            tally["dropped"] += 1
+            return
+        tally["truncated"] += longest > most
+        yield cut

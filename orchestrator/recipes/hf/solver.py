@@ -1,0 +1,181 @@
+"""The base class of the recipes that fine-tune a Hugging Face causal model."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from omegaconf import DictConfig
+from torch import nn
+
+from ...errors import UsageError
+from ...training.checkpoint.reader import Stored
+from ...training.plugins import Plugin
+from ...training.recomputation import ActivationCheckpointing
+from ...training.solver import Solver
+from ...training.weights import Weights, weights_of
+from ...worker.context import Run
+from . import loading, serving
+from .checks import NO_DATA
+from .data import Materials, open_tokens
+from .inheritance import Frozen, Pretrained, base_weights, merge_adapter, take_base
+from .options import Options
+from .samples import Layouts, Sample
+
+logger = logging.getLogger(__name__)
+
+IGNORED = -100
+"""The label of a token that the loss leaves out, as in transformers."""
+
+
+def pad(sequences: Sequence[Any]) -> dict[str, torch.Tensor]:
+    """`input_ids` and `labels` as transformers takes them. Padding comes last, where causal attention needs no mask."""
+    rows = [torch.as_tensor(sequence, dtype=torch.long) for sequence in sequences]
+    tokens = nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=~0)
+    return {"input_ids": torch.where(tokens < 0, ~tokens, tokens), "labels": tokens.masked_fill(tokens < 0, IGNORED)}
+
+
+def token_losses(model: nn.Module, batch: Mapping[str, torch.Tensor]) -> torch.Tensor:
+    """The negative log-likelihood of each next token, and 0 where that doesn't count."""
+    logits = model(input_ids=batch["input_ids"], use_cache=False).logits
+    targets = nn.functional.pad(batch["labels"][:, 1:], (0, 1), value=IGNORED)
+    losses = nn.functional.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="none")
+    return losses.view_as(targets)
+
+
+class FineTuner(Solver):
+    """Write `to_samples` and `step`. `self.model` is transformers' model, or peft's around it."""
+
+    options_class: ClassVar[type[Options]] = Options
+    sequences: ClassVar[int] = 1
+    """How many of a record's samples make one item of a dataset."""
+
+    @staticmethod
+    def to_samples(layouts: Layouts, record: Any) -> list[Sample]:
+        raise UsageError("A fine-tuning recipe needs a to_samples(layouts, record). See the sft recipe's.")
+
+    def __init__(self, cfg: DictConfig) -> None:
+        super().__init__(cfg)
+        self.inherited = Frozen(self.copies_of_base)
+        self.register_stateful("pretrained", "inherited")
+
+    @cached_property
+    def materials(self) -> Materials:
+        return Materials(self.cfg, self._run, self.options_class, self.to_samples, self.sequences)
+
+    @property
+    def options(self) -> Any:
+        """The settings under `solver`."""
+        return self.materials.options
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.materials.encoder.tokenizer
+
+    @classmethod
+    def preprocess_data(cls, cfg: DictConfig, run: Run, tell: Callable[[str], None]) -> None:
+        """For `orch preprocess`: download the model and tokenize the data, without loading any weights."""
+        materials = Materials(cfg, run, cls.options_class, cls.to_samples, cls.sequences)
+        loading.download(materials.model, materials.location)
+        for split in materials.sources:
+            materials.prepare(split, tell)
+
+    @contextmanager
+    def _preparing(self) -> Iterator[None]:
+        """A download or a large file can take longer than the watchdog waits, and leaves nothing to save."""
+        run, before = self._run, (self._run.hang_seconds, self._run.stops_itself)
+        run.hang_seconds, run.stops_itself = None, False
+        try:
+            yield
+        finally:
+            run.progressed()
+            run.hang_seconds, run.stops_itself = before
+
+    def build_model(self) -> nn.Module:
+        options = self.materials.model
+        is_half = options.lora.use and self.dtype == torch.bfloat16
+        dtype = getattr(torch, options.dtype.replace("auto", "bfloat16" if is_half else "float32"))
+        with self._preparing():
+            location = self.materials.location = self.runtime.team.lead(lambda: self.materials.location)
+            model = loading.load_model(options, location, dtype)
+            self.runtime.team.gather(None)  # The others wait here, unwatched, for the slowest download.
+        if self.is_training_run and self.rank == 0:
+            self.materials.pin()
+        lora = {"rank": options.lora.rank, "alpha": options.lora.alpha} if options.lora.use else None
+        self.pretrained = Pretrained(options.name, location.commit, model, lora, self._run.xp.sig)
+        return loading.with_adapter(model, options.lora) if lora else model
+
+    def own_plugins(self) -> Iterable[Plugin]:
+        return [ActivationCheckpointing()] if self.materials.model.activation_checkpointing else []
+
+    def build_datasets(self) -> dict[str, Any]:
+        sources, wanted = self.materials.sources, self.needed_splits or {"train", "valid", "evaluate"}
+        splits = [split for split in sources if split in wanted]
+        holds_out = "valid" not in sources and self.options.held_out > 0
+        if "evaluate" in wanted and "evaluate" not in sources and "valid" in sources and "valid" not in splits:
+            splits.append("valid")
+        if "train" not in splits and ("train" in wanted or not splits):
+            if "train" not in sources:
+                raise UsageError(NO_DATA)
+            splits.append("train")
+        datasets: dict[str, Any] = {}
+        for split in splits:
+            with self._preparing():
+                folder, digest = self.runtime.team.lead(partial(self.materials.prepare, split, logger.info))
+            tokens = datasets[split] = open_tokens(folder)
+            if split == "train" and self.is_training_run:
+                formats = tokens.summary.formats
+                self.pretrained.data, self.pretrained.format = digest, max(formats, key=formats.__getitem__)
+            if split == "train" and holds_out:
+                train, valid = tokens.split(self.options.held_out)
+                datasets |= {"train": train, "valid": valid} if len(valid) else {}
+        return datasets
+
+    def tokenize(self, records: Iterable[Any]) -> list[list[list[int]]]:
+        """A dataset of records that are in memory, as for a plugin to supply."""
+        return serving.items_of(self.materials.encoder, self.to_samples, self.sequences, records)
+
+    @staticmethod
+    def collate(samples: list[Any]) -> dict[str, torch.Tensor]:
+        """The first sequence of each item, then the second of each."""
+        return pad([sequence for sequences in zip(*samples, strict=True) for sequence in sequences])
+
+    def copies_of_base(self) -> list[Weights]:
+        return [base_weights(self.model)]
+
+    def take_weights(self, stored: Stored, weights: Mapping[str, Any]) -> None:
+        """An adapter like this model's goes on training. Any other is merged into the weights under this one's."""
+        theirs, own = stored.skeleton.get("pretrained"), self.pretrained
+        if theirs is None or not (theirs["lora"] or own.lora):
+            return super().take_weights(stored, weights)
+        if not theirs["lora"]:
+            take_base(self.model, stored, weights)
+        elif stored.skeleton["inherited"]:
+            take_base(self.model, stored, stored.skeleton["inherited"])
+        else:
+            own.require_same_base(theirs)
+        is_alike = theirs["lora"] == own.lora and weights.keys() == weights_of(self.model).keys()
+        if is_alike:
+            super().take_weights(stored, weights)
+        elif theirs["lora"]:
+            merge_adapter(self.model, stored, weights, theirs["lora"])
+        self.inherited.is_kept = bool(own.lora) and (not is_alike or bool(stored.skeleton["inherited"]))
+
+    def predict_batch(self, inputs: list[Any]) -> list[Any]:
+        """The model's answer to each prompt or record."""
+        return serving.answers(self.model, self.materials.encoder, inputs, self.pretrained.format)
+
+    def export_to(self, folder: Path, adapter: bool = False) -> None:
+        if adapter and (not self.pretrained.lora or self.inherited.is_kept):
+            why = "its adapter sits on another XP's weights" if self.pretrained.lora else "it trained without LoRA"
+            raise UsageError(
+                f"This XP has no adapter that would work on {self.pretrained.name}: {why}. Export it whole."
+            )
+        serving.save(self.model, self.tokenizer, folder, self.materials.location, adapter)
+
+    def export_program(self) -> torch.export.ExportedProgram:
+        """It takes `input_ids` and gives logits."""
+        return serving.program(self.model, self.materials.encoder.max_length)

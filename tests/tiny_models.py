@@ -1,0 +1,54 @@
+"""Hugging Face models that are small enough to train in a moment, and data for them."""
+
+import functools
+import json
+
+from support import REPOSITORY
+
+DATA = REPOSITORY / "examples" / "data"
+TEMPLATE = (
+    "<s>{% for m in messages %}<|{{ m.role }}|>\n{{ m.content }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>\n{% endif %}"
+)
+
+
+@functools.cache
+def _rules():
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+
+    rules = Tokenizer(models.BPE())
+    rules.pre_tokenizer, rules.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    texts = [text for line in (DATA / "dpo.jsonl").read_text().splitlines() for text in json.loads(line).values()]
+    special, alphabet = ["<s>", "</s>", "<|end|>"], pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=400, special_tokens=special, initial_alphabet=alphabet, show_progress=False
+    )
+    rules.train_from_iterator(texts, trainer)
+    rules.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    return rules
+
+
+def tokenizer(template=TEMPLATE):
+    from transformers import PreTrainedTokenizerFast
+
+    return PreTrainedTokenizerFast(tokenizer_object=_rules(), bos_token="<s>", eos_token="</s>", chat_template=template)
+
+
+def save_model(folder, seed=0, family="llama"):
+    import torch
+    import transformers
+
+    words = tokenizer()
+    shape = {"vocab_size": len(words), "bos_token_id": 0, "eos_token_id": 1, "tie_word_embeddings": True}
+    shape |= {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "max_position_embeddings": 160}
+    shape |= {"intermediate_size": 48} if family == "llama" else {}
+    torch.manual_seed(seed)
+    config = transformers.AutoConfig.for_model(family, initializer_range=0.2, **shape)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    words.save_pretrained(folder)
+    return folder
+
+
+def write_records(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
