@@ -33,7 +33,7 @@ def words(line):
 
 
 def test_commands_flags_and_choices(shelf):
-    assert words("p") == ["plot"] and {"grid", "ls", "import"} < set(words("")) and "export" not in words("")
+    assert words("pl") == ["plot"] and {"grid", "ls", "import", "export"} < set(words(""))
     assert offered("logs --fo") == ("words", {"--follow": "Go on until the XP's job ends."})
     assert words("--pa") == ["--package"] and words("info --metr") == words("nonsense ") == words("run -- --") == []
     assert words("grid g --on_drift ") == ["keep", "accept"] and words("grid --on-drift=k") == ["--on-drift=keep"]

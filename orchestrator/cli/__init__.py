@@ -21,8 +21,9 @@ def main() -> None:
     try:
         if not quick.run(sys.argv[1:]):
             from .app import app
+            from .modes import spread
 
-            app(prog_name="orch")
+            app(spread(sys.argv[1:]), prog_name="orch")
     except OrchError as error:
         say(f"error: {error}")
         sys.exit(error.exit_status)

@@ -39,7 +39,7 @@ def info(
     if cancel and status.live:
         from ..grid import api
 
-        [status] = api.cancel(status.sig) or [status]
+        status = next((one for one in api.cancel(status.sig) if one.kind == status.kind), status)
     unchecked = None if overrides or passed or not (sigs or job_id) else project  # Composing has looked for drift.
     if as_json:
         return o.print_json(full_record(status, unchecked))

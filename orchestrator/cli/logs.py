@@ -9,16 +9,15 @@ def logs(
     sig: Annotated[str, Argument(help="A signature, the start of one, or a job id.")],
     follow: Annotated[bool, Option("--follow", "-f", help="Go on until the XP's job ends.")] = False,
     rank: Annotated[int, Option(min=0, help="Whose log.")] = 0,
-    stage: Annotated[str | None, Option(help="The log of execute_only=STAGE, in place of training's.")] = None,
+    stage: Annotated[
+        str | None, Option(help="The log of execute_only=STAGE, or the newest eval, predict or export.")
+    ] = None,
 ) -> None:
     """Print an XP's log.
 
     \b
     orch logs -f 3eb9 --rank 1
     """
-    from ..experiment.store import Store
     from ..tracking import lookup
-    from ..tracking.status import observe_one
 
-    status = lookup.info(sig)
-    o.print_log(observe_one(Store.of(status.xp), status.xp, stage) if stage else status, rank, follow)
+    o.print_log(lookup.logged(sig, stage), rank, follow)

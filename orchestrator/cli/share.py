@@ -4,7 +4,6 @@ from typing import Annotated
 
 from typer import Argument
 
-from ..errors import UsageError
 from ..text import printable, say
 from . import options as o
 
@@ -55,8 +54,3 @@ def import_(
         return o.print_records(statuses)
     for status in statuses:
         print(printable(f"{status.sig}  {status.name}").rstrip())
-
-
-def export(sigs: Annotated[list[str] | None, Argument(metavar="SIG...")] = None) -> None:
-    """Dora's `export` is `orch share`."""
-    raise UsageError(f"What `dora export` does is called `share` here: orch share {' '.join(sigs or ['SIG...'])}")

@@ -17,6 +17,7 @@ from ..processes import Process
 from .overrides import without_modes
 
 TRAIN = "train"
+EVAL, PREDICT, EXPORT = "eval", "predict", "export"
 HEARTBEAT_SECONDS = 10.0
 SILENT_AFTER_SECONDS = 180.0
 """Without a heartbeat for this long, a worker that can't be asked about otherwise counts as dead."""
@@ -67,6 +68,8 @@ class Request:
     """The option that the config has of each group."""
     avoided: list[str] = field(default_factory=list)
     """Nodes that the job was kept off, since an earlier attempt failed there."""
+    task: dict[str, Any] | None = None
+    """What an attempt of `orch eval`, `predict` or `export` is to do."""
 
     @property
     def requeues(self) -> int:
@@ -138,6 +141,12 @@ class Ending:
 class Cancellation:
     reason: str
     time: float = field(default_factory=time.time)
+
+
+def mode_of(kind: str) -> str | None:
+    """A mode's kind is its name and the hash of its request, with a dot, which no stage of a solver can have."""
+    mode, dot, _ = kind.partition(".")
+    return mode if dot else None
 
 
 def folder_name(kind: str, number: int) -> str:

@@ -12,6 +12,7 @@ from ..errors import NewerFormat, RecordError
 from .settings import Checkpoint
 
 MANIFEST = "checkpoint.json"
+STATE = "state.pkl"
 _NAME = re.compile(r"(\d+)-(\d+)-step\d+")
 
 
@@ -41,6 +42,13 @@ def list_checkpoints(xp_folder: Path) -> list[Path]:
     folder = xp_folder / "checkpoints"
     found = [(int(m[1]), int(m[2]), name) for name in records.names_in(folder) if (m := _NAME.fullmatch(name))]
     return [folder / name for _, _, name in sorted(found, reverse=True)]
+
+
+def checkpoints_at(source: Path) -> list[Path]:
+    """Those of an XP's folder or of its `checkpoints`, newest first. For a checkpoint, itself."""
+    if (source / MANIFEST).exists() or (source / STATE).exists():
+        return [source]
+    return list_checkpoints(source.parent if source.name == "checkpoints" else source)
 
 
 def read_manifest(checkpoint: Path) -> Manifest:

@@ -122,7 +122,7 @@ class XP:
     def attempts(self) -> list[Attempt]:
         """All attempts, those of each kind in order."""
         folder = self.folder / "attempts"
-        names = [name for name in records.names_in(folder) if re.fullmatch(r"(\w+-)?[0-9]+", name)]
+        names = [name for name in records.names_in(folder) if re.fullmatch(r"([\w.]+-)?[0-9]+", name)]
         found = [attempt for name in names if (attempt := Attempt.read(folder / name))]
         if "0" in names or not any(attempt.request.kind == TRAIN for attempt in found):
             found += filter(None, [DoraAttempt.of(self.folder)])
@@ -132,7 +132,7 @@ class XP:
         """`has_run`, and what the newest attempt was given, if that is known."""
         if not os.path.exists(self.folder):
             return False, None
-        attempts = self.attempts()
+        attempts = [one for one in self.attempts() if not one.request.task]
         was_run_by_dora = ((self.folder / name).exists() for name in (DORAS_CONFIG, "history.json"))
         last = max((one.request for one in attempts if one.number), key=lambda request: request.created, default=None)
         if not (any(one.was_submitted() for one in attempts) or any(was_run_by_dora)):

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from .. import processes
 from ..backends.base import JobSource
@@ -12,6 +12,7 @@ from ..experiment import drift
 from ..experiment.attempt import Attempt, Request
 from ..experiment.composed import Composed
 from ..experiment.config import Config, to_yaml
+from ..experiment.modes.task import ENTRY, Task
 from ..experiment.project import Project
 from ..experiment.shared import publish
 from ..experiment.xp import CONFIG_BESIDE_DORA, Identity
@@ -31,6 +32,17 @@ class Code:
     @classmethod
     def of(cls, request: Request) -> "Code":
         return cls(request.snapshot, request.provenance, request.main, request.imports)
+
+
+@dataclass
+class WantedMode(Wanted):
+    """An attempt that uses an XP's weights. `composed` is the XP as it is stored, and nothing of it is frozen anew."""
+
+    task: Task = field(kw_only=True)
+
+    @property
+    def kind(self) -> str:
+        return self.task.kind
 
 
 def new_token() -> str:
@@ -94,7 +106,9 @@ def claim(
     code = code or Code(None, None, project.main, project.imports)
     stored = xp.frozen_config()
     frozen = composed.frozen
-    if stored is not None and not accept_drift and xp.has_run():
+    if task := wanted.task if isinstance(wanted, WantedMode) else None:
+        code, frozen, stored = dataclasses.replace(code, main=ENTRY), {}, {}
+    elif stored is not None and not accept_drift and xp.has_run():
         frozen = _kept(composed, stored)
     # What was meant for an attempt that never ran holds for the one that does.
     unused = after.request if after and not after.pulse() else None
@@ -118,6 +132,7 @@ def claim(
         cleared=wanted.cleared or bool(unused and unused.cleared),
         accepted_drift=wanted.drift if accept_drift else unused.accepted_drift if unused else {},
         avoided=list(avoided),
+        task=dataclasses.asdict(task) if task else None,
         **vars(code),
     )
     attempt = xp.claim(request, after)

@@ -13,7 +13,7 @@ from pathlib import Path
 from .. import records
 from ..backends.base import State
 from ..errors import RecordError
-from ..experiment.attempt import ENDING_STATES, TRAIN, Attempt, Ending, Request
+from ..experiment.attempt import ENDING_STATES, EVAL, TRAIN, Attempt, Ending, Request
 from ..experiment.store import Store
 from ..experiment.xp import XP
 from ..progress import tracked
@@ -48,6 +48,8 @@ class Glance:
     """Kept only if the back end had a say, since the file may have appeared after it was asked."""
     is_final: bool = False
     drift: bool = False
+    evaluated: bool = False
+    """It has an attempt of `orch eval`. The names of its attempts tell, so other XPs cost no look for results."""
 
     def take(self, status: Status) -> None:
         self.state, self.reason, self.live, self.job_id = status.state, status.reason, status.live, status.job_id
@@ -75,8 +77,10 @@ def _shortcut(glance: Glance, folder: str) -> Status | bool:
     Paths are text here, since building a `Path` takes as long as reading a small file.
     """
     attempts = f"{folder}/attempts"
-    if not (numbers := [int(name) for name in records.names_in(attempts) if name.isdecimal()]):
+    names = records.names_in(attempts)
+    if not (numbers := [int(name) for name in names if name.isdecimal()]):
         return False
+    glance.evaluated = len(names) > len(numbers) and any(name.startswith(f"{EVAL}.") for name in names)
     oldest, number = min(numbers), max(numbers)
     first = records.read(f"{attempts}/{oldest}/attempt.json", Request) if oldest < number else None
     ending = records.read(f"{attempts}/{number}/ending.json", Ending)
@@ -109,6 +113,7 @@ def _glance(xps: str, sig: str, kind: str | None) -> tuple[Glance, Status | None
         status = Status(xp)
     read_records(status)
     glance.kind, glance.attempt = status.kind, _key(status.attempt)
+    glance.evaluated = any(one.request.kind.startswith(f"{EVAL}.") for one in status.attempts)
     glance.created = status.attempts[0].request.created if status.attempts else 0
     return glance, status
 

@@ -6,6 +6,7 @@ from typing import Any
 from .. import records
 from ..errors import RecordError
 from ..experiment.annotations import notes_of, tags_of
+from ..experiment.modes.evaluations import read_evaluations
 from ..experiment.project import Project
 from .lineage import lineage_of
 from .pace import newest_steps, seconds_left, seconds_to_limit
@@ -15,7 +16,11 @@ from .usage import gpu_hours, usage_of
 
 
 def _annotations(status: Status) -> dict[str, Any]:
-    found: dict[str, Any] = {"tags": [], "notes": [], "problems": []}
+    found: dict[str, Any] = {"evaluations": {}, "tags": [], "notes": [], "problems": []}
+    try:
+        found["evaluations"] = {name: asdict(done) for name, done in read_evaluations(status.folder).items()}
+    except RecordError as error:
+        found["problems"].append(str(error))
     try:
         found["tags"] = tags_of(status.folder)
         found["notes"] = [asdict(note) for note in notes_of(status.folder)]

@@ -45,11 +45,11 @@ def _check_rank(status: Status, attempts: list[Attempt], rank: int) -> None:
 
 
 def read_logs(
-    status: Status, rank: int = 0, follow: bool = False, refresh: Callable[[], Status] | None = None
+    status: Status, rank: int = 0, follow: bool = False, refresh: Callable[[], Status] | None = None, first: int = 0
 ) -> Iterator[str]:
     """The log of a rank over all the XP's attempts. With `follow`, it goes on until the XP's job has ended.
 
-    `refresh` gives the XP's status anew, and may submit it.
+    `refresh` gives the XP's status anew, and may submit it. Attempts with a number below `first` are left out.
     """
     if status.attempt is None:
         raise UsageError(
@@ -60,6 +60,7 @@ def read_logs(
     asked = time.monotonic()
     while True:
         attempts = [one for one in status.attempts if one.request.kind == status.kind and one.was_submitted()]
+        attempts = [one for one in attempts if one.number >= first]
         for attempt in attempts:
             path = attempt.log(rank)
             if not path.exists() and rank == 0 and not (status.live and attempt is attempts[-1]):

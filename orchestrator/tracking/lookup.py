@@ -8,7 +8,7 @@ from pathlib import Path
 
 from .. import records
 from ..errors import RecordError, UsageError, did_you_mean
-from ..experiment.attempt import Request
+from ..experiment.attempt import Request, mode_of
 from ..experiment.grid_names import grid_files, recorded_grid
 from ..experiment.project import Project, find_project
 from ..experiment.shared import shared_overrides
@@ -18,7 +18,7 @@ from ..progress import tracked
 from ..text import say, shorten
 from .census import Census, kind_of, take_census
 from .display import Statuses
-from .status import Status, observe
+from .status import Status, observe, observe_one
 
 ProjectLike = Project | str | Path | None
 
@@ -99,7 +99,7 @@ def find_xp(store: Store, sig_or_job_id: str) -> XP:
     return store.find(word)
 
 
-def members(targets: Sequence[str], project: Project) -> list[tuple[str, str]]:
+def named(targets: Sequence[str], project: Project) -> list[tuple[str, str]]:
     """The signature of each XP that these grids, signatures or job ids name, with the kind that a grid wants of it."""
     store = project.store
     grids = {*store.grid_names(), *grid_files(project)}
@@ -116,10 +116,45 @@ def members(targets: Sequence[str], project: Project) -> list[tuple[str, str]]:
     return list(found)
 
 
+def _kind_of_job(xp: XP, job_id: str) -> str | None:
+    kinds = [one.request.kind for one in xp.attempts() if one.request.job_id == job_id] if job_id != xp.sig else []
+    return kinds[-1] if kinds else None
+
+
+def members(targets: Sequence[str], project: Project) -> list[tuple[str, str]]:
+    """Whose jobs the targets mean: a grid's own, the one with a job id, and for a signature its modes' too."""
+    found: dict[tuple[str, str], None] = {}
+    for target in targets:
+        own = named([target], project)
+        if len(own) == 1 and target not in project.store.grid_names():
+            with suppress(RecordError):
+                xp = project.store.xp(own[0][0])
+                if kind := _kind_of_job(xp, target):
+                    own = [(xp.sig, kind)]
+                elif xp.sig.startswith(target.lower()):
+                    own += [(xp.sig, one.request.kind) for one in xp.attempts() if one.request.task]
+        found.update(dict.fromkeys(own))
+    return list(found)
+
+
+def logged(sig_or_job_id: str, stage: str | None = None, *, project: ProjectLike = None) -> Status:
+    """Whose log is meant: a job's own, or a stage's, where `eval`, `predict` and `export` stand for the newest such."""
+    status = info(sig_or_job_id, project=project)
+    attempts = sorted(status.attempts, key=lambda attempt: attempt.request.created)
+    if stage is None:
+        kinds = [one.request.kind for one in attempts if one.request.job_id == sig_or_job_id]
+    else:
+        kinds = [
+            stage,
+            *(one.request.kind for one in attempts if stage in (one.request.kind, mode_of(one.request.kind))),
+        ]
+    return observe_one(Store.of(status.xp), status.xp, kinds[-1]) if kinds and kinds[-1] != status.kind else status
+
+
 def select(targets: Sequence[str], project: ProjectLike = None) -> list[XP]:
     """The XPs that these grids, signatures or job ids name, each once."""
     project = find_project(project)
-    return [project.store.xp(sig) for sig in dict.fromkeys(sig for sig, _ in members(targets, project))]
+    return [project.store.xp(sig) for sig in dict.fromkeys(sig for sig, _ in named(targets, project))]
 
 
 def info(

@@ -4,7 +4,9 @@ import time
 from typing import Any
 
 from ..backends.base import State, scheduler_log
+from ..experiment.attempt import mode_of
 from ..experiment.drift import describe
+from ..experiment.modes.task import Done
 from ..experiment.project import Project
 from ..experiment.setbacks import MAX_AUTOMATIC_RETRIES
 from ..text import count, printable
@@ -29,6 +31,11 @@ _NEXT_STEPS = {
     "never started": "Mend what the job's output shows, then add --retry.",
 }
 _NEXT_STEP = "Mend it, then add --retry to the grid, or debug it here with `orch run -f {sig}`."
+_NEXT_STEPS_OF_MODES = {
+    "GPU out of memory": "Lower the batch size, then run the command again.",
+    "host out of memory": "Add slurm.mem_per_gpu=GB to the command.",
+    "time limit": "Add slurm.time=MINUTES to the command: it starts over each time.",
+}
 
 
 def metrics_text(metrics: Any) -> str:
@@ -50,6 +57,8 @@ def failure_text(status: Status) -> str:
         cause = f"The job left no exit record ({status.reason})." + (f" Its output ends:\n{output}" if output else "")
     log = attempt.log((ending and ending.rank) or 0)
     where = f"Log: {log}\n" if log.exists() else ""
+    if mode_of(status.kind):
+        return f"{cause}\n{where}Next: {_NEXT_STEPS_OF_MODES.get(status.reason or '', 'Mend it, then run it again.')}"
     return f"{cause}\n{where}Next: {_NEXT_STEPS.get(status.reason or '', _NEXT_STEP).format(sig=status.sig)}"
 
 
@@ -124,6 +133,13 @@ def _step_text(metrics: dict[str, Any]) -> str | None:
     return f"{metrics['step']}: {metrics_text(values)}" if values else None
 
 
+def _evaluation_line(name: str, evaluation: dict[str, Any]) -> str:
+    done = Done(**evaluation)
+    data = f", on {', '.join(done.data)}" if done.data else ""
+    overrides = f", with {join(done.overrides)}" if done.overrides else ""
+    return f"{name}: {metrics_text(done.metrics)}, {done.weights_text}{data}{overrides}"
+
+
 def _block(label: str, lines: list[str]) -> list[tuple[str, str]]:
     return [("" if index else label, line) for index, line in enumerate(lines)]
 
@@ -141,6 +157,7 @@ def report(status: Status, project: Project | None = None) -> str:
     best = (status.pulse and status.pulse.best) or {}
     attempts, more = status["attempts"], details(status, project)
     usage = {(one["kind"], one["number"]): one for one in more["usage"]}
+    own = [one for one in attempts if one["kind"] == status.kind or not mode_of(one["kind"])]
     facts = [
         ("sig", status.sig),
         ("name", status.name),
@@ -155,10 +172,11 @@ def report(status: Status, project: Project | None = None) -> str:
         ("step", _step_text(newest_steps(status))),
         *((stage, metrics_text(metrics)) for stage, metrics in status.metrics.items()),
         ("best", best.get("epoch") and f"{best['metric']}={best['value']:.4g} at epoch {best['epoch']}"),
+        *(("eval", _evaluation_line(*one)) for one in more["evaluations"].items()),
         ("drift", describe(status.drift)),
         *(("lineage", _ancestor_line(ancestor)) for ancestor in more["lineage"]),
         ("GPU-hours", _gpu_text(more)),
-        *((key, attempts[-1][key]) for key in ("snapshot", "diff", "packages") if attempts),
+        *((key, own[-1][key]) for key in ("snapshot", "diff", "packages") if own),
         *(("attempt", _attempt_line(one, usage[one["kind"], one["number"]])) for one in attempts),
         *_block("reproduce", more["reproduce"]),
         *(("caveat", text) for text in more["reproduce_warnings"]),
@@ -174,5 +192,6 @@ def outcome_text(status: Status) -> str:
     """The XP in a line, and if it failed, why."""
     job = f", job {status.job_id}" if status.job_id else ""
     reason = f" ({status.reason})" if status.reason else ""
-    text = f"XP {status.sig}: {status.state}{reason}{job}, in {status.folder}"
+    mode = f"{name} " if (name := mode_of(status.kind)) else ""
+    text = f"XP {status.sig}: {mode}{status.state}{reason}{job}, in {status.folder}"
     return printable(f"{text}\n{failure_text(status)}" if status.state == State.FAILED else text, keep="\n\t")

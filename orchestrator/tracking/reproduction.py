@@ -78,6 +78,8 @@ def _checkout(code: Code) -> list[list[str]]:
 def reproduce(status: Status) -> list[str]:
     """Lines of one shell command, which stops at the first step that fails. Empty if the overrides aren't known."""
     attempt = telling_attempt(status)
+    if attempt and attempt.request.task:  # The XP only stands for a checkpoint from elsewhere.
+        return []
     try:
         if attempt is None and status.xp.stored_identity() is None and status.folder.exists():
             return []

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from ..errors import UsageError
-from ..experiment.attempt import TRAIN
+from ..experiment.attempt import TRAIN, mode_of
 from ..experiment.history import best_place, is_number
 from ..progress import progress_bar
 from ..text import printable, shorten
@@ -157,7 +157,7 @@ def _cells(column: Column, values: Sequence[Any], marks_best: bool) -> list[str]
 def progress(status: Status) -> str:
     pulse = status.pulse
     if status.kind != TRAIN:
-        return status.kind
+        return mode_of(status.kind) or status.kind
     if not (pulse and pulse.epochs and pulse.total_steps):
         return str(status.epoch or "")
     percent = max(100 * status.step // pulse.total_steps, 100 * status.epoch // pulse.epochs)  # Steps are told later.

@@ -9,10 +9,10 @@ from omegaconf import OmegaConf
 
 from ..errors import OrchError, RecordError, UsageError, did_you_mean
 from ..experiment import checkpoints
-from ..experiment.compose import Composer
-from ..experiment.config import Config, from_yaml, leaves, overlay
+from ..experiment.config import Config, leaves, overlay
 from ..experiment.project import Project, find_project, import_modules
 from ..experiment.settings import load_settings
+from ..experiment.stored import FOR_READING, for_reading, stored_config
 from ..experiment.xp import XP
 from ..worker.context import Run, entered
 from ..worker.entry import dora_xp, load_object, runtime_config
@@ -26,16 +26,6 @@ logger = logging.getLogger(__name__)
 
 Overrides = Mapping[str, Any] | Sequence[str] | None
 
-# These belonged to the machine that trained, or to what that attempt was asked to do.
-_FOR_READING = {
-    "device": "auto",
-    "efficient_attention_backend": "auto",
-    "compile": False,
-    "show": False,
-    "execute_only": None,
-    "execute_inplace": False,
-}
-
 
 def _nested(override_cfg: Overrides) -> Config:
     if isinstance(override_cfg, Sequence):
@@ -47,18 +37,6 @@ def _nested(override_cfg: Overrides) -> Config:
             value = {part: value}
         nested = overlay(nested, value)
     return nested
-
-
-def _stored_config(xp: XP, project: Project) -> Config:
-    """The config that the XP trained with. A key added to the project's defaults since takes its default."""
-    attempt = xp.latest()
-    stored = overlay(from_yaml(attempt.request.config) if attempt else {}, xp.frozen_config() or {})
-    if attempt and Path(attempt.request.project) != project.root and Path(attempt.request.project).is_dir():
-        return stored
-    try:
-        return overlay(Composer(project).compose(xp.overrides()).config, stored)
-    except UsageError:
-        return stored  # Its overrides no longer fit the project's files, and it needs none of them.
 
 
 def _solver_class(xp: XP, config: Config, has_main: bool) -> Any:
@@ -96,13 +74,13 @@ def get_solver_from_xp(
     origin_folder = attempt.request.project if attempt and Path(attempt.request.project).is_dir() else None
     project = find_project(project or origin_folder)
     import_modules(project.root, project.imports)
-    config = _stored_config(xp, project)
+    config = stored_config(xp, project)
     known, changes = dict(leaves(config)), _nested(override_cfg)
     for key, _ in leaves(changes):
         is_known = any(f"{key}.".startswith(f"{other}.") or other.startswith(f"{key}.") for other in known)
-        if not is_known and key not in _FOR_READING:
+        if not is_known and key not in FOR_READING:
             raise UsageError(f"override_cfg has {key!r}, but the config has no such key.{did_you_mean(key, known)}")
-    config = overlay(config, {key: value for key, value in _FOR_READING.items() if key in config})
+    config = for_reading(config)
     if disable_fsdp and "fsdp.use" in known:
         config["fsdp"]["use"] = False
     run = Run(xp, project.root, project.profile.paths)

@@ -30,6 +30,7 @@ from .data import Plan
 from .hooks import Hook
 from .media_log import MediaLog
 from .metrics import Formatter, Meter, Step, means, merge
+from .modes import defaults
 from .plugins import Plugin, Plugins
 from .progress import Progress
 from .randomness import derive, preserved, seed_all
@@ -163,6 +164,20 @@ class Solver(flashy.BaseSolver):
     def generate(self) -> dict[str, Any] | None:
         """Produce samples, for instance with `log_text`. Runs on every rank."""
         return None
+
+    # For `orch predict` and `orch export`: one process, the whole model, the chosen weights, no gradients.
+
+    def predict_batch(self, inputs: list[Any]) -> list[Any]:
+        """An output that JSON can hold for each input: a text, a record of a data file, or a Path."""
+        return defaults.predict_numbers(self, inputs)
+
+    def export_to(self, folder: Path, adapter: bool = False) -> None:
+        """Write the model into this empty folder. orch adds config.yaml and export.json."""
+        defaults.write_safetensors(self, folder, adapter)
+
+    def export_program(self) -> "torch.export.ExportedProgram":
+        """By default, the model as `step` calls it."""
+        return defaults.capture_program(self)
 
     # What a solver can use.
 

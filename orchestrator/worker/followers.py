@@ -55,6 +55,8 @@ class Followers:
     def start(self, config: Config) -> None:
         """Call it from a thread that lasts as long as the attempt: Linux ends the followers with that thread."""
         attempt = self._attempt
+        if attempt.request.task:
+            return
         try:
             names, given_by = wanted_trackers(config)
             if names and attempt.request.kind != TRAIN and XP(attempt.xp_folder).latest():

@@ -16,7 +16,7 @@ from ...experiment.store import Membership
 from ...experiment.xp import XP
 from ...memory import collecting_seldom
 from ..census import Glance, take_census
-from ..lookup import ProjectLike, census, members
+from ..lookup import ProjectLike, census, named
 from ..targets import Target, flattened, words_of, xps_of
 from .listing import Listing
 from .query import Conditions, Names, Query, answer
@@ -49,7 +49,7 @@ def ls(
     """
     project = find_project(project)
     store = project.store
-    found = take_census(store, members(words_of(targets), project)) if targets else census(project=project)
+    found = take_census(store, named(words_of(targets), project)) if targets else census(project=project)
     xps = str(store.folder / "xps")
     rows = [Row(xps, glance) for glance in found.glances]
     return answer(store, rows, Query(None, where, sort, columns, best, mean_over, limit))
@@ -129,7 +129,7 @@ class Catalog:
             return found
 
     def query(self, query: Query) -> Listing:
-        wanted = members(targets, self.project) if (targets := _targets(query)) else []
+        wanted = named(targets, self.project) if (targets := _targets(query)) else []
         with self._lock:
             self._refresh(wanted)
             if targets:

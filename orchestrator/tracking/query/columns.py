@@ -1,7 +1,8 @@
 """The columns that a query shows unless told otherwise: the settings that vary, and the main metrics."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
+from itertools import islice
 
 from ...experiment.config import is_excluded
 from ...experiment.history import is_number
@@ -88,7 +89,21 @@ def main_metrics(rows: Sequence[Row], fields: Fields) -> list[Field]:
     shown = [name for name in names if name.rpartition(".")[2] not in _LESSER and not name.startswith("generate.")]
     repeats = [name for name in shown if name.startswith("evaluate.") and _repeats_valid(rows[:SAMPLE], name)]
     by_worth = sorted((name for name in shown if name not in repeats), key=lambda name: name.startswith("train."))
-    return [fields.metric(name) for name in shown if name in by_worth[:MAX_METRICS]]
+    usual = [fields.metric(name) for name in shown if name in by_worth[:MAX_METRICS]]
+    return usual + [fields[name] for name in _evaluations(rows)]
+
+
+def _evaluations(rows: Sequence[Row]) -> list[str]:
+    """Each evaluation's first metric comes before any one's second."""
+    places: dict[str, int] = {}
+    for row in islice((row for row in rows if row.glance.evaluated), SAMPLE):
+        seen = Counter[str]()
+        for name, value in row.evaluations.items():
+            if is_number(value) and name.rpartition(".")[2] not in _LESSER:
+                places.setdefault(name, seen[name.split(".")[1]])
+                seen[name.split(".")[1]] += 1
+    kept = sorted(places, key=places.__getitem__)[:MAX_METRICS]
+    return [name for name in places if name in kept]
 
 
 def _repeats_valid(rows: Sequence[Row], name: str) -> bool:

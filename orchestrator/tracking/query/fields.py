@@ -9,6 +9,7 @@ from itertools import islice
 from typing import Any
 
 from ...errors import RecordError, UsageError, did_you_mean
+from ...experiment.modes.evaluations import PREFIX as EVALUATED
 from ...experiment.store import Store
 from ...text import shorten
 from ..goals import Goal, mode_of
@@ -68,7 +69,7 @@ class Fields:
 
     def __getitem__(self, name: str) -> Field:
         if name not in self._found:
-            self._found[name] = self._fact(name) or self._search(name)
+            self._found[name] = self._fact(name) or self._evaluation(name) or self._search(name)
         return self._found[name]
 
     @cached_property
@@ -109,6 +110,18 @@ class Fields:
         }
         read = _FACTS.get(name) or own.get(name)
         return Field(name, FACT, read, name) if read else None
+
+    def is_evaluation(self, key: str) -> bool:
+        """A solver's own stage may be called `eval` too."""
+        return key.startswith(EVALUATED) and any(key in row.evaluations for row in self.rows if row.glance.evaluated)
+
+    def _evaluation(self, name: str) -> Field | None:
+        """A result of `orch eval` is one number, whichever epoch is asked for."""
+        prefix, _, rest = name.partition(".")
+        key = rest if prefix in _PREFIXES[1:] else name
+        if self.is_evaluation(key):
+            return Field(name, METRIC, lambda row: row.evaluations.get(key, ABSENT), key)
+        return None
 
     def setting(self, key: str, name: str | None = None) -> Field:
         def read(row: Row) -> Any:
@@ -167,6 +180,7 @@ class Fields:
         known = {*FACTS}
         for row in self.rows[:: max(1, len(self.rows) // SAMPLE)]:
             known.update(row.metrics, row.last_step, row.choices, configs.flat(row.whole or row.frozen))
+        known.update(key for row in self.rows if row.glance.evaluated for key in row.evaluations)
         ends = sorted(
             (other for other in known if other.endswith(f".{name}")), key=lambda one: ("valid" not in one, one)
         )

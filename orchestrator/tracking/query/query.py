@@ -101,7 +101,8 @@ class _Answer:
         ranking = [(found, descending) for name, descending in self.order if (found := self._sorted_field(name))]
         self.named = [found for found, _ in ranking]
         goals = ((one.key, "max" if descending else "min") for one, descending in ranking if one.kind == METRIC)
-        self.fields.sorted_by = next((goal for goal in goals if not goal[0].startswith(STEP)), None)
+        of_epochs = (goal for goal in goals if not (goal[0].startswith(STEP) or self.fields.is_evaluation(goal[0])))
+        self.fields.sorted_by = next(of_epochs, None)
         columns = _split(query.columns, "columns")
         self.chosen = [self.fields[name] for name in columns if name[0] != "+"]
         self.added = [self.fields[name[1:]] for name in columns if name[0] == "+"]

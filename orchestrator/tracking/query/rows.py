@@ -12,6 +12,7 @@ from ...errors import RecordError
 from ...experiment import annotations, history, steps
 from ...experiment.attempt import TRAIN, Pulse, folder_name
 from ...experiment.from_dora.records import read_choices
+from ...experiment.modes.evaluations import as_metrics, read_evaluations
 from ...experiment.xp import CONFIG, XP, Identity
 from ..census import Glance
 from ..goals import Goal, goal_of
@@ -58,10 +59,11 @@ class Row:
         self._derived: dict[Any, Any] = {}
 
     def renew(self, glance: Glance) -> None:
-        """For an XP that had ended and has not run since. Only what people say of it can have changed."""
+        """For an XP that had ended and has not run since. Only its evaluations and notes can have changed."""
         self.glance = glance
         vars(self).pop("tags", None)
         vars(self).pop("notes", None)
+        vars(self).pop("evaluations", None)
 
     def _attempt(self, number: int) -> str:
         return f"{self.folder}/attempts/{folder_name(self.glance.kind, number)}"
@@ -189,6 +191,11 @@ class Row:
     @_once[dict[str, Any]]({})
     def metrics(self) -> dict[str, Any]:
         return history.newest(self._history())
+
+    @_once[dict[str, Any]]({})
+    def evaluations(self) -> dict[str, Any]:
+        """The metrics of `orch eval`, which belong to no epoch."""
+        return as_metrics(read_evaluations(self.folder)) if self.glance.evaluated else {}
 
     @_once[dict[str, Any]]({})
     def last_step(self) -> dict[str, Any]:

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-STATE = "state.pkl"
+from ...experiment.checkpoints import STATE as STATE
+
 Path = tuple[Any, ...]
 
 

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from ...errors import OrchError
 from ...experiment import checkpoints
-from ...experiment.checkpoints import MANIFEST, Manifest
+from ...experiment.checkpoints import Manifest
 from ...text import some
 from ...worker.endings import RunFailure
 from ..team import Team
@@ -95,12 +95,7 @@ def read_newest(source: Path, team: Team, use: Callable[[Stored], T]) -> T | Non
     """
 
     def candidates() -> list[Path]:
-        is_checkpoint = (source / MANIFEST).exists() or (source / layout.STATE).exists()
-        return (
-            [source]
-            if is_checkpoint
-            else checkpoints.list_checkpoints(source.parent if source.name == "checkpoints" else source)
-        )
+        return checkpoints.checkpoints_at(source)
 
     tries = 0
     while found := team.lead(candidates):

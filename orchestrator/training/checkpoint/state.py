@@ -71,6 +71,11 @@ class SolverState:
     def optimizers(self) -> list[Optimizer]:
         return [value for value in self._values().values() if isinstance(value, Optimizer)]
 
+    def only_for_training(self) -> list[str]:
+        """The names of the state that a model in use has no need of."""
+        own = [name for name, value in self._values().items() if isinstance(value, Optimizer | LRScheduler)]
+        return [*own, *_OPTIONAL, "best_state"]
+
     def note_optimizers(self) -> None:
         for name, value in self._values().items():
             if isinstance(value, Optimizer):

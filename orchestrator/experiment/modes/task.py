@@ -1,0 +1,85 @@
+"""What a mode is asked to do, and what came of it."""
+
+import hashlib
+import json
+import time
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from typing import Any
+
+from ...errors import RecordError
+from ..attempt import Attempt
+
+ENTRY = "orchestrator.training.modes.entry:main"
+"""The `main` of a mode's attempts. It is named, not imported, since it needs torch."""
+WEIGHTS = ("best", "ema", "last")
+RESULT = "result.json"
+PREDICTIONS = "predictions.jsonl"
+"""Where in its attempt's folder a submitted `predict` without an output file writes."""
+
+
+@dataclass
+class Task:
+    """All paths are absolute."""
+
+    mode: str
+    source: str
+    """A checkpoint, or an XP's folder for its newest when the work starts."""
+    solver: str
+    weights: str = "best"
+    overrides: list[str] = field(default_factory=list)
+    name: str | None = None
+    """What an evaluation is recorded as."""
+    files: list[str] = field(default_factory=list)
+    """The data to evaluate on, or the inputs to predict for."""
+    values: list[Any] = field(default_factory=list)
+    """Inputs that were given themselves."""
+    batch_size: int | None = None
+    output: str | None = None
+    force: bool = False
+    format: str | None = None
+    adapter: bool = False
+
+    @property
+    def data(self) -> str | list[str]:
+        """What `datasource.evaluate` is set to."""
+        return self.files[0] if len(self.files) == 1 else list(self.files)
+
+    @cached_property
+    def kind(self) -> str:
+        """Equal requests share their attempts, and so their claim."""
+        asked = json.dumps(asdict(self) | {"force": None}, sort_keys=True)
+        return f"{self.mode}.{hashlib.sha1(asked.encode()).hexdigest()[:10]}"
+
+    @classmethod
+    def of(cls, attempt: Attempt) -> "Task":
+        try:
+            return cls(**{k: v for k, v in (attempt.request.task or {}).items() if k in cls.__dataclass_fields__})
+        except TypeError:
+            raise RecordError(f"{attempt.folder / 'attempt.json'} can't be read: its 'task' is incomplete") from None
+
+
+@dataclass
+class Done:
+    """The record of a task that was carried out."""
+
+    weights: str
+    checkpoint: str
+    step: int
+    """The checkpoint's."""
+    best_epoch: int | None = None
+    """The epoch that the weights are from, if they are the best."""
+    name: str | None = None
+    data: list[str] = field(default_factory=list)
+    overrides: list[str] = field(default_factory=list)
+    metrics: dict[str, Any] = field(default_factory=dict)
+    count: int | None = None
+    """Of predictions."""
+    output: str | None = None
+    time: float = field(default_factory=time.time)
+
+    @property
+    def weights_text(self) -> str:
+        if self.best_epoch:
+            return f"best weights (of epoch {self.best_epoch}) as of step {self.step:,}"
+        return f"{'EMA' if self.weights == 'ema' else self.weights} weights of step {self.step:,}"

@@ -1,0 +1,77 @@
+"""The config that a trained XP is opened with: the one that it trained with, whatever the defaults are now."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from ..errors import UsageError, did_you_mean
+from ..text import shorten
+from .compose import Composer
+from .config import Config, from_yaml, leaves, overlay, to_dictconfig
+from .overrides import key_of, simplify, with_stand_ins
+from .overriding import apply_carefully
+from .project import Project
+from .xp import XP
+
+# These belonged to the machine that trained, or to what that attempt was asked to do.
+FOR_READING = {
+    "device": "auto",
+    "efficient_attention_backend": "auto",
+    "compile": False,
+    "show": False,
+    "execute_only": None,
+    "execute_inplace": False,
+}
+
+
+def stored_config(xp: XP, project: Project) -> Config:
+    """The config that the XP trained with. A key added to the project's defaults since takes its default."""
+    attempt = xp.latest()
+    stored = overlay(from_yaml(attempt.request.config) if attempt else {}, xp.frozen_config() or {})
+    if attempt and Path(attempt.request.project) != project.root and Path(attempt.request.project).is_dir():
+        return stored
+    try:
+        return overlay(Composer(project).compose(xp.overrides()).config, stored)
+    except UsageError:
+        return stored  # Its overrides no longer fit the project's files, and it needs none of them.
+
+
+def for_reading(config: Config) -> Config:
+    return overlay(config, {key: value for key, value in FOR_READING.items() if key in config})
+
+
+def _explain(error: Exception, override: str, config: Config) -> str:
+    key, keys = key_of(override), [key for key, _ in leaves(config)]
+    if "To append to your config" not in str(error):
+        return f"The override {shorten(override)!r} can't be applied: {shorten(str(error).splitlines()[0], 200)}"
+    moved = next((other for other in keys if other.endswith(f".{key}")), None)
+    hint = f" Did you mean {moved!r}?" if moved else did_you_mean(key, keys)
+    return f"The stored config has no key {shorten(key)!r}.{hint} To add a new key, write +{shorten(key)}=..."
+
+
+def with_overrides(config: Config, overrides: Sequence[str]) -> Config:
+    """A stored config has no groups any more, so overrides can only change its values."""
+    if not overrides:
+        return config
+    cfg, parser = to_dictconfig(config), OverridesParser.create()
+    for override in simplify(overrides):
+        try:
+            parsed = parser.parse_overrides([with_stand_ins(override, ())])[0]
+            key = key_of(override)
+            if parsed.is_sweep_override():
+                raise UsageError(f"{shorten(override)!r} gives several values. Write a list as [a,b], or quote it.")
+            if isinstance(config.get(key), dict) and not (parsed.is_delete() or isinstance(parsed.value(), dict)):
+                raise UsageError(
+                    f"{shorten(override)} chooses an option of a group, but the XP's own is fixed by its weights. "
+                    f"Change single keys, as in {key}.KEY=VALUE."
+                )
+            apply_carefully([parsed], cfg)
+        except (HydraException, OmegaConfBaseException, ValueError) as error:
+            raise UsageError(_explain(error, override, config)) from None
+    changed: Any = OmegaConf.to_container(cfg)
+    return changed

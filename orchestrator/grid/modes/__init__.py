@@ -1,0 +1,1 @@
+"""`orch eval`, `predict` and `export`, up to where a solver is built."""

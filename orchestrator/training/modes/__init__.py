@@ -1,0 +1,1 @@
+"""`orch eval`, `predict` and `export`, from where a solver is built."""

@@ -1,0 +1,85 @@
+"""`orch eval`: the solver's `evaluate` stage, with proof that it used the data that was given."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from omegaconf import DictConfig, OmegaConf, read_write
+
+from ...errors import UsageError
+from ...experiment.overrides import literal
+from ..metrics import plain
+
+if TYPE_CHECKING:
+    from ..solver import Solver
+
+_RESOLVER = "orch_eval_data"
+_ADVICE = (
+    "Have build_datasets() return an 'evaluate' dataset that is made from self.cfg.datasource.evaluate, "
+    "or have evaluate() read that key."
+)
+
+
+class DataWatch:
+    """Tells whether `datasource.evaluate` was read. Until it is, the key holds an interpolation."""
+
+    def __init__(self, cfg: DictConfig, data: str | list[str]) -> None:
+        self.was_read = False
+
+        def give(*, _parent_: DictConfig) -> str | list[str]:
+            self.was_read = True
+            with read_write(_parent_):
+                _parent_["evaluate"] = literal(data)  # A loader's worker may get the config, and has no such resolver.
+            return data
+
+        OmegaConf.register_new_resolver(_RESOLVER, give, replace=True)
+        cfg.datasource.evaluate = f"${{{_RESOLVER}:}}"
+
+
+class _Noting(dict[str, Any]):
+    """Datasets that know which of them were used."""
+
+    def __init__(self, datasets: Mapping[str, Any]) -> None:
+        super().__init__(datasets)
+        self.used: set[str] = set()
+
+    def __getitem__(self, split: str) -> Any:
+        self.used.add(split)
+        return super().__getitem__(split)
+
+
+def _ignored(solver: "Solver", how: str) -> UsageError:
+    return UsageError(f"--data sets datasource.evaluate, but {type(solver).__name__} {how}. {_ADVICE}")
+
+
+def _on_given_data(solver: "Solver", watch: DataWatch) -> Any:
+    datasets = vars(solver)["datasets"] = _Noting(solver.datasets)
+    if not solver.overrides("evaluate"):
+        if not watch.was_read:
+            raise _ignored(solver, "never reads that key, so the result would be of other data")
+        if "evaluate" not in datasets:
+            raise _ignored(solver, "has no 'evaluate' dataset, so the result would be of the validation data")
+    metrics = solver.run_stage("evaluate", solver.without_training("evaluate"))
+    if not any(solver.runtime.team.gather(watch.was_read)):
+        raise _ignored(solver, "never read that key, so the result is of other data")
+    if "valid" in datasets.used and "evaluate" not in datasets.used:
+        raise _ignored(solver, "evaluated its validation data")
+    return metrics
+
+
+def evaluate(solver: "Solver", watch: DataWatch | None) -> dict[str, Any]:
+    vars(solver)["log_metrics"] = lambda *_, **__: None  # flashy would tell them as those of an epoch to come.
+    sources = solver.cfg.get("datasource")
+    has_own = watch is not None or (isinstance(sources, Mapping) and bool(sources.get("evaluate")))
+    if not solver.overrides("evaluate"):  # The solver's own may use any split.
+        solver.needed_splits = {"evaluate"} if has_own else {"evaluate", "valid"}
+    if watch:
+        metrics = _on_given_data(solver, watch)
+    elif solver.overrides("evaluate") or {"evaluate", "valid"} & solver.datasets.keys():
+        metrics = solver.run_stage("evaluate", solver.without_training("evaluate"))
+    else:
+        raise UsageError(f"{type(solver).__name__} has no 'evaluate' or 'valid' dataset. Give one with --data.")
+    if not (result := {key: value for key, value in plain(metrics or {}).items() if key != "duration"}):
+        raise UsageError(
+            f"{type(solver).__name__}.evaluate() returned no metrics. Return a dict, such as {{'loss': 1}}."
+        )
+    return result
