@@ -1,2 +1,24 @@
-def cat() -> None:
-    raise NotImplementedError
+from typer import Context
+
+from ..text import printable
+from . import options as o
+from .arguments import own_options
+
+
+def cat(
+    context: Context, arguments: o.RecipeAndOverrides = None, config: o.Config = None, from_sig: o.FromSig = None
+) -> None:
+    """Print a composed config, which --config takes back.
+
+    \b
+    orch cat sft --config smollm2_lora
+    orch cat my.yaml --optim.lr 1e-3
+    orch cat -f 3eb9 > my.yaml
+    """
+    from ..experiment.project import find_project
+    from ..grid.config_text import config_text
+    from ..grid.recipes import without_dashes
+
+    project = find_project()
+    overrides = without_dashes(arguments or [], project, own_options(context))
+    print(printable(config_text(overrides, config=config, from_sig=from_sig, project=project), keep="\n"), end="")

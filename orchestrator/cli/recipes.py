@@ -1,2 +1,28 @@
-def recipes() -> None:
-    raise NotImplementedError
+from ..text import printable, say
+from . import options as o
+
+
+def recipes(as_json: o.AsJson = False) -> None:
+    """List the recipes, with their configs and whether they run distributed.
+
+    \b
+    orch recipes
+    """
+    from ..experiment.project import find_project
+    from ..experiment.recipes import list_recipes
+
+    project = find_project()
+    found = list_recipes(project)
+    if as_json:
+        o.print_json([recipe.record() for recipe in found])
+    else:
+        rows = [("recipe", "distributed", "from", "configs", "")]
+        for recipe in found:
+            first, *others = [*recipe.configs] or ["-"]
+            rows.append((recipe.name, "yes" if recipe.distributed else "no", recipe.source, first, recipe.description))
+            rows += [("", "", "", name, "") for name in others]
+        widths = [max(len(row[column]) for row in rows) for column in range(len(rows[0]))]
+        for row in rows:
+            print(printable("  ".join(map(str.ljust, row, widths)).rstrip()))
+    if project.main:
+        say("This project has a `main` of its own, so it runs none of them. They run in a project from `orch init`.")

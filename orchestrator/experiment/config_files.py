@@ -93,11 +93,14 @@ class ConfigFile:
             raise UsageError(f"{self._at(_line(documents[1]))}: a second document starts here. Remove the `---`.")
         if documents and not isinstance(documents[0], yaml.MappingNode):
             raise UsageError(f"{self.path} is a list, but must be a mapping. Write `key: value` on each line.")
-        for key, value in self._items(documents[0]) if documents else ():
+        pairs = self._items(documents[0]) if documents else []
+        has_defaults = any(key.value == "defaults" for key, _ in pairs)
+        for key, value in pairs:
+            is_word = isinstance(value, yaml.ScalarNode) and not _is_empty(value)
             if key.value == "defaults":
                 for item in value.value if isinstance(value, yaml.SequenceNode) else [value] * (not _is_empty(value)):
                     self._read_default(item)
-            elif key.value.lstrip("+") in self.groups and isinstance(value, yaml.ScalarNode) and not _is_empty(value):
+            elif is_word and not has_defaults and key.value.lstrip("+") in self.groups:
                 self._choose(key.value, value)
             else:
                 self._pairs.append((key, value))
@@ -165,7 +168,10 @@ class ConfigFile:
                 return self._refuse(_line(node), f"{shorten(node.value)} can't be read as a number. Quote it.")
         if isinstance(node, yaml.SequenceNode):
             return [self._value(item) for item in node.value]
-        pairs = [(self._key(name)[1], self._value(value)) for name, value in self._items(node)]
+        pairs = []
+        for name, value in self._items(node):
+            form, inner = self._key(name)
+            pairs.append((name.value if form == "~" or name.style else inner, self._value(value)))
         return dict(sorted(pairs, key=lambda pair: str(pair[0])))  # The signature depends on the order.
 
     def _key(self, node: Any) -> tuple[str, Any]:
@@ -199,7 +205,10 @@ class ConfigFile:
             elif not (isinstance(default, dict) and _is_empty(node)):  # A section whose keys are all commented out.
                 value = self._value(node, name, default)
                 form = "+" if default is _ABSENT else "=" * (fingerprint(value) == fingerprint(default))
-                yield _Setting(place, value, line, form)
+                if name in self.groups and form != "=" and not isinstance(value, dict):
+                    self._refuse(line, f"{name} is a group. Choose its option in `defaults`, as `- {name}: OPTION`.")
+                else:
+                    yield _Setting(place, value, line, form)
 
     def _unknown(self, name: str, written: str, known: Config) -> str:
         if name.startswith("slurm.") and name.removeprefix("slurm.") in Resources.__annotations__:

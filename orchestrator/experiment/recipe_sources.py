@@ -21,8 +21,8 @@ _LIBRARIES = frozenset({"orchestrator", "torch", "flashy", "dora", "transformers
 @dataclass(frozen=True)
 class Recipe:
     name: str
-    target: str | None = None
-    """The solver's class, if `option` doesn't name it."""
+    solver: str | None = None
+    """Its class, with the module."""
     option: str | None = None
     """The option of the `solver` group that gives its defaults. None for the project's default."""
     overrides: tuple[str, ...] = ()
@@ -34,24 +34,30 @@ class Recipe:
     """Where its named configs are."""
     source: str = "built-in"
     is_declared: bool = False
+    is_option: bool = False
+    """Choosing `option` is all that it takes."""
 
     @property
     def configs(self) -> dict[str, Path]:
         return {path.stem: path for folder in reversed(self.folders) for path in sorted(folder.glob("*.yaml"))}
 
+    def record(self) -> dict[str, Any]:
+        about = {key: getattr(self, key) for key in ("name", "distributed", "source", "description", "solver", "file")}
+        return about | {"configs": list(self.configs)}
 
-def _built_in(name: str, file: str, check: str, description: str) -> Recipe:
+
+def _built_in(name: str, solver: str, file: str, check: str, description: str) -> Recipe:
     folder = Path(__file__).resolve().parent.parent / "recipes"
     check, folders = f"orchestrator.recipes.{check}", (folder / "configs" / name,)
-    return Recipe(name, option=name, check=check, description=description, file=folder / file, folders=folders)
+    solver = f"orchestrator.recipes.{name}.{solver}"
+    return Recipe(name, solver, name, (), True, check, description, folder / file, folders, is_option=True)
 
 
 BUILT_IN = {
-    "lm": _built_in("lm", "lm/solver.py", "lm.checks:check_lm", "Train a transformer on the bytes of a text."),
-    "sft": _built_in("sft", "sft.py", "hf.checks:check_sft", "Fine-tune a Hugging Face model, whole or with LoRA."),
-    "dpo": _built_in("dpo", "dpo.py", "hf.checks:check_dpo", "Tune a Hugging Face model on preference pairs."),
+    "lm": _built_in("lm", "LMSolver", "lm/solver.py", "lm.checks:check_lm", "Train a byte-level transformer."),
+    "sft": _built_in("sft", "SFTSolver", "sft.py", "hf.checks:check_sft", "Fine-tune a Hugging Face model."),
+    "dpo": _built_in("dpo", "DPOSolver", "dpo.py", "hf.checks:check_dpo", "Tune a Hugging Face model on preferences."),
 }
-CLASSES = {"lm": "LMSolver", "sft": "SFTSolver", "dpo": "DPOSolver"}
 
 
 @dataclass
@@ -69,7 +75,7 @@ def built_in_at(path: str) -> Recipe | None:
     """The built-in recipe that has this module or class."""
     for name, recipe in BUILT_IN.items():
         modules = (f"orchestrator.recipes.{name}", f"orchestrator.recipes.{name}.solver")
-        if path.replace(":", ".").removesuffix(f".{CLASSES[name]}") in modules:
+        if path.replace(":", ".").removesuffix(f".{str(recipe.solver).rpartition('.')[2]}") in modules:
             return recipe
     return None
 
@@ -169,7 +175,8 @@ class Source:
         is_declared = given is not None and (given.get("solver") or (node and name)) == name
         if given is not None and is_declared and (found or given.get("solver") or name.endswith("Solver")):
             found = self._declared(found or Recipe(name), given)
-        return found and replace(found, target=f"{self.module}.{name}", file=self.file, is_declared=is_declared)
+        own: dict[str, Any] = {"solver": f"{self.module}.{name}", "file": self.file, "description": ""}
+        return found and replace(found, **own, is_declared=is_declared, is_option=False)
 
     def _declared(self, found: Recipe, given: dict[str, Any]) -> Recipe:
         if (option := given.get("defaults", found.option)) != found.option:

@@ -42,13 +42,10 @@ def _of_option(project: Project, name: str, target: str | None) -> Recipe:
     found = recipe_of(target, project.root) if target else None
     if found is BUILT_IN.get(name) and found:
         return found
-    found = found or Recipe(name)
-    description = found.description if found.target is None else ""
-    with suppress(UsageError):
-        if found.target and found.file:
-            module, _, solver = found.target.rpartition(".")
-            description = Source(module, found.file, project.root).main_recipe(solver).description
-    return replace(found, name=name, target=None, option=name, overrides=(), description=description, source="project")
+    if target and not (found and found.is_option):
+        with suppress(UsageError, OSError):
+            found = _of_module(project, target)
+    return replace(found or Recipe(name), name=name, option=name, overrides=(), source="project", is_option=True)
 
 
 def _of_module(project: Project, given: str) -> Recipe | None:
@@ -62,7 +59,7 @@ def _of_module(project: Project, given: str) -> Recipe | None:
     if file is None:
         return None
     found = Source(module, file, project.root).main_recipe(name or None)
-    own = (option for option, target in own_options(project).items() if target == found.target)
+    own = (option for option, target in own_options(project).items() if target == found.solver)
     return replace(found, name=given, option=next(own, found.option), source="project")
 
 
@@ -76,11 +73,11 @@ def _of_package(project: Project, name: str, points: list[tuple[str, str]]) -> R
     return replace(found, name=name, source=package)
 
 
-def check_module_name(file: Path, parts: tuple[str, ...]) -> None:
+def check_module_name(file: Path, parts: tuple[str, ...], is_top: bool = True) -> None:
     if odd := next((part for part in parts if not part.isidentifier()), None):
         better = re.sub(r"\W|^(?=\d)", "_", odd)
         raise UsageError(f"{file} can't be imported, since {odd!r} is no Python name. Use one such as {better!r}.")
-    if parts[0] in _TAKEN:
+    if is_top and parts[0] in _TAKEN:
         raise UsageError(f"{file} would hide the module {parts[0]!r} from everything that runs. Use another name.")
 
 
@@ -134,8 +131,11 @@ def find_recipe(project: Project, given: str, base: Path = Path()) -> Recipe:
     if found := look_up(project, given, base):
         return found
     names = recipe_names(project)
+    hint = did_you_mean(given, names)
+    if any(given in recipe.configs for recipe in BUILT_IN.values()):
+        hint = f" For the config, write --config {given}."
     raise UsageError(
-        f"There is no recipe {shorten(given)!r}.{did_you_mean(given, names)} "
+        f"There is no recipe {shorten(given)!r}.{hint} "
         f"Give one of {some(names, 20)}, a Python file or a module. An override is written KEY=VALUE."
     )
 

@@ -71,7 +71,7 @@ def _without_secrets(line: str, variables: Collection[str]) -> str:
     return "eval " + "".join(f'"${{{names[part]}?}}"' if part in names else shlex.quote(part) for part in parts if part)
 
 
-def _resources(
+def resources_of(
     project: Project,
     composed: Composed,
     flags: Mapping[str, Any],
@@ -105,7 +105,7 @@ def _resources(
     return known[key]
 
 
-def _with_whole_signature(project: Project, override: str) -> str:
+def with_whole_signature(project: Project, override: str) -> str:
     """The start of a signature names the same XP as the whole, so it must not make another XP of its own."""
     match = "_from=" in override and re.fullmatch(r"""(continue_from|resume_from)=(["']?)([0-9a-f]{1,7})\2""", override)
     if not match or project.is_dora or (project.root / match[3]).exists():
@@ -132,8 +132,8 @@ def _expand(
     for one in declared:
         advance()
         try:
-            composed = composer.compose([_with_whole_signature(project, override) for override in one.overrides])
-            resources = _resources(project, composed, flags, one.slurm, known)
+            composed = composer.compose([with_whole_signature(project, override) for override in one.overrides])
+            resources = resources_of(project, composed, flags, one.slurm, known)
             sig = composed.digest[:SIGNATURE_DIGITS]
             is_free = started is not None and sig not in started and sig not in digests
             xp = project.store.xp(sig) if is_free else project.store.locate(composed.digest, digests)

@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import PurePosixPath
@@ -30,14 +31,16 @@ class RecipeChecks:
     _recipes: dict[str, Recipe | None] = field(default_factory=dict)
     _functions: dict[str, Callable[[Config, Project, bool], list[str]]] = field(default_factory=dict)
 
-    def recipe(self, composed: Composed) -> Recipe | None:
-        if self.project.main:
-            return None
+    def target(self, composed: Composed) -> str | None:
         solver = composed.config.get("solver")
         target = solver.get("_target_") if isinstance(solver, dict) else None
         if isinstance(target, str) and "${" in target:
-            target = composed.resolved(["solver"])["solver"]["_target_"]
-        if not isinstance(target, str):
+            with suppress(UsageError):
+                target = composed.resolved(["solver"])["solver"]["_target_"]
+        return target if isinstance(target, str) else None
+
+    def recipe(self, composed: Composed) -> Recipe | None:
+        if self.project.main or (target := self.target(composed)) is None:
             return None
         if target not in self._recipes:
             self._recipes[target] = recipe_of(target, self.project.root)
@@ -50,7 +53,7 @@ class RecipeChecks:
             what = (
                 f"with {asked_by}. Leave that out" if asked_by else f"on {ranks} ranks. Ask for one, as with --gpus 1"
             )
-            raise UsageError(f"The recipe {recipe.target} is not distributed, so it can't run {what}.")
+            raise UsageError(f"The recipe {recipe.solver} is not distributed, so it can't run {what}.")
 
     def _function(self, name: str) -> Callable[[Config, Project, bool], list[str]]:
         if name not in self._functions:
@@ -80,11 +83,11 @@ class RecipeChecks:
     def require_in_snapshot(self, composed: Composed) -> None:
         """For a recipe that was given as a file. Listing the project is slow, so the config's own solver is spared."""
         recipe, project = self.recipe(composed), self.project
-        if not (recipe and recipe.file and recipe.target and project.snapshot.enabled):
+        if not (recipe and recipe.file and recipe.solver and project.snapshot.enabled):
             return
         if "solver._target_" not in map(key_of, composed.overrides) or (project.builtin and not recipe.is_declared):
             return
-        top = recipe.target.partition(".")[0]
+        top = recipe.solver.partition(".")[0]
         homes = [root / name for root in (project.root, project.root / "src") for name in (top, f"{top}.py")]
         if not any(map(recipe.file.is_relative_to, homes)):  # It is installed.
             return

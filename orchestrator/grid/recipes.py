@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ..errors import UsageError, nearest, raise_all
@@ -71,8 +71,13 @@ def _named_in(file: ConfigFile, project: Project, base: Path) -> Recipe | None:
     if (entry := file.recipe) is None:
         return None
     name = entry.override
-    if not name.endswith(".py") and name in project.composer().solvers and name not in BUILT_IN:
-        return Recipe(name, option=name)
+    composer = project.composer()
+    if (
+        "solver" in composer.groups
+        and not name.endswith(".py")
+        and (project.main or "/" in name or name in composer.solvers)
+    ):
+        return Recipe(name, option=name, is_option=True)
     try:
         _require_solvers(project, name)
         return find_recipe(project, name, file.path.parent if (file.path.parent / name).is_file() else base)
@@ -121,7 +126,7 @@ def expand_recipe(
         file = ConfigFile(path, groups, found.problems)
         if not (recipe := recipe or owner) or recipe.option is None:
             named = _named_in(file, project, base)
-            recipe = named if recipe is None else Recipe(**vars(recipe) | {"option": named and named.option})
+            recipe = named if recipe is None else replace(recipe, option=named.option if named else None)
     own = list(before)
     if recipe:
         own = [one for one in own if key_of(one) != TARGET]
@@ -139,14 +144,14 @@ def expand_recipe(
         choices = [one for one in (file.choices if file else []) if one.key not in map(key_of, chosen)]
         choices = [one for one in choices if f"{one.key}={current.get(one.key) or 'null'}" != one.override]
         own += [one.override for one in choices]
-        if recipe and (recipe.target or recipe.overrides):
+        if recipe and not recipe.is_option:
             solver = _base(composer, [*own, *chosen], choices).config.get("solver")
             had = solver.get("_target_") if isinstance(solver, dict) else None
-            own += [f"{'' if had else '++'}{TARGET}={recipe.target}"] * (recipe.target not in (None, had))
+            own += [f"{'' if had else '++'}{TARGET}={recipe.solver}"] * (recipe.solver != had)
             own += recipe.overrides
         for entry in file.entries(_base(composer, [*own, *chosen], choices).config) if file else ():
             is_idle = entry.is_default and (is_complete or composer.excludes(entry.key))
-            if not (is_idle or entry.key in flags or (entry.key == TARGET and given and given.target)):
+            if not (is_idle or entry.key in flags or (entry.key == TARGET and given and not given.is_option)):
                 own.append(entry.override)
                 found.places[entry.override] = entry.where
     # A key that is typed again takes the place of the file's, and is still new if that was.
@@ -156,10 +161,11 @@ def expand_recipe(
 
 
 def split_target(arguments: Sequence[str], config: ConfigName) -> tuple[str | None, ConfigName, list[str]]:
-    """The recipe, the config and the overrides. A bare word is the recipe, or if it names a YAML file, the config."""
+    """The recipe, the config and the overrides. A bare word is the recipe, unless it is a YAML file or RECIPE/NAME."""
     name, overrides = None, []
     for argument in arguments:
-        if _is_bare(argument) and argument.lower().endswith(CONFIG_SUFFIXES):
+        is_config = argument.lower().endswith(CONFIG_SUFFIXES) or ("/" in argument and not argument.endswith(".py"))
+        if _is_bare(argument) and is_config:
             if config is not None:
                 raise UsageError(f"Both {os.fspath(config)} and {argument} are given as the config. Keep one.")
             config = argument

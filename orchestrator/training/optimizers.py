@@ -15,18 +15,23 @@ from ..text import some
 _OF_THE_MACHINE = ("params", "param_names", "fused", "foreach", "capturable")
 
 
-def build_optimizer(parameters: Iterable[torch.nn.Parameter], optim: settings.Optim, device: torch.device) -> Optimizer:
+def optimizer_class(optimizer: str) -> type[Optimizer]:
     kinds = {
         name.lower(): kind
         for name, kind in vars(torch.optim).items()
         if isinstance(kind, type) and issubclass(kind, Optimizer) and name not in ("Optimizer", "LBFGS")
     }
-    kind = kinds.get(optim.optimizer.lower())
+    kind = kinds.get(optimizer.lower())
     if kind is None:
         raise UsageError(
-            f"optim.optimizer is {optim.optimizer!r}, which torch.optim doesn't have."
-            f"{did_you_mean(optim.optimizer, kinds)} For another, override build_optimizer."
+            f"optim.optimizer is {optimizer!r}, which torch.optim doesn't have."
+            f"{did_you_mean(optimizer, kinds)} For another, override build_optimizer."
         )
+    return kind
+
+
+def build_optimizer(parameters: Iterable[torch.nn.Parameter], optim: settings.Optim, device: torch.device) -> Optimizer:
+    kind = optimizer_class(optim.optimizer)
     offered = {
         "lr": optim.lr,
         "betas": tuple(optim.betas),

@@ -6,7 +6,7 @@ Each source is given what has been typed, and gives words with their description
 import os
 import re
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -112,6 +112,26 @@ def recorded_grids(typed: str) -> dict[str, str]:
 
 def grids(typed: str) -> dict[str, str]:
     return safely(grid_files, typed) | safely(recorded_grids, typed)
+
+
+def recipes(typed: str) -> dict[str, str]:
+    from ...experiment.recipes import recipe_names
+
+    project = _inert_project()
+    return {} if project.main else dict.fromkeys(recipe_names(project), "recipe")
+
+
+def configs(typed: str, given: Sequence[str] = ()) -> dict[str, str]:
+    """The configs of the recipe that is on the line, or else all of them, as RECIPE/NAME."""
+    from ...experiment.recipes import look_up, named_configs
+
+    if (project := _inert_project()).main:
+        return {}
+    for word in (word for word in given if "=" not in word):
+        with suppress(OrchError):
+            if recipe := look_up(project, word):
+                return dict.fromkeys(recipe.configs, f"config of {recipe.name}")
+    return dict.fromkeys(named_configs(project), "config")
 
 
 def backends(typed: str) -> dict[str, str]:

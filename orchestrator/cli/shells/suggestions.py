@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
@@ -24,6 +25,9 @@ _SOURCES: dict[str, Sequence[Source]] = {
     "grid": (known.grids,),
     "grid name": (known.grid_files,),
     "forget": (known.recorded_grids,),
+    **dict.fromkeys(("run arguments", "launch arguments", "cat arguments"), (known.recipes,)),
+    **dict.fromkeys(("validate arguments", "preprocess arguments"), (known.grid_files, known.recipes)),
+    "cp name": (known.recipes, known.configs),
     "backend": (known.backends,),
     "package": (known.packages,),
 }
@@ -54,7 +58,8 @@ def _parts(hint: Any) -> Iterator[Any]:
         yield from _parts(part)
 
 
-def _values(command: Any, parameter: Any, typed: str) -> Suggestions:
+def _values(command: Any, parameter: Any, typed: str, given: Sequence[str]) -> Suggestions:
+    """`given` are the command's arguments so far."""
     words: Words = {}
     metavar = parameter.metavar or ""
     hints = list(_parts(get_type_hints(inspect.unwrap(command.callback)).get(parameter.name)))
@@ -65,9 +70,12 @@ def _values(command: Any, parameter: Any, typed: str) -> Suggestions:
             words |= {str(member.value): "" for member in hint}
     if re.fullmatch(r"[a-z-]+(\|[a-z-]+)+", choices := metavar.strip("[].")):
         words |= dict.fromkeys(choices.split("|"), "")
-    for source in _SOURCES.get(f"{command.name} {parameter.name}") or _SOURCES.get(parameter.name, ()):
+    if metavar.startswith("[RECIPE") and "OVERRIDES" in metavar and (given or "=" in typed):
+        return Suggestions()
+    sources = _SOURCES.get(f"{command.name} {parameter.name}") or _SOURCES.get(parameter.name, ())
+    for source in [partial(known.configs, given=given)] if parameter.name == "config" else sources:
         words |= known.safely(source, typed)
-    is_path = Path in hints or "FILE" in metavar
+    is_path = Path in hints or "FILE" in metavar or metavar.startswith("[RECIPE")
     return Suggestions(_starting(typed, words), "folders" if "DIR" in metavar else "files" if is_path else "")
 
 
@@ -106,7 +114,7 @@ def suggest(before: Sequence[str], typed: str) -> Suggestions:
     from ..app import app
 
     group: Any = get_command(app)
-    command, waiting, given, has_dashes = group, None, 0, False
+    command, waiting, given, has_dashes = group, None, list[str](), False
     for word in before:
         value: str | None = None
         if waiting:
@@ -117,7 +125,7 @@ def suggest(before: Sequence[str], typed: str) -> Suggestions:
             option, value = _option_in(word, command)
             waiting = option if _takes_value(option) else None
         elif command is not group:
-            given += 1
+            given.append(word)
         elif (command := group.commands.get(word.replace("_", "-"))) is None:
             return Suggestions()
         if waiting and value is not None:
@@ -125,16 +133,16 @@ def suggest(before: Sequence[str], typed: str) -> Suggestions:
                 os.environ[_VARIABLES[waiting.name]] = value
             waiting = None
     if waiting:
-        return _values(command, waiting, typed)
+        return _values(command, waiting, typed, given)
     if typed.startswith("-") and not has_dashes:
         option, value = _option_in(typed, command) if typed.startswith("--") else (None, None)
         if value is None or not _takes_value(option):
             return Suggestions(_flags(command, typed))
-        found = _values(command, option, value)
+        found = _values(command, option, value, given)
         return Suggestions(found.words, found.paths, typed[: len(typed) - len(value)])
     if command is group:
         shown = {name: one.get_short_help_str(100) for name, one in group.commands.items() if not one.hidden}
         return Suggestions(_starting(typed, shown))
     arguments = [parameter for parameter in command.params if parameter.param_type_name == "argument"]
-    at_cursor = (one for place, one in enumerate(arguments) if place == given or (place < given and one.nargs == -1))
-    return next((_values(command, argument, typed) for argument in at_cursor), Suggestions())
+    at_cursor = (one for at, one in enumerate(arguments) if at == len(given) or (at < len(given) and one.nargs == -1))
+    return next((_values(command, argument, typed, given) for argument in at_cursor), Suggestions())
