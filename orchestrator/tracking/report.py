@@ -157,6 +157,7 @@ def report(status: Status, project: Project | None = None) -> str:
     best = (status.pulse and status.pulse.best) or {}
     attempts, more = status["attempts"], details(status, project)
     usage = {(one["kind"], one["number"]): one for one in more["usage"]}
+    attempts.sort(key=lambda one: one["submitted"] if mode_of(one["kind"]) else 0)
     own = [one for one in attempts if one["kind"] == status.kind or not mode_of(one["kind"])]
     facts = [
         ("sig", status.sig),

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ...errors import NewerFormat, OrchError, RecordError, UsageError, did_you_mean
@@ -27,6 +27,8 @@ class Subject:
     has_main: bool
     """The project's own `main` built the solver, so only the checkpoint knows which."""
     stand_in: Identity | None = None
+    frozen: Config = field(default_factory=dict)
+    """The stand-in's config."""
 
     @property
     def label(self) -> str:
@@ -49,7 +51,7 @@ class Subject:
 
     def create(self) -> None:
         if self.stand_in:
-            self.xp.create(self.stand_in, self.config)
+            self.xp.create(self.stand_in, self.frozen)
 
 
 def no_such_weights(label: str, weights: str, others: list[str]) -> UsageError:
@@ -124,11 +126,12 @@ def _from_elsewhere(source: Path, project: Project) -> Subject:
             "outputs/xps/SIG/checkpoints/001-00004-step160."
         )
     checkpoint, manifest = newest
-    config = for_reading(overlay(_outside_signature(project), _config_in(checkpoint)))
+    frozen = _config_in(checkpoint)
+    config = for_reading(overlay(_outside_signature(project), frozen))
     content = manifest.files if checkpoint == source else manifest.lineage
     digest = hashlib.sha1(repr((str(source), content)).encode()).hexdigest()
     identity = Identity(digest, to_overrides({"continue_from": source}, ()), [["checkpoint", str(source)]])
-    return Subject(project.store.locate(digest), source, manifest, config, bool(project.main), identity)
+    return Subject(project.store.locate(digest), source, manifest, config, bool(project.main), identity, frozen)
 
 
 def find_subject(given: object, project: Project) -> Subject:

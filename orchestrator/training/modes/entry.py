@@ -61,6 +61,10 @@ def _open(task: Task, cfg: DictConfig, run: Run) -> tuple[Solver, Done]:
     if not isinstance(solver, Solver):
         raise UsageError(f"{task.solver} is not a subclass of orchestrator.Solver, which `orch {task.mode}` needs.")
     run.stops_itself = False  # There is nothing to save, so a signal can end it anywhere.
+    if run.attempt:
+        logger.info(
+            "XP %s, rank %d of %d, on %s in %s", run.xp.sig, solver.rank, solver.world_size, solver.device, solver.dtype
+        )
     done = read_newest(Path(task.source), solver.runtime.team, lambda stored: _load(solver, task, stored))
     if done is None:
         raise OrchError(f"{task.source} has no checkpoint any more. Give the XP's signature to use its newest.")
