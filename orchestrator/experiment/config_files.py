@@ -78,6 +78,8 @@ class ConfigFile:
     recipe: Entry | None = None
     """Its `override` is the recipe's name, file or module."""
     choices: list[Entry] = field(default_factory=list)
+    unsure: list[str] = field(default_factory=list)
+    """Groups whose option is mistyped. The one that was meant may have any key."""
     _pairs: list[tuple[yaml.Node, yaml.Node]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -197,7 +199,8 @@ class ConfigFile:
             if "" in place:
                 self._refuse(line, f"the key {shorten(name)!r} has an empty part. Remove the extra dot.")
             elif default is _ABSENT and (form == "~" or not may_add):
-                self._refuse(line, self._unknown(name, str(key), known))
+                if place[0] not in self.unsure:
+                    self._refuse(line, self._unknown(name, str(key), known))
             elif form == "~":
                 yield _Setting(place, None, line, "~")
             elif isinstance(default, dict) and default and isinstance(node, yaml.MappingNode):

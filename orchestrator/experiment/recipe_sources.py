@@ -149,7 +149,7 @@ class Source:
         if found := built_in_at(path):
             return found
         if module.partition(".")[0] in _LIBRARIES:
-            return Recipe(name) if name == "Solver" else None
+            return {"Solver": Recipe(name), "FineTuner": replace(BUILT_IN["sft"], check=None)}.get(name)
         file = locate(module, self._root)
         return Source(module, file, self._root).recipe(name, depth + 1) if file else None
 

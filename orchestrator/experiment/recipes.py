@@ -53,7 +53,7 @@ def _of_module(project: Project, given: str) -> Recipe | None:
     if found := built_in_at(given):
         return found
     module, _, name = given.partition(":")
-    if (file := locate(module, project.root)) is None and not name:
+    if (file := locate(module, project.root)) is None and not name and not given.rpartition(".")[2].islower():
         module, _, name = given.rpartition(".")
         file = locate(module, project.root)
     if file is None:
@@ -108,7 +108,9 @@ def _of_file(project: Project, given: str, base: Path) -> Recipe:
 
 
 def recipe_names(project: Project) -> list[str]:
-    return list(dict.fromkeys([*own_options(project), *BUILT_IN, *registered()]))
+    return list(
+        dict.fromkeys([*(name for name in own_options(project) if name not in BUILT_IN), *BUILT_IN, *registered()])
+    )
 
 
 def look_up(project: Project, given: str, base: Path = Path()) -> Recipe | None:

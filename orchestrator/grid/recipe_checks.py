@@ -1,6 +1,8 @@
 """What a recipe asks of an XP before it starts: one rank if it isn't distributed, and its own checks."""
 
 import importlib
+import re
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -21,6 +23,12 @@ from ..text import shorten
 from .expand import Wanted
 
 KEYS = ("solver", "model", "datasource", "dataset", "optim")
+
+
+def _parts(problem: str) -> list[str]:
+    """A check may hand on the text of an error that reports several."""
+    head, *parts = problem.split("\n  - ")
+    return parts if re.fullmatch(r"[0-9]+ problems:", head) else [problem]
 
 
 @dataclass
@@ -58,19 +66,23 @@ class RecipeChecks:
     def _function(self, name: str) -> Callable[[Config, Project, bool], list[str]]:
         if name not in self._functions:
             module, _, function = name.partition(":")
+            wrote_none, sys.dont_write_bytecode = sys.dont_write_bytecode, True  # A dry run writes nothing.
             try:
                 self._functions[name] = getattr(importlib.import_module(module), function)
             except Exception as error:
                 raise UsageError(
                     f"The recipe's check {shorten(name)!r} can't be imported: {error!r}. Name it as MODULE:FUNCTION."
                 ) from None
+            finally:
+                sys.dont_write_bytecode = wrote_none
         return self._functions[name]
 
     def problems(self, recipe: Recipe | None, values: dict[str, Any], thorough: bool) -> list[str]:
         if not (recipe and recipe.check):
             return []
         try:
-            return list(self._function(recipe.check)(values, self.project, thorough) or [])
+            found = self._function(recipe.check)(values, self.project, thorough) or []
+            return [part for one in ([found] if isinstance(found, str) else found) for part in _parts(one)]
         except UsageError as error:
             return problems_of(error)
         except Exception as error:

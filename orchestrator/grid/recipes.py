@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ..errors import UsageError, nearest, raise_all
-from ..experiment.compose import Composed, Composer
-from ..experiment.config_files import ConfigFile, Entry
+from ..experiment.compose import Composer
+from ..experiment.config_files import ConfigFile
 from ..experiment.overrides import chooses_option, key_of
 from ..experiment.project import Project
 from ..experiment.recipe_sources import BUILT_IN, Recipe
@@ -85,13 +85,44 @@ def _named_in(file: ConfigFile, project: Project, base: Path) -> Recipe | None:
         raise UsageError(f"{entry.where}: {error}") from None
 
 
-def _base(composer: Composer, overrides: list[str], entries: list[Entry]) -> Composed:
+def _refusal(composer: Composer, overrides: list[str]) -> str | None:
     try:
-        return composer.compose(overrides)
+        composer.compose(overrides)
     except UsageError as error:
-        blamed = (one for one in entries if f"group {one.key!r} has no option" in str(error))
-        where = next((f"{one.where}: " for one in blamed if one.override in overrides[-len(entries) :]), "")
-        raise UsageError(f"{where}{error}") from None
+        return str(error)
+    return None
+
+
+def _choose(composer: Composer, file: ConfigFile, own: list[str], typed: list[str]) -> tuple[list[str], list[str]]:
+    """The file's choices of groups that count, and the typed ones that exist. The others are passed over for now."""
+    earlier = [one for one in own if chooses_option(one, composer.groups)]
+    typed, given = list(typed), {key_of(one) for one in typed}
+    if _refusal(composer, [*earlier, *typed]):
+        solver = [one for one in typed if key_of(one) == "solver"]
+        composer.compose([*earlier, *solver])  # Without the recipe, no key can be judged.
+        refused = [one for one in typed if _refusal(composer, [*earlier, *solver, one])]
+        typed, file.unsure = [one for one in typed if one not in refused], [key_of(one) for one in refused]
+    current = composer.compose([*earlier, *typed]).choices
+    # Naming the option that is chosen anyway would give another signature.
+    entries = [one for one in file.choices if one.override != f"{one.key}={current.get(one.key) or 'null'}"]
+    entries = [one for one in entries if one.key not in given]
+    if not _refusal(composer, [*earlier, *(one.override for one in entries), *typed]):
+        return [one.override for one in entries], typed
+    chosen: list[str] = []
+    for entry in entries:
+        if refusal := _refusal(composer, [*earlier, *chosen, entry.override, *typed]):
+            file.problems.append(f"{entry.where}: {refusal}")
+            file.unsure.append(entry.key)
+        else:
+            chosen.append(entry.override)
+    return chosen, typed
+
+
+def _own_overrides(composer: Composer, recipe: Recipe, before: list[str]) -> list[str]:
+    """What a recipe adds to the option that it starts from."""
+    solver = composer.compose([one for one in before if chooses_option(one, composer.groups)]).config.get("solver")
+    had = solver.get("_target_") if isinstance(solver, dict) else None
+    return [*[f"{'' if had else '++'}{TARGET}={recipe.solver}"] * (recipe.solver != had), *recipe.overrides]
 
 
 def expand_recipe(
@@ -106,57 +137,52 @@ def expand_recipe(
 ) -> Expansion:
     """`before`, then the recipe, the config file and `typed`, each of which wins over the earlier ones.
 
-    Files are relative to `base`. Unless `is_complete`, more groups may be chosen later. `flags` are keys that the
-    command sets in another way.
+    Files are relative to `base`. Unless `is_complete`, more groups may be chosen later, so a value that is the default
+    now is kept. `flags` are keys that the command sets in another way.
     """
     if name is None and config is None:
         return Expansion([*before, *typed])
     if name is not None:
         _require_solvers(project, name)
     elif project.takes_flags:
-        raise UsageError("This project's XPs are given as argparse's flags, so it takes no config file. Type them.")
+        raise UsageError(
+            "This project's XPs are given as argparse's flags, so it takes no config. Put them after `--`."
+        )
     found, composer = Expansion(), project.composer()
-    groups = composer.groups
+    chosen = [one for one in typed if chooses_option(one, composer.groups)]
     recipe = given = None if name is None else find_recipe(project, name, base)
     file = None
-    if config is not None:
-        owner, path = find_config(project, os.fspath(config), recipe, base)
-        if owner and not given:
-            _require_solvers(project, os.fspath(config))
-        file = ConfigFile(path, groups, found.problems)
-        if not (recipe := recipe or owner) or recipe.option is None:
-            named = _named_in(file, project, base)
-            recipe = named if recipe is None else replace(recipe, option=named.option if named else None)
-    own = list(before)
-    if recipe:
-        own = [one for one in own if key_of(one) != TARGET]
-        if recipe.option:
-            own = [one for one in own if key_of(one) != "solver" or not chooses_option(one, groups)]
-        own += _choice(composer, recipe)
-    chosen = [one for one in typed if chooses_option(one, groups)]
-    if any(key_of(one) == "solver" for one in chosen) and not given:
-        recipe = None
     with composer.steady():
-        # Naming the option that is chosen anyway would give another signature.
-        current = (
-            composer.compose([one for one in (*own, *chosen) if chooses_option(one, groups)]).choices if file else {}
-        )
-        choices = [one for one in (file.choices if file else []) if one.key not in map(key_of, chosen)]
-        choices = [one for one in choices if f"{one.key}={current.get(one.key) or 'null'}" != one.override]
-        own += [one.override for one in choices]
+        if config is not None:
+            owner, path = find_config(project, os.fspath(config), recipe, base)
+            if owner and not given:
+                _require_solvers(project, os.fspath(config))
+            file = ConfigFile(path, composer.groups, found.problems)
+            if not given and "solver" in map(key_of, chosen):
+                recipe = None
+            elif (recipe := recipe or owner) is None:
+                recipe = _named_in(file, project, base)
+            elif recipe.option is None and (named := _named_in(file, project, base)):
+                recipe = replace(recipe, option=named.option)
+        own = list(before)
+        if recipe:
+            replaced = (TARGET, "solver") if recipe.option else (TARGET,)
+            own = [one for one in own if key_of(one) not in replaced or "={" in one] + _choice(composer, recipe)
+        if file:
+            choices, chosen = _choose(composer, file, own, chosen)
+            own += choices
         if recipe and not recipe.is_option:
-            solver = _base(composer, [*own, *chosen], choices).config.get("solver")
-            had = solver.get("_target_") if isinstance(solver, dict) else None
-            own += [f"{'' if had else '++'}{TARGET}={recipe.solver}"] * (recipe.solver != had)
-            own += recipe.overrides
-        for entry in file.entries(_base(composer, [*own, *chosen], choices).config) if file else ():
+            own += _own_overrides(composer, recipe, [*own, *(one for one in chosen if key_of(one) == "solver")])
+        for entry in file.entries(composer.compose([*own, *chosen]).config) if file else ():
             is_idle = entry.is_default and (is_complete or composer.excludes(entry.key))
             if not (is_idle or entry.key in flags or (entry.key == TARGET and given and not given.is_option)):
                 own.append(entry.override)
                 found.places[entry.override] = entry.where
-    # A key that is typed again takes the place of the file's, and is still new if that was.
-    new = {key_of(one) for one in own[len(before) :] if one.startswith("+") and not chooses_option(one, groups)}
-    found.overrides = own + [f"++{one.lstrip('+')}" if one[0] != "~" and key_of(one) in new else one for one in typed]
+    # Typed again, a key that the file adds takes its place, with or without the plus.
+    new = {
+        key_of(one) for one in own if one[:1] == "+" and one not in before and not chooses_option(one, composer.groups)
+    }
+    found.overrides = own + [f"++{one.lstrip('+')}" if key_of(one) in new and one[0] != "~" else one for one in typed]
     return found
 
 

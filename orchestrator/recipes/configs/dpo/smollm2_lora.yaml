@@ -3,8 +3,8 @@ defaults:
   - solver: dpo
 
 datasource:
-  train: null # Your prompts, with a chosen and a rejected answer: JSONL, JSON, CSV or Parquet.
-  valid: null # null: a share of the training records is held out.
+  # train: data.jsonl # Your prompts, with a chosen and a rejected answer: JSONL, JSON, CSV or Parquet.
+  # valid: valid.jsonl # Without it, a share of the training records is held out.
 
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct # A name on the Hugging Face hub, or a folder.

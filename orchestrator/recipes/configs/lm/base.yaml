@@ -4,7 +4,7 @@ defaults:
   - model: base
 
 datasource:
-  train: null # Your text: a file, a folder or a glob pattern. The built-in text is too short for this model.
+  # train: texts # A file, a folder or a glob pattern. The built-in text is too little for this model.
 
 dataset:
   batch_size: 64 # Windows of text in one update, over all ranks.

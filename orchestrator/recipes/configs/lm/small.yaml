@@ -4,7 +4,7 @@ defaults:
   - model: small
 
 datasource:
-  train: null # A text file, a folder or a glob pattern. null: the language reference that ships with Python.
+  # train: texts # A file, a folder or a glob pattern. Without one, the language reference that ships with Python.
 
 dataset:
   batch_size: 32 # Windows of text in one update, over all ranks.

@@ -3,8 +3,8 @@ defaults:
   - solver: sft
 
 datasource:
-  train: null # Your records: JSONL, JSON, CSV or Parquet.
-  valid: null # null: a share of the training records is held out.
+  # train: data.jsonl # Your records: JSONL, JSON, CSV or Parquet.
+  # valid: valid.jsonl # Without it, a share of the training records is held out.
 
 model:
   name: Qwen/Qwen2.5-7B-Instruct # A name on the Hugging Face hub, or a folder.
