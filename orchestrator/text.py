@@ -2,12 +2,23 @@
 
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from .progress import erase_bar
 
 # Control characters, line separators, bidirectional overrides, and the surrogates that stand for undecodable bytes.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_mask: Callable[[str], str] = str
+
+
+def mask_with(mask: Callable[[str], str]) -> None:
+    global _mask
+    _mask = mask
+
+
+def masked(text: str) -> str:
+    """The text without the secrets of the project's `.env`."""
+    return _mask(text)
 
 
 def printable(text: str, keep: str = "") -> str:
@@ -21,10 +32,11 @@ def without_colours(text: str) -> str:
 
 def say(message: str) -> None:
     erase_bar()
-    print(printable(message, keep="\n\t"), file=sys.stderr, flush=True)
+    print(printable(masked(message), keep="\n\t"), file=sys.stderr, flush=True)
 
 
 def shorten(text: str, width: int = 80) -> str:
+    text = text if len(text) <= width else masked(text)  # Half a secret would no longer be recognised.
     return text if len(text) <= width else text[: width - 3] + "..."
 
 

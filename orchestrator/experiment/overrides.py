@@ -11,7 +11,8 @@ from contextlib import suppress
 from typing import Any
 
 from ..errors import UsageError
-from ..text import shorten
+from ..text import masked, shorten
+from . import secrecy
 
 MAX_DEPTH = 32
 MAX_OVERRIDE_CHARS = 100_000
@@ -220,6 +221,30 @@ def _as_hydra_reads(override: str, names_xps: bool) -> str:
     return f"{key}={_quote(value)}" if is_reference or is_accented else override
 
 
+def _without_secrets(override: str) -> str:
+    """The override with `${oc.env:NAME}` in place of the secrets in its value, which resolves to the same."""
+    key, _, written = override.partition("=")
+    if masked(written) == written and "\\" not in written:
+        return override
+    from hydra.core.override_parser.overrides_parser import OverridesParser
+    from hydra.errors import HydraException
+
+    try:
+        parsed = OverridesParser.create().parse_override(with_stand_ins(f"key={written}", ()))
+    except HydraException:
+        return override  # Composing it fails too, and says why.
+    if parsed.is_sweep_override():
+        return override
+    value = without_stand_ins(parsed.value())
+    # Inside a list or a mapping, the signature covers an interpolation's text and not its value.
+    referring = secrecy.with_references(value, key_of(override), not isinstance(value, str), escaped=True)
+    if referring != value:
+        override = f"{key}={_write(referring, key)}"
+    elif isinstance(value, int) and (secret := secrecy.credential_in(written)) and secret.value == written:
+        override = f"{key}=${{oc.decode:{secret.reference}}}" if secret.reference else override
+    return override
+
+
 def chooses_option(override: str, groups: Collection[str]) -> bool:
     """Whether it changes the defaults list. A mapping under a group's name is merged like any other value."""
     return group_of(override) in groups and not override.partition("=")[2].lstrip().startswith("{")
@@ -253,7 +278,7 @@ def _follow_choices(overrides: Iterable[str], groups: Collection[str]) -> list[s
 
 
 def simplify(overrides: Iterable[str], groups: Collection[str] = (), names_xps: bool = True) -> list[str]:
-    """Check the overrides and keep the last one for each key, as Dora does.
+    """Check the overrides and keep the last one for each key, as Dora does. Secrets become references.
 
     `names_xps` says that `continue_from` and `resume_from` hold signatures. In a Dora project they may be anything.
     """
@@ -265,4 +290,6 @@ def simplify(overrides: Iterable[str], groups: Collection[str] = (), names_xps: 
         key = override.partition("=")[0].strip()
         last.pop(key, None)
         last[key] = _as_hydra_reads(override, names_xps)
+        if secrecy.masks() and not chooses_option(override, groups):
+            last[key] = _without_secrets(last[key])
     return list(last.values())

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from ..errors import UsageError
-from . import schema
+from . import envfile, schema
 from .clusters import Profile, select_profile
 from .store import Store
 
@@ -90,6 +90,7 @@ class Project:
 
     def composer(self) -> "Composer":
         """It is kept, and looks for changes to the config files each time."""
+        envfile.load(self.root)
         if "_composer" not in vars(self):
             self._composer = self._new_composer()
         with self._composer.steady():
@@ -97,10 +98,12 @@ class Project:
 
     @cached_property
     def profile(self) -> Profile:
+        envfile.load(self.root)
         return select_profile(self.clusters)
 
     @cached_property
     def store(self) -> Store:
+        envfile.load(self.root)  # Another project may have been used since this one was found.
         if given := os.environ.get("ORCH_DIR"):
             return Store(Path(given).expanduser().resolve())
         folder = os.path.expandvars(self.profile.dir) if self.profile.dir else self._dora_dir() or "outputs"
@@ -162,7 +165,9 @@ def builtin_root() -> Path:
 
 
 def find_project(where: "Project | str | os.PathLike[str] | None" = None) -> Project:
-    """The project at or above a folder, by default the current one."""
+    """The project at or above a folder, by default the current one. Its `.env` is loaded."""
     from .discovery import discover
 
-    return where if isinstance(where, Project) else discover(where)
+    project = where if isinstance(where, Project) else discover(where)
+    envfile.load(project.root)
+    return project

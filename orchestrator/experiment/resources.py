@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..errors import UsageError
 from ..text import shorten
-from . import schema
+from . import schema, secrecy
 from .schema import Amount, Natural, Positive
 
 if TYPE_CHECKING:
@@ -89,7 +89,10 @@ def node_names(nodes: list[str] | str | None) -> list[str]:
 
 
 def resolve_resources(defaults: Mapping[str, Any], profile: "Profile", asked: Mapping[str, Any]) -> Resources:
-    """What was asked for this XP wins over the site's profile, which wins over the config's defaults."""
+    """What was asked for this XP wins over the site's profile, which wins over the config's defaults.
+
+    Secrets are given as `${oc.env:NAME}`, since these settings are stored.
+    """
     site = {key: value for key in ("partition", "account", "qos") if (value := getattr(profile, key))}
     values = {**defaults, **profile.slurm, **site, **asked}
     resources = check_resources(values)
@@ -99,9 +102,10 @@ def resolve_resources(defaults: Mapping[str, Any], profile: "Profile", asked: Ma
             f"{resources.gpus} there is one task per GPU. Set slurm.gpus=0, or leave tasks_per_node out."
         )
     partitions = [profile.partitions.get(name, name) for name in (resources.partition or "").split(",")]
-    return dataclasses.replace(
+    resources = dataclasses.replace(
         resources,
         partition=",".join(partitions) or None,
         setup=[*profile.setup, *resources.setup],
         exclude=[*node_names(profile.exclude), *node_names(resources.exclude)] or None,
     )
+    return Resources(**{key: secrecy.with_references(value, f"slurm.{key}") for key, value in vars(resources).items()})

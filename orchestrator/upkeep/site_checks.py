@@ -10,6 +10,7 @@ from ..backends.base import Backend, Batch
 from ..backends.local import hardware
 from ..backends.slurm.commands import slurm
 from ..backends.slurm.layout import Node, expand_names, list_nodes
+from ..backends.slurm.references import command_line_options
 from ..errors import BackendError, did_you_mean
 from ..experiment.clusters import Profile, has_slurm, read_toml, slurm_cluster_name
 from ..experiment.paths import data_path
@@ -139,7 +140,7 @@ def _check_fit(section: Section, project: Project, backend: Backend, resources: 
             file.write(script)
             file.flush()
             try:
-                slurm("sbatch", "--test-only", file.name)
+                slurm("sbatch", "--test-only", *command_line_options(script), file.name)
             except BackendError as error:
                 asked = re.findall(r"^#SBATCH (--(?!chdir|job-name|open-mode|output|signal).*)", script, re.MULTILINE)
                 raise BackendError(f"Slurm would refuse a job with {' '.join(asked)}: {error}") from None

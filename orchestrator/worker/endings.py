@@ -11,7 +11,7 @@ from .. import processes
 from ..backends.base import REQUEUED_UNASKED, RunningJob
 from ..errors import BackendError, OrchError, RecordError
 from ..experiment.attempt import Attempt, Ending
-from ..text import shorten
+from ..text import masked, shorten
 from .context import Run
 
 logger = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ def lost_a_peer(error: BaseException) -> bool:
 def failure(error: BaseException, rank: int) -> Ending:
     if isinstance(error, OrchError):
         reason = "bad config" if error.exit_status == 2 else getattr(error, "reason", "exception")
-        return Ending("failed", reason, str(error), rank=rank)
+        return Ending("failed", reason, masked(str(error)), rank=rank)
     if lost_a_peer(error):
         return Ending("failed", "killed", f"Rank {rank} lost its connection to another rank, which died unannounced.")
     if type(error).__name__ == "OutOfMemoryError" or (
@@ -57,8 +57,8 @@ def failure(error: BaseException, rank: int) -> Ending:
         reason = "host out of memory" if processes.oom_kills() > _OOM_KILLS_AT_START else "exception"
     else:
         reason = "exception"
-    message = shorten(f"{type(error).__name__}: {error}", 500)
-    text = "".join(traceback.format_exception(error))
+    message = shorten(masked(f"{type(error).__name__}: {error}"), 500)
+    text = masked("".join(traceback.format_exception(error)))
     if len(text) > MAX_TRACEBACK_CHARS:
         text = f"{text[: MAX_TRACEBACK_CHARS // 2]}\n[...]\n{text[-MAX_TRACEBACK_CHARS // 2 :]}"
     return Ending("failed", reason, message, text, rank)

@@ -1,6 +1,5 @@
 """Running one rank of an attempt, and recording how it ended."""
 
-import faulthandler
 import logging
 import multiprocessing.util
 import os
@@ -21,6 +20,7 @@ from . import environment
 from .context import Run
 from .endings import end_stopped, failure, lost_a_peer
 from .followers import Followers
+from .masking import drain
 from .monitor import Monitor
 from .output import capture
 from .signals import StopFlag, Stopped
@@ -113,9 +113,7 @@ def execute(attempt: Attempt, stop: StopFlag, own_process: bool = True) -> int:
     shown = request.backend == Foreground.name and (placement.local_rank == 0 or not own_process)
     level = config["logging"].get("level") if isinstance(config.get("logging"), dict) else None
     with environment.restored(), capture(attempt.log(placement.rank), str(level), shown, own_process), followers:
-        if own_process:
-            faulthandler.enable(2)
-        else:
+        if not own_process:
             multiprocessing.util.get_temp_dir()  # It is made once a process, so not in this run's scratch folder.
         if placement.rank == 0:
             followers.start(config)
@@ -128,6 +126,7 @@ def execute(attempt: Attempt, stop: StopFlag, own_process: bool = True) -> int:
                 run.hang_seconds, run.stops_itself = None, True
                 _await_other_ranks(attempt, placement)
             finally:
+                drain()  # Whoever sees the ending finds the whole log.
                 monitor.finish()
         except Stopped:
             if placement.rank:

@@ -20,6 +20,7 @@ from ..experiment.config import Config
 from ..experiment.trackers import require_trackers, wanted_trackers
 from ..experiment.xp import XP
 from ..text import printable
+from .masking import sieved
 from .signals import STOP_SIGNALS, StopFlag
 
 logger = logging.getLogger(__name__)
@@ -77,7 +78,7 @@ class Followers:
         # Slurm signals every process of a job. A follower inherits this mask, and leaves it to rank 0 when it ends.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, (*STOP_SIGNALS, signal.SIGUSR1))
         try:
-            with open(folder / f"sync-{name}.log", "ab") as log:
+            with open(folder / f"sync-{name}.log", "ab") as file, sieved(file.fileno()) as log:
                 child = subprocess.Popen(
                     [sys.executable, "-P", "-m", "orchestrator.tracking.trackers.live", folder, name, str(self._pid)],
                     bufsize=0,

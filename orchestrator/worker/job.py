@@ -11,6 +11,7 @@ from .. import processes, records
 from ..backends import get_running_job
 from ..backends.base import Manifest, job_log
 from ..errors import OrchError
+from ..experiment import envfile
 from ..experiment.attempt import Attempt, Start
 from ..experiment.xp import XP
 from ..text import say
@@ -50,6 +51,7 @@ def run_job(submission: Path, index: int, stop: StopFlag) -> int:
                 f"{node} doesn't see the XP folder {submission.parent.parent}, or the XP was cleared. All nodes must "
                 "see the same folder: set ORCH_DIR, or the cluster profile's dir, to a shared file system."
             )
+        envfile.load_for_job(Path(first.request.project))
         attempt = _current_attempt(first, manifest.token)
         if attempt is None:
             raise OrchError(f"XP {first.xp_folder.name} has ended or has a newer job, so this one does nothing.")

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..errors import UsageError
 from ..experiment.steps import MAX_STEP
-from ..text import shorten
+from ..text import masked, shorten
 
 MAX_METRICS = 1000
 MAX_NAME_CHARS = 200
@@ -70,4 +70,4 @@ def text_bytes(text: Any, what: str) -> bytes:
         raise UsageError(f"{what} is a {type(text).__name__}, but must be a str.")
     if len(text) > MAX_TEXT_CHARS:
         raise UsageError(f"{what} has {len(text):,} characters, and the limit is {MAX_TEXT_CHARS:,}. Log a part of it.")
-    return text.encode(errors="backslashreplace")
+    return masked(text).encode(errors="backslashreplace")

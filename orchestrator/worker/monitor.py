@@ -22,6 +22,7 @@ from .context import Run
 from .endings import end_stopped
 from .environment import remove_scratch
 from .followers import Followers
+from .masking import drain
 
 logger = logging.getLogger(__name__)
 
@@ -171,4 +172,5 @@ class Monitor(threading.Thread):
         self.followers.finish(hurried=True)
         remove_scratch()
         processes.kill_children()
+        drain()
         os._exit(1)

@@ -1,5 +1,6 @@
 """Each rank's output goes to its own log."""
 
+import faulthandler
 import io
 import logging
 import os
@@ -9,23 +10,32 @@ from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdo
 from pathlib import Path
 from typing import Any, TextIO
 
+from ..experiment.secrecy import masks
 from ..text import without_colours
+from .masking import masked_logging, sieved, sieved_redirections
+from .sieve import Sieve
 
 
 class _Tee(io.TextIOBase):
     """Writes to both, and otherwise passes for the first, so that a debugger still finds its terminal."""
 
     def __init__(self, shown: TextIO, log: TextIO) -> None:
-        self._shown, self._log = shown, log
+        self._shown, self._log, self._sieve = shown, log, Sieve(masks())
 
     def write(self, text: str) -> int:
+        self._pass_on(self._sieve.feed(text))
+        return len(text)
+
+    def finish(self) -> None:
+        self._pass_on(self._sieve.feed("", is_last=True))
+
+    def _pass_on(self, text: str) -> None:
         with suppress(OSError, ValueError):  # A closed terminal or pipe must not stop the save that follows.
             self._shown.write(text)
             self._shown.flush()
         with suppress(OSError, ValueError):
             self._log.write(text)
             self._log.flush()
-        return len(text)
 
     def fileno(self) -> int:
         return self._shown.fileno()
@@ -133,18 +143,22 @@ def project_logging(basic_configs: list[dict[str, Any]]) -> Iterator[None]:
 @contextmanager
 def capture(path: Path, level: str, shown: bool, own_process: bool) -> Iterator[None]:
     """Log to `path`, and to the terminal too if `shown`. `own_process`: nothing else runs here afterwards."""
-    with open(path, "a", encoding="utf-8", errors="backslashreplace") as log:
-        if not shown:
-            for descriptor in (1, 2):  # At this level, so that what C code and child processes print is kept too.
-                os.dup2(log.fileno(), descriptor)
-            with _logging_to_stderr(level):
-                yield
-            return
-        # Under torchrun, standard error is torchrun's log and only standard output reaches the terminal.
-        terminal = sys.stdout if own_process else sys.stderr
+    with ExitStack() as stack:
+        log = stack.enter_context(open(path, "a", encoding="utf-8", errors="backslashreplace"))
         if own_process:
-            os.dup2(log.fileno(), 2)
-        out: Any = _Tee(sys.stdout, log)
-        err: Any = _Tee(terminal, log)
-        with redirect_stdout(out), redirect_stderr(err), _logging_to_stderr(level):
+            faulthandler.enable(os.dup(log.fileno()))  # It prints no values, so it needs no sieve.
+        if own_process or not shown:
+            pipe = stack.enter_context(sieved(log.fileno(), lasting=True))
+            # At this level, so that what C code and child processes print is kept too.
+            for descriptor in (2,) if shown else (1, 2):
+                os.dup2(pipe, descriptor)
+        if shown:
+            stack.enter_context(sieved_redirections((1,) if own_process else (1, 2)))
+            # Under torchrun, standard error is torchrun's log and only standard output reaches the terminal.
+            out: Any = _Tee(sys.stdout, log)
+            err: Any = _Tee(sys.stdout if own_process else sys.stderr, log)
+            for tee, redirect in ((out, redirect_stdout), (err, redirect_stderr)):
+                stack.callback(tee.finish)
+                stack.enter_context(redirect(tee))
+        with masked_logging(), _logging_to_stderr(level):
             yield

@@ -14,6 +14,7 @@ import psutil
 from .. import processes
 from ..experiment.attempt import Attempt, Ending
 from ..experiment.xp import XP
+from .masking import sieved
 from .signals import StopFlag
 
 _RENDEZVOUS_OPTIONS = ("--rdzv-endpoint", "--master-addr", "--master-port", "--node-rank", "--standalone")
@@ -78,7 +79,7 @@ def run_ranks(attempt: Attempt, submission: Path, options: list[str], stop: Stop
     environment = os.environ | {"ORCH_JOB_SUPERVISOR": json.dumps(processes.identify())}
     environment.setdefault("OMP_NUM_THREADS", "1")  # Or torchrun warns. Each rank sets its own.
     log, oom_kills = attempt.folder / "torchrun.log", processes.oom_kills()
-    with open(log, "ab") as errors:
+    with open(log, "ab") as file, sieved(file.fileno()) as errors:
         torchrun = subprocess.Popen(
             [sys.executable, "-P", "-m", "orchestrator.worker.torchrun", *options, *worker, str(attempt.request.index)],
             stdin=subprocess.DEVNULL,
@@ -86,8 +87,8 @@ def run_ranks(attempt: Attempt, submission: Path, options: list[str], stop: Stop
             env=environment,
             start_new_session=True,
         )
-    with suppress(KeyboardInterrupt):
-        _wait(torchrun, stop)
+        with suppress(KeyboardInterrupt):
+            _wait(torchrun, stop)
     latest = XP(attempt.xp_folder).latest(attempt.request.kind)  # A later one, after --max-restarts.
     if latest is None or latest.request.token != attempt.request.token:
         return 1

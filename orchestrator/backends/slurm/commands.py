@@ -5,6 +5,7 @@ import re
 import subprocess
 
 from ...errors import BackendError
+from ...text import masked
 from ..base import job_environment
 
 TIMEOUT_SECONDS = 120
@@ -24,7 +25,7 @@ def command_environment(without: tuple[str, ...] = ()) -> dict[str, str]:
 
 
 def failure(command: str, output: str) -> BackendError:
-    words = " ".join(output.split())[-600:]
+    words = " ".join(masked(output).split())[-600:]
     # The request went out, and the answer didn't come back.
     if re.search(r"timed out|zero bytes were|connection reset|message receive failure", words, re.IGNORECASE):
         return NoAnswer(f"`{command}` got no answer: {words}")

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from ...errors import UsageError, did_you_mean, raise_all
 from ...experiment.resources import Resources, node_names
+from ...experiment.secrecy import revealed
 from ...text import count, shorten, some
 from .commands import slurm
 
@@ -114,7 +115,8 @@ def _candidates(resources: Resources, nodes: list[Node], partition: str | None) 
 
 
 def with_partition(resources: Resources) -> Resources:
-    """With the partition that `sbatch` would take from the environment."""
+    """With the partition that `sbatch` would take from the environment, and the values of secrets."""
+    resources = Resources(**revealed(vars(resources)))
     return dataclasses.replace(resources, partition=resources.partition or os.environ.get("SBATCH_PARTITION"))
 
 

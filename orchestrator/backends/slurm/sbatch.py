@@ -14,8 +14,10 @@ from pathlib import Path
 from ... import processes, records
 from ...errors import BackendError
 from ...processes import Process
+from ...text import masked
 from ..base import SubmitLimit
 from .commands import TIMEOUT_SECONDS, NoAnswer, command_environment, failure, slurm
+from .references import command_line_options
 
 DOUBT_SECONDS = 20
 """How long a job may take to show up after `sbatch` has ended without an answer."""
@@ -98,7 +100,7 @@ def send(submission: Path, script: str, size: int) -> str:
     records.write_text(path, script)
     with open(output, "wb") as answer:
         sbatch = subprocess.Popen(
-            [*_GATE, "sbatch", "--parsable", str(path)],
+            [*_GATE, "sbatch", "--parsable", *command_line_options(script), str(path)],
             stdin=subprocess.PIPE,
             stdout=answer,
             stderr=answer,
@@ -114,7 +116,10 @@ def send(submission: Path, script: str, size: int) -> str:
     finally:
         processes.kill_group(sbatch)
     words = output.read_text(errors="replace")
-    if match := _JOB_ID.search(words):
+    match = _JOB_ID.search(words)
+    if masked(words) != words:  # It quotes an option that it refuses.
+        records.write_text(output, words := masked(words))
+    if match:
         return match[1]
     if _is_submit_limit(words, size):
         raise SubmitLimit(str(failure("sbatch", words)))
@@ -132,7 +137,8 @@ def is_within_limit(script: str, size: int) -> bool:
         file.write(script)
         file.flush()
         try:
-            slurm("sbatch", "--test-only", file.name, without=_overriding_variables(script))
+            options = command_line_options(script)
+            slurm("sbatch", "--test-only", *options, file.name, without=_overriding_variables(script))
         except BackendError as error:
             if isinstance(error, NoAnswer) or "Unable to contact" in str(error):
                 raise

@@ -6,10 +6,13 @@ import shlex
 from typing import Any
 
 from ...errors import UsageError
+from ...experiment import envfile
 from ...experiment.resources import Resources, node_names, seconds_of
+from ...experiment.secrecy import REFERENCE, revealed
 from ...text import printable
 from ..base import Batch
 from .layout import Layout
+from .references import has_reference, option_line, prelude, shell_line, shell_word
 
 _RESERVED = ("array", "output", "error", "wrap", "wait", "test-only", "clusters")
 # Bash ignores the time limit's warning until the worker has a handler for it; the worker also reads the clock.
@@ -65,7 +68,7 @@ def _options(batch: Batch, layout: Layout) -> dict[str, Any]:
     }
     # The token in the name is how a job is recognised, whatever its id.
     options["job-name"] = f"{options.get('job-name') or batch.name}:{batch.token}"
-    return {name: _header_text(value) for name, value in options.items() if value is not None and value != ""}
+    return {name: value for name, value in options.items() if value is not None and value != ""}
 
 
 def render(batch: Batch, layout: Layout, link: int = 0, after: str | None = None) -> str:
@@ -73,7 +76,11 @@ def render(batch: Batch, layout: Layout, link: int = 0, after: str | None = None
     from .submitit_internals import render_script
 
     resources, options = batch.resources, _options(batch, layout)
-    setup = [*resources.setup, *[f"export ORCH_JOB_LINK={link}"] * bool(link)]
+    setup = [option_line(name, value) for name, value in options.items() if has_reference(value)]
+    needs_variables = resources.setup or has_reference([resources.srun_args, resources.python])
+    if needs_variables and envfile.identity(batch.project / envfile.NAME):
+        setup += prelude(batch.project)
+    setup += [*map(shell_line, resources.setup), *[f"export ORCH_JOB_LINK={link}"] * bool(link)]
     if link < resources.dependents:
         options["no-requeue"] = True
     if after:
@@ -88,8 +95,8 @@ def render(batch: Batch, layout: Layout, link: int = 0, after: str | None = None
         srun += ["--container-workdir", str(batch.project)]
     python, *arguments = batch.worker_command()
     command = [
-        shlex.join([*srun, *resources.srun_args, *_GUARD]),
-        resources.python or shlex.quote(python),
+        " ".join([shlex.join(srun), *map(shell_word, resources.srun_args), shlex.join(_GUARD)]),
+        REFERENCE.sub(r"${\1?}", resources.python) if resources.python else shlex.quote(python),
         shlex.join(arguments),
         '"$SLURM_ARRAY_TASK_ID"' if batch.size > 1 else "0",
     ]
@@ -99,9 +106,11 @@ def render(batch: Batch, layout: Layout, link: int = 0, after: str | None = None
         command=" ".join(command),
         folder=batch.folder,
         setup=setup or None,
-        signal_delay_s=warning_seconds(resources, seconds_of(options.get("time", "UNLIMITED")) or math.inf),
+        signal_delay_s=warning_seconds(resources, seconds_of(revealed(options.get("time", "UNLIMITED"))) or math.inf),
         stderr_to_stdout=True,
         use_srun=False,
-        additional_parameters=options,
+        additional_parameters={
+            name: _header_text(value) for name, value in options.items() if not has_reference(value)
+        },
         **unset,
     )

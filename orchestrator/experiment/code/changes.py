@@ -3,11 +3,13 @@
 import os
 import shutil
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
+from .. import envfile, secrecy
 from ..project import Project
 from . import ignores
 from .git import GitError, git, may_have_repository, split
@@ -79,6 +81,16 @@ def _fitting(root: Path, base: str, names: list[str]) -> list[str]:
     return sorted(chosen)
 
 
+def _without_credentials(patch_of: Callable[[list[str]], str], names: list[str], omitted: set[str]) -> str:
+    """The patch of a file that a token has just been moved out of would hold the token."""
+    if not secrecy.credential_in(patch := patch_of(names)):
+        return patch
+    if not (half := len(names) // 2):
+        omitted.update(names)
+        return ""
+    return "".join(_without_credentials(patch_of, part, omitted) for part in (names[:half], names[half:]))
+
+
 def _add_patch(project: Project, changes: Changes, new: list[str], scratch: Path) -> None:
     root = project.root
     run = partial(git, root, variables=_scratch_index(root, scratch))
@@ -90,16 +102,24 @@ def _add_patch(project: Project, changes: Changes, new: list[str], scratch: Path
     changed = split(run("-c", "diff.autoRefreshIndex=true", "-c", f"core.hooksPath={os.devnull}", *listing))
     changed = [name for name in changed if not ignores.is_stored(name, root, project.store.folder)]
     changes.dirty = bool(changed or new)
-    chosen = _fitting(root, base, [name for name in changed if not ignores.is_secret(name)])
-    changes.omitted = sorted({*changed, *new} - set(chosen))[:100]
+    env_file = envfile.identity(root / envfile.NAME)
+    secret = {
+        name for name in changed if ignores.is_secret(name) or (env_file and envfile.identity(root / name) == env_file)
+    }
+    chosen = _fitting(root, base, [name for name in changed if name not in secret])
     # Plumbing, which the user's settings for colours, prefixes and external tools don't reach.
     diff = partial(run, "diff-index", "--patch", "--binary", "--no-renames", "--ignore-submodules=dirty", base, "--")
     # The name of a file that became a folder, or the reverse, would bring along all that is under it.
     folders = {name[:at] for name in changed for at, letter in enumerate(name) if letter == "/"}
-    parts = [diff(_exactly(name), f":(exclude,literal){name}/") for name in chosen if name in folders]
-    others = [_exactly(name) for name in chosen if name not in folders]
-    parts += [diff(*others[at : at + _NAMES_PER_CALL]) for at in range(0, len(others), _NAMES_PER_CALL)]
-    changes.patch = os.fsencode("".join(parts))
+    others = [name for name in chosen if name not in folders]
+    groups = [[name] for name in chosen if name in folders]
+    groups += [others[at : at + _NAMES_PER_CALL] for at in range(0, len(others), _NAMES_PER_CALL)]
+
+    def patch_of(names: list[str]) -> str:
+        return diff(*map(_exactly, names), *(f":(exclude,literal){name}/" for name in names if name in folders))
+
+    changes.patch = os.fsencode("".join(_without_credentials(patch_of, names, secret) for names in groups))
+    changes.omitted = sorted({*changed, *new} - set(chosen) | secret)[:100]
 
 
 def find_changes(project: Project) -> Changes:

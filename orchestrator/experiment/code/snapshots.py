@@ -10,7 +10,8 @@ from typing import Any
 
 from ... import records
 from ...errors import OrchError, RecordError, UsageError
-from ...text import printable, some
+from ...text import printable, say, some
+from .. import secrecy
 from ..project import Project
 from . import drafts
 from .limits import check_limits
@@ -55,6 +56,20 @@ def _read(source: Source, write: Callable[[bytes], object] = len) -> list[Any] |
             digest.update(chunk)
             size += len(chunk)
     return [digest.hexdigest(), size, is_executable(source.status)]
+
+
+def _read_and_warn(source: Source) -> list[Any] | None:
+    """A file that has a credential typed into it may be code that the job needs, so it is taken all the same."""
+    if not secrecy.masks():
+        return _read(source)
+    chunks: list[bytes] = []
+    entry = _read(source, chunks.append)
+    if secret := secrecy.credential_in(os.fsdecode(b"".join(chunks))):
+        say(
+            f"warning: {source.name} holds the secret that .env gives {secret.name}, and so does the code snapshot. "
+            "Take it out, or list the file in .gitignore or in `exclude` under [tool.orch.snapshot]."
+        )
+    return entry
 
 
 def _copy(source: Source, target: Path) -> list[Any] | None:
@@ -134,7 +149,7 @@ def take_snapshot(project: Project) -> str | None:
     listing = _checked_listing(project)
     folder = project.store.snapshot("new")
     try:
-        contents = _contents(project, listing, {s.name: _read(s) for s in listing.sources if s.status})
+        contents = _contents(project, listing, {s.name: _read_and_warn(s) for s in listing.sources if s.status})
         folder = project.store.snapshot(contents.id)
         drafts.mark_used(folder)
         if not _to_restore(folder, contents):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ...errors import UsageError
 from ...text import printable
+from .. import envfile
 from ..project import Project
 from . import ignores
 from .git import pattern_for
@@ -83,6 +84,8 @@ class _Walk:
     modules_only: bool
     include: Patterns
     exclude: Patterns
+    env_file: tuple[int, int] | None
+    """The identity of `.env`, which may be a link to a file of any name."""
     live: list[str] = field(default_factory=list)
 
     def sources(self, place: _Place) -> Iterator[Source]:
@@ -111,6 +114,8 @@ class _Walk:
         ignored = place.ignored or place.view.ignores(name, is_folder)
         wanted = not ignored or self.include.match(name, leads_to_folder)
         if self.modules_only and not self._is_module(entry, name, leads_to_folder, ignored):
+            return
+        if wanted and self.env_file and envfile.identity(entry.path) == self.env_file:
             return
         if is_folder:
             if wanted or self.include.may_match_under(name):
@@ -157,7 +162,8 @@ def list_sources(project: Project) -> Listing:
     """The project's code, in a fixed order. It stops one file past the project's limit."""
     root, store, settings = project.root, project.store.folder, project.snapshot
     include = settings.include if project.builtin else [_LINK_TREES, *settings.include]
-    walk = _Walk(root, store, project.builtin, Patterns(include, "include"), Patterns(settings.exclude, "exclude"))
+    patterns = Patterns(include, "include"), Patterns(settings.exclude, "exclude")
+    walk = _Walk(root, store, project.builtin, *patterns, envfile.identity(root / envfile.NAME))
     # The built-in project's root may be a home folder, all of which git would read.
     view = IgnoreFiles().within(root, "") if project.builtin else ignores.view_of(root, "", store)
     sources = list(itertools.islice(walk.sources(_Place(root, "", view)), settings.max_files + 1))

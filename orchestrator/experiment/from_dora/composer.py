@@ -14,6 +14,7 @@ from omegaconf import OmegaConf
 
 from ...errors import UsageError, did_you_mean
 from ...text import shorten
+from .. import secrecy
 from ..compose import Composer
 from ..composed import Composed
 from ..config import Config, in_scope, is_excluded
@@ -50,9 +51,8 @@ class _Made(Composed):
             "dora",
             xp.cfg,
         )
-        self._config = stored_form(
-            xp.cfg if isinstance(xp.cfg, Mapping) or OmegaConf.is_config(xp.cfg) else vars(xp.cfg)
-        )
+        config = stored_form(xp.cfg if isinstance(xp.cfg, Mapping) or OmegaConf.is_config(xp.cfg) else vars(xp.cfg))
+        self._config = secrecy.with_references(config, "An argument's default")
         self._frozen = in_scope(self._config, exclude)
 
     @property
@@ -91,6 +91,8 @@ class MainComposer(Composer):
         return UsageError(f"{self.project.main} refuses {given}: {shorten(cause, 400)}.{hint}")
 
     def compose(self, overrides: Sequence[str]) -> Composed:
+        if secret := secrecy.credential_in(" ".join(overrides)):  # Such a `main` can't resolve a reference.
+            raise secret.refusal("An argument")
         complaint = io.StringIO()
         try:
             with chdir(self.project.root), redirect_stderr(complaint):

@@ -11,6 +11,7 @@ from typing import Any
 
 from ...experiment.config import Config
 from ...experiment.from_dora.composer import stored_form
+from ...experiment.secrecy import revealed
 from ...text import shorten
 from .. import patches
 from ..redirect import active
@@ -63,7 +64,7 @@ def find_changes(parsed: argparse.Namespace, stored: Config, drifted: Collection
     The job's own is the right one then, unless it is a path into the code snapshot, which has no data.
     """
     actions = {action.dest: action for action in dora_internals.actions_of(parser)} if parser else {}
-    snapshot, changes = active(), {}
+    snapshot, changes, stored = active(), {}, revealed(stored)
     for key, now in vars(parsed).items():
         if key not in stored or _same(now, stored[key]):
             continue

@@ -1,0 +1,135 @@
+"""Which values of the loaded `.env` are secrets, and what is written in their place."""
+
+import json
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .. import text
+from ..errors import UsageError
+
+MIN_CREDENTIAL_CHARS = 6
+MIN_OTHER_CHARS = 12
+REFERENCE = re.compile(r"\$\{oc\.env:([\w.-]+)\}")
+
+_CREDENTIAL = re.compile(r"(TOKEN|KEY|SECRET|PASSWORD|PASSWD|PASSPHRASE|CREDENTIAL|(^|_)(PASS|PWD|AUTH|JWT))(_|\d|$)")
+_SETTING = re.compile(
+    r"(^|_)(DIR|FOLDER|ROOT|HOME|PATH|FILE|CACHE|PARTITION|ACCOUNT|QOS|CONSTRAINT|CLUSTER|REGION"
+    r"|NAME|USER|ENTITY|PROJECT|GROUP|MODEL|TOKENIZER|DATASET|MODE|TYPE|LEVEL|DEVICES|CONF)$"
+)
+_OWN_SETTING = ("ORCH_", "SLURM_", "SBATCH_")
+_URL_PASSWORD = re.compile(r"://[^/\s:@]*:([^/\s]+)@")
+
+
+@dataclass(frozen=True)
+class Secret:
+    name: str
+    value: str
+    is_credential: bool
+    """Its name or its place in a URL says so. Any other secret may be an ordinary text that is merely long."""
+
+    @property
+    def reference(self) -> str | None:
+        """None if the variable has another value: the real environment's, or a URL around this password."""
+        return f"${{oc.env:{self.name}}}" if os.environ.get(self.name) == self.value else None
+
+    def refusal(self, where: str) -> UsageError:
+        return UsageError(
+            f"{where} holds the secret that .env gives {self.name}, which would be stored. "
+            f"Leave it out, and read {self.name} from the environment in the job."
+        )
+
+
+_secrets: dict[str, Secret] = {}
+_masks: dict[str, str] = {}
+
+
+def _secrets_in(name: str, value: str, root: Path) -> Iterator[Secret]:
+    if passwords := _URL_PASSWORD.findall(value):
+        yield Secret(name, value, True)
+        for password in passwords:
+            if len(password) >= MIN_CREDENTIAL_CHARS and value.count(password) == 1:  # Not postgres:postgres@.
+                yield Secret(name, password, True)
+    if passwords or len(value) < MIN_CREDENTIAL_CHARS or _SETTING.search(name.upper()):
+        return
+    if any(value in str(folder) for folder in (root, os.environ.get("ORCH_DIR"))):  # Records can't do without those.
+        return
+    if _CREDENTIAL.search(name.upper()):
+        if not (value.startswith("/") and os.path.exists(value)):  # A key in base64 can start with a slash.
+            yield Secret(name, value, True)
+    elif len(value) >= MIN_OTHER_CHARS and not name.startswith(_OWN_SETTING):
+        is_path = value.startswith(("/", "~/", "./", "../")) or os.path.exists(root / value)
+        if not is_path and not re.fullmatch(r"[\d\s.,:eE+-]+", value):
+            yield Secret(name, value, False)
+
+
+def _spellings(value: str) -> set[str]:
+    """As Python, JSON, a URL and a shell's trace write it, and each line that is long enough to give it away."""
+    from urllib.parse import quote
+
+    escaped = [repr(value)[1:-1], repr(os.fsencode(value))[2:-1], json.dumps(value)[1:-1]]
+    lines = [line.strip() for line in value.splitlines() if len(line.strip()) >= MIN_OTHER_CHARS]
+    return {value, *escaped, quote(os.fsencode(value), safe=""), value.replace("'", "'\\''"), *lines}
+
+
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))))
+
+
+def protect(variables: Iterable[tuple[str, str]], root: Path) -> None:
+    """Make the secrets among these names and values the ones that this process keeps to itself."""
+    global _secrets, _masks
+    found: dict[str, Secret] = {}
+    for secret in (secret for name, value in variables for secret in _secrets_in(name, value, root)):
+        if secret.value not in found or secret.is_credential > found[secret.value].is_credential:
+            found[secret.value] = secret
+    if found != _secrets:
+        spelled = {form: f"${{{one.name}}}" for one in found.values() for form in _spellings(one.value)}
+        _secrets, _masks, pattern = found, spelled, any_of(spelled)
+        text.mask_with((lambda words: pattern.sub(lambda match: spelled[match[0]], words)) if found else str)
+
+
+def masks() -> dict[str, str]:
+    """Each spelling of each secret, with what a log shows for it."""
+    return _masks
+
+
+def credential_in(content: str) -> Secret | None:
+    return next((one for one in _secrets.values() if one.is_credential and one.value in content), None)
+
+
+def with_references(value: Any, where: str, only_credentials: bool = False, escaped: bool = False) -> Any:
+    """The value with `${oc.env:NAME}` in place of each secret in its text. `escaped`: the text is OmegaConf's."""
+    wanted = {
+        one.value: one for one in _secrets.values() if one.is_credential or (one.reference and not only_credentials)
+    }
+    if not wanted:
+        return value
+    if escaped:
+        wanted |= {re.sub(r"(\\*)\$\{", r"\1\1\\${", plain): one for plain, one in wanted.items()}
+    pattern = re.compile(rf"{REFERENCE.pattern}|(\\*?)({any_of(wanted).pattern})")
+
+    def refer(match: re.Match[str]) -> str:
+        if match[1]:
+            return match[0]
+        if (reference := wanted[match[3]].reference) is None:
+            raise wanted[match[3]].refusal(where)
+        return match[2] * (2 if escaped else 1) + reference
+
+    return _in_text(value, lambda words: pattern.sub(refer, words))
+
+
+def revealed(value: Any) -> Any:
+    """The reverse of `with_references`."""
+    return _in_text(value, lambda words: REFERENCE.sub(lambda match: os.environ.get(match[1], match[0]), words))
+
+
+def _in_text(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {key: _in_text(item, change) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_in_text(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value

@@ -1,0 +1,337 @@
+"""A project's `.env` is loaded everywhere, and its secrets are stored nowhere. All values are made up."""
+
+import json
+import os
+import pty
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import psutil
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from in_process import orch
+from support import ORCH, Sandbox, shell, wait_for
+
+import orchestrator
+from orchestrator.errors import UsageError
+from orchestrator.experiment import envfile
+from orchestrator.experiment.code.provenance import record_provenance
+from orchestrator.experiment.code.snapshots import take_snapshot
+from orchestrator.experiment.project import find_project
+from orchestrator.text import masked
+from orchestrator.worker.sieve import Sieve
+
+TOKEN = "made-up-Zq81xw7"
+TALKER = """
+import ctypes, logging, os, subprocess, sys, time
+from pathlib import Path
+
+import orchestrator
+from orchestrator.worker.context import current_run
+
+def main(cfg):
+    token, folder = os.environ["MY_TOKEN"], current_run().xp.folder
+    assert cfg.token in (None, token)
+    print("python", token)
+    sys.stdout.write(f"split {token[:5]}")
+    sys.stdout.flush()
+    sys.stdout.write(f"{token[5:]}\\n")
+    ctypes.CDLL(None).write(2, f"c {token}\\n".encode(), len(token) + 3)
+    subprocess.run('echo child "$MY_TOKEN"', shell=True)
+    logging.getLogger("own").addHandler(logging.FileHandler(folder / "own.log"))
+    logging.getLogger("own").warning("logged %s", token)
+    orchestrator.log_text("train", "sample", f"text {token}")
+    print("colour", os.environ.get("COLOUR"))
+    while cfg.gate and not Path(cfg.gate).exists():
+        time.sleep(0.05)
+    if cfg.end == "kill":
+        daemon = subprocess.Popen(["cat", "pipe"])
+        Path("daemon.pid").write_text(str(daemon.pid))
+        print("last words", flush=True)
+        os.kill(os.getpid(), 9)
+    if cfg.end == "crash":
+        print("last words", flush=True)
+        ctypes.string_at(0)
+    if cfg.end == "raise":
+        raise ValueError("x" * 475 + token)
+"""
+PRINTED = [f"{how} ${{MY_TOKEN}}\n" for how in ("python", "split", "c", "child", "logged")]
+
+
+@pytest.fixture(autouse=True)
+def own_environment(isolated, tmp_path):
+    with mock.patch.dict(os.environ):
+        yield
+        envfile.load(tmp_path / "nowhere")
+
+
+@pytest.fixture
+def talker(plain):
+    plain.write(".env", f"MY_TOKEN={TOKEN}\nCOLOUR=red\n")
+    plain.write("talker.py", TALKER)
+    plain.write("pyproject.toml", '[tool.orch]\nmain = "talker:main"\n')
+    plain.write("config/config.yaml", "token: null\ngate: null\nend: null\nslurm: {gpus: 0}\n")
+    return plain
+
+
+def leaks(folder, value=TOKEN[:10]):
+    """Links are followed, as by `grep -R`."""
+    files = [path for path in Path(folder).rglob("*") if path.is_file()]
+    assert files
+    return [path for path in files if value.encode() in os.fsencode(path) + path.read_bytes()]
+
+
+def loaded(plain, content):
+    (plain.root / ".env").write_bytes(content if isinstance(content, bytes) else content.encode())
+    before = set(os.environ)
+    find_project()
+    return {name: os.environ[name] for name in os.environ.keys() - before - {"ORCH_DOTENV"}}
+
+
+def log_of(sig):
+    attempt = orchestrator.info(sig).attempt
+    return attempt.log().read_text() if attempt.log().exists() else ""
+
+
+def ended(sig):
+    return wait_for(lambda: (status := orchestrator.info(sig)).live is False and status.state != "unknown" and status)
+
+
+def test_files_read_as_people_save_them(plain, capsys):
+    text = (
+        "\ufeffexport A=1\r\n\r\n# é\r\n B = \"two\r\nlines\" # why\r\nC='$HOME'\r\nD=${A}/café\r\nE=\r\nF=pa$word\r\n"
+    )
+    wanted = {"A": "1", "B": "two\nlines", "C": "$HOME", "D": "1/café", "E": "", "F": "pa$word"}
+    assert loaded(plain, text.encode() + b"# caf\xe9\nexport A") == wanted
+    assert capsys.readouterr().err == ""
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        (f'KEY="{TOKEN}', "line 3 is skipped. Write NAME=value"),
+        (f'KEY="{TOKEN}\nNEXT="x"', "lines 3-4 are skipped"),
+        (TOKEN, "line 3 is skipped"),
+        (f"KEY: {TOKEN}", "line 3 is skipped"),
+        ("source venv/bin/activate", "line 3 is skipped"),
+        ("DATA=$A_ROOT/data", "Write ${NAME}"),
+        ("KEY=$(cat key.txt)", "Only a shell"),
+        ("RANK=3", "RANK describes a running job"),
+        ("SLURM_JOB_ID=3", "SLURM_JOB_ID describes a running job"),
+        ("PYTHONHOME=/x", "is read when Python starts"),
+    ],
+)
+def test_a_bad_line_is_skipped_and_named_once_without_its_value(plain, capsys, line, words):
+    assert loaded(plain, f"A_ROOT=/a\n\n{line}\nSLURM_PARTITION=b\n") == {"A_ROOT": "/a", "SLURM_PARTITION": "b"}
+    find_project()
+    [warning] = capsys.readouterr().err.splitlines()
+    assert str(plain.root / ".env") in warning and words in warning and TOKEN not in warning
+
+
+@pytest.mark.parametrize(("content", "words"), [("A=1".encode("utf-16"), "UTF-8"), (b"A=" + b"1" * 100_000, "100,000")])
+def test_a_file_that_cannot_be_loaded_stops_nothing(plain, content, words):
+    (plain.root / ".env").write_bytes(content)
+    assert words in orch("status").stderr
+
+
+def test_a_virtualenv_of_that_name_costs_nothing(plain, monkeypatch):
+    plain.write(".env/pyvenv.cfg", "home = /usr\n")
+    for module in ("dotenv", "dotenv.parser", "dotenv.variables"):
+        monkeypatch.setitem(sys.modules, module, None)
+    assert "warning" not in orch("launch", "--dry-run").stderr
+
+
+def test_the_real_environment_wins_and_projects_stay_apart(plain, tmp_path, monkeypatch):
+    other = Sandbox.with_plain_main(tmp_path / "other")
+    plain.write(".env", "REAL=file\nBOTH=first\nONLY=first\nORCH_DIR=runs\nJOINED=${REAL}!\n")
+    other.write(".env", "BOTH=second\nJOINED=${ONLY}\n")
+    os.environ["REAL"] = "real"
+    monkeypatch.chdir(plain.root / "config")
+    first = find_project()
+    assert [os.environ[name] for name in ("REAL", "BOTH", "JOINED")] == ["real", "first", "real!"]
+    assert find_project(other.root).store.folder == other.root / "outputs"
+    assert [os.environ.get(name) for name in ("REAL", "BOTH", "ONLY", "JOINED")] == ["real", "second", None, ""]
+    assert first.store.folder == plain.root / "runs"
+    os.environ["ONLY"] = "set by hand"
+    plain.write(".env", "BOTH=edited\nONLY=edited\n")
+    orchestrator.status(project=first)
+    assert [os.environ.get(name) for name in ("BOTH", "ONLY", "ORCH_DIR")] == ["edited", "set by hand", None]
+
+
+@pytest.mark.parametrize(
+    ("line", "is_secret"),
+    [
+        ("HF_TOKEN=abc123", True),
+        ("PGPASSWORD=12345678", True),
+        ("AWS_SECRET_ACCESS_KEY=/madeUp+Key", True),
+        ("ANYTHING=twelve-chars", True),
+        ("DB_HOME=pg://me:pw@host/db", True),
+        ("USE_AUTH=true", False),
+        ("DEVICE=cuda", False),
+        ("MAX_TOKENS=1000000000000", False),
+        ("DATA=/scratch/me/data", False),
+        ("WHERE=config/config.yaml", False),
+        ("KEY_FILE=keys/private.pem", False),
+        ("MY_PARTITION=gpu-a100-large", False),
+        ("BASE_MODEL=distilbert/distilgpt2", False),
+        ("ORCH_TRACKERS=tensorboard,wandb", False),
+    ],
+)
+def test_which_values_are_secrets(plain, line, is_secret):
+    [(name, value)] = loaded(plain, line).items()
+    assert masked(f"<{value}>") == (f"<${{{name}}}>" if is_secret else f"<{value}>")
+
+
+def test_other_spellings_of_a_secret_are_masked(plain):
+    key = "first-line-of-a-key\nsecond-line-of-it"
+    os.environ["OLD_TOKEN"] = "from-the-shell"
+    loaded(plain, f'PEM_KEY="{key}"\nDB=pg://me:p@ss-word@host/db\nOLD_TOKEN=from-the-file\n')
+    assert masked(f"{key!r} second-line-of-it") == "'${PEM_KEY}' ${PEM_KEY}"
+    assert masked("p%40ss-word from-the-shell from-the-file") == "${DB} ${OLD_TOKEN} ${OLD_TOKEN}"
+
+
+@given(st.lists(st.text("abc", max_size=4), max_size=12))
+def test_a_stream_is_masked_however_it_is_cut(pieces):
+    masks = {"aba": "1", "abab": "2", "bcc": "3", "cb": "4"}
+    sieve = Sieve(masks)
+    streamed = "".join(map(sieve.feed, pieces)) + sieve.feed("", is_last=True)
+    assert streamed == Sieve(masks).feed("".join(pieces), is_last=True)
+    assert not any(secret in streamed for secret in masks)
+
+
+@pytest.mark.parametrize("value", [TOKEN, "a\\\"b'c ${x} é\\", "12345678"])
+def test_a_bound_secret_becomes_a_reference_and_keeps_its_signature(plain, value):
+    def sweep(launcher):
+        launcher(x=int(value) if value.isdigit() else launcher.literal(f"\\{value}/end"))
+
+    [before] = orchestrator.run_grid(sweep, "g", dry_run=True, silent=True)
+    os.environ["MY_TOKEN"] = value
+    plain.write(".env", "MY_TOKEN=\n")
+    [after] = orchestrator.run_grid(sweep, "g", dry_run=True, silent=True)
+    assert after.sig == before.sig and "${oc.env:MY_TOKEN}" in after.name
+    assert value[:4] not in json.dumps([after.name, after.overrides]).replace("\\\\", "\\")
+
+
+def test_a_secret_that_no_variable_gives_is_refused(plain):
+    plain.write(".env", f"DB=pg://me:{TOKEN}@host/db\n")
+    with pytest.raises(UsageError, match=r"x holds the secret that \.env gives DB"):
+        orchestrator.launch([f"x=[{TOKEN}]"], dry_run=True)
+
+
+def test_errors_do_not_quote_a_secret(plain):
+    plain.write(".env", f"MY_TOKEN={TOKEN * 9}\n")
+    for override in ("slurm.gpus=${oc.env:MY_TOKEN}", f"x={TOKEN * 9},2"):
+        said = orch("launch", override, status=2).stderr
+        assert "${MY_TOKEN}" in said and TOKEN not in said
+
+
+@pytest.mark.parametrize("git", [False, True])
+def test_no_snapshot_or_patch_holds_the_file(plain, git, capsys):
+    plain.write("pyproject.toml", '[tool.orch]\nmain = "plain:main"\nsnapshot.include = [".env", "*.txt"]\n')
+    plain.write("keys/prod.txt", "OLD=1\n")
+    plain.write("moved.py", f"TOKEN = '{TOKEN}'\n")
+    (plain.root / ".env").symlink_to("keys/prod.txt")
+    (plain.root / "alias.txt").symlink_to(".env")
+    if git:
+        shell("sh", "-c", "git init -q . && git add -A && git -c user.name=a -c user.email=a@b commit -qm first")
+    plain.write("keys/prod.txt", f"MY_TOKEN={TOKEN}\n")
+    plain.write("moved.py", "TOKEN = None\n")
+    plain.write("new.py", "kept = 1\n")
+    project = find_project()
+    snapshot, provenance = project.store.snapshot(take_snapshot(project)), record_provenance(project)
+    assert (snapshot / "moved.py").exists() and leaks(plain.root / "outputs") == []
+    if git:
+        folder = project.store.provenance(provenance)
+        assert "kept = 1" in (folder / "diff.patch").read_text()
+        assert json.loads((folder / "provenance.json").read_text())["omitted"] == ["keys/prod.txt", "moved.py"]
+    plain.write("new.py", f"pasted = '{TOKEN}'\n")
+    take_snapshot(project)
+    assert "new.py holds the secret that .env gives MY_TOKEN" in capsys.readouterr().err
+
+
+def test_a_failed_job_leaves_the_secret_nowhere(talker):
+    talker.grid("g", 'import os\nlauncher(token=os.environ["MY_TOKEN"], end="raise")')
+    [status] = orchestrator.run_grid("g", silent=True, interval=0.1)
+    status = ended(status.sig)
+    log = log_of(status.sig)
+    assert all(line in log for line in PRINTED) and "colour red" in log and "x${MY_TOKEN}" in log
+    assert status.reason == "exception" and leaks(talker.root / "outputs") == []
+
+
+def test_a_killed_job_loses_no_output_and_ends_though_a_child_lives(talker):
+    os.mkfifo(talker.root / "pipe")
+    [status] = orchestrator.launch(["end=kill"])
+    try:
+        assert ended(status.sig).state == "failed"
+        wait_for(lambda: log_of(status.sig).endswith("last words\n"))
+    finally:
+        psutil.Process(int((talker.root / "daemon.pid").read_text())).kill()
+
+
+def test_orch_run_masks_its_log_and_a_redirected_output(talker):
+    done = talker.orch("run", f"token={TOKEN}", "end=raise", status=1)
+    assert all(line in done.stdout + done.stderr for line in PRINTED) and TOKEN[:10] not in done.stdout + done.stderr
+    assert leaks(talker.root / "outputs") == []
+
+
+def test_a_debugger_works_under_orch_run(talker):
+    talker.write("talker.py", "import os, sys\n\ndef main(cfg):\n    breakpoint()\n    print('done')\n")
+    ours, theirs = pty.openpty()
+    run = subprocess.Popen([*ORCH, "run"], stdin=theirs, stdout=theirs, stderr=theirs, start_new_session=True)
+    talker.started.append(run)
+    os.close(theirs)
+    with open(ours, "r+b", buffering=0) as terminal:
+        for awaited, answer in ((b"(Pdb) ", b"p os.isatty(1), 6 * 7\n"), (b"(True, 42)", b"c\n"), (b"done", b"")):
+            seen = b""
+            while awaited not in seen:
+                seen += terminal.read(4096)
+            terminal.write(answer)
+        assert run.wait() == 0
+
+
+def test_a_requeued_slurm_job_that_inherits_nothing_has_the_values_and_stores_none(talker, slurm):
+    own = f"export PYTHONPATH={Path(orchestrator.__file__).parent.parent}"
+    setup = [own, "set -x", "export COPY=${oc.env:MY_TOKEN}", "echo set-up $COPY", "sleep 600 &"]
+    asked = {
+        "setup": [line.replace("${oc.env:MY_TOKEN}", TOKEN) for line in setup],
+        "srun_args": [f"--export=PATH,PYTHONPATH,SLURM_CONF,OTHER={TOKEN}"],
+        "additional_parameters": {"export": f"PYTHONPATH={own.partition('=')[2]},SLURM_CONF"},
+    }
+    overrides = ["+slurm.comment=${oc.env:MY_TOKEN}", "gate=open", "end=crash"]
+    [status] = orchestrator.launch(overrides, slurm=asked)
+    wait_for(lambda: "colour red" in log_of(status.sig))
+    assert shell("squeue", "--noheader", f"--jobs={status.job_id}", "--format=%k") == TOKEN
+    pid = orchestrator.info(status.sig).attempt.pulse().process["pid"]
+    log = os.path.realpath(orchestrator.info(status.sig).attempt.log())
+    [sieve] = [p for p in psutil.process_iter(["cmdline"]) if writes_to(p, log)]
+    for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT, signal.SIGHUP):
+        sieve.send_signal(number)
+    os.kill(pid, signal.SIGUSR2)
+    wait_for(lambda: orchestrator.info(status.sig).attempt.ending())
+    assert "Requeueing" in wait_for(lambda: "Stopped by" in (text := Path(log).read_text()) and text)
+    (talker.root / "open").touch()
+    start = ["scontrol", "update", f"JobId={status.job_id}", "StartTime=now"]
+    wait_for(lambda: subprocess.run(start, capture_output=True) and orchestrator.info(status.sig).attempt.number == 2)
+    assert ended(status.sig).state == "failed"
+    assert all(line in log_of(status.sig) for line in [*PRINTED, "last words\n", "Segmentation fault"])
+    [job_log] = talker.root.glob("outputs/submissions/*/0.log")
+    assert "+ echo set-up ${MY_TOKEN}" in job_log.read_text()
+    assert leaks(talker.root / "outputs") == []
+
+
+def writes_to(process, log):
+    is_sieve = any(word.endswith("worker/sieve.py") for word in process.info["cmdline"] or [])
+    return is_sieve and os.path.realpath(f"/proc/{process.pid}/fd/1") == log
+
+
+def test_a_job_keeps_the_values_that_it_was_submitted_with(plain, monkeypatch):
+    monkeypatch.setattr(envfile, "_job_root", None)
+    loaded(plain, f"MY_TOKEN={TOKEN}\n")
+    plain.write(".env", "MY_TOKEN=a-later-one\nADDED=1\n")
+    envfile.load_for_job(plain.root)
+    find_project()
+    assert (os.environ["MY_TOKEN"], os.environ["ADDED"], masked(TOKEN)) == (TOKEN, "1", "${MY_TOKEN}")
