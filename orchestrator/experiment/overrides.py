@@ -241,7 +241,7 @@ def _without_secrets(override: str) -> str:
     if referring != value:
         override = f"{key}={_write(referring, key)}"
     elif isinstance(value, int) and (secret := secrecy.credential_in(written)) and secret.value == written:
-        override = f"{key}=${{oc.decode:{secret.reference}}}" if secret.reference else override
+        override = f'{key}="${{oc.decode:{secret.reference}}}"' if secret.reference else override
     return override
 
 
