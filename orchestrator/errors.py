@@ -1,13 +1,22 @@
 """Errors that are shown as a message, without a traceback. Each gives the value, the cause and the next step."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 
 class OrchError(Exception):
     """Something failed outside the user's command: the scheduler, the disk, a checkpoint."""
 
     exit_status = 1
+    _mask: Callable[[str], str] = str
+
+    def __str__(self) -> str:
+        return OrchError._mask(super().__str__())
+
+
+def mask_with(mask: Callable[[str], str]) -> None:
+    """Any error may quote a resolved value, so the secrets of `.env` are taken out of them all."""
+    OrchError._mask = mask
 
 
 class UsageError(OrchError):

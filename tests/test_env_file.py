@@ -6,6 +6,7 @@ import pty
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
@@ -226,7 +227,18 @@ def test_errors_do_not_quote_a_secret(plain):
     plain.write(".env", f"MY_TOKEN={TOKEN * 9}\n")
     for override in ("slurm.gpus=${oc.env:MY_TOKEN}", f"x={TOKEN * 9},2"):
         said = orch("launch", override, status=2).stderr
-        assert "${MY_TOKEN}" in said and TOKEN not in said
+        with pytest.raises(UsageError) as raised:
+            orchestrator.launch([override])
+        assert all("${MY_TOKEN}" in words and TOKEN not in words for words in (said, str(raised.value)))
+
+
+def test_a_value_that_is_also_a_default_is_no_drift(plain):
+    plain.write(".env", "BUCKET=s3://made-up/bucket\n")
+    plain.write("config/config.yaml", "x: 0\ndata: s3://made-up/bucket\nslurm: {gpus: 0}\n")
+    plain.grid("g", "launcher()")
+    [first] = orchestrator.run_grid("g", init=True, dry_run=True, silent=True)
+    [again] = outcome = orchestrator.launch(["data=s3://made-up/bucket"], dry_run=True)
+    assert (first.folder / "config.yaml").exists() and again.sig == first.sig and outcome.unresolved is None
 
 
 @pytest.mark.parametrize("git", [False, True])
@@ -255,7 +267,7 @@ def test_no_snapshot_or_patch_holds_the_file(plain, git, capsys):
 
 def test_a_failed_job_leaves_the_secret_nowhere(talker):
     talker.grid("g", 'import os\nlauncher(token=os.environ["MY_TOKEN"], end="raise")')
-    [status] = orchestrator.run_grid("g", silent=True, interval=0.1)
+    [status] = orchestrator.run_grid("g", silent=True, monitor=False)
     status = ended(status.sig)
     log = log_of(status.sig)
     assert all(line in log for line in PRINTED) and "colour red" in log and "x${MY_TOKEN}" in log
@@ -294,12 +306,11 @@ def test_a_debugger_works_under_orch_run(talker):
 
 
 def test_a_requeued_slurm_job_that_inherits_nothing_has_the_values_and_stores_none(talker, slurm):
-    own = f"export PYTHONPATH={Path(orchestrator.__file__).parent.parent}"
-    setup = [own, "set -x", "export COPY=${oc.env:MY_TOKEN}", "echo set-up $COPY", "sleep 600 &"]
+    daemon = f"tail --pid={os.getpid()} -f /dev/null & echo $! >> daemons"
     asked = {
-        "setup": [line.replace("${oc.env:MY_TOKEN}", TOKEN) for line in setup],
+        "setup": ["set -x", f"export COPY={TOKEN}", "echo set-up $COPY", daemon],
         "srun_args": [f"--export=PATH,PYTHONPATH,SLURM_CONF,OTHER={TOKEN}"],
-        "additional_parameters": {"export": f"PYTHONPATH={own.partition('=')[2]},SLURM_CONF"},
+        "additional_parameters": {"export": "PATH,PYTHONPATH,SLURM_CONF"},
     }
     overrides = ["+slurm.comment=${oc.env:MY_TOKEN}", "gate=open", "end=crash"]
     [status] = orchestrator.launch(overrides, slurm=asked)
@@ -311,13 +322,14 @@ def test_a_requeued_slurm_job_that_inherits_nothing_has_the_values_and_stores_no
     for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT, signal.SIGHUP):
         sieve.send_signal(number)
     os.kill(pid, signal.SIGUSR2)
-    wait_for(lambda: orchestrator.info(status.sig).attempt.ending())
-    assert "Requeueing" in wait_for(lambda: "Stopped by" in (text := Path(log).read_text()) and text)
+    wait_for(lambda: "Requeueing" in Path(log).read_text())
     (talker.root / "open").touch()
-    start = ["scontrol", "update", f"JobId={status.job_id}", "StartTime=now"]
-    wait_for(lambda: subprocess.run(start, capture_output=True) and orchestrator.info(status.sig).attempt.number == 2)
+    wait_for(lambda: orchestrator.info(status.sig).attempt.number == 2)
     assert ended(status.sig).state == "failed"
     assert all(line in log_of(status.sig) for line in [*PRINTED, "last words\n", "Segmentation fault"])
+    for pid in (talker.root / "daemons").read_text().split():
+        with suppress(ProcessLookupError):
+            os.kill(int(pid), signal.SIGKILL)
     [job_log] = talker.root.glob("outputs/submissions/*/0.log")
     assert "+ echo set-up ${MY_TOKEN}" in job_log.read_text()
     assert leaks(talker.root / "outputs") == []

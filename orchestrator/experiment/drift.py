@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .. import records
+from . import secrecy
 from .xp import XP
 
 Drift = dict[str, dict[str, Any]]
@@ -24,6 +25,8 @@ def find_drift(frozen: dict[Any, Any], current: dict[Any, Any]) -> Drift:
                 if name in new:
                     compare(old[name], new[name], f"{key}.{name}" if key else str(name))
         elif old != new and repr(old) != repr(new):  # NaN differs from itself.
+            if secrecy.masks() and secrecy.revealed(old) == secrecy.revealed(new):
+                return  # One of them has a reference in place of a value that is also in `.env`.
             drift[key] = {"old": old, "new": new}
 
     compare(frozen, current, "")

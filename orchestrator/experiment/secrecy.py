@@ -8,20 +8,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .. import text
+from .. import errors, text
 from ..errors import UsageError
 
 MIN_CREDENTIAL_CHARS = 6
 MIN_OTHER_CHARS = 12
 REFERENCE = re.compile(r"\$\{oc\.env:([\w.-]+)\}")
 
-_CREDENTIAL = re.compile(r"(TOKEN|KEY|SECRET|PASSWORD|PASSWD|PASSPHRASE|CREDENTIAL|(^|_)(PASS|PWD|AUTH|JWT))(_|\d|$)")
-_SETTING = re.compile(
+_CREDENTIAL = r"(TOKEN|KEY|SECRET|PASSWORD|PASSWD|PASSPHRASE|CREDENTIAL|(^|_)(PASS|PWD|AUTH|JWT))(_|\d|$)"
+_SETTING = (
     r"(^|_)(DIR|FOLDER|ROOT|HOME|PATH|FILE|CACHE|PARTITION|ACCOUNT|QOS|CONSTRAINT|CLUSTER|REGION"
     r"|NAME|USER|ENTITY|PROJECT|GROUP|MODEL|TOKENIZER|DATASET|MODE|TYPE|LEVEL|DEVICES|CONF)$"
 )
 _OWN_SETTING = ("ORCH_", "SLURM_", "SBATCH_")
-_URL_PASSWORD = re.compile(r"://[^/\s:@]*:([^/\s]+)@")
+_URL_PASSWORD = r"://[^/\s:@]*:([^/\s]+)@"
 
 
 @dataclass(frozen=True)
@@ -48,16 +48,16 @@ _masks: dict[str, str] = {}
 
 
 def _secrets_in(name: str, value: str, root: Path) -> Iterator[Secret]:
-    if passwords := _URL_PASSWORD.findall(value):
+    if passwords := re.findall(_URL_PASSWORD, value):
         yield Secret(name, value, True)
         for password in passwords:
             if len(password) >= MIN_CREDENTIAL_CHARS and value.count(password) == 1:  # Not postgres:postgres@.
                 yield Secret(name, password, True)
-    if passwords or len(value) < MIN_CREDENTIAL_CHARS or _SETTING.search(name.upper()):
+    if passwords or len(value) < MIN_CREDENTIAL_CHARS or re.search(_SETTING, name.upper()):
         return
     if any(value in str(folder) for folder in (root, os.environ.get("ORCH_DIR"))):  # Records can't do without those.
         return
-    if _CREDENTIAL.search(name.upper()):
+    if re.search(_CREDENTIAL, name.upper()):
         if not (value.startswith("/") and os.path.exists(value)):  # A key in base64 can start with a slash.
             yield Secret(name, value, True)
     elif len(value) >= MIN_OTHER_CHARS and not name.startswith(_OWN_SETTING):
@@ -75,7 +75,7 @@ def _spellings(value: str) -> set[str]:
     return {value, *escaped, quote(os.fsencode(value), safe=""), value.replace("'", "'\\''"), *lines}
 
 
-def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))))
 
 
@@ -88,8 +88,9 @@ def protect(variables: Iterable[tuple[str, str]], root: Path) -> None:
             found[secret.value] = secret
     if found != _secrets:
         spelled = {form: f"${{{one.name}}}" for one in found.values() for form in _spellings(one.value)}
-        _secrets, _masks, pattern = found, spelled, any_of(spelled)
+        _secrets, _masks, pattern = found, spelled, _any_of(spelled)
         text.mask_with((lambda words: pattern.sub(lambda match: spelled[match[0]], words)) if found else str)
+        errors.mask_with(text.masked)
 
 
 def masks() -> dict[str, str]:
@@ -110,7 +111,7 @@ def with_references(value: Any, where: str, only_credentials: bool = False, esca
         return value
     if escaped:
         wanted |= {re.sub(r"(\\*)\$\{", r"\1\1\\${", plain): one for plain, one in wanted.items()}
-    pattern = re.compile(rf"{REFERENCE.pattern}|(\\*?)({any_of(wanted).pattern})")
+    pattern = re.compile(rf"{REFERENCE.pattern}|(\\*?)({_any_of(wanted).pattern})")
 
     def refer(match: re.Match[str]) -> str:
         if match[1]:

@@ -44,7 +44,7 @@ def lost_a_peer(error: BaseException) -> bool:
 def failure(error: BaseException, rank: int) -> Ending:
     if isinstance(error, OrchError):
         reason = "bad config" if error.exit_status == 2 else getattr(error, "reason", "exception")
-        return Ending("failed", reason, masked(str(error)), rank=rank)
+        return Ending("failed", reason, str(error), rank=rank)
     if lost_a_peer(error):
         return Ending("failed", "killed", f"Rank {rank} lost its connection to another rank, which died unannounced.")
     if type(error).__name__ == "OutOfMemoryError" or (
