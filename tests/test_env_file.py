@@ -314,17 +314,18 @@ def test_a_requeued_slurm_job_that_inherits_nothing_has_the_values_and_stores_no
     }
     overrides = ["+slurm.comment=${oc.env:MY_TOKEN}", "gate=open", "end=crash"]
     [status] = orchestrator.launch(overrides, slurm=asked)
-    wait_for(lambda: "colour red" in log_of(status.sig))
+    first = status.attempt.log()
+    wait_for(lambda: first.exists() and "colour red" in first.read_text())
     assert shell("squeue", "--noheader", f"--jobs={status.job_id}", "--format=%k") == TOKEN
     pid = orchestrator.info(status.sig).attempt.pulse().process["pid"]
-    log = os.path.realpath(orchestrator.info(status.sig).attempt.log())
+    log = os.path.realpath(first)
     [sieve] = [p for p in psutil.process_iter(["cmdline"]) if writes_to(p, log)]
     for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT, signal.SIGHUP):
         sieve.send_signal(number)
     os.kill(pid, signal.SIGUSR2)
-    wait_for(lambda: "Requeueing" in Path(log).read_text())
+    wait_for(lambda: "Requeueing" in first.read_text())
     (talker.root / "open").touch()
-    wait_for(lambda: orchestrator.info(status.sig).attempt.number == 2)
+    wait_for((status.folder / "attempts/2/rank0.log").exists)
     assert ended(status.sig).state == "failed"
     assert all(line in log_of(status.sig) for line in [*PRINTED, "last words\n", "Segmentation fault"])
     for pid in (talker.root / "daemons").read_text().split():

@@ -29,6 +29,10 @@ def main(project: str, *command: str) -> int:
         if select.select([source], [], [], 0.2)[0] and not pump.move():
             shell.wait()
     pump.drain()
+    if not os.fork():  # A cancelled job's srun outlives the shell, and still has things to say.
+        while pump.move():
+            pass
+        os._exit(0)
     if shell.returncode < 0:
         with suppress(OSError):
             signal.signal(-shell.returncode, signal.SIG_DFL)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
-import submitit
+from submitit.slurm.slurm import SlurmJobEnvironment
 
 from ...errors import UsageError
 from ...experiment.attempt import Attempt, Ending
@@ -27,7 +27,7 @@ class SlurmJob:
         self._requeues = int(os.environ.get("SLURM_RESTART_COUNT", 0))
 
     def placement(self) -> Placement:
-        job = submitit.JobEnvironment()
+        job = SlurmJobEnvironment()  # Named, since an --export may have dropped the variable that submitit goes by.
         local_ranks = max(1, job.num_tasks // job.num_nodes)
         cpus = os.environ.get("SLURM_CPUS_PER_TASK") or int(os.environ.get("SLURM_CPUS_ON_NODE", 1)) // local_ranks
         return Placement(

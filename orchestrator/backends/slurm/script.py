@@ -1,6 +1,7 @@
 """The sbatch script of a batch."""
 
 import math
+import os
 import re
 import shlex
 from typing import Any
@@ -77,6 +78,8 @@ def render(batch: Batch, layout: Layout, link: int = 0, after: str | None = None
 
     resources, options = batch.resources, _options(batch, layout)
     setup = [option_line(name, value) for name, value in options.items() if has_reference(value)]
+    if "export" in options or "SBATCH_EXPORT" in os.environ:
+        setup.append("export SLURM_EXPORT_ENV=ALL")  # Or srun would keep even the script's variables from the ranks.
     needs_variables = resources.setup or has_reference([resources.srun_args, resources.python])
     if needs_variables and envfile.identity(batch.project / envfile.NAME):
         setup += prelude(batch.project)
