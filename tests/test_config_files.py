@@ -106,7 +106,11 @@ def test_all_bad_keys_are_reported_with_their_lines(lab):
     [
         ("- seed: 1", "is a list"),
         ("seed=1", "key: value"),
-        ("optim:\n\tlr: 1", "line 2"),
+        ("optim:\n\tlr: 1", "line 2: it is indented with a tab"),
+        ("```yaml\nseed: 1\n```", "Markdown"),
+        ("seed: 1\nlabel: a\xa0# Why.", "line 2: it has a no-break space"),
+        ("seed:\xa01\nlabel: a", "line 1: it has a no-break space"),
+        ("\n", "is empty"),
         ("seed: 1\n---\nseed: 2", "line 3: a second document"),
         ("seed: *nowhere", "line 1"),
         ("label: é".encode("latin-1"), "UTF-8"),
@@ -119,7 +123,7 @@ def test_all_bad_keys_are_reported_with_their_lines(lab):
         ("defaults: [lm]\nmodel: small", "Choose its option in `defaults`"),
         ("dora: {dir: there}", "ORCH_DIR"),
     ],
-    ids=range(14),
+    ids=range(18),
 )
 def test_a_bad_file(lab, text, words):
     with pytest.raises(UsageError) as raised:

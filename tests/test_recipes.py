@@ -242,7 +242,7 @@ def test_validate_reports_every_kind_of_error_at_once(builtin):
         *("my.yaml, line 1: the config has no key 'sed'", "line 2: the config has no key 'optim.epoch'"),
         *("no key 'labl'", "no key 'model.layer'", "line 2: optim.lr is 'fast'", "dtype is 'half'"),
         *("optim.grad_accumulation=3", "line 3: datasource.train: there is no text file", "data.bin is binary"),
-        *("line 4: model.dim=7", "slurm.time is '2h'", "continue_from: No XP", "Did you mean 'adamw'"),
+        *("line 4: model.dim=7", "slurm.time is '2h'", "continue_from: No XP", "Did you mean 'adam'"),
         *("noisy has no 'Gone'", "broken.py, line 2: ModuleNotFoundError", "ended Python with status 3"),
     ]
     assert [words for words in expected if words not in done.stderr] == [], done.stderr

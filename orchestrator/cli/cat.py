@@ -1,3 +1,5 @@
+import sys
+
 from typer import Context
 
 from ..text import printable
@@ -21,4 +23,6 @@ def cat(
 
     project = find_project()
     overrides = without_dashes(arguments or [], project, own_options(context))
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(encoding="utf-8")  # As --config reads it, whatever the locale.
     print(printable(config_text(overrides, config=config, from_sig=from_sig, project=project), keep="\n"), end="")

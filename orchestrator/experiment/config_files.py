@@ -1,7 +1,7 @@
 """The file behind `--config`, read into the overrides that it stands for."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,13 @@ _NAME = re.compile(r"[^\W\d][\w-]*")
 _WORDS = {"yes": True, "on": True, "no": False, "off": False}
 _TEXT_KEYS = ("label", "continue_from", "resume_from")
 _TAG = "tag:yaml.org,2002:"
+_SLIPS = {
+    "^```": "it has the ``` of a Markdown code block. Remove those lines.",
+    r"^ *\t\s*[^\s#]": "it is indented with a tab, which YAML doesn't allow. Use spaces.",
+}
+_ODD_SPACE = {
+    "^[ -]*\xa0|:\xa0|\xa0#|\xa0$": "it has a no-break space, as text from a web page may. Type an ordinary one.",
+}
 
 Place = tuple[Any, ...]
 
@@ -43,7 +50,7 @@ class _Setting:
     form: str = ""
 
 
-def _line(node: yaml.Node) -> int:
+def _line(node: Any) -> int:
     return node.start_mark.line + 1
 
 
@@ -68,6 +75,32 @@ def _scalar(node: yaml.ScalarNode, key: str = "", default: Any = None) -> Any:
     return primitive(text) if kind == "bool" or re.search("[0-9]", text) else text
 
 
+def _check_slips(path: Path, lines: Iterable[tuple[int, str]], slips: Mapping[str, str]) -> None:
+    for number, line in lines:
+        if what := next((what for pattern, what in slips.items() if re.search(pattern, line)), None):
+            raise UsageError(f"{path}, line {number}: {what}") from None
+
+
+def _documents(path: Path) -> list[yaml.Node]:
+    try:
+        text = read_checked(path)
+        documents = [one for one in yaml.compose_all(text, Loader=Loader) if one.tag != f"{_TAG}null"]
+    except OSError as error:
+        raise UsageError(f"{path} can't be read: {error.strerror}. Check its permissions.") from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise UsageError(f"{path}, line {line}: it is not valid YAML: {error.problem}.") from None
+    except UsageError as error:
+        if "not valid YAML" in str(error) or "plain text" in str(error):
+            _check_slips(path, enumerate(path.read_text("utf-8-sig").split("\n"), 1), _SLIPS | _ODD_SPACE)
+        raise
+    if not text.strip():
+        raise UsageError(f"{path} is empty. Write settings in it, or leave it out to run the defaults.")
+    plain = (one for one in yaml.parse(text, Loader=Loader) if isinstance(one, yaml.ScalarEvent) and not one.style)
+    _check_slips(path, ((_line(one), one.value) for one in plain), _ODD_SPACE)
+    return documents
+
+
 @dataclass
 class ConfigFile:
     """Whatever is wrong with single keys goes to `problems`, so that one reading reports them all."""
@@ -83,14 +116,7 @@ class ConfigFile:
     _pairs: list[tuple[yaml.Node, yaml.Node]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        try:
-            text = read_checked(self.path)
-            documents = [one for one in yaml.compose_all(text, Loader=Loader) if one.tag != f"{_TAG}null"]
-        except OSError as error:
-            raise UsageError(f"{self.path} can't be read: {error.strerror}. Check its permissions.") from None
-        except yaml.MarkedYAMLError as error:
-            line = error.problem_mark.line + 1 if error.problem_mark else 1
-            raise UsageError(f"{self.path}, line {line}: it is not valid YAML: {error.problem}.") from None
+        documents = _documents(self.path)
         if len(documents) > 1:
             raise UsageError(f"{self._at(_line(documents[1]))}: a second document starts here. Remove the `---`.")
         if documents and not isinstance(documents[0], yaml.MappingNode):

@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+import unicodedata
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -133,7 +134,7 @@ def find_recipe(project: Project, given: str, base: Path = Path()) -> Recipe:
     if found := look_up(project, given, base):
         return found
     names = recipe_names(project)
-    hint = did_you_mean(given, names)
+    hint = did_you_mean(unicodedata.normalize("NFKC", given).lower(), names)
     if any(given in recipe.configs for recipe in BUILT_IN.values()):
         hint = f" For the config, write --config {given}."
     raise UsageError(

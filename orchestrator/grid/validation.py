@@ -22,7 +22,7 @@ from ..experiment.resources import Resources
 from ..experiment.settings import Settings, settings_from
 from ..experiment.store import SIGNATURE_DIGITS
 from ..progress import tracked
-from ..text import count, say, shorten
+from ..text import count, masked, say, shorten
 from ..tracking.lookup import ProjectLike
 from .expand import Wanted, check_sources, expand, resources_of, with_whole_signature
 from .files import grid_code, load_explorer
@@ -222,13 +222,13 @@ class _Inspector:
 def _labels(declared: Sequence[Declared]) -> list[str]:
     common = set.intersection(*(set(one.overrides) for one in declared)) if declared else set()
     own = ([override for override in one.overrides if override not in common] for one in declared)
-    return [" ".join(overrides) or "the one with nothing more" for overrides in own]
+    return [masked(" ".join(overrides)) or "the one with no overrides of its own" for overrides in own]
 
 
 def _placed(problem: str, places: Mapping[str, str]) -> str:
     """With the file and line of the key that the problem starts with."""
     key = re.match(r"[\w.]*\w", problem)
-    return f"{places[key[0]]}: {problem}" if key and key[0] in places else problem
+    return masked(f"{places[key[0]]}: {problem}" if key and key[0] in places else problem)
 
 
 def validate(
