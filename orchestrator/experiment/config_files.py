@@ -139,7 +139,7 @@ class ConfigFile:
     def _refuse(self, line: int, what: str) -> None:
         self.problems.append(f"{self._at(line)}: {what}")
 
-    def _items(self, node: yaml.Node) -> list[tuple[yaml.Node, yaml.Node]]:
+    def _items(self, node: yaml.Node) -> list[tuple[Any, yaml.Node]]:
         """A mapping's own pairs, and those that `<<` brings in."""
         own: dict[str, tuple[yaml.Node, yaml.Node]] = {}
         merged: dict[str, tuple[yaml.Node, yaml.Node]] = {}
@@ -245,10 +245,8 @@ class ConfigFile:
         keys = [key for key, _ in leaves(known)]
         sections = {key[: dot.start()] for key in keys for dot in re.finditer(r"\.", key)}
         last = name.rpartition(".")[2]
-        near = nearest(name, [*keys, *sections], 0.9) or next(
-            (key for key in keys if f".{key}".endswith(f".{last}")), 0
-        )
-        near = near or nearest(name, [*keys, *sections])
+        moved = next((key for key in keys if f".{key}".endswith(f".{last}")), None)  # As `lr` for `optim.lr`.
+        near = nearest(name, [*keys, *sections], 0.9) or moved or nearest(name, [*keys, *sections])
         hint = f" Did you mean {near!r}?" if near else ""
         return f"the config has no key {shorten(name)!r}.{hint} A new key is written `+{shorten(written)}:`."
 

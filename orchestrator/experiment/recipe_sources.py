@@ -180,7 +180,7 @@ class Source:
 
     def _declared(self, found: Recipe, given: dict[str, Any]) -> Recipe:
         if (option := given.get("defaults", found.option)) != found.option:
-            base = BUILT_IN.get(option, Recipe(option))
+            base = BUILT_IN.get(option or "", Recipe(""))
             found = replace(found, option=option, check=base.check, folders=base.folders)
         folders = (self.file.parent / given["configs"],) if given.get("configs") else ()
         return replace(

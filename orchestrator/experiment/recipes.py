@@ -156,7 +156,7 @@ def list_recipes(project: Project | str | os.PathLike[str] | None = None) -> lis
 
 def named_configs(project: Project) -> dict[str, tuple[Recipe, Path]]:
     """By RECIPE/NAME."""
-    found = {}
+    found: dict[str, tuple[Recipe, Path]] = {}
     for name in recipe_names(project):
         with suppress(UsageError):
             recipe = find_recipe(project, name)

@@ -41,8 +41,8 @@ def targets_of(project: Project, composed: Composed) -> list[Target]:
                 values[key] = composed.resolved([key]).get(key, value)
     own = [Target("main", "[tool.orch] main", json.dumps(project.main))] if project.main and not project.is_dora else []
     if not project.main:
-        solver, optim = (values.get(key) if isinstance(values.get(key), dict) else {} for key in ("solver", "optim"))
-        assert isinstance(solver, dict) and isinstance(optim, dict)
+        sections = {key: value for key, value in values.items() if isinstance(value, dict)}
+        solver, optim = sections.get("solver", {}), sections.get("optim", {})
         values["solver"] = {key: value for key, value in solver.items() if key != "_target_"}
         if isinstance(target := solver.get("_target_"), str):
             own.append(Target("solver", "solver._target_", json.dumps(target)))

@@ -29,7 +29,7 @@ def check_lm(values: dict[str, Any], project: Project, thorough: bool) -> list[s
     corpora, is_readable = {}, not of_sources
     for split, given in sources.by_split().items():
         key, paths = f"datasource.{split}", [data_path(one, project.root, project.profile.paths) for one in given]
-        parts = []
+        parts: list[Any] = []
         for path in paths:
             try:
                 if thorough:
