@@ -2,15 +2,18 @@
 
 import os
 import signal
+from pathlib import Path
 
 import pytest
 import torch
 from kills import NOISY, differences, recorded, run_with_kills
+from safetensors.torch import load_file
 from support import steps_taken, wait_for, without_timings
 
 import orchestrator
 from orchestrator import get_solver_from_xp
 from orchestrator.experiment.steps import epoch_ends, read_steps
+from orchestrator.grid.modes.api import export
 
 
 def stop_at(step, when="step", action="SIGTERM"):
@@ -132,6 +135,9 @@ def test_fsdp_resumes_on_any_number_of_ranks(project):
     shards = [path.stat().st_size for path in newest.glob("*.distcp")]
     assert len(shards) == 2
     assert min(shards) > max(shards) / 2
+
+    whole = load_file(Path(export(newest, "exported").output, "model.safetensors"))
+    torch.testing.assert_close(whole, get_solver_from_xp(unbroken).model.state_dict(), rtol=1e-3, atol=1e-5)
 
     on_one = orchestrator.run([*shared, "fsdp.use=false", f"resume_from={stopped.sig}"])
     assert on_one.pulse.loaded["unfinished"]

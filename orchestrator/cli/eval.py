@@ -39,6 +39,7 @@ def eval_(
     shared = m.shared(overrides, weights, submit, no_wait, backend, **slurm)
     with m.results_only() as results:
         result = evaluate(sig, data or (), name=name, distributed=ranks or distributed, **shared)
-        done = result.done
-        text = done and f"XP {result.sig} eval.{done.name}: {metrics_text(done.metrics)}, {done.weights_text}"
+        text = None
+        if done := result.done:
+            text = f"XP {result.sig} eval.{done.name}: {metrics_text(done.metrics)}, {done.weights_text}"
         m.print_result(result, text, as_json, results)

@@ -45,5 +45,5 @@ def export(
     shared = m.shared(overrides, weights, submit, no_wait, backend, **slurm)
     with m.results_only() as results:
         result = api.export(sig, output, format=format, adapter=adapter, force=force, **shared)
-        done = result.done
-        m.print_result(result, done and f"Exported the {done.weights_text} to {done.output}", as_json, results)
+        text = f"Exported the {result.done.weights_text} to {result.output}" if result.done else None
+        m.print_result(result, text, as_json, results)

@@ -17,7 +17,9 @@ if TYPE_CHECKING:
     from ..grid.modes.api import Result
 
 Sig = Annotated[str, Argument(metavar="SIG|CHECKPOINT", help="A signature, its start, or a checkpoint's folder.")]
-Overrides = Annotated[list[str] | None, Argument(help="Changes to the stored config.", show_default=False)]
+Overrides = Annotated[
+    list[str] | None, Argument(help="Changes to the stored config, such as device=cpu.", show_default=False)
+]
 Weights = Annotated[str, Option(metavar="best|ema|last", help="Which of the checkpoint's weights.")]
 Force = Annotated[bool, Option("--force", help="Replace an earlier output.")]
 Submit = Annotated[bool, Option("--submit", help="Run it as a job. So do --backend, --gpus and the other job options.")]
@@ -71,8 +73,8 @@ def shared(
 @contextmanager
 def results_only() -> Iterator[TextIO]:
     """Gives the standard output, and sends whatever else is printed to the standard error."""
-    results = sys.stdout
-    if results is sys.__stdout__:  # For good, since C libraries, child processes and exit handlers print too.
+    results: TextIO = sys.stdout
+    if sys.stdout is sys.__stdout__:  # For good, since C libraries, child processes and exit handlers print too.
         results.flush()
         results = open(os.dup(1), "w", encoding="utf-8", errors="backslashreplace")  # noqa: SIM115
         os.dup2(2, 1)

@@ -26,7 +26,7 @@ def _idle_state(folder: Path, *moment: object) -> str | None:
     """None if a job may yet save. `moment` only dates the answer: a grid's XPs mustn't each ask the scheduler."""
     status = observe_one(Store.of(XP(folder)), XP(folder))
     may_save = status.state in (State.PENDING, State.RUNNING, State.UNKNOWN) or status.is_waiting
-    return None if may_save else "never ran" if status.state == State.NEW else f"is {status.state}"
+    return None if may_save else str(status.state)
 
 
 def _why_empty(folder: Path, coming: Collection[str]) -> str | None:
@@ -37,7 +37,7 @@ def _why_empty(folder: Path, coming: Collection[str]) -> str | None:
     moment = (latest and (latest.request.token, repr(latest.ending())), time.monotonic() // 5)
     if xp.sig in coming or (state := _idle_state(xp.folder, *moment)) is None or checkpoints_at(folder):
         return None
-    return f"XP {xp.sig} has no checkpoint and no job: it {state}. Train it first"
+    return f"XP {xp.sig} has no checkpoint and no job (its state is {state}). Train it first"
 
 
 def require_weights(project: Project, wanted: "Wanted", coming: Collection[str]) -> None:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -99,42 +99,38 @@ def find_xp(store: Store, sig_or_job_id: str) -> XP:
     return store.find(word)
 
 
-def named(targets: Sequence[str], project: Project) -> list[tuple[str, str]]:
-    """The signature of each XP that these grids, signatures or job ids name, with the kind that a grid wants of it."""
+def _each(targets: Sequence[str], project: Project) -> Iterator[tuple[str, list[tuple[str, str]], XP | None]]:
+    """Each target with its XPs' signatures and kinds, and unless it is a grid, with its one XP."""
     store = project.store
     grids = {*store.grid_names(), *grid_files(project)}
-    found: dict[tuple[str, str], None] = {}
     for target in targets:
         if not isinstance(target, str):
             raise UsageError(f"{shorten(repr(target))} is not a grid's name or a signature. Give each as text.")
         if target in grids or not re.fullmatch(r"(?i:[0-9a-f]+)(_[0-9]+)?|(?=.*[0-9])\w{8}", target):
             membership = recorded_grid(project, target)
-            found.update(dict.fromkeys(zip(membership.sigs, membership.kinds, strict=True)))
+            yield target, list(zip(membership.sigs, membership.kinds, strict=True)), None
         else:
             xp = find_xp(store, target)
-            found[xp.sig, kind_of(xp)] = None
-    return list(found)
+            yield target, [(xp.sig, kind_of(xp))], xp
 
 
-def _kind_of_job(xp: XP, job_id: str) -> str | None:
-    kinds = [one.request.kind for one in xp.attempts() if one.request.job_id == job_id] if job_id != xp.sig else []
-    return kinds[-1] if kinds else None
+def named(targets: Sequence[str], project: Project) -> list[tuple[str, str]]:
+    """The signature of each XP that these grids, signatures or job ids name, with the kind that a grid wants of it."""
+    return list(dict.fromkeys(one for _, found, _ in _each(targets, project) for one in found))
 
 
 def members(targets: Sequence[str], project: Project) -> list[tuple[str, str]]:
     """Whose jobs the targets mean: a grid's own, the one with a job id, and for a signature its modes' too."""
-    found: dict[tuple[str, str], None] = {}
-    for target in targets:
-        own = named([target], project)
-        if len(own) == 1 and target not in project.store.grid_names():
-            with suppress(RecordError):
-                xp = project.store.xp(own[0][0])
-                if kind := _kind_of_job(xp, target):
-                    own = [(xp.sig, kind)]
-                elif xp.sig.startswith(target.lower()):
-                    own += [(xp.sig, one.request.kind) for one in xp.attempts() if one.request.task]
-        found.update(dict.fromkeys(own))
-    return list(found)
+    lanes = []
+    for target, found, xp in _each(targets, project):
+        with suppress(RecordError):
+            requests = [attempt.request for attempt in xp.attempts()] if xp else []
+            if of_job := [request.kind for request in requests if request.job_id == target != found[0][0]]:
+                found = [(found[0][0], of_job[-1])]
+            else:
+                found += [(found[0][0], request.kind) for request in requests if request.task]
+        lanes += found
+    return list(dict.fromkeys(lanes))
 
 
 def logged(sig_or_job_id: str, stage: str | None = None, *, project: ProjectLike = None) -> Status:

@@ -15,6 +15,8 @@ from ...text import shorten
 from ..datafiles import MAX_RECORD_CHARS, Problems, find_files, kind_of, read_records
 
 STDIN = "-"
+_MAX_TYPED = 100
+"""More inputs than this come from a program, and comparing each with the names of files would take long."""
 _AS_TEXT = "If it is meant as text, add --text."
 
 
@@ -25,14 +27,15 @@ def _neighbours(path: Path) -> list[str]:
         return []
 
 
-def _looks_like_a_path(word: str) -> bool:
+def _looks_like_a_path(word: str, was_typed: bool) -> bool:
     path = Path(os.path.expanduser(word))
     if "\n" in word or "://" in word or len(word) > 1024 or not re.search(r"[^\W\d]", word):
         return False
+    is_near = was_typed and _is_near_a_file(path)
     if re.search(r"\s", word):  # A sentence may well end in a file's name.
         is_in_a_folder = "/" in word and os.path.isdir(path.parent)
-        return is_in_a_folder or bool(kind_of(path) and len(word.split()) < 4) or _is_near_a_file(path)
-    return "/" in word or bool(re.search(r"[\w*?\]]\.[A-Za-z]\w{0,7}$", word)) or _is_near_a_file(path)
+        return is_in_a_folder or bool(kind_of(path) and len(word.split()) < 4) or is_near
+    return "/" in word or bool(re.search(r"[\w*?\]]\.[A-Za-z]\w{0,7}$", word)) or is_near
 
 
 def _is_near_a_file(path: Path) -> bool:
@@ -51,15 +54,15 @@ def existing_path(given: "str | os.PathLike[str]", flag: str, advice: str = "") 
     raise UsageError(f"{flag}: there is no file or folder {shorten(os.fspath(given), 300)!r}.{hint} {advice}".strip())
 
 
-def _is_path(one: Any, text: bool) -> bool:
+def _is_path(one: Any, text: bool, was_typed: bool) -> bool:
     if text or not isinstance(one, str):
         return isinstance(one, os.PathLike)
-    return bool(one) and (os.path.exists(os.path.expanduser(one)) or _looks_like_a_path(one))
+    return bool(one) and (os.path.exists(os.path.expanduser(one)) or _looks_like_a_path(one, was_typed))
 
 
 def sort_inputs(inputs: Sequence[Any], text: bool) -> tuple[list[str], list[Any]]:
     """The paths, or else the values. A word that may be a mistyped path is never taken as text."""
-    are_paths = [_is_path(one, text) for one in inputs]
+    are_paths = [_is_path(one, text, len(inputs) <= _MAX_TYPED) for one in inputs]
     paths = [existing_path(one, "--input", _AS_TEXT) for one, is_path in zip(inputs, are_paths, strict=True) if is_path]
     if paths and not all(are_paths):
         other, first = inputs[are_paths.index(False)], inputs[are_paths.index(True)]

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from ...errors import RecordError
-from ..attempt import Attempt
+from ..attempt import EVAL, PREDICT, Attempt
 
 ENTRY = "orchestrator.training.modes.entry:main"
 """The `main` of a mode's attempts. It is named, not imported, since it needs torch."""
@@ -39,6 +39,10 @@ class Task:
     force: bool = False
     format: str | None = None
     adapter: bool = False
+
+    @property
+    def noun(self) -> str:
+        return {EVAL: "evaluation", PREDICT: "prediction"}.get(self.mode, self.mode)
 
     @property
     def data(self) -> str | list[str]:

@@ -91,7 +91,7 @@ class _Call:
         return self.finish(attempts.submit(self.project, self.subject, *arguments))
 
     def finish(self, status: Status) -> Result:
-        what = f"The {self.task.mode} of {self.subject.label}"
+        what = f"The {self.task.noun} of {self.subject.label}"
         if status.state == State.COMPLETED and status.attempt:
             if (done := records.read(status.attempt.folder / RESULT, Done)) is None:
                 raise OrchError(f"{what} ended without a result, as after sys.exit(). See {status.attempt.log()}.")

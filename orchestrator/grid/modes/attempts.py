@@ -120,7 +120,7 @@ def submit(
     is_new = bool(reconciler.apply())
     reconciler.tell = say
     [status] = reconciler.observe()
-    what = f"the {task.mode} of XP {status.sig}"
+    what = f"the {task.noun} of XP {status.sig}"
     if status.is_waiting:
         say(f"Not yet submitted: {what} is {status.reason}. orch submits it while it waits, or if you run this again.")
     elif is_new:
@@ -152,7 +152,7 @@ def run_attempt(project: Project, subject: Subject, task: Task, config: Config, 
         require_known([status])
         if status.state in (State.PENDING, State.RUNNING, State.UNKNOWN):
             raise UsageError(
-                f"The same {task.mode} of XP {status.sig} is {status.state} already"
+                f"The same {task.noun} of XP {status.sig} is {status.state} already"
                 f"{f' ({status.reason})' if status.reason else ''}, as {job_text(status)}. "
                 f"Follow it with `orch logs -f {status.sig} --stage {status.kind}`."
             )

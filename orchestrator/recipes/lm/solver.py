@@ -1,24 +1,31 @@
 """The `lm` recipe: a decoder transformer trained on the bytes of text files."""
 
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch.nn import functional as F
 
 # Absolute, so that a copy of this file runs anywhere.
+from orchestrator.errors import UsageError
 from orchestrator.experiment import schema
 from orchestrator.experiment.config import resolved
 from orchestrator.recipes.lm.corpus import Corpus, require_windows, spans_of
 from orchestrator.recipes.lm.model import Transformer
 from orchestrator.recipes.lm.options import Options, Shape, Sources
 from orchestrator.recipes.lm.text import Windows
+from orchestrator.text import shorten
 from orchestrator.training.metrics import Step
+from orchestrator.training.modes.defaults import export_with_any_batch
+from orchestrator.training.randomness import derive
 from orchestrator.training.solver import Solver
 
 
 class LMSolver(Solver):
     """Predicts the next byte. The loss is in nats per byte."""
+
+    _predicted = 0
 
     @cached_property
     def options(self) -> Options:
@@ -33,11 +40,17 @@ class LMSolver(Solver):
 
     def build_datasets(self) -> dict[str, Windows]:
         sources, context = schema.load(Sources, resolved(self.cfg, "datasource"), "datasource."), self.shape.context
+        paths = sources.by_split()
+        wanted = self.needed_splits or {"train", "valid", "evaluate"}
+        if "train" not in wanted and wanted & paths.keys():  # Else the validation text is the training text's end.
+            paths = {split: given for split, given in paths.items() if split in wanted}
+            wanted = set(paths)
         corpora = {
             split: Corpus.of_files(list(map(self.data_path, given)), f"datasource.{split}")
-            for split, given in sources.by_split().items()
+            for split, given in paths.items()
         }
         spans = spans_of(corpora, context, self.options.held_out)
+        spans = {split: span for split, span in spans.items() if split in wanted}
         for split, span in spans.items():
             require_windows(split, span, context, self.settings.dataset)
         return {split: Windows(corpus, context, start, stop) for split, (corpus, start, stop) in spans.items()}
@@ -59,6 +72,41 @@ class LMSolver(Solver):
             )
             tokens = torch.cat([tokens, chosen], dim=1)
         return bytes(tokens[0].tolist()).decode(errors="replace")
+
+    def _prompt(self, given: Any) -> bytes:
+        """No more than the model sees."""
+        if isinstance(given, Path):
+            corpus = Corpus.of_files([given], "--input")
+            size = min(len(corpus), self.shape.context)
+            return corpus.read(len(corpus) - size, size)
+        text = given.get("prompt", given.get("text")) if isinstance(given, dict) else given
+        if not isinstance(text, str):
+            raise UsageError(f"The input {shorten(repr(given))} is not a text, or a record with a prompt or a text.")
+        return text.encode(errors="replace")[-self.shape.context :]
+
+    def predict_batch(self, inputs: list[Any]) -> list[Any]:
+        """`solver.sample_bytes` more bytes for each. Each input draws its own random numbers, whatever its batch."""
+        rows, temperature = [list(self._prompt(one) or b"\n") for one in inputs], self.options.temperature
+        starts = list(map(len, rows))
+        seeds = [derive(self.settings.seed, "predict", self._predicted + place) for place in range(len(rows))]
+        generators = [torch.Generator().manual_seed(seed) for seed in seeds]
+        self._predicted += len(rows)
+        for _ in range(self.options.sample_bytes):
+            windows = [torch.tensor(row[-self.shape.context :]) for row in rows]
+            # The padding comes last, where causal attention hides it.
+            logits = self.model(torch.nn.utils.rnn.pad_sequence(windows, batch_first=True).to(self.device))
+            last = logits[range(len(rows)), [len(window) - 1 for window in windows]].float().nan_to_num().cpu()
+            for row, scores, generator in zip(rows, last, generators, strict=True):
+                if temperature:
+                    row.append(int(torch.multinomial((scores / temperature).softmax(-1), 1, generator=generator)))
+                else:
+                    row.append(int(scores.argmax()))
+        return [bytes(row[start:]).decode(errors="replace") for row, start in zip(rows, starts, strict=True)]
+
+    def export_program(self) -> torch.export.ExportedProgram:
+        """From (batch, length) bytes to their logits, for any batch and length. It needs no data."""
+        tokens = torch.zeros(2, max(2, self.shape.context), dtype=torch.long, device=self.device)
+        return export_with_any_batch(self.model, (tokens,), {}, axes=2)
 
     def generate(self) -> dict[str, Any]:
         text = self.sample(self.options.prompt)

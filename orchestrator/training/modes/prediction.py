@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from ...errors import UsageError
 from ...experiment.modes.outputs import as_json, json_line
 from ...experiment.modes.task import Task
-from ...text import count
+from ...text import count, say
 from ...worker.context import Run
 from ..stages import evaluating
 
@@ -50,7 +50,7 @@ def predict(solver: "Solver", run: Run, task: Task, values: Iterable[Any], take:
             take(lines := _lines(solver, batch))
             done += len(lines)
             run.progressed()
-            if time.monotonic() - logged > LOG_SECONDS:
-                logger.info("%s so far.", count(done, "prediction"))
+            if (run.attempt or task.output) and time.monotonic() - logged > LOG_SECONDS:
+                (logger.info if run.attempt else say)(f"{count(done, 'prediction')} so far.")
                 logged = time.monotonic()
     return done
