@@ -115,15 +115,16 @@ class _Walk:
         wanted = not ignored or self.include.match(name, leads_to_folder)
         if self.modules_only and not self._is_module(entry, name, leads_to_folder, ignored):
             return
-        if wanted and self.env_file and envfile.identity(entry.path) == self.env_file:
-            return
         if is_folder:
             if wanted or self.include.may_match_under(name):
                 yield from self._folder(replace(place, folder=Path(entry.path), base=f"{name}/", ignored=ignored))
         elif wanted and entry.is_symlink():
             yield from self._link(place, name, Path(os.path.realpath(entry.path)))
-        elif wanted and entry.is_file():  # Not sockets, pipes or devices.
+        elif wanted and entry.is_file() and not self._is_env_file(entry.path):  # Not sockets, pipes or devices.
             yield Source(name, Path(entry.path), entry.stat(), place.git_name(name))
+
+    def _is_env_file(self, path: Path | str) -> bool:
+        return self.env_file is not None and envfile.identity(path) == self.env_file
 
     def _is_module(self, entry: os.DirEntry[str], name: str, is_folder: bool, ignored: bool) -> bool:
         stem = entry.name if is_folder else entry.name.partition(".")[0]
@@ -155,6 +156,7 @@ class _Walk:
             )
             return
         is_code = name.endswith(MODULE_SUFFIXES) and os.path.isfile(target) and not ignores.is_secret(target.name)
+        is_code = is_code and not self._is_env_file(target)
         yield Source(name, target, target.stat() if is_code else None, place.git_name(name))
 
 
