@@ -33,7 +33,7 @@ def _start(target: int) -> tuple[int, socket.socket]:
     try:
         starter = subprocess.Popen(
             [sys.executable, "-I", "-S", sieve.__file__, str(source)],
-            stdin=theirs,
+            stdin=theirs.fileno(),
             stdout=target,
             stderr=target,
             pass_fds=[source],
