@@ -247,8 +247,8 @@ def test_a_real_model_is_fine_tuned_through_a_grid_resumed_exported_and_aligned(
     settings = [*SFT, *STOPPABLE, *small, "optim.epochs=2", "optim.updates_per_epoch=3", "checkpoint.every_steps=2"]
     real.grid("tune", f"for label in ('unbroken', 'killed'):\n    launcher.slurm(gpus=0)({settings!r}, label=label)")
     real.write("die-at", "killed 5")
-    assert "Tokenized now" in orch("preprocess", "tune").stdout
-    orch("grid", "tune", status=1)
+    assert "Tokenized now" in orch("preprocess", "grids/tune.py").stdout
+    orch("grid", "grids/tune.py", status=1)
     assert real.states("tune") == ["completed", "failed"]
     resumed, unbroken = train(*settings, "label=killed"), real.statuses("tune")[0]
     assert resumed.attempt.pulse().first_step == 4
