@@ -33,6 +33,7 @@ def read(tmp_path, name, content):
         ("a.csv", "\ufeff\r\n" + CSV.replace("\n", "\r\n") + ",\r\n\r\n", [3, 5]),
         ("a.csv", 'sep=;\n prompt ;completion;\n"Café, ""noir""?";"Oui;\nmerci";\na\u2028b;007;\n', [3, 5]),
         ("a.csv", 'prompt;completion\n"Café, ""noir""?";"Oui;\nmerci"\nprompt;completion\na\u2028b;007', [2, 5]),
+        ("a.csv", 'prompt, completion\n"Café, ""noir""?", "Oui;\nmerci"\na\u2028b, 007', [2, 4]),
         ("a.tsv", 'prompt\tcompletion\n"Café, ""noir""?"\t"Oui;\nmerci"\na\u2028b\t007', [2, 4]),
     ],
 )

@@ -108,18 +108,16 @@ def test_dpo_has_the_papers_loss_against_the_model_that_it_began_with(lab):
     assert solver.measure("valid")["margin"] == pytest.approx(valid["margin"])
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_continuing_starts_from_the_same_function_whatever_the_adapters(lab, family):
-    save_model(lab.root / "tiny", family=family)
-    source = train(*SFT)
-    assert (logits_of(source) - logits(pretrained("tiny"))).abs().max() > 0.1
-    assert all(".lora_" in name for name in get_solver_from_xp(source).model.state_dict())
+def test_continuing_starts_from_the_same_function_whatever_the_adapters(lab):
+    save_model(lab.root / "tiny", family="gpt2")  # Its layers keep their weights transposed.
+    expected = logits(model := get_solver_from_xp(source := train(*SFT)).model)
+    assert (expected - logits(pretrained("tiny"))).abs().max() > 0.1
+    assert all(".lora_" in name for name in model.state_dict())
     for recipe, change in [(SFT, "model.lora.rank=2"), (DPO, "model.lora.rank=2"), (SFT, FULL), (DPO, "seed=1")]:
-        still = train(*recipe, change, f"continue_from={source.sig}", "optim.lr=0", "optim.updates_per_epoch=1")
-        close(logits_of(still), logits_of(source))
+        source = train(*recipe, change, f"continue_from={source.sig}", "optim.lr=0", "optim.updates_per_epoch=1")
+        close(logits((solver := get_solver_from_xp(source)).model), expected)
         if recipe is DPO:
-            close(logits(get_solver_from_xp(still).reference), logits_of(source))
-        source = still
+            close(logits(solver.reference), expected)
 
 
 def test_a_stopped_dpo_keeps_its_reference_and_refuses_other_data(lab):
@@ -145,9 +143,44 @@ def test_an_adapter_is_never_put_on_other_weights(lab):
     assert "linear layers are: q_proj, k_proj" in failure(*SFT, "model.lora.targets=[q_proj,c_attn]")
 
 
+def test_eval_predict_and_export_of_an_adapter(lab):
+    from peft import PeftModel
+    from transformers import AutoTokenizer
+
+    status = train(*DPO, f"continue_from={train(*SFT).sig}", "solver.max_new_tokens=6")
+    expected = logits_of(status)
+    orch("eval", status.sig)
+    [row] = json.loads(orch("ls", "--where", "eval.margin>0", "--json").stdout)
+    assert row["sig"] == status.sig
+    (lab.root / "data/dpo.jsonl").rename("pairs.jsonl")
+    result = json.loads(orch("eval", status.sig, "--data", "pairs.jsonl", "--json").stdout)["metrics"]
+    assert result["margin"] > 0 and result["margin"] != status.metrics["valid"]["margin"]
+
+    orch("export", status.sig, "merged")
+    orch("export", status.sig, "adapter", "--adapter")
+    orch("export", status.sig, "model.pt2", "--format", "pt2")
+    close(logits(plain := pretrained("merged")), expected)
+    close(logits(PeftModel.from_pretrained(pretrained("tiny"), "adapter")), expected)
+    program = torch.export.load("model.pt2").module()
+    close(program(TOKENS), expected)
+    close(program(TOKENS[:1, :5]), expected[:1, :5])
+
+    words, prompts, answers = AutoTokenizer.from_pretrained("merged"), ["Hi", "Which jobs does ada have?", "é"], []
+    for prompt in prompts:
+        asked = [{"role": "user", "content": prompt}]
+        inputs = words.apply_chat_template(asked, add_generation_prompt=True, return_tensors="pt")
+        tokens = plain.generate(**inputs, max_new_tokens=6, eos_token_id=[1, 2])[0, inputs["input_ids"].shape[1] :]
+        answers.append(words.decode(tokens, skip_special_tokens=True))
+    lines = orch("predict", status.sig, "--input", *prompts, "--batch-size", 3).stdout.splitlines()
+    assert [json.loads(line)["output"] for line in lines] == answers and len(set(answers)) == 3
+    assert "more than the 160" in orch("predict", status.sig, "--input", "é " * 100, status=2).stderr
+
+
 def test_two_ranks_match_one_with_ddp_and_fsdp(lab):
     sgd = ["optim.optimizer=sgd", "optim.grad_accumulation=2", "model.activation_checkpointing=true"]
-    first = f"continue_from={train(*SFT, 'model.lora.rank=2').sig}"
+    first = f"continue_from={(source := train(*SFT, 'model.lora.rank=2')).sig}"
+    merged = train(*SFT, FULL, first, "optim.lr=0", "optim.updates_per_epoch=1")
+    close(logits_of(merged), logits_of(source))
     cases = [[*SFT, *sgd], [*SFT, *sgd, FULL, first], [*DPO, *sgd, first], [*DPO, *sgd, FULL]]
     runs = [[*case, "label=two", f"fsdp.use={sharded}"] for case in cases for sharded in (False, True)]
     command = [sys.executable, FIXTURES / "on_two_ranks.py", json.dumps(runs), lab.root / "meeting"]

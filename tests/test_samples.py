@@ -90,6 +90,8 @@ def test_a_pair(record):
     [
         ([1], "it is a list"),
         ({"question": "a"}, "only: question. .*solver.fields.prompt"),
+        ({"question": "a", "answer": "b"}, "no 'prompt', only: question, answer"),
+        ({"prompt": "", "completion": "b"}, "'prompt' is empty"),
         ({"prompt": "a"}, "no 'completion', only: prompt"),
         ({"prompt": "a", "completion": " "}, "'completion' is empty"),
         ({"prompt": "a", "completion": float("nan")}, "must be text"),

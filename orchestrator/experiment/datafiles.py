@@ -61,8 +61,8 @@ def _open(path: Path) -> IO[str]:
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     with opener(path, "rb") as file:
         head = file.read(64)
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in head:
-        raise UsageError(f"{path} is not UTF-8 text: it is UTF-16, or binary. Save it as UTF-8.")
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in head[:2]:
+        raise UsageError(f"{path} is not UTF-8 text: it is UTF-16 or binary. Save it as UTF-8.")
     if head.startswith(b"version https://git-lfs"):
         raise UsageError(f"{path} is a pointer of Git LFS, not the data. Fetch it with `git lfs pull`.")
     return opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape")
@@ -163,7 +163,9 @@ def _rows(path: Path) -> Iterator[tuple[int, list[str]]]:
         delimiter, lines = max(",;\t", key=re.sub(r'"[^"]*"', "", first).count), itertools.chain([first], lines)
         delimiter = "\t" if ".tsv" in map(str.lower, path.suffixes) else delimiter
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
-    reader, start = csv.reader(lines, delimiter=delimiter, strict=True), skipped + 1
+    # A blank before a completion is meant, unless the header has them too.
+    is_spaced = not declared and 0 < first.count(delimiter) == first.count(f"{delimiter} ")
+    reader, start = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=is_spaced), skipped + 1
     try:
         for row in reader:
             if any(cell.strip() for cell in row):
@@ -187,7 +189,7 @@ def _csv(path: Path, problems: Problems) -> Iterator[Record]:
             problems.add(
                 f"{path}, line {number}",
                 f"it has {count(len(row), 'cell')}, and the header on line {start} has {needed}: "
-                f"{shorten(some(names))}. The header must come first, and text with the delimiter needs quotes.",
+                f"{shorten(some(filter(None, names)))}. The header must come first, and text with the delimiter needs quotes.",
             )
         elif [cell.strip() for cell in row[:needed]] != names[:needed]:  # Files that were joined repeat the header.
             yield Record(path, f"line {number}", {name: cell for name, cell in zip(names, row, strict=False) if name})

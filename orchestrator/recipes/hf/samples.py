@@ -125,6 +125,7 @@ class Layouts:
         marks = {"messages": "chat", "instruction": "instruction", "prompt": "completion", "text": "text"}
         if named := [name for name in marks if fields.is_renamed(name)]:
             return marks[named[0]]
+        marks |= {"output": "instruction", "completion": "completion"}  # For a record that lacks its other half.
         return next((marks[name] for name in marks if fields.get(name) is not None), None)
 
     def _render(self, messages: list[Message], opens_answer: bool, fields: Fields) -> str:
@@ -135,6 +136,7 @@ class Layouts:
     def _context(self, fields: Fields, format: str) -> list[Message] | str:
         """What comes before the answer."""
         system = [{"role": "system", "content": fields.text("system")}] if fields.get("system") else []
+        opening = "".join(f"{message['content']}\n\n" for message in system)
         if format == "chat" and (fields.get("messages") is not None or fields.get("prompt") is None):
             return [*system, *_messages(fields.require("messages"), "messages")]
         if format == "instruction":
@@ -143,13 +145,12 @@ class Layouts:
             if self.template:
                 return [*system, {"role": "user", "content": f"{request}\n\n{extra}" if extra.strip() else request}]
             middle = f"### Input:\n{extra}\n\n" if extra.strip() else ""
-            opening = "".join(f"{message['content']}\n\n" for message in system)
             return f"{opening}### Instruction:\n{request}\n\n{middle}### Response:\n"
         if isinstance(fields.require("prompt"), list):
             return [*system, *_messages(fields.get("prompt"), "prompt")]
         if format == "chat":
             return [*system, {"role": "user", "content": fields.text("prompt")}]
-        return fields.text("prompt", may_be_empty=True)
+        return opening + fields.text("prompt")
 
     def _chat(self, messages: list[Message], first: int, fields: Fields) -> list[Sample]:
         """The assistant's turns count from message `first` on.
@@ -220,8 +221,9 @@ class Layouts:
     def prompt(self, given: Any, trained_on: str | None) -> Sample:
         """What the model is to continue. Bare text is laid out as the training data's prompts were."""
         if isinstance(given, str):
-            fields, format = Fields({"prompt": given}, {}), trained_on or "completion"
-            format = "completion" if format == "text" else format
+            if trained_on not in ("instruction", "chat"):
+                return Sample("completion", [Piece(given, False)])
+            fields, format = Fields({"prompt": given}, {}), trained_on
         else:
             fields = Fields(given, self.renamed)
             if (found := self.format_of(fields)) is None:
