@@ -25,6 +25,7 @@ def isolated(monkeypatch, tmp_path):
     monkeypatch.setenv("ORCH_BACKEND", "local")
     monkeypatch.setenv("ORCH_LOCAL_CPUS", "2")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "user-config"))
     monkeypatch.chdir(tmp_path)
 

@@ -150,7 +150,7 @@ def test_eval_predict_and_export_of_an_adapter(lab):
     status = train(*DPO, f"continue_from={train(*SFT).sig}", "solver.max_new_tokens=6")
     expected = logits_of(status)
     orch("eval", status.sig)
-    [row] = json.loads(orch("ls", "--where", "eval.margin>0", "--json").stdout)
+    [row] = json.loads(orch("ls", "--where", "eval.default.margin>0", "--json").stdout)
     assert row["sig"] == status.sig
     (lab.root / "data/dpo.jsonl").rename("pairs.jsonl")
     result = json.loads(orch("eval", status.sig, "--data", "pairs.jsonl", "--json").stdout)["metrics"]

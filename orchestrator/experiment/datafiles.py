@@ -189,7 +189,8 @@ def _csv(path: Path, problems: Problems) -> Iterator[Record]:
             problems.add(
                 f"{path}, line {number}",
                 f"it has {count(len(row), 'cell')}, and the header on line {start} has {needed}: "
-                f"{shorten(some(filter(None, names)))}. The header must come first, and text with the delimiter needs quotes.",
+                f"{shorten(some(filter(None, names)))}. The header must come first, and text with the delimiter "
+                "needs quotes.",
             )
         elif [cell.strip() for cell in row[:needed]] != names[:needed]:  # Files that were joined repeat the header.
             yield Record(path, f"line {number}", {name: cell for name, cell in zip(names, row, strict=False) if name})

@@ -186,11 +186,11 @@ class Trainer:
                     f"{key} {value}" for key, value in solver.formatter(means(solver.meter.totals())).items()
                 )
                 logger.info(
-                    "Train | Epoch %d | %d/%d | %.1f steps/s | %s",
+                    "Train | Epoch %d | %d/%d | %s steps/s | %s",
                     solver.epoch,
                     progress.epoch_step,
                     steps,
-                    speed,
+                    f"{speed:.1f}" if speed >= 1 else f"{speed:.2g}",
                     shown,
                 )
         progress.check_divergence(patience)

@@ -46,7 +46,7 @@ class Materials:
     def location(self) -> hub.Location:
         pin = records.read(self._run.xp.folder / PIN, _Pin)
         is_pinned = pin and (pin.name, pin.revision) == (self.model.name, self.model.revision)
-        return hub.locate(self.model, self._path, pin.commit if pin and is_pinned else None)
+        return hub.fetch(hub.locate(self.model, self._path, pin.commit if pin and is_pinned else None))
 
     def pin(self) -> None:
         """Keep the XP on this commit of its model, wherever the hub's branch goes."""

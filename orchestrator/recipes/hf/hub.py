@@ -1,9 +1,12 @@
 """Finding a pretrained model, in a folder or on the Hugging Face hub."""
 
+import errno
 import functools
 import json
+import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +17,7 @@ from ...text import shorten
 from .options import ModelOptions
 
 ANSWER_SECONDS = 20
+_SMALL_FILES = (".json", ".jinja", ".py", ".txt", ".model", ".tiktoken")
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 
 
@@ -25,6 +29,8 @@ class Unreachable(OrchError):
 class Location:
     source: str
     """A folder, or a name on the hub."""
+    folder: Path
+    """Where its files are, once they have been fetched."""
     commit: str | None
     """On the hub, what its revision stands for."""
     config: dict[str, Any]
@@ -48,7 +54,7 @@ def _in_folder(folder: Path, name: str) -> Location:
         raise UsageError(f"model.name is {name!r}, but {folder} holds {what}.")
     if not any((folder / file).is_file() for file in _WEIGHTS):
         raise UsageError(f"model.name is {name!r}, but {folder} has no {_WEIGHTS[0]}. Copy the whole model there.")
-    return Location(str(folder), None, _checked_config(folder / "config.json", name))
+    return Location(str(folder), folder, None, _checked_config(folder / "config.json", name))
 
 
 def _refusal(hub: Any, error: Exception, name: str, revision: str | None) -> OrchError:
@@ -80,25 +86,44 @@ def _refusal(hub: Any, error: Exception, name: str, revision: str | None) -> Orc
     return UsageError(f"model.name is {name!r}, but {why}")
 
 
+def _is_whole(folder: Path) -> bool:
+    """Whether the cache has the tokenizer and all of the weights."""
+    first = next((folder / name for name in _WEIGHTS if (folder / name).exists()), None)
+    if first is None or not (folder / "tokenizer_config.json").exists():
+        return False
+    shards = json.loads(first.read_bytes())["weight_map"].values() if first.suffix == ".json" else []
+    return all((folder / name).exists() for name in set(shards))
+
+
 def _cached(hub: Any, name: str, revision: str | None) -> Path | None:
-    """The folder of the model, if its config and its weights are in the cache."""
     config = hub.try_to_load_from_cache(name, "config.json", revision=revision)
-    is_whole = isinstance(config, str) and any(Path(config).with_name(file).exists() for file in _WEIGHTS)
-    return Path(config).parent if is_whole else None
+    return Path(config).parent if isinstance(config, str) and _is_whole(Path(config).parent) else None
+
+
+@contextmanager
+def _asking(name: str, revision: str | None) -> Iterator[Any]:
+    hub = need("huggingface_hub", "hf", "Fine-tuning")
+    need("huggingface_hub.errors", "hf", "Fine-tuning")
+    for client in ("httpx", "httpx2"):
+        logging.getLogger(client).setLevel(logging.WARNING)  # Or the log has a line for each request.
+    try:
+        yield hub
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
+            raise OrchError(f"{name} can't be downloaded: {error}. Set HF_HOME to a folder with room.") from None
+        raise _refusal(hub, error, name, revision) from None
+    except Exception as error:  # Each release of the library has its own HTTP client, with its own errors.
+        raise _refusal(hub, error, name, revision) from None
 
 
 @functools.lru_cache(maxsize=64)
 def _on_hub(name: str, revision: str | None) -> Location:
-    hub = need("huggingface_hub", "hf", "Fine-tuning")
-    need("huggingface_hub.errors", "hf", "Fine-tuning")
-    try:
+    with _asking(name, revision) as hub:
         if (folder := _cached(hub, name, revision)) is None:
             # A download would fall back on a cached config.json, and hide that the weights can't be had.
             hub.get_hf_file_metadata(hub.hf_hub_url(name, "config.json", revision=revision), timeout=ANSWER_SECONDS)
             folder = Path(hub.hf_hub_download(name, "config.json", revision=revision)).parent
-    except Exception as error:  # Each release of the library has its own HTTP client, with its own errors.
-        raise _refusal(hub, error, name, revision) from None
-    return Location(name, folder.name, _checked_config(folder / "config.json", name))
+    return Location(name, folder, folder.name, _checked_config(folder / "config.json", name))
 
 
 def locate(model: ModelOptions, data_path: Callable[[str], Path], commit: str | None = None) -> Location:
@@ -111,4 +136,19 @@ def locate(model: ModelOptions, data_path: Callable[[str], Path], commit: str | 
     )
     if "quantization_config" in location.config:
         raise UsageError(f"model.name is {model.name!r}, which is quantized. Give the model that it was made from.")
+    return location
+
+
+def fetch(location: Location) -> Location:
+    """Download what the cache lacks. The weights come last, so that a download that is cut short isn't whole."""
+    if location.commit and not _is_whole(location.folder):
+        with _asking(location.source, location.commit) as hub:
+            names = hub.list_repo_files(location.source, revision=location.commit)
+            names = [name for name in names if "/" not in name.removeprefix("additional_chat_templates/")]
+            weights = [name for name in names if name.startswith("model") and name.endswith(".safetensors")]
+            weights = weights or [name for name in names if name.startswith("pytorch_model")]
+            small = [name for name in names if name.endswith(_SMALL_FILES) and not name.endswith(".index.json")]
+            indexes = [name for name in _WEIGHTS if name in names][:1]
+            for name in (*small, *weights, *indexes):
+                hub.hf_hub_download(location.source, name, revision=location.commit)
     return location

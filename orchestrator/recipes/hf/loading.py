@@ -36,13 +36,11 @@ def _loading(model: ModelOptions) -> Iterator[Any]:
             bars.enable_progress_bar()
 
 
-def _arguments(model: ModelOptions, location: Location) -> dict[str, Any]:
-    return {"revision": location.commit, "trust_remote_code": model.trust_remote_code}
-
-
 def load_tokenizer(model: ModelOptions, location: Location, chat_template: str | None) -> Any:
     with _loading(model) as transformers:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(location.source, **_arguments(model, location))
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            location.folder, trust_remote_code=model.trust_remote_code
+        )
     tokenizer.chat_template = chat_template or tokenizer.chat_template
     return tokenizer
 
@@ -55,7 +53,7 @@ def positions_of(location: Location) -> int | None:
 def load_model(model: ModelOptions, location: Location, dtype: torch.dtype) -> nn.Module:
     with _loading(model) as transformers:
         loaded, report = transformers.AutoModelForCausalLM.from_pretrained(
-            location.source, dtype=dtype, output_loading_info=True, **_arguments(model, location)
+            location.folder, dtype=dtype, output_loading_info=True, trust_remote_code=model.trust_remote_code
         )
     if missing := sorted(report["missing_keys"]):
         raise UsageError(
@@ -63,19 +61,6 @@ def load_model(model: ModelOptions, location: Location, dtype: torch.dtype) -> n
             f"{some(missing, 4)}. They would be random. Give a model that was saved whole."
         )
     return loaded
-
-
-def download(model: ModelOptions, location: Location) -> None:
-    """Put the weights in the cache of Hugging Face, without loading them."""
-    if location.commit:
-        with _loading(model):
-            from huggingface_hub import list_repo_files, snapshot_download
-
-            names = [name for name in list_repo_files(location.source, revision=location.commit) if "/" not in name]
-            weights = [name for name in names if name.startswith("model") and name.endswith(".safetensors")]
-            weights = weights or [name for name in names if name.startswith("pytorch_model")]
-            small = [name for name in names if name.endswith((".json", ".jinja", ".py"))]
-            snapshot_download(location.source, revision=location.commit, allow_patterns=[*weights, *small])
 
 
 def _drop_frozen(model: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:

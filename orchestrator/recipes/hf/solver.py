@@ -79,7 +79,7 @@ class FineTuner(Solver):
     def preprocess_data(cls, cfg: DictConfig, run: Run, tell: Callable[[str], None]) -> None:
         """For `orch preprocess`: download the model and tokenize the data, without loading any weights."""
         materials = Materials(cfg, run, cls.options_class, cls.to_samples, cls.sequences)
-        loading.download(materials.model, materials.location)
+        tell(f"{materials.model.name} is in {materials.location.folder}.")
         for split in materials.sources:
             materials.prepare(split, tell)
 
@@ -101,7 +101,7 @@ class FineTuner(Solver):
         with self._preparing():
             location = self.materials.location = self.runtime.team.lead(lambda: self.materials.location)
             model = loading.load_model(options, location, dtype)
-            self.runtime.team.gather(None)  # The others wait here, unwatched, for the slowest download.
+            self.runtime.team.gather(None)  # The others wait here, unwatched, for the slowest disk.
         if self.is_training_run and self.rank == 0:
             self.materials.pin()
         lora = {"rank": options.lora.rank, "alpha": options.lora.alpha} if options.lora.use else None
