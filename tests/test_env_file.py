@@ -322,11 +322,11 @@ def test_a_requeued_slurm_job_that_inherits_nothing_has_the_values_and_stores_no
     for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT, signal.SIGHUP):
         sieve.send_signal(number)
     os.kill(pid, signal.SIGUSR2)
-    wait_for(lambda: "Requeueing" in first.read_text())
-    (talker.root / "open").touch()
     wait_for((status.folder / "attempts/2/rank0.log").exists)
+    assert "Requeueing" in first.read_text()
+    (talker.root / "open").touch()
     assert ended(status.sig).state == "failed"
-    assert all(line in log_of(status.sig) for line in [*PRINTED, "last words\n", "Segmentation fault"])
+    wait_for(lambda: all(line in log_of(status.sig) for line in [*PRINTED, "last words\n", "Segmentation fault"]))
     for pid in (talker.root / "daemons").read_text().split():
         with suppress(ProcessLookupError):
             os.kill(int(pid), signal.SIGKILL)
