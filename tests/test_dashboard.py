@@ -212,7 +212,7 @@ def test_the_table_and_a_comparison(shelf, tab):
     tab.click_at_once(page.get_by_label("optim.betas"), page.get_by_label("optim.epochs"))
     expect(page.locator("th").last).to_have_text("optim.epochs")
     assert tab.params("column")[-2:] == ["optim.betas", "optim.epochs"]
-    expect(page.locator(".menu label:visible")).to_have_text(["optim.lr", "optim.epochs", "optim.betas"])
+    expect(page.locator(".menu label:visible")).to_have_text(["optim.lr", "optim.betas", "optim.epochs"])
     page.reload()
     expect(page.locator("th").last).to_have_text("optim.epochs")
     expect(box).to_have_value("optim.lr<0.1 and state==completed")
