@@ -267,9 +267,13 @@ def test_a_solver_with_two_optimizers_owns_its_update(project, custom):
 
 def test_compile_trains_the_same_and_keeps_the_keys(project):
     eager = train("optim.epochs=1")
-    done = project.orch(
-        "run", "compile=true", "optim.epochs=1", "valid.every=0", "evaluate.every=0", env={"TORCH_LOGS": "graph_code"}
-    )
+    # For one small graph, trying out each instruction set and precompiling headers take longer than the compiling.
+    env = {
+        "TORCH_LOGS": "graph_code",
+        "TORCHINDUCTOR_VEC_ISA_OK": "0",
+        "TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS": "0",
+    }
+    done = project.orch("run", "compile=true", "optim.epochs=1", "valid.every=0", "evaluate.every=0", env=env)
     assert "TRACED GRAPH" in done.stderr
     compiled = project.statuses()[1]
     weights = [get_solver_from_xp(status, load_best=False).model.state_dict() for status in (eager, compiled)]
