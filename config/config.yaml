@@ -1,8 +1,8 @@
 # The defaults of every XP. An XP's signature is the hash of how it differs from them.
 defaults:
   - _self_
-  - solver: lm
   - model: tiny
+  - solver: lm
 
 seed: 0
 label: null # Any text. It gives otherwise equal settings an XP of their own.

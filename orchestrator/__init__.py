@@ -8,16 +8,24 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .errors import OrchError as OrchError
+    from .experiment.recipe_copies import copy_recipe as copy_recipe
+    from .experiment.recipes import list_recipes as list_recipes
     from .experiment.scaffold import init_project as init_project
     from .grid.api import cancel as cancel
     from .grid.api import launch as launch
     from .grid.api import run_grid as run_grid
+    from .grid.config_text import config_text as config_text
     from .grid.explorer import Explorer as Explorer
     from .grid.files import list_grids as list_grids
     from .grid.foreground import run as run
     from .grid.launcher import Launcher as Launcher
+    from .grid.modes.api import evaluate as evaluate
+    from .grid.modes.api import export as export
+    from .grid.modes.api import predict as predict
+    from .grid.preprocessing import preprocess as preprocess
     from .grid.sharing import import_xps as import_xps
     from .grid.sharing import share as share
+    from .grid.validation import validate as validate
     from .tracking.dashboard.server import serve_dashboard as serve_dashboard
     from .tracking.differences import diff as diff
     from .tracking.frames import history as history
@@ -52,8 +60,12 @@ _HOMES = {
     "Solver": "training.solver",
     "Step": "training.metrics",
     "cancel": "grid.api",
+    "config_text": "grid.config_text",
+    "copy_recipe": "experiment.recipe_copies",
     "diff": "tracking.differences",
     "doctor": "upkeep.diagnosis",
+    "evaluate": "grid.modes.api",
+    "export": "grid.modes.api",
     "gc": "upkeep.cleanup",
     "get_solver_from_sig": "training.notebook",
     "get_solver_from_xp": "training.notebook",
@@ -63,6 +75,7 @@ _HOMES = {
     "init_project": "experiment.scaffold",
     "launch": "grid.api",
     "list_grids": "grid.files",
+    "list_recipes": "experiment.recipes",
     "log_audio": "worker.recording",
     "log_image": "worker.recording",
     "log_step": "worker.recording",
@@ -70,6 +83,8 @@ _HOMES = {
     "ls": "tracking.query.catalog",
     "note": "tracking.tagging",
     "plot": "tracking.plots",
+    "predict": "grid.modes.api",
+    "preprocess": "grid.preprocessing",
     "run": "grid.foreground",
     "run_grid": "grid.api",
     "serve_dashboard": "tracking.dashboard.server",
@@ -77,6 +92,7 @@ _HOMES = {
     "status": "tracking.lookup",
     "sync": "tracking.trackers.sync",
     "tag": "tracking.tagging",
+    "validate": "grid.validation",
 }
 __all__ = list(_HOMES)
 

@@ -24,7 +24,7 @@ from orchestrator.experiment.project import find_project
 from orchestrator.grid.expand import expand
 from orchestrator.grid.launcher import Declared
 from orchestrator.grid.modes.api import evaluate, export, predict
-from orchestrator.grid.sources import require_weights
+from orchestrator.grid.sources import check_sources
 
 USER = """
     import ctypes
@@ -443,7 +443,7 @@ def test_a_source_with_nothing_to_load_is_refused_before_queueing(work, xp):
     def check(source, coming=()):
         project = find_project()
         [wanted] = expand(project.composer(), [Declared([f"continue_from={source}"])], {})
-        require_weights(project, wanted, coming)
+        check_sources(project, wanted, coming)
 
     shelf = Shelf(work.root)
     failed, running = shelf.add("seed=1", state="failed"), shelf.add("seed=2", state="running", history=losses(1))

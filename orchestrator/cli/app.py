@@ -35,6 +35,8 @@ from . import (
 )
 from .arguments import NotesDashes
 
+_DASHED_OVERRIDES = {"ignore_unknown_options": True}
+
 app = typer.Typer(
     help="Run Hydra experiments on Slurm or on this machine, and keep track of them.",
     epilog="Start with: orch init my_project && cd my_project && orch grid my_grid",
@@ -48,17 +50,15 @@ app = typer.Typer(
         "help_option_names": ["-h", "--help"],
     },
 )
-for command in (init.init, grid.grid, launch.launch, status.status, logs.logs, cancel.cancel):
+for command in (init.init, grid.grid, status.status, logs.logs, cancel.cancel):
     app.command()(command)
 app.command(cls=NotesDashes)(info.info)
-app.command(cls=NotesDashes, context_settings={"ignore_unknown_options": True})(run.run)
+app.command(cls=NotesDashes, context_settings=_DASHED_OVERRIDES)(run.run)
+app.command(context_settings=_DASHED_OVERRIDES)(launch.launch)
 for helper in (recipes.recipes, cp.cp):
     app.command()(helper)
-for composing in (cat.cat, validate.validate, preprocess.preprocess):
-    app.command(context_settings={"ignore_unknown_options": True})(composing)
-app.command("eval", context_settings={"ignore_unknown_options": True})(eval.eval_)
-for mode in (predict.predict, export.export):
-    app.command(context_settings={"ignore_unknown_options": True})(mode)
+for composing in (cat.cat, validate.validate, preprocess.preprocess, eval.eval_, predict.predict, export.export):
+    app.command(composing.__name__.rstrip("_"), context_settings=_DASHED_OVERRIDES)(composing)
 for tool in (ls.ls, diff.diff, plot.plot, ui.ui, tag.tag, tag.note, sync.sync, doctor.doctor, gc.gc, share.share):
     app.command()(tool)
 app.command("import")(share.import_)

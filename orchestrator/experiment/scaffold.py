@@ -1,7 +1,6 @@
 """`orch init`: a small working project."""
 
 import os
-import re
 import tomllib
 from pathlib import Path
 
@@ -48,8 +47,9 @@ def init_project(folder: str | os.PathLike[str] = ".") -> list[Path]:
         raise UsageError(
             f"Nothing was written, since the `tool` of {pyproject} can't take another table. Write it as [tool.NAME]."
         ) from None
-    if not ignore.exists() or not re.search(rb"(?m)^/?outputs/?\s*$", ignore.read_bytes()):
-        files[ignore] = _appended(ignore, "/outputs/\n__pycache__/\n")
+    ignored = {line.strip().strip(b"/") for line in ignore.read_bytes().splitlines()} if ignore.exists() else set()
+    if missing := [line for line in ("/outputs/", "__pycache__/", ".env") if line.strip("/").encode() not in ignored]:
+        files[ignore] = _appended(ignore, "".join(f"{line}\n" for line in missing))
     for path, content in files.items():
         path.parent.mkdir(parents=True, exist_ok=True)
         with open(path, "ab") as file:

@@ -16,7 +16,6 @@ from ..experiment.compose import Composed, Composer
 from ..experiment.drift import Drift
 from ..experiment.matching import Match
 from ..experiment.overrides import key_of
-from ..experiment.paths import data_path
 from ..experiment.project import Project
 from ..experiment.resources import Resources, resolve_resources
 from ..experiment.settings import Settings
@@ -148,23 +147,6 @@ def _expand(
             say(f"XP {xp.sig} is declared twice, with different slurm settings. The first ones count.")
     raise_all(list(problems))
     return list(wanted.values())
-
-
-def check_sources(project: Project, wanted: Wanted, coming: set[str]) -> None:
-    """Catch a mistyped `continue_from` or `resume_from`. `coming` are signatures that are about to exist."""
-    for key in ("continue_from", "resume_from"):
-        source = getattr(wanted.settings, key, None)
-        if source is None or source.removeprefix("//sig/") in coming:
-            continue
-        path = data_path(source, project.root, project.profile.paths)
-        if os.path.exists(path):
-            continue
-        if not re.fullmatch(r"(//sig/)?\w+", source):
-            raise UsageError(f"{key} is {source!r}, but {path} doesn't exist. Give a signature or a checkpoint's path.")
-        try:
-            project.store.find(source.removeprefix("//sig/"))
-        except UsageError as error:
-            raise UsageError(f"{key}: {error}") from None
 
 
 def _matches(wanted: Wanted, pattern: str) -> bool:

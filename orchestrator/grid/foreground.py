@@ -24,13 +24,14 @@ from ..worker.ranks import run_ranks
 from ..worker.signals import StopFlag
 from . import torchrun_options
 from .claims import Code, claim, create_xp, new_token
-from .expand import Wanted, check_sources, expand
+from .expand import Wanted, expand
 from .identify import drift_error, identify, remember_drift, report_twins, start_afresh
 from .launcher import Declared
 from .plan import Rules
 from .questions import ask_or_tell, has_terminal
 from .recipe_checks import RecipeChecks
 from .recipes import ConfigName, resolve_arguments, without_dashes
+from .sources import check_sources
 from .stopping import clear_xps, confirm_clearing, wait_until_stopped
 
 

@@ -2,11 +2,11 @@
 
 import functools
 import os
+import re
 import time
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ..backends.base import State
 from ..errors import RecordError, UsageError
@@ -16,9 +16,7 @@ from ..experiment.project import Project
 from ..experiment.store import Store
 from ..experiment.xp import XP
 from ..tracking.status import observe_one
-
-if TYPE_CHECKING:
-    from .expand import Wanted
+from .expand import Wanted
 
 
 @functools.lru_cache(maxsize=256)
@@ -40,14 +38,25 @@ def _why_empty(folder: Path, coming: Collection[str]) -> str | None:
     return f"XP {xp.sig} has no checkpoint and no job (its state is {state}). Train it first"
 
 
-def require_weights(project: Project, wanted: "Wanted", coming: Collection[str]) -> None:
-    """For a source that exists. `coming` are the signatures that the same command wants."""
+def _folder_of(project: Project, key: str, source: str) -> Path:
+    path = data_path(source, project.root, project.profile.paths)
+    if os.path.exists(path):
+        return path
+    if not re.fullmatch(r"(//sig/)?\w+", source):
+        raise UsageError(f"{key} is {source!r}, but {path} doesn't exist. Give a signature or a checkpoint's path.")
+    try:
+        return project.store.find(source.removeprefix("//sig/")).folder
+    except UsageError as error:
+        raise UsageError(f"{key}: {error}") from None
+
+
+def check_sources(project: Project, wanted: Wanted, coming: Collection[str]) -> None:
+    """`coming` are the signatures that the same command wants."""
     for key in ("continue_from", "resume_from"):
         source = getattr(wanted.settings, key, None)
         if source is None or source.removeprefix("//sig/") in coming:
             continue
-        path = data_path(source, project.root, project.profile.paths)
-        folder = path if os.path.exists(path) else project.store.find(source.removeprefix("//sig/")).folder
+        folder = _folder_of(project, key, source)
         with suppress(RecordError):  # Unknown is not the same as nothing.
             if checkpoints_at(folder) or (not wanted.cleared and list_checkpoints(wanted.xp.folder)):
                 continue

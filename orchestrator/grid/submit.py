@@ -19,8 +19,9 @@ from ..experiment.project import Project
 from ..progress import progress_bar
 from ..tracking.status import Status
 from .claims import Code, claim, create_xp, new_token
-from .expand import Wanted, check_sources
+from .expand import Wanted
 from .recipe_checks import RecipeChecks
+from .sources import check_sources
 
 
 @dataclass

@@ -24,11 +24,12 @@ from ..experiment.store import SIGNATURE_DIGITS
 from ..progress import tracked
 from ..text import count, masked, say, shorten
 from ..tracking.lookup import ProjectLike
-from .expand import Wanted, check_sources, expand, resources_of, with_whole_signature
+from .expand import Wanted, expand, resources_of, with_whole_signature
 from .files import grid_code, load_explorer
 from .launcher import Declared, Launcher
 from .recipe_checks import KEYS, RecipeChecks
 from .recipes import ConfigName, expand_recipe, split_target, without_dashes
+from .sources import check_sources
 from .targets import Target, import_problems, targets_of
 
 MAX_PROBLEMS = 100

@@ -16,6 +16,7 @@ from ...experiment import schema
 from ...experiment.config import resolved
 from ...experiment.datafiles import find_files
 from ...experiment.paths import data_path
+from ...text import masked
 from ...worker.context import Run
 from . import cache, hub, loading
 from .encoding import Encoder
@@ -42,16 +43,19 @@ class Materials:
     def _path(self, path: str) -> Path:
         return data_path(path, self._run.root, self._run.paths)
 
+    def _pin(self, commit: str) -> _Pin:
+        return _Pin(masked(self.model.name), self.model.revision and masked(self.model.revision), commit)
+
     @cached_property
     def location(self) -> hub.Location:
         pin = records.read(self._run.xp.folder / PIN, _Pin)
-        is_pinned = pin and (pin.name, pin.revision) == (self.model.name, self.model.revision)
+        is_pinned = pin and pin == self._pin(pin.commit)
         return hub.fetch(hub.locate(self.model, self._path, pin.commit if pin and is_pinned else None))
 
     def pin(self) -> None:
         """Keep the XP on this commit of its model, wherever the hub's branch goes."""
         if commit := self.location.commit:
-            records.write(self._run.xp.folder / PIN, _Pin(self.model.name, self.model.revision, commit))
+            records.write(self._run.xp.folder / PIN, self._pin(commit))
 
     @cached_property
     def encoder(self) -> Encoder:

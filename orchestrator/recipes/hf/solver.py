@@ -12,6 +12,7 @@ from omegaconf import DictConfig
 from torch import nn
 
 from ...errors import UsageError
+from ...text import masked
 from ...training.checkpoint.reader import Stored
 from ...training.plugins import Plugin
 from ...training.recomputation import ActivationCheckpointing
@@ -105,7 +106,7 @@ class FineTuner(Solver):
         if self.is_training_run and self.rank == 0:
             self.materials.pin()
         lora = {"rank": options.lora.rank, "alpha": options.lora.alpha} if options.lora.use else None
-        self.pretrained = Pretrained(options.name, location.commit, model, lora, self._run.xp.sig)
+        self.pretrained = Pretrained(masked(options.name), location.commit, model, lora, self._run.xp.sig)
         return loading.with_adapter(model, options.lora) if lora else model
 
     def own_plugins(self) -> Iterable[Plugin]:
