@@ -51,7 +51,7 @@ def test_grids_and_signatures_wherever_they_are_taken(shelf, monkeypatch):
     names = {xp.sig: "label=" + MARKUP.replace("\x1b", "\\x1b"), damaged.sig: ""}
     for line in ("info ", "logs -f ", "logs --rank 1 ", "diff ", "diff abc ", "note ", "share a b ", "launch -rf "):
         assert offered(line)[1] == names, line
-    for line in ("plot --log ", "cancel abc ", "ls ", "tag "):
+    for line in ("plot --log ", "cancel abc ", "sync ", "ls ", "tag "):
         assert set(words(line)) >= {"gone", "lm.sizes", *names}, line
     assert words("status ") == ["lm.sizes", "gone"]
     assert words("grid ") == words("grid lm.") == ["lm.sizes"] and words("gc --forget ") == ["gone"]
