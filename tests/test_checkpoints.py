@@ -97,12 +97,14 @@ def test_a_checkpoint_of_a_later_release_is_not_taken_for_damage(project):
 
 
 def test_an_xp_stored_in_format_1_opens_and_resumes(project):
-    shutil.unpack_archive(FIXTURES / "format1.tar.gz", project.root / "outputs/xps", filter="data")
+    (xps := project.root / "outputs/xps").mkdir(parents=True)
+    subprocess.run(["tar", "xzf", FIXTURES / "format1.tar.gz", "--no-same-owner", "-C", xps], check=True)
     [stored] = project.statuses()
     assert (stored.state, stored.epoch, stored.step) == ("cancelled", 1, 9)
     assert get_solver_from_xp(stored, project=project.root).valid()["loss"] == pytest.approx(
         stored.metrics["valid"]["loss"]
     )
+    assert orchestrator.evaluate(stored).metrics["loss"] == pytest.approx(stored.metrics["valid"]["loss"])
     resumed = orchestrator.run(["model.width=2"], on_drift="keep")
     assert (resumed.sig, resumed.state, resumed.pulse.first_step) == (stored.sig, "completed", 9)
 
