@@ -99,6 +99,18 @@ def test_recipes_keep_their_defaults_in_a_users_project(mine, order):
     assert sft["optim"]["epochs"] == 1 and "lora" in sft["model"] and "width" not in sft["model"]
 
 
+def test_a_config_by_its_name_and_dashed_overrides_in_every_command(mine):
+    dashed, plain = ["--optim.lr", "1e-3", "--seed=2"], ["optim.lr=1e-3", "seed=2"]
+    sig = orchestrator.launch(plain, recipe="lm", config="small", dry_run=True)[0].sig
+    assert sig in orch("cat", "small", *dashed).stdout
+    assert sig in orch("validate", "lm", "small", "--no-imports", *dashed).stdout
+    assert sig in orch("launch", "lm", "--config", "small", "--dry-run", *dashed).stdout
+    assert orchestrator.info(overrides=plain).sig in orch("info", *dashed).stdout
+    assert "Did you mean '--json'" in refusal("info --jsno")
+    [sig] = validate(orchestrator.copy_recipe("small"), imports=False).sigs
+    assert sig in orchestrator.config_text("small") and orchestrator.launch("lm/small", dry_run=True)[0].sig == sig
+
+
 def test_a_projects_own_options_come_first(mine):
     mine.write("config/solver/sft.yaml", "_target_: my_solver.MySolver")
     mine.write("config/config.yaml", "defaults: [_self_, solver: my_solver, model: base]")

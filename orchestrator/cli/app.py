@@ -52,8 +52,8 @@ app = typer.Typer(
 )
 for command in (init.init, grid.grid, status.status, logs.logs, cancel.cancel):
     app.command()(command)
-app.command(cls=NotesDashes)(info.info)
-app.command(cls=NotesDashes, context_settings=_DASHED_OVERRIDES)(run.run)
+for passing in (info.info, run.run):
+    app.command(cls=NotesDashes, context_settings=_DASHED_OVERRIDES)(passing)
 app.command(context_settings=_DASHED_OVERRIDES)(launch.launch)
 for helper in (recipes.recipes, cp.cp):
     app.command()(helper)

@@ -4,7 +4,7 @@ from typer import Argument, Context, Option
 
 from ..errors import UsageError
 from . import options as o
-from .arguments import split_at_dashes
+from .arguments import own_options, split_at_dashes
 
 
 def info(
@@ -31,6 +31,10 @@ def info(
 
     project = find_project()
     own, passed = split_at_dashes(context, words) if project.takes_flags else (words or [], [])
+    if any(word.startswith("-") for word in own):
+        from ..grid.recipes import without_dashes
+
+        own = without_dashes(own, project, own_options(context))
     overrides = [word for word in own if "=" in word or word.startswith("~")]
     sigs = [word for word in own if word not in overrides] + ([from_sig] if from_sig else [])
     if len(sigs) > 1:

@@ -12,7 +12,7 @@ from ..experiment.shared import overrides_of
 from ..experiment.store import SIGNATURE_DIGITS
 from ..tracking.lookup import ProjectLike
 from .expand import with_whole_signature
-from .recipes import ConfigName, resolve_arguments
+from .recipes import ConfigName, resolve_arguments, with_bare_config
 
 
 def _marked(value: Any, default: Any) -> Any:
@@ -39,6 +39,7 @@ def config_text(
     if project.takes_flags:
         raise UsageError("This project's XPs are given as argparse's flags, so it has no config to compose.")
     inherited = overrides_of(project, from_sig) if from_sig is not None else []
+    overrides, config = with_bare_config(overrides, config, project)
     overrides = resolve_arguments(overrides, config, project, recipe=recipe, inherited=inherited)
     composer = project.composer()
     composed = composer.compose([with_whole_signature(project, one) for one in overrides])

@@ -30,7 +30,7 @@ from .launcher import Declared
 from .plan import Rules
 from .questions import ask_or_tell, has_terminal
 from .recipe_checks import RecipeChecks
-from .recipes import ConfigName, resolve_arguments, without_dashes
+from .recipes import ConfigName, as_words, resolve_arguments, without_dashes
 from .sources import check_sources
 from .stopping import clear_xps, confirm_clearing, wait_until_stopped
 
@@ -106,7 +106,7 @@ def run(
     extra, options = torchrun_options.split_arguments(torchrun)
     inherited = overrides_of(project, from_sig) if from_sig is not None else []
     extra = without_dashes(extra, project, torchrun_options.NAMES)
-    overrides = resolve_arguments([*overrides, *extra], config, project, recipe=recipe, inherited=inherited)
+    overrides = resolve_arguments([*as_words(overrides), *extra], config, project, recipe=recipe, inherited=inherited)
     composer, checks = project.composer(), RecipeChecks(project)
     [wanted] = expand(composer, [Declared(overrides)], {})
     if wanted.settings and wanted.settings.show:

@@ -9,10 +9,11 @@ from pathlib import Path
 from ..errors import UsageError, nearest, raise_all
 from ..experiment.compose import Composer
 from ..experiment.config_files import ConfigFile
+from ..experiment.grid_names import grid_files
 from ..experiment.overrides import chooses_option, key_of
 from ..experiment.project import Project
 from ..experiment.recipe_sources import BUILT_IN, Recipe
-from ..experiment.recipes import CONFIG_SUFFIXES, find_config, find_recipe
+from ..experiment.recipes import CONFIG_SUFFIXES, find_config, find_recipe, look_up, named_configs
 from ..text import shorten
 from .torchrun_options import dashed_overrides, no_such_option
 
@@ -33,10 +34,17 @@ def _is_bare(argument: str) -> bool:
     return "=" not in argument and not argument.startswith(("~", "-"))
 
 
+def as_words(arguments: Sequence[str] | os.PathLike[str]) -> list[str]:
+    """From Python, one argument may come without a list around it, and a file as a Path."""
+    given = [arguments] if isinstance(arguments, str | os.PathLike) else arguments
+    return [os.fspath(one) if isinstance(one, os.PathLike) else one for one in given]
+
+
 def without_dashes(arguments: Sequence[str], project: Project, options: Sequence[str] = ()) -> list[str]:
     """The arguments with KEY=VALUE for each dashed form. `options` are the command's own, of which one may be meant."""
+    arguments = as_words(arguments)
     if not any(one.startswith("-") for one in arguments) or project.takes_flags or project.write_overrides:
-        return list(arguments)
+        return arguments
     composer = project.composer()
     keys = {*map(str, composer.defaults), *composer.groups}
     done = dashed_overrides(arguments, options)
@@ -200,6 +208,17 @@ def split_target(arguments: Sequence[str], config: ConfigName) -> tuple[str | No
         else:
             overrides.append(argument)
     return name, config, overrides
+
+
+def with_bare_config(arguments: Sequence[str], config: ConfigName, project: Project) -> tuple[list[str], ConfigName]:
+    """Where nothing runs, a config's NAME needs no --config. Elsewhere it may be a slip for model=NAME."""
+    arguments = without_dashes(arguments, project)
+    word = next((one for one in reversed(arguments) if _is_bare(one)), None)
+    if config is None and word and not project.main:
+        is_named = any(name.partition("/")[2] == word for name in named_configs(project))
+        if is_named and word not in grid_files(project) and not look_up(project, word):
+            return [one for one in arguments if one != word], word
+    return arguments, config
 
 
 def resolve_arguments(

@@ -28,7 +28,7 @@ from .expand import Wanted, expand, resources_of, with_whole_signature
 from .files import grid_code, load_explorer
 from .launcher import Declared, Launcher
 from .recipe_checks import KEYS, RecipeChecks
-from .recipes import ConfigName, expand_recipe, split_target, without_dashes
+from .recipes import ConfigName, as_words, expand_recipe, split_target, with_bare_config
 from .sources import check_sources
 from .targets import Target, import_problems, targets_of
 
@@ -84,7 +84,7 @@ def _declared(
     arguments: Sequence[str], config: ConfigName, project: Project, report: Callable[[list[str]], None]
 ) -> tuple[list[Declared], dict[str, str]]:
     """The XPs, and the file and line of the overrides that come from `config`."""
-    arguments = without_dashes(arguments, project)
+    arguments, config = with_bare_config(arguments, config, project)
     first = next((one for one in arguments[: 1 if project.takes_flags else None] if not re.search("=|^[~-]", one)), "")
     is_word = first and not first.lower().endswith((".yaml", ".yml"))
     if is_word and (file := _grid_named(project, first, config)):
@@ -233,7 +233,7 @@ def _placed(problem: str, places: Mapping[str, str]) -> str:
 
 
 def validate(
-    arguments: str | Sequence[str] = (),
+    arguments: Sequence[str] | os.PathLike[str] = (),
     *,
     config: ConfigName = None,
     slurm: Mapping[str, Any] | None = None,
@@ -251,7 +251,7 @@ def validate(
             result.problems.setdefault(_placed(problem, places), []).extend([] if row is None else [row])
 
     places: dict[str, str] = {}
-    declared, where = _declared([arguments] if isinstance(arguments, str) else arguments, config, project, note)
+    declared, where = _declared(as_words(arguments), config, project, note)
     final = {key_of(one): one for xp in declared[:1] for one in xp.overrides}
     places = {key: where[one] for key, one in final.items() if one in where}
     result.xps, inspector = _labels(declared), _Inspector(project, slurm or {})
