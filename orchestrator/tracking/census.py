@@ -7,13 +7,14 @@ uses `observe`, which reads everything at once.
 import os
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from .. import records
 from ..backends.base import State
 from ..errors import RecordError
-from ..experiment.attempt import ENDING_STATES, EVAL, TRAIN, Attempt, Ending, Request
+from ..experiment.attempt import ENDING_STATES, EVAL, TRAIN, Attempt, Ending, Request, mode_of
 from ..experiment.store import Store
 from ..experiment.xp import XP
 from ..progress import tracked
@@ -27,7 +28,12 @@ BATCH = 200
 def kind_of(xp: XP) -> str:
     """Training, unless the XP has only ever run a single stage, as with `execute_only` and `continue_from`."""
     names = records.names_in(xp.folder / "attempts")
-    return TRAIN if not names or any(name.isdecimal() for name in names) else max(names).rpartition("-")[0]
+    if not names or any(name.isdecimal() for name in names):
+        return TRAIN
+    if mode_of(max(names)):  # It stands for a checkpoint from elsewhere, and the hashes of its kinds have no order.
+        with suppress(RecordError, ValueError):
+            return max((attempt.request for attempt in xp.attempts()), key=lambda request: request.created).kind
+    return max(names).rpartition("-")[0]
 
 
 @dataclass(slots=True)

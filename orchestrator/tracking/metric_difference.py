@@ -7,6 +7,7 @@ from typing import Any
 from ..errors import RecordError
 from ..experiment.attempt import TRAIN
 from ..experiment.history import best_place, flatten, is_finite
+from ..experiment.modes.evaluations import PREFIX, measured_on, read_evaluations
 from ..experiment.steps import read_steps
 from .goals import goal_of, mode_of
 from .status import Status
@@ -78,6 +79,25 @@ def _compare(name: str, unit: str, sides: dict[str, Points], mode: str | None) -
     return MetricChange(name, unit, last, mode, _pair(sides, best) if best else None, level)
 
 
+def _evaluations(statuses: dict[str, Status], notes: list[str]) -> list[MetricChange]:
+    """The results of `orch eval`. Each is one number, of the step of its checkpoint."""
+    pairs: dict[str, Pair] = defaultdict(Pair)
+    measured = defaultdict(set)
+    for side, status in statuses.items():
+        try:
+            evaluations = read_evaluations(status.folder)
+        except RecordError as error:
+            notes.append(str(error))
+            continue
+        for name, done in evaluations.items():
+            measured[name].add((done.weights, *measured_on(done.data, done.overrides)))
+            for key, value in flatten(done.metrics, f"{PREFIX}{name}.").items():
+                pairs[key].values[side], pairs[key].at[side] = value, done.step
+    for name in (name for name, ways in measured.items() if len(ways) > 1):
+        notes.append(f"{PREFIX}{name} has other data, weights or overrides in A than in B. `orch info` shows them.")
+    return [MetricChange(key, "step", pair, None, None, None) for key, pair in pairs.items()]
+
+
 def _steps_per_epoch(status: Status) -> int | None:
     pulse = status.pulse
     return pulse.total_steps // pulse.epochs if pulse and pulse.total_steps and pulse.epochs else None
@@ -94,6 +114,7 @@ def compare_metrics(a: Status, b: Status) -> tuple[list[MetricChange], list[str]
         for name in first | second:
             sides = {side: table[name] for side, table in (("a", first), ("b", second)) if name in table}
             changes.append(_compare(name, unit, sides, mode_of(name, goals)))
+    changes += _evaluations({"a": a, "b": b}, notes)
     for side, status in (("a", a), ("b", b)):
         if not any(side in change.last.values for change in changes):
             notes.append(f"{status.sig} has no metrics" + (f" ({status.reason})." if status.reason else " yet."))

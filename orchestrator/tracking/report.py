@@ -140,6 +140,11 @@ def _evaluation_line(name: str, evaluation: dict[str, Any]) -> str:
     return f"{name}: {metrics_text(done.metrics)}, {done.weights_text}{data}{overrides}"
 
 
+def in_order(attempts: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Those of the modes come last, by time: their kinds are hashes."""
+    return sorted(attempts, key=lambda one: one["submitted"] if mode_of(one["kind"]) else 0)
+
+
 def _block(label: str, lines: list[str]) -> list[tuple[str, str]]:
     return [("" if index else label, line) for index, line in enumerate(lines)]
 
@@ -155,9 +160,8 @@ def full_record(status: Status, project: Project | None = None) -> dict[str, Any
 
 def report(status: Status, project: Project | None = None) -> str:
     best = (status.pulse and status.pulse.best) or {}
-    attempts, more = status["attempts"], details(status, project)
+    attempts, more = in_order(status["attempts"]), details(status, project)
     usage = {(one["kind"], one["number"]): one for one in more["usage"]}
-    attempts.sort(key=lambda one: one["submitted"] if mode_of(one["kind"]) else 0)
     own = [one for one in attempts if one["kind"] == status.kind or not mode_of(one["kind"])]
     facts = [
         ("sig", status.sig),

@@ -57,7 +57,7 @@ def default_name(data: Sequence[str], weights: str, step: int | None) -> str:
     return "_".join(filter(None, parts)) or "default"
 
 
-def _measured(data: Sequence[str], overrides: Sequence[str]) -> list[str]:
+def measured_on(data: Sequence[str], overrides: Sequence[str]) -> list[str]:
     return [*data, *sorted(override for override in overrides if not _OF_SPEED.match(override))]
 
 
@@ -66,13 +66,13 @@ def require_free_name(xp: XP, task: Task) -> None:
     taken = []
     with suppress(RecordError):
         if done := records.read(xp.folder / FOLDER / f"{task.name}.json", Done):
-            taken.append(_measured(done.data, done.overrides))
+            taken.append(measured_on(done.data, done.overrides))
     for attempt in {one.request.kind: one for one in xp.attempts() if one.request.task}.values():
         other, ending = Task.of(attempt), attempt.ending()
         if other.name == task.name and not attempt.is_cancelled() and (ending is None or ending.state == "requeued"):
-            taken.append(_measured(other.files, other.overrides))
+            taken.append(measured_on(other.files, other.overrides))
     for measured in taken:
-        if measured != _measured(task.files, task.overrides):
+        if measured != measured_on(task.files, task.overrides):
             raise UsageError(
                 f"XP {xp.sig} uses the name {task.name!r} for another evaluation: {some(measured) or 'its own data'}. "
                 f"Give this one its own with --name, or replace that one with --name {task.name}."

@@ -11,6 +11,7 @@ from ...errors import OrchError, RecordError, UsageError
 from ...experiment.attempt import Attempt
 from ...experiment.config import from_yaml, leaves
 from ...experiment.media import list_media
+from ...experiment.modes.evaluations import PREFIX
 from ...experiment.project import Project
 from ...experiment.xp import XP
 from ...text import printable, shorten
@@ -18,7 +19,7 @@ from ..details import details
 from ..differences import diff
 from ..lookup import observe_xps
 from ..ran_with import Code
-from ..report import failure_text
+from ..report import failure_text, in_order
 from ..status import Status
 from .asking import Asked, cell, spread
 from .defaults import current_defaults
@@ -47,16 +48,21 @@ def _cells(mapping: dict[Any, Any]) -> list[list[Any]]:
     return [[cell(key), cell(value, MAX_VALUE)] for key, value in list(leaves(mapping))[:MAX_KEYS]]
 
 
-def _failure(status: Status) -> dict[str, str] | None:
+def _failure(status: Status) -> dict[str, Any] | None:
     if status.state != State.FAILED or status.attempt is None:
         return None
+    ending = status.ending
+    about = {
+        "why": ending and ending.message and ending.message.partition("\n")[0][:4000],
+        "rank": ending and ending.rank,
+    }
     try:
         for rank in ("0", JOB):  # Their last lines may be part of the text.
             log_path(status.attempt, rank)
     except UsageError as error:
-        return {"cause": str(error), "next": ""}
+        return about | {"cause": str(error), "next": ""}
     cause, _, step = printable(failure_text(status), keep="\n\t").rpartition("\nNext: ")
-    return {"cause": cause[-MAX_TEXT_BYTES:], "next": step}
+    return about | {"cause": cause[-MAX_TEXT_BYTES:], "next": step}
 
 
 def _config_of(attempt: Attempt | None) -> dict[Any, Any]:
@@ -97,7 +103,7 @@ class Pages:
         xp = self._xp(asked.text("sig"))
         status = self._status(xp)
         record, pulse = status.record(), status.pulse
-        attempts = record["attempts"][-MAX_ATTEMPTS:]
+        attempts = in_order(record["attempts"])[-MAX_ATTEMPTS:]
         for attempt in attempts:
             attempt |= {key: attempt[key] and attempt[key][-4000:] for key in ("message", "traceback")}
         try:
@@ -105,6 +111,7 @@ class Pages:
         except OrchError as error:
             more = {"problems": [str(error)]}
         stepped = dict(more.get("step_metrics", {}))
+        evaluated = {f"{PREFIX}{name}": done["metrics"] for name, done in more.get("evaluations", {}).items()}
         step = max(status.step, stepped.pop("step", 0))
         return {
             **record,
@@ -113,7 +120,7 @@ class Pages:
             "attempts": attempts,
             "notes": more.get("notes", [])[-MAX_NOTES:],
             "earlier_notes": max(0, len(more.get("notes", [])) - MAX_NOTES),
-            "metrics": _cells(status.metrics | ({"step": stepped} if stepped else {})),
+            "metrics": _cells(status.metrics | ({"step": stepped} if stepped else {})) + _cells(evaluated),
             "step": step,
             "epochs": pulse and pulse.epochs,
             "total_steps": pulse and pulse.total_steps,

@@ -1,19 +1,22 @@
 """A question about many XPs, and how it is answered: filter, group, sort, cut."""
 
 import math
+import re
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any, TypeVar
 
 from ...backends.base import State
 from ...errors import UsageError, did_you_mean
 from ...experiment.history import as_float, is_number
+from ...experiment.modes.evaluations import PREFIX as EVALUATED
 from ...experiment.store import Store
 from ...progress import tracked
-from ...text import count, shorten
+from ...text import count, shorten, some
 from . import where as language
 from .columns import is_within, main_metrics, varying
 from .fields import CONFIG, FACT, METRIC, SAMPLE, Field, Fields
@@ -137,9 +140,22 @@ class _Answer:
         usual.sort(key=lambda one: one.kind == METRIC or one in after)
         return list({one.name: one for one in [*usual, *self.chosen, *self.added]}.values())
 
-    def _notes(self) -> list[str]:
+    def _outdated(self, columns: Sequence[Field]) -> list[str]:
+        """An evaluation that is older than the XP's newest checkpoint would pass for its final result."""
+        names = {one.key.split(".")[1] for one in columns if self.fields.is_evaluation(one.key)}
+        names = {name for name in names if not re.search("(^|_)step[0-9]+$", name)}  # Those say so themselves.
+        old = [
+            f"{EVALUATED}{name} of {row.sig} (step {step:,})"
+            for row in islice((row for row in self.rows if names and row.glance.evaluated), SAMPLE)
+            for name in sorted(names)
+            if is_number(step := row.evaluations.get(f"{EVALUATED}{name}.step"))
+            and step < ((row.pulse and row.pulse.saved_step) or 0)
+        ]
+        return [f"Training has gone on since {some(old, 3)}. `orch eval` renews a result."] if old else []
+
+    def _notes(self, columns: Sequence[Field]) -> list[str]:
         damaged = [row.damage for row in self.everything if row.damage]
-        notes = [*self.fields.notes, *damaged[:3]]
+        notes = [*self.fields.notes, *self._outdated(columns), *damaged[:3]]
         if damaged[3:]:
             notes.append(f"{count(len(damaged) - 3, 'more XP')} with a file that can't be read.")
         if drifted := sum(row.glance.drift for row in self.rows):
@@ -170,7 +186,7 @@ class _Answer:
                 for row in each
             ]
         members = [[row.glance] for row in page]
-        return Listing(self._headings(columns), lines, len(self.rows), self._notes(), self.store, members)
+        return Listing(self._headings(columns), lines, len(self.rows), self._notes(columns), self.store, members)
 
     def of_groups(self) -> Listing:
         differing = varying(self.rows)
@@ -210,7 +226,9 @@ class _Answer:
             note = f"In {which}, XPs have the same {' and '.join(one.name for one in self.over)}"
             self.fields.notes[f"{note}, so they differ in something else. `orch diff` tells what."] = None
         members = [[row.glance for row in rows] for _, rows in page]
-        return Listing(headings, [line for line, _ in page], len(lines), self._notes(), self.store, members, True)
+        return Listing(
+            headings, [line for line, _ in page], len(lines), self._notes(metrics), self.store, members, True
+        )
 
     def _reader(self, name: str, headings: Sequence[Heading]) -> Callable[[tuple[dict[str, Any], Any]], Any]:
         names = [heading.name for heading in headings]

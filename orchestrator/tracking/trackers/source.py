@@ -19,7 +19,7 @@ from ...backends.base import State
 from ...errors import RecordError
 from ...experiment import media, steps
 from ...experiment.annotations import notes_of, tags_of
-from ...experiment.attempt import TRAIN
+from ...experiment.attempt import TRAIN, mode_of
 from ...experiment.config import Config, from_yaml, leaves, to_yaml
 from ...experiment.store import Store
 from ...experiment.xp import XP
@@ -190,7 +190,9 @@ class Source:
         return XP(self.xp.folder).stored_identity() != self.xp.identity and self.xp.identity.digest != ""
 
     def about(self, status: Status, grid: str | None) -> About | None:
-        """None if it has never started."""
+        """None if it has never started, or only stands for a checkpoint from elsewhere."""
+        if mode_of(status.kind):
+            return None
         folder, own = self.xp.folder, [one for one in self.xp.attempts() if one.request.kind == status.kind]
         ending, pulse = own[-1].ending() if own else None, next(filter(None, (one.pulse() for one in own)), None)
         history = folder / "history.json"

@@ -38,9 +38,9 @@ function figures(xp) {
   return h("dl.figures", all.map((one) => one && h("div.card", h("dt", one[0]), h("dd", one[1], h("small", one[2])))));
 }
 
-function failure({ failure: { cause, next }, reason, sig, attempts }) {
-  const why = attempts.at(-1)?.message?.split("\n")[0] || reason;
-  const log = h("a.right", { href: xpUrl(sig, { tab: "logs", rank: attempts.at(-1)?.failed_rank }) }, "Open the log");
+function failure({ failure: { cause, next, why: message, rank }, reason, sig }) {
+  const why = message || reason;
+  const log = h("a.right", { href: xpUrl(sig, { tab: "logs", rank }) }, "Open the log");
   return h(
     "section.card.failure",
     h("div.bar", h("h2", why ? `Failed: ${shorten(why, 140)}` : "Failed"), log),
