@@ -19,12 +19,16 @@ from support import ORCH, Sandbox, live_jobs, shell, wait_for
 import orchestrator
 from orchestrator import OrchError, get_solver_from_xp
 from orchestrator.errors import UsageError
+from orchestrator.experiment.attempt import Ending
 from orchestrator.experiment.checkpoints import list_checkpoints
 from orchestrator.experiment.project import find_project
 from orchestrator.grid.expand import expand
 from orchestrator.grid.launcher import Declared
 from orchestrator.grid.modes.api import evaluate, export, predict
 from orchestrator.grid.sources import check_sources
+from orchestrator.tracking.dashboard.asking import Asked
+from orchestrator.tracking.dashboard.pages import Pages
+from orchestrator.tracking.trackers.source import Source
 
 USER = """
     import ctypes
@@ -64,6 +68,11 @@ USER = """
     class Deaf(Probe):
         def build_datasets(self):
             return super().build_datasets() | {"evaluate": Points(3, 0)}
+
+    class OnlyValid(Probe):
+        def build_datasets(self):
+            given = self.cfg.datasource.valid
+            return super().build_datasets() | {"evaluate": Points(3, 0)} | ({"valid": rows(given)} if given else {})
 
     class Stubborn(User):
         def evaluate(self):
@@ -139,6 +148,10 @@ def refusal(*arguments, status=2):
     return done.stderr
 
 
+def overview(xp):
+    return Pages(find_project()).overview(Asked({"sig": xp.sig}))
+
+
 def training_files(xp):
     return {path: it for path, it in files_under(xp.folder).items() if "eval" not in str(path.relative_to(xp.folder))}
 
@@ -161,11 +174,16 @@ def test_eval_uses_the_weights_that_were_asked_for_and_leaves_the_training_alone
 
 def test_missing_weights_are_an_error(work):
     plain = orchestrator.run(["optim.epochs=1", "optim.ema.use=false", "data.valid=0"])
-    assert "no best weights" in (said := refusal("export", plain.sig, "out")) and "Use --weights last." in said
+    assert (
+        "no best weights" in (said := refusal("export", plain.sig, "out", "--weights", "best"))
+        and "Use --weights last." in said
+    )
     assert "no EMA weights" in refusal("predict", plain.sig, "--weights", "ema", "--input", "1")
     assert "Did you mean 'last'" in refusal("eval", plain.sig, "--weights", "lats")
     assert "no 'evaluate' or 'valid' dataset" in refusal("eval", plain.sig, "--weights", "last")
     assert not Path("out").exists()
+    assert "so this is with --weights last" in orch("export", plain.sig, "out").stderr
+    assert json.loads(Path("out/export.json").read_text())["weights"] == "last"
 
 
 def test_results_on_other_data_are_kept_apart_and_listed(work, xp, monkeypatch):
@@ -191,6 +209,21 @@ def test_results_on_other_data_are_kept_apart_and_listed(work, xp, monkeypatch):
     assert (recorded["weights"], recorded["step"]) == ("best", 18)
     assert recorded["data"] == [os.path.abspath("a/test.jsonl")]
 
+    theirs = evaluate(other, "b/test.jsonl").metrics["loss"]
+    compared = json.loads(orch("diff", xp.sig, other.sig, "--json").stdout)
+    assert [compared["metrics"]["eval.test.loss"][side] for side in "ab"] == [recorded["metrics"]["loss"], theirs]
+    assert "eval.test has other data" in orch("diff", xp.sig, other.sig).stdout
+    assert ["eval.test.loss", theirs] in overview(other)["metrics"]
+
+
+def test_a_result_from_before_the_training_went_on_is_noted(work, xp):
+    older = list_checkpoints(xp.folder)[1]
+    evaluate(older), evaluate(xp)
+    assert orchestrator.ls().notes == []
+    evaluate(older, name="early")
+    assert f"since eval.early of {xp.sig} (step 12)" in orchestrator.ls(mean_over="seed").notes[0]
+    assert orchestrator.ls(columns="valid.loss").notes == []
+
 
 def test_data_that_the_solver_ignores_is_never_reported(work, xp):
     points("test.jsonl", 3)
@@ -198,6 +231,8 @@ def test_data_that_the_solver_ignores_is_never_reported(work, xp):
         assert "--data sets datasource" in refusal("eval", xp.sig, f"solver._target_={name}", "--data", "test.jsonl")
     assert not (xp.folder / "evaluations").exists()
     assert evaluate(xp, "test.jsonl", overrides="solver._target_=user.ByItself").metrics == {"rows": 3}
+    as_valid = evaluate(xp, points("five.jsonl", 5), overrides="solver._target_=user.OnlyValid")
+    assert as_valid.metrics["loss"] == pytest.approx(loss_on(xp, 5), rel=1e-5)
 
 
 def test_eval_on_two_ranks_under_fsdp(work, xp):
@@ -221,6 +256,14 @@ def test_a_checkpoint_works_in_its_xp_and_anywhere_else(work, xp, tmp_path):
     [row] = orchestrator.ls().rows
     assert (row["name"], row["eval.ema.loss"]) == (f"checkpoint={copy}", inside.metrics["loss"])
     assert "ema: loss=" in orch("info", outside.sig).stdout
+    assert f"stands for the checkpoint {copy}" in refusal("run", f"continue_from={outside.sig}")
+    for name in "abc":  # Whichever hash is the greatest.
+        refusal("eval", copy, "--name", name, "data.valid=0")
+        assert orchestrator.info(outside.sig).state == "failed"
+        assert orchestrator.info(evaluate(copy, name=name).sig).state == "completed"
+    assert (
+        Source(orchestrator.info(outside.sig).xp).about(orchestrator.info(outside.sig), None) is None
+    )  # No empty run in a tracker.
 
     (copy / "state.pkl").write_bytes(b"cut")
     assert "state.pkl has 3 bytes" in refusal("export", copy, "again", status=1)
@@ -233,6 +276,13 @@ def test_a_mode_works_while_the_xp_is_held_by_its_training(work, xp):
     assert evaluate(xp).state == "completed"
     assert orchestrator.info(xp.sig).state == "running" and not xp.attempt.is_superseded()
     xp.attempt.end(xp.ending)
+
+
+def test_the_dashboard_tells_a_failed_training_from_its_modes(work, xp):
+    (xp.attempt.folder / "ending.json").unlink()
+    xp.attempt.end(Ending("failed", "exception", message="its own\nand more", rank=3))
+    refusal("eval", xp.sig, "data.valid=0")
+    assert overview(xp)["failure"].items() >= {"why": "its own", "rank": 3}.items()
 
 
 def test_own_stages_keep_their_names(work, xp):
@@ -282,7 +332,9 @@ def test_a_project_with_its_own_main(work, tmp_path, monkeypatch):
         ("export SIG config --force", "not even --force"),
         ("export SIG . --force", "current one"),
         ("export SIG model.safetensors", "is a folder"),
-        ("export SIG out --format pt2", "out.pt2"),
+        ("export SIG out.pt --format pt2", "end it in .pt2"),
+        ("export SIG out.pt2 --format safetensors", "is a folder"),
+        ("predict SIG --input --batch-size 4", "--input has no value"),
         ("export SIG out --format onnx", "safetensors or pt2"),
         ("export SIG seed=1", "output's path"),
     ],
@@ -378,8 +430,9 @@ def test_an_export_has_all_weights_and_no_secret(work, xp):
 
 
 def test_a_program_takes_any_batch(work, xp):
-    orch("export", xp.sig, "net.pt2", "dataset.valid.batch_size=1")
-    program, model = torch.export.load("net.pt2").module(), get_solver_from_xp(xp).model
+    orch("export", xp.sig, "net", "--format", "pt2", "dataset.valid.batch_size=1")
+    assert sorted(os.listdir("net")) == ["config.yaml", "export.json", "model.pt2"]
+    program, model = torch.export.load("net/model.pt2").module(), get_solver_from_xp(xp).model
     for size in (1, 5):
         torch.testing.assert_close(program(x := torch.randn(size, 4)), model(x))
 

@@ -13,7 +13,7 @@ def eval_(
         list[str] | None, Option(metavar="FILE...", help="Files or folders to evaluate on. By default, the XP's own.")
     ] = None,
     name: Annotated[str | None, Option(help="What the result is called. By default, after the file.")] = None,
-    weights: m.Weights = "best",
+    weights: m.Weights = None,
     distributed: Annotated[bool, Option("--ddp", "-d", help="A rank per GPU, or 2 CPU ranks without one.")] = False,
     ranks: Annotated[int | None, Option("--nproc-per-node", min=1, help="How many ranks. Implies -d.")] = None,
     submit: m.Submit = False,

@@ -12,7 +12,7 @@ def export(
     sig: m.Sig,
     output: Annotated[str | None, Argument(metavar="OUT", help="A new folder, or a file that ends in .pt2.")] = None,
     overrides: m.Overrides = None,
-    weights: m.Weights = "best",
+    weights: m.Weights = None,
     format: Annotated[str | None, Option(metavar="safetensors|pt2", help="pt2 is a torch.export program.")] = None,
     adapter: Annotated[bool, Option("--adapter", help="Only LoRA's adapter, in place of the merged model.")] = False,
     force: m.Force = False,
@@ -29,7 +29,7 @@ def export(
 
     \b
     orch export 3eb9 my_model
-    orch export 3eb9 my_model.pt2 --weights ema
+    orch export 3eb9 my_program --format pt2 --weights ema
     """
     if output is None or re.fullmatch(r"[0-9a-f]{8,40}|(?=.*[0-9])[0-9a-f]{4,7}", output):
         sigs = " ".join(filter(None, [sig, output, *(overrides or [])]))

@@ -5,11 +5,12 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
+from itertools import islice
 from typing import TYPE_CHECKING, Annotated, Any, TextIO
 
 from typer import Argument, Exit, Option
 
-from ..errors import nearest
+from ..errors import UsageError, nearest
 from ..text import printable
 from . import options as o
 
@@ -20,7 +21,9 @@ Sig = Annotated[str, Argument(metavar="SIG|CHECKPOINT", help="A signature, its s
 Overrides = Annotated[
     list[str] | None, Argument(help="Changes to the stored config, such as device=cpu.", show_default=False)
 ]
-Weights = Annotated[str, Option(metavar="best|ema|last", help="Which of the checkpoint's weights.")]
+Weights = Annotated[
+    str | None, Option(metavar="best|ema|last", help="Which weights. By default, the first that exist.")
+]
 Force = Annotated[bool, Option("--force", help="Replace an earlier output.")]
 Submit = Annotated[bool, Option("--submit", help="Run it as a job. So do --backend, --gpus and the other job options.")]
 NoWait = Annotated[bool, Option("--no-tail", "--no-monitoring", help="Submit it, and return without waiting.")]
@@ -31,6 +34,7 @@ _FLAGS = (
     *("--weights", "--submit", "--backend", "--gpus", "--partition", "--comment", "--constraint", "--no-tail"),
     "--json",
 )
+_SHORT_FLAGS = ("-o", "-g", "-p", "-d")
 _OPTION = re.compile(r"--|-[A-Za-z]\w*|--[A-Za-z][\w.-]*(=.*)?", re.DOTALL)
 _OVERRIDE = re.compile(r"[+~]*[A-Za-z_]\w*(=[^\s=]\S*|(\.\w+)+=.*)", re.DOTALL)
 
@@ -47,7 +51,10 @@ def spread(arguments: list[str]) -> list[str]:
         is_override = _OVERRIDE.fullmatch(word) and "--text" not in arguments and not os.path.exists(word)
         if word in flags or word.partition("=")[0] in flags:
             flag = flags[0]
-            words += [word] if "=" in word else [word, *[value for value in [next(rest, None)] if value is not None]]
+            values = [] if "=" in word else list(islice(rest, 1))
+            if values and values[0].partition("=")[0].replace("_", "-") in (*_FLAGS, *_SHORT_FLAGS):  # An empty $VAR.
+                raise UsageError(f"{word} has no value, since {values[0]} follows it. Give one.")
+            words += [word, *values]
         elif flag and not (_OPTION.fullmatch(word) or is_override):
             words += [flag, word]
         else:
@@ -57,7 +64,7 @@ def spread(arguments: list[str]) -> list[str]:
 
 
 def shared(
-    words: list[str] | None, weights: str, submit: bool, no_wait: bool, backend: str | None, **slurm: Any
+    words: list[str] | None, weights: str | None, submit: bool, no_wait: bool, backend: str | None, **slurm: Any
 ) -> Any:
     """The keyword arguments that all three functions take."""
     from ..grid.torchrun_options import dashed_overrides, no_such_option

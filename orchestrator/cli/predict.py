@@ -20,7 +20,7 @@ def predict(
     batch_size: Annotated[int | None, Option(help="Inputs at a time. By default, the config's batch size.")] = None,
     output: Annotated[str | None, Option("--output", "-o", metavar="FILE", help="In place of stdout.")] = None,
     force: m.Force = False,
-    weights: m.Weights = "best",
+    weights: m.Weights = None,
     submit: m.Submit = False,
     backend: o.Backend = None,
     gpus: o.Gpus = None,

@@ -11,6 +11,7 @@ from pathlib import Path
 from ..backends.base import State
 from ..errors import RecordError, UsageError
 from ..experiment.checkpoints import checkpoints_at, list_checkpoints
+from ..experiment.modes.subject import stands_for
 from ..experiment.paths import data_path
 from ..experiment.project import Project
 from ..experiment.store import Store
@@ -31,6 +32,8 @@ def _why_empty(folder: Path, coming: Collection[str]) -> str | None:
     xp = XP(folder.parent if folder.name == "checkpoints" else folder)
     if not folder.is_dir() or xp.stored_identity() is None:
         return "it is not a checkpoint of orch, or an XP. Give a signature, or a checkpoint's folder"
+    if elsewhere := stands_for(xp):
+        return f"XP {xp.sig} only stands for the checkpoint {elsewhere}. Give that path"
     latest = xp.latest()
     moment = (latest and (latest.request.token, repr(latest.ending())), time.monotonic() // 5)
     if xp.sig in coming or (state := _idle_state(xp.folder, *moment)) is None or checkpoints_at(folder):

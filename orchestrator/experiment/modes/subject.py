@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ...errors import NewerFormat, OrchError, RecordError, UsageError, did_you_mean
-from ...text import shorten
+from ...text import say, shorten
 from ..checkpoints import Manifest, checkpoints_at, read_manifest
 from ..config import Config, from_yaml, leaves, overlay, read_checked
-from ..overrides import to_overrides
+from ..overrides import key_of, to_overrides
 from ..project import Project
 from ..stored import for_reading, stored_config
 from ..xp import CONFIG, XP, Identity
@@ -39,25 +39,32 @@ class Subject:
         """The step, if one of the XP's checkpoints was named."""
         return None if self.stand_in or self.source == self.xp.folder else self.manifest.step
 
-    def require(self, weights: str) -> None:
-        """What can be told without torch. The checkpoint itself has the last word."""
-        if weights not in WEIGHTS:
+    def choose(self, weights: str | None) -> str:
+        """By default those that `continue_from` takes. This is told without torch: the checkpoint has the last word."""
+        if weights not in (*WEIGHTS, None):
             hint = did_you_mean(str(weights), WEIGHTS)
             raise UsageError(f"--weights is {shorten(str(weights))!r}, but must be best, ema or last.{hint}")
         use_ema = dict(leaves(self.config)).get("optim.ema.use")
         has = {"best": self.manifest.best_epoch is not None, "ema": bool(use_ema), "last": True}
-        if not has[weights]:
-            raise no_such_weights(self.label, weights, [name for name in has if has[name]])
+        there = [name for name in has if has[name]]
+        if weights is None and not has["best"]:
+            say(f"note: {_lacks(self.label, 'best')}, so this is with --weights {there[0]}.")
+        if weights and not has[weights]:
+            raise no_such_weights(self.label, weights, there)
+        return weights or there[0]
 
     def create(self) -> None:
         if self.stand_in:
             self.xp.create(self.stand_in, self.frozen)
 
 
-def no_such_weights(label: str, weights: str, others: list[str]) -> UsageError:
+def _lacks(label: str, weights: str) -> str:
     why = "no validation has given a finite result" if weights == "best" else "it trained without optim.ema.use"
-    choices = " or ".join(f"--weights {other}" for other in others)
-    return UsageError(f"{label} has no {weights.replace('ema', 'EMA')} weights, since {why}. Use {choices}.")
+    return f"{label} has no {weights.replace('ema', 'EMA')} weights, since {why}"
+
+
+def no_such_weights(label: str, weights: str, others: list[str]) -> UsageError:
+    return UsageError(f"{_lacks(label, weights)}. Use {' or '.join(f'--weights {other}' for other in others)}.")
 
 
 def _newest(source: Path) -> tuple[Path, Manifest] | None:
@@ -134,6 +141,14 @@ def _from_elsewhere(source: Path, project: Project) -> Subject:
     return Subject(project.store.locate(digest), source, manifest, config, bool(project.main), identity, frozen)
 
 
+def stands_for(xp: XP) -> Path | None:
+    """The checkpoint from elsewhere, if the XP is only there to hold its results."""
+    match xp.identity.delta, [key_of(one) for one in xp.identity.overrides]:
+        case [["checkpoint", str(path)]], ["continue_from"] if xp.latest() is None:
+            return Path(path)
+    return None
+
+
 def find_subject(given: object, project: Project) -> Subject:
     """From a signature or its start, a path, or anything with a `folder`, such as a status."""
     given = getattr(given, "folder", given)
@@ -153,9 +168,8 @@ def find_subject(given: object, project: Project) -> Subject:
     xp = store.xp(folder.name)
     if xp.folder.resolve() != folder:
         return _from_elsewhere(path, project)
-    identity = xp.identity
-    if path == folder and xp.latest() is None and identity.delta[:1] and identity.delta[0][0] == "checkpoint":
-        return find_subject(Path(identity.delta[0][1]), project)
+    if path == folder and (elsewhere := stands_for(xp)):
+        return find_subject(elsewhere, project)
     return _of_xp(xp, xp.folder / path.relative_to(folder), project)
 
 

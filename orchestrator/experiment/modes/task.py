@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from ...errors import RecordError
-from ..attempt import EVAL, PREDICT, Attempt
+from ..attempt import EVAL, EXPORT, PREDICT, Attempt
 
 ENTRY = "orchestrator.training.modes.entry:main"
 """The `main` of a mode's attempts. It is named, not imported, since it needs torch."""
@@ -48,6 +48,10 @@ class Task:
     def data(self) -> str | list[str]:
         """What `datasource.evaluate` is set to."""
         return self.files[0] if len(self.files) == 1 else list(self.files)
+
+    @property
+    def writes_folder(self) -> bool:
+        return self.mode == EXPORT and not str(self.output).endswith(".pt2")
 
     @cached_property
     def kind(self) -> str:

@@ -118,7 +118,7 @@ def _prepare(
     mode: str,
     source: object,
     overrides: Sequence[str],
-    weights: str,
+    weights: str | None,
     backend: str | None,
     slurm: Mapping[str, Any] | None,
     submit: bool,
@@ -127,7 +127,7 @@ def _prepare(
 ) -> _Call:
     project = find_project(project)
     subject = find_subject(source, project)
-    subject.require(weights)
+    weights = subject.choose(weights)
     overrides = simplify([overrides] if isinstance(overrides, str) else overrides)
     for override in overrides:
         if key_of(override) in _OF_TRAINING or key_of(override).startswith("dora."):
@@ -154,7 +154,7 @@ def evaluate(
     data: PathLike | Sequence[PathLike] = (),
     *,
     name: str | None = None,
-    weights: str = "best",
+    weights: str | None = None,
     overrides: Sequence[str] = (),
     distributed: bool | int = False,
     submit: bool = False,
@@ -166,7 +166,8 @@ def evaluate(
     """Run the solver's `evaluate` on stored weights, and record the `metrics` with the XP under `name`.
 
     `source` is a signature, a checkpoint's path or a status. `distributed` is True for a rank per GPU, or a number of
-    ranks. Any of `submit`, `backend`, `slurm` and `wait=False` makes it a job. A failure raises OrchError.
+    ranks. `weights` is "best", "ema" or "last", and by default the first of those that exists. Any of `submit`,
+    `backend`, `slurm` and `wait=False` makes it a job. A failure raises OrchError.
     """
     call = _prepare(EVAL, source, overrides, weights, backend, slurm, submit, wait, project)
     task, subject = call.task, call.subject
@@ -181,7 +182,7 @@ def evaluate(
             raise UsageError("--data sets datasource.evaluate, but the config's datasource is not a mapping.")
         call.config = overlay(call.config, {"datasource": {"evaluate": literal(task.data)}})
     if name is None:
-        task.name = evaluations.default_name(task.files, weights, subject.picked_step)
+        task.name = evaluations.default_name(task.files, task.weights, subject.picked_step)
         evaluations.require_free_name(subject.xp, task)
     else:
         task.name = evaluations.check_name(name)
@@ -242,7 +243,7 @@ def predict(
     batch_size: int | None = None,
     text: bool = False,
     force: bool = False,
-    weights: str = "best",
+    weights: str | None = None,
     overrides: Sequence[str] = (),
     submit: bool = False,
     backend: str | None = None,
@@ -292,7 +293,7 @@ def export(
     format: str | None = None,
     adapter: bool = False,
     force: bool = False,
-    weights: str = "best",
+    weights: str | None = None,
     overrides: Sequence[str] = (),
     submit: bool = False,
     backend: str | None = None,
@@ -300,10 +301,10 @@ def export(
     wait: bool = True,
     project: ProjectLike = None,
 ) -> Result:
-    """Write the model as a folder with safetensors and the config, or as the file of a `torch.export` program.
+    """Write the model as a folder, with its config.
 
-    `format` is "safetensors", or "pt2", which is the default for a path that ends so. The other arguments are as for
-    `evaluate`.
+    `format` is "safetensors", or "pt2" for a `torch.export` program. A path that ends in .pt2 gets that program's file
+    alone. The other arguments are as for `evaluate`.
     """
     call = _prepare(EXPORT, source, overrides, weights, backend, slurm, submit, wait, project)
     path = _output_path(output)
@@ -312,14 +313,13 @@ def export(
         raise UsageError(
             f"--format is {shorten(format)!r}, but must be safetensors or pt2.{did_you_mean(format, FORMATS)}"
         )
-    if format == "pt2" and adapter:
+    if (is_program := format == "pt2") and adapter:
         raise UsageError("A pt2 program holds the whole model, so it can't be an adapter. Leave out --adapter.")
-    if format == "pt2" and path.suffix != ".pt2":
-        raise UsageError(f"A pt2 program is one file, and torch wants its name to end so. Give {output}.pt2.")
-    if format != "pt2" and path.suffix in (".safetensors", ".pt2", ".pt", ".pth", ".bin", ".onnx"):
-        raise UsageError(f"{output} looks like a file, but the export is a folder. Give {path.with_suffix('')}.")
+    if path.suffix in (".safetensors", ".pt2", ".pt", ".pth", ".bin", ".onnx") and path.suffix != ".pt2" * is_program:
+        instead = f"{path.with_suffix('')}{', or end it in .pt2' * is_program}"
+        raise UsageError(f"{output} looks like a file, but the export is a folder. Give {instead}.")
     if path == Path.cwd():
         raise UsageError("The export takes its folder's place, so that can't be the current one. Give a new folder.")
-    outputs.check_output(path, format != "pt2", force)
     call.task.output, call.task.format, call.task.adapter, call.task.force = str(path), format, adapter, force
+    outputs.check_output(path, call.task.writes_folder, force)
     return call.submit() if call.is_submitted else call.here()

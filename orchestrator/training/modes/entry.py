@@ -99,11 +99,11 @@ def _predict_to_file(solver: Solver, run: Run, task: Task, values: Iterable[Any]
 def _export(solver: Solver, run: Run, task: Task, config: Config, done: Done) -> None:
     assert task.output
     run.hang_seconds = None  # Nothing tells of its progress.
-    with _writing(run, task, Path(task.output), task.format != "pt2") as draft:
-        if task.format == "pt2":
-            write_program(solver, draft)
-        else:
+    with _writing(run, task, Path(task.output), task.writes_folder) as draft:
+        if task.writes_folder:
             write_folder(solver, draft, task, config, done)
+        else:
+            write_program(solver, draft)
     done.output = task.output
 
 

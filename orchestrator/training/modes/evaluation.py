@@ -20,19 +20,20 @@ _ADVICE = (
 
 
 class DataWatch:
-    """Tells whether `datasource.evaluate` was read. Until it is, the key holds an interpolation."""
+    """Tells whether `datasource.KEY` was read. Until it is, the key holds an interpolation."""
 
-    def __init__(self, cfg: DictConfig, data: str | list[str]) -> None:
-        self.was_read = False
+    def __init__(self, cfg: DictConfig, data: str | list[str], key: str = "evaluate") -> None:
+        self.data, self.was_read = data, False
 
         def give(*, _parent_: DictConfig) -> str | list[str]:
             self.was_read = True
             with read_write(_parent_):
-                _parent_["evaluate"] = literal(data)  # A loader's worker may get the config, and has no such resolver.
+                _parent_[key] = literal(data)  # A loader's worker may get the config, and has no such resolver.
             return data
 
-        OmegaConf.register_new_resolver(_RESOLVER, give, replace=True)
-        cfg.datasource.evaluate = f"${{{_RESOLVER}:}}"
+        OmegaConf.register_new_resolver(f"{_RESOLVER}_{key}", give, replace=True)
+        with read_write(cfg.datasource):
+            cfg.datasource[key] = f"${{{_RESOLVER}_{key}:}}"
 
 
 class _Noting(dict[str, Any]):
@@ -51,11 +52,25 @@ def _ignored(solver: "Solver", how: str) -> UsageError:
     return UsageError(f"--data sets datasource.evaluate, but {type(solver).__name__} {how}. {_ADVICE}")
 
 
+def _as_validation_data(solver: "Solver", watch: DataWatch) -> DataWatch:
+    """A solver that has no use for `datasource.evaluate` may well read the same data as `datasource.valid`."""
+    sources = solver.cfg.get("datasource")
+    if not (isinstance(sources, DictConfig) and "valid" in sources and "datasets" in vars(solver)):
+        return watch
+    watch, solver.needed_splits = DataWatch(solver.cfg, watch.data, "valid"), {"valid"}
+    del solver.datasets
+    vars(solver)["datasets"] = {"evaluate": solver.datasets["valid"]} if "valid" in solver.datasets else {}
+    return watch
+
+
 def _on_given_data(solver: "Solver", watch: DataWatch) -> Any:
+    _ = solver.datasets
+    if not (watch.was_read or solver.overrides("evaluate")):
+        watch = _as_validation_data(solver, watch)
     datasets = vars(solver)["datasets"] = _Noting(solver.datasets)
     if not solver.overrides("evaluate"):
         if not watch.was_read:
-            raise _ignored(solver, "never reads that key, so the result would be of other data")
+            raise _ignored(solver, "reads neither that key nor datasource.valid, so the result would be of other data")
         if "evaluate" not in datasets:
             raise _ignored(solver, "has no 'evaluate' dataset, so the result would be of the validation data")
     metrics = solver.run_stage("evaluate", solver.without_training("evaluate"))

@@ -16,6 +16,8 @@ from ...experiment.xp import CONFIG
 if TYPE_CHECKING:
     from ..solver import Solver
 
+PROGRAM_FILE = "model.pt2"
+
 
 def _of_the_model(config: Config) -> Config:
     """Without what belongs to a machine or a site, such as a job's set-up lines."""
@@ -24,8 +26,11 @@ def _of_the_model(config: Config) -> Config:
 
 
 def write_folder(solver: "Solver", folder: Path, task: Task, config: Config, done: Done) -> None:
-    with torch.no_grad():
-        solver.export_to(folder, task.adapter)
+    if task.format == "pt2":
+        write_program(solver, folder / PROGRAM_FILE)
+    else:
+        with torch.no_grad():
+            solver.export_to(folder, task.adapter)
     if not os.listdir(folder):
         raise UsageError(
             f"{type(solver).__name__}.export_to() wrote nothing. Have it write into the folder that it gets."
