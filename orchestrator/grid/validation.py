@@ -13,7 +13,7 @@ from ..errors import UsageError, problems_of, raise_all
 from ..experiment import schema
 from ..experiment.attempt import TRAIN
 from ..experiment.composed import Composed
-from ..experiment.config import Config, overlay
+from ..experiment.config import Config, leaves, overlay
 from ..experiment.grid_names import find_grid, grid_files
 from ..experiment.overrides import chooses_option, key_of
 from ..experiment.project import Project, find_project
@@ -27,6 +27,7 @@ from ..tracking.lookup import ProjectLike
 from .expand import Wanted, expand, resources_of, with_whole_signature
 from .files import grid_code, load_explorer
 from .launcher import Declared, Launcher
+from .own_keys import missing_data, mistyped
 from .recipe_checks import KEYS, RecipeChecks
 from .recipes import ConfigName, as_words, expand_recipe, split_target, with_bare_config
 from .sources import check_sources
@@ -34,6 +35,7 @@ from .targets import Target, import_problems, targets_of
 
 MAX_PROBLEMS = 100
 MAX_NAMED_XPS = 3
+_OF_SETTINGS = frozenset(key for key, _ in leaves(dataclasses.asdict(Settings())))
 
 
 @dataclass
@@ -210,7 +212,11 @@ class _Inspector:
         with _noting(problems):
             self._checks.require_in_snapshot(composed)
         with _noting(problems):
-            if (recipe := self._checks.recipe(composed)) and recipe.check and wanted.kind == TRAIN:
+            if not ((recipe := self._checks.recipe(composed)) and recipe.check):
+                problems += mistyped(self._project, composed, _OF_SETTINGS)
+                if wanted.kind == TRAIN:
+                    problems += missing_data(self._project, composed.resolved(["datasource"]).get("datasource"))
+            elif wanted.kind == TRAIN:
                 values = composed.resolved(KEYS)
                 for key in ("dataset", "optim") if problems else ():
                     given = values[key] if isinstance(values.get(key), dict) else {}
