@@ -223,6 +223,8 @@ def test_a_result_from_before_the_training_went_on_is_noted(work, xp):
     evaluate(older, name="early")
     assert f"since eval.early of {xp.sig} (step 12)" in orchestrator.ls(mean_over="seed").notes[0]
     assert orchestrator.ls(columns="valid.loss").notes == []
+    evaluate(orchestrator.ls().rows[0], None, name="early")
+    assert orchestrator.ls().notes == []
 
 
 def test_data_that_the_solver_ignores_is_never_reported(work, xp):

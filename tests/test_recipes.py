@@ -68,6 +68,8 @@ def test_a_recipe_is_ordinary_overrides(builtin):
         ("run --config smollm2_lora", "sft/smollm2_lora, dpo/smollm2_lora"),
         ("run --config nope.yaml", "no config file 'nope.yaml'"),
         ("run a.yaml --config b.yaml", "Keep one"),
+        ("run --config tiny --config=small", "given twice"),
+        ("launch --config tiny --config small", "given twice"),
         ("run nope.py", "no recipe file"),
         ("run --optim.lr", "needs a value"),
         ("cat --confg small", "Did you mean '--config'"),
@@ -260,6 +262,19 @@ def test_validate_reports_every_kind_of_error_at_once(builtin):
     assert [words for words in expected if words not in done.stderr] == [], done.stderr
     assert f"{len(expected)} problems" in done.stderr
     assert files_under(builtin.root) == before and not done.stdout
+
+
+def test_validate_checks_the_types_and_files_of_a_users_own_solver(mine):
+    wrong = [
+        "model.width=wide",
+        "optim.lr=fast",
+        "datasource.train=[my_solver.py,gone.csv]",
+        "datasource.valid=grids/x",
+    ]
+    found = "\n".join(problems := validate(wrong, imports=False).problems)
+    assert len(problems) == 4 and all(words in found for words in ("its default 64", "'fast'", "gone.csv", "grids/x"))
+    fine = ["model.width=auto", "label=x", "datasource.train=[org/corpus-v1.1,mnist,s3://a/b.csv,'grids/*.py']"]
+    assert validate(fine, imports=False).problems == {}
 
 
 def test_validate_groups_a_grids_errors_and_imports_in_one_process(mine, monkeypatch):

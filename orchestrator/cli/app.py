@@ -52,13 +52,12 @@ app = typer.Typer(
 )
 for command in (init.init, grid.grid, status.status, logs.logs, cancel.cancel):
     app.command()(command)
-for passing in (info.info, run.run):
+for passing in (info.info, run.run, launch.launch):
     app.command(cls=NotesDashes, context_settings=_DASHED_OVERRIDES)(passing)
-app.command(context_settings=_DASHED_OVERRIDES)(launch.launch)
 for helper in (recipes.recipes, cp.cp):
     app.command()(helper)
 for composing in (cat.cat, validate.validate, preprocess.preprocess, eval.eval_, predict.predict, export.export):
-    app.command(composing.__name__.rstrip("_"), context_settings=_DASHED_OVERRIDES)(composing)
+    app.command(composing.__name__.rstrip("_"), cls=NotesDashes, context_settings=_DASHED_OVERRIDES)(composing)
 for tool in (ls.ls, diff.diff, plot.plot, ui.ui, tag.tag, tag.note, sync.sync, doctor.doctor, gc.gc, share.share):
     app.command()(tool)
 app.command("import")(share.import_)

@@ -5,15 +5,19 @@ from typing import Any
 from typer import Context
 from typer.core import TyperCommand
 
+from ..errors import UsageError
+
 
 class NotesDashes(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         ctx.meta["after_dashes"] = len(args) - args.index("--") - 1 if "--" in args else 0
-        if any(word.partition("=")[0] == "--config" for word in args):
+        if configs := sum(word.partition("=")[0] == "--config" for word in args):
             from ..experiment.project import find_project
 
             if find_project().takes_flags:  # The project's own parser may have a flag of that name.
                 self.params = [parameter for parameter in self.params if parameter.name != "config"]
+            elif configs > 1:  # The parser would keep the last without a word.
+                raise UsageError("--config is given twice, and files aren't merged. Keep one, and add overrides.")
         return super().parse_args(ctx, args)
 
 

@@ -32,7 +32,7 @@ def read_evaluations(xp_folder: Path | str) -> dict[str, Done]:
 
 def as_metrics(evaluations: dict[str, Done]) -> dict[str, Any]:
     """By the names that `orch ls` takes, such as eval.test.loss."""
-    return flatten({name: {"step": done.step} | done.metrics for name, done in evaluations.items()}, PREFIX)
+    return flatten({name: done.metrics | {"step": done.step} for name, done in evaluations.items()}, PREFIX)
 
 
 def record_evaluation(xp: XP, done: Done) -> None:

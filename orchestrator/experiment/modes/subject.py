@@ -150,8 +150,8 @@ def stands_for(xp: XP) -> Path | None:
 
 
 def find_subject(given: object, project: Project) -> Subject:
-    """From a signature or its start, a path, or anything with a `folder`, such as a status."""
-    given = getattr(given, "folder", given)
+    """From a signature or its start, a path, a listing's row, or anything with a `folder`, such as a status."""
+    given = given.get("sig", given) if isinstance(given, dict) else getattr(given, "folder", given)
     if not isinstance(given, str | os.PathLike):
         raise UsageError(f"{shorten(repr(given))} is not a signature or a checkpoint's path. Give one as text.")
     text, store = os.fspath(given).removeprefix("//sig/"), project.store

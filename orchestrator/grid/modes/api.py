@@ -151,7 +151,7 @@ def _prepare(
 
 def evaluate(
     source: object,
-    data: PathLike | Sequence[PathLike] = (),
+    data: PathLike | Sequence[PathLike] | None = (),
     *,
     name: str | None = None,
     weights: str | None = None,
@@ -175,7 +175,7 @@ def evaluate(
         raise UsageError(
             "-d starts ranks on this machine, and a job has a rank for each of --gpus. Use one of the two."
         )
-    given = [data] if isinstance(data, str | os.PathLike) else data
+    given = [data] if isinstance(data, str | os.PathLike) else data or ()
     task.files = [inputs.existing_path(path, "--data") for path in given]
     if task.files:
         if not isinstance(call.config.get("datasource", {}), dict):
