@@ -33,6 +33,7 @@ def shown(coder, samples):
     [
         ({"text": "Café"}, {}, "<s>[Café</s>]"),
         ("a line", {}, "<s>[a line</s>]"),
+        ({"prompt": "<s>Hi", "completion": " you</s>"}, {}, "<s>Hi[ you</s>]"),
         ({"Prompt": "Cancel", "completion": " job", "text": "x"}, {}, "<s>Cancel[ job</s>]"),
         ({"prompt": "Cancel ", "completion": "job"}, {}, "<s>Cancel [job</s>]"),
         ({"q": "1+1=", "a": 2, "instruction": "x"}, {"fields": {"prompt": "q", "completion": "a"}}, "<s>1+1=[2</s>]"),
@@ -56,6 +57,18 @@ def shown(coder, samples):
 def test_only_the_answers_count(record, options, expected):
     coder = encoder(**options)
     assert shown(coder, coder.layouts.supervised(record)) == [expected]
+
+
+@pytest.mark.parametrize(("prompt", "completion"), [("a ", "b"), ("a", "b"), ("a", " b"), ("a\n", "b")])
+def test_a_tokenizer_that_starts_each_text_with_a_blank_puts_none_before_the_answer(prompt, completion):
+    from transformers import LlamaTokenizer
+
+    pieces = ["<unk>", "<s>", "</s>", "▁", "a", "b", "\n", "▁a", "▁b", "▁ab"]
+    merges = [("▁", "a"), ("▁", "b"), ("▁a", "b")]
+    coder = Encoder(LlamaTokenizer(dict(zip(pieces, itertools.count())), merges), Options(), None)
+    [tokens] = coder.encode(coder.layouts.supervised({"prompt": prompt, "completion": completion}))
+    assert coder.tokenizer.decode(ids_of(tokens), skip_special_tokens=True) == prompt + completion
+    assert [~token for token in tokens if token < 0] == coder.tokenizer(prompt)["input_ids"]
 
 
 def test_a_chat_has_the_tokens_that_transformers_gives_it():
@@ -118,6 +131,7 @@ def test_what_is_too_long():
 
     assert fit([[1, 2, 3, 4, 5, 6]], is_text=True) == ([[[1, 2, 3]], [[3, 4, 5]], [[5, 6]]], {})
     assert fit([[-1, 2, 3, 4], [-1, 5]]) == ([[[-1, 2, 3], [-1, 5]]], {"truncated": 1})
+    assert fit([[-1, 2, 3, 4], [-1, 2, 3, 5]]) == ([], {"dropped": 1})
     assert fit([[-1, -2, -3, 4]]) == fit([[-1, 2, 3, 4]], too_long="drop") == ([], {"dropped": 1})
     with pytest.raises(BadRecord, match="4 tokens, and 3 is the limit"):
         fit([[-1, 2, 3, 4]], too_long="error")

@@ -63,9 +63,15 @@ class Encoder:
         if list(itertools.chain(*apart)) == whole:
             return apart
         starts = self._ids(list(itertools.accumulate(piece.text for piece in sample.pieces)))
-        if any(whole[: len(start)] != start for start in starts):
-            return apart
-        return [whole[begin:end] for begin, end in itertools.pairwise([0, *map(len, starts)])]
+        return [
+            after[len(before) :] if after[: len(before)] == before else self._continuation(piece.text, alone)
+            for piece, alone, before, after in zip(sample.pieces, apart, [[], *starts], starts, strict=False)
+        ]
+
+    def _continuation(self, text: str, alone: list[int]) -> list[int]:
+        """Without the blank that a tokenizer of SentencePiece's kind puts before a text."""
+        line, both = self._ids(["\n", f"\n{text}"])
+        return both[len(line) :] if both[: len(line)] == line else alone
 
     def encode(self, samples: Sequence[Sample], ends: bool = True) -> list[Tokens]:
         """With `ends`, a sample that no template has closed gets the end-of-text token."""
@@ -74,7 +80,8 @@ class Encoder:
         encoded = []
         for sample, whole in zip(samples, wholes, strict=True):
             apart = [next(parts) for _ in sample.pieces] if len(sample.pieces) > 1 else [whole]
-            tokens = [] if sample.is_templated else [~token for token in self._opening]
+            is_opened = sample.is_templated or whole[: len(self._opening)] == self._opening
+            tokens = [] if is_opened else [~token for token in self._opening]
             for piece, ids in zip(sample.pieces, self._aligned(sample, apart, whole), strict=True):
                 tokens += ids if piece.counts else [~token for token in ids]
             if ends and not sample.is_templated and tokens[-1:] != [self.tokenizer.eos_token_id]:
@@ -96,7 +103,8 @@ class Encoder:
         has_answers = all(any(token >= 0 for token in tokens[1:]) for tokens in cut)
         if longest <= most and not has_answers:
             raise BadRecord("its answer gives no token to learn from. Fill it in, or remove the record.")
-        if longest > most and (self.options.too_long == "drop" or not has_answers):
+        are_alike = len(cut) > 1 and cut[0] == cut[1]
+        if longest > most and (self.options.too_long == "drop" or not has_answers or are_alike):
             tally["dropped"] += 1
             return
         tally["truncated"] += longest > most
