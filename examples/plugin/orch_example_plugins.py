@@ -8,15 +8,13 @@ from orchestrator.experiment.xp import XP
 
 
 class Freeze(Plugin):
-    """Keeps the parameters whose names start with `prefix` as they are."""
+    """Keeps the parameters of the module at `prefix`, such as blocks.0, as they are."""
 
     def __init__(self, prefix: str) -> None:
         self.prefix = prefix
 
     def after_model(self, solver: Solver, model: nn.Module) -> None:
-        for name, parameter in model.named_parameters():
-            if name.startswith(self.prefix):
-                parameter.requires_grad_(False)
+        model.get_submodule(self.prefix).requires_grad_(False)
 
 
 class Announce(Plugin):
