@@ -134,24 +134,55 @@ def test_a_stopped_dpo_keeps_its_reference_and_refuses_other_data(lab):
     assert torch.equal(logits_of(resumed), logits_of(unbroken))
 
 
-def test_an_adapter_is_never_put_on_other_weights(lab):
-    status = train(*SFT)
+def test_an_adapter_or_a_reference_is_never_put_on_other_weights(lab):
+    status, aligned = train(*SFT), train(*DPO, FULL, "optim.updates_per_epoch=1")
     save_model(lab.root / "tiny", seed=1)
-    with pytest.raises(OrchError, match="has other weights"):
-        get_solver_from_xp(status)
+    for one in (status, aligned):
+        with pytest.raises(OrchError, match="has other weights"):
+            get_solver_from_xp(one)
     assert "has other weights" in failure(*SFT, f"continue_from={status.sig}")
     assert "linear layers are: q_proj, k_proj" in failure(*SFT, "model.lora.targets=[q_proj,c_attn]")
+    (lab.root / "tiny/config.json").unlink()
+    assert "needs it to open" in orch("export", aligned.sig, "out", status=2).stderr
+
+
+PLUGINS = """
+from orchestrator import Plugin
+
+
+class Supply(Plugin):
+    def supply_datasets(self, solver):
+        return {"train": solver.tokenize({"instruction": "Hi " * size, "output": "Yo"} for size in (*range(1, 9), 200))}
+
+
+class Thaw(Plugin):
+    def after_model(self, solver, model):
+        model.get_input_embeddings().requires_grad_()
+"""
+
+
+def test_plugins_in_a_fine_tuning(lab):
+    lab.write("tuning_plugins.py", PLUGINS)
+    status = train(*SFT, "datasource.train=null", "plugins=[tuning_plugins.Supply]", "optim.updates_per_epoch=1")
+    assert "9 records (chat)" in (log := status.attempt.log().read_text()) and "1 dropped" in log
+    assert get_solver_from_xp(status).pretrained.format == "chat"
+    assert json.loads(orch("eval", status.sig, "--data", "data/sft.jsonl", "--json").stdout)["metrics"]["loss"] > 0
+    assert "embed_tokens.weight would learn" in failure(*SFT, "plugins=[tuning_plugins.Thaw]")
 
 
 def test_eval_predict_and_export_of_an_adapter(lab):
     from peft import PeftModel
     from transformers import AutoTokenizer
 
+    lab.write("tiny/generation_config.json", '{"eos_token_id": 1, "temperature": 0.9}')
     status = train(*DPO, f"continue_from={train(*SFT).sig}", "solver.max_new_tokens=6")
     expected = logits_of(status)
     orch("eval", status.sig)
     [row] = json.loads(orch("ls", "--where", "eval.default.margin>0", "--json").stdout)
     assert row["sig"] == status.sig
+    with open("data/dpo.jsonl", "a") as file:
+        file.write('{"prompt": "a", "chosen": "b", "rejected": "c"}\n')
+    assert "other records would be held out" in orch("eval", status.sig, status=2).stderr
     (lab.root / "data/dpo.jsonl").rename("pairs.jsonl")
     result = json.loads(orch("eval", status.sig, "--data", "pairs.jsonl", "--json").stdout)["metrics"]
     assert result["margin"] > 0 and result["margin"] != status.metrics["valid"]["margin"]
@@ -160,6 +191,7 @@ def test_eval_predict_and_export_of_an_adapter(lab):
     orch("export", status.sig, "adapter", "--adapter")
     orch("export", status.sig, "model.pt2", "--format", "pt2")
     close(logits(plain := pretrained("merged")), expected)
+    assert (plain.generation_config.eos_token_id, plain.generation_config.temperature) == ([1, 2], 0.9)
     close(logits(PeftModel.from_pretrained(pretrained("tiny"), "adapter")), expected)
     program = torch.export.load("model.pt2").module()
     close(program(TOKENS), expected)
@@ -169,7 +201,7 @@ def test_eval_predict_and_export_of_an_adapter(lab):
     for prompt in prompts:
         asked = [{"role": "user", "content": prompt}]
         inputs = words.apply_chat_template(asked, add_generation_prompt=True, return_tensors="pt")
-        tokens = plain.generate(**inputs, max_new_tokens=6, eos_token_id=[1, 2])[0, inputs["input_ids"].shape[1] :]
+        tokens = plain.generate(**inputs, max_new_tokens=6)[0, inputs["input_ids"].shape[1] :]
         answers.append(words.decode(tokens, skip_special_tokens=True))
     lines = orch("predict", status.sig, "--input", *prompts, "--batch-size", 3).stdout.splitlines()
     assert [json.loads(line)["output"] for line in lines] == answers and len(set(answers)) == 3
@@ -233,7 +265,9 @@ def test_bad_data_and_models_are_refused_before_anything_is_queued(lab):
     }.items():
         assert message in orch("launch", *SFT, override, status=2).stderr
     assert "late.jsonl, line 301" in orch("validate", *SFT, "datasource.train=late.jsonl", status=2).stderr
-    assert "160 records, 8 held out" in orch("validate", *SFT, "dataset.batch_size=200", status=2).stderr
+    assert "160 samples, 8 held out" in orch("validate", *SFT, "dataset.batch_size=200", status=2).stderr
+    lab.write("book.txt", "word " * 2000)
+    orch("validate", *SFT, "datasource.train=book.txt", "solver.max_length=64")
     assert not (lab.root / "outputs/xps").exists()
 
 

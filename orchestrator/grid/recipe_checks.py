@@ -22,7 +22,7 @@ from ..experiment.recipe_sources import Recipe, recipe_of
 from ..text import shorten
 from .expand import Wanted
 
-KEYS = ("solver", "model", "datasource", "dataset", "optim")
+KEYS = ("solver", "model", "datasource", "dataset", "optim", "plugins")
 
 
 def _parts(problem: str) -> list[str]:

@@ -188,7 +188,8 @@ class Solver(flashy.BaseSolver):
             seed_all(derive(self.settings.seed, "supplied datasets"))
             supplied = self.orch_plugins.datasets(self)
             seed_all(derive(self.settings.seed, "datasets"))
-            is_enough = TRAIN in supplied or (self.needed_splits and self.needed_splits <= supplied.keys())
+            needed = self.needed_splits
+            is_enough = (TRAIN in supplied and needed != {"evaluate"}) or (needed and needed <= supplied.keys())
             datasets = {} if is_enough else self.build_datasets()
         if not isinstance(datasets, Mapping):
             raise UsageError(

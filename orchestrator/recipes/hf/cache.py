@@ -1,6 +1,5 @@
 """Tokenized data on disk, made once for each content and tokenizer, and read as it is needed."""
 
-import dataclasses
 import hashlib
 import itertools
 import os
@@ -8,7 +7,7 @@ import shutil
 import time
 from array import array
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -26,7 +25,7 @@ from .encoding import Encoder, Tokens
 from .options import held_out_count
 from .samples import BadRecord, Layouts, Sample
 
-VERSION = 1
+VERSION = 2
 """Of the files, and of how records become tokens. It is part of each folder's name."""
 _CHUNK_RECORDS = 512
 _ABANDONED_SECONDS = 24 * 3600
@@ -45,6 +44,9 @@ class Summary:
     truncated: int = 0
     dropped: int = 0
     formats: dict[str, int] = field(default_factory=dict)
+
+    def main_format(self) -> str | None:
+        return max(self.formats, key=self.formats.__getitem__, default=None)
 
     def __str__(self) -> str:
         losses = [f"{number:,} {word}" for word in ("truncated", "dropped") if (number := getattr(self, word))]
@@ -121,6 +123,9 @@ class Tokenizing:
                 parsed.append((record, self.to_samples(self.encoder.layouts, record.value)))
             except BadRecord as error:
                 problems.add(record.where, str(error))
+            except Exception as error:  # Of an edited recipe's own code.
+                error.add_note(f"The record is in {record.where}.")
+                raise
         encoded = iter(self.encoder.encode([sample for _, samples in parsed for sample in samples]))
         for record, samples in parsed:
             summary.records += 1
@@ -134,24 +139,39 @@ class Tokenizing:
                 except BadRecord as error:
                     problems.add(record.where, str(error))
 
+    def _counted(
+        self, found: Iterator[Record], problems: Problems, summary: Summary
+    ) -> Iterator[tuple[int, list[Tokens]]]:
+        tally = Counter[str]()
+        while chunk := list(itertools.islice(found, _CHUNK_RECORDS)):
+            for number, item in self._items(chunk, problems, summary, tally):
+                summary.items += 1
+                summary.tokens += sum(map(len, item))
+                summary.counted += sum(token >= 0 for sequence in item for token in sequence[1:])
+                yield number, item
+        summary.truncated += tally["truncated"]
+        summary.dropped += tally["dropped"]
+
+    def in_memory(self, values: Iterable[Any], source: str) -> tuple[list[list[Tokens]], Summary]:
+        summary, problems = Summary(self.sequences), Problems()
+        found = (Record(Path(source), f"record {number}", value) for number, value in enumerate(values, 1))
+        items = [item for _, item in self._counted(found, problems, summary)]
+        problems.check()
+        return items, summary
+
     def _write(self, files: Sequence[Path], tokens: BinaryIO, ends: BinaryIO, origins: BinaryIO) -> Summary:
-        summary, problems, tally = Summary(self.sequences), Problems(), Counter[str]()
+        summary, problems, end = Summary(self.sequences), Problems(), 0
         ends.write(array("q", [0]))
         with progress_bar("Tokenizing", len(files)) as advance:
             for path in files:
-                found = read_records(path, problems)
-                while chunk := list(itertools.islice(found, _CHUNK_RECORDS)):
-                    for number, item in self._items(chunk, problems, summary, tally):
-                        summary.items += 1
-                        origins.write(array("q", [number]))
-                        for sequence in item:
-                            summary.tokens += len(sequence)
-                            summary.counted += sum(token >= 0 for token in sequence[1:])
-                            tokens.write(array("i", sequence))
-                            ends.write(array("q", [summary.tokens]))
+                for number, item in self._counted(read_records(path, problems), problems, summary):
+                    origins.write(array("q", [number]))
+                    for sequence in item:
+                        tokens.write(array("i", sequence))
+                        ends.write(array("q", [end := end + len(sequence)]))
                 advance()
         problems.check()
-        return dataclasses.replace(summary, truncated=tally["truncated"], dropped=tally["dropped"])
+        return summary
 
     def build(self, files: Sequence[Path], folder: Path, key: str) -> None:
         """The folder appears whole. Of several jobs that build it at once, the first to finish wins."""

@@ -16,12 +16,12 @@ from ...experiment.settings import Dataset
 from ...text import count, say
 from . import hub
 from .options import DpoOptions, ModelOptions, Options, Sources, held_out_count
-from .samples import BadRecord, Layouts, Message
+from .samples import BadRecord, Layouts, Message, Sample
 
 QUICK_RECORDS = 200
 NO_DATA = "datasource.train is not set. Give it a JSONL, JSON, CSV or Parquet file: datasource.train=data.jsonl"
 
-Reading = Callable[[Layouts, Any], object]
+Reading = Callable[[Layouts, Any], list[Sample]]
 
 _readings: dict[str, int | str] = {}
 _warned: set[str] = set()
@@ -33,23 +33,29 @@ def _any_template(messages: list[Message], opens_answer: bool, tools: Any) -> st
 
 
 def _read(file: Path, options: Options, read: Reading | None, limit: int | None) -> int:
+    """The most items that the file can give."""
     layouts, problems, number = Layouts(options.format, options.fields, _any_template), Problems(), 0
+    windows = 0
     for number, record in enumerate(read_records(file, problems), 1):
         try:
-            if read:
-                read(layouts, record.value)
+            samples = read(layouts, record.value) if read else []
+            # Text is split into windows, and a token has a byte at least.
+            texts = (sample.pieces[0].text for sample in samples if sample.format == "text")
+            windows += sum(len(text.encode()) // (options.max_length - 1) for text in texts)
         except BadRecord as error:
             problems.add(record.where, str(error))
         if number == limit:
             break
     problems.check()
-    return number
+    return number + windows
 
 
 def _count(file: Path, options: Options, read: Reading | None, limit: int | None) -> int:
     """A grid's XPs mostly share their data, which is then read once."""
     status = file.stat()
-    key = repr((file, status.st_mtime_ns, status.st_size, options.format, options.fields, read, limit))
+    key = repr(
+        (file, status.st_mtime_ns, status.st_size, options.format, options.fields, options.max_length, read, limit)
+    )
     if key not in _readings:
         try:
             _readings[key] = _read(file, options, read, limit)
@@ -79,7 +85,7 @@ def _check_size(split: str, records: int, values: dict[str, Any], options: Optio
     size = schema.load(Dataset, values.get("dataset"), "dataset.").batch_size_of(split)
     if split == "train" and records - held < size and options.format != "text":
         raise UsageError(
-            f"datasource.train has {count(records, 'record')}, {held} held out, and one batch takes "
+            f"datasource.train gives at most {count(records, 'sample')}, {held} held out, and one batch takes "
             f"dataset.batch_size={size}. Give more data, or lower the batch size."
         )
 

@@ -13,6 +13,7 @@ from omegaconf import DictConfig
 from ... import records
 from ...errors import OrchError
 from ...experiment import schema
+from ...experiment.checkpoints import list_checkpoints
 from ...experiment.config import resolved
 from ...experiment.datafiles import find_files
 from ...experiment.paths import data_path
@@ -50,7 +51,15 @@ class Materials:
     def location(self) -> hub.Location:
         pin = records.read(self._run.xp.folder / PIN, _Pin)
         is_pinned = pin and pin == self._pin(pin.commit)
-        return hub.fetch(hub.locate(self.model, self._path, pin.commit if pin and is_pinned else None))
+        try:
+            return hub.fetch(hub.locate(self.model, self._path, pin.commit if pin and is_pinned else None))
+        except OrchError as error:
+            if not list_checkpoints(self._run.xp.folder):
+                raise
+            raise type(error)(
+                f"{error} XP {self._run.xp.sig} began with that model, and needs it to open: its checkpoints have "
+                "no tokenizer or config. Put it back."
+            ) from None
 
     def pin(self) -> None:
         """Keep the XP on this commit of its model, wherever the hub's branch goes."""
@@ -61,6 +70,10 @@ class Materials:
     def encoder(self) -> Encoder:
         tokenizer = loading.load_tokenizer(self.model, self.location, self.options.chat_template)
         return Encoder(tokenizer, self.options, loading.positions_of(self.location))
+
+    @cached_property
+    def tokenizing(self) -> cache.Tokenizing:
+        return cache.Tokenizing(self.encoder, self._to_samples, self._sequences)
 
     @cached_property
     def sources(self) -> dict[str, list[str]]:
@@ -80,7 +93,7 @@ class Materials:
         digest = cache.digest_of(files)
         folder = self._run.store.folder / "cache" / "tokens" / f"{digest[:16]}-{self._method[:16]}"
         if not (was_cached := cache.open_cached(folder)):
-            cache.Tokenizing(self.encoder, self._to_samples, self._sequences).build(files, folder, key)
+            self.tokenizing.build(files, folder, key)
         tell(f"{key}: {open_tokens(folder).summary}. {'From the cache' if was_cached else 'Tokenized now'}.")
         return folder, digest
 

@@ -68,6 +68,8 @@ class Pretrained:
         """The digest of the training data, once that has been read."""
         self.format: str | None = None
         """What most of the training records are."""
+        self.is_reference = False
+        """Whether its weights are a reference's, which checkpoints then don't hold."""
 
     def state_dict(self) -> dict[str, Any]:
         return {**vars(self), "sample": self.sample.numpy().tobytes()}
@@ -78,24 +80,32 @@ class Pretrained:
         if theirs.shape != self.sample.shape or not torch.allclose(theirs, self.sample, rtol=2**-7, atol=1e-9):
             advice = f"Set model.revision={state['commit']}" if state["commit"] else "Put that model back"
             raise UsageError(
-                f"The checkpoint's adapter was trained on {state['name']} as it was then, and model.name={self.name} "
+                f"The checkpoint was trained on top of {state['name']} as it was then, and model.name={self.name} "
                 f"has other weights. {advice if state['name'] == self.name else 'Set model.name to that model'}."
             )
 
+    def require_same_held_out(self, data: str) -> None:
+        if self.data not in (None, data):
+            raise UsageError(
+                "The files of datasource.train have changed since this XP trained, so other records would be held "
+                "out, which it may have learned. Put the files back, or give records with --data."
+            )
+
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if self.lora and state["lora"]:
+        self.is_reference &= state.get("is_reference", False)
+        if self.is_reference or (self.lora and state["lora"]):
             self.require_same_base(state)
-            if self.lora["alpha"] != state["lora"]["alpha"]:
-                raise UsageError(
-                    f"The checkpoint's adapter has model.lora.alpha={state['lora']['alpha']}, and would be another "
-                    f"model with {self.lora['alpha']}. Keep its value, or use continue_from."
-                )
+        if self.lora and state["lora"] and self.lora["alpha"] != state["lora"]["alpha"]:
+            raise UsageError(
+                f"The checkpoint's adapter has model.lora.alpha={state['lora']['alpha']}, and would be another "
+                f"model with {self.lora['alpha']}. Keep its value, or use continue_from."
+            )
         if self.data and state["data"] and state["sig"] == self.sig and state["data"] != self.data:
             raise UsageError(
                 "The files of datasource.train have changed since this XP began, so it can't go on where it stopped. "
                 f"Put them back, use --clear to start again, or start a new XP with continue_from={self.sig}."
             )
-        self.format = self.format or state["format"]
+        self.data, self.format = self.data or state["data"], self.format or state["format"]
 
 
 def take_base(model: nn.Module, stored: Stored, part: Mapping[str, Any]) -> None:

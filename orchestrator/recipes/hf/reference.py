@@ -31,6 +31,7 @@ class ReferenceTuner(FineTuner):
         super().__init__(cfg)
         self.reference_weights = Frozen(lambda: [weights_of(self.reference)])
         self.register_stateful("reference_weights")
+        self.pretrained.is_reference = True
 
     def own_plugins(self) -> Iterable[Plugin]:
         return [*super().own_plugins(), _NoDropout()]
@@ -64,6 +65,6 @@ class ReferenceTuner(FineTuner):
             assign(base_weights(self.reference), base_weights(self.model))
         if self.is_training_run:
             assign(weights_of(self.reference), weights_of(self.model))
-            self.reference_weights.is_kept = True
+            self.reference_weights.is_kept, self.pretrained.is_reference = True, False
         elif stored.skeleton.get("reference_weights", {}).keys() == weights_of(self.reference).keys():
             self.reference_weights.load_from(stored, "reference_weights")

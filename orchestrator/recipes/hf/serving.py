@@ -1,7 +1,5 @@
 """Using a fine-tuned model: answers, and exports."""
 
-from collections import Counter
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -10,23 +8,9 @@ from torch import nn
 
 from ...errors import UsageError
 from ...text import shorten
-from .cache import ToSamples
-from .encoding import Encoder, Tokens, ids_of
+from .encoding import Encoder, ids_of
 from .hub import Location
 from .samples import BadRecord
-
-
-def items_of(encoder: Encoder, to_samples: ToSamples, sequences: int, records: Iterable[Any]) -> list[list[Tokens]]:
-    items: list[list[Tokens]] = []
-    for number, record in enumerate(records, 1):
-        try:
-            samples = to_samples(encoder.layouts, record)
-            encoded = encoder.encode(samples)
-            for start in range(0, len(samples), sequences):
-                items += encoder.fit(encoded[start : start + sequences], samples[start].format == "text", Counter())
-        except BadRecord as error:
-            raise UsageError(f"Record {number}: {error}") from None
-    return items
 
 
 def _prompt(encoder: Encoder, given: Any, trained_on: str | None, positions: int | None) -> list[int]:
@@ -56,12 +40,17 @@ def _turn_ends(encoder: Encoder) -> list[int]:
     return [token for token in last if token in encoder.tokenizer.added_tokens_decoder]
 
 
+def _stops(model: Any, encoder: Encoder) -> list[int]:
+    own = model.generation_config.eos_token_id
+    own = own if isinstance(own, list) else [] if own is None else [own]
+    return list(dict.fromkeys([*own, encoder.tokenizer.eos_token_id, *_turn_ends(encoder)]))
+
+
 def answers(model: Any, encoder: Encoder, inputs: list[Any], trained_on: str | None) -> list[str]:
     tokenizer, options = encoder.tokenizer, encoder.options
     prompts = [_prompt(encoder, given, trained_on, encoder.positions) for given in inputs]
     width, end = max(map(len, prompts)), tokenizer.eos_token_id
-    own = model.generation_config.eos_token_id
-    stops = {end, *_turn_ends(encoder), *(own if isinstance(own, list) else [] if own is None else [own])}
+    stops = _stops(model, encoder)
     sampling = {"temperature": options.temperature, "top_k": 0, "top_p": 1.0} if options.temperature else {}
     with torch.no_grad():
         rows = model.generate(
@@ -72,7 +61,7 @@ def answers(model: Any, encoder: Encoder, inputs: list[Any], trained_on: str | N
             max_new_tokens=options.max_new_tokens,
             do_sample=bool(sampling),
             repetition_penalty=1.0,  # A model's own would count the padding, and so depend on the batch.
-            eos_token_id=sorted(stops),
+            eos_token_id=stops,
             pad_token_id=end,
             use_cache=True,
             **sampling,
@@ -90,7 +79,7 @@ def _merged(model: Any) -> Any:
     return model.merge_and_unload() if hasattr(model, "peft_config") else model
 
 
-def save(model: Any, tokenizer: Any, folder: Path, base: Location, adapter: bool) -> None:
+def save(model: Any, encoder: Encoder, folder: Path, base: Location, adapter: bool) -> None:
     from transformers.utils import logging
 
     logging.disable_progress_bar()
@@ -100,8 +89,14 @@ def save(model: Any, tokenizer: Any, folder: Path, base: Location, adapter: bool
         model.save_pretrained(folder, save_embedding_layers=False)
         (folder / "README.md").unlink(missing_ok=True)  # A form that nobody has filled in.
     else:
-        _merged(model).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
+        merged, stops = _merged(model), _stops(model, encoder)
+        generation = merged.generation_config
+        generation.eos_token_id = stops if len(stops) > 1 else stops[0]
+        # transformers won't save some settings that it loads, such as a temperature without sampling.
+        merged.generation_config = type(generation)()
+        merged.save_pretrained(folder)
+        generation.to_json_file(folder / "generation_config.json")
+    encoder.tokenizer.save_pretrained(folder)
 
 
 class _Logits(nn.Module):

@@ -12,7 +12,7 @@ from omegaconf import DictConfig
 from torch import nn
 
 from ...errors import UsageError
-from ...text import masked
+from ...text import masked, some
 from ...training.checkpoint.reader import Stored
 from ...training.plugins import Plugin
 from ...training.recomputation import ActivationCheckpointing
@@ -62,6 +62,12 @@ class FineTuner(Solver):
         super().__init__(cfg)
         self.inherited = Frozen(self.copies_of_base)
         self.register_stateful("pretrained", "inherited")
+        unsaved = [name for name, weight in base_weights(self.model).items() if weight.requires_grad]
+        if self.pretrained.lora and unsaved:
+            raise UsageError(
+                f"With LoRA, checkpoints hold the adapter alone, so what {some(unsaved, 3)} would learn would be "
+                "lost. Leave those frozen, or set model.lora.use=false."
+            )
 
     @cached_property
     def materials(self) -> Materials:
@@ -105,6 +111,8 @@ class FineTuner(Solver):
             self.runtime.team.gather(None)  # The others wait here, unwatched, for the slowest disk.
         if self.is_training_run and self.rank == 0:
             self.materials.pin()
+        # Text alone gives the other towers of a multimodal model no gradient.
+        self.find_unused_parameters |= bool({"vision_config", "audio_config"} & location.config.keys())
         lora = {"rank": options.lora.rank, "alpha": options.lora.alpha} if options.lora.use else None
         self.pretrained = Pretrained(masked(options.name), location.commit, model, lora, self._run.xp.sig)
         return loading.with_adapter(model, options.lora) if lora else model
@@ -128,8 +136,9 @@ class FineTuner(Solver):
                 folder, digest = self.runtime.team.lead(partial(self.materials.prepare, split, logger.info))
             tokens = datasets[split] = open_tokens(folder)
             if split == "train" and self.is_training_run:
-                formats = tokens.summary.formats
-                self.pretrained.data, self.pretrained.format = digest, max(formats, key=formats.__getitem__)
+                self.pretrained.data, self.pretrained.format = digest, tokens.summary.main_format()
+            elif split == "train" and holds_out and "train" not in wanted:
+                self.pretrained.require_same_held_out(digest)
             if split == "train" and holds_out:
                 train, valid = tokens.split(self.options.held_out)
                 datasets |= {"train": train, "valid": valid} if len(valid) else {}
@@ -137,7 +146,12 @@ class FineTuner(Solver):
 
     def tokenize(self, records: Iterable[Any]) -> list[list[list[int]]]:
         """A dataset of records that are in memory, as for a plugin to supply."""
-        return serving.items_of(self.materials.encoder, self.to_samples, self.sequences, records)
+        with self._preparing():
+            items, summary = self.materials.tokenizing.in_memory(records, "solver.tokenize()")
+        logger.info("solver.tokenize(): %s.", summary)
+        if self.is_training_run:
+            self.pretrained.format = self.pretrained.format or summary.main_format()
+        return items
 
     @staticmethod
     def collate(samples: list[Any]) -> dict[str, torch.Tensor]:
@@ -175,7 +189,7 @@ class FineTuner(Solver):
             raise UsageError(
                 f"This XP has no adapter that would work on {self.pretrained.name}: {why}. Export it whole."
             )
-        serving.save(self.model, self.tokenizer, folder, self.materials.location, adapter)
+        serving.save(self.model, self.materials.encoder, folder, self.materials.location, adapter)
 
     def export_program(self) -> torch.export.ExportedProgram:
         """It takes `input_ids` and gives logits."""
