@@ -148,8 +148,8 @@ class _Answer:
             f"{EVALUATED}{name} of {row.sig} (step {step:,})"
             for row in islice((row for row in self.rows if names and row.glance.evaluated), SAMPLE)
             for name in sorted(names)
-            if is_number(step := row.evaluations.get(f"{EVALUATED}{name}.step"))
-            and step < ((row.pulse and row.pulse.saved_step) or 0)
+            if (step := row.evaluations.get(f"{EVALUATED}{name}.step", math.inf))
+            < ((row.pulse and row.pulse.saved_step) or 0)
         ]
         return [f"Training has gone on since {some(old, 3)}. `orch eval` renews a result."] if old else []
 
