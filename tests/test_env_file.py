@@ -22,7 +22,9 @@ from orchestrator.errors import UsageError
 from orchestrator.experiment import envfile
 from orchestrator.experiment.code.provenance import record_provenance
 from orchestrator.experiment.code.snapshots import take_snapshot
+from orchestrator.experiment.config import resolved
 from orchestrator.experiment.project import find_project
+from orchestrator.experiment.stored import stored_config
 from orchestrator.text import masked
 from orchestrator.worker.sieve import Sieve
 
@@ -170,7 +172,14 @@ def test_the_real_environment_wins_and_projects_stay_apart(plain, tmp_path, monk
         ("AWS_SECRET_ACCESS_KEY=/madeUp+Key", True),
         ("ANYTHING=twelve-chars", True),
         ("DB_HOME=pg://me:pw@host/db", True),
+        ("PASSWORD_ROOT=made-up", True),
+        ("""SERVICE_ACCOUNT='{"private_key": "made-up"}'""", True),
+        ("DATASET=https://host/data?signature=made-up", True),
         ("USE_AUTH=true", False),
+        ("DB_PASSWORD=password", False),
+        ("SORT_KEY=length", False),
+        ("PAD_TOKEN=<|endoftext|>", False),
+        ("MODEL_ID=distilbert/distilgpt2", False),
         ("DEVICE=cuda", False),
         ("MAX_TOKENS=1000000000000", False),
         ("DATA=/scratch/me/data", False),
@@ -214,6 +223,58 @@ def test_a_bound_secret_becomes_a_reference_and_keeps_its_signature(plain, value
     [after] = orchestrator.run_grid(sweep, "g", dry_run=True, silent=True)
     assert after.sig == before.sig and "${oc.env:MY_TOKEN}" in after.name
     assert value[:4] not in json.dumps([after.name, after.overrides]).replace("\\\\", "\\")
+
+
+@pytest.mark.parametrize("value", ["s3://made-up/bucket", "a\\\"b'c ${x} é and more"])
+def test_a_secret_in_a_list_or_mapping_keeps_its_signature_too(plain, value):
+    def sweep(launcher):
+        launcher(x=launcher.literal([f"\\{value}/end", {"a": value}]))
+        launcher({"+new": launcher.literal({"a": value})})
+        launcher(x=["${oc.env:WHERE}"])
+
+    os.environ["WHERE"] = value
+    before = orchestrator.run_grid(sweep, "g", dry_run=True, silent=True)
+    plain.write(".env", "WHERE=\n")
+    after = orchestrator.run_grid(sweep, "g", dry_run=True, silent=True)
+    assert [one.sig for one in after] == [one.sig for one in before]
+    assert all(value[-6:] not in f"{one.name} {one.overrides}" for one in after)
+    assert resolved(find_project().composer().compose(after[0].overrides).cfg, "x") == [f"\\{value}/end", {"a": value}]
+
+
+def test_an_xp_keeps_its_value_when_the_variable_that_stood_for_it_changes(plain, capsys):
+    plain.write(".env", "WHERE=s3://made-up/first\n")
+    plain.write("short.py", "def main(cfg):\n    raise ValueError(cfg.x[-3:])\n")
+    plain.write("pyproject.toml", '[tool.orch]\nmain = "short:main"\n')
+    assert "ValueError: rst" in orch("run", "x=s3://made-up/first", status=1).stderr
+    [status] = plain.statuses()
+    stored_config(status.xp, find_project())
+    assert capsys.readouterr().err == ""
+    plain.write(".env", "WHERE=s3://made-up/second\n")
+    stored_config(status.xp, find_project())
+    assert "x=${oc.env:WHERE}, and its overrides now give another signature" in capsys.readouterr().err
+    assert "ValueError: rst" in orch("run", "x=s3://made-up/first", status=1).stderr
+
+
+def test_slurm_settings_refer_to_any_variable_of_the_file(plain, slurm):
+    partition = shell("sinfo", "--noheader", "--format=%R").split()[0]
+    plain.write(".env", f"MY_PARTITION={partition}\nNOTE=zq8\nN=1\n")
+    plain.write(
+        "config/config.yaml",
+        """
+        site: ${oc.env:NOTE}
+        slurm:
+          gpus: 0
+          partition: ${oc.env:MY_PARTITION,other}
+          comment: for-${site}
+          srun_args: ["--job-name=${oc.env:NOTE}"]
+          additional_parameters: {hold: true, nice: "${oc.env:N}", mincpus: "1"}
+        """,
+    )
+    [status] = orchestrator.launch([])
+    assert shell("squeue", "--noheader", f"--jobs={status.job_id}", "--format=%P %k %y") == f"{partition} for-zq8 1"
+    [script] = plain.root.glob("outputs/submissions/*/*.s*h")
+    assert "--partition=${oc.env:MY_PARTITION}" in script.read_text() and "#SBATCH --mincpus=1" in script.read_text()
+    assert leaks(plain.root / "outputs", "zq8") == []
 
 
 def test_a_secret_that_no_variable_gives_is_refused(plain):
@@ -340,10 +401,31 @@ def writes_to(process, log):
     return is_sieve and os.path.realpath(f"/proc/{process.pid}/fd/1") == log
 
 
-def test_a_job_keeps_the_values_that_it_was_submitted_with(plain, monkeypatch):
-    monkeypatch.setattr(envfile, "_job_root", None)
+def test_a_job_keeps_the_values_that_it_was_submitted_with(plain, tmp_path, monkeypatch):
+    monkeypatch.setattr(envfile, "_kept", {})
+    other = Sandbox.with_plain_main(tmp_path / "other")
     loaded(plain, f"MY_TOKEN={TOKEN}\n")
     plain.write(".env", "MY_TOKEN=a-later-one\nADDED=1\n")
     envfile.load_for_job(plain.root)
-    find_project()
-    assert (os.environ["MY_TOKEN"], os.environ["ADDED"], masked(TOKEN)) == (TOKEN, "1", "${MY_TOKEN}")
+    for root in (plain.root, other.root, plain.root):
+        find_project(root)
+        assert (os.environ["MY_TOKEN"], os.environ["ADDED"], masked(TOKEN)) == (TOKEN, "1", "${MY_TOKEN}")
+
+
+def test_a_run_that_looks_into_another_project_keeps_its_variables(plain, tmp_path):
+    other = Sandbox.with_plain_main(tmp_path / "other")
+    plain.write(".env", f"MY_TOKEN={TOKEN}\n")
+    plain.write("pyproject.toml", '[tool.orch]\nmain = "looker:main"\n')
+    plain.write(
+        "looker.py",
+        f"""
+        import os, orchestrator
+
+        def main(cfg):
+            orchestrator.status(project={str(other.root)!r})
+            raise ValueError(os.environ["MY_TOKEN"])
+        """,
+    )
+    assert "ValueError: ${MY_TOKEN}" in orch("run", status=1).stderr and leaks(plain.root / "outputs") == []
+    find_project(other.root)
+    assert "MY_TOKEN" not in os.environ

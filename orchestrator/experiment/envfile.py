@@ -11,7 +11,8 @@ import re
 import stat
 import threading
 import zlib
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -38,7 +39,8 @@ _FOR_A_SHELL = "Only a shell expands $NAME and $(command). Write ${NAME}, or put
 
 _lock = threading.RLock()
 _warned: set[str] = set()
-_job_root: Path | None = None
+_kept: dict[str, str] = {}
+"""The variables of the attempt that this process runs."""
 
 
 @dataclass(frozen=True)
@@ -140,16 +142,15 @@ def load(root: Path) -> None:
     """Put the project's variables into the environment, in place of those from any earlier call."""
     path = root / NAME
     with _lock:
-        if _LOADED not in os.environ and not os.path.lexists(path):
+        if _LOADED not in os.environ and not _kept and not os.path.lexists(path):
             return secrecy.protect([], root)
-        source, before = _loaded()
+        before = _loaded()[1]
         real = {name: value for name, value in os.environ.items() if name not in before}
         problems: list[str] = []
         values = _values(path, real, problems)
         written = [(name, value) for name, value in values.items() if value is not None]
         given = {name: value for name, value in written if name not in real}
-        if root == _job_root and source == str(root):
-            given |= before
+        given |= {name: value for name, value in _kept.items() if name in before}
         for name in before.keys() - given.keys():
             del os.environ[name]
         os.environ.update({name: value for name, value in given.items() if os.environ.get(name) != value})
@@ -158,7 +159,7 @@ def load(root: Path) -> None:
         else:
             os.environ.pop(_LOADED, None)
         names = sorted({*given, *values} & os.environ.keys())
-        secrecy.protect([*((name, os.environ[name]) for name in names), *written], root)
+        secrecy.protect([*((name, os.environ[name]) for name in names), *written, *_kept.items()], root)
         for problem in problems:
             if problem not in _warned:
                 _warned.add(problem)
@@ -167,9 +168,30 @@ def load(root: Path) -> None:
 
 def load_for_job(root: Path) -> None:
     """A job keeps the values that it was submitted with, which its signature may depend on. The file adds the rest."""
-    global _job_root
-    _job_root = root
-    load(root)
+    with _lock:
+        source, inherited = _loaded()
+        _kept.update(inherited if source == str(root) else {})
+        load(root)
+        _keep()
+
+
+def _keep() -> None:
+    _kept.update({name: os.environ[name] for name in secrecy.names() & os.environ.keys()})
+    _kept.pop("ORCH_DIR", None)  # Another project's XPs are where its own file says.
+
+
+@contextmanager
+def keeping() -> Iterator[None]:
+    """While an attempt runs, neither an edit of the file nor a call on another project changes its variables."""
+    before = dict(_kept)
+    with _lock:
+        _keep()
+    try:
+        yield
+    finally:
+        with _lock:
+            _kept.clear()
+            _kept.update(before)
 
 
 def identity(path: Path | str) -> tuple[int, int] | None:

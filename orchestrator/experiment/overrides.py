@@ -236,8 +236,7 @@ def _without_secrets(override: str) -> str:
     if parsed.is_sweep_override():
         return override
     value = without_stand_ins(parsed.value())
-    # Inside a list or a mapping, the signature covers an interpolation's text and not its value.
-    referring = secrecy.with_references(value, key_of(override), not isinstance(value, str), escaped=True)
+    referring = secrecy.with_references(value, key_of(override), escaped=True)
     if referring != value:
         override = f"{key}={_write(referring, key)}"
     elif isinstance(value, int) and (secret := secrecy.credential_in(written)) and secret.value == written:

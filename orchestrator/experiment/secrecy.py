@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,13 +13,21 @@ from ..errors import UsageError
 
 MIN_CREDENTIAL_CHARS = 6
 MIN_OTHER_CHARS = 12
-REFERENCE = re.compile(r"\$\{oc\.env:([\w.-]+)\}")
+REFERENCE = re.compile(r"\$\{oc\.env:([\w.-]+) ?\}")
+_MARKED = re.compile(r"(\\*)\$\{oc\.env:([\w.-]+) \}")
+"""With a space, which OmegaConf ignores: orch wrote it in place of the value, in a list or a mapping."""
 
-_CREDENTIAL = r"(TOKEN|KEY|SECRET|PASSWORD|PASSWD|PASSPHRASE|CREDENTIAL|(^|_)(PASS|PWD|AUTH|JWT))(_|\d|$)"
-_SETTING = (
-    r"(^|_)(DIR|FOLDER|ROOT|HOME|PATH|FILE|CACHE|PARTITION|ACCOUNT|QOS|CONSTRAINT|CLUSTER|REGION"
-    r"|NAME|USER|ENTITY|PROJECT|GROUP|MODEL|TOKENIZER|DATASET|MODE|TYPE|LEVEL|DEVICES|CONF)$"
+_CREDENTIAL = r"(TOKEN|KEY|SECRET|PASSWORD|PASSWD|PASSPHRASE|CREDENTIALS?|(^|_)(PASS|PWD|AUTH|JWT))(_|\d|$)"
+_NO_CREDENTIAL = (
+    r"(^|_)(DIR|FOLDER|PATH|FILE|NAME|USER(NAME)?|MODE|TYPE|(PAD|BOS|EOS|UNK|SEP|CLS|MASK|STOP)_TOKEN"
+    r"|(SORT|METRIC|TEXT|LABEL|INPUT|OUTPUT|TARGET|PROMPT|COLUMN)_KEY)$"
 )
+_SETTING = (
+    r"(^|_)(ROOT|HOME|CACHE|PARTITION|ACCOUNT|QOS|CONSTRAINT|CLUSTER|REGION|ENTITY|PROJECT|GROUP|EXPERIMENT"
+    r"|MODEL|TOKENIZER|DATASET|REPO|REVISION|VERSION|LEVEL|DEVICES|CONF|CONFIG|BACKEND)(_ID)?$"
+)
+_MORE_THAN_A_NAME = r"[{\n]|://.*[?@]"
+"""A key file's JSON, a signed URL, or a URL with a token for its user."""
 _OWN_SETTING = ("ORCH_", "SLURM_", "SBATCH_")
 _URL_PASSWORD = r"://[^/\s:@]*:([^/\s]+)@"
 
@@ -45,6 +53,7 @@ class Secret:
 
 _secrets: dict[str, Secret] = {}
 _masks: dict[str, str] = {}
+_names: frozenset[str] = frozenset()
 
 
 def _secrets_in(name: str, value: str, root: Path) -> Iterator[Secret]:
@@ -53,7 +62,10 @@ def _secrets_in(name: str, value: str, root: Path) -> Iterator[Secret]:
         for password in passwords:
             if len(password) >= MIN_CREDENTIAL_CHARS and value.count(password) == 1:  # Not postgres:postgres@.
                 yield Secret(name, password, True)
-    if passwords or len(value) < MIN_CREDENTIAL_CHARS or re.search(_SETTING, name.upper()):
+    if passwords or len(value) < MIN_CREDENTIAL_CHARS or value.upper() in name.upper():  # DB_PASSWORD=password
+        return
+    is_plain = not re.search(_MORE_THAN_A_NAME, value)
+    if is_plain and re.search(_NO_CREDENTIAL, name.upper()):
         return
     if any(value in str(folder) for folder in (root, os.environ.get("ORCH_DIR"))):  # Records can't do without those.
         return
@@ -62,7 +74,8 @@ def _secrets_in(name: str, value: str, root: Path) -> Iterator[Secret]:
             yield Secret(name, value, True)
     elif len(value) >= MIN_OTHER_CHARS and not name.startswith(_OWN_SETTING):
         is_path = value.startswith(("/", "~/", "./", "../")) or os.path.exists(root / value)
-        if not is_path and not re.fullmatch(r"[\d\s.,:eE+-]+", value):
+        is_setting = is_plain and re.search(_SETTING, name.upper())
+        if not is_path and not is_setting and not re.fullmatch(r"[\d\s.,:eE+-]+", value):
             yield Secret(name, value, False)
 
 
@@ -79,9 +92,10 @@ def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))))
 
 
-def protect(variables: Iterable[tuple[str, str]], root: Path) -> None:
+def protect(variables: Sequence[tuple[str, str]], root: Path) -> None:
     """Make the secrets among these names and values the ones that this process keeps to itself."""
-    global _secrets, _masks
+    global _secrets, _masks, _names
+    _names = frozenset(name for name, _ in variables)
     found: dict[str, Secret] = {}
     for secret in (secret for name, value in variables for secret in _secrets_in(name, value, root)):
         if secret.value not in found or secret.is_credential > found[secret.value].is_credential:
@@ -98,19 +112,26 @@ def masks() -> dict[str, str]:
     return _masks
 
 
+def names() -> frozenset[str]:
+    """The variables that the file names."""
+    return _names
+
+
 def credential_in(content: str) -> Secret | None:
     return next((one for one in _secrets.values() if one.is_credential and one.value in content), None)
 
 
-def with_references(value: Any, where: str, only_credentials: bool = False, escaped: bool = False) -> Any:
+def _escaped(text: str) -> str:
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+
+
+def with_references(value: Any, where: str, escaped: bool = False) -> Any:
     """The value with `${oc.env:NAME}` in place of each secret in its text. `escaped`: the text is OmegaConf's."""
-    wanted = {
-        one.value: one for one in _secrets.values() if one.is_credential or (one.reference and not only_credentials)
-    }
+    wanted = {one.value: one for one in _secrets.values() if one.is_credential or one.reference}
     if not wanted:
         return value
     if escaped:
-        wanted |= {re.sub(r"(\\*)\$\{", r"\1\1\\${", plain): one for plain, one in wanted.items()}
+        wanted |= {_escaped(plain): one for plain, one in wanted.items()}
     pattern = re.compile(rf"{REFERENCE.pattern}|(\\*?)({_any_of(wanted).pattern})")
 
     def refer(match: re.Match[str]) -> str:
@@ -118,9 +139,38 @@ def with_references(value: Any, where: str, only_credentials: bool = False, esca
             return match[0]
         if (reference := wanted[match[3]].reference) is None:
             raise wanted[match[3]].refusal(where)
+        if escaped and not isinstance(value, str):
+            reference = f"{reference[:-1]} }}"
         return match[2] * (2 if escaped else 1) + reference
 
     return _in_text(value, lambda words: pattern.sub(refer, words))
+
+
+def as_given(value: Any) -> Any:
+    """For signatures, which cover the text of a list or a mapping: that text, as it was before `with_references`."""
+
+    def restore(match: re.Match[str]) -> str:
+        given = os.environ.get(match[2])
+        return match[0] if given is None or len(match[1]) % 2 else match[1][::2] + _escaped(given)
+
+    return _in_text(value, lambda words: _MARKED.sub(restore, words) if " }" in words else words)
+
+
+def unresolved(value: Any, written: Any, config: Any) -> Any:
+    """A resolved value with the references back in it, for any variable of `.env`, be it a secret or not."""
+    if not _names or "${" not in (text := str(written)):
+        return value
+    is_indirect = re.search(r"\$\{(?!oc\.env:)", text)
+    used = _names.intersection(re.findall(r"oc\.env:\s*([\w.-]+)", str(config) if is_indirect else text))
+    references = {os.environ[name]: f"${{oc.env:{name}}}" for name in sorted(used) if os.environ.get(name)}
+    if not references:
+        return value
+    pattern = re.compile(f"{REFERENCE.pattern}|{_any_of(references).pattern}")
+
+    def refer(words: str) -> str:
+        return words if repr(words) in text else pattern.sub(lambda match: references.get(match[0], match[0]), words)
+
+    return _in_text(value, refer)
 
 
 def revealed(value: Any) -> Any:

@@ -14,6 +14,7 @@ from omegaconf.errors import InterpolationResolutionError, MissingMandatoryValue
 
 from ..errors import UsageError
 from .config import Config, is_excluded
+from .secrecy import as_given
 
 _UNSET = object()
 _encode = json.JSONEncoder(default=str).encode
@@ -134,4 +135,6 @@ def digest(delta: Sequence[Change], quoted: Collection[str] = ()) -> str:
         return ".".join(str(marked.get(key, key)) for key in change.path) if change.path else change.key
 
     entries = [[name(c), mark(c.value)] for c in delta] if marked else [[c.key, c.value] for c in delta]
-    return hashlib.sha1(_encode(sorted(entries, key=itemgetter(0))).encode()).hexdigest()
+    if " }" in (text := _encode(entries := sorted(entries, key=itemgetter(0)))):
+        text = _encode([[key, value if isinstance(value, str) else as_given(value)] for key, value in entries])
+    return hashlib.sha1(text.encode()).hexdigest()

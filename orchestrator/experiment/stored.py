@@ -10,7 +10,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from ..errors import UsageError, did_you_mean
-from ..text import shorten
+from ..text import say, shorten, some
 from .compose import Composer
 from .config import Config, from_yaml, leaves, overlay, to_dictconfig
 from .overrides import key_of, simplify, with_stand_ins
@@ -36,9 +36,21 @@ def stored_config(xp: XP, project: Project) -> Config:
     if attempt and Path(attempt.request.project) != project.root and Path(attempt.request.project).is_dir():
         return stored
     try:
-        return overlay(Composer(project).compose(xp.overrides()).config, stored)
+        composed = Composer(project).compose(xp.overrides())
     except UsageError:
         return stored  # Its overrides no longer fit the project's files, and it needs none of them.
+    changed = {key for key, _ in composed.delta} | {key for key, _ in xp.identity.delta}
+    referring = [
+        f"{key}={value}"
+        for key, value in leaves(stored)
+        if "${oc.env:" in str(value) and any(f"{key}.".startswith(f"{other}.") for other in changed)
+    ]
+    if referring and not composed.digest.startswith(xp.sig):
+        say(
+            f"warning: XP {xp.sig} has {some(referring)}, and its overrides now give another signature, so a variable "
+            "may have changed since it trained. If that matters, set the variable back or override the key."
+        )
+    return overlay(composed.config, stored)
 
 
 def for_reading(config: Config) -> Config:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from .. import processes
@@ -58,8 +58,18 @@ def _in_scope_of(whole: Config, config: Config, frozen: Config) -> Config:
     return kept
 
 
+def _without_references(stored: Config, changed: Collection[str], prefix: str = "") -> Config:
+    """The signature holds a changed key's value. The variable that stood for it may have another by now."""
+    return {
+        key: _without_references(value, changed, f"{prefix}{key}.") if isinstance(value, dict) else value
+        for key, value in stored.items()
+        if not (f"{prefix}{key}" in changed and "${oc.env:" in str(value))
+    }
+
+
 def _kept(composed: Composed, stored: Config) -> Config:
     """Keys that were added to the defaults since are frozen from now on, and those that were excluded no longer."""
+    stored = _without_references(stored, {key for key, _ in composed.delta})
     return drift.with_frozen(composed.frozen, _in_scope_of(stored, composed.config, composed.frozen))
 
 

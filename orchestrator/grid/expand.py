@@ -4,7 +4,7 @@ import os
 import re
 import shlex
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -13,11 +13,13 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from ..errors import UsageError, raise_all
 from ..experiment.attempt import TRAIN
 from ..experiment.compose import Composed, Composer
+from ..experiment.config import Config
 from ..experiment.drift import Drift
 from ..experiment.matching import Match
 from ..experiment.overrides import key_of
 from ..experiment.project import Project
 from ..experiment.resources import Resources, resolve_resources
+from ..experiment.secrecy import unresolved
 from ..experiment.settings import Settings
 from ..experiment.store import SIGNATURE_DIGITS
 from ..experiment.xp import XP
@@ -70,6 +72,17 @@ def _without_secrets(line: str, variables: Collection[str]) -> str:
     return "eval " + "".join(f'"${{{names[part]}?}}"' if part in names else shlex.quote(part) for part in parts if part)
 
 
+def _unresolved(resources: Resources, config: Config, given: Collection[str]) -> Resources:
+    """What the config takes from `.env` is stored as a reference, but for the time limit, which orch computes with."""
+    written = config.get("slurm")
+    values = {
+        key: unresolved(value, written.get(key) if isinstance(written, dict) else written, config)
+        for key, value in vars(resources).items()
+        if key not in ("time", "setup", *given)
+    }
+    return replace(resources, **values)
+
+
 def resources_of(
     project: Project,
     composed: Composed,
@@ -100,7 +113,8 @@ def resources_of(
             configured = {**configured, "setup": lines}
     asked = {**flags, **slurm, **{key: value for key, value in configured.items() if key in named}}
     if (key := repr((configured, asked))) not in known:
-        known[key] = resolve_resources(configured, project.profile, asked)
+        given = {*flags, *slurm} - named
+        known[key] = _unresolved(resolve_resources(configured, project.profile, asked), composed.config, given)
     return known[key]
 
 

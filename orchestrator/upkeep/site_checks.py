@@ -9,7 +9,7 @@ from pathlib import Path
 from ..backends.base import Backend, Batch
 from ..backends.local import hardware
 from ..backends.slurm.commands import slurm
-from ..backends.slurm.layout import Node, expand_names, list_nodes
+from ..backends.slurm.layout import Node, expand_names, list_nodes, with_partition
 from ..backends.slurm.references import command_line_options
 from ..errors import BackendError, did_you_mean
 from ..experiment.clusters import Profile, has_slurm, read_toml, slurm_cluster_name
@@ -158,7 +158,7 @@ def check_slurm(section: Section, backend: Backend, nodes: list[Node], resources
             section.warning("arrays", "Job arrays are off.", "Nothing: each XP is submitted as a job of its own.")
     with section.checking("nodes", "Check `sinfo`."):
         default = next((node.partition for node in nodes if node.is_default), None)
-        _check_nodes(section, (resources and resources.partition) or os.environ.get("SBATCH_PARTITION") or default)
+        _check_nodes(section, with_partition(resources or Resources()).partition or default)
 
 
 def check_machine(section: Section) -> bool:

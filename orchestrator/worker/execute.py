@@ -12,6 +12,7 @@ from ..backends import get_running_job
 from ..backends.base import Placement
 from ..backends.foreground import Foreground
 from ..errors import UsageError
+from ..experiment import envfile
 from ..experiment.attempt import Attempt, Ending
 from ..experiment.config import Config, from_yaml, resolved, to_dictconfig
 from ..experiment.project import import_modules
@@ -112,7 +113,8 @@ def execute(attempt: Attempt, stop: StopFlag, own_process: bool = True) -> int:
     monitor = Monitor(run, attempt, job, placement, followers)
     shown = request.backend == Foreground.name and (placement.local_rank == 0 or not own_process)
     level = config["logging"].get("level") if isinstance(config.get("logging"), dict) else None
-    with environment.restored(), capture(attempt.log(placement.rank), str(level), shown, own_process), followers:
+    log = capture(attempt.log(placement.rank), str(level), shown, own_process)
+    with environment.restored(), envfile.keeping(), log, followers:
         if not own_process:
             multiprocessing.util.get_temp_dir()  # It is made once a process, so not in this run's scratch folder.
         if placement.rank == 0:

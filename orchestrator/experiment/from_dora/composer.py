@@ -91,7 +91,8 @@ class MainComposer(Composer):
         return UsageError(f"{self.project.main} refuses {given}: {shorten(cause, 400)}.{hint}")
 
     def compose(self, overrides: Sequence[str]) -> Composed:
-        if secret := secrecy.credential_in(" ".join(overrides)):  # Such a `main` can't resolve a reference.
+        values = (re.sub(r"^--[\w.-]+(=|$)", "", one) for one in overrides)
+        if secret := secrecy.credential_in(" ".join(values)):  # Such a `main` can't resolve a reference.
             raise secret.refusal("An argument")
         complaint = io.StringIO()
         try:

@@ -19,6 +19,7 @@ from ...experiment.modes.subject import Subject, find_subject
 from ...experiment.modes.task import ENTRY, RESULT, Done, Task
 from ...experiment.overrides import key_of, literal, simplify
 from ...experiment.project import Project, find_project
+from ...experiment.secrecy import revealed
 from ...experiment.settings import load_settings
 from ...experiment.stored import with_overrides
 from ...text import shorten
@@ -109,7 +110,7 @@ class _Call:
 
 
 def _slurm_of(overrides: Sequence[str]) -> dict[str, Any]:
-    if hidden := [override for override in overrides if "${" in override]:
+    if hidden := [override for override in overrides if "${" in revealed(override)]:
         raise UsageError(f"{shorten(hidden[0])} has an interpolation, which a mode's job can't take. Give the value.")
     return with_overrides({"slurm": {}}, [f"++{override.lstrip('+')}" for override in overrides])["slurm"]
 

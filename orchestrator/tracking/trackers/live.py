@@ -14,6 +14,7 @@ from typing import TextIO
 
 from ... import processes
 from ...backends.base import State
+from ...experiment import envfile
 from ...experiment.attempt import Attempt
 from ...experiment.store import Store
 from ...experiment.xp import XP
@@ -132,6 +133,7 @@ def main() -> None:
     with open(os.dup(1), "w", encoding="utf-8", errors="backslashreplace") as complaints, quiet_libraries():
         os.dup2(2, 1)
         if attempt := Attempt.read(Path(folder)):
+            envfile.load_for_job(Path(attempt.request.project))  # A cause is masked before it is cut short.
             follow(attempt, tracker, complaints)
 
 
