@@ -6,6 +6,7 @@ import pty
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
 from unittest import mock
@@ -18,6 +19,7 @@ from in_process import orch
 from support import ORCH, Sandbox, shell, wait_for
 
 import orchestrator
+from orchestrator.backends.base import job_environment
 from orchestrator.errors import UsageError
 from orchestrator.experiment import envfile
 from orchestrator.experiment.code.provenance import record_provenance
@@ -138,6 +140,28 @@ def test_a_bad_line_is_skipped_and_named_once_without_its_value(plain, capsys, l
 def test_a_file_that_cannot_be_loaded_stops_nothing(plain, content, words):
     (plain.root / ".env").write_bytes(content)
     assert words in orch("status").stderr
+
+
+@pytest.mark.parametrize(("value", "is_quiet"), [(".", True), ("./src:${PYTHONPATH}", True), ("src:lib", False)])
+def test_an_editors_pythonpath_is_only_mentioned_if_it_would_matter(plain, capsys, value, is_quiet):
+    os.environ.pop("PYTHONPATH", None)
+    assert loaded(plain, f"PYTHONPATH={value}") == {}
+    assert (capsys.readouterr().err == "") == is_quiet
+
+
+def test_a_job_gets_a_whole_environment_while_another_thread_loads(plain):
+    loaded(plain, "OLD=1\n")
+    plain.write(".env", "NEW=1\n")
+    update, copies = os.environ.update, []
+
+    def midway(values):
+        copies.append(pool.submit(job_environment))
+        wait(copies, timeout=0.1)
+        update(values)
+
+    with ThreadPoolExecutor() as pool, mock.patch.object(os.environ, "update", midway):
+        find_project()
+    assert copies[0].result().keys() & {"OLD", "NEW"} == {"NEW"}
 
 
 def test_a_virtualenv_of_that_name_costs_nothing(plain, monkeypatch):

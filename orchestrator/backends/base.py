@@ -10,6 +10,7 @@ from typing import Protocol
 
 from .. import records
 from ..errors import BackendError
+from ..experiment import envfile
 from ..experiment.attempt import Attempt, Ending
 from ..experiment.resources import Resources
 from ..experiment.store import Store
@@ -180,7 +181,7 @@ def job_environment() -> dict[str, str]:
         leaks += ["SLURM_", "SLURMD_", "SRUN_"]
     environment = {
         name: value
-        for name, value in os.environ.items()
+        for name, value in envfile.environment().items()
         if name in _KEPT_VARIABLES or not (name.startswith(tuple(leaks)) or name in _RANK_VARIABLES)
     }
     if environment.get("TMPDIR") == os.environ.get("ORCH_JOB_SCRATCH"):

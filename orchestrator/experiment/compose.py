@@ -1,6 +1,5 @@
 """From overrides to an XP's config and signature, through Hydra."""
 
-import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
@@ -17,7 +16,7 @@ from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 
 from ..errors import UsageError, did_you_mean, nearest
 from ..text import shorten, some
-from . import schema
+from . import envfile, schema
 from .composed import Composed
 from .config import Config, Exclusions, leaves, resolved
 from .fast import edits
@@ -81,7 +80,7 @@ class Composer:
         self._start()
 
     def _start(self) -> None:
-        self._started, self._readings, self._environment = False, Readings(), dict(os.environ)
+        self._started, self._readings, self._environment = False, Readings(), envfile.environment()
         self._templates: dict[tuple[str, ...], Template] = {}
         self._differences: dict[tuple[Template, Template], Differences] = {}
         self._refused: set[tuple[str, ...]] = set()
@@ -106,7 +105,7 @@ class Composer:
         if self._is_steady:
             yield
             return
-        environment = dict(os.environ)
+        environment = envfile.environment()
         moved = environment != self._environment
         if not self._started or (moved and self._readings.used_resolvers) or not self._readings.still_hold():
             self._start()

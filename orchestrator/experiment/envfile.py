@@ -97,6 +97,12 @@ def _is_for_a_shell(entry: _Entry, known: dict[str, str]) -> bool:
     return not entry.is_single_quoted and bool(has_command or any(name in known for name in names))
 
 
+def _is_on_the_path(folders: str, root: Path) -> bool:
+    """An editor's PYTHONPATH often names only what orch imports a project from anyway."""
+    own = re.sub(r"\$\{?(PYTHONPATH|PWD|workspaceFolder)\b\}?", ".", folders)
+    return {root / folder for folder in own.split(os.pathsep)} <= {root, root / "src"}
+
+
 def _values(path: Path, real: dict[str, str], problems: list[str]) -> dict[str, str | None]:
     """None for a variable whose line is skipped, which is a secret all the same if a shell has set it."""
     values: dict[str, str | None] = {}
@@ -109,6 +115,8 @@ def _values(path: Path, real: dict[str, str], problems: list[str]) -> dict[str, 
             continue
         reserved = next((f"{name} {why}" for pattern, why in _RESERVED if re.fullmatch(pattern, name)), None)
         if reserved or _is_for_a_shell(entry, known):
+            if name == "PYTHONPATH" and _is_on_the_path(entry.value, path.parent):
+                continue
             if name not in real:  # Else the line would have lost anyway, or a shell has run it.
                 skipped.setdefault(reserved or _FOR_A_SHELL, []).append(entry.lines)
             elif not reserved:
@@ -164,6 +172,12 @@ def load(root: Path) -> None:
             if problem not in _warned:
                 _warned.add(problem)
                 say(f"warning: {problem}")
+
+
+def environment() -> dict[str, str]:
+    """A copy of `os.environ`, which another thread's call may be loading the file into."""
+    with _lock:
+        return dict(os.environ)
 
 
 def load_for_job(root: Path) -> None:

@@ -6,6 +6,8 @@ import subprocess
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from .. import envfile
+
 TIMEOUT_SECONDS = 120
 
 # A git hook or alias sets these for its own repository, which need not be the project's.
@@ -24,7 +26,7 @@ def git(
     accept: tuple[int, ...] = (0,),
 ) -> str:
     """The command's output, decoded like a file name. `names` go to its input, each ended by a zero byte."""
-    environment = {name: value for name, value in os.environ.items() if name not in _LOCATING}
+    environment = {name: value for name, value in envfile.environment().items() if name not in _LOCATING}
     try:
         done = subprocess.run(
             ["git", "-c", "core.fsmonitor=", "-c", "core.splitIndex=false", *arguments],
