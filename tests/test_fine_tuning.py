@@ -20,7 +20,9 @@ from tiny_models import DATA, save_model, write_records
 import orchestrator
 from orchestrator import get_solver_from_xp
 from orchestrator.errors import OrchError
+from orchestrator.experiment.project import find_project
 from orchestrator.recipes.hf import hub
+from orchestrator.recipes.hf.checks import check_sft
 from orchestrator.recipes.hf.options import ModelOptions
 
 REAL = "distilbert/distilgpt2"
@@ -255,7 +257,12 @@ def test_bad_data_and_models_are_refused_before_anything_is_queued(lab):
     lab.write("bad.csv", "prompt,completion\na,b\nc,\n")
     lab.write("t5/config.json", '{"model_type": "t5", "is_encoder_decoder": true}')
     lab.write("t5/model.safetensors", "")
+    lab.write("half/config.json", "{}")
+    lab.write("half/model.safetensors.index.json", '{"weight_map": {"a": "model-2.safetensors"}}')
+    lab.write("header.csv", "prompt,completion\n")
     for override, message in {
+        "model.name=half": "has no model-2.safetensors",
+        "datasource.train=header.csv": "datasource.train has no records",
         "datasource.train=null": "datasource.train is not set",
         "datasource.train=data/sft.json": "Did you mean 'sft.jsonl'",
         "datasource.valid=bad.csv": "bad.csv, line 3: its 'completion' is empty",
@@ -264,10 +271,16 @@ def test_bad_data_and_models_are_refused_before_anything_is_queued(lab):
         "model.lora.rank=0": "model.lora.rank is 0",
     }.items():
         assert message in orch("launch", *SFT, override, status=2).stderr
-    assert "late.jsonl, line 301" in orch("validate", *SFT, "datasource.train=late.jsonl", status=2).stderr
-    assert "160 samples, 8 held out" in orch("validate", *SFT, "dataset.batch_size=200", status=2).stderr
     lab.write("book.txt", "word " * 2000)
-    orch("validate", *SFT, "datasource.train=book.txt", "solver.max_length=64")
+
+    def problems(data, batch_size):  # Each `orch validate` would import torch in a process of its own.
+        values = {"solver": {"_target_": "orchestrator.recipes.sft.SFTSolver"}, "model": {"name": "tiny"}}
+        values |= {"datasource": {"train": data}, "dataset": {"batch_size": batch_size}}
+        return "".join(check_sft(values, find_project(), thorough=True))
+
+    assert "late.jsonl, line 301" in orch("validate", *SFT, "datasource.train=late.jsonl", status=2).stderr
+    assert "160 samples, 8 held out" in problems("data/sft.jsonl", 200)
+    assert not problems("book.txt", 2)
     assert not (lab.root / "outputs/xps").exists()
 
 

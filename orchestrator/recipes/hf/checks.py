@@ -111,11 +111,14 @@ def _check(kind: type[Options], read: Reading, values: dict[str, Any], project: 
             files = []
             with _noting(problems):
                 files = find_files(locate(path), f"datasource.{split}")
-            for file in files if thorough else files[:1]:
+            so_far = records, len(problems)
+            for file in files:
                 with _noting(problems):
                     limit = None if thorough else QUICK_RECORDS
                     records += _count(file, options, read if is_built_in else None, limit)
-        if thorough and len(problems) == before:
+                if not thorough and (records, len(problems)) != so_far:
+                    break
+        if (thorough or not records) and len(problems) == before:
             with _noting(problems):
                 _check_size(split, records, values, options)
     return list(dict.fromkeys(problems))

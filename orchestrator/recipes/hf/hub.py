@@ -47,13 +47,24 @@ def _checked_config(path: Path, name: str) -> dict[str, Any]:
     return config
 
 
+def _lacking_weights(folder: Path) -> str | None:
+    """The first file of weights that isn't there."""
+    if (first := next((folder / name for name in _WEIGHTS if (folder / name).exists()), None)) is None:
+        return _WEIGHTS[0]
+    try:
+        shards = set(json.loads(first.read_bytes())["weight_map"].values()) if first.suffix == ".json" else set()
+        return next((name for name in sorted(shards) if not (folder / name).exists()), None)
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        return f"readable {first.name}"
+
+
 def _in_folder(folder: Path, name: str) -> Location:
     if not (folder / "config.json").is_file():
         is_adapter = (folder / "adapter_config.json").is_file()
         what = "an adapter alone. Export it merged" if is_adapter else "no config.json. Give what save_pretrained wrote"
         raise UsageError(f"model.name is {name!r}, but {folder} holds {what}.")
-    if not any((folder / file).is_file() for file in _WEIGHTS):
-        raise UsageError(f"model.name is {name!r}, but {folder} has no {_WEIGHTS[0]}. Copy the whole model there.")
+    if lacking := _lacking_weights(folder):
+        raise UsageError(f"model.name is {name!r}, but {folder} has no {lacking}. Copy the whole model there.")
     return Location(str(folder), folder, None, _checked_config(folder / "config.json", name))
 
 
@@ -88,11 +99,7 @@ def _refusal(hub: Any, error: Exception, name: str, revision: str | None) -> Orc
 
 def _is_whole(folder: Path) -> bool:
     """Whether the cache has the tokenizer and all of the weights."""
-    first = next((folder / name for name in _WEIGHTS if (folder / name).exists()), None)
-    if first is None or not (folder / "tokenizer_config.json").exists():
-        return False
-    shards = json.loads(first.read_bytes())["weight_map"].values() if first.suffix == ".json" else []
-    return all((folder / name).exists() for name in set(shards))
+    return (folder / "tokenizer_config.json").exists() and not _lacking_weights(folder)
 
 
 def _cached(hub: Any, name: str, revision: str | None) -> Path | None:
