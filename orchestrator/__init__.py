@@ -26,8 +26,8 @@ if TYPE_CHECKING:
     from .grid.sharing import import_xps as import_xps
     from .grid.sharing import share as share
     from .grid.validation import validate as validate
+    from .tracking.comparing.difference import diff as diff
     from .tracking.dashboard.server import serve_dashboard as serve_dashboard
-    from .tracking.differences import diff as diff
     from .tracking.frames import history as history
     from .tracking.lookup import info as info
     from .tracking.lookup import status as status
@@ -62,7 +62,7 @@ _HOMES = {
     "cancel": "grid.api",
     "config_text": "grid.config_text",
     "copy_recipe": "experiment.recipe_copies",
-    "diff": "tracking.differences",
+    "diff": "tracking.comparing.difference",
     "doctor": "upkeep.diagnosis",
     "evaluate": "grid.modes.api",
     "export": "grid.modes.api",

@@ -14,7 +14,7 @@ from recorded import amend, commit, doras, git, with_code
 import orchestrator
 from orchestrator.experiment.overrides import to_overrides
 from orchestrator.experiment.steps import StepWriter
-from orchestrator.tracking import patches
+from orchestrator.tracking.comparing import patches
 
 
 def diff(a, b, *flags):

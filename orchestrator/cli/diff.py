@@ -18,10 +18,10 @@ def diff(
     orch diff 3eb9 5916
     orch diff 41_3 41_4 --full | less
     """
-    from ..tracking import differences
+    from ..tracking.comparing.difference import diff as compare
     from ..tracking.query.formats import takes_colour
 
-    difference = differences.diff(a, b, full=full)
+    difference = compare(a, b, full=full)
     if as_json:
         return o.print_json(difference.record())
     print(difference.text(takes_colour(sys.stdout)))

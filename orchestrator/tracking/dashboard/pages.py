@@ -15,8 +15,8 @@ from ...experiment.modes.evaluations import PREFIX
 from ...experiment.project import Project
 from ...experiment.xp import XP
 from ...text import printable, shorten
+from ..comparing.difference import diff
 from ..details import details
-from ..differences import diff
 from ..lookup import observe_xps
 from ..ran_with import Code
 from ..report import failure_text, in_order

@@ -4,13 +4,13 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..errors import RecordError
-from ..experiment.attempt import TRAIN
-from ..experiment.history import best_place, flatten, is_finite
-from ..experiment.modes.evaluations import PREFIX, measured_on, read_evaluations
-from ..experiment.steps import read_steps
-from .goals import goal_of, mode_of
-from .status import Status
+from ...errors import RecordError
+from ...experiment.attempt import TRAIN
+from ...experiment.history import best_place, flatten, is_finite
+from ...experiment.modes.evaluations import PREFIX, measured_on, read_evaluations
+from ...experiment.steps import read_steps
+from ..goals import goal_of, mode_of
+from ..status import Status
 
 Points = dict[int, Any]
 """A metric's values by epoch or step, in order."""

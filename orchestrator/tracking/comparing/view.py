@@ -3,15 +3,15 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from ..text import count, printable, shorten
-from .code_difference import CodeDifference
-from .config_difference import KeyChange, written
-from .metric_difference import MetricChange, Pair
-from .query.formats import MAX_CELL, escaped, shared_start
-from .status import Status
+from ...text import count, printable, shorten
+from ..query.formats import MAX_CELL, escaped, shared_start
+from ..status import Status
+from .code import CodeDifference
+from .config import KeyChange, written
+from .metrics import MetricChange, Pair
 
 if TYPE_CHECKING:
-    from .differences import Difference
+    from .difference import Difference
 
 ABSENT = "(none)"
 MAX_FILES_LISTED = 40

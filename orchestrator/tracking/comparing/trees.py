@@ -10,11 +10,11 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from .. import records
-from ..errors import RecordError
-from ..experiment.code.git import GitError, git, split
-from ..experiment.code.record import RECORD, Contents
-from .ran_with import Code
+from ... import records
+from ...errors import RecordError
+from ...experiment.code.git import GitError, git, split
+from ...experiment.code.record import RECORD, Contents
+from ..ran_with import Code
 
 LINK, SUBMODULE = "120000", "160000"
 _BLOBS_PER_CALL = 200

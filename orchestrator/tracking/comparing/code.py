@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..backends.foreground import Foreground
-from ..experiment.attempt import Attempt
-from ..experiment.code.ignores import is_secret
-from ..text import some
+from ...backends.foreground import Foreground
+from ...experiment.attempt import Attempt
+from ...experiment.code.ignores import is_secret
+from ...text import some
+from ..ran_with import Code, changes_of_code, telling_attempt
+from ..status import Status
 from .patches import FileChange, make_patch
-from .ran_with import Code, changes_of_code, telling_attempt
-from .status import Status
 from .trees import SUBMODULE, Tree, Unavailable, git_tree, snapshot_tree
 
 

@@ -4,7 +4,7 @@ import difflib
 import re
 from dataclasses import dataclass
 
-from ..text import printable, shorten
+from ...text import printable, shorten
 from .trees import Entry, Tree
 
 MAX_FILES = 200

@@ -4,18 +4,18 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
-from .. import records
-from ..experiment.code.provenance import package_versions
-from ..experiment.project import find_project
-from ..experiment.store import Store
-from ..text import some
-from .code_difference import CodeDifference, compare_code
-from .config_difference import KeyChange, compare_configs, written
-from .lookup import ProjectLike, observe_xps
-from .metric_difference import MetricChange, compare_metrics
-from .ran_with import telling_attempt
-from .status import Status
-from .targets import one_xp
+from ... import records
+from ...experiment.code.provenance import package_versions
+from ...experiment.project import find_project
+from ...experiment.store import Store
+from ...text import some
+from ..lookup import ProjectLike, observe_xps
+from ..ran_with import telling_attempt
+from ..status import Status
+from ..targets import one_xp
+from .code import CodeDifference, compare_code
+from .config import KeyChange, compare_configs, written
+from .metrics import MetricChange, compare_metrics
 
 
 def _plain(value: Any) -> Any:
@@ -70,7 +70,7 @@ class Difference:
         return self.record()[key]
 
     def text(self, colour: bool = False) -> str:
-        from .difference_view import as_text
+        from .view import as_text
 
         return as_text(self, colour)
 
@@ -78,7 +78,7 @@ class Difference:
         return self.text()
 
     def _repr_html_(self) -> str:
-        from .difference_view import as_html
+        from .view import as_html
 
         return as_html(self)
 

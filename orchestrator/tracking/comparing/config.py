@@ -5,15 +5,15 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..backends.foreground import Foreground
-from ..errors import RecordError
-from ..experiment.attempt import Attempt
-from ..experiment.config import in_scope, leaves
-from ..experiment.from_dora.records import read_choices
-from ..experiment.resources import Resources
-from ..experiment.xp import DORAS_CONFIG
-from .ran_with import changes_of_config, config_of, telling_attempt
-from .status import Status
+from ...backends.foreground import Foreground
+from ...errors import RecordError
+from ...experiment.attempt import Attempt
+from ...experiment.config import in_scope, leaves
+from ...experiment.from_dora.records import read_choices
+from ...experiment.resources import Resources
+from ...experiment.xp import DORAS_CONFIG
+from ..ran_with import changes_of_config, config_of, telling_attempt
+from ..status import Status
 
 
 @dataclass

@@ -1,0 +1,1 @@
+"""`orch diff`: how two XPs differ in config, code, packages and metrics."""
