@@ -51,8 +51,17 @@ def create_text(path: Path, text: str) -> bool:
         return True
 
 
+def _as_dict(record: Any) -> dict[str, Any]:
+    return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
+
+
+_as_json = json.JSONEncoder(default=_as_dict).encode
+
+
 def _encode(record: Any) -> str:
-    return json.dumps({"format": FORMAT, **dataclasses.asdict(record)}, indent=1) + "\n"
+    """A line for each field. With `indent`, json would do without its C encoder, and slow a large submission."""
+    fields = {"format": FORMAT, **_as_dict(record)}
+    return "{\n" + ",\n".join(f' "{name}": {_as_json(value)}' for name, value in fields.items()) + "\n}\n"
 
 
 def as_stored(record: Any) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from ..experiment.attempt import SUBMIT_LIMIT, Attempt, Ending
 from ..experiment.code.provenance import record_provenance
 from ..experiment.code.snapshots import check_snapshot, take_snapshot
 from ..experiment.project import Project
+from ..memory import collecting_seldom
 from ..progress import progress_bar
 from ..tracking.status import Status
 from .claims import Code, claim, create_xp, new_token
@@ -131,7 +132,7 @@ class Submitter:
         """An XP that another launcher claims first is left to it."""
         self.prepare(orders)
         tally = Tally()
-        with progress_bar("Submitting", len(orders)) as self._advance:
+        with collecting_seldom(), progress_bar("Submitting", len(orders)) as self._advance:
             for group in _groups(orders):
                 self._submit_group(group, tally)
         return tally
