@@ -1,7 +1,8 @@
 """Errors that are shown as a message, without a traceback. Each gives the value, the cause and the next step."""
 
 import difflib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 
 
 class OrchError(Exception):
@@ -63,3 +64,12 @@ def raise_all(problems: list[str]) -> None:
 
 def problems_of(error: UsageError) -> list[str]:
     return list(error.problems or [str(error)])
+
+
+@contextmanager
+def noting(problems: list[str]) -> Iterator[None]:
+    """Add what the block finds wrong to `problems`, and go on after it."""
+    try:
+        yield
+    except UsageError as error:
+        problems += problems_of(error)

@@ -52,6 +52,18 @@ def live_jobs(sandbox, backend):
     return Counter(Path(attempts[token][int(index)]).parent.parent.name for token, index in members)
 
 
+def train(*overrides):
+    status = orchestrator.run(overrides)
+    assert status.state == "completed", status.ending
+    return status
+
+
+def failure(*overrides):
+    status = orchestrator.run(overrides)
+    assert status.state == "failed"
+    return status.ending.message
+
+
 def without_timings(history):
     return [
         {stage: {key: value for key, value in metrics.items() if key != "duration"} for stage, metrics in entry.items()}

@@ -14,7 +14,7 @@ import torch
 from conftest import unavailable
 from in_process import orch
 from kills import recorded
-from support import FIXTURES, without_timings
+from support import FIXTURES, failure, train, without_timings
 from tiny_models import DATA, save_model, write_records
 
 import orchestrator
@@ -40,18 +40,6 @@ def lab(builtin):
     shutil.copytree(DATA, builtin.root / "data")
     shutil.copy(FIXTURES / "faulty.py", builtin.root)
     return builtin
-
-
-def train(*overrides):
-    status = orchestrator.run(overrides)
-    assert status.state == "completed", status.ending
-    return status
-
-
-def failure(*overrides):
-    status = orchestrator.run(overrides)
-    assert status.state == "failed"
-    return status.ending.message
 
 
 @torch.no_grad()

@@ -3,7 +3,7 @@ import sys
 import pytest
 import torch
 from in_process import orch
-from support import REPOSITORY, shell, without_timings
+from support import REPOSITORY, shell, train, without_timings
 
 import orchestrator
 from orchestrator import get_solver_from_xp
@@ -55,12 +55,6 @@ class Vague(Plugin):
     def after_model(self, solver, model):
         return "done"
 """
-
-
-def train(*overrides):
-    status = orchestrator.run(overrides)
-    assert status.state == "completed", status.ending
-    return status
 
 
 @pytest.fixture

@@ -10,24 +10,12 @@ import pytest
 import torch
 from kills import recorded
 from PIL import Image
-from support import without_timings
+from support import failure, train, without_timings
 
 import orchestrator
 from orchestrator import get_solver_from_xp
 from orchestrator.experiment.media import list_media
 from orchestrator.experiment.steps import epoch_ends, read_steps
-
-
-def train(*overrides):
-    status = orchestrator.run(overrides)
-    assert status.state == "completed", status.ending
-    return status
-
-
-def failure(*overrides):
-    status = orchestrator.run(overrides)
-    assert status.state == "failed"
-    return status.ending.message
 
 
 def test_training_equals_a_plain_torch_loop(project):

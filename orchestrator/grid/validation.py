@@ -3,13 +3,13 @@
 import dataclasses
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..errors import UsageError, problems_of, raise_all
+from ..errors import UsageError, noting, problems_of, raise_all
 from ..experiment import schema
 from ..experiment.attempt import TRAIN
 from ..experiment.composed import Composed
@@ -109,14 +109,6 @@ def wanted_by(arguments: Sequence[str], config: ConfigName, project: Project) ->
     return expand(project.composer(), _declared(arguments, config, project, raise_all)[0], {})
 
 
-@contextmanager
-def _noting(problems: list[str]) -> Iterator[None]:
-    try:
-        yield
-    except UsageError as error:
-        problems += problems_of(error)
-
-
 class _Inspector:
     """Goes on past each problem, with the default in place of what is wrong."""
 
@@ -140,7 +132,7 @@ class _Inspector:
         """Without the overrides that can't be applied. Hydra is slow to refuse one, so each is tried only once."""
         overrides: list[str] = []
         for one in given:
-            with _noting(problems):
+            with noting(problems):
                 overrides.append(with_whole_signature(self._project, one))
         keys = dict(zip(overrides, self._refusal_keys(overrides), strict=True))
         for one, (shape, _) in keys.items():
@@ -175,24 +167,24 @@ class _Inspector:
             return composed.settings(self._project)
         values: Config = {}
         if self._project.main or self._checks.target(composed) is None:
-            with _noting(problems):
+            with noting(problems):
                 composed.settings(self._project)
             if self._project.main:
                 return None
         for key in Settings.__annotations__:
-            with _noting(problems):
+            with noting(problems):
                 values |= composed.resolved([key])
         settings, wrong = schema.load_leniently(Settings, values)
         problems += wrong
         plain = dataclasses.asdict(settings)
         for keys in (("logging",), ("plugins",), plain.keys() - {"logging", "plugins"}):
-            with _noting(problems):
+            with noting(problems):
                 settings_from({key: plain[key] for key in keys})
         return settings
 
     def _ranks(self, composed: Composed, slurm: Mapping[str, Any], problems: list[str]) -> int:
         """As many as the config asks for, whatever this machine has."""
-        with _noting(problems):
+        with noting(problems):
             asked = resources_of(self._project, composed, self._flags, slurm, self._resources)
             return (asked.nodes or 1) if asked.one_task_per_node else asked.gpus or asked.cpu_ranks
         return 1
@@ -202,16 +194,16 @@ class _Inspector:
         if settings is None:
             return
         if not any(re.match(r"\S*(batch_size|grad_accumulation) is ", one) for one in problems):
-            with _noting(problems):
+            with noting(problems):
                 settings.check_ranks(ranks)
         xp = self._project.store.xp(composed.digest[:SIGNATURE_DIGITS])
-        with _noting(problems):
+        with noting(problems):
             check_sources(self._project, wanted := Wanted(xp, composed, settings, Resources()), coming)
-        with _noting(problems):
+        with noting(problems):
             self._checks.require_ranks(composed, ranks)
-        with _noting(problems):
+        with noting(problems):
             self._checks.require_in_snapshot(composed)
-        with _noting(problems):
+        with noting(problems):
             if not ((recipe := self._checks.recipe(composed)) and recipe.check):
                 problems += mistyped(self._project, composed, _OF_SETTINGS)
                 if wanted.kind == TRAIN:

@@ -1,13 +1,12 @@
 """What can be known to fail before a fine-tuning is queued."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from ...errors import UsageError
+from ...errors import UsageError, noting
 from ...experiment import schema
 from ...experiment.datafiles import Problems, find_files, read_records
 from ...experiment.paths import data_path
@@ -66,12 +65,9 @@ def _count(file: Path, options: Options, read: Reading | None, limit: int | None
     return found
 
 
-@contextmanager
-def _noting(problems: list[str]) -> Iterator[None]:
+def _check_model(model: Any, locate: Callable[[str], Path]) -> None:
     try:
-        yield
-    except UsageError as error:
-        problems.append(str(error))
+        hub.locate(schema.load(ModelOptions, model, "model."), locate)
     except hub.Unreachable as error:
         if str(error) not in _warned:
             _warned.add(str(error))
@@ -95,11 +91,11 @@ def _check(kind: type[Options], read: Reading, values: dict[str, Any], project: 
         return [f'Fine-tuning needs {missing[0]}, which is not installed. In a clone of orch, run: pip install ".[hf]"']
     problems: list[str] = []
     locate, options, sources = partial(data_path, root=project.root, mapping=project.profile.paths), kind(), None
-    with _noting(problems):
+    with noting(problems):
         options = schema.load(kind, values.get("solver"), "solver.")
-    with _noting(problems):
-        hub.locate(schema.load(ModelOptions, values.get("model"), "model."), locate)
-    with _noting(problems):
+    with noting(problems):
+        _check_model(values.get("model"), locate)
+    with noting(problems):
         sources = schema.load(Sources, values.get("datasource"), "datasource.").given()
     # A copy of the recipe may read records of its own kind, and its data may come from anywhere.
     is_built_in = str(values["solver"].get("_target_")).startswith("orchestrator.recipes.")
@@ -109,17 +105,17 @@ def _check(kind: type[Options], read: Reading, values: dict[str, Any], project: 
         before, records = len(problems), 0
         for path in paths:
             files = []
-            with _noting(problems):
+            with noting(problems):
                 files = find_files(locate(path), f"datasource.{split}")
             so_far = records, len(problems)
             for file in files:
-                with _noting(problems):
+                with noting(problems):
                     limit = None if thorough else QUICK_RECORDS
                     records += _count(file, options, read if is_built_in else None, limit)
                 if not thorough and (records, len(problems)) != so_far:
                     break
         if (thorough or not records) and len(problems) == before:
-            with _noting(problems):
+            with noting(problems):
                 _check_size(split, records, values, options)
     return list(dict.fromkeys(problems))
 
