@@ -1,6 +1,8 @@
 """Python's garbage collector, around work that makes many objects."""
 
+import atexit
 import gc
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -14,3 +16,22 @@ def collecting_seldom() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(*thresholds)
+
+
+@contextmanager
+def importing_torch() -> Iterator[None]:
+    """Importing torch makes a million objects that live for good. Not collecting them speeds start-up and exit."""
+    if "torch" in sys.modules or not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def skip_collections_at_exit() -> None:
+    """For a command that has closed its files. After a large grid, they would take a tenth of its time."""
+    atexit.register(gc.freeze)

@@ -8,8 +8,8 @@ import functools
 import json
 import math
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from types import UnionType
 from typing import Any, TypeVar, Union, get_args, get_origin, get_type_hints, is_typeddict
@@ -22,33 +22,50 @@ T = TypeVar("T")
 _decode = json.JSONDecoder().raw_decode
 
 
-@contextmanager
-def _draft(path: Path, text: str) -> Iterator[Path]:
-    draft = path.with_name(f".{path.name}.{os.urandom(6).hex()}.tmp")
+def _discard(draft: str) -> None:
+    with suppress(FileNotFoundError):
+        os.unlink(draft)
+
+
+def _draft(path: Path, text: str) -> str:
+    """A synced file beside `path`. A large submission writes thousands, so this does without `open` and pathlib."""
+    folder, name = os.path.split(path)
+    draft = os.path.join(folder, f".{name}.{os.urandom(6).hex()}.tmp")
+    rest = memoryview(text.encode(errors="surrogateescape"))
+    descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
     try:
-        with open(draft, "w", encoding="utf-8", errors="surrogateescape") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        yield draft
-    finally:
-        draft.unlink(missing_ok=True)
+        try:
+            while rest:
+                rest = rest[os.write(descriptor, rest) :]
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except BaseException:
+        _discard(draft)
+        raise
+    return draft
 
 
 def write_text(path: Path, text: str) -> None:
-    with _draft(path, text) as draft:
+    draft = _draft(path, text)
+    try:
         os.replace(draft, path)
+    except BaseException:
+        _discard(draft)
+        raise
 
 
 def create_text(path: Path, text: str) -> bool:
     """Write `path` only if it doesn't exist. Of several callers, on any hosts, exactly one gets True."""
-    with _draft(path, text) as draft:
-        try:
-            os.link(draft, path)
-        except FileExistsError:
-            # NFS repeats a request whose answer was lost, and the repeat then fails on our own link.
-            return draft.stat().st_nlink == 2
-        return True
+    draft = _draft(path, text)
+    try:
+        os.link(draft, path)
+    except FileExistsError:
+        # NFS repeats a request whose answer was lost, and the repeat then fails on our own link.
+        return os.stat(draft).st_nlink == 2
+    finally:
+        _discard(draft)
+    return True
 
 
 def _as_dict(record: Any) -> dict[str, Any]:

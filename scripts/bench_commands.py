@@ -76,11 +76,12 @@ class Shell:
         if not shutil.which("strace"):
             return None
         trace = self.folder / "trace"
-        self.run(cwd, "strace", "--decode-fds=path", "--trace=%file,%desc", f"--output={trace}", *command)
+        options = ["--follow-forks", "--decode-fds=path", "--trace=%file,%desc", f"--output={trace}"]
+        self.run(cwd, "strace", *options, *command)
         by_path = in_all = 0
         with open(trace, errors="replace") as lines:
             for line in lines:
-                if found := re.match(r'\w+\((?:AT_FDCWD(?:<[^>]*>)?, )?(?:(")|\d+<)[^">]*/xps/[0-9a-f]{8}', line):
+                if found := re.match(r'\d+ +\w+\((?:AT_FDCWD(?:<[^>]*>)?, )?(?:(")|\d+<)[^">]*/xps/[0-9a-f]{8}', line):
                     by_path, in_all = by_path + bool(found[1]), in_all + 1
         trace.unlink()
         return FileCalls(by_path / xps, in_all / xps)

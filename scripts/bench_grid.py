@@ -13,7 +13,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
@@ -80,7 +80,9 @@ class Bench:
         return self.shell.run(project, tool, "grid", f"of_{size}", "--no_monitoring", *flags)
 
     def empty(self, project: Path) -> None:
-        shutil.rmtree(project / "outputs", ignore_errors=True)
+        """Deleting waits until the end: for a while after it, ext4 is slow to make new files."""
+        with suppress(FileNotFoundError):
+            (project / "outputs").rename(tempfile.mkdtemp(dir=self.folder))
 
     def scaled_dora(self, *flags: str) -> tuple[float, float, Run]:
         """Its cost for each added XP, its time for the whole grid with the fixed cost counted once, and the run."""
@@ -102,16 +104,20 @@ class Bench:
         calls = self.shell.file_calls(self.native, TRACED, ORCH, "grid", f"of_{TRACED}", "--dry-run")
         yield noted("Dry run, file-system calls an XP", calls)
 
+    def submitted(self, project: Path) -> Run:
+        self.cancel_all()
+        run = self.grid(ORCH, project, self.options.xps)
+        queued = self.shell.run(project, "sh", "-c", "squeue --noheader --array | wc -l").output
+        if int(queued) != self.options.xps:
+            raise SystemExit(f"Slurm has {int(queued)} jobs, not {self.options.xps}:\n{run.output}")
+        return run
+
     def submit(self) -> Iterator[Line]:
         size = self.options.xps
         _, dora_whole, _ = self.scaled_dora()
         dora_space = bytes_under(self.dora / "outputs")[1] / self.options.dora_xps / 1000
         for title, project in self.projects.items():
-            self.cancel_all()
-            run = self.grid(ORCH, project, size)
-            queued = self.shell.run(project, "sh", "-c", "squeue --noheader --array | wc -l").output
-            if int(queued) != size:
-                raise SystemExit(f"Slurm has {int(queued)} jobs, not {size}:\n{run.output}")
+            [run] = in_turns(self.options.rounds, partial(self.submitted, project))
             yield faster(f"Submitting {size:,} XPs, {title}", dora_whole, run.seconds, 30)
             yield bounded(f"Submitting, sbatch calls, {title}", run.slurm_calls["sbatch"], -(-size // 1001), "call")
             files, space = (total / size / 1000 for total in bytes_under(project / "outputs"))
@@ -207,7 +213,7 @@ def parse_options() -> argparse.Namespace:
     add("--xps", type=int, default=1000, help="The size of the grid.")
     add("--dora-xps", type=int, default=100, help="The size on which Dora is timed, to be scaled to --xps.")
     add("--status-xps", type=int, default=10_000, help="A multiple of 100. The section scale has ten times as many.")
-    add("--rounds", type=int, default=3, help="Of orch's dry runs, to take the median. Short commands get two more.")
+    add("--rounds", type=int, default=3, help="Of orch's grids, to take the median. Short commands get two more.")
     add("--native-only", action="store_true", help="Run orch on the [tool.orch] project only.")
     add("--cpu-time", action="store_true", help="Measure CPU time in place of elapsed time, for a busy machine.")
     options = parser.parse_args()

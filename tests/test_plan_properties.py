@@ -142,11 +142,9 @@ class Scheduling(RuleBasedStateMachine):
         self.finished, self.trained_with, self.setbacks = set(), {}, Counter()
         draft = records._draft
 
-        @contextmanager
         def counted(path, text):
             self.scheduler.step()
-            with draft(path, text) as written:
-                yield written
+            return draft(path, text)
 
         for target, value in {
             "grid.apply.get_backend": lambda *_: self.scheduler,

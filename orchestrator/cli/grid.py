@@ -1,11 +1,13 @@
 from functools import partial
 from typing import Annotated
 
-from typer import Argument, Exit, Option
+from typer import Argument, Option
 
 from ..errors import UsageError
+from ..memory import skip_collections_at_exit
 from ..text import printable, say
 from . import options as o
+from .output import exit_for
 
 
 def grid(
@@ -64,6 +66,7 @@ def grid(
     from ..grid.api import Unanswered, run_grid
     from ..grid.expand import pick
 
+    skip_collections_at_exit()
     rows = [row for row in (folder, log, tail) if row is not None]
     if len(rows) + script + as_json > 1:
         raise UsageError("Use only one of --folder, --log, --tail, --script and --json.")
@@ -104,10 +107,5 @@ def grid(
         o.print_log(pick(outcome, rows[0]), follow=tail is not None)
     if script or dry_run:
         o.print_requests(outcome.requests, script)
-    if outcome.unresolved and not only_looks:
-        raise outcome.unresolved
-    if outcome.detached:
-        raise Exit(o.INTERRUPTED)
-    waited = not (no_monitoring or rows or dry_run or script or cancel)
-    if waited and any(status.state != "completed" for status in outcome):
-        raise Exit(1)
+    if not only_looks:
+        exit_for(outcome, waited=not (no_monitoring or rows or dry_run or script or cancel))

@@ -1,19 +1,16 @@
 """Options and output that several commands share."""
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from ..text import say
 from .output import INTERRUPTED as INTERRUPTED
 from .output import print_json as print_json
 from .output import print_records as print_records
+from .output import print_requests as print_requests
 
 if TYPE_CHECKING:
     from ..tracking.status import Status
-
-MAX_REQUESTS_SHOWN = 2
 
 Overrides = Annotated[list[str] | None, Argument(help="Hydra overrides, such as optim.lr=0.01.", show_default=False)]
 RecipeAndOverrides = Annotated[
@@ -54,14 +51,3 @@ def print_log(status: "Status", rank: int = 0, follow: bool = False) -> None:
 
     for text in read_logs(status, rank, follow):
         print(text, end="", flush=True)
-
-
-def print_requests(requests: Sequence[str], as_result: bool) -> None:
-    """A dry run shows its first few requests as a message; with --script, all of them are the result."""
-    if as_result:
-        print("\n".join(requests), end="")
-        return
-    for request in requests[:MAX_REQUESTS_SHOWN]:
-        say(f"\n{request}")
-    if len(requests) > MAX_REQUESTS_SHOWN:
-        say(f"... and {len(requests) - MAX_REQUESTS_SHOWN} more. --script prints them all.")

@@ -1,4 +1,4 @@
-"""Printing JSON. Nothing here needs typer."""
+"""Printing results. Nothing here needs typer."""
 
 import json
 import sys
@@ -6,13 +6,16 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ..progress import no_bars, progress_bar
+from ..text import say
 
 if TYPE_CHECKING:
+    from ..grid.api import Outcome
     from ..tracking.census import Census
     from ..tracking.status import Status
 
 INTERRUPTED = 130
 MAX_INDENTED_RECORDS = 100
+MAX_REQUESTS_SHOWN = 2
 
 
 def print_json(value: Any) -> None:
@@ -34,3 +37,24 @@ def print_list(records: Iterable[Any], size: int) -> None:
             opening = ",\n"
             advance()
     print("\n]")
+
+
+def print_requests(requests: Sequence[str], as_result: bool) -> None:
+    """A dry run shows its first few requests as a message; with --script, all of them are the result."""
+    if as_result:
+        print("\n".join(requests), end="")
+        return
+    for request in requests[:MAX_REQUESTS_SHOWN]:
+        say(f"\n{request}")
+    if len(requests) > MAX_REQUESTS_SHOWN:
+        say(f"... and {len(requests) - MAX_REQUESTS_SHOWN} more. --script prints them all.")
+
+
+def exit_for(outcome: "Outcome", waited: bool) -> None:
+    """Return only if a grid's command is to exit with 0."""
+    if outcome.unresolved:
+        raise outcome.unresolved
+    if outcome.detached:
+        sys.exit(INTERRUPTED)
+    if waited and any(status.state != "completed" for status in outcome):
+        sys.exit(1)

@@ -1,6 +1,6 @@
-"""The plain forms of `orch status` and `orch info`, without typer.
+"""The plain forms of `orch status`, `orch info` and `orch grid`, without typer.
 
-typer and the pydantic that it loads to check arguments take longer to import than these commands take to run. Any
+typer and the pydantic that it loads to check arguments take longer to import than the first two take to run. Any
 other form, and every mistake in usage, is left to it.
 """
 
@@ -9,8 +9,11 @@ import sys
 from collections.abc import Callable
 from functools import partial
 
+from ..memory import collecting_seldom, skip_collections_at_exit
 from ..text import say
-from .output import INTERRUPTED, print_json, print_records
+from .output import INTERRUPTED, exit_for, print_json, print_records, print_requests
+
+_GRID_FLAGS = {"--dry-run", "--no-monitoring"}
 
 
 def show_status(grid: str | None, all_rows: bool, as_json: bool) -> None:
@@ -36,6 +39,17 @@ def _show_info(sig: str, as_json: bool) -> None:
     print_json(full_record(status, project)) if as_json else print(report(status, project))
 
 
+def _run_grid(name: str, dry_run: bool, monitor: bool) -> None:
+    skip_collections_at_exit()
+    with collecting_seldom():
+        from ..grid.api import run_grid
+
+        outcome = run_grid(name, dry_run=dry_run, monitor=monitor)
+    if dry_run:
+        print_requests(outcome.requests, as_result=False)
+    exit_for(outcome, waited=monitor and not dry_run)
+
+
 def _command(arguments: list[str]) -> Callable[[], None] | None:
     flags = {word for word in arguments[1:] if word.startswith("-")}
     match [word for word in arguments if word not in flags]:
@@ -43,12 +57,14 @@ def _command(arguments: list[str]) -> Callable[[], None] | None:
             return partial(show_status, grid[0] if grid else None, "--all" in flags, "--json" in flags)
         case ["info", sig] if sig.replace("_", "").isalnum() and flags <= {"--json"}:
             return partial(_show_info, sig, "--json" in flags)
+        case ["grid", name] if (dashed := {flag.replace("_", "-") for flag in flags}) <= _GRID_FLAGS:
+            return partial(_run_grid, name, "--dry-run" in dashed, "--no-monitoring" not in dashed)
     return None
 
 
 def run(arguments: list[str]) -> bool:
     """False, with nothing done, if the command is not of a plain form."""
-    if arguments[:1] not in (["status"], ["info"]) or (command := _command(arguments)) is None:
+    if arguments[:1] not in (["status"], ["info"], ["grid"]) or (command := _command(arguments)) is None:
         return False
     try:
         command()

@@ -41,6 +41,8 @@ class LastRun(NamedTuple):
 @dataclass
 class XP:
     folder: Path
+    _froze: tuple[int, dict[Any, Any]] | None = field(default=None, init=False, repr=False, compare=False)
+    """The config that `create` has written, after the hash of its text. While the file has that, it isn't parsed."""
 
     @property
     def sig(self) -> str:
@@ -69,19 +71,20 @@ class XP:
         """Make the folder if it is new. False if it belongs to another config with the same signature."""
         from .config import to_yaml
 
-        if self._own_identity() is None:
+        if (stored := self._own_identity()) is None:
             (self.folder / "attempts").mkdir(parents=True, exist_ok=True)
             if identity.config_file != CONFIG and (self.folder / ".argv.json").exists():
                 # First, so that a launcher that is killed here can't leave Dora's result with today's defaults.
                 records.create_text(self.folder / identity.config_file, to_yaml(frozen))
             records.create(self.folder / "xp.json", identity)
-        stored = self._own_identity()
+            stored = self._own_identity()
         if stored is None or not identity.digest.startswith(stored.digest):
             return False
         self.identity = stored
         if not self.config_path.exists():
             records.create_text(self.folder / ".argv.json", json.dumps(stored.overrides))  # Where Dora looks.
-            records.create_text(self.config_path, to_yaml(frozen))
+            records.create_text(self.config_path, text := to_yaml(frozen))
+            self._froze = hash(text), frozen
         return True
 
     @property
@@ -99,7 +102,9 @@ class XP:
 
         path = self.config_path
         try:
-            config = from_yaml(path.read_text(encoding="utf-8"))
+            known, self._froze = self._froze, None
+            text = path.read_text(encoding="utf-8")
+            config = known[1] if known and known[0] == hash(text) else from_yaml(text)
         except FileNotFoundError:
             return None
         except (OSError, ValueError, yaml.YAMLError) as error:
@@ -164,8 +169,9 @@ class XP:
         if after and after.is_superseded():  # Also if the XP was cleared, and another launcher has begun anew.
             return None
         try:
-            folder.parent.mkdir(exist_ok=True)
-            folder.mkdir(exist_ok=True)
+            for new in (folder.parent, folder):
+                with suppress(FileExistsError):
+                    os.mkdir(new)
             if after and after.number == 0:
                 after.folder.mkdir(exist_ok=True)  # Keeps Dora's job in the list of attempts.
             if not records.create(folder / "attempt.json", request):

@@ -137,7 +137,7 @@ def claim(
         uid=os.getuid(),
         paths=project.profile.paths,
         scratch=project.profile.scratch,
-        resources=dataclasses.asdict(wanted.resources),
+        resources=dict(vars(wanted.resources)),
         rendezvous=rendezvous,
         cleared=wanted.cleared or bool(unused and unused.cleared),
         accepted_drift=wanted.drift if accept_drift else unused.accepted_drift if unused else {},

@@ -17,6 +17,7 @@ from ..experiment.code.provenance import record_provenance
 from ..experiment.code.snapshots import check_snapshot, take_snapshot
 from ..experiment.project import Project
 from ..memory import collecting_seldom
+from ..overlap import overlapped
 from ..progress import progress_bar
 from ..tracking.status import Status
 from .claims import Code, claim, create_xp, new_token
@@ -148,18 +149,20 @@ class Submitter:
                 self._hold_back(array[room:], tally)
 
     def _claim(self, orders: Sequence[Order], batch: Batch, attempts: list[Attempt]) -> None:
-        for order in orders:
-            wanted, accepts = order.wanted, self.accept_drift and bool(order.wanted.drift)
-            self._advance()
-            with suppress(FileNotFoundError):
-                os.utime(batch.folder)
-            try:
-                create_xp(self.project, wanted)
-                arguments = (self.backend, batch.token, len(attempts), accepts, None, order.code, order.avoided)
-                if attempt := claim(self.project, wanted, order.status.attempt, *arguments):
-                    attempts.append(attempt)
-            except RecordError as error:
-                wanted.damage = str(error)
+        """The claims are made in turn, since each takes the array's next index."""
+        with overlapped(lambda order: create_xp(self.project, order.wanted), orders) as creations:
+            for order, created in creations:
+                wanted, accepts = order.wanted, self.accept_drift and bool(order.wanted.drift)
+                self._advance()
+                with suppress(FileNotFoundError):
+                    os.utime(batch.folder)
+                try:
+                    created()
+                    arguments = (self.backend, batch.token, len(attempts), accepts, None, order.code, order.avoided)
+                    if attempt := claim(self.project, wanted, order.status.attempt, *arguments):
+                        attempts.append(attempt)
+                except RecordError as error:
+                    wanted.damage = str(error)
 
     def _hold_back(self, orders: Sequence[Order], tally: Tally) -> None:
         """An attempt without a job keeps the wish on record, for `orch status`, `orch cancel` and the next launcher."""
@@ -216,9 +219,8 @@ class Submitter:
 
     def _record(self, attempts: Sequence[Attempt], job_ids: Sequence[str]) -> None:
         """Meanwhile an XP may have been cancelled or cleared, or taken over because this launcher was frozen."""
-        unwanted = []
-        for attempt, job_id in zip(attempts, job_ids, strict=True):
-            if not attempt.record_job(job_id) or attempt.is_cancelled():
-                unwanted.append(attempt)
+        jobs = list(zip(attempts, job_ids, strict=True))
+        with overlapped(lambda job: job[0].record_job(job[1]) and not job[0].is_cancelled(), jobs) as recordings:
+            unwanted = [attempt for (attempt, _), is_wanted in recordings if not is_wanted()]
         if unwanted:
             self.backend.cancel(unwanted)

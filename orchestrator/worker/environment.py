@@ -1,12 +1,10 @@
 """The process environment of a rank, set before torch is imported."""
 
-import gc
 import getpass
 import os
 import random
 import shutil
 import socket
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -95,20 +93,6 @@ def make_scratch(configured: str | None) -> Path:
 def remove_scratch() -> None:
     if scratch := os.environ.get("ORCH_JOB_SCRATCH"):
         shutil.rmtree(scratch, ignore_errors=True)
-
-
-@contextmanager
-def importing_torch() -> Iterator[None]:
-    """Importing torch makes a million objects that live for good. Not collecting them cuts a quarter off start-up."""
-    if "torch" in sys.modules or not gc.isenabled():
-        yield
-        return
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 @contextmanager

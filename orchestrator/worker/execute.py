@@ -17,6 +17,7 @@ from ..experiment.attempt import Attempt, Ending
 from ..experiment.config import Config, from_yaml, resolved, to_dictconfig
 from ..experiment.project import import_modules
 from ..experiment.xp import XP
+from ..memory import importing_torch
 from . import environment
 from .context import Run
 from .endings import end_stopped, failure, lost_a_peer
@@ -55,7 +56,7 @@ def _call(run: Run, attempt: Attempt, config: Config, placement: Placement) -> N
     threads = _threads(config, request.main)
     run.threads = threads if isinstance(threads, int) and threads > 0 else placement.cpus
     environment.export_threads(run.threads)
-    with environment.importing_torch():
+    with importing_torch():
         from .entry import call_entry, load_entry
 
         with chdir(run.root):

@@ -25,8 +25,9 @@ from ..backends.local.inside import LocalJob
 from ..errors import RecordError
 from ..experiment.paths import data_path
 from ..experiment.resources import Resources
+from ..memory import importing_torch
 from ..text import shorten
-from .environment import export_threads, importing_torch
+from .environment import export_threads
 
 MEETING_SECONDS = 90
 """Importing torch from a cold shared disk can take one node a minute longer than another."""

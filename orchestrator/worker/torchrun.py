@@ -1,6 +1,6 @@
 """torchrun, with its arguments, and a quicker start."""
 
-from .environment import importing_torch
+from ..memory import importing_torch
 
 if __name__ == "__main__":
     with importing_torch():

@@ -1,7 +1,6 @@
 """A project that was written for Dora: a package whose `train.py` has a decorated `main`."""
 
 import dataclasses
-import gc
 import importlib
 import importlib.util
 import sys
@@ -14,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...errors import UsageError
+from ...memory import importing_torch
 from ...text import shorten
 from ..project import Project, SnapshotSettings, make_importable
 from ..store import Store
@@ -57,18 +57,19 @@ class DoraProject(Project):
         from ..hydra_files import quick_dora_start
 
         make_importable(self.root)
-        collects = gc.isenabled()
-        gc.disable()  # Importing torch makes a million objects that live for good.
         try:
-            with chdir(self.root), redirect_stdout(sys.stderr), quick_dora_start(), without_migration_warnings():
+            with (
+                importing_torch(),
+                chdir(self.root),
+                redirect_stdout(sys.stderr),
+                quick_dora_start(),
+                without_migration_warnings(),
+            ):
                 module = importlib.import_module(self.module)
         except UsageError:
             raise
         except (Exception, SystemExit) as error:
             raise UsageError(f"{self.module} can't be imported: {_describe(error, self.root)}") from error
-        finally:
-            if collects:
-                gc.enable()
         main = getattr(module, "main", None)
         if not any(kind.__name__ == "DecoratedMain" for kind in type(main).__mro__):
             raise UsageError(
