@@ -1,24 +1,33 @@
 """Where attempts run."""
 
 import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
 
+from .. import records
 from ..errors import UsageError, did_you_mean
 from ..experiment.attempt import Request
-from ..experiment.clusters import has_slurm
+from ..experiment.clusters import Profile, has_slurm
 from ..experiment.from_dora.records import DORA
 from ..experiment.project import Project
 from ..experiment.resources import Resources
 from ..experiment.store import Store
 from .base import Backend, JobSource, RunningJob
 
-NAMES = ("local", "slurm")
+NAMES = ("local", "slurm", "ray")
+
+
+def is_cluster(name: str) -> bool:
+    """Whether its jobs run on other machines, with the resources and the time limit that they ask for."""
+    return name in ("slurm", "ray")
 
 
 def default_backend(project: Project) -> str:
     return os.environ.get("ORCH_BACKEND") or project.profile.backend or ("slurm" if has_slurm() else "local")
 
 
-def get_backend(name: str, store: Store) -> Backend:
+def get_backend(name: str, store: Store, project: Project | None = None) -> Backend:
     if name == "local":
         from .local.backend import LocalBackend
 
@@ -27,26 +36,51 @@ def get_backend(name: str, store: Store) -> Backend:
         from .slurm.backend import SlurmBackend
 
         return SlurmBackend()
+    if name == "ray":
+        from .ray.backend import RayBackend
+
+        return RayBackend(project.profile if project else Profile())
     raise UsageError(f"There is no back end {name!r}.{did_you_mean(name, NAMES)} Choose from: {', '.join(NAMES)}.")
 
 
-def get_source(name: str, store: Store) -> JobSource:
-    """What to ask about an attempt that names this back end."""
+def get_source(name: str, store: Store, place: str = "") -> JobSource:
+    """What to ask about an attempt that names this back end and place."""
     from .foreground import Foreground
 
     if name == DORA:
         from .slurm.dora_jobs import DoraJobs
 
         return DoraJobs()
+    if name == "ray":
+        from .ray.jobs import RayJobs
+
+        return RayJobs(place)
     return Foreground() if name == Foreground.name else get_backend(name, store)
 
 
-def get_running_job(request: Request) -> RunningJob:
+def sent_to(submission: Path) -> tuple[str, str]:
+    """The back end of a submission, by the files in its folder, and the place if they tell that too."""
+    from .ray.submission import PLAN, Plan
+
+    if plan := records.read(submission / PLAN, Plan):
+        return "ray", plan.place
+    return "slurm" if (submission / "job.sbatch").exists() else "local", ""
+
+
+def job_on(name: str, resources: Mapping[str, Any]) -> RunningJob:
     """The job that this process is a worker of."""
-    if request.backend == "slurm":
+    if name == "slurm":
         from .slurm.inside import SlurmJob
 
-        return SlurmJob(Resources(**request.resources))
+        return SlurmJob(Resources(**resources))
+    if name == "ray":
+        from .ray.inside import RayJob
+
+        return RayJob(Resources(**resources))
     from .local.inside import LocalJob
 
-    return LocalJob()
+    return LocalJob(is_queued=name == "local")
+
+
+def get_running_job(request: Request) -> RunningJob:
+    return job_on(request.backend, request.resources)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Protocol
 
 from .. import records
-from ..errors import BackendError
+from ..errors import BackendError, OrchError
 from ..experiment import envfile
 from ..experiment.attempt import Attempt, Ending
 from ..experiment.resources import Resources
@@ -40,6 +40,10 @@ class MaybeSubmitted(BackendError):
     """The scheduler didn't answer a submission, so the job may exist."""
 
 
+class Elsewhere(OrchError):
+    """The job is on a host or cluster that can't be asked from here."""
+
+
 @dataclass
 class Job:
     """What a back end knows of an attempt's job. The state `unknown` is for one that it had, and has forgotten."""
@@ -51,6 +55,8 @@ class Job:
     """After a node failure, where the job ran."""
     is_whole_story: bool = False
     """No worker of orch's ran in it, so there are no other records to weigh."""
+    message: str | None = None
+    """More on the reason, where the job could leave no record of it."""
 
     @property
     def is_live(self) -> bool:
@@ -112,6 +118,9 @@ class Backend(JobSource, Protocol):
     def ranks(self, resources: Resources) -> int:
         """How many ranks these resources give here. Raises UsageError if they can't be had."""
 
+    def describe(self) -> str:
+        """What there is to run jobs on, in a line. Raises if it doesn't answer."""
+
     def max_batch_size(self) -> int: ...
 
     def render(self, batch: Batch) -> str:
@@ -139,6 +148,10 @@ class Placement:
     hosts: list[str]
     job_id: str | None = None
     restart: int = 0
+    gpus: int | None = None
+    """How many the whole job has, where only the job can tell."""
+    address: str = "127.0.0.1"
+    """Where the other ranks reach rank 0."""
 
 
 REQUEUED_UNASKED = "the scheduler requeued it"

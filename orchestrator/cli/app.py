@@ -38,7 +38,7 @@ from .arguments import NotesDashes
 _DASHED_OVERRIDES = {"ignore_unknown_options": True}
 
 app = typer.Typer(
-    help="Run Hydra experiments on Slurm or on this machine, and keep track of them.",
+    help="Run Hydra experiments on Slurm, on Ray or on this machine, and keep track of them.",
     epilog="Start with: orch init my_project && cd my_project && orch grid my_grid",
     add_completion=False,
     no_args_is_help=True,

@@ -110,7 +110,7 @@ class Pulse:
     loaded: dict[str, Any] | None = None
     result: dict[str, Any] | None = None
     gpus: int | None = None
-    """How many the local queue gave it."""
+    """How many it was given, where only the job can tell."""
 
     @property
     def saved_a_new_step(self) -> bool:

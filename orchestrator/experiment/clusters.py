@@ -35,6 +35,8 @@ class Profile:
     scratch: str | None = None
     paths: dict[str, str] = field(default_factory=dict)
     slurm: dict[str, Any] = field(default_factory=dict)
+    ray_address: str | None = None
+    ray_max_jobs: schema.Positive | None = None
 
 
 def read_toml(path: Path) -> dict[str, Any]:

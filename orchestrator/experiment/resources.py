@@ -52,11 +52,18 @@ class Resources:
     python: str | None = None
     srun_args: list[str] = field(default_factory=list)
     additional_parameters: dict[str, Any] = field(default_factory=dict)
+    ray_resources: dict[str, Amount] = field(default_factory=dict)
+    """Ray's custom resources, for each rank."""
+    ray_run_name: str | None = None
 
     @property
     def cpu_ranks(self) -> int:
         """The ranks of a job without GPUs."""
         return (self.nodes or 1) * (self.tasks_per_node or 1)
+
+    def warning_seconds(self, limit_seconds: float) -> int:
+        """How long before its time limit a job stops. A short job keeps three quarters of its time for work."""
+        return max(1, int(min(self.signal_delay_s, limit_seconds / 4)))
 
     def without_nodes(self, nodes: Iterable[str]) -> "Resources":
         more = sorted(nodes)

@@ -65,6 +65,8 @@ def _describe(hint: Any) -> str:
         return "one of " + ", ".join(map(str, args))
     if origin in (list, dict) and args[-1] is str:
         return f"{_WORDS[origin]} of texts"
+    if origin is dict and typing.get_origin(args[1]) is Annotated:
+        return f"a mapping from each name to {_describe(args[1])}"
     return _WORDS[origin or hint]
 
 

@@ -21,7 +21,7 @@ def count_setbacks(attempts: Sequence[Attempt]) -> int:
         elif ending.state == "completed":
             break
         else:
-            setbacks += ending.reason in (BAD_LUCK if ending.state == "failed" else BAD_NODE)
+            setbacks += ending.reason in (BAD_LUCK if ending.state == "failed" else (*BAD_NODE, "killed"))
         if pulse and pulse.saved_a_new_step:
             break
     return setbacks

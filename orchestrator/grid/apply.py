@@ -75,7 +75,7 @@ class Reconciler:
 
     @cached_property
     def _submitter(self) -> Submitter:
-        backend = get_backend(self.backend_name or default_backend(self.project), self.project.store)
+        backend = get_backend(self.backend_name or default_backend(self.project), self.project.store, self.project)
         return Submitter(self.project, backend, self.name, self.rules.on_drift == "accept", self.snapshot)
 
     @cached_property

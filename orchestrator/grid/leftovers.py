@@ -32,7 +32,8 @@ def tidy_up(store: Store, statuses: Sequence[Status]) -> None:
             if status.job_id and not attempt.request.job_id:
                 attempt.record_job(status.job_id)
             if verdict.is_schedulers:
-                attempt.end(Ending(str(verdict.state), verdict.reason, nodes=verdict.nodes))
+                state = "unsubmitted" if verdict.state == State.NEW else str(verdict.state)
+                attempt.end(Ending(state, verdict.reason, verdict.message, nodes=verdict.nodes))
             if status.state == State.NEW and status.reason == ABANDONED:
                 attempt.end(Ending("unsubmitted", ABANDONED))
             strays += [one for one in status.attempts if _may_have_a_stray_job(one)]

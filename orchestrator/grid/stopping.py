@@ -29,19 +29,21 @@ def cancel_attempts(store: Store, attempts: Sequence[Attempt]) -> None:
     for attempt in attempts:
         by_source[attempt.request.backend, attempt.request.place].append(attempt)
     for (backend, place), group in by_source.items():
-        source = get_source(backend, store)
+        source = get_source(backend, store, place)
         if source.place() == place:
             source.cancel(group)
 
 
 def can_cancel(status: Status) -> bool:
-    return status.state in (State.PENDING, State.RUNNING) or status.is_waiting
+    """A job that is out of reach finds the request in its XP's folder, should it ever start."""
+    is_elsewhere = status.verdict is not None and status.verdict.is_elsewhere
+    return status.state in (State.PENDING, State.RUNNING) or status.is_waiting or is_elsewhere
 
 
 def cancel_jobs(store: Store, statuses: Sequence[Status], reason: str) -> list[Status]:
     """Cancel those that have a job or wait for one, and return them."""
-    require_known(statuses)
     going = [status for status in statuses if can_cancel(status)]
+    require_known([status for status in statuses if not can_cancel(status)])
     for status in going:
         if status.attempt:
             with suppress(FileNotFoundError):  # It has just been cleared.

@@ -7,8 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from .. import processes, records
-from ..backends import get_source
-from ..backends.base import Manifest
+from ..backends import get_source, sent_to
+from ..backends.base import Elsewhere, Manifest
 from ..errors import RecordError
 from ..experiment.attempt import TRAIN, Attempt, Request
 from ..experiment.store import Store
@@ -23,9 +23,8 @@ def _submitted(store: Store, sigs: set[str]) -> Iterator[Attempt]:
             manifest = records.read(submission / "manifest.json", Manifest) or Manifest(token, [])
             for index, folder in enumerate(map(Path, manifest.attempts)):
                 if (sig := folder.parent.parent.name) in sigs:
-                    backend = "slurm" if (submission / "job.sbatch").exists() else "local"
-                    owner = submission.stat().st_uid
-                    request = Request(TRAIN, backend, "", token, index, "", [], "", processes.identify(), owner)
+                    (backend, place), owner = sent_to(submission), submission.stat().st_uid
+                    request = Request(TRAIN, backend, place, token, index, "", [], "", processes.identify(), owner)
                     yield Attempt(store.xp(sig).folder / "attempts" / folder.name, 0, request)
 
 
@@ -33,11 +32,15 @@ def jobs_of_damaged(store: Store, xps: Sequence[XP]) -> list[Attempt]:
     """Those that are pending or running here."""
     by_backend = defaultdict(list)
     for attempt in _submitted(store, {xp.sig for xp in xps}) if xps else []:
-        by_backend[attempt.request.backend].append(attempt)
+        by_backend[attempt.request.backend, attempt.request.place].append(attempt)
     live = []
-    for backend, attempts in by_backend.items():
-        source = get_source(backend, store)
-        for attempt, job in zip(attempts, source.states(attempts), strict=True):
+    for (backend, place), attempts in by_backend.items():
+        source = get_source(backend, store, place)
+        try:
+            jobs = source.states(attempts)
+        except Elsewhere:
+            continue
+        for attempt, job in zip(attempts, jobs, strict=True):
             if job and job.is_live:
                 attempt.request = dataclasses.replace(attempt.request, place=source.place())
                 live.append(attempt)

@@ -7,6 +7,7 @@ from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
+from ..backends import is_cluster
 from ..backends.base import State
 from ..errors import RecordError, UsageError
 from ..experiment.attempt import SILENT_AFTER_SECONDS, TRAIN, Pulse
@@ -94,9 +95,9 @@ def seconds_left(status: Status) -> float | None:
 
 
 def seconds_to_limit(status: Status) -> float | None:
-    """Until Slurm ends the running job, by the limit that it was submitted with."""
+    """Until the cluster ends the running job, by the limit that it was submitted with."""
     pulse = _running_pulse(status)
-    if not (status.attempt and pulse and status.attempt.request.backend == "slurm"):
+    if not (status.attempt and pulse and is_cluster(status.attempt.request.backend)):
         return None
     resources = status.attempt.request.resources
     extra = resources.get("additional_parameters")

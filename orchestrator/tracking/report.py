@@ -50,8 +50,8 @@ def failure_text(status: Status) -> str:
     assert attempt is not None
     if ending and ending.traceback:
         cause = f"Rank {ending.rank} failed first:\n{ending.traceback.rstrip()}"
-    elif ending and ending.message:
-        cause = ending.message
+    elif status.message:
+        cause = status.message
     else:
         output = "\n".join(filter(None, [tail(attempt.log(), 5), tail(scheduler_log(attempt), 25)]))
         cause = f"The job left no exit record ({status.reason})." + (f" Its output ends:\n{output}" if output else "")

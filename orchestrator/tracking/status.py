@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from .. import records
 from ..backends import get_source
-from ..backends.base import Job, State
+from ..backends.base import Elsewhere, Job, State
 from ..errors import OrchError, RecordError
 from ..experiment import drift
 from ..experiment.attempt import SUBMIT_LIMIT, TRAIN, Attempt, Ending, Pulse
@@ -18,7 +18,7 @@ from ..experiment.store import Store
 from ..experiment.xp import XP
 from ..progress import tracked
 from .names import name_of
-from .verdict import ABANDONED, Elsewhere, Verdict, is_being_submitted, judge, needs_asking
+from .verdict import ABANDONED, Verdict, is_being_submitted, judge, needs_asking
 
 if TYPE_CHECKING:
     import pandas
@@ -85,6 +85,11 @@ class Status:
         return self.state == State.NEW and self.reason in WAITING_REASONS
 
     @property
+    def message(self) -> str | None:
+        """More on the reason, from the exit record or else the back end."""
+        return self.ending.message if self.ending else self.verdict.message if self.verdict else None
+
+    @property
     def sig(self) -> str:
         return self.xp.sig
 
@@ -148,7 +153,7 @@ class Status:
             "job_id": request.job_id or (pulse and pulse.job_id),
             "state": state,
             "reason": reason,
-            "message": ending and ending.message,
+            "message": ending.message if ending else self.message if attempt is self.attempt else None,
             "traceback": ending and ending.traceback,
             "failed_rank": ending and ending.rank,
             "submitted": request.created,
@@ -216,7 +221,7 @@ def _ask(store: Store, attempts: list[Attempt]) -> dict[int, Job | OrchError | N
     for (backend, place), group in by_source.items():
         answers: Sequence[Job | OrchError | None]
         try:
-            source = get_source(backend, store)
+            source = get_source(backend, store, place)
             if source.place() != place:
                 raise Elsewhere(f"its job is on {place}, which can't be asked from here")
             answers = source.states(group)

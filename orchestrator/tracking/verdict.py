@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from .. import processes
-from ..backends.base import BEING_SUBMITTED, GIVEN_UP, Job, State, scheduler_log
+from ..backends.base import BEING_SUBMITTED, GIVEN_UP, Elsewhere, Job, State, scheduler_log
 from ..backends.foreground import Foreground
 from ..backends.last_words import last_words
 from ..errors import OrchError
@@ -18,10 +18,6 @@ SETTLING_SECONDS = 90
 ABANDONED = "its launcher stopped before submitting it"
 
 
-class Elsewhere(OrchError):
-    """The job is on a host or cluster that can't be asked from here."""
-
-
 @dataclass
 class Verdict:
     state: State
@@ -31,6 +27,9 @@ class Verdict:
     """After a node failure, those that the scheduler names."""
     is_schedulers: bool = False
     """Only the scheduler knows this, and it will forget."""
+    message: str | None = None
+    is_elsewhere: bool = False
+    """It is unknown because its job can't be asked about from here, and has given no sign of life."""
 
 
 def needs_asking(attempt: Attempt, ending: Ending | None) -> bool:
@@ -82,7 +81,8 @@ def _without_job(attempt: Attempt, job: Job | None, ending: Ending | None) -> Ve
     if cancellation := attempt.cancellation():
         return Verdict(State.CANCELLED, cancellation.reason)
     if job and (job.is_whole_story or (job.state == State.FAILED and job.reason)):
-        return Verdict(job.state, job.reason, nodes=job.nodes, is_schedulers=job.state != State.UNKNOWN)
+        is_known = job.state != State.UNKNOWN
+        return Verdict(job.state, job.reason, nodes=job.nodes, is_schedulers=is_known, message=job.message)
     told = None if ending else last_words(attempt)
     if told and told.state == State.FAILED:
         return Verdict(told.state, told.reason, nodes=told.nodes)
@@ -113,7 +113,11 @@ def _unasked(attempt: Attempt, ending: Ending | None, error: OrchError) -> Verdi
         is_queued = attempt.request.job_id is not None
         if not is_queued and time.time() - attempt.request.created > SILENT_AFTER_SECONDS:
             return _without_job(attempt, None, None)
-    return Verdict(State.UNKNOWN, str(error), live=True)
+    if not isinstance(error, Elsewhere):
+        return Verdict(State.UNKNOWN, str(error), live=True)
+    if cancellation := attempt.cancellation():
+        return Verdict(State.CANCELLED, cancellation.reason)
+    return Verdict(State.UNKNOWN, f"{error}; `orch cancel` gives the job up", live=True, is_elsewhere=True)
 
 
 def judge(attempt: Attempt, ending: Ending | None, job: Job | OrchError | None, being_submitted: bool) -> Verdict:

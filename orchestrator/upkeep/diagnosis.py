@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ..backends import NAMES, default_backend, get_backend
+from ..backends import NAMES, default_backend, get_backend, is_cluster
 from ..backends.base import Backend
 from ..errors import UsageError, did_you_mean
 from ..experiment.clusters import Profile
@@ -51,7 +51,8 @@ class _Examination:
     def choose_backend(self, given: str | None) -> None:
         with self.scheduler.checking("back end", "Correct ORCH_BACKEND, or the cluster profile's backend."):
             name = given or default_backend(self.project)
-            self.backend = get_backend(name, self.project.store if self.has_store else Store(self.project.root))
+            store = self.project.store if self.has_store else Store(self.project.root)
+            self.backend = get_backend(name, store, self.project)
             reasons = (
                 (given, "--backend says so"),
                 (os.environ.get("ORCH_BACKEND"), "ORCH_BACKEND says so"),
@@ -65,7 +66,7 @@ class _Examination:
             self.resources = check_project(self.of_project, self.project, self.has_store, self.asked)
         if self.has_store:
             with self.folder.checking("place", "Set ORCH_DIR to a folder that you can read and write."):
-                check_folder(self.folder, self.project, self.backend is not None and self.backend.name == "slurm")
+                check_folder(self.folder, self.project, self.backend is not None and is_cluster(self.backend.name))
         with self.profile.checking("paths", f"{site_checks.EDIT}."):
             site_checks.check_paths(self.profile, self.project)
 
@@ -73,7 +74,7 @@ class _Examination:
         if self.backend is None:
             return
         if self.backend.name != "slurm":
-            self.answers = site_checks.check_machine(self.scheduler)
+            self.answers = site_checks.check_backend(self.scheduler, self.backend)
         elif (nodes := site_checks.check_controller(self.scheduler, self.backend)) is not None:
             self.answers = True
             site_checks.check_names(self.profile, self.project.profile, nodes)

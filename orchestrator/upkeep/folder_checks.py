@@ -85,14 +85,14 @@ def _check_records(section: Section, project: Project) -> None:
         section.ok("records", f"{count(len(survey.sigs), 'XP')} and {count(len(survey.members), 'grid')}, all readable")
 
 
-def check_folder(section: Section, project: Project, on_slurm: bool) -> None:
+def check_folder(section: Section, project: Project, on_a_cluster: bool) -> None:
     """A folder that doesn't exist yet is judged by the nearest one above it, and is not made."""
     folder = project.store.folder
     nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
     _check_writing(section, folder, nearest)
     with section.checking("free space", "Check that the file system is mounted and answers."):
         _check_space(section, nearest)
-    if on_slurm:
+    if on_a_cluster:
         with section.checking("shared", "`orch doctor --job` shows what the nodes see."):
             _check_sharing(section, folder)
     with section.checking("records", f"Check the permissions in {folder}."):

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .. import processes, records
+from ..backends import is_cluster
 from ..backends.base import Backend, Batch, Job, MaybeSubmitted, State, job_log
 from ..backends.local import hardware
 from ..errors import BackendError, UsageError
@@ -132,7 +133,7 @@ def _prepare(project: Project, backend: Backend, resources: Resources, wait: flo
     folder, me = project.store.submission(token), processes.identify()
     batch = _ProbeBatch(token, "doctor", folder, project.root, resources, 1, backend=backend.name)
     request = Request("probe", backend.name, backend.place(), token, 0, "", [], str(project.root), me, os.getuid())
-    ranks = backend.ranks(resources) if backend.name == "slurm" else max(2, backend.ranks(resources))
+    ranks = backend.ranks(resources) if is_cluster(backend.name) else max(2, backend.ranks(resources))
     outcome = Outcome(project.store.folder, resources, backend.name, ranks, wait)
     return _Probe(backend, batch, Attempt(folder / "attempts" / "1", 1, request), outcome)
 

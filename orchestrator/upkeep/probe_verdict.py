@@ -6,6 +6,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from ..backends import is_cluster
 from ..backends.base import Job, State
 from ..experiment.resources import Resources
 from ..text import count, shorten, some
@@ -76,6 +77,8 @@ def _judge_unfinished(section: Section, outcome: Outcome) -> None:
     elif not outcome.has_ended and (outcome.log is not None or not job):
         message = f"{name} was still running after {outcome.wait:g} s, with {missing}.{_output(outcome)}"
         section.problem("job", message, "Give a longer --wait. If that doesn't help, see whether slurm.setup hangs.")
+    elif job and job.message:
+        section.problem("job", f"{name} ended as {state}. {job.message}", "Mend that, and run this again.")
     elif job and (job.state == State.CANCELLED or job.reason):
         section.problem("job", f"{name} ended as {state}, with {missing}.{_output(outcome)}", "Run this again.")
     elif outcome.log is None and outcome.backend == "slurm":
@@ -155,7 +158,7 @@ def judge(section: Section, outcome: Outcome) -> None:
     summary = f"{outcome.job_id} ran {count(outcome.ranks, 'rank')} on {some(hosts)}"
     if not outcome.is_complete:
         _judge_unfinished(section, outcome)
-    elif outcome.backend == "slurm" and len(hosts) == 1:
+    elif is_cluster(outcome.backend) and len(hosts) == 1:
         advice = "To test the network, use a --partition with two nodes and a --gpus that divides between them."
         section.warning("job", f"{summary} alone, since two nodes can't be had for it.", advice)
     else:

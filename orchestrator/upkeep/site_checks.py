@@ -6,8 +6,8 @@ import shutil
 import tempfile
 from pathlib import Path
 
+from ..backends import is_cluster
 from ..backends.base import Backend, Batch
-from ..backends.local import hardware
 from ..backends.slurm.commands import slurm
 from ..backends.slurm.layout import Node, expand_names, list_nodes, with_partition
 from ..backends.slurm.references import command_line_options
@@ -98,7 +98,7 @@ def check_controller(section: Section, backend: Backend) -> list[Node] | None:
         if not re.search(r"\bUP\b", answer):
             raise BackendError(f"The controller of {name} doesn't answer: {answer.strip().splitlines()[0]}")
         nodes = list_nodes()
-        section.ok("controller", f"{name} answers, with {slurm('sinfo', '--version').strip()}")
+        section.ok("controller", backend.describe())
         return nodes
     return None
 
@@ -161,9 +161,10 @@ def check_slurm(section: Section, backend: Backend, nodes: list[Node], resources
         _check_nodes(section, with_partition(resources or Resources()).partition or default)
 
 
-def check_machine(section: Section) -> bool:
-    with section.checking("machine", "Correct the variable, or unset it."):
-        section.ok("machine", f"{count(hardware.cpus(), 'core')} and {count(len(hardware.gpus()), 'GPU')} for jobs")
+def check_backend(section: Section, backend: Backend) -> bool:
+    check = "cluster" if is_cluster(backend.name) else "machine"
+    with section.checking(check, "Correct the variable or the setting, and run this again."):
+        section.ok(check, backend.describe())
         return True
     return False
 

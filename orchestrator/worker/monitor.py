@@ -15,7 +15,6 @@ from typing import NoReturn, TextIO
 
 from .. import processes
 from ..backends.base import Placement, RunningJob
-from ..backends.local import hardware
 from ..errors import BackendError, RecordError
 from ..experiment.attempt import HEARTBEAT_SECONDS, Attempt, Ending, Pulse
 from .context import Run
@@ -51,7 +50,7 @@ class Monitor(threading.Thread):
             ranks=placement.ranks,
             started=time.time(),
             heartbeat=0,
-            gpus=len(hardware.gpus()) if attempt.request.backend == "local" else None,
+            gpus=placement.gpus,
         )
 
     def finish(self) -> None:

@@ -19,12 +19,11 @@ from pathlib import Path
 from typing import Any
 
 from .. import records
+from ..backends import job_on
 from ..backends.base import Placement
 from ..backends.local import hardware
-from ..backends.local.inside import LocalJob
 from ..errors import RecordError
 from ..experiment.paths import data_path
-from ..experiment.resources import Resources
 from ..memory import importing_torch
 from ..text import shorten
 from .environment import export_threads
@@ -89,13 +88,13 @@ def _is_free(port: int) -> bool:
     return False
 
 
-def _all_reduce(placement: Placement, host: str, port: int, gpus: int) -> list[str]:
+def _all_reduce(placement: Placement, port: int, gpus: int) -> list[str]:
     """Returns the libraries over which the ranks added up their numbers."""
     import torch
     import torch.distributed as dist
 
     timeout, expected = timedelta(seconds=MEETING_SECONDS), placement.ranks * (placement.ranks + 1) // 2
-    os.environ.update(MASTER_ADDR=host, MASTER_PORT=str(port))
+    os.environ.update(MASTER_ADDR=placement.address, MASTER_PORT=str(port))
     dist.init_process_group("gloo", rank=placement.rank, world_size=placement.ranks, timeout=timeout)
     is_bound = gpus == 1 and "SLURM_PROCID" in os.environ  # Each task sees its own GPU as the only one.
     sums = torch.tensor([placement.rank + 1, is_bound or gpus >= placement.local_ranks], dtype=torch.int64)
@@ -114,12 +113,7 @@ def _all_reduce(placement: Placement, host: str, port: int, gpus: int) -> list[s
 
 
 def _run_rank(backend: str, submission: Path) -> None:
-    if backend == "slurm":
-        from ..backends.slurm.inside import SlurmJob
-
-        placement = SlurmJob(Resources()).placement()
-    else:
-        placement = LocalJob().placement()
+    placement = job_on(backend, {}).placement()
 
     def report(**facts: Any) -> None:  # In one write, so that ranks don't cut into each other's lines.
         os.write(1, f"\n{submission.name} {json.dumps({'rank': placement.rank, **facts})}\n".encode())
@@ -142,7 +136,7 @@ def _run_rank(backend: str, submission: Path) -> None:
         return
     report(torch=str(torch.__version__), cuda=torch.version.cuda, gpus_seen=gpus)
     try:
-        report(collective=_all_reduce(placement, placement.hosts[0] if backend == "slurm" else "127.0.0.1", port, gpus))
+        report(collective=_all_reduce(placement, port, gpus))
     except Exception as error:
         report(collective=None, collective_error=_describe(error))
 

@@ -59,6 +59,9 @@ class LocalBackend:
     def place(self) -> str:
         return socket.gethostname()
 
+    def describe(self) -> str:
+        return f"{count(hardware.cpus(), 'core')} and {count(len(hardware.gpus()), 'GPU')} for jobs"
+
     def ranks(self, resources: Resources) -> int:
         return share_for(resources).ranks
 

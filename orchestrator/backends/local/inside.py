@@ -9,9 +9,13 @@ from ... import processes
 from ...errors import BackendError
 from ...experiment.attempt import Attempt, Ending
 from ..base import Placement
+from . import hardware
 
 
 class LocalJob:
+    def __init__(self, is_queued: bool = False) -> None:
+        self.is_queued = is_queued
+
     def placement(self) -> Placement:
         ranks = int(os.environ.get("WORLD_SIZE", 1))
         rank = int(os.environ.get("RANK", 0))
@@ -24,6 +28,7 @@ class LocalJob:
             cpus=max(1, int(os.environ.get("ORCH_JOB_CPUS") or processes.cpu_count()) // local_ranks),
             hosts=[socket.gethostname()],
             restart=int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)),
+            gpus=len(hardware.gpus()) if self.is_queued else None,
         )
 
     def stop_time(self) -> float:

@@ -51,6 +51,9 @@ class SlurmBackend:
     def place(self) -> str:
         return self._cluster
 
+    def describe(self) -> str:
+        return f"{self.place()} answers, with {slurm('sinfo', '--version').strip()}"
+
     @cached_property
     def _nodes(self) -> list[Node]:
         self.place()

@@ -10,13 +10,12 @@ from submitit.slurm.slurm import SlurmJobEnvironment
 
 from ...errors import UsageError
 from ...experiment.attempt import Attempt, Ending
-from ...experiment.resources import Resources
+from ...experiment.resources import Resources, seconds_of
 from ..base import REQUEUED_UNASKED, Placement
 from ..last_words import last_words
 from .commands import own_job_id, slurm
 from .layout import list_nodes, with_partition
 from .nodes import avoidable, failed_since, unusable_nodes
-from .script import seconds_of, warning_seconds
 from .states import accounted_runs
 
 
@@ -39,6 +38,7 @@ class SlurmJob:
             hosts=list(job.hostnames),
             job_id=own_job_id(),
             restart=self._link + self._requeues,
+            address=job.hostnames[0],
         )
 
     def _ask(self, fields: str) -> list[str]:
@@ -49,7 +49,7 @@ class SlurmJob:
         if not limit[0].isdigit():
             return math.inf
         seconds_left = seconds_of(left) if left[0].isdigit() else 0
-        return time.time() + seconds_left - warning_seconds(self.resources, seconds_of(limit))
+        return time.time() + seconds_left - self.resources.warning_seconds(seconds_of(limit))
 
     def interruption(self) -> str | None:
         # Preemption and scancel both send SIGTERM. Only in a preemption's grace period is the job still RUNNING.

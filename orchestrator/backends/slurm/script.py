@@ -9,20 +9,16 @@ from typing import Any
 from ...errors import UsageError
 from ...experiment import envfile
 from ...experiment.resources import Resources, node_names, seconds_of
-from ...experiment.secrecy import REFERENCE, revealed
+from ...experiment.secrecy import revealed
 from ...text import printable
 from ..base import Batch
+from ..shell import has_reference, prelude, python_word, shell_line, shell_word
 from .layout import Layout
-from .references import has_reference, option_line, prelude, shell_line, shell_word
+from .references import option_line
 
 _RESERVED = ("array", "output", "error", "wrap", "wait", "test-only", "clusters")
 # Bash ignores the time limit's warning until the worker has a handler for it; the worker also reads the clock.
 _GUARD = ["bash", "-c", 'trap "" USR2; exec "$@"', "orch"]
-
-
-def warning_seconds(resources: Resources, limit_seconds: float) -> int:
-    """How long before its time limit a job stops. A short job keeps three quarters of its time for work."""
-    return max(1, int(min(resources.signal_delay_s, limit_seconds / 4)))
 
 
 def _header_text(value: Any) -> Any:
@@ -96,11 +92,10 @@ def render(batch: Batch, layout: Layout, link: int = 0, after: str | None = None
         srun.append(f"--cpus-per-task={options['cpus-per-task']}")
     if resources.container_chdir if resources.force_chdir is None else resources.force_chdir:
         srun += ["--container-workdir", str(batch.project)]
-    python, *arguments = batch.worker_command()
     command = [
         " ".join([shlex.join(srun), *map(shell_word, resources.srun_args), shlex.join(_GUARD)]),
-        REFERENCE.sub(r"${\1?}", resources.python) if resources.python else shlex.quote(python),
-        shlex.join(arguments),
+        python_word(resources),
+        shlex.join(batch.worker_command()[1:]),
         '"$SLURM_ARRAY_TASK_ID"' if batch.size > 1 else "0",
     ]
     # None drops submitit's own defaults: a 5 minute limit, and a wckey that some sites refuse.
@@ -109,7 +104,7 @@ def render(batch: Batch, layout: Layout, link: int = 0, after: str | None = None
         command=" ".join(command),
         folder=batch.folder,
         setup=setup or None,
-        signal_delay_s=warning_seconds(resources, seconds_of(revealed(options.get("time", "UNLIMITED"))) or math.inf),
+        signal_delay_s=resources.warning_seconds(seconds_of(revealed(options.get("time", "UNLIMITED"))) or math.inf),
         stderr_to_stdout=True,
         use_srun=False,
         additional_parameters={

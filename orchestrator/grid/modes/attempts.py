@@ -111,7 +111,7 @@ def submit(
     wait: bool,
 ) -> Status:
     """A request that has a job is left to it. One whose job has ended runs again: there may be newer weights."""
-    backend = get_backend(backend_name or default_backend(project), project.store)
+    backend = get_backend(backend_name or default_backend(project), project.store, project)
     resources = _resources(project, subject, backend, slurm)
     wanted = _wanted(project, subject, task, config, resources, backend.ranks(resources))
     subject.create()

@@ -1,0 +1,116 @@
+"""Submitting to Ray."""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
+
+from ... import records
+from ...errors import BackendError, UsageError
+from ...experiment.attempt import KILL_AFTER_SECONDS
+from ...experiment.clusters import Profile
+from ...experiment.resources import Resources
+from ...extras import require
+from ...text import count, printable
+from ..base import Batch, MaybeSubmitted
+from . import script, variables
+from .api import EXAMPLE, Cluster, NoAnswer, address_from_environment, dashboard_of
+from .jobs import RayJobs, place_of
+from .shape import GB, shape_of
+from .submission import PLAN, SCRIPT, Plan, job_id_of
+
+HEAD_BYTES_A_JOB = GB
+MAX_JOBS = 500
+"""Ray Train takes a thousandth of the head for each run."""
+
+_HEAD = "node:__internal_head__"
+
+
+class RayBackend(RayJobs):
+    def __init__(self, profile: Profile) -> None:
+        self.profile = profile
+
+    @cached_property
+    def _cluster(self) -> Cluster:
+        if not (address := address_from_environment() or self.profile.ray_address):
+            raise UsageError(f"No Ray cluster is named. Set RAY_ADDRESS, or the profile's ray_address, to {EXAMPLE}.")
+        return Cluster(dashboard_of(address))
+
+    def place(self) -> str:
+        try:
+            return place_of(self._cluster)
+        except BackendError as error:
+            raise BackendError(f"{error}\nCheck that the cluster is up, and that this is {EXAMPLE}.") from None
+
+    def _reach(self, is_own: bool) -> Cluster:
+        return self._cluster
+
+    def describe(self) -> str:
+        self.place()
+        totals = [node["resources_total"] for node in self._cluster.nodes()]
+        cpus, gpus = (int(sum(node.get(name, 0) for node in totals)) for name in ("CPU", "GPU"))
+        return (
+            f"{self._cluster.url} answers, with {count(len(totals), 'node')}, {count(cpus, 'CPU')} and "
+            f"{count(gpus, 'GPU')}; its head takes {count(round(1 / max(self._share.values()) - 0.5), 'job')} at a time"
+        )
+
+    def ranks(self, resources: Resources) -> int:
+        if not resources.python:
+            require("ray", "ray", "The back end ray")
+        ranks = shape_of(resources).ranks
+        self.place()
+        variables.pack(variables.launchers())
+        return ranks
+
+    def max_batch_size(self) -> int:
+        return 1_000_000
+
+    def room(self, batch: Batch) -> int:
+        return batch.size
+
+    def avoiding(self, resources: Resources, earlier: Sequence[str], suspects: Sequence[str]) -> list[str]:
+        return []
+
+    def render(self, batch: Batch) -> str:
+        shape = shape_of(batch.resources)
+        about = f"{count(batch.size, 'job')} for {self._cluster.url}, each of {count(shape.ranks, 'rank')} on {shape}."
+        return script.render(batch, f"# {printable(about)}")
+
+    @cached_property
+    def _share(self) -> dict[str, float]:
+        """What a job's driver reserves of the head, so that Ray queues those that the head has no memory for.
+
+        It is a part of the resource that stands for the node, which no worker wants. With `memory` itself, the
+        drivers on a cluster of one node could take all that their workers need.
+        """
+        head = next((node["resources_total"] for node in self._cluster.nodes() if node["is_head_node"]), None)
+        if head is None:
+            raise BackendError(f"Ray at {self._cluster.url} lists no head node. Wait until the cluster is up.")
+        jobs = min(MAX_JOBS, self.profile.ray_max_jobs or max(2, int(head.get("memory", 0) / HEAD_BYTES_A_JOB)))
+        own = next(name for name in head if name.startswith("node:") and name != _HEAD)
+        return {own: round(1 / (jobs + 0.5), 4), _HEAD: 0.0001}
+
+    def submit(self, batch: Batch) -> list[str]:
+        given = variables.launchers()
+        arguments = batch.worker_command()[1:]
+        plan = Plan(self.place(), batch.name, str(batch.project), arguments, vars(batch.resources), list(given))
+        records.write(batch.folder / PLAN, plan)
+        records.write_text(batch.folder / SCRIPT, self.render(batch))
+        environment = {
+            variables.PACKED: variables.pack(given),
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_JOB_STOP_WAIT_TIME_S": str(int(KILL_AFTER_SECONDS)),  # Ray's 3 s are too few to save in.
+        }
+        common = {"runtime_env": {"env_vars": environment}, "entrypoint_resources": self._share}
+        job_ids = [job_id_of(batch.token, index) for index in range(batch.size)]
+        for index, job_id in enumerate(job_ids):
+            with suppress(OSError):
+                os.utime(batch.folder)  # Shows other launchers that this one is alive.
+            own = {"submission_id": job_id, "entrypoint": script.entrypoint(batch, index)}
+            try:
+                self._cluster.submit(common | own | {"metadata": {"job_name": batch.name}})
+            except BackendError as error:
+                if index or isinstance(error, NoAnswer):
+                    raise MaybeSubmitted(f"{error} Run the command again: it adopts the jobs that Ray took.") from None
+                raise
+        return job_ids

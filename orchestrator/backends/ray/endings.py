@@ -1,0 +1,57 @@
+"""How a start ended, where its ranks couldn't say, and whether the job starts again."""
+
+import signal
+from dataclasses import dataclass, field
+
+from ...experiment.attempt import Attempt, Ending
+from ...experiment.setbacks import MAX_AUTOMATIC_RETRIES, count_setbacks
+from ...experiment.xp import XP
+from ...text import some
+from .submission import NOT_SHARED, SHARE
+
+
+@dataclass
+class Outcome:
+    """What the workers found. It travels as plain data."""
+
+    hosts: list[str] = field(default_factory=list)
+    """Of each rank."""
+    blind: list[str] = field(default_factory=list)
+    """The hosts that don't see the submission's folder. If there are any, no rank was started."""
+    exits: dict[int, int] = field(default_factory=dict)
+    """The first ranks that failed, with their statuses."""
+    was_oom_kill: bool = False
+    lost: str | None = None
+    """Ray's words, if it lost a worker or couldn't start one."""
+    dead_nodes: list[str] = field(default_factory=list)
+
+
+def ending_of(outcome: Outcome, store: str, has_started: bool) -> Ending:
+    if outcome.blind:
+        message = f"Ray's node {some(outcome.blind)} doesn't see the XP folder {store}, or can't write there. {SHARE}"
+        return Ending("failed", NOT_SHARED, message)
+    if outcome.lost:
+        message = f"Ray has lost a worker: {outcome.lost}"
+        if "low on memory" in outcome.lost:
+            return Ending("failed", "host out of memory", message)
+        return Ending("failed", "node failure" if outcome.dead_nodes else "killed", message, nodes=outcome.dead_nodes)
+    # A rank that has only lost its peer exits with 1, or is aborted by NCCL.
+    rank, status = min(outcome.exits.items(), key=lambda one: (one[1] == 1, one[1] == -signal.SIGABRT), default=(0, 0))
+    how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+    reason = (
+        "host out of memory" if outcome.was_oom_kill else "killed" if has_started or status < 0 else "never started"
+    )
+    return Ending("failed", reason, f"Rank {rank} on {outcome.hosts[rank]} {how}.", rank=rank)
+
+
+def with_retry(attempt: Attempt, ending: Ending) -> Ending:
+    """The ending as a requeue, if it was bad luck and the job hasn't had too much of that."""
+    request = attempt.request
+    if ending.reason not in ("killed", "node failure") or request.restart >= request.resources["max_num_timeout"]:
+        return ending
+    attempts = [one for one in XP(attempt.xp_folder).attempts() if one.request.kind == request.kind]
+    if (setbacks := count_setbacks(attempts)) > MAX_AUTOMATIC_RETRIES:
+        ending.message = f"{ending.message}\nThe XP has failed likewise {setbacks} times without saving a new step."
+    else:
+        ending.state = "requeued"
+    return ending

@@ -1,0 +1,42 @@
+"""Ray as a rank sees it: through the variables that its supervisor has set."""
+
+import json
+import math
+import os
+from collections.abc import Sequence
+
+from ...experiment.attempt import Attempt, Ending
+from ...experiment.resources import Resources, seconds_of
+from ..base import Placement
+
+PLACEMENT, STARTED = "ORCH_JOB_PLACEMENT", "ORCH_JOB_STARTED"
+
+
+class RayJob:
+    def __init__(self, resources: Resources) -> None:
+        self.resources = resources
+
+    def placement(self) -> Placement:
+        return Placement(**json.loads(os.environ[PLACEMENT]))
+
+    def stop_time(self) -> float:
+        limit = seconds_of(self.resources.time or 0) or math.inf
+        return float(os.environ[STARTED]) + limit - self.resources.warning_seconds(limit)
+
+    def interruption(self) -> str | None:
+        return "preempted"  # A job that is stopped through Ray is marked as cancelled first.
+
+    def earlier_ending(self, earlier: Attempt) -> Ending | None:
+        return None
+
+    def can_avoid(self, nodes: Sequence[str]) -> bool:
+        return False
+
+    def has_lost_a_rank(self) -> bool:
+        return False  # Such ranks are killed.
+
+    def conclude(self) -> None:
+        pass
+
+    def requeue(self, avoiding: Sequence[str] = ()) -> None:
+        """The driver starts the ranks again when it finds that ending."""

@@ -1,0 +1,116 @@
+"""Asking about and stopping jobs on the cluster that they were submitted to."""
+
+import os
+import socket
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+from urllib.parse import urlsplit
+
+from ...errors import BackendError, OrchError
+from ...experiment.attempt import SUBMIT_LIMIT, Attempt
+from ...text import shorten
+from ..base import Elsewhere, Job, State, scheduler_log
+from .api import Cluster, address_from_environment, dashboard_of
+from .script import NOT_SHARED_STATUS
+from .submission import NOT_SHARED, Start, job_id_of
+
+ASKED_SINGLY = 8
+"""More jobs than this are taken from Ray's list, which holds every job that the cluster has had."""
+
+
+def place_of(cluster: Cluster) -> str:
+    return f"{cluster.url} {cluster.session}"
+
+
+def _job_id(attempt: Attempt) -> str:
+    return job_id_of(attempt.request.token, attempt.request.index)
+
+
+def _failure(attempt: Attempt, told: dict[str, Any]) -> Job:
+    message = str(told.get("message") or "").strip()
+    if told.get("error_type") == "JOB_SUPERVISOR_ACTOR_START_TIMEOUT":  # It has waited too long for room on the head.
+        return Job(State.NEW, SUBMIT_LIMIT, is_whole_story=True)
+    if scheduler_log(attempt).exists():
+        return Job(State.FAILED)
+    if told.get("driver_exit_code") == NOT_SHARED_STATUS:
+        return Job(State.FAILED, NOT_SHARED, message=message.rpartition("\n")[2])
+    return Job(State.FAILED, "never started", message=f"Ray says: {shorten(message, 2000)}")
+
+
+def _job(attempt: Attempt, told: dict[str, Any]) -> Job:
+    match told["status"]:
+        case "PENDING" if attempt.is_cancelled():  # Ray can't stop it before it starts, and then it ends by itself.
+            return Job(State.CANCELLED)
+        case "PENDING":
+            return Job(State.PENDING, "waiting for its turn on the head node")
+        case "RUNNING":
+            start = Start(scheduler_log(attempt).parent, attempt.request.index, attempt.request.restart)
+            return Job(State.RUNNING) if start.is_placed() else Job(State.PENDING, start.why_waiting())
+        case "FAILED":
+            return _failure(attempt, told)
+    return Job(State.COMPLETED if told["status"] == "SUCCEEDED" else State.CANCELLED)
+
+
+def _is_own(attempt: Attempt) -> bool:
+    with suppress(OSError):
+        return attempt.folder.stat().st_uid == os.getuid()
+    return False
+
+
+class RayJobs:
+    """The attempts' records name their cluster, so no address need be set to ask about them."""
+
+    name = "ray"
+
+    def __init__(self, place: str) -> None:
+        self._place = place
+
+    def place(self) -> str:
+        return self._place
+
+    def _reach(self, is_own: bool) -> Cluster:
+        """Another user's records don't get to choose where credentials go."""
+        url, _, session = self.place().partition(" ")
+        named = (address_from_environment() or "").strip().rstrip("/")
+        if named != url and named.startswith(("http://", "https://")):  # It may be another way to the same cluster.
+            with suppress(OrchError):
+                if (cluster := Cluster(dashboard_of(named))).session == session:
+                    return cluster
+        if not url.startswith(("http://", "https://")):
+            raise BackendError(f"{shorten(repr(url))} is not the address of a Ray cluster.")
+        return Cluster(dashboard_of(url), is_own or named == url)
+
+    def _after_restart(self, attempt: Attempt, cluster: Cluster) -> Job | None:
+        """Another cluster answers at the job's address."""
+        host = attempt.request.launcher["host"]
+        if urlsplit(cluster.url).hostname in ("127.0.0.1", "localhost", "::1") and host != socket.gethostname():
+            raise BackendError(f"{cluster.url} was the address of a Ray cluster as seen from {host}.")
+        if attempt.pulse() or not attempt.request.job_id:
+            return None  # The heartbeat tells, or it was never submitted.
+        return Job(State.FAILED, "node failure", message="The Ray cluster was restarted, and has lost the job.")
+
+    def states(self, attempts: Sequence[Attempt]) -> list[Job | None]:
+        job_ids = list(map(_job_id, attempts))
+        try:
+            cluster = self._reach(all(map(_is_own, attempts)))
+            if cluster.session != self.place().partition(" ")[2]:
+                return [self._after_restart(attempt, cluster) for attempt in attempts]
+            known = cluster.jobs() if len(job_ids) > ASKED_SINGLY else {one: cluster.job(one) for one in job_ids}
+        except OrchError as error:
+            raise Elsewhere(str(error).rstrip(".")) from None
+        jobs: list[Job | None] = []
+        for attempt, job_id in zip(attempts, job_ids, strict=True):
+            jobs.append(job := _job(attempt, told) if (told := known.get(job_id)) else None)
+            if job:
+                job.job_id = job_id
+        return jobs
+
+    def cancel(self, attempts: Sequence[Attempt]) -> None:
+        try:
+            cluster = self._reach(all(map(_is_own, attempts)))
+            for attempt in attempts:
+                cluster.stop(_job_id(attempt))
+        except OrchError:
+            if not all(attempt.is_cancelled() for attempt in attempts):  # Else their drivers see that by themselves.
+                raise

@@ -1,0 +1,40 @@
+"""The shell that Ray runs on its head node: a job's entry point, and the script of its batch."""
+
+import shlex
+
+from ...experiment import envfile
+from ..base import Batch, job_log
+from ..shell import has_reference, prelude, python_word, shell_line
+from .submission import SCRIPT, SHARE
+from .variables import UNPACK
+
+NOT_SHARED_STATUS = 78
+
+
+def entrypoint(batch: Batch, index: int) -> str:
+    """It can't be in the script, which the head may not see."""
+    script, log = shlex.quote(str(batch.folder / SCRIPT)), shlex.quote(str(job_log(batch.folder, index)))
+    blind = shlex.quote(f" doesn't see the XP folder {batch.folder.parent.parent}, or can't write there. {SHARE}")
+    lines = [
+        f"if ! {{ [ -r {script} ] && : >>{log}; }}; then",
+        f"""    printf '%s\\n' "Ray's head node $(uname -n)"{blind}; exit {NOT_SHARED_STATUS}""",
+        "fi",
+        *UNPACK,
+        f"ORCH_JOB_INDEX={index} exec bash {script} >>{log} 2>&1",
+    ]
+    return "exec " + shlex.join(["bash", "-c", "\n".join(lines)])
+
+
+def render(batch: Batch, header: str) -> str:
+    resources = batch.resources
+    is_masked = (resources.setup or has_reference(resources.python)) and envfile.identity(batch.project / envfile.NAME)
+    driver = shlex.join(["-u", "-P", "-m", "orchestrator.backends.ray.driver", str(batch.folder)])
+    lines = [
+        "#!/bin/bash",
+        header,
+        f"cd {shlex.quote(str(batch.project))} || exit",
+        *(prelude(batch.project) if is_masked else []),
+        *map(shell_line, resources.setup),
+        f'exec {python_word(resources)} {driver} "$ORCH_JOB_INDEX"',
+    ]
+    return "\n".join(lines) + "\n"
