@@ -29,6 +29,7 @@ _NEXT_STEPS = {
     "preempted": "Running the grid again goes on from the last checkpoint.",
     "too many requeues": "Raise slurm.max_num_timeout, then add --retry.",
     "never started": "Mend what the job's output shows, then add --retry.",
+    "XP folder not shared": "Mend that, and check it with `orch doctor --job`. In the same folder, add --retry.",
 }
 _NEXT_STEP = "Mend it, then add --retry to the grid, or debug it here with `orch run -f {sig}`."
 _NEXT_STEPS_OF_MODES = {

@@ -7,6 +7,7 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from http.client import HTTPException
@@ -71,14 +72,13 @@ def _credentials() -> dict[str, str]:
         headers = {str(name): str(value) for name, value in json.loads(os.getenv("RAY_JOB_HEADERS") or "{}").items()}
     except (ValueError, AttributeError):
         raise UsageError('RAY_JOB_HEADERS must be a JSON object, such as {"Cookie": "name=value"}.') from None
-    if os.environ.get("RAY_AUTH_MODE", "").lower() not in ("token", "k8s"):
-        return headers
-    path = Path(os.environ.get("RAY_AUTH_TOKEN_PATH") or "~/.ray/auth_token").expanduser()
-    try:
-        token = os.environ.get("RAY_AUTH_TOKEN") or path.read_text(encoding="utf-8-sig", errors="replace")
-    except OSError as error:
-        raise UsageError(f"RAY_AUTH_MODE asks for a token, but {path}: {error.strerror}. Set RAY_AUTH_TOKEN.") from None
-    return {"Authorization": f"Bearer {token.strip()}"} | headers
+    token = os.environ.get("RAY_AUTH_TOKEN", "")
+    with suppress(OSError):  # A cluster that wants one says so.
+        path = os.path.expanduser(os.environ.get("RAY_AUTH_TOKEN_PATH") or "~/.ray/auth_token")
+        token = token or Path(path).read_text(encoding="utf-8-sig", errors="replace")
+    if token.strip() and os.environ.get("RAY_AUTH_MODE", "").lower() != "disabled":
+        return {"Authorization": f"Bearer {token.strip()}"} | headers
+    return headers
 
 
 @dataclass
@@ -101,7 +101,7 @@ class Cluster:
             if error.code in (401, 403):
                 raise BackendError(
                     f"Ray at {self.url} refuses the request ({error.code}). "
-                    "Set RAY_AUTH_MODE=token and RAY_AUTH_TOKEN, or RAY_JOB_HEADERS."
+                    "Put its token in ~/.ray/auth_token or RAY_AUTH_TOKEN, or a proxy's headers in RAY_JOB_HEADERS."
                 ) from None
             kind = NoAnswer if error.code >= 500 else BackendError
             cause = _last_line(error.read(1 << 16).decode(errors="replace"))

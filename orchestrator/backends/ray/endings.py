@@ -38,9 +38,8 @@ def ending_of(outcome: Outcome, store: str, has_started: bool) -> Ending:
     # A rank that has only lost its peer exits with 1, or is aborted by NCCL.
     rank, status = min(outcome.exits.items(), key=lambda one: (one[1] == 1, one[1] == -signal.SIGABRT), default=(0, 0))
     how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
-    reason = (
-        "host out of memory" if outcome.was_oom_kill else "killed" if has_started or status < 0 else "never started"
-    )
+    reason = "killed" if has_started or status < 0 else "never started"
+    reason = "host out of memory" if outcome.was_oom_kill else reason
     return Ending("failed", reason, f"Rank {rank} on {outcome.hosts[rank]} {how}.", rank=rank)
 
 
