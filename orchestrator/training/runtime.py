@@ -14,6 +14,7 @@ from ..backends.foreground import Foreground
 from ..errors import OrchError, UsageError
 from ..experiment.settings import Settings
 from ..worker.context import Run
+from .dynamo import defer_dynamo
 from .team import Team, join_ranks
 
 
@@ -88,6 +89,7 @@ def set_up(settings: Settings, run: Run) -> Runtime:
     may_be_debugged = run.attempt.request.backend == Foreground.name and bool(sys.stdin) and sys.stdin.isatty()
     run.hang_seconds = None if may_be_debugged else (settings.watchdog.hang_minutes or 0) * 60
     run.progressed()
+    defer_dynamo()
     if run.threads:
         torch.set_num_threads(run.threads)
     if settings.mp_start_method:

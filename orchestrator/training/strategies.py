@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from ..errors import UsageError
+from .dynamo import building_ddp
 from .metrics import Scalar, Step, as_step
 from .runtime import Runtime
 from .team import Ballot, Carrier, Wishes
@@ -185,9 +186,10 @@ class Ddp(Strategy):
             # On a CPU a message of their own is dear, so the totals and votes travel as this parameter's gradient.
             caller.mailbox = self._mailbox = nn.Parameter(torch.zeros(2 + len(Wishes._fields)))
             self._carrier = self._post
-        self._wrapper = nn.parallel.DistributedDataParallel(
-            caller, find_unused_parameters=find_unused_parameters, gradient_as_bucket_view=True
-        )
+        with building_ddp():
+            self._wrapper = nn.parallel.DistributedDataParallel(
+                caller, find_unused_parameters=find_unused_parameters, gradient_as_bucket_view=True
+            )
         if runtime.device.type == "cpu" and runtime.team.size > 2:
             self._wrapper.register_comm_hook(None, _average_in_rank_order)
 
