@@ -7,6 +7,7 @@ import pytest
 from clusters import Cluster
 from hypothesis import settings
 from made_up import Shelf
+from pacing import pytest_collection_finish, pytest_collection_modifyitems  # noqa: F401
 from support import Sandbox
 
 import orchestrator

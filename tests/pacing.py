@@ -1,0 +1,54 @@
+"""Hooks that keep a few cores busy with useful work until the last test ends."""
+
+import gc
+import os
+
+import pytest
+
+# Threads that spin while they wait take the cores from the other tests' processes. This is read when torch is imported.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+LONG = (
+    "test_my_grid_beats_the_unigram_entropy",
+    "test_a_job_at_its_time_limit_loses",
+    "test_random_kills_change_nothing",
+    "test_requeues_are_bounded_and_need_progress",
+    "test_three_ranks_resume",
+    "test_a_job_that_slurm_requeues_onto_the_failed_node",
+    "test_compile_trains_the_same",
+    "test_a_job_that_slurm_ends_at_its_time_limit",
+    "test_the_watchdog_dumps_every_rank",
+    "test_a_preempted_mode_runs_again",
+    "test_init_then_grid",
+    "test_a_requeued_job_keeps_its_snapshot",
+    "test_fsdp_resumes_on_any_number_of_ranks",
+    "test_a_job_that_slurm_requeues_is_one_run",
+    "test_a_preempted_job_on_two_nodes",
+)
+"""How the names of the longest tests begin. Those that compute alternate with those that wait for Slurm."""
+
+
+def _place(item):
+    return next((place for place, start in enumerate(LONG) if item.name.startswith(start)), None)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """xdist's `worksteal` gives each worker an equal run of the list. Each run begins with its share of long tests."""
+    workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
+    if workers == 1:
+        return
+    long = sorted((item for item in items if _place(item) is not None), key=_place)
+    rest, ordered = [item for item in items if _place(item) is None], []
+    for worker in range(workers):
+        first = long[worker::workers]
+        others = max(0, (len(items) - len(ordered)) // (workers - worker) - len(first))
+        ordered, rest = [*ordered, *first, *rest[:others]], rest[others:]
+    items[:] = [*ordered, *rest]
+
+
+def pytest_collection_finish():
+    """With torch imported, each full collection would go over a million objects that live for good."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(10_000)
