@@ -1,14 +1,19 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+INSTALL ?= $(BIN)/pip install --quiet $(PIP_FLAGS)
+# More than the cores of a small machine, since many tests wait for Slurm.
+WORKERS ?= 4
+# pytest would import, and rewrite the asserts of, every package that offers a plugin.
+PYTEST := $(BIN)/pytest --disable-plugin-autoload -p xdist -p timeout -p hypothesispytest
 
-.PHONY: demo test lint bench install
+.PHONY: demo test collect lint bench install
 
 install: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet $(PIP_FLAGS) --constraint constraints.txt --editable '.[dev]'
+	$(INSTALL) --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
 demo: install
@@ -16,7 +21,11 @@ demo: install
 
 test: install
 	$(BIN)/python -m compileall -q orchestrator  # The tests start Python some thousand times.
-	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
+	$(PYTEST) --numprocesses $(WORKERS) --dist worksteal $(ARGS)
+
+# After an install without bytecode, this compiles what the tests import once, and not in each worker.
+collect: install
+	$(PYTEST) --collect-only -qqq
 
 lint: install
 	$(BIN)/ruff check .
