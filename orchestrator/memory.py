@@ -1,10 +1,16 @@
-"""Python's garbage collector, around work that makes many objects."""
+"""Making and collecting fewer objects, around work that makes many."""
 
 import atexit
 import gc
+import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from types import ModuleType
+
+FOR_TRACING = ("torch._meta_registrations", "torch.export")
+"""Over a third of the time that torch takes to import, and of no use to a process that only starts ranks."""
+_WHOLE = "ORCH_JOB_WHOLE_TORCH"
 
 
 @contextmanager
@@ -30,6 +36,26 @@ def importing_torch() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
+
+
+def leave_out(modules: Sequence[str]) -> None:
+    """Put empty modules in the place of these."""
+    sys.modules.update((name, ModuleType(name)) for name in modules if name not in sys.modules)
+
+
+@contextmanager
+def importing_less_of_torch(at_start: Mapping[str, str], without: Sequence[str]) -> Iterator[Sequence[str]]:
+    """Gives the modules that are left out. If torch needs them, the process starts afresh with that environment."""
+    if os.environ.pop(_WHOLE, None):
+        without = ()
+    leave_out(without)
+    try:
+        with importing_torch():
+            yield without
+    except Exception:
+        if not without:
+            raise
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], {**at_start, _WHOLE: "1"})
 
 
 def skip_collections_at_exit() -> None:

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+import ray_cluster
 from clusters import Cluster
 from hypothesis import settings
 from made_up import Shelf
@@ -48,10 +49,23 @@ def slurm(monkeypatch, isolated):
     monkeypatch.delenv("ORCH_BACKEND")
 
 
-@pytest.fixture(params=["local", "slurm"])
+@pytest.fixture
+def ray(monkeypatch, isolated, request):
+    """The sandbox's Ray cluster as the default back end. Name it before the project. A real cluster is never used."""
+    if not ray_cluster.is_up():
+        unavailable("needs Ray: scripts/ray-sandbox up, as root")
+    for name in [name for name in os.environ if name.startswith("RAY_")]:
+        monkeypatch.delenv(name)
+    for name, value in ray_cluster.VARIABLES.items():
+        monkeypatch.setenv(name, value)
+    with ray_cluster.entered(alone=request.node.get_closest_marker("alone_on_ray") is not None):
+        yield
+
+
+@pytest.fixture(params=["local", "slurm", pytest.param("ray", marks=pytest.mark.timeout(ray_cluster.TIMEOUT))])
 def backend(request):
-    if request.param == "slurm":
-        request.getfixturevalue("slurm")
+    if request.param != "local":
+        request.getfixturevalue(request.param)
     return request.param
 
 

@@ -9,6 +9,7 @@ import pytest
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 LONG = (
+    "test_a_lost_worker_and_a_lost_node_change_nothing",
     "test_my_grid_beats_the_unigram_entropy",
     "test_a_job_at_its_time_limit_loses",
     "test_random_kills_change_nothing",

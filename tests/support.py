@@ -10,6 +10,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
+import ray_cluster
 import yaml
 
 import orchestrator
@@ -22,10 +23,11 @@ ORCH = [sys.executable, "-P", "-m", "orchestrator"]
 
 def wait_for(condition, seconds=180):
     """The condition's first true value."""
-    deadline = time.monotonic() + seconds
+    deadline, used = time.monotonic() + seconds, time.thread_time()
     while not (value := condition()):
         assert time.monotonic() < deadline, f"still false after {seconds} s: {condition}"
-        time.sleep(0.05)
+        time.sleep(min(0.5, max(0.05, 10 * (time.thread_time() - used))))  # What is awaited needs the cores.
+        used = time.thread_time()
     return value
 
 
@@ -43,6 +45,9 @@ def live_jobs(sandbox, backend):
     if backend == "local":
         entries = [path.name.partition("-")[2] for path in store.glob("queue/*/[ws]*/[0-9]*")]
         members = {tuple(name.partition("@")[0].split("_")) for name in entries}
+    elif backend == "ray":
+        own = [job for job in ray_cluster.ask("/api/jobs/") if str(store) in job["entrypoint"]]
+        members = [job["submission_id"].split("_")[1:] for job in own if job["status"] in ("PENDING", "RUNNING")]
     else:
         lines = [line.split("|") for line in shell("squeue", "--noheader", "--array", "--format=%K|%o").splitlines()]
         own = [(Path(script).parent, index) for index, script in lines if script.startswith(str(store))]

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 
+from ray_cluster import ray_state
 from support import slurm_state, wait_for
 
 
@@ -17,7 +18,7 @@ def test_a_grid_completes_and_running_it_again_submits_nothing(backend, project)
     one, other, wide = records = project.json("status", "sweep")
     assert [(r["state"], r["epoch"], r["step"], len(r["attempts"])) for r in records] == [("completed", 3, 18, 1)] * 3
     assert wide["attempts"][0]["ranks"] == 4
-    assert len(wide["attempts"][0]["hosts"]) == (2 if backend == "slurm" else 1)
+    assert len(wide["attempts"][0]["hosts"]) == (1 if backend == "local" else 2)
     assert abs(wide["metrics"]["valid"]["loss"] - one["metrics"]["valid"]["loss"]) < 1e-5
     assert other["metrics"]["valid"]["loss"] != one["metrics"]["valid"]["loss"]
     assert "rank 3 of 4" in project.orch("logs", wide["sig"][:5], "--rank", 3).stdout
@@ -36,6 +37,8 @@ def test_a_solver_that_raises_fails_with_its_traceback_and_can_be_retried(backen
     assert (record["state"], record["reason"]) == ("failed", "exception")
     if backend == "slurm":
         assert slurm_state(record["job_id"]) == "FAILED"
+    if backend == "ray":
+        wait_for(lambda: ray_state(record["job_id"]) == "FAILED")
     report = project.orch("info", record["sig"]).stdout
     assert "Rank 1 failed first" in report
     assert 'probe.py", line' in report
@@ -76,6 +79,8 @@ def test_cancel_retry_replace_and_clear(backend, plain):
     assert plain.states("g") == ["cancelled", "running"]
     if backend == "slurm":
         assert slurm_state(one["job_id"]) == "CANCELLED"
+    if backend == "ray":
+        wait_for(lambda: ray_state(one["job_id"]) == "STOPPED")
 
     def job_ids(*flags):
         return [record["job_id"] for record in plain.json("grid", "g", "--no-monitoring", *flags)]
@@ -109,7 +114,8 @@ def test_launch_follows_the_log_and_reports_the_end(backend, plain):
 
 
 def test_a_rank_that_is_killed_fails_the_job_and_is_not_taken_for_a_preemption(backend, plain):
-    plain.orch("launch", "gate=never", "+slurm.nodes=2", "--no-tail")
+    once = ["+slurm.max_num_timeout=0"] if backend == "ray" else []  # There, it would be started again.
+    plain.orch("launch", "gate=never", "+slurm.nodes=2", *once, "--no-tail")
     [status] = plain.statuses()
     wait_for(lambda: all((status.folder / f"environment{rank}.json").exists() for rank in range(2)))
     os.kill(status.attempt.pulse().process["pid"], signal.SIGKILL)

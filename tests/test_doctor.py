@@ -217,6 +217,7 @@ def test_a_job_that_stays_pending(any_slurm, plain):
     assert left_behind(plain) == []
 
 
+@pytest.mark.parametrize("backend", ["local", "slurm"], indirect=True)
 def test_ctrl_c_cancels_the_job(backend, plain, monkeypatch):
     profile(plain, HELD)
     slow = plain.write("slow/torch.py", "import os, time\nopen(f'{__file__}.{os.getpid()}', 'w')\ntime.sleep(300)")

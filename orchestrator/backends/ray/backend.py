@@ -20,8 +20,8 @@ from .shape import GB, shape_of
 from .submission import PLAN, SCRIPT, Plan, job_id_of
 
 HEAD_BYTES_A_JOB = GB
-MAX_JOBS = 500
-"""Ray Train takes a thousandth of the head for each run."""
+MAX_JOBS = 1000
+"""Ray counts a resource in ten-thousandths, and each driver takes a share of one."""
 
 _HEAD = "node:__internal_head__"
 

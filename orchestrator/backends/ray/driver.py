@@ -20,8 +20,8 @@ from ...experiment.attempt import Attempt, Ending
 from ...experiment.resources import Resources
 from ...experiment.secrecy import revealed
 from ...experiment.xp import XP
-from ...extras import need
-from ...memory import importing_torch
+from ...extras import need, require
+from ...memory import FOR_TRACING, importing_less_of_torch
 from ...text import masked, say
 from ..base import Manifest, job_log
 from ..last_words import tail_of
@@ -36,7 +36,7 @@ LOOK_SECONDS = 2.0
 class Driver:
     def __init__(self, submission: Path, index: int) -> None:
         self.submission, self.index = submission, index
-        self.is_stopped, self._looked = False, 0.0
+        self.is_stopped, self._looked, self._at_start = False, 0.0, dict(os.environ)
         self.listen()
         if (plan := records.read(submission / PLAN, Plan)) is None:
             raise OrchError(f"{submission / PLAN} is gone, so this job does nothing.")
@@ -77,7 +77,7 @@ class Driver:
 
     def _run_name(self) -> str:
         """Ray Train makes a folder of it."""
-        default = "-".join([self.plan.name, *([self.attempt.xp_folder.name] if self.attempt else [])])
+        default = "-".join(dict.fromkeys([self.plan.name, *([self.attempt.xp_folder.name] if self.attempt else [])]))
         return re.sub(r"[^\w.=+-]|^\.", "_", revealed(self.resources.ray_run_name) or default, flags=re.ASCII)[-200:]
 
     def _conclude(self, outcome: Outcome | None) -> Ending:
@@ -119,11 +119,12 @@ class Driver:
             self._conclude(None)
             return 1
         os.chdir("/")  # Ray puts the driver's folder on its workers' path, where the project's files could shadow any.
-        with importing_torch():
+        require("ray", "ray", "The Python of a job on Ray")
+        with importing_less_of_torch(self._at_start, FOR_TRACING) as left_out:
             need("ray.train.torch", "ray", "The Python of a job on Ray")
             from .supervisor import Order
             from .trainer import connect, run_ranks
-        connect(self.variables)
+        connect(self.variables, left_out)
         self.listen()  # Ray has set a handler of its own.
         while True:
             start, folder = self.start, self.attempt and str(self.attempt.folder)

@@ -5,7 +5,7 @@ import shlex
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict
 from typing import Any
@@ -13,8 +13,10 @@ from typing import Any
 import ray
 from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.torch import TorchConfig, TorchTrainer
+from ray.util.placement_group import PlacementGroup
 
 from ...text import shorten, without_colours
+from . import startup
 from .endings import Outcome
 from .shape import STARTING, Shape, shortfall
 from .submission import Start
@@ -26,6 +28,7 @@ RETRY_SECONDS = 30
 _SETTINGS = {
     "RAY_TRAIN_V2_ENABLED": "1",
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
     # After its default minute, Ray Train would give up its place in the queue and ask again.
     "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "31536000",
 }
@@ -39,25 +42,49 @@ class _OffTheGpu(TorchConfig):
         return nullcontext
 
 
-def connect(variables: dict[str, str]) -> None:
+class _Trainer(TorchTrainer):
+    UNWANTED = ("DatasetsCallback", "PlacementGroupCleanerCallback")
+    """Each keeps a process of 100 MB on the head. The ranks load their own data, and the driver frees their places."""
+
+    def _create_default_callbacks(self) -> list[Any]:
+        return [one for one in super()._create_default_callbacks() if type(one).__name__ not in self.UNWANTED]
+
+
+def connect(variables: dict[str, str], left_out: Sequence[str]) -> None:
     """Ray's own processes for this job get the driver's Python, and what that needs to find its packages."""
     os.environ.update(_SETTINGS)
     paths = {
         name: f"{variables[name]}:${{{name}}}" for name in ("PYTHONPATH", "LD_LIBRARY_PATH") if variables.get(name)
     }
-    ray.init(runtime_env={"py_executable": shlex.quote(sys.executable), "env_vars": _SETTINGS | paths})
+    environment = {
+        "py_executable": shlex.quote(sys.executable),
+        "worker_process_setup_hook": f"{startup.__name__}.prepare",
+        "env_vars": _SETTINGS | paths | {startup.LEFT_OUT: " ".join(left_out)},
+    }
+    ray.init(runtime_env=environment, log_to_driver=False, logging_level="WARNING")
 
 
 def _alive() -> dict[str, dict[str, Any]]:
     return {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
 
 
+def _placement_groups() -> dict[str, str]:
+    """This job's, with their states. A group's id ends with that of its job."""
+    job = ray.get_runtime_context().get_job_id()
+    return {name: group["state"] for name, group in ray.util.placement_group_table().items() if name.endswith(job)}
+
+
+def _free_places() -> None:
+    """Ray does so when the job ends, and Ray Train unless its controller is killed."""
+    for name, state in _placement_groups().items():
+        if state != "REMOVED":
+            ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(name)))
+
+
 def _why_waiting(shape: Shape) -> str:
     if cause := shortfall(shape, [node["Resources"] for node in _alive().values()]):
         return cause
-    job = ray.get_runtime_context().get_job_id()  # A placement group's id ends with that of its job.
-    groups = [group for name, group in ray.util.placement_group_table().items() if name.endswith(job)]
-    return f"waiting for {shape}" if any(group["state"] == "PENDING" for group in groups) else STARTING
+    return f"waiting for {shape}" if "PENDING" in _placement_groups().values() else STARTING
 
 
 def _fit(order: Order, shape: Shape, name: str) -> Outcome:
@@ -71,7 +98,7 @@ def _fit(order: Order, shape: Shape, name: str) -> Outcome:
     # Each start is an attempt with a record of its own, so the driver does the retrying.
     once = FailureConfig(max_failures=0, controller_failure_limit=0, max_preemption_failures=0)
     storage = os.path.join(order.submission, f"{order.index}.train")
-    trainer = TorchTrainer(
+    trainer = _Trainer(
         lambda: supervise(asdict(order)),  # A `train_loop_config` would be shown on the dashboard, secrets and all.
         torch_config=_OffTheGpu(backend="gloo"),
         scaling_config=scaling,
@@ -112,6 +139,7 @@ def run_ranks(order: Order, start: Start, shape: Shape, name: str, gives_up: Cal
         thread.join(0.25)
     if isinstance(result := results[0], Outcome):
         return result
+    _free_places()
     alive = _alive()
     dead = sorted(node["NodeManagerHostname"] for key, node in nodes.items() if key not in alive)
     return Outcome(lost=_cause(result), dead_nodes=dead)
