@@ -1,0 +1,90 @@
+"""What is asked of Ray, and what is made of its answers, without a cluster."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+from support import shell
+
+from orchestrator.backends.ray import variables
+from orchestrator.backends.ray.endings import Outcome, ending_of
+from orchestrator.backends.ray.shape import GB, shape_of, shortfall
+from orchestrator.errors import UsageError
+from orchestrator.experiment.resources import Resources
+
+
+@pytest.mark.parametrize(
+    ("settings", "workers", "ranks", "needs"),
+    [
+        ({}, 1, 1, {"CPU": 1, "GPU": 1}),
+        ({"gpus": 4, "cpus_per_gpu": 3, "mem_per_gpu": 2}, 4, 4, {"CPU": 3, "GPU": 1, "memory": 2 * GB}),
+        ({"gpus": 8, "nodes": 2, "cpus_per_task": 2}, 2, 8, {"CPU": 8, "GPU": 4}),
+        ({"gpus": 4, "one_task_per_node": True, "cpus_per_gpu": 2}, 1, 1, {"CPU": 8, "GPU": 4}),
+        ({"gpus": 0, "nodes": 2, "tasks_per_node": 3, "ray_resources": {"disk": 1}}, 2, 6, {"CPU": 3, "disk": 3}),
+        ({"gpu_type": "a100"}, 1, 1, {"CPU": 1, "GPU": 1, "accelerator_type:A100": 0.001}),
+    ],
+)
+def test_the_settings_of_slurm_give_the_workers(settings, workers, ranks, needs):
+    shape = shape_of(Resources(**settings))
+    assert (shape.workers, shape.ranks, shape.needs) == (workers, ranks, needs)
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"gpus": 3, "nodes": 2}, "can't be spread evenly"),
+        ({"ray_resources": {"GPU": 1}}, "Set slurm.gpus"),
+        ({"ray_resources": {"disk": 1.5}}, "a whole number"),
+    ],
+)
+def test_what_ray_would_refuse_is_refused_before(settings, words):
+    with pytest.raises(UsageError, match=words):
+        shape_of(Resources(**settings))
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"gpus": 2}, None),
+        ({"gpus": 0, "nodes": 3}, "it has 2 nodes"),
+        ({"gpus": 0, "cpus_per_task": 9}, "it has 10 CPU, at most 8 CPU on a node"),
+        ({"gpu_type": "h100"}, "no node has GPUs of type H100"),
+        ({"gpus": 1, "cpus_per_gpu": 4}, "its nodes hold 0"),
+    ],
+)
+def test_the_reason_names_what_the_cluster_lacks(settings, words):
+    reason = shortfall(shape_of(Resources(**settings)), [{"CPU": 8}, {"CPU": 2, "GPU": 2}])
+    assert (reason and reason.rpartition(": ")[2]) == words
+
+
+def test_the_rank_that_died_is_blamed_and_not_those_that_lost_it():
+    ending = ending_of(Outcome(["a", "b", "b"], exits={0: 1, 1: -signal.SIGABRT, 2: -signal.SIGKILL}), "", True)
+    assert (ending.reason, ending.message) == ("killed", "Rank 2 on b was killed by SIGKILL.")
+
+
+def test_variables_arrive_as_text_and_search_paths_keep_the_nodes_own(tmp_path):
+    odd = "$(touch run) `touch run` ${HOME} ' \" \\ é\n\n"
+    packed = variables.pack({"ODD": odd, "PATH": "/mine", "HOME": "/not/on/this/node"})
+    script = "\n".join([*variables.UNPACK, 'printf "%s|%s|%s|" "$ODD" "$PATH" "$HOME"'])
+    node = {variables.PACKED: packed, "PATH": "/usr/bin:/bin", "HOME": "/node"}
+    assert subprocess.check_output(["bash", "-c", script], env=node).decode() == f"{odd}|/mine:/usr/bin:/bin|/node|"
+    assert not (tmp_path / "run").exists()
+
+
+def test_an_environment_too_large_for_ray_names_its_largest_variable():
+    with pytest.raises(UsageError, match="Unset the largest variable, BLOB"):
+        variables.pack({"SMALL": "1", "BLOB": os.urandom(100_000).hex()})
+
+
+def test_ray_train_still_has_the_helpers_that_a_job_does_without(tmp_path):
+    pytest.importorskip("ray")
+    script = f"""
+from orchestrator.backends.ray import trainer as t
+def kinds(kind):
+    made = kind(lambda: None, run_config=t.RunConfig(name="run", storage_path={str(tmp_path)!r}))
+    return {{type(one).__name__ for one in made._create_default_callbacks()}}
+print(kinds(t.TorchTrainer) - kinds(t._Trainer) == set(t._Trainer.UNWANTED))
+"""
+    assert shell(sys.executable, "-c", script) == "True"
