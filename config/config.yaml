@@ -68,8 +68,19 @@ best:
 
 fsdp:
   use: false
+  stage: 3 # What is sharded: 1, the optimizer's state; 2, the gradients too; 3, the weights too.
+
+parallel: # Data parallelism takes the ranks that tp x pp x cp leave. `orch plan` helps to choose.
+  tp: 1 # Tensor parallelism
+  pp: 1 # Pipeline parallelism
+  cp: 1 # Context parallelism
+  ep: 1 # Expert parallelism, among the data-parallel ranks
+  interleave: 1 # Stages on each rank of a pipeline. 1 is the 1F1B schedule.
+  micro_batch: null # Samples in one forward pass. It sets the steps of accumulation.
+  recompute: none # Or selective, full.
 
 checkpoint: # Besides these, one is taken after each epoch and when the job is stopped.
+  use: true # false saves none, so a stopped XP starts again.
   every_steps: null
   every_minutes: 30
   keep_last: 2

@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from .training.metrics import Step as Step
     from .training.notebook import get_solver_from_sig as get_solver_from_sig
     from .training.notebook import get_solver_from_xp as get_solver_from_xp
+    from .training.parallel.declaration import Parallelism as Parallelism
     from .training.plugins import Plugin as Plugin
     from .training.solver import Solver as Solver
     from .upkeep.cleanup import gc as gc
@@ -56,6 +57,7 @@ _HOMES = {
     "Hook": "training.hooks",
     "Launcher": "grid.launcher",
     "OrchError": "errors",
+    "Parallelism": "training.parallel.declaration",
     "Plugin": "training.plugins",
     "Solver": "training.solver",
     "Step": "training.metrics",

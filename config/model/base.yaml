@@ -6,3 +6,6 @@ hidden: 2048
 context: 1024
 dropout: 0.0
 rope_base: 10000.0
+vocab: 256
+experts: 0
+active_experts: 2

@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from ..errors import UsageError, raise_all
+from ..text import count
 from . import schema
+from .layout import DEGREES, Parallel
 from .plugin_names import entries_of, target_of
 from .schema import Amount, Fraction, Natural, Positive
 from .trackers import check_solver_trackers
@@ -15,6 +17,7 @@ from .trackers import check_solver_trackers
 SPLITS = ("train", "valid", "evaluate", "generate")
 Seed = Annotated[int, "a whole number from 0 to 4294967295", lambda value: 0 <= value < 2**32]
 Stage = Annotated[str, "the name of a stage, such as evaluate", lambda value: value.isidentifier()]
+ZeroStage = Annotated[int, "1, 2 or 3", lambda value: 1 <= value <= 3]
 Trackers = Annotated[list[str], "a list, such as [tensorboard,mlflow]", lambda value: True]
 
 
@@ -91,6 +94,7 @@ class Best:
 
 @dataclass
 class Checkpoint:
+    use: bool = True
     every_steps: Natural | None = None
     every_minutes: Amount | None = 30
     keep_last: Positive = 2
@@ -101,6 +105,7 @@ class Checkpoint:
 @dataclass
 class Fsdp:
     use: bool = False
+    stage: ZeroStage = 3
 
 
 @dataclass
@@ -151,26 +156,46 @@ class Settings:
     best: Best = field(default_factory=Best)
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
     fsdp: Fsdp = field(default_factory=Fsdp)
+    parallel: Parallel = field(default_factory=Parallel)
     watchdog: Watchdog = field(default_factory=Watchdog)
     profiler: Profiler = field(default_factory=Profiler)
     logging: Logging = field(default_factory=Logging)
 
+    def micro_batches(self, data_ranks: int) -> int:
+        """How many parts a rank's share of a training batch has."""
+        micro_batch, parts = self.parallel.micro_batch, self.optim.grad_accumulation
+        if micro_batch is None and (parts > 1 or self.parallel.pp == 1):
+            return parts
+        return self.dataset.batch_size_of("train") // data_ranks // (micro_batch or 1)
+
     def check_ranks(self, ranks: int) -> None:
-        """Raise unless every global batch divides among `ranks`."""
-        problems = []
+        """Raise unless the layout takes `ranks`, and every global batch divides among them."""
+        parallel, accumulation = self.parallel, self.optim.grad_accumulation
+        raise_all(parallel.rank_problems(ranks))
+        problems, data_ranks = [], ranks // parallel.replica_ranks
+        key, part = "optim.grad_accumulation", accumulation
+        if parallel.micro_batch:
+            key, part = "parallel.micro_batch", parallel.micro_batch
         for split in SPLITS:
             own = getattr(self.dataset, split).batch_size
             if not own and split != "train" and not self.dataset.train.batch_size:
                 continue
             size = self.dataset.batch_size_of(split)
-            parts = self.optim.grad_accumulation if split == "train" else 1
-            if size % (ranks * parts):
-                among = f"{ranks} rank{'s' * (ranks > 1)}" + (f" x optim.grad_accumulation={parts}" * (parts > 1))
+            parts = part if split == "train" else 1
+            if size % (data_ranks * parts):
+                among = count(data_ranks, "rank" if data_ranks == ranks else "data-parallel rank")
+                among += f" x {key}={parts}" * (parts > 1)
                 problems.append(
                     f"dataset.{f'{split}.' if own else ''}batch_size={size} is global and doesn't divide among "
-                    f"{among}. Use a multiple of {ranks * parts}."
+                    f"{among}. Use a multiple of {data_ranks * parts}."
                 )
         raise_all(list(dict.fromkeys(problems)))
+        if accumulation not in (1, parts := self.micro_batches(data_ranks)):
+            raise UsageError(
+                f"parallel.micro_batch={part} makes {parts} parts of a rank's {part * parts} samples, and "
+                f"optim.grad_accumulation={accumulation} asks for {accumulation}. Set only one of them."
+            )
+        raise_all(parallel.schedule_problems(parts))
 
 
 def load_settings(config: Any) -> Settings:
@@ -193,7 +218,11 @@ def settings_from(values: dict[str, Any], shared: bool = False) -> Settings:
 
 
 def _load(values: dict[str, Any], shared: bool = False) -> Settings:
+    if not isinstance(values.get("parallel", {}), dict):  # A flag or a number of that name is the user's own.
+        values = values | {"parallel": None}
     settings = schema.load(Settings, values, shared=shared)
+    if settings.dtype == "float16" and settings.parallel.is_split:
+        raise UsageError(f"dtype=float16 doesn't work with {settings.parallel.product(*DEGREES)}. Use bfloat16.")
     if settings.continue_from and settings.resume_from:
         raise UsageError(
             "continue_from and resume_from are both set. Keep one: continue_from takes the best weights, "

@@ -22,7 +22,7 @@ from ..experiment.recipe_sources import Recipe, recipe_of
 from ..text import shorten
 from .expand import Wanted
 
-KEYS = ("solver", "model", "datasource", "dataset", "optim", "plugins")
+KEYS = ("solver", "model", "datasource", "dataset", "optim", "plugins", "parallel")
 
 
 def _parts(problem: str) -> list[str]:

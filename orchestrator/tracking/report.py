@@ -19,7 +19,7 @@ from .table import progress
 
 _RETRIED = f"`orch grid` tries again by itself, on other nodes, up to {MAX_AUTOMATIC_RETRIES} times without progress."
 _NEXT_STEPS = {
-    "GPU out of memory": "Raise optim.grad_accumulation, ask for more GPUs, or set fsdp.use=true.",
+    "GPU out of memory": "Raise optim.grad_accumulation, ask for more GPUs, set fsdp.use=true, or see `orch plan`.",
     "host out of memory": "Raise slurm.mem_per_gpu, or lower dataset.num_workers.",
     "time limit": "Raise slurm.time, then add --retry.",
     "diverged": "Lower optim.lr, or set optim.max_norm.",

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from torch.utils.data import IterableDataset
 
 from ..errors import UsageError
-from .strategies import Ddp, Fsdp
+from .strategies import Ddp
 
 if TYPE_CHECKING:
     from .solver import Solver
@@ -26,7 +26,7 @@ def check_before_training(solver: "Solver", built: Mapping[str, Any]) -> None:
         if getattr(solver, name) is not value:
             advice = f"Override build_{name}() instead." if hasattr(solver, f"build_{name}") else "Use another name."
             raise UsageError(f"{type(solver).__name__} replaces self.{name}, which orch has already set up. {advice}")
-    if solver.optimizer and isinstance(solver.strategy, Ddp | Fsdp):
+    if solver.optimizer and (isinstance(solver.strategy, Ddp) or solver.strategy.orch_runs_together):
         of_model = set(solver.model.parameters())
         if any(p not in of_model for group in solver.optimizer.param_groups for p in group["params"]):
             raise UsageError(

@@ -5,7 +5,7 @@ import os
 import socket
 import sys
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from ..errors import OrchError, UsageError
 from ..experiment.settings import Settings
 from ..worker.context import Run
 from .dynamo import defer_dynamo
+from .parallel.mesh import Mesh
 from .team import Team, join_ranks
 
 
@@ -25,6 +26,7 @@ class Runtime:
     """Of the forward pass. Weights stay in the precision that the model gave them."""
     team: Team
     owns_group: bool = False
+    mesh: Mesh = field(default_factory=Mesh)
 
     def autocast(self) -> AbstractContextManager[Any]:
         return nullcontext() if self.dtype == torch.float32 else torch.autocast(self.device.type, self.dtype)
@@ -101,4 +103,5 @@ def set_up(settings: Settings, run: Run) -> Runtime:
     owns_group = join_ranks(device)
     team = Team(alone=False)
     _check_shared_folder(team, run)
-    return Runtime(device, resolve_dtype(settings.dtype, device), team, owns_group)
+    mesh = Mesh(settings.parallel, team.rank, team.size)
+    return Runtime(device, resolve_dtype(settings.dtype, device), team, owns_group, mesh)

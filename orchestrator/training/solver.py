@@ -31,6 +31,8 @@ from .hooks import Hook
 from .media_log import MediaLog
 from .metrics import Formatter, Meter, Step, means, merge
 from .modes import defaults
+from .parallel import building
+from .parallel.declaration import Parallelism
 from .plugins import Plugin, Plugins
 from .progress import Progress
 from .randomness import derive, preserved, seed_all
@@ -64,9 +66,9 @@ class Solver(flashy.BaseSolver):
         check_attention_backend(self.settings.efficient_attention_backend, self.device, self.dtype)
         seed_all(self.settings.seed, self.device)
         self.orch_plugins = Plugins(self.own_plugins(), self.settings.plugins, self.is_training_run)
-        self.model = self.orch_plugins.finish_model(self, self.build_model()).to(self.device)
+        self.model, self._orch_meshed = building.build(self)
         self.strategy = self.build_strategy()
-        if self.settings.compile:
+        if self.settings.compile and not self._orch_meshed:
             self.model.compile()
         self.optimizer = self.build_optimizer()
         self.register_stateful("progress", "model", *["optimizer"] * (self.optimizer is not None))
@@ -133,11 +135,17 @@ class Solver(flashy.BaseSolver):
         """Those that this solver uses whatever the config's `plugins` are. They come first."""
         return []
 
+    def declare_parallelism(self) -> Parallelism | None:
+        """How the model splits, which `parallel.tp`, `pp`, `cp` and `ep` need to know."""
+        return None
+
     def take_weights(self, stored: Stored, weights: Mapping[str, Any]) -> None:
         """Give the model these weights of a checkpoint, which may be another XP's."""
         self.state.assign_weights(stored, weights)
 
     def build_strategy(self) -> strategies.Strategy:
+        if self._orch_meshed:
+            return self._orch_meshed
         if self.world_size == 1:
             return strategies.Strategy(self.model, self.runtime)
         if self.settings.fsdp.use:
@@ -229,11 +237,11 @@ class Solver(flashy.BaseSolver):
         self, optimizer: torch.optim.Optimizer, step: Callable[[Any], Step], batches: Sequence[Any], name: str = "loss"
     ) -> None:
         """Update the optimizer's parameters on the loss that `step` gives, which the metrics call `name`."""
-        samples = self.settings.dataset.batch_size_of(TRAIN) // self.world_size
+        samples = self.settings.dataset.batch_size_of(TRAIN) // self.runtime.mesh.data_size
         self.strategy.orch_outcome = None  # A strategy of the user's need not set it.
         steps, finite = self.strategy.update(optimizer, step, batches, samples, self.settings.optim.max_norm)
         self.progress.note_loss(finite)
-        parts = [self.meter.add(result, name) for result in steps]
+        parts = [self.meter.add(result, name) for result in steps if self.runtime.mesh.counts]
         self.orch_step_log.note_update(name, optimizer, parts, self.strategy.orch_outcome)
 
     def log_step(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
@@ -245,9 +253,9 @@ class Solver(flashy.BaseSolver):
         for batch, counts in stages.own_batches(self, split, self._run):
             if counts:
                 yield batch
-            elif isinstance(self.strategy, strategies.Fsdp):
+            elif self.strategy.orch_runs_together:
                 raise UsageError(
-                    f"The last {split} batch has nothing for rank {self.rank}, and under FSDP all ranks must run the "
+                    f"The last {split} batch has nothing for rank {self.rank}, and all ranks must run a sharded "
                     f"model together. Use self.measure({split!r}), or change dataset.{split}.batch_size."
                 )
 

@@ -14,7 +14,7 @@ from .attention import attention_backend
 from .checkpoint import origin
 from .checks import check_agreement
 from .data import Plan, Position, shares, to_device
-from .metrics import Meter, as_step, means, merge, plain
+from .metrics import Meter, means, merge, plain
 from .randomness import derive, preserved, seed_all
 
 if TYPE_CHECKING:
@@ -25,15 +25,18 @@ def plan(solver: "Solver", split: str, endless: bool) -> Plan:
     if split not in solver.datasets:
         raise UsageError(f"build_datasets() gives no {split!r} dataset, only: {', '.join(solver.datasets)}.")
     options, trains = solver.settings.dataset, endless and split == TRAIN
+    mesh, batch_size = solver.runtime.mesh, options.batch_size_of(split)
+    if not trains and (micro_batch := solver.settings.parallel.micro_batch or int(mesh.layout.pp > 1)):
+        batch_size = min(batch_size, micro_batch * mesh.data_size)
     return Plan(
         split,
         solver.datasets[split],
         solver.collate,
-        options.batch_size_of(split),
+        batch_size,
         solver.settings.seed,
-        rank=solver.rank,
-        ranks=solver.world_size,
-        parts=solver.settings.optim.grad_accumulation if trains else 1,
+        rank=mesh.data_rank,
+        ranks=mesh.data_size,
+        parts=solver.settings.micro_batches(mesh.data_size) if trains else 1,
         shuffle=trains and options.shuffle,
         limit=options.num_samples_of(split),
         endless=trains,
@@ -47,7 +50,7 @@ def evaluating(solver: "Solver", stage: str) -> Iterator[None]:
     solver.model.eval()
     try:
         with torch.no_grad(), preserved(solver.device), attention_backend(solver.settings.efficient_attention_backend):
-            seed_all(derive(solver.settings.seed, stage, solver.rank), solver.device)
+            seed_all(derive(solver.settings.seed, stage, solver.runtime.mesh.data_rank), solver.device)
             with solver.runtime.autocast():
                 yield
     finally:
@@ -75,7 +78,8 @@ def own_batches(solver: "Solver", split: str, run: Run) -> Iterator[tuple[Any, b
     """This rank's batches of one pass, each with whether it counts."""
     with closing(shares(solver.plan(split, endless=False), Position(), solver.settings.dataset.num_workers)) as source:
         for share in source:
-            seed_all(derive(solver.settings.seed, split, share.after.offset, solver.rank), solver.device)
+            seed = derive(solver.settings.seed, split, share.after.offset, solver.runtime.mesh.data_rank)
+            seed_all(seed, solver.device)
             run.progressed()
             yield to_device(share.batches[0], solver.device), not share.is_filler
 
@@ -83,8 +87,8 @@ def own_batches(solver: "Solver", split: str, run: Run) -> Iterator[tuple[Any, b
 def measure(solver: "Solver", split: str, run: Run, check_in: Callable[[], None]) -> dict[str, float]:
     meter = Meter()
     for batch, counts in own_batches(solver, split, run):
-        step = as_step(solver.step(batch))
-        if counts:
+        step = solver.runtime.mesh.run_step(solver.step, batch)
+        if counts and solver.runtime.mesh.counts:
             meter.add(step)
         check_in()
     return means(merge(solver.runtime.team.gather(meter.totals())))

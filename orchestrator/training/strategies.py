@@ -18,10 +18,10 @@ from .team import Ballot, Carrier, Wishes
 from .weights import local
 
 StepFunction = Callable[[Any], Any]
-_NO_WEIGHT = 1e-12
+NO_WEIGHT = 1e-12
 
 
-class _Caller(nn.Module):
+class Caller(nn.Module):
     """Makes the user's whole step one forward pass, so DDP and FSDP see it whichever parts of the model it calls."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -32,7 +32,7 @@ class _Caller(nn.Module):
         return work()
 
 
-def _detached(step: Step) -> Step:
+def detached(step: Step) -> Step:
     metrics = {key: value.detach() if isinstance(value, torch.Tensor) else value for key, value in step.metrics.items()}
     return Step(step.loss.detach(), step.weight, metrics)
 
@@ -59,6 +59,8 @@ class Strategy:
     """Whether the next update measures the gradient's norm even if it doesn't clip. The same on all ranks."""
     orch_outcome: Outcome | None = None
     """Of the last update, for the step metrics."""
+    orch_runs_together = False
+    """Whether all ranks must call the model equally often."""
 
     def __init__(self, model: nn.Module, runtime: Runtime) -> None:
         self.model, self.runtime = model, runtime
@@ -121,7 +123,7 @@ class Strategy:
             def work(batch: Any = batch) -> torch.Tensor:
                 with self.runtime.autocast():
                     step = as_step(function(batch))
-                steps.append(_detached(step))
+                steps.append(detached(step))
                 return step.loss
 
             with self._accumulating() if number < len(batches) else nullcontext():
@@ -129,13 +131,13 @@ class Strategy:
                 if number == len(batches):
                     totals = self._start_totals(steps)
                 # The true divisor is known only once every part has run, so the gradients are corrected below.
-                self._backward(self.scaler.scale(loss / (steps[0].weight + _NO_WEIGHT if is_whole else samples)))
+                self._backward(self.scaler.scale(loss / (steps[0].weight + NO_WEIGHT if is_whole else samples)))
         weight, total = totals()
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         self._reduce(parameters)
         self.scaler.unscale_(optimizer)
         if not is_whole:
-            factor = samples * ranks / (weight + _NO_WEIGHT)
+            factor = samples * ranks / (weight + NO_WEIGHT)
             if isinstance(factor, torch.Tensor) or factor != 1:
                 torch._foreach_mul_([local(p.grad) for p in parameters if p.grad is not None], factor)
         norm = None
@@ -180,7 +182,7 @@ def _average_in_rank_order(state: None, bucket: dist.GradBucket) -> torch.future
 class Ddp(Strategy):
     def __init__(self, model: nn.Module, runtime: Runtime, find_unused_parameters: bool) -> None:
         super().__init__(model, runtime)
-        caller = _Caller(model)
+        caller = Caller(model)
         self._letter: torch.Tensor | None = None
         if runtime.device.type == "cpu" and not find_unused_parameters:
             # On a CPU a message of their own is dear, so the totals and votes travel as this parameter's gradient.
@@ -229,6 +231,8 @@ class Replicated(Strategy):
 
 
 class Fsdp(Strategy):
+    orch_runs_together = True
+
     def __init__(self, model: nn.Module, runtime: Runtime, blocks: Iterable[nn.Module]) -> None:
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
@@ -236,7 +240,7 @@ class Fsdp(Strategy):
         super().__init__(model, runtime)
         self.synchronize([*model.parameters(), *model.buffers()])
         mesh = init_device_mesh(runtime.device.type, (runtime.team.size,))
-        self._root, self._is_inside = _Caller(model), False
+        self._root, self._is_inside = Caller(model), False
         if names := ", ".join(name for name, parameter in model.named_parameters() if parameter.dim() == 0):
             raise UsageError(
                 f"fsdp.use=true can't shard parameters without a dimension: {names}. Give them shape (1,)."

@@ -1,5 +1,6 @@
 """The training loop of one attempt: epochs of stages, checkpoints, and stopping on request."""
 
+import json
 import logging
 import time
 from collections.abc import Generator
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from .. import records
 from ..errors import UsageError
 from ..experiment.attempt import TRAIN
 from ..experiment.checkpoints import Manifest
@@ -44,7 +46,7 @@ class Trainer:
         policy = self.settings.checkpoint
         self._was_cleared = self.team.lead(lambda: any(a.request.cleared for a in run.xp.attempts()))
         self._mirror = Mirror(run.xp, policy, self._was_cleared) if policy.remote and self.team.rank == 0 else None
-        self._writer = Writer(run, policy, solver.device, self._mirror)
+        self._writer = Writer(run, policy, solver.device, self._mirror, solver.runtime.mesh)
         self._ballot = solver.strategy.ballot = Ballot(self.team, self._wishes)
         self._saved: tuple[int, int, int] | None = None
         self._saved_at = time.monotonic()
@@ -53,7 +55,8 @@ class Trainer:
 
     def restore(self) -> bool:
         solver, run = self.solver, self.run
-        self.team.lead(lambda: origin.prepare_folder(run, self._mirror, self._was_cleared))
+        if self.settings.checkpoint.use:
+            self.team.lead(lambda: origin.prepare_folder(run, self._mirror, self._was_cleared))
         loaded = origin.resume(run, solver.state, self.team)
         if loaded:
             self._saved, run.report["saved_step"] = self._place(), solver.global_step
@@ -103,7 +106,8 @@ class Trainer:
             self.save()
         self._writer.wait()
         if stopped:
-            logger.info("Stopped at step %d, with nothing lost.", self.solver.global_step)
+            kept = "nothing lost" if self.settings.checkpoint.use else "nothing saved, since checkpoint.use=false"
+            logger.info("Stopped at step %d, with %s.", self.solver.global_step, kept)
         self._finish(time.monotonic() + STOP_UPLOAD_SECONDS if stopped else None)
         if not stopped and self.team.rank == 0:
             self.run.afterwards = partial(self.solver.orch_plugins.after_training, self.run.xp, self.solver.cfg)
@@ -200,7 +204,7 @@ class Trainer:
 
     def _step(self, share: Share) -> None:
         solver, progress = self.solver, self.solver.progress
-        seed_all(derive(self.settings.seed, "step", progress.step, self.team.rank), solver.device)
+        seed_all(derive(self.settings.seed, "step", progress.step, solver.runtime.mesh.data_rank), solver.device)
         solver.orch_step_log.open(progress.step + 1)
         solver.strategy.orch_wants_norm = progress.step == 0 or (progress.step + 1) % NORM_EVERY == 0
         for hook in self.hooks:
@@ -237,7 +241,7 @@ class Trainer:
         solver.history.append(plain(progress.pending))
         solver.orch_step_log.end_epoch(len(solver.history), progress.step)
         progress.pending, progress.epoch_step = {}, 0
-        seed_all(derive(self.settings.seed, "epoch", solver.epoch, self.team.rank), solver.device)
+        seed_all(derive(self.settings.seed, "epoch", solver.epoch, solver.runtime.mesh.data_rank), solver.device)
         self._tell("on_epoch_end")
         if save_checkpoint:
             self.save()
@@ -248,6 +252,11 @@ class Trainer:
     def save(self) -> None:
         solver, progress = self.solver, self.solver.progress
         if self._saved == self._place():
+            return
+        if not self.settings.checkpoint.use:
+            self._saved, self._saved_at = self._place(), time.monotonic()
+            if self.team.rank == 0 and self.run.attempt and not self.run.attempt.is_superseded():
+                records.write_text(self.run.xp.folder / "history.json", json.dumps(solver.history))
             return
         manifest = Manifest(
             step=progress.step,

@@ -19,8 +19,8 @@ FOLDER = "evaluations"
 PREFIX = f"{EVAL}."
 MAX_NAME_CHARS = 60
 _OF_SPEED = re.compile(
-    r"\+*(device|num_threads|mp_start_method|efficient_attention_backend|compile|fsdp\.use|dataset\.num_workers"
-    r"|dataset\.(\w+\.)?batch_size|optim\.grad_accumulation|(logging|watchdog)\.\w+)="
+    r"\+*(device|num_threads|mp_start_method|efficient_attention_backend|compile|dataset\.num_workers"
+    r"|dataset\.(\w+\.)?batch_size|optim\.grad_accumulation|(logging|watchdog|fsdp|parallel)\.\w+)="
 )
 
 

@@ -12,16 +12,17 @@ from ...backends import default_backend, get_backend
 from ...backends.base import Backend, Batch, State
 from ...backends.foreground import Foreground
 from ...errors import UsageError
-from ...experiment.attempt import EVAL
+from ...experiment.attempt import EVAL, TRAIN
 from ...experiment.clusters import Profile
 from ...experiment.code.provenance import record_provenance
 from ...experiment.composed import Composed
 from ...experiment.config import Config, overlay, resolved, to_dictconfig
+from ...experiment.layout import DEGREES
 from ...experiment.modes.subject import Subject
 from ...experiment.modes.task import Task
 from ...experiment.project import Project
 from ...experiment.resources import Resources, check_resources, resolve_resources
-from ...experiment.settings import load_settings
+from ...experiment.settings import Settings, load_settings
 from ...text import say
 from ...tracking.logs import read_logs
 from ...tracking.status import Status, observe_one
@@ -52,6 +53,16 @@ class _AsStored(Composed):
         return {key: resolved(cfg, key) for key in keys if key in cfg}
 
 
+def _layout_on(settings: Settings, ranks: int) -> Config:
+    """Changes to the layout that trained. It is kept where the ranks allow, since the model may need it to fit."""
+    layout = settings.parallel
+    changes: Config = dict.fromkeys(DEGREES, 1) if layout.rank_problems(ranks) else {}
+    data_ranks = ranks if changes else ranks // layout.replica_ranks
+    if settings.dataset.batch_size_of(TRAIN) % (data_ranks * (layout.micro_batch or 1)) and layout.micro_batch:
+        changes["micro_batch"] = 1
+    return changes | {"interleave": 1}
+
+
 def _wanted(
     project: Project, subject: Subject, task: Task, config: Config, resources: Resources, ranks: int
 ) -> WantedMode:
@@ -59,6 +70,8 @@ def _wanted(
         raise UsageError(f"`orch {task.mode}` runs on one process, and this job would have {ranks}. Use --gpus 1 or 0.")
     if ranks > 1 and isinstance(config.get("optim"), dict):  # Or the batch would have to divide among its parts too.
         config = overlay(config, {"optim": {"grad_accumulation": 1}})
+    if isinstance(config.get("parallel"), dict):
+        config = overlay(config, {"parallel": _layout_on(load_settings(to_dictconfig(config)), ranks)})
     load_settings(to_dictconfig(config)).check_ranks(ranks)
     xp = subject.xp
     identity = subject.stand_in or xp.identity

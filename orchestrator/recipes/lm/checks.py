@@ -8,6 +8,7 @@ from typing import Any
 from ...errors import UsageError
 from ...experiment import schema
 from ...experiment.datafiles import find_files
+from ...experiment.layout import Parallel
 from ...experiment.paths import data_path
 from ...experiment.project import Project
 from ...experiment.settings import Dataset
@@ -25,7 +26,10 @@ def check_lm(values: dict[str, Any], project: Project, thorough: bool) -> list[s
     options, problems = schema.load_leniently(Options, values.get("solver"), "solver.")
     shape, of_shape = schema.load_leniently(Shape, values.get("model"), "model.")
     sources, of_sources = schema.load_leniently(Sources, values.get("datasource"), "datasource.")
-    problems += (of_shape or shape.problems()) + of_sources
+    layout = schema.load_leniently(Parallel, values.get("parallel"))[0]
+    problems += (of_shape or shape.problems() + shape.layout_problems(layout)) + of_sources
+    if options.random_tokens:
+        return problems
     corpora, is_readable = {}, not of_sources
     for split, given in sources.by_split().items():
         key, paths = f"datasource.{split}", [data_path(one, project.root, project.profile.paths) for one in given]

@@ -1,18 +1,28 @@
-"""A decoder transformer with rotary positions, grouped key-value heads and a gated MLP."""
+"""A decoder transformer with rotary positions, grouped key-value heads and a gated MLP, or experts."""
 
 import torch
 from torch import nn
 from torch.nn import functional as F
 
+from .experts import Mixture
+from .options import VOCABULARY as VOCABULARY
 from .options import Shape
-
-VOCABULARY = 256
 
 
 def rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
     """Turn pairs of channels by an angle that grows with the position, so attention sees only distances."""
     first, second = x.float().chunk(2, dim=-1)
     return torch.cat([first * cos - second * sin, first * sin + second * cos], dim=-1).type_as(x)
+
+
+class Attend(nn.Module):
+    """The part of attention that needs the whole sequence."""
+
+    def forward(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+        # Repeated here because the memory-efficient kernel doesn't take grouped heads.
+        group = query.shape[1] // key.shape[1]
+        key, value = key.repeat_interleave(group, dim=1), value.repeat_interleave(group, dim=1)
+        return F.scaled_dot_product_attention(query, key, value, is_causal=True)
 
 
 class Attention(nn.Module):
@@ -23,15 +33,14 @@ class Attention(nn.Module):
         self.key = nn.Linear(shape.dim, shape.kv_heads * self.head_size, bias=False)
         self.value = nn.Linear(shape.dim, shape.kv_heads * self.head_size, bias=False)
         self.out = nn.Linear(shape.dim, shape.dim, bias=False)
+        self.attend = Attend()
 
     def forward(self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
         query, key, value = (
             layer(x).unflatten(-1, (-1, self.head_size)).transpose(1, 2) for layer in (self.query, self.key, self.value)
         )
         query, key = rotate(query, cos, sin), rotate(key, cos, sin)
-        # Repeated here because the memory-efficient kernel doesn't take grouped heads.
-        key, value = key.repeat_interleave(self.group, dim=1), value.repeat_interleave(self.group, dim=1)
-        return self.out(F.scaled_dot_product_attention(query, key, value, is_causal=True).transpose(1, 2).flatten(2))
+        return self.out(self.attend(query, key, value).transpose(1, 2).flatten(2))
 
 
 class GatedMlp(nn.Module):
@@ -49,7 +58,7 @@ class Block(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.attention_norm, self.attention = nn.RMSNorm(shape.dim, eps=1e-6), Attention(shape)
-        self.mlp_norm, self.mlp = nn.RMSNorm(shape.dim, eps=1e-6), GatedMlp(shape)
+        self.mlp_norm, self.mlp = nn.RMSNorm(shape.dim, eps=1e-6), (Mixture if shape.experts else GatedMlp)(shape)
         self.dropout = nn.Dropout(shape.dropout)
 
     def forward(self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
@@ -62,16 +71,17 @@ class Transformer(nn.Module):
         super().__init__()
         shape.check()
         self.shape = shape
-        self.embedding = nn.Embedding(VOCABULARY, shape.dim)
+        self.embedding = nn.Embedding(shape.vocab, shape.dim)
         self.blocks = nn.ModuleList(Block(shape) for _ in range(shape.layers))
         self.norm = nn.RMSNorm(shape.dim, eps=1e-6)
-        self.head = nn.Linear(shape.dim, VOCABULARY, bias=False)
+        self.head = nn.Linear(shape.dim, shape.vocab, bias=False)
 
-    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
-        """From (batch, length) bytes to (batch, length, 256) logits of the next one."""
+    def forward(self, tokens: torch.Tensor, positions: torch.Tensor | None = None) -> torch.Tensor:
+        """From (batch, length) bytes to (batch, length, vocab) logits of the next one."""
+        positions = torch.arange(tokens.shape[1], device=tokens.device) if positions is None else positions
         pairs = self.shape.dim // self.shape.heads // 2
         speeds = self.shape.rope_base ** (-torch.arange(pairs, device=tokens.device) / pairs)
-        angles = torch.arange(tokens.shape[1], device=tokens.device)[:, None] * speeds
+        angles = positions[:, None] * speeds
         x, cos, sin = self.embedding(tokens), angles.cos(), angles.sin()
         for block in self.blocks:
             x = block(x, cos, sin)

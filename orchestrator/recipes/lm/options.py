@@ -1,9 +1,14 @@
 """The config keys that the recipe reads."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
 from ...errors import raise_all
+from ...experiment.layout import Parallel
 from ...experiment.schema import Amount, Fraction, Natural, Positive
+
+VOCABULARY = 256
+Vocabulary = Annotated[int, f"a whole number, {VOCABULARY} or more", lambda value: value >= VOCABULARY]
 
 
 @dataclass
@@ -12,6 +17,7 @@ class Options:
     prompt: str = "The "
     sample_bytes: Natural = 120
     temperature: Amount = 0.8
+    random_tokens: bool = False
 
 
 @dataclass
@@ -34,6 +40,9 @@ class Shape:
     context: Positive = 64
     dropout: Fraction = 0.0
     rope_base: Amount = 10_000.0
+    vocab: Vocabulary = VOCABULARY
+    experts: Natural = 0
+    active_experts: Positive = 2
 
     def problems(self) -> list[str]:
         problems = []
@@ -41,7 +50,19 @@ class Shape:
             problems.append(f"model.dim={self.dim} must be an even multiple of model.heads={self.heads}.")
         if self.heads % self.kv_heads:
             problems.append(f"model.heads={self.heads} must be a multiple of model.kv_heads={self.kv_heads}.")
+        if 0 < self.experts < self.active_experts:
+            problems.append(f"model.active_experts={self.active_experts} can't exceed model.experts={self.experts}.")
         return problems
+
+    def layout_problems(self, layout: Parallel) -> list[str]:
+        problems = layout.layer_problems(self.layers, "the model")
+        for key in ("kv_heads", "hidden", "vocab"):
+            problems += layout.must_divide(getattr(self, key), f"model.{key}", "tp")
+        for key in ("heads", "context"):
+            problems += layout.must_divide(getattr(self, key), f"model.{key}", "tp", "cp")
+        if layout.ep > 1 and not self.experts:
+            problems.append(f"parallel.ep={layout.ep} needs experts, and model.experts is 0. Use model=moe, or set it.")
+        return problems + layout.must_divide(self.experts, "model.experts", "ep")
 
     def check(self) -> None:
         raise_all(self.problems())

@@ -8,16 +8,19 @@ import torch
 from torch.nn import functional as F
 
 # Absolute, so that a copy of this file runs anywhere.
-from orchestrator.errors import UsageError
+from orchestrator.errors import UsageError, raise_all
 from orchestrator.experiment import schema
 from orchestrator.experiment.config import resolved
 from orchestrator.recipes.lm.corpus import Corpus, require_windows, spans_of
+from orchestrator.recipes.lm.experts import Router
 from orchestrator.recipes.lm.model import Transformer
-from orchestrator.recipes.lm.options import Options, Shape, Sources
-from orchestrator.recipes.lm.text import Windows
+from orchestrator.recipes.lm.options import VOCABULARY, Options, Shape, Sources
+from orchestrator.recipes.lm.parallelism import parallelism_of
+from orchestrator.recipes.lm.text import Noise, Windows
 from orchestrator.text import shorten
 from orchestrator.training.metrics import Step
 from orchestrator.training.modes.defaults import export_with_any_batch
+from orchestrator.training.parallel.declaration import Parallelism
 from orchestrator.training.randomness import derive
 from orchestrator.training.solver import Solver
 
@@ -38,7 +41,27 @@ class LMSolver(Solver):
     def build_model(self) -> Transformer:
         return Transformer(self.shape)
 
-    def build_datasets(self) -> dict[str, Windows]:
+    def declare_parallelism(self) -> Parallelism:
+        layout = self.runtime.mesh.layout
+        raise_all(self.shape.layout_problems(layout))
+        return parallelism_of(self.shape, with_tensor_plan=layout.tp > 1)
+
+    def build_optimizer(self) -> torch.optim.Optimizer | None:
+        optimizer = super().build_optimizer()
+        if optimizer and self.shape.experts:
+            optimizer.register_step_post_hook(lambda *_: self._balance_experts())
+        return optimizer
+
+    def _balance_experts(self) -> None:
+        routers = [module for module in self.model.modules() if isinstance(module, Router)]
+        loads = torch.stack([torch.as_tensor(router.load) for router in routers])
+        self.runtime.mesh.sum_in_stage(loads)
+        for router, load in zip(routers, loads, strict=True):
+            router.balance(load)
+
+    def build_datasets(self) -> dict[str, Any]:
+        if self.options.random_tokens:
+            return {"train": Noise(self.shape.vocab, self.shape.context)}
         sources, context = schema.load(Sources, resolved(self.cfg, "datasource"), "datasource."), self.shape.context
         paths = sources.by_split()
         wanted = self.needed_splits or {"train", "valid", "evaluate"}
@@ -55,18 +78,28 @@ class LMSolver(Solver):
             require_windows(split, span, context, self.settings.dataset)
         return {split: Windows(corpus, context, start, stop) for split, (corpus, start, stop) in spans.items()}
 
+    def _logits(self, tokens: torch.Tensor) -> torch.Tensor:
+        """For this rank's part of the sequence, which is all of it without context parallelism."""
+        mesh = self.runtime.mesh
+        if mesh.layout.cp == 1:
+            return self.model(tokens)
+        return self.model(mesh.cut(tokens), mesh.cut(torch.arange(tokens.shape[1], device=tokens.device), 0))
+
     def step(self, batch: torch.Tensor) -> Step:
-        targets = batch[:, 1:].flatten()
-        logits = self.model(batch[:, :-1]).flatten(0, 1)
+        targets = self.runtime.mesh.cut(batch[:, 1:]).flatten()
+        logits = self._logits(batch[:, :-1]).flatten(0, 1)
         return Step(F.cross_entropy(logits.float(), targets, reduction="sum"), len(targets))
 
     @torch.no_grad()
     def sample(self, prompt: str = "", size: int | None = None, temperature: float | None = None) -> str:
         """The prompt, continued by `size` bytes."""
         temperature = self.options.temperature if temperature is None else temperature
+        mesh = self.runtime.mesh
         tokens = torch.tensor([list(prompt.encode() or b"\n")], device=self.device)
         for _ in range(self.options.sample_bytes if size is None else size):
-            logits = self.model(tokens[:, -self.shape.context :])[:, -1].float().nan_to_num()
+            window = tokens[:, -self.shape.context :]
+            padded = F.pad(window, (0, -window.shape[1] % (mesh.layout.tp * mesh.layout.cp)))
+            logits = mesh.join(self._logits(padded))[:, window.shape[1] - 1, :VOCABULARY].float().nan_to_num()
             chosen = (
                 torch.multinomial((logits / temperature).softmax(-1), 1) if temperature else logits.argmax(-1, True)
             )
@@ -95,7 +128,12 @@ class LMSolver(Solver):
             windows = [torch.tensor(row[-self.shape.context :]) for row in rows]
             # The padding comes last, where causal attention hides it.
             logits = self.model(torch.nn.utils.rnn.pad_sequence(windows, batch_first=True).to(self.device))
-            last = logits[range(len(rows)), [len(window) - 1 for window in windows]].float().nan_to_num().cpu()
+            last = (
+                logits[range(len(rows)), [len(window) - 1 for window in windows], :VOCABULARY]
+                .float()
+                .nan_to_num()
+                .cpu()
+            )
             for row, scores, generator in zip(rows, last, generators, strict=True):
                 if temperature:
                     row.append(int(torch.multinomial((scores / temperature).softmax(-1), 1, generator=generator)))

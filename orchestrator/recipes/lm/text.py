@@ -1,4 +1,4 @@
-"""Text as windows of bytes."""
+"""Text as windows of bytes, and noise to time a model on."""
 
 import torch
 
@@ -20,3 +20,16 @@ class Windows(torch.utils.data.Dataset[torch.Tensor]):
     def __getitem__(self, index: int) -> torch.Tensor:
         window = bytearray(self._corpus.read(self._starts[index], self._context + 1))
         return torch.frombuffer(window, dtype=torch.uint8).long()
+
+
+class Noise(torch.utils.data.Dataset[torch.Tensor]):
+    """Random tokens without end. Each sample's generator is seeded by the loader."""
+
+    def __init__(self, vocab: int, context: int) -> None:
+        self._vocab, self._context = vocab, context
+
+    def __len__(self) -> int:
+        return 1 << 30
+
+    def __getitem__(self, index: int) -> torch.Tensor:
+        return torch.randint(self._vocab, (self._context + 1,))

@@ -5,7 +5,7 @@ solver doesn't have yet, such as Adam's moments or the best weights, loads like 
 """
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,6 +43,29 @@ def transform(tree: Any, kind: type, change: Callable[[Path, Any], Any], path: P
     if type(tree) in (list, tuple):
         return type(tree)(transform(value, kind, change, (*path, index)) for index, value in enumerate(tree))
     return tree
+
+
+def merged(first: Any, second: Any) -> Any:
+    """The skeletons of two pipeline stages as one. Where both have a value, it is the first's."""
+    if not (isinstance(first, dict) and isinstance(second, dict)):
+        return first
+    both = copy.copy(first)
+    for key, value in second.items():
+        both[key] = merged(first[key], value) if key in first else value
+    return both
+
+
+def without(tree: Any, names: Collection[str]) -> Any:
+    """A skeleton without these weights of the model, their copies and their optimizer state."""
+    if not (names and isinstance(tree, dict)):
+        return tree
+    kept = copy.copy(tree)
+    for key, value in tree.items():
+        if isinstance(key, str) and key.removeprefix("model/") in names:
+            del kept[key]
+        else:
+            kept[key] = without(value, names)
+    return kept
 
 
 def split(state: Any) -> tuple[Any, dict[str, torch.Tensor]]:

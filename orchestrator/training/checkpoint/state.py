@@ -132,9 +132,17 @@ class SolverState:
         return like
 
     def _check_fit(self, saved: Mapping[str, Any], live: Mapping[str, Any], name: str, stored: Stored) -> None:
-        if problems := mismatches(saved, live):
+        elsewhere = self._solver.runtime.mesh.elsewhere if name == "model" else {}
+        if problems := mismatches(saved, {**live, **elsewhere}):
             listed = "".join(f"\n  - {problem}" for problem in problems)
             raise UsageError(f"{stored.path} doesn't fit the {name}:{listed}\nUse the config that it was trained with.")
+
+    def _read(self, stored: Stored, skeleton: Mapping[str, Any]) -> Any:
+        """This rank's part of it."""
+        elsewhere = self._solver.runtime.mesh.elsewhere
+        of_model = ("model", "ema", "best_state", *self._built_with)
+        own = {name: layout.without(part, elsewhere) if name in of_model else part for name, part in skeleton.items()}
+        return stored.load(own, self._like(), self._solver.device)
 
     def load(self, stored: Stored, ignore: Collection[str] = ()) -> None:
         """Restore everything but `ignore`."""
@@ -157,7 +165,7 @@ class SolverState:
         for name in skeleton:
             if isinstance(values[name], nn.Module):
                 self._check_fit(skeleton[name], values[name].state_dict(), name, stored)
-        state = stored.load(skeleton, self._like(), self._solver.device)
+        state = self._read(stored, skeleton)
         names = {id(value): key for key, value in self._parameters().items()}
         for name in sorted(state, key=lambda name: not isinstance(values[name], Optimizer)):  # Before their schedulers.
             self._load_one(name, values[name], state[name], names)
@@ -188,14 +196,14 @@ class SolverState:
         else:
             totals = stored.of_rank(team.rank)["meter"]
         self._solver.meter = Meter(totals)
-        if team.rank < ranks:
-            self.load_generators(stored.of_rank(team.rank)["generators"])
+        if (rank := self._solver.runtime.mesh.first_of_replica) < ranks:  # Its ranks must draw alike.
+            self.load_generators(stored.of_rank(rank)["generators"])
 
     def assign_weights(self, stored: Stored, weights: Mapping[str, Any]) -> None:
         """`weights` are a part of the checkpoint's skeleton, and must fit the model."""
         own = weights_of(self._solver.model)
         self._check_fit(weights, own, "model", stored)
-        assign(own, stored.load({"model": weights}, self._like(), self._solver.device)["model"])
+        assign(own, self._read(stored, {"model": weights})["model"])
 
     def load_best_weights(self, stored: Stored) -> str:
         """Give the model the checkpoint's best weights, and return words for which those were."""

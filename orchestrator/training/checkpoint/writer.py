@@ -1,6 +1,7 @@
 """Writing checkpoints in the background: training waits only while the state is copied into reused buffers."""
 
 import dataclasses
+import functools
 import json
 import logging
 import os
@@ -24,10 +25,11 @@ from ...experiment import checkpoints, settings
 from ...experiment.checkpoints import MANIFEST, Manifest
 from ...worker.context import Run
 from ...worker.endings import RunFailure
+from ..parallel.mesh import Mesh
 from ..team import Team
 from ..weights import local
 from .buffers import buffer_for
-from .layout import STATE, rank_file, split
+from .layout import STATE, merged, rank_file, split
 from .mirror import Mirror
 
 logger = logging.getLogger(__name__)
@@ -74,11 +76,17 @@ def _cause(error: BaseException) -> str:
 
 class Writer:
     def __init__(
-        self, run: Run, policy: settings.Checkpoint, device: torch.device, mirror: Mirror | None = None
+        self,
+        run: Run,
+        policy: settings.Checkpoint,
+        device: torch.device,
+        mirror: Mirror | None = None,
+        mesh: Mesh | None = None,
     ) -> None:
         assert run.attempt
         self._run, self._attempt, self._policy, self._mirror = run, run.attempt, policy, mirror
         self._team = Team(alone=False)
+        self._mesh = mesh or Mesh(rank=self._team.rank, size=self._team.size)
         self._thread = ThreadPoolExecutor(1, "orch-checkpoint")
         self._writing: Future[None] | None = None
         self._buffers: dict[str, torch.Tensor] = {}
@@ -127,7 +135,7 @@ class Writer:
         self._drop_stale_buffers(share)
         self._stage({key: tensor for key, tensor in share.items() if key not in later})
         files = {rank_file(self._team.rank): pickle.dumps(own_state)}
-        if self._team.rank == 0:
+        if self._mesh.leads_stage:
             files[STATE] = pickle.dumps(skeleton)
         self._serial += 1
         name = checkpoints.checkpoint_name(self._attempt.number, self._serial, manifest.step)
@@ -146,6 +154,8 @@ class Writer:
             tensor, owner = tensors[key], 0
             if isinstance(tensor, DTensor):
                 owner = self._team.rank
+            elif self._mesh.layout.pp > 1:  # Of what several stages have, the first's is kept.
+                owner = self._team.rank if self._mesh.leads_stage else -1
             elif key in replicated:
                 owner = loads.index(min(loads))
                 loads[owner] += tensor.nbytes
@@ -179,7 +189,10 @@ class Writer:
         team, draft = self._team, snapshot.path.with_name(f".{snapshot.path.name}.tmp")
         try:
             team.each(lambda: self._prepare(snapshot, draft))
-            planner = dcp.DefaultSavePlanner(flatten_state_dict=False)
+            is_staged = self._mesh.layout.pp > 1
+            if is_staged:
+                self._join_skeletons(snapshot.files)
+            planner = dcp.DefaultSavePlanner(flatten_state_dict=False, dedup_save_to_lowest_rank=is_staged)
             storage = _Storage(draft, per_thread_copy_ahead=0)
             dcp.save(
                 self._buffers, storage_writer=storage, planner=planner, process_group=team.group, no_dist=team.size == 1
@@ -199,6 +212,12 @@ class Writer:
             if team.rank == 0:
                 shutil.rmtree(draft, ignore_errors=True)
         self._run.report["saved_step"] = snapshot.manifest.step
+
+    def _join_skeletons(self, files: dict[str, bytes]) -> None:
+        """A checkpoint describes the whole model, whatever layout has written it."""
+        parts = self._team.gather(files.pop(STATE, None))
+        if self._team.rank == 0:
+            files[STATE] = pickle.dumps(functools.reduce(merged, [pickle.loads(part) for part in parts if part]))
 
     def _check_claim(self) -> None:
         if self._attempt.is_superseded():

@@ -1,0 +1,62 @@
+"""Initial weights that don't depend on the layout, made without ever holding more than one module whole."""
+
+import copy
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from ...errors import UsageError
+from ..randomness import derive, preserved, seed_all
+from ..weights import CPU, local
+from .declaration import Parallelism
+
+
+def _own(module: nn.Module) -> dict[str, torch.Tensor]:
+    return {**dict(module.named_parameters(recurse=False)), **dict(module.named_buffers(recurse=False))}
+
+
+def outline_of(model: nn.Module) -> nn.Module:
+    """A copy whose tensors are on the meta device."""
+    twins: dict[int, torch.Tensor] = {id(one): one.to("meta", copy=True) for one in model.buffers()}
+    twins |= {id(one): nn.Parameter(one.detach().to("meta"), one.requires_grad) for one in model.parameters()}
+    return copy.deepcopy(model, twins)
+
+
+def _values(
+    module: nn.Module, name: str, declared: Parallelism, device: torch.device
+) -> Iterator[tuple[str, torch.Tensor]]:
+    module.to_empty(device=device, recurse=False)
+    for tensor in _own(module).values():
+        tensor.fill_(torch.nan if tensor.is_floating_point() else 0)
+    declared.initialize(module)
+    for key, tensor in _own(module).items():
+        key = f"{name}.{key}".lstrip(".")
+        if tensor.isnan().any():
+            raise UsageError(
+                f"The `initialize` of declare_parallelism() doesn't set {key}, of a {type(module).__name__}. It must "
+                "set each parameter and buffer, since a split model's constructor computes nothing."
+            )
+        yield key, tensor
+    module.to_empty(device="meta", recurse=False)
+
+
+@torch.no_grad()
+def initialize(model: nn.Module, outline: nn.Module, declared: Parallelism, seed: int, device: torch.device) -> None:
+    """Fill whatever parts `model` has of `outline`, which is used up."""
+    held = dict([*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)])
+    with preserved(device):
+        seed_all(seed)
+        for name, module in outline.named_modules():
+            if not (own := _own(module)):
+                continue
+            if not declared.as_constructed:
+                if held.keys().isdisjoint(f"{name}.{key}".lstrip(".") for key in own):
+                    continue
+                seed_all(derive(seed, "weights", name), device)
+            for key, value in _values(module, name, declared, CPU if declared.as_constructed else device):
+                if isinstance(target := held.get(key), DTensor):
+                    value = distribute_tensor(value, target.device_mesh, target.placements, src_data_rank=None)
+                if target is not None:
+                    local(target).copy_(local(value))

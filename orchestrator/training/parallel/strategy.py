@@ -1,0 +1,189 @@
+"""The strategy of a split model. FSDP2 holds all of its weights; under DDP it shards them over one rank."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from ...experiment.settings import Fsdp
+from ..metrics import Step
+from ..randomness import derive, preserved, seed_all
+from ..runtime import Runtime
+from ..strategies import NO_WEIGHT, Caller, Outcome, StepFunction, Strategy, detached
+from ..weights import local
+from .pipeline import Pipeline
+from .stages import Stages
+
+
+def _copies(gradient: Any, ranks: int) -> int:
+    """How many of a stage's ranks have the same piece of it."""
+    sizes = zip(gradient.device_mesh.shape, gradient.placements, strict=True)
+    return ranks // math.prod(size for size, place in sizes if not place.is_replicate())
+
+
+class Meshed(Strategy):
+    orch_runs_together = True
+
+    def __init__(self, model: nn.Module, runtime: Runtime, fsdp: Fsdp, stages: Stages | None) -> None:
+        super().__init__(model, runtime)
+        self._mesh, self._stages = runtime.mesh, stages
+        self._zero = fsdp.stage if fsdp.use else 0
+        self._roots: dict[int, Any] = {}
+        self._experts: list[nn.Module] = []
+        self._pipeline: Pipeline | None = None
+        self._is_inside = False
+
+    def shard(self, blocks: Iterable[nn.Module], experts: Iterable[nn.Module]) -> None:
+        """Each block is gathered by itself. A stage's other weights are gathered for its whole pass."""
+        devices, dtype = self._mesh.devices, self.runtime.dtype
+        is_mixed = dtype != torch.float32
+        policy = (
+            MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
+            if is_mixed
+            else MixedPrecisionPolicy()
+        )
+
+        def over(ranks: str, module: nn.Module, is_block: bool = True) -> None:
+            mesh = devices[ranks] if self._zero else devices[ranks, "alone"]
+            fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=is_block and self._zero == 3)
+
+        self._experts = list(experts)
+        for module in self._experts:
+            over("expert_data", module)
+        for module in blocks:
+            over("data", module)
+        for stage in self._stages.own if self._stages else [0]:
+            held = nn.ModuleList(self._stages.modules(stage).values()) if self._stages else self.model
+            over("data", root := Caller(held), is_block=False)
+            self._roots[stage] = root
+        forward = self.model.forward
+        self.model.forward = lambda *args, **kwargs: self.call(lambda: forward(*args, **kwargs))
+
+    def _units(self) -> list[FSDPModule]:
+        return [one for root in self._roots.values() for one in root.modules() if isinstance(one, FSDPModule)]
+
+    def _inside(self, roots: Iterable[Any], work: Callable[[], Any]) -> Any:
+        for root in roots:
+            work = partial(root, work)
+        self._is_inside = True
+        try:
+            return work()
+        finally:
+            self._is_inside = False
+
+    def call(self, work: Callable[[], Any]) -> Any:
+        if self._is_inside:
+            return work()
+        results = []
+        try:
+            self._inside(self._roots.values(), lambda: results.append(work()))
+        finally:
+            for unit in self._units():
+                unit.reshard()
+        return results[0]
+
+    def synchronize(self, tensors: Iterable[torch.Tensor]) -> None:
+        for tensor in tensors:
+            dist.broadcast(local(tensor), group=self._mesh.devices["data"].get_group(), group_src=0)
+
+    def _before_backward(self, stage: int, is_last: bool) -> None:
+        """Between micro-batches, ZeRO-2 keeps the weights gathered, and ZeRO-1 and DDP the gradients too."""
+        self._roots[stage].set_requires_gradient_sync(is_last or self._zero >= 2)
+        self._roots[stage].set_reshard_after_backward(is_last or self._zero == 3)
+
+    def _run(self, function: StepFunction, batches: Sequence[Any], samples: int) -> list[Step]:
+        """The forward and backward passes. Only the last stage has steps."""
+        mesh, stages, device, steps = self._mesh, self._stages, self.runtime.device, list[Step]()
+        seed = torch.initial_seed()
+
+        def take(number: int) -> Step:
+            if stages:  # Each stage runs step() again, and must draw the same before it reaches its blocks.
+                seed_all(derive(seed, number), device)
+            with self.runtime.autocast():
+                return mesh.take_step(function, batches[number])
+
+        def work(stage: int, number: int, received: Any) -> torch.Tensor:
+            own_numbers = partial(seed_all, derive(seed, number, stage, mesh.cp_rank), device)
+            result = stages.run(stage, partial(take, number), received, own_numbers) if stages else take(number)
+            if not isinstance(result, Step):
+                return result
+            steps.append(detached(result))
+            return result.loss / samples
+
+        def forward(stage: int, number: int, received: Any) -> torch.Tensor:
+            return self._inside([self._roots[stage]], partial(work, stage, number, received))
+
+        if stages is None:
+            for number in range(len(batches)):
+                loss = forward(0, number, None)
+                self._before_backward(0, number + 1 == len(batches))
+                loss.backward()
+            return steps
+        if self._pipeline is None:
+            self._try_out(partial(take, 0))
+            self._pipeline = Pipeline(mesh, stages.own, stages.boundaries, batches, device, self._before_backward)
+        self._pipeline.run(batches, forward)
+        return steps
+
+    def _try_out(self, step: Callable[[], Step]) -> None:
+        """Run the model as a whole, to see what its stages pass on. It leaves no trace."""
+        modes = [(module, module.training) for module in self.model.modules()]
+        self.model.eval()
+        with torch.no_grad(), preserved(self.runtime.device):
+            self.call(step)
+        for module, mode in modes:
+            module.training = mode
+
+    def _from_last_stage(self, steps: list[Step]) -> list[Step]:
+        sent = [[(float(s.loss), float(s.weight), {k: float(v) for k, v in s.metrics.items()}) for s in steps]]
+        group = self._mesh.devices.get_group("pp")
+        dist.broadcast_object_list(sent, group=group, group_src=group.size() - 1, device=self.runtime.device)
+        return [Step(torch.tensor(loss), weight, metrics) for loss, weight, metrics in sent[0]]
+
+    def _norm(self, gradients: list[DTensor]) -> torch.Tensor:
+        """torch's own needs all gradients on one mesh, and knows nothing of other stages."""
+        total, ranks = torch.zeros((), device=self.runtime.device), self._mesh.size // self._mesh.layout.pp
+        for copies in {_copies(one, ranks) for one in gradients}:
+            pieces = [local(one) for one in gradients if _copies(one, ranks) == copies]
+            total += nn.utils.get_total_norm(pieces).square() / copies
+        dist.all_reduce(total)
+        return total.sqrt()
+
+    def update(
+        self, optimizer: Optimizer, function: StepFunction, batches: Sequence[Any], samples: int, max_norm: float | None
+    ) -> tuple[list[Step], Any]:
+        mesh = self._mesh
+        optimizer.zero_grad()
+        with mesh.sharded_loss():
+            steps = self._run(function, batches, samples)
+        for unit in self._units():
+            unit.reshard()
+        self.ballot.open()
+        steps = self._from_last_stage(steps) if self._stages else steps
+        totals = torch.empty(2, device=self.runtime.device)
+        totals[0].fill_(sum(step.weight for step in steps))
+        totals[1].fill_(sum(step.loss for step in steps))
+        mesh.sum_in_stage(totals)
+        weight, total = totals
+        # FSDP has averaged over the ranks that share a weight. An expert has fewer, and has seen the others' tokens.
+        factor = samples * mesh.data_size * mesh.layout.cp / (weight + NO_WEIGHT)
+        gradients: list[Any] = [
+            p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None
+        ]
+        _scale((p.grad for module in self._experts for p in module.parameters()), 1 / mesh.layout.ep)
+        norm = self._norm(gradients) * factor if max_norm or self.orch_wants_norm else None
+        _scale(gradients, factor * (max_norm / (norm + 1e-6)).clamp(max=1) if max_norm and norm is not None else factor)
+        self.orch_outcome = Outcome(total, weight, norm)
+        return steps, self._step(optimizer, total)
+
+
+def _scale(gradients: Iterable[torch.Tensor | None], factor: Any) -> None:
+    if pieces := [local(one) for one in gradients if one is not None]:
+        torch._foreach_mul_(pieces, factor)
