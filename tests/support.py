@@ -154,6 +154,15 @@ class Sandbox:
         self.started.append(process)
         return process
 
+    def start_ranks(self, ranks, runs):
+        """Start processes that train these XPs together, one after another."""
+        meeting = self.root / f"meeting-{len(self.started)}"
+        command = [sys.executable, FIXTURES / "on_ranks.py", json.dumps(runs), meeting]
+        for rank in map(str, range(ranks)):
+            place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)}
+            self.started.append(subprocess.Popen(command, cwd=self.root, env=os.environ | place))
+        return self.started[-ranks:]
+
     def statuses(self, grid=None):
         return orchestrator.status(grid, project=self.root)
 

@@ -2,10 +2,7 @@
 
 import json
 import math
-import os
 import shutil
-import subprocess
-import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -205,12 +202,9 @@ def test_two_ranks_match_one_with_ddp_and_fsdp(lab):
     close(logits_of(merged), logits_of(source))
     cases = [[*SFT, *sgd], [*SFT, *sgd, FULL, first], [*DPO, *sgd, first], [*DPO, *sgd, FULL]]
     runs = [[*case, "label=two", f"fsdp.use={sharded}"] for case in cases for sharded in (False, True)]
-    command = [sys.executable, FIXTURES / "on_two_ranks.py", json.dumps(runs), lab.root / "meeting"]
-    for rank in "01":
-        ranks = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
-        lab.started.append(subprocess.Popen([*command, rank], env=os.environ | ranks))
+    ranks = lab.start_ranks(2, runs)
     alone = [train(*case) for case in cases]
-    assert [process.wait() for process in lab.started] == [0, 0]
+    assert [process.wait() for process in ranks] == [0, 0]
     for number, overrides in enumerate(runs):
         status, single = train(*overrides), alone[number // 2]
         assert status.attempt.pulse().ranks == 2

@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 from ...errors import UsageError
 from ...experiment.layout import Parallel
 from ..metrics import Step, as_step
+from .internals import flattened
 
 
 def whole(value: Any) -> Any:
@@ -39,18 +40,20 @@ class Mesh:
         self.elsewhere: dict[str, torch.Tensor] = {}
         """The model's state that other pipeline ranks hold, on the meta device."""
         self.devices: DeviceMesh
+        self.dense: DeviceMesh
+        """The ranks that use the same weights as this one, experts aside."""
+        self.sparse: DeviceMesh
+        """Those that use the same experts."""
         self._has_cut = False
 
     def connect(self, device: torch.device) -> None:
-        """Make `devices`. Besides tp, pp, cp and ep, it has `data`: the ranks with the same dense weights, and
-        `expert_data`: those with the same experts. `alone` has size 1, and is what DDP shards over."""
+        """Make the device mesh. Its dimension `alone` has size 1, and is what DDP shards over."""
         layout = self.layout
         sizes = {"pp": layout.pp, "outer": self.data_size // layout.ep, "cp": layout.cp, "ep": layout.ep}
         sizes |= {"alone": 1, "tp": layout.tp}
         self.devices = init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
-        self.devices["outer", "cp", "ep"]._flatten("data")
-        if layout.ep > 1:
-            self.devices["outer", "cp"]._flatten("expert_data")
+        self.dense = flattened(self.devices["outer", "cp", "ep"], "dense")
+        self.sparse = flattened(self.devices["outer", "cp"], "sparse") if layout.ep > 1 else self.dense
 
     def cut(self, tensor: torch.Tensor, dim: int = 1) -> torch.Tensor:
         """This rank's part of a sequence. Under cp, `step` cuts its inputs, their positions and its targets."""
@@ -71,9 +74,7 @@ class Mesh:
     def sum_in_stage(self, tensor: torch.Tensor) -> None:
         """Sum in place over the ranks that run the same layers on other tokens."""
         if self.data_size * self.layout.cp > 1:
-            torch.distributed.all_reduce(
-                tensor, group=self.devices["data"].get_group() if self.layout.is_split else None
-            )
+            torch.distributed.all_reduce(tensor, group=self.dense.get_group() if self.layout.is_split else None)
 
     def sharded_loss(self) -> AbstractContextManager[Any]:
         """Inside, `cross_entropy` and its backward pass take logits that tp has split along the vocabulary."""

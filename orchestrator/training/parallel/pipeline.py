@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe, ScheduleInterleaved1F1B
-from torch.utils._pytree import tree_leaves
 
 from ...errors import UsageError
+from .internals import tree_leaves
 from .mesh import Mesh
 
 Forward = Callable[[int, int, torch.Tensor], torch.Tensor]

@@ -12,13 +12,13 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
-from torch.utils._pytree import tree_map_only
 
 from ...errors import UsageError, raise_all
 from ...experiment.layout import stage_layers
 from ...text import some
 from ..metrics import Step
 from .declaration import Parallelism, blocks_of, find
+from .internals import tree_map_only, wrap_call
 from .mesh import Mesh
 
 
@@ -105,23 +105,23 @@ class Stages:
         self._device = device
         for name, stage in self._stage_of.items():
             module = self._model.get_submodule(name)
-            call = module._compiled_call_impl or module._call_impl
             if name in self._blocks:
-                module._compiled_call_impl = partial(self._block, call, *self._blocks[name])
+                wrap_call(module, partial(self._block, *self._blocks[name]))
             elif name in self._before:
-                absent = partial(_placeholder, outline.get_submodule(name), device)
-                module._compiled_call_impl = partial(self._first, call, absent)
+                wrap_call(module, partial(self._first, outline.get_submodule(name)))
             else:
-                module._compiled_call_impl = partial(self._last, call, stage)
+                wrap_call(module, partial(self._last, stage))
 
-    def _first(self, call: Callable[..., Any], absent: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return (call if 0 in self.own and not self._running else absent)(*args, **kwargs)
+    def _first(self, outline: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if 0 in self.own and not self._running:
+            return call(*args, **kwargs)
+        return _placeholder(outline, self._device, *args, **kwargs)
 
-    def _last(self, call: Callable[..., Any], stage: int, /, *args: Any, **kwargs: Any) -> Any:
+    def _last(self, stage: int, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         result = call(*args, **kwargs)
         return result if self._running is not None else self._from(stage, result)
 
-    def _block(self, call: Callable[..., Any], stage: int, index: int, x: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _block(self, stage: int, index: int, call: Callable[..., Any], x: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self._running == stage and index == self._starts[stage]:
             x = self._received if stage else x
             self._on_entry()

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
@@ -18,6 +19,7 @@ from ..randomness import derive, preserved, seed_all
 from ..runtime import Runtime
 from ..strategies import NO_WEIGHT, Caller, Outcome, StepFunction, Strategy, detached
 from ..weights import local
+from .internals import combined
 from .pipeline import Pipeline
 from .stages import Stages
 
@@ -50,18 +52,18 @@ class Meshed(Strategy):
             else MixedPrecisionPolicy()
         )
 
-        def over(ranks: str, module: nn.Module, is_block: bool = True) -> None:
-            mesh = devices[ranks] if self._zero else devices[ranks, "alone"]
+        def over(ranks: DeviceMesh, module: nn.Module, is_block: bool = True) -> None:
+            mesh = ranks if self._zero else combined(ranks, devices["alone"])
             fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=is_block and self._zero == 3)
 
         self._experts = list(experts)
         for module in self._experts:
-            over("expert_data", module)
+            over(self._mesh.sparse, module)
         for module in blocks:
-            over("data", module)
+            over(self._mesh.dense, module)
         for stage in self._stages.own if self._stages else [0]:
             held = nn.ModuleList(self._stages.modules(stage).values()) if self._stages else self.model
-            over("data", root := Caller(held), is_block=False)
+            over(self._mesh.dense, root := Caller(held), is_block=False)
             self._roots[stage] = root
         forward = self.model.forward
         self.model.forward = lambda *args, **kwargs: self.call(lambda: forward(*args, **kwargs))
@@ -91,7 +93,7 @@ class Meshed(Strategy):
 
     def synchronize(self, tensors: Iterable[torch.Tensor]) -> None:
         for tensor in tensors:
-            dist.broadcast(local(tensor), group=self._mesh.devices["data"].get_group(), group_src=0)
+            dist.broadcast(local(tensor), group=self._mesh.dense.get_group(), group_src=0)
 
     def _before_backward(self, stage: int, is_last: bool) -> None:
         """Between micro-batches, ZeRO-2 keeps the weights gathered, and ZeRO-1 and DDP the gradients too."""

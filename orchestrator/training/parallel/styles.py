@@ -8,25 +8,25 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed._functional_collectives import all_to_all_single_autograd
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ParallelStyle, parallelize_module
 
 from ...errors import UsageError
 from .declaration import find
+from .internals import all_to_all, own_parameters
 
 
 def _with_local_parameters(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """A replicated weight sees only this rank's terms of the sum, so its gradient is partial."""
-    split = {name: one for name, one in module._parameters.items() if isinstance(one, DTensor)}
+    split = {name: one for name, one in own_parameters(module).items() if isinstance(one, DTensor)}
     for name, one in split.items():
         places = [Partial() if place.is_replicate() else place for place in one.placements]
-        module._parameters[name] = one.to_local(grad_placements=places)  # type: ignore[assignment]
+        own_parameters(module)[name] = one.to_local(grad_placements=places)
     try:
         return forward(*args, **kwargs)
     finally:
-        module._parameters.update(split)  # type: ignore[arg-type]
+        own_parameters(module).update(split)
 
 
 def _split_parameters(module: nn.Module, split: Callable[[str, torch.Tensor], DTensor]) -> None:
@@ -97,7 +97,7 @@ def split_tensors(model: nn.Module, plan: Mapping[str, Any], mesh: DeviceMesh) -
 def _exchange(tensor: torch.Tensor, scatter: int, gather: int, group: dist.ProcessGroup) -> torch.Tensor:
     """From a part along `gather` and all along `scatter` to the reverse."""
     pieces = tensor.unflatten(scatter, (group.size(), -1)).movedim(scatter, 0).contiguous()
-    return all_to_all_single_autograd(pieces, None, None, group).movedim(0, gather).flatten(gather, gather + 1)
+    return all_to_all(pieces, None, None, group).movedim(0, gather).flatten(gather, gather + 1)
 
 
 def split_attention(module: nn.Module, group: dist.ProcessGroup) -> None:
@@ -132,8 +132,8 @@ def _at_experts(
     sent, received = torch.stack([counts.view_as(by_rank).sum(1), by_rank.sum(1)]).tolist()
     experts = torch.arange(by_rank.shape[1], device=counts.device).repeat(group.size())
     order = experts.repeat_interleave(arriving, output_size=sum(received)).argsort(stable=True)
-    results = forward(all_to_all_single_autograd(tokens, received, sent, group)[order], by_rank.sum(0))
-    return all_to_all_single_autograd(results[order.argsort()], sent, received, group)
+    results = forward(all_to_all(tokens, received, sent, group)[order], by_rank.sum(0))
+    return all_to_all(results[order.argsort()], sent, received, group)
 
 
 def split_experts(module: nn.Module, name: str, devices: DeviceMesh) -> None:
