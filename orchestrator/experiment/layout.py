@@ -1,5 +1,7 @@
 """How a model is spread over ranks, and the arithmetic of whether it can be. The launcher and the planner share it."""
 
+import functools
+import heapq
 import math
 from dataclasses import dataclass
 from typing import Literal
@@ -74,9 +76,15 @@ class Parallel:
         return [f"{name}={amount} doesn't divide by {self.product(*degrees)}. Change one of them."]
 
 
-def stage_layers(layers: int, stages: int) -> list[int]:
-    """How many layers each stage has. The last and the first, which also have the head and the embedding, are the
-    last to get one more."""
-    each, left = divmod(layers, stages)
-    fuller = set([*range(1, stages - 1), 0][:left])
-    return [each + (stage in fuller) for stage in range(stages)]
+@functools.lru_cache(maxsize=1024)
+def stage_layers(layers: int, pp: int, interleave: int, head: float) -> tuple[int, ...]:
+    """How many layers each stage has, so that the ranks have equal work. Stage n is on rank n % pp, and the last one
+    also has a head that weighs as much as `head` layers. The first rank, with the most activations, is filled last."""
+    given = [1] * (pp * interleave)
+    loads = [(interleave + head * (rank == pp - 1), rank == 0, rank) for rank in range(pp)]
+    heapq.heapify(loads)
+    for _ in range(layers - len(given)):
+        load, is_first, rank = loads[0]
+        given[min(range(rank, len(given), pp), key=given.__getitem__)] += 1
+        heapq.heapreplace(loads, (load + 1, is_first, rank))
+    return tuple(given)

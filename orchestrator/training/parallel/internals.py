@@ -6,9 +6,20 @@ from typing import Any
 from torch import nn
 from torch.distributed._functional_collectives import all_to_all_single_autograd as all_to_all
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp._fully_shard._fsdp_common import ShardPlacementResult
+from torch.distributed.fsdp._fully_shard._fsdp_init import _get_mesh_info
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-__all__ = ["all_to_all", "combined", "flattened", "own_parameters", "tree_leaves", "tree_map_only", "wrap_call"]
+__all__ = [
+    "all_to_all",
+    "combined",
+    "flattened",
+    "own_parameters",
+    "sharded_over",
+    "tree_leaves",
+    "tree_map_only",
+    "wrap_call",
+]
 
 
 def flattened(mesh: DeviceMesh, name: str) -> DeviceMesh:
@@ -17,6 +28,12 @@ def flattened(mesh: DeviceMesh, name: str) -> DeviceMesh:
 
 def combined(*meshes: DeviceMesh) -> DeviceMesh:
     return DeviceMesh._concatenate(list(meshes))
+
+
+def sharded_over(mesh: DeviceMesh) -> Any:
+    """What FSDP's `shard_placement_fn` returns for a parameter that has a mesh of its own."""
+    about: Any = _get_mesh_info(mesh)
+    return ShardPlacementResult(None, about)
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:

@@ -45,6 +45,10 @@ def _placeholder(outline: nn.Module, device: torch.device, *args: Any, **kwargs:
     return tree_map_only(torch.Tensor, lambda one: one.new_zeros((), device=device).expand(one.shape), result)
 
 
+def _size(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
 def _check(model: nn.Module, parts: dict[str, int]) -> None:
     """`parts` has each declared module's stage."""
     stages: dict[nn.Parameter, dict[int | None, str]] = {}
@@ -75,7 +79,9 @@ class Stages:
         raise_all(layout.layer_problems(len(blocks), type(model).__name__))
         self.count = layout.pp * layout.interleave
         self.own = range(mesh.pp_rank, self.count, layout.pp)
-        self._starts = [0, *accumulate(stage_layers(len(blocks), self.count))]
+        after = find(model, declared.after, "after")
+        head = sum(map(_size, after.values())) / max(1, _size(blocks[0]))
+        self._starts = [0, *accumulate(stage_layers(len(blocks), layout.pp, layout.interleave, head))]
         self._blocks = {
             f"{declared.blocks}.{index}": (stage, index)
             for stage in range(self.count)
@@ -83,7 +89,7 @@ class Stages:
         }
         self._before = list(find(model, declared.before, "before"))
         self._stage_of = dict.fromkeys(self._before, 0) | {name: stage for name, (stage, _) in self._blocks.items()}
-        self._stage_of |= dict.fromkeys(find(model, declared.after, "after"), self.count - 1)
+        self._stage_of |= dict.fromkeys(after, self.count - 1)
         _check(model, self._stage_of)
         self._running: int | None = None
         self._received: torch.Tensor | None = None

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
@@ -19,7 +18,7 @@ from ..randomness import derive, preserved, seed_all
 from ..runtime import Runtime
 from ..strategies import NO_WEIGHT, Caller, Outcome, StepFunction, Strategy, detached
 from ..weights import local
-from .internals import combined
+from .internals import combined, sharded_over
 from .pipeline import Pipeline
 from .stages import Stages
 
@@ -52,18 +51,19 @@ class Meshed(Strategy):
             else MixedPrecisionPolicy()
         )
 
-        def over(ranks: DeviceMesh, module: nn.Module, is_block: bool = True) -> None:
-            mesh = ranks if self._zero else combined(ranks, devices["alone"])
-            fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=is_block and self._zero == 3)
-
+        dense, sparse = (
+            one if self._zero else combined(one, devices["alone"]) for one in (self._mesh.dense, self._mesh.sparse)
+        )
         self._experts = list(experts)
-        for module in self._experts:
-            over(self._mesh.sparse, module)
-        for module in blocks:
-            over(self._mesh.dense, module)
+        own_mesh = dict.fromkeys((one for module in self._experts for one in module.parameters()), sharded_over(sparse))
+        shard = partial(
+            fully_shard, mesh=dense, mp_policy=policy, shard_placement_fn=own_mesh.get if own_mesh else None
+        )
+        for block in blocks:
+            shard(block, reshard_after_forward=self._zero == 3)
         for stage in self._stages.own if self._stages else [0]:
             held = nn.ModuleList(self._stages.modules(stage).values()) if self._stages else self.model
-            over(self._mesh.dense, root := Caller(held), is_block=False)
+            shard(root := Caller(held), reshard_after_forward=False)
             self._roots[stage] = root
         forward = self.model.forward
         self.model.forward = lambda *args, **kwargs: self.call(lambda: forward(*args, **kwargs))

@@ -1,0 +1,95 @@
+"""GPUs and interconnects: the built-in ones, and those that a project or a file adds."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+from ..errors import UsageError, did_you_mean
+from ..experiment import schema
+from ..experiment.clusters import read_toml
+from ..text import shorten
+
+T = TypeVar("T")
+GB = 1 << 30
+"""Memory is counted as GPUs are sold. Rates are in 10^9 bytes a second."""
+
+Rate = Annotated[float, "a number from 0.001 to 1e9", lambda value: 1e-3 <= value <= 1e9]
+
+
+@dataclass
+class Link:
+    gb_per_s: Rate = 0
+    """For each GPU, in one direction."""
+
+
+@dataclass
+class Gpu:
+    memory_gb: Rate = 0
+    tflops: Rate = 0
+    """The peak in bfloat16, without sparsity."""
+    sustained_tflops: Rate = 0
+    """Of large matrix products. By default, 80% of the peak."""
+    fp8: bool = False
+    memory_gb_per_s: Rate = 0
+    per_node: schema.Positive = 8
+    inside: str = "pcie5"
+    between: str = "ib-ndr"
+
+
+@dataclass(frozen=True)
+class Cluster:
+    name: str
+    gpu: Gpu
+    gpus: int
+    per_node: int
+    inside: Link
+    between: Link
+
+
+def _load(kind: type[T], tables: Any, where: str, needed: tuple[str, ...]) -> dict[str, T]:
+    if not isinstance(tables, Mapping):
+        raise UsageError(f"{where} is {shorten(repr(tables))}, but must be a table with a table for each name.")
+    loaded = {name.lower(): schema.load(kind, one, f"{where}.{name}.", closed=True) for name, one in tables.items()}
+    for name, one in loaded.items():
+        if missing := [key for key in needed if not getattr(one, key)]:
+            raise UsageError(f"{where}.{name} lacks {', '.join(missing)}. Add what the data sheet says.")
+    return loaded
+
+
+def _choose(name: str, known: Mapping[str, T], what: str) -> tuple[str, T]:
+    """`h100` is enough for the only `h100-...`."""
+    name = name.lower()
+    fitting = [name] if name in known else [one for one in known if one.startswith(f"{name}-")]
+    if len(fitting) != 1:
+        raise UsageError(
+            f"There is no {what} {shorten(name)!r}.{did_you_mean(name, known)} There are: {', '.join(known)}. "
+            f"Add your own under [tool.orch.{what.lower()}s.NAME] in pyproject.toml, or with --hardware FILE.toml."
+        )
+    return fitting[0], known[fitting[0]]
+
+
+@dataclass
+class Hardware:
+    gpus: dict[str, Gpu] = field(default_factory=dict)
+    links: dict[str, Link] = field(default_factory=dict)
+
+    def add(self, tables: Mapping[str, Any], prefix: str) -> "Hardware":
+        self.gpus |= _load(Gpu, tables.get("gpus", {}), f"{prefix}gpus", ("memory_gb", "tflops", "memory_gb_per_s"))
+        self.links |= _load(Link, tables.get("interconnects", {}), f"{prefix}interconnects", ("gb_per_s",))
+        return self
+
+    def add_file(self, path: Path) -> "Hardware":
+        tables = read_toml(path)
+        if unknown := tables.keys() - {"gpus", "interconnects"}:
+            raise UsageError(f"{path} has {shorten(min(unknown))!r}. It takes [gpus.NAME] and [interconnects.NAME].")
+        return self.add(tables, f"{path}: ")
+
+    @classmethod
+    def built_in(cls) -> "Hardware":
+        return cls().add_file(Path(__file__).with_suffix(".toml"))
+
+    def cluster(self, gpu: str, gpus: int, per_node: int | None = None, interconnect: str | None = None) -> Cluster:
+        name, kind = _choose(gpu, self.gpus, "GPU")
+        inside, between = (_choose(one, self.links, "interconnect")[1] for one in (kind.inside, interconnect or kind.between))
+        return Cluster(name, kind, gpus, per_node or kind.per_node, inside, between)

@@ -1,0 +1,112 @@
+"""What is planned: a job, the layouts that it could have, and what a pipeline rank holds under one."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from ..experiment.layout import Parallel, Recompute, stage_layers
+from .hardware import Cluster
+from .models import Model
+
+Sharding = Literal["none", "zero1", "zero2", "zero3"]
+Precision = Literal["bf16", "fp8", "fp32"]
+Trainer = Literal["generic", "lm"]
+SHARDINGS: tuple[Sharding, ...] = ("none", "zero1", "zero2", "zero3")
+RECOMPUTATIONS: tuple[Recompute, ...] = ("none", "selective", "full")
+
+
+@dataclass(frozen=True)
+class Job:
+    model: Model
+    cluster: Cluster
+    seq_len: int
+    global_batch: int
+    precision: Precision = "bf16"
+    lora_rank: int = 0
+    """0 trains all weights."""
+    trainer: Trainer = "generic"
+    """`generic` stands for the likes of Megatron, torchtitan and Nanotron. `lm` is orch's recipe."""
+    ema: bool = False
+    fused: bool = False
+    """The loss and the gated activation are one kernel each, and keep less."""
+
+    @property
+    def tokens(self) -> int:
+        return self.seq_len * self.global_batch
+
+    @property
+    def number_bytes(self) -> int:
+        """Of an activation, and of a weight as it is computed with."""
+        return 4 if self.precision == "fp32" else 2
+
+    @property
+    def flops(self) -> float:
+        """Of a step."""
+        return self.tokens * self.model.flops(self.seq_len, frozen=bool(self.lora_rank))
+
+
+class Layout(NamedTuple):
+    """tp x pp x cp x dp is the number of GPUs, and ep divides dp."""
+
+    tp: int = 1
+    pp: int = 1
+    cp: int = 1
+    ep: int = 1
+    dp: int = 1
+    micro_batch: int = 1
+    sharding: Sharding = "none"
+    recompute: Recompute = "none"
+    interleave: int = 1
+
+    @property
+    def parallel(self) -> Parallel:
+        return Parallel(self.tp, self.pp, self.cp, self.ep, self.interleave, self.micro_batch, self.recompute)
+
+    @property
+    def zero(self) -> int:
+        """The stage that takes effect."""
+        return SHARDINGS.index(self.sharding) if self.dp * self.cp > 1 else 0
+
+    def micro_batches(self, job: Job) -> int:
+        return job.global_batch // (self.dp * self.micro_batch)
+
+    def micro_tokens(self, job: Job) -> float:
+        """Of a micro-batch, on a rank of cp."""
+        return self.micro_batch * job.seq_len / self.cp
+
+
+class Rank(NamedTuple):
+    """A pipeline rank, and the parameters that each of its GPUs computes with."""
+
+    number: int
+    layers: int
+    is_last: bool
+    dense: float
+    experts: float
+    ends: float
+    """The part of `dense` that is the embedding and the head."""
+    adapters: float
+
+    @property
+    def parameters(self) -> float:
+        return self.dense + self.experts
+
+    @property
+    def each_layer(self) -> float:
+        return (self.parameters - self.ends) / self.layers
+
+
+def ranks_of(job: Job, layout: Layout) -> list[Rank]:
+    """Those that may be the fullest or the slowest: the first, the last, and the first that has the most layers."""
+    model, tp, pp = job.model, layout.tp, layout.pp
+    stages = stage_layers(model.depth, pp, layout.interleave, model.head_parameters / model.layer_parameters)
+    layers = [sum(stages[number::pp]) for number in range(pp)]
+    copied_keys = model.attentions * 2 * model.hidden * model.head_dim * max(0, tp - model.kv_heads)
+    dense = (model.layer_parameters - model.expert_parameters + copied_keys) / tp
+    experts = model.expert_parameters / (tp * layout.ep)
+    adapters, ranks = model.adapter_parameters(job.lora_rank) / (tp * layout.ep), []
+    for number in sorted({0, layers.index(max(layers)), pp - 1}):
+        is_last, held = number == pp - 1, layers[number]
+        has_head = is_last and (pp > 1 or not model.tied)
+        ends = ((number == 0) * model.embedding_parameters + has_head * model.head_parameters) / tp
+        ranks.append(Rank(number, held, is_last, held * dense + ends, held * experts, ends, held * adapters))
+    return ranks

@@ -1,0 +1,161 @@
+"""A step's time, by part. The pipeline's bubble is that of Narayanan et al. (arXiv 2104.04473).
+
+A kernel takes the time of its arithmetic plus that of its traffic to memory. A collective is a ring.
+"""
+
+import math
+from typing import NamedTuple
+
+from .constants import SPEEDS, Speeds
+from .job import Job, Layout, Rank
+from .memory import saved_by_layer, shard_of
+
+FLOAT32_SLOWDOWN = 16
+"""torch doesn't use tensor cores for float32 products."""
+LOGIT_TRAFFIC = 16
+"""Bytes for each logit: it is read and written once each way, in float32."""
+UPDATE_TRAFFIC = 34
+"""Bytes for each parameter: its master copy and moments are read and written, its gradient is read twice, for the norm
+too, and its copy is written."""
+
+
+class Time(NamedTuple):
+    """In seconds, for the slowest GPU. Communication counts as far as computation doesn't hide it."""
+
+    compute: float
+    tp: float
+    cp: float
+    ep: float
+    pp: float
+    bubble: float
+    dp: float
+    optimizer: float
+
+
+class _Work(NamedTuple):
+    """Of one micro-batch."""
+
+    compute: float
+    tp: float = 0
+    cp: float = 0
+    ep: float = 0
+
+
+class _Clock:
+    def __init__(self, job: Job, layout: Layout, speeds: Speeds) -> None:
+        self.job, self.layout, self.speeds = job, layout, speeds
+        gpu = job.cluster.gpu
+        self.rate = (gpu.sustained_tflops or 0.8 * gpu.tflops) * 1e12 / (FLOAT32_SLOWDOWN if job.precision == "fp32" else 1)
+        self.bandwidth = gpu.memory_gb_per_s * 1e9
+        self.inside = job.cluster.inside.gb_per_s * 1e9 * speeds.inside
+        self.between = job.cluster.between.gb_per_s * 1e9 * speeds.between
+        self.tokens, self.size = layout.micro_tokens(job), job.number_bytes
+        self.backward = 1 if job.lora_rank else 2
+        """Matrix products in the backward pass, for each in the forward."""
+
+    def _on_a_node(self, ranks: int, stride: int) -> int:
+        """How many of a group share a node, if its members are `stride` ranks apart."""
+        return min(ranks, max(1, self.job.cluster.per_node // stride))
+
+    def gather(self, size: float, ranks: int, stride: int, tree: bool = False) -> float:
+        """An all-gather or a reduce-scatter of `size` bytes in all. A node's members each bring a link of their own."""
+        together = self._on_a_node(ranks, stride)
+        if together == ranks:
+            return size * (ranks - 1) / ranks / self.inside
+        rate = min(self.inside, together * self.between) if together > 1 else self.between
+        return size * (ranks - 1) / ranks / rate + self.speeds.hop_seconds * (together + math.log2(ranks / together) if tree else ranks)
+
+    def exchange(self, size: float, ranks: int, stride: int) -> float:
+        """An all-to-all of `size` bytes from each rank."""
+        together = self._on_a_node(ranks, stride)
+        near, far = (together - 1) / self.inside, (ranks - together) / self.between
+        return size / ranks * max(near, far) + self.speeds.hop_seconds * (together < ranks)
+
+    def overlapped(self, communication: float, computation: float) -> float:
+        """What the communication adds."""
+        hidden = min(communication, computation)
+        return communication - hidden + self.speeds.exposed * hidden
+
+    def _product(self, rows: float, inputs: float, outputs: float, matrices: float = 1, fp8: bool = False) -> float:
+        moved = self.size * (rows * (inputs + outputs) + matrices * inputs * outputs)
+        arithmetic = 2 * rows * inputs * outputs / (self.rate * self.speeds.matmul)
+        return arithmetic / (1 + fp8) + moved / self.bandwidth  # What fp8 spares in traffic, its casts take.
+
+    def layer(self) -> _Work:
+        job, layout, model, tokens = self.job, self.layout, self.job.model, self.tokens
+        tp, hidden, fp8 = layout.tp, model.hidden, job.precision == "fp8"
+        queries, keys = model.query_size / tp, max(model.key_size / tp, model.head_dim)
+        into = self._product(tokens, hidden, queries + 2 * keys, fp8=fp8) * model.attentions
+        out = self._product(tokens, queries, hidden, fp8=fp8) * model.attentions
+        rows, matrices = tokens * model.active_ffn / model.ffn, max(1, model.experts / layout.ep)
+        up = self._product(rows, hidden, (1 + model.gated) * model.ffn / tp, matrices, fp8)
+        products = into + out + up + self._product(rows, model.ffn / tp, hidden, matrices, fp8)
+        every_second = into * keys / (queries + 2 * keys) + out + model.gated * up / 2
+        attention = tokens * model.attention_flops(job.seq_len) / tp / (self.rate * self.speeds.attention)
+        elementwise = tokens * saved_by_layer(job, layout).none * self.speeds.passes / self.bandwidth
+        again, partly = layout.recompute == "full", layout.recompute != "none"
+        # Flash attention's backward pass takes 2.5 times its forward, since it computes the scores again.
+        on_gpu = products * (1 + self.backward + again) + attention * (3.5 + again) + elementwise * (1 + partly / 3)
+        on_gpu += every_second * (layout.recompute == "selective")
+        on_host = self.speeds.host_seconds * (1 + partly / 3)
+        passes, stream = 2 + again, self.size * tokens * hidden
+        of_tp = 2 * (2 + partly) * (1 + model.attentions) * self.gather(stream, tp, 1)
+        heads = self.size * tokens * 2 * (queries + max(keys, layout.cp * model.head_dim)) * model.attentions
+        of_cp = passes * self.exchange(heads, layout.cp, tp * layout.ep)
+        of_ep = 2 * passes * self.exchange(stream * model.active_experts, layout.ep, tp)
+        return _Work(max(on_gpu, on_host - of_tp - of_cp - of_ep), of_tp, of_cp, of_ep)
+
+    def head(self) -> float:
+        model = self.job.model
+        logits = model.vocab / self.layout.tp
+        product = self._product(self.tokens, model.hidden, logits)
+        return product * (1 + self.backward) + self.tokens * logits * LOGIT_TRAFFIC / self.bandwidth
+
+    def passing_on(self) -> float:
+        """A micro-batch's activations to the next stage, and their gradients back, for each of a rank's stages."""
+        layout = self.layout
+        size = self.size * self.tokens * self.job.model.hidden / layout.tp
+        is_near = self.job.cluster.gpus <= self.job.cluster.per_node
+        each = size / self.inside if is_near else size / self.between + self.speeds.hop_seconds
+        return 2 * layout.interleave * each * (layout.pp > 1)
+
+    def data_parallel(self, rank: Rank, micro_batch: float) -> float:
+        """Weights travel as they are computed with, and gradients in float32."""
+        job, layout = self.job, self.layout
+        ranks, parts = layout.dp * layout.cp, layout.micro_batches(job)
+        trained = rank.adapters / rank.parameters if job.lora_rank else 1
+
+        def gather(size: float) -> float:
+            dense = rank.layers * self.gather(size * rank.dense / rank.layers, ranks, layout.tp, not layout.zero)
+            experts = self.gather(size * rank.experts / rank.layers, ranks // layout.ep, layout.tp * layout.ep, not layout.zero)
+            return dense + rank.layers * experts * bool(rank.experts)
+
+        reduce, forward, backward = gather(4 * trained), micro_batch / 3, micro_batch * 2 / 3
+        if layout.zero == 3:
+            weights = gather(self.size)
+            return parts * (self.overlapped(weights, forward) + self.overlapped(weights + reduce, backward))
+        if layout.zero == 0:
+            return self.overlapped(2 * reduce, backward)
+        reductions = parts if layout.zero == 2 else 1
+        return reductions * self.overlapped(reduce, backward) + gather(self.size * trained)
+
+
+def time_of(job: Job, layout: Layout, ranks: list[Rank], speeds: Speeds = SPEEDS) -> Time:
+    clock = _Clock(job, layout, speeds)
+    layer, head, parts = clock.layer(), clock.head(), layout.micro_batches(job)
+    slowest = max(ranks, key=lambda rank: rank.layers * sum(layer) + rank.is_last * head)
+    micro_batch, passing = slowest.layers * sum(layer) + slowest.is_last * head, clock.passing_on()
+    others = job.model.depth * sum(layer) + head - micro_batch + (layout.pp - 1) * passing
+    fullest = max(ranks, key=lambda rank: rank.parameters)
+    updated = shard_of(layout, fullest) if layout.zero else fullest.parameters
+    updated *= fullest.adapters / fullest.parameters if job.lora_rank else 1
+    return Time(
+        compute=parts * (slowest.layers * layer.compute + slowest.is_last * head),
+        tp=parts * slowest.layers * layer.tp,
+        cp=parts * slowest.layers * layer.cp,
+        ep=parts * slowest.layers * layer.ep,
+        pp=parts * passing,
+        bubble=max(0, others) / layout.interleave,
+        dp=clock.data_parallel(fullest, micro_batch),
+        optimizer=updated * UPDATE_TRAFFIC / clock.bandwidth,
+    )
