@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from .grid.sharing import import_xps as import_xps
     from .grid.sharing import share as share
     from .grid.validation import validate as validate
+    from .planner.api import plan as plan
+    from .planner.results import plan_results as plan_results
     from .tracking.comparing.difference import diff as diff
     from .tracking.dashboard.server import serve_dashboard as serve_dashboard
     from .tracking.frames import history as history
@@ -84,6 +86,8 @@ _HOMES = {
     "log_text": "worker.recording",
     "ls": "tracking.query.catalog",
     "note": "tracking.tagging",
+    "plan": "planner.api",
+    "plan_results": "planner.results",
     "plot": "tracking.plots",
     "predict": "grid.modes.api",
     "preprocess": "grid.preprocessing",

@@ -21,6 +21,7 @@ from . import (
     launch,
     logs,
     ls,
+    plan,
     plot,
     predict,
     preprocess,
@@ -60,6 +61,7 @@ for composing in (cat.cat, validate.validate, preprocess.preprocess, eval.eval_,
     app.command(composing.__name__.rstrip("_"), cls=NotesDashes, context_settings=_DASHED_OVERRIDES)(composing)
 for tool in (ls.ls, diff.diff, plot.plot, ui.ui, tag.tag, tag.note, sync.sync, doctor.doctor, gc.gc, share.share):
     app.command()(tool)
+app.command()(plan.plan)
 app.command("import")(share.import_)
 app.command()(completion.completion)
 

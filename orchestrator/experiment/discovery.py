@@ -26,6 +26,8 @@ class _Table:
     package: str | None = None
     imports: list[str] = field(default_factory=list)
     clusters: dict[str, Any] = field(default_factory=dict)
+    gpus: dict[str, Any] = field(default_factory=dict)
+    interconnects: dict[str, Any] = field(default_factory=dict)
     snapshot: SnapshotSettings = field(default_factory=SnapshotSettings)
 
 

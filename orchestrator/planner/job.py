@@ -26,6 +26,8 @@ class Job:
     trainer: Trainer = "generic"
     """`generic` stands for the likes of Megatron, torchtitan and Nanotron. `lm` is orch's recipe."""
     ema: bool = False
+    flash_attention: bool = True
+    sequence_parallel: bool = True
     fused: bool = False
     """The loss and the gated activation are one kernel each, and keep less."""
 
@@ -61,10 +63,10 @@ class Layout(NamedTuple):
     def parallel(self) -> Parallel:
         return Parallel(self.tp, self.pp, self.cp, self.ep, self.interleave, self.micro_batch, self.recompute)
 
-    @property
-    def zero(self) -> int:
-        """The stage that takes effect."""
-        return SHARDINGS.index(self.sharding) if self.dp * self.cp > 1 else 0
+    def zero(self, job: Job) -> int:
+        """The stage that takes effect. Other trainers' pipelines keep weights and gradients whole during a step."""
+        stage = SHARDINGS.index(self.sharding) if self.dp * self.cp > 1 else 0
+        return min(stage, 1) if self.pp > 1 and job.trainer == "generic" else stage
 
     def micro_batches(self, job: Job) -> int:
         return job.global_batch // (self.dp * self.micro_batch)
@@ -100,6 +102,8 @@ def ranks_of(job: Job, layout: Layout) -> list[Rank]:
     model, tp, pp = job.model, layout.tp, layout.pp
     stages = stage_layers(model.depth, pp, layout.interleave, model.head_parameters / model.layer_parameters)
     layers = [sum(stages[number::pp]) for number in range(pp)]
+    if job.trainer == "generic" and pp > 1:  # How another trainer deals the layers out is not known.
+        layers[0] = max(layers)
     copied_keys = model.attentions * 2 * model.hidden * model.head_dim * max(0, tp - model.kv_heads)
     dense = (model.layer_parameters - model.expert_parameters + copied_keys) / tp
     experts = model.expert_parameters / (tp * layout.ep)

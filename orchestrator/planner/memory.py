@@ -3,12 +3,11 @@ Korthikanti et al. (arXiv 2205.05198), with flash attention and sequence paralle
 
 from typing import NamedTuple
 
-from .constants import SIZES, Sizes
 from .job import Job, Layout, Rank
 
 
-FUSED_LOGIT_BYTES = 4
-"""The logit and its gradient."""
+LOGIT_BYTES, FUSED_LOGIT_BYTES = 14, 4
+"""At the loss's peak, torch has a softmax and two gradients in float32. A fused loss has the logit and its gradient."""
 
 
 class Memory(NamedTuple):
@@ -22,7 +21,9 @@ class Memory(NamedTuple):
     logits: float
     buffers: float
     """Weights and gradients in transit, and what a pipeline has received."""
-    overhead: float
+    overhead: float = 0
+    cache: float = 0
+    """What the allocator holds on to if there is room. A layout fits without it."""
 
 
 class Saved(NamedTuple):
@@ -41,7 +42,9 @@ def saved_by_layer(job: Job, layout: Layout) -> Saved:
     inputs = model.hidden * (model.norms + 1 + model.attentions)  # Of the norms, and of the products after them.
     everything = inputs + attention + (4 - job.fused if model.gated else 2) * model.active_ffn + routed
     products = 2 * model.hidden + attention - model.attentions * keys + model.active_ffn
-    return Saved(size * everything, size * products, size * model.hidden)
+    stream = 0 if job.sequence_parallel else layout.tp - 1
+    scores = 0 if job.flash_attention else model.attentions * model.heads * job.seq_len
+    return Saved(size * (everything + scores + stream * inputs), size * (products + stream * 2 * model.hidden), size * model.hidden * (1 + stream))
 
 
 def layers_in_flight(job: Job, layout: Layout, rank: Rank) -> float:
@@ -56,9 +59,9 @@ def shard_of(layout: Layout, rank: Rank) -> float:
     return (rank.dense + rank.experts * layout.ep) / (layout.dp * layout.cp)
 
 
-def memory_of(job: Job, layout: Layout, rank: Rank, sizes: Sizes = SIZES) -> Memory:
+def memory_of(job: Job, layout: Layout, rank: Rank) -> Memory:
     """Trained weights have a master copy, a gradient and two moments in float32."""
-    zero, size, held, shard = layout.zero, job.number_bytes, rank.parameters, shard_of(layout, rank)
+    zero, size, held, shard = layout.zero(job), job.number_bytes, rank.parameters, shard_of(layout, rank)
     trained = rank.adapters / held if job.lora_rank else 1
     owned = trained * (shard if zero else held)
     copies = size * held if zero < 3 and (size < 4 or job.lora_rank) else size * shard * bool(job.lora_rank)
@@ -67,15 +70,14 @@ def memory_of(job: Job, layout: Layout, rank: Rank, sizes: Sizes = SIZES) -> Mem
 
     tokens, saved = layout.micro_tokens(job), saved_by_layer(job, layout)
     kept = getattr(saved, layout.recompute)
-    logits = rank.is_last * tokens * job.model.vocab / layout.tp * (FUSED_LOGIT_BYTES if job.fused else sizes.logit_bytes)
+    logits = rank.is_last * tokens * job.model.vocab / layout.tp * (FUSED_LOGIT_BYTES if job.fused else LOGIT_BYTES)
     # The logits are gone before the backward pass computes a layer again.
-    again = max(0, tokens * (saved.none - kept) * sizes.slack - logits)
+    again = max(0, tokens * (saved.none - kept) - logits)
     return Memory(
         weights=4 * owned + copies,
         gradients=4 * trained * (shard if zero >= 2 else held),
         optimizer=(8 + 4 * job.ema) * owned,
-        activations=tokens * kept * layers_in_flight(job, layout, rank) * sizes.slack + again,
+        activations=tokens * kept * layers_in_flight(job, layout, rank) + again,
         logits=logits,
         buffers=gathered + unreduced,
-        overhead=sizes.overhead_gb * (1 << 30),
     )

@@ -30,6 +30,8 @@ class Time(NamedTuple):
     bubble: float
     dp: float
     optimizer: float
+    allocator: float = 0
+    """Freeing its cache and asking for memory again, on a GPU that is nearly full."""
 
 
 class _Work(NamedTuple):
@@ -47,8 +49,8 @@ class _Clock:
         gpu = job.cluster.gpu
         self.rate = (gpu.sustained_tflops or 0.8 * gpu.tflops) * 1e12 / (FLOAT32_SLOWDOWN if job.precision == "fp32" else 1)
         self.bandwidth = gpu.memory_gb_per_s * 1e9
-        self.inside = job.cluster.inside.gb_per_s * 1e9 * speeds.inside
-        self.between = job.cluster.between.gb_per_s * 1e9 * speeds.between
+        self.inside = job.cluster.inside.gb_per_s * 1e9
+        self.between = job.cluster.between.gb_per_s * 1e9
         self.tokens, self.size = layout.micro_tokens(job), job.number_bytes
         self.backward = 1 if job.lora_rank else 2
         """Matrix products in the backward pass, for each in the forward."""
@@ -57,13 +59,17 @@ class _Clock:
         """How many of a group share a node, if its members are `stride` ranks apart."""
         return min(ranks, max(1, self.job.cluster.per_node // stride))
 
-    def gather(self, size: float, ranks: int, stride: int, tree: bool = False) -> float:
-        """An all-gather or a reduce-scatter of `size` bytes in all. A node's members each bring a link of their own."""
+    def gather(self, size: float, ranks: int, stride: int, messages: float = 1, tree: bool = False) -> float:
+        """An all-gather or a reduce-scatter of `size` bytes in all, or with `tree`, half of an all-reduce.
+
+        Each member on a node brings a link of its own to the others.
+        """
         together = self._on_a_node(ranks, stride)
         if together == ranks:
             return size * (ranks - 1) / ranks / self.inside
-        rate = min(self.inside, together * self.between) if together > 1 else self.between
-        return size * (ranks - 1) / ranks / rate + self.speeds.hop_seconds * (together + math.log2(ranks / together) if tree else ranks)
+        hops = together + math.log2(ranks / together) if tree else ranks
+        rate = min(self.inside, together * self.between)
+        return size * (ranks - 1) / ranks / rate + messages * hops * self.speeds.hop_seconds
 
     def exchange(self, size: float, ranks: int, stride: int) -> float:
         """An all-to-all of `size` bytes from each rank."""
@@ -81,6 +87,13 @@ class _Clock:
         arithmetic = 2 * rows * inputs * outputs / (self.rate * self.speeds.matmul)
         return arithmetic / (1 + fp8) + moved / self.bandwidth  # What fp8 spares in traffic, its casts take.
 
+    def _plain_attention(self) -> float:
+        """Two products for each head and sample, with every score written out, and a softmax between them."""
+        job, model = self.job, self.job.model
+        heads = model.attentions * self.layout.micro_batch * model.heads / (self.layout.tp * self.layout.cp)
+        softmax = 2 * self.size * job.seq_len**2 / self.bandwidth
+        return heads * (2 * self._product(job.seq_len, model.head_dim, job.seq_len) + softmax)
+
     def layer(self) -> _Work:
         job, layout, model, tokens = self.job, self.layout, self.job.model, self.tokens
         tp, hidden, fp8 = layout.tp, model.hidden, job.precision == "fp8"
@@ -92,10 +105,12 @@ class _Clock:
         products = into + out + up + self._product(rows, model.ffn / tp, hidden, matrices, fp8)
         every_second = into * keys / (queries + 2 * keys) + out + model.gated * up / 2
         attention = tokens * model.attention_flops(job.seq_len) / tp / (self.rate * self.speeds.attention)
+        if not job.flash_attention:
+            attention = self._plain_attention()
         elementwise = tokens * saved_by_layer(job, layout).none * self.speeds.passes / self.bandwidth
         again, partly = layout.recompute == "full", layout.recompute != "none"
         # Flash attention's backward pass takes 2.5 times its forward, since it computes the scores again.
-        on_gpu = products * (1 + self.backward + again) + attention * (3.5 + again) + elementwise * (1 + partly / 3)
+        on_gpu = products * (1 + self.backward + again) + attention * (3 + job.flash_attention / 2 + again) + elementwise * (1 + partly / 3)
         on_gpu += every_second * (layout.recompute == "selective")
         on_host = self.speeds.host_seconds * (1 + partly / 3)
         passes, stream = 2 + again, self.size * tokens * hidden
@@ -125,18 +140,22 @@ class _Clock:
         ranks, parts = layout.dp * layout.cp, layout.micro_batches(job)
         trained = rank.adapters / rank.parameters if job.lora_rank else 1
 
+        zero = layout.zero(job)
+        # ZeRO-3 sends a layer as one message, and the others each matrix by itself.
+        messages = rank.layers * (1 if zero == 3 else 6 + job.model.gated)
+
         def gather(size: float) -> float:
-            dense = rank.layers * self.gather(size * rank.dense / rank.layers, ranks, layout.tp, not layout.zero)
-            experts = self.gather(size * rank.experts / rank.layers, ranks // layout.ep, layout.tp * layout.ep, not layout.zero)
-            return dense + rank.layers * experts * bool(rank.experts)
+            dense = self.gather(size * rank.dense, ranks, layout.tp, messages, not zero)
+            experts = self.gather(size * rank.experts, ranks // layout.ep, layout.tp * layout.ep, rank.layers, not zero)
+            return dense + experts * bool(rank.experts)
 
         reduce, forward, backward = gather(4 * trained), micro_batch / 3, micro_batch * 2 / 3
-        if layout.zero == 3:
+        if zero == 3:
             weights = gather(self.size)
             return parts * (self.overlapped(weights, forward) + self.overlapped(weights + reduce, backward))
-        if layout.zero == 0:
+        if zero == 0:
             return self.overlapped(2 * reduce, backward)
-        reductions = parts if layout.zero == 2 else 1
+        reductions = parts if zero == 2 else 1
         return reductions * self.overlapped(reduce, backward) + gather(self.size * trained)
 
 
@@ -147,7 +166,7 @@ def time_of(job: Job, layout: Layout, ranks: list[Rank], speeds: Speeds = SPEEDS
     micro_batch, passing = slowest.layers * sum(layer) + slowest.is_last * head, clock.passing_on()
     others = job.model.depth * sum(layer) + head - micro_batch + (layout.pp - 1) * passing
     fullest = max(ranks, key=lambda rank: rank.parameters)
-    updated = shard_of(layout, fullest) if layout.zero else fullest.parameters
+    updated = shard_of(layout, fullest) if layout.zero(job) else fullest.parameters
     updated *= fullest.adapters / fullest.parameters if job.lora_rank else 1
     return Time(
         compute=parts * (slowest.layers * layer.compute + slowest.is_last * head),

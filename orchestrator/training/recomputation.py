@@ -1,5 +1,6 @@
 """Activation checkpointing, for `parallel.recompute` and as a plugin."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -16,22 +17,29 @@ if TYPE_CHECKING:
     from .solver import Solver
 
 
-def _keep_products(_: Any, operation: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
-    name = operation.overloadpacket.__name__
-    is_dear = name in ("mm", "addmm", "bmm", "all_to_all_single") or name.startswith("_scaled_dot_product")
-    return CheckpointPolicy.MUST_SAVE if is_dear else CheckpointPolicy.PREFER_RECOMPUTE
+def _selective_contexts() -> Any:
+    products = {False: itertools.count(), True: itertools.count()}
+
+    def policy(context: Any, operation: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+        name = getattr(operation, "__name__", "").partition(".")[0]
+        is_kept = name.startswith("_scaled_dot_product")
+        if name in ("mm", "addmm", "bmm"):
+            is_kept = next(products[context.is_recompute]) % 2 == 0
+        return CheckpointPolicy.MUST_SAVE if is_kept else CheckpointPolicy.PREFER_RECOMPUTE
+
+    return create_selective_checkpoint_contexts(policy)
 
 
 def _recomputed(forward: Callable[..., Any], selective: bool, /, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    contexts = partial(create_selective_checkpoint_contexts, _keep_products) if selective else noop_context_fn
+    contexts = _selective_contexts if selective else noop_context_fn
     return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, context_fn=contexts)
 
 
 def recompute(blocks: Sequence[nn.Module], model: nn.Module, selective: bool) -> None:
-    """Each block keeps its inputs, and if `selective` the results of matrix products and attention. The backward pass
-    computes the rest again."""
+    """Each block keeps its inputs, and if `selective` the results of attention and of every second matrix product.
+    The backward pass computes the rest again."""
     if not blocks:
         raise UsageError(
             f"Activation checkpointing recomputes the members of a ModuleList, and {type(model).__name__} has "
