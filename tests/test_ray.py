@@ -142,7 +142,7 @@ def test_a_job_gets_its_snapshot_variables_and_resources_and_leaks_no_secret(ray
     [record] = plain.json("grid", "g", "--no-monitoring", env={"ODD": odd})
     plain.write("plain.py", "raise SystemExit('edited after the submission')")
     status = ended(plain)
-    assert (status.state, status.pulse.hosts) == ("completed", ["node2"])
+    assert (status.state, status.attempt.pulse().hosts) == ("completed", ["node2"])
 
     seen = json.loads((dump := status.folder / "environment0.json").read_text())
     assert (seen["ODD"], seen["FROM_SETUP"], seen["MY_TOKEN"], seen["OMP_NUM_THREADS"]) == (odd, "yes", secret, "2")
