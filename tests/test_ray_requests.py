@@ -8,11 +8,14 @@ import sys
 import pytest
 from support import shell
 
+from orchestrator import processes
 from orchestrator.backends.ray import variables
-from orchestrator.backends.ray.endings import Outcome, ending_of
+from orchestrator.backends.ray.endings import Outcome, ending_of, with_retry
 from orchestrator.backends.ray.shape import GB, shape_of, shortfall
 from orchestrator.errors import UsageError
+from orchestrator.experiment.attempt import Ending, Pulse, Request
 from orchestrator.experiment.resources import Resources
+from orchestrator.experiment.xp import TRAIN, XP
 
 
 @pytest.mark.parametrize(
@@ -62,6 +65,19 @@ def test_the_reason_names_what_the_cluster_lacks(settings, words):
 def test_the_rank_that_died_is_blamed_and_not_those_that_lost_it():
     ending = ending_of(Outcome(["a", "b", "b"], exits={0: 1, 1: -signal.SIGABRT, 2: -signal.SIGKILL}), "", True)
     assert (ending.reason, ending.message) == ("killed", "Rank 2 on b was killed by SIGKILL.")
+
+
+@pytest.mark.parametrize(("saves_in", "starts"), [((), 4), ((2,), 6), (range(99), 11)])
+def test_a_killed_job_starts_again_only_so_often(tmp_path, saves_in, starts):
+    xp, me, states = XP(tmp_path), processes.identify(), []
+    while "failed" not in states:
+        request = Request(TRAIN, "ray", "", "token", 0, "{}", [], "/", me, 0, resources={"max_num_timeout": 10})
+        request.restart = len(states)
+        attempt = xp.claim(request, xp.latest(TRAIN))
+        attempt.beat(Pulse(me, "job", ["a"], 1, 0, 0, first_step=0, saved_step=int(request.restart in saves_in)))
+        attempt.end(with_retry(attempt, Ending("failed", "killed")))
+        states.append(attempt.ending().state)
+    assert states == ["requeued"] * (starts - 1) + ["failed"]
 
 
 def test_variables_arrive_as_text_and_search_paths_keep_the_nodes_own(tmp_path):

@@ -107,8 +107,8 @@ class Cluster:
             cause = _last_line(error.read(1 << 16).decode(errors="replace"))
             raise kind(f"Ray at {self.url} answers {error.code}: {cause.rstrip('.')}.") from None
         except (OSError, HTTPException) as error:
-            cause = getattr(error, "reason", error)
-            raise NoAnswer(f"Ray at {self.url} doesn't answer: {getattr(cause, 'strerror', 0) or cause}.") from None
+            why = getattr(error, "reason", error)
+            raise NoAnswer(f"Ray at {self.url} doesn't answer: {getattr(why, 'strerror', 0) or why}.") from None
         except ValueError:  # Its text could quote a header.
             raise NoAnswer(f"{self.url} doesn't answer as Ray does, or a header for it is malformed.") from None
 

@@ -94,7 +94,7 @@ class Driver:
         if recorded := attempt.ending():
             return recorded
         if (cancellation := attempt.cancellation()) or outcome is None:
-            ending = Ending("cancelled", cancellation and cancellation.reason)
+            ending = Ending("cancelled", cancellation.reason if cancellation else None)
         else:
             ending = with_retry(attempt, ending_of(outcome, store, has_started=attempt.pulse() is not None))
             if ending.reason == "never started":
@@ -127,7 +127,7 @@ class Driver:
         connect(self.variables, left_out)
         self.listen()  # Ray has set a handler of its own.
         while True:
-            start, folder = self.start, self.attempt and str(self.attempt.folder)
+            start, folder = self.start, str(self.attempt.folder) if self.attempt else None
             order = Order(str(self.submission), self.index, start.restart, folder, self.variables)
             ending = self._conclude(run_ranks(order, start, shape_of(self.resources), self._run_name(), self.gives_up))
             say(f"orch: {ending.state}{f' ({ending.reason})' * bool(ending.reason)}. {ending.message or ''}".strip())
