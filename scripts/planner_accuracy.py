@@ -105,7 +105,9 @@ def as_run(row):
     )
     job = Job(
         model,
-        HARDWARE.cluster(row["gpu"].replace("H100", "H100-80GB") if row["gpu"] == "H100" else row["gpu"], int(row["gpus"])),
+        HARDWARE.cluster(
+            row["gpu"].replace("H100", "H100-80GB") if row["gpu"] == "H100" else row["gpu"], int(row["gpus"])
+        ),
         number(row, "seq_len"),
         number(row, "global_batch"),
         "fp8" if row.get("precision") == "fp8" else "bf16",
@@ -145,7 +147,9 @@ def grouped(runs, key):
 
 
 def cells_of(runs):
-    return grouped((run for run in runs if run.group.startswith("sweep")), lambda run: (run.group, run.job.cluster.gpus))
+    return grouped(
+        (run for run in runs if run.group.startswith("sweep")), lambda run: (run.group, run.job.cluster.gpus)
+    )
 
 
 def fit(runs):
@@ -155,13 +159,18 @@ def fit(runs):
 
     def prepared(some, sizes=GUESSED_SIZES):
         chosen = [run.predicted(GUESSED_SPEEDS, sizes) for run in some]
-        return [(run, one.job, one.layout, ranks_of(one.job, one.layout)) for run, one in zip(some, chosen, strict=True)]
+        return [
+            (run, one.job, one.layout, ranks_of(one.job, one.layout)) for run, one in zip(some, chosen, strict=True)
+        ]
 
-    weighed = [prepared(group) for group in grouped((run for run in ran if run.memory_gb), lambda run: run.group).values()]
+    weighed = [
+        prepared(group) for group in grouped((run for run in ran if run.memory_gb), lambda run: run.group).values()
+    ]
 
     def memory_loss(sizes):
         return sum(
-            fmean(abs(math.log(sum(peak_memory(*case, sizes)) / GB / run.memory_gb)) for run, *case in group) * len(group) ** 0.5
+            fmean(abs(math.log(sum(peak_memory(*case, sizes)) / GB / run.memory_gb)) for run, *case in group)
+            * len(group) ** 0.5
             for group in weighed
         )
 
@@ -171,7 +180,10 @@ def fit(runs):
     def with_seconds(some):
         """What each took, less what the planner adds for a full GPU."""
         return [
-            (run.job.tokens / run.speed / run.job.cluster.gpus / (1 + crowding(case[0], peak_memory(*case, sizes))), *case)
+            (
+                run.job.tokens / run.speed / run.job.cluster.gpus / (1 + crowding(case[0], peak_memory(*case, sizes))),
+                *case,
+            )
             for run, *case in prepared(some, sizes)
         ]
 
@@ -240,9 +252,19 @@ def main():
             tell("The same, if its trainer is taken for one of today", f"{error:.1%}")
     errors, refused = memory["runs"] + memory["sweep"], unfit["runs"] + unfit["sweep"]
     apart = "; ".join(f"{table} {median(found):.1%}" for table, found in memory.items())
-    tell(f"Peak memory, median error ({len(errors):,} runs)", f"{median(errors):.1%} ({apart})", "10%", median(errors) <= 0.1)
+    tell(
+        f"Peak memory, median error ({len(errors):,} runs)",
+        f"{median(errors):.1%} ({apart})",
+        "10%",
+        median(errors) <= 0.1,
+    )
     apart = "; ".join(f"{table} {sum(found)} of {len(found):,}" for table, found in unfit.items())
-    tell("Runs that ran but are predicted not to fit", f"{fmean(refused):.1%} ({apart})", "under 5%", fmean(refused) < 0.05)
+    tell(
+        "Runs that ran but are predicted not to fit",
+        f"{fmean(refused):.1%} ({apart})",
+        "under 5%",
+        fmean(refused) < 0.05,
+    )
     hits = sum(share >= 0.95 for share in shares.values())
     result = f"{hits} of {len(shares)} ({hits / len(shares):.0%})"
     tell("Cells where the top 3 come within 5% of the best", result, "80%", hits >= 0.8 * len(shares))

@@ -84,14 +84,19 @@ def _declared(root: Path, given: Any) -> Project:
     return Project(root, config, root / table.grids, table.main, table.imports, table.clusters, table.snapshot)
 
 
-def _declared_above(start: Path) -> Project | None:
+def table_above(start: Path) -> tuple[Path, Any] | None:
+    """The nearest folder whose pyproject.toml has [tool.orch], and that table."""
     for root in (start, *start.parents):
         file = root / "pyproject.toml"
         if os.path.isfile(file) and os.access(file, os.R_OK):
             tools = read_toml(file).get("tool")
             if isinstance(tools, dict) and "orch" in tools:
-                return _declared(root, tools["orch"])
+                return root, tools["orch"]
     return None
+
+
+def _declared_above(start: Path) -> Project | None:
+    return _declared(*found) if (found := table_above(start)) else None
 
 
 def _of_package(package: str, here: Path) -> Project:

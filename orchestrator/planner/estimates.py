@@ -58,15 +58,16 @@ class Estimate:
     def record(self) -> dict[str, Any]:
         return self.layout._asdict() | {
             "fits": self.fits,
-            "memory_gb": _rounded(self.memory_gb),
+            "needs_fused_kernels": self.job.fused,
+            "memory_gb": rounded(self.memory_gb),
             **rates(self.job, self.step_seconds),
-            "memory": {part: _rounded(size / GB) for part, size in self.memory._asdict().items()},
-            "seconds": {part: _rounded(seconds) for part, seconds in self.time._asdict().items()},
+            "memory": {part: rounded(size / GB) for part, size in self.memory._asdict().items()},
+            "seconds": {part: rounded(seconds) for part, seconds in self.time._asdict().items()},
             "reason": self.reason,
         }
 
 
-def _rounded(number: float) -> float:
+def rounded(number: float) -> float:
     return float(f"{number:.6g}")
 
 
@@ -76,7 +77,7 @@ def rates(job: Job, step_seconds: float) -> dict[str, float]:
     tflops = job.flops / gpu_seconds / 1e12
     found = {"step_seconds": step_seconds, "tokens_per_second_per_gpu": job.tokens / gpu_seconds}
     found |= {"tflops_per_gpu": tflops, "mfu": tflops / job.cluster.gpu.tflops}
-    return {name: _rounded(value) for name, value in found.items()}
+    return {name: rounded(value) for name, value in found.items()}
 
 
 def crowding(job: Job, memory: Memory) -> float:

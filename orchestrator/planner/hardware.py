@@ -91,5 +91,7 @@ class Hardware:
 
     def cluster(self, gpu: str, gpus: int, per_node: int | None = None, interconnect: str | None = None) -> Cluster:
         name, kind = _choose(gpu, self.gpus, "GPU")
-        inside, between = (_choose(one, self.links, "interconnect")[1] for one in (kind.inside, interconnect or kind.between))
+        inside, between = (
+            _choose(one, self.links, "interconnect")[1] for one in (kind.inside, interconnect or kind.between)
+        )
         return Cluster(name, kind, gpus, per_node or kind.per_node, inside, between)

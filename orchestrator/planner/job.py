@@ -3,15 +3,17 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from ..errors import UsageError
 from ..experiment.layout import Parallel, Recompute, stage_layers
 from .hardware import Cluster
 from .models import Model
 
 Sharding = Literal["none", "zero1", "zero2", "zero3"]
 Precision = Literal["bf16", "fp8", "fp32"]
-Trainer = Literal["generic", "lm"]
+Counting = Literal["generic", "lm"]
 SHARDINGS: tuple[Sharding, ...] = ("none", "zero1", "zero2", "zero3")
 RECOMPUTATIONS: tuple[Recompute, ...] = ("none", "selective", "full")
+LORA_RANK = 16
 
 
 @dataclass(frozen=True)
@@ -23,13 +25,22 @@ class Job:
     precision: Precision = "bf16"
     lora_rank: int = 0
     """0 trains all weights."""
-    trainer: Trainer = "generic"
+    trainer: Counting = "generic"
     """`generic` stands for the likes of Megatron, torchtitan and Nanotron. `lm` is orch's recipe."""
     ema: bool = False
     flash_attention: bool = True
     sequence_parallel: bool = True
     fused: bool = False
     """The loss and the gated activation are one kernel each, and keep less."""
+
+    def check(self) -> None:
+        if self.precision == "fp8" and not self.cluster.gpu.fp8:
+            raise UsageError(f"The GPU {self.cluster.name} has no fp8. Choose another, or --precision bf16.")
+        if self.trainer == "lm" and (self.lora_rank or self.precision == "fp8"):
+            raise UsageError(
+                f"The lm recipe doesn't train {'with LoRA' if self.lora_rank else 'in fp8'}. Leave that out, or plan "
+                "for another trainer: solver=sft for LoRA, or --trainer generic."
+            )
 
     @property
     def tokens(self) -> int:
@@ -62,6 +73,11 @@ class Layout(NamedTuple):
     @property
     def parallel(self) -> Parallel:
         return Parallel(self.tp, self.pp, self.cp, self.ep, self.interleave, self.micro_batch, self.recompute)
+
+    def describe(self) -> str:
+        """Without the degrees that are 1."""
+        shown = {name: value for name, value in self._asdict().items() if value != 1 or name == "micro_batch"}
+        return " ".join(f"{name}={value}" for name, value in shown.items())
 
     def zero(self, job: Job) -> int:
         """The stage that takes effect. Other trainers' pipelines keep weights and gradients whole during a step."""

@@ -44,7 +44,11 @@ def saved_by_layer(job: Job, layout: Layout) -> Saved:
     products = 2 * model.hidden + attention - model.attentions * keys + model.active_ffn
     stream = 0 if job.sequence_parallel else layout.tp - 1
     scores = 0 if job.flash_attention else model.attentions * model.heads * job.seq_len
-    return Saved(size * (everything + scores + stream * inputs), size * (products + stream * 2 * model.hidden), size * model.hidden * (1 + stream))
+    return Saved(
+        size * (everything + scores + stream * inputs),
+        size * (products + stream * 2 * model.hidden),
+        size * model.hidden * (1 + stream),
+    )
 
 
 def layers_in_flight(job: Job, layout: Layout, rank: Rank) -> float:

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from ..errors import UsageError
 from ..experiment.layout import Parallel, Recompute
@@ -13,7 +14,7 @@ from .estimates import Estimate, estimate
 from .job import RECOMPUTATIONS, SHARDINGS, Job, Layout, Sharding
 from .models import Model
 
-MAX_LAYOUTS = 200_000
+MAX_LAYOUTS, MAX_NOTES = 200_000, 4
 MAX_MICRO_TOKENS = 1 << 17
 LEAST_CP_TOKENS = 2048
 """Unless they are asked for, larger micro-batches and shorter parts of a sequence aren't tried."""
@@ -146,6 +147,18 @@ def why_none(job: Job, space: Space) -> list[str]:
         f"--interleave needs pp above 1, pp x interleave layers of the model's {job.model.depth}, and micro-batches "
         "in equal rounds of at least pp. Change it."
     ]
+
+
+def left_out(job: Job, asked: Space, found: list[Estimate]) -> list[str]:
+    """Why values that were asked for are in no layout."""
+    notes = []
+    for name in ("tp", "pp", "cp", "ep", "interleave", "micro_batch"):
+        for value in sorted({*(getattr(asked, name) or ())} - {getattr(one.layout, name) for one in found})[:MAX_NOTES]:
+            alone: dict[str, Any] = {name: [value]}
+            notes.append(
+                f"No layout has --{name.replace('_', '-')} {value}: {why_none(job, replace(asked, **alone))[0]}"
+            )
+    return notes
 
 
 def _best_of(job: Job, alike: list[Layout], speeds: Speeds, sizes: Sizes) -> Estimate:

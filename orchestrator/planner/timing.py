@@ -47,7 +47,9 @@ class _Clock:
     def __init__(self, job: Job, layout: Layout, speeds: Speeds) -> None:
         self.job, self.layout, self.speeds = job, layout, speeds
         gpu = job.cluster.gpu
-        self.rate = (gpu.sustained_tflops or 0.8 * gpu.tflops) * 1e12 / (FLOAT32_SLOWDOWN if job.precision == "fp32" else 1)
+        self.rate = (
+            (gpu.sustained_tflops or 0.8 * gpu.tflops) * 1e12 / (FLOAT32_SLOWDOWN if job.precision == "fp32" else 1)
+        )
         self.bandwidth = gpu.memory_gb_per_s * 1e9
         self.inside = job.cluster.inside.gb_per_s * 1e9
         self.between = job.cluster.between.gb_per_s * 1e9
@@ -110,7 +112,11 @@ class _Clock:
         elementwise = tokens * saved_by_layer(job, layout).none * self.speeds.passes / self.bandwidth
         again, partly = layout.recompute == "full", layout.recompute != "none"
         # Flash attention's backward pass takes 2.5 times its forward, since it computes the scores again.
-        on_gpu = products * (1 + self.backward + again) + attention * (3 + job.flash_attention / 2 + again) + elementwise * (1 + partly / 3)
+        on_gpu = (
+            products * (1 + self.backward + again)
+            + attention * (3 + job.flash_attention / 2 + again)
+            + elementwise * (1 + partly / 3)
+        )
         on_gpu += every_second * (layout.recompute == "selective")
         on_host = self.speeds.host_seconds * (1 + partly / 3)
         passes, stream = 2 + again, self.size * tokens * hidden
