@@ -29,7 +29,7 @@ SHARES = ("matmul", "attention", "exposed")
 BEFORE_FLASH_ATTENTION = ("narayanan2021", "korthikanti2022")
 BEFORE_SEQUENCE_PARALLELISM = ("narayanan2021",)
 FITTED_ROWS, FITTED_LAYOUTS = 45, 16
-"""At most this many rows of a dataset, evenly spread, and of a cell of the sweep, the fastest and those expected to be."""
+"""At most this many rows of a dataset, evenly spread, and the fastest of a cell of the sweep."""
 
 HARDWARE = Hardware.built_in()
 # Meta's H100 has slower memory and 500 W in place of 700. Power goes with the cube of the clock.
@@ -190,9 +190,7 @@ def fit(runs):
     timed = [with_seconds(group[:: -(-len(group) // FITTED_ROWS)]) for group in datasets]
     compared = []
     for cell in cells_of(ran).values():
-        fastest = sorted(cell, key=lambda run: -run.speed)[:FITTED_LAYOUTS]
-        expected = sorted(cell, key=lambda run: run.predicted(speeds, sizes).step_seconds)[:FITTED_LAYOUTS]
-        compared.append(with_seconds([run for run in cell if run in fastest or run in expected]))
+        compared.append(with_seconds(sorted(cell, key=lambda run: -run.speed)[:FITTED_LAYOUTS]))
 
     def errors(group, speeds):
         return [math.log(sum(time_of(*case, speeds)) / seconds) for seconds, *case in group]

@@ -36,6 +36,8 @@ class Recipe:
     is_declared: bool = False
     is_option: bool = False
     """Choosing `option` is all that it takes."""
+    splits: bool | None = None
+    """Whether it declares how its model splits. None if its source doesn't tell."""
 
     @property
     def configs(self) -> dict[str, Path]:
@@ -50,7 +52,9 @@ def _built_in(name: str, solver: str, file: str, check: str, description: str) -
     folder = Path(__file__).resolve().parent.parent / "recipes"
     check, folders = f"orchestrator.recipes.{check}", (folder / "configs" / name,)
     solver = f"orchestrator.recipes.{name}.{solver}"
-    return Recipe(name, solver, name, (), True, check, description, folder / file, folders, is_option=True)
+    return Recipe(
+        name, solver, name, (), True, check, description, folder / file, folders, is_option=True, splits=name == "lm"
+    )
 
 
 BUILT_IN = {
@@ -97,6 +101,15 @@ def locate(module: str, root: Path) -> Path | None:
     places = (Path(folder, *inner) for folder in folders)
     files = (file for place in places for file in (place / "__init__.py", place.with_name(f"{place.name}.py")))
     return next((file for file in files if file.is_file()), None)
+
+
+def _splits(node: ast.ClassDef, inherited: bool | None) -> bool | None:
+    names = {getattr(part, "name", None) or getattr(part, "id", None) for part in ast.walk(node)}
+    if "declare_parallelism" in names:
+        return True
+    if "build_model" in {getattr(part, "name", None) for part in node.body} and not node.decorator_list:
+        return False
+    return inherited if len(node.bases) == 1 and not node.decorator_list else None
 
 
 class Source:
@@ -149,7 +162,7 @@ class Source:
         if found := built_in_at(path):
             return found
         if module.partition(".")[0] in _LIBRARIES:
-            return {"Solver": Recipe(name), "FineTuner": replace(BUILT_IN["sft"], check=None)}.get(name)
+            return {"Solver": Recipe(name, splits=False), "FineTuner": replace(BUILT_IN["sft"], check=None)}.get(name)
         file = locate(module, self._root)
         return Source(module, file, self._root).recipe(name, depth + 1) if file else None
 
@@ -168,6 +181,7 @@ class Source:
             # A parent's checks are about the model and the data that the parent would build.
             if found and {getattr(part, "name", None) for part in node.body} & {"build_model", "build_datasets"}:
                 found = replace(found, check=None)
+            found = found and replace(found, splits=_splits(node, found.splits))
         else:
             paths = [self._imports[name]] if name in self._imports else [f"{one}.{name}" for one in self._starred]
             found = next(filter(None, (self._imported(path, depth) for path in paths)), None)

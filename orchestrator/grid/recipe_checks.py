@@ -1,4 +1,4 @@
-"""What a recipe asks of an XP before it starts: one rank if it isn't distributed, and its own checks."""
+"""What a recipe asks of an XP before it starts: ranks and a layout that it can use, and its own checks."""
 
 import importlib
 import re
@@ -11,14 +11,17 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from ..errors import UsageError, problems_of, raise_all
+from ..experiment import schema
 from ..experiment.attempt import TRAIN
 from ..experiment.code.git import pattern_for
 from ..experiment.code.sources import list_sources
 from ..experiment.composed import Composed
 from ..experiment.config import Config
+from ..experiment.layout import DEGREES, Parallel
 from ..experiment.overrides import key_of
 from ..experiment.project import Project
 from ..experiment.recipe_sources import Recipe, recipe_of
+from ..experiment.settings import Fsdp
 from ..text import shorten
 from .expand import Wanted
 
@@ -29,6 +32,12 @@ def _parts(problem: str) -> list[str]:
     """A check may hand on the text of an error that reports several."""
     head, *parts = problem.split("\n  - ")
     return parts if re.fullmatch(r"[0-9]+ problems:", head) else [problem]
+
+
+def _split_asked_for(config: Config) -> str:
+    layout = schema.load_leniently(Parallel, config.get("parallel"))[0]
+    fsdp = schema.load_leniently(Fsdp, config.get("fsdp"))[0]
+    return layout.product(*DEGREES) or f"fsdp.stage={fsdp.stage}" * (fsdp.use and fsdp.stage < 3)
 
 
 @dataclass
@@ -62,6 +71,11 @@ class RecipeChecks:
                 f"with {asked_by}. Leave that out" if asked_by else f"on {ranks} ranks. Ask for one, as with --gpus 1"
             )
             raise UsageError(f"The recipe {recipe.solver} is not distributed, so it can't run {what}.")
+        if recipe and recipe.splits is False and ranks > 1 and (asked := _split_asked_for(composed.config)):
+            raise UsageError(
+                f"{asked} needs to know how the model splits, and {recipe.solver} doesn't say. Leave it out, or add "
+                "declare_parallelism() to the solver, beside build_model()."
+            )
 
     def _function(self, name: str) -> Callable[[Config, Project, bool], list[str]]:
         if name not in self._functions:

@@ -17,7 +17,7 @@ from .estimates import Estimate
 from .hardware import Hardware
 from .inputs import Several, amount, several, whole, word
 from .job import LORA_RANK, RECOMPUTATIONS, SHARDINGS, Counting, Job, Precision
-from .keys import read_keys
+from .keys import SHAPE, read_keys
 from .models import Model
 from .report import Plan, in_short
 from .search import Space, left_out, rank, why_none
@@ -172,6 +172,8 @@ def plan(
         if not found.fitting:
             raise UsageError(f"There are no trials to write. {found.why_not()}")
         _require_as_configured(job, own)
+        if not is_own and not own.keys.fields.keys() & set(SHAPE):
+            found.notes.append(f"The trials train the project's own model, which is taken to be {shape.name}.")
         bounds = whole("steps", steps, 2), whole("minutes", minutes)
         found.grid = write_trials(write_grid, own, found.fitting[: whole("trials", trials)], not is_own, *bounds)
     return found

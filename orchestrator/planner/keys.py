@@ -75,9 +75,9 @@ SOLVER = Keys(
     },
     _TRIAL,
 )
-FINE_TUNING = Keys(
-    {"sharding": _UNSHARDED | {"zero3": {"fsdp.use": True}}, **_BATCH, "seq_len": "solver.max_length"}, _TRIAL
-)
+WHOLE_SOLVER = Keys({"sharding": _UNSHARDED | {"zero3": {"fsdp.use": True}}, **_BATCH}, _TRIAL)
+"""For one that doesn't declare how its model splits."""
+FINE_TUNING = Keys(WHOLE_SOLVER.fields | {"seq_len": "solver.max_length"}, _TRIAL)
 LM = Keys(
     {name: f"model.{name}" for name in SHAPE}
     | {"hidden": "model.dim", "ffn": "model.hidden", "seq_len": "model.context"}

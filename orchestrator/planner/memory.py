@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from .job import Job, Layout, Rank
 
-
 LOGIT_BYTES, FUSED_LOGIT_BYTES = 14, 4
 """At the loss's peak, torch has a softmax and two gradients in float32. A fused loss has the logit and its gradient."""
 

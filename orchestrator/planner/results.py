@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import shlex
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -24,13 +25,14 @@ from ..tracking.status import Status
 from .estimates import estimate, peak_memory, rates, rounded
 from .hardware import GB
 from .inputs import whole
-from .job import Job, Layout, ranks_of
+from .job import RECOMPUTATIONS, SHARDINGS, Job, Layout, ranks_of
 from .keys import SHAPE, UNSPLIT
 from .report import describe, figure, layout_cells, table
 from .search import Space, problems_of
 from .trials import Planned, read_plan
 
 WARMUP_STEPS = 5
+_QUOTED_WORD = re.compile(f'="({"|".join((*SHARDINGS, *RECOMPUTATIONS))})"$')
 _RATES = ("step_seconds", "tokens_per_second_per_gpu", "tflops_per_gpu", "mfu")
 _MEASURES = (*_RATES, "memory_gb", "predicted_step_seconds", "predicted_memory_gb")
 
@@ -148,7 +150,7 @@ class Results:
         def is_of_trial(override: str) -> bool:
             return key_of(override).lstrip("-") in of_trial
 
-        own = [one for one in self.ranked[0].status.overrides if not is_of_trial(one)]
+        own = [_QUOTED_WORD.sub(r"=\1", one) for one in self.ranked[0].status.overrides if not is_of_trial(one)]
         return own + list(filter(is_of_trial, self.planned.overrides))
 
     def records(self) -> list[dict[str, Any]]:

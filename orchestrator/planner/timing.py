@@ -12,6 +12,8 @@ from .memory import saved_by_layer, shard_of
 
 FLOAT32_SLOWDOWN = 16
 """torch doesn't use tensor cores for float32 products."""
+LAUNCH_SECONDS = 5e-5
+"""What the host takes to start a collective."""
 LOGIT_TRAFFIC = 16
 """Bytes for each logit: it is read and written once each way, in float32."""
 UPDATE_TRAFFIC = 34
@@ -118,7 +120,8 @@ class _Clock:
             + elementwise * (1 + partly / 3)
         )
         on_gpu += every_second * (layout.recompute == "selective")
-        on_host = self.speeds.host_seconds * (1 + partly / 3)
+        collectives = 8 * (tp > 1) + 8 * (layout.cp > 1) + 6 * (layout.ep > 1) + (0, 0, 1, 3)[layout.zero(job)]
+        on_host = (self.speeds.host_seconds + collectives * LAUNCH_SECONDS) * (1 + partly / 3)
         passes, stream = 2 + again, self.size * tokens * hidden
         of_tp = 2 * (2 + partly) * (1 + model.attentions) * self.gather(stream, tp, 1)
         heads = self.size * tokens * 2 * (queries + max(keys, layout.cp * model.head_dim)) * model.attentions

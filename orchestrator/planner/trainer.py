@@ -9,9 +9,10 @@ from ..errors import UsageError, raise_all
 from ..experiment.config import leaves
 from ..experiment.overrides import to_overrides
 from ..experiment.project import Project
+from ..grid.recipe_checks import RecipeChecks
 from ..text import some
 from .catalog import find_model
-from .keys import FINE_TUNING, LM, SHAPE, SOLVER, UNSPLIT, Keys, Settings
+from .keys import FINE_TUNING, LM, SHAPE, SOLVER, UNSPLIT, WHOLE_SOLVER, Keys, Settings
 from .models import Model
 from .search import Space, shape_of
 
@@ -27,15 +28,17 @@ class Trainer:
             key.lstrip("+").partition(".")[0] for key in (keys.fields if keys else {}).values() if type(key) is str
         ]
         self.config = dict(leaves(composed.config | composed.resolved({*_SECTIONS, *named})))
+        recipe = RecipeChecks(project).recipe(composed)
         self.is_solver = keys is None and not project.main and "solver._target_" in self.config
         self.is_lm = self.is_solver and {"model.dim", "model.context", "solver.prompt"} <= self.config.keys()
         self.fine_tunes = self.is_solver and {"model.name", "solver.max_length"} <= self.config.keys()
         if keys is None and not self.is_solver:
             raise UsageError(
-                "This project trains with a `main` of its own, so the planner doesn't know its config's keys. Name them "
-                "in a file for --keys, or give --model and leave --write-grid out."
+                "This project has a trainer of its own, so the planner doesn't know its config's keys. Name them in a "
+                "file for --keys, or give --model and leave --write-grid out."
             )
-        self.keys = keys or (LM if self.is_lm else FINE_TUNING if self.fine_tunes else SOLVER)
+        usual = WHOLE_SOLVER if recipe and recipe.splits is False else SOLVER
+        self.keys = keys or (LM if self.is_lm else FINE_TUNING if self.fine_tunes else usual)
         self.values = self.keys.read(self.config)
         if self.is_solver and type(own := self.config.get("dataset.train.batch_size")) is int:
             self.keys = replace(self.keys, fields=self.keys.fields | {"global_batch": "dataset.train.batch_size"})
@@ -83,9 +86,13 @@ class Trainer:
         raise_all(problems)
         return replace(space, **narrower, may_fuse=space.may_fuse and not self.is_solver)
 
-    def settable(self, settings: Settings) -> Settings:
-        """A project from before one of orch's own keys existed gets it added."""
-        return {"+" * (self.is_solver and key not in self.config) + key: value for key, value in settings.items()}
+    def changes(self, each: Sequence[Settings]) -> list[Settings]:
+        """Without the keys that all leave as they are. One of orch's own that the config lacks is added."""
+        changed = {key for one in each for key in one if key not in self.config or self.config[key] != one[key]}
+        return [
+            {"+" * (self.is_solver and key not in self.config) + key: one[key] for key in one if key in changed}
+            for one in each
+        ]
 
     def as_overrides(self, settings: Settings) -> list[str]:
         if write := self.project.write_overrides:
@@ -97,7 +104,7 @@ def as_lm_builds(model: Model) -> Model:
     """The recipe's transformer is Llama's. Another decoder gets the same sizes, and as many weights in its MLP."""
     if model.kind != "decoder":
         raise UsageError(
-            f"{model.name} is an {model.kind}, and the lm recipe trains decoders. Give --keys for a trainer of your own."
+            f"{model.name} is an {model.kind}, and the lm recipe trains decoders. Give --keys for your own trainer."
         )
     ffn = model.ffn + model.shared_ffn // (model.active_experts or 1)
     ffn = ffn if model.gated else -(-2 * ffn // (3 * 64)) * 64

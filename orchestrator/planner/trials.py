@@ -74,9 +74,7 @@ def _call(name: str, argument: Any, comment: str = "") -> str:
 def _file_of(project: Project, name: str) -> tuple[str, Path]:
     """Without a project, whose grids have a folder, it is a file in this one."""
     if not re.fullmatch(r"[^\W_][\w-]{0,99}([./][^\W_][\w-]{0,99}){0,8}", stem := name.removesuffix(".py")):
-        raise UsageError(
-            f"--write-grid has {shorten(name)!r}, which can't name a grid. Use letters, digits, - and _, as in trials_8b."
-        )
+        raise UsageError(f"--write-grid has {shorten(name)!r}, which can't name a grid. Use letters, digits, - and _.")
     path = Path(*re.split(r"[./]", stem)).with_suffix(".py")
     return (str(path), project.root / path) if project.builtin else (stem.replace("/", "."), project.grids / path)
 
@@ -106,9 +104,9 @@ def write_trials(
     values = {key: size for key in SHAPE if sets_shape and ((size := getattr(job.model, key)) or key == "experts")}
     values |= {"seq_len": job.seq_len, "global_batch": job.global_batch, "gpus": job.cluster.gpus, "steps": steps}
     shared = keys.write(values) | keys.always
-    if trainer.is_solver and trainer.config.get("optim.grad_accumulation", 1) != 1:
+    if trainer.is_solver and "optim.grad_accumulation" in trainer.config:
         shared["optim.grad_accumulation"] = 1  # The micro-batch decides it.
-    shared, trials = trainer.settable(shared), [trainer.settable(keys.write(_values(one))) for one in chosen]
+    [shared], trials = trainer.changes([shared]), trainer.changes([keys.write(_values(one)) for one in chosen])
     _require_distinct(trainer, shared, trials)
     body = [_call("launcher.bind_", one) for one in (trainer.overrides, shared) if one]
     for one, settings in zip(chosen, trials, strict=True):
