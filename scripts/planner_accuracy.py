@@ -2,8 +2,9 @@
 
     python scripts/planner_accuracy.py models.csv runs.csv layout-sweep.csv [--fit]
 
-Each dataset, and each model of the sweep, is predicted with constants that were fitted without it. --fit also prints
-the constants that all of them give, for orchestrator/planner/constants.py. The exit status is 1 if a target is missed.
+Each dataset, and each model of the sweep, is predicted with constants that were fitted without it. The sweep's picks
+are also scored as `orch plan` makes them. --fit prints the constants that all of them give,
+ for orchestrator/planner/constants.py. The exit status is 1 if a target is missed.
 """
 
 import argparse
@@ -14,7 +15,7 @@ from collections import defaultdict
 from dataclasses import dataclass, fields, replace
 from statistics import fmean, median
 
-from orchestrator.planner.constants import Sizes, Speeds
+from orchestrator.planner.constants import SIZES, SPEEDS, Sizes, Speeds
 from orchestrator.planner.estimates import crowding, peak_memory
 from orchestrator.planner.hardware import GB, Hardware
 from orchestrator.planner.job import Job, ranks_of
@@ -23,13 +24,13 @@ from orchestrator.planner.search import Space, rank
 from orchestrator.planner.timing import time_of
 
 # Round guesses, so that a fit owes nothing to the constants that are shipped.
-GUESSED_SPEEDS = Speeds(matmul=0.9, attention=0.5, passes=5, host_seconds=0.002, hop_seconds=1e-5, exposed=0.5)
+GUESSED_SPEEDS = Speeds(matmul=0.9, attention=0.5, passes=5)
 GUESSED_SIZES = Sizes(activation_cache=0.2, gradient_cache=0.2, overhead_gb=1)
-SHARES = ("matmul", "attention", "exposed")
+SHARES = ("matmul", "attention")
 BEFORE_FLASH_ATTENTION = ("narayanan2021", "korthikanti2022")
 BEFORE_SEQUENCE_PARALLELISM = ("narayanan2021",)
-FITTED_ROWS, FITTED_LAYOUTS = 45, 16
-"""At most this many rows of a dataset, evenly spread, and the fastest of a cell of the sweep."""
+FITTED_ROWS = 45
+"""At most this many of a dataset, evenly spread."""
 
 HARDWARE = Hardware.built_in()
 # Meta's H100 has slower memory and 500 W in place of 700. Power goes with the cube of the clock.
@@ -153,8 +154,7 @@ def cells_of(runs):
 
 
 def fit(runs):
-    """Datasets weigh alike. The sweep's trainer is slower than the rest, so it only says how layouts compare, and
-    weighs as much as all the others."""
+    """Datasets weigh alike. The sweep's trainer is slower than the rest, so only its memory counts."""
     ran = [run for run in runs if run.speed]
 
     def prepared(some, sizes=GUESSED_SIZES):
@@ -174,7 +174,7 @@ def fit(runs):
             for group in weighed
         )
 
-    sizes, speeds = descend(GUESSED_SIZES, memory_loss), GUESSED_SPEEDS
+    sizes = descend(GUESSED_SIZES, memory_loss)
     datasets = grouped((run for run in ran if not run.group.startswith("sweep")), lambda run: run.group).values()
 
     def with_seconds(some):
@@ -188,22 +188,11 @@ def fit(runs):
         ]
 
     timed = [with_seconds(group[:: -(-len(group) // FITTED_ROWS)]) for group in datasets]
-    compared = []
-    for cell in cells_of(ran).values():
-        compared.append(with_seconds(sorted(cell, key=lambda run: -run.speed)[:FITTED_LAYOUTS]))
-
-    def errors(group, speeds):
-        return [math.log(sum(time_of(*case, speeds)) / seconds) for seconds, *case in group]
-
-    def spread(found):
-        middle = median(found)
-        return fmean(abs(one - middle) for one in found)
 
     def time_loss(speeds):
-        absolute = fmean(fmean(map(abs, errors(group, speeds))) for group in timed)
-        return absolute + fmean(spread(errors(cell, speeds)) for cell in compared)
+        return fmean(fmean(abs(math.log(sum(time_of(*case, speeds)) / took)) for took, *case in one) for one in timed)
 
-    return descend(speeds, time_loss), sizes
+    return descend(GUESSED_SPEEDS, time_loss), sizes
 
 
 def top_three(cell, speeds, sizes):
@@ -233,14 +222,14 @@ def main():
     tell("Exact parameter counts that are equal", f"{equal} of {len(exact)}", "all", equal == len(exact))
 
     runs = [as_run(row) for path in (arguments.runs, arguments.sweep) for row in read(path)]
-    memory, unfit, shares = defaultdict(list), defaultdict(list), {}
+    memory, unfit, left_out = defaultdict(list), defaultdict(list), []
     for group, own in grouped(runs, lambda run: run.group).items():
         constants = fit([run for run in runs if run.group != group])
         pairs = [(run, run.predicted(*constants)) for run in own if run.speed]
         table = "sweep" if group.startswith("sweep") else "runs"
         memory[table] += [abs(one.memory_gb / run.memory_gb - 1) for run, one in pairs if run.memory_gb]
         unfit[table] += [not one.fits for _, one in pairs]
-        shares |= {key: top_three(cell, *constants) for key, cell in cells_of(own).items()}
+        left_out += [top_three(cell, *constants) for cell in cells_of(own).values()]
         if table == "runs":
             error = median(abs(one.tokens_per_second_per_gpu / run.speed - 1) for run, one in pairs)
             tell(f"Throughput, median error: {group} ({len(pairs)} runs)", f"{error:.1%}", "15%", error <= 0.15)
@@ -263,12 +252,17 @@ def main():
         "under 5%",
         fmean(refused) < 0.05,
     )
+    shares = {key: top_three(cell, SPEEDS, SIZES) for key, cell in cells_of(runs).items()}
     hits = sum(share >= 0.95 for share in shares.values())
     result = f"{hits} of {len(shares)} ({hits / len(shares):.0%})"
     tell("Cells where the top 3 come within 5% of the best", result, "80%", hits >= 0.8 * len(shares))
+    tell(
+        "The same, with the cell's model left out of the fit",
+        f"{sum(one >= 0.95 for one in left_out)} of {len(shares)}",
+    )
     for (group, gpus), share in shares.items():
         if share < 0.95:
-            print(f"In the {group} on {gpus} GPUs, the top 3 reach {share:.0%} of the best.")
+            print(f"In the {group} on {gpus} GPUs, the top 3 reach {share:.1%} of the best.")
     if arguments.fit:
         print(*fit(runs), sep="\n")
     return bool(missed)

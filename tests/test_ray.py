@@ -87,7 +87,10 @@ def test_cancel_saves_the_very_step(ray, project):
     wait_for(lambda: ray_state(status.job_id) == "STOPPED")
 
 
-def test_two_launchers_give_one_job_each_and_pending_jobs_say_why(ray, plain):
+def test_two_launchers_give_one_job_each_and_pending_jobs_say_why(ray, plain, monkeypatch):
+    with open(plain.root / "pyproject.toml", "a") as file:
+        file.write("\n[tool.orch.clusters.small]\nray_max_jobs = 4\n")
+    monkeypatch.setenv("ORCH_CLUSTER", "small")
     plain.grid("g", "launcher.slurm(gpus=8)(x=1)\nlauncher.slurm(ray_resources={'tpu': 1})(x=2)")
     launchers = [plain.start("grid", "g", "--no-monitoring") for _ in range(2)]
     assert [launcher.wait() for launcher in launchers] == [0, 0]
@@ -100,6 +103,10 @@ def test_two_launchers_give_one_job_each_and_pending_jobs_say_why(ray, plain):
     assert (wide["state"], custom["state"]) == ("pending", "pending")
     assert wide["reason"].endswith("8 workers with 1 CPU, 1 GPU each: it has 4 GPU, at most 2 GPU on a node")
     assert custom["reason"].endswith("no node has tpu")
+
+    # They have taken all the places that such jobs get, and none of the others'.
+    places = [ask(f"/api/jobs/{one['job_id']}")["entrypoint_resources"] for one in (wide, custom)]
+    assert places == [{"node:__internal_head__": 0.4}] * 2
 
     # Ray's own way to stop a job is a cancellation too. Nothing has trained, and nothing shows as completed.
     plain.orch("cancel", wide["sig"])
@@ -170,6 +177,7 @@ def test_the_launcher_imports_neither_ray_nor_torch(ray, plain):
     [
         ({"RAY_ADDRESS": ""}, 2, "No Ray cluster is named. Set RAY_ADDRESS"),
         ({"RAY_ADDRESS": "http://127.0.0.1:1"}, 1, "Ray at http://127.0.0.1:1 doesn't answer"),
+        ({"RAY_ADDRESS": "http://127.0.0.1:6379"}, 1, "so it is no dashboard"),
         ({"RAY_ADDRESS": "http://127.0.0.1:port"}, 2, "which is no URL"),
         ({"RAY_ADDRESS": "http://me:hunter2@127.0.0.1:8265"}, 2, "holds a password"),
         ({"RAY_AUTH_TOKEN": "wrong"}, 1, "refuses the request"),

@@ -10,6 +10,7 @@ from support import shell
 
 from orchestrator import processes
 from orchestrator.backends.ray import variables
+from orchestrator.backends.ray.api import dashboard_of
 from orchestrator.backends.ray.endings import Outcome, ending_of, with_retry
 from orchestrator.backends.ray.shape import GB, shape_of, shortfall
 from orchestrator.errors import UsageError
@@ -60,6 +61,11 @@ def test_what_ray_would_refuse_is_refused_before(settings, words):
 def test_the_reason_names_what_the_cluster_lacks(settings, words):
     reason = shortfall(shape_of(Resources(**settings)), [{"CPU": 8}, {"CPU": 2, "GPU": 2}])
     assert (reason and reason.rpartition(": ")[2]) == words
+
+
+@pytest.mark.parametrize("address", ["127.0.0.1:8265", " http://127.0.0.1:8265/", "http://127.0.0.1:8265/#/overview"])
+def test_the_dashboard_is_named_as_people_write_it(address):
+    assert dashboard_of(address) == "http://127.0.0.1:8265"
 
 
 def test_the_rank_that_died_is_blamed_and_not_those_that_lost_it():

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from .. import records
+from .. import processes, records
 from ..errors import RecordError
 from ..processes import Process
 from .overrides import without_modes
@@ -115,6 +115,10 @@ class Pulse:
     @property
     def saved_a_new_step(self) -> bool:
         return (self.saved_step or 0) > (self.first_step or 0)
+
+    def is_beating(self) -> bool:
+        alive = processes.is_alive(self.process)
+        return time.time() - self.heartbeat < 6 * HEARTBEAT_SECONDS if alive is None else alive
 
 
 @dataclass

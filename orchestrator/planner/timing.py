@@ -6,14 +6,12 @@ A kernel takes the time of its arithmetic plus that of its traffic to memory. A 
 import math
 from typing import NamedTuple
 
-from .constants import SPEEDS, Speeds
+from .constants import EXPOSED, HOP_SECONDS, HOST_SECONDS, LAUNCH_SECONDS, SPEEDS, Speeds
 from .job import Job, Layout, Rank
 from .memory import saved_by_layer, shard_of
 
 FLOAT32_SLOWDOWN = 16
 """torch doesn't use tensor cores for float32 products."""
-LAUNCH_SECONDS = 5e-5
-"""What the host takes to start a collective."""
 LOGIT_TRAFFIC = 16
 """Bytes for each logit: it is read and written once each way, in float32."""
 UPDATE_TRAFFIC = 34
@@ -66,25 +64,25 @@ class _Clock:
     def gather(self, size: float, ranks: int, stride: int, messages: float = 1, tree: bool = False) -> float:
         """An all-gather or a reduce-scatter of `size` bytes in all, or with `tree`, half of an all-reduce.
 
-        Each member on a node brings a link of its own to the others.
+        It takes a phase inside the nodes, and one between them, in which each member has a link of its own.
         """
         together = self._on_a_node(ranks, stride)
         if together == ranks:
             return size * (ranks - 1) / ranks / self.inside
         hops = together + math.log2(ranks / together) if tree else ranks
-        rate = min(self.inside, together * self.between)
-        return size * (ranks - 1) / ranks / rate + messages * hops * self.speeds.hop_seconds
+        near, far = (together - 1) / together / self.inside, (1 / together - 1 / ranks) / self.between
+        return size * (near + far) + messages * hops * HOP_SECONDS
 
     def exchange(self, size: float, ranks: int, stride: int) -> float:
         """An all-to-all of `size` bytes from each rank."""
         together = self._on_a_node(ranks, stride)
         near, far = (together - 1) / self.inside, (ranks - together) / self.between
-        return size / ranks * max(near, far) + self.speeds.hop_seconds * (together < ranks)
+        return size / ranks * max(near, far) + HOP_SECONDS * (together < ranks)
 
     def overlapped(self, communication: float, computation: float) -> float:
         """What the communication adds."""
         hidden = min(communication, computation)
-        return communication - hidden + self.speeds.exposed * hidden
+        return communication - hidden + EXPOSED * hidden
 
     def _product(self, rows: float, inputs: float, outputs: float, matrices: float = 1, fp8: bool = False) -> float:
         moved = self.size * (rows * (inputs + outputs) + matrices * inputs * outputs)
@@ -92,10 +90,10 @@ class _Clock:
         return arithmetic / (1 + fp8) + moved / self.bandwidth  # What fp8 spares in traffic, its casts take.
 
     def _plain_attention(self) -> float:
-        """Two products for each head and sample, with every score written out, and a softmax between them."""
+        """Two products for each head and sample, with every score written out, and a softmax and dropout between."""
         job, model = self.job, self.job.model
         heads = model.attentions * self.layout.micro_batch * model.heads / (self.layout.tp * self.layout.cp)
-        softmax = 2 * self.size * job.seq_len**2 / self.bandwidth
+        softmax = 4 * self.size * job.seq_len**2 / self.bandwidth
         return heads * (2 * self._product(job.seq_len, model.head_dim, job.seq_len) + softmax)
 
     def layer(self) -> _Work:
@@ -121,9 +119,10 @@ class _Clock:
         )
         on_gpu += every_second * (layout.recompute == "selective")
         collectives = 8 * (tp > 1) + 8 * (layout.cp > 1) + 6 * (layout.ep > 1) + (0, 0, 1, 3)[layout.zero(job)]
-        on_host = (self.speeds.host_seconds + collectives * LAUNCH_SECONDS) * (1 + partly / 3)
+        on_host = (HOST_SECONDS + collectives * LAUNCH_SECONDS) * (1 + partly / 3)
         passes, stream = 2 + again, self.size * tokens * hidden
-        of_tp = 2 * (2 + partly) * (1 + model.attentions) * self.gather(stream, tp, 1)
+        gathered = 0.5 if fp8 else 1  # What is gathered for a product travels in fp8, and what is summed doesn't.
+        of_tp = (1 + gathered) * (2 + partly) * (1 + model.attentions) * self.gather(stream, tp, 1)
         heads = self.size * tokens * 2 * (queries + max(keys, layout.cp * model.head_dim)) * model.attentions
         of_cp = passes * self.exchange(heads, layout.cp, tp * layout.ep)
         of_ep = 2 * passes * self.exchange(stream * model.active_experts, layout.ep, tp)
@@ -140,7 +139,7 @@ class _Clock:
         layout = self.layout
         size = self.size * self.tokens * self.job.model.hidden / layout.tp
         is_near = self.job.cluster.gpus <= self.job.cluster.per_node
-        each = size / self.inside if is_near else size / self.between + self.speeds.hop_seconds
+        each = size / self.inside if is_near else size / self.between + HOP_SECONDS
         return 2 * layout.interleave * each * (layout.pp > 1)
 
     def data_parallel(self, rank: Rank, micro_batch: float) -> float:

@@ -9,7 +9,7 @@ from ..backends.base import BEING_SUBMITTED, GIVEN_UP, Elsewhere, Job, State, sc
 from ..backends.foreground import Foreground
 from ..backends.last_words import last_words
 from ..errors import OrchError
-from ..experiment.attempt import HEARTBEAT_SECONDS, SILENT_AFTER_SECONDS, Attempt, Ending, Pulse
+from ..experiment.attempt import SILENT_AFTER_SECONDS, Attempt, Ending
 from ..experiment.from_dora.records import DORA
 from ..experiment.xp import XP
 
@@ -50,11 +50,6 @@ def is_being_submitted(attempt: Attempt) -> bool:
     with suppress(OSError):
         touched = max(touched, submission.stat().st_mtime)
     return time.time() - touched < SILENT_AFTER_SECONDS and not (submission / GIVEN_UP).exists()
-
-
-def _is_beating(pulse: Pulse) -> bool:
-    alive = processes.is_alive(pulse.process)
-    return time.time() - pulse.heartbeat < 6 * HEARTBEAT_SECONDS if alive is None else alive
 
 
 def _of_ending(attempt: Attempt, ending: Ending, job: Job | None) -> Verdict:
@@ -135,6 +130,6 @@ def judge(attempt: Attempt, ending: Ending | None, job: Job | OrchError | None, 
     if XP(attempt.xp_folder).latest(attempt.request.kind) not in (None, attempt):
         return Verdict(State.PENDING, "a new attempt is starting", live=True)
     is_forgotten = job is None or job.state == State.UNKNOWN
-    if is_forgotten and not ending and (pulse := attempt.pulse()) and _is_beating(pulse):
+    if is_forgotten and not ending and (pulse := attempt.pulse()) and pulse.is_beating():
         return Verdict(State.RUNNING, live=True)  # The scheduler has lost it, but it works on.
     return _without_job(attempt, job, ending)

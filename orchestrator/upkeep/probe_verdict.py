@@ -17,6 +17,7 @@ SHARE = f"{MOVE} a file system that all nodes mount at the same path."
 INSTALL = "Put the Python environment where all nodes see it, or set slurm.python or slurm.setup to start another."
 
 _PENDING_ADVICE = {
+    "can't meet": "Ask for less, as with --gpus 0, or add nodes to the cluster.",
     "Held": "Something holds new jobs: look for `hold` in slurm.additional_parameters, or ask the admins.",
     "Partition|NodeNotAvail|Nodes_required|Nodes required|Down": "Check `sinfo`, or choose another --partition.",
     "QOS|Assoc|Account|Limit": "A limit of your account or QOS applies. Wait for your other jobs, or ask for less.",

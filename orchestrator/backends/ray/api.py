@@ -10,7 +10,7 @@ import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from http.client import HTTPException
+from http.client import BadStatusLine, HTTPException
 from pathlib import Path
 from typing import Any
 from urllib.error import HTTPError
@@ -31,6 +31,10 @@ class NoAnswer(BackendError):
     """The request may or may not have arrived."""
 
 
+class Refused(BackendError):
+    """The cluster is there, and wants other credentials."""
+
+
 def address_from_environment() -> str | None:
     return os.environ.get("RAY_API_SERVER_ADDRESS") or os.environ.get("RAY_ADDRESS")
 
@@ -38,7 +42,10 @@ def address_from_environment() -> str | None:
 def dashboard_of(address: str) -> str:
     """The URL for any of Ray's forms. For `auto`, `host:6379` and `ray://host:10001`, Ray has to ask the cluster."""
     address = address.strip()
+    if address.endswith(":8265") and "://" not in address:  # The dashboard's usual port.
+        address = f"http://{address}"
     if address.startswith(("http://", "https://")):
+        address = address.partition("/#/")[0]  # A page of the dashboard, as a browser shows it.
         try:
             parts = urlsplit(address)
             is_sound = parts.hostname and parts.port != 0 and not (parts.query or parts.fragment or " " in address)
@@ -99,13 +106,18 @@ class Cluster:
             if error.code == 404 and may_be_missing:
                 return None
             if error.code in (401, 403):
-                raise BackendError(
+                raise Refused(
                     f"Ray at {self.url} refuses the request ({error.code}). "
                     "Put its token in ~/.ray/auth_token or RAY_AUTH_TOKEN, or a proxy's headers in RAY_JOB_HEADERS."
                 ) from None
             kind = NoAnswer if error.code >= 500 else BackendError
             cause = _last_line(error.read(1 << 16).decode(errors="replace"))
             raise kind(f"Ray at {self.url} answers {error.code}: {cause.rstrip('.')}.") from None
+        except BadStatusLine as error:
+            what = (
+                "doesn't answer" if isinstance(error, ConnectionError) else "doesn't speak HTTP, so it is no dashboard"
+            )
+            raise NoAnswer(f"Ray at {self.url} {what}.") from None
         except (OSError, HTTPException) as error:
             why = getattr(error, "reason", error)
             raise NoAnswer(f"Ray at {self.url} doesn't answer: {getattr(why, 'strerror', 0) or why}.") from None

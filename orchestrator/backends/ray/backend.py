@@ -14,9 +14,9 @@ from ...extras import require
 from ...text import count, printable
 from ..base import Batch, MaybeSubmitted
 from . import script, variables
-from .api import EXAMPLE, Cluster, NoAnswer, address_from_environment, dashboard_of
+from .api import EXAMPLE, Cluster, NoAnswer, Refused, address_from_environment, dashboard_of
 from .jobs import RayJobs, place_of
-from .shape import GB, shape_of
+from .shape import GB, shape_of, shortfall
 from .submission import PLAN, SCRIPT, Plan, job_id_of
 
 HEAD_BYTES_A_JOB = GB
@@ -37,8 +37,11 @@ class RayBackend(RayJobs):
         return Cluster(dashboard_of(address))
 
     def place(self) -> str:
+        cluster = self._cluster
         try:
-            return place_of(self._cluster)
+            return place_of(cluster)
+        except Refused:
+            raise
         except BackendError as error:
             raise BackendError(f"{error}\nCheck that the cluster is up, and that this is {EXAMPLE}.") from None
 
@@ -51,7 +54,7 @@ class RayBackend(RayJobs):
         cpus, gpus = (int(sum(node.get(name, 0) for node in totals)) for name in ("CPU", "GPU"))
         return (
             f"{self._cluster.url} answers, with {count(len(totals), 'node')}, {count(cpus, 'CPU')} and "
-            f"{count(gpus, 'GPU')}; its head takes {count(round(1 / max(self._share.values()) - 0.5), 'job')} at a time"
+            f"{count(gpus, 'GPU')}; its head takes {count(self._slots, 'job')} at a time"
         )
 
     def ranks(self, resources: Resources) -> int:
@@ -77,18 +80,27 @@ class RayBackend(RayJobs):
         return script.render(batch, f"# {printable(about)}")
 
     @cached_property
-    def _share(self) -> dict[str, float]:
-        """What a job's driver reserves of the head, so that Ray queues those that the head has no memory for.
-
-        It is a part of the resource that stands for the node, which no worker wants. With `memory` itself, the
-        drivers on a cluster of one node could take all that their workers need.
-        """
+    def _head(self) -> dict[str, float]:
         head = next((node["resources_total"] for node in self._cluster.nodes() if node["is_head_node"]), None)
         if head is None:
             raise BackendError(f"Ray at {self._cluster.url} lists no head node. Wait until the cluster is up.")
-        jobs = min(MAX_JOBS, self.profile.ray_max_jobs or max(2, int(head.get("memory", 0) / HEAD_BYTES_A_JOB)))
-        own = next(name for name in head if name.startswith("node:") and name != _HEAD)
-        return {own: round(1 / (jobs + 0.5), 4), _HEAD: 0.0001}
+        return head
+
+    @property
+    def _slots(self) -> int:
+        return min(MAX_JOBS, self.profile.ray_max_jobs or max(2, int(self._head.get("memory", 0) / HEAD_BYTES_A_JOB)))
+
+    def _share(self, resources: Resources) -> dict[str, float]:
+        """What a job's driver reserves of the head, so that Ray queues those that the head has no memory for.
+
+        It is a part of the resource that stands for the node, which no worker wants. With `memory` itself, the
+        drivers on a cluster of one node could take all that their workers need. Jobs that the cluster can't meet may
+        wait for ever, so they queue for another resource of the head, and leave some of that to the rest.
+        """
+        if shortfall(shape_of(resources), [node["resources_total"] for node in self._cluster.nodes()]):
+            return {_HEAD: 8000 // -(-self._slots // 2) / 10_000}
+        own = next(name for name in self._head if name.startswith("node:") and name != _HEAD)
+        return {own: round(1 / (self._slots + 0.5), 4), _HEAD: 0.0001}
 
     def submit(self, batch: Batch) -> list[str]:
         given = variables.launchers()
@@ -101,7 +113,7 @@ class RayBackend(RayJobs):
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_JOB_STOP_WAIT_TIME_S": str(int(KILL_AFTER_SECONDS)),  # Ray's 3 s are too few to save in.
         }
-        common = {"runtime_env": {"env_vars": environment}, "entrypoint_resources": self._share}
+        common = {"runtime_env": {"env_vars": environment}, "entrypoint_resources": self._share(batch.resources)}
         job_ids = [job_id_of(batch.token, index) for index in range(batch.size)]
         for index, job_id in enumerate(job_ids):
             with suppress(OSError):

@@ -9,6 +9,8 @@ from ...experiment.xp import XP
 from ...text import some
 from .submission import NOT_SHARED, SHARE
 
+_SIGNALS = {int(one): one.name for one in signal.Signals}
+
 
 @dataclass
 class Outcome:
@@ -21,6 +23,8 @@ class Outcome:
     exits: dict[int, int] = field(default_factory=dict)
     """The first ranks that failed, with their statuses."""
     was_oom_kill: bool = False
+    is_overdue: bool = False
+    """The ranks were killed, since they ran on past the time limit."""
     lost: str | None = None
     """Ray's words, if it lost a worker or couldn't start one."""
     dead_nodes: list[str] = field(default_factory=list)
@@ -35,9 +39,13 @@ def ending_of(outcome: Outcome, store: str, has_started: bool) -> Ending:
         if "low on memory" in outcome.lost:
             return Ending("failed", "host out of memory", message)
         return Ending("failed", "node failure" if outcome.dead_nodes else "killed", message, nodes=outcome.dead_nodes)
+    if outcome.is_overdue:
+        return Ending("failed", "time limit", "The job didn't stop at its time limit, and was killed.")
     # A rank that has only lost its peer exits with 1, or is aborted by NCCL.
     rank, status = min(outcome.exits.items(), key=lambda one: (one[1] == 1, one[1] == -signal.SIGABRT), default=(0, 0))
-    how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+    how = (
+        f"was killed by {_SIGNALS.get(-status, f'signal {-status}')}" if status < 0 else f"exited with status {status}"
+    )
     reason = "killed" if has_started or status < 0 else "never started"
     reason = "host out of memory" if outcome.was_oom_kill else reason
     return Ending("failed", reason, f"Rank {rank} on {outcome.hosts[rank]} {how}.", rank=rank)

@@ -12,6 +12,10 @@ from ..base import Placement
 PLACEMENT, STARTED = "ORCH_JOB_PLACEMENT", "ORCH_JOB_STARTED"
 
 
+def limit_of(resources: Resources) -> float:
+    return seconds_of(resources.time or 0) or math.inf
+
+
 class RayJob:
     def __init__(self, resources: Resources) -> None:
         self.resources = resources
@@ -20,7 +24,7 @@ class RayJob:
         return Placement(**json.loads(os.environ[PLACEMENT]))
 
     def stop_time(self) -> float:
-        limit = seconds_of(self.resources.time or 0) or math.inf
+        limit = limit_of(self.resources)
         return float(os.environ[STARTED]) + limit - self.resources.warning_seconds(limit)
 
     def interruption(self) -> str | None:

@@ -2,17 +2,20 @@
 
 import os
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import cache
 from typing import Any
 from urllib.parse import urlsplit
 
 from ...errors import BackendError, OrchError
 from ...experiment.attempt import SUBMIT_LIMIT, Attempt
+from ...experiment.resources import Resources
 from ...text import shorten
 from ..base import Elsewhere, Job, State, scheduler_log
-from .api import Cluster, address_from_environment, dashboard_of
+from .api import Cluster, Refused, address_from_environment, dashboard_of
 from .script import NOT_SHARED_STATUS
+from .shape import Amounts, shape_of, shortfall
 from .submission import NOT_SHARED, Start, job_id_of
 
 ASKED_SINGLY = 8
@@ -31,6 +34,10 @@ def _failure(attempt: Attempt, told: dict[str, Any]) -> Job:
     message = str(told.get("message") or "").strip()
     if told.get("error_type") == "JOB_SUPERVISOR_ACTOR_START_TIMEOUT":  # It has waited too long for room on the head.
         return Job(State.NEW, SUBMIT_LIMIT, is_whole_story=True)
+    if (told.get("driver_exit_code") or 0) < 0:
+        return Job(
+            State.FAILED, "killed", message=f"The job's driver was killed by signal {-told['driver_exit_code']}."
+        )
     if scheduler_log(attempt).exists():
         return Job(State.FAILED)
     if told.get("driver_exit_code") == NOT_SHARED_STATUS:
@@ -38,14 +45,25 @@ def _failure(attempt: Attempt, told: dict[str, Any]) -> Job:
     return Job(State.FAILED, "never started", message=f"Ray says: {shorten(message, 2000)}")
 
 
-def _job(attempt: Attempt, told: dict[str, Any]) -> Job:
+def _start(attempt: Attempt) -> Start:
+    return Start(scheduler_log(attempt).parent, attempt.request.index, attempt.request.restart)
+
+
+def _why_queued(attempt: Attempt, nodes: Callable[[], list[Amounts]]) -> str:
+    with suppress(OrchError, TypeError):
+        if cause := shortfall(shape_of(Resources(**attempt.request.resources)), nodes()):
+            return cause
+    return "waiting for its turn on the head node"
+
+
+def _job(attempt: Attempt, told: dict[str, Any], nodes: Callable[[], list[Amounts]]) -> Job:
     match told["status"]:
         case "PENDING" if attempt.is_cancelled():  # Ray can't stop it before it starts, and then it ends by itself.
             return Job(State.CANCELLED)
         case "PENDING":
-            return Job(State.PENDING, "waiting for its turn on the head node")
+            return Job(State.PENDING, _why_queued(attempt, nodes))
         case "RUNNING":
-            start = Start(scheduler_log(attempt).parent, attempt.request.index, attempt.request.restart)
+            start = _start(attempt)
             return Job(State.RUNNING) if start.is_placed() else Job(State.PENDING, start.why_waiting())
         case "FAILED":
             return _failure(attempt, told)
@@ -86,8 +104,11 @@ class RayJobs:
         host = attempt.request.launcher["host"]
         if urlsplit(cluster.url).hostname in ("127.0.0.1", "localhost", "::1") and host != socket.gethostname():
             raise BackendError(f"{cluster.url} was the address of a Ray cluster as seen from {host}.")
-        if attempt.pulse() or not attempt.request.job_id:
-            return None  # The heartbeat tells, or it was never submitted.
+        pulse = attempt.pulse()
+        if pulse.is_beating() if pulse else not attempt.request.job_id:
+            return None  # It works on, or was never submitted.
+        if not pulse and scheduler_log(attempt).exists() and not _start(attempt).has_asked():
+            return Job(State.FAILED)  # Its script had failed before.
         return Job(State.FAILED, "node failure", message="The Ray cluster was restarted, and has lost the job.")
 
     def states(self, attempts: Sequence[Attempt]) -> list[Job | None]:
@@ -97,11 +118,14 @@ class RayJobs:
             if cluster.session != self.place().partition(" ")[2]:
                 return [self._after_restart(attempt, cluster) for attempt in attempts]
             known = cluster.jobs() if len(job_ids) > ASKED_SINGLY else {one: cluster.job(one) for one in job_ids}
+        except Refused:
+            raise
         except OrchError as error:
             raise Elsewhere(str(error).rstrip(".")) from None
         jobs: list[Job | None] = []
+        nodes = cache(lambda: [node["resources_total"] for node in cluster.nodes()])
         for attempt, job_id in zip(attempts, job_ids, strict=True):
-            jobs.append(job := _job(attempt, told) if (told := known.get(job_id)) else None)
+            jobs.append(job := _job(attempt, told, nodes) if (told := known.get(job_id)) else None)
             if job:
                 job.job_id = job_id
         return jobs

@@ -59,6 +59,10 @@ class Start:
     def is_placed(self) -> bool:
         return self._mark.exists()
 
+    def has_asked(self) -> bool:
+        """Whether the driver came as far as asking for workers."""
+        return self._note.exists() or self.is_placed()
+
     def note_waiting(self, reason: str) -> None:
         records.write(self._note, _Waiting(self.restart, reason))
 

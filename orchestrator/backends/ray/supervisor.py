@@ -26,14 +26,14 @@ from ...experiment.attempt import KILL_AFTER_SECONDS, Attempt
 from ...experiment.resources import Resources
 from ..base import Placement, job_log
 from .endings import Outcome
-from .inside import PLACEMENT, STARTED
+from .inside import PLACEMENT, STARTED, limit_of
 from .shape import shape_of
 from .submission import PLAN, Plan, Start, job_id_of
 from .variables import on_this_node
 
 TURN_SECONDS = 1.0
 DYING_SECONDS = 30
-"""For the ranks to follow one that has failed and said why."""
+"""For the ranks to follow one that has failed and said why, and to end once the time limit is reached."""
 
 
 @dataclass
@@ -107,7 +107,8 @@ def _grace(attempt: Attempt | None) -> float:
     return 0
 
 
-def _watch(ranks: list["subprocess.Popen[bytes]"], attempt: Attempt | None, outcome: Outcome) -> None:
+def _watch(ranks: list["subprocess.Popen[bytes]"], attempt: Attempt | None, outcome: Outcome, limit: float) -> None:
+    overdue = time.monotonic() + limit + DYING_SECONDS
     oom_kills, told, deadline = processes.oom_kills(), False, float("inf")
     while True:
         with suppress(subprocess.TimeoutExpired):
@@ -116,7 +117,7 @@ def _watch(ranks: list["subprocess.Popen[bytes]"], attempt: Attempt | None, outc
         is_oom = -signal.SIGKILL in own and processes.oom_kills() > oom_kills
         is_cancelled = bool(attempt and dist.get_rank() == 0 and attempt.is_cancelled())
         # Asked where a rank has just ended, since NFS may not yet show the other nodes what it wrote.
-        reports = _gathered((own, is_oom, is_cancelled, _grace(attempt) if any(own) else 0))
+        reports = _gathered((own, is_oom, is_cancelled, _grace(attempt) if any(own) else 0, time.monotonic() > overdue))
         statuses = [status for report in reports for status in report[0]]
         if any(statuses) and not outcome.exits:
             outcome.exits = {rank: status for rank, status in enumerate(statuses) if status}
@@ -125,7 +126,8 @@ def _watch(ranks: list["subprocess.Popen[bytes]"], attempt: Attempt | None, outc
         if None not in statuses:
             return
         is_preempted = ray.train.get_preemption_info() is not None
-        if time.monotonic() >= deadline:
+        outcome.is_overdue |= reports[0][4] and not outcome.exits
+        if time.monotonic() >= deadline or outcome.is_overdue:
             for rank in ranks:
                 processes.kill_tree(rank)
         elif (outcome.exits or reports[0][2] or is_preempted) and not told:
@@ -156,5 +158,5 @@ def supervise(given: dict[str, Any]) -> dict[str, Any]:
             streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
             ranks.append(subprocess.Popen(command, cwd=plan.project, env=environment, **streams))
             stack.callback(processes.kill_tree, ranks[-1])
-        _watch(ranks, attempt, outcome)
+        _watch(ranks, attempt, outcome, limit_of(resources))
     return asdict(outcome)
