@@ -146,7 +146,7 @@ def plan(
     job.check()
     numbers = {"tp": tp, "pp": pp, "cp": cp, "ep": ep, "interleave": interleave, "micro_batch": micro_batch}
     space = Space(
-        *(several(name, given) for name, given in numbers.items()),  # type: ignore[arg-type]
+        **dict[str, Any]({name: several(name, given) for name, given in numbers.items()}),
         sharding=several("sharding", sharding, SHARDINGS),
         recompute=several("recompute", recompute, RECOMPUTATIONS),
         min_model_parallel=whole("min_model_parallel", min_model_parallel),

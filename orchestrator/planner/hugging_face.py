@@ -121,7 +121,7 @@ def read_config(path: Path) -> Model:
             f"{path} has model_type={shorten(repr(family))}, which the planner doesn't know."
             f"{did_you_mean(str(family), _FAMILIES)} It knows: {', '.join(_FAMILIES)}."
         )
-    fields = {"kv_heads": 0, "head_dim": 0, "tied": False} | _FAMILIES[family]
+    fields: dict[str, Any] = {"kv_heads": 0, "head_dim": 0, "tied": False} | _FAMILIES[family]
     if "num_key_value_heads" in config.values:  # There, null means as many as there are heads.
         fields["kv_heads"] = 0
     for name, keys in _KEYS.items():

@@ -4,7 +4,7 @@
 """
 
 from .job import Job, Layout, Rank
-from .memory import LOGIT_BYTES, Memory, Saved, layers_in_flight, shard_of
+from .memory import Memory, Saved, layers_in_flight, shard_of
 
 
 def _saved(job: Job, layout: Layout, is_split: bool) -> Saved:
@@ -20,42 +20,66 @@ def _saved(job: Job, layout: Layout, is_split: bool) -> Saved:
     return Saved(inputs + norms + attention + mlp, stream * hidden / tp + kept, stream * hidden / tp)
 
 
-def _moments(job: Job, layout: Layout, rank: Rank) -> list[Memory]:
-    """When the backward pass starts, when it reaches the last layer, and when it ends."""
-    model, size, zero, held = job.model, job.number_bytes, layout.zero(job), rank.parameters
-    is_split = bool(zero) or layout.parallel.is_split
-    owned, parts = shard_of(layout, rank) if zero else held, layout.micro_batches(job)
-    tokens, saved = layout.micro_tokens(job), _saved(job, layout, is_split)
+def _in_backward(
+    job: Job, layout: Layout, rank: Rank, state: Memory, is_split: bool, in_transit: float
+) -> list[Memory]:
+    """When the backward pass starts, and when it reaches the last layer."""
+    model, size, tokens, tp = job.model, job.number_bytes, layout.micro_tokens(job), layout.tp
+    saved = _saved(job, layout, is_split)
     kept = getattr(saved, layout.recompute)
-    head = rank.is_last * model.head_parameters / layout.tp
-    if is_split:
-        copies = size * (held if zero < 3 else rank.ends)
-        gradients = 4 * (owned if zero >= 2 else held)
-        received = (2 * layout.interleave + 1 - (rank.number == 0) * 2 - rank.is_last) * parts * (layout.pp > 1)
-        pipeline = max(0, received) * size * tokens * model.hidden / layout.tp
-    else:  # Autocast's copies of the weights last as long as the graph.
-        casts = head + (held - rank.ends) * (layout.recompute == "none")
-        copies, gradients, pipeline = size * casts * (size < 4), 4 * held, 0
-    bucket = 4 * held * (not is_split and layout.dp > 1)  # DDP's, which the gradients move into.
-    earlier = gradients * (parts > 1 and not bucket)
-    state = Memory(4 * owned + copies, earlier + bucket, (8 + 4 * job.ema) * owned, 0, 0, pipeline)
     layers = tokens * kept * layers_in_flight(job, layout, rank)
-    last_norm = rank.is_last * tokens * model.hidden * (8 / layout.tp + size)
-    logits = rank.is_last * tokens * model.vocab / layout.tp * LOGIT_BYTES
-    in_mlp = tokens * size * (2 * model.active_ffn / layout.tp + 2 * model.hidden)
-    layer = rank.each_layer
-    in_transit = size * layer * (2 * (zero == 3) + 1) + 4 * layer * (zero >= 2) if is_split else 6 * layer
-    reduced = (size + 4) * max(rank.ends, layer) if is_split else 4 * rank.ends / 2
-    weights_at_end = state.weights - copies * (not is_split)
+    last_norm = rank.is_last * tokens * model.hidden * (8 / tp + size)
+    logits = rank.is_last * tokens * model.vocab / tp * (12 if tp == 1 else 16)  # Three or four tensors in float32.
+    in_mlp = tokens * size * (2 * model.active_ffn / tp + 2 * model.hidden)
+    of_head = rank.is_last * model.head_parameters / tp * (size if is_split else 4)
     return [
         state._replace(activations=layers + last_norm, logits=logits),
         state._replace(
-            activations=layers + tokens * (saved.none - kept) + in_mlp,
-            buffers=pipeline + in_transit + (size if is_split else 4) * head,
+            activations=layers + tokens * (saved.none - kept) + in_mlp, buffers=state.buffers + in_transit + of_head
         ),
-        state._replace(weights=weights_at_end, gradients=gradients, buffers=pipeline + reduced),
+    ]
+
+
+def _whole(job: Job, layout: Layout, rank: Rank) -> list[Memory]:
+    """On one process or under DDP. Autocast's copies of the weights last as long as the graph."""
+    size, held, accumulates = job.number_bytes, rank.parameters, layout.micro_batches(job) > 1
+    casts = size * (size < 4) * (job.model.head_parameters + (held - rank.ends) * (layout.recompute == "none"))
+    buckets = 4 * held * (layout.dp > 1)  # The gradients move into them in the last micro-batch.
+    state = Memory(4 * held + casts, 4 * held * accumulates + buckets, (8 + 4 * job.ema) * held, 0, 0, 0)
+    at_end = state._replace(weights=4 * held, gradients=max(state.gradients, 4 * held), buffers=2 * rank.ends)
+    return [*_in_backward(job, layout, rank, state, False, 6 * rank.each_layer), at_end]
+
+
+def _split(job: Job, layout: Layout, rank: Rank) -> list[Memory]:
+    """Under FSDP, over however few ranks. The ends' gradients are made last, and then reduced."""
+    model, size, zero, held, ends = job.model, job.number_bytes, layout.zero(job), rank.parameters, rank.ends
+    parts, layer = layout.micro_batches(job), rank.each_layer
+    owned = shard_of(layout, rank) if zero else held
+    gathered = size * (held if zero < 3 else ends) * (size < 4 or zero > 0)
+    # Under tp, torch makes the embedding's gradient whole on every rank.
+    embedding = (rank.number == 0) * (layout.tp > 1) * model.embedding_parameters
+    piles_up = zero < 2 and parts > 1
+    gradients = 4 * (held + embedding * (1 - 1 / layout.tp) if piles_up else owned)
+    links = max(0, 2 * layout.interleave + 1 - 2 * (rank.number == 0) - rank.is_last) * (layout.pp > 1)
+    received = links * parts * size * layout.micro_tokens(job) * model.hidden / layout.tp
+    state = Memory(4 * owned + gathered, gradients * (parts > 1), (8 + 4 * job.ema) * owned, 0, 0, received)
+    reducing = 4 * (zero >= 2 or (zero == 1 and parts == 1))
+    stays = gathered if parts > 1 else min(gathered, size * ends)
+    return [
+        *_in_backward(job, layout, rank, state, True, layer * (size * (1 + 2 * (zero == 3)) + reducing)),
+        state._replace(
+            weights=4 * owned + stays,
+            gradients=gradients * (1 - (parts == 1) * ends / held),
+            buffers=received + size * (ends + embedding) + reducing * layer,
+        ),
+        state._replace(
+            weights=4 * owned + stays * (parts > 1 and zero < 3),
+            gradients=gradients,
+            buffers=received + (size + reducing) * max(ends, layer),
+        ),
     ]
 
 
 def lm_memory_of(job: Job, layout: Layout, rank: Rank) -> Memory:
-    return max(_moments(job, layout, rank), key=sum)
+    moments = _split if layout.zero(job) or layout.parallel.is_split else _whole
+    return max(moments(job, layout, rank), key=sum)

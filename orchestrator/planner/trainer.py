@@ -72,7 +72,7 @@ class Trainer:
 
     def narrowed(self, space: Space) -> Space:
         """To what the trainer has keys for."""
-        problems, narrower = [], {}
+        problems, narrower = [], dict[str, Any]()
         for name in UNSPLIT:
             if (possible := self.keys.choices(name)) is None:
                 continue
@@ -109,6 +109,6 @@ def as_lm_builds(model: Model) -> Model:
     ffn = model.ffn + model.shared_ffn // (model.active_experts or 1)
     ffn = ffn if model.gated else -(-2 * ffn // (3 * 64)) * 64
     vocab = max(256, model.vocab if model.vocab % 8 == 0 else -(-model.vocab // 128) * 128)
-    built = Model(model.name, **{name: getattr(model, name) for name in SHAPE} | {"ffn": ffn, "vocab": vocab})
+    built = replace(Model(model.name, **{name: getattr(model, name) for name in SHAPE}), ffn=ffn, vocab=vocab)
     raise_all(shape_of(built, 1).problems())
     return built

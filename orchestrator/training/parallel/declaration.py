@@ -44,7 +44,7 @@ def _matches(name: str, pattern: str) -> bool:
 
 def find(model: nn.Module, patterns: Iterable[str], key: str) -> dict[str, nn.Module]:
     """The modules that the patterns of the declaration's field `key` name. Each pattern must name some."""
-    modules, found = dict(model.named_modules(remove_duplicate=False)), {}
+    modules, found = dict(model.named_modules(remove_duplicate=False)), dict[str, nn.Module]()
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
         if not (matched := {name: module for name, module in modules.items() if _matches(name, pattern)}):
             raise UsageError(

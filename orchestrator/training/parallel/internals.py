@@ -8,6 +8,7 @@ from torch.distributed._functional_collectives import all_to_all_single_autograd
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp._fully_shard._fsdp_common import ShardPlacementResult
 from torch.distributed.fsdp._fully_shard._fsdp_init import _get_mesh_info
+from torch.distributed.tensor import Shard
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = [
@@ -30,10 +31,10 @@ def combined(*meshes: DeviceMesh) -> DeviceMesh:
     return DeviceMesh._concatenate(list(meshes))
 
 
-def sharded_over(mesh: DeviceMesh) -> Any:
-    """What FSDP's `shard_placement_fn` returns for a parameter that has a mesh of its own."""
+def sharded_over(mesh: DeviceMesh) -> Callable[[int], Any]:
+    """From a dimension to what FSDP's `shard_placement_fn` returns for a parameter on this mesh."""
     about: Any = _get_mesh_info(mesh)
-    return ShardPlacementResult(None, about)
+    return lambda dim: ShardPlacementResult(Shard(dim), about)
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:

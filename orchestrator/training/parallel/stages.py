@@ -167,10 +167,12 @@ class Stages:
         self, stage: int, step: Callable[[], Step], received: torch.Tensor, on_entry: Callable[[], None]
     ) -> Step | torch.Tensor:
         """The last stage gives the step, and the others their activations."""
-        entries = []
+        entries = 0
 
         def enter() -> None:
-            entries.append(on_entry())  # type: ignore[func-returns-value]
+            nonlocal entries
+            entries += 1
+            on_entry()
 
         self._running, self._received, self._on_entry = stage, received, enter
         try:
@@ -179,7 +181,7 @@ class Stages:
             return end.args[0].contiguous()
         finally:
             self._running = self._received = None
-        if len(entries) != 1 or stage < self.count - 1:
+        if entries != 1 or stage < self.count - 1:
             raise UsageError(
                 "In a pipeline, step() must run all of the model's blocks once. Change it, or set parallel.pp=1."
             )

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
 from torch.optim import Optimizer
 
 from ...experiment.settings import Fsdp
@@ -27,6 +28,12 @@ def _copies(gradient: Any, ranks: int) -> int:
     """How many of a stage's ranks have the same piece of it."""
     sizes = zip(gradient.device_mesh.shape, gradient.placements, strict=True)
     return ranks // math.prod(size for size, place in sizes if not place.is_replicate())
+
+
+def _dim_to_shard(parameter: torch.Tensor, mesh: DeviceMesh) -> int:
+    """FSDP pads the first dimension to a multiple of the ranks. 8 experts on 64 would take 8 times their size."""
+    shape, ranks = local(parameter).shape, mesh.shape[-1]
+    return int(len(shape) > 2 and shape[0] % ranks > 0 and shape[1] % ranks == 0)
 
 
 class Meshed(Strategy):
@@ -55,10 +62,15 @@ class Meshed(Strategy):
             one if self._zero else combined(one, devices["alone"]) for one in (self._mesh.dense, self._mesh.sparse)
         )
         self._experts = list(experts)
-        own_mesh = dict.fromkeys((one for module in self._experts for one in module.parameters()), sharded_over(sparse))
-        shard = partial(
-            fully_shard, mesh=dense, mp_policy=policy, shard_placement_fn=own_mesh.get if own_mesh else None
-        )
+        of_experts = {one for module in self._experts for one in module.parameters()}
+        on_sparse = sharded_over(sparse)
+
+        def place(parameter: nn.Parameter) -> Any:
+            if parameter in of_experts:
+                return on_sparse(_dim_to_shard(parameter, sparse))
+            return Shard(_dim_to_shard(parameter, dense))
+
+        shard = partial(fully_shard, mesh=dense, mp_policy=policy, shard_placement_fn=place)
         for block in blocks:
             shard(block, reshard_after_forward=self._zero == 3)
         for stage in self._stages.own if self._stages else [0]:

@@ -1,0 +1,218 @@
+"""Hold the planner's memory for the `lm` recipe against torch's memory tracker.
+
+    python scripts/planner_memory.py [PART_OF_A_CASE ...]
+
+One rank of each case builds the recipe's own solver on fake tensors, in a fake process group, and takes two steps.
+Fake tensors have no values, so the few places that read one are told that the loss is finite and the experts equally
+busy. Plain DDP takes real tensors. The estimate is without its fixed overhead, which no tensor holds. The exit status is 1 if one is off by 10%.
+"""
+
+import argparse
+import sys
+import tempfile
+from contextlib import ExitStack
+from unittest.mock import patch
+
+import torch
+import torch.distributed as dist
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
+from torch.distributed._tools.mem_tracker import MemTracker
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor._sharding_prop import ShardingPropagator
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from orchestrator import plan
+from orchestrator.experiment.project import find_project
+from orchestrator.experiment.settings import load_settings
+from orchestrator.planner.hardware import GB
+from orchestrator.planner.job import ranks_of
+from orchestrator.planner.keys import LM
+from orchestrator.planner.lm_memory import lm_memory_of
+from orchestrator.recipes.lm.solver import LMSolver
+from orchestrator.training import optimizers, solver
+from orchestrator.training.parallel import building
+from orchestrator.training.parallel.mesh import Mesh
+from orchestrator.training.parallel.strategy import Meshed
+from orchestrator.training.runtime import Runtime
+from orchestrator.training.strategies import Ddp
+from orchestrator.training.team import Team
+
+TOLERANCE = 0.1
+LAYERS = 8
+"""The published models are cut to this many, since fake tensors are slow."""
+SIZES = {
+    "small": "layers=6 dim=256 heads=8 kv_heads=4 hidden=688 vocab=256",
+    "base": f"layers={LAYERS} dim=768 heads=12 kv_heads=4 hidden=2048 vocab=256",
+    "llama3-8b": f"layers={LAYERS} dim=4096 heads=32 kv_heads=8 hidden=14336 vocab=128256",
+    "llama2-7b": f"layers={LAYERS} dim=4096 heads=32 kv_heads=32 hidden=11008 vocab=32000",
+    "mixtral": "layers=4 dim=4096 heads=32 kv_heads=8 hidden=14336 vocab=32000 experts=8",
+}
+CASES = (
+    "small gpus=1 seq_len=256 micro_batch=16 precision=fp32",
+    "small gpus=1 seq_len=256 micro_batch=16",
+    "base gpus=1 seq_len=1024 micro_batch=8",
+    "base gpus=1 seq_len=1024 micro_batch=1 parts=1",
+    "base gpus=1 seq_len=1024 micro_batch=16 recompute=selective",
+    "base gpus=1 seq_len=1024 micro_batch=16 recompute=full",
+    "base gpus=1 seq_len=1024 micro_batch=16 recompute=full precision=fp32",
+    "small gpus=2 seq_len=256 micro_batch=1 precision=fp32",
+    "llama3-8b gpus=1 seq_len=2048 micro_batch=1 parts=1",
+    "llama3-8b gpus=8 seq_len=8192 sharding=zero3 parts=1",
+    "llama3-8b gpus=8 seq_len=8192 sharding=zero3 recompute=selective",
+    "llama3-8b gpus=8 seq_len=4096 sharding=zero2",
+    "llama3-8b gpus=8 seq_len=4096 sharding=zero1",
+    "llama2-7b gpus=64 seq_len=4096 micro_batch=4 sharding=zero3 recompute=full",
+    "llama2-7b gpus=64 seq_len=512 sharding=zero3 recompute=full",
+    "llama3-8b gpus=4 seq_len=8192 tp=4",
+    "llama3-8b gpus=16 seq_len=8192 tp=8 micro_batch=4 sharding=zero3 recompute=selective",
+    "llama3-8b gpus=8 seq_len=32768 cp=4 sharding=zero3",
+    "llama2-7b gpus=4 seq_len=4096 pp=4 parts=8",
+    "llama3-8b gpus=4 seq_len=4096 pp=2 parts=4 sharding=zero1 rank=last",
+    "llama2-7b gpus=8 seq_len=8192 pp=2 tp=2 interleave=2 parts=4 sharding=zero1",
+    "llama3-8b gpus=8 seq_len=1024 tp=8 parts=1",
+    "llama3-8b gpus=16 seq_len=1024 tp=4 sharding=zero2 recompute=full",
+    "llama3-8b gpus=8 seq_len=8192 tp=2 cp=2 pp=2 sharding=zero3 recompute=selective",
+    "mixtral gpus=8 seq_len=4096 ep=8",
+    "mixtral gpus=16 seq_len=8192 ep=4 tp=2 micro_batch=2 sharding=zero3",
+    "mixtral gpus=16 seq_len=8192 sharding=zero3 recompute=full",
+)
+
+
+class Peak(MemTracker):
+    """Only the total. The tracker's accounts for each module allow neither FSDP nor a second step."""
+
+    def _pre_fw_hook(self, *_):
+        pass
+
+    _post_fw_hook = _pre_bw_hook = _post_bw_hook = _track_optimizer_states = _pre_fw_hook
+
+
+def planned(case, project):
+    """The estimate, the pipeline rank, and the overrides."""
+    name, *words = case.split()
+    given = dict(word.split("=") for word in words)
+    given = (
+        {"micro_batch": 1, "sharding": "none", "recompute": "none"}
+        | dict.fromkeys(("tp", "pp", "cp", "ep", "interleave"), 1)
+        | given
+    )
+    is_last, parts = given.pop("rank", None) == "last", int(given.pop("parts", 2))
+    replicas = int(given["gpus"]) // (int(given["tp"]) * int(given["pp"]) * int(given["cp"]))
+    overrides = [f"model.{word}" for word in SIZES[name].split()]
+    overrides += [f"dtype={'float32' if given.get('precision') == 'fp32' else 'bfloat16'}"]
+    batch = replicas * parts * int(given["micro_batch"])
+    [estimate] = plan(overrides=overrides, global_batch=batch, project=project, **given).estimates
+    job, layout = estimate.job, estimate.layout
+    values = layout._asdict() | {"seq_len": job.seq_len, "global_batch": batch}
+    return estimate, ranks_of(job, layout)[-is_last], overrides + [f"{k}={v}" for k, v in LM.write(values).items()]
+
+
+def with_real_tensors(function):
+    """A mesh keeps its ranks in tensors, and DTensor finds shapes with whole ones, which the tracker would count."""
+
+    def call(*args, **kwargs):
+        with unset_fake_temporarily():
+            return function(*args, **kwargs)
+
+    return call
+
+
+def without_values(stack, job, layout):
+    tokens, find_shapes = int(layout.micro_tokens(job)), ShardingPropagator._propagate_tensor_meta_non_cached
+
+    def evenly(counts):
+        each = [tokens * job.model.active_experts // counts.shape[-1]] * counts.shape[-1]
+        return each if counts.dim() == 1 else [each] * len(counts)
+
+    def note_boundaries(strategy, _):
+        shape = (layout.micro_batch, job.seq_len // layout.cp // layout.tp, job.model.hidden)
+        strategy._stages.boundaries = [
+            torch.empty(shape, dtype=strategy.runtime.dtype, device="meta")
+        ] * strategy._stages.count
+
+    for owner, name, value in (
+        (FakeTensor, "tolist", evenly),
+        (FakeTensor, "__bool__", lambda _: True),
+        (FakeTensor, "item", lambda _: 1),
+        (ShardingPropagator, "_propagate_tensor_meta_non_cached", with_real_tensors(find_shapes)),
+        (FakeTensor, "__float__", lambda _: 1.0),
+        (Mesh, "connect", with_real_tensors(Mesh.connect)),
+        (DeviceMesh, "__init__", with_real_tensors(DeviceMesh.__init__)),
+        (DeviceMesh, "mesh", property(with_real_tensors(DeviceMesh.mesh.fget))),
+        (torch.nn.Module, "to", lambda module, _: module),  # It is there, and can't swap a tensor that is tracked.
+        (building, "initialize", lambda *_: None),
+        (Meshed, "_try_out", note_boundaries),
+        (Meshed, "_from_last_stage", lambda _, steps: steps),
+    ):
+        stack.enter_context(patch.object(owner, name, value, create=True))
+
+
+def ddp_alone(lm):
+    """A fake process group gives DDP nothing back."""
+    with patch.object(lm.runtime, "device", torch.device("meta")):  # As on a GPU, with no extra parameter.
+        strategy = Ddp(lm.model, lm.runtime, find_unused_parameters=False)
+    strategy._wrapper.register_comm_hook(None, noop_hook)
+    return strategy
+
+
+def tracked(estimate, rank, cfg):
+    job, layout = estimate.job, estimate.layout
+    ranks = job.cluster.gpus
+    own = rank.number * ranks // layout.pp
+    dist.init_process_group("fake", store=FakeStore(), rank=own, world_size=ranks)
+
+    settings = load_settings(cfg)
+    mesh = Mesh(settings.parallel, own, ranks)
+    runtime = Runtime(torch.device("cpu"), getattr(torch, settings.dtype), Team(alone=True), mesh=mesh)
+
+    def as_on_a_gpu(parameters, *_):
+        return torch.optim.AdamW(parameters, fused=True)
+
+    with ExitStack() as stack:
+        stack.callback(dist.destroy_process_group)
+        stack.enter_context(patch.object(solver, "set_up", lambda *_: runtime))
+        stack.enter_context(patch.object(optimizers, "build_optimizer", as_on_a_gpu))
+        stack.enter_context(
+            patch.object(LMSolver, "world_size", property(lambda _: ranks, lambda *_: None), create=True)
+        )
+        if ranks > 1 and not (layout.parallel.is_split or layout.zero(job)):  # DDP reads its tensors in C++.
+            stack.enter_context(patch.object(torch.nn.parallel.distributed, "_verify_param_shape_across_processes"))
+            stack.enter_context(patch.object(LMSolver, "build_strategy", ddp_alone))
+        else:
+            without_values(stack, job, layout)
+            stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
+        tracker = stack.enter_context(Peak())
+        lm = LMSolver(cfg)
+        for _ in range(2):
+            batches = [torch.zeros(layout.micro_batch, job.seq_len + 1, dtype=torch.long)] * layout.micro_batches(job)
+            lm.strategy.update(lm.optimizer, lm.step, batches, job.global_batch // layout.dp, 1.0)
+            lm.ema.update()
+        return tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"]
+
+
+def compare(case, project):
+    """The estimate and the tracker's peak, in GB."""
+    estimate, rank, overrides = planned(case, project)
+    expected = sum(lm_memory_of(estimate.job, estimate.layout, rank))
+    return expected / GB, tracked(estimate, rank, project.composer().compose(overrides).cfg) / GB
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="*", help="Run only the cases that hold one of these.")
+    parts, errors = parser.parse_args().parts, []
+    if not (cases := [case for case in CASES if not parts or any(part in case for part in parts)]):
+        parser.error(f"No case holds {parts[0]!r}.")
+    print("| Case | Estimate, GB | Tracker, GB | Error |\n|---|---|---|---|")
+    with tempfile.TemporaryDirectory() as empty:
+        project = find_project(empty)
+        for case in cases:
+            expected, found = compare(case, project)
+            errors.append(expected / found - 1)
+            print(f"| {case} | {expected:.3g} | {found:.3g} | {errors[-1]:+.1%} |", flush=True)
+    return max(map(abs, errors)) > TOLERANCE
+
+
+if __name__ == "__main__":
+    sys.exit(main())
