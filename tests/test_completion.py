@@ -33,11 +33,15 @@ def words(line):
 
 
 def test_commands_flags_and_choices(shelf):
-    assert words("pl") == ["plot"] and {"grid", "ls", "import", "export"} < set(words(""))
+    assert words("plo") == ["plot"] and {"grid", "ls", "import", "export"} < set(words(""))
     assert offered("logs --fo") == ("words", {"--follow": "Go on until the XP's job ends."})
     assert words("--pa") == ["--package"] and words("info --metr") == words("nonsense ") == words("run -- --") == []
     assert words("grid g --on_drift ") == ["keep", "accept"] and words("grid --on-drift=k") == ["--on-drift=keep"]
     assert words("launch --backend s") == ["slurm"] and words("plot --x e") == ["epoch"]
+    assert words("plan --model mixtral") == ["mixtral-8x7b", "mixtral-8x22b"] and words("plan --gpu b") == [
+        "b200-180gb"
+    ]
+    assert words("plan --sharding n") == ["none"] and words("plan --interconnect e") == ["ethernet-100"]
     assert words("completion ") == ["bash", "zsh", "fish"]
     kinds = [offered(line)[0] for line in ("import ", "plot -o ", "grid ./", "init ", "logs --rank ")]
     assert kinds == ["files", "files", "files", "folders", ""]

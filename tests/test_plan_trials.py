@@ -9,6 +9,7 @@ import in_process
 import pytest
 
 import orchestrator
+from orchestrator.experiment.project import find_project
 
 TRAINER = """
 import orchestrator
@@ -65,8 +66,13 @@ def test_a_plan_is_carried_through_trials_to_a_winner(builtin):
     text = planned("--results", "trials").stdout
     assert text.index(first["sig"]) < text.index(second["sig"]) < text.index("1 trial without") < text.index("diverged")
     assert shlex.split(text.splitlines()[-1]) == ["orch", "launch", "--gpus", "2", *found["winner"]]
-    cfg = orchestrator.info(overrides=found["winner"]).xp.cfg
-    assert (cfg.parallel.tp, cfg.model.context, cfg.checkpoint.use, cfg.solver.random_tokens) == (first["tp"], 16, True, False)
+    cfg = find_project().composer().compose(found["winner"]).cfg
+    assert (cfg.parallel.tp, cfg.model.context, cfg.checkpoint.use, cfg.solver.random_tokens) == (
+        first["tp"],
+        16,
+        True,
+        False,
+    )
     assert "Lower --warmup" in planned("--results", "trials", "--warmup", 8, status=1).stdout
 
 

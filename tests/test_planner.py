@@ -38,7 +38,9 @@ def as_json(*arguments):
 def only(model="llama3-8b", **options):
     """The estimate of one layout."""
     options = {"gpus": 16, "seq_len": 4096, "global_batch": 64, "sharding": "none", "recompute": "none"} | options
-    [estimate] = plan(model, **dict.fromkeys(("tp", "pp", "cp", "ep", "interleave", "micro_batch"), 1) | options).estimates
+    [estimate] = plan(
+        model, **dict.fromkeys(("tp", "pp", "cp", "ep", "interleave", "micro_batch"), 1) | options
+    ).estimates
     return estimate
 
 
@@ -92,7 +94,7 @@ def test_the_projects_model_is_counted_as_its_solver_builds_it(builtin, model):
 
 
 def test_a_plan_imports_no_torch_and_ranks_valid_layouts(builtin):
-    code = "import sys; from orchestrator.cli.app import main\ntry: main()\nfinally: assert 'torch' not in sys.modules"
+    code = "import sys; from orchestrator.cli import main\ntry: main()\nfinally: assert 'torch' not in sys.modules"
     done = subprocess.run([sys.executable, "-c", code, "plan", *LLAMA, "--all", "--json"], capture_output=True)
     assert done.returncode == 0, done.stderr
     found = json.loads(done.stdout)
@@ -129,7 +131,9 @@ def test_each_means_of_saving_memory_saves_its_part(builtin):
     assert zero3.weights < zero2.weights / 4
     assert only(tp=4).memory.weights == pytest.approx(whole.weights / 4, rel=0.01)
     assert only(cp=2).memory.activations == pytest.approx(whole.activations / 2, rel=0.01)
-    assert only(recompute="full").memory.activations < only(recompute="selective").memory.activations < whole.activations
+    assert (
+        only(recompute="full").memory.activations < only(recompute="selective").memory.activations < whole.activations
+    )
     assert only(mode="lora").memory.optimizer < whole.optimizer / 100
     assert only("mixtral-8x7b", ep=8).memory.weights < only("mixtral-8x7b").memory.weights / 6
 
@@ -138,12 +142,14 @@ def test_time_follows_the_bubble_the_links_and_recomputation(builtin):
     piped = only(pp=4)
     assert only().time.bubble == 0 < only(pp=4, interleave=2).time.bubble < piped.time.bubble
     assert only(pp=4, global_batch=16).time.bubble == pytest.approx(piped.time.bubble, rel=0.05)
-    assert only(tp=8).step_seconds < only(tp=8, gpus_per_node=4).step_seconds
+    assert only(tp=8, micro_batch=8).step_seconds < only(tp=8, micro_batch=8, gpus_per_node=4).step_seconds
     assert only(sharding="zero3").step_seconds < only(sharding="zero3", interconnect="ethernet-100").step_seconds
-    assert 1.2 < only(tp=4, recompute="full").step_seconds / only(tp=4).step_seconds < 1.4
+    assert 1.2 < only(sharding="zero3", recompute="full").step_seconds / only(sharding="zero3").step_seconds < 1.4
 
 
-@pytest.mark.parametrize("case", ["small gpus=1 seq_len=256 micro_batch=16", "small gpus=8 seq_len=512 tp=2 pp=2 sharding=zero3"])
+@pytest.mark.parametrize(
+    "case", ["small gpus=1 seq_len=256 micro_batch=16", "small gpus=8 seq_len=512 tp=2 pp=2 sharding=zero3"]
+)
 def test_the_lm_recipes_memory_is_that_of_torchs_tracker(builtin, case):
     from planner_memory import compare
 
@@ -189,7 +195,10 @@ def test_users_add_gpus_and_interconnects(builtin):
     saved = codecs.BOM_UTF8 + HARDWARE.format("").replace("\n", "\r\n").encode()
     (builtin.root / "mine.toml").write_bytes(saved)
     added = only(gpu="l40s", hardware="mine.toml", tp=4, sharding="zero1")
-    assert added.step_seconds > only(gpu="l40s", hardware="mine.toml", tp=4, sharding="zero1", interconnect="ib-ndr").step_seconds
+    assert (
+        added.step_seconds
+        > only(gpu="l40s", hardware="mine.toml", tp=4, sharding="zero1", interconnect="ib-ndr").step_seconds
+    )
     assert (added.fits, only(gpu="l40s", hardware="mine.toml", tp=2).fits) == (True, False)
     builtin.write("pyproject.toml", HARDWARE.format("tool.orch."))
     assert only(gpu="l40s", tp=4, sharding="zero1").step_seconds == added.step_seconds

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, get_args
 
 from ..errors import UsageError
-from ..experiment.discovery import table_above
 from ..experiment.project import Project, find_project
 from ..text import count
 from . import sizing
@@ -30,10 +29,7 @@ MODES = ("pretrain", "finetune", "lora")
 
 
 def _hardware(project: Project | PathLike | None, file: PathLike | None) -> Hardware:
-    hardware = Hardware.built_in()
-    found = table_above(project.root if isinstance(project, Project) else Path(project or ".").resolve())
-    if found and isinstance(found[1], dict):
-        hardware.add(found[1], f"{found[0] / 'pyproject.toml'}: tool.orch.")
+    hardware = Hardware.known_in(project.root if isinstance(project, Project) else Path(project or "."))
     return hardware.add_file(Path(file)) if file else hardware
 
 

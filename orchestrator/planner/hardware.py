@@ -8,6 +8,7 @@ from typing import Annotated, Any, TypeVar
 from ..errors import UsageError, did_you_mean
 from ..experiment import schema
 from ..experiment.clusters import read_toml
+from ..experiment.discovery import table_above
 from ..text import shorten
 
 T = TypeVar("T")
@@ -88,6 +89,14 @@ class Hardware:
     @classmethod
     def built_in(cls) -> "Hardware":
         return cls().add_file(Path(__file__).with_suffix(".toml"))
+
+    @classmethod
+    def known_in(cls, folder: Path) -> "Hardware":
+        """With what the project of that folder adds."""
+        hardware, found = cls.built_in(), table_above(folder.resolve())
+        if found and isinstance(found[1], dict):
+            hardware.add(found[1], f"{found[0] / 'pyproject.toml'}: tool.orch.")
+        return hardware
 
     def cluster(self, gpu: str, gpus: int, per_node: int | None = None, interconnect: str | None = None) -> Cluster:
         name, kind = _choose(gpu, self.gpus, "GPU")

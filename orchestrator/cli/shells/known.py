@@ -140,6 +140,24 @@ def backends(typed: str) -> dict[str, str]:
     return dict.fromkeys(NAMES, "")
 
 
+def models(typed: str) -> dict[str, str]:
+    from ...planner.catalog import built_in
+
+    return dict.fromkeys(built_in(), "")
+
+
+def gpus(typed: str) -> dict[str, str]:
+    from ...planner.hardware import Hardware
+
+    return dict.fromkeys(Hardware.known_in(Path()).gpus, "")
+
+
+def interconnects(typed: str) -> dict[str, str]:
+    from ...planner.hardware import Hardware
+
+    return dict.fromkeys(Hardware.known_in(Path()).links, "")
+
+
 def packages(typed: str) -> dict[str, str]:
     inits = [*Path().glob("*/__init__.py"), *Path("src").glob("*/__init__.py")]
     return {init.parent.name: "" for init in inits if init.parent.name.isidentifier()}

@@ -23,11 +23,14 @@ _SOURCES: dict[str, Sequence[Source]] = {
     **dict.fromkeys(("sig", "sigs", "from_sig", "a", "b", "info words"), (known.signatures,)),
     **dict.fromkeys(("target", "targets"), (known.grids, known.signatures)),
     "grid": (known.grids,),
-    "grid name": (known.grid_files,),
+    **dict.fromkeys(("grid name", "plan results"), (known.grid_files,)),
     "forget": (known.recorded_grids,),
     **dict.fromkeys(("run arguments", "launch arguments", "cat arguments"), (known.recipes,)),
     **dict.fromkeys(("validate arguments", "preprocess arguments"), (known.grid_files, known.recipes)),
     "cp name": (known.recipes, known.configs),
+    "plan model": (known.models,),
+    "plan gpu": (known.gpus,),
+    "plan interconnect": (known.interconnects,),
     "backend": (known.backends,),
     "package": (known.packages,),
 }
@@ -68,7 +71,7 @@ def _values(command: Any, parameter: Any, typed: str, given: Sequence[str]) -> S
             words |= dict.fromkeys(map(str, get_args(hint)), "")
         elif isinstance(hint, type) and issubclass(hint, Enum):
             words |= {str(member.value): "" for member in hint}
-    if re.fullmatch(r"[a-z-]+(\|[a-z-]+)+", choices := metavar.strip("[].")):
+    if re.fullmatch(r"[a-z\d-]+(\|[a-z\d-]+)+", choices := metavar.strip("[].")):
         words |= dict.fromkeys(choices.split("|"), "")
     if metavar.startswith("[RECIPE") and "OVERRIDES" in metavar and (given or "=" in typed):
         return Suggestions()
