@@ -4,7 +4,7 @@
 
 Each dataset, and each model of the sweep, is predicted with constants that were fitted without it. The sweep's picks
 are also scored as `orch plan` makes them. --fit prints the constants that all of them give,
- for orchestrator/planner/constants.py. The exit status is 1 if a target is missed.
+for orchestrator/planner/constants.py. The exit status is 1 if a target is missed.
 """
 
 import argparse

@@ -1,15 +1,18 @@
 """Hold the planner's memory for the `lm` recipe against torch's memory tracker.
 
-    python scripts/planner_memory.py [PART_OF_A_CASE ...]
+    python scripts/planner_memory.py [PART_OF_A_CASE ...] [--random N] [--seed N]
 
 One rank of each case builds the recipe's own solver on fake tensors, in a fake process group, and takes two steps.
 Fake tensors have no values, so the few places that read one are told that the loss is finite and the experts equally
-busy. Plain DDP takes real tensors. The estimate is without its fixed overhead, which no tensor holds. The exit status is 1 if one is off by 10%.
+busy. Plain DDP takes real tensors. The estimate is without its fixed overhead, which no tensor holds. The exit status
+is 1 if one is off by 10%.
 """
 
 import argparse
+import random
 import sys
 import tempfile
+import warnings
 from contextlib import ExitStack
 from unittest.mock import patch
 
@@ -198,16 +201,36 @@ def compare(case, project):
     return expected / GB, tracked(estimate, rank, project.composer().compose(overrides).cfg) / GB
 
 
+def random_case(generator, project):
+    """Of the layouts that the planner offers for a job. Plain DDP would take real memory."""
+    name, gpus = generator.choice(list(SIZES)[1:]), generator.choice((2, 4, 8, 16, 64))
+    seq_len, batch = generator.choice((1024, 2048, 4096, 8192)), gpus * generator.choice((1, 2))
+    overrides = [f"model.{word}" for word in SIZES[name].split()]
+    found = plan(overrides=overrides, gpus=gpus, seq_len=seq_len, global_batch=batch, project=project).fitting
+    brief = [one for one in found if one.layout.micro_batches(one.job) <= 4]
+    estimate = generator.choice([one for one in brief if one.layout.parallel.is_split or one.layout.zero(one.job)])
+    layout = {
+        key: value for key, value in estimate.layout._asdict().items() if value not in (1, "none") and key != "dp"
+    }
+    given = {"gpus": gpus, "seq_len": seq_len, **layout, "parts": estimate.layout.micro_batches(estimate.job)}
+    given |= {"rank": "last"} if "pp" in layout and generator.random() < 0.5 else {}
+    return " ".join([name, *(f"{key}={value}" for key, value in given.items())])
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", help="Run only the cases that hold one of these.")
-    parts, errors = parser.parse_args().parts, []
+    parser.add_argument("--random", type=int, default=0, metavar="N", help="Run so many random cases instead.")
+    parser.add_argument("--seed", type=int, default=0)
+    arguments, errors = parser.parse_args(), []
+    parts, generator = arguments.parts, random.Random(arguments.seed)
     if not (cases := [case for case in CASES if not parts or any(part in case for part in parts)]):
         parser.error(f"No case holds {parts[0]!r}.")
+    warnings.filterwarnings("ignore", "The module hierarchy")  # `Peak` keeps no accounts for modules.
     print("| Case | Estimate, GB | Tracker, GB | Error |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as empty:
         project = find_project(empty)
-        for case in cases:
+        for case in [random_case(generator, project) for _ in range(arguments.random)] or cases:
             expected, found = compare(case, project)
             errors.append(expected / found - 1)
             print(f"| {case} | {expected:.3g} | {found:.3g} | {errors[-1]:+.1%} |", flush=True)

@@ -21,13 +21,13 @@ def _saved(job: Job, layout: Layout, is_split: bool) -> Saved:
 
 
 def _in_backward(
-    job: Job, layout: Layout, rank: Rank, state: Memory, is_split: bool, in_transit: float
+    job: Job, layout: Layout, rank: Rank, state: Memory, is_split: bool, in_transit: float, in_flight: float
 ) -> list[Memory]:
     """When the backward pass starts, and when it reaches the last layer."""
     model, size, tokens, tp = job.model, job.number_bytes, layout.micro_tokens(job), layout.tp
     saved = _saved(job, layout, is_split)
     kept = getattr(saved, layout.recompute)
-    layers = tokens * kept * layers_in_flight(job, layout, rank)
+    layers = tokens * kept * in_flight
     last_norm = rank.is_last * tokens * model.hidden * (8 / tp + size)
     logits = rank.is_last * tokens * model.vocab / tp * (12 if tp == 1 else 16)  # Three or four tensors in float32.
     in_mlp = tokens * size * (2 * model.active_ffn / tp + 2 * model.hidden)
@@ -47,7 +47,7 @@ def _whole(job: Job, layout: Layout, rank: Rank) -> list[Memory]:
     buckets = 4 * held * (layout.dp > 1)  # The gradients move into them in the last micro-batch.
     state = Memory(4 * held + casts, 4 * held * accumulates + buckets, (8 + 4 * job.ema) * held, 0, 0, 0)
     at_end = state._replace(weights=4 * held, gradients=max(state.gradients, 4 * held), buffers=2 * rank.ends)
-    return [*_in_backward(job, layout, rank, state, False, 6 * rank.each_layer), at_end]
+    return [*_in_backward(job, layout, rank, state, False, 6 * rank.each_layer, rank.layers), at_end]
 
 
 def _split(job: Job, layout: Layout, rank: Rank) -> list[Memory]:
@@ -65,8 +65,15 @@ def _split(job: Job, layout: Layout, rank: Rank) -> list[Memory]:
     state = Memory(4 * owned + gathered, gradients * (parts > 1), (8 + 4 * job.ema) * owned, 0, 0, received)
     reducing = 4 * (zero >= 2 or (zero == 1 and parts == 1))
     stays = gathered if parts > 1 else min(gathered, size * ends)
+    in_transit, in_flight = layer * (size * (1 + 2 * (zero == 3)) + reducing), layers_in_flight(job, layout, rank)
+    backward = _in_backward(job, layout, rank, state, True, in_transit, in_flight)
+    if parts > 1 and in_flight == parts * rank.layers:  # No gradient exists until a stage's activations have gone.
+        backward = [one._replace(gradients=0) for one in backward]
+        backward += _in_backward(
+            job, layout, rank, state, True, in_transit, in_flight - rank.layers / layout.interleave
+        )
     return [
-        *_in_backward(job, layout, rank, state, True, layer * (size * (1 + 2 * (zero == 3)) + reducing)),
+        *backward,
         state._replace(
             weights=4 * owned + stays,
             gradients=gradients * (1 - (parts == 1) * ends / held),
