@@ -76,6 +76,7 @@ CASES = (
     "llama3-8b gpus=8 seq_len=1024 tp=8 parts=1",
     "llama3-8b gpus=16 seq_len=1024 tp=4 sharding=zero2 recompute=full",
     "llama3-8b gpus=8 seq_len=8192 tp=2 cp=2 pp=2 sharding=zero3 recompute=selective",
+    "llama3-8b gpus=64 seq_len=8192 pp=8 cp=4 micro_batch=16 sharding=zero1 recompute=full parts=4 rank=last",
     "mixtral gpus=8 seq_len=4096 ep=8",
     "mixtral gpus=16 seq_len=8192 ep=4 tp=2 micro_batch=2 sharding=zero3",
     "mixtral gpus=16 seq_len=8192 sharding=zero3 recompute=full",

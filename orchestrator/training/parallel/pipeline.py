@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe, ScheduleInterleaved1F1B
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleInterleaved1F1B
 
 from ...errors import UsageError
 from .internals import tree_leaves
@@ -62,11 +62,11 @@ class Pipeline:
             stages[-1].before_backward = before_backward
         options: dict[str, Any] = {"loss_fn": lambda loss, _: loss, "scale_grads": False}
         self._schedule: Any
-        if len(stages) > 1:
+        # torch's 1F1B refuses fewer micro-batches than stages. Its GPipe would have the last keep all their logits.
+        if len(stages) > 1 or len(batches) < len(boundaries):
             self._schedule = ScheduleInterleaved1F1B(list(stages), len(batches), **options)
-        else:  # With fewer micro-batches than stages the two are the same, and torch's 1F1B refuses.
-            kind = Schedule1F1B if len(batches) >= len(boundaries) else ScheduleGPipe
-            self._schedule = kind(stages[0], len(batches), **options)
+        else:
+            self._schedule = Schedule1F1B(stages[0], len(batches), **options)
 
     def run(self, batches: Sequence[Any], forward: Forward) -> None:
         for shapes in map(shapes_of, batches):
