@@ -129,7 +129,7 @@ def without_values(stack, job, layout):
         each = [tokens * job.model.active_experts // counts.shape[-1]] * counts.shape[-1]
         return each if counts.dim() == 1 else [each] * len(counts)
 
-    def note_boundaries(strategy, _):
+    def note_boundaries(strategy, *_):
         shape = (layout.micro_batch, job.seq_len // layout.cp // layout.tp, job.model.hidden)
         strategy._stages.boundaries = [
             torch.empty(shape, dtype=strategy.runtime.dtype, device="meta")

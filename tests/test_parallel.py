@@ -124,6 +124,35 @@ def test_a_solver_that_declares_nothing_is_refused_before_submission(project, la
     assert not list(project.root.glob("outputs/xps/*"))
 
 
+def test_a_kind_that_the_declaration_leaves_out_is_neither_submitted_nor_planned(builtin):
+    shutil.copy(FIXTURES / "split.py", builtin.root)
+    assert (
+        "parallel.cp=2 needs `attention`" in in_process.orch("launch", OWN, "parallel.cp=2", "-g", 2, status=2).stderr
+    )
+    layouts = [one.layout for one in orchestrator.plan(overrides=[OWN], gpus=2, seq_len=8192).estimates]
+    assert {(one.tp, one.pp, one.cp) for one in layouts} == {(1, 1, 1), (2, 1, 1), (1, 2, 1)}
+
+
+def test_a_pipeline_refuses_a_model_that_it_would_change(builtin):
+    shutil.copy(FIXTURES / "split.py", builtin.root)
+    assert all([rank.wait() for rank in builtin.start_ranks(2, [overrides(OWN, "+skips=true pp=2")])])
+    assert "uses a result of embedding after its first block" in xp(OWN, "+skips=true pp=2").message
+
+
+def test_an_initializer_that_misses_a_mask_is_named(project, custom):
+    solver = custom("""
+    def build_model(self):
+        model = nn.Linear(2, 2)
+        model.register_buffer("mask", torch.ones(3, dtype=torch.bool))
+        return model
+
+    def declare_parallelism(self):
+        from orchestrator import Parallelism
+        return Parallelism(nn.Linear.reset_parameters, "blocks")
+    """)
+    assert "doesn't set mask, of a Linear" in failure(solver)
+
+
 def test_an_initializer_that_misses_a_parameter_is_named(project, custom):
     solver = custom("""
     def declare_parallelism(self):

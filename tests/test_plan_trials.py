@@ -113,7 +113,7 @@ def test_a_grid_that_was_edited_is_not_overwritten(own):
         ("steps: train.steps", "", "has no `steps`"),
         ("split.tensor", "split.tensr", "split.tensr"),
         ("full:", "all:", "must be one of none, selective, full"),
-        ("tp: split.tensor", "", "--tp has 2, and the trainer's keys only give 1"),
+        ("tp: split.tensor", "", "--tp has 2, and the trainer only takes 1"),
     ],
 )
 def test_wrong_keys_are_named(own, old, new, words):

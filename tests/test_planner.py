@@ -122,6 +122,30 @@ def test_options_narrow_the_layouts(builtin):
     ]
 
 
+def test_overrides_hold_unless_an_option_says_otherwise(builtin):
+    given = ["dataset.batch_size=32", "model.context=512", "parallel.tp=2", "fsdp.use=true", "parallel.recompute=full"]
+    found = as_json("--model", "llama3-8b", "--gpus", 8, *given, "--recompute", "none")
+    assert (found["global_batch"], found["seq_len"]) == (32, 512)
+    assert {(one["tp"], one["sharding"], one["recompute"]) for one in found["layouts"]} == {(2, "zero3", "none")}
+    assert "an override sets model.layers" in said("--model", "gpt2", "--gpus", 8, "model.layers=3", status=2)
+    halves = as_json("dtype=float16", "--gpus", 2)["layouts"]
+    assert {(one["dp"], one["sharding"]) for one in halves} == {(2, "none"), (2, "zero3")}
+
+
+def test_dpo_counts_pairs_and_a_reference(builtin):
+    sft, dpo = (only(None, overrides=[f"solver={name}", "model.name=llama3-8b"]) for name in ("sft", "dpo"))
+    assert dpo.memory.activations == 2 * sft.memory.activations
+    assert 2.3 < dpo.step_seconds / sft.step_seconds < 3
+
+
+def test_a_multimodal_config_gives_its_text_model(tmp_path):
+    text = {"model_type": "gemma3_text", "num_hidden_layers": 2, "hidden_size": 96, "intermediate_size": 136}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gemma3", "text_config": text}))
+    with torch.device("meta"):
+        built = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**text))
+    assert find_model(str(tmp_path)).parameters == built.num_parameters()
+
+
 def test_each_means_of_saving_memory_saves_its_part(builtin):
     whole, weights = only().memory, 8_030_261_248
     assert whole.weights + whole.gradients + whole.optimizer == pytest.approx(17 * weights, abs=weights + 1)

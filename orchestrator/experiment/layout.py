@@ -10,7 +10,9 @@ from ..text import count
 from .schema import Positive
 
 Recompute = Literal["none", "selective", "full"]
-DEGREES = ("tp", "pp", "cp", "ep")
+DECLARED_BY = {"tp": "tensor", "pp": "after", "cp": "attention", "ep": "experts"}
+"""The field of a solver's `Parallelism` that each degree needs."""
+DEGREES = tuple(DECLARED_BY)
 
 
 @dataclass

@@ -11,6 +11,7 @@ from typing import Any
 from ..errors import UsageError, did_you_mean
 from ..text import shorten, some
 from . import schema
+from .layout import DECLARED_BY
 
 DECLARATION = "ORCH_RECIPE"
 MAX_SOURCE_BYTES = 2 << 20
@@ -38,6 +39,8 @@ class Recipe:
     """Choosing `option` is all that it takes."""
     splits: bool | None = None
     """Whether it declares how its model splits. None if its source doesn't tell."""
+    undeclared: tuple[str, ...] = ()
+    """The degrees of parallelism that its source shows the declaration to leave out."""
 
     @property
     def configs(self) -> dict[str, Path]:
@@ -112,6 +115,20 @@ def _splits(node: ast.ClassDef, inherited: bool | None) -> bool | None:
     return inherited if len(node.bases) == 1 and not node.decorator_list else None
 
 
+def _undeclared(node: ast.ClassDef, inherited: tuple[str, ...]) -> tuple[str, ...]:
+    method = next((part for part in node.body if getattr(part, "name", None) == "declare_parallelism"), None)
+    if method is None:
+        return inherited
+    named: set[str | None] = set()
+    for value in (part.value for part in ast.walk(method) if isinstance(part, ast.Return)):
+        if not (isinstance(value, ast.Call) and ast.unparse(value.func).rpartition(".")[2] == "Parallelism"):
+            return ()
+        if len(value.args) > 2 or any(isinstance(one, ast.Starred) for one in value.args):
+            return ()
+        named |= {one.arg for one in value.keywords}
+    return () if None in named or not named else tuple(key for key, one in DECLARED_BY.items() if one not in named)
+
+
 class Source:
     """One module: its classes, the names that it imports, and its declaration."""
 
@@ -181,7 +198,9 @@ class Source:
             # A parent's checks are about the model and the data that the parent would build.
             if found and {getattr(part, "name", None) for part in node.body} & {"build_model", "build_datasets"}:
                 found = replace(found, check=None)
-            found = found and replace(found, splits=_splits(node, found.splits))
+            found = found and replace(
+                found, splits=_splits(node, found.splits), undeclared=_undeclared(node, found.undeclared)
+            )
         else:
             paths = [self._imports[name]] if name in self._imports else [f"{one}.{name}" for one in self._starred]
             found = next(filter(None, (self._imported(path, depth) for path in paths)), None)

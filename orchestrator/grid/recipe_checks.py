@@ -17,7 +17,7 @@ from ..experiment.code.git import pattern_for
 from ..experiment.code.sources import list_sources
 from ..experiment.composed import Composed
 from ..experiment.config import Config
-from ..experiment.layout import DEGREES, Parallel
+from ..experiment.layout import DECLARED_BY, DEGREES, Parallel
 from ..experiment.overrides import key_of
 from ..experiment.project import Project
 from ..experiment.recipe_sources import Recipe, recipe_of
@@ -34,10 +34,13 @@ def _parts(problem: str) -> list[str]:
     return parts if re.fullmatch(r"[0-9]+ problems:", head) else [problem]
 
 
+def _layout_of(config: Config) -> Parallel:
+    return schema.load_leniently(Parallel, config.get("parallel"))[0]
+
+
 def _split_asked_for(config: Config) -> str:
-    layout = schema.load_leniently(Parallel, config.get("parallel"))[0]
     fsdp = schema.load_leniently(Fsdp, config.get("fsdp"))[0]
-    return layout.product(*DEGREES) or f"fsdp.stage={fsdp.stage}" * (fsdp.use and fsdp.stage < 3)
+    return _layout_of(config).product(*DEGREES) or f"fsdp.stage={fsdp.stage}" * (fsdp.use and fsdp.stage < 3)
 
 
 @dataclass
@@ -76,6 +79,11 @@ class RecipeChecks:
                 f"{asked} needs to know how the model splits, and {recipe.solver} doesn't say. Leave it out, or add "
                 "declare_parallelism() to the solver, beside build_model()."
             )
+        for degree in recipe.undeclared if recipe and ranks > 1 else ():
+            if asked := _layout_of(composed.config).product(degree):
+                raise UsageError(
+                    f"{asked} needs `{DECLARED_BY[degree]}` in the solver's declare_parallelism(). Add it."
+                )
 
     def _function(self, name: str) -> Callable[[Config, Project, bool], list[str]]:
         if name not in self._functions:

@@ -21,16 +21,20 @@ from .models import Model
 from .report import Plan, in_short
 from .search import Space, left_out, rank, why_none
 from .trainer import Trainer, as_lm_builds
-from .trials import write_trials
+from .trials import WARMUP_STEPS, write_trials
 
 PathLike = str | os.PathLike[str]
-SEQ_LEN, BATCH_TOKENS, VOCAB = 4096, 1 << 22, 32_000
+SEQ_LEN, ENCODER_SEQ_LEN, BATCH_TOKENS, VOCAB = 4096, 512, 1 << 22, 32_000
 MODES = ("pretrain", "finetune", "lora")
 
 
 def _hardware(project: Project | PathLike | None, file: PathLike | None) -> Hardware:
     hardware = Hardware.known_in(project.root if isinstance(project, Project) else Path(project or "."))
     return hardware.add_file(Path(file)) if file else hardware
+
+
+def _usual_length(model: Model) -> int:
+    return model.positions or (SEQ_LEN if model.kind == "decoder" else ENCODER_SEQ_LEN)
 
 
 def _propose(job: Job, space: Space, vocab: int, days: float, tokens: float | None) -> Model:
@@ -118,12 +122,17 @@ def plan(
         raise UsageError("--vocab is for the model that --days proposes, and this one has its own. Leave it out.")
     is_own = own is not None and model is None and not proposes
     shape = own.model() if own and is_own else find_model(os.fspath(model)) if model is not None else Model()
-    configured: dict[str, Any] = {"gpus": own.config.get("slurm.gpus"), **own.values} if own and is_own else {}
+    configured = pinned = own.overridden() if own else {}
+    if own and (is_own or not own.keys.fields.keys() & set(SHAPE)):
+        configured = {"gpus": own.config.get("slurm.gpus"), **own.values}
+    elif own and (clash := [key for name in SHAPE if name in pinned for key in own.keys.names(name)]):
+        flag = "--days" if proposes else "--model"
+        raise UsageError(f"{flag} decides the model's shape, and an override sets {clash[0]}. Leave one out.")
     if (gpus := configured.get("gpus") or None if gpus is None else gpus) is None:
         raise UsageError("The number of GPUs is missing. Add it, as in --gpus 8.")
     known, gpus = _hardware(project, hardware), whole("gpus", gpus)
     per_node = None if gpus_per_node is None else whole("gpus_per_node", gpus_per_node)
-    seq_len = whole("seq_len", configured.get("seq_len", shape.positions or SEQ_LEN) if seq_len is None else seq_len)
+    seq_len = whole("seq_len", configured.get("seq_len", _usual_length(shape)) if seq_len is None else seq_len)
     usual_batch = configured.get("global_batch", -(-BATCH_TOKENS // seq_len // gpus) * gpus)
     habits = own.habits() if own else {}
     counting = word("trainer", trainer or ("lm" if own and own.is_lm else "generic"), get_args(Counting))
@@ -138,18 +147,22 @@ def plan(
         habits.get("ema", False),
         flash_attention,
         sequence_parallel,
+        paired=habits.get("paired", False),
     )
     job.check()
     numbers = {"tp": tp, "pp": pp, "cp": cp, "ep": ep, "interleave": interleave, "micro_batch": micro_batch}
+    numbers = {name: pinned.get(name) if given is None else given for name, given in numbers.items()}
     space = Space(
         **dict[str, Any]({name: several(name, given) for name, given in numbers.items()}),
-        sharding=several("sharding", sharding, SHARDINGS),
-        recompute=several("recompute", recompute, RECOMPUTATIONS),
+        sharding=several("sharding", pinned.get("sharding") if sharding is None else sharding, SHARDINGS),
+        recompute=several("recompute", pinned.get("recompute") if recompute is None else recompute, RECOMPUTATIONS),
         min_model_parallel=whole("min_model_parallel", min_model_parallel),
         max_model_parallel=None if max_model_parallel is None else whole("max_model_parallel", max_model_parallel),
     )
     asked, (space, widest) = space, (own.narrowed(one) if own else one for one in (space, Space()))
     notes = []
+    if 0 < shape.positions < seq_len and counting != "lm":
+        notes.append(f"{shape.name} has {shape.positions:,} learned positions, too few for --seq-len {seq_len}.")
     if proposes and days:
         shape = _propose(job, space, whole("vocab", VOCAB if vocab is None else vocab, 256), days, tokens)
         tokens = tokens or sizing.TOKENS_PER_PARAMETER * shape.parameters
@@ -171,5 +184,7 @@ def plan(
         if not is_own and not own.keys.fields.keys() & set(SHAPE):
             found.notes.append(f"The trials train the project's own model, which is taken to be {shape.name}.")
         bounds = whole("steps", steps, 2), whole("minutes", minutes)
+        if bounds[0] <= WARMUP_STEPS:
+            found.notes.append(f"--results leaves out {WARMUP_STEPS} steps. For trials this short, give it --warmup 1.")
         found.grid = write_trials(write_grid, own, found.fitting[: whole("trials", trials)], not is_own, *bounds)
     return found

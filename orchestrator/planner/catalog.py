@@ -23,7 +23,7 @@ def built_in() -> dict[str, Model]:
 
 def _plain(name: str) -> str:
     """`meta-llama/Meta-Llama-3-8B-Instruct` is `llama3-8b`."""
-    return re.sub(r"^meta-|-(hf|instruct|chat|it)\b|[-_]", "", name.rpartition("/")[2].lower())
+    return re.sub(r"^meta-|-(hf|instruct|chat|it|uncased)\b|[-_]", "", name.rpartition("/")[2].lower())
 
 
 def _cached(name: str) -> Path | None:

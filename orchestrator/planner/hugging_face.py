@@ -27,7 +27,7 @@ _FAMILIES: dict[str, dict[str, Any]] = {
     "bert": _BIASED | {"kind": "encoder"},
     "gemma": _GEMMA | {"kv_heads": 16},
     "gemma2": _GEMMA | {"kv_heads": 4, "norms": 4},
-    "gemma3_text": _GEMMA | {"kv_heads": 4, "norms": 4, "qk_norm": True},
+    "gemma3_text": _GEMMA | {"heads": 8, "vocab": 262_208, "kv_heads": 4, "norms": 4, "qk_norm": True},
     "gpt2": _BIASED,
     "gpt_bigcode": _BIASED,
     "gpt_neox": _BIASED | {"tied": False},
@@ -114,7 +114,10 @@ def _particulars(family: str, config: _Config, fields: dict[str, Any]) -> dict[s
 def read_config(path: Path) -> Model:
     """`path` is the file, or the folder that holds it."""
     path = path / "config.json" if path.is_dir() else path
-    config = _Config(_read(path), path)
+    values, name = _read(path), str(path)
+    if isinstance(text := values.get("text_config"), dict):
+        values, name = text, f"the text model of {path}"
+    config = _Config(values, path)
     family = config.values.get("model_type")
     if not isinstance(family, str) or family not in _FAMILIES:
         raise UsageError(
@@ -124,9 +127,9 @@ def read_config(path: Path) -> Model:
     fields: dict[str, Any] = {"kv_heads": 0, "head_dim": 0, "tied": False} | _FAMILIES[family]
     if "num_key_value_heads" in config.values:  # There, null means as many as there are heads.
         fields["kv_heads"] = 0
-    for name, keys in _KEYS.items():
-        is_implied = name == "ffn" and family in ("gpt2", "gpt_bigcode", "qwen2_moe", "qwen3_moe")
-        fields[name] = config.get(*keys, default=4 * fields["hidden"] if is_implied else fields.get(name))
+    for field, keys in _KEYS.items():
+        is_implied = field == "ffn" and family in ("gpt2", "gpt_bigcode", "qwen2_moe", "qwen3_moe")
+        fields[field] = config.get(*keys, default=4 * fields["hidden"] if is_implied else fields.get(field))
     fields |= _particulars(family, config, fields)
     raise_all(config.problems)
-    return Model(name=str(path), **fields)
+    return Model(name=name, **fields)

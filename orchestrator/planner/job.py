@@ -32,6 +32,8 @@ class Job:
     sequence_parallel: bool = True
     fused: bool = False
     """The loss and the gated activation are one kernel each, and keep less."""
+    paired: bool = False
+    """As in DPO, a sample is two sequences, which a frozen reference model also reads."""
 
     def check(self) -> None:
         if self.precision == "fp8" and not self.cluster.gpu.fp8:
@@ -44,7 +46,7 @@ class Job:
 
     @property
     def tokens(self) -> int:
-        return self.seq_len * self.global_batch
+        return self.seq_len * self.global_batch * (1 + self.paired)
 
     @property
     def number_bytes(self) -> int:
@@ -89,7 +91,7 @@ class Layout(NamedTuple):
 
     def micro_tokens(self, job: Job) -> float:
         """Of a micro-batch, on a rank of cp."""
-        return self.micro_batch * job.seq_len / self.cp
+        return self.micro_batch * job.seq_len * (1 + job.paired) / self.cp
 
 
 class Rank(NamedTuple):

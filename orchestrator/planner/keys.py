@@ -36,6 +36,11 @@ class Keys:
             return [UNSPLIT[name]] if name in UNSPLIT else None
         return None if isinstance(table := self.fields[name], str) else list(table)
 
+    def names(self, name: str) -> set[str]:
+        """The config keys that make up a field."""
+        key = self.fields[name]
+        return {one.lstrip("+") for settings in ([[key]] if isinstance(key, str) else key.values()) for one in settings}
+
     def write(self, values: Mapping[str, Any]) -> Settings:
         settings: Settings = {}
         for name, value in values.items():

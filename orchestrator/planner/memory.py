@@ -68,6 +68,7 @@ def memory_of(job: Job, layout: Layout, rank: Rank) -> Memory:
     trained = rank.adapters / held if job.lora_rank else 1
     owned = trained * (shard if zero else held)
     copies = size * held if zero < 3 and (size < 4 or job.lora_rank) else size * shard * bool(job.lora_rank)
+    reference = 4 * (shard if zero == 3 else held) * (job.paired and (zero == 3 or not job.lora_rank))
     gathered = size * (rank.ends + 2 * rank.each_layer) if zero == 3 else 0
     unreduced = 4 * trained * rank.each_layer if zero >= 2 else 0
 
@@ -77,7 +78,7 @@ def memory_of(job: Job, layout: Layout, rank: Rank) -> Memory:
     # The logits are gone before the backward pass computes a layer again.
     again = max(0, tokens * (saved.none - kept) - logits)
     return Memory(
-        weights=4 * owned + copies,
+        weights=4 * owned + copies + reference,
         gradients=4 * trained * (shard if zero >= 2 else held),
         optimizer=(8 + 4 * job.ema) * owned,
         activations=tokens * kept * layers_in_flight(job, layout, rank) + again,

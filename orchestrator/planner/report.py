@@ -46,6 +46,7 @@ def describe(job: Job) -> str:
     model, cluster = job.model, job.cluster
     active = f", {in_short(model.active_parameters)} for each token" * bool(model.experts)
     how = [job.precision, *[f"LoRA of rank {job.lora_rank}"] * bool(job.lora_rank), *["with EMA"] * job.ema]
+    how += ["each a pair, with a reference model"] * job.paired
     how += ["as the lm recipe trains"] * (job.trainer == "lm")
     return (
         f"{printable(model.name)}: {model.parameters:,} parameters ({in_short(model.parameters)}{active})\n"
@@ -131,9 +132,9 @@ class Plan:
             f"and in seconds: {_parts(best.time, 1, best.step_seconds)}",
         ]
         if budget := self._budget(best):
-            each = f" ({figure(budget['tokens'] / model.parameters)} for each parameter)"
+            days, each = figure(budget["days"]), f" ({figure(budget['tokens'] / model.parameters)} for each parameter)"
             lines.append(
-                f"{in_short(budget['tokens'])} tokens{each} take {figure(budget['days'])} days and "
+                f"{in_short(budget['tokens'])} tokens{each} take {days} day{'s' * (days != '1')} and "
                 f"{figure(budget['gpu_hours'])} GPU hours, without evaluation, checkpoints or restarts."
             )
         if self.tokens and self.days and budget["days"] > self.days:

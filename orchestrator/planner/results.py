@@ -29,9 +29,8 @@ from .job import RECOMPUTATIONS, SHARDINGS, Job, Layout, ranks_of
 from .keys import SHAPE, UNSPLIT
 from .report import describe, figure, layout_cells, table
 from .search import Space, problems_of
-from .trials import Planned, read_plan
+from .trials import WARMUP_STEPS, Planned, read_plan
 
-WARMUP_STEPS = 5
 _QUOTED_WORD = re.compile(f'="({"|".join((*SHARDINGS, *RECOMPUTATIONS))})"$')
 _RATES = ("step_seconds", "tokens_per_second_per_gpu", "tflops_per_gpu", "mfu")
 _MEASURES = (*_RATES, "memory_gb", "predicted_step_seconds", "predicted_memory_gb")

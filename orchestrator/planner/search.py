@@ -61,7 +61,9 @@ def _model_problems(job: Job, degrees: Parallel) -> list[str]:
     if degrees.tp % model.kv_heads:  # With more ranks than key-value heads, each gets a copy of one.
         problems += degrees.must_divide(model.kv_heads, "kv_heads", "tp")
     problems += degrees.must_divide(job.seq_len, "--seq-len", "cp")
-    problems += degrees.must_divide(model.experts or 1, "experts", "ep")
+    problems += degrees.must_divide(model.experts, "experts", "ep")
+    if degrees.ep > 1 and not model.experts:
+        problems.append(f"ep={degrees.ep} needs experts, and {model.name} has none. Leave it out.")
     return problems + degrees.layer_problems(model.depth, model.name)
 
 
@@ -150,7 +152,7 @@ def why_none(job: Job, space: Space) -> list[str]:
 
 
 def left_out(job: Job, asked: Space, found: list[Estimate]) -> list[str]:
-    """Why values that were asked for are in no layout."""
+    """Why values that were asked for are in no layout, or have no effect."""
     notes = []
     for name in ("tp", "pp", "cp", "ep", "interleave", "micro_batch"):
         for value in sorted({*(getattr(asked, name) or ())} - {getattr(one.layout, name) for one in found})[:MAX_NOTES]:
@@ -158,6 +160,11 @@ def left_out(job: Job, asked: Space, found: list[Estimate]) -> list[str]:
             notes.append(
                 f"No layout has --{name.replace('_', '-')} {value}: {why_none(job, replace(asked, **alone))[0]}"
             )
+    lowered = (one for one in found if one.layout.pp > 1 and SHARDINGS.index(one.layout.sharding) > 1)
+    if job.trainer == "generic" and any(lowered):
+        notes.append(
+            "With pp, zero2 and zero3 count as zero1: most pipelines keep weights and gradients whole in a step."
+        )
     return notes
 
 

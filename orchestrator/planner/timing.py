@@ -113,8 +113,8 @@ class _Clock:
         again, partly = layout.recompute == "full", layout.recompute != "none"
         # Flash attention's backward pass takes 2.5 times its forward, since it computes the scores again.
         on_gpu = (
-            products * (1 + self.backward + again)
-            + attention * (3 + job.flash_attention / 2 + again)
+            products * (1 + self.backward + again + job.paired)
+            + attention * (3 + job.flash_attention / 2 + again + job.paired)
             + elementwise * (1 + partly / 3)
         )
         on_gpu += every_second * (layout.recompute == "selective")
@@ -132,7 +132,7 @@ class _Clock:
         model = self.job.model
         logits = model.vocab / self.layout.tp
         product = self._product(self.tokens, model.hidden, logits)
-        return product * (1 + self.backward) + self.tokens * logits * LOGIT_TRAFFIC / self.bandwidth
+        return product * (1 + self.backward + self.job.paired) + self.tokens * logits * LOGIT_TRAFFIC / self.bandwidth
 
     def passing_on(self) -> float:
         """A micro-batch's activations to the next stage, and their gradients back, for each of a rank's stages."""

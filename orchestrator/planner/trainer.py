@@ -7,7 +7,8 @@ from typing import Any
 
 from ..errors import UsageError, raise_all
 from ..experiment.config import leaves
-from ..experiment.overrides import to_overrides
+from ..experiment.layout import DEGREES
+from ..experiment.overrides import key_of, to_overrides
 from ..experiment.project import Project
 from ..grid.recipe_checks import RecipeChecks
 from ..text import some
@@ -39,10 +40,23 @@ class Trainer:
             )
         usual = WHOLE_SOLVER if recipe and recipe.splits is False else SOLVER
         self.keys = keys or (LM if self.is_lm else FINE_TUNING if self.fine_tunes else usual)
+        lacking = DEGREES if self.config.get("dtype") == "float16" else recipe.undeclared if recipe else ()
+        if self.is_solver and lacking:
+            fields = {name: key for name, key in self.keys.fields.items() if name not in lacking}
+            if "pp" in lacking:
+                fields.pop("interleave", None)
+            if self.config.get("dtype") == "float16":
+                fields |= WHOLE_SOLVER.fields
+            self.keys = replace(self.keys, fields=fields)
         self.values = self.keys.read(self.config)
         if self.is_solver and type(own := self.config.get("dataset.train.batch_size")) is int:
             self.keys = replace(self.keys, fields=self.keys.fields | {"global_batch": "dataset.train.batch_size"})
             self.values["global_batch"] = own
+
+    def overridden(self) -> dict[str, Any]:
+        """The values that the overrides themselves set."""
+        named = set(map(key_of, self.overrides))
+        return {name: value for name, value in self.values.items() if named & self.keys.names(name)}
 
     def model(self) -> Model:
         if self.fine_tunes:
@@ -68,7 +82,13 @@ class Trainer:
             "ema": bool(get("optim.ema.use")) and get("optim.ema.device") != "cpu",
             "precision": "fp32" if get("dtype") == "float32" else "bf16",
             "lora_rank": rank if type(rank) is int else 0,
+            "paired": self.fine_tunes and "solver.beta" in self.config,
         }
+
+    def _how_to_add(self) -> str:
+        if not self.is_solver:
+            return "add it to the file for --keys"
+        return "use bfloat16" if self.config.get("dtype") == "float16" else "add it to declare_parallelism()"
 
     def narrowed(self, space: Space) -> Space:
         """To what the trainer has keys for."""
@@ -79,8 +99,8 @@ class Trainer:
             asked = getattr(space, name)
             if others := [one for one in asked or () if one not in possible]:
                 problems.append(
-                    f"--{name} has {some(map(str, others))}, and the trainer's keys only give "
-                    f"{some(map(str, possible))}. Leave that out, or add it to a file for --keys."
+                    f"--{name} has {some(map(str, others))}, and the trainer only takes "
+                    f"{some(map(str, possible))}. Leave that out, or {self._how_to_add()}."
                 )
             narrower[name] = asked or possible
         raise_all(problems)

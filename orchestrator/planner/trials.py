@@ -21,6 +21,7 @@ from .report import figure
 from .trainer import Trainer
 
 FORMAT = 1
+WARMUP_STEPS = 5
 MAX_TRIALS, MAX_BYTES = 100, 1 << 20
 _WIDTH = 120
 

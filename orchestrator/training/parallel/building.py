@@ -6,18 +6,16 @@ import torch
 from torch import nn
 
 from ...errors import UsageError, raise_all
-from ...experiment.layout import DEGREES
+from ...experiment.layout import DECLARED_BY, DEGREES
 from ..plugins import Plugin
 from ..randomness import seed_all
 from ..recomputation import ActivationCheckpointing, recompute
 from ..strategies import Strategy, repeated_blocks
 from .declaration import Parallelism, blocks_of, find
-from .initial import initialize, outline_of
+from .initial import initialize, outline_of, require_registered
 
 if TYPE_CHECKING:
     from ..solver import Solver
-
-_NEEDS = {"tp": "tensor", "pp": "after", "cp": "attention", "ep": "experts"}
 
 
 def _declaration(solver: "Solver") -> Parallelism | None:
@@ -43,7 +41,7 @@ def _obstacles(solver: "Solver", declared: Parallelism | None) -> list[str]:
         ]
     problems = [
         f"{layout.product(degree)} needs `{field}`, which the declare_parallelism() of {name} leaves out. Add it."
-        for degree, field in _NEEDS.items()
+        for degree, field in DECLARED_BY.items()
         if getattr(layout, degree) > 1 and not getattr(declared, field)
     ]
     problems += [
@@ -72,6 +70,7 @@ def _split(solver: "Solver", declared: Parallelism) -> tuple[nn.Module, Strategy
     mesh.connect(device)
     with torch.device("meta"):
         model = solver.build_model()
+    require_registered(model)
     outline = outline_of(model)
     stages = Stages(model, declared, mesh) if layout.pp > 1 else None
     if layout.tp > 1:

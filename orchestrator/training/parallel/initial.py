@@ -17,6 +17,18 @@ def _own(module: nn.Module) -> dict[str, torch.Tensor]:
     return {**dict(module.named_parameters(recurse=False)), **dict(module.named_buffers(recurse=False))}
 
 
+def require_registered(model: nn.Module) -> None:
+    """For a model on the meta device."""
+    for name, module in model.named_modules():
+        if key := next(
+            (key for key, one in vars(module).items() if isinstance(one, torch.Tensor) and one.is_meta), None
+        ):
+            raise UsageError(
+                f"The model's {f'{name}.{key}'.lstrip('.')} is a plain tensor, which has no values in a split model. "
+                "Make it a buffer with register_buffer, and set it in the `initialize` of declare_parallelism()."
+            )
+
+
 def outline_of(model: nn.Module) -> nn.Module:
     """A copy whose tensors are on the meta device."""
     twins: dict[int, torch.Tensor] = {id(one): one.to("meta", copy=True) for one in model.buffers()}
@@ -24,16 +36,25 @@ def outline_of(model: nn.Module) -> nn.Module:
     return copy.deepcopy(model, twins)
 
 
+def _initialized(module: nn.Module, declared: Parallelism, device: torch.device, blank: int) -> dict[str, torch.Tensor]:
+    """What is missed is NaN, or where the type has none, `blank`."""
+    module.to_empty(device=device, recurse=False)
+    for tensor in _own(module).values():
+        tensor.fill_(torch.nan if tensor.is_floating_point() else blank)
+    declared.initialize(module)
+    return _own(module)
+
+
 def _values(
     module: nn.Module, name: str, declared: Parallelism, device: torch.device
 ) -> Iterator[tuple[str, torch.Tensor]]:
-    module.to_empty(device=device, recurse=False)
-    for tensor in _own(module).values():
-        tensor.fill_(torch.nan if tensor.is_floating_point() else 0)
-    declared.initialize(module)
-    for key, tensor in _own(module).items():
-        key = f"{name}.{key}".lstrip(".")
-        if tensor.isnan().any():
+    twins = {}
+    if exact := [key for key, one in _own(module).items() if not one.is_floating_point()]:
+        with preserved(device):
+            twins = {key: one.clone() for key, one in _initialized(module, declared, device, 1).items() if key in exact}
+    for own, tensor in _initialized(module, declared, device, 0).items():
+        key = f"{name}.{own}".lstrip(".")
+        if tensor.isnan().any() or (own in twins and not tensor.equal(twins[own])):
             raise UsageError(
                 f"The `initialize` of declare_parallelism() doesn't set {key}, of a {type(module).__name__}. It must "
                 "set each parameter and buffer, since a split model's constructor computes nothing."

@@ -3,6 +3,7 @@
 So the model's own forward pass stays as it is, and makes its masks and positions on every stage.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from itertools import accumulate
@@ -38,11 +39,15 @@ class Elsewhere(nn.Module):
 
 
 def _placeholder(outline: nn.Module, device: torch.device, *args: Any, **kwargs: Any) -> Any:
-    """Zeros in the shape of the module's result, which take no memory."""
+    """Nonsense in the shape of the module's result, so that a later stage can't use it unnoticed."""
     args, kwargs = tree_map_only(torch.Tensor, lambda one: one.to("meta"), (args, kwargs))
     with torch.no_grad():
         result = outline(*args, **kwargs)
-    return tree_map_only(torch.Tensor, lambda one: one.new_zeros((), device=device).expand(one.shape), result)
+    return tree_map_only(
+        torch.Tensor,
+        lambda one: torch.full_like(one, torch.nan if one.is_floating_point() else 0, device=device),
+        result,
+    )
 
 
 def _size(module: nn.Module) -> int:
@@ -64,6 +69,12 @@ def _check(model: nn.Module, parts: dict[str, int]) -> None:
         raise UsageError(
             f"{' and '.join(tied.values())} are one parameter, which a pipeline would put on several stages. "
             "Untie them, or set parallel.pp=1."
+        )
+    trained = {stage for parameter, found in stages.items() if parameter.requires_grad for stage in found}
+    if frozen := [part for part, stage in parts.items() if stage not in trained]:
+        raise UsageError(
+            f"Each stage of a pipeline needs a weight to train, and {some(frozen)} would make one with none. "
+            "Freeze less, or lower parallel.pp."
         )
 
 
@@ -92,6 +103,7 @@ class Stages:
         self._stage_of |= dict.fromkeys(after, self.count - 1)
         _check(model, self._stage_of)
         self._running: int | None = None
+        self._shares_first = False
         self._received: torch.Tensor | None = None
         self._on_entry: Callable[[], None] = lambda: None
         self.boundaries: list[torch.Tensor] = []
@@ -119,9 +131,23 @@ class Stages:
                 wrap_call(module, partial(self._last, stage))
 
     def _first(self, outline: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if 0 in self.own and not self._running:
-            return call(*args, **kwargs)
-        return _placeholder(outline, self._device, *args, **kwargs)
+        is_here = 0 in self.own and not self._running
+        result = call(*args, **kwargs) if is_here else _placeholder(outline, self._device, *args, **kwargs)
+        return tree_map_only(torch.Tensor, partial(self._from, 0), result) if self._shares_first else result
+
+    def require_separable(self, loss: Callable[[], float]) -> None:
+        """The loss must not change when the later stages do without the results of the `before` modules."""
+        self._shares_first = True
+        try:
+            wanted, again = loss(), loss()
+        finally:
+            self._shares_first = False
+        found, noise = loss(), 10 * abs(again - wanted) + 1e-5 * abs(wanted)
+        if math.isfinite(noise) and not abs(found - wanted) <= noise:
+            raise UsageError(
+                f"The model uses a result of {some(self._before)} after its first block, and a pipeline passes on "
+                "only what the blocks return. Carry it inside their activations, or set parallel.pp=1."
+            )
 
     def _last(self, stage: int, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         result = call(*args, **kwargs)

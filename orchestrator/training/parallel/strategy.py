@@ -141,17 +141,21 @@ class Meshed(Strategy):
                 loss.backward()
             return steps
         if self._pipeline is None:
-            self._try_out(partial(take, 0))
+            self._try_out(stages, partial(take, 0))
             self._pipeline = Pipeline(mesh, stages.own, stages.boundaries, batches, device, self._before_backward)
         self._pipeline.run(batches, forward)
         return steps
 
-    def _try_out(self, step: Callable[[], Step]) -> None:
+    def _try_out(self, stages: Stages, step: Callable[[], Step]) -> None:
         """Run the model as a whole, to see what its stages pass on. It leaves no trace."""
+
+        def loss() -> float:
+            with torch.no_grad(), preserved(self.runtime.device):
+                return float(self.call(step).loss)
+
         modes = [(module, module.training) for module in self.model.modules()]
         self.model.eval()
-        with torch.no_grad(), preserved(self.runtime.device):
-            self.call(step)
+        stages.require_separable(loss)
         for module, mode in modes:
             module.training = mode
 
