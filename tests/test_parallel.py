@@ -135,7 +135,7 @@ def test_a_kind_that_the_declaration_leaves_out_is_neither_submitted_nor_planned
 
 def test_a_pipeline_refuses_a_model_that_it_would_change(builtin):
     shutil.copy(FIXTURES / "split.py", builtin.root)
-    assert all([rank.wait() for rank in builtin.start_ranks(2, [overrides(OWN, "+skips=true pp=2")])])
+    assert 0 not in [rank.wait() for rank in builtin.start_ranks(2, [overrides(OWN, "+skips=true pp=2")])]
     assert "uses a result of embedding after its first block" in xp(OWN, "+skips=true pp=2").message
 
 
