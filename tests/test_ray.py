@@ -3,6 +3,7 @@
 import json
 import shutil
 import tempfile
+from functools import partial
 
 import in_process
 import psutil
@@ -105,8 +106,13 @@ def test_two_launchers_give_one_job_each_and_pending_jobs_say_why(ray, plain, mo
     assert custom["reason"].endswith("no node has tpu")
 
     # They have taken all the places that such jobs get, and none of the others'.
-    places = [ask(f"/api/jobs/{one['job_id']}")["entrypoint_resources"] for one in (wide, custom)]
-    assert places == [{"node:__internal_head__": 0.4}] * 2
+    def place_of(job_id):
+        named = f"filter_keys=name&filter_predicates=%3D&filter_values=_ray_internal_job_actor_{job_id}"
+        actors = ask(f"/api/v0/actors?detail=1&{named}")["data"]["result"]["result"]
+        return actors and actors[0]["state"] == "ALIVE" and actors[0]["required_resources"]
+
+    for one in (wide, custom):
+        assert wait_for(partial(place_of, one["job_id"]), 400) == {"node:__internal_head__": 0.4}
 
     # Ray's own way to stop a job is a cancellation too. Nothing has trained, and nothing shows as completed.
     plain.orch("cancel", wide["sig"])

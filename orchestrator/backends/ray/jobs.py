@@ -14,9 +14,9 @@ from ...experiment.resources import Resources
 from ...text import shorten
 from ..base import Elsewhere, Job, State, scheduler_log
 from .api import Cluster, Refused, address_from_environment, dashboard_of
-from .script import NOT_SHARED_STATUS
+from .script import HEAD_NODE, NOT_SHARED_STATUS
 from .shape import Amounts, shape_of, shortfall
-from .submission import NOT_SHARED, Start, job_id_of
+from .submission import NOT_SHARED, SHARE, Start, job_id_of
 
 ASKED_SINGLY = 8
 """More jobs than this are taken from Ray's list, which holds every job that the cluster has had."""
@@ -41,7 +41,9 @@ def _failure(attempt: Attempt, told: dict[str, Any]) -> Job:
     if scheduler_log(attempt).exists():
         return Job(State.FAILED)
     if told.get("driver_exit_code") == NOT_SHARED_STATUS:
-        return Job(State.FAILED, NOT_SHARED, message=message.rpartition("\n")[2])
+        # Ray's own lines about the entry point may come before it or after.
+        said = (line for line in message.splitlines() if line.startswith(HEAD_NODE))
+        return Job(State.FAILED, NOT_SHARED, message=next(said, f"{HEAD_NODE} doesn't see the XP folder. {SHARE}"))
     return Job(State.FAILED, "never started", message=f"Ray says: {shorten(message, 2000)}")
 
 

@@ -9,6 +9,7 @@ from .submission import SCRIPT, SHARE
 from .variables import UNPACK
 
 NOT_SHARED_STATUS = 78
+HEAD_NODE = "Ray's head node"
 
 
 def entrypoint(batch: Batch, index: int) -> str:
@@ -17,7 +18,7 @@ def entrypoint(batch: Batch, index: int) -> str:
     blind = shlex.quote(f" doesn't see the XP folder {batch.folder.parent.parent}, or can't write there. {SHARE}")
     lines = [
         f"if ! {{ [ -r {script} ] && : >>{log}; }}; then",
-        f"""    printf '%s\\n' "Ray's head node $(uname -n)"{blind}; exit {NOT_SHARED_STATUS}""",
+        f"""    printf '%s\\n' "{HEAD_NODE} $(uname -n)"{blind}; exit {NOT_SHARED_STATUS}""",
         "fi",
         *UNPACK,
         f"ORCH_JOB_INDEX={index} exec bash {script} >>{log} 2>&1",

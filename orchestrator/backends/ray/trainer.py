@@ -23,6 +23,7 @@ from .submission import Start
 from .supervisor import Order, supervise
 
 LOOK_SECONDS = 2.0
+VERDICT_SECONDS = 40
 RETRY_SECONDS = 30
 
 _SETTINGS = {
@@ -140,6 +141,9 @@ def run_ranks(order: Order, start: Start, shape: Shape, name: str, gives_up: Cal
     if isinstance(result := results[0], Outcome):
         return result
     _free_places()
-    alive = _alive()
-    dead = sorted(node["NodeManagerHostname"] for key, node in nodes.items() if key not in alive)
-    return Outcome(lost=_cause(result), dead_nodes=dead)
+    # A worker may miss its peer well before Ray misses that one's node.
+    cause = _cause(result)
+    deadline = time.monotonic() + VERDICT_SECONDS * ("gloo" in cause)
+    while not (dead := nodes.keys() - _alive().keys()) and time.monotonic() < deadline and not gives_up():
+        time.sleep(1)
+    return Outcome(lost=cause, dead_nodes=sorted(nodes[key]["NodeManagerHostname"] for key in dead))
