@@ -255,8 +255,8 @@ class Solver(flashy.BaseSolver):
                 yield batch
             elif self.strategy.orch_runs_together:
                 raise UsageError(
-                    f"The last {split} batch has nothing for rank {self.rank}, and all ranks must run a sharded "
-                    f"model together. Use self.measure({split!r}), or change dataset.{split}.batch_size."
+                    f"The last {split} batch has nothing for rank {self.rank}, and with shards all ranks must "
+                    f"run the model together. Use self.measure({split!r}), or change dataset.{split}.batch_size."
                 )
 
     def average(self, metrics: Mapping[str, Any], weight: float) -> dict[str, float]:

@@ -30,6 +30,11 @@ class LMSolver(Solver):
 
     _predicted = 0
 
+    def __init__(self, cfg: Any) -> None:
+        super().__init__(cfg)
+        if self.optimizer and any(isinstance(module, Router) for module in self.model.modules()):
+            self.optimizer.register_step_post_hook(lambda *_: self._balance_experts())
+
     @cached_property
     def options(self) -> Options:
         return schema.load(Options, resolved(self.cfg, "solver"), "solver.")
@@ -45,12 +50,6 @@ class LMSolver(Solver):
         layout = self.runtime.mesh.layout
         raise_all(self.shape.layout_problems(layout))
         return parallelism_of(self.shape, with_tensor_plan=layout.tp > 1)
-
-    def build_optimizer(self) -> torch.optim.Optimizer | None:
-        optimizer = super().build_optimizer()
-        if optimizer and self.shape.experts:
-            optimizer.register_step_post_hook(lambda *_: self._balance_experts())
-        return optimizer
 
     def _balance_experts(self) -> None:
         routers = [module for module in self.model.modules() if isinstance(module, Router)]
