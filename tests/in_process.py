@@ -1,5 +1,6 @@
 """The `orch` command without the cost of a new interpreter, for tests that start few jobs or none."""
 
+import functools
 import io
 import os
 import subprocess
@@ -7,7 +8,11 @@ import sys
 from contextlib import redirect_stderr, redirect_stdout
 from unittest import mock
 
+import typer.main
+
 from orchestrator.cli import main
+
+_built_once = functools.cache(typer.main.get_command)
 
 
 def orch(*arguments, status=0):
@@ -16,6 +21,7 @@ def orch(*arguments, status=0):
     with (
         mock.patch.object(sys, "argv", ["orch", *map(str, arguments)]),
         mock.patch.dict(os.environ),
+        mock.patch.object(typer.main, "get_command", _built_once),
         redirect_stdout(stdout),
         redirect_stderr(stderr),
     ):

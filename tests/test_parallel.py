@@ -78,7 +78,10 @@ def test_layouts_of_a_users_solver_hold_a_part_each_and_resume_to_the_bit(builti
     shutil.copy(FIXTURES / "split.py", builtin.root)
     noisy = f"{OWN} pp=2 micro_batch=2 model.dropout=0.3 optim.updates_per_epoch=6"
     tied, piped = f"{OWN} +tied=true tp=2", f"{OWN} pp=2"
-    run_on(builtin, 2, [tied, piped, noisy, f"{noisy} label=stopped", f"{noisy} label=stopped"])
+    changed = f"{piped} +skips=true"  # A pipeline would train another model, so it is refused, and the ranks end.
+    runs = [tied, piped, noisy, f"{noisy} label=stopped", f"{noisy} label=stopped", changed]
+    assert 0 not in [rank.wait() for rank in builtin.start_ranks(2, list(map(overrides, runs)))]
+    assert "uses a result of embedding after its first block" in xp(changed).message
     assert_trains_alike(xp(tied), train(*overrides(OWN, "+tied=true")))
     assert_trains_alike(xp(piped), alone := train(*overrides(OWN)))
 
@@ -131,12 +134,6 @@ def test_a_kind_that_the_declaration_leaves_out_is_neither_submitted_nor_planned
     )
     layouts = [one.layout for one in orchestrator.plan(overrides=[OWN], gpus=2, seq_len=8192).estimates]
     assert {(one.tp, one.pp, one.cp) for one in layouts} == {(1, 1, 1), (2, 1, 1), (1, 2, 1)}
-
-
-def test_a_pipeline_refuses_a_model_that_it_would_change(builtin):
-    shutil.copy(FIXTURES / "split.py", builtin.root)
-    assert 0 not in [rank.wait() for rank in builtin.start_ranks(2, [overrides(OWN, "+skips=true pp=2")])]
-    assert "uses a result of embedding after its first block" in xp(OWN, "+skips=true pp=2").message
 
 
 def test_an_initializer_that_misses_a_mask_is_named(project, custom):
