@@ -9,7 +9,7 @@ import json
 import tempfile
 import time
 from collections import Counter
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
@@ -124,6 +124,9 @@ class RememberingComposer(Composer):
             composer = Composer(project)
             self.known[text] = vars(composer), {f"x={x}": composer.compose([f"x={x}"]) for x in range(1, 5)}
         vars(self).update(self.known[text][0], project=project, composed=self.known[text][1])
+
+    def steady(self):
+        return nullcontext()  # It would find that the remembered files are gone, and start again.
 
     def compose(self, overrides):
         [override] = overrides
