@@ -9,6 +9,7 @@ is 1 if one is off by 10%.
 """
 
 import argparse
+import multiprocessing
 import random
 import sys
 import tempfile
@@ -232,7 +233,8 @@ def main():
     with tempfile.TemporaryDirectory() as empty:
         project = find_project(empty)
         for case in [random_case(generator, project) for _ in range(arguments.random)] or cases:
-            expected, found = compare(case, project)
+            with multiprocessing.get_context("fork").Pool(1) as pool:  # DTensor remembers the last case's groups.
+                expected, found = pool.apply(compare, (case, project))
             errors.append(expected / found - 1)
             print(f"| {case} | {expected:.3g} | {found:.3g} | {errors[-1]:+.1%} |", flush=True)
     return max(map(abs, errors)) > TOLERANCE

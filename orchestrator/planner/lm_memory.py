@@ -30,7 +30,7 @@ def _in_backward(
     layers = tokens * kept * in_flight
     last_norm = rank.is_last * tokens * model.hidden * (8 / tp + size)
     logits = rank.is_last * tokens * model.vocab / tp * (12 if tp == 1 else 16)  # Three or four tensors in float32.
-    in_mlp = tokens * size * (2 * model.active_ffn / tp + 2 * model.hidden)
+    in_mlp = tokens * size * ((2 * model.active_ffn + model.hidden) / tp + model.hidden)
     of_head = rank.is_last * model.head_parameters / tp * (size if is_split else 4)
     return [
         state._replace(activations=layers + last_norm, logits=logits),
@@ -60,18 +60,26 @@ def _split(job: Job, layout: Layout, rank: Rank) -> list[Memory]:
     embedding = (rank.number == 0) * (layout.tp > 1) * model.embedding_parameters
     piles_up = zero < 2 and parts > 1
     gradients = 4 * (held + embedding * (1 - 1 / layout.tp) if piles_up else owned)
+    # In a single round of micro-batches, a stage is sharded again before the one before it has gradients.
+    finished = (1 - 1 / layout.interleave) * (1 < parts < 2 * layout.pp)
+    gradients -= finished * (gradients - 4 * owned)
     links = max(0, 2 * layout.interleave + 1 - 2 * (rank.number == 0) - rank.is_last) * (layout.pp > 1)
     received = links * parts * size * layout.micro_tokens(job) * model.hidden / layout.tp
     state = Memory(4 * owned + gathered, gradients * (parts > 1), (8 + 4 * job.ema) * owned, 0, 0, received)
     reducing = 4 * (zero >= 2 or (zero == 1 and parts == 1))
     stays = gathered if parts > 1 else min(gathered, size * ends)
-    in_transit, in_flight = layer * (size * (1 + 2 * (zero == 3)) + reducing), layers_in_flight(job, layout, rank)
-    backward = _in_backward(job, layout, rank, state, True, in_transit, in_flight)
-    if parts > 1 and in_flight == parts * rank.layers:  # No gradient exists until a stage's activations have gone.
-        backward = [one._replace(gradients=0) for one in backward]
-        backward += _in_backward(
-            job, layout, rank, state, True, in_transit, in_flight - rank.layers / layout.interleave
-        )
+    stage, in_flight = rank.layers / layout.interleave, layers_in_flight(job, layout, rank)
+    # Within a stage, the next layer is gathered and the last one reduced while a layer works.
+    in_transit = layer * (size * (1 + (zero == 3)) + (size * (zero == 3) + reducing) * (stage > 1))
+    stays -= min(stays, gradients) * finished
+    shares, let_go = [(1.0, in_flight)], finished * gathered * (zero < 3)
+    if finished or (parts > 1 and in_flight == parts * rank.layers):  # The gradients come only as the activations go.
+        shares = [(0, in_flight), (1 / layout.interleave, in_flight - stage), (1, (parts - 1) * stage)]
+    backward = [
+        moment._replace(gradients=share * moment.gradients, weights=moment.weights - let_go * (share == 1))
+        for share, layers in shares
+        for moment in _in_backward(job, layout, rank, state, True, in_transit, layers)
+    ]
     return [
         *backward,
         state._replace(

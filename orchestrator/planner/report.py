@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any
 
 from ..text import count, printable
 from ..tracking.query.formats import Heading, as_text
@@ -11,9 +12,6 @@ from .hardware import GB
 from .job import Job, Layout
 from .keys import SHAPE
 from .sizing import DAY, days_of
-
-if TYPE_CHECKING:
-    from .trials import Written
 
 SHOWN = 10
 _TITLES = {"micro_batch": "micro", "interleave": "stages"}
@@ -60,6 +58,14 @@ def _parts(parts: Any, unit: float, total: float) -> str:
     return ", ".join(f"{name} {figure(size / unit)}" for name, size in shown)
 
 
+@dataclass(frozen=True)
+class Written:
+    name: str
+    """What `orch grid` takes."""
+    file: Path
+    trials: int
+
+
 @dataclass
 class Plan:
     """`print` shows what `orch plan` does, and `record()` is its JSON."""
@@ -73,7 +79,7 @@ class Plan:
     notes: list[str] = field(default_factory=list)
     advice: list[str] = field(default_factory=list)
     """If nothing fits, the changes after which something would."""
-    grid: "Written | None" = None
+    grid: Written | None = None
 
     @property
     def fitting(self) -> list[Estimate]:

@@ -17,7 +17,7 @@ from .hardware import Cluster, Gpu, Link
 from .job import Job
 from .keys import SHAPE, Keys, Settings
 from .models import Model
-from .report import figure
+from .report import Written, figure
 from .trainer import Trainer
 
 FORMAT = 1
@@ -38,14 +38,6 @@ def explorer(launcher: Launcher) -> None:
     launcher.slurm_(gpus={gpus}, time={minutes}, max_num_timeout=0)
 {body}
 '''
-
-
-@dataclass(frozen=True)
-class Written:
-    name: str
-    """What `orch grid` takes."""
-    file: Path
-    trials: int
 
 
 @dataclass(frozen=True)
