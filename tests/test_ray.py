@@ -121,6 +121,14 @@ def test_two_launchers_give_one_job_each_and_pending_jobs_say_why(ray, plain, mo
     assert plain.states("g") == ["cancelled", "cancelled"]
 
 
+def test_a_job_that_is_cancelled_in_the_queue_stays_so_while_ray_starts_it(ray, plain):
+    [status] = orchestrator.launch(["gate=never"])
+    orchestrator.cancel(status.sig)
+    seen = set()
+    wait_for(lambda: seen.add(only(plain).state) or ray_state(status.job_id) in ("STOPPED", "FAILED"), 400)
+    assert seen == {"cancelled"}
+
+
 def test_ranks_that_leave_without_training_are_never_completed_and_restart_only_so_often(ray, plain):
     plain.write("plain.py", "import os\n\ndef main(cfg):\n    os._exit(0)\n")
     plain.orch("launch", "+slurm.max_num_timeout=1", status=1)

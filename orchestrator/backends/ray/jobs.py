@@ -51,6 +51,10 @@ def _start(attempt: Attempt) -> Start:
     return Start(scheduler_log(attempt).parent, attempt.request.index, attempt.request.restart)
 
 
+def _has_begun(attempt: Attempt, told: dict[str, Any]) -> bool:
+    return told["status"] == "RUNNING" and (_start(attempt).has_asked() or _start(attempt).is_placed())
+
+
 def _why_queued(attempt: Attempt, nodes: Callable[[], list[Amounts]]) -> str:
     with suppress(OrchError, TypeError):
         if cause := shortfall(shape_of(Resources(**attempt.request.resources)), nodes()):
@@ -60,7 +64,8 @@ def _why_queued(attempt: Attempt, nodes: Callable[[], list[Amounts]]) -> str:
 
 def _job(attempt: Attempt, told: dict[str, Any], nodes: Callable[[], list[Amounts]]) -> Job:
     match told["status"]:
-        case "PENDING" if attempt.is_cancelled():  # Ray can't stop it before it starts, and then it ends by itself.
+        # Ray can't stop a job before it starts. Its driver then ends by itself, without asking for workers.
+        case "PENDING" | "RUNNING" if attempt.is_cancelled() and not _has_begun(attempt, told):
             return Job(State.CANCELLED)
         case "PENDING":
             return Job(State.PENDING, _why_queued(attempt, nodes))
