@@ -52,7 +52,7 @@ def _start(attempt: Attempt) -> Start:
 
 
 def _has_begun(attempt: Attempt, told: dict[str, Any]) -> bool:
-    return told["status"] == "RUNNING" and (_start(attempt).has_asked() or _start(attempt).is_placed())
+    return told["status"] == "RUNNING" and _start(attempt).has_asked()
 
 
 def _why_queued(attempt: Attempt, nodes: Callable[[], list[Amounts]]) -> str:
