@@ -79,11 +79,12 @@ class RecipeChecks:
                 f"{asked} needs to know how the model splits, and {recipe.solver} doesn't say. Leave it out, or add "
                 "declare_parallelism() to the solver, beside build_model()."
             )
-        for degree in recipe.undeclared if recipe and ranks > 1 else ():
-            if asked := _layout_of(composed.config).product(degree):
-                raise UsageError(
-                    f"{asked} needs `{DECLARED_BY[degree]}` in the solver's declare_parallelism(). Add it."
-                )
+        if recipe and recipe.undeclared and ranks > 1:
+            layout = _layout_of(composed.config)
+            for degree in recipe.undeclared:
+                if asked := layout.product(degree):
+                    field_name = DECLARED_BY[degree]
+                    raise UsageError(f"{asked} needs `{field_name}` in the solver's declare_parallelism(). Add it.")
 
     def _function(self, name: str) -> Callable[[Config, Project, bool], list[str]]:
         if name not in self._functions:
