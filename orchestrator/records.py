@@ -17,6 +17,7 @@ from typing import Any, TypeVar, Union, get_args, get_origin, get_type_hints, is
 from .errors import NewerFormat, RecordError
 
 FORMAT = 1
+"""The version of a record whose class has no `FORMAT` of its own. A class gets the next when its fields change."""
 
 T = TypeVar("T")
 _decode = json.JSONDecoder().raw_decode
@@ -77,7 +78,7 @@ _as_json = json.JSONEncoder(default=_as_dict).encode
 
 def _encode(record: Any) -> str:
     """A line for each field. With `indent`, json would do without its C encoder, and slow a large submission."""
-    fields = {"format": FORMAT, **_as_dict(record)}
+    fields = {"format": getattr(record, "FORMAT", FORMAT), **_as_dict(record)}
     return "{\n" + ",\n".join(f' "{name}": {_as_json(value)}' for name, value in fields.items()) + "\n}\n"
 
 
@@ -182,8 +183,8 @@ def read(path: Path | str, kind: type[T]) -> T | None:
         return None
     if not isinstance(data, dict) or not isinstance(data.get("format"), int):
         raise RecordError(f"{path} can't be read: it is not a record of orch")
-    if data["format"] > FORMAT:
-        raise NewerFormat(f"{path} has format {data['format']}, and this orch reads up to {FORMAT}. Upgrade orch.")
+    if data["format"] > (newest := getattr(kind, "FORMAT", FORMAT)):
+        raise NewerFormat(f"{path} has format {data['format']}, and this orch reads up to {newest}. Upgrade orch.")
     values = {}
     for key, (classes, fits) in _fields(kind).items():  # type: ignore[arg-type]
         if key in data:

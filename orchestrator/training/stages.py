@@ -11,7 +11,7 @@ from ..experiment.attempt import TRAIN
 from ..worker.context import Run
 from ..worker.signals import Stopped
 from .attention import attention_backend
-from .checkpoint import origin
+from .checkpoint import origin, parent
 from .checks import check_agreement
 from .data import Plan, Position, shares, to_device
 from .metrics import Meter, means, merge, plain
@@ -109,7 +109,7 @@ def execute_only(solver: "Solver", stage: str, run: Run) -> None:
     if solver.settings.execute_inplace:
         run.report["loaded"] = origin.load_own_best(run, solver.state, team)
     else:
-        run.report["loaded"] = origin.inherit(run, solver.settings, solver.state, team)
+        run.report["loaded"] = parent.inherit(run, solver.settings, solver.state, team)
     solver.progress.pending = {}
     run.stops_itself = False  # There is nothing to save, so a signal can end it anywhere.
     run.report["result"] = plain(solver.run_stage(stage, solver.without_training(stage)))

@@ -16,7 +16,7 @@ from ..experiment.checkpoints import Manifest
 from ..worker.context import Run
 from ..worker.endings import RunFailure
 from ..worker.signals import Stopped
-from .checkpoint import origin
+from .checkpoint import origin, parent
 from .checkpoint.mirror import Mirror
 from .checkpoint.writer import Writer
 from .data import Share, shares, to_device
@@ -62,7 +62,7 @@ class Trainer:
             self._saved, run.report["saved_step"] = self._place(), solver.global_step
         else:
             lineage = solver.progress.lineage
-            loaded = origin.inherit(run, self.settings, solver.state, self.team)
+            loaded = parent.inherit(run, self.settings, solver.state, self.team)
             solver.progress.lineage = lineage
         if not loaded:
             logger.info("Starting from scratch: this XP has no checkpoint, and no continue_from or resume_from.")

@@ -1,20 +1,16 @@
-"""Where an attempt's state comes from: its own checkpoint, the remote copy, another XP, or nowhere."""
+"""Where an attempt's state comes from: its own checkpoint, the remote copy, or nowhere."""
 
 import json
 import logging
-import os
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from ... import records
-from ...errors import OrchError, RecordError, UsageError
+from ...errors import RecordError, UsageError
 from ...experiment import checkpoints
 from ...experiment.attempt import TRAIN
 from ...experiment.config import from_yaml
 from ...experiment.drift import describe, find_drift
-from ...experiment.paths import data_path
-from ...experiment.settings import Settings
 from ...experiment.xp import XP
 from ...worker.context import Run
 from ...worker.endings import RunFailure
@@ -65,7 +61,7 @@ def prepare_folder(run: Run, mirror: Mirror | None, was_cleared: bool) -> None:
         )
 
 
-def _describe(stored: Stored, why: str) -> Loaded:
+def describe_loaded(stored: Stored, why: str) -> Loaded:
     return {"why": why, "checkpoint": str(stored.path), "step": stored.manifest.step, "epoch": stored.manifest.epoch}
 
 
@@ -79,48 +75,9 @@ def resume(run: Run, state: SolverState, team: Team, ignore: tuple[str, ...] = (
                 path.rename(path.with_name(f"{path.name}.damaged"))
             records.write_text(run.xp.folder / "history.json", json.dumps(stored.skeleton["history"]))
         logger.info("Resuming from %s, this XP's newest good checkpoint (step %d).", stored.path, stored.manifest.step)
-        return _describe(stored, "resumed from")
+        return describe_loaded(stored, "resumed from")
 
     return read_newest(run.xp.folder, team, use)
-
-
-def _is_unfinished(stored: Stored) -> bool:
-    with suppress(RecordError):
-        if latest := XP(stored.path.parent.parent).latest():
-            ending = latest.ending()
-            return ending is None or ending.state != "completed"
-    return False
-
-
-def _locate(run: Run, source: str) -> Path:
-    path = data_path(source, run.root, run.paths)
-    return path if os.path.isdir(path) else run.store.find(source.removeprefix("//sig/")).folder
-
-
-def inherit(run: Run, settings: Settings, state: SolverState, team: Team) -> Loaded | None:
-    """Load what `continue_from` or `resume_from` names, if either does."""
-    key = "continue_from" if settings.continue_from else "resume_from"
-    source = getattr(settings, key)
-    if source is None:
-        return None
-
-    def use(stored: Stored) -> Loaded:
-        if key == "continue_from":
-            what = state.load_best_weights(stored)
-        else:
-            state.load(stored)
-            what = "whole state"
-        logger.info("Loaded the %s of %s, because %s=%s.", what, stored.path, key, source)
-        unfinished = _is_unfinished(stored)
-        if unfinished:
-            logger.warning("%s is unfinished: this is its state at step %d.", source, stored.manifest.step)
-        why = f"{key} took the {what} of" + " the unfinished" * unfinished
-        return _describe(stored, why) | {"unfinished": unfinished}
-
-    loaded = read_newest(_locate(run, source), team, use)
-    if loaded is None:
-        raise OrchError(f"{key}={source} has no checkpoint to load. Wait until it has one, then add --retry.")
-    return loaded
 
 
 def load_own_best(run: Run, state: SolverState, team: Team) -> Loaded:
@@ -130,7 +87,7 @@ def load_own_best(run: Run, state: SolverState, team: Team) -> Loaded:
         state.load(stored)
         what = state.load_best_weights(stored)
         logger.info("Loaded the %s of %s, because execute_inplace=true.", what, stored.path)
-        return _describe(stored, f"execute_inplace took the {what} of")
+        return describe_loaded(stored, f"execute_inplace took the {what} of")
 
     loaded = read_newest(run.xp.folder, team, use)
     if loaded is None:

@@ -1,0 +1,57 @@
+"""Starting from the state of another XP: `continue_from` and `resume_from`."""
+
+import logging
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from ...errors import OrchError, RecordError
+from ...experiment.paths import data_path
+from ...experiment.settings import Settings
+from ...experiment.xp import XP
+from ...worker.context import Run
+from ..team import Team
+from .origin import Loaded, describe_loaded
+from .reader import Stored, read_newest
+from .state import SolverState
+
+logger = logging.getLogger(__name__)
+
+
+def _is_unfinished(stored: Stored) -> bool:
+    with suppress(RecordError):
+        if latest := XP(stored.path.parent.parent).latest():
+            ending = latest.ending()
+            return ending is None or ending.state != "completed"
+    return False
+
+
+def _locate(run: Run, source: str) -> Path:
+    path = data_path(source, run.root, run.paths)
+    return path if os.path.isdir(path) else run.store.find(source.removeprefix("//sig/")).folder
+
+
+def inherit(run: Run, settings: Settings, state: SolverState, team: Team) -> Loaded | None:
+    """Load what `continue_from` or `resume_from` names, if either does."""
+    key = "continue_from" if settings.continue_from else "resume_from"
+    source = getattr(settings, key)
+    if source is None:
+        return None
+
+    def use(stored: Stored) -> Loaded:
+        if key == "continue_from":
+            what = state.load_best_weights(stored)
+        else:
+            state.load(stored)
+            what = "whole state"
+        logger.info("Loaded the %s of %s, because %s=%s.", what, stored.path, key, source)
+        unfinished = _is_unfinished(stored)
+        if unfinished:
+            logger.warning("%s is unfinished: this is its state at step %d.", source, stored.manifest.step)
+        why = f"{key} took the {what} of" + " the unfinished" * unfinished
+        return describe_loaded(stored, why) | {"unfinished": unfinished}
+
+    loaded = read_newest(_locate(run, source), team, use)
+    if loaded is None:
+        raise OrchError(f"{key}={source} has no checkpoint to load. Wait until it has one, then add --retry.")
+    return loaded
