@@ -31,6 +31,8 @@ SUBMIT_LIMIT = "held back by the site's submit limit"
 class Request:
     """What was asked for. Written by the launcher."""
 
+    FORMAT = 2
+
     kind: str
     backend: str
     place: str
@@ -70,6 +72,13 @@ class Request:
     """Nodes that the job was kept off, since an earlier attempt failed there."""
     task: dict[str, Any] | None = None
     """What an attempt of `orch eval`, `predict` or `export` is to do."""
+    code_copy: str | None = None
+    """For an attempt that runs the project as it is, the id of a snapshot that keeps that code for later."""
+
+    @property
+    def code(self) -> str | None:
+        """The id of the snapshot that has this attempt's code."""
+        return self.snapshot or self.code_copy
 
     @property
     def requeues(self) -> int:

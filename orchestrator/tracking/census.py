@@ -70,7 +70,7 @@ def _has_completed(glance: Glance, attempts: str, number: int, ending: Ending | 
     if not (ending and ending.state == "completed" and time.time() - ending.time >= SETTLING_SECONDS):
         return False
     match records.skim(f"{attempts}/{number}/attempt.json", "config", "created"):
-        case {"format": records.FORMAT, "kind": "train", "token": token, "created": float(created)}:
+        case {"format": 1 | Request.FORMAT, "kind": "train", "token": token, "created": float(created)}:
             glance.state, glance.reason, glance.is_final = State.COMPLETED, ending.reason, True
             glance.attempt, glance.created = (number, token), created
             return True
