@@ -10,6 +10,7 @@ from typing import Any
 
 from .. import errors, text
 from ..errors import UsageError
+from ..secrets.variables import is_credential as is_credential
 
 MIN_CREDENTIAL_CHARS = 6
 MIN_OTHER_CHARS = 12

@@ -1,0 +1,1 @@
+"""What is secret, and who may read a copy."""
