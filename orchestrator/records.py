@@ -24,7 +24,7 @@ _decode = json.JSONDecoder().raw_decode
 
 
 def _discard(draft: str) -> None:
-    with suppress(FileNotFoundError):
+    with suppress(OSError):  # It must not hide the error that came first. `orch gc` finds what is left.
         os.unlink(draft)
 
 
@@ -33,15 +33,17 @@ def _draft(path: Path, text: str) -> str:
     folder, name = os.path.split(path)
     draft = os.path.join(folder, f".{name}.{os.urandom(6).hex()}.tmp")
     rest = memoryview(text.encode(errors="surrogateescape"))
-    descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
     try:
+        descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
         try:
             while rest:
                 rest = rest[os.write(descriptor, rest) :]
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
-    except BaseException:
+    except BaseException as error:
+        if isinstance(error, OSError):
+            error.filename = os.fspath(path)  # A failed write names no file, and the draft's name is no help.
         _discard(draft)
         raise
     return draft

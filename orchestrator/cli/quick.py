@@ -4,7 +4,6 @@ typer and the pydantic that it loads to check arguments take longer to import th
 other form, and every mistake in usage, is left to it.
 """
 
-import os
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -68,10 +67,6 @@ def run(arguments: list[str]) -> bool:
         return False
     try:
         command()
-        sys.stdout.flush()
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
-    except BrokenPipeError:  # As after `| head`. Python would try the rest again as it exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(1)
     return True

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 from ..backends.base import State
 from ..errors import RecordError
+from ..experiment.owners import other_owner_of_job
 from ..experiment.store import Membership, Store
 from ..text import some
 from ..tracking.status import Status, observe
 from .plan import DROPPED
-from .stopping import can_cancel, cancel_jobs
+from .stopping import can_cancel, cancel_jobs, others_jobs
 
 Lane = tuple[str, str]
 """An XP's signature, and a kind of attempt."""
@@ -53,6 +54,12 @@ class Roster:
                 return None
         return dropped
 
+    def _own(self, statuses: Sequence[Status]) -> list[Status]:
+        """Those that the caller may cancel. Says whose the others are."""
+        if others := others_jobs(status.attempt for status in statuses):
+            self.tell(f"The grid has dropped another user's jobs, which are left alone: {others}.")
+        return [status for status in statuses if not other_owner_of_job(status.attempt)]
+
     def _cancel(self, statuses: Sequence[Status]) -> set[Lane]:
         if cancelled := cancel_jobs(self.store, statuses, DROPPED):
             self.tell(f"Cancelled what the grid has dropped: {some(status.sig for status in cancelled)}.")
@@ -66,7 +73,8 @@ class Roster:
             return set()
         # The question may have been open for a long time.
         unwanted = (self._unwanted({(one.sig, one.kind) for one in running}) or set()) - (self.wants() or set())
-        return self._cancel(observe(self.store, [(self.store.xp(sig), kind) for sig, kind in sorted(unwanted)]))
+        statuses = observe(self.store, [(self.store.xp(sig), kind) for sig, kind in sorted(unwanted)])
+        return self._cancel(self._own(statuses))
 
     def record(self, wants: Sequence[Lane], dry_run: bool = False) -> None:
         """Remember what the grid wants, and cancel the XPs that it dropped and no other grid wants."""
@@ -83,12 +91,13 @@ class Roster:
             return
         statuses = observe(self.store, [(self.store.xp(sig), kind) for sig, kind in sorted(unwanted)])
         statuses = [status for status in statuses if status.live or status.is_waiting or status.state == State.UNKNOWN]
+        own = self._own(statuses)
         if dry_run:
-            if going := [status.sig for status in statuses if can_cancel(status)]:
+            if going := [status.sig for status in own if can_cancel(status)]:
                 self.tell(f"Would cancel what the grid has dropped: {some(going)}.")
             return
-        gone = self._cancel([one for one in statuses if can_cancel(one) and one.state != State.RUNNING])
-        if running := [status for status in statuses if status.state == State.RUNNING]:
+        gone = self._cancel([one for one in own if can_cancel(one) and one.state != State.RUNNING])
+        if running := [status for status in own if status.state == State.RUNNING]:
             gone |= self._cancel_if_confirmed(running)
         if self.wants() == set(wants):
             write({(status.sig, status.kind) for status in statuses} - gone)

@@ -1,0 +1,72 @@
+"""Whose an XP or a job is. Users may share an XP folder, and a command stops or deletes only its caller's work.
+
+Root is a user like any other here.
+"""
+
+import os
+import pwd
+import socket
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from ..errors import RecordError
+from .attempt import TRAIN, Attempt
+from .xp import XP
+
+
+def _others_among(uids: Iterable[int]) -> str | None:
+    names = []
+    for uid in sorted(set(uids) - {os.getuid()}):
+        try:
+            names.append(f"user {pwd.getpwuid(uid).pw_name}")
+        except (KeyError, OverflowError):
+            names.append(f"user {uid}")
+    return " and ".join(names) or None
+
+
+def _owners_of(paths: Iterable[Path]) -> list[int]:
+    uids = []
+    for path in paths:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            uids.append(path.lstat().st_uid)
+    return uids
+
+
+def _submitter(attempt: Attempt) -> int:
+    """The id of the user who submitted it.
+
+    One person can have other ids on other machines, so what the caller has copied from elsewhere is the caller's.
+    """
+    request, caller = attempt.request, os.getuid()
+    is_from_elsewhere = request.uid != caller and request.launcher["host"] != socket.gethostname()
+    if is_from_elsewhere and _owners_of([attempt.folder]) == [caller]:
+        return caller
+    return request.uid
+
+
+def other_owner_of_job(attempt: Attempt | None) -> str | None:
+    """Who submitted the attempt, as in "user alice". None if the caller did."""
+    return _others_among([_submitter(attempt)]) if attempt else None
+
+
+def other_owner_of_file(path: Path) -> str | None:
+    """Who owns the file or folder. None if the caller does."""
+    return _others_among(_owners_of([path]))
+
+
+def other_owner_of_xp(xp: XP) -> str | None:
+    """Who besides the caller has trained the XP. Evaluating it doesn't make it one's own.
+
+    Where no record of a training says, its folders do.
+    """
+    try:
+        trainings = [attempt for attempt in xp.attempts() if attempt.request.kind == TRAIN]
+    except RecordError:
+        return _others_among(_owners_of([xp.folder, *xp.folder.glob("attempts/[0-9]*")]))
+    return _others_among(map(_submitter, trainings)) if trainings else other_owner_of_file(xp.folder)
+
+
+def is_callers(xp: XP) -> bool:
+    """Whether the caller may delete the XP or replace its result. So it is, if it has no folder yet."""
+    return other_owner_of_xp(xp) is None
