@@ -5,6 +5,7 @@ not the newest of its kind has been superseded, and its worker stops as soon as 
 """
 
 import dataclasses
+import stat
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -231,10 +232,17 @@ class Attempt:
         return records.create(self.folder / "ending.json", ending)
 
     def cancellation(self) -> Cancellation | None:
-        return records.read(self.folder / "cancel.json", Cancellation)
+        return records.read(self.folder / "cancel.json", Cancellation) or self._marked_cancellation()
+
+    def _marked_cancellation(self) -> Cancellation | None:
+        with suppress(OSError):
+            found = (self.folder / "attempt.json").stat()
+            if found.st_mode & stat.S_ISVTX:
+                return Cancellation("by request", found.st_ctime)
+        return None
 
     def is_cancelled(self) -> bool:
-        return (self.folder / "cancel.json").exists()
+        return (self.folder / "cancel.json").exists() or self._marked_cancellation() is not None
 
     def is_overdue(self) -> bool:
         """It was cancelled so long ago that it can't still be saving."""
@@ -244,6 +252,11 @@ class Attempt:
 
     def request_cancel(self, reason: str) -> None:
         records.write(self.folder / "cancel.json", Cancellation(reason))
+
+    def mark_cancelled(self) -> None:
+        """Stand in for `request_cancel` on a full disk: the sticky bit of attempt.json takes no block and no inode."""
+        path = self.folder / "attempt.json"
+        path.chmod(path.stat().st_mode | stat.S_ISVTX)
 
     def was_submitted(self) -> bool:
         """False if it is known never to have had a job."""
