@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from ..os_errors import is_out_of_room
+
 
 def size_text(size: float) -> str:
     for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
@@ -50,18 +52,24 @@ def measure(path: Path) -> tuple[int, float]:
     return sum(sizes.values()), changed
 
 
-def _hidden(path: Path, suffix: str) -> Path:
-    return path.with_name(f".{path.name.lstrip('.')[:100]}.{os.urandom(4).hex()}.{suffix}")
+def _hide(path: Path, suffix: str) -> Path:
+    """Rename it, and return where it is now. It stays in place if the disk has no room for even a longer name."""
+    try:
+        return path.rename(path.with_name(f".{path.name.lstrip('.')[:100]}.{os.urandom(4).hex()}.{suffix}"))
+    except OSError as error:
+        if is_out_of_room(error):
+            return path
+        raise
 
 
 def set_aside(path: Path) -> Path:
     """Hide it under a name that another `orch gc` leaves alone for a day, since it may yet be put back."""
-    return path.rename(_hidden(path, "aside"))
+    return _hide(path, "aside")
 
 
 def to_trash(path: Path) -> Path:
     """Hide it for good, so that a kill during its removal leaves no half of it in view."""
-    return path.rename(_hidden(path, "trash"))
+    return _hide(path, "trash")
 
 
 def remove(path: Path) -> None:

@@ -13,11 +13,13 @@ from pathlib import Path
 
 from .. import processes
 from ..backends.foreground import Foreground
-from ..experiment.attempt import TRAIN, Attempt, Request
+from ..experiment.attempt import TRAIN, Attempt, Request, folder_name
 from ..experiment.project import Project
 from ..experiment.xp import XP
+from ..os_errors import explain, is_out_of_room
 from . import disk
-from .garbage import KINDS, Choice, Item, Lister, why_needed, why_shared_stays, why_xp_stays
+from .garbage import Lister, why_needed, why_shared_stays, why_xp_stays
+from .listing import KINDS, Item
 from .retention import old_checkpoints
 from .signals import held_back
 from .survey import UNREADABLE, Survey, read_attempts, take_survey, tokens_of
@@ -32,7 +34,7 @@ def _noting_failure(item: Item) -> Iterator[None]:
     except FileNotFoundError:
         item.reason = "something else has removed or moved it"
     except OSError as error:
-        item.reason, item.failed = f"{error.filename or item.path}: {error.strerror}. Check its permissions", True
+        item.reason, item.failed = explain(error).removesuffix("."), True
 
 
 def _is_unchanged(xp: XP, attempts: list[Attempt]) -> bool:
@@ -42,10 +44,9 @@ def _is_unchanged(xp: XP, attempts: list[Attempt]) -> bool:
         return False
 
 
-def _claim(project: Project, xp: XP, kind: str, attempts: list[Attempt]) -> Attempt | None:
+def _claim(project: Project, xp: XP, kind: str, latest: Attempt | None) -> Attempt | None:
     """Take the XP as `orch run` would, so that a launcher leaves it alone."""
     source, token, me = Foreground(), os.urandom(6).hex(), processes.identify()
-    latest = next((attempt for attempt in reversed(attempts) if attempt.request.kind == kind), None)
     request = Request(kind, source.name, source.place(), token, 0, "{}\n", [], str(project.root), me, os.getuid())
     if latest:  # Whoever reads the newest attempt meanwhile still finds the XP's config.
         own = {key: getattr(request, key) for key in ("backend", "place", "token", "launcher", "uid")}
@@ -54,11 +55,23 @@ def _claim(project: Project, xp: XP, kind: str, attempts: list[Attempt]) -> Atte
 
 
 def _take_xp(project: Project, xp: XP, attempts: list[Attempt]) -> Path | None:
-    """Set the XP aside under its claims. None if a launcher was first."""
+    """Set the XP aside under its claims. None if a launcher was first.
+
+    On a full disk it goes without them. A launcher that gets in all the same is found when the records are read again.
+    """
     claims, folder = [], xp.folder
     try:
         for kind in sorted({TRAIN, *(attempt.request.kind for attempt in attempts)}):
-            if (claim := _claim(project, xp, kind, attempts)) is None:
+            latest = next((attempt for attempt in reversed(attempts) if attempt.request.kind == kind), None)
+            try:
+                claim = _claim(project, xp, kind, latest)
+            except OSError as error:
+                with suppress(OSError):
+                    (xp.folder / "attempts" / folder_name(kind, latest.number + 1 if latest else 1)).rmdir()
+                if is_out_of_room(error):
+                    continue
+                raise
+            if claim is None:
                 return None
             claims.append(claim.folder.name)
         folder = disk.set_aside(xp.folder)
@@ -72,6 +85,8 @@ def _take_xp(project: Project, xp: XP, attempts: list[Attempt]) -> Path | None:
 
 def _put_back(item: Item, aside: Path, reason: str) -> None:
     item.reason = reason
+    if aside == item.path:
+        return
     if not os.path.lexists(item.path):
         with suppress(OSError):
             aside.rename(item.path)
@@ -136,7 +151,8 @@ def _remove_xps(project: Project, items: list[Item], listed: Lister) -> None:
     def why_stays(survey: Survey, item: Item, aside: Path) -> str | None:
         if not _is_unchanged(XP(aside), attempts[item.path.name]):  # A stage that it had never run needs no claim.
             return STARTED
-        return why_xp_stays(survey, item.path.name, aside)  # A forgotten grid whose record remains counts again.
+        # A forgotten grid whose record remains counts again.
+        return why_xp_stays(survey, item.path.name, aside) or why_needed(survey, item.path.name)
 
     _remove_unless_needed(
         xps,
@@ -201,10 +217,13 @@ def remove_confirmed(project: Project, listed: Lister, kinds: Sequence[str]) -> 
             item.deleted = any(parent in gone for parent in item.path.parents)
         if not (items := [item for item in listed.found.of_kind(kind) if not item.deleted]):
             continue
-        items = _still_listed(items, Lister(project, Choice([kind], listed.choice.older_than, listed.choice.forget)))
+        items = _still_listed(items, Lister(project, dataclasses.replace(listed.choice, kinds=[kind])))
         if kind == "xps":
             _remove_xps(project, items, listed)
             gone = {item.path for item in items if item.deleted}
+        elif kind == "replaced":  # No launcher takes these up again.
+            for item in items:
+                _remove(item)
         elif kind == "checkpoints":
             _remove_checkpoints(project, items, listed)
         else:

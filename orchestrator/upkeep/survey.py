@@ -16,7 +16,7 @@ from yaml import YAMLError
 from .. import records
 from ..backends import get_source
 from ..backends.base import State
-from ..errors import OrchError, RecordError
+from ..errors import OrchError, RecordError, UsageError
 from ..experiment.attempt import TRAIN, Attempt
 from ..experiment.config import Config, from_yaml, leaves, to_dictconfig
 from ..experiment.paths import data_path
@@ -39,7 +39,7 @@ def setting(config: Config, key: str, value: Any) -> Any:
         return value
     try:
         return OmegaConf.select(to_dictconfig(config), key, throw_on_missing=True)
-    except OmegaConfBaseException:
+    except (OmegaConfBaseException, UsageError):
         raise ValueError(f"{key} is {value}, which can't be resolved here") from None
 
 
@@ -76,6 +76,7 @@ class Survey:
     unread_attempts: list[str] = field(default_factory=list)
     unread_sources: list[str] = field(default_factory=list)
     unread_grids: list[str] = field(default_factory=list)
+    unread_replaced: dict[str, str] = field(default_factory=dict)
 
     def grids_of(self, sig: str, but: Collection[str] = ()) -> list[str]:
         return [grid for grid, sigs in self.members.items() if sig in sigs and grid not in but]
@@ -122,18 +123,24 @@ def _note_sources(survey: Survey, xp: XP, config: Config, attempt: Attempt | Non
                 survey.heirs[sig].add(xp.sig)
 
 
-def _note_attempts(survey: Survey, xp: XP) -> None:
+def _note_uses(survey: Survey, xp: XP, attempts: list[Attempt]) -> None:
+    """An attempt that has ended counts too, since evaluations and resumes run the code that it had."""
     store = survey.project.store
-    attempts = read_attempts(xp)
     for attempt in attempts:
         request = attempt.request
         survey.users[store.submission(request.token)].add(xp.sig)
-        if request.snapshot:
-            survey.users[store.snapshot(request.snapshot)].add(xp.sig)
+        for snapshot in filter(None, (request.snapshot, request.code_copy)):
+            survey.users[store.snapshot(snapshot)].add(xp.sig)
         if request.provenance:
             survey.users[store.provenance(request.provenance)].add(xp.sig)
-        if _HAS_SOURCE.search(request.config):
-            _note_sources(survey, xp, from_yaml(request.config), attempt)
+
+
+def _note_attempts(survey: Survey, xp: XP) -> None:
+    attempts = read_attempts(xp)
+    _note_uses(survey, xp, attempts)
+    for attempt in attempts:
+        if _HAS_SOURCE.search(attempt.request.config):
+            _note_sources(survey, xp, from_yaml(attempt.request.config), attempt)
     survey.attempts[xp.sig] = attempts
 
 
@@ -186,6 +193,12 @@ def _members(store: Store, grid: str) -> set[str]:
     return set(membership.sigs)
 
 
+def replaced_xps(store: Store) -> list[XP]:
+    """The old results that `--on-stale redo` has set aside. Each has its folder's name in place of a signature."""
+    folder = store.folder / "replaced"
+    return [XP(folder / name) for name in sorted(records.names_in(folder)) if (folder / name).is_dir()]
+
+
 def take_survey(project: Project, hidden: Collection[str] = ()) -> Survey:
     """Reads records, and asks no back end. `hidden` are XPs that were set aside, and that others may still name."""
     store = project.store
@@ -193,6 +206,11 @@ def take_survey(project: Project, hidden: Collection[str] = ()) -> Survey:
     survey = Survey(project, {*sigs, *hidden})
     for sig in sigs:
         _note_xp(survey, store.xp(sig))
+    for xp in replaced_xps(store):  # After the others, so that one which is set aside meanwhile is seen at least once.
+        try:
+            _note_uses(survey, xp, read_attempts(xp))
+        except UNREADABLE as error:
+            survey.unread_replaced[xp.sig] = _cause(error, xp.folder)
     for grid in store.grid_names():
         try:
             survey.members[grid] = _members(store, grid)

@@ -1,0 +1,115 @@
+"""What `orch gc` found, as data and as text."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..text import count, printable, shorten, some
+from .disk import size_text
+
+TITLES = {
+    "xps": "XPs",
+    "replaced": "Replaced results",
+    "checkpoints": "Old checkpoints",
+    "snapshots": "Unused snapshots",
+    "leftovers": "Leftovers",
+}
+KINDS = tuple(TITLES)
+"""In the order of deletion: an XP that goes can leave a snapshot unused."""
+SECONDS_IN = {"w": 604800, "d": 86400, "h": 3600, "m": 60, "s": 1}
+
+
+@dataclass
+class Item:
+    kind: str
+    path: Path
+    bytes: int
+    changed: float
+    note: str = ""
+    sig: str | None = None
+    """The XP that it is, or is part of."""
+    deleted: bool = False
+    reason: str | None = None
+    """Why it is still there although its deletion was confirmed."""
+    failed: bool = False
+
+    def record(self) -> dict[str, Any]:
+        keys = ("kind", "path", "sig", "bytes", "changed", "note", "deleted", "reason")
+        return {key: getattr(self, key) for key in keys} | {"path": str(self.path)}
+
+
+@dataclass
+class Kept:
+    kind: str
+    path: Path
+    reason: str
+
+
+def total_bytes(items: Iterable[Item]) -> int:
+    """A checkpoint that is listed together with its XP counts once."""
+    sizes = {item.path: item.bytes for item in items}
+    return sum(size for path, size in sizes.items() if not any(parent in sizes for parent in path.parents))
+
+
+@dataclass
+class Garbage:
+    """What `gc` found, and what became of it."""
+
+    folder: Path
+    items: list[Item] = field(default_factory=list)
+    kept: list[Kept] = field(default_factory=list)
+    """What would be listed if it weren't in use, or in doubt."""
+    notes: list[str] = field(default_factory=list)
+
+    def of_kind(self, kind: str) -> list[Item]:
+        return [item for item in self.items if item.kind == kind]
+
+    @property
+    def freed(self) -> int:
+        return total_bytes(item for item in self.items if item.deleted)
+
+    def record(self) -> dict[str, Any]:
+        return {
+            "folder": str(self.folder),
+            "items": [item.record() for item in self.items],
+            "kept": [{"kind": one.kind, "path": str(one.path), "reason": one.reason} for one in self.kept],
+            "notes": self.notes,
+            "bytes": total_bytes(self.items),
+            "freed": self.freed,
+        }
+
+
+def _age_text(changed: float) -> str:
+    age = max(0.0, time.time() - changed)
+    unit = next((unit for unit in "dhm" if age >= SECONDS_IN[unit]), "s")
+    return f"{age // SECONDS_IN[unit]:.0f}{unit}"
+
+
+def amount(items: Sequence[Item]) -> str:
+    return f"{count(len(items), 'item')}, {size_text(total_bytes(items))}"
+
+
+def _kept_lines(garbage: Garbage) -> list[str]:
+    by_reason = defaultdict(list)
+    for kept in garbage.kept:
+        by_reason[kept.reason].append(str(kept.path.relative_to(garbage.folder)))
+    return [f"  {some(paths, 3)}: {shorten(reason, 300)}" for reason, paths in by_reason.items()]
+
+
+def listing_text(garbage: Garbage) -> str:
+    lines = []
+    for kind, title in TITLES.items():
+        if not (items := garbage.of_kind(kind)):
+            continue
+        lines.append(f"{title}: {amount(items)}")
+        for item in items:
+            where = item.path.relative_to(garbage.folder)
+            size, age = size_text(item.bytes), _age_text(item.changed)
+            lines.append(f"  {size:>10}  {age:>4}  {where}  {shorten(item.note, 100)}".rstrip())
+    if garbage.kept:
+        lines += ["Kept:", *_kept_lines(garbage)]
+    total = f"Total: {amount(garbage.items)}" if garbage.items else "Nothing to delete"
+    return "\n".join(map(printable, [*lines, f"{total} in {garbage.folder}"]))

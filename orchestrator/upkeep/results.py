@@ -1,0 +1,34 @@
+"""Whether an XP holds anything that would take training to make again."""
+
+import re
+from pathlib import Path
+
+from ..experiment.attempt import Attempt
+from ..experiment.xp import CONFIG, CONFIG_BESIDE_DORA, XP
+
+_RECORDS = {"attempts", "xp.json", CONFIG, CONFIG_BESIDE_DORA, ".argv.json", "drift.json", "annotations"}
+"""What orch keeps about any XP. Everything else in its folder counts as a result, the user's own files too."""
+_RESULTS_OF_AN_ATTEMPT = ("steps.jsonl", "media.jsonl", "media", "result.json", "predictions.jsonl")
+_DRAFT = re.compile(r"\..+\.tmp")
+
+
+def _holds_data(path: Path) -> bool:
+    """What can't be looked at may."""
+    try:
+        if path.is_dir() and not path.is_symlink():
+            return any(_holds_data(inner) for inner in path.iterdir())
+        return path.lstat().st_size > 0 and not _DRAFT.fullmatch(path.name)
+    except FileNotFoundError:
+        return False
+    except OSError:
+        return True
+
+
+def has_results(xp: XP, attempts: list[Attempt]) -> bool:
+    """Whether an attempt has completed, or has left more than logs: metrics, a checkpoint, media or any other file."""
+    endings = (attempt.ending() for attempt in attempts)
+    if any(ending and ending.state == "completed" for ending in endings):
+        return True
+    paths = [path for path in xp.folder.iterdir() if path.name not in _RECORDS]
+    paths += [attempt.folder / name for attempt in attempts for name in _RESULTS_OF_AN_ATTEMPT]
+    return any(map(_holds_data, paths))
