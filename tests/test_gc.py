@@ -38,19 +38,21 @@ class Shelf:
     def __init__(self, sandbox):
         self.root, self.store = sandbox.root, Store(sandbox.root / "outputs")
 
-    def xp(self, label, config=None, started=True, **request):
+    def xp(self, label, config=None, started=True, state="failed", **request):
+        """By default one that failed a day ago, and so has no results."""
         digest = hashlib.sha1(label.encode()).hexdigest()
         xp = self.store.xp(digest[:8])
         xp.create(Identity(digest, [f"label={label}"], [["label", label]]), config or {"x": 0})
         if started:
-            self.attempt(xp, config, **request).end(Ending("completed", time=time.time() - DAY))
+            self.attempt(xp, config, **request).end(Ending(state, time=time.time() - DAY))
         age(xp.folder)
         return xp
 
     def attempt(self, xp, config=None, kind=TRAIN, **changes):
         """Running, as `orch run` in this process, until it is ended."""
         me, text = processes.identify(), to_yaml(config or {"x": 0})
-        request = Request(kind, "foreground", me["host"], os.urandom(6).hex(), 0, text, [], str(self.root), me, 0)
+        token = os.urandom(6).hex()
+        request = Request(kind, "foreground", me["host"], token, 0, text, [], str(self.root), me, os.getuid())
         return xp.claim(dataclasses.replace(request, **changes), xp.latest(kind))
 
     def checkpoints(self, xp, epochs, best=None, suspect=()):
@@ -99,7 +101,7 @@ def test_it_lists_with_sizes_and_deletes_only_what_is_confirmed(shelf, monkeypat
     before = files_under(shelf.root)
 
     done = orch("gc")
-    assert "2.0 KiB    2d  snapshots/unused" in done.stdout and "`orch run` and `orch launch`" in done.stdout
+    assert "2.0 KiB    2d  snapshots/unused" in done.stdout
     assert "label=loose\\x1b[2J" in done.stdout and "--yes" in done.stderr
     assert gc("--yes", "--dry-run")["freed"] == 0
     assert orchestrator.gc().freed == orchestrator.gc(yes=True, dry_run=True).freed == 0
@@ -120,11 +122,73 @@ def test_a_snapshot_goes_only_together_with_its_last_xp(shelf):
     xp, snapshot = shelf.xp("loose", snapshot="s"), shelf.folder("snapshots/s")
     shelf.checkpoints(xp, 2)
     assert gc("--snapshots")["items"] == []
-    orchestrator.gc(confirm=lambda found: ["snapshots"])
+    orchestrator.gc(["xps", "snapshots"], xps=xp.sig, confirm=lambda found: ["snapshots"])
     assert snapshot.exists()
-    size, found = disk.measure(xp.folder)[0], gc("--yes")
+    size, found = disk.measure(xp.folder)[0], gc(xp.sig, "--xps", "--checkpoints", "--snapshots", "--yes")
     assert [item["deleted"] for item in found["items"]] == [True] * 3 and found["freed"] == size + 2048
     assert not snapshot.exists()
+
+
+@pytest.mark.parametrize(
+    "result",
+    [None, "history.json", "checkpoints/c/state.pkl", "evaluations/e.json", "attempts/1/steps.jsonl", "my/model.pt"],
+)
+def test_an_xp_with_results_goes_only_if_it_is_named_or_matched(shelf, result):
+    named, matched, other = xps = [shelf.xp(label, state="failed" if result else "completed") for label in "abc"]
+    for path in (xp.folder / result for xp in xps if result):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("[]")
+    for flags in ([], ["--xps"], ["--older-than", "0s"]):
+        assert "it has results" in orch("gc", *flags, "--yes").stdout
+    assert orchestrator.gc(yes=True).items == orchestrator.gc(xps=[], yes=True).items == []
+    assert "every XP" in orch("gc", "--where", " ", "--yes", status=2).stderr
+    assert names(gc(named.sig[:5], "--yes")["items"]) == [named.sig]
+    assert names(gc("--where", f"sig=='{matched.sig}'", "--yes")["items"]) == [matched.sig]
+    assert shelf.store.sigs() == [other.sig]
+
+
+def test_a_run_that_failed_at_once_goes_and_one_that_finished_stays(plain):
+    plain.write("plain.py", "def main(cfg):\n    assert not cfg.fail\n")
+    failed, finished = (orchestrator.run([f"fail={fails}"]) for fails in ("true", "false"))
+    assert names(gc("--xps", "--yes")["items"]) == [failed.sig]
+    assert [status.sig for status in plain.statuses()] == [finished.sig]
+
+
+def test_naming_an_xp_takes_nothing_else_and_spares_what_is_needed(shelf):
+    parent, wanted, loose = shelf.xp("parent", state="completed"), shelf.xp("wanted"), shelf.xp("loose")
+    child = shelf.xp("child", {"continue_from": parent.sig}, state="completed")
+    shelf.grid("g", wanted)
+    snapshot = shelf.folder("snapshots/unused")
+    reasons = {kept["reason"] for kept in gc(parent.sig, wanted.sig, "--yes")["kept"]}
+    assert reasons == {f"{child.sig} continues from it", "it is in the grid g"}
+    gc(parent.sig, child.sig, "--yes")
+    assert set(shelf.store.sigs()) == {wanted.sig, loose.sig} and snapshot.exists()
+
+
+def test_forgetting_a_grid_keeps_its_results_unless_it_is_named(shelf):
+    first, second = shelf.xp("first", state="completed"), shelf.xp("second", state="completed")
+    shelf.grid("one", first), shelf.grid("two", second)
+    gc("--forget", "one", "--yes"), gc("two", "--forget", "two", "--yes")
+    assert shelf.store.sigs() == [first.sig] and shelf.store.grid_names() == []
+
+
+def test_the_code_of_every_attempt_stays(shelf):
+    xp = shelf.xp("a", state="completed", snapshot="first")
+    shelf.attempt(xp, code_copy="second").end(Ending("completed"))
+    for name in ("first", "second", "unused"):
+        shelf.folder(f"snapshots/{name}")
+    gc("--yes")
+    assert sorted(os.listdir(shelf.store.folder / "snapshots")) == ["first", "second"]
+
+
+def test_a_replaced_result_goes_and_its_code_only_with_it(shelf):
+    old, snapshot = shelf.xp("a", state="completed", snapshot="s"), shelf.folder("snapshots/s")
+    (replaced := shelf.store.folder / "replaced").mkdir()
+    old.folder.rename(replaced / f"{old.sig}-1")
+    new = shelf.xp("a", state="completed")
+    assert gc("--snapshots", "--yes")["items"] == []
+    assert f"replaced/{old.sig}-1  label=a" in orch("gc", "--yes").stdout
+    assert os.listdir(replaced) == [] and not snapshot.exists() and new.folder.exists()
 
 
 def test_the_age_filter_and_bad_arguments(shelf):
@@ -212,7 +276,7 @@ def test_a_source_from_a_variable_that_is_not_set_may_be_any_xp(shelf):
 )
 def test_an_unreadable_record_may_name_anything(shelf, record, goes, text):
     damaged = shelf.xp("damaged")
-    shelf.checkpoints(shelf.xp("loose"), 2)
+    shelf.xp("loose"), shelf.checkpoints(shelf.xp("trained"), 2)
     shelf.grid("g")
     shelf.folder("snapshots/s"), shelf.folder("submissions/0123456789ab")
     (shelf.store.folder / record.format(sig=damaged.sig)).write_text(text)
@@ -266,7 +330,8 @@ def test_symlinks_are_never_followed(shelf, tmp_path):
     (shelf.store.folder / "snapshots").mkdir()
     (shelf.store.folder / "snapshots/s").symlink_to(outside)
     before = files_under(age(outside))
-    [item] = gc("--yes")["items"]
+    assert gc("--yes")["items"] == []
+    [item] = gc(moved.sig, loose.sig, "--yes")["items"]
     assert item["sig"] == loose.sig and item["deleted"] and item["bytes"] < 2000 and files_under(outside) == before
 
 
@@ -334,7 +399,7 @@ def test_with_real_jobs(anywhere, plain):
     [done] = orchestrator.launch(["x=1"])
     [running] = orchestrator.launch(["x=2", "gate=open"])
     wait_for(lambda: {one.sig: (one.state, one.live) for one in plain.statuses()}[done.sig] == ("completed", False))
-    found = gc("--yes")
+    found = gc(done.sig, running.sig, "--yes")
     assert names(item for item in found["items"] if item["deleted"]) == [done.sig]
     assert running.sig in names(found["kept"])
     plain.write("open", "")
@@ -353,10 +418,13 @@ def test_ctrl_c_puts_back_what_was_set_aside(shelf, monkeypatch):
 def test_with_the_controller_down_nothing_that_might_be_live_goes(own_cluster, plain, shelf):
     cluster = own_cluster("--no-accounting", "MessageTimeout=2")
     [held] = orchestrator.launch(["x=1"], slurm={"additional_parameters": {"hold": True}})
-    ending, long_done = shelf.xp("ending"), shelf.xp("long done", backend="slurm", place="sandbox", job_id="1")
+    ending, long_done = (
+        shelf.xp("ending"),
+        shelf.xp("long done", state="completed", backend="slurm", place="sandbox", job_id="1"),
+    )
     shelf.attempt(ending, backend="slurm", place="sandbox", job_id="2").end(Ending("failed", time=0))
     cluster.kill("slurmctld")
-    found = gc("--xps", "--yes")
+    found = gc(*shelf.store.sigs(), "--yes")
     assert names(found["items"]) == [long_done.sig] and names(found["kept"]) == sorted([held.sig, ending.sig])
     assert [problem.check for problem in orchestrator.doctor(job=True).problems] == ["controller", "job"]
     cluster.start_controller()

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import yaml
 
 from ..errors import UsageError
+from .expansion import Expansion
 from .overrides import MAX_DEPTH
 from .yaml_lines import YamlLines
 
@@ -132,6 +133,7 @@ def to_dictconfig(config: Config) -> "DictConfig":
         from hydra.core.utils import setup_globals
 
         setup_globals()
+    Expansion(config)
     cfg = OmegaConf.create(config)
     OmegaConf.set_struct(cfg, True)
     return cfg

@@ -3,6 +3,7 @@
 import copy
 import functools
 import inspect
+import itertools
 import os
 import warnings
 from collections import defaultdict
@@ -26,15 +27,18 @@ from hydra.core.override_parser.types import Override, OverrideType
 from hydra.core.plugins import Plugins
 from hydra.plugins.config_source import ConfigResult, ConfigSource
 from hydra.version import _UNSPECIFIED_
-from omegaconf import AnyNode, DictConfig, ListConfig, Node, OmegaConf, ValueNode
+from omegaconf import AnyNode, Container, DictConfig, ListConfig, Node, OmegaConf, ValueNode
 from omegaconf._utils import get_yaml_loader
 from omegaconf.basecontainer import BaseContainer
 
+from ..errors import UsageError
+from .expansion import Expansion
 from .fast.interpolations import Place, Unsure, compiled
 from .readings import Readings
 
 UNSPECIFIED = _UNSPECIFIED_
 """The `version_base` of a project that gives none."""
+_MEASURE_EVERY = 200
 _apply_overrides = ConfigLoaderImpl._apply_overrides_to_config
 _yaml_loader = functools.cache(get_yaml_loader)
 
@@ -53,6 +57,34 @@ def file_source() -> Any:
     """The class that reads config files. Hydra's plugin scan runs its module anew, so an import may get a dead copy."""
     Plugins.instance()
     return SourcesRegistry.instance().resolve("file")
+
+
+class _Refusal(BaseException):
+    """Carries an error out through OmegaConf, which would swallow or reword an Exception."""
+
+
+@contextmanager
+def limited_expansion() -> Iterator[None]:
+    """Refuse a config that expands past the limits, where it is resolved before orch gets to see it.
+
+    Merging resolves each value that a later file or override replaces. Measuring takes time too, so a config is
+    measured only when resolving goes on and on.
+    """
+    resolve, calls = Container.resolve_parse_tree, itertools.count(1)
+
+    def resolve_counted(container: Container, *args: Any, **kwargs: Any) -> Any:
+        if next(calls) % _MEASURE_EVERY == 0:
+            try:
+                Expansion(OmegaConf.to_container(container._get_root()) or {})
+            except UsageError as error:
+                raise _Refusal(error) from None
+        return resolve(container, *args, **kwargs)
+
+    try:
+        with _replaced(Container, "resolve_parse_tree", resolve_counted):
+            yield
+    except _Refusal as refusal:
+        raise refusal.args[0] from None
 
 
 @contextmanager
@@ -90,6 +122,7 @@ def careful_reading(readings: Readings | None = None) -> Iterator[None]:
     GlobalHydra.instance().clear()
     try:
         with (
+            limited_expansion(),
             _replaced(reader, "load_config", load_checked),
             _replaced(reader, "list", list_watched),
             _replaced(reader, "is_config", watched(reader.is_config, os.path.isfile, file_of)),

@@ -8,6 +8,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig, OmegaConf
 
 from ..config import Config, Exclusions
+from ..expansion import Expansion
 from ..hydra_files import Rule, copy_of, rules_of
 from ..overriding import apply_carefully
 from ..signature import share_clock
@@ -66,6 +67,7 @@ class Template:
 
     def __init__(self, cfg: DictConfig, config: Config, excluded: Exclusions, choices: dict[str, Any]) -> None:
         self.cfg, self.config, self.excluded, self.choices = cfg, config, excluded, choices
+        self.expansion = Expansion(config)
         self._last: tuple[list[str], Config, tuple[Place, ...]] | None = None
 
     @cached_property
@@ -121,6 +123,11 @@ class Variant:
             return template.config
         data, _ = template.edited(self.overrides)
         return _named_like(data, template.data, template.config) if template.rules else data
+
+    def check_expansion(self) -> None:
+        """Refuse overrides that make the interpolations expand past the limits."""
+        if not self.template.expansion.has_room_for(self.overrides):
+            Expansion(self.template.edited(self.overrides)[0])
 
     def frozen(self) -> Config:
         template = self.template
