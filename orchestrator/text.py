@@ -17,7 +17,7 @@ def mask_with(mask: Callable[[str], str]) -> None:
 
 
 def masked(text: str) -> str:
-    """The text without the secrets of the project's `.env`."""
+    """The text without the secrets of the environment and of `.env`."""
     return _mask(text)
 
 

@@ -142,6 +142,24 @@ def test_a_file_that_cannot_be_loaded_stops_nothing(plain, content, words):
     assert words in orch("status").stderr
 
 
+@pytest.mark.parametrize(
+    ("lines", "words"),
+    [
+        (["A0=xxxxxxxxxx", *(f"A{n + 1}=" + f"${{A{n}}}" * 10 for n in range(30))], "A5, at line 6, expands to"),
+        (["A=xx", *["A=${A}${A}"] * 99], "a value can have 100,000"),
+        (["A=" + "x" * 50_000, *(f"B{n}=${{A}}" for n in range(3000))], "past 500,000 bytes in all"),
+        (["A=" + "${" * 45_000], "more than 1,000 variables"),
+    ],
+)
+def test_values_that_expand_one_another_are_refused_past_a_size(plain, capsys, monkeypatch, lines, words):
+    monkeypatch.setattr(envfile, "_kept", {})
+    plain.write(".env", "\n".join(lines))
+    before = dict(os.environ)
+    assert words in orch("status", status=2).stderr and os.environ == before
+    envfile.load_for_job(plain.root)  # One that was submitted earlier goes on.
+    assert words in capsys.readouterr().err and os.environ == before
+
+
 @pytest.mark.parametrize(("value", "is_quiet"), [(".", True), ("./src:${PYTHONPATH}", True), ("src:lib", False)])
 def test_an_editors_pythonpath_is_only_mentioned_if_it_would_matter(plain, capsys, value, is_quiet):
     os.environ.pop("PYTHONPATH", None)
@@ -194,7 +212,16 @@ def test_the_real_environment_wins_and_projects_stay_apart(plain, tmp_path, monk
         ("HF_TOKEN=abc123", True),
         ("PGPASSWORD=12345678", True),
         ("AWS_SECRET_ACCESS_KEY=/madeUp+Key", True),
-        ("ANYTHING=twelve-chars", True),
+        ("ANYTHING=madeUp0123456789xyz", True),
+        ("ANYTHING=Tr0ub4dor&3xyz", True),
+        ("ANYTHING=twelve-chars", False),
+        ("RUN_TAG=baseline_transformer", False),
+        ("VARIANT=Qwen2.5-7B-Instruct_bf16", False),
+        ("BASE_COMMIT=3cee369f00d5a6e988aa8c3378f96db690c02fcc", False),
+        ("PROMPT='Answer this {question} in a word'", False),
+        ("TOKEN_BUDGET=1000000", False),
+        ("KEY_METRIC=accuracy", False),
+        ("CACHE_KEY=wikitext103", False),
         ("DB_HOME=pg://me:pw@host/db", True),
         ("PASSWORD_ROOT=made-up", True),
         ("""SERVICE_ACCOUNT='{"private_key": "made-up"}'""", True),
@@ -243,7 +270,6 @@ def test_a_bound_secret_becomes_a_reference_and_keeps_its_signature(plain, value
 
     [before] = orchestrator.run_grid(sweep, "g", dry_run=True, silent=True)
     os.environ["MY_TOKEN"] = value
-    plain.write(".env", "MY_TOKEN=\n")
     [after] = orchestrator.run_grid(sweep, "g", dry_run=True, silent=True)
     assert after.sig == before.sig and "${oc.env:MY_TOKEN}" in after.name
     assert value[:4] not in json.dumps([after.name, after.overrides]).replace("\\\\", "\\")
@@ -258,7 +284,7 @@ def test_a_secret_in_a_list_or_mapping_keeps_its_signature_too(plain, value):
 
     os.environ["WHERE"] = value
     before = orchestrator.run_grid(sweep, "g", dry_run=True, silent=True)
-    plain.write(".env", "WHERE=\n")
+    os.environ["MY_SECRET"] = value
     after = orchestrator.run_grid(sweep, "g", dry_run=True, silent=True)
     assert [one.sig for one in after] == [one.sig for one in before]
     assert all(value[-6:] not in f"{one.name} {one.overrides}" for one in after)
@@ -266,16 +292,16 @@ def test_a_secret_in_a_list_or_mapping_keeps_its_signature_too(plain, value):
 
 
 def test_an_xp_keeps_its_value_when_the_variable_that_stood_for_it_changes(plain, capsys):
-    plain.write(".env", "WHERE=s3://made-up/first\n")
+    plain.write(".env", "MY_SECRET=s3://made-up/first\n")
     plain.write("short.py", "def main(cfg):\n    raise ValueError(cfg.x[-3:])\n")
     plain.write("pyproject.toml", '[tool.orch]\nmain = "short:main"\n')
     assert "ValueError: rst" in orch("run", "x=s3://made-up/first", status=1).stderr
     [status] = plain.statuses()
     stored_config(status.xp, find_project())
     assert capsys.readouterr().err == ""
-    plain.write(".env", "WHERE=s3://made-up/second\n")
+    plain.write(".env", "MY_SECRET=s3://made-up/second\n")
     stored_config(status.xp, find_project())
-    assert "x=${oc.env:WHERE}, and its overrides now give another signature" in capsys.readouterr().err
+    assert "x=${oc.env:MY_SECRET}, and its overrides now give another signature" in capsys.readouterr().err
     assert "ValueError: rst" in orch("run", "x=s3://made-up/first", status=1).stderr
 
 
@@ -303,7 +329,7 @@ def test_slurm_settings_refer_to_any_variable_of_the_file(plain, slurm):
 
 def test_a_secret_that_no_variable_gives_is_refused(plain):
     plain.write(".env", f"DB=pg://me:{TOKEN}@host/db\n")
-    with pytest.raises(UsageError, match=r"x holds the secret that \.env gives DB"):
+    with pytest.raises(UsageError, match=r"x holds the secret in DB"):
         orchestrator.launch([f"x=[{TOKEN}]"], dry_run=True)
 
 
@@ -317,7 +343,7 @@ def test_errors_do_not_quote_a_secret(plain):
 
 
 def test_a_value_that_is_also_a_default_is_no_drift(plain):
-    plain.write(".env", "BUCKET=s3://made-up/bucket\n")
+    plain.write(".env", "MY_SECRET=s3://made-up/bucket\n")
     plain.write("config/config.yaml", "x: 0\ndata: s3://made-up/bucket\nslurm: {gpus: 0}\n")
     plain.grid("g", "launcher()")
     [first] = orchestrator.run_grid("g", init=True, dry_run=True, silent=True)
@@ -346,7 +372,7 @@ def test_no_snapshot_or_patch_holds_the_file(plain, git, capsys):
         assert json.loads((folder / "provenance.json").read_text())["omitted"] == ["keys/prod.txt", "moved.py"]
     plain.write("new.py", f"pasted = '{TOKEN}'\n")
     take_snapshot(project)
-    assert "new.py holds the secret that .env gives MY_TOKEN" in capsys.readouterr().err
+    assert "A credential is typed into new.py" in capsys.readouterr().err
 
 
 def test_a_failed_job_leaves_the_secret_nowhere(talker):

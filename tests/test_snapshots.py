@@ -486,8 +486,8 @@ def test_files_that_change_during_the_copy(plain, monkeypatch):
         [lambda: (put(plain, "a.py", "z.py", "new.py", value="later"), shutil.rmtree("gone"))],
     )
 
-    def copy_and_edit(source, target):
-        entry = copy(source, target)
+    def copy_and_edit(reader, source, target):
+        entry = copy(reader, source, target)
         if source.name == "plain.py" and edits:
             edits.pop()()
         if source.name.startswith("restless"):

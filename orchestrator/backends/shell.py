@@ -5,14 +5,20 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from ..experiment import envfile
 from ..experiment.resources import Resources
-from ..experiment.secrecy import REFERENCE
+from ..experiment.secrecy import REFERENCE, masks
 
 _PRELUDE = "orchestrator.worker.prelude"
 
 
 def has_reference(value: Any) -> bool:
     return bool(REFERENCE.search(str(value)))
+
+
+def has_secrets(project: Path) -> bool:
+    """Whether a job may have any: from this process's environment, or from `.env` as it is when the job starts."""
+    return bool(masks() or envfile.identity(project / envfile.NAME))
 
 
 def shell_word(text: str) -> str:

@@ -17,12 +17,17 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
-from ..text import say, some
+from ..errors import UsageError
+from ..text import say, shorten, some
 from . import secrecy
 
 NAME = ".env"
 MAX_BYTES = 100_000
-"""Linux starts no program that has a variable of 128 KiB."""
+"""Linux starts no program that has a variable of 128 KiB. It is the most for the file, and for one expanded value."""
+MAX_EXPANDED_BYTES = 500_000
+"""For all values together. Linux starts no program whose variables and arguments pass 2 MiB."""
+MAX_EXPANSIONS = 1000
+"""In one value. python-dotenv's search for them takes quadratic time."""
 
 _LOADED = "ORCH_DOTENV"
 _RESERVED = (
@@ -93,7 +98,7 @@ def _entries(path: Path, problems: list[str]) -> list[_Entry]:
 def _is_for_a_shell(entry: _Entry, known: dict[str, str]) -> bool:
     """python-dotenv would take `$HOME/data` as it is written. `pa$word` names no variable, and is plain text."""
     names = re.findall(r"\$([A-Za-z_]\w+)", entry.value)
-    has_command = re.search(r"\$\(.+\)|^`.+`$", entry.value)
+    has_command = ")" in entry.value.partition("$(")[2][1:] or re.fullmatch("`.+`", entry.value)
     return not entry.is_single_quoted and bool(has_command or any(name in known for name in names))
 
 
@@ -103,13 +108,33 @@ def _is_on_the_path(folders: str, root: Path) -> bool:
     return {root / folder for folder in own.split(os.pathsep)} <= {root, root / "src"}
 
 
+def _expanded(path: Path, entry: _Entry, known: dict[str, str], room: int) -> str:
+    """The value with each `${NAME}` filled in, if it fits. A few lines that repeat each other fill any memory."""
+    from dotenv.variables import parse_variables
+
+    if entry.value.count("${") > MAX_EXPANSIONS:
+        excess = f"expands more than {MAX_EXPANSIONS:,} variables"
+    else:
+        parts = [part.resolve(known) for part in parse_variables(entry.value)]
+        size = sum(len(os.fsencode(part)) for part in parts)
+        if size <= min(MAX_BYTES, room):
+            return "".join(parts)
+        if size > MAX_BYTES:
+            excess = f"expands to {size:,} bytes, and a value can have {MAX_BYTES:,}"
+        else:
+            excess = f"takes the expanded values past {MAX_EXPANDED_BYTES:,} bytes in all"
+    raise UsageError(
+        f"{path} can't be loaded: {shorten(entry.name or '')}, at line {entry.lines}, {excess}. "
+        "Shorten it, or give a long value by a file's path."
+    )
+
+
 def _values(path: Path, real: dict[str, str], problems: list[str]) -> dict[str, str | None]:
     """None for a variable whose line is skipped, which is a secret all the same if a shell has set it."""
     values: dict[str, str | None] = {}
     known, skipped = dict(real), dict[str, list[str]]()
+    room = MAX_EXPANDED_BYTES
     for entry in _entries(path, problems):
-        from dotenv.variables import parse_variables
-
         if (name := entry.name) is None:
             skipped.setdefault(_UNREADABLE, []).append(entry.lines)
             continue
@@ -122,7 +147,8 @@ def _values(path: Path, real: dict[str, str], problems: list[str]) -> dict[str, 
             elif not reserved:
                 values[name] = None
             continue
-        value = "".join(part.resolve(known) for part in parse_variables(entry.value))
+        value = _expanded(path, entry, known, room)
+        room -= len(os.fsencode(value))
         if name == "ORCH_DIR" and value:  # The same folder, wherever in the project the command is typed.
             value = os.path.join(path.parent, os.path.expanduser(value))
         values[name], known[name] = value, real.get(name, value)
@@ -146,7 +172,7 @@ def _loaded() -> tuple[str | None, dict[str, str]]:
     return None, {}
 
 
-def load(root: Path) -> None:
+def load(root: Path, for_job: bool = False) -> None:
     """Put the project's variables into the environment, in place of those from any earlier call."""
     path = root / NAME
     with _lock:
@@ -155,7 +181,12 @@ def load(root: Path) -> None:
         before = _loaded()[1]
         real = {name: value for name, value in os.environ.items() if name not in before}
         problems: list[str] = []
-        values = _values(path, real, problems)
+        try:
+            values = _values(path, real, problems)
+        except UsageError as error:
+            if not (for_job or _kept or any(name.startswith("ORCH_JOB_") for name in real)):
+                raise
+            values, problems = {}, [str(error)]  # A job has its values, and outlives a later slip in the file.
         written = [(name, value) for name, value in values.items() if value is not None]
         given = {name: value for name, value in written if name not in real}
         given |= {name: value for name, value in _kept.items() if name in before}
@@ -185,7 +216,7 @@ def load_for_job(root: Path) -> None:
     with _lock:
         source, inherited = _loaded()
         _kept.update(inherited if source == str(root) else {})
-        load(root)
+        load(root, for_job=True)
         _keep()
 
 

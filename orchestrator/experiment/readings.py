@@ -76,5 +76,8 @@ class Readings:
             self._parsed[text] = yaml.load(text, Loader=_on_libyaml(loader)) if is_usual else None
         return self._parsed[text]
 
+    def files(self) -> list[str]:
+        return [path for (question, path), answer in self._answers.items() if question is _content and answer]
+
     def still_hold(self) -> bool:
         return all(question(path) == answer for (question, path), answer in self._answers.items())

@@ -1,4 +1,4 @@
-"""Which values of the loaded `.env` are secrets, and what is written in their place."""
+"""Which values of the environment and of `.env` are secrets, and what is written in their place."""
 
 import json
 import os
@@ -10,27 +10,15 @@ from typing import Any
 
 from .. import errors, text
 from ..errors import UsageError
+from ..secrets.typed import has_typed_credential
+from ..secrets.variables import MIN_CREDENTIAL_CHARS, MIN_OTHER_CHARS, URL_PASSWORD, may_be_secret
 from ..secrets.variables import is_credential as is_credential
 
-MIN_CREDENTIAL_CHARS = 6
-MIN_OTHER_CHARS = 12
 REFERENCE = re.compile(r"\$\{oc\.env:([\w.-]+) ?\}")
 _MARKED = re.compile(r"(\\*)\$\{oc\.env:([\w.-]+) \}")
 """With a space, which OmegaConf ignores: orch wrote it in place of the value, in a list or a mapping."""
 
-_CREDENTIAL = r"(TOKEN|KEY|SECRET|PASSWORD|PASSWD|PASSPHRASE|CREDENTIALS?|(^|_)(PASS|PWD|AUTH|JWT))(_|\d|$)"
-_NO_CREDENTIAL = (
-    r"(^|_)(DIR|FOLDER|PATH|FILE|NAME|USER(NAME)?|MODE|TYPE|(PAD|BOS|EOS|UNK|SEP|CLS|MASK|STOP)_TOKEN"
-    r"|(SORT|METRIC|TEXT|LABEL|INPUT|OUTPUT|TARGET|PROMPT|COLUMN)_KEY)$"
-)
-_SETTING = (
-    r"(^|_)(ROOT|HOME|CACHE|PARTITION|ACCOUNT|QOS|CONSTRAINT|CLUSTER|REGION|ENTITY|PROJECT|GROUP|EXPERIMENT"
-    r"|MODEL|TOKENIZER|DATASET|REPO|REVISION|VERSION|LEVEL|DEVICES|CONF|CONFIG|BACKEND)(_ID)?$"
-)
-_MORE_THAN_A_NAME = r"[{\n]|://.*[?@]"
-"""A key file's JSON, a signed URL, or a URL with a token for its user."""
-_OWN_SETTING = ("ORCH_", "SLURM_", "SBATCH_")
-_URL_PASSWORD = r"://[^/\s:@]*:([^/\s]+)@"
+_SNIFFED_BYTES = 8192
 
 
 @dataclass(frozen=True)
@@ -38,7 +26,7 @@ class Secret:
     name: str
     value: str
     is_credential: bool
-    """Its name or its place in a URL says so. Any other secret may be an ordinary text that is merely long."""
+    """Its name or its form says so. Any other secret is a value of `.env` that merely looks random."""
 
     @property
     def reference(self) -> str | None:
@@ -47,7 +35,7 @@ class Secret:
 
     def refusal(self, where: str) -> UsageError:
         return UsageError(
-            f"{where} holds the secret that .env gives {self.name}, which would be stored. "
+            f"{where} holds the secret in {self.name}, which would be stored. "
             f"Leave it out, and read {self.name} from the environment in the job."
         )
 
@@ -57,27 +45,17 @@ _masks: dict[str, str] = {}
 _names: frozenset[str] = frozenset()
 
 
-def _secrets_in(name: str, value: str, root: Path) -> Iterator[Secret]:
-    if passwords := re.findall(_URL_PASSWORD, value):
-        yield Secret(name, value, True)
-        for password in passwords:
-            if len(password) >= MIN_CREDENTIAL_CHARS and value.count(password) == 1:  # Not postgres:postgres@.
-                yield Secret(name, password, True)
-    if passwords or len(value) < MIN_CREDENTIAL_CHARS or value.upper() in name.upper():  # DB_PASSWORD=password
-        return
-    is_plain = not re.search(_MORE_THAN_A_NAME, value)
-    if is_plain and re.search(_NO_CREDENTIAL, name.upper()):
+def _secrets_in(name: str, value: str, root: Path, is_of_file: bool) -> Iterator[Secret]:
+    is_sure = is_credential(name, value)
+    if not (is_sure or (is_of_file and may_be_secret(name, value))):
         return
     if any(value in str(folder) for folder in (root, os.environ.get("ORCH_DIR"))):  # Records can't do without those.
         return
-    if re.search(_CREDENTIAL, name.upper()):
-        if not (value.startswith("/") and os.path.exists(value)):  # A key in base64 can start with a slash.
-            yield Secret(name, value, True)
-    elif len(value) >= MIN_OTHER_CHARS and not name.startswith(_OWN_SETTING):
-        is_path = value.startswith(("/", "~/", "./", "../")) or os.path.exists(root / value)
-        is_setting = is_plain and re.search(_SETTING, name.upper())
-        if not is_path and not is_setting and not re.fullmatch(r"[\d\s.,:eE+-]+", value):
-            yield Secret(name, value, False)
+    if is_sure or not os.path.exists(root / value):
+        yield Secret(name, value, is_sure)
+    for password in re.findall(URL_PASSWORD, value):
+        if len(password) >= MIN_CREDENTIAL_CHARS and value.count(password) == 1:  # Not postgres:postgres@.
+            yield Secret(name, password, True)
 
 
 def _spellings(value: str) -> set[str]:
@@ -93,12 +71,15 @@ def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))))
 
 
-def protect(variables: Sequence[tuple[str, str]], root: Path) -> None:
-    """Make the secrets among these names and values the ones that this process keeps to itself."""
+def protect(of_file: Sequence[tuple[str, str]], root: Path) -> None:
+    """Make this process keep to itself the secrets among the variables of `.env`, and the environment's credentials."""
     global _secrets, _masks, _names
-    _names = frozenset(name for name, _ in variables)
+    _names = frozenset(name for name, _ in of_file)
+    secrets = [secret for name, value in of_file for secret in _secrets_in(name, value, root, True)]
+    exported = sorted((name, value) for name, value in os.environ.items() if is_credential(name, value))
+    secrets += [secret for name, value in exported for secret in _secrets_in(name, value, root, False)]
     found: dict[str, Secret] = {}
-    for secret in (secret for name, value in variables for secret in _secrets_in(name, value, root)):
+    for secret in secrets:
         if secret.value not in found or secret.is_credential > found[secret.value].is_credential:
             found[secret.value] = secret
     if found != _secrets:
@@ -122,8 +103,23 @@ def credential_in(content: str) -> Secret | None:
     return next((one for one in _secrets.values() if one.is_credential and one.value in content), None)
 
 
+def holds_credential(content: bytes) -> bool:
+    """Whether a file's content has the value of a credential, or something that looks like one."""
+    if any(secret.is_credential and os.fsencode(secret.value) in content for secret in _secrets.values()):
+        return True
+    is_text = b"\0" not in content[:_SNIFFED_BYTES]
+    return is_text and has_typed_credential(content)
+
+
 def _escaped(text: str) -> str:
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+
+
+def _is_part_of_a_word(match: re.Match[str]) -> bool:
+    """A weak password, such as `postgres` or `123456`, may well be a part of an ordinary value by chance."""
+    start, end = match.span(3)
+    neighbours = match.string[max(0, start - 1) : start] + match.string[end : end + 1]
+    return bool(re.fullmatch(r"[a-z]{,11}|[0-9]{,11}", match[3]) and re.search(r"\w", neighbours))
 
 
 def with_references(value: Any, where: str, escaped: bool = False) -> Any:
@@ -136,7 +132,7 @@ def with_references(value: Any, where: str, escaped: bool = False) -> Any:
     pattern = re.compile(rf"{REFERENCE.pattern}|(\\*?)({_any_of(wanted).pattern})")
 
     def refer(match: re.Match[str]) -> str:
-        if match[1]:
+        if match[1] or _is_part_of_a_word(match):
             return match[0]
         if (reference := wanted[match[3]].reference) is None:
             raise wanted[match[3]].refusal(where)

@@ -13,7 +13,7 @@ MIN_OTHER_CHARS = 12
 
 TOKEN_FORMATS = (
     r"hf_[A-Za-z0-9]{24,}",  # Hugging Face
-    r"sk-(?=[a-z-]*[A-Z0-9][\w-]{18})[\w-]{24,}",  # OpenAI, Anthropic
+    r"sk-(?=[a-z-]{0,40}[A-Z0-9][\w-]{18})[\w-]{24,}",  # OpenAI, Anthropic
     r"gh[pousr]_[A-Za-z0-9]{24,}",  # GitHub
     r"github_pat_\w{24,}",
     r"glpat-[\w-]{20,}",  # GitLab
@@ -28,14 +28,14 @@ TOKEN_FORMATS = (
 """Credentials that their issuers have made recognisable. Each begins with fixed text, which is quick to search for."""
 
 URL_PASSWORD = r"://[^/\s:@]*:([^/\s]+)@"
-_SIGNED_URL = r"(?i)://([a-z0-9]{20,}@|\S*[?&][\w-]*(token|key|signature|sig|secret|password)=[^&\s]{6})"
+_SIGNED_URL = r"(?i)://([a-z0-9]{20,}@|[^\s?]{0,2000}\?(\S{0,2000}&)?[\w-]{0,30}(token|key|signature|sig|secret|password)=[^&\s]{6})"
 _KEY_FILE = r"""(?i)["'][\w-]*(private_key|api_?key|secret|password|access_token)["']\s*:\s*["'][^"']{6}"""
 
 _SURELY_CREDENTIAL = (
     r"(SECRET|PASSWORD|PASSWD|PASSPHRASE|API_?KEY)(_|\d|$)"
     r"|(TOKEN|(^|_|ACCESS|PRIVATE|SECRET|AUTH)KEY|CREDENTIALS?|(^|_)(PASS|PWD|AUTH|JWT))_?\d*$"
 )
-_MAYBE_CREDENTIAL = r"(TOKEN|KEY|CREDENTIALS?|WEBHOOK|COOKIE|(^|_)(PASS|PWD|AUTH|AUTHORIZATION|JWT|PAT))(_|\d|$)"
+_MAYBE_CREDENTIAL = r"(TOKEN|KEY|CREDENTIALS?|WEBHOOK|COOKIE|(^|_)(PASS|PWD|AUTH|AUTHORIZATION|JWT|PAT))\d*(_|$)"
 _OTHER_MEANING = (
     r"(^|_)(PAD|BOS|EOS|UNK|SEP|CLS|MASK|STOP|START|END|IMAGE|SPECIAL|MAX|MIN|NUM|PER)_TOKEN$"
     r"|(^|_)(SORT|METRIC|TEXT|LABEL|INPUT|OUTPUT|TARGET|PROMPT|COLUMN|CACHE|DATA|DATASET|SPLIT|IMAGE|MODEL|CONFIG"

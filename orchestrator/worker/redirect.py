@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 SNAPSHOT_VARIABLE, PROJECT_VARIABLE = "ORCH_JOB_SNAPSHOT", "ORCH_JOB_PROJECT"
 RECORD = ".orch-snapshot.json"
-FORMAT = 1
+FORMAT = 2
 
 
 def _relative(path: str, folder: str) -> str | None:

@@ -2,9 +2,8 @@
 
 import shlex
 
-from ...experiment import envfile
 from ..base import Batch, job_log
-from ..shell import has_reference, prelude, python_word, shell_line
+from ..shell import has_reference, has_secrets, prelude, python_word, shell_line
 from .submission import SCRIPT, SHARE
 from .variables import UNPACK
 
@@ -28,7 +27,7 @@ def entrypoint(batch: Batch, index: int) -> str:
 
 def render(batch: Batch, header: str) -> str:
     resources = batch.resources
-    is_masked = (resources.setup or has_reference(resources.python)) and envfile.identity(batch.project / envfile.NAME)
+    is_masked = (resources.setup or has_reference(resources.python)) and has_secrets(batch.project)
     driver = shlex.join(["-u", "-P", "-m", "orchestrator.backends.ray.driver", str(batch.folder)])
     lines = [
         "#!/bin/bash",

@@ -7,12 +7,11 @@ import shlex
 from typing import Any
 
 from ...errors import UsageError
-from ...experiment import envfile
 from ...experiment.resources import Resources, node_names, seconds_of
 from ...experiment.secrecy import revealed
 from ...text import printable
 from ..base import Batch
-from ..shell import has_reference, prelude, python_word, shell_line, shell_word
+from ..shell import has_reference, has_secrets, prelude, python_word, shell_line, shell_word
 from .layout import Layout
 from .references import option_line
 
@@ -77,7 +76,7 @@ def render(batch: Batch, layout: Layout, link: int = 0, after: str | None = None
     if "export" in options or "SBATCH_EXPORT" in os.environ:
         setup.append("export SLURM_EXPORT_ENV=ALL")  # Or srun would keep even the script's variables from the ranks.
     needs_variables = resources.setup or has_reference([resources.srun_args, resources.python])
-    if needs_variables and envfile.identity(batch.project / envfile.NAME):
+    if needs_variables and has_secrets(batch.project):
         setup += prelude(batch.project)
     setup += [*map(shell_line, resources.setup), *[f"export ORCH_JOB_LINK={link}"] * bool(link)]
     if link < resources.dependents:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
+from ...secrets.audience import EVERYONE, NOBODY, Audience, Audiences, common_to
 from .. import envfile, secrecy
 from ..project import Project
 from . import ignores
@@ -30,8 +31,10 @@ class Changes:
     dirty: bool | None = None
     """None if git can't tell."""
     omitted: list[str] = field(default_factory=list)
-    """Changed files that the patch lacks: secrets, and those past its size."""
+    """Changed files that the patch lacks: secrets, private files, and those past its size."""
     patch: bytes = b""
+    audience: Audience = EVERYONE
+    """Who may read the patch."""
 
 
 def _line(folder: Path, *arguments: str) -> str:
@@ -83,12 +86,33 @@ def _fitting(root: Path, base: str, names: list[str]) -> list[str]:
 
 def _without_credentials(patch_of: Callable[[list[str]], str], names: list[str], omitted: set[str]) -> str:
     """The patch of a file that a token has just been moved out of would hold the token."""
-    if not secrecy.credential_in(patch := patch_of(names)):
+    patch = patch_of(names)
+    if not secrecy.holds_credential(os.fsencode(patch)):
         return patch
     if not (half := len(names) // 2):
         omitted.update(names)
         return ""
     return "".join(_without_credentials(patch_of, part, omitted) for part in (names[:half], names[half:]))
+
+
+def _hides_credential(path: Path) -> bool:
+    """Whether a file holds one that its patch would disguise: in a binary file, or as a part of a long key."""
+    with suppress(OSError):
+        content = b"" if path.is_symlink() or not path.is_file() else path.read_bytes()
+        if b"\0" in content or b"PRIVATE KEY" in content:
+            return secrecy.holds_credential(content.replace(b"\0", b""))
+    return False
+
+
+def _readers(project: Project, names: list[str]) -> dict[str, Audience]:
+    """Who may read each file that the patch takes. One private file must not close it to all who can read the rest."""
+    root, audiences = project.root, Audiences(project.store.provenance("new"))
+    of_history = audiences.of_folder(root / _line(root, "rev-parse", "--git-path", "objects"))
+    readers = {
+        name: of_history & audiences.of((root / name).parent if os.path.islink(root / name) else root / name)
+        for name in names
+    }
+    return {name: audience for name, audience in readers.items() if audience != NOBODY} or readers
 
 
 def _add_patch(project: Project, changes: Changes, new: list[str], scratch: Path) -> None:
@@ -107,6 +131,8 @@ def _add_patch(project: Project, changes: Changes, new: list[str], scratch: Path
         name for name in changed if ignores.is_secret(name) or (env_file and envfile.identity(root / name) == env_file)
     }
     chosen = _fitting(root, base, [name for name in changed if name not in secret])
+    readers = _readers(project, [name for name in chosen if not _hides_credential(root / name)])
+    chosen, changes.audience = list(readers), common_to(readers.values())
     # Plumbing, which the user's settings for colours, prefixes and external tools don't reach.
     diff = partial(run, "diff-index", "--patch", "--binary", "--no-renames", "--ignore-submodules=dirty", base, "--")
     # The name of a file that became a folder, or the reverse, would bring along all that is under it.

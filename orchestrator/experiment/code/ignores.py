@@ -19,7 +19,10 @@ _CLUTTER = re.compile(
     r"|__pycache__|__pypackages__|(site|dist)-packages"
 )
 _MARKERS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")
-_STORE_PARTS = re.compile(r"(xps|submissions|queue|snapshots|provenance)(/.*)?|grids/[^/]*\.json", re.DOTALL)
+_STORE_PARTS = re.compile(
+    r"(xps|submissions|queue|snapshots|provenance)(/.*)?|grids/[^/]*\.json|orch-project\.json|mirrors/[0-9a-f]{16}",
+    re.DOTALL,
+)
 
 
 def is_secret(path: str) -> bool:

@@ -15,6 +15,7 @@ from typing import Any
 
 from ... import records
 from ...errors import OrchError, RecordError
+from ...secrets.audience import Audience, audience_for
 from ...text import say
 from ..attempt import Request
 from ..project import Project
@@ -69,12 +70,16 @@ def _is_whole(folder: Path, provenance: Provenance, packages: Packages, patch: b
         return False
 
 
-def _store(folder: Path, provenance: Provenance, packages: Packages, patch: bytes) -> None:
+def _store(
+    folder: Path, provenance: Provenance, packages: Packages, patch: bytes, of_root: Audience, of_patch: Audience
+) -> None:
     drafts.mark_used(folder)
     if _is_whole(folder, provenance, packages, patch):
         return
     with drafts.draft_in(folder.parent) as draft:
+        of_root.limit_for_good(draft)
         if patch:
+            of_patch.create(draft / PATCH)
             (draft / PATCH).write_bytes(patch)
         records.write(draft / PACKAGES, packages)
         records.write(draft / RECORD, provenance)
@@ -94,10 +99,13 @@ def record_provenance(project: Project) -> str:
         changes = Changes()
     provenance = Provenance(changes.commit, changes.branch, changes.folder, changes.dirty, changes.omitted)
     packages = Packages(installed_versions())
+    of_root = audience_for(project.store.provenance("new"), [project.root])
+    of_patch = of_root & changes.audience
     text = json.dumps([records.FORMAT, dataclasses.asdict(provenance), packages.versions])
+    text += of_root.label + of_patch.label  # What is stored for other readers can't serve.
     folder = project.store.provenance(hashlib.sha256(text.encode() + changes.patch).hexdigest()[: drafts.ID_DIGITS])
     try:
-        _store(folder, provenance, packages, changes.patch)
+        _store(folder, provenance, packages, changes.patch, of_root, of_patch)
     except OSError as error:
         say(f"warning: The commit, the diff and the package versions can't be written to {folder}: {error.strerror}.")
     return folder.name

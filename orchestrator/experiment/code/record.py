@@ -7,7 +7,7 @@ import os
 import stat
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from ... import records
 from . import drafts
@@ -19,6 +19,8 @@ RECORD = ".orch-snapshot.json"
 class Contents:
     """What a snapshot holds. Its hash is the snapshot's id."""
 
+    FORMAT: ClassVar[int] = 2
+
     files: dict[str, list[Any]] = field(default_factory=dict)
     """Each file's SHA-256, size, and whether it is executable."""
     links: dict[str, str] = field(default_factory=dict)
@@ -26,10 +28,15 @@ class Contents:
     """It has only the Python sources that were near at hand, so other folders are imported from where they are."""
     live: list[str] = field(default_factory=list)
     """Modules and packages that a partial snapshot passed over."""
+    private: dict[str, str] = field(default_factory=dict)
+    """Who may read the snapshot, under ".", and each file that is for fewer. Empty if everyone may read all."""
 
     @property
     def id(self) -> str:
-        text = json.dumps([records.FORMAT, dataclasses.asdict(self)], sort_keys=True)
+        fields = dataclasses.asdict(self)
+        if not self.private:
+            del fields["private"]  # The same code has the same id as in version 1.
+        text = json.dumps([records.FORMAT, fields], sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()[: drafts.ID_DIGITS]
 
 

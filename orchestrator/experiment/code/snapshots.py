@@ -1,33 +1,32 @@
 """Code snapshots: a copy of the project's files for jobs to import from, stored once per content."""
 
-import hashlib
+import copy
+import dataclasses
 import os
 import stat
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 from ... import records
 from ...errors import OrchError, RecordError, UsageError
+from ...secrets.audience import Audience
 from ...text import printable, say, some
-from .. import secrecy
-from ..project import Project
+from ..project import Project, SnapshotSettings
 from . import drafts
 from .limits import check_limits
+from .reading import Reader, Taken, content_of
 from .record import RECORD, Contents, damaged_files
 from .sources import MODULE_SUFFIXES, Listing, Source, is_executable, list_sources, unreadable
 
 _PASSES = 5
-_CHUNK_BYTES = 1 << 20
 
 
-def _checked_listing(project: Project) -> Listing:
-    listing = list_sources(project)
+def _checked_listing(project: Project, only_modules: bool = False) -> Listing:
+    listing = list_sources(project, only_modules)
     check_limits(project, listing)
     closed = [s for s in listing.sources if s.status and not os.access(s.path, os.R_OK) and os.path.exists(s.path)]
     for source in closed:
-        if source.name.endswith(MODULE_SUFFIXES) and not project.builtin:
+        if source.name.endswith(MODULE_SUFFIXES) and not listing.partial:
             raise unreadable(source, "Permission denied")
         listing.sources.remove(source)  # A job couldn't read it in the project either.
     return listing
@@ -39,53 +38,36 @@ def check_snapshot(project: Project) -> None:
         _checked_listing(project)
 
 
-def _read(source: Source, write: Callable[[bytes], object] = len) -> list[Any] | None:
-    """The file's entry in `Contents.files`, for the very bytes that `write` got. None if it has gone."""
+def _copy(reader: Reader, source: Source, target: Path) -> Taken | None:
+    """Make a read-only copy that nobody can read who can't read the original."""
     assert source.status
-    digest, size = hashlib.sha256(), 0
-    try:
-        descriptor = os.open(source.path, os.O_RDONLY | os.O_NONBLOCK)
-    except (FileNotFoundError, NotADirectoryError):
+    content = content_of(source)
+    if content is None:
         return None
-    except OSError as error:
-        raise unreadable(source, str(error.strerror)) from None
-    with open(descriptor, "rb") as file:
-        # No more than was listed, which keeps to the size limit. The next pass sees if the file has grown.
-        while chunk := file.read(min(_CHUNK_BYTES, source.size - size)):
-            write(chunk)
-            digest.update(chunk)
-            size += len(chunk)
-    return [digest.hexdigest(), size, is_executable(source.status)]
-
-
-def _read_and_warn(source: Source) -> list[Any] | None:
-    """A file that has a credential typed into it may be code that the job needs, so it is taken all the same."""
-    if not secrecy.masks():
-        return _read(source)
-    chunks: list[bytes] = []
-    entry = _read(source, chunks.append)
-    if secret := secrecy.credential_in(os.fsdecode(b"".join(chunks))):
-        say(
-            f"warning: {source.name} holds the secret that .env gives {secret.name}, and so does the code snapshot. "
-            "Take it out, or list the file in .gitignore or in `exclude` under [tool.orch.snapshot]."
-        )
-    return entry
-
-
-def _copy(source: Source, target: Path) -> list[Any] | None:
-    assert source.status
+    taken = reader.take(source, content)
     target.parent.mkdir(parents=True, exist_ok=True)
-    with open(target, "xb") as file:
-        os.fchmod(file.fileno(), source.status.st_mode & 0o555 | stat.S_IRUSR)  # Read-only, and no less private.
-        entry = _read(source, file.write)
-    if entry is None:
-        target.unlink()
-    return entry
+    with open(os.open(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, stat.S_IRUSR), "wb") as file:
+        file.write(content)
+    taken.audience.limit(target, 0o555 if is_executable(source.status) else 0o444)
+    return taken
 
 
-def _contents(project: Project, listing: Listing, files: dict[str, list[Any] | None]) -> Contents:
+def _limit_bytecode(draft: Path, files: dict[str, Taken | None], of_root: Audience) -> None:
+    """Python gives a module's bytecode the module's mode, but the group of the folder that it goes into."""
+    for name, taken in files.items():
+        if taken and name.endswith(".py") and taken.audience.group is not None and taken.audience != of_root:
+            cache = (draft / name).with_name("__pycache__")
+            cache.mkdir(exist_ok=True)
+            taken.audience.limit(cache)
+
+
+def _contents(project: Project, listing: Listing, files: dict[str, Taken | None], of_root: Audience) -> Contents:
     """A link to something that the snapshot holds points at that copy, and any other at the original."""
-    contents = Contents({name: entry for name, entry in files.items() if entry}, {}, project.builtin, listing.live)
+    found = {name: taken for name, taken in files.items() if taken}
+    contents = Contents({name: taken.entry for name, taken in found.items()}, {}, listing.partial, listing.live)
+    contents.private = {name: taken.audience.label for name, taken in found.items() if taken.audience != of_root}
+    if not of_root.is_everyone:
+        contents.private["."] = of_root.label
     links = [source for source in listing.sources if source.status is None]
     paths = [project.root / name for name in contents.files] if links else []
     held = {*paths, *(folder for path in paths for folder in path.parents)} - set(project.root.parents)
@@ -107,14 +89,15 @@ def _remove(draft: Path, name: str) -> None:
             (draft / folder).rmdir()
 
 
-def _build(project: Project, listing: Listing, draft: Path) -> Contents:
+def _build(project: Project, listing: Listing, reader: Reader, draft: Path) -> Contents:
     """Copy the files, and again those that changed meanwhile, until the copy is the project as of one moment."""
-    files: dict[str, list[Any] | None] = {}
+    reader.audience_of_root.limit_for_good(draft)
+    files: dict[str, Taken | None] = {}
     for passes_left in reversed(range(_PASSES)):
         for source in listing.sources:
             if source.status and source.name not in files:
-                files[source.name] = _copy(source, draft / source.name)
-        later = _checked_listing(project)
+                files[source.name] = _copy(reader, source, draft / source.name)
+        later = _checked_listing(project, listing.partial)
         changed = {name for name, _ in _stamps(listing).items() ^ _stamps(later).items()}
         if not changed or not passes_left:
             break
@@ -127,7 +110,8 @@ def _build(project: Project, listing: Listing, draft: Path) -> Contents:
         raise UsageError(
             f"No code snapshot could be taken, since {some(restless)} kept changing. Run again once that has stopped."
         )
-    contents = _contents(project, listing, files)
+    contents = _contents(project, listing, files, reader.audience_of_root)
+    _limit_bytecode(draft, files, reader.audience_of_root)
     for name, target in contents.links.items():
         (draft / name).parent.mkdir(parents=True, exist_ok=True)
         (draft / name).symlink_to(target)
@@ -142,20 +126,47 @@ def _to_restore(folder: Path, contents: Contents) -> list[str]:
     return [*contents.files, *contents.links, RECORD]
 
 
-def take_snapshot(project: Project) -> str | None:
-    """Store the project's code unless that very content is stored, and return its id. None if snapshots are off."""
-    if not project.snapshot.enabled:
+def _with_usual_limits(project: Project) -> Project:
+    """The project, with the default limits in place of any lower ones."""
+    own, usual = project.snapshot, SnapshotSettings()
+    settings = dataclasses.replace(
+        own, max_mb=max(own.max_mb, usual.max_mb), max_files=max(own.max_files, usual.max_files)
+    )
+    roomy = copy.copy(project)
+    roomy.snapshot = settings
+    return roomy
+
+
+def _tell_of_credentials(names: set[str]) -> None:
+    if names:
+        say(
+            f"warning: A credential is typed into {some(map(printable, sorted(names)))}, so only you can read that "
+            "part of the code snapshot. Move the credential to .env, and read it from the environment."
+        )
+
+
+def take_snapshot(project: Project, only_modules: bool = False) -> str | None:
+    """Store the project's code unless that very content is stored, and return its id. None if snapshots are off.
+
+    `only_modules` takes just the Python files, even if snapshots are off or the whole is over the project's limits.
+    """
+    if only_modules:
+        project = _with_usual_limits(project)
+    elif not project.snapshot.enabled:
         return None
-    listing = _checked_listing(project)
+    listing = _checked_listing(project, only_modules)
     folder = project.store.snapshot("new")
+    reader = Reader(project.root, folder.parent)
     try:
-        contents = _contents(project, listing, {s.name: _read_and_warn(s) for s in listing.sources if s.status})
+        files = {source.name: reader.read(source) for source in listing.sources if source.status}
+        contents = _contents(project, listing, files, reader.audience_of_root)
         folder = project.store.snapshot(contents.id)
         drafts.mark_used(folder)
         if not _to_restore(folder, contents):
             return folder.name
         with drafts.draft_in(folder.parent) as draft:
-            contents = _build(project, listing, draft)
+            contents = _build(project, listing, reader, draft)
+            _tell_of_credentials(reader.with_credentials)
             folder = project.store.snapshot(contents.id)
             if not drafts.publish(draft, folder):
                 for name in _to_restore(folder, contents):  # File by file, since jobs may be running from it.

@@ -44,7 +44,8 @@ class Listing:
     complete: bool
     """False if the listing stopped at the limit on the number of files."""
     live: list[str]
-    """With the built-in project: what could be imported but was not taken, so that jobs get it from where it is."""
+    """What a partial listing passed over though it could be imported, so that jobs get it from where it is."""
+    partial: bool
 
 
 @dataclass(frozen=True)
@@ -160,16 +161,20 @@ class _Walk:
         yield Source(name, target, target.stat() if is_code else None, place.git_name(name))
 
 
-def list_sources(project: Project) -> Listing:
-    """The project's code, in a fixed order. It stops one file past the project's limit."""
+def list_sources(project: Project, only_modules: bool = False) -> Listing:
+    """The project's code, in a fixed order. It stops one file past the project's limit.
+
+    With `only_modules`, and always for the built-in project, that is the Python files near at hand.
+    """
+    partial = only_modules or project.builtin
     root, store, settings = project.root, project.store.folder, project.snapshot
     include = settings.include if project.builtin else [_LINK_TREES, *settings.include]
     patterns = Patterns(include, "include"), Patterns(settings.exclude, "exclude")
-    walk = _Walk(root, store, project.builtin, *patterns, envfile.identity(root / envfile.NAME))
-    # The built-in project's root may be a home folder, all of which git would read.
-    view = IgnoreFiles().within(root, "") if project.builtin else ignores.view_of(root, "", store)
+    walk = _Walk(root, store, partial, *patterns, envfile.identity(root / envfile.NAME))
+    # git would read all of the root, which may be a home folder or hold a data set.
+    view = IgnoreFiles().within(root, "") if partial else ignores.view_of(root, "", store)
     sources = list(itertools.islice(walk.sources(_Place(root, "", view)), settings.max_files + 1))
-    return Listing(sources, len(sources) <= settings.max_files, walk.live)
+    return Listing(sources, len(sources) <= settings.max_files, walk.live, partial)
 
 
 def is_executable(status: os.stat_result) -> bool:
