@@ -20,11 +20,13 @@ from .project import Project, SnapshotSettings, builtin_root, make_importable
 class _Table:
     """The keys of [tool.orch]."""
 
+    id: str | None = None
     config: str = "config/config.yaml"
     grids: str = "grids"
     main: str | None = None
     package: str | None = None
     imports: list[str] = field(default_factory=list)
+    inputs: list[str] = field(default_factory=list)
     clusters: dict[str, Any] = field(default_factory=dict)
     gpus: dict[str, Any] = field(default_factory=dict)
     interconnects: dict[str, Any] = field(default_factory=dict)
@@ -64,15 +66,20 @@ def _dora_project(root: Path, package: str) -> DoraProject:
     return DoraProject(root, f"{package}.{module}", file)
 
 
+def _with_settings(project: Project, source: _Table | Project) -> Project:
+    """Give the project those keys of [tool.orch] that hold for every kind of project."""
+    project.id, project.inputs = source.id, source.inputs
+    project.clusters, project.snapshot = source.clusters, source.snapshot
+    return project
+
+
 def _declared(root: Path, given: Any) -> Project:
     file = root / "pyproject.toml"
     table = schema.load(_Table, given, f"{file}: tool.orch.", closed=True)
     if table.package is not None:
         if others := sorted(given.keys() & {"config", "grids", "main", "imports"}):
             raise UsageError(f"{file} has both `package` and `{others[0]}`. A Dora package says that itself: keep one.")
-        project = _dora_project(root, table.package)
-        project.clusters, project.snapshot = table.clusters, table.snapshot
-        return project
+        return _with_settings(_dora_project(root, table.package), table)
     config = root / table.config
     if config.suffix != ".yaml" or not config.is_file():
         raise UsageError(
@@ -81,7 +88,7 @@ def _declared(root: Path, given: Any) -> Project:
         )
     if table.main is not None and not re.fullmatch(r"\w[\w.]*[.:]\w+", table.main):
         raise UsageError(f'{file} gives {table.main!r} as `main`. Write MODULE:FUNCTION, as in "mypkg.train:main".')
-    return Project(root, config, root / table.grids, table.main, table.imports, table.clusters, table.snapshot)
+    return _with_settings(Project(root, config, root / table.grids, table.main, table.imports), table)
 
 
 def table_above(start: Path) -> tuple[Path, Any] | None:
@@ -103,9 +110,7 @@ def _of_package(package: str, here: Path) -> Project:
     declared = _declared_above(_folder_of(package.partition(".")[0], here))
     if not isinstance(declared, DoraProject):
         return declared or _dora_project(here, package)
-    project = _dora_project(declared.root, package)  # A repository can hold several.
-    project.clusters, project.snapshot = declared.clusters, declared.snapshot
-    return project
+    return _with_settings(_dora_project(declared.root, package), declared)  # A repository can hold several.
 
 
 def _is_dora_module(file: Path) -> bool:

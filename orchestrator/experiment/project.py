@@ -5,6 +5,7 @@ import importlib.util
 import os
 import re
 import sys
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,12 +13,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from ..errors import UsageError
+from ..project import ProjectIdentity
 from . import envfile, schema
 from .clusters import Profile, select_profile
+from .project_record import checkout_at, claim_folder, own_folder
 from .store import Store
 
 if TYPE_CHECKING:
     from .compose import Composer
+
+_claiming = threading.Lock()
 
 
 @dataclass
@@ -59,7 +64,14 @@ class Project:
     snapshot: SnapshotSettings = field(default_factory=SnapshotSettings)
     builtin: bool = False
     """No pyproject.toml declares it, so its root is just the folder that the user stands in."""
+    inputs: list[str] = field(default_factory=list)
+    """Config keys whose values are paths of data."""
+    id: str | None = None
     is_dora: ClassVar[bool] = False
+
+    @property
+    def identity(self) -> ProjectIdentity:
+        return ProjectIdentity(checkout_at(self.root), [self.id] if self.id else [], builtin=self.builtin)
 
     @property
     def takes_flags(self) -> bool:
@@ -103,13 +115,24 @@ class Project:
 
     @cached_property
     def store(self) -> Store:
+        """The project's own XP folder. Raises UsageError if the one that it was given may be another project's."""
+        return Store(own_folder(self._given_folder(), self.identity))
+
+    def claim_store(self) -> None:
+        """Record in the XP folder that it is this project's. To be called before anything is written there."""
+        with _claiming:
+            if not vars(self).get("_has_claimed"):
+                claim_folder(self.store.folder, self.identity)
+                self._has_claimed = True
+
+    def _given_folder(self) -> Path:
         envfile.load(self.root)  # Another project may have been used since this one was found.
         if given := os.environ.get("ORCH_DIR"):
-            return Store(Path(given).expanduser().resolve())
+            return Path(given).expanduser().resolve()
         folder = os.path.expandvars(self.profile.dir) if self.profile.dir else self._dora_dir() or "outputs"
         if self.profile.dir and "$" in folder:
             raise UsageError(f"The cluster profile's dir is {folder!r}, with a variable that is not set. Set it.")
-        return Store((self.root / Path(folder).expanduser()).resolve())
+        return (self.root / Path(folder).expanduser()).resolve()
 
     def import_modules(self) -> None:
         import_modules(self.root, self.imports)

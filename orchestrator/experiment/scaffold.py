@@ -5,12 +5,18 @@ import tomllib
 from pathlib import Path
 
 from ..errors import UsageError
+from ..project import new_id
 from ..text import some
 from .clusters import read_toml
 from .project import builtin_root
 
 _TEMPLATE = Path(__file__).with_name("template")
-_TABLE = '[tool.orch]\nconfig = "config/config.yaml"\ngrids = "grids"\n'
+_TABLE = """\
+[tool.orch]
+id = "{id}"  # Tells this project's XPs from another's. A copy that is to be a new project needs a new one.
+config = "config/config.yaml"
+grids = "grids"
+"""
 
 
 def _appended(path: Path, text: str) -> bytes:
@@ -40,7 +46,7 @@ def init_project(folder: str | os.PathLike[str] = ".") -> list[Path]:
         raise UsageError(
             f"Nothing was written, since it would overwrite {some(taken)}. Give another folder: orch init DIR."
         )
-    files[pyproject] = _appended(pyproject, _TABLE)
+    files[pyproject] = _appended(pyproject, _TABLE.format(id=new_id()))
     try:
         tomllib.loads(((pyproject.read_bytes() if tools is not None else b"") + files[pyproject]).decode("utf-8-sig"))
     except tomllib.TOMLDecodeError:

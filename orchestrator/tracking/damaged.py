@@ -13,6 +13,7 @@ from ..errors import RecordError
 from ..experiment.attempt import TRAIN, Attempt, Request
 from ..experiment.store import Store
 from ..experiment.xp import XP
+from .copies import original_of
 
 
 def _submitted(store: Store, sigs: set[str]) -> Iterator[Attempt]:
@@ -32,7 +33,8 @@ def jobs_of_damaged(store: Store, xps: Sequence[XP]) -> list[Attempt]:
     """Those that are pending or running here."""
     by_backend = defaultdict(list)
     for attempt in _submitted(store, {xp.sig for xp in xps}) if xps else []:
-        by_backend[attempt.request.backend, attempt.request.place].append(attempt)
+        if original_of(attempt) is None:
+            by_backend[attempt.request.backend, attempt.request.place].append(attempt)
     live = []
     for (backend, place), attempts in by_backend.items():
         source = get_source(backend, store, place)

@@ -12,10 +12,12 @@ from ..errors import OrchError
 from ..experiment.attempt import SILENT_AFTER_SECONDS, Attempt, Ending
 from ..experiment.from_dora.records import DORA
 from ..experiment.xp import XP
+from .copies import original_of
 
 SETTLING_SECONDS = 90
 """How long a job may outlast its worker's exit record, and how long NFS may hide that record."""
 ABANDONED = "its launcher stopped before submitting it"
+COPIED = "copied"
 
 
 @dataclass
@@ -33,6 +35,13 @@ class Verdict:
 
 
 def needs_asking(attempt: Attempt, ending: Ending | None) -> bool:
+    """Whether the back end has a say in the attempt's state. In a copy of an XP folder, the job is not its own."""
+    if not _may_have_a_job(attempt, ending):
+        return False
+    return attempt.request.backend == DORA or original_of(attempt) is None  # Only Slurm knows how Dora's jobs ended.
+
+
+def _may_have_a_job(attempt: Attempt, ending: Ending | None) -> bool:
     if ending is None or ending.state == "requeued":
         return True
     if attempt.request.backend in ("slurm", DORA) and not ending.is_final:
@@ -115,8 +124,25 @@ def _unasked(attempt: Attempt, ending: Ending | None, error: OrchError) -> Verdi
     return Verdict(State.UNKNOWN, f"{error}; `orch cancel` gives the job up", live=True, is_elsewhere=True)
 
 
+def _of_copy(attempt: Attempt, ending: Ending | None, job: Job | OrchError | None) -> Verdict | None:
+    """For an attempt that was copied, with its XP, before its job had ended. None for any other."""
+    is_live = isinstance(job, Job) and job.is_live
+    has_ended = ending is not None and ending.state != "requeued"
+    if not is_live and (has_ended or attempt.request.backend == DORA):
+        return None
+    original = original_of(attempt)
+    if original is None:
+        return None
+    if ending and has_ended:
+        return _of_ending(attempt, ending, None)
+    message = f"This is a copy of {original}, made before its job had ended. The job belongs to that folder."
+    return Verdict(State.CANCELLED, COPIED, message=message)
+
+
 def judge(attempt: Attempt, ending: Ending | None, job: Job | OrchError | None, being_submitted: bool) -> Verdict:
     """`ending` was read after `job` was asked for, and `being_submitted` was found before."""
+    if copied := _of_copy(attempt, ending, job):
+        return copied
     if ending and ending.state != "requeued":
         return _of_ending(attempt, ending, None if isinstance(job, OrchError) else job)
     if isinstance(job, OrchError):

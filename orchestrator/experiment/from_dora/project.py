@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from ...errors import UsageError
 from ...memory import importing_torch
+from ...project import ProjectIdentity
 from ...text import shorten
 from ..project import Project, SnapshotSettings, make_importable
 from ..store import Store
@@ -48,9 +49,14 @@ class DoraProject(Project):
     def __init__(self, root: Path, module: str, file: Path) -> None:
         self.root, self.module, self.file = root, module, file
         self.main, self.imports, self.clusters, self.snapshot = f"{module}:main", [], {}, SnapshotSettings()
+        self.inputs = []
 
     def __repr__(self) -> str:
         return f"DoraProject({self.module!r}, in {self.root})"
+
+    @property
+    def identity(self) -> ProjectIdentity:
+        return dataclasses.replace(super().identity, packages=[self.module.rpartition(".")[0]], name="")
 
     @cached_property
     def _imported(self) -> Any:
