@@ -67,6 +67,8 @@ class Project:
     inputs: list[str] = field(default_factory=list)
     """Config keys whose values are paths of data."""
     id: str | None = None
+    value_files: set[Path] = field(default_factory=set, init=False, repr=False, compare=False)
+    """The grid and config files that were named to this command. What is stored of them is as private as they are."""
     is_dora: ClassVar[bool] = False
 
     @property

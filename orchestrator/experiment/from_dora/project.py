@@ -49,7 +49,7 @@ class DoraProject(Project):
     def __init__(self, root: Path, module: str, file: Path) -> None:
         self.root, self.module, self.file = root, module, file
         self.main, self.imports, self.clusters, self.snapshot = f"{module}:main", [], {}, SnapshotSettings()
-        self.inputs = []
+        self.inputs, self.value_files = [], set()
 
     def __repr__(self) -> str:
         return f"DoraProject({self.module!r}, in {self.root})"
