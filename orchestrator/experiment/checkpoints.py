@@ -1,5 +1,6 @@
 """An XP's checkpoints as folders: their order, their manifests, and which ones to keep. Needs no torch."""
 
+import os
 import re
 import shutil
 import zlib
@@ -13,7 +14,10 @@ from .settings import Checkpoint
 
 MANIFEST = "checkpoint.json"
 STATE = "state.pkl"
+FLASHY_CHECKPOINT = "checkpoint.th"
 _NAME = re.compile(r"(\d+)-(\d+)-step\d+")
+_MIRRORED_NAME = re.compile(r"0+-\d+-step\d+|step\d+-epoch\d+-\w+")
+"""A download from a mirror, or a checkpoint as the mirror itself names it."""
 
 
 @dataclass
@@ -42,6 +46,22 @@ def list_checkpoints(xp_folder: Path) -> list[Path]:
     folder = xp_folder / "checkpoints"
     found = [(int(m[1]), int(m[2]), name) for name in records.names_in(folder) if (m := _NAME.fullmatch(name))]
     return [folder / name for _, _, name in sorted(found, reverse=True)]
+
+
+def last_attempt_to_save(xp_folder: Path) -> int:
+    """The number of the training attempt that published the newest checkpoint. 0 if none of them has."""
+    newest_first = list_checkpoints(xp_folder)
+    return int(newest_first[0].name.partition("-")[0]) if newest_first else 0
+
+
+def is_from_mirror(file: Path) -> bool:
+    """Whether a checkpoint's file is in a mirror or was downloaded from one, by whatever link it is reached."""
+    return any(_MIRRORED_NAME.fullmatch(path.parent.name) for path in (file, file.resolve()))
+
+
+def is_another_users(file: Path) -> bool:
+    """Whether someone else has written the file, or has put a link to it here."""
+    return any(found.st_uid != os.geteuid() for found in (file.stat(), file.lstat()))
 
 
 def checkpoints_at(source: Path) -> list[Path]:

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from .attempt import Attempt
+from .attempt import TRAIN, Attempt
+from .checkpoints import FLASHY_CHECKPOINT, last_attempt_to_save
 
 MAX_AUTOMATIC_RETRIES = 3
 BAD_NODE = ("node failure", "hang")
@@ -11,17 +12,32 @@ BAD_LUCK = (*BAD_NODE, "killed", "preempted")
 """Retried by the next `orch grid`. Whoever kills a job that is being watched doesn't want it back at once."""
 
 
+def has_saved_since(attempt: Attempt) -> bool:
+    """Whether this attempt, or a later one, has published a checkpoint. That is what counts as progress.
+
+    The checkpoints themselves are asked, since a kill can come before the next heartbeat tells of one.
+    """
+    if attempt.request.kind != TRAIN:
+        return False
+    if last_attempt_to_save(attempt.xp_folder) >= attempt.number:
+        return True
+    try:
+        return (attempt.xp_folder / FLASHY_CHECKPOINT).stat().st_mtime > attempt.request.created
+    except OSError:
+        return False
+
+
 def count_setbacks(attempts: Sequence[Attempt]) -> int:
     """How many of an XP's attempts have been unlucky since it last got somewhere, the one that did included."""
     setbacks = 0
     for attempt in reversed(attempts):
-        ending, pulse = attempt.ending(), attempt.pulse()
+        ending = attempt.ending()
         if ending is None:
-            setbacks += bool(pulse or attempt.request.job_id)
+            setbacks += bool(attempt.pulse() or attempt.request.job_id)
         elif ending.state == "completed":
             break
         else:
             setbacks += ending.reason in (BAD_LUCK if ending.state == "failed" else (*BAD_NODE, "killed"))
-        if pulse and pulse.saved_a_new_step:
+        if has_saved_since(attempt):
             break
     return setbacks

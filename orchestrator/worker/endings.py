@@ -11,6 +11,8 @@ from .. import processes
 from ..backends.base import REQUEUED_UNASKED, RunningJob
 from ..errors import BackendError, OrchError, RecordError
 from ..experiment.attempt import Attempt, Ending
+from ..experiment.setbacks import has_saved_since
+from ..os_errors import explain, is_raised_by_orch
 from ..text import masked, shorten
 from .context import Run
 
@@ -45,6 +47,8 @@ def failure(error: BaseException, rank: int) -> Ending:
     if isinstance(error, OrchError):
         reason = "bad config" if error.exit_status == 2 else getattr(error, "reason", "exception")
         return Ending("failed", reason, str(error), rank=rank)
+    if isinstance(error, OSError) and is_raised_by_orch(error):
+        return Ending("failed", "exception", masked(explain(error)), rank=rank)
     if lost_a_peer(error):
         return Ending("failed", "killed", f"Rank {rank} lost its connection to another rank, which died unannounced.")
     if type(error).__name__ == "OutOfMemoryError" or (
@@ -68,9 +72,8 @@ def _idle_starts(run: Run, attempt: Attempt) -> int:
     """How many starts of this job in a row, this one included, saved no new step. 0 if the code reports no steps."""
     if not run.stops_itself:
         return 0
-    earlier = [a for a in run.xp.attempts() if a.request.token == attempt.request.token and a.number < attempt.number]
-    advanced = [bool((pulse := one.pulse()) and pulse.saved_a_new_step) for one in (attempt, *reversed(earlier))]
-    return advanced.index(True) if any(advanced) else len(advanced)
+    starts = [start for start in run.xp.attempts() if start.request.token == attempt.request.token]
+    return sum(not has_saved_since(start) for start in starts if start.number <= attempt.number)
 
 
 def exhausted(run: Run, attempt: Attempt, cause: str) -> Ending | None:
@@ -121,7 +124,8 @@ def end_stopped(run: Run, attempt: Attempt, job: RunningJob, out_of_time: bool) 
             attempt.end(Ending("failed", "killed", f"The job was stopped, and can't ask Slurm why: {error}"))
             return
     if cause is None:
-        attempt.end(Ending("cancelled", cancellation.reason if cancellation else "interrupted"))
+        with suppress(OSError):  # The disk may be full. The cancellation itself says why it ended.
+            attempt.end(Ending("cancelled", cancellation.reason if cancellation else "interrupted"))
         return call_off_dependents(attempt, job)
     if cause == "node failure":  # Slurm has ended the job for good.
         attempt.end(Ending("failed", cause))

@@ -81,7 +81,8 @@ class Monitor(threading.Thread):
                 if last_calls := self.context.last_calls:
                     last_calls.make(self._beat)
                 if not self._has_lost_a_rank():
-                    end_stopped(self.context, self.attempt, self.job, self.out_of_time)
+                    with suppress(OSError):  # On a full disk the ending can't be recorded, and the job must still stop.
+                        end_stopped(self.context, self.attempt, self.job, self.out_of_time)
                 self._abort("Stopped by a signal.")
             self._watch_progress()
 
