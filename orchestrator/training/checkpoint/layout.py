@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 from ...experiment.checkpoints import STATE as STATE
 
 Path = tuple[Any, ...]
+METADATA = ".metadata"
 
 
 def rank_file(rank: int) -> str:

@@ -1,7 +1,6 @@
 """Reading a checkpoint under any number of ranks, sharded or not."""
 
 import logging
-import pickle
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +18,7 @@ from ...worker.endings import RunFailure
 from ..team import Team
 from . import layout
 from .layout import Slot
+from .unpickling import PickledFile
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ class Stored:
     team: Team
 
     def of_rank(self, rank: int) -> Any:
-        return pickle.loads((self.path / layout.rank_file(rank)).read_bytes())
+        return PickledFile.read(self.path / layout.rank_file(rank)).load()
 
     def load(self, skeleton: Any, like: Callable[[layout.Path], torch.Tensor | None], device: torch.device) -> Any:
         """A part of the skeleton with its tensors. `like` gives the live tensor, if any, that each is sharded as."""
@@ -54,14 +54,31 @@ class Stored:
             return tensors[slot.key]
 
         state = layout.transform(skeleton, Slot, allocate)
-        planner = dcp.DefaultLoadPlanner(flatten_state_dict=False)
-        self.team.each(lambda: _load_tensors(tensors, self.path, planner))
+        self.team.each(lambda: _load_tensors(tensors, self.path))
         return state
 
 
-def _load_tensors(tensors: dict[str, torch.Tensor], path: Path, planner: dcp.LoadPlanner) -> None:
+class _Storage(dcp.FileSystemReader):
+    """Reads `.metadata` as the checkpoint's other pickles are read. torch's own reader would trust it."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self._metadata: dcp.Metadata = PickledFile.read(path / layout.METADATA).load()
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
+        return self._metadata
+
+
+class _TensorPlanner(dcp.DefaultLoadPlanner):
+    def load_bytes(self, read_item: dcp.ReadItem, value: Any) -> None:
+        """torch would unpickle these, and orch stores none."""
+        raise OrchError(f"{read_item.dest_index.fqn} is not a tensor")
+
+
+def _load_tensors(tensors: dict[str, torch.Tensor], path: Path) -> None:
+    storage, planner = _Storage(path), _TensorPlanner(flatten_state_dict=False)
     try:
-        dcp.load(tensors, storage_reader=dcp.FileSystemReader(path), planner=planner, no_dist=True)
+        dcp.load(tensors, storage_reader=storage, planner=planner, no_dist=True)
     except dcp.CheckpointException as error:
         raise OrchError(f"{path} can't be loaded: {next(iter(error.failures.values()))[0]}") from None
 
@@ -73,13 +90,13 @@ def _open_newest(candidates: list[Path], team: Team) -> Stored:
         if damage := next(filter(None, findings), None):
             damaged[path] = damage
             continue
-        manifest, content = team.lead(
-            lambda path=path: (checkpoints.read_manifest(path), (path / layout.STATE).read_bytes())  # type: ignore[misc]
+        manifest, state = team.lead(
+            lambda path=path: (checkpoints.read_manifest(path), PickledFile.read(path / layout.STATE))  # type: ignore[misc]
         )
         for bad, why in damaged.items():
             if bad.exists():
                 logger.warning("The checkpoint %s is damaged (%s), so %s is used.", bad, why, path.name)
-        return Stored(path, manifest, pickle.loads(content), list(damaged), team)
+        return Stored(path, manifest, state.load(), list(damaged), team)
     listed = some(f"{path.name} ({why})" for path, why in damaged.items())
     raise RunFailure(
         "damaged checkpoints",

@@ -29,7 +29,7 @@ from ..parallel.mesh import Mesh
 from ..team import Team
 from ..weights import local
 from .buffers import buffer_for
-from .layout import STATE, merged, rank_file, split
+from .layout import METADATA, STATE, merged, rank_file, split
 from .mirror import Mirror
 
 logger = logging.getLogger(__name__)
@@ -246,7 +246,7 @@ class Writer:
                 file.write(content)
                 file.flush()
                 os.fsync(file.fileno())
-        shards = [path.name for path in draft.glob(f"__{rank}_*")] + [".metadata"] * (rank == 0)
+        shards = [path.name for path in draft.glob(f"__{rank}_*")] + [METADATA] * (rank == 0)
         return {name: checkpoints.fingerprint(draft / name) for name in [*files, *shards]}
 
     def _publish(self, snapshot: _Snapshot, draft: Path, files: dict[str, list[int]]) -> None:

@@ -18,6 +18,7 @@ import flashy.utils
 import torch
 
 from ...experiment.attempt import Attempt
+from ...experiment.checkpoints import FLASHY_CHECKPOINT, is_another_users
 from .. import fence, patches
 from ..context import Run, current_run
 from .link import FencedLink
@@ -25,7 +26,6 @@ from .safe_loading import load_with_config
 
 Function = Callable[..., Any]
 
-_CHECKPOINT = "checkpoint.th"
 _restoring: ContextVar[Any] = ContextVar("restoring", default=None)
 _committing: ContextVar[Any] = ContextVar("committing", default=None)
 
@@ -47,7 +47,7 @@ def _path_of(file: Any) -> Path | None:
 def _is_checkpoint(path: Path, run: Run) -> bool:
     """Whether it is flashy's checkpoint of an XP of this store, or a file of one that `restore()` asks for."""
     solver, xps = _restoring.get(), run.xp.folder.parent
-    if solver is None and path.name != _CHECKPOINT:
+    if solver is None and path.name != FLASHY_CHECKPOINT:
         return False
     if solver is not None and path == _path_of(getattr(solver, "checkpoint_path", None)):
         return True
@@ -59,8 +59,13 @@ def _is_checkpoint(path: Path, run: Run) -> bool:
 def _allowing_configs(load: Function) -> Function:
     @functools.wraps(load)
     def wrapper(f: Any, *args: Any, **kwargs: Any) -> Any:
-        run, path, call = current_run(), _path_of(f), functools.partial(load, f, *args, **kwargs)
-        if run is None or path is None or kwargs.get("weights_only") is False or not _is_checkpoint(path, run):
+        run, path = current_run(), _path_of(f)
+        if run is None or path is None or not _is_checkpoint(path, run):
+            return load(f, *args, **kwargs)
+        if path.exists() and is_another_users(path):  # Whatever the call or torch's variables ask for.
+            args, kwargs = args[:1], kwargs | {"weights_only": True, "pickle_module": None}
+        call = functools.partial(load, f, *args, **kwargs)
+        if kwargs.get("weights_only") is False:
             return call()
         return load_with_config(call, f, path, dora.get_xp().cfg if dora.is_xp() else None)
 
