@@ -196,7 +196,7 @@ class Composer:
             variant.template.edited(values)
         except Exception:
             return None
-        variant.check_expansion()
+        variant.template.check_expansion(values)
         return variant
 
     def _plain_changes(self, variant: Variant) -> list[Change] | None:

@@ -106,10 +106,14 @@ class Expansion:
         self._add_up((), config)
         del self._sizes, self._ends
 
+    def is_rerouted_by(self, override: str) -> bool:
+        """Whether an override may change what refers to what, and not only the values that are referred to."""
+        return "${" in override or any(key in override for key in self._selectors)
+
     def has_room_for(self, overrides: Sequence[str]) -> bool:
         """Whether the config surely stays within the limits with these overrides. Much quicker than measuring anew."""
         text = ",".join(overrides)
-        if "${" in text or any(key in text for key in self._selectors):
+        if self.is_rerouted_by(text):
             return False
         # At worst, each value that is referred to becomes all that the overrides hold.
         values = 1 + sum(map(text.count, ",.[{"))

@@ -1,5 +1,6 @@
 """What Hydra composed for one choice of groups, from which the XPs with that choice are derived."""
 
+from contextlib import suppress
 from enum import Enum
 from functools import cached_property
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig, OmegaConf
 
+from ...errors import UsageError
 from ..config import Config, Exclusions
 from ..expansion import Expansion
 from ..hydra_files import Rule, copy_of, rules_of
@@ -67,7 +69,8 @@ class Template:
 
     def __init__(self, cfg: DictConfig, config: Config, excluded: Exclusions, choices: dict[str, Any]) -> None:
         self.cfg, self.config, self.excluded, self.choices = cfg, config, excluded, choices
-        self.expansion = Expansion(config)
+        self._expansion = Expansion(config)
+        self._rerouted: dict[tuple[str, ...], Expansion] = {}
         self._last: tuple[list[str], Config, tuple[Place, ...]] | None = None
 
     @cached_property
@@ -108,6 +111,21 @@ class Template:
             last = self._last = (overrides, *edits.apply(self.data, self.rules, overrides))
         return last[1], last[2]
 
+    def check_expansion(self, overrides: list[str]) -> None:
+        """Refuse value overrides that make the interpolations expand past the limits.
+
+        A grid's XPs mostly share the overrides that hold an interpolation, so those are measured once.
+        """
+        if self._expansion.has_room_for(overrides):
+            return
+        rerouting = tuple(filter(self._expansion.is_rerouted_by, overrides))
+        with suppress(Unsure, UsageError):  # They may make sense, or fit, only together with the others.
+            if rerouting not in self._rerouted:
+                self._rerouted[rerouting] = Expansion(edits.apply(self.data, self.rules, list(rerouting))[0])
+            if self._rerouted[rerouting].has_room_for([plain for plain in overrides if plain not in rerouting]):
+                return
+        Expansion(self.edited(overrides)[0])
+
 
 class Variant:
     """A template and value overrides. It is all that an XP keeps: its configs are derived again when asked for."""
@@ -123,11 +141,6 @@ class Variant:
             return template.config
         data, _ = template.edited(self.overrides)
         return _named_like(data, template.data, template.config) if template.rules else data
-
-    def check_expansion(self) -> None:
-        """Refuse overrides that make the interpolations expand past the limits."""
-        if not self.template.expansion.has_room_for(self.overrides):
-            Expansion(self.template.edited(self.overrides)[0])
 
     def frozen(self) -> Config:
         template = self.template
