@@ -160,6 +160,10 @@ class Composer:
         chosen = [one.partition("=")[2].strip("\"'") for one in overrides if re.match(r"solver=(?!\s*\{)", one)]
         return lending(str(folder), self.project.config.name, chosen[-1] if chosen else None, lent)
 
+    def files(self) -> list[str]:
+        """The config files that have been read, for the defaults and for any XP so far."""
+        return self._readings.files()
+
     def excludes(self, key: str) -> bool:
         return self._excluded[key]
 

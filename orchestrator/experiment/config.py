@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 Config = dict[Any, Any]
 
+ABSENT = object()
 MAX_FILE_BYTES = 1 << 20
 MAX_VALUES = 50_000
 
@@ -158,6 +159,16 @@ def leaves(config: Config, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield from leaves(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
+
+
+def value_at(config: Any, key: str) -> Any:
+    """The value at a dotted key, whose parts may be numbers or hold dots themselves. ABSENT if there is none."""
+    for name, value in config.items() if isinstance(config, dict) else ():
+        if key == str(name):
+            return value
+        if key.startswith(f"{name}.") and (found := value_at(value, key[len(str(name)) + 1 :])) is not ABSENT:
+            return found
+    return ABSENT
 
 
 def is_excluded(key: str, patterns: Sequence[str]) -> bool:

@@ -169,7 +169,8 @@ def confirm_clearing(going: Sequence[Status], confirm: Callable[[str], bool]) ->
         raise UsageError(f"{question}\nNothing was changed. To go ahead without being asked, add --yes.")
 
 
-def clear_xps(store: Store, xps: Sequence[XP]) -> None:
+def clear_xps(store: Store, xps: Sequence[XP], remove: Callable[[XP], None] = XP.clear) -> None:
+    """Stop every job of these XPs, wait for them to end, and then `remove` each."""
     while True:
         _require_own(xps)
         lanes = []
@@ -183,4 +184,4 @@ def clear_xps(store: Store, xps: Sequence[XP]) -> None:
         if not any(status.live for status in wait_until_stopped(store, [one for one in statuses if one.live])):
             break
     for xp in xps:
-        xp.clear()
+        remove(xp)

@@ -91,7 +91,7 @@ def why_shared_stays(survey: Survey, path: Path, now_at: Path, going: Collection
         return f"{some(sorted(users))} use{'s' * (len(users) == 1)} it"
     if age_of(now_at) < SUBMISSION_SECONDS:  # A launcher touches it first, and only then claims its attempts.
         return f"a launcher took it in the last {SUBMISSION_SECONDS // 60} minutes, and may still be submitting"
-    unread = [cause for name, cause in survey.unread_replaced.items() if name not in going]
+    unread = [cause for name, cause in survey.unread_users.items() if name not in going]
     return _doubt([*survey.unread_attempts, *unread])
 
 

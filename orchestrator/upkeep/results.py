@@ -6,7 +6,17 @@ from pathlib import Path
 from ..experiment.attempt import Attempt
 from ..experiment.xp import CONFIG, CONFIG_BESIDE_DORA, XP
 
-_RECORDS = {"attempts", "xp.json", CONFIG, CONFIG_BESIDE_DORA, ".argv.json", "drift.json", "annotations"}
+_RECORDS = {
+    "attempts",
+    "annotations",
+    "xp.json",
+    CONFIG,
+    CONFIG_BESIDE_DORA,
+    ".argv.json",
+    "drift.json",
+    "inputs.json",
+    "kept.json",
+}
 """What orch keeps about any XP. Everything else in its folder counts as a result, the user's own files too."""
 _RESULTS_OF_AN_ATTEMPT = ("steps.jsonl", "media.jsonl", "media", "result.json", "predictions.jsonl")
 _DRAFT = re.compile(r"\..+\.tmp")

@@ -19,6 +19,7 @@ from ..backends.base import State
 from ..errors import OrchError, RecordError, UsageError
 from ..experiment.attempt import TRAIN, Attempt
 from ..experiment.config import Config, from_yaml, leaves, to_dictconfig
+from ..experiment.owners import other_owner_of_file
 from ..experiment.paths import data_path
 from ..experiment.project import Project
 from ..experiment.store import Store
@@ -76,7 +77,8 @@ class Survey:
     unread_attempts: list[str] = field(default_factory=list)
     unread_sources: list[str] = field(default_factory=list)
     unread_grids: list[str] = field(default_factory=list)
-    unread_replaced: dict[str, str] = field(default_factory=dict)
+    unread_users: dict[str, str] = field(default_factory=dict)
+    """Folders that may use any snapshot, but put no XP in doubt: replaced results, and others' private XPs."""
 
     def grids_of(self, sig: str, but: Collection[str] = ()) -> list[str]:
         return [grid for grid, sigs in self.members.items() if sig in sigs and grid not in but]
@@ -183,7 +185,10 @@ def _note_xp(survey: Survey, xp: XP) -> None:
         _check_records(survey, xp)
     except UNREADABLE as error:
         survey.damaged[xp.sig] = _cause(error, xp.folder)
-        doubts.append(survey.damaged[xp.sig])
+        if other_owner_of_file(xp.folder) and not os.access(xp.folder, os.R_OK | os.X_OK):
+            survey.unread_users[xp.sig] = survey.damaged[xp.sig]
+        else:
+            doubts.append(survey.damaged[xp.sig])
 
 
 def _members(store: Store, grid: str) -> set[str]:
@@ -210,7 +215,7 @@ def take_survey(project: Project, hidden: Collection[str] = ()) -> Survey:
         try:
             _note_uses(survey, xp, read_attempts(xp))
         except UNREADABLE as error:
-            survey.unread_replaced[xp.sig] = _cause(error, xp.folder)
+            survey.unread_users[xp.sig] = _cause(error, xp.folder)
     for grid in store.grid_names():
         try:
             survey.members[grid] = _members(store, grid)
