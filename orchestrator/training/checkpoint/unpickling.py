@@ -113,7 +113,7 @@ class _DataUnpickler(pickle._Unpickler):
             is_allowed = type(target) in self._classes
         if not is_allowed:
             raise pickle.UnpicklingError(f"it would alter {shorten(repr(target))}")
-        pickle._Unpickler.dispatch[pickle.BUILD[0]](self)
+        super().load_build()  # type: ignore[misc]
 
     dispatch[pickle.BUILD[0]] = _set_state
     del dispatch[pickle.READONLY_BUFFER[0]]  # It makes a view, which could outlast an array's memory.

@@ -1,0 +1,17 @@
+"""Finding the solver's class by the name that a checkpoint has for it."""
+
+from ..errors import UsageError
+from ..text import shorten
+from ..worker.entry import load_object
+from .solver import Solver
+
+
+def load_solver_class(name: str, named_by: str) -> type[Solver]:
+    """Anything else is refused before it is called, since the checkpoint may be another user's."""
+    found = load_object(name, named_by)
+    if not (isinstance(found, type) and issubclass(found, Solver)):
+        raise UsageError(
+            f"{named_by} is {shorten(name)!r}, which is not a subclass of orchestrator.Solver. "
+            "If the class has moved, give its name as solver._target_."
+        )
+    return found
