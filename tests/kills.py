@@ -28,10 +28,10 @@ def _differences(one, other, path):
         yield path
 
 
-def recorded(status, after=0):
+def recorded(status):
     """The step metrics that don't depend on the machine, as {name: {step: value}}."""
     return {
-        name: {step: value for step, value in zip(series.steps, series.values, strict=True) if step > after}
+        name: dict(zip(series.steps, series.values, strict=True))
         for name, series in read_steps(status.folder).items()
         if not name.endswith(("_per_second", "_gb"))
     }
@@ -39,14 +39,13 @@ def recorded(status, after=0):
 
 def differences(one, other):
     """Where two XPs' last checkpoints differ by a single bit, or their step metrics by a digit, timings aside."""
-    states, pulse = [], one.xp.attempts()[0].pulse()
-    after = (pulse and pulse.first_step) or 0  # An XP that came back from its mirror has no steps from before.
+    states = []
     for status in (one, other):
         state = get_solver_from_xp(status, load_best=False).state.shared()
         assert state["history"] == status.xp.history()
         state["history"] = without_timings(state["history"])
-        state["steps"] = {name: repr(values) for name, values in recorded(status, after).items()}  # NaN equals NaN.
-        state["ends"] = {epoch: step for epoch, step in epoch_ends(status.folder).items() if step > after}
+        state["steps"] = {name: repr(values) for name, values in recorded(status).items()}  # NaN equals NaN.
+        state["ends"] = epoch_ends(status.folder)
         del state["progress"]
         states.append(state)
     return list(_differences(*states, ""))

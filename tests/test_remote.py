@@ -15,7 +15,7 @@ from kills import NOISY, differences
 from support import steps_taken, wait_for
 
 import orchestrator
-from orchestrator.training.checkpoint import mirror
+from orchestrator.training.checkpoint import download, remote
 
 KEY = "dummy-key"
 REMOTE = "checkpoint.remote=s3://bucket/runs"
@@ -101,6 +101,7 @@ def test_an_xp_with_an_empty_folder_restores_from_the_store(project, s3):
     shutil.rmtree(resumed.folder)
     s3.files.pipe_file(*s3.find(resumed, "checkpoints/step18-*/state.pkl"), b"torn")
     assert steps_taken(orchestrator.run([*shared, REMOTE])) == list(range(13, 19))
+    assert s3.files.cat_file(*s3.find(resumed, "checkpoints/step18-*/state.pkl")) != b"torn"
 
     shutil.rmtree(resumed.folder)
     for path in s3.find(resumed, "checkpoints/*/state.pkl"):
@@ -135,16 +136,19 @@ def test_an_outage_does_not_stop_training_and_the_store_catches_up(project, s3):
 
 
 def test_a_store_that_hangs_delays_the_start_and_the_end_by_a_bounded_time(project, s3, monkeypatch):
-    monkeypatch.setattr(mirror, "PATIENCE_SECONDS", 1)
+    monkeypatch.setattr(remote, "PATIENCE_SECONDS", 1)
+    monkeypatch.setattr(download, "WAIT_SECONDS", 0)
     s3.process.send_signal(signal.SIGSTOP)
     status = orchestrator.run([REMOTE])
+    assert (status.reason, steps_taken(status)) == ("mirror unreachable", [])
+    status = orchestrator.run([REMOTE], clear=True)
     assert status.state == "completed"
-    assert "can't be asked for a checkpoint" in status.attempt.log().read_text()
     assert "lacks the newest checkpoint" in status.attempt.log().read_text()
 
 
 def test_any_fsspec_store_serves(project, tmp_path):
-    remote = f"checkpoint.remote={tmp_path}/backup"
-    shutil.rmtree(orchestrator.run([remote, "fault.action=SIGTERM", "fault.step=8"]).folder)
-    assert steps_taken(orchestrator.run([remote])) == list(range(10, 19))
+    for url in (f"{tmp_path}/backup", f"memory://{tmp_path.name}/backup"):
+        overrides = [f"checkpoint.remote={url}", f"seed={len(url)}"]
+        shutil.rmtree(orchestrator.run([*overrides, "fault.action=SIGTERM", "fault.step=8"]).folder)
+        assert steps_taken(orchestrator.run(overrides)) == list(range(10, 19))
     assert "fsspec can't open" in orchestrator.run(["checkpoint.remote=nosuch://x", "seed=1"]).ending.message

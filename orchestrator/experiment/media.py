@@ -44,7 +44,16 @@ class MediaWriter:
         self._folder, self._index = attempt_folder / FOLDER, Journal(attempt_folder / INDEX)
         self._count = len(records.names_in(self._folder))
 
-    def write(self, kind: str, stage: str, key: str, content: bytes, epoch: int | None, step: int | None) -> Path:
+    def write(
+        self,
+        kind: str,
+        stage: str,
+        key: str,
+        content: bytes,
+        epoch: int | None,
+        step: int | None,
+        when: float | None = None,
+    ) -> Path:
         """The file is listed only once it is whole. Its name has nothing of the key but letters and digits."""
         self._count += 1
         hint = "-".join(re.findall("[A-Za-z0-9]+", key))[:40]
@@ -57,7 +66,7 @@ class MediaWriter:
                 path.unlink()
             raise
         row = {"kind": kind, "stage": stage, "key": key, "epoch": epoch, "step": step}
-        self._index.add(row | {"time": time.time(), "file": path.name})
+        self._index.add(row | {"time": time.time() if when is None else when, "file": path.name})
         self._index.flush()
         return path
 

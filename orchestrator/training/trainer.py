@@ -45,7 +45,7 @@ class Trainer:
             self.hooks.append(Profiler(self.settings.profiler, run.attempt.folder / f"trace-rank{self.team.rank}.json"))
         policy = self.settings.checkpoint
         self._was_cleared = self.team.lead(lambda: any(a.request.cleared for a in run.xp.attempts()))
-        self._mirror = Mirror(run.xp, policy, self._was_cleared) if policy.remote and self.team.rank == 0 else None
+        self._mirror = Mirror(run, policy, self._was_cleared) if policy.remote and self.team.rank == 0 else None
         self._writer = Writer(run, policy, solver.device, self._mirror, solver.runtime.mesh)
         self._ballot = solver.strategy.ballot = Ballot(self.team, self._wishes)
         self._saved: tuple[int, int, int] | None = None
@@ -56,7 +56,9 @@ class Trainer:
     def restore(self) -> bool:
         solver, run = self.solver, self.run
         if self.settings.checkpoint.use:
-            self.team.lead(lambda: origin.prepare_folder(run, self._mirror, self._was_cleared))
+            is_ready = self.team.lead(lambda: origin.prepare_folder(run, self._mirror, self._was_cleared))
+            if not is_ready:
+                raise Stopped
         loaded = origin.resume(run, solver.state, self.team)
         if loaded:
             self._saved, run.report["saved_step"] = self._place(), solver.global_step
@@ -116,6 +118,8 @@ class Trainer:
         self._tell("on_end")
         if self._mirror:
             stop = self.run.stop
+            if self.run.recorder:
+                self.run.recorder.sync()
             self._mirror.finish(
                 self.run.progressed, lambda: time.monotonic() > deadline if deadline else stop.requested
             )

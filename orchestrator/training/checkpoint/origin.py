@@ -9,13 +9,12 @@ from ... import records
 from ...errors import RecordError, UsageError
 from ...experiment import checkpoints
 from ...experiment.attempt import TRAIN
-from ...experiment.config import from_yaml
-from ...experiment.drift import describe, find_drift
 from ...experiment.xp import XP
 from ...worker.context import Run
 from ...worker.endings import RunFailure
 from ..team import Team
-from .mirror import Mirror, Outage
+from .mirror import Mirror
+from .mounts import Outage
 from .reader import Stored, read_newest
 from .state import SolverState
 
@@ -31,34 +30,27 @@ def _has_saved_before(xp: XP) -> bool:
     return True
 
 
-def _fetch_remote(run: Run, mirror: Mirror) -> None:
-    try:
-        mirror.restore(run.progressed)
-    except Outage as outage:
-        logger.warning("%s can't be asked for a checkpoint: %s. What it holds is left alone.", mirror.label, outage)
-        return
-    for path in checkpoints.list_checkpoints(run.xp.folder):
-        theirs = from_yaml((path / "config.yaml").read_text(encoding="utf-8"))
-        if drift := find_drift(theirs, run.xp.frozen_config() or {}):
-            path.rename(path.with_name(f".{path.name}.drifted"))
-            raise UsageError(
-                f"The checkpoint in {mirror.label} was trained with other defaults: {describe(drift)}. "
-                "Put them back, or use --clear to start again."
-            )
+def prepare_folder(run: Run, mirror: Mirror | None, was_cleared: bool) -> bool:
+    """On rank 0, before training restores: tidy up, and make sure that earlier work is not about to be lost.
 
-
-def prepare_folder(run: Run, mirror: Mirror | None, was_cleared: bool) -> None:
-    """On rank 0, before training restores: tidy up, and make sure that earlier work is not about to be lost."""
+    False if the run was asked to stop while it waited for the mirror.
+    """
     checkpoints.remove_leftovers(run.xp.folder)
     is_new = not _has_saved_before(run.xp)
-    if mirror and not checkpoints.list_checkpoints(run.xp.folder) and not (was_cleared and is_new):
-        _fetch_remote(run, mirror)
+    if mirror and was_cleared and is_new:
+        mirror.download.check_project()
+    elif mirror and not checkpoints.list_checkpoints(run.xp.folder):
+        try:
+            mirror.download.restore()
+        except Outage:
+            return False
     if not is_new and not checkpoints.list_checkpoints(run.xp.folder):
         raise RunFailure(
             "damaged checkpoints",
             f"XP {run.xp.sig} has trained before, but {run.xp.folder / 'checkpoints'} has no checkpoint. orch won't "
             "start again from scratch by itself: put the checkpoints back, or use --clear.",
         )
+    return True
 
 
 def describe_loaded(stored: Stored, why: str) -> Loaded:

@@ -1,0 +1,144 @@
+"""What a mirror holds of an XP besides checkpoints: its steps, its media, and the records of what made it.
+
+They are kept for each lineage, so that a checkpoint never comes back with another training's. A file that changes gets
+a new name in the store, and the index, which is written last, says which names hold.
+"""
+
+import hashlib
+import logging
+import math
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from ... import records
+from ...errors import NewerFormat, RecordError
+from ...experiment import media, steps
+from ...experiment.attempt import Attempt
+from ...experiment.journal import Journal
+from .remote import Remote
+
+logger = logging.getLogger(__name__)
+
+FOLDER, INDEX = "records", "index.json"
+MADE_FROM = ("inputs.json", "kept.json")
+RESTORED = "0"
+"""The attempt's folder for restored steps and media. A restored checkpoint has this number too."""
+
+_OF_ATTEMPT = re.compile(r"attempts/(\w+-)?[0-9]+/(steps\.jsonl|media\.jsonl|media/\w[\w-]*\.\w+)")
+_VERSION = re.compile("[0-9a-f]{12}")
+
+
+@dataclass
+class Index:
+    files: dict[str, str]
+    """The version of each file, by its path in the XP's folder."""
+
+
+def _is_mirrored(name: str) -> bool:
+    return name in MADE_FROM or bool(_OF_ATTEMPT.fullmatch(name))
+
+
+def _stored_name(lineage: str, name: str, version: str) -> str:
+    return f"{FOLDER}/{lineage}/{version}-{os.path.basename(name)}"
+
+
+def _read_index(remote: Remote, lineage: str) -> dict[str, str]:
+    """Without any name that orch would not have written, which might lead out of the XP's folder."""
+    try:
+        files = (remote.read_record(f"{FOLDER}/{lineage}/{INDEX}", Index) or Index({})).files
+    except NewerFormat:
+        raise
+    except RecordError as error:
+        logger.warning("In %s, %s.", remote.label, error)
+        return {}
+    return {name: version for name, version in files.items() if _is_mirrored(name) and _VERSION.fullmatch(version)}
+
+
+def _local_names(xp_folder: Path) -> Iterator[str]:
+    yield from MADE_FROM
+    for attempt in records.names_in(xp_folder / "attempts"):
+        folder = f"attempts/{attempt}"
+        yield from (f"{folder}/{name}" for name in (steps.FILE, media.INDEX))
+        yield from (f"{folder}/{media.FOLDER}/{name}" for name in records.names_in(xp_folder / folder / media.FOLDER))
+
+
+def _local_versions(xp_folder: Path) -> dict[str, str]:
+    versions = {}
+    for name in filter(_is_mirrored, _local_names(xp_folder)):
+        with suppress(FileNotFoundError, NotADirectoryError):
+            status = (xp_folder / name).stat()
+            versions[name] = hashlib.sha256(f"{name} {status.st_size} {status.st_mtime_ns}".encode()).hexdigest()[:12]
+    return versions
+
+
+def upload(remote: Remote, xp_folder: Path, lineage: str) -> None:
+    before, now = _read_index(remote, lineage), _local_versions(xp_folder)
+    if now == before:
+        return
+    for name, version in sorted(now.items() - before.items()):
+        remote.upload(xp_folder / name, _stored_name(lineage, name, version))
+    remote.write_record(f"{FOLDER}/{lineage}/{INDEX}", Index(now))
+    for name, version in before.items() - now.items():
+        remote.delete(_stored_name(lineage, name, version))
+
+
+def delete_others(remote: Remote, lineage: str) -> None:
+    for other in set(remote.names_in(FOLDER)) - {lineage}:
+        remote.delete_folder(f"{FOLDER}/{other}", first=INDEX)
+
+
+def download(remote: Remote, lineage: str, draft: Path) -> None:
+    """Fill `draft` as the XP's folder was. The release's mirrors have nothing for it."""
+    for name, version in _read_index(remote, lineage).items():
+        (draft / name).parent.mkdir(parents=True, exist_ok=True)
+        try:
+            remote.download(_stored_name(lineage, name, version), draft / name)
+        except FileNotFoundError:
+            logger.warning("%s lacks %s, so the XP goes on without that.", remote.label, name)
+            (draft / name).unlink(missing_ok=True)
+
+
+def _join_steps(draft: Path, folder: Path, last_step: int) -> None:
+    writer = Journal(folder / steps.FILE, first_step=-1)
+    for rows in steps.inherited(draft, math.inf, last_step):
+        for row in rows:
+            writer.add(row)
+        writer.flush()
+    writer.close()
+
+
+def _join_media(draft: Path, folder: Path, last_step: int) -> None:
+    writer = media.MediaWriter(folder)
+    for item in media.list_media(draft):
+        if item.step is None or item.step <= last_step:
+            writer.write(item.kind, item.stage, item.key, item.path.read_bytes(), item.epoch, item.step, item.time)
+    writer.close()
+
+
+def _set_aside_earlier(attempt: Attempt) -> None:
+    """What earlier attempts recorded here is in the download too, or is of a training that left no checkpoint."""
+    for number in range(attempt.number):
+        for name in (steps.FILE, media.INDEX):
+            with suppress(FileNotFoundError):
+                path = attempt.folder.with_name(str(number)) / name
+                path.replace(f"{path}.superseded")
+
+
+def install(draft: Path, attempt: Attempt, last_step: int) -> None:
+    """Put what was downloaded into the XP's folder, as far as it leads up to the checkpoint of `last_step`."""
+    xp_folder = attempt.xp_folder
+    if (draft / "attempts").is_dir():
+        _set_aside_earlier(attempt)
+        folder = xp_folder / "attempts" / RESTORED
+        folder.mkdir(exist_ok=True)
+        shutil.rmtree(folder / media.FOLDER, ignore_errors=True)
+        _join_steps(draft, folder, last_step)
+        _join_media(draft, folder, last_step)
+    for name in MADE_FROM:
+        if (draft / name).exists():
+            (draft / name).replace(xp_folder / name)
