@@ -22,8 +22,8 @@ def masked(text: str) -> str:
 
 
 def printable(text: str, keep: str = "") -> str:
-    """Spell out whatever a terminal would act on, except the characters in `keep`."""
-    return _UNPRINTABLE.sub(lambda m: m[0] if m[0] in keep else m[0].encode("unicode_escape").decode(), text)
+    """Spell out whatever a terminal would act on, except the characters in `keep`. Secrets are masked."""
+    return _UNPRINTABLE.sub(lambda m: m[0] if m[0] in keep else m[0].encode("unicode_escape").decode(), _mask(text))
 
 
 def without_colours(text: str) -> str:
@@ -32,7 +32,7 @@ def without_colours(text: str) -> str:
 
 def say(message: str) -> None:
     erase_bar()
-    print(printable(masked(message), keep="\n\t"), file=sys.stderr, flush=True)
+    print(printable(message, keep="\n\t"), file=sys.stderr, flush=True)
 
 
 def shorten(text: str, width: int = 80) -> str:

@@ -1,9 +1,15 @@
 """What only Ray has, on the sandbox's cluster. test_backends.py has what it shares with the others."""
 
+import base64
 import json
+import os
+import re
 import shutil
 import tempfile
+import zlib
+from contextlib import suppress
 from functools import partial
+from unittest import mock
 
 import in_process
 import psutil
@@ -14,8 +20,16 @@ from ray_cluster import ask, ray_state
 from support import live_jobs, steps_taken, wait_for
 
 import orchestrator
+from orchestrator.experiment.setbacks import has_saved_since
 
 pytestmark = pytest.mark.timeout(ray_cluster.TIMEOUT)
+
+
+@pytest.fixture(autouse=True)
+def own_environment(isolated):
+    """What a test's `.env` loads would pass for the shell's own credentials in later tests."""
+    with mock.patch.dict(os.environ):
+        yield
 
 
 def only(sandbox):
@@ -31,7 +45,7 @@ def saves_a_new_step(sandbox, restart):
     def has():
         status = only(sandbox)
         assert status.live, status.ending
-        return status.attempt.request.restart == restart and status.pulse and status.pulse.saved_a_new_step and status
+        return status.attempt.request.restart == restart and has_saved_since(status.attempt) and status
 
     return wait_for(has, 400)
 
@@ -86,6 +100,47 @@ def test_cancel_saves_the_very_step(ray, project):
     assert (status.state, len(status.attempts)) == ("cancelled", 1)
     assert orchestrator.get_solver_from_sig(status.sig, load_best=False).global_step == steps_taken(status)[-1]
     wait_for(lambda: ray_state(status.job_id) == "STOPPED")
+
+
+def unpacked(answer):
+    """An answer of the API as text, followed by whatever it holds in base64, compressed or not."""
+    text = json.dumps(answer)
+    parts = [text.encode()]
+    for piece in re.findall(r"[A-Za-z0-9+/]{40,}={0,2}", text):
+        with suppress(ValueError, zlib.error):
+            parts.append(base64.b64decode(piece))
+            parts.append(zlib.decompress(parts[-1], wbits=47))
+    return b"\n".join(parts)
+
+
+def test_the_api_shows_nothing_of_a_jobs_environment(ray, plain, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "madeUp-in-the-shell")
+    monkeypatch.setenv("UNREMARKABLE", "madeUp-and-plain")
+    plain.write(".env", "MY_SECRET=madeUp-in-the-file\n")
+    plain.write("pyproject.toml", '[tool.orch]\nmain = "looker:main"\n')
+    plain.write(
+        "looker.py",
+        """
+        import os, time
+
+        def main(cfg):
+            print("got", *(os.environ[name][::-1] for name in ("HF_TOKEN", "UNREMARKABLE", "MY_SECRET")))
+            print("masked", os.environ["HF_TOKEN"], flush=True)
+            while not os.path.exists("open"):
+                time.sleep(0.1)
+        """,
+    )
+    plain.orch("launch", "+slurm.ray_run_name=${oc.env:HF_TOKEN}", "+slurm.setup=['echo $HF_TOKEN']", "--no-tail")
+    log, job_id = only(plain).attempt.log(), only(plain).job_id
+    wait_for(lambda: log.exists() and "masked ${HF_TOKEN}" in log.read_text(), 400)
+    assert "got " + "madeUp-in-the-file madeUp-and-plain madeUp-in-the-shell"[::-1] in log.read_text()
+    listings = [f"/api/v0/{kind}?detail=1" for kind in ("jobs", "actors", "tasks", "runtime_envs", "workers")]
+    for path in ("/api/jobs/", f"/api/jobs/{job_id}/logs", *listings):
+        assert b"madeUp" not in unpacked(ask(path)), path
+    (plain.root / "open").touch()
+    assert ended(plain).state == "completed"
+    stored = [path for path in (plain.root / "outputs").rglob("*") if path.is_file()]
+    assert [path for path in stored if b"madeUp" in path.read_bytes()] == []
 
 
 def test_two_launchers_give_one_job_each_and_pending_jobs_say_why(ray, plain, monkeypatch):

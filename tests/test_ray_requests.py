@@ -1,5 +1,6 @@
 """What is asked of Ray, and what is made of its answers, without a cluster."""
 
+import grp
 import os
 import signal
 import subprocess
@@ -14,7 +15,8 @@ from orchestrator.backends.ray.api import dashboard_of
 from orchestrator.backends.ray.endings import Outcome, ending_of, with_retry
 from orchestrator.backends.ray.shape import GB, shape_of, shortfall
 from orchestrator.errors import UsageError
-from orchestrator.experiment.attempt import Ending, Pulse, Request
+from orchestrator.experiment.attempt import Ending, Request
+from orchestrator.experiment.checkpoints import checkpoint_name
 from orchestrator.experiment.resources import Resources
 from orchestrator.experiment.xp import TRAIN, XP
 
@@ -78,9 +80,10 @@ def test_a_killed_job_starts_again_only_so_often(tmp_path, saves_in, starts):
     xp, me, states = XP(tmp_path), processes.identify(), []
     while "failed" not in states:
         request = Request(TRAIN, "ray", "", "token", 0, "{}", [], "/", me, 0, resources={"max_num_timeout": 10})
-        request.restart = len(states)
+        request.restart, request.job_id = len(states), "job"
         attempt = xp.claim(request, xp.latest(TRAIN))
-        attempt.beat(Pulse(me, "job", ["a"], 1, 0, 0, first_step=0, saved_step=int(request.restart in saves_in)))
+        if request.restart in saves_in:
+            (tmp_path / "checkpoints" / checkpoint_name(attempt.number, 1, attempt.number)).mkdir(parents=True)
         attempt.end(with_retry(attempt, Ending("failed", "killed")))
         states.append(attempt.ending().state)
     assert states == ["requeued"] * (starts - 1) + ["failed"]
@@ -88,16 +91,20 @@ def test_a_killed_job_starts_again_only_so_often(tmp_path, saves_in, starts):
 
 def test_variables_arrive_as_text_and_search_paths_keep_the_nodes_own(tmp_path):
     odd = "$(touch run) `touch run` ${HOME} ' \" \\ é\n\n"
-    packed = variables.pack({"ODD": odd, "PATH": "/mine", "HOME": "/not/on/this/node"})
-    script = "\n".join([*variables.UNPACK, 'printf "%s|%s|%s|" "$ODD" "$PATH" "$HOME"'])
-    node = {variables.PACKED: packed, "PATH": "/usr/bin:/bin", "HOME": "/node"}
+    file = tmp_path / "0.env"
+    variables.write(file, {"ODD": odd, "PATH": "/mine", "HOME": "/not/on/this/node"}, variables.readers(None))
+    assert file.stat().st_mode & 0o777 == 0o600
+    script = "\n".join([*variables.loading_lines(file), 'printf "%s|%s|%s|" "$ODD" "$PATH" "$HOME"'])
+    node = {"PATH": "/usr/bin:/bin", "HOME": "/node"}
     assert subprocess.check_output(["bash", "-c", script], env=node).decode() == f"{odd}|/mine:/usr/bin:/bin|/node|"
-    assert not (tmp_path / "run").exists()
+    assert not (tmp_path / "run").exists() and not file.exists()
 
 
-def test_an_environment_too_large_for_ray_names_its_largest_variable():
-    with pytest.raises(UsageError, match="Unset the largest variable, BLOB"):
-        variables.pack({"SMALL": "1", "BLOB": os.urandom(100_000).hex()})
+def test_the_environment_is_for_one_group_where_ray_runs_as_another_user(tmp_path):
+    variables.write(file := tmp_path / "0.env", {}, variables.readers(grp.getgrgid(os.getgid()).gr_name))
+    assert (file.stat().st_mode & 0o777, file.stat().st_gid) == (0o640, os.getgid())
+    with pytest.raises(UsageError, match="ray_group is 'no-such-group', which is none of your groups"):
+        variables.readers("no-such-group")
 
 
 def test_ray_train_still_has_the_helpers_that_a_job_does_without(tmp_path):

@@ -2,11 +2,12 @@
 
 import json
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from ..experiment.secrecy import masked_values
 from ..progress import no_bars, progress_bar
-from ..text import say
+from ..text import masked, say
 
 if TYPE_CHECKING:
     from ..grid.api import Outcome
@@ -18,8 +19,14 @@ MAX_INDENTED_RECORDS = 100
 MAX_REQUESTS_SHOWN = 2
 
 
+def _without_secrets(encode: Callable[[Any], str], value: Any) -> str:
+    """Masking the JSON itself could break it, and is only the quick way to see that there is nothing to mask."""
+    text = encode(value)
+    return text if masked(text) == text else encode(masked_values(json.loads(text)))
+
+
 def print_json(value: Any) -> None:
-    print(json.dumps(value, indent=1, allow_nan=False, default=str))
+    print(_without_secrets(json.JSONEncoder(indent=1, allow_nan=False, default=str).encode, value))
 
 
 def print_records(statuses: "Sequence[Status] | Census") -> None:
@@ -33,7 +40,7 @@ def print_list(records: Iterable[Any], size: int) -> None:
     encode, opening = json.JSONEncoder(allow_nan=False, default=str).encode, "[\n"
     with no_bars(sys.stdout.isatty()), progress_bar("Writing records", size) as advance:
         for record in records:
-            sys.stdout.write(opening + encode(record))
+            sys.stdout.write(opening + _without_secrets(encode, record))
             opening = ",\n"
             advance()
     print("\n]")

@@ -37,6 +37,7 @@ class Profile:
     slurm: dict[str, Any] = field(default_factory=dict)
     ray_address: str | None = None
     ray_max_jobs: schema.Positive | None = None
+    ray_group: str | None = None
 
 
 def read_toml(path: Path) -> dict[str, Any]:

@@ -30,14 +30,14 @@ MAX_EXPANSIONS = 1000
 """In one value. python-dotenv's search for them takes quadratic time."""
 
 _LOADED = "ORCH_DOTENV"
+_OF_A_JOB = (
+    r"((LOCAL|GROUP)_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|(SLURMD|SUBMITIT|TORCHELASTIC|ORCH_JOB)_.*|ORCH_DOTENV"
+    r"|SLURM_(JOB|STEP|ARRAY|NODE|NNODES|NTASKS|NPROCS|TASK|PROCID|LOCALID|CPUS|GPUS|RESTART).*"
+)
 _RESERVED = (
     (r"PATH|PYTHONPATH|PYTHONHOME|LD_LIBRARY_PATH|LD_PRELOAD", "is read when Python starts: set it in the shell"),
     (r"DORA_PACKAGE|DORA_MAIN_MODULE", "chooses the project: set it in the shell"),
-    (
-        r"((LOCAL|GROUP)_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|(SLURMD|SUBMITIT|TORCHELASTIC|ORCH_JOB)_.*|ORCH_DOTENV"
-        r"|SLURM_(JOB|STEP|ARRAY|NODE|NNODES|NTASKS|NPROCS|TASK|PROCID|LOCALID|CPUS|GPUS|RESTART).*",
-        "describes a running job, which gets its own: remove it",
-    ),
+    (_OF_A_JOB, "describes a running job, which gets its own: remove it"),
 )
 _UNREADABLE = "Write NAME=value, with the value in quotes if it has several lines"
 _FOR_A_SHELL = "Only a shell expands $NAME and $(command). Write ${NAME}, or put plain text in single quotes"
@@ -55,6 +55,11 @@ class _Entry:
     """None if it can't be parsed."""
     value: str = ""
     is_single_quoted: bool = False
+
+
+def describes_a_job(name: str) -> bool:
+    """Whether each running job has its own value of this variable, as of RANK or SLURM_JOB_ID."""
+    return bool(re.fullmatch(_OF_A_JOB, name))
 
 
 @lru_cache(maxsize=8)

@@ -18,7 +18,8 @@ REFERENCE = re.compile(r"\$\{oc\.env:([\w.-]+) ?\}")
 _MARKED = re.compile(r"(\\*)\$\{oc\.env:([\w.-]+) \}")
 """With a space, which OmegaConf ignores: orch wrote it in place of the value, in a list or a mapping."""
 
-_SNIFFED_BYTES = 8192
+_MAX_BINARY_BYTES = 1_000_000
+"""A larger binary file, such as weights, is searched only for the values of variables."""
 
 
 @dataclass(frozen=True)
@@ -67,8 +68,14 @@ def _spellings(value: str) -> set[str]:
     return {value, *escaped, quote(os.fsencode(value), safe=""), value.replace("'", "'\\''"), *lines}
 
 
-def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))))
+def _pattern_for(text: str) -> str:
+    """A weak password, such as `postgres` or `123456`, is a part of a longer word or number only by chance."""
+    is_weak = re.fullmatch(r"[a-z]{,11}|[0-9]{,11}", text)
+    return rf"(?<!\w)(?<!\d\.){text}(?!\w|\.\d)" if is_weak else re.escape(text)
+
+
+def _any_of(texts: Iterable[str], pattern_for: Callable[[str], str] = _pattern_for) -> re.Pattern[str]:
+    return re.compile("|".join(map(pattern_for, sorted(texts, key=len, reverse=True))))
 
 
 def protect(of_file: Sequence[tuple[str, str]], root: Path) -> None:
@@ -107,19 +114,15 @@ def holds_credential(content: bytes) -> bool:
     """Whether a file's content has the value of a credential, or something that looks like one."""
     if any(secret.is_credential and os.fsencode(secret.value) in content for secret in _secrets.values()):
         return True
-    is_text = b"\0" not in content[:_SNIFFED_BYTES]
-    return is_text and has_typed_credential(content)
+    if b"\0" not in content:
+        return has_typed_credential(content)
+    if len(content) > _MAX_BINARY_BYTES:
+        return False
+    return has_typed_credential(content) or has_typed_credential(content.replace(b"\0", b""))  # As in UTF-16.
 
 
 def _escaped(text: str) -> str:
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
-
-
-def _is_part_of_a_word(match: re.Match[str]) -> bool:
-    """A weak password, such as `postgres` or `123456`, may well be a part of an ordinary value by chance."""
-    start, end = match.span(3)
-    neighbours = match.string[max(0, start - 1) : start] + match.string[end : end + 1]
-    return bool(re.fullmatch(r"[a-z]{,11}|[0-9]{,11}", match[3]) and re.search(r"\w", neighbours))
 
 
 def with_references(value: Any, where: str, escaped: bool = False) -> Any:
@@ -132,7 +135,7 @@ def with_references(value: Any, where: str, escaped: bool = False) -> Any:
     pattern = re.compile(rf"{REFERENCE.pattern}|(\\*?)({_any_of(wanted).pattern})")
 
     def refer(match: re.Match[str]) -> str:
-        if match[1] or _is_part_of_a_word(match):
+        if match[1]:
             return match[0]
         if (reference := wanted[match[3]].reference) is None:
             raise wanted[match[3]].refusal(where)
@@ -162,12 +165,17 @@ def unresolved(value: Any, written: Any, config: Any) -> Any:
     references = {os.environ[name]: f"${{oc.env:{name}}}" for name in sorted(used) if os.environ.get(name)}
     if not references:
         return value
-    pattern = re.compile(f"{REFERENCE.pattern}|{_any_of(references).pattern}")
+    pattern = re.compile(f"{REFERENCE.pattern}|{_any_of(references, re.escape).pattern}")
 
     def refer(words: str) -> str:
         return words if repr(words) in text else pattern.sub(lambda match: references.get(match[0], match[0]), words)
 
     return _in_text(value, refer)
+
+
+def masked_values(value: Any) -> Any:
+    """The value with each secret in its text masked."""
+    return _in_text(value, text.masked)
 
 
 def revealed(value: Any) -> Any:

@@ -83,6 +83,7 @@ def _module_name(project: Project, file: Path) -> str:
 
 def load_explorer(project: Project, file: Path) -> Explorer:
     make_importable(project.root)
+    project.value_files.add(file)
     module = ModuleType(_module_name(project, file))
     module.__package__ = module.__name__.rpartition(".")[0]
     sys.modules[module.__name__] = module

@@ -165,6 +165,7 @@ def expand_recipe(
             owner, path = find_config(project, os.fspath(config), recipe, base)
             if owner and not given:
                 _require_solvers(project, os.fspath(config))
+            project.value_files.add(path)
             file = ConfigFile(path, composer.groups, found.problems)
             if not given and "solver" in map(key_of, chosen):
                 recipe = None

@@ -7,6 +7,7 @@ import textwrap
 import zlib
 
 from ..errors import UsageError
+from ..experiment.privacy import may_publish
 from ..experiment.project import find_project
 from ..experiment.shared import overrides_of
 from ..text import say, shorten
@@ -24,7 +25,14 @@ MAX_BYTES = 16 << 20
 def share(*sigs: str, project: ProjectLike = None) -> str:
     """The text that gives these XPs to someone with the same project. It holds their overrides, and no results."""
     project = find_project(project)
-    packed = zlib.compress(json.dumps([overrides_of(project, sig) for sig in sigs]).encode())
+    xps = [overrides_of(project, sig) for sig in sigs]
+    for sig, overrides in zip(sigs, xps, strict=True):
+        if not may_publish(overrides):
+            raise UsageError(
+                f"XP {sig} has a credential in its overrides, which the text would give away. "
+                "Put the credential in .env, and declare the XP with ${oc.env:NAME} in its place."
+            )
+    packed = zlib.compress(json.dumps(xps).encode())
     return textwrap.fill(base64.b64encode(packed).decode())
 
 

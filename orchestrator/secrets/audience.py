@@ -63,17 +63,17 @@ class Audience:
             path.touch(0o600, exist_ok=False)
             self.limit(path, usual)
 
-    def limit_for_good(self, folder: Path) -> None:
-        """Close a folder, and have what is made in it closed too, so that it stays so when it is moved out."""
+    def limit_for_good(self, path: Path) -> None:
+        """Like `limit`. What is made in a folder afterwards is closed too, and stays so when it is moved out."""
         if self.is_everyone:
             return
-        self.limit(folder)
-        mode = folder.stat().st_mode
+        self.limit(path)
+        mode = path.stat().st_mode
         entries = [(_OWNER_TAG, 0o7), (_GROUP_TAG, mode >> 3 & 0o7), (_OTHERS_TAG, 0)]
         acl = _ACL_VERSION + b"".join(_ACL_ENTRY.pack(tag, rights, _NO_ID) for tag, rights in entries)
-        if _HAS_ACLS:
+        if _HAS_ACLS and stat.S_ISDIR(mode):
             with suppress(OSError):  # Without ACLs, the folder alone keeps others out.
-                os.setxattr(folder, _DEFAULT_ACL, acl)
+                os.setxattr(path, _DEFAULT_ACL, acl)
 
 
 EVERYONE, NOBODY = Audience(is_everyone=True), Audience()

@@ -17,7 +17,7 @@ from . import script, variables
 from .api import EXAMPLE, Cluster, NoAnswer, Refused, address_from_environment, dashboard_of
 from .jobs import RayJobs, place_of
 from .shape import GB, shape_of, shortfall
-from .submission import PLAN, SCRIPT, Plan, job_id_of
+from .submission import PLAN, SCRIPT, Plan, environment_file, job_id_of
 
 HEAD_BYTES_A_JOB = GB
 MAX_JOBS = 1000
@@ -62,7 +62,7 @@ class RayBackend(RayJobs):
             require("ray", "ray", "The back end ray")
         ranks = shape_of(resources).ranks
         self.place()
-        variables.pack(variables.launchers())
+        variables.readers(self.profile.ray_group)
         return ranks
 
     def max_batch_size(self) -> int:
@@ -109,12 +109,15 @@ class RayBackend(RayJobs):
         records.write(batch.folder / PLAN, plan)
         records.write_text(batch.folder / SCRIPT, self.render(batch))
         environment = {
-            variables.PACKED: variables.pack(given),
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_JOB_STOP_WAIT_TIME_S": str(int(KILL_AFTER_SECONDS)),  # Ray's 3 s are too few to save in.
         }
         common = {"runtime_env": {"env_vars": environment}, "entrypoint_resources": self._share(batch.resources)}
         job_ids = [job_id_of(batch.token, index) for index in range(batch.size)]
+        files = [environment_file(batch.folder, index) for index in range(batch.size)]
+        readers = variables.readers(self.profile.ray_group)
+        for file in files:  # All before the first job, so that a full disk leaves none submitted.
+            variables.write(file, given, readers)
         for index, job_id in enumerate(job_ids):
             with suppress(OSError):
                 os.utime(batch.folder)  # Shows other launchers that this one is alive.
@@ -122,6 +125,8 @@ class RayBackend(RayJobs):
             try:
                 self._cluster.submit(common | own | {"metadata": {"job_name": batch.name}})
             except BackendError as error:
+                for file in files[index + isinstance(error, NoAnswer) :]:
+                    file.unlink(missing_ok=True)
                 if index or isinstance(error, NoAnswer):
                     raise MaybeSubmitted(f"{error} Run the command again: it adopts the jobs that Ray took.") from None
                 raise

@@ -78,7 +78,8 @@ class Driver:
     def _run_name(self) -> str:
         """Ray Train makes a folder of it."""
         default = "-".join(dict.fromkeys([self.plan.name, *([self.attempt.xp_folder.name] if self.attempt else [])]))
-        return re.sub(r"[^\w.=+-]|^\.", "_", revealed(self.resources.ray_run_name) or default, flags=re.ASCII)[-200:]
+        name = masked(revealed(self.resources.ray_run_name) or default)  # The dashboard shows it.
+        return re.sub(r"[^\w.=+-]|^\.", "_", name, flags=re.ASCII)[-200:]
 
     def _conclude(self, outcome: Outcome | None) -> Ending:
         """How this start ended. What its ranks have recorded stands."""

@@ -4,22 +4,28 @@ import shlex
 
 from ..base import Batch, job_log
 from ..shell import has_reference, has_secrets, prelude, python_word, shell_line
-from .submission import SCRIPT, SHARE
-from .variables import UNPACK
+from .submission import SCRIPT, SHARE, environment_file
+from .variables import loading_lines
 
 NOT_SHARED_STATUS = 78
 HEAD_NODE = "Ray's head node"
+_OTHER_USER = "Submit as that user, or set the cluster profile's ray_group to a group of only the two of you."
 
 
 def entrypoint(batch: Batch, index: int) -> str:
     """It can't be in the script, which the head may not see."""
     script, log = shlex.quote(str(batch.folder / SCRIPT)), shlex.quote(str(job_log(batch.folder, index)))
     blind = shlex.quote(f" doesn't see the XP folder {batch.folder.parent.parent}, or can't write there. {SHARE}")
+    variables = environment_file(batch.folder, index)
+    closed = shlex.quote(f"can't read the job's environment, {variables}. {_OTHER_USER}")
     lines = [
         f"if ! {{ [ -r {script} ] && : >>{log}; }}; then",
         f"""    printf '%s\\n' "{HEAD_NODE} $(uname -n)"{blind}; exit {NOT_SHARED_STATUS}""",
         "fi",
-        *UNPACK,
+        f"if [ ! -r {shlex.quote(str(variables))} ]; then",
+        f"""    echo "error: Ray runs jobs as $(id -un), who" {closed} >>{log}; exit 1""",
+        "fi",
+        *loading_lines(variables),
         f"ORCH_JOB_INDEX={index} exec bash {script} >>{log} 2>&1",
     ]
     return "exec " + shlex.join(["bash", "-c", "\n".join(lines)])

@@ -37,6 +37,10 @@ def job_id_of(token: str, index: int) -> str:
     return f"orch_{token}_{index}"
 
 
+def environment_file(submission: Path, index: int) -> Path:
+    return submission / f"{index}.env"
+
+
 @dataclass
 class Start:
     """One start of a job's ranks. Ray calls a job running as soon as its driver is, with or without workers."""

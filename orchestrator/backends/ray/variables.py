@@ -1,23 +1,24 @@
 """The environment of a job: the launcher's, over that of each node, with what the set-up lines change.
 
-It travels in the job's `runtime_env`, packed into one variable. Ray would expand any `$` in a value, and apply it to
-its own processes.
+It travels in a file that only its user can read, and that the job deletes as it starts. Whatever is in a job's
+`runtime_env` shows in the cluster's API and on its dashboard.
 """
 
 import base64
+import grp
 import gzip
 import os
 import re
 import shlex
 from collections.abc import Collection, Mapping
+from pathlib import Path
 
 from ...errors import UsageError
+from ...secrets.audience import NOBODY, Audience
 from ..base import job_environment
 
-PACKED = "ORCH_JOB_PACKED"
-MAX_PACKED_BYTES = 100_000
-"""Ray hands the whole `runtime_env` on in one argument, and Linux takes none over 128 KiB."""
-
+_PACKED = "ORCH_JOB_PACKED"
+"""In the `runtime_env` of a job that an earlier release submitted."""
 _OF_THE_HEAD = "ORCH_JOB_HEAD"
 _JOB_CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"
 _SEARCH_PATHS = ("PATH", "LD_LIBRARY_PATH")
@@ -25,13 +26,6 @@ _OF_A_MACHINE = re.compile(
     r"(RAY|KUBERAY|KUBERNETES|NVIDIA|SSH|DBUS|POD|ORCH_JOB)_.*|(CUDA|HIP|ROCR)_VISIBLE_DEVICES|HOST(NAME)?|TMPDIR"
     r"|XDG_RUNTIME_DIR|DISPLAY|(OLD)?PWD|SHLVL|SHELLOPTS|BASH.*|E?UID|PPID|IFS|_"
 )
-
-UNPACK = [
-    f"packed=${PACKED}; unset {PACKED}",
-    f'export {_OF_THE_HEAD}="$(env -0 -u {_JOB_CONFIG} | gzip | base64)"',
-    'eval "$(printf %s "$packed" | base64 -d | gzip -d)"',
-]
-"""Lines for bash, since the set-up lines may be what brings Python."""
 
 
 def launchers() -> dict[str, str]:
@@ -49,16 +43,32 @@ def _export(name: str, value: str) -> str:
     return f"[ ! -d {shlex.quote(value)} ] || {line}" if name == "HOME" else line
 
 
-def pack(variables: Mapping[str, str]) -> str:
-    lines = "\n".join(_export(name, value) for name, value in variables.items())
-    packed = base64.b64encode(gzip.compress(os.fsencode(lines))).decode()
-    if len(packed) > MAX_PACKED_BYTES:
-        largest = max(variables, key=lambda name: len(variables[name]))
-        raise UsageError(
-            f"The environment takes {len(packed):,} bytes when packed, and a job on Ray can have {MAX_PACKED_BYTES:,}. "
-            f"Unset the largest variable, {largest}."
-        )
-    return packed
+def readers(group: str | None) -> Audience:
+    """Who may read a job's environment. `group` is the cluster profile's `ray_group`."""
+    if group is None:
+        return NOBODY
+    try:
+        number = grp.getgrnam(group).gr_gid
+    except (KeyError, ValueError):
+        number = None
+    if number is None or (os.getuid() and number not in (os.getgid(), *os.getgroups())):
+        raise UsageError(f"The cluster profile's ray_group is {group!r}, which is none of your groups. See `id`.")
+    return Audience(group=number)
+
+
+def write(path: Path, variables: Mapping[str, str], audience: Audience) -> None:
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+        audience.limit(path, 0o644)
+        file.write(os.fsencode("\n".join(_export(name, value) for name, value in variables.items())))
+
+
+def loading_lines(path: Path) -> list[str]:
+    """Lines that load and delete such a file. They are for bash, since the set-up lines may be what brings Python."""
+    file = shlex.quote(str(path))
+    return [
+        f'export {_OF_THE_HEAD}="$(env -0 -u {_JOB_CONFIG} | gzip | base64)"',
+        f'eval "$(cat {file}; rm -f {file})"',
+    ]
 
 
 def take_for_ranks(of_launcher: Collection[str]) -> dict[str, str]:
@@ -76,7 +86,7 @@ def take_for_ranks(of_launcher: Collection[str]) -> dict[str, str]:
 
 
 def on_this_node(changes: Mapping[str, str]) -> dict[str, str]:
-    own = {name: value for name, value in os.environ.items() if name not in (PACKED, _JOB_CONFIG)}
+    own = {name: value for name, value in os.environ.items() if name not in (_PACKED, _JOB_CONFIG)}
     joined = {
         name: ":".join(dict.fromkeys(f"{changes[name]}:{own[name]}".split(":")))
         for name in _SEARCH_PATHS

@@ -100,7 +100,7 @@ def _hides_credential(path: Path) -> bool:
     with suppress(OSError):
         content = b"" if path.is_symlink() or not path.is_file() else path.read_bytes()
         if b"\0" in content or b"PRIVATE KEY" in content:
-            return secrecy.holds_credential(content.replace(b"\0", b""))
+            return secrecy.holds_credential(content)
     return False
 
 

@@ -6,6 +6,7 @@ import io
 import json
 import os
 import re
+import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import chdir, contextmanager, redirect_stderr
 from typing import TYPE_CHECKING, Any
@@ -18,6 +19,7 @@ from .. import secrecy
 from ..compose import Composer
 from ..composed import Composed
 from ..config import Config, in_scope, is_excluded
+from ..hydra_files import limited_expansion
 
 if TYPE_CHECKING:
     from .project import DoraProject
@@ -76,6 +78,11 @@ class MainComposer(Composer):
         self.project, self.groups, self._main = project, frozenset(), project.entry
         self.solvers, self.default_choices = frozenset(), {}
 
+    def files(self) -> list[str]:
+        """The module of the `main`, which has the defaults."""
+        module = sys.modules.get((self.project.main or "").partition(":")[0])
+        return [module.__file__] if module and module.__file__ else []
+
     def excludes(self, key: str) -> bool:
         return is_excluded(key, self._main.dora.exclude)
 
@@ -96,7 +103,7 @@ class MainComposer(Composer):
             raise secret.refusal("An argument")
         complaint = io.StringIO()
         try:
-            with chdir(self.project.root), redirect_stderr(complaint):
+            with limited_expansion(), chdir(self.project.root), redirect_stderr(complaint):
                 xp = self._main.get_xp(list(overrides))
         except SystemExit as stop:
             if not stop.code:

@@ -20,6 +20,7 @@ from ... import records
 from ...errors import OrchError, RecordError, UsageError
 from ...experiment.datafiles import Problems, Record, kind_of, read_records
 from ...progress import progress_bar
+from ...secrets.audience import Audience
 from ...text import count
 from .encoding import Encoder, Tokens
 from .options import held_out_count
@@ -173,11 +174,12 @@ class Tokenizing:
         problems.check()
         return summary
 
-    def build(self, files: Sequence[Path], folder: Path, key: str) -> None:
+    def build(self, files: Sequence[Path], folder: Path, key: str, audience: Audience) -> None:
         """The folder appears whole. Of several jobs that build it at once, the first to finish wins."""
         draft = folder.with_name(f".{folder.name}.{os.urandom(6).hex()}.tmp")
         try:
             draft.mkdir(parents=True)
+            audience.limit_for_good(draft)
             _remove_abandoned(folder.parent)
             with open(draft / "tokens", "wb") as a, open(draft / "ends", "wb") as b, open(draft / "origins", "wb") as c:
                 summary = self._write(files, a, b, c)

@@ -17,6 +17,7 @@ from ...experiment.checkpoints import list_checkpoints
 from ...experiment.config import resolved
 from ...experiment.datafiles import find_files
 from ...experiment.paths import data_path
+from ...secrets.audience import audience_for
 from ...text import masked
 from ...worker.context import Run
 from . import cache, hub, loading
@@ -91,9 +92,11 @@ class Materials:
         key = f"datasource.{split}"
         files = [file for path in self.sources[split] for file in find_files(self._path(path), key)]
         digest = cache.digest_of(files)
-        folder = self._run.store.folder / "cache" / "tokens" / f"{digest[:16]}-{self._method[:16]}"
+        parent = self._run.store.folder / "cache" / "tokens"
+        audience = audience_for(parent, files)  # Tokens give the text back.
+        folder = parent / "-".join(filter(None, [digest[:16], self._method[:16], audience.label]))
         if not (was_cached := cache.open_cached(folder)):
-            self.tokenizing.build(files, folder, key)
+            self.tokenizing.build(files, folder, key, audience)
         tell(f"{key}: {open_tokens(folder).summary}. {'From the cache' if was_cached else 'Tokenized now'}.")
         return folder, digest
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from ...errors import OrchError
 from ...experiment.store import Store
+from ...secrets.audience import audience_for, own_audience
 from ...text import shorten
 from .source import About, Point, Track
 
@@ -84,6 +85,13 @@ class Tracker(ABC):
 
 def connect(name: str, store: Store, project: Path) -> Tracker:
     return import_module(f".to_{name}", __package__).Destination(store.folder / "trackers" / name, project.name)
+
+
+def keep_private(about: About, path: Path) -> None:
+    """Close a tracker's file or folder to those who can't read the XP that goes into it."""
+    audience, before = audience_for(path.parent, [about.folder]), own_audience(path)
+    if before & audience != before:
+        audience.limit_for_good(path)
 
 
 @contextmanager

@@ -23,7 +23,8 @@ from ...experiment.attempt import TRAIN, mode_of
 from ...experiment.config import Config, from_yaml, leaves, to_yaml
 from ...experiment.store import Store
 from ...experiment.xp import XP
-from ...text import printable
+from ...secrets.variables import TOKEN_FORMATS
+from ...text import masked, printable
 from ..names import name_of
 from ..status import Status
 
@@ -33,6 +34,7 @@ _SECRET = re.compile(
     r"""(://[^/\s:@]*:)[^/\s]*(?=@)|((?:KEY|TOKEN|SECRET|PASSWORD)=)(?!["']?\$)("[^"]*"|'[^']*'|\S+)"""
 )
 """The password in a URL, or what a line of `slurm.setup` gives a variable such as WANDB_API_KEY."""
+_TOKEN = rf"(?s:-----BEGIN [A-Z ]*PRIVATE KEY.*)|(?<![A-Za-z0-9])(?:{'|'.join(TOKEN_FORMATS)})"
 
 
 @dataclass(eq=False)
@@ -72,12 +74,16 @@ def _plain(value: Any) -> Any:
     return value if value is None or isinstance(value, int | float) else _encodable(str(value))
 
 
+def _masked_text(text: str) -> str:
+    return re.sub(_TOKEN, "hidden", _SECRET.sub(r"\1\2hidden", masked(text)))
+
+
 def _masked(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _masked(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_masked(item) for item in value]
-    return _SECRET.sub(r"\1\2hidden", value) if isinstance(value, str) else value
+    return _masked_text(value) if isinstance(value, str) else value
 
 
 def _hash(*parts: Any) -> str:
@@ -141,7 +147,7 @@ def _config_text(status: Status) -> str:
 
 def _shareable_config_text(status: Status) -> str:
     text = _config_text(status)
-    return to_yaml(_masked(_parsed(text, status.sig))) if _SECRET.search(text) else text
+    return to_yaml(_masked(_parsed(text, status.sig))) if _masked_text(text) != text else text
 
 
 def config_of(status: Status) -> Config:

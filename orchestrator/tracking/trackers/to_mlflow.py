@@ -20,11 +20,12 @@ from mlflow.exceptions import MlflowException
 from ...backends.base import State
 from ...errors import OrchError
 from ...extras import need
-from .base import Place, Run, Tracker, fitted, without_passwords
+from .base import Place, Run, Tracker, fitted, keep_private, without_passwords
 from .source import MEDIA, About, Point, Track
 
 MAX_KEY, MAX_PARAM, MAX_TAG = 250, 6000, 5000
 ID_TAG = "orch.id"
+_ARTIFACTS = "mlartifacts"
 _PASSING_TAGS = ("orch.tag.", "orch.param.", "orch.grid")
 """Those that are deleted there when the XP no longer has them."""
 _STATUSES = {State.RUNNING: "RUNNING", State.COMPLETED: "FINISHED", State.FAILED: "FAILED", State.CANCELLED: "KILLED"}
@@ -118,11 +119,12 @@ def _make_database(path: Path) -> None:
 class Destination(Tracker):
     def __init__(self, default: Path, project: str) -> None:
         uri, artifacts = os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{default}/mlflow.db", None
+        self._database: Path | None = None
         if uri.startswith("sqlite:///") and "?" not in uri:
             for module in ("sqlalchemy", "alembic"):
                 need(module, "mlflow", "MLflow on SQLite")
-            path = Path(uri.removeprefix("sqlite:///")).resolve()
-            uri, artifacts = f"sqlite:///{path}", (path.parent / "mlartifacts").as_uri()
+            path = self._database = Path(uri.removeprefix("sqlite:///")).resolve()
+            uri, artifacts = f"sqlite:///{path}", path.with_name(_ARTIFACTS).as_uri()
             if not path.exists():
                 _make_database(path)
         self._client = MlflowClient(uri)
@@ -161,6 +163,10 @@ class Destination(Tracker):
         return found[0] if found else None
 
     def open(self, about: About, place: Place) -> Run:
+        if self._database:  # One file has all the runs, so it is as private as the most private of them.
+            self._database.with_name(_ARTIFACTS).mkdir(exist_ok=True)
+            for path in (self._database, self._database.with_name(_ARTIFACTS)):
+                keep_private(about, path)
         if run := self._find(about, place):
             return _Run(self._client, run, is_empty=False)
         started, name = _milliseconds(about.started), _value(about.title, MAX_KEY)

@@ -23,7 +23,8 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from ...backends.base import State
 from ...experiment.media import Media
-from .base import Place, Run, Tracker
+from ...secrets.audience import audience_for
+from .base import Place, Run, Tracker, keep_private
 from .source import MEDIA, About, Point
 
 VARIABLE = "ORCH_TENSORBOARD_DIR"
@@ -71,7 +72,6 @@ class _Run(Run):
     can_rewind = True
 
     def __init__(self, folder: Path, sizes: dict[str, int], revision: int) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
         found = sorted(folder.glob(_FILES))
         self.is_empty = not sizes
         for path in found:
@@ -159,6 +159,11 @@ class Destination(Tracker):
             return False
 
     def open(self, about: About, place: Place) -> Run:
-        own = self._folder / _folder_name(about.grid or "") / _folder_name(f"{about.run_id} {about.name}")
+        is_open = audience_for(self._folder, [about.folder]).is_everyone  # The folder's name shows to all.
+        name = f"{about.run_id} {about.name}" if is_open else about.run_id
+        own = self._folder / _folder_name(about.grid or "") / _folder_name(name)
         sizes = place["sizes"] if self.still_has(place) else {}
-        return _Run(Path(place.get("folder", own)), sizes, place.get("revision", 0))
+        folder = Path(place.get("folder", own))
+        folder.mkdir(parents=True, exist_ok=True)
+        keep_private(about, folder)
+        return _Run(folder, sizes, place.get("revision", 0))

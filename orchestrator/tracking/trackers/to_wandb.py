@@ -23,7 +23,7 @@ from ...backends.base import State
 from ...errors import OrchError
 from ...experiment.media import Media
 from ...extras import need
-from .base import Place, Run, Tracker, fitted, without_passwords
+from .base import Place, Run, Tracker, fitted, keep_private, without_passwords
 from .source import EPOCH, MEDIA, STEP, About, Point, Track
 
 MAX_TAG, MAX_NAME = 64, 128
@@ -87,6 +87,7 @@ class _Run(Run):
             ),
         )
         self.is_empty = not self._run.resumed
+        keep_private(about, Path(self._run.dir).parent)
         self.place = {"folder": str(Path(self._run.dir).parent)}
         summary = self._run.summary if self._run.resumed else {}
         self._resumed_after = {kind: summary.get(axis, -math.inf) for kind, axis in _AXES.items()}
