@@ -1,13 +1,13 @@
 """Where attempts run."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from .. import records
 from ..errors import UsageError, did_you_mean
-from ..experiment.attempt import Request
+from ..experiment.attempt import Attempt, Request
 from ..experiment.clusters import Profile, has_slurm
 from ..experiment.from_dora.records import DORA
 from ..experiment.project import Project
@@ -19,7 +19,7 @@ NAMES = ("local", "slurm", "ray")
 
 
 def is_cluster(name: str) -> bool:
-    """Whether its jobs run on other machines, with the resources and the time limit that they ask for."""
+    """Whether its jobs run on other machines, with the resources that they ask for."""
     return name in ("slurm", "ray")
 
 
@@ -58,6 +58,16 @@ def get_source(name: str, store: Store, place: str = "") -> JobSource:
     return Foreground() if name == Foreground.name else get_backend(name, store)
 
 
+def stranded_attempts(store: Store, attempts: Sequence[Attempt]) -> list[Attempt]:
+    """Those of this user's attempts whose jobs wait in this machine's queue, and can no longer start as submitted."""
+    local = [attempt for attempt in attempts if attempt.request.backend == "local"]
+    if not local:
+        return []
+    from .local.backend import LocalBackend
+
+    return LocalBackend(store).stranded(local)
+
+
 def sent_to(submission: Path) -> tuple[str, str]:
     """The back end of a submission, by the files in its folder, and the place if they tell that too."""
     from .ray.submission import PLAN, Plan
@@ -79,7 +89,7 @@ def job_on(name: str, resources: Mapping[str, Any]) -> RunningJob:
         return RayJob(Resources(**resources))
     from .local.inside import LocalJob
 
-    return LocalJob(is_queued=name == "local")
+    return LocalJob(Resources(**resources), is_queued=name == "local")
 
 
 def get_running_job(request: Request) -> RunningJob:

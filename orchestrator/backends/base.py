@@ -57,6 +57,8 @@ class Job:
     """No worker of orch's ran in it, so there are no other records to weigh."""
     message: str | None = None
     """More on the reason, where the job could leave no record of it."""
+    is_stranded: bool = False
+    """It is pending, and won't start until its user does what `reason` says."""
 
     @property
     def is_live(self) -> bool:

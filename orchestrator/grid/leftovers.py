@@ -1,9 +1,11 @@
 """Finishing what other launchers left undone, and writing down what the scheduler will forget."""
 
+import os
 import time
 from collections.abc import Sequence
 from contextlib import suppress
 
+from ..backends import stranded_attempts
 from ..backends.base import State
 from ..errors import OrchError
 from ..experiment.attempt import Attempt, Ending
@@ -13,6 +15,7 @@ from ..tracking.verdict import ABANDONED
 from .stopping import cancel_attempts
 
 STRAY_SECONDS = 86400
+STRANDED = "its job could no longer start as submitted"
 
 
 def _may_have_a_stray_job(attempt: Attempt) -> bool:
@@ -22,7 +25,24 @@ def _may_have_a_stray_job(attempt: Attempt) -> bool:
     return (ending := attempt.ending()) is not None and ending.reason == ABANDONED
 
 
+def _withdraw_stranded(store: Store, statuses: Sequence[Status]) -> None:
+    """Take local jobs that can't start any more out of the queue, and mark their XPs as still to be submitted.
+
+    A new attempt, unlike the old job in another environment, records what it really runs with.
+    """
+    pending = [status for status in statuses if status.state == State.PENDING]
+    stranded = stranded_attempts(store, [status.attempt for status in pending if status.attempt])
+    folders = {attempt.folder for attempt in stranded}
+    for status in pending:
+        if status.attempt and status.attempt.folder in folders and not status.attempt.is_cancelled():
+            status.attempt.end(Ending("unsubmitted", STRANDED))
+            status.state, status.reason, status.live = State.NEW, STRANDED, False
+    cancel_attempts(store, stranded)
+
+
 def tidy_up(store: Store, statuses: Sequence[Status]) -> None:
+    """Settle what was left half done. The statuses of XPs that this leaves without a job are changed to say so."""
+    _withdraw_stranded(store, statuses)
     strays = []
     for status in statuses:
         attempt, verdict = status.attempt, status.verdict
@@ -39,4 +59,4 @@ def tidy_up(store: Store, statuses: Sequence[Status]) -> None:
             strays += [one for one in status.attempts if _may_have_a_stray_job(one)]
             if status.state == State.PENDING and attempt.is_cancelled():  # Whoever cancelled it was killed halfway.
                 strays.append(attempt)
-    cancel_attempts(store, strays)
+    cancel_attempts(store, [attempt for attempt in strays if attempt.request.uid == os.getuid()])

@@ -7,8 +7,8 @@ from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
-from ..backends import is_cluster
 from ..backends.base import State
+from ..backends.foreground import Foreground
 from ..errors import RecordError, UsageError
 from ..experiment.attempt import SILENT_AFTER_SECONDS, TRAIN, Pulse
 from ..experiment.resources import seconds_of
@@ -95,9 +95,9 @@ def seconds_left(status: Status) -> float | None:
 
 
 def seconds_to_limit(status: Status) -> float | None:
-    """Until the cluster ends the running job, by the limit that it was submitted with."""
+    """Until the back end ends the running job, by the limit that it was submitted with."""
     pulse = _running_pulse(status)
-    if not (status.attempt and pulse and is_cluster(status.attempt.request.backend)):
+    if not (status.attempt and pulse and status.attempt.request.backend != Foreground.name):
         return None
     resources = status.attempt.request.resources
     extra = resources.get("additional_parameters")

@@ -1,25 +1,30 @@
 """Submitting to the local queue, and reading states from it."""
 
+import math
 import os
+import pwd
 import shlex
 import signal
 import socket
-import subprocess
-import threading
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
+from datetime import timedelta
 
-from ... import processes, records
-from ...errors import BackendError
+from ... import processes
+from ...errors import BackendError, RecordError, UsageError
 from ...experiment.attempt import Attempt
-from ...experiment.resources import Resources
+from ...experiment.resources import Resources, seconds_of
 from ...experiment.store import Store
 from ...text import count
-from ..base import Batch, Job, State, job_log
-from . import hardware
-from .queue import Entry, Queue
+from ..base import Batch, Job, State, job_environment, job_log
+from . import hardware, inside
+from .queue import Entry, Queue, Ticket
+from .submitter import SubmitterState, forget, revive_runners, starting_runner
+
+SPAWN_SECONDS = 2
+"""How long `cancel` waits for a job that has its room to get its process."""
 
 
 @dataclass
@@ -35,7 +40,10 @@ def share_for(resources: Resources) -> Share:
     gpus = min(resources.gpus, all_gpus)
     ranks = 1 if resources.one_task_per_node else gpus or resources.gpus or resources.cpu_ranks
     if gpus:
-        return Share(ranks, gpus, max(1, all_cpus * gpus // all_gpus))
+        cpus, installed = all_cpus * gpus // all_gpus, len(hardware.installed_gpus())
+        if installed > all_gpus:  # The hidden GPUs may have another project's jobs, which need their part of the cores.
+            cpus = min(cpus, (os.cpu_count() or 1) * gpus // installed)
+        return Share(ranks, gpus, max(1, cpus))
     return Share(ranks, 0, min(all_cpus, ranks * (resources.cpus_per_task or resources.cpus_per_gpu or 1)))
 
 
@@ -43,11 +51,28 @@ def _job_id(token: str, index: int) -> str:
     return f"{token[:6]}_{index}"
 
 
-def _release(runner: "subprocess.Popen[bytes]") -> None:
-    """Let the runner exit once it is idle, and collect it then if this process is still around."""
-    assert runner.stdin
-    runner.stdin.close()
-    threading.Thread(target=runner.wait, daemon=True).start()
+def _job_of(attempt: Attempt) -> tuple[str, int]:
+    return attempt.request.token, attempt.request.index
+
+
+def _time_limit(resources: Resources) -> float:
+    """In seconds. To Slurm, 0 means none."""
+    extra = resources.additional_parameters
+    return seconds_of(extra.get("time") or extra.get("--time") or resources.time or 0) or math.inf
+
+
+def _user_name(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return f"user {uid}"
+
+
+def _moved_before_start(attempt: Attempt) -> bool:
+    """Whether the job was started just as its project was moved, and so never found its XP."""
+    with suppress(RecordError):
+        return not (attempt.ending() or attempt.pulse() or os.path.isdir(attempt.request.project or "."))
+    return False
 
 
 class LocalBackend:
@@ -76,68 +101,122 @@ class LocalBackend:
 
     def render(self, batch: Batch) -> str:
         share = share_for(batch.resources)
+        seconds = _time_limit(batch.resources)
+        limit = "" if seconds == math.inf else f", for at most {timedelta(seconds=seconds)} at a time"
         return (
             f"# {count(batch.size, 'job')} in the local queue, each with {count(share.ranks, 'rank')} on "
-            f"{count(share.gpus, 'GPU')} and {count(share.cpus, 'core')}. Set-up lines and time limits don't apply.\n"
+            f"{count(share.gpus, 'GPU')} and {count(share.cpus, 'core')}{limit}. Set-up lines don't apply.\n"
             f"cd {shlex.quote(str(batch.project))}\n{shlex.join(batch.worker_command())} INDEX\n"
         )
 
     def submit(self, batch: Batch) -> list[str]:
         share = share_for(batch.resources)
+        variables = job_environment() | {
+            inside.TIME_LIMIT: str(_time_limit(batch.resources)),
+            inside.BOOKINGS: " ".join(inside.own_bookings()),
+        }
+        submitter = SubmitterState.of_this_process(self.queue, batch.project, variables)
         try:
-            runner, process = self.queue.start_runner()
+            self.queue.create()
+            with starting_runner(batch.token, submitter) as runner:
+                for index in range(batch.size):
+                    entry = Entry(
+                        token=batch.token,
+                        index=index,
+                        command=[*batch.worker_command(), str(index)],
+                        cwd=str(batch.project),
+                        log=os.fspath(job_log(batch.folder, index)),
+                        ranks=share.ranks,
+                        gpus=share.gpus,
+                        cpus=share.cpus,
+                        all_gpus=hardware.gpus(),
+                        all_cpus=hardware.cpus(),
+                        process=runner,
+                    )
+                    self.queue.add(entry)
         except OSError as error:
-            raise BackendError(f"The local queue in {self.queue.folder} can't be started: {error}") from None
-        try:
-            for index in range(batch.size):
-                entry = Entry(
-                    token=batch.token,
-                    index=index,
-                    command=[*batch.worker_command(), str(index)],
-                    cwd=str(batch.project),
-                    log=os.fspath(job_log(batch.folder, index)),
-                    ranks=share.ranks,
-                    gpus=share.gpus,
-                    cpus=share.cpus,
-                    all_gpus=hardware.gpus(),
-                    all_cpus=hardware.cpus(),
-                    process=process,
-                )
-                records.write(Path(self.queue.folder, "waiting", f"{time.time_ns()}-{batch.token}_{index}"), entry)
-        finally:
-            _release(runner)
+            raise BackendError(f"The local queue in {self.queue.folder} can't take the jobs: {error}") from None
         return [_job_id(batch.token, index) for index in range(batch.size)]
 
-    def _waiting(self) -> dict[str, str]:
-        return {name.partition("-")[2]: name for name in self.queue.names("waiting")}
+    def _is_own(self, attempt: Attempt, stage: str, ticket: Ticket) -> bool:
+        return attempt.request.uid == os.getuid() or self.queue.is_own(stage, ticket.name)
 
-    def _started(self) -> dict[str, Entry]:
-        return {f"{entry.token}_{entry.index}": entry for entry in self.queue.started().values()}
+    def _why_stranded(self, attempt: Attempt, ticket: Ticket, has_runner: bool) -> str | None:
+        """What keeps a waiting job from ever starting, and what to do. None if it only needs room."""
+        entry = self.queue.read("waiting", ticket.name)
+        is_own = self._is_own(attempt, "waiting", ticket)
+        if entry and is_own and not os.path.isdir(entry.cwd):
+            return "its project has moved; `orch grid` submits it again"
+        # The record of an earlier orch's runner names no submission, but the entry names that runner.
+        if has_runner or (entry and processes.is_alive(entry.runner)):
+            return None
+        if is_own:
+            return "the environment that it was submitted from is gone; `orch grid` submits it again"
+        return f"its runner has died; it waits for {_user_name(attempt.request.uid)} to run `orch grid`"
 
     def states(self, attempts: Sequence[Attempt]) -> list[Job | None]:
-        # In this order: a job enters `started` before it leaves `waiting`.
-        waiting, started = self._waiting(), self._started()
-        if waiting and not self.queue.has_runner():
-            _release(self.queue.start_runner()[0])
+        revive_runners(self.queue)
+        runners = self.queue.runners()
+        # A job enters its next folder before it leaves the last, and goes back to `waiting` when it is requeued.
+        waiting = {ticket.job: ticket for ticket in self.queue.tickets("waiting")}
+        running = {ticket.job for ticket in self.queue.running()}
+        waiting |= {ticket.job: ticket for ticket in self.queue.tickets("waiting")}
+        hindrances: dict[str, str | None] = {}
         jobs: list[Job | None] = []
-        for request in (attempt.request for attempt in attempts):
-            key, job_id = f"{request.token}_{request.index}", _job_id(request.token, request.index)
-            if key in started:
+        for attempt in attempts:
+            job_id = _job_id(*_job_of(attempt))
+            if _job_of(attempt) in running:
                 jobs.append(Job(State.RUNNING, None, job_id))
+            elif ticket := waiting.get(_job_of(attempt)):
+                if ticket.token not in hindrances:
+                    hindrances[ticket.token] = self._why_stranded(attempt, ticket, ticket.token in runners)
+                hindrance = hindrances[ticket.token]
+                jobs.append(Job(State.PENDING, hindrance or "waiting for room", job_id, is_stranded=bool(hindrance)))
+            elif _moved_before_start(attempt):
+                jobs.append(Job(State.NEW, "its project moved before it started", job_id, is_whole_story=True))
             else:
-                jobs.append(Job(State.PENDING, "waiting for room", job_id) if key in waiting else None)
+                jobs.append(None)
         return jobs
 
+    def stranded(self, attempts: Sequence[Attempt]) -> list[Attempt]:
+        """Those of this user's attempts whose jobs wait, and that nothing is left to start."""
+        jobs = self.states(attempts)
+        waiting = {ticket.job: ticket for ticket in self.queue.tickets("waiting")}
+        return [
+            attempt
+            for attempt, job in zip(attempts, jobs, strict=True)
+            if job and job.is_stranded and _job_of(attempt) in waiting
+            if self._is_own(attempt, "waiting", waiting[_job_of(attempt)])
+        ]
+
+    def _require_own(self, attempts: dict[tuple[str, int], Attempt]) -> None:
+        queued = [("waiting", ticket) for ticket in self.queue.tickets("waiting")]
+        queued += [("started", ticket) for ticket in self.queue.running()]
+        for stage, ticket in queued:
+            attempt = attempts.get(ticket.job)
+            if attempt and os.getuid() != 0 and not self._is_own(attempt, stage, ticket):
+                owner = _user_name(attempt.request.uid)
+                raise UsageError(f"The job of {attempt.xp_folder.name} belongs to {owner}. Ask them to cancel it.")
+
     def cancel(self, attempts: Sequence[Attempt]) -> None:
-        keys = {f"{attempt.request.token}_{attempt.request.index}": attempt for attempt in attempts}
-        waiting = self._waiting()
-        for key in keys:
-            if key in waiting:
-                self.queue.remove("waiting", waiting[key])
-        for name, entry in self.queue.started().items():
-            # A job that is only reserved still has its runner's process. It will see the request as it starts.
-            if (attempt := keys.get(f"{entry.token}_{entry.index}")) and not name.endswith(f"@{entry.process['pid']}"):
-                if attempt.is_overdue():
-                    processes.kill(entry.process)
-                else:
-                    processes.send(entry.process, signal.SIGTERM)
+        """It only deletes files and sends signals, so it works on a full disk."""
+        chosen = {_job_of(attempt): attempt for attempt in attempts}
+        self._require_own(chosen)
+        for ticket in self.queue.tickets("waiting"):
+            if ticket.job in chosen:
+                self.queue.remove("waiting", ticket.name)
+        patience = time.monotonic() + SPAWN_SECONDS
+        while True:
+            running = {ticket: entry for ticket, entry in self.queue.running().items() if ticket.job in chosen}
+            # Until it is spawned, a job has no parent, and its runner's process stands in for its own.
+            if all(entry.parent for entry in running.values()) or time.monotonic() > patience:
+                break
+            time.sleep(0.05)
+        for ticket, entry in running.items():
+            if entry.parent and chosen[ticket.job].is_overdue():
+                processes.kill(entry.process)
+            elif entry.parent:
+                processes.send(entry.process, signal.SIGTERM)
+        for token in {token for token, _ in chosen}:
+            if not self.queue.has_jobs_of(token):
+                forget(token)

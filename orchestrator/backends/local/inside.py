@@ -1,25 +1,47 @@
 """A process on this machine as a worker sees it: alone, or a rank started by torchrun."""
 
+import dataclasses
 import math
 import os
 import socket
+import time
 from collections.abc import Sequence
+from pathlib import Path
 
 from ... import processes
 from ...errors import BackendError
 from ...experiment.attempt import Attempt, Ending
+from ...experiment.resources import Resources
 from ..base import Placement
 from . import hardware
+from .queue import Queue, Ticket
+
+# What a runner tells its jobs.
+ENTRY = "ORCH_JOB_ENTRY"
+"""The job's file in the queue."""
+TIME_LIMIT = "ORCH_JOB_TIME_LIMIT"
+"""In seconds, or `inf`."""
+DEADLINE = "ORCH_JOB_DEADLINE"
+"""When that runs out, by `time.monotonic()`: a clock that all processes share, and that rests while a laptop sleeps."""
+BOOKINGS = "ORCH_JOB_BOOKINGS"
+
+
+def own_bookings() -> list[str]:
+    """The booking of the job that this process is part of, if any, and then those of the jobs that submitted it."""
+    return os.environ.get(BOOKINGS, "").split()
 
 
 class LocalJob:
-    def __init__(self, is_queued: bool = False) -> None:
-        self.is_queued = is_queued
+    def __init__(self, resources: Resources, is_queued: bool) -> None:
+        self.resources, self.is_queued = resources, is_queued
+        self._entry = Path(os.environ.get(ENTRY, ""))
+        self._ticket = Ticket.parse(self._entry.name) if is_queued else None
 
     def placement(self) -> Placement:
         ranks = int(os.environ.get("WORLD_SIZE", 1))
         rank = int(os.environ.get("RANK", 0))
         local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
+        requeues = self._ticket.restart if self._ticket else 0
         return Placement(
             rank=rank,
             ranks=ranks,
@@ -27,15 +49,18 @@ class LocalJob:
             local_ranks=local_ranks,
             cpus=max(1, int(os.environ.get("ORCH_JOB_CPUS") or processes.cpu_count()) // local_ranks),
             hosts=[socket.gethostname()],
-            restart=int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)),
+            restart=requeues + int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)),
             gpus=len(hardware.gpus()) if self.is_queued else None,
         )
 
     def stop_time(self) -> float:
-        return math.inf
+        if self._ticket is None:
+            return math.inf
+        seconds_left = float(os.environ[DEADLINE]) - time.monotonic()
+        return time.time() + seconds_left - self.resources.warning_seconds(float(os.environ[TIME_LIMIT]))
 
     def interruption(self) -> str | None:
-        return None
+        return "time limit" if self.stop_time() - time.time() <= 1 else None  # The worker stops up to a second early.
 
     def earlier_ending(self, earlier: Attempt) -> Ending | None:
         return None
@@ -50,4 +75,12 @@ class LocalJob:
         pass
 
     def requeue(self, avoiding: Sequence[str] = ()) -> None:
-        raise BackendError("Only a scheduler can requeue a job.")
+        queue = Queue(self._entry.parent.parent)
+        entry = queue.read("started", self._entry.name) if self._ticket else None
+        if self._ticket is None or entry is None:
+            raise BackendError("The local queue has no record of it.")
+        waiting = dataclasses.replace(entry, process=entry.runner, parent=None, given_gpus=[])
+        try:
+            queue.add(waiting, self._ticket.restart + 1)
+        except OSError as error:
+            raise BackendError(f"The local queue in {queue.folder} can't be written: {error.strerror}.") from None

@@ -1,114 +1,221 @@
-"""Starts the queue's jobs as room frees up, and exits when it has none left.
+"""python -m orchestrator.backends.local.runner QUEUE TOKEN
 
-Each command that submits has a runner of its own, so that jobs get the environment they were submitted from. A
-runner also starts the jobs of runners that died.
+Starts the jobs of one submission as room frees up, holds them to their time limit, and exits when it has none left.
+It has its submitter's environment and user, and starts no job of anyone else.
 """
 
 import dataclasses
+import math
 import os
-import select
 import signal
 import subprocess
 import sys
+import time
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ... import processes, records
+from ...errors import OrchError, RecordError
+from ...processes import Process
 from ..last_words import LOCAL_OUT_OF_MEMORY
-from .queue import Entry, Queue
+from . import hardware, inside
+from .bookings import Booking, book, current_bookings, release, room_for
+from .queue import Entry, Queue, Ticket
+from .submitter import forget, revive_runners
 
 POLL_SECONDS = 0.1
+REVIVE_SECONDS = 5
+KILL_WAIT_SECONDS = 30
+"""How long a job may outlast its time limit. It is Slurm's default."""
+OUT_OF_TIME = "orch: error: the job didn't stop when it was warned, and was killed DUE TO TIME LIMIT"
 
 
-def _room_for(entry: Entry, others: list[Entry]) -> list[str] | None:
-    """The GPUs to give the job, or None if it must wait."""
-    busy = {gpu for other in others for gpu in other.given_gpus}
-    free = [gpu for gpu in entry.all_gpus if gpu not in busy]
-    if entry.gpus:
-        return free[: entry.gpus] if len(free) >= entry.gpus else None
-    return [] if sum(other.cpus for other in others) + entry.cpus <= entry.all_cpus else None
+@dataclass
+class StartedJob:
+    entry: Entry
+    deadline: float
+    child: "subprocess.Popen[bytes] | None" = None
+    """None if an earlier runner started it."""
+    oom_kills: int = field(default_factory=processes.oom_kills)
+    """The kernel's count when it started."""
+
+    def has_ended(self) -> bool:
+        return self.child.poll() is not None if self.child else not processes.is_alive(self.entry.process)
+
+    def ran_out_of_memory(self) -> bool:
+        was_killed = self.child is not None and self.child.returncode == -signal.SIGKILL
+        return was_killed and self.oom_kills < processes.oom_kills()
+
+    def kill_at_time_limit(self) -> None:
+        _log(self.entry, OUT_OF_TIME)
+        self.deadline, self.oom_kills = math.inf, sys.maxsize
+        processes.send(self.entry.process, signal.SIGSTOP)  # Or it would blame its ranks' deaths on something else.
+        processes.kill(self.entry.process)
+
+
+def _log(entry: Entry, line: str) -> None:
+    with suppress(OSError), open(entry.log, "a") as log:
+        print(line, file=log)
 
 
 class Runner:
-    def __init__(self, queue: Queue) -> None:
-        self.queue = queue
+    def __init__(self, queue: Queue, token: str) -> None:
+        self.queue, self.token = queue, token
         self.me = processes.identify()
-        self.children: dict[str, subprocess.Popen[bytes]] = {}
-        self.owners: dict[str, int] = {}
-        """The waiting jobs in order, each with its runner's process id."""
-        self.oom_kills: dict[str, int] = {}
-        """The kernel's count when each child started."""
+        self.time_limit = float(os.environ[inside.TIME_LIMIT])
+        self.lenders = inside.own_bookings()
+        self.jobs: dict[str, StartedJob] = {}
+        self.first_in_line: Ticket | None = None
+        """The job that waits for room, if it is this runner's turn."""
+        self.place_in_line = f"waiting@{self.me['pid']}"
+        """The name of that job's booking."""
+        self.ahead: dict[str, Process] = {}
+        """Other submissions' runners, as last seen. There can be dozens that each look several times a second."""
 
     def run(self) -> None:
-        submitting = True
+        self._adopt_jobs()
+        revived, last_error = time.monotonic(), ""
         while True:
-            is_next = self.children or next(iter(self.owners.values()), self.me["pid"]) == self.me["pid"]
-            pause = (POLL_SECONDS if is_next else 5 * POLL_SECONDS) + len(self.owners) / 10_000
-            # The end of input is seen first, so that a job written just before it is not missed.
-            if select.select([sys.stdin] if submitting else [], [], [], pause)[0]:
-                submitting = False
-            self._reap()
-            while self._start_next():
-                pass
-            if not (submitting or self.children or self._has_waiting_jobs()):
-                break
+            began = time.monotonic()
+            try:
+                self._watch_jobs()
+                if not self._start_jobs() and not self.jobs:
+                    break
+            except (OSError, OrchError) as error:  # A full disk, say. The jobs wait until that is over.
+                if repr(error) != last_error:
+                    with suppress(OSError):
+                        print(f"{time.ctime()}: jobs of {self.token} can't start: {error}", flush=True)
+                last_error = repr(error)
+            is_active = self.jobs or self.first_in_line
+            if is_active and began - revived > REVIVE_SECONDS:
+                revive_runners(self.queue)
+                revived = began
+            time.sleep(POLL_SECONDS * (1 if is_active else 5) + min(5, 5 * (time.monotonic() - began)))
+        forget(self.token)
         self.queue.remove("runners", str(os.getpid()))
 
-    def _is_mine(self, entry: Entry | None) -> bool:
-        return entry is not None and (entry.process["pid"] == self.me["pid"] or not processes.is_alive(entry.process))
+    def _adopt_jobs(self) -> None:
+        """Take over the jobs that an earlier runner of this submission has started."""
+        bookings = current_bookings()
+        for ticket in self.queue.tickets("started"):
+            entry = self.queue.read("started", ticket.name) if ticket.token == self.token else None
+            if entry and not processes.is_alive(entry.runner):
+                deadline = bookings[ticket.name].deadline if ticket.name in bookings else math.inf
+                self.jobs[ticket.name] = StartedJob(entry, deadline)
 
-    def _has_waiting_jobs(self) -> bool:
-        """A dead runner's jobs further back are left to whoever owns the head of the queue, who outlasts this one."""
-        if not self.owners:
-            return False
-        return self.me["pid"] in self.owners.values() or self._is_mine(
-            self.queue.read("waiting", next(iter(self.owners)))
-        )
+    def _watch_jobs(self) -> None:
+        for name, job in list(self.jobs.items()):
+            if job.has_ended():
+                if job.ran_out_of_memory():
+                    _log(job.entry, LOCAL_OUT_OF_MEMORY)
+                self._give_back(name)
+                del self.jobs[name]
+            elif time.monotonic() > job.deadline + KILL_WAIT_SECONDS:
+                job.kill_at_time_limit()
 
-    def _look_at_queue(self) -> None:
-        """Each entry is read once, since there can be thousands, and dozens of runners that look."""
-        known, self.owners = self.owners, {}
-        for name in self.queue.names("waiting"):
-            if pid := known.get(name) or ((entry := self.queue.read("waiting", name)) and entry.process["pid"]):
-                self.owners[name] = pid
+    def _give_back(self, name: str) -> None:
+        self.queue.remove("started", name)
+        release(name)
 
-    def _reap(self) -> None:
-        for name, child in list(self.children.items()):
-            if child.poll() is None:
+    def _start_jobs(self) -> bool:
+        """Start as many jobs as have room. Returns whether any is left that this runner may start later."""
+        ahead: set[str] = set()
+        for ticket in self.queue.tickets("waiting"):
+            if ticket.token != self.token:
+                ahead.add(ticket.token)
                 continue
-            del self.children[name]
-            was_an_oom_kill = self.oom_kills.pop(name) < processes.oom_kills()
-            if child.returncode == -signal.SIGKILL and was_an_oom_kill and (entry := self.queue.read("started", name)):
-                with suppress(OSError), open(entry.log, "a") as log:
-                    print(LOCAL_OUT_OF_MEMORY, file=log)
-            self.queue.remove("started", name)
+            try:
+                entry = records.read(self.queue.folder / "waiting" / ticket.name, Entry)
+            except RecordError:
+                self.queue.remove("waiting", ticket.name)  # Its attempt shows as never started, and the queue goes on.
+                continue
+            if entry is None:
+                continue
+            if not os.path.isdir(
+                entry.cwd
+            ):  # The project has moved, so the jobs wait for `orch grid` in its new place.
+                break
+            if self._must_let_pass(ahead) or self._is_still_stopping(entry):
+                self._leave_line()
+                return True
+            if not self._start(ticket, entry):
+                self._stand_in_line(ticket, entry)
+                return True
+        self._leave_line()
+        if self.time_limit == math.inf:  # Else a job may yet be requeued.
+            forget(self.token)
+        return False
 
-    def _start_next(self) -> bool:
-        self._look_at_queue()
-        waiting = list(self.owners)
-        entry = self.queue.read("waiting", waiting[0]) if waiting else None
-        if entry is None or not self._is_mine(entry):
+    def _must_let_pass(self, tokens: set[str]) -> bool:
+        """Whether one of these submissions, which are ahead in the queue, has a runner to start its job."""
+        if not tokens or (self.lenders and current_bookings().keys() & set(self.lenders)):
             return False
-        name, running = waiting[0], self.queue.started()
-        gpus = _room_for(entry, list(running.values()))
+        if any(processes.is_alive(self.ahead[token]) for token in tokens & self.ahead.keys()):
+            return True
+        self.ahead = self.queue.runners()
+        return bool(tokens & self.ahead.keys())
+
+    def _is_still_stopping(self, entry: Entry) -> bool:
+        """Whether the job has requeued itself, and its last start has yet to exit."""
+        return any(job.entry.index == entry.index for job in self.jobs.values())
+
+    def _stand_in_line(self, ticket: Ticket, entry: Entry) -> None:
+        """Tell the user's other projects what the first job of this queue waits for."""
+        if ticket != self.first_in_line:
+            gpus = [hardware.gpu_id(gpu) for gpu in entry.all_gpus] if entry.gpus else []
+            wanted = Booking(self.me, gpus, entry.cpus, hardware.cores(), waiting_since_ns=ticket.queued_ns)
+            book(self.place_in_line, wanted)
+            self.first_in_line = ticket
+
+    def _leave_line(self) -> None:
+        if self.first_in_line:
+            release(self.place_in_line)
+            self.first_in_line = None
+
+    def _room_for(self, ticket: Ticket, entry: Entry, own_name: str) -> list[str] | None:
+        bookings = current_bookings()
+        for other in self.queue.tickets("started"):  # Colleagues who share the XP folder have their bookings elsewhere.
+            started = None if other.name in bookings else self.queue.read("started", other.name)
+            if started and processes.is_alive(started.process):
+                bookings[other.name] = Booking.of(started)
+        for name in (own_name, self.place_in_line):
+            bookings.pop(name, None)
+        return room_for(entry, ticket.queued_ns, self.lenders, bookings)
+
+    def _record(self, name: str, entry: Entry, deadline: float = math.inf) -> None:
+        booking = dataclasses.replace(
+            Booking.of(entry), cores=hardware.cores(), lenders=self.lenders, deadline=deadline
+        )
+        book(name, booking)
+        records.write(self.queue.folder / "started" / name, entry)
+
+    def _start(self, ticket: Ticket, entry: Entry) -> bool:
+        """Start the job if there is room for it."""
+        name = f"{ticket.name}@{self.me['pid']}"
+        gpus = self._room_for(ticket, entry, name)
         if gpus is None:
             return False
         entry = dataclasses.replace(entry, process=self.me, given_gpus=gpus)
-        # Reserve, then look again: of two runners that go for the same room, at least one sees the other and yields.
-        reserved = f"{name}@{self.me['pid']}"
-        records.write(self.queue.folder / "started" / reserved, entry)
-        others = [other for other_name, other in self.queue.started().items() if other_name != reserved]
-        if _room_for(entry, others) != gpus or not self.queue.remove("waiting", name):
-            self.queue.remove("started", reserved)
-            return False
-        self._spawn(reserved, entry)
-        return True
+        try:
+            # Reserve, then look again: of two runners that go for one room, at least one sees the other and yields.
+            self._record(name, entry)
+            if self._room_for(ticket, entry, name) == gpus and self.queue.remove("waiting", ticket.name):
+                self._spawn(name, entry)
+        finally:
+            if name not in self.jobs:
+                self._give_back(name)
+        return name in self.jobs
 
     def _spawn(self, name: str, entry: Entry) -> None:
+        deadline = time.monotonic() + self.time_limit
         environment = os.environ | {
             "CUDA_VISIBLE_DEVICES": ",".join(entry.given_gpus),
             "ORCH_JOB_RANKS": str(entry.ranks),
             "ORCH_JOB_CPUS": str(entry.cpus),
+            inside.ENTRY: str(self.queue.folder / "started" / name),
+            inside.DEADLINE: str(deadline),
+            inside.BOOKINGS: " ".join([name, *self.lenders]),
         }
         try:
             with open(entry.log, "ab") as log:
@@ -122,13 +229,13 @@ class Runner:
                     start_new_session=True,
                 )
         except OSError as error:
-            print(f"{name} can't start: {error}", flush=True)
-            self.queue.remove("started", name)
+            _log(entry, f"orch: error: the job can't start: {error}")
             return
-        self.children[name], self.oom_kills[name] = child, processes.oom_kills()
         entry = dataclasses.replace(entry, process=processes.identify(child.pid), parent=self.me)
-        records.write(self.queue.folder / "started" / name, entry)
+        self.jobs[name] = StartedJob(entry, deadline, child)
+        self._record(name, entry, deadline)
 
 
 if __name__ == "__main__":
-    Runner(Queue(Path(sys.argv[1]))).run()
+    sys.stdin.read()  # Until the command that started it has queued the jobs.
+    Runner(Queue(Path(sys.argv[1])), sys.argv[2]).run()
