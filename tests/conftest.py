@@ -7,6 +7,7 @@ import pytest
 import ray_cluster
 from clusters import Cluster
 from hypothesis import settings
+from labs import Lab
 from made_up import Shelf
 from pacing import pytest_collection_finish, pytest_collection_modifyitems  # noqa: F401
 from support import Sandbox
@@ -169,3 +170,9 @@ def custom(project, request):
         return f"solver._target_={module}.Custom"
 
     return write
+
+
+@pytest.fixture
+def counting(tmp_path, monkeypatch):
+    """A project whose history tells what made it."""
+    yield from _sandbox(Lab(tmp_path / "work"), monkeypatch)

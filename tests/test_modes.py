@@ -25,7 +25,7 @@ from orchestrator.experiment.project import find_project
 from orchestrator.grid.expand import expand
 from orchestrator.grid.launcher import Declared
 from orchestrator.grid.modes.api import evaluate, export, predict
-from orchestrator.grid.sources import check_sources
+from orchestrator.grid.sources import hold_for_parent
 from orchestrator.tracking.dashboard.asking import Asked
 from orchestrator.tracking.dashboard.pages import Pages
 from orchestrator.tracking.trackers.source import Source
@@ -498,7 +498,7 @@ def test_a_source_with_nothing_to_load_is_refused_before_queueing(work, xp):
     def check(source, coming=()):
         project = find_project()
         [wanted] = expand(project.composer(), [Declared([f"continue_from={source}"])], {})
-        check_sources(project, wanted, coming)
+        hold_for_parent(project, wanted, coming, coming)
 
     shelf = Shelf(work.root)
     failed, running = shelf.add("seed=1", state="failed"), shelf.add("seed=2", state="running", history=losses(1))

@@ -14,6 +14,7 @@ def eval_(
     ] = None,
     name: Annotated[str | None, Option(help="What the result is called. By default, after the file.")] = None,
     weights: m.Weights = None,
+    code: m.Code = None,
     distributed: Annotated[bool, Option("--ddp", "-d", help="A rank per GPU, or 2 CPU ranks without one.")] = False,
     ranks: Annotated[int | None, Option("--nproc-per-node", min=1, help="How many ranks. Implies -d.")] = None,
     submit: m.Submit = False,
@@ -36,7 +37,7 @@ def eval_(
     from ..tracking.report import metrics_text
 
     slurm = {"gpus": gpus, "partition": partition, "comment": comment, "constraint": constraint}
-    shared = m.shared(overrides, weights, submit, no_wait, backend, **slurm)
+    shared = m.shared(overrides, weights, code, submit, no_wait, backend, **slurm)
     with m.results_only() as results:
         result = evaluate(sig, data or (), name=name, distributed=ranks or distributed, **shared)
         text = None

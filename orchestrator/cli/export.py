@@ -13,6 +13,7 @@ def export(
     output: Annotated[str | None, Argument(metavar="OUT", help="A new folder, or a file that ends in .pt2.")] = None,
     overrides: m.Overrides = None,
     weights: m.Weights = None,
+    code: m.Code = None,
     format: Annotated[str | None, Option(metavar="safetensors|pt2", help="pt2 is a torch.export program.")] = None,
     adapter: Annotated[bool, Option("--adapter", help="Only LoRA's adapter, in place of the merged model.")] = False,
     force: m.Force = False,
@@ -42,7 +43,7 @@ def export(
     from ..grid.modes import api
 
     slurm = {"gpus": gpus, "partition": partition, "comment": comment, "constraint": constraint}
-    shared = m.shared(overrides, weights, submit, no_wait, backend, **slurm)
+    shared = m.shared(overrides, weights, code, submit, no_wait, backend, **slurm)
     with m.results_only() as results:
         result = api.export(sig, output, format=format, adapter=adapter, force=force, **shared)
         text = f"Exported the {result.done.weights_text} to {result.output}" if result.done else None

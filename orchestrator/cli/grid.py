@@ -23,6 +23,8 @@ def grid(
     cancel: o.Cancel = False,
     clear: o.Clear = False,
     on_drift: o.OnDrift = None,
+    on_stale: o.OnStale = None,
+    code: o.Code = None,
     init: Annotated[
         bool, Option("--init", help="Make the XPs' folders even in a dry run, so signatures resolve.")
     ] = False,
@@ -70,7 +72,9 @@ def grid(
     rows = [row for row in (folder, log, tail) if row is not None]
     if len(rows) + script + as_json > 1:
         raise UsageError("Use only one of --folder, --log, --tail, --script and --json.")
-    only_looks = bool(rows) and not (retry or replace or replace_done or cancel or clear or tail is not None)
+    only_looks = bool(rows) and not (
+        retry or replace or replace_done or cancel or clear or on_stale or tail is not None
+    )
     slurm = o.slurm_flags(gpus=gpus, partition="devlab" if dev else partition, comment=comment, constraint=constraint)
     run = partial(run_grid, name, patterns=patterns or [], backend=backend, slurm=slurm)
     if rows and not only_looks:  # A row that doesn't exist must be refused before anything is submitted.
@@ -81,6 +85,8 @@ def grid(
             replace=replace,
             replace_done=replace_done,
             on_drift=on_drift,
+            on_stale=on_stale,
+            code=code,
             snapshot=not no_git_save,
             cancel=cancel,
             clear=clear,

@@ -43,10 +43,10 @@ def info(
     if cancel and status.live:
         from ..grid import api
 
-        status = next((one for one in api.cancel(status.sig) if one.kind == status.kind), status)
-    unchecked = None if overrides or passed or not (sigs or job_id) else project  # Composing has looked for drift.
+        api.cancel(status.sig)
+        status = lookup.info(status.sig, project=project)
     if as_json:
-        return o.print_json(full_record(status, unchecked))
-    print(report(status, unchecked))
+        return o.print_json(full_record(status, project))
+    print(report(status, project))
     if log or tail:
         o.print_log(status, follow=tail)

@@ -22,6 +22,8 @@ def launch(
     cancel: o.Cancel = False,
     clear: o.Clear = False,
     on_drift: o.OnDrift = None,
+    on_stale: o.OnStale = None,
+    code: o.Code = None,
     dry_run: o.DryRun = False,
     script: o.Script = False,
     yes: o.Yes = False,
@@ -42,11 +44,11 @@ def launch(
     orch launch -- --lr=0.01   # In a Dora project on argparse.
     """
     from ..experiment.project import find_project
-    from ..experiment.store import Store
     from ..grid import api
     from ..grid.recipes import without_dashes
     from ..tracking.logs import read_logs
     from ..tracking.report import outcome_text
+    from ..tracking.staleness import Today
     from ..tracking.status import observe_one
 
     project = find_project()
@@ -63,13 +65,15 @@ def launch(
         replace=replace,
         replace_done=replace_done,
         on_drift=on_drift,
+        on_stale=on_stale,
+        code=code,
         snapshot=not no_git_save,
         cancel=cancel,
         clear=clear,
         yes=yes,
         dry_run=dry_run or script,
     )
-    [status] = outcome
+    status = outcome[0]
     if outcome.unresolved:
         if as_json:
             o.print_json(status.record())
@@ -78,14 +82,14 @@ def launch(
     if waits and (status.live or status.is_waiting):
         say(outcome_text(status))
         try:
-            for text in read_logs(status, follow=True, refresh=lambda: outcome.tend([0])[0]):
+            for text in read_logs(status, follow=True, refresh=lambda: outcome.tend(list(range(len(outcome))))[0]):
                 print(text, end="", flush=True, file=sys.stderr if as_json else sys.stdout)
         except KeyboardInterrupt:
             if attach:
                 api.cancel(status.sig)
             say("Cancelled." if attach else f"Detached; the job goes on. `orch logs -f {status.sig}` follows it again.")
             raise Exit(o.INTERRUPTED) from None
-        status = observe_one(Store.of(status.xp), status.xp, status.kind)
+        [status] = Today(project).mark([observe_one(project.store, status.xp, status.kind)])
     if dry_run or script:
         o.print_requests(outcome.requests, script)
     if as_json:

@@ -35,7 +35,7 @@ def ls(
     """Find and rank XPs by their settings and metrics.
 
     A NAME is a setting (optim.lr), a metric (valid.loss, min.valid.loss, step.loss), or one of sig, name, state,
-    reason, job_id, epoch, best_epoch, step, created, drift, grid, tags, notes and folder.
+    reason, job_id, epoch, best_epoch, step, created, drift, stale, mixed, grid, tags, notes and folder.
 
     \b
     orch ls my_grid --sort valid.loss --limit 5 --best

@@ -24,6 +24,7 @@ Overrides = Annotated[
 Weights = Annotated[
     str | None, Option(metavar="best|ema|last", help="Which weights. By default, the first that exist.")
 ]
+Code = Annotated[str | None, Option(metavar="own|today", help="Which code. By default, the one that trained the XP.")]
 Force = Annotated[bool, Option("--force", help="Replace an earlier output.")]
 Submit = Annotated[bool, Option("--submit", help="Run it as a job. So do --backend, --gpus and the other job options.")]
 NoWait = Annotated[bool, Option("--no-tail", "--no-monitoring", help="Submit it, and return without waiting.")]
@@ -33,6 +34,7 @@ _FLAGS = (
     *("--data", "--name", "--input", "--text", "--batch-size", "--output", "--format", "--adapter", "--force"),
     *("--weights", "--submit", "--backend", "--gpus", "--partition", "--comment", "--constraint", "--no-tail"),
     "--json",
+    "--code",
 )
 _SHORT_FLAGS = ("-o", "-g", "-p", "-d")
 _OPTION = re.compile(r"--|-[A-Za-z]\w*|--[A-Za-z][\w.-]*(=.*)?", re.DOTALL)
@@ -64,7 +66,13 @@ def spread(arguments: list[str]) -> list[str]:
 
 
 def shared(
-    words: list[str] | None, weights: str | None, submit: bool, no_wait: bool, backend: str | None, **slurm: Any
+    words: list[str] | None,
+    weights: str | None,
+    code: str | None,
+    submit: bool,
+    no_wait: bool,
+    backend: str | None,
+    **slurm: Any,
 ) -> Any:
     """The keyword arguments that all three functions take."""
     from ..grid.torchrun_options import dashed_overrides, no_such_option
@@ -74,7 +82,7 @@ def shared(
         if flag.startswith("--") and "." not in flag and nearest(flag, _FLAGS, 0.8):  # Or it would be taken for a key.
             raise no_such_option(flag, [other for other in _FLAGS if other != flag])
     job = {"submit": submit, "wait": not no_wait, "backend": backend, "slurm": o.slurm_flags(**slurm)}
-    return {"overrides": dashed_overrides(words or [], _FLAGS), "weights": weights, **job}
+    return {"overrides": dashed_overrides(words or [], _FLAGS), "weights": weights, "code": code, **job}
 
 
 @contextmanager

@@ -36,6 +36,16 @@ OnDrift = Annotated[
     str | None,
     Option(metavar="keep|accept", help="If the defaults have changed: keep the old config, or accept the new."),
 ]
+OnStale = Annotated[
+    str | None,
+    Option(metavar="redo|keep", help="If a result is stale: train it again, or record that the change doesn't matter."),
+]
+Code = Annotated[
+    str | None,
+    Option(
+        metavar="own|today", help="What an unfinished XP goes on with. By default its own code, unless that failed."
+    ),
+]
 Gpus = Annotated[int | None, Option("--gpus", "-g", help="GPUs in total; 0 for a CPU job.")]
 Partition = Annotated[str | None, Option("--partition", "-p", help="Slurm partition.")]
 Comment = Annotated[str | None, Option("--comment", "-c", help="Slurm comment.")]

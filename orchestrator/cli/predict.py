@@ -21,6 +21,7 @@ def predict(
     output: Annotated[str | None, Option("--output", "-o", metavar="FILE", help="In place of stdout.")] = None,
     force: m.Force = False,
     weights: m.Weights = None,
+    code: m.Code = None,
     submit: m.Submit = False,
     backend: o.Backend = None,
     gpus: o.Gpus = None,
@@ -42,7 +43,7 @@ def predict(
     if no_wait and output is None:
         raise UsageError("With --no-tail, nobody is there to print the predictions. Add --output FILE.")
     slurm = {"gpus": gpus, "partition": partition, "comment": comment, "constraint": constraint}
-    shared = m.shared(overrides, weights, submit, no_wait, backend, **slurm)
+    shared = m.shared(overrides, weights, code, submit, no_wait, backend, **slurm)
     with m.results_only() as results:
         to = results if output is None else output
         result = api.predict(sig, inputs, output=to, batch_size=batch_size, text=text, force=force, **shared)

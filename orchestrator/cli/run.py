@@ -18,6 +18,8 @@ def run(
     from_sig: o.FromSig = None,
     clear: o.Clear = False,
     on_drift: o.OnDrift = None,
+    on_stale: o.OnStale = None,
+    code: o.Code = None,
     git_save: Annotated[
         bool, Option("--git-save", help="Run a snapshot of the code, as a submitted job does.")
     ] = False,
@@ -56,6 +58,8 @@ def run(
         torchrun=torchrun,
         clear=clear,
         on_drift=on_drift,
+        on_stale=on_stale,
+        code=code,
     )
     if status is None:
         return

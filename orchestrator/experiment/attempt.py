@@ -26,6 +26,10 @@ KILL_AFTER_SECONDS = 300.0
 """What a cancelled job has to save and stop in, where no scheduler sets that."""
 ENDING_STATES = ("completed", "failed", "cancelled", "requeued", "unsubmitted")
 SUBMIT_LIMIT = "held back by the site's submit limit"
+FOR_PARENT = "waiting for its parent to finish"
+PARENT_STOPPED = "its parent is unfinished and has no job: run that, or name one of its checkpoints"
+HOLDS = (SUBMIT_LIMIT, FOR_PARENT, PARENT_STOPPED)
+"""Why an attempt is only a wish on record, and has no job."""
 
 
 @dataclass
@@ -75,6 +79,18 @@ class Request:
     """What an attempt of `orch eval`, `predict` or `export` is to do."""
     code_copy: str | None = None
     """For an attempt that runs the project as it is, the id of a snapshot that keeps that code for later."""
+    store: str | None = None
+    """The XP folder that it was claimed in. A copy of that folder has no say over its job."""
+    data_keys: list[str] = field(default_factory=list)
+    """The keys of `[tool.orch] inputs`."""
+    variables: dict[str, list[str | None]] = field(default_factory=dict)
+    """Digests of the variables that the frozen config reads, as its launcher had them."""
+    config_files: list[str] | None = None
+    """The config folder and its fingerprint, if its files give just the frozen config."""
+    may_change: list[str] = field(default_factory=list)
+    """The kinds of input that the user has asked for anew, although the XP has saved work."""
+    changed_defaults: list[str] = field(default_factory=list)
+    """How its defaults differ from those of the attempt before, in words."""
 
     @property
     def code(self) -> str | None:

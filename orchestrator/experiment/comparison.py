@@ -9,23 +9,12 @@ from omegaconf.errors import OmegaConfBaseException
 
 from ..errors import UsageError
 from .compose import Composed, Composer
-from .config import from_yaml, is_excluded, to_dictconfig, to_yaml
+from .config import ABSENT, from_yaml, is_excluded, to_dictconfig, to_yaml, value_at
 from .drift import Drift, find_drift, with_frozen
 from .overrides import key_of, to_overrides
 from .xp import XP, LastRun
 
-ABSENT = object()
 _REFERENCE = re.compile(r"\$\{ *(\w[\w.]*) *\}")
-
-
-def value_at(config: Any, key: str) -> Any:
-    """The value at a dotted key, whose parts may be numbers or hold dots themselves. ABSENT if there is none."""
-    for name, value in config.items() if isinstance(config, dict) else ():
-        if key == str(name):
-            return value
-        if key.startswith(f"{name}.") and (found := value_at(value, key[len(str(name)) + 1 :])) is not ABSENT:
-            return found
-    return ABSENT
 
 
 def _moved_choices(composed: Composed, last: LastRun) -> Drift:

@@ -25,7 +25,7 @@ def find_drift(frozen: dict[Any, Any], current: dict[Any, Any]) -> Drift:
                 if name in new:
                     compare(old[name], new[name], f"{key}.{name}" if key else str(name))
         elif old != new and repr(old) != repr(new):  # NaN differs from itself.
-            if secrecy.masks() and secrecy.revealed(old) == secrecy.revealed(new):
+            if secrecy.revealed(old) == secrecy.revealed(new):
                 return  # One of them has a reference in place of a value that is also in `.env`.
             drift[key] = {"old": old, "new": new}
 
@@ -47,7 +47,11 @@ def with_frozen(current: dict[Any, Any], frozen: dict[Any, Any]) -> dict[Any, An
 
 
 def describe(drift: Drift) -> str:
-    return ", ".join(f"{key} was {change['old']!r} and is now {change['new']!r}" for key, change in drift.items())
+    """A change of data or of a variable has its `cause`, since only digests of the values are known."""
+    return ", ".join(
+        change.get("cause") or f"{key} was {change['old']!r} and is now {change['new']!r}"
+        for key, change in drift.items()
+    )
 
 
 def last_found(xp: XP) -> Drift:

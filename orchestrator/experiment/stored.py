@@ -29,8 +29,8 @@ FOR_READING = {
 }
 
 
-def stored_config(xp: XP, project: Project) -> Config:
-    """The config that the XP trained with. A key added to the project's defaults since takes its default."""
+def stored_config(xp: XP, project: Project, code: str = "today") -> Config:
+    """The config that the XP trained with. For today's code, a key added to the defaults since takes its default."""
     attempt = xp.latest()
     stored = overlay(from_yaml(attempt.request.config) if attempt else {}, xp.frozen_config() or {})
     if attempt and Path(attempt.request.project) != project.root and Path(attempt.request.project).is_dir():
@@ -50,7 +50,15 @@ def stored_config(xp: XP, project: Project) -> Config:
             f"warning: XP {xp.sig} has {some(referring)}, and its overrides now give another signature, so a variable "
             "may have changed since it trained. If that matters, set the variable back or override the key."
         )
+    if code == "own":
+        return overlay(_outside(composed.config, composed.frozen), stored)
     return overlay(composed.config, stored)
+
+
+def _outside(config: Config, frozen: Config) -> Config:
+    """The keys that the signature leaves out."""
+    nested = {key: _outside(config[key], part) for key, part in frozen.items() if isinstance(part, dict) and part}
+    return {key: nested.get(key, value) for key, value in config.items() if key not in frozen or nested.get(key)}
 
 
 def for_reading(config: Config) -> Config:

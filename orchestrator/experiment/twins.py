@@ -3,15 +3,15 @@
 import hashlib
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 from ..errors import RecordError, UsageError
-from .comparison import ABSENT, compare, value_at
+from .comparison import compare
 from .compose import Composed, Composer
-from .config import Config, overlay
+from .config import ABSENT, Config, overlay, value_at
 from .overrides import chooses_option
 from .xp import XP
 
@@ -54,6 +54,12 @@ def _shaped_like(config: Config, model: Config) -> Config:
     }
 
 
+def forced(override: str, groups: Collection[str]) -> str:
+    """An XP's override, for today's config files: a key that it added may be among the defaults by now."""
+    is_added = re.match(r"\+\w", override) and not chooses_option(override, groups)
+    return f"+{override}" if is_added else override
+
+
 class Twins:
     """Reads each XP's identity once, when first asked. A config is read only if the identity doesn't rule it out."""
 
@@ -83,16 +89,13 @@ class Twins:
         for keys, by_values in self._by_changes.items():
             yield from by_values.get(fingerprint([value_at(frozen, key) for key in keys]), [])
 
-    def _forced(self, override: str) -> str:
-        """A key that the XP added may be among the defaults by now."""
-        is_added = re.match(r"\+\w", override) and not chooses_option(override, self._composer.groups)
-        return f"+{override}" if is_added else override
-
     def _since_defaults_moved(self, xp: XP) -> Composed | bool:
         """What the XP's overrides give now, if a default has moved under it. True if they give nothing any more."""
         if xp.sig not in self._moved:
             try:
-                now = self._composer.compose([self._forced(override) for override in xp.identity.overrides])
+                now = self._composer.compose(
+                    [forced(override, self._composer.groups) for override in xp.identity.overrides]
+                )
                 drift, as_it_ran = compare(self._composer, now, xp, xp.last_run()[1])
                 if len(xp.identity.digest) < len(now.digest):  # Dora's, whose delta is only a guess from its arguments.
                     has_moved = drift or not now.digest.startswith(xp.sig)

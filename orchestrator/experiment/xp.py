@@ -183,6 +183,14 @@ class XP:
             return None
         return Attempt(folder, number, request)
 
+    def set_aside(self) -> Path:
+        """Move the folder out of the XPs, to where it stays until `orch gc`."""
+        target = self.folder.parent.with_name("replaced") / f"{self.sig}-{os.urandom(4).hex()}"
+        target.parent.mkdir(exist_ok=True)
+        with suppress(FileNotFoundError):
+            self.folder.rename(target)
+        return target
+
     def clear(self) -> None:
         """Delete the folder. It is renamed first, so that nobody sees half of it."""
         trash = self.folder.with_name(f".{self.sig}.{os.urandom(4).hex()}.trash")

@@ -8,14 +8,16 @@ from typing import Any
 
 from ..backends.base import State
 from ..errors import BackendError, UsageError
+from ..experiment.attempt import PARENT_STOPPED
 from ..experiment.grid_names import find_grid
 from ..experiment.project import find_project
 from ..experiment.setbacks import BAD_NODE
 from ..experiment.shared import overrides_of
 from ..progress import no_bars
-from ..text import say
+from ..text import say, some
 from ..tracking.display import Statuses
 from ..tracking.lookup import ProjectLike, members
+from ..tracking.staleness import Today
 from ..tracking.status import Status, observe, read_progress
 from ..tracking.table import Table, build_table
 from .apply import Reconciler
@@ -23,7 +25,7 @@ from .dora_explorer import DoraExplorer, as_explorer
 from .expand import expand, pick, select
 from .explorer import Explorer, columns_of
 from .files import grid_code, load_explorer
-from .identify import drift_error, identify, remember_drift, report_equal_configs, report_twins
+from .identify import drift_error, identify, report_equal_configs, report_twins
 from .launcher import Declared, Launcher
 from .monitor import display, watch
 from .plan import Rules
@@ -38,7 +40,7 @@ class Outcome(Statuses):
     requests: Sequence[str] = ()
     """What was sent to the back end, or in a dry run would be: sbatch scripts on Slurm."""
     unresolved: UsageError | None = None
-    """Set if some XPs were left alone because their config has drifted."""
+    """Set if some XPs were left alone because their config or inputs have drifted, or their parent stopped short."""
     detached: bool = False
     """Ctrl-C ended the watching. The jobs go on."""
     tend: Callable[[list[int]], list[Status]]
@@ -53,11 +55,14 @@ class Unanswered(BackendError):
         self.statuses = list(statuses)
 
 
+def _parent_error(statuses: Sequence[Status]) -> UsageError | None:
+    stopped = [status.sig for status in statuses if status.reason == PARENT_STOPPED]
+    return UsageError(f"Not submitted: {some(stopped)}. For each, {PARENT_STOPPED}.") if stopped else None
+
+
 def _reconcile(reconciler: Reconciler, cancel: bool, clear: bool, init: bool) -> Outcome:
     if cancel and clear:
         raise UsageError("--cancel stops the XPs and --clear starts them again. Use one of the two.")
-    if not reconciler.dry_run:
-        remember_drift(reconciler.wanted)
     if not clear:
         report_twins(reconciler.wanted, reconciler.tell)
     requests = []
@@ -76,9 +81,8 @@ def _reconcile(reconciler: Reconciler, cancel: bool, clear: bool, init: bool) ->
         reconciler.init()
     outcome = Outcome(reconciler.observe())
     outcome.requests, outcome.tend = requests, reconciler.tend
-    drifted = [one for one in reconciler.wanted if one.drift]
-    if drifted and not cancel and reconciler.rules.on_drift is None:
-        outcome.unresolved = drift_error(drifted)
+    if not cancel:
+        outcome.unresolved = drift_error(reconciler.wanted, reconciler.rules) or _parent_error(outcome)
     return outcome
 
 
@@ -93,6 +97,8 @@ def run_grid(
     replace: bool = False,
     replace_done: bool = False,
     on_drift: str | None = None,
+    on_stale: str | None = None,
+    code: str | None = None,
     cancel: bool = False,
     clear: bool = False,
     init: bool = False,
@@ -115,7 +121,7 @@ def run_grid(
     and `silent` stderr too. With `snapshot=False` the jobs run the project's files as they then are.
     """
     project = find_project(project)
-    rules = Rules(retry, replace, replace_done, on_drift)
+    rules = Rules(retry, replace, replace_done, on_drift, on_stale, code or (None if snapshot else "today"))
     file: Path | None = None
     if isinstance(grid, str | os.PathLike):
         found, file = find_grid(project, os.fspath(grid))
@@ -144,7 +150,7 @@ def run_grid(
     tell = (lambda message: None) if silent else say
     report_equal_configs(everything, tell)
     reconciler = Reconciler(
-        project, name, chosen, rules, backend, dry_run, lambda q: yes or ask(q), tell, everything, snapshot
+        project, name, list(chosen), rules, backend, dry_run, lambda q: yes or ask(q), tell, everything, snapshot
     )
 
     def make_table(statuses: list[Status]) -> Table:
@@ -195,6 +201,8 @@ def launch(
     replace: bool = False,
     replace_done: bool = False,
     on_drift: str | None = None,
+    on_stale: str | None = None,
+    code: str | None = None,
     cancel: bool = False,
     clear: bool = False,
     dry_run: bool = False,
@@ -202,7 +210,10 @@ def launch(
     yes: bool = True,
     project: ProjectLike = None,
 ) -> Outcome:
-    """Submit one XP if it is missing, and return at once. `recipe` and `config` are as for `run`."""
+    """Submit one XP if it is missing, and return at once. `recipe` and `config` are as for `run`.
+
+    Its status comes first. With `on_stale="redo"`, those of its stale ancestors follow.
+    """
     project = find_project(project)
     inherited = overrides_of(project, from_sig) if from_sig is not None else []
     flags = [f"slurm.{key}" for key in slurm or {}]
@@ -210,7 +221,7 @@ def launch(
     composer = project.composer()
     [wanted] = expand(composer, [Declared(overrides, dict(slurm or {}))], {})
     identify(composer, [wanted])
-    rules = Rules(retry, replace, replace_done, on_drift)
+    rules = Rules(retry, replace, replace_done, on_drift, on_stale, code or (None if snapshot else "today"))
     reconciler = Reconciler(
         project, wanted.xp.sig, [wanted], rules, backend, dry_run, lambda q: yes or ask_or_tell(q), snapshot=snapshot
     )
@@ -222,4 +233,4 @@ def cancel(*targets: str, project: ProjectLike = None) -> list[Status]:
     project = find_project(project)
     store = project.store
     found = observe(store, [(store.xp(sig), kind) for sig, kind in members(targets, project)])
-    return wait_until_stopped(store, cancel_jobs(store, found, "by request"))
+    return Today(project).mark(wait_until_stopped(store, cancel_jobs(store, found, "by request")))

@@ -9,18 +9,24 @@ from functools import cached_property
 from ..backends import default_backend, get_backend
 from ..backends.base import BEING_SUBMITTED, State
 from ..errors import BackendError, OrchError, RecordError, UsageError
+from ..experiment.attempt import PARENT_STOPPED, TRAIN
 from ..experiment.from_dora.records import DORA
+from ..experiment.owners import is_callers
 from ..experiment.project import Project
 from ..experiment.setbacks import BAD_LUCK, BAD_NODE, MAX_AUTOMATIC_RETRIES, count_setbacks
 from ..text import count, say, some
+from ..tracking.staleness import Today
 from ..tracking.status import Status, observe
 from . import notes
-from .claims import Code, create_xp
+from .claims import create_xp
 from .expand import Wanted
-from .identify import find_drift, remember_drift, start_afresh
+from .identify import find_drift, remember_drift, start_afresh, weigh_changes
 from .leftovers import tidy_up
 from .membership import Lane, Roster
 from .plan import REPLACED, Action, Rules, Seen, decide
+from .redoing import keep_results, set_aside, stale_ancestors, starts_over
+from .resuming import Code, Resumption
+from .sources import hold_for_parent
 from .stopping import (
     can_cancel,
     cancel_jobs,
@@ -36,13 +42,24 @@ PATIENCE_SECONDS = 30
 """How long to wait for another launcher's submission, so as to adopt its jobs or take over if it has died."""
 
 
-def _seen(status: Status) -> Seen:
+def _seen(wanted: Wanted, status: Status) -> Seen:
     setbacks = MAX_AUTOMATIC_RETRIES + 1
     # A job of Dora's may have failed years ago, and Dora would leave it too.
     if status.reason in BAD_LUCK and status.attempt and status.attempt.request.backend != DORA:
         with suppress(RecordError):
             setbacks = count_setbacks([one for one in status.attempts if one.request.kind == status.kind])
-    return Seen(status.state, status.reason, bool(status.drift), setbacks, status.is_waiting)
+    is_accepted = bool(wanted.resumption and wanted.resumption.accepts_drift)
+    has_drifted = is_accepted or (bool(wanted.drift) and not wanted.keeps_drift)
+    return Seen(status.state, status.reason, has_drifted, setbacks, status.is_waiting, bool(wanted.obstacles))
+
+
+def _decide(wanted: Wanted, status: Status, rules: Rules) -> Action:
+    """Another user's XP is not retried unasked, and its result not replaced."""
+    if wanted.damage:
+        return Action.LEAVE
+    action = decide(_seen(wanted, status), rules)
+    intrudes = action == Action.RECOVER or (action != Action.LEAVE and status.state == State.COMPLETED)
+    return Action.LEAVE if intrudes and status.kind == TRAIN and not is_callers(status.xp) else action
 
 
 def _suspects(status: Status) -> list[str]:
@@ -72,6 +89,8 @@ class Reconciler:
     _told: set[str] = field(default_factory=set)
     _let_go: set[Lane] = field(default_factory=set)
     """What the monitor will submit no more."""
+    _ancestors: list[Wanted] = field(default_factory=list)
+    """Stale parents that are trained again although the command doesn't name them."""
 
     @cached_property
     def _submitter(self) -> Submitter:
@@ -85,13 +104,15 @@ class Reconciler:
     def observe(self, wanted: Sequence[Wanted] | None = None, metrics: bool = True) -> list[Status]:
         chosen = self.wanted if wanted is None else wanted
         statuses = observe(self.project.store, [(one.xp, one.kind) for one in chosen], metrics)
+        today = Today(self.project)
         for one, status in zip(chosen, statuses, strict=True):
+            weigh_changes(self.project, today, one, status, self.rules)
             status.overrides = status.overrides or one.composed.own_overrides
             status.delta = one.composed.delta
-            status.drift = one.drift
+            status.drift = one.shown_drift
             if one.damage and not status.live:
                 status.state, status.reason = State.UNKNOWN, one.damage
-            elif status.is_waiting and one.drift and not self.rules.on_drift:
+            elif status.is_waiting and (one.obstacles or (status.drift and not self.rules.on_drift)):
                 status.reason = None  # This command won't submit it, so there is nothing to wait for.
         if wanted is None:
             self.last_seen = statuses
@@ -114,12 +135,14 @@ class Reconciler:
 
     def _record_grid(self) -> None:
         if self.everything is not None:
+            if not self.dry_run:
+                self.project.claim_store()
             self._roster.record([(one.xp.sig, one.kind) for one in self.everything], self.dry_run)
             if self.project.is_dora and not self.dry_run:
                 self.project.store.link_grid(self.name, [one.xp.sig for one in self.everything])
 
     def _coming(self) -> set[str]:
-        return {one.xp.sig for one in self.everything or []}
+        return {one.xp.sig for one in [*(self.everything or []), *self._ancestors]}
 
     def _clear(self) -> None:
         if self.dry_run:
@@ -135,6 +158,38 @@ class Reconciler:
         self._submitter.prepare(orders)
         clear_xps(self.project.store, [status.xp for status in going.values()])
 
+    def _settle_stale(self, statuses: list[Status]) -> list[Status]:
+        """Carry out `--on-stale`, and set aside finished results whose drift is accepted. Gives the new statuses."""
+        stale = [(one, status) for one, status in zip(self.wanted, statuses, strict=True) if status.stale]
+        if self.rules.on_stale == "keep" and stale:
+            self.tell(f"{'Would keep' if self.dry_run else 'Keeping'} {count(len(stale), 'stale result')} as current.")
+            if not self.dry_run:
+                keep_results([status for _, status in stale])
+                statuses = self.observe(metrics=False)
+        afresh = [
+            one for one, status in zip(self.wanted, statuses, strict=True) if starts_over(one, status, self.rules)
+        ]
+        if not afresh:
+            return statuses
+        if self.rules.on_stale == "redo":
+            known = {one.xp.sig for one in self.wanted}
+            self._ancestors = list(stale_ancestors(self.project, Today(self.project), afresh, known))
+            self.wanted += self._ancestors
+            afresh += self._ancestors
+        for one in afresh:
+            start_afresh(one)
+        orders = [Order(one, Status(one.xp)) for one in afresh]
+        self._submitter.check(orders, self._coming())
+        self.tell(notes.starting_over(afresh, self.dry_run))
+        if not self.dry_run:
+            self._submitter.prepare(orders)
+            set_aside(self.project, afresh)
+        statuses = self.observe(metrics=False)
+        return [
+            Status(s.xp, s.kind) if self.dry_run and one.cleared else s
+            for one, s in zip(self.wanted, statuses, strict=True)
+        ]
+
     def _observe_settled(self) -> list[Status]:
         deadline, pause = time.monotonic() + PATIENCE_SECONDS, 0.1
         while True:
@@ -149,9 +204,12 @@ class Reconciler:
     def _order(self, wanted: Wanted, status: Status, action: Action, nodes: dict[str, list[str]]) -> Order:
         order, earlier = Order(wanted, status), status.attempt.request if status.attempt else None
         if earlier is None:
+            order.code = wanted.code
             return order
-        if action == Action.RECOVER and earlier.snapshot and self.project.store.snapshot(earlier.snapshot).is_dir():
-            order.code = Code.of(earlier)
+        has_snapshot = earlier.snapshot and self.project.store.snapshot(earlier.snapshot).is_dir()
+        if wanted.resumption is None and action == Action.RECOVER and has_snapshot and self.rules.code != "today":
+            wanted.resumption = Resumption(Code.of(earlier))
+        order.code = wanted.code
         avoided, suspects = earlier.avoided * (action == Action.RECOVER or status.is_waiting), _suspects(status)
         if avoided or suspects:
             if (key := repr((wanted.resources, avoided, suspects))) not in nodes:
@@ -163,7 +221,7 @@ class Reconciler:
         nodes: dict[str, list[str]] = {}
         planned = {}
         for one, status in zip(wanted, statuses, strict=True):
-            action = Action.LEAVE if one.damage else decide(_seen(status), rules)
+            action = _decide(one, status, rules)
             if action != Action.LEAVE and (status.sig, status.kind) not in planned:
                 planned[status.sig, status.kind] = action, self._order(one, status, action, nodes)
         return list(planned.values())
@@ -176,6 +234,8 @@ class Reconciler:
             order.status = status
         for order in (order for action, order in plan if action == Action.RECOVER):
             self.tell(notes.retrying(order))
+        for note in notes.withheld_code([order.wanted for order in orders]):
+            self.tell(note)
         return self._submitter.submit(orders)
 
     def apply(self, clear: bool = False) -> list[str]:
@@ -193,13 +253,15 @@ class Reconciler:
             is_in_doubt = bool(one.drift) and status.state == State.NEW if had_run else status.attempt is not None
             if is_in_doubt and not (one.own or one.cleared):
                 find_drift(self.project.composer(), one)
-                status.drift = one.drift
-                remember_drift([] if self.dry_run else [one])
+                weigh_changes(self.project, Today(self.project), one, status, self.rules)
+                status.drift = one.shown_drift
+        statuses = self._settle_stale(statuses)
+        remember_drift([] if self.dry_run else self.wanted)
         plan = self._plan(self.wanted, statuses, self.rules)
         requests = self._submitter.check([order for _, order in plan], self._coming())
         self._record_grid()
         if self.dry_run:
-            self.tell(f"Would submit {count(len(plan), 'XP')} to {backend.name}.")
+            self.tell(notes.would_submit([order for _, order in plan], backend.name))
         else:
             self.tell(notes.submitted(self._carry_out(plan), backend.name))
         planned = {id(order.wanted) for _, order in plan}
@@ -214,12 +276,24 @@ class Reconciler:
         rules = Rules(on_drift=self.rules.on_drift and "keep", watching=True)
         plan = [step for step in self._plan(wanted, statuses, rules) if not step[1].status.live]
         if plan and self.everything is not None and (wants := self._roster.wants()) is not None:
+            wants |= {(one.xp.sig, one.kind) for one in self._ancestors}
             self._let_go |= {(order.status.sig, order.status.kind) for _, order in plan} - wants
         plan = [step for step in plan if (step[1].status.sig, step[1].status.kind) not in self._let_go]
+        planned = {order.status.sig for action, order in plan if action == Action.RECOVER}
+        for _, order in plan:
+            order.hold = self._hold(order, planned)
+        plan = [step for step in plan if step[1].hold is None or step[1].hold != step[1].status.reason]
         tally = self._carry_out(plan)
         if tally.submitted and any(order.was_held_back for _, order in plan):
             self.tell(f"Submitted {count(tally.submitted, 'more XP')}; {tally.held_back:,} still held back.")
         return any(not order.was_held_back for _, order in plan) or tally.held_back < len(plan)
+
+    def _hold(self, order: Order, planned: set[str]) -> str | None:
+        try:
+            return hold_for_parent(self.project, order.wanted, self._coming(), planned)
+        except UsageError as error:
+            self._tell_once(f"XP {order.status.sig} is not submitted: {error}")
+            return PARENT_STOPPED
 
     def tend(self, rows: Sequence[int]) -> list[Status]:
         """The fresh statuses of these XPs, after topping up the queue and retrying what lost its node or hung."""

@@ -4,8 +4,9 @@ import dataclasses
 import os
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
-from .. import processes
+from .. import processes, records
 from ..backends.base import JobSource
 from ..errors import OrchError
 from ..experiment import drift
@@ -13,25 +14,16 @@ from ..experiment.attempt import Attempt, Request
 from ..experiment.composed import Composed
 from ..experiment.config import Config, to_yaml
 from ..experiment.modes.task import ENTRY, Task
+from ..experiment.privacy import may_publish
 from ..experiment.project import Project
 from ..experiment.shared import publish
-from ..experiment.xp import CONFIG_BESIDE_DORA, Identity
+from ..experiment.xp import CONFIG_BESIDE_DORA, XP, Identity
+from ..snapshot.defaults import defaults_digest
+from ..snapshot.fingerprints import of_variables
+from ..snapshot.inputs import INPUTS, Inputs, added_keys, drift_changes
 from .expand import Wanted
 from .identify import digest_of
-
-
-@dataclass(frozen=True)
-class Code:
-    """What an attempt runs."""
-
-    snapshot: str | None
-    provenance: str | None
-    main: str | None
-    imports: list[str]
-
-    @classmethod
-    def of(cls, request: Request) -> "Code":
-        return cls(request.snapshot, request.provenance, request.main, request.imports)
+from .resuming import Code
 
 
 @dataclass
@@ -39,6 +31,11 @@ class WantedMode(Wanted):
     """An attempt that uses an XP's weights. `composed` is the XP as it is stored, and nothing of it is frozen anew."""
 
     task: Task = field(kw_only=True)
+    own_code: Code | None = None
+
+    @property
+    def code(self) -> Code | None:
+        return self.own_code
 
     @property
     def kind(self) -> str:
@@ -67,10 +64,22 @@ def _without_references(stored: Config, changed: Collection[str], prefix: str = 
     }
 
 
-def _kept(composed: Composed, stored: Config) -> Config:
+def _kept(composed: Composed, stored: Config, adds_keys: bool = True) -> Config:
     """Keys that were added to the defaults since are frozen from now on, and those that were excluded no longer."""
-    stored = _without_references(stored, {key for key, _ in composed.delta})
-    return drift.with_frozen(composed.frozen, _in_scope_of(stored, composed.config, composed.frozen))
+    given = _without_references(stored, {key for key, _ in composed.delta})
+    frozen = drift.with_frozen(composed.frozen, _in_scope_of(given, composed.config, composed.frozen))
+    return frozen if adds_keys else _in_scope_of(frozen, frozen, stored)
+
+
+def _record_older_inputs(xp: XP, earlier: Inputs, choices: dict[str, Any]) -> None:
+    """An XP of format 1 gets the record that its next attempt compares itself with."""
+    if not (xp.folder / INPUTS).exists():
+        records.create(xp.folder / INPUTS, dataclasses.replace(earlier, defaults=defaults_digest(xp, choices)))
+
+
+def _keep_private(wanted: Wanted, create: bool = False) -> None:
+    if wanted.privacy:
+        wanted.privacy.close_xp(wanted.xp, wanted.composed, wanted.resources, create)
 
 
 def create_xp(project: Project, wanted: Wanted) -> None:
@@ -88,13 +97,16 @@ def create_xp(project: Project, wanted: Wanted) -> None:
         if wanted.own:  # Of the hash that it had, only the signature is left.
             identity = dataclasses.replace(found, digest=wanted.xp.sig, config_file=CONFIG_BESIDE_DORA)
     try:
+        project.claim_store()
+        _keep_private(wanted, create=True)
         while not wanted.xp.create(identity, frozen):
             wanted.xp = project.store.locate(identity.digest)  # Another config has just taken these digits.
+            _keep_private(wanted, create=True)
     except OSError as error:
         raise OrchError(
             f"The XP folder {wanted.xp.folder} can't be made: {error.strerror}. Set ORCH_DIR to a writable folder."
         ) from None
-    if found is None:
+    if found is None and may_publish(overrides):
         publish(project, wanted.xp.sig, overrides)
 
 
@@ -115,11 +127,19 @@ def claim(
     composed = wanted.match.as_it_ran if wanted.match and is_kept else wanted.composed
     code = code or Code(None, None, project.main, project.imports)
     stored = xp.frozen_config()
-    frozen = composed.frozen
+    frozen, config, resumption = composed.frozen, composed.config, wanted.resumption
+    changed_defaults = []
     if task := wanted.task if isinstance(wanted, WantedMode) else None:
         code, frozen, stored = dataclasses.replace(code, main=ENTRY), {}, {}
     elif stored is not None and not accept_drift and xp.has_run():
-        frozen = _kept(composed, stored)
+        frozen = _kept(composed, stored, adds_keys=not (resumption and resumption.keeps_defaults))
+        config = _in_scope_of(config, composed.frozen, frozen)
+    if resumption and resumption.earlier and stored is not None:
+        _record_older_inputs(xp, resumption.earlier, after.request.choices if after else {})
+        accepted = wanted.drift if accept_drift else {}
+        changed_defaults = [one.cause for one in (*drift_changes(accepted), *added_keys(stored, frozen, accepted))]
+    is_as_composed = not wanted.drift or accept_drift
+    config_text = to_yaml(drift.with_frozen(config, frozen))
     # What was meant for an attempt that never ran holds for the one that does.
     unused = after.request if after and not after.pulse() else None
     request = Request(
@@ -128,7 +148,7 @@ def claim(
         place=source.place(),
         token=token,
         index=index,
-        config=to_yaml(drift.with_frozen(composed.config, frozen)),
+        config=config_text,
         overrides=wanted.composed.overrides,
         kept=[] if accept_drift else list(wanted.drift),
         choices=composed.choices,
@@ -143,8 +163,15 @@ def claim(
         accepted_drift=wanted.drift if accept_drift else unused.accepted_drift if unused else {},
         avoided=list(avoided),
         task=dataclasses.asdict(task) if task else None,
+        store=str(project.store.folder),
+        data_keys=project.inputs,
+        variables=of_variables(to_yaml(frozen)) if "oc.env:" in config_text else {},
+        config_files=wanted.config_files if is_as_composed and frozen == composed.frozen else None,
+        may_change=list(resumption.may_change) if resumption else [],
+        changed_defaults=changed_defaults or (unused.changed_defaults if unused else []),
         **vars(code),
     )
+    _keep_private(wanted)
     attempt = xp.claim(request, after)
     if attempt and frozen != stored:
         xp.freeze(frozen)

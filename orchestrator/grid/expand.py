@@ -17,6 +17,7 @@ from ..experiment.config import Config
 from ..experiment.drift import Drift
 from ..experiment.matching import Match
 from ..experiment.overrides import key_of
+from ..experiment.privacy import Privacy
 from ..experiment.project import Project
 from ..experiment.resources import Resources, resolve_resources
 from ..experiment.secrecy import unresolved
@@ -25,9 +26,11 @@ from ..experiment.store import SIGNATURE_DIGITS
 from ..experiment.xp import XP
 from ..memory import collecting_seldom
 from ..progress import progress_bar
+from ..snapshot.inputs import config_files_of
 from ..text import say
 from ..tracking.names import name_of
 from .launcher import Declared
+from .resuming import Code, Resumption
 
 MAX_PROBLEMS = 10
 MANY_XPS = 100
@@ -48,6 +51,29 @@ class Wanted:
     """If `xp` is a twin, the XP with this config's own signature."""
     damage: str | None = None
     """Why its frozen config can't be read."""
+    config_files: list[str] | None = None
+    """The config folder and its fingerprint, from before the config was composed."""
+    keeps_drift: bool = False
+    """`--on-stale keep` has said that its drift doesn't matter."""
+    resumption: Resumption | None = None
+
+    @property
+    def code(self) -> Code | None:
+        """None for the project's present code."""
+        return self.resumption.code if self.resumption else None
+
+    @property
+    def obstacles(self) -> Drift:
+        """Changes of data, variables or code that keep it from going on with its saved work."""
+        changes = self.resumption.obstacles if self.resumption else ()
+        return {one.subject: {"old": None, "new": one.now, "cause": one.cause} for one in changes}
+
+    @property
+    def shown_drift(self) -> Drift:
+        return self.obstacles if self.keeps_drift else self.drift | self.obstacles
+
+    privacy: Privacy | None = None
+    """Who may read its records. None if they take nothing from the project's files."""
 
     @property
     def kind(self) -> str:
@@ -129,7 +155,11 @@ def with_whole_signature(project: Project, override: str) -> str:
 def expand(composer: Composer, declared: Sequence[Declared], flags: Mapping[str, Any]) -> list[Wanted]:
     """Each XP once, in the order of declaration. Reports all the problems it finds, up to a limit."""
     with composer.steady(), collecting_seldom(), progress_bar("Composing", len(declared)) as advance:
-        return _expand(composer, declared, flags, advance)
+        wanted = _expand(composer, declared, flags, advance)
+    privacy = Privacy(composer.project, composer.files())
+    for one in wanted:
+        one.privacy = privacy
+    return wanted
 
 
 def _expand(
@@ -140,6 +170,8 @@ def _expand(
     wanted: dict[tuple[str, str], Wanted] = {}
     digests: dict[str, str] = {}
     problems: dict[str, None] = {}
+    folder = os.path.relpath(project.config.parent, project.root)
+    config_files = None if project.takes_flags else config_files_of(project, folder)
     # One listing costs less than two failed reads for each XP of a large grid.
     started = {sig[:SIGNATURE_DIGITS] for sig in project.store.sigs()} if len(declared) >= MANY_XPS else None
     for one in declared:
@@ -150,7 +182,7 @@ def _expand(
             sig = composed.digest[:SIGNATURE_DIGITS]
             is_free = started is not None and sig not in started and sig not in digests
             xp = project.store.xp(sig) if is_free else project.store.locate(composed.digest, digests)
-            found = Wanted(xp, composed, composed.settings(project), resources, one.array)
+            found = Wanted(xp, composed, composed.settings(project), resources, one.array, config_files=config_files)
         except UsageError as error:
             problems[str(error)] = None
             if len(problems) >= MAX_PROBLEMS:

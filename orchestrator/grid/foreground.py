@@ -1,5 +1,6 @@
 """`orch run`: one XP, here and now."""
 
+import itertools
 import os
 import pwd
 import time
@@ -9,29 +10,31 @@ from contextlib import suppress
 from ..backends.base import Batch, State
 from ..backends.foreground import Foreground
 from ..errors import OrchError, RecordError, UsageError
-from ..experiment.attempt import TRAIN, Attempt
-from ..experiment.code.provenance import record_provenance
-from ..experiment.code.snapshots import take_snapshot
+from ..experiment.attempt import FOR_PARENT, TRAIN, Attempt
 from ..experiment.from_dora.records import DORA, NO_RECORD
 from ..experiment.project import Project, find_project
 from ..experiment.shared import overrides_of
 from ..text import say
 from ..tracking.lookup import ProjectLike
+from ..tracking.staleness import Today
 from ..tracking.status import Status, observe_one
 from ..worker.context import Run
 from ..worker.execute import execute, show
+from ..worker.own_code import importing_from
 from ..worker.ranks import run_ranks
 from ..worker.signals import StopFlag
-from . import torchrun_options
-from .claims import Code, claim, create_xp, new_token
+from . import notes, torchrun_options
+from .claims import claim, create_xp, new_token
 from .expand import Wanted, expand
-from .identify import drift_error, identify, remember_drift, report_twins, start_afresh
+from .identify import drift_error, identify, remember_drift, report_twins, start_afresh, weigh_changes
 from .launcher import Declared
 from .plan import Rules
 from .questions import ask_or_tell, has_terminal
 from .recipe_checks import RecipeChecks
 from .recipes import ConfigName, as_words, resolve_arguments, without_dashes
-from .sources import check_sources
+from .redoing import keep_results, set_aside, stale_ancestors, starts_over
+from .resuming import Code
+from .sources import hold_for_parent
 from .stopping import clear_xps, confirm_clearing, wait_until_stopped
 
 
@@ -56,28 +59,70 @@ def _refusal(status: Status) -> UsageError:
     )
 
 
+def _observe(project: Project, wanted: Wanted, rules: Rules) -> Status:
+    status = observe_one(project.store, wanted.xp, wanted.kind)
+    weigh_changes(project, Today(project), wanted, status, rules)
+    status.drift = wanted.shown_drift
+    return status
+
+
+def _settle_stale(project: Project, wanted: Wanted, rules: Rules, is_shared: bool) -> None:
+    """Carry out `--on-stale`, or set aside a finished result whose drift is accepted."""
+    status = _observe(project, wanted, rules)
+    if rules.on_stale == "keep" and status.stale:
+        keep_results([status])
+    elif starts_over(wanted, status, rules):
+        if status.state in (State.PENDING, State.RUNNING, State.UNKNOWN):
+            raise _refusal(status)
+        if is_shared:
+            raise UsageError("Commands that share a run can't each start it afresh. Do so with `orch launch`.")
+        for parent in stale_ancestors(project, Today(project), [wanted], set()):
+            raise UsageError(
+                f"XP {status.sig} starts from {parent.xp.sig}, which is stale too. Train that again first, with "
+                f"`orch run -f {parent.xp.sig} --on-stale redo`, or both with `orch launch`."
+            )
+        start_afresh(wanted)
+        hold_for_parent(project, wanted, (), ())
+        say(notes.starting_over([wanted], dry_run=False))
+        set_aside(project, [wanted])
+
+
+def _await_parent(project: Project, wanted: Wanted) -> None:
+    for waited in itertools.count():
+        if hold_for_parent(project, wanted, (), ()) is None:
+            return
+        if not waited:
+            say(f"XP {wanted.xp.sig} is {FOR_PARENT}...")
+        time.sleep(min(5, 0.2 + waited / 10))
+
+
 def _acquire(
     project: Project, wanted: Wanted, rules: Rules, meeting: str | None, snapshot: bool, checks: RecipeChecks
 ) -> Attempt | None:
     """Claim an attempt, or join the one that another machine of the same run has claimed. None if it has finished."""
     while True:
-        status = observe_one(project.store, wanted.xp, wanted.kind)
+        status = _observe(project, wanted, rules)
         attempt = status.attempt
         if status.live and attempt and meeting and attempt.request.rendezvous == meeting and not status.ending:
             return attempt
+        remember_drift([wanted])
+        if error := drift_error([wanted], rules):
+            raise error
         if status.state in (State.PENDING, State.RUNNING, State.UNKNOWN) and status.reason != NO_RECORD:
             raise _refusal(status)
-        accepts = bool(wanted.drift) and rules.on_drift == "accept"
-        if status.state == State.COMPLETED and wanted.kind == TRAIN and not accepts:
+        if status.state == State.COMPLETED and wanted.kind == TRAIN:
             return None
         checks.require_ready(wanted, snapshot)
         if status.live:
             wait_until_stopped(project.store, [status])
         create_xp(project, wanted)
-        code = Code(
-            take_snapshot(project) if snapshot else None, record_provenance(project), project.main, project.imports
-        )
+        # Unless the XP's code has changed, the project's is the same, and a debugger can follow it.
+        needs_own = wanted.resumption and (wanted.resumption.withheld or snapshot)
+        code = (needs_own and wanted.code) or Code.today(project, snapshot, copy=True)
+        accepts = bool(wanted.drift) and rules.on_drift == "accept"
         if claimed := claim(project, wanted, attempt, Foreground(), new_token(), 0, accepts, meeting, code):
+            for note in notes.withheld_code([wanted]):
+                say(note)
             return claimed
         time.sleep(0.05)
 
@@ -92,6 +137,8 @@ def run(
     torchrun: Sequence[str] = (),
     clear: bool = False,
     on_drift: str | None = None,
+    on_stale: str | None = None,
+    code: str | None = None,
     snapshot: bool = False,
     yes: bool = True,
     project: ProjectLike = None,
@@ -102,7 +149,7 @@ def run(
     Returns its status afterwards. None for `show=true`, and on a machine that only lends ranks to another's run.
     """
     project = find_project(project)
-    store, rules = project.store, Rules(on_drift=on_drift)
+    store, rules = project.store, Rules(retry=True, on_drift=on_drift, on_stale=on_stale, code=code)
     extra, options = torchrun_options.split_arguments(torchrun)
     inherited = overrides_of(project, from_sig) if from_sig is not None else []
     extra = without_dashes(extra, project, torchrun_options.NAMES)
@@ -121,7 +168,6 @@ def run(
         arguments, ranks, meeting = torchrun_options.complete(options)
     if wanted.settings:
         wanted.settings.check_ranks(ranks)
-        check_sources(project, wanted, set())
     identify(composer, [wanted])
     if clear:
         if meeting:
@@ -132,35 +178,38 @@ def run(
             raise UsageError(f"--clear would delete the XP that execute_only={wanted.kind} runs on. Leave it out.")
         checks.require_ready(wanted, snapshot)
         start_afresh(wanted)
+        hold_for_parent(project, wanted, (), ())
         if wanted.xp.folder.exists() and not yes:
             if (held := observe_one(store, wanted.xp)).live and not has_terminal():
                 raise UsageError(f"{_refusal(held)} With --yes, --clear stops it and deletes the XP.")
             confirm_clearing([held], ask_or_tell)
         clear_xps(store, [wanted.xp])
     else:
-        remember_drift([wanted])
+        _settle_stale(project, wanted, rules, is_shared=bool(meeting))
         report_twins([wanted], say)
     if wanted.damage:
         raise RecordError(
             f"{wanted.damage}. Mend or restore the file, or use --clear to start XP {wanted.xp.sig} again."
         )
-    if wanted.drift and on_drift is None:
-        raise drift_error([wanted])
+    _await_parent(project, wanted)
     stop = StopFlag()
     with stop.listening():
         attempt = _acquire(project, wanted, rules, meeting, snapshot, checks)
         if attempt is None:
             say(f"XP {wanted.xp.sig} has already finished, in {wanted.xp.folder}. Add --clear to train it afresh.")
-            return observe_one(store, wanted.xp)
+            return _observe(project, wanted, rules)
         say(f"XP {wanted.xp.sig}: {wanted.xp.folder}")
+        if arguments is None and attempt.request.snapshot and ranks == 1:  # This process has imported today's code.
+            arguments = torchrun_options.complete({"--nproc-per-node": "1"})[0]
         if arguments is None:
-            exit_status = execute(attempt, stop, own_process=False)
+            with importing_from(store.snapshot(own) if (own := attempt.request.snapshot) else None, project.root):
+                exit_status = execute(attempt, stop, own_process=False)
         else:
             token = attempt.request.token
             batch = Batch(token, wanted.xp.sig, store.submission(token), project.root, wanted.resources, 1)
             batch.write_manifest([attempt])
             exit_status = run_ranks(attempt, batch.folder, arguments, stop)
-    status = observe_one(store, wanted.xp, wanted.kind)
+    status = _observe(project, wanted, rules)
     if not ((status.attempt and status.attempt.request.token == attempt.request.token) or attempt.ending()):
         raise OrchError(f"XP {status.sig} was cleared or has a newer attempt, so this run stops without writing.")
     return None if meeting and status.live and exit_status == 0 else status

@@ -2,15 +2,23 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
-from ..errors import UsageError
+from ..backends.base import State
+from ..errors import RecordError, UsageError
 from ..experiment import drift
 from ..experiment.compose import Composer
 from ..experiment.matching import Match, Matcher
+from ..experiment.project import Project
 from ..experiment.twins import Fingerprints, twin_note
 from ..progress import tracked
+from ..snapshot.inputs import drift_changes, without_kept
 from ..text import shorten
+from ..tracking.staleness import Today
+from ..tracking.status import Status
 from .expand import Wanted
+from .plan import Rules
+from .resuming import plan_resumption
 
 MAX_LINES = 10
 
@@ -55,14 +63,31 @@ def identify(composer: Composer, wanted: Sequence[Wanted], accepts_drift: bool =
 def remember_drift(wanted: Sequence[Wanted]) -> None:
     for one in wanted:
         if one.own is None and not one.damage and one.xp.folder.is_dir():
-            drift.remember(one.xp, one.drift)
+            drift.remember(one.xp, one.shown_drift)
 
 
 def start_afresh(wanted: Wanted) -> None:
     """`--clear` trains the config under its own signature, and never deletes an XP that has another."""
     wanted.xp, wanted.own = wanted.own or wanted.xp, None
     _take(wanted, Match(wanted.xp, digest_of(wanted), wanted.composed))
-    wanted.cleared = True
+    wanted.cleared, wanted.resumption = True, None
+
+
+def weigh_changes(project: Project, today: Today, wanted: Wanted, status: Status, rules: Rules) -> None:
+    """Judge the XP's result, and find out how it would go on from its saved work."""
+    wanted.resumption = None
+    if status.attempt is None:
+        return
+    status.finding = today.judge(status.sig, status.kind, status.attempt.number)
+    if wanted.own and rules.on_stale != "keep":
+        status.finding = status.finding.as_twin()
+    if wanted.drift:
+        wanted.keeps_drift = not without_kept(status.folder, drift_changes(wanted.drift))
+    is_left = status.state == State.COMPLETED and not rules.replace_done
+    is_left |= status.state in (State.PENDING, State.RUNNING) and not (rules.replace or rules.on_drift == "accept")
+    if not (is_left or wanted.damage or wanted.cleared):
+        with suppress(RecordError):
+            wanted.resumption = plan_resumption(project, today, status, rules, bool(wanted.drift))
 
 
 def report_twins(wanted: Sequence[Wanted], tell: Callable[[str], None]) -> None:
@@ -92,14 +117,21 @@ def report_equal_configs(wanted: Sequence[Wanted], tell: Callable[[str], None]) 
         )
 
 
-def drift_error(drifted: Sequence[Wanted]) -> UsageError:
-    return UsageError(
-        "\n".join(
-            [
-                f"The defaults have changed under {len(drifted)} of the XPs since they ran, so they were left alone:",
-                *_listed([f"{one.xp.sig}: {drift.describe(one.drift)}" for one in drifted]),
-                "Choose one: --on-drift keep (go on with the frozen config), --on-drift accept (adopt the new one),",
-                f"--clear (start them again), or {_label(drifted[0])} that gives the new config its own signature.",
-            ]
-        )
-    )
+def drift_error(wanted: Sequence[Wanted], rules: Rules) -> UsageError | None:
+    """For the XPs that were left alone since they have drifted, if there are any."""
+    lines = []
+    if drifted := [one for one in wanted if one.drift and not (one.keeps_drift or rules.on_drift)]:
+        lines += [
+            f"The defaults have changed under {len(drifted)} of the XPs since they ran, so they were left alone:",
+            *_listed([f"{one.xp.sig}: {drift.describe(one.drift)}" for one in drifted]),
+            "Choose one: --on-drift keep (go on with the frozen config), --on-drift accept (adopt the new one),",
+            f"--clear (start them again), or {_label(drifted[0])} that gives the new config its own signature.",
+        ]
+    if obstructed := [one for one in wanted if one.obstacles]:
+        lines += [
+            f"The inputs of {len(obstructed)} of the XPs have drifted since they saved, so they were left alone:",
+            *_listed([f"{one.xp.sig}: {drift.describe(one.obstacles)}" for one in obstructed]),
+            "Put them back, or choose one: --on-stale redo (start again), --on-stale keep (the change doesn't matter),",
+            "or --on-drift accept (go on, marked as mixed).",
+        ]
+    return UsageError("\n".join(lines)) if lines else None

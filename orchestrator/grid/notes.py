@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from ..backends.base import State
-from ..experiment.attempt import SUBMIT_LIMIT
+from ..experiment.attempt import FOR_PARENT, SUBMIT_LIMIT
 from ..records import as_stored
 from ..text import count, shorten, some
 from ..tracking.status import Status
@@ -19,7 +19,23 @@ def submitted(tally: Tally, backend: str) -> str:
             f"{count(tally.held_back, 'XP')} {SUBMIT_LIMIT}. "
             "orch submits more as room frees up while it watches, or when you run this again."
         )
+    if tally.waiting:
+        lines.append(
+            f"{count(tally.waiting, 'XP')} waiting for a parent to finish. "
+            "orch submits such an XP while it watches, or when you run this again."
+        )
     return "\n".join(lines) or "Nothing to submit."
+
+
+def would_submit(orders: Sequence[Order], backend: str) -> str:
+    waiting = sum(order.hold == FOR_PARENT for order in orders)
+    later = f", and {waiting:,} more once their parents have finished" * bool(waiting)
+    return f"Would submit {count(sum(not order.hold for order in orders), 'XP')} to {backend}{later}."
+
+
+def starting_over(afresh: Sequence[Wanted], dry_run: bool) -> str:
+    sigs = some(wanted.xp.sig for wanted in afresh)
+    return f"{'Would train' if dry_run else 'Training'} {sigs} again. Old results stay in `replaced` until `orch gc`."
 
 
 def retrying(order: Order) -> str:
@@ -27,6 +43,17 @@ def retrying(order: Order) -> str:
     earlier = order.status.attempt and order.status.attempt.request.snapshot
     code = ", with the code that it had" if order.code and earlier and order.code.snapshot == earlier else ""
     return f"Retrying {order.status.sig} ({order.status.reason}){away}{code}."
+
+
+def withheld_code(wanted: Sequence[Wanted]) -> Iterator[str]:
+    """For XPs that go on with their own code, although today's differs."""
+    withheld = {one.xp.sig: one.resumption.withheld for one in wanted if one.resumption and one.resumption.withheld}
+    if withheld:
+        files = some(dict.fromkeys(change.name for changes in withheld.values() for change in changes))
+        yield (
+            f"Going on with the code that {some(withheld)} had, without the changes to {files}. "
+            "--code today takes those, and marks the XP as mixed."
+        )
 
 
 def left_alone(left: Sequence[tuple[Wanted, Status]]) -> Iterator[str]:

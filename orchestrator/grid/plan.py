@@ -6,6 +6,7 @@ from enum import Enum
 from ..backends.base import State
 from ..errors import UsageError
 from ..experiment.from_dora.records import NO_RECORD
+from ..experiment.modes.task import check_code_choice
 from ..experiment.setbacks import BAD_LUCK, BAD_NODE, MAX_AUTOMATIC_RETRIES
 
 DROPPED = "dropped from its grid"
@@ -27,12 +28,18 @@ class Rules:
     replace: bool = False
     replace_done: bool = False
     on_drift: str | None = None
+    on_stale: str | None = None
+    code: str | None = None
+    """Which code an XP with saved work goes on with: "own" or "today". By default its own, unless that has failed."""
     watching: bool = False
     """A monitor only carries through what was begun. It never undoes what another command has done since."""
 
     def __post_init__(self) -> None:
         if self.on_drift not in (None, "keep", "accept"):
             raise UsageError(f"--on-drift is {self.on_drift!r}, but must be keep or accept.")
+        if self.on_stale not in (None, "redo", "keep"):
+            raise UsageError(f"--on-stale is {self.on_stale!r}, but must be redo or keep.")
+        check_code_choice(self.code)
 
 
 @dataclass(frozen=True)
@@ -44,10 +51,12 @@ class Seen:
     """Unlucky attempts since one last saved a new step."""
     waiting: bool = False
     """A launcher meant to submit it, and hasn't."""
+    obstructed: bool = False
+    """Its saved work is of data, variables or code that it can't have back."""
 
 
 def decide(seen: Seen, rules: Rules) -> Action:
-    if seen.drifted and rules.on_drift is None:
+    if seen.obstructed or (seen.drifted and rules.on_drift is None):
         return Action.LEAVE
     if seen.state == State.UNKNOWN:
         return Action.SUBMIT if seen.reason == NO_RECORD and rules.retry else Action.LEAVE

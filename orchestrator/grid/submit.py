@@ -12,18 +12,18 @@ from functools import cached_property
 
 from ..backends.base import GIVEN_UP, Backend, Batch, MaybeSubmitted, SubmitLimit
 from ..errors import BackendError, OrchError, RecordError, UsageError, problems_of, raise_all
-from ..experiment.attempt import SUBMIT_LIMIT, Attempt, Ending
-from ..experiment.code.provenance import record_provenance
-from ..experiment.code.snapshots import check_snapshot, take_snapshot
+from ..experiment.attempt import FOR_PARENT, PARENT_STOPPED, SUBMIT_LIMIT, TRAIN, Attempt, Ending
+from ..experiment.code.snapshots import check_snapshot
 from ..experiment.project import Project
 from ..memory import collecting_seldom
 from ..overlap import overlapped
 from ..progress import progress_bar
 from ..tracking.status import Status
-from .claims import Code, claim, create_xp, new_token
+from .claims import claim, create_xp, new_token
 from .expand import Wanted
 from .recipe_checks import RecipeChecks
-from .sources import check_sources
+from .resuming import Code
+from .sources import hold_for_parent
 
 
 @dataclass
@@ -35,6 +35,8 @@ class Order:
     code: Code | None = None
     """None for the project's present code."""
     avoided: list[str] = field(default_factory=list)
+    hold: str | None = None
+    """Why it is only to be put on record for now, if its parent isn't ready."""
 
     @property
     def was_held_back(self) -> bool:
@@ -45,6 +47,8 @@ class Order:
 class Tally:
     submitted: int = 0
     held_back: int = 0
+    waiting: int = 0
+    """For a parent."""
 
 
 def _groups(orders: Sequence[Order]) -> list[list[Order]]:
@@ -84,10 +88,7 @@ class Submitter:
 
     @cached_property
     def _code(self) -> Code:
-        project = self.project
-        return Code(
-            take_snapshot(project) if self.snapshot else None, record_provenance(project), project.main, project.imports
-        )
+        return Code.today(self.project, self.snapshot)
 
     def _batch(self, orders: Sequence[Order]) -> Batch:
         token, resources = new_token(), orders[0].wanted.resources.without_nodes(orders[0].avoided)
@@ -102,6 +103,7 @@ class Submitter:
         """Raise for whatever can be known to fail, before anything changes. Returns the requests that would be sent."""
         problems: dict[str, None] = {}
         requests, checks = [], RecipeChecks(self.project)
+        planned = {order.wanted.xp.sig for order in orders if order.wanted.kind == TRAIN}
         for array in (array for group in _groups(orders) for array in self._arrays(group)):
             try:
                 batch = self._batch(array)
@@ -115,11 +117,15 @@ class Submitter:
                             )
                         checks.require_ranks(wanted.composed, ranks)
                         wanted.settings.check_ranks(ranks)
-                        check_sources(self.project, wanted, coming)
+                        order.hold = hold_for_parent(self.project, wanted, coming, planned)
                         checks.require_ready(wanted, self.snapshot and order.code is None)
             except UsageError as error:
                 problems |= dict.fromkeys(problems_of(error))
         raise_all(list(problems))
+        while stopped := planned & {order.wanted.xp.sig for order in orders if order.hold == PARENT_STOPPED}:
+            planned -= stopped  # Their own children have nothing to wait for.
+            for order in (order for order in orders if order.hold == FOR_PARENT):
+                order.hold = hold_for_parent(self.project, order.wanted, coming | stopped, planned)
         if self.snapshot and any(order.code is None for order in orders):
             check_snapshot(self.project)
         return requests
@@ -134,7 +140,11 @@ class Submitter:
         self.prepare(orders)
         tally = Tally()
         with collecting_seldom(), progress_bar("Submitting", len(orders)) as self._advance:
-            for group in _groups(orders):
+            for order in orders:
+                if order.hold:
+                    self._put_on_record(order, order.hold)
+                    tally.waiting += order.hold == FOR_PARENT
+            for group in _groups([order for order in orders if not order.hold]):
                 self._submit_group(group, tally)
         return tally
 
@@ -146,7 +156,7 @@ class Submitter:
                 room = self.backend.room(self._batch(array))
             with _uninterrupted():
                 self._send(array[:room], tally)
-                self._hold_back(array[room:], tally)
+                tally.held_back += sum(self._put_on_record(order, SUBMIT_LIMIT) for order in array[room:])
 
     def _claim(self, orders: Sequence[Order], batch: Batch, attempts: list[Attempt]) -> None:
         """The claims are made in turn, since each takes the array's next index."""
@@ -164,15 +174,15 @@ class Submitter:
                 except RecordError as error:
                     wanted.damage = str(error)
 
-    def _hold_back(self, orders: Sequence[Order], tally: Tally) -> None:
+    def _put_on_record(self, order: Order, reason: str) -> bool:
         """An attempt without a job keeps the wish on record, for `orch status`, `orch cancel` and the next launcher."""
-        for order in orders:
-            attempts: list[Attempt] = []
-            if not order.was_held_back:
-                self._claim([order], self._batch([order]), attempts)
-            for attempt in attempts:
-                attempt.end(Ending("unsubmitted", SUBMIT_LIMIT))
-            tally.held_back += order.was_held_back or len(attempts)
+        if order.status.reason == reason:
+            return True
+        attempts: list[Attempt] = []
+        self._claim([order], self._batch([order]), attempts)
+        for attempt in attempts:
+            attempt.end(Ending("unsubmitted", reason))
+        return bool(attempts)
 
     def _send_what_fits(self, batch: Batch) -> list[str]:
         while batch.size:
@@ -194,6 +204,8 @@ class Submitter:
         batch, attempts = self._batch(orders), list[Attempt]()
         try:
             batch.folder.mkdir(parents=True)
+            if privacy := orders[0].wanted.privacy:
+                privacy.close_submission(batch.folder, batch.resources)
             self._claim(orders, batch, attempts)
             if not attempts:
                 return batch.folder.rmdir()

@@ -30,7 +30,7 @@ from .launcher import Declared, Launcher
 from .own_keys import missing_data, mistyped
 from .recipe_checks import KEYS, RecipeChecks
 from .recipes import ConfigName, as_words, expand_recipe, split_target, with_bare_config
-from .sources import check_sources
+from .sources import hold_for_parent
 from .targets import Target, import_problems, targets_of
 
 MAX_PROBLEMS = 100
@@ -198,7 +198,7 @@ class _Inspector:
                 settings.check_ranks(ranks)
         xp = self._project.store.xp(composed.digest[:SIGNATURE_DIGITS])
         with noting(problems):
-            check_sources(self._project, wanted := Wanted(xp, composed, settings, Resources()), coming)
+            hold_for_parent(self._project, wanted := Wanted(xp, composed, settings, Resources()), coming, coming)
         with noting(problems):
             self._checks.require_ranks(composed, ranks)
         with noting(problems):

@@ -15,9 +15,12 @@ from .. import records
 from ..backends.base import State
 from ..errors import RecordError
 from ..experiment.attempt import ENDING_STATES, EVAL, TRAIN, Attempt, Ending, Request, mode_of
+from ..experiment.project import Project
 from ..experiment.store import Store
 from ..experiment.xp import XP
 from ..progress import tracked
+from ..snapshot.inputs import CURRENT, Finding
+from .staleness import Today
 from .status import Status, observe, read_progress, read_records, settle
 from .verdict import SETTLING_SECONDS
 
@@ -54,6 +57,7 @@ class Glance:
     """Kept only if the back end had a say, since the file may have appeared after it was asked."""
     is_final: bool = False
     drift: bool = False
+    finding: Finding = CURRENT
     evaluated: bool = False
     """It has an attempt of `orch eval`. The names of its attempts tell, so other XPs cost no look for results."""
 
@@ -146,6 +150,7 @@ class Census:
             if not glance.is_final:
                 status.job_id, status.ending = glance.job_id, glance.ending
         read_progress(status)
+        status.finding = glance.finding
         return status
 
     def read(self, rows: Sequence[int]) -> Iterator[Status]:
@@ -156,19 +161,24 @@ class Census:
             moved_on = [(self.store.xp(glance.sig), glance.kind) for glance, status in found if status is None]
             anew = iter(observe(self.store, moved_on))
             for glance, status in found:
-                status = status or next(anew)
+                if status is None:
+                    status = next(anew)
+                    status.finding = glance.finding
                 glance.take(status)
                 glance.drift = bool(status.drift)
                 yield status
 
 
-def take_census(store: Store, wanted: Sequence[tuple[str, str | None]]) -> Census:
+def take_census(project: Project, wanted: Sequence[tuple[str, str | None]]) -> Census:
     """Of these signatures, each with a kind, or None for the kind that it has. Each back end is asked once."""
+    store, today = project.store, Today(project)
     xps = str(store.folder / "xps")
     glances, unsettled = [], []
     with tracked("Reading XPs", wanted) as each:
         for sig, kind in each:
             glance, status = _glance(xps, sig, kind)
+            if glance.attempt:
+                glance.finding = today.judge(sig, glance.kind, glance.attempt[0])
             glances.append(glance)
             if status:
                 unsettled.append((glance, status))

@@ -11,14 +11,23 @@ from ..experiment.project import Project
 from .lineage import lineage_of
 from .pace import newest_steps, seconds_left, seconds_to_limit
 from .reproduction import reproduce, reproduction_warnings
+from .staleness import Today
 from .status import Status
 from .usage import gpu_hours, usage_of
 
 
-def _annotations(status: Status) -> dict[str, Any]:
+def _evaluations(status: Status, project: Project | None) -> dict[str, Any]:
+    today = project and Today(project)
+    return {
+        name: asdict(done) | {"stale": today.of_evaluation(status.sig, done) if today else []}
+        for name, done in read_evaluations(status.folder).items()
+    }
+
+
+def _annotations(status: Status, project: Project | None) -> dict[str, Any]:
     found: dict[str, Any] = {"evaluations": {}, "tags": [], "notes": [], "problems": []}
     try:
-        found["evaluations"] = {name: asdict(done) for name, done in read_evaluations(status.folder).items()}
+        found["evaluations"] = _evaluations(status, project)
     except RecordError as error:
         found["problems"].append(str(error))
     try:
@@ -30,7 +39,7 @@ def _annotations(status: Status) -> dict[str, Any]:
 
 
 def details(status: Status, project: Project | None = None) -> dict[str, Any]:
-    """Strict JSON, with None for what isn't known. Given the project, it also warns of edited config files."""
+    """Strict JSON, with None for what isn't known. Given the project, it also tells which evaluations are stale."""
     usage, lines = usage_of(status), reproduce(status)
     hours, missing = gpu_hours(status, usage)
     return records.strict(
@@ -44,7 +53,7 @@ def details(status: Status, project: Project | None = None) -> dict[str, Any]:
             "seconds_to_limit": seconds_to_limit(status),
             "step_metrics": newest_steps(status),
             "reproduce": lines,
-            "reproduce_warnings": reproduction_warnings(status, project) if lines else [],
-            **_annotations(status),
+            "reproduce_warnings": reproduction_warnings(status) if lines else [],
+            **_annotations(status, project),
         }
     )

@@ -18,7 +18,7 @@ class Statuses(list[Status]):
         """A row for each XP, indexed by signature, with its state, the settings that it changes and its metrics."""
         from .frames import frame
 
-        facts = ("sig", "name", "state", "reason", "job_id", "epoch", "step")
+        facts = ("sig", "name", "state", "reason", "job_id", "epoch", "step", "stale", "mixed")
         rows = []
         for status in self:
             own = {key: getattr(status, key) for key in facts} | {"state": str(status.state)}

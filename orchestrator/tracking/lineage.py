@@ -38,6 +38,11 @@ class Ancestor:
     note: str | None = None
 
 
+def is_named_in(config_text: str) -> bool:
+    """Whether a stored config names a parent, told without parsing it."""
+    return _SET_IN_CONFIG.search(config_text) is not None
+
+
 def _whole_number(value: Any) -> int | None:
     return value if isinstance(value, int) else None
 
@@ -59,7 +64,7 @@ def _loaded(xp: XP, kind: str) -> tuple[Ancestor, float] | None:
 def _named(xp: XP, kind: str) -> Ancestor | None:
     identity, attempt = xp.stored_identity(), xp.latest(kind)
     values: dict[str, Any] = {}
-    if attempt and _SET_IN_CONFIG.search(attempt.request.config):
+    if attempt and is_named_in(attempt.request.config):
         from .ran_with import config_of
 
         values = config_of(attempt)

@@ -18,13 +18,15 @@ from ..progress import tracked
 from ..text import say, shorten
 from .census import Census, kind_of, take_census
 from .display import Statuses
+from .staleness import Today
 from .status import Status, observe, observe_one
 
 ProjectLike = Project | str | Path | None
 
 
-def observe_xps(store: Store, xps: Sequence[XP]) -> list[Status]:
-    return observe(store, [(xp, kind_of(xp)) for xp in xps])
+def observe_xps(project: Project, xps: Sequence[XP]) -> list[Status]:
+    """Their statuses, with stale results marked."""
+    return Today(project).mark(observe(project.store, [(xp, kind_of(xp)) for xp in xps]))
 
 
 def status(grid: str | None = None, *, project: ProjectLike = None) -> Statuses:
@@ -32,22 +34,22 @@ def status(grid: str | None = None, *, project: ProjectLike = None) -> Statuses:
     project = find_project(project)
     store = project.store
     if grid is None:
-        statuses = observe_xps(store, [store.xp(sig) for sig in store.sigs()])
+        statuses = observe_xps(project, [store.xp(sig) for sig in store.sigs()])
         return Statuses(sorted(statuses, key=lambda found: found.attempts[0].request.created if found.attempts else 0))
     membership = recorded_grid(project, grid)
     wanted = zip(membership.sigs, membership.kinds, strict=True)
-    return Statuses(observe(store, [(store.xp(sig), kind) for sig, kind in wanted]))
+    return Statuses(Today(project).mark(observe(store, [(store.xp(sig), kind) for sig, kind in wanted])))
 
 
 def census(grid: str | None = None, *, project: ProjectLike = None) -> Census:
     """The same XPs as `status` gives, with only their states read so far."""
     project = find_project(project)
     if grid is None:
-        found = take_census(project.store, [(sig, None) for sig in project.store.sigs()])
+        found = take_census(project, [(sig, None) for sig in project.store.sigs()])
         found.glances.sort(key=lambda glance: glance.created)
         return found
     membership = recorded_grid(project, grid)
-    return take_census(project.store, list(zip(membership.sigs, membership.kinds, strict=True)))
+    return take_census(project, list(zip(membership.sigs, membership.kinds, strict=True)))
 
 
 def _requests(store: Store, sig: str) -> list[Request]:
@@ -164,7 +166,7 @@ def info(
     try:
         xp = find_job(store, job_id) if job_id is not None else find_xp(store, sig) if sig is not None else None
         if xp and not overrides:
-            return observe_xps(store, [xp])[0]
+            return observe_xps(project, [xp])[0]
         inherited = xp.overrides() if xp else []
     except UsageError:
         if sig is None or (shared := shared_overrides(project, sig)) is None:
@@ -178,7 +180,7 @@ def info(
     own = matcher.own(composed, store.locate(composed.digest))
     if twin := matcher.twin(composed, own):
         say(f"{twin_note(own.xp.sig, twin)}.")
-    [found] = observe_xps(store, [twin or own.xp])
+    [found] = observe_xps(project, [twin or own.xp])
     found.overrides, found.delta = found.overrides or composed.own_overrides, found.delta or composed.delta
-    found.drift = own.drift
+    found.drift, found.finding = own.drift, found.finding.as_twin() if twin else found.finding
     return found

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 
 from ..errors import UsageError
-from ..experiment.store import Store
+from ..experiment.project import Project, find_project
 from ..experiment.xp import XP
 from ..text import count, shorten, some
 from . import lookup
@@ -16,6 +16,7 @@ from .goals import Goal, mode_of
 from .names import factor_names
 from .query.catalog import matching
 from .query.query import Conditions, Names
+from .summary import stale_notes
 from .targets import Target, is_table
 
 DEFAULT_LIMIT = 8
@@ -27,13 +28,13 @@ MAX_POINTS = 1200
 class _Drawing:
     """The XPs that are shown, and the notes on them."""
 
-    def __init__(self, xps: Sequence[XP]) -> None:
-        self.statuses = lookup.observe_xps(Store.of(xps[0]), xps)
+    def __init__(self, project: Project, xps: Sequence[XP]) -> None:
+        self.statuses = lookup.observe_xps(project, xps)
         self.curves = [Curves(xp) for xp in xps]
         self.shared_name, self._names = factor_names([status.delta for status in self.statuses])
         if len(xps) == 1:
             self.shared_name, self._names = self._names[0], [""]
-        self.notes: list[str] = []
+        self.notes = stale_notes(self.statuses)
 
     def metric_names(self) -> dict[str, None]:
         return dict.fromkeys(name for curves in self.curves for name in curves.names())
@@ -42,7 +43,7 @@ class _Drawing:
         lines, lacking = [], []
         for style, (status, name) in enumerate(zip(self.statuses, self._names, strict=True)):
             if curve := self.curves[style].get(metric, x, smoothing, MAX_POINTS):
-                lines.append(Line(status.sig, name, str(status.state), style, curve))
+                lines.append(Line(status.sig, (name + status.marks).strip(), str(status.state), style, curve))
             else:
                 lacking.append(f"{status.sig} ({status.state})")
         if lacking:
@@ -65,7 +66,9 @@ def _check(metrics: Sequence[str], limit: int | None) -> None:
         raise UsageError(f"A plot holds up to {MAX_METRICS} metrics, not {len(metrics)}. Make several plots.")
 
 
-def _build(xps: list[XP], metrics: list[str], limit: int, is_ordered: bool, x: str, smooth: float, log: bool) -> Plot:
+def _build(
+    project: Project, xps: list[XP], metrics: list[str], limit: int, is_ordered: bool, x: str, smooth: float, log: bool
+) -> Plot:
     candidates, notes = Candidates(xps), []
     if len(xps) > limit:
         measure = None if is_ordered else candidates.measure(metrics)
@@ -73,7 +76,7 @@ def _build(xps: list[XP], metrics: list[str], limit: int, is_ordered: bool, x: s
         shown = shown if measure else f"the first {limit} of {count(len(xps), 'XP')}"
         notes.append(f"Showing {shown}. --where, --sort and --limit choose others.")
         xps = (xps if is_ordered else candidates.ranked(metrics, measure))[:limit]
-    drawing, names = _Drawing(xps), candidates.names
+    drawing, names = _Drawing(project, xps), candidates.names
     if not names or len(xps) == 1 or not names.keys() >= set(metrics):
         names = names | drawing.metric_names()
     check_metrics(metrics, names)
@@ -117,7 +120,7 @@ def plot(
         is_listed = any(map(is_table, targets))
         are_all_chosen = len(xps) <= min(MAX_XPS if is_listed else len(targets), MAX_XPS)
         limit = limit or (len(xps) if are_all_chosen else DEFAULT_LIMIT)
-        result = _build(xps, metrics, limit, is_listed or bool(sort), x, smooth, log)
+        result = _build(find_project(project), xps, metrics, limit, is_listed or bool(sort), x, smooth, log)
     else:
         wanted = where if isinstance(where, str) else " and ".join(where or ())
         note = f"No XP matches {shorten(wanted)!r}." if wanted else "No XPs yet. `orch grid` starts some."

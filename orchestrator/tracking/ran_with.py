@@ -14,12 +14,13 @@ from ..experiment.code.provenance import RECORD, Provenance, describe_code
 from ..experiment.drift import describe
 from ..experiment.store import Store
 from ..experiment.xp import XP
+from ..snapshot.inputs import made_nothing
 from ..text import some
 from .status import Status
 
 
 def _has_run(attempt: Attempt) -> bool:
-    return attempt.number == 0 or os.path.exists(attempt.folder / "pulse.json")
+    return attempt.number == 0 or (os.path.exists(attempt.folder / "pulse.json") and not made_nothing(attempt))
 
 
 def attempts_that_ran(status: Status) -> list[Attempt]:
@@ -27,7 +28,7 @@ def attempts_that_ran(status: Status) -> list[Attempt]:
 
 
 def telling_attempt(status: Status) -> Attempt | None:
-    """The last that ran. One that is still waiting has had no part in the results, so it counts only if none has."""
+    """The last that had a part in the results. One that waits, or found nothing to do, counts only if none has."""
     return next(reversed(attempts_that_ran(status)), status.attempt)
 
 

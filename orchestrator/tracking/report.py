@@ -25,9 +25,10 @@ _NEXT_STEPS = {
     "diverged": "Lower optim.lr, or set optim.max_norm.",
     "killed": "Running the grid or `orch run -f {sig}` again goes on from the last checkpoint.",
     "node failure": f"{_RETRIED} Past that, add --retry, and keep off a bad node with slurm.exclude.",
-    "hang": f"{_RETRIED} If it hangs at the same place on each, look at the stacks, mend it, then add --retry.",
+    "hang": f"{_RETRIED} If it hangs at the same place on each, see the stacks, mend it, and add --retry --code today.",
     "preempted": "Running the grid again goes on from the last checkpoint.",
     "too many requeues": "Raise slurm.max_num_timeout, then add --retry.",
+    "drift": "Put that back and add --retry, or add --on-drift accept to go on as a mixed XP, or use --clear.",
     "never started": "Mend what the job's output shows, then add --retry.",
     "XP folder not shared": "Mend that, and check it with `orch doctor --job`. In the same folder, add --retry.",
 }
@@ -135,10 +136,11 @@ def _step_text(metrics: dict[str, Any]) -> str | None:
 
 
 def _evaluation_line(name: str, evaluation: dict[str, Any]) -> str:
-    done = Done(**evaluation)
+    stale = "".join(f", stale: {cause}" for cause in evaluation["stale"])
+    done = Done(**{key: value for key, value in evaluation.items() if key != "stale"})
     data = f", on {', '.join(done.data)}" if done.data else ""
     overrides = f", with {join(done.overrides)}" if done.overrides else ""
-    return f"{name}: {metrics_text(done.metrics)}, {done.weights_text}{data}{overrides}"
+    return f"{name}: {metrics_text(done.metrics)}, {done.weights_text}{data}{overrides}{stale}"
 
 
 def in_order(attempts: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -168,6 +170,8 @@ def report(status: Status, project: Project | None = None) -> str:
         ("sig", status.sig),
         ("name", status.name),
         ("state", status.state + (f" ({status.reason})" if status.reason else "")),
+        *_block("stale", status.stale),
+        ("mixed", status.mixed and f"from {status.mixed}"),
         ("job", status.job_id),
         ("folder", status.folder),
         ("overrides", join(status.overrides)),
@@ -200,4 +204,5 @@ def outcome_text(status: Status) -> str:
     reason = f" ({status.reason})" if status.reason else ""
     mode = f"{name} " if (name := mode_of(status.kind)) else ""
     text = f"XP {status.sig}: {mode}{status.state}{reason}{job}, in {status.folder}"
+    text += "".join(f"\nStale: {cause}" for cause in status.stale)
     return printable(f"{text}\n{failure_text(status)}" if status.state == State.FAILED else text, keep="\n\t")

@@ -11,7 +11,6 @@ from ..errors import RecordError
 from ..experiment.attempt import TRAIN, Attempt
 from ..experiment.drift import describe
 from ..experiment.from_dora.records import DORA
-from ..experiment.project import Project
 from ..experiment.xp import CONFIG
 from ..text import printable, some
 from .ran_with import Code, changes_of_code, changes_of_config, telling_attempt
@@ -101,19 +100,7 @@ def _code_warnings(code: Code) -> list[str]:
     return [f"The diff lacks the changes to {some(code.omitted)}."] if code.omitted else []
 
 
-def _was_edited_since(project: Project, attempt: Attempt) -> bool:
-    """Only composing finds drift, and that takes Hydra. The files' dates tell whether it is worth a look."""
-    if project.is_dora:  # Only its module, which imports torch, knows where they are.
-        return False
-    folder = project.config.parent
-    files = [project.config] if project.store.folder.is_relative_to(folder) else folder.rglob("*.yaml")
-    with suppress(OSError):
-        return any(path.stat().st_mtime > attempt.request.created for path in files)
-    return False
-
-
-def reproduction_warnings(status: Status, project: Project | None = None) -> list[str]:
-    """With a project, also whether its config files have changed since drift was last looked for."""
+def reproduction_warnings(status: Status) -> list[str]:
     if (attempt := telling_attempt(status)) is None:
         return _code_warnings(Code()) if status.epoch else []
     request = attempt.request
@@ -124,14 +111,13 @@ def reproduction_warnings(status: Status, project: Project | None = None) -> lis
             f"It ran with older defaults than its code had for {some(request.kept)}. Only its own folder has those: "
             "after --clear or in another ORCH_DIR, the same signature trains with the newer ones."
         )
-    if since := {key: change for key, change in status.drift.items() if key not in request.kept}:
+    if since := {
+        key: change for key, change in status.drift.items() if key not in request.kept and "cause" not in change
+    }:
         warnings.append(
             f"The defaults have drifted since: {describe(since)}. With today's config files, after --clear or in "
             "another ORCH_DIR, the same signature trains with the new values."
         )
-    elif project and not status.drift and _was_edited_since(project, attempt):
-        look = join(["orch", "info", *request.own_overrides])
-        warnings.append(f"The config files have been edited since. `{look}` tells if its defaults have drifted.")
     if reading := [word.partition("=")[0] for word in request.overrides if "${oc.env:" in word]:
         warnings.append(f"The environment must give {some(reading)} the same value as it did then.")
     return warnings

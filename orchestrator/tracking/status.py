@@ -12,11 +12,12 @@ from ..backends import get_source
 from ..backends.base import Elsewhere, Job, State
 from ..errors import OrchError, RecordError
 from ..experiment import drift
-from ..experiment.attempt import SUBMIT_LIMIT, TRAIN, Attempt, Ending, Pulse
+from ..experiment.attempt import FOR_PARENT, HOLDS, SUBMIT_LIMIT, TRAIN, Attempt, Ending, Pulse
 from ..experiment.code.provenance import describe_code
 from ..experiment.store import Store
 from ..experiment.xp import XP
 from ..progress import tracked
+from ..snapshot.inputs import CURRENT, Finding
 from .names import name_of
 from .verdict import ABANDONED, Verdict, is_being_submitted, judge, needs_asking
 
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
     import pandas
 
 History = list[dict[str, Any]]
-WAITING_REASONS = (SUBMIT_LIMIT, ABANDONED)
+WAITING_REASONS = (SUBMIT_LIMIT, FOR_PARENT, ABANDONED)
 PACK_ABOVE = 100
 """With more XPs than this, histories are packed."""
 
@@ -66,6 +67,8 @@ class Status:
     live: bool = False
     """A job holds the XP, or may."""
     verdict: Verdict | None = field(default=None, repr=False)
+    finding: Finding = field(default=CURRENT, repr=False)
+    """What is known against its result, once `Today` has marked it."""
     _history: History | _Packed = field(default_factory=list, repr=False)
 
     @property
@@ -78,6 +81,20 @@ class Status:
     @history.setter
     def history(self, history: History) -> None:
         self._history = history
+
+    @property
+    def stale(self) -> list[str]:
+        """What has changed since its result was made. Empty if that is current."""
+        return self.finding.causes
+
+    @property
+    def mixed(self) -> str | None:
+        return self.finding.mixed
+
+    @property
+    def marks(self) -> str:
+        """What follows its name in a table."""
+        return " (drift)" * bool(self.drift) + self.finding.marks
 
     @property
     def is_waiting(self) -> bool:
@@ -118,10 +135,23 @@ class Status:
         return {stage: metrics for entry in history for stage, metrics in entry.items()}
 
     def record(self) -> dict[str, Any]:
-        keys = ("sig", "name", "folder", "overrides", "job_id", "state", "reason", "epoch", "step", "metrics", "drift")
+        keys: tuple[str, ...] = (
+            "sig",
+            "name",
+            "folder",
+            "overrides",
+            "job_id",
+            "state",
+            "reason",
+            "epoch",
+            "step",
+            "metrics",
+            "drift",
+        )
+        keys += ("stale", "mixed")
         record = {key: getattr(self, key) for key in keys} | {"folder": str(self.folder), "state": str(self.state)}
         attempts = [self._describe(attempt) for attempt in self.attempts]
-        return records.strict(record | {"attempts": [one for one in attempts if one["reason"] != SUBMIT_LIMIT]})
+        return records.strict(record | {"attempts": [one for one in attempts if one["reason"] not in HOLDS]})
 
     def __getitem__(self, key: str) -> Any:
         return self.record()[key]

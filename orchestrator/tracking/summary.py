@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from ..backends.base import State
-from ..text import count, printable, shorten
+from ..experiment.drift import describe
+from ..snapshot.inputs import Finding
+from ..text import count, printable, shorten, some
 from .status import WAITING_REASONS, Status
 
 MAX_ROWS = 100
@@ -13,6 +15,7 @@ MAX_ROWS = 100
 SUMMARY_ROWS = 20
 MAX_REASONS = 6
 """Of one state, in a summary."""
+MAX_CAUSES = 10
 _ORDER = (State.FAILED, State.UNKNOWN, State.RUNNING, State.PENDING, State.CANCELLED, State.NEW, State.COMPLETED)
 URGENCY: dict[str, int] = {state: rank for rank, state in enumerate(_ORDER)}
 
@@ -23,6 +26,10 @@ class Counted(Protocol):
     state: State
     reason: str | None
     live: bool
+    finding: Finding
+
+    @property
+    def sig(self) -> str: ...
 
     @property
     def drift(self) -> object:
@@ -40,7 +47,7 @@ def choose_rows(xps: Sequence[Counted]) -> list[int]:
     """The rows of a summary: one of each state and reason, so that no rare failure is hidden, then the most urgent."""
     groups = defaultdict(list)
     for number, xp in enumerate(xps):
-        groups[xp.state, _cause(xp), bool(xp.drift)].append(number)
+        groups[xp.state, _cause(xp), bool(xp.drift or xp.finding.changes)].append(number)
     ranked = []
     for (state, _, has_drifted), numbers in groups.items():
         # Of those that wait, the next to start. Of the others, the newest.
@@ -52,7 +59,23 @@ def choose_rows(xps: Sequence[Counted]) -> list[int]:
 def summarize(xps: Sequence[Counted]) -> str:
     counts = Counter(xp.state for xp in xps)
     order = _ORDER if len(xps) > MAX_ROWS else State
-    return ", ".join(f"{counts[state]:,} {state}" for state in order if counts[state]) or "No XPs."
+    stale = sum(bool(xp.finding.changes) for xp in xps)
+    states = ", ".join(f"{counts[state]:,} {state}" for state in order if counts[state])
+    return (states or "No XPs.") + f"; {stale:,} stale" * bool(stale)
+
+
+def stale_notes(xps: Sequence[Counted]) -> list[str]:
+    """Each cause once, with the XPs that it holds for."""
+    sigs = defaultdict(list)
+    for xp in xps:
+        for cause in xp.finding.causes:
+            sigs[cause].append(xp.sig)
+    notes = [f"Stale: {shorten(cause, 300)} ({some(own, 4)})" for cause, own in list(sigs.items())[:MAX_CAUSES]]
+    if len(sigs) > MAX_CAUSES:
+        notes.append(f"... and {count(len(sigs) - MAX_CAUSES, 'more cause')}. `orch info SIG` has all of an XP's.")
+    if sigs:
+        notes.append("`orch grid NAME --on-stale redo` trains them again, and --on-stale keep says it doesn't matter.")
+    return [printable(note) for note in notes]
 
 
 def notes_on(status: Status) -> list[str]:
@@ -65,7 +88,7 @@ def notes_on(status: Status) -> list[str]:
     elif status.reason and status.state != State.CANCELLED and not _is_told_in_bulk(status):
         notes.append(f"{status.sig} {status.state}: {status.reason}")
     if status.drift:
-        notes.append(f"{status.sig} has drifted: the defaults of {', '.join(status.drift)} changed under it")
+        notes.append(f"{status.sig} has drifted: {shorten(describe(status.drift), 200)}")
     return [printable(note) for note in notes]
 
 
@@ -91,7 +114,7 @@ def _by_reason(xps: Sequence[Counted]) -> list[str]:
 
 def closing_notes(xps: Sequence[Counted], shown: int) -> list[str]:
     """What is said of all the XPs, of which `shown` have a row."""
-    notes = []
+    notes = stale_notes(xps)
     if drifted := sum(bool(xp.drift) for xp in xps):
         if shown < len(xps):
             notes.append(f"{count(drifted, 'XP')} {'has' if drifted == 1 else 'have'} drifted")

@@ -180,7 +180,7 @@ class _Row:
 
     number: int
     delta: Delta
-    has_drifted: bool
+    marks: str
     facts: list[str]
     values: dict[str, Any]
     goal: tuple[str, str] | None
@@ -195,7 +195,7 @@ def _row(number: int, status: Status, process: Process | None, epochs: int | Non
     values = _values(process, status, history, problems)
     best = _best_of([_at(entry, goal[0]) for entry in history], goal[1]) if goal else None
     facts = [str(status.state), status.sig, status.job_id or "", progress(status)]
-    return _Row(number, status.delta, bool(status.drift), facts, values, goal, best, notes_on(status))
+    return _Row(number, status.delta, status.marks, facts, values, goal, best, notes_on(status))
 
 
 def tabulate(
@@ -228,7 +228,7 @@ def tabulate(
     lines = [
         [
             str(row.number),
-            shorten(printable(name), 100) + " (drift)" * row.has_drifted or "-",
+            (shorten(printable(name), 100) + row.marks).strip() or "-",
             *row.facts,
             *(column[index] for column in cells),
         ]

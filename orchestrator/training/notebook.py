@@ -10,16 +10,21 @@ from omegaconf import OmegaConf
 from ..errors import OrchError, RecordError, UsageError, did_you_mean
 from ..experiment import checkpoints
 from ..experiment.config import Config, leaves, overlay
+from ..experiment.modes.task import check_code_choice
 from ..experiment.project import Project, find_project, import_modules
 from ..experiment.settings import load_settings
 from ..experiment.stored import FOR_READING, for_reading, stored_config
 from ..experiment.xp import XP
+from ..text import say, some
+from ..tracking.staleness import OwnCode
 from ..worker.context import Run, entered
 from ..worker.entry import dora_xp, load_object, runtime_config
+from ..worker.own_code import importing_from
 from .checkpoint import origin
 from .randomness import preserved
 from .runtime import resolve_device
 from .solver import Solver
+from .solver_class import load_solver_class
 from .weights import assign, weights_of
 
 logger = logging.getLogger(__name__)
@@ -43,7 +48,7 @@ def _solver_class(xp: XP, config: Config, has_main: bool) -> Any:
     if has_main:  # Only the checkpoints know which solver the user's own main built.
         for path in checkpoints.list_checkpoints(xp.folder):
             try:
-                return load_object(checkpoints.read_manifest(path).solver, f"The solver of XP {xp.sig}")
+                return load_solver_class(checkpoints.read_manifest(path).solver, f"The solver of XP {xp.sig}")
             except RecordError:
                 continue
     if not isinstance(config.get("solver"), dict) or "_target_" not in config["solver"]:
@@ -59,6 +64,7 @@ def get_solver_from_xp(
     ignore_state_keys: Iterable[str] = (),
     disable_fsdp: bool = True,
     *,
+    code: str = "today",
     project: Project | str | Path | None = None,
 ) -> Solver:
     """The solver of an XP, given as its folder or as anything with a `folder`, such as what `run_grid` returns.
@@ -66,6 +72,7 @@ def get_solver_from_xp(
     `override_cfg` changes the config: a dict, nested or with dotted keys. `restore` loads the newest checkpoint, but
     for the parts in `ignore_state_keys`, and `load_best` then gives the model its best weights. The solver is one
     process, so its model is whole whatever `disable_fsdp` is; False only keeps `fsdp.use` as it was in `solver.cfg`.
+    `code="own"` builds it from the code that trained the XP, in place of the project's as it is now.
     """
     xp = XP(Path(getattr(xp, "folder", xp)).resolve())
     if xp.stored_identity() is None:
@@ -73,8 +80,16 @@ def get_solver_from_xp(
     attempt = xp.latest()
     origin_folder = attempt.request.project if attempt and Path(attempt.request.project).is_dir() else None
     project = find_project(project or origin_folder)
-    import_modules(project.root, project.imports)
-    config = stored_config(xp, project)
+    check_code_choice(code)
+    own = OwnCode.of(project, xp, is_asked_for=code == "own")
+    if code == "own":
+        own.require('code="today"')
+    elif own.differing:
+        say(
+            f"XP {xp.sig} is opened with today's code, in which {some(own.differing)} changed since it trained. "
+            'Pass code="own" for the code that it had.'
+        )
+    config = stored_config(xp, project, code)
     known, changes = dict(leaves(config)), _nested(override_cfg)
     for key, _ in leaves(changes):
         is_known = any(f"{key}.".startswith(f"{other}.") or other.startswith(f"{key}.") for other in known)
@@ -84,15 +99,17 @@ def get_solver_from_xp(
     if disable_fsdp and "fsdp.use" in known:
         config["fsdp"]["use"] = False
     run = Run(xp, project.root, project.profile.paths)
-    cfg = runtime_config(overlay(config, changes), run)
-    device = resolve_device(load_settings(cfg).device)
-    with entered(run), dora_xp(run, cfg).enter(stack=True), preserved(device):
-        solver: Solver = _solver_class(xp, config, bool(attempt and attempt.request.main))(cfg)
     ignored = (ignore_state_keys,) if isinstance(ignore_state_keys, str) else tuple(ignore_state_keys)
-    if restore and not origin.resume(run, solver.state, solver.runtime.team, ignored):
-        raise OrchError(
-            f"XP {xp.sig} has no checkpoint yet. Wait for one, or pass restore=False for an untrained solver."
-        )
+    with importing_from(own.snapshot_to_import() if code == "own" else None, project.root):
+        import_modules(project.root, own.imports if code == "own" else project.imports)
+        cfg = runtime_config(overlay(config, changes), run)
+        device = resolve_device(load_settings(cfg).device)
+        with entered(run), dora_xp(run, cfg).enter(stack=True), preserved(device):
+            solver: Solver = _solver_class(xp, config, bool(attempt and attempt.request.main))(cfg)
+        if restore and not origin.resume(run, solver.state, solver.runtime.team, ignored):
+            raise OrchError(
+                f"XP {xp.sig} has no checkpoint yet. Wait for one, or pass restore=False for an untrained solver."
+            )
     if restore and load_best and "model" not in ignored:
         best = solver.best_state.weights or (solver.ema.weights if solver.ema else None)
         if solver.best_state.weights is None:
@@ -113,9 +130,12 @@ def get_solver_from_sig(
     ignore_state_keys: Iterable[str] = (),
     disable_fsdp: bool = True,
     *,
+    code: str = "today",
     project: Project | str | Path | None = None,
 ) -> Solver:
     """`get_solver_from_xp` for the XP of this project whose signature is, or starts with, `sig`."""
     project = find_project(project)
     xp = project.store.find(str(sig))
-    return get_solver_from_xp(xp, override_cfg, restore, load_best, ignore_state_keys, disable_fsdp, project=project)
+    return get_solver_from_xp(
+        xp, override_cfg, restore, load_best, ignore_state_keys, disable_fsdp, code=code, project=project
+    )

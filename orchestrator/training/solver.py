@@ -16,7 +16,6 @@ from torch.utils.data import default_collate
 
 from ..errors import UsageError
 from ..experiment.attempt import TRAIN
-from ..experiment.paths import data_path
 from ..experiment.settings import load_settings
 from ..experiment.xp import XP
 from ..worker.context import Run, current_run
@@ -231,7 +230,7 @@ class Solver(flashy.BaseSolver):
 
     def data_path(self, path: str | os.PathLike[str]) -> Path:
         """A path as it is on this machine: relative to the project, and mapped by the cluster's profile."""
-        return data_path(path, self._run.root, self._run.paths)
+        return self._run.data_path(path)
 
     def optimize(
         self, optimizer: torch.optim.Optimizer, step: Callable[[Any], Step], batches: Sequence[Any], name: str = "loss"

@@ -59,6 +59,8 @@ class Trainer:
             is_ready = self.team.lead(lambda: origin.prepare_folder(run, self._mirror, self._was_cleared))
             if not is_ready:
                 raise Stopped
+            if run.inputs:
+                run.inputs.check()  # What the mirror has brought back may be of other code or data.
         loaded = origin.resume(run, solver.state, self.team)
         if loaded:
             self._saved, run.report["saved_step"] = self._place(), solver.global_step

@@ -1,18 +1,24 @@
 """What a solver knows of the run that it is part of."""
 
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..experiment.attempt import Attempt
+from ..experiment.paths import data_path
 from ..experiment.store import Store
 from ..experiment.xp import XP
 from .last_calls import LastCalls
+from .reads import Reads
 from .recorder import Recorder
 from .signals import StopFlag
+
+if TYPE_CHECKING:
+    from .input_log import InputLog
 
 
 @dataclass
@@ -37,12 +43,22 @@ class Run:
     """What to call before the worker ends the process on a signal."""
     recorder: Recorder | None = None
     """Of step metrics and media. Only rank 0 of an attempt has one."""
+    reads: Reads | None = None
+    """Of an attempt."""
+    inputs: "InputLog | None" = None
+    """Of an attempt, on rank 0."""
     hang_seconds: float | None = None
     last_progress: float = field(default_factory=time.monotonic)
 
     @property
     def store(self) -> Store:
         return Store.of(self.xp)
+
+    def data_path(self, path: str | os.PathLike[str]) -> Path:
+        """Where this data is on this machine. The attempt records that it was used."""
+        if self.reads:
+            self.reads.note_data(path)
+        return data_path(path, self.root, self.paths)
 
     def progressed(self) -> None:
         self.last_progress = time.monotonic()

@@ -22,9 +22,11 @@ from . import environment
 from .context import Run
 from .endings import end_stopped, failure, lost_a_peer
 from .followers import Followers
+from .input_log import InputLog
 from .masking import drain
 from .monitor import Monitor
 from .output import capture
+from .reads import Reads
 from .signals import StopFlag, Stopped
 from .snapshot_checks import left_out_advice, require_snapshot
 
@@ -63,6 +65,8 @@ def _call(run: Run, attempt: Attempt, config: Config, placement: Placement) -> N
             entry = load_entry(config, request.main)
     try:
         with chdir(run.root):
+            if run.inputs:
+                run.inputs.begin(config)
             call_entry(entry, config, run)
     except SystemExit as exit:
         if exit.code not in (None, 0):
@@ -110,25 +114,31 @@ def execute(attempt: Attempt, stop: StopFlag, own_process: bool = True) -> int:
     placement = job.placement()
     run = Run(XP(attempt.xp_folder), Path(request.project), request.paths, attempt, stop=stop)
     run.stops_itself = request.main is None
+    run.reads = reads = Reads(attempt, is_lead=placement.rank == 0)
+    run.inputs = InputLog(attempt, reads, run.report) if placement.rank == 0 else None
     followers = Followers(attempt, stop)
     monitor = Monitor(run, attempt, job, placement, followers)
     shown = request.backend == Foreground.name and (placement.local_rank == 0 or not own_process)
     level = config["logging"].get("level") if isinstance(config.get("logging"), dict) else None
     log = capture(attempt.log(placement.rank), str(level), shown, own_process)
-    with environment.restored(), envfile.keeping(), log, followers:
+    with environment.restored(), envfile.keeping(), log, followers, reads.watching():
         if not own_process:
             multiprocessing.util.get_temp_dir()  # It is made once a process, so not in this run's scratch folder.
         if placement.rank == 0:
             followers.start(config)
         monitor.start()
         try:
+            has_completed = False
             try:
                 if attempt.cancellation() and placement.ranks == 1:
                     raise Stopped
                 _call(run, attempt, config, placement)
                 run.hang_seconds, run.stops_itself = None, True
                 _await_other_ranks(attempt, placement)
+                has_completed = True
             finally:
+                if run.inputs:
+                    run.inputs.finish(has_completed)
                 drain()  # Whoever sees the ending finds the whole log.
                 monitor.finish()
         except Stopped:

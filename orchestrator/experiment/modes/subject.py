@@ -10,6 +10,7 @@ from ...errors import NewerFormat, OrchError, RecordError, UsageError, did_you_m
 from ...text import say, shorten
 from ..checkpoints import Manifest, checkpoints_at, read_manifest
 from ..config import Config, from_yaml, leaves, overlay, read_checked
+from ..foreign_config import without_foreign_code
 from ..overrides import key_of, to_overrides
 from ..project import Project
 from ..stored import for_reading, stored_config
@@ -93,23 +94,23 @@ def _without_checkpoint(xp: XP, project: Project) -> UsageError:
     return UsageError(f"XP {xp.sig} has no checkpoint yet, so it has no weights. `orch info {xp.sig}` tells its state.")
 
 
-def _config_in(checkpoint: Path) -> Config:
+def _config_in(checkpoint: Path, project: Project, own: Config) -> Config:
     try:
         config = from_yaml(read_checked(checkpoint / CONFIG))
     except FileNotFoundError:
         raise UsageError(f"{checkpoint} has no {CONFIG}. Copy the checkpoint's whole folder.") from None
     if not isinstance(config, dict):
         raise RecordError(f"{checkpoint / CONFIG} can't be read: it is not a mapping")
-    return config
+    return without_foreign_code(config, checkpoint / CONFIG, project, own)
 
 
-def _of_xp(xp: XP, source: Path, project: Project) -> Subject:
+def _of_xp(xp: XP, source: Path, project: Project, code: str) -> Subject:
     if (newest := _newest(source)) is None:
         raise _without_checkpoint(xp, project)
     latest = xp.latest()
-    config = stored_config(xp, project)
+    config = stored_config(xp, project, code)
     if source != xp.folder:  # The XP may have accepted other defaults since.
-        config = overlay(config, _config_in(source))
+        config = overlay(config, _config_in(source, project, config))
     return Subject(xp, source, newest[1], for_reading(config), bool(latest and latest.request.main))
 
 
@@ -133,7 +134,7 @@ def _from_elsewhere(source: Path, project: Project) -> Subject:
             "outputs/xps/SIG/checkpoints/001-00004-step160."
         )
     checkpoint, manifest = newest
-    frozen = _config_in(checkpoint)
+    frozen = _config_in(checkpoint, project, {})
     config = for_reading(overlay(_outside_signature(project), frozen))
     content = manifest.files if checkpoint == source else manifest.lineage
     digest = hashlib.sha1(repr((str(source), content)).encode()).hexdigest()
@@ -149,7 +150,7 @@ def stands_for(xp: XP) -> Path | None:
     return None
 
 
-def find_subject(given: object, project: Project) -> Subject:
+def find_subject(given: object, project: Project, code: str) -> Subject:
     """From a signature or its start, a path, a listing's row, or anything with a `folder`, such as a status."""
     given = given.get("sig", given) if isinstance(given, dict) else getattr(given, "folder", given)
     if not isinstance(given, str | os.PathLike):
@@ -169,8 +170,8 @@ def find_subject(given: object, project: Project) -> Subject:
     if xp.folder.resolve() != folder:
         return _from_elsewhere(path, project)
     if path == folder and (elsewhere := stands_for(xp)):
-        return find_subject(elsewhere, project)
-    return _of_xp(xp, xp.folder / path.relative_to(folder), project)
+        return find_subject(elsewhere, project, code)
+    return _of_xp(xp, xp.folder / path.relative_to(folder), project, code)
 
 
 def _is_hex(text: str) -> bool:

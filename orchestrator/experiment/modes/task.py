@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
 
-from ...errors import RecordError
+from ...errors import RecordError, UsageError
 from ..attempt import EVAL, EXPORT, PREDICT, Attempt
 
 ENTRY = "orchestrator.training.modes.entry:main"
@@ -16,6 +16,11 @@ WEIGHTS = ("best", "ema", "last")
 RESULT = "result.json"
 PREDICTIONS = "predictions.jsonl"
 """Where in its attempt's folder a submitted `predict` without an output file writes."""
+
+
+def check_code_choice(code: str | None) -> None:
+    if code not in (None, "own", "today"):
+        raise UsageError(f"--code is {code!r}, but must be own, for the code that trained the XP, or today.")
 
 
 @dataclass
@@ -39,6 +44,8 @@ class Task:
     force: bool = False
     format: str | None = None
     adapter: bool = False
+    code: str = "today"
+    """Or "own", which trained the XP. Format 1 knew only today's."""
 
     @property
     def noun(self) -> str:
@@ -71,6 +78,8 @@ class Task:
 class Done:
     """The record of a task that was carried out."""
 
+    FORMAT = 2
+
     weights: str
     checkpoint: str
     step: int
@@ -85,6 +94,9 @@ class Done:
     """Of predictions."""
     output: str | None = None
     time: float = field(default_factory=time.time)
+    code: str = "today"
+    attempt: str | None = None
+    """The name of the attempt's folder."""
 
     @property
     def weights_text(self) -> str:

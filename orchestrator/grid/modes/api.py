@@ -16,17 +16,19 @@ from ...experiment.attempt import EVAL, EXPORT, PREDICT
 from ...experiment.config import Config, overlay, to_dictconfig
 from ...experiment.modes import evaluations, inputs, outputs
 from ...experiment.modes.subject import Subject, find_subject
-from ...experiment.modes.task import ENTRY, RESULT, Done, Task
+from ...experiment.modes.task import ENTRY, RESULT, Done, Task, check_code_choice
 from ...experiment.overrides import key_of, literal, simplify
-from ...experiment.project import Project, find_project
+from ...experiment.project import Project, find_project, import_modules
 from ...experiment.secrecy import revealed
 from ...experiment.settings import load_settings
 from ...experiment.stored import with_overrides
-from ...text import shorten
+from ...text import say, shorten, some
 from ...tracking.lookup import ProjectLike
 from ...tracking.report import failure_text
+from ...tracking.staleness import OwnCode
 from ...tracking.status import Status
 from ...worker.context import Run
+from ...worker.own_code import importing_from
 from . import attempts
 
 PathLike = str | os.PathLike[str]
@@ -48,6 +50,7 @@ class Result:
     checkpoint: str | None = None
     step: int | None = None
     best_epoch: int | None = None
+    code: str | None = None
     name: str | None = None
     data: list[str] = field(default_factory=list)
     metrics: dict[str, Any] = field(default_factory=dict)
@@ -75,6 +78,8 @@ class _Call:
     subject: Subject
     config: Config
     task: Task
+    own_code: OwnCode | None
+    """None for today's."""
     backend: str | None
     slurm: dict[str, Any]
     is_submitted: bool
@@ -82,13 +87,15 @@ class _Call:
 
     def here(self, *arguments: Any) -> Result:
         """Without an attempt, so it needs no more than to read the checkpoint."""
-        self.project.import_modules()
         run = Run(self.subject.xp, self.project.root, self.project.profile.paths)
-        done = import_module(ENTRY.partition(":")[0]).run_here(run, self.task, self.config, *arguments)
+        snapshot = self.own_code.snapshot_to_import() if self.own_code else None
+        with importing_from(snapshot, run.root):
+            import_modules(run.root, self.own_code.imports if self.own_code else self.project.imports)
+            done = import_module(ENTRY.partition(":")[0]).run_here(run, self.task, self.config, *arguments)
         return _result(None if self.subject.stand_in else run.xp.sig, str(State.COMPLETED), None, done)
 
     def submit(self) -> Result:
-        arguments = (self.task, self.config, self.backend, self.slurm, self.wait)
+        arguments = (self.task, self.config, self.own_code, self.backend, self.slurm, self.wait)
         return self.finish(attempts.submit(self.project, self.subject, *arguments))
 
     def finish(self, status: Status) -> Result:
@@ -120,6 +127,7 @@ def _prepare(
     source: object,
     overrides: Sequence[str],
     weights: str | None,
+    code: str | None,
     backend: str | None,
     slurm: Mapping[str, Any] | None,
     submit: bool,
@@ -127,9 +135,17 @@ def _prepare(
     project: ProjectLike,
 ) -> _Call:
     project = find_project(project)
-    subject = find_subject(source, project)
-    weights = subject.choose(weights)
+    check_code_choice(code)
     overrides = simplify([overrides] if isinstance(overrides, str) else overrides)
+    is_asked_for = code == "own"
+    code = code or ("today" if "solver._target_" in map(key_of, overrides) else "own")  # The class has moved.
+    subject = find_subject(source, project, code)
+    weights = subject.choose(weights)
+    own_code = OwnCode.of(project, subject.xp, is_asked_for) if code == "own" and not subject.stand_in else None
+    if own_code:
+        own_code.require("--code today")
+        if own_code.differing:
+            say(f"Using the code that trained XP {subject.xp.sig}, without the changes to {some(own_code.differing)}.")
     for override in overrides:
         if key_of(override) in _OF_TRAINING or key_of(override).startswith("dora."):
             raise UsageError(f"{shorten(override)} has no meaning for `orch {mode}`. Leave it out.")
@@ -146,8 +162,9 @@ def _prepare(
         or (subject.has_main and "solver._target_" not in map(key_of, own))
     ):
         target = subject.manifest.solver
-    task = Task(mode, str(subject.source), target, weights, own)
-    return _Call(project, subject, config, task, backend, slurm, bool(submit or backend or slurm or not wait), wait)
+    task = Task(mode, str(subject.source), target, weights, own, code="own" if own_code else "today")
+    is_submitted = bool(submit or backend or slurm or not wait)
+    return _Call(project, subject, config, task, own_code, backend, slurm, is_submitted, wait)
 
 
 def evaluate(
@@ -156,6 +173,7 @@ def evaluate(
     *,
     name: str | None = None,
     weights: str | None = None,
+    code: str | None = None,
     overrides: Sequence[str] = (),
     distributed: bool | int = False,
     submit: bool = False,
@@ -167,10 +185,11 @@ def evaluate(
     """Run the solver's `evaluate` on stored weights, and record the `metrics` with the XP under `name`.
 
     `source` is a signature, a checkpoint's path or a status. `distributed` is True for a rank per GPU, or a number of
-    ranks. `weights` is "best", "ema" or "last", and by default the first of those that exists. Any of `submit`,
-    `backend`, `slurm` and `wait=False` makes it a job. A failure raises OrchError.
+    ranks. `weights` is "best", "ema" or "last", and by default the first of those that exists. `code="today"` runs
+    the project's code in place of the XP's own, and ends the name in `_today`. Any of `submit`, `backend`,
+    `slurm` and `wait=False` makes it a job. A failure raises OrchError.
     """
-    call = _prepare(EVAL, source, overrides, weights, backend, slurm, submit, wait, project)
+    call = _prepare(EVAL, source, overrides, weights, code, backend, slurm, submit, wait, project)
     task, subject = call.task, call.subject
     if distributed and call.is_submitted:
         raise UsageError(
@@ -182,14 +201,15 @@ def evaluate(
         if not isinstance(call.config.get("datasource", {}), dict):
             raise UsageError("--data sets datasource.evaluate, but the config's datasource is not a mapping.")
         call.config = overlay(call.config, {"datasource": {"evaluate": literal(task.data)}})
+    apart = "_today" * (task.code == "today" and not subject.stand_in)
     if name is None:
-        task.name = evaluations.default_name(task.files, task.weights, subject.picked_step)
+        task.name = evaluations.default_name(task.files, task.weights, subject.picked_step) + apart
         evaluations.require_free_name(subject.xp, task)
     else:
-        task.name = evaluations.check_name(name)
+        task.name = evaluations.check_name(name).removesuffix(apart) + apart
     if call.is_submitted:
         return call.submit()
-    return call.finish(attempts.run_attempt(call.project, subject, task, call.config, distributed))
+    return call.finish(attempts.run_attempt(call.project, subject, task, call.config, call.own_code, distributed))
 
 
 def _output_path(given: PathLike) -> Path:
@@ -245,6 +265,7 @@ def predict(
     text: bool = False,
     force: bool = False,
     weights: str | None = None,
+    code: str | None = None,
     overrides: Sequence[str] = (),
     submit: bool = False,
     backend: str | None = None,
@@ -257,7 +278,7 @@ def predict(
     A string that names a file or folder is a path, unless `text`. The result has the `predictions`, unless they go as
     JSONL to `output`, a path or an open file. The other arguments are as for `evaluate`.
     """
-    call = _prepare(PREDICT, source, overrides, weights, backend, slurm, submit, wait, project)
+    call = _prepare(PREDICT, source, overrides, weights, code, backend, slurm, submit, wait, project)
     task, predictions = call.task, list[dict[str, Any]]()
     if batch_size is not None and (type(batch_size) is not int or batch_size < 1):
         raise UsageError(f"--batch-size is {batch_size!r}, but must be a whole number, 1 or more.")
@@ -295,6 +316,7 @@ def export(
     adapter: bool = False,
     force: bool = False,
     weights: str | None = None,
+    code: str | None = None,
     overrides: Sequence[str] = (),
     submit: bool = False,
     backend: str | None = None,
@@ -307,7 +329,7 @@ def export(
     `format` is "safetensors", or "pt2" for a `torch.export` program. A path that ends in .pt2 gets that program's file
     alone. The other arguments are as for `evaluate`.
     """
-    call = _prepare(EXPORT, source, overrides, weights, backend, slurm, submit, wait, project)
+    call = _prepare(EXPORT, source, overrides, weights, code, backend, slurm, submit, wait, project)
     path = _output_path(output)
     format = format or ("pt2" if path.suffix == ".pt2" else "safetensors")
     if format not in FORMATS:

@@ -14,7 +14,6 @@ from ...backends.foreground import Foreground
 from ...errors import UsageError
 from ...experiment.attempt import EVAL, TRAIN
 from ...experiment.clusters import Profile
-from ...experiment.code.provenance import record_provenance
 from ...experiment.composed import Composed
 from ...experiment.config import Config, overlay, resolved, to_dictconfig
 from ...experiment.layout import DEGREES
@@ -25,17 +24,20 @@ from ...experiment.resources import Resources, check_resources, resolve_resource
 from ...experiment.settings import Settings, load_settings
 from ...text import say
 from ...tracking.logs import read_logs
+from ...tracking.staleness import OwnCode
 from ...tracking.status import Status, observe_one
 from ...worker.execute import execute
+from ...worker.own_code import importing_from
 from ...worker.ranks import run_ranks
 from ...worker.signals import StopFlag
 from .. import torchrun_options
 from ..apply import Reconciler
-from ..claims import Code, WantedMode, claim, new_token
+from ..claims import WantedMode, claim, new_token
 from ..expand import expand
 from ..launcher import Declared
 from ..plan import Rules
 from ..recipe_checks import RecipeChecks
+from ..resuming import Code
 from ..stopping import require_known, wait_until_stopped
 
 
@@ -119,6 +121,7 @@ def submit(
     subject: Subject,
     task: Task,
     config: Config,
+    own: OwnCode | None,
     backend_name: str | None,
     slurm: Mapping[str, Any],
     wait: bool,
@@ -127,6 +130,7 @@ def submit(
     backend = get_backend(backend_name or default_backend(project), project.store, project)
     resources = _resources(project, subject, backend, slurm)
     wanted = _wanted(project, subject, task, config, resources, backend.ranks(resources))
+    wanted.own_code = Code.of(own.request) if own and own.request else None
     subject.create()
     name, rules = f"{task.mode}-{subject.xp.sig}", Rules(retry=True, replace_done=True)
     reconciler = Reconciler(project, name, [wanted], rules, backend.name, tell=lambda message: None)
@@ -155,11 +159,14 @@ def _ranks(distributed: bool | int) -> tuple[Sequence[str] | None, int]:
     return arguments, ranks
 
 
-def run_attempt(project: Project, subject: Subject, task: Task, config: Config, distributed: bool | int) -> Status:
+def run_attempt(
+    project: Project, subject: Subject, task: Task, config: Config, own: OwnCode | None, distributed: bool | int
+) -> Status:
     arguments, ranks = _ranks(distributed)
     wanted, store = _wanted(project, subject, task, config, Resources(), ranks), project.store
     subject.create()
-    code = Code(None, record_provenance(project), None, project.imports)
+    snapshot = own.snapshot_to_import() if own else None
+    code = Code.of(own.request) if own and own.request and snapshot else Code.today(project, snapshot=False)
     while True:
         status = observe_one(store, wanted.xp, wanted.kind)
         require_known([status])
@@ -176,7 +183,8 @@ def run_attempt(project: Project, subject: Subject, task: Task, config: Config, 
         time.sleep(0.05)
     stop = StopFlag()
     if arguments is None:  # There is nothing to save, so Ctrl-C may interrupt it anywhere, and spare a notebook.
-        execute(attempt, stop, own_process=False)
+        with importing_from(snapshot, project.root):
+            execute(attempt, stop, own_process=False)
     else:
         token = attempt.request.token
         batch = Batch(token, wanted.xp.sig, store.submission(token), project.root, wanted.resources, 1)

@@ -16,7 +16,6 @@ from ...experiment import schema
 from ...experiment.checkpoints import list_checkpoints
 from ...experiment.config import resolved
 from ...experiment.datafiles import find_files
-from ...experiment.paths import data_path
 from ...secrets.audience import audience_for
 from ...text import masked
 from ...worker.context import Run
@@ -43,7 +42,7 @@ class Materials:
         self.model = schema.load(ModelOptions, resolved(cfg, "model"), "model.")
 
     def _path(self, path: str) -> Path:
-        return data_path(path, self._run.root, self._run.paths)
+        return self._run.data_path(path)
 
     def _pin(self, commit: str) -> _Pin:
         return _Pin(masked(self.model.name), self.model.revision and masked(self.model.revision), commit)

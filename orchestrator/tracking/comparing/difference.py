@@ -102,7 +102,7 @@ def diff(a: str | Status, b: str | Status, *, full: bool = False, project: Proje
     The patch of their code is cut to a readable length unless `full` is set.
     """
     project = find_project(project)
-    first, second = observe_xps(project.store, [one_xp(a, project), one_xp(b, project)])
+    first, second = observe_xps(project, [one_xp(a, project), one_xp(b, project)])
     notes = {}
     config, notes["config"] = compare_configs(first, second)
     packages, notes["packages"] = _compare_packages(first, second)

@@ -108,7 +108,13 @@ def _code(code: CodeDifference) -> _Section:
 
 
 def _xp_row(side: str, status: Status) -> list[str]:
-    return [side, status.sig, str(status.state), count(status.epoch, "epoch"), shorten(status.name, 100)]
+    return [
+        side,
+        status.sig,
+        str(status.state),
+        count(status.epoch, "epoch"),
+        (shorten(status.name, 100) + status.marks).strip(),
+    ]
 
 
 def _sections(difference: "Difference") -> list[_Section]:

@@ -17,6 +17,7 @@ from ..query.catalog import Catalog
 from ..query.fields import CONFIG, FACTS, METRIC, SEVERAL
 from ..query.listing import Heading, Listing
 from ..query.query import Query
+from ..summary import stale_notes
 from . import overlays
 from .asking import Asked, cell, spread, to_number
 from .files import check_records
@@ -119,7 +120,7 @@ class Listings:
 
     def _newest(self, state: str) -> list[dict[str, Any]]:
         listing = self._ask(Query(None, f"state=={state}", "-created", "epoch,step,reason", limit=NEWEST))
-        return self._lines(listing.rows, listing.headings[1:], [])
+        return self._lines(listing.rows, listing.headings[1:4], [])
 
     def table(self, asked: Asked) -> dict[str, Any]:
         chosen, page = asked.texts("column", MAX_COLUMNS), asked.whole("page") or 1
@@ -166,12 +167,13 @@ class Listings:
                 deltas.append([])
         shared, names = _short_names(deltas)
         drawn = self._overlays.draw(xps, view)
+        drawn["notes"] = [*drawn["notes"], *stale_notes([glance for [glance] in listing.members])]
         if (total := len(selected) or listing.total) > MAX_XPS:
             how = "Filter, sort the table or select rows there to choose which."
             drawn["notes"].insert(0, f"These are the first {MAX_XPS} of {total:,} XPs. {how}")
         legend = [
-            {"sig": row["sig"], "state": row["state"], "name": cell(name)}
-            for row, name in zip(listing.rows, names, strict=True)
+            {"sig": row["sig"], "state": row["state"], "name": cell(name) + glance.finding.marks}
+            for row, name, [glance] in zip(listing.rows, names, listing.members, strict=True)
         ]
         return drawn | {"xps": legend, "shared": cell(shared), "states": self._states(query.grid)}
 
@@ -195,7 +197,9 @@ class Listings:
             return found | {"headings": [], "rows": []}
         order = f"-{metric}" if descending else metric  # This also tells which epoch is best, where an XP doesn't.
         listing = self._catalog.query(replace(query, columns=(*(axes or varying[:DEFAULT_AXES]), metric), sort=order))
-        headings = [one for one in listing.headings if one.name != "sig"] or listing.headings
+        unasked = {"sig", "stale", "mixed"}.difference(axes)
+        headings = [one for one in listing.headings if one.name not in unasked] or listing.headings
+        notes += [note for note in listing.notes if note not in notes]
         ranked: list[dict[str, Any]] = []
         others: list[dict[str, Any]] = []
         for row in listing.rows:

@@ -18,7 +18,7 @@ from ...text import printable, shorten
 from ..comparing.difference import diff
 from ..details import details
 from ..lookup import observe_xps
-from ..ran_with import Code
+from ..ran_with import Code, telling_attempt
 from ..report import failure_text, in_order
 from ..status import Status
 from .asking import Asked, cell, spread
@@ -97,7 +97,7 @@ class Pages:
         return xp
 
     def _status(self, xp: XP) -> Status:
-        return self._memo.get(("status", xp.sig), lambda: observe_xps(self._store, [xp])[0])
+        return self._memo.get(("status", xp.sig), lambda: observe_xps(self._project, [xp])[0])
 
     def overview(self, asked: Asked) -> dict[str, Any]:
         xp = self._xp(asked.text("sig"))
@@ -118,6 +118,7 @@ class Pages:
             **more,
             "name": cell(status.name, MAX_VALUE),
             "attempts": attempts,
+            "stale": [cell(cause, MAX_VALUE) for cause in status.stale[:MAX_NOTES]],
             "notes": more.get("notes", [])[-MAX_NOTES:],
             "earlier_notes": max(0, len(more.get("notes", [])) - MAX_NOTES),
             "metrics": _cells(status.metrics | ({"step": stepped} if stepped else {})) + _cells(evaluated),
@@ -139,7 +140,7 @@ class Pages:
     def changes(self, asked: Asked) -> dict[str, Any]:
         """How the XP differs from the defaults, and its code from its commit."""
         status = self._status(self._xp(asked.text("sig")))
-        code = Code.of(status.attempt)
+        code = Code.of(telling_attempt(status))
         patch = code.diff and head(inside(code.diff, self._store.folder / "provenance"), MAX_TEXT_BYTES)
         gaps = [f"{code.gap.capitalize()}."] if code.gap else []
         if code.omitted:
@@ -175,7 +176,7 @@ class Pages:
         patch = record["code"]["patch"] or ""
         cut = f"\n[Cut here. `orch diff {a} {b}` has the rest.]" if len(patch) > MAX_TEXT_BYTES else ""
         return {
-            "xps": [{"sig": one.sig, "name": cell(one.name), "state": one.state} for one in statuses],
+            "xps": [{"sig": one.sig, "name": cell(one.name) + one.marks, "state": one.state} for one in statuses],
             "config": _sides(record["written"]),
             "packages": _sides(record["packages"]),
             "metrics": metrics,

@@ -49,10 +49,10 @@ def ls(
     """
     project = find_project(project)
     store = project.store
-    found = take_census(store, named(words_of(targets), project)) if targets else census(project=project)
+    found = take_census(project, named(words_of(targets), project)) if targets else census(project=project)
     xps = str(store.folder / "xps")
     rows = [Row(xps, glance) for glance in found.glances]
-    return answer(store, rows, Query(None, where, sort, columns, best, mean_over, limit))
+    return answer(project, rows, Query(None, where, sort, columns, best, mean_over, limit))
 
 
 def matching(targets: Sequence[Target], where: Conditions, sort: Names, project: ProjectLike) -> list[XP]:
@@ -105,7 +105,7 @@ class Catalog:
                 keys[sig, kind] = None
         xps, before, self._rows = os.fspath(store.folder / "xps"), self._rows, {}
         stamps, self._stamps = self._stamps, {sig: _history_stamp(xps, sig) for sig, _ in keys}
-        for key, glance in zip(keys, take_census(store, list(keys)).glances, strict=True):
+        for key, glance in zip(keys, take_census(self.project, list(keys)).glances, strict=True):
             row = before.get(key) if stamps.get(glance.sig) == self._stamps[glance.sig] else None
             if row and _is_as_before(row.glance, glance) and not row.damage:
                 row.renew(glance)
@@ -137,4 +137,4 @@ class Catalog:
             else:
                 rows = [row for (_, kind), row in self._rows.items() if kind is None]
                 rows.sort(key=lambda row: row.glance.created)
-            return answer(self.project.store, rows, query)
+            return answer(self.project, rows, query)

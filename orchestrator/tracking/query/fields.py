@@ -32,6 +32,8 @@ _FACTS: dict[str, Callable[[Row], Any]] = {
     "step": lambda row: row.step,
     "created": lambda row: row.created,
     "drift": lambda row: row.glance.drift,
+    "stale": lambda row: bool(row.glance.finding.changes),
+    "mixed": lambda row: bool(row.glance.finding.mixed),
     "tags": lambda row: row.tags,
     "notes": lambda row: row.notes,
     "folder": lambda row: row.folder,

@@ -14,9 +14,12 @@ from ...backends.base import State
 from ...errors import UsageError, did_you_mean
 from ...experiment.history import as_float, is_number
 from ...experiment.modes.evaluations import PREFIX as EVALUATED
-from ...experiment.store import Store
+from ...experiment.modes.evaluations import read_evaluations
+from ...experiment.project import Project
 from ...progress import tracked
 from ...text import count, shorten, some
+from ..staleness import Today
+from ..summary import stale_notes
 from . import where as language
 from .columns import is_within, main_metrics, varying
 from .fields import CONFIG, FACT, METRIC, SAMPLE, Field, Fields
@@ -94,11 +97,12 @@ def _statistics(values: list[Any]) -> tuple[float | None, float | None, int]:
 
 
 class _Answer:
-    def __init__(self, store: Store, rows: Sequence[Row], query: Query) -> None:
+    def __init__(self, project: Project, rows: Sequence[Row], query: Query) -> None:
         for name in ("limit", "offset"):
             if (number := getattr(query, name)) is not None and not (isinstance(number, int) and number >= 0):
                 raise UsageError(f"The {name} is {number!r}, but must be a whole number, 0 or more.")
-        self.store, self.query, self.fields = store, query, Fields(store, rows, query.best)
+        self.store, self.query, self.fields = project.store, query, Fields(project.store, rows, query.best)
+        self.today = Today(project)
         self.over = [self._averaged(name) for name in _split(query.mean_over, "mean_over")]
         self.order = [(name.removeprefix("-"), name[0] == "-") for name in _split(query.sort, "sort")]
         ranking = [(found, descending) for name, descending in self.order if (found := self._sorted_field(name))]
@@ -153,9 +157,34 @@ class _Answer:
         ]
         return [f"Training has gone on since {some(old, 3)}. `orch eval` renews a result."] if old else []
 
-    def _notes(self, columns: Sequence[Field]) -> list[str]:
+    def _stale_evaluations(self, row: Row, columns: Sequence[Field]) -> list[str]:
+        """Why the XP's results of `orch eval` in these columns are stale."""
+        names = {one.key.split(".")[1] for one in columns if row.glance.evaluated and one.key in row.evaluations}
+        evaluations = read_evaluations(row.folder) if names else {}
+        return [
+            f"{EVALUATED}{name}: {cause}"
+            for name in sorted(names & evaluations.keys())
+            for cause in self.today.of_evaluation(row.sig, evaluations[name])
+        ]
+
+    def _is_stale(self, row: Row, columns: Sequence[Field]) -> bool:
+        """Whether any of its numbers in these columns is."""
+        return bool(row.glance.finding.changes or self._stale_evaluations(row, columns))
+
+    def _marks(self, shown: Sequence[Row], columns: Sequence[Field]) -> list[Field]:
+        """Columns that no choice of others takes away, once any row needs them."""
+        stale = replace(self.fields["stale"], read=lambda row: self._is_stale(row, columns))
+        return [mark for mark in (stale, self.fields["mixed"]) if any(map(mark.of, shown))]
+
+    def _notes(self, columns: Sequence[Field], shown: Sequence[Row]) -> list[str]:
         damaged = [row.damage for row in self.everything if row.damage]
         notes = [*self.fields.notes, *self._outdated(columns), *damaged[:3]]
+        evaluations = (
+            f"Stale: {cause} ({row.sig})" for row in shown for cause in self._stale_evaluations(row, columns)
+        )
+        notes += [*stale_notes([row.glance for row in shown]), *islice(evaluations, 10)]
+        mixed = [f"{row.sig} from {row.glance.finding.mixed}" for row in shown if row.glance.finding.mixed]
+        notes += [f"Mixed: {some(mixed)}."] * bool(mixed)
         if damaged[3:]:
             notes.append(f"{count(len(damaged) - 3, 'more XP')} with a file that can't be read.")
         if drifted := sum(row.glance.drift for row in self.rows):
@@ -163,7 +192,7 @@ class _Answer:
         return notes
 
     def _headings(self, columns: Sequence[Field]) -> list[Heading]:
-        asked = {one.name for one in [*self.chosen, *self.added, *self.named]} | {"sig"}
+        asked = {one.name for one in [*self.chosen, *self.added, *self.named]} | {"sig", "stale", "mixed"}
         return [Heading(one.name, one.kind, one.name in asked) for one in columns]
 
     def of_xps(self) -> Listing:
@@ -179,6 +208,8 @@ class _Answer:
             epochs = [fields["epoch"], *[fields["best_epoch"]] * self.query.best]
             tags = [fields["tags"]] * any(row.tags for row in page)
             columns = self._columns([*columns, fields["state"], *settings, *epochs], tags)
+        marks = {mark.name: mark for mark in self._marks(page, columns)}
+        columns = [marks.pop(one.name, one) for one in columns] + list(marks.values())
         with tracked("Reading XPs", page) as each:
             lines = [
                 {"sig": row.sig, "name": row.name, "state": str(row.glance.state)}
@@ -186,17 +217,13 @@ class _Answer:
                 for row in each
             ]
         members = [[row.glance] for row in page]
-        return Listing(self._headings(columns), lines, len(self.rows), self._notes(columns), self.store, members)
+        return Listing(self._headings(columns), lines, len(self.rows), self._notes(columns, page), self.store, members)
 
     def of_groups(self) -> Listing:
         differing = varying(self.rows)
         keys = [key for key in differing if not any(is_within(key, one.key) for one in self.over)]
         averaged = [key for key in differing if key not in keys]
         settings = [self.fields.setting(key) for key in keys]
-        groups = defaultdict(list)
-        with tracked("Grouping", self.rows) as each:
-            for row in each:
-                groups[row.glance.kind, repr([row.written(key) for key in keys])].append(row)
         # The settings are all that tells one row from another, whichever columns are chosen.
         every = [*settings, *self._columns([], []), *self.named]
         every = [replace(one, name=f"config.{one.key}") if one.name in ("count", "sigs") else one for one in every]
@@ -204,11 +231,17 @@ class _Answer:
         for one in columns:
             if one.kind == FACT or one.key in [other.key for other in self.over]:
                 raise UsageError(f"{one.name} belongs to single XPs, so a mean over {self.over[0].name} has none.")
-        headings = self._headings([one for one in columns if one.kind == CONFIG])
+        marks, groups = self._marks(self.rows, columns), defaultdict(list)
+        with tracked("Grouping", self.rows) as each:
+            for row in each:  # Stale results get a mean of their own.
+                marked = [mark.of(row) for mark in marks]
+                groups[row.glance.kind, repr([row.written(key) for key in keys]), *marked].append(row)
+        headings = self._headings([*(one for one in columns if one.kind == CONFIG), *marks])
         metrics = [one for one in columns if one.kind == METRIC]
         lines = []
         for rows in groups.values():
             line = {one.name: _shared([one.of(row) for row in rows]) for one in columns if one.kind == CONFIG}
+            line |= {mark.name: mark.of(rows[0]) for mark in marks}
             line |= {"count": len(rows), "sigs": [row.sig for row in rows]}
             for one in metrics:
                 names = (f"{one.name}.{part}" for part in STATISTICS)
@@ -226,9 +259,8 @@ class _Answer:
             note = f"In {which}, XPs have the same {' and '.join(one.name for one in self.over)}"
             self.fields.notes[f"{note}, so they differ in something else. `orch diff` tells what."] = None
         members = [[row.glance for row in rows] for _, rows in page]
-        return Listing(
-            headings, [line for line, _ in page], len(lines), self._notes(metrics), self.store, members, True
-        )
+        notes = self._notes(metrics, [row for _, rows in page for row in rows])
+        return Listing(headings, [line for line, _ in page], len(lines), notes, self.store, members, True)
 
     def _reader(self, name: str, headings: Sequence[Heading]) -> Callable[[tuple[dict[str, Any], Any]], Any]:
         names = [heading.name for heading in headings]
@@ -247,6 +279,6 @@ def _shared(values: list[Any]) -> Any:
     return distinct[0] if len(distinct) == 1 else "various"
 
 
-def answer(store: Store, rows: Sequence[Row], query: Query) -> Listing:
-    found = _Answer(store, rows, query)
+def answer(project: Project, rows: Sequence[Row], query: Query) -> Listing:
+    found = _Answer(project, rows, query)
     return found.of_groups() if found.over else found.of_xps()

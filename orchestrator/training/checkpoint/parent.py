@@ -5,10 +5,11 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from ...errors import OrchError, RecordError
+from ...errors import OrchError, RecordError, UsageError
+from ...experiment.checkpoints import checkpoints_at
 from ...experiment.paths import data_path
 from ...experiment.settings import Settings
-from ...experiment.xp import XP
+from ...snapshot.inputs import parent_xp
 from ...worker.context import Run
 from ..team import Team
 from .origin import Loaded, describe_loaded
@@ -18,9 +19,21 @@ from .state import SolverState
 logger = logging.getLogger(__name__)
 
 
+def _require_finished(key: str, source: str, folder: Path) -> None:
+    """The launcher has waited for the parent, which may have been started again while this job was in the queue."""
+    with suppress(RecordError):
+        latest = parent_xp(folder).latest() if checkpoints_at(folder) != [folder] else None
+        if latest is None or not latest.number:
+            return
+        ending, pulse = latest.ending(), latest.pulse()
+        is_training = ending is None and pulse is not None and pulse.is_beating()
+        if is_training or (key == "continue_from" and (ending is None or ending.state != "completed")):
+            raise UsageError(f"{key}={source} is unfinished. Add --retry once it has finished, or name a checkpoint.")
+
+
 def _is_unfinished(stored: Stored) -> bool:
     with suppress(RecordError):
-        if latest := XP(stored.path.parent.parent).latest():
+        if latest := parent_xp(stored.path).latest():
             ending = latest.ending()
             return ending is None or ending.state != "completed"
     return False
@@ -37,6 +50,8 @@ def inherit(run: Run, settings: Settings, state: SolverState, team: Team) -> Loa
     source = getattr(settings, key)
     if source is None:
         return None
+    folder = _locate(run, source)
+    _require_finished(key, source, folder)
 
     def use(stored: Stored) -> Loaded:
         if key == "continue_from":
@@ -45,13 +60,13 @@ def inherit(run: Run, settings: Settings, state: SolverState, team: Team) -> Loa
             state.load(stored)
             what = "whole state"
         logger.info("Loaded the %s of %s, because %s=%s.", what, stored.path, key, source)
+        if run.inputs:
+            run.inputs.note_parent(folder, stored.path)
         unfinished = _is_unfinished(stored)
-        if unfinished:
-            logger.warning("%s is unfinished: this is its state at step %d.", source, stored.manifest.step)
         why = f"{key} took the {what} of" + " the unfinished" * unfinished
         return describe_loaded(stored, why) | {"unfinished": unfinished}
 
-    loaded = read_newest(_locate(run, source), team, use)
+    loaded = read_newest(folder, team, use)
     if loaded is None:
-        raise OrchError(f"{key}={source} has no checkpoint to load. Wait until it has one, then add --retry.")
+        raise OrchError(f"{key}={source} has no checkpoint to load. Train it first, then add --retry.")
     return loaded

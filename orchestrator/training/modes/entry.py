@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from ... import records
 from ...errors import OrchError, UsageError
@@ -20,6 +20,7 @@ from ...experiment.modes.evaluations import record_evaluation
 from ...experiment.modes.subject import no_such_weights
 from ...experiment.modes.task import PREDICTIONS, RESULT, Done, Task
 from ...experiment.settings import load_settings
+from ...secrets.audience import audience_for
 from ...text import say
 from ...worker.context import Run, current_run, entered
 from ...worker.entry import dora_xp, load_object, runtime_config
@@ -30,6 +31,7 @@ from ..checkpoint.reader import Stored, read_newest
 from ..randomness import preserved
 from ..runtime import resolve_device
 from ..solver import Solver
+from ..solver_class import load_solver_class
 from .evaluation import DataWatch, evaluate
 from .exporting import write_folder, write_program
 from .prediction import predict
@@ -53,11 +55,14 @@ def _load(solver: Solver, task: Task, stored: Stored) -> Done:
             solver.ema.reset()
     solver.progress.pending, solver.progress.restored = {}, set()
     best_epoch = saved["best_state"]["epoch"] if task.weights == "best" else None
-    return Done(task.weights, str(stored.path), stored.manifest.step, best_epoch, overrides=task.overrides)
+    return Done(
+        task.weights, str(stored.path), stored.manifest.step, best_epoch, overrides=task.overrides, code=task.code
+    )
 
 
 def _open(task: Task, cfg: DictConfig, run: Run) -> tuple[Solver, Done]:
-    solver = load_object(task.solver, "The checkpoint's solver")(cfg)
+    is_configured = task.solver == OmegaConf.select(cfg, "solver._target_", throw_on_resolution_failure=False)
+    solver = (load_object if is_configured else load_solver_class)(task.solver, "The checkpoint's solver")(cfg)
     if not isinstance(solver, Solver):
         raise UsageError(f"{task.solver} is not a subclass of orchestrator.Solver, which `orch {task.mode}` needs.")
     run.stops_itself = False  # There is nothing to save, so a signal can end it anywhere.
@@ -86,6 +91,8 @@ def _writing(run: Run, task: Task, path: Path, is_folder: bool = False) -> Itera
             outputs.remove(outputs.draft_of(path, f"{tag}-{number}"))
         run.last_calls = LastCalls([lambda: outputs.remove(draft)], attempt, 0)
     with outputs.appearing(path, draft, is_folder, task.force):
+        sources = [task.source, *(inputs.files_of(task.files) if task.files else ())]
+        audience_for(path.parent, sources).limit_for_good(draft)
         yield draft
         if attempt:
             require_claim(attempt)
@@ -121,6 +128,7 @@ def _carry_out(attempt: Attempt, run: Run, cfg: DictConfig) -> None:
         _export(solver, run, task, from_yaml(attempt.request.config), done)
     if solver.rank == 0:
         require_claim(attempt)
+        done.attempt = attempt.folder.name
         records.write(attempt.folder / RESULT, done)
         if task.mode == EVAL:
             record_evaluation(run.xp, done)

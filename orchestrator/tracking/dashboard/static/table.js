@@ -5,7 +5,7 @@ import { feed } from "./api.js";
 import { fill, h } from "./dom.js";
 import { isNotFinite, metric, setting, whole } from "./format.js";
 import { noMatch, scope, showScope, viewUrl } from "./scope.js";
-import { badge, button, loading, picker, segments, sigLink } from "./widgets.js";
+import { badge, button, loading, mark, picker, segments, sigLink } from "./widgets.js";
 
 function heading({ name, kind }, isNumeric) {
   const order = (sort = params("sort")) =>
@@ -30,6 +30,7 @@ function heading({ name, kind }, isNumeric) {
 export function valueCell({ name, kind }, value, isNumeric, hasFractions) {
   if (name === "sig") return h("td", sigLink(value));
   if (name === "state") return h("td", badge(value));
+  if (name === "stale" || name === "mixed") return h("td", String(value) === "true" && mark(name));
   const text = value == null ? "" : (kind === "config" ? setting : metric)(value, hasFractions);
   const classes = [kind, isNumeric && "number", kind === "metric" && isNotFinite(value) && "bad"];
   return h("td", { class: classes.filter(Boolean).join(" "), title: text && String(value) }, text);

@@ -8,6 +8,7 @@ import { whole } from "./format.js";
 const STATES = ["completed", "running", "pending", "failed", "cancelled", "unknown", "new"];
 
 export const badge = (state, text = state) => h("span.state", { "data-state": state }, text);
+export const mark = (text) => h("span.tag.mark", text);
 export const sigLink = (sig) => h("a.sig", { href: xpUrl(sig) }, sig);
 export const empty = (title, ...text) => h("div.empty", h("h2", title), h("p", ...text));
 export const loading = () => h("div.empty.loading", "Loading…");

@@ -8,7 +8,7 @@ import { date, duration, isNotFinite, metric, shorten, whole } from "./format.js
 import { logsTab } from "./logs.js";
 import { mediaTab } from "./media.js";
 import { overlay } from "./overlay.js";
-import { badge, button, card, crumbs, gridCrumb, loading, problem, sigLink, table, tabs } from "./widgets.js";
+import { badge, button, card, crumbs, gridCrumb, loading, mark, problem, sigLink, table, tabs } from "./widgets.js";
 
 const TABS = { "": "Overview", curves: "Curves", config: "Config", diff: "Diff", logs: "Logs", media: "Media" };
 const OWN_FEEDS = {
@@ -145,6 +145,8 @@ export function xpView(main, sig) {
           badge(xp.state),
           xp.state === "running" && share != null && h("progress", { value: share, "aria-label": "Progress" }),
           xp.reason && h("span.quiet", xp.reason),
+          xp.stale.length > 0 && mark("stale"),
+          xp.mixed && mark(`mixed from ${xp.mixed}`),
           xp.tags?.map((tag) => h("span.tag", tag)),
         ),
         h("p.value.subtitle", xp.name || "The defaults"),
@@ -157,6 +159,7 @@ export function xpView(main, sig) {
             h("input", { type: "search", name: "other", required: true, placeholder: hint, "aria-label": hint }),
           ),
         ),
+        xp.stale.length > 0 && card("Stale", h("ul.list", xp.stale.map((cause) => h("li", cause)))),
         !tab && [xp.problems?.map(problem), xp.failure && failure(xp), figures(xp)],
       );
       if (!tab) fill(below, facts(xp));

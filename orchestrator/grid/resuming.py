@@ -1,0 +1,102 @@
+"""How an attempt goes on from an XP's saved work: with the code that made it, unless the user asks for today's."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from ..backends.base import State
+from ..errors import OrchError, RecordError, UsageError
+from ..experiment.attempt import TRAIN, Request
+from ..experiment.code.provenance import record_provenance
+from ..experiment.code.snapshots import take_snapshot
+from ..experiment.project import Project
+from ..snapshot.inputs import CODE, DATA, DEFAULT, VARIABLE, Change, Inputs, saved_state
+from ..tracking.staleness import Today, request_with_code
+from ..tracking.status import Status
+from .plan import Rules
+
+_NEEDS_OTHER_CODE = ("exception", "bad config", "diverged", "GPU out of memory", "snapshot missing", "snapshot damaged")
+"""After such a failure the XP's own code would only fail again, so to retry is to ask for today's."""
+
+
+@dataclass(frozen=True)
+class Code:
+    """What an attempt runs."""
+
+    snapshot: str | None
+    provenance: str | None
+    main: str | None
+    imports: list[str]
+    code_copy: str | None = None
+
+    @classmethod
+    def of(cls, request: Request) -> "Code":
+        return cls(request.code, request.provenance, request.main, request.imports)
+
+    @classmethod
+    def today(cls, project: Project, snapshot: bool, copy: bool = False) -> "Code":
+        """`copy` keeps the code of an attempt that runs the project as it is, to resume and evaluate it with."""
+        taken = take_snapshot(project) if snapshot else None
+        kept = _copy_of(project) if copy and not taken else None
+        return cls(taken, record_provenance(project), project.main, project.imports, kept)
+
+
+def _copy_of(project: Project) -> str | None:
+    """The run doesn't need it, so it goes on without one."""
+    with suppress(OrchError):
+        with suppress(UsageError):  # The project is over a limit.
+            if whole := take_snapshot(project):
+                return whole
+        return take_snapshot(project, only_modules=True)
+    return None
+
+
+@dataclass
+class Resumption:
+    code: Code | None
+    """The XP's own code, if it is to run from its snapshot."""
+    earlier: Inputs | None = None
+    """What made the saved work. None if there is none."""
+    may_change: Sequence[str] = ()
+    """The kinds of input that the user has asked for anew. They mark the XP as mixed if they differ."""
+    obstacles: Sequence[Change] = ()
+    """Changes that nobody has asked for, and that can't be undone."""
+    withheld: Sequence[Change] = ()
+    """Changes to the code that the attempt does without."""
+    accepts_drift: bool = False
+
+    @property
+    def keeps_defaults(self) -> bool:
+        """Even keys that were added since are left out."""
+        return DEFAULT not in self.may_change
+
+
+def _asked_for(project: Project, status: Status, rules: Rules) -> set[str]:
+    """The kinds of input that this command takes from today, drift aside."""
+    if rules.code == "own" or (status.state == State.COMPLETED and not project.main):  # A solver has nothing to train.
+        return set()
+    is_mended = rules.retry and status.state == State.FAILED and status.reason in _NEEDS_OTHER_CODE
+    asked = {CODE, DEFAULT} if rules.code == "today" or is_mended or not project.snapshot.enabled else set()
+    with suppress(RecordError):
+        if status.attempt and not status.attempt.pulse():  # It never ran, so what was asked for it holds for the next.
+            asked.update(status.attempt.request.may_change)
+    return asked
+
+
+def plan_resumption(project: Project, today: Today, status: Status, rules: Rules, drifted: bool) -> Resumption | None:
+    """None if the attempt starts anew, with today's code and defaults. `drifted` is of its defaults."""
+    if status.kind != TRAIN or not saved_state(status.xp, bool(project.main)):
+        return None
+    if (earlier := today.inputs(status.xp)) is None:
+        return None
+    request = request_with_code(project, status.xp, earlier, rules.code == "own")
+    code, asked = Code.of(request) if request else None, _asked_for(project, status, rules)
+    beyond_recall = {DATA, VARIABLE} if code else {DATA, VARIABLE, CODE}
+    obstacles = [change for change in status.finding.changes if change.kind in beyond_recall - asked]
+    accepts = rules.on_drift == "accept" and bool(drifted or obstacles or status.reason == "drift")
+    if accepts:
+        asked |= beyond_recall | ({DEFAULT} if rules.code == "own" else {DEFAULT, CODE})
+    if CODE in asked:
+        code = None
+    withheld = [change for change in status.finding.changes if change.kind == CODE and code]
+    return Resumption(code, earlier, sorted(asked), [] if accepts else obstacles, withheld, accepts)

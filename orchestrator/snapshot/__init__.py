@@ -1,0 +1,1 @@
+"""What made a result: its code, data, environment, defaults and parent."""

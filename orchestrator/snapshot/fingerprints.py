@@ -1,0 +1,105 @@
+"""Short digests of code, config files, variables and checkpoints, which tell whether one has changed."""
+
+import hashlib
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from .. import records
+from ..errors import RecordError
+from ..experiment import checkpoints, envfile
+from ..secrets.variables import URL_PASSWORD, is_credential
+
+_VARIABLE = re.compile(r"(?<!\\)\$\{ *oc\.env: *([\w.-]+) *(?:, *(\$\{|[^}]*))?")
+_ANY_VALUE = "0a1b2c3d4e5f6g7h8i9j"
+"""For an unset variable, whose name alone must tell whether it is a credential."""
+
+
+def digest(content: bytes | str) -> str:
+    return hashlib.sha256(os.fsencode(content)).hexdigest()[:16]
+
+
+def _syntax(source: bytes) -> str:
+    """A module without its comments, docstrings and layout. Unlike `ast.dump`, it is the same in every Python."""
+    import ast
+    import warnings
+
+    def is_docstring(node: Any) -> bool:
+        return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant) and isinstance(node.value.value, str)
+
+    def words(node: Any) -> Iterator[str]:
+        if isinstance(node, ast.Constant):
+            yield ascii(node.value)
+        elif isinstance(node, ast.AST):
+            yield f"({type(node).__name__}"
+            for name, value in sorted(ast.iter_fields(node)):
+                if value is not None and value != []:
+                    yield name
+                    yield from words(value)
+            yield ")"
+        elif isinstance(node, list):
+            for item in node:
+                if not is_docstring(item):
+                    yield from words(item)
+        else:
+            yield ascii(node)
+
+    with warnings.catch_warnings(action="ignore"):  # Python has said what it thinks of the file, or will.
+        return " ".join(words(ast.parse(source)))
+
+
+def of_code(source: bytes) -> str:
+    """Two digests: of the bytes, which is quick to check, and of what they mean."""
+    try:
+        return f"{digest(source)} {digest(_syntax(source))}"
+    except (SyntaxError, ValueError, RecursionError):  # Such as a compiled extension.
+        return f"{digest(source)} {digest(source)}"
+
+
+def meaning(fingerprint: str) -> str:
+    """Of a fingerprint of code or data, the digest that decides whether two are the same."""
+    return fingerprint.partition(" ")[2]
+
+
+def of_config_files(folders: Iterable[Path], store: Path) -> str:
+    """Of every YAML file in these folders. While it stays the same, so do the defaults."""
+    parts = []
+    for top in folders:
+        for folder, inner, names in os.walk(top, followlinks=True):
+            inner[:] = sorted(name for name in inner if name[0] != "." and Path(folder, name) != store)
+            for name in sorted(name for name in names if name.endswith(".yaml")):
+                with suppress(OSError):
+                    parts += [folder[len(str(top)) :], name, digest(records.read_bytes(f"{folder}/{name}"))]
+    return digest("\0".join(parts))
+
+
+def _value(name: str) -> str | None:
+    """Of a URL, the host and the path matter, and the password doesn't."""
+    return re.sub(URL_PASSWORD, "://", os.environ[name]) if name in os.environ else None
+
+
+def of_variable(name: str) -> str | None:
+    value = _value(name)
+    return None if value is None else digest(value)
+
+
+def of_variables(config_text: str) -> dict[str, list[str | None]]:
+    """For each variable that a config reads, the digests of its value and of its default. Credentials are left out."""
+    found: dict[str, list[str | None]] = {}
+    for name, default in ((match[1], match[2]) for match in _VARIABLE.finditer(config_text)):
+        if not (envfile.describes_a_job(name) or is_credential(name, _value(name) or _ANY_VALUE)):
+            unset = None if default is None else digest(default.strip().strip("'\""))
+            found[name] = [of_variable(name) or unset, unset]
+    return found
+
+
+def of_checkpoint(source: Path) -> str | None:
+    """Of a checkpoint or an XP's newest: which training it is from, and how far. None if there is none to read."""
+    with suppress(RecordError):
+        for checkpoint in checkpoints.checkpoints_at(source)[:1]:
+            manifest = checkpoints.read_manifest(checkpoint)
+            return f"{manifest.lineage} {manifest.step}"
+    return None

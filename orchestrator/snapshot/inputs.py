@@ -1,0 +1,185 @@
+"""The record of what made a result, and of the changes that its owner has said don't matter."""
+
+import os
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple, TypedDict
+
+from .. import records
+from ..errors import RecordError
+from ..experiment.attempt import TRAIN, Attempt
+from ..experiment.checkpoints import list_checkpoints
+from ..experiment.config import Config, leaves
+from ..experiment.drift import Drift, describe
+from ..experiment.project import Project, builtin_root
+from ..experiment.xp import XP
+from ..text import shorten
+from .fingerprints import digest, of_config_files
+
+INPUTS = "inputs.json"
+"""In an attempt's folder, what that attempt used. In an XP's, what its results were made from."""
+KEPT = "kept.json"
+CODE, DATA, VARIABLE, PARENT, MIXED = "code", "data", "variable", "parent", "mixed"
+DEFAULT, KEY = "default", "key"
+"""A default that has another value, and one that was added or removed."""
+_SAVED_STATE = re.compile(r"checkpoint|ckpt|\.(th|pt|pth|safetensors|pkl|npz)$")
+
+
+class Parent(TypedDict):
+    source: str
+    """An XP's folder or a checkpoint's. Relative to the project's XPs if it is among them."""
+    checkpoint: str | None
+    """The fingerprint of what was loaded."""
+
+
+class Mix(TypedDict):
+    since: str
+    """Such as `step 80`."""
+    causes: list[str]
+
+
+@dataclass
+class Inputs:
+    """XPs that were made alike have equal records, to the byte, and so are judged once."""
+
+    code: dict[str, str] = field(default_factory=dict)
+    """The fingerprint of each project file that was imported."""
+    data: dict[str, str] = field(default_factory=dict)
+    variables: dict[str, list[str | None]] = field(default_factory=dict)
+    defaults: str | None = None
+    """A digest of the frozen config without the keys that overrides set."""
+    config_files: list[str] | None = None
+    """The config folder and its fingerprint, if its files gave just those defaults."""
+    parent: Parent | None = None
+    snapshot: str | None = None
+    """The snapshot that holds the code."""
+    mixed: list[Mix] = field(default_factory=list)
+    made_nothing: bool = False
+    """Of an attempt: it left the XP's results as it found them."""
+
+
+class Change(NamedTuple):
+    """One way in which an input is no longer what it was."""
+
+    kind: str
+    name: str
+    now: str
+    """A digest of what it is instead."""
+    cause: str
+
+    @property
+    def subject(self) -> str:
+        return f"{self.kind} {self.name}"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What is known against a result. XPs that were made alike share one."""
+
+    changes: list[Change] = field(default_factory=list)
+    mixed: str | None = None
+    """From when on its history is of other inputs than at first, such as `step 80`."""
+
+    @cached_property
+    def causes(self) -> list[str]:
+        return [change.cause for change in self.changes]
+
+    def as_twin(self) -> "Finding":
+        """For an XP that stands in for a config: it has every value that is asked for, whatever the defaults are."""
+        return Finding([change for change in self.changes if change.kind != DEFAULT], self.mixed)
+
+    @property
+    def marks(self) -> str:
+        return " (stale)" * bool(self.changes) + f" (mixed from {self.mixed})" * bool(self.mixed)
+
+
+CURRENT = Finding()
+
+
+@dataclass
+class _Kept:
+    changes: dict[str, list[str]]
+    """For each subject, the digests that count as no change."""
+
+
+def read_inputs(folder: Path | str) -> Inputs | None:
+    return records.read(f"{folder}/{INPUTS}", Inputs)
+
+
+def _kept(xp_folder: Path | str) -> dict[str, list[str]]:
+    kept = records.read(f"{xp_folder}/{KEPT}", _Kept)
+    return kept.changes if kept else {}
+
+
+def without_kept(xp_folder: Path | str, changes: list[Change]) -> list[Change]:
+    with suppress(RecordError):
+        if changes and (kept := _kept(xp_folder)):
+            return [change for change in changes if change.now not in kept.get(change.subject, ())]
+    return changes
+
+
+def keep(xp: XP, changes: Iterable[Change]) -> None:
+    """Record that these changes don't matter to the XP. Any further change does."""
+    kept: dict[str, list[str]] = {}
+    with suppress(RecordError):
+        kept = _kept(xp.folder)
+    for change in changes:
+        kept.setdefault(change.subject, []).append(change.now)
+    records.write(xp.folder / KEPT, _Kept(kept))
+
+
+def drift_changes(drift: Drift) -> list[Change]:
+    return [
+        Change(DEFAULT, key, digest(ascii(values["new"])), shorten(f"the default of {describe({key: values})}", 200))
+        for key, values in drift.items()
+        if "cause" not in values
+    ]
+
+
+def added_keys(before: Config, now: Config, drift: Drift) -> list[Change]:
+    """Those that come with another option of a group, or with a mapping in place of a value, are part of that drift."""
+    had, drifted = dict(leaves(before)), tuple(f"{key.replace('/', '.')}." for key in drift)
+    return [
+        Change(KEY, key, digest(ascii(value)), f"{key}={shorten(repr(value), 60)} is new among the defaults")
+        for key, value in leaves(now)
+        if key not in had and not f"{key}.".startswith(drifted)
+    ]
+
+
+def config_files_of(project: Project, folder: str) -> list[str]:
+    """For `Inputs.config_files`. orch's own config files count too, since it lends its recipes to projects."""
+    folders = [project.root / folder, builtin_root() / "config"]
+    return [folder, of_config_files(folders, project.store.folder)]
+
+
+def parent_source(source: Path, child: XP) -> str:
+    """For `Parent.source`."""
+    return str(source.relative_to(child.folder.parent) if source.is_relative_to(child.folder.parent) else source)
+
+
+def parent_xp(source: Path) -> XP:
+    """The XP that a parent's folder is, or lies in."""
+    above = [folder.parent for folder in (source, source.parent) if folder.name == "checkpoints"]
+    return XP(above[0] if above else source)
+
+
+def saved_state(xp: XP, has_main: bool) -> list[Path]:
+    """What a next attempt would go on from. A `main` keeps its state as it likes, so its files' names have to tell."""
+    found = list_checkpoints(xp.folder)
+    if has_main:
+        named = [xp.folder / name for name in sorted(records.names_in(xp.folder)) if _SAVED_STATE.search(name)]
+        found += [path for path in named if os.path.isfile(path) or records.names_in(path)]
+        with suppress(RecordError):
+            found += [xp.folder / "history.json"] * bool(xp.history())
+    return found
+
+
+def made_nothing(attempt: Attempt) -> bool:
+    with suppress(RecordError):
+        inputs = read_inputs(attempt.folder) if attempt.request.kind == TRAIN else None
+        return inputs is not None and inputs.made_nothing
+    return False

@@ -1,0 +1,34 @@
+"""How today's defaults differ from those that an XP had. This takes Hydra, so it is imported only when needed."""
+
+from collections.abc import Iterator
+
+from ...errors import UsageError
+from ...experiment.comparison import compare
+from ...experiment.compose import Composer
+from ...experiment.overrides import key_of
+from ...experiment.twins import forced
+from ...experiment.xp import XP
+from ...snapshot.inputs import KEY, Change, added_keys, drift_changes
+from ...text import shorten
+
+
+def _overrides_for_today(composer: Composer, xp: XP) -> Iterator[str]:
+    """Neither an excluded key that has gone, nor a variable that is unset here, must keep it from composing."""
+    for override in xp.identity.overrides:
+        if not composer.excludes(key_of(override)):
+            key, _, value = override.partition("=")
+            yield forced(f"{key}=set" if "${oc.env:" in value else override, composer.groups)
+
+
+def default_changes(composer: Composer, xp: XP) -> list[Change]:
+    try:
+        composed = composer.compose(list(_overrides_for_today(composer, xp)))
+    except UsageError as error:
+        return [Change(KEY, "", "", f"its overrides no longer fit the config files: {shorten(str(error), 200)}")]
+    drift, _ = compare(composer, composed, xp, xp.last_run()[1])
+    frozen = xp.frozen_config() or {}
+    removed = [
+        Change(KEY, gone.name, "", f"{gone.name} is no longer among the defaults")
+        for gone in added_keys(composed.config, frozen, drift)
+    ]
+    return [*drift_changes(drift), *added_keys(frozen, composed.frozen, drift), *removed]

@@ -1,0 +1,100 @@
+"""The inputs of an XP of format 1, which has no record of them, from what it does have: snapshots, commits, pulses."""
+
+import ast
+import re
+import tempfile
+import warnings
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from ...experiment.attempt import TRAIN, Attempt
+from ...experiment.project import Project
+from ...experiment.xp import XP
+from ...snapshot import fingerprints
+from ...snapshot.inputs import Inputs, Parent, parent_source
+from ..comparing.trees import Tree, Unavailable, git_tree, snapshot_tree
+from ..lineage import is_named_in, lineage_of
+from ..ran_with import Code
+from .cache import cached
+
+_TARGET = re.compile(r"_target_: [\"']?([\w.]+)")
+
+
+def _imports(name: str, source: bytes) -> Iterator[str]:
+    """Dotted names, each of a module or of something in one."""
+    package = name.removeprefix("src/").split("/")[:-1]
+    with suppress(SyntaxError, ValueError, RecursionError), warnings.catch_warnings(action="ignore"):
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                above = package[: len(package) - node.level + 1] if node.level else []
+                yield from (".".join(filter(None, [*above, node.module, alias.name])) for alias in node.names)
+
+
+def _files_of(dotted: str) -> Iterator[str]:
+    parts = dotted.split(".")
+    for length in range(1, len(parts) + 1):
+        path = "/".join(parts[:length])
+        yield from (f"{top}{path}{ending}" for top in ("", "src/") for ending in (".py", "/__init__.py"))
+
+
+def _reachable(tree: Tree, names: list[str]) -> dict[str, str]:
+    """The fingerprints of the files that importing these names can lead to."""
+    found: dict[str, str] = {}
+    while files := {file for name in names for file in _files_of(name) if file in tree.files and file not in found}:
+        sources = tree.read(sorted(files))
+        found |= {file: fingerprints.of_code(source) for file, source in sources.items()}
+        names = [name for file, source in sources.items() for name in _imports(file, source)]
+    return found
+
+
+def _code(project: Project, attempt: Attempt) -> dict[str, str]:
+    request = attempt.request
+    entries = sorted({(request.main or "").replace(":", "."), *request.imports, *_TARGET.findall(request.config)})
+
+    def find() -> Inputs:
+        code = Code.of(attempt)
+        with suppress(Unavailable):
+            return Inputs(_reachable(snapshot_tree(code), entries))
+        with tempfile.TemporaryDirectory() as scratch:
+            return Inputs(_reachable(git_tree(code, [project.root], Path(scratch, "repository")), entries))
+
+    try:
+        return cached((request.snapshot, request.provenance, entries), Inputs, find).code
+    except Unavailable:
+        return {}
+
+
+def _parent(xp: XP) -> Parent | None:
+    for ancestor in lineage_of(xp)[:1]:
+        if ancestor.loaded and ancestor.sig:
+            folder = xp.folder.with_name(ancestor.sig)
+            is_named = any(key == ancestor.how and "checkpoints/" in str(value) for key, value in xp.identity.delta)
+            source = folder / "checkpoints" / Path(ancestor.source).name if is_named else folder
+            training = "another" if ancestor.note else (fingerprints.of_checkpoint(folder) or "").partition(" ")[0]
+            return Parent(source=parent_source(source, xp), checkpoint=f"{training} {ancestor.step}")
+    return None
+
+
+class Older:
+    def __init__(self, project: Project) -> None:
+        self._project = project
+        self._code: dict[tuple[object, ...], dict[str, str]] = {}
+
+    def inputs(self, xp: XP) -> Inputs | None:
+        """By the attempt that began the training, since the rest went on from its work. None if Dora ran it alone."""
+        attempts = [one for one in xp.attempts() if one.request.kind == TRAIN and one.number and one.pulse()]
+        if not attempts:
+            return None
+        attempt = next((one for one in attempts if (pulse := one.pulse()) and pulse.saved_a_new_step), attempts[-1])
+        request = attempt.request
+        key = (request.snapshot, request.provenance, request.main, *_TARGET.findall(request.config))
+        if key not in self._code:
+            self._code[key] = _code(self._project, attempt)
+        shape = sorted(override.partition("=")[0] for override in request.overrides)
+        alike = (request.snapshot or request.token, attempts[-1].request.snapshot, request.choices, shape, request.kept)
+        parent = _parent(xp) if is_named_in(request.config) else None
+        defaults = fingerprints.digest(ascii(alike))
+        return Inputs(self._code[key], defaults=defaults, parent=parent, snapshot=request.snapshot)

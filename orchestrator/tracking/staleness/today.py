@@ -1,0 +1,193 @@
+"""Judging results against the project as it is now."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ... import records
+from ...errors import BackendError, OrchError, RecordError
+from ...experiment import drift
+from ...experiment.attempt import TRAIN, folder_name
+from ...experiment.modes.task import Done
+from ...experiment.project import Project
+from ...experiment.xp import XP
+from ...snapshot import fingerprints
+from ...snapshot.changes import AtHand, variable_changes
+from ...snapshot.inputs import (
+    CURRENT,
+    INPUTS,
+    KEY,
+    MIXED,
+    PARENT,
+    Change,
+    Finding,
+    Inputs,
+    Parent,
+    config_files_of,
+    drift_changes,
+    parent_xp,
+    read_inputs,
+    without_kept,
+)
+from ...text import shorten
+from ..status import Status
+from .cache import cached
+
+if TYPE_CHECKING:
+    from .older import Older
+
+
+@dataclass
+class _Changes:
+    changes: list[list[str]]
+
+
+def _unreadable(error: Exception) -> Finding:
+    return Finding([Change("record", INPUTS, "", f"what made it is not known: {error}")])
+
+
+class Today:
+    """Judges each distinct record once, so it is for one moment."""
+
+    def __init__(self, project: Project) -> None:
+        self._project, self._xps = project, f"{project.store.folder}/xps"
+        self._by_record: dict[bytes, Finding] = {}
+        self._by_defaults: dict[str, list[Change]] = {}
+        self._parents: dict[str, Finding] = {}
+        self._config_files: dict[str, list[str]] = {}
+
+    @cached_property
+    def at_hand(self) -> AtHand:
+        paths = {}
+        with suppress(BackendError):  # Slurm, which is down, names the profile. Mapped data is then out of sight.
+            paths = self._project.profile.paths
+        return AtHand(self._project.root, self._project.store.folder, paths)
+
+    @cached_property
+    def _has_flags(self) -> bool:
+        return self._project.takes_flags
+
+    @cached_property
+    def _older(self) -> "Older":
+        from .older import Older
+
+        return Older(self._project)
+
+    def inputs(self, xp: XP) -> Inputs | None:
+        return read_inputs(xp.folder) or self._older.inputs(xp)
+
+    def mark(self, statuses: list[Status]) -> list[Status]:
+        for status in statuses:
+            if status.attempt:
+                status.finding = self.judge(status.sig, status.kind, status.attempt.number)
+        return statuses
+
+    def judge(self, sig: str, kind: str = TRAIN, number: int = 1) -> Finding:
+        """Of an XP's training, or of its attempt of another kind. Paths are text, since this runs for every XP."""
+        folder = f"{self._xps}/{sig}"
+        record = folder if kind == TRAIN else f"{folder}/attempts/{folder_name(kind, number)}"
+        try:
+            text = records.read_bytes(f"{record}/{INPUTS}")
+            finding = self._by_record.get(text)
+            if finding is None:
+                finding = self._by_record[text] = self._judge(read_inputs(record) or Inputs(), XP(Path(folder)))
+        except FileNotFoundError:
+            finding = self._judge_older(folder) if kind == TRAIN else CURRENT
+        except (OSError, RecordError) as error:
+            finding = _unreadable(error)
+        if not finding.changes:
+            return finding
+        changes = without_kept(folder, finding.changes)
+        return finding if changes is finding.changes else Finding(changes, finding.mixed)
+
+    def of_evaluation(self, sig: str, done: Done) -> list[str]:
+        """What has changed under a result of `orch eval`. Its code counts only if that was not the XP's own."""
+        with suppress(RecordError):
+            if done.attempt and (inputs := read_inputs(f"{self._xps}/{sig}/attempts/{done.attempt}")):
+                code = self.at_hand.code_changes(inputs) if done.code == "today" else ()
+                changes = without_kept(f"{self._xps}/{sig}", [*code, *self.at_hand.data_changes(inputs)])
+                return [change.cause for change in changes]
+        return []
+
+    def _judge_older(self, folder: str) -> Finding:
+        if not os.access(f"{folder}/history.json", os.F_OK):
+            return CURRENT
+        xp = XP(Path(folder))
+        try:
+            inputs = self._older.inputs(xp)
+            return self._judge(inputs, xp) if inputs else Finding(drift_changes(drift.last_found(xp)))
+        except RecordError as error:
+            return _unreadable(error)
+
+    def _judge(self, inputs: Inputs, xp: XP) -> Finding:
+        code = list(self.at_hand.code_changes(inputs))
+        changes = [*code, *self.at_hand.data_changes(inputs), *variable_changes(inputs)]
+        changes += self._default_changes(inputs, xp, code)
+        if inputs.parent:
+            changes += self._parent_changes(inputs.parent)
+        for mix in inputs.mixed:
+            cause = f"mixed from {mix['since']}, when {', '.join(mix['causes'])}"
+            changes.append(Change(MIXED, mix["since"], fingerprints.digest(cause), cause))
+        return Finding(changes, inputs.mixed[0]["since"] if inputs.mixed else None)
+
+    def _config_files_now(self, folder: str) -> list[str]:
+        if folder not in self._config_files:
+            self._config_files[folder] = config_files_of(self._project, folder)
+        return self._config_files[folder]
+
+    def _default_changes(self, inputs: Inputs, xp: XP, code: list[Change]) -> list[Change]:
+        if inputs.defaults is None or self._has_flags:  # Those of argparse are code.
+            return []
+        if inputs.defaults in self._by_defaults:
+            return self._by_defaults[inputs.defaults]
+
+        def compose() -> _Changes:
+            from .defaults import default_changes
+
+            return _Changes([list(change) for change in default_changes(self._project.composer(), xp)])
+
+        try:
+            files = self._config_files_now(self._config_folder(inputs))
+            if files == inputs.config_files:
+                return []
+            found = cached((str(self._project.root), inputs.defaults, files, code), _Changes, compose)
+            changes = [Change(*change) for change in found.changes]
+        except OrchError as error:
+            changes = [Change(KEY, "", "", f"today's defaults can't be read: {shorten(str(error), 200)}")]
+        self._by_defaults[inputs.defaults] = changes
+        return changes
+
+    def _config_folder(self, inputs: Inputs) -> str:
+        """Asking a Dora project for it imports torch."""
+        if self._project.is_dora and inputs.config_files:
+            return inputs.config_files[0]
+        return os.path.relpath(self._project.config.parent, self._project.root)
+
+    def _parent_changes(self, parent: Parent) -> Iterator[Change]:
+        """A parent that has been deleted is not known to differ."""
+        source = Path(self._xps, parent["source"])
+        xp = parent_xp(source)
+        is_here = str(xp.folder.parent) == self._xps
+        label = xp.sig if is_here else str(source)
+        if not os.path.isdir(xp.folder):
+            return
+        now = fingerprints.of_checkpoint(source)
+        if now is None and source != xp.folder:  # Retention has taken the checkpoint, which is no change.
+            training = (fingerprints.of_checkpoint(xp.folder) or "").partition(" ")[0]
+            now = parent["checkpoint"] if str(parent["checkpoint"]).startswith(f"{training} ") else None
+        if now != parent["checkpoint"]:
+            yield Change(PARENT, label, now or "", f"its parent {label} has been trained since")
+        elif is_here and (finding := self._of_parent(xp.sig)).changes:
+            reasons = fingerprints.digest(ascii([change[:3] for change in finding.changes]))
+            yield Change(PARENT, label, reasons, f"its parent {label} is stale")
+
+    def _of_parent(self, sig: str) -> Finding:
+        if sig not in self._parents:
+            self._parents[sig] = CURRENT  # A chain may go round in a circle.
+            with suppress(RecursionError):
+                self._parents[sig] = self.judge(sig)
+        return self._parents[sig]

@@ -1,0 +1,230 @@
+"""Recording what an attempt uses, and keeping other inputs out of a history that it goes on with. On rank 0."""
+
+import dataclasses
+import logging
+import os
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from .. import records
+from ..errors import RecordError
+from ..experiment.attempt import TRAIN, Attempt
+from ..experiment.checkpoints import list_checkpoints
+from ..experiment.config import Config, to_dictconfig, value_at
+from ..experiment.store import Store
+from ..experiment.xp import XP
+from ..snapshot import fingerprints
+from ..snapshot.changes import AtHand, variable_changes
+from ..snapshot.data import Data
+from ..snapshot.defaults import defaults_digest
+from ..snapshot.inputs import (
+    DEFAULT,
+    INPUTS,
+    Change,
+    Inputs,
+    Mix,
+    Parent,
+    parent_source,
+    read_inputs,
+    saved_state,
+    without_kept,
+)
+from .endings import RunFailure
+from .reads import Reads
+
+logger = logging.getLogger(__name__)
+
+LOOK_SECONDS = 1.0
+_as_imported: WeakKeyDictionary[ModuleType, tuple[object, str]] = WeakKeyDictionary()
+"""A notebook goes on running a module as it first imported it, whatever its file says by a later run."""
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts(item)
+    elif isinstance(value, str | os.PathLike) and "://" not in (text := os.fspath(value)) and len(text) < 4096:
+        yield text
+
+
+def _paths_in(config: Config, key: str) -> Iterator[str]:
+    value = value_at(config, key)
+    if "${" in str(value):
+        from omegaconf import OmegaConf
+        from omegaconf.errors import OmegaConfBaseException
+
+        with suppress(OmegaConfBaseException):  # The user's code meets the same error, if it reads the key.
+            value = OmegaConf.select(to_dictconfig(config), key)
+            value = OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
+    return _texts(value)
+
+
+class InputLog:
+    def __init__(self, attempt: Attempt, reads: Reads, report: dict[str, Any]) -> None:
+        request = attempt.request
+        self._attempt, self._request, self._reads, self._report = attempt, request, reads, report
+        self._xp = XP(attempt.xp_folder)
+        store = Store.of(self._xp)
+        code = store.snapshot(request.code) if request.code else None
+        self._at_hand = AtHand(Path(request.project), store.folder, request.paths, code)
+        self._own = Inputs(variables=request.variables, config_files=request.config_files, snapshot=request.code)
+        self._earlier: Inputs | None = None
+        """The XP's record as this attempt found it, and in `_carried`, what of it holds for the work to come."""
+        self._carried = Inputs()
+        self._results: object = None
+        self._refused: list[Change] = []
+        self._stored: dict[Path, Inputs] = {}
+        self._first_looks: dict[str, Data | None] = {}
+        self._started_ns, self._next_look = time.time_ns(), 0.0
+        self._lock, self._finished = threading.Lock(), threading.Event()
+        self._thread = threading.Thread(target=self._keep_up, name="orch-inputs", daemon=True)
+
+    def begin(self, config: Config) -> None:
+        """Once the entry is imported, and before it is called."""
+        for key in ("datasource", *self._request.data_keys):
+            for path in _paths_in(config, key):
+                self._reads.note_data(path)
+        if self._request.kind == TRAIN:
+            self._own.defaults = defaults_digest(self._xp, self._request.choices)
+            self._go_on_from(self._xps_record(), self._request.changed_defaults)
+        self.check()
+        self._thread.start()
+
+    def check(self) -> None:
+        """Bring the records up to date. Fails if the XP has unfinished work of other inputs, and nobody said to mix."""
+        self._update()
+        if self._refused:
+            raise RunFailure(
+                "drift",
+                f"XP {self._xp.sig} was left as it is, since going on would mix two experiments: "
+                f"{', '.join(change.cause for change in self._refused)}.",
+            )
+
+    def note_parent(self, source: Path, checkpoint: Path) -> None:
+        loaded = fingerprints.of_checkpoint(checkpoint)
+        self._own.parent = Parent(source=parent_source(source, self._xp), checkpoint=loaded)
+        self._update()
+
+    def finish(self, has_completed: bool) -> None:
+        """An attempt that added nothing to the results leaves their record as it was."""
+        if not self._thread.is_alive():
+            return
+        self._finished.set()
+        self._thread.join()
+        with suppress(OSError, RecordError):  # As on a full disk, where how it ended matters more.
+            self._update(is_last=True)
+            is_own_work = self._request.kind == TRAIN and not (self._refused or self._request.changed_defaults)
+            is_saving = any((self._xp.folder / "checkpoints").glob(".*"))
+            is_first_result = has_completed and not self._results
+            if is_own_work and not (is_saving or is_first_result) and self._results == self._results_now():
+                self._put_back()
+
+    def _put_back(self) -> None:
+        if self._earlier:
+            self._store(self._attempt.folder, dataclasses.replace(self._own, made_nothing=True))
+            self._store(self._xp.folder, self._earlier)
+        elif not (self._results or self._attempt.is_superseded()):
+            (self._xp.folder / INPUTS).unlink()
+
+    def _xps_record(self) -> Inputs | None:
+        with suppress(RecordError):
+            return read_inputs(self._xp.folder)
+        return None
+
+    def _results_now(self) -> list[object]:
+        """Resuming writes the same history again, so that counts by its content."""
+        saved = [path for path in saved_state(self._xp, bool(self._request.main)) if path.name != "history.json"]
+        with suppress(RecordError):
+            return [*((path, path.stat().st_mtime_ns) for path in saved), *map(repr, self._xp.history())]
+        return list(saved)
+
+    def _since(self) -> str:
+        for checkpoint in list_checkpoints(self._xp.folder)[:1]:
+            return f"step {checkpoint.name.rpartition('step')[2]}"
+        return f"epoch {len(self._xp.history()) + 1}"
+
+    def _go_on_from(self, earlier: Inputs | None, changed_defaults: list[str], is_restored: bool = False) -> None:
+        self._earlier, self._results, self._carried = earlier, self._results_now(), Inputs()
+        if earlier is None or not (is_restored or saved_state(self._xp, bool(self._request.main))):
+            return
+        values = {name: value for name, (value, _) in self._own.variables.items()}
+        found = [*self._at_hand.code_changes(earlier), *self._at_hand.data_changes(earlier)]
+        changes = without_kept(self._xp.folder, [*found, *variable_changes(earlier, values)])
+        if earlier.defaults != self._own.defaults:
+            changes += [Change(DEFAULT, "", "", cause) for cause in changed_defaults]
+        self._refused = [change for change in changes if change.kind not in self._request.may_change]
+        code = {name: fingerprint for name in earlier.code if (fingerprint := self._fingerprint(name))}
+        self._carried = Inputs(code, earlier.data, parent=earlier.parent, mixed=list(earlier.mixed))
+        for name in earlier.data:
+            self._reads.note_data(name)
+        if changes and not self._refused:
+            mix = Mix(since=self._since(), causes=[change.cause for change in changes])
+            self._carried.mixed.append(mix)
+            logger.warning("This XP is mixed from %s on: %s.", mix["since"], ", ".join(mix["causes"]))
+
+    def _fingerprint(self, name: str, module: ModuleType | None = None) -> str | None:
+        spec = module and object.__getattribute__(module, "__dict__").get("__spec__")
+        if module is not None and module in _as_imported and _as_imported[module][0] is spec:
+            return _as_imported[module][1]
+        if (source := self._at_hand.source(name)) is None:
+            return None
+        known = self._earlier.code.get(name, "") if self._earlier else ""
+        fingerprint = known if known.startswith(fingerprints.digest(source)) else fingerprints.of_code(source)
+        if module is not None:
+            _as_imported[module] = spec, fingerprint
+        return fingerprint
+
+    def _look_at_data(self, is_last: bool) -> None:
+        """Until training begins, files that appear are taken for what the attempt has downloaded or prepared."""
+        is_training = self._report.get("step") != self._report.get("first_step")
+        looks_again = self._next_look != float("inf") and (is_last or is_training or time.monotonic() > self._next_look)
+        for name in list(self._reads.data):
+            if name in self._first_looks and not looks_again:
+                continue
+            with suppress(OSError, ValueError):
+                now = self._at_hand.data(name)
+                first = self._first_looks.setdefault(name, now)
+                known = self._own.data.get(name) or self._carried.data.get(name, "")
+                if now and (first is None or first.is_untouched(self._started_ns)):
+                    self._own.data[name] = known if known.startswith(now.stamp()) else now.fingerprint()
+        if looks_again:
+            elapsed = (time.time_ns() - self._started_ns) / 1e9
+            self._next_look = float("inf") if is_training else time.monotonic() + max(5, elapsed)
+
+    def _store(self, folder: Path, inputs: Inputs) -> None:
+        inputs = dataclasses.replace(
+            inputs, code=dict(sorted(inputs.code.items())), data=dict(sorted(inputs.data.items()))
+        )
+        if self._stored.get(folder) != inputs and not self._attempt.is_superseded():
+            records.write(folder / INPUTS, inputs)
+            self._stored[folder] = inputs
+
+    def _update(self, is_last: bool = False) -> None:
+        with self._lock:
+            for name, module in self._reads.new_modules():
+                if name not in self._own.code and (fingerprint := self._fingerprint(name, module)):
+                    self._own.code[name] = fingerprint
+            self._look_at_data(is_last)
+            self._store(self._attempt.folder, self._own)
+            if self._request.kind != TRAIN:
+                return
+            written = self._stored.get(self._xp.folder)
+            if written and (found := self._xps_record()) and found != written:  # The mirror's has taken its place.
+                self._stored[self._xp.folder] = found
+                self._go_on_from(found, ["its defaults have changed"], is_restored=True)
+            if not self._refused:
+                own, carried = self._own, self._carried
+                merged = dataclasses.replace(own, code=carried.code | own.code, data=carried.data | own.data)
+                merged.parent, merged.mixed = own.parent or carried.parent, carried.mixed
+                self._store(self._xp.folder, merged)
+
+    def _keep_up(self) -> None:
+        while not self._finished.wait(LOOK_SECONDS):
+            with suppress(OSError, RecordError):  # A passing fault of the file system must not end the run.
+                self._update()
