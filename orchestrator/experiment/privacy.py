@@ -42,7 +42,8 @@ class Privacy:
         self._limits: dict[str, Audience] = {}
         """Each reason to keep the records from someone, and who it leaves."""
         for path in (project.root, *sorted(files)):
-            self._limits[f"not everyone can read {path}"] = audiences.of(path)
+            for step in (*reversed(path.parents), path):  # From the top, so that the first reason names the cause.
+                self._limits[f"not everyone can read {step}"] = audiences.of(step)
             with suppress(OSError):
                 # Of Python files, only the values that they give are stored.
                 if path.suffix != ".py" and secrecy.holds_credential(path.read_bytes()):

@@ -1,6 +1,7 @@
 """`orch sync`: sending XPs to other trackers, afterwards or from a login node."""
 
 import dataclasses
+import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -177,7 +178,9 @@ def sync(
     require_trackers(given, "--to")
     project = find_project(project)
     store = project.store
-    xps = select(targets, project) if targets else [store.xp(sig) for sig in store.sigs()]
+    every_xp = (store.xp(sig) for sig in store.sigs())
+    # A colleague's private XP is not this user's to send.
+    xps = select(targets, project) if targets else [xp for xp in every_xp if os.access(xp.folder, os.X_OK)]
     statuses = _observe(project, [xp for xp in {xp.sig: xp for xp in xps}.values() if xp.folder.is_dir()])
     names, damaged = (
         (dict.fromkeys((status.sig for status in statuses), given), []) if given else _own_trackers(statuses)
