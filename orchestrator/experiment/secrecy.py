@@ -34,6 +34,10 @@ class Secret:
         """None if the variable has another value: the real environment's, or a URL around this password."""
         return f"${{oc.env:{self.name}}}" if os.environ.get(self.name) == self.value else None
 
+    def is_in(self, content: bytes) -> bool:
+        is_there = os.fsencode(self.value) in content
+        return is_there and bool(re.search(os.fsencode(_pattern_for(self.value)), content))
+
     def refusal(self, where: str) -> UsageError:
         return UsageError(
             f"{where} holds the secret in {self.name}, which would be stored. "
@@ -107,12 +111,12 @@ def names() -> frozenset[str]:
 
 
 def credential_in(content: str) -> Secret | None:
-    return next((one for one in _secrets.values() if one.is_credential and one.value in content), None)
+    return next((one for one in _secrets.values() if one.is_credential and one.is_in(os.fsencode(content))), None)
 
 
 def holds_credential(content: bytes) -> bool:
     """Whether a file's content has the value of a credential, or something that looks like one."""
-    if any(secret.is_credential and os.fsencode(secret.value) in content for secret in _secrets.values()):
+    if any(secret.is_credential and secret.is_in(content) for secret in _secrets.values()):
         return True
     if b"\0" not in content:
         return has_typed_credential(content)

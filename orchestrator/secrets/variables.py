@@ -89,7 +89,7 @@ def _shows_a_credential(value: str) -> bool:
 def is_credential(name: str, value: str) -> bool:
     """Whether an environment variable gives access to something, wherever it was set."""
     name = name.upper()
-    if len(value) < MIN_CREDENTIAL_CHARS:
+    if len(value) < MIN_CREDENTIAL_CHARS or name.startswith("BASH_FUNC_"):
         return False
     if _shows_a_credential(value):
         return True
