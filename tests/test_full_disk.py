@@ -128,3 +128,9 @@ def test_an_error_of_the_users_own_code_keeps_its_traceback(plain):
     assert "Traceback" in said and 'plain.py", line 2' in said
     plain.grid("g", "open('no-such-data')")
     assert "g.py, line 5: FileNotFoundError" in orch("grid", "g", status=2).stderr
+
+
+def test_so_does_one_that_is_raised_outside_any_attempt(project, custom):
+    solver = custom("    def __init__(self, *arguments):\n        open('no-such-data')\n")
+    with pytest.raises(FileNotFoundError, match="no-such-data"):
+        orch("run", solver, "show=true")

@@ -148,7 +148,8 @@ def test_an_xp_with_results_goes_only_if_it_is_named_or_matched(shelf, result):
 
 
 def test_a_run_that_failed_at_once_goes_and_one_that_finished_stays(plain):
-    plain.write("plain.py", "def main(cfg):\n    assert not cfg.fail\n")
+    plain.write("pyproject.toml", '[tool.orch]\nmain = "writes_nothing:main"\n')
+    plain.write("writes_nothing.py", "def main(cfg):\n    assert not cfg.fail\n")
     failed, finished = (orchestrator.run([f"fail={fails}"]) for fails in ("true", "false"))
     assert names(gc("--xps", "--yes")["items"]) == [failed.sig]
     assert [status.sig for status in plain.statuses()] == [finished.sig]

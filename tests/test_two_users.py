@@ -100,6 +100,17 @@ def test_gc_leaves_a_colleagues_other_files(shelf):
     assert files_under(store.folder) == before
 
 
+def test_a_colleagues_closed_xp_holds_back_only_snapshots(shelf, monkeypatch):
+    closed, mine = shelf.add("seed=1"), shelf.add("seed=2")
+    (closed.latest().folder / "attempt.json").write_text("{")  # No mode keeps root from reading it.
+    give_away(closed.folder)
+    access = os.access
+    monkeypatch.setattr(os, "access", lambda path, mode: path != closed.folder and access(path, mode))
+    os.utime(snapshot := shelf.write("outputs/snapshots/s/file", "x").parent, (0, 0))
+    orchestrator.gc(["xps", "snapshots"], xps=mine.sig, yes=True)
+    assert shelf.project.store.sigs() == [closed.sig] and snapshot.exists()
+
+
 def test_whose_an_xp_is(shelf):
     evaluated, resumed, copied, damaged = (shelf.add(f"seed={seed}") for seed in range(4))
     request = dataclasses.replace(evaluated.latest().request, kind="eval.1", uid=COLLEAGUE)
