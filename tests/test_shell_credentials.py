@@ -1,0 +1,128 @@
+"""A credential in the shell is hidden like one in `.env`, and ordinary values are left alone. All are made up."""
+
+import json
+import os
+from unittest import mock
+
+import pytest
+from in_process import orch
+from support import wait_for
+from test_env_file import PRINTED, TALKER, TOKEN, ended, leaks, log_of
+
+import orchestrator
+from orchestrator.experiment import envfile, secrecy
+from orchestrator.experiment.project import find_project
+from orchestrator.text import masked
+
+
+@pytest.fixture(autouse=True)
+def own_environment(isolated, tmp_path):
+    with mock.patch.dict(os.environ):
+        yield
+    envfile.load(tmp_path / "nowhere")
+
+
+@pytest.mark.parametrize(
+    ("line", "is_credential"),
+    [
+        ("HF_TOKEN=abc123", True),
+        ("WANDB_API_KEY=0123456789abcdef0123456789abcdef01234567", True),
+        ("AWS_SECRET_ACCESS_KEY=/madeUp+Key/0123", True),
+        ("PGPASSWORD=12345678", True),
+        ("HF_TOKEN_WRITE=madeUp0123456789xyz", True),
+        ("https_proxy=http://me:madeUp@proxy:3128", True),
+        ("ANYTHING=hf_madeUpShellToken0123456789abcdefgh", True),
+        ("DATA_URL=https://host/data?X-Amz-Signature=madeUp42", True),
+        ("TOKENIZERS_PARALLELISM=false", False),
+        ("TOKEN_BUDGET=1000000", False),
+        ("IMAGE_TOKEN=<image>", False),
+        ("AUTH_METHOD=kerberos", False),
+        ("KEY_METRIC=accuracy", False),
+        ("SSH_AUTH_SOCK=/tmp/ssh-Xy12Zq81xw7/agent.42", False),
+        ("OLDPWD=/gone/Since/Yesterday", False),
+        ("GOOGLE_APPLICATION_CREDENTIALS=keys/service-0a1b2c.json", False),
+        ("INVOCATION_ID=0123456789abcdef0123456789abcdef", False),
+        ("RUN_TAG=baseline_transformer", False),
+    ],
+)
+def test_which_variables_of_the_shell_are_credentials(plain, line, is_credential):
+    name, _, value = line.partition("=")
+    os.environ[name] = value
+    find_project()
+    assert secrecy.is_credential(name, value) == is_credential
+    assert masked(value) == (f"${{{name}}}" if is_credential else value)
+
+
+def test_a_job_leaves_the_shells_credential_in_no_log_ending_override_or_table(plain):
+    os.environ.update(MY_TOKEN=TOKEN, COLOUR="ultramarine-blue-0123456789abcdef")
+    plain.write("talker.py", TALKER)
+    plain.write("pyproject.toml", '[tool.orch]\nmain = "talker:main"\n')
+    plain.write("config/config.yaml", "token: null\ngate: null\nend: null\nslurm: {gpus: 0}\n")
+    plain.grid("g", 'import os\nlauncher(token=os.environ["MY_TOKEN"], end="raise")')
+    [status] = orchestrator.run_grid("g", silent=True, monitor=False)
+    status, log = ended(status.sig), log_of(status.sig)
+    assert all(line in log for line in PRINTED) and f"colour {os.environ['COLOUR']}" in log
+    assert status.ending.message.count(TOKEN[:5]) == 0 and leaks(plain.root / "outputs") == []
+    assert "token=${oc.env:MY_TOKEN}" in orch("status").stdout
+
+
+def test_set_up_lines_are_masked_without_a_file(plain, slurm):
+    os.environ["MY_TOKEN"] = TOKEN
+    [status] = orchestrator.launch([], slurm={"setup": ["set -x", "echo set-up $MY_TOKEN"]})
+    assert ended(status.sig).state == "completed"
+    [log] = plain.root.glob("outputs/submissions/*/0.log")
+    wait_for(lambda: "+ echo set-up ${MY_TOKEN}" in log.read_text())
+    assert leaks(plain.root / "outputs/submissions") == []
+
+
+def test_tables_mask_a_credential_that_was_stored_before_it_was_known(plain):
+    sig = orchestrator.run([f"x={TOKEN}"]).sig
+    other = orchestrator.run([]).sig
+    os.environ["MY_TOKEN"] = TOKEN
+    for command in (["status"], ["ls"], ["ls", "--csv"], ["info", sig], ["diff", sig, other], ["ls", "--json"]):
+        shown = orch(*command).stdout
+        assert TOKEN not in shown and "MY_TOKEN" in shown, command
+    assert "x=${MY_TOKEN}" in json.loads(orch("info", sig, "--json").stdout)["overrides"]
+
+
+def test_an_argparse_default_from_the_shell_is_stored_as_a_reference(builtin):
+    builtin.write("pkg/__init__.py", "")
+    builtin.write(
+        "pkg/train.py",
+        """
+        import argparse, os, dora
+
+        parser = argparse.ArgumentParser()
+        parser.add_argument("--token", default=os.environ.get("MY_TOKEN"))
+
+        @dora.argparse_main(parser, dir="outputs")
+        def main():
+            print("got", parser.parse_args().token[::-1])
+        """,
+    )
+    assert f"got {TOKEN[::-1]}" in builtin.orch("run", env={"MY_TOKEN": TOKEN}).stdout
+    [config] = builtin.root.glob("outputs/xps/*/orch.yaml")
+    assert "${oc.env:MY_TOKEN}" in config.read_text() and leaks(builtin.root / "outputs") == []
+
+
+@pytest.mark.parametrize("line", ["RUN_TAG=baseline_transformer", "OTHER=baseline_transformer", "PGPASSWORD=baseline"])
+def test_an_ordinary_value_is_never_rewritten(plain, line):
+    plain.write(".env", line)
+    status = orchestrator.run(["x=baseline_transformer_v2"])
+    assert status.overrides == ["x=baseline_transformer_v2"] and "oc.env" not in status.attempt.request.config
+    assert "x=baseline_transformer_v2" in orch("status").stdout
+
+
+@pytest.mark.parametrize("written", ["{}_v2", "[{}_v2]", "{}"])
+def test_an_xp_in_which_a_value_was_rewritten_is_still_the_same_xp(plain, written):
+    """The release took RUN_TAG for a secret, as here. The last value is the default, so the signature lacks it."""
+    override = "x=" + written.format("baseline_transformer")
+    plain.write(".env", "RUN_TAG=baseline_transformer\n")
+    plain.write("config/config.yaml", "x: baseline_transformer\ngate: null\nfail: false\nslurm: {gpus: 0}\n")
+    with mock.patch.object(secrecy, "may_be_secret", lambda *_: True):
+        old = orchestrator.run([override, "fail=true"])
+    assert "${oc.env:RUN_TAG" in old.xp.config_path.read_text()
+    [again] = outcome = orchestrator.launch([override, "fail=true"], dry_run=True)
+    assert again.sig == old.sig and outcome.unresolved is None
+    assert orchestrator.run([], from_sig=old.sig).sig == orchestrator.run([override, "fail=true"]).sig == old.sig
+    assert not (old.folder / "drift.json").exists() and len(orchestrator.info(old.sig).attempts) == 3
