@@ -3,21 +3,9 @@
 import psutil
 from support import steps_taken, wait_for
 from test_local import kill_runners, stored_environments
+from test_preemption import endings, launch, wait_until_ended
 
 import orchestrator
-
-
-def launch(*overrides, **slurm):
-    [status] = orchestrator.launch(overrides, slurm=slurm)
-    return status
-
-
-def wait_until_ended(status):
-    return wait_for(lambda: not (now := orchestrator.info(status.sig)).live and now)
-
-
-def endings(status):
-    return [(attempt["state"], attempt["reason"]) for attempt in status["attempts"]]
 
 
 def test_a_solver_saves_at_the_limit_and_goes_on_without_losing_or_repeating_a_step(project):
