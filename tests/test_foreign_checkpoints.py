@@ -19,11 +19,13 @@ import torch.distributed.checkpoint as dcp
 from conftest import unavailable
 from kills import NOISY, differences
 from omegaconf import OmegaConf
-from support import Sandbox, failure, train
+from support import FIXTURES, Sandbox, failure, train
 
 import orchestrator
 from orchestrator import OrchError, get_solver_from_xp
 from orchestrator.experiment.checkpoints import MANIFEST, fingerprint, list_checkpoints
+from orchestrator.experiment.modes.subject import find_subject
+from orchestrator.experiment.project import find_project
 from orchestrator.training.checkpoint.layout import Slot
 from orchestrator.training.checkpoint.unpickling import PickledFile
 
@@ -209,3 +211,48 @@ def test_flashy_loads_another_users_checkpoint_safely_whatever_the_project_asks_
     assert not (tmp_path / "ran").exists()
     torch.save(state, checkpoint)
     Sandbox(root).orch("run", *killed["overrides"], env=trusting)
+
+
+def rewrite_config(checkpoint, changes):
+    config = OmegaConf.merge(OmegaConf.load(checkpoint / "config.yaml"), changes)
+    OmegaConf.save(config, checkpoint / "config.yaml")
+    renew_checksums(checkpoint)
+
+
+def test_a_foreign_checkpoints_config_and_manifest_choose_no_code(project, tmp_path):
+    shutil.copy(FIXTURES / "faulty.py", project.root)
+    status = train("optim.epochs=1", "plugins=[{_target_: faulty.Faulty}]")
+    checkpoint = shutil.copytree(only_checkpoint(status), tmp_path / "000-00000-step6")
+    project.write("trap.py", f"def build(cfg):\n    open({str(tmp_path / 'ran')!r}, 'w')")
+    rewrite_config(checkpoint, {"solver": {"_target_": "trap.build"}, "slurm": {"setup": ["touch ran"]}})
+    rewrite_config(checkpoint, {"model": {"trust_remote_code": True}})
+    assert orchestrator.evaluate(checkpoint).metrics["loss"] == pytest.approx(status.metrics["valid"]["loss"])
+    config = find_subject(checkpoint, find_project(), "today").config
+    assert (config["slurm"]["setup"], config["model"]["trust_remote_code"]) == ([], False)
+
+    (checkpoint / MANIFEST).write_text((checkpoint / MANIFEST).read_text().replace("probe.Probe", "trap.build"))
+    with pytest.raises(OrchError, match=r"not a subclass of orchestrator\.Solver"):
+        orchestrator.evaluate(checkpoint, name="again")
+    assert not (tmp_path / "ran").exists()
+
+    rewrite_config(checkpoint, {"model": {"layers": [{"_target_": "trap.build"}]}})
+    with pytest.raises(OrchError, match=r"would run trap\.build, which no config file"):
+        orchestrator.evaluate(checkpoint)
+    project.write("config/model/trusted.yaml", "_target_: trap.build")
+    assert find_subject(checkpoint, find_project(), "today").config["model"]["layers"] == [{"_target_": "trap.build"}]
+
+    rewrite_config(checkpoint, {"label": "${oc.create:{_target_:trap.build}}"})
+    with pytest.raises(OrchError, match=r"would run \$\{oc\.create"):
+        orchestrator.evaluate(checkpoint)
+
+
+def test_what_one_rank_refuses_ends_all_ranks(tmp_path):
+    root, records = frozen.unpack(frozen.RELEASES[0], "solver", tmp_path)
+    [killed] = [record for record in records if record["state"] == "failed" and record["attempts"][0]["ranks"] == 2]
+    checkpoint = list_checkpoints(Path(killed["folder"]))[0]
+    (checkpoint / "rank1.pkl").write_bytes(pickle.dumps(Payload(tmp_path / "ran")))
+    renew_checksums(checkpoint)
+    give_away(checkpoint / "rank1.pkl")
+    done = Sandbox(root).orch("run", "--nproc-per-node=2", *killed["overrides"], status=1)
+    assert "rank1.pkl belongs to another user" in done.stderr
+    assert not (tmp_path / "ran").exists()

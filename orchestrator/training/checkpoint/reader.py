@@ -1,7 +1,7 @@
 """Reading a checkpoint under any number of ranks, sharded or not."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -37,8 +37,16 @@ class Stored:
     """Newer checkpoints that were passed over."""
     team: Team
 
-    def of_rank(self, rank: int) -> Any:
-        return PickledFile.read(self.path / layout.rank_file(rank)).load()
+    def of_ranks(self, ranks: Iterable[int]) -> dict[int, Any]:
+        """The own state of each of these ranks. All ranks call this together, so that one's error is everyone's."""
+        states: dict[int, Any] = {}
+
+        def load_states() -> None:
+            for rank in ranks:
+                states[rank] = PickledFile.read(self.path / layout.rank_file(rank)).load()
+
+        self.team.each(load_states)
+        return states
 
     def load(self, skeleton: Any, like: Callable[[layout.Path], torch.Tensor | None], device: torch.device) -> Any:
         """A part of the skeleton with its tensors. `like` gives the live tensor, if any, that each is sharded as."""

@@ -192,12 +192,14 @@ class SolverState:
     def _load_own(self, stored: Stored) -> None:
         team, ranks = stored.team, stored.manifest.ranks
         if team.size != ranks:
-            totals = merge(stored.of_rank(rank)["meter"] for rank in range(ranks)) if team.rank == 0 else {}
+            states = stored.of_ranks(range(ranks) if team.rank == 0 else [])
+            totals = merge(state["meter"] for state in states.values())
         else:
-            totals = stored.of_rank(team.rank)["meter"]
+            totals = stored.of_ranks([team.rank])[team.rank]["meter"]
         self._solver.meter = Meter(totals)
-        if (rank := self._solver.runtime.mesh.first_of_replica) < ranks:  # Its ranks must draw alike.
-            self.load_generators(stored.of_rank(rank)["generators"])
+        first = self._solver.runtime.mesh.first_of_replica  # Its ranks must draw alike.
+        for state in stored.of_ranks([first] if first < ranks else []).values():
+            self.load_generators(state["generators"])
 
     def assign_weights(self, stored: Stored, weights: Mapping[str, Any]) -> None:
         """`weights` are a part of the checkpoint's skeleton, and must fit the model."""
