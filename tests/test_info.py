@@ -283,11 +283,10 @@ def test_what_the_command_cannot_promise_is_said(shelf, monkeypatch):
     assert ["No commit" in text or "must give label" in text for text in facts(xp, "caveat")] == [True, True]
     assert "No commit" in facts(doras(shelf, "aaaa0000", [], losses(1.0)), "caveat")[0]
     head = commit(shelf.root)
-    xp = with_code(shelf, shelf.add("seed=1"))
+    xp = with_code(shelf, shelf.add("seed=1", history=losses(1.0)))
     assert not facts(xp, "caveat") and info(xp)["reproduce"][1] == f"git checkout --detach {head} &&"
-    config = shelf.write("config/config.yaml", CONFIG.replace("0.001", "0.5"))
-    os.utime(config, (time.time() + 5,) * 2)
-    assert "`orch info seed=1` tells" in facts(xp, "caveat")[0]
+    shelf.write("config/config.yaml", CONFIG.replace("0.001", "0.5"))
+    assert facts(xp, "stale") == ["the default of optim.lr was 0.001 and is now 0.5"]
     assert "drifted since: optim.lr was 0.001 and is now 0.5" in orch("info", "seed=1").stdout
     amend(xp, kept=["optim.lr"], created=time.time() + 60)
     assert "older defaults" in facts(xp, "caveat")[0] and "--on-drift keep" in info(xp)["reproduce"][-1]

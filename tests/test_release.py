@@ -166,3 +166,19 @@ def test_a_job_in_slurms_queue_runs_to_its_end(slurm, unpack):
     assert (adopted["state"], adopted["job_id"]) == ("pending", job_id)
     shell("scontrol", "release", job_id)
     assert [attempt.request.job_id for attempt in wait_for_the_answer(project).attempts] == [job_id]
+
+
+def test_they_are_judged_by_what_they_record_and_go_on_with_their_own_code(unpack):
+    project = unpack("solver")
+    solver = project.root / "noisy.py"
+    solver.write_text(f"# A comment.\n{solver.read_text()}")
+    project.write("grids/ranks.py", (project.root / "grids/ranks.py").read_text() + "NEVER_IMPORTED = True\n")
+    assert not any(status.stale for status in project.statuses())
+    solver.write_text(solver.read_text() + "raise SystemExit('this is not the code that trained')\n")
+    project.write("config/config.yaml", (project.root / "config/config.yaml").read_text() + "added: 1\n")
+    causes = ["noisy.py has changed", "added=1 is new among the defaults"]
+    assert [status.stale for status in project.statuses()] == [causes] * 4
+    project.orch("grid", "ranks", "label=killed1")
+    resumed = project.status("label=killed1")
+    assert (resumed.stale, resumed.mixed) == (causes, None)
+    assert_same_history(resumed, project.status("label=unbroken1"))

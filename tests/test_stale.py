@@ -208,3 +208,21 @@ def test_a_damaged_record_is_never_taken_for_current(counting):
 @pytest.mark.parametrize("flag, value", [("--on-stale", "retrain"), ("--code", "old")])
 def test_a_wrong_choice_is_named(counting, flag, value):
     assert f"{flag} is '{value}'" in orch("grid", "g", flag, value, status=2).stderr
+
+
+def test_a_mistyped_input_key_is_refused(counting):
+    counting.edit("pyproject.toml", "vocabulary", "vocabluary")
+    assert "Did you mean 'vocabulary'?" in orch("run", status=2).stderr
+
+
+def test_a_restored_xp_knows_what_made_it_and_mixes_nothing_in(project, tmp_path):
+    project.write("data.txt", "1")
+    overrides = [f"checkpoint.remote={tmp_path}/mirror", "datasource.train=data.txt"]
+    orchestrator.run([*overrides, "fault.action=SIGTERM", "fault.step=8"])
+    shutil.rmtree(project.root / "outputs")
+    project.write("data.txt", "2")
+    refused = orchestrator.run(overrides)
+    assert (refused.reason, refused.stale) == ("drift", ["the data in data.txt has changed"])
+    project.write("data.txt", "1")
+    status = orchestrator.run(overrides)
+    assert (status.state, status.pulse.first_step, status.stale, status.mixed) == ("completed", 8, [], None)

@@ -10,10 +10,10 @@ from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
-from ..errors import UsageError, raise_all
+from ..errors import UsageError, did_you_mean, raise_all
 from ..experiment.attempt import TRAIN
 from ..experiment.compose import Composed, Composer
-from ..experiment.config import Config
+from ..experiment.config import ABSENT, Config, leaves, value_at
 from ..experiment.drift import Drift
 from ..experiment.matching import Match
 from ..experiment.overrides import key_of
@@ -192,7 +192,23 @@ def _expand(
         if wanted.setdefault((xp.sig, found.kind), found).resources != resources:
             say(f"XP {xp.sig} is declared twice, with different slurm settings. The first ones count.")
     raise_all(list(problems))
+    _check_inputs(project, list(wanted.values()))
     return list(wanted.values())
+
+
+def _check_inputs(project: Project, wanted: Sequence[Wanted]) -> None:
+    """A mistyped key would leave its data unwatched. One that only another option of a group has is no mistake."""
+    for key in project.inputs if wanted else ():
+        if all(value_at(one.composed.config, key) is ABSENT for one in wanted) and not _is_in_some_file(project, key):
+            hint = did_you_mean(key, dict(leaves(wanted[0].composed.config)))
+            raise UsageError(f"[tool.orch] inputs lists {key!r}, but the config has no such key.{hint} Correct it.")
+
+
+def _is_in_some_file(project: Project, key: str) -> bool:
+    group, _, rest = key.partition(".")
+    options = (project.config.parent / group).rglob("*.yaml") if rest else ()
+    name = re.compile(rf"\b{re.escape(key.rpartition('.')[2])}\s*:")
+    return any(name.search(file.read_text(errors="replace")) for file in options)
 
 
 def _matches(wanted: Wanted, pattern: str) -> bool:

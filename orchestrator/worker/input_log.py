@@ -126,10 +126,11 @@ class InputLog:
                 self._put_back()
 
     def _put_back(self) -> None:
-        if self._earlier:
+        if self._results:
             self._store(self._attempt.folder, dataclasses.replace(self._own, made_nothing=True))
+        if self._earlier:
             self._store(self._xp.folder, self._earlier)
-        elif not (self._results or self._attempt.is_superseded()):
+        elif not self._attempt.is_superseded():
             (self._xp.folder / INPUTS).unlink()
 
     def _xps_record(self) -> Inputs | None:

@@ -12,7 +12,7 @@ from ...experiment.attempt import TRAIN, Attempt
 from ...experiment.project import Project
 from ...experiment.xp import XP
 from ...snapshot import fingerprints
-from ...snapshot.inputs import Inputs, Parent, parent_source
+from ...snapshot.inputs import Inputs, Parent, made_nothing, parent_source
 from ..comparing.trees import Tree, Unavailable, git_tree, snapshot_tree
 from ..lineage import is_named_in, lineage_of
 from ..ran_with import Code
@@ -85,7 +85,8 @@ class Older:
 
     def inputs(self, xp: XP) -> Inputs | None:
         """By the attempt that began the training, since the rest went on from its work. None if Dora ran it alone."""
-        attempts = [one for one in xp.attempts() if one.request.kind == TRAIN and one.number and one.pulse()]
+        trainings = [attempt for attempt in xp.attempts() if attempt.request.kind == TRAIN and attempt.number]
+        attempts = [attempt for attempt in trainings if attempt.pulse() and not made_nothing(attempt)]
         if not attempts:
             return None
         attempt = next((one for one in attempts if (pulse := one.pulse()) and pulse.saved_a_new_step), attempts[-1])

@@ -1,0 +1,100 @@
+"""What looking for stale results adds to `orch status` and to a dry run, over a grid of finished XPs.
+
+The peer is the same command with that check taken out.
+"""
+
+import argparse
+import json
+import os
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import bench_tree
+from bench_commands import ORCH, Shell, in_turns
+from bench_projects import orch_project
+
+TARGET = 1.2
+WITH_CHECK = "from orchestrator.cli import main; main()"
+WITHOUT_CHECK = f"""\
+from orchestrator.tracking.staleness import today
+today.Today.judge = lambda *_: today.CURRENT
+{WITH_CHECK}"""
+MODULES = 40
+DATA_FILES = 200
+
+
+def with_inputs(root: Path) -> None:
+    """Give the project modules that its `main` imports, and a folder of data."""
+    (root / "corpus").mkdir()
+    for number in range(DATA_FILES):
+        (root / "corpus" / f"{number}.bin").write_bytes(os.urandom(100_000))
+    for number in range(MODULES):
+        (root / f"module{number}.py").write_text(
+            "".join(f"def f{line}(x):\n    return x + {line}\n" for line in range(100))
+        )
+    append(root / "train.py", "".join(f"import module{number}\n" for number in range(MODULES)))
+    append(root / "config/config.yaml", "datasource: {train: corpus}\n")
+    append(root / ".gitignore", "/corpus/\n")
+
+
+def append(path: Path, text: str) -> None:
+    with open(path, "a") as file:
+        file.write(text)
+
+
+def finish_all(shell: Shell, root: Path, size: int) -> None:
+    """One XP of each choice of groups really runs. The others get their own config, and its results."""
+    kinds = len(bench_tree.CHOICES)
+    for number in range(kinds):
+        shell.run(root, ORCH, "run", *bench_tree.overrides(number))
+    shell.run(root, ORCH, "grid", f"of_{size}", "--dry-run", "--init")
+    identities = {path.parent: json.loads(path.read_text()) for path in root.glob("outputs/xps/*/xp.json")}
+    by_seed = {dict(one["delta"]).get("seed", 0): folder for folder, one in identities.items()}
+    for seed in range(kinds, size):
+        source, folder = by_seed[seed % kinds], by_seed[seed]
+        (folder / "attempts/1").mkdir()
+        for name in ("history.json", "inputs.json", "attempts/1/pulse.json", "attempts/1/ending.json"):
+            (folder / name).write_bytes((source / name).read_bytes())
+        request = json.loads((source / "attempts/1/attempt.json").read_text())
+        request["overrides"] = identities[folder]["overrides"]
+        (folder / "attempts/1/attempt.json").write_text(json.dumps(request, indent=1))
+    for path in root.glob("outputs/xps/*/attempts/1/ending.json"):  # One that has just ended is read in full.
+        path.write_text(json.dumps((ending := json.loads(path.read_text())) | {"time": ending["time"] - 3600}))
+    os.sync()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--xps", type=int, default=10_000)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--cpu-time", action="store_true", help="In place of elapsed time, for a busy machine.")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory(prefix="orch-bench-") as name:
+        folder = Path(name).resolve()
+        shell, root = Shell(folder, None, options.cpu_time), orch_project(folder / "project", [options.xps])
+        shell.environment["XDG_CACHE_HOME"] = str(folder / "cache")
+        with_inputs(root)
+        finish_all(shell, root, options.xps)
+        print("| Command | Results | Without the check | With it | Ratio | Met |\n|---|---|---|---|---|---|")
+        for results in ("current", "stale"):
+            if results == "stale":
+                append(root / "module0.py", "CHANGED = True\n")
+                append(root / "config/config.yaml", "added: 1\n")
+            for command in (["status"], ["grid", f"of_{options.xps}", "--dry-run"]):
+                runs = [
+                    partial(shell.run, root, sys.executable, "-c", code, *command)
+                    for code in (WITHOUT_CHECK, WITH_CHECK)
+                ]
+                without, checked = in_turns(options.rounds, *runs)
+                summary = f"{options.xps:,} completed" + f"; {options.xps:,} stale" * (results == "stale")
+                if f"{summary}\n" not in checked.output or "stale" in without.output:
+                    raise SystemExit(f"The results are not all {results}:\n{checked.output}")
+                ratio = checked.seconds / without.seconds
+                cells = [command[0], results, f"{without.seconds:.2f} s", f"{checked.seconds:.2f} s", f"{ratio:.2f}"]
+                print("|", " | ".join([*cells, "yes" if ratio <= TARGET else "NO"]), "|", flush=True)
+
+
+if __name__ == "__main__":
+    main()
