@@ -70,6 +70,7 @@ def main() -> None:
     parser.add_argument("--xps", type=int, default=10_000)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--cpu-time", action="store_true", help="In place of elapsed time, for a busy machine.")
+    parser.add_argument("--only", choices=["status", "grid"])
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="orch-bench-") as name:
         folder = Path(name).resolve()
@@ -82,7 +83,8 @@ def main() -> None:
             if results == "stale":
                 append(root / "module0.py", "CHANGED = True\n")
                 append(root / "config/config.yaml", "added: 1\n")
-            for command in (["status"], ["grid", f"of_{options.xps}", "--dry-run"]):
+            commands = (["status"], ["grid", f"of_{options.xps}", "--dry-run"])
+            for command in (command for command in commands if options.only in (None, command[0])):
                 runs = [
                     partial(shell.run, root, sys.executable, "-c", code, *command)
                     for code in (WITHOUT_CHECK, WITH_CHECK)

@@ -360,3 +360,17 @@ def test_paging_a_hidden_tab_and_a_server_that_is_gone(shelf, tab):
     tab.dashboard.close()
     expect(page.locator("#banner")).to_contain_text("The server doesn't answer")
     expect(page.locator("tbody tr")).to_have_count(10)
+
+
+def test_a_stale_result_is_marked_with_its_cause(counting, tab):
+    old = orchestrator.run(["seed=1"])
+    counting.write("data.txt", "2")
+    orchestrator.run(["seed=2"])
+    page = tab.open("/table")
+    expect(page.locator("tbody tr")).to_have_count(2)
+    expect(page.locator("tbody tr", has=page.locator(".mark"))).to_contain_text(old.sig)
+    expect(page.locator(".note").first).to_contain_text("the data in data.txt has changed")
+    expect(tab.open("/curves").get_by_text("seed=1 (stale)").first).to_be_visible()
+    page = tab.open(f"/xp/{old.sig}")
+    expect(page.locator(".title .mark")).to_have_text("stale")
+    expect(page.get_by_text("the data in data.txt has changed", exact=True)).to_be_visible()

@@ -218,11 +218,11 @@ def test_a_mistyped_input_key_is_refused(counting):
 def test_a_restored_xp_knows_what_made_it_and_mixes_nothing_in(project, tmp_path):
     project.write("data.txt", "1")
     overrides = [f"checkpoint.remote={tmp_path}/mirror", "datasource.train=data.txt"]
-    orchestrator.run([*overrides, "fault.action=SIGTERM", "fault.step=8"])
+    stopped = orchestrator.run([*overrides, "fault.action=SIGTERM", "fault.step=8"])
     shutil.rmtree(project.root / "outputs")
     project.write("data.txt", "2")
     refused = orchestrator.run(overrides)
     assert (refused.reason, refused.stale) == ("drift", ["the data in data.txt has changed"])
     project.write("data.txt", "1")
     status = orchestrator.run(overrides)
-    assert (status.state, status.pulse.first_step, status.stale, status.mixed) == ("completed", 8, [], None)
+    assert (status.state, status.pulse.first_step, status.stale, status.mixed) == ("completed", stopped.step, [], None)

@@ -151,6 +151,8 @@ class Pulse:
 class Ending:
     """Why the attempt ended. The first to write it wins, so it names the first rank that failed."""
 
+    FORMAT = 2
+
     state: str
     """One of ENDING_STATES. An attempt is unsubmitted if the back end refused the job, or had no room for it."""
     reason: str | None = None
@@ -160,6 +162,8 @@ class Ending:
     time: float = field(default_factory=time.time)
     nodes: list[str] = field(default_factory=list)
     """After a node failure: the node, or all those that it may have been."""
+    inputs: str | None = None
+    """Once completed: a digest of the XP's record of inputs, which spares a table reading that of each XP."""
 
     @property
     def is_final(self) -> bool:

@@ -12,6 +12,7 @@ from ..backends.foreground import Foreground
 from ..errors import OrchError, RecordError, UsageError
 from ..experiment.attempt import FOR_PARENT, TRAIN, Attempt
 from ..experiment.from_dora.records import DORA, NO_RECORD
+from ..experiment.owners import other_owner_of_file
 from ..experiment.project import Project, find_project
 from ..experiment.shared import overrides_of
 from ..text import say
@@ -188,6 +189,8 @@ def run(
         _settle_stale(project, wanted, rules, is_shared=bool(meeting))
         report_twins([wanted], say)
     if wanted.damage:
+        if (owner := other_owner_of_file(wanted.xp.folder)) and not os.access(wanted.xp.folder, os.X_OK):
+            raise UsageError(f"XP {wanted.xp.sig} is private to {owner}. Ask them to open it, or use another ORCH_DIR.")
         raise RecordError(
             f"{wanted.damage}. Mend or restore the file, or use --clear to start XP {wanted.xp.sig} again."
         )

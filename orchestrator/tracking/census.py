@@ -58,6 +58,8 @@ class Glance:
     is_final: bool = False
     drift: bool = False
     finding: Finding = CURRENT
+    inputs: str | None = None
+    """The digest of its record of inputs, if its ending has told."""
     evaluated: bool = False
     """It has an attempt of `orch eval`. The names of its attempts tell, so other XPs cost no look for results."""
 
@@ -76,7 +78,7 @@ def _has_completed(glance: Glance, attempts: str, number: int, ending: Ending | 
     match records.skim(f"{attempts}/{number}/attempt.json", "config", "created"):
         case {"format": 1 | Request.FORMAT, "kind": "train", "token": token, "created": float(created)}:
             glance.state, glance.reason, glance.is_final = State.COMPLETED, ending.reason, True
-            glance.attempt, glance.created = (number, token), created
+            glance.attempt, glance.created, glance.inputs = (number, token), created, ending.inputs
             return True
     return False
 
@@ -178,7 +180,7 @@ def take_census(project: Project, wanted: Sequence[tuple[str, str | None]]) -> C
         for sig, kind in each:
             glance, status = _glance(xps, sig, kind)
             if glance.attempt:
-                glance.finding = today.judge(sig, glance.kind, glance.attempt[0])
+                glance.finding = today.judge(sig, glance.kind, glance.attempt[0], glance.inputs)
             glances.append(glance)
             if status:
                 unsettled.append((glance, status))

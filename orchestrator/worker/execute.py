@@ -153,7 +153,7 @@ def execute(attempt: Attempt, stop: StopFlag, own_process: bool = True) -> int:
                 _record_failure(attempt, error, placement.rank, shown)
             return 1
         if placement.rank == 0:
-            attempt.end(Ending("completed"))
+            attempt.end(Ending("completed", inputs=run.inputs.digest if run.inputs else None))
         return 0
 
 

@@ -125,6 +125,12 @@ class InputLog:
             if is_own_work and not (is_saving or is_first_result) and self._results == self._results_now():
                 self._put_back()
 
+    @property
+    def digest(self) -> str | None:
+        """Of the XP's record as this attempt leaves it."""
+        record = self._stored.get(self._xp.folder)
+        return fingerprints.digest(ascii(record)) if record else None
+
     def _put_back(self) -> None:
         if self._results:
             self._store(self._attempt.folder, dataclasses.replace(self._own, made_nothing=True))
@@ -132,6 +138,7 @@ class InputLog:
             self._store(self._xp.folder, self._earlier)
         elif not self._attempt.is_superseded():
             (self._xp.folder / INPUTS).unlink()
+            del self._stored[self._xp.folder]
 
     def _xps_record(self) -> Inputs | None:
         with suppress(RecordError):

@@ -20,6 +20,7 @@ from ...snapshot.changes import AtHand, variable_changes
 from ...snapshot.inputs import (
     CURRENT,
     INPUTS,
+    KEPT,
     KEY,
     MIXED,
     PARENT,
@@ -55,7 +56,8 @@ class Today:
 
     def __init__(self, project: Project) -> None:
         self._project, self._xps = project, f"{project.store.folder}/xps"
-        self._by_record: dict[bytes, Finding] = {}
+        self._by_record: dict[bytes | str, Finding] = {}
+        """By its text, and by its digest."""
         self._by_defaults: dict[str, list[Change]] = {}
         self._parents: dict[str, Finding] = {}
         self._config_files: dict[str, list[str]] = {}
@@ -86,23 +88,32 @@ class Today:
                 status.finding = self.judge(status.sig, status.kind, status.attempt.number)
         return statuses
 
-    def judge(self, sig: str, kind: str = TRAIN, number: int = 1) -> Finding:
-        """Of an XP's training, or of its attempt of another kind. Paths are text, since this runs for every XP."""
+    def judge(self, sig: str, kind: str = TRAIN, number: int = 1, digest: str | None = None) -> Finding:
+        """Of an XP's training, or of its attempt of another kind. `digest` is that of its record, if known.
+
+        Paths are text, since this runs for every XP.
+        """
         folder = f"{self._xps}/{sig}"
-        record = folder if kind == TRAIN else f"{folder}/attempts/{folder_name(kind, number)}"
-        try:
-            text = records.read_bytes(f"{record}/{INPUTS}")
-            finding = self._by_record.get(text)
-            if finding is None:
-                finding = self._by_record[text] = self._judge(read_inputs(record) or Inputs(), XP(Path(folder)))
-        except FileNotFoundError:
-            finding = self._judge_older(folder) if kind == TRAIN else CURRENT
-        except (OSError, RecordError) as error:
-            finding = _unreadable(error)
-        if not finding.changes:
+        finding = self._by_record.get(digest) if digest else None
+        if finding is None:
+            try:
+                finding = self._judge_record(folder, kind, number, digest)
+            except FileNotFoundError:
+                finding = self._judge_older(folder) if kind == TRAIN else CURRENT
+            except (OSError, RecordError) as error:
+                finding = _unreadable(error)
+        if not finding.changes or not os.access(f"{folder}/{KEPT}", os.F_OK):
             return finding
-        changes = without_kept(folder, finding.changes)
-        return finding if changes is finding.changes else Finding(changes, finding.mixed)
+        return Finding(without_kept(folder, finding.changes), finding.mixed)
+
+    def _judge_record(self, folder: str, kind: str, number: int, digest: str | None) -> Finding:
+        record = folder if kind == TRAIN else f"{folder}/attempts/{folder_name(kind, number)}"
+        text = records.read_bytes(f"{record}/{INPUTS}")
+        if text not in self._by_record:
+            self._by_record[text] = self._judge(read_inputs(record) or Inputs(), XP(Path(folder)))
+        if digest:
+            self._by_record[digest] = self._by_record[text]
+        return self._by_record[text]
 
     def of_evaluation(self, sig: str, done: Done) -> list[str]:
         """What has changed under a result of `orch eval`. Its code counts only if that was not the XP's own."""
