@@ -257,9 +257,10 @@ def test_other_spellings_of_a_secret_are_masked(plain):
 @given(st.lists(st.text("abc", max_size=4), max_size=12))
 def test_a_stream_is_masked_however_it_is_cut(pieces):
     masks = {"aba": "1", "abab": "2", "bcc": "3", "cb": "4"}
-    sieve = Sieve(masks)
+    pattern = "abab|aba|bcc|cb"
+    sieve = Sieve(masks, pattern)
     streamed = "".join(map(sieve.feed, pieces)) + sieve.feed("", is_last=True)
-    assert streamed == Sieve(masks).feed("".join(pieces), is_last=True)
+    assert streamed == Sieve(masks, pattern).feed("".join(pieces), is_last=True)
     assert not any(secret in streamed for secret in masks)
 
 

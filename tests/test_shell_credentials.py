@@ -13,6 +13,7 @@ import orchestrator
 from orchestrator.experiment import envfile, secrecy
 from orchestrator.experiment.project import find_project
 from orchestrator.text import masked
+from orchestrator.worker.sieve import Sieve
 
 
 @pytest.fixture(autouse=True)
@@ -33,6 +34,16 @@ def own_environment(isolated, tmp_path):
         ("https_proxy=http://me:madeUp@proxy:3128", True),
         ("ANYTHING=hf_madeUpShellToken0123456789abcdefgh", True),
         ("DATA_URL=https://host/data?X-Amz-Signature=madeUp42", True),
+        ("STORAGE_CONNECTION=AccountName=me;AccountKey=bWFkZVVw;EndpointSuffix=host", True),
+        ("DSN=host=db user=me password=madeUp42", True),
+        ("OTLP_HEADERS=Authorization=Bearer madeUp0123456789xyz", True),
+        ("SSHPASS=madeup", True),
+        ("MASTER_KEY=made_up_words", True),
+        ("MONITOR_KEY=val_loss", False),
+        ("GIT_CONFIG_KEY_0=safe.directory", False),
+        ("MLFLOW_TRACKING_AUTH=kubernetes", False),
+        ("OPENAI_API_KEY=ollama", False),
+        ("SECRET_KEY_LENGTH=100000", False),
         ("TOKENIZERS_PARALLELISM=false", False),
         ("TOKEN_BUDGET=1000000", False),
         ("IMAGE_TOKEN=<image>", False),
@@ -64,6 +75,23 @@ def test_a_job_leaves_the_shells_credential_in_no_log_ending_override_or_table(p
     assert all(line in log for line in PRINTED) and f"colour {os.environ['COLOUR']}" in log
     assert status.ending.message.count(TOKEN[:5]) == 0 and leaks(plain.root / "outputs") == []
     assert "token=${oc.env:MY_TOKEN}" in orch("status").stdout
+
+
+@pytest.mark.parametrize(
+    ("password", "line"),
+    [
+        ("postgres", "postgresql://me:@@@host my_postgres @@. mysql -p@@ 'a\\n@@' \x1b[31m@@ me%3A@@ @@"),
+        ("123456", "loss 0.123456 1234567 123456.5 pin=@@, @@."),
+    ],
+)
+def test_a_log_masks_a_weak_password_but_no_longer_word_or_number(plain, password, line):
+    os.environ["PGPASSWORD"] = password
+    printed, expected = line.replace("@@", password), line.replace("@@", "${PGPASSWORD}")
+    plain.write("plain.py", f"def main(cfg):\n    print({printed!r})")
+    plain.orch("launch")
+    assert expected in plain.statuses()[0].attempt.log(0).read_text()
+    sieve = Sieve(secrecy.masks(), secrecy.mask_pattern())
+    assert "".join(map(sieve.feed, printed)) + sieve.feed("", is_last=True) == expected
 
 
 def test_set_up_lines_are_masked_without_a_file(plain, slurm):

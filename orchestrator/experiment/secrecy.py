@@ -18,6 +18,10 @@ REFERENCE = re.compile(r"\$\{oc\.env:([\w.-]+) ?\}")
 _MARKED = re.compile(r"(\\*)\$\{oc\.env:([\w.-]+) \}")
 """With a space, which OmegaConf ignores: orch wrote it in place of the value, in a list or a mapping."""
 
+_WORD = "[A-Za-z0-9_]"
+_BEFORE_A_WORD = (r"\\[nrt]", "%[0-9A-F]{2}", r"[\[0-9]m", " -[A-Za-z]")
+"""What ends in a letter or digit, and yet is no part of the next word: an escape, a colour, or `mysql -p`."""
+
 _MAX_BINARY_BYTES = 1_000_000
 """A larger binary file, such as weights, is searched only for the values of variables."""
 
@@ -74,8 +78,11 @@ def _spellings(value: str) -> set[str]:
 
 def _pattern_for(text: str) -> str:
     """A weak password, such as `postgres` or `123456`, is a part of a longer word or number only by chance."""
-    is_weak = re.fullmatch(r"[a-z]{,11}|[0-9]{,11}", text)
-    return rf"(?<!\w)(?<!\d\.){text}(?!\w|\.\d)" if is_weak else re.escape(text)
+    if not re.fullmatch(r"[a-z]{,11}|[0-9]{,11}", text):
+        return re.escape(text)
+    starts = "|".join(rf"(?<={before}{text})" for before in _BEFORE_A_WORD)
+    # The text comes first, which makes the search several times faster.
+    return rf"{text}(?:(?<!{_WORD}{text})(?<![0-9]\.{text})|{starts})(?!{_WORD}|\.[0-9])"
 
 
 def _any_of(texts: Iterable[str], pattern_for: Callable[[str], str] = _pattern_for) -> re.Pattern[str]:
@@ -103,6 +110,11 @@ def protect(of_file: Sequence[tuple[str, str]], root: Path) -> None:
 def masks() -> dict[str, str]:
     """Each spelling of each secret, with what a log shows for it."""
     return _masks
+
+
+def mask_pattern() -> str:
+    """The regular expression that finds the keys of `masks` where they are secrets."""
+    return _any_of(_masks).pattern
 
 
 def names() -> frozenset[str]:

@@ -3,14 +3,20 @@
 import functools
 import re
 
-from .variables import TOKEN_FORMATS, URL_PASSWORD, is_credential, looks_random
+from .variables import TOKEN_FORMATS, URL_PASSWORD, has_other_meaning, is_credential, looks_random
 
-_WORDS = (b"key", b"token", b"secret", b"passw")
-_ASSIGNED = rb"""\w{0,20}["'\]]{0,2}(?:: ?str)? {0,8}[:=] {0,8}(["']?)([^\s"'`$<>(){}\[\],;\\]{6,500})(?![^\s"',;}])"""
+_WORDS = (b"key", b"token", b"secret", b"passw", b"bearer", b"wandb login")
+_NAME_TO_VALUE = (
+    rb"""(?:\\?["'])?\]?(?:: ?str)? {0,8}[:=] {0,8}(?:\(\s{0,40})?""",  # An assignment, in a notebook's JSON too.
+    rb"""\\?["'],(?:[^()]{0,80}default=)?\s{0,40}(?=\\?["'])""",  # A default of `getenv` or `add_argument`.
+    rb"[, ]",  # A default of `oc.env`, or an argument of a command.
+)
+_VALUE = rb"""(?P<quote>\\?["']|)(?P<value>[^\s"'`$<>(){}\[\],;\\]{6,500})(?![^\s"',;}\\])"""
+_ASSIGNED = rb"\w{0,20}(?P<link>" + b"|".join(_NAME_TO_VALUE) + b")" + _VALUE
 _NAME_BEFORE = re.compile(rb"\w*\Z")
 _LONGEST_NAME = 60
 _SHORTEST_TOKEN = 14
-_PLACEHOLDER = re.compile(r"(?i)pass(wd|word)?|secret|.*[${}<>*%].*|x+")
+_PLACEHOLDER = re.compile(r"(?i)(your.?|my.?)?(pass(wd|word)?|secret|token|api.?key)|changeme|.*[${}<>*%].*|x+")
 
 
 @functools.cache
@@ -25,12 +31,17 @@ def _is_assigned_credential(content: bytes, match: re.Match[bytes]) -> bool:
     before = _NAME_BEFORE.search(content[max(0, match.start() - _LONGEST_NAME) : match.start()])
     rest = re.match(rb"\w*", match[0])
     assert before and rest
-    name, value = (before[0] + rest[0]).decode(), content[match.start(2) : match.end(2)].decode("latin-1")
-    if not is_credential(name, value):
+    name = "token" if rest[0] in (b"bearer", b"wandb") else (before[0] + rest[0]).decode()
+    value = content[match.start("value") : match.end("value")].decode("latin-1")
+    may_be_code = not match["quote"] and "." in value
+    if may_be_code or has_other_meaning(name) or not is_credential(name, value):
         return False
-    is_quoted_password = match[1] and "passw" in name.lower() and not _PLACEHOLDER.fullmatch(value)
-    may_be_code = not match[1] and "." in value
-    return bool(is_quoted_password) or (len(value) >= _SHORTEST_TOKEN and not may_be_code and looks_random(value))
+    if "passw" in name.lower() and not _PLACEHOLDER.fullmatch(value):
+        # A password can be any word. Two of these tell it from a variable's name, an item of a list and prose.
+        signs = (match["link"].strip().endswith((b":", b"=")), match["quote"], re.search(r"[\d!#@]", value))
+        if sum(map(bool, signs)) >= 2:
+            return True
+    return len(value) >= _SHORTEST_TOKEN and looks_random(value)
 
 
 def has_typed_credential(content: bytes) -> bool:

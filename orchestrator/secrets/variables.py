@@ -29,18 +29,26 @@ TOKEN_FORMATS = (
 
 URL_PASSWORD = r"://[^/\s:@]*:([^/\s]+)@"
 _SIGNED_URL = r"(?i)://([a-z0-9]{20,}@|[^\s?]{0,2000}\?(\S{0,2000}&)?[\w-]{0,30}(token|key|signature|sig|secret|password)=[^&\s]{6})"
+_IN_A_TEXT = (
+    r"(?i)(^|[\s;&])(password|pwd|AccountKey|SharedAccessKey|sig)=[^\s;&$]{6}"  # A connection string.
+    r"|\bBearer( |%20)[\w.~+/-]{16}"
+)
 _KEY_FILE = r"""(?i)["'][\w-]*(private_key|api_?key|secret|password|access_token)["']\s*:\s*["'][^"']{6}"""
 
 _SURELY_CREDENTIAL = (
     r"(SECRET|PASSWORD|PASSWD|PASSPHRASE|API_?KEY)(_|\d|$)"
-    r"|(TOKEN|(^|_|ACCESS|PRIVATE|SECRET|AUTH)KEY|CREDENTIALS?|(^|_)(PASS|PWD|AUTH|JWT))_?\d*$"
+    r"|(TOKEN|(^|_|ACCESS|PRIVATE|SECRET|AUTH)KEY|CREDENTIALS?|(^|_|SSH)(PASS|PWD|AUTH|JWT)|_PW)_?\d*$"
 )
 _MAYBE_CREDENTIAL = r"(TOKEN|KEY|CREDENTIALS?|WEBHOOK|COOKIE|(^|_)(PASS|PWD|AUTH|AUTHORIZATION|JWT|PAT))\d*(_|$)"
 _OTHER_MEANING = (
-    r"(^|_)(PAD|BOS|EOS|UNK|SEP|CLS|MASK|STOP|START|END|IMAGE|SPECIAL|MAX|MIN|NUM|PER)_TOKEN$"
+    r"(^|_)(PAD|BOS|EOS|UNK|SEP|CLS|MASK|STOP|START|END|IMAGE|SPECIAL|THINK|MAX|MIN|NUM|N|TOTAL|PER)_TOKEN$"
     r"|(^|_)(SORT|METRIC|TEXT|LABEL|INPUT|OUTPUT|TARGET|PROMPT|COLUMN|CACHE|DATA|DATASET|SPLIT|IMAGE|MODEL|CONFIG"
-    r"|RUN|GROUP|OBJECT|S3)_KEY$|(^|_)(FIRST|SECOND|LAST|FORWARD|BACKWARD)_PASS$"
+    r"|RUN|GROUP|OBJECT|S3|CKPT|CHECKPOINT)_KEY$|(^|_)(FIRST|SECOND|LAST|FORWARD|BACKWARD|NUM)_PASS$"
+    r"|_(HEADER|LENGTH|TIME|TIMEOUT|BACKEND|METHOD|REGION|ENV|VAR|FIELD|PROMPT)$"
 )
+_KEY_OF_A_MAPPING = r"(?!.*(API|ACCESS|AUTH_?KEY|PRIVATE|SECRET|MASTER|SIGN|CRYPT|PASS))(.*_)?(KEY|AUTH)(_?\d+)?"
+_WORDS = r"[a-z]{1,14}([_./][a-z]{1,14}){,3}"
+"""With a name that says no more than KEY, a value such as `val_loss` is no credential."""
 _NO_CREDENTIAL = (
     r"(^|_)(DIR|FOLDER|PATH|FILE|SOCK|NAME|USER(NAME)?|MODE|TYPE|PUBLIC_KEY)$|^(PWD|OLDPWD|GPG_KEY|STARSHIP_.*)$"
 )
@@ -49,7 +57,8 @@ _SETTING = (
     r"|EXPERIMENT|MODEL|TOKENIZER|DATASET|REPO|REVISION|VERSION|LEVEL|DEVICES|CONF|CONFIG|BACKEND|TAG|LABEL|RUN|COMMIT"
     r"|BRANCH|SHA|CHECKPOINT)(_ID)?$"
 )
-_SWITCHES = ("enabled", "disabled", "required", "optional", "default", "always")
+_NO_VALUE = r"enabled|disabled|required|optional|default|always|offline|ollama|lm-studio|not.needed|testing|your[_-].*"
+"""A switch, or what manuals tell people to set where a server needs no key."""
 _NUMBER = r"[\d\s.,:_eE+-]+"
 
 
@@ -78,11 +87,18 @@ def _is_path(value: str) -> bool:
 def _shows_a_credential(value: str) -> bool:
     if "://" in value and (re.search(URL_PASSWORD, value) or re.search(_SIGNED_URL, value)):
         return True
+    if ("=" in value or "Bearer" in value) and re.search(_IN_A_TEXT, value):
+        return True
     if value.startswith("{") and re.search(_KEY_FILE, value):
         return True
     # Compiling the formats takes longer than all else here, and most environments have no value that could match.
     could_match = not value.startswith("/") and re.search(r"[\w-]{20}|PRIVATE KEY", value)
     return bool(could_match and re.search(rf"(?<![A-Za-z0-9])(?:{'|'.join(TOKEN_FORMATS)})", value))
+
+
+def has_other_meaning(name: str) -> bool:
+    """Whether a name has a word like TOKEN or KEY, and usually holds something else: PAD_TOKEN, CACHE_KEY."""
+    return bool(re.search(_OTHER_MEANING, name.upper()))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -93,15 +109,17 @@ def is_credential(name: str, value: str) -> bool:
         return False
     if _shows_a_credential(value):
         return True
-    if not re.search(r"TOKEN|KEY|SECRET|PASS|CREDENTIAL|WEBHOOK|COOKIE|.PWD|AUTH|JWT|PAT(_|$)", name):
+    if not re.search(r"TOKEN|KEY|SECRET|PASS|CREDENTIAL|WEBHOOK|COOKIE|.PWD|_PW|AUTH|JWT|PAT(_|$)", name):
         return False
-    if value.upper() in name or value.lower() in _SWITCHES:  # DB_PASSWORD=password
+    if value.upper() in name or re.fullmatch(_NO_VALUE, value.lower()):  # DB_PASSWORD=password
         return False
     if re.search(_NO_CREDENTIAL, name) or _is_path(value):
         return False
-    if re.search(_SURELY_CREDENTIAL, name) and not re.search(_OTHER_MEANING, name):
+    if re.fullmatch(_KEY_OF_A_MAPPING, name) and re.fullmatch(_WORDS, value):
+        return False
+    if re.search(_SURELY_CREDENTIAL, name) and not has_other_meaning(name):
         return not re.fullmatch(r"<.*>|\[[A-Z]+\]", value)  # A tokenizer's, or a placeholder.
-    return bool(re.search(_MAYBE_CREDENTIAL, name)) and looks_random(value)
+    return bool(re.search(f"{_MAYBE_CREDENTIAL}|{_SURELY_CREDENTIAL}", name)) and looks_random(value)
 
 
 def may_be_secret(name: str, value: str) -> bool:

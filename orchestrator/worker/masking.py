@@ -11,7 +11,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from ..experiment.secrecy import masks
+from ..experiment.secrecy import mask_pattern, masks
 from ..text import masked
 from . import patches, sieve
 
@@ -43,7 +43,7 @@ def _start(target: int) -> tuple[int, socket.socket]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
         os.close(source)
         theirs.close()
-    control.sendall(json.dumps(masks()).encode() + b"\n")
+    control.sendall(json.dumps([masks(), mask_pattern()]).encode() + b"\n")
     starter.wait()
     control.settimeout(DRAIN_SECONDS)
     return pipe, control

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdo
 from pathlib import Path
 from typing import Any, TextIO
 
-from ..experiment.secrecy import masks
+from ..experiment.secrecy import mask_pattern, masks
 from ..text import without_colours
 from .masking import masked_logging, sieved, sieved_redirections
 from .sieve import Sieve
@@ -20,7 +20,7 @@ class _Tee(io.TextIOBase):
     """Writes to both, and otherwise passes for the first, so that a debugger still finds its terminal."""
 
     def __init__(self, shown: TextIO, log: TextIO) -> None:
-        self._shown, self._log, self._sieve = shown, log, Sieve(masks())
+        self._shown, self._log, self._sieve = shown, log, Sieve(masks(), mask_pattern())
 
     def write(self, text: str) -> int:
         self._pass_on(self._sieve.feed(text))

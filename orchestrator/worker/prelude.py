@@ -24,7 +24,7 @@ def main(project: str, *command: str) -> int:
     os.close(pipe)
     for number in (*STOP_SIGNALS, signal.SIGUSR1):
         signal.signal(number, lambda number, _: shell.send_signal(number))
-    pump = Pump(source, secrecy.masks())
+    pump = Pump(source, secrecy.masks(), secrecy.mask_pattern())
     while shell.poll() is None:  # Not until the pipe closes: a set-up line may have left a daemon behind.
         if select.select([source], [], [], 0.2)[0] and not pump.move():
             shell.wait()

@@ -12,18 +12,22 @@ import sys
 _CHUNK_BYTES = 1 << 16
 _MOST_CHUNKS = 16
 """What the largest pipe holds. A child that never stops printing must not hold up the end of a job."""
+_CONTEXT_CHARS = 4
+"""How far the pattern looks behind a secret."""
 
 
 class Sieve:
-    """It holds back only an end of the text that may be the start of a secret."""
+    """It holds back only an end of the text that may be the start of a secret. `pattern` finds the keys of `masks`."""
 
-    def __init__(self, masks: dict[str, str]) -> None:
-        self._masks, self._held = masks, ""
-        self._pattern = re.compile("|".join(map(re.escape, sorted(masks, key=len, reverse=True))))
+    def __init__(self, masks: dict[str, str], pattern: str) -> None:
+        self._masks, self._pattern = masks, re.compile(pattern)
+        self._passed, self._held = "", ""
+        # Only what follows a weak password tells it from the start of a longer word or number.
+        self._awaited = [f"{secret}.0" if secret.isalnum() else secret for secret in masks]
 
     def _open_end(self, text: str, start: int) -> int:
         end = len(text)
-        for secret in self._masks:
+        for secret in self._awaited:
             at = text.find(secret[0], max(start, len(text) - len(secret) + 1), end)
             while at >= 0 and not secret.startswith(text[at:]):
                 at = text.find(secret[0], at + 1, end)
@@ -33,22 +37,23 @@ class Sieve:
     def feed(self, text: str, is_last: bool = False) -> str:
         if not self._masks:
             return text
-        text, parts, done = self._held + text, [], 0
-        end = len(text) if is_last else self._open_end(text, 0)
+        text, parts, done = self._passed + self._held + text, [], len(self._passed)
+        end = len(text) if is_last else self._open_end(text, done)
         while (match := self._pattern.search(text, done)) and match.start() < end:
             parts += [text[done : match.start()], self._masks[match[0]]]
             if (done := match.end()) > end:
                 end = self._open_end(text, done)
-        self._held = text[end:]
+        self._passed, self._held = text[max(0, end - _CONTEXT_CHARS) : end], text[end:]
         return "".join([*parts, text[done:end]])
 
 
 class Pump:
     """From a pipe to standard output. Latin-1 gives each byte a character, so any output passes unchanged."""
 
-    def __init__(self, source: int, masks: dict[str, str]) -> None:
+    def __init__(self, source: int, masks: dict[str, str], pattern: str) -> None:
         self.source = source
-        self._sieve = Sieve({self._text(secret): self._text(mask) for secret, mask in masks.items()})
+        masks = {self._text(secret): self._text(mask) for secret, mask in masks.items()}
+        self._sieve = Sieve(masks, self._text(pattern))
 
     @staticmethod
     def _text(words: str) -> str:
@@ -81,7 +86,7 @@ def main() -> None:
     """Standard input is a socket. It brings the masks, and then a byte whenever the rank waits for a drain."""
     os.dup2(given := int(sys.argv[1]), source := os.dup(0))  # `select` takes only low numbers.
     os.close(given)
-    pump = Pump(source, json.loads(sys.stdin.buffer.readline()))
+    pump = Pump(source, *json.loads(sys.stdin.buffer.readline()))
     if os.fork():  # No longer the rank's child, it is spared when a rank's children are killed.
         return
     watched = [source, 0]
