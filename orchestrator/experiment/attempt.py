@@ -138,10 +138,6 @@ class Pulse:
     gpus: int | None = None
     """How many it was given, where only the job can tell."""
 
-    @property
-    def saved_a_new_step(self) -> bool:
-        return (self.saved_step or 0) > (self.first_step or 0)
-
     def is_beating(self) -> bool:
         alive = processes.is_alive(self.process)
         return time.time() - self.heartbeat < 6 * HEARTBEAT_SECONDS if alive is None else alive

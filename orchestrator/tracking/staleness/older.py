@@ -78,6 +78,11 @@ def _parent(xp: XP) -> Parent | None:
     return None
 
 
+def _has_trained(attempt: Attempt) -> bool:
+    pulse = attempt.pulse()
+    return pulse is not None and (pulse.saved_step or 0) > (pulse.first_step or 0)
+
+
 class Older:
     def __init__(self, project: Project) -> None:
         self._project = project
@@ -89,7 +94,7 @@ class Older:
         attempts = [attempt for attempt in trainings if attempt.pulse() and not made_nothing(attempt)]
         if not attempts:
             return None
-        attempt = next((one for one in attempts if (pulse := one.pulse()) and pulse.saved_a_new_step), attempts[-1])
+        attempt = next(filter(_has_trained, attempts), attempts[-1])
         request = attempt.request
         key = (request.snapshot, request.provenance, request.main, *_TARGET.findall(request.config))
         if key not in self._code:

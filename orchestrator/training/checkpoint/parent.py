@@ -63,6 +63,8 @@ def inherit(run: Run, settings: Settings, state: SolverState, team: Team) -> Loa
         if run.inputs:
             run.inputs.note_parent(folder, stored.path)
         unfinished = _is_unfinished(stored)
+        if unfinished:
+            logger.warning("%s is unfinished: this is its state at step %d.", source, stored.manifest.step)
         why = f"{key} took the {what} of" + " the unfinished" * unfinished
         return describe_loaded(stored, why) | {"unfinished": unfinished}
 
