@@ -94,6 +94,15 @@ def test_a_log_masks_a_weak_password_but_no_longer_word_or_number(plain, passwor
     assert "".join(map(sieve.feed, printed)) + sieve.feed("", is_last=True) == expected
 
 
+def test_a_note_or_tag_is_stored_without_the_credential(shelf):
+    xp = shelf.add("seed=1")
+    os.environ["MY_TOKEN"] = "madeUp42"
+    orchestrator.note(xp.sig, "got the data with madeUp42")
+    orchestrator.tag(xp.sig, "madeUp42")
+    stored = [path.read_text() for path in xp.folder.glob("annotations/*")]
+    assert len(stored) == 2 and all("${MY_TOKEN}" in text and "madeUp42" not in text for text in stored)
+
+
 def test_set_up_lines_are_masked_without_a_file(plain, slurm):
     os.environ["MY_TOKEN"] = TOKEN
     [status] = orchestrator.launch([], slurm={"setup": ["set -x", "echo set-up $MY_TOKEN"]})

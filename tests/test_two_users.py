@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 from conftest import unavailable
 from in_process import files_under, orch
+from made_up import Shelf
 from support import live_jobs, wait_for
 
 import orchestrator
@@ -54,11 +55,39 @@ def test_no_command_stops_a_colleagues_job(backend, plain):
             "run gate=never --clear --yes": 2,
         }.items():
             assert f"{job.sig} ({ME})" in orch(*command.split(), status=status).stderr, command
+        orch("grid", "g", "--no-monitoring")
         plain.grid("g", "pass")
-        assert f"left alone: {job.sig} ({ME})" in orch("grid", "g", "--yes", "--no-monitoring").stderr
+        orch("grid", "g", "--yes", "--no-monitoring")
     [now] = plain.statuses()
     assert (now.state, len(now.attempts), now.attempt.is_cancelled()) == ("running", 1, False)
     assert live_jobs(plain, backend) == {job.sig: 1}
+
+
+def test_a_colleagues_version_of_a_grid_does_not_displace_mine(plain):
+    def run(body):
+        plain.grid("g", body)
+        return [status.sig for status in orchestrator.run_grid("g", monitor=False)]
+
+    def listed(grid):
+        return [status.sig for status in plain.statuses(grid)]
+
+    mine = run("launcher(gate='never')")
+    with as_colleague():
+        assert listed("g") == mine
+        assert run("pass") == listed("g") == []
+    assert listed("g") == mine and listed(f"g@{COLLEAGUE}") == []
+    assert [status.sig for status in orchestrator.cancel("g")] == mine
+
+
+def test_an_older_folder_of_two_projects_lets_neither_delete_the_others_xps(tmp_path, monkeypatch):
+    monkeypatch.setenv("ORCH_DIR", str(tmp_path / "common"))
+    first, second = (Shelf(tmp_path / name) for name in ("first", "second"))
+    assert first.project.store == second.project.store
+    theirs, mine = first.add("seed=1"), second.add("seed=2")
+    monkeypatch.chdir(second.root)
+    assert f"the project {first.root}" in orch("launch", "seed=1", "--clear", "--yes", status=2).stderr
+    orch("gc", theirs.sig, mine.sig, "--yes")
+    assert second.project.store.sigs() == [theirs.sig]
 
 
 def test_cancelling_a_shared_grid_stops_the_callers_part(plain):

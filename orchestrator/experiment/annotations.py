@@ -13,7 +13,7 @@ from pathlib import Path
 
 from .. import records
 from ..errors import UsageError
-from ..text import shorten
+from ..text import masked, shorten
 
 FOLDER = "annotations"
 MAX_TAG = 64
@@ -90,7 +90,7 @@ def check_tags(tags: Sequence[str]) -> None:
 def change_tags(xp_folder: Path, tags: Sequence[str], remove: bool = False) -> None:
     check_tags(tags)
     present = tags_of(xp_folder)
-    if changed := sorted({tag for tag in tags if (tag in present) == remove}):
+    if changed := sorted({tag for tag in map(masked, tags) if (tag in present) == remove}):
         _append(xp_folder, Change(_author(), untagged=changed) if remove else Change(_author(), tagged=changed))
 
 
@@ -102,7 +102,7 @@ def add_note(xp_folder: Path, text: str) -> None:
         raise UsageError("The note is empty. Give it some text.")
     if len(text) > MAX_NOTE:
         raise UsageError(f"The note has over {MAX_NOTE:,} characters, the limit for one. Split it, or name a file.")
-    _append(xp_folder, Change(_author(), note=text))
+    _append(xp_folder, Change(_author(), note=masked(text)))
 
 
 def remove_note(xp_folder: Path, number: int) -> None:

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from ..errors import UsageError, did_you_mean
 from ..text import shorten, some
+from .owners import other_owner_of_file, user_name
 from .project import Project
-from .store import Membership
+from .store import Membership, Store
 
 
 def grid_files(project: Project) -> dict[str, Path]:
@@ -42,8 +43,17 @@ def find_grid(project: Project, name_or_file: str) -> tuple[str, Path]:
     return name, files[name]
 
 
+def callers_record(store: Store, grid: str) -> str:
+    """The name under which the caller's runs of a grid are recorded: GRID@USER if a colleague has run it first.
+
+    Each checkout has its own version of the grid's file, and what one wants must not displace what another does.
+    """
+    own, records = f"{grid}@{user_name(os.getuid())}", store.folder / "grids"
+    return own if (records / f"{own}.json").exists() or other_owner_of_file(records / f"{grid}.json") else grid
+
+
 def recorded_grid(project: Project, name_or_file: str) -> Membership:
-    """The XPs that a grid wanted when it was last run. Its file need not exist any more."""
+    """The XPs that a grid wanted when the caller, or else a colleague, last ran it. Its file need not exist."""
     store = project.store
     recorded = store.grid_names()
     by_stem = [name for name in recorded if name[:-6] == f"{name_or_file}-"]
@@ -55,4 +65,4 @@ def recorded_grid(project: Project, name_or_file: str) -> Membership:
             name = find_grid(project, name_or_file)[0]
         else:
             raise _unknown(name, sorted({*recorded, *grid_files(project)}), project)
-    return store.membership(name) or Membership([], [])
+    return store.membership(callers_record(store, name)) or store.membership(name) or Membership([], [])

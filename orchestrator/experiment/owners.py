@@ -10,19 +10,23 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from .. import records
 from ..errors import RecordError
+from ..project import RECORD, ProjectIdentity
 from .attempt import TRAIN, Attempt
 from .xp import XP
 
 
+def user_name(uid: int) -> str:
+    """The id itself, if this machine has no name for it."""
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except (KeyError, OverflowError):
+        return str(uid)
+
+
 def _others_among(uids: Iterable[int]) -> str | None:
-    names = []
-    for uid in sorted(set(uids) - {os.getuid()}):
-        try:
-            names.append(f"user {pwd.getpwuid(uid).pw_name}")
-        except (KeyError, OverflowError):
-            names.append(f"user {uid}")
-    return " and ".join(names) or None
+    return " and ".join(f"user {user_name(uid)}" for uid in sorted(set(uids) - {os.getuid()})) or None
 
 
 def _owners_of(paths: Iterable[Path]) -> list[int]:
@@ -45,9 +49,27 @@ def _submitter(attempt: Attempt) -> int:
     return request.uid
 
 
+def record_if_mixed(store: Path) -> ProjectIdentity | None:
+    """The XP folder's project, if other projects may have written there before the folder had that record."""
+    with suppress(RecordError):
+        own = records.read(store / RECORD, ProjectIdentity)
+        if own and own.mixed and own.store is None:
+            return own
+    return None
+
+
+def other_project_of(attempt: Attempt) -> str | None:
+    """The project that made an attempt, as in "the project /home/me/speech", if it isn't the XP folder's own."""
+    request = attempt.request
+    if request.store or not os.path.isdir(request.project):
+        return None
+    own = record_if_mixed(attempt.xp_folder.parent.parent)
+    return f"the project {request.project}" if own and request.project not in own.checkouts else None
+
+
 def other_owner_of_job(attempt: Attempt | None) -> str | None:
-    """Who submitted the attempt, as in "user alice". None if the caller did."""
-    return _others_among([_submitter(attempt)]) if attempt else None
+    """Who submitted the attempt, as in "user alice". None if the caller did, from this project."""
+    return (_others_among([_submitter(attempt)]) or other_project_of(attempt)) if attempt else None
 
 
 def other_owner_of_file(path: Path) -> str | None:
@@ -64,7 +86,9 @@ def other_owner_of_xp(xp: XP) -> str | None:
         trainings = [attempt for attempt in xp.attempts() if attempt.request.kind == TRAIN]
     except RecordError:
         return _others_among(_owners_of([xp.folder, *xp.folder.glob("attempts/[0-9]*")]))
-    return _others_among(map(_submitter, trainings)) if trainings else other_owner_of_file(xp.folder)
+    if not trainings:
+        return other_owner_of_file(xp.folder)
+    return _others_among(map(_submitter, trainings)) or other_project_of(trainings[0])
 
 
 def is_callers(xp: XP) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from ..backends.base import State
 from ..errors import RecordError
+from ..experiment.grid_names import callers_record
 from ..experiment.owners import other_owner_of_job
 from ..experiment.store import Membership, Store
 from ..text import some
@@ -27,8 +28,11 @@ class Roster:
     confirm: Callable[[str], bool]
     tell: Callable[[str], None]
 
+    def __post_init__(self) -> None:
+        self.grid = callers_record(self.store, self.grid)
+
     def wants(self) -> set[Lane] | None:
-        """As the grid was last run, by any command. None if that isn't known."""
+        """As the grid was last run, by any command of the caller's. None if that isn't known."""
         try:
             membership = self.store.membership(self.grid)
         except RecordError:

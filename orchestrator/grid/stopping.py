@@ -156,8 +156,8 @@ def stop_before_resubmitting(store: Store, statuses: Sequence[Status]) -> list[S
 def _require_own(xps: Iterable[XP]) -> None:
     if others := _by_owner((xp.sig, other_owner_of_xp(xp)) for xp in xps):
         raise UsageError(
-            f"Nothing was changed, since --clear would delete another user's work: {others}. "
-            "Ask them to, or set ORCH_DIR to a folder of your own."
+            f"Nothing was changed, since these XPs are not yours to train afresh: {others}. "
+            "Leave them out, or set ORCH_DIR to a folder of your own."
         )
 
 

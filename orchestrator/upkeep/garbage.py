@@ -162,9 +162,10 @@ class Lister:
             for path in (self.store.folder / "grids" / name for name in (f"{grid}.json", grid)):  # Dora's too.
                 if path.exists() and disk.is_direct(path):  # Whatever its age: it was asked for by name.
                     self.found.items.append(Item("xps", path, *disk.measure(path), "the record of a forgotten grid"))
-        with_file = grid_files(survey.project)
+        files = grid_files(survey.project)
+        with_file = {grid for grid in survey.members if grid in files or grid.rpartition("@")[0] in files}
         for grid, sigs in survey.members.items():
-            held = [sig for sig in sigs & survey.sigs if not set(survey.grids_of(sig)) & set(with_file)]
+            held = [sig for sig in sigs & survey.sigs if not set(survey.grids_of(sig)) & with_file]
             if held and grid not in forget:
                 self.found.notes.append(
                     f"The grid {grid!r} has no file in {survey.project.grids}: it was removed, or is run from "
