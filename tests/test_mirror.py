@@ -155,6 +155,17 @@ def test_a_restored_xp_has_its_steps_media_and_inputs(project, custom, mount, mi
     assert not (train(*overrides).folder / "kept.json").exists()
 
 
+def test_an_older_copy_of_the_xp_leaves_the_mirrors_longer_history_alone(project, mount, mirrored, tmp_path):
+    folder = orchestrator.run([mirrored, *STOP]).folder
+    shutil.copytree(folder, tmp_path / "older")
+    train(mirrored)
+    before = contents(mount)
+    shutil.rmtree(folder)
+    (tmp_path / "older").rename(folder)
+    assert steps_taken(orchestrator.run([mirrored, "fault.action=SIGTERM", "fault.step=13"]))[-1] == 14
+    assert contents(mount) == before
+
+
 def test_a_mirror_without_records_restores(project, mount, mirrored):
     """The first release wrote neither the project nor the steps."""
     shutil.rmtree(folder := orchestrator.run([mirrored, *STOP]).folder)

@@ -80,8 +80,13 @@ class Mirror:
                     remote.upload(self._xp.folder / name, name)
             self._prune(remote, lineage)
 
+    def _is_overtaken(self, newest: Manifest, stored: dict[str, Manifest | str | None]) -> bool:
+        """Whether the store has this training further on, as from another machine. Its records must then stay."""
+        good = [one for name, one in stored.items() if isinstance(one, Manifest) and name not in self.download.damaged]
+        return any(one.lineage == newest.lineage and one.step > newest.step for one in good)
+
     def _upload_checkpoints(self, remote: Remote) -> str | None:
-        """Newest first. Returns their lineage, or None if none can be read."""
+        """Newest first. Returns their lineage, or None if there is nothing to upload."""
         stored, lineage = remote.checkpoints(), None
         for path in checkpoints.list_checkpoints(self._xp.folder):
             self.in_use.add(path.name)  # Or a slow store would see each checkpoint deleted before it is through.
@@ -89,8 +94,11 @@ class Mirror:
                 manifest = _manifest_of(path)
                 if manifest is None:
                     continue
-                if lineage is None:  # First, so that the store has the steps up to each checkpoint that it has.
+                if lineage is None:
                     lineage = manifest.lineage
+                    if self._is_overtaken(manifest, stored):
+                        return None
+                    # First, so that the store has the steps up to each checkpoint that it has.
                     remote_records.upload(remote, self._xp.folder, lineage)
                 name = name_of(manifest)
                 if not isinstance(stored.get(name), Manifest) or name in self.download.damaged:
