@@ -127,7 +127,7 @@ def test_a_second_project_neither_restores_nor_replaces_the_first_ones_xps(proje
     assert (status.state, status.epoch, steps_taken(status)) == ("completed", 1, [])
 
 
-def test_a_restored_xp_has_its_steps_media_and_inputs(project, custom, mount, mirrored):
+def test_a_restored_xp_has_its_steps_and_media(project, custom, mount, mirrored):
     overrides = [custom(LOGS_TEXT), mirrored]
     unbroken = train(overrides[0], "label=unbroken")
     orchestrator.run([*overrides, "fault.action=SIGTERM", "fault.step=2"])
@@ -137,7 +137,6 @@ def test_a_restored_xp_has_its_steps_media_and_inputs(project, custom, mount, mi
     shutil.rmtree(folder / "checkpoints")  # The steps that are still there must not count twice.
     (folder / "kept.json").write_text(kept := '{"format": 1}')
     train(*overrides)
-    inputs = {path.name: path.read_bytes() for path in folder.glob("inputs.json")}
     shutil.rmtree(folder)
 
     restored = train(*overrides)
@@ -145,7 +144,6 @@ def test_a_restored_xp_has_its_steps_media_and_inputs(project, custom, mount, mi
     assert recorded(restored) == recorded(unbroken)
     assert [media.path.read_text() for media in list_media(folder)] == ["epoch 1", "epoch 2", "epoch 3"]
     assert (folder / "kept.json").read_text() == kept
-    assert {path.name: path.read_bytes() for path in folder.glob("inputs.json")} == inputs
     assert [len(status["attempts"]) for status in project.json("status") if status["sig"] == restored.sig] == [1]
 
     orchestrator.run([*overrides, *STOP], clear=True)
@@ -153,6 +151,13 @@ def test_a_restored_xp_has_its_steps_media_and_inputs(project, custom, mount, mi
     assert len(list(records.glob("*steps.jsonl"))) == 1
     shutil.rmtree(folder)
     assert not (train(*overrides).folder / "kept.json").exists()
+
+
+def test_a_restored_result_still_knows_what_made_it(project, custom, mirrored):
+    shutil.rmtree(train(custom("    version = 1"), mirrored, "optim.epochs=1").folder)
+    assert steps_taken(orchestrator.run([custom("    version = 22"), mirrored, "optim.epochs=1"])) == []
+    [record] = project.json("status")
+    assert "custom_" in str(record["stale"])
 
 
 def test_an_older_copy_of_the_xp_leaves_the_mirrors_longer_history_alone(project, mount, mirrored, tmp_path):

@@ -182,7 +182,7 @@ def test_a_changed_id_or_an_unrelated_repository_at_the_same_path_is_refused(tmp
 def test_a_folder_without_a_record_knows_a_deleted_checkouts_clone_by_its_commit(tmp_path, common):
     commit(first := Sandbox.with_plain_main(tmp_path / "first").root)
     sig = orchestrator.run([], project=first).sig
-    (common / RECORD).unlink(missing_ok=True)
+    (common / RECORD).unlink()
     git(tmp_path, "clone", "-q", first, "clone")
     shutil.rmtree(first)
     assert seen_by(tmp_path / "clone") == [sig]
@@ -254,6 +254,7 @@ def test_a_copy_of_an_xp_folder_does_not_control_the_originals_jobs(backend, pla
 
 
 def test_a_copy_does_not_stop_the_originals_orch_run(plain, tmp_path):
+    plain.write(".env", "ORCH_DIR=runs")
     run = plain.start("run", f"gate={tmp_path / 'gate'}")
     wait_for(lambda: plain.states() == ["running"])
     copy = copy_of(plain)

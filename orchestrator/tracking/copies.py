@@ -30,8 +30,8 @@ def _first_store(attempt: Attempt) -> str | None:
             outputs = Path(os.readlink(attempt.xp_folder / "latest"))  # xps/SIG/submitit, or a folder of an array.
             return str(outputs.parent.parent.parent if outputs.name == "submitit" else outputs.parent.parent)
         return None
-    if recorded := getattr(request, "store", None):
-        return str(recorded)
+    if request.store:
+        return request.store
     submitted = _submitted_from(attempt.xp_folder.parent.parent / "submissions" / request.token)
     return submitted or (f"{request.project}/outputs" if request.backend == Foreground.name else None)
 

@@ -148,7 +148,7 @@ def judge(attempt: Attempt, ending: Ending | None, job: Job | OrchError | None, 
     if isinstance(job, OrchError):
         return _unasked(attempt, ending, job)
     if job and job.is_live:
-        if ending:
+        if ending and not job.is_stranded:
             return Verdict(State.PENDING, f"requeued: {ending.reason}", live=True)
         return Verdict(job.state, job.reason if job.state == State.PENDING else None, live=True)
     if job is None and being_submitted:
