@@ -2,6 +2,8 @@
 
 import json
 import os
+import subprocess
+import sys
 from unittest import mock
 
 import pytest
@@ -10,9 +12,11 @@ from support import wait_for
 from test_env_file import PRINTED, TALKER, TOKEN, ended, leaks, log_of
 
 import orchestrator
+from orchestrator.backends.shell import prelude
 from orchestrator.experiment import envfile, secrecy
 from orchestrator.experiment.project import find_project
 from orchestrator.text import masked
+from orchestrator.tracking.trackers.source import Source
 from orchestrator.worker.sieve import Sieve
 
 
@@ -110,6 +114,23 @@ def test_set_up_lines_are_masked_without_a_file(plain, slurm):
     [log] = plain.root.glob("outputs/submissions/*/0.log")
     wait_for(lambda: "+ echo set-up ${MY_TOKEN}" in log.read_text())
     assert leaks(plain.root / "outputs/submissions") == []
+
+
+def test_the_log_of_set_up_lines_that_cannot_be_masked_is_private(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "python-of-another-node"))
+    script = "\n".join(["set -e", *prelude(tmp_path), "echo set-up"])
+    with open(tmp_path / "0.log", "w") as log:
+        os.fchmod(log.fileno(), 0o644)
+        subprocess.run(["bash", "-c", script], stdout=log, check=True)
+    assert ((tmp_path / "0.log").read_text(), (tmp_path / "0.log").stat().st_mode & 0o777) == ("set-up\n", 0o600)
+
+
+@pytest.mark.parametrize("typed", ["+db.password=madeupword", "+wandb.api_key=madeUp0123456789xyz"])
+def test_a_tracker_gets_no_credential_that_only_its_key_gives_away(shelf, typed):
+    xp = shelf.add(typed, "+monitor_key=val_loss")
+    about = Source(xp).about(orchestrator.info(xp.sig), None)
+    for sent in (about.name, about.config_text):
+        assert "madeup" not in sent.lower() and "hidden" in sent and "val_loss" in sent
 
 
 def test_tables_mask_a_credential_that_was_stored_before_it_was_known(plain):

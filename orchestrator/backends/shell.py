@@ -35,12 +35,13 @@ def python_word(resources: Resources) -> str:
 
 
 def prelude(project: Path) -> list[str]:
-    """Lines that start the script again, with `.env` loaded and its output masked."""
+    """Lines that start the script again, with `.env` loaded and its output masked, or else close its log."""
     python = shlex.join([sys.executable, "-P"])
     return [
         'if [ -z "${ORCH_JOB_PRELUDE-}" ]; then',
         f"    {python} -c 'import {_PRELUDE}' 2>/dev/null &&",
         f'        ORCH_JOB_PRELUDE=1 exec {python} -m {_PRELUDE} {shlex.quote(str(project))} "$BASH" "$0"',
         """    echo "warning: orch can't run here before the set-up lines, so their output is not masked." >&2""",
+        "    [ ! -f /dev/stdout ] || chmod go-rwx /dev/stdout || true",
         "fi",
     ]

@@ -8,7 +8,7 @@ from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ from ...experiment.attempt import TRAIN, mode_of
 from ...experiment.config import Config, from_yaml, leaves, to_yaml
 from ...experiment.store import Store
 from ...experiment.xp import XP
+from ...secrets.typed import has_typed_credential
 from ...secrets.variables import TOKEN_FORMATS
 from ...text import masked, printable
 from ..names import name_of
@@ -74,16 +75,21 @@ def _plain(value: Any) -> Any:
     return value if value is None or isinstance(value, int | float) else _encodable(str(value))
 
 
-def _masked_text(text: str) -> str:
-    return re.sub(_TOKEN, "hidden", _SECRET.sub(r"\1\2hidden", masked(text)))
+@lru_cache(maxsize=4096)
+def _without_typed(key: str, text: str) -> str:
+    """A credential that only its key gives away is hidden whole."""
+    without = re.sub(_TOKEN, "hidden", _SECRET.sub(r"\1\2hidden", text))
+    is_left = without == text and has_typed_credential(_encodable(f'{key}: "{text}"').encode())
+    return "hidden" if is_left else without
 
 
-def _masked(value: Any) -> Any:
+def _masked(value: Any, key: str = "") -> Any:
+    """A tracker's server has readers of its own, so it gets no credential that is typed into a config."""
     if isinstance(value, dict):
-        return {key: _masked(item) for key, item in value.items()}
+        return {name: _masked(item, str(name)) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_masked(item) for item in value]
-    return _masked_text(value) if isinstance(value, str) else value
+        return [_masked(item, key) for item in value]
+    return _without_typed(key, masked(value)) if isinstance(value, str) else value
 
 
 def _hash(*parts: Any) -> str:
@@ -147,7 +153,11 @@ def _config_text(status: Status) -> str:
 
 def _shareable_config_text(status: Status) -> str:
     text = _config_text(status)
-    return to_yaml(_masked(_parsed(text, status.sig))) if _masked_text(text) != text else text
+    if _masked(text) == text and "passw" not in text.lower():  # Without quotes, a password looks like any word.
+        return text  # Most configs needn't be parsed.
+    config = _parsed(text, status.sig)
+    shareable = _masked(config)
+    return text if repr(shareable) == repr(config) else to_yaml(shareable)
 
 
 def config_of(status: Status) -> Config:
@@ -210,7 +220,7 @@ class Source:
         return About(
             run_id=self.run_id,
             sig=self.xp.sig,
-            name=printable(name_of(_masked(status.delta))),
+            name=printable(name_of([[key, _masked(value, key)] for key, value in status.delta])),
             folder=printable(str(folder)),
             grid=grid and printable(grid),
             tags=[printable(tag) for tag in tags_of(folder)],
