@@ -114,7 +114,10 @@ def test_a_stopped_dpo_keeps_its_reference_and_refuses_other_data(lab):
     assert orchestrator.run([*settings, "label=stopped"]).state == "cancelled"
     original = (data := lab.root / "data/dpo.jsonl").read_text()
     data.write_text(original.replace("scancel", "kill"))
-    assert "datasource.train have changed" in failure(*settings, "label=stopped")
+    with pytest.raises(orchestrator.OrchError, match=r"the data in data/dpo\.jsonl has changed"):
+        orchestrator.run([*settings, "label=stopped"])
+    refused = orchestrator.run([*settings, "label=stopped"], on_drift="accept")
+    assert "datasource.train have changed" in refused.ending.message
     data.write_text(original)
     resumed = train(*settings, "label=stopped")
     assert without_timings(resumed.history) == without_timings(unbroken.history)
