@@ -3,7 +3,7 @@
 import functools
 import re
 
-from .variables import TOKEN_FORMATS, URL_PASSWORD, has_other_meaning, is_credential, looks_random
+from .variables import MIN_CREDENTIAL_CHARS, TOKEN_FORMATS, URL_PASSWORD, has_other_meaning, is_credential, looks_random
 
 _WORDS = (b"key", b"token", b"secret", b"passw", b"bearer", b"wandb login")
 _NAME_TO_VALUE = (
@@ -11,37 +11,46 @@ _NAME_TO_VALUE = (
     rb"""\\?["'],(?:[^()]{0,80}default=)?\s{0,40}(?=\\?["'])""",  # A default of `getenv` or `add_argument`.
     rb"[, ]",  # A default of `oc.env`, or an argument of a command.
 )
-_VALUE = rb"""(?P<quote>\\?["']|)(?P<value>[^\s"'`$<>(){}\[\],;\\]{6,500})(?![^\s"',;}\\])"""
-_ASSIGNED = rb"\w{0,20}(?P<link>" + b"|".join(_NAME_TO_VALUE) + b")" + _VALUE
+_VALUE = (
+    rb"""(?P<quote>\\?["']|(?![\w-]{0,500}+\.))"""  # Without quotes, `args.password` is code.
+    rb"""(?P<value>[^\s"'`$<>(){}\[\],;\\]{%d,500}+)(?![^\s"',;}\\])"""
+)
 _NAME_BEFORE = re.compile(rb"\w*\Z")
 _LONGEST_NAME = 60
 _SHORTEST_TOKEN = 14
 _PLACEHOLDER = re.compile(r"(?i)(your.?|my.?)?(pass(wd|word)?|secret|token|api.?key)|changeme|.*[${}<>*%].*|x+")
 
 
+def _assignment(word: bytes) -> re.Pattern[bytes]:
+    """It never backtracks and passes over short values, since a project may hold 100 MB of text about keys."""
+    shortest = MIN_CREDENTIAL_CHARS if word == b"passw" else _SHORTEST_TOKEN
+    return re.compile(word + rb"\w{0,20}+(?P<link>" + b"|".join(_NAME_TO_VALUE) + b")" + _VALUE % shortest)
+
+
 @functools.cache
 def _patterns() -> tuple[list[re.Pattern[bytes]], list[re.Pattern[bytes]]]:
     """One for each format and word: a pattern that starts with fixed text is many times faster than a choice."""
     formats = [re.compile(pattern.encode()) for pattern in TOKEN_FORMATS]
-    return formats, [re.compile(word + _ASSIGNED) for word in _WORDS]
+    return formats, [_assignment(word) for word in _WORDS]
+
+
+def _is_password(match: re.Match[bytes], value: str) -> bool:
+    """It can be any word. Two of these signs tell it from a variable's name, an item of a list and prose."""
+    signs = (match["link"].strip().endswith((b":", b"=")), match["quote"], re.search(r"[\d!#@]", value))
+    return sum(map(bool, signs)) >= 2 and not _PLACEHOLDER.fullmatch(value)
 
 
 def _is_assigned_credential(content: bytes, match: re.Match[bytes]) -> bool:
     """`match` is in the content's lower case, from a word of the name to the end of the value."""
+    value = content[match.start("value") : match.end("value")].decode("latin-1")
+    is_password = match[0].startswith(b"passw") and _is_password(match, value)
+    if not (is_password or (len(value) >= _SHORTEST_TOKEN and looks_random(value))):
+        return False
     before = _NAME_BEFORE.search(content[max(0, match.start() - _LONGEST_NAME) : match.start()])
     rest = re.match(rb"\w*", match[0])
     assert before and rest
     name = "token" if rest[0] in (b"bearer", b"wandb") else (before[0] + rest[0]).decode()
-    value = content[match.start("value") : match.end("value")].decode("latin-1")
-    may_be_code = not match["quote"] and "." in value
-    if may_be_code or has_other_meaning(name) or not is_credential(name, value):
-        return False
-    if "passw" in name.lower() and not _PLACEHOLDER.fullmatch(value):
-        # A password can be any word. Two of these tell it from a variable's name, an item of a list and prose.
-        signs = (match["link"].strip().endswith((b":", b"=")), match["quote"], re.search(r"[\d!#@]", value))
-        if sum(map(bool, signs)) >= 2:
-            return True
-    return len(value) >= _SHORTEST_TOKEN and looks_random(value)
+    return not has_other_meaning(name) and is_credential(name, value)
 
 
 def has_typed_credential(content: bytes) -> bool:
