@@ -223,6 +223,12 @@ def test_the_built_in_project_is_the_same_everywhere_and_leaves_room_for_others(
     assert find_project(tmp_path / "here").store.folder == common
 
 
+def test_outside_any_project_the_refusal_says_where_to_go(tmp_path, common):
+    with_an_xp(tmp_path / "first")
+    (tmp_path / "notebooks").mkdir()
+    assert f"run the command in {tmp_path / 'first'}" in refusal_of(tmp_path / "notebooks")
+
+
 def test_a_dora_project_is_known_by_its_package(tmp_path, common):
     for root, package in (("first", "speech"), ("colleagues", "speech"), ("second", "vision")):
         Sandbox(tmp_path / root).write(f"{package}/train.py", "from dora import hydra_main")

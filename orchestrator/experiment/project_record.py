@@ -149,8 +149,11 @@ def _remember(folder: Path, record: ProjectIdentity) -> None:
 
 
 def _refusal(folder: Path, record: ProjectIdentity, here: ProjectIdentity) -> UsageError:
+    # The built-in project is what one gets by standing in the wrong folder.
+    elsewhere = f"  If you meant that project, run the command in {record.root}, or in Python pass project=\n"
     return UsageError(
         f"The XP folder {folder} belongs to {record}, and this is {here}. Nothing was read or changed.\n"
+        f"{elsewhere if here.builtin else ''}"
         f"  If they are one project, run the command once with {CONFIRMATION}={record.name}\n"
         f"  If not, give this one a folder of its own: mkdir -p {shlex.quote(str(folder / OTHERS / here.name))}"
     )
