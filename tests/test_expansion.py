@@ -119,7 +119,8 @@ def test_a_dora_project_is_held_to_the_limits(builtin, composes_itself):
     own = "\nusual = main.get_xp\nmain.get_xp = lambda argv: usual(argv)\n"
     lab = DoraLab(builtin, HYDRA + own * composes_itself)
     lab.write("conf/config.yaml", CONFIG + yaml.safe_dump(multiplying()))
-    assert "interpolations expand to more than" in orch("launch", "--dry-run", status=2).stderr
+    # In a process of its own: a comparison of Dora's that is cut short spoils its later signatures.
+    assert "interpolations expand to more than" in builtin.orch("launch", "--dry-run", status=2).stderr
 
 
 def test_large_ordinary_configs_pass():

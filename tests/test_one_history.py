@@ -152,3 +152,21 @@ def test_replace_done_gives_finished_numbers_no_new_key(counting):
     counting.write("config/config.yaml", f"{CONFIG}added: 5\n")
     [status] = run_grid("g", silent=True, replace_done=True)
     assert "added" not in status.attempt.request.config + old.xp.config_path.read_text()
+
+
+def test_a_main_that_keeps_its_state_in_a_subfolder_has_saved_work(counting):
+    counting.edit("counting.py", '    path = current_run().xp.folder / "history.json"\n', "    path = saved()\n")
+    saved = "    (folder := current_run().xp.folder / 'run').mkdir(exist_ok=True)\n    return folder / 'last.ckpt'\n"
+    counting.write("counting.py", f"{(counting.root / 'counting.py').read_text()}def saved():\n{saved}")
+    counting.write("trouble", "stop")
+    orchestrator.run()
+    counting.write("data.txt", "2")
+    assert "the data in data.txt has changed" in orch("run", status=2).stderr
+
+
+def test_a_main_that_starts_over_with_todays_code_is_not_mixed(counting):
+    counting.edit("counting.py", "json.loads(path.read_text()) if path.exists() else []", "[]")
+    stop_halfway(counting, "bug")
+    counting.write("helper.py", "VERSION = 22\n")
+    assert "Going on with today's helper.py" in orch("grid", "g", "--retry").stderr
+    assert (counting.made_of("code"), counting.stale()) == ([22] * 4, [[]])

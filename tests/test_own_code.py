@@ -79,3 +79,14 @@ def test_an_evaluation_is_stale_once_its_data_changes(project, custom):
     assert orchestrator.ls(columns="eval.test.size").rows[0]["stale"] is True
     assert "stale: the data in test.txt has changed" in orch("info", status.sig).stdout
     assert project.statuses()[0].stale == []
+
+
+def test_code_that_only_evaluating_imports_is_the_xps_own_too(project, custom):
+    project.write("scoring.py", "SCORE = 1\n")
+    body = "    def evaluate(self):\n        import scoring\n        return {'score': scoring.SCORE}\n"
+    status = train("optim.epochs=1", "evaluate.every=0", custom(body))
+    project.write("scoring.py", "SCORE = 22\n")
+    done = orch("eval", status.sig)
+    assert "score=1," in done.stdout and "is stale: scoring.py has changed" in done.stderr
+    assert orchestrator.ls(columns="eval.default.score").rows[0]["stale"] is True
+    assert orchestrator.get_solver_from_sig(status.sig, code="own").evaluate() == {"score": 1}

@@ -83,7 +83,7 @@ def test_orch_run_waits_for_a_parent_that_is_training(project, custom):
     [parent] = orchestrator.launch([gated, "label=parent"])
     wait_for(lambda: list_checkpoints(parent.folder))
     running = project.start("run", SHORT, f"continue_from={parent.sig}")
-    wait_for(lambda: FOR_PARENT in running.output.read_text())
+    wait_for(lambda: "waiting for its parent" in running.output.read_text())
     project.write("go", "")
     assert running.wait() == 0
     assert loaded_step(project.statuses()[-1]) == 18
@@ -92,3 +92,24 @@ def test_orch_run_waits_for_a_parent_that_is_training(project, custom):
 def test_a_missing_parent_is_refused(project):
     with pytest.raises(UsageError, match="No XP has the signature"):
         orchestrator.launch(["continue_from=0123abcd"])
+
+
+def test_the_parent_of_a_main_is_waited_for_and_watched_too(counting):
+    counting.write("config/config.yaml", (counting.root / "config/config.yaml").read_text() + "continue_from: null\n")
+    parent = sig_of("seed=1")
+    counting.grid("g", f"launcher(seed=1)\nlauncher(continue_from='//sig/{parent}')")
+    counting.write("trouble", "bug")
+    assert [one.reason for one in run_grid("g", silent=True)] == ["exception", PARENT_STOPPED]
+    assert "is unfinished and has no job" in orch("run", f"continue_from={parent}", status=2).stderr
+    first, second = run_grid("g", silent=True, retry=True)
+    assert second["attempts"][-1]["start"] > first["attempts"][-1]["end"] and second.stale == []
+    counting.orch("run", "seed=1", "epochs=5", "--clear")
+    assert orchestrator.info(second.sig).stale == [f"its parent {parent} has been trained since"]
+
+
+def test_nothing_waits_for_a_parent_that_no_command_will_submit(counting):
+    counting.write("config/config.yaml", (counting.root / "config/config.yaml").read_text() + "continue_from: null\n")
+    child = f"continue_from={sig_of()}"
+    counting.grid("g", f"launcher()\nlauncher({child!r})")
+    counting.orch("grid", "g", "--no-monitoring")
+    assert "has no job" in orch("run", f"continue_from={sig_of(child)}", status=2).stderr

@@ -346,7 +346,7 @@ def test_step_0_logged_before_the_restore_drops_no_earlier_step(project, custom)
         self.log_step({"parameters": 5}, 0)
     """)
     assert "told to fail" in failure(solver, "optim.epochs=2", "fault.action=raise", "fault.step=8")
-    steps = recorded(train(solver, "optim.epochs=2"), after=-1)
+    steps = recorded(train(solver, "optim.epochs=2"))
     assert (list(steps["loss"]), steps["parameters"]) == (list(range(1, 13)), {0: 5})
 
 

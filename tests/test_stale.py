@@ -226,3 +226,65 @@ def test_a_restored_xp_knows_what_made_it_and_mixes_nothing_in(project, tmp_path
     project.write("data.txt", "1")
     status = orchestrator.run(overrides)
     assert (status.state, status.pulse.first_step, status.stale, status.mixed) == ("completed", stopped.step, [], None)
+
+
+def test_redo_gives_an_xp_that_keeps_the_old_default_a_result_of_its_own(counting):
+    counting.grid("g", "launcher()")
+    run_grid("g", silent=True)
+    counting.edit("config/config.yaml", "0.1", "0.2")
+    counting.grid("g", "launcher()\nlauncher(lr=0.1)")
+    assert [status.metrics["valid"]["lr"] for status in run_grid("g", silent=True, on_stale="redo")] == [0.2, 0.1]
+
+
+def test_a_module_counts_however_it_was_reached(counting):
+    for name in ("lib/by_dots.py", "by_location.py", "script.py"):
+        counting.write(name, "")
+    counting.write(
+        "counting.py",
+        """
+        import importlib.util, os, subprocess, sys
+
+        def main(cfg):
+            sys.path.append(os.path.join(os.path.dirname(__file__), "grids", "..", "lib"))
+            import by_dots
+            spec = importlib.util.spec_from_file_location("nameless", "./by_location.py")
+            spec.loader.exec_module(importlib.util.module_from_spec(spec))
+            subprocess.run([sys.executable, "script.py"], check=True)
+        """,
+    )
+    counting.orch("run")
+    recorded = json.loads((counting.statuses()[0].folder / "inputs.json").read_text())["code"]
+    assert list(recorded) == ["by_location.py", "counting.py", "lib/by_dots.py", "script.py"]
+
+
+def test_a_module_counts_as_it_was_when_it_was_imported(counting):
+    body = "    Path('helper.py').write_text('VERSION = 22')\n    import helper\n"
+    counting.write("counting.py", f"from pathlib import Path\ndef main(cfg):\n{body}")
+    counting.orch("run")
+    counting.write("helper.py", "VERSION = 1\n")
+    assert counting.stale() == [["helper.py has changed"]]
+
+
+def test_data_beside_the_xps_counts(counting, tmp_path, monkeypatch):
+    monkeypatch.setenv("ORCH_DIR", str(tmp_path / "scratch"))
+    data = counting.write("../scratch/data.txt", "1").resolve()
+    orchestrator.run([f"datasource.train={data}"])
+    data.write_text("2")
+    assert counting.stale() == [[f"the data in {data} has changed"]]
+
+
+def test_an_option_that_a_variable_chooses_counts(counting, monkeypatch):
+    counting.write("config/model/a.yaml", "width: 1")
+    counting.write("config/model/b.yaml", "width: 2")
+    counting.write("config/config.yaml", f"defaults:\n  - _self_\n  - model: ${{oc.env:MODEL,a}}\n{CONFIG}")
+    assert orchestrator.run().stale == []
+    monkeypatch.setenv("MODEL", "b")
+    assert "the default of model.width was 1 and is now 2" in counting.stale()[0]
+
+
+def test_another_main_counts_and_a_key_that_is_no_longer_excluded_does_not(counting):
+    orchestrator.run()
+    counting.edit("config/config.yaml", "[workers, epochs]", "[workers]")
+    assert counting.stale() == [[]]
+    counting.edit("pyproject.toml", "counting:main", "unused:main")
+    assert counting.stale() == [["[tool.orch] main has changed"]]

@@ -10,7 +10,7 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from .. import processes, records
 from ..errors import RecordError
@@ -26,10 +26,17 @@ KILL_AFTER_SECONDS = 300.0
 """What a cancelled job has to save and stop in, where no scheduler sets that."""
 ENDING_STATES = ("completed", "failed", "cancelled", "requeued", "unsubmitted")
 SUBMIT_LIMIT = "held back by the site's submit limit"
-FOR_PARENT = "waiting for its parent to finish"
+FOR_PARENT = "waiting for its parent, after which `orch grid` or `orch launch` submits it"
 PARENT_STOPPED = "its parent is unfinished and has no job: run that, or name one of its checkpoints"
 HOLDS = (SUBMIT_LIMIT, FOR_PARENT, PARENT_STOPPED)
 """Why an attempt is only a wish on record, and has no job."""
+
+
+class Variable(TypedDict):
+    """Digests of an environment variable's value, and of the default that the config gives it."""
+
+    value: str | None
+    default: str | None
 
 
 @dataclass
@@ -83,8 +90,8 @@ class Request:
     """The XP folder that it was claimed in. A copy of that folder has no say over its job."""
     data_keys: list[str] = field(default_factory=list)
     """The keys of `[tool.orch] inputs`."""
-    variables: dict[str, list[str | None]] = field(default_factory=dict)
-    """Digests of the variables that the frozen config reads, as its launcher had them."""
+    variables: dict[str, Variable] = field(default_factory=dict)
+    """The variables that the frozen config reads, as its launcher had them."""
     config_files: list[str] | None = None
     """The config folder and its fingerprint, if its files give just the frozen config."""
     may_change: list[str] = field(default_factory=list)

@@ -141,7 +141,7 @@ def run_grid(
         columns = columns_of(explorer)
     with no_bars(silent):
         everything = expand(composer, launcher.declared, slurm or {})
-        identify(composer, everything, on_drift == "accept")
+        identify(composer, everything, on_drift == "accept" or on_stale == "redo")
     if isinstance(explorer, DoraExplorer):
         explorer.meet(project, everything)
     chosen = select(everything, [patterns] if isinstance(patterns, str) else patterns)

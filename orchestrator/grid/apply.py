@@ -183,7 +183,7 @@ class Reconciler:
         self.tell(notes.starting_over(afresh, self.dry_run))
         if not self.dry_run:
             self._submitter.prepare(orders)
-            set_aside(self.project, afresh)
+            set_aside(self.project, afresh, statuses)
         statuses = self.observe(metrics=False)
         return [
             Status(s.xp, s.kind) if self.dry_run and one.cleared else s
@@ -234,7 +234,7 @@ class Reconciler:
             order.status = status
         for order in (order for action, order in plan if action == Action.RECOVER):
             self.tell(notes.retrying(order))
-        for note in notes.withheld_code([order.wanted for order in orders]):
+        for note in notes.on_code([order.wanted for order in orders]):
             self.tell(note)
         return self._submitter.submit(orders)
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 from ..backends.base import Batch, State
 from ..backends.foreground import Foreground
 from ..errors import OrchError, RecordError, UsageError
-from ..experiment.attempt import FOR_PARENT, TRAIN, Attempt
+from ..experiment.attempt import TRAIN, Attempt
 from ..experiment.from_dora.records import DORA, NO_RECORD
 from ..experiment.owners import other_owner_of_file
 from ..experiment.project import Project, find_project
@@ -85,7 +85,7 @@ def _settle_stale(project: Project, wanted: Wanted, rules: Rules, is_shared: boo
         start_afresh(wanted)
         hold_for_parent(project, wanted, (), ())
         say(notes.starting_over([wanted], dry_run=False))
-        set_aside(project, [wanted])
+        set_aside(project, [wanted], [status])
 
 
 def _await_parent(project: Project, wanted: Wanted) -> None:
@@ -93,7 +93,7 @@ def _await_parent(project: Project, wanted: Wanted) -> None:
         if hold_for_parent(project, wanted, (), ()) is None:
             return
         if not waited:
-            say(f"XP {wanted.xp.sig} is {FOR_PARENT}...")
+            say(f"XP {wanted.xp.sig} is waiting for its parent to finish...")
         time.sleep(min(5, 0.2 + waited / 10))
 
 
@@ -118,11 +118,11 @@ def _acquire(
             wait_until_stopped(project.store, [status])
         create_xp(project, wanted)
         # Unless the XP's code has changed, the project's is the same, and a debugger can follow it.
-        needs_own = wanted.resumption and (wanted.resumption.withheld or snapshot)
+        needs_own = wanted.resumption and (wanted.resumption.code_changes or snapshot)
         code = (needs_own and wanted.code) or Code.today(project, snapshot, copy=True)
         accepts = bool(wanted.drift) and rules.on_drift == "accept"
         if claimed := claim(project, wanted, attempt, Foreground(), new_token(), 0, accepts, meeting, code):
-            for note in notes.withheld_code([wanted]):
+            for note in notes.on_code([wanted]):
                 say(note)
             return claimed
         time.sleep(0.05)
@@ -199,8 +199,10 @@ def run(
     with stop.listening():
         attempt = _acquire(project, wanted, rules, meeting, snapshot, checks)
         if attempt is None:
-            say(f"XP {wanted.xp.sig} has already finished, in {wanted.xp.folder}. Add --clear to train it afresh.")
-            return _observe(project, wanted, rules)
+            status = _observe(project, wanted, rules)
+            flag = "--on-stale redo" if status.stale else "--clear"
+            say(f"XP {status.sig} has already finished, in {status.folder}. Add {flag} to train it afresh.")
+            return status
         say(f"XP {wanted.xp.sig}: {wanted.xp.folder}")
         if arguments is None and attempt.request.snapshot and ranks == 1:  # This process has imported today's code.
             arguments = torchrun_options.complete({"--nproc-per-node": "1"})[0]

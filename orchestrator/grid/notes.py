@@ -45,14 +45,23 @@ def retrying(order: Order) -> str:
     return f"Retrying {order.status.sig} ({order.status.reason}){away}{code}."
 
 
-def withheld_code(wanted: Sequence[Wanted]) -> Iterator[str]:
-    """For XPs that go on with their own code, although today's differs."""
-    withheld = {one.xp.sig: one.resumption.withheld for one in wanted if one.resumption and one.resumption.withheld}
-    if withheld:
-        files = some(dict.fromkeys(change.name for changes in withheld.values() for change in changes))
+def on_code(wanted: Sequence[Wanted]) -> Iterator[str]:
+    """For XPs that go on from saved work whose code is not today's."""
+    sigs: dict[bool, list[str]] = defaultdict(list)
+    files: dict[bool, dict[str, None]] = defaultdict(dict)
+    for one in wanted:
+        if one.resumption and one.resumption.code_changes:
+            sigs[one.code is not None].append(one.xp.sig)
+            files[one.code is not None] |= {change.name: None for change in one.resumption.code_changes}
+    if sigs[True]:
         yield (
-            f"Going on with the code that {some(withheld)} had, without the changes to {files}. "
+            f"Going on with the code that {some(sigs[True])} had, without the changes to {some(files[True])}. "
             "--code today takes those, and marks the XP as mixed."
+        )
+    if sigs[False]:
+        yield (
+            f"Going on with today's {some(files[False])}, which marks {some(sigs[False])} as mixed. "
+            "--code own goes on without the changes, and --on-stale redo starts again."
         )
 
 

@@ -6,13 +6,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..backends.base import State
-from ..errors import UsageError
+from ..errors import OrchError, UsageError
 from ..experiment.attempt import TRAIN
 from ..experiment.owners import other_owner_of_xp
 from ..experiment.project import Project
 from ..experiment.resources import check_resources
 from ..experiment.xp import XP
-from ..snapshot.inputs import keep, parent_xp
+from ..snapshot.inputs import keep
+from ..snapshot.parents import parent_xp
 from ..tracking.staleness import Today
 from ..tracking.status import Status
 from .claims import create_xp
@@ -29,7 +30,9 @@ def starts_over(wanted: Wanted, status: Status, rules: Rules) -> bool:
     """A finished result can't take on another config, so to accept its drift is to train it again too."""
     if wanted.kind != TRAIN or wanted.damage:
         return False
-    is_accepted = bool(wanted.drift) and rules.on_drift == "accept" and status.state == State.COMPLETED
+    is_accepted = (
+        bool(wanted.drift) and not wanted.keeps_drift and rules.on_drift == "accept" and status.state == State.COMPLETED
+    )
     return is_accepted or (rules.on_stale == "redo" and bool(status.stale or status.drift))
 
 
@@ -65,8 +68,11 @@ def stale_ancestors(project: Project, today: Today, stale: Sequence[Wanted], kno
             yield (wanted := _as_wanted(project, parent, wanted))
 
 
-def set_aside(project: Project, afresh: Sequence[Wanted]) -> None:
+def set_aside(project: Project, afresh: Sequence[Wanted], judged: Sequence[Status]) -> None:
     """Their jobs are stopped first. Tags and notes stay with the signature."""
+    for status in judged:
+        if status.attempt and status.attempt.number and not status.attempt.is_on_record():
+            raise OrchError(f"Another command has just started XP {status.sig} afresh. Run this one again.")
     moved: dict[str, Path] = {}
     going = [wanted for wanted in afresh if wanted.xp.folder.exists()]
     clear_xps(project.store, [wanted.xp for wanted in going], lambda xp: moved.update({xp.sig: xp.set_aside()}))

@@ -61,8 +61,8 @@ class Resumption:
     """The kinds of input that the user has asked for anew. They mark the XP as mixed if they differ."""
     obstacles: Sequence[Change] = ()
     """Changes that nobody has asked for, and that can't be undone."""
-    withheld: Sequence[Change] = ()
-    """Changes to the code that the attempt does without."""
+    code_changes: Sequence[Change] = ()
+    """How today's code differs from its own."""
     accepts_drift: bool = False
 
     @property
@@ -93,10 +93,12 @@ def plan_resumption(project: Project, today: Today, status: Status, rules: Rules
     code, asked = Code.of(request) if request else None, _asked_for(project, status, rules)
     beyond_recall = {DATA, VARIABLE} if code else {DATA, VARIABLE, CODE}
     obstacles = [change for change in status.finding.changes if change.kind in beyond_recall - asked]
+    if rules.code == "own" and not (code or earlier.code):
+        obstacles.append(Change(CODE, "", "", "the code that it had is not on record"))
     accepts = rules.on_drift == "accept" and bool(drifted or obstacles or status.reason == "drift")
     if accepts:
         asked |= beyond_recall | ({DEFAULT} if rules.code == "own" else {DEFAULT, CODE})
     if CODE in asked:
         code = None
-    withheld = [change for change in status.finding.changes if change.kind == CODE and code]
-    return Resumption(code, earlier, sorted(asked), [] if accepts else obstacles, withheld, accepts)
+    code_changes = [change for change in status.finding.changes if change.kind == CODE]
+    return Resumption(code, earlier, sorted(asked), [] if accepts else obstacles, code_changes, accepts)

@@ -5,39 +5,67 @@ import os
 import re
 import time
 from collections.abc import Collection
-from contextlib import suppress
 from pathlib import Path
 
+from .. import processes
 from ..backends.base import State
 from ..errors import RecordError, UsageError
-from ..experiment.attempt import FOR_PARENT, PARENT_STOPPED
+from ..experiment.attempt import FOR_PARENT, PARENT_STOPPED, TRAIN
 from ..experiment.checkpoints import checkpoints_at, list_checkpoints
+from ..experiment.from_dora.records import NO_RECORD
 from ..experiment.modes.subject import stands_for
 from ..experiment.paths import data_path
 from ..experiment.project import Project
 from ..experiment.store import Store
 from ..experiment.xp import XP
-from ..snapshot.inputs import parent_xp
-from ..tracking.status import observe_one
+from ..snapshot.inputs import saved_state
+from ..snapshot.parents import KEYS, parent_of_main, parent_xp
+from ..tracking.status import Status, observe_one
 from .expand import Wanted
 
 
 @functools.lru_cache(maxsize=256)
-def _state_at(folder: Path, *moment: object) -> State | None:
+def _status_at(folder: Path, *moment: object) -> Status:
     """`moment` only dates the answer: a grid's XPs mustn't each ask the scheduler."""
-    status = observe_one(Store.of(XP(folder)), XP(folder))
-    may_go_on = status.state in (State.PENDING, State.RUNNING, State.UNKNOWN) or status.is_waiting
-    return None if may_go_on else status.state
+    return observe_one(Store.of(XP(folder)), XP(folder))
 
 
-def _idle_state(xp: XP) -> State | None:
-    """None if a job may yet train it."""
-    with suppress(RecordError):  # Unknown is not the same as stopped.
+def _idle_state(xp: XP, coming: Collection[str]) -> State | None:
+    """None if it has a job, or if some command is still there to submit it."""
+    try:
         latest = xp.latest()
-        if latest is None and checkpoints_at(xp.folder):  # Only its checkpoints were copied here.
+        if latest is None and (checkpoints_at(xp.folder) or xp.history()):  # Only its results were copied here.
             return State.COMPLETED
-        return _state_at(xp.folder, latest and (latest.request.token, repr(latest.ending())), time.monotonic() // 5)
-    return None
+        status = _status_at(xp.folder, latest and (latest.request.token, repr(latest.ending())), time.monotonic() // 5)
+    except RecordError:  # Unknown is not the same as stopped.
+        return None
+    if status.is_waiting and latest and (xp.sig in coming or processes.is_alive(latest.request.launcher) is not False):
+        return None
+    if status.reason == NO_RECORD:  # Dora's job is over, and nothing tells how far it got.
+        return State.COMPLETED
+    return None if status.state in (State.PENDING, State.RUNNING, State.UNKNOWN) else status.state
+
+
+def _hold_of_main(project: Project, wanted: Wanted, coming: Collection[str], planned: Collection[str]) -> str | None:
+    """A project's own `main` loads what it likes, so only the parent's state is judged."""
+    named = parent_of_main(wanted.composed.config, project.store)
+    if named is None or (not wanted.cleared and saved_state(wanted.xp, has_main=True)):
+        return None
+    key, parent = named
+    if parent.sig in planned:
+        return FOR_PARENT
+    if parent.sig not in coming and not parent.folder.exists():
+        return None
+    if (state := _idle_state(parent, coming)) is None:
+        return FOR_PARENT
+    if state == State.COMPLETED or (key == "resume_from" and state != State.NEW):
+        return None
+    if parent.sig in coming:
+        return PARENT_STOPPED
+    raise UsageError(
+        f"{key} names XP {parent.sig}, which is unfinished and has no job (its state is {state}). "
+        "Finish it first, or give the path of one of its checkpoint files."
+    )
 
 
 def _folder_of(project: Project, key: str, source: str, coming: Collection[str]) -> Path:
@@ -77,7 +105,9 @@ def hold_for_parent(project: Project, wanted: Wanted, coming: Collection[str], p
     `coming` are the signatures that the same command wants, and `planned` those that it is about to submit. A parent
     among them holds up its children only, not the whole command.
     """
-    for key in ("continue_from", "resume_from"):
+    if project.main and wanted.kind == TRAIN:
+        return _hold_of_main(project, wanted, coming, planned)
+    for key in KEYS:
         source = getattr(wanted.settings, key, None)
         if source is None or (not wanted.cleared and list_checkpoints(wanted.xp.folder)):
             continue
@@ -94,7 +124,7 @@ def hold_for_parent(project: Project, wanted: Wanted, coming: Collection[str], p
                 f"{key}={source} has nothing to load: it is not a checkpoint of orch, or an XP. "
                 "Give a signature, or a checkpoint's folder."
             )
-        if (state := _idle_state(parent)) is None:
+        if (state := _idle_state(parent, coming)) is None:
             return FOR_PARENT
         if why := _why_refused(key, folder, state):
             if parent.sig in coming:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from .. import records
+from ..experiment.attempt import Variable
 from ..experiment.paths import data_path
 from . import fingerprints
 from .data import Data
@@ -69,9 +70,12 @@ class AtHand:
                 yield Change(DATA, name, now, f"the data in {name} has changed")
 
 
-def variable_changes(inputs: Inputs, values: Mapping[str, str | None] | None = None) -> Iterator[Change]:
-    """Against this process's environment, or else these digests. An unset variable without a default tells nothing."""
-    for name, (recorded, default) in inputs.variables.items():
-        now = (fingerprints.of_variable(name) or default) if values is None else values.get(name)
-        if now and now != recorded:
+def variable_changes(inputs: Inputs, others: Mapping[str, Variable] | None = None) -> Iterator[Change]:
+    """Against this process's environment, or else `others`. An unset variable without a default tells nothing."""
+    for name, recorded in inputs.variables.items():
+        if others is not None:
+            now = others[name]["value"] if name in others else None
+        else:
+            now = (fingerprints.of_variable(name) or recorded["default"]) if fingerprints.counts(name) else None
+        if now and now != recorded["value"]:
             yield Change(VARIABLE, name, now, f"${name} has another value")

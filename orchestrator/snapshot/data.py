@@ -3,6 +3,7 @@
 import glob
 import hashlib
 import os
+import stat
 from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,11 +13,17 @@ from .fingerprints import digest, meaning
 
 MAX_NAMES = 50_000
 """No further subfolder is listed once so many files are known."""
-MAX_FILES = 1000
-"""Of more files than this, all count by name, and so many by content."""
+MAX_SIZES = 10_000
+"""Of more files than this, all count by name, and an even sample of so many by size."""
+MAX_CONTENTS = 1000
+"""And so many of those by content."""
 MAX_BYTES = 64 << 20
 """Of more content than this, evenly spaced blocks are read."""
 BLOCKS = 16
+
+
+def _evenly(files: list[str], most: int) -> list[str]:
+    return files if len(files) <= most else [files[number * len(files) // most] for number in range(most)]
 
 
 def _files_under(top: str, store: Path) -> list[str]:
@@ -64,9 +71,10 @@ class Data:
             files = sorted(glob.glob(str(path), recursive=True))
             base = os.path.commonpath(files) if files else ""
         sample = {}
-        for file in files[:: len(files) // MAX_FILES + 1]:
-            if os.path.isfile(file):  # Reading a pipe would take from the job.
-                sample[file] = os.stat(file)
+        for file in _evenly(files, MAX_SIZES):
+            with suppress(FileNotFoundError):
+                if stat.S_ISREG((status := os.stat(file)).st_mode):  # Reading a pipe would take from the job.
+                    sample[file] = status
         return cls([file[len(base) :] for file in files], sample) if sample else None
 
     def stamp(self) -> str:
@@ -77,12 +85,13 @@ class Data:
     def fingerprint(self) -> str:
         """The stamp, and a digest of the names, sizes and content."""
         contents, left = {}, MAX_BYTES
-        smallest_first = sorted(self.sample, key=lambda file: self.sample[file].st_size)
+        smallest_first = sorted(_evenly(list(self.sample), MAX_CONTENTS), key=lambda file: self.sample[file].st_size)
         for done, file in enumerate(smallest_first):
-            size, allowance = self.sample[file].st_size, left // (len(self.sample) - done)
-            contents[file] = size, _read(file, size, allowance)
+            size, allowance = self.sample[file].st_size, left // (len(smallest_first) - done)
+            contents[file] = _read(file, size, allowance)
             left -= min(size, allowance)
-        return f"{self.stamp()} {digest(repr((self.names, [contents[file] for file in self.sample])))}"
+        files = [(status.st_size, contents.get(file)) for file, status in self.sample.items()]
+        return f"{self.stamp()} {digest(repr((self.names, files)))}"
 
     def content(self, recorded: str) -> str:
         """The digest that decides, taken from the recorded fingerprint if no file has been touched since."""

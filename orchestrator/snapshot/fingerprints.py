@@ -11,11 +11,11 @@ from typing import Any
 from .. import records
 from ..errors import RecordError
 from ..experiment import checkpoints, envfile
+from ..experiment.attempt import Variable
 from ..secrets.variables import URL_PASSWORD, is_credential
 
 _VARIABLE = re.compile(r"(?<!\\)\$\{ *oc\.env: *([\w.-]+) *(?:, *(\$\{|[^}]*))?")
-_ANY_VALUE = "0a1b2c3d4e5f6g7h8i9j"
-"""For an unset variable, whose name alone must tell whether it is a credential."""
+_REACHES_OUT = re.compile(rb"searchpath|^defaults:.*\$\{oc\.env|^ *- [\w/@. ]+: .*\$\{oc\.env", re.MULTILINE)
 
 
 def digest(content: bytes | str) -> str:
@@ -64,16 +64,27 @@ def meaning(fingerprint: str) -> str:
     return fingerprint.partition(" ")[2]
 
 
-def of_config_files(folders: Iterable[Path], store: Path) -> str:
-    """Of every YAML file in these folders. While it stays the same, so do the defaults."""
+def of_config_files(folders: Iterable[Path], store: Path) -> str | None:
+    """Of every YAML file in these folders. While it stays the same, so do the defaults.
+
+    None if that can't be said, since they reach other folders or let a variable choose a group's option.
+    """
     parts = []
     for top in folders:
         for folder, inner, names in os.walk(top, followlinks=True):
             inner[:] = sorted(name for name in inner if name[0] != "." and Path(folder, name) != store)
             for name in sorted(name for name in names if name.endswith(".yaml")):
                 with suppress(OSError):
-                    parts += [folder[len(str(top)) :], name, digest(records.read_bytes(f"{folder}/{name}"))]
+                    text = records.read_bytes(f"{folder}/{name}")
+                    if _REACHES_OUT.search(text):
+                        return None
+                    parts += [folder[len(str(top)) :], name, digest(text)]
     return digest("\0".join(parts))
+
+
+def counts(name: str) -> bool:
+    """Whether a variable's present value is an input. A credential isn't, nor is what describes a running job."""
+    return not (envfile.describes_a_job(name) or is_credential(name, _value(name) or ""))
 
 
 def _value(name: str) -> str | None:
@@ -86,13 +97,13 @@ def of_variable(name: str) -> str | None:
     return None if value is None else digest(value)
 
 
-def of_variables(config_text: str) -> dict[str, list[str | None]]:
-    """For each variable that a config reads, the digests of its value and of its default. Credentials are left out."""
-    found: dict[str, list[str | None]] = {}
+def of_variables(config_text: str) -> dict[str, Variable]:
+    """Of each that a config reads."""
+    found = {}
     for name, default in ((match[1], match[2]) for match in _VARIABLE.finditer(config_text)):
-        if not (envfile.describes_a_job(name) or is_credential(name, _value(name) or _ANY_VALUE)):
+        if counts(name):
             unset = None if default is None else digest(default.strip().strip("'\""))
-            found[name] = [of_variable(name) or unset, unset]
+            found[name] = Variable(value=of_variable(name) or unset, default=unset)
     return found
 
 

@@ -1,8 +1,9 @@
 """The record of what made a result, and of the changes that its owner has said don't matter."""
 
+import itertools
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,7 +12,7 @@ from typing import NamedTuple, TypedDict
 
 from .. import records
 from ..errors import RecordError
-from ..experiment.attempt import TRAIN, Attempt
+from ..experiment.attempt import TRAIN, Attempt, Variable
 from ..experiment.checkpoints import list_checkpoints
 from ..experiment.config import Config, leaves
 from ..experiment.drift import Drift, describe
@@ -26,7 +27,11 @@ KEPT = "kept.json"
 CODE, DATA, VARIABLE, PARENT, MIXED = "code", "data", "variable", "parent", "mixed"
 DEFAULT, KEY = "default", "key"
 """A default that has another value, and one that was added or removed."""
-_SAVED_STATE = re.compile(r"checkpoint|ckpt|\.(th|pt|pth|safetensors|pkl|npz)$")
+_SAVED_STATE = re.compile(
+    r"checkpoint|ckpt|state|progress|resume|\.(th|pt|pth|bin|safetensors|pkl|pickle|joblib|npz|msgpack|h5|keras)$"
+)
+_ORCHS_FOLDERS = ("attempts", "evaluations", "annotations")
+_MAX_DEPTH = 4
 
 
 class Parent(TypedDict):
@@ -49,7 +54,7 @@ class Inputs:
     code: dict[str, str] = field(default_factory=dict)
     """The fingerprint of each project file that was imported."""
     data: dict[str, str] = field(default_factory=dict)
-    variables: dict[str, list[str | None]] = field(default_factory=dict)
+    variables: dict[str, Variable] = field(default_factory=dict)
     defaults: str | None = None
     """A digest of the frozen config without the keys that overrides set."""
     config_files: list[str] | None = None
@@ -57,6 +62,8 @@ class Inputs:
     parent: Parent | None = None
     snapshot: str | None = None
     """The snapshot that holds the code."""
+    main: str | None = None
+    """That of `[tool.orch]`."""
     mixed: list[Mix] = field(default_factory=list)
     made_nothing: bool = False
     """Of an attempt: it left the XP's results as it found them."""
@@ -150,29 +157,30 @@ def added_keys(before: Config, now: Config, drift: Drift) -> list[Change]:
     ]
 
 
-def config_files_of(project: Project, folder: str) -> list[str]:
+def config_files_of(project: Project, folder: str) -> list[str] | None:
     """For `Inputs.config_files`. orch's own config files count too, since it lends its recipes to projects."""
     folders = [project.root / folder, builtin_root() / "config"]
-    return [folder, of_config_files(folders, project.store.folder)]
+    fingerprint = of_config_files(folders, project.store.folder)
+    return [folder, fingerprint] if fingerprint else None
 
 
-def parent_source(source: Path, child: XP) -> str:
-    """For `Parent.source`."""
-    return str(source.relative_to(child.folder.parent) if source.is_relative_to(child.folder.parent) else source)
-
-
-def parent_xp(source: Path) -> XP:
-    """The XP that a parent's folder is, or lies in."""
-    above = [folder.parent for folder in (source, source.parent) if folder.name == "checkpoints"]
-    return XP(above[0] if above else source)
+def _files_like_checkpoints(xp: XP) -> Iterator[Path]:
+    for top, folders, names in os.walk(xp.folder):
+        folder = Path(top).relative_to(xp.folder)
+        is_deep = len(folder.parts) >= _MAX_DEPTH
+        folders[:] = (
+            [] if is_deep else sorted(name for name in folders if name[0] != "." and name not in _ORCHS_FOLDERS)
+        )
+        for name in sorted(names):
+            if _SAVED_STATE.search(str(folder / name)) and not name.endswith((".log", ".yaml", ".py")):
+                yield Path(top, name)
 
 
 def saved_state(xp: XP, has_main: bool) -> list[Path]:
     """What a next attempt would go on from. A `main` keeps its state as it likes, so its files' names have to tell."""
     found = list_checkpoints(xp.folder)
     if has_main:
-        named = [xp.folder / name for name in sorted(records.names_in(xp.folder)) if _SAVED_STATE.search(name)]
-        found += [path for path in named if os.path.isfile(path) or records.names_in(path)]
+        found += itertools.islice(_files_like_checkpoints(xp), 1000)
         with suppress(RecordError):
             found += [xp.folder / "history.json"] * bool(xp.history())
     return found

@@ -11,9 +11,9 @@ from ..errors import OrchError, RecordError, UsageError
 from ..experiment.attempt import TRAIN
 from ..experiment.store import Store
 from ..experiment.xp import CONFIG, XP
+from ..snapshot.parents import KEYS
 from .names import name_of
 
-KEYS = ("continue_from", "resume_from")
 MAX_ANCESTORS = 200
 _SET_IN_CONFIG = re.compile(r"^(continue|resume)_from: (?!null$)", re.MULTILINE)
 _IN_XP = re.compile(r"(.*/xps/[0-9a-f]{8,40})(/.*)?", re.DOTALL)

@@ -165,7 +165,7 @@ def report(status: Status, project: Project | None = None) -> str:
     best = (status.pulse and status.pulse.best) or {}
     attempts, more = in_order(status["attempts"]), details(status, project)
     usage = {(one["kind"], one["number"]): one for one in more["usage"]}
-    own = [one for one in attempts if one["kind"] == status.kind or not mode_of(one["kind"])]
+    own = [one for one in attempts if one["kind"] == status.kind]
     facts = [
         ("sig", status.sig),
         ("name", status.name),

@@ -118,7 +118,7 @@ def closing_notes(xps: Sequence[Counted], shown: int) -> list[str]:
     if drifted := sum(bool(xp.drift) for xp in xps):
         if shown < len(xps):
             notes.append(f"{count(drifted, 'XP')} {'has' if drifted == 1 else 'have'} drifted")
-        notes.append("Ways out of drift: --on-drift keep, --on-drift accept, --clear, or a label=...")
+        notes.append("Ways out of drift: --on-stale redo or keep, --on-drift accept, or a label=...")
     if shown < len(xps):
         notes += _by_reason(xps)
         notes.append(f"Showing {shown:,} of {len(xps):,} XPs. --all prints every row, and --json every record.")

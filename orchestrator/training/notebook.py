@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from omegaconf import OmegaConf
@@ -28,6 +29,8 @@ from .solver_class import load_solver_class
 from .weights import assign, weights_of
 
 logger = logging.getLogger(__name__)
+
+_STAGES = ("measure", "valid", "evaluate", "generate", "predict_batch")
 
 Overrides = Mapping[str, Any] | Sequence[str] | None
 
@@ -100,7 +103,8 @@ def get_solver_from_xp(
         config["fsdp"]["use"] = False
     run = Run(xp, project.root, project.profile.paths)
     ignored = (ignore_state_keys,) if isinstance(ignore_state_keys, str) else tuple(ignore_state_keys)
-    with importing_from(own.snapshot_to_import() if code == "own" else None, project.root):
+    snapshot, modules = own.snapshot_to_import() if code == "own" else None, dict[str, ModuleType]()
+    with importing_from(snapshot, project.root, modules):
         import_modules(project.root, own.imports if code == "own" else project.imports)
         cfg = runtime_config(overlay(config, changes), run)
         device = resolve_device(load_settings(cfg).device)
@@ -118,6 +122,8 @@ def get_solver_from_xp(
             )
         if best:
             assign(weights_of(solver.model), best)
+    for stage in _STAGES if snapshot else ():  # They may import more.
+        setattr(solver, stage, importing_from(snapshot, project.root, modules)(getattr(solver, stage)))
     solver.model.eval()
     return solver
 

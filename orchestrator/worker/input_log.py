@@ -2,15 +2,14 @@
 
 import dataclasses
 import logging
+import math
 import os
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from types import ModuleType
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from .. import records
 from ..errors import RecordError
@@ -30,19 +29,17 @@ from ..snapshot.inputs import (
     Inputs,
     Mix,
     Parent,
-    parent_source,
     read_inputs,
     saved_state,
     without_kept,
 )
+from ..snapshot.parents import of_parent, parent_of_main, parent_source
 from .endings import RunFailure
 from .reads import Reads
 
 logger = logging.getLogger(__name__)
 
 LOOK_SECONDS = 1.0
-_as_imported: WeakKeyDictionary[ModuleType, tuple[object, str]] = WeakKeyDictionary()
-"""A notebook goes on running a module as it first imported it, whatever its file says by a later run."""
 
 
 def _texts(value: Any) -> Iterator[str]:
@@ -78,6 +75,8 @@ class InputLog:
         """The XP's record as this attempt found it, and in `_carried`, what of it holds for the work to come."""
         self._carried = Inputs()
         self._results: object = None
+        self._first_epoch: str | None = None
+        """Of the history that a `main` is about to mix."""
         self._refused: list[Change] = []
         self._stored: dict[Path, Inputs] = {}
         self._first_looks: dict[str, Data | None] = {}
@@ -90,9 +89,14 @@ class InputLog:
         for key in ("datasource", *self._request.data_keys):
             for path in _paths_in(config, key):
                 self._reads.note_data(path)
+        self._results = self._results_now()
         if self._request.kind == TRAIN:
             self._own.defaults = defaults_digest(self._xp, self._request.choices)
             self._go_on_from(self._xps_record(), self._request.changed_defaults)
+            self._own.main = self._request.main
+        named = parent_of_main(config, Store.of(self._xp)) if self._request.main and not self._request.task else None
+        if named and not self._carried.parent:
+            self._own.parent = Parent(source=named[1].sig, checkpoint=of_parent(named[1].folder))
         self.check()
         self._thread.start()
 
@@ -161,37 +165,44 @@ class InputLog:
         self._earlier, self._results, self._carried = earlier, self._results_now(), Inputs()
         if earlier is None or not (is_restored or saved_state(self._xp, bool(self._request.main))):
             return
-        values = {name: value for name, (value, _) in self._own.variables.items()}
         found = [*self._at_hand.code_changes(earlier), *self._at_hand.data_changes(earlier)]
-        changes = without_kept(self._xp.folder, [*found, *variable_changes(earlier, values)])
+        changes = without_kept(self._xp.folder, [*found, *variable_changes(earlier, self._own.variables)])
         if earlier.defaults != self._own.defaults:
             changes += [Change(DEFAULT, "", "", cause) for cause in changed_defaults]
         self._refused = [change for change in changes if change.kind not in self._request.may_change]
-        code = {name: fingerprint for name in earlier.code if (fingerprint := self._fingerprint(name))}
+        sources = {name: self._at_hand.source(name) for name in earlier.code}
+        code = {name: self._fingerprint(name, source) for name, source in sources.items() if source is not None}
         self._carried = Inputs(code, earlier.data, parent=earlier.parent, mixed=list(earlier.mixed))
         for name in earlier.data:
             self._reads.note_data(name)
         if changes and not self._refused:
             mix = Mix(since=self._since(), causes=[change.cause for change in changes])
             self._carried.mixed.append(mix)
+            history = self._xp.history() if self._request.main else []
+            self._first_epoch = repr(history[:1]) if history else None
             logger.warning("This XP is mixed from %s on: %s.", mix["since"], ", ".join(mix["causes"]))
 
-    def _fingerprint(self, name: str, module: ModuleType | None = None) -> str | None:
-        spec = module and object.__getattribute__(module, "__dict__").get("__spec__")
-        if module is not None and module in _as_imported and _as_imported[module][0] is spec:
-            return _as_imported[module][1]
-        if (source := self._at_hand.source(name)) is None:
-            return None
+    def _fingerprint(self, name: str, source: bytes) -> str:
         known = self._earlier.code.get(name, "") if self._earlier else ""
-        fingerprint = known if known.startswith(fingerprints.digest(source)) else fingerprints.of_code(source)
-        if module is not None:
-            _as_imported[module] = spec, fingerprint
-        return fingerprint
+        return known if known.startswith(fingerprints.digest(source)) else fingerprints.of_code(source)
+
+    def _look_at_code(self) -> None:
+        for name, source in self._reads.new_sources():
+            self._own.code[name] = self._fingerprint(name, source)
+            if self._request.code_copy and source != self._at_hand.source(name):
+                self._own.snapshot = None  # The project was edited between the copy and the import.
+
+    def _has_started_over(self) -> bool:
+        """Whether a `main` has put a new history in the place of the one that it could have gone on with."""
+        with suppress(RecordError):
+            return self._first_epoch is not None and repr(self._xp.history()[:1]) not in (self._first_epoch, "[]")
+        return False
 
     def _look_at_data(self, is_last: bool) -> None:
         """Until training begins, files that appear are taken for what the attempt has downloaded or prepared."""
-        is_training = self._report.get("step") != self._report.get("first_step")
-        looks_again = self._next_look != float("inf") and (is_last or is_training or time.monotonic() > self._next_look)
+        has_stepped = self._report.get("step") != self._report.get("first_step")
+        is_training = has_stepped or self._next_look == math.inf or self._results != self._results_now()
+        looks_again = self._next_look != math.inf and (is_last or is_training or time.monotonic() > self._next_look)
         for name in list(self._reads.data):
             if name in self._first_looks and not looks_again:
                 continue
@@ -203,7 +214,7 @@ class InputLog:
                     self._own.data[name] = known if known.startswith(now.stamp()) else now.fingerprint()
         if looks_again:
             elapsed = (time.time_ns() - self._started_ns) / 1e9
-            self._next_look = float("inf") if is_training else time.monotonic() + max(5, elapsed)
+            self._next_look = math.inf if is_training else time.monotonic() + max(5, elapsed)
 
     def _store(self, folder: Path, inputs: Inputs) -> None:
         inputs = dataclasses.replace(
@@ -215,9 +226,7 @@ class InputLog:
 
     def _update(self, is_last: bool = False) -> None:
         with self._lock:
-            for name, module in self._reads.new_modules():
-                if name not in self._own.code and (fingerprint := self._fingerprint(name, module)):
-                    self._own.code[name] = fingerprint
+            self._look_at_code()
             self._look_at_data(is_last)
             self._store(self._attempt.folder, self._own)
             if self._request.kind != TRAIN:
@@ -226,6 +235,8 @@ class InputLog:
             if written and (found := self._xps_record()) and found != written:  # The mirror's has taken its place.
                 self._stored[self._xp.folder] = found
                 self._go_on_from(found, ["its defaults have changed"], is_restored=True)
+            if self._has_started_over():
+                self._carried, self._first_epoch = Inputs(), None
             if not self._refused:
                 own, carried = self._own, self._carried
                 merged = dataclasses.replace(own, code=carried.code | own.code, data=carried.data | own.data)

@@ -9,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 
 from . import patches
-from .redirect import PROJECT_VARIABLE, SNAPSHOT_VARIABLE, Redirect
+from .redirect import PROJECT_VARIABLE, SNAPSHOT_VARIABLE, Redirect, active
 from .switch import use_snapshot
 
 _STAYING = ("orchestrator", "__main__")
@@ -46,20 +46,22 @@ def _restore_variables(before: dict[str, str | None]) -> None:
 
 
 @contextmanager
-def importing_from(snapshot: Path | None, root: Path) -> Iterator[None]:
-    """With None, nothing changes. What was built inside keeps its code afterwards."""
-    if snapshot is None:
+def importing_from(snapshot: Path | None, root: Path, modules: dict[str, ModuleType] | None = None) -> Iterator[None]:
+    """With None, nothing changes. `modules` keeps what was imported inside, for the next time."""
+    current = active()
+    if snapshot is None or (current and current.orch_snapshot == str(snapshot)):
         yield
         return
-    redirect = Redirect(str(root), str(snapshot))
+    redirect, modules = Redirect(str(root), str(snapshot)), {} if modules is None else modules
     with ExitStack() as stack:
         variables = (SNAPSHOT_VARIABLE, PROJECT_VARIABLE, "PYTHONPATH")
         stack.callback(_restore_variables, {name: os.environ.get(name) for name in variables})
         stack.callback(sys.modules.update, _take_out(redirect))
-        stack.callback(_take_out, redirect)
+        stack.callback(lambda: modules.update(_take_out(redirect)))
         stack.callback(sys.path_importer_cache.clear)
         _allow_registering_again(stack)
         use_snapshot(redirect)
         stack.callback(sys.meta_path.remove, redirect)
         stack.callback(sys.path_hooks.remove, redirect)
+        sys.modules.update(modules)
         yield

@@ -23,8 +23,6 @@ if TYPE_CHECKING:
     from typing import Any
 
 SNAPSHOT_VARIABLE, PROJECT_VARIABLE = "ORCH_JOB_SNAPSHOT", "ORCH_JOB_PROJECT"
-READS_VARIABLE = "ORCH_JOB_READS"
-"""The file in which a Python that a job has started names the modules that it takes from the snapshot."""
 RECORD = ".orch-snapshot.json"
 FORMAT = 2
 
@@ -65,7 +63,6 @@ class Redirect:
         self.partial, self.live = bool(record["partial"]), set(record["live"])
         store = os.path.dirname(os.path.dirname(snapshot))
         self._not_code = [os.path.join(store, "snapshots"), os.path.join(store, "xps")]
-        self.reads_file: str | None = None
         self._real_folders: dict[str, str] = {}
         self._installations: dict[str, bool] = {}
 
@@ -110,12 +107,6 @@ class Redirect:
         name = _relative(path, self.orch_snapshot)
         return None if name is None else os.path.join(self.root, name)
 
-    def note_read(self, path: str | None) -> None:
-        name = _relative(path, self.orch_snapshot) if path else None
-        if name and self.reads_file:
-            with suppress(OSError), open(self.reads_file, "a", encoding="ascii") as file:
-                file.write(json.dumps(["code", name]) + "\n")
-
     def _ordinary_finder(self, folder: str) -> Any:
         for hook in sys.path_hooks:
             if hook is not self:
@@ -152,7 +143,6 @@ class Redirect:
             return self._passed_over(name, path) if self.live else None
         origin = spec.origin if spec.has_location else None
         copy = self.copy_of(origin) if origin else None
-        self.note_read(copy or origin)
         if copy is None:
             return spec
         if not os.path.exists(copy):
@@ -226,8 +216,6 @@ def follow_parent() -> None:
         sys.stderr.write(f"error: The job's code snapshot can't be read: {error}. Submit it again with --retry.\n")
         os._exit(1)
     script = redirect.copy_of(sys.argv[0]) if at > 0 and command[at:] == sys.argv and sys.argv[0] != "-" else None
-    redirect.reads_file = os.environ.get(READS_VARIABLE)
     if script and os.path.isfile(script):
-        redirect.note_read(script)
         os.execv(sys.executable, [sys.executable, *command[1:at], script, *sys.argv[1:]])
     redirect.install()

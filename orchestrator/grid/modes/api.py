@@ -25,7 +25,7 @@ from ...experiment.stored import with_overrides
 from ...text import say, shorten, some
 from ...tracking.lookup import ProjectLike
 from ...tracking.report import failure_text
-from ...tracking.staleness import OwnCode
+from ...tracking.staleness import OwnCode, Today
 from ...tracking.status import Status
 from ...worker.context import Run
 from ...worker.own_code import importing_from
@@ -103,6 +103,8 @@ class _Call:
         if status.state == State.COMPLETED and status.attempt:
             if (done := records.read(status.attempt.folder / RESULT, Done)) is None:
                 raise OrchError(f"{what} ended without a result, as after sys.exit(). See {status.attempt.log()}.")
+            for cause in Today(self.project).of_evaluation(status.sig, done) if self.own_code else ():
+                say(f"It ran the XP's own code, and is stale: {cause}. --code today runs the project's.")
             return _result(status.sig, str(status.state), status.job_id, done)
         if status.state == State.FAILED:
             if status.reason == "bad config" and status.ending and status.ending.message:

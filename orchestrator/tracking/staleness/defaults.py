@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from ...errors import UsageError
 from ...experiment.comparison import compare
 from ...experiment.compose import Composer
+from ...experiment.config import from_yaml, value_at
 from ...experiment.overrides import key_of
 from ...experiment.twins import forced
 from ...experiment.xp import XP
+from ...snapshot.fingerprints import digest
 from ...snapshot.inputs import KEY, Change, added_keys, drift_changes
 from ...text import shorten
 
@@ -24,11 +26,19 @@ def default_changes(composer: Composer, xp: XP) -> list[Change]:
     try:
         composed = composer.compose(list(_overrides_for_today(composer, xp)))
     except UsageError as error:
-        return [Change(KEY, "", "", f"its overrides no longer fit the config files: {shorten(str(error), 200)}")]
-    drift, _ = compare(composer, composed, xp, xp.last_run()[1])
+        cause = f"its overrides no longer fit the config files: {shorten(str(error), 200)}"
+        return [Change(KEY, "", digest(cause), cause)]
+    last = xp.last_run()[1]
+    drift, _ = compare(composer, composed, xp, last)
     frozen = xp.frozen_config() or {}
     removed = [
         Change(KEY, gone.name, "", f"{gone.name} is no longer among the defaults")
         for gone in added_keys(composed.config, frozen, drift)
     ]
-    return [*drift_changes(drift), *added_keys(frozen, composed.frozen, drift), *removed]
+    given = from_yaml(last.config) if last else {}  # It has the keys that were excluded then.
+    added = [
+        new
+        for new in added_keys(frozen, composed.frozen, drift)
+        if value_at(given, new.name) != value_at(composed.frozen, new.name)
+    ]
+    return [*drift_changes(drift), *added, *removed]

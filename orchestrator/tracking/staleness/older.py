@@ -12,7 +12,8 @@ from ...experiment.attempt import TRAIN, Attempt
 from ...experiment.project import Project
 from ...experiment.xp import XP
 from ...snapshot import fingerprints
-from ...snapshot.inputs import Inputs, Parent, made_nothing, parent_source
+from ...snapshot.inputs import Inputs, Parent, made_nothing
+from ...snapshot.parents import parent_source
 from ..comparing.trees import Tree, Unavailable, git_tree, snapshot_tree
 from ..lineage import is_named_in, lineage_of
 from ..ran_with import Code
@@ -103,4 +104,4 @@ class Older:
         alike = (request.snapshot or request.token, attempts[-1].request.snapshot, request.choices, shape, request.kept)
         parent = _parent(xp) if is_named_in(request.config) else None
         defaults = fingerprints.digest(ascii(alike))
-        return Inputs(self._code[key], defaults=defaults, parent=parent, snapshot=request.snapshot)
+        return Inputs(self._code[key], defaults=defaults, parent=parent, snapshot=request.snapshot, main=request.main)

@@ -40,7 +40,10 @@ class OwnCode:
         today = Today(project)
         inputs = today.inputs(xp) or Inputs()
         differing = [change.name for change in today.at_hand.code_changes(inputs)]
-        return cls(project, xp.sig, request_with_code(project, xp, inputs, is_asked_for), differing)
+        request = request_with_code(project, xp, inputs, is_asked_for)
+        if is_asked_for and not (request or inputs.code):
+            raise UsageError(f"The code that trained XP {xp.sig} is not on record, so only today's can be used.")
+        return cls(project, xp.sig, request, differing)
 
     @property
     def imports(self) -> list[str]:

@@ -18,6 +18,7 @@ from ...experiment.xp import XP
 from ...snapshot import fingerprints
 from ...snapshot.changes import AtHand, variable_changes
 from ...snapshot.inputs import (
+    CODE,
     CURRENT,
     INPUTS,
     KEPT,
@@ -30,10 +31,10 @@ from ...snapshot.inputs import (
     Parent,
     config_files_of,
     drift_changes,
-    parent_xp,
     read_inputs,
     without_kept,
 )
+from ...snapshot.parents import of_parent, parent_xp
 from ...text import shorten
 from ..status import Status
 from .cache import cached
@@ -60,7 +61,7 @@ class Today:
         """By its text, and by its digest."""
         self._by_defaults: dict[str, list[Change]] = {}
         self._parents: dict[str, Finding] = {}
-        self._config_files: dict[str, list[str]] = {}
+        self._config_files: dict[str, list[str] | None] = {}
 
     @cached_property
     def at_hand(self) -> AtHand:
@@ -116,10 +117,11 @@ class Today:
         return self._by_record[text]
 
     def of_evaluation(self, sig: str, done: Done) -> list[str]:
-        """What has changed under a result of `orch eval`. Its code counts only if that was not the XP's own."""
+        """What has changed under a result of `orch eval`. Code that training ran too is the XP's own affair."""
         with suppress(RecordError):
             if done.attempt and (inputs := read_inputs(f"{self._xps}/{sig}/attempts/{done.attempt}")):
-                code = self.at_hand.code_changes(inputs) if done.code == "today" else ()
+                trained = read_inputs(f"{self._xps}/{sig}") if done.code == "own" else None
+                code = [one for one in self.at_hand.code_changes(inputs) if not (trained and one.name in trained.code)]
                 changes = without_kept(f"{self._xps}/{sig}", [*code, *self.at_hand.data_changes(inputs)])
                 return [change.cause for change in changes]
         return []
@@ -136,6 +138,8 @@ class Today:
 
     def _judge(self, inputs: Inputs, xp: XP) -> Finding:
         code = list(self.at_hand.code_changes(inputs))
+        if inputs.defaults and inputs.main != self._project.main and not self._project.is_dora:
+            code.append(Change(CODE, "[tool.orch] main", str(self._project.main), "[tool.orch] main has changed"))
         changes = [*code, *self.at_hand.data_changes(inputs), *variable_changes(inputs)]
         changes += self._default_changes(inputs, xp, code)
         if inputs.parent:
@@ -145,7 +149,7 @@ class Today:
             changes.append(Change(MIXED, mix["since"], fingerprints.digest(cause), cause))
         return Finding(changes, inputs.mixed[0]["since"] if inputs.mixed else None)
 
-    def _config_files_now(self, folder: str) -> list[str]:
+    def _config_files_now(self, folder: str) -> list[str] | None:
         if folder not in self._config_files:
             self._config_files[folder] = config_files_of(self._project, folder)
         return self._config_files[folder]
@@ -163,12 +167,20 @@ class Today:
 
         try:
             files = self._config_files_now(self._config_folder(inputs))
-            if files == inputs.config_files:
+            if files and files == inputs.config_files:
                 return []
-            found = cached((str(self._project.root), inputs.defaults, files, code), _Changes, compose)
+            key = (str(self._project.root), inputs.defaults, files, code)
+            found = cached(key, _Changes, compose) if files else compose()
             changes = [Change(*change) for change in found.changes]
         except OrchError as error:
-            changes = [Change(KEY, "", "", f"today's defaults can't be read: {shorten(str(error), 200)}")]
+            changes = [
+                Change(
+                    KEY,
+                    "",
+                    fingerprints.digest(str(error)),
+                    f"today's defaults can't be read: {shorten(str(error), 200)}",
+                )
+            ]
         self._by_defaults[inputs.defaults] = changes
         return changes
 
@@ -186,7 +198,7 @@ class Today:
         label = xp.sig if is_here else str(source)
         if not os.path.isdir(xp.folder):
             return
-        now = fingerprints.of_checkpoint(source)
+        now = of_parent(source)
         if now is None and source != xp.folder:  # Retention has taken the checkpoint, which is no change.
             training = (fingerprints.of_checkpoint(xp.folder) or "").partition(" ")[0]
             now = parent["checkpoint"] if str(parent["checkpoint"]).startswith(f"{training} ") else None

@@ -9,7 +9,7 @@ from ...errors import OrchError, RecordError, UsageError
 from ...experiment.checkpoints import checkpoints_at
 from ...experiment.paths import data_path
 from ...experiment.settings import Settings
-from ...snapshot.inputs import parent_xp
+from ...snapshot.parents import parent_xp
 from ...worker.context import Run
 from ..team import Team
 from .origin import Loaded, describe_loaded

@@ -17,6 +17,8 @@ def _run(name: str, path: str) -> ModuleType:
 
 if "ORCH_JOB_SNAPSHOT" in os.environ:
     _run("_orch_redirect", os.path.join(os.path.dirname(_HERE), "redirect.py")).follow_parent()
+if "ORCH_JOB_READS" in os.environ and os.path.basename(sys.argv[0]) != "orch":
+    _run("_orch_loads", os.path.join(_HERE, "orch_loads.py")).report_to_attempt()
 
 # This file hides the sitecustomize of the system or the user, which must still run.
 _later = sys.path[sys.path.index(_HERE) + 1 :] if _HERE in sys.path else []
