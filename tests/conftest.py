@@ -132,6 +132,8 @@ def _sandbox(sandbox, monkeypatch):
     monkeypatch.chdir(sandbox.root)
     yield sandbox
     sandbox.close()
+    for name in ("plain", "probe"):  # The next test's project has modules of these names too.
+        sys.modules.pop(name, None)
 
 
 @pytest.fixture

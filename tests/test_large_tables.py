@@ -19,9 +19,11 @@ from orchestrator.backends.base import Job, State
 from orchestrator.backends.slurm.backend import SlurmBackend
 from orchestrator.experiment import drift
 from orchestrator.experiment.attempt import Attempt, Ending, Request
+from orchestrator.experiment.project import find_project
 from orchestrator.experiment.store import Membership, Store
 from orchestrator.experiment.xp import Identity
 from orchestrator.grid import monitor
+from orchestrator.snapshot.inputs import Inputs
 from orchestrator.tracking import lookup
 from orchestrator.tracking.summary import MAX_ROWS, SUMMARY_ROWS
 from orchestrator.tracking.table import Column, build_table
@@ -74,11 +76,14 @@ class Lab:
         records.write(folder / "attempt.json", request)
         history = [{"valid": {"loss": number + 1 / epoch}} for epoch in (1, 2)]
         (folder.parent.parent / "history.json").write_text(json.dumps(history))
+        records.write(folder.parent.parent / "inputs.json", Inputs())
         if fate in ("running", "pending"):
             self.jobs[token] = Job(State(fate), "Priority", request.job_id)
         else:
             state, reason = (fate, None) if fate in ("completed", "cancelled") else ("failed", fate)
-            Attempt(folder, attempt, request).end(Ending(state, reason, reason and f"Trouble in {number}", time=1))
+            Attempt(folder, attempt, request).end(
+                Ending(state, reason, reason and f"Trouble in {number}", time=1, inputs="same")
+            )
 
     def states(self, attempts):
         self.questions += 1
@@ -214,7 +219,7 @@ def test_a_monitor_touches_only_unfinished_xps(lab):
 
     def refresh(numbers):
         lab.jobs.popitem()
-        return lookup.observe_xps(lab.store, [statuses[number].xp for number in numbers])
+        return lookup.observe_xps(find_project(), [statuses[number].xp for number in numbers])
 
     with reads() as counts, monitor.display(build_table, to_stdout=False) as show:
         monitor.watch(refresh, statuses, lambda now: (show(now), build_table(now)), interval_minutes=0)

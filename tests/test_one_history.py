@@ -2,7 +2,6 @@
 
 import json
 import subprocess
-import sys
 
 import pytest
 from in_process import orch
@@ -56,7 +55,6 @@ def test_todays_code_marks_it_as_mixed(counting, trouble, flags):
 
 
 def test_a_solver_is_mixed_from_the_step_of_its_checkpoint(project):
-    sys.modules.pop("probe", None)  # It may be another test's.
     first = orchestrator.run(["fault.action=raise", "fault.step=8"])
     wait_for(lambda: first.xp.history())
     project.write("probe.py", (project.root / "probe.py").read_text() + "MENDED = True\n")

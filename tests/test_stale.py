@@ -53,7 +53,7 @@ def test_a_job_records_its_inputs_on_every_back_end(backend, counting):
     assert [list(own[kind]) for kind in ("code", "data", "variables")] == [
         ["counting.py", "helper.py"],
         ["data.txt", "words"],
-        ["SCALE"],
+        ["SCALE", "LAB_TOKEN"],
     ]
     assert status.stale == []
     counting.write("helper.py", "VERSION = 2\n")

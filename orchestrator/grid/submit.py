@@ -117,8 +117,8 @@ class Submitter:
                             )
                         checks.require_ranks(wanted.composed, ranks)
                         wanted.settings.check_ranks(ranks)
-                        order.hold = hold_for_parent(self.project, wanted, coming, planned)
                         checks.require_ready(wanted, self.snapshot and order.code is None)
+                    order.hold = hold_for_parent(self.project, wanted, coming, planned)
             except UsageError as error:
                 problems |= dict.fromkeys(problems_of(error))
         raise_all(list(problems))

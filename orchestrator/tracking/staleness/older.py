@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from ...experiment.attempt import TRAIN, Attempt
+from ...experiment.attempt import TRAIN, Attempt, Request
 from ...experiment.project import Project
 from ...experiment.xp import XP
 from ...snapshot import fingerprints
@@ -84,6 +84,13 @@ def _has_trained(attempt: Attempt) -> bool:
     return pulse is not None and (pulse.saved_step or 0) > (pulse.first_step or 0)
 
 
+def likeness(request: Request) -> str:
+    """Equal for attempts with the same code and defaults, such as those of one sweep."""
+    keys = sorted(override.partition("=")[0] for override in request.overrides)
+    code = (request.snapshot or request.token, request.main, *_TARGET.findall(request.config))
+    return ascii((code, request.choices, keys, request.kept))
+
+
 class Older:
     def __init__(self, project: Project) -> None:
         self._project = project
@@ -100,8 +107,6 @@ class Older:
         key = (request.snapshot, request.provenance, request.main, *_TARGET.findall(request.config))
         if key not in self._code:
             self._code[key] = _code(self._project, attempt)
-        shape = sorted(override.partition("=")[0] for override in request.overrides)
-        alike = (request.snapshot or request.token, attempts[-1].request.snapshot, request.choices, shape, request.kept)
         parent = _parent(xp) if is_named_in(request.config) else None
-        defaults = fingerprints.digest(ascii(alike))
+        defaults = fingerprints.digest(likeness(request) + likeness(attempts[-1].request))
         return Inputs(self._code[key], defaults=defaults, parent=parent, snapshot=request.snapshot, main=request.main)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from ... import records
 from ...errors import BackendError, OrchError, RecordError
 from ...experiment import drift
-from ...experiment.attempt import TRAIN, folder_name
+from ...experiment.attempt import TRAIN, Request, folder_name
 from ...experiment.modes.task import Done
 from ...experiment.project import Project
 from ...experiment.xp import XP
@@ -36,6 +36,7 @@ from ...snapshot.inputs import (
 )
 from ...snapshot.parents import of_parent, parent_xp
 from ...text import shorten
+from ..lineage import is_named_in
 from ..status import Status
 from .cache import cached
 
@@ -58,7 +59,7 @@ class Today:
     def __init__(self, project: Project) -> None:
         self._project, self._xps = project, f"{project.store.folder}/xps"
         self._by_record: dict[bytes | str, Finding] = {}
-        """By its text, and by its digest."""
+        """By its text, and by whatever else stands for it."""
         self._by_defaults: dict[str, list[Change]] = {}
         self._parents: dict[str, Finding] = {}
         self._config_files: dict[str, list[str] | None] = {}
@@ -89,7 +90,7 @@ class Today:
                 status.finding = self.judge(status.sig, status.kind, status.attempt.number)
         return statuses
 
-    def judge(self, sig: str, kind: str = TRAIN, number: int = 1, digest: str | None = None) -> Finding:
+    def judge(self, sig: str, kind: str = TRAIN, number: int = 0, digest: str | None = None) -> Finding:
         """Of an XP's training, or of its attempt of another kind. `digest` is that of its record, if known.
 
         Paths are text, since this runs for every XP.
@@ -100,7 +101,7 @@ class Today:
             try:
                 finding = self._judge_record(folder, kind, number, digest)
             except FileNotFoundError:
-                finding = self._judge_older(folder) if kind == TRAIN else CURRENT
+                finding = self._judge_older(folder, number) if kind == TRAIN else CURRENT
             except (OSError, RecordError) as error:
                 finding = _unreadable(error)
         if not finding.changes or not os.access(f"{folder}/{KEPT}", os.F_OK):
@@ -126,15 +127,26 @@ class Today:
                 return [change.cause for change in changes]
         return []
 
-    def _judge_older(self, folder: str) -> Finding:
+    def _judge_older(self, folder: str, number: int) -> Finding:
+        """Of a sweep of format 1, one XP is read whole. It stands for those that ran once and have no parent."""
+        from .older import likeness
+
         if not os.access(f"{folder}/history.json", os.F_OK):
             return CURRENT
-        xp = XP(Path(folder))
         try:
-            inputs = self._older.inputs(xp)
-            return self._judge(inputs, xp) if inputs else Finding(drift_changes(drift.last_found(xp)))
+            request = records.read(f"{folder}/attempts/1/attempt.json", Request) if number == 1 else None
+            alike = likeness(request) if request and not is_named_in(request.config) else None
+            if alike and alike in self._by_record:
+                return self._by_record[alike]
+            xp = XP(Path(folder))
+            if (inputs := self._older.inputs(xp)) is None:
+                return Finding(drift_changes(drift.last_found(xp)))
+            finding = self._judge(inputs, xp)
         except RecordError as error:
             return _unreadable(error)
+        if alike:
+            self._by_record[alike] = finding
+        return finding
 
     def _judge(self, inputs: Inputs, xp: XP) -> Finding:
         code = list(self.at_hand.code_changes(inputs))
