@@ -126,6 +126,7 @@ def test_without_its_environment_a_job_waits_says_why_and_holds_up_no_other(queu
     assert waiting.state == "pending" and "is gone; `orch grid`" in waiting.reason
     assert not waiting.attempt.start()
 
+    queued.write("plain.py", "raise SystemExit('half edited')")
     _, record = queued.json("grid", "g", env={"CORPUS": "again"})
     assert [attempt["state"] for attempt in record["attempts"]] == ["unsubmitted", "completed"]
     assert environment(waiting)["CORPUS"] == "again"
@@ -157,4 +158,5 @@ def test_a_job_that_left_the_queue_just_as_its_project_moved_is_submitted_again(
     queued.root = queued.root.rename(queued.root.with_name("renamed"))
     monkeypatch.chdir(queued.root)
     assert queued.states("g")[1] == "new"
+    queued.write("plain.py", "raise SystemExit('half edited')")
     assert queued.json("grid", "g", "1")[0]["state"] == "completed"

@@ -56,6 +56,19 @@ def test_projects_share_the_gpus_under_any_name_and_a_dead_job_frees_its_own(pla
     assert environment(third)["CUDA_VISIBLE_DEVICES"] == "GPU-aa"
 
 
+def test_orch_run_takes_a_free_gpu_and_keeps_queued_jobs_off_it(plain, other, two_gpus):
+    environment(submit(other, "gate=never", "--gpus", 1))
+    plain.start("run", "gate=go")
+    [run] = wait_for(plain.statuses)
+    assert environment(run)["CUDA_VISIBLE_DEVICES"] == "1,0"
+    queued = submit(other, "x=2", "--gpus", 1)
+    wait_for_line(1)
+    assert "shares GPU 1 " in plain.orch("run", "+device=cuda:1").stderr
+    assert "shares GPU" not in plain.orch("run", "+device=cpu").stderr
+    (plain.root / "go").touch()
+    assert environment(queued)["CUDA_VISIBLE_DEVICES"] == "1"
+
+
 def test_a_wide_job_is_not_overtaken_by_later_jobs_of_another_project(plain, other, two_gpus):
     environment(submit(plain, "gate=go", "--gpus", 1))
     submit(other, "gate=never", "--gpus", 2, "+slurm.one_task_per_node=true")
@@ -106,6 +119,15 @@ def test_a_job_can_wait_for_a_job_that_it_launched_and_can_leave_one_behind(plai
     wait_for(lambda: plain.states() == ["completed", "pending", "completed", "running"])
     (plain.root / "later").touch()
     wait_for(lambda: plain.states() == ["completed"] * 4)
+
+
+def test_orch_run_can_wait_for_a_job_that_it_launched_on_its_own_gpu(plain, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7")
+    plain.write("launching.py", LAUNCHING)
+    plain.write("pyproject.toml", '[tool.orch]\nmain = "launching:main"\n')
+    plain.write("later", "")
+    plain.start("run")
+    wait_for(lambda: plain.states() == ["completed"] * 3)
 
 
 @pytest.fixture

@@ -230,7 +230,7 @@ def test_a_holder_that_comes_back_from_the_dead_cannot_write(plain):
             (current_run().xp.folder / "history.json").write_text('[{"by": "the living"}]')
         """,
     )
-    plain.orch("run")
+    plain.orch("run", "--code", "today")
     records = {path: path.read_bytes() for path in status.folder.rglob("*.json")}
     dead.send_signal(signal.SIGCONT)
     assert dead.wait() == 1

@@ -85,6 +85,7 @@ def test_an_older_folder_of_two_projects_lets_neither_delete_the_others_xps(tmp_
     assert first.project.store == second.project.store
     theirs, mine = first.add("seed=1"), second.add("seed=2")
     monkeypatch.chdir(second.root)
+    assert [status.stale for status in orchestrator.status()] == [[f"the project {first.root} trained it"], []]
     assert f"the project {first.root}" in orch("launch", "seed=1", "--clear", "--yes", status=2).stderr
     orch("gc", theirs.sig, mine.sig, "--yes")
     assert second.project.store.sigs() == [theirs.sig]

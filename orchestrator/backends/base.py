@@ -28,6 +28,7 @@ class State(StrEnum):
 
 
 BEING_SUBMITTED = "being submitted"
+MOVED = "its project moved before it started"
 GIVEN_UP = "given-up"
 """A file in a submission's folder: its launcher has stopped working on it, though it may live on in a notebook."""
 

@@ -21,7 +21,7 @@ from . import notes
 from .claims import create_xp
 from .expand import Wanted
 from .identify import find_drift, remember_drift, start_afresh, weigh_changes
-from .leftovers import tidy_up
+from .leftovers import takes_place_of_stranded, tidy_up
 from .membership import Lane, Roster
 from .plan import REPLACED, Action, Rules, Seen, decide
 from .redoing import keep_results, set_aside, stale_ancestors, starts_over
@@ -207,7 +207,8 @@ class Reconciler:
             order.code = wanted.code
             return order
         has_snapshot = earlier.snapshot and self.project.store.snapshot(earlier.snapshot).is_dir()
-        if wanted.resumption is None and action == Action.RECOVER and has_snapshot and self.rules.code != "today":
+        is_repeat = action == Action.RECOVER or (takes_place_of_stranded(wanted, status) and not self.rules.replace)
+        if wanted.resumption is None and is_repeat and has_snapshot and self.rules.code != "today":
             wanted.resumption = Resumption(Code.of(earlier))
         order.code = wanted.code
         avoided, suspects = earlier.avoided * (action == Action.RECOVER or status.is_waiting), _suspects(status)

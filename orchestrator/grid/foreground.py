@@ -5,10 +5,11 @@ import os
 import pwd
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from ..backends.base import Batch, State
 from ..backends.foreground import Foreground
+from ..backends.local.outside import holding_gpus
 from ..errors import OrchError, RecordError, UsageError
 from ..experiment.attempt import TRAIN, Attempt
 from ..experiment.from_dora.records import DORA, NO_RECORD
@@ -119,7 +120,7 @@ def _acquire(
         create_xp(project, wanted)
         # Unless the XP's code has changed, the project's is the same, and a debugger can follow it.
         needs_own = wanted.resumption and (wanted.resumption.code_changes or snapshot)
-        code = (needs_own and wanted.code) or Code.today(project, snapshot, copy=True)
+        code = (needs_own and wanted.code) or Code.today(project, snapshot, keep_copy=True)
         accepts = bool(wanted.drift) and rules.on_drift == "accept"
         if claimed := claim(project, wanted, attempt, Foreground(), new_token(), 0, accepts, meeting, code):
             for note in notes.on_code([wanted]):
@@ -196,7 +197,7 @@ def run(
         )
     _await_parent(project, wanted)
     stop = StopFlag()
-    with stop.listening():
+    with stop.listening(), ExitStack() as stack:
         attempt = _acquire(project, wanted, rules, meeting, snapshot, checks)
         if attempt is None:
             status = _observe(project, wanted, rules)
@@ -204,6 +205,8 @@ def run(
             say(f"XP {status.sig} has already finished, in {status.folder}. Add {flag} to train it afresh.")
             return status
         say(f"XP {wanted.xp.sig}: {wanted.xp.folder}")
+        device = wanted.settings.device if wanted.settings else str(wanted.composed.config.get("device"))
+        stack.enter_context(holding_gpus(device, ranks, is_shared=bool(meeting)))
         if arguments is None and attempt.request.snapshot and ranks == 1:  # This process has imported today's code.
             arguments = torchrun_options.complete({"--nproc-per-node": "1"})[0]
         if arguments is None:

@@ -6,12 +6,15 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from ..backends import stranded_attempts
-from ..backends.base import State
+from ..backends.base import MOVED, State
 from ..errors import OrchError
 from ..experiment.attempt import Attempt, Ending
+from ..experiment.config import to_yaml
+from ..experiment.owners import other_owner_of_job
 from ..experiment.store import Store
 from ..tracking.status import Status
 from ..tracking.verdict import ABANDONED
+from .expand import Wanted
 from .stopping import cancel_attempts
 
 STRAY_SECONDS = 86400
@@ -38,6 +41,16 @@ def _withdraw_stranded(store: Store, statuses: Sequence[Status]) -> None:
             status.attempt.end(Ending("unsubmitted", STRANDED))
             status.state, status.reason, status.live = State.NEW, STRANDED, False
     cancel_attempts(store, stranded)
+
+
+def takes_place_of_stranded(wanted: Wanted, status: Status) -> bool:
+    """Whether the next attempt only stands in for a job that couldn't start, and so runs that job's code.
+
+    Not if the config has changed since: the old code may not fit it.
+    """
+    if status.attempt is None or status.reason not in (STRANDED, MOVED) or other_owner_of_job(status.attempt):
+        return False
+    return status.attempt.request.config == to_yaml(wanted.composed.config)
 
 
 def tidy_up(store: Store, statuses: Sequence[Status]) -> None:

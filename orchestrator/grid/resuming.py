@@ -1,8 +1,9 @@
 """How an attempt goes on from an XP's saved work: with the code that made it, unless the user asks for today's."""
 
+import copy
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..backends.base import State
 from ..errors import OrchError, RecordError, UsageError
@@ -15,6 +16,8 @@ from ..tracking.staleness import Today, request_with_code
 from ..tracking.status import Status
 from .plan import Rules
 
+MAX_COPY_MB = 10
+"""`orch run` keeps a copy after each edit, which data in the project would make dear."""
 _NEEDS_OTHER_CODE = ("exception", "bad config", "diverged", "GPU out of memory", "snapshot missing", "snapshot damaged")
 """After such a failure the XP's own code would only fail again, so to retry is to ask for today's."""
 
@@ -34,18 +37,20 @@ class Code:
         return cls(request.code, request.provenance, request.main, request.imports)
 
     @classmethod
-    def today(cls, project: Project, snapshot: bool, copy: bool = False) -> "Code":
-        """`copy` keeps the code of an attempt that runs the project as it is, to resume and evaluate it with."""
+    def today(cls, project: Project, snapshot: bool, keep_copy: bool = False) -> "Code":
+        """`keep_copy` keeps the code of an attempt that runs the project as it is, to resume and evaluate it with."""
         taken = take_snapshot(project) if snapshot else None
-        kept = _copy_of(project) if copy and not taken else None
+        kept = _copy_of(project) if keep_copy and not taken else None
         return cls(taken, record_provenance(project), project.main, project.imports, kept)
 
 
 def _copy_of(project: Project) -> str | None:
-    """The run doesn't need it, so it goes on without one."""
+    """Of a large project, only the Python files. The run doesn't need it, so it goes on without one."""
+    small = copy.copy(project)
+    small.snapshot = replace(project.snapshot, max_mb=min(MAX_COPY_MB, project.snapshot.max_mb))
     with suppress(OrchError):
-        with suppress(UsageError):  # The project is over a limit.
-            if whole := take_snapshot(project):
+        with suppress(UsageError):  # It is over a limit.
+            if whole := take_snapshot(small):
                 return whole
         return take_snapshot(project, only_modules=True)
     return None

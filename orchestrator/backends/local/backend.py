@@ -2,7 +2,6 @@
 
 import math
 import os
-import pwd
 import shlex
 import signal
 import socket
@@ -15,10 +14,11 @@ from datetime import timedelta
 from ... import processes
 from ...errors import BackendError, RecordError, UsageError
 from ...experiment.attempt import Attempt
+from ...experiment.owners import user_name
 from ...experiment.resources import Resources, seconds_of
 from ...experiment.store import Store
 from ...text import count
-from ..base import Batch, Job, State, job_environment, job_log
+from ..base import MOVED, Batch, Job, State, job_environment, job_log
 from . import hardware, inside
 from .queue import Entry, Queue, Ticket
 from .submitter import SubmitterState, forget, revive_runners, starting_runner
@@ -59,13 +59,6 @@ def _time_limit(resources: Resources) -> float:
     """In seconds. To Slurm, 0 means none."""
     extra = resources.additional_parameters
     return seconds_of(extra.get("time") or extra.get("--time") or resources.time or 0) or math.inf
-
-
-def _user_name(uid: int) -> str:
-    try:
-        return pwd.getpwuid(uid).pw_name
-    except KeyError:
-        return f"user {uid}"
 
 
 def _moved_before_start(attempt: Attempt) -> bool:
@@ -152,7 +145,7 @@ class LocalBackend:
             return None
         if is_own:
             return "the environment that it was submitted from is gone; `orch grid` submits it again"
-        return f"its runner has died; it waits for {_user_name(attempt.request.uid)} to run `orch grid`"
+        return f"its runner has died; it waits for {user_name(attempt.request.uid)} to run `orch grid`"
 
     def states(self, attempts: Sequence[Attempt]) -> list[Job | None]:
         revive_runners(self.queue)
@@ -173,7 +166,7 @@ class LocalBackend:
                 hindrance = hindrances[ticket.token]
                 jobs.append(Job(State.PENDING, hindrance or "waiting for room", job_id, is_stranded=bool(hindrance)))
             elif _moved_before_start(attempt):
-                jobs.append(Job(State.NEW, "its project moved before it started", job_id, is_whole_story=True))
+                jobs.append(Job(State.NEW, MOVED, job_id, is_whole_story=True))
             else:
                 jobs.append(None)
         return jobs
@@ -195,7 +188,7 @@ class LocalBackend:
         for stage, ticket in queued:
             attempt = attempts.get(ticket.job)
             if attempt and os.getuid() != 0 and not self._is_own(attempt, stage, ticket):
-                owner = _user_name(attempt.request.uid)
+                owner = user_name(attempt.request.uid)
                 raise UsageError(f"The job of {attempt.xp_folder.name} belongs to {owner}. Ask them to cancel it.")
 
     def cancel(self, attempts: Sequence[Attempt]) -> None:

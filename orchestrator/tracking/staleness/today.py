@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING
 from ... import records
 from ...errors import BackendError, OrchError, RecordError
 from ...experiment import drift
-from ...experiment.attempt import TRAIN, Request, folder_name
+from ...experiment.attempt import TRAIN, Ending, Request, folder_name
 from ...experiment.modes.task import Done
+from ...experiment.owners import other_project_of, record_if_mixed
 from ...experiment.project import Project
 from ...experiment.xp import XP
 from ...snapshot import fingerprints
@@ -76,6 +77,10 @@ class Today:
         return self._project.takes_flags
 
     @cached_property
+    def _may_hold_other_projects(self) -> bool:
+        return record_if_mixed(self._project.store.folder) is not None
+
+    @cached_property
     def _older(self) -> "Older":
         from .older import Older
 
@@ -131,9 +136,15 @@ class Today:
         """Of a sweep of format 1, one XP is read whole. It stands for those that ran once and have no parent."""
         from .older import likeness
 
-        if not os.access(f"{folder}/history.json", os.F_OK):
-            return CURRENT
+        with suppress(RecordError):
+            attempt = XP(Path(folder)).latest() if self._may_hold_other_projects else None
+            if attempt and (other := other_project_of(attempt)):
+                return Finding([Change("record", INPUTS, other, f"{other} trained it")])
         try:
+            if not os.access(f"{folder}/history.json", os.F_OK):
+                ending = records.read(f"{folder}/attempts/{number}/ending.json", Ending)
+                if ending is None or ending.state != "completed":
+                    return CURRENT  # It has no result.
             request = records.read(f"{folder}/attempts/1/attempt.json", Request) if number == 1 else None
             alike = likeness(request) if request and not is_named_in(request.config) else None
             if alike and alike in self._by_record:
