@@ -154,7 +154,7 @@ class Scheduling(RuleBasedStateMachine):
             "grid.stopping.get_source": lambda *_: self.scheduler,
             "tracking.status.get_source": lambda *_: self.scheduler,
             "experiment.project.Project.composer": lambda project: RememberingComposer(project),
-            "grid.submit.record_provenance": lambda project: None,
+            "grid.resuming.record_provenance": lambda project: None,
             "records._draft": counted,
             "records.os.fsync": lambda descriptor: None,
         }.items():

@@ -45,7 +45,7 @@ def saves_a_new_step(sandbox, restart):
     def has():
         status = only(sandbox)
         assert status.live, status.ending
-        return status.attempt.request.restart == restart and has_saved_since(status.attempt) and status
+        return status.attempt.request.restart == restart and has_saved_since(status.attempt) and status.pulse and status
 
     return wait_for(has, 400)
 
