@@ -160,11 +160,11 @@ class Reconciler:
 
     def _settle_stale(self, statuses: list[Status]) -> list[Status]:
         """Carry out `--on-stale`, and set aside finished results whose drift is accepted. Gives the new statuses."""
-        stale = [(one, status) for one, status in zip(self.wanted, statuses, strict=True) if status.stale]
+        stale = [status for status in statuses if status.stale]
         if self.rules.on_stale == "keep" and stale:
             self.tell(f"{'Would keep' if self.dry_run else 'Keeping'} {count(len(stale), 'stale result')} as current.")
             if not self.dry_run:
-                keep_results([status for _, status in stale])
+                keep_results(stale)
                 statuses = self.observe(metrics=False)
         afresh = [
             one for one, status in zip(self.wanted, statuses, strict=True) if starts_over(one, status, self.rules)
@@ -185,10 +185,10 @@ class Reconciler:
             self._submitter.prepare(orders)
             set_aside(self.project, afresh, statuses)
         statuses = self.observe(metrics=False)
-        return [
-            Status(s.xp, s.kind) if self.dry_run and one.cleared else s
-            for one, s in zip(self.wanted, statuses, strict=True)
-        ]
+        for row, one in enumerate(self.wanted):
+            if self.dry_run and one.cleared:  # As it would be by now.
+                statuses[row] = Status(one.xp, one.kind)
+        return statuses
 
     def _observe_settled(self) -> list[Status]:
         deadline, pause = time.monotonic() + PATIENCE_SECONDS, 0.1
@@ -202,15 +202,14 @@ class Reconciler:
             time.sleep(pause := min(pause * 1.5, 3))
 
     def _order(self, wanted: Wanted, status: Status, action: Action, nodes: dict[str, list[str]]) -> Order:
-        order, earlier = Order(wanted, status), status.attempt.request if status.attempt else None
-        if earlier is None:
-            order.code = wanted.code
-            return order
+        if status.attempt is None:
+            return Order(wanted, status, wanted.code)
+        earlier = status.attempt.request
         has_snapshot = earlier.snapshot and self.project.store.snapshot(earlier.snapshot).is_dir()
         is_repeat = action == Action.RECOVER or (takes_place_of_stranded(wanted, status) and not self.rules.replace)
         if wanted.resumption is None and is_repeat and has_snapshot and self.rules.code != "today":
             wanted.resumption = Resumption(Code.of(earlier))
-        order.code = wanted.code
+        order = Order(wanted, status, wanted.code)
         avoided, suspects = earlier.avoided * (action == Action.RECOVER or status.is_waiting), _suspects(status)
         if avoided or suspects:
             if (key := repr((wanted.resources, avoided, suspects))) not in nodes:
@@ -281,17 +280,18 @@ class Reconciler:
             self._let_go |= {(order.status.sig, order.status.kind) for _, order in plan} - wants
         plan = [step for step in plan if (step[1].status.sig, step[1].status.kind) not in self._let_go]
         planned = {order.status.sig for action, order in plan if action == Action.RECOVER}
+        coming = self._coming() if plan else set()
         for _, order in plan:
-            order.hold = self._hold(order, planned)
+            order.hold = self._hold(order, coming, planned)
         plan = [step for step in plan if step[1].hold is None or step[1].hold != step[1].status.reason]
         tally = self._carry_out(plan)
         if tally.submitted and any(order.was_held_back for _, order in plan):
             self.tell(f"Submitted {count(tally.submitted, 'more XP')}; {tally.held_back:,} still held back.")
         return any(not order.was_held_back for _, order in plan) or tally.held_back < len(plan)
 
-    def _hold(self, order: Order, planned: set[str]) -> str | None:
+    def _hold(self, order: Order, coming: set[str], planned: set[str]) -> str | None:
         try:
-            return hold_for_parent(self.project, order.wanted, self._coming(), planned)
+            return hold_for_parent(self.project, order.wanted, coming, planned)
         except UsageError as error:
             self._tell_once(f"XP {order.status.sig} is not submitted: {error}")
             return PARENT_STOPPED

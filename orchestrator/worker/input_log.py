@@ -2,11 +2,7 @@
 
 import dataclasses
 import logging
-import math
-import os
 import threading
-import time
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -15,12 +11,11 @@ from .. import records
 from ..errors import RecordError
 from ..experiment.attempt import TRAIN, Attempt
 from ..experiment.checkpoints import list_checkpoints
-from ..experiment.config import Config, to_dictconfig, value_at
+from ..experiment.config import Config
 from ..experiment.store import Store
 from ..experiment.xp import XP
 from ..snapshot import fingerprints
 from ..snapshot.changes import AtHand, variable_changes
-from ..snapshot.data import Data
 from ..snapshot.defaults import defaults_digest
 from ..snapshot.inputs import (
     DEFAULT,
@@ -34,35 +29,20 @@ from ..snapshot.inputs import (
     without_kept,
 )
 from ..snapshot.parents import of_parent, parent_of_main, parent_source
+from .data_log import DataLog
 from .endings import RunFailure
 from .reads import Reads
 
 logger = logging.getLogger(__name__)
 
 LOOK_SECONDS = 1.0
-
-
-def _texts(value: Any) -> Iterator[str]:
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _texts(item)
-    elif isinstance(value, str | os.PathLike) and "://" not in (text := os.fspath(value)) and len(text) < 4096:
-        yield text
-
-
-def _paths_in(config: Config, key: str) -> Iterator[str]:
-    value = value_at(config, key)
-    if "${" in str(value):
-        from omegaconf import OmegaConf
-        from omegaconf.errors import OmegaConfBaseException
-
-        with suppress(OmegaConfBaseException):  # The user's code meets the same error, if it reads the key.
-            value = OmegaConf.select(to_dictconfig(config), key)
-            value = OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
-    return _texts(value)
+IDLE_SECONDS = 10.0
+"""Between looks once training has begun, when new imports and data are rare."""
 
 
 class InputLog:
+    """Keeps two records up to date, from a thread of its own: that of the attempt, and in training that of the XP."""
+
     def __init__(self, attempt: Attempt, reads: Reads, report: dict[str, Any]) -> None:
         request = attempt.request
         self._attempt, self._request, self._reads, self._report = attempt, request, reads, report
@@ -79,16 +59,13 @@ class InputLog:
         """Of the history that a `main` is about to mix."""
         self._refused: list[Change] = []
         self._stored: dict[Path, Inputs] = {}
-        self._first_looks: dict[str, Data | None] = {}
-        self._started_ns, self._next_look = time.time_ns(), 0.0
+        self._data = DataLog(reads, self._at_hand)
         self._lock, self._finished = threading.Lock(), threading.Event()
         self._thread = threading.Thread(target=self._keep_up, name="orch-inputs", daemon=True)
 
     def begin(self, config: Config) -> None:
         """Once the entry is imported, and before it is called."""
-        for key in ("datasource", *self._request.data_keys):
-            for path in _paths_in(config, key):
-                self._reads.note_data(path)
+        self._data.note_keys(config, ["datasource", *self._request.data_keys])
         self._results = self._results_now()
         if self._request.kind == TRAIN:
             self._own.defaults = defaults_digest(self._xp, self._request.choices)
@@ -198,23 +175,9 @@ class InputLog:
             return self._first_epoch is not None and repr(self._xp.history()[:1]) not in (self._first_epoch, "[]")
         return False
 
-    def _look_at_data(self, is_last: bool) -> None:
-        """Until training begins, files that appear are taken for what the attempt has downloaded or prepared."""
+    def _is_training(self) -> bool:
         has_stepped = self._report.get("step") != self._report.get("first_step")
-        is_training = has_stepped or self._next_look == math.inf or self._results != self._results_now()
-        looks_again = self._next_look != math.inf and (is_last or is_training or time.monotonic() > self._next_look)
-        for name in list(self._reads.data):
-            if name in self._first_looks and not looks_again:
-                continue
-            with suppress(OSError, ValueError):
-                now = self._at_hand.data(name)
-                first = self._first_looks.setdefault(name, now)
-                known = self._own.data.get(name) or self._carried.data.get(name, "")
-                if now and (first is None or first.is_untouched(self._started_ns)):
-                    self._own.data[name] = known if known.startswith(now.stamp()) else now.fingerprint()
-        if looks_again:
-            elapsed = (time.time_ns() - self._started_ns) / 1e9
-            self._next_look = math.inf if is_training else time.monotonic() + max(5, elapsed)
+        return has_stepped or self._data.is_settled or self._results != self._results_now()
 
     def _store(self, folder: Path, inputs: Inputs) -> None:
         inputs = dataclasses.replace(
@@ -227,7 +190,7 @@ class InputLog:
     def _update(self, is_last: bool = False) -> None:
         with self._lock:
             self._look_at_code()
-            self._look_at_data(is_last)
+            self._own.data = self._data.look(self._carried.data, self._is_training(), is_last)
             self._store(self._attempt.folder, self._own)
             if self._request.kind != TRAIN:
                 return
@@ -244,6 +207,6 @@ class InputLog:
                 self._store(self._xp.folder, merged)
 
     def _keep_up(self) -> None:
-        while not self._finished.wait(LOOK_SECONDS):
+        while not self._finished.wait(IDLE_SECONDS if self._data.is_settled else LOOK_SECONDS):
             with suppress(OSError, RecordError):  # A passing fault of the file system must not end the run.
                 self._update()
