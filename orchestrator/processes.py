@@ -1,5 +1,6 @@
 """Naming a process in a record, so that a reused pid is never taken for it."""
 
+import functools
 import os
 import socket
 import subprocess
@@ -26,9 +27,15 @@ def _started(process: psutil.Process) -> float:
     return process.create_time() - (psutil.boot_time() if sys.platform == "linux" else 0)
 
 
+@functools.cache
+def _own_start(pid: int) -> float:
+    """A launcher names itself in each of thousands of records. `pid` tells a fork from its parent."""
+    return _started(psutil.Process(pid))
+
+
 def identify(pid: int | None = None) -> Process:
-    process = psutil.Process(pid or os.getpid())
-    return {"host": socket.gethostname(), "pid": process.pid, "started": _started(process)}
+    started = _started(psutil.Process(pid)) if pid else _own_start(os.getpid())
+    return {"host": socket.gethostname(), "pid": pid or os.getpid(), "started": started}
 
 
 def is_alive(process: Process) -> bool | None:

@@ -165,7 +165,7 @@ def claim(
         task=dataclasses.asdict(task) if task else None,
         store=str(project.store.folder),
         data_keys=project.inputs,
-        variables=of_variables(to_yaml(frozen)) if "oc.env:" in config_text else {},
+        variables=of_variables(repr(frozen)) if "oc.env:" in config_text else {},
         config_files=wanted.config_files if is_as_composed and frozen == composed.frozen else None,
         may_change=list(resumption.may_change) if resumption else [],
         changed_defaults=changed_defaults or (unused.changed_defaults if unused else []),
