@@ -132,18 +132,27 @@ def test_data_path_is_recorded(project, custom):
     assert project.statuses()[0].stale == ["the data in extra.txt has changed"]
 
 
-def test_large_data_is_sampled_within_a_budget(tmp_path, monkeypatch):
-    monkeypatch.setattr(data, "MAX_BYTES", 1600)
+def test_large_data_is_sampled_within_a_budget(tmp_path):
     content = bytes(100_000)
 
     def digest_of(content, name="big"):
         (tmp_path / name).write_bytes(content)
-        return fingerprints.meaning(data.Data.at(tmp_path / name, tmp_path / "store").fingerprint())
+        return fingerprints.meaning(data.Data.at(tmp_path / name, tmp_path / "store").fingerprint(1600))
 
     assert digest_of(content) == digest_of(content, "copy")
     assert len({digest_of(one) for one in (content, content + b"\0", b"1" + content[1:], content[1:] + b"1")}) == 4
     assert digest_of(content[:500] + b"1" + content[501:]) == digest_of(content)  # Between two blocks.
     assert digest_of(bytes(500) + b"1" + bytes(500)) != digest_of(bytes(1001))
+
+
+def test_many_shards_share_one_budget(counting):
+    shards = [counting.write(f"shard{number}.txt", "1").name for number in range(8)]
+    status = orchestrator.run([f"vocabulary=[{','.join(shards)}]"])
+    recorded = json.loads((status.folder / "inputs.json").read_text())["data"]
+    assert sum(int(fingerprints.meaning(one).partition(":")[0]) for one in recorded.values()) <= data.MAX_BYTES_IN_ALL
+    counting.write(shards[0], "1")
+    counting.write(shards[1], "2")
+    assert counting.stale() == [["the data in shard1.txt has changed"]]
 
 
 def test_a_mean_never_mixes_stale_and_current_results(counting):

@@ -52,7 +52,7 @@ class AtHand:
             try:
                 found = self.data(name)
                 self._data[name, recorded] = found.content(recorded) if found else None
-            except OSError:
+            except (OSError, ValueError):
                 self._data[name, recorded] = None
         return self._data[name, recorded]
 

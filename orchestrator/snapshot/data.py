@@ -18,8 +18,14 @@ MAX_SIZES = 10_000
 MAX_CONTENTS = 1000
 """And so many of those by content."""
 MAX_BYTES = 64 << 20
-"""Of more content than this, evenly spaced blocks are read."""
+"""Of more content than this at one path, evenly spaced blocks are read."""
+MAX_BYTES_IN_ALL = 256 << 20
 BLOCKS = 16
+
+
+def budget_for_each(paths: int) -> int:
+    """A list of a hundred shards must not cost a hundred times what their folder would."""
+    return min(MAX_BYTES, MAX_BYTES_IN_ALL // paths)
 
 
 def _evenly(files: list[str], most: int) -> list[str]:
@@ -82,20 +88,22 @@ class Data:
         dates = [(status.st_size, status.st_mtime_ns, status.st_ctime_ns) for status in self.sample.values()]
         return digest(repr((self.names, dates)))
 
-    def fingerprint(self) -> str:
-        """The stamp, and a digest of the names, sizes and content."""
-        contents, left = {}, MAX_BYTES
+    def fingerprint(self, budget: int) -> str:
+        """The stamp, then the bytes that may be read and a digest of the names, sizes and content."""
+        contents, left = {}, budget
         smallest_first = sorted(_evenly(list(self.sample), MAX_CONTENTS), key=lambda file: self.sample[file].st_size)
         for done, file in enumerate(smallest_first):
             size, allowance = self.sample[file].st_size, left // (len(smallest_first) - done)
             contents[file] = _read(file, size, allowance)
             left -= min(size, allowance)
         files = [(status.st_size, contents.get(file)) for file, status in self.sample.items()]
-        return f"{self.stamp()} {digest(repr((self.names, files)))}"
+        return f"{self.stamp()} {budget}:{digest(repr((self.names, files)))}"
 
     def content(self, recorded: str) -> str:
         """The digest that decides, taken from the recorded fingerprint if no file has been touched since."""
-        return meaning(recorded if recorded.startswith(self.stamp()) else self.fingerprint())
+        if recorded.startswith(self.stamp()):
+            return meaning(recorded)
+        return meaning(self.fingerprint(int(meaning(recorded).partition(":")[0])))
 
     def is_untouched(self, since_ns: int) -> bool:
         """Whether those of its files that are older than this moment are still as they were listed."""

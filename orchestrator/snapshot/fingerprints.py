@@ -4,8 +4,9 @@ import hashlib
 import os
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
+from threading import current_thread, main_thread
 from typing import Any
 
 from .. import records
@@ -47,7 +48,8 @@ def _syntax(source: bytes) -> str:
         else:
             yield ascii(node)
 
-    with warnings.catch_warnings(action="ignore"):  # Python has said what it thinks of the file, or will.
+    # Python has said what it thinks of the file, or will. Another thread mustn't touch the filters, which all share.
+    with warnings.catch_warnings(action="ignore") if current_thread() is main_thread() else nullcontext():
         return " ".join(words(ast.parse(source)))
 
 

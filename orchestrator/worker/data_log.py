@@ -8,7 +8,7 @@ from typing import Any
 
 from ..experiment.config import Config, to_dictconfig, value_at
 from ..snapshot.changes import AtHand
-from ..snapshot.data import Data
+from ..snapshot.data import Data, budget_for_each
 from .reads import Reads
 
 MIN_PAUSE_SECONDS = 5
@@ -53,8 +53,9 @@ class DataLog:
     def _look_at(self, name: str, known: str) -> None:
         now = self._at_hand.data(name)
         first = self._first_looks.setdefault(name, now)
+        budget = budget_for_each(len(self._reads.data))
         if now and (first is None or first.is_untouched(self._started_ns)):
-            self._fingerprints[name] = known if known.startswith(now.stamp()) else now.fingerprint()
+            self._fingerprints[name] = known if known.startswith(now.stamp()) else now.fingerprint(budget)
 
     def look(self, earlier: Mapping[str, str], is_training: bool, is_last: bool) -> dict[str, str]:
         """The fingerprint of each path so far. Those of `earlier` spare reading what is untouched."""

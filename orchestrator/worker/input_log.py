@@ -94,7 +94,7 @@ class InputLog:
 
     def finish(self, has_completed: bool) -> None:
         """An attempt that added nothing to the results leaves their record as it was."""
-        if not self._thread.is_alive():
+        if self._thread.ident is None:  # It never began.
             return
         self._finished.set()
         self._thread.join()
