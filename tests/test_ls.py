@@ -158,7 +158,7 @@ def test_changed_defaults_show_and_added_ones_dont(shelf):
     shelf.write("config/model/big.yaml", "width: 256")
     shelf.add("seed=1", "+extra={a:1}", "model=big")
     shelf.add("seed=1", "model=big", "model.width=7")
-    assert list(table()[0]) == ["sig", "state", "model", "optim.epochs", "model.width", "extra.a", "epoch"]
+    assert list(table()[0]) == ["sig", "state", "model", "optim.epochs", "model.width", "extra.a", "epoch", "stale"]
 
 
 def test_references_are_followed_and_the_environment_is_not(shelf, monkeypatch):

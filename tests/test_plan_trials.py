@@ -95,6 +95,9 @@ def test_keys_drive_a_trainer_of_ones_own(own):
     assert found == [("full", 2, 24), ("none", 3, 24), ("none", None, None)]
     assert "CUDA out of memory" in results.trials[-1].cause
     assert sorted(results.winner) == ["split.tensor=2", "train.again=true", "train.parts=2"]
+    own.write("plain.py", f"{(own.root / 'plain.py').read_text()}CHANGED = True\n")
+    assert "Stale: plain.py has changed" in planned("--results", "trials", "--warmup", 2).stdout
+    assert "plain.py has changed" in orchestrator.plan_results("trials", warmup=2).to_csv()
 
 
 def test_a_grid_that_was_edited_is_not_overwritten(own):

@@ -5,13 +5,17 @@ import io
 import json
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from dora_projects import CONFIG as DORA_CONFIG
+from dora_projects import HYDRA, DoraLab
 from in_process import orch
 from labs import CONFIG
 
 import orchestrator
 from orchestrator import run_grid
+from orchestrator.experiment.project import Project
 from orchestrator.snapshot import data, fingerprints
 
 CHANGES = {
@@ -196,6 +200,31 @@ def test_keep_excuses_that_change_and_no_later_one(counting):
     assert counting.made_of("code") == [1] * 4
     counting.write("helper.py", "VERSION = 3\n")
     assert counting.stale() == [["helper.py has changed"]]
+
+
+def test_a_frame_of_histories_names_the_stale_ones(counting, capsys):
+    status = orchestrator.run()
+    counting.write("data.txt", "2")
+    orchestrator.history()
+    assert f"Stale: the data in data.txt has changed ({status.sig})" in capsys.readouterr().err
+
+
+def test_another_thread_finds_changed_defaults_without_touching_hydra(counting, monkeypatch):
+    orchestrator.run()
+    counting.edit("config/config.yaml", "0.1", "0.2")
+    monkeypatch.setattr(Project, "composer", lambda project: pytest.fail("Hydra's state is global"))
+    with ThreadPoolExecutor() as pool:
+        assert pool.submit(counting.stale).result() == [["the default of lr was 0.1 and is now 0.2"]]
+
+
+def test_a_dora_projects_results_go_stale_too(builtin):
+    lab = DoraLab(builtin, HYDRA)
+    builtin.orch("run", "x=1")
+    assert builtin.json("status")[0]["stale"] == []
+    lab.write("conf/config.yaml", DORA_CONFIG.replace("lr: 0.1", "lr: 0.2"))
+    with ThreadPoolExecutor() as pool:
+        [status] = pool.submit(builtin.statuses).result()
+    assert status.stale == builtin.json("status")[0]["stale"] == ["the default of lr was 0.1 and is now 0.2"]
 
 
 def test_run_can_redo_and_keep_too(counting):

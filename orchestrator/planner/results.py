@@ -22,6 +22,7 @@ from ..tracking import lookup
 from ..tracking.curves import Curves
 from ..tracking.query.formats import Heading, as_csv
 from ..tracking.status import Status
+from ..tracking.summary import stale_notes
 from .estimates import estimate, peak_memory, rates, rounded
 from .hardware import GB
 from .inputs import whole
@@ -49,7 +50,7 @@ class Trial:
     def record(self) -> dict[str, Any]:
         record = {"sig": self.status.sig, "state": str(self.status.state), "gpus": self.job.cluster.gpus}
         record |= self.layout._asdict() | {name: self.measures.get(name) for name in _MEASURES}
-        return record | {"cause": self.cause}
+        return record | {"cause": self.cause, "stale": self.status.stale}
 
 
 def _as_run(status: Status, planned: Planned) -> tuple[Job, Layout]:
@@ -164,7 +165,7 @@ class Results:
 
     def _row(self, place: int, trial: Trial) -> dict[str, Any]:
         get, cells = trial.measures.get, layout_cells(trial.layout, [one.layout for one in self.ranked])
-        return {"#": place, "sig": trial.status.sig, **cells} | {
+        return {"#": place, "sig": trial.status.sig + trial.status.marks, **cells} | {
             "step s (expected)": f"{figure(get('step_seconds'))} ({figure(get('predicted_step_seconds')) or '?'})",
             "GB (expected)": f"{figure(get('memory_gb')) or '?'} ({figure(get('predicted_memory_gb')) or '?'})",
             "tokens/s/GPU": figure(get("tokens_per_second_per_gpu")),
@@ -176,6 +177,7 @@ class Results:
         ranked, lines = self.ranked, [describe(self.planned.job)]
         if ranked:
             lines += ["", table([self._row(place, one) for place, one in enumerate(ranked, 1)])]
+        lines += stale_notes([one.status for one in ranked])
         if any(one.is_on_cpu for one in ranked):
             lines.append("These ran on CPUs: memory is the process's, and the expectations and MFU are for GPUs.")
         if others := self.trials[len(ranked) :]:

@@ -5,11 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 from ..errors import RecordError
 from ..experiment.history import flatten
+from ..experiment.project import find_project
 from ..experiment.steps import read_steps
+from ..experiment.store import Store
 from ..experiment.xp import XP
 from ..extras import need
 from ..text import say
+from .census import Glance, take_census
 from .lookup import ProjectLike
+from .summary import stale_notes
 from .targets import Target, xps_of
 
 if TYPE_CHECKING:
@@ -37,6 +41,13 @@ def step_frame(xp: XP) -> "pandas.DataFrame":
     return pandas.DataFrame(columns).sort_index().rename_axis("step")
 
 
+def _judged(xps: Sequence[XP], where: ProjectLike) -> list[Glance]:
+    """Those that are the project's."""
+    project = find_project(where)
+    own = [(xp.sig, None) for xp in xps if Store.of(xp).folder == project.store.folder]
+    return take_census(project, own).glances
+
+
 def history(*targets: Target, steps: bool = False, project: ProjectLike = None) -> "pandas.DataFrame":
     """The metrics of each epoch, or each step, of all XPs, or of grids, signatures, statuses or what `ls` gives.
 
@@ -44,7 +55,10 @@ def history(*targets: Target, steps: bool = False, project: ProjectLike = None) 
     each XP.
     """
     pandas, frames, names = _pandas(), {}, ["sig", "step" if steps else "epoch"]
-    for xp in xps_of(targets, project):
+    xps = xps_of(targets, project)
+    for note in stale_notes(_judged(xps, project)):
+        say(note)
+    for xp in xps:
         try:
             frames[xp.sig] = step_frame(xp) if steps else epoch_frame(xp.history())
         except RecordError as error:

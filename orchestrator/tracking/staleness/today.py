@@ -1,10 +1,11 @@
 """Judging results against the project as it is now."""
 
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,6 +13,8 @@ from ... import records
 from ...errors import BackendError, OrchError, RecordError
 from ...experiment import drift
 from ...experiment.attempt import TRAIN, Ending, Request, folder_name
+from ...experiment.from_dora.project import DoraProject
+from ...experiment.from_dora.source import read_declaration
 from ...experiment.modes.task import Done
 from ...experiment.owners import other_project_of, record_if_mixed
 from ...experiment.project import Project
@@ -61,7 +64,8 @@ class Today:
         self._project, self._xps = project, f"{project.store.folder}/xps"
         self._by_record: dict[bytes | str, Finding] = {}
         """By its text, and by whatever else stands for it."""
-        self._by_defaults: dict[str, list[Change]] = {}
+        self.by_defaults: dict[str, list[Change]] = {}
+        """How the defaults have changed, for each digest of them that took composing."""
         self._parents: dict[str, Finding] = {}
         self._config_files: dict[str, list[str] | None] = {}
 
@@ -180,38 +184,43 @@ class Today:
     def _default_changes(self, inputs: Inputs, xp: XP, code: list[Change]) -> list[Change]:
         if inputs.defaults is None or self._has_flags:  # Those of argparse are code.
             return []
-        if inputs.defaults in self._by_defaults:
-            return self._by_defaults[inputs.defaults]
+        digest = inputs.defaults
+        if digest not in self.by_defaults:
+            try:
+                files = self._config_files_now(self._config_folder(inputs))
+                if files and files == inputs.config_files:
+                    return []
+                key, compose = (str(self._project.root), digest, files, code), partial(self._compose, digest, xp)
+                found = cached(key, _Changes, compose) if files else compose()
+                self.by_defaults[digest] = [Change(*change) for change in found.changes]
+            except OrchError as error:
+                cause = f"today's defaults can't be read: {shorten(str(error), 200)}"
+                self.by_defaults[digest] = [Change(KEY, "", fingerprints.digest(cause), cause)]
+        return self.by_defaults[digest]
 
-        def compose() -> _Changes:
+    def _compose(self, digest: str, xp: XP) -> _Changes:
+        if threading.current_thread() is threading.main_thread():
             from .defaults import default_changes
 
-            return _Changes([list(change) for change in default_changes(self._project.composer(), xp)])
+            changes = default_changes(self._project.composer(), xp)
+        else:
+            from .apart import default_changes_of_all
 
-        try:
-            files = self._config_files_now(self._config_folder(inputs))
-            if files and files == inputs.config_files:
-                return []
-            key = (str(self._project.root), inputs.defaults, files, code)
-            found = cached(key, _Changes, compose) if files else compose()
-            changes = [Change(*change) for change in found.changes]
-        except OrchError as error:
-            changes = [
-                Change(
-                    KEY,
-                    "",
-                    fingerprints.digest(str(error)),
-                    f"today's defaults can't be read: {shorten(str(error), 200)}",
-                )
-            ]
-        self._by_defaults[inputs.defaults] = changes
-        return changes
+            self.by_defaults |= default_changes_of_all(self._project)
+            if digest not in self.by_defaults:
+                raise OrchError("the config files changed while they were read")
+            changes = self.by_defaults[digest]
+        return _Changes([list(change) for change in changes])
 
     def _config_folder(self, inputs: Inputs) -> str:
-        """Asking a Dora project for it imports torch."""
-        if self._project.is_dora and inputs.config_files:
-            return inputs.config_files[0]
-        return os.path.relpath(self._project.config.parent, self._project.root)
+        """Asking a Dora project for it imports torch, so a record or its source is asked first."""
+        project = self._project
+        if isinstance(project, DoraProject):
+            if inputs.config_files:
+                return inputs.config_files[0]
+            if (declared := read_declaration(project.file)) and "config_path" in declared.arguments:
+                return os.path.relpath(project.file.parent / declared.arguments["config_path"], project.root)
+        return os.path.relpath(project.config.parent, project.root)
 
     def _parent_changes(self, parent: Parent) -> Iterator[Change]:
         """A parent that has been deleted is not known to differ."""
