@@ -56,6 +56,8 @@ class Wanted:
     keeps_drift: bool = False
     """`--on-stale keep` has said that its drift doesn't matter."""
     resumption: Resumption | None = None
+    privacy: Privacy | None = None
+    """Who may read its records. None if they take nothing from the project's files."""
 
     @property
     def code(self) -> Code | None:
@@ -71,9 +73,6 @@ class Wanted:
     @property
     def shown_drift(self) -> Drift:
         return self.obstacles if self.keeps_drift else self.drift | self.obstacles
-
-    privacy: Privacy | None = None
-    """Who may read its records. None if they take nothing from the project's files."""
 
     @property
     def kind(self) -> str:

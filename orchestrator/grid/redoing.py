@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ..backends.base import State
 from ..errors import OrchError, UsageError
+from ..experiment import annotations
 from ..experiment.attempt import TRAIN
 from ..experiment.owners import other_owner_of_xp
 from ..experiment.project import Project
@@ -22,8 +23,6 @@ from .identify import identify
 from .launcher import Declared
 from .plan import Rules
 from .stopping import clear_xps
-
-ANNOTATIONS = "annotations"
 
 
 def starts_over(wanted: Wanted, status: Status, rules: Rules) -> bool:
@@ -80,7 +79,7 @@ def set_aside(project: Project, afresh: Sequence[Wanted], judged: Sequence[Statu
         wanted.xp = XP(wanted.xp.folder)
         create_xp(project, wanted)
         with suppress(FileNotFoundError, FileExistsError):
-            shutil.copytree(moved[wanted.xp.sig] / ANNOTATIONS, wanted.xp.folder / ANNOTATIONS)
+            shutil.copytree(moved[wanted.xp.sig] / annotations.FOLDER, wanted.xp.folder / annotations.FOLDER)
 
 
 def keep_results(statuses: Sequence[Status]) -> None:
