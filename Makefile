@@ -31,9 +31,9 @@ CONDA_pinned := python=3.13 pytorch-cpu=2.14
 CONDA_lowest := python=3.11 pytorch-cpu=2.12 minio-server
 CONDA_newest := python=3.13 pytorch-cpu minio-server
 # Between them, these use every library that orch depends on but Ray.
-LIBRARY_TESTS := $(patsubst %,tests/test_%.py,chat_templates completion config_files dashboard dashboard_server \
+LIBRARY_TESTS := $(wildcard $(patsubst %,tests/*/*/test_%.py,chat_templates completion config_files dashboard dashboard_server \
 	datafiles dora_entry dynamo env_file fast_compose fine_tuning flashy_loggers frames large_tables local plot \
-	remote run signatures slurm_script snapshots trackers)
+	remote run signatures slurm_script snapshots trackers))
 
 $(VENV)/envs/%/.installed: pyproject.toml constraints.txt scripts/make-env
 	scripts/make-env $(@D) $* $(CONDA_$*)
@@ -50,7 +50,7 @@ test-debian13: BIN = $(VENV)/envs/pinned/bin
 test-debian13: install-debian13
 	$(COMPILE)
 	scripts/slurm-sandbox debian13 scripts/slurm-sandbox run \
-		$(PARALLEL_PYTEST) -m slurm --ignore tests/test_containers.py $(ARGS)
+		$(PARALLEL_PYTEST) -m slurm --ignore tests/cluster/backends/test_containers.py $(ARGS)
 
 test-lowest test-newest: BIN = $(abspath $(VENV))/envs/$*/bin
 test-lowest test-newest: test-%: $(VENV)/envs/%/.installed

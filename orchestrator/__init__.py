@@ -7,10 +7,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .dashboard.server import serve_dashboard as serve_dashboard
     from .errors import OrchError as OrchError
-    from .experiment.recipe_copies import copy_recipe as copy_recipe
-    from .experiment.recipes import list_recipes as list_recipes
-    from .experiment.scaffold import init_project as init_project
     from .grid.api import cancel as cancel
     from .grid.api import launch as launch
     from .grid.api import run_grid as run_grid
@@ -19,26 +17,26 @@ if TYPE_CHECKING:
     from .grid.files import list_grids as list_grids
     from .grid.foreground import run as run
     from .grid.launcher import Launcher as Launcher
-    from .grid.modes.api import evaluate as evaluate
-    from .grid.modes.api import export as export
-    from .grid.modes.api import predict as predict
-    from .grid.preprocessing import preprocess as preprocess
     from .grid.sharing import import_xps as import_xps
     from .grid.sharing import share as share
-    from .grid.validation import validate as validate
+    from .modes.api import evaluate as evaluate
+    from .modes.api import export as export
+    from .modes.api import predict as predict
     from .planner.api import plan as plan
     from .planner.results import plan_results as plan_results
-    from .tracking.comparing.difference import diff as diff
-    from .tracking.dashboard.server import serve_dashboard as serve_dashboard
-    from .tracking.frames import history as history
-    from .tracking.lookup import info as info
-    from .tracking.lookup import status as status
-    from .tracking.plots import plot as plot
-    from .tracking.query.catalog import ls as ls
-    from .tracking.table import Column as Column
-    from .tracking.tagging import note as note
-    from .tracking.tagging import tag as tag
-    from .tracking.trackers.sync import sync as sync
+    from .project.scaffold import init_project as init_project
+    from .recipes.catalog import list_recipes as list_recipes
+    from .recipes.copies import copy_recipe as copy_recipe
+    from .reports.comparing.difference import diff as diff
+    from .reports.frames import history as history
+    from .reports.plots import plot as plot
+    from .reports.query.catalog import ls as ls
+    from .reports.table import Column as Column
+    from .reports.tagging import note as note
+    from .reports.tagging import tag as tag
+    from .states.lookup import info as info
+    from .states.lookup import status as status
+    from .trackers.sync import sync as sync
     from .training.accumulation import Gathered as Gathered
     from .training.hooks import Hook as Hook
     from .training.metrics import Step as Step
@@ -49,13 +47,15 @@ if TYPE_CHECKING:
     from .training.solver import Solver as Solver
     from .upkeep.cleanup import gc as gc
     from .upkeep.diagnosis import doctor as doctor
+    from .validation.api import validate as validate
+    from .validation.preprocessing import preprocess as preprocess
     from .worker.recording import log_audio as log_audio
     from .worker.recording import log_image as log_image
     from .worker.recording import log_step as log_step
     from .worker.recording import log_text as log_text
 
 _HOMES = {
-    "Column": "tracking.table",
+    "Column": "reports.table",
     "Explorer": "grid.explorer",
     "Gathered": "training.accumulation",
     "Hook": "training.hooks",
@@ -67,40 +67,40 @@ _HOMES = {
     "Step": "training.metrics",
     "cancel": "grid.api",
     "config_text": "grid.config_text",
-    "copy_recipe": "experiment.recipe_copies",
-    "diff": "tracking.comparing.difference",
+    "copy_recipe": "recipes.copies",
+    "diff": "reports.comparing.difference",
     "doctor": "upkeep.diagnosis",
-    "evaluate": "grid.modes.api",
-    "export": "grid.modes.api",
+    "evaluate": "modes.api",
+    "export": "modes.api",
     "gc": "upkeep.cleanup",
     "get_solver_from_sig": "training.notebook",
     "get_solver_from_xp": "training.notebook",
-    "history": "tracking.frames",
+    "history": "reports.frames",
     "import_xps": "grid.sharing",
-    "info": "tracking.lookup",
-    "init_project": "experiment.scaffold",
+    "info": "states.lookup",
+    "init_project": "project.scaffold",
     "launch": "grid.api",
     "list_grids": "grid.files",
-    "list_recipes": "experiment.recipes",
+    "list_recipes": "recipes.catalog",
     "log_audio": "worker.recording",
     "log_image": "worker.recording",
     "log_step": "worker.recording",
     "log_text": "worker.recording",
-    "ls": "tracking.query.catalog",
-    "note": "tracking.tagging",
+    "ls": "reports.query.catalog",
+    "note": "reports.tagging",
     "plan": "planner.api",
     "plan_results": "planner.results",
-    "plot": "tracking.plots",
-    "predict": "grid.modes.api",
-    "preprocess": "grid.preprocessing",
+    "plot": "reports.plots",
+    "predict": "modes.api",
+    "preprocess": "validation.preprocessing",
     "run": "grid.foreground",
     "run_grid": "grid.api",
-    "serve_dashboard": "tracking.dashboard.server",
+    "serve_dashboard": "dashboard.server",
     "share": "grid.sharing",
-    "status": "tracking.lookup",
-    "sync": "tracking.trackers.sync",
-    "tag": "tracking.tagging",
-    "validate": "grid.validation",
+    "status": "states.lookup",
+    "sync": "trackers.sync",
+    "tag": "reports.tagging",
+    "validate": "validation.api",
 }
 __all__ = list(_HOMES)
 

@@ -4,7 +4,7 @@ import re
 import sys
 from collections.abc import Callable, Iterable
 
-from .progress import erase_bar
+from .util.progress import erase_bar
 
 # Control characters, line separators, bidirectional overrides, and the surrogates that stand for undecodable bytes.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -23,7 +23,9 @@ def masked(text: str) -> str:
 
 def printable(text: str, keep: str = "") -> str:
     """Spell out whatever a terminal would act on, except the characters in `keep`. Secrets are masked."""
-    return _UNPRINTABLE.sub(lambda m: m[0] if m[0] in keep else m[0].encode("unicode_escape").decode(), _mask(text))
+    return _UNPRINTABLE.sub(
+        lambda m: m[0] if m[0] in keep else m[0].encode("unicode_escape").decode(), _mask(text)
+    )
 
 
 def without_colours(text: str) -> str:
@@ -36,7 +38,9 @@ def say(message: str) -> None:
 
 
 def shorten(text: str, width: int = 80) -> str:
-    text = text if len(text) <= width else masked(text)  # Half a secret would no longer be recognised.
+    text = (
+        text if len(text) <= width else masked(text)
+    )  # Half a secret would no longer be recognised.
     return text if len(text) <= width else text[: width - 3] + "..."
 
 
@@ -47,4 +51,6 @@ def count(number: int, noun: str) -> str:
 def some(items: Iterable[str], most: int = 8) -> str:
     """The first few items, and how many more there are."""
     listed = list(items)
-    return ", ".join(listed[:most]) + (f" and {len(listed) - most:,} more" if len(listed) > most else "")
+    return ", ".join(listed[:most]) + (
+        f" and {len(listed) - most:,} more" if len(listed) > most else ""
+    )

@@ -47,9 +47,17 @@ class Bench(Solver):
         self.restore()
         self.run_stage("train", self.train)
         state = {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
-        moments = [tensor for values in state["optimizer"]["state"].values() for tensor in values.values()]
+        moments = [
+            tensor for values in state["optimizer"]["state"].values() for tensor in values.values()
+        ]
         size = sum(tensor.nbytes for tensor in [*state["model"].values(), *moments])
-        batch, marks, ours, theirs, lost = torch.randn(BATCH, WIDTH, device=self.device), [], [], [], []
+        batch, marks, ours, theirs, lost = (
+            torch.randn(BATCH, WIDTH, device=self.device),
+            [],
+            [],
+            [],
+            [],
+        )
         for _ in range(3):  # So that the peak before the first save is that of training alone.
             self.timed(lambda: self.update([batch]))
         before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
@@ -63,7 +71,9 @@ class Bench(Solver):
             disturbed = self.timed(lambda: self.update([batch]))
             ours.append(saving + marks[-1] - marks[-2])
             lost.append(saving + disturbed - undisturbed)
-            self.trainer.conclude(stopped=False)  # Waits for the write. Training would go on meanwhile.
+            self.trainer.conclude(
+                stopped=False
+            )  # Waits for the write. Training would go on meanwhile.
             started = time.perf_counter()
             torch.save(state, self.folder / "peer.pt")
             theirs.append(time.perf_counter() - started)
@@ -71,13 +81,21 @@ class Bench(Solver):
             os.sync()
         extra = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before
         blocked, peer = statistics.median(ours[1:]), statistics.median(theirs[1:])
-        print(torch.cuda.get_device_name() if self.device.type == "cuda" else "CPU", "with torch", torch.__version__)
-        print(f"state: {size / GIB:.2f} GiB; torch.save blocks {peer:.3f} s ({min(theirs):.3f} to {max(theirs):.3f})")
+        print(
+            torch.cuda.get_device_name() if self.device.type == "cuda" else "CPU",
+            "with torch",
+            torch.__version__,
+        )
+        print(
+            f"state: {size / GIB:.2f} GiB; torch.save blocks {peer:.3f} s ({min(theirs):.3f} to {max(theirs):.3f})"
+        )
         print(
             f"orch blocks {blocked:.3f} s ({min(ours[1:]):.3f} to {max(ours[1:]):.3f}), {ours[0]:.3f} s the first time"
         )
         print(f"with the next step's slowdown, a save costs {statistics.median(lost[1:]):.3f} s")
-        print(f"ratio: {blocked / peer:.3f} (target: at most 0.1); extra memory: {extra / size:.2f} copies (target: 1)")
+        print(
+            f"ratio: {blocked / peer:.3f} (target: at most 0.1); extra memory: {extra / size:.2f} copies (target: 1)"
+        )
 
 
 def main():
@@ -87,7 +105,11 @@ def main():
     os.environ.pop("ORCH_DIR", None)
     with tempfile.TemporaryDirectory() as folder:
         orchestrator.init_project(folder)
-        overrides = [f"solver._target_={Path(__file__).stem}.Bench", "optim.max_norm=1.0", "logging.level=ERROR"]
+        overrides = [
+            f"solver._target_={Path(__file__).stem}.Bench",
+            "optim.max_norm=1.0",
+            "logging.level=ERROR",
+        ]
         overrides += [
             f"dataset.batch_size={BATCH}",
             "optim.updates_per_epoch=1",
@@ -95,7 +117,9 @@ def main():
             f"device={device}",
         ]
         status = orchestrator.run(overrides, project=folder)
-        return status.state != "completed" and (status.ending.traceback or status.ending.message)
+        return status.state != "completed" and (
+            status.exit_record.traceback or status.exit_record.message
+        )
 
 
 if __name__ == "__main__":

@@ -42,7 +42,9 @@ class Shell:
     def __init__(self, folder: Path, slurm_conf: Path | None, cpu_time: bool) -> None:
         self.folder, self.cpu_time, self.calls = folder, cpu_time, folder / "slurm-calls"
         unwanted = ("ORCH_", "DORA_", "SLURM_", "SBATCH_", "PYTHONDONTWRITEBYTECODE")
-        self.environment = {name: value for name, value in os.environ.items() if not name.startswith(unwanted)}
+        self.environment = {
+            name: value for name, value in os.environ.items() if not name.startswith(unwanted)
+        }
         self.environment |= {
             "PATH": f"{folder / 'bin'}:{os.environ['PATH']}",
             "XDG_CONFIG_HOME": str(folder / "no-config"),
@@ -52,7 +54,9 @@ class Shell:
         (folder / "bin").mkdir()
         for name in SLURM_COMMANDS if slurm_conf else ():
             wrapper = folder / "bin" / name
-            wrapper.write_text(f"#!/bin/sh\necho {name} >>'{self.calls}'\nexec '{shutil.which(name)}' \"$@\"\n")
+            wrapper.write_text(
+                f"#!/bin/sh\necho {name} >>'{self.calls}'\nexec '{shutil.which(name)}' \"$@\"\n"
+            )
             wrapper.chmod(0o755)
 
     def run(self, cwd: Path, *command: str, status: int = 0) -> Run:
@@ -60,28 +64,46 @@ class Shell:
         with tempfile.TemporaryFile("w+", errors="replace") as output:
             started = time.perf_counter()
             with subprocess.Popen(
-                command, cwd=cwd, env=self.environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output
+                command,
+                cwd=cwd,
+                env=self.environment,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
             ) as process:
                 _, ended, usage = os.wait4(process.pid, 0)
                 process.returncode = os.waitstatus_to_exitcode(ended)
-            seconds = usage.ru_utime + usage.ru_stime if self.cpu_time else time.perf_counter() - started
+            seconds = (
+                usage.ru_utime + usage.ru_stime if self.cpu_time else time.perf_counter() - started
+            )
             output.seek(max(0, os.fstat(output.fileno()).st_size - 4000))
             text = output.read()
         if process.returncode != status:
-            raise SystemExit(f"`{' '.join(command)}` exited with {process.returncode} in {cwd}:\n{text}")
-        return Run(seconds, usage.ru_maxrss * 1024 / 1e6, Counter(self.calls.read_text().split()), text)
+            raise SystemExit(
+                f"`{' '.join(command)}` exited with {process.returncode} in {cwd}:\n{text}"
+            )
+        return Run(
+            seconds, usage.ru_maxrss * 1024 / 1e6, Counter(self.calls.read_text().split()), text
+        )
 
     def file_calls(self, cwd: Path, xps: int, *command: str) -> FileCalls | None:
         """The command's calls on the folders of its XPs, for each XP. None without strace."""
         if not shutil.which("strace"):
             return None
         trace = self.folder / "trace"
-        options = ["--follow-forks", "--decode-fds=path", "--trace=%file,%desc", f"--output={trace}"]
+        options = [
+            "--follow-forks",
+            "--decode-fds=path",
+            "--trace=%file,%desc",
+            f"--output={trace}",
+        ]
         self.run(cwd, "strace", *options, *command)
         by_path = in_all = 0
         with open(trace, errors="replace") as lines:
             for line in lines:
-                if found := re.match(r'\d+ +\w+\((?:AT_FDCWD(?:<[^>]*>)?, )?(?:(")|\d+<)[^">]*/xps/[0-9a-f]{8}', line):
+                if found := re.match(
+                    r'\d+ +\w+\((?:AT_FDCWD(?:<[^>]*>)?, )?(?:(")|\d+<)[^">]*/xps/[0-9a-f]{8}', line
+                ):
                     by_path, in_all = by_path + bool(found[1]), in_all + 1
         trace.unlink()
         return FileCalls(by_path / xps, in_all / xps)

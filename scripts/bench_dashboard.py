@@ -51,17 +51,25 @@ def make_xps(root: Path, size: int) -> Path:
     config = (first / "config.yaml").read_text()
     for seed, folder in enumerate(xps.iterdir()):
         rate = 10 ** random.uniform(-5, -2)
-        losses = [{"loss": 3 / epoch**0.5 + abs(math.log10(rate) + 3)} for epoch in range(1, EPOCHS + 1)]
-        (folder / "history.json").write_text(json.dumps([{"train": one, "valid": one} for one in losses]))
+        losses = [
+            {"loss": 3 / epoch**0.5 + abs(math.log10(rate) + 3)} for epoch in range(1, EPOCHS + 1)
+        ]
+        (folder / "history.json").write_text(
+            json.dumps([{"train": one, "valid": one} for one in losses])
+        )
         (folder / "config.yaml").unlink()  # It is a hard link.
-        (folder / "config.yaml").write_text(config.replace("seed: 0", f"seed: {seed}").replace("0.001", f"{rate:.7f}"))
+        (folder / "config.yaml").write_text(
+            config.replace("seed: 0", f"seed: {seed}").replace("0.001", f"{rate:.7f}")
+        )
     return first
 
 
 def log_curve(xp: Path, points: int) -> None:
     writer = StepWriter(xp / "attempts/1", 0)
     for step in range(1, points + 1):
-        writer.write(step, {"loss": SPIKE if step == points // 3 else 10 / step**0.2 + random.random() / 10})
+        writer.write(
+            step, {"loss": SPIKE if step == points // 3 else 10 / step**0.2 + random.random() / 10}
+        )
     writer.close()
 
 
@@ -71,12 +79,17 @@ def measure(url: str, label: str, path: str, **values: object) -> bytes:
     opener, seconds = urllib.request.build_opener(urllib.request.ProxyHandler({})), []
     for _ in range(2):
         started = time.perf_counter()
-        with opener.open(urllib.request.Request(target, headers={"accept-encoding": "gzip"})) as response:
+        with opener.open(
+            urllib.request.Request(target, headers={"accept-encoding": "gzip"})
+        ) as response:
             sent = response.read()
         seconds.append(time.perf_counter() - started)
     body = gzip.decompress(sent) if response.headers["content-encoding"] else sent
     assert not body.startswith(b'{"error"'), body
-    print(f"| {label} | {len(sent):,} | {len(body):,} | {seconds[0]:.2f} | {seconds[1]:.2f} |", flush=True)
+    print(
+        f"| {label} | {len(sent):,} | {len(body):,} | {seconds[0]:.2f} | {seconds[1]:.2f} |",
+        flush=True,
+    )
     return body
 
 
@@ -91,25 +104,47 @@ def main() -> None:
         log_curve(xp, options.points)
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
         with subprocess.Popen(
-            [*ORCH, "ui", "--port", "0"], cwd=folder, env=environment(Path(folder)), text=True, **pipes
+            [*ORCH, "ui", "--port", "0"],
+            cwd=folder,
+            env=environment(Path(folder)),
+            text=True,
+            **pipes,
         ) as server:
             try:
                 url = server.stdout.readline().strip()
-                print("| View | Bytes sent | Unpacked | First (s) | Again (s) |\n|---|--:|--:|--:|--:|")
+                print(
+                    "| View | Bytes sent | Unpacked | First (s) | Again (s) |\n|---|--:|--:|--:|--:|"
+                )
                 measure(url, f"First page, {options.xps:,} XPs", "/api/grids")
                 measure(url, "Table", "/api/table")
-                measure(url, "Table, filtered and sorted", "/api/table", where="optim.lr<1e-3", sort="valid.loss")
+                measure(
+                    url,
+                    "Table, filtered and sorted",
+                    "/api/table",
+                    where="optim.lr<1e-3",
+                    sort="valid.loss",
+                )
                 measure(url, "Parallel coordinates", "/api/parallel")
-                measure(url, "Curves of the best", "/api/curves", sort="valid.loss", metric="valid.loss")
+                measure(
+                    url, "Curves of the best", "/api/curves", sort="valid.loss", metric="valid.loss"
+                )
                 long, spike = {"xp": xp.name, "metric": "step.loss"}, options.points // 3
                 body = measure(url, f"A curve of {options.points:,} points", "/api/curves", **long)
                 measure(url, "The same, smoothed", "/api/curves", smoothing=0.9, **long)
-                measure(url, "The same, zoomed", "/api/curves", zoom=f"step.loss:{spike - 500}~{spike + 500}", **long)
+                measure(
+                    url,
+                    "The same, zoomed",
+                    "/api/curves",
+                    zoom=f"step.loss:{spike - 500}~{spike + 500}",
+                    **long,
+                )
                 measure(url, "Plotly, which the browser keeps", "/plotly.js")
                 [line] = json.loads(body)["charts"][0]["lines"]
                 assert line["x"][line["y"].index(SPIKE)] == spike
                 print(f"\nThe one-step spike is among the {len(line['x']):,} points sent.")
-                print(f"The server holds {psutil.Process(server.pid).memory_info().rss / 1e6:.0f} MB.")
+                print(
+                    f"The server holds {psutil.Process(server.pid).memory_info().rss / 1e6:.0f} MB."
+                )
             finally:
                 server.terminate()
 

@@ -17,7 +17,15 @@ import orchestrator
 from orchestrator.experiment.steps import StepReader, StepWriter, read_steps
 from orchestrator.worker.context import current_run
 
-NAMES = ["loss", "accuracy", "lr", "grad_norm", "samples_per_second", "weight_per_second", "host_memory_gb"]
+NAMES = [
+    "loss",
+    "accuracy",
+    "lr",
+    "grad_norm",
+    "samples_per_second",
+    "weight_per_second",
+    "host_memory_gb",
+]
 STEPS = 50
 
 
@@ -47,9 +55,15 @@ def race(cfg):
     assert [point.value for point in sorted(stored, key=lambda point: point.step)] == list(
         read_steps(run.xp.folder)["loss"].values
     )
-    print(f"MLflow {mlflow.__version__} log_metrics, {len(NAMES)} metrics: {statistics.median(theirs) * 1e6:,.0f} µs")
-    for label, times in zip(("log_step", f"with an fsync every {STEPS} steps"), zip(*ours, strict=True), strict=True):
-        low, median, high = statistics.quantiles([other / one for one, other in zip(times, theirs, strict=True)])
+    print(
+        f"MLflow {mlflow.__version__} log_metrics, {len(NAMES)} metrics: {statistics.median(theirs) * 1e6:,.0f} µs"
+    )
+    for label, times in zip(
+        ("log_step", f"with an fsync every {STEPS} steps"), zip(*ours, strict=True), strict=True
+    ):
+        low, median, high = statistics.quantiles(
+            [other / one for one, other in zip(times, theirs, strict=True)]
+        )
         print(
             f"orch {label}: {statistics.median(times) * 1e6:,.1f} µs; ratio 1/{median:.0f} "
             f"(quartiles 1/{low:.0f} to 1/{high:.0f}; target: at most 1/20)"
@@ -60,7 +74,9 @@ def read(folder, count):
     (attempt := folder / "attempts" / "1").mkdir(parents=True)
     writer, reader = StepWriter(attempt, 0), StepReader(folder)
     for step in range(1, count + 1):
-        writer.write(step, {name: round(value, 9) for name, value in metrics().items()})  # As a solver's are.
+        writer.write(
+            step, {name: round(value, 9) for name, value in metrics().items()}
+        )  # As a solver's are.
     writer.flush()
     started = time.perf_counter()
     reader.refresh()
@@ -73,24 +89,35 @@ def read(folder, count):
     later = time.perf_counter() - started
     assert all(len(reader.series[name]) == count + 100 for name in NAMES)
     size = writer.path.stat().st_size / 1e6
-    print(f"Reading {count:,} steps ({size:,.0f} MB): {whole:.2f} s; 100 more: {later * 1e3:.1f} ms")
+    print(
+        f"Reading {count:,} steps ({size:,.0f} MB): {whole:.2f} s; 100 more: {later * 1e3:.1f} ms"
+    )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=20, help=f"how many blocks of {STEPS} steps each takes (from 2)")
+    parser.add_argument(
+        "--rounds",
+        type=int,
+        default=20,
+        help=f"how many blocks of {STEPS} steps each takes (from 2)",
+    )
     parser.add_argument("--read", type=int, default=1_000_000, help="how many steps to read back")
     options = parser.parse_args()
     os.environ.pop("ORCH_DIR", None)
-    os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", DO_NOT_TRACK="true", MLFLOW_LOGGING_LEVEL="WARNING")
+    os.environ.update(
+        MLFLOW_DISABLE_TELEMETRY="true", DO_NOT_TRACK="true", MLFLOW_LOGGING_LEVEL="WARNING"
+    )
     with tempfile.TemporaryDirectory() as folder:
         root = Path(folder)
         (root / "pyproject.toml").write_text(f'[tool.orch]\nmain = "{Path(__file__).stem}:race"\n')
         (root / "config").mkdir()
-        (root / "config/config.yaml").write_text(f"rounds: {max(2, options.rounds)}\nlogging: {{level: ERROR}}\n")
+        (root / "config/config.yaml").write_text(
+            f"rounds: {max(2, options.rounds)}\nlogging: {{level: ERROR}}\n"
+        )
         status = orchestrator.run([], project=root)
         if status.state != "completed":
-            return status.ending.traceback or status.ending.message
+            return status.exit_record.traceback or status.exit_record.message
         read(root / "long", options.read)
     return 0
 

@@ -20,7 +20,7 @@ from bench_projects import EPOCHS, orch_project
 from orchestrator.experiment.config import leaves
 from orchestrator.experiment.history import flatten
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests" / "helpers"))
 from made_up import Shelf
 
 os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", DO_NOT_TRACK="true")
@@ -52,7 +52,9 @@ def history(number: int) -> list[dict]:
     ]
 
 
-def add_run(database: sqlite3.Connection, sig: str, state: str, config: dict, epochs: list[dict]) -> None:
+def add_run(
+    database: sqlite3.Connection, sig: str, state: str, config: dict, epochs: list[dict]
+) -> None:
     """The rows that MLflow's client would write, which for 10,000 runs would take it most of an hour."""
     run, now = sig * 4, int(time.time() * 1000)
     database.execute(
@@ -66,7 +68,11 @@ def add_run(database: sqlite3.Connection, sig: str, state: str, config: dict, ep
     for table, first in (("metrics", 0), ("latest_metrics", len(epochs) - 1)):
         database.executemany(
             f"insert into {table} (key, value, timestamp, step, is_nan, run_uuid) values (?, ?, ?, ?, 0, ?)",
-            [(key, value, now, step, run) for step in range(first, len(epochs)) for key, value in epochs[step].items()],
+            [
+                (key, value, now, step, run)
+                for step in range(first, len(epochs))
+                for key, value in epochs[step].items()
+            ],
         )
 
 
@@ -88,7 +94,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--xps", type=int, default=10_000)
     parser.add_argument("--rounds", type=int, default=5, help="To take the median.")
-    parser.add_argument("--keep", type=Path, help="Make the runs in this folder, or use those that it has.")
+    parser.add_argument(
+        "--keep", type=Path, help="Make the runs in this folder, or use those that it has."
+    )
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="orch-bench-") as folder:
         root = (options.keep or Path(folder, "project")).resolve()
@@ -100,15 +108,21 @@ def main() -> None:
         for rows, limit in (("The best 20", 20), ("All that match", 50_000)):
             commands = (
                 partial(run, sys.executable, "-c", SEARCH, str(limit)),
-                partial(run, ORCH, "ls", "--where", WHERE, "--sort", "valid.loss", "--limit", str(limit)),
+                partial(
+                    run, ORCH, "ls", "--where", WHERE, "--sort", "valid.loss", "--limit", str(limit)
+                ),
             )
             in_turns(1, *commands)  # Fills the page cache.
             mlflow, orch = in_turns(options.rounds, *commands)
-            theirs, ours = (re.findall(r"(?m)^[0-9a-f]{8}\b", one.output)[-15:] for one in (mlflow, orch))
+            theirs, ours = (
+                re.findall(r"(?m)^[0-9a-f]{8}\b", one.output)[-15:] for one in (mlflow, orch)
+            )
             if not ours or ours != theirs:
                 raise SystemExit(f"The answers differ:\n{mlflow.output}\n{orch.output}")
             figures = (f"{one.seconds:.2f} s" for one in (mlflow, orch))
-            print(f"| {rows} | {' | '.join(figures)} | {mlflow.seconds / orch.seconds:.1f} times faster | Faster |")
+            print(
+                f"| {rows} | {' | '.join(figures)} | {mlflow.seconds / orch.seconds:.1f} times faster | Faster |"
+            )
 
 
 if __name__ == "__main__":

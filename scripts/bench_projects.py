@@ -66,13 +66,18 @@ def _write(root: Path, files: dict[str, str]) -> Path:
 
 
 def _grids(folder: str, explorer: str, sizes: list[int]) -> dict[str, str]:
-    return {f"{folder}/of_{size}.py": _GRID.format(explorer=explorer, partition=PARKED, size=size) for size in sizes}
+    return {
+        f"{folder}/of_{size}.py": _GRID.format(explorer=explorer, partition=PARKED, size=size)
+        for size in sizes
+    }
 
 
 def dora_project(root: Path, sizes: list[int]) -> Path:
     """As written for Dora, with no word of orch. It has a grid `of_N` for each size."""
     files = {"lab/__init__.py": "", "lab/grids/__init__.py": "", "lab/train.py": _DORA_TRAIN}
-    return _write(root, files | {"lab/resolvers.py": _RESOLVERS} | _grids("lab/grids", _DORA_EXPLORER, sizes))
+    return _write(
+        root, files | {"lab/resolvers.py": _RESOLVERS} | _grids("lab/grids", _DORA_EXPLORER, sizes)
+    )
 
 
 def orch_project(root: Path, sizes: list[int]) -> Path:
@@ -94,13 +99,17 @@ class Original:
         names = [str(path.relative_to(folder)) for path in sorted(folder.rglob("*"))]
         self.folders = [name for name in names if (folder / name).is_dir()]
         self.linked = [name for name in names if name not in self.folders and name not in self.OWN]
-        self.records = {name: json.loads((folder / name).read_text()) for name in self.OWN if name in names}
+        self.records = {
+            name: json.loads((folder / name).read_text()) for name in self.OWN if name in names
+        }
         self.source, self.links = str(folder), 0
         if is_killed:
             del self.records["attempts/1/ending.json"]
             self.records["attempts/1/attempt.json"] |= {"token": "0" * 12, "job_id": "999999"}
         elif "attempts/1/ending.json" in self.records:
-            self.records["attempts/1/ending.json"]["time"] -= 3600  # Slurm is asked about a job that has just ended.
+            self.records["attempts/1/ending.json"]["time"] -= (
+                3600  # Slurm is asked about a job that has just ended.
+            )
 
     def copy(self, xps: Path, number: int) -> None:
         digest = hashlib.sha1(b"%d" % number).hexdigest()
@@ -109,14 +118,19 @@ class Original:
         for name in ("", *self.folders):
             os.mkdir(f"{folder}/{name}")
         overrides = {"overrides": [f"seed={number}"], "created": time.time()}
-        changes = {"xp.json": {"digest": digest, "delta": [["seed", number]]} | overrides, self.OWN[1]: overrides}
+        changes = {
+            "xp.json": {"digest": digest, "delta": [["seed", number]]} | overrides,
+            self.OWN[1]: overrides,
+        }
         for name, record in self.records.items():
             with open(f"{folder}/{name}", "w") as file:
                 file.write(json.dumps(record | changes.get(name, {}), indent=1) + "\n")
         self.links += 1
         starts_anew = self.links % self.MAX_LINKS == 0  # A file can have only so many.
         for name in self.linked:
-            (shutil.copyfile if starts_anew else os.link)(f"{self.source}/{name}", f"{folder}/{name}")
+            (shutil.copyfile if starts_anew else os.link)(
+                f"{self.source}/{name}", f"{folder}/{name}"
+            )
         self.source = folder if starts_anew else self.source
 
 

@@ -18,7 +18,7 @@ from bench_projects import orch_project
 TARGET = 1.2
 WITH_CHECK = "from orchestrator.cli import main; main()"
 WITHOUT_CHECK = f"""\
-from orchestrator.tracking.staleness import today
+from orchestrator.states.staleness import today
 today.Today.judge = lambda *_: today.CURRENT
 {WITH_CHECK}"""
 MODULES = 40
@@ -50,18 +50,29 @@ def finish_all(shell: Shell, root: Path, size: int) -> None:
     for number in range(kinds):
         shell.run(root, ORCH, "run", *bench_tree.overrides(number))
     shell.run(root, ORCH, "grid", f"of_{size}", "--dry-run", "--init")
-    identities = {path.parent: json.loads(path.read_text()) for path in root.glob("outputs/xps/*/xp.json")}
+    identities = {
+        path.parent: json.loads(path.read_text()) for path in root.glob("outputs/xps/*/xp.json")
+    }
     by_seed = {dict(one["delta"]).get("seed", 0): folder for folder, one in identities.items()}
     for seed in range(kinds, size):
         source, folder = by_seed[seed % kinds], by_seed[seed]
         (folder / "attempts/1").mkdir()
-        for name in ("history.json", "inputs.json", "attempts/1/pulse.json", "attempts/1/ending.json"):
+        for name in (
+            "history.json",
+            "inputs.json",
+            "attempts/1/pulse.json",
+            "attempts/1/ending.json",
+        ):
             (folder / name).write_bytes((source / name).read_bytes())
         request = json.loads((source / "attempts/1/attempt.json").read_text())
         request["overrides"] = identities[folder]["overrides"]
         (folder / "attempts/1/attempt.json").write_text(json.dumps(request, indent=1))
-    for path in root.glob("outputs/xps/*/attempts/1/ending.json"):  # One that has just ended is read in full.
-        path.write_text(json.dumps((ending := json.loads(path.read_text())) | {"time": ending["time"] - 3600}))
+    for path in root.glob(
+        "outputs/xps/*/attempts/1/ending.json"
+    ):  # One that has just ended is read in full.
+        path.write_text(
+            json.dumps((ending := json.loads(path.read_text())) | {"time": ending["time"] - 3600})
+        )
     os.sync()
 
 
@@ -69,16 +80,23 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--xps", type=int, default=10_000)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--cpu-time", action="store_true", help="In place of elapsed time, for a busy machine.")
+    parser.add_argument(
+        "--cpu-time", action="store_true", help="In place of elapsed time, for a busy machine."
+    )
     parser.add_argument("--only", choices=["status", "grid"])
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="orch-bench-") as name:
         folder = Path(name).resolve()
-        shell, root = Shell(folder, None, options.cpu_time), orch_project(folder / "project", [options.xps])
+        shell, root = (
+            Shell(folder, None, options.cpu_time),
+            orch_project(folder / "project", [options.xps]),
+        )
         shell.environment["XDG_CACHE_HOME"] = str(folder / "cache")
         with_inputs(root)
         finish_all(shell, root, options.xps)
-        print("| Command | Results | Without the check | With it | Ratio | Met |\n|---|---|---|---|---|---|")
+        print(
+            "| Command | Results | Without the check | With it | Ratio | Met |\n|---|---|---|---|---|---|"
+        )
         for results in ("current", "stale"):
             if results == "stale":
                 append(root / "module0.py", "CHANGED = True\n")
@@ -90,12 +108,22 @@ def main() -> None:
                     for code in (WITHOUT_CHECK, WITH_CHECK)
                 ]
                 without, checked = in_turns(options.rounds, *runs)
-                summary = f"{options.xps:,} completed" + f"; {options.xps:,} stale" * (results == "stale")
+                summary = f"{options.xps:,} completed" + f"; {options.xps:,} stale" * (
+                    results == "stale"
+                )
                 if f"{summary}\n" not in checked.output or "stale" in without.output:
                     raise SystemExit(f"The results are not all {results}:\n{checked.output}")
                 ratio = checked.seconds / without.seconds
-                cells = [command[0], results, f"{without.seconds:.2f} s", f"{checked.seconds:.2f} s", f"{ratio:.2f}"]
-                print("|", " | ".join([*cells, "yes" if ratio <= TARGET else "NO"]), "|", flush=True)
+                cells = [
+                    command[0],
+                    results,
+                    f"{without.seconds:.2f} s",
+                    f"{checked.seconds:.2f} s",
+                    f"{ratio:.2f}",
+                ]
+                print(
+                    "|", " | ".join([*cells, "yes" if ratio <= TARGET else "NO"]), "|", flush=True
+                )
 
 
 if __name__ == "__main__":

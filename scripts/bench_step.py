@@ -55,7 +55,9 @@ class Race(Solver):
         model = nn.parallel.DistributedDataParallel(model) if self.world_size > 1 else model
         optimizer = torch.optim.AdamW(model.parameters(), 1e-4, (0.9, 0.95), fused=on_gpu or None)
         sampler = DistributedSampler(data, self.world_size, self.rank)
-        batches = endless(DataLoader(data, PER_RANK, sampler=sampler, pin_memory=on_gpu, drop_last=True))
+        batches = endless(
+            DataLoader(data, PER_RANK, sampler=sampler, pin_memory=on_gpu, drop_last=True)
+        )
 
         def plain_block():
             for _ in range(STEPS):
@@ -98,7 +100,9 @@ class Race(Solver):
 
 class Mlp(Race):
     def build_model(self):
-        return nn.Sequential(*(layer for _ in range(4) for layer in (nn.Linear(WIDTH, WIDTH), nn.GELU())))
+        return nn.Sequential(
+            *(layer for _ in range(4) for layer in (nn.Linear(WIDTH, WIDTH), nn.GELU()))
+        )
 
     def build_datasets(self):
         return {"train": Samples()}
@@ -114,30 +118,52 @@ class Mlp(Race):
 class Lm(Race, LMSolver):
     @staticmethod
     def plain_loss(model, batch):
-        return nn.functional.cross_entropy(model(batch[:, :-1]).flatten(0, 1).float(), batch[:, 1:].flatten())
+        return nn.functional.cross_entropy(
+            model(batch[:, :-1]).flatten(0, 1).float(), batch[:, 1:].flatten()
+        )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--lm", choices=["tiny", "small", "base"], help="this model of the lm recipe, not a small MLP")
-    parser.add_argument("--rounds", type=int, default=60, help="how many blocks each takes (at least 5)")
     parser.add_argument(
-        "--no-clipping", action="store_true", help="orch then still checks the gradient, the loop doesn't"
+        "--lm",
+        choices=["tiny", "small", "base"],
+        help="this model of the lm recipe, not a small MLP",
+    )
+    parser.add_argument(
+        "--rounds", type=int, default=60, help="how many blocks each takes (at least 5)"
+    )
+    parser.add_argument(
+        "--no-clipping",
+        action="store_true",
+        help="orch then still checks the gradient, the loop doesn't",
     )
     options = parser.parse_args()
     os.environ.pop("ORCH_DIR", None)
-    os.environ["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parent.resolve()), os.environ.get("PYTHONPATH", "")])
+    os.environ["PYTHONPATH"] = os.pathsep.join(
+        [str(Path(__file__).parent.resolve()), os.environ.get("PYTHONPATH", "")]
+    )
     for ranks in (1,) if options.device == "cuda" and torch.cuda.device_count() < 2 else (1, 2):
-        with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):  # The built-in project.
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            contextlib.chdir(folder),
+        ):  # The built-in project.
             overrides = [f"solver._target_={Path(__file__).stem}.{'Lm' if options.lm else 'Mlp'}"]
-            overrides += [f"model={options.lm or 'tiny'}", "optim.ema.use=false", "logging.level=ERROR"]
-            overrides += [f"dataset.batch_size={PER_RANK * ranks}", f"optim.updates_per_epoch={STEPS * options.rounds}"]
+            overrides += [
+                f"model={options.lm or 'tiny'}",
+                "optim.ema.use=false",
+                "logging.level=ERROR",
+            ]
+            overrides += [
+                f"dataset.batch_size={PER_RANK * ranks}",
+                f"optim.updates_per_epoch={STEPS * options.rounds}",
+            ]
             overrides += ["optim.lr=1e-4", "num_threads=1", f"device={options.device}"]
             overrides += ["optim.max_norm=null"] * options.no_clipping
             status = orchestrator.run(overrides, torchrun=["--nproc-per-node=2"] * (ranks - 1))
             if status.state != "completed":
-                return status.ending.traceback or status.ending.message
+                return status.exit_record.traceback or status.exit_record.message
     return 0
 
 

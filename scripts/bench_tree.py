@@ -28,7 +28,12 @@ GROUPS = {
     "cluster": ["local", "small", "large", "spot"],
     "preset": ["none", "debug", "long", "ablation", "final"],
 }
-CHOICES = [[], ["model=small"], ["model=large", "model/encoder/attention=local"], ["data=books", "optim=lion"]]
+CHOICES = [
+    [],
+    ["model=small"],
+    ["model=large", "model/encoder/attention=local"],
+    ["data=books", "optim=lion"],
+]
 """The choices of groups that `overrides` takes in turn."""
 
 _PRIMARY = """\
@@ -92,7 +97,10 @@ def _option(group: str, number: int) -> str:
     if group == "preset":
         return f"# @package _global_\ntrain:\n  epochs: {10 + number}\n"
     lines = [f"defaults:\n{_children(group)}\n  - _self_"] if _children(group) else []
-    lines += [f"kind: {GROUPS[group][number]}", _OWN_KEYS.get(group, "").format(size=256 * (number + 1))]
+    lines += [
+        f"kind: {GROUPS[group][number]}",
+        _OWN_KEYS.get(group, "").format(size=256 * (number + 1)),
+    ]
     for index in range(_PLAIN_KEYS):
         n = index + number + len(group)
         lines.append(

@@ -1,4 +1,4 @@
-"""Freeze small XP folders made by a released orch, for tests/test_release.py to list, open and resume.
+"""Freeze small XP folders made by a released orch, for tests/integration/experiment/test_release.py to list, open and resume.
 
     python scripts/freeze_release.py CHECKOUT
 
@@ -24,7 +24,7 @@ from pathlib import Path
 import psutil
 
 REPOSITORY = Path(__file__).resolve().parent.parent
-sys.path.insert(0, str(REPOSITORY / "tests"))
+sys.path.insert(0, str(REPOSITORY / "tests" / "helpers"))
 
 from frozen import ARCHIVES, HOST, PYTHON, ROOT, rewrite  # noqa: E402
 from support import wait_for  # noqa: E402
@@ -131,7 +131,13 @@ BRIEF = [
 ]
 LM = ["datasource.train=text.txt", "solver.sample_bytes=4", "model.context=8", "model.dropout=0.1"]
 LM += ["model.dim=4", "model.layers=1", "model.heads=2", "model.kv_heads=1", "model.hidden=8"]
-SFT = ["solver=sft", "datasource.train=sft.jsonl", "model.name=tiny", "optim.lr=0.01", "model.lora.rank=1"]
+SFT = [
+    "solver=sft",
+    "datasource.train=sft.jsonl",
+    "model.name=tiny",
+    "optim.lr=0.01",
+    "model.lora.rank=1",
+]
 
 
 class Project:
@@ -147,7 +153,9 @@ class Project:
 
     def write_grid(self, path: str, lines: list[str], library: str = "orchestrator") -> None:
         body = "".join(f"    {line}\n" for line in lines)
-        self.write(path, f"from {library} import Explorer\n\n\n@Explorer\ndef explorer(launcher):\n{body}")
+        self.write(
+            path, f"from {library} import Explorer\n\n\n@Explorer\ndef explorer(launcher):\n{body}"
+        )
 
     def orch(self, *arguments: str, check: bool = True) -> str:
         print(f"{self.root.name}: orch", *arguments, flush=True)
@@ -169,13 +177,23 @@ def make_solver(project: Project) -> None:
     project.write("killer.py", KILLER)
     project.write("noisy.py", NOISY_SOLVER)
     shared = [*BRIEF, "solver._target_=noisy.Noisy", "model.width=4"]
-    shared += ["optim.ema.use=true", "optim.max_norm=1.0", "schedule.name=cosine"]  # So that their states are stored.
+    shared += [
+        "optim.ema.use=true",
+        "optim.max_norm=1.0",
+        "schedule.name=cosine",
+    ]  # So that their states are stored.
     jobs = [
-        f"launcher.slurm(gpus={ranks})(label='{fate}{ranks}')" for ranks in (1, 2) for fate in ("unbroken", "killed")
+        f"launcher.slurm(gpus={ranks})(label='{fate}{ranks}')"
+        for ranks in (1, 2)
+        for fate in ("unbroken", "killed")
     ]
     project.write_grid("grids/ranks.py", [f"launcher.bind_({shared})", *jobs])
     git = ["git", "-c", "user.name=A Researcher", "-c", "user.email=researcher@example.org"]
-    for arguments in (["init", "--template=", "--initial-branch=main"], ["add", "."], ["commit", "-m", "Start"]):
+    for arguments in (
+        ["init", "--template=", "--initial-branch=main"],
+        ["add", "."],
+        ["commit", "-m", "Start"],
+    ):
         subprocess.run([*git, *arguments], cwd=project.root, check=True)
     project.orch("grid", "ranks", check=False)
     sig = json.loads(project.orch("status", "ranks", "--json"))[0]["sig"]
@@ -188,7 +206,9 @@ def make_solver(project: Project) -> None:
 def make_recipes(project: Project) -> None:
     """`lm` and `sft` in the built-in project, run in the foreground."""
     project.write("killer.py", KILLER)
-    project.write("text.txt", "".join(f"The square of {number} is {number**2}.\n" for number in range(200)))
+    project.write(
+        "text.txt", "".join(f"The square of {number} is {number**2}.\n" for number in range(200))
+    )
     shutil.copy(DATA / "sft.jsonl", project.root)
     save_model(project.root / "tiny")
     for recipe in (LM, SFT):
@@ -203,7 +223,11 @@ def make_dora(project: Project) -> None:
     project.write("frozen_lab/train.py", FLASHY_MAIN)
     project.write("frozen_lab/conf/config.yaml", "lr: 0.1\nlabel: null\nslurm: {gpus: 1}\n")
     project.write("frozen_lab/grids/__init__.py", "")
-    project.write_grid("frozen_lab/grids/pair.py", ["launcher(label='unbroken')", "launcher(label='killed')"], "dora")
+    project.write_grid(
+        "frozen_lab/grids/pair.py",
+        ["launcher(label='unbroken')", "launcher(label='killed')"],
+        "dora",
+    )
     project.orch("grid", "pair", check=False)
     project.note_status("completed", "failed")
 
@@ -219,14 +243,23 @@ def make_local_queue(project: Project) -> None:
     """A job that waits behind another, as a machine's restart leaves them."""
     write_plain_project(project, "{gpus: 0, cpus_per_task: 2}")
     project.orch("launch", "label=blocker", "--no-tail")
-    wait_for(lambda: any("blocking" in log.read_text() for log in project.root.glob("outputs/xps/*/*/1/rank0.log")))
+    wait_for(
+        lambda: any(
+            "blocking" in log.read_text()
+            for log in project.root.glob("outputs/xps/*/*/1/rank0.log")
+        )
+    )
     project.orch("grid", "queued", "--no-monitoring")
     project.note_status("running", "pending")
     [queue] = project.root.glob("outputs/queue/*")
     for record in [*queue.glob("runners/*"), *queue.glob("started/*")]:
         process = psutil.Process(json.loads(record.read_text())["process"]["pid"])
         process.kill()
-        wait_for(lambda process=process: not process.is_running() or process.status() == psutil.STATUS_ZOMBIE)
+        wait_for(
+            lambda process=process: (
+                not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+            )
+        )
 
 
 def make_slurm_queue(project: Project) -> None:
@@ -242,7 +275,9 @@ def anonymize(checkout: Path) -> None:
     host = socket.gethostname()
 
     def change(text: str) -> str:
-        text = text.replace(str(checkout / ".venv/bin/python"), PYTHON).replace(str(checkout), "/opt/orch")
+        text = text.replace(str(checkout / ".venv/bin/python"), PYTHON).replace(
+            str(checkout), "/opt/orch"
+        )
         text = re.sub(r"/[^\s\"']*/site-packages", "/opt/site-packages", text)
         text = re.sub(r'"pid": \d+', f'"pid": {NO_PID}', text)
         return re.sub(rf"\b{re.escape(host)}\b", HOST, text)
@@ -256,10 +291,14 @@ def without_owner(member: tarfile.TarInfo) -> tarfile.TarInfo:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("checkout", type=Path)
     checkout = parser.parse_args().checkout.resolve()
-    commit = subprocess.check_output(["git", "-C", checkout, "rev-parse", "--short=7", "HEAD"], text=True).strip()
+    commit = subprocess.check_output(
+        ["git", "-C", checkout, "rev-parse", "--short=7", "HEAD"], text=True
+    ).strip()
     for name in [name for name in os.environ if name.startswith(("ORCH_", "DORA_"))]:
         del os.environ[name]
     os.environ.update(ORCH_BACKEND="local", ORCH_LOCAL_CPUS="2", CUDA_VISIBLE_DEVICES="", KILL="1")

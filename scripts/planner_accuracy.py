@@ -52,7 +52,17 @@ def number(row, key, default=0):
 
 
 def published_model(row):
-    sizes = ("layers", "decoder_layers", "hidden", "heads", "kv_heads", "head_dim", "ffn", "experts", "vocab")
+    sizes = (
+        "layers",
+        "decoder_layers",
+        "hidden",
+        "heads",
+        "kv_heads",
+        "head_dim",
+        "ffn",
+        "experts",
+        "vocab",
+    )
     flags = {"gated": "gated_mlp", "tied": "tied", "qkv_bias": "qkv_bias", "qk_norm": "qk_norm"}
     flags |= {"out_bias": "linear_bias", "mlp_bias": "linear_bias"}
     return Model(
@@ -89,8 +99,14 @@ def measured_speed(row, job):
         return float(row["tokens_per_s_per_gpu"])
     if row["step_time_s"]:
         return job.tokens / float(row["step_time_s"]) / job.cluster.gpus
-    flops = job.model.flops(job.seq_len) + 3 * job.model.depth * job.model.attention_flops(job.seq_len)
-    return float(row["tflops_per_gpu"]) * 1e12 / (flops * (4 / 3 if row["flops_kind"] == "hardware" else 1))
+    flops = job.model.flops(job.seq_len) + 3 * job.model.depth * job.model.attention_flops(
+        job.seq_len
+    )
+    return (
+        float(row["tflops_per_gpu"])
+        * 1e12
+        / (flops * (4 / 3 if row["flops_kind"] == "hardware" else 1))
+    )
 
 
 def as_run(row):
@@ -107,18 +123,26 @@ def as_run(row):
     job = Job(
         model,
         HARDWARE.cluster(
-            row["gpu"].replace("H100", "H100-80GB") if row["gpu"] == "H100" else row["gpu"], int(row["gpus"])
+            row["gpu"].replace("H100", "H100-80GB") if row["gpu"] == "H100" else row["gpu"],
+            int(row["gpus"]),
         ),
         number(row, "seq_len"),
         number(row, "global_batch"),
         "fp8" if row.get("precision") == "fp8" else "bf16",
         flash_attention=group not in BEFORE_FLASH_ATTENTION,
-        sequence_parallel=group not in BEFORE_SEQUENCE_PARALLELISM and row.get("seq_parallel") != "0",
+        sequence_parallel=group not in BEFORE_SEQUENCE_PARALLELISM
+        and row.get("seq_parallel") != "0",
     )
-    sharding = ("none", "zero1")[int(row["zero"])] if is_sweep else row["sharding"].replace("fsdp", "zero3")
+    sharding = (
+        ("none", "zero1")[int(row["zero"])]
+        if is_sweep
+        else row["sharding"].replace("fsdp", "zero3")
+    )
     recompute = "none" if is_sweep else row["recompute"].partition("-")[0]
     interleave = 1 if is_sweep or "+1F1B" in row["options"] else number(row, "vp")
-    given = {key: number(row, key) for key in ("tp", "pp", "micro_batch")} | {"cp": number(row, "cp", 1)}
+    given = {key: number(row, key) for key in ("tp", "pp", "micro_batch")} | {
+        "cp": number(row, "cp", 1)
+    }
     given |= {"interleave": interleave, "sharding": sharding, "recompute": recompute}
     memory = row.get("peak_mem") or row.get("peak_mem_gb")
     space = Space(**{key: [value] for key, value in given.items() if value})
@@ -132,7 +156,9 @@ def descend(constants, loss):
         improved = True
         while improved:
             improved = False
-            for name, change in ((one.name, change) for one in fields(constants) for change in (factor, 1 / factor)):
+            for name, change in (
+                (one.name, change) for one in fields(constants) for change in (factor, 1 / factor)
+            ):
                 value = getattr(constants, name) * change
                 trial = replace(constants, **{name: min(1, value) if name in SHARES else value})
                 if (found := loss(trial)) < best - 1e-4:
@@ -149,7 +175,8 @@ def grouped(runs, key):
 
 def cells_of(runs):
     return grouped(
-        (run for run in runs if run.group.startswith("sweep")), lambda run: (run.group, run.job.cluster.gpus)
+        (run for run in runs if run.group.startswith("sweep")),
+        lambda run: (run.group, run.job.cluster.gpus),
     )
 
 
@@ -160,28 +187,38 @@ def fit(runs):
     def prepared(some, sizes=GUESSED_SIZES):
         chosen = [run.predicted(GUESSED_SPEEDS, sizes) for run in some]
         return [
-            (run, one.job, one.layout, ranks_of(one.job, one.layout)) for run, one in zip(some, chosen, strict=True)
+            (run, one.job, one.layout, ranks_of(one.job, one.layout))
+            for run, one in zip(some, chosen, strict=True)
         ]
 
     weighed = [
-        prepared(group) for group in grouped((run for run in ran if run.memory_gb), lambda run: run.group).values()
+        prepared(group)
+        for group in grouped((run for run in ran if run.memory_gb), lambda run: run.group).values()
     ]
 
     def memory_loss(sizes):
         return sum(
-            fmean(abs(math.log(sum(peak_memory(*case, sizes)) / GB / run.memory_gb)) for run, *case in group)
+            fmean(
+                abs(math.log(sum(peak_memory(*case, sizes)) / GB / run.memory_gb))
+                for run, *case in group
+            )
             * len(group) ** 0.5
             for group in weighed
         )
 
     sizes = descend(GUESSED_SIZES, memory_loss)
-    datasets = grouped((run for run in ran if not run.group.startswith("sweep")), lambda run: run.group).values()
+    datasets = grouped(
+        (run for run in ran if not run.group.startswith("sweep")), lambda run: run.group
+    ).values()
 
     def with_seconds(some):
         """What each took, less what the planner adds for a full GPU."""
         return [
             (
-                run.job.tokens / run.speed / run.job.cluster.gpus / (1 + crowding(case[0], peak_memory(*case, sizes))),
+                run.job.tokens
+                / run.speed
+                / run.job.cluster.gpus
+                / (1 + crowding(case[0], peak_memory(*case, sizes))),
                 *case,
             )
             for run, *case in prepared(some, sizes)
@@ -190,7 +227,10 @@ def fit(runs):
     timed = [with_seconds(group[:: -(-len(group) // FITTED_ROWS)]) for group in datasets]
 
     def time_loss(speeds):
-        return fmean(fmean(abs(math.log(sum(time_of(*case, speeds)) / took)) for took, *case in one) for one in timed)
+        return fmean(
+            fmean(abs(math.log(sum(time_of(*case, speeds)) / took)) for took, *case in one)
+            for one in timed
+        )
 
     return descend(GUESSED_SPEEDS, time_loss), sizes
 
@@ -201,12 +241,20 @@ def top_three(cell, speeds, sizes):
     measured = [(group[0], max(run.speed or 0 for run in group)) for group in layouts]
     picks = []
     for run, speed in measured:
-        picks += [(found.step_seconds, speed) for found in rank(run.job, run.space, speeds, sizes) if found.fits]
-    return max(speed for _, speed in sorted(picks, key=lambda pick: pick[0])[:3]) / max(one for _, one in measured)
+        picks += [
+            (found.step_seconds, speed)
+            for found in rank(run.job, run.space, speeds, sizes)
+            if found.fits
+        ]
+    return max(speed for _, speed in sorted(picks, key=lambda pick: pick[0])[:3]) / max(
+        one for _, one in measured
+    )
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     for table in ("models", "runs", "sweep"):
         parser.add_argument(table)
     parser.add_argument("--fit", action="store_true")
@@ -219,7 +267,12 @@ def main():
     print("| Measure | Result | Target |\n|---|---|---|")
     exact = [row for row in read(arguments.models) if row["params_precision"] == "exact"]
     equal = sum(published_model(row).parameters == int(row["params"]) for row in exact)
-    tell("Exact parameter counts that are equal", f"{equal} of {len(exact)}", "all", equal == len(exact))
+    tell(
+        "Exact parameter counts that are equal",
+        f"{equal} of {len(exact)}",
+        "all",
+        equal == len(exact),
+    )
 
     runs = [as_run(row) for path in (arguments.runs, arguments.sweep) for row in read(path)]
     memory, unfit, left_out = defaultdict(list), defaultdict(list), []
@@ -227,15 +280,28 @@ def main():
         constants = fit([run for run in runs if run.group != group])
         pairs = [(run, run.predicted(*constants)) for run in own if run.speed]
         table = "sweep" if group.startswith("sweep") else "runs"
-        memory[table] += [abs(one.memory_gb / run.memory_gb - 1) for run, one in pairs if run.memory_gb]
+        memory[table] += [
+            abs(one.memory_gb / run.memory_gb - 1) for run, one in pairs if run.memory_gb
+        ]
         unfit[table] += [not one.fits for _, one in pairs]
         left_out += [top_three(cell, *constants) for cell in cells_of(own).values()]
         if table == "runs":
             error = median(abs(one.tokens_per_second_per_gpu / run.speed - 1) for run, one in pairs)
-            tell(f"Throughput, median error: {group} ({len(pairs)} runs)", f"{error:.1%}", "15%", error <= 0.15)
+            tell(
+                f"Throughput, median error: {group} ({len(pairs)} runs)",
+                f"{error:.1%}",
+                "15%",
+                error <= 0.15,
+            )
         if group in BEFORE_FLASH_ATTENTION:
-            modern = [replace(run, job=replace(run.job, flash_attention=True, sequence_parallel=True)) for run in own]
-            error = median(abs(run.predicted(*constants).tokens_per_second_per_gpu / run.speed - 1) for run in modern)
+            modern = [
+                replace(run, job=replace(run.job, flash_attention=True, sequence_parallel=True))
+                for run in own
+            ]
+            error = median(
+                abs(run.predicted(*constants).tokens_per_second_per_gpu / run.speed - 1)
+                for run in modern
+            )
             tell("The same, if its trainer is taken for one of today", f"{error:.1%}")
     errors, refused = memory["runs"] + memory["sweep"], unfit["runs"] + unfit["sweep"]
     apart = "; ".join(f"{table} {median(found):.1%}" for table, found in memory.items())
@@ -255,7 +321,9 @@ def main():
     shares = {key: top_three(cell, SPEEDS, SIZES) for key, cell in cells_of(runs).items()}
     hits = sum(share >= 0.95 for share in shares.values())
     result = f"{hits} of {len(shares)} ({hits / len(shares):.0%})"
-    tell("Cells where the top 3 come within 5% of the best", result, "80%", hits >= 0.8 * len(shares))
+    tell(
+        "Cells where the top 3 come within 5% of the best", result, "80%", hits >= 0.8 * len(shares)
+    )
     tell(
         "The same, with the cell's model left out of the fit",
         f"{sum(one >= 0.95 for one in left_out)} of {len(shares)}",

@@ -27,20 +27,20 @@ from torch.distributed.tensor._sharding_prop import ShardingPropagator
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from orchestrator import plan
-from orchestrator.experiment.project import find_project
-from orchestrator.experiment.settings import load_settings
+from orchestrator.config.settings import load_settings
 from orchestrator.planner.hardware import GB
 from orchestrator.planner.job import ranks_of
 from orchestrator.planner.keys import LM
 from orchestrator.planner.lm_memory import lm_memory_of
+from orchestrator.project.project import find_project
 from orchestrator.recipes.lm.solver import LMSolver
 from orchestrator.training import optimizers, solver
+from orchestrator.training.control_group import ControlGroup
 from orchestrator.training.parallel import building
 from orchestrator.training.parallel.mesh import Mesh
 from orchestrator.training.parallel.strategy import Meshed
 from orchestrator.training.runtime import Runtime
 from orchestrator.training.strategies import Ddp
-from orchestrator.training.team import Team
 
 TOLERANCE = 0.1
 LAYERS = 8
@@ -110,7 +110,11 @@ def planned(case, project):
     [estimate] = plan(overrides=overrides, global_batch=batch, project=project, **given).estimates
     job, layout = estimate.job, estimate.layout
     values = layout._asdict() | {"seq_len": job.seq_len, "global_batch": batch}
-    return estimate, ranks_of(job, layout)[-is_last], overrides + [f"{k}={v}" for k, v in LM.write(values).items()]
+    return (
+        estimate,
+        ranks_of(job, layout)[-is_last],
+        overrides + [f"{k}={v}" for k, v in LM.write(values).items()],
+    )
 
 
 def with_real_tensors(function):
@@ -124,7 +128,10 @@ def with_real_tensors(function):
 
 
 def without_values(stack, job, layout):
-    tokens, find_shapes = int(layout.micro_tokens(job)), ShardingPropagator._propagate_tensor_meta_non_cached
+    tokens, find_shapes = (
+        int(layout.micro_tokens(job)),
+        ShardingPropagator._propagate_tensor_meta_non_cached,
+    )
 
     def evenly(counts):
         each = [tokens * job.model.active_experts // counts.shape[-1]] * counts.shape[-1]
@@ -145,7 +152,11 @@ def without_values(stack, job, layout):
         (Mesh, "connect", with_real_tensors(Mesh.connect)),
         (DeviceMesh, "__init__", with_real_tensors(DeviceMesh.__init__)),
         (DeviceMesh, "mesh", property(with_real_tensors(DeviceMesh.mesh.fget))),
-        (torch.nn.Module, "to", lambda module, _: module),  # It is there, and can't swap a tensor that is tracked.
+        (
+            torch.nn.Module,
+            "to",
+            lambda module, _: module,
+        ),  # It is there, and can't swap a tensor that is tracked.
         (building, "initialize", lambda *_: None),
         (Meshed, "_try_out", note_boundaries),
         (Meshed, "_from_last_stage", lambda _, steps: steps),
@@ -155,7 +166,9 @@ def without_values(stack, job, layout):
 
 def ddp_alone(lm):
     """A fake process group gives DDP nothing back."""
-    with patch.object(lm.runtime, "device", torch.device("meta")):  # As on a GPU, with no extra parameter.
+    with patch.object(
+        lm.runtime, "device", torch.device("meta")
+    ):  # As on a GPU, with no extra parameter.
         strategy = Ddp(lm.model, lm.runtime, find_unused_parameters=False)
     strategy._wrapper.register_comm_hook(None, noop_hook)
     return strategy
@@ -169,7 +182,9 @@ def tracked(estimate, rank, cfg):
 
     settings = load_settings(cfg)
     mesh = Mesh(settings.parallel, own, ranks)
-    runtime = Runtime(torch.device("cpu"), getattr(torch, settings.dtype), Team(alone=True), mesh=mesh)
+    runtime = Runtime(
+        torch.device("cpu"), getattr(torch, settings.dtype), ControlGroup(alone=True), mesh=mesh
+    )
 
     def as_on_a_gpu(parameters, *_):
         return torch.optim.AdamW(parameters, fused=True)
@@ -179,10 +194,16 @@ def tracked(estimate, rank, cfg):
         stack.enter_context(patch.object(solver, "set_up", lambda *_: runtime))
         stack.enter_context(patch.object(optimizers, "build_optimizer", as_on_a_gpu))
         stack.enter_context(
-            patch.object(LMSolver, "world_size", property(lambda _: ranks, lambda *_: None), create=True)
+            patch.object(
+                LMSolver, "world_size", property(lambda _: ranks, lambda *_: None), create=True
+            )
         )
-        if ranks > 1 and not (layout.parallel.is_split or layout.zero(job)):  # DDP reads its tensors in C++.
-            stack.enter_context(patch.object(torch.nn.parallel.distributed, "_verify_param_shape_across_processes"))
+        if ranks > 1 and not (
+            layout.parallel.is_split or layout.zero(job)
+        ):  # DDP reads its tensors in C++.
+            stack.enter_context(
+                patch.object(torch.nn.parallel.distributed, "_verify_param_shape_across_processes")
+            )
             stack.enter_context(patch.object(LMSolver, "build_strategy", ddp_alone))
         else:
             without_values(stack, job, layout)
@@ -190,7 +211,9 @@ def tracked(estimate, rank, cfg):
         tracker = stack.enter_context(Peak())
         lm = LMSolver(cfg)
         for _ in range(2):
-            batches = [torch.zeros(layout.micro_batch, job.seq_len + 1, dtype=torch.long)] * layout.micro_batches(job)
+            batches = [
+                torch.zeros(layout.micro_batch, job.seq_len + 1, dtype=torch.long)
+            ] * layout.micro_batches(job)
             lm.strategy.update(lm.optimizer, lm.step, batches, job.global_batch // layout.dp, 1.0)
             lm.ema.update()
         return tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"]
@@ -208,32 +231,51 @@ def random_case(generator, project):
     name, gpus = generator.choice(list(SIZES)[1:]), generator.choice((2, 4, 8, 16, 64))
     seq_len, batch = generator.choice((1024, 2048, 4096, 8192)), gpus * generator.choice((1, 2))
     overrides = [f"model.{word}" for word in SIZES[name].split()]
-    found = plan(overrides=overrides, gpus=gpus, seq_len=seq_len, global_batch=batch, project=project).fitting
+    found = plan(
+        overrides=overrides, gpus=gpus, seq_len=seq_len, global_batch=batch, project=project
+    ).fitting
     brief = [one for one in found if one.layout.micro_batches(one.job) <= 4]
-    estimate = generator.choice([one for one in brief if one.layout.parallel.is_split or one.layout.zero(one.job)])
+    estimate = generator.choice(
+        [one for one in brief if one.layout.parallel.is_split or one.layout.zero(one.job)]
+    )
     layout = {
-        key: value for key, value in estimate.layout._asdict().items() if value not in (1, "none") and key != "dp"
+        key: value
+        for key, value in estimate.layout._asdict().items()
+        if value not in (1, "none") and key != "dp"
     }
-    given = {"gpus": gpus, "seq_len": seq_len, **layout, "parts": estimate.layout.micro_batches(estimate.job)}
+    given = {
+        "gpus": gpus,
+        "seq_len": seq_len,
+        **layout,
+        "parts": estimate.layout.micro_batches(estimate.job),
+    }
     given |= {"rank": "last"} if "pp" in layout and generator.random() < 0.5 else {}
     return " ".join([name, *(f"{key}={value}" for key, value in given.items())])
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("parts", nargs="*", help="Run only the cases that hold one of these.")
-    parser.add_argument("--random", type=int, default=0, metavar="N", help="Run so many random cases instead.")
+    parser.add_argument(
+        "--random", type=int, default=0, metavar="N", help="Run so many random cases instead."
+    )
     parser.add_argument("--seed", type=int, default=0)
     arguments, errors = parser.parse_args(), []
     parts, generator = arguments.parts, random.Random(arguments.seed)
     if not (cases := [case for case in CASES if not parts or any(part in case for part in parts)]):
         parser.error(f"No case holds {parts[0]!r}.")
-    warnings.filterwarnings("ignore", "The module hierarchy")  # `Peak` keeps no accounts for modules.
+    warnings.filterwarnings(
+        "ignore", "The module hierarchy"
+    )  # `Peak` keeps no accounts for modules.
     print("| Case | Estimate, GB | Tracker, GB | Error |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as empty:
         project = find_project(empty)
         for case in [random_case(generator, project) for _ in range(arguments.random)] or cases:
-            with multiprocessing.get_context("fork").Pool(1) as pool:  # DTensor remembers the last case's groups.
+            with multiprocessing.get_context("fork").Pool(
+                1
+            ) as pool:  # DTensor remembers the last case's groups.
                 expected, found = pool.apply(compare, (case, project))
             errors.append(expected / found - 1)
             print(f"| {case} | {expected:.3g} | {found:.3g} | {errors[-1]:+.1%} |", flush=True)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from orchestrator.tracking.status import Status
+from orchestrator.states.status import Status
 
 CAUSES = {
     ("cancelled", "by request"): {"orch cancel"},
@@ -26,7 +26,13 @@ CAUSES = {
 }
 """For each final state and reason, the faults of which one must have hit the job."""
 RETRIED_UNASKED = ("killed", "node failure", "preempted", "replaced")
-SETBACKS = ("worker killed", "node failure", "preemption", "controller killed", "controller stopped")
+SETBACKS = (
+    "worker killed",
+    "node failure",
+    "preemption",
+    "controller killed",
+    "controller stopped",
+)
 SETBACKS_ALLOWED = 3
 EFFECT_SECONDS = 30
 """A fault explains no end of a job that worked on for longer than this."""
@@ -78,13 +84,19 @@ class Oracle:
 
     def journal(self, x: int) -> list[dict[str, Any]]:
         path = self.root / "journal" / str(x)
-        return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+        return (
+            [json.loads(line) for line in path.read_text().split("\n")[:-1]]
+            if path.exists()
+            else []
+        )
 
     def _x_in(self, submission: Path, index: int) -> int:
         if (submission.name, index) not in self._members:
             attempt = json.loads((submission / "manifest.json").read_text())["attempts"][index]
             overrides = json.loads(Path(attempt, "attempt.json").read_text())["overrides"]
-            self._members[submission.name, index] = int(dict(word.split("=") for word in overrides)["x"])
+            self._members[submission.name, index] = int(
+                dict(word.split("=") for word in overrides)["x"]
+            )
         return self._members[submission.name, index]
 
     def queue(self) -> list[Job]:
@@ -94,10 +106,14 @@ class Oracle:
         for line in subprocess.check_output(command, text=True).splitlines():
             job_id, state, nodes, partition, index, script = line.split("|")
             if script.startswith(str(self.root)):
-                submission = next(folder for folder in Path(script).parents if folder.parent.name == "submissions")
+                submission = next(
+                    folder for folder in Path(script).parents if folder.parent.name == "submissions"
+                )
                 member = int(index.replace("N/A", "0"))
                 x = self.x_of_job[job_id] = self._x_in(submission, member)
-                jobs.append(Job(job_id, state, _node_names(nodes), partition, x, submission.name, member))
+                jobs.append(
+                    Job(job_id, state, _node_names(nodes), partition, x, submission.name, member)
+                )
         return jobs
 
     def _submitted(self, submission: str, otherwise: float) -> float:
@@ -108,7 +124,10 @@ class Oracle:
         """An XP has one job, apart from any that a killed controller has brought back after it had ended."""
         by_xp = defaultdict(list)
         for job in (job for job in jobs if job.state != "COMPLETING"):
-            crashed = max((hit.until for hit in self.hits[job.x] if hit.fault == "controller killed"), default=0)
+            crashed = max(
+                (hit.until for hit in self.hits[job.x] if hit.fault == "controller killed"),
+                default=0,
+            )
             if self._submitted(job.submission, math.inf) > crashed:
                 by_xp[job.x].append(job.id)
         for x, job_ids in by_xp.items():
@@ -117,7 +136,7 @@ class Oracle:
 
     def check_final_state(self, status: Status) -> None:
         """Judge a state that orch shows as final."""
-        x, request, state = x_of(status), status.attempt.request, str(status.state)
+        x, request, state = x_of(status), status.attempt.spec, str(status.state)
         if (key := (x, request.token, state, status.reason)) in self._judged:
             return
         self._judged.add(key)
@@ -133,22 +152,35 @@ class Oracle:
             is_true = "finished" in events
         elif status.reason == "exception":
             is_true = "raised" in events
-        elif status.reason == "killed" and "SIGTERM" in (status.message or ""):  # Before its worker had a handler.
+        elif status.reason == "killed" and "SIGTERM" in (
+            status.message or ""
+        ):  # Before its worker had a handler.
             is_true = bool(faults & {"preemption", "requeue"})
         else:
             is_true = bool(faults & CAUSES.get((state, status.reason), set()))
         if not is_true:
             facts = f"its events are {sorted(events)} and its faults {sorted(faults)}"
-            self.violated(x, f"is shown as {shown} in {status.attempt.folder}, job {status.job_id}, but {facts}")
+            self.violated(
+                x,
+                f"is shown as {shown} in {status.attempt.folder}, job {status.job_id}, but {facts}",
+            )
 
     def has_used_its_retries(self, x: int) -> bool:
         """Whether so many faults have hit the XP since it last saved that orch may leave it failed."""
-        saved = max((line["time"] for line in self.journal(x) if line["event"] == "saved"), default=0)
-        return sum(hit.until >= saved and hit.fault in SETBACKS for hit in self.hits[x]) > SETBACKS_ALLOWED
+        saved = max(
+            (line["time"] for line in self.journal(x) if line["event"] == "saved"), default=0
+        )
+        return (
+            sum(hit.until >= saved and hit.fault in SETBACKS for hit in self.hits[x])
+            > SETBACKS_ALLOWED
+        )
 
     def _may_have_been_revived(self, x: int, ended: float) -> bool:
         """A controller that is killed can forget that a job had ended, and start it again."""
-        return any(hit.fault == "controller killed" and abs(hit.until - ended) < EFFECT_SECONDS for hit in self.hits[x])
+        return any(
+            hit.fault == "controller killed" and abs(hit.until - ended) < EFFECT_SECONDS
+            for hit in self.hits[x]
+        )
 
     def check_journal(self, x: int) -> None:
         worker, saved, began = None, 0, dict[int, float]()
@@ -158,8 +190,12 @@ class Oracle:
                 self.violated(x, f"ran twice at once, in process {line['pid']} and another")
             ended = self.ended.get((x, line["submission"]), math.inf)
             is_new_start = began.setdefault(line["pid"], line["time"]) > ended
-            if line["time"] > ended and not (is_new_start and self._may_have_been_revived(x, ended)):
-                self.violated(x, f"went on in submission {line['submission']}, which orch had shown as over")
+            if line["time"] > ended and not (
+                is_new_start and self._may_have_been_revived(x, ended)
+            ):
+                self.violated(
+                    x, f"went on in submission {line['submission']}, which orch had shown as over"
+                )
             if event == "resumed":
                 worker = line["pid"]
                 if step not in (saved, saved + 1):  # A kill can come between a save and its line.

@@ -29,14 +29,14 @@ from typing import Any
 import psutil
 from soak_oracle import RETRIED_UNASKED, Hit, Job, Oracle, x_of
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests" / "helpers"))
 
 from clusters import Cluster
 from support import FIXTURES, Sandbox, shell
 
 import orchestrator
-from orchestrator.experiment.project import find_project
-from orchestrator.tracking.status import Status, observe
+from orchestrator.project.project import find_project
+from orchestrator.states.status import Status, observe
 
 FORK = multiprocessing.get_context("fork")
 PARTITIONS = {"scavenge": None, "abrupt": "PreemptMode=REQUEUE", "harsh": "PreemptMode=CANCEL"}
@@ -99,11 +99,21 @@ class Soak:
     def declare(self, launcher: orchestrator.Launcher, x: int) -> None:
         own = random.Random(f"{self.seed} {x}")
         nodes = 2 if own.random() < 0.12 else 1
-        resources = launcher.slurm(partition=own.choice(list(PARTITIONS)), nodes=nodes, cpus_per_task=CORES_A_JOB)
+        resources = launcher.slurm(
+            partition=own.choice(list(PARTITIONS)), nodes=nodes, cpus_per_task=CORES_A_JOB
+        )
         stops_itself = nodes == 1 and own.random() < 0.5
-        resources(x=x, steps=own.randint(5, 30), stops_itself=stops_itself, raises=own.random() < 0.1)
+        resources(
+            x=x, steps=own.randint(5, 30), stops_itself=stops_itself, raises=own.random() < 0.1
+        )
 
-    def start(self, work: Callable[[], Any], fault: str | None = None, counts_on: int = 0, hit: Hit | None = None):
+    def start(
+        self,
+        work: Callable[[], Any],
+        fault: str | None = None,
+        counts_on: int = 0,
+        hit: Hit | None = None,
+    ):
         """Run a command in a process of its own. It is forked, which spares the machine thousands of imports."""
 
         def run() -> None:
@@ -128,7 +138,9 @@ class Soak:
                 self.declare(launcher, x)
 
         name, options = f"g{next(self.serial)}", {"monitor": False, "silent": True, **options}
-        return lambda: orchestrator.run_grid(explorer, name, project=self.project, **options).requests
+        return lambda: (
+            orchestrator.run_grid(explorer, name, project=self.project, **options).requests
+        )
 
     def reap(self) -> None:
         for command in [command for command in self.commands if not command.process.is_alive()]:
@@ -158,7 +170,9 @@ class Soak:
         log, found = str(self.cluster.folder / "log" / f"slurmd-{node}"), []
         for process in psutil.process_iter(["name"]):
             with suppress(psutil.Error):
-                if process.info["name"] == "slurmstepd" and any(file.path == log for file in process.open_files()):
+                if process.info["name"] == "slurmstepd" and any(
+                    file.path == log for file in process.open_files()
+                ):
                     found.append(process)
         return found
 
@@ -186,13 +200,20 @@ class Soak:
             sig = self.statuses[job.x].sig
 
             def work() -> bool:
-                return any(status.state == "cancelled" for status in orchestrator.cancel(sig, project=self.project))
+                return any(
+                    status.state == "cancelled"
+                    for status in orchestrator.cancel(sig, project=self.project)
+                )
 
             self.start(work, "orch cancel", hit=self.oracle.hit(job.x, "orch cancel"))
 
     def replace(self) -> None:
         if job := self.pick("RUNNING", "PENDING"):
-            self.start(self.launcher({job.x}, replace=True), "replacement", hit=self.oracle.hit(job.x, "replacement"))
+            self.start(
+                self.launcher({job.x}, replace=True),
+                "replacement",
+                hit=self.oracle.hit(job.x, "replacement"),
+            )
 
     def scancel(self) -> None:
         if job := self.pick("RUNNING", "PENDING"):
@@ -209,8 +230,19 @@ class Soak:
         if job := self.pick("RUNNING"):
             neighbours = [other for other in self.jobs if job.nodes[0] in other.nodes]
             cores = max(1, CORES_A_NODE - CORES_A_JOB * len(neighbours) + 1)
-            options = ["--partition=urgent", f"--nodelist={job.nodes[0]}", f"--cpus-per-task={cores}"]
-            slurm("sbatch", *options, "--deadline=now+90", "--time=1", "--output=/dev/null", "--wrap=true")
+            options = [
+                "--partition=urgent",
+                f"--nodelist={job.nodes[0]}",
+                f"--cpus-per-task={cores}",
+            ]
+            slurm(
+                "sbatch",
+                *options,
+                "--deadline=now+90",
+                "--time=1",
+                "--output=/dev/null",
+                "--wrap=true",
+            )
 
     def fail_node(self) -> None:
         """Its daemon and all that it runs die at once. Slurm is told, as by a health check, and the node reboots."""
@@ -246,7 +278,11 @@ class Soak:
 
     def kill_launcher(self) -> None:
         """Just before one of the changes that it makes, or of the commands that it starts."""
-        launch, last, steps = self.launcher(self.unfinished), self.random.randrange(6, 45), itertools.count()
+        launch, last, steps = (
+            self.launcher(self.unfinished),
+            self.random.randrange(6, 45),
+            itertools.count(),
+        )
 
         def hook(event: str, arguments: Any) -> None:
             if event in CHANGES and next(steps) == last:
@@ -271,7 +307,9 @@ class Soak:
 
     def note_preemptions(self) -> None:
         """Only the controller's log tells whom an urgent job has hit. Each that has hit any counts once."""
-        for victim, urgent in re.findall(r"JobId=([\d_]+).* to reclaim resources for JobId=(\d+)", self.log.read()):
+        for victim, urgent in re.findall(
+            r"JobId=([\d_]+).* to reclaim resources for JobId=(\d+)", self.log.read()
+        ):
             if victim in self.oracle.x_of_job:
                 self.oracle.hit(self.oracle.x_of_job[victim], "preemption", 0)
                 self.preemptors.add(urgent)
@@ -284,21 +322,31 @@ class Soak:
         if time.monotonic() - self.repaired < REPAIR_SECONDS:
             return
         self.repaired = time.monotonic()
-        for node in shell("sinfo", "--noheader", "--partition=main", "--Node", "--states=drain,down", "-o%N").split():
+        for node in shell(
+            "sinfo", "--noheader", "--partition=main", "--Node", "--states=drain,down", "-o%N"
+        ).split():
             slurm("scontrol", "update", f"NodeName={node}", "State=RESUME")
         for line in shell("squeue", "--noheader", "--array", "--format=%i %r").splitlines():
             if "held" in line:
                 slurm("scontrol", "release", line.split()[0])
-        slurm("scontrol", "reconfigure")  # The nodes then report their jobs, and Slurm finds those that are gone.
+        slurm(
+            "scontrol", "reconfigure"
+        )  # The nodes then report their jobs, and Slurm finds those that are gone.
 
     def audit(self) -> None:
         """Judge what orch shows now, and retry as a user would what orch doesn't retry by itself."""
         self.repair_cluster()
         self.jobs = self.oracle.queue()
         self.oracle.check_queue(self.jobs)
-        self.unfinished |= {job.x for job in self.jobs}  # Slurm can bring back a job that had ended.
+        self.unfinished |= {
+            job.x for job in self.jobs
+        }  # Slurm can bring back a job that had ended.
         known = {status.sig for x, status in self.statuses.items() if x not in self.unfinished}
-        xps = [(self.project.store.xp(sig), "train") for sig in self.project.store.sigs() if sig not in known]
+        xps = [
+            (self.project.store.xp(sig), "train")
+            for sig in self.project.store.sigs()
+            if sig not in known
+        ]
         statuses = [status for status in observe(self.project.store, xps) if status.attempt]
         self.note_preemptions()
         self.to_retry = set()
@@ -349,13 +397,18 @@ class Soak:
                 self.launch()
                 self.watch()
                 launched = time.monotonic()
-            busy = sum(time.monotonic() - command.started < 10 for command in self.commands)  # Older ones only wait.
+            busy = sum(
+                time.monotonic() - command.started < 10 for command in self.commands
+            )  # Older ones only wait.
             if busy < MOST_COMMANDS:
                 order.choices(list(weights), list(weights.values()))[0]()
             time.sleep(order.uniform(0, 0.6))
             if self.counts.total() >= told + 50:
                 told = self.counts.total()
-                print(f"{time.strftime('%T')} {told} faults, {self.made} XPs: {dict(self.counts)}", flush=True)
+                print(
+                    f"{time.strftime('%T')} {told} faults, {self.made} XPs: {dict(self.counts)}",
+                    flush=True,
+                )
 
     def settle(self) -> None:
         """With no more faults, every XP must come to its end."""
@@ -368,7 +421,9 @@ class Soak:
             time.sleep(AUDIT_SECONDS)
         for x in self.unfinished:
             status = self.statuses.get(x)
-            self.oracle.violated(x, f"is lost: it stays {status and (status.sig, status.state, status.reason)}")
+            self.oracle.violated(
+                x, f"is lost: it stays {status and (status.sig, status.state, status.reason)}"
+            )
         for status in orchestrator.status(project=self.project):
             before = self.statuses.get(x := x_of(status))
             if x not in self.unfinished and status.state != before.state:
@@ -381,13 +436,17 @@ class Soak:
         events = Counter(line["event"] for journal in journals for line in journal)
         print(f"{self.counts.total()} faults: {dict(self.counts.most_common())}")
         print(f"{self.made} XPs, started {events['resumed']} times, saved {events['saved']} steps")
-        print(f"{self.oracle.final_states.total()} final states: {dict(self.oracle.final_states.most_common())}")
+        print(
+            f"{self.oracle.final_states.total()} final states: {dict(self.oracle.final_states.most_common())}"
+        )
         print(f"{len(self.oracle.violations)} violations", *self.oracle.violations, sep="\n  ")
 
     def close(self) -> None:
         for command in self.commands:
             command.process.kill()
-        for log in self.cluster.folder.glob("log/slurmd-*"):  # Slurm can't end the jobs that it has forgotten.
+        for log in self.cluster.folder.glob(
+            "log/slurmd-*"
+        ):  # Slurm can't end the jobs that it has forgotten.
             self.kill_jobs_on(log.name.removeprefix("slurmd-"))
 
 
@@ -397,9 +456,20 @@ def make_project(root: Path) -> None:
     project.write("pyproject.toml", '[tool.orch]\nmain = "resuming:main"\n')
     project.write(".gitignore", "journal/\n*.log\n")
     # With its node's name for a host name, orch can no more look for a worker's process than on a real cluster.
-    python = ["unshare", "--uts", "sh", "-c", 'hostname $SLURMD_NODENAME && exec "$@"', "sh", sys.executable]
+    python = [
+        "unshare",
+        "--uts",
+        "sh",
+        "-c",
+        'hostname $SLURMD_NODENAME && exec "$@"',
+        "sh",
+        sys.executable,
+    ]
     config = {"x": 0, "steps": 0, "seconds": 1.5, "stops_itself": False, "raises": False}
-    project.write("config/config.yaml", json.dumps(config | {"slurm": {"gpus": 0, "python": shlex.join(python)}}))
+    project.write(
+        "config/config.yaml",
+        json.dumps(config | {"slurm": {"gpus": 0, "python": shlex.join(python)}}),
+    )
     (root / "journal").mkdir()
 
 
@@ -412,14 +482,22 @@ def main() -> int:
         del os.environ[name]
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # So that the cluster goes too.
     started, root = time.monotonic(), Path(tempfile.mkdtemp(prefix="orch-soak-")).resolve()
-    print(f"The project is {root}. It stays there, with Slurm's logs, unless all is well.", flush=True)
+    print(
+        f"The project is {root}. It stays there, with Slurm's logs, unless all is well.", flush=True
+    )
     make_project(root)
     with ExitStack() as stack:
-        partitions = [f"PartitionName={name} Nodes=ALL {mode}" for name, mode in PARTITIONS.items() if mode]
-        cluster = Cluster(*partitions, "SlurmctldDebug=debug")  # Or its log leaves out preemptions with a grace time.
+        partitions = [
+            f"PartitionName={name} Nodes=ALL {mode}" for name, mode in PARTITIONS.items() if mode
+        ]
+        cluster = Cluster(
+            *partitions, "SlurmctldDebug=debug"
+        )  # Or its log leaves out preemptions with a grace time.
         stack.callback(cluster.close)
         stack.callback(shutil.copytree, cluster.folder / "log", root / "slurm-logs")
-        os.environ.update(SLURM_CONF=str(cluster.conf), ORCH_BACKEND="slurm", XDG_CONFIG_HOME=str(root / "user"))
+        os.environ.update(
+            SLURM_CONF=str(cluster.conf), ORCH_BACKEND="slurm", XDG_CONFIG_HOME=str(root / "user")
+        )
         soak = Soak(cluster, root, args.seed)
         stack.callback(soak.close)
         stack.callback(soak.report)

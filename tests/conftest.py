@@ -11,7 +11,7 @@ from hypothesis import settings
 from labs import Lab
 from made_up import Shelf
 from pacing import pytest_collection_finish, pytest_collection_modifyitems  # noqa: F401
-from support import Sandbox
+from support import Sandbox, unavailable
 
 import orchestrator
 
@@ -26,7 +26,9 @@ socket.getaddrinfo("localhost", None)
 def pytest_itemcollected(item):
     """Mark the tests that use Slurm: through the `slurm` fixture, or a parameter that a fixture turns into it."""
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
-    chosen = [value for name, value in parameters.items() if name in ("backend", "any_slurm", "anywhere")]
+    chosen = [
+        value for name, value in parameters.items() if name in ("backend", "any_slurm", "anywhere")
+    ]
     if {"slurm", "no_accounting"} & {*item.fixturenames, *chosen}:
         item.add_marker("slurm")
 
@@ -39,28 +41,33 @@ def isolated(monkeypatch, tmp_path):
     monkeypatch.setenv("ORCH_BACKEND", "local")
     monkeypatch.setenv("ORCH_LOCAL_CPUS", "2")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    monkeypatch.setenv("RES_OPTIONS", "attempts:0")  # Without a slurm.conf, Slurm's commands would ask DNS for one.
+    monkeypatch.setenv(
+        "RES_OPTIONS", "attempts:0"
+    )  # Without a slurm.conf, Slurm's commands would ask DNS for one.
     monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "user-config"))
-    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "user-state"))  # Each test books cores and GPUs by itself.
+    monkeypatch.setenv(
+        "XDG_STATE_HOME", str(tmp_path / "user-state")
+    )  # Each test books cores and GPUs by itself.
     monkeypatch.chdir(tmp_path)
     imported = set(sys.modules)
     yield
-    for name in set(sys.modules) - imported:  # Another test's project may have modules of the same names.
-        if str(getattr(sys.modules[name], "__dict__", {}).get("__file__")).startswith(f"{tmp_path}/"):
+    for name in (
+        set(sys.modules) - imported
+    ):  # Another test's project may have modules of the same names.
+        if str(getattr(sys.modules[name], "__dict__", {}).get("__file__")).startswith(
+            f"{tmp_path}/"
+        ):
             del sys.modules[name]
-
-
-def unavailable(reason):
-    """A missing service skips a test, except in CI."""
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
 @pytest.fixture
 def slurm(monkeypatch, isolated):
     """The sandbox cluster as the default back end. A real cluster is never used."""
     try:
-        config = subprocess.run(["scontrol", "show", "config"], capture_output=True, text=True, timeout=60).stdout
+        config = subprocess.run(
+            ["scontrol", "show", "config"], capture_output=True, text=True, timeout=60
+        ).stdout
     except (OSError, subprocess.TimeoutExpired):
         config = ""
     if "ClusterName=sandbox" not in config.replace(" ", ""):
@@ -81,7 +88,9 @@ def ray(monkeypatch, isolated, request):
         yield
 
 
-@pytest.fixture(params=["local", "slurm", pytest.param("ray", marks=pytest.mark.timeout(ray_cluster.TIMEOUT))])
+@pytest.fixture(
+    params=["local", "slurm", pytest.param("ray", marks=pytest.mark.timeout(ray_cluster.TIMEOUT))]
+)
 def backend(request):
     if request.param != "local":
         request.getfixturevalue(request.param)
@@ -122,7 +131,9 @@ def anywhere(request):
 def held(anywhere, plain, monkeypatch):
     """The `plain` project, whose jobs stay pending."""
     if anywhere == "slurm":
-        plain.write("config/config.yaml", "x: 0\nslurm: {gpus: 0, additional_parameters: {hold: true}}\n")
+        plain.write(
+            "config/config.yaml", "x: 0\nslurm: {gpus: 0, additional_parameters: {hold: true}}\n"
+        )
         yield plain
         return
     monkeypatch.setenv("ORCH_LOCAL_CPUS", "1")
@@ -149,7 +160,12 @@ def _sandbox(sandbox, monkeypatch):
     monkeypatch.chdir(sandbox.root)
     yield sandbox
     sandbox.close()
-    for name in ("plain", "probe", "feeding", "habits"):  # Wherever they came from, as from a module's own fixture.
+    for name in (
+        "plain",
+        "probe",
+        "feeding",
+        "habits",
+    ):  # Wherever they came from, as from a module's own fixture.
         sys.modules.pop(name, None)
 
 

@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from .. import records
+from ..config.resources import Resources
 from ..errors import UsageError, did_you_mean
-from ..experiment.attempt import Attempt, Request
-from ..experiment.clusters import Profile, has_slurm
-from ..experiment.from_dora.records import DORA
-from ..experiment.project import Project
-from ..experiment.resources import Resources
+from ..experiment.attempt import Attempt, AttemptSpec
+from ..experiment.dora_format import DORA
 from ..experiment.store import Store
+from ..project.clusters import Profile, has_slurm
+from ..project.project import Project
+from ..util import records
 from .base import Backend, JobSource, RunningJob
 from .slurm import relay
 
@@ -42,7 +42,9 @@ def get_backend(name: str, store: Store, project: Project | None = None) -> Back
         from .ray.backend import RayBackend
 
         return RayBackend(project.profile if project else Profile())
-    raise UsageError(f"There is no back end {name!r}.{did_you_mean(name, NAMES)} Choose from: {', '.join(NAMES)}.")
+    raise UsageError(
+        f"There is no back end {name!r}.{did_you_mean(name, NAMES)} Choose from: {', '.join(NAMES)}."
+    )
 
 
 def get_source(name: str, store: Store, place: str = "") -> JobSource:
@@ -50,7 +52,7 @@ def get_source(name: str, store: Store, place: str = "") -> JobSource:
     from .foreground import Foreground
 
     if name == DORA:
-        from .slurm.dora_jobs import DoraJobs
+        from ..dora.jobs import DoraJobs
 
         return DoraJobs()
     if name == "ray":
@@ -62,7 +64,7 @@ def get_source(name: str, store: Store, place: str = "") -> JobSource:
 
 def stranded_attempts(store: Store, attempts: Sequence[Attempt]) -> list[Attempt]:
     """Those of this user's attempts whose jobs wait in this machine's queue, and can no longer start as submitted."""
-    local = [attempt for attempt in attempts if attempt.request.backend == "local"]
+    local = [attempt for attempt in attempts if attempt.spec.backend == "local"]
     if not local:
         return []
     from .local.backend import LocalBackend
@@ -94,5 +96,5 @@ def job_on(name: str, resources: Mapping[str, Any]) -> RunningJob:
     return LocalJob(Resources(**resources), is_queued=name == "local")
 
 
-def get_running_job(request: Request) -> RunningJob:
-    return job_on(request.backend, request.resources)
+def get_running_job(spec: AttemptSpec) -> RunningJob:
+    return job_on(spec.backend, spec.resources)

@@ -8,13 +8,13 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Protocol
 
-from .. import records
+from ..config.resources import Resources
 from ..errors import BackendError, OrchError
-from ..experiment import envfile
-from ..experiment.attempt import Attempt, Ending
-from ..experiment.resources import Resources
+from ..experiment.attempt import Attempt, ExitRecord
 from ..experiment.store import Store
 from ..experiment.xp import XP
+from ..secrets import envfile
+from ..util import records
 
 
 class State(StrEnum):
@@ -94,7 +94,9 @@ class Batch:
 
     def write_manifest(self, attempts: Sequence[Attempt]) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
-        records.write(self.folder / "manifest.json", Manifest(self.token, [str(a.folder) for a in attempts]))
+        records.write(
+            self.folder / "manifest.json", Manifest(self.token, [str(a.folder) for a in attempts])
+        )
 
     def worker_command(self) -> list[str]:
         """Takes the job's index as one more argument. -P keeps the project's files from shadowing orch's imports."""
@@ -107,7 +109,9 @@ def job_log(submission: Path, index: int) -> Path:
 
 def scheduler_log(attempt: Attempt) -> Path:
     """What the job printed outside its workers: its set-up lines, and the scheduler's own errors."""
-    return job_log(Store.of(XP(attempt.xp_folder)).submission(attempt.request.token), attempt.request.index)
+    return job_log(
+        Store.of(XP(attempt.xp_folder)).submission(attempt.spec.token), attempt.spec.index
+    )
 
 
 class JobSource(Protocol):
@@ -141,7 +145,9 @@ class Backend(JobSource, Protocol):
     def room(self, batch: Batch) -> int:
         """How many of the batch's jobs the site would take now."""
 
-    def avoiding(self, resources: Resources, earlier: Sequence[str], suspects: Sequence[str]) -> list[str]:
+    def avoiding(
+        self, resources: Resources, earlier: Sequence[str], suspects: Sequence[str]
+    ) -> list[str]:
         """The nodes to keep a job off, of those it avoided and those it just failed on, as far as it still fits."""
 
 
@@ -183,7 +189,7 @@ class RunningJob(Protocol):
     def interruption(self) -> str | None:
         """After a signal: why the job stops, or None if it was cancelled. "node failure" and "killed" are final."""
 
-    def earlier_ending(self, earlier: Attempt) -> Ending | None:
+    def earlier_exit(self, earlier: Attempt) -> ExitRecord | None:
         """After a requeue: why the job's last start ended, where that left no record."""
 
     def can_avoid(self, nodes: Sequence[str]) -> bool: ...
@@ -197,7 +203,15 @@ class RunningJob(Protocol):
     def requeue(self, avoiding: Sequence[str] = ()) -> None: ...
 
 
-_RANK_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK")
+_RANK_VARIABLES = (
+    "MASTER_ADDR",
+    "MASTER_PORT",
+    "RANK",
+    "WORLD_SIZE",
+    "LOCAL_RANK",
+    "LOCAL_WORLD_SIZE",
+    "GROUP_RANK",
+)
 _KEPT_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
 
 
@@ -211,7 +225,9 @@ def job_environment() -> dict[str, str]:
         for name, value in envfile.environment().items()
         if name in _KEPT_VARIABLES or not (name.startswith(tuple(leaks)) or name in _RANK_VARIABLES)
     }
-    environment.setdefault("PYTHONHASHSEED", "0")  # Or each rank and each attempt would have its own order of a set.
+    environment.setdefault(
+        "PYTHONHASHSEED", "0"
+    )  # Or each rank and each attempt would have its own order of a set.
     if environment.get("GLOO_SOCKET_IFNAME") == os.environ.get("ORCH_JOB_INTERFACE"):
         environment.pop("GLOO_SOCKET_IFNAME", None)
     if environment.get("TMPDIR") == os.environ.get("ORCH_JOB_SCRATCH"):

@@ -4,8 +4,8 @@ import signal
 import socket
 from collections.abc import Sequence
 
-from .. import processes
 from ..experiment.attempt import Attempt
+from ..util import processes
 from .base import Job, State
 
 
@@ -16,9 +16,14 @@ class Foreground:
         return socket.gethostname()
 
     def states(self, attempts: Sequence[Attempt]) -> list[Job | None]:
-        return [Job(State.RUNNING) if processes.is_alive(attempt.request.launcher) else None for attempt in attempts]
+        return [
+            Job(State.RUNNING) if processes.is_alive(attempt.spec.launcher) else None
+            for attempt in attempts
+        ]
 
     def cancel(self, attempts: Sequence[Attempt]) -> None:
         for attempt in attempts:
-            if attempt.ending() is None:  # After that, the process may be a notebook that has moved on.
-                processes.send(attempt.request.launcher, signal.SIGTERM)
+            if (
+                attempt.exit_record() is None
+            ):  # After that, the process may be a notebook that has moved on.
+                processes.send(attempt.spec.launcher, signal.SIGTERM)

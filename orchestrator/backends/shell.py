@@ -5,9 +5,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ..experiment import envfile
-from ..experiment.resources import Resources
-from ..experiment.secrecy import REFERENCE, masks
+from ..config.resources import Resources
+from ..secrets import envfile
+from ..secrets.secrecy import REFERENCE, masks
 
 _PRELUDE = "orchestrator.worker.prelude"
 
@@ -23,7 +23,14 @@ def has_secrets(project: Path) -> bool:
 
 def shell_word(text: str) -> str:
     parts = REFERENCE.split(text)
-    return "".join(f'"${{{part}?}}"' if at % 2 else shlex.quote(part) for at, part in enumerate(parts) if part) or "''"
+    return (
+        "".join(
+            f'"${{{part}?}}"' if at % 2 else shlex.quote(part)
+            for at, part in enumerate(parts)
+            if part
+        )
+        or "''"
+    )
 
 
 def shell_line(line: str) -> str:
@@ -31,7 +38,11 @@ def shell_line(line: str) -> str:
 
 
 def python_word(resources: Resources) -> str:
-    return REFERENCE.sub(r"${\1?}", resources.python) if resources.python else shlex.quote(sys.executable)
+    return (
+        REFERENCE.sub(r"${\1?}", resources.python)
+        if resources.python
+        else shlex.quote(sys.executable)
+    )
 
 
 def prelude(project: Path) -> list[str]:

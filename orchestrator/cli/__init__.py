@@ -55,8 +55,10 @@ def main() -> None:
     except OrchError as error:
         _exit(error.exit_status, str(error))
     except OSError as error:
-        from ..os_errors import explain, is_raised_by_user
+        from ..util.os_errors import explain, is_raised_by_user
 
         if is_raised_by_user(error):
             raise
-        _exit(1, None if isinstance(error, BrokenPipeError) else explain(error))  # `| head` has read enough.
+        _exit(
+            1, None if isinstance(error, BrokenPipeError) else explain(error)
+        )  # `| head` has read enough.

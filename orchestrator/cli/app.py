@@ -57,9 +57,29 @@ for passing in (info.info, run.run, launch.launch):
     app.command(cls=NotesDashes, context_settings=_DASHED_OVERRIDES)(passing)
 for helper in (recipes.recipes, cp.cp):
     app.command()(helper)
-for composing in (cat.cat, validate.validate, preprocess.preprocess, eval.eval_, predict.predict, export.export):
-    app.command(composing.__name__.rstrip("_"), cls=NotesDashes, context_settings=_DASHED_OVERRIDES)(composing)
-for tool in (ls.ls, diff.diff, plot.plot, ui.ui, tag.tag, tag.note, sync.sync, doctor.doctor, gc.gc, share.share):
+for composing in (
+    cat.cat,
+    validate.validate,
+    preprocess.preprocess,
+    eval.eval_,
+    predict.predict,
+    export.export,
+):
+    app.command(
+        composing.__name__.rstrip("_"), cls=NotesDashes, context_settings=_DASHED_OVERRIDES
+    )(composing)
+for tool in (
+    ls.ls,
+    diff.diff,
+    plot.plot,
+    ui.ui,
+    tag.tag,
+    tag.note,
+    sync.sync,
+    doctor.doctor,
+    gc.gc,
+    share.share,
+):
     app.command()(tool)
 app.command()(plan.plan)
 app.command("import")(share.import_)
@@ -77,15 +97,21 @@ def _print_version(asked: bool) -> None:
 @app.callback()
 def choose_project(
     package: Annotated[
-        str | None, typer.Option("--package", "-P", help="Use the project of this package. Also DORA_PACKAGE.")
+        str | None,
+        typer.Option("--package", "-P", help="Use the project of this package. Also DORA_PACKAGE."),
     ] = None,
     main_module: Annotated[
         str | None,
-        typer.Option(help="The module of a Dora package that has `main`, if not train. Also DORA_MAIN_MODULE."),
+        typer.Option(
+            help="The module of a Dora package that has `main`, if not train. Also DORA_MAIN_MODULE."
+        ),
     ] = None,
     verbose: Annotated[bool, typer.Option("--verbose", "-v", hidden=True)] = False,
     version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
     ] = False,
 ) -> None:
     if package:

@@ -17,7 +17,7 @@ def cancel(
     orch cancel 3eb9 my_grid
     """
     from ..grid import api
-    from ..tracking.report import outcome_text
+    from ..reports.info import outcome_text
 
     statuses = api.cancel(*targets)
     if as_json:

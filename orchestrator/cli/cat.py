@@ -8,7 +8,10 @@ from .arguments import own_options
 
 
 def cat(
-    context: Context, arguments: o.RecipeAndOverrides = None, config: o.Config = None, from_sig: o.FromSig = None
+    context: Context,
+    arguments: o.RecipeAndOverrides = None,
+    config: o.Config = None,
+    from_sig: o.FromSig = None,
 ) -> None:
     """Print a composed config, which --config takes back.
 
@@ -17,12 +20,17 @@ def cat(
     orch cat my.yaml --optim.lr 1e-3
     orch cat -f 3eb9 > my.yaml
     """
-    from ..experiment.project import find_project
     from ..grid.config_text import config_text
     from ..grid.recipes import without_dashes
+    from ..project.project import find_project
 
     project = find_project()
     overrides = without_dashes(arguments or [], project, own_options(context))
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(encoding="utf-8")  # As --config reads it, whatever the locale.
-    print(printable(config_text(overrides, config=config, from_sig=from_sig, project=project), keep="\n"), end="")
+    print(
+        printable(
+            config_text(overrides, config=config, from_sig=from_sig, project=project), keep="\n"
+        ),
+        end="",
+    )

@@ -3,7 +3,9 @@ from typing import Annotated
 from typer import Argument
 
 
-def completion(shell: Annotated[str, Argument(metavar="bash|zsh|fish", help="Your shell.")]) -> None:
+def completion(
+    shell: Annotated[str, Argument(metavar="bash|zsh|fish", help="Your shell.")],
+) -> None:
     """Print the script that makes Tab complete commands, flags, grids and signatures.
 
     \b

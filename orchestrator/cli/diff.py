@@ -18,8 +18,8 @@ def diff(
     orch diff 3eb9 5916
     orch diff 41_3 41_4 --full | less
     """
-    from ..tracking.comparing.difference import diff as compare
-    from ..tracking.query.formats import takes_colour
+    from ..reports.comparing.difference import diff as compare
+    from ..reports.query.formats import takes_colour
 
     difference = compare(a, b, full=full)
     if as_json:

@@ -6,10 +6,14 @@ from . import options as o
 
 
 def doctor(
-    job: Annotated[bool, Option("--job", help="Also run a tiny job on two nodes, and report what it sees.")] = False,
+    job: Annotated[
+        bool, Option("--job", help="Also run a tiny job on two nodes, and report what it sees.")
+    ] = False,
     backend: o.Backend = None,
     partition: o.Partition = None,
-    gpus: Annotated[int | None, Option("--gpus", "-g", help="The job's GPUs in total; 0 for a CPU job.")] = None,
+    gpus: Annotated[
+        int | None, Option("--gpus", "-g", help="The job's GPUs in total; 0 for a CPU job.")
+    ] = None,
     wait: Annotated[float, Option(metavar="SECONDS", help="How long to wait for the job.")] = 300,
     as_json: o.AsJson = False,
 ) -> None:

@@ -10,13 +10,22 @@ def eval_(
     sig: m.Sig,
     overrides: m.Overrides = None,
     data: Annotated[
-        list[str] | None, Option(metavar="FILE...", help="Files or folders to evaluate on. By default, the XP's own.")
+        list[str] | None,
+        Option(
+            metavar="FILE...", help="Files or folders to evaluate on. By default, the XP's own."
+        ),
     ] = None,
-    name: Annotated[str | None, Option(help="What the result is called. By default, after the file.")] = None,
+    name: Annotated[
+        str | None, Option(help="What the result is called. By default, after the file.")
+    ] = None,
     weights: m.Weights = None,
     code: m.Code = None,
-    distributed: Annotated[bool, Option("--ddp", "-d", help="A rank per GPU, or 2 CPU ranks without one.")] = False,
-    ranks: Annotated[int | None, Option("--nproc-per-node", min=1, help="How many ranks. Implies -d.")] = None,
+    distributed: Annotated[
+        bool, Option("--ddp", "-d", help="A rank per GPU, or 2 CPU ranks without one.")
+    ] = False,
+    ranks: Annotated[
+        int | None, Option("--nproc-per-node", min=1, help="How many ranks. Implies -d.")
+    ] = None,
     submit: m.Submit = False,
     backend: o.Backend = None,
     gpus: o.Gpus = None,
@@ -33,8 +42,8 @@ def eval_(
     orch eval 3eb9 --weights last --gpus 4
     orch ls --sort eval.test.loss
     """
-    from ..grid.modes.api import evaluate
-    from ..tracking.report import metrics_text
+    from ..modes.api import evaluate
+    from ..reports.info import metrics_text
 
     slurm = {"gpus": gpus, "partition": partition, "comment": comment, "constraint": constraint}
     shared = m.shared(overrides, weights, code, submit, no_wait, backend, **slurm)

@@ -25,25 +25,45 @@ def _ask(found: "Garbage") -> list[str]:
 
 def gc(
     targets: Annotated[
-        list[str] | None, Argument(metavar="[SIG]...", help="XPs to delete, even if they have results.")
+        list[str] | None,
+        Argument(metavar="[SIG]...", help="XPs to delete, even if they have results."),
     ] = None,
     where: Annotated[
         list[str] | None,
-        Option("--where", "-w", metavar="CONDITION", help="XPs to delete, even if they have results, as in `orch ls`."),
+        Option(
+            "--where",
+            "-w",
+            metavar="CONDITION",
+            help="XPs to delete, even if they have results, as in `orch ls`.",
+        ),
     ] = None,
-    xps: Annotated[bool, Option("--xps", help="XPs that are in no grid and have no results.")] = False,
-    replaced: Annotated[bool, Option("--replaced", help="Old results that --on-stale redo set aside.")] = False,
-    checkpoints: Annotated[bool, Option("--checkpoints", help="Old checkpoints of XPs without a job.")] = False,
-    snapshots: Annotated[bool, Option("--snapshots", help="Code snapshots that no attempt names.")] = False,
-    leftovers: Annotated[bool, Option("--leftovers", help="What killed commands and jobs left behind.")] = False,
+    xps: Annotated[
+        bool, Option("--xps", help="XPs that are in no grid and have no results.")
+    ] = False,
+    replaced: Annotated[
+        bool, Option("--replaced", help="Old results that --on-stale redo set aside.")
+    ] = False,
+    checkpoints: Annotated[
+        bool, Option("--checkpoints", help="Old checkpoints of XPs without a job.")
+    ] = False,
+    snapshots: Annotated[
+        bool, Option("--snapshots", help="Code snapshots that no attempt names.")
+    ] = False,
+    leftovers: Annotated[
+        bool, Option("--leftovers", help="What killed commands and jobs left behind.")
+    ] = False,
     older_than: Annotated[
-        str | None, Option(metavar="AGE", help="Only what hasn't changed for this long: 90m, 12h, 30d, 2w.")
+        str | None,
+        Option(metavar="AGE", help="Only what hasn't changed for this long: 90m, 12h, 30d, 2w."),
     ] = None,
     forget: Annotated[
-        list[str] | None, Option(metavar="GRID", help="Let go of the XPs of a grid whose file no longer exists.")
+        list[str] | None,
+        Option(metavar="GRID", help="Let go of the XPs of a grid whose file no longer exists."),
     ] = None,
     dry_run: o.DryRun = False,
-    yes: Annotated[bool, Option("--yes", "-y", help="Delete all that is listed, without asking.")] = False,
+    yes: Annotated[
+        bool, Option("--yes", "-y", help="Delete all that is listed, without asking.")
+    ] = False,
     as_json: o.AsJson = False,
 ) -> None:
     """List what takes space and isn't needed, and delete what you confirm.
@@ -63,9 +83,15 @@ def gc(
 
     def confirm(found: "Garbage") -> list[str]:
         asks = can_ask and not (yes or dry_run)
-        with suppress(*[OSError] if yes else []):  # The output may go to the very disk that is to be freed.
+        with suppress(
+            *[OSError] if yes else []
+        ):  # The output may go to the very disk that is to be freed.
             if asks or not as_json:
-                print(listing.listing_text(found), file=sys.stderr if as_json else sys.stdout, flush=True)
+                print(
+                    listing.listing_text(found),
+                    file=sys.stderr if as_json else sys.stdout,
+                    flush=True,
+                )
             for note in found.notes:
                 say(note)
         if found.items and not (yes or can_ask or dry_run):
@@ -75,13 +101,22 @@ def gc(
     flags = (xps, replaced, checkpoints, snapshots, leftovers)
     kinds = [kind for kind, is_chosen in zip(listing.KINDS, flags, strict=True) if is_chosen]
     found = cleanup.gc(
-        kinds, xps=targets or None, where=where, older_than=older_than, forget=forget or [], confirm=confirm
+        kinds,
+        xps=targets or None,
+        where=where,
+        older_than=older_than,
+        forget=forget or [],
+        confirm=confirm,
     )
     if as_json:
         o.print_json(found.record())
     for item in found.items:
         if item.reason:
-            say(printable(f"{'error: Could not delete' if item.failed else 'Kept'} {item.path}: {item.reason}."))
+            say(
+                printable(
+                    f"{'error: Could not delete' if item.failed else 'Kept'} {item.path}: {item.reason}."
+                )
+            )
     if found.items:
         deleted = [item for item in found.items if item.deleted]
         say(f"Deleted {listing.amount(deleted)}." if deleted else "Nothing was deleted.")

@@ -4,17 +4,21 @@ from typing import Annotated
 from typer import Argument, Option
 
 from ..errors import UsageError
-from ..memory import skip_collections_at_exit
 from ..text import printable, say
+from ..util.memory import skip_collections_at_exit
 from . import options as o
 from .output import exit_for
 
 
 def grid(
-    name: Annotated[str | None, Argument(metavar="[NAME|FILE.py]", help="Without one, the grids are listed.")] = None,
+    name: Annotated[
+        str | None, Argument(metavar="[NAME|FILE.py]", help="Without one, the grids are listed.")
+    ] = None,
     patterns: Annotated[
         list[str] | None,
-        Argument(help="Handle only the XPs whose name has all of these. '!' negates; numbers pick rows."),
+        Argument(
+            help="Handle only the XPs whose name has all of these. '!' negates; numbers pick rows."
+        ),
     ] = None,
     backend: o.Backend = None,
     retry: o.Retry = False,
@@ -26,24 +30,39 @@ def grid(
     on_stale: o.OnStale = None,
     code: o.Code = None,
     init: Annotated[
-        bool, Option("--init", help="Make the XPs' folders even in a dry run, so signatures resolve.")
+        bool,
+        Option("--init", help="Make the XPs' folders even in a dry run, so signatures resolve."),
     ] = False,
     dry_run: o.DryRun = False,
     script: o.Script = False,
     yes: o.Yes = False,
-    no_monitoring: Annotated[bool, Option("--no-monitoring", help="Print the table once and return.")] = False,
+    no_monitoring: Annotated[
+        bool, Option("--no-monitoring", help="Print the table once and return.")
+    ] = False,
     interval: Annotated[
         float | None, Option("--interval", "-i", min=0, max=1440, help="Minutes between updates.")
     ] = None,
-    trim: Annotated[int | None, Option("--trim", "-T", metavar="ROW", help="Show all XPs at this one's epoch.")] = None,
-    trim_last: Annotated[bool, Option("--trim-last", "-L", help="Show all XPs at the slowest one's epoch.")] = False,
-    folder: Annotated[int | None, Option("--folder", "-f", metavar="ROW", help="Print this XP's folder.")] = None,
-    log: Annotated[int | None, Option("--log", "-l", metavar="ROW", help="Print this XP's log.")] = None,
-    tail: Annotated[int | None, Option("--tail", "-t", metavar="ROW", help="Follow this XP's log.")] = None,
+    trim: Annotated[
+        int | None, Option("--trim", "-T", metavar="ROW", help="Show all XPs at this one's epoch.")
+    ] = None,
+    trim_last: Annotated[
+        bool, Option("--trim-last", "-L", help="Show all XPs at the slowest one's epoch.")
+    ] = False,
+    folder: Annotated[
+        int | None, Option("--folder", "-f", metavar="ROW", help="Print this XP's folder.")
+    ] = None,
+    log: Annotated[
+        int | None, Option("--log", "-l", metavar="ROW", help="Print this XP's log.")
+    ] = None,
+    tail: Annotated[
+        int | None, Option("--tail", "-t", metavar="ROW", help="Follow this XP's log.")
+    ] = None,
     gpus: o.Gpus = None,
     partition: o.Partition = None,
     dev: Annotated[bool, Option("--dev", hidden=True)] = False,
-    no_git_save: Annotated[bool, Option("--no-git-save", help="Take no snapshot: jobs run the live code.")] = False,
+    no_git_save: Annotated[
+        bool, Option("--no-git-save", help="Take no snapshot: jobs run the live code.")
+    ] = False,
     comment: o.Comment = None,
     constraint: o.Constraint = None,
     all_rows: o.AllRows = False,
@@ -64,7 +83,11 @@ def grid(
         names = list_grids()
         if as_json:
             return o.print_json(names)
-        return print("\n".join(map(printable, names))) if names else say("No grids yet. A grid is a file in grids/.")
+        return (
+            print("\n".join(map(printable, names)))
+            if names
+            else say("No grids yet. A grid is a file in grids/.")
+        )
     from ..grid.api import Unanswered, run_grid
     from ..grid.expand import pick
 
@@ -75,9 +98,13 @@ def grid(
     only_looks = bool(rows) and not (
         retry or replace or replace_done or cancel or clear or on_stale or tail is not None
     )
-    slurm = o.slurm_flags(gpus=gpus, partition="devlab" if dev else partition, comment=comment, constraint=constraint)
+    slurm = o.slurm_flags(
+        gpus=gpus, partition="devlab" if dev else partition, comment=comment, constraint=constraint
+    )
     run = partial(run_grid, name, patterns=patterns or [], backend=backend, slurm=slurm)
-    if rows and not only_looks:  # A row that doesn't exist must be refused before anything is submitted.
+    if (
+        rows and not only_looks
+    ):  # A row that doesn't exist must be refused before anything is submitted.
         pick(run(dry_run=True, snapshot=False, silent=True), rows[0])
     try:
         outcome = run(

@@ -9,7 +9,9 @@ from .arguments import own_options, split_at_dashes
 
 def info(
     context: Context,
-    words: Annotated[list[str] | None, Argument(metavar="[SIG|JOB_ID] [OVERRIDES]", help="Which XP.")] = None,
+    words: Annotated[
+        list[str] | None, Argument(metavar="[SIG|JOB_ID] [OVERRIDES]", help="Which XP.")
+    ] = None,
     from_sig: o.FromSig = None,
     job_id: Annotated[str | None, Option("--job-id", "-j", help="Find the XP of this job.")] = None,
     log: Annotated[bool, Option("--log", "-l", help="Print its log too.")] = False,
@@ -25,9 +27,9 @@ def info(
     orch info optim.lr=0.01 seed=1
     orch info --job-id 41_3
     """
-    from ..experiment.project import find_project
-    from ..tracking import lookup
-    from ..tracking.report import full_record, report
+    from ..project.project import find_project
+    from ..reports.info import full_record, report
+    from ..states import lookup
 
     project = find_project()
     own, passed = split_at_dashes(context, words) if project.takes_flags else (words or [], [])
@@ -38,8 +40,12 @@ def info(
     overrides = [word for word in own if "=" in word or word.startswith("~")]
     sigs = [word for word in own if word not in overrides] + ([from_sig] if from_sig else [])
     if len(sigs) > 1:
-        raise UsageError(f"`orch info` shows one XP, not {', '.join(sigs)}. `orch status` shows several.")
-    status = lookup.info(sigs[0] if sigs else None, overrides=[*overrides, *passed], job_id=job_id, project=project)
+        raise UsageError(
+            f"`orch info` shows one XP, not {', '.join(sigs)}. `orch status` shows several."
+        )
+    status = lookup.info(
+        sigs[0] if sigs else None, overrides=[*overrides, *passed], job_id=job_id, project=project
+    )
     if cancel and status.live:
         from ..grid import api
 

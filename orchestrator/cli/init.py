@@ -7,13 +7,15 @@ from typer import Argument
 from ..text import printable, say
 
 
-def init(folder: Annotated[Path, Argument(metavar="[DIR]", help="Where. By default, here.")] = Path()) -> None:
+def init(
+    folder: Annotated[Path, Argument(metavar="[DIR]", help="Where. By default, here.")] = Path(),
+) -> None:
     """Write a small working project: a config, a grid and a solver to edit.
 
     \b
     orch init my_project
     """
-    from ..experiment.scaffold import init_project
+    from ..project.scaffold import init_project
 
     for path in init_project(folder):
         print(printable(str(path)))

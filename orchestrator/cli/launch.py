@@ -14,8 +14,12 @@ def launch(
     config: o.Config = None,
     from_sig: o.FromSig = None,
     backend: o.Backend = None,
-    no_tail: Annotated[bool, Option("--no-tail", "--no-monitoring", help="Return without following the log.")] = False,
-    attach: Annotated[bool, Option("--attach", "-a", help="Ctrl-C cancels the job, where it would detach.")] = False,
+    no_tail: Annotated[
+        bool, Option("--no-tail", "--no-monitoring", help="Return without following the log.")
+    ] = False,
+    attach: Annotated[
+        bool, Option("--attach", "-a", help="Ctrl-C cancels the job, where it would detach.")
+    ] = False,
     retry: o.Retry = False,
     replace: o.Replace = False,
     replace_done: o.ReplaceDone = False,
@@ -30,7 +34,9 @@ def launch(
     gpus: o.Gpus = None,
     partition: o.Partition = None,
     dev: Annotated[bool, Option("--dev", hidden=True)] = False,
-    no_git_save: Annotated[bool, Option("--no-git-save", help="Take no snapshot: jobs run the live code.")] = False,
+    no_git_save: Annotated[
+        bool, Option("--no-git-save", help="Take no snapshot: jobs run the live code.")
+    ] = False,
     comment: o.Comment = None,
     constraint: o.Constraint = None,
     as_json: o.AsJson = False,
@@ -43,13 +49,13 @@ def launch(
     orch launch -f 3eb9 seed=2 --no-tail
     orch launch -- --lr=0.01   # In a Dora project on argparse.
     """
-    from ..experiment.project import find_project
     from ..grid import api
     from ..grid.recipes import without_dashes
-    from ..tracking.logs import read_logs
-    from ..tracking.report import outcome_text
-    from ..tracking.staleness import Today
-    from ..tracking.status import observe_one
+    from ..project.project import find_project
+    from ..reports.info import outcome_text
+    from ..states.logs import read_logs
+    from ..states.staleness import Today
+    from ..states.status import observe_one
 
     project = find_project()
     outcome = api.launch(
@@ -59,7 +65,10 @@ def launch(
         from_sig=from_sig,
         backend=backend,
         slurm=o.slurm_flags(
-            gpus=gpus, partition="devlab" if dev else partition, comment=comment, constraint=constraint
+            gpus=gpus,
+            partition="devlab" if dev else partition,
+            comment=comment,
+            constraint=constraint,
         ),
         retry=retry,
         replace=replace,
@@ -82,12 +91,18 @@ def launch(
     if waits and (status.live or status.is_waiting):
         say(outcome_text(status))
         try:
-            for text in read_logs(status, follow=True, refresh=lambda: outcome.tend(list(range(len(outcome))))[0]):
+            for text in read_logs(
+                status, follow=True, refresh=lambda: outcome.tend(list(range(len(outcome))))[0]
+            ):
                 print(text, end="", flush=True, file=sys.stderr if as_json else sys.stdout)
         except KeyboardInterrupt:
             if attach:
                 api.cancel(status.sig)
-            say("Cancelled." if attach else f"Detached; the job goes on. `orch logs -f {status.sig}` follows it again.")
+            say(
+                "Cancelled."
+                if attach
+                else f"Detached; the job goes on. `orch logs -f {status.sig}` follows it again."
+            )
             raise Exit(o.INTERRUPTED) from None
         [status] = Today(project).mark([observe_one(project.store, status.xp, status.kind)])
     if dry_run or script:

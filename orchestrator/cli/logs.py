@@ -7,10 +7,13 @@ from . import options as o
 
 def logs(
     sig: Annotated[str, Argument(help="A signature, the start of one, or a job id.")],
-    follow: Annotated[bool, Option("--follow", "-f", help="Go on until the XP's job ends.")] = False,
+    follow: Annotated[
+        bool, Option("--follow", "-f", help="Go on until the XP's job ends.")
+    ] = False,
     rank: Annotated[int, Option(min=0, help="Whose log.")] = 0,
     stage: Annotated[
-        str | None, Option(help="The log of execute_only=STAGE, or the newest eval, predict or export.")
+        str | None,
+        Option(help="The log of execute_only=STAGE, or the newest eval, predict or export."),
     ] = None,
 ) -> None:
     """Print an XP's log.
@@ -18,6 +21,6 @@ def logs(
     \b
     orch logs -f 3eb9 --rank 1
     """
-    from ..tracking import lookup
+    from ..states import lookup
 
     o.print_log(lookup.logged(sig, stage), rank, follow)

@@ -12,25 +12,36 @@ from .output import print_list
 
 def ls(
     targets: Annotated[
-        list[str] | None, Argument(metavar="[GRID|SIG]...", help="Without one, all the project's XPs.")
+        list[str] | None,
+        Argument(metavar="[GRID|SIG]...", help="Without one, all the project's XPs."),
     ] = None,
     where: Annotated[
-        list[str] | None, Option("--where", "-w", metavar="CONDITION", help="Keep the XPs for which this holds.")
+        list[str] | None,
+        Option("--where", "-w", metavar="CONDITION", help="Keep the XPs for which this holds."),
     ] = None,
     sort: Annotated[
-        list[str] | None, Option("--sort", "-s", metavar="NAME,...", help="Smallest first; -NAME for largest first.")
+        list[str] | None,
+        Option("--sort", "-s", metavar="NAME,...", help="Smallest first; -NAME for largest first."),
     ] = None,
-    limit: Annotated[int | None, Option("--limit", "-n", min=0, help="Show only the first so many rows.")] = None,
+    limit: Annotated[
+        int | None, Option("--limit", "-n", min=0, help="Show only the first so many rows.")
+    ] = None,
     columns: Annotated[
-        list[str] | None, Option("--columns", "-c", metavar="NAME,...", help="Show these; +NAME adds to the usual.")
+        list[str] | None,
+        Option("--columns", "-c", metavar="NAME,...", help="Show these; +NAME adds to the usual."),
     ] = None,
-    best: Annotated[bool, Option("--best/--last", help="The metrics of each XP's best epoch, or its last.")] = False,
+    best: Annotated[
+        bool, Option("--best/--last", help="The metrics of each XP's best epoch, or its last.")
+    ] = False,
     mean_over: Annotated[
-        list[str] | None, Option(metavar="KEY,...", help="Average the XPs that differ only in these settings.")
+        list[str] | None,
+        Option(metavar="KEY,...", help="Average the XPs that differ only in these settings."),
     ] = None,
     as_json: o.AsJson = False,
     as_csv: Annotated[bool, Option("--csv", help="Print CSV.")] = False,
-    as_markdown: Annotated[bool, Option("--markdown", "--md", help="Print a Markdown table.")] = False,
+    as_markdown: Annotated[
+        bool, Option("--markdown", "--md", help="Print a Markdown table.")
+    ] = False,
 ) -> None:
     """Find and rank XPs by their settings and metrics.
 
@@ -42,13 +53,21 @@ def ls(
     orch ls --where 'optim.lr<1e-3 and state==completed'
     orch ls --mean-over seed --sort -valid.accuracy --csv
     """
-    from ..tracking.query import catalog
-    from ..tracking.query.formats import takes_colour
+    from ..reports.query import catalog
+    from ..reports.query.formats import takes_colour
 
     if as_json + as_csv + as_markdown > 1:
-        raise UsageError("--json, --csv and --markdown each print the whole answer. Use one of them.")
+        raise UsageError(
+            "--json, --csv and --markdown each print the whole answer. Use one of them."
+        )
     found = catalog.ls(
-        *targets or (), where=where, sort=sort, limit=limit, columns=columns, best=best, mean_over=mean_over
+        *targets or (),
+        where=where,
+        sort=sort,
+        limit=limit,
+        columns=columns,
+        best=best,
+        mean_over=mean_over,
     )
     if as_json:
         print_list(found.records(), len(found))

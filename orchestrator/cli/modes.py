@@ -15,24 +15,56 @@ from ..text import printable
 from . import options as o
 
 if TYPE_CHECKING:
-    from ..grid.modes.api import Result
+    from ..modes.api import Result
 
-Sig = Annotated[str, Argument(metavar="SIG|CHECKPOINT", help="A signature, its start, or a checkpoint's folder.")]
+Sig = Annotated[
+    str,
+    Argument(metavar="SIG|CHECKPOINT", help="A signature, its start, or a checkpoint's folder."),
+]
 Overrides = Annotated[
-    list[str] | None, Argument(help="Changes to the stored config, such as device=cpu.", show_default=False)
+    list[str] | None,
+    Argument(help="Changes to the stored config, such as device=cpu.", show_default=False),
 ]
 Weights = Annotated[
-    str | None, Option(metavar="best|ema|last", help="Which weights. By default, the first that exist.")
+    str | None,
+    Option(metavar="best|ema|last", help="Which weights. By default, the first that exist."),
 ]
-Code = Annotated[str | None, Option(metavar="own|today", help="Which code. By default, the one that trained the XP.")]
+Code = Annotated[
+    str | None,
+    Option(metavar="own|today", help="Which code. By default, the one that trained the XP."),
+]
 Force = Annotated[bool, Option("--force", help="Replace an earlier output.")]
-Submit = Annotated[bool, Option("--submit", help="Run it as a job. So do --backend, --gpus and the other job options.")]
-NoWait = Annotated[bool, Option("--no-tail", "--no-monitoring", help="Submit it, and return without waiting.")]
+Submit = Annotated[
+    bool,
+    Option("--submit", help="Run it as a job. So do --backend, --gpus and the other job options."),
+]
+NoWait = Annotated[
+    bool, Option("--no-tail", "--no-monitoring", help="Submit it, and return without waiting.")
+]
 
 _WITH_SEVERAL = {"eval": ("--data",), "predict": ("--input", "-i")}
 _FLAGS = (
-    *("--data", "--name", "--input", "--text", "--batch-size", "--output", "--format", "--adapter", "--force"),
-    *("--weights", "--submit", "--backend", "--gpus", "--partition", "--comment", "--constraint", "--no-tail"),
+    *(
+        "--data",
+        "--name",
+        "--input",
+        "--text",
+        "--batch-size",
+        "--output",
+        "--format",
+        "--adapter",
+        "--force",
+    ),
+    *(
+        "--weights",
+        "--submit",
+        "--backend",
+        "--gpus",
+        "--partition",
+        "--comment",
+        "--constraint",
+        "--no-tail",
+    ),
     "--json",
     "--code",
 )
@@ -50,11 +82,16 @@ def spread(arguments: list[str]) -> list[str]:
         return arguments
     words, rest, flag = [], iter(arguments), None
     for word in rest:
-        is_override = _OVERRIDE.fullmatch(word) and "--text" not in arguments and not os.path.exists(word)
+        is_override = (
+            _OVERRIDE.fullmatch(word) and "--text" not in arguments and not os.path.exists(word)
+        )
         if word in flags or word.partition("=")[0] in flags:
             flag = flags[0]
             values = [] if "=" in word else list(islice(rest, 1))
-            if values and values[0].partition("=")[0].replace("_", "-") in (*_FLAGS, *_SHORT_FLAGS):  # An empty $VAR.
+            if values and values[0].partition("=")[0].replace("_", "-") in (
+                *_FLAGS,
+                *_SHORT_FLAGS,
+            ):  # An empty $VAR.
                 raise UsageError(f"{word} has no value, since {values[0]} follows it. Give one.")
             words += [word, *values]
         elif flag and not (_OPTION.fullmatch(word) or is_override):
@@ -79,17 +116,31 @@ def shared(
 
     for word in words or []:
         flag = word.partition("=")[0]
-        if flag.startswith("--") and "." not in flag and nearest(flag, _FLAGS, 0.8):  # Or it would be taken for a key.
+        if (
+            flag.startswith("--") and "." not in flag and nearest(flag, _FLAGS, 0.8)
+        ):  # Or it would be taken for a key.
             raise no_such_option(flag, [other for other in _FLAGS if other != flag])
-    job = {"submit": submit, "wait": not no_wait, "backend": backend, "slurm": o.slurm_flags(**slurm)}
-    return {"overrides": dashed_overrides(words or [], _FLAGS), "weights": weights, "code": code, **job}
+    job = {
+        "submit": submit,
+        "wait": not no_wait,
+        "backend": backend,
+        "slurm": o.slurm_flags(**slurm),
+    }
+    return {
+        "overrides": dashed_overrides(words or [], _FLAGS),
+        "weights": weights,
+        "code": code,
+        **job,
+    }
 
 
 @contextmanager
 def results_only() -> Iterator[TextIO]:
     """Gives the standard output, and sends whatever else is printed to the standard error."""
     results: TextIO = sys.stdout
-    if sys.stdout is sys.__stdout__:  # For good, since C libraries, child processes and exit handlers print too.
+    if (
+        sys.stdout is sys.__stdout__
+    ):  # For good, since C libraries, child processes and exit handlers print too.
         results.flush()
         results = open(os.dup(1), "w", encoding="utf-8", errors="backslashreplace")  # noqa: SIM115
         os.dup2(2, 1)

@@ -5,14 +5,14 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ..experiment.secrecy import masked_values
-from ..progress import no_bars, progress_bar
+from ..secrets.secrecy import masked_values
 from ..text import masked, say
+from ..util.progress import no_bars, progress_bar
 
 if TYPE_CHECKING:
     from ..grid.api import Outcome
-    from ..tracking.census import Census
-    from ..tracking.status import Status
+    from ..states.counts import Census
+    from ..states.status import Status
 
 INTERRUPTED = 130
 MAX_INDENTED_RECORDS = 100

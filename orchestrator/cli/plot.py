@@ -9,23 +9,41 @@ from . import options as o
 
 def plot(
     targets: Annotated[
-        list[str] | None, Argument(metavar="[SIG|JOB_ID|GRID...]", help="Without one, all the project's XPs.")
+        list[str] | None,
+        Argument(metavar="[SIG|JOB_ID|GRID...]", help="Without one, all the project's XPs."),
     ] = None,
     metric: Annotated[
         list[str] | None,
-        Option("--metric", "-m", metavar="NAME", help="Such as valid.loss or step.lr. Repeat it for more charts."),
+        Option(
+            "--metric",
+            "-m",
+            metavar="NAME",
+            help="Such as valid.loss or step.lr. Repeat it for more charts.",
+        ),
     ] = None,
-    smooth: Annotated[float, Option(metavar="WEIGHT", help="Smooth as TensorBoard does: 0 to 0.999.")] = 0.0,
+    smooth: Annotated[
+        float, Option(metavar="WEIGHT", help="Smooth as TensorBoard does: 0 to 0.999.")
+    ] = 0.0,
     log: Annotated[bool, Option("--log", help="Use a log scale for the values.")] = False,
-    x: Annotated[str, Option("--x", metavar="auto|epoch|step|time", help="The horizontal axis.")] = "auto",
+    x: Annotated[
+        str, Option("--x", metavar="auto|epoch|step|time", help="The horizontal axis.")
+    ] = "auto",
     where: Annotated[
-        list[str] | None, Option("--where", "-w", metavar="CONDITION", help="Only these XPs, as in `orch ls`.")
+        list[str] | None,
+        Option("--where", "-w", metavar="CONDITION", help="Only these XPs, as in `orch ls`."),
     ] = None,
     sort: Annotated[
-        list[str] | None, Option("--sort", "-s", metavar="NAME,...", help="Show the first in this order, not the best.")
+        list[str] | None,
+        Option(
+            "--sort", "-s", metavar="NAME,...", help="Show the first in this order, not the best."
+        ),
     ] = None,
-    limit: Annotated[int | None, Option("--limit", "-n", help="How many XPs, up to 30. By default 8.")] = None,
-    output: Annotated[Path | None, Option("--output", "-o", metavar="FILE", help="Write a .png or .svg file.")] = None,
+    limit: Annotated[
+        int | None, Option("--limit", "-n", help="How many XPs, up to 30. By default 8.")
+    ] = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", metavar="FILE", help="Write a .png or .svg file.")
+    ] = None,
     as_json: o.AsJson = False,
 ) -> None:
     """Draw XPs' curves, with their last and best values.
@@ -35,7 +53,7 @@ def plot(
     orch plot 3eb9 --metric step.loss --smooth 0.9 --log
     orch plot my_grid --where 'optim.lr<1e-3' -o losses.png
     """
-    from ..tracking import plots
+    from ..reports import plots
 
     result = plots.plot(
         *targets or (),

@@ -12,13 +12,22 @@ def predict(
     inputs: Annotated[
         list[str],
         Option(
-            "--input", "-i", metavar="TEXT|FILE|FOLDER...", help="One or more, or - for the standard input's lines."
+            "--input",
+            "-i",
+            metavar="TEXT|FILE|FOLDER...",
+            help="One or more, or - for the standard input's lines.",
         ),
     ],
     overrides: m.Overrides = None,
-    text: Annotated[bool, Option("--text", help="Take the inputs as text, even if they look like paths.")] = False,
-    batch_size: Annotated[int | None, Option(help="Inputs at a time. By default, the config's batch size.")] = None,
-    output: Annotated[str | None, Option("--output", "-o", metavar="FILE", help="In place of stdout.")] = None,
+    text: Annotated[
+        bool, Option("--text", help="Take the inputs as text, even if they look like paths.")
+    ] = False,
+    batch_size: Annotated[
+        int | None, Option(help="Inputs at a time. By default, the config's batch size.")
+    ] = None,
+    output: Annotated[
+        str | None, Option("--output", "-o", metavar="FILE", help="In place of stdout.")
+    ] = None,
     force: m.Force = False,
     weights: m.Weights = None,
     code: m.Code = None,
@@ -37,15 +46,19 @@ def predict(
     orch predict 3eb9 --input prompts.jsonl --output answers.jsonl --gpus 1
     """
     from ..errors import UsageError
-    from ..grid.modes import api
+    from ..modes import api
 
     output = None if output == "-" else output
     if no_wait and output is None:
-        raise UsageError("With --no-tail, nobody is there to print the predictions. Add --output FILE.")
+        raise UsageError(
+            "With --no-tail, nobody is there to print the predictions. Add --output FILE."
+        )
     slurm = {"gpus": gpus, "partition": partition, "comment": comment, "constraint": constraint}
     shared = m.shared(overrides, weights, code, submit, no_wait, backend, **slurm)
     with m.results_only() as results:
         to = results if output is None else output
-        result = api.predict(sig, inputs, output=to, batch_size=batch_size, text=text, force=force, **shared)
+        result = api.predict(
+            sig, inputs, output=to, batch_size=batch_size, text=text, force=force, **shared
+        )
     if output and result.count:
         say(f"Wrote {count(result.count, 'prediction')} to {result.output}.")

@@ -7,9 +7,12 @@ from ..text import printable
 
 def preprocess(
     arguments: Annotated[
-        list[str] | None, Argument(metavar="[RECIPE|GRID|FILE.yaml] [OVERRIDES]", show_default=False)
+        list[str] | None,
+        Argument(metavar="[RECIPE|GRID|FILE.yaml] [OVERRIDES]", show_default=False),
     ] = None,
-    config: Annotated[str | None, Option(metavar="NAME|FILE.yaml", help="A recipe's config, or a file.")] = None,
+    config: Annotated[
+        str | None, Option(metavar="NAME|FILE.yaml", help="A recipe's config, or a file.")
+    ] = None,
 ) -> None:
     """Download models and tokenize data now, so that no GPU waits for it.
 
@@ -17,7 +20,7 @@ def preprocess(
     orch preprocess sft --config my.yaml
     orch preprocess my_grid
     """
-    from ..grid import preprocessing
+    from ..validation import preprocessing
 
     for line in preprocessing.preprocess(arguments or [], config=config):
         print(printable(line))

@@ -8,16 +8,16 @@ import sys
 from collections.abc import Callable
 from functools import partial
 
-from ..memory import collecting_seldom, skip_collections_at_exit
 from ..text import say
+from ..util.memory import collecting_seldom, skip_collections_at_exit
 from .output import INTERRUPTED, exit_for, print_json, print_records, print_requests
 
 _GRID_FLAGS = {"--dry-run", "--no-monitoring"}
 
 
 def show_status(grid: str | None, all_rows: bool, as_json: bool) -> None:
-    from ..tracking import lookup
-    from ..tracking.table import tabulate
+    from ..reports.table import tabulate
+    from ..states import lookup
 
     census = lookup.census(grid)
     if as_json:
@@ -29,9 +29,9 @@ def show_status(grid: str | None, all_rows: bool, as_json: bool) -> None:
 
 
 def _show_info(sig: str, as_json: bool) -> None:
-    from ..experiment.project import find_project
-    from ..tracking import lookup
-    from ..tracking.report import full_record, report
+    from ..project.project import find_project
+    from ..reports.info import full_record, report
+    from ..states import lookup
 
     project = find_project()
     status = lookup.info(sig, project=project)
@@ -53,17 +53,24 @@ def _command(arguments: list[str]) -> Callable[[], None] | None:
     flags = {word for word in arguments[1:] if word.startswith("-")}
     match [word for word in arguments if word not in flags]:
         case ["status", *grid] if len(grid) < 2 and flags <= {"--all", "--json"}:
-            return partial(show_status, grid[0] if grid else None, "--all" in flags, "--json" in flags)
+            return partial(
+                show_status, grid[0] if grid else None, "--all" in flags, "--json" in flags
+            )
         case ["info", sig] if sig.replace("_", "").isalnum() and flags <= {"--json"}:
             return partial(_show_info, sig, "--json" in flags)
-        case ["grid", name] if (dashed := {flag.replace("_", "-") for flag in flags}) <= _GRID_FLAGS:
+        case ["grid", name] if (
+            dashed := {flag.replace("_", "-") for flag in flags}
+        ) <= _GRID_FLAGS:
             return partial(_run_grid, name, "--dry-run" in dashed, "--no-monitoring" not in dashed)
     return None
 
 
 def run(arguments: list[str]) -> bool:
     """False, with nothing done, if the command is not of a plain form."""
-    if arguments[:1] not in (["status"], ["info"], ["grid"]) or (command := _command(arguments)) is None:
+    if (
+        arguments[:1] not in (["status"], ["info"], ["grid"])
+        or (command := _command(arguments)) is None
+    ):
         return False
     try:
         command()

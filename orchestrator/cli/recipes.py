@@ -8,8 +8,8 @@ def recipes(as_json: o.AsJson = False) -> None:
     \b
     orch recipes
     """
-    from ..experiment.project import find_project
-    from ..experiment.recipes import list_recipes
+    from ..project.project import find_project
+    from ..recipes.catalog import list_recipes
 
     project = find_project()
     found = list_recipes(project)
@@ -19,10 +19,20 @@ def recipes(as_json: o.AsJson = False) -> None:
         rows = [("recipe", "distributed", "from", "configs", "")]
         for recipe in found:
             first, *others = [*recipe.configs] or ["-"]
-            rows.append((recipe.name, "yes" if recipe.distributed else "no", recipe.source, first, recipe.description))
+            rows.append(
+                (
+                    recipe.name,
+                    "yes" if recipe.distributed else "no",
+                    recipe.source,
+                    first,
+                    recipe.description,
+                )
+            )
             rows += [("", "", "", name, "") for name in others]
         widths = [max(len(row[column]) for row in rows) for column in range(len(rows[0]))]
         for row in rows:
             print(printable("  ".join(map(str.ljust, row, widths)).rstrip()))
     if project.main:
-        say("This project has a `main` of its own, so it runs none of them. They run in a project from `orch init`.")
+        say(
+            "This project has a `main` of its own, so it runs none of them. They run in a project from `orch init`."
+        )

@@ -11,10 +11,14 @@ def run(
     context: Context,
     arguments: Annotated[
         list[str] | None,
-        Argument(metavar="[RECIPE] [OVERRIDES] [TORCHRUN OPTIONS]", help="Such as sft optim.lr=0.01."),
+        Argument(
+            metavar="[RECIPE] [OVERRIDES] [TORCHRUN OPTIONS]", help="Such as sft optim.lr=0.01."
+        ),
     ] = None,
     config: o.Config = None,
-    distributed: Annotated[bool, Option("--ddp", "-d", help="A rank per GPU, or 2 CPU ranks without one.")] = False,
+    distributed: Annotated[
+        bool, Option("--ddp", "-d", help="A rank per GPU, or 2 CPU ranks without one.")
+    ] = False,
     from_sig: o.FromSig = None,
     clear: o.Clear = False,
     on_drift: o.OnDrift = None,
@@ -36,14 +40,16 @@ def run(
     orch run -d --nproc-per-node 4
     orch run -f 3eb9 seed=2
     """
-    from ..experiment.project import find_project
     from ..grid import foreground
     from ..grid.recipes import without_dashes
     from ..grid.torchrun_options import NAMES, split_arguments
-    from ..tracking.report import outcome_text
+    from ..project.project import find_project
+    from ..reports.info import outcome_text
 
     project = find_project()
-    own, passed = split_at_dashes(context, arguments) if project.takes_flags else (arguments or [], [])
+    own, passed = (
+        split_at_dashes(context, arguments) if project.takes_flags else (arguments or [], [])
+    )
     overrides, options = split_arguments(own)
     overrides = without_dashes(overrides, project, [*NAMES, *own_options(context)])
     torchrun = [name if value is None else f"{name}={value}" for name, value in options.items()]

@@ -8,7 +8,10 @@ from ..text import printable, say
 from . import options as o
 
 
-def share(sigs: Annotated[list[str], Argument(metavar="SIG...", help="Which XPs.")], as_json: o.AsJson = False) -> None:
+def share(
+    sigs: Annotated[list[str], Argument(metavar="SIG...", help="Which XPs.")],
+    as_json: o.AsJson = False,
+) -> None:
     """Print XPs as text, for `orch import` or `dora import`.
 
     It holds their overrides, and no results.
@@ -33,7 +36,9 @@ def _pasted() -> bytes:
 
 
 def import_(
-    file: Annotated[Path | None, Argument(metavar="[FILE]", help="By default, the standard input.")] = None,
+    file: Annotated[
+        Path | None, Argument(metavar="[FILE]", help="By default, the standard input.")
+    ] = None,
     as_json: o.AsJson = False,
 ) -> None:
     """Make the XPs that `orch share` or `dora export` printed, without running them.

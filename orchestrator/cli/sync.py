@@ -7,14 +7,16 @@ from ..text import count, printable, say, some
 from . import options as o
 
 if TYPE_CHECKING:
-    from ..tracking.trackers.sync import Synced
+    from ..trackers.sync import Synced
 
 
 def _summary(tracker: str, results: "list[Synced]") -> str:
     counts = Counter(one.result for one in results)
     points, media = sum(one.points for one in results), sum(one.media for one in results)
     amounts = f" ({count(points, 'point')}, {count(media, 'media file')})"
-    parts = [f"{number:,} {result}{amounts * (result == 'sent')}" for result, number in counts.items()]
+    parts = [
+        f"{number:,} {result}{amounts * (result == 'sent')}" for result, number in counts.items()
+    ]
     where = next((f" in {one.destination}" for one in results if one.destination), "")
     return printable(f"{tracker}: {', '.join(parts)}{where}")
 
@@ -26,19 +28,29 @@ def _tell_causes(results: "list[Synced]") -> None:
         if one.message:
             causes[one.result, one.tracker, one.message].append(one.sig)
     for (result, tracker, message), sigs in causes.items():
-        say(f"{'error: ' * (result == 'failed')}{some(sigs)} not sent{f' to {tracker}' if tracker else ''}: {message}")
+        say(
+            f"{'error: ' * (result == 'failed')}{some(sigs)} not sent{f' to {tracker}' if tracker else ''}: {message}"
+        )
 
 
 def sync(
     targets: Annotated[
-        list[str] | None, Argument(metavar="SIG|JOB_ID|GRID", help="By default, all XPs.", show_default=False)
+        list[str] | None,
+        Argument(metavar="SIG|JOB_ID|GRID", help="By default, all XPs.", show_default=False),
     ] = None,
     to: Annotated[
         list[str] | None,
-        Option(metavar="tensorboard|wandb|mlflow", help="One or more. By default, each XP's logging.trackers."),
+        Option(
+            metavar="tensorboard|wandb|mlflow",
+            help="One or more. By default, each XP's logging.trackers.",
+        ),
     ] = None,
-    follow: Annotated[bool, Option("--follow", "-f", help="Go on until no XP is pending or running.")] = False,
-    force: Annotated[bool, Option("--force", help="Check the runs of XPs that haven't changed, too.")] = False,
+    follow: Annotated[
+        bool, Option("--follow", "-f", help="Go on until no XP is pending or running.")
+    ] = False,
+    force: Annotated[
+        bool, Option("--force", help="Check the runs of XPs that haven't changed, too.")
+    ] = False,
     as_json: o.AsJson = False,
 ) -> None:
     """Send XPs to TensorBoard, W&B or MLflow. Only what is missing there is sent.
@@ -47,7 +59,7 @@ def sync(
     orch sync --to tensorboard
     orch sync my_grid --to wandb,mlflow --follow
     """
-    from ..tracking.trackers import sync as api
+    from ..trackers import sync as api
 
     told: set[tuple[str | None, str | None]] = set()
 

@@ -3,13 +3,14 @@ from typing import Annotated
 
 from typer import Option
 
-from ..progress import no_bars
 from ..text import say
+from ..util.progress import no_bars
 
 
 def ui(
     port: Annotated[
-        int | None, Option(help="The port on 127.0.0.1; 0 for any. By default the first free one from 8765.")
+        int | None,
+        Option(help="The port on 127.0.0.1; 0 for any. By default the first free one from 8765."),
     ] = None,
 ) -> None:
     """Serve a read-only dashboard for the browser, until Ctrl-C.
@@ -18,10 +19,14 @@ def ui(
     orch ui
     orch ui --port 9000
     """
-    from ..tracking.dashboard.server import serve_dashboard
+    from ..dashboard.server import serve_dashboard
 
     with no_bars(True), serve_dashboard(port) as dashboard, suppress(KeyboardInterrupt):
-        say(f"If your browser is on another machine, first run this there:\n\n    {dashboard.ssh_command}\n")
-        say("Open this URL, and keep it to yourself: its token lets anyone here read your XPs. Ctrl-C stops.\n")
+        say(
+            f"If your browser is on another machine, first run this there:\n\n    {dashboard.ssh_command}\n"
+        )
+        say(
+            "Open this URL, and keep it to yourself: its token lets anyone here read your XPs. Ctrl-C stops.\n"
+        )
         print(dashboard.url, flush=True)
         dashboard.wait()

@@ -11,11 +11,16 @@ def validate(
     context: Context,
     arguments: Annotated[
         list[str] | None,
-        Argument(metavar="[RECIPE|GRID|FILE.yaml] [OVERRIDES]", help="By default, the project's defaults."),
+        Argument(
+            metavar="[RECIPE|GRID|FILE.yaml] [OVERRIDES]",
+            help="By default, the project's defaults.",
+        ),
     ] = None,
     config: o.Config = None,
     gpus: o.Gpus = None,
-    no_imports: Annotated[bool, Option("--no-imports", help="Import no classes, which saves loading torch.")] = False,
+    no_imports: Annotated[
+        bool, Option("--no-imports", help="Import no classes, which saves loading torch.")
+    ] = False,
 ) -> None:
     """Report all that is wrong with a config or a grid, without training.
 
@@ -26,12 +31,12 @@ def validate(
     orch validate sft --config smollm2_lora datasource.train=chats.jsonl --gpus 4
     orch validate my_grid
     """
-    from ..experiment.project import find_project
-    from ..grid import validation
     from ..grid.recipes import without_dashes
+    from ..project.project import find_project
+    from ..validation import api
 
     project = find_project()
-    result = validation.validate(
+    result = api.validate(
         without_dashes(arguments or [], project, own_options(context)),
         config=config,
         slurm=o.slurm_flags(gpus=gpus),
@@ -39,4 +44,6 @@ def validate(
         project=project,
     )
     result.check()
-    print(f"No problems in {f'XP {result.sigs[0]}' if len(result.sigs) == 1 else count(len(result.sigs), 'XP')}.")
+    print(
+        f"No problems in {f'XP {result.sigs[0]}' if len(result.sigs) == 1 else count(len(result.sigs), 'XP')}."
+    )

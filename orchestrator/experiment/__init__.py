@@ -1,1 +1,1 @@
-"""Projects, configs, signatures and the XP folder."""
+"""The XP folder: XPs, attempts, history, steps and media."""

@@ -11,9 +11,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from .. import records
 from ..errors import UsageError
 from ..text import masked, shorten
+from ..util import records
 
 FOLDER = "annotations"
 MAX_TAG = 64
@@ -44,7 +44,10 @@ def _numbers(xp_folder: Path | str) -> list[int]:
 
 
 def _changes(xp_folder: Path | str) -> list[tuple[int, Change]]:
-    found = ((number, records.read(f"{xp_folder}/{FOLDER}/{number}.json", Change)) for number in _numbers(xp_folder))
+    found = (
+        (number, records.read(f"{xp_folder}/{FOLDER}/{number}.json", Change))
+        for number in _numbers(xp_folder)
+    )
     return [(number, change) for number, change in found if change]
 
 
@@ -60,7 +63,9 @@ def notes_of(xp_folder: Path | str) -> list[Note]:
     changes = _changes(xp_folder)
     written = [change for _, change in changes if change.note is not None]
     removed = {change.unnoted for _, change in changes}
-    notes = [Note(number, one.note or "", one.time, one.author) for number, one in enumerate(written, 1)]
+    notes = [
+        Note(number, one.note or "", one.time, one.author) for number, one in enumerate(written, 1)
+    ]
     return [note for note in notes if note.number not in removed]
 
 
@@ -80,7 +85,12 @@ def _append(xp_folder: Path, change: Change) -> None:
 
 def check_tags(tags: Sequence[str]) -> None:
     for tag in tags:
-        if not isinstance(tag, str) or not 0 < len(tag) <= MAX_TAG or not tag.isprintable() or re.search("[ ,]", tag):
+        if (
+            not isinstance(tag, str)
+            or not 0 < len(tag) <= MAX_TAG
+            or not tag.isprintable()
+            or re.search("[ ,]", tag)
+        ):
             raise UsageError(
                 f"{shorten(repr(tag))} can't be a tag: a tag is one word of up to {MAX_TAG} characters, without a "
                 "comma. Give several as separate words, and longer text to `orch note`."
@@ -91,7 +101,10 @@ def change_tags(xp_folder: Path, tags: Sequence[str], remove: bool = False) -> N
     check_tags(tags)
     present = tags_of(xp_folder)
     if changed := sorted({tag for tag in map(masked, tags) if (tag in present) == remove}):
-        _append(xp_folder, Change(_author(), untagged=changed) if remove else Change(_author(), tagged=changed))
+        _append(
+            xp_folder,
+            Change(_author(), untagged=changed) if remove else Change(_author(), tagged=changed),
+        )
 
 
 def add_note(xp_folder: Path, text: str) -> None:
@@ -101,7 +114,9 @@ def add_note(xp_folder: Path, text: str) -> None:
     if not text:
         raise UsageError("The note is empty. Give it some text.")
     if len(text) > MAX_NOTE:
-        raise UsageError(f"The note has over {MAX_NOTE:,} characters, the limit for one. Split it, or name a file.")
+        raise UsageError(
+            f"The note has over {MAX_NOTE:,} characters, the limit for one. Split it, or name a file."
+        )
     _append(xp_folder, Change(_author(), note=masked(text)))
 
 

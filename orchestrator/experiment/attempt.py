@@ -12,10 +12,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypedDict
 
-from .. import processes, records
+from ..config.overrides import without_modes
 from ..errors import RecordError
-from ..processes import Process
-from .overrides import without_modes
+from ..util import processes, records
+from ..util.processes import Process
 
 TRAIN = "train"
 EVAL, PREDICT, EXPORT = "eval", "predict", "export"
@@ -40,7 +40,7 @@ class Variable(TypedDict):
 
 
 @dataclass
-class Request:
+class AttemptSpec:
     """What was asked for. Written by the launcher."""
 
     FORMAT = 2
@@ -129,7 +129,7 @@ class Start:
 
 
 @dataclass
-class Pulse:
+class Heartbeat:
     """How the attempt is doing. Rewritten by rank 0 as it goes."""
 
     FORMAT = 2
@@ -159,7 +159,7 @@ class Pulse:
 
 
 @dataclass
-class Ending:
+class ExitRecord:
     """Why the attempt ended. The first to write it wins, so it names the first rank that failed."""
 
     FORMAT = 2
@@ -179,7 +179,10 @@ class Ending:
     @property
     def is_final(self) -> bool:
         """Whether a job that ended so stays ended, even if the scheduler starts it again by itself."""
-        return self.state in ("completed", "unsubmitted") or self.reason in ("no progress", "too many requeues")
+        return self.state in ("completed", "unsubmitted") or self.reason in (
+            "no progress",
+            "too many requeues",
+        )
 
 
 @dataclass
@@ -202,12 +205,12 @@ def folder_name(kind: str, number: int) -> str:
 class Attempt:
     folder: Path
     number: int
-    request: Request
+    spec: AttemptSpec
 
     @classmethod
     def read(cls, folder: Path) -> "Attempt | None":
-        request = records.read(folder / "attempt.json", Request)
-        return cls(folder, int(folder.name.rpartition("-")[2]), request) if request else None
+        spec = records.read(folder / "attempt.json", AttemptSpec)
+        return cls(folder, int(folder.name.rpartition("-")[2]), spec) if spec else None
 
     @property
     def xp_folder(self) -> Path:
@@ -227,14 +230,16 @@ class Attempt:
 
     def record_job(self, job_id: str) -> bool:
         """False, with nothing written, if the claim has passed to another job."""
-        self.request = dataclasses.replace(self.request, job_id=job_id)
+        self.spec = dataclasses.replace(self.spec, job_id=job_id)
         if self.is_superseded():
             with suppress(RecordError):  # A job can be requeued before its launcher gets this far.
-                later = Attempt.read(self.folder.with_name(folder_name(self.request.kind, self.number + 1)))
-                return later is not None and later.request.token == self.request.token
+                later = Attempt.read(
+                    self.folder.with_name(folder_name(self.spec.kind, self.number + 1))
+                )
+                return later is not None and later.spec.token == self.spec.token
             return False
         try:
-            records.write(self.folder / "attempt.json", self.request)
+            records.write(self.folder / "attempt.json", self.spec)
         except FileNotFoundError:
             return False
         return True
@@ -246,24 +251,26 @@ class Attempt:
         """Record this start unless another came first. Returns the first."""
         return start if records.create(self.folder / "start.json", start) else self.start() or start
 
-    def pulse(self, trust_cache: bool = False) -> Pulse | None:
-        return records.read(self.folder / "pulse.json", Pulse, trust_cache)
+    def heartbeat(self, trust_cache: bool = False) -> Heartbeat | None:
+        return records.read(self.folder / "pulse.json", Heartbeat, trust_cache)
 
-    def beat(self, pulse: Pulse) -> None:
-        records.write(self.folder / "pulse.json", pulse)
+    def beat(self, heartbeat: Heartbeat) -> None:
+        records.write(self.folder / "pulse.json", heartbeat)
 
-    def ending(self) -> Ending | None:
-        ending = records.read(path := self.folder / "ending.json", Ending)
-        if ending and ending.state not in ENDING_STATES:
-            raise RecordError(f"{path} can't be read: {ending.state!r} is not a state")
-        return ending
+    def exit_record(self) -> ExitRecord | None:
+        exit_record = records.read(path := self.folder / "ending.json", ExitRecord)
+        if exit_record and exit_record.state not in ENDING_STATES:
+            raise RecordError(f"{path} can't be read: {exit_record.state!r} is not a state")
+        return exit_record
 
-    def end(self, ending: Ending) -> bool:
+    def end(self, exit_record: ExitRecord) -> bool:
         """Record how the attempt ended, unless that is already known."""
-        return records.create(self.folder / "ending.json", ending)
+        return records.create(self.folder / "ending.json", exit_record)
 
     def cancellation(self) -> Cancellation | None:
-        return records.read(self.folder / "cancel.json", Cancellation) or self._marked_cancellation()
+        return (
+            records.read(self.folder / "cancel.json", Cancellation) or self._marked_cancellation()
+        )
 
     def _marked_cancellation(self) -> Cancellation | None:
         with suppress(OSError):
@@ -273,12 +280,16 @@ class Attempt:
         return None
 
     def is_cancelled(self) -> bool:
-        return records.exists(self.folder / "cancel.json") or self._marked_cancellation() is not None
+        return (
+            records.exists(self.folder / "cancel.json") or self._marked_cancellation() is not None
+        )
 
     def is_overdue(self) -> bool:
         """It was cancelled so long ago that it can't still be saving."""
         with suppress(RecordError):
-            return (asked := self.cancellation()) is not None and time.time() - asked.time > KILL_AFTER_SECONDS
+            return (
+                asked := self.cancellation()
+            ) is not None and time.time() - asked.time > KILL_AFTER_SECONDS
         return False
 
     def request_cancel(self, reason: str) -> None:
@@ -291,12 +302,12 @@ class Attempt:
 
     def was_submitted(self) -> bool:
         """False if it is known never to have had a job."""
-        ending = self.ending()
-        return ending is None or ending.state != "unsubmitted"
+        exit_record = self.exit_record()
+        return exit_record is None or exit_record.state != "unsubmitted"
 
     def is_superseded(self) -> bool:
         """Whether a later attempt holds the claim, or the XP was cleared."""
-        later = self.folder.with_name(folder_name(self.request.kind, self.number + 1))
+        later = self.folder.with_name(folder_name(self.spec.kind, self.number + 1))
         # A listing is never older than its call, and spares the usual answer a second look.
         if later.name in records.names_in(later.parent) and records.exists(later / "attempt.json"):
             return True
@@ -308,4 +319,4 @@ class Attempt:
     def is_on_record(self) -> bool:
         """False once the XP has been cleared."""
         stored = Attempt.read(self.folder)
-        return stored is not None and stored.request.token == self.request.token
+        return stored is not None and stored.spec.token == self.spec.token

@@ -9,9 +9,9 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from .. import records
+from ..config.settings import Checkpoint
 from ..errors import NewerFormat, RecordError
-from .settings import Checkpoint
+from ..util import records
 
 MANIFEST = "checkpoint.json"
 STATE = "state.pkl"
@@ -48,7 +48,11 @@ def checkpoint_name(attempt: int, serial: int, step: int) -> str:
 def list_checkpoints(xp_folder: Path) -> list[Path]:
     """The published checkpoints, newest first. A later attempt's are newer than any of an earlier one."""
     folder = xp_folder / "checkpoints"
-    found = [(int(m[1]), int(m[2]), name) for name in records.names_in(folder) if (m := _NAME.fullmatch(name))]
+    found = [
+        (int(m[1]), int(m[2]), name)
+        for name in records.names_in(folder)
+        if (m := _NAME.fullmatch(name))
+    ]
     return [folder / name for _, _, name in sorted(found, reverse=True)]
 
 
@@ -99,7 +103,9 @@ def find_damage(checkpoint: Path, part: int = 0, parts: int = 1) -> str | None:
     except RecordError as error:
         return str(error)
     for name in sorted(files)[part::parts]:
-        records.look_again(checkpoint / name)  # A cleared XP's checkpoint may have had this name, and other sizes.
+        records.look_again(
+            checkpoint / name
+        )  # A cleared XP's checkpoint may have had this name, and other sizes.
         try:
             size, checksum = fingerprint(checkpoint / name)
         except FileNotFoundError:
@@ -124,7 +130,9 @@ def expired(newest_first: Mapping[str, Manifest], policy: Checkpoint) -> list[st
     for name in sound:
         manifest = newest_first[name]
         is_periodic = bool(policy.save_every) and manifest.epoch % (policy.save_every or 1) == 0
-        if manifest.ends_epoch and (is_periodic or manifest.epoch == newest_first[names[0]].best_epoch):
+        if manifest.ends_epoch and (
+            is_periodic or manifest.epoch == newest_first[names[0]].best_epoch
+        ):
             kept.add(name)
     return [name for name in names if name not in kept]
 
@@ -137,7 +145,9 @@ def prune(xp_folder: Path, policy: Checkpoint, in_use: Collection[str] = ()) -> 
         except RecordError:
             continue
     for name in expired(manifests, policy):
-        if name not in in_use:  # Renamed first, so that a kill leaves no half of a published checkpoint.
+        if (
+            name not in in_use
+        ):  # Renamed first, so that a kill leaves no half of a published checkpoint.
             folder = xp_folder / "checkpoints"
             shutil.rmtree((folder / name).rename(folder / f".{name}.old"), ignore_errors=True)
 

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import yaml
 
+from ..config.overrides import MAX_DEPTH
 from ..errors import UsageError
 from .expansion import Expansion
-from .overrides import MAX_DEPTH
 from .yaml_lines import YamlLines
 
 if TYPE_CHECKING:
@@ -39,8 +39,12 @@ class _Dumper(getattr(yaml, "CSafeDumper", yaml.SafeDumper)):  # type: ignore[mi
 def _represent_text(dumper: Any, value: str | PurePath) -> yaml.ScalarNode:
     """Double quotes keep Unicode's line breaks, which YAML folds, and `1e3`, which OmegaConf.load reads as a number."""
     text = str(value)
-    needs_quotes = re.search("[\x85\u2028\u2029]", text) or re.fullmatch(r"[-+]?[0-9][0-9_.]*[eE][-+]?[0-9]+", text)
-    return dumper.represent_scalar("tag:yaml.org,2002:str", text, style='"' if needs_quotes else None)
+    needs_quotes = re.search("[\x85\u2028\u2029]", text) or re.fullmatch(
+        r"[-+]?[0-9][0-9_.]*[eE][-+]?[0-9]+", text
+    )
+    return dumper.represent_scalar(
+        "tag:yaml.org,2002:str", text, style='"' if needs_quotes else None
+    )
 
 
 _Dumper.add_representer(str, _represent_text)
@@ -61,7 +65,9 @@ def to_yaml(config: Config) -> str:
 def _check_shape(text: str, max_values: int, max_depth: int) -> None:
     """Refuse nesting and alias expansion past the limits, from the parser's events, before anything is built."""
     values = 0
-    anchors: dict[str | None, tuple[int, int]] = {}  # The values and the levels that each stands for.
+    anchors: dict[
+        str | None, tuple[int, int]
+    ] = {}  # The values and the levels that each stands for.
     opened: list[tuple[str | None, int]] = []
     deepest = [0]  # The level reached within each open collection.
     for event in yaml.parse(text, Loader=Loader):
@@ -76,21 +82,35 @@ def _check_shape(text: str, max_values: int, max_depth: int) -> None:
             anchors[anchor] = (values - before, levels)
         elif isinstance(event, yaml.AliasEvent):
             size, levels = anchors.get(event.anchor, (1, 0))
-        elif isinstance(event, yaml.ScalarEvent) and not opened and event.value not in ("", "null", "~"):
-            raise _Refused("holds plain text in place of keys. Write `key: value`, with a space after the colon.")
+        elif (
+            isinstance(event, yaml.ScalarEvent)
+            and not opened
+            and event.value not in ("", "null", "~")
+        ):
+            raise _Refused(
+                "holds plain text in place of keys. Write `key: value`, with a space after the colon."
+            )
         values += size
         deepest[-1] = max(deepest[-1], len(opened) + levels)
         if deepest[-1] > max_depth:
             raise _Refused(f"nests more than {max_depth} levels deep. Flatten it.")
         if values > max_values:
-            raise _Refused(f"expands to more than {max_values:,} values. Keep data outside the config.")
+            raise _Refused(
+                f"expands to more than {max_values:,} values. Keep data outside the config."
+            )
 
 
 def _check_times(text: str) -> None:
     """YAML reads an unquoted 12:00:00 in base 60, which would ask Slurm for 43,200 minutes."""
-    scalars = [event for event in yaml.parse(text, Loader=Loader) if isinstance(event, yaml.ScalarEvent)]
+    scalars = [
+        event for event in yaml.parse(text, Loader=Loader) if isinstance(event, yaml.ScalarEvent)
+    ]
     for key, value in pairwise(scalars):
-        if key.value == "time" and not value.style and re.fullmatch(r"[1-9][0-9]*(:[0-5]?[0-9])+", value.value):
+        if (
+            key.value == "time"
+            and not value.style
+            and re.fullmatch(r"[1-9][0-9]*(:[0-5]?[0-9])+", value.value)
+        ):
             raise _Refused(
                 f"has time: {value.value}, which YAML reads as the number {yaml.safe_load(value.value)}. "
                 f'Put it in quotes: "{value.value}".'
@@ -100,16 +120,22 @@ def _check_times(text: str) -> None:
 def read_checked(path: Path) -> str:
     """The text of a user's config file that is valid YAML and within the limits."""
     if (size := path.stat().st_size) > MAX_FILE_BYTES:
-        raise UsageError(f"{path} has {size:,} bytes; a config file may have {MAX_FILE_BYTES:,}. Keep data elsewhere.")
+        raise UsageError(
+            f"{path} has {size:,} bytes; a config file may have {MAX_FILE_BYTES:,}. Keep data elsewhere."
+        )
     try:
         text = path.read_text(encoding="utf-8-sig")
         _check_shape(text, MAX_VALUES, MAX_DEPTH)
         if re.match(r"\s*---\s+#\s*@package\b", text):
-            raise _Refused("has `# @package` after `---`, where Hydra ignores it. Make it the first line.")
+            raise _Refused(
+                "has `# @package` after `---`, where Hydra ignores it. Make it the first line."
+            )
         if "slurm" in text or "slurm" in (path.parent.name, path.stem):
             _check_times(text)
     except UnicodeDecodeError as error:
-        raise UsageError(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
+        raise UsageError(
+            f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8."
+        ) from None
     except _Refused as error:
         raise UsageError(f"{path} {error}") from None
     except yaml.YAMLError as error:
@@ -149,7 +175,9 @@ def resolved(cfg: "DictConfig", key: str) -> Any:
         value = cfg.get(key)
         return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
     except OmegaConfBaseException as error:
-        raise UsageError(f"{error.full_key or key} can't be resolved: {str(error).splitlines()[0]}") from None
+        raise UsageError(
+            f"{error.full_key or key} can't be resolved: {str(error).splitlines()[0]}"
+        ) from None
 
 
 def leaves(config: Config, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -166,7 +194,10 @@ def value_at(config: Any, key: str) -> Any:
     for name, value in config.items() if isinstance(config, dict) else ():
         if key == str(name):
             return value
-        if key.startswith(f"{name}.") and (found := value_at(value, key[len(str(name)) + 1 :])) is not ABSENT:
+        if (
+            key.startswith(f"{name}.")
+            and (found := value_at(value, key[len(str(name)) + 1 :])) is not ABSENT
+        ):
             return found
     return ABSENT
 

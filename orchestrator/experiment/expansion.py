@@ -49,7 +49,10 @@ def _is_interpolation(value: Any) -> bool:
 def _parse(text: str) -> tuple[_Interpolation, ...]:
     """The outermost interpolations. Escaped ones count too, since `oc.decode` resolves them."""
     opened: list[tuple[str, list[str], list[_Interpolation]]] = [("", [], [])]
-    for token in [*_BRACES.split(text), *"}" * text.count("{")]:  # A brace in quotes may never be closed.
+    for token in [
+        *_BRACES.split(text),
+        *"}" * text.count("{"),
+    ]:  # A brace in quotes may never be closed.
         if token == "${" or (token == "{" and len(opened) > 1):
             opened.append((token, [], []))
         elif token == "}" and len(opened) > 1:
@@ -68,11 +71,21 @@ def _parse(text: str) -> tuple[_Interpolation, ...]:
 def _children(place: Place, data: Any, key: str = _INNER) -> Found:
     """The entry under a key, or every entry if only a resolver can tell the key."""
     if _INNER in key:
-        pairs = data.items() if isinstance(data, dict) else enumerate(data) if isinstance(data, list) else ()
+        pairs = (
+            data.items()
+            if isinstance(data, dict)
+            else enumerate(data)
+            if isinstance(data, list)
+            else ()
+        )
         return [((*place, name), value) for name, value in pairs]
     if isinstance(data, dict) and key in data:
         return [((*place, key), data[key])]
-    if isinstance(data, list) and re.fullmatch("-?[0-9]{1,9}", key) and -len(data) <= int(key) < len(data):
+    if (
+        isinstance(data, list)
+        and re.fullmatch("-?[0-9]{1,9}", key)
+        and -len(data) <= int(key) < len(data)
+    ):
         return [((*place, int(key) % len(data)), data[int(key)])]
     return []
 
@@ -87,7 +100,9 @@ def _is_too_large(size: _Size) -> bool:
 
 def _refusal(place: Place, cause: str) -> UsageError:
     key = shorten(".".join(map(str, place)))
-    return UsageError(f"At the key {key!r}, the config's interpolations {cause}. Have its values repeat others less.")
+    return UsageError(
+        f"At the key {key!r}, the config's interpolations {cause}. Have its values repeat others less."
+    )
 
 
 class Expansion:
@@ -145,15 +160,23 @@ class Expansion:
         if place not in self._sizes:
             self._sizes[place] = _Size(0, 0)
             if is_container:
-                parts = [_Size(1, 0), *(self._measure(*child) for child in _children(place, written))]
+                parts = [
+                    _Size(1, 0),
+                    *(self._measure(*child) for child in _children(place, written)),
+                ]
             else:
-                parts = [_Size(0, len(written)), *(self._expanded(place, found) for found in _parse(written))]
+                parts = [
+                    _Size(0, len(written)),
+                    *(self._expanded(place, found) for found in _parse(written)),
+                ]
             self._sizes[place] = _total(parts)
         return self._sizes[place]
 
     def _expanded(self, place: Place, interpolation: _Interpolation) -> _Size:
         variable = (
-            os.environ.get(interpolation.key.replace(_INNER, ""), "") if interpolation.resolver == "oc.env" else ""
+            os.environ.get(interpolation.key.replace(_INNER, ""), "")
+            if interpolation.resolver == "oc.env"
+            else ""
         )
         targets = [self._measure(*target) for target in self._targets(place, interpolation)]
         inner = [self._expanded(place, found) for found in interpolation.inner]
@@ -165,7 +188,8 @@ class Expansion:
             return []
         first, *rest = interpolation.key.split(_INNER)
         key = first + "".join(
-            self._text(place, inner) + text for inner, text in zip(interpolation.inner, rest, strict=False)
+            self._text(place, inner) + text
+            for inner, text in zip(interpolation.inner, rest, strict=False)
         )
         dots = len(key) - len(key.lstrip("."))
         start, data = place[:-dots] if dots else (), self._config
@@ -173,7 +197,9 @@ class Expansion:
             data = data[name]
         found: Found = [(start, data)]
         for name in re.findall(r"[^.\[\]\s]+", key):
-            found = [child for parent in self._followed(found) for child in _children(*parent, name)]
+            found = [
+                child for parent in self._followed(found) for child in _children(*parent, name)
+            ]
         return found
 
     def _followed(self, found: Found) -> Found:
@@ -187,8 +213,13 @@ class Expansion:
                 self._ends[place] = []
                 outermost = _parse(written)
                 # A resolver may hand on one of its arguments.
-                named = [*outermost, *(inner for call in outermost if call.resolver for inner in call.inner)]
-                self._ends[place] = self._followed([end for each in named for end in self._targets(place, each)])
+                named = [
+                    *outermost,
+                    *(inner for call in outermost if call.resolver for inner in call.inner),
+                ]
+                self._ends[place] = self._followed(
+                    [end for each in named for end in self._targets(place, each)]
+                )
             ends.update(self._ends[place])
         return list(ends.items())
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from .. import records
 from ..errors import RecordError
+from ..util import records
 
 Entry = dict[str, Any]
 """One epoch: a mapping from stage to metrics."""
@@ -26,7 +26,9 @@ def last_epoch(path: str) -> tuple[int, Entry]:
         data, opening = records.read_bytes(path), b""
         if data.startswith(b"[\n  {"):  # As Dora indents it. No text holds a line break.
             opening = b"\n  {"
-        elif data.startswith(b"[{") and data.find(b"[", 1) < 0 and b'": "' not in data:  # No list or text can mimic it.
+        elif (
+            data.startswith(b"[{") and data.find(b"[", 1) < 0 and b'": "' not in data
+        ):  # No list or text can mimic it.
             opening = b"}, {"
         if opening and (start := data.rfind(opening)) > 1:
             [entry] = json.loads("[" + data[start + len(opening) - 1 :].decode())

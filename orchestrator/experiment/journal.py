@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from ..errors import NewerFormat, RecordError
-from ..records import FORMAT
+from ..util.records import FORMAT
 
 Row = dict[str, Any]
 
@@ -41,7 +41,9 @@ class Journal:
         if self._descriptor is None:
             self._descriptor = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
             self.waiting[:0] = b"\n" if os.fstat(self._descriptor).st_size else self._header + b"\n"
-        while self.waiting:  # A part at a time, or on a full disk each step would copy all that waits.
+        while (
+            self.waiting
+        ):  # A part at a time, or on a full disk each step would copy all that waits.
             del self.waiting[: os.write(self._descriptor, self.waiting[:_WRITE_BYTES])]
 
     def sync(self) -> None:
@@ -115,5 +117,7 @@ def header(file: IO[bytes], path: Path) -> Row | None:
     if not rows or "step" in rows[0] or not isinstance(version := rows[0].get("format"), int):
         return None
     if version > FORMAT:
-        raise NewerFormat(f"{path} has format {version}, and this orch reads up to {FORMAT}. Upgrade orch.")
+        raise NewerFormat(
+            f"{path} has format {version}, and this orch reads up to {FORMAT}. Upgrade orch."
+        )
     return rows[0]

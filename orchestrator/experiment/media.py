@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import NoneType
 
-from .. import records
+from ..util import records
 from . import journal, steps
 from .journal import Journal, Row
 
@@ -79,7 +79,11 @@ class MediaWriter:
 
 def _is_whole(row: Row) -> bool:
     fits = all(name in row and isinstance(row[name], kind) for name, kind in _FIELDS.items())
-    return fits and math.isfinite(row["time"]) and SUFFIXES.get(row["kind"]) == os.path.splitext(row["file"])[1]
+    return (
+        fits
+        and math.isfinite(row["time"])
+        and SUFFIXES.get(row["kind"]) == os.path.splitext(row["file"])[1]
+    )
 
 
 def _of_attempt(folder: Path) -> list[Media]:
@@ -87,10 +91,23 @@ def _of_attempt(folder: Path) -> list[Media]:
         if file is None:
             return []
         journal.header(file, path)
-        rows = [row for block in journal.blocks(file, 0, math.inf) for row in journal.parse(block) if _is_whole(row)]
+        rows = [
+            row
+            for block in journal.blocks(file, 0, math.inf)
+            for row in journal.parse(block)
+            if _is_whole(row)
+        ]
     present = set(records.names_in(folder / FOLDER))
     return [
-        Media(row["kind"], row["stage"], row["key"], row["epoch"], row["step"], row["time"], folder / FOLDER / name)
+        Media(
+            row["kind"],
+            row["stage"],
+            row["key"],
+            row["epoch"],
+            row["step"],
+            row["time"],
+            folder / FOLDER / name,
+        )
         for row in rows
         if (name := row["file"]) in present
     ]
@@ -99,7 +116,11 @@ def _of_attempt(folder: Path) -> list[Media]:
 def list_media(xp_folder: Path) -> list[Media]:
     """Oldest first. Left out are what came after the step that a later attempt resumed from, and what was redone."""
     attempts = Path(xp_folder, "attempts")
-    named = [match for name in records.names_in(attempts) if (match := re.fullmatch(r"(\w+-)?([0-9]+)", name))]
+    named = [
+        match
+        for name in records.names_in(attempts)
+        if (match := re.fullmatch(r"(\w+-)?([0-9]+)", name))
+    ]
     listed = [
         (match[1], int(match[2]), _of_attempt(attempts / match[0]))
         for match in sorted(named, key=lambda match: (match[1] or "", int(match[2])))
@@ -109,7 +130,10 @@ def list_media(xp_folder: Path) -> list[Media]:
     starts = [(int(span.path.parent.name), span.first_step) for span in steps.spans(xp_folder)]
     newest = {}
     for stage_only, number, found in listed:
-        last_step = min((first for later, first in starts if later > number and not stage_only), default=math.inf)
+        last_step = min(
+            (first for later, first in starts if later > number and not stage_only),
+            default=math.inf,
+        )
         for media in found:
             if media.step is None or media.step <= last_step:
                 newest[media.kind, media.stage, media.key, media.epoch, media.step] = media

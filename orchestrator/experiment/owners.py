@@ -10,9 +10,9 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from .. import records
 from ..errors import RecordError
 from ..project import RECORD, ProjectIdentity
+from ..util import records
 from .attempt import TRAIN, Attempt
 from .xp import XP
 
@@ -26,7 +26,9 @@ def user_name(uid: int) -> str:
 
 
 def _others_among(uids: Iterable[int]) -> str | None:
-    return " and ".join(f"user {user_name(uid)}" for uid in sorted(set(uids) - {os.getuid()})) or None
+    return (
+        " and ".join(f"user {user_name(uid)}" for uid in sorted(set(uids) - {os.getuid()})) or None
+    )
 
 
 def _owners_of(paths: Iterable[Path]) -> list[int]:
@@ -42,11 +44,11 @@ def _submitter(attempt: Attempt) -> int:
 
     One person can have other ids on other machines, so what the caller has copied from elsewhere is the caller's.
     """
-    request, caller = attempt.request, os.getuid()
-    is_from_elsewhere = request.uid != caller and request.launcher["host"] != socket.gethostname()
+    spec, caller = attempt.spec, os.getuid()
+    is_from_elsewhere = spec.uid != caller and spec.launcher["host"] != socket.gethostname()
     if is_from_elsewhere and _owners_of([attempt.folder]) == [caller]:
         return caller
-    return request.uid
+    return spec.uid
 
 
 def record_if_mixed(store: Path) -> ProjectIdentity | None:
@@ -60,11 +62,11 @@ def record_if_mixed(store: Path) -> ProjectIdentity | None:
 
 def other_project_of(attempt: Attempt) -> str | None:
     """The project that made an attempt, as in "the project /home/me/speech", if it isn't the XP folder's own."""
-    request = attempt.request
-    if request.store or not os.path.isdir(request.project):
+    spec = attempt.spec
+    if spec.store or not os.path.isdir(spec.project):
         return None
     own = record_if_mixed(attempt.xp_folder.parent.parent)
-    return f"the project {request.project}" if own and request.project not in own.checkouts else None
+    return f"the project {spec.project}" if own and spec.project not in own.checkouts else None
 
 
 def other_owner_of_job(attempt: Attempt | None) -> str | None:
@@ -83,7 +85,7 @@ def other_owner_of_xp(xp: XP) -> str | None:
     Where no record of a training says, its folders do.
     """
     try:
-        trainings = [attempt for attempt in xp.attempts() if attempt.request.kind == TRAIN]
+        trainings = [attempt for attempt in xp.attempts() if attempt.spec.kind == TRAIN]
     except RecordError:
         return _others_among(_owners_of([xp.folder, *xp.folder.glob("attempts/[0-9]*")]))
     if not trainings:

@@ -17,7 +17,9 @@ T = TypeVar("T")
 Positive = Annotated[int, "a whole number above 0", lambda value: value > 0]
 Natural = Annotated[int, "a whole number, 0 or more", lambda value: value >= 0]
 Amount = Annotated[float, "a number, 0 or more", lambda value: 0 <= value < float("inf")]
-Fraction = Annotated[float, "a number from 0 up to, but not including, 1", lambda value: 0 <= value < 1]
+Fraction = Annotated[
+    float, "a number from 0 up to, but not including, 1", lambda value: 0 <= value < 1
+]
 
 _WORDS = {
     int: "a whole number",
@@ -50,7 +52,10 @@ def _test_for(hint: Any) -> Callable[[Any], bool]:
     if origin is list:
         return lambda value: isinstance(value, list | tuple) and all(map(tests[0], value))
     if origin is dict:
-        return lambda value: isinstance(value, Mapping) and all(tests[0](k) and tests[1](v) for k, v in value.items())
+        return lambda value: (
+            isinstance(value, Mapping)
+            and all(tests[0](k) and tests[1](v) for k, v in value.items())
+        )
     kinds = (int, float) if hint is float else hint
     return lambda value: hint is bool if isinstance(value, bool) else isinstance(value, kinds)
 
@@ -74,7 +79,10 @@ def _describe(hint: Any) -> str:
 def _fields(kind: type) -> dict[str, tuple[Any, Callable[[Any], bool] | None]]:
     """Each field's hint and test. A field that is a dataclass has no test."""
     return {
-        name: (hint, None if isinstance(hint, type) and dataclasses.is_dataclass(hint) else _test_for(hint))
+        name: (
+            hint,
+            None if isinstance(hint, type) and dataclasses.is_dataclass(hint) else _test_for(hint),
+        )
         for name, hint in typing.get_type_hints(kind, include_extras=True).items()
     }
 
@@ -94,26 +102,36 @@ def _section(kind: type, data: Any, prefix: str, closed: bool, problems: list[st
     return section
 
 
-def _fill(kind: type[T], data: Any, prefix: str, closed: bool, problems: list[str], shared: bool = False) -> T:
+def _fill(
+    kind: type[T], data: Any, prefix: str, closed: bool, problems: list[str], shared: bool = False
+) -> T:
     if data is None:
         return kind()
     if not isinstance(data, Mapping):
-        problems.append(f"{prefix.rstrip('.')} is {shorten(repr(data))}, but must be a mapping of keys to values.")
+        problems.append(
+            f"{prefix.rstrip('.')} is {shorten(repr(data))}, but must be a mapping of keys to values."
+        )
         return kind()
     fields, values = _fields(kind), {}  # type: ignore[arg-type]
     for key in data:
         if key not in fields:
             if closed:
-                advice = did_you_mean(str(key), fields) or f" The settings are: {', '.join(fields)}."
+                advice = (
+                    did_you_mean(str(key), fields) or f" The settings are: {', '.join(fields)}."
+                )
                 problems.append(f"{prefix}{key} is not a setting.{advice}")
             continue
         hint, fits = fields[key]
         if fits is None:
-            values[key] = (_section if shared else _fill)(hint, data[key], f"{prefix}{key}.", closed, problems)
+            values[key] = (_section if shared else _fill)(
+                hint, data[key], f"{prefix}{key}.", closed, problems
+            )
         elif fits(data[key]):
             values[key] = data[key]
         else:
-            problems.append(f"{prefix}{key} is {shorten(repr(data[key]))}, but must be {_describe(hint)}.")
+            problems.append(
+                f"{prefix}{key} is {shorten(repr(data[key]))}, but must be {_describe(hint)}."
+            )
     if shared:
         for key, (_, fits) in fields.items():
             if fits is None and key not in values:
@@ -132,7 +150,9 @@ def load_leniently(kind: type[T], data: Any, prefix: str = "") -> tuple[T, list[
     return _fill(kind, data, prefix, False, problems), problems
 
 
-def load(kind: type[T], data: Any, prefix: str = "", closed: bool = False, shared: bool = False) -> T:
+def load(
+    kind: type[T], data: Any, prefix: str = "", closed: bool = False, shared: bool = False
+) -> T:
     """Fill `kind` from `data`. Keys that it doesn't have are an error if `closed`, and are skipped otherwise.
 
     If `shared`, the dataclasses inside the result may be inside other results too, so nobody may change them.

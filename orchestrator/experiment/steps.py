@@ -19,8 +19,8 @@ from operator import itemgetter, lt
 from pathlib import Path
 from typing import IO, Any
 
-from .. import records
 from ..errors import RecordError
+from ..util import records
 from . import journal
 from .journal import Journal, Row
 
@@ -52,14 +52,19 @@ class StepWriter(Journal):
     """The steps of an attempt that resumed after `first_step`. It supersedes every later step of earlier attempts."""
 
     def __init__(self, attempt_folder: Path, first_step: int) -> None:
-        super().__init__(attempt_folder / FILE, first_step=first_step, sizes=_sizes_before(attempt_folder))
+        super().__init__(
+            attempt_folder / FILE, first_step=first_step, sizes=_sizes_before(attempt_folder)
+        )
         with suppress(OSError):  # The next flush tries again, and tells.
             self.flush()
 
     def write(self, step: int, metrics: Mapping[str, float], when: float | None = None) -> None:
         """Metrics that are called `step` or `time` are stored as `step_` and `time_`."""
         if "step" in metrics or "time" in metrics:
-            metrics = {f"{key}_" if key in ("step", "time") else key: value for key, value in metrics.items()}
+            metrics = {
+                f"{key}_" if key in ("step", "time") else key: value
+                for key, value in metrics.items()
+            }
         self.add({"step": step, "time": round(time.time() if when is None else when, 4), **metrics})
         if len(self.waiting) > _FLUSH_BYTES:
             with suppress(OSError):
@@ -83,7 +88,12 @@ class Span:
 
 def _is_step(row: Row) -> bool:
     step, when = row.get("step"), row.get("time")
-    return isinstance(step, int) and abs(step) <= MAX_STEP and isinstance(when, int | float) and abs(when) < 1e18
+    return (
+        isinstance(step, int)
+        and abs(step) <= MAX_STEP
+        and isinstance(when, int | float)
+        and abs(when) < 1e18
+    )
 
 
 def _header(file: IO[bytes], path: Path) -> Row | None:
@@ -92,7 +102,9 @@ def _header(file: IO[bytes], path: Path) -> Row | None:
     if header and isinstance(header.get("first_step"), int):
         return header
     rows = (row for block in journal.blocks(file, 0, math.inf) for row in journal.parse(block))
-    return next(({"id": row["time"], "first_step": row["step"] - 1} for row in rows if _is_step(row)), None)
+    return next(
+        ({"id": row["time"], "first_step": row["step"] - 1} for row in rows if _is_step(row)), None
+    )
 
 
 def spans(xp_folder: Path, last_attempt: float = math.inf) -> list[Span]:
@@ -119,7 +131,9 @@ def _blocks(span: Span, start: int = 0) -> Iterator[bytes]:
 
 
 def _epoch_ends(block: bytes, last_step: float) -> dict[int, int]:
-    return {int(epoch): int(step) for epoch, step in _EPOCH_END.findall(block) if int(step) <= last_step}
+    return {
+        int(epoch): int(step) for epoch, step in _EPOCH_END.findall(block) if int(step) <= last_step
+    }
 
 
 def _is_number(value: Any) -> bool:
@@ -145,10 +159,14 @@ class Series:
         start = size = len(self)
         if not rises or (size and new.steps[0] <= self.steps[-1]):
             start = bisect_left(self.steps, min(new.steps))
-            points = zip(self.values[start:] + new.values, self.times[start:] + new.times, strict=True)
+            points = zip(
+                self.values[start:] + new.values, self.times[start:] + new.times, strict=True
+            )
             merged = dict(zip(self.steps[start:] + new.steps, points, strict=True))
             steps = array("q", sorted(merged))
-            new = Series(steps, *(array("d", [merged[step][part] for step in steps]) for part in (0, 1)))
+            new = Series(
+                steps, *(array("d", [merged[step][part] for step in steps]) for part in (0, 1))
+            )
             self._keep(start)
         self.steps += new.steps
         self.values += new.values
@@ -209,7 +227,13 @@ class StepReader:
         now, generation, grew = spans(self.xp_folder), self.generation, False
         if not self._goes_on_to(now):
             self.generation += bool(self.series or self.epoch_ends)
-            self.series, self.epoch_ends, self._spans, self._offsets, self._holes = {}, {}, [], {}, []
+            self.series, self.epoch_ends, self._spans, self._offsets, self._holes = (
+                {},
+                {},
+                [],
+                {},
+                [],
+            )
         known, self._spans = len(self._spans), now
         if 0 < known < len(now):
             self._drop_after(now[known - 1].last_step)
@@ -220,7 +244,9 @@ class StepReader:
 
     def _goes_on_to(self, now: list[Span]) -> bool:
         """Whether all that has been read is still so in the files."""
-        if [(s.path, s.identity) for s in now[: len(self._spans)]] != [(s.path, s.identity) for s in self._spans]:
+        if [(s.path, s.identity) for s in now[: len(self._spans)]] != [
+            (s.path, s.identity) for s in self._spans
+        ]:
             return False
         if any(self._offsets.get(span.path, 0) > min(span.size, span.end) for span in now):
             return False
@@ -248,7 +274,10 @@ class StepReader:
             grew = True
         self.generation += replaced
         if (hole := block.find(b"\0")) >= 0:
-            self._holes = [*self._holes[1 - _MAX_HOLES :], (span.path, self._offsets[span.path] + hole)]
+            self._holes = [
+                *self._holes[1 - _MAX_HOLES :],
+                (span.path, self._offsets[span.path] + hole),
+            ]
         self._offsets[span.path] += len(block)
         return grew
 
@@ -279,7 +308,9 @@ def recent_steps(attempt_folder: Path, most: int = 200) -> list[Row]:
             file.seek(max(0, size - tail))
             merged: dict[int, Row] = defaultdict(dict)
             for row in filter(_is_step, journal.parse(file.read(tail))):
-                merged[row["step"]] |= {key: value for key, value in row.items() if _is_number(value)}
+                merged[row["step"]] |= {
+                    key: value for key, value in row.items() if _is_number(value)
+                }
             if len(merged) > most or tail >= min(size, _MAX_TAIL_BYTES):
                 return [merged[step] for step in sorted(merged)[-most:]]
             tail = min(4 * tail, _MAX_TAIL_BYTES)
@@ -291,4 +322,7 @@ def inherited(xp_folder: Path, last_attempt: float, last_step: int) -> Iterator[
         limit = min(last_step, span.last_step)
         for block in _blocks(span):
             rows = [row for row in journal.parse(block) if _is_step(row) and row["step"] <= limit]
-            yield rows + [{"ended_epoch": epoch, "at": step} for epoch, step in _epoch_ends(block, limit).items()]
+            yield rows + [
+                {"ended_epoch": epoch, "at": step}
+                for epoch, step in _epoch_ends(block, limit).items()
+            ]

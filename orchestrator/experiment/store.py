@@ -7,9 +7,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from .. import records
 from ..errors import RecordError, UsageError, did_you_mean
 from ..text import shorten, some
+from ..util import records
 from .attempt import TRAIN
 from .xp import XP
 
@@ -40,7 +40,9 @@ class Store:
         return XP(self.folder / "xps" / sig)
 
     def sigs(self) -> list[str]:
-        return sorted(name for name in records.names_in(self.folder / "xps") if _SIGNATURE.fullmatch(name))
+        return sorted(
+            name for name in records.names_in(self.folder / "xps") if _SIGNATURE.fullmatch(name)
+        )
 
     def locate(self, digest: str, taken: dict[str, str] | None = None) -> XP:
         """The folder for a config's hash, existing or not. A later config whose 8 digits are taken gets more.
@@ -75,7 +77,9 @@ class Store:
         if len(matches) == 1:
             return self.xp(matches[0])
         if matches:
-            raise UsageError(f"{prefix!r} starts several signatures: {some(matches)}. Give more digits.")
+            raise UsageError(
+                f"{prefix!r} starts several signatures: {some(matches)}. Give more digits."
+            )
         hint = did_you_mean(prefix.lower(), sigs, cutoff=0.5)
         raise UsageError(
             f"No XP has the signature {shorten(prefix)!r} in {self.folder}.{hint} `orch status` lists them."
@@ -93,14 +97,22 @@ class Store:
     def grid_names(self) -> list[str]:
         names = records.names_in(folder := self.folder / "grids")
         return sorted(
-            {name.removesuffix(".json") for name in names if name.endswith(".json") or (folder / name).is_dir()}
+            {
+                name.removesuffix(".json")
+                for name in names
+                if name.endswith(".json") or (folder / name).is_dir()
+            }
         )
 
     def membership(self, grid: str) -> Membership | None:
         """Until orch has run a grid, as Dora left it: a folder with a link for each XP."""
         if membership := records.read(self.folder / "grids" / f"{grid}.json", Membership):
             return membership
-        sigs = sorted(name for name in records.names_in(self.folder / "grids" / grid) if _SIGNATURE.fullmatch(name))
+        sigs = sorted(
+            name
+            for name in records.names_in(self.folder / "grids" / grid)
+            if _SIGNATURE.fullmatch(name)
+        )
         return Membership(sigs, [TRAIN] * len(sigs)) if sigs else None
 
     def link_grid(self, grid: str, sigs: Collection[str]) -> None:

@@ -11,10 +11,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .. import records
 from ..errors import RecordError
-from .attempt import TRAIN, Attempt, Request, folder_name
-from .from_dora.records import DoraAttempt, delta_of, read_argv, read_choices
+from ..util import records
+from .attempt import TRAIN, Attempt, AttemptSpec, folder_name
+from .dora_format import DoraAttempt, delta_of, read_argv, read_choices
 from .history import read_history
 
 CONFIG = "config.yaml"
@@ -41,7 +41,9 @@ class LastRun(NamedTuple):
 @dataclass
 class XP:
     folder: Path
-    _froze: tuple[int, dict[Any, Any]] | None = field(default=None, init=False, repr=False, compare=False)
+    _froze: tuple[int, dict[Any, Any]] | None = field(
+        default=None, init=False, repr=False, compare=False
+    )
     """The config that `create` has written, after the hash of its text. While the file has that, it isn't parsed."""
 
     @property
@@ -52,7 +54,9 @@ class XP:
     def identity(self) -> Identity:
         identity = self.stored_identity()
         if identity is None:
-            raise RecordError(f"{self.folder} has no xp.json, so orch didn't make it or it was cleared")
+            raise RecordError(
+                f"{self.folder} has no xp.json, so orch didn't make it or it was cleared"
+            )
         return identity
 
     def look_again(self) -> None:
@@ -65,8 +69,12 @@ class XP:
     def _own_identity(self) -> Identity | None:
         # A grid asks this several times of each new XP. Creating one, and `observe`, see past the cache.
         identity = records.read(path := self.folder / "xp.json", Identity, trust_cache=True)
-        if identity and not all(len(change) == 2 and isinstance(change[0], str) for change in identity.delta):
-            raise RecordError(f"{path} can't be read: its 'delta' is not a list of keys with values")
+        if identity and not all(
+            len(change) == 2 and isinstance(change[0], str) for change in identity.delta
+        ):
+            raise RecordError(
+                f"{path} can't be read: its 'delta' is not a list of keys with values"
+            )
         return identity
 
     def stored_identity(self) -> Identity | None:
@@ -90,7 +98,9 @@ class XP:
             return False
         self.identity = stored
         if not self.config_path.exists():
-            records.create_text(self.folder / ".argv.json", json.dumps(stored.overrides))  # Where Dora looks.
+            records.create_text(
+                self.folder / ".argv.json", json.dumps(stored.overrides)
+            )  # Where Dora looks.
             records.create_text(self.config_path, text := to_yaml(frozen))
             self._froze = hash(text), frozen
         return True
@@ -135,27 +145,42 @@ class XP:
     def attempts(self) -> list[Attempt]:
         """All attempts, those of each kind in order."""
         folder = self.folder / "attempts"
-        names = [name for name in records.names_in(folder) if re.fullmatch(r"([\w.]+-)?[0-9]+", name)]
+        names = [
+            name for name in records.names_in(folder) if re.fullmatch(r"([\w.]+-)?[0-9]+", name)
+        ]
         found = [attempt for name in names if (attempt := Attempt.read(folder / name))]
-        if "0" in names or not any(attempt.request.kind == TRAIN for attempt in found):
+        if "0" in names or not any(attempt.spec.kind == TRAIN for attempt in found):
             found += filter(None, [DoraAttempt.of(self.folder)])
-        return sorted(found, key=lambda attempt: (attempt.request.kind != TRAIN, attempt.request.kind, attempt.number))
+        return sorted(
+            found,
+            key=lambda attempt: (attempt.spec.kind != TRAIN, attempt.spec.kind, attempt.number),
+        )
 
     def last_run(self) -> tuple[bool, LastRun | None]:
         """`has_run`, and what the newest attempt was given, if that is known."""
         if not os.path.exists(self.folder):
             return False, None
-        attempts = [one for one in self.attempts() if not one.request.task]
+        attempts = [one for one in self.attempts() if not one.spec.task]
         was_run_by_dora = ((self.folder / name).exists() for name in (DORAS_CONFIG, "history.json"))
-        last = max((one.request for one in attempts if one.number), key=lambda request: request.created, default=None)
+        last = max(
+            (one.spec for one in attempts if one.number),
+            key=lambda spec: spec.created,
+            default=None,
+        )
         if not (any(one.was_submitted() for one in attempts) or any(was_run_by_dora)):
             return False, None
-        return True, LastRun(last.overrides, last.config, last.choices) if last else self._doras_last_run()
+        return True, LastRun(
+            last.overrides, last.config, last.choices
+        ) if last else self._doras_last_run()
 
     def _doras_last_run(self) -> LastRun | None:
         with suppress(OSError, ValueError):
             config = (self.folder / DORAS_CONFIG).read_text(encoding="utf-8")
-            return LastRun(read_argv(self.folder) or [], "{}" if "!!" in config else config, read_choices(self.folder))
+            return LastRun(
+                read_argv(self.folder) or [],
+                "{}" if "!!" in config else config,
+                read_choices(self.folder),
+            )
         return None
 
     def has_run(self) -> bool:
@@ -163,18 +188,22 @@ class XP:
         return self.last_run()[0]
 
     def latest(self, kind: str = TRAIN) -> Attempt | None:
-        return next((attempt for attempt in reversed(self.attempts()) if attempt.request.kind == kind), None)
+        return next(
+            (attempt for attempt in reversed(self.attempts()) if attempt.spec.kind == kind), None
+        )
 
     def overrides(self) -> list[str]:
         """As the XP was last trained. Only the excluded keys can differ from how it was first."""
         latest = self.latest()
-        return latest.request.own_overrides if latest else self.identity.overrides
+        return latest.spec.own_overrides if latest else self.identity.overrides
 
-    def claim(self, request: Request, after: Attempt | None) -> Attempt | None:
+    def claim(self, spec: AttemptSpec, after: Attempt | None) -> Attempt | None:
         """Start the attempt that follows `after`. None if someone else has done so first."""
         number = after.number + 1 if after else 1
-        folder = self.folder / "attempts" / folder_name(request.kind, number)
-        if after and after.is_superseded():  # Also if the XP was cleared, and another launcher has begun anew.
+        folder = self.folder / "attempts" / folder_name(spec.kind, number)
+        if (
+            after and after.is_superseded()
+        ):  # Also if the XP was cleared, and another launcher has begun anew.
             return None
         try:
             for new in (folder.parent, folder):
@@ -182,14 +211,16 @@ class XP:
                     os.mkdir(new)
             if after and after.number == 0:
                 after.folder.mkdir(exist_ok=True)  # Keeps Dora's job in the list of attempts.
-            if not records.create(folder / "attempt.json", request):
+            if not records.create(folder / "attempt.json", spec):
                 return None
         except FileNotFoundError:
             return None
         if after and not after.is_on_record():
-            shutil.rmtree(folder, ignore_errors=True)  # It was cleared between the look and the claim.
+            shutil.rmtree(
+                folder, ignore_errors=True
+            )  # It was cleared between the look and the claim.
             return None
-        return Attempt(folder, number, request)
+        return Attempt(folder, number, spec)
 
     def set_aside(self) -> Path:
         """Move the folder out of the XPs, to where it stays until `orch gc`."""

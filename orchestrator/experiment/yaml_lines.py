@@ -11,7 +11,9 @@ _MAX_KNOWN = 20_000
 _MAX_DEPTH = 60
 _MAX_KEY = 100  # PyYAML writes `? key` for long ones.
 _LINE = re.compile(r"( *)((?:- )*)(?:([A-Za-z0-9_][\w./-]*):(?: |$))?(.*)", re.ASCII)
-_WORD = re.compile(r"(?!(?:y|n|yes|no|on|off|true|false|null)$)[a-z_][\w./-]*", re.ASCII | re.IGNORECASE)
+_WORD = re.compile(
+    r"(?!(?:y|n|yes|no|on|off|true|false|null)$)[a-z_][\w./-]*", re.ASCII | re.IGNORECASE
+)
 _WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,30}")
 _DECIMAL = re.compile(r"-?[0-9]+\.[0-9]+")
 _CONSTANTS = {"null": None, "true": True, "false": False}
@@ -63,7 +65,9 @@ class YamlLines:
         kind = type(value)
         if kind is str:
             if (text := self._texts.get(value)) is None:
-                text = self._texts[value] = value if _WORD.fullmatch(value) else self._by_pyyaml(value)
+                text = self._texts[value] = (
+                    value if _WORD.fullmatch(value) else self._by_pyyaml(value)
+                )
             return text
         if kind is int:
             return str(value)
@@ -108,7 +112,9 @@ class YamlLines:
             self._lines = {}
         known = self._lines
         try:
-            config = _assembled([known.get(line) or self._line(line) for line in text.split("\n")[:-1]])
+            config = _assembled(
+                [known.get(line) or self._line(line) for line in text.split("\n")[:-1]]
+            )
             return config if self.write(config) == text else None
         except Exception:
             return None
@@ -124,7 +130,9 @@ class YamlLines:
         elif _WHOLE_NUMBER.fullmatch(text) or _DECIMAL.fullmatch(text):
             value = float(text) if "." in text else int(text)
         elif (
-            text[0] in "[{&*!?" or text.startswith("- ") or type(value := self._load(f"k: {text}")["k"]) in (dict, list)
+            text[0] in "[{&*!?"
+            or text.startswith("- ")
+            or type(value := self._load(f"k: {text}")["k"]) in (dict, list)
         ):
             raise _Unusual
         self._lines[line] = parsed = (len(indent), len(dashes) // 2, key, value)

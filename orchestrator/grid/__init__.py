@@ -1,1 +1,1 @@
-"""Grids: from a Python file to XPs, a plan, and jobs."""
+"""Grid files, and the commands that turn them into wanted XPs."""

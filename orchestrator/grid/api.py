@@ -7,31 +7,31 @@ from pathlib import Path
 from typing import Any
 
 from ..backends.base import State
+from ..dora.explorer import DoraExplorer, as_explorer
 from ..errors import BackendError, UsageError
 from ..experiment.attempt import PARENT_STOPPED
-from ..experiment.grid_names import find_grid
-from ..experiment.project import find_project
-from ..experiment.setbacks import BAD_NODE
-from ..experiment.shared import overrides_of
-from ..progress import no_bars
+from ..experiment.retries import BAD_NODE
+from ..project.grid_names import find_grid
+from ..project.project import find_project
+from ..project.shared import overrides_of
+from ..reports.display import Statuses
+from ..reports.table import Table, build_table
+from ..scheduling.apply import Reconciler
+from ..scheduling.identify import drift_error, identify, report_equal_configs, report_twins
+from ..scheduling.plan import Rules
+from ..scheduling.questions import ask, ask_or_tell
+from ..scheduling.stopping import cancel_jobs, wait_until_stopped
+from ..states.lookup import ProjectLike, members
+from ..states.staleness import Today
+from ..states.status import Status, observe, read_progress
 from ..text import say, some
-from ..tracking.display import Statuses
-from ..tracking.lookup import ProjectLike, members
-from ..tracking.staleness import Today
-from ..tracking.status import Status, observe, read_progress
-from ..tracking.table import Table, build_table
-from .apply import Reconciler
-from .dora_explorer import DoraExplorer, as_explorer
+from ..util.progress import no_bars
 from .expand import expand, pick, select
 from .explorer import Explorer, columns_of
 from .files import grid_code, load_explorer
-from .identify import drift_error, identify, report_equal_configs, report_twins
 from .launcher import Declared, Launcher
 from .monitor import display, watch
-from .plan import Rules
-from .questions import ask, ask_or_tell
 from .recipes import ConfigName, resolve_arguments
-from .stopping import cancel_jobs, wait_until_stopped
 
 
 class Outcome(Statuses):
@@ -57,12 +57,18 @@ class Unanswered(BackendError):
 
 def _parent_error(statuses: Sequence[Status]) -> UsageError | None:
     stopped = [status.sig for status in statuses if status.reason == PARENT_STOPPED]
-    return UsageError(f"Not submitted: {some(stopped)}. For each, {PARENT_STOPPED}.") if stopped else None
+    return (
+        UsageError(f"Not submitted: {some(stopped)}. For each, {PARENT_STOPPED}.")
+        if stopped
+        else None
+    )
 
 
 def _reconcile(reconciler: Reconciler, cancel: bool, clear: bool, init: bool) -> Outcome:
     if cancel and clear:
-        raise UsageError("--cancel stops the XPs and --clear starts them again. Use one of the two.")
+        raise UsageError(
+            "--cancel stops the XPs and --clear starts them again. Use one of the two."
+        )
     if not clear:
         report_twins(reconciler.wanted, reconciler.tell)
     requests = []
@@ -82,7 +88,9 @@ def _reconcile(reconciler: Reconciler, cancel: bool, clear: bool, init: bool) ->
     outcome = Outcome(reconciler.observe())
     outcome.requests, outcome.tend = requests, reconciler.tend
     if not cancel:
-        outcome.unresolved = drift_error(reconciler.wanted, reconciler.rules) or _parent_error(outcome)
+        outcome.unresolved = drift_error(reconciler.wanted, reconciler.rules) or _parent_error(
+            outcome
+        )
     return outcome
 
 
@@ -121,7 +129,9 @@ def run_grid(
     and `silent` stderr too. With `snapshot=False` the jobs run the project's files as they then are.
     """
     project = find_project(project)
-    rules = Rules(retry, replace, replace_done, on_drift, on_stale, code or (None if snapshot else "today"))
+    rules = Rules(
+        retry, replace, replace_done, on_drift, on_stale, code or (None if snapshot else "today")
+    )
     file: Path | None = None
     if isinstance(grid, str | os.PathLike):
         found, file = find_grid(project, os.fspath(grid))
@@ -132,7 +142,9 @@ def run_grid(
             raise UsageError(
                 f"The grid's name is {name!r}. Give it one of letters and digits: run_grid(explorer, 'sweep')."
             )
-    if project.is_dora and not dry_run:  # Dora's grids may list this folder, even on their first run.
+    if (
+        project.is_dora and not dry_run
+    ):  # Dora's grids may list this folder, even on their first run.
         (project.store.folder / "grids" / name).mkdir(parents=True, exist_ok=True)
     composer = project.composer()
     launcher = Launcher(composer.groups, project.write_overrides, project)
@@ -150,7 +162,16 @@ def run_grid(
     tell = (lambda message: None) if silent else say
     report_equal_configs(everything, tell)
     reconciler = Reconciler(
-        project, name, list(chosen), rules, backend, dry_run, lambda q: yes or ask(q), tell, everything, snapshot
+        project,
+        name,
+        list(chosen),
+        rules,
+        backend,
+        dry_run,
+        lambda q: yes or ask(q),
+        tell,
+        everything,
+        snapshot,
     )
 
     def make_table(statuses: list[Status]) -> Table:
@@ -175,7 +196,9 @@ def run_grid(
         if outcome.unresolved and any(found.live or found.is_waiting for found in outcome):
             tell(str(outcome.unresolved))
         try:
-            if failed := [row for row, found in enumerate(outcome) if found.reason in BAD_NODE]:  # Some just now.
+            if failed := [
+                row for row, found in enumerate(outcome) if found.reason in BAD_NODE
+            ]:  # Some just now.
                 for row, retried in zip(failed, outcome.tend(failed), strict=True):
                     outcome[row] = retried
             with display(make_table, table and not silent) as show:
@@ -185,7 +208,9 @@ def run_grid(
     if table and not silent:
         make_table(outcome).print()
     if outcome.detached:
-        tell("Detached; the jobs go on. Run the same command to watch again, or add --cancel to stop them.")
+        tell(
+            "Detached; the jobs go on. Run the same command to watch again, or add --cancel to stop them."
+        )
     return outcome
 
 
@@ -217,13 +242,24 @@ def launch(
     project = find_project(project)
     inherited = overrides_of(project, from_sig) if from_sig is not None else []
     flags = [f"slurm.{key}" for key in slurm or {}]
-    overrides = resolve_arguments(overrides, config, project, recipe=recipe, inherited=inherited, flags=flags)
+    overrides = resolve_arguments(
+        overrides, config, project, recipe=recipe, inherited=inherited, flags=flags
+    )
     composer = project.composer()
     [wanted] = expand(composer, [Declared(overrides, dict(slurm or {}))], {})
     identify(composer, [wanted])
-    rules = Rules(retry, replace, replace_done, on_drift, on_stale, code or (None if snapshot else "today"))
+    rules = Rules(
+        retry, replace, replace_done, on_drift, on_stale, code or (None if snapshot else "today")
+    )
     reconciler = Reconciler(
-        project, wanted.xp.sig, [wanted], rules, backend, dry_run, lambda q: yes or ask_or_tell(q), snapshot=snapshot
+        project,
+        wanted.xp.sig,
+        [wanted],
+        rules,
+        backend,
+        dry_run,
+        lambda q: yes or ask_or_tell(q),
+        snapshot=snapshot,
     )
     return _reconcile(reconciler, cancel, clear, False)
 

@@ -4,13 +4,13 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from ..config.overrides import chooses_option, key_of
 from ..errors import UsageError
 from ..experiment.config import to_yaml
-from ..experiment.overrides import chooses_option, key_of
-from ..experiment.project import find_project
-from ..experiment.shared import overrides_of
 from ..experiment.store import SIGNATURE_DIGITS
-from ..tracking.lookup import ProjectLike
+from ..project.project import find_project
+from ..project.shared import overrides_of
+from ..states.lookup import ProjectLike
 from .expand import with_whole_signature
 from .recipes import ConfigName, resolve_arguments, with_bare_config
 
@@ -20,7 +20,9 @@ def _marked(value: Any, default: Any) -> Any:
     if not (isinstance(value, dict) and isinstance(default, dict) and default):
         return value
     marked = {
-        key if key in default or not str(key)[:1].isidentifier() else f"+{key}": _marked(item, default.get(key))
+        key if key in default or not str(key)[:1].isidentifier() else f"+{key}": _marked(
+            item, default.get(key)
+        )
         for key, item in value.items()
     }
     return marked | {f"~{key}": None for key in default if key not in value}
@@ -37,14 +39,20 @@ def config_text(
     """The whole config of an XP, as YAML. Interpolations stay as they are written, so it holds no secret."""
     project = find_project(project)
     if project.takes_flags:
-        raise UsageError("This project's XPs are given as argparse's flags, so it has no config to compose.")
+        raise UsageError(
+            "This project's XPs are given as argparse's flags, so it has no config to compose."
+        )
     inherited = overrides_of(project, from_sig) if from_sig is not None else []
     overrides, config = with_bare_config(overrides, config, project)
     overrides = resolve_arguments(overrides, config, project, recipe=recipe, inherited=inherited)
     composer = project.composer()
     composed = composer.compose([with_whole_signature(project, one) for one in overrides])
     choices = [one for one in composed.overrides if chooses_option(one, composer.groups)]
-    named = {"solver": composed.choices["solver"]} if isinstance(composed.choices.get("solver"), str) else {}
+    named = (
+        {"solver": composed.choices["solver"]}
+        if isinstance(composed.choices.get("solver"), str)
+        else {}
+    )
     for one in choices:
         group, _, option = one.partition("=")
         named |= {key_of(one): None} if one.startswith("~") else {group: option.strip("\"'")}

@@ -10,27 +10,27 @@ from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
+from ..config.compose import Composed, Composer
+from ..config.drift import Drift
+from ..config.matching import Match
+from ..config.overrides import key_of
+from ..config.resources import Resources, resolve_resources
+from ..config.settings import Settings
 from ..errors import UsageError, did_you_mean, raise_all
 from ..experiment.attempt import TRAIN
-from ..experiment.compose import Composed, Composer
 from ..experiment.config import ABSENT, Config, leaves, value_at
-from ..experiment.drift import Drift
-from ..experiment.matching import Match
-from ..experiment.overrides import key_of
-from ..experiment.privacy import Privacy
-from ..experiment.project import Project
-from ..experiment.resources import Resources, resolve_resources
-from ..experiment.secrecy import unresolved
-from ..experiment.settings import Settings
 from ..experiment.store import SIGNATURE_DIGITS
 from ..experiment.xp import XP
-from ..memory import collecting_seldom
-from ..progress import progress_bar
+from ..project.privacy import Privacy
+from ..project.project import Project
+from ..scheduling.resuming import Code, Resumption
+from ..secrets.secrecy import unresolved
 from ..snapshot.inputs import config_files_of
+from ..states.names import name_of
 from ..text import say
-from ..tracking.names import name_of
+from ..util.memory import collecting_seldom
+from ..util.progress import progress_bar
 from .launcher import Declared
-from .resuming import Code, Resumption
 
 MAX_PROBLEMS = 10
 MANY_XPS = 100
@@ -85,17 +85,25 @@ def overridden_in(section: str, overrides: Sequence[str]) -> Iterator[str]:
         first, *rest = key_of(override).split(".")
         if first == section and rest:
             yield rest[0]
-        elif first == section and isinstance(value := OverridesParser.create().parse_override(override).value(), dict):
+        elif first == section and isinstance(
+            value := OverridesParser.create().parse_override(override).value(), dict
+        ):
             yield from value
 
 
 def _without_secrets(line: str, variables: Collection[str]) -> str:
     """A set-up line that takes these variables' values from the job's environment, so that no script holds them."""
     names = {os.environ[name]: name for name in sorted(variables) if os.environ.get(name)}
-    parts = re.split(f"({'|'.join(map(re.escape, sorted(names, key=len, reverse=True)))})", line) if names else []
+    parts = (
+        re.split(f"({'|'.join(map(re.escape, sorted(names, key=len, reverse=True)))})", line)
+        if names
+        else []
+    )
     if len(parts) < 2:
         return line
-    return "eval " + "".join(f'"${{{names[part]}?}}"' if part in names else shlex.quote(part) for part in parts if part)
+    return "eval " + "".join(
+        f'"${{{names[part]}?}}"' if part in names else shlex.quote(part) for part in parts if part
+    )
 
 
 def _unresolved(resources: Resources, config: Config, given: Collection[str]) -> Resources:
@@ -123,9 +131,13 @@ def resources_of(
     configured = composed.resolved(["slurm"]).get("slurm") or {}
     if not isinstance(configured, dict):
         raise UsageError(f"slurm is {configured!r}, but must be a mapping of settings.")
-    named = set(overridden_in("slurm", [override for override in composed.overrides if "slurm" in override]))
+    named = set(
+        overridden_in("slurm", [override for override in composed.overrides if "slurm" in override])
+    )
     if project.slurm_defaults is not None:
-        configured = project.slurm_defaults | {key: value for key, value in configured.items() if key in named}
+        configured = project.slurm_defaults | {
+            key: value for key, value in configured.items() if key in named
+        }
     if isinstance(setup := configured.get("setup"), list) and setup:
         config = composed.config
         written = config["slurm"].get("setup") if isinstance(config.get("slurm"), dict) else None
@@ -133,7 +145,9 @@ def resources_of(
         if setup != literal:
             variables = set(re.findall(r"oc\.env:\s*([A-Za-z_]\w*)", str(config)))
             lines = [
-                _without_secrets(line, variables) if isinstance(line, str) and line not in literal else line
+                _without_secrets(line, variables)
+                if isinstance(line, str) and line not in literal
+                else line
                 for line in setup
             ]
             configured = {**configured, "setup": lines}
@@ -147,15 +161,23 @@ def resources_of(
 
 def with_whole_signature(project: Project, override: str) -> str:
     """The start of a signature names the same XP as the whole, so it must not make another XP of its own."""
-    match = "_from=" in override and re.fullmatch(r"""(continue_from|resume_from)=(["']?)([0-9a-f]{1,7})\2""", override)
+    match = "_from=" in override and re.fullmatch(
+        r"""(continue_from|resume_from)=(["']?)([0-9a-f]{1,7})\2""", override
+    )
     if not match or project.is_dora or (project.root / match[3]).exists():
         return override
     return f"{match[1]}={project.store.find(match[3]).sig}"
 
 
-def expand(composer: Composer, declared: Sequence[Declared], flags: Mapping[str, Any]) -> list[Wanted]:
+def expand(
+    composer: Composer, declared: Sequence[Declared], flags: Mapping[str, Any]
+) -> list[Wanted]:
     """Each XP once, in the order of declaration. Reports all the problems it finds, up to a limit."""
-    with composer.steady(), collecting_seldom(), progress_bar("Composing", len(declared)) as advance:
+    with (
+        composer.steady(),
+        collecting_seldom(),
+        progress_bar("Composing", len(declared)) as advance,
+    ):
         wanted = _expand(composer, declared, flags, advance)
     privacy = Privacy(composer.project, composer.files())
     for one in wanted:
@@ -164,7 +186,10 @@ def expand(composer: Composer, declared: Sequence[Declared], flags: Mapping[str,
 
 
 def _expand(
-    composer: Composer, declared: Sequence[Declared], flags: Mapping[str, Any], advance: Callable[[], None]
+    composer: Composer,
+    declared: Sequence[Declared],
+    flags: Mapping[str, Any],
+    advance: Callable[[], None],
 ) -> list[Wanted]:
     project = composer.project
     known: dict[str, Resources] = {}
@@ -174,16 +199,31 @@ def _expand(
     folder = os.path.relpath(project.config.parent, project.root)
     config_files = None if project.takes_flags else config_files_of(project, folder)
     # One listing costs less than two failed reads for each XP of a large grid.
-    started = {sig[:SIGNATURE_DIGITS] for sig in project.store.sigs()} if len(declared) >= MANY_XPS else None
+    started = (
+        {sig[:SIGNATURE_DIGITS] for sig in project.store.sigs()}
+        if len(declared) >= MANY_XPS
+        else None
+    )
     for one in declared:
         advance()
         try:
-            composed = composer.compose([with_whole_signature(project, override) for override in one.overrides])
+            composed = composer.compose(
+                [with_whole_signature(project, override) for override in one.overrides]
+            )
             resources = resources_of(project, composed, flags, one.slurm, known)
             sig = composed.digest[:SIGNATURE_DIGITS]
             is_free = started is not None and sig not in started and sig not in digests
-            xp = project.store.xp(sig) if is_free else project.store.locate(composed.digest, digests)
-            found = Wanted(xp, composed, composed.settings(project), resources, one.array, config_files=config_files)
+            xp = (
+                project.store.xp(sig) if is_free else project.store.locate(composed.digest, digests)
+            )
+            found = Wanted(
+                xp,
+                composed,
+                composed.settings(project),
+                resources,
+                one.array,
+                config_files=config_files,
+            )
         except UsageError as error:
             problems[str(error)] = None
             if len(problems) >= MAX_PROBLEMS:
@@ -191,7 +231,9 @@ def _expand(
             continue
         digests[xp.sig] = composed.digest
         if wanted.setdefault((xp.sig, found.kind), found).resources != resources:
-            say(f"XP {xp.sig} is declared twice, with different slurm settings. The first ones count.")
+            say(
+                f"XP {xp.sig} is declared twice, with different slurm settings. The first ones count."
+            )
     raise_all(list(problems))
     _check_inputs(project, list(wanted.values()))
     return list(wanted.values())
@@ -200,9 +242,13 @@ def _expand(
 def _check_inputs(project: Project, wanted: Sequence[Wanted]) -> None:
     """A mistyped key would leave its data unwatched. One that only another option of a group has is no mistake."""
     for key in project.inputs if wanted else ():
-        if all(value_at(one.composed.config, key) is ABSENT for one in wanted) and not _is_in_some_file(project, key):
+        if all(
+            value_at(one.composed.config, key) is ABSENT for one in wanted
+        ) and not _is_in_some_file(project, key):
             hint = did_you_mean(key, dict(leaves(wanted[0].composed.config)))
-            raise UsageError(f"[tool.orch] inputs lists {key!r}, but the config has no such key.{hint} Correct it.")
+            raise UsageError(
+                f"[tool.orch] inputs lists {key!r}, but the config has no such key.{hint} Correct it."
+            )
 
 
 def _is_in_some_file(project: Project, key: str) -> bool:
@@ -217,13 +263,18 @@ def _matches(wanted: Wanted, pattern: str) -> bool:
     names = (name_of(delta), " ".join(f"{key}={value}" for key, value in delta))
     glob = pattern.removeprefix("!")
     found = any(fnmatchcase(name, f"*{glob}*") or glob in name for name in names)
-    found = found or glob in (wanted.xp.sig, *wanted.composed.overrides)  # A default value is in no name.
+    found = found or glob in (
+        wanted.xp.sig,
+        *wanted.composed.overrides,
+    )  # A default value is in no name.
     return found != pattern.startswith("!")
 
 
 def pick(items: Sequence[Any], index: int) -> Any:
     if not -len(items) <= index < len(items):
-        raise UsageError(f"There is no XP number {index}: the table has {len(items)}, numbered from 0.")
+        raise UsageError(
+            f"There is no XP number {index}: the table has {len(items)}, numbered from 0."
+        )
     return items[index]
 
 

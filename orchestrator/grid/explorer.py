@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from ..tracking.status import Status
-from ..tracking.table import Column, History, last_metrics
+from ..reports.table import Column, History, last_metrics
+from ..states.status import Status
 from .launcher import Launcher
 
 
@@ -36,7 +36,9 @@ def _columns(node: Any, keys: list[str], titles: list[str]) -> Iterator[Column]:
     elif isinstance(node, str):
         yield Column(node)
     elif node.groups is None:
-        yield Column(".".join([*keys, node.key]), node.format or "", ".".join([*titles, node.display]))
+        yield Column(
+            ".".join([*keys, node.key]), node.format or "", ".".join([*titles, node.display])
+        )
     else:
         for child in node.groups:
             yield from _columns(child, [*keys, node.key], [*titles, node.display])

@@ -9,12 +9,12 @@ from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from types import ModuleType
 
+from ..dora.explorer import as_explorer
+from ..dora.project import without_migration_warnings
 from ..errors import OrchError, UsageError
-from ..experiment.from_dora.project import without_migration_warnings
-from ..experiment.grid_names import grid_files
-from ..experiment.project import Project, find_project, make_importable
+from ..project.grid_names import grid_files
+from ..project.project import Project, find_project, make_importable
 from ..text import shorten
-from .dora_explorer import as_explorer
 from .explorer import Explorer
 
 _PACKAGE = "_orch_grids"
@@ -45,7 +45,11 @@ def _describe(error: BaseException, file: Path) -> str:
         return f"{error.filename}, line {error.lineno}: {type(error).__name__}: {error.msg}"
     frames = traceback.extract_tb(error.__traceback__)
     libraries = (sys.prefix, sys.base_prefix, str(Path(__file__).parent.parent), "<")
-    own = [frame for frame in frames if frame.filename == str(file) or not frame.filename.startswith(libraries)]
+    own = [
+        frame
+        for frame in frames
+        if frame.filename == str(file) or not frame.filename.startswith(libraries)
+    ]
     where = f"{own[-1].filename}, line {own[-1].lineno}" if own else str(file)
     what = str(error) if isinstance(error, OrchError) else f"{type(error).__name__}: {error}"
     return f"{where}: {shorten(what, 2000)}"
@@ -70,7 +74,9 @@ def _module_name(project: Project, file: Path) -> str:
         if project.is_dora:  # As Dora does, which runs each `__init__.py` on the way.
             with grid_code(file):
                 importlib.import_module(".".join((base.name, *parts[:-1])))
-        return ".".join((base.name, *parts))  # Part of the user's package, which must not be loaded twice.
+        return ".".join(
+            (base.name, *parts)
+        )  # Part of the user's package, which must not be loaded twice.
     for loaded in [name for name in sys.modules if name.partition(".")[0] == _PACKAGE]:
         del sys.modules[loaded]
     spec = importlib.machinery.ModuleSpec(_PACKAGE, None, is_package=True)
@@ -90,5 +96,7 @@ def load_explorer(project: Project, file: Path) -> Explorer:
     _execute(file, module)
     explorer = getattr(module, "explorer", None)
     if not callable(explorer):
-        raise UsageError(f"{file} has no `explorer`. Define `def explorer(launcher):`, decorated with @Explorer.")
+        raise UsageError(
+            f"{file} has no `explorer`. Define `def explorer(launcher):`, decorated with @Explorer."
+        )
     return as_explorer(explorer)

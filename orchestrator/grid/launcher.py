@@ -7,12 +7,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from ..config.overrides import literal, to_overrides
+from ..config.resources import check_resources
 from ..errors import UsageError, raise_all
-from ..experiment.overrides import literal, to_overrides
-from ..experiment.resources import check_resources
 
 if TYPE_CHECKING:
-    from ..experiment.project import Project
+    from ..project.project import Project
 
 MAX_XPS = 200_000
 
@@ -55,7 +55,9 @@ class Launcher:
         project: "Project | None" = None,
         report: Callable[[list[str]], None] = raise_all,
     ) -> None:
-        self._collected = _Collected(write or (lambda value: to_overrides(value, groups)), project, report)
+        self._collected = _Collected(
+            write or (lambda value: to_overrides(value, groups)), project, report
+        )
         self._overrides: list[str] = []
         self._slurm: dict[str, Any] = {}
 
@@ -77,20 +79,26 @@ class Launcher:
         return self
 
     def recipe(
-        self, name: str | os.PathLike[str] | None = None, config: str | os.PathLike[str] | None = None
+        self,
+        name: str | os.PathLike[str] | None = None,
+        config: str | os.PathLike[str] | None = None,
     ) -> "Launcher":
         """Bind a recipe, a config, or both, as `orch run` takes them. Files are relative to the project."""
         return copy.copy(self).recipe_(name, config)
 
     def recipe_(
-        self, name: str | os.PathLike[str] | None = None, config: str | os.PathLike[str] | None = None
+        self,
+        name: str | os.PathLike[str] | None = None,
+        config: str | os.PathLike[str] | None = None,
     ) -> "Launcher":
-        from ..experiment.project import find_project
+        from ..project.project import find_project
         from .recipes import expand_recipe, split_target
 
         project = find_project(self._collected.project)
         name, config, _ = split_target([] if name is None else [os.fspath(name)], config)
-        found = expand_recipe(project, name, config, (), self._overrides, project.root, is_complete=False)
+        found = expand_recipe(
+            project, name, config, (), self._overrides, project.root, is_complete=False
+        )
         self._collected.report(found.problems)
         self._overrides = found.overrides
         return self
@@ -112,11 +120,17 @@ class Launcher:
         collected = self._collected
         in_array = collected.array_slurm is not None
         if in_array and collected.array_slurm != self._slurm:
-            raise UsageError("The XPs of a job_array() share their slurm settings. Change them before the `with`.")
+            raise UsageError(
+                "The XPs of a job_array() share their slurm settings. Change them before the `with`."
+            )
         if len(collected.declared) >= MAX_XPS:
-            raise UsageError(f"The grid declares more than {MAX_XPS:,} XPs, the limit for one grid. Split it.")
+            raise UsageError(
+                f"The grid declares more than {MAX_XPS:,} XPs, the limit for one grid. Split it."
+            )
         overrides = self.bind(*args, **kwargs)._overrides
-        collected.declared.append(Declared(overrides, self._slurm, collected.arrays if in_array else None))
+        collected.declared.append(
+            Declared(overrides, self._slurm, collected.arrays if in_array else None)
+        )
 
     @contextmanager
     def job_array(self) -> Iterator[None]:

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from ..backends.base import State
-from ..progress import no_bars
+from ..reports.info import metrics_text
+from ..reports.summary import MAX_ROWS, SUMMARY_ROWS, summarize
+from ..reports.table import Table, progress
+from ..states.status import Status
 from ..text import printable, say, shorten
-from ..tracking.report import metrics_text
-from ..tracking.status import Status
-from ..tracking.summary import MAX_ROWS, SUMMARY_ROWS, summarize
-from ..tracking.table import Table, progress
+from ..util.progress import no_bars
 
 Show = Callable[[list[Status]], None]
 MAX_PAUSE_SECONDS = 30
@@ -19,8 +19,18 @@ MAX_PAUSE_SECONDS = 30
 
 def _line(status: Status) -> str:
     state = status.state + (f" ({status.reason})" if status.reason else "")
-    metrics = [f"{stage} {text}" for stage, values in status.metrics.items() if (text := metrics_text(values))]
-    parts = [status.sig, shorten(status.name), state, status.epoch and f"epoch {progress(status)}", *metrics]
+    metrics = [
+        f"{stage} {text}"
+        for stage, values in status.metrics.items()
+        if (text := metrics_text(values))
+    ]
+    parts = [
+        status.sig,
+        shorten(status.name),
+        state,
+        status.epoch and f"epoch {progress(status)}",
+        *metrics,
+    ]
     return printable(" | ".join(part for part in parts if part))
 
 
@@ -38,7 +48,11 @@ def _lines() -> Show:
                 last[key] = now
                 changed.append(status)
         is_flood = len(changed) > MAX_ROWS
-        for status in [one for one in changed if one.state == State.FAILED][:SUMMARY_ROWS] if is_flood else changed:
+        for status in (
+            [one for one in changed if one.state == State.FAILED][:SUMMARY_ROWS]
+            if is_flood
+            else changed
+        ):
             say(_line(status))
         if len(statuses) > MAX_ROWS and (counts := summarize(statuses)) != last_counts:
             say(last_counts := counts)
@@ -64,7 +78,9 @@ def display(table: Callable[[list[Status]], Table], to_stdout: bool) -> Iterator
         clear_output(wait=True)
     elif to_stdout and sys.stdout.isatty() and not console.is_dumb_terminal:
         with Live(console=console, auto_refresh=False, transient=True) as live, no_bars():
-            yield lambda statuses: live.update(table(statuses).rich(max(1, console.height - 6)), refresh=True)
+            yield lambda statuses: live.update(
+                table(statuses).rich(max(1, console.height - 6)), refresh=True
+            )
     else:
         yield _lines()
 

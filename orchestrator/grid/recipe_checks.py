@@ -10,19 +10,19 @@ from functools import cached_property
 from pathlib import PurePosixPath
 from typing import Any
 
+from ..config.compose import Composer
+from ..config.composed import Composed
+from ..config.layout import DECLARED_BY, DEGREES, Parallel
+from ..config.overrides import key_of
+from ..config.settings import Best, Fsdp
 from ..errors import RecordError, UsageError, problems_of, raise_all
 from ..experiment import schema
 from ..experiment.attempt import TRAIN
-from ..experiment.code.git import pattern_for
-from ..experiment.code.sources import list_sources
-from ..experiment.compose import Composer
-from ..experiment.composed import Composed
 from ..experiment.config import Config, resolved
-from ..experiment.layout import DECLARED_BY, DEGREES, Parallel
-from ..experiment.overrides import key_of
-from ..experiment.project import Project
-from ..experiment.recipe_sources import Recipe, recipe_of
-from ..experiment.settings import Best, Fsdp
+from ..project.project import Project
+from ..recipes.sources import Recipe, recipe_of
+from ..snapshot.code.git import pattern_for
+from ..snapshot.code.sources import list_sources
 from ..text import shorten
 from .expand import Wanted, overridden_in
 
@@ -41,7 +41,9 @@ def _layout_of(config: Config) -> Parallel:
 
 def _split_asked_for(config: Config) -> str:
     fsdp = schema.load_leniently(Fsdp, config.get("fsdp"))[0]
-    return _layout_of(config).product(*DEGREES) or f"fsdp.stage={fsdp.stage}" * (fsdp.use and fsdp.stage < 3)
+    return _layout_of(config).product(*DEGREES) or f"fsdp.stage={fsdp.stage}" * (
+        fsdp.use and fsdp.stage < 3
+    )
 
 
 def _has_begun(wanted: Wanted) -> bool:
@@ -57,7 +59,9 @@ class RecipeChecks:
 
     project: Project
     _recipes: dict[str, Recipe | None] = field(default_factory=dict)
-    _functions: dict[str, Callable[[Config, Project, bool], list[str]]] = field(default_factory=dict)
+    _functions: dict[str, Callable[[Config, Project, bool], list[str]]] = field(
+        default_factory=dict
+    )
 
     def target(self, composed: Composed) -> str | None:
         solver = composed.config.get("solver")
@@ -79,10 +83,19 @@ class RecipeChecks:
         recipe = self.recipe(composed)
         if recipe and not recipe.distributed and (ranks > 1 or asked_by):
             what = (
-                f"with {asked_by}. Leave that out" if asked_by else f"on {ranks} ranks. Ask for one, as with --gpus 1"
+                f"with {asked_by}. Leave that out"
+                if asked_by
+                else f"on {ranks} ranks. Ask for one, as with --gpus 1"
             )
-            raise UsageError(f"The recipe {recipe.solver} is not distributed, so it can't run {what}.")
-        if recipe and recipe.splits is False and ranks > 1 and (asked := _split_asked_for(composed.config)):
+            raise UsageError(
+                f"The recipe {recipe.solver} is not distributed, so it can't run {what}."
+            )
+        if (
+            recipe
+            and recipe.splits is False
+            and ranks > 1
+            and (asked := _split_asked_for(composed.config))
+        ):
             raise UsageError(
                 f"{asked} needs to know how the model splits, and {recipe.solver} doesn't say. Leave it out, or add "
                 "declare_parallelism() to the solver, beside build_model()."
@@ -92,12 +105,17 @@ class RecipeChecks:
             for degree in recipe.undeclared:
                 if asked := layout.product(degree):
                     field_name = DECLARED_BY[degree]
-                    raise UsageError(f"{asked} needs `{field_name}` in the solver's declare_parallelism(). Add it.")
+                    raise UsageError(
+                        f"{asked} needs `{field_name}` in the solver's declare_parallelism(). Add it."
+                    )
 
     def _function(self, name: str) -> Callable[[Config, Project, bool], list[str]]:
         if name not in self._functions:
             module, _, function = name.partition(":")
-            wrote_none, sys.dont_write_bytecode = sys.dont_write_bytecode, True  # A dry run writes nothing.
+            wrote_none, sys.dont_write_bytecode = (
+                sys.dont_write_bytecode,
+                True,
+            )  # A dry run writes nothing.
             try:
                 self._functions[name] = getattr(importlib.import_module(module), function)
             except Exception as error:
@@ -113,11 +131,17 @@ class RecipeChecks:
             return []
         try:
             found = self._function(recipe.check)(values, self.project, thorough) or []
-            return [part for one in ([found] if isinstance(found, str) else found) for part in _parts(one)]
+            return [
+                part
+                for one in ([found] if isinstance(found, str) else found)
+                for part in _parts(one)
+            ]
         except UsageError as error:
             return problems_of(error)
         except Exception as error:
-            return [f"The recipe's check {recipe.check} failed with {shorten(repr(error), 400)}. Check the config."]
+            return [
+                f"The recipe's check {recipe.check} failed with {shorten(repr(error), 400)}. Check the config."
+            ]
 
     @cached_property
     def _in_snapshot(self) -> set[str]:
@@ -128,10 +152,16 @@ class RecipeChecks:
         recipe, project = self.recipe(composed), self.project
         if not (recipe and recipe.file and recipe.solver and project.snapshot.enabled):
             return
-        if "solver._target_" not in map(key_of, composed.overrides) or (project.builtin and not recipe.is_declared):
+        if "solver._target_" not in map(key_of, composed.overrides) or (
+            project.builtin and not recipe.is_declared
+        ):
             return
         top = recipe.solver.partition(".")[0]
-        homes = [root / name for root in (project.root, project.root / "src") for name in (top, f"{top}.py")]
+        homes = [
+            root / name
+            for root in (project.root, project.root / "src")
+            for name in (top, f"{top}.py")
+        ]
         if not any(map(recipe.file.is_relative_to, homes)):  # It is installed.
             return
         name = PurePosixPath(recipe.file.relative_to(project.root))
@@ -156,7 +186,10 @@ class RecipeChecks:
         """Whether an override names `best.mode`, or chooses a config file that does."""
         if "mode" in overridden_in("best", overrides):
             return True
-        return bool(self._composer.files_with("best.mode", overrides) - self._composer.files_with("best.mode", []))
+        return bool(
+            self._composer.files_with("best.mode", overrides)
+            - self._composer.files_with("best.mode", [])
+        )
 
     def _inherits_best_mode(self, best: Best, overrides: list[str]) -> bool:
         """Whether an XP has another metric than the project's, and a mode that only the project's config gives."""

@@ -6,14 +6,14 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from ..config.compose import Composer
+from ..config.files import ConfigFile
+from ..config.overrides import chooses_option, key_of
 from ..errors import UsageError, nearest, raise_all
-from ..experiment.compose import Composer
-from ..experiment.config_files import ConfigFile
-from ..experiment.grid_names import grid_files
-from ..experiment.overrides import chooses_option, key_of
-from ..experiment.project import Project
-from ..experiment.recipe_sources import BUILT_IN, Recipe
-from ..experiment.recipes import CONFIG_SUFFIXES, find_config, find_recipe, look_up, named_configs
+from ..project.grid_names import grid_files
+from ..project.project import Project
+from ..recipes.catalog import CONFIG_SUFFIXES, find_config, find_recipe, look_up, named_configs
+from ..recipes.sources import BUILT_IN, Recipe
 from ..text import shorten
 from .torchrun_options import dashed_overrides, no_such_option
 
@@ -40,10 +40,16 @@ def as_words(arguments: Sequence[str] | os.PathLike[str]) -> list[str]:
     return [os.fspath(one) if isinstance(one, os.PathLike) else one for one in given]
 
 
-def without_dashes(arguments: Sequence[str], project: Project, options: Sequence[str] = ()) -> list[str]:
+def without_dashes(
+    arguments: Sequence[str], project: Project, options: Sequence[str] = ()
+) -> list[str]:
     """The arguments with KEY=VALUE for each dashed form. `options` are the command's own, of which one may be meant."""
     arguments = as_words(arguments)
-    if not any(one.startswith("-") for one in arguments) or project.takes_flags or project.write_overrides:
+    if (
+        not any(one.startswith("-") for one in arguments)
+        or project.takes_flags
+        or project.write_overrides
+    ):
         return arguments
     composer = project.composer()
     keys = {*map(str, composer.defaults), *composer.groups}
@@ -88,7 +94,9 @@ def _named_in(file: ConfigFile, project: Project, base: Path) -> Recipe | None:
         return Recipe(name, option=name, is_option=True)
     try:
         _require_solvers(project, name)
-        return find_recipe(project, name, file.path.parent if (file.path.parent / name).is_file() else base)
+        return find_recipe(
+            project, name, file.path.parent if (file.path.parent / name).is_file() else base
+        )
     except UsageError as error:
         raise UsageError(f"{entry.where}: {error}") from None
 
@@ -101,7 +109,9 @@ def _refusal(composer: Composer, overrides: list[str]) -> str | None:
     return None
 
 
-def _choose(composer: Composer, file: ConfigFile, own: list[str], typed: list[str]) -> tuple[list[str], list[str]]:
+def _choose(
+    composer: Composer, file: ConfigFile, own: list[str], typed: list[str]
+) -> tuple[list[str], list[str]]:
     """The file's choices of groups that count, and the typed ones that exist. The others are passed over for now."""
     earlier = [one for one in own if chooses_option(one, composer.groups)]
     typed, given = list(typed), {key_of(one) for one in typed}
@@ -109,10 +119,15 @@ def _choose(composer: Composer, file: ConfigFile, own: list[str], typed: list[st
         solver = [one for one in typed if key_of(one) == "solver"]
         composer.compose([*earlier, *solver])  # Without the recipe, no key can be judged.
         refused = [one for one in typed if _refusal(composer, [*earlier, *solver, one])]
-        typed, file.unsure = [one for one in typed if one not in refused], [key_of(one) for one in refused]
+        typed, file.unsure = (
+            [one for one in typed if one not in refused],
+            [key_of(one) for one in refused],
+        )
     current = composer.compose([*earlier, *typed]).choices
     # Naming the option that is chosen anyway would give another signature.
-    entries = [one for one in file.choices if one.override != f"{one.key}={current.get(one.key) or 'null'}"]
+    entries = [
+        one for one in file.choices if one.override != f"{one.key}={current.get(one.key) or 'null'}"
+    ]
     entries = [one for one in entries if one.key not in given]
     if not _refusal(composer, [*earlier, *(one.override for one in entries), *typed]):
         return [one.override for one in entries], typed
@@ -128,9 +143,14 @@ def _choose(composer: Composer, file: ConfigFile, own: list[str], typed: list[st
 
 def _own_overrides(composer: Composer, recipe: Recipe, before: list[str]) -> list[str]:
     """What a recipe adds to the option that it starts from."""
-    solver = composer.compose([one for one in before if chooses_option(one, composer.groups)]).config.get("solver")
+    solver = composer.compose(
+        [one for one in before if chooses_option(one, composer.groups)]
+    ).config.get("solver")
     had = solver.get("_target_") if isinstance(solver, dict) else None
-    return [*[f"{'' if had else '++'}{TARGET}={recipe.solver}"] * (recipe.solver != had), *recipe.overrides]
+    return [
+        *[f"{'' if had else '++'}{TARGET}={recipe.solver}"] * (recipe.solver != had),
+        *recipe.overrides,
+    ]
 
 
 def expand_recipe(
@@ -176,37 +196,57 @@ def expand_recipe(
         own = list(before)
         if recipe:
             replaced = (TARGET, "solver") if recipe.option else (TARGET,)
-            own = [one for one in own if key_of(one) not in replaced or "={" in one] + _choice(composer, recipe)
+            own = [one for one in own if key_of(one) not in replaced or "={" in one] + _choice(
+                composer, recipe
+            )
         if file:
             choices, chosen = _choose(composer, file, own, chosen)
             own += choices
         if recipe and not recipe.is_option:
-            own += _own_overrides(composer, recipe, [*own, *(one for one in chosen if key_of(one) == "solver")])
+            own += _own_overrides(
+                composer, recipe, [*own, *(one for one in chosen if key_of(one) == "solver")]
+            )
         entries = list(file.entries(composer.compose([*own, *chosen]).config)) if file else []
         defaults = {entry.key for entry in entries if entry.is_default}
-        if "best.metric" not in defaults:  # Then the mode is stated for another metric, which has to stay on record.
+        if (
+            "best.metric" not in defaults
+        ):  # Then the mode is stated for another metric, which has to stay on record.
             defaults.discard("best.mode")
         for entry in entries:
             is_idle = entry.key in defaults and (is_complete or composer.excludes(entry.key))
-            if not (is_idle or entry.key in flags or (entry.key == TARGET and given and not given.is_option)):
+            if not (
+                is_idle
+                or entry.key in flags
+                or (entry.key == TARGET and given and not given.is_option)
+            ):
                 own.append(entry.override)
                 found.places[entry.override] = entry.where
     # Typed again, a key that the file adds takes its place, with or without the plus.
     new = {
-        key_of(one) for one in own if one[:1] == "+" and one not in before and not chooses_option(one, composer.groups)
+        key_of(one)
+        for one in own
+        if one[:1] == "+" and one not in before and not chooses_option(one, composer.groups)
     }
-    found.overrides = own + [f"++{one.lstrip('+')}" if key_of(one) in new and one[0] != "~" else one for one in typed]
+    found.overrides = own + [
+        f"++{one.lstrip('+')}" if key_of(one) in new and one[0] != "~" else one for one in typed
+    ]
     return found
 
 
-def split_target(arguments: Sequence[str], config: ConfigName) -> tuple[str | None, ConfigName, list[str]]:
+def split_target(
+    arguments: Sequence[str], config: ConfigName
+) -> tuple[str | None, ConfigName, list[str]]:
     """The recipe, the config and the overrides. A bare word is the recipe, unless it is a YAML file or RECIPE/NAME."""
     name, overrides = None, []
     for argument in arguments:
-        is_config = argument.lower().endswith(CONFIG_SUFFIXES) or ("/" in argument and not argument.endswith(".py"))
+        is_config = argument.lower().endswith(CONFIG_SUFFIXES) or (
+            "/" in argument and not argument.endswith(".py")
+        )
         if _is_bare(argument) and is_config:
             if config is not None:
-                raise UsageError(f"Both {os.fspath(config)} and {argument} are given as the config. Keep one.")
+                raise UsageError(
+                    f"Both {os.fspath(config)} and {argument} are given as the config. Keep one."
+                )
             config = argument
         elif _is_bare(argument) and name is None:
             name = argument
@@ -215,7 +255,9 @@ def split_target(arguments: Sequence[str], config: ConfigName) -> tuple[str | No
     return name, config, overrides
 
 
-def with_bare_config(arguments: Sequence[str], config: ConfigName, project: Project) -> tuple[list[str], ConfigName]:
+def with_bare_config(
+    arguments: Sequence[str], config: ConfigName, project: Project
+) -> tuple[list[str], ConfigName]:
     """Where nothing runs, a config's NAME needs no --config. Elsewhere it may be a slip for model=NAME."""
     arguments = without_dashes(arguments, project)
     word = next((one for one in reversed(arguments) if _is_bare(one)), None)
@@ -236,10 +278,15 @@ def resolve_arguments(
     flags: Collection[str] = (),
 ) -> list[str]:
     """The overrides for a command line `[RECIPE] [OVERRIDES]` with `--config`, after those that are `inherited`."""
-    name, overrides = None if recipe is None else os.fspath(recipe), without_dashes(arguments, project)
+    name, overrides = (
+        None if recipe is None else os.fspath(recipe),
+        without_dashes(arguments, project),
+    )
     has_own_words = project.is_dora and any(map(_is_bare, overrides)) and project.write_overrides
     if not has_own_words:
-        name, config, overrides = split_target([*([] if name is None else [name]), *overrides], config)
+        name, config, overrides = split_target(
+            [*([] if name is None else [name]), *overrides], config
+        )
     found = expand_recipe(project, name, config, overrides, inherited, flags=flags)
     raise_all(found.problems)
     return found.overrides

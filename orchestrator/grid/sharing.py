@@ -7,15 +7,15 @@ import textwrap
 import zlib
 
 from ..errors import UsageError
-from ..experiment.privacy import may_publish
-from ..experiment.project import find_project
-from ..experiment.shared import overrides_of
+from ..project.privacy import may_publish
+from ..project.project import find_project
+from ..project.shared import overrides_of
+from ..scheduling.apply import Reconciler
+from ..scheduling.identify import identify, report_twins
+from ..states.lookup import ProjectLike
+from ..states.status import Status
 from ..text import say, shorten
-from ..tracking.lookup import ProjectLike
-from ..tracking.status import Status
-from .apply import Reconciler
 from .expand import expand
-from .identify import identify, report_twins
 from .launcher import MAX_XPS, Declared
 
 MAX_BYTES = 16 << 20
@@ -37,7 +37,9 @@ def share(*sigs: str, project: ProjectLike = None) -> str:
 
 
 def _unpack(text: str) -> list[list[str]]:
-    too_large = UsageError(f"The text holds more than {MAX_BYTES >> 20} MiB or {MAX_XPS:,} XPs. Share fewer at a time.")
+    too_large = UsageError(
+        f"The text holds more than {MAX_BYTES >> 20} MiB or {MAX_XPS:,} XPs. Share fewer at a time."
+    )
     if len(text) > MAX_BYTES:
         raise too_large
     letters, unpacker = "".join(text.lstrip("\ufeff").split()), zlib.decompressobj()
@@ -48,9 +50,13 @@ def _unpack(text: str) -> list[list[str]]:
         xps = json.loads(data) if unpacker.eof and not unpacker.unused_data else None
     except (binascii.Error, zlib.error, ValueError, RecursionError):
         xps = None
-    if not isinstance(xps, list) or not all(isinstance(xp, list) and all(isinstance(w, str) for w in xp) for xp in xps):
+    if not isinstance(xps, list) or not all(
+        isinstance(xp, list) and all(isinstance(w, str) for w in xp) for xp in xps
+    ):
         given = repr(shorten(letters, 30)) if letters else "The empty input"
-        raise UsageError(f"{given} is not what `orch share` or `dora export` prints, or is cut short. Paste all of it.")
+        raise UsageError(
+            f"{given} is not what `orch share` or `dora export` prints, or is cut short. Paste all of it."
+        )
     if len(xps) > MAX_XPS:
         raise too_large
     return xps

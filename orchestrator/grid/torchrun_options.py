@@ -9,16 +9,45 @@ from ..text import shorten
 
 FLAGS = ("--standalone", "--virtual-local-rank")
 WITH_VALUE = (
-    *("--nnodes", "--nproc-per-node", "--node-rank", "--master-addr", "--master-port", "--local-addr"),
-    *("--rdzv-backend", "--rdzv-endpoint", "--rdzv-id", "--rdzv-conf", "--max-restarts", "--monitor-interval"),
-    *("--start-method", "--role", "--log-dir", "--redirects", "--tee", "--local-ranks-filter", "--logs-specs"),
-    *("--event-log-handler", "--duplicate-stdout-filters", "--duplicate-stderr-filters", "--numa-binding"),
+    *(
+        "--nnodes",
+        "--nproc-per-node",
+        "--node-rank",
+        "--master-addr",
+        "--master-port",
+        "--local-addr",
+    ),
+    *(
+        "--rdzv-backend",
+        "--rdzv-endpoint",
+        "--rdzv-id",
+        "--rdzv-conf",
+        "--max-restarts",
+        "--monitor-interval",
+    ),
+    *(
+        "--start-method",
+        "--role",
+        "--log-dir",
+        "--redirects",
+        "--tee",
+        "--local-ranks-filter",
+        "--logs-specs",
+    ),
+    *(
+        "--event-log-handler",
+        "--duplicate-stdout-filters",
+        "--duplicate-stderr-filters",
+        "--numa-binding",
+    ),
     *("--signals-to-handle", "--shutdown-timeout", "--log-line-prefix-template"),
 )
 NAMES = (*FLAGS, *WITH_VALUE)
 _ALIASES = {"--ddp-workers": "--nproc-per-node", "-r": "--redirects", "-t": "--tee"}
 _NUMBERS = {
-    **dict.fromkeys(("--node-rank", "--master-port", "--max-restarts", "--shutdown-timeout"), r"[0-9]+"),
+    **dict.fromkeys(
+        ("--node-rank", "--master-port", "--max-restarts", "--shutdown-timeout"), r"[0-9]+"
+    ),
     "--monitor-interval": r"[0-9]*\.?[0-9]+",
 }
 MAX_LOCAL_RANKS = 256
@@ -28,7 +57,9 @@ Options = dict[str, str | None]
 
 def no_such_option(given: str, options: Sequence[str]) -> UsageError:
     hint = did_you_mean(given.replace("_", "-"), options, 0.75)
-    return UsageError(f"There is no option {shorten(given)}.{hint} An override is KEY=VALUE, or --KEY VALUE.")
+    return UsageError(
+        f"There is no option {shorten(given)}.{hint} An override is KEY=VALUE, or --KEY VALUE."
+    )
 
 
 def dashed_overrides(arguments: Sequence[str], options: Sequence[str] = ()) -> list[str]:
@@ -40,7 +71,9 @@ def dashed_overrides(arguments: Sequence[str], options: Sequence[str] = ()) -> l
             following = value if equals else next(rest, "--")
             if not re.match(r"--\+{0,2}\w", given) or (not equals and following.startswith("--")):
                 if "." in given and given.startswith("--"):
-                    raise UsageError(f"{shorten(given)} needs a value, as in {shorten(given)} true.")
+                    raise UsageError(
+                        f"{shorten(given)} needs a value, as in {shorten(given)} true."
+                    )
                 raise no_such_option(given, options)
             argument = f"{given[2:]}={following}"
         overrides.append(argument)
@@ -87,16 +120,22 @@ def complete(options: Options) -> tuple[list[str], int, str | None]:
     per_node = _ranks_per_node(options.get("--nproc-per-node"))
     nodes = re.fullmatch(r"([1-9][0-9]*)(?::([1-9][0-9]*))?", options.get("--nnodes") or "1")
     if not nodes or int(nodes[1]) > int(nodes[2] or nodes[1]):
-        raise UsageError(f"--nnodes is {options['--nnodes']!r}, but must be a number of machines, or MIN:MAX.")
+        raise UsageError(
+            f"--nnodes is {options['--nnodes']!r}, but must be a number of machines, or MIN:MAX."
+        )
     options = options | {"--nproc-per-node": str(per_node)}
     if "--rdzv-endpoint" in options and "--node-rank" not in options:
-        options.setdefault("--rdzv-backend", "c10d")  # With torchrun's default, every machine would be node 0.
+        options.setdefault(
+            "--rdzv-backend", "c10d"
+        )  # With torchrun's default, every machine would be node 0.
     meeting = None
     if int(nodes[2] or nodes[1]) > 1:
         if "--rdzv-endpoint" not in options and "--master-addr" not in options:
             raise UsageError(
                 f"--nnodes={nodes[0]} needs a place to meet: add --rdzv-endpoint HOST:PORT on each machine."
             )
-        meeting = " ".join(options.get(name) or "" for name in ("--rdzv-endpoint", "--rdzv-id", "--master-addr"))
+        meeting = " ".join(
+            options.get(name) or "" for name in ("--rdzv-endpoint", "--rdzv-id", "--master-addr")
+        )
     arguments = [name if value is None else f"{name}={value}" for name, value in options.items()]
     return arguments, per_node * int(nodes[1]), meeting

@@ -27,7 +27,11 @@ def _fitting(job: Job, space: Space) -> Estimate | None:
 
 def _wider(job: Job, space: Space, widest: Space) -> Iterator[str]:
     """`widest` is the space without any flag."""
-    names = [name for name in (*_FLAGS, "max_model_parallel") if getattr(space, name) != getattr(widest, name)]
+    names = [
+        name
+        for name in (*_FLAGS, "max_model_parallel")
+        if getattr(space, name) != getattr(widest, name)
+    ]
     for some in [*([name] for name in names), *[names] * (len(names) > 1)]:
         if found := _fitting(job, replace(space, **{name: getattr(widest, name) for name in some})):
             flags = ", ".join(f"--{name.replace('_', '-')}" for name in some)
@@ -40,8 +44,12 @@ def _more_gpus(job: Job, space: Space) -> Iterator[str]:
     while gpus <= MOST_GPUS:
         # The batch grows only if the GPUs can't share it otherwise.
         for batch in dict.fromkeys((job.global_batch, -(-job.global_batch // gpus) * gpus)):
-            if _fitting(replace(job, cluster=replace(job.cluster, gpus=gpus), global_batch=batch), space):
-                yield f"{count(gpus, 'GPU')}: --gpus {gpus}" + f" --global-batch {batch}" * (batch != job.global_batch)
+            if _fitting(
+                replace(job, cluster=replace(job.cluster, gpus=gpus), global_batch=batch), space
+            ):
+                yield f"{count(gpus, 'GPU')}: --gpus {gpus}" + f" --global-batch {batch}" * (
+                    batch != job.global_batch
+                )
                 return
         gpus *= 2
 
@@ -64,10 +72,18 @@ def _shorter(job: Job, space: Space) -> Iterator[str]:
 
 def what_would_fit(job: Job, space: Space, widest: Space, hardware: Hardware) -> list[str]:
     """Changes, each of which is enough."""
-    found = [*_wider(job, space, widest), *_more_gpus(job, space), *_larger_gpus(job, space, hardware)]
+    found = [
+        *_wider(job, space, widest),
+        *_more_gpus(job, space),
+        *_larger_gpus(job, space, hardware),
+    ]
     found += _shorter(job, space)
     if job.precision == "fp32" and _fitting(replace(job, precision="bf16"), space):
         found.append("bfloat16: --precision bf16")
-    if not job.lora_rank and job.trainer != "lm" and _fitting(replace(job, lora_rank=LORA_RANK), space):
+    if (
+        not job.lora_rank
+        and job.trainer != "lm"
+        and _fitting(replace(job, lora_rank=LORA_RANK), space)
+    ):
         found.append("training adapters in place of all weights: --mode lora")
     return found or ["a smaller model, since no single other change is enough"]

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from ..errors import UsageError
-from ..experiment.project import Project, find_project
+from ..project.project import Project, find_project
 from ..text import count
 from . import sizing
 from .advice import what_would_fit
@@ -29,7 +29,9 @@ MODES = ("pretrain", "finetune", "lora")
 
 
 def _hardware(project: Project | PathLike | None, file: PathLike | None) -> Hardware:
-    hardware = Hardware.known_in(project.root if isinstance(project, Project) else Path(project or "."))
+    hardware = Hardware.known_in(
+        project.root if isinstance(project, Project) else Path(project or ".")
+    )
     return hardware.add_file(Path(file)) if file else hardware
 
 
@@ -55,7 +57,9 @@ def _propose(job: Job, space: Space, vocab: int, days: float, tokens: float | No
 def _lora_rank(mode: str | None, given: int | None, of_config: int) -> int:
     mode = mode and word("mode", mode, MODES)
     if given is not None and mode not in (None, "lora"):
-        raise UsageError(f"--lora-rank is for --mode lora, and --mode {mode} trains all weights. Leave one out.")
+        raise UsageError(
+            f"--lora-rank is for --mode lora, and --mode {mode} trains all weights. Leave one out."
+        )
     if given is not None:
         return whole("lora_rank", given)
     return of_config if mode is None else (of_config or LORA_RANK) * (mode == "lora")
@@ -64,7 +68,10 @@ def _lora_rank(mode: str | None, given: int | None, of_config: int) -> int:
 def _require_as_configured(job: Job, own: Trainer) -> None:
     """A trial must train what was planned."""
     habits = own.habits()
-    for name, flag, key in (("precision", "--precision", "dtype"), ("lora_rank", "--mode", "model.lora.*")):
+    for name, flag, key in (
+        ("precision", "--precision", "dtype"),
+        ("lora_rank", "--mode", "model.lora.*"),
+    ):
         if habits and getattr(job, name) != habits[name]:
             raise UsageError(
                 f"{flag} asks for what the project's config doesn't do, so the trials wouldn't either. Leave it out, "
@@ -119,23 +126,39 @@ def plan(
     if write_grid is not None or keys or overrides or (model is None and not proposes):
         own = Trainer(find_project(project), overrides, read_keys(Path(keys)) if keys else None)
     if vocab is not None and not proposes:
-        raise UsageError("--vocab is for the model that --days proposes, and this one has its own. Leave it out.")
+        raise UsageError(
+            "--vocab is for the model that --days proposes, and this one has its own. Leave it out."
+        )
     is_own = own is not None and model is None and not proposes
-    shape = own.model() if own and is_own else find_model(os.fspath(model)) if model is not None else Model()
+    shape = (
+        own.model()
+        if own and is_own
+        else find_model(os.fspath(model))
+        if model is not None
+        else Model()
+    )
     configured = pinned = own.overridden() if own else {}
     if own and (is_own or not own.keys.fields.keys() & set(SHAPE)):
         configured = {"gpus": own.config.get("slurm.gpus"), **own.values}
-    elif own and (clash := [key for name in SHAPE if name in pinned for key in own.keys.names(name)]):
+    elif own and (
+        clash := [key for name in SHAPE if name in pinned for key in own.keys.names(name)]
+    ):
         flag = "--days" if proposes else "--model"
-        raise UsageError(f"{flag} decides the model's shape, and an override sets {clash[0]}. Leave one out.")
+        raise UsageError(
+            f"{flag} decides the model's shape, and an override sets {clash[0]}. Leave one out."
+        )
     if (gpus := configured.get("gpus") or None if gpus is None else gpus) is None:
         raise UsageError("The number of GPUs is missing. Add it, as in --gpus 8.")
     known, gpus = _hardware(project, hardware), whole("gpus", gpus)
     per_node = None if gpus_per_node is None else whole("gpus_per_node", gpus_per_node)
-    seq_len = whole("seq_len", configured.get("seq_len", _usual_length(shape)) if seq_len is None else seq_len)
+    seq_len = whole(
+        "seq_len", configured.get("seq_len", _usual_length(shape)) if seq_len is None else seq_len
+    )
     usual_batch = configured.get("global_batch", -(-BATCH_TOKENS // seq_len // gpus) * gpus)
     habits = own.habits() if own else {}
-    counting = word("trainer", trainer or ("lm" if own and own.is_lm else "generic"), get_args(Counting))
+    counting = word(
+        "trainer", trainer or ("lm" if own and own.is_lm else "generic"), get_args(Counting)
+    )
     job = Job(
         shape,
         known.cluster(gpu, gpus, per_node, interconnect),
@@ -150,21 +173,40 @@ def plan(
         paired=habits.get("paired", False),
     )
     job.check()
-    numbers = {"tp": tp, "pp": pp, "cp": cp, "ep": ep, "interleave": interleave, "micro_batch": micro_batch}
-    numbers = {name: pinned.get(name) if given is None else given for name, given in numbers.items()}
+    numbers = {
+        "tp": tp,
+        "pp": pp,
+        "cp": cp,
+        "ep": ep,
+        "interleave": interleave,
+        "micro_batch": micro_batch,
+    }
+    numbers = {
+        name: pinned.get(name) if given is None else given for name, given in numbers.items()
+    }
     space = Space(
         **dict[str, Any]({name: several(name, given) for name, given in numbers.items()}),
-        sharding=several("sharding", pinned.get("sharding") if sharding is None else sharding, SHARDINGS),
-        recompute=several("recompute", pinned.get("recompute") if recompute is None else recompute, RECOMPUTATIONS),
+        sharding=several(
+            "sharding", pinned.get("sharding") if sharding is None else sharding, SHARDINGS
+        ),
+        recompute=several(
+            "recompute", pinned.get("recompute") if recompute is None else recompute, RECOMPUTATIONS
+        ),
         min_model_parallel=whole("min_model_parallel", min_model_parallel),
-        max_model_parallel=None if max_model_parallel is None else whole("max_model_parallel", max_model_parallel),
+        max_model_parallel=None
+        if max_model_parallel is None
+        else whole("max_model_parallel", max_model_parallel),
     )
     asked, (space, widest) = space, (own.narrowed(one) if own else one for one in (space, Space()))
     notes = []
     if 0 < shape.positions < seq_len and counting != "lm":
-        notes.append(f"{shape.name} has {shape.positions:,} learned positions, too few for --seq-len {seq_len}.")
+        notes.append(
+            f"{shape.name} has {shape.positions:,} learned positions, too few for --seq-len {seq_len}."
+        )
     if proposes and days:
-        shape = _propose(job, space, whole("vocab", VOCAB if vocab is None else vocab, 256), days, tokens)
+        shape = _propose(
+            job, space, whole("vocab", VOCAB if vocab is None else vocab, 256), days, tokens
+        )
         tokens = tokens or sizing.TOKENS_PER_PARAMETER * shape.parameters
     job = replace(job, model=as_lm_builds(shape) if counting == "lm" else shape)
     if job.model != shape:
@@ -173,7 +215,9 @@ def plan(
             "nearest: gated MLPs, no biases, rotary positions and a head of its own."
         )
     if not (estimates := rank(job, space)):
-        raise UsageError("No layout is possible:" + "".join(f"\n  - {one}" for one in why_none(job, space)))
+        raise UsageError(
+            "No layout is possible:" + "".join(f"\n  - {one}" for one in why_none(job, space))
+        )
     found = Plan(job, estimates, tokens, days, proposes, notes + left_out(job, asked, estimates))
     if not found.fitting:
         found.advice = what_would_fit(job, space, widest, known)
@@ -182,9 +226,15 @@ def plan(
             raise UsageError(f"There are no trials to write. {found.why_not()}")
         _require_as_configured(job, own)
         if not is_own and not own.keys.fields.keys() & set(SHAPE):
-            found.notes.append(f"The trials train the project's own model, which is taken to be {shape.name}.")
+            found.notes.append(
+                f"The trials train the project's own model, which is taken to be {shape.name}."
+            )
         bounds = whole("steps", steps, 2), whole("minutes", minutes)
         if bounds[0] <= WARMUP_STEPS:
-            found.notes.append(f"--results leaves out {WARMUP_STEPS} steps. For trials this short, give it --warmup 1.")
-        found.grid = write_trials(write_grid, own, found.fitting[: whole("trials", trials)], not is_own, *bounds)
+            found.notes.append(
+                f"--results leaves out {WARMUP_STEPS} steps. For trials this short, give it --warmup 1."
+            )
+        found.grid = write_trials(
+            write_grid, own, found.fitting[: whole("trials", trials)], not is_own, *bounds
+        )
     return found

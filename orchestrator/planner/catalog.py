@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..errors import UsageError, did_you_mean
-from ..experiment.clusters import read_toml
+from ..project.clusters import read_toml
 from ..text import shorten
 from .hugging_face import read_config
 from .models import Model
@@ -23,13 +23,17 @@ def built_in() -> dict[str, Model]:
 
 def _plain(name: str) -> str:
     """`meta-llama/Meta-Llama-3-8B-Instruct` is `llama3-8b`."""
-    return re.sub(r"^meta-|-(hf|instruct|chat|it|uncased)\b|[-_]", "", name.rpartition("/")[2].lower())
+    return re.sub(
+        r"^meta-|-(hf|instruct|chat|it|uncased)\b|[-_]", "", name.rpartition("/")[2].lower()
+    )
 
 
 def _cached(name: str) -> Path | None:
     if not re.fullmatch(r"[\w.-]{1,100}(/[\w.-]{1,100})?", name):
         return None
-    home = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
+    home = os.environ.get("HF_HOME") or Path(
+        os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface"
+    )
     cache = Path(os.environ.get("HF_HUB_CACHE") or Path(home, "hub")).expanduser()
     configs = (cache / f"models--{name.replace('/', '--')}").glob("snapshots/*/config.json")
     return max(filter(os.path.isfile, configs), key=os.path.getmtime, default=None)

@@ -13,12 +13,15 @@ from .timing import Time, time_of
 
 def peak_memory(job: Job, layout: Layout, ranks: list[Rank], sizes: Sizes = SIZES) -> Memory:
     """Of the fullest GPU."""
-    needs = [(lm_memory_of if job.trainer == "lm" else memory_of)(job, layout, rank) for rank in ranks]
+    needs = [
+        (lm_memory_of if job.trainer == "lm" else memory_of)(job, layout, rank) for rank in ranks
+    ]
     fullest = max(needs, key=sum)._replace(overhead=sizes.overhead_gb * GB)
     if job.trainer == "lm":  # Its trials report what is allocated.
         return fullest
     with_cache = max(
-        sum(one) + sizes.gradient_cache * one.gradients + sizes.activation_cache * one.activations for one in needs
+        sum(one) + sizes.gradient_cache * one.gradients + sizes.activation_cache * one.activations
+        for one in needs
     )
     reserved = min(with_cache + fullest.overhead, job.cluster.gpu.memory_gb * GB)
     return fullest._replace(cache=max(0, reserved - sum(fullest)))

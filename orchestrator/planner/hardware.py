@@ -7,8 +7,8 @@ from typing import Annotated, Any, TypeVar
 
 from ..errors import UsageError, did_you_mean
 from ..experiment import schema
-from ..experiment.clusters import read_toml
-from ..experiment.discovery import table_above
+from ..project.clusters import read_toml
+from ..project.discovery import table_above
 from ..text import shorten
 
 T = TypeVar("T")
@@ -50,11 +50,18 @@ class Cluster:
 
 def _load(kind: type[T], tables: Any, where: str, needed: tuple[str, ...]) -> dict[str, T]:
     if not isinstance(tables, Mapping):
-        raise UsageError(f"{where} is {shorten(repr(tables))}, but must be a table with a table for each name.")
-    loaded = {name.lower(): schema.load(kind, one, f"{where}.{name}.", closed=True) for name, one in tables.items()}
+        raise UsageError(
+            f"{where} is {shorten(repr(tables))}, but must be a table with a table for each name."
+        )
+    loaded = {
+        name.lower(): schema.load(kind, one, f"{where}.{name}.", closed=True)
+        for name, one in tables.items()
+    }
     for name, one in loaded.items():
         if missing := [key for key in needed if not getattr(one, key)]:
-            raise UsageError(f"{where}.{name} lacks {', '.join(missing)}. Add what the data sheet says.")
+            raise UsageError(
+                f"{where}.{name} lacks {', '.join(missing)}. Add what the data sheet says."
+            )
     return loaded
 
 
@@ -76,14 +83,20 @@ class Hardware:
     links: dict[str, Link] = field(default_factory=dict)
 
     def add(self, tables: Mapping[str, Any], prefix: str) -> "Hardware":
-        self.gpus |= _load(Gpu, tables.get("gpus", {}), f"{prefix}gpus", ("memory_gb", "tflops", "memory_gb_per_s"))
-        self.links |= _load(Link, tables.get("interconnects", {}), f"{prefix}interconnects", ("gb_per_s",))
+        self.gpus |= _load(
+            Gpu, tables.get("gpus", {}), f"{prefix}gpus", ("memory_gb", "tflops", "memory_gb_per_s")
+        )
+        self.links |= _load(
+            Link, tables.get("interconnects", {}), f"{prefix}interconnects", ("gb_per_s",)
+        )
         return self
 
     def add_file(self, path: Path) -> "Hardware":
         tables = read_toml(path)
         if unknown := tables.keys() - {"gpus", "interconnects"}:
-            raise UsageError(f"{path} has {shorten(min(unknown))!r}. It takes [gpus.NAME] and [interconnects.NAME].")
+            raise UsageError(
+                f"{path} has {shorten(min(unknown))!r}. It takes [gpus.NAME] and [interconnects.NAME]."
+            )
         return self.add(tables, f"{path}: ")
 
     @classmethod
@@ -98,9 +111,12 @@ class Hardware:
             hardware.add(found[1], f"{found[0] / 'pyproject.toml'}: tool.orch.")
         return hardware
 
-    def cluster(self, gpu: str, gpus: int, per_node: int | None = None, interconnect: str | None = None) -> Cluster:
+    def cluster(
+        self, gpu: str, gpus: int, per_node: int | None = None, interconnect: str | None = None
+    ) -> Cluster:
         name, kind = _choose(gpu, self.gpus, "GPU")
         inside, between = (
-            _choose(one, self.links, "interconnect")[1] for one in (kind.inside, interconnect or kind.between)
+            _choose(one, self.links, "interconnect")[1]
+            for one in (kind.inside, interconnect or kind.between)
         )
         return Cluster(name, kind, gpus, per_node or kind.per_node, inside, between)

@@ -21,13 +21,21 @@ _KEYS = {
     "tied": ("tie_word_embeddings",),
 }
 _POSITIONS = ("n_positions", "max_position_embeddings")
-_BIASED = {"gated": False, "tied": True, "norm_bias": True, "qkv_bias": True, "out_bias": True, "mlp_bias": True}
+_BIASED = {
+    "gated": False,
+    "tied": True,
+    "norm_bias": True,
+    "qkv_bias": True,
+    "out_bias": True,
+    "mlp_bias": True,
+}
 _GEMMA = {"tied": True, "head_dim": 256}
 _FAMILIES: dict[str, dict[str, Any]] = {
     "bert": _BIASED | {"kind": "encoder"},
     "gemma": _GEMMA | {"kv_heads": 16},
     "gemma2": _GEMMA | {"kv_heads": 4, "norms": 4},
-    "gemma3_text": _GEMMA | {"heads": 8, "vocab": 262_208, "kv_heads": 4, "norms": 4, "qk_norm": True},
+    "gemma3_text": _GEMMA
+    | {"heads": 8, "vocab": 262_208, "kv_heads": 4, "norms": 4, "qk_norm": True},
     "gpt2": _BIASED,
     "gpt_bigcode": _BIASED,
     "gpt_neox": _BIASED | {"tied": False},
@@ -61,22 +69,34 @@ class _Config:
         if isinstance(value, bool) if is_flag else type(value) is int and 0 < value <= MAX_SIZE:
             return value
         wanted = "true or false" if is_flag else f"a whole number from 1 to {MAX_SIZE:,}"
-        self.problems.append(f"{self.path} has {key}={shorten(repr(value))}, which must be {wanted}.")
+        self.problems.append(
+            f"{self.path} has {key}={shorten(repr(value))}, which must be {wanted}."
+        )
         return default or 1
 
 
 def _read(path: Path) -> dict[str, Any]:
     if not path.is_file():
-        raise UsageError(f"There is no file {shorten(str(path), 200)}. Give a model's config.json, or its folder.")
+        raise UsageError(
+            f"There is no file {shorten(str(path), 200)}. Give a model's config.json, or its folder."
+        )
     if (size := path.stat().st_size) > MAX_BYTES:
-        raise UsageError(f"{path} has {size:,} bytes, and a config.json may have {MAX_BYTES:,}. Is it the right file?")
+        raise UsageError(
+            f"{path} has {size:,} bytes, and a config.json may have {MAX_BYTES:,}. Is it the right file?"
+        )
     try:
         values = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
-        cause = "it is nested too deeply" if isinstance(error, RecursionError) else shorten(str(error), 200)
+        cause = (
+            "it is nested too deeply"
+            if isinstance(error, RecursionError)
+            else shorten(str(error), 200)
+        )
         raise UsageError(f"{path} is not valid JSON: {cause}. Mend the file.") from None
     if not isinstance(values, dict):
-        raise UsageError(f"{path} holds a {type(values).__name__}, and a model's config is an object. Check the file.")
+        raise UsageError(
+            f"{path} holds a {type(values).__name__}, and a model's config is an object. Check the file."
+        )
     return values
 
 
@@ -97,7 +117,9 @@ def _particulars(family: str, config: _Config, fields: dict[str, Any]) -> dict[s
     elif family.startswith("qwen2"):
         found["qkv_bias"] = family == "qwen2" or get("qkv_bias", default=True)
     elif family not in ("gpt2", "mistral", "mixtral"):
-        found |= dict.fromkeys(("qkv_bias", "out_bias"), get("attention_bias", default=family == "gpt_neox"))
+        found |= dict.fromkeys(
+            ("qkv_bias", "out_bias"), get("attention_bias", default=family == "gpt_neox")
+        )
         if family in ("llama", "nemotron"):
             found["mlp_bias"] = get("mlp_bias", default=False)
     if family == "mixtral" or family.endswith("_moe"):
@@ -107,7 +129,9 @@ def _particulars(family: str, config: _Config, fields: dict[str, Any]) -> dict[s
         found["ffn"] = get("moe_intermediate_size")
         found["shared_ffn"] = get("shared_expert_intermediate_size") if family == "qwen2_moe" else 0
         if config.values.get("mlp_only_layers") or get("decoder_sparse_step", default=1) != 1:
-            config.problems.append(f"{config.path} has experts in only some layers, and the planner needs them alike.")
+            config.problems.append(
+                f"{config.path} has experts in only some layers, and the planner needs them alike."
+            )
     return found
 
 
@@ -129,7 +153,9 @@ def read_config(path: Path) -> Model:
         fields["kv_heads"] = 0
     for field, keys in _KEYS.items():
         is_implied = field == "ffn" and family in ("gpt2", "gpt_bigcode", "qwen2_moe", "qwen3_moe")
-        fields[field] = config.get(*keys, default=4 * fields["hidden"] if is_implied else fields.get(field))
+        fields[field] = config.get(
+            *keys, default=4 * fields["hidden"] if is_implied else fields.get(field)
+        )
     fields |= _particulars(family, config, fields)
     raise_all(config.problems)
     return Model(name=name, **fields)

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from ..config.layout import Parallel, Recompute, stage_layers
 from ..errors import UsageError
-from ..experiment.layout import Parallel, Recompute, stage_layers
 from .hardware import Cluster
 from .models import Model
 
@@ -37,7 +37,9 @@ class Job:
 
     def check(self) -> None:
         if self.precision == "fp8" and not self.cluster.gpu.fp8:
-            raise UsageError(f"The GPU {self.cluster.name} has no fp8. Choose another, or --precision bf16.")
+            raise UsageError(
+                f"The GPU {self.cluster.name} has no fp8. Choose another, or --precision bf16."
+            )
         if self.trainer == "lm" and (self.lora_rank or self.precision == "fp8"):
             raise UsageError(
                 f"The lm recipe doesn't train {'with LoRA' if self.lora_rank else 'in fp8'}. Leave that out, or plan "
@@ -74,11 +76,17 @@ class Layout(NamedTuple):
 
     @property
     def parallel(self) -> Parallel:
-        return Parallel(self.tp, self.pp, self.cp, self.ep, self.interleave, self.micro_batch, self.recompute)
+        return Parallel(
+            self.tp, self.pp, self.cp, self.ep, self.interleave, self.micro_batch, self.recompute
+        )
 
     def describe(self) -> str:
         """Without the degrees that are 1."""
-        shown = {name: value for name, value in self._asdict().items() if value != 1 or name == "micro_batch"}
+        shown = {
+            name: value
+            for name, value in self._asdict().items()
+            if value != 1 or name == "micro_batch"
+        }
         return " ".join(f"{name}={value}" for name, value in shown.items())
 
     def zero(self, job: Job) -> int:
@@ -118,9 +126,13 @@ class Rank(NamedTuple):
 def ranks_of(job: Job, layout: Layout) -> list[Rank]:
     """Those that may be the fullest or the slowest: the first, the last, and the first that has the most layers."""
     model, tp, pp = job.model, layout.tp, layout.pp
-    stages = stage_layers(model.depth, pp, layout.interleave, model.head_parameters / model.layer_parameters)
+    stages = stage_layers(
+        model.depth, pp, layout.interleave, model.head_parameters / model.layer_parameters
+    )
     layers = [sum(stages[number::pp]) for number in range(pp)]
-    if job.trainer == "generic" and pp > 1:  # How another trainer deals the layers out is not known.
+    if (
+        job.trainer == "generic" and pp > 1
+    ):  # How another trainer deals the layers out is not known.
         layers[0] = max(layers)
     copied_keys = model.attentions * 2 * model.hidden * model.head_dim * max(0, tp - model.kv_heads)
     dense = (model.layer_parameters - model.expert_parameters + copied_keys) / tp
@@ -130,5 +142,7 @@ def ranks_of(job: Job, layout: Layout) -> list[Rank]:
         is_last, held = number == pp - 1, layers[number]
         has_head = is_last and (pp > 1 or not model.tied)
         ends = ((number == 0) * model.embedding_parameters + has_head * model.head_parameters) / tp
-        ranks.append(Rank(number, held, is_last, held * dense + ends, held * experts, ends, held * adapters))
+        ranks.append(
+            Rank(number, held, is_last, held * dense + ends, held * experts, ends, held * adapters)
+        )
     return ranks

@@ -16,12 +16,22 @@ def _saved(job: Job, layout: Layout, is_split: bool) -> Saved:
     scores = 0 if job.flash_attention else 4 * model.heads * job.seq_len
     attention = (5 * size * model.query_size + scores) / tp
     mlp = 4 * size * model.active_ffn / tp + size * hidden * active * (2 if stream == size else 3)
-    kept = size * (2 * model.query_size + model.key_size + model.active_ffn) / tp + size * hidden * (active / 2 or 1)
-    return Saved(inputs + norms + attention + mlp, stream * hidden / tp + kept, stream * hidden / tp)
+    kept = size * (
+        2 * model.query_size + model.key_size + model.active_ffn
+    ) / tp + size * hidden * (active / 2 or 1)
+    return Saved(
+        inputs + norms + attention + mlp, stream * hidden / tp + kept, stream * hidden / tp
+    )
 
 
 def _in_backward(
-    job: Job, layout: Layout, rank: Rank, state: Memory, is_split: bool, in_transit: float, in_flight: float
+    job: Job,
+    layout: Layout,
+    rank: Rank,
+    state: Memory,
+    is_split: bool,
+    in_transit: float,
+    in_flight: float,
 ) -> list[Memory]:
     """When the backward pass starts, and when it reaches the last layer."""
     model, size, tokens, tp = job.model, job.number_bytes, layout.micro_tokens(job), layout.tp
@@ -29,13 +39,16 @@ def _in_backward(
     kept = getattr(saved, layout.recompute)
     layers = tokens * kept * in_flight
     last_norm = rank.is_last * tokens * model.hidden * (8 / tp + size)
-    logits = rank.is_last * tokens * model.vocab / tp * (12 if tp == 1 else 16)  # Three or four tensors in float32.
+    logits = (
+        rank.is_last * tokens * model.vocab / tp * (12 if tp == 1 else 16)
+    )  # Three or four tensors in float32.
     in_mlp = tokens * size * ((2 * model.active_ffn + model.hidden) / tp + model.hidden)
     of_head = rank.is_last * model.head_parameters / tp * (size if is_split else 4)
     return [
         state._replace(activations=layers + last_norm, logits=logits),
         state._replace(
-            activations=layers + tokens * (saved.none - kept) + in_mlp, buffers=state.buffers + in_transit + of_head
+            activations=layers + tokens * (saved.none - kept) + in_mlp,
+            buffers=state.buffers + in_transit + of_head,
         ),
     ]
 
@@ -43,16 +56,33 @@ def _in_backward(
 def _whole(job: Job, layout: Layout, rank: Rank) -> list[Memory]:
     """On one process or under DDP. Autocast's copies of the weights last as long as the graph."""
     size, held, accumulates = job.number_bytes, rank.parameters, layout.micro_batches(job) > 1
-    casts = size * (size < 4) * (job.model.head_parameters + (held - rank.ends) * (layout.recompute == "none"))
+    casts = (
+        size
+        * (size < 4)
+        * (job.model.head_parameters + (held - rank.ends) * (layout.recompute == "none"))
+    )
     buckets = 4 * held * (layout.dp > 1)  # The gradients move into them in the last micro-batch.
-    state = Memory(4 * held + casts, 4 * held * accumulates + buckets, (8 + 4 * job.ema) * held, 0, 0, 0)
-    at_end = state._replace(weights=4 * held, gradients=max(state.gradients, 4 * held), buffers=2 * rank.ends)
-    return [*_in_backward(job, layout, rank, state, False, 6 * rank.each_layer, rank.layers), at_end]
+    state = Memory(
+        4 * held + casts, 4 * held * accumulates + buckets, (8 + 4 * job.ema) * held, 0, 0, 0
+    )
+    at_end = state._replace(
+        weights=4 * held, gradients=max(state.gradients, 4 * held), buffers=2 * rank.ends
+    )
+    return [
+        *_in_backward(job, layout, rank, state, False, 6 * rank.each_layer, rank.layers),
+        at_end,
+    ]
 
 
 def _split(job: Job, layout: Layout, rank: Rank) -> list[Memory]:
     """Under FSDP, over however few ranks. The ends' gradients are made last, and then reduced."""
-    model, size, zero, held, ends = job.model, job.number_bytes, layout.zero(job), rank.parameters, rank.ends
+    model, size, zero, held, ends = (
+        job.model,
+        job.number_bytes,
+        layout.zero(job),
+        rank.parameters,
+        rank.ends,
+    )
     parts, layer = layout.micro_batches(job), rank.each_layer
     owned = shard_of(layout, rank) if zero else held
     gathered = size * (held if zero < 3 else ends) * (size < 4 or zero > 0)
@@ -63,9 +93,13 @@ def _split(job: Job, layout: Layout, rank: Rank) -> list[Memory]:
     # In a single round of micro-batches, a stage is sharded again before the one before it has gradients.
     finished = (1 - 1 / layout.interleave) * (1 < parts < 2 * layout.pp)
     gradients -= finished * (gradients - 4 * owned)
-    links = max(0, 2 * layout.interleave + 1 - 2 * (rank.number == 0) - rank.is_last) * (layout.pp > 1)
+    links = max(0, 2 * layout.interleave + 1 - 2 * (rank.number == 0) - rank.is_last) * (
+        layout.pp > 1
+    )
     received = links * parts * size * layout.micro_tokens(job) * model.hidden / layout.tp
-    state = Memory(4 * owned + gathered, gradients * (parts > 1), (8 + 4 * job.ema) * owned, 0, 0, received)
+    state = Memory(
+        4 * owned + gathered, gradients * (parts > 1), (8 + 4 * job.ema) * owned, 0, 0, received
+    )
     reducing = 4 * (zero >= 2 or (zero == 1 and parts == 1))
     stays = gathered if parts > 1 else min(gathered, size * ends)
     stage, in_flight = rank.layers / layout.interleave, layers_in_flight(job, layout, rank)
@@ -73,10 +107,18 @@ def _split(job: Job, layout: Layout, rank: Rank) -> list[Memory]:
     in_transit = layer * (size * (1 + (zero == 3)) + (size * (zero == 3) + reducing) * (stage > 1))
     stays -= min(stays, gradients) * finished
     shares, let_go = [(1.0, in_flight)], finished * gathered * (zero < 3)
-    if finished or (parts > 1 and in_flight == parts * rank.layers):  # The gradients come only as the activations go.
-        shares = [(0, in_flight), (1 / layout.interleave, in_flight - stage), (1, (parts - 1) * stage)]
+    if finished or (
+        parts > 1 and in_flight == parts * rank.layers
+    ):  # The gradients come only as the activations go.
+        shares = [
+            (0, in_flight),
+            (1 / layout.interleave, in_flight - stage),
+            (1, (parts - 1) * stage),
+        ]
     backward = [
-        moment._replace(gradients=share * moment.gradients, weights=moment.weights - let_go * (share == 1))
+        moment._replace(
+            gradients=share * moment.gradients, weights=moment.weights - let_go * (share == 1)
+        )
         for share, layers in shares
         for moment in _in_backward(job, layout, rank, state, True, in_transit, layers)
     ]

@@ -38,8 +38,12 @@ def saved_by_layer(job: Job, layout: Layout) -> Saved:
     keys = max(model.key_size, layout.tp * model.head_dim)
     attention = model.attentions * (2 * model.query_size + 2 * keys)
     routed = 2 * model.hidden * model.active_experts
-    inputs = model.hidden * (model.norms + 1 + model.attentions)  # Of the norms, and of the products after them.
-    everything = inputs + attention + (4 - job.fused if model.gated else 2) * model.active_ffn + routed
+    inputs = model.hidden * (
+        model.norms + 1 + model.attentions
+    )  # Of the norms, and of the products after them.
+    everything = (
+        inputs + attention + (4 - job.fused if model.gated else 2) * model.active_ffn + routed
+    )
     products = 2 * model.hidden + attention - model.attentions * keys + model.active_ffn
     stream = 0 if job.sequence_parallel else layout.tp - 1
     scores = 0 if job.flash_attention else model.attentions * model.heads * job.seq_len
@@ -64,17 +68,34 @@ def shard_of(layout: Layout, rank: Rank) -> float:
 
 def memory_of(job: Job, layout: Layout, rank: Rank) -> Memory:
     """Trained weights have a master copy, a gradient and two moments in float32."""
-    zero, size, held, shard = layout.zero(job), job.number_bytes, rank.parameters, shard_of(layout, rank)
+    zero, size, held, shard = (
+        layout.zero(job),
+        job.number_bytes,
+        rank.parameters,
+        shard_of(layout, rank),
+    )
     trained = rank.adapters / held if job.lora_rank else 1
     owned = trained * (shard if zero else held)
-    copies = size * held if zero < 3 and (size < 4 or job.lora_rank) else size * shard * bool(job.lora_rank)
-    reference = 4 * (shard if zero == 3 else held) * (job.paired and (zero == 3 or not job.lora_rank))
+    copies = (
+        size * held
+        if zero < 3 and (size < 4 or job.lora_rank)
+        else size * shard * bool(job.lora_rank)
+    )
+    reference = (
+        4 * (shard if zero == 3 else held) * (job.paired and (zero == 3 or not job.lora_rank))
+    )
     gathered = size * (rank.ends + 2 * rank.each_layer) if zero == 3 else 0
     unreduced = 4 * trained * rank.each_layer if zero >= 2 else 0
 
     tokens, saved = layout.micro_tokens(job), saved_by_layer(job, layout)
     kept = getattr(saved, layout.recompute)
-    logits = rank.is_last * tokens * job.model.vocab / layout.tp * (FUSED_LOGIT_BYTES if job.fused else LOGIT_BYTES)
+    logits = (
+        rank.is_last
+        * tokens
+        * job.model.vocab
+        / layout.tp
+        * (FUSED_LOGIT_BYTES if job.fused else LOGIT_BYTES)
+    )
     # The logits are gone before the backward pass computes a layer again.
     again = max(0, tokens * (saved.none - kept) - logits)
     return Memory(

@@ -8,7 +8,9 @@ from ..errors import raise_all
 
 MAX_SIZE, MAX_LAYERS = 1 << 24, 1024
 Size = Annotated[int, f"a whole number from 1 to {MAX_SIZE:,}", lambda value: 0 < value <= MAX_SIZE]
-SizeOrNone = Annotated[int, f"a whole number from 0 to {MAX_SIZE:,}", lambda value: 0 <= value <= MAX_SIZE]
+SizeOrNone = Annotated[
+    int, f"a whole number from 0 to {MAX_SIZE:,}", lambda value: 0 <= value <= MAX_SIZE
+]
 
 
 @dataclass(frozen=True)
@@ -49,13 +51,21 @@ class Model:
     def __post_init__(self) -> None:
         problems = []
         if self.depth > MAX_LAYERS:
-            problems.append(f"{self.name} has {self.depth:,} layers, and the planner takes up to {MAX_LAYERS:,}.")
+            problems.append(
+                f"{self.name} has {self.depth:,} layers, and the planner takes up to {MAX_LAYERS:,}."
+            )
         if not self.head_dim and self.hidden % self.heads:
-            problems.append(f"{self.name} has a hidden size of {self.hidden}, which {self.heads} heads don't divide.")
+            problems.append(
+                f"{self.name} has a hidden size of {self.hidden}, which {self.heads} heads don't divide."
+            )
         if self.heads % (self.kv_heads or 1):
-            problems.append(f"{self.name} has {self.heads} heads, which {self.kv_heads} key-value heads don't divide.")
+            problems.append(
+                f"{self.name} has {self.heads} heads, which {self.kv_heads} key-value heads don't divide."
+            )
         if self.experts and not 0 < self.active_experts <= self.experts:
-            problems.append(f"{self.name} gives each token {self.active_experts} of {self.experts} experts.")
+            problems.append(
+                f"{self.name} gives each token {self.active_experts} of {self.experts} experts."
+            )
         raise_all([f"{problem} Check its config." for problem in problems])
         object.__setattr__(self, "kv_heads", self.kv_heads or self.heads)
         object.__setattr__(self, "head_dim", self.head_dim or self.hidden // self.heads)
@@ -82,13 +92,17 @@ class Model:
         return self.hidden * (1 + self.norm_bias)
 
     def _mlp(self, ffn: int) -> int:
-        return (2 + self.gated) * self.hidden * ffn + self.mlp_bias * ((1 + self.gated) * ffn + self.hidden)
+        return (2 + self.gated) * self.hidden * ffn + self.mlp_bias * (
+            (1 + self.gated) * ffn + self.hidden
+        )
 
     @cached_property
     def attention_parameters(self) -> int:
         projected = self.query_size + 2 * self.key_size
         biases = self.qkv_bias * projected + self.out_bias * self.hidden
-        return self.hidden * (projected + self.query_size) + biases + self.qk_norm * 2 * self.head_dim
+        return (
+            self.hidden * (projected + self.query_size) + biases + self.qk_norm * 2 * self.head_dim
+        )
 
     @cached_property
     def expert_parameters(self) -> int:
@@ -98,9 +112,15 @@ class Model:
     @cached_property
     def _layers_parameters(self) -> int:
         shared = self._mlp(self.shared_ffn) + self.hidden if self.shared_ffn else 0
-        mlp = self.expert_parameters + self.experts * self.hidden + shared if self.experts else self._mlp(self.ffn)
+        mlp = (
+            self.expert_parameters + self.experts * self.hidden + shared
+            if self.experts
+            else self._mlp(self.ffn)
+        )
         each = self.attention_parameters + mlp + self.norms * self.norm_size
-        return self.depth * each + self.decoder_layers * (self.attention_parameters + self.norm_size)
+        return self.depth * each + self.decoder_layers * (
+            self.attention_parameters + self.norm_size
+        )
 
     @property
     def layer_parameters(self) -> float:
@@ -120,14 +140,18 @@ class Model:
     def parameters(self) -> int:
         """An encoder is counted with its pooler and without a head, as BERT is published."""
         stacks = 1 + (self.kind == "encoder-decoder")
-        head = self.hidden * (self.hidden + 1 if self.kind == "encoder" else 0 if self.tied else self.vocab)
+        head = self.hidden * (
+            self.hidden + 1 if self.kind == "encoder" else 0 if self.tied else self.vocab
+        )
         ends = stacks * (self.norm_size + self.position_buckets * self.heads)
         return self.embedding_parameters + self._layers_parameters + head + ends
 
     @property
     def active_parameters(self) -> int:
         """Those that one token uses."""
-        return self.parameters - self.depth * max(0, self.experts - self.active_experts) * self._mlp(self.ffn)
+        return self.parameters - self.depth * max(
+            0, self.experts - self.active_experts
+        ) * self._mlp(self.ffn)
 
     @property
     def active_ffn(self) -> int:
@@ -136,15 +160,22 @@ class Model:
     def adapter_parameters(self, rank: int) -> float:
         """Of LoRA on every linear map of an average layer."""
         attention = 4 * self.hidden + 2 * self.query_size + 2 * self.key_size
-        return rank * (self.attentions * attention + (2 + self.gated) * (self.hidden + self.ffn) * (self.experts or 1))
+        return rank * (
+            self.attentions * attention
+            + (2 + self.gated) * (self.hidden + self.ffn) * (self.experts or 1)
+        )
 
     def attention_flops(self, seq_len: int) -> float:
         """Of one token's scores and their sum, forward, in an average layer. A causal mask spares half."""
-        seen = {"decoder": 0.5, "encoder": 1}.get(self.kind) or (self.layers + 1.5 * self.decoder_layers) / self.depth
+        seen = {"decoder": 0.5, "encoder": 1}.get(self.kind) or (
+            self.layers + 1.5 * self.decoder_layers
+        ) / self.depth
         return 4 * seq_len * self.query_size * seen
 
     def flops(self, seq_len: int, frozen: bool = False) -> float:
         """Of one token, forward and backward, without recomputation. `frozen` weights need no gradients."""
         projections = self.attentions * 2 * (self.query_size + self.key_size)
-        weights = self.hidden * (self.depth * (projections + (2 + self.gated) * self.active_ffn) + self.vocab)
+        weights = self.hidden * (
+            self.depth * (projections + (2 + self.gated) * self.active_ffn) + self.vocab
+        )
         return (4 if frozen else 6) * weights + 3 * self.depth * self.attention_flops(seq_len)

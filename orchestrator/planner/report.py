@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..reports.query.formats import Heading, as_text
 from ..text import count, printable
-from ..tracking.query.formats import Heading, as_text
 from .estimates import Estimate, rounded
 from .hardware import GB
 from .job import Job, Layout
@@ -20,7 +20,12 @@ _TITLES = {"micro_batch": "micro", "interleave": "stages"}
 def in_short(number: float) -> str:
     """Such as 8.03B."""
     size, suffix = next(
-        ((size, s) for size, s in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "K")) if number >= size), (1, "")
+        (
+            (size, s)
+            for size, s in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "K"))
+            if number >= size
+        ),
+        (1, ""),
     )
     return f"{figure(number / size)}{suffix}"
 
@@ -32,8 +37,14 @@ def figure(number: float | None) -> str:
 
 def layout_cells(layout: Layout, among: Sequence[Layout]) -> dict[str, Any]:
     """Experts and interleaving get a column only if some layout has them."""
-    unused = [name for name in ("ep", "interleave") if all(getattr(one, name) == 1 for one in among)]
-    return {_TITLES.get(name, name): value for name, value in layout._asdict().items() if name not in unused}
+    unused = [
+        name for name in ("ep", "interleave") if all(getattr(one, name) == 1 for one in among)
+    ]
+    return {
+        _TITLES.get(name, name): value
+        for name, value in layout._asdict().items()
+        if name not in unused
+    }
 
 
 def table(rows: Sequence[dict[str, Any]]) -> str:
@@ -43,7 +54,11 @@ def table(rows: Sequence[dict[str, Any]]) -> str:
 def describe(job: Job) -> str:
     model, cluster = job.model, job.cluster
     active = f", {in_short(model.active_parameters)} for each token" * bool(model.experts)
-    how = [job.precision, *[f"LoRA of rank {job.lora_rank}"] * bool(job.lora_rank), *["with EMA"] * job.ema]
+    how = [
+        job.precision,
+        *[f"LoRA of rank {job.lora_rank}"] * bool(job.lora_rank),
+        *["with EMA"] * job.ema,
+    ]
     how += ["each a pair, with a reference model"] * job.paired
     how += ["as the lm recipe trains"] * (job.trainer == "lm")
     return (
@@ -91,7 +106,11 @@ class Plan:
             return {}
         tokens = self.tokens or (self.days or 0) * DAY / one.step_seconds * one.job.tokens
         days = days_of(one, tokens)
-        return {"tokens": round(tokens), "days": rounded(days), "gpu_hours": rounded(days * 24 * one.job.cluster.gpus)}
+        return {
+            "tokens": round(tokens),
+            "days": rounded(days),
+            "gpu_hours": rounded(days * 24 * one.job.cluster.gpus),
+        }
 
     def record(self, everything: bool = False, limit: int | None = None) -> dict[str, Any]:
         job, model = self.job, self.job.model
@@ -102,7 +121,10 @@ class Plan:
             "model": {name: getattr(model, name) for name in ("name", *SHAPE)},
             "gpu": job.cluster.name,
             "gpus": job.cluster.gpus,
-            **{name: getattr(job, name) for name in ("seq_len", "global_batch", "precision", "lora_rank", "trainer")},
+            **{
+                name: getattr(job, name)
+                for name in ("seq_len", "global_batch", "precision", "lora_rank", "trainer")
+            },
             **self._budget(self.estimates[0]),
             "layouts": [one.record() | self._budget(one) for one in layouts],
             "advice": self.advice,
@@ -121,13 +143,22 @@ class Plan:
         has_notes = any(one.job.fused or not one.fits for one in shown)
         for number, one in enumerate(shown, 1):
             record = one.record()
-            speeds = {"step s": figure(one.step_seconds), "tokens/s/GPU": figure(one.tokens_per_second_per_gpu)}
+            speeds = {
+                "step s": figure(one.step_seconds),
+                "tokens/s/GPU": figure(one.tokens_per_second_per_gpu),
+            }
             speeds["MFU"] = f"{record['mfu']:.0%}"
             speeds |= {"days": figure(self._budget(one).get("days"))} if self.tokens else {}
-            row = {"#": number if one.fits else "-", **layout_cells(one.layout, layouts), "GB": figure(one.memory_gb)}
+            row = {
+                "#": number if one.fits else "-",
+                **layout_cells(one.layout, layouts),
+                "GB": figure(one.memory_gb),
+            }
             row |= speeds if one.fits else dict.fromkeys(speeds)
             rows.append(
-                row | {"note": one.reason or "needs a fused loss and MLP" * one.job.fused} if has_notes else row
+                row | {"note": one.reason or "needs a fused loss and MLP" * one.job.fused}
+                if has_notes
+                else row
             )
         return rows
 
@@ -138,27 +169,39 @@ class Plan:
             f"and in seconds: {_parts(best.time, 1, best.step_seconds)}",
         ]
         if budget := self._budget(best):
-            days, each = figure(budget["days"]), f" ({figure(budget['tokens'] / model.parameters)} for each parameter)"
+            days, each = (
+                figure(budget["days"]),
+                f" ({figure(budget['tokens'] / model.parameters)} for each parameter)",
+            )
             lines.append(
                 f"{in_short(budget['tokens'])} tokens{each} take {days} day{'s' * (days != '1')} and "
                 f"{figure(budget['gpu_hours'])} GPU hours, without evaluation, checkpoints or restarts."
             )
         if self.tokens and self.days and budget["days"] > self.days:
-            lines.append(f"That is more than --days {self.days:g}. Leave --model out for a size that is done by then.")
+            lines.append(
+                f"That is more than --days {self.days:g}. Leave --model out for a size that is done by then."
+            )
         return lines
 
     def to_text(self, everything: bool = False, limit: int | None = None) -> str:
         fitting, lines = self.fitting, [describe(self.job)]
         if self.is_proposal:
-            shape = ", ".join(f"{name} {size}" for name in SHAPE if (size := getattr(self.job.model, name)))
+            shape = ", ".join(
+                f"{name} {size}" for name in SHAPE if (size := getattr(self.job.model, name))
+            )
             lines.append(f"It is the largest that {self.days:g} days train. Its shape: {shape}")
         if shown := self.estimates[:limit] if everything else fitting[: limit or SHOWN]:
             lines += ["", table(self._rows(shown))]
         lines.append("")
         if fitting:
             more = " --all shows every one." * (len(shown) < len(self.estimates))
-            lines += [f"{len(fitting):,} of {count(len(self.estimates), 'layout')} fit.{more}", *self._about_the_best()]
-        return "\n".join([*lines, *([] if fitting else [self.why_not()]), *map(printable, self.notes)])
+            lines += [
+                f"{len(fitting):,} of {count(len(self.estimates), 'layout')} fit.{more}",
+                *self._about_the_best(),
+            ]
+        return "\n".join(
+            [*lines, *([] if fitting else [self.why_not()]), *map(printable, self.notes)]
+        )
 
     def __str__(self) -> str:
         return self.to_text()

@@ -11,18 +11,18 @@ from statistics import median
 from typing import Any
 
 from ..backends.base import State
+from ..config.overrides import key_of
 from ..errors import OrchError, UsageError
 from ..experiment.config import from_yaml, leaves
-from ..experiment.grid_names import find_grid
-from ..experiment.overrides import key_of
-from ..experiment.project import Project, find_project
 from ..experiment.steps import StepReader
+from ..project.grid_names import find_grid
+from ..project.project import Project, find_project
+from ..reports.curves import Curves
+from ..reports.query.formats import Heading, as_csv
+from ..reports.summary import stale_notes
+from ..states import lookup
+from ..states.status import Status
 from ..text import count, printable, shorten
-from ..tracking import lookup
-from ..tracking.curves import Curves
-from ..tracking.query.formats import Heading, as_csv
-from ..tracking.status import Status
-from ..tracking.summary import stale_notes
 from .estimates import estimate, peak_memory, rates, rounded
 from .hardware import GB
 from .inputs import whole
@@ -48,25 +48,46 @@ class Trial:
     is_on_cpu: bool = False
 
     def record(self) -> dict[str, Any]:
-        record = {"sig": self.status.sig, "state": str(self.status.state), "gpus": self.job.cluster.gpus}
+        record = {
+            "sig": self.status.sig,
+            "state": str(self.status.state),
+            "gpus": self.job.cluster.gpus,
+        }
         record |= self.layout._asdict() | {name: self.measures.get(name) for name in _MEASURES}
         return record | {"cause": self.cause, "stale": self.status.stale}
 
 
 def _as_run(status: Status, planned: Planned) -> tuple[Job, Layout]:
     """From the XP's own config, since the grid may have been edited."""
-    job, request = planned.job, status.attempt.request if status.attempt else None
-    values = planned.keys.read(dict(leaves(from_yaml(request.config) if request else status.xp.frozen_config() or {})))
-    asked = request and request.resources.get("gpus")
-    gpus = (status.pulse and (status.pulse.gpus or (not asked and status.pulse.ranks))) or asked or job.cluster.gpus
+    job, spec = planned.job, status.attempt.spec if status.attempt else None
+    values = planned.keys.read(
+        dict(leaves(from_yaml(spec.config) if spec else status.xp.frozen_config() or {}))
+    )
+    asked = spec and spec.resources.get("gpus")
+    gpus = (
+        (status.heartbeat and (status.heartbeat.gpus or (not asked and status.heartbeat.ranks)))
+        or asked
+        or job.cluster.gpus
+    )
     with suppress(UsageError):
-        shape = {name: values[name] for name in SHAPE if values.get(name) and getattr(job.model, name)}
-        job = replace(job, model=replace(job.model, **shape, head_dim=job.model.head_dim * (job.trainer != "lm")))
-    job = replace(job, **{name: values[name] for name in ("seq_len", "global_batch") if name in values})
+        shape = {
+            name: values[name] for name in SHAPE if values.get(name) and getattr(job.model, name)
+        }
+        job = replace(
+            job,
+            model=replace(job.model, **shape, head_dim=job.model.head_dim * (job.trainer != "lm")),
+        )
+    job = replace(
+        job, **{name: values[name] for name in ("seq_len", "global_batch") if name in values}
+    )
     layout = Layout(**{name: values.get(name, usual) for name, usual in UNSPLIT.items()})
     dp = max(1, gpus // layout.parallel.replica_ranks)
-    micro_batch = values.get("micro_batch") or max(1, job.global_batch // dp // values.get("accumulation", 1))
-    return replace(job, cluster=replace(job.cluster, gpus=gpus)), layout._replace(dp=dp, micro_batch=micro_batch)
+    micro_batch = values.get("micro_batch") or max(
+        1, job.global_batch // dp // values.get("accumulation", 1)
+    )
+    return replace(job, cluster=replace(job.cluster, gpus=gpus)), layout._replace(
+        dp=dp, micro_batch=micro_batch
+    )
 
 
 def _predicted(job: Job, layout: Layout) -> dict[str, float]:
@@ -75,7 +96,9 @@ def _predicted(job: Job, layout: Layout) -> dict[str, float]:
         return {}
     return {
         "predicted_step_seconds": rounded(estimate(job, layout).step_seconds),
-        "predicted_memory_gb": rounded(sum(peak_memory(job, layout, ranks_of(job, layout)[:1])) / GB),
+        "predicted_memory_gb": rounded(
+            sum(peak_memory(job, layout, ranks_of(job, layout)[:1])) / GB
+        ),
     }
 
 
@@ -113,7 +136,9 @@ def _trial(status: Status, planned: Planned, warmup: int) -> Trial:
     """One that its time limit has stopped counts, with the steps that it took."""
     trial = Trial(status, *_as_run(status, planned))
     trial.measures = _predicted(trial.job, trial.layout)
-    if status.state == State.COMPLETED or (status.state == State.FAILED and status.reason == "time limit"):
+    if status.state == State.COMPLETED or (
+        status.state == State.FAILED and status.reason == "time limit"
+    ):
         try:
             _measure(trial, planned.keys.measured, warmup)
         except OrchError as error:
@@ -122,7 +147,9 @@ def _trial(status: Status, planned: Planned, warmup: int) -> Trial:
             trial.cause = f"time limit: {trial.cause}"
     else:
         message = next((line for line in (status.message or "").splitlines() if line.strip()), None)
-        trial.cause = ": ".join(filter(None, [status.reason, message and shorten(message, 300)])) or str(status.state)
+        trial.cause = ": ".join(
+            filter(None, [status.reason, message and shorten(message, 300)])
+        ) or str(status.state)
     return trial
 
 
@@ -150,21 +177,35 @@ class Results:
         def is_of_trial(override: str) -> bool:
             return key_of(override).lstrip("-") in of_trial
 
-        own = [_QUOTED_WORD.sub(r"=\1", one) for one in self.ranked[0].status.overrides if not is_of_trial(one)]
+        own = [
+            _QUOTED_WORD.sub(r"=\1", one)
+            for one in self.ranked[0].status.overrides
+            if not is_of_trial(one)
+        ]
         return own + list(filter(is_of_trial, self.planned.overrides))
 
     def records(self) -> list[dict[str, Any]]:
-        return [{"rank": None if one.cause else place, **one.record()} for place, one in enumerate(self.trials, 1)]
+        return [
+            {"rank": None if one.cause else place, **one.record()}
+            for place, one in enumerate(self.trials, 1)
+        ]
 
     def record(self) -> dict[str, Any]:
-        return {"parameters": self.planned.job.model.parameters, "trials": self.records(), "winner": self.winner}
+        return {
+            "parameters": self.planned.job.model.parameters,
+            "trials": self.records(),
+            "winner": self.winner,
+        }
 
     def to_csv(self) -> str:
         rows = self.records()
         return as_csv([Heading(name, "fact") for name in rows[0]], rows)
 
     def _row(self, place: int, trial: Trial) -> dict[str, Any]:
-        get, cells = trial.measures.get, layout_cells(trial.layout, [one.layout for one in self.ranked])
+        get, cells = (
+            trial.measures.get,
+            layout_cells(trial.layout, [one.layout for one in self.ranked]),
+        )
         return {"#": place, "sig": trial.status.sig + trial.status.marks, **cells} | {
             "step s (expected)": f"{figure(get('step_seconds'))} ({figure(get('predicted_step_seconds')) or '?'})",
             "GB (expected)": f"{figure(get('memory_gb')) or '?'} ({figure(get('predicted_memory_gb')) or '?'})",
@@ -179,7 +220,9 @@ class Results:
             lines += ["", table([self._row(place, one) for place, one in enumerate(ranked, 1)])]
         lines += stale_notes([one.status for one in ranked])
         if any(one.is_on_cpu for one in ranked):
-            lines.append("These ran on CPUs: memory is the process's, and the expectations and MFU are for GPUs.")
+            lines.append(
+                "These ran on CPUs: memory is the process's, and the expectations and MFU are for GPUs."
+            )
         if others := self.trials[len(ranked) :]:
             lines += ["", f"{count(len(others), 'trial')} without a result:"]
         for one in others:
@@ -187,13 +230,23 @@ class Results:
             lines.append(printable(f"  {one.status.sig}  {one.layout.describe()}: {why}"))
         if (winner := self.winner) is not None:
             so_far = " so far" * any(one.status.live for one in others)
-            words = ["orch", "launch", "--gpus", str(ranked[0].job.cluster.gpus), *["--"] * self.takes_flags, *winner]
+            words = [
+                "orch",
+                "launch",
+                "--gpus",
+                str(ranked[0].job.cluster.gpus),
+                *["--"] * self.takes_flags,
+                *winner,
+            ]
             lines += ["", f"The fastest{so_far}:", printable(f"  {shlex.join(words)}")]
         return "\n".join(lines)
 
 
 def plan_results(
-    grid: str, *, warmup: int = WARMUP_STEPS, project: Project | str | os.PathLike[str] | None = None
+    grid: str,
+    *,
+    warmup: int = WARMUP_STEPS,
+    project: Project | str | os.PathLike[str] | None = None,
 ) -> Results:
     """Rank the trials that `plan(write_grid=...)` wrote by their median step time, without the first `warmup` steps."""
     project, warmup = find_project(project), whole("warmup", warmup, 0)
@@ -202,5 +255,7 @@ def plan_results(
     if not (statuses := lookup.status(grid, project=project)):
         raise UsageError(f"The trials haven't been launched. Run: orch grid {shlex.quote(grid)}")
     trials = [_trial(status, planned, warmup) for status in statuses]
-    trials.sort(key=lambda one: (one.cause is not None, -one.measures.get("tokens_per_second_per_gpu", 0)))
+    trials.sort(
+        key=lambda one: (one.cause is not None, -one.measures.get("tokens_per_second_per_gpu", 0))
+    )
     return Results(planned, trials, project.takes_flags)

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ..config.layout import Parallel, Recompute
 from ..errors import UsageError
-from ..experiment.layout import Parallel, Recompute
 from ..recipes.lm.options import Shape
 from .constants import SIZES, SPEEDS, Sizes, Speeds
 from .estimates import Estimate, estimate
@@ -43,13 +43,25 @@ class Space:
 
 def _divisors(number: int, most: float = math.inf) -> list[int]:
     small = [one for one in range(1, math.isqrt(number) + 1) if number % one == 0]
-    return [one for one in sorted({*small, *(number // one for one in small)}) if one <= max(1, most)]
+    return [
+        one for one in sorted({*small, *(number // one for one in small)}) if one <= max(1, most)
+    ]
 
 
 def shape_of(model: Model, seq_len: int) -> Shape:
     """For a model that the `lm` recipe can build."""
-    sizes = {"dim": model.hidden, "layers": model.layers, "heads": model.heads, "kv_heads": model.kv_heads}
-    sizes |= {"hidden": model.ffn, "vocab": model.vocab, "experts": model.experts, "context": seq_len}
+    sizes = {
+        "dim": model.hidden,
+        "layers": model.layers,
+        "heads": model.heads,
+        "kv_heads": model.kv_heads,
+    }
+    sizes |= {
+        "hidden": model.ffn,
+        "vocab": model.vocab,
+        "experts": model.experts,
+        "context": seq_len,
+    }
     return Shape(**sizes, active_experts=model.active_experts or 2)
 
 
@@ -57,8 +69,12 @@ def _model_problems(job: Job, degrees: Parallel) -> list[str]:
     model = job.model
     if job.trainer == "lm":
         return shape_of(model, job.seq_len).layout_problems(degrees)
-    problems = degrees.must_divide(model.heads, "heads", "tp") + degrees.must_divide(model.ffn, "ffn", "tp")
-    if degrees.tp % model.kv_heads:  # With more ranks than key-value heads, each gets a copy of one.
+    problems = degrees.must_divide(model.heads, "heads", "tp") + degrees.must_divide(
+        model.ffn, "ffn", "tp"
+    )
+    if (
+        degrees.tp % model.kv_heads
+    ):  # With more ranks than key-value heads, each gets a copy of one.
         problems += degrees.must_divide(model.kv_heads, "kv_heads", "tp")
     problems += degrees.must_divide(job.seq_len, "--seq-len", "cp")
     problems += degrees.must_divide(model.experts, "experts", "ep")
@@ -70,12 +86,18 @@ def _model_problems(job: Job, degrees: Parallel) -> list[str]:
 def problems_of(job: Job, space: Space, degrees: Parallel) -> list[str]:
     """Why these degrees are no layout, whatever the micro-batch."""
     gpus, total = job.cluster.gpus, degrees.replica_ranks * degrees.ep
-    if problems := degrees.must_divide(gpus, "--gpus", "tp", "pp", "cp", "ep") + _model_problems(job, degrees):
+    if problems := degrees.must_divide(gpus, "--gpus", "tp", "pp", "cp", "ep") + _model_problems(
+        job, degrees
+    ):
         return problems
     if not space.min_model_parallel <= total <= (space.max_model_parallel or total):
-        return [f"tp x pp x cp x ep = {total} is outside the bounds on model parallelism. Widen them."]
+        return [
+            f"tp x pp x cp x ep = {total} is outside the bounds on model parallelism. Widen them."
+        ]
     if job.global_batch % (dp := gpus // degrees.replica_ranks):
-        return [f"--global-batch={job.global_batch} doesn't divide among {dp} data-parallel ranks. Change it."]
+        return [
+            f"--global-batch={job.global_batch} doesn't divide among {dp} data-parallel ranks. Change it."
+        ]
     return []
 
 
@@ -84,7 +106,10 @@ def _degrees(job: Job, space: Space) -> Iterator[Parallel]:
     choices = (
         space.tp or _divisors(gpus, job.cluster.per_node),
         space.pp or _divisors(gpus, model.depth),
-        space.cp or [one for one in _divisors(gpus, job.seq_len / LEAST_CP_TOKENS) if job.seq_len % one == 0],
+        space.cp
+        or [
+            one for one in _divisors(gpus, job.seq_len / LEAST_CP_TOKENS) if job.seq_len % one == 0
+        ],
         space.ep or _divisors(math.gcd(gpus, model.experts or 1)),
     )
     if (combinations := math.prod(map(len, choices))) > MAX_LAYOUTS:
@@ -111,8 +136,14 @@ def _interleavings(job: Job, space: Space, layout: Layout) -> list[int]:
     most, parts = job.model.depth // layout.pp if layout.pp > 1 else 1, layout.micro_batches(job)
     if space.interleave:
         valid = (one for one in space.interleave if one <= most)
-        return [one for one in valid if not replace(layout.parallel, interleave=one).schedule_problems(parts)]
-    return [one for one in (1, 2, 3, 4, 6, 8) if one <= most and (one == 1 or parts % layout.pp == 0)]
+        return [
+            one
+            for one in valid
+            if not replace(layout.parallel, interleave=one).schedule_problems(parts)
+        ]
+    return [
+        one for one in (1, 2, 3, 4, 6, 8) if one <= most and (one == 1 or parts % layout.pp == 0)
+    ]
 
 
 def layouts_of(job: Job, space: Space) -> list[list[Layout]]:
@@ -121,13 +152,31 @@ def layouts_of(job: Job, space: Space) -> list[list[Layout]]:
     for degrees in _degrees(job, space):
         if problems_of(job, space, degrees):
             continue
-        base = Layout(degrees.tp, degrees.pp, degrees.cp, degrees.ep, job.cluster.gpus // degrees.replica_ranks)
-        distinct = {base._replace(sharding=one).zero(job): one for one in reversed(space.sharding or SHARDINGS)}
-        shardings = space.sharding if space.sharding and base.dp * base.cp > 1 else sorted(distinct.values())
+        base = Layout(
+            degrees.tp,
+            degrees.pp,
+            degrees.cp,
+            degrees.ep,
+            job.cluster.gpus // degrees.replica_ranks,
+        )
+        distinct = {
+            base._replace(sharding=one).zero(job): one
+            for one in reversed(space.sharding or SHARDINGS)
+        }
+        shardings = (
+            space.sharding
+            if space.sharding and base.dp * base.cp > 1
+            else sorted(distinct.values())
+        )
         for micro_batch in _micro_batches(job, space, degrees):
             interleavings = _interleavings(job, space, base._replace(micro_batch=micro_batch))
-            for sharding, recompute in itertools.product(shardings, space.recompute or RECOMPUTATIONS):
-                alike = [Layout(*base[:5], micro_batch, sharding, recompute, one) for one in interleavings]
+            for sharding, recompute in itertools.product(
+                shardings, space.recompute or RECOMPUTATIONS
+            ):
+                alike = [
+                    Layout(*base[:5], micro_batch, sharding, recompute, one)
+                    for one in interleavings
+                ]
                 found += [[one] for one in alike] if space.interleave else [alike]
         if len(found) > MAX_LAYOUTS:
             raise _too_many(len(found))
@@ -141,10 +190,14 @@ def why_none(job: Job, space: Space) -> list[str]:
         fewest = min(map(len, each))
         nearest = (problem for problems in each if len(problems) == fewest for problem in problems)
         return [problem.replace("parallel.", "") for problem in dict.fromkeys(nearest)][:4]
-    degrees = next(one for one, problems in zip(_degrees(job, space), each, strict=True) if not problems)
+    degrees = next(
+        one for one, problems in zip(_degrees(job, space), each, strict=True) if not problems
+    )
     share = job.global_batch * degrees.replica_ranks // job.cluster.gpus
     if not _micro_batches(job, space, degrees):
-        return [f"No --micro-batch divides a data-parallel rank's {share} samples. Change it, or --global-batch."]
+        return [
+            f"No --micro-batch divides a data-parallel rank's {share} samples. Change it, or --global-batch."
+        ]
     return [
         f"--interleave needs pp above 1, pp x interleave layers of the model's {job.model.depth}, and micro-batches "
         "in equal rounds of at least pp. Change it."
@@ -155,12 +208,16 @@ def left_out(job: Job, asked: Space, found: list[Estimate]) -> list[str]:
     """Why values that were asked for are in no layout, or have no effect."""
     notes = []
     for name in ("tp", "pp", "cp", "ep", "interleave", "micro_batch"):
-        for value in sorted({*(getattr(asked, name) or ())} - {getattr(one.layout, name) for one in found})[:MAX_NOTES]:
+        for value in sorted(
+            {*(getattr(asked, name) or ())} - {getattr(one.layout, name) for one in found}
+        )[:MAX_NOTES]:
             alone: dict[str, Any] = {name: [value]}
             notes.append(
                 f"No layout has --{name.replace('_', '-')} {value}: {why_none(job, replace(asked, **alone))[0]}"
             )
-    lowered = (one for one in found if one.layout.pp > 1 and SHARDINGS.index(one.layout.sharding) > 1)
+    lowered = (
+        one for one in found if one.layout.pp > 1 and SHARDINGS.index(one.layout.sharding) > 1
+    )
     if job.trainer == "generic" and any(lowered):
         notes.append(
             "With pp, zero2 and zero3 count as zero1: most pipelines keep weights and gradients whole in a step."
@@ -181,7 +238,10 @@ def _best_of(job: Job, alike: list[Layout], speeds: Speeds, sizes: Sizes) -> Est
 
 def rank(job: Job, space: Space, speeds: Speeds = SPEEDS, sizes: Sizes = SIZES) -> list[Estimate]:
     """Those that fit, fastest first, and then the others, nearest to fitting first."""
-    found, fused = [], replace(job, fused=True) if space.may_fuse and job.trainer == "generic" else None
+    found, fused = (
+        [],
+        replace(job, fused=True) if space.may_fuse and job.trainer == "generic" else None,
+    )
     for alike in layouts_of(job, space):
         found.append(_best_of(job, alike, speeds, sizes))
         if fused and not found[-1].fits and (leaner := _best_of(fused, alike, speeds, sizes)).fits:

@@ -48,7 +48,9 @@ class _Clock:
         self.job, self.layout, self.speeds = job, layout, speeds
         gpu = job.cluster.gpu
         self.rate = (
-            (gpu.sustained_tflops or 0.8 * gpu.tflops) * 1e12 / (FLOAT32_SLOWDOWN if job.precision == "fp32" else 1)
+            (gpu.sustained_tflops or 0.8 * gpu.tflops)
+            * 1e12
+            / (FLOAT32_SLOWDOWN if job.precision == "fp32" else 1)
         )
         self.bandwidth = gpu.memory_gb_per_s * 1e9
         self.inside = job.cluster.inside.gb_per_s * 1e9
@@ -61,7 +63,9 @@ class _Clock:
         """How many of a group share a node, if its members are `stride` ranks apart."""
         return min(ranks, max(1, self.job.cluster.per_node // stride))
 
-    def gather(self, size: float, ranks: int, stride: int, messages: float = 1, tree: bool = False) -> float:
+    def gather(
+        self, size: float, ranks: int, stride: int, messages: float = 1, tree: bool = False
+    ) -> float:
         """An all-gather or a reduce-scatter of `size` bytes in all, or with `tree`, half of an all-reduce.
 
         It takes a phase inside the nodes, and one between them, in which each member has a link of its own.
@@ -70,7 +74,10 @@ class _Clock:
         if together == ranks:
             return size * (ranks - 1) / ranks / self.inside
         hops = together + math.log2(ranks / together) if tree else ranks
-        near, far = (together - 1) / together / self.inside, (1 / together - 1 / ranks) / self.between
+        near, far = (
+            (together - 1) / together / self.inside,
+            (1 / together - 1 / ranks) / self.between,
+        )
         return size * (near + far) + messages * hops * HOP_SECONDS
 
     def exchange(self, size: float, ranks: int, stride: int) -> float:
@@ -84,15 +91,24 @@ class _Clock:
         hidden = min(communication, computation)
         return communication - hidden + EXPOSED * hidden
 
-    def _product(self, rows: float, inputs: float, outputs: float, matrices: float = 1, fp8: bool = False) -> float:
+    def _product(
+        self, rows: float, inputs: float, outputs: float, matrices: float = 1, fp8: bool = False
+    ) -> float:
         moved = self.size * (rows * (inputs + outputs) + matrices * inputs * outputs)
         arithmetic = 2 * rows * inputs * outputs / (self.rate * self.speeds.matmul)
-        return arithmetic / (1 + fp8) + moved / self.bandwidth  # What fp8 spares in traffic, its casts take.
+        return (
+            arithmetic / (1 + fp8) + moved / self.bandwidth
+        )  # What fp8 spares in traffic, its casts take.
 
     def _plain_attention(self) -> float:
         """Two products for each head and sample, with every score written out, and a softmax and dropout between."""
         job, model = self.job, self.job.model
-        heads = model.attentions * self.layout.micro_batch * model.heads / (self.layout.tp * self.layout.cp)
+        heads = (
+            model.attentions
+            * self.layout.micro_batch
+            * model.heads
+            / (self.layout.tp * self.layout.cp)
+        )
         softmax = 4 * self.size * job.seq_len**2 / self.bandwidth
         return heads * (2 * self._product(job.seq_len, model.head_dim, job.seq_len) + softmax)
 
@@ -106,10 +122,14 @@ class _Clock:
         up = self._product(rows, hidden, (1 + model.gated) * model.ffn / tp, matrices, fp8)
         products = into + out + up + self._product(rows, model.ffn / tp, hidden, matrices, fp8)
         every_second = into * keys / (queries + 2 * keys) + out + model.gated * up / 2
-        attention = tokens * model.attention_flops(job.seq_len) / tp / (self.rate * self.speeds.attention)
+        attention = (
+            tokens * model.attention_flops(job.seq_len) / tp / (self.rate * self.speeds.attention)
+        )
         if not job.flash_attention:
             attention = self._plain_attention()
-        elementwise = tokens * saved_by_layer(job, layout).none * self.speeds.passes / self.bandwidth
+        elementwise = (
+            tokens * saved_by_layer(job, layout).none * self.speeds.passes / self.bandwidth
+        )
         again, partly = layout.recompute == "full", layout.recompute != "none"
         # Flash attention's backward pass takes 2.5 times its forward, since it computes the scores again.
         on_gpu = (
@@ -118,12 +138,25 @@ class _Clock:
             + elementwise * (1 + partly / 3)
         )
         on_gpu += every_second * (layout.recompute == "selective")
-        collectives = 8 * (tp > 1) + 8 * (layout.cp > 1) + 6 * (layout.ep > 1) + (0, 0, 1, 3)[layout.zero(job)]
+        collectives = (
+            8 * (tp > 1)
+            + 8 * (layout.cp > 1)
+            + 6 * (layout.ep > 1)
+            + (0, 0, 1, 3)[layout.zero(job)]
+        )
         on_host = (HOST_SECONDS + collectives * LAUNCH_SECONDS) * (1 + partly / 3)
         passes, stream = 2 + again, self.size * tokens * hidden
-        gathered = 0.5 if fp8 else 1  # What is gathered for a product travels in fp8, and what is summed doesn't.
+        gathered = (
+            0.5 if fp8 else 1
+        )  # What is gathered for a product travels in fp8, and what is summed doesn't.
         of_tp = (1 + gathered) * (2 + partly) * (1 + model.attentions) * self.gather(stream, tp, 1)
-        heads = self.size * tokens * 2 * (queries + max(keys, layout.cp * model.head_dim)) * model.attentions
+        heads = (
+            self.size
+            * tokens
+            * 2
+            * (queries + max(keys, layout.cp * model.head_dim))
+            * model.attentions
+        )
         of_cp = passes * self.exchange(heads, layout.cp, tp * layout.ep)
         of_ep = 2 * passes * self.exchange(stream * model.active_experts, layout.ep, tp)
         return _Work(max(on_gpu, on_host - of_tp - of_cp - of_ep), of_tp, of_cp, of_ep)
@@ -132,7 +165,10 @@ class _Clock:
         model = self.job.model
         logits = model.vocab / self.layout.tp
         product = self._product(self.tokens, model.hidden, logits)
-        return product * (1 + self.backward + self.job.paired) + self.tokens * logits * LOGIT_TRAFFIC / self.bandwidth
+        return (
+            product * (1 + self.backward + self.job.paired)
+            + self.tokens * logits * LOGIT_TRAFFIC / self.bandwidth
+        )
 
     def passing_on(self) -> float:
         """A micro-batch's activations to the next stage, and their gradients back, for each of a rank's stages."""
@@ -154,13 +190,21 @@ class _Clock:
 
         def gather(size: float) -> float:
             dense = self.gather(size * rank.dense, ranks, layout.tp, messages, not zero)
-            experts = self.gather(size * rank.experts, ranks // layout.ep, layout.tp * layout.ep, rank.layers, not zero)
+            experts = self.gather(
+                size * rank.experts,
+                ranks // layout.ep,
+                layout.tp * layout.ep,
+                rank.layers,
+                not zero,
+            )
             return dense + experts * bool(rank.experts)
 
         reduce, forward, backward = gather(4 * trained), micro_batch / 3, micro_batch * 2 / 3
         if zero == 3:
             weights = gather(self.size)
-            return parts * (self.overlapped(weights, forward) + self.overlapped(weights + reduce, backward))
+            return parts * (
+                self.overlapped(weights, forward) + self.overlapped(weights + reduce, backward)
+            )
         if zero == 0:
             return self.overlapped(2 * reduce, backward)
         reductions = parts if zero == 2 else 1

@@ -65,7 +65,11 @@ class ProjectIdentity:
 
     def __post_init__(self) -> None:
         if not self.name:
-            folder = "built-in" if self.builtin else re.sub(r"[^\w.]+", "-", os.path.basename(self.root), flags=re.A)
+            folder = (
+                "built-in"
+                if self.builtin
+                else re.sub(r"[^\w.]+", "-", os.path.basename(self.root), flags=re.A)
+            )
             source = " ".join([*(self.ids or ["" if self.builtin else self.root]), *self.packages])
             self.name = f"{folder.strip('.-')[:40] or 'project'}-{hashlib.sha256(os.fsencode(source)).hexdigest()[:8]}"
 
@@ -76,7 +80,11 @@ class ProjectIdentity:
     def __str__(self) -> str:
         if self.builtin:
             return "the built-in project"
-        return f"the Dora package {self.packages[-1]} in {self.root}" if self.packages else f"the project {self.root}"
+        return (
+            f"the Dora package {self.packages[-1]} in {self.root}"
+            if self.packages
+            else f"the project {self.root}"
+        )
 
     def is_confirmed(self) -> bool:
         """Whether the user says that this record is that of the present project."""
@@ -90,9 +98,13 @@ class ProjectIdentity:
             return False
         if _overlap(self.ids, here.ids) or (self.builtin and here.builtin):
             return True
-        if self.store is not None and self.store == here.store:  # The folder was moved or copied with its project.
+        if (
+            self.store is not None and self.store == here.store
+        ):  # The folder was moved or copied with its project.
             return True
-        is_known_checkout = any(self.checkouts.get(root) == inode for root, inode in here.checkouts.items())
+        is_known_checkout = any(
+            self.checkouts.get(root) == inode for root, inode in here.checkouts.items()
+        )
         return is_known_checkout and not _conflict(self.ids, here.ids)
 
     def _shares_history(self, here: "ProjectIdentity") -> bool:
@@ -104,7 +116,9 @@ class ProjectIdentity:
 
     def _has_moved_to(self, here: "ProjectIdentity") -> bool:
         """Whether a checkout is gone, and `here` has its inode or its name."""
-        if here.ids and not self.ids:  # As after `orch init`, whose folder may well get a deleted one's inode.
+        if (
+            here.ids and not self.ids
+        ):  # As after `orch init`, whose folder may well get a deleted one's inode.
             return False
         inode, name = here.checkouts.get(here.root), os.path.basename(here.root)
         return any(
@@ -133,7 +147,9 @@ class ProjectIdentity:
 
     def joined(self, here: "ProjectIdentity") -> "ProjectIdentity":
         """This record, with what `here` adds to it."""
-        earlier = [(root, inode) for root, inode in self.checkouts.items() if root not in here.checkouts]
+        earlier = [
+            (root, inode) for root, inode in self.checkouts.items() if root not in here.checkouts
+        ]
         return dataclasses.replace(
             self,
             checkouts=dict([*earlier, *here.checkouts.items()][-MAX_CHECKOUTS:]),

@@ -25,8 +25,19 @@ class DPOSolver(ReferenceTuner):
 
     def step(self, batch: dict[str, torch.Tensor]) -> Step:
         reference = self.with_reference(lambda model: token_losses(model, batch).sum(1))
-        chosen, rejected = (self.options.beta * (reference - token_losses(self.model, batch).sum(1))).chunk(2)
+        chosen, rejected = (
+            self.options.beta * (reference - token_losses(self.model, batch).sum(1))
+        ).chunk(2)
         margins, doubt = chosen - rejected, self.options.label_smoothing
         losses = -(1 - doubt) * logsigmoid(margins) - doubt * logsigmoid(-margins)
-        metrics = {"margin": margins, "accuracy": margins > 0, "chosen_reward": chosen, "rejected_reward": rejected}
-        return Step(losses.sum(), len(margins), {name: values.float().mean() for name, values in metrics.items()})
+        metrics = {
+            "margin": margins,
+            "accuracy": margins > 0,
+            "chosen_reward": chosen,
+            "rejected_reward": rejected,
+        }
+        return Step(
+            losses.sum(),
+            len(margins),
+            {name: values.float().mean() for name, values in metrics.items()},
+        )

@@ -42,7 +42,9 @@ class Audience:
         widest = stat.S_IMODE(status.st_mode) if mode is None else mode
         mode = widest & ~0o007
         if self.group is not None and self.group != status.st_gid:
-            mode = mode & ~0o070 | (widest & 0o007) << 3  # The group's members counted as others so far.
+            mode = (
+                mode & ~0o070 | (widest & 0o007) << 3
+            )  # The group's members counted as others so far.
             with suppress(OSError):
                 os.chown(path, -1, self.group)
         if os.stat(path).st_gid != self.group:
@@ -70,7 +72,9 @@ class Audience:
         self.limit(path)
         mode = path.stat().st_mode
         entries = [(_OWNER_TAG, 0o7), (_GROUP_TAG, mode >> 3 & 0o7), (_OTHERS_TAG, 0)]
-        acl = _ACL_VERSION + b"".join(_ACL_ENTRY.pack(tag, rights, _NO_ID) for tag, rights in entries)
+        acl = _ACL_VERSION + b"".join(
+            _ACL_ENTRY.pack(tag, rights, _NO_ID) for tag, rights in entries
+        )
         if _HAS_ACLS and stat.S_ISDIR(mode):
             with suppress(OSError):  # Without ACLs, the folder alone keeps others out.
                 os.setxattr(path, _DEFAULT_ACL, acl)
@@ -106,9 +110,16 @@ def own_audience(path: Path | str) -> Audience:
         return NOBODY
     # With an ACL, the mode's bits for the group are only the most that its entries can give.
     acl = _acl_of(path)
-    if any(tag in (_USER_TAG, _GROUP_TAG, _NAMED_GROUP_TAG) and not rights & right for tag, rights, _ in acl):
-        is_denial = status.st_mode & right or any(tag == _USER_TAG and not rights & right for tag, rights, _ in acl)
-        groups = [number for tag, rights, number in acl if tag == _NAMED_GROUP_TAG and rights & right]
+    if any(
+        tag in (_USER_TAG, _GROUP_TAG, _NAMED_GROUP_TAG) and not rights & right
+        for tag, rights, _ in acl
+    ):
+        is_denial = status.st_mode & right or any(
+            tag == _USER_TAG and not rights & right for tag, rights, _ in acl
+        )
+        groups = [
+            number for tag, rights, number in acl if tag == _NAMED_GROUP_TAG and rights & right
+        ]
         return Audience(group=groups[0]) if groups and not is_denial else NOBODY
     return EVERYONE if status.st_mode & right else Audience(group=status.st_gid)
 

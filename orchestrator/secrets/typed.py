@@ -3,7 +3,14 @@
 import functools
 import re
 
-from .variables import MIN_CREDENTIAL_CHARS, TOKEN_FORMATS, URL_PASSWORD, has_other_meaning, is_credential, looks_random
+from .variables import (
+    MIN_CREDENTIAL_CHARS,
+    TOKEN_FORMATS,
+    URL_PASSWORD,
+    has_other_meaning,
+    is_credential,
+    looks_random,
+)
 
 _WORDS = (b"key", b"token", b"secret", b"passw", b"bearer", b"wandb login")
 _NAME_TO_VALUE = (
@@ -18,13 +25,17 @@ _VALUE = (
 _NAME_BEFORE = re.compile(rb"\w*\Z")
 _LONGEST_NAME = 60
 _SHORTEST_TOKEN = 14
-_PLACEHOLDER = re.compile(r"(?i)(your.?|my.?)?(pass(wd|word)?|secret|token|api.?key)|changeme|.*[${}<>*%].*|x+")
+_PLACEHOLDER = re.compile(
+    r"(?i)(your.?|my.?)?(pass(wd|word)?|secret|token|api.?key)|changeme|.*[${}<>*%].*|x+"
+)
 
 
 def _assignment(word: bytes) -> re.Pattern[bytes]:
     """It never backtracks and passes over short values, since a project may hold 100 MB of text about keys."""
     shortest = MIN_CREDENTIAL_CHARS if word == b"passw" else _SHORTEST_TOKEN
-    return re.compile(word + rb"\w{0,20}+(?P<link>" + b"|".join(_NAME_TO_VALUE) + b")" + _VALUE % shortest)
+    return re.compile(
+        word + rb"\w{0,20}+(?P<link>" + b"|".join(_NAME_TO_VALUE) + b")" + _VALUE % shortest
+    )
 
 
 @functools.cache
@@ -36,7 +47,11 @@ def _patterns() -> tuple[list[re.Pattern[bytes]], list[re.Pattern[bytes]]]:
 
 def _is_password(match: re.Match[bytes], value: str) -> bool:
     """It can be any word. Two of these signs tell it from a variable's name, an item of a list and prose."""
-    signs = (match["link"].strip().endswith((b":", b"=")), match["quote"], re.search(r"[\d!#@]", value))
+    signs = (
+        match["link"].strip().endswith((b":", b"=")),
+        match["quote"],
+        re.search(r"[\d!#@]", value),
+    )
     return sum(map(bool, signs)) >= 2 and not _PLACEHOLDER.fullmatch(value)
 
 
@@ -57,7 +72,10 @@ def has_typed_credential(content: bytes) -> bool:
     """Whether a text has a token of a known format, a URL with a password, or an assignment like `api_key = "..."`."""
     formats, assignments = _patterns()
     for pattern in formats:
-        if any(not content[match.start() - 1 : match.start()].isalnum() for match in pattern.finditer(content)):
+        if any(
+            not content[match.start() - 1 : match.start()].isalnum()
+            for match in pattern.finditer(content)
+        ):
             return True
     for password in re.findall(URL_PASSWORD.encode(), content):
         if not _PLACEHOLDER.fullmatch(password.decode("latin-1")):

@@ -33,25 +33,29 @@ _IN_A_TEXT = (
     r"(?i)(^|[\s;&])(password|pwd|AccountKey|SharedAccessKey|sig)=[^\s;&$]{6}"  # A connection string.
     r"|\bBearer( |%20)[\w.~+/-]{16}"
 )
-_KEY_FILE = r"""(?i)["'][\w-]*(private_key|api_?key|secret|password|access_token)["']\s*:\s*["'][^"']{6}"""
+_KEY_FILE = (
+    r"""(?i)["'][\w-]*(private_key|api_?key|secret|password|access_token)["']\s*:\s*["'][^"']{6}"""
+)
 
 _SURELY_CREDENTIAL = (
     r"(SECRET|PASSWORD|PASSWD|PASSPHRASE|API_?KEY)(_|\d|$)"
     r"|(TOKEN|(^|_|ACCESS|PRIVATE|SECRET|AUTH)KEY|CREDENTIALS?|(^|_|SSH)(PASS|PWD|AUTH|JWT)|_PW)_?\d*$"
 )
-_MAYBE_CREDENTIAL = r"(TOKEN|KEY|CREDENTIALS?|WEBHOOK|COOKIE|(^|_)(PASS|PWD|AUTH|AUTHORIZATION|JWT|PAT))\d*(_|$)"
+_MAYBE_CREDENTIAL = (
+    r"(TOKEN|KEY|CREDENTIALS?|WEBHOOK|COOKIE|(^|_)(PASS|PWD|AUTH|AUTHORIZATION|JWT|PAT))\d*(_|$)"
+)
 _OTHER_MEANING = (
     r"(^|_)(PAD|BOS|EOS|UNK|SEP|CLS|MASK|STOP|START|END|IMAGE|SPECIAL|THINK|MAX|MIN|NUM|N|TOTAL|PER)_TOKEN$"
     r"|(^|_)(SORT|METRIC|TEXT|LABEL|INPUT|OUTPUT|TARGET|PROMPT|COLUMN|CACHE|DATA|DATASET|SPLIT|IMAGE|MODEL|CONFIG"
     r"|RUN|GROUP|OBJECT|S3|CKPT|CHECKPOINT)_KEY$|(^|_)(FIRST|SECOND|LAST|FORWARD|BACKWARD|NUM)_PASS$"
     r"|_(HEADER|LENGTH|TIME|TIMEOUT|BACKEND|METHOD|REGION|ENV|VAR|FIELD|PROMPT)$"
 )
-_KEY_OF_A_MAPPING = r"(?!.*(API|ACCESS|AUTH_?KEY|PRIVATE|SECRET|MASTER|SIGN|CRYPT|PASS))(.*_)?(KEY|AUTH)(_?\d+)?"
+_KEY_OF_A_MAPPING = (
+    r"(?!.*(API|ACCESS|AUTH_?KEY|PRIVATE|SECRET|MASTER|SIGN|CRYPT|PASS))(.*_)?(KEY|AUTH)(_?\d+)?"
+)
 _WORDS = r"[a-z]{1,14}([_./][a-z]{1,14}){,3}"
 """With a name that says no more than KEY, a value such as `val_loss` is no credential."""
-_NO_CREDENTIAL = (
-    r"(^|_)(DIR|FOLDER|PATH|FILE|SOCK|NAME|USER(NAME)?|MODE|TYPE|PUBLIC_KEY)$|^(PWD|OLDPWD|GPG_KEY|STARSHIP_.*)$"
-)
+_NO_CREDENTIAL = r"(^|_)(DIR|FOLDER|PATH|FILE|SOCK|NAME|USER(NAME)?|MODE|TYPE|PUBLIC_KEY)$|^(PWD|OLDPWD|GPG_KEY|STARSHIP_.*)$"
 _SETTING = (
     r"^(ORCH|SLURM|SBATCH)_|(^|_)(ROOT|HOME|CACHE|PARTITION|ACCOUNT|QOS|CONSTRAINT|CLUSTER|REGION|ENTITY|PROJECT|GROUP"
     r"|EXPERIMENT|MODEL|TOKENIZER|DATASET|REPO|REVISION|VERSION|LEVEL|DEVICES|CONF|CONFIG|BACKEND|TAG|LABEL|RUN|COMMIT"
@@ -70,7 +74,9 @@ def looks_random(value: str) -> bool:
         has_digits = re.search(r"[A-Za-z]\d|\d[A-Za-z]", piece)
         switches = len(re.findall(r"[a-z](?=[A-Z\d])|[A-Z](?=\d)|\d(?=[A-Za-z])", piece))
         has_both_cases = piece not in (piece.lower(), piece.upper())
-        if has_digits and (len(piece) >= 16 or (switches >= 3 and (has_both_cases or len(piece) >= 12))):
+        if has_digits and (
+            len(piece) >= 16 or (switches >= 3 and (has_both_cases or len(piece) >= 12))
+        ):
             return True
         if len(piece) >= 16 and switches >= len(piece) / 5:
             return True
@@ -81,7 +87,9 @@ def _is_path(value: str) -> bool:
     """A key in base64 can start with a slash too."""
     if re.fullmatch(r"(~|\.\.?)/\S*|[\w./-]+\.(json|pem|key|txt|ya?ml)", value):
         return True
-    return value.startswith("/") and (os.path.exists(value) or bool(re.fullmatch(r"(/[a-z0-9_.-]+){2,}/?", value)))
+    return value.startswith("/") and (
+        os.path.exists(value) or bool(re.fullmatch(r"(/[a-z0-9_.-]+){2,}/?", value))
+    )
 
 
 def _shows_a_credential(value: str) -> bool:
@@ -109,7 +117,9 @@ def is_credential(name: str, value: str) -> bool:
         return False
     if _shows_a_credential(value):
         return True
-    if not re.search(r"TOKEN|KEY|SECRET|PASS|CREDENTIAL|WEBHOOK|COOKIE|.PWD|_PW|AUTH|JWT|PAT(_|$)", name):
+    if not re.search(
+        r"TOKEN|KEY|SECRET|PASS|CREDENTIAL|WEBHOOK|COOKIE|.PWD|_PW|AUTH|JWT|PAT(_|$)", name
+    ):
         return False
     if value.upper() in name or re.fullmatch(_NO_VALUE, value.lower()):  # DB_PASSWORD=password
         return False
@@ -119,7 +129,9 @@ def is_credential(name: str, value: str) -> bool:
         return False
     if re.search(_SURELY_CREDENTIAL, name) and not has_other_meaning(name):
         return not re.fullmatch(r"<.*>|\[[A-Z]+\]", value)  # A tokenizer's, or a placeholder.
-    return bool(re.search(f"{_MAYBE_CREDENTIAL}|{_SURELY_CREDENTIAL}", name)) and looks_random(value)
+    return bool(re.search(f"{_MAYBE_CREDENTIAL}|{_SURELY_CREDENTIAL}", name)) and looks_random(
+        value
+    )
 
 
 def may_be_secret(name: str, value: str) -> bool:

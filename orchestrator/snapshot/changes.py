@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from .. import records
 from ..experiment.attempt import Variable
-from ..experiment.paths import data_path
+from ..project.paths import data_path
+from ..util import records
 from . import fingerprints
 from .data import Data
 from .fingerprints import digest, meaning
@@ -44,7 +44,9 @@ class AtHand:
                 self._code[name, recorded] = None
             else:
                 is_untouched = recorded.startswith(digest(source))
-                self._code[name, recorded] = meaning(recorded if is_untouched else fingerprints.of_code(source))
+                self._code[name, recorded] = meaning(
+                    recorded if is_untouched else fingerprints.of_code(source)
+                )
         return self._code[name, recorded]
 
     def _data_now(self, name: str, recorded: str) -> str | None:
@@ -60,7 +62,9 @@ class AtHand:
         for name, recorded in inputs.code.items():
             now = self._code_now(name, recorded)
             if now != meaning(recorded):
-                yield Change(CODE, name, now or "", f"{name} has changed" if now else f"{name} is gone")
+                yield Change(
+                    CODE, name, now or "", f"{name} has changed" if now else f"{name} is gone"
+                )
 
     def data_changes(self, inputs: Inputs) -> Iterator[Change]:
         """Data that can't be seen from here, as on a node's own disk, is not known to differ."""
@@ -70,12 +74,18 @@ class AtHand:
                 yield Change(DATA, name, now, f"the data in {name} has changed")
 
 
-def variable_changes(inputs: Inputs, others: Mapping[str, Variable] | None = None) -> Iterator[Change]:
+def variable_changes(
+    inputs: Inputs, others: Mapping[str, Variable] | None = None
+) -> Iterator[Change]:
     """Against this process's environment, or else `others`. An unset variable without a default tells nothing."""
     for name, recorded in inputs.variables.items():
         if others is not None:
             now = others[name]["value"] if name in others else None
         else:
-            now = (fingerprints.of_variable(name) or recorded["default"]) if fingerprints.counts(name) else None
+            now = (
+                (fingerprints.of_variable(name) or recorded["default"])
+                if fingerprints.counts(name)
+                else None
+            )
         if now and now != recorded["value"]:
             yield Change(VARIABLE, name, now, f"${name} has another value")

@@ -29,7 +29,11 @@ def budget_for_each(paths: int) -> int:
 
 
 def _evenly(files: list[str], most: int) -> list[str]:
-    return files if len(files) <= most else [files[number * len(files) // most] for number in range(most)]
+    return (
+        files
+        if len(files) <= most
+        else [files[number * len(files) // most] for number in range(most)]
+    )
 
 
 def _files_under(top: str, store: Path) -> list[str]:
@@ -50,7 +54,11 @@ def _files_under(top: str, store: Path) -> list[str]:
 def _read(path: str, size: int, allowance: int) -> str:
     content = hashlib.sha256()
     block = size if size <= allowance else allowance // BLOCKS
-    starts = [0] if size <= allowance else [(size - block) * number // (BLOCKS - 1) for number in range(BLOCKS)]
+    starts = (
+        [0]
+        if size <= allowance
+        else [(size - block) * number // (BLOCKS - 1) for number in range(BLOCKS)]
+    )
     with open(path, "rb") as file:
         for start in starts:
             file.seek(start)
@@ -79,19 +87,26 @@ class Data:
         sample = {}
         for file in _evenly(files, MAX_SIZES):
             with suppress(FileNotFoundError):
-                if stat.S_ISREG((status := os.stat(file)).st_mode):  # Reading a pipe would take from the job.
+                if stat.S_ISREG(
+                    (status := os.stat(file)).st_mode
+                ):  # Reading a pipe would take from the job.
                     sample[file] = status
         return cls([file[len(base) :] for file in files], sample) if sample else None
 
     def stamp(self) -> str:
         """While this is the same, nothing needs reading. A copy has another."""
-        dates = [(status.st_size, status.st_mtime_ns, status.st_ctime_ns) for status in self.sample.values()]
+        dates = [
+            (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+            for status in self.sample.values()
+        ]
         return digest(repr((self.names, dates)))
 
     def fingerprint(self, budget: int) -> str:
         """The stamp, then the bytes that may be read and a digest of the names, sizes and content."""
         contents, left = {}, budget
-        smallest_first = sorted(_evenly(list(self.sample), MAX_CONTENTS), key=lambda file: self.sample[file].st_size)
+        smallest_first = sorted(
+            _evenly(list(self.sample), MAX_CONTENTS), key=lambda file: self.sample[file].st_size
+        )
         for done, file in enumerate(smallest_first):
             size, allowance = self.sample[file].st_size, left // (len(smallest_first) - done)
             contents[file] = _read(file, size, allowance)
@@ -107,5 +122,12 @@ class Data:
 
     def is_untouched(self, since_ns: int) -> bool:
         """Whether those of its files that are older than this moment are still as they were listed."""
-        older = {file: status.st_mtime_ns for file, status in self.sample.items() if status.st_mtime_ns < since_ns}
-        return all(os.path.exists(file) and os.stat(file).st_mtime_ns == then for file, then in older.items())
+        older = {
+            file: status.st_mtime_ns
+            for file, status in self.sample.items()
+            if status.st_mtime_ns < since_ns
+        }
+        return all(
+            os.path.exists(file) and os.stat(file).st_mtime_ns == then
+            for file, then in older.items()
+        )

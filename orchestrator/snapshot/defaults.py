@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from ..config.overrides import key_of
 from ..experiment.config import leaves
-from ..experiment.overrides import key_of
 from ..experiment.xp import XP
 from .fingerprints import digest
 

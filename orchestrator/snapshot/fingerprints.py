@@ -9,14 +9,17 @@ from pathlib import Path
 from threading import current_thread, main_thread
 from typing import Any
 
-from .. import records
 from ..errors import RecordError
-from ..experiment import checkpoints, envfile
+from ..experiment import checkpoints
 from ..experiment.attempt import Variable
+from ..secrets import envfile
 from ..secrets.variables import URL_PASSWORD, is_credential
+from ..util import records
 
 _VARIABLE = re.compile(r"(?<!\\)\$\{ *oc\.env: *([\w.-]+) *(?:, *(\$\{|[^}]*))?")
-_REACHES_OUT = re.compile(rb"searchpath|^defaults:.*\$\{oc\.env|^ *- [\w/@. ]+: .*\$\{oc\.env", re.MULTILINE)
+_REACHES_OUT = re.compile(
+    rb"searchpath|^defaults:.*\$\{oc\.env|^ *- [\w/@. ]+: .*\$\{oc\.env", re.MULTILINE
+)
 
 
 def digest(content: bytes | str) -> str:
@@ -29,7 +32,11 @@ def _syntax(source: bytes) -> str:
     import warnings
 
     def is_docstring(node: Any) -> bool:
-        return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant) and isinstance(node.value.value, str)
+        return (
+            isinstance(node, ast.Expr)
+            and isinstance(node.value, ast.Constant)
+            and isinstance(node.value.value, str)
+        )
 
     def words(node: Any) -> Iterator[str]:
         if isinstance(node, ast.Constant):
@@ -49,7 +56,11 @@ def _syntax(source: bytes) -> str:
             yield ascii(node)
 
     # Python has said what it thinks of the file, or will. Another thread mustn't touch the filters, which all share.
-    with warnings.catch_warnings(action="ignore") if current_thread() is main_thread() else nullcontext():
+    with (
+        warnings.catch_warnings(action="ignore")
+        if current_thread() is main_thread()
+        else nullcontext()
+    ):
         return " ".join(words(ast.parse(source)))
 
 
@@ -74,7 +85,9 @@ def of_config_files(folders: Iterable[Path], store: Path) -> str | None:
     parts = []
     for top in folders:
         for folder, inner, names in os.walk(top, followlinks=True):
-            inner[:] = sorted(name for name in inner if name[0] != "." and Path(folder, name) != store)
+            inner[:] = sorted(
+                name for name in inner if name[0] != "." and Path(folder, name) != store
+            )
             for name in sorted(name for name in names if name.endswith(".yaml")):
                 with suppress(OSError):
                     text = records.read_bytes(f"{folder}/{name}")

@@ -10,15 +10,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, TypedDict
 
-from .. import records
+from ..config.drift import Drift, describe
 from ..errors import RecordError
 from ..experiment.attempt import TRAIN, Attempt, Variable
 from ..experiment.checkpoints import list_checkpoints
 from ..experiment.config import Config, leaves
-from ..experiment.drift import Drift, describe
-from ..experiment.project import Project, builtin_root
 from ..experiment.xp import XP
+from ..project.project import Project, builtin_root
 from ..text import shorten
+from ..util import records
 from .fingerprints import digest, of_config_files
 
 INPUTS = "inputs.json"
@@ -141,7 +141,12 @@ def keep(xp: XP, changes: Iterable[Change]) -> None:
 
 def drift_changes(drift: Drift) -> list[Change]:
     return [
-        Change(DEFAULT, key, digest(ascii(values["new"])), shorten(f"the default of {describe({key: values})}", 200))
+        Change(
+            DEFAULT,
+            key,
+            digest(ascii(values["new"])),
+            shorten(f"the default of {describe({key: values})}", 200),
+        )
         for key, values in drift.items()
         if "cause" not in values
     ]
@@ -151,7 +156,12 @@ def added_keys(before: Config, now: Config, drift: Drift) -> list[Change]:
     """Those that come with another option of a group, or with a mapping in place of a value, are part of that drift."""
     had, drifted = dict(leaves(before)), tuple(f"{key.replace('/', '.')}." for key in drift)
     return [
-        Change(KEY, key, digest(ascii(value)), f"{key}={shorten(repr(value), 60)} is new among the defaults")
+        Change(
+            KEY,
+            key,
+            digest(ascii(value)),
+            f"{key}={shorten(repr(value), 60)} is new among the defaults",
+        )
         for key, value in leaves(now)
         if key not in had and not f"{key}.".startswith(drifted)
     ]
@@ -169,10 +179,14 @@ def _files_like_checkpoints(xp: XP) -> Iterator[Path]:
         folder = Path(top).relative_to(xp.folder)
         is_deep = len(folder.parts) >= _MAX_DEPTH
         folders[:] = (
-            [] if is_deep else sorted(name for name in folders if name[0] != "." and name not in _ORCHS_FOLDERS)
+            []
+            if is_deep
+            else sorted(name for name in folders if name[0] != "." and name not in _ORCHS_FOLDERS)
         )
         for name in sorted(names):
-            if _SAVED_STATE.search(str(folder / name)) and not name.endswith((".log", ".yaml", ".py")):
+            if _SAVED_STATE.search(str(folder / name)) and not name.endswith(
+                (".log", ".yaml", ".py")
+            ):
                 yield Path(top, name)
 
 
@@ -188,6 +202,6 @@ def saved_state(xp: XP, has_main: bool) -> list[Path]:
 
 def made_nothing(attempt: Attempt) -> bool:
     with suppress(RecordError):
-        inputs = read_inputs(attempt.folder) if attempt.request.kind == TRAIN else None
+        inputs = read_inputs(attempt.folder) if attempt.spec.kind == TRAIN else None
         return inputs is not None and inputs.made_nothing
     return False

@@ -3,10 +3,10 @@
 import re
 from pathlib import Path
 
-from .. import records
 from ..experiment.config import Config
 from ..experiment.store import Store
 from ..experiment.xp import XP
+from ..util import records
 from .fingerprints import digest, of_checkpoint
 
 KEYS = ("continue_from", "resume_from")
@@ -14,7 +14,11 @@ KEYS = ("continue_from", "resume_from")
 
 def parent_source(source: Path, child: XP) -> str:
     """For `Parent.source`."""
-    return str(source.relative_to(child.folder.parent) if source.is_relative_to(child.folder.parent) else source)
+    return str(
+        source.relative_to(child.folder.parent)
+        if source.is_relative_to(child.folder.parent)
+        else source
+    )
 
 
 def parent_xp(source: Path) -> XP:
@@ -30,7 +34,8 @@ def parent_of_main(config: Config, store: Store) -> tuple[str, XP] | None:
     """
     for key in KEYS:
         named = re.fullmatch(
-            rf"(?://sig/|{re.escape(str(store.folder))}/xps/)?([0-9a-f]{{8,40}})/?", str(config.get(key))
+            rf"(?://sig/|{re.escape(str(store.folder))}/xps/)?([0-9a-f]{{8,40}})/?",
+            str(config.get(key)),
         )
         if named:
             return key, store.xp(named[1])

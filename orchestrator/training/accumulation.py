@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from ..errors import UsageError
+from .control_group import ControlGroup
 from .metrics import plain, require_number
-from .team import Team
 
 if TYPE_CHECKING:
     from .solver import Solver
@@ -28,13 +28,17 @@ class Gathered:
 
     def __init__(self, function: Callable[..., Any], *columns: Any) -> None:
         if not (callable(function) and columns):
-            raise UsageError("Gathered takes a function and then its columns, as in Gathered(f1, predicted, targets).")
+            raise UsageError(
+                "Gathered takes a function and then its columns, as in Gathered(f1, predicted, targets)."
+            )
         self.function, self.columns = function, columns
 
 
 def on_host(rows: Any) -> Any:
     if isinstance(rows, torch.Tensor):
-        rows = rows.detach().to("cpu", copy=True)  # A view would keep, and send, all that it is a view of.
+        rows = rows.detach().to(
+            "cpu", copy=True
+        )  # A view would keep, and send, all that it is a view of.
         return rows.float() if rows.dtype == torch.bfloat16 else rows  # NumPy has no such type.
     return [on_host(row) for row in rows] if isinstance(rows, list | tuple) else rows
 
@@ -57,7 +61,9 @@ def concatenate(parts: Sequence[Any]) -> Any:
 
 def _is_a(value: Any, *kinds: str) -> bool:
     library = sys.modules.get("torchmetrics")
-    return library is not None and isinstance(value, tuple(getattr(library, kind) for kind in kinds))
+    return library is not None and isinstance(
+        value, tuple(getattr(library, kind) for kind in kinds)
+    )
 
 
 def _modules(value: Any, path: str) -> Iterator[tuple[str, nn.Module]]:
@@ -66,7 +72,11 @@ def _modules(value: Any, path: str) -> Iterator[tuple[str, nn.Module]]:
     elif isinstance(value, dict | list | tuple):
         members = value.items() if isinstance(value, dict) else enumerate(value[:100])
         for key, member in members:
-            yield from member.named_modules(prefix=f"{path}.{key}") if isinstance(member, nn.Module) else ()
+            yield from (
+                member.named_modules(prefix=f"{path}.{key}")
+                if isinstance(member, nn.Module)
+                else ()
+            )
 
 
 def _state_of(metric: Any) -> dict[str, Any]:
@@ -86,7 +96,9 @@ class MetricObjects:
         self.all: dict[str, Any] = {}
         for name, value in vars(solver).items() if "torchmetrics" in sys.modules else ():
             found = {
-                path: module for path, module in _modules(value, name) if _is_a(module, "Metric", "MetricCollection")
+                path: module
+                for path, module in _modules(value, name)
+                if _is_a(module, "Metric", "MetricCollection")
             }
             self.all |= {path: module.to(solver.device) for path, module in found.items()}
         self.single = {path: metric for path, metric in self.all.items() if _is_a(metric, "Metric")}
@@ -127,7 +139,7 @@ class MetricObjects:
                     metric._reduce_states(earlier)
 
     @contextmanager
-    def syncing_over(self, team: Team) -> Iterator[None]:
+    def syncing_over(self, team: ControlGroup) -> Iterator[None]:
         """torchmetrics' own way aborts the process if a rank has seen no sample, since its empty state has no type."""
 
         def gather(state: torch.Tensor, group: Any = None) -> list[torch.Tensor]:
@@ -145,7 +157,9 @@ class MetricObjects:
 
     @contextmanager
     def untouched(self) -> Iterator[None]:
-        before = [(vars(metric), vars(metric) | _state_of(metric)) for metric in self.single.values()]
+        before = [
+            (vars(metric), vars(metric) | _state_of(metric)) for metric in self.single.values()
+        ]
         try:
             yield
         finally:
@@ -161,7 +175,9 @@ class MetricObjects:
             yield
         finally:
             unused = {path for path, metric in self.single.items() if not metric.update_called}
-            inside_kept = {path for path in states for outer in kept if f"{path}.".startswith(f"{outer}.")}
+            inside_kept = {
+                path for path in states for outer in kept if f"{path}.".startswith(f"{outer}.")
+            }
             self.load({path: states[path] for path in unused | inside_kept})
 
 
@@ -197,7 +213,11 @@ class Accumulation:
     def has_called_others(self) -> bool:
         """Whether a step has called an object for its batch's value, and has not returned that as it was."""
         returned = tuple(f"{path}." for path in self.paths.values())
-        called = (path for path, metric in self.objects.single.items() if metric._forward_cache is not None)
+        called = (
+            path
+            for path, metric in self.objects.single.items()
+            if metric._forward_cache is not None
+        )
         return any(not f"{path}.".startswith(returned) for path in called)
 
     def results(self, solver: "Solver") -> dict[str, Any]:
@@ -209,13 +229,17 @@ class Accumulation:
             self.objects.reset()  # Another rank has seen the same samples.
         values = {}
         with warnings.catch_warnings(), self.objects.syncing_over(team):
-            warnings.filterwarnings("ignore", "The ``compute`` method of metric")  # A rank may have had no sample.
+            warnings.filterwarnings(
+                "ignore", "The ``compute`` method of metric"
+            )  # A rank may have had no sample.
             for name, path in paths.items():
                 values[name] = self.objects.all[path].compute()
         for name in dict.fromkeys(name for _, batches in of_ranks for name in batches):
             batches = [batch for _, own in of_ranks for batch in own.get(name, ())]
             columns = [concatenate(parts) for parts in zip(*batches, strict=True)]
-            values[name] = team.lead(lambda name=name, columns=columns: plain(self._functions[name](*columns)))  # type: ignore[misc]
+            values[name] = team.lead(
+                lambda name=name, columns=columns: plain(self._functions[name](*columns))  # type: ignore[misc]
+            )
         results: dict[str, Any] = {}
         for name, value in plain(values).items():
             results |= value if isinstance(value, dict) else {name: value}

@@ -41,19 +41,31 @@ def _with_xformers(
             "unmasked, and the model asks for another kind. Use memory_efficient or auto."
         )
     if enable_gqa:
-        key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], dim=1) for part in (key, value))
+        key, value = (
+            part.repeat_interleave(query.shape[1] // part.shape[1], dim=1) for part in (key, value)
+        )
     query, key, value = (part.transpose(1, 2).to(value.dtype) for part in (query, key, value))
     mask = ops.LowerTriangularMask() if is_causal else None
     return ops.memory_efficient_attention(query, key, value, mask, dropout_p, scale).transpose(1, 2)
 
 
 class _Xformers(TorchFunctionMode):
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (_with_xformers if func is scaled_dot_product_attention else func)(*args, **(kwargs or {}))
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return (_with_xformers if func is scaled_dot_product_attention else func)(
+            *args, **(kwargs or {})
+        )
 
 
 def _selecting(name: str) -> AbstractContextManager[Any]:
-    return nullcontext() if name == "auto" else _Xformers() if name == "xformers" else sdpa_kernel(_KERNELS[name])
+    return (
+        nullcontext()
+        if name == "auto"
+        else _Xformers()
+        if name == "xformers"
+        else sdpa_kernel(_KERNELS[name])
+    )
 
 
 @contextmanager
@@ -87,8 +99,14 @@ def check_attention_backend(name: str, device: torch.device, dtype: torch.dtype)
         except (RuntimeError, ValueError) as error:
             # torch gives each kernel a heading, and says of all but the chosen one that it is disabled.
             said = [str(warning.message).partition(" (Triggered")[0].strip() for warning in caught]
-            told = [line for line in said if "disabled" not in line and not line.endswith("not used because:")]
+            told = [
+                line
+                for line in said
+                if "disabled" not in line and not line.endswith("not used because:")
+            ]
             reason = " ".join(told or [str(error)]).rstrip(".")
             why = reason if device.type == "cuda" else "this kernel needs a CUDA GPU"
     if why:
-        raise UsageError(f"efficient_attention_backend={name} can't run on {device} with {dtype}: {why}. Use auto.")
+        raise UsageError(
+            f"efficient_attention_backend={name} can't run on {device} with {dtype}: {why}. Use auto."
+        )

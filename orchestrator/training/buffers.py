@@ -9,7 +9,9 @@ from .weights import local
 
 
 def _has_values(buffer: torch.Tensor | None) -> bool:
-    return buffer is not None and buffer.layout == torch.strided and not nn.parameter.is_lazy(buffer)
+    return (
+        buffer is not None and buffer.layout == torch.strided and not nn.parameter.is_lazy(buffer)
+    )
 
 
 class BufferGuard:
@@ -44,7 +46,12 @@ class BufferGuard:
             return
         for (module, name), copy in zip(self._kept, self._copies, strict=True):
             now = getattr(module, name)
-            if now is None or (local(now).shape, now.dtype) != (copy.shape, copy.dtype):  # The forward pass did that.
+            if now is None or (local(now).shape, now.dtype) != (
+                copy.shape,
+                copy.dtype,
+            ):  # The forward pass did that.
                 setattr(module, name, now if finite else copy.clone())
             elif 0 not in now.stride():  # An expanded tensor can't be written to.
-                torch.where(torch.as_tensor(finite, device=now.device), local(now), copy, out=local(now))
+                torch.where(
+                    torch.as_tensor(finite, device=now.device), local(now), copy, out=local(now)
+                )

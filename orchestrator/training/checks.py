@@ -27,11 +27,21 @@ def check_before_training(solver: "Solver", built: Mapping[str, Any], hooks: Seq
     """`built` holds what the base class's constructor gave each attribute in BUILT."""
     for name, value in built.items():
         if getattr(solver, name) is not value:
-            advice = f"Override build_{name}() instead." if hasattr(solver, f"build_{name}") else "Use another name."
-            raise UsageError(f"{type(solver).__name__} replaces self.{name}, which orch has already set up. {advice}")
-    if solver.optimizer and (isinstance(solver.strategy, Ddp) or solver.strategy.orch_runs_together):
+            advice = (
+                f"Override build_{name}() instead."
+                if hasattr(solver, f"build_{name}")
+                else "Use another name."
+            )
+            raise UsageError(
+                f"{type(solver).__name__} replaces self.{name}, which orch has already set up. {advice}"
+            )
+    if solver.optimizer and (
+        isinstance(solver.strategy, Ddp) or solver.strategy.orch_runs_together
+    ):
         of_model = set(solver.model.parameters())
-        if any(p not in of_model for group in solver.optimizer.param_groups for p in group["params"]):
+        if any(
+            p not in of_model for group in solver.optimizer.param_groups for p in group["params"]
+        ):
             raise UsageError(
                 "The optimizer has parameters that self.model doesn't, so the ranks wouldn't keep them equal. "
                 "Make them part of the module that build_model() returns."
@@ -43,7 +53,9 @@ def check_before_training(solver: "Solver", built: Mapping[str, Any], hooks: Seq
             "needs the whole solver. Make it a @staticmethod, or set self.collate to a small object of its own."
         )
     epochs = solver.settings.optim.epochs
-    is_in_epochs = isinstance(solver.scheduler, CosineAnnealingLR) and solver.scheduler.T_max == epochs > 1
+    is_in_epochs = (
+        isinstance(solver.scheduler, CosineAnnealingLR) and solver.scheduler.T_max == epochs > 1
+    )
     if is_in_epochs and not solver.overrides("train") and solver.updates_per_epoch > 1:
         raise UsageError(
             f"CosineAnnealingLR has T_max={epochs}, the number of epochs, but orch steps a scheduler after each "
@@ -73,8 +85,14 @@ def _names_in(code: CodeType, scope: Mapping[str, Any], seen: set[CodeType]) -> 
 def may_read_any_split(solver: "Solver", hooks: Sequence[Any]) -> bool:
     """Whether a method of the user's solver or hooks, `build_datasets` aside, mentions a way to read one."""
     for owner in (solver, *hooks):
-        classes = [kind for kind in type(owner).__mro__ if not kind.__module__.startswith(("orchestrator.", "flashy."))]
-        for name, method in itertools.chain(*(getattr(place, "__dict__", {}).items() for place in (owner, *classes))):
+        classes = [
+            kind
+            for kind in type(owner).__mro__
+            if not kind.__module__.startswith(("orchestrator.", "flashy."))
+        ]
+        for name, method in itertools.chain(
+            *(getattr(place, "__dict__", {}).items() for place in (owner, *classes))
+        ):
             function = inspect.unwrap(method) if inspect.isfunction(method) else None
             if (
                 function
@@ -101,7 +119,11 @@ def _check_stages(solver: "Solver") -> None:
         return
     for stage in ("valid", "evaluate", "generate"):
         every = getattr(settings, stage).every
-        if every != 0 and solver.has_stage(stage) and not (solver.overrides(stage) or solver.overrides("step")):
+        if (
+            every != 0
+            and solver.has_stage(stage)
+            and not (solver.overrides(stage) or solver.overrides("step"))
+        ):
             raise UsageError(
                 f"The {stage} stage runs step() on the {solver.datasets.default_for(stage)!r} split, and {name} has no "
                 f"step(). Add one, override {stage}(), or set {stage}.every=0."
@@ -119,8 +141,14 @@ def _check_stages(solver: "Solver") -> None:
     }
     for what in (what for what, is_used in needs.items() if is_used):
         if not solver.has_stage("valid") or settings.valid.every == 0:
-            cause = "valid.every=0 turns it off" if solver.has_stage("valid") else f"{name} has no 'valid' split"
-            raise UsageError(f"{what} needs the valid stage, and {cause}. Add that stage, or leave {what} out.")
+            cause = (
+                "valid.every=0 turns it off"
+                if solver.has_stage("valid")
+                else f"{name} has no 'valid' split"
+            )
+            raise UsageError(
+                f"{what} needs the valid stage, and {cause}. Add that stage, or leave {what} out."
+            )
 
 
 def check_agreement(stage: str, of_ranks: Sequence[Mapping[str, Any]], decisive: str) -> None:
@@ -134,6 +162,10 @@ def check_agreement(stage: str, of_ranks: Sequence[Mapping[str, Any]], decisive:
     ]
     advice = f"Have {stage}() return self.average(metrics, weight)."
     if decisive in differing:
-        raise UsageError(f"{stage}() gives each rank another {decisive}, as if each had measured its share. {advice}")
+        raise UsageError(
+            f"{stage}() gives each rank another {decisive}, as if each had measured its share. {advice}"
+        )
     if differing:
-        logger.warning("%s differs between ranks, and rank 0's is recorded. %s", ", ".join(differing), advice)
+        logger.warning(
+            "%s differs between ranks, and rank 0's is recorded. %s", ", ".join(differing), advice
+        )

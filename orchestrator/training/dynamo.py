@@ -34,7 +34,9 @@ def _defer_untraced_methods() -> None:
             if is_disabled:
                 setattr(method, _UNTRACED, method)
                 functions.append(method)
-    wrapt.register_post_import_hook(lambda _: [vars(one).pop(_UNTRACED, None) for one in functions], _DYNAMO)
+    wrapt.register_post_import_hook(
+        lambda _: [vars(one).pop(_UNTRACED, None) for one in functions], _DYNAMO
+    )
 
 
 def _without_graph_breaks(step: Any) -> Callable[..., Any]:

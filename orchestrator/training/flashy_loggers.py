@@ -39,7 +39,9 @@ def import_flashy() -> None:
         return
     deferred = [entry for entry in _TRACKERS if entry[1] not in sys.modules and find_spec(entry[0])]
     modules: dict[str, Any] = sys.modules
-    modules.update((module, None) for _, module, _, _ in deferred)  # Importing these now fails as if they were missing.
+    modules.update(
+        (module, None) for _, module, _, _ in deferred
+    )  # Importing these now fails as if they were missing.
     try:
         import_module("flashy")
     finally:

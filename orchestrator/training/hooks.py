@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ..experiment import settings
+from ..config import settings
 
 if TYPE_CHECKING:
     from .solver import Solver

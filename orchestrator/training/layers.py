@@ -35,7 +35,11 @@ class Layers:
         """A whole model in eval mode says nothing of its parts: it was loaded so, or a hook has just measured it."""
         if self._model.training:
             modules = self._model.named_modules()
-            self._in_eval = {name for name, module in modules if not (module.training or name in self._by_loading)}
+            self._in_eval = {
+                name
+                for name, module in modules
+                if not (module.training or name in self._by_loading)
+            }
 
     def set_training(self) -> None:
         """`model.train()`, but what the user has put in eval mode stays there."""
@@ -54,14 +58,21 @@ class Layers:
     def unfrozen(self) -> dict[str, nn.Parameter]:
         """The parameters that were frozen as built, and now need a gradient."""
         flags = zip(self._parameters.items(), self._trained_as_built, strict=True)
-        return {name: parameter for (name, parameter), trained in flags if parameter.requires_grad and not trained}
+        return {
+            name: parameter
+            for (name, parameter), trained in flags
+            if parameter.requires_grad and not trained
+        }
 
     def state_dict(self) -> dict[str, dict[str, bool]]:
         self._note_modes()
         flags = zip(self._parameters, self._requires_grad(), self._trained_as_built, strict=True)
         return {
             "requires_grad": {name: now for name, now, built in flags if now != built},
-            "training": {name: name not in self._in_eval for name in sorted(self._in_eval ^ self._in_eval_as_built)},
+            "training": {
+                name: name not in self._in_eval
+                for name in sorted(self._in_eval ^ self._in_eval_as_built)
+            },
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -71,4 +82,6 @@ class Layers:
             if name in state["training"]:
                 module.training = state["training"][name]
                 self._by_loading.discard(name)
-                self._in_eval = self._in_eval - {name} if module.training else self._in_eval | {name}
+                self._in_eval = (
+                    self._in_eval - {name} if module.training else self._in_eval | {name}
+                )

@@ -47,13 +47,19 @@ def _count(node: Any) -> Scalar | None:
         return math.prod(node._saved_self_sym_sizes)
     if getattr(node, "_saved_reduction", None) == _MEAN:
         return node._saved_self.numel()
-    if name.startswith("DivBackward") and node.next_functions[1][0] is None and _is_sum(_inputs(node)[0]):
+    if (
+        name.startswith("DivBackward")
+        and node.next_functions[1][0] is None
+        and _is_sum(_inputs(node)[0])
+    ):
         return node._saved_other
     return None
 
 
 def _is_sum(node: Any) -> bool:
-    return node.name().startswith("SumBackward") or getattr(node, "_saved_reduction", _MEAN) != _MEAN
+    return (
+        node.name().startswith("SumBackward") or getattr(node, "_saved_reduction", _MEAN) != _MEAN
+    )
 
 
 def _terms(root: Any) -> Iterator[tuple[Any, tuple[Any, ...]]]:
@@ -89,7 +95,11 @@ def _is_of_a_part(mean: Any) -> bool:
 
 def count_in_graph(loss: torch.Tensor) -> Scalar | None:
     """Of how many things the loss is a mean, if that isn't simply the samples of the batch."""
-    means = [node for node, _ in _terms(loss.grad_fn) if _count(node) is not None] if loss.grad_fn else []
+    means = (
+        [node for node, _ in _terms(loss.grad_fn) if _count(node) is not None]
+        if loss.grad_fn
+        else []
+    )
     of_targets = [node for node in means if node.name().startswith("NllLoss")]
     return next(map(_count, of_targets or filter(_is_of_a_part, means)), None)
 
@@ -101,16 +111,25 @@ def _averages_the_batch(node: Any, weight: float) -> bool:
         return False
     if node.name().startswith("DivBackward"):
         [total] = _inputs(node)
-        shape = total._saved_self.shape if hasattr(total, "_saved_self") else total._saved_self_sym_sizes
+        shape = (
+            total._saved_self.shape
+            if hasattr(total, "_saved_self")
+            else total._saved_self_sym_sizes
+        )
         return float(count) == weight and list(shape).count(weight) < 2
     if node.name().startswith("NllLoss"):
         return True
-    follows_sum_of_batch = any(0 in getattr(source, "_saved_dim", ()) for source in _inputs(node) if _is_sum(source))
+    follows_sum_of_batch = any(
+        0 in getattr(source, "_saved_dim", ()) for source in _inputs(node) if _is_sum(source)
+    )
     return float(count) % weight == 0 and not follows_sum_of_batch
 
 
 def _factor(scales: tuple[Any, ...]) -> float:
-    factors = (float(_constant(node) or 0) ** (-1 if node.name().startswith("Div") else 1) for node in scales)
+    factors = (
+        float(_constant(node) or 0) ** (-1 if node.name().startswith("Div") else 1)
+        for node in scales
+    )
     return abs(math.prod(factors))
 
 
@@ -121,7 +140,9 @@ def require_sum(step: Step) -> None:
         return
     weight, factors = float(step.weight), [_factor(scales) for _, scales in terms]
     is_mean = weight > 1 and all(_averages_the_batch(node, weight) for node, _ in terms)
-    is_scaled_back = weight in factors or any(_factor((node,)) == weight for _, scales in terms for node in scales)
+    is_scaled_back = weight in factors or any(
+        _factor((node,)) == weight for _, scales in terms for node in scales
+    )
     if is_mean and not is_scaled_back and any(0.5 <= factor <= 1 for factor in factors):
         raise UsageError(
             f"step() returns Step(loss, weight={weight:g}), which takes a sum, but this loss is a mean. It would train "
@@ -153,27 +174,44 @@ class CountWatch(TorchFunctionMode):
     def count(self, loss: Any) -> Scalar | None:
         return self._origin(loss).size
 
-    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
         result = function(*args, **kwargs)
-        if isinstance(result, torch.Tensor) and result.is_floating_point() and args and result is not args[0]:
+        if (
+            isinstance(result, torch.Tensor)
+            and result.is_floating_point()
+            and args
+            and result is not args[0]
+        ):
             trace = self._of_tensor if result.dim() else self._of_number
             self._origins[result] = trace(function, args, kwargs)
         return result
 
-    def _of_tensor(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> _Origin:
+    def _of_tensor(
+        self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+    ) -> _Origin:
         name = function.__name__.strip("_")
         indices = args[1] if name == "getitem" and isinstance(args[1], tuple) else args[1:2]
-        if name in ("getitem", "masked_select") and any(isinstance(index, torch.Tensor) for index in indices):
+        if name in ("getitem", "masked_select") and any(
+            isinstance(index, torch.Tensor) for index in indices
+        ):
             return _Origin(since_picked=0)
         is_masked = name in ("mul", "rmul", "masked_fill", "where")
         return _Origin(self._origin(args[0]).since_picked + 1, is_masked)
 
-    def _of_number(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> _Origin:
+    def _of_number(
+        self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+    ) -> _Origin:
         name, first = function.__name__.strip("_"), self._origin(args[0])
-        is_of_targets = function in (F.cross_entropy, F.nll_loss) and not args[1].is_floating_point()
+        is_of_targets = (
+            function in (F.cross_entropy, F.nll_loss) and not args[1].is_floating_point()
+        )
         if name == "sum" or kwargs.get("reduction") == "sum":
-            return _Origin(is_masked_sum=is_of_targets or first.is_masked or first.since_picked < _DEPTH)
+            return _Origin(
+                is_masked_sum=is_of_targets or first.is_masked or first.since_picked < _DEPTH
+            )
         if is_of_targets:
             targets = args[1][args[1] != kwargs["ignore_index"]]
             count = targets.numel() if kwargs["weight"] is None else kwargs["weight"][targets].sum()

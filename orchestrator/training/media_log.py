@@ -20,7 +20,11 @@ _MAX_NAME_BYTES = 240
 
 def _harmless(path: str) -> Path:
     """A slash makes a folder, as with flashy, but nothing leads out of the one it starts in."""
-    names = [re.sub("[\x00-\x1f\x7f\ud800-\udfff]", "_", name) for name in path.split("/") if name.strip(".")]
+    names = [
+        re.sub("[\x00-\x1f\x7f\ud800-\udfff]", "_", name)
+        for name in path.split("/")
+        if name.strip(".")
+    ]
     return Path(*(name.encode()[-_MAX_NAME_BYTES:].decode(errors="ignore") for name in names))
 
 
@@ -34,14 +38,20 @@ class MediaLog(LocalFSLogger):
         super().__init__(save_dir, with_media_logging=True)
         self._run, self._steps, self._progress = run, steps, progress
 
-    def _write(self, kind: str, stage: Any, key: Any, epoch: Any, encode: Callable[[str], bytes]) -> None:
+    def _write(
+        self, kind: str, stage: Any, key: Any, epoch: Any, encode: Callable[[str], bytes]
+    ) -> None:
         recorder = self._run.recorder
         if recorder is None or not recorder.is_open:
             return
         stage, key = "_".join(stage) if isinstance(stage, list) else str(stage), str(key)
         content, number = encode(f"The {kind} {key!r}"), None if epoch is None else int(epoch)
-        if path := recorder.write_media(kind, stage, key, content, number, self._steps.step_or(self._progress.step)):
-            folder, name = (key, stage) if kind == "audio" else (stage, key)  # flashy has these two swapped.
+        if path := recorder.write_media(
+            kind, stage, key, content, number, self._steps.step_or(self._progress.step)
+        ):
+            folder, name = (
+                (key, stage) if kind == "audio" else (stage, key)
+            )  # flashy has these two swapped.
             folder += "" if epoch is None else f"_{epoch}"
             with recorder.guarded("Media"):
                 self._link(path, _harmless(f"{folder}/{name}{path.suffix}"))
@@ -56,15 +66,27 @@ class MediaLog(LocalFSLogger):
         except OSError:  # The user has linked the folder to another disk.
             shutil.copyfile(path, target)
 
-    def log_text(self, prefix: Any, key: str, text: str, step: int | None = None, **options: Any) -> None:
+    def log_text(
+        self, prefix: Any, key: str, text: str, step: int | None = None, **options: Any
+    ) -> None:
         self._write("text", prefix, key, step, lambda what: text_bytes(text, what))
 
-    def log_image(self, prefix: Any, key: str, image: Any, step: int | None = None, **options: Any) -> None:
+    def log_image(
+        self, prefix: Any, key: str, image: Any, step: int | None = None, **options: Any
+    ) -> None:
         own = _among(options, encoding.IMAGE_OPTIONS)
         self._write("image", prefix, key, step, lambda what: encoding.png(image, what, **own))
 
     def log_audio(
-        self, prefix: Any, key: str, audio: Any, sample_rate: int, step: int | None = None, **options: Any
+        self,
+        prefix: Any,
+        key: str,
+        audio: Any,
+        sample_rate: int,
+        step: int | None = None,
+        **options: Any,
     ) -> None:
         own = _among(options, encoding.AUDIO_OPTIONS)
-        self._write("audio", prefix, key, step, lambda what: encoding.wav(audio, sample_rate, what, **own))
+        self._write(
+            "audio", prefix, key, step, lambda what: encoding.wav(audio, sample_rate, what, **own)
+        )

@@ -28,28 +28,40 @@ class Step(NamedTuple):
     metrics: Mapping[str, Any] = {}
 
     @classmethod
-    def mean(cls, loss: torch.Tensor, weight: Scalar, metrics: Mapping[str, Any] | None = None) -> "Step":
+    def mean(
+        cls, loss: torch.Tensor, weight: Scalar, metrics: Mapping[str, Any] | None = None
+    ) -> "Step":
         """For a loss that is the mean over `weight` samples or tokens, as torch's losses are by default."""
         as_step(cls(loss, weight))
         weight = weight.item() if isinstance(weight, torch.Tensor) and weight.is_cpu else weight
         total = (loss.float() if loss.dtype in (torch.float16, torch.bfloat16) else loss) * weight
-        if isinstance(weight, torch.Tensor) or not weight:  # The mean of nothing is NaN, and its sum is 0.
+        if (
+            isinstance(weight, torch.Tensor) or not weight
+        ):  # The mean of nothing is NaN, and its sum is 0.
             total = torch.where(torch.as_tensor(weight, device=total.device) > 0, total, 0)
         return cls(total, weight, {} if metrics is None else metrics)
 
 
 def as_step(result: Any) -> Step:
-    advice = (
-        "Return the mean loss, or Step.mean(loss, weight, metrics), where weight is how many samples or tokens it has."
-    )
-    if not (isinstance(result, tuple) and len(result) in (2, 3) and isinstance(result[0], torch.Tensor)):
-        got = f"a Step whose loss is a {type(result[0]).__name__}" if isinstance(result, Step) else None
+    advice = "Return the mean loss, or Step.mean(loss, weight, metrics), where weight is how many samples or tokens it has."
+    if not (
+        isinstance(result, tuple) and len(result) in (2, 3) and isinstance(result[0], torch.Tensor)
+    ):
+        got = (
+            f"a Step whose loss is a {type(result[0]).__name__}"
+            if isinstance(result, Step)
+            else None
+        )
         raise UsageError(f"step() returned {got or f'a {type(result).__name__}'}. {advice}")
     step = result if isinstance(result, Step) else Step(*result)
     if step.loss.dim():
-        raise UsageError(f"step() returned a loss of shape {tuple(step.loss.shape)}, and not one number. {advice}")
+        raise UsageError(
+            f"step() returned a loss of shape {tuple(step.loss.shape)}, and not one number. {advice}"
+        )
     if not _is_number(step.weight):
-        raise UsageError(f"step() returned {_describe(step.weight)} in place of the weight. {advice}")
+        raise UsageError(
+            f"step() returned {_describe(step.weight)} in place of the weight. {advice}"
+        )
     if not hasattr(step.metrics, "items"):
         raise UsageError(
             f"step() returned {_describe(step.metrics)} as its metrics. Give a dict, such as {{'f1': f1}}."
@@ -60,7 +72,9 @@ def as_step(result: Any) -> Step:
 def _is_number(value: Any) -> bool:
     if isinstance(value, torch.Tensor):
         return value.numel() == 1 and not value.is_complex()
-    return isinstance(value, int | float) or (getattr(value, "size", None) == 1 and hasattr(value, "item"))
+    return isinstance(value, int | float) or (
+        getattr(value, "size", None) == 1 and hasattr(value, "item")
+    )
 
 
 def _describe(value: Any) -> str:
@@ -84,14 +98,18 @@ def _exact(value: Scalar) -> Scalar:
     """In double precision. A value on a GPU stays there, so that the host never waits for it."""
     if not isinstance(value, torch.Tensor):
         return float(value)
-    return value.item() if value.is_cpu or value.is_mps else value.detach().double()  # MPS has no doubles.
+    return (
+        value.item() if value.is_cpu or value.is_mps else value.detach().double()
+    )  # MPS has no doubles.
 
 
 class Meter:
     """One rank's weighted sums."""
 
     def __init__(self, totals: Totals | None = None) -> None:
-        self._totals: dict[str, list[Any]] = {key: list(pair) for key, pair in (totals or {}).items()}
+        self._totals: dict[str, list[Any]] = {
+            key: list(pair) for key, pair in (totals or {}).items()
+        }
 
     def include(self, terms: Iterable[Term]) -> None:
         for key, total, weight in terms:
@@ -105,7 +123,13 @@ class Meter:
         for key, mean in step.metrics.items():
             total = _exact(mean) * weight
             # A batch with nothing to count has a mean of 0/0.
-            total = torch.where(weight > 0, total, 0) if isinstance(weight, torch.Tensor) else total if weight else 0.0
+            total = (
+                torch.where(weight > 0, total, 0)
+                if isinstance(weight, torch.Tensor)
+                else total
+                if weight
+                else 0.0
+            )
             terms.append((key, total, weight))
         self.include(terms)
         return terms
@@ -125,7 +149,9 @@ def merge(parts: Iterable[Totals]) -> Totals:
 
 
 def means(totals: Totals) -> dict[str, float]:
-    return {key: total / weight if weight else float("nan") for key, (total, weight) in totals.items()}
+    return {
+        key: total / weight if weight else float("nan") for key, (total, weight) in totals.items()
+    }
 
 
 class Formatter(flashy.Formatter):
@@ -133,7 +159,9 @@ class Formatter(flashy.Formatter):
 
     def __call__(self, metrics: dict[str, Any]) -> dict[str, str]:
         shown = plain(self.get_relevant_metrics(metrics))
-        numbers = super().__call__({key: value for key, value in shown.items() if isinstance(value, int | float)})
+        numbers = super().__call__(
+            {key: value for key, value in shown.items() if isinstance(value, int | float)}
+        )
         return {key: numbers.get(key) or shorten(repr(value)) for key, value in shown.items()}
 
 

@@ -11,8 +11,8 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from ..config import settings
 from ..errors import OrchError, UsageError, did_you_mean
-from ..experiment import settings
 from ..text import some
 
 _OF_THE_MACHINE = ("params", "param_names", "fused", "foreach", "capturable")
@@ -22,7 +22,9 @@ def optimizer_class(optimizer: str) -> type[Optimizer]:
     kinds = {
         name.lower(): kind
         for name, kind in vars(torch.optim).items()
-        if isinstance(kind, type) and issubclass(kind, Optimizer) and name not in ("Optimizer", "LBFGS")
+        if isinstance(kind, type)
+        and issubclass(kind, Optimizer)
+        and name not in ("Optimizer", "LBFGS")
     }
     kind = kinds.get(optimizer.lower())
     if kind is None:
@@ -33,7 +35,9 @@ def optimizer_class(optimizer: str) -> type[Optimizer]:
     return kind
 
 
-def build_optimizer(parameters: Iterable[torch.nn.Parameter], optim: settings.Optim, device: torch.device) -> Optimizer:
+def build_optimizer(
+    parameters: Iterable[torch.nn.Parameter], optim: settings.Optim, device: torch.device
+) -> Optimizer:
     kind = optimizer_class(optim.optimizer)
     offered = {
         "lr": optim.lr,
@@ -43,14 +47,18 @@ def build_optimizer(parameters: Iterable[torch.nn.Parameter], optim: settings.Op
     }
     if device.type == "cuda" and kind in (torch.optim.Adam, torch.optim.AdamW):
         offered["fused"] = True
-    arguments: Any = {key: value for key, value in offered.items() if key in inspect.signature(kind).parameters}
+    arguments: Any = {
+        key: value for key, value in offered.items() if key in inspect.signature(kind).parameters
+    }
     return kind([parameter for parameter in parameters if parameter.requires_grad], **arguments)
 
 
 class Scheduler:
     """Linear warm-up, then the decay that `schedule.name` names. The rate is a function of the step alone."""
 
-    def __init__(self, optimizer: Optimizer, schedule: settings.Schedule, total_steps: Callable[[], int]) -> None:
+    def __init__(
+        self, optimizer: Optimizer, schedule: settings.Schedule, total_steps: Callable[[], int]
+    ) -> None:
         self._optimizer, self._schedule, self._total_steps = optimizer, schedule, total_steps
         self._peaks = [group["lr"] for group in optimizer.param_groups]
         self.load_state_dict({"steps": 0})
@@ -64,7 +72,9 @@ class Scheduler:
         if name == "inverse_sqrt":
             return max(floor, math.sqrt(max(1, warmup) / step))
         done = min(1.0, (step - warmup) / max(1, self._total_steps() - warmup))
-        return floor + (1 - floor) * ((1 + math.cos(math.pi * done)) / 2 if name == "cosine" else 1 - done)
+        return floor + (1 - floor) * (
+            (1 + math.cos(math.pi * done)) / 2 if name == "cosine" else 1 - done
+        )
 
     def step(self) -> None:
         self.load_state_dict({"steps": self._steps + 1})
@@ -81,21 +91,29 @@ class Scheduler:
 
 def hyperparameters(optimizer: Optimizer) -> list[dict[str, Any]]:
     return [
-        {key: value for key, value in group.items() if key not in _OF_THE_MACHINE} for group in optimizer.param_groups
+        {key: value for key, value in group.items() if key not in _OF_THE_MACHINE}
+        for group in optimizer.param_groups
     ]
 
 
 def _names(optimizer: Optimizer, names: Mapping[int, str]) -> list[str]:
     parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
-    return [names.get(id(parameter), f"parameter{index}") for index, parameter in enumerate(parameters)]
+    return [
+        names.get(id(parameter), f"parameter{index}") for index, parameter in enumerate(parameters)
+    ]
 
 
-def optimizer_state(optimizer: Optimizer, names: Mapping[int, str], built_with: list[dict[str, Any]]) -> dict[str, Any]:
+def optimizer_state(
+    optimizer: Optimizer, names: Mapping[int, str], built_with: list[dict[str, Any]]
+) -> dict[str, Any]:
     """The state by parameter name. `built_with` are the hyperparameters before any step."""
     listed = _names(optimizer, names)
     state = {listed[index]: values for index, values in optimizer.state_dict()["state"].items()}
     names_left = iter(listed)
-    members = [dict.fromkeys(itertools.islice(names_left, len(group["params"]))) for group in optimizer.param_groups]
+    members = [
+        dict.fromkeys(itertools.islice(names_left, len(group["params"])))
+        for group in optimizer.param_groups
+    ]
     return {
         "state": state,
         "groups": hyperparameters(optimizer),
@@ -104,7 +122,9 @@ def optimizer_state(optimizer: Optimizer, names: Mapping[int, str], built_with: 
     }
 
 
-def add_later_members(optimizer: Optimizer, saved: Mapping[str, Any], unfrozen: Mapping[str, Any]) -> None:
+def add_later_members(
+    optimizer: Optimizer, saved: Mapping[str, Any], unfrozen: Mapping[str, Any]
+) -> None:
     """Give the optimizer those of the `unfrozen` parameters that it had taken in when it was saved."""
     known = {parameter for group in optimizer.param_groups for parameter in group["params"]}
     for number, names in saved.get("members", {}).items():
@@ -133,13 +153,17 @@ def follow_direction(scheduler: ReduceLROnPlateau, direction: str) -> None:
 
 
 def load_optimizer_state(
-    optimizer: Optimizer, saved: Mapping[str, Any], names: Mapping[int, str], built_with: list[dict[str, Any]]
+    optimizer: Optimizer,
+    saved: Mapping[str, Any],
+    names: Mapping[int, str],
+    built_with: list[dict[str, Any]],
 ) -> None:
     """Load the state. A hyperparameter that the config now sets differently, as with `resume_from`, is the config's."""
     numbers = {name: number for number, name in enumerate(_names(optimizer, names))}
     unknown = [name for name in saved["state"] if name not in numbers]
     kinds = [
-        {key for group in groups for key in group if "lr" not in key} for groups in (saved["built_with"], built_with)
+        {key for group in groups for key in group if "lr" not in key}
+        for groups in (saved["built_with"], built_with)
     ]
     if unknown or len(saved["groups"]) != len(optimizer.param_groups) or kinds[0] - kinds[1]:
         raise OrchError(
@@ -147,7 +171,9 @@ def load_optimizer_state(
             f"{f': {some(unknown)}' * bool(unknown)}. Use continue_from to take only the weights."
         )
     groups = optimizer.state_dict()["param_groups"]
-    for group, old, then, now in zip(groups, saved["groups"], saved["built_with"], built_with, strict=False):
+    for group, old, then, now in zip(
+        groups, saved["groups"], saved["built_with"], built_with, strict=False
+    ):
         group.update({key: value for key, value in old.items() if then.get(key) == now.get(key)})
         if then["lr"] != now["lr"] and then["lr"]:  # As far along its schedule as it was.
             group["lr"] = old["lr"] * now["lr"] / then["lr"]

@@ -23,7 +23,9 @@ def _size(solver: "Solver", name: str) -> str:
     size = length(source.dataset if isinstance(source, DataLoader) else source)
     limit = solver.settings.dataset.num_samples_of(stage_of(name))
     if size is None:
-        return f"{name} is a stream" + (f", cut to {count(limit, 'sample')}" if limit else " of unknown length")
+        return f"{name} is a stream" + (
+            f", cut to {count(limit, 'sample')}" if limit else " of unknown length"
+        )
     if limit and limit < size:
         return f"{name} has {count(limit, 'sample')} (num_samples, of {size:,})"
     return f"{name} has {count(size, 'sample')}"
@@ -49,7 +51,11 @@ def _judging(solver: "Solver") -> str:
     ema, best = solver.settings.optim.ema, solver.settings.best
     if not solver.has_stage("valid") or solver.settings.valid.every == 0:
         return f"No validation, so the {'EMA' if ema.use else 'last'} weights are the result."
-    weights = f"the EMA of the weights (decay {ema.decay:g})" if ema.use else "the model's own weights, with no EMA"
+    weights = (
+        f"the EMA of the weights (decay {ema.decay:g})"
+        if ema.use
+        else "the model's own weights, with no EMA"
+    )
     extreme = "lowest" if best.direction == "min" else "highest"
     return f"Validation uses {weights}. The best state has the {extreme} {best.name}."
 
@@ -59,7 +65,9 @@ def log_overview(solver: "Solver") -> None:
     if solver.datasets:
         logger.info("Data: %s.", "; ".join(_size(solver, name) for name in solver.datasets))
     has_own_loop = solver.overrides(TRAIN) or solver.overrides("run")
-    with suppress(UsageError) if has_own_loop else nullcontext():  # That may read its data in its own way.
+    with (
+        suppress(UsageError) if has_own_loop else nullcontext()
+    ):  # That may read its data in its own way.
         logger.info("%s", _extent(solver))
     logger.info("%s", _judging(solver))
 
@@ -76,7 +84,11 @@ class ProgressLines:
         lines, step = self._solver.settings.logging.log_updates, self._solver.progress.epoch_step
         if not lines:
             return False
-        every = -(-self._steps // lines) if self._steps else min(1000, max(10, 10 ** (len(str(step)) - 1)))
+        every = (
+            -(-self._steps // lines)
+            if self._steps
+            else min(1000, max(10, 10 ** (len(str(step)) - 1)))
+        )
         return step % every == 0 and step != self._steps
 
     def log(self, metrics: dict[str, Any]) -> None:

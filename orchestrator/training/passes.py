@@ -16,7 +16,9 @@ if TYPE_CHECKING:
     from .solver import Solver
 
 
-def own_batches(solver: "Solver", feed: Feed, run: Run, is_alone: bool = False) -> Iterator[tuple[Any, int | None]]:
+def own_batches(
+    solver: "Solver", feed: Feed, run: Run, is_alone: bool = False
+) -> Iterator[tuple[Any, int | None]]:
     """This rank's batches of one pass, each with its size, which is 0 for a filler.
 
     With `is_alone`, the ranks need not keep in step, if the feed allows that.
@@ -24,14 +26,22 @@ def own_batches(solver: "Solver", feed: Feed, run: Run, is_alone: bool = False) 
     shares = feed.shares_alone() if is_alone else feed.shares(Position(), None)
     with closing(shares):
         for share in shares:
-            seed_all(derive(solver.settings.seed, feed.plan.split, share.after.offset, feed.plan.rank), solver.device)
+            seed_all(
+                derive(solver.settings.seed, feed.plan.split, share.after.offset, feed.plan.rank),
+                solver.device,
+            )
             for batch, size in zip(share.batches, share.sizes, strict=True):
                 run.progressed()
                 yield to_device(batch, solver.device), size
 
 
 def run_steps(
-    solver: "Solver", feed: Feed, run: Run, stepper: Stepper, check_in: Callable[[], None], seed: int = 0
+    solver: "Solver",
+    feed: Feed,
+    run: Run,
+    stepper: Stepper,
+    check_in: Callable[[], None],
+    seed: int = 0,
 ) -> dict[str, float]:
     """The means of `step` over one pass and all ranks. A `seed` gives it other random numbers than usual."""
     meter, mesh = Meter(), solver.runtime.mesh
@@ -41,7 +51,10 @@ def run_steps(
         for batch, size in own_batches(solver, feed, run):
             if seed:
                 seed_all(derive(torch.initial_seed(), seed), solver.device)
-            step = mesh.run_step(lambda batch, size=size: stepper.run(solver.step, batch, size), batch)  # type: ignore[misc]
+            step = mesh.run_step(
+                lambda batch, size=size: stepper.run(solver.step, batch, size),  # type: ignore[misc]
+                batch,
+            )
             if size != 0 and mesh.counts:
                 meter.add(step)
             check_in()

@@ -10,8 +10,8 @@ import torch
 from omegaconf import DictConfig
 from torch import nn
 
+from ..config.plugin_names import entries_of, installed, target_of
 from ..errors import UsageError
-from ..experiment.plugin_names import entries_of, installed, target_of
 from ..experiment.xp import XP
 from ..worker.entry import load_object
 from .hooks import Hook
@@ -47,7 +47,9 @@ def load_plugin_class(entry: Any) -> type[Plugin]:
     target, arguments = target_of(entry)
     kind = load_object(target, "A plugin")
     if not (isinstance(kind, type) and issubclass(kind, Plugin)):
-        raise UsageError(f"plugins has {target}, which is not a subclass of orchestrator.Plugin. Make it one.")
+        raise UsageError(
+            f"plugins has {target}, which is not a subclass of orchestrator.Plugin. Make it one."
+        )
     try:
         inspect.signature(kind).bind(**arguments)
     except TypeError as error:
@@ -59,7 +61,10 @@ def load_plugin_class(entry: Any) -> type[Plugin]:
 
 
 def _only_watches(kind: type[Plugin]) -> bool:
-    is_unchanged = (kind.supply_datasets, kind.after_model) == (Plugin.supply_datasets, Plugin.after_model)
+    is_unchanged = (kind.supply_datasets, kind.after_model) == (
+        Plugin.supply_datasets,
+        Plugin.after_model,
+    )
     return is_unchanged and not hasattr(kind, "state_dict")
 
 
@@ -71,7 +76,9 @@ def _automatic(named: Iterable[type[Plugin]]) -> list[Plugin]:
             kind = load_object(target, "An installed plugin")
             if getattr(kind, "automatic", False) and kind not in kinds:
                 if not _only_watches(load_plugin_class(target)):
-                    raise UsageError("It changes the data, the model or the state, so `plugins` must name it.")
+                    raise UsageError(
+                        "It changes the data, the model or the state, so `plugins` must name it."
+                    )
                 plugins.append(kind())
                 kinds.add(kind)
                 logger.info("The installed plugin %s is on.", target)
@@ -84,7 +91,9 @@ class Plugins:
     """Those of one solver, in order. They hold no reference to it, so they can outlive it."""
 
     def __init__(self, own: Iterable[Plugin], configured: Any, trains: bool) -> None:
-        named = [load_plugin_class(entry)(**target_of(entry)[1]) for entry in entries_of(configured)]
+        named = [
+            load_plugin_class(entry)(**target_of(entry)[1]) for entry in entries_of(configured)
+        ]
         self.all = [*own, *named]
         self.all += _automatic(map(type, self.all)) if trains else []
         self.stateful: list[Any] = [plugin for plugin in self.all if hasattr(plugin, "state_dict")]
@@ -98,7 +107,9 @@ class Plugins:
                     f"{name}.supply_datasets() returned a {type(datasets).__name__}. Return {{'train': dataset}}."
                 )
             if twice := sorted(supplied.keys() & datasets.keys()):
-                raise UsageError(f"{name} and an earlier plugin both supply the {twice[0]} dataset. Keep one.")
+                raise UsageError(
+                    f"{name} and an earlier plugin both supply the {twice[0]} dataset. Keep one."
+                )
             supplied |= datasets
         return supplied
 
@@ -114,14 +125,21 @@ class Plugins:
         return model
 
     def after_training(self, xp: XP, cfg: DictConfig) -> None:
-        if waiting := [plugin for plugin in self.all if type(plugin).after_training is not Plugin.after_training]:
+        if waiting := [
+            plugin
+            for plugin in self.all
+            if type(plugin).after_training is not Plugin.after_training
+        ]:
             gc.collect()
             torch.cuda.empty_cache()
             for plugin in waiting:
                 plugin.after_training(xp, cfg)
 
     def state_dict(self) -> dict[str, Any]:
-        return {f"{index}-{type(one).__name__}": one.state_dict() for index, one in enumerate(self.stateful)}
+        return {
+            f"{index}-{type(one).__name__}": one.state_dict()
+            for index, one in enumerate(self.stateful)
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for index, plugin in enumerate(self.stateful):

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..worker.endings import RunFailure
+from ..worker.exits import RunFailure
 from .data import Position
 
 _PLAIN = ("step", "epoch_step", "updates_per_epoch", "pending", "lineage")
@@ -45,7 +45,9 @@ class Progress:
 
     def advance(self, position: Position) -> None:
         self.step, self.epoch_step, self.position = self.step + 1, self.epoch_step + 1, position
-        is_skipped = ~self._is_sound if isinstance(self._is_sound, torch.Tensor) else not self._is_sound
+        is_skipped = (
+            ~self._is_sound if isinstance(self._is_sound, torch.Tensor) else not self._is_sound
+        )
         self._streak, self._skipped = (self._streak + 1) * is_skipped, self._skipped + is_skipped
         self._is_sound = True
 
@@ -96,5 +98,11 @@ def _from_format_1(state: Mapping[str, Any]) -> dict[str, Any]:
     """There a stream had one reader, whose state was the position's `stream`."""
     old = state["position"]
     position = old | {"stream": {"lanes": {"0.0": {"read": old["offset"], "state": old["stream"]}}}}
-    added = {"is_finishing": False, "worse_validations": 0, "sources": {}, "has_bare_loss": False, "skipped": [0, 0]}
+    added = {
+        "is_finishing": False,
+        "worse_validations": 0,
+        "sources": {},
+        "has_bare_loss": False,
+        "skipped": [0, 0],
+    }
     return {**state, **added, "position": position}

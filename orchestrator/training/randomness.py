@@ -32,7 +32,9 @@ def preserved(device: torch.device | None = None) -> Iterator[None]:
     """Leave the global generators as they were."""
     python, numpy = random.getstate(), np.random.get_state()
     try:
-        with torch.random.fork_rng([device] if device is not None and device.type == "cuda" else []):
+        with torch.random.fork_rng(
+            [device] if device is not None and device.type == "cuda" else []
+        ):
             yield
     finally:
         random.setstate(python)
@@ -116,7 +118,11 @@ class SeededEntropy:
         """Not for other threads, temporary files or a library that is being imported: theirs name things for good."""
         frame: FrameType | None = sys._getframe()
         while frame and frame is not self._frame:
-            if frame.f_globals.get("__name__") in ("importlib._bootstrap", "_frozen_importlib", "tempfile"):
+            if frame.f_globals.get("__name__") in (
+                "importlib._bootstrap",
+                "_frozen_importlib",
+                "tempfile",
+            ):
                 return False
             frame = frame.f_back
         return frame is not None
@@ -137,7 +143,9 @@ def shuffled(positions: np.ndarray, size: int, seed: int) -> np.ndarray:
     mask = np.uint64((1 << int(half)) - 1)
     keys = [np.uint64(derive(seed, round)) for round in range(6)]
     values, outside = positions.astype(np.uint64), np.ones(len(positions), dtype=bool)
-    while outside.any():  # The network permutes a power of four, so walk on until the value is back in range.
+    while (
+        outside.any()
+    ):  # The network permutes a power of four, so walk on until the value is back in range.
         left, right = values[outside] >> half, values[outside] & mask
         for key in keys:
             mixed = (right + key) * np.uint64(0x9E3779B97F4A7C15)

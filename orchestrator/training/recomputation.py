@@ -7,7 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts, noop_context_fn
+from torch.utils.checkpoint import (
+    CheckpointPolicy,
+    checkpoint,
+    create_selective_checkpoint_contexts,
+    noop_context_fn,
+)
 
 from ..errors import UsageError
 from .plugins import Plugin
@@ -46,13 +51,17 @@ def recompute(blocks: Sequence[nn.Module], model: nn.Module, selective: bool) ->
             "none. Put its layers in one, or turn it off."
         )
     inside = (module for block in blocks for module in block.modules())
-    if counting := next((one for one in inside if getattr(one, "track_running_stats", False)), None):
+    if counting := next(
+        (one for one in inside if getattr(one, "track_running_stats", False)), None
+    ):
         raise UsageError(
             f"Activation checkpointing would have the model's {type(counting).__name__} count each batch twice. "
             "Use a norm without running statistics, or turn it off."
         )
     for block in blocks:
-        block.forward = partial(_recomputed, block.forward, selective)  # No wrapper, so the weights keep their names.
+        block.forward = partial(
+            _recomputed, block.forward, selective
+        )  # No wrapper, so the weights keep their names.
 
 
 class ActivationCheckpointing(Plugin):

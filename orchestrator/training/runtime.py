@@ -11,12 +11,12 @@ from typing import Any
 import torch
 
 from ..backends.foreground import Foreground
+from ..config.settings import Settings
 from ..errors import OrchError, UsageError
-from ..experiment.settings import Settings
 from ..worker.context import Run
+from .control_group import ControlGroup, join_ranks
 from .dynamo import defer_dynamo
 from .parallel.mesh import Mesh
-from .team import Team, join_ranks
 
 
 @dataclass
@@ -24,12 +24,16 @@ class Runtime:
     device: torch.device
     dtype: torch.dtype
     """Of the forward pass. Weights stay in the precision that the model gave them."""
-    team: Team
+    team: ControlGroup
     owns_group: bool = False
     mesh: Mesh = field(default_factory=Mesh)
 
     def autocast(self) -> AbstractContextManager[Any]:
-        return nullcontext() if self.dtype == torch.float32 else torch.autocast(self.device.type, self.dtype)
+        return (
+            nullcontext()
+            if self.dtype == torch.float32
+            else torch.autocast(self.device.type, self.dtype)
+        )
 
     def close(self) -> None:
         if self.owns_group and torch.distributed.is_initialized():
@@ -44,7 +48,9 @@ def parse_device(name: str, key: str) -> torch.device:
 
 
 def resolve_device(name: str, local_rank: int = 0, local_ranks: int = 1) -> torch.device:
-    device = parse_device(("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name, "device")
+    device = parse_device(
+        ("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name, "device"
+    )
     if device.type != "cuda":
         return device
     gpus = torch.cuda.device_count()
@@ -53,9 +59,13 @@ def resolve_device(name: str, local_rank: int = 0, local_ranks: int = 1) -> torc
             f"device={name}, but torch {torch.__version__} sees no GPU here. Use device=auto or device=cpu."
         )
     if device.index is not None and local_ranks > 1:
-        raise UsageError(f"device={name} would put {local_ranks} ranks on one GPU. Use device=cuda.")
+        raise UsageError(
+            f"device={name} would put {local_ranks} ranks on one GPU. Use device=cuda."
+        )
     # Slurm can bind each task to its own GPU, which each then sees as the only one.
-    is_bound = gpus == 1 and "SLURM_PROCID" in os.environ and "TORCHELASTIC_RUN_ID" not in os.environ
+    is_bound = (
+        gpus == 1 and "SLURM_PROCID" in os.environ and "TORCHELASTIC_RUN_ID" not in os.environ
+    )
     index = device.index if device.index is not None else 0 if is_bound else local_rank
     if index >= gpus:
         raise UsageError(
@@ -69,12 +79,14 @@ def resolve_dtype(name: str, device: torch.device) -> torch.dtype:
         return getattr(torch, name)
     if device.type != "cuda":
         return torch.float32
-    return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    return (
+        torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    )
 
 
-def _check_shared_folder(team: Team, run: Run) -> None:
+def _check_shared_folder(team: ControlGroup, run: Run) -> None:
     assert run.attempt
-    views = team.gather((run.attempt.request.token, socket.gethostname(), str(run.xp.folder)))
+    views = team.gather((run.attempt.spec.token, socket.gethostname(), str(run.xp.folder)))
     for rank, (token, host, folder) in enumerate(views):
         if token != views[0][0]:
             raise OrchError(
@@ -86,9 +98,11 @@ def _check_shared_folder(team: Team, run: Run) -> None:
 def set_up(settings: Settings, run: Run) -> Runtime:
     if run.attempt is None:  # A notebook's process is not ours to change.
         device = resolve_device(settings.device)
-        return Runtime(device, resolve_dtype(settings.dtype, device), Team(alone=True))
+        return Runtime(device, resolve_dtype(settings.dtype, device), ControlGroup(alone=True))
     run.stops_itself = True
-    may_be_debugged = run.attempt.request.backend == Foreground.name and bool(sys.stdin) and sys.stdin.isatty()
+    may_be_debugged = (
+        run.attempt.spec.backend == Foreground.name and bool(sys.stdin) and sys.stdin.isatty()
+    )
     run.hang_seconds = None if may_be_debugged else (settings.watchdog.hang_minutes or 0) * 60
     run.progressed()
     defer_dynamo()
@@ -96,12 +110,14 @@ def set_up(settings: Settings, run: Run) -> Runtime:
         torch.set_num_threads(run.threads)
     if settings.mp_start_method:
         multiprocessing.set_start_method(settings.mp_start_method, force=True)
-    device = resolve_device(settings.device, *(int(os.environ.get(k, 0)) for k in ("LOCAL_RANK", "LOCAL_WORLD_SIZE")))
+    device = resolve_device(
+        settings.device, *(int(os.environ.get(k, 0)) for k in ("LOCAL_RANK", "LOCAL_WORLD_SIZE"))
+    )
     if device.type == "cuda":
         torch.cuda.set_device(device)
     settings.check_ranks(int(os.environ.get("WORLD_SIZE", 1)))
     owns_group = join_ranks(device)
-    team = Team(alone=False)
+    team = ControlGroup(alone=False)
     _check_shared_folder(team, run)
     mesh = Mesh(settings.parallel, team.rank, team.size)
     return Runtime(device, resolve_dtype(settings.dtype, device), team, owns_group, mesh)

@@ -15,13 +15,13 @@ from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils.data import default_collate
 
+from ..config.settings import load_settings
 from ..errors import UsageError
 from ..experiment.attempt import TRAIN
-from ..experiment.settings import load_settings
 from ..experiment.xp import XP
 from ..worker.context import Run, current_run
 from ..worker.entry import dora_xp
-from . import checks, optimizers, stages, strategies
+from . import checks, inference, optimizers, stages, strategies
 from .accumulation import concatenate, on_host
 from .attention import attention_backend, check_attention_backend
 from .checkpoint import origin
@@ -32,7 +32,6 @@ from .hooks import Hook
 from .layers import Layers
 from .media_log import MediaLog
 from .metrics import Formatter, Meter, Step, means, merge
-from .modes import defaults
 from .parallel import building
 from .parallel.declaration import Parallelism
 from .passes import own_batches
@@ -76,13 +75,23 @@ class Solver(flashy.BaseSolver):
         if self.settings.compile and not self._orch_meshed:
             self.model.compile()
         self.optimizer = self.build_optimizer()
-        self.register_stateful("progress", "model", "orch_layers", *["optimizer"] * (self.optimizer is not None))
+        self.register_stateful(
+            "progress", "model", "orch_layers", *["optimizer"] * (self.optimizer is not None)
+        )
         self.scheduler = self.build_scheduler()
         if isinstance(self.scheduler, ReduceLROnPlateau):
             optimizers.follow_direction(self.scheduler, self.settings.best.direction)
-        self.scaler, self.best_state, self.ema = self.strategy.scaler, BestState(self.settings.best), self._build_ema()
+        self.scaler, self.best_state, self.ema = (
+            self.strategy.scaler,
+            BestState(self.settings.best),
+            self._build_ema(),
+        )
         self.register_stateful(
-            *(n for n in ("scheduler", "scaler", "ema", "best_state") if getattr(self, n) is not None)
+            *(
+                n
+                for n in ("scheduler", "scaler", "ema", "best_state")
+                if getattr(self, n) is not None
+            )
         )
         self.register_stateful(*["orch_plugins"] * bool(self.orch_plugins.stateful))
         self._built = {name: getattr(self, name) for name in checks.BUILT}
@@ -96,7 +105,9 @@ class Solver(flashy.BaseSolver):
         with dora_xp(run, self.cfg).enter(stack=True):
             super().__init__()
         loggers = self.result_logger._experiment_loggers
-        loggers["local"] = MediaLog(str(loggers["local"].save_dir), self._run, self.orch_step_log, self.progress)
+        loggers["local"] = MediaLog(
+            str(loggers["local"].save_dir), self._run, self.orch_step_log, self.progress
+        )
 
     def _build_ema(self) -> Ema | None:
         ema = self.settings.optim.ema
@@ -104,21 +115,29 @@ class Solver(flashy.BaseSolver):
             return None
         is_with_model = ema.device in ("auto", "cuda") or self._run.attempt is None
         return Ema(
-            self.model, ema.decay, self.device if is_with_model else parse_device(ema.device, "optim.ema.device")
+            self.model,
+            ema.decay,
+            self.device if is_with_model else parse_device(ema.device, "optim.ema.device"),
         )
 
     # What a solver must write.
 
     def build_model(self) -> nn.Module:
-        raise UsageError(f"{type(self).__name__} has no build_model(). Add one that returns a torch.nn.Module.")
+        raise UsageError(
+            f"{type(self).__name__} has no build_model(). Add one that returns a torch.nn.Module."
+        )
 
     def build_datasets(self) -> Mapping[str, Any]:
         """A dataset or a DataLoader for "train", and for "valid" (or "val") and "test" if there are any."""
-        raise UsageError(f"{type(self).__name__} has no build_datasets(). Add one that returns {{'train': dataset}}.")
+        raise UsageError(
+            f"{type(self).__name__} has no build_datasets(). Add one that returns {{'train': dataset}}."
+        )
 
     def step(self, batch: Any) -> Step | torch.Tensor:
         """The mean loss of a batch, or a `Step`, in training and in validation: `self.model.training` tells which."""
-        raise UsageError(f"{type(self).__name__} has no step(batch). Add one that returns the mean loss.")
+        raise UsageError(
+            f"{type(self).__name__} has no step(batch). Add one that returns the mean loss."
+        )
 
     # What a solver may replace.
 
@@ -133,7 +152,9 @@ class Solver(flashy.BaseSolver):
         """Anything with `step` and a state, stepped after each update, or None."""
         if self.optimizer is None:
             return None
-        return optimizers.Scheduler(self.optimizer, self.settings.schedule, lambda: self.total_steps)
+        return optimizers.Scheduler(
+            self.optimizer, self.settings.schedule, lambda: self.total_steps
+        )
 
     def build_hooks(self) -> Iterable[Hook]:
         return []
@@ -184,15 +205,15 @@ class Solver(flashy.BaseSolver):
 
     def predict_batch(self, inputs: list[Any]) -> list[Any]:
         """An output that JSON can hold for each input: a text, a record of a data file, or a Path."""
-        return defaults.predict_numbers(self, inputs)
+        return inference.predict_numbers(self, inputs)
 
     def export_to(self, folder: Path, adapter: bool = False) -> None:
         """Write the model into this empty folder. orch adds config.yaml and export.json."""
-        defaults.write_safetensors(self, folder, adapter)
+        inference.write_safetensors(self, folder, adapter)
 
     def export_program(self) -> "torch.export.ExportedProgram":
         """By default, the model as `step` calls it."""
-        return defaults.capture_program(self)
+        return inference.capture_program(self)
 
     # What a solver can use.
 
@@ -204,14 +225,20 @@ class Solver(flashy.BaseSolver):
             supplied = self.orch_plugins.datasets(self)
             seed_all(derive(self.settings.seed, "datasets"))
             needed = self.needed_splits
-            is_enough = (TRAIN in supplied and needed != {"evaluate"}) or (needed and needed <= supplied.keys())
+            is_enough = (TRAIN in supplied and needed != {"evaluate"}) or (
+                needed and needed <= supplied.keys()
+            )
             datasets = {} if is_enough else self.build_datasets()
         if not isinstance(datasets, Mapping):
             raise UsageError(
                 f"build_datasets() returned a {type(datasets).__name__}. Return {{'train': ..., 'valid': ...}}."
             )
-        own = {split: dataset for split, dataset in datasets.items() if stage_of(split) not in supplied}
-        return Splits({split: dataset for split, dataset in (own | supplied).items() if dataset is not None})
+        own = {
+            split: dataset for split, dataset in datasets.items() if stage_of(split) not in supplied
+        }
+        return Splits(
+            {split: dataset for split, dataset in (own | supplied).items() if dataset is not None}
+        )
 
     @property
     def folder(self) -> Path:
@@ -249,7 +276,11 @@ class Solver(flashy.BaseSolver):
         return self._run.data_path(path)
 
     def optimize(
-        self, optimizer: torch.optim.Optimizer, step: Callable[[Any], Any], batches: Sequence[Any], name: str = "loss"
+        self,
+        optimizer: torch.optim.Optimizer,
+        step: Callable[[Any], Any],
+        batches: Sequence[Any],
+        name: str = "loss",
     ) -> None:
         """Update the optimizer's parameters on the loss that `step` gives, which the metrics call `name`."""
         self.orch_updates.optimize(optimizer, step, batches, name)
@@ -272,7 +303,11 @@ class Solver(flashy.BaseSolver):
 
     def average(self, metrics: Mapping[str, Any], weight: float) -> dict[str, float]:
         """The mean over ranks of each rank's own means, which count by `weight`. All ranks call it together."""
-        totals = {key: [float(value) * weight, weight] for key, value in metrics.items()} if weight else {}
+        totals = (
+            {key: [float(value) * weight, weight] for key, value in metrics.items()}
+            if weight
+            else {}
+        )
         return means(merge(self.runtime.team.gather(totals)))
 
     def gather(self, batches: Any) -> Any:
@@ -289,20 +324,30 @@ class Solver(flashy.BaseSolver):
             # A stage can be dropped and run again. A hook that is cut short would be lost.
             trainer = self._trainer if self._current_stage not in (None, TRAIN) else None
             check_in = trainer.check_in if trainer else lambda: None
-            kept = list(self.orch_updates.accumulation.paths.values()) if self._current_stage == TRAIN else []
-            return self.strategy.call(lambda: stages.measure(self, split, self._run, check_in, kept))
+            kept = (
+                list(self.orch_updates.accumulation.paths.values())
+                if self._current_stage == TRAIN
+                else []
+            )
+            return self.strategy.call(
+                lambda: stages.measure(self, split, self._run, check_in, kept)
+            )
 
     def stop(self) -> None:
         """End the run early, as completed: after this step, and the stages that follow a last epoch. Any rank may."""
         if not self.trainer.is_fitting:
-            raise UsageError("stop() ends orch's own loop, and this solver's run() has another. Break out of that.")
+            raise UsageError(
+                "stop() ends orch's own loop, and this solver's run() has another. Break out of that."
+            )
         self.orch_wants_to_finish = True
 
     def show(self) -> None:
         parameters = list(self.model.parameters())
         learned = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
         size = sum(parameter.nbytes for parameter in parameters) / 1e6
-        print(f"{self.model}\n{sum(p.numel() for p in parameters):,} parameters, {learned:,} trained, {size:,.3f} MB")
+        print(
+            f"{self.model}\n{sum(p.numel() for p in parameters):,} parameters, {learned:,} trained, {size:,.3f} MB"
+        )
 
     # flashy's verbs.
 
@@ -314,7 +359,12 @@ class Solver(flashy.BaseSolver):
                 "This solver was opened for reading and can't train. Use `orch run`, or orchestrator.run()."
             )
         logger.info(
-            "XP %s, rank %d of %d, on %s in %s", self.xp.sig, self.rank, self.world_size, self.device, self.dtype
+            "XP %s, rank %d of %d, on %s in %s",
+            self.xp.sig,
+            self.rank,
+            self.world_size,
+            self.device,
+            self.dtype,
         )
         if self.settings.execute_only:
             stages.execute_only(self, self.settings.execute_only, self._run)
@@ -326,8 +376,12 @@ class Solver(flashy.BaseSolver):
     def train(self) -> dict[str, Any]:
         return self.trainer.train()
 
-    def run_stage(self, stage_name: str, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if stage_name in self.progress.restored:  # It had finished when the run was stopped, later in this epoch.
+    def run_stage(
+        self, stage_name: str, method: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        if (
+            stage_name in self.progress.restored
+        ):  # It had finished when the run was stopped, later in this epoch.
             self.progress.restored.remove(stage_name)
             if stage_name in self.progress.pending:
                 return self.progress.pending[stage_name]
@@ -351,13 +405,20 @@ class Solver(flashy.BaseSolver):
     def get_formatter(self, stage_name: str) -> flashy.Formatter:
         return Formatter(default_format=".4g")
 
-    def log_progress(self, stage_name: str, iterable: Iterable[Any], total: int | None = None, updates: int = 5) -> Any:
+    def log_progress(
+        self, stage_name: str, iterable: Iterable[Any], total: int | None = None, updates: int = 5
+    ) -> Any:
         def watched() -> Iterator[Any]:
             for item in iterable:
                 self._run.progressed()
                 yield item
 
-        return super().log_progress(stage_name, watched(), len(iterable) if total is None else total, updates)  # type: ignore[arg-type]
+        return super().log_progress(
+            stage_name,
+            watched(),
+            len(iterable) if total is None else total,  # type: ignore[arg-type]
+            updates,
+        )
 
     @property
     def _pending_metrics(self) -> dict[str, Any]:
@@ -372,7 +433,9 @@ class Solver(flashy.BaseSolver):
     @property
     def trainer(self) -> Trainer:
         if not self.is_training_run:
-            raise UsageError("This solver was opened for reading, so it can't train or write a checkpoint.")
+            raise UsageError(
+                "This solver was opened for reading, so it can't train or write a checkpoint."
+            )
         if self._trainer is None:
             hooks = list(self.build_hooks())
             checks.check_before_training(self, self._built, [*hooks, *self.orch_plugins.all])
@@ -386,14 +449,18 @@ class Solver(flashy.BaseSolver):
 
     @property
     def is_training_run(self) -> bool:
-        return self._run.attempt is not None and self._run.attempt.request.kind == TRAIN
+        return self._run.attempt is not None and self._run.attempt.spec.kind == TRAIN
 
     def overrides(self, method: str) -> bool:
-        return getattr(type(self), method) is not getattr(Solver, method) or callable(vars(self).get(method))
+        return getattr(type(self), method) is not getattr(Solver, method) or callable(
+            vars(self).get(method)
+        )
 
     def has_stage(self, stage: str) -> bool:
         """Whether the stage has anything to do."""
-        return self.overrides(stage) or (stage != "generate" and self.datasets.default_for(stage) is not None)
+        return self.overrides(stage) or (
+            stage != "generate" and self.datasets.default_for(stage) is not None
+        )
 
     def without_training(self, stage: str) -> Callable[[], Any]:
         return partial(stages.run_without_training, self, stage)

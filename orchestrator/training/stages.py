@@ -34,8 +34,14 @@ def evaluating(solver: "Solver", stage: str) -> Iterator[None]:
     modes = [(module, module.training) for module in solver.model.modules()]
     solver.model.eval()
     try:
-        with torch.no_grad(), preserved(solver.device), attention_backend(solver.settings.efficient_attention_backend):
-            seed_all(derive(solver.settings.seed, stage, solver.runtime.mesh.data_rank), solver.device)
+        with (
+            torch.no_grad(),
+            preserved(solver.device),
+            attention_backend(solver.settings.efficient_attention_backend),
+        ):
+            seed_all(
+                derive(solver.settings.seed, stage, solver.runtime.mesh.data_rank), solver.device
+            )
             with solver.runtime.autocast():
                 yield
     finally:
@@ -85,7 +91,12 @@ def run_on_record(solver: "Solver", stage: str, weights: str) -> Any:
         datasets.used |= used_before
     solver.progress.sources[stage] = {"split": splits, "weights": weights}
     if stage != "generate":
-        logger.info("%s is of the %s%s.", stage.capitalize(), f"{splits} split, with the " if splits else "", weights)
+        logger.info(
+            "%s is of the %s%s.",
+            stage.capitalize(),
+            f"{splits} split, with the " if splits else "",
+            weights,
+        )
     return metrics
 
 
@@ -93,7 +104,11 @@ def execute_only(solver: "Solver", stage: str, run: Run) -> None:
     """Run one stage on stored weights. Its metrics go to the attempt's record, and the XP's history stays as it is."""
     from .solver import Solver
 
-    own = [name for name in dir(type(solver)) if not hasattr(Solver, name) and callable(getattr(type(solver), name))]
+    own = [
+        name
+        for name in dir(type(solver))
+        if not hasattr(Solver, name) and callable(getattr(type(solver), name))
+    ]
     stages = ["valid", "evaluate", *["generate"] * solver.overrides("generate"), *own]
     if stage not in stages:
         raise UsageError(

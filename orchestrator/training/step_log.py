@@ -16,9 +16,9 @@ from torch.optim import Optimizer
 
 from ..worker.context import Run
 from ..worker.loggable import as_number, numbers, whole
+from .control_group import ControlGroup
 from .metrics import Meter, Scalar, Term
 from .strategies import Outcome
-from .team import Team
 from .weights import local
 
 WAIT_SECONDS = 1
@@ -65,7 +65,10 @@ def _read(tensors: list[torch.Tensor]) -> dict[int, float]:
         groups[tensor.device, tensor.dtype].append(tensor)
     for (device, _), group in groups.items():
         stacked = torch.stack(
-            [one if type(one) is torch.Tensor and not one.dim() else local(one).reshape(()) for one in group]
+            [
+                one if type(one) is torch.Tensor and not one.dim() else local(one).reshape(())
+                for one in group
+            ]
         )
         copied = stacked.to("cpu", non_blocking=device.type == "cuda")
         if device.type == "cuda":
@@ -79,19 +82,23 @@ def _read(tensors: list[torch.Tensor]) -> dict[int, float]:
 class StepLog:
     """Rank 0 writes. The others only keep their part of the `Step`'s metrics until `share` is called."""
 
-    def __init__(self, run: Run, device: torch.device, team: Team) -> None:
+    def __init__(self, run: Run, device: torch.device, team: ControlGroup) -> None:
         self._run, self._device, self._team = run, device, team
         self._waiting: list[_Entry] = []
         """Steps whose metrics lack those of the other ranks, and what came after them."""
         self._waiting_since = 0.0
         self._recorder = run.recorder if run.recorder and run.recorder.takes_steps else None
-        self._stream = torch.cuda.current_stream(device) if self._recorder and device.type == "cuda" else None
+        self._stream = (
+            torch.cuda.current_stream(device) if self._recorder and device.type == "cuda" else None
+        )
         self._queue: deque[_Entry] = deque()
         self._current: _Entry | None = None
         self._since = time.perf_counter()
         self._has_begun = False
 
-    def begin(self, step: int, loaded: Mapping[str, Any] | None = None, is_own: bool = True) -> None:
+    def begin(
+        self, step: int, loaded: Mapping[str, Any] | None = None, is_own: bool = True
+    ) -> None:
         """The state is that of `step`, from the checkpoint that `loaded` describes. Nothing is written before this."""
         if self._recorder is None or self._has_begun or (loaded and is_own and not step):
             return  # In the last case a loop of the user's counts the steps, and the first that it logs will tell.
@@ -101,7 +108,9 @@ class StepLog:
             checkpoint = Path(loaded["checkpoint"])
             number = checkpoint.name.partition("-")[0]  # 000 if it came from the remote mirror.
             last_attempt = (number.isdecimal() and int(number)) or math.inf
-            self._recorder.inherit(checkpoint.parent.parent, last_attempt, step, self._run.progressed)
+            self._recorder.inherit(
+                checkpoint.parent.parent, last_attempt, step, self._run.progressed
+            )
         self._recorder.collectors.append(self._collect)
 
     def step_or(self, global_step: int) -> int:
@@ -115,7 +124,9 @@ class StepLog:
         self.begin(step - 1)
         self._current = _Entry(step, samples=samples)
 
-    def note_update(self, name: str, optimizer: Optimizer, parts: list[list[Term]], outcome: Outcome | None) -> None:
+    def note_update(
+        self, name: str, optimizer: Optimizer, parts: list[list[Term]], outcome: Outcome | None
+    ) -> None:
         """`parts` are what this rank's meter took from each batch.
 
         Any of these may be the user's own: a meter that returns nothing, a strategy with no `outcome`, or an optimizer
@@ -139,7 +150,12 @@ class StepLog:
     def close(self) -> None:
         if entry := self._current:
             now = time.perf_counter()
-            entry.time, entry.seconds, self._since, self._current = time.time(), now - self._since, now, None
+            entry.time, entry.seconds, self._since, self._current = (
+                time.time(),
+                now - self._since,
+                now,
+                None,
+            )
             if self._recorder:
                 self._recorder.last_step = entry.step
             self._add(entry)
@@ -159,7 +175,9 @@ class StepLog:
         if self._team.size == 1:
             return
         terms = [(entry.step, *term) for entry in self._waiting for term in entry.own_terms]
-        values = _read([value for term in terms for value in term if isinstance(value, torch.Tensor)])
+        values = _read(
+            [value for term in terms for value in term if isinstance(value, torch.Tensor)]
+        )
         own: list[Any] = [[values.get(id(value), value) for value in term] for term in terms]
         entries = {entry.step: entry for entry in self._waiting if entry.seconds is not None}
         for step, name, total, weight in itertools.chain(*self._team.gather(own)):
@@ -184,7 +202,9 @@ class StepLog:
         # Step 0 doesn't tell where the run resumed: a constructor may log it, before the checkpoint is restored.
         if step is not None and (step := whole(step, "step")):
             self.begin(step - 1)
-        if not self._has_begun and self._queue:  # Nothing empties the queue yet, so it must not grow.
+        if (
+            not self._has_begun and self._queue
+        ):  # Nothing empties the queue yet, so it must not grow.
             given = self._queue.pop().given | given
         self._add(_Entry(global_step if step is None else step, time.time(), given=given))
 
@@ -202,7 +222,12 @@ class StepLog:
         assert self._recorder
         if not (entries := [self._queue.popleft() for _ in range(len(self._queue))]):
             return
-        tensors = [value for entry in entries for value in entry.scalars() if isinstance(value, torch.Tensor)]
+        tensors = [
+            value
+            for entry in entries
+            for value in entry.scalars()
+            if isinstance(value, torch.Tensor)
+        ]
         with torch.no_grad(), torch.cuda.stream(self._stream) if self._stream else nullcontext():
             values = _read(tensors)
         memory = self._memory()
@@ -216,13 +241,19 @@ class StepLog:
                 elif row:
                     writer.write(entry.step, row, entry.time)
 
-    def _row(self, entry: _Entry, values: dict[int, float], memory: dict[str, float]) -> dict[str, float]:
+    def _row(
+        self, entry: _Entry, values: dict[int, float], memory: dict[str, float]
+    ) -> dict[str, float]:
         def value(scalar: Any) -> float:
             return float(values.get(id(scalar), scalar))
 
         meter = Meter()
         meter.include((str(key), value(total), value(weight)) for key, total, weight in entry.terms)
-        row = {key: _rounded(total / weight) for key, (total, weight) in meter.totals().items() if weight}
+        row = {
+            key: _rounded(total / weight)
+            for key, (total, weight) in meter.totals().items()
+            if weight
+        }
         measured = {key: _rounded(value(scalar)) for key, scalar in entry.measured.items()}
         if entry.seconds:
             measured["samples_per_second"] = _rounded(entry.samples / entry.seconds, 5)

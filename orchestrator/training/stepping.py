@@ -14,13 +14,17 @@ from .strategies import StepFunction
 
 def _samples_in(batch: Any) -> int:
     """Of a batch that came ready made: the rows of its first tensor."""
-    return next((len(part) for part in walk(batch) if isinstance(part, torch.Tensor) and part.dim()), 1)
+    return next(
+        (len(part) for part in walk(batch) if isinstance(part, torch.Tensor) and part.dim()), 1
+    )
 
 
 class Stepper:
     """Of one stage."""
 
-    def __init__(self, accumulation: Accumulation, is_bare: bool | None = None, is_counted: bool = True) -> None:
+    def __init__(
+        self, accumulation: Accumulation, is_bare: bool | None = None, is_counted: bool = True
+    ) -> None:
         self.accumulation, self._is_counted = accumulation, is_counted
         self.is_bare = is_bare
         """Whether the step returns just a loss. None until that is known."""
@@ -31,7 +35,11 @@ class Stepper:
         if size == 0:
             with self.accumulation.objects.untouched():
                 step = self._call(function, batch, None, name)
-                return Step(step.loss * 0, step.weight * 0, self.accumulation.take(step.metrics, counts=False))
+                return Step(
+                    step.loss * 0,
+                    step.weight * 0,
+                    self.accumulation.take(step.metrics, counts=False),
+                )
         step = self._call(function, batch, size, name)
         if not step.metrics:
             return step
@@ -47,9 +55,13 @@ class Stepper:
         self.is_bare = isinstance(result, torch.Tensor)
         if self.is_bare:
             if result.numel() != 1:
-                raise UsageError(f"step() returned a loss of shape {tuple(result.shape)}. Return its mean.")
+                raise UsageError(
+                    f"step() returned a loss of shape {tuple(result.shape)}. Return its mean."
+                )
             count = watch.count(result) if watch else count_in_graph(result)
-            return Step.mean(result.reshape(()), (size or _samples_in(batch)) if count is None else count)
+            return Step.mean(
+                result.reshape(()), (size or _samples_in(batch)) if count is None else count
+            )
         step = as_step(result)
         if name not in self._checked:
             require_sum(step)

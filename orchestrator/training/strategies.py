@@ -12,10 +12,10 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from ..errors import UsageError
+from .control_group import Carrier, StopRequests, StopVote
 from .dynamo import building_ddp
 from .metrics import Scalar, Step, as_step
 from .runtime import Runtime
-from .team import Ballot, Carrier, Wishes
 from .weights import local
 
 StepFunction = Callable[[Any], Any]
@@ -34,7 +34,10 @@ class Caller(nn.Module):
 
 
 def detached(step: Step) -> Step:
-    metrics = {key: value.detach() if isinstance(value, torch.Tensor) else value for key, value in step.metrics.items()}
+    metrics = {
+        key: value.detach() if isinstance(value, torch.Tensor) else value
+        for key, value in step.metrics.items()
+    }
     return Step(step.loss.detach(), step.weight, metrics)
 
 
@@ -71,9 +74,11 @@ class Strategy:
 
     def __init__(self, model: nn.Module, runtime: Runtime) -> None:
         self.model, self.runtime = model, runtime
-        self.ballot = Ballot(runtime.team, Wishes)
+        self.ballot = StopVote(runtime.team, StopRequests)
         self._carrier: Carrier | None = None
-        self.scaler = torch.amp.GradScaler(runtime.device.type, enabled=runtime.dtype == torch.float16)
+        self.scaler = torch.amp.GradScaler(
+            runtime.device.type, enabled=runtime.dtype == torch.float16
+        )
 
     def call(self, work: Callable[[], Any]) -> Any:
         """Run code that uses the model but doesn't train it."""
@@ -103,10 +108,16 @@ class Strategy:
 
     def _start_totals(self, steps: list[Step]) -> Callable[[], tuple[Any, ...]]:
         """Start summing the weight and the loss over ranks. The result is needed only after the backward pass."""
-        weight, loss, device = sum(s.weight for s in steps), sum(s.loss.detach() for s in steps), self.runtime.device
+        weight, loss, device = (
+            sum(s.weight for s in steps),
+            sum(s.loss.detach() for s in steps),
+            self.runtime.device,
+        )
         if self.runtime.team.size == 1:
             return lambda: (weight, loss)
-        if device.type == "cpu":  # One message for everything: a second would cost a step several per cent.
+        if (
+            device.type == "cpu"
+        ):  # One message for everything: a second would cost a step several per cent.
             sums = self.ballot.open(float(weight), float(loss), carrier=self._carrier)
             return lambda: tuple(sums()[:2])
         self.ballot.open()
@@ -122,7 +133,12 @@ class Strategy:
         return finish
 
     def update(
-        self, optimizer: Optimizer, function: StepFunction, batches: Sequence[Any], samples: int, max_norm: float | None
+        self,
+        optimizer: Optimizer,
+        function: StepFunction,
+        batches: Sequence[Any],
+        samples: int,
+        max_norm: float | None,
     ) -> tuple[list[Step], Any]:
         """One update from this rank's `samples` samples. Returns each batch's step, and whether it was made."""
         optimizer.zero_grad()
@@ -141,15 +157,21 @@ class Strategy:
                 if number == len(batches):
                     totals = self._start_totals(steps)
                 # The true divisor is known only once every part has run, so the gradients are corrected below.
-                self._backward(self.scaler.scale(loss / (steps[0].weight + NO_WEIGHT if is_whole else samples)))
+                self._backward(
+                    self.scaler.scale(loss / (steps[0].weight + NO_WEIGHT if is_whole else samples))
+                )
         weight, total = totals()
-        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        parameters = [
+            parameter for group in optimizer.param_groups for parameter in group["params"]
+        ]
         self._reduce(parameters)
         self.scaler.unscale_(optimizer)
         if not is_whole:
             factor = samples * ranks / (weight + NO_WEIGHT)
             if isinstance(factor, torch.Tensor) or factor != 1:
-                torch._foreach_mul_([local(p.grad) for p in parameters if p.grad is not None], factor)
+                torch._foreach_mul_(
+                    [local(p.grad) for p in parameters if p.grad is not None], factor
+                )
         norm = _norm(parameters)
         if max_norm:
             nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
@@ -169,9 +191,13 @@ class Strategy:
         if self.scaler.is_enabled():
             can_shrink = self.scaler.scale(torch.ones_like(norm)) > 1
             has_overflowed = torch.as_tensor(loss).isfinite() & ~norm.isfinite() & can_shrink
-            outcome = outcome._replace(has_overflowed=bool(has_overflowed) if norm.is_cpu else has_overflowed)
+            outcome = outcome._replace(
+                has_overflowed=bool(has_overflowed) if norm.is_cpu else has_overflowed
+            )
         if optimizer.defaults.get("fused") and not norm.is_cpu:
-            vars(optimizer)["found_inf"] = (~is_made).float()  # As GradScaler tells a fused optimizer to skip.
+            vars(optimizer)["found_inf"] = (
+                ~is_made
+            ).float()  # As GradScaler tells a fused optimizer to skip.
             optimizer.step()
             del vars(optimizer)["found_inf"]
         elif is_made := bool(is_made):
@@ -181,7 +207,9 @@ class Strategy:
         return is_made
 
 
-def _average_in_rank_order(state: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+def _average_in_rank_order(
+    state: None, bucket: dist.GradBucket
+) -> torch.futures.Future[torch.Tensor]:
     """A ring sums each number in an order that depends on its place in a bucket, and DDP lays its buckets out anew
     after a process's first step. With three ranks or more, a resumed run would then differ in the last bit.
 
@@ -190,7 +218,11 @@ def _average_in_rank_order(state: None, bucket: dist.GradBucket) -> torch.future
     """
     buffer, ranks = bucket.buffer(), dist.get_world_size()
     if buffer.is_sparse:  # It is a bucket of its own, whatever the layout.
-        return dist.all_reduce(buffer.div_(ranks), async_op=True).get_future().then(lambda done: done.value()[0])
+        return (
+            dist.all_reduce(buffer.div_(ranks), async_op=True)
+            .get_future()
+            .then(lambda done: done.value()[0])
+        )
     size = -(-buffer.numel() // ranks)
     sent = nn.functional.pad(buffer, (0, size * ranks - buffer.numel()))
     received = torch.empty_like(sent)
@@ -216,14 +248,18 @@ class Ddp(Strategy):
         self._letter: torch.Tensor | None = None
         if runtime.device.type == "cpu" and not find_unused_parameters:
             # On a CPU a message of their own is dear, so the totals and votes travel as this parameter's gradient.
-            self._caller.mailbox = self._mailbox = nn.Parameter(torch.zeros(2 + len(Wishes._fields)))
+            self._caller.mailbox = self._mailbox = nn.Parameter(
+                torch.zeros(2 + len(StopRequests._fields))
+            )
             self._carrier = self._post
         self._wrapper = self._wrap()
 
     def _wrap(self) -> nn.parallel.DistributedDataParallel:
         with building_ddp():
             wrapper = nn.parallel.DistributedDataParallel(
-                self._caller, find_unused_parameters=self._finds_unused, gradient_as_bucket_view=True
+                self._caller,
+                find_unused_parameters=self._finds_unused,
+                gradient_as_bucket_view=True,
             )
         if self.runtime.team.size > 2:
             wrapper.register_comm_hook(None, _average_in_rank_order)
@@ -265,7 +301,9 @@ class Replicated(Strategy):
         flat = torch.cat([gradient.reshape(-1) for gradient in gradients])
         dist.all_reduce(flat)
         for parameter, part in zip(
-            learned, flat.div_(self.runtime.team.size).split([p.numel() for p in learned]), strict=True
+            learned,
+            flat.div_(self.runtime.team.size).split([p.numel() for p in learned]),
+            strict=True,
         ):
             parameter.grad = part.view_as(parameter).to(parameter.dtype)
 
@@ -281,7 +319,9 @@ class Fsdp(Strategy):
         self.synchronize([*model.parameters(), *model.buffers()])
         mesh = init_device_mesh(runtime.device.type, (runtime.team.size,))
         self._root, self._is_inside = Caller(model), False
-        if names := ", ".join(name for name, parameter in model.named_parameters() if parameter.dim() == 0):
+        if names := ", ".join(
+            name for name, parameter in model.named_parameters() if parameter.dim() == 0
+        ):
             raise UsageError(
                 f"fsdp.use=true can't shard parameters without a dimension: {names}. Give them shape (1,)."
             )
@@ -306,5 +346,11 @@ class Fsdp(Strategy):
 def repeated_blocks(model: nn.Module) -> list[nn.Module]:
     """The layers that FSDP gathers one at a time: the members of the outermost ModuleLists that have a forward."""
     if isinstance(model, nn.ModuleList):
-        return [m for m in model if type(m).forward is not nn.Module.forward and any(True for _ in m.parameters())]
-    return list(dict.fromkeys(block for child in model.children() for block in repeated_blocks(child)))
+        return [
+            m
+            for m in model
+            if type(m).forward is not nn.Module.forward and any(True for _ in m.parameters())
+        ]
+    return list(
+        dict.fromkeys(block for child in model.children() for block in repeated_blocks(child))
+    )

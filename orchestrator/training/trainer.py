@@ -9,24 +9,24 @@ from typing import TYPE_CHECKING, Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from .. import records
 from ..errors import UsageError
 from ..experiment.attempt import TRAIN
 from ..experiment.checkpoints import Manifest
 from ..text import count
+from ..util import records
 from ..worker.context import Run
-from ..worker.endings import RunFailure
+from ..worker.exits import RunFailure
 from ..worker.signals import Stopped
 from . import checks, stages
 from .checkpoint import origin, parent
 from .checkpoint.mirror import Mirror
 from .checkpoint.writer import Writer
+from .control_group import StopRequests, StopVote
 from .data import Feed, Position, Share, to_device
 from .hooks import Hook, Profiler
 from .metrics import Meter, means, merge, plain
 from .overview import ProgressLines, log_overview
 from .randomness import derive, seed_all
-from .team import Ballot, Wishes
 from .validating import Validator
 
 if TYPE_CHECKING:
@@ -44,22 +44,38 @@ class UnknownLength(UsageError):
 
 def _acts_on_steps(hook: Any) -> bool:
     methods = {name: getattr(hook, name, None) for name in ("before_step", "after_step")}
-    return any(getattr(method, "__func__", method) is not getattr(Hook, name) for name, method in methods.items())
+    return any(
+        getattr(method, "__func__", method) is not getattr(Hook, name)
+        for name, method in methods.items()
+    )
 
 
 class Trainer:
     def __init__(self, solver: "Solver", run: Run, hooks: list[Hook]) -> None:
         assert run.attempt
-        self.solver, self.run, self.settings, self.team = solver, run, solver.settings, solver.runtime.team
+        self.solver, self.run, self.settings, self.team = (
+            solver,
+            run,
+            solver.settings,
+            solver.runtime.team,
+        )
         self.hooks = [*hooks, *solver.orch_plugins.all]
         self._has_step_hooks = any(self.team.gather(any(map(_acts_on_steps, self.hooks))))
         if self.settings.profiler.enabled:
-            self.hooks.append(Profiler(self.settings.profiler, run.attempt.folder / f"trace-rank{self.team.rank}.json"))
+            self.hooks.append(
+                Profiler(
+                    self.settings.profiler, run.attempt.folder / f"trace-rank{self.team.rank}.json"
+                )
+            )
         policy = self.settings.checkpoint
-        self._was_cleared = self.team.lead(lambda: any(a.request.cleared for a in run.xp.attempts()))
-        self._mirror = Mirror(run, policy, self._was_cleared) if policy.remote and self.team.rank == 0 else None
+        self._was_cleared = self.team.lead(lambda: any(a.spec.cleared for a in run.xp.attempts()))
+        self._mirror = (
+            Mirror(run, policy, self._was_cleared)
+            if policy.remote and self.team.rank == 0
+            else None
+        )
         self._writer = Writer(run, policy, solver.device, self._mirror, solver.runtime.mesh)
-        self._ballot = solver.strategy.ballot = Ballot(self.team, self._wishes)
+        self._ballot = solver.strategy.ballot = StopVote(self.team, self._wishes)
         self._validator = Validator(solver, run)
         self._saved: tuple[int, int, int] | None = None
         self._saved_at = time.monotonic()
@@ -75,7 +91,9 @@ class Trainer:
         log_overview(solver)
         solver.orch_feeds.prepare_single_passes()
         if self.settings.checkpoint.use:
-            is_ready = self.team.lead(lambda: origin.prepare_folder(run, self._mirror, self._was_cleared))
+            is_ready = self.team.lead(
+                lambda: origin.prepare_folder(run, self._mirror, self._was_cleared)
+            )
             if not is_ready:
                 raise Stopped
             if run.inputs:
@@ -101,7 +119,9 @@ class Trainer:
         if progress.position.stream:
             progress.position.stream["is_inherited"] = True
         if not loaded:
-            logger.info("Starting from scratch: this XP has no checkpoint, and no continue_from or resume_from.")
+            logger.info(
+                "Starting from scratch: this XP has no checkpoint, and no continue_from or resume_from."
+            )
         elif solver.epoch > settings.optim.epochs:
             raise UsageError(
                 f"resume_from={settings.resume_from} has already trained {solver.epoch - 1} epochs, and "
@@ -115,7 +135,8 @@ class Trainer:
     def _report_length(self) -> None:
         solver = self.solver
         needs_length = "updates_per_epoch" in vars(solver) or (
-            self.settings.schedule.name in ("cosine", "linear") and not solver.overrides("build_scheduler")
+            self.settings.schedule.name in ("cosine", "linear")
+            and not solver.overrides("build_scheduler")
         )
         if not (self.settings.optim.updates_per_epoch or solver.overrides(TRAIN)):
             # Only its first samples tell whether a stream's length is that of a pass.
@@ -153,7 +174,9 @@ class Trainer:
                 "To end early on purpose, call self.stop().",
             ) from None
         except Exception:
-            with suppress(Exception):  # Once this rank has failed the others are killed, so let the last save finish.
+            with suppress(
+                Exception
+            ):  # Once this rank has failed the others are killed, so let the last save finish.
                 self._writer.wait()
             raise
         finally:
@@ -179,7 +202,11 @@ class Trainer:
     def _wrap_up(self) -> None:
         """End early: the last epoch gets those of the final stages that it hasn't had."""
         solver, progress = self.solver, self.solver.progress
-        logger.info("Ending early, after %s and %s.", count(len(solver.history), "epoch"), count(progress.step, "step"))
+        logger.info(
+            "Ending early, after %s and %s.",
+            count(len(solver.history), "epoch"),
+            count(progress.step, "step"),
+        )
         self.run.report.update(epochs=len(solver.history), total_steps=progress.step)
         if not solver.history:
             return
@@ -196,12 +223,18 @@ class Trainer:
 
     def _check_outcome(self) -> None:
         progress = self.solver.progress
-        progress.check_streak(max(1, min(2, progress.step)))  # A run that ends in a streak has not recovered from it.
+        progress.check_streak(
+            max(1, min(2, progress.step))
+        )  # A run that ends in a streak has not recovered from it.
         progress.check_skipped(self.settings.watchdog.max_skipped)
 
     def _run_stage(self, stage: str) -> None:
         solver = self.solver
-        if getattr(self.settings, stage).every == 0 or stage in solver.progress.pending or not solver.has_stage(stage):
+        if (
+            getattr(self.settings, stage).every == 0
+            or stage in solver.progress.pending
+            or not solver.has_stage(stage)
+        ):
             return
         self.check_in()
         if list(solver.progress.pending) == [TRAIN] or solver.overrides(stage):
@@ -213,7 +246,10 @@ class Trainer:
         solver.history.append(plain(progress.pending))
         solver.orch_step_log.end_epoch(len(solver.history), progress.step)
         progress.end_epoch()
-        seed_all(derive(self.settings.seed, "epoch", solver.epoch, solver.runtime.mesh.data_rank), solver.device)
+        seed_all(
+            derive(self.settings.seed, "epoch", solver.epoch, solver.runtime.mesh.data_rank),
+            solver.device,
+        )
         self._tell("on_epoch_end")
         progress.is_finishing |= any(self.team.gather(solver.orch_wants_to_finish))
         if save_checkpoint:
@@ -226,11 +262,17 @@ class Trainer:
             self.save()
         self._writer.wait()
         if stopped:
-            kept = "nothing lost" if self.settings.checkpoint.use else "nothing saved, since checkpoint.use=false"
+            kept = (
+                "nothing lost"
+                if self.settings.checkpoint.use
+                else "nothing saved, since checkpoint.use=false"
+            )
             logger.info("Stopped at step %d, with %s.", self.solver.global_step, kept)
         self._finish(time.monotonic() + STOP_UPLOAD_SECONDS if stopped else None)
         if not stopped and self.team.rank == 0:
-            self.run.afterwards = partial(self.solver.orch_plugins.after_training, self.run.xp, self.solver.cfg)
+            self.run.afterwards = partial(
+                self.solver.orch_plugins.after_training, self.run.xp, self.solver.cfg
+            )
 
     def _finish(self, deadline: float | None) -> None:
         self._tell("on_end")
@@ -239,7 +281,8 @@ class Trainer:
             if self.run.recorder:
                 self.run.recorder.sync()
             self._mirror.finish(
-                self.run.progressed, lambda: time.monotonic() > deadline if deadline else stop.requested
+                self.run.progressed,
+                lambda: time.monotonic() > deadline if deadline else stop.requested,
             )
 
     # Steps.
@@ -256,9 +299,15 @@ class Trainer:
 
     def train(self) -> dict[str, Any]:
         """The rest of this epoch's steps."""
-        solver, progress, accumulation = self.solver, self.solver.progress, self.solver.orch_updates.accumulation
+        solver, progress, accumulation = (
+            self.solver,
+            self.solver.progress,
+            self.solver.orch_updates.accumulation,
+        )
         if self.settings.best.patience and not self.is_fitting:
-            raise UsageError("best.patience ends orch's own loop, and this solver's run() has another. Leave it out.")
+            raise UsageError(
+                "best.patience ends orch's own loop, and this solver's run() has another. Leave it out."
+            )
         solver.orch_layers.set_training()
         if not progress.epoch_step and accumulation.paths:
             accumulation.objects.reset()
@@ -269,13 +318,16 @@ class Trainer:
         if not progress.epoch_step:  # The pass had ended with the epoch before.
             self._take_steps(feed, steps)
         progress.check_streak(self.settings.watchdog.non_finite_steps)
-        progress.check_skipped(self.settings.watchdog.max_skipped, at_least=self.settings.watchdog.non_finite_steps)
+        progress.check_skipped(
+            self.settings.watchdog.max_skipped, at_least=self.settings.watchdog.non_finite_steps
+        )
         solver.orch_step_log.share()
         metrics = self._means() | accumulation.results(solver)
         solver.meter = Meter()
         if skipped := progress.skipped_in_epoch():
             logger.warning(
-                "%s of this epoch skipped: the loss or its gradient was not finite.", count(skipped, "update")
+                "%s of this epoch skipped: the loss or its gradient was not finite.",
+                count(skipped, "update"),
             )
         return metrics
 
@@ -313,9 +365,12 @@ class Trainer:
                     lines.log(self._means())
         progress.position = feed.position
 
-    def _step(self, share: Share) -> Wishes:
+    def _step(self, share: Share) -> StopRequests:
         solver, progress = self.solver, self.solver.progress
-        seed_all(derive(self.settings.seed, "step", progress.step, solver.runtime.mesh.data_rank), solver.device)
+        seed_all(
+            derive(self.settings.seed, "step", progress.step, solver.runtime.mesh.data_rank),
+            solver.device,
+        )
         solver.orch_step_log.open(progress.step + 1, share.samples)
         for hook in self.hooks:
             hook.before_step(solver)
@@ -335,9 +390,9 @@ class Trainer:
 
     # What the ranks agree on.
 
-    def _wishes(self) -> Wishes:
+    def _wishes(self) -> StopRequests:
         solver, minutes = self.solver, self.settings.checkpoint.every_minutes
-        return Wishes(
+        return StopRequests(
             stop=self.run.stop.requested,
             save=bool(minutes) and time.monotonic() - self._saved_at > 60 * (minutes or 0),
             write_failed=self._writer.has_failed(),
@@ -345,7 +400,7 @@ class Trainer:
             report=solver.orch_step_log.has_waited(),
         )
 
-    def _act_on(self, wishes: Wishes) -> None:
+    def _act_on(self, wishes: StopRequests) -> None:
         self.solver.progress.is_finishing |= wishes.finish
         if wishes.report:
             self.solver.orch_step_log.share()
@@ -389,7 +444,11 @@ class Trainer:
             self._writer.guard(optimizer)
         state = solver.state.shared()
         path = self._writer.save(
-            state, solver.state.own(), manifest, solver.state.replicated_keys(state), solver.state.model_keys()
+            state,
+            solver.state.own(),
+            manifest,
+            solver.state.replicated_keys(state),
+            solver.state.model_keys(),
         )
         self._saved, self._saved_at = self._place(), time.monotonic()
         self.run.progressed()

@@ -32,9 +32,14 @@ def suspects_among(solver: "Solver", accumulation: Accumulation, names: Iterable
     return sorted(set().union(*solver.runtime.team.gather(averaged)))
 
 
-def _trial(solver: "Solver", split: str, run: Run, batch_size: int, seed: int = 0) -> dict[str, float]:
+def _trial(
+    solver: "Solver", split: str, run: Run, batch_size: int, seed: int = 0
+) -> dict[str, float]:
     """The means of `step` over the start of a split. It leaves no trace in torchmetrics objects."""
-    feed, objects = solver.orch_feeds.make(split, trains=False, batch_size=batch_size), MetricObjects(solver)
+    feed, objects = (
+        solver.orch_feeds.make(split, trains=False, batch_size=batch_size),
+        MetricObjects(solver),
+    )
     feed.plan.limit = min(feed.plan.limit or _TRIAL_SAMPLES, _TRIAL_SAMPLES)
     stepper = Stepper(Accumulation(objects, gathers=False), solver.progress.has_bare_loss)
     with objects.untouched():
@@ -56,7 +61,9 @@ def _depends_on_batches(
 
         def differs(name: str) -> bool:
             one, other = first.get(name, math.nan), halved.get(name, math.nan)
-            return math.isfinite(one + other) and not math.isclose(one, other, rel_tol=tolerance, abs_tol=1e-6)
+            return math.isfinite(one + other) and not math.isclose(
+                one, other, rel_tol=tolerance, abs_tol=1e-6
+            )
 
         name = next(filter(differs, names), None)
         if name is None or (name != "loss" and differs("loss")):
@@ -64,13 +71,17 @@ def _depends_on_batches(
         again = _trial(solver, split, run, large, seed=1)
     if not all(math.isclose(again[key], first[key], rel_tol=1e-7) for key in ("loss", name)):
         return None
-    values = f"{first[name]:.4g} in batches of {large}, and {halved[name]:.4g} in batches of {small}"
+    values = (
+        f"{first[name]:.4g} in batches of {large}, and {halved[name]:.4g} in batches of {small}"
+    )
     return name, f"on the same {split} samples it is {values}"
 
 
 def require_means(solver: "Solver", split: str, run: Run, suspects: list[str]) -> None:
     """Refuse a metric of `step` whose mean over batches is not its value, such as an F1 that is taken of each batch."""
-    if found := _depends_on_batches(solver, split, run, suspects, 1e-3 if solver.dtype == torch.float32 else 2e-2):
+    if found := _depends_on_batches(
+        solver, split, run, suspects, 1e-3 if solver.dtype == torch.float32 else 2e-2
+    ):
         name, how = found
         raise UsageError(
             f"The metric {name!r} of step() is not a mean: {how}. Return {{{name!r}: Gathered(function, predictions, "

@@ -27,15 +27,23 @@ def _unless_skipped(step: Step, finite: torch.Tensor) -> Step:
 class Updates:
     def __init__(self, solver: "Solver") -> None:
         self._solver, self._buffers = solver, BufferGuard(solver.model)
-        self._samples = solver.settings.dataset.batch_size_of(TRAIN) // solver.runtime.mesh.data_size
+        self._samples = (
+            solver.settings.dataset.batch_size_of(TRAIN) // solver.runtime.mesh.data_size
+        )
         self.accumulation = Accumulation(MetricObjects(solver), gathers=False)
         self.stepper = Stepper(self.accumulation)
         self.sizes: Sequence[int | None] = ()
         """Of the batches of the step that is being taken."""
 
-    def optimize(self, optimizer: Optimizer, function: StepFunction, batches: Sequence[Any], name: str) -> None:
+    def optimize(
+        self, optimizer: Optimizer, function: StepFunction, batches: Sequence[Any], name: str
+    ) -> None:
         solver = self._solver
-        sizes = dict(zip(map(id, batches), self.sizes, strict=True)) if len(batches) == len(self.sizes) else {}
+        sizes = (
+            dict(zip(map(id, batches), self.sizes, strict=True))
+            if len(batches) == len(self.sizes)
+            else {}
+        )
         if solver.orch_layers.has_changed():
             self._follow_layers()
         self._buffers.remember()
@@ -46,7 +54,9 @@ class Updates:
 
         max_norm = solver.settings.optim.max_norm
         steps, is_made = solver.strategy.update(optimizer, step, batches, self._samples, max_norm)
-        is_made = is_made if isinstance(is_made, torch.Tensor) and not is_made.is_cpu else bool(is_made)
+        is_made = (
+            is_made if isinstance(is_made, torch.Tensor) and not is_made.is_cpu else bool(is_made)
+        )
         self._buffers.restore_unless(is_made)
         outcome = solver.strategy.orch_outcome
         is_sound = is_made | outcome.has_overflowed if outcome else is_made
@@ -65,7 +75,10 @@ class Updates:
         solver = self._solver
         optimizers = solver.state.optimizers()
         known = {
-            parameter for optimizer in optimizers for group in optimizer.param_groups for parameter in group["params"]
+            parameter
+            for optimizer in optimizers
+            for group in optimizer.param_groups
+            for parameter in group["params"]
         }
         unfrozen = solver.orch_layers.unfrozen()
         if unsaved := sorted(unfrozen.keys() - solver.model.state_dict().keys()):

@@ -42,7 +42,9 @@ class Validator:
         self.report()
 
     def _agreed(self, metrics: Any) -> dict[str, Any]:
-        return self._solver.runtime.team.gather(plain(metrics))[0]  # Ranks must agree on what is best.
+        return self._solver.runtime.team.gather(plain(metrics))[
+            0
+        ]  # Ranks must agree on what is best.
 
     def _consider(self, metrics: dict[str, Any]) -> None:
         """Take the model's weights as the best if these metrics of theirs are."""
@@ -52,7 +54,11 @@ class Validator:
             progress.worse_validations = 0
         else:
             progress.worse_validations += 1
-        if goal.patience and progress.worse_validations >= goal.patience and not progress.is_finishing:
+        if (
+            goal.patience
+            and progress.worse_validations >= goal.patience
+            and not progress.is_finishing
+        ):
             since = count(progress.worse_validations, "validation")
             logger.info("%s has not improved for %s, which is best.patience.", goal.metric, since)
             progress.is_finishing = True
@@ -82,7 +88,9 @@ class Validator:
                 f"{metrics[best.goal.name]:.4g}",
             )
             if isinstance(solver.scheduler, ReduceLROnPlateau):
-                solver.scheduler.best = solver.scheduler.mode_worse if best.value is None else best.value
+                solver.scheduler.best = (
+                    solver.scheduler.mode_worse if best.value is None else best.value
+                )
 
     def try_step(self) -> None:
         """After the first step, see that its loss and the metrics that will be averaged are means."""
@@ -90,7 +98,9 @@ class Validator:
         if solver.overrides("update"):
             return  # They may be of other functions than step().
         feed = solver.orch_feeds.get(TRAIN, trains=True)
-        suspects = trials.suspects_among(solver, solver.orch_updates.accumulation, solver.meter.names())
+        suspects = trials.suspects_among(
+            solver, solver.orch_updates.accumulation, solver.meter.names()
+        )
         is_bare = any(solver.runtime.team.gather(solver.progress.has_bare_loss))
         splits = [] if feed.is_stream else [TRAIN]  # Reading it again could move it on.
         if solver.has_stage("valid") and not solver.overrides("valid"):

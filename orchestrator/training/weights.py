@@ -9,8 +9,8 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from ..config import settings
 from ..errors import UsageError, did_you_mean
-from ..experiment import settings
 
 Weights = dict[str, torch.Tensor]
 CPU = torch.device("cpu")
@@ -22,7 +22,9 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def weights_of(model: nn.Module) -> Weights:
-    return {name: value for name, value in model.state_dict().items() if isinstance(value, torch.Tensor)}
+    return {
+        name: value for name, value in model.state_dict().items() if isinstance(value, torch.Tensor)
+    }
 
 
 def clone(weights: Weights, device: torch.device) -> Weights:
@@ -68,19 +70,29 @@ class Ema:
     def update(self) -> None:
         self.count += 1
         share = (1 - self._decay) / (1 - self._decay**self.count)
-        learned = {name for name, value in self._model.named_parameters(remove_duplicate=False) if value.requires_grad}
+        learned = {
+            name
+            for name, value in self._model.named_parameters(remove_duplicate=False)
+            if value.requires_grad
+        }
         averages, values = [], []
         for name, tensor in weights_of(self._model).items():
             average, value = local(self.weights[name]), local(tensor)
-            if name not in learned:  # Running statistics are averages already, and masks may hold infinities.
+            if (
+                name not in learned
+            ):  # Running statistics are averages already, and masks may hold infinities.
                 average.copy_(value)
             elif (value.device, value.dtype) != (average.device, average.dtype):
-                average.lerp_(value.to(average), share)  # One at a time, or there would be another whole copy.
+                average.lerp_(
+                    value.to(average), share
+                )  # One at a time, or there would be another whole copy.
             else:
                 averages.append(average)
                 values.append(value)
         if averages:
-            torch._foreach_lerp_(averages, values, share)  # On a GPU, a few kernels in place of one a tensor.
+            torch._foreach_lerp_(
+                averages, values, share
+            )  # On a GPU, a few kernels in place of one a tensor.
 
     def state_dict(self) -> dict[str, Any]:
         return {"weights": self.weights, "count": self.count}
@@ -108,7 +120,9 @@ class BestState:
                 f"It gives: {', '.join(metrics)}."
             )
         value, sign = float(metrics[name]), 1 if self.goal.direction == "min" else -1
-        if not math.isfinite(value) or (self.value is not None and sign * value >= sign * self.value):
+        if not math.isfinite(value) or (
+            self.value is not None and sign * value >= sign * self.value
+        ):
             return False
         if self.weights is None:
             self.weights = clone(weights, CPU)
@@ -119,7 +133,12 @@ class BestState:
 
     def summary(self) -> dict[str, Any]:
         metric = f"valid.{self.goal.name}"
-        return {"metric": metric, "mode": self.goal.direction, "value": self.value, "epoch": self.epoch}
+        return {
+            "metric": metric,
+            "mode": self.goal.direction,
+            "value": self.value,
+            "epoch": self.epoch,
+        }
 
     def state_dict(self) -> dict[str, Any]:
         return {"weights": self.weights, **self.summary()}
@@ -127,5 +146,7 @@ class BestState:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if any(state[key] != self.summary()[key] for key in ("metric", "mode")):
             return  # The best by another measure says nothing about this one.
-        self.weights = state["weights"] and {name: tensor.to(CPU) for name, tensor in state["weights"].items()}
+        self.weights = state["weights"] and {
+            name: tensor.to(CPU) for name, tensor in state["weights"].items()
+        }
         self.value, self.epoch = state["value"], state["epoch"]

@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ..errors import UsageError, did_you_mean
-from ..experiment.grid_names import grid_files
 from ..experiment.owners import other_owner_of_file
-from ..experiment.project import Project, find_project
+from ..project.grid_names import grid_files
+from ..project.project import Project, find_project
+from ..reports.query.catalog import matching
+from ..reports.query.query import Conditions
+from ..reports.targets import Target, flattened
 from ..text import shorten, some
-from ..tracking.query.catalog import matching
-from ..tracking.query.query import Conditions
-from ..tracking.targets import Target, flattened
 from .garbage import Choice, Lister
 from .listing import KINDS, SECONDS_IN, Garbage
 from .removal import remove_confirmed
@@ -21,23 +21,31 @@ def _seconds(age: str | None) -> float:
     if age is None:
         return 0.0
     if not (match := re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]{1,9})?)([wdhms]?)", str(age))):
-        raise UsageError(f"--older-than is {shorten(str(age))!r}, but must be an age such as 90m, 12h, 30d or 2w.")
+        raise UsageError(
+            f"--older-than is {shorten(str(age))!r}, but must be an age such as 90m, 12h, 30d or 2w."
+        )
     return float(match[1]) * SECONDS_IN[match[2] or "d"]
 
 
 def _check_kinds(kinds: Sequence[str], forget: Sequence[str]) -> None:
     for kind in kinds:
         if kind not in KINDS:
-            raise UsageError(f"gc has no kind {kind!r}.{did_you_mean(kind, KINDS)} Choose from: {', '.join(KINDS)}.")
+            raise UsageError(
+                f"gc has no kind {kind!r}.{did_you_mean(kind, KINDS)} Choose from: {', '.join(KINDS)}."
+            )
     if forget and kinds and "xps" not in kinds:
-        raise UsageError("--forget lets a grid's XPs go, but XPs are not among the kinds chosen. Add --xps.")
+        raise UsageError(
+            "--forget lets a grid's XPs go, but XPs are not among the kinds chosen. Add --xps."
+        )
 
 
 def _check_forgotten(project: Project, forget: Sequence[str]) -> None:
     recorded, files = project.store.grid_names(), grid_files(project)
     for grid in forget:
         if grid in files:
-            raise UsageError(f"The grid {grid!r} still has its file, {files[grid]}. Remove that, then forget it.")
+            raise UsageError(
+                f"The grid {grid!r} still has its file, {files[grid]}. Remove that, then forget it."
+            )
         if grid not in recorded:
             raise UsageError(
                 f"There is no record of a grid {shorten(grid)!r}.{did_you_mean(grid, recorded)} "
@@ -45,21 +53,29 @@ def _check_forgotten(project: Project, forget: Sequence[str]) -> None:
             )
         for name in (f"{grid}.json", grid):
             if owner := other_owner_of_file(project.store.folder / "grids" / name):
-                raise UsageError(f"The grid {grid!r} was last run by {owner}. Ask them to forget it.")
+                raise UsageError(
+                    f"The grid {grid!r} was last run by {owner}. Ask them to forget it."
+                )
 
 
 def _chosen_sigs(project: Project, xps: Target | None, where: Conditions) -> set[str] | None:
     """The XPs that are named and meet the conditions. None if there are neither names nor conditions."""
     conditions = [where] if isinstance(where, str) else list(where or ())
-    if not all(str(condition).strip() for condition in conditions):  # As from a shell variable that isn't set.
-        raise UsageError("--where is empty, and would match every XP. Give a condition, such as 'state==failed'.")
+    if not all(
+        str(condition).strip() for condition in conditions
+    ):  # As from a shell variable that isn't set.
+        raise UsageError(
+            "--where is empty, and would match every XP. Give a condition, such as 'state==failed'."
+        )
     if xps is None and not conditions:
         return None
     targets = list(flattened([] if xps is None else [xps]))
     if xps is not None and not targets:
         return set()
     return {
-        xp.sig for xp in matching(targets, conditions, (), project) if xp.folder.parent.parent == project.store.folder
+        xp.sig
+        for xp in matching(targets, conditions, (), project)
+        if xp.folder.parent.parent == project.store.folder
     }
 
 
@@ -90,5 +106,7 @@ def gc(
     kinds = kinds or (KINDS if sigs is None else ["xps"])
     listed = Lister(project, Choice(kinds, seconds, list(dict.fromkeys(forget)), sigs))
     if not dry_run:
-        remove_confirmed(project, listed, KINDS if yes else confirm(listed.found) if confirm else ())
+        remove_confirmed(
+            project, listed, KINDS if yes else confirm(listed.found) if confirm else ()
+        )
     return listed.found

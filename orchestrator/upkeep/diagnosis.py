@@ -7,11 +7,11 @@ from typing import Any
 
 from ..backends import NAMES, default_backend, get_backend, is_cluster
 from ..backends.base import Backend
+from ..config.resources import Resources, resolve_resources
 from ..errors import UsageError, did_you_mean
-from ..experiment.clusters import Profile
-from ..experiment.project import Project, builtin_root, find_project
-from ..experiment.resources import Resources, resolve_resources
 from ..experiment.store import Store
+from ..project.clusters import Profile
+from ..project.project import Project, builtin_root, find_project
 from . import site_checks
 from .findings import Report, Section
 from .folder_checks import check_folder
@@ -26,7 +26,9 @@ class _Examination:
 
     def __init__(self, report: Report, asked: dict[str, Any]) -> None:
         self.asked = asked
-        self.of_project, self.folder, self.profile, self.scheduler, self.job = (Section(report, s) for s in SECTIONS)
+        self.of_project, self.folder, self.profile, self.scheduler, self.job = (
+            Section(report, s) for s in SECTIONS
+        )
         # Stands in for a project that can't be read, so that the profile and the scheduler are still checked.
         self.project = Project(Path(), builtin_root() / "config" / "config.yaml", Path("grids"))
         self.has_project = self.has_profile = self.has_store = self.answers = False
@@ -34,22 +36,37 @@ class _Examination:
         self.resources: Resources | None = None
 
     def find(self, where: Project | str | Path | None) -> None:
-        with self.of_project.checking("project", "Mend it, or run `orch doctor` in another folder."):
+        with self.of_project.checking(
+            "project", "Mend it, or run `orch doctor` in another folder."
+        ):
             self.project, self.has_project = copy.copy(find_project(where)), True
-            self.of_project.ok("project", f"{self.project.root}{', with the built-in config' * self.project.builtin}")
-        with self.profile.checking("profile", f"{site_checks.EDIT}, or set ORCH_CLUSTER to another."):
+            self.of_project.ok(
+                "project",
+                f"{self.project.root}{', with the built-in config' * self.project.builtin}",
+            )
+        with self.profile.checking(
+            "profile", f"{site_checks.EDIT}, or set ORCH_CLUSTER to another."
+        ):
             self.has_profile = self.project.profile is not None
             site_checks.check_choice(self.profile, self.project)
         if not self.has_profile:
             self.project.profile = Profile()
-        with self.folder.checking("place", "Set ORCH_DIR, which wins over the config and the profile."):
+        with self.folder.checking(
+            "place", "Set ORCH_DIR, which wins over the config and the profile."
+        ):
             if (self.has_project and self.has_profile) or os.environ.get("ORCH_DIR"):
                 self.has_store = self.project.store is not None
             else:
-                self.folder.warning("place", "Where it is can't be told.", "Mend the problems of the other sections.")
+                self.folder.warning(
+                    "place",
+                    "Where it is can't be told.",
+                    "Mend the problems of the other sections.",
+                )
 
     def choose_backend(self, given: str | None) -> None:
-        with self.scheduler.checking("back end", "Correct ORCH_BACKEND, or the cluster profile's backend."):
+        with self.scheduler.checking(
+            "back end", "Correct ORCH_BACKEND, or the cluster profile's backend."
+        ):
             name = given or default_backend(self.project)
             store = self.project.store if self.has_store else Store(self.project.root)
             self.backend = get_backend(name, store, self.project)
@@ -59,14 +76,24 @@ class _Examination:
                 (self.project.profile.backend, "the cluster profile says so"),
                 (True, "Slurm is set up here" if name == "slurm" else "Slurm is not set up here"),
             )
-            self.scheduler.ok("back end", f"{name}, since {next(why for applies, why in reasons if applies)}")
+            self.scheduler.ok(
+                "back end", f"{name}, since {next(why for applies, why in reasons if applies)}"
+            )
 
     def check_files(self) -> None:
         if self.has_project:
-            self.resources = check_project(self.of_project, self.project, self.has_store, self.asked)
+            self.resources = check_project(
+                self.of_project, self.project, self.has_store, self.asked
+            )
         if self.has_store:
-            with self.folder.checking("place", "Set ORCH_DIR to a folder that you can read and write."):
-                check_folder(self.folder, self.project, self.backend is not None and is_cluster(self.backend.name))
+            with self.folder.checking(
+                "place", "Set ORCH_DIR to a folder that you can read and write."
+            ):
+                check_folder(
+                    self.folder,
+                    self.project,
+                    self.backend is not None and is_cluster(self.backend.name),
+                )
         with self.profile.checking("paths", f"{site_checks.EDIT}."):
             site_checks.check_paths(self.profile, self.project)
 
@@ -87,8 +114,12 @@ class _Examination:
             message = "It was not submitted: it needs the XP folder, the profile and the scheduler."
             self.job.problem("job", message, "Mend the problems above, and run this again.")
             return
-        with self.job.checking("job", "Try another --partition or --gpus, or correct the slurm settings."):
-            resources = self.resources or resolve_resources({}, self.project.profile, self.asked, self.project.root)
+        with self.job.checking(
+            "job", "Try another --partition or --gpus, or correct the slurm settings."
+        ):
+            resources = self.resources or resolve_resources(
+                {}, self.project.profile, self.asked, self.project.root
+            )
             run_probe(self.job, self.project, self.backend, resources, gpus, wait)
 
 
@@ -110,9 +141,13 @@ def doctor(
             f"There is no back end {backend!r}.{did_you_mean(backend, NAMES)} Choose from: {', '.join(NAMES)}."
         )
     if not 0 < wait <= 86400:
-        raise UsageError(f"--wait is {wait}, but must be a number of seconds above 0 and up to 86400.")
+        raise UsageError(
+            f"--wait is {wait}, but must be a number of seconds above 0 and up to 86400."
+        )
     if gpus is not None and (gpus < 0 or not job):
-        raise UsageError(f"--gpus is {gpus}, but is the number of GPUs of the test job. Give 0 or more, with --job.")
+        raise UsageError(
+            f"--gpus is {gpus}, but is the number of GPUs of the test job. Give 0 or more, with --job."
+        )
     report = Report()
     try:
         examination = _Examination(report, {"partition": partition} if partition else {})

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from ..os_errors import is_out_of_room
+from ..util.os_errors import is_out_of_room
 
 
 def size_text(size: float) -> str:
@@ -55,7 +55,9 @@ def measure(path: Path) -> tuple[int, float]:
 def _hide(path: Path, suffix: str) -> Path:
     """Rename it, and return where it is now. It stays in place if the disk has no room for even a longer name."""
     try:
-        return path.rename(path.with_name(f".{path.name.lstrip('.')[:100]}.{os.urandom(4).hex()}.{suffix}"))
+        return path.rename(
+            path.with_name(f".{path.name.lstrip('.')[:100]}.{os.urandom(4).hex()}.{suffix}")
+        )
     except OSError as error:
         if is_out_of_room(error):
             return path
@@ -77,7 +79,9 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
         return
     shutil.rmtree(path, ignore_errors=True)
-    if path.exists():  # Read-only folders. Files keep their modes: they may be hard links to ones that stay.
+    if (
+        path.exists()
+    ):  # Read-only folders. Files keep their modes: they may be hard links to ones that stay.
         for inner, found in _walk(path):
             if stat.S_ISDIR(found.st_mode):
                 with suppress(OSError):

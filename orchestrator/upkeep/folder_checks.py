@@ -7,9 +7,9 @@ from pathlib import Path
 
 import psutil
 
-from .. import records
-from ..experiment.project import Project
+from ..project.project import Project
 from ..text import count, some
+from ..util import records
 from .disk import size_text
 from .findings import Section
 from .survey import take_survey
@@ -26,13 +26,21 @@ def _check_writing(section: Section, folder: Path, nearest: Path) -> None:
     try:
         trial = Path(tempfile.mkdtemp(prefix=".orch-doctor-", dir=nearest))
     except OSError as error:
-        section.problem("writable", f"{nearest} can't be written: {error.strerror}.", f"{MOVE} a writable folder.")
+        section.problem(
+            "writable",
+            f"{nearest} can't be written: {error.strerror}.",
+            f"{MOVE} a writable folder.",
+        )
         return
     try:
         try:
             records.write_text(trial / "record", "orch")
         except OSError as error:
-            section.problem("writable", f"A file in {nearest} can't be written: {error.strerror}.", "Make room there.")
+            section.problem(
+                "writable",
+                f"A file in {nearest} can't be written: {error.strerror}.",
+                "Make room there.",
+            )
             return
         section.ok("writable", str(folder) if folder == nearest else f"{folder} can be made")
         try:
@@ -47,18 +55,31 @@ def _check_writing(section: Section, folder: Path, nearest: Path) -> None:
 
 def _check_space(section: Section, nearest: Path) -> None:
     found = os.statvfs(nearest)
-    free, advice = found.f_bavail * found.f_frsize, f"`orch gc` lists what can go. Or: {MOVE} a larger disk."
+    free, advice = (
+        found.f_bavail * found.f_frsize,
+        f"`orch gc` lists what can go. Or: {MOVE} a larger disk.",
+    )
     if found.f_files and not found.f_favail:
         section.problem("free space", "The file system has no inodes left.", advice)
     elif free < LOW_BYTES:
-        (section.problem if free < FULL_BYTES else section.warning)("free space", f"Only {size_text(free)}.", advice)
+        (section.problem if free < FULL_BYTES else section.warning)(
+            "free space", f"Only {size_text(free)}.", advice
+        )
     else:
         section.ok("free space", size_text(free))
 
 
 def _check_sharing(section: Section, folder: Path) -> None:
-    mounts = [mount for mount in psutil.disk_partitions(all=True) if folder.is_relative_to(mount.mountpoint)]
-    kind = max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype if mounts else "unknown"
+    mounts = [
+        mount
+        for mount in psutil.disk_partitions(all=True)
+        if folder.is_relative_to(mount.mountpoint)
+    ]
+    kind = (
+        max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype
+        if mounts
+        else "unknown"
+    )
     temporary = next((name for name in _LOCAL_FOLDERS if folder.is_relative_to(name)), None)
     if temporary or kind in _LOCAL_TYPES:  # Not a problem yet: this machine may export it.
         where = f"under {temporary}" if temporary else f"on a disk of this machine ({kind})"
@@ -76,13 +97,21 @@ def _check_records(section: Section, project: Project) -> None:
     if damaged := list(survey.damaged.values()):
         section.warning(
             "records",
-            "\n".join(damaged[:10]) + (f"\n... and {len(damaged) - 10:,} more" if damaged[10:] else ""),
+            "\n".join(damaged[:10])
+            + (f"\n... and {len(damaged) - 10:,} more" if damaged[10:] else ""),
             f"Restore the files, or start afresh with --clear: {some(survey.damaged)}. Other XPs are not affected.",
         )
     if survey.unread_grids:
-        section.warning("records", "\n".join(survey.unread_grids), "Run each of these grids again, which rewrites it.")
+        section.warning(
+            "records",
+            "\n".join(survey.unread_grids),
+            "Run each of these grids again, which rewrites it.",
+        )
     if not (damaged or survey.unread_grids):
-        section.ok("records", f"{count(len(survey.sigs), 'XP')} and {count(len(survey.members), 'grid')}, all readable")
+        section.ok(
+            "records",
+            f"{count(len(survey.sigs), 'XP')} and {count(len(survey.members), 'grid')}, all readable",
+        )
 
 
 def check_folder(section: Section, project: Project, on_a_cluster: bool) -> None:

@@ -9,12 +9,12 @@ from pathlib import Path
 
 from ..errors import RecordError
 from ..experiment.annotations import notes_of, tags_of
-from ..experiment.grid_names import grid_files
 from ..experiment.owners import other_owner_of_file, other_owner_of_xp
-from ..experiment.project import Project
 from ..experiment.xp import XP
+from ..project.grid_names import grid_files
+from ..project.project import Project
+from ..states.names import name_of
 from ..text import count, some
-from ..tracking.names import name_of
 from . import disk
 from .listing import KINDS, Garbage, Item, Kept
 from .results import has_results
@@ -71,7 +71,9 @@ def why_needed(survey: Survey, sig: str, going: Collection[str] = ()) -> str | N
     return _doubt([*survey.unread_attempts, *survey.unread_sources])
 
 
-def why_xp_stays(survey: Survey, sig: str, now_at: Path, forget: Collection[str] = ()) -> str | None:
+def why_xp_stays(
+    survey: Survey, sig: str, now_at: Path, forget: Collection[str] = ()
+) -> str | None:
     """What keeps an XP even if it is named, other than the XPs that continue from it."""
     if grids := survey.grids_of(sig, forget):
         return f"it is in the grid {some(grids)}"
@@ -85,11 +87,15 @@ def why_xp_stays(survey: Survey, sig: str, now_at: Path, forget: Collection[str]
     return _doubt(survey.unread_grids)
 
 
-def why_shared_stays(survey: Survey, path: Path, now_at: Path, going: Collection[str] = ()) -> str | None:
+def why_shared_stays(
+    survey: Survey, path: Path, now_at: Path, going: Collection[str] = ()
+) -> str | None:
     """For a snapshot, provenance or submission folder. `going` are XPs whose attempts don't count."""
     if users := survey.users.get(path, set()).difference(going):
         return f"{some(sorted(users))} use{'s' * (len(users) == 1)} it"
-    if age_of(now_at) < SUBMISSION_SECONDS:  # A launcher touches it first, and only then claims its attempts.
+    if (
+        age_of(now_at) < SUBMISSION_SECONDS
+    ):  # A launcher touches it first, and only then claims its attempts.
         return f"a launcher took it in the last {SUBMISSION_SECONDS // 60} minutes, and may still be submitting"
     unread = [cause for name, cause in survey.unread_users.items() if name not in going]
     return _doubt([*survey.unread_attempts, *unread])
@@ -108,13 +114,24 @@ class Lister:
         for kind, look in zip(KINDS, looks, strict=True):
             if kind in choice.kinds:
                 look()
-        if unread := [*self.survey.unread_attempts, *self.survey.unread_sources, *self.survey.unread_grids]:
+        if unread := [
+            *self.survey.unread_attempts,
+            *self.survey.unread_sources,
+            *self.survey.unread_grids,
+        ]:
             self.found.notes.append(
                 f"Whatever these records may name is kept: {some(dict.fromkeys(unread), 3)}. "
                 "Mend each, or remove its file or its XP's folder."
             )
 
-    def _add(self, kind: str, path: Path, note: str = "", sig: str | None = None, stays: str | None = None) -> bool:
+    def _add(
+        self,
+        kind: str,
+        path: Path,
+        note: str = "",
+        sig: str | None = None,
+        stays: str | None = None,
+    ) -> bool:
         if stays or not disk.is_direct(path):
             self.found.kept.append(Kept(kind, path, stays or "it is a symlink, or lies behind one"))
             return False
@@ -132,7 +149,11 @@ class Lister:
         if not survey.attempts[sig] and age_of(xp.folder) < SUBMISSION_SECONDS:
             return "it was just made, and a launcher may be about to start it"
         try:
-            return HAS_RESULTS if self.choice.sigs is None and has_results(xp, survey.attempts[sig]) else None
+            return (
+                HAS_RESULTS
+                if self.choice.sigs is None and has_results(xp, survey.attempts[sig])
+                else None
+            )
         except UNREADABLE as error:
             return f"it may have results: {error}"
 
@@ -145,7 +166,9 @@ class Lister:
         # An XP can go together with those that continue from it, so they are decided first.
         waiting = set(sigs)
         while waiting:
-            ready = [sig for sig in waiting if waiting.isdisjoint(survey.heirs.get(sig, ()))] or list(waiting)
+            ready = [
+                sig for sig in waiting if waiting.isdisjoint(survey.heirs.get(sig, ()))
+            ] or list(waiting)
             waiting.difference_update(ready)
             for xp in map(self.store.xp, sorted(ready)):
                 needed = why_needed(survey, xp.sig, self._going)
@@ -159,11 +182,19 @@ class Lister:
     def _grid_records(self) -> None:
         survey, forget = self.survey, self.choice.forget
         for grid in (grid for grid in forget if grid in survey.members):
-            for path in (self.store.folder / "grids" / name for name in (f"{grid}.json", grid)):  # Dora's too.
-                if path.exists() and disk.is_direct(path):  # Whatever its age: it was asked for by name.
-                    self.found.items.append(Item("xps", path, *disk.measure(path), "the record of a forgotten grid"))
+            for path in (
+                self.store.folder / "grids" / name for name in (f"{grid}.json", grid)
+            ):  # Dora's too.
+                if path.exists() and disk.is_direct(
+                    path
+                ):  # Whatever its age: it was asked for by name.
+                    self.found.items.append(
+                        Item("xps", path, *disk.measure(path), "the record of a forgotten grid")
+                    )
         files = grid_files(survey.project)
-        with_file = {grid for grid in survey.members if grid in files or grid.rpartition("@")[0] in files}
+        with_file = {
+            grid for grid in survey.members if grid in files or grid.rpartition("@")[0] in files
+        }
         for grid, sigs in survey.members.items():
             held = [sig for sig in sigs & survey.sigs if not set(survey.grids_of(sig)) & with_file]
             if held and grid not in forget:
@@ -188,11 +219,19 @@ class Lister:
             try:
                 old = old_checkpoints(xp, attempts)
             except UNREADABLE as error:
-                self._add("checkpoints", xp.folder / "checkpoints", stays=f"what to keep can't be told: {error}")
+                self._add(
+                    "checkpoints",
+                    xp.folder / "checkpoints",
+                    stays=f"what to keep can't be told: {error}",
+                )
                 continue
             if not old:
                 continue
-            if stays := _belongs_to(other_owner_of_xp(xp)) or self.busy.get(sig) or why_needed(self.survey, sig):
+            if (
+                stays := _belongs_to(other_owner_of_xp(xp))
+                or self.busy.get(sig)
+                or why_needed(self.survey, sig)
+            ):
                 self._add("checkpoints", xp.folder / "checkpoints", stays=stays)
                 continue
             for path in old:
@@ -201,8 +240,15 @@ class Lister:
     def _shared(self, kind: str, path: Path, note: str) -> None:
         users = self.survey.users.get(path, set())
         if users <= self._going:
-            stays = _belongs_to(other_owner_of_file(path)) or why_shared_stays(self.survey, path, path, self._going)
-            self._add(kind, path, f"only together with {some(sorted(users), 3)}" if users else note, stays=stays)
+            stays = _belongs_to(other_owner_of_file(path)) or why_shared_stays(
+                self.survey, path, path, self._going
+            )
+            self._add(
+                kind,
+                path,
+                f"only together with {some(sorted(users), 3)}" if users else note,
+                stays=stays,
+            )
 
     def _snapshots(self) -> None:
         for folder in ("snapshots", "provenance"):
@@ -222,7 +268,9 @@ class Lister:
             xp = top / "xps" / sig
             for place in (xp, *disk.entries(xp / "attempts"), xp / "checkpoints"):
                 for path in disk.entries(place):
-                    is_save = place.name == "checkpoints" and re.match(r"\.\d+-\d+-step\d+\.", path.name)
+                    is_save = place.name == "checkpoints" and re.match(
+                        r"\.\d+-\d+-step\d+\.", path.name
+                    )
                     if is_save or _RECORD_DRAFT.fullmatch(path.name):
                         yield path, sig
 
@@ -239,5 +287,9 @@ class Lister:
             elif time.time() - disk.measure(path)[1] > DEAD_AFTER_SECONDS and path.exists():
                 self._add("leftovers", path, "half written", sig)
         for path in disk.entries(self.store.folder / "submissions"):
-            if not path.name.startswith(".") and path.is_dir() and age_of(path) > DEAD_AFTER_SECONDS:
+            if (
+                not path.name.startswith(".")
+                and path.is_dir()
+                and age_of(path) > DEAD_AFTER_SECONDS
+            ):
                 self._shared("leftovers", path, "no attempt names it")

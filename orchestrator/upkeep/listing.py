@@ -51,7 +51,9 @@ class Kept:
 def total_bytes(items: Iterable[Item]) -> int:
     """A checkpoint that is listed together with its XP counts once."""
     sizes = {item.path: item.bytes for item in items}
-    return sum(size for path, size in sizes.items() if not any(parent in sizes for parent in path.parents))
+    return sum(
+        size for path, size in sizes.items() if not any(parent in sizes for parent in path.parents)
+    )
 
 
 @dataclass
@@ -75,7 +77,9 @@ class Garbage:
         return {
             "folder": str(self.folder),
             "items": [item.record() for item in self.items],
-            "kept": [{"kind": one.kind, "path": str(one.path), "reason": one.reason} for one in self.kept],
+            "kept": [
+                {"kind": one.kind, "path": str(one.path), "reason": one.reason} for one in self.kept
+            ],
             "notes": self.notes,
             "bytes": total_bytes(self.items),
             "freed": self.freed,

@@ -11,16 +11,16 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from .. import processes, records
 from ..backends import is_cluster
 from ..backends.base import Backend, Batch, Job, MaybeSubmitted, State, job_log
 from ..backends.local import hardware
+from ..config.resources import Resources
 from ..errors import BackendError, UsageError
-from ..experiment.attempt import Attempt, Request
-from ..experiment.paths import data_path
-from ..experiment.project import Project
-from ..experiment.resources import Resources
+from ..experiment.attempt import Attempt, AttemptSpec
+from ..project.paths import data_path
+from ..project.project import Project
 from ..text import count, say
+from ..util import processes, records
 from .findings import Section
 from .probe_verdict import Outcome, judge
 from .signals import held_back
@@ -48,19 +48,33 @@ class _ProbeBatch(Batch):
     backend: str = ""
 
     def worker_command(self) -> list[str]:
-        return [sys.executable, "-u", "-P", "-m", "orchestrator.worker.probe", self.backend, str(self.folder)]
+        return [
+            sys.executable,
+            "-u",
+            "-P",
+            "-m",
+            "orchestrator.worker.probe",
+            self.backend,
+            str(self.folder),
+        ]
 
 
 def _shape(backend: Backend, defaults: Resources, gpus: int | None) -> Resources:
     """Two nodes with a rank each, or the nearest to that which the partition can give."""
-    small = dataclasses.replace(defaults, time=LIMIT_MINUTES, one_task_per_node=False, array_parallelism=None)
-    if gpus and backend.name == "local":  # The queue would start a CPU rank for each GPU that the machine lacks.
+    small = dataclasses.replace(
+        defaults, time=LIMIT_MINUTES, one_task_per_node=False, array_parallelism=None
+    )
+    if (
+        gpus and backend.name == "local"
+    ):  # The queue would start a CPU rank for each GPU that the machine lacks.
         gpus = min(gpus, max(2, len(hardware.gpus())))
     totals = [gpus] if gpus is not None else [2, 1, 0] if defaults.gpus else [0]
     refusals = []
     for total in totals:
         for nodes in (2, 1):
-            resources = dataclasses.replace(small, gpus=total, nodes=nodes, tasks_per_node=None if total else 3 - nodes)
+            resources = dataclasses.replace(
+                small, gpus=total, nodes=nodes, tasks_per_node=None if total else 3 - nodes
+            )
             try:
                 backend.ranks(resources)
                 return resources
@@ -101,7 +115,9 @@ class _Probe:
         while not self.signals:
             self.read_log()
             now = time.monotonic()
-            if self.outcome.is_complete or now > (ended + LOG_DELAY_SECONDS if ended else started + seconds):
+            if self.outcome.is_complete or now > (
+                ended + LOG_DELAY_SECONDS if ended else started + seconds
+            ):
                 return
             if now >= next_look and not ended:
                 next_look = now + min(10, 0.5 + (now - started) / 10)
@@ -112,7 +128,11 @@ class _Probe:
                     continue
                 if not (job and job.is_live):
                     ended, self.outcome.has_ended = now, True
-                elif job.state == State.PENDING and job.reason not in (None, told) and now - started > 3:
+                elif (
+                    job.state == State.PENDING
+                    and job.reason not in (None, told)
+                    and now - started > 3
+                ):
                     say(f"The job is pending ({(told := job.reason)}).")
             time.sleep(0.1)
 
@@ -134,30 +154,46 @@ def _prepare(project: Project, backend: Backend, resources: Resources, wait: flo
     folder, me = project.store.submission(token), processes.identify()
     profile = project.profile
     data = [data_path(prefix, project.root, profile.paths) for prefix in profile.paths]
-    batch = _ProbeBatch(token, "doctor", folder, project.root, resources, 1, data, profile.scratch, backend.name)
-    request = Request("probe", backend.name, backend.place(), token, 0, "", [], str(project.root), me, os.getuid())
-    ranks = backend.ranks(resources) if is_cluster(backend.name) else max(2, backend.ranks(resources))
+    batch = _ProbeBatch(
+        token, "doctor", folder, project.root, resources, 1, data, profile.scratch, backend.name
+    )
+    spec = AttemptSpec(
+        "probe", backend.name, backend.place(), token, 0, "", [], str(project.root), me, os.getuid()
+    )
+    ranks = (
+        backend.ranks(resources) if is_cluster(backend.name) else max(2, backend.ranks(resources))
+    )
     outcome = Outcome(project.store.folder, resources, backend.name, ranks, wait)
-    return _Probe(backend, batch, Attempt(folder / "attempts" / "1", 1, request), outcome)
+    return _Probe(backend, batch, Attempt(folder / "attempts" / "1", 1, spec), outcome)
 
 
 def _run(probe: _Probe, project: Project) -> None:
     batch, outcome = probe.batch, probe.outcome
     batch.folder.mkdir(parents=True)
-    records.write(batch.folder / "probe.json", _Plan(str(project.root), project.profile.paths, project.profile.scratch))
+    records.write(
+        batch.folder / "probe.json",
+        _Plan(str(project.root), project.profile.paths, project.profile.scratch),
+    )
     try:
-        probe.attempt.request.job_id = outcome.job_id = probe.backend.submit(batch)[0]
+        probe.attempt.spec.job_id = outcome.job_id = probe.backend.submit(batch)[0]
     except MaybeSubmitted as error:
         say(str(error).partition(". ")[0] + ". Looking for the job.")
     except BackendError as error:  # Its last line names the script, which is about to be removed.
         raise BackendError(str(error).partition("\nThe script is")[0]) from None
-    say(f"Waiting up to {outcome.wait:g} s for the test job {outcome.job_id or ''}, of {count(outcome.ranks, 'rank')}.")
+    say(
+        f"Waiting up to {outcome.wait:g} s for the test job {outcome.job_id or ''}, of {count(outcome.ranks, 'rank')}."
+    )
     probe.wait(outcome.wait)
     outcome.interrupted = bool(probe.signals)
 
 
 def run_probe(
-    section: Section, project: Project, backend: Backend, defaults: Resources, gpus: int | None, wait: float
+    section: Section,
+    project: Project,
+    backend: Backend,
+    defaults: Resources,
+    gpus: int | None,
+    wait: float,
 ) -> None:
     probe = _prepare(project, backend, _shape(backend, defaults, gpus), wait)
     with held_back() as probe.signals:
@@ -169,6 +205,10 @@ def run_probe(
                 probe.stop()
             except BackendError as error:
                 name = probe.outcome.job_id or f"--name=doctor:{probe.batch.token}"
-                advice = f"Run `scancel {name}`." if backend.name == "slurm" else "It ends by itself in a few minutes."
+                advice = (
+                    f"Run `scancel {name}`."
+                    if backend.name == "slurm"
+                    else "It ends by itself in a few minutes."
+                )
                 section.problem("clean-up", f"The test job may still be there. {error}", advice)
             shutil.rmtree(probe.batch.folder, ignore_errors=True)

@@ -7,17 +7,17 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any
 
+from ..config.compose import Composed, Composer
+from ..config.resources import Resources
 from ..errors import UsageError, did_you_mean
-from ..experiment.code.snapshots import check_snapshot
-from ..experiment.compose import Composed, Composer
 from ..experiment.config import resolved
-from ..experiment.grid_names import grid_files
-from ..experiment.project import Project, make_importable
-from ..experiment.resources import Resources
 from ..grid.expand import expand
 from ..grid.explorer import columns_of
 from ..grid.files import grid_code, load_explorer
 from ..grid.launcher import Declared, Launcher
+from ..project.grid_names import grid_files
+from ..project.project import Project, make_importable
+from ..snapshot.code.snapshots import check_snapshot
 from ..text import count
 from .findings import Section
 
@@ -40,14 +40,18 @@ def _names_in(file: Path) -> set[str]:
     try:
         tree = ast.parse(file.read_bytes(), file)
     except SyntaxError as error:
-        raise UsageError(f"{file}, line {error.lineno}: {type(error).__name__}: {error.msg}") from None
+        raise UsageError(
+            f"{file}, line {error.lineno}: {type(error).__name__}: {error.msg}"
+        ) from None
     names = set()
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
             names.add(node.name)
         elif isinstance(node, ast.alias):
             names.add(node.asname or node.name.partition(".")[0])
-        elif isinstance(node, ast.Name) and (isinstance(node.ctx, ast.Store) or node.id == "globals"):
+        elif isinstance(node, ast.Name) and (
+            isinstance(node.ctx, ast.Store) or node.id == "globals"
+        ):
             names.add(node.id)
     return names
 
@@ -55,19 +59,27 @@ def _names_in(file: Path) -> set[str]:
 def _locate(target: str, named_by: str) -> str:
     module, _, name = target.rpartition(":" if ":" in target else ".")
     if not all(module.split(".")):
-        raise UsageError(f"{named_by} is {target!r}, but must name a module and what is in it: mypkg.train.Name.")
+        raise UsageError(
+            f"{named_by} is {target!r}, but must name a module and what is in it: mypkg.train.Name."
+        )
     if (spec := _find_module(module)) is None:
-        raise UsageError(f"{named_by} is {target!r}, but there is no module {module!r} in the project or installed.")
+        raise UsageError(
+            f"{named_by} is {target!r}, but there is no module {module!r} in the project or installed."
+        )
     if spec.origin and spec.origin.endswith(".py"):
         names = _names_in(Path(spec.origin))
         if not names & {name, "*", "__getattr__", "globals"}:
-            raise UsageError(f"{named_by} is {target!r}, but {spec.origin} has no {name!r}.{did_you_mean(name, names)}")
+            raise UsageError(
+                f"{named_by} is {target!r}, but {spec.origin} has no {name!r}.{did_you_mean(name, names)}"
+            )
     return f"{target} is in {spec.origin or module}"
 
 
 def _check_entry(section: Section, project: Project, composed: Composed | None) -> None:
     make_importable(project.root)
-    with section.checking("entry point", "Correct the name or the file, or install the package that has it."):
+    with section.checking(
+        "entry point", "Correct the name or the file, or install the package that has it."
+    ):
         solver = resolved(composed.cfg, "solver") if composed and not project.main else None
         if project.main:
             section.ok("entry point", _locate(project.main, "[tool.orch] main"))
@@ -75,7 +87,9 @@ def _check_entry(section: Section, project: Project, composed: Composed | None) 
             section.ok("entry point", _locate(solver["_target_"], "solver._target_"))
 
 
-def _check_grids(section: Section, project: Project, composer: Composer | None, composes: bool) -> None:
+def _check_grids(
+    section: Section, project: Project, composer: Composer | None, composes: bool
+) -> None:
     files = grid_files(project)
     if not files:
         section.ok("grids", f"none in {project.grids}")
@@ -94,7 +108,9 @@ def _check_grids(section: Section, project: Project, composer: Composer | None, 
             section.ok("grid", f"{name} declares {count(len(launcher.declared), 'XP')}")
 
 
-def check_project(section: Section, project: Project, has_store: bool, asked: Mapping[str, Any]) -> Resources | None:
+def check_project(
+    section: Section, project: Project, has_store: bool, asked: Mapping[str, Any]
+) -> Resources | None:
     """Returns what the default XP asks for, with the command's flags, if that can be told."""
     composer, composed, resources = None, None, None
     with section.checking("config", f"Mend the config in {project.config.parent}."):
@@ -113,7 +129,11 @@ def check_project(section: Section, project: Project, has_store: bool, asked: Ma
         # What is wrong with the defaults has been said once, and isn't repeated for each grid.
         _check_grids(section, project, composer, resources is not None)
     if has_store:
-        with section.checking("snapshot", "Change the files, or [tool.orch.snapshot] in pyproject.toml."):
+        with section.checking(
+            "snapshot", "Change the files, or [tool.orch.snapshot] in pyproject.toml."
+        ):
             check_snapshot(project)
-            section.ok("snapshot", "within its limits" if project.snapshot.enabled else "turned off")
+            section.ok(
+                "snapshot", "within its limits" if project.snapshot.enabled else "turned off"
+            )
     return resources

@@ -11,12 +11,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from .. import processes
 from ..backends.foreground import Foreground
-from ..experiment.attempt import TRAIN, Attempt, Request, folder_name
-from ..experiment.project import Project
+from ..experiment.attempt import TRAIN, Attempt, AttemptSpec, folder_name
 from ..experiment.xp import XP
-from ..os_errors import explain, is_out_of_room
+from ..project.project import Project
+from ..util import processes
+from ..util.os_errors import explain, is_out_of_room
 from . import disk
 from .garbage import Lister, why_needed, why_shared_stays, why_xp_stays
 from .listing import KINDS, Item
@@ -47,11 +47,13 @@ def _is_unchanged(xp: XP, attempts: list[Attempt]) -> bool:
 def _claim(project: Project, xp: XP, kind: str, latest: Attempt | None) -> Attempt | None:
     """Take the XP as `orch run` would, so that a launcher leaves it alone."""
     source, token, me = Foreground(), os.urandom(6).hex(), processes.identify()
-    request = Request(kind, source.name, source.place(), token, 0, "{}\n", [], str(project.root), me, os.getuid())
+    spec = AttemptSpec(
+        kind, source.name, source.place(), token, 0, "{}\n", [], str(project.root), me, os.getuid()
+    )
     if latest:  # Whoever reads the newest attempt meanwhile still finds the XP's config.
-        own = {key: getattr(request, key) for key in ("backend", "place", "token", "launcher", "uid")}
-        request = dataclasses.replace(latest.request, **own, job_id=None, created=time.time())
-    return xp.claim(request, latest)
+        own = {key: getattr(spec, key) for key in ("backend", "place", "token", "launcher", "uid")}
+        spec = dataclasses.replace(latest.spec, **own, job_id=None, created=time.time())
+    return xp.claim(spec, latest)
 
 
 def _take_xp(project: Project, xp: XP, attempts: list[Attempt]) -> Path | None:
@@ -61,13 +63,19 @@ def _take_xp(project: Project, xp: XP, attempts: list[Attempt]) -> Path | None:
     """
     claims, folder = [], xp.folder
     try:
-        for kind in sorted({TRAIN, *(attempt.request.kind for attempt in attempts)}):
-            latest = next((attempt for attempt in reversed(attempts) if attempt.request.kind == kind), None)
+        for kind in sorted({TRAIN, *(attempt.spec.kind for attempt in attempts)}):
+            latest = next(
+                (attempt for attempt in reversed(attempts) if attempt.spec.kind == kind), None
+            )
             try:
                 claim = _claim(project, xp, kind, latest)
             except OSError as error:
                 with suppress(OSError):
-                    (xp.folder / "attempts" / folder_name(kind, latest.number + 1 if latest else 1)).rmdir()
+                    (
+                        xp.folder
+                        / "attempts"
+                        / folder_name(kind, latest.number + 1 if latest else 1)
+                    ).rmdir()
                 if is_out_of_room(error):
                     continue
                 raise
@@ -91,7 +99,9 @@ def _put_back(item: Item, aside: Path, reason: str) -> None:
         with suppress(OSError):
             aside.rename(item.path)
             return
-    if item.kind == "snapshots" and item.path.is_dir():  # A launcher has made it again, and its id is its content.
+    if (
+        item.kind == "snapshots" and item.path.is_dir()
+    ):  # A launcher has made it again, and its id is its content.
         disk.remove(disk.to_trash(aside))
     else:
         item.reason = f"{reason}, but it can't be put back, so the old one is now {aside}"
@@ -116,7 +126,11 @@ def _remove_unless_needed(
             # What is put back may itself name some of the rest.
             while taken:
                 survey = look()
-                needed = [(item, aside, why) for item, aside in taken if (why := why_stays(survey, item, aside))]
+                needed = [
+                    (item, aside, why)
+                    for item, aside in taken
+                    if (why := why_stays(survey, item, aside))
+                ]
                 for item, aside, why in needed:
                     taken.remove((item, aside))
                     _put_back(item, aside, why)
@@ -149,7 +163,9 @@ def _remove_xps(project: Project, items: list[Item], listed: Lister) -> None:
     xps = [item for item in items if item.sig]
 
     def why_stays(survey: Survey, item: Item, aside: Path) -> str | None:
-        if not _is_unchanged(XP(aside), attempts[item.path.name]):  # A stage that it had never run needs no claim.
+        if not _is_unchanged(
+            XP(aside), attempts[item.path.name]
+        ):  # A stage that it had never run needs no claim.
             return STARTED
         # A forgotten grid whose record remains counts again.
         return why_xp_stays(survey, item.path.name, aside) or why_needed(survey, item.path.name)
@@ -202,10 +218,17 @@ def _remove_shared(project: Project, items: list[Item]) -> None:
 
 
 def _still_listed(items: list[Item], again: Lister) -> list[Item]:
-    paths, kept = {item.path for item in again.found.items}, {one.path: one.reason for one in again.found.kept}
+    paths, kept = (
+        {item.path for item in again.found.items},
+        {one.path: one.reason for one in again.found.kept},
+    )
     for item in items:
         if item.path not in paths:
-            item.reason = kept.get(item.path) or kept.get(item.path.parent) or "it has changed, or is in use now"
+            item.reason = (
+                kept.get(item.path)
+                or kept.get(item.path.parent)
+                or "it has changed, or is in use now"
+            )
     return [item for item in items if item.path in paths]
 
 
@@ -217,7 +240,9 @@ def remove_confirmed(project: Project, listed: Lister, kinds: Sequence[str]) -> 
             item.deleted = any(parent in gone for parent in item.path.parents)
         if not (items := [item for item in listed.found.of_kind(kind) if not item.deleted]):
             continue
-        items = _still_listed(items, Lister(project, dataclasses.replace(listed.choice, kinds=[kind])))
+        items = _still_listed(
+            items, Lister(project, dataclasses.replace(listed.choice, kinds=[kind]))
+        )
         if kind == "xps":
             _remove_xps(project, items, listed)
             gone = {item.path for item in items if item.deleted}

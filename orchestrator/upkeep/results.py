@@ -36,8 +36,8 @@ def _holds_data(path: Path) -> bool:
 
 def has_results(xp: XP, attempts: list[Attempt]) -> bool:
     """Whether an attempt has completed, or has left more than logs: metrics, a checkpoint, media or any other file."""
-    endings = (attempt.ending() for attempt in attempts)
-    if any(ending and ending.state == "completed" for ending in endings):
+    endings = (attempt.exit_record() for attempt in attempts)
+    if any(exit_record and exit_record.state == "completed" for exit_record in endings):
         return True
     paths = [path for path in xp.folder.iterdir() if path.name not in _RECORDS]
     paths += [attempt.folder / name for attempt in attempts for name in _RESULTS_OF_AN_ATTEMPT]

@@ -13,19 +13,19 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from .. import records
 from ..backends import get_source
 from ..backends.base import State
 from ..errors import OrchError, RecordError, UsageError
 from ..experiment.attempt import TRAIN, Attempt
 from ..experiment.config import Config, from_yaml, leaves, to_dictconfig
 from ..experiment.owners import other_owner_of_file
-from ..experiment.paths import data_path
-from ..experiment.project import Project
 from ..experiment.store import Store
 from ..experiment.xp import XP
-from ..tracking.status import Status, observe
-from ..tracking.verdict import needs_asking
+from ..project.paths import data_path
+from ..project.project import Project
+from ..states.derivation import needs_asking
+from ..states.status import Status, observe
+from ..util import records
 
 SOURCE_KEYS = ("continue_from", "resume_from")
 _HAS_SOURCE = re.compile(r"(?:continue|resume)_from(?!: null$)", re.MULTILINE)
@@ -56,7 +56,7 @@ def read_attempts(xp: XP) -> list[Attempt]:
 
 def tokens_of(attempts: list[Attempt]) -> list[tuple[str, str]]:
     """Differs once anything has been started."""
-    return [(attempt.folder.name, attempt.request.token) for attempt in attempts]
+    return [(attempt.folder.name, attempt.spec.token) for attempt in attempts]
 
 
 @dataclass
@@ -89,7 +89,7 @@ def _named(survey: Survey, source: str, attempt: Attempt | None) -> set[str]:
     project = survey.project
     paths = [data_path(source, project.root, project.profile.paths)]
     if attempt:
-        paths.append(data_path(source, Path(attempt.request.project), attempt.request.paths))
+        paths.append(data_path(source, Path(attempt.spec.project), attempt.spec.paths))
     steps = [Path(os.path.realpath(step)) for path in paths for step in (path, *path.parents)]
     named = survey.sigs & {part for path in (*paths, *steps) for part in path.parts}
     word = source.removeprefix("//sig/").lower()
@@ -100,8 +100,8 @@ def _named(survey: Survey, source: str, attempt: Attempt | None) -> set[str]:
 
 def _loaded(attempt: Attempt | None) -> str | None:
     with suppress(*UNREADABLE):
-        if attempt and (pulse := attempt.pulse()) and pulse.loaded:
-            return pulse.loaded["checkpoint"]
+        if attempt and (heartbeat := attempt.heartbeat()) and heartbeat.loaded:
+            return heartbeat.loaded["checkpoint"]
     return None
 
 
@@ -112,8 +112,14 @@ def _note_sources(survey: Survey, xp: XP, config: Config, attempt: Attempt | Non
         loaded = _loaded(attempt)
         sources = [*(value if isinstance(value, list) else [value]), loaded]
         # The variable has the value that it had where the job was submitted, and that is written nowhere.
-        is_open = "oc.env" in str(value) and attempt is not None and not (attempt.folder / "ending.json").exists()
-        doubt = f"{key} is {value}, which its job reads from its own environment" if is_open else None
+        is_open = (
+            "oc.env" in str(value)
+            and attempt is not None
+            and not (attempt.folder / "ending.json").exists()
+        )
+        doubt = (
+            f"{key} is {value}, which its job reads from its own environment" if is_open else None
+        )
         try:
             sources.append(setting(config, key, value))
         except ValueError as error:
@@ -129,20 +135,20 @@ def _note_uses(survey: Survey, xp: XP, attempts: list[Attempt]) -> None:
     """An attempt that has ended counts too, since evaluations and resumes run the code that it had."""
     store = survey.project.store
     for attempt in attempts:
-        request = attempt.request
-        survey.users[store.submission(request.token)].add(xp.sig)
-        for snapshot in filter(None, (request.snapshot, request.code_copy)):
+        spec = attempt.spec
+        survey.users[store.submission(spec.token)].add(xp.sig)
+        for snapshot in filter(None, (spec.snapshot, spec.code_copy)):
             survey.users[store.snapshot(snapshot)].add(xp.sig)
-        if request.provenance:
-            survey.users[store.provenance(request.provenance)].add(xp.sig)
+        if spec.provenance:
+            survey.users[store.provenance(spec.provenance)].add(xp.sig)
 
 
 def _note_attempts(survey: Survey, xp: XP) -> None:
     attempts = read_attempts(xp)
     _note_uses(survey, xp, attempts)
     for attempt in attempts:
-        if _HAS_SOURCE.search(attempt.request.config):
-            _note_sources(survey, xp, from_yaml(attempt.request.config), attempt)
+        if _HAS_SOURCE.search(attempt.spec.config):
+            _note_sources(survey, xp, from_yaml(attempt.spec.config), attempt)
     survey.attempts[xp.sig] = attempts
 
 
@@ -150,7 +156,9 @@ def _note_unstarted(survey: Survey, xp: XP) -> None:
     """An XP that has a folder and no attempt will run with its frozen config and its overrides."""
     _note_sources(survey, xp, xp.frozen_config() or {}, None)
     identity = xp.stored_identity()
-    for override in identity.overrides if identity else records.read_json(xp.folder / ".argv.json") or []:
+    for override in (
+        identity.overrides if identity else records.read_json(xp.folder / ".argv.json") or []
+    ):
         key, _, value = override.lstrip("+").partition("=")
         if key in SOURCE_KEYS and "${" not in value:
             _note_sources(survey, xp, {key: value.strip("\"'")}, None)
@@ -166,12 +174,16 @@ def _check_records(survey: Survey, xp: XP) -> None:
     xp.frozen_config()
     xp.history()
     for attempt in survey.attempts[xp.sig]:
-        for read in (attempt.pulse, attempt.ending, attempt.cancellation):
+        for read in (attempt.heartbeat, attempt.exit_record, attempt.cancellation):
             read()
 
 
 def _cause(error: Exception, folder: Path) -> str:
-    return str(error) if isinstance(error, RecordError) else f"a record in {folder} can't be read: {error}"
+    return (
+        str(error)
+        if isinstance(error, RecordError)
+        else f"a record in {folder} can't be read: {error}"
+    )
 
 
 def _note_xp(survey: Survey, xp: XP) -> None:
@@ -194,14 +206,18 @@ def _note_xp(survey: Survey, xp: XP) -> None:
 def _members(store: Store, grid: str) -> set[str]:
     membership = store.membership(grid)
     if membership is None or not isinstance(membership.sigs, list):
-        raise RecordError(f"{store.folder / 'grids' / grid}.json can't be read: it is not a list of XPs")
+        raise RecordError(
+            f"{store.folder / 'grids' / grid}.json can't be read: it is not a list of XPs"
+        )
     return set(membership.sigs)
 
 
 def replaced_xps(store: Store) -> list[XP]:
     """The old results that `--on-stale redo` has set aside. Each has its folder's name in place of a signature."""
     folder = store.folder / "replaced"
-    return [XP(folder / name) for name in sorted(records.names_in(folder)) if (folder / name).is_dir()]
+    return [
+        XP(folder / name) for name in sorted(records.names_in(folder)) if (folder / name).is_dir()
+    ]
 
 
 def take_survey(project: Project, hidden: Collection[str] = ()) -> Survey:
@@ -211,7 +227,9 @@ def take_survey(project: Project, hidden: Collection[str] = ()) -> Survey:
     survey = Survey(project, {*sigs, *hidden})
     for sig in sigs:
         _note_xp(survey, store.xp(sig))
-    for xp in replaced_xps(store):  # After the others, so that one which is set aside meanwhile is seen at least once.
+    for xp in replaced_xps(
+        store
+    ):  # After the others, so that one which is set aside meanwhile is seen at least once.
         try:
             _note_uses(survey, xp, read_attempts(xp))
         except UNREADABLE as error:
@@ -228,7 +246,11 @@ def _why_busy(status: Status) -> str | None:
     if status.state == State.UNKNOWN:
         return f"its state is unknown: {status.reason}"
     if status.state in (State.PENDING, State.RUNNING):
-        return f"it is {status.state}" if status.kind == TRAIN else f"its {status.kind} job is {status.state}"
+        return (
+            f"it is {status.state}"
+            if status.kind == TRAIN
+            else f"its {status.kind} job is {status.state}"
+        )
     if status.live:
         return "its job is still ending"
     if status.state == State.NEW and status.attempt:
@@ -244,7 +266,9 @@ def _unconfirmed(store: Store, statuses: list[Status]) -> dict[str, str]:
     attempts = [
         status.attempt
         for status in statuses
-        if status.attempt and status.attempt.request.backend == "slurm" and needs_asking(status.attempt, status.ending)
+        if status.attempt
+        and status.attempt.spec.backend == "slurm"
+        and needs_asking(status.attempt, status.exit_record)
     ]
     if not attempts:
         return {}
@@ -252,11 +276,13 @@ def _unconfirmed(store: Store, statuses: list[Status]) -> dict[str, str]:
         source = get_source("slurm", store)
         here, jobs = source.place(), source.states(attempts)
     except OrchError as error:
-        return {attempt.xp_folder.name: f"Slurm may still hold its job: {error}" for attempt in attempts}
+        return {
+            attempt.xp_folder.name: f"Slurm may still hold its job: {error}" for attempt in attempts
+        }
     return {
-        attempt.xp_folder.name: f"the cluster {attempt.request.place} may still hold its job"
+        attempt.xp_folder.name: f"the cluster {attempt.spec.place} may still hold its job"
         for attempt, job in zip(attempts, jobs, strict=True)
-        if attempt.request.place != here or (job and job.is_live)
+        if attempt.spec.place != here or (job and job.is_live)
     }
 
 
@@ -267,9 +293,13 @@ def find_busy(survey: Survey) -> dict[str, str]:
         (store.xp(sig), kind)
         for sig, attempts in survey.attempts.items()
         if sig not in survey.damaged
-        for kind in sorted({attempt.request.kind for attempt in attempts})
+        for kind in sorted({attempt.spec.kind for attempt in attempts})
     ]
     statuses = observe(store, lanes)
     busy = {status.sig: why for status in statuses if (why := _why_busy(status))}
     busy |= dict.fromkeys(survey.doras, "Dora made it, and may be running it")
-    return _unconfirmed(store, [status for status in statuses if status.sig not in busy]) | busy | survey.damaged
+    return (
+        _unconfirmed(store, [status for status in statuses if status.sig not in busy])
+        | busy
+        | survey.damaged
+    )

@@ -9,10 +9,14 @@ from .switch import switch
 
 
 def main() -> int:
-    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # A blocked signal waits, even if the process starts afresh.
+    signal.pthread_sigmask(
+        signal.SIG_BLOCK, STOP_SIGNALS
+    )  # A blocked signal waits, even if the process starts afresh.
     switch(sys.argv[1], int(sys.argv[2]))
     stop = StopFlag()
-    with stop.listening():  # Before the other imports, which take long enough for a signal to arrive.
+    with (
+        stop.listening()
+    ):  # Before the other imports, which take long enough for a signal to arrive.
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         from .job import run_job
 

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..experiment.attempt import Attempt
-from ..experiment.paths import data_path
 from ..experiment.store import Store
 from ..experiment.xp import XP
-from .last_calls import LastCalls
+from ..project.paths import data_path
 from .reads import Reads
 from .recorder import Recorder
 from .signals import StopFlag
+from .stop_callbacks import LastCalls
 
 if TYPE_CHECKING:
     from .input_log import InputLog

@@ -18,7 +18,11 @@ def _texts(value: Any) -> Iterator[str]:
     if isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _texts(item)
-    elif isinstance(value, str | os.PathLike) and "://" not in (text := os.fspath(value)) and len(text) < 4096:
+    elif (
+        isinstance(value, str | os.PathLike)
+        and "://" not in (text := os.fspath(value))
+        and len(text) < 4096
+    ):
         yield text
 
 
@@ -29,9 +33,13 @@ def paths_in(config: Config, key: str) -> Iterator[str]:
         from omegaconf import OmegaConf
         from omegaconf.errors import OmegaConfBaseException
 
-        with suppress(OmegaConfBaseException):  # The user's code meets the same error, if it reads the key.
+        with suppress(
+            OmegaConfBaseException
+        ):  # The user's code meets the same error, if it reads the key.
             value = OmegaConf.select(to_dictconfig(config), key)
-            value = OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
+            value = (
+                OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
+            )
     return _texts(value)
 
 
@@ -56,16 +64,23 @@ class DataLog:
         first = self._first_looks.setdefault(name, now)
         budget = budget_for_each(len(self._reads.data))
         if now and (first is None or first.is_untouched(self._started_ns)):
-            self._fingerprints[name] = known if known.startswith(now.stamp()) else now.fingerprint(budget)
+            self._fingerprints[name] = (
+                known if known.startswith(now.stamp()) else now.fingerprint(budget)
+            )
 
     def look(self, earlier: Mapping[str, str], is_training: bool, is_last: bool) -> dict[str, str]:
         """The fingerprint of each path so far. Those of `earlier` spare reading what is untouched."""
-        looks_again = not self.is_settled and (is_last or is_training or time.monotonic() > self._next_look)
+        looks_again = not self.is_settled and (
+            is_last or is_training or time.monotonic() > self._next_look
+        )
         for name in list(self._reads.data):
             if looks_again or name not in self._first_looks:
                 with suppress(OSError, ValueError):
                     self._look_at(name, self._fingerprints.get(name) or earlier.get(name, ""))
         if looks_again:
             elapsed = (time.time_ns() - self._started_ns) / 1e9
-            self.is_settled, self._next_look = is_training, time.monotonic() + max(MIN_PAUSE_SECONDS, elapsed)
+            self.is_settled, self._next_look = (
+                is_training,
+                time.monotonic() + max(MIN_PAUSE_SECONDS, elapsed),
+            )
         return dict(self._fingerprints)

@@ -15,10 +15,10 @@ from pathlib import Path
 
 import psutil
 
-from .. import records
 from ..backends.base import Placement
 from ..errors import OrchError
 from ..experiment.attempt import Attempt
+from ..util import records
 
 MEETING_SECONDS = 120
 
@@ -30,7 +30,9 @@ class _Meeting:
 
 def _free_port() -> int:
     while True:
-        port = random.SystemRandom().randrange(20000, 32000)  # Below the range that outgoing connections draw from.
+        port = random.SystemRandom().randrange(
+            20000, 32000
+        )  # Below the range that outgoing connections draw from.
         with suppress(OSError), socket.socket() as probe:
             probe.bind(("", port))
             return port
@@ -62,7 +64,14 @@ def interface_towards(host: str) -> str | None:
         probe.connect((host, 9))  # This only looks up the route.
         own = probe.getsockname()[0]
     interfaces = psutil.net_if_addrs().items()
-    return next((name for name, addresses in interfaces if any(entry.address == own for entry in addresses)), None)
+    return next(
+        (
+            name
+            for name, addresses in interfaces
+            if any(entry.address == own for entry in addresses)
+        ),
+        None,
+    )
 
 
 def _export_interface(peers: list[str]) -> None:
@@ -80,7 +89,9 @@ def export_rank(attempt: Attempt, placement: Placement) -> None:
 
     A job's set-up lines run once for all ranks. They may choose where those meet, but can't tell each its rank.
     """
-    is_launched = placement.job_id is None or bool({"TORCHELASTIC_RUN_ID", "ORCH_JOB_SUPERVISOR"} & os.environ.keys())
+    is_launched = placement.job_id is None or bool(
+        {"TORCHELASTIC_RUN_ID", "ORCH_JOB_SUPERVISOR"} & os.environ.keys()
+    )
     if is_launched and "WORLD_SIZE" in os.environ:
         return
     os.environ.update(
@@ -92,7 +103,9 @@ def export_rank(attempt: Attempt, placement: Placement) -> None:
     if placement.ranks > 1:
         port = _meeting_port(attempt, placement)
         os.environ.setdefault("MASTER_PORT", str(port))
-        _export_interface([os.environ.setdefault("MASTER_ADDR", placement.hosts[0]), *placement.hosts])
+        _export_interface(
+            [os.environ.setdefault("MASTER_ADDR", placement.hosts[0]), *placement.hosts]
+        )
 
 
 def export_threads(threads: int) -> None:
@@ -113,9 +126,15 @@ def make_scratch(configured: str | None) -> Path:
         os.environ.get("SLURM_TMPDIR", ""),
         os.path.expandvars("/scratch/slurm_tmpdir/$SLURM_JOB_ID"),
     ]
-    base = next((folder for folder in site if folder and os.access(folder, os.W_OK)), tempfile.gettempdir())
-    with suppress(KeyError, OSError):  # Compiled kernels are worth keeping from one job to the next.
-        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", f"{tempfile.gettempdir()}/torchinductor_{getpass.getuser()}")
+    base = next(
+        (folder for folder in site if folder and os.access(folder, os.W_OK)), tempfile.gettempdir()
+    )
+    with suppress(
+        KeyError, OSError
+    ):  # Compiled kernels are worth keeping from one job to the next.
+        os.environ.setdefault(
+            "TORCHINDUCTOR_CACHE_DIR", f"{tempfile.gettempdir()}/torchinductor_{getpass.getuser()}"
+        )
     scratch = tempfile.mkdtemp(prefix="orch-", dir=base)
     os.environ["TMPDIR"] = os.environ["ORCH_JOB_SCRATCH"] = tempfile.tempdir = scratch
     return Path(scratch)

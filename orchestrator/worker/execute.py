@@ -8,22 +8,21 @@ import time
 from contextlib import chdir, suppress
 from pathlib import Path
 
-from .. import records
 from ..backends import get_running_job
 from ..backends.base import Placement
 from ..backends.foreground import Foreground
 from ..errors import UsageError
-from ..experiment import envfile
-from ..experiment.attempt import Attempt, Ending
-from ..experiment.code.provenance import container_of, record_image_packages
+from ..experiment.attempt import Attempt, ExitRecord
 from ..experiment.config import Config, from_yaml, resolved, to_dictconfig
-from ..experiment.project import import_modules
 from ..experiment.xp import XP
-from ..memory import importing_torch
+from ..project.project import import_modules
+from ..secrets import envfile
+from ..snapshot.code.provenance import container_of, record_image_packages
+from ..util import records
+from ..util.memory import importing_torch
 from . import environment
 from .context import Run
-from .endings import end_stopped, failure, lost_a_peer
-from .followers import Followers
+from .exits import end_stopped, failure, lost_a_peer
 from .input_log import InputLog
 from .masking import drain
 from .monitor import Monitor
@@ -31,6 +30,7 @@ from .output import capture
 from .reads import Reads
 from .signals import StopFlag, Stopped
 from .snapshot_checks import left_out_advice, require_snapshot
+from .tracker_processes import Followers
 
 logger = logging.getLogger(__name__)
 
@@ -49,24 +49,24 @@ def _threads(config: Config, main: str | None) -> object:
 
 
 def _call(run: Run, attempt: Attempt, config: Config, placement: Placement) -> None:
-    request = attempt.request
+    spec = attempt.spec
     require_snapshot(attempt, placement.rank)
-    if placement.rank == 0 and container_of(request):
+    if placement.rank == 0 and container_of(spec):
         record_image_packages(attempt)
     environment.export_rank(attempt, placement)
     environment.export_allocator()
-    environment.make_scratch(request.scratch)
-    if request.imports:
+    environment.make_scratch(spec.scratch)
+    if spec.imports:
         environment.export_threads(placement.cpus)
-    import_modules(run.root, request.imports)
-    threads = _threads(config, request.main)
+    import_modules(run.root, spec.imports)
+    threads = _threads(config, spec.main)
     run.threads = threads if isinstance(threads, int) and threads > 0 else placement.cpus
     environment.export_threads(run.threads)
     with importing_torch():
         from .entry import call_entry, load_entry
 
         with chdir(run.root):
-            entry = load_entry(config, request.main)
+            entry = load_entry(config, spec.main)
     try:
         with chdir(run.root):
             if run.inputs:
@@ -82,12 +82,15 @@ def _await_other_ranks(attempt: Attempt, placement: Placement) -> None:
     if placement.rank:
         (attempt.folder / f"rank{placement.rank}.done").touch()
         return
-    while sum(name.endswith(".done") for name in records.names_in(attempt.folder)) < placement.ranks - 1:
+    while (
+        sum(name.endswith(".done") for name in records.names_in(attempt.folder))
+        < placement.ranks - 1
+    ):
         time.sleep(0.05)
 
 
 def _container_advice(error: BaseException, attempt: Attempt) -> str | None:
-    image = container_of(attempt.request)
+    image = container_of(attempt.spec)
     if image and isinstance(error, OSError) and error.errno in (errno.ENOENT, errno.EROFS):
         return f"The job ran in {image}. If the path is in a folder outside it, add that to slurm.container_mounts."
     if image and "No module named" in str(error):
@@ -96,25 +99,28 @@ def _container_advice(error: BaseException, attempt: Attempt) -> str | None:
 
 
 def _record_failure(attempt: Attempt, error: BaseException, rank: int, shown: bool) -> None:
-    ending = failure(error, rank)
+    exit_record = failure(error, rank)
     if advice := left_out_advice(error) or _container_advice(error, attempt):
-        ending.message = f"{ending.message}\n{advice}"
-        ending.traceback = ending.traceback and f"{ending.traceback}{advice}\n"
+        exit_record.message = f"{exit_record.message}\n{advice}"
+        exit_record.traceback = exit_record.traceback and f"{exit_record.traceback}{advice}\n"
     if lost_a_peer(error) and "ORCH_JOB_SUPERVISOR" in os.environ:
-        logger.error("%s", ending.message)
+        logger.error("%s", exit_record.message)
         return  # The command that started the ranks knows which one died, and of what.
     if lost_a_peer(error):  # Leave the record to whoever knows the real cause.
         deadline = time.monotonic() + PEER_GRACE_SECONDS
-        while time.monotonic() < deadline and attempt.ending() is None:
+        while time.monotonic() < deadline and attempt.exit_record() is None:
             time.sleep(0.05)
     try:
         if not attempt.is_superseded():
-            attempt.end(ending)
+            attempt.end(exit_record)
     except OSError:
-        logger.error("The failure can't be recorded in %s: %s", attempt.folder, ending.message)
-    report = ending.traceback or f"error: {ending.message}\n"
+        logger.error("The failure can't be recorded in %s: %s", attempt.folder, exit_record.message)
+    report = exit_record.traceback or f"error: {exit_record.message}\n"
     if shown:  # `orch run` prints the first failing rank's report itself, once.
-        with suppress(OSError), open(attempt.log(rank), "a", encoding="utf-8", errors="backslashreplace") as log:
+        with (
+            suppress(OSError),
+            open(attempt.log(rank), "a", encoding="utf-8", errors="backslashreplace") as log,
+        ):
             log.write(report)
     else:
         os.write(2, report.encode(errors="backslashreplace"))
@@ -122,17 +128,17 @@ def _record_failure(attempt: Attempt, error: BaseException, rank: int, shown: bo
 
 def execute(attempt: Attempt, stop: StopFlag, own_process: bool = True) -> int:
     """Run this process's rank of the attempt, and return its exit status."""
-    request, config = attempt.request, from_yaml(attempt.request.config)
-    job = get_running_job(request)
+    spec, config = attempt.spec, from_yaml(attempt.spec.config)
+    job = get_running_job(spec)
     placement = job.placement()
-    run = Run(XP(attempt.xp_folder), Path(request.project), request.paths, attempt, stop=stop)
+    run = Run(XP(attempt.xp_folder), Path(spec.project), spec.paths, attempt, stop=stop)
     run.xp.look_again()
-    run.stops_itself = request.main is None
+    run.stops_itself = spec.main is None
     run.reads = reads = Reads(attempt, is_lead=placement.rank == 0)
     run.inputs = InputLog(attempt, reads, run.report) if placement.rank == 0 else None
     followers = Followers(attempt, stop)
     monitor = Monitor(run, attempt, job, placement, followers)
-    shown = request.backend == Foreground.name and (placement.local_rank == 0 or not own_process)
+    shown = spec.backend == Foreground.name and (placement.local_rank == 0 or not own_process)
     level = config["logging"].get("level") if isinstance(config.get("logging"), dict) else None
     log = capture(attempt.log(placement.rank), str(level), shown, own_process)
     with environment.restored(), envfile.keeping(), log, followers, reads.watching():
@@ -149,7 +155,9 @@ def execute(attempt: Attempt, stop: StopFlag, own_process: bool = True) -> int:
                 _call(run, attempt, config, placement)
                 run.hang_seconds = run.last_calls = None
                 # While it waits, rank 0 may be the only one that can have a stopped job requeued.
-                run.stops_itself |= bool(placement.rank) or placement.ranks == 1 or job.is_asked_by_all
+                run.stops_itself |= (
+                    bool(placement.rank) or placement.ranks == 1 or job.is_asked_by_all
+                )
                 _await_other_ranks(attempt, placement)
                 has_completed = True
             finally:
@@ -164,12 +172,12 @@ def execute(attempt: Attempt, stop: StopFlag, own_process: bool = True) -> int:
             return 1
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt) or type(error).__name__ == "BdbQuit":
-                attempt.end(Ending("cancelled", "interrupted"))
+                attempt.end(ExitRecord("cancelled", "interrupted"))
             else:
                 _record_failure(attempt, error, placement.rank, shown)
             return 1
         if placement.rank == 0:
-            attempt.end(Ending("completed", inputs=run.inputs.digest if run.inputs else None))
+            attempt.end(ExitRecord("completed", inputs=run.inputs.digest if run.inputs else None))
         return 0
 
 

@@ -18,7 +18,9 @@ _SUFFIX = ".draft"
 
 def require_claim(attempt: Attempt) -> None:
     if attempt.is_superseded():
-        raise OrchError("The XP was cleared or has a newer attempt, so this one stops without writing.")
+        raise OrchError(
+            "The XP was cleared or has a newer attempt, so this one stops without writing."
+        )
 
 
 def is_in_xp(attempt: Attempt, path: str | os.PathLike[str]) -> bool:
@@ -26,7 +28,9 @@ def is_in_xp(attempt: Attempt, path: str | os.PathLike[str]) -> bool:
 
 
 @contextmanager
-def replacing(attempt: Attempt, path: str | os.PathLike[str], mode: str = "wb") -> Iterator[IO[Any]]:
+def replacing(
+    attempt: Attempt, path: str | os.PathLike[str], mode: str = "wb"
+) -> Iterator[IO[Any]]:
     """A file that takes the place of `path`, in the XP's folder, once it is whole."""
     require_claim(attempt)
     draft = attempt.folder / f".{os.urandom(6).hex()}{_SUFFIX}"
@@ -46,6 +50,8 @@ def replacing(attempt: Attempt, path: str | os.PathLike[str], mode: str = "wb") 
 
 def revoke_earlier_drafts(attempt: Attempt) -> None:
     for number in range(1, attempt.number):
-        for draft in attempt.folder.with_name(folder_name(attempt.request.kind, number)).glob(f".*{_SUFFIX}"):
+        for draft in attempt.folder.with_name(folder_name(attempt.spec.kind, number)).glob(
+            f".*{_SUFFIX}"
+        ):
             with suppress(OSError):
                 draft.unlink()

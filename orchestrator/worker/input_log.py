@@ -7,7 +7,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from .. import records
 from ..errors import RecordError
 from ..experiment.attempt import TRAIN, Attempt
 from ..experiment.checkpoints import list_checkpoints
@@ -29,8 +28,9 @@ from ..snapshot.inputs import (
     without_kept,
 )
 from ..snapshot.parents import of_parent, parent_of_main, parent_source
+from ..util import records
 from .data_log import DataLog
-from .endings import RunFailure
+from .exits import RunFailure
 from .reads import Reads
 
 logger = logging.getLogger(__name__)
@@ -44,13 +44,15 @@ class InputLog:
     """Keeps two records up to date, from a thread of its own: that of the attempt, and in training that of the XP."""
 
     def __init__(self, attempt: Attempt, reads: Reads, report: dict[str, Any]) -> None:
-        request = attempt.request
-        self._attempt, self._request, self._reads, self._report = attempt, request, reads, report
+        spec = attempt.spec
+        self._attempt, self._spec, self._reads, self._report = attempt, spec, reads, report
         self._xp = XP(attempt.xp_folder)
         store = Store.of(self._xp)
-        code = store.snapshot(request.code) if request.code else None
-        self._at_hand = AtHand(Path(request.project), store.folder, request.paths, code)
-        self._own = Inputs(variables=request.variables, config_files=request.config_files, snapshot=request.code)
+        code = store.snapshot(spec.code) if spec.code else None
+        self._at_hand = AtHand(Path(spec.project), store.folder, spec.paths, code)
+        self._own = Inputs(
+            variables=spec.variables, config_files=spec.config_files, snapshot=spec.code
+        )
         self._earlier: Inputs | None = None
         """The XP's record as this attempt found it, and in `_carried`, what of it holds for the work to come."""
         self._carried = Inputs()
@@ -65,13 +67,17 @@ class InputLog:
 
     def begin(self, config: Config) -> None:
         """Once the entry is imported, and before it is called."""
-        self._data.note_keys(config, ["datasource", *self._request.data_keys])
+        self._data.note_keys(config, ["datasource", *self._spec.data_keys])
         self._results = self._results_now()
-        if self._request.kind == TRAIN:
-            self._own.defaults = defaults_digest(self._xp, self._request.choices)
-            self._go_on_from(self._xps_record(), self._request.changed_defaults)
-            self._own.main = self._request.main
-        named = parent_of_main(config, Store.of(self._xp)) if self._request.main and not self._request.task else None
+        if self._spec.kind == TRAIN:
+            self._own.defaults = defaults_digest(self._xp, self._spec.choices)
+            self._go_on_from(self._xps_record(), self._spec.changed_defaults)
+            self._own.main = self._spec.main
+        named = (
+            parent_of_main(config, Store.of(self._xp))
+            if self._spec.main and not self._spec.task
+            else None
+        )
         if named and not self._carried.parent:
             self._own.parent = Parent(source=named[1].sig, checkpoint=of_parent(named[1].folder))
         self.check()
@@ -100,10 +106,16 @@ class InputLog:
         self._thread.join()
         with suppress(OSError, RecordError):  # As on a full disk, where how it ended matters more.
             self._update(is_last=True)
-            is_own_work = self._request.kind == TRAIN and not (self._refused or self._request.changed_defaults)
+            is_own_work = self._spec.kind == TRAIN and not (
+                self._refused or self._spec.changed_defaults
+            )
             is_saving = any((self._xp.folder / "checkpoints").glob(".*"))
             is_first_result = has_completed and not self._results
-            if is_own_work and not (is_saving or is_first_result) and self._results == self._results_now():
+            if (
+                is_own_work
+                and not (is_saving or is_first_result)
+                and self._results == self._results_now()
+            ):
                 self._put_back()
 
     @property
@@ -128,9 +140,16 @@ class InputLog:
 
     def _results_now(self) -> list[object]:
         """Resuming writes the same history again, so that counts by its content."""
-        saved = [path for path in saved_state(self._xp, bool(self._request.main)) if path.name != "history.json"]
+        saved = [
+            path
+            for path in saved_state(self._xp, bool(self._spec.main))
+            if path.name != "history.json"
+        ]
         with suppress(RecordError):
-            return [*((path, path.stat().st_mtime_ns) for path in saved), *map(repr, self._xp.history())]
+            return [
+                *((path, path.stat().st_mtime_ns) for path in saved),
+                *map(repr, self._xp.history()),
+            ]
         return list(saved)
 
     def _since(self) -> str:
@@ -138,41 +157,56 @@ class InputLog:
             return f"step {checkpoint.name.rpartition('step')[2]}"
         return f"epoch {len(self._xp.history()) + 1}"
 
-    def _go_on_from(self, earlier: Inputs | None, changed_defaults: list[str], is_restored: bool = False) -> None:
+    def _go_on_from(
+        self, earlier: Inputs | None, changed_defaults: list[str], is_restored: bool = False
+    ) -> None:
         self._earlier, self._results, self._carried = earlier, self._results_now(), Inputs()
-        if earlier is None or not (is_restored or saved_state(self._xp, bool(self._request.main))):
+        if earlier is None or not (is_restored or saved_state(self._xp, bool(self._spec.main))):
             return
         found = [*self._at_hand.code_changes(earlier), *self._at_hand.data_changes(earlier)]
-        changes = without_kept(self._xp.folder, [*found, *variable_changes(earlier, self._own.variables)])
+        changes = without_kept(
+            self._xp.folder, [*found, *variable_changes(earlier, self._own.variables)]
+        )
         if earlier.defaults != self._own.defaults:
             changes += [Change(DEFAULT, "", "", cause) for cause in changed_defaults]
-        self._refused = [change for change in changes if change.kind not in self._request.may_change]
+        self._refused = [change for change in changes if change.kind not in self._spec.may_change]
         sources = {name: self._at_hand.source(name) for name in earlier.code}
-        code = {name: self._fingerprint(name, source) for name, source in sources.items() if source is not None}
+        code = {
+            name: self._fingerprint(name, source)
+            for name, source in sources.items()
+            if source is not None
+        }
         self._carried = Inputs(code, earlier.data, parent=earlier.parent, mixed=list(earlier.mixed))
         for name in earlier.data:
             self._reads.note_data(name)
         if changes and not self._refused:
             mix = Mix(since=self._since(), causes=[change.cause for change in changes])
             self._carried.mixed.append(mix)
-            history = self._xp.history() if self._request.main else []
+            history = self._xp.history() if self._spec.main else []
             self._first_epoch = repr(history[:1]) if history else None
-            logger.warning("This XP is mixed from %s on: %s.", mix["since"], ", ".join(mix["causes"]))
+            logger.warning(
+                "This XP is mixed from %s on: %s.", mix["since"], ", ".join(mix["causes"])
+            )
 
     def _fingerprint(self, name: str, source: bytes) -> str:
         known = self._earlier.code.get(name, "") if self._earlier else ""
-        return known if known.startswith(fingerprints.digest(source)) else fingerprints.of_code(source)
+        return (
+            known if known.startswith(fingerprints.digest(source)) else fingerprints.of_code(source)
+        )
 
     def _look_at_code(self) -> None:
         for name, source in self._reads.new_sources():
             self._own.code[name] = self._fingerprint(name, source)
-            if self._request.code_copy and source != self._at_hand.source(name):
+            if self._spec.code_copy and source != self._at_hand.source(name):
                 self._own.snapshot = None  # The project was edited between the copy and the import.
 
     def _has_started_over(self) -> bool:
         """Whether a `main` has put a new history in the place of the one that it could have gone on with."""
         with suppress(RecordError):
-            return self._first_epoch is not None and repr(self._xp.history()[:1]) not in (self._first_epoch, "[]")
+            return self._first_epoch is not None and repr(self._xp.history()[:1]) not in (
+                self._first_epoch,
+                "[]",
+            )
         return False
 
     def _is_training(self) -> bool:
@@ -192,21 +226,27 @@ class InputLog:
             self._look_at_code()
             self._own.data = self._data.look(self._carried.data, self._is_training(), is_last)
             self._store(self._attempt.folder, self._own)
-            if self._request.kind != TRAIN:
+            if self._spec.kind != TRAIN:
                 return
             written = self._stored.get(self._xp.folder)
-            if written and (found := self._xps_record()) and found != written:  # The mirror's has taken its place.
+            if (
+                written and (found := self._xps_record()) and found != written
+            ):  # The mirror's has taken its place.
                 self._stored[self._xp.folder] = found
                 self._go_on_from(found, ["its defaults have changed"], is_restored=True)
             if self._has_started_over():
                 self._carried, self._first_epoch = Inputs(), None
             if not self._refused:
                 own, carried = self._own, self._carried
-                merged = dataclasses.replace(own, code=carried.code | own.code, data=carried.data | own.data)
+                merged = dataclasses.replace(
+                    own, code=carried.code | own.code, data=carried.data | own.data
+                )
                 merged.parent, merged.mixed = own.parent or carried.parent, carried.mixed
                 self._store(self._xp.folder, merged)
 
     def _keep_up(self) -> None:
         while not self._finished.wait(IDLE_SECONDS if self._data.is_settled else LOOK_SECONDS):
-            with suppress(OSError, RecordError):  # A passing fault of the file system must not end the run.
+            with suppress(
+                OSError, RecordError
+            ):  # A passing fault of the file system must not end the run.
                 self._update()

@@ -11,9 +11,9 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from ..experiment.secrecy import mask_pattern, masks
+from ..secrets.secrecy import mask_pattern, masks
 from ..text import masked
-from . import patches, sieve
+from . import log_filter, patches
 
 DRAIN_SECONDS = 5.0
 
@@ -32,7 +32,7 @@ def _start(target: int) -> tuple[int, socket.socket]:
     before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     try:
         starter = subprocess.Popen(
-            [sys.executable, "-I", "-S", sieve.__file__, str(source)],
+            [sys.executable, "-I", "-S", log_filter.__file__, str(source)],
             stdin=theirs.fileno(),
             stdout=target,
             stderr=target,
@@ -89,7 +89,9 @@ def _flush() -> None:
 def sieved_redirections(descriptors: tuple[int, ...]) -> Iterator[None]:
     """For `orch run > file`. A terminal is left as it is, since debuggers and progress bars need it."""
     with ExitStack() as stack:
-        pipes: dict[tuple[int, int], int] = {}  # After 2>&1 both share one, which keeps their order.
+        pipes: dict[
+            tuple[int, int], int
+        ] = {}  # After 2>&1 both share one, which keeps their order.
         for descriptor in descriptors if masks() else ():
             if not os.isatty(descriptor):
                 _flush()
@@ -109,5 +111,7 @@ def masked_logging() -> Iterator[None]:
     plain = logging.Handler.format
     with ExitStack() as stack:
         if masks():
-            patches.replace(stack, logging.Handler, "format", lambda self, record: masked(plain(self, record)))
+            patches.replace(
+                stack, logging.Handler, "format", lambda self, record: masked(plain(self, record))
+            )
         yield

@@ -13,16 +13,16 @@ from contextlib import suppress
 from signal import SIGTERM
 from typing import NoReturn, TextIO
 
-from .. import processes, records
 from ..backends.base import Placement, RunningJob
 from ..errors import BackendError, RecordError
-from ..experiment.attempt import HEARTBEAT_SECONDS, Attempt, Ending, Pulse
+from ..experiment.attempt import HEARTBEAT_SECONDS, Attempt, ExitRecord, Heartbeat
+from ..util import processes, records
 from .context import Run
-from .endings import end_stopped
 from .environment import remove_scratch
-from .followers import Followers
+from .exits import end_stopped
 from .masking import drain
 from .sentinel import BEAT_SECONDS, Sentinel
+from .tracker_processes import Followers
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +38,14 @@ STOPPING = "stopping"
 
 
 class Monitor(threading.Thread):
-    def __init__(self, run: Run, attempt: Attempt, job: RunningJob, placement: Placement, followers: Followers) -> None:
+    def __init__(
+        self,
+        run: Run,
+        attempt: Attempt,
+        job: RunningJob,
+        placement: Placement,
+        followers: Followers,
+    ) -> None:
         super().__init__(name="orch-monitor", daemon=True)
         self.context, self.attempt, self.job, self.placement = run, attempt, job, placement
         self.followers = followers
@@ -52,7 +59,7 @@ class Monitor(threading.Thread):
         self._supervisor = json.loads(os.environ.get("ORCH_JOB_SUPERVISOR", "null"))
         self._stacks: TextIO | None = None
         self._reported: dict[str, object] | None = None
-        self._pulse = Pulse(
+        self._heartbeat = Heartbeat(
             process=processes.identify(),
             job_id=placement.job_id,
             hosts=placement.hosts,
@@ -92,7 +99,9 @@ class Monitor(threading.Thread):
         requested, limit = self.context.stop.requested, self.context.hang_seconds
         if time.monotonic() - self._looked > LOOK_SECONDS or (requested, limit) != self._seen:
             self._looked, self._seen = time.monotonic(), (requested, limit)
-            with suppress(OSError, RecordError):  # A passing fault of the file system must not end the run.
+            with suppress(
+                OSError, RecordError
+            ):  # A passing fault of the file system must not end the run.
                 self._look()
         if requested and not self.context.stops_itself:
             self._end_rank()
@@ -116,7 +125,9 @@ class Monitor(threading.Thread):
         if not self._asks:
             self._await_rank_0()
         elif not self._has_lost_a_rank():
-            with suppress(OSError):  # On a full disk the ending can't be recorded, and the job must still stop.
+            with suppress(
+                OSError
+            ):  # On a full disk the ending can't be recorded, and the job must still stop.
                 end_stopped(self.context, self.attempt, self.job, self.out_of_time)
         self._abort("Stopped by a signal.", status=1 if self._asks else self._status_for_rank_0())
 
@@ -124,18 +135,22 @@ class Monitor(threading.Thread):
         """It records why the job stopped, unless it is the one that has died."""
         deadline = time.monotonic() + RANK_0_SECONDS
         with suppress(OSError, RecordError):
-            while self.attempt.ending() is None and time.monotonic() < deadline:
+            while self.attempt.exit_record() is None and time.monotonic() < deadline:
                 time.sleep(TICK_SECONDS)
 
     def _status_for_rank_0(self) -> int:
         """Any other than 0 has the scheduler kill rank 0, which must not be before it has requeued the job."""
         with suppress(OSError, RecordError):
-            return 0 if self.attempt.ending() else 1
+            return 0 if self.attempt.exit_record() else 1
         return 1
 
     def _has_lost_a_rank(self) -> bool:
         with suppress(BackendError):
-            return self.placement.ranks > 1 and self.context.stop.signal == SIGTERM and self.job.has_lost_a_rank()
+            return (
+                self.placement.ranks > 1
+                and self.context.stop.signal == SIGTERM
+                and self.job.has_lost_a_rank()
+            )
         return False
 
     def _ask_stop_time(self) -> None:
@@ -143,7 +158,10 @@ class Monitor(threading.Thread):
             try:
                 self._stop_time = self.job.stop_time()
             except BackendError as error:
-                logger.debug("The time limit is unknown, so only the scheduler's warning will announce it: %s", error)
+                logger.debug(
+                    "The time limit is unknown, so only the scheduler's warning will announce it: %s",
+                    error,
+                )
 
     def _watch_clock(self) -> None:
         stop = self.context.stop
@@ -161,12 +179,14 @@ class Monitor(threading.Thread):
     def _look(self) -> None:
         self.followers.look()
         if self.attempt.is_superseded():
-            self._abort("The XP was cleared or has a newer attempt, so this one stops without writing.")
-        ending = self.attempt.ending()
-        if ending and ending.reason == "hang":
+            self._abort(
+                "The XP was cleared or has a newer attempt, so this one stops without writing."
+            )
+        exit_record = self.attempt.exit_record()
+        if exit_record and exit_record.reason == "hang":
             self._dump_stacks()
-        if ending and ending.state == "failed":
-            self._abort(f"Stopping, since another rank failed: {ending.message}")
+        if exit_record and exit_record.state == "failed":
+            self._abort(f"Stopping, since another rank failed: {exit_record.message}")
         if limit := self.context.hang_seconds:
             self._sentinel = self._sentinel or Sentinel(self._stacks_file())
         if self._sentinel:
@@ -174,13 +194,20 @@ class Monitor(threading.Thread):
         is_told = not self._asks and STOPPING in records.names_in(self.attempt.folder)
         if is_told or self.attempt.cancellation():
             self.context.stop.requested = True
-        if self.context.report != self._reported or time.time() - self._pulse.heartbeat > HEARTBEAT_SECONDS:
+        if (
+            self.context.report != self._reported
+            or time.time() - self._heartbeat.heartbeat > HEARTBEAT_SECONDS
+        ):
             self._beat()
 
     def _watch_progress(self) -> None:
         limit = self.context.hang_seconds
         # After a suspension, the sentinel needs a moment to tell of it.
-        if not (limit and self._is_overdue()) or self._finished.wait(2 * BEAT_SECONDS) or not self._is_overdue():
+        if (
+            not (limit and self._is_overdue())
+            or self._finished.wait(2 * BEAT_SECONDS)
+            or not self._is_overdue()
+        ):
             return
         message = (
             f"No progress for {limit / 60:.3g} minutes. Every rank's stack is in {self.attempt.stacks}. "
@@ -189,9 +216,11 @@ class Monitor(threading.Thread):
         logger.error("%s", message)
         self._dump_stacks()
         with suppress(OSError):
-            self.attempt.end(Ending("failed", "hang", message))
+            self.attempt.end(ExitRecord("failed", "hang", message))
         if self.placement.ranks > 1:
-            time.sleep(2 * LOOK_SECONDS)  # Once this rank exits the others are killed, so let them print theirs.
+            time.sleep(
+                2 * LOOK_SECONDS
+            )  # Once this rank exits the others are killed, so let them print theirs.
         self._abort("Ending the attempt.")
 
     def _stacks_file(self) -> TextIO:
@@ -212,10 +241,10 @@ class Monitor(threading.Thread):
         if self.placement.rank != 0:
             return
         self._reported = dict(self.context.report)
-        vars(self._pulse).update(self._reported, heartbeat=time.time())
+        vars(self._heartbeat).update(self._reported, heartbeat=time.time())
         with suppress(OSError):
             if not self.attempt.is_superseded():
-                self.attempt.beat(self._pulse)
+                self.attempt.beat(self._heartbeat)
 
     def _abort(self, why: str, status: int = 1) -> NoReturn:
         logger.error("%s", why)

@@ -10,10 +10,10 @@ from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdo
 from pathlib import Path
 from typing import Any, TextIO
 
-from ..experiment.secrecy import mask_pattern, masks
+from ..secrets.secrecy import mask_pattern, masks
 from ..text import without_colours
+from .log_filter import Sieve
 from .masking import masked_logging, sieved, sieved_redirections
-from .sieve import Sieve
 
 
 class _Tee(io.TextIOBase):
@@ -30,7 +30,9 @@ class _Tee(io.TextIOBase):
         self._pass_on(self._sieve.feed("", is_last=True))
 
     def _pass_on(self, text: str) -> None:
-        with suppress(OSError, ValueError):  # A closed terminal or pipe must not stop the save that follows.
+        with suppress(
+            OSError, ValueError
+        ):  # A closed terminal or pipe must not stop the save that follows.
             self._shown.write(text)
             self._shown.flush()
         with suppress(OSError, ValueError):
@@ -116,7 +118,9 @@ def project_logging(basic_configs: list[dict[str, Any]]) -> Iterator[None]:
                 root.removeHandler(handler)
                 worker.addHandler(handler)
                 stack.callback(worker.removeHandler, handler)
-            elif isinstance(handler, logging.StreamHandler):  # `orch run` imports the project before it captures.
+            elif isinstance(
+                handler, logging.StreamHandler
+            ):  # `orch run` imports the project before it captures.
                 for tee in (sys.stdout, sys.stderr):
                     if isinstance(tee, _Tee) and handler.stream is tee._shown:
                         stack.callback(handler.setStream, handler.setStream(tee))

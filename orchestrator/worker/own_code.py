@@ -35,7 +35,12 @@ def _allow_registering_again(stack: ExitStack) -> None:
     from omegaconf.basecontainer import BaseContainer
 
     patches.replace(stack, BaseContainer, "_resolvers", dict(BaseContainer._resolvers))
-    patches.replace(stack, OmegaConf, "register_new_resolver", partial(OmegaConf.register_new_resolver, replace=True))
+    patches.replace(
+        stack,
+        OmegaConf,
+        "register_new_resolver",
+        partial(OmegaConf.register_new_resolver, replace=True),
+    )
 
 
 def _restore_variables(before: dict[str, str | None]) -> None:
@@ -46,7 +51,9 @@ def _restore_variables(before: dict[str, str | None]) -> None:
 
 
 @contextmanager
-def importing_from(snapshot: Path | None, root: Path, modules: dict[str, ModuleType] | None = None) -> Iterator[None]:
+def importing_from(
+    snapshot: Path | None, root: Path, modules: dict[str, ModuleType] | None = None
+) -> Iterator[None]:
     """With None, nothing changes. `modules` keeps what was imported inside, for the next time."""
     current = active()
     if snapshot is None or (current and current.orch_snapshot == str(snapshot)):

@@ -18,13 +18,18 @@ def replace(stack: ExitStack, owner: Any, name: str, value: Any) -> None:
     setattr(owner, name, value)
 
 
-def wrap_everywhere(stack: ExitStack, module: ModuleType, name: str, wrap: Callable[[Any], Any]) -> None:
+def wrap_everywhere(
+    stack: ExitStack, module: ModuleType, name: str, wrap: Callable[[Any], Any]
+) -> None:
     """Wrap a module's function, also where `from module import name` has already copied it."""
     original = getattr(module, name)
     wrapped = wrap(original)
     for other in list(sys.modules.values()):
         # Any ordinary access would make a lazy module load.
-        if issubclass(type(other), ModuleType) and object.__getattribute__(other, "__dict__").get(name) is original:
+        if (
+            issubclass(type(other), ModuleType)
+            and object.__getattribute__(other, "__dict__").get(name) is original
+        ):
             replace(stack, other, name, wrapped)
 
 

@@ -12,8 +12,8 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from ..experiment import envfile, secrecy
-from .sieve import Pump
+from ..secrets import envfile, secrecy
+from .log_filter import Pump
 from .signals import STOP_SIGNALS
 
 
@@ -25,7 +25,9 @@ def main(project: str, *command: str) -> int:
     for number in (*STOP_SIGNALS, signal.SIGUSR1):
         signal.signal(number, lambda number, _: shell.send_signal(number))
     pump = Pump(source, secrecy.masks(), secrecy.mask_pattern())
-    while shell.poll() is None:  # Not until the pipe closes: a set-up line may have left a daemon behind.
+    while (
+        shell.poll() is None
+    ):  # Not until the pipe closes: a set-up line may have left a daemon behind.
         if select.select([source], [], [], 0.2)[0] and not pump.move():
             shell.wait()
     pump.drain()

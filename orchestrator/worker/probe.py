@@ -18,15 +18,15 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
-from .. import records
 from ..backends import job_on
 from ..backends.base import Placement
 from ..backends.local import hardware
 from ..backends.slurm.commands import own_job_id, slurm
 from ..errors import BackendError, RecordError
-from ..experiment.paths import data_path
-from ..memory import importing_torch
+from ..project.paths import data_path
 from ..text import shorten
+from ..util import records
+from ..util.memory import importing_torch
 from .environment import export_threads
 
 MEETING_SECONDS = 90
@@ -46,7 +46,9 @@ def _look_at_folder(submission: Path, rank: int) -> dict[str, Any]:
         return {"sees_folder": False, "writes_folder": False}
     facts: dict[str, Any] = {"sees_folder": True, "sees_project": os.path.isdir(plan["project"])}
     try:
-        facts["writes_folder"] = records.create_text(submission / f"rank{rank}.{os.getpid()}", "")  # As a claim is.
+        facts["writes_folder"] = records.create_text(
+            submission / f"rank{rank}.{os.getpid()}", ""
+        )  # As a claim is.
     except OSError as error:
         facts |= {"writes_folder": False, "write_error": error.strerror}
     paths = [data_path(prefix, Path(plan["project"]), plan["paths"]) for prefix in plan["paths"]]
@@ -103,15 +105,26 @@ def _all_reduce(placement: Placement, port: int, gpus: int) -> list[str]:
     import torch
     import torch.distributed as dist
 
-    timeout, expected = timedelta(seconds=MEETING_SECONDS), placement.ranks * (placement.ranks + 1) // 2
+    timeout, expected = (
+        timedelta(seconds=MEETING_SECONDS),
+        placement.ranks * (placement.ranks + 1) // 2,
+    )
     os.environ.update(MASTER_ADDR=placement.address, MASTER_PORT=str(port))
-    dist.init_process_group("gloo", rank=placement.rank, world_size=placement.ranks, timeout=timeout)
-    is_bound = gpus == 1 and "SLURM_PROCID" in os.environ  # Each task sees its own GPU as the only one.
-    sums = torch.tensor([placement.rank + 1, is_bound or gpus >= placement.local_ranks], dtype=torch.int64)
+    dist.init_process_group(
+        "gloo", rank=placement.rank, world_size=placement.ranks, timeout=timeout
+    )
+    is_bound = (
+        gpus == 1 and "SLURM_PROCID" in os.environ
+    )  # Each task sees its own GPU as the only one.
+    sums = torch.tensor(
+        [placement.rank + 1, is_bound or gpus >= placement.local_ranks], dtype=torch.int64
+    )
     dist.all_reduce(sums)
     totals = {"gloo": int(sums[0])}
     if sums[1] == placement.ranks:
-        torch.cuda.set_device(device := torch.device("cuda", 0 if is_bound else placement.local_rank))
+        torch.cuda.set_device(
+            device := torch.device("cuda", 0 if is_bound else placement.local_rank)
+        )
         number = torch.tensor([placement.rank + 1], device=device)
         dist.all_reduce(number, group=dist.new_group(backend="nccl", timeout=timeout))
         totals["nccl"] = int(number)
@@ -125,8 +138,12 @@ def _all_reduce(placement: Placement, port: int, gpus: int) -> list[str]:
 def _run_rank(backend: str, submission: Path) -> None:
     placement = job_on(backend, {}).placement()
 
-    def report(**facts: Any) -> None:  # In one write, so that ranks don't cut into each other's lines.
-        os.write(1, f"\n{submission.name} {json.dumps({'rank': placement.rank, **facts})}\n".encode())
+    def report(
+        **facts: Any,
+    ) -> None:  # In one write, so that ranks don't cut into each other's lines.
+        os.write(
+            1, f"\n{submission.name} {json.dumps({'rank': placement.rank, **facts})}\n".encode()
+        )
 
     try:
         release = version("orch")
@@ -134,7 +151,9 @@ def _run_rank(backend: str, submission: Path) -> None:
         release = None
     host = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
     report(host=host, python=sys.executable, python_version=platform.python_version(), orch=release)
-    report(gpus_granted=_granted_gpus(backend), **(seen := _look_at_folder(submission, placement.rank)))
+    report(
+        gpus_granted=_granted_gpus(backend), **(seen := _look_at_folder(submission, placement.rank))
+    )
     if backend == "slurm" and placement.rank == 0:
         report(slurm_error=_slurm_error())
     port = _meeting_port(submission, placement.rank, seen["sees_folder"])
@@ -159,7 +178,9 @@ def _run_local_ranks(ranks: int) -> None:
     try:
         for rank in range(ranks):
             place = {"RANK": str(rank), "WORLD_SIZE": str(ranks)}
-            children.append(subprocess.Popen([sys.executable, *sys.orig_argv[1:]], env=os.environ | place))
+            children.append(
+                subprocess.Popen([sys.executable, *sys.orig_argv[1:]], env=os.environ | place)
+            )
         for child in children:
             child.wait()
     finally:

@@ -11,14 +11,20 @@ from pathlib import Path
 
 import psutil
 
-from .. import processes
-from ..backends.last_words import reason_for, signal_name
-from ..experiment.attempt import Attempt, Ending
+from ..backends.log_causes import reason_for, signal_name
+from ..experiment.attempt import Attempt, ExitRecord
 from ..experiment.xp import XP
+from ..util import processes
 from .masking import sieved
 from .signals import StopFlag
 
-_RENDEZVOUS_OPTIONS = ("--rdzv-endpoint", "--master-addr", "--master-port", "--node-rank", "--standalone")
+_RENDEZVOUS_OPTIONS = (
+    "--rdzv-endpoint",
+    "--master-addr",
+    "--master-port",
+    "--node-rank",
+    "--standalone",
+)
 
 
 def has_rendezvous(options: list[str]) -> bool:
@@ -58,32 +64,63 @@ def _wait(torchrun: "subprocess.Popen[bytes]", stop: StopFlag) -> None:
         torchrun.wait()
 
 
-def _ending_from_torchrun(report: str, log: Path, was_an_oom_kill: bool) -> Ending:
+def _ending_from_torchrun(report: str, log: Path, was_an_oom_kill: bool) -> ExitRecord:
     """For ranks that left no record of their own: one was killed, or torchrun never started them."""
-    exits = [(int(rank), int(status)) for rank, status in re.findall(r"rank +: (\d+).*\n +exitcode +: (-?\d+)", report)]
+    exits = [
+        (int(rank), int(status))
+        for rank, status in re.findall(r"rank +: (\d+).*\n +exitcode +: (-?\d+)", report)
+    ]
     if not exits:
         last_line = (report.strip().splitlines() or ["it was killed"])[-1]
-        return Ending("failed", "never started", f"torchrun failed: {last_line}\nIts output is in {log}.")
+        return ExitRecord(
+            "failed", "never started", f"torchrun failed: {last_line}\nIts output is in {log}."
+        )
     # The report ends with the earliest failure. A rank that merely lost its peer may have been noticed first, though.
     # NCCL aborts such a rank, and torchrun kills one that doesn't end when told to.
     maybe_secondary = -signal.SIGKILL if "forcefully exiting" in report else -signal.SIGABRT
-    rank, status = min(reversed(exits), key=lambda one: (one[1] in (1, -signal.SIGTERM), one[1] == maybe_secondary))
+    rank, status = min(
+        reversed(exits), key=lambda one: (one[1] in (1, -signal.SIGTERM), one[1] == maybe_secondary)
+    )
     how = f"was killed by {signal_name(-status)}" if status < 0 else f"exited with status {status}"
-    reason = "host out of memory" if status == -signal.SIGKILL and was_an_oom_kill else reason_for(status)
-    return Ending("failed", reason, f"Rank {rank} {how}.", rank=rank)
+    reason = (
+        "host out of memory"
+        if status == -signal.SIGKILL and was_an_oom_kill
+        else reason_for(status)
+    )
+    return ExitRecord("failed", reason, f"Rank {rank} {how}.", rank=rank)
 
 
 def run_ranks(attempt: Attempt, submission: Path, options: list[str], stop: StopFlag) -> int:
     if not has_rendezvous(options):
-        options = ["--standalone", "--local-addr=127.0.0.1", *options]  # A free port, so runs don't collide.
-    worker = ["--no-python", sys.executable, "-u", "-P", "-m", "orchestrator.worker", str(submission)]
+        options = [
+            "--standalone",
+            "--local-addr=127.0.0.1",
+            *options,
+        ]  # A free port, so runs don't collide.
+    worker = [
+        "--no-python",
+        sys.executable,
+        "-u",
+        "-P",
+        "-m",
+        "orchestrator.worker",
+        str(submission),
+    ]
     environment = os.environ | {"ORCH_JOB_SUPERVISOR": json.dumps(processes.identify())}
     environment.setdefault("OMP_NUM_THREADS", "1")  # Or torchrun warns. Each rank sets its own.
     environment.setdefault("PYTHONHASHSEED", "0")  # Or each rank would have its own order of a set.
     log, oom_kills = attempt.folder / "torchrun.log", processes.oom_kills()
     with open(log, "ab") as file, sieved(file.fileno()) as errors:
         torchrun = subprocess.Popen(
-            [sys.executable, "-P", "-m", "orchestrator.worker.torchrun", *options, *worker, str(attempt.request.index)],
+            [
+                sys.executable,
+                "-P",
+                "-m",
+                "orchestrator.worker.torchrun",
+                *options,
+                *worker,
+                str(attempt.spec.index),
+            ],
             stdin=subprocess.DEVNULL,
             stderr=errors,
             env=environment,
@@ -91,14 +128,22 @@ def run_ranks(attempt: Attempt, submission: Path, options: list[str], stop: Stop
         )
         with suppress(KeyboardInterrupt):
             _wait(torchrun, stop)
-    latest = XP(attempt.xp_folder).latest(attempt.request.kind)  # A later one, after --max-restarts.
-    if latest is None or latest.request.token != attempt.request.token:
+    latest = XP(attempt.xp_folder).latest(attempt.spec.kind)  # A later one, after --max-restarts.
+    if latest is None or latest.spec.token != attempt.spec.token:
         return 1
     if stop.requested or stop.warned:
         cancellation = latest.cancellation()
-        latest.end(Ending("cancelled", cancellation.reason if cancellation else "interrupted"))
+        latest.end(ExitRecord("cancelled", cancellation.reason if cancellation else "interrupted"))
     elif torchrun.returncode and not latest.has_hung():
-        latest.end(_ending_from_torchrun(log.read_text(errors="replace"), log, processes.oom_kills() > oom_kills))
-    ending = latest.ending()
+        latest.end(
+            _ending_from_torchrun(
+                log.read_text(errors="replace"), log, processes.oom_kills() > oom_kills
+            )
+        )
+    exit_record = latest.exit_record()
     # On several machines, rank 0 may be elsewhere and still about to record the ending.
-    return 0 if not torchrun.returncode and (ending is None or ending.state == "completed") else 1
+    return (
+        0
+        if not torchrun.returncode and (exit_record is None or exit_record.state == "completed")
+        else 1
+    )

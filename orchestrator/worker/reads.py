@@ -11,11 +11,11 @@ from pathlib import Path
 from types import ModuleType
 from weakref import WeakKeyDictionary
 
-from .. import records
 from ..experiment.attempt import Attempt
 from ..experiment.store import Store
 from ..experiment.xp import XP
 from ..snapshot.inputs import CODE, DATA
+from ..util import records
 from .startup import orch_loads
 
 NOTES = "reads.jsonl"
@@ -38,7 +38,7 @@ class Reads:
     """Rank 0 collects them. Other ranks, loader workers and child Pythons tell it through a file."""
 
     def __init__(self, attempt: Attempt, is_lead: bool) -> None:
-        request, store = attempt.request, Store.of(XP(attempt.xp_folder))
+        request, store = attempt.spec, Store.of(XP(attempt.xp_folder))
         self._notes, self._root = str(attempt.folder / NOTES), Path(request.project)
         self._stored = [store.folder / part for part in ("xps", "snapshots")]
         snapshot = request.snapshot and store.snapshot(request.snapshot)
@@ -59,13 +59,17 @@ class Reads:
         if any(part in _INSTALLED or part.startswith(".") for part in name.split("/")):
             return None
         pythons = [] if self._root.is_relative_to(sys.base_prefix) else [Path(sys.base_prefix)]
-        return None if any(map((self._root / name).is_relative_to, self._stored + pythons)) else name
+        return (
+            None if any(map((self._root / name).is_relative_to, self._stored + pythons)) else name
+        )
 
     def _hear(self, file: str) -> None:
         if self._name_of(file) is None:
             return
         if os.getpid() == self._lead:
-            self._loaded.append((file, _read(file)))  # Now, since the project's own file may be edited at any time.
+            self._loaded.append(
+                (file, _read(file))
+            )  # Now, since the project's own file may be edited at any time.
         else:
             orch_loads.append_note(self._notes, CODE, file)
 
@@ -75,7 +79,9 @@ class Reads:
         os.environ[orch_loads.VARIABLE] = json.dumps([self._notes, *self._homes])
         path = os.environ["PYTHONPATH"].split(os.pathsep) if os.environ.get("PYTHONPATH") else []
         if not any(entry.endswith("/orchestrator/worker/startup") for entry in path):
-            os.environ["PYTHONPATH"] = os.pathsep.join([os.path.dirname(orch_loads.__file__), *path])
+            os.environ["PYTHONPATH"] = os.pathsep.join(
+                [os.path.dirname(orch_loads.__file__), *path]
+            )
         stop_listening = orch_loads.listen(self._hear)
         try:
             yield
@@ -84,7 +90,9 @@ class Reads:
 
     def note_data(self, given: str | os.PathLike[str]) -> None:
         path = Path(given)
-        if any(map((self._root / path).is_relative_to, self._stored)) or self._root.is_relative_to(self._root / path):
+        if any(map((self._root / path).is_relative_to, self._stored)) or self._root.is_relative_to(
+            self._root / path
+        ):
             return
         name = str(path.relative_to(self._root) if path.is_relative_to(self._root) else path)
         if len(self.data) >= MAX_DATA_PATHS and name not in self.data:
@@ -114,10 +122,20 @@ class Reads:
         for module_name in set(sys.modules) - self._seen_modules:
             self._seen_modules.add(module_name)
             module = sys.modules.get(module_name)
-            if module is None or not issubclass(type(module), ModuleType) or module_name.startswith(_NOT_THE_XPS):
+            if (
+                module is None
+                or not issubclass(type(module), ModuleType)
+                or module_name.startswith(_NOT_THE_XPS)
+            ):
                 continue
-            facts = object.__getattribute__(module, "__dict__")  # Any ordinary access would make a lazy module load.
-            file = os.path.normpath(facts["__file__"]) if isinstance(facts.get("__file__"), str) else ""
+            facts = object.__getattribute__(
+                module, "__dict__"
+            )  # Any ordinary access would make a lazy module load.
+            file = (
+                os.path.normpath(facts["__file__"])
+                if isinstance(facts.get("__file__"), str)
+                else ""
+            )
             if name := self._name_of(file):
                 spec, source = _as_imported.get(module, (None, None))
                 if source is None or spec is not facts.get("__spec__"):

@@ -40,7 +40,7 @@ class Recorder:
 
     @property
     def takes_steps(self) -> bool:
-        return self.attempt.request.kind == TRAIN and self.is_open
+        return self.attempt.spec.kind == TRAIN and self.is_open
 
     @contextmanager
     def guarded(self, what: str = "Step metrics") -> Iterator[None]:
@@ -95,7 +95,9 @@ class Recorder:
             if writer:
                 writer.write(step, metrics)
 
-    def inherit(self, xp_folder: Path, last_attempt: float, last_step: int, progressed: Callable[[], None]) -> None:
+    def inherit(
+        self, xp_folder: Path, last_attempt: float, last_step: int, progressed: Callable[[], None]
+    ) -> None:
         """Copy another XP's steps, up to the checkpoint that this one starts from."""
         with self.guarded("The steps before resume_from's checkpoint"):
             for rows in steps.inherited(xp_folder, last_attempt, last_step):
@@ -133,7 +135,9 @@ class Recorder:
                 if self._steps:
                     self._steps.flush()
             for writer in self._writers():
-                with self.guarded():  # Outside the lock, so that a slow disk doesn't hold up a step.
+                with (
+                    self.guarded()
+                ):  # Outside the lock, so that a slow disk doesn't hold up a step.
                     writer.sync()
 
     def _keep_syncing(self) -> None:

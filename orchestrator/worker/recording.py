@@ -24,21 +24,39 @@ def log_step(step: int, metrics: Mapping[str, Any]) -> None:
         recorder.write_step(whole(step, "step"), numbers(metrics))
 
 
-def _log(kind: str, key: str, encode: Callable[[str], bytes], stage: str, epoch: int | None, step: int | None) -> None:
+def _log(
+    kind: str,
+    key: str,
+    encode: Callable[[str], bytes],
+    stage: str,
+    epoch: int | None,
+    step: int | None,
+) -> None:
     if recorder := _recorder():
-        stage, key = checked_name(stage, f"The stage of the {kind}"), checked_name(key, f"The key of the {kind}")
+        stage, key = (
+            checked_name(stage, f"The stage of the {kind}"),
+            checked_name(key, f"The key of the {kind}"),
+        )
         epoch = None if epoch is None else whole(epoch, "epoch")
         step = recorder.last_step if step is None else whole(step, "step")
         recorder.write_media(kind, stage, key, encode(f"The {kind} {key!r}"), epoch, step)
 
 
-def log_text(stage: str, key: str, text: str, *, step: int | None = None, epoch: int | None = None) -> None:
+def log_text(
+    stage: str, key: str, text: str, *, step: int | None = None, epoch: int | None = None
+) -> None:
     """Record a text. `step` is by default the last one logged. It replaces a text with that key, step and epoch."""
     _log("text", key, lambda what: text_bytes(text, what), stage, epoch, step)
 
 
 def log_image(
-    stage: str, key: str, image: Any, *, step: int | None = None, epoch: int | None = None, **options: Any
+    stage: str,
+    key: str,
+    image: Any,
+    *,
+    step: int | None = None,
+    epoch: int | None = None,
+    **options: Any,
 ) -> None:
     """Record a tensor or an array as a PNG file, and a batch as a grid. `options` are as in torchvision."""
     from .encoding import IMAGE_OPTIONS, png
@@ -51,7 +69,13 @@ def log_image(
 
 
 def log_audio(
-    stage: str, key: str, audio: Any, sample_rate: int, *, step: int | None = None, epoch: int | None = None
+    stage: str,
+    key: str,
+    audio: Any,
+    sample_rate: int,
+    *,
+    step: int | None = None,
+    epoch: int | None = None,
 ) -> None:
     """Record a tensor or an array of samples from -1 to 1 as a WAV file."""
     from .encoding import wav

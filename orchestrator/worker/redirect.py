@@ -48,7 +48,10 @@ def _is_installation(folder: str) -> bool:
         inside = os.listdir(folder)
     except OSError:
         return False
-    return any(one in ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG") or one.endswith(".dist-info") for one in inside)
+    return any(
+        one in ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG") or one.endswith(".dist-info")
+        for one in inside
+    )
 
 
 class Redirect:
@@ -85,7 +88,9 @@ class Redirect:
         for above in _prefixes(name):
             if above not in self._installations:
                 is_held = os.path.exists(os.path.join(self.orch_snapshot, above))
-                self._installations[above] = not is_held and _is_installation(os.path.join(self.root, above))
+                self._installations[above] = not is_held and _is_installation(
+                    os.path.join(self.root, above)
+                )
             if self._installations[above] or above in self.live:
                 return True
         return False
@@ -93,7 +98,9 @@ class Redirect:
     def copy_of(self, path: str) -> str | None:
         """Where the snapshot has or would have this path. None if it is not the project's code."""
         path = os.path.abspath(path)
-        if self.original_of(path):  # Even a link in the snapshot, to something that was left in the project.
+        if self.original_of(
+            path
+        ):  # Even a link in the snapshot, to something that was left in the project.
             return None
         if _relative(path, self.root) is None:
             path = self._real(path)
@@ -125,7 +132,9 @@ class Redirect:
         """The module from the project itself, if it is one that the snapshot says it didn't take."""
         for entry in sys.path if path is None else path:
             folder = os.path.abspath(self.original_of(entry) or entry)
-            finder = self._ordinary_finder(folder) if _relative(folder, self.root) is not None else None
+            finder = (
+                self._ordinary_finder(folder) if _relative(folder, self.root) is not None else None
+            )
             spec = finder.find_spec(name) if finder else None
             for found in [*(spec.submodule_search_locations or ()), spec.origin] if spec else ():
                 if found and _relative(found, self.root) in self.live:
@@ -154,8 +163,13 @@ class Redirect:
     def _adopt_editable_installs(self) -> None:
         """Installers' own means of finding the project give up when a folder or file has since been removed."""
         for name, module in list(sys.modules.items()):
-            if name.startswith("__editable__") and isinstance(mapping := getattr(module, "MAPPING", None), dict):
-                for package, path in mapping.items():  # setuptools names a module without its suffix.
+            if name.startswith("__editable__") and isinstance(
+                mapping := getattr(module, "MAPPING", None), dict
+            ):
+                for (
+                    package,
+                    path,
+                ) in mapping.items():  # setuptools names a module without its suffix.
                     if copy := self.copy_of(path) or (self.copy_of(f"{path}.py") or "")[:-3]:
                         mapping[package] = copy
         for folder in (*site.getsitepackages(), site.USER_SITE):
@@ -192,18 +206,24 @@ def _path_lines(folder: str) -> list[str]:
 def active() -> Redirect | None:
     """This process's redirect, whichever copy of this file installed it."""
     finders: list[Any] = sys.meta_path
-    return next((finder for finder in finders if "orch_snapshot" in getattr(finder, "__dict__", ())), None)
+    return next(
+        (finder for finder in finders if "orch_snapshot" in getattr(finder, "__dict__", ())), None
+    )
 
 
 def _is_orch_command(before: list[str]) -> bool:
-    return os.path.basename(sys.argv[0]) == "orch" or (sys.argv[0] == "-m" and before[-1:] == ["orchestrator"])
+    return os.path.basename(sys.argv[0]) == "orch" or (
+        sys.argv[0] == "-m" and before[-1:] == ["orchestrator"]
+    )
 
 
 def follow_parent() -> None:
     """In a Python that a job has started: use the job's snapshot, also for the script that is about to run."""
     command = list(getattr(sys, "orig_argv", ()))
     at = len(command) - len(sys.argv)
-    if _is_orch_command(command[: at + 1]):  # It works on the project as it is, wherever it is typed.
+    if _is_orch_command(
+        command[: at + 1]
+    ):  # It works on the project as it is, wherever it is typed.
         del os.environ[SNAPSHOT_VARIABLE]
         return
     if active():
@@ -213,9 +233,15 @@ def follow_parent() -> None:
     except (OSError, ValueError, LookupError, TypeError) as error:
         if command[at : at + 1] == ["orchestrator.worker"]:
             return  # It records the failure.
-        sys.stderr.write(f"error: The job's code snapshot can't be read: {error}. Submit it again with --retry.\n")
+        sys.stderr.write(
+            f"error: The job's code snapshot can't be read: {error}. Submit it again with --retry.\n"
+        )
         os._exit(1)
-    script = redirect.copy_of(sys.argv[0]) if at > 0 and command[at:] == sys.argv and sys.argv[0] != "-" else None
+    script = (
+        redirect.copy_of(sys.argv[0])
+        if at > 0 and command[at:] == sys.argv and sys.argv[0] != "-"
+        else None
+    )
     if script and os.path.isfile(script):
         os.execv(sys.executable, [sys.executable, *command[1:at], script, *sys.argv[1:]])
     redirect.install()

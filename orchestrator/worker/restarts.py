@@ -5,16 +5,20 @@ from contextlib import suppress
 
 from ..backends.base import RunningJob
 from ..errors import BackendError, RecordError
-from ..experiment.attempt import Attempt, Ending
-from ..experiment.setbacks import MAX_AUTOMATIC_RETRIES, count_setbacks
+from ..experiment.attempt import Attempt, ExitRecord
+from ..experiment.retries import MAX_AUTOMATIC_RETRIES, count_setbacks
 from ..experiment.xp import XP
-from .endings import requeue
+from .exits import requeue
 from .monitor import LOOK_SECONDS, TICK_SECONDS
 
 
 def _earlier_attempts(attempt: Attempt) -> list[Attempt]:
     attempts = XP(attempt.xp_folder).attempts()
-    return [one for one in attempts if one.request.kind == attempt.request.kind and one.number < attempt.number]
+    return [
+        one
+        for one in attempts
+        if one.spec.kind == attempt.spec.kind and one.number < attempt.number
+    ]
 
 
 def await_predecessors(attempt: Attempt) -> None:
@@ -24,38 +28,51 @@ def await_predecessors(attempt: Attempt) -> None:
     """
     deadline = time.monotonic() + 5 * LOOK_SECONDS
     with suppress(RecordError):
-        for pulse in [earlier.pulse() for earlier in _earlier_attempts(attempt) if not earlier.ending()]:
-            while pulse and pulse.is_beating() and time.monotonic() < deadline:
+        for heartbeat in [
+            earlier.heartbeat()
+            for earlier in _earlier_attempts(attempt)
+            if not earlier.exit_record()
+        ]:
+            while heartbeat and heartbeat.is_beating() and time.monotonic() < deadline:
                 time.sleep(TICK_SECONDS)
 
 
-def _after_node_failure(attempt: Attempt, job: RunningJob, earlier: list[Attempt], nodes: list[str]) -> bool:
+def _after_node_failure(
+    attempt: Attempt, job: RunningJob, earlier: list[Attempt], nodes: list[str]
+) -> bool:
     if (setbacks := count_setbacks(earlier)) > MAX_AUTOMATIC_RETRIES:
         message = f"The job has lost a node, or failed likewise, {setbacks} times without saving a new step."
-        attempt.end(Ending("failed", "node failure", message, nodes=nodes))
+        attempt.end(ExitRecord("failed", "node failure", message, nodes=nodes))
         return False
     # A node that has just failed can be back in service by now. A job isn't moved on a mere suspicion of many.
-    if len(nodes) == 1 and nodes[0] in job.placement().hosts and job.can_avoid(nodes) and requeue(job, nodes):
-        attempt.end(Ending("requeued", f"to leave {nodes[0]}, which had failed", nodes=nodes))
+    if (
+        len(nodes) == 1
+        and nodes[0] in job.placement().hosts
+        and job.can_avoid(nodes)
+        and requeue(job, nodes)
+    ):
+        attempt.end(ExitRecord("requeued", f"to leave {nodes[0]}, which had failed", nodes=nodes))
         return False
     return True
 
 
 def review_restart(attempt: Attempt, job: RunningJob) -> bool:
     """False if this start of the job is over. Rank 0 decides; the scheduler ends the other ranks with it."""
-    request = attempt.request
-    limit = request.resources["max_num_timeout"]
-    if request.requeues > limit:  # The scheduler requeues on its own too.
+    spec = attempt.spec
+    limit = spec.resources["max_num_timeout"]
+    if spec.requeues > limit:  # The scheduler requeues on its own too.
         message = f"The job has used its slurm.max_num_timeout={limit} requeues."
-        attempt.end(Ending("failed", "too many requeues", message))
+        attempt.end(ExitRecord("failed", "too many requeues", message))
         return False
     if job.placement().rank:
         return True
     with suppress(BackendError, RecordError):  # The cause is worth knowing, but not worth the job.
         earlier = _earlier_attempts(attempt)
-        ending = earlier[-1].ending()
-        if (ending is None or ending.reason == "killed") and (ending := job.earlier_ending(earlier[-1])):
-            earlier[-1].end(ending)
-        if ending and ending.reason == "node failure":
-            return _after_node_failure(attempt, job, earlier, ending.nodes)
+        exit_record = earlier[-1].exit_record()
+        if (exit_record is None or exit_record.reason == "killed") and (
+            exit_record := job.earlier_exit(earlier[-1])
+        ):
+            earlier[-1].end(exit_record)
+        if exit_record and exit_record.reason == "node failure":
+            return _after_node_failure(attempt, job, earlier, exit_record.nodes)
     return True

@@ -27,7 +27,10 @@ _TYPES = (
     *(omegaconf.DictConfig, omegaconf.ListConfig, ContainerMetadata, Metadata, argparse.Namespace),
     *(dict, list, tuple, int, float, bool, str, bytes, types.GenericAlias),
 )
-_HINTS = {f"typing.{name}": getattr(typing, name) for name in ("Any", "Dict", "List", "Tuple", "Optional", "Union")}
+_HINTS = {
+    f"typing.{name}": getattr(typing, name)
+    for name in ("Any", "Dict", "List", "Tuple", "Optional", "Union")
+}
 _PATHS = {
     f"{module}.{name}": getattr(pathlib, name)
     for module in ("pathlib", "pathlib._local")
@@ -41,7 +44,9 @@ class UnsafeCheckpoint(OrchError, pickle.UnpicklingError):
 
 def pickled_name(allowed: Any) -> str:
     """The name that pickles have for a class or function. In torch's safe globals, a pair gives its own."""
-    return allowed[1] if isinstance(allowed, tuple) else f"{allowed.__module__}.{allowed.__qualname__}"
+    return (
+        allowed[1] if isinstance(allowed, tuple) else f"{allowed.__module__}.{allowed.__qualname__}"
+    )
 
 
 def refuse(name: str) -> typing.NoReturn:
@@ -53,7 +58,11 @@ def _is_enum(value: Any) -> bool:
 
 
 def _subscript(hint: Any, arguments: Any) -> Any:
-    return hint[arguments] if any(hint is known for known in _HINTS.values()) else refuse("operator.getitem")
+    return (
+        hint[arguments]
+        if any(hint is known for known in _HINTS.values())
+        else refuse("operator.getitem")
+    )
 
 
 def _none_type(*arguments: Any) -> type:
@@ -91,7 +100,9 @@ def _schemas(cfg: Any) -> set[type]:
         seen[id(value)] = value
         if isinstance(value, dict | list):
             waiting += value.values() if isinstance(value, dict) else value
-        elif isinstance(value, type) and (dataclasses.is_dataclass(value) or hasattr(value, "__attrs_attrs__")):
+        elif isinstance(value, type) and (
+            dataclasses.is_dataclass(value) or hasattr(value, "__attrs_attrs__")
+        ):
             found.add(value)
             with suppress(NameError, TypeError):
                 waiting += typing.get_type_hints(value).values()

@@ -24,7 +24,9 @@ class Sentinel:
     def __init__(self, stacks: TextIO) -> None:
         faulthandler.register(DUMP, stacks)
         command = [sys.executable, "-I", "-S", __file__, str(os.getpid())]
-        process: Any = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
+        process: Any = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0
+        )
         self._process = process
         os.set_blocking(process.stdout.fileno(), False)
 
@@ -70,7 +72,10 @@ def _watch(rank: int) -> None:
         if left <= 0:
             os.kill(rank, DUMP)
             with suppress(OSError):
-                os.write(2, b"error: This rank hangs and holds the GIL, so it is killed. See stacks.txt.\n")
+                os.write(
+                    2,
+                    b"error: This rank hangs and holds the GIL, so it is killed. See stacks.txt.\n",
+                )
             time.sleep(1)
             return os.kill(rank, signal.SIGKILL)
 

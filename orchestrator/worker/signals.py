@@ -38,14 +38,18 @@ class StopFlag:
             self._interrupts += 1
             if self._interrupts > 1:
                 raise KeyboardInterrupt
-            os.write(2, b"\nStopping once the state is saved. Press Ctrl-C again to stop at once.\n")
+            os.write(
+                2, b"\nStopping once the state is saved. Press Ctrl-C again to stop at once.\n"
+            )
 
     @contextmanager
     def listening(self) -> Iterator[None]:
         before: dict[signal.Signals, Any] = {}
         if threading.current_thread() is threading.main_thread():
             for number in STOP_SIGNALS:
-                if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # Respect nohup.
+                if (
+                    number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN
+                ):  # Respect nohup.
                     before[number] = signal.signal(number, self._handle)
         try:
             yield

@@ -8,15 +8,15 @@ from collections.abc import Iterator
 from importlib.machinery import all_suffixes
 from pathlib import Path
 
-from .. import records
 from ..errors import RecordError
 from ..experiment.attempt import Attempt
-from ..experiment.code.git import pattern_for
-from ..experiment.code.record import RECORD, Contents, damaged_files
 from ..experiment.store import Store
 from ..experiment.xp import XP
+from ..snapshot.code.git import pattern_for
+from ..snapshot.code.record import RECORD, Contents, damaged_files
 from ..text import printable, some
-from .endings import RunFailure
+from ..util import records
+from .exits import RunFailure
 from .redirect import Redirect, active
 from .switch import use_snapshot
 
@@ -28,7 +28,9 @@ def _check(folder: Path, every_file: bool) -> None:
         contents = records.read(folder / RECORD, Contents)
         damaged = damaged_files(folder, contents) if contents and every_file else []
     except (RecordError, AttributeError, LookupError, TypeError) as error:
-        raise RunFailure("snapshot damaged", f"The job's code snapshot is damaged: {error}. {_RETRY}") from None
+        raise RunFailure(
+            "snapshot damaged", f"The job's code snapshot is damaged: {error}. {_RETRY}"
+        ) from None
     if contents is None:
         raise RunFailure(
             "snapshot missing",
@@ -45,15 +47,17 @@ def _check(folder: Path, every_file: bool) -> None:
 
 def require_snapshot(attempt: Attempt, rank: int) -> None:
     """Raise unless this process imports the attempt's snapshot, whole. An attempt without one needs nothing."""
-    request = attempt.request
-    if request.snapshot is None:
+    spec = attempt.spec
+    if spec.snapshot is None:
         return
-    folder = Store.of(XP(attempt.xp_folder)).snapshot(request.snapshot)
+    folder = Store.of(XP(attempt.xp_folder)).snapshot(spec.snapshot)
     _check(folder, every_file=rank == 0)
     if active() is None:  # A shared file system may show the snapshot only now.
-        use_snapshot(Redirect(request.project, str(folder)))
-    source = os.path.join(request.project, "src")
-    if (folder / "src").is_dir() and source not in sys.path:  # Even if the project no longer has it.
+        use_snapshot(Redirect(spec.project, str(folder)))
+    source = os.path.join(spec.project, "src")
+    if (
+        folder / "src"
+    ).is_dir() and source not in sys.path:  # Even if the project no longer has it.
         sys.path.insert(0, source)
 
 
@@ -69,7 +73,10 @@ def _sought(error: BaseException, redirect: Redirect) -> Iterator[str]:
             yield from (os.path.join(folder, name + suffix) for suffix in (*all_suffixes(), ""))
         # A package whose own import failed is no longer loaded.
         for folder in sys.path if parent else ():
-            yield from (os.path.join(folder, *parent.split("."), name + suffix) for suffix in (*all_suffixes(), ""))
+            yield from (
+                os.path.join(folder, *parent.split("."), name + suffix)
+                for suffix in (*all_suffixes(), "")
+            )
 
 
 def left_out_advice(error: BaseException) -> str | None:

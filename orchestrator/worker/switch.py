@@ -21,7 +21,9 @@ def _export(redirect: Redirect | None, startup: str = _STARTUP) -> None:
     for name in (SNAPSHOT_VARIABLE, PROJECT_VARIABLE, "PYTHONPATH"):
         os.environ.pop(name, None)
     if redirect:
-        os.environ.update({SNAPSHOT_VARIABLE: redirect.orch_snapshot, PROJECT_VARIABLE: redirect.root})
+        os.environ.update(
+            {SNAPSHOT_VARIABLE: redirect.orch_snapshot, PROJECT_VARIABLE: redirect.root}
+        )
     if redirect or "ORCH_JOB_LENT" in os.environ:
         entries.insert(0, startup)
     if entries:
@@ -31,7 +33,9 @@ def _export(redirect: Redirect | None, startup: str = _STARTUP) -> None:
 def use_snapshot(redirect: Redirect) -> None:
     """From now on, import the project from the snapshot, here and in child processes."""
     if (own := redirect.copy_of(_PACKAGE)) and not os.path.isdir(own):
-        redirect.live.add(os.path.relpath(own, redirect.orch_snapshot))  # A copy of orch that the project ignores.
+        redirect.live.add(
+            os.path.relpath(own, redirect.orch_snapshot)
+        )  # A copy of orch that the project ignores.
     redirect.install()
     _export(redirect)
 
@@ -57,8 +61,16 @@ def switch(submission: str, index: int) -> None:
     has_own_orch = startup is not None and os.path.isfile(os.path.join(startup, "sitecustomize.py"))
     _export(wanted, startup if startup and has_own_orch else _STARTUP)
     # With -E or -I, a new start would know no more than this one.
-    if (current or has_own_orch) and not sys.flags.ignore_environment and os.environ.get("ORCH_JOB_RESTARTED") != _me():
-        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"ORCH_JOB_RESTARTED": _me()})
+    if (
+        (current or has_own_orch)
+        and not sys.flags.ignore_environment
+        and os.environ.get("ORCH_JOB_RESTARTED") != _me()
+    ):
+        os.execve(
+            sys.executable,
+            [sys.executable, *sys.orig_argv[1:]],
+            os.environ | {"ORCH_JOB_RESTARTED": _me()},
+        )
     if wanted:
         use_snapshot(wanted)
 

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 
-from ..memory import FOR_TRACING, importing_less_of_torch
+from ..util.memory import FOR_TRACING, importing_less_of_torch
 
 
 def run(without: Sequence[str] = FOR_TRACING) -> None:

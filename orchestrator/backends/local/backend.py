@@ -11,13 +11,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 
-from ... import processes
+from ...config.resources import Resources, seconds_of
 from ...errors import BackendError, RecordError, UsageError
 from ...experiment.attempt import Attempt
 from ...experiment.owners import user_name
-from ...experiment.resources import Resources, seconds_of
 from ...experiment.store import Store
 from ...text import count
+from ...util import processes
 from ..base import MOVED, Batch, Job, State, job_environment, job_log
 from . import hardware, inside
 from .queue import Entry, Queue, Ticket
@@ -41,10 +41,14 @@ def share_for(resources: Resources) -> Share:
     ranks = 1 if resources.one_task_per_node else gpus or resources.gpus or resources.cpu_ranks
     if gpus:
         cpus, installed = all_cpus * gpus // all_gpus, len(hardware.installed_gpus())
-        if installed > all_gpus:  # The hidden GPUs may have another project's jobs, which need their part of the cores.
+        if (
+            installed > all_gpus
+        ):  # The hidden GPUs may have another project's jobs, which need their part of the cores.
             cpus = min(cpus, (os.cpu_count() or 1) * gpus // installed)
         return Share(ranks, gpus, max(1, cpus))
-    return Share(ranks, 0, min(all_cpus, ranks * (resources.cpus_per_task or resources.cpus_per_gpu or 1)))
+    return Share(
+        ranks, 0, min(all_cpus, ranks * (resources.cpus_per_task or resources.cpus_per_gpu or 1))
+    )
 
 
 def _job_id(token: str, index: int) -> str:
@@ -52,7 +56,7 @@ def _job_id(token: str, index: int) -> str:
 
 
 def _job_of(attempt: Attempt) -> tuple[str, int]:
-    return attempt.request.token, attempt.request.index
+    return attempt.spec.token, attempt.spec.index
 
 
 def _time_limit(resources: Resources) -> float:
@@ -64,7 +68,11 @@ def _time_limit(resources: Resources) -> float:
 def _moved_before_start(attempt: Attempt) -> bool:
     """Whether the job was started just as its project was moved, and so never found its XP."""
     with suppress(RecordError):
-        return not (attempt.ending() or attempt.pulse() or os.path.isdir(attempt.request.project or "."))
+        return not (
+            attempt.exit_record()
+            or attempt.heartbeat()
+            or os.path.isdir(attempt.spec.project or ".")
+        )
     return False
 
 
@@ -89,13 +97,17 @@ class LocalBackend:
     def room(self, batch: Batch) -> int:
         return batch.size
 
-    def avoiding(self, resources: Resources, earlier: Sequence[str], suspects: Sequence[str]) -> list[str]:
+    def avoiding(
+        self, resources: Resources, earlier: Sequence[str], suspects: Sequence[str]
+    ) -> list[str]:
         return []
 
     def render(self, batch: Batch) -> str:
         share = share_for(batch.resources)
         seconds = _time_limit(batch.resources)
-        limit = "" if seconds == math.inf else f", for at most {timedelta(seconds=seconds)} at a time"
+        limit = (
+            "" if seconds == math.inf else f", for at most {timedelta(seconds=seconds)} at a time"
+        )
         return (
             f"# {count(batch.size, 'job')} in the local queue, each with {count(share.ranks, 'rank')} on "
             f"{count(share.gpus, 'GPU')} and {count(share.cpus, 'core')}{limit}. Set-up lines don't apply.\n"
@@ -128,11 +140,13 @@ class LocalBackend:
                     )
                     self.queue.add(entry)
         except OSError as error:
-            raise BackendError(f"The local queue in {self.queue.folder} can't take the jobs: {error}") from None
+            raise BackendError(
+                f"The local queue in {self.queue.folder} can't take the jobs: {error}"
+            ) from None
         return [_job_id(batch.token, index) for index in range(batch.size)]
 
     def _is_own(self, attempt: Attempt, stage: str, ticket: Ticket) -> bool:
-        return attempt.request.uid == os.getuid() or self.queue.is_own(stage, ticket.name)
+        return attempt.spec.uid == os.getuid() or self.queue.is_own(stage, ticket.name)
 
     def _why_stranded(self, attempt: Attempt, ticket: Ticket, has_runner: bool) -> str | None:
         """What keeps a waiting job from ever starting, and what to do. None if it only needs room."""
@@ -144,8 +158,10 @@ class LocalBackend:
         if has_runner or (entry and processes.is_alive(entry.runner)):
             return None
         if is_own:
-            return "the environment that it was submitted from is gone; `orch grid` submits it again"
-        return f"its runner has died; it waits for {user_name(attempt.request.uid)} to run `orch grid`"
+            return (
+                "the environment that it was submitted from is gone; `orch grid` submits it again"
+            )
+        return f"its runner has died; it waits for {user_name(attempt.spec.uid)} to run `orch grid`"
 
     def states(self, attempts: Sequence[Attempt]) -> list[Job | None]:
         revive_runners(self.queue)
@@ -162,9 +178,18 @@ class LocalBackend:
                 jobs.append(Job(State.RUNNING, None, job_id))
             elif ticket := waiting.get(_job_of(attempt)):
                 if ticket.token not in hindrances:
-                    hindrances[ticket.token] = self._why_stranded(attempt, ticket, ticket.token in runners)
+                    hindrances[ticket.token] = self._why_stranded(
+                        attempt, ticket, ticket.token in runners
+                    )
                 hindrance = hindrances[ticket.token]
-                jobs.append(Job(State.PENDING, hindrance or "waiting for room", job_id, is_stranded=bool(hindrance)))
+                jobs.append(
+                    Job(
+                        State.PENDING,
+                        hindrance or "waiting for room",
+                        job_id,
+                        is_stranded=bool(hindrance),
+                    )
+                )
             elif _moved_before_start(attempt):
                 jobs.append(Job(State.NEW, MOVED, job_id, is_whole_story=True))
             else:
@@ -188,8 +213,10 @@ class LocalBackend:
         for stage, ticket in queued:
             attempt = attempts.get(ticket.job)
             if attempt and os.getuid() != 0 and not self._is_own(attempt, stage, ticket):
-                owner = user_name(attempt.request.uid)
-                raise UsageError(f"The job of {attempt.xp_folder.name} belongs to {owner}. Ask them to cancel it.")
+                owner = user_name(attempt.spec.uid)
+                raise UsageError(
+                    f"The job of {attempt.xp_folder.name} belongs to {owner}. Ask them to cancel it."
+                )
 
     def cancel(self, attempts: Sequence[Attempt]) -> None:
         """It only deletes files and sends signals, so it works on a full disk."""
@@ -200,7 +227,11 @@ class LocalBackend:
                 self.queue.remove("waiting", ticket.name)
         patience = time.monotonic() + SPAWN_SECONDS
         while True:
-            running = {ticket: entry for ticket, entry in self.queue.running().items() if ticket.job in chosen}
+            running = {
+                ticket: entry
+                for ticket, entry in self.queue.running().items()
+                if ticket.job in chosen
+            }
             # Until it is spawned, a job has no parent, and its runner's process stands in for its own.
             if all(entry.parent for entry in running.values()) or time.monotonic() > patience:
                 break

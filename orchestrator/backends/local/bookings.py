@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from ... import processes, records
 from ...errors import RecordError
-from ...processes import Process
+from ...util import processes, records
+from ...util.processes import Process
 from . import hardware
 from .private import private_folder
 from .queue import Entry
@@ -51,12 +51,16 @@ def current_bookings() -> dict[str, Booking]:
             booking = records.read(folder / name, Booking)
             if booking and processes.is_alive(booking.process):
                 bookings[name] = booking
-            elif booking and records.read(folder / name, Booking) == booking:  # It may just have passed to its job.
+            elif (
+                booking and records.read(folder / name, Booking) == booking
+            ):  # It may just have passed to its job.
                 release(name)
     return bookings
 
 
-def room_for(entry: Entry, queued_ns: int, lenders: list[str], bookings: Mapping[str, Booking]) -> list[str] | None:
+def room_for(
+    entry: Entry, queued_ns: int, lenders: list[str], bookings: Mapping[str, Booking]
+) -> list[str] | None:
     """The GPUs to give a job, or None if it must wait.
 
     A job that another has submitted may use what that one holds, and skips the line: that one may be waiting for it.
@@ -76,5 +80,7 @@ def room_for(entry: Entry, queued_ns: int, lenders: list[str], bookings: Mapping
     if lender and not any(lender in other.lenders for other in others):
         return []  # Even if it asks for more than its lender has: the jobs that hold the rest may be waiting likewise.
     cores = set(hardware.cores())
-    busy_cpus = sum(other.cpus for other in others if not other.cores or cores.intersection(other.cores))
+    busy_cpus = sum(
+        other.cpus for other in others if not other.cores or cores.intersection(other.cores)
+    )
     return [] if busy_cpus + entry.cpus <= entry.all_cpus else None

@@ -4,8 +4,8 @@ import functools
 import os
 import subprocess
 
-from ... import processes
 from ...errors import UsageError
+from ...util import processes
 
 
 @functools.cache
@@ -13,7 +13,9 @@ def installed_gpus() -> dict[str, str]:
     """The UUID of each of the machine's GPUs, by its index."""
     try:
         query = ["nvidia-smi", "--query-gpu=index,uuid", "--format=csv,noheader"]
-        lines = subprocess.run(query, capture_output=True, text=True, timeout=60, check=True).stdout.splitlines()
+        lines = subprocess.run(
+            query, capture_output=True, text=True, timeout=60, check=True
+        ).stdout.splitlines()
     except (OSError, subprocess.SubprocessError):
         return {}
     rows = [line.replace(",", " ").split() for line in lines]
@@ -33,12 +35,16 @@ def gpus() -> list[str]:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is None:
         return list(installed_gpus())
-    return [name.strip() for name in visible.split(",") if name.strip() not in ("", "-1", "NoDevFiles")]
+    return [
+        name.strip() for name in visible.split(",") if name.strip() not in ("", "-1", "NoDevFiles")
+    ]
 
 
 def cores() -> list[int]:
     """The cores that this process may run on."""
-    return sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
+    return sorted(
+        os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    )
 
 
 def pin(pid: int, allowed_cores: list[int]) -> None:
@@ -49,5 +55,7 @@ def pin(pid: int, allowed_cores: list[int]) -> None:
 def cpus() -> int:
     given = os.environ.get("ORCH_LOCAL_CPUS")
     if given and not (given.isdecimal() and int(given) > 0):
-        raise UsageError(f"ORCH_LOCAL_CPUS is {given!r}, but must be the number of cores that local jobs may use.")
+        raise UsageError(
+            f"ORCH_LOCAL_CPUS is {given!r}, but must be the number of cores that local jobs may use."
+        )
     return int(given) if given else processes.cpu_count()

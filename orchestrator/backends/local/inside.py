@@ -8,10 +8,10 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from ... import processes
+from ...config.resources import Resources
 from ...errors import BackendError
-from ...experiment.attempt import Attempt, Ending
-from ...experiment.resources import Resources
+from ...experiment.attempt import Attempt, ExitRecord
+from ...util import processes
 from ..base import Placement
 from . import hardware
 from .queue import Queue, Ticket
@@ -49,7 +49,9 @@ class LocalJob:
             ranks=ranks,
             local_rank=int(os.environ.get("LOCAL_RANK", rank)),
             local_ranks=local_ranks,
-            cpus=max(1, int(os.environ.get("ORCH_JOB_CPUS") or processes.cpu_count()) // local_ranks),
+            cpus=max(
+                1, int(os.environ.get("ORCH_JOB_CPUS") or processes.cpu_count()) // local_ranks
+            ),
             hosts=[socket.gethostname()],
             restart=requeues + int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)),
             gpus=len(hardware.gpus()) if self.is_queued else None,
@@ -59,19 +61,27 @@ class LocalJob:
         if self._ticket is None:
             return math.inf
         seconds_left = float(os.environ[DEADLINE]) - time.monotonic()
-        return time.time() + seconds_left - self.resources.warning_seconds(float(os.environ[TIME_LIMIT]))
+        return (
+            time.time()
+            + seconds_left
+            - self.resources.warning_seconds(float(os.environ[TIME_LIMIT]))
+        )
 
     def interruption(self) -> str | None:
-        return "time limit" if self.stop_time() - time.time() <= 1 else None  # The worker stops up to a second early.
+        return (
+            "time limit" if self.stop_time() - time.time() <= 1 else None
+        )  # The worker stops up to a second early.
 
-    def earlier_ending(self, earlier: Attempt) -> Ending | None:
+    def earlier_exit(self, earlier: Attempt) -> ExitRecord | None:
         return None
 
     def can_avoid(self, nodes: Sequence[str]) -> bool:
         return False
 
     def has_lost_a_rank(self) -> bool:
-        return "ORCH_JOB_SUPERVISOR" in os.environ  # The supervisor knows, and records the ending either way.
+        return (
+            "ORCH_JOB_SUPERVISOR" in os.environ
+        )  # The supervisor knows, and records the ending either way.
 
     def conclude(self) -> None:
         pass
@@ -85,4 +95,6 @@ class LocalJob:
         try:
             queue.add(waiting, self._ticket.restart + 1)
         except OSError as error:
-            raise BackendError(f"The local queue in {queue.folder} can't be written: {error.strerror}.") from None
+            raise BackendError(
+                f"The local queue in {queue.folder} can't be written: {error.strerror}."
+            ) from None

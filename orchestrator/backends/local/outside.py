@@ -9,9 +9,9 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from ... import processes
 from ...errors import OrchError
 from ...text import say, some
+from ...util import processes
 from . import hardware, inside
 from .bookings import Booking, book, current_bookings, release
 
@@ -21,7 +21,9 @@ _TRIES = 5
 def _holders(own_name: str) -> Counter[str]:
     """How many of the user's other jobs hold each GPU that this process sees."""
     others = [booking for name, booking in current_bookings().items() if name != own_name]
-    held = Counter(gpu for booking in others if booking.waiting_since_ns is None for gpu in booking.gpus)
+    held = Counter(
+        gpu for booking in others if booking.waiting_since_ns is None for gpu in booking.gpus
+    )
     return Counter({gpu: held[hardware.gpu_id(gpu)] for gpu in hardware.gpus()})
 
 
@@ -51,7 +53,9 @@ def _take_gpus(name: str, device: str, ranks: int, is_shared: bool) -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(dict.fromkeys([*chosen, *visible]))
     holders = _holders(name)
     if (busy := [gpu for gpu in chosen if holders[gpu]]) and not is_shared:
-        say(f"note: This run shares GPU {some(busy)} with another job of yours. `orch launch` waits for a free one.")
+        say(
+            f"note: This run shares GPU {some(busy)} with another job of yours. `orch launch` waits for a free one."
+        )
 
 
 @contextmanager
@@ -60,7 +64,9 @@ def holding_gpus(device: str, ranks: int, is_shared: bool) -> Iterator[None]:
 
     `device` is the config's. `is_shared`: other commands run ranks of it too, and count on the GPUs' present order.
     """
-    if device == "cpu" or inside.own_bookings() or not hardware.gpus():  # Within a job, it uses what that one holds.
+    if (
+        device == "cpu" or inside.own_bookings() or not hardware.gpus()
+    ):  # Within a job, it uses what that one holds.
         yield
         return
     name = f"run@{os.getpid()}"

@@ -16,7 +16,11 @@ def _candidates() -> list[Path]:
     chosen = Path(os.environ.get("XDG_STATE_HOME", ""))
     home = Path(os.path.expanduser("~"))
     is_in_home = home != home.parent and chosen.is_relative_to(home)
-    parents = [str(chosen), *SYSTEM_FOLDERS] if chosen.is_absolute() and not is_in_home else [*SYSTEM_FOLDERS]
+    parents = (
+        [str(chosen), *SYSTEM_FOLDERS]
+        if chosen.is_absolute() and not is_in_home
+        else [*SYSTEM_FOLDERS]
+    )
     return [Path(parent, f"orch-{os.getuid()}") for parent in parents]
 
 

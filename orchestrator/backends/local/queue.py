@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from ... import processes, records
 from ...errors import RecordError
-from ...processes import Process
+from ...util import processes, records
+from ...util.processes import Process
 
 
 @dataclass

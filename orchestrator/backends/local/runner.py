@@ -15,10 +15,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ... import processes, records
 from ...errors import OrchError, RecordError
-from ...processes import Process
-from ..last_words import LOCAL_OUT_OF_MEMORY, death_line
+from ...util import processes, records
+from ...util.processes import Process
+from ..log_causes import LOCAL_OUT_OF_MEMORY, death_line
 from . import hardware, inside
 from .bookings import Booking, book, current_bookings, release, room_for
 from .queue import Entry, Queue, Ticket
@@ -28,7 +28,9 @@ POLL_SECONDS = 0.1
 REVIVE_SECONDS = 5
 KILL_WAIT_SECONDS = 30
 """How long a job may outlast its time limit. It is Slurm's default."""
-OUT_OF_TIME = "orch: error: the job didn't stop when it was warned, and was killed DUE TO TIME LIMIT"
+OUT_OF_TIME = (
+    "orch: error: the job didn't stop when it was warned, and was killed DUE TO TIME LIMIT"
+)
 
 
 @dataclass
@@ -41,7 +43,11 @@ class StartedJob:
     """The kernel's count when it started."""
 
     def has_ended(self) -> bool:
-        return self.child.poll() is not None if self.child else not processes.is_alive(self.entry.process)
+        return (
+            self.child.poll() is not None
+            if self.child
+            else not processes.is_alive(self.entry.process)
+        )
 
     def ran_out_of_memory(self) -> bool:
         was_killed = self.child is not None and self.child.returncode == -signal.SIGKILL
@@ -50,7 +56,9 @@ class StartedJob:
     def kill_at_time_limit(self) -> None:
         _log(self.entry, OUT_OF_TIME)
         self.deadline, self.oom_kills = math.inf, sys.maxsize
-        processes.send(self.entry.process, signal.SIGSTOP)  # Or it would blame its ranks' deaths on something else.
+        processes.send(
+            self.entry.process, signal.SIGSTOP
+        )  # Or it would blame its ranks' deaths on something else.
         processes.kill(self.entry.process)
 
 
@@ -82,16 +90,23 @@ class Runner:
                 self._watch_jobs()
                 if not self._start_jobs() and not self.jobs:
                     break
-            except (OSError, OrchError) as error:  # A full disk, say. The jobs wait until that is over.
+            except (
+                OSError,
+                OrchError,
+            ) as error:  # A full disk, say. The jobs wait until that is over.
                 if repr(error) != last_error:
                     with suppress(OSError):
-                        print(f"{time.ctime()}: jobs of {self.token} can't start: {error}", flush=True)
+                        print(
+                            f"{time.ctime()}: jobs of {self.token} can't start: {error}", flush=True
+                        )
                 last_error = repr(error)
             is_active = self.jobs or self.first_in_line
             if is_active and began - revived > REVIVE_SECONDS:
                 revive_runners(self.queue)
                 revived = began
-            time.sleep(POLL_SECONDS * (1 if is_active else 5) + min(5, 5 * (time.monotonic() - began)))
+            time.sleep(
+                POLL_SECONDS * (1 if is_active else 5) + min(5, 5 * (time.monotonic() - began))
+            )
         forget(self.token)
         self.queue.remove("runners", str(os.getpid()))
 
@@ -130,7 +145,9 @@ class Runner:
             try:
                 entry = records.read(self.queue.folder / "waiting" / ticket.name, Entry)
             except RecordError:
-                self.queue.remove("waiting", ticket.name)  # Its attempt shows as never started, and the queue goes on.
+                self.queue.remove(
+                    "waiting", ticket.name
+                )  # Its attempt shows as never started, and the queue goes on.
                 continue
             if entry is None:
                 continue
@@ -166,7 +183,9 @@ class Runner:
         """Tell the user's other projects what the first job of this queue waits for."""
         if ticket != self.first_in_line:
             gpus = [hardware.gpu_id(gpu) for gpu in entry.all_gpus] if entry.gpus else []
-            wanted = Booking(self.me, gpus, entry.cpus, hardware.cores(), waiting_since_ns=ticket.queued_ns)
+            wanted = Booking(
+                self.me, gpus, entry.cpus, hardware.cores(), waiting_since_ns=ticket.queued_ns
+            )
             book(self.place_in_line, wanted)
             self.first_in_line = ticket
 
@@ -177,7 +196,9 @@ class Runner:
 
     def _room_for(self, ticket: Ticket, entry: Entry, own_name: str) -> list[str] | None:
         bookings = current_bookings()
-        for other in self.queue.tickets("started"):  # Colleagues who share the XP folder have their bookings elsewhere.
+        for other in self.queue.tickets(
+            "started"
+        ):  # Colleagues who share the XP folder have their bookings elsewhere.
             started = None if other.name in bookings else self.queue.read("started", other.name)
             if started and processes.is_alive(started.process):
                 bookings[other.name] = Booking.of(started)
@@ -202,7 +223,9 @@ class Runner:
         try:
             # Reserve, then look again: of two runners that go for one room, at least one sees the other and yields.
             self._record(name, entry)
-            if self._room_for(ticket, entry, name) == gpus and self.queue.remove("waiting", ticket.name):
+            if self._room_for(ticket, entry, name) == gpus and self.queue.remove(
+                "waiting", ticket.name
+            ):
                 self._spawn(name, entry)
         finally:
             if name not in self.jobs:

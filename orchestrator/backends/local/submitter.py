@@ -15,9 +15,9 @@ from pathlib import Path
 
 import psutil
 
-from ... import processes, records
 from ...errors import OrchError
-from ...processes import Process
+from ...util import processes, records
+from ...util.processes import Process
 from . import hardware
 from .private import private_folder
 from .queue import Queue
@@ -50,9 +50,18 @@ class SubmitterState:
     revivals: int = 0
 
     @classmethod
-    def of_this_process(cls, queue: Queue, project: Path, variables: dict[str, str]) -> "SubmitterState":
+    def of_this_process(
+        cls, queue: Queue, project: Path, variables: dict[str, str]
+    ) -> "SubmitterState":
         os.umask(umask := os.umask(0o077))  # It can't be read without being set.
-        return cls(os.path.realpath(queue.folder), str(project), sys.executable, variables, umask, hardware.cores())
+        return cls(
+            os.path.realpath(queue.folder),
+            str(project),
+            sys.executable,
+            variables,
+            umask,
+            hardware.cores(),
+        )
 
 
 def _path(token: str) -> Path:
@@ -69,7 +78,14 @@ def forget(token: str) -> None:
 def starting_runner(token: str, state: SubmitterState) -> Iterator[Process]:
     """Start a runner that outlives this process. It begins its work when the block ends, or this process does."""
     queue, stored = Queue(Path(state.queue)), _path(token)
-    runner_command = [state.python, "-P", "-m", "orchestrator.backends.local.runner", state.queue, token]
+    runner_command = [
+        state.python,
+        "-P",
+        "-m",
+        "orchestrator.backends.local.runner",
+        state.queue,
+        token,
+    ]
     with open(queue.folder / "runner.log", "ab") as log:
         detacher = subprocess.Popen(
             [state.python, "-I", "-S", "-c", _DETACH, *runner_command],
@@ -95,7 +111,9 @@ def starting_runner(token: str, state: SubmitterState) -> Iterator[Process]:
             records.write(stored, dataclasses.replace(state, runner=runner))
             stored.chmod(0o600)
         except OSError:
-            processes.kill(runner)  # Or, on a full disk, every look at the queue would add a runner.
+            processes.kill(
+                runner
+            )  # Or, on a full disk, every look at the queue would add a runner.
             raise
         yield runner
 

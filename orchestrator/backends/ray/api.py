@@ -18,13 +18,15 @@ from urllib.parse import urlsplit
 from urllib.request import Request, urlopen
 
 from ...errors import BackendError, UsageError
-from ...extras import require
 from ...text import shorten
+from ...util.extras import require
 
 TIMEOUT_SECONDS = 60
 EXAMPLE = "the address of its dashboard, such as http://127.0.0.1:8265"
 
-_RESOLVE = "from ray.job_submission import JobSubmissionClient as Client; print(Client().get_address())"
+_RESOLVE = (
+    "from ray.job_submission import JobSubmissionClient as Client; print(Client().get_address())"
+)
 
 
 class NoAnswer(BackendError):
@@ -48,13 +50,21 @@ def dashboard_of(address: str) -> str:
         address = address.partition("/#/")[0]  # A page of the dashboard, as a browser shows it.
         try:
             parts = urlsplit(address)
-            is_sound = parts.hostname and parts.port != 0 and not (parts.query or parts.fragment or " " in address)
+            is_sound = (
+                parts.hostname
+                and parts.port != 0
+                and not (parts.query or parts.fragment or " " in address)
+            )
         except ValueError:
             is_sound = False
         if "@" in address:
-            raise UsageError("Ray's address holds a password, which would be stored. Put it in RAY_JOB_HEADERS.")
+            raise UsageError(
+                "Ray's address holds a password, which would be stored. Put it in RAY_JOB_HEADERS."
+            )
         if not (is_sound and address.isascii() and address.isprintable()):
-            raise UsageError(f"Ray's address is {shorten(repr(address))}, which is no URL. Give {EXAMPLE}.")
+            raise UsageError(
+                f"Ray's address is {shorten(repr(address))}, which is no URL. Give {EXAMPLE}."
+            )
         return address.rstrip("/")
     require("ray", "ray", f"Ray's address {shorten(repr(address))}")
     environment = os.environ | {"RAY_API_SERVER_ADDRESS": address, "RAY_USAGE_STATS_ENABLED": "0"}
@@ -66,7 +76,9 @@ def dashboard_of(address: str) -> str:
         cause = _last_line(done.stderr)
     except subprocess.TimeoutExpired:
         cause = "No answer in 30 s"
-    raise BackendError(f"No Ray cluster was found at {shorten(repr(address))}: {cause.rstrip('.')}. Give {EXAMPLE}.")
+    raise BackendError(
+        f"No Ray cluster was found at {shorten(repr(address))}: {cause.rstrip('.')}. Give {EXAMPLE}."
+    )
 
 
 def _last_line(text: str) -> str:
@@ -76,9 +88,14 @@ def _last_line(text: str) -> str:
 def _credentials() -> dict[str, str]:
     """As Ray's own commands find them."""
     try:
-        headers = {str(name): str(value) for name, value in json.loads(os.getenv("RAY_JOB_HEADERS") or "{}").items()}
+        headers = {
+            str(name): str(value)
+            for name, value in json.loads(os.getenv("RAY_JOB_HEADERS") or "{}").items()
+        }
     except (ValueError, AttributeError):
-        raise UsageError('RAY_JOB_HEADERS must be a JSON object, such as {"Cookie": "name=value"}.') from None
+        raise UsageError(
+            'RAY_JOB_HEADERS must be a JSON object, such as {"Cookie": "name=value"}.'
+        ) from None
     token = os.environ.get("RAY_AUTH_TOKEN", "")
     with suppress(OSError):  # A cluster that wants one says so.
         path = os.path.expanduser(os.environ.get("RAY_AUTH_TOKEN_PATH") or "~/.ray/auth_token")
@@ -115,14 +132,20 @@ class Cluster:
             raise kind(f"Ray at {self.url} answers {error.code}: {cause.rstrip('.')}.") from None
         except BadStatusLine as error:
             what = (
-                "doesn't answer" if isinstance(error, ConnectionError) else "doesn't speak HTTP, so it is no dashboard"
+                "doesn't answer"
+                if isinstance(error, ConnectionError)
+                else "doesn't speak HTTP, so it is no dashboard"
             )
             raise NoAnswer(f"Ray at {self.url} {what}.") from None
         except (OSError, HTTPException) as error:
             why = getattr(error, "reason", error)
-            raise NoAnswer(f"Ray at {self.url} doesn't answer: {getattr(why, 'strerror', 0) or why}.") from None
+            raise NoAnswer(
+                f"Ray at {self.url} doesn't answer: {getattr(why, 'strerror', 0) or why}."
+            ) from None
         except ValueError:  # Its text could quote a header.
-            raise NoAnswer(f"{self.url} doesn't answer as Ray does, or a header for it is malformed.") from None
+            raise NoAnswer(
+                f"{self.url} doesn't answer as Ray does, or a header for it is malformed."
+            ) from None
 
     @cached_property
     def session(self) -> str:
@@ -134,7 +157,9 @@ class Cluster:
 
     def nodes(self) -> list[dict[str, Any]]:
         """Those that are alive."""
-        answer = self._call("/api/v0/nodes?limit=10000&filter_keys=state&filter_predicates=%3D&filter_values=ALIVE")
+        answer = self._call(
+            "/api/v0/nodes?limit=10000&filter_keys=state&filter_predicates=%3D&filter_values=ALIVE"
+        )
         return answer["data"]["result"]["result"]
 
     def submit(self, request: dict[str, Any]) -> None:

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
 
-from ... import records
+from ...config.resources import Resources
 from ...errors import BackendError, UsageError
 from ...experiment.attempt import KILL_AFTER_SECONDS
-from ...experiment.clusters import Profile
-from ...experiment.resources import Resources
-from ...extras import require
+from ...project.clusters import Profile
 from ...text import count, printable
+from ...util import records
+from ...util.extras import require
 from ..base import Batch, MaybeSubmitted
 from . import script, variables
 from .api import EXAMPLE, Cluster, NoAnswer, Refused, address_from_environment, dashboard_of
@@ -33,7 +33,9 @@ class RayBackend(RayJobs):
     @cached_property
     def _cluster(self) -> Cluster:
         if not (address := address_from_environment() or self.profile.ray_address):
-            raise UsageError(f"No Ray cluster is named. Set RAY_ADDRESS, or the profile's ray_address, to {EXAMPLE}.")
+            raise UsageError(
+                f"No Ray cluster is named. Set RAY_ADDRESS, or the profile's ray_address, to {EXAMPLE}."
+            )
         return Cluster(dashboard_of(address))
 
     def place(self) -> str:
@@ -43,7 +45,9 @@ class RayBackend(RayJobs):
         except Refused:
             raise
         except BackendError as error:
-            raise BackendError(f"{error}\nCheck that the cluster is up, and that this is {EXAMPLE}.") from None
+            raise BackendError(
+                f"{error}\nCheck that the cluster is up, and that this is {EXAMPLE}."
+            ) from None
 
     def _reach(self, is_own: bool) -> Cluster:
         return self._cluster
@@ -71,7 +75,9 @@ class RayBackend(RayJobs):
     def room(self, batch: Batch) -> int:
         return batch.size
 
-    def avoiding(self, resources: Resources, earlier: Sequence[str], suspects: Sequence[str]) -> list[str]:
+    def avoiding(
+        self, resources: Resources, earlier: Sequence[str], suspects: Sequence[str]
+    ) -> list[str]:
         return []
 
     def render(self, batch: Batch) -> str:
@@ -81,14 +87,23 @@ class RayBackend(RayJobs):
 
     @cached_property
     def _head(self) -> dict[str, float]:
-        head = next((node["resources_total"] for node in self._cluster.nodes() if node["is_head_node"]), None)
+        head = next(
+            (node["resources_total"] for node in self._cluster.nodes() if node["is_head_node"]),
+            None,
+        )
         if head is None:
-            raise BackendError(f"Ray at {self._cluster.url} lists no head node. Wait until the cluster is up.")
+            raise BackendError(
+                f"Ray at {self._cluster.url} lists no head node. Wait until the cluster is up."
+            )
         return head
 
     @property
     def _slots(self) -> int:
-        return min(MAX_JOBS, self.profile.ray_max_jobs or max(2, int(self._head.get("memory", 0) / HEAD_BYTES_A_JOB)))
+        return min(
+            MAX_JOBS,
+            self.profile.ray_max_jobs
+            or max(2, int(self._head.get("memory", 0) / HEAD_BYTES_A_JOB)),
+        )
 
     def _share(self, resources: Resources) -> dict[str, float]:
         """What a job's driver reserves of the head, so that Ray queues those that the head has no memory for.
@@ -97,7 +112,9 @@ class RayBackend(RayJobs):
         drivers on a cluster of one node could take all that their workers need. Jobs that the cluster can't meet may
         wait for ever, so they queue for another resource of the head, and leave some of that to the rest.
         """
-        if shortfall(shape_of(resources), [node["resources_total"] for node in self._cluster.nodes()]):
+        if shortfall(
+            shape_of(resources), [node["resources_total"] for node in self._cluster.nodes()]
+        ):
             return {_HEAD: 8000 // -(-self._slots // 2) / 10_000}
         own = next(name for name in self._head if name.startswith("node:") and name != _HEAD)
         return {own: round(1 / (self._slots + 0.5), 4), _HEAD: 0.0001}
@@ -105,14 +122,26 @@ class RayBackend(RayJobs):
     def submit(self, batch: Batch) -> list[str]:
         given = variables.launchers()
         arguments = batch.worker_command()[1:]
-        plan = Plan(self.place(), batch.name, str(batch.project), arguments, vars(batch.resources), list(given))
+        plan = Plan(
+            self.place(),
+            batch.name,
+            str(batch.project),
+            arguments,
+            vars(batch.resources),
+            list(given),
+        )
         records.write(batch.folder / PLAN, plan)
         records.write_text(batch.folder / SCRIPT, self.render(batch))
         environment = {
             "RAY_USAGE_STATS_ENABLED": "0",
-            "RAY_JOB_STOP_WAIT_TIME_S": str(int(KILL_AFTER_SECONDS)),  # Ray's 3 s are too few to save in.
+            "RAY_JOB_STOP_WAIT_TIME_S": str(
+                int(KILL_AFTER_SECONDS)
+            ),  # Ray's 3 s are too few to save in.
         }
-        common = {"runtime_env": {"env_vars": environment}, "entrypoint_resources": self._share(batch.resources)}
+        common = {
+            "runtime_env": {"env_vars": environment},
+            "entrypoint_resources": self._share(batch.resources),
+        }
         job_ids = [job_id_of(batch.token, index) for index in range(batch.size)]
         files = [environment_file(batch.folder, index) for index in range(batch.size)]
         readers = variables.readers(self.profile.ray_group)
@@ -128,6 +157,8 @@ class RayBackend(RayJobs):
                 for file in files[index + isinstance(error, NoAnswer) :]:
                     file.unlink(missing_ok=True)
                 if index or isinstance(error, NoAnswer):
-                    raise MaybeSubmitted(f"{error} Run the command again: it adopts the jobs that Ray took.") from None
+                    raise MaybeSubmitted(
+                        f"{error} Run the command again: it adopts the jobs that Ray took."
+                    ) from None
                 raise
         return job_ids

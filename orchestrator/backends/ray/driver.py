@@ -13,18 +13,18 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from ... import records
+from ...config.resources import Resources
 from ...errors import OrchError
-from ...experiment import envfile
-from ...experiment.attempt import Attempt, Ending
-from ...experiment.resources import Resources
-from ...experiment.secrecy import revealed
+from ...experiment.attempt import Attempt, ExitRecord
 from ...experiment.xp import XP
-from ...extras import need, require
-from ...memory import FOR_TRACING, importing_less_of_torch
+from ...secrets import envfile
+from ...secrets.secrecy import revealed
 from ...text import masked, say
+from ...util import records
+from ...util.extras import need, require
+from ...util.memory import FOR_TRACING, importing_less_of_torch
 from ..base import Manifest, job_log
-from ..last_words import tail_of
+from ..log_causes import tail_of
 from .endings import Outcome, ending_of, with_retry
 from .shape import shape_of
 from .submission import PLAN, Plan, Start
@@ -47,15 +47,21 @@ class Driver:
         """The test job of `orch doctor` has none."""
         if manifest := records.read(submission / "manifest.json", Manifest):
             self.attempt = Attempt.read(Path(manifest.attempts[index]))
-            if not self.attempt or self.attempt.request.token != manifest.token or self.attempt.ending():
-                raise OrchError("The XP has ended, was cleared or has a newer job, so this one does nothing.")
+            if (
+                not self.attempt
+                or self.attempt.spec.token != manifest.token
+                or self.attempt.exit_record()
+            ):
+                raise OrchError(
+                    "The XP has ended, was cleared or has a newer job, so this one does nothing."
+                )
 
     def listen(self) -> None:
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "is_stopped", True))
 
     @property
     def start(self) -> Start:
-        return Start(self.submission, self.index, self.attempt.request.restart if self.attempt else 0)
+        return Start(self.submission, self.index, self.attempt.spec.restart if self.attempt else 0)
 
     def _pass_on_stop(self) -> None:
         if self.attempt and self.is_stopped and not self.attempt.is_cancelled():
@@ -77,39 +83,51 @@ class Driver:
 
     def _run_name(self) -> str:
         """Ray Train makes a folder of it."""
-        default = "-".join(dict.fromkeys([self.plan.name, *([self.attempt.xp_folder.name] if self.attempt else [])]))
+        default = "-".join(
+            dict.fromkeys(
+                [self.plan.name, *([self.attempt.xp_folder.name] if self.attempt else [])]
+            )
+        )
         name = masked(revealed(self.resources.ray_run_name) or default)  # The dashboard shows it.
         return re.sub(r"[^\w.=+-]|^\.", "_", name, flags=re.ASCII)[-200:]
 
-    def _conclude(self, outcome: Outcome | None) -> Ending:
+    def _conclude(self, outcome: Outcome | None) -> ExitRecord:
         """How this start ended. What its ranks have recorded stands."""
         store, attempt = str(self.submission.parent.parent), self.attempt
         if attempt is None:
             if outcome is None or not (outcome.blind or outcome.lost or outcome.exits):
-                return Ending("completed" if outcome else "cancelled")
+                return ExitRecord("completed" if outcome else "cancelled")
             return ending_of(outcome, store, has_started=False)
         self._pass_on_stop()
         if attempt.is_superseded():
             raise OrchError("The XP was cleared or has a newer job, so this one ends.")
-        if recorded := attempt.ending():
+        if recorded := attempt.exit_record():
             return recorded
         if (cancellation := attempt.cancellation()) or outcome is None:
-            ending = Ending("cancelled", cancellation.reason if cancellation else None)
+            exit_record = ExitRecord("cancelled", cancellation.reason if cancellation else None)
         else:
-            ending = with_retry(attempt, ending_of(outcome, store, has_started=attempt.pulse() is not None))
-            if ending.reason == "never started":
+            exit_record = with_retry(
+                attempt, ending_of(outcome, store, has_started=attempt.heartbeat() is not None)
+            )
+            if exit_record.reason == "never started":
                 output = tail_of(job_log(self.submission, self.index)).splitlines()[-15:]
-                ending.message = "\n".join([f"{ending.message} The job's output ends:", *output])
-            ending.message = masked(ending.message or "")
-        attempt.end(ending)
-        return attempt.ending() or ending
+                exit_record.message = "\n".join(
+                    [f"{exit_record.message} The job's output ends:", *output]
+                )
+            exit_record.message = masked(exit_record.message or "")
+        attempt.end(exit_record)
+        return attempt.exit_record() or exit_record
 
     def _claim_next(self) -> bool:
         """At once, so that the XP shows why it waits."""
         earlier = self.attempt
         assert earlier
-        request = dataclasses.replace(earlier.request, restart=earlier.request.restart + 1, created=time.time())
-        self.attempt = None if earlier.is_cancelled() else XP(earlier.xp_folder).claim(request, after=earlier)
+        spec = dataclasses.replace(
+            earlier.spec, restart=earlier.spec.restart + 1, created=time.time()
+        )
+        self.attempt = (
+            None if earlier.is_cancelled() else XP(earlier.xp_folder).claim(spec, after=earlier)
+        )
         if self.attempt and (cancellation := earlier.cancellation()):
             self.attempt.request_cancel(cancellation.reason)
         return self.attempt is not None
@@ -118,7 +136,9 @@ class Driver:
         if self.gives_up():
             self._conclude(None)
             return 1
-        os.chdir("/")  # Ray puts the driver's folder on its workers' path, where the project's files could shadow any.
+        os.chdir(
+            "/"
+        )  # Ray puts the driver's folder on its workers' path, where the project's files could shadow any.
         require("ray", "ray", "The Python of a job on Ray")
         with importing_less_of_torch(self._at_start, FOR_TRACING) as left_out:
             need("ray.train.torch", "ray", "The Python of a job on Ray")
@@ -129,10 +149,14 @@ class Driver:
         while True:
             start, folder = self.start, str(self.attempt.folder) if self.attempt else None
             order = Order(str(self.submission), self.index, start.restart, folder, self.variables)
-            ending = self._conclude(run_ranks(order, start, shape_of(self.resources), self._run_name(), self.gives_up))
-            say(f"orch: {ending.state}{f' ({ending.reason})' * bool(ending.reason)}. {ending.message or ''}".strip())
-            if ending.state != "requeued" or not self._claim_next():
-                return 0 if ending.state == "completed" else 1
+            exit_record = self._conclude(
+                run_ranks(order, start, shape_of(self.resources), self._run_name(), self.gives_up)
+            )
+            say(
+                f"orch: {exit_record.state}{f' ({exit_record.reason})' * bool(exit_record.reason)}. {exit_record.message or ''}".strip()
+            )
+            if exit_record.state != "requeued" or not self._claim_next():
+                return 0 if exit_record.state == "completed" else 1
 
 
 def main() -> int:
@@ -144,4 +168,6 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    os._exit(main())  # Ray Train's thread may still be waiting for workers. Ray ends what a job has left.
+    os._exit(
+        main()
+    )  # Ray Train's thread may still be waiting for workers. Ray ends what a job has left.

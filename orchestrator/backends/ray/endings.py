@@ -3,11 +3,11 @@
 import signal
 from dataclasses import dataclass, field
 
-from ...experiment.attempt import Attempt, Ending
-from ...experiment.setbacks import MAX_AUTOMATIC_RETRIES, count_setbacks
+from ...experiment.attempt import Attempt, ExitRecord
+from ...experiment.retries import MAX_AUTOMATIC_RETRIES, count_setbacks
 from ...experiment.xp import XP
 from ...text import some
-from ..last_words import reason_for, signal_name
+from ..log_causes import reason_for, signal_name
 from .submission import NOT_SHARED, SHARE
 
 
@@ -29,33 +29,47 @@ class Outcome:
     dead_nodes: list[str] = field(default_factory=list)
 
 
-def ending_of(outcome: Outcome, store: str, has_started: bool) -> Ending:
+def ending_of(outcome: Outcome, store: str, has_started: bool) -> ExitRecord:
     if outcome.blind:
         message = f"Ray's node {some(outcome.blind)} doesn't see the XP folder {store}, or can't write there. {SHARE}"
-        return Ending("failed", NOT_SHARED, message)
+        return ExitRecord("failed", NOT_SHARED, message)
     if outcome.lost:
         message = f"Ray has lost a worker: {outcome.lost}"
         if "low on memory" in outcome.lost:
-            return Ending("failed", "host out of memory", message)
-        return Ending("failed", "node failure" if outcome.dead_nodes else "killed", message, nodes=outcome.dead_nodes)
+            return ExitRecord("failed", "host out of memory", message)
+        return ExitRecord(
+            "failed",
+            "node failure" if outcome.dead_nodes else "killed",
+            message,
+            nodes=outcome.dead_nodes,
+        )
     if outcome.is_overdue:
-        return Ending("failed", "time limit", "The job didn't stop at its time limit, and was killed.")
+        return ExitRecord(
+            "failed", "time limit", "The job didn't stop at its time limit, and was killed."
+        )
     # A rank that has only lost its peer exits with 1, or is aborted by NCCL.
-    rank, status = min(outcome.exits.items(), key=lambda one: (one[1] == 1, one[1] == -signal.SIGABRT), default=(0, 0))
+    rank, status = min(
+        outcome.exits.items(),
+        key=lambda one: (one[1] == 1, one[1] == -signal.SIGABRT),
+        default=(0, 0),
+    )
     how = f"was killed by {signal_name(-status)}" if status < 0 else f"exited with status {status}"
     reason = reason_for(status) if has_started or status < 0 else "never started"
     reason = "host out of memory" if outcome.was_oom_kill else reason
-    return Ending("failed", reason, f"Rank {rank} on {outcome.hosts[rank]} {how}.", rank=rank)
+    return ExitRecord("failed", reason, f"Rank {rank} on {outcome.hosts[rank]} {how}.", rank=rank)
 
 
-def with_retry(attempt: Attempt, ending: Ending) -> Ending:
+def with_retry(attempt: Attempt, exit_record: ExitRecord) -> ExitRecord:
     """The ending as a requeue, if it was bad luck and the job hasn't had too much of that."""
-    request = attempt.request
-    if ending.reason not in ("killed", "node failure") or request.restart >= request.resources["max_num_timeout"]:
-        return ending
-    attempts = [one for one in XP(attempt.xp_folder).attempts() if one.request.kind == request.kind]
+    spec = attempt.spec
+    if (
+        exit_record.reason not in ("killed", "node failure")
+        or spec.restart >= spec.resources["max_num_timeout"]
+    ):
+        return exit_record
+    attempts = [one for one in XP(attempt.xp_folder).attempts() if one.spec.kind == spec.kind]
     if (setbacks := count_setbacks(attempts)) > MAX_AUTOMATIC_RETRIES:
-        ending.message = f"{ending.message}\nThe XP has failed likewise {setbacks} times without saving a new step."
+        exit_record.message = f"{exit_record.message}\nThe XP has failed likewise {setbacks} times without saving a new step."
     else:
-        ending.state = "requeued"
-    return ending
+        exit_record.state = "requeued"
+    return exit_record

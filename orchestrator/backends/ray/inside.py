@@ -5,8 +5,8 @@ import math
 import os
 from collections.abc import Sequence
 
-from ...experiment.attempt import Attempt, Ending
-from ...experiment.resources import Resources, seconds_of
+from ...config.resources import Resources, seconds_of
+from ...experiment.attempt import Attempt, ExitRecord
 from ..base import Placement
 
 PLACEMENT, STARTED = "ORCH_JOB_PLACEMENT", "ORCH_JOB_STARTED"
@@ -32,7 +32,7 @@ class RayJob:
     def interruption(self) -> str | None:
         return "preempted"  # A job that is stopped through Ray is marked as cancelled first.
 
-    def earlier_ending(self, earlier: Attempt) -> Ending | None:
+    def earlier_exit(self, earlier: Attempt) -> ExitRecord | None:
         return None
 
     def can_avoid(self, nodes: Sequence[str]) -> bool:

@@ -8,9 +8,9 @@ from functools import cache
 from typing import Any
 from urllib.parse import urlsplit
 
+from ...config.resources import Resources
 from ...errors import BackendError, OrchError
 from ...experiment.attempt import SUBMIT_LIMIT, Attempt
-from ...experiment.resources import Resources
 from ...text import shorten
 from ..base import Elsewhere, Job, State, scheduler_log
 from .api import Cluster, Refused, address_from_environment, dashboard_of
@@ -27,28 +27,36 @@ def place_of(cluster: Cluster) -> str:
 
 
 def _job_id(attempt: Attempt) -> str:
-    return job_id_of(attempt.request.token, attempt.request.index)
+    return job_id_of(attempt.spec.token, attempt.spec.index)
 
 
 def _failure(attempt: Attempt, told: dict[str, Any]) -> Job:
     message = str(told.get("message") or "").strip()
-    if told.get("error_type") == "JOB_SUPERVISOR_ACTOR_START_TIMEOUT":  # It has waited too long for room on the head.
+    if (
+        told.get("error_type") == "JOB_SUPERVISOR_ACTOR_START_TIMEOUT"
+    ):  # It has waited too long for room on the head.
         return Job(State.NEW, SUBMIT_LIMIT, is_whole_story=True)
     if (told.get("driver_exit_code") or 0) < 0:
         return Job(
-            State.FAILED, "killed", message=f"The job's driver was killed by signal {-told['driver_exit_code']}."
+            State.FAILED,
+            "killed",
+            message=f"The job's driver was killed by signal {-told['driver_exit_code']}.",
         )
     if scheduler_log(attempt).exists():
         return Job(State.FAILED)
     if told.get("driver_exit_code") == NOT_SHARED_STATUS:
         # Ray's own lines about the entry point may come before it or after.
         said = (line for line in message.splitlines() if line.startswith(HEAD_NODE))
-        return Job(State.FAILED, NOT_SHARED, message=next(said, f"{HEAD_NODE} doesn't see the XP folder. {SHARE}"))
+        return Job(
+            State.FAILED,
+            NOT_SHARED,
+            message=next(said, f"{HEAD_NODE} doesn't see the XP folder. {SHARE}"),
+        )
     return Job(State.FAILED, "never started", message=f"Ray says: {shorten(message, 2000)}")
 
 
 def _start(attempt: Attempt) -> Start:
-    return Start(scheduler_log(attempt).parent, attempt.request.index, attempt.request.restart)
+    return Start(scheduler_log(attempt).parent, attempt.spec.index, attempt.spec.restart)
 
 
 def _has_begun(attempt: Attempt, told: dict[str, Any]) -> bool:
@@ -57,7 +65,7 @@ def _has_begun(attempt: Attempt, told: dict[str, Any]) -> bool:
 
 def _why_queued(attempt: Attempt, nodes: Callable[[], list[Amounts]]) -> str:
     with suppress(OrchError, TypeError):
-        if cause := shortfall(shape_of(Resources(**attempt.request.resources)), nodes()):
+        if cause := shortfall(shape_of(Resources(**attempt.spec.resources)), nodes()):
             return cause
     return "waiting for its turn on the head node"
 
@@ -71,7 +79,9 @@ def _job(attempt: Attempt, told: dict[str, Any], nodes: Callable[[], list[Amount
             return Job(State.PENDING, _why_queued(attempt, nodes))
         case "RUNNING":
             start = _start(attempt)
-            return Job(State.RUNNING) if start.is_placed() else Job(State.PENDING, start.why_waiting())
+            return (
+                Job(State.RUNNING) if start.is_placed() else Job(State.PENDING, start.why_waiting())
+            )
         case "FAILED":
             return _failure(attempt, told)
     return Job(State.COMPLETED if told["status"] == "SUCCEEDED" else State.CANCELLED)
@@ -98,7 +108,9 @@ class RayJobs:
         """Another user's records don't get to choose where credentials go."""
         url, _, session = self.place().partition(" ")
         named = (address_from_environment() or "").strip().rstrip("/")
-        if named != url and named.startswith(("http://", "https://")):  # It may be another way to the same cluster.
+        if named != url and named.startswith(
+            ("http://", "https://")
+        ):  # It may be another way to the same cluster.
             with suppress(OrchError):
                 if (cluster := Cluster(dashboard_of(named))).session == session:
                     return cluster
@@ -108,15 +120,24 @@ class RayJobs:
 
     def _after_restart(self, attempt: Attempt, cluster: Cluster) -> Job | None:
         """Another cluster answers at the job's address."""
-        host = attempt.request.launcher["host"]
-        if urlsplit(cluster.url).hostname in ("127.0.0.1", "localhost", "::1") and host != socket.gethostname():
-            raise BackendError(f"{cluster.url} was the address of a Ray cluster as seen from {host}.")
-        pulse = attempt.pulse()
-        if pulse.is_beating() if pulse else not attempt.request.job_id:
+        host = attempt.spec.launcher["host"]
+        if (
+            urlsplit(cluster.url).hostname in ("127.0.0.1", "localhost", "::1")
+            and host != socket.gethostname()
+        ):
+            raise BackendError(
+                f"{cluster.url} was the address of a Ray cluster as seen from {host}."
+            )
+        heartbeat = attempt.heartbeat()
+        if heartbeat.is_beating() if heartbeat else not attempt.spec.job_id:
             return None  # It works on, or was never submitted.
-        if not pulse and scheduler_log(attempt).exists() and not _start(attempt).has_asked():
+        if not heartbeat and scheduler_log(attempt).exists() and not _start(attempt).has_asked():
             return Job(State.FAILED)  # Its script had failed before.
-        return Job(State.FAILED, "node failure", message="The Ray cluster was restarted, and has lost the job.")
+        return Job(
+            State.FAILED,
+            "node failure",
+            message="The Ray cluster was restarted, and has lost the job.",
+        )
 
     def states(self, attempts: Sequence[Attempt]) -> list[Job | None]:
         job_ids = list(map(_job_id, attempts))
@@ -124,7 +145,11 @@ class RayJobs:
             cluster = self._reach(all(map(_is_own, attempts)))
             if cluster.session != self.place().partition(" ")[2]:
                 return [self._after_restart(attempt, cluster) for attempt in attempts]
-            known = cluster.jobs() if len(job_ids) > ASKED_SINGLY else {one: cluster.job(one) for one in job_ids}
+            known = (
+                cluster.jobs()
+                if len(job_ids) > ASKED_SINGLY
+                else {one: cluster.job(one) for one in job_ids}
+            )
         except Refused:
             raise
         except OrchError as error:
@@ -143,5 +168,7 @@ class RayJobs:
             for attempt in attempts:
                 cluster.stop(_job_id(attempt))
         except OrchError:
-            if not all(attempt.is_cancelled() for attempt in attempts):  # Else their drivers see that by themselves.
+            if not all(
+                attempt.is_cancelled() for attempt in attempts
+            ):  # Else their drivers see that by themselves.
                 raise

@@ -9,13 +9,20 @@ from .variables import loading_lines
 
 NOT_SHARED_STATUS = 78
 HEAD_NODE = "Ray's head node"
-_OTHER_USER = "Submit as that user, or set the cluster profile's ray_group to a group of only the two of you."
+_OTHER_USER = (
+    "Submit as that user, or set the cluster profile's ray_group to a group of only the two of you."
+)
 
 
 def entrypoint(batch: Batch, index: int) -> str:
     """It can't be in the script, which the head may not see."""
-    script, log = shlex.quote(str(batch.folder / SCRIPT)), shlex.quote(str(job_log(batch.folder, index)))
-    blind = shlex.quote(f" doesn't see the XP folder {batch.folder.parent.parent}, or can't write there. {SHARE}")
+    script, log = (
+        shlex.quote(str(batch.folder / SCRIPT)),
+        shlex.quote(str(job_log(batch.folder, index))),
+    )
+    blind = shlex.quote(
+        f" doesn't see the XP folder {batch.folder.parent.parent}, or can't write there. {SHARE}"
+    )
     variables = environment_file(batch.folder, index)
     closed = shlex.quote(f"can't read the job's environment, {variables}. {_OTHER_USER}")
     lines = [

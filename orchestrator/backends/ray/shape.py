@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from ...config.resources import Resources
 from ...errors import UsageError
-from ...experiment.resources import Resources
-from ...experiment.secrecy import revealed
+from ...secrets.secrecy import revealed
 from ...text import count, shorten
 
 GB = 1 << 30
@@ -31,9 +31,7 @@ class Shape:
 
     def __str__(self) -> str:
         needs = ", ".join(_amount(name, amount) for name, amount in self.needs.items())
-        return (
-            f"{count(self.workers, 'node' if self.is_spread else 'worker')} with {needs}{' each' * (self.workers > 1)}"
-        )
+        return f"{count(self.workers, 'node' if self.is_spread else 'worker')} with {needs}{' each' * (self.workers > 1)}"
 
 
 def _amount(name: str, amount: float) -> str:
@@ -46,11 +44,19 @@ def shape_of(resources: Resources) -> Shape:
     """A worker for each rank, or for each node where the settings say how many nodes there are."""
     gpus, nodes = resources.gpus, resources.nodes
     if gpus and nodes and gpus % nodes:
-        raise UsageError(f"slurm.gpus={gpus} can't be spread evenly over slurm.nodes={nodes}. Change one of them.")
+        raise UsageError(
+            f"slurm.gpus={gpus} can't be spread evenly over slurm.nodes={nodes}. Change one of them."
+        )
     workers = nodes or (1 if resources.one_task_per_node else gpus or 1)
     gpus_each = gpus // workers
-    ranks_each = 1 if gpus and resources.one_task_per_node else gpus_each or resources.tasks_per_node or 1
-    cpus = resources.cpus_per_task or (resources.cpus_per_gpu or 0) * max(1, gpus_each // ranks_each) or 1
+    ranks_each = (
+        1 if gpus and resources.one_task_per_node else gpus_each or resources.tasks_per_node or 1
+    )
+    cpus = (
+        resources.cpus_per_task
+        or (resources.cpus_per_gpu or 0) * max(1, gpus_each // ranks_each)
+        or 1
+    )
     needs = {"CPU": cpus * ranks_each, "GPU": gpus_each}
     needs["memory"] = round((resources.mem_per_gpu or 0) * GB * (gpus_each or ranks_each))
     custom: dict[str, float] = {}
@@ -58,19 +64,28 @@ def shape_of(resources: Resources) -> Shape:
         custom[f"accelerator_type:{kind.upper() if kind.islower() else kind}"] = 0.001
     for name, amount in resources.ray_resources.items():
         if own := _SET_ELSEWHERE.get(name):
-            raise UsageError(f"slurm.ray_resources has {name}, which is no custom resource. Set slurm.{own}.")
+            raise UsageError(
+                f"slurm.ray_resources has {name}, which is no custom resource. Set slurm.{own}."
+            )
         custom[name] = each = round(amount * ranks_each, 6)
         if not name or 0 < each < 0.0001 or (each > 1 and each % 1):
             raise UsageError(
                 f"slurm.ray_resources gives a worker {each:g} of {shorten(repr(name))}, but Ray takes a name with "
                 "a whole number, or with a fraction from 0.0001 to 1. Change it."
             )
-    return Shape(workers, ranks_each, {k: v for k, v in (needs | custom).items() if v}, bool(nodes and nodes > 1))
+    return Shape(
+        workers,
+        ranks_each,
+        {k: v for k, v in (needs | custom).items() if v},
+        bool(nodes and nodes > 1),
+    )
 
 
 def _room(shape: Shape, nodes: Sequence[Amounts], names: Sequence[str]) -> int:
     """How many of the workers the nodes hold, going by these resources."""
-    held = [min(int(node.get(name, 0) / shape.needs[name] + 1e-9) for name in names) for node in nodes]
+    held = [
+        min(int(node.get(name, 0) / shape.needs[name] + 1e-9) for name in names) for node in nodes
+    ]
     return sum(min(1, number) if shape.is_spread else number for number in held)
 
 

@@ -3,7 +3,7 @@
 import gc
 import os
 
-from ...memory import leave_out
+from ...util.memory import leave_out
 
 LEFT_OUT = "ORCH_JOB_LEFT_OUT"
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ... import records
 from ...errors import RecordError
+from ...util import records
 from .shape import STARTING
 
 PLAN, SCRIPT = "ray.json", "job.sh"

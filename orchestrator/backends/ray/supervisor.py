@@ -20,10 +20,10 @@ import ray
 import ray.train
 import torch.distributed as dist
 
-from ... import processes, records
+from ...config.resources import Resources
 from ...errors import RecordError
 from ...experiment.attempt import KILL_AFTER_SECONDS, Attempt
-from ...experiment.resources import Resources
+from ...util import processes, records
 from ..base import Placement, job_log
 from .endings import Outcome
 from .inside import PLACEMENT, STARTED, limit_of
@@ -66,10 +66,15 @@ def _free_port() -> int:
         return probe.getsockname()[1]
 
 
-def _environments(order: Order, resources: Resources, workers: list[dict[str, Any]]) -> list[dict[str, str]]:
+def _environments(
+    order: Order, resources: Resources, workers: list[dict[str, Any]]
+) -> list[dict[str, str]]:
     """One for each of this worker's ranks."""
     shape, me = shape_of(resources), dist.get_rank()
-    each, neighbours = shape.ranks_each, [at for at, one in enumerate(workers) if one["node"] == workers[me]["node"]]
+    each, neighbours = (
+        shape.ranks_each,
+        [at for at, one in enumerate(workers) if one["node"] == workers[me]["node"]],
+    )
     common = on_this_node(order.variables) | {
         "MASTER_ADDR": workers[0]["address"],
         "MASTER_PORT": str(workers[0]["port"]),
@@ -102,12 +107,14 @@ def _environments(order: Order, resources: Resources, workers: list[dict[str, An
 def _grace(attempt: Attempt | None) -> float:
     """How long the other ranks get, once one has failed. Where it died unannounced they have nothing to save."""
     with suppress(RecordError):
-        if attempt and (ending := attempt.ending()):
-            return DYING_SECONDS if ending.state == "failed" else KILL_AFTER_SECONDS
+        if attempt and (exit_record := attempt.exit_record()):
+            return DYING_SECONDS if exit_record.state == "failed" else KILL_AFTER_SECONDS
     return 0
 
 
-def _watch(ranks: list["subprocess.Popen[bytes]"], attempt: Attempt | None, outcome: Outcome, limit: float) -> None:
+def _watch(
+    ranks: list["subprocess.Popen[bytes]"], attempt: Attempt | None, outcome: Outcome, limit: float
+) -> None:
     overdue = time.monotonic() + limit + DYING_SECONDS
     oom_kills, told, deadline = processes.oom_kills(), False, float("inf")
     while True:
@@ -117,7 +124,15 @@ def _watch(ranks: list["subprocess.Popen[bytes]"], attempt: Attempt | None, outc
         is_oom = -signal.SIGKILL in own and processes.oom_kills() > oom_kills
         is_cancelled = bool(attempt and dist.get_rank() == 0 and attempt.is_cancelled())
         # Asked where a rank has just ended, since NFS may not yet show the other nodes what it wrote.
-        reports = _gathered((own, is_oom, is_cancelled, _grace(attempt) if any(own) else 0, time.monotonic() > overdue))
+        reports = _gathered(
+            (
+                own,
+                is_oom,
+                is_cancelled,
+                _grace(attempt) if any(own) else 0,
+                time.monotonic() > overdue,
+            )
+        )
         statuses = [status for report in reports for status in report[0]]
         if any(statuses) and not outcome.exits:
             outcome.exits = {rank: status for rank, status in enumerate(statuses) if status}
@@ -140,13 +155,19 @@ def supervise(given: dict[str, Any]) -> dict[str, Any]:
     """Returns an `Outcome`, the same on every worker."""
     order = Order(**given)
     plan = _read_plan(submission := Path(order.submission))
-    me = {"node": ray.get_runtime_context().get_node_id(), "host": socket.gethostname(), "sees": plan is not None}
+    me = {
+        "node": ray.get_runtime_context().get_node_id(),
+        "host": socket.gethostname(),
+        "sees": plan is not None,
+    }
     workers = _gathered(me | {"address": ray.util.get_node_ip_address(), "port": _free_port()})
     if blind := sorted({one["host"] for one in workers if not one["sees"]}):
         return asdict(Outcome(blind=blind))
     assert plan
     resources = Resources(**plan.resources)
-    outcome = Outcome([one["host"] for one in workers for _ in range(shape_of(resources).ranks_each)])
+    outcome = Outcome(
+        [one["host"] for one in workers for _ in range(shape_of(resources).ranks_each)]
+    )
     attempt = None
     with suppress(RecordError):
         attempt = Attempt.read(Path(order.attempt)) if order.attempt else None

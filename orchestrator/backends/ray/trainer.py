@@ -48,14 +48,20 @@ class _Trainer(TorchTrainer):
     """Each keeps a process of 100 MB on the head. The ranks load their own data, and the driver frees their places."""
 
     def _create_default_callbacks(self) -> list[Any]:
-        return [one for one in super()._create_default_callbacks() if type(one).__name__ not in self.UNWANTED]
+        return [
+            one
+            for one in super()._create_default_callbacks()
+            if type(one).__name__ not in self.UNWANTED
+        ]
 
 
 def connect(variables: dict[str, str], left_out: Sequence[str]) -> None:
     """Ray's own processes for this job get the driver's Python, and what that needs to find its packages."""
     os.environ.update(_SETTINGS)
     paths = {
-        name: f"{variables[name]}:${{{name}}}" for name in ("PYTHONPATH", "LD_LIBRARY_PATH") if variables.get(name)
+        name: f"{variables[name]}:${{{name}}}"
+        for name in ("PYTHONPATH", "LD_LIBRARY_PATH")
+        if variables.get(name)
     }
     environment = {
         "py_executable": shlex.quote(sys.executable),
@@ -72,7 +78,11 @@ def _alive() -> dict[str, dict[str, Any]]:
 def _placement_groups() -> dict[str, str]:
     """This job's, with their states. A group's id ends with that of its job."""
     job = ray.get_runtime_context().get_job_id()
-    return {name: group["state"] for name, group in ray.util.placement_group_table().items() if name.endswith(job)}
+    return {
+        name: group["state"]
+        for name, group in ray.util.placement_group_table().items()
+        if name.endswith(job)
+    }
 
 
 def _free_places() -> None:
@@ -100,7 +110,9 @@ def _fit(order: Order, shape: Shape, name: str) -> Outcome:
     once = FailureConfig(max_failures=0, controller_failure_limit=0, max_preemption_failures=0)
     storage = os.path.join(order.submission, f"{order.index}.train")
     trainer = _Trainer(
-        lambda: supervise(asdict(order)),  # A `train_loop_config` would be shown on the dashboard, secrets and all.
+        lambda: supervise(
+            asdict(order)
+        ),  # A `train_loop_config` would be shown on the dashboard, secrets and all.
         torch_config=_OffTheGpu(backend="gloo"),
         scaling_config=scaling,
         run_config=RunConfig(name=name, storage_path=storage, failure_config=once),
@@ -110,11 +122,18 @@ def _fit(order: Order, shape: Shape, name: str) -> Outcome:
 
 def _cause(error: BaseException) -> str:
     failures = list(getattr(error, "worker_failures", {}).values()) or [error]
-    texts = [" ".join(without_colours(str(getattr(one, "health_check_failure", one))).split()) for one in failures]
-    return shorten(min(texts, key=lambda text: "gloo" in text), 600)  # Those only follow from the death of another.
+    texts = [
+        " ".join(without_colours(str(getattr(one, "health_check_failure", one))).split())
+        for one in failures
+    ]
+    return shorten(
+        min(texts, key=lambda text: "gloo" in text), 600
+    )  # Those only follow from the death of another.
 
 
-def run_ranks(order: Order, start: Start, shape: Shape, name: str, gives_up: Callable[[], bool]) -> Outcome | None:
+def run_ranks(
+    order: Order, start: Start, shape: Shape, name: str, gives_up: Callable[[], bool]
+) -> Outcome | None:
     """None if it was given up. The workers then end with this process."""
     results: list[Outcome | BaseException] = []
 
@@ -123,7 +142,9 @@ def run_ranks(order: Order, start: Start, shape: Shape, name: str, gives_up: Cal
             try:
                 results.append(_fit(order, shape, name))
             except BaseException as error:
-                if "Insufficient cluster resources" not in str(error):  # Beyond what the autoscaler may add today.
+                if "Insufficient cluster resources" not in str(
+                    error
+                ):  # Beyond what the autoscaler may add today.
                     results.append(error)
                 else:
                     time.sleep(RETRY_SECONDS)
@@ -144,6 +165,10 @@ def run_ranks(order: Order, start: Start, shape: Shape, name: str, gives_up: Cal
     # A worker may miss its peer well before Ray misses that one's node.
     cause = _cause(result)
     deadline = time.monotonic() + VERDICT_SECONDS * ("gloo" in cause)
-    while not (dead := nodes.keys() - _alive().keys()) and time.monotonic() < deadline and not gives_up():
+    while (
+        not (dead := nodes.keys() - _alive().keys())
+        and time.monotonic() < deadline
+        and not gives_up()
+    ):
         time.sleep(1)
     return Outcome(lost=cause, dead_nodes=sorted(nodes[key]["NodeManagerHostname"] for key in dead))

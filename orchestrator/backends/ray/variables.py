@@ -52,14 +52,18 @@ def readers(group: str | None) -> Audience:
     except (KeyError, ValueError):
         number = None
     if number is None or (os.getuid() and number not in (os.getgid(), *os.getgroups())):
-        raise UsageError(f"The cluster profile's ray_group is {group!r}, which is none of your groups. See `id`.")
+        raise UsageError(
+            f"The cluster profile's ray_group is {group!r}, which is none of your groups. See `id`."
+        )
     return Audience(group=number)
 
 
 def write(path: Path, variables: Mapping[str, str], audience: Audience) -> None:
     with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
         audience.limit(path, 0o644)
-        file.write(os.fsencode("\n".join(_export(name, value) for name, value in variables.items())))
+        file.write(
+            os.fsencode("\n".join(_export(name, value) for name, value in variables.items()))
+        )
 
 
 def loading_lines(path: Path) -> list[str]:
@@ -78,7 +82,8 @@ def take_for_ranks(of_launcher: Collection[str]) -> dict[str, str]:
     changes = {
         name: value
         for name, value in os.environ.items()
-        if (head.get(name) != value or (name in of_launcher and name != "HOME")) and name != _JOB_CONFIG
+        if (head.get(name) != value or (name in of_launcher and name != "HOME"))
+        and name != _JOB_CONFIG
     }
     if "HOME" in head:
         os.environ["HOME"] = head["HOME"]

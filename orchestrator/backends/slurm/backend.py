@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
 
+from ...config.resources import Resources
 from ...errors import BackendError
 from ...experiment.attempt import Attempt
-from ...experiment.clusters import has_slurm, slurm_cluster_name
-from ...experiment.resources import Resources
+from ...project.clusters import has_slurm, slurm_cluster_name
 from ...text import say
 from ..base import Batch, Job, MaybeSubmitted
 from . import relay, sbatch
@@ -33,7 +33,9 @@ def _look_for(batch: Batch, silence: NoAnswer) -> str:
                 if token == batch.token and jobs[0].job_id:
                     return jobs[0].job_id.partition("_")[0]
         if time.monotonic() > deadline:
-            raise MaybeSubmitted(f"{silence} Run the command again: it adopts the job if Slurm took it.") from None
+            raise MaybeSubmitted(
+                f"{silence} Run the command again: it adopts the job if Slurm took it."
+            ) from None
         time.sleep(2)
 
 
@@ -87,7 +89,9 @@ class SlurmBackend:
         return self._max_array_size
 
     def render(self, batch: Batch, link: int = 0, after: str | None = None) -> str:
-        return render(batch, self._layout(batch.resources), container_for(batch, self._site), link, after)
+        return render(
+            batch, self._layout(batch.resources), container_for(batch, self._site), link, after
+        )
 
     def submit(self, batch: Batch) -> list[str]:
         try:
@@ -103,19 +107,27 @@ class SlurmBackend:
             try:
                 job_id = sbatch.send(folder, self.render(batch, link, job_id), 1)
             except BackendError as error:
-                return say(f"warning: Job {job_id} is queued, but the next of its slurm.dependents is not: {error}")
+                return say(
+                    f"warning: Job {job_id} is queued, but the next of its slurm.dependents is not: {error}"
+                )
 
     def room(self, batch: Batch) -> int:
         def is_too_many(size: int) -> bool:
-            return not sbatch.is_within_limit(self.render(dataclasses.replace(batch, size=size)), size)
+            return not sbatch.is_within_limit(
+                self.render(dataclasses.replace(batch, size=size)), size
+            )
 
         if is_too_many(1):  # The usual answer while a full queue is watched, for one call.
             return 0
         return 1 + bisect.bisect_left(range(2, batch.size + 1), True, key=is_too_many)
 
-    def avoiding(self, resources: Resources, earlier: Sequence[str], suspects: Sequence[str]) -> list[str]:
+    def avoiding(
+        self, resources: Resources, earlier: Sequence[str], suspects: Sequence[str]
+    ) -> list[str]:
         culprits = [name for name in suspects if name in self._unusable] or suspects
-        return avoidable(with_partition(resources), [*earlier, *culprits], self._nodes, self._unusable)
+        return avoidable(
+            with_partition(resources), [*earlier, *culprits], self._nodes, self._unusable
+        )
 
     @cached_property
     def _unusable(self) -> set[str]:
@@ -126,6 +138,6 @@ class SlurmBackend:
 
     def cancel(self, attempts: Sequence[Attempt]) -> None:
         # Ids come from the controller, not from the records: a recorded id may be another job's by now.
-        queued = queued_jobs(attempt.request.uid for attempt in attempts)
-        jobs = [job for one in attempts for job in queued.get((one.request.token, one.request.index), [])]
+        queued = queued_jobs(attempt.spec.uid for attempt in attempts)
+        jobs = [job for one in attempts for job in queued.get((one.spec.token, one.spec.index), [])]
         cancel_ids([job.job_id for job in jobs if job.is_live and job.job_id])

@@ -21,7 +21,9 @@ class NoAnswer(BackendError):
 def command_environment(without: tuple[str, ...] = ()) -> dict[str, str]:
     # Users set these to change the default output and to filter it, which would hide jobs from us.
     hidden = ("SQUEUE_", "SACCT_", "SINFO_", "SCANCEL_", "SLURM_TIME_FORMAT")
-    environment = {name: value for name, value in job_environment().items() if not name.startswith(hidden)}
+    environment = {
+        name: value for name, value in job_environment().items() if not name.startswith(hidden)
+    }
     for name in without:
         environment.pop(name, None)
     return environment | {"SLURM_BITSTR_LEN": "0"}
@@ -39,9 +41,15 @@ def reachable(command: Sequence[str], environment: Mapping[str, str]) -> list[st
 def failure(command: str, output: str) -> BackendError:
     words = " ".join(masked(output).split())[-600:]
     # The request went out, and the answer didn't come back.
-    if re.search(r"timed out|zero bytes were|connection reset|message receive failure", words, re.IGNORECASE):
+    if re.search(
+        r"timed out|zero bytes were|connection reset|message receive failure", words, re.IGNORECASE
+    ):
         return NoAnswer(f"`{command}` got no answer: {words}")
-    advice = ". Check `scontrol ping`, or use --backend local to run here." if "Unable to contact" in words else ""
+    advice = (
+        ". Check `scontrol ping`, or use --backend local to run here."
+        if "Unable to contact" in words
+        else ""
+    )
     return BackendError(f"`{command}` failed: {words}{advice}")
 
 
@@ -63,9 +71,13 @@ def slurm(*command: str, without: tuple[str, ...] = ()) -> str:
             start_new_session=True,  # Ctrl-C must not cut a cancellation in half.
         )
     except FileNotFoundError:
-        raise BackendError(f"`{command[0]}` is not on the path. Load Slurm, or use --backend local.") from None
+        raise BackendError(
+            f"`{command[0]}` is not on the path. Load Slurm, or use --backend local."
+        ) from None
     except subprocess.TimeoutExpired:
-        raise NoAnswer(f"`{command[0]}` didn't answer in {TIMEOUT_SECONDS} s. Check `scontrol ping`.") from None
+        raise NoAnswer(
+            f"`{command[0]}` didn't answer in {TIMEOUT_SECONDS} s. Check `scontrol ping`."
+        ) from None
     if done.returncode:
         raise failure(command[0], done.stderr or done.stdout)
     return done.stdout
@@ -73,7 +85,9 @@ def slurm(*command: str, without: tuple[str, ...] = ()) -> str:
 
 def site_settings() -> dict[str, str]:
     """Those of slurm.conf, as the controller has them."""
-    return dict(re.findall(r"^(\w+) *= (.*?) *$", slurm("scontrol", "show", "config"), re.MULTILINE))
+    return dict(
+        re.findall(r"^(\w+) *= (.*?) *$", slurm("scontrol", "show", "config"), re.MULTILINE)
+    )
 
 
 def own_job_id() -> str:

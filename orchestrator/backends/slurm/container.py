@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ...errors import UsageError
-from ...experiment.secrecy import revealed
+from ...secrets.secrecy import revealed
 from ..base import Batch
 from ..shell import shell_word
 from .commands import site_settings, slurm
@@ -17,7 +17,9 @@ from .mounts import FIRST, LAST, lent_packages, mounts_for, require_bindable
 _STARTUP = f"{FIRST}/orchestrator/worker/startup"
 """Its sitecustomize adds LAST to the path of every Python of the job."""
 # The image may set PYTHONPATH itself, and neither runtime passes on that a signal is ignored.
-_ENTER = f'trap "" USR2; export PYTHONPATH="{_STARTUP}:{FIRST}${{PYTHONPATH:+:$PYTHONPATH}}"; exec "$@"'
+_ENTER = (
+    f'trap "" USR2; export PYTHONPATH="{_STARTUP}:{FIRST}${{PYTHONPATH:+:$PYTHONPATH}}"; exec "$@"'
+)
 
 
 @dataclass
@@ -34,7 +36,9 @@ class Container:
 def setting_that_ends_mounts(settings: Mapping[str, str]) -> str | None:
     """The one by which Slurm's SIGTERM also ends the helper that mounts an image, before a rank has saved."""
     known = {"ProctrackType": "proctrack/linuxproc", "SignalChildrenProcesses": "yes"}
-    return next((f"{name}={value}" for name, value in known.items() if settings.get(name) == value), None)
+    return next(
+        (f"{name}={value}" for name, value in known.items() if settings.get(name) == value), None
+    )
 
 
 class Site:
@@ -70,7 +74,11 @@ def _uses_pyxis(image: str, site: Site) -> bool:
 def _expanding(text: str) -> str:
     """A shell word in which only variables mean anything. They expand on the node."""
     parts = re.split(r"(\$\{\w+\}|\$\w+)", text)
-    words = [f'"${{{part.strip("${}")}-}}"' if at % 2 else shlex.quote(part) for at, part in enumerate(parts) if part]
+    words = [
+        f'"${{{part.strip("${}")}-}}"' if at % 2 else shlex.quote(part)
+        for at, part in enumerate(parts)
+        if part
+    ]
     return "".join(words)
 
 
@@ -79,9 +87,13 @@ def _mount_lines(batch: Batch) -> list[str]:
     lines = ["mounts=", 'share() { [ ! -e "$1" ] || mounts+="$1:$1,"; }']
     for target, source, mode in mounts_for(batch):
         lines.append(
-            f"mounts+={shlex.quote(f'{source}:{target}:{mode},')}" if mode else f"share {shlex.quote(str(source))}"
+            f"mounts+={shlex.quote(f'{source}:{target}:{mode},')}"
+            if mode
+            else f"share {shlex.quote(str(source))}"
         )
-    lines += [f"share {_expanding(folder)}" for folder in (batch.scratch, "$SLURM_TMPDIR") if folder]
+    lines += [
+        f"share {_expanding(folder)}" for folder in (batch.scratch, "$SLURM_TMPDIR") if folder
+    ]
     for folder, paths in lent_packages().items():
         words = shlex.join(str(require_bindable(path)) for path in paths)
         lines.append(f'for path in {words}; do mounts+="$path:{folder}/${{path##*/}}:ro,"; done')
@@ -93,15 +105,31 @@ def container_for(batch: Batch, site: Site) -> Container | None:
     if not image:
         return None
     lines = [*_mount_lines(batch), f"export ORCH_JOB_LENT={LAST}"]
-    lines.append('[ -n "${PYTHONUSERBASE-}" ] || export PYTHONNOUSERSITE=1')  # Or ~/.local would hide the image's.
+    lines.append(
+        '[ -n "${PYTHONUSERBASE-}" ] || export PYTHONNOUSERSITE=1'
+    )  # Or ~/.local would hide the image's.
     enter, project = shlex.join(["sh", "-c", _ENTER, "orch"]), shlex.quote(str(batch.project))
     if _uses_pyxis(revealed(image), site):
-        if has_gpus:  # Enroot gives GPUs only where these are set, as NVIDIA's own images have them.
+        if (
+            has_gpus
+        ):  # Enroot gives GPUs only where these are set, as NVIDIA's own images have them.
             lines.append('export NVIDIA_VISIBLE_DEVICES="${NVIDIA_VISIBLE_DEVICES:-all}"')
-            lines.append('export NVIDIA_DRIVER_CAPABILITIES="${NVIDIA_DRIVER_CAPABILITIES:-compute,utility}"')
+            lines.append(
+                'export NVIDIA_DRIVER_CAPABILITIES="${NVIDIA_DRIVER_CAPABILITIES:-compute,utility}"'
+            )
         # Read-only, or what a job writes to a path that isn't bound would vanish with it.
-        options = [f"--container-image={shell_word(image)}", '--container-mounts="$mounts"', "--container-readonly"]
-        return Container(lines, [*options, f"--container-workdir={project}", "--no-container-remap-root"], [enter])
+        options = [
+            f"--container-image={shell_word(image)}",
+            '--container-mounts="$mounts"',
+            "--container-readonly",
+        ]
+        return Container(
+            lines,
+            [*options, f"--container-workdir={project}", "--no-container-remap-root"],
+            [enter],
+        )
     unpacks = not os.path.isdir(revealed(image)) and bool(setting_that_ends_mounts(site.settings))
-    options = ["--nv"] * has_gpus + ["--unsquash"] * unpacks + ['--bind "$mounts"', f"--pwd {project}"]
+    options = (
+        ["--nv"] * has_gpus + ["--unsquash"] * unpacks + ['--bind "$mounts"', f"--pwd {project}"]
+    )
     return Container(lines, [], ["apptainer --quiet exec", *options, shell_word(image), enter])

@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 from submitit.slurm.slurm import SlurmJobEnvironment
 
-from ... import records
+from ...config.resources import Resources, seconds_of
 from ...errors import BackendError, UsageError
-from ...experiment.attempt import Attempt, Ending
-from ...experiment.resources import Resources, seconds_of
+from ...experiment.attempt import Attempt, ExitRecord
+from ...util import records
 from ..base import REQUEUED_UNASKED, SUBMISSION, Placement, State, job_log
-from ..last_words import last_words, tail_of
+from ..log_causes import cause_in_log, tail_of
 from . import sbatch
 from .commands import own_job_id, slurm
 from .layout import list_nodes, with_partition
@@ -26,7 +26,9 @@ from .states import accounted_runs, cancel_ids, queued_jobs
 
 _PAUSES = (0.5, 1, 2, 0)
 """Seconds after each try. A job that is being ended has only KillWait, which is 30 by default."""
-_REFUSED = re.compile("disabled|not permitted|not supported|denied|already (finished|completing)", re.IGNORECASE)
+_REFUSED = re.compile(
+    "disabled|not permitted|not supported|denied|already (finished|completing)", re.IGNORECASE
+)
 
 
 class _Facts(NamedTuple):
@@ -63,9 +65,14 @@ class SlurmJob:
         """What comes before it may be of an earlier start."""
 
     def placement(self) -> Placement:
-        job = SlurmJobEnvironment()  # Named, since an --export may have dropped the variable that submitit goes by.
+        job = (
+            SlurmJobEnvironment()
+        )  # Named, since an --export may have dropped the variable that submitit goes by.
         local_ranks = max(1, job.num_tasks // job.num_nodes)
-        cpus = os.environ.get("SLURM_CPUS_PER_TASK") or int(os.environ.get("SLURM_CPUS_ON_NODE", 1)) // local_ranks
+        cpus = (
+            os.environ.get("SLURM_CPUS_PER_TASK")
+            or int(os.environ.get("SLURM_CPUS_ON_NODE", 1)) // local_ranks
+        )
         return Placement(
             rank=job.global_rank,
             ranks=job.num_tasks,
@@ -83,22 +90,30 @@ class SlurmJob:
         fields = "--Format=" + ",".join(f"{field}:|" for field in _Facts._fields)
         for pause in pauses:
             try:
-                answer = slurm("squeue", "--noheader", "--states=all", f"--jobs={own_job_id()}", fields)
+                answer = slurm(
+                    "squeue", "--noheader", "--states=all", f"--jobs={own_job_id()}", fields
+                )
                 values = answer.strip().partition("\n")[0].split("|")[:-1]
                 if len(values) == len(_Facts._fields):
                     return _Facts(*(value.strip() for value in values))
-                failure = BackendError(f"`squeue` answered {answer.strip()[:200]!r} for job {own_job_id()}.")
+                failure = BackendError(
+                    f"`squeue` answered {answer.strip()[:200]!r} for job {own_job_id()}."
+                )
             except BackendError as error:
                 failure = error
             time.sleep(pause)
         raise failure
 
     def stop_time(self) -> float:
-        facts = self._facts(pauses=[0])  # Slurm's warning stands in for it, and the time is needed for saving.
+        facts = self._facts(
+            pauses=[0]
+        )  # Slurm's warning stands in for it, and the time is needed for saving.
         if not facts.TimeLimit[:1].isdigit():
             return math.inf
         seconds_left = seconds_of(facts.TimeLeft) if facts.TimeLeft[:1].isdigit() else 0
-        return time.time() + seconds_left - self.resources.warning_seconds(seconds_of(facts.TimeLimit))
+        return (
+            time.time() + seconds_left - self.resources.warning_seconds(seconds_of(facts.TimeLimit))
+        )
 
     def interruption(self) -> str | None:
         # Preemption and scancel both send SIGTERM. Only in a preemption's grace period is the job still RUNNING.
@@ -126,7 +141,8 @@ class SlurmJob:
     def _last_notice(self, offset: int = 0) -> str:
         """The last line in which Slurm tells the job's output that it ends the job."""
         notices = re.findall(
-            r"\*\*\* (?:JOB|STEP) \S+ ON \S+ (?:CANCELLED AT|FAILED) .*", tail_of(self._output, offset)
+            r"\*\*\* (?:JOB|STEP) \S+ ON \S+ (?:CANCELLED AT|FAILED) .*",
+            tail_of(self._output, offset),
         )
         return notices[-1] if notices else ""
 
@@ -142,21 +158,35 @@ class SlurmJob:
         """The ids of the jobs that wait to take over from this one."""
         key = self._submission.name, int(os.environ.get("SLURM_ARRAY_TASK_ID", 0))
         jobs = queued_jobs([os.getuid()]).get(key, [])
-        return [job.job_id for job in jobs if job.job_id and job.job_id != own_job_id() and job.state == State.PENDING]
+        return [
+            job.job_id
+            for job in jobs
+            if job.job_id and job.job_id != own_job_id() and job.state == State.PENDING
+        ]
 
-    def earlier_ending(self, earlier: Attempt) -> Ending | None:
-        request, pulse = earlier.request, earlier.pulse()
-        runs = accounted_runs([request], [request.job_id or own_job_id()]).get((request.token, request.index), [])
-        place = max(0, request.restart - (self._starts - self._requeues))  # Among the starts of this job.
+    def earlier_exit(self, earlier: Attempt) -> ExitRecord | None:
+        spec, heartbeat = earlier.spec, earlier.heartbeat()
+        runs = accounted_runs([spec], [spec.job_id or own_job_id()]).get(
+            (spec.token, spec.index), []
+        )
+        place = max(
+            0, spec.restart - (self._starts - self._requeues)
+        )  # Among the starts of this job.
         told = runs[place] if place < len(runs) else None
-        if not (told and told.reason) or told.is_live:  # Accounting lags, or says why the job then had to wait.
-            told = last_words(earlier)
-        hosts = pulse.hosts if pulse else told.nodes if told else []
-        failed = failed_since(hosts, pulse.started if pulse else time.time()) if hosts else []
+        if (
+            not (told and told.reason) or told.is_live
+        ):  # Accounting lags, or says why the job then had to wait.
+            told = cause_in_log(earlier)
+        hosts = heartbeat.hosts if heartbeat else told.nodes if told else []
+        failed = (
+            failed_since(hosts, heartbeat.started if heartbeat else time.time()) if hosts else []
+        )
         reason = (told and told.reason) or ("node failure" if failed else REQUEUED_UNASKED)
         nodes = failed or (told and told.nodes) or hosts
-        ended = pulse.heartbeat if pulse else time.time()
-        return Ending("requeued", reason, time=ended, nodes=nodes if reason == "node failure" else [])
+        ended = heartbeat.heartbeat if heartbeat else time.time()
+        return ExitRecord(
+            "requeued", reason, time=ended, nodes=nodes if reason == "node failure" else []
+        )
 
     def conclude(self) -> None:
         if self._link < self.resources.dependents:
@@ -171,7 +201,9 @@ class SlurmJob:
         return False
 
     def _excluded(self) -> list[str]:
-        listed = slurm("squeue", "--noheader", "--states=all", f"--jobs={own_job_id()}", "--format=%x")
+        listed = slurm(
+            "squeue", "--noheader", "--states=all", f"--jobs={own_job_id()}", "--format=%x"
+        )
         return listed.replace("(null)", "").split()
 
     def _is_requeued(self, facts: _Facts) -> bool:
@@ -208,5 +240,7 @@ class SlurmJob:
             script, {name: value for name, value in options.items() if value}, starts - self._link
         )
         (folder := submission / f"successor-{index or 0}-{starts}").mkdir(exist_ok=True)
-        if not (sbatch.fate_of(folder).size and self._waiting()):  # An earlier try may have had no answer, and worked.
+        if not (
+            sbatch.fate_of(folder).size and self._waiting()
+        ):  # An earlier try may have had no answer, and worked.
             sbatch.send(folder, script, 1)

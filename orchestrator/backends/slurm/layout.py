@@ -8,9 +8,9 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 
+from ...config.resources import Resources, node_names
 from ...errors import UsageError, did_you_mean, raise_all
-from ...experiment.resources import Resources, node_names
-from ...experiment.secrecy import revealed
+from ...secrets.secrecy import revealed
 from ...text import count, shorten, some
 from .commands import slurm
 
@@ -42,7 +42,11 @@ def parse_nodes(listing: str) -> list[Node]:
         # As in gpu:2, or gpu:a100:4(S:0-1),gpu:v100:2(S:0,1),shard:8
         for kind, number in re.findall(r"(?:^|,)gpu:(?:([^,(]+):)?(\d+)(?=$|[,(])", gres):
             gpus[kind] += int(number)
-        nodes.append(Node(name, partition.rstrip("*"), partition.endswith("*"), gpus, set(features.split(","))))
+        nodes.append(
+            Node(
+                name, partition.rstrip("*"), partition.endswith("*"), gpus, set(features.split(","))
+            )
+        )
     return nodes
 
 
@@ -51,17 +55,25 @@ def list_nodes() -> list[Node]:
 
 
 def expand_names(nodes: list[str] | str | None) -> set[str]:
-    from .submitit_internals import SlurmParseException, expand_nodes  # Slow to import, and a status seldom needs it.
+    from .submitit_internals import (  # Slow to import, and a status seldom needs it.
+        SlurmParseException,
+        expand_nodes,
+    )
 
     text = ",".join(node_names(nodes))
     size = 0
     for pattern in re.findall(r"(?:[^,\[]|\[[^\[\]]*\])+", text):
         brackets = [
-            re.findall(r"([0-9]{1,18})(?:-([0-9]{1,18}))?", inner) for inner in re.findall(r"\[(.*?)\]", pattern)
+            re.findall(r"([0-9]{1,18})(?:-([0-9]{1,18}))?", inner)
+            for inner in re.findall(r"\[(.*?)\]", pattern)
         ]
-        size += math.prod(sum(abs(int(b or a) - int(a)) + 1 for a, b in ranges) or 1 for ranges in brackets)
+        size += math.prod(
+            sum(abs(int(b or a) - int(a)) + 1 for a, b in ranges) or 1 for ranges in brackets
+        )
     if size > MAX_NODES:
-        raise UsageError(f"{shorten(text)!r} names more than {MAX_NODES:,} nodes. Check its ranges.")
+        raise UsageError(
+            f"{shorten(text)!r} names more than {MAX_NODES:,} nodes. Check its ranges."
+        )
     try:
         return set(expand_nodes(text))
     except SlurmParseException:
@@ -72,14 +84,31 @@ def expand_names(nodes: list[str] | str | None) -> set[str]:
 
 def _check_names(resources: Resources, nodes: list[Node]) -> None:
     """A name that the cluster doesn't have is a slip, and is reported as one."""
-    features = [] if _is_rich(resources.constraint) else re.findall(r"[^&,|]+", resources.constraint or "")
+    features = (
+        [] if _is_rich(resources.constraint) else re.findall(r"[^&,|]+", resources.constraint or "")
+    )
     gpu_types = [resources.gpu_type] if resources.gpu_type and resources.gpus else []
     partitions = resources.partition.split(",") if resources.partition else []
     for key, noun, names, known in (
         ("partition", "partition", partitions, {node.partition for node in nodes}),
-        ("nodelist", "node", sorted(expand_names(resources.nodelist)), {node.name for node in nodes}),
-        ("constraint", "feature", features, {name for node in nodes for name in node.features} - {"(null)"}),
-        ("gpu_type", "type of GPU", gpu_types, {name for node in nodes for name in node.gpus} - {""}),
+        (
+            "nodelist",
+            "node",
+            sorted(expand_names(resources.nodelist)),
+            {node.name for node in nodes},
+        ),
+        (
+            "constraint",
+            "feature",
+            features,
+            {name for node in nodes for name in node.features} - {"(null)"},
+        ),
+        (
+            "gpu_type",
+            "type of GPU",
+            gpu_types,
+            {name for node in nodes for name in node.gpus} - {""},
+        ),
     ):
         for name in names:
             if name not in known:
@@ -100,7 +129,9 @@ def _has_features(node: Node, constraint: str | None) -> bool:
     return any(set(re.split("[&,]", option)) <= node.features for option in constraint.split("|"))
 
 
-def _candidates(resources: Resources, nodes: list[Node], partition: str | None) -> tuple[str, list[Node]]:
+def _candidates(
+    resources: Resources, nodes: list[Node], partition: str | None
+) -> tuple[str, list[Node]]:
     excluded, listed = expand_names(resources.exclude), expand_names(resources.nodelist)
     usable = {
         node.name: node
@@ -110,7 +141,11 @@ def _candidates(resources: Resources, nodes: list[Node], partition: str | None) 
         and (node.name in listed or not listed)
         and _has_features(node, resources.constraint)
     }
-    narrowed = [f"slurm.{key}" for key in ("exclude", "nodelist", "constraint", "gpu_type") if getattr(resources, key)]
+    narrowed = [
+        f"slurm.{key}"
+        for key in ("exclude", "nodelist", "constraint", "gpu_type")
+        if getattr(resources, key)
+    ]
     where = f"partition {partition}" if partition else "this cluster"
     return where + (f" (after {', '.join(narrowed)})" if narrowed else ""), list(usable.values())
 
@@ -118,7 +153,9 @@ def _candidates(resources: Resources, nodes: list[Node], partition: str | None) 
 def with_partition(resources: Resources) -> Resources:
     """With the partition that `sbatch` would take from the environment, and the values of secrets."""
     resources = Resources(**revealed(vars(resources)))
-    return dataclasses.replace(resources, partition=resources.partition or os.environ.get("SBATCH_PARTITION"))
+    return dataclasses.replace(
+        resources, partition=resources.partition or os.environ.get("SBATCH_PARTITION")
+    )
 
 
 def choose_layout(resources: Resources, nodes: list[Node]) -> Layout:
@@ -131,7 +168,9 @@ def choose_layout(resources: Resources, nodes: list[Node]) -> Layout:
             layouts.append(_fit(resources, *_candidates(resources, nodes, partition or None)))
         except UsageError as error:
             refusals.append(str(error))
-    if not (layouts or resources.partition):  # A plugin of the site's may choose another than the default.
+    if not (
+        layouts or resources.partition
+    ):  # A plugin of the site's may choose another than the default.
         for partition in dict.fromkeys(node.partition for node in nodes):
             with suppress(UsageError):
                 layouts.append(_fit(resources, *_candidates(resources, nodes, partition)))
@@ -143,7 +182,9 @@ def choose_layout(resources: Resources, nodes: list[Node]) -> Layout:
 def _fit(resources: Resources, where: str, usable: list[Node]) -> Layout:
     if not resources.gpus:
         if (resources.nodes or 1) > len(usable):
-            raise UsageError(f"The job needs {count(resources.nodes or 1, 'node')}, but {where} has {len(usable)}.")
+            raise UsageError(
+                f"The job needs {count(resources.nodes or 1, 'node')}, but {where} has {len(usable)}."
+            )
         return Layout(resources.nodes or 1, resources.tasks_per_node or 1, 0)
     kind, total = resources.gpu_type, resources.gpus
     sizes = [node.gpus.get(kind, 0) if kind else sum(node.gpus.values()) for node in usable]
@@ -151,7 +192,11 @@ def _fit(resources: Resources, where: str, usable: list[Node]) -> Layout:
         each = total // number
         if total % number == 0 and sum(size >= each for size in sizes) >= number:
             return Layout(number, 1 if resources.one_task_per_node else each, each)
-    has = ", ".join(f"{count(n, 'node')} with {count(size, 'GPU')}" for size, n in Counter(sizes).items() if size)
+    has = ", ".join(
+        f"{count(n, 'node')} with {count(size, 'GPU')}"
+        for size, n in Counter(sizes).items()
+        if size
+    )
     if not has:
         raise UsageError(
             f"slurm.gpus={total}, but {where} has no GPUs. Choose another partition, or set slurm.gpus=0 for a CPU job."

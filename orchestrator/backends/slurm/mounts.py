@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...errors import UsageError
-from ...experiment.secrecy import revealed
+from ...secrets.secrecy import revealed
 from ..base import Batch
 
 FIRST, LAST = "/.orch/first", "/.orch/last"
@@ -21,11 +21,24 @@ _FIRST_MODULES = ("orchestrator", "hydra", "omegaconf", "antlr4", "dora", "flash
 _FIRST_DISTRIBUTIONS = ("orch", "hydra_core", "omegaconf", "dora_search", "flashy", "submitit")
 _LAST_MODULES = (
     *("yaml", "packaging", "cloudpickle", "typing_extensions", "treetable", "retrying", "colorlog"),
-    *("rich", "markdown_it", "mdurl", "pygments", "dotenv", "fsspec", "pathspec", "psutil", "safetensors", "wrapt"),
+    *(
+        "rich",
+        "markdown_it",
+        "mdurl",
+        "pygments",
+        "dotenv",
+        "fsspec",
+        "pathspec",
+        "psutil",
+        "safetensors",
+        "wrapt",
+    ),
 )
 """What else orch needs in a job, and works on any Python. torch and NumPy are always the image's own."""
 
-_FOLDER_VARIABLE = re.compile(r"TMPDIR|(HF|TORCH|TORCHINDUCTOR|TRITON|WANDB|XDG_CACHE|ORCH)(_\w+)?_(HOME|CACHE|DIR)")
+_FOLDER_VARIABLE = re.compile(
+    r"TMPDIR|(HF|TORCH|TORCHINDUCTOR|TRITON|WANDB|XDG_CACHE|ORCH)(_\w+)?_(HOME|CACHE|DIR)"
+)
 _SYSTEM = re.compile(r"/(bin|dev|etc|lib\w*|opt|proc|run|sbin|sys|var|usr(/[^/]+)?)?")
 """Folders in which an image has its own software."""
 _MAX_LINKS = 40
@@ -40,7 +53,9 @@ class Mount(NamedTuple):
 
 def require_bindable(path: Path) -> Path:
     if re.search(r"[,:]", str(path)):
-        raise UsageError(f"A container can't be given the path {str(path)!r}, which has a comma or colon. Rename it.")
+        raise UsageError(
+            f"A container can't be given the path {str(path)!r}, which has a comma or colon. Rename it."
+        )
     return path
 
 
@@ -55,7 +70,11 @@ def lent_packages() -> dict[str, list[Path]]:
     """The files and folders to bind in FIRST and in LAST."""
     first = list(_module_paths(_FIRST_MODULES))
     for name in _FIRST_DISTRIBUTIONS:  # They tell the versions.
-        first += [path for folder in sys.path for path in Path(folder).absolute().glob(f"{name}-*.dist-info")][:1]
+        first += [
+            path
+            for folder in sys.path
+            for path in Path(folder).absolute().glob(f"{name}-*.dist-info")
+        ][:1]
     return {FIRST: first, LAST: list(_module_paths(_LAST_MODULES))}
 
 
@@ -63,7 +82,9 @@ def _named_mount(text: str, project: Path) -> Mount:
     """An entry of `slurm.container_mounts`."""
     expanded = os.path.expandvars(revealed(text))
     if unset := re.search(r"\$\{?\w+\}?", expanded):
-        raise UsageError(f"slurm.container_mounts has {text!r}, but {unset[0]} is not set. Set it, or write the path.")
+        raise UsageError(
+            f"slurm.container_mounts has {text!r}, but {unset[0]} is not set. Set it, or write the path."
+        )
     parts = expanded.split(":")
     mode = parts.pop() if len(parts) > 1 and parts[-1] in ("ro", "rw") else "rw"
     paths = [Path(os.path.abspath(project / os.path.expanduser(part))) for part in parts]
@@ -78,7 +99,9 @@ def _through_links(path: Path) -> Iterator[Path]:
     """The path, and what it becomes as each link on its way is followed."""
     for _ in range(_MAX_LINKS):
         yield (path := Path(os.path.abspath(path)))
-        link = next((part for part in reversed([path, *path.parents]) if os.path.islink(part)), None)
+        link = next(
+            (part for part in reversed([path, *path.parents]) if os.path.islink(part)), None
+        )
         if link is None:
             return
         path = link.parent / link.readlink() / path.relative_to(link)
@@ -96,15 +119,23 @@ def _needed_for(paths: list[Path]) -> set[Path]:
 def mounts_for(batch: Batch) -> list[Mount]:
     """Each comes before those that lie in it. The user's win over orch's, but the job keeps its project and XPs."""
     store = batch.folder.parents[1]
-    links = [entry for entry in batch.project.iterdir() if entry.is_symlink() and os.path.exists(entry)]
+    links = [
+        entry for entry in batch.project.iterdir() if entry.is_symlink() and os.path.exists(entry)
+    ]
     variables = [value for name, value in os.environ.items() if _FOLDER_VARIABLE.fullmatch(name)]
     useful = [Path.home(), Path("/tmp"), *links, *batch.data, *map(Path, variables)]
     named = [_named_mount(text, batch.project) for text in batch.resources.container_mounts]
     mounts = {mount.target: mount for mount in named}
     vital = _needed_for([batch.project, store])
     for path in sorted(vital | _needed_for(useful)):
-        around = next((mounts[folder] for folder in (path, *path.parents) if folder in mounts), None)
-        is_hidden = around and (around.source != around.target or around.mode == "ro") and around.target != path
+        around = next(
+            (mounts[folder] for folder in (path, *path.parents) if folder in mounts), None
+        )
+        is_hidden = (
+            around
+            and (around.source != around.target or around.mode == "ro")
+            and around.target != path
+        )
         if around is None or (path in vital and is_hidden):
             mounts[path] = Mount(require_bindable(path), path)
     return sorted(mounts.values())

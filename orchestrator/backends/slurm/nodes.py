@@ -5,14 +5,18 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
+from ...config.resources import Resources
 from ...errors import UsageError
-from ...experiment.resources import Resources
 from .commands import slurm
 from .layout import Node, choose_layout, expand_names
 
 
 def unusable_nodes() -> set[str]:
-    return set(slurm("sinfo", "--all", "--Node", "--noheader", "--states=down,drain,fail", "--format=%N").split())
+    return set(
+        slurm(
+            "sinfo", "--all", "--Node", "--noheader", "--states=down,drain,fail", "--format=%N"
+        ).split()
+    )
 
 
 def failed_since(nodes: Sequence[str], since: float) -> list[str]:
@@ -22,13 +26,18 @@ def failed_since(nodes: Sequence[str], since: float) -> list[str]:
         facts = dict(re.findall(r"\b(NodeName|State|SlurmdStartTime)=(\S+)", line)[::-1])
         restarted = False
         with suppress(ValueError):
-            restarted = time.mktime(time.strptime(facts.get("SlurmdStartTime", ""), "%Y-%m-%dT%H:%M:%S")) > since
+            restarted = (
+                time.mktime(time.strptime(facts.get("SlurmdStartTime", ""), "%Y-%m-%dT%H:%M:%S"))
+                > since
+            )
         if restarted or re.search("DOWN|FAIL|NOT_RESPONDING", facts.get("State", "")):
             failed.append(facts["NodeName"])
     return failed
 
 
-def avoidable(resources: Resources, bad: Sequence[str], nodes: list[Node], unusable: set[str]) -> list[str]:
+def avoidable(
+    resources: Resources, bad: Sequence[str], nodes: list[Node], unusable: set[str]
+) -> list[str]:
     """As many of `bad` as leave room for the same job on working nodes. The last ones are given up last."""
     bad = [name for name in dict.fromkeys(bad) if name not in expand_names(resources.nodelist)]
     layout = choose_layout(resources, nodes)

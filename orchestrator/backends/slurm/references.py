@@ -2,7 +2,7 @@
 
 import re
 
-from ...experiment.secrecy import revealed
+from ...secrets.secrecy import revealed
 from ...text import printable
 
 _OPTION = "# On sbatch's command line: "

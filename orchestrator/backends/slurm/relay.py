@@ -24,7 +24,11 @@ SERVE = [
     '[ -n "$(trap -p TERM)" ] || trap : TERM',
 ]
 """The script's lines before srun."""
-CLOSE = ["{ kill -KILL $relay; wait $relay; } 2>/dev/null || true", f'rm -rf "${VARIABLE}"', "exit $status"]
+CLOSE = [
+    "{ kill -KILL $relay; wait $relay; } 2>/dev/null || true",
+    f'rm -rf "${VARIABLE}"',
+    "exit $status",
+]
 """And those after it."""
 
 
@@ -32,7 +36,9 @@ def _call(folder: str, command: list[str]) -> int:
     with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as own:
         call = Path(own, "call")
         call.write_bytes(os.fsencode(shlex.join(command)))
-        pipe = os.open(os.path.join(folder, "calls"), os.O_WRONLY | os.O_NONBLOCK)  # It fails if nobody listens.
+        pipe = os.open(
+            os.path.join(folder, "calls"), os.O_WRONLY | os.O_NONBLOCK
+        )  # It fails if nobody listens.
         os.write(pipe, f"{call}\n".encode())
         status = call.with_suffix(".status")
         while not (status.exists() and status.read_text()):
@@ -46,4 +52,6 @@ if __name__ == "__main__":
     try:
         sys.exit(_call(sys.argv[1], sys.argv[2:]))
     except OSError as error:
-        sys.exit(f"error: The job's script can't be reached from the container: {error}. Rank 0 must be on its node.")
+        sys.exit(
+            f"error: The job's script can't be reached from the container: {error}. Rank 0 must be on its node."
+        )

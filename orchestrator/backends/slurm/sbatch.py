@@ -12,10 +12,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ... import processes, records
 from ...errors import BackendError, UsageError
-from ...processes import Process
 from ...text import masked, shorten
+from ...util import processes, records
+from ...util.processes import Process
 from ..base import SubmitLimit
 from .commands import TIMEOUT_SECONDS, NoAnswer, command_environment, failure, reachable, slurm
 from .references import command_line_options
@@ -23,9 +23,16 @@ from .references import command_line_options
 DOUBT_SECONDS = 20
 """How long a job may take to show up after `sbatch` has ended without an answer."""
 
-_GATE = ["/bin/sh", "-c", 'read go && exec "$@" </dev/null; echo "error: its launcher ended first"', "orch"]
+_GATE = [
+    "/bin/sh",
+    "-c",
+    'read go && exec "$@" </dev/null; echo "error: its launcher ended first"',
+    "orch",
+]
 _JOB_ID = re.compile(r"^(?:Submitted batch job )?(\d+)(?:;\S+)?$", re.MULTILINE)
-_QUEUE_IS_FULL = re.compile(r"temporarily unable to accept job|job queue full|Resource temporarily unavailable")
+_QUEUE_IS_FULL = re.compile(
+    r"temporarily unable to accept job|job queue full|Resource temporarily unavailable"
+)
 _SUBMIT_LIMIT = re.compile(rf"(Max|Grp)Submit|{_QUEUE_IS_FULL.pattern}")
 _ANY_POLICY = "job submit limit"
 """Part of what Slurm says of any breach of a policy. Some sites give no more detail."""
@@ -76,7 +83,9 @@ def refuse_unhonoured_variables(cluster: str) -> None:
             )
     for name, use in _NEEDED_VARIABLES.items():
         if os.environ.get(name):
-            raise UsageError(f"{name} is set, but orch {use}. Unset it for this command: env -u {name} orch ...")
+            raise UsageError(
+                f"{name} is set, but orch {use}. Unset it for this command: env -u {name} orch ..."
+            )
 
 
 def _is_submit_limit(answer: str, size: int) -> bool:
@@ -91,14 +100,18 @@ def fate_of(submission: Path) -> Fate:
     call = records.read(submission / "sbatch.json", _Call)
     if call is None:
         return Fate()
-    alive = processes.is_alive(call.process)  # Before its answer is read, so that none can come in between.
+    alive = processes.is_alive(
+        call.process
+    )  # Before its answer is read, so that none can come in between.
     answer, answered = "", call.time
     with suppress(OSError):
         path = submission / "sbatch.out"
         answer, answered = path.read_text(errors="replace"), max(answered, path.stat().st_mtime)
     if match := _JOB_ID.search(answer):
         return Fate(call.size, match[1])
-    is_running = alive is not False and time.time() - call.time < (5 if alive else 1) * TIMEOUT_SECONDS
+    is_running = (
+        alive is not False and time.time() - call.time < (5 if alive else 1) * TIMEOUT_SECONDS
+    )
     in_doubt = not _is_refusal(answer) and time.time() - answered < DOUBT_SECONDS
     return Fate(call.size, is_open=is_running or in_doubt)
 
@@ -155,12 +168,16 @@ def send(submission: Path, script: str, size: int) -> str:
 
 def is_within_limit(script: str, size: int) -> bool:
     """Whether no submit limit stands in the script's way. Any other objection is left for the real call to report."""
-    with tempfile.NamedTemporaryFile("w", encoding="utf-8", errors="surrogateescape", suffix=".sbatch") as file:
+    with tempfile.NamedTemporaryFile(
+        "w", encoding="utf-8", errors="surrogateescape", suffix=".sbatch"
+    ) as file:
         file.write(script)
         file.flush()
         try:
             options = command_line_options(script)
-            slurm("sbatch", "--test-only", *options, file.name, without=_overriding_variables(script))
+            slurm(
+                "sbatch", "--test-only", *options, file.name, without=_overriding_variables(script)
+            )
         except BackendError as error:
             if isinstance(error, NoAnswer) or "Unable to contact" in str(error):
                 raise

@@ -10,12 +10,12 @@ import re
 import shlex
 from typing import Any
 
+from ...config.resources import Resources, node_names, seconds_of
 from ...errors import UsageError
-from ...experiment.resources import Resources, node_names, seconds_of
-from ...experiment.secrecy import revealed
+from ...secrets.secrecy import revealed
 from ...text import printable
 from ..base import Batch
-from ..last_words import SETUP_FAILED
+from ..log_causes import SETUP_FAILED
 from ..shell import has_reference, has_secrets, prelude, python_word, shell_line, shell_word
 from . import relay
 from .container import Container
@@ -56,7 +56,9 @@ def _options(batch: Batch, layout: Layout) -> dict[str, Any]:
     resources = batch.resources
     gpus_per_task = layout.gpus_per_node // layout.tasks_per_node
     cpus = resources.cpus_per_task or (resources.cpus_per_gpu or 0) * max(1, gpus_per_task)
-    megabytes = round((resources.mem_per_gpu or 0) * 1024 * (layout.gpus_per_node or layout.tasks_per_node))
+    megabytes = round(
+        (resources.mem_per_gpu or 0) * 1024 * (layout.gpus_per_node or layout.tasks_per_node)
+    )
     gres = ":".join(filter(None, ["gpu", resources.gpu_type, str(layout.gpus_per_node)]))
     log = str(batch.folder).replace("%", "%%") + ("/%a.log" if batch.size > 1 else "/0.log")
     limit = f"%{resources.array_parallelism}" if resources.array_parallelism else ""
@@ -73,13 +75,20 @@ def _options(batch: Batch, layout: Layout) -> dict[str, Any]:
         "chdir": str(batch.project),
         "job-name": os.environ.get("SBATCH_JOB_NAME") or batch.name,
         "open-mode": None if "SBATCH_OPEN_MODE" in os.environ else "append",
-        **{key: getattr(resources, key) for key in ("time", "partition", "account", "qos", "constraint", "comment")},
+        **{
+            key: getattr(resources, key)
+            for key in ("time", "partition", "account", "qos", "constraint", "comment")
+        },
     }
     given = _passed_through(resources)
     seconds = seconds_of(revealed(given.get("time", resources.time) or "UNLIMITED")) or math.inf
-    options["signal"] = None if "SBATCH_SIGNAL" in os.environ else f"USR2@{resources.warning_seconds(seconds)}"
+    options["signal"] = (
+        None if "SBATCH_SIGNAL" in os.environ else f"USR2@{resources.warning_seconds(seconds)}"
+    )
     # With JobRequeue=0, only a job that asks for it can be requeued.
-    options["requeue"] = None if given.get("no-requeue") or "SBATCH_NO_REQUEUE" in os.environ else True
+    options["requeue"] = (
+        None if given.get("no-requeue") or "SBATCH_NO_REQUEUE" in os.environ else True
+    )
     options |= given
     if options["job-name"]:  # The token in the name is how a job is recognised, whatever its id.
         options["job-name"] = f"{options['job-name']}:{batch.token}"
@@ -94,7 +103,9 @@ def _setup(batch: Batch) -> list[str]:
         lines += prelude(batch.project)
     if resources.setup:
         report = f'echo "{SETUP_FAILED} $status: $(sed -n "${{LINENO}}p" "$0")" >&2'
-        lines.append(f"trap 'status=$?; [ ${{#BASH_SOURCE[@]}} -gt 1 ] || {{ {report}; exit $status; }}' ERR")
+        lines.append(
+            f"trap 'status=$?; [ ${{#BASH_SOURCE[@]}} -gt 1 ] || {{ {report}; exit $status; }}' ERR"
+        )
         lines += [*map(shell_line, resources.setup), "trap - ERR"]
     return lines
 
@@ -102,14 +113,29 @@ def _setup(batch: Batch) -> list[str]:
 def _command(batch: Batch, options: dict[str, Any], container: Container | None) -> list[str]:
     """The lines that start the ranks."""
     resources = batch.resources
-    srun = ["srun", "--unbuffered", "--kill-on-bad-exit=1", "--wait=0"]  # Or WaitTime would kill the last rank.
+    srun = [
+        "srun",
+        "--unbuffered",
+        "--kill-on-bad-exit=1",
+        "--wait=0",
+    ]  # Or WaitTime would kill the last rank.
     if "cpus-per-task" in options:  # From 22.05, srun doesn't inherit it.
         srun.append(f"--cpus-per-task={options['cpus-per-task']}")
     own = list(map(shell_word, resources.srun_args))
-    worker = [shlex.join(batch.worker_command()[1:]), '"$SLURM_ARRAY_TASK_ID"' if batch.size > 1 else "0"]
+    worker = [
+        shlex.join(batch.worker_command()[1:]),
+        '"$SLURM_ARRAY_TASK_ID"' if batch.size > 1 else "0",
+    ]
     if container:
         python = python_word(resources) if resources.python else "python3"
-        words = [shlex.join(srun), *container.srun_options, *own, *container.command, python, *worker]
+        words = [
+            shlex.join(srun),
+            *container.srun_options,
+            *own,
+            *container.command,
+            python,
+            *worker,
+        ]
         return [*container.lines, *relay.SERVE, " ".join([*words, "|| status=$?"]), *relay.CLOSE]
     if resources.container_chdir if resources.force_chdir is None else resources.force_chdir:
         srun += ["--container-workdir", str(batch.project)]
@@ -117,13 +143,19 @@ def _command(batch: Batch, options: dict[str, Any], container: Container | None)
 
 
 def render(
-    batch: Batch, layout: Layout, container: Container | None = None, link: int = 0, after: str | None = None
+    batch: Batch,
+    layout: Layout,
+    container: Container | None = None,
+    link: int = 0,
+    after: str | None = None,
 ) -> str:
     """With `slurm.dependents`, `link` is the job's place in its chain, where it follows the job `after`."""
     resources, options = batch.resources, _options(batch, layout)
     setup = [option_line(name, value) for name, value in options.items() if has_reference(value)]
     if "export" in options or "SBATCH_EXPORT" in os.environ:
-        setup.append("export SLURM_EXPORT_ENV=ALL")  # Or srun would keep even the script's variables from the ranks.
+        setup.append(
+            "export SLURM_EXPORT_ENV=ALL"
+        )  # Or srun would keep even the script's variables from the ranks.
     setup += [*_setup(batch), *[f"export ORCH_JOB_LINK={link}"] * bool(link)]
     if link < resources.dependents:
         options.pop("requeue", None)
@@ -132,10 +164,31 @@ def render(
         options["dependency"] = f"afternotok:{after}"
     for path in (batch.folder, batch.project):
         if "\\" in str(path) or printable(str(path)) != str(path):
-            raise UsageError(f"Slurm can't use the path {str(path)!r}, with a backslash or control character. Move it.")
-    header = [_header_line(name, value) for name, value in sorted(options.items()) if not has_reference(value)]
-    lines = ["#!/bin/bash", "", "# Parameters", *header, *(["", "# setup", *setup] if setup else [])]
-    return "\n".join([*lines, "", _COMMAND, "export SUBMITIT_EXECUTOR=slurm", *_command(batch, options, container), ""])
+            raise UsageError(
+                f"Slurm can't use the path {str(path)!r}, with a backslash or control character. Move it."
+            )
+    header = [
+        _header_line(name, value)
+        for name, value in sorted(options.items())
+        if not has_reference(value)
+    ]
+    lines = [
+        "#!/bin/bash",
+        "",
+        "# Parameters",
+        *header,
+        *(["", "# setup", *setup] if setup else []),
+    ]
+    return "\n".join(
+        [
+            *lines,
+            "",
+            _COMMAND,
+            "export SUBMITIT_EXECUTOR=slurm",
+            *_command(batch, options, container),
+            "",
+        ]
+    )
 
 
 def render_successor(script: str, options: dict[str, str], starts: int) -> str:

@@ -9,9 +9,9 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from ... import records
 from ...errors import BackendError, RecordError
-from ...experiment.attempt import Attempt, Request
+from ...experiment.attempt import Attempt, AttemptSpec
+from ...util import records
 from ..base import BEING_SUBMITTED, Job, State, scheduler_log
 from .commands import site_settings, slurm
 from .layout import expand_names
@@ -20,10 +20,28 @@ from .sbatch import Fate, fate_of
 Key = tuple[str, int]
 
 # A job is known by the token in its name, or if it was renamed, in its script's path. Ids come round again.
-_TOKEN = re.compile(r"(?<=:)[0-9a-f]{12}(?=\||$)|(?<=/)[0-9a-f]{12}(?=(?:/[a-z]+[0-9-]+)?/job\.sbatch$)")
-_WAITING = {"PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SPECIAL_EXIT"}
+_TOKEN = re.compile(
+    r"(?<=:)[0-9a-f]{12}(?=\||$)|(?<=/)[0-9a-f]{12}(?=(?:/[a-z]+[0-9-]+)?/job\.sbatch$)"
+)
+_WAITING = {
+    "PENDING",
+    "CONFIGURING",
+    "REQUEUED",
+    "REQUEUE_HOLD",
+    "REQUEUE_FED",
+    "RESV_DEL_HOLD",
+    "SPECIAL_EXIT",
+}
 _WAITING |= {"EXPEDITING"}
-_HOLDING_NODES = {"RUNNING", "COMPLETING", "SUSPENDED", "STOPPED", "SIGNALING", "STAGE_OUT", "RESIZING"}
+_HOLDING_NODES = {
+    "RUNNING",
+    "COMPLETING",
+    "SUSPENDED",
+    "STOPPED",
+    "SIGNALING",
+    "STAGE_OUT",
+    "RESIZING",
+}
 _ENDED = {
     "COMPLETED": (State.COMPLETED, None),
     "CANCELLED": (State.CANCELLED, None),
@@ -65,7 +83,9 @@ def _state(word: str, why: str) -> tuple[State, str | None]:
         return State.RUNNING, word.lower()
     if word == "REVOKED":
         return State.UNKNOWN, "Slurm has handed its job to another cluster of the federation"
-    return _ENDED.get(word, (State.UNKNOWN, f"Slurm says that its job is {word}, a state that orch doesn't know"))
+    return _ENDED.get(
+        word, (State.UNKNOWN, f"Slurm says that its job is {word}, a state that orch doesn't know")
+    )
 
 
 def _rows(listing: str) -> Iterator[Row]:
@@ -75,7 +95,9 @@ def _rows(listing: str) -> Iterator[Row]:
         job_id, word, why, nodes, names = line.split("|", 4)
         word = word.partition(" ")[0]  # As in "CANCELLED by 1000".
         state, reason = _state(word, why)
-        failed_on = sorted(expand_names(nodes)) if reason == "node failure" and " " not in nodes else []
+        failed_on = (
+            sorted(expand_names(nodes)) if reason == "node failure" and " " not in nodes else []
+        )
         for member, index in _members(job_id):
             job = Job(state, reason, member, failed_on, is_hidden=state == State.UNKNOWN)
             yield Row(job, index, names.strip(), nodes)
@@ -91,18 +113,25 @@ def _by_key(rows: Iterable[Row]) -> dict[Key, list[Job]]:
 
 def queue_rows(uids: Iterable[int]) -> Iterator[Row]:
     users = ",".join(sorted(set(map(str, uids))))
-    options = ("--all", "--noheader", "--states=all", "--sort=i", f"--user={users}", "--format=%i|%T|%r|%N|%j|%o")
+    options = (
+        "--all",
+        "--noheader",
+        "--states=all",
+        "--sort=i",
+        f"--user={users}",
+        "--format=%i|%T|%r|%N|%j|%o",
+    )
     return _rows(slurm("squeue", *options))
 
 
-def accounting_rows(requests: Sequence[Request], job_ids: Collection[str]) -> list[Row]:
+def accounting_rows(requests: Sequence[AttemptSpec], job_ids: Collection[str]) -> list[Row]:
     """Each start of these jobs, in order. Nothing where the site has no accounting."""
-    since = time.localtime(min(request.created for request in requests) - 86400)
+    since = time.localtime(min(spec.created for spec in requests) - 86400)
     with suppress(BackendError):
         listing = slurm(
             *("sacct", "--allocations", "--duplicates", "--noheader", "--parsable2"),
             "--format=JobID,State,Reason,NodeList,JobName",
-            f"--user={','.join(sorted({str(request.uid) for request in requests}))}",
+            f"--user={','.join(sorted({str(spec.uid) for spec in requests}))}",
             time.strftime("--starttime=%Y-%m-%dT%H:%M:%S", since),
             *([f"--jobs={','.join(sorted(job_ids))}"] if len(job_ids) <= 1000 else []),
         )
@@ -115,7 +144,9 @@ def queued_jobs(uids: Iterable[int]) -> dict[Key, list[Job]]:
     return _by_key(queue_rows(uids))
 
 
-def accounted_runs(requests: Sequence[Request], job_ids: Collection[str]) -> dict[Key, list[Job]]:
+def accounted_runs(
+    requests: Sequence[AttemptSpec], job_ids: Collection[str]
+) -> dict[Key, list[Job]]:
     return _by_key(accounting_rows(requests, job_ids))
 
 
@@ -132,7 +163,9 @@ def cancel_ids(job_ids: Sequence[str]) -> None:
     for array, _, index in (job_id.partition("_") for job_id in job_ids):
         members[array] += [index] if index else []
     backwards = []
-    for array, indices in reversed(members.items()):  # Or the end of a job would start the one that depends on it.
+    for array, indices in reversed(
+        members.items()
+    ):  # Or the end of a job would start the one that depends on it.
         parts = [",".join(indices[start : start + 1000]) for start in range(0, len(indices), 1000)]
         backwards += [f"{array}_[{part}]" for part in parts] or [array]
     for start in range(0, len(backwards), 200):
@@ -141,7 +174,7 @@ def cancel_ids(job_ids: Sequence[str]) -> None:
 
 def _fates(attempts: Sequence[Attempt]) -> dict[str, Fate]:
     """Of the submissions whose launcher hasn't recorded a job."""
-    folders = {a.request.token: scheduler_log(a).parent for a in attempts if a.request.job_id is None}
+    folders = {a.spec.token: scheduler_log(a).parent for a in attempts if a.spec.job_id is None}
     fates = {}
     for token, folder in folders.items():
         try:
@@ -151,15 +184,17 @@ def _fates(attempts: Sequence[Attempt]) -> dict[str, Fate]:
     return fates
 
 
-def _job_id(request: Request, fate: Fate | None) -> str | None:
-    if request.job_id or not (fate and fate.job_id and request.index < fate.size):
-        return request.job_id
-    return f"{fate.job_id}_{request.index}" if fate.size > 1 else fate.job_id
+def _job_id(spec: AttemptSpec, fate: Fate | None) -> str | None:
+    if spec.job_id or not (fate and fate.job_id and spec.index < fate.size):
+        return spec.job_id
+    return f"{fate.job_id}_{spec.index}" if fate.size > 1 else fate.job_id
 
 
 def has_ended(attempt: Attempt) -> bool:
     with suppress(RecordError):
-        return (ending := attempt.ending()) is not None and ending.state != "requeued"
+        return (
+            exit_record := attempt.exit_record()
+        ) is not None and exit_record.state != "requeued"
     return False
 
 
@@ -171,8 +206,12 @@ def _works_on_elsewhere(attempt: Attempt, job: Job | None, nodes: dict[str | Non
     if job is None or job.is_live or not nodes.get(job.job_id):
         return False
     with suppress(RecordError):
-        if attempt.ending() is None and (pulse := attempt.pulse()) and pulse.is_beating():
-            return set(pulse.hosts) != expand_names(nodes[job.job_id])
+        if (
+            attempt.exit_record() is None
+            and (heartbeat := attempt.heartbeat())
+            and heartbeat.is_beating()
+        ):
+            return set(heartbeat.hosts) != expand_names(nodes[job.job_id])
     return False
 
 
@@ -181,21 +220,28 @@ def _hides_others_jobs() -> bool:
 
 
 def find_jobs(attempts: Sequence[Attempt]) -> list[Job | None]:
-    fates = _fates(attempts)  # Before asking: an `sbatch` that has ended by now can't add a job after the answer.
-    keys = [(attempt.request.token, attempt.request.index) for attempt in attempts]
-    ids = [_job_id(attempt.request, fates.get(attempt.request.token)) for attempt in attempts]
-    chains = {attempt.request.token for attempt in attempts if attempt.request.resources.get("dependents")}
-    rows = list(queue_rows(attempt.request.uid for attempt in attempts))
+    fates = _fates(
+        attempts
+    )  # Before asking: an `sbatch` that has ended by now can't add a job after the answer.
+    keys = [(attempt.spec.token, attempt.spec.index) for attempt in attempts]
+    ids = [_job_id(attempt.spec, fates.get(attempt.spec.token)) for attempt in attempts]
+    chains = {
+        attempt.spec.token for attempt in attempts if attempt.spec.resources.get("dependents")
+    }
+    rows = list(queue_rows(attempt.spec.uid for attempt in attempts))
     nodes = {row.job.job_id: row.nodes for row in rows}
-    jobs = {key: most_telling(own, has_dependents=key[0] in chains) for key, own in _by_key(rows).items()}
+    jobs = {
+        key: most_telling(own, has_dependents=key[0] in chains)
+        for key, own in _by_key(rows).items()
+    }
     forgotten = [
-        (attempt.request, job_id.partition("_")[0])
+        (attempt.spec, job_id.partition("_")[0])
         for attempt, key, job_id in zip(attempts, keys, ids, strict=True)
         if job_id and key not in jobs and not has_ended(attempt)
     ]
     started: set[Key] = set()
     if forgotten:
-        past = accounted_runs([request for request, _ in forgotten], {job_id for _, job_id in forgotten})
+        past = accounted_runs([spec for spec, _ in forgotten], {job_id for _, job_id in forgotten})
         runs = {key: starts[-1] for key, starts in past.items()}
         # Only the controller can say that a job is live.
         lagging = {key for key, job in runs.items() if job.is_live and not job.is_hidden}
@@ -207,7 +253,7 @@ def find_jobs(attempts: Sequence[Attempt]) -> list[Job | None]:
     for attempt, key, job_id in zip(attempts, keys, ids, strict=True):
         if key in jobs:
             found.append(None if _works_on_elsewhere(attempt, jobs[key], nodes) else jobs[key])
-        elif attempt.request.uid != os.getuid() and hides_jobs():
+        elif attempt.spec.uid != os.getuid() and hides_jobs():
             reason = "Slurm shows no other user's job here (PrivateData=jobs)"
             found.append(Job(State.UNKNOWN, reason, job_id, is_hidden=True))
         elif job_id is None:
@@ -216,5 +262,5 @@ def find_jobs(attempts: Sequence[Attempt]) -> list[Job | None]:
             # A member that is cancelled while it waits leaves no trace, while the rest of its array is still known.
             found.append(Job(State.CANCELLED, job_id=job_id))
         else:
-            found.append(None if attempt.request.job_id else Job(State.UNKNOWN, job_id=job_id))
+            found.append(None if attempt.spec.job_id else Job(State.UNKNOWN, job_id=job_id))
     return found

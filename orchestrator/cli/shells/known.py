@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from ...errors import OrchError
 
 if TYPE_CHECKING:
-    from ...experiment.project import Project
     from ...experiment.store import Store
+    from ...project.project import Project
 
 MAX_DESCRIBED = 200
 """More signatures than this come without their names, which take a file each to read."""
@@ -32,10 +32,12 @@ def _refuse(*_: Any) -> NoReturn:
 
 def _inert_project() -> "Project":
     """The project, with the two doors to Hydra and to its own code shut."""
-    from ...experiment.project import find_project
+    from ...project.project import find_project
 
     project = find_project()
-    project.__class__ = type("Inert", (type(project),), {"composer": _refuse, "_imported": property(_refuse)})
+    project.__class__ = type(
+        "Inert", (type(project),), {"composer": _refuse, "_imported": property(_refuse)}
+    )
     return project
 
 
@@ -43,7 +45,11 @@ def _written(project: "Project", key: str) -> str | None:
     """One of Dora's settings, where the entry module or a config near it spells it out."""
     if project.is_dora:
         module: Path = vars(project)["file"]
-        files = [module, *sorted(module.parent.glob("conf*/*.yaml")), *sorted(project.root.glob("conf*/*.yaml"))]
+        files = [
+            module,
+            *sorted(module.parent.glob("conf*/*.yaml")),
+            *sorted(project.root.glob("conf*/*.yaml")),
+        ]
     else:
         files = [project.config]
     in_code = rf"""\bdora\.{key} *= *(?:Path\()?["']([^"'\n]+)["']\)? *$"""
@@ -51,8 +57,14 @@ def _written(project: "Project", key: str) -> str | None:
     for file in files:
         with suppress(OSError):
             pattern = in_code if file.suffix == ".py" else in_yaml
-            if found := re.search(pattern, file.read_text(encoding="utf-8", errors="replace"), re.MULTILINE):
-                return re.sub(r"\$\{oc\.env:(\w+)(?:,([^}]*))?\}", lambda m: os.environ.get(m[1], m[2] or ""), found[1])
+            if found := re.search(
+                pattern, file.read_text(encoding="utf-8", errors="replace"), re.MULTILINE
+            ):
+                return re.sub(
+                    r"\$\{oc\.env:(\w+)(?:,([^}]*))?\}",
+                    lambda m: os.environ.get(m[1], m[2] or ""),
+                    found[1],
+                )
     return None
 
 
@@ -64,7 +76,9 @@ def _store() -> "Store":
         handler = signal.signal(signal.SIGALRM, _refuse)
         timer = signal.setitimer(signal.ITIMER_REAL, SLURM_SECONDS)
         try:
-            _ = project.profile  # With profiles and no ORCH_CLUSTER, this asks Slurm for the cluster's name.
+            _ = (
+                project.profile
+            )  # With profiles and no ORCH_CLUSTER, this asks Slurm for the cluster's name.
         finally:
             signal.setitimer(signal.ITIMER_REAL, *timer)
             signal.signal(signal.SIGALRM, handler)
@@ -83,7 +97,7 @@ def safely(source: Callable[[str], dict[str, str]], typed: str) -> dict[str, str
 
 
 def signatures(typed: str) -> dict[str, str]:
-    from ...tracking.names import name_of
+    from ...states.names import name_of
 
     store = _store()
     names = {sig: "" for sig in store.sigs() if sig.startswith(typed)}
@@ -95,7 +109,7 @@ def signatures(typed: str) -> dict[str, str]:
 
 
 def grid_files(typed: str) -> dict[str, str]:
-    from ...experiment import grid_names
+    from ...project import grid_names
 
     project = _inert_project()
     if project.is_dora:
@@ -115,7 +129,7 @@ def grids(typed: str) -> dict[str, str]:
 
 
 def recipes(typed: str) -> dict[str, str]:
-    from ...experiment.recipes import recipe_names
+    from ...recipes.catalog import recipe_names
 
     project = _inert_project()
     return {} if project.main else dict.fromkeys(recipe_names(project), "recipe")
@@ -123,7 +137,7 @@ def recipes(typed: str) -> dict[str, str]:
 
 def configs(typed: str, given: Sequence[str] = ()) -> dict[str, str]:
     """The configs of the recipe that is on the line, or else all of them, as RECIPE/NAME."""
-    from ...experiment.recipes import look_up, named_configs
+    from ...recipes.catalog import look_up, named_configs
 
     if (project := _inert_project()).main:
         return {}

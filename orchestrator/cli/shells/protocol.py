@@ -24,7 +24,9 @@ _BASH_LISTS = "63"
 def script(shell: str) -> str:
     if shell not in SHELLS:
         hint = did_you_mean(shell, SHELLS)
-        raise UsageError(f"There is no completion for {shorten(shell)!r}.{hint} Choose from: {', '.join(SHELLS)}.")
+        raise UsageError(
+            f"There is no completion for {shorten(shell)!r}.{hint} Choose from: {', '.join(SHELLS)}."
+        )
     return Path(__file__).with_name(f"orch.{shell}").read_text(encoding="utf-8")
 
 
@@ -58,7 +60,10 @@ def _for_bash(completion_type: str, replaced: str, line: str) -> list[str]:
     words = _described(found)
     if completion_type == _BASH_LISTS and len(words) > 1 and any(words.values()):
         width, room = max(map(len, words)), shutil.get_terminal_size().columns - 1
-        return ["described", *(shorten(f"{word:{width}}  {text}", room).ljust(room) for word, text in words.items())]
+        return [
+            "described",
+            *(shorten(f"{word:{width}}  {text}", room).ljust(room) for word, text in words.items()),
+        ]
     return [found.kind, *(_quoted((found.lead + word)[stays:], quote) for word in words)]
 
 
@@ -66,13 +71,18 @@ def _for_zsh(*typed: str) -> list[str]:
     found = suggest(typed[:-1], typed[-1].lstrip("'\""))
     if not any((words := _described(found)).values()):
         return [found.kind, *words]
-    escaped = [[re.sub(r"([\\:])", r"\\\1", part) for part in pair if part] for pair in words.items()]
+    escaped = [
+        [re.sub(r"([\\:])", r"\\\1", part) for part in pair if part] for pair in words.items()
+    ]
     return ["described", *map(":".join, escaped)]
 
 
 def _for_fish(*typed: str) -> list[str]:
     found = suggest(typed[:-1], typed[-1])
-    return [found.kind, *(f"{found.lead}{word}\t{text}" for word, text in _described(found).items())]
+    return [
+        found.kind,
+        *(f"{found.lead}{word}\t{text}" for word, text in _described(found).items()),
+    ]
 
 
 def answer(arguments: list[str]) -> None:
@@ -80,5 +90,9 @@ def answer(arguments: list[str]) -> None:
     with suppress(Exception, KeyboardInterrupt):
         with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
             shell, *rest = arguments
-            lines = _for_bash(*rest) if shell == "bash" else {"zsh": _for_zsh, "fish": _for_fish}[shell](*rest)
+            lines = (
+                _for_bash(*rest)
+                if shell == "bash"
+                else {"zsh": _for_zsh, "fish": _for_fish}[shell](*rest)
+            )
         print("\n".join(lines), flush=True)

@@ -26,7 +26,9 @@ _SOURCES: dict[str, Sequence[Source]] = {
     **dict.fromkeys(("grid name", "plan results"), (known.grid_files,)),
     "forget": (known.recorded_grids,),
     **dict.fromkeys(("run arguments", "launch arguments", "cat arguments"), (known.recipes,)),
-    **dict.fromkeys(("validate arguments", "preprocess arguments"), (known.grid_files, known.recipes)),
+    **dict.fromkeys(
+        ("validate arguments", "preprocess arguments"), (known.grid_files, known.recipes)
+    ),
     "cp name": (known.recipes, known.configs),
     "plan model": (known.models,),
     "plan gpu": (known.gpus,),
@@ -79,12 +81,18 @@ def _values(command: Any, parameter: Any, typed: str, given: Sequence[str]) -> S
     for source in [partial(known.configs, given=given)] if parameter.name == "config" else sources:
         words |= known.safely(source, typed)
     is_path = Path in hints or "FILE" in metavar or metavar.startswith("[RECIPE")
-    return Suggestions(_starting(typed, words), "folders" if "DIR" in metavar else "files" if is_path else "")
+    return Suggestions(
+        _starting(typed, words), "folders" if "DIR" in metavar else "files" if is_path else ""
+    )
 
 
 def _options(command: Any) -> dict[str, Any]:
     options = [parameter for parameter in command.params if parameter.param_type_name == "option"]
-    return {flag.replace("_", "-"): option for option in options for flag in (*option.opts, *option.secondary_opts)}
+    return {
+        flag.replace("_", "-"): option
+        for option in options
+        for flag in (*option.opts, *option.secondary_opts)
+    }
 
 
 def _takes_value(option: Any) -> bool:
@@ -105,9 +113,15 @@ def _option_in(word: str, command: Any) -> tuple[Any, str | None]:
 
 def _flags(command: Any, typed: str) -> Words:
     """Short flags are left out until one is typed: they would double the list."""
-    flags = {flag: option.help or "" for flag, option in _options(command).items() if not option.hidden}
+    flags = {
+        flag: option.help or "" for flag, option in _options(command).items() if not option.hidden
+    }
     flags["--help"] = "Show the help."
-    return {flag: text for flag, text in _starting(typed, flags).items() if flag[1] == "-" or flag == typed}
+    return {
+        flag: text
+        for flag, text in _starting(typed, flags).items()
+        if flag[1] == "-" or flag == typed
+    }
 
 
 def suggest(before: Sequence[str], typed: str) -> Suggestions:
@@ -144,8 +158,18 @@ def suggest(before: Sequence[str], typed: str) -> Suggestions:
         found = _values(command, option, value, given)
         return Suggestions(found.words, found.paths, typed[: len(typed) - len(value)])
     if command is group:
-        shown = {name: one.get_short_help_str(100) for name, one in group.commands.items() if not one.hidden}
+        shown = {
+            name: one.get_short_help_str(100)
+            for name, one in group.commands.items()
+            if not one.hidden
+        }
         return Suggestions(_starting(typed, shown))
-    arguments = [parameter for parameter in command.params if parameter.param_type_name == "argument"]
-    at_cursor = (one for at, one in enumerate(arguments) if at == len(given) or (at < len(given) and one.nargs == -1))
+    arguments = [
+        parameter for parameter in command.params if parameter.param_type_name == "argument"
+    ]
+    at_cursor = (
+        one
+        for at, one in enumerate(arguments)
+        if at == len(given) or (at < len(given) and one.nargs == -1)
+    )
     return next((_values(command, argument, typed, given) for argument in at_cursor), Suggestions())

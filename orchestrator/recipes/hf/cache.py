@@ -16,12 +16,12 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from ... import records
 from ...errors import OrchError, RecordError, UsageError
-from ...experiment.datafiles import Problems, Record, kind_of, read_records
-from ...progress import progress_bar
 from ...secrets.audience import Audience
 from ...text import count
+from ...util import records
+from ...util.datafiles import Problems, Record, kind_of, read_records
+from ...util.progress import progress_bar
 from .encoding import Encoder, Tokens
 from .fields import BadRecord
 from .options import held_out_count
@@ -51,11 +51,15 @@ class Summary:
         return max(self.formats, key=self.formats.__getitem__, default=None)
 
     def __str__(self) -> str:
-        losses = [f"{number:,} {word}" for word in ("truncated", "dropped") if (number := getattr(self, word))]
-        ending = f"; too long: {', '.join(losses)}" if losses else ""
+        losses = [
+            f"{number:,} {word}"
+            for word in ("truncated", "dropped")
+            if (number := getattr(self, word))
+        ]
+        exit_record = f"; too long: {', '.join(losses)}" if losses else ""
         return (
             f"{count(self.records, 'record')} ({', '.join(self.formats)}), {count(self.tokens, 'token')}, "
-            f"{self.counted:,} of them in the loss{ending}"
+            f"{self.counted:,} of them in the loss{exit_record}"
         )
 
 
@@ -82,16 +86,26 @@ class Tokenized:
 
     def __getitem__(self, index: int) -> list[Any]:
         (tokens, ends), each = self._arrays, self.summary.sequences
-        first = each * (range(len(self))[index] if self._chosen is None else int(self._chosen[index]))
-        return [np.array(tokens[start:stop]) for start, stop in itertools.pairwise(ends[first : first + each + 1])]
+        first = each * (
+            range(len(self))[index] if self._chosen is None else int(self._chosen[index])
+        )
+        return [
+            np.array(tokens[start:stop])
+            for start, stop in itertools.pairwise(ends[first : first + each + 1])
+        ]
 
     def split(self, share: float) -> tuple["Tokenized", "Tokenized"]:
         """The items to train on, and those of a share of the records. No seed moves them, so XPs can be compared."""
         origins = self._map("origins", "<i8")
         numbers = np.unique(origins)
-        order = np.random.RandomState(0).permutation(numbers)  # Unlike a Generator's, this stream is fixed for good.
+        order = np.random.RandomState(0).permutation(
+            numbers
+        )  # Unlike a Generator's, this stream is fixed for good.
         is_held = np.isin(origins, order[: held_out_count(len(numbers), share)])
-        train, valid = (Tokenized(self.folder, self.summary, np.flatnonzero(mask)) for mask in (~is_held, is_held))
+        train, valid = (
+            Tokenized(self.folder, self.summary, np.flatnonzero(mask))
+            for mask in (~is_held, is_held)
+        )
         return train, valid
 
 
@@ -101,7 +115,9 @@ def digest_of(files: Sequence[Path]) -> str:
     for path in files:
         try:
             with open(path, "rb") as file:
-                digest.update(f"{kind_of(path)}".encode() + hashlib.file_digest(file, "sha256").digest())
+                digest.update(
+                    f"{kind_of(path)}".encode() + hashlib.file_digest(file, "sha256").digest()
+                )
         except OSError as error:
             raise UsageError(f"{path} can't be read: {error.strerror}.") from None
     return digest.hexdigest()
@@ -136,7 +152,9 @@ class Tokenizing:
                 format = samples[start].format
                 summary.formats[format] = summary.formats.get(format, 0) + 1
                 try:
-                    for item in self.encoder.fit(sequences[start : start + self.sequences], format == "text", tally):
+                    for item in self.encoder.fit(
+                        sequences[start : start + self.sequences], format == "text", tally
+                    ):
                         yield summary.records, item
                 except BadRecord as error:
                     problems.add(record.where, str(error))
@@ -156,12 +174,17 @@ class Tokenizing:
 
     def in_memory(self, values: Iterable[Any], source: str) -> tuple[list[list[Tokens]], Summary]:
         summary, problems = Summary(self.sequences), Problems()
-        found = (Record(Path(source), f"record {number}", value) for number, value in enumerate(values, 1))
+        found = (
+            Record(Path(source), f"record {number}", value)
+            for number, value in enumerate(values, 1)
+        )
         items = [item for _, item in self._counted(found, problems, summary)]
         problems.check()
         return items, summary
 
-    def _write(self, files: Sequence[Path], tokens: BinaryIO, ends: BinaryIO, origins: BinaryIO) -> Summary:
+    def _write(
+        self, files: Sequence[Path], tokens: BinaryIO, ends: BinaryIO, origins: BinaryIO
+    ) -> Summary:
         summary, problems, end = Summary(self.sequences), Problems(), 0
         ends.write(array("q", [0]))
         with progress_bar("Tokenizing", len(files)) as advance:
@@ -182,21 +205,29 @@ class Tokenizing:
             draft.mkdir(parents=True)
             audience.limit_for_good(draft)
             _remove_abandoned(folder.parent)
-            with open(draft / "tokens", "wb") as a, open(draft / "ends", "wb") as b, open(draft / "origins", "wb") as c:
+            with (
+                open(draft / "tokens", "wb") as a,
+                open(draft / "ends", "wb") as b,
+                open(draft / "origins", "wb") as c,
+            ):
                 summary = self._write(files, a, b, c)
                 for file in (a, b, c):
                     file.flush()
                     os.fsync(file.fileno())
             if not summary.items:
                 why = f"all its records are over {self.encoder.max_length:,} tokens. Raise solver.max_length"
-                raise UsageError(f"{key} gives nothing to use: {why if summary.dropped else 'it has no records'}.")
+                raise UsageError(
+                    f"{key} gives nothing to use: {why if summary.dropped else 'it has no records'}."
+                )
             records.write(draft / "summary.json", summary)
             if open_cached(folder) is None:
                 shutil.rmtree(folder, ignore_errors=True)
                 draft.rename(folder)
         except OSError as error:
             if open_cached(folder) is None:
-                raise OrchError(f"The tokens of {key} can't be written in {folder.parent}: {error.strerror}.") from None
+                raise OrchError(
+                    f"The tokens of {key} can't be written in {folder.parent}: {error.strerror}."
+                ) from None
         finally:
             shutil.rmtree(draft, ignore_errors=True)
 
@@ -204,7 +235,10 @@ class Tokenizing:
 def _remove_abandoned(parent: Path) -> None:
     for draft in parent.glob(".*.tmp"):
         with suppress(OSError):
-            if time.time() - max(path.stat().st_mtime for path in (draft, *draft.iterdir())) > _ABANDONED_SECONDS:
+            if (
+                time.time() - max(path.stat().st_mtime for path in (draft, *draft.iterdir()))
+                > _ABANDONED_SECONDS
+            ):
                 shutil.rmtree(draft)
 
 
@@ -213,6 +247,10 @@ def open_cached(folder: Path) -> Tokenized | None:
     with suppress(RecordError, OSError):
         if summary := records.read(folder / "summary.json", Summary):
             sizes = [(folder / name).stat().st_size for name in ("tokens", "ends", "origins")]
-            if sizes == [4 * summary.tokens, 8 * (summary.items * summary.sequences + 1), 8 * summary.items]:
+            if sizes == [
+                4 * summary.tokens,
+                8 * (summary.items * summary.sequences + 1),
+                8 * summary.items,
+            ]:
                 return Tokenized(folder, summary)
     return None

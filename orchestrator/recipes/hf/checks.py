@@ -6,13 +6,13 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from ...config.settings import Dataset
 from ...errors import UsageError, noting
 from ...experiment import schema
-from ...experiment.datafiles import Problems, find_files, read_records
-from ...experiment.paths import data_path
-from ...experiment.project import Project
-from ...experiment.settings import Dataset
+from ...project.paths import data_path
+from ...project.project import Project
 from ...text import count, say
+from ...util.datafiles import Problems, find_files, read_records
 from . import hub
 from .fields import BadRecord
 from .messages import Chat
@@ -46,7 +46,11 @@ def _read(file: Path, options: Options, read: Reading | None, limit: int | None)
         try:
             samples = read(layouts, record.value) if read else []
             # Text is split into windows, and a token has a byte at least.
-            texts = ("".join(piece.text for piece in sample.pieces) for sample in samples if sample.format == "text")
+            texts = (
+                "".join(piece.text for piece in sample.pieces)
+                for sample in samples
+                if sample.format == "text"
+            )
             windows += sum(len(text.encode()) // (options.max_length - 1) for text in texts)
         except BadRecord as error:
             problems.add(record.where, str(error))
@@ -92,11 +96,19 @@ def _check_size(split: str, records: int, values: dict[str, Any], options: Optio
         )
 
 
-def _check(kind: type[Options], read: Reading, values: dict[str, Any], project: Project, thorough: bool) -> list[str]:
+def _check(
+    kind: type[Options], read: Reading, values: dict[str, Any], project: Project, thorough: bool
+) -> list[str]:
     if missing := [name for name in ("transformers", "peft") if find_spec(name) is None]:
-        return [f'Fine-tuning needs {missing[0]}, which is not installed. In a clone of orch, run: pip install ".[hf]"']
+        return [
+            f'Fine-tuning needs {missing[0]}, which is not installed. In a clone of orch, run: pip install ".[hf]"'
+        ]
     problems: list[str] = []
-    locate, options, sources = partial(data_path, root=project.root, mapping=project.profile.paths), kind(), None
+    locate, options, sources = (
+        partial(data_path, root=project.root, mapping=project.profile.paths),
+        kind(),
+        None,
+    )
     with noting(problems):
         options = schema.load(kind, values.get("solver"), "solver.")
     with noting(problems):

@@ -27,20 +27,32 @@ def ids_of(tokens: Tokens) -> list[int]:
 
 class Encoder:
     def __init__(
-        self, tokenizer: Any, options: Options, positions: int | None, model_stops: Sequence[int] = ()
+        self,
+        tokenizer: Any,
+        options: Options,
+        positions: int | None,
+        model_stops: Sequence[int] = (),
     ) -> None:
         """`positions` is the longest sequence that the model takes, and `model_stops` end its generation."""
         if tokenizer.eos_token_id is None:
-            raise UsageError("The model's tokenizer has no end-of-text token, so no answer could end. Give it one.")
+            raise UsageError(
+                "The model's tokenizer has no end-of-text token, so no answer could end. Give it one."
+            )
         self.tokenizer, self.options, self.positions = tokenizer, options, positions
         self.max_length = min(options.max_length, positions or options.max_length)
         self._model_stops = list(dict.fromkeys([*model_stops, tokenizer.eos_token_id]))
-        self._template = ChatTemplate(tokenizer, self._model_stops) if tokenizer.chat_template else None
+        self._template = (
+            ChatTemplate(tokenizer, self._model_stops) if tokenizer.chat_template else None
+        )
         turns = Turns(self._template) if self._template else None
         self.layouts = Layouts(options.format, options.fields, turns, options.ignore)
-        bare, dressed = (tokenizer("a", add_special_tokens=special)["input_ids"] for special in (False, True))
+        bare, dressed = (
+            tokenizer("a", add_special_tokens=special)["input_ids"] for special in (False, True)
+        )
         if not bare:
-            raise UsageError(f"The tokenizer of {tokenizer.name_or_path} has no vocabulary. Save it with the model.")
+            raise UsageError(
+                f"The tokenizer of {tokenizer.name_or_path} has no vocabulary. Save it with the model."
+            )
         self._opening: list[int] = dressed[: dressed.index(bare[0])] if bare[0] in dressed else []
 
     @property
@@ -53,13 +65,23 @@ class Encoder:
         tokenizer, options = self.tokenizer, self.options
         backend = getattr(tokenizer, "backend_tokenizer", None)
         rules = backend.to_str() if backend else [type(tokenizer).__name__, tokenizer.get_vocab()]
-        settings = [options.format, options.fields, options.ignore, options.too_long, self.max_length]
+        settings = [
+            options.format,
+            options.fields,
+            options.ignore,
+            options.too_long,
+            self.max_length,
+        ]
         special = [tokenizer.special_tokens_map, self._opening, self._model_stops]
         parts = [rules, tokenizer.chat_template, special, settings]
         return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
 
     def _ids(self, texts: list[str]) -> list[list[int]]:
-        return self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"] if texts else []
+        return (
+            self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+            if texts
+            else []
+        )
 
     def _aligned(self, sample: Sample, apart: list[list[int]], whole: list[int]) -> list[list[int]]:
         """Each piece's tokens. They are the whole text's, unless one of those would straddle two pieces: the model
@@ -68,8 +90,12 @@ class Encoder:
             return apart
         starts = self._ids(list(itertools.accumulate(piece.text for piece in sample.pieces)))
         return [
-            after[len(before) :] if after[: len(before)] == before else self._continuation(piece.text, alone)
-            for piece, alone, before, after in zip(sample.pieces, apart, [[], *starts], starts, strict=False)
+            after[len(before) :]
+            if after[: len(before)] == before
+            else self._continuation(piece.text, alone)
+            for piece, alone, before, after in zip(
+                sample.pieces, apart, [[], *starts], starts, strict=False
+            )
         ]
 
     def _continuation(self, text: str, alone: list[int]) -> list[int]:
@@ -80,7 +106,11 @@ class Encoder:
     def encode(self, samples: Sequence[Sample], ends: bool = True) -> list[Tokens]:
         """With `ends`, a sample that no template has closed gets the end-of-text token."""
         wholes = self._ids(["".join(piece.text for piece in sample.pieces) for sample in samples])
-        parts = iter(self._ids([piece.text for one in samples if len(one.pieces) > 1 for piece in one.pieces]))
+        parts = iter(
+            self._ids(
+                [piece.text for one in samples if len(one.pieces) > 1 for piece in one.pieces]
+            )
+        )
         encoded = []
         for sample, whole in zip(samples, wholes, strict=True):
             apart = [next(parts) for _ in sample.pieces] if len(sample.pieces) > 1 else [whole]
@@ -107,7 +137,9 @@ class Encoder:
         cut = [tokens[:most] for tokens in item]
         has_answers = all(any(token >= 0 for token in tokens[1:]) for tokens in cut)
         if longest <= most and not has_answers:
-            raise BadRecord("its answer gives no token to learn from. Fill it in, or remove the record.")
+            raise BadRecord(
+                "its answer gives no token to learn from. Fill it in, or remove the record."
+            )
         are_alike = len(cut) > 1 and cut[0] == cut[1]
         if longest > most and (self.options.too_long == "drop" or not has_answers or are_alike):
             tally["dropped"] += 1
@@ -118,7 +150,9 @@ class Encoder:
     def marked(self, tokens: Tokens) -> str:
         """The text of a sequence, with ⟦ and ⟧ around what the loss counts. Long stretches lose their middle."""
         ids = ids_of(tokens)
-        counted = [index > 0 and token >= 0 for index, token in enumerate(tokens)]  # Nothing predicts the first.
+        counted = [
+            index > 0 and token >= 0 for index, token in enumerate(tokens)
+        ]  # Nothing predicts the first.
         text, end, decoded_chars = "", 0, 0
         for counts, run in itertools.groupby(counted):
             end += len(list(run))

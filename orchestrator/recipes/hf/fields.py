@@ -4,8 +4,8 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from ...experiment.datafiles import CsvRow, Struct, parse_json
 from ...text import shorten, some
+from ...util.datafiles import CsvRow, Struct, parse_json
 
 MEDIA = ("image", "images", "image_url", "audio", "audios", "video", "videos")
 REASONING = ("reasoning_content", "thinking", "reasoning")
@@ -54,13 +54,17 @@ def decoded(value: Any, what: str) -> Any:
     try:
         return parse_json(value)
     except ValueError as error:
-        raise BadRecord(f"{what} is the text {shown(value)}, and {error} Write it as JSON.") from None
+        raise BadRecord(
+            f"{what} is the text {shown(value)}, and {error} Write it as JSON."
+        ) from None
 
 
 def as_written(value: Any, what: str) -> Any:
     """A JSON value, without the nulls that Parquet has put in for the keys of other rows."""
     if isinstance(value, Struct):
-        return Struct((key, as_written(part, what)) for key, part in value.items() if part is not None)
+        return Struct(
+            (key, as_written(part, what)) for key, part in value.items() if part is not None
+        )
     if isinstance(value, dict):
         return {key: as_written(part, what) for key, part in value.items()}
     if isinstance(value, list | tuple):
@@ -76,13 +80,19 @@ def as_written(value: Any, what: str) -> Any:
 class Fields:
     """A record's values, under the recipe's names for them, in any case."""
 
-    def __init__(self, record: Any, renamed: Mapping[str, str | None], ignored: Collection[str] = ()) -> None:
+    def __init__(
+        self, record: Any, renamed: Mapping[str, str | None], ignored: Collection[str] = ()
+    ) -> None:
         if not isinstance(record, dict):
-            raise BadRecord(f"it is {_TYPES.get(type(record), 'a number')}, but must be an object with fields.")
+            raise BadRecord(
+                f"it is {_TYPES.get(type(record), 'a number')}, but must be an object with fields."
+            )
         self.ignored = {name.strip().lower() for name in ignored}
         self._renamed, self._is_csv = renamed, isinstance(record, CsvRow)
         self._record = {
-            key: value for key, value in record.items() if value is not None and key.strip().lower() not in self.ignored
+            key: value
+            for key, value in record.items()
+            if value is not None and key.strip().lower() not in self.ignored
         }
         self._keys = {key.strip().lower(): key for key in self._record}
         self._taken = {key.lower() for key in renamed.values() if key}
@@ -104,7 +114,9 @@ class Fields:
 
     def filled(self, name: str) -> dict[str, Any]:
         """The fields that stand for `name` and say something, under the record's keys."""
-        return {key: self._record[key] for key in self.keys_of(name) if not is_blank(self._record[key])}
+        return {
+            key: self._record[key] for key in self.keys_of(name) if not is_blank(self._record[key])
+        }
 
     def texts(self) -> list[str]:
         return [value for value in self._record.values() if isinstance(value, str)]
@@ -153,9 +165,14 @@ class Fields:
             return None
         key = next(iter(self.filled(name)))
         listed = given if isinstance(given, list) else [given]
-        members = [decoded(member, f"its {key!r}") if _is_object_text(member) else member for member in listed]
+        members = [
+            decoded(member, f"its {key!r}") if _is_object_text(member) else member
+            for member in listed
+        ]
         if not all(isinstance(member, dict) for member in members):
-            raise BadRecord(f"its {key!r} is {shown(given)}, but must be a list of objects. {how_to_ignore(key)}")
+            raise BadRecord(
+                f"its {key!r} is {shown(given)}, but must be a list of objects. {how_to_ignore(key)}"
+            )
         return as_written(members, f"its {key!r}")
 
     def messages(self, name: str) -> list[Any] | None:
@@ -171,7 +188,9 @@ class Fields:
         for name in MEDIA:
             key = self._keys.get(name)
             if key and not is_blank(self._record[key]) and self._record[key] != "[]":
-                raise BadRecord(f"it has {key!r}, and only text can be learned. {how_to_ignore(key)}")
+                raise BadRecord(
+                    f"it has {key!r}, and only text can be learned. {how_to_ignore(key)}"
+                )
 
 
 def _is_object_text(value: Any) -> bool:

@@ -21,7 +21,11 @@ def _plain_name(name: str) -> str:
 
 def base_weights(model: nn.Module) -> Weights:
     """The parameters besides any adapter, under the pretrained model's names."""
-    return {_plain_name(name): weight for name, weight in model.named_parameters() if ".lora_" not in name}
+    return {
+        _plain_name(name): weight
+        for name, weight in model.named_parameters()
+        if ".lora_" not in name
+    }
 
 
 def _share_of(whole: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
@@ -47,12 +51,18 @@ def _read(stored: Stored, part: Mapping[str, Any]) -> Weights:
 class Frozen:
     """Weights that never train. Checkpoints hold them only if they aren't those that a new solver starts with."""
 
-    def __init__(self, copies: Callable[[], list[Weights]], widen: Callable[[], None] | None = None) -> None:
+    def __init__(
+        self, copies: Callable[[], list[Weights]], widen: Callable[[], None] | None = None
+    ) -> None:
         """`widen` makes room in the copies for weights that are float32."""
         self._copies, self._widen, self.is_kept = copies, widen, False
 
     def state_dict(self) -> Weights:
-        return {name: weight.detach() for name, weight in self._copies()[0].items()} if self.is_kept else {}
+        return (
+            {name: weight.detach() for name, weight in self._copies()[0].items()}
+            if self.is_kept
+            else {}
+        )
 
     def load_state_dict(self, state: Mapping[str, torch.Tensor]) -> None:
         self.is_kept = bool(state)
@@ -68,10 +78,14 @@ class Frozen:
 class Pretrained:
     """Checkpoints record where a run started from, so that it is never continued on another model or other data."""
 
-    def __init__(self, name: str, commit: str | None, model: nn.Module, lora: dict[str, Any] | None, sig: str) -> None:
+    def __init__(
+        self, name: str, commit: str | None, model: nn.Module, lora: dict[str, Any] | None, sig: str
+    ) -> None:
         self.name, self.commit, self.lora, self.sig = name, commit, lora, sig
         flat = (weight.detach().flatten() for weight in base_weights(model).values())
-        self.sample = torch.cat([one[:: -(-len(one) // _SAMPLED_VALUES)].float() for one in flat if len(one)])
+        self.sample = torch.cat(
+            [one[:: -(-len(one) // _SAMPLED_VALUES)].float() for one in flat if len(one)]
+        )
         self.data: str | None = None
         """The digest of the training data, once that has been read."""
         self.format: str | None = None
@@ -87,13 +101,21 @@ class Pretrained:
     def require_same_base(self, state: Mapping[str, Any]) -> None:
         """Weights may have been rounded to bfloat16 on either side."""
         theirs = torch.frombuffer(bytearray(state["sample"]), dtype=torch.float32)
-        if theirs.shape != self.sample.shape or not torch.allclose(theirs, self.sample, rtol=2**-7, atol=1e-9):
-            advice = f"Set model.revision={state['commit']}" if state["commit"] else "Put that model back"
+        if theirs.shape != self.sample.shape or not torch.allclose(
+            theirs, self.sample, rtol=2**-7, atol=1e-9
+        ):
+            advice = (
+                f"Set model.revision={state['commit']}"
+                if state["commit"]
+                else "Put that model back"
+            )
             raise UsageError(
                 f"The checkpoint was trained on top of {state['name']} as it was then, and model.name={self.name} "
                 f"has other weights. {advice if state['name'] == self.name else 'Set model.name to that model'}."
             )
-        self.was_rounded = not torch.equal(theirs, self.sample) and torch.equal(theirs, self.sample.bfloat16().float())
+        self.was_rounded = not torch.equal(theirs, self.sample) and torch.equal(
+            theirs, self.sample.bfloat16().float()
+        )
 
     def require_same_held_out(self, data: str) -> None:
         if self.data not in (None, data):
@@ -128,21 +150,36 @@ def round_base(model: nn.Module) -> None:
 def take_base(model: nn.Module, stored: Stored, part: Mapping[str, Any]) -> None:
     """Give the model, under any adapter that it has, whole weights from a checkpoint."""
     targets = base_weights(model)
-    part = {name: value for name, value in part.items() if name in targets}  # A tied weight is there twice.
+    part = {
+        name: value for name, value in part.items() if name in targets
+    }  # A tied weight is there twice.
     if problems := mismatches(part, targets):
-        raise UsageError(f"{stored.path} is of another model: {problems[0]}. Set model.name to the one that it has.")
+        raise UsageError(
+            f"{stored.path} is of another model: {problems[0]}. Set model.name to the one that it has."
+        )
     _fill(targets, _read(stored, part))
 
 
-def merge_adapter(model: nn.Module, stored: Stored, part: Mapping[str, Any], lora: Mapping[str, Any]) -> None:
+def merge_adapter(
+    model: nn.Module, stored: Stored, part: Mapping[str, Any], lora: Mapping[str, Any]
+) -> None:
     """Add what a checkpoint's adapter has learned to the model's own weights."""
     from transformers.pytorch_utils import Conv1D
 
     adapter, targets = _read(stored, part), base_weights(model)
-    layers = {_plain_name(f"{name}.weight"): one for name, one in model.named_modules() if ".lora_" not in name}
+    layers = {
+        _plain_name(f"{name}.weight"): one
+        for name, one in model.named_modules()
+        if ".lora_" not in name
+    }
     for key in (key for key in adapter if key.endswith(_A)):
         stem = key.removesuffix(_A)
-        name, change = _plain_name(f"{stem}.weight"), adapter[stem + _B].float() @ adapter[key].float()
-        change = (change.T if isinstance(layers[name], Conv1D) else change) * (lora["alpha"] / lora["rank"])
+        name, change = (
+            _plain_name(f"{stem}.weight"),
+            adapter[stem + _B].float() @ adapter[key].float(),
+        )
+        change = (change.T if isinstance(layers[name], Conv1D) else change) * (
+            lora["alpha"] / lora["rank"]
+        )
         own = local(targets[name])
         own.copy_(own.float() + _share_of(change.contiguous(), targets[name]))

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from ...errors import OrchError, UsageError
-from ...extras import need
 from ...text import shorten, some
+from ...util.extras import need
 from .hub import Location
 from .options import Lora, ModelOptions
 
@@ -29,9 +29,15 @@ def _loading(model: ModelOptions) -> Iterator[Any]:
         yield transformers
     except (OSError, ValueError, ImportError, SafetensorError) as error:
         said = shorten(" ".join(str(error).split()), 400)
-        advice = " If you trust it, set model.trust_remote_code=true." if "trust_remote_code" in str(error) else ""
+        advice = (
+            " If you trust it, set model.trust_remote_code=true."
+            if "trust_remote_code" in str(error)
+            else ""
+        )
         kind = OrchError if isinstance(error, OSError) else UsageError
-        raise kind(f"model.name is {model.name!r}, which transformers can't load: {said}{advice}") from None
+        raise kind(
+            f"model.name is {model.name!r}, which transformers can't load: {said}{advice}"
+        ) from None
     finally:
         if had_bars:
             bars.enable_progress_bar()
@@ -54,16 +60,27 @@ def positions_of(location: Location) -> int | None:
 def stops_of(location: Location) -> list[int]:
     """The tokens at which the pretrained model stops generating, from the files that transformers reads them in."""
     try:
-        stops = json.loads((location.folder / "generation_config.json").read_bytes()).get("eos_token_id")
+        stops = json.loads((location.folder / "generation_config.json").read_bytes()).get(
+            "eos_token_id"
+        )
     except (OSError, ValueError, AttributeError):
-        stops = location.config.get("eos_token_id", (location.config.get("text_config") or {}).get("eos_token_id"))
-    return [token for token in (stops if isinstance(stops, list) else [stops]) if isinstance(token, int) and token >= 0]
+        stops = location.config.get(
+            "eos_token_id", (location.config.get("text_config") or {}).get("eos_token_id")
+        )
+    return [
+        token
+        for token in (stops if isinstance(stops, list) else [stops])
+        if isinstance(token, int) and token >= 0
+    ]
 
 
 def load_model(model: ModelOptions, location: Location, dtype: torch.dtype) -> nn.Module:
     with _loading(model) as transformers:
         loaded, report = transformers.AutoModelForCausalLM.from_pretrained(
-            location.folder, dtype=dtype, output_loading_info=True, trust_remote_code=model.trust_remote_code
+            location.folder,
+            dtype=dtype,
+            output_loading_info=True,
+            trust_remote_code=model.trust_remote_code,
         )
     if missing := sorted(report["missing_keys"]):
         raise UsageError(
@@ -88,10 +105,15 @@ def with_adapter(model: Any, lora: Lora) -> nn.Module:
     from transformers.pytorch_utils import Conv1D
 
     head = model.get_output_embeddings()
-    linear = [name for name, one in model.named_modules() if isinstance(one, nn.Linear | Conv1D) and one is not head]
+    linear = [
+        name
+        for name, one in model.named_modules()
+        if isinstance(one, nn.Linear | Conv1D) and one is not head
+    ]
     wanted = [lora.targets] if isinstance(lora.targets, str) else lora.targets
     matches = {
-        one: [name for name in linear if one == "all-linear" or f".{name}".endswith(f".{one}")] for one in wanted
+        one: [name for name in linear if one == "all-linear" or f".{name}".endswith(f".{one}")]
+        for one in wanted
     }
     if unknown := [one for one, names in matches.items() if not names]:
         names = dict.fromkeys(name.rpartition(".")[2] for name in linear)
@@ -101,10 +123,16 @@ def with_adapter(model: Any, lora: Lora) -> nn.Module:
         )
     targets = sorted({name for names in matches.values() for name in names})
     config = peft.LoraConfig(
-        task_type="CAUSAL_LM", r=lora.rank, lora_alpha=lora.alpha, lora_dropout=lora.dropout, target_modules=targets
+        task_type="CAUSAL_LM",
+        r=lora.rank,
+        lora_alpha=lora.alpha,
+        lora_dropout=lora.dropout,
+        target_modules=targets,
     )
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft says that it has seen to GPT-2's layout.
+        warnings.filterwarnings(
+            "ignore", "fan_in_fan_out"
+        )  # peft says that it has seen to GPT-2's layout.
         adapted = peft.get_peft_model(model, config)
     adapted.register_state_dict_post_hook(_drop_frozen)
     adapted.register_load_state_dict_post_hook(_excuse_frozen)

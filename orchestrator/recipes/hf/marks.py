@@ -11,7 +11,15 @@ from .fields import BadRecord, how_to_ignore, is_blank, shown
 from .messages import Chat, Message
 from .tools import function_of
 
-_SAID_KEYS = ("name", "tools", "functions", "function_calls", "tool_plan", "tool_responses", "documents")
+_SAID_KEYS = (
+    "name",
+    "tools",
+    "functions",
+    "function_calls",
+    "tool_plan",
+    "tool_responses",
+    "documents",
+)
 """The keys of a message, besides its content, reasoning and calls, that hold something for the model to read."""
 
 
@@ -36,16 +44,26 @@ def _unsaid_tools(chat: Chat) -> bool:
     first = chat.messages[0]
     system = first["content"] if first["role"] == "system" else ""
     functions = map(function_of, chat.tools or ())
-    return not all(f'"{function.get("name")}"' in system.replace("'", '"') for function in functions)
+    return not all(
+        f'"{function.get("name")}"' in system.replace("'", '"') for function in functions
+    )
 
 
 def shape_of(chat: Chat) -> str:
     """Which parts a chat has, without what they say. Templates leave the same parts out of chats of one shape."""
     messages = [
-        (message["role"], is_blank(message["content"]), len(message.get("tool_calls", ())), _said_keys(message))
+        (
+            message["role"],
+            is_blank(message["content"]),
+            len(message.get("tool_calls", ())),
+            _said_keys(message),
+        )
         for message in chat.messages
     ]
-    variables = {name: len(value) if isinstance(value, list) else value for name, value in chat.variables.items()}
+    variables = {
+        name: len(value) if isinstance(value, list) else value
+        for name, value in chat.variables.items()
+    }
     return repr((messages, len(chat.tools or ()), _unsaid_tools(chat), variables))
 
 
@@ -64,9 +82,13 @@ class MarkedChat:
 
     def __init__(self, chat: Chat) -> None:
         self._parts: list[_Part] = []
-        self.chat = replace(chat, messages=[self._message(*entry) for entry in enumerate(chat.messages)])
+        self.chat = replace(
+            chat, messages=[self._message(*entry) for entry in enumerate(chat.messages)]
+        )
         if _unsaid_tools(chat):
-            self.chat.tools = self._marked(chat.tools, -1, left_out("its 'tools'", how_to_ignore("tools")))
+            self.chat.tools = self._marked(
+                chat.tools, -1, left_out("its 'tools'", how_to_ignore("tools"))
+            )
         if "documents" in chat.variables:
             refusal = left_out("its 'documents'", how_to_ignore("documents"))
             documents = self._marked(chat.variables["documents"], -1, refusal)
@@ -84,13 +106,19 @@ class MarkedChat:
             if part.index == index and part.mark not in text:
                 raise part.refusal
 
-    def _marked(self, value: Any, index: int, refusal: BadRecord, is_reasoning: bool = False) -> Any:
+    def _marked(
+        self, value: Any, index: int, refusal: BadRecord, is_reasoning: bool = False
+    ) -> Any:
         """The value with a new mark: on a text, on each member of a list, and on a mapping's name or text."""
         if isinstance(value, list):
             return [self._marked(member, index, refusal) for member in value]
         if isinstance(value, dict):
-            keys = [key for key in ("function", "name", "text", "content", *value) if value.get(key)]
-            return {**value, keys[0]: self._marked(value[keys[0]], index, refusal)} if keys else value
+            keys = [
+                key for key in ("function", "name", "text", "content", *value) if value.get(key)
+            ]
+            return (
+                {**value, keys[0]: self._marked(value[keys[0]], index, refusal)} if keys else value
+            )
         mark = f"orch{len(self._parts)}mark"
         self._parts.append(_Part(mark, index, refusal, is_reasoning))
         return f"{value}{mark}"
@@ -100,13 +128,21 @@ class MarkedChat:
         if not is_blank(message["content"]):
             refusal = left_out(f"the {role}'s message {shown(message['content'])}")
             # gpt-oss takes the words before a call for reasoning.
-            marked["content"] = self._marked(message["content"], index, refusal, "tool_calls" in message)
+            marked["content"] = self._marked(
+                message["content"], index, refusal, "tool_calls" in message
+            )
         if "tool_calls" in message:
             marked["tool_calls"] = [
-                self._marked(call, index, left_out(f"the call of the tool {shorten(call['function']['name'])}"))
+                self._marked(
+                    call,
+                    index,
+                    left_out(f"the call of the tool {shorten(call['function']['name'])}"),
+                )
                 for call in message["tool_calls"]
             ]
         for key in _said_keys(message):
-            refusal = left_out(f"the {key!r} of a message, {shown(message[key])}", how_to_ignore(key))
+            refusal = left_out(
+                f"the {key!r} of a message, {shown(message[key])}", how_to_ignore(key)
+            )
             marked[key] = self._marked(message[key], index, refusal)
         return marked

@@ -11,7 +11,17 @@ from typing import Any
 
 from ...errors import did_you_mean
 from ...text import shorten
-from .fields import MEDIA, REASONING, BadRecord, Fields, as_written, decoded, how_to_ignore, is_blank, shown
+from .fields import (
+    MEDIA,
+    REASONING,
+    BadRecord,
+    Fields,
+    as_written,
+    decoded,
+    how_to_ignore,
+    is_blank,
+    shown,
+)
 from .tools import read_calls, read_tools
 
 Message = dict[str, Any]
@@ -120,7 +130,9 @@ def _take_weight(message: Message, role: str, where: str) -> None:
 
 def _take_reasoning(message: Message, in_parts: str, where: str) -> None:
     """Leave the reasoning under `reasoning_content`, whatever its key was."""
-    given = [message.pop(key) for key in REASONING if key in message] + ([in_parts] if in_parts else [])
+    given = [message.pop(key) for key in REASONING if key in message] + (
+        [in_parts] if in_parts else []
+    )
     if not given:
         return
     said = [thought for thought in given if not is_blank(thought)]
@@ -133,16 +145,24 @@ def _message(given: Any, where: str, ignored: Collection[str]) -> tuple[str, Mes
     """The role as the file has it, and the message."""
     if not isinstance(given, dict):
         raise BadRecord(f"{where} is {shown(given)}, but must have a 'role' and a 'content'.")
-    message = {key: value for key, value in given.items() if value is not None and key.lower() not in ignored}
+    message = {
+        key: value
+        for key, value in given.items()
+        if value is not None and key.lower() not in ignored
+    }
     name = str(message.pop("role", message.pop("from", None))).strip().lower()
     content = message.pop("content", message.pop("value", None))
     role, reasoning = _role(name, where), ""
-    calls = read_calls(message.pop("tool_calls", None), where) + read_calls(message.pop("function_call", None), where)
+    calls = read_calls(message.pop("tool_calls", None), where) + read_calls(
+        message.pop("function_call", None), where
+    )
     if name in _CALL_ROLES:
         calls = calls + read_calls(content, where)
         content = None
     if calls and role != "assistant":
-        raise BadRecord(f"{where} has tool calls and the role {name!r}. Only the assistant calls tools.")
+        raise BadRecord(
+            f"{where} has tool calls and the role {name!r}. Only the assistant calls tools."
+        )
     if role == "tool" and _is_tool_data(content):
         content = json.dumps(as_written(content, where), ensure_ascii=False)
     elif isinstance(content, list):
@@ -151,14 +171,21 @@ def _message(given: Any, where: str, ignored: Collection[str]) -> tuple[str, Mes
     if message or reasoning:
         for key in message:
             if key in _UNSUPPORTED and not is_blank(message[key]):
-                raise BadRecord(f"{where} has {key!r}, and {_UNSUPPORTED[key]}. {how_to_ignore(key)}")
+                raise BadRecord(
+                    f"{where} has {key!r}, and {_UNSUPPORTED[key]}. {how_to_ignore(key)}"
+                )
         _take_weight(message, role, where)
         _take_reasoning(message, reasoning, where)
     if content is None and calls:
         content = ""
     if not isinstance(content, str):
         raise BadRecord(f"the content of {where} is {shown(content)}, but must be text.")
-    return name, {"role": role, "content": content, **message, **({"tool_calls": calls} if calls else {})}
+    return name, {
+        "role": role,
+        "content": content,
+        **message,
+        **({"tool_calls": calls} if calls else {}),
+    }
 
 
 def read_messages(given: Any, key: str, ignored: Collection[str] = ()) -> list[Message]:
@@ -175,7 +202,11 @@ def read_messages(given: Any, key: str, ignored: Collection[str] = ()) -> list[M
             message.setdefault("name", calls[0]["function"]["name"])
         # ShareGPT gives each call a message, but the model must not learn to stop between its words and its calls.
         is_rest_of_turn = name in _CALL_ROLES and last.get("role") == "assistant"
-        if is_rest_of_turn and is_learned(message) == is_learned(last) and "reasoning_content" not in message:
+        if (
+            is_rest_of_turn
+            and is_learned(message) == is_learned(last)
+            and "reasoning_content" not in message
+        ):
             last["tool_calls"] = calls + message["tool_calls"]
         else:
             messages.append(message)
@@ -189,22 +220,30 @@ def read_history(fields: Fields) -> list[Message]:
         return []
     if isinstance(history, list) and all(isinstance(entry, dict) for entry in history):
         return read_messages(history, "history", fields.ignored)
-    if not isinstance(history, list) or not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in history):
+    if not isinstance(history, list) or not all(
+        isinstance(pair, list | tuple) and len(pair) == 2 for pair in history
+    ):
         raise BadRecord(
             f"its 'history' is {shown(history)}, but must be a list of [request, answer] pairs, or of messages. "
             + how_to_ignore("history")
         )
     turns = [zip(("user", "assistant"), pair, strict=True) for pair in history]
-    return read_messages([{"role": role, "content": text} for turn in turns for role, text in turn], "history")
+    return read_messages(
+        [{"role": role, "content": text} for turn in turns for role, text in turn], "history"
+    )
 
 
 def _variables(fields: Fields) -> dict[str, Any]:
-    given = as_written(fields.structured("chat_template_kwargs") or {}, "its 'chat_template_kwargs'")
+    given = as_written(
+        fields.structured("chat_template_kwargs") or {}, "its 'chat_template_kwargs'"
+    )
     if not isinstance(given, dict):
         raise BadRecord(f"its 'chat_template_kwargs' is {shown(given)}, but must be an object.")
     variables = {name: fields.get(name) for name in THINKING_SWITCHES} | given
     if isinstance(variables["enable_thinking"], str):  # As in CSV, where "false" would be true.
-        variables["enable_thinking"] = decoded(variables["enable_thinking"].lower() or None, "its 'enable_thinking'")
+        variables["enable_thinking"] = decoded(
+            variables["enable_thinking"].lower() or None, "its 'enable_thinking'"
+        )
     variables["documents"] = fields.mappings("documents") or variables.get("documents")
     wanted = [name for name in variables if name.lower() not in fields.ignored]
     return {name: variables[name] for name in wanted if not is_blank(variables[name])}

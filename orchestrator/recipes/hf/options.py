@@ -5,11 +5,15 @@ from typing import Annotated, Literal
 
 from ...experiment.schema import Amount, Fraction, Natural, Positive
 
-Name = Annotated[str, "the name of a model on the hub, or a folder", lambda value: bool(value.strip())]
+Name = Annotated[
+    str, "the name of a model on the hub, or a folder", lambda value: bool(value.strip())
+]
 Length = Annotated[int, "a whole number above 1", lambda value: value > 1]
 Targets = Annotated[list[str] | str, "all-linear, or a list of module names", bool]
 Scale = Annotated[float, "a number above 0", lambda value: 0 < value < float("inf")]
-Smoothing = Annotated[float, "a number from 0 up to, but not including, 0.5", lambda value: 0 <= value < 0.5]
+Smoothing = Annotated[
+    float, "a number from 0 up to, but not including, 0.5", lambda value: 0 <= value < 0.5
+]
 
 
 @dataclass
@@ -60,7 +64,11 @@ class Sources:
     evaluate: list[str] | str | None = None
 
     def given(self) -> dict[str, list[str]]:
-        return {split: [paths] if isinstance(paths, str) else paths for split, paths in vars(self).items() if paths}
+        return {
+            split: [paths] if isinstance(paths, str) else paths
+            for split, paths in vars(self).items()
+            if paths
+        }
 
 
 def held_out_count(records: Natural, share: float) -> int:

@@ -9,7 +9,10 @@ _INSTRUCTING = ("system", "developer")
 
 
 def has_prompt(fields: Fields) -> bool:
-    return any(fields.filled(name) or fields.is_renamed(name) for name in ("messages", "instruction", "prompt"))
+    return any(
+        fields.filled(name) or fields.is_renamed(name)
+        for name in ("messages", "instruction", "prompt")
+    )
 
 
 def is_conversation(fields: Fields, format: str) -> bool:
@@ -23,7 +26,9 @@ def refuse_unread(fields: Fields, name: str, read: Iterable[str], advice: str) -
     texts = list(read) if given else []
     for key, value in given.items():
         if not any(str(value).strip() in text for text in texts):
-            raise BadRecord(f"its {key!r}, {shown(value)}, would be left out. {advice} {how_to_ignore(key)}")
+            raise BadRecord(
+                f"its {key!r}, {shown(value)}, would be left out. {advice} {how_to_ignore(key)}"
+            )
 
 
 def system_opening(fields: Fields) -> str:
@@ -35,13 +40,19 @@ def system_opening(fields: Fields) -> str:
 def with_system(fields: Fields, messages: list[Message]) -> list[Message]:
     """The messages behind the record's `system` field, unless they start with it already."""
     system = fields.optional_text("system")
-    is_there = bool(messages) and messages[0]["role"] in _INSTRUCTING and messages[0]["content"] == system
-    return [{"role": "system", "content": system}, *messages] if system and not is_there else messages
+    is_there = (
+        bool(messages) and messages[0]["role"] in _INSTRUCTING and messages[0]["content"] == system
+    )
+    return (
+        [{"role": "system", "content": system}, *messages] if system and not is_there else messages
+    )
 
 
 def _request_name(fields: Fields, format: str) -> str:
     """An instruction may be called a prompt."""
-    is_instruction = format == "instruction" and (fields.get("instruction") is not None or fields.get("prompt") is None)
+    is_instruction = format == "instruction" and (
+        fields.get("instruction") is not None or fields.get("prompt") is None
+    )
     return "instruction" if is_instruction else "prompt"
 
 
@@ -75,7 +86,12 @@ def chat_prompt(fields: Fields, format: str, may_lack_request: bool = False) -> 
 
 
 def _refuse_unread_input(fields: Fields, read: Iterable[str]) -> None:
-    refuse_unread(fields, "input", read, "Put it in the prompt, or give it as the one 'input' of an 'instruction'.")
+    refuse_unread(
+        fields,
+        "input",
+        read,
+        "Put it in the prompt, or give it as the one 'input' of an 'instruction'.",
+    )
 
 
 def _refuse_second_request(fields: Fields, read: list[str]) -> None:
@@ -86,7 +102,9 @@ def _refuse_second_request(fields: Fields, read: list[str]) -> None:
         value = fields.get(name)
         is_text = isinstance(value, str) and fields.messages(name) is None
         if is_text and not any(text.strip() and text.strip() in value for text in read):
-            refuse_unread(fields, name, [*read, fields.optional_text("system")], "Join the two in one field.")
+            refuse_unread(
+                fields, name, [*read, fields.optional_text("system")], "Join the two in one field."
+            )
 
 
 def refuse_chat_fields(fields: Fields) -> None:
@@ -141,7 +159,9 @@ def joined(prompt: list[Message], turns: list[Message], fields: Fields) -> list[
         return [*unrepeated, *turns]
     if prompt[-1]["role"] == "assistant":
         return [*prompt, *turns]
-    key = next(key for name in ("messages", "instruction", "prompt") for key in fields.keys_of(name))
+    key = next(
+        key for name in ("messages", "instruction", "prompt") for key in fields.keys_of(name)
+    )
     raise BadRecord(
         f"its answer is a whole conversation, which lacks its {key!r}, {shown(unrepeated[-1]['content'])}. Start the "
         f"answer at the assistant's turn. {how_to_ignore(key)}"

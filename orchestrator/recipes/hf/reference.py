@@ -43,12 +43,17 @@ class ReferenceTuner(FineTuner):
         """The reference shares the memory of the weights that never train, unless FSDP gives each model its shards."""
         is_sharded = self._is_sharded()
         twins = {
-            id(one): nn.Parameter(one.detach().clone() if one.requires_grad and not is_sharded else one.detach(), False)
+            id(one): nn.Parameter(
+                one.detach().clone() if one.requires_grad and not is_sharded else one.detach(),
+                False,
+            )
             for one in self.model.parameters()
         }
         self.reference = copy.deepcopy(self.model, twins).eval()
         self._reference_strategy = (
-            strategies.Fsdp(self.reference, self.runtime, strategies.repeated_blocks(self.reference))
+            strategies.Fsdp(
+                self.reference, self.runtime, strategies.repeated_blocks(self.reference)
+            )
             if is_sharded
             else strategies.Strategy(self.reference, self.runtime)
         )
@@ -80,5 +85,7 @@ class ReferenceTuner(FineTuner):
         if self.is_training_run:
             assign(weights_of(self.reference), weights_of(self.model))
             self.reference_weights.is_kept, self.pretrained.is_reference = True, False
-        elif stored.skeleton.get("reference_weights", {}).keys() == weights_of(self.reference).keys():
+        elif (
+            stored.skeleton.get("reference_weights", {}).keys() == weights_of(self.reference).keys()
+        ):
             self.reference_weights.load_from(stored, "reference_weights")

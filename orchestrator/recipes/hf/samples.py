@@ -82,7 +82,10 @@ class Layouts:
         if format == "completion" and fields.get("prompt") is None:
             return _continuations(fields)
         prompt = prompts.plain_prompt(fields, format)
-        return [Sample(format, [Piece(prompt, False), Piece(fields.text(name), True)]) for name in _SIDES]
+        return [
+            Sample(format, [Piece(prompt, False), Piece(fields.text(name), True)])
+            for name in _SIDES
+        ]
 
     def prompt(self, given: Any, trained_on: str | None) -> Sample:
         """What the model is to continue. Bare text is laid out as the training data's prompts were."""
@@ -101,16 +104,26 @@ class Layouts:
         if len(chat.messages) > 1 and chat.messages[-1]["role"] == "assistant":
             chat.messages.pop()
         restore_integers(chat.messages, chat.tools)
-        return Sample("chat", [Piece(self._require_template().prompt(chat), False)], is_templated=True)
+        return Sample(
+            "chat", [Piece(self._require_template().prompt(chat), False)], is_templated=True
+        )
 
     def format_of(self, fields: Fields) -> str | None:
         """Fields that the config has named are looked for first."""
         if self.format != "auto":
             return self.format
-        marks = {"messages": "chat", "instruction": "instruction", "prompt": "completion", "text": "text"}
+        marks = {
+            "messages": "chat",
+            "instruction": "instruction",
+            "prompt": "completion",
+            "text": "text",
+        }
         if named := [name for name in marks if fields.is_renamed(name)]:
             return marks[named[0]]
-        marks |= {"output": "instruction", "completion": "completion"}  # For a record that lacks its other half.
+        marks |= {
+            "output": "instruction",
+            "completion": "completion",
+        }  # For a record that lacks its other half.
         return next((marks[name] for name in marks if fields.get(name) is not None), None)
 
     def _fields(self, record: Any) -> Fields:
@@ -129,12 +142,16 @@ class Layouts:
 
     def _require_template(self) -> Template:
         if self.template is None:
-            raise BadRecord("it is a chat, and the model has no chat template. Set solver.chat_template.")
+            raise BadRecord(
+                "it is a chat, and the model has no chat template. Set solver.chat_template."
+            )
         return self.template
 
     def _is_chat(self, fields: Fields, format: str) -> bool:
         """Whether the record's prompt goes through the template."""
-        return prompts.asks_in_messages(fields, format) or (format == "instruction" and self.template is not None)
+        return prompts.asks_in_messages(fields, format) or (
+            format == "instruction" and self.template is not None
+        )
 
     def _samples(self, chat: Chat, first: int) -> list[Sample]:
         """The assistant's turns count from message `first` on.
@@ -143,7 +160,9 @@ class Layouts:
         """
         learned = _learned(chat.messages, first)
         if not learned:
-            raise BadRecord("it has no answer of the assistant to learn from. Add one, or remove the record.")
+            raise BadRecord(
+                "it has no answer of the assistant to learn from. Add one, or remove the record."
+            )
         restore_integers(chat.messages, chat.tools)
         samples: list[Sample] = []
         so_far = ""
@@ -156,9 +175,13 @@ class Layouts:
         return samples
 
     def _pair(self, chat: Chat, sides: list[list[Message]], first: int) -> list[Sample]:
-        chosen, rejected = (self._samples(replace(chat, messages=messages), first) for messages in sides)
+        chosen, rejected = (
+            self._samples(replace(chat, messages=messages), first) for messages in sides
+        )
         if len(chosen) > 1 or len(rejected) > 1:
-            raise BadRecord("its answer has several turns, which the model's template rewrites. Keep one.")
+            raise BadRecord(
+                "its answer has several turns, which the model's template rewrites. Keep one."
+            )
         return [*chosen, *rejected]
 
     def _chat_pair(self, fields: Fields, format: str, has_turns: bool) -> list[Sample]:
@@ -196,8 +219,13 @@ def _refuse_text_with_answer(fields: Fields) -> None:
     text = fields.text("text")
     prompts.refuse_unread(fields, "input", [text], advice)
     prompts.refuse_chat_fields(fields)
-    for name in ("output", "completion"):  # A question may well mention its answer, but doesn't end in it.
-        is_last = all(_ends_in(text, str(answer).strip()) for answer in fields.filled(name).values())
+    for name in (
+        "output",
+        "completion",
+    ):  # A question may well mention its answer, but doesn't end in it.
+        is_last = all(
+            _ends_in(text, str(answer).strip()) for answer in fields.filled(name).values()
+        )
         prompts.refuse_unread(fields, name, [text] if is_last else [], advice)
 
 
@@ -208,7 +236,9 @@ def _ends_in(text: str, answer: str) -> bool:
 
 def _refuse_weight(fields: Fields) -> None:
     for key, value in fields.filled("weight").items():
-        with suppress(ValueError, TypeError, OverflowError):  # What is not a number weighs nothing in a loss.
+        with suppress(
+            ValueError, TypeError, OverflowError
+        ):  # What is not a number weighs nothing in a loss.
             if float(value) != 1:
                 raise BadRecord(
                     f"it has {key}={value}, but all records weigh the same. Remove or repeat the record instead. "
@@ -247,7 +277,9 @@ def _turns(fields: Fields, name: str) -> list[Message]:
 
 def _conversation(fields: Fields, format: str, answer_name: str) -> tuple[Chat, int]:
     """All of an `sft` record, and the message from which the assistant's turns count."""
-    chat = prompts.chat_prompt(fields, format, may_lack_request=fields.messages(answer_name) is not None)
+    chat = prompts.chat_prompt(
+        fields, format, may_lack_request=fields.messages(answer_name) is not None
+    )
     is_whole = format == "chat" and fields.get("messages") is not None
     first = 0 if is_whole or fields.structured("history") else len(chat.messages)
     if not is_whole or (fields.filled(answer_name) and chat.messages[-1]["role"] != "assistant"):
@@ -259,12 +291,20 @@ def _conversation(fields: Fields, format: str, answer_name: str) -> tuple[Chat, 
         if prompts.is_transcript(turns):
             first = len(chat.messages) - 1
     elif fields.messages(answer_name) is None:
-        answers = [message["content"] for message in chat.messages if message["role"] == "assistant"]
+        answers = [
+            message["content"] for message in chat.messages if message["role"] == "assistant"
+        ]
         prompts.refuse_unread(fields, answer_name, answers, "Put it in the assistant's message.")
-    said = (message.get(key, "") for message in chat.messages for key in ("content", "reasoning_content"))
+    said = (
+        message.get(key, "")
+        for message in chat.messages
+        for key in ("content", "reasoning_content")
+    )
     prompts.refuse_unread(fields, "reasoning", said, "Move it into the assistant's message.")
     if any(is_empty(chat.messages[index]) for index in _learned(chat.messages, first)):
-        raise BadRecord('an answer of the assistant is empty. Fill it in, or give its message "weight": 0.')
+        raise BadRecord(
+            'an answer of the assistant is empty. Fill it in, or give its message "weight": 0.'
+        )
     return chat, first
 
 
@@ -287,7 +327,9 @@ def _continuations(fields: Fields) -> list[Sample]:
     shared = transcripts.shared_words(*texts)
     read = [*texts, fields.optional_text("system")]
     # Two answers may well begin alike, while their prompt is in a field of another name.
-    has_other_prose = any(transcripts.is_prose(text) and text not in read for text in fields.texts())
+    has_other_prose = any(
+        transcripts.is_prose(text) and text not in read for text in fields.texts()
+    )
     if not shared or has_other_prose or fields.is_renamed("prompt"):
         raise fields.missing("prompt")
     prompts.refuse_unread(fields, "input", texts, "Set solver.fields.prompt to it.")

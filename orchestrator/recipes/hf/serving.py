@@ -13,10 +13,14 @@ from .fields import BadRecord
 from .hub import Location
 
 
-def _prompt(encoder: Encoder, given: Any, trained_on: str | None, positions: int | None) -> list[int]:
+def _prompt(
+    encoder: Encoder, given: Any, trained_on: str | None, positions: int | None
+) -> list[int]:
     try:
         if isinstance(given, Path):
-            raise BadRecord("it is not a file of text or records, which is all that a language model reads.")
+            raise BadRecord(
+                "it is not a file of text or records, which is all that a language model reads."
+            )
         [tokens] = encoder.encode([encoder.layouts.prompt(given, trained_on)], ends=False)
         if positions and len(tokens) + encoder.options.max_new_tokens > positions:
             raise BadRecord(
@@ -24,7 +28,9 @@ def _prompt(encoder: Encoder, given: Any, trained_on: str | None, positions: int
                 f"the {positions:,} that the model takes. Shorten one."
             )
     except BadRecord as error:
-        raise UsageError(f"The input {shorten(str(given), 60)!r} can't be answered: {error}") from None
+        raise UsageError(
+            f"The input {shorten(str(given), 60)!r} can't be answered: {error}"
+        ) from None
     return ids_of(tokens) or [encoder.tokenizer.eos_token_id]
 
 
@@ -33,10 +39,16 @@ def answers(model: Any, encoder: Encoder, inputs: list[Any], trained_on: str | N
     prompts = [_prompt(encoder, given, trained_on, encoder.positions) for given in inputs]
     width, end = max(map(len, prompts)), tokenizer.eos_token_id
     stops = encoder.stops
-    sampling = {"temperature": options.temperature, "top_k": 0, "top_p": 1.0} if options.temperature else {}
+    sampling = (
+        {"temperature": options.temperature, "top_k": 0, "top_p": 1.0}
+        if options.temperature
+        else {}
+    )
     with torch.no_grad():
         rows = model.generate(
-            input_ids=torch.tensor([[end] * (width - len(ids)) + ids for ids in prompts], device=model.device),
+            input_ids=torch.tensor(
+                [[end] * (width - len(ids)) + ids for ids in prompts], device=model.device
+            ),
             attention_mask=torch.tensor(
                 [[0] * (width - len(ids)) + [1] * len(ids) for ids in prompts], device=model.device
             ),
@@ -52,8 +64,12 @@ def answers(model: Any, encoder: Encoder, inputs: list[Any], trained_on: str | N
     for prompt, row in zip(prompts, rows[:, width:].tolist(), strict=True):
         answer = row[: next((index for index, token in enumerate(row) if token in stops), len(row))]
         # Decoded alone, an answer would lose the blank that it starts with under some tokenizers.
-        before, whole = (tokenizer.decode(ids, skip_special_tokens=True) for ids in (prompt, prompt + answer))
-        texts.append(whole[len(before) :] if whole.startswith(before) else tokenizer.decode(answer, True))
+        before, whole = (
+            tokenizer.decode(ids, skip_special_tokens=True) for ids in (prompt, prompt + answer)
+        )
+        texts.append(
+            whole[len(before) :] if whole.startswith(before) else tokenizer.decode(answer, True)
+        )
     return texts
 
 
@@ -74,7 +90,9 @@ def save(model: Any, encoder: Encoder, folder: Path, base: Location, adapter: bo
         model.save_pretrained(folder, save_embedding_layers=False)
         (folder / "README.md").unlink(missing_ok=True)  # A form that nobody has filled in.
     else:
-        merged = _merged(model.cpu())  # A GPU that holds it in bfloat16 may have no room for float32.
+        merged = _merged(
+            model.cpu()
+        )  # A GPU that holds it in bfloat16 may have no room for float32.
         # transformers won't save some settings that it loads, such as a temperature without sampling.
         merged.generation_config = type(generation)()
         merged.save_pretrained(folder)
@@ -88,7 +106,9 @@ class _Logits(nn.Module):
         self.model = model
 
     def forward(self, input_ids: torch.Tensor) -> torch.Tensor:
-        return self.model(input_ids=input_ids, attention_mask=torch.ones_like(input_ids), use_cache=False).logits
+        return self.model(
+            input_ids=input_ids, attention_mask=torch.ones_like(input_ids), use_cache=False
+        ).logits
 
 
 def program(model: Any, max_length: int) -> torch.export.ExportedProgram:

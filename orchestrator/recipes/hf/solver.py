@@ -22,7 +22,15 @@ from ...worker.context import Run
 from . import loading, serving
 from .checks import NO_DATA
 from .data import Materials, open_tokens
-from .inheritance import Frozen, Pretrained, base_weights, has_float32, merge_adapter, round_base, take_base
+from .inheritance import (
+    Frozen,
+    Pretrained,
+    base_weights,
+    has_float32,
+    merge_adapter,
+    round_base,
+    take_base,
+)
 from .options import Options
 from .samples import Layouts, Sample
 
@@ -36,14 +44,19 @@ def pad(sequences: Sequence[Any]) -> dict[str, torch.Tensor]:
     """`input_ids` and `labels` as transformers takes them. Padding comes last, where causal attention needs no mask."""
     rows = [torch.as_tensor(sequence, dtype=torch.long) for sequence in sequences]
     tokens = nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=~0)
-    return {"input_ids": torch.where(tokens < 0, ~tokens, tokens), "labels": tokens.masked_fill(tokens < 0, IGNORED)}
+    return {
+        "input_ids": torch.where(tokens < 0, ~tokens, tokens),
+        "labels": tokens.masked_fill(tokens < 0, IGNORED),
+    }
 
 
 def token_losses(model: nn.Module, batch: Mapping[str, torch.Tensor]) -> torch.Tensor:
     """The negative log-likelihood of each next token, and 0 where that doesn't count."""
     logits = model(input_ids=batch["input_ids"], use_cache=False).logits
     targets = nn.functional.pad(batch["labels"][:, 1:], (0, 1), value=IGNORED)
-    losses = nn.functional.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="none")
+    losses = nn.functional.cross_entropy(
+        logits.flatten(0, 1).float(), targets.flatten(), reduction="none"
+    )
     return losses.view_as(targets)
 
 
@@ -56,13 +69,17 @@ class FineTuner(Solver):
 
     @staticmethod
     def to_samples(layouts: Layouts, record: Any) -> list[Sample]:
-        raise UsageError("A fine-tuning recipe needs a to_samples(layouts, record). See the sft recipe's.")
+        raise UsageError(
+            "A fine-tuning recipe needs a to_samples(layouts, record). See the sft recipe's."
+        )
 
     def __init__(self, cfg: DictConfig) -> None:
         super().__init__(cfg)
         self.inherited = Frozen(self.copies_of_base, self.widen_base)
         self.register_stateful("pretrained", "inherited")
-        unsaved = [name for name, weight in base_weights(self.model).items() if weight.requires_grad]
+        unsaved = [
+            name for name, weight in base_weights(self.model).items() if weight.requires_grad
+        ]
         if self.pretrained.lora and unsaved:
             raise UsageError(
                 f"With LoRA, checkpoints hold the adapter alone, so what {some(unsaved, 3)} would learn would be "
@@ -107,25 +124,41 @@ class FineTuner(Solver):
         is_half = options.lora.use and self.dtype == torch.bfloat16
         dtype = getattr(torch, options.dtype.replace("auto", "bfloat16" if is_half else "float32"))
         with self._preparing():
-            location = self.materials.location = self.runtime.team.lead(lambda: self.materials.location)
+            location = self.materials.location = self.runtime.team.lead(
+                lambda: self.materials.location
+            )
             model = loading.load_model(options, location, dtype)
             self.runtime.team.gather(None)  # The others wait here, unwatched, for the slowest disk.
         if self.is_training_run and self.rank == 0:
             self.materials.pin()
         # Text alone gives the other towers of a multimodal model no gradient.
-        self.find_unused_parameters |= bool({"vision_config", "audio_config"} & location.config.keys())
-        lora = {"rank": options.lora.rank, "alpha": options.lora.alpha} if options.lora.use else None
-        self.pretrained = Pretrained(masked(options.name), location.commit, model, lora, self._run.xp.sig)
+        self.find_unused_parameters |= bool(
+            {"vision_config", "audio_config"} & location.config.keys()
+        )
+        lora = (
+            {"rank": options.lora.rank, "alpha": options.lora.alpha} if options.lora.use else None
+        )
+        self.pretrained = Pretrained(
+            masked(options.name), location.commit, model, lora, self._run.xp.sig
+        )
         return loading.with_adapter(model, options.lora) if lora else model
 
     def own_plugins(self) -> Iterable[Plugin]:
         return [ActivationCheckpointing()] if self.materials.model.activation_checkpointing else []
 
     def build_datasets(self) -> dict[str, Any]:
-        sources, wanted = self.materials.sources, self.needed_splits or {"train", "valid", "evaluate"}
+        sources, wanted = (
+            self.materials.sources,
+            self.needed_splits or {"train", "valid", "evaluate"},
+        )
         splits = [split for split in sources if split in wanted]
         holds_out = "valid" not in sources and self.options.held_out > 0
-        if "evaluate" in wanted and "evaluate" not in sources and "valid" in sources and "valid" not in splits:
+        if (
+            "evaluate" in wanted
+            and "evaluate" not in sources
+            and "valid" in sources
+            and "valid" not in splits
+        ):
             splits.append("valid")
         if "train" not in splits and ("train" in wanted or not splits):
             if "train" not in sources:
@@ -134,7 +167,9 @@ class FineTuner(Solver):
         datasets: dict[str, Any] = {}
         for split in splits:
             with self._preparing():
-                folder, digest = self.runtime.team.lead(partial(self.materials.prepare, split, logger.info))
+                folder, digest = self.runtime.team.lead(
+                    partial(self.materials.prepare, split, logger.info)
+                )
             tokens = datasets[split] = open_tokens(folder)
             if split == "train" and self.is_training_run:
                 self.pretrained.data, self.pretrained.format = digest, tokens.summary.main_format()
@@ -185,7 +220,9 @@ class FineTuner(Solver):
             super().take_weights(stored, weights)
         elif theirs["lora"]:
             merge_adapter(self.model, stored, weights, theirs["lora"])
-        self.inherited.is_kept = bool(own.lora) and (not is_alike or bool(stored.skeleton["inherited"]))
+        self.inherited.is_kept = bool(own.lora) and (
+            not is_alike or bool(stored.skeleton["inherited"])
+        )
 
     def predict_batch(self, inputs: list[Any]) -> list[Any]:
         """The model's answer to each prompt or record."""
@@ -199,11 +236,17 @@ class FineTuner(Solver):
 
     def export_to(self, folder: Path, adapter: bool = False) -> None:
         if adapter and (not self.pretrained.lora or self.inherited.is_kept):
-            why = "its adapter sits on another XP's weights" if self.pretrained.lora else "it trained without LoRA"
+            why = (
+                "its adapter sits on another XP's weights"
+                if self.pretrained.lora
+                else "it trained without LoRA"
+            )
             raise UsageError(
                 f"This XP has no adapter that would work on {self.pretrained.name}: {why}. Export it whole."
             )
-        serving.save(self._as_trained(), self.materials.encoder, folder, self.materials.location, adapter)
+        serving.save(
+            self._as_trained(), self.materials.encoder, folder, self.materials.location, adapter
+        )
 
     def export_program(self) -> torch.export.ExportedProgram:
         """It takes `input_ids` and gives logits."""

@@ -42,7 +42,10 @@ def _nested(tool: dict[str, Any]) -> dict[str, Any]:
     """A tool as OpenAI and transformers write it, from the bare schema that ShareGPT has."""
     if "function" in tool or "name" not in tool:
         return tool
-    return {"type": "function", "function": {key: value for key, value in tool.items() if key != "type"}}
+    return {
+        "type": "function",
+        "function": {key: value for key, value in tool.items() if key != "type"},
+    }
 
 
 def _in_order_of_calls(messages: list[Message]) -> list[Message]:
@@ -51,7 +54,9 @@ def _in_order_of_calls(messages: list[Message]) -> list[Message]:
     for index, message in enumerate(messages):
         calls = message.get("tool_calls", [])
         place = slice(index + 1, index + 1 + len(calls))
-        if len(calls) < 2 or [result["role"] for result in messages[place]] != ["tool"] * len(calls):
+        if len(calls) < 2 or [result["role"] for result in messages[place]] != ["tool"] * len(
+            calls
+        ):
             continue
         ids = [call.get("id") for call in calls]
         names = [call["function"]["name"] for call in calls]
@@ -71,7 +76,10 @@ class ChatTemplate:
         source = tokenizer.chat_template
         self._source = "\n".join(source.values()) if isinstance(source, dict) else source
         self._words = set(re.findall(r"\w+", self._source))
-        self._reserved = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters} - {"documents"}
+        self._reserved = {
+            "messages",
+            *inspect.signature(tokenizer.apply_chat_template).parameters,
+        } - {"documents"}
 
     def render(self, chat: Chat, messages: list[Message], opens_answer: bool = False) -> str:
         """Some messages with the chat's tools and variables, and if `opens_answer` the opening of an answer."""
@@ -79,10 +87,16 @@ class ChatTemplate:
 
         try:
             return self._tokenizer.apply_chat_template(
-                messages, tools=chat.tools, tokenize=False, add_generation_prompt=opens_answer, **chat.variables
+                messages,
+                tools=chat.tools,
+                tokenize=False,
+                add_generation_prompt=opens_answer,
+                **chat.variables,
             )
         except TemplateSyntaxError as error:
-            raise UsageError(f"The chat template is not valid Jinja: {error}. Check solver.chat_template.") from None
+            raise UsageError(
+                f"The chat template is not valid Jinja: {error}. Check solver.chat_template."
+            ) from None
         except Exception as error:  # A template is a program, and can fail in any way.
             raise BadRecord(
                 f"the model's chat template refuses it: {shorten(str(error), 200).rstrip('.')}. Change the record, "
@@ -94,7 +108,10 @@ class ChatTemplate:
 
     def _probe(self, messages: list[Message], tools: list[dict[str, Any]] | None = None) -> str:
         """What the template makes of a chat, or nothing if it refuses. Some need a system message, or lists."""
-        for chat in (Chat(messages, tools), Chat([_SYSTEM, *messages], tools or [], {"documents": []})):
+        for chat in (
+            Chat(messages, tools),
+            Chat([_SYSTEM, *messages], tools or [], {"documents": []}),
+        ):
             with suppress(BadRecord):
                 return self.render(chat, chat.messages)
         return ""
@@ -113,7 +130,9 @@ class ChatTemplate:
         if text not in self._probe_call(text):
             return False
         mapping = {"key": MARK}
-        return not self._takes_mapping_arguments or self._probe_call(json.dumps(mapping)) == self._probe_call(mapping)
+        return not self._takes_mapping_arguments or self._probe_call(
+            json.dumps(mapping)
+        ) == self._probe_call(mapping)
 
     @cached_property
     def _takes_mapping_arguments(self) -> bool:
@@ -138,7 +157,9 @@ class ChatTemplate:
                     f"a solver.chat_template that does. {how_to_ignore(name)}"
                 )
         messages = [self._spelled_message(message) for message in chat.messages]
-        if "tool_call_id" not in self._words:  # Then only its place says which call a result answers.
+        if (
+            "tool_call_id" not in self._words
+        ):  # Then only its place says which call a result answers.
             messages = _in_order_of_calls(messages)
         tools = chat.tools
         if tools and not self._takes_bare_tools:
@@ -153,7 +174,13 @@ class ChatTemplate:
             spelled |= dict.fromkeys(REASONING, message["reasoning_content"])
         if "tool_calls" in message:
             spelled["tool_calls"] = [
-                {**call, "function": {**call["function"], "arguments": self._spelled_arguments(call["function"])}}
+                {
+                    **call,
+                    "function": {
+                        **call["function"],
+                        "arguments": self._spelled_arguments(call["function"]),
+                    },
+                }
                 for call in message["tool_calls"]
             ]
         return spelled
@@ -168,7 +195,9 @@ class ChatTemplate:
         what = f"the 'arguments' of its call of {shorten(function['name'])}"
         mapping = decoded(arguments, what) if arguments.strip() else {}
         if not isinstance(mapping, dict):
-            raise BadRecord(f"{what} is {shown(arguments)}, but must be a JSON object, encoded once.")
+            raise BadRecord(
+                f"{what} is {shown(arguments)}, but must be a JSON object, encoded once."
+            )
         return mapping
 
     @cached_property
@@ -183,7 +212,9 @@ class ChatTemplate:
     def _endings(self) -> tuple[str, ...]:
         """The texts of the stop tokens. Some tokenizers don't know such a text straight after a word."""
         texts = {token: self._tokenizer.convert_ids_to_tokens(token) for token in self.stops}
-        return tuple(text for token, text in texts.items() if text and self.ids(MARK + text)[-1:] == [token])
+        return tuple(
+            text for token, text in texts.items() if text and self.ids(MARK + text)[-1:] == [token]
+        )
 
     def _stop_after(self, turn: str, continued: str) -> str:
         """What stops the model after a turn that has no closing token, from that turn with and without the next.
@@ -192,9 +223,9 @@ class ChatTemplate:
         """
         own, whole = turn.rpartition(MARK)[2], continued.rpartition(MARK)[2]
         following = whole.removeprefix(own)
-        for ending in self._endings:
-            if following.lstrip().startswith(ending):
-                return following[: following.index(ending)] + ending
+        for exit_record in self._endings:
+            if following.lstrip().startswith(exit_record):
+                return following[: following.index(exit_record)] + exit_record
         return self._tokenizer.eos_token
 
     @cached_property

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ...experiment.datafiles import Struct
+from ...util.datafiles import Struct
 from .fields import BadRecord, Fields, as_written, decoded, is_blank, shown
 
 
@@ -14,7 +14,9 @@ def function_of(tool: dict[str, Any]) -> dict[str, Any]:
 def read_tools(fields: Fields) -> list[dict[str, Any]] | None:
     tools = fields.mappings("tools")
     for function in map(function_of, tools or ()):
-        if not is_blank(function.get("parameters")):  # As text, it keeps Parquet from mixing the tools' schemas.
+        if not is_blank(
+            function.get("parameters")
+        ):  # As text, it keeps Parquet from mixing the tools' schemas.
             function["parameters"] = decoded(function["parameters"], "a tool's 'parameters'")
     return [] if fields.get("tools") == [] else tools
 
@@ -27,10 +29,14 @@ def _call(given: Any, where: str) -> dict[str, Any]:
         call = {**outer, "function": call}
     name = call["function"].get("name") if isinstance(call, dict) else None
     if not isinstance(name, str) or is_blank(name):
-        raise BadRecord(f"{where} has the tool call {shown(given)}, which must have a 'name' and 'arguments'.")
+        raise BadRecord(
+            f"{where} has the tool call {shown(given)}, which must have a 'name' and 'arguments'."
+        )
     function = call["function"]
     if function.get("arguments") is None:
-        other_keys = [key for key in ("parameters", "args", "input") if function.get(key) is not None]
+        other_keys = [
+            key for key in ("parameters", "args", "input") if function.get(key) is not None
+        ]
         function["arguments"] = function.pop(other_keys[0]) if other_keys else {}
     call.setdefault("type", "function")
     return call
@@ -60,7 +66,10 @@ def restore_integers(messages: list[dict[str, Any]], tools: list[dict[str, Any]]
     """Undo that Parquet stores 3 as 3.0 when an argument of the same name has a fraction in another row."""
     if not tools:
         return
-    schemas = {str(function.get("name")): function.get("parameters") for function in map(function_of, tools)}
+    schemas = {
+        str(function.get("name")): function.get("parameters")
+        for function in map(function_of, tools)
+    }
     for message in messages:
         for function in map(function_of, message.get("tool_calls", ())):
             if isinstance(function["arguments"], Struct):

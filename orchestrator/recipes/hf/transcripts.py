@@ -62,6 +62,9 @@ def dialogue_turns(text: str) -> list[tuple[str, str]]:
 
 def dialogue_messages(text: str) -> list[Message]:
     return [
-        {"role": "user" if label.endswith("Human:") else "assistant", "content": said.removeprefix(" ")}
+        {
+            "role": "user" if label.endswith("Human:") else "assistant",
+            "content": said.removeprefix(" "),
+        }
         for label, said in dialogue_turns(text)
     ]

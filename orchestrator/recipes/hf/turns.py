@@ -46,7 +46,10 @@ def _leaves(value: Any) -> Iterator[str]:
 
 def _holds_message(answer: str, turn: Message) -> bool:
     """Whether an answer has a turn's content and reasoning. Templates may move the tags around a thought."""
-    parts = [*_THINK_TAG.split(turn["content"]), *_THINK_TAG.split(turn.get("reasoning_content", ""))]
+    parts = [
+        *_THINK_TAG.split(turn["content"]),
+        *_THINK_TAG.split(turn.get("reasoning_content", "")),
+    ]
     return all(_holds(answer, part) for part in parts)
 
 
@@ -112,9 +115,13 @@ class Turns:
         marked = MarkedChat(chat)
         messages = marked.chat.messages
         for index in indexes:
-            marked.require_prompt(self._template.render(marked.chat, messages[:index], opens_answer=True), index)
+            marked.require_prompt(
+                self._template.render(marked.chat, messages[:index], opens_answer=True), index
+            )
             if index < len(messages):
-                marked.require_turn(self._template.render(marked.chat, messages[: index + 1]), index)
+                marked.require_turn(
+                    self._template.render(marked.chat, messages[: index + 1]), index
+                )
         if len(self._sound_shapes) < _MAX_SHAPES:
             self._sound_shapes.add(shape)
 
@@ -153,7 +160,9 @@ class Turns:
 
     def _with_content(self, prompt: str, context: Chat, turn: Message, content: str) -> str:
         """The answered text with a content that the template isn't shown, since it would drop the thought in it."""
-        stand_in = {key: value for key, value in turn.items() if key not in REASONING} | {"content": MARK}
+        stand_in = {key: value for key, value in turn.items() if key not in REASONING} | {
+            "content": MARK
+        }
         whole = self._answered(prompt, context, stand_in)
         opened = _OPEN_THOUGHT.search(prompt)
         if opened:  # The model will be given the tag, and go on from there.

@@ -5,13 +5,13 @@ import os
 from pathlib import Path
 from typing import Any
 
+from ...config.layout import Parallel
+from ...config.settings import Dataset
 from ...errors import UsageError
 from ...experiment import schema
-from ...experiment.datafiles import find_files
-from ...experiment.layout import Parallel
-from ...experiment.paths import data_path
-from ...experiment.project import Project
-from ...experiment.settings import Dataset
+from ...project.paths import data_path
+from ...project.project import Project
+from ...util.datafiles import find_files
 from .corpus import Corpus, require_windows, spans_of
 from .options import Options, Shape, Sources
 
@@ -32,7 +32,10 @@ def check_lm(values: dict[str, Any], project: Project, thorough: bool) -> list[s
         return problems
     corpora, is_readable = {}, not of_sources
     for split, given in sources.by_split().items():
-        key, paths = f"datasource.{split}", [data_path(one, project.root, project.profile.paths) for one in given]
+        key, paths = (
+            f"datasource.{split}",
+            [data_path(one, project.root, project.profile.paths) for one in given],
+        )
         parts: list[Any] = []
         for path in paths:
             try:

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ...config.settings import Dataset
 from ...errors import OrchError, UsageError
-from ...experiment.datafiles import find_files
-from ...experiment.settings import Dataset
+from ...util.datafiles import find_files
 
 _NOT_TEXT = {
     codecs.BOM_UTF16_LE: "is UTF-16",
@@ -35,7 +35,9 @@ class _File:
             file.seek(self.start + span.start)
             content = file.read(wanted)
         if len(content) != wanted:
-            raise OrchError(f"{self.path} has become shorter since training started. Put it back, then add --retry.")
+            raise OrchError(
+                f"{self.path} has become shorter since training started. Put it back, then add --retry."
+            )
         return content
 
 
@@ -45,9 +47,14 @@ def _open(path: Path, key: str) -> _File:
             head = file.read(1024)
     except OSError as error:
         raise UsageError(f"{key}: {path} can't be read: {error.strerror}.") from None
-    kind = next((kind for mark, kind in _NOT_TEXT.items() if head.startswith(mark)), "is binary" * (b"\0" in head))
+    kind = next(
+        (kind for mark, kind in _NOT_TEXT.items() if head.startswith(mark)),
+        "is binary" * (b"\0" in head),
+    )
     if kind:
-        raise UsageError(f"{key}: {path} {kind}. The lm recipe reads plain text: save it as UTF-8, or leave it out.")
+        raise UsageError(
+            f"{key}: {path} {kind}. The lm recipe reads plain text: save it as UTF-8, or leave it out."
+        )
     start = len(codecs.BOM_UTF8) * head.startswith(codecs.BOM_UTF8)
     return _File(path, start, path.stat().st_size - start)
 
@@ -61,7 +68,9 @@ class Corpus:
 
     @classmethod
     def of_files(cls, sources: Sequence[Path], key: str) -> "Corpus":
-        found = (path for source in sources for path in find_files(source, key, Path.is_file, "text"))
+        found = (
+            path for source in sources for path in find_files(source, key, Path.is_file, "text")
+        )
         return cls([_open(path, key) for path in found])
 
     @classmethod
@@ -69,7 +78,9 @@ class Corpus:
         """The language reference that ships with Python. Some topics repeat others, and each paragraph is kept once."""
         from pydoc_data.topics import topics
 
-        paragraphs = (paragraph for name in sorted(topics) for paragraph in topics[name].split("\n\n"))
+        paragraphs = (
+            paragraph for name in sorted(topics) for paragraph in topics[name].split("\n\n")
+        )
         return cls(["\n\n".join(dict.fromkeys(paragraphs)).encode()])
 
     def __len__(self) -> int:
@@ -95,7 +106,9 @@ def window_starts(start: int, stop: int, context: int) -> range:
 def spans_of(corpora: dict[str, Corpus], context: int, held_out: float) -> dict[str, Span]:
     """Each split's text, with where it starts and stops."""
     train = corpora["train"] if "train" in corpora else Corpus.python_reference()
-    spans = {split: (corpus, 0, len(corpus)) for split, corpus in (corpora | {"train": train}).items()}
+    spans = {
+        split: (corpus, 0, len(corpus)) for split, corpus in (corpora | {"train": train}).items()
+    }
     if "valid" not in corpora and held_out:
         cut = max(0, len(train) - max(context + 1, int(len(train) * held_out)))
         spans |= {"train": (train, 0, cut), "valid": (train, cut, len(train))}
@@ -103,7 +116,10 @@ def spans_of(corpora: dict[str, Corpus], context: int, held_out: float) -> dict[
 
 
 def require_windows(split: str, span: Span, context: int, dataset: Dataset) -> None:
-    found, needed = len(window_starts(*span[1:], context)), dataset.batch_size_of(split) if split == "train" else 1
+    found, needed = (
+        len(window_starts(*span[1:], context)),
+        dataset.batch_size_of(split) if split == "train" else 1,
+    )
     if found < needed:
         raise UsageError(
             f"The {split} text gives {found} windows of model.context={context} bytes, "

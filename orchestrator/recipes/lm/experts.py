@@ -29,9 +29,18 @@ class Experts(nn.Module):
     def forward(self, tokens: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
         """`tokens` are sorted by expert. An expert with none still runs, so that every weight has a gradient."""
         parts = zip(
-            tokens.split(counts.tolist()), self.gate.unbind(), self.up.unbind(), self.down.unbind(), strict=True
+            tokens.split(counts.tolist()),
+            self.gate.unbind(),
+            self.up.unbind(),
+            self.down.unbind(),
+            strict=True,
         )
-        return torch.cat([F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down) for x, gate, up, down in parts])
+        return torch.cat(
+            [
+                F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down)
+                for x, gate, up, down in parts
+            ]
+        )
 
 
 class Router(nn.Module):
@@ -63,10 +72,16 @@ class Router(nn.Module):
             0, chosen.flatten(), torch.ones_like(chosen).flatten()
         )
         if self.training:
-            self.load = self.load + counts  # Recomputation counts all twice, which changes no sign below.
+            self.load = (
+                self.load + counts
+            )  # Recomputation counts all twice, which changes no sign below.
         weights = scores.gather(-1, chosen)
         # A lone expert's weight would always be 1, and teach the router nothing.
-        return chosen, weights / weights.sum(-1, keepdim=True) if self.active > 1 else weights, counts
+        return (
+            chosen,
+            weights / weights.sum(-1, keepdim=True) if self.active > 1 else weights,
+            counts,
+        )
 
     def balance(self, load: torch.Tensor) -> None:
         self.bias += BALANCING_RATE * (load.sum() - load * len(load)).sign()
@@ -83,7 +98,9 @@ class Mixture(nn.Module):
         chosen, weights, counts = self.router(tokens)
         order = chosen.flatten().argsort(stable=True)
         # Each row is gathered once, so that the backward pass adds nothing in an order of its own.
-        results = self.experts(tokens.repeat_interleave(chosen.shape[1], dim=0)[order], counts)[order.argsort()]
+        results = self.experts(tokens.repeat_interleave(chosen.shape[1], dim=0)[order], counts)[
+            order.argsort()
+        ]
         return (
             (results.unflatten(0, chosen.shape) * weights.unsqueeze(-1).to(results.dtype))
             .sum(1)

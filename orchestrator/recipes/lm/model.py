@@ -37,7 +37,8 @@ class Attention(nn.Module):
 
     def forward(self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
         query, key, value = (
-            layer(x).unflatten(-1, (-1, self.head_size)).transpose(1, 2) for layer in (self.query, self.key, self.value)
+            layer(x).unflatten(-1, (-1, self.head_size)).transpose(1, 2)
+            for layer in (self.query, self.key, self.value)
         )
         query, key = rotate(query, cos, sin), rotate(key, cos, sin)
         return self.out(self.attend(query, key, value).transpose(1, 2).flatten(2))
@@ -58,7 +59,10 @@ class Block(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.attention_norm, self.attention = nn.RMSNorm(shape.dim, eps=1e-6), Attention(shape)
-        self.mlp_norm, self.mlp = nn.RMSNorm(shape.dim, eps=1e-6), (Mixture if shape.experts else GatedMlp)(shape)
+        self.mlp_norm, self.mlp = (
+            nn.RMSNorm(shape.dim, eps=1e-6),
+            (Mixture if shape.experts else GatedMlp)(shape),
+        )
         self.dropout = nn.Dropout(shape.dropout)
 
     def forward(self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
@@ -78,7 +82,9 @@ class Transformer(nn.Module):
 
     def forward(self, tokens: torch.Tensor, positions: torch.Tensor | None = None) -> torch.Tensor:
         """From (batch, length) bytes to (batch, length, vocab) logits of the next one."""
-        positions = torch.arange(tokens.shape[1], device=tokens.device) if positions is None else positions
+        positions = (
+            torch.arange(tokens.shape[1], device=tokens.device) if positions is None else positions
+        )
         pairs = self.shape.dim // self.shape.heads // 2
         speeds = self.shape.rope_base ** (-torch.arange(pairs, device=tokens.device) / pairs)
         angles = positions[:, None] * speeds

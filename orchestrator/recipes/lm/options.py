@@ -3,12 +3,14 @@
 from dataclasses import dataclass
 from typing import Annotated
 
+from ...config.layout import Parallel
 from ...errors import raise_all
-from ...experiment.layout import Parallel
 from ...experiment.schema import Amount, Fraction, Natural, Positive
 
 VOCABULARY = 256
-Vocabulary = Annotated[int, f"a whole number, {VOCABULARY} or more", lambda value: value >= VOCABULARY]
+Vocabulary = Annotated[
+    int, f"a whole number, {VOCABULARY} or more", lambda value: value >= VOCABULARY
+]
 
 
 @dataclass
@@ -27,7 +29,11 @@ class Sources:
     evaluate: list[str] | str | None = None
 
     def by_split(self) -> dict[str, list[str]]:
-        return {split: [one] if isinstance(one, str) else one for split, one in vars(self).items() if one is not None}
+        return {
+            split: [one] if isinstance(one, str) else one
+            for split, one in vars(self).items()
+            if one is not None
+        }
 
 
 @dataclass
@@ -47,11 +53,17 @@ class Shape:
     def problems(self) -> list[str]:
         problems = []
         if self.dim % (2 * self.heads):
-            problems.append(f"model.dim={self.dim} must be an even multiple of model.heads={self.heads}.")
+            problems.append(
+                f"model.dim={self.dim} must be an even multiple of model.heads={self.heads}."
+            )
         if self.heads % self.kv_heads:
-            problems.append(f"model.heads={self.heads} must be a multiple of model.kv_heads={self.kv_heads}.")
+            problems.append(
+                f"model.heads={self.heads} must be a multiple of model.kv_heads={self.kv_heads}."
+            )
         if 0 < self.experts < self.active_experts:
-            problems.append(f"model.active_experts={self.active_experts} can't exceed model.experts={self.experts}.")
+            problems.append(
+                f"model.active_experts={self.active_experts} can't exceed model.experts={self.experts}."
+            )
         return problems
 
     def layout_problems(self, layout: Parallel) -> list[str]:
@@ -61,7 +73,9 @@ class Shape:
         for key in ("heads", "context"):
             problems += layout.must_divide(getattr(self, key), f"model.{key}", "tp", "cp")
         if layout.ep > 1 and not self.experts:
-            problems.append(f"parallel.ep={layout.ep} needs experts, and model.experts is 0. Use model=moe, or set it.")
+            problems.append(
+                f"parallel.ep={layout.ep} needs experts, and model.experts is 0. Use model=moe, or set it."
+            )
         return problems + layout.must_divide(self.experts, "model.experts", "ep")
 
     def check(self) -> None:

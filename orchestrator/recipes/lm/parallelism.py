@@ -18,13 +18,20 @@ def _reset(module: nn.Module) -> None:
 def _tensor_plan(shape: Shape) -> dict[str, Any]:
     """Megatron's: attention and the MLP are split by columns and then rows, and what lies between by sequence."""
     from torch.distributed.tensor import Replicate, Shard
-    from torch.distributed.tensor.parallel import ColwiseParallel, PrepareModuleInput, RowwiseParallel, SequenceParallel
+    from torch.distributed.tensor.parallel import (
+        ColwiseParallel,
+        PrepareModuleInput,
+        RowwiseParallel,
+        SequenceParallel,
+    )
 
     from ...training.parallel.styles import SlicedParallel
 
     def gathering(others: int) -> PrepareModuleInput:
         rest: list[Any] = [None] * others
-        return PrepareModuleInput(input_layouts=(Shard(1), *rest), desired_input_layouts=(Replicate(), *rest))
+        return PrepareModuleInput(
+            input_layouts=(Shard(1), *rest), desired_input_layouts=(Replicate(), *rest)
+        )
 
     plan: dict[str, Any] = {
         "embedding": RowwiseParallel(input_layouts=Replicate(), output_layouts=Shard(1)),
@@ -34,10 +41,14 @@ def _tensor_plan(shape: Shape) -> dict[str, Any]:
         "blocks.*.attention.out": RowwiseParallel(output_layouts=Shard(1)),
         "blocks.*.mlp_norm": SequenceParallel(),
         "norm": SequenceParallel(),
-        "head": ColwiseParallel(input_layouts=Shard(1), output_layouts=Shard(-1), use_local_output=False),
+        "head": ColwiseParallel(
+            input_layouts=Shard(1), output_layouts=Shard(-1), use_local_output=False
+        ),
     }
     if shape.experts:
-        return plan | {"blocks.*.mlp": SlicedParallel({"experts.gate": 1, "experts.up": 1, "experts.down": 2})}
+        return plan | {
+            "blocks.*.mlp": SlicedParallel({"experts.gate": 1, "experts.up": 1, "experts.down": 2})
+        }
     return plan | {
         "blocks.*.mlp": gathering(0),
         **{f"blocks.*.mlp.{name}": ColwiseParallel() for name in ("gate", "up")},

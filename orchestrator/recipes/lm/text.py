@@ -10,7 +10,9 @@ class Windows(torch.utils.data.Dataset[torch.Tensor]):
 
     deterministic = True
 
-    def __init__(self, corpus: Corpus, context: int, start: int = 0, stop: int | None = None) -> None:
+    def __init__(
+        self, corpus: Corpus, context: int, start: int = 0, stop: int | None = None
+    ) -> None:
         self._corpus, self._context = corpus, context
         self._starts = window_starts(start, len(corpus) if stop is None else stop, context)
 

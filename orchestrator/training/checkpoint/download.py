@@ -11,15 +11,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
+from ...config.drift import describe, find_drift
 from ...errors import NewerFormat, UsageError
 from ...experiment import checkpoints
 from ...experiment.checkpoints import MANIFEST, Manifest
 from ...experiment.config import from_yaml
-from ...experiment.drift import describe, find_drift
 from ...project import ProjectIdentity
 from ...text import some
 from ...worker.context import Run
-from ...worker.endings import RunFailure
+from ...worker.exits import RunFailure
 from . import remote as remotes
 from . import remote_records
 from .mounts import Outage
@@ -53,7 +53,9 @@ class Download:
                 with remotes.connected(self._url, self._run.xp, movement) as remote:
                     remote.require_own(self._project)
                     result = work(remote)
-                    remote.require_own(self._project)  # What seemed to be missing may have been unmounted meanwhile.
+                    remote.require_own(
+                        self._project
+                    )  # What seemed to be missing may have been unmounted meanwhile.
                 outcome.set_result(result)
             except (Outage, UsageError, NewerFormat) as error:
                 outcome.set_exception(error)
@@ -77,7 +79,12 @@ class Download:
                     raise
                 if deadline is None:
                     deadline = time.monotonic() + WAIT_SECONDS
-                    logger.warning("Waiting up to %d s for the mirror %s: %s", WAIT_SECONDS, self._label, outage)
+                    logger.warning(
+                        "Waiting up to %d s for the mirror %s: %s",
+                        WAIT_SECONDS,
+                        self._label,
+                        outage,
+                    )
                 if time.monotonic() >= deadline:
                     raise RunFailure(
                         "mirror unreachable",
@@ -121,7 +128,9 @@ class Download:
             self._require_same_defaults(draft / "checkpoint")
             assert self._run.attempt
             remote_records.install(draft, self._run.attempt, manifest.step)
-            (draft / "checkpoint").rename(draft.with_name(checkpoints.checkpoint_name(0, 0, manifest.step)))
+            (draft / "checkpoint").rename(
+                draft.with_name(checkpoints.checkpoint_name(0, 0, manifest.step))
+            )
         finally:
             shutil.rmtree(draft, ignore_errors=True)
         logger.info("Restored the checkpoint of step %d from %s.", manifest.step, self._label)
@@ -136,7 +145,9 @@ class Download:
             problem = manifest if isinstance(manifest, str) else self._restore_one(name, manifest)
             if problem is None:
                 return
-            logger.warning("The checkpoint %s in %s can't be restored: %s.", name, self._label, problem)
+            logger.warning(
+                "The checkpoint %s in %s can't be restored: %s.", name, self._label, problem
+            )
             self.damaged.add(name)
             problems.append(f"{name} ({problem})")
         if problems:

@@ -42,7 +42,9 @@ def transform(tree: Any, kind: type, change: Callable[[Path, Any], Any], path: P
             changed[key] = transform(value, kind, change, (*path, key))
         return changed
     if type(tree) in (list, tuple):
-        return type(tree)(transform(value, kind, change, (*path, index)) for index, value in enumerate(tree))
+        return type(tree)(
+            transform(value, kind, change, (*path, index)) for index, value in enumerate(tree)
+        )
     return tree
 
 
@@ -73,7 +75,9 @@ def split(state: Any) -> tuple[Any, dict[str, torch.Tensor]]:
     tensors: dict[str, torch.Tensor] = {}
 
     def take(path: Path, tensor: torch.Tensor) -> Any:
-        if not isinstance(tensor, DTensor) and (tensor.dim() == 0 or tensor.numel() == 0 or tensor.is_sparse):
+        if not isinstance(tensor, DTensor) and (
+            tensor.dim() == 0 or tensor.numel() == 0 or tensor.is_sparse
+        ):
             return tensor.detach().to("cpu", copy=True)
         key = "/".join(map(str, path))
         while key in tensors:

@@ -7,10 +7,11 @@ from pathlib import Path
 
 import fsspec
 
+from ...config import settings
 from ...errors import OrchError, RecordError, UsageError
-from ...experiment import checkpoints, settings
+from ...experiment import checkpoints
 from ...experiment.checkpoints import MANIFEST, Manifest
-from ...experiment.project_record import identity_for_mirror
+from ...project.folder import identity_for_mirror
 from ...worker.context import Run
 from . import remote_records
 from .download import Download
@@ -28,12 +29,21 @@ class Mirror:
 
     def __init__(self, run: Run, policy: settings.Checkpoint, replaces_others: bool) -> None:
         assert policy.remote
-        self._xp, self._policy, self._url, self._replaces_others = run.xp, policy, policy.remote, replaces_others
+        self._xp, self._policy, self._url, self._replaces_others = (
+            run.xp,
+            policy,
+            policy.remote,
+            replaces_others,
+        )
         self._label = label_of(policy.remote)
         try:
-            fsspec.get_filesystem_class(fsspec.core.split_protocol(policy.remote.partition("::")[0])[0] or "file")
+            fsspec.get_filesystem_class(
+                fsspec.core.split_protocol(policy.remote.partition("::")[0])[0] or "file"
+            )
         except (ValueError, ImportError) as error:
-            raise UsageError(f"checkpoint.remote is {self._label!r}, which fsspec can't open: {error}") from None
+            raise UsageError(
+                f"checkpoint.remote is {self._label!r}, which fsspec can't open: {error}"
+            ) from None
         self._project = identity_for_mirror(run.store, run.root)
         self.download = Download(run, policy.remote, self._project)
         self.in_use: set[str] = set()
@@ -51,7 +61,9 @@ class Mirror:
     def _keep_up(self) -> None:
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._wanted > self._tried, RETRY_SECONDS if self._is_behind else None)
+                self._changed.wait_for(
+                    lambda: self._wanted > self._tried, RETRY_SECONDS if self._is_behind else None
+                )
                 wanted = self._wanted
             try:
                 self._upload()
@@ -61,7 +73,11 @@ class Mirror:
             except Exception as error:  # Whatever the store does, training goes on.
                 if not self._is_behind:
                     cause = str(error) if isinstance(error, Outage | OrchError) else repr(error)
-                    logger.warning("Training goes on, but can't be mirrored to %s for now: %s", self._label, cause)
+                    logger.warning(
+                        "Training goes on, but can't be mirrored to %s for now: %s",
+                        self._label,
+                        cause,
+                    )
                 self._is_behind = True
             with self._changed:
                 self._tried = wanted
@@ -82,14 +98,20 @@ class Mirror:
 
     def _is_overtaken(self, newest: Manifest, stored: dict[str, Manifest | str | None]) -> bool:
         """Whether the store has this training further on, as from another machine. Its records must then stay."""
-        good = [one for name, one in stored.items() if isinstance(one, Manifest) and name not in self.download.damaged]
+        good = [
+            one
+            for name, one in stored.items()
+            if isinstance(one, Manifest) and name not in self.download.damaged
+        ]
         return any(one.lineage == newest.lineage and one.step > newest.step for one in good)
 
     def _upload_checkpoints(self, remote: Remote) -> str | None:
         """Newest first. Returns their lineage, or None if there is nothing to upload."""
         stored, lineage = remote.checkpoints(), None
         for path in checkpoints.list_checkpoints(self._xp.folder):
-            self.in_use.add(path.name)  # Or a slow store would see each checkpoint deleted before it is through.
+            self.in_use.add(
+                path.name
+            )  # Or a slow store would see each checkpoint deleted before it is through.
             try:
                 manifest = _manifest_of(path)
                 if manifest is None:
@@ -112,11 +134,19 @@ class Mirror:
     def _prune(self, remote: Remote, lineage: str) -> None:
         remote.files.invalidate_cache()
         stored = remote.checkpoints()
-        own = {name: one for name, one in stored.items() if isinstance(one, Manifest) and one.lineage == lineage}
+        own = {
+            name: one
+            for name, one in stored.items()
+            if isinstance(one, Manifest) and one.lineage == lineage
+        }
         if not own:
             return
         # Another lineage is another training of this XP. Only --clear says that it may go.
-        others = [name for name in stored if name not in own and (self._replaces_others or lineage_of(name) == lineage)]
+        others = [
+            name
+            for name in stored
+            if name not in own and (self._replaces_others or lineage_of(name) == lineage)
+        ]
         for name in [*checkpoints.expired(own, self._policy), *others]:
             remote.delete_folder(f"checkpoints/{name}", first=MANIFEST)
         if self._replaces_others:
@@ -127,7 +157,9 @@ class Mirror:
         self.notify()
         self._movement.wait(lambda: self._tried == self._wanted or give_up(), progressed)
         if self._tried != self._wanted or self._is_behind:
-            logger.warning("%s lacks the newest checkpoint, which is safe in %s.", self._label, self._xp.folder)
+            logger.warning(
+                "%s lacks the newest checkpoint, which is safe in %s.", self._label, self._xp.folder
+            )
 
 
 def _manifest_of(checkpoint: Path) -> Manifest | None:

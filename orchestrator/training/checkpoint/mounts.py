@@ -38,8 +38,13 @@ def remember(address: str, store: Store) -> None:
 def _unmounted_above(folder: str) -> str | None:
     """A mount point of fstab's that the folder is under, and that has nothing mounted."""
     with suppress(OSError):
-        entries = [line.partition("#")[0].split() for line in FSTAB.read_text(errors="replace").splitlines()]
-        points = {os.path.normpath(entry[1].replace("\\040", " ")) for entry in entries if entry[1:]}
+        entries = [
+            line.partition("#")[0].split()
+            for line in FSTAB.read_text(errors="replace").splitlines()
+        ]
+        points = {
+            os.path.normpath(entry[1].replace("\\040", " ")) for entry in entries if entry[1:]
+        }
         above = [point for point in points - {"/"} if Path(folder).resolve().is_relative_to(point)]
         mounted = {partition.mountpoint for partition in psutil.disk_partitions(all=True)}
         return next((point for point in above if point not in mounted), None)
@@ -67,4 +72,6 @@ def require_present(files: Any, folder: str, address: str, store: Store) -> None
     else:
         return
     quoted = shlex.quote(folder)
-    raise Outage(f"{cause}. Mount it, or if it is meant to be empty: mkdir -p {quoted} && touch {quoted}/.keep")
+    raise Outage(
+        f"{cause}. Mount it, or if it is meant to be empty: mkdir -p {quoted} && touch {quoted}/.keep"
+    )

@@ -5,14 +5,14 @@ import logging
 from contextlib import suppress
 from typing import Any
 
-from ... import records
 from ...errors import RecordError, UsageError
 from ...experiment import checkpoints
 from ...experiment.attempt import TRAIN
 from ...experiment.xp import XP
+from ...util import records
 from ...worker.context import Run
-from ...worker.endings import RunFailure
-from ..team import Team
+from ...worker.exits import RunFailure
+from ..control_group import ControlGroup
 from .mirror import Mirror
 from .mounts import Outage
 from .reader import Stored, read_newest
@@ -25,8 +25,12 @@ Loaded = dict[str, Any]
 
 def _has_saved_before(xp: XP) -> bool:
     with suppress(RecordError):
-        pulses = [attempt.pulse() for attempt in xp.attempts() if attempt.request.kind == TRAIN]
-        return any(pulse and pulse.saved_step for pulse in pulses) or bool(xp.history())
+        heartbeats = [
+            attempt.heartbeat() for attempt in xp.attempts() if attempt.spec.kind == TRAIN
+        ]
+        return any(heartbeat and heartbeat.saved_step for heartbeat in heartbeats) or bool(
+            xp.history()
+        )
     return True
 
 
@@ -54,25 +58,38 @@ def prepare_folder(run: Run, mirror: Mirror | None, was_cleared: bool) -> bool:
 
 
 def describe_loaded(stored: Stored, why: str) -> Loaded:
-    return {"why": why, "checkpoint": str(stored.path), "step": stored.manifest.step, "epoch": stored.manifest.epoch}
+    return {
+        "why": why,
+        "checkpoint": str(stored.path),
+        "step": stored.manifest.step,
+        "epoch": stored.manifest.epoch,
+    }
 
 
-def resume(run: Run, state: SolverState, team: Team, ignore: tuple[str, ...] = ()) -> Loaded | None:
+def resume(
+    run: Run, state: SolverState, team: ControlGroup, ignore: tuple[str, ...] = ()
+) -> Loaded | None:
     """Restore from the XP's own newest good checkpoint, if it has one."""
 
     def use(stored: Stored) -> Loaded:
         state.load(stored, ignore)
-        if run.attempt and run.attempt.request.kind == TRAIN and team.rank == 0:
+        if run.attempt and run.attempt.spec.kind == TRAIN and team.rank == 0:
             for path in stored.damaged:
                 path.rename(path.with_name(f"{path.name}.damaged"))
-            records.write_text(run.xp.folder / "history.json", json.dumps(stored.skeleton["history"]))
-        logger.info("Resuming from %s, this XP's newest good checkpoint (step %d).", stored.path, stored.manifest.step)
+            records.write_text(
+                run.xp.folder / "history.json", json.dumps(stored.skeleton["history"])
+            )
+        logger.info(
+            "Resuming from %s, this XP's newest good checkpoint (step %d).",
+            stored.path,
+            stored.manifest.step,
+        )
         return describe_loaded(stored, "resumed from")
 
     return read_newest(run.xp.folder, team, use)
 
 
-def load_own_best(run: Run, state: SolverState, team: Team) -> Loaded:
+def load_own_best(run: Run, state: SolverState, team: ControlGroup) -> Loaded:
     """For `execute_inplace`."""
 
     def use(stored: Stored) -> Loaded:

@@ -5,13 +5,13 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+from ...config.settings import Settings
 from ...errors import OrchError, RecordError, UsageError
 from ...experiment.checkpoints import checkpoints_at
-from ...experiment.paths import data_path
-from ...experiment.settings import Settings
+from ...project.paths import data_path
 from ...snapshot.parents import parent_xp
 from ...worker.context import Run
-from ..team import Team
+from ..control_group import ControlGroup
 from .origin import Loaded, describe_loaded
 from .reader import Stored, read_newest
 from .state import SolverState
@@ -25,17 +25,21 @@ def _require_finished(key: str, source: str, folder: Path) -> None:
         latest = parent_xp(folder).latest() if checkpoints_at(folder) != [folder] else None
         if latest is None or not latest.number:
             return
-        ending, pulse = latest.ending(), latest.pulse()
-        is_training = ending is None and pulse is not None and pulse.is_beating()
-        if is_training or (key == "continue_from" and (ending is None or ending.state != "completed")):
-            raise UsageError(f"{key}={source} is unfinished. Add --retry once it has finished, or name a checkpoint.")
+        exit_record, heartbeat = latest.exit_record(), latest.heartbeat()
+        is_training = exit_record is None and heartbeat is not None and heartbeat.is_beating()
+        if is_training or (
+            key == "continue_from" and (exit_record is None or exit_record.state != "completed")
+        ):
+            raise UsageError(
+                f"{key}={source} is unfinished. Add --retry once it has finished, or name a checkpoint."
+            )
 
 
 def _is_unfinished(stored: Stored) -> bool:
     with suppress(RecordError):
         if latest := parent_xp(stored.path).latest():
-            ending = latest.ending()
-            return ending is None or ending.state != "completed"
+            exit_record = latest.exit_record()
+            return exit_record is None or exit_record.state != "completed"
     return False
 
 
@@ -44,7 +48,7 @@ def _locate(run: Run, source: str) -> Path:
     return path if os.path.isdir(path) else run.store.find(source.removeprefix("//sig/")).folder
 
 
-def inherit(run: Run, settings: Settings, state: SolverState, team: Team) -> Loaded | None:
+def inherit(run: Run, settings: Settings, state: SolverState, team: ControlGroup) -> Loaded | None:
     """Load what `continue_from` or `resume_from` names, if either does."""
     key = "continue_from" if settings.continue_from else "resume_from"
     source = getattr(settings, key)
@@ -64,11 +68,15 @@ def inherit(run: Run, settings: Settings, state: SolverState, team: Team) -> Loa
             run.inputs.note_parent(folder, stored.path)
         unfinished = _is_unfinished(stored)
         if unfinished:
-            logger.warning("%s is unfinished: this is its state at step %d.", source, stored.manifest.step)
+            logger.warning(
+                "%s is unfinished: this is its state at step %d.", source, stored.manifest.step
+            )
         why = f"{key} took the {what} of" + " the unfinished" * unfinished
         return describe_loaded(stored, why) | {"unfinished": unfinished}
 
     loaded = read_newest(folder, team, use)
     if loaded is None:
-        raise OrchError(f"{key}={source} has no checkpoint to load. Train it first, then add --retry.")
+        raise OrchError(
+            f"{key}={source} has no checkpoint to load. Train it first, then add --retry."
+        )
     return loaded

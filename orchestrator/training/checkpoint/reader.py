@@ -14,8 +14,8 @@ from ...errors import OrchError
 from ...experiment import checkpoints
 from ...experiment.checkpoints import Manifest
 from ...text import some
-from ...worker.endings import RunFailure
-from ..team import Team
+from ...worker.exits import RunFailure
+from ..control_group import ControlGroup
 from . import layout
 from .layout import Slot
 from .unpickling import PickledFile
@@ -35,7 +35,7 @@ class Stored:
     skeleton: dict[str, Any]
     damaged: list[Path]
     """Newer checkpoints that were passed over."""
-    team: Team
+    team: ControlGroup
 
     def of_ranks(self, ranks: Iterable[int]) -> dict[int, Any]:
         """The own state of each of these ranks. All ranks call this together, so that one's error is everyone's."""
@@ -48,7 +48,12 @@ class Stored:
         self.team.each(load_states)
         return states
 
-    def load(self, skeleton: Any, like: Callable[[layout.Path], torch.Tensor | None], device: torch.device) -> Any:
+    def load(
+        self,
+        skeleton: Any,
+        like: Callable[[layout.Path], torch.Tensor | None],
+        device: torch.device,
+    ) -> Any:
         """A part of the skeleton with its tensors. `like` gives the live tensor, if any, that each is sharded as."""
         tensors: dict[str, torch.Tensor] = {}
 
@@ -88,10 +93,12 @@ def _load_tensors(tensors: dict[str, torch.Tensor], path: Path) -> None:
     try:
         dcp.load(tensors, storage_reader=storage, planner=planner, no_dist=True)
     except dcp.CheckpointException as error:
-        raise OrchError(f"{path} can't be loaded: {next(iter(error.failures.values()))[0]}") from None
+        raise OrchError(
+            f"{path} can't be loaded: {next(iter(error.failures.values()))[0]}"
+        ) from None
 
 
-def _open_newest(candidates: list[Path], team: Team) -> Stored:
+def _open_newest(candidates: list[Path], team: ControlGroup) -> Stored:
     damaged: dict[Path, str] = {}
     for path in candidates:
         findings = team.each(lambda path=path: checkpoints.find_damage(path, team.rank, team.size))  # type: ignore[misc]
@@ -99,11 +106,16 @@ def _open_newest(candidates: list[Path], team: Team) -> Stored:
             damaged[path] = damage
             continue
         manifest, state = team.lead(
-            lambda path=path: (checkpoints.read_manifest(path), PickledFile.read(path / layout.STATE))  # type: ignore[misc]
+            lambda path=path: (
+                checkpoints.read_manifest(path),
+                PickledFile.read(path / layout.STATE),
+            )  # type: ignore[misc]
         )
         for bad, why in damaged.items():
             if bad.exists():
-                logger.warning("The checkpoint %s is damaged (%s), so %s is used.", bad, why, path.name)
+                logger.warning(
+                    "The checkpoint %s is damaged (%s), so %s is used.", bad, why, path.name
+                )
         return Stored(path, manifest, state.load(), list(damaged), team)
     listed = some(f"{path.name} ({why})" for path, why in damaged.items())
     raise RunFailure(
@@ -113,7 +125,7 @@ def _open_newest(candidates: list[Path], team: Team) -> Stored:
     )
 
 
-def read_newest(source: Path, team: Team, use: Callable[[Stored], T]) -> T | None:
+def read_newest(source: Path, team: ControlGroup, use: Callable[[Stored], T]) -> T | None:
     """Call `use` on the newest good checkpoint of an XP's folder, or on a checkpoint's folder. None if there is none.
 
     An XP that is training deletes old checkpoints, perhaps the one being read. The read then starts over.
@@ -143,6 +155,8 @@ def mismatches(saved: Mapping[str, Any], live: Mapping[str, Any]) -> list[str]:
     shapes = [
         f"{name} is {tuple(saved[name].shape)} in the checkpoint and {tuple(tensor.shape)} here"
         for name, tensor in live.items()
-        if name in saved and isinstance(tensor, torch.Tensor) and tuple(saved[name].shape) != tuple(tensor.shape)
+        if name in saved
+        and isinstance(tensor, torch.Tensor)
+        and tuple(saved[name].shape) != tuple(tensor.shape)
     ]
     return problems + shapes[:20] + [f"and {len(shapes) - 20} more shapes"] * (len(shapes) > 20)

@@ -13,13 +13,13 @@ from typing import Any, TypeVar
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from ... import records
 from ...errors import NewerFormat, RecordError, UsageError
 from ...experiment.checkpoints import MANIFEST, Manifest
 from ...experiment.store import Store
 from ...experiment.xp import XP
 from ...project import CONFIRMATION, RECORD, Match, ProjectIdentity
 from ...secrets.audience import audience_for
+from ...util import records
 from . import mounts
 
 T = TypeVar("T")
@@ -161,7 +161,10 @@ class Remote:
 
     def names_in(self, name: str) -> list[str]:
         try:
-            return [posixpath.basename(path.rstrip("/")) for path in self.files.ls(self.path(name), detail=False)]
+            return [
+                posixpath.basename(path.rstrip("/"))
+                for path in self.files.ls(self.path(name), detail=False)
+            ]
         except FileNotFoundError:
             return []
 
@@ -188,7 +191,9 @@ class Remote:
         record = self.require_own(project)
         self._make_folder(self.path())
         if self._is_sftp and not audience_for(Path("/"), [self._xp.folder]).is_everyone:
-            self.files.ftp.chmod(self.path(), 0o700)  # The other machine's groups are not this one's.
+            self.files.ftp.chmod(
+                self.path(), 0o700
+            )  # The other machine's groups are not this one's.
         joined = record.joined(project) if record else project
         if joined == record:
             return
@@ -197,12 +202,16 @@ class Remote:
         except PermissionError:
             if record is None:  # Otherwise a colleague's record serves as it is.
                 raise
-        self.require_own(project)  # Another project may have found the store empty at the same time.
+        self.require_own(
+            project
+        )  # Another project may have found the store empty at the same time.
 
     def checkpoints(self) -> dict[str, Manifest | str | None]:
         """Furthest first. None for one whose upload didn't finish, and what is wrong if its manifest is damaged."""
         matches = filter(None, map(_NAME.fullmatch, self.names_in("checkpoints")))
-        furthest_first = sorted(matches, key=lambda match: (int(match[1]), int(match[2])), reverse=True)
+        furthest_first = sorted(
+            matches, key=lambda match: (int(match[1]), int(match[2])), reverse=True
+        )
         return {match[0]: self._manifest(match[0]) for match in furthest_first}
 
     def _manifest(self, checkpoint: str) -> Manifest | str | None:
@@ -228,7 +237,11 @@ class Remote:
             return
         # A piece at a time, since `put_file` of fsspec's local and SFTP stores tells nothing until it is done.
         self._make_folder(posixpath.dirname(path))
-        writing = _writing_file(Path(path), readable_as) if self._is_folder else self._writing_stream(path)
+        writing = (
+            _writing_file(Path(path), readable_as)
+            if self._is_folder
+            else self._writing_stream(path)
+        )
         with open(source, "rb") as file, writing as write:
             while piece := file.read(PIECE_BYTES):
                 write(piece)
@@ -241,7 +254,9 @@ class Remote:
             if self._is_sftp:
                 stream.set_pipelined()  # Or each 32 kB would wait for the server's answer.
             yield stream.write
-            with self._movement.unreported(stream.tell()):  # A caching store sends the file only now.
+            with self._movement.unreported(
+                stream.tell()
+            ):  # A caching store sends the file only now.
                 stream.close()
 
     def delete(self, name: str) -> None:
@@ -264,5 +279,7 @@ def connected(url: str, xp: XP, movement: Movement) -> Iterator[Remote]:
     try:
         yield remote
     except Exception:
-        type(remote.files).clear_instance_cache()  # Or fsspec would hand a broken SFTP connection out again.
+        type(
+            remote.files
+        ).clear_instance_cache()  # Or fsspec would hand a broken SFTP connection out again.
         raise

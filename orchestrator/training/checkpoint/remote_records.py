@@ -15,11 +15,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from ... import records
 from ...errors import NewerFormat, RecordError
 from ...experiment import media, steps
 from ...experiment.attempt import Attempt
 from ...experiment.journal import Journal
+from ...util import records
 from .remote import Remote
 
 logger = logging.getLogger(__name__)
@@ -56,7 +56,11 @@ def _read_index(remote: Remote, lineage: str) -> dict[str, str]:
     except RecordError as error:
         logger.warning("In %s, %s.", remote.label, error)
         return {}
-    return {name: version for name, version in files.items() if _is_mirrored(name) and _VERSION.fullmatch(version)}
+    return {
+        name: version
+        for name, version in files.items()
+        if _is_mirrored(name) and _VERSION.fullmatch(version)
+    }
 
 
 def _local_names(xp_folder: Path) -> Iterator[str]:
@@ -64,7 +68,10 @@ def _local_names(xp_folder: Path) -> Iterator[str]:
     for attempt in records.names_in(xp_folder / "attempts"):
         folder = f"attempts/{attempt}"
         yield from (f"{folder}/{name}" for name in (steps.FILE, media.INDEX))
-        yield from (f"{folder}/{media.FOLDER}/{name}" for name in records.names_in(xp_folder / folder / media.FOLDER))
+        yield from (
+            f"{folder}/{media.FOLDER}/{name}"
+            for name in records.names_in(xp_folder / folder / media.FOLDER)
+        )
 
 
 def _local_versions(xp_folder: Path) -> dict[str, str]:
@@ -72,7 +79,9 @@ def _local_versions(xp_folder: Path) -> dict[str, str]:
     for name in filter(_is_mirrored, _local_names(xp_folder)):
         with suppress(FileNotFoundError, NotADirectoryError):
             status = (xp_folder / name).stat()
-            versions[name] = hashlib.sha256(f"{name} {status.st_size} {status.st_mtime_ns}".encode()).hexdigest()[:12]
+            versions[name] = hashlib.sha256(
+                f"{name} {status.st_size} {status.st_mtime_ns}".encode()
+            ).hexdigest()[:12]
     return versions
 
 
@@ -116,7 +125,15 @@ def _join_media(draft: Path, folder: Path, last_step: int) -> None:
     writer = media.MediaWriter(folder)
     for item in media.list_media(draft):
         if item.step is None or item.step <= last_step:
-            writer.write(item.kind, item.stage, item.key, item.path.read_bytes(), item.epoch, item.step, item.time)
+            writer.write(
+                item.kind,
+                item.stage,
+                item.key,
+                item.path.read_bytes(),
+                item.epoch,
+                item.step,
+                item.time,
+            )
     writer.close()
 
 

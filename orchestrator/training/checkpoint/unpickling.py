@@ -26,8 +26,17 @@ _PLAIN = {
     "collections": {"Counter", "OrderedDict", "defaultdict", "deque"},
     "datetime": {"date", "datetime", "time", "timedelta", "timezone"},
     "random": {"Random"},
-    "torch": {"Size", "device", *(name for name, value in vars(torch).items() if isinstance(value, torch.dtype))},
-    "torch._utils": {"_rebuild_parameter", "_rebuild_sparse_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3"},
+    "torch": {
+        "Size",
+        "device",
+        *(name for name, value in vars(torch).items() if isinstance(value, torch.dtype)),
+    },
+    "torch._utils": {
+        "_rebuild_parameter",
+        "_rebuild_sparse_tensor",
+        "_rebuild_tensor_v2",
+        "_rebuild_tensor_v3",
+    },
     "torch.serialization": {"_get_layout"},
     "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
     "torch.distributed.checkpoint.planner": {"SavePlan"},
@@ -88,7 +97,9 @@ class _DataUnpickler(pickle._Unpickler):
         self._safe_types = SafeTypes()
         self._allowed = dict(_STAND_INS)
         for allowed in torch.serialization.get_safe_globals():
-            self._allowed[pickled_name(allowed)] = allowed[0] if isinstance(allowed, tuple) else allowed
+            self._allowed[pickled_name(allowed)] = (
+                allowed[0] if isinstance(allowed, tuple) else allowed
+            )
         self._classes: set[type] = {np.ndarray}
         """Those that the pickle has made objects of, as far as it has been read."""
 
@@ -108,7 +119,9 @@ class _DataUnpickler(pickle._Unpickler):
         """Only on an object that the pickle has made. A class, a function or an enum's member is the program's."""
         target, state = self.stack[-2:]
         if isinstance(target, np.dtype):
-            is_allowed = state == target.newbyteorder(state[1]).__reduce__()[2]  # It may choose the byte order only.
+            is_allowed = (
+                state == target.newbyteorder(state[1]).__reduce__()[2]
+            )  # It may choose the byte order only.
         else:
             is_allowed = type(target) in self._classes
         if not is_allowed:
@@ -116,7 +129,9 @@ class _DataUnpickler(pickle._Unpickler):
         super().load_build()  # type: ignore[misc]
 
     dispatch[pickle.BUILD[0]] = _set_state
-    del dispatch[pickle.READONLY_BUFFER[0]]  # It makes a view, which could outlast an array's memory.
+    del dispatch[
+        pickle.READONLY_BUFFER[0]
+    ]  # It makes a view, which could outlast an array's memory.
 
 
 @dataclass
@@ -131,7 +146,9 @@ class PickledFile:
     @classmethod
     def read(cls, path: Path) -> "PickledFile":
         with open(path, "rb") as file:
-            owner = os.fstat(file.fileno()).st_uid  # Of the very file that is read, should it be swapped meanwhile.
+            owner = os.fstat(
+                file.fileno()
+            ).st_uid  # Of the very file that is read, should it be swapped meanwhile.
             content = file.read()
         if is_from_mirror(path):
             return cls(path, content, "came from a mirror")
@@ -152,6 +169,10 @@ class PickledFile:
                 "torch.serialization.add_safe_globals([...]) in your solver's module, or before you open the XP, "
                 "and try again. The checkpoint is left as it is."
             ) from None
-        except Exception as error:  # The allowed classes have errors of their own for content that isn't theirs.
+        except (
+            Exception
+        ) as error:  # The allowed classes have errors of their own for content that isn't theirs.
             cause = printable(shorten(f"{type(error).__name__}: {error}", 300))
-            raise UnsafeCheckpoint(f"{rule} That fails ({cause}). Use another checkpoint.") from None
+            raise UnsafeCheckpoint(
+                f"{rule} That fails ({cause}). Use another checkpoint."
+            ) from None

@@ -19,14 +19,15 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.tensor import DTensor
 
-from ... import records
+from ...config import settings
 from ...errors import OrchError
-from ...experiment import checkpoints, settings
+from ...experiment import checkpoints
 from ...experiment.checkpoints import MANIFEST, Manifest
+from ...util import records
 from ...worker.context import Run
-from ...worker.endings import RunFailure
+from ...worker.exits import RunFailure
+from ..control_group import ControlGroup
 from ..parallel.mesh import Mesh
-from ..team import Team
 from ..weights import local
 from .buffers import buffer_for
 from .layout import METADATA, STATE, merged, rank_file, split
@@ -71,7 +72,11 @@ class _Storage(dcp.FileSystemWriter):
 def _cause(error: BaseException) -> str:
     if isinstance(error, dcp.CheckpointException):
         error = next(iter(error.failures.values()))[0]
-    return (error.strerror or str(error)) if isinstance(error, OSError) else f"{type(error).__name__}: {error}"
+    return (
+        (error.strerror or str(error))
+        if isinstance(error, OSError)
+        else f"{type(error).__name__}: {error}"
+    )
 
 
 class Writer:
@@ -85,7 +90,7 @@ class Writer:
     ) -> None:
         assert run.attempt
         self._run, self._attempt, self._policy, self._mirror = run, run.attempt, policy, mirror
-        self._team = Team(alone=False)
+        self._team = ControlGroup(alone=False)
         self._mesh = mesh or Mesh(rank=self._team.rank, size=self._team.size)
         self._thread = ThreadPoolExecutor(1, "orch-checkpoint")
         self._writing: Future[None] | None = None
@@ -106,7 +111,11 @@ class Writer:
         self._copied.wait()
 
     def has_failed(self) -> bool:
-        return self._writing is not None and self._writing.done() and self._writing.exception() is not None
+        return (
+            self._writing is not None
+            and self._writing.done()
+            and self._writing.exception() is not None
+        )
 
     def wait(self) -> None:
         """Return once no write is in flight. If the last one failed, every rank raises its cause."""
@@ -130,7 +139,12 @@ class Writer:
         skeleton, tensors = split(state)
         share = self._own_share(tensors, replicated)
         # Only a step changes an optimizer's state, so that is copied beside the next forward and backward pass.
-        held = {id(value) for one in self._guarded for values in one.state.values() for value in values.values()}
+        held = {
+            id(value)
+            for one in self._guarded
+            for values in one.state.values()
+            for value in values.values()
+        }
         later = {key: tensor for key, tensor in share.items() if id(tensor) in held}
         self._drop_stale_buffers(share)
         self._stage({key: tensor for key, tensor in share.items() if key not in later})
@@ -141,13 +155,19 @@ class Writer:
         name = checkpoints.checkpoint_name(self._attempt.number, self._serial, manifest.step)
         path = self._run.xp.folder / "checkpoints" / name
         snapshot = _Snapshot(
-            path, manifest, files, json.dumps(state["history"]), [k for k in weights if k in self._buffers]
+            path,
+            manifest,
+            files,
+            json.dumps(state["history"]),
+            [k for k in weights if k in self._buffers],
         )
         self._copied.clear()
         self._writing = self._thread.submit(self._write, snapshot, later)
         return path
 
-    def _own_share(self, tensors: dict[str, torch.Tensor], replicated: Collection[str]) -> dict[str, torch.Tensor]:
+    def _own_share(
+        self, tensors: dict[str, torch.Tensor], replicated: Collection[str]
+    ) -> dict[str, torch.Tensor]:
         """Each rank writes its shards and an equal part of what all have. Whatever may differ is rank 0's."""
         loads, own = [0] * self._team.size, {}
         for key in sorted(tensors, key=lambda key: (-tensors[key].numel(), key)):
@@ -165,7 +185,10 @@ class Writer:
 
     def _drop_stale_buffers(self, tensors: dict[str, torch.Tensor]) -> None:
         for key, buffer in list(self._buffers.items()):
-            if key not in tensors or (buffer.shape, buffer.dtype) != (tensors[key].shape, tensors[key].dtype):
+            if key not in tensors or (buffer.shape, buffer.dtype) != (
+                tensors[key].shape,
+                tensors[key].dtype,
+            ):
                 del self._buffers[key]
 
     def _stage(self, tensors: dict[str, torch.Tensor]) -> None:
@@ -180,7 +203,9 @@ class Writer:
 
     def _write(self, snapshot: _Snapshot, later: dict[str, torch.Tensor]) -> None:
         try:
-            if self._stream is not None:  # A new thread starts on GPU 0, and on the stream that trains.
+            if (
+                self._stream is not None
+            ):  # A new thread starts on GPU 0, and on the stream that trains.
                 torch.cuda.set_device(self._stream.device)
                 torch.cuda.set_stream(self._stream)
             self._stage(later)
@@ -192,10 +217,16 @@ class Writer:
             is_staged = self._mesh.layout.pp > 1
             if is_staged:
                 self._join_skeletons(snapshot.files)
-            planner = dcp.DefaultSavePlanner(flatten_state_dict=False, dedup_save_to_lowest_rank=is_staged)
+            planner = dcp.DefaultSavePlanner(
+                flatten_state_dict=False, dedup_save_to_lowest_rank=is_staged
+            )
             storage = _Storage(draft, per_thread_copy_ahead=0)
             dcp.save(
-                self._buffers, storage_writer=storage, planner=planner, process_group=team.group, no_dist=team.size == 1
+                self._buffers,
+                storage_writer=storage,
+                planner=planner,
+                process_group=team.group,
+                no_dist=team.size == 1,
             )
             parts = team.each(lambda: self._write_own_files(snapshot, draft))
             files = {name: fingerprint for part in parts for name, fingerprint in part.items()}
@@ -217,11 +248,15 @@ class Writer:
         """A checkpoint describes the whole model, whatever layout has written it."""
         parts = self._team.gather(files.pop(STATE, None))
         if self._team.rank == 0:
-            files[STATE] = pickle.dumps(functools.reduce(merged, [pickle.loads(part) for part in parts if part]))
+            files[STATE] = pickle.dumps(
+                functools.reduce(merged, [pickle.loads(part) for part in parts if part])
+            )
 
     def _check_claim(self) -> None:
         if self._attempt.is_superseded():
-            raise OrchError("The XP was cleared or has a newer attempt, so this one stops without writing.")
+            raise OrchError(
+                "The XP was cleared or has a newer attempt, so this one stops without writing."
+            )
 
     def _prepare(self, snapshot: _Snapshot, draft: Path) -> None:
         self._check_claim()
@@ -258,7 +293,9 @@ class Writer:
         draft.rename(snapshot.path)
         _sync_folder(draft.parent)
         records.write_text(self._run.xp.folder / "history.json", snapshot.history)
-        checkpoints.prune(self._run.xp.folder, self._policy, self._mirror.in_use if self._mirror else ())
+        checkpoints.prune(
+            self._run.xp.folder, self._policy, self._mirror.in_use if self._mirror else ()
+        )
         logger.debug("Saved %s", snapshot.path)
         if self._mirror:
             self._mirror.notify()

@@ -69,7 +69,9 @@ def generators_of(root: Any, stop_at: Any = None) -> list[Any]:
 
 def _mark(value: Any) -> Any:
     if isinstance(value, _SCALARS):
-        return repr(value) if isinstance(value, float | np.generic) else value  # NaN is not equal to itself.
+        return (
+            repr(value) if isinstance(value, float | np.generic) else value
+        )  # NaN is not equal to itself.
     if isinstance(value, torch.Tensor):
         return id(value), 0 if value.is_inference() else value._version
     if isinstance(value, np.ndarray):
@@ -101,7 +103,9 @@ def _contents(sample: Any, depth: int = 8) -> Iterator[bytes]:
             yield from _contents(member, depth - 1)
     elif depth and getattr(sample, "__dict__", None):
         yield from _contents(vars(sample), depth - 1)
-    elif type(sample).__repr__ is not object.__repr__:  # That one tells only where the object is in memory.
+    elif (
+        type(sample).__repr__ is not object.__repr__
+    ):  # That one tells only where the object is in memory.
         yield repr(sample).encode(errors="replace")
 
 

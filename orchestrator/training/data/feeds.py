@@ -39,7 +39,9 @@ class Feed(Protocol):
     def exact_steps(self) -> int | None:
         """The same, but None if only the end of the pass tells for certain."""
 
-    def shares(self, position: Position, steps: int | None, is_watched: bool = False) -> Generator[Share, None, None]:
+    def shares(
+        self, position: Position, steps: int | None, is_watched: bool = False
+    ) -> Generator[Share, None, None]:
         """This rank's next `steps` shares, or with None the rest of the pass. It reseeds the global generators.
 
         They are of the dataset as it is now. If `is_watched`, each is of the dataset as it is when asked for.
@@ -75,7 +77,9 @@ class Feeds:
         """The feed that training reads, or one that gives single passes. A replaced dataset gets a new one."""
         datasets = self._solver.datasets
         if (name := datasets.name_for(split)) is None:
-            raise UsageError(f"build_datasets() gives no {split!r} dataset, only: {', '.join(datasets)}.")
+            raise UsageError(
+                f"build_datasets() gives no {split!r} dataset, only: {', '.join(datasets)}."
+            )
         source = datasets[name]
         made_from, feed = self._made.get((name, trains), (None, None))
         if feed is None or made_from is not source:
@@ -90,9 +94,14 @@ class Feeds:
         """
         solver, used = self._solver, set(self._solver.datasets.used)
         for name in [name for name in solver.datasets if name != TRAIN]:
-            stages = [stage for stage in ("valid", "evaluate") if solver.datasets.default_for(stage) == name]
+            stages = [
+                stage
+                for stage in ("valid", "evaluate")
+                if solver.datasets.default_for(stage) == name
+            ]
             is_needed = any(
-                getattr(solver.settings, stage).every != 0 and not solver.overrides(stage) for stage in stages
+                getattr(solver.settings, stage).every != 0 and not solver.overrides(stage)
+                for stage in stages
             )
             with nullcontext() if is_needed else suppress(UsageError):
                 feed = self.get(name)
@@ -142,12 +151,18 @@ class Feeds:
         solver, plan = self._solver, self._plan(name, trains)
         source, stream_workers = plan.dataset, solver.settings.dataset.stream_workers
         if _is_opaque_loader(source):
-            return self._stream(replace(plan, collate=as_it_is, is_batched=True, drops_rest=False, workers=0), 1, True)
+            return self._stream(
+                replace(plan, collate=as_it_is, is_batched=True, drops_rest=False, workers=0),
+                1,
+                True,
+            )
         if isinstance(source, DataLoader):
             return self._of_loader(plan, source, batch_size)
         if ends_in_batches(source):
             return self._stream(
-                replace(plan, collate=default_convert, is_batched=True, drops_rest=False), stream_workers, True
+                replace(plan, collate=default_convert, is_batched=True, drops_rest=False),
+                stream_workers,
+                True,
             )
         plan.batch_size = batch_size or plan.batch_size
         if isinstance(source, IterableDataset):
@@ -176,19 +191,32 @@ class Feeds:
             workers=loader.num_workers or plan.workers,
             worker_init=loader.worker_init_fn,
         )
-        if plan.trains and solver.runtime.mesh.layout.pp > 1 and loader.batch_size and not loader.drop_last:
-            raise UsageError("A pipeline needs batches of one size. Give the train DataLoader drop_last=True.")
+        if (
+            plan.trains
+            and solver.runtime.mesh.layout.pp > 1
+            and loader.batch_size
+            and not loader.drop_last
+        ):
+            raise UsageError(
+                "A pipeline needs batches of one size. Give the train DataLoader drop_last=True."
+            )
         if isinstance(loader.dataset, IterableDataset):
             # A number that came from dataset.num_workers is outside the signature, and must not set the order.
             has_own = loader.num_workers not in (0, options.num_workers)
-            return self._stream(plan, loader.num_workers if has_own else options.stream_workers, is_per_rank=True)
-        sampler: Iterable[Any] = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+            return self._stream(
+                plan, loader.num_workers if has_own else options.stream_workers, is_per_rank=True
+            )
+        sampler: Iterable[Any] = (
+            loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+        )
         takes_lists = plan.is_batched and hasattr(sampler, "batch_size")  # As a BatchSampler has.
         if batch_size and loader.batch_size:
             sampler = BatchSampler(loader.sampler, batch_size, drop_last=False)
         if plan.is_batched and not takes_lists:
             self._require_no_accumulation(plan)
-        return IndexedFeed(plan, SamplerOrder(plan, sampler, solver.runtime.team), solver.runtime.team, takes_lists)
+        return IndexedFeed(
+            plan, SamplerOrder(plan, sampler, solver.runtime.team), solver.runtime.team, takes_lists
+        )
 
     def _require_no_accumulation(self, plan: Plan) -> None:
         if plan.trains and plan.parts > 1:
@@ -206,8 +234,12 @@ class Feeds:
         runtime, exact = self._solver.runtime, self._solver.settings.dataset.exact_resume
         if plan.is_batched:
             self._require_no_accumulation(plan)
-        options = StreamOptions(workers, exact, is_per_rank, functools.partial(self._initial_state, plan.dataset))
+        options = StreamOptions(
+            workers, exact, is_per_rank, functools.partial(self._initial_state, plan.dataset)
+        )
         trained_on = self._solver.datasets.get(TRAIN)
-        if not plan.trains and (plan.dataset is trained_on or plan.dataset is getattr(trained_on, "dataset", None)):
+        if not plan.trains and (
+            plan.dataset is trained_on or plan.dataset is getattr(trained_on, "dataset", None)
+        ):
             plan = replace(plan, dataset=_twin(plan.dataset))
         return StreamFeed(plan, options, runtime.team, runtime.mesh.data_ranks(), self._progressed)

@@ -8,8 +8,8 @@ from typing import Any
 from torch.utils.data import Dataset, Subset
 
 from ...errors import UsageError
+from ..control_group import ControlGroup
 from ..randomness import derive, generator_state, global_states, put_back, reseed, seed_all
-from ..team import Team
 from .attributes import fingerprint, generators_of
 from .orders import Request, SamplerOrder, SeededOrder
 from .plan import Plan, Position, Share, divide, length
@@ -20,7 +20,9 @@ _COMPARED = 4
 
 
 def _reads_in_batches(dataset: Any) -> bool:
-    while type(dataset) is Subset:  # Its `__getitems__` is only a loop, unless the dataset under it has one.
+    while (
+        type(dataset) is Subset
+    ):  # Its `__getitems__` is only a loop, unless the dataset under it has one.
         dataset = dataset.dataset
     return callable(getattr(dataset, "__getitems__", None))
 
@@ -48,7 +50,9 @@ class _Reader:
             reseed(generator, derive(seed, salt))
 
     def _states(self) -> tuple[Any, ...]:
-        return global_states(), [fingerprint(generator_state(generator)) for generator in self._salts]
+        return global_states(), [
+            fingerprint(generator_state(generator)) for generator in self._salts
+        ]
 
     def _read(self, indices: Sequence[Any], seed: int) -> Any:
         plan, dataset = self.plan, self.plan.dataset
@@ -59,10 +63,15 @@ class _Reader:
             self._seed(seed)
             before = self._states()
             samples = dataset.__getitems__(list(indices))
-            has_no_other_way = getattr(type(dataset), "__getitem__", None) in (None, Dataset.__getitem__)
+            has_no_other_way = getattr(type(dataset), "__getitem__", None) in (
+                None,
+                Dataset.__getitem__,
+            )
             if has_no_other_way or self._states() == before:
                 return samples
-            self._is_batchwise = False  # It draws, and a sample's numbers must not depend on its batch.
+            self._is_batchwise = (
+                False  # It draws, and a sample's numbers must not depend on its batch.
+            )
         if not plan.draws:
             return [dataset[index] for index in indices]
         samples = []
@@ -93,13 +102,19 @@ class _Reader:
 
     def _share(self, request: Request) -> Share:
         plan, start = self.plan, request.start
-        parts = divide(request.indices, 1 if request.is_filler else min(plan.parts, len(request.indices)))
-        seeds = itertools.accumulate(map(len, parts), initial=plan.pass_seed(start.cycle) + request.first)
+        parts = divide(
+            request.indices, 1 if request.is_filler else min(plan.parts, len(request.indices))
+        )
+        seeds = itertools.accumulate(
+            map(len, parts), initial=plan.pass_seed(start.cycle) + request.first
+        )
         read = [self._read(part, seed) for part, seed in zip(parts, seeds, strict=False)]
         self._seed(plan.collate_seed(start.cycle, start.offset, plan.rank))
         is_counted = self._takes_lists or not plan.is_batched
         sizes = [0 if request.is_filler else len(part) if is_counted else None for part in parts]
-        share = Share([plan.collate(samples) for samples in read], sizes, request.samples, request.after)
+        share = Share(
+            [plan.collate(samples) for samples in read], sizes, request.samples, request.after
+        )
         share.fill(min(plan.parts, request.largest))
         return share
 
@@ -107,7 +122,13 @@ class _Reader:
 class IndexedFeed:
     is_stream = False
 
-    def __init__(self, plan: Plan, order: SeededOrder | SamplerOrder, team: Team, takes_lists: bool = False) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        order: SeededOrder | SamplerOrder,
+        team: ControlGroup,
+        takes_lists: bool = False,
+    ) -> None:
         self.plan, self._order, self._reader = plan, order, _Reader(plan, takes_lists)
         self._team, self.position = team, Position()
         self._is_checked = team.size == 1 or getattr(plan.dataset, "divides_itself", None) is False
@@ -138,7 +159,11 @@ class IndexedFeed:
         sizes = sorted({size or 0 for size, _, _ in of_ranks})
         is_repeatable = all(is_repeatable for _, _, is_repeatable in of_ranks)
         if len(sizes) > 1 or (is_repeatable and any(own != first for _, own, _ in of_ranks)):
-            how = f"has from {sizes[0]:,} to {sizes[-1]:,} samples" if len(sizes) > 1 else "has other samples"
+            how = (
+                f"has from {sizes[0]:,} to {sizes[-1]:,} samples"
+                if len(sizes) > 1
+                else "has other samples"
+            )
             raise UsageError(
                 f"The {self.plan.split} dataset {how} on each rank. orch divides it, so every rank must return all of "
                 "it in one order: don't shard it, and sort any list of files. If its samples differ only in something "
@@ -152,7 +177,9 @@ class IndexedFeed:
         if not self.plan.trains:
             self._order.one_pass()
 
-    def shares(self, position: Position, steps: int | None, is_watched: bool = False) -> Generator[Share, None, None]:
+    def shares(
+        self, position: Position, steps: int | None, is_watched: bool = False
+    ) -> Generator[Share, None, None]:
         self.position, left = position, steps
         while left != 0:
             seen = self.plan.outline() if is_watched and self.plan.workers else None

@@ -102,15 +102,22 @@ class Lanes(IterableDataset[Unit | PassEnd | None]):
         worker, stream = info.id if info else 0, self.plan.dataset
         for part in walk(stream) if info else ():
             if isinstance(part, torch.Tensor) and not part.dim() and part.is_shared():
-                part.data = part.clone()  # Hugging Face's workers share the epoch, and would all add to it.
+                part.data = (
+                    part.clone()
+                )  # Hugging Face's workers share the epoch, and would all add to it.
         if info and len(self.places) == 1:
             hide_worker()
         if len(self.places) == 1 and not (self.is_fresh and self.plan.trains):
             self._rewind()
         place = self.places[worker]
-        is_lasting = self.plan.trains and len(self.places) == 1  # Several lanes start each pass together.
+        is_lasting = (
+            self.plan.trains and len(self.places) == 1
+        )  # Several lanes start each pass together.
         if is_lasting and self.is_fresh and self.resumes_exactly and place.get("carries"):
-            logger.info("The %s stream changes from pass to pass, so its earlier ones are read again.", self.plan.split)
+            logger.info(
+                "The %s stream changes from pass to pass, so its earlier ones are read again.",
+                self.plan.split,
+            )
             for cycle in range(self.cycle):
                 yield from self._skip(self._start(worker, cycle), sys.maxsize)
         for cycle in itertools.count(self.cycle) if is_lasting else [self.cycle]:
@@ -155,13 +162,17 @@ class Lanes(IterableDataset[Unit | PassEnd | None]):
                 yield None
         return last
 
-    def _from_earlier_state(self, worker: int, cycle: int, place: Place) -> tuple[Iterator[Any], int]:
+    def _from_earlier_state(
+        self, worker: int, cycle: int, place: Place
+    ) -> tuple[Iterator[Any], int]:
         """The samples after the last unit, which is read again from the state before it, and its fingerprint now."""
         read, state = place["earlier"]
         samples = self._start(worker, cycle, state, read)
         return samples, fingerprint(list(itertools.islice(samples, place["read"] - read))[-1:])
 
-    def _resume(self, worker: int, cycle: int, place: Place) -> Generator[None, None, Iterator[Any]]:
+    def _resume(
+        self, worker: int, cycle: int, place: Place
+    ) -> Generator[None, None, Iterator[Any]]:
         """Go to `place`, and return the samples from there on.
 
         A state may not hold the place: Hugging Face's leaves out the shuffle buffer. So it must first give the last
@@ -177,13 +188,19 @@ class Lanes(IterableDataset[Unit | PassEnd | None]):
                 if last == place["last"]:
                     return samples
                 take_back()
-                if self._from_earlier_state(worker, cycle, place)[1] != last:  # Its samples never repeat.
+                if (
+                    self._from_earlier_state(worker, cycle, place)[1] != last
+                ):  # Its samples never repeat.
                     return self._start(worker, cycle, state, read)
-        except Exception as error:  # As Hugging Face's does in one of several workers, once it is shuffled.
+        except (
+            Exception
+        ) as error:  # As Hugging Face's does in one of several workers, once it is shuffled.
             logger.info("The %s stream can't go on from its state: %r", split, error)
             state = None
         take_back()
-        logger.info("No state tells the %s stream's place, so %d samples are read again.", split, read)
+        logger.info(
+            "No state tells the %s stream's place, so %d samples are read again.", split, read
+        )
         samples = self._start(worker, cycle)
         last = fingerprint([(yield from self._skip(samples, read))])
         if last == place.get("last", last):
@@ -204,7 +221,11 @@ class Lanes(IterableDataset[Unit | PassEnd | None]):
         generators = generators_of(stream)
         states = states_of(generators)
         # Hugging Face's streams keep a loaded state for later, and `initial` doesn't fit one of several workers.
-        attributes = [(vars(part), dict(vars(part))) for part in walk(stream) if hasattr(type(part), "load_state_dict")]
+        attributes = [
+            (vars(part), dict(vars(part)))
+            for part in walk(stream)
+            if hasattr(type(part), "load_state_dict")
+        ]
 
         def take_back() -> None:
             self._rewind()
@@ -214,7 +235,9 @@ class Lanes(IterableDataset[Unit | PassEnd | None]):
 
         return take_back
 
-    def _pass(self, worker: int, cycle: int, start: Place) -> Generator[Unit | PassEnd | None, None, Place]:
+    def _pass(
+        self, worker: int, cycle: int, start: Place
+    ) -> Generator[Unit | PassEnd | None, None, Place]:
         """Give the rest of a pass, and return the place at the start of the next."""
         plan, stream, start = self.plan, self.plan.dataset, copy.copy(start)
         generators = generators_of(stream)
@@ -225,7 +248,11 @@ class Lanes(IterableDataset[Unit | PassEnd | None]):
         samples = yield from self._resume(worker, cycle, start)
         while True:
             taken, read = list(itertools.islice(samples, self.unit_size)), place.get("read", 0)
-            head = [fingerprint(sample) for sample in taken[: max(0, HEAD - read)]] if self.notes_head else []
+            head = (
+                [fingerprint(sample) for sample in taken[: max(0, HEAD - read)]]
+                if self.notes_head
+                else []
+            )
             if not taken or (plan.drops_rest and len(taken) < self.unit_size):
                 break
             within = read % plan.batch_size

@@ -31,7 +31,11 @@ def seed_webdataset(stream: Any, seed: int) -> None:
     """WebDataset's `.shuffle(n)` takes its seed from the clock. Give it a generator, so that a run can be repeated."""
     if filters := sys.modules.get("webdataset.filters"):
         shuffle = filters.shuffle(1).f
-        stages = [part for part in walk(stream) if isinstance(part, filters.FilterFunction) and part.f is shuffle]
+        stages = [
+            part
+            for part in walk(stream)
+            if isinstance(part, filters.FilterFunction) and part.f is shuffle
+        ]
         for number, stage in enumerate(stages):
             if stage.kw.get("seed") is None and stage.kw.get("rng") is None:
                 stage.kw["rng"] = random.Random(derive(seed, number))
@@ -40,7 +44,11 @@ def seed_webdataset(stream: Any, seed: int) -> None:
 def _is_cut_from_a_shuffle(stream: Any) -> bool:
     """Whether it is Hugging Face's `shuffle().take(n)` or `.skip(n)`. Another epoch would move samples across the cut,
     from the validation split into the train split."""
-    cuts = [part for part in walk(stream) if type(part).__name__ in ("TakeExamplesIterable", "SkipExamplesIterable")]
+    cuts = [
+        part
+        for part in walk(stream)
+        if type(part).__name__ in ("TakeExamplesIterable", "SkipExamplesIterable")
+    ]
     return any("Shuffled" in type(part).__name__ for cut in cuts for part in walk(cut))
 
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DistributedSampler
 
+from ..control_group import ControlGroup
 from ..randomness import SeededEntropy, derive, load_states, put_back, seed_all, shuffled, states_of
-from ..team import Team
 from .attributes import generators_of, outline, walk
 from .plan import Plan, Position, divide, length
 
@@ -36,11 +36,15 @@ class Request:
     is_filler: bool
 
 
-def _request(plan: Plan, start: Position, after: Position, shares: Sequence[Sequence[Any]]) -> Request:
+def _request(
+    plan: Plan, start: Position, after: Position, shares: Sequence[Sequence[Any]]
+) -> Request:
     sizes = [len(share) for share in shares]
     own = shares[plan.rank]
     first = start.offset + sum(sizes[: plan.rank]) if own else start.offset
-    return Request(start, after, own or next(filter(None, shares))[:2], first, sum(sizes), max(sizes), not own)
+    return Request(
+        start, after, own or next(filter(None, shares))[:2], first, sum(sizes), max(sizes), not own
+    )
 
 
 class SeededOrder:
@@ -60,8 +64,13 @@ class SeededOrder:
             return place
         block, within = divmod(place, _SHUFFLED_AT_ONCE)
         if self._block[0] != (cycle, block, size):
-            places = np.arange(block * _SHUFFLED_AT_ONCE, min(size, (block + 1) * _SHUFFLED_AT_ONCE))
-            self._block = (cycle, block, size), shuffled(places, size, derive(self._plan.seed, "order", cycle)).tolist()
+            places = np.arange(
+                block * _SHUFFLED_AT_ONCE, min(size, (block + 1) * _SHUFFLED_AT_ONCE)
+            )
+            self._block = (
+                (cycle, block, size),
+                shuffled(places, size, derive(self._plan.seed, "order", cycle)).tolist(),
+            )
         return self._block[1][within]
 
     def one_pass(self) -> Iterator[Request]:
@@ -96,7 +105,7 @@ class SamplerOrder:
     If all ranks get the same batches, those are the global ones. Otherwise a global batch is one of each rank's.
     """
 
-    def __init__(self, plan: Plan, sampler: Any, team: Team) -> None:
+    def __init__(self, plan: Plan, sampler: Any, team: ControlGroup) -> None:
         self._plan, self._sampler, self._team = plan, sampler, team
         self._parts = [part for part in walk(sampler, plan.dataset) if part is not plan.dataset]
         self._generators = generators_of(sampler, plan.dataset)
@@ -134,14 +143,20 @@ class SamplerOrder:
             chunks = self._team.gather(chunk)
             if not any(chunks):
                 return
-            distinct = distinct or [rank for rank, own in enumerate(chunks) if chunks.index(own) == rank]
-            for batches in itertools.zip_longest(*(chunks[rank] for rank in distinct), fillvalue=[]):
+            distinct = distinct or [
+                rank for rank, own in enumerate(chunks) if chunks.index(own) == rank
+            ]
+            for batches in itertools.zip_longest(
+                *(chunks[rank] for rank in distinct), fillvalue=[]
+            ):
                 yield list(itertools.chain(*batches))
 
     def _requests(self, cycle: int) -> Iterator[Request]:
         plan, offset, seen = self._plan, 0, set[Any]()
         # It repeats samples to give every rank as many, and a result must count each once.
-        is_padded = not plan.trains and any(isinstance(part, DistributedSampler) for part in self._parts)
+        is_padded = not plan.trains and any(
+            isinstance(part, DistributedSampler) for part in self._parts
+        )
         for batch in self._batches(cycle):
             if is_padded:
                 batch = [index for index in dict.fromkeys(batch) if index not in seen]

@@ -9,8 +9,8 @@ import torch
 from torch.utils.data import TensorDataset
 
 from ...errors import UsageError
+from ..control_group import ControlGroup
 from ..randomness import derive
-from ..team import Team
 from .attributes import outline
 
 
@@ -25,11 +25,15 @@ class Position:
     stream: dict[str, Any] | None = None
     """For a stream, where each of its readers is."""
 
-    def of_all(self, team: Team) -> "Position":
+    def of_all(self, team: ControlGroup) -> "Position":
         """With the lanes of all ranks, of which each knows only its own. All call this together."""
         if self.stream is None:
             return self
-        own = {name: place for name, place in self.stream["lanes"].items() if name.startswith(f"{team.rank}.")}
+        own = {
+            name: place
+            for name, place in self.stream["lanes"].items()
+            if name.startswith(f"{team.rank}.")
+        }
         lanes = {name: place for of_rank in team.gather(own) for name, place in of_rank.items()}
         return Position(self.cycle, self.offset, self.stream | {"lanes": lanes})
 
@@ -80,7 +84,9 @@ class Plan:
     @property
     def size(self) -> int | None:
         """Samples in a pass, if that is known."""
-        return min((size for size in (length(self.dataset), self.limit) if size is not None), default=None)
+        return min(
+            (size for size in (length(self.dataset), self.limit) if size is not None), default=None
+        )
 
     def outline(self) -> list[Any]:
         """It changes when the dataset or the collate function does."""
@@ -101,7 +107,9 @@ class Plan:
 
     def too_small(self, size: int | None) -> UsageError:
         if not size or not self.drops_rest:
-            return UsageError(f"The {self.split} dataset gives no samples. Check its files and filters.")
+            return UsageError(
+                f"The {self.split} dataset gives no samples. Check its files and filters."
+            )
         return UsageError(
             f"The {self.split} dataset has {size} samples, and one batch takes dataset.batch_size={self.batch_size}. "
             "Give it more data, or lower the batch size."
@@ -131,7 +139,12 @@ def to_device(batch: Any, device: torch.device) -> Any:
     if device.type == "cpu":
         return batch
     if isinstance(batch, torch.Tensor):
-        if device.type == "cuda" and batch.is_cpu and batch.layout == torch.strided and not batch.is_nested:
+        if (
+            device.type == "cuda"
+            and batch.is_cpu
+            and batch.layout == torch.strided
+            and not batch.is_nested
+        ):
             # From pageable memory, the copy could wait for the GPU. pin_memory() refuses an expanded tensor.
             batch = torch.empty_like(batch, pin_memory=True).copy_(batch)
         return batch.to(device, non_blocking=device.type == "cuda")

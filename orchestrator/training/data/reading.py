@@ -68,7 +68,9 @@ class Reading:
 
     def take(self) -> Unit | None:
         """The next unit of the lane that has given the fewest samples. None at the end of the pass."""
-        for worker in sorted(range(len(self.places)), key=lambda worker: self.places[worker].get("read", 0)):
+        for worker in sorted(
+            range(len(self.places)), key=lambda worker: self.places[worker].get("read", 0)
+        ):
             if isinstance(unit := self._peek(worker), Unit):
                 self._queues[worker].popleft()
                 self.places[worker] = unit.place

@@ -3,7 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-NAMES = {"train": ("train",), "valid": ("valid", "val", "validation", "dev"), "evaluate": ("evaluate", "test")}
+NAMES = {
+    "train": ("train",),
+    "valid": ("valid", "val", "validation", "dev"),
+    "evaluate": ("evaluate", "test"),
+}
 """The names under which a stage finds its data, in the order that it tries them."""
 
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from ...errors import UsageError
 from ...text import count
+from ..control_group import ControlGroup
 from ..randomness import derive, put_back, states_of
-from ..team import Team
 from .attributes import fingerprint, generators_of
 from .division import originals, start_alike
 from .lanes import HEAD, SEEDED_ALIKE, Lanes, Place, Unit, make_unit
@@ -58,7 +58,12 @@ class StreamFeed:
     is_stream = True
 
     def __init__(
-        self, plan: Plan, options: StreamOptions, team: Team, data_ranks: Sequence[int], progressed: Callable[[], None]
+        self,
+        plan: Plan,
+        options: StreamOptions,
+        team: ControlGroup,
+        data_ranks: Sequence[int],
+        progressed: Callable[[], None],
     ) -> None:
         """`data_ranks` tells, for each rank of the team, whose share it gets."""
         self.plan, self._options, self._team, self._progressed = plan, options, team, progressed
@@ -83,10 +88,16 @@ class StreamFeed:
 
     def _unit_size(self, layout: _Layout | None) -> int:
         plan = self.plan
-        is_whole = self._options.is_per_rank and (not layout or len(layout.readers) > 1 or plan.batch_size % plan.ranks)
-        return 1 if plan.is_batched else plan.batch_size if is_whole else plan.batch_size // plan.ranks
+        is_whole = self._options.is_per_rank and (
+            not layout or len(layout.readers) > 1 or plan.batch_size % plan.ranks
+        )
+        return (
+            1 if plan.is_batched else plan.batch_size if is_whole else plan.batch_size // plan.ranks
+        )
 
-    def _read(self, cycle: int, places: list[Place], layout: _Layout | None, rank: int | None = None) -> Reading:
+    def _read(
+        self, cycle: int, places: list[Place], layout: _Layout | None, rank: int | None = None
+    ) -> Reading:
         """Without a layout, the lanes also note their first samples."""
         options, plan = self._options, self.plan
         lanes = Lanes(
@@ -111,7 +122,11 @@ class StreamFeed:
             return _Layout(team.size, self._stated_readers(stated), 1), None
         own = Place(generators=self._generators) | places[0]
         of_first = team.lead(lambda: own)
-        if stated is None and workers == 1 and any(team.gather(fingerprint(own) != fingerprint(of_first))):
+        if (
+            stated is None
+            and workers == 1
+            and any(team.gather(fingerprint(own) != fingerprint(of_first)))
+        ):
             # Ranks that differ only in the seeds of the stream's generators are reading the same data.
             heads = team.gather(self._read(cycle, [of_first], None).heads(SEEDED_ALIKE)[0])
             if start_alike(heads):
@@ -121,16 +136,24 @@ class StreamFeed:
         if not start_alike([head for heads in of_ranks for head in heads]):
             of_ranks = team.gather(reading.heads(HEAD))
         if workers > 1 and any(len(originals(heads)) < workers for heads in of_ranks):
-            logger.info("The %s stream doesn't divide itself among workers, so one reads it.", self.plan.split)
+            logger.info(
+                "The %s stream doesn't divide itself among workers, so one reads it.",
+                self.plan.split,
+            )
             return self._find_layout(cycle, places[:1])
         heads = [list(itertools.chain(*heads)) for heads in of_ranks]
         readers = originals(heads) if stated is None else self._stated_readers(stated)
-        is_repeatable = len(readers) == workers == 1 and len({tuple(head[:SEEDED_ALIKE]) for head in heads}) == 1
+        is_repeatable = (
+            len(readers) == workers == 1
+            and len({tuple(head[:SEEDED_ALIKE]) for head in heads}) == 1
+        )
         layout = _Layout(team.size, readers, workers, is_repeatable)
         return layout, reading if self._unit_size(layout) == self._unit_size(None) else None
 
     def _stated_readers(self, divides_itself: bool | None) -> list[int]:
-        return [self._data_ranks.index(rank) for rank in range(self.plan.ranks if divides_itself else 1)]
+        return [
+            self._data_ranks.index(rank) for rank in range(self.plan.ranks if divides_itself else 1)
+        ]
 
     def prepare(self, position: Position) -> None:
         if self._layout is None:
@@ -152,7 +175,10 @@ class StreamFeed:
 
         def places(workers: int) -> list[Place]:
             """A rank that had no lane read a copy of rank 0's."""
-            return [lanes.get(f"{rank}.{worker}", lanes.get(f"0.{worker}", Place())) for worker in range(workers)]
+            return [
+                lanes.get(f"{rank}.{worker}", lanes.get(f"0.{worker}", Place()))
+                for worker in range(workers)
+            ]
 
         if not position.offset and (self.plan.trains or layout is None):
             layout, reading = self._find_layout(position.cycle, places(self._options.workers))
@@ -166,7 +192,9 @@ class StreamFeed:
     def _confirm_layout(self, position: Position, before: _Layout | None) -> _Layout:
         """The layout to go on with in the middle of a pass, on other ranks or in another XP."""
         layout, _ = self._find_layout(position.cycle, [Place()] * (before.workers if before else 1))
-        if (layout.readers, layout.workers) == ((before.readers, before.workers) if before else ([0], 1)):
+        if (layout.readers, layout.workers) == (
+            (before.readers, before.workers) if before else ([0], 1)
+        ):
             return layout
         ranks = count(before.ranks, "rank") if before else "other ranks"
         raise UsageError(
@@ -176,7 +204,9 @@ class StreamFeed:
 
     def expected_steps(self) -> int | None:
         plan = self.plan
-        if plan.size is None or self.is_divided:  # The length of a divided stream may be a part's or the whole's.
+        if (
+            plan.size is None or self.is_divided
+        ):  # The length of a divided stream may be a part's or the whole's.
             return None
         batch_size = self._unit_size(self._layout or _Layout(1, [0], 1)) * plan.ranks
         return plan.size // batch_size if plan.drops_rest else -(-plan.size // batch_size)
@@ -210,16 +240,25 @@ class StreamFeed:
             self._live = [rank for rank in self._live if rank not in exhausted]
         return [offers[slot] for slot in sorted(offers)], held
 
-    def _hand_over(self, offers: list[_Offer], held: dict[int, Unit], with_fillers: bool) -> Unit | None:
+    def _hand_over(
+        self, offers: list[_Offer], held: dict[int, Unit], with_fillers: bool
+    ) -> Unit | None:
         """This rank's unit. A rank for which there is no offer gets a copy of the first, or else nothing."""
         spare = offers[0] if with_fillers else None
-        wanted = [offers[data_rank] if data_rank < len(offers) else spare for data_rank in self._data_ranks]
+        wanted = [
+            offers[data_rank] if data_rank < len(offers) else spare
+            for data_rank in self._data_ranks
+        ]
         own = wanted[self._team.rank]
         unit = held[own.slot] if own and own.holder == self._team.rank else None
-        senders = {offer.holder for rank, offer in enumerate(wanted) if offer and offer.holder != rank}
+        senders = {
+            offer.holder for rank, offer in enumerate(wanted) if offer and offer.holder != rank
+        }
         for sender in sorted(senders):
             parcels = [
-                replace(held[offer.slot], place=Place()) if offer and offer.holder == sender != rank else None
+                replace(held[offer.slot], place=Place())
+                if offer and offer.holder == sender != rank
+                else None
                 for rank, offer in enumerate(wanted if sender == self._team.rank else ())
             ]
             unit = self._team.scatter(parcels, sender) or unit
@@ -240,11 +279,21 @@ class StreamFeed:
         """None at the end of the pass."""
         plan, size, start = self.plan, self._unit_size(self._layout), self.position
         slots = plan.ranks
-        if plan.limit and self.is_divided:  # Each lane stops at the limit, which is meant for all together.
+        if (
+            plan.limit and self.is_divided
+        ):  # Each lane stops at the limit, which is meant for all together.
             left = plan.limit - start.offset
-            slots = (slots if left >= slots * size else 0) if plan.drops_rest else min(slots, -(-left // size))
+            slots = (
+                (slots if left >= slots * size else 0)
+                if plan.drops_rest
+                else min(slots, -(-left // size))
+            )
         offers, held = self._collect(slots)
-        pooled = self._from_pool(slots - len(offers), size) if plan.drops_rest and len(offers) < slots else []
+        pooled = (
+            self._from_pool(slots - len(offers), size)
+            if plan.drops_rest and len(offers) < slots
+            else []
+        )
         if pooled is None or not (offers or pooled):
             return None
         unit = self._hand_over(offers, held, with_fillers=not pooled)
@@ -280,12 +329,17 @@ class StreamFeed:
 
     # What the loop asks for.
 
-    def shares(self, position: Position, steps: int | None, is_watched: bool = False) -> Generator[Share, None, None]:
+    def shares(
+        self, position: Position, steps: int | None, is_watched: bool = False
+    ) -> Generator[Share, None, None]:
         if self.plan.trains:
             self.prepare(position)
             yield from self._shares(steps, is_watched)
             return
-        with closing(self), put_back(generators_of(self.plan.dataset)):  # The train stream may share them.
+        with (
+            closing(self),
+            put_back(generators_of(self.plan.dataset)),
+        ):  # The train stream may share them.
             if not self._is_open:
                 self._open(position)
             yield from self._shares(None, is_watched)
@@ -314,14 +368,18 @@ class StreamFeed:
             return
         ranks, rank = (1, 0) if has_own_part else (plan.ranks, plan.rank)
         with closing(self), put_back(generators_of(plan.dataset)):
-            reading = self._reading or self._read(0, [Place()] * layout.workers, layout, None if has_own_part else 0)
+            reading = self._reading or self._read(
+                0, [Place()] * layout.workers, layout, None if has_own_part else 0
+            )
             reading.catch_up()
             offset = 0
             while units := [unit for _ in range(ranks) if (unit := reading.take())]:
                 samples = sum(unit.samples for unit in units)
                 offset += samples
                 if rank < len(units):
-                    yield Share(units[rank].batches, units[rank].sizes, samples, Position(0, offset))
+                    yield Share(
+                        units[rank].batches, units[rank].sizes, samples, Position(0, offset)
+                    )
 
     def close(self) -> None:
         self._reading, self._is_open = None, False

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
-from ... import processes
+from ...util import processes
 from ...worker.signals import STOP_SIGNALS
 from .plan import Plan, as_it_is
 

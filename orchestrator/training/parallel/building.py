@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import nn
 
+from ...config.layout import DECLARED_BY, DEGREES
 from ...errors import UsageError, raise_all
-from ...experiment.layout import DECLARED_BY, DEGREES
 from ..plugins import Plugin
 from ..randomness import seed_all
 from ..recomputation import ActivationCheckpointing, recompute
@@ -24,7 +24,9 @@ def _declaration(solver: "Solver") -> Parallelism | None:
         if "declare_parallelism" in vars(kind):
             declared = solver.declare_parallelism()
             if not isinstance(declared, Parallelism | None):
-                raise UsageError(f"declare_parallelism() returned a {type(declared).__name__}. Return a Parallelism.")
+                raise UsageError(
+                    f"declare_parallelism() returned a {type(declared).__name__}. Return a Parallelism."
+                )
             return declared
         if "build_model" in vars(kind):
             break
@@ -114,5 +116,9 @@ def build(solver: "Solver") -> tuple[nn.Module, Strategy | None]:
         seed_all(settings.seed, solver.device)
     model = solver.orch_plugins.finish_model(solver, model)
     if (kind := solver.runtime.mesh.layout.recompute) != "none":
-        recompute(list(blocks_of(model, declared)) if declared else repeated_blocks(model), model, kind == "selective")
+        recompute(
+            list(blocks_of(model, declared)) if declared else repeated_blocks(model),
+            model,
+            kind == "selective",
+        )
     return model.to(solver.device), None

@@ -39,14 +39,18 @@ class Parallelism:
 
 def _matches(name: str, pattern: str) -> bool:
     parts, wanted = name.split("."), pattern.split(".")
-    return len(parts) == len(wanted) and all(one in ("*", part) for part, one in zip(parts, wanted, strict=True))
+    return len(parts) == len(wanted) and all(
+        one in ("*", part) for part, one in zip(parts, wanted, strict=True)
+    )
 
 
 def find(model: nn.Module, patterns: Iterable[str], key: str) -> dict[str, nn.Module]:
     """The modules that the patterns of the declaration's field `key` name. Each pattern must name some."""
     modules, found = dict(model.named_modules(remove_duplicate=False)), dict[str, nn.Module]()
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
-        if not (matched := {name: module for name, module in modules.items() if _matches(name, pattern)}):
+        if not (
+            matched := {name: module for name, module in modules.items() if _matches(name, pattern)}
+        ):
             raise UsageError(
                 f"declare_parallelism() has {pattern!r} in `{key}`, but {type(model).__name__} has no such module."
                 f"{did_you_mean(pattern, modules)}"
@@ -58,5 +62,7 @@ def find(model: nn.Module, patterns: Iterable[str], key: str) -> dict[str, nn.Mo
 def blocks_of(model: nn.Module, declared: Parallelism) -> nn.ModuleList:
     found = list(find(model, [declared.blocks], "blocks").values())
     if len(found) > 1 or not isinstance(found[0], nn.ModuleList):
-        raise UsageError(f"declare_parallelism() has blocks={declared.blocks!r}, which must name one ModuleList.")
+        raise UsageError(
+            f"declare_parallelism() has blocks={declared.blocks!r}, which must name one ModuleList."
+        )
     return found[0]

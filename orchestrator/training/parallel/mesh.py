@@ -8,8 +8,8 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 
+from ...config.layout import Parallel
 from ...errors import UsageError
-from ...experiment.layout import Parallel
 from ..metrics import Step, as_step
 from .internals import flattened
 
@@ -53,17 +53,28 @@ class Mesh:
     def connect(self, device: torch.device) -> None:
         """Make the device mesh. Its dimension `alone` has size 1, and is what DDP shards over."""
         layout = self.layout
-        sizes = {"pp": layout.pp, "outer": self.data_size // layout.ep, "cp": layout.cp, "ep": layout.ep}
+        sizes = {
+            "pp": layout.pp,
+            "outer": self.data_size // layout.ep,
+            "cp": layout.cp,
+            "ep": layout.ep,
+        }
         sizes |= {"alone": 1, "tp": layout.tp}
-        self.devices = init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+        self.devices = init_device_mesh(
+            device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes)
+        )
         self.dense = flattened(self.devices["outer", "cp", "ep"], "dense")
-        self.sparse = flattened(self.devices["outer", "cp"], "sparse") if layout.ep > 1 else self.dense
+        self.sparse = (
+            flattened(self.devices["outer", "cp"], "sparse") if layout.ep > 1 else self.dense
+        )
 
     def cut(self, tensor: torch.Tensor, dim: int = 1) -> torch.Tensor:
         """This rank's part of a sequence. Under cp, `step` cuts its inputs, their positions and its targets."""
         self._has_cut = True
         if (length := tensor.shape[dim]) % (parts := self.layout.cp):
-            raise UsageError(f"A sequence of {length} doesn't divide by parallel.cp={parts}. Pad it to a multiple.")
+            raise UsageError(
+                f"A sequence of {length} doesn't divide by parallel.cp={parts}. Pad it to a multiple."
+            )
         return tensor if parts == 1 else tensor.chunk(parts, dim)[self.cp_rank]
 
     def join(self, tensor: torch.Tensor, dim: int = 1) -> torch.Tensor:
@@ -71,14 +82,19 @@ class Mesh:
         tensor = whole(tensor).detach()
         if self.layout.cp == 1:
             return tensor
-        parts = [torch.empty_like(tensor, memory_format=torch.contiguous_format) for _ in range(self.layout.cp)]
+        parts = [
+            torch.empty_like(tensor, memory_format=torch.contiguous_format)
+            for _ in range(self.layout.cp)
+        ]
         torch.distributed.all_gather(parts, tensor.contiguous(), self.devices.get_group("cp"))
         return torch.cat(parts, dim)
 
     def sum_in_stage(self, tensor: torch.Tensor) -> None:
         """Sum in place over the ranks that run the same layers on other tokens."""
         if self.data_size * self.layout.cp > 1:
-            torch.distributed.all_reduce(tensor, group=self.dense.get_group() if self.layout.is_split else None)
+            torch.distributed.all_reduce(
+                tensor, group=self.dense.get_group() if self.layout.is_split else None
+            )
 
     def sharded_loss(self) -> AbstractContextManager[Any]:
         """Inside, `cross_entropy` and its backward pass take logits that tp has split along the vocabulary."""
@@ -98,7 +114,11 @@ class Mesh:
             )
         if self.layout.tp == 1:
             return step
-        return Step(whole(step.loss), whole(step.weight), {key: whole(value) for key, value in step.metrics.items()})
+        return Step(
+            whole(step.loss),
+            whole(step.weight),
+            {key: whole(value) for key, value in step.metrics.items()},
+        )
 
     def run_step(self, function: Callable[[Any], Any], batch: Any) -> Step:
         """For a batch that isn't trained on."""

@@ -54,11 +54,17 @@ class Pipeline:
         self._shapes, self._works = shapes_of(batches[0]), [_Work(stage) for stage in own]
         self._nothing = torch.zeros(len(batches), device=device)
         loss = torch.zeros((), requires_grad=True)
-        passed = [self._nothing[:1], *(one.detach().requires_grad_() for one in boundaries[:-1]), loss]
+        passed = [
+            self._nothing[:1],
+            *(one.detach().requires_grad_() for one in boundaries[:-1]),
+            loss,
+        ]
         group, stages = mesh.devices.get_group("pp"), []
         for work in self._works:
             given, result = passed[work.stage : work.stage + 2]
-            stages.append(_Stage(work, work.stage, len(boundaries), device, given, result, group=group))
+            stages.append(
+                _Stage(work, work.stage, len(boundaries), device, given, result, group=group)
+            )
             stages[-1].before_backward = before_backward
         options: dict[str, Any] = {"loss_fn": lambda loss, _: loss, "scale_grads": False}
         self._schedule: Any
@@ -79,7 +85,9 @@ class Pipeline:
             work.done, work.compute = 0, forward
         try:
             self._schedule.step(self._nothing, target=self._nothing, return_outputs=False)
-        except RuntimeError as error:  # torch wraps the cause in one that only lists the stage's inputs.
+        except (
+            RuntimeError
+        ) as error:  # torch wraps the cause in one that only lists the stage's inputs.
             if error.__cause__ and "failed to run" in str(error).replace("Failed", "failed"):
                 raise error.__cause__ from None
             raise

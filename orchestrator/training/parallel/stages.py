@@ -14,8 +14,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from ...config.layout import stage_layers
 from ...errors import UsageError, raise_all
-from ...experiment.layout import stage_layers
 from ...text import some
 from ..metrics import Step
 from .declaration import Parallelism, blocks_of, find
@@ -45,7 +45,9 @@ def _placeholder(outline: nn.Module, device: torch.device, *args: Any, **kwargs:
         result = outline(*args, **kwargs)
     return tree_map_only(
         torch.Tensor,
-        lambda one: torch.full_like(one, torch.nan if one.is_floating_point() else 0, device=device),
+        lambda one: torch.full_like(
+            one, torch.nan if one.is_floating_point() else 0, device=device
+        ),
         result,
     )
 
@@ -70,7 +72,9 @@ def _check(model: nn.Module, parts: dict[str, int]) -> None:
             f"{' and '.join(tied.values())} are one parameter, which a pipeline would put on several stages. "
             "Untie them, or set parallel.pp=1."
         )
-    trained = {stage for parameter, found in stages.items() if parameter.requires_grad for stage in found}
+    trained = {
+        stage for parameter, found in stages.items() if parameter.requires_grad for stage in found
+    }
     if frozen := [part for part, stage in parts.items() if stage not in trained]:
         raise UsageError(
             f"Each stage of a pipeline needs a weight to train, and {some(frozen)} would make one with none. "
@@ -92,14 +96,19 @@ class Stages:
         self.own = range(mesh.pp_rank, self.count, layout.pp)
         after = find(model, declared.after, "after")
         head = sum(map(_size, after.values())) / max(1, _size(blocks[0]))
-        self._starts = [0, *accumulate(stage_layers(len(blocks), layout.pp, layout.interleave, head))]
+        self._starts = [
+            0,
+            *accumulate(stage_layers(len(blocks), layout.pp, layout.interleave, head)),
+        ]
         self._blocks = {
             f"{declared.blocks}.{index}": (stage, index)
             for stage in range(self.count)
             for index in range(*self._starts[stage : stage + 2])
         }
         self._before = list(find(model, declared.before, "before"))
-        self._stage_of = dict.fromkeys(self._before, 0) | {name: stage for name, (stage, _) in self._blocks.items()}
+        self._stage_of = dict.fromkeys(self._before, 0) | {
+            name: stage for name, (stage, _) in self._blocks.items()
+        }
         self._stage_of |= dict.fromkeys(after, self.count - 1)
         _check(model, self._stage_of)
         self._running: int | None = None
@@ -110,13 +119,19 @@ class Stages:
         """What each stage but the last gave when the model last ran as a whole, on the meta device."""
 
     def modules(self, stage: int) -> dict[str, nn.Module]:
-        return {name: self._model.get_submodule(name) for name, at in self._stage_of.items() if at == stage}
+        return {
+            name: self._model.get_submodule(name)
+            for name, at in self._stage_of.items()
+            if at == stage
+        }
 
     def drop_others(self, outline: nn.Module) -> None:
         for name, stage in self._stage_of.items():
             if stage not in self.own:
                 self._mesh.elsewhere |= outline.get_submodule(name).state_dict(prefix=f"{name}.")
-                self._model.set_submodule(name, Elsewhere(stage % self._mesh.layout.pp, lambda *_, **__: None))
+                self._model.set_submodule(
+                    name, Elsewhere(stage % self._mesh.layout.pp, lambda *_, **__: None)
+                )
 
     def connect(self, outline: nn.Module, device: torch.device) -> None:
         """Come between the model and its modules. It goes around their hooks, so those must all be there."""
@@ -130,10 +145,20 @@ class Stages:
             else:
                 wrap_call(module, partial(self._last, stage))
 
-    def _first(self, outline: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _first(
+        self, outline: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
         is_here = 0 in self.own and not self._running
-        result = call(*args, **kwargs) if is_here else _placeholder(outline, self._device, *args, **kwargs)
-        return tree_map_only(torch.Tensor, partial(self._from, 0), result) if self._shares_first else result
+        result = (
+            call(*args, **kwargs)
+            if is_here
+            else _placeholder(outline, self._device, *args, **kwargs)
+        )
+        return (
+            tree_map_only(torch.Tensor, partial(self._from, 0), result)
+            if self._shares_first
+            else result
+        )
 
     def require_separable(self, loss: Callable[[], float]) -> None:
         """The loss must not change when the later stages do without the results of the `before` modules."""
@@ -153,14 +178,18 @@ class Stages:
         result = call(*args, **kwargs)
         return result if self._running is not None else self._from(stage, result)
 
-    def _block(self, stage: int, index: int, call: Callable[..., Any], x: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _block(
+        self, stage: int, index: int, call: Callable[..., Any], x: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
         if self._running == stage and index == self._starts[stage]:
             x = self._received if stage else x
             self._on_entry()
         if stage == self._running or (self._running is None and stage in self.own):
             x = call(x, *args, **kwargs)
             if not isinstance(x, torch.Tensor) or isinstance(x, DTensor):
-                raise UsageError(f"A block returned a {type(x).__name__}. In a pipeline it must return a plain tensor.")
+                raise UsageError(
+                    f"A block returned a {type(x).__name__}. In a pipeline it must return a plain tensor."
+                )
         if index + 1 < self._starts[stage + 1]:
             return x
         if self._running is None:
@@ -177,20 +206,32 @@ class Stages:
         if stage in self.own:
             is_split = isinstance(result, DTensor)
             piece = (result.to_local() if is_split else result).detach().contiguous()
-            about = [(piece.shape, piece.dtype, is_split and (result.placements, result.shape, result.stride()))]
+            about = [
+                (
+                    piece.shape,
+                    piece.dtype,
+                    is_split and (result.placements, result.shape, result.stride()),
+                )
+            ]
         dist.broadcast_object_list(about, group=group, group_src=source, device=self._device)
         shape, dtype, split = about[0]
         if stage not in self.own:
             piece = torch.empty(shape, dtype=dtype, device=self._device)
         dist.broadcast(piece, group=group, group_src=source)
         return (
-            DTensor.from_local(piece, self._mesh.devices["tp"], split[0], shape=split[1], stride=split[2])
+            DTensor.from_local(
+                piece, self._mesh.devices["tp"], split[0], shape=split[1], stride=split[2]
+            )
             if split
             else piece
         )
 
     def run(
-        self, stage: int, step: Callable[[], Step], received: torch.Tensor, on_entry: Callable[[], None]
+        self,
+        stage: int,
+        step: Callable[[], Step],
+        received: torch.Tensor,
+        on_entry: Callable[[], None],
     ) -> Step | torch.Tensor:
         """The last stage gives the step, and the others their activations."""
         entries = 0

@@ -13,7 +13,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard
 from torch.optim import Optimizer
 
-from ...experiment.settings import Fsdp
+from ...config.settings import Fsdp
 from ..metrics import Step
 from ..randomness import derive, preserved, seed_all
 from ..runtime import Runtime
@@ -39,7 +39,9 @@ def _dim_to_shard(parameter: torch.Tensor, mesh: DeviceMesh) -> int:
 class Meshed(Strategy):
     orch_runs_together = True
 
-    def __init__(self, model: nn.Module, runtime: Runtime, fsdp: Fsdp, stages: Stages | None) -> None:
+    def __init__(
+        self, model: nn.Module, runtime: Runtime, fsdp: Fsdp, stages: Stages | None
+    ) -> None:
         super().__init__(model, runtime)
         self._mesh, self._stages = runtime.mesh, stages
         self._zero = fsdp.stage if fsdp.use else 0
@@ -59,7 +61,8 @@ class Meshed(Strategy):
         )
 
         dense, sparse = (
-            one if self._zero else combined(one, devices["alone"]) for one in (self._mesh.dense, self._mesh.sparse)
+            one if self._zero else combined(one, devices["alone"])
+            for one in (self._mesh.dense, self._mesh.sparse)
         )
         self._experts = list(experts)
         of_experts = {one for module in self._experts for one in module.parameters()}
@@ -74,14 +77,21 @@ class Meshed(Strategy):
         for block in blocks:
             shard(block, reshard_after_forward=self._zero == 3)
         for stage in self._stages.own if self._stages else [0]:
-            held = nn.ModuleList(self._stages.modules(stage).values()) if self._stages else self.model
+            held = (
+                nn.ModuleList(self._stages.modules(stage).values()) if self._stages else self.model
+            )
             shard(root := Caller(held), reshard_after_forward=False)
             self._roots[stage] = root
         forward = self.model.forward
         self.model.forward = lambda *args, **kwargs: self.call(lambda: forward(*args, **kwargs))
 
     def _units(self) -> list[FSDPModule]:
-        return [one for root in self._roots.values() for one in root.modules() if isinstance(one, FSDPModule)]
+        return [
+            one
+            for root in self._roots.values()
+            for one in root.modules()
+            if isinstance(one, FSDPModule)
+        ]
 
     def _inside(self, roots: Iterable[Any], work: Callable[[], Any]) -> Any:
         for root in roots:
@@ -118,14 +128,20 @@ class Meshed(Strategy):
         seed = torch.initial_seed()
 
         def take(number: int) -> Step:
-            if stages:  # Each stage runs step() again, and must draw the same before it reaches its blocks.
+            if (
+                stages
+            ):  # Each stage runs step() again, and must draw the same before it reaches its blocks.
                 seed_all(derive(seed, number), device)
             with self.runtime.autocast():
                 return mesh.take_step(function, batches[number])
 
         def work(stage: int, number: int, received: Any) -> torch.Tensor:
             own_numbers = partial(seed_all, derive(seed, number, stage, mesh.cp_rank), device)
-            result = stages.run(stage, partial(take, number), received, own_numbers) if stages else take(number)
+            result = (
+                stages.run(stage, partial(take, number), received, own_numbers)
+                if stages
+                else take(number)
+            )
             if not isinstance(result, Step):
                 return result
             steps.append(detached(result))
@@ -142,7 +158,9 @@ class Meshed(Strategy):
             return steps
         if self._pipeline is None:
             self._try_out(stages, partial(take, 0))
-            self._pipeline = Pipeline(mesh, stages.own, stages.boundaries, batches, device, self._before_backward)
+            self._pipeline = Pipeline(
+                mesh, stages.own, stages.boundaries, batches, device, self._before_backward
+            )
         self._pipeline.run(batches, forward)
         return steps
 
@@ -160,14 +178,24 @@ class Meshed(Strategy):
             module.training = mode
 
     def _from_last_stage(self, steps: list[Step]) -> list[Step]:
-        sent = [[(float(s.loss), float(s.weight), {k: float(v) for k, v in s.metrics.items()}) for s in steps]]
+        sent = [
+            [
+                (float(s.loss), float(s.weight), {k: float(v) for k, v in s.metrics.items()})
+                for s in steps
+            ]
+        ]
         group = self._mesh.devices.get_group("pp")
-        dist.broadcast_object_list(sent, group=group, group_src=group.size() - 1, device=self.runtime.device)
+        dist.broadcast_object_list(
+            sent, group=group, group_src=group.size() - 1, device=self.runtime.device
+        )
         return [Step(torch.tensor(loss), weight, metrics) for loss, weight, metrics in sent[0]]
 
     def _norm(self, gradients: list[DTensor]) -> torch.Tensor:
         """torch's own needs all gradients on one mesh, and knows nothing of other stages."""
-        total, ranks = torch.zeros((), device=self.runtime.device), self._mesh.size // self._mesh.layout.pp
+        total, ranks = (
+            torch.zeros((), device=self.runtime.device),
+            self._mesh.size // self._mesh.layout.pp,
+        )
         for copies in {_copies(one, ranks) for one in gradients}:
             pieces = [local(one) for one in gradients if _copies(one, ranks) == copies]
             total += nn.utils.get_total_norm(pieces).square() / copies
@@ -175,7 +203,12 @@ class Meshed(Strategy):
         return total.sqrt()
 
     def update(
-        self, optimizer: Optimizer, function: StepFunction, batches: Sequence[Any], samples: int, max_norm: float | None
+        self,
+        optimizer: Optimizer,
+        function: StepFunction,
+        batches: Sequence[Any],
+        samples: int,
+        max_norm: float | None,
     ) -> tuple[list[Step], Any]:
         mesh = self._mesh
         optimizer.zero_grad()
@@ -193,9 +226,14 @@ class Meshed(Strategy):
         # FSDP has averaged over the ranks that share a weight. An expert has fewer, and has seen the others' tokens.
         factor = samples * mesh.data_size * mesh.layout.cp / (weight + NO_WEIGHT)
         gradients: list[Any] = [
-            p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None
+            p.grad
+            for group in optimizer.param_groups
+            for p in group["params"]
+            if p.grad is not None
         ]
-        _scale((p.grad for module in self._experts for p in module.parameters()), 1 / mesh.layout.ep)
+        _scale(
+            (p.grad for module in self._experts for p in module.parameters()), 1 / mesh.layout.ep
+        )
         norm = self._norm(gradients) * factor
         _scale(gradients, factor * (max_norm / (norm + 1e-6)).clamp(max=1) if max_norm else factor)
         return steps, self._step(optimizer, Outcome(total, weight, norm))

@@ -17,7 +17,9 @@ from .declaration import find
 from .internals import all_to_all, own_parameters
 
 
-def _with_local_parameters(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _with_local_parameters(
+    module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
     """A replicated weight sees only this rank's terms of the sum, so its gradient is partial."""
     split = {name: one for name, one in own_parameters(module).items() if isinstance(one, DTensor)}
     for name, one in split.items():
@@ -63,9 +65,13 @@ class SlicedParallel(ParallelStyle):
 
         def gather(_: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
             given = (
-                args[0] if isinstance(args[0], DTensor) else DTensor.from_local(args[0], device_mesh, [self.outside])
+                args[0]
+                if isinstance(args[0], DTensor)
+                else DTensor.from_local(args[0], device_mesh, [self.outside])
             )
-            return given.redistribute(placements=[Replicate()]).to_local(grad_placements=[Partial()]), *args[1:]
+            return given.redistribute(placements=[Replicate()]).to_local(
+                grad_placements=[Partial()]
+            ), *args[1:]
 
         def reduce(_: nn.Module, args: Any, result: torch.Tensor) -> torch.Tensor:
             terms = DTensor.from_local(result, device_mesh, [Partial()])
@@ -88,13 +94,19 @@ def split_tensors(model: nn.Module, plan: Mapping[str, Any], mesh: DeviceMesh) -
     for first, *others in names.values():
         kept = model.get_parameter(first)
         for name in others:
-            if getattr(model.get_parameter(name), "placements", None) != getattr(kept, "placements", None):
-                raise UsageError(f"{first} and {name} are one parameter, which `tensor` splits in two ways. Use one.")
+            if getattr(model.get_parameter(name), "placements", None) != getattr(
+                kept, "placements", None
+            ):
+                raise UsageError(
+                    f"{first} and {name} are one parameter, which `tensor` splits in two ways. Use one."
+                )
             owner, _, key = name.rpartition(".")
             model.get_submodule(owner).register_parameter(key, kept)
 
 
-def _exchange(tensor: torch.Tensor, scatter: int, gather: int, group: dist.ProcessGroup) -> torch.Tensor:
+def _exchange(
+    tensor: torch.Tensor, scatter: int, gather: int, group: dist.ProcessGroup
+) -> torch.Tensor:
     """From a part along `gather` and all along `scatter` to the reverse."""
     pieces = tensor.unflatten(scatter, (group.size(), -1)).movedim(scatter, 0).contiguous()
     return all_to_all(pieces, None, None, group).movedim(0, gather).flatten(gather, gather + 1)
@@ -123,7 +135,10 @@ def split_attention(module: nn.Module, group: dist.ProcessGroup) -> None:
 
 
 def _at_experts(
-    forward: Callable[..., Any], group: dist.ProcessGroup, tokens: torch.Tensor, counts: torch.Tensor
+    forward: Callable[..., Any],
+    group: dist.ProcessGroup,
+    tokens: torch.Tensor,
+    counts: torch.Tensor,
 ) -> Any:
     """Each token travels to the rank that has its expert, and its result travels back."""
     arriving = torch.empty_like(counts)
@@ -144,7 +159,11 @@ def split_experts(module: nn.Module, name: str, devices: DeviceMesh) -> None:
             raise UsageError(
                 f"{name}.{key} has {tensor.shape[0]} experts, which don't divide by parallel.ep={ranks}. Change one."
             )
-        mesh, places = (devices["ep", "tp"], tensor.placements) if isinstance(tensor, DTensor) else (devices["ep"], ())
+        mesh, places = (
+            (devices["ep", "tp"], tensor.placements)
+            if isinstance(tensor, DTensor)
+            else (devices["ep"], ())
+        )
         outline = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
         return distribute_tensor(outline, mesh, [Shard(0), *places], src_data_rank=None)
 

@@ -15,7 +15,9 @@ def _run(name: str, path: str) -> ModuleType:
     return module
 
 
-if "ORCH_JOB_LENT" in os.environ:  # In a container: the launcher's packages, for those that the image lacks.
+if (
+    "ORCH_JOB_LENT" in os.environ
+):  # In a container: the launcher's packages, for those that the image lacks.
     sys.path.append(os.environ["ORCH_JOB_LENT"])
 if "ORCH_JOB_SNAPSHOT" in os.environ:
     _run("_orch_redirect", os.path.join(os.path.dirname(_HERE), "redirect.py")).follow_parent()

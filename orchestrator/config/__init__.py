@@ -1,0 +1,1 @@
+"""Configs: composition, overrides, signatures and drift."""

@@ -1,0 +1,1 @@
+"""All that orch knows of Dora's and flashy's projects."""

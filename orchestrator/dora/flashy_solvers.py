@@ -1,0 +1,165 @@
+"""Making solvers written on plain `flashy.BaseSolver` resume: on current torch, after a kill, and beside a zombie.
+
+The wrappers ask for the current run each time, since a module that imports one by name keeps it after the run.
+"""
+
+import functools
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any
+
+import dora
+import dora.utils
+import flashy
+import flashy.utils
+import torch
+
+from ..experiment.attempt import Attempt
+from ..experiment.checkpoints import FLASHY_CHECKPOINT, is_another_users
+from ..worker import fence, patches
+from ..worker.context import Run, current_run
+from .link import FencedLink
+from .safe_loading import load_with_config
+
+Function = Callable[..., Any]
+
+_restoring: ContextVar[Any] = ContextVar("restoring", default=None)
+_committing: ContextVar[Any] = ContextVar("committing", default=None)
+
+
+@contextmanager
+def _during(activity: ContextVar[Any], solver: Any) -> Iterator[None]:
+    token = activity.set(solver)
+    try:
+        yield
+    finally:
+        activity.reset(token)
+
+
+def _path_of(file: Any) -> Path | None:
+    name = file if isinstance(file, str | os.PathLike) else getattr(file, "name", None)
+    return Path(os.path.abspath(name)) if isinstance(name, str | os.PathLike) else None
+
+
+def _is_checkpoint(path: Path, run: Run) -> bool:
+    """Whether it is flashy's checkpoint of an XP of this store, or a file of one that `restore()` asks for."""
+    solver, xps = _restoring.get(), run.xp.folder.parent
+    if solver is None and path.name != FLASHY_CHECKPOINT:
+        return False
+    if solver is not None and path == _path_of(getattr(solver, "checkpoint_path", None)):
+        return True
+    return path.is_relative_to(xps) or any(
+        path.resolve().is_relative_to(folder.resolve()) for folder in (xps, run.xp.folder)
+    )
+
+
+def _allowing_configs(load: Function) -> Function:
+    @functools.wraps(load)
+    def wrapper(f: Any, *args: Any, **kwargs: Any) -> Any:
+        run, path = current_run(), _path_of(f)
+        if run is None or path is None or not _is_checkpoint(path, run):
+            return load(f, *args, **kwargs)
+        if path.exists() and is_another_users(
+            path
+        ):  # Whatever the call or torch's variables ask for.
+            args, kwargs = args[:1], kwargs | {"weights_only": True, "pickle_module": None}
+        call = functools.partial(load, f, *args, **kwargs)
+        if kwargs.get("weights_only") is False:
+            return call()
+        return load_with_config(call, f, path, dora.get_xp().cfg if dora.is_xp() else None)
+
+    return wrapper
+
+
+def _owner_of(path: Any) -> Attempt | None:
+    """The running attempt, if the path is in its XP's folder."""
+    attempt = run.attempt if (run := current_run()) else None
+    return (
+        attempt
+        if attempt and isinstance(path, str | os.PathLike) and fence.is_in_xp(attempt, path)
+        else None
+    )
+
+
+def _fenced_rename(write_and_rename: Function) -> Function:
+    @functools.wraps(write_and_rename)
+    def wrapper(path: Any, mode: str = "wb", *args: Any, **kwargs: Any) -> Any:
+        attempt = _owner_of(path)
+        return (
+            fence.replacing(attempt, path, mode)
+            if attempt
+            else write_and_rename(path, mode, *args, **kwargs)
+        )
+
+    return wrapper
+
+
+def _fenced_save(save: Function) -> Function:
+    @functools.wraps(save)
+    def wrapper(obj: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
+        attempt = _owner_of(f) if _committing.get() is not None else None
+        if attempt is None or os.path.islink(f):
+            return save(obj, f, *args, **kwargs)
+        with fence.replacing(attempt, f) as file:
+            return save(obj, file, *args, **kwargs)
+
+    return wrapper
+
+
+def _history_last(commit: Function) -> Function:
+    """flashy writes the history first, so a kill during the save would leave an epoch that no checkpoint has."""
+
+    @functools.wraps(commit)
+    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
+        link = self.xp.link
+        if not isinstance(link, FencedLink):
+            return commit(self, *args, **kwargs)
+        with link.held_back(), _during(_committing, self):
+            return commit(self, *args, **kwargs)
+
+    return wrapper
+
+
+def _mending_history(restore: Function) -> Function:
+    """After a kill between the two writes of the last epoch, no later commit would bring the history up to date."""
+
+    @functools.wraps(restore)
+    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
+        is_outermost = _restoring.get() is not self
+        with _during(_restoring, self):
+            result = restore(self, *args, **kwargs)
+        link = self.xp.link
+        if (
+            is_outermost
+            and isinstance(link, FencedLink)
+            and link.history
+            and dora.distrib.is_master()
+        ):
+            link.mend_file()
+        return result
+
+    return wrapper
+
+
+def guard_solvers(stack: ExitStack) -> None:
+    """Until the stack closes. A solver's class is wrapped when it is first built, so that its overrides are too."""
+    construct, guarded = flashy.BaseSolver.__init__, set()
+
+    @functools.wraps(construct)
+    def construct_guarded(self: Any, *args: Any, **kwargs: Any) -> None:
+        kind = type(self)
+        is_orchs = any(base.__module__ == "orchestrator.training.solver" for base in kind.__mro__)
+        if kind not in guarded and not is_orchs:
+            guarded.add(kind)
+            patches.replace(stack, kind, "commit", _history_last(kind.commit))
+            patches.replace(stack, kind, "restore", _mending_history(kind.restore))
+        construct(self, *args, **kwargs)
+
+    patches.replace(stack, flashy.BaseSolver, "__init__", construct_guarded)
+    patches.wrap_everywhere(stack, torch, "load", _allowing_configs)
+    patches.wrap_everywhere(stack, torch, "save", _fenced_save)
+    for module in (flashy.utils, dora.utils):
+        patches.wrap_everywhere(stack, module, "write_and_rename", _fenced_rename)

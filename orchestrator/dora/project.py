@@ -1,0 +1,201 @@
+"""A project that was written for Dora: a package whose `train.py` has a decorated `main`."""
+
+import dataclasses
+import importlib
+import importlib.util
+import sys
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import chdir, contextmanager, redirect_stdout
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ..errors import UsageError
+from ..experiment.store import Store
+from ..project import ProjectIdentity
+from ..project.project import Project, SnapshotSettings, make_importable
+from ..text import shorten
+from ..util.memory import importing_torch
+from .source import read_declaration
+
+if TYPE_CHECKING:
+    from ..config.compose import Composer
+
+
+@contextmanager
+def without_migration_warnings() -> Iterator[None]:
+    """Hydra repeats a dozen lines on its next version each time that Dora composes."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r"(?s).*(hydra\.cc/docs/\S*upgrades|version_base)")
+        yield
+
+
+def _describe(error: BaseException, root: Path) -> str:
+    if isinstance(error, SyntaxError) and error.filename:
+        return f"{error.filename}, line {error.lineno}: {type(error).__name__}: {error.msg}"
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [
+        f
+        for f in frames
+        if f.filename.startswith(str(root)) and not f.filename.startswith(sys.prefix)
+    ]
+    where = f"{own[-1].filename}, line {own[-1].lineno}: " if own else ""
+    return f"{where}{type(error).__name__}: {shorten(str(error), 600)}"
+
+
+class DoraProject(Project):
+    """Its module is imported only for what can't be told otherwise, since that imports torch."""
+
+    is_dora = True
+
+    def __init__(self, root: Path, module: str, file: Path) -> None:
+        self.root, self.module, self.file = root, module, file
+        self.main, self.imports, self.clusters, self.snapshot = (
+            f"{module}:main",
+            [],
+            {},
+            SnapshotSettings(),
+        )
+        self.inputs, self.value_files = [], set()
+
+    def __repr__(self) -> str:
+        return f"DoraProject({self.module!r}, in {self.root})"
+
+    @property
+    def identity(self) -> ProjectIdentity:
+        return dataclasses.replace(
+            super().identity, packages=[self.module.rpartition(".")[0]], name=""
+        )
+
+    @cached_property
+    def _imported(self) -> Any:
+        from ..config.hydra_files import quick_dora_start
+
+        make_importable(self.root)
+        try:
+            with (
+                importing_torch(),
+                chdir(self.root),
+                redirect_stdout(sys.stderr),
+                quick_dora_start(),
+                without_migration_warnings(),
+            ):
+                module = importlib.import_module(self.module)
+        except UsageError:
+            raise
+        except (Exception, SystemExit) as error:
+            raise UsageError(
+                f"{self.module} can't be imported: {_describe(error, self.root)}"
+            ) from error
+        main = getattr(module, "main", None)
+        if not any(kind.__name__ == "DecoratedMain" for kind in type(main).__mro__):
+            raise UsageError(
+                f"{self.file} has no `main` that is decorated with Dora's @hydra_main or @argparse_main. Name another "
+                "module with -P and --main-module, or declare the project under [tool.orch] in pyproject.toml."
+            )
+        assert main is not None
+        for key, usual in (("xps", "xps"), ("history", "history.json")):
+            if (value := getattr(main.dora, key)) != usual:
+                raise UsageError(
+                    f"dora.{key} is {value!r}, but orch knows only {usual!r}. Rename it and drop the key."
+                )
+        return main
+
+    @cached_property
+    def entry(self) -> Any:
+        """The decorated `main`. Grid files that read other XPs through it look where orch does."""
+        self._imported.dora.dir = self.store.folder
+        return self._imported
+
+    def _does_as_hydra_main(self, method: str) -> bool:
+        return getattr(getattr(self.entry, method), "__qualname__", None) == f"HydraMain.{method}"
+
+    @property
+    def write_overrides(self) -> Callable[[Any], list[str]] | None:
+        is_hydras = self._does_as_hydra_main("value_to_argv") and self._does_as_hydra_main("get_xp")
+        return None if is_hydras else self.entry.value_to_argv
+
+    @property
+    def takes_flags(self) -> bool:
+        if declared := read_declaration(self.file):
+            return declared.decorator == "argparse_main"
+        return hasattr(self.entry, "parser")
+
+    @cached_property
+    def config(self) -> Path:  # type: ignore[override]
+        main = self._imported
+        if not hasattr(main, "full_config_path"):
+            return self.file
+        name = str(main.config_name)
+        return Path(main.full_config_path).resolve() / (
+            name if name.endswith(".yaml") else f"{name}.yaml"
+        )
+
+    @cached_property
+    def grids(self) -> Path:  # type: ignore[override]
+        package = self.entry.dora.grid_package or f"{self.entry.package}.grids"
+        try:
+            spec = importlib.util.find_spec(package)
+        except ImportError:
+            spec = None
+        if spec and spec.submodule_search_locations:
+            return Path(next(iter(spec.submodule_search_locations))).resolve()
+        return self.root.joinpath(*package.split("."))
+
+    def _dora_dir(self) -> str | None:
+        if self.module not in sys.modules and (declared := read_declaration(self.file)):
+            if declared.dir or declared.decorator == "argparse_main":
+                return declared.dir
+            name = declared.arguments.get("config_name", "").removesuffix(".yaml")
+            config = self.file.parent / declared.arguments.get("config_path", "") / f"{name}.yaml"
+            # A structured config can set `dora.dir` where no file shows it.
+            plain = Project(self.root, config.resolve(), self.root)._plain_dora_dir()
+            if plain or (plain is not None and _has_only_files(config)):
+                return plain
+        return str(self._imported.dora.dir)
+
+    def _new_composer(self) -> "Composer":
+        from ..config.compose import UNSPECIFIED, Composer
+        from .composer import MainComposer
+
+        main = self.entry
+        if not self._does_as_hydra_main("get_xp"):
+            return MainComposer(self)
+        version_base = main.hydra_kwargs.get("version_base", UNSPECIFIED)
+        job_name = self.module.rpartition(".")[2]
+        return Composer(
+            self, exclude=main.dora.exclude, version_base=version_base, job_name=job_name
+        )
+
+    @cached_property
+    def slurm_defaults(self) -> dict[str, Any]:
+        try:
+            return dataclasses.asdict(self.entry.get_slurm_config())
+        except Exception as error:
+            raise UsageError(
+                f"The project's Slurm settings can't be read: {_describe(error, self.root)}"
+            ) from error
+
+    @cached_property
+    def shared(self) -> Store | None:
+        return self.entry.dora.shared and Store(self.entry.dora.shared)
+
+
+def _has_only_files(config: Path) -> bool:
+    """Whether each entry of the primary config's `defaults` is a file beside it or in a folder there."""
+    from ..experiment.config import from_yaml, read_checked
+
+    for entry in from_yaml(read_checked(config)).get("defaults") or []:
+        for group, option in entry.items() if isinstance(entry, dict) else [("", entry)]:
+            folder = str(group).split()[-1].partition("@")[0].lstrip("/") if group else ""
+            is_hydras = folder.startswith("hydra/") or option in ("_self_", None)
+            if (
+                not is_hydras
+                and not (
+                    config.parent / folder / f"{str(option).removesuffix('.yaml')}.yaml"
+                ).is_file()
+            ):
+                return False
+    return True

@@ -1,1 +1,0 @@
-"""Projects that were written for Dora, and the XPs that it made."""

@@ -1,1 +1,0 @@
-"""`orch eval`, `predict` and `export`, up to where a solver is built."""

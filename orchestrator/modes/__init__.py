@@ -1,0 +1,1 @@
+"""`orch eval`, `predict` and `export`, from the request to the result."""

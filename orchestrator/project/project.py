@@ -1,0 +1,211 @@
+"""A project: its config, grids, entry point and XP folder."""
+
+import importlib
+import importlib.util
+import os
+import re
+import sys
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from ..errors import UsageError
+from ..experiment import schema
+from ..experiment.store import Store
+from ..secrets import envfile
+from . import ProjectIdentity
+from .clusters import Profile, select_profile
+from .folder import checkout_at, claim_folder, own_folder
+
+if TYPE_CHECKING:
+    from ..config.compose import Composer
+
+_claiming = threading.Lock()
+
+
+@dataclass
+class SnapshotSettings:
+    """The keys of [tool.orch.snapshot]."""
+
+    enabled: bool = True
+    include: list[str] = field(default_factory=list)
+    exclude: list[str] = field(default_factory=list)
+    max_mb: schema.Amount = 100
+    max_files: schema.Positive = 20_000
+
+
+def make_importable(root: Path) -> None:
+    """Let a project's own modules be imported without installing it."""
+    for folder in (root / "src", root):
+        if folder.is_dir() and str(folder) not in sys.path:
+            sys.path.insert(0, str(folder))
+
+
+def import_modules(root: Path, modules: list[str]) -> None:
+    """Import the modules that register a project's resolvers and structured configs."""
+    make_importable(root)
+    for module in modules:
+        try:
+            importlib.import_module(module)
+        except Exception as error:
+            raise UsageError(
+                f"{module}, listed in [tool.orch] imports, can't be imported: {error!r}"
+            ) from None
+
+
+@dataclass
+class Project:
+    root: Path
+    config: Path
+    grids: Path
+    main: str | None = None
+    imports: list[str] = field(default_factory=list)
+    clusters: dict[str, Any] = field(default_factory=dict)
+    snapshot: SnapshotSettings = field(default_factory=SnapshotSettings)
+    builtin: bool = False
+    """No pyproject.toml declares it, so its root is just the folder that the user stands in."""
+    inputs: list[str] = field(default_factory=list)
+    """Config keys whose values are paths of data."""
+    id: str | None = None
+    value_files: set[Path] = field(default_factory=set, init=False, repr=False, compare=False)
+    """The grid and config files that were named to this command. What is stored of them is as private as they are."""
+    is_dora: ClassVar[bool] = False
+
+    @property
+    def identity(self) -> ProjectIdentity:
+        return ProjectIdentity(
+            checkout_at(self.root), [self.id] if self.id else [], builtin=self.builtin
+        )
+
+    @property
+    def takes_flags(self) -> bool:
+        """Whether its XPs are given as argparse's flags, in place of Hydra's overrides."""
+        return False
+
+    @property
+    def write_overrides(self) -> Callable[[Any], list[str]] | None:
+        """What turns a grid's bound values into overrides, if the project has a way of its own."""
+        return None
+
+    @cached_property
+    def slurm_defaults(self) -> dict[str, Any] | None:
+        """None if each XP's config gives them."""
+        return None
+
+    @cached_property
+    def shared(self) -> Store | None:
+        from ..experiment.config import resolved
+
+        folder = (resolved(self.composer().defaults, "dora") or {}).get("shared")
+        return Store(self.root / Path(str(folder)).expanduser()) if folder else None
+
+    def _new_composer(self) -> "Composer":
+        from ..config.compose import Composer
+
+        return Composer(self)
+
+    def composer(self) -> "Composer":
+        """It is kept, and looks for changes to the config files each time."""
+        envfile.load(self.root)
+        if "_composer" not in vars(self):
+            self._composer = self._new_composer()
+        with self._composer.steady():
+            return self._composer
+
+    @cached_property
+    def profile(self) -> Profile:
+        envfile.load(self.root)
+        return select_profile(self.clusters)
+
+    @cached_property
+    def store(self) -> Store:
+        """The project's own XP folder. Raises UsageError if the one that it was given may be another project's."""
+        return Store(own_folder(self._given_folder(), self.identity))
+
+    def claim_store(self) -> None:
+        """Record in the XP folder that it is this project's. To be called before anything is written there."""
+        with _claiming:
+            if not vars(self).get("_has_claimed"):
+                claim_folder(self.store.folder, self.identity)
+                self._has_claimed = True
+
+    def _given_folder(self) -> Path:
+        envfile.load(self.root)  # Another project may have been used since this one was found.
+        if given := os.environ.get("ORCH_DIR"):
+            return Path(given).expanduser().resolve()
+        folder = (
+            os.path.expandvars(self.profile.dir)
+            if self.profile.dir
+            else self._dora_dir() or "outputs"
+        )
+        if self.profile.dir and "$" in folder:
+            raise UsageError(
+                f"The cluster profile's dir is {folder!r}, with a variable that is not set. Set it."
+            )
+        return (self.root / Path(folder).expanduser()).resolve()
+
+    def import_modules(self) -> None:
+        import_modules(self.root, self.imports)
+
+    def _dora_dir(self) -> str | None:
+        from ..experiment.config import resolved
+
+        if (plain := self._plain_dora_dir()) is not None:
+            return plain
+        folder = (resolved(self.composer().defaults, "dora") or {}).get("dir")
+        return None if folder is None else str(folder)
+
+    def _may_set_dora_dir(self, path: Path) -> bool:
+        from ..experiment.config import MAX_FILE_BYTES
+
+        if "dora" in path.relative_to(self.config.parent).with_suffix("").parts:
+            return True
+        with open(path, "rb") as file:
+            text = file.read(MAX_FILE_BYTES)
+        names_it = re.search(rb"""\bdora["']?\s*:|@(package +)?(_global_\.)?dora\b""", text)
+        return bool(names_it and re.search(rb"\b(dir|defaults)\b", text))
+
+    def _plain_dora_dir(self) -> str | None:
+        """`dora.dir` without Hydra, which is slow to import, or "" if it isn't set. None if only Hydra can tell."""
+        import yaml
+
+        from ..experiment.config import from_yaml, read_checked, resolved
+
+        try:
+            text = read_checked(self.config)
+            config = from_yaml(text)
+            others = (path for path in self.config.parent.rglob("*.yaml") if path != self.config)
+            if "dora" in str(config.get("defaults")) or any(map(self._may_set_dora_dir, others)):
+                return None
+            folder = (config.get("dora") or {}).get("dir")
+        except (OSError, ValueError, AttributeError, yaml.YAMLError):
+            return None
+        if (
+            folder is None
+        ):  # Structured configs and other search paths bring keys that no file here shows.
+            return None if self.imports or "searchpath" in text else ""
+        if not isinstance(folder, str) or re.search(r"\$\{(?!oc\.env:)", folder):
+            return None
+        if "${" not in folder:
+            return folder
+        from omegaconf import OmegaConf
+
+        return resolved(OmegaConf.create({"dora": {"dir": folder}}), "dora")["dir"] or ""
+
+
+def builtin_root() -> Path:
+    """The folder with the built-in `config/` and `grids/`: the checkout, or their copy in the installed package."""
+    package = Path(__file__).resolve().parent.parent
+    return package / "builtin" if (package / "builtin").is_dir() else package.parent
+
+
+def find_project(where: "Project | str | os.PathLike[str] | None" = None) -> Project:
+    """The project at or above a folder, by default the current one. Its `.env` is loaded."""
+    from .discovery import discover
+
+    project = where if isinstance(where, Project) else discover(where)
+    envfile.load(project.root)
+    return project

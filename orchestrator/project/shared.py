@@ -1,0 +1,53 @@
+"""`dora.shared`: a folder where a lab's XPs leave their overrides, so that anyone can start from a signature."""
+
+import json
+import os
+import re
+from contextlib import suppress
+
+from ..errors import RecordError, UsageError
+from ..experiment.dora_format import read_argv
+from ..experiment.store import Store
+from ..text import say
+from ..util import records
+from .project import Project
+
+
+def _skip(project: Project, shared: Store, cause: object) -> None:
+    say(f"note: dora.shared, {shared.folder}, is skipped: {cause}")
+    project.shared = None
+
+
+def publish(project: Project, sig: str, overrides: list[str]) -> None:
+    if not (shared := project.shared):
+        return
+    folder = shared.xp(sig).folder
+    try:
+        for part in (folder.parent, folder):
+            with suppress(FileExistsError):
+                part.mkdir(parents=True)
+                part.chmod(0o777)  # As Dora does: the rest of the lab writes here too.
+        if records.create_text(path := folder / ".argv.json", json.dumps(overrides)):
+            path.chmod(0o666)
+    except OSError as error:
+        _skip(project, shared, error.strerror)
+
+
+def shared_overrides(project: Project, sig: str) -> list[str] | None:
+    if re.fullmatch(r"[0-9a-f]{8,40}", sig) and (shared := project.shared):
+        try:
+            os.scandir(shared.folder).close()
+            return read_argv(shared.xp(sig).folder)
+        except (OSError, RecordError) as error:
+            _skip(project, shared, getattr(error, "strerror", error))
+    return None
+
+
+def overrides_of(project: Project, sig: str) -> list[str]:
+    """Those of an XP here, or else of one that was shared."""
+    try:
+        return project.store.find(sig).overrides()
+    except UsageError:
+        if (shared := shared_overrides(project, sig)) is None:
+            raise
+        return shared

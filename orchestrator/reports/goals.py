@@ -1,0 +1,35 @@
+"""Whether a lower or a higher value of a metric is better."""
+
+import re
+from collections.abc import Iterable
+
+from ..experiment.attempt import Heartbeat
+
+Goal = tuple[str, str]
+"""A metric, and "min" or "max"."""
+
+_LOWER = {"loss", "error", "err", "ppl", "perplexity", "nll", "ce", "bpb", "bpc"}
+_LOWER |= {"mse", "mae", "rmse", "wer", "cer", "fid"}
+_HIGHER = {"accuracy", "acc", "score", "reward", "f1", "auc", "precision", "recall", "iou"}
+_HIGHER |= {"bleu", "rouge", "psnr", "snr", "sdr"}
+
+
+def goal_of(heartbeat: Heartbeat | None) -> Goal | None:
+    """What a solver picks its best checkpoint by."""
+    match heartbeat and heartbeat.best:
+        case {"metric": str(metric), "mode": "min" | "max" as mode}:
+            return metric, mode
+    return None
+
+
+def _without_stage(metric: str) -> str:
+    return metric.partition(".")[2] or metric
+
+
+def mode_of(metric: str, goals: Iterable[Goal] = ()) -> str | None:
+    """As solvers say of this metric in any stage, or else as its name suggests. None if they disagree."""
+    key = _without_stage(metric)
+    if modes := {mode for goal, mode in goals if _without_stage(goal) == key}:
+        return None if len(modes) > 1 else modes.pop()
+    words = set(re.split(r"[\W_]+", key.lower()))
+    return "min" if words & _LOWER else "max" if words & _HIGHER else None

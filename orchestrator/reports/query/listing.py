@@ -1,0 +1,112 @@
+"""The answer to a query."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from ...errors import UsageError
+from ...experiment.store import Store
+from ...states.counts import Census, Glance
+from ...states.status import Status
+from ...text import count
+from ...util import records
+from . import formats
+from .formats import Heading as Heading
+
+if TYPE_CHECKING:
+    import pandas
+
+
+@dataclass(repr=False)
+class Listing:
+    """A table of XPs, or of means over some. Going through it, or taking `listing[0]`, gives the XPs' statuses."""
+
+    headings: list[Heading]
+    rows: list[dict[str, Any]]
+    """By the names of the headings. An XP's also has `sig`, `name` and `state`, and a mean's has `sigs`."""
+    total: int
+    """How many rows there were before the limit."""
+    notes: list[str]
+    store: Store
+    members: list[list[Glance]] = field(default_factory=list)
+    is_means: bool = False
+
+    @property
+    def sigs(self) -> list[str]:
+        return [glance.sig for glances in self.members for glance in glances]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __iter__(self) -> Iterator[Status]:
+        return iter(Census(self.store, [glance for glances in self.members for glance in glances]))
+
+    def __getitem__(self, row: int) -> Status:
+        if self.is_means:
+            raise UsageError(
+                "A row of means is not one XP. listing.rows[0]['sigs'] has the signatures of the first."
+            )
+        if not isinstance(row, int):
+            raise UsageError(
+                f"A listing takes a row's number, not {row!r}. Its to_frame() has columns and slices."
+            )
+        if not -len(self) <= row < len(self):
+            raise IndexError(f"There is no row {row}: the query found {count(len(self), 'XP')}.")
+        return next(iter(Census(self.store, self.members[row])))
+
+    @property
+    def summary(self) -> str:
+        size = count(self.total, "group" if self.is_means else "XP")
+        return size if len(self) == self.total else f"{len(self):,} of {size}"
+
+    def records(self) -> Iterator[dict[str, Any]]:
+        """What `--json` prints: each XP's record with its columns as `values`, or each row of means."""
+        if self.is_means:
+            yield from map(records.strict, self.rows)
+            return
+        for row, status in zip(self.rows, self, strict=True):
+            yield status.record() | {
+                "values": records.strict({one.name: row[one.name] for one in self.headings})
+            }
+
+    def to_csv(self) -> str:
+        return formats.as_csv(self.headings, self.rows)
+
+    def to_markdown(self) -> str:
+        return formats.as_markdown(*self._readable())
+
+    def to_text(self, width: int | None = None, colour: bool = False) -> str:
+        """With a width, columns that weren't asked for and don't fit are left out."""
+        return formats.as_text(*self._readable(), width, colour)
+
+    def to_frame(self) -> "pandas.DataFrame":
+        """XPs are indexed by signature."""
+        from ..frames import frame
+
+        table = frame(self.rows, [one.name for one in self.headings])
+        return table if self.is_means else table.set_index("sig")
+
+    def _readable(self) -> tuple[list[Heading], list[dict[str, Any]]]:
+        return (
+            formats.with_joined_means(self.headings, self.rows)
+            if self.is_means
+            else (self.headings, self.rows)
+        )
+
+    def __repr__(self) -> str:
+        headings, rows = self._readable()
+        shown = formats.as_text(headings, rows[: formats.MAX_DISPLAYED])
+        return "\n".join([shown, *self.notes, self._displayed()])
+
+    def _repr_html_(self) -> str:
+        headings, rows = self._readable()
+        return formats.as_html(
+            headings, rows[: formats.MAX_DISPLAYED], [*self.notes, self._displayed()]
+        )
+
+    def _displayed(self) -> str:
+        is_cut = len(self) > formats.MAX_DISPLAYED
+        return (
+            self.summary
+            + f". The first {formats.MAX_DISPLAYED} are shown; to_frame() has all." * is_cut
+        )

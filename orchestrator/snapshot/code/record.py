@@ -1,0 +1,67 @@
+"""The record of what a snapshot holds, and checking the snapshot against it."""
+
+import dataclasses
+import hashlib
+import json
+import os
+import stat
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar
+
+from ...util import records
+from . import drafts
+
+RECORD = ".orch-snapshot.json"
+
+
+@dataclass
+class Contents:
+    """What a snapshot holds. Its hash is the snapshot's id."""
+
+    FORMAT: ClassVar[int] = 2
+
+    files: dict[str, list[Any]] = field(default_factory=dict)
+    """Each file's SHA-256, size, and whether it is executable."""
+    links: dict[str, str] = field(default_factory=dict)
+    partial: bool = False
+    """It has only the Python sources that were near at hand, so other folders are imported from where they are."""
+    live: list[str] = field(default_factory=list)
+    """Modules and packages that a partial snapshot passed over."""
+    private: dict[str, str] = field(default_factory=dict)
+    """Who may read the snapshot, under ".", and each file that is for fewer. Empty if everyone may read all."""
+
+    @property
+    def id(self) -> str:
+        fields = dataclasses.asdict(self)
+        if not self.private:
+            del fields["private"]  # The same code has the same id as in version 1.
+        text = json.dumps([records.FORMAT, fields], sort_keys=True)
+        return hashlib.sha256(text.encode()).hexdigest()[: drafts.ID_DIGITS]
+
+
+def _is_intact(path: Path, entry: list[Any], sealed_ns: int) -> bool:
+    try:
+        status = path.lstat()
+        if not stat.S_ISREG(status.st_mode) or status.st_size != entry[1]:
+            return False
+        if status.st_mtime_ns < sealed_ns:
+            return True
+        with open(path, "rb") as file:
+            return bool(hashlib.file_digest(file, "sha256").hexdigest() == entry[0])
+    except OSError:
+        return False
+
+
+def damaged_files(folder: Path, contents: Contents) -> list[str]:
+    """What has been changed or removed in a snapshot. Only files that are no older than its record are read."""
+    try:
+        sealed_ns = (folder / RECORD).stat().st_mtime_ns
+    except OSError:
+        sealed_ns = 0
+    files = [
+        name
+        for name, entry in contents.files.items()
+        if not _is_intact(folder / name, entry, sealed_ns)
+    ]
+    return files + [name for name in contents.links if not os.path.islink(folder / name)]

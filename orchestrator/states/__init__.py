@@ -1,0 +1,1 @@
+"""The state of each XP and its reason, from its records and what its back end answers."""

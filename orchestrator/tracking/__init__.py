@@ -1,1 +1,0 @@
-"""Reading XP folders: states, tables and logs."""

@@ -1,1 +1,0 @@
-"""`orch eval`, `predict` and `export`, from where a solver is built."""

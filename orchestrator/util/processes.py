@@ -1,0 +1,121 @@
+"""Naming a process in a record, so that a reused pid is never taken for it."""
+
+import functools
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+from signal import SIGKILL
+from typing import TypedDict
+
+import psutil
+
+_PR_SET_PDEATHSIG = 1
+
+
+class Process(TypedDict):
+    host: str
+    pid: int
+    started: float
+
+
+def _started(process: psutil.Process) -> float:
+    # On Linux the creation time moves when the clock is set; its distance from boot doesn't.
+    return process.create_time() - (psutil.boot_time() if sys.platform == "linux" else 0)
+
+
+@functools.cache
+def _own_start(pid: int) -> float:
+    """A launcher names itself in each of thousands of records. `pid` tells a fork from its parent."""
+    return _started(psutil.Process(pid))
+
+
+def identify(pid: int | None = None) -> Process:
+    started = _started(psutil.Process(pid)) if pid else _own_start(os.getpid())
+    return {"host": socket.gethostname(), "pid": pid or os.getpid(), "started": started}
+
+
+def is_alive(process: Process) -> bool | None:
+    """Whether the process still runs, or None if it is on another host."""
+    if process["host"] != socket.gethostname():
+        return None
+    try:
+        found = psutil.Process(process["pid"])
+        return (
+            abs(_started(found) - process["started"]) < 1.5
+            and found.status() != psutil.STATUS_ZOMBIE
+        )
+    except psutil.NoSuchProcess:
+        return False
+    except psutil.AccessDenied:
+        return None
+
+
+def send(process: Process, signal: int) -> None:
+    """Signal the process if it runs on this host."""
+    if is_alive(process):
+        with suppress(ProcessLookupError):
+            os.kill(process["pid"], signal)
+
+
+def cpu_count() -> int:
+    """The cores that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def oom_kills() -> int:
+    """How many processes the kernel has killed for lack of memory since it booted. 0 where it doesn't say."""
+    with suppress(OSError), open("/proc/vmstat") as counters:
+        return next((int(line.split()[1]) for line in counters if line.startswith("oom_kill ")), 0)
+    return 0
+
+
+def kill_group(leader: "subprocess.Popen[bytes]") -> None:
+    """End a child that leads a session of its own, with whatever it has started, unless it has ended."""
+    if leader.poll() is None:
+        with suppress(ProcessLookupError):
+            os.killpg(leader.pid, SIGKILL)
+        leader.wait()
+
+
+def kill_children(pid: int | None = None) -> None:
+    """End what this process, or another, started. A loader's workers could otherwise keep a finished job alive."""
+    for child in psutil.Process(pid).children(recursive=True):
+        with suppress(psutil.Error):
+            child.kill()
+
+
+def kill(process: Process) -> None:
+    """End a process that runs on this host, and what it started."""
+    if is_alive(process):
+        with suppress(psutil.Error):
+            kill_children(process["pid"])
+        send(process, SIGKILL)
+
+
+def kill_tree(child: "subprocess.Popen[bytes]") -> None:
+    """End a child and its own children, whatever their sessions. One that is stuck in the kernel is not waited for."""
+    if child.poll() is None:
+        with suppress(psutil.Error):
+            kill_children(child.pid)
+        child.kill()
+        with suppress(subprocess.TimeoutExpired):
+            child.wait(1)
+
+
+def die_with(parent: int) -> None:
+    """Have this process end when its parent does, however that ends and whatever this one is doing."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(1)
+        os._exit(1)
+
+    if sys.platform == "linux":  # The kernel can end it even while a library holds the GIL.
+        import ctypes
+
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(SIGKILL))
+    threading.Thread(target=watch, name="orch-parent", daemon=True).start()

@@ -1,0 +1,1 @@
+"""`orch validate` and `orch preprocess`: the work that can be done before a job is queued."""

@@ -1,1 +1,0 @@
-"""Running Dora's entry points and flashy's solvers."""

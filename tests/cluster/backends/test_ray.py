@@ -1,0 +1,319 @@
+"""What only Ray has, on the sandbox's cluster. test_backends.py has what it shares with the others."""
+
+import base64
+import json
+import os
+import re
+import shutil
+import tempfile
+import zlib
+from contextlib import suppress
+from functools import partial
+from unittest import mock
+
+import in_process
+import psutil
+import pytest
+import ray_cluster
+from kills import NOISY, differences
+from ray_cluster import ask, ray_state
+from support import live_jobs, steps_taken, wait_for
+
+import orchestrator
+from orchestrator.experiment.retries import has_saved_since
+
+pytestmark = pytest.mark.timeout(ray_cluster.TIMEOUT)
+
+
+@pytest.fixture(autouse=True)
+def own_environment(isolated):
+    """What a test's `.env` loads would pass for the shell's own credentials in later tests."""
+    with mock.patch.dict(os.environ):
+        yield
+
+
+def only(sandbox):
+    [status] = sandbox.statuses()
+    return status
+
+
+def ended(sandbox):
+    return wait_for(lambda: not (status := only(sandbox)).live and status, 400)
+
+
+def saves_a_new_step(sandbox, restart):
+    def has():
+        status = only(sandbox)
+        assert status.live, status.exit_record
+        return (
+            status.attempt.spec.restart == restart
+            and has_saved_since(status.attempt)
+            and status.heartbeat
+            and status
+        )
+
+    return wait_for(has, 400)
+
+
+@pytest.mark.alone_on_ray
+def test_a_lost_worker_and_a_lost_node_change_nothing(ray, project, custom):
+    # Each start but the last halts after 10 more steps, which its last checkpoint doesn't all cover.
+    solver = custom("""
+    def step(self, batch):
+        start = len(list(self.folder.glob("attempts/*")))
+        while self.cfg.label == "broken" and start < 3 and self.global_step == 10 * start:
+            time.sleep(0.1)
+        return super().step(batch)
+    """)
+    shared = [
+        solver,
+        *NOISY,
+        "optim.epochs=4",
+        "optim.updates_per_epoch=7",
+        "checkpoint.every_steps=4",
+    ]
+    project.orch("launch", *shared, "label=broken", "+slurm.nodes=2", "--no-tail")
+
+    wait_for(lambda: steps_taken(only(project))[-1:] == [10], 400)
+    first = saves_a_new_step(project, 0)
+    assert sorted(first.heartbeat.hosts) == ["head", "node2"]
+    rank = psutil.Process(first.heartbeat.process["pid"])
+    assert rank.parent().name().startswith("ray::RayTrain")
+    rank.parent().kill()
+
+    wait_for(lambda: steps_taken(only(project))[-1:] == [20], 400)
+    saves_a_new_step(project, 1)
+    assert not rank.is_running() or rank.status() == psutil.STATUS_ZOMBIE
+    ray_cluster.sandbox("kill-node")
+    wait_for(
+        lambda: (
+            "can't meet the request for 2 nodes with 1 CPU each: it has 1 node"
+            in str(only(project).reason)
+        )
+    )
+    assert only(project).state == "pending"
+    ray_cluster.sandbox("start-node")
+
+    broken = ended(project)
+    endings = [attempt.exit_record() for attempt in broken.attempts]
+    assert [(one.state, one.reason) for one in endings] == [
+        ("requeued", "killed"),
+        ("requeued", "node failure"),
+        ("completed", None),
+    ]
+    assert endings[1].nodes == ["node2"]
+    assert len({attempt.spec.job_id for attempt in broken.attempts}) == 1
+    assert len(steps_taken(broken)) <= 28 + 2 * 4
+    project.orch("run", "--nproc-per-node=2", *shared, "label=unbroken")
+    assert differences(broken, project.statuses()[-1]) == []
+
+
+def test_cancel_saves_the_very_step(ray, project):
+    project.orch("launch", "optim.updates_per_epoch=100000", "fault.pace=0.1", "--no-tail")
+    wait_for(lambda: len(steps_taken(only(project))) > 3, 400)
+    project.orch("cancel", only(project).sig)
+    status = ended(project)
+    assert (status.state, len(status.attempts)) == ("cancelled", 1)
+    assert (
+        orchestrator.get_solver_from_sig(status.sig, load_best=False).global_step
+        == steps_taken(status)[-1]
+    )
+    wait_for(lambda: ray_state(status.job_id) == "STOPPED")
+
+
+def unpacked(answer):
+    """An answer of the API as text, followed by whatever it holds in base64, compressed or not."""
+    text = json.dumps(answer)
+    parts = [text.encode()]
+    for piece in re.findall(r"[A-Za-z0-9+/]{40,}={0,2}", text):
+        with suppress(ValueError, zlib.error):
+            parts.append(base64.b64decode(piece))
+            parts.append(zlib.decompress(parts[-1], wbits=47))
+    return b"\n".join(parts)
+
+
+def test_the_api_shows_nothing_of_a_jobs_environment(ray, plain, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "madeUp-in-the-shell")
+    monkeypatch.setenv("UNREMARKABLE", "madeUp-and-plain")
+    plain.write(".env", "MY_SECRET=madeUp-in-the-file\n")
+    plain.write("pyproject.toml", '[tool.orch]\nmain = "looker:main"\n')
+    plain.write(
+        "looker.py",
+        """
+        import os, time
+
+        def main(cfg):
+            print("got", *(os.environ[name][::-1] for name in ("HF_TOKEN", "UNREMARKABLE", "MY_SECRET")))
+            print("masked", os.environ["HF_TOKEN"], flush=True)
+            while not os.path.exists("open"):
+                time.sleep(0.1)
+        """,
+    )
+    plain.orch(
+        "launch",
+        "+slurm.ray_run_name=${oc.env:HF_TOKEN}",
+        "+slurm.setup=['echo $HF_TOKEN']",
+        "--no-tail",
+    )
+    log, job_id = only(plain).attempt.log(), only(plain).job_id
+    wait_for(lambda: log.exists() and "masked ${HF_TOKEN}" in log.read_text(), 400)
+    assert (
+        "got " + "madeUp-in-the-file madeUp-and-plain madeUp-in-the-shell"[::-1] in log.read_text()
+    )
+    listings = [
+        f"/api/v0/{kind}?detail=1"
+        for kind in ("jobs", "actors", "tasks", "runtime_envs", "workers")
+    ]
+    for path in ("/api/jobs/", f"/api/jobs/{job_id}/logs", *listings):
+        assert b"madeUp" not in unpacked(ask(path)), path
+    (plain.root / "open").touch()
+    assert ended(plain).state == "completed"
+    stored = [path for path in (plain.root / "outputs").rglob("*") if path.is_file()]
+    assert [path for path in stored if b"madeUp" in path.read_bytes()] == []
+
+
+def test_two_launchers_give_one_job_each_and_pending_jobs_say_why(ray, plain, monkeypatch):
+    with open(plain.root / "pyproject.toml", "a") as file:
+        file.write("\n[tool.orch.clusters.small]\nray_max_jobs = 4\n")
+    monkeypatch.setenv("ORCH_CLUSTER", "small")
+    plain.grid("g", "launcher.slurm(gpus=8)(x=1)\nlauncher.slurm(ray_resources={'tpu': 1})(x=2)")
+    launchers = [plain.start("grid", "g", "--no-monitoring") for _ in range(2)]
+    assert [launcher.wait() for launcher in launchers] == [0, 0]
+    wide, custom = statuses = plain.statuses("g")
+    assert live_jobs(plain, "ray") == {wide.sig: 1, custom.sig: 1}
+    assert [len(status.attempts) for status in statuses] == [1, 1]
+
+    wait_for(lambda: all("can't meet" in str(status.reason) for status in plain.statuses("g")), 400)
+    wide, custom = plain.json("status", "g")
+    assert (wide["state"], custom["state"]) == ("pending", "pending")
+    assert wide["reason"].endswith(
+        "8 workers with 1 CPU, 1 GPU each: it has 4 GPU, at most 2 GPU on a node"
+    )
+    assert custom["reason"].endswith("no node has tpu")
+
+    # They have taken all the places that such jobs get, and none of the others'.
+    def place_of(job_id):
+        named = (
+            f"filter_keys=name&filter_predicates=%3D&filter_values=_ray_internal_job_actor_{job_id}"
+        )
+        actors = ask(f"/api/v0/actors?detail=1&{named}")["data"]["result"]["result"]
+        return actors and actors[0]["state"] == "ALIVE" and actors[0]["required_resources"]
+
+    for one in (wide, custom):
+        assert wait_for(partial(place_of, one["job_id"]), 400) == {"node:__internal_head__": 0.4}
+
+    # Ray's own way to stop a job is a cancellation too. Nothing has trained, and nothing shows as completed.
+    plain.orch("cancel", wide["sig"])
+    ask(f"/api/jobs/{custom['job_id']}/stop", {"by": "hand"})
+    wait_for(lambda: not live_jobs(plain, "ray"))
+    assert plain.states("g") == ["cancelled", "cancelled"]
+
+
+def test_a_job_that_is_cancelled_in_the_queue_stays_so_while_ray_starts_it(ray, plain):
+    [status] = orchestrator.launch(["gate=never"])
+    orchestrator.cancel(status.sig)
+    seen = set()
+    wait_for(
+        lambda: seen.add(only(plain).state) or ray_state(status.job_id) in ("STOPPED", "FAILED"),
+        400,
+    )
+    assert seen == {"cancelled"}
+
+
+def test_ranks_that_leave_without_training_are_never_completed_and_restart_only_so_often(
+    ray, plain
+):
+    plain.write("plain.py", "import os\n\ndef main(cfg):\n    os._exit(0)\n")
+    plain.orch("launch", "+slurm.max_num_timeout=1", status=1)
+    status = only(plain)
+    assert [attempt.exit_record().state for attempt in status.attempts] == ["requeued", "failed"]
+    assert "exited with status 0" in status.exit_record.message
+    wait_for(lambda: ray_state(status.job_id) == "FAILED")
+
+
+@pytest.mark.parametrize(
+    ("hidden", "node"), [("unshared", "head node head"), ("head-only", "node node2")]
+)
+def test_a_node_that_does_not_see_the_folder_fails_the_job_at_once(
+    ray, plain, monkeypatch, hidden, node
+):
+    folder = tempfile.mkdtemp(dir=ray_cluster.FOLDER / hidden)
+    monkeypatch.setenv("ORCH_DIR", folder)
+    done = plain.orch("launch", "+slurm.ray_resources={node2: 1}", status=1)
+    status = only(plain)
+    assert (status.state, status.reason, len(status.attempts)) == (
+        "failed",
+        "XP folder not shared",
+        1,
+    )
+    assert f"Ray's {node} doesn't see the XP folder {folder}" in " ".join(
+        (done.stdout + done.stderr).split()
+    )
+    shutil.rmtree(folder)
+
+
+def test_a_job_gets_its_snapshot_variables_and_resources_and_leaks_no_secret(ray, plain):
+    secret, odd = "hf_s3cr3tS3cr3tS3cr3tS3cr3t", "a $HOME `b` 'c' é\n"
+    plain.write(".env", f"MY_TOKEN={secret}\n")
+    settings = {
+        "gpus": 1,
+        "cpus_per_task": 2,
+        "ray_resources": {"node2": 1},
+        "ray_run_name": "my run/1",
+        "setup": ["export FROM_SETUP=yes", 'echo "token $MY_TOKEN"'],
+    }
+    plain.grid("g", f"launcher.slurm(**{settings})(x=7)")
+    [record] = plain.json("grid", "g", "--no-monitoring", env={"ODD": odd})
+    plain.write("plain.py", "raise SystemExit('edited after the submission')")
+    status = ended(plain)
+    assert (status.state, status.attempt.heartbeat().hosts) == ("completed", ["node2"])
+
+    seen = json.loads((dump := status.folder / "environment0.json").read_text())
+    assert (seen["ODD"], seen["FROM_SETUP"], seen["MY_TOKEN"], seen["OMP_NUM_THREADS"]) == (
+        odd,
+        "yes",
+        secret,
+        "2",
+    )
+    assert seen["CUDA_VISIBLE_DEVICES"] in ("0", "1")
+    assert seen["RAY_USAGE_STATS_ENABLED"] == "0"
+    [submission] = (plain.root / "outputs" / "submissions").iterdir()
+    assert (submission / "0.train" / "my_run_1").is_dir()
+    assert "token " in (submission / "0.log").read_text()
+    stored = [
+        path for path in (plain.root / "outputs").rglob("*") if path.is_file() and path != dump
+    ]
+    assert [path for path in stored if secret.encode() in path.read_bytes()] == []
+    assert secret not in json.dumps(ask(f"/api/jobs/{record['job_id']}"))
+
+
+def test_the_launcher_imports_neither_ray_nor_torch(ray, plain):
+    plain.grid("g", "launcher(x=1)")
+    done = plain.orch("grid", "g", "--dry-run", env={"PYTHONPROFILEIMPORTTIME": "1"})
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "orchestrator.backends.ray.backend" in imported
+    assert not imported & {"ray", "torch"}
+    assert not live_jobs(plain, "ray")
+
+
+@pytest.mark.parametrize(
+    ("variables", "status", "words"),
+    [
+        ({"RAY_ADDRESS": ""}, 2, "No Ray cluster is named. Set RAY_ADDRESS"),
+        ({"RAY_ADDRESS": "http://127.0.0.1:1"}, 1, "Ray at http://127.0.0.1:1 doesn't answer"),
+        ({"RAY_ADDRESS": "http://127.0.0.1:6379"}, 1, "so it is no dashboard"),
+        ({"RAY_ADDRESS": "http://127.0.0.1:port"}, 2, "which is no URL"),
+        ({"RAY_ADDRESS": "http://me:hunter2@127.0.0.1:8265"}, 2, "holds a password"),
+        ({"RAY_AUTH_TOKEN": "wrong"}, 1, "refuses the request"),
+        ({"RAY_JOB_HEADERS": "[1]"}, 2, "must be a JSON object"),
+    ],
+)
+def test_a_cluster_that_cannot_be_reached_is_an_error_and_claims_nothing(
+    ray, plain, monkeypatch, variables, status, words
+):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    told = in_process.orch("launch", "x=1", status=status).stderr
+    assert words in " ".join(told.split())
+    assert "hunter2" not in told
+    assert not list(plain.root.glob("outputs/xps/*/attempts/*"))

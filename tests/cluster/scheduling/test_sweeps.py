@@ -1,0 +1,106 @@
+"""Large grids: arrays, and the site's limits."""
+
+from collections import Counter
+
+import pytest
+from in_process import orch
+from support import live_jobs, wait_for
+
+from orchestrator import run_grid
+
+HELD_BACK = "held back by the site's submit limit"
+
+
+def test_a_grid_of_1100_xps_has_one_job_each(anywhere, held):
+    held.grid("g", "for x in range(1100):\n    launcher(x=x)")
+    statuses = run_grid("g", monitor=False, silent=True)
+    assert Counter(status.state for status in statuses) == {"pending": 1100}
+    arrays = Counter(status.job_id.partition("_")[0] for status in statuses)
+    assert list(arrays.values()) == ([1001, 99] if anywhere == "slurm" else [1100])
+    jobs = live_jobs(held, anywhere)
+    assert {jobs[status.sig] for status in statuses} == {1}
+    assert "Nothing to submit" in orch("grid", "g", "--no-monitoring").stderr
+    assert live_jobs(held, anywhere) == jobs
+    spared = statuses.pop(500)
+    orch("grid", "g", f"!{spared.sig}", "--cancel")
+    assert set(live_jobs(held, anywhere)) & {status.sig for status in (spared, *statuses)} == {
+        spared.sig
+    }
+
+
+@pytest.fixture
+def limited(own_cluster):
+    """A cluster that lets the user have three jobs, and starts none until `main` is up."""
+    cluster = own_cluster("AccountingStorageEnforce=limits")
+    cluster.run("sacctmgr", "--immediate", "modify", "user", "root", "set", "MaxSubmitJobs=3")
+    wait_for(
+        lambda: "MaxSubmitJobs=3" in cluster.run("scontrol", "show", "assoc_mgr", "flags=assoc")
+    )
+    cluster.run("scontrol", "update", "PartitionName=main", "State=DOWN")
+    return cluster
+
+
+def test_at_a_submit_limit_the_queue_is_topped_up(limited, plain):
+    plain.grid("g", "for x in range(7):\n    launcher(x=x)")
+    done = orch("grid", "g", "--no-monitoring")
+    assert "Submitted 3 XPs" in done.stderr
+    assert f"4 XPs {HELD_BACK}" in done.stderr
+    assert f"4 new: {HELD_BACK}" in orch("status").stdout
+    assert "Submitted" not in orch("grid", "g", "--no-monitoring").stderr
+
+    first, *_, last = plain.statuses("g")
+    orch("cancel", first.sig, last.sig)
+    assert "Submitted 1 XP" in orch("grid", "g", "--no-monitoring").stderr
+    assert plain.states("g") == ["cancelled", *["pending"] * 3, "new", "new", "cancelled"]
+
+    watcher = plain.start("grid", "g")
+    wait_for(lambda: f"2 XPs {HELD_BACK}" in watcher.output.read_text())
+    plain.write("plain.py", "raise SystemExit('edited while the grid was watched')")
+    limited.run("scontrol", "update", "PartitionName=main", "State=UP")
+    assert watcher.wait() == 1
+    assert "more XP" in watcher.output.read_text()
+    assert plain.states("g") == ["cancelled", *["completed"] * 5, "cancelled"]
+    assert [len(status["attempts"]) for status in plain.statuses("g")[1:-1]] == [1] * 5
+
+
+def test_a_monitor_does_not_top_up_what_was_cancelled_or_dropped(limited, plain):
+    plain.grid("g", "for x in range(6):\n    launcher(x=x)")
+    watcher = plain.start("grid", "g", "--interval", 0.005)
+    wait_for(lambda: HELD_BACK in watcher.output.read_text())
+    plain.grid("g", "for x in range(5):\n    launcher(x=x)")
+    assert "Cancelled what the grid has dropped" in orch("grid", "g", "--no-monitoring").stderr
+    orch("grid", "g", "--cancel")
+    assert watcher.wait() == 1
+    assert plain.states() == ["cancelled"] * 6
+    assert not live_jobs(plain, "slurm")
+
+
+def test_a_controller_that_is_full_and_small_arrays(own_cluster, plain):
+    cluster = own_cluster("--no-accounting", "MaxJobCount=8", "MaxArraySize=3", "MinJobAge=2")
+    cluster.run("scontrol", "update", "PartitionName=main", "State=DOWN")
+    plain.grid("g", "for x in range(9):\n    launcher(x=x)")
+    assert HELD_BACK in orch("grid", "g", "--no-monitoring").stderr
+    statuses = plain.statuses("g")
+    queued = [status for status in statuses if status.state == "pending"]
+    assert 3 < len(queued) < 9
+    assert max(Counter(status.job_id.partition("_")[0] for status in queued).values()) == 3
+    assert live_jobs(plain, "slurm") == dict.fromkeys((status.sig for status in queued), 1)
+    assert {status.reason for status in statuses if status not in queued} == {HELD_BACK}
+
+
+def test_a_monitor_does_not_wait_for_what_it_will_never_submit(slurm, plain, monkeypatch):
+    plain.grid("g", "launcher(fail=True)")
+    orch("grid", "g", status=1)
+    plain.wrap(
+        monkeypatch, "sbatch", "echo 'sbatch: error: QOSMaxSubmitJobPerUserLimit' >&2; exit 1"
+    )
+    [status] = outcome = run_grid("g", retry=True, monitor=False, silent=True)
+    assert status.is_waiting
+    plain.grid("other", "launcher(fail=True)")
+    orch("grid", "other", "--no-monitoring")
+    plain.grid("g", "pass")
+    orch("grid", "g")
+    assert not outcome.tend([0])[0].is_waiting
+    assert plain.statuses("other")[0].is_waiting
+    plain.write("config/config.yaml", "x: 1\ngate: null\nfail: false\nslurm: {gpus: 0}\n")
+    assert "x was 0 and is now 1" in orch("grid", "other", status=2).stderr

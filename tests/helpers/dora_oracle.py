@@ -1,0 +1,12 @@
+"""Dora's own signatures, to compare orch's with."""
+
+from dora.hydra import HydraMain
+
+
+def oracle(config):
+    def main(cfg): ...
+
+    main.__module__ = (
+        "dora.hydra"  # Dora wants an importable module, and an absolute path makes it moot.
+    )
+    return HydraMain(main, config.stem, str(config.parent), version_base="1.3")

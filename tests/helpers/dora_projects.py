@@ -1,0 +1,113 @@
+"""Projects as a lab writes them for Dora, with nothing of orch's in them."""
+
+import itertools
+import os
+import subprocess
+import sys
+
+_numbers = itertools.count()
+
+WORK = """
+def work(x, gate):
+    xp = get_xp()
+    with open(xp.folder / "runs.txt", "a") as runs:
+        print("ran", file=runs)
+    (xp.folder / "config.yaml").write_text("the project's own")
+    print(f"working on {x}", flush=True)
+    xp.link.push_metrics({"valid": {"loss": 10 * x}})
+    while gate and not os.path.exists(to_absolute_path(gate)):
+        time.sleep(0.05)
+    if x == 2 and not os.path.exists(to_absolute_path("mended")):
+        raise ValueError("two is unlucky")
+"""
+IMPORTS = "import argparse, os, time\nfrom dora import *\nfrom dora.conf import SlurmConfig\n"
+HYDRA = f"""{IMPORTS}{WORK}
+@hydra_main(config_name="config", config_path="conf", version_base="1.1")
+def main(cfg):
+    work(cfg.x, cfg.gate)
+
+main.dora.dir = "runs"
+main.dora.exclude.append("workers")
+"""
+ARGPARSE = f"""{IMPORTS}{WORK}
+parser = argparse.ArgumentParser()
+parser.add_argument("--x", type=int, default=0)
+parser.add_argument("--lr", type=float, default=0.1)
+parser.add_argument("--gate")
+parser.add_argument("--workers", type=int, default=1)
+parser.add_argument("--log-dir", default="logs")
+slurm = SlurmConfig(gpus=0, partition="main", mem_per_gpu=1, cpus_per_gpu=1, time=7)
+
+@argparse_main(parser, dir="runs", exclude=["workers"], slurm=slurm)
+def main():
+    args = parser.parse_args()
+    work(args.x, args.gate)
+"""
+CONFIG = """
+defaults: [_self_, {model: small}]
+x: 0
+lr: 0.1
+gate: null
+workers: 1
+continue_from: null
+execute_only: null
+slurm: {gpus: 0, partition: main, mem_per_gpu: 1, cpus_per_gpu: 1, time: 7}
+"""
+EXPLORER = """
+import treetable as tt
+from dora import Explorer
+
+class Lab(Explorer):
+    def get_grid_metrics(self):
+        return [tt.leaf("seen"), tt.group("valid", [tt.leaf("loss", ".2f")])]
+
+    def process_sheep(self, sheep, history):
+        return {"seen": f"x{sheep.xp.cfg.x}:{sheep.state()}:{sheep.is_done()}", **self.process_history(history)}
+"""
+
+
+class DoraLab:
+    """Each has a package name of its own, since tests import several into one process."""
+
+    def __init__(self, sandbox, train):
+        self.sandbox, self.package = sandbox, f"lab{next(_numbers)}"
+        self.root, self.xps = sandbox.root, sandbox.root / "runs" / "xps"
+        files = {
+            "__init__.py": "",
+            "train.py": train,
+            "grids/__init__.py": "",
+            "grids/_base.py": EXPLORER,
+        }
+        files |= {
+            "conf/config.yaml": CONFIG,
+            "conf/model/small.yaml": "width: 1",
+            "conf/model/big.yaml": "width: 2",
+        }
+        for name, text in files.items():
+            self.write(name, text)
+
+    def write(self, name, text):
+        return self.sandbox.write(f"{self.package}/{name}", text)
+
+    def grid(self, name, *lines):
+        body = "".join(f"    {line}\n" for line in lines)
+        self.write(
+            f"grids/{name}.py",
+            f"from ._base import Lab\nfrom ..train import main\n@Lab\ndef explorer(launcher):\n{body}",
+        )
+
+    def forget(self):
+        """So that the next command imports the package anew, as a new process would."""
+        for name in [name for name in sys.modules if name.partition(".")[0] == self.package]:
+            del sys.modules[name]
+
+    def dora(self, *arguments):
+        done = subprocess.run(
+            [sys.executable, "-B", "-m", "dora", *arguments],
+            cwd=self.root,
+            env=os.environ,
+            capture_output=True,
+            text=True,
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done

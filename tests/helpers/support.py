@@ -1,0 +1,248 @@
+"""A project folder, and the `orch` command run in it."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import textwrap
+import time
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import ray_cluster
+import yaml
+
+import orchestrator
+from orchestrator.experiment.config import overlay
+
+REPOSITORY = Path(__file__).resolve().parents[2]
+FIXTURES = REPOSITORY / "tests" / "fixtures"
+ORCH = [sys.executable, "-P", "-m", "orchestrator"]
+
+
+def unavailable(reason):
+    """A missing service skips a test, except in CI."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def wait_for(condition, seconds=180):
+    """The condition's first true value."""
+    deadline, used = time.monotonic() + seconds, time.thread_time()
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still false after {seconds} s: {condition}"
+        time.sleep(
+            min(0.5, max(0.05, 10 * (time.thread_time() - used)))
+        )  # What is awaited needs the cores.
+        used = time.thread_time()
+    return value
+
+
+def shell(*command):
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+
+
+def slurm_state(job_id):
+    return shell("squeue", "--noheader", "--states=all", f"--jobs={job_id}", "--format=%T")
+
+
+def live_jobs(sandbox, backend):
+    """How many pending or running jobs each signature has, by the queue itself and not by orch's account of it."""
+    store = sandbox.root / "outputs"
+    if backend == "local":
+        entries = [path.name.partition("-")[2] for path in store.glob("queue/*/[ws]*/[0-9]*")]
+        members = {tuple(name.partition("@")[0].split("_")) for name in entries}
+    elif backend == "ray":
+        own = [job for job in ray_cluster.ask("/api/jobs/") if str(store) in job["entrypoint"]]
+        members = [
+            job["submission_id"].split("_")[1:]
+            for job in own
+            if job["status"] in ("PENDING", "RUNNING")
+        ]
+    else:
+        lines = [
+            line.split("|")
+            for line in shell("squeue", "--noheader", "--array", "--format=%K|%o").splitlines()
+        ]
+        own = [
+            (Path(script).parent, index) for index, script in lines if script.startswith(str(store))
+        ]
+        members = [(folder.name, index.replace("N/A", "0")) for folder, index in own]
+    manifests = {token: store / "submissions" / token / "manifest.json" for token, _ in members}
+    attempts = {
+        token: json.loads(path.read_text())["attempts"] for token, path in manifests.items()
+    }
+    return Counter(Path(attempts[token][int(index)]).parent.parent.name for token, index in members)
+
+
+def launch(*overrides, **slurm):
+    [status] = orchestrator.launch(overrides, slurm=slurm)
+    return status
+
+
+def wait_until_running(status, rank=0):
+    """For an XP of fixtures/plain.py."""
+    wait_for(lambda: (status.folder / f"environment{rank}.json").exists())
+
+
+def wait_until_ended(status, seconds=300):
+    return wait_for(lambda: not (now := orchestrator.info(status.sig)).live and now, seconds)
+
+
+def endings(status):
+    return [(attempt["state"], attempt["reason"]) for attempt in status["attempts"]]
+
+
+def train(*overrides):
+    status = orchestrator.run(overrides)
+    assert status.state == "completed", status.exit_record
+    return status
+
+
+def failure(*overrides):
+    status = orchestrator.run(overrides)
+    assert status.state == "failed"
+    return status.exit_record.message
+
+
+def without_timings(history):
+    return [
+        {
+            stage: {key: value for key, value in metrics.items() if key != "duration"}
+            for stage, metrics in entry.items()
+        }
+        for entry in history
+    ]
+
+
+class Sandbox:
+    def __init__(self, root):
+        self.root = root
+        self.started = []
+        root.mkdir(parents=True, exist_ok=True)
+
+    @classmethod
+    def with_probe(cls, root):
+        sandbox = cls(root)
+        orchestrator.init_project(root)
+        shutil.copy(FIXTURES / "probe.py", root)
+        sandbox.write("config/solver/my_solver.yaml", "_target_: probe.Probe")
+        defaults = yaml.safe_load((root / "config/config.yaml").read_text())
+        changes = yaml.safe_load((FIXTURES / "probe.yaml").read_text())
+        changes["dora"] = {"exclude": [*defaults["dora"]["exclude"], "fault", "fault.*"]}
+        # With an EMA, clipping and a schedule, every test of training covers them.
+        defaults = overlay(
+            defaults, yaml.safe_load((REPOSITORY / "config/recipe_defaults.yaml").read_text())
+        )
+        sandbox.write(
+            "config/config.yaml", yaml.safe_dump(overlay(defaults, changes), sort_keys=False)
+        )
+        return sandbox
+
+    @classmethod
+    def with_plain_main(cls, root):
+        sandbox = cls(root)
+        shutil.copy(FIXTURES / "plain.py", root)
+        sandbox.write("pyproject.toml", '[tool.orch]\nmain = "plain:main"\n')
+        sandbox.write("config/config.yaml", "x: 0\ngate: null\nfail: false\nslurm: {gpus: 0}\n")
+        return sandbox
+
+    def write(self, name, text):
+        path = self.root / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text).lstrip("\n"), encoding="utf-8")
+        return path
+
+    def grid(self, name, body):
+        """Write a grid file whose explorer function has this body."""
+        body = textwrap.indent(textwrap.dedent(body).strip(), "    ")
+        header = "from orchestrator import Explorer\n\n@Explorer\ndef explorer(launcher):\n"
+        return self.write(f"grids/{name}.py", f"{header}{body}\n")
+
+    def wrap(self, monkeypatch, command, script):
+        """Put a shell script in front of one of Slurm's commands. In it, $REAL is the command itself."""
+        path = self.write(
+            f"../bin/{command}",
+            f"#!/bin/bash\nREAL={shutil.which(command)}\n{textwrap.dedent(script)}",
+        )
+        path.chmod(0o755)
+        monkeypatch.setenv("PATH", f"{path.parent}:{os.environ['PATH']}")
+        return path
+
+    def orch(self, *arguments, status=0, env=None, cwd=None):
+        """Run the command, and check its exit status unless `status` is None."""
+        done = subprocess.run(
+            [*ORCH, *map(str, arguments)],
+            cwd=cwd or self.root,
+            env=os.environ | (env or {}),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+        )
+        assert status in (None, done.returncode), (
+            f"exit status {done.returncode}\n{done.stdout}\n{done.stderr}"
+        )
+        return done
+
+    def json(self, *arguments, **options):
+        return json.loads(self.orch(*arguments, "--json", **options).stdout)
+
+    def start(self, *arguments, env=None):
+        """Start the command in its own process group. Its output goes to the file `process.output`."""
+        output = self.root / f"output-{len(self.started)}.txt"
+        with open(output, "w") as file:
+            process = subprocess.Popen(
+                [*ORCH, *map(str, arguments)],
+                cwd=self.root,
+                env=os.environ | (env or {}),
+                stdin=subprocess.DEVNULL,
+                stdout=file,
+                stderr=file,
+                start_new_session=True,
+            )
+        process.output = output
+        self.started.append(process)
+        return process
+
+    def start_ranks(self, ranks, runs):
+        """Start processes that train these XPs together, one after another."""
+        meeting = self.root / f"meeting-{len(self.started)}"
+        command = [sys.executable, FIXTURES / "on_ranks.py", json.dumps(runs), meeting]
+        for rank in map(str, range(ranks)):
+            place = {
+                "RANK": rank,
+                "LOCAL_RANK": rank,
+                "WORLD_SIZE": str(ranks),
+                "LOCAL_WORLD_SIZE": str(ranks),
+            }
+            self.started.append(subprocess.Popen(command, cwd=self.root, env=os.environ | place))
+        return self.started[-ranks:]
+
+    def statuses(self, grid=None):
+        return orchestrator.status(grid, project=self.root)
+
+    def states(self, grid=None):
+        return [status.state for status in self.statuses(grid)]
+
+    def close(self):
+        """End whatever the test left running."""
+        for process in self.started:
+            process.kill()
+            process.wait()
+        if (self.root / "outputs" / "xps").is_dir():
+            try:
+                live = [
+                    status.sig
+                    for status in self.statuses()
+                    if status.live and status.state != "unknown"
+                ]
+            except orchestrator.OrchError:
+                return  # The test broke the project on purpose.
+            orchestrator.cancel(*live, project=self.root)
+
+
+def steps_taken(status):
+    """The steps that fixtures/probe.py has noted, over all attempts."""
+    path = status.folder / "steps.txt"
+    return [int(step) for step in path.read_text().split()] if path.exists() else []

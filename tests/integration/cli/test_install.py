@@ -1,0 +1,66 @@
+"""orch as users install it, used outside the checkout."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+from support import REPOSITORY, shell
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_init_then_grid(source, tmp_path):
+    copy = tmp_path / "source"
+    shutil.copytree(
+        REPOSITORY,
+        copy,
+        ignore=shutil.ignore_patterns(".*", "outputs", "dist", "__pycache__", "tests"),
+    )
+    if source == "wheel":
+        shell(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path / "dist", copy)
+        [target] = (tmp_path / "dist").glob("*.whl")
+    else:
+        git = ["git", "-C", copy, "-c", "user.name=test", "-c", "user.email=test@localhost"]
+        for command in (["init"], ["add", "."], ["commit", "--message=test"]):
+            shell(*git, *command)
+        target = f"git+file://{copy}"
+
+    # The dependencies are borrowed from this environment. Its .pth files are not read, so its own orch stays unseen.
+    prefix = tmp_path / "venv"
+    venv.create(prefix)
+    packages = shell(
+        prefix / "bin/python", "-c", "import sysconfig; print(sysconfig.get_path('purelib'))"
+    )
+    with open(os.path.join(packages, "borrowed.pth"), "w") as file:
+        file.write(sysconfig.get_path("purelib"))
+    options = ["--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed"]
+    shell(prefix / "bin/python", "-m", "pip", "install", *options, target)
+    shutil.rmtree(copy)
+    assert shell(
+        prefix / "bin/python", "-c", "import orchestrator; print(orchestrator.__file__)"
+    ).startswith(packages)
+
+    def dashboard_files(root):
+        files = (path for path in Path(root, "orchestrator/dashboard").rglob("*") if path.is_file())
+        return {path.relative_to(root) for path in files if path.suffix != ".pyc"}
+
+    assert dashboard_files(packages) == dashboard_files(REPOSITORY)
+
+    def orch(*arguments, cwd):
+        return subprocess.run(
+            [prefix / "bin/orch", *arguments], cwd=cwd, capture_output=True, text=True, check=True
+        )
+
+    built_in = orch("grid", "my_grid", "--dry-run", "--json", cwd=tmp_path)
+    assert "built-in" in built_in.stderr
+    assert len(json.loads(built_in.stdout)) == 4
+
+    orch("init", "mine", cwd=tmp_path)
+    records = json.loads(orch("grid", "my_grid", "--json", cwd=tmp_path / "mine").stdout)
+    assert [record["state"] for record in records] == ["completed"] * 4
+    assert max(record["metrics"]["valid"]["accuracy"] for record in records) > 0.8

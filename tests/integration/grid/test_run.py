@@ -1,0 +1,163 @@
+"""`orch run`."""
+
+import os
+import pty
+import socket
+import subprocess
+import sys
+
+import pytest
+from support import ORCH, shell, wait_for, without_timings
+
+import orchestrator
+from orchestrator import OrchError
+
+
+def assert_close(history, expected):
+    assert len(history) == len(expected)
+    for entry, other in zip(without_timings(history), without_timings(expected), strict=True):
+        assert entry.keys() == other.keys()
+        for stage in entry:
+            assert entry[stage] == pytest.approx(other[stage], rel=1e-4)
+
+
+def test_two_distributed_runs_at_once_match_one_process(project):
+    # 21 validation samples in batches of 10 leave one rank nothing in the last batch, and samples weigh differently.
+    shared = ["data.noise=0.3", "dataset.valid.batch_size=10"]
+    runs = [
+        project.start("run", "-d", "label=ddp", *shared, env={"PYTHONPROFILEIMPORTTIME": "1"}),
+        project.start(
+            "run", "label=parts", "--nproc_per_node", 2, "optim.grad_accumulation=2", *shared
+        ),
+    ]
+    assert [run.wait() for run in runs] == [0, 0], [run.output.read_text() for run in runs]
+    assert "Valid Summary | Epoch 3" in runs[0].output.read_text()
+    distributed = project.statuses()
+    imports = "".join(
+        path.read_text() for status in distributed for path in status.attempt.folder.glob("*.log")
+    )
+    assert " torch.optim\n" in imports and " torch._dynamo\n" not in imports
+    single = orchestrator.run(shared)
+    for status in distributed:
+        assert status.heartbeat.ranks == 2
+        assert_close(status.history, single.history)
+
+
+def test_two_machines_share_one_attempt(project):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        endpoint = f"127.0.0.1:{probe.getsockname()[1]}"
+    options = [
+        "--nnodes=2",
+        "--nproc-per-node=1",
+        "--rdzv-endpoint",
+        endpoint,
+        "--local-addr=127.0.0.1",
+    ]
+    nodes = [project.start("run", *options) for _ in range(2)]
+    assert [node.wait() for node in nodes] == [0, 0], [node.output.read_text() for node in nodes]
+    [status] = project.statuses()
+    assert (status.state, len(status.attempts), status.heartbeat.ranks) == ("completed", 1, 2)
+
+
+@pytest.mark.parametrize(
+    ("action", "shown"),
+    [("raise", "ValueError: rank 1 was told to fail"), ("SIGKILL", "Rank 1 was killed by SIGKILL")],
+)
+def test_when_a_rank_dies_all_stop_and_it_is_named(project, action, shown):
+    done = project.orch(
+        "run", "-d", f"fault.action={action}", "fault.rank=1", "fault.step=3", status=1
+    )
+    assert done.stderr.count(shown) == 1
+    assert (done.stdout + done.stderr).count("Traceback") == (action == "raise")
+    [status] = project.statuses()
+    assert status.state == "failed"
+    assert not orchestrator.util.processes.is_alive(status.attempt.heartbeat().process)
+
+
+def test_a_batch_that_does_not_divide_names_both_numbers(project):
+    error = project.orch("run", "--nproc-per-node=3", status=2).stderr
+    assert "dataset.batch_size=8" in error
+    assert "3 ranks" in error
+    assert (
+        "dataset.valid.batch_size=5"
+        in project.orch("run", "-d", "dataset.valid.batch_size=5", status=2).stderr
+    )
+    assert not project.statuses()
+
+
+def test_a_finished_xp_says_so_and_clear_starts_afresh(project, capsys):
+    first = orchestrator.run(["seed=4", "optim.epochs=1"])
+    capsys.readouterr()
+    assert len(orchestrator.run(["optim.epochs=1", "seed=4"]).attempts) == 1
+    said = capsys.readouterr().err
+    assert "already finished" in said
+    assert "--clear" in said
+    assert str(first.folder) in said
+
+    (first.folder / "stray").touch()
+    again = orchestrator.run(from_sig=first.sig, clear=True)
+    assert (again.sig, len(again.attempts), again.state) == (first.sig, 1, "completed")
+    assert not (first.folder / "stray").exists()
+    assert orchestrator.run(["seed=5"], from_sig=first.sig[:4]).overrides == [
+        "optim.epochs=1",
+        "seed=5",
+    ]
+
+
+def test_the_folder_holds_the_whole_xp(project):
+    status = orchestrator.run(["optim.lr=0.01", "dataset.num_workers=0", "optim.epochs=1"])
+    frozen = status.xp.frozen_config()
+    assert frozen["optim"]["lr"] == 0.01
+    assert not {"device", "slurm", "dora", "checkpoint"} & frozen.keys()
+    assert "num_workers" not in frozen["dataset"]
+    assert "num_workers" in status.attempt.spec.config
+    for name in (
+        "xp.json",
+        "history.json",
+        "attempts/1/rank0.log",
+        "checkpoints/001-00002-step6/.metadata",
+    ):
+        assert (status.folder / name).stat().st_size
+
+
+def test_changed_defaults_never_pass_for_the_old_result(project):
+    config = project.root / "config/config.yaml"
+    old = orchestrator.run(["optim.epochs=1"])
+    config.write_text(config.read_text().replace("lr: 0.02", "lr: 0.03") + "added: 1\n")
+    with pytest.raises(OrchError, match=r"optim.lr was 0.02 and is now 0.03"):
+        orchestrator.run(["optim.epochs=1"])
+    assert project.json("info", old.sig)["drift"] == {"optim.lr": {"old": 0.02, "new": 0.03}}
+    solver = orchestrator.get_solver_from_sig(old.sig)
+    assert (solver.cfg.optim.lr, solver.cfg.added) == (0.02, 1)
+
+
+def test_a_debugger_works(project):
+    ours, theirs = pty.openpty()
+    command = [*ORCH, "run", "fault.action=debug", "fault.step=2", "optim.epochs=1"]
+    process = subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs)
+    project.started.append(process)
+    os.set_blocking(ours, False)
+    screen = bytearray()
+
+    def shows(text):
+        try:
+            screen.extend(os.read(ours, 1 << 16))
+        except BlockingIOError:
+            return text in screen
+        return False
+
+    wait_for(lambda: shows(b"(Pdb)"))
+    os.write(ours, b"p self.global_step * 1111\nc\n")
+    wait_for(lambda: shows(b"completed"))
+    assert b"2222" in screen
+    assert process.wait() == 0
+
+
+@pytest.mark.parametrize(("without", "is_whole"), [("", False), ("['torch.version']", True)])
+def test_torchrun_imports_only_a_part_of_torch_unless_that_fails(without, is_whole):
+    script = f"import sys; from orchestrator.worker.torchrun import run; run({without}); print(*sys.modules)"
+    options = ["--standalone", "--local-addr=127.0.0.1", "--no-python", "echo", "started"]
+    started, *modules = shell(sys.executable, "-c", script, *options).split()
+    assert started == "started"
+    assert ("torch._decomp" in modules, "torch._export" in modules) == (is_whole, is_whole)

@@ -1,0 +1,126 @@
+import math
+import tracemalloc
+from collections import Counter
+
+import nbformat
+import pytest
+import torch
+from nbclient import NotebookClient
+from support import REPOSITORY
+
+import orchestrator
+from orchestrator import OrchError
+from orchestrator.experiment.media import list_media
+from orchestrator.recipes.lm.model import Shape, Transformer, rotate
+from orchestrator.recipes.lm.text import Corpus, Windows
+
+BRIEF = ["optim.epochs=1", "optim.updates_per_epoch=2", "solver.sample_bytes=2", "num_threads=1"]
+
+
+def test_my_grid_beats_the_unigram_entropy_and_the_example_notebook_samples_its_best(
+    builtin, monkeypatch
+):
+    records = builtin.json("grid", "my_grid")
+    corpus = Corpus.python_reference()
+    held_out = corpus.read(len(corpus) - len(corpus) // 20, len(corpus) // 20)
+    entropy = -sum(
+        n / len(held_out) * math.log(n / len(held_out)) for n in Counter(held_out).values()
+    )
+    assert [record["state"] for record in records] == ["completed"] * 4
+    assert all(record["metrics"]["valid"]["loss"] < entropy - 0.5 for record in records)
+
+    solver = orchestrator.get_solver_from_sig(records[3]["sig"])
+    assert solver.valid()["loss"] == pytest.approx(
+        min(entry["valid"]["loss"] for entry in solver.history), rel=1e-4
+    )
+    sample = solver.sample("The ", 20, temperature=0)
+    assert sample.startswith("The ")
+    assert len(sample) == 24
+
+    monkeypatch.setenv("IPYTHONDIR", str(builtin.root.parent / "ipython"))
+    notebook = nbformat.read(REPOSITORY / "examples/query_to_sample.ipynb", as_version=4)
+    NotebookClient(notebook, startup_timeout=300).execute(cwd=builtin.root)
+    *shown, best, printed = (
+        cell.outputs[-1] for cell in notebook.cells if cell.cell_type == "code"
+    )
+    assert all({"text/html", "image/png"} & set(output.data) for output in shown)
+    lowest = min(orchestrator.status(), key=lambda xp: xp.heartbeat.best["value"])
+    assert f">{lowest.sig}<" in best.data["text/html"]
+    assert printed.text.startswith("The class ")
+    assert len(printed.text) > 100
+
+
+def test_attention_is_causal_and_heads_are_grouped():
+    model, tokens = Transformer(Shape(heads=4, kv_heads=2)), torch.arange(20)[None]
+    changed = tokens.clone()
+    changed[0, 10] = 99
+    difference = (model(tokens) - model(changed)).abs().amax(-1)[0]
+    assert difference[:10].max() == 0
+    assert difference[10:].min() > 0
+    assert (
+        model.blocks[0].attention.key.out_features * 2
+        == model.blocks[0].attention.query.out_features
+    )
+
+
+def test_rotary_scores_depend_on_distance_alone():
+    query, key = torch.randn(2, 8, generator=torch.Generator().manual_seed(0))
+
+    def score(at_query, at_key):
+        angles = [position * torch.tensor([1, 0.3, 0.1, 0.01]) for position in (at_query, at_key)]
+        return float(
+            rotate(query, angles[0].cos(), angles[0].sin())
+            @ rotate(key, angles[1].cos(), angles[1].sin())
+        )
+
+    assert score(5, 2) == pytest.approx(score(13, 10), abs=1e-5)
+    assert score(5, 2) != pytest.approx(score(5, 4), abs=1e-2)
+
+
+def test_files_are_read_end_to_end_as_people_save_them(tmp_path):
+    (tmp_path / "a.txt").write_bytes("\ufeffcafé\r\n".encode())
+    (tmp_path / "b.txt").write_bytes(b"")
+    (tmp_path / "c.txt").write_bytes(b"\n\nsecond")
+    (tmp_path / ".DS_Store").write_bytes(b"\0\0")
+    for source in (tmp_path, tmp_path / "*.txt"):
+        windows = Windows(Corpus.of_files([source], "key"), context=7)
+        assert [bytes(windows[i].tolist()) for i in range(len(windows))] == [
+            "café\r\n\n".encode(),
+            b"\n\nsecond",
+        ]
+    (tmp_path / "wide.txt").write_text("hello", encoding="utf-16")
+    with pytest.raises(OrchError, match=r"wide\.txt is UTF-16"):
+        Corpus.of_files([tmp_path], "key")
+    with pytest.raises(OrchError, match=r"Did you mean 'wide\.txt'"):
+        Corpus.of_files([tmp_path / "wid.txt"], "key")
+
+
+def test_a_large_file_is_not_loaded_whole(tmp_path):
+    with open(tmp_path / "large.txt", "wb") as file:
+        file.write(b"text " * 300)
+        file.truncate(1 << 32)
+    tracemalloc.start()
+    windows = Windows(Corpus.of_files([tmp_path / "large.txt"], "key"), context=64)
+    assert len(windows[len(windows) - 1]) == 65
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1 << 20
+
+
+def test_it_trains_on_the_users_text_where_the_profile_says_it_is(builtin, monkeypatch, tmp_path):
+    builtin.write("here/book.txt", "ab" * 2000)
+    builtin.write("../user-config/orch/clusters.toml", '[site]\npaths = {"/datasets" = "here"}')
+    monkeypatch.setenv("ORCH_CLUSTER", "site")
+    status = orchestrator.run([*BRIEF, "datasource.train=/datasets/book.txt"])
+    assert status.state == "completed"
+    [sample] = list_media(status.folder)
+    assert (sample.kind, sample.stage, sample.key, sample.step) == ("text", "generate", "sample", 2)
+    assert sample.path.read_bytes().startswith(b"The ")
+    assert status.xp.frozen_config()["datasource"]["train"] == "/datasets/book.txt"
+    assert set(orchestrator.get_solver_from_xp(status).datasets["train"][0].tolist()) == set(b"ab")
+
+    builtin.write("short.txt", "too short")
+    assert (
+        "Give more text"
+        in orchestrator.run([*BRIEF, "datasource.train=short.txt"]).exit_record.message
+    )

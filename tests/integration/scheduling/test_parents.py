@@ -1,0 +1,139 @@
+"""An XP that starts from another waits for it, and is stale once that is."""
+
+import pytest
+from in_process import orch
+from support import train, wait_for
+
+import orchestrator
+from orchestrator import run_grid
+from orchestrator.errors import UsageError
+from orchestrator.experiment.attempt import FOR_PARENT, PARENT_STOPPED
+from orchestrator.experiment.checkpoints import list_checkpoints
+
+SHORT = "optim.epochs=1"
+
+
+def sig_of(*overrides):
+    return orchestrator.info(overrides=overrides).sig
+
+
+def loaded_step(status):
+    return status["attempts"][-1]["loaded"]["step"]
+
+
+def test_a_chain_waits_for_each_parent_and_is_redone_parents_first(project):
+    project.write("data.txt", "1")
+    parent = ["optim.epochs=2", "datasource.train=data.txt"]
+    child = [SHORT, f"continue_from={sig_of(*parent)}"]
+    project.grid("all", f"launcher({child})\nlauncher({parent})")
+    assert (
+        "1 XP to local, and 1 more once their parents have finished"
+        in orch("grid", "all", "--dry-run").stderr
+    )
+    waiting, _ = run_grid("all", silent=True, monitor=False)
+    assert (waiting.state, waiting.reason, waiting.job_id) == ("new", FOR_PARENT, None)
+    first, _ = run_grid("all", silent=True)
+    assert (first.state, loaded_step(first), first.stale) == ("completed", 12, [])
+
+    project.write("data.txt", "2")
+    assert orchestrator.info(first.sig).stale == [f"its parent {sig_of(*parent)} is stale"]
+    project.grid("only_child", f"launcher({child})")
+    again, its_parent = run_grid("only_child", silent=True, on_stale="redo")
+    assert [(one.state, one.stale) for one in (again, its_parent)] == [("completed", [])] * 2
+    assert (
+        again["attempts"][-1]["start"]
+        > its_parent["attempts"][-1]["end"]
+        > first["attempts"][-1]["end"]
+    )
+
+
+def test_a_child_is_stale_once_its_parent_is_trained_again(project):
+    parent = train(SHORT)
+    children = [
+        train(SHORT, f"continue_from={source}")
+        for source in (parent.sig, list_checkpoints(parent.folder)[0])
+    ]
+    assert [child.stale for child in children] == [[], []]
+    orchestrator.run([SHORT], clear=True)
+    assert [one.stale for one in project.statuses()] == [
+        [f"its parent {parent.sig} has been trained since"]
+    ] * 2 + [[]]
+
+
+def test_a_parent_that_stopped_short_is_refused_unless_a_checkpoint_is_named(project):
+    parent = orchestrator.run(["fault.action=raise", "fault.step=8"])
+    [checkpoint] = wait_for(lambda: list_checkpoints(parent.folder))
+    for command in ("run", "launch"):
+        assert (
+            f"name a checkpoint: continue_from={checkpoint}"
+            in orch(command, f"continue_from={parent.sig}", status=2).stderr
+        )
+    assert loaded_step(train(SHORT, f"continue_from={checkpoint}")) == 6
+    assert loaded_step(train(f"resume_from={parent.sig}")) == 6
+
+
+def test_a_parent_that_fails_holds_up_its_descendants_and_ends_the_watch(project):
+    child = f"continue_from={sig_of()}"
+    grandchild = f"continue_from={sig_of(child)}"
+    project.grid(
+        "g",
+        f"launcher('fault.action=raise', 'fault.step=8')\nlauncher({child!r})\nlauncher({grandchild!r})",
+    )
+    outcome = run_grid("g", silent=True)
+    assert [(one.state, one.reason) for one in outcome] == [
+        ("failed", "exception"),
+        *[("new", PARENT_STOPPED)] * 2,
+    ]
+    assert "name one of its checkpoints" in orch("grid", "g", "--no-monitoring", status=2).stderr
+    retried = run_grid("g", silent=True, retry=True, monitor=False)
+    assert [one.reason for one in retried[1:]] == [FOR_PARENT] * 2
+    orchestrator.cancel("g")
+    assert project.states("g") == ["cancelled"] * 3
+
+
+def test_orch_run_waits_for_a_parent_that_is_training(project, custom):
+    gated = custom(
+        "    def valid(self):\n"
+        "        while self.cfg.label and self.epoch == 3 and not os.path.exists('go'):\n"
+        "            time.sleep(0.05)\n"
+        "        return super().valid()\n"
+    )
+    [parent] = orchestrator.launch([gated, "label=parent"])
+    wait_for(lambda: list_checkpoints(parent.folder))
+    running = project.start("run", SHORT, f"continue_from={parent.sig}")
+    wait_for(lambda: "waiting for its parent" in running.output.read_text())
+    project.write("go", "")
+    assert running.wait() == 0
+    assert loaded_step(project.statuses()[-1]) == 18
+
+
+def test_a_missing_parent_is_refused(project):
+    with pytest.raises(UsageError, match="No XP has the signature"):
+        orchestrator.launch(["continue_from=0123abcd"])
+
+
+def test_the_parent_of_a_main_is_waited_for_and_watched_too(counting):
+    counting.write(
+        "config/config.yaml",
+        (counting.root / "config/config.yaml").read_text() + "continue_from: null\n",
+    )
+    parent = sig_of("seed=1")
+    counting.grid("g", f"launcher(seed=1)\nlauncher(continue_from='//sig/{parent}')")
+    counting.write("trouble", "bug")
+    assert [one.reason for one in run_grid("g", silent=True)] == ["exception", PARENT_STOPPED]
+    assert "is unfinished and has no job" in orch("run", f"continue_from={parent}", status=2).stderr
+    first, second = run_grid("g", silent=True, retry=True)
+    assert second["attempts"][-1]["start"] > first["attempts"][-1]["end"] and second.stale == []
+    counting.orch("run", "seed=1", "epochs=5", "--clear")
+    assert orchestrator.info(second.sig).stale == [f"its parent {parent} has been trained since"]
+
+
+def test_nothing_waits_for_a_parent_that_no_command_will_submit(counting):
+    counting.write(
+        "config/config.yaml",
+        (counting.root / "config/config.yaml").read_text() + "continue_from: null\n",
+    )
+    child = f"continue_from={sig_of()}"
+    counting.grid("g", f"launcher()\nlauncher({child!r})")
+    counting.orch("grid", "g", "--no-monitoring")
+    assert "has no job" in orch("run", f"continue_from={sig_of(child)}", status=2).stderr
