@@ -116,7 +116,7 @@ def run_ranks(attempt: Attempt, submission: Path, options: list[str], stop: Stop
                 sys.executable,
                 "-P",
                 "-m",
-                "orchestrator.worker.torchrun",
+                "torch.distributed.run",
                 *options,
                 *worker,
                 str(attempt.spec.index),

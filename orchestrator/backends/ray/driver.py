@@ -22,7 +22,7 @@ from ...secrets.secrecy import revealed
 from ...text import masked, say
 from ...util import records
 from ...util.extras import need, require
-from ...util.memory import FOR_TRACING, importing_less_of_torch
+from ...util.memory import importing_torch
 from ..base import Manifest, job_log
 from ..log_causes import tail_of
 from .endings import Outcome, ending_of, with_retry
@@ -36,7 +36,7 @@ LOOK_SECONDS = 2.0
 class Driver:
     def __init__(self, submission: Path, index: int) -> None:
         self.submission, self.index = submission, index
-        self.is_stopped, self._looked, self._at_start = False, 0.0, dict(os.environ)
+        self.is_stopped, self._looked = False, 0.0
         self.listen()
         if (plan := records.read(submission / PLAN, Plan)) is None:
             raise OrchError(f"{submission / PLAN} is gone, so this job does nothing.")
@@ -140,11 +140,11 @@ class Driver:
             "/"
         )  # Ray puts the driver's folder on its workers' path, where the project's files could shadow any.
         require("ray", "ray", "The Python of a job on Ray")
-        with importing_less_of_torch(self._at_start, FOR_TRACING) as left_out:
+        with importing_torch():
             need("ray.train.torch", "ray", "The Python of a job on Ray")
             from .supervisor import Order
             from .trainer import connect, run_ranks
-        connect(self.variables, left_out)
+        connect(self.variables)
         self.listen()  # Ray has set a handler of its own.
         while True:
             start, folder = self.start, str(self.attempt.folder) if self.attempt else None

@@ -5,7 +5,7 @@ import shlex
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import asdict
 from typing import Any
@@ -16,7 +16,6 @@ from ray.train.torch import TorchConfig, TorchTrainer
 from ray.util.placement_group import PlacementGroup
 
 from ...text import shorten, without_colours
-from . import startup
 from .endings import Outcome
 from .shape import STARTING, Shape, shortfall
 from .submission import Start
@@ -55,7 +54,7 @@ class _Trainer(TorchTrainer):
         ]
 
 
-def connect(variables: dict[str, str], left_out: Sequence[str]) -> None:
+def connect(variables: dict[str, str]) -> None:
     """Ray's own processes for this job get the driver's Python, and what that needs to find its packages."""
     os.environ.update(_SETTINGS)
     paths = {
@@ -65,8 +64,7 @@ def connect(variables: dict[str, str], left_out: Sequence[str]) -> None:
     }
     environment = {
         "py_executable": shlex.quote(sys.executable),
-        "worker_process_setup_hook": f"{startup.__name__}.prepare",
-        "env_vars": _SETTINGS | paths | {startup.LEFT_OUT: " ".join(left_out)},
+        "env_vars": _SETTINGS | paths,
     }
     ray.init(runtime_env=environment, log_to_driver=False, logging_level="WARNING")
 

@@ -4,10 +4,9 @@ import os
 import pty
 import socket
 import subprocess
-import sys
 
 import pytest
-from support import ORCH, shell, wait_for, without_timings
+from support import ORCH, wait_for, without_timings
 
 import orchestrator
 from orchestrator import OrchError
@@ -152,12 +151,3 @@ def test_a_debugger_works(project):
     wait_for(lambda: shows(b"completed"))
     assert b"2222" in screen
     assert process.wait() == 0
-
-
-@pytest.mark.parametrize(("without", "is_whole"), [("", False), ("['torch.version']", True)])
-def test_torchrun_imports_only_a_part_of_torch_unless_that_fails(without, is_whole):
-    script = f"import sys; from orchestrator.worker.torchrun import run; run({without}); print(*sys.modules)"
-    options = ["--standalone", "--local-addr=127.0.0.1", "--no-python", "echo", "started"]
-    started, *modules = shell(sys.executable, "-c", script, *options).split()
-    assert started == "started"
-    assert ("torch._decomp" in modules, "torch._export" in modules) == (is_whole, is_whole)

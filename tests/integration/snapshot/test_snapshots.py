@@ -320,7 +320,7 @@ def test_ranks_under_torchrun_take_orch_itself_from_the_snapshot_of_its_checkout
     monkeypatch.setenv("PYTHONPATH", str(reporting.root))
     with waiting(reporting, "modules=[edited,orchestrator.extra]", "slurm.gpus=2") as sig:
         put(reporting, "edited.py", "orchestrator/extra.py", value="later")
-        for name in ("job", "execute", "torchrun"):
+        for name in ("job", "execute", "ranks"):
             reporting.write(f"orchestrator/worker/{name}.py", "half an edit")
     status = ended(sig)
     assert [report(status, rank)["worker"] for rank in (0, 1)] == [
