@@ -1,8 +1,11 @@
 """orch: a Slurm and cluster job orchestrator with experiment tracking.
 
-Names load on first use, so a grid file that needs only `Explorer` never pays for torch.
+The imports below are the public API: to add a name to it, add a line there. Type checkers and
+editors read them as they stand. At run time each is carried out when its name is first used, so a
+grid file that needs only `Explorer` doesn't import torch.
 """
 
+from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -54,62 +57,29 @@ if TYPE_CHECKING:
     from .worker.recording import log_step as log_step
     from .worker.recording import log_text as log_text
 
-_HOMES = {
-    "Column": "reports.table",
-    "Explorer": "grid.explorer",
-    "Gathered": "training.accumulation",
-    "Hook": "training.hooks",
-    "Launcher": "grid.launcher",
-    "OrchError": "errors",
-    "Parallelism": "training.parallel.declaration",
-    "Plugin": "training.plugins",
-    "Solver": "training.solver",
-    "Step": "training.metrics",
-    "cancel": "grid.api",
-    "config_text": "grid.config_text",
-    "copy_recipe": "recipes.copies",
-    "diff": "reports.comparing.difference",
-    "doctor": "upkeep.diagnosis",
-    "evaluate": "modes.api",
-    "export": "modes.api",
-    "gc": "upkeep.cleanup",
-    "get_solver_from_sig": "training.notebook",
-    "get_solver_from_xp": "training.notebook",
-    "history": "reports.frames",
-    "import_xps": "grid.sharing",
-    "info": "states.lookup",
-    "init_project": "project.scaffold",
-    "launch": "grid.api",
-    "list_grids": "grid.files",
-    "list_recipes": "recipes.catalog",
-    "log_audio": "worker.recording",
-    "log_image": "worker.recording",
-    "log_step": "worker.recording",
-    "log_text": "worker.recording",
-    "ls": "reports.query.catalog",
-    "note": "reports.tagging",
-    "plan": "planner.api",
-    "plan_results": "planner.results",
-    "plot": "reports.plots",
-    "predict": "modes.api",
-    "preprocess": "validation.preprocessing",
-    "run": "grid.foreground",
-    "run_grid": "grid.api",
-    "serve_dashboard": "dashboard.server",
-    "share": "grid.sharing",
-    "status": "states.lookup",
-    "sync": "trackers.sync",
-    "tag": "reports.tagging",
-    "validate": "validation.api",
-}
-__all__ = list(_HOMES)
+
+@cache
+def _modules_by_name() -> dict[str, str]:
+    """The module of each public name, read from the relative imports in this file."""
+    import ast
+
+    with open(__file__, "rb") as file:
+        tree = ast.parse(file.read())
+    return {
+        alias.name: f"{__name__}.{node.module}"
+        for node in ast.walk(tree)
+        if isinstance(node, ast.ImportFrom) and node.level
+        for alias in node.names
+    }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name == "__all__":
+        return __dir__()
+    if name not in _modules_by_name():
         raise AttributeError(f"module 'orchestrator' has no attribute {name!r}")
-    return getattr(import_module(f".{_HOMES[name]}", __name__), name)
+    return getattr(import_module(_modules_by_name()[name]), name)
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return sorted(_modules_by_name())
