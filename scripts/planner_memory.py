@@ -36,11 +36,11 @@ from orchestrator.project.project import find_project
 from orchestrator.recipes.lm.solver import LMSolver
 from orchestrator.training import optimizers, solver
 from orchestrator.training.control_group import ControlGroup
+from orchestrator.training.mesh import Mesh
 from orchestrator.training.parallel import building
-from orchestrator.training.parallel.mesh import Mesh
-from orchestrator.training.parallel.strategy import Meshed
+from orchestrator.training.parallel.strategy import MeshStrategy
 from orchestrator.training.runtime import Runtime
-from orchestrator.training.strategies import Ddp
+from orchestrator.training.strategies import DdpStrategy
 
 TOLERANCE = 0.1
 LAYERS = 8
@@ -158,8 +158,8 @@ def without_values(stack, job, layout):
             lambda module, _: module,
         ),  # It is there, and can't swap a tensor that is tracked.
         (building, "initialize", lambda *_: None),
-        (Meshed, "_try_out", note_boundaries),
-        (Meshed, "_from_last_stage", lambda _, steps: steps),
+        (MeshStrategy, "_try_out", note_boundaries),
+        (MeshStrategy, "_from_last_stage", lambda _, steps: steps),
     ):
         stack.enter_context(patch.object(owner, name, value, create=True))
 
@@ -169,7 +169,7 @@ def ddp_alone(lm):
     with patch.object(
         lm.runtime, "device", torch.device("meta")
     ):  # As on a GPU, with no extra parameter.
-        strategy = Ddp(lm.model, lm.runtime, find_unused_parameters=False)
+        strategy = DdpStrategy(lm.model, lm.runtime, find_unused_parameters=False)
     strategy._wrapper.register_comm_hook(None, noop_hook)
     return strategy
 

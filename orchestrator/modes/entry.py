@@ -20,8 +20,8 @@ from ..experiment.task import PREDICTIONS, RESULT, Done, Task
 from ..secrets.audience import audience_for
 from ..text import say
 from ..training.checkpoint.layout import Slot
-from ..training.checkpoint.reader import Stored, read_newest
-from ..training.randomness import preserved
+from ..training.checkpoint.reader import StoredCheckpoint, read_newest
+from ..training.randomness import preserved_rng
 from ..training.runtime import resolve_device
 from ..training.solver import Solver
 from ..training.solver_class import load_solver_class
@@ -39,7 +39,7 @@ from .subject import no_such_weights
 logger = logging.getLogger(__name__)
 
 
-def _load(solver: Solver, task: Task, stored: Stored) -> Done:
+def _load(solver: Solver, task: Task, stored: StoredCheckpoint) -> Done:
     saved = stored.skeleton
     found = {
         "best": saved["best_state"]["weights"],
@@ -93,7 +93,7 @@ def _open(task: Task, cfg: DictConfig, run: Run) -> tuple[Solver, Done]:
             solver.dtype,
         )
     done = read_newest(
-        Path(task.source), solver.runtime.team, lambda stored: _load(solver, task, stored)
+        Path(task.source), solver.runtime.control_group, lambda stored: _load(solver, task, stored)
     )
     if done is None:
         raise OrchError(
@@ -190,7 +190,7 @@ def run_here(
     """Predict or export without an attempt. `take` gets each batch's lines, unless the task has an output file."""
     cfg = runtime_config(config, run)
     device = resolve_device(load_settings(cfg).device)
-    with chdir(run.root), entered(run), dora_xp(run, cfg).enter(stack=True), preserved(device):
+    with chdir(run.root), entered(run), dora_xp(run, cfg).enter(stack=True), preserved_rng(device):
         solver, done = _open(task, cfg, run)
         if task.mode != PREDICT:
             _export(solver, run, task, config, done)

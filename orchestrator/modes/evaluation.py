@@ -8,7 +8,7 @@ from omegaconf import DictConfig, OmegaConf, read_write
 from ..config.overrides import literal
 from ..errors import UsageError
 from ..training.data import Splits
-from ..training.metrics import plain
+from ..training.metrics import to_jsonable
 
 if TYPE_CHECKING:
     from ..training.solver import Solver
@@ -75,7 +75,7 @@ def _on_given_data(solver: "Solver", watch: DataWatch) -> Any:
                 solver, "has no 'evaluate' dataset, so the result would be of the validation data"
             )
     metrics = solver.run_stage("evaluate", solver.without_training("evaluate"))
-    if not any(solver.runtime.team.gather(watch.was_read)):
+    if not any(solver.runtime.control_group.gather(watch.was_read)):
         raise _ignored(solver, "never read that key, so the result is of other data")
     if (
         datasets.name_for("valid") in datasets.used
@@ -102,7 +102,9 @@ def evaluate(solver: "Solver", watch: DataWatch | None) -> dict[str, Any]:
             f"{type(solver).__name__} has no 'test' or 'valid' dataset. Give one with --data."
         )
     if not (
-        result := {key: value for key, value in plain(metrics or {}).items() if key != "duration"}
+        result := {
+            key: value for key, value in to_jsonable(metrics or {}).items() if key != "duration"
+        }
     ):
         raise UsageError(
             f"{type(solver).__name__}.evaluate() returned no metrics. Return a dict, such as {{'loss': 1}}."

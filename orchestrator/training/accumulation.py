@@ -12,7 +12,7 @@ from torch import nn
 
 from ..errors import UsageError
 from .control_group import ControlGroup
-from .metrics import plain, require_number
+from .metrics import require_number, to_jsonable
 
 if TYPE_CHECKING:
     from .solver import Solver
@@ -139,11 +139,11 @@ class MetricObjects:
                     metric._reduce_states(earlier)
 
     @contextmanager
-    def syncing_over(self, team: ControlGroup) -> Iterator[None]:
+    def syncing_over(self, control_group: ControlGroup) -> Iterator[None]:
         """torchmetrics' own way aborts the process if a rank has seen no sample, since its empty state has no type."""
 
         def gather(state: torch.Tensor, group: Any = None) -> list[torch.Tensor]:
-            parts = [part.to(state.device) for part in team.gather(state.detach().cpu())]
+            parts = [part.to(state.device) for part in control_group.gather(state.detach().cpu())]
             return [part for part in parts if part.numel()] or parts
 
         unset = [metric for metric in self.single.values() if metric.dist_sync_fn is None]
@@ -222,13 +222,13 @@ class Accumulation:
 
     def results(self, solver: "Solver") -> dict[str, Any]:
         """Over all ranks, which call this together."""
-        team, mesh = solver.runtime.team, solver.runtime.mesh
-        of_ranks = team.gather((self.paths, self._batches))
+        control_group, mesh = solver.runtime.control_group, solver.runtime.mesh
+        of_ranks = control_group.gather((self.paths, self._batches))
         paths = {name: path for own, _ in of_ranks for name, path in own.items()}
         if paths and (mesh.tp_rank or mesh.pp_rank < mesh.layout.pp - 1):
             self.objects.reset()  # Another rank has seen the same samples.
         values = {}
-        with warnings.catch_warnings(), self.objects.syncing_over(team):
+        with warnings.catch_warnings(), self.objects.syncing_over(control_group):
             warnings.filterwarnings(
                 "ignore", "The ``compute`` method of metric"
             )  # A rank may have had no sample.
@@ -237,10 +237,10 @@ class Accumulation:
         for name in dict.fromkeys(name for _, batches in of_ranks for name in batches):
             batches = [batch for _, own in of_ranks for batch in own.get(name, ())]
             columns = [concatenate(parts) for parts in zip(*batches, strict=True)]
-            values[name] = team.lead(
-                lambda name=name, columns=columns: plain(self._functions[name](*columns))  # type: ignore[misc]
+            values[name] = control_group.on_rank_zero(
+                lambda name=name, columns=columns: to_jsonable(self._functions[name](*columns))  # type: ignore[misc]
             )
         results: dict[str, Any] = {}
-        for name, value in plain(values).items():
+        for name, value in to_jsonable(values).items():
             results |= value if isinstance(value, dict) else {name: value}
         return results

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .weights import local
+from .weights import local_shard
 
 
 def _has_values(buffer: torch.Tensor | None) -> bool:
@@ -33,7 +33,7 @@ class BufferGuard:
         if not self._slots:
             return
         self._kept = [slot for slot in self._slots if _has_values(getattr(*slot))]
-        buffers = [local(getattr(*slot)) for slot in self._kept]
+        buffers = [local_shard(getattr(*slot)) for slot in self._kept]
         kinds = [(buffer.shape, buffer.dtype, buffer.device) for buffer in buffers]
         if buffers and kinds == self._kinds:
             torch._foreach_copy_(self._copies, buffers)
@@ -46,12 +46,15 @@ class BufferGuard:
             return
         for (module, name), copy in zip(self._kept, self._copies, strict=True):
             now = getattr(module, name)
-            if now is None or (local(now).shape, now.dtype) != (
+            if now is None or (local_shard(now).shape, now.dtype) != (
                 copy.shape,
                 copy.dtype,
             ):  # The forward pass did that.
                 setattr(module, name, now if finite else copy.clone())
             elif 0 not in now.stride():  # An expanded tensor can't be written to.
                 torch.where(
-                    torch.as_tensor(finite, device=now.device), local(now), copy, out=local(now)
+                    torch.as_tensor(finite, device=now.device),
+                    local_shard(now),
+                    copy,
+                    out=local_shard(now),
                 )

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from torch.optim.lr_scheduler import CosineAnnealingLR, ReduceLROnPlateau
 
 from ..errors import UsageError
-from .strategies import Ddp
+from .strategies import DdpStrategy
 
 if TYPE_CHECKING:
     from .solver import Solver
@@ -36,7 +36,7 @@ def check_before_training(solver: "Solver", built: Mapping[str, Any], hooks: Seq
                 f"{type(solver).__name__} replaces self.{name}, which orch has already set up. {advice}"
             )
     if solver.optimizer and (
-        isinstance(solver.strategy, Ddp) or solver.strategy.orch_runs_together
+        isinstance(solver.strategy, DdpStrategy) or solver.strategy.orch_runs_together
     ):
         of_model = set(solver.model.parameters())
         if any(

@@ -25,24 +25,26 @@ class ControlGroup:
         alone = alone or not dist.is_initialized() or dist.get_world_size() == 1
         self.rank = 0 if alone else dist.get_rank()
         self.size = 1 if alone else dist.get_world_size()
-        self.group: Any = None if alone else dist.new_group(backend="gloo", timeout=_TIMEOUT)
+        self.process_group: Any = (
+            None if alone else dist.new_group(backend="gloo", timeout=_TIMEOUT)
+        )
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value, group=self.group)
+            dist.all_gather_object(values, value, group=self.process_group)
         return values
 
     def scatter(self, values: list[T], sender: int) -> T:
         """Each rank gets its own of the sender's `values`."""
         received: list[Any] = [None]
         dist.scatter_object_list(
-            received, values if self.rank == sender else None, src=sender, group=self.group
+            received, values if self.rank == sender else None, src=sender, group=self.process_group
         )
         return received[0]
 
-    def each(self, work: Callable[[], T]) -> list[T]:
+    def on_all_ranks(self, work: Callable[[], T]) -> list[T]:
         """Every rank's result. If the work meets a bad file or disk on any rank, all raise that rank's error."""
         try:
             outcome: tuple[Any, Exception | None] = work(), None
@@ -54,9 +56,9 @@ class ControlGroup:
                 raise failure
         return [result for result, _ in outcomes]
 
-    def lead(self, work: Callable[[], T]) -> T:
+    def on_rank_zero(self, work: Callable[[], T]) -> T:
         """Rank 0 does the work, and all get its result or its error."""
-        return self.each(work if self.rank == 0 else lambda: None)[0]  # type: ignore[return-value]
+        return self.on_all_ranks(work if self.rank == 0 else lambda: None)[0]  # type: ignore[return-value]
 
 
 class StopRequests(NamedTuple):
@@ -72,8 +74,8 @@ class StopRequests(NamedTuple):
 class StopVote:
     """Whether any rank wants something. The votes travel while the step computes."""
 
-    def __init__(self, team: ControlGroup, wishes: Callable[[], StopRequests]) -> None:
-        self._team, self._wishes = team, wishes
+    def __init__(self, control_group: ControlGroup, wishes: Callable[[], StopRequests]) -> None:
+        self._control_group, self._wishes = control_group, wishes
         self._pending: Callable[[], list[float]] | None = None
 
     def open(self, *numbers: float, carrier: Carrier | None = None) -> Callable[[], list[float]]:
@@ -83,7 +85,7 @@ class StopVote:
 
     def _send(self, numbers: list[float]) -> Callable[[], list[float]]:
         box = torch.tensor(numbers, dtype=torch.float64)
-        work: Any = dist.all_reduce(box, group=self._team.group, async_op=True)
+        work: Any = dist.all_reduce(box, group=self._control_group.process_group, async_op=True)
 
         def sums() -> list[float]:
             work.wait()
@@ -93,7 +95,7 @@ class StopVote:
 
     def count(self, again: bool = False) -> StopRequests:
         """With `again`, the ranks vote anew, since their wishes may have changed while the step's votes travelled."""
-        if self._team.size == 1:
+        if self._control_group.size == 1:
             return self._wishes()
         if again and self._pending:
             self._pending()

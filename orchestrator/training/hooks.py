@@ -39,7 +39,7 @@ class Hook:
         """When the attempt has finished, or has been stopped and saved."""
 
 
-class Profiler(Hook):
+class ProfilerHook(Hook):
     """Writes a trace of a few steps of this attempt, for Perfetto or chrome://tracing."""
 
     def __init__(self, plan: settings.Profiler, path: Path) -> None:

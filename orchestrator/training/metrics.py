@@ -158,19 +158,19 @@ class Formatter(flashy.Formatter):
     """flashy's, but a metric that isn't a number, such as a sample of text, is shown as it is."""
 
     def __call__(self, metrics: dict[str, Any]) -> dict[str, str]:
-        shown = plain(self.get_relevant_metrics(metrics))
+        shown = to_jsonable(self.get_relevant_metrics(metrics))
         numbers = super().__call__(
             {key: value for key, value in shown.items() if isinstance(value, int | float)}
         )
         return {key: numbers.get(key) or shorten(repr(value)) for key, value in shown.items()}
 
 
-def plain(value: Any) -> Any:
+def to_jsonable(value: Any) -> Any:
     """Metrics as JSON can hold them."""
     if isinstance(value, Mapping):
-        return {str(key): plain(item) for key, item in value.items()}
+        return {str(key): to_jsonable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
+        return [to_jsonable(item) for item in value]
     if hasattr(value, "tolist"):
         return value.tolist()
     return value if value is None or isinstance(value, int | float | str) else str(value)

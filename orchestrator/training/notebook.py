@@ -22,11 +22,11 @@ from ..worker.context import Run, entered
 from ..worker.entry import dora_xp, load_object, runtime_config
 from ..worker.own_code import importing_from
 from .checkpoint import origin
-from .randomness import preserved
+from .randomness import preserved_rng
 from .runtime import resolve_device
 from .solver import Solver
 from .solver_class import load_solver_class
-from .weights import assign, weights_of
+from .weights import copy_weights, weights_of
 
 logger = logging.getLogger(__name__)
 
@@ -128,9 +128,9 @@ def get_solver_from_xp(
         import_modules(project.root, own.imports if code == "own" else project.imports)
         cfg = runtime_config(overlay(config, changes), run)
         device = resolve_device(load_settings(cfg).device)
-        with entered(run), dora_xp(run, cfg).enter(stack=True), preserved(device):
+        with entered(run), dora_xp(run, cfg).enter(stack=True), preserved_rng(device):
             solver: Solver = _solver_class(xp, config, bool(attempt and attempt.spec.main))(cfg)
-        if restore and not origin.resume(run, solver.state, solver.runtime.team, ignored):
+        if restore and not origin.resume(run, solver.state, solver.runtime.control_group, ignored):
             raise OrchError(
                 f"XP {xp.sig} has no checkpoint yet. Wait for one, or pass restore=False for an untrained solver."
             )
@@ -143,7 +143,7 @@ def get_solver_from_xp(
                 "EMA" if best else "last",
             )
         if best:
-            assign(weights_of(solver.model), best)
+            copy_weights(weights_of(solver.model), best)
     for stage in _STAGES if snapshot else ():  # They may import more.
         setattr(
             solver, stage, importing_from(snapshot, project.root, modules)(getattr(solver, stage))

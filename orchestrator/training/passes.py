@@ -58,4 +58,4 @@ def run_steps(
             if size != 0 and mesh.counts:
                 meter.add(step)
             check_in()
-    return means(merge(solver.runtime.team.gather(meter.totals())))
+    return means(merge(solver.runtime.control_group.gather(meter.totals())))

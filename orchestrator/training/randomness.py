@@ -28,7 +28,7 @@ def seed_all(seed: int, device: torch.device | None = None) -> None:
 
 
 @contextmanager
-def preserved(device: torch.device | None = None) -> Iterator[None]:
+def preserved_rng(device: torch.device | None = None) -> Iterator[None]:
     """Leave the global generators as they were."""
     python, numpy = random.getstate(), np.random.get_state()
     try:
@@ -81,7 +81,7 @@ def load_states(generators: Sequence[Any], states: Sequence[Any]) -> None:
 
 
 @contextmanager
-def put_back(generators: Sequence[Any]) -> Iterator[None]:
+def preserved_generators(generators: Sequence[Any]) -> Iterator[None]:
     """Leave these generators as they were."""
     states = states_of(generators)
     try:

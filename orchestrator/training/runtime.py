@@ -16,7 +16,7 @@ from ..errors import OrchError, UsageError
 from ..worker.context import Run
 from .control_group import ControlGroup, join_ranks
 from .dynamo import defer_dynamo
-from .parallel.mesh import Mesh
+from .mesh import Mesh
 
 
 @dataclass
@@ -24,7 +24,7 @@ class Runtime:
     device: torch.device
     dtype: torch.dtype
     """Of the forward pass. Weights stay in the precision that the model gave them."""
-    team: ControlGroup
+    control_group: ControlGroup
     owns_group: bool = False
     mesh: Mesh = field(default_factory=Mesh)
 
@@ -84,9 +84,9 @@ def resolve_dtype(name: str, device: torch.device) -> torch.dtype:
     )
 
 
-def _check_shared_folder(team: ControlGroup, run: Run) -> None:
+def _check_shared_folder(control_group: ControlGroup, run: Run) -> None:
     assert run.attempt
-    views = team.gather((run.attempt.spec.token, socket.gethostname(), str(run.xp.folder)))
+    views = control_group.gather((run.attempt.spec.token, socket.gethostname(), str(run.xp.folder)))
     for rank, (token, host, folder) in enumerate(views):
         if token != views[0][0]:
             raise OrchError(
@@ -117,7 +117,7 @@ def set_up(settings: Settings, run: Run) -> Runtime:
         torch.cuda.set_device(device)
     settings.check_ranks(int(os.environ.get("WORLD_SIZE", 1)))
     owns_group = join_ranks(device)
-    team = ControlGroup(alone=False)
-    _check_shared_folder(team, run)
-    mesh = Mesh(settings.parallel, team.rank, team.size)
-    return Runtime(device, resolve_dtype(settings.dtype, device), team, owns_group, mesh)
+    control_group = ControlGroup(alone=False)
+    _check_shared_folder(control_group, run)
+    mesh = Mesh(settings.parallel, control_group.rank, control_group.size)
+    return Runtime(device, resolve_dtype(settings.dtype, device), control_group, owns_group, mesh)

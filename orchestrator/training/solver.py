@@ -21,28 +21,29 @@ from ..experiment.attempt import TRAIN
 from ..experiment.xp import XP
 from ..worker.context import Run, current_run
 from ..worker.entry import dora_xp
-from . import checks, inference, optimizers, stages, strategies
+from . import checks, optimizers, stages, strategies
 from .accumulation import concatenate, on_host
 from .attention import attention_backend, check_attention_backend
 from .checkpoint import origin
-from .checkpoint.reader import Stored
+from .checkpoint.reader import StoredCheckpoint
 from .checkpoint.state import SolverState
 from .data import Feeds, Splits, stage_of
 from .hooks import Hook
 from .layers import Layers
 from .media_log import MediaLog
 from .metrics import Formatter, Meter, Step, means, merge
+from .modes import defaults
 from .parallel import building
 from .parallel.declaration import Parallelism
 from .passes import own_batches
 from .plugins import Plugin, Plugins
 from .progress import Progress
-from .randomness import SeededEntropy, derive, preserved, seed_all
+from .randomness import SeededEntropy, derive, preserved_rng, seed_all
 from .runtime import parse_device, set_up
 from .step_log import StepLog
 from .trainer import Trainer, UnknownLength
 from .updates import Updates
-from .weights import BestState, Ema
+from .weights import BestState, ModelEma
 
 logger = logging.getLogger(__name__)
 
@@ -60,11 +61,14 @@ class Solver(flashy.BaseSolver):
         self._run = current_run() or Run(XP(Path("outputs/xps/unsaved").resolve()), Path.cwd())
         self.runtime = set_up(self.settings, self._run)
         self.device, self.dtype = self.runtime.device, self.runtime.dtype
-        self.rank, self.world_size = self.runtime.team.rank, self.runtime.team.size
+        self.rank, self.world_size = (
+            self.runtime.control_group.rank,
+            self.runtime.control_group.size,
+        )
         self.progress, self.meter, self.state = Progress(), Meter(), SolverState(self)
         self._trainer: Trainer | None = None
         # These and the strategy's have a prefix, so that no subclass has an attribute of the same name.
-        self.orch_step_log = StepLog(self._run, self.device, self.runtime.team)
+        self.orch_step_log = StepLog(self._run, self.device, self.runtime.control_group)
         self.orch_feeds, self.orch_wants_to_finish = Feeds(self, self._run.progressed), False
         self._start_flashy()
         check_attention_backend(self.settings.efficient_attention_backend, self.device, self.dtype)
@@ -109,12 +113,12 @@ class Solver(flashy.BaseSolver):
             str(loggers["local"].save_dir), self._run, self.orch_step_log, self.progress
         )
 
-    def _build_ema(self) -> Ema | None:
+    def _build_ema(self) -> ModelEma | None:
         ema = self.settings.optim.ema
         if not ema.use:
             return None
         is_with_model = ema.device in ("auto", "cuda") or self._run.attempt is None
-        return Ema(
+        return ModelEma(
             self.model,
             ema.decay,
             self.device if is_with_model else parse_device(ema.device, "optim.ema.device"),
@@ -167,7 +171,7 @@ class Solver(flashy.BaseSolver):
         """How the model splits, which `parallel.tp`, `pp`, `cp` and `ep` need to know."""
         return None
 
-    def take_weights(self, stored: Stored, weights: Mapping[str, Any]) -> None:
+    def take_weights(self, stored: StoredCheckpoint, weights: Mapping[str, Any]) -> None:
         """Give the model these weights of a checkpoint, which may be another XP's."""
         self.state.assign_weights(stored, weights)
 
@@ -177,10 +181,10 @@ class Solver(flashy.BaseSolver):
         if self.world_size == 1:
             return strategies.Strategy(self.model, self.runtime)
         if self.settings.fsdp.use:
-            return strategies.Fsdp(self.model, self.runtime, self.fsdp_blocks())
+            return strategies.FsdpStrategy(self.model, self.runtime, self.fsdp_blocks())
         if self.overrides("update"):
-            return strategies.Replicated(self.model, self.runtime)
-        return strategies.Ddp(self.model, self.runtime, self.find_unused_parameters)
+            return strategies.ReplicatedStrategy(self.model, self.runtime)
+        return strategies.DdpStrategy(self.model, self.runtime, self.find_unused_parameters)
 
     def fsdp_blocks(self) -> Iterable[nn.Module]:
         """The modules whose weights FSDP gathers one at a time. The rest is gathered for the whole step."""
@@ -205,22 +209,22 @@ class Solver(flashy.BaseSolver):
 
     def predict_batch(self, inputs: list[Any]) -> list[Any]:
         """An output that JSON can hold for each input: a text, a record of a data file, or a Path."""
-        return inference.predict_numbers(self, inputs)
+        return defaults.predict_numbers(self, inputs)
 
     def export_to(self, folder: Path, adapter: bool = False) -> None:
         """Write the model into this empty folder. orch adds config.yaml and export.json."""
-        inference.write_safetensors(self, folder, adapter)
+        defaults.write_safetensors(self, folder, adapter)
 
     def export_program(self) -> "torch.export.ExportedProgram":
         """By default, the model as `step` calls it."""
-        return inference.capture_program(self)
+        return defaults.capture_program(self)
 
     # What a solver can use.
 
     @cached_property
     def datasets(self) -> Splits:
         """Built on first use, so that opening a trained model needs no data."""
-        with preserved(self.device), SeededEntropy():
+        with preserved_rng(self.device), SeededEntropy():
             seed_all(derive(self.settings.seed, "supplied datasets"))
             supplied = self.orch_plugins.datasets(self)
             seed_all(derive(self.settings.seed, "datasets"))
@@ -308,7 +312,7 @@ class Solver(flashy.BaseSolver):
             if weight
             else {}
         )
-        return means(merge(self.runtime.team.gather(totals)))
+        return means(merge(self.runtime.control_group.gather(totals)))
 
     def gather(self, batches: Any) -> Any:
         """The rows of all ranks, on the CPU. Each gives a tensor or an array, or a list of those for its batches, or
@@ -316,7 +320,7 @@ class Solver(flashy.BaseSolver):
         own = on_host(batches)
         if isinstance(own, list) and own and all(hasattr(batch, "shape") for batch in own):
             own = concatenate(own)
-        return concatenate(self.runtime.team.gather(own))
+        return concatenate(self.runtime.control_group.gather(own))
 
     def measure(self, split: str) -> dict[str, Any]:
         """The mean of `step`'s loss and metrics over a split and over all ranks, with the model's current weights."""
@@ -367,7 +371,9 @@ class Solver(flashy.BaseSolver):
             self.dtype,
         )
         if self.settings.execute_only:
-            stages.execute_only(self, self.settings.execute_only, self._run)
+            added = [name for name in dir(type(self)) if not hasattr(Solver, name)]
+            methods = [name for name in added if callable(getattr(type(self), name))]
+            stages.execute_only(self, self.settings.execute_only, self._run, methods)
         else:
             with attention_backend(self.settings.efficient_attention_backend):
                 self.trainer.fit()
@@ -391,7 +397,7 @@ class Solver(flashy.BaseSolver):
         """Load the XP's newest checkpoint, or else what `continue_from` or `resume_from` names."""
         if self._run.attempt:
             return self.trainer.restore()
-        return bool(origin.resume(self._run, self.state, self.runtime.team))
+        return bool(origin.resume(self._run, self.state, self.runtime.control_group))
 
     def commit(self, save_checkpoint: bool = True) -> None:
         """End the epoch: add it to the history, and start a checkpoint."""

@@ -14,9 +14,9 @@ from .accumulation import Accumulation, MetricObjects
 from .attention import attention_backend
 from .checkpoint import origin, parent
 from .checks import check_agreement
-from .metrics import plain
+from .metrics import to_jsonable
 from .passes import run_steps
-from .randomness import derive, preserved, seed_all
+from .randomness import derive, preserved_rng, seed_all
 from .stepping import Stepper
 from .trials import require_means, suspects_among
 
@@ -36,7 +36,7 @@ def evaluating(solver: "Solver", stage: str) -> Iterator[None]:
     try:
         with (
             torch.no_grad(),
-            preserved(solver.device),
+            preserved_rng(solver.device),
             attention_backend(solver.settings.efficient_attention_backend),
         ):
             seed_all(
@@ -61,7 +61,9 @@ def run_without_training(solver: "Solver", stage: str) -> Any:
         raise
     if stage in ("valid", "evaluate"):
         decisive = solver.settings.best.name
-        check_agreement(stage, solver.runtime.team.gather(plain(metrics or {})), decisive)
+        check_agreement(
+            stage, solver.runtime.control_group.gather(to_jsonable(metrics or {})), decisive
+        )
     return metrics
 
 
@@ -100,26 +102,19 @@ def run_on_record(solver: "Solver", stage: str, weights: str) -> Any:
     return metrics
 
 
-def execute_only(solver: "Solver", stage: str, run: Run) -> None:
+def execute_only(solver: "Solver", stage: str, run: Run, own: list[str]) -> None:
     """Run one stage on stored weights. Its metrics go to the attempt's record, and the XP's history stays as it is."""
-    from .solver import Solver
-
-    own = [
-        name
-        for name in dir(type(solver))
-        if not hasattr(Solver, name) and callable(getattr(type(solver), name))
-    ]
     stages = ["valid", "evaluate", *["generate"] * solver.overrides("generate"), *own]
     if stage not in stages:
         raise UsageError(
             f"execute_only is {stage!r}, but {type(solver).__name__} has no such stage.{did_you_mean(stage, stages)} "
             f"It has: {', '.join(stages)}."
         )
-    team = solver.runtime.team
+    control_group = solver.runtime.control_group
     if solver.settings.execute_inplace:
-        run.report["loaded"] = origin.load_own_best(run, solver.state, team)
+        run.report["loaded"] = origin.load_own_best(run, solver.state, control_group)
     else:
-        run.report["loaded"] = parent.inherit(run, solver.settings, solver.state, team)
+        run.report["loaded"] = parent.inherit(run, solver.settings, solver.state, control_group)
     solver.progress.pending = {}
     run.stops_itself = False  # There is nothing to save, so a signal can end it anywhere.
-    run.report["result"] = plain(solver.run_stage(stage, solver.without_training(stage)))
+    run.report["result"] = to_jsonable(solver.run_stage(stage, solver.without_training(stage)))

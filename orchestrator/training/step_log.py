@@ -18,8 +18,8 @@ from ..worker.context import Run
 from ..worker.loggable import as_number, numbers, whole
 from .control_group import ControlGroup
 from .metrics import Meter, Scalar, Term
-from .strategies import Outcome
-from .weights import local
+from .strategies import UpdateResult
+from .weights import local_shard
 
 WAIT_SECONDS = 1
 """How long the step metrics of several ranks are collected before they are added up, which costs a message."""
@@ -66,7 +66,7 @@ def _read(tensors: list[torch.Tensor]) -> dict[int, float]:
     for (device, _), group in groups.items():
         stacked = torch.stack(
             [
-                one if type(one) is torch.Tensor and not one.dim() else local(one).reshape(())
+                one if type(one) is torch.Tensor and not one.dim() else local_shard(one).reshape(())
                 for one in group
             ]
         )
@@ -82,8 +82,8 @@ def _read(tensors: list[torch.Tensor]) -> dict[int, float]:
 class StepLog:
     """Rank 0 writes. The others only keep their part of the `Step`'s metrics until `share` is called."""
 
-    def __init__(self, run: Run, device: torch.device, team: ControlGroup) -> None:
-        self._run, self._device, self._team = run, device, team
+    def __init__(self, run: Run, device: torch.device, control_group: ControlGroup) -> None:
+        self._run, self._device, self._control_group = run, device, control_group
         self._waiting: list[_Entry] = []
         """Steps whose metrics lack those of the other ranks, and what came after them."""
         self._waiting_since = 0.0
@@ -125,7 +125,7 @@ class StepLog:
         self._current = _Entry(step, samples=samples)
 
     def note_update(
-        self, name: str, optimizer: Optimizer, parts: list[list[Term]], outcome: Outcome | None
+        self, name: str, optimizer: Optimizer, parts: list[list[Term]], outcome: UpdateResult | None
     ) -> None:
         """`parts` are what this rank's meter took from each batch.
 
@@ -142,7 +142,7 @@ class StepLog:
             entry.terms.append((name, outcome.loss, outcome.weight))
             if outcome.grad_norm is not None:
                 entry.measured[f"{prefix}grad_norm"] = outcome.grad_norm
-        own = entry.own_terms if self._team.size > 1 else entry.terms
+        own = entry.own_terms if self._control_group.size > 1 else entry.terms
         for terms in parts:
             if isinstance(terms, list):
                 own += terms[1:] if outcome else terms
@@ -172,7 +172,7 @@ class StepLog:
 
     def share(self) -> None:
         """Add up the metrics of the waiting steps over the ranks, which all call this together."""
-        if self._team.size == 1:
+        if self._control_group.size == 1:
             return
         terms = [(entry.step, *term) for entry in self._waiting for term in entry.own_terms]
         values = _read(
@@ -180,7 +180,7 @@ class StepLog:
         )
         own: list[Any] = [[values.get(id(value), value) for value in term] for term in terms]
         entries = {entry.step: entry for entry in self._waiting if entry.seconds is not None}
-        for step, name, total, weight in itertools.chain(*self._team.gather(own)):
+        for step, name, total, weight in itertools.chain(*self._control_group.gather(own)):
             if step not in entries:  # Only other ranks had metrics for it.
                 self._waiting.append(entries.setdefault(step, _Entry(step, time.time())))
             entries[step].terms.append((name, total, weight))

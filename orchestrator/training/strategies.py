@@ -16,7 +16,7 @@ from .control_group import Carrier, StopRequests, StopVote
 from .dynamo import building_ddp
 from .metrics import Scalar, Step, as_step
 from .runtime import Runtime
-from .weights import local
+from .weights import local_shard
 
 StepFunction = Callable[[Any], Any]
 NO_WEIGHT = 1e-12
@@ -41,7 +41,7 @@ def detached(step: Step) -> Step:
     return Step(step.loss.detach(), step.weight, metrics)
 
 
-class Outcome(NamedTuple):
+class UpdateResult(NamedTuple):
     """Of an update, over all ranks. Values on a GPU have not been waited for."""
 
     loss: Scalar
@@ -67,14 +67,14 @@ def _norm(parameters: list[nn.Parameter]) -> torch.Tensor:
 class Strategy:
     """Training on one process, and what the distributed strategies build on."""
 
-    orch_outcome: Outcome | None = None
+    orch_outcome: UpdateResult | None = None
     """Of the last update, for the step metrics."""
     orch_runs_together = False
     """Whether all ranks must call the model equally often."""
 
     def __init__(self, model: nn.Module, runtime: Runtime) -> None:
         self.model, self.runtime = model, runtime
-        self.ballot = StopVote(runtime.team, StopRequests)
+        self.ballot = StopVote(runtime.control_group, StopRequests)
         self._carrier: Carrier | None = None
         self.scaler = torch.amp.GradScaler(
             runtime.device.type, enabled=runtime.dtype == torch.float16
@@ -86,7 +86,7 @@ class Strategy:
 
     def synchronize(self, tensors: Iterable[torch.Tensor]) -> None:
         """Give every rank rank 0's values of tensors that aren't sharded."""
-        if self.runtime.team.size > 1:
+        if self.runtime.control_group.size > 1:
             for tensor in tensors:
                 dist.broadcast(tensor.detach(), 0)
 
@@ -113,7 +113,7 @@ class Strategy:
             sum(s.loss.detach() for s in steps),
             self.runtime.device,
         )
-        if self.runtime.team.size == 1:
+        if self.runtime.control_group.size == 1:
             return lambda: (weight, loss)
         if (
             device.type == "cpu"
@@ -142,7 +142,7 @@ class Strategy:
     ) -> tuple[list[Step], Any]:
         """One update from this rank's `samples` samples. Returns each batch's step, and whether it was made."""
         optimizer.zero_grad()
-        ranks, steps = self.runtime.team.size, list[Step]()
+        ranks, steps = self.runtime.control_group.size, list[Step]()
         is_whole = ranks == 1 and len(batches) == 1
         for number, batch in enumerate(batches, 1):
 
@@ -170,14 +170,14 @@ class Strategy:
             factor = samples * ranks / (weight + NO_WEIGHT)
             if isinstance(factor, torch.Tensor) or factor != 1:
                 torch._foreach_mul_(
-                    [local(p.grad) for p in parameters if p.grad is not None], factor
+                    [local_shard(p.grad) for p in parameters if p.grad is not None], factor
                 )
         norm = _norm(parameters)
         if max_norm:
             nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
-        return steps, self._step(optimizer, Outcome(total, weight, norm))
+        return steps, self._step(optimizer, UpdateResult(total, weight, norm))
 
-    def _step(self, optimizer: Optimizer, outcome: Outcome) -> Any:
+    def _step(self, optimizer: Optimizer, outcome: UpdateResult) -> Any:
         """Make the update unless the loss or the gradient isn't finite. Returns whether it was made.
 
         Only a fused optimizer can skip an update without the host waiting for the GPU.
@@ -241,7 +241,7 @@ def _average_in_rank_order(
     return exchange.then(average)
 
 
-class Ddp(Strategy):
+class DdpStrategy(Strategy):
     def __init__(self, model: nn.Module, runtime: Runtime, find_unused_parameters: bool) -> None:
         super().__init__(model, runtime)
         self._caller, self._finds_unused = Caller(model), find_unused_parameters
@@ -261,7 +261,7 @@ class Ddp(Strategy):
                 find_unused_parameters=self._finds_unused,
                 gradient_as_bucket_view=True,
             )
-        if self.runtime.team.size > 2:
+        if self.runtime.control_group.size > 2:
             wrapper.register_comm_hook(None, _average_in_rank_order)
         return wrapper
 
@@ -276,7 +276,10 @@ class Ddp(Strategy):
 
     def _post(self, numbers: list[float]) -> Callable[[], list[float]]:
         self._mailbox.grad, self._letter = None, torch.tensor(numbers, dtype=self._mailbox.dtype)
-        return lambda: [mean * self.runtime.team.size for mean in self._mailbox.grad.tolist()]  # type: ignore[union-attr]
+        return lambda: [
+            mean * self.runtime.control_group.size
+            for mean in self._mailbox.grad.tolist()  # type: ignore[union-attr]
+        ]
 
     def _backward(self, loss: torch.Tensor) -> None:
         letter, self._letter = self._letter, None
@@ -288,7 +291,7 @@ class Ddp(Strategy):
         return self._wrapper.no_sync()
 
 
-class Replicated(Strategy):
+class ReplicatedStrategy(Strategy):
     """For a solver with several optimizers, where DDP would wait for gradients that an update doesn't produce."""
 
     def __init__(self, model: nn.Module, runtime: Runtime) -> None:
@@ -302,13 +305,13 @@ class Replicated(Strategy):
         dist.all_reduce(flat)
         for parameter, part in zip(
             learned,
-            flat.div_(self.runtime.team.size).split([p.numel() for p in learned]),
+            flat.div_(self.runtime.control_group.size).split([p.numel() for p in learned]),
             strict=True,
         ):
             parameter.grad = part.view_as(parameter).to(parameter.dtype)
 
 
-class Fsdp(Strategy):
+class FsdpStrategy(Strategy):
     orch_runs_together = True
 
     def __init__(self, model: nn.Module, runtime: Runtime, blocks: Iterable[nn.Module]) -> None:
@@ -317,7 +320,7 @@ class Fsdp(Strategy):
 
         super().__init__(model, runtime)
         self.synchronize([*model.parameters(), *model.buffers()])
-        mesh = init_device_mesh(runtime.device.type, (runtime.team.size,))
+        mesh = init_device_mesh(runtime.device.type, (runtime.control_group.size,))
         self._root, self._is_inside = Caller(model), False
         if names := ", ".join(
             name for name, parameter in model.named_parameters() if parameter.dim() == 0

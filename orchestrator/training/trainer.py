@@ -22,9 +22,9 @@ from .checkpoint import origin, parent
 from .checkpoint.mirror import Mirror
 from .checkpoint.writer import Writer
 from .control_group import StopRequests, StopVote
-from .data import Feed, Position, Share, to_device
-from .hooks import Hook, Profiler
-from .metrics import Meter, means, merge, plain
+from .data import Feed, Position, RankShare, to_device
+from .hooks import Hook, ProfilerHook
+from .metrics import Meter, means, merge, to_jsonable
 from .overview import ProgressLines, log_overview
 from .randomness import derive, seed_all
 from .validating import Validator
@@ -53,29 +53,32 @@ def _acts_on_steps(hook: Any) -> bool:
 class Trainer:
     def __init__(self, solver: "Solver", run: Run, hooks: list[Hook]) -> None:
         assert run.attempt
-        self.solver, self.run, self.settings, self.team = (
+        self.solver, self.run, self.settings, self.control_group = (
             solver,
             run,
             solver.settings,
-            solver.runtime.team,
+            solver.runtime.control_group,
         )
         self.hooks = [*hooks, *solver.orch_plugins.all]
-        self._has_step_hooks = any(self.team.gather(any(map(_acts_on_steps, self.hooks))))
+        self._has_step_hooks = any(self.control_group.gather(any(map(_acts_on_steps, self.hooks))))
         if self.settings.profiler.enabled:
             self.hooks.append(
-                Profiler(
-                    self.settings.profiler, run.attempt.folder / f"trace-rank{self.team.rank}.json"
+                ProfilerHook(
+                    self.settings.profiler,
+                    run.attempt.folder / f"trace-rank{self.control_group.rank}.json",
                 )
             )
         policy = self.settings.checkpoint
-        self._was_cleared = self.team.lead(lambda: any(a.spec.cleared for a in run.xp.attempts()))
+        self._was_cleared = self.control_group.on_rank_zero(
+            lambda: any(a.spec.cleared for a in run.xp.attempts())
+        )
         self._mirror = (
             Mirror(run, policy, self._was_cleared)
-            if policy.remote and self.team.rank == 0
+            if policy.remote and self.control_group.rank == 0
             else None
         )
         self._writer = Writer(run, policy, solver.device, self._mirror, solver.runtime.mesh)
-        self._ballot = solver.strategy.ballot = StopVote(self.team, self._wishes)
+        self._ballot = solver.strategy.ballot = StopVote(self.control_group, self._wishes)
         self._validator = Validator(solver, run)
         self._saved: tuple[int, int, int] | None = None
         self._saved_at = time.monotonic()
@@ -91,14 +94,14 @@ class Trainer:
         log_overview(solver)
         solver.orch_feeds.prepare_single_passes()
         if self.settings.checkpoint.use:
-            is_ready = self.team.lead(
+            is_ready = self.control_group.on_rank_zero(
                 lambda: origin.prepare_folder(run, self._mirror, self._was_cleared)
             )
             if not is_ready:
                 raise Stopped
             if run.inputs:
                 run.inputs.check()  # What the mirror has brought back may be of other code or data.
-        loaded = origin.resume(run, solver.state, self.team)
+        loaded = origin.resume(run, solver.state, self.control_group)
         if loaded:
             self._saved, run.report["saved_step"] = self._place(), solver.global_step
         else:
@@ -114,7 +117,7 @@ class Trainer:
         solver, progress, settings = self.solver, self.solver.progress, self.settings
         settings.best.require_direction()
         lineage = progress.lineage
-        loaded = parent.inherit(self.run, settings, solver.state, self.team)
+        loaded = parent.inherit(self.run, settings, solver.state, self.control_group)
         progress.lineage, progress.is_finishing, progress.worse_validations = lineage, False, 0
         if progress.position.stream:
             progress.position.stream["is_inherited"] = True
@@ -217,7 +220,7 @@ class Trainer:
                 self._run_stage(stage)
         self.is_wrapping_up = False
         if progress.pending:
-            solver.history[-1].update(plain(progress.pending))
+            solver.history[-1].update(to_jsonable(progress.pending))
             progress.pending, self._saved = {}, None
         self.save()
 
@@ -243,7 +246,7 @@ class Trainer:
 
     def commit(self, save_checkpoint: bool) -> None:
         solver, progress = self.solver, self.solver.progress
-        solver.history.append(plain(progress.pending))
+        solver.history.append(to_jsonable(progress.pending))
         solver.orch_step_log.end_epoch(len(solver.history), progress.step)
         progress.end_epoch()
         seed_all(
@@ -251,7 +254,7 @@ class Trainer:
             solver.device,
         )
         self._tell("on_epoch_end")
-        progress.is_finishing |= any(self.team.gather(solver.orch_wants_to_finish))
+        progress.is_finishing |= any(self.control_group.gather(solver.orch_wants_to_finish))
         if save_checkpoint:
             self.save()
 
@@ -269,7 +272,7 @@ class Trainer:
             )
             logger.info("Stopped at step %d, with %s.", self.solver.global_step, kept)
         self._finish(time.monotonic() + STOP_UPLOAD_SECONDS if stopped else None)
-        if not stopped and self.team.rank == 0:
+        if not stopped and self.control_group.rank == 0:
             self.run.afterwards = partial(
                 self.solver.orch_plugins.after_training, self.run.xp, self.solver.cfg
             )
@@ -334,7 +337,7 @@ class Trainer:
     def _means(self) -> dict[str, Any]:
         """Of the epoch so far, over all ranks."""
         skipped = self.solver.progress.skipped_in_epoch()
-        return means(merge(self.team.gather(self.solver.meter.totals()))) | (
+        return means(merge(self.control_group.gather(self.solver.meter.totals()))) | (
             {"skipped_updates": skipped} if skipped else {}
         )
 
@@ -365,7 +368,7 @@ class Trainer:
                     lines.log(self._means())
         progress.position = feed.position
 
-    def _step(self, share: Share) -> StopRequests:
+    def _step(self, share: RankShare) -> StopRequests:
         solver, progress = self.solver, self.solver.progress
         seed_all(
             derive(self.settings.seed, "step", progress.step, solver.runtime.mesh.data_rank),
@@ -425,17 +428,21 @@ class Trainer:
         solver.orch_step_log.share()
         if not self.settings.checkpoint.use:
             self._saved, self._saved_at = self._place(), time.monotonic()
-            if self.team.rank == 0 and self.run.attempt and not self.run.attempt.is_superseded():
+            if (
+                self.control_group.rank == 0
+                and self.run.attempt
+                and not self.run.attempt.is_superseded()
+            ):
                 records.write_text(self.run.xp.folder / "history.json", json.dumps(solver.history))
             return
-        progress.position = progress.position.of_all(self.team)
+        progress.position = progress.position.of_all(self.control_group)
         manifest = Manifest(
             step=progress.step,
             epoch=len(solver.history),
             ends_epoch=not (progress.epoch_step or progress.pending),
             best_epoch=solver.best_state.epoch,
             suspect=progress.non_finite_steps() > 0,
-            ranks=self.team.size,
+            ranks=self.control_group.size,
             solver=f"{type(solver).__module__}.{type(solver).__qualname__}",
             lineage=progress.lineage,
             files={},

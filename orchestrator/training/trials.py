@@ -11,7 +11,7 @@ from ..errors import UsageError
 from ..worker.context import Run
 from .accumulation import Accumulation, MetricObjects
 from .passes import run_steps
-from .randomness import is_generator, put_back
+from .randomness import is_generator, preserved_generators
 from .stepping import Stepper
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ def suspects_among(solver: "Solver", accumulation: Accumulation, names: Iterable
     averaged = set(names) - accumulation.paths.keys() - {"loss"}
     if not accumulation.has_called_others():
         averaged = {name for name in averaged if _SELDOM_A_MEAN.search(str(name).lower())}
-    return sorted(set().union(*solver.runtime.team.gather(averaged)))
+    return sorted(set().union(*solver.runtime.control_group.gather(averaged)))
 
 
 def _trial(
@@ -56,7 +56,7 @@ def _depends_on_batches(
     plan = solver.orch_feeds.get(split).plan
     each = min(plan.batch_size // plan.ranks, solver.orch_feeds.samples_at_once())
     large, small = each * plan.ranks, max(1, each // 2) * plan.ranks
-    with put_back([value for value in vars(solver).values() if is_generator(value)]):
+    with preserved_generators([value for value in vars(solver).values() if is_generator(value)]):
         first, halved = _trial(solver, split, run, large), _trial(solver, split, run, small)
 
         def differs(name: str) -> bool:

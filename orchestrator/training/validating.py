@@ -10,8 +10,8 @@ from ..experiment.attempt import TRAIN
 from ..text import count
 from ..worker.context import Run
 from . import stages, trials
-from .metrics import plain
-from .weights import Weights, swapped, weights_of
+from .metrics import to_jsonable
+from .weights import Weights, swapped_weights, weights_of
 
 if TYPE_CHECKING:
     from .solver import Solver
@@ -35,14 +35,14 @@ class Validator:
     def run(self, stage: str) -> None:
         solver = self._solver
         weights, words = self._weights_for(stage)
-        with swapped(solver.model, weights):
+        with swapped_weights(solver.model, weights):
             metrics = stages.run_on_record(solver, stage, words)
             if stage == "valid":
                 self._consider(self._agreed(metrics))
         self.report()
 
     def _agreed(self, metrics: Any) -> dict[str, Any]:
-        return self._solver.runtime.team.gather(plain(metrics))[
+        return self._solver.runtime.control_group.gather(to_jsonable(metrics))[
             0
         ]  # Ranks must agree on what is best.
 
@@ -75,7 +75,7 @@ class Validator:
         if solver.settings.valid.every == 0 or not solver.has_stage("valid"):
             logger.info("This XP has no validation, so the other XP's best state is dropped.")
             return
-        with swapped(solver.model, weights):
+        with swapped_weights(solver.model, weights):
             del weights
             metrics = self._agreed(solver.run_stage("inherited", solver.without_training("valid")))
             best.offer(metrics, weights_of(solver.model), epoch)
@@ -101,7 +101,7 @@ class Validator:
         suspects = trials.suspects_among(
             solver, solver.orch_updates.accumulation, solver.meter.names()
         )
-        is_bare = any(solver.runtime.team.gather(solver.progress.has_bare_loss))
+        is_bare = any(solver.runtime.control_group.gather(solver.progress.has_bare_loss))
         splits = [] if feed.is_stream else [TRAIN]  # Reading it again could move it on.
         if solver.has_stage("valid") and not solver.overrides("valid"):
             splits.append("valid")

@@ -16,7 +16,7 @@ Weights = dict[str, torch.Tensor]
 CPU = torch.device("cpu")
 
 
-def local(tensor: torch.Tensor) -> torch.Tensor:
+def local_shard(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's part of a tensor. Writing to it writes to the tensor."""
     return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()  # type: ignore[attr-defined]
 
@@ -31,26 +31,26 @@ def clone(weights: Weights, device: torch.device) -> Weights:
     return {name: tensor.detach().to(device, copy=True) for name, tensor in weights.items()}
 
 
-def assign(targets: Weights, sources: Weights) -> None:
+def copy_weights(targets: Weights, sources: Weights) -> None:
     for name, target in targets.items():
-        local(target).copy_(local(sources[name]))
+        local_shard(target).copy_(local_shard(sources[name]))
 
 
 @contextmanager
-def swapped(model: nn.Module, weights: Weights | None) -> Iterator[None]:
+def swapped_weights(model: nn.Module, weights: Weights | None) -> Iterator[None]:
     """The model with other weights for a while, or with its own for None."""
     if weights is None:
         yield
         return
     own = clone(weights_of(model), CPU)
-    assign(weights_of(model), weights)
+    copy_weights(weights_of(model), weights)
     try:
         yield
     finally:
-        assign(weights_of(model), own)
+        copy_weights(weights_of(model), own)
 
 
-class Ema:
+class ModelEma:
     """An exponential moving average of the weights, corrected so that it owes nothing to their initial values."""
 
     def __init__(self, model: nn.Module, decay: float, device: torch.device) -> None:
@@ -77,7 +77,7 @@ class Ema:
         }
         averages, values = [], []
         for name, tensor in weights_of(self._model).items():
-            average, value = local(self.weights[name]), local(tensor)
+            average, value = local_shard(self.weights[name]), local_shard(tensor)
             if (
                 name not in learned
             ):  # Running statistics are averages already, and masks may hold infinities.
@@ -98,7 +98,7 @@ class Ema:
         return {"weights": self.weights, "count": self.count}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        assign(self.weights, state["weights"])
+        copy_weights(self.weights, state["weights"])
         self.count = state["count"]
 
 
@@ -127,7 +127,7 @@ class BestState:
         if self.weights is None:
             self.weights = clone(weights, CPU)
         else:
-            assign(self.weights, weights)
+            copy_weights(self.weights, weights)
         self.value, self.epoch = value, epoch
         return True
 

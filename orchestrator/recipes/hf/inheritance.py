@@ -8,8 +8,8 @@ from torch import nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from ...errors import UsageError
-from ...training.checkpoint.reader import Stored, mismatches
-from ...training.weights import CPU, Weights, local
+from ...training.checkpoint.reader import StoredCheckpoint, mismatches
+from ...training.weights import CPU, Weights, local_shard
 
 _SAMPLED_VALUES = 32
 _A, _B = ".lora_A.default.weight", ".lora_B.default.weight"
@@ -31,12 +31,12 @@ def base_weights(model: nn.Module) -> Weights:
 def _share_of(whole: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     if isinstance(like, DTensor):
         whole = distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None)
-    return local(whole).to(like.device)
+    return local_shard(whole).to(like.device)
 
 
 def _fill(targets: Weights, sources: Mapping[str, torch.Tensor]) -> None:
     for name, target in targets.items():
-        local(target).copy_(_share_of(sources[name], target))
+        local_shard(target).copy_(_share_of(sources[name], target))
 
 
 def has_float32(weights: Mapping[str, Any]) -> bool:
@@ -44,7 +44,7 @@ def has_float32(weights: Mapping[str, Any]) -> bool:
     return any(weight.dtype == torch.float32 for weight in weights.values())
 
 
-def _read(stored: Stored, part: Mapping[str, Any]) -> Weights:
+def _read(stored: StoredCheckpoint, part: Mapping[str, Any]) -> Weights:
     return stored.load({"weights": part}, lambda path: torch.empty(0), CPU)["weights"]
 
 
@@ -71,7 +71,7 @@ class Frozen:
         for copy in self._copies() if state else []:
             _fill(copy, state)
 
-    def load_from(self, stored: Stored, name: str) -> None:
+    def load_from(self, stored: StoredCheckpoint, name: str) -> None:
         self.load_state_dict(_read(stored, stored.skeleton[name]))
 
 
@@ -143,11 +143,11 @@ class Pretrained:
 
 def round_base(model: nn.Module) -> None:
     """Give the weights besides any adapter the values that they have in bfloat16."""
-    for weight in map(local, base_weights(model).values()):
+    for weight in map(local_shard, base_weights(model).values()):
         weight.copy_(weight.bfloat16())
 
 
-def take_base(model: nn.Module, stored: Stored, part: Mapping[str, Any]) -> None:
+def take_base(model: nn.Module, stored: StoredCheckpoint, part: Mapping[str, Any]) -> None:
     """Give the model, under any adapter that it has, whole weights from a checkpoint."""
     targets = base_weights(model)
     part = {
@@ -161,7 +161,7 @@ def take_base(model: nn.Module, stored: Stored, part: Mapping[str, Any]) -> None
 
 
 def merge_adapter(
-    model: nn.Module, stored: Stored, part: Mapping[str, Any], lora: Mapping[str, Any]
+    model: nn.Module, stored: StoredCheckpoint, part: Mapping[str, Any], lora: Mapping[str, Any]
 ) -> None:
     """Add what a checkpoint's adapter has learned to the model's own weights."""
     from transformers.pytorch_utils import Conv1D
@@ -181,5 +181,5 @@ def merge_adapter(
         change = (change.T if isinstance(layers[name], Conv1D) else change) * (
             lora["alpha"] / lora["rank"]
         )
-        own = local(targets[name])
+        own = local_shard(targets[name])
         own.copy_(own.float() + _share_of(change.contiguous(), targets[name]))

@@ -9,10 +9,10 @@ from omegaconf import DictConfig
 from torch import nn
 
 from ...training import strategies
-from ...training.checkpoint.reader import Stored
+from ...training.checkpoint.reader import StoredCheckpoint
 from ...training.plugins import Plugin
 from ...training.solver import Solver
-from ...training.weights import Weights, assign, weights_of
+from ...training.weights import Weights, copy_weights, weights_of
 from .inheritance import Frozen, base_weights
 from .solver import FineTuner
 
@@ -51,7 +51,7 @@ class ReferenceTuner(FineTuner):
         }
         self.reference = copy.deepcopy(self.model, twins).eval()
         self._reference_strategy = (
-            strategies.Fsdp(
+            strategies.FsdpStrategy(
                 self.reference, self.runtime, strategies.repeated_blocks(self.reference)
             )
             if is_sharded
@@ -77,13 +77,13 @@ class ReferenceTuner(FineTuner):
             if own.dtype != twin.dtype:
                 twin.data = own.data
 
-    def take_weights(self, stored: Stored, weights: Mapping[str, Any]) -> None:
+    def take_weights(self, stored: StoredCheckpoint, weights: Mapping[str, Any]) -> None:
         """In training they become the reference too. To evaluate them, the reference is the one that they had."""
         super().take_weights(stored, weights)
         if self.is_training_run or self.pretrained.lora:
-            assign(base_weights(self.reference), base_weights(self.model))
+            copy_weights(base_weights(self.reference), base_weights(self.model))
         if self.is_training_run:
-            assign(weights_of(self.reference), weights_of(self.model))
+            copy_weights(weights_of(self.reference), weights_of(self.model))
             self.reference_weights.is_kept, self.pretrained.is_reference = True, False
         elif (
             stored.skeleton.get("reference_weights", {}).keys() == weights_of(self.reference).keys()

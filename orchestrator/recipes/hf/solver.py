@@ -13,7 +13,7 @@ from torch import nn
 
 from ...errors import UsageError
 from ...text import masked, some
-from ...training.checkpoint.reader import Stored
+from ...training.checkpoint.reader import StoredCheckpoint
 from ...training.plugins import Plugin
 from ...training.recomputation import ActivationCheckpointing
 from ...training.solver import Solver
@@ -124,11 +124,13 @@ class FineTuner(Solver):
         is_half = options.lora.use and self.dtype == torch.bfloat16
         dtype = getattr(torch, options.dtype.replace("auto", "bfloat16" if is_half else "float32"))
         with self._preparing():
-            location = self.materials.location = self.runtime.team.lead(
+            location = self.materials.location = self.runtime.control_group.on_rank_zero(
                 lambda: self.materials.location
             )
             model = loading.load_model(options, location, dtype)
-            self.runtime.team.gather(None)  # The others wait here, unwatched, for the slowest disk.
+            self.runtime.control_group.gather(
+                None
+            )  # The others wait here, unwatched, for the slowest disk.
         if self.is_training_run and self.rank == 0:
             self.materials.pin()
         # Text alone gives the other towers of a multimodal model no gradient.
@@ -167,7 +169,7 @@ class FineTuner(Solver):
         datasets: dict[str, Any] = {}
         for split in splits:
             with self._preparing():
-                folder, digest = self.runtime.team.lead(
+                folder, digest = self.runtime.control_group.on_rank_zero(
                     partial(self.materials.prepare, split, logger.info)
                 )
             tokens = datasets[split] = open_tokens(folder)
@@ -203,7 +205,7 @@ class FineTuner(Solver):
         if is_narrow and self.materials.model.dtype == "auto":
             self.model.float()
 
-    def take_weights(self, stored: Stored, weights: Mapping[str, Any]) -> None:
+    def take_weights(self, stored: StoredCheckpoint, weights: Mapping[str, Any]) -> None:
         """An adapter like this model's goes on training. Any other is merged into the weights under this one's."""
         theirs, own = stored.skeleton.get("pretrained"), self.pretrained
         if theirs is None or not (theirs["lora"] or own.lora):

@@ -18,8 +18,8 @@ from orchestrator.recipes.lm.options import VOCABULARY, Options, Shape, Sources
 from orchestrator.recipes.lm.parallelism import parallelism_of
 from orchestrator.recipes.lm.text import Noise, Windows
 from orchestrator.text import shorten
-from orchestrator.training.inference import export_with_any_batch
 from orchestrator.training.metrics import Step
+from orchestrator.training.modes.defaults import export_with_any_batch
 from orchestrator.training.parallel.declaration import Parallelism
 from orchestrator.training.randomness import derive
 from orchestrator.training.solver import Solver

@@ -15,7 +15,7 @@ from ...worker.exits import RunFailure
 from ..control_group import ControlGroup
 from .mirror import Mirror
 from .mounts import Outage
-from .reader import Stored, read_newest
+from .reader import StoredCheckpoint, read_newest
 from .state import SolverState
 
 logger = logging.getLogger(__name__)
@@ -57,7 +57,7 @@ def prepare_folder(run: Run, mirror: Mirror | None, was_cleared: bool) -> bool:
     return True
 
 
-def describe_loaded(stored: Stored, why: str) -> Loaded:
+def describe_loaded(stored: StoredCheckpoint, why: str) -> Loaded:
     return {
         "why": why,
         "checkpoint": str(stored.path),
@@ -67,13 +67,13 @@ def describe_loaded(stored: Stored, why: str) -> Loaded:
 
 
 def resume(
-    run: Run, state: SolverState, team: ControlGroup, ignore: tuple[str, ...] = ()
+    run: Run, state: SolverState, control_group: ControlGroup, ignore: tuple[str, ...] = ()
 ) -> Loaded | None:
     """Restore from the XP's own newest good checkpoint, if it has one."""
 
-    def use(stored: Stored) -> Loaded:
+    def use(stored: StoredCheckpoint) -> Loaded:
         state.load(stored, ignore)
-        if run.attempt and run.attempt.spec.kind == TRAIN and team.rank == 0:
+        if run.attempt and run.attempt.spec.kind == TRAIN and control_group.rank == 0:
             for path in stored.damaged:
                 path.rename(path.with_name(f"{path.name}.damaged"))
             records.write_text(
@@ -86,19 +86,19 @@ def resume(
         )
         return describe_loaded(stored, "resumed from")
 
-    return read_newest(run.xp.folder, team, use)
+    return read_newest(run.xp.folder, control_group, use)
 
 
-def load_own_best(run: Run, state: SolverState, team: ControlGroup) -> Loaded:
+def load_own_best(run: Run, state: SolverState, control_group: ControlGroup) -> Loaded:
     """For `execute_inplace`."""
 
-    def use(stored: Stored) -> Loaded:
+    def use(stored: StoredCheckpoint) -> Loaded:
         state.load(stored)
         what = state.load_best_weights(stored)
         logger.info("Loaded the %s of %s, because execute_inplace=true.", what, stored.path)
         return describe_loaded(stored, f"execute_inplace took the {what} of")
 
-    loaded = read_newest(run.xp.folder, team, use)
+    loaded = read_newest(run.xp.folder, control_group, use)
     if loaded is None:
         raise UsageError(
             f"execute_inplace=true, but XP {run.xp.sig} has no checkpoint. Train it first, or check the overrides."

@@ -13,7 +13,7 @@ from ...snapshot.parents import parent_xp
 from ...worker.context import Run
 from ..control_group import ControlGroup
 from .origin import Loaded, describe_loaded
-from .reader import Stored, read_newest
+from .reader import StoredCheckpoint, read_newest
 from .state import SolverState
 
 logger = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ def _require_finished(key: str, source: str, folder: Path) -> None:
             )
 
 
-def _is_unfinished(stored: Stored) -> bool:
+def _is_unfinished(stored: StoredCheckpoint) -> bool:
     with suppress(RecordError):
         if latest := parent_xp(stored.path).latest():
             exit_record = latest.exit_record()
@@ -48,7 +48,9 @@ def _locate(run: Run, source: str) -> Path:
     return path if os.path.isdir(path) else run.store.find(source.removeprefix("//sig/")).folder
 
 
-def inherit(run: Run, settings: Settings, state: SolverState, team: ControlGroup) -> Loaded | None:
+def inherit(
+    run: Run, settings: Settings, state: SolverState, control_group: ControlGroup
+) -> Loaded | None:
     """Load what `continue_from` or `resume_from` names, if either does."""
     key = "continue_from" if settings.continue_from else "resume_from"
     source = getattr(settings, key)
@@ -57,7 +59,7 @@ def inherit(run: Run, settings: Settings, state: SolverState, team: ControlGroup
     folder = _locate(run, source)
     _require_finished(key, source, folder)
 
-    def use(stored: Stored) -> Loaded:
+    def use(stored: StoredCheckpoint) -> Loaded:
         if key == "continue_from":
             what = state.load_best_weights(stored)
         else:
@@ -74,7 +76,7 @@ def inherit(run: Run, settings: Settings, state: SolverState, team: ControlGroup
         why = f"{key} took the {what} of" + " the unfinished" * unfinished
         return describe_loaded(stored, why) | {"unfinished": unfinished}
 
-    loaded = read_newest(folder, team, use)
+    loaded = read_newest(folder, control_group, use)
     if loaded is None:
         raise OrchError(
             f"{key}={source} has no checkpoint to load. Train it first, then add --retry."

@@ -27,7 +27,7 @@ _TRIES = 20
 
 
 @dataclass
-class Stored:
+class StoredCheckpoint:
     """A checkpoint that has been verified."""
 
     path: Path
@@ -35,7 +35,7 @@ class Stored:
     skeleton: dict[str, Any]
     damaged: list[Path]
     """Newer checkpoints that were passed over."""
-    team: ControlGroup
+    control_group: ControlGroup
 
     def of_ranks(self, ranks: Iterable[int]) -> dict[int, Any]:
         """The own state of each of these ranks. All ranks call this together, so that one's error is everyone's."""
@@ -45,7 +45,7 @@ class Stored:
             for rank in ranks:
                 states[rank] = PickledFile.read(self.path / layout.rank_file(rank)).load()
 
-        self.team.each(load_states)
+        self.control_group.on_all_ranks(load_states)
         return states
 
     def load(
@@ -67,7 +67,7 @@ class Stored:
             return tensors[slot.key]
 
         state = layout.transform(skeleton, Slot, allocate)
-        self.team.each(lambda: _load_tensors(tensors, self.path))
+        self.control_group.on_all_ranks(lambda: _load_tensors(tensors, self.path))
         return state
 
 
@@ -98,14 +98,16 @@ def _load_tensors(tensors: dict[str, torch.Tensor], path: Path) -> None:
         ) from None
 
 
-def _open_newest(candidates: list[Path], team: ControlGroup) -> Stored:
+def _open_newest(candidates: list[Path], control_group: ControlGroup) -> StoredCheckpoint:
     damaged: dict[Path, str] = {}
     for path in candidates:
-        findings = team.each(lambda path=path: checkpoints.find_damage(path, team.rank, team.size))  # type: ignore[misc]
+        findings = control_group.on_all_ranks(
+            lambda path=path: checkpoints.find_damage(path, control_group.rank, control_group.size)  # type: ignore[misc]
+        )
         if damage := next(filter(None, findings), None):
             damaged[path] = damage
             continue
-        manifest, state = team.lead(
+        manifest, state = control_group.on_rank_zero(
             lambda path=path: (
                 checkpoints.read_manifest(path),
                 PickledFile.read(path / layout.STATE),
@@ -116,7 +118,7 @@ def _open_newest(candidates: list[Path], team: ControlGroup) -> Stored:
                 logger.warning(
                     "The checkpoint %s is damaged (%s), so %s is used.", bad, why, path.name
                 )
-        return Stored(path, manifest, state.load(), list(damaged), team)
+        return StoredCheckpoint(path, manifest, state.load(), list(damaged), control_group)
     listed = some(f"{path.name} ({why})" for path, why in damaged.items())
     raise RunFailure(
         "damaged checkpoints",
@@ -125,7 +127,9 @@ def _open_newest(candidates: list[Path], team: ControlGroup) -> Stored:
     )
 
 
-def read_newest(source: Path, team: ControlGroup, use: Callable[[Stored], T]) -> T | None:
+def read_newest(
+    source: Path, control_group: ControlGroup, use: Callable[[StoredCheckpoint], T]
+) -> T | None:
     """Call `use` on the newest good checkpoint of an XP's folder, or on a checkpoint's folder. None if there is none.
 
     An XP that is training deletes old checkpoints, perhaps the one being read. The read then starts over.
@@ -135,12 +139,12 @@ def read_newest(source: Path, team: ControlGroup, use: Callable[[Stored], T]) ->
         return checkpoints.checkpoints_at(source)
 
     tries = 0
-    while found := team.lead(candidates):
+    while found := control_group.on_rank_zero(candidates):
         try:
-            return use(_open_newest(found, team))
+            return use(_open_newest(found, control_group))
         except (OrchError, FileNotFoundError):
             tries += 1
-            if tries == _TRIES or team.lead(candidates) == found:
+            if tries == _TRIES or control_group.on_rank_zero(candidates) == found:
                 raise
     return None
 

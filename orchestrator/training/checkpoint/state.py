@@ -20,9 +20,9 @@ from ..optimizers import (
     replay_schedule,
 )
 from ..randomness import generator_state, is_generator, load_generator_state
-from ..weights import assign, weights_of
+from ..weights import copy_weights, weights_of
 from . import layout
-from .reader import Stored, mismatches
+from .reader import StoredCheckpoint, mismatches
 
 if TYPE_CHECKING:
     from ..solver import Solver
@@ -157,7 +157,7 @@ class SolverState:
         return like
 
     def _check_fit(
-        self, saved: Mapping[str, Any], live: Mapping[str, Any], name: str, stored: Stored
+        self, saved: Mapping[str, Any], live: Mapping[str, Any], name: str, stored: StoredCheckpoint
     ) -> None:
         elsewhere = self._solver.runtime.mesh.elsewhere if name == "model" else {}
         if problems := mismatches(saved, {**live, **elsewhere}):
@@ -166,7 +166,7 @@ class SolverState:
                 f"{stored.path} doesn't fit the {name}:{listed}\nUse the config that it was trained with."
             )
 
-    def _read(self, stored: Stored, skeleton: Mapping[str, Any]) -> Any:
+    def _read(self, stored: StoredCheckpoint, skeleton: Mapping[str, Any]) -> Any:
         """This rank's part of it."""
         elsewhere = self._solver.runtime.mesh.elsewhere
         of_model = ("model", "ema", "best_state", *self._built_with)
@@ -177,7 +177,7 @@ class SolverState:
         return stored.load(own, self._like(), self._solver.device)
 
     def load(
-        self, stored: Stored, ignore: Collection[str] = (), is_inherited: bool = False
+        self, stored: StoredCheckpoint, ignore: Collection[str] = (), is_inherited: bool = False
     ) -> None:
         """Restore everything but `ignore`. `is_inherited` says that the checkpoint is another XP's."""
         solver, values = self._solver, self._values()
@@ -263,12 +263,12 @@ class SolverState:
         elif name != "scaler" or state:  # A scaler that was off has no state.
             self._solver.stateful.sources[name].load_state_dict(state)
 
-    def _load_own(self, stored: Stored) -> None:
-        team, ranks = stored.team, stored.manifest.ranks
-        if team.size != ranks:
-            states = stored.of_ranks(range(ranks) if team.rank == 0 else [])
+    def _load_own(self, stored: StoredCheckpoint) -> None:
+        control_group, ranks = stored.control_group, stored.manifest.ranks
+        if control_group.size != ranks:
+            states = stored.of_ranks(range(ranks) if control_group.rank == 0 else [])
         else:
-            states = stored.of_ranks([team.rank])
+            states = stored.of_ranks([control_group.rank])
         self._solver.meter = Meter(merge(state["meter"] for state in states.values()))
         objects = [
             state["metric_objects"] for state in states.values() if "metric_objects" in state
@@ -283,13 +283,13 @@ class SolverState:
         for state in stored.of_ranks([first] if first < ranks else []).values():
             self.load_generators(state["generators"])
 
-    def assign_weights(self, stored: Stored, weights: Mapping[str, Any]) -> None:
+    def assign_weights(self, stored: StoredCheckpoint, weights: Mapping[str, Any]) -> None:
         """`weights` are a part of the checkpoint's skeleton, and must fit the model."""
         own = weights_of(self._solver.model)
         self._check_fit(weights, own, "model", stored)
-        assign(own, self._read(stored, {"model": weights})["model"])
+        copy_weights(own, self._read(stored, {"model": weights})["model"])
 
-    def load_best_weights(self, stored: Stored) -> str:
+    def load_best_weights(self, stored: StoredCheckpoint) -> str:
         """Give the model the checkpoint's best weights, and return words for which those were."""
         saved = stored.skeleton
         if saved["best_state"]["weights"]:

@@ -27,8 +27,8 @@ from ...util import records
 from ...worker.context import Run
 from ...worker.exits import RunFailure
 from ..control_group import ControlGroup
-from ..parallel.mesh import Mesh
-from ..weights import local
+from ..mesh import Mesh
+from ..weights import local_shard
 from .buffers import buffer_for
 from .layout import METADATA, STATE, merged, rank_file, split
 from .mirror import Mirror
@@ -90,8 +90,8 @@ class Writer:
     ) -> None:
         assert run.attempt
         self._run, self._attempt, self._policy, self._mirror = run, run.attempt, policy, mirror
-        self._team = ControlGroup(alone=False)
-        self._mesh = mesh or Mesh(rank=self._team.rank, size=self._team.size)
+        self._control_group = ControlGroup(alone=False)
+        self._mesh = mesh or Mesh(rank=self._control_group.rank, size=self._control_group.size)
         self._thread = ThreadPoolExecutor(1, "orch-checkpoint")
         self._writing: Future[None] | None = None
         self._buffers: dict[str, torch.Tensor] = {}
@@ -148,7 +148,7 @@ class Writer:
         later = {key: tensor for key, tensor in share.items() if id(tensor) in held}
         self._drop_stale_buffers(share)
         self._stage({key: tensor for key, tensor in share.items() if key not in later})
-        files = {rank_file(self._team.rank): pickle.dumps(own_state)}
+        files = {rank_file(self._control_group.rank): pickle.dumps(own_state)}
         if self._mesh.leads_stage:
             files[STATE] = pickle.dumps(skeleton)
         self._serial += 1
@@ -169,17 +169,17 @@ class Writer:
         self, tensors: dict[str, torch.Tensor], replicated: Collection[str]
     ) -> dict[str, torch.Tensor]:
         """Each rank writes its shards and an equal part of what all have. Whatever may differ is rank 0's."""
-        loads, own = [0] * self._team.size, {}
+        loads, own = [0] * self._control_group.size, {}
         for key in sorted(tensors, key=lambda key: (-tensors[key].numel(), key)):
             tensor, owner = tensors[key], 0
             if isinstance(tensor, DTensor):
-                owner = self._team.rank
+                owner = self._control_group.rank
             elif self._mesh.layout.pp > 1:  # Of what several stages have, the first's is kept.
-                owner = self._team.rank if self._mesh.leads_stage else -1
+                owner = self._control_group.rank if self._mesh.leads_stage else -1
             elif key in replicated:
                 owner = loads.index(min(loads))
                 loads[owner] += tensor.nbytes
-            if owner == self._team.rank:
+            if owner == self._control_group.rank:
                 own[key] = tensor
         return own
 
@@ -197,7 +197,9 @@ class Writer:
         for key, tensor in tensors.items():
             if key not in self._buffers:
                 self._buffers[key] = buffer_for(tensor)
-            local(self._buffers[key]).copy_(local(tensor), non_blocking=tensor.device == gpu)
+            local_shard(self._buffers[key]).copy_(
+                local_shard(tensor), non_blocking=tensor.device == gpu
+            )
         if gpu:
             torch.cuda.current_stream(gpu).synchronize()
 
@@ -211,9 +213,12 @@ class Writer:
             self._stage(later)
         finally:
             self._copied.set()
-        team, draft = self._team, snapshot.path.with_name(f".{snapshot.path.name}.tmp")
+        control_group, draft = (
+            self._control_group,
+            snapshot.path.with_name(f".{snapshot.path.name}.tmp"),
+        )
         try:
-            team.each(lambda: self._prepare(snapshot, draft))
+            control_group.on_all_ranks(lambda: self._prepare(snapshot, draft))
             is_staged = self._mesh.layout.pp > 1
             if is_staged:
                 self._join_skeletons(snapshot.files)
@@ -225,12 +230,12 @@ class Writer:
                 self._buffers,
                 storage_writer=storage,
                 planner=planner,
-                process_group=team.group,
-                no_dist=team.size == 1,
+                process_group=control_group.process_group,
+                no_dist=control_group.size == 1,
             )
-            parts = team.each(lambda: self._write_own_files(snapshot, draft))
+            parts = control_group.on_all_ranks(lambda: self._write_own_files(snapshot, draft))
             files = {name: fingerprint for part in parts for name, fingerprint in part.items()}
-            team.lead(lambda: self._publish(snapshot, draft, files))
+            control_group.on_rank_zero(lambda: self._publish(snapshot, draft, files))
         except (OSError, dcp.CheckpointException) as error:
             free = shutil.disk_usage(self._run.store.folder).free
             raise RunFailure(
@@ -240,14 +245,14 @@ class Writer:
                 "Make room or mend the cause, then run again with --retry.",
             ) from None
         finally:
-            if team.rank == 0:
+            if control_group.rank == 0:
                 shutil.rmtree(draft, ignore_errors=True)
         self._run.report["saved_step"] = snapshot.manifest.step
 
     def _join_skeletons(self, files: dict[str, bytes]) -> None:
         """A checkpoint describes the whole model, whatever layout has written it."""
-        parts = self._team.gather(files.pop(STATE, None))
-        if self._team.rank == 0:
+        parts = self._control_group.gather(files.pop(STATE, None))
+        if self._control_group.rank == 0:
             files[STATE] = pickle.dumps(
                 functools.reduce(merged, [pickle.loads(part) for part in parts if part])
             )
@@ -261,7 +266,7 @@ class Writer:
     def _prepare(self, snapshot: _Snapshot, draft: Path) -> None:
         self._check_claim()
         for key in snapshot.weights:
-            values = local(self._buffers[key])
+            values = local_shard(self._buffers[key])
             # A sum is NaN if any term is, and needs no second copy of the tensor.
             if values.is_floating_point() and values.sum().isnan() and values.isnan().any():
                 raise RunFailure(
@@ -273,7 +278,7 @@ class Writer:
         draft.mkdir(exist_ok=True)
 
     def _write_own_files(self, snapshot: _Snapshot, draft: Path) -> dict[str, list[int]]:
-        rank, files = self._team.rank, dict(snapshot.files)
+        rank, files = self._control_group.rank, dict(snapshot.files)
         if rank == 0:
             files["config.yaml"] = self._run.xp.config_path.read_bytes()
         for name, content in files.items():

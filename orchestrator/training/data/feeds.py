@@ -14,7 +14,7 @@ from .indexed import IndexedFeed
 from .lanes import state_of
 from .libraries import ends_in_batches, is_web_loader
 from .orders import SamplerOrder, SeededOrder
-from .plan import Plan, Position, Share, as_it_is
+from .plan import BatchPlan, Position, RankShare, as_it_is
 from .splits import stage_of
 from .streamed import StreamFeed, StreamOptions
 
@@ -26,7 +26,7 @@ class Feed(Protocol):
     """All ranks call its methods together, but for `shares_alone` once it is prepared."""
 
     is_stream: bool
-    plan: Plan
+    plan: BatchPlan
     position: Position
     """After the last share that was given, or at the start of the next pass once `shares` has ended one."""
 
@@ -41,13 +41,13 @@ class Feed(Protocol):
 
     def shares(
         self, position: Position, steps: int | None, is_watched: bool = False
-    ) -> Generator[Share, None, None]:
+    ) -> Generator[RankShare, None, None]:
         """This rank's next `steps` shares, or with None the rest of the pass. It reseeds the global generators.
 
         They are of the dataset as it is now. If `is_watched`, each is of the dataset as it is when asked for.
         """
 
-    def shares_alone(self) -> Generator[Share, None, None]:
+    def shares_alone(self) -> Generator[RankShare, None, None]:
         """One pass, without a word to the other ranks if that can be."""
 
     def close(self) -> None: ...
@@ -121,7 +121,7 @@ class Feeds:
         batch_size = own or settings.dataset.batch_size_of(TRAIN)
         return max(1, batch_size // ranks // settings.micro_batches(ranks))
 
-    def _plan(self, name: str, trains: bool) -> Plan:
+    def _plan(self, name: str, trains: bool) -> BatchPlan:
         solver, stage = self._solver, stage_of(name)
         options, mesh = solver.settings.dataset, solver.runtime.mesh
         batch_size = options.batch_size_of(stage)
@@ -129,7 +129,7 @@ class Feeds:
         is_fixed = solver.settings.parallel.micro_batch or mesh.layout.pp > 1
         if not trains and (is_fixed or not has_own_size):
             batch_size = min(batch_size, self.samples_at_once() * mesh.data_size)
-        return Plan(
+        return BatchPlan(
             stage,
             solver.datasets[name],
             solver.collate,
@@ -171,13 +171,13 @@ class Feeds:
             order = SeededOrder(plan)
             if not order.steps():
                 raise plan.too_small(plan.size)
-            return IndexedFeed(plan, order, solver.runtime.team)
+            return IndexedFeed(plan, order, solver.runtime.control_group)
         raise UsageError(
             f"build_datasets gave a {type(source).__name__} for {name!r}. Give a dataset with __len__ and "
             "__getitem__, an IterableDataset or a DataLoader."
         )
 
-    def _of_loader(self, plan: Plan, loader: DataLoader[Any], batch_size: int | None) -> Feed:
+    def _of_loader(self, plan: BatchPlan, loader: DataLoader[Any], batch_size: int | None) -> Feed:
         """A user's DataLoader says what to read. orch does the reading, so that it can resume and divide it."""
         solver, options = self._solver, self._solver.settings.dataset
         plan = replace(
@@ -215,10 +215,13 @@ class Feeds:
         if plan.is_batched and not takes_lists:
             self._require_no_accumulation(plan)
         return IndexedFeed(
-            plan, SamplerOrder(plan, sampler, solver.runtime.team), solver.runtime.team, takes_lists
+            plan,
+            SamplerOrder(plan, sampler, solver.runtime.control_group),
+            solver.runtime.control_group,
+            takes_lists,
         )
 
-    def _require_no_accumulation(self, plan: Plan) -> None:
+    def _require_no_accumulation(self, plan: BatchPlan) -> None:
         if plan.trains and plan.parts > 1:
             raise UsageError(
                 f"The train data comes in ready-made batches, which orch can't split into {plan.parts} steps of "
@@ -230,7 +233,7 @@ class Feeds:
             self._initial_states[id(stream)] = stream, state_of(stream)
         return self._initial_states[id(stream)][1]
 
-    def _stream(self, plan: Plan, workers: int, is_per_rank: bool) -> Feed:
+    def _stream(self, plan: BatchPlan, workers: int, is_per_rank: bool) -> Feed:
         runtime, exact = self._solver.runtime, self._solver.settings.dataset.exact_resume
         if plan.is_batched:
             self._require_no_accumulation(plan)
@@ -242,4 +245,6 @@ class Feeds:
             plan.dataset is trained_on or plan.dataset is getattr(trained_on, "dataset", None)
         ):
             plan = replace(plan, dataset=_twin(plan.dataset))
-        return StreamFeed(plan, options, runtime.team, runtime.mesh.data_ranks(), self._progressed)
+        return StreamFeed(
+            plan, options, runtime.control_group, runtime.mesh.data_ranks(), self._progressed
+        )

@@ -9,10 +9,17 @@ from torch.utils.data import Dataset, Subset
 
 from ...errors import UsageError
 from ..control_group import ControlGroup
-from ..randomness import derive, generator_state, global_states, put_back, reseed, seed_all
+from ..randomness import (
+    derive,
+    generator_state,
+    global_states,
+    preserved_generators,
+    reseed,
+    seed_all,
+)
 from .attributes import fingerprint, generators_of
 from .orders import Request, SamplerOrder, SeededOrder
-from .plan import Plan, Position, Share, divide, length
+from .plan import BatchPlan, Position, RankShare, divide, length
 from .workers import in_workers
 
 _COMPARED = 4
@@ -30,7 +37,7 @@ def _reads_in_batches(dataset: Any) -> bool:
 class _Reader:
     """Reads and collates a request, in the rank's process or in a worker, with the same result."""
 
-    def __init__(self, plan: Plan, takes_lists: bool) -> None:
+    def __init__(self, plan: BatchPlan, takes_lists: bool) -> None:
         self.plan, self._takes_lists = plan, takes_lists
         self._is_batchwise = _reads_in_batches(plan.dataset)
         self._salts: dict[Any, int] = {}
@@ -84,7 +91,7 @@ class _Reader:
         """Of these samples, read with the same random numbers on every rank."""
         found = []
         with (
-            put_back(list(self._salts)),
+            preserved_generators(list(self._salts)),
             suppress(LookupError, TypeError, NotImplementedError),
         ):  # A sampler may use other keys.
             for index in indices:
@@ -94,13 +101,13 @@ class _Reader:
                 found.append(fingerprint(self.plan.dataset[index]))
         return found
 
-    def __getitem__(self, request: Request) -> Share:
+    def __getitem__(self, request: Request) -> RankShare:
         if not self._salts:
             return self._share(request)
-        with put_back(list(self._salts)):  # The solver may use them too.
+        with preserved_generators(list(self._salts)):  # The solver may use them too.
             return self._share(request)
 
-    def _share(self, request: Request) -> Share:
+    def _share(self, request: Request) -> RankShare:
         plan, start = self.plan, request.start
         parts = divide(
             request.indices, 1 if request.is_filler else min(plan.parts, len(request.indices))
@@ -112,7 +119,7 @@ class _Reader:
         self._seed(plan.collate_seed(start.cycle, start.offset, plan.rank))
         is_counted = self._takes_lists or not plan.is_batched
         sizes = [0 if request.is_filler else len(part) if is_counted else None for part in parts]
-        share = Share(
+        share = RankShare(
             [plan.collate(samples) for samples in read], sizes, request.samples, request.after
         )
         share.fill(min(plan.parts, request.largest))
@@ -124,14 +131,16 @@ class IndexedFeed:
 
     def __init__(
         self,
-        plan: Plan,
+        plan: BatchPlan,
         order: SeededOrder | SamplerOrder,
-        team: ControlGroup,
+        control_group: ControlGroup,
         takes_lists: bool = False,
     ) -> None:
         self.plan, self._order, self._reader = plan, order, _Reader(plan, takes_lists)
-        self._team, self.position = team, Position()
-        self._is_checked = team.size == 1 or getattr(plan.dataset, "divides_itself", None) is False
+        self._control_group, self.position = control_group, Position()
+        self._is_checked = (
+            control_group.size == 1 or getattr(plan.dataset, "divides_itself", None) is False
+        )
 
     def expected_steps(self) -> int | None:
         return self._order.steps()
@@ -144,7 +153,7 @@ class IndexedFeed:
         for cycle in itertools.count(position.cycle + 1) if is_endless else ():
             yield from self._order.rest_of_pass(Position(cycle))
 
-    def _read(self, requests: Iterable[Request]) -> Iterator[Share]:
+    def _read(self, requests: Iterable[Request]) -> Iterator[RankShare]:
         self._reader.find_generators()
         if self.plan.workers:
             return in_workers(self._reader, self.plan.workers, requests)
@@ -155,7 +164,7 @@ class IndexedFeed:
         size = length(self.plan.dataset)
         indices = [size * number // _COMPARED for number in range(_COMPARED)] if size else []
         first, again = (self._reader.fingerprints(indices) for _ in range(2))
-        of_ranks = self._team.gather((size, first, first == again))
+        of_ranks = self._control_group.gather((size, first, first == again))
         sizes = sorted({size or 0 for size, _, _ in of_ranks})
         is_repeatable = all(is_repeatable for _, _, is_repeatable in of_ranks)
         if len(sizes) > 1 or (is_repeatable and any(own != first for _, own, _ in of_ranks)):
@@ -179,7 +188,7 @@ class IndexedFeed:
 
     def shares(
         self, position: Position, steps: int | None, is_watched: bool = False
-    ) -> Generator[Share, None, None]:
+    ) -> Generator[RankShare, None, None]:
         self.position, left = position, steps
         while left != 0:
             seen = self.plan.outline() if is_watched and self.plan.workers else None
@@ -195,7 +204,7 @@ class IndexedFeed:
         if steps is None:
             self.position = Position(position.cycle + 1)
 
-    def shares_alone(self) -> Generator[Share, None, None]:
+    def shares_alone(self) -> Generator[RankShare, None, None]:
         yield from self._read(self._order.one_pass())
 
     def close(self) -> None:

@@ -14,7 +14,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from ..randomness import SeededEntropy, derive, load_states, seed_all, states_of
 from .attributes import fingerprint, generators_of, outline, walk
 from .libraries import set_epoch
-from .plan import Plan, divide
+from .plan import BatchPlan, divide
 from .workers import hide_worker
 
 logger = logging.getLogger(__name__)
@@ -70,7 +70,7 @@ def state_of(stream: Any) -> Any:
     return copy.deepcopy(stream.state_dict()) if hasattr(stream, "state_dict") else None
 
 
-def make_unit(plan: Plan, samples: list[Any], seed: int) -> tuple[list[Any], list[int | None]]:
+def make_unit(plan: BatchPlan, samples: list[Any], seed: int) -> tuple[list[Any], list[int | None]]:
     """The batches of a rank's share, and their sizes."""
     seed_all(seed)
     if plan.is_batched:
@@ -83,7 +83,7 @@ def make_unit(plan: Plan, samples: list[Any], seed: int) -> tuple[list[Any], lis
 class Lanes(IterableDataset[Unit | PassEnd | None]):
     """A rank's lanes. Iterating gives the units of this process's lane, and None now and then while it skips."""
 
-    plan: Plan
+    plan: BatchPlan
     unit_size: int
     rank: int
     """0 on a rank that must read just what rank 0 does."""

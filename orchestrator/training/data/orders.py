@@ -10,9 +10,17 @@ import numpy as np
 from torch.utils.data import DistributedSampler
 
 from ..control_group import ControlGroup
-from ..randomness import SeededEntropy, derive, load_states, put_back, seed_all, shuffled, states_of
+from ..randomness import (
+    SeededEntropy,
+    derive,
+    load_states,
+    preserved_generators,
+    seed_all,
+    shuffled,
+    states_of,
+)
 from .attributes import generators_of, outline, walk
-from .plan import Plan, Position, divide, length
+from .plan import BatchPlan, Position, divide, length
 
 _SHUFFLED_AT_ONCE = 1 << 14
 _SAMPLED_AT_ONCE = 256
@@ -37,7 +45,7 @@ class Request:
 
 
 def _request(
-    plan: Plan, start: Position, after: Position, shares: Sequence[Sequence[Any]]
+    plan: BatchPlan, start: Position, after: Position, shares: Sequence[Sequence[Any]]
 ) -> Request:
     sizes = [len(share) for share in shares]
     own = shares[plan.rank]
@@ -50,7 +58,7 @@ def _request(
 class SeededOrder:
     """It depends on the seed alone: not on ranks, loader workers, or where a run resumed."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: BatchPlan) -> None:
         self._plan = plan
         self._block: tuple[tuple[int, int, int], list[int]] = (-1, 0, 0), []
 
@@ -105,8 +113,8 @@ class SamplerOrder:
     If all ranks get the same batches, those are the global ones. Otherwise a global batch is one of each rank's.
     """
 
-    def __init__(self, plan: Plan, sampler: Any, team: ControlGroup) -> None:
-        self._plan, self._sampler, self._team = plan, sampler, team
+    def __init__(self, plan: BatchPlan, sampler: Any, control_group: ControlGroup) -> None:
+        self._plan, self._sampler, self._control_group = plan, sampler, control_group
         self._parts = [part for part in walk(sampler, plan.dataset) if part is not plan.dataset]
         self._generators = generators_of(sampler, plan.dataset)
         self._built_with = self._states = states_of(self._generators)
@@ -119,7 +127,7 @@ class SamplerOrder:
 
     def steps(self) -> int | None:
         """About how many batches a pass has. Only reading it tells for certain."""
-        lengths: list[Any] = self._team.gather(length(self._sampler))
+        lengths: list[Any] = self._control_group.gather(length(self._sampler))
         if None in lengths:
             return None
         limit = self._plan.limit
@@ -129,7 +137,7 @@ class SamplerOrder:
         batches = None
         for number in itertools.count():
             seed_all(derive(self._plan.seed, self._plan.split, "sampler", cycle, number))
-            with SeededEntropy(), put_back(self._generators):
+            with SeededEntropy(), preserved_generators(self._generators):
                 load_states(self._generators, self._states)
                 batches = iter(self._sampler) if batches is None else batches
                 chunk = [_as_list(batch) for batch in itertools.islice(batches, _SAMPLED_AT_ONCE)]
@@ -140,7 +148,7 @@ class SamplerOrder:
         """The indices of each global batch of a pass."""
         distinct: list[int] = []
         for chunk in self._chunks(cycle):
-            chunks = self._team.gather(chunk)
+            chunks = self._control_group.gather(chunk)
             if not any(chunks):
                 return
             distinct = distinct or [
@@ -185,7 +193,7 @@ class SamplerOrder:
             before = outline(self._sampler)
             deque(self._requests(earlier), maxlen=0)
             carries = bool(self._generators) or outline(self._sampler) != before
-            if not any(self._team.gather(carries)):
+            if not any(self._control_group.gather(carries)):
                 break
         self._set_epoch(cycle)
         self._cycle, self._source = cycle, self._requests(cycle)

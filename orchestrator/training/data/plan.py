@@ -25,21 +25,23 @@ class Position:
     stream: dict[str, Any] | None = None
     """For a stream, where each of its readers is."""
 
-    def of_all(self, team: ControlGroup) -> "Position":
+    def of_all(self, control_group: ControlGroup) -> "Position":
         """With the lanes of all ranks, of which each knows only its own. All call this together."""
         if self.stream is None:
             return self
         own = {
             name: place
             for name, place in self.stream["lanes"].items()
-            if name.startswith(f"{team.rank}.")
+            if name.startswith(f"{control_group.rank}.")
         }
-        lanes = {name: place for of_rank in team.gather(own) for name, place in of_rank.items()}
+        lanes = {
+            name: place for of_rank in control_group.gather(own) for name, place in of_rank.items()
+        }
         return Position(self.cycle, self.offset, self.stream | {"lanes": lanes})
 
 
 @dataclass
-class Share:
+class RankShare:
     """A rank's share of one global batch."""
 
     batches: list[Any]
@@ -59,7 +61,7 @@ class Share:
 
 
 @dataclass
-class Plan:
+class BatchPlan:
     split: str
     dataset: Any
     collate: Callable[[Any], Any]

@@ -10,12 +10,12 @@ from typing import Any
 from ...errors import UsageError
 from ...text import count
 from ..control_group import ControlGroup
-from ..randomness import derive, put_back, states_of
+from ..randomness import derive, preserved_generators, states_of
 from .attributes import fingerprint, generators_of
 from .division import originals, start_alike
 from .lanes import HEAD, SEEDED_ALIKE, Lanes, Place, Unit, make_unit
 from .libraries import seed_webdataset
-from .plan import Plan, Position, Share, length
+from .plan import BatchPlan, Position, RankShare, length
 from .reading import Reading
 
 logger = logging.getLogger(__name__)
@@ -59,14 +59,19 @@ class StreamFeed:
 
     def __init__(
         self,
-        plan: Plan,
+        plan: BatchPlan,
         options: StreamOptions,
-        team: ControlGroup,
+        control_group: ControlGroup,
         data_ranks: Sequence[int],
         progressed: Callable[[], None],
     ) -> None:
         """`data_ranks` tells, for each rank of the team, whose share it gets."""
-        self.plan, self._options, self._team, self._progressed = plan, options, team, progressed
+        self.plan, self._options, self._control_group, self._progressed = (
+            plan,
+            options,
+            control_group,
+            progressed,
+        )
         self._data_ranks = list(data_ranks)
         seed_webdataset(plan.dataset, derive(plan.seed, plan.split))
         self._generators = states_of(generators_of(plan.dataset))
@@ -103,7 +108,7 @@ class StreamFeed:
         lanes = Lanes(
             plan,
             self._unit_size(layout),
-            self._team.rank if rank is None else rank,
+            self._control_group.rank if rank is None else rank,
             cycle,
             [Place(generators=self._generators) | place for place in places],
             options.initial(),
@@ -116,25 +121,25 @@ class StreamFeed:
 
     def _find_layout(self, cycle: int, places: list[Place]) -> tuple[_Layout, Reading | None]:
         """Compare the first samples of all lanes. Returns the reading too, if it can go on."""
-        team, workers = self._team, len(places)
+        control_group, workers = self._control_group, len(places)
         stated = getattr(self.plan.dataset, "divides_itself", None)
-        if team.size * workers == 1 or (stated is not None and workers == 1):
-            return _Layout(team.size, self._stated_readers(stated), 1), None
+        if control_group.size * workers == 1 or (stated is not None and workers == 1):
+            return _Layout(control_group.size, self._stated_readers(stated), 1), None
         own = Place(generators=self._generators) | places[0]
-        of_first = team.lead(lambda: own)
+        of_first = control_group.on_rank_zero(lambda: own)
         if (
             stated is None
             and workers == 1
-            and any(team.gather(fingerprint(own) != fingerprint(of_first)))
+            and any(control_group.gather(fingerprint(own) != fingerprint(of_first)))
         ):
             # Ranks that differ only in the seeds of the stream's generators are reading the same data.
-            heads = team.gather(self._read(cycle, [of_first], None).heads(SEEDED_ALIKE)[0])
+            heads = control_group.gather(self._read(cycle, [of_first], None).heads(SEEDED_ALIKE)[0])
             if start_alike(heads):
-                return _Layout(team.size, [0], 1), None
+                return _Layout(control_group.size, [0], 1), None
         reading = self._read(cycle, places, None)
-        of_ranks = team.gather(reading.heads(SEEDED_ALIKE))
+        of_ranks = control_group.gather(reading.heads(SEEDED_ALIKE))
         if not start_alike([head for heads in of_ranks for head in heads]):
-            of_ranks = team.gather(reading.heads(HEAD))
+            of_ranks = control_group.gather(reading.heads(HEAD))
         if workers > 1 and any(len(originals(heads)) < workers for heads in of_ranks):
             logger.info(
                 "The %s stream doesn't divide itself among workers, so one reads it.",
@@ -147,7 +152,7 @@ class StreamFeed:
             len(readers) == workers == 1
             and len({tuple(head[:SEEDED_ALIKE]) for head in heads}) == 1
         )
-        layout = _Layout(team.size, readers, workers, is_repeatable)
+        layout = _Layout(control_group.size, readers, workers, is_repeatable)
         return layout, reading if self._unit_size(layout) == self._unit_size(None) else None
 
     def _stated_readers(self, divides_itself: bool | None) -> list[int]:
@@ -159,7 +164,7 @@ class StreamFeed:
         if self._layout is None:
             self._open(position)
             assert self._layout
-            if self._team.size > 1:
+            if self._control_group.size > 1:
                 readers = len(self._layout.readers)
                 how = (
                     f"divides itself among {readers} ranks"
@@ -169,7 +174,7 @@ class StreamFeed:
                 logger.info("The %s stream %s.", self.plan.split, how)
 
     def _open(self, position: Position) -> None:
-        stored, rank, reading = position.stream or {}, self._team.rank, None
+        stored, rank, reading = position.stream or {}, self._control_group.rank, None
         layout = _Layout(**stored["layout"]) if "layout" in stored else self._layout
         lanes: dict[str, Place] = stored.get("lanes", {})
 
@@ -182,7 +187,9 @@ class StreamFeed:
 
         if not position.offset and (self.plan.trains or layout is None):
             layout, reading = self._find_layout(position.cycle, places(self._options.workers))
-        elif layout is None or layout.ranks != self._team.size or stored.get("is_inherited"):
+        elif (
+            layout is None or layout.ranks != self._control_group.size or stored.get("is_inherited")
+        ):
             layout = self._confirm_layout(position, layout)
         self._layout, self.position, self._pool, self._is_open = layout, position, None, True
         self._live, self._pooled = list(stored.get("live", layout.readers)), stored.get("pooled", 0)
@@ -232,10 +239,18 @@ class StreamFeed:
             asked = {slot: self._reader_for(slot) for slot in range(slots) if slot not in offers}
             own = []
             for slot, rank in asked.items():
-                if rank == self._team.rank and self._reading and (unit := self._reading.take()):
+                if (
+                    rank == self._control_group.rank
+                    and self._reading
+                    and (unit := self._reading.take())
+                ):
                     held[slot] = unit
                     own.append(_Offer(rank, slot, unit.samples, len(unit.batches)))
-            offers |= {offer.slot: offer for of_rank in self._team.gather(own) for offer in of_rank}
+            offers |= {
+                offer.slot: offer
+                for of_rank in self._control_group.gather(own)
+                for offer in of_rank
+            }
             exhausted = {rank for slot, rank in asked.items() if slot not in offers}
             self._live = [rank for rank in self._live if rank not in exhausted]
         return [offers[slot] for slot in sorted(offers)], held
@@ -249,8 +264,8 @@ class StreamFeed:
             offers[data_rank] if data_rank < len(offers) else spare
             for data_rank in self._data_ranks
         ]
-        own = wanted[self._team.rank]
-        unit = held[own.slot] if own and own.holder == self._team.rank else None
+        own = wanted[self._control_group.rank]
+        unit = held[own.slot] if own and own.holder == self._control_group.rank else None
         senders = {
             offer.holder for rank, offer in enumerate(wanted) if offer and offer.holder != rank
         }
@@ -259,15 +274,15 @@ class StreamFeed:
                 replace(held[offer.slot], place=Place())
                 if offer and offer.holder == sender != rank
                 else None
-                for rank, offer in enumerate(wanted if sender == self._team.rank else ())
+                for rank, offer in enumerate(wanted if sender == self._control_group.rank else ())
             ]
-            unit = self._team.scatter(parcels, sender) or unit
+            unit = self._control_group.scatter(parcels, sender) or unit
         return unit
 
     def _from_pool(self, missing: int, size: int) -> list[list[Any]] | None:
         """The samples of the last units of a pass, from those that filled no unit of their lane."""
         if self._pool is None:
-            rests = self._team.gather(self._reading.rest() if self._reading else [])
+            rests = self._control_group.gather(self._reading.rest() if self._reading else [])
             self._pool = [sample for rest in rests for sample in rest]
         starts = range(self._pooled, self._pooled + missing * size, size)
         if starts.stop > len(self._pool):
@@ -275,7 +290,7 @@ class StreamFeed:
         self._pooled = starts.stop
         return [self._pool[start : start + size] for start in starts]
 
-    def _next_share(self) -> Share | None:
+    def _next_share(self) -> RankShare | None:
         """None at the end of the pass."""
         plan, size, start = self.plan, self._unit_size(self._layout), self.position
         slots = plan.ranks
@@ -305,14 +320,16 @@ class StreamFeed:
         samples = sum(offer.samples for offer in offers) + size * len(pooled)
         self.position = self._position(start.cycle, start.offset + samples)
         is_filler = plan.rank >= len(offers) + len(pooled)
-        share = Share(batches, [0] * len(sizes) if is_filler else sizes, samples, self.position)
+        share = RankShare(batches, [0] * len(sizes) if is_filler else sizes, samples, self.position)
         share.fill(max((offer.parts for offer in offers), default=0))
         return share
 
     def _position(self, cycle: int, offset: int) -> Position:
         """It has this rank's lanes. A checkpoint takes those of all ranks."""
         places = self._reading.places if self._reading else []
-        lanes = {f"{self._team.rank}.{worker}": place for worker, place in enumerate(places)}
+        lanes = {
+            f"{self._control_group.rank}.{worker}": place for worker, place in enumerate(places)
+        }
         stream: dict[str, Any] = {"lanes": lanes}
         if offset:
             stream |= {"layout": vars(self._layout), "live": self._live, "pooled": self._pooled}
@@ -331,20 +348,20 @@ class StreamFeed:
 
     def shares(
         self, position: Position, steps: int | None, is_watched: bool = False
-    ) -> Generator[Share, None, None]:
+    ) -> Generator[RankShare, None, None]:
         if self.plan.trains:
             self.prepare(position)
             yield from self._shares(steps, is_watched)
             return
         with (
             closing(self),
-            put_back(generators_of(self.plan.dataset)),
+            preserved_generators(generators_of(self.plan.dataset)),
         ):  # The train stream may share them.
             if not self._is_open:
                 self._open(position)
             yield from self._shares(None, is_watched)
 
-    def _shares(self, steps: int | None, is_watched: bool) -> Iterator[Share]:
+    def _shares(self, steps: int | None, is_watched: bool) -> Iterator[RankShare]:
         is_first = True
         while steps != 0:
             if self._reading and (is_first or is_watched):
@@ -357,17 +374,19 @@ class StreamFeed:
             if steps is None:
                 return
 
-    def shares_alone(self) -> Generator[Share, None, None]:
+    def shares_alone(self) -> Generator[RankShare, None, None]:
         """A rank can do without the others if it has a part of its own, or can read just what rank 0 does."""
         self.prepare(Position())
         plan, layout = self.plan, self._layout
         assert layout
-        has_own_part = len(layout.readers) == self._team.size == plan.ranks and not plan.limit
+        has_own_part = (
+            len(layout.readers) == self._control_group.size == plan.ranks and not plan.limit
+        )
         if not (has_own_part or layout.is_repeatable):
             yield from self.shares(Position(), None)
             return
         ranks, rank = (1, 0) if has_own_part else (plan.ranks, plan.rank)
-        with closing(self), put_back(generators_of(plan.dataset)):
+        with closing(self), preserved_generators(generators_of(plan.dataset)):
             reading = self._reading or self._read(
                 0, [Place()] * layout.workers, layout, None if has_own_part else 0
             )
@@ -377,7 +396,7 @@ class StreamFeed:
                 samples = sum(unit.samples for unit in units)
                 offset += samples
                 if rank < len(units):
-                    yield Share(
+                    yield RankShare(
                         units[rank].batches, units[rank].sizes, samples, Position(0, offset)
                     )
 

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from ...util import processes
 from ...worker.signals import STOP_SIGNALS
-from .plan import Plan, as_it_is
+from .plan import BatchPlan, as_it_is
 
 
 def _exit_with(owner: processes.Process) -> None:
@@ -37,7 +37,7 @@ def _ignore_signals(owner: processes.Process) -> None:
 def _start_worker(owner: processes.Process, worker: int) -> None:
     _ignore_signals(owner)
     info: Any = get_worker_info()
-    plan: Plan = info.dataset.plan
+    plan: BatchPlan = info.dataset.plan
     object.__setattr__(info, "dataset", plan.dataset)  # The user's code expects its own there.
     if plan.worker_init:
         plan.worker_init(worker)

@@ -64,8 +64,8 @@ def _obstacles(solver: "Solver", declared: Parallelism | None) -> list[str]:
 
 def _split(solver: "Solver", declared: Parallelism) -> tuple[nn.Module, Strategy]:
     from . import styles
-    from .stages import Elsewhere, Stages
-    from .strategy import Meshed
+    from .stages import OtherStageModule, Stages
+    from .strategy import MeshStrategy
 
     mesh, settings, device = solver.runtime.mesh, solver.settings, solver.device
     layout = mesh.layout
@@ -84,11 +84,16 @@ def _split(solver: "Solver", declared: Parallelism) -> tuple[nn.Module, Strategy
         styles.split_experts(module, name, mesh.devices)
     if stages:
         stages.drop_others(outline)
-    blocks = [block for block in blocks_of(model, declared) if not isinstance(block, Elsewhere)]
+    blocks = [
+        block for block in blocks_of(model, declared) if not isinstance(block, OtherStageModule)
+    ]
     has_plugin = any(isinstance(one, ActivationCheckpointing) for one in solver.orch_plugins.all)
     if has_plugin or layout.recompute != "none":
         recompute(blocks, model, selective=not has_plugin and layout.recompute == "selective")
-    strategy, held = Meshed(model, solver.runtime, settings.fsdp, stages), set(model.modules())
+    strategy, held = (
+        MeshStrategy(model, solver.runtime, settings.fsdp, stages),
+        set(model.modules()),
+    )
     strategy.shard(blocks, [module for module in experts.values() if module in held])
     model.to_empty(device=device)
     initialize(model, outline, declared, settings.seed, device)

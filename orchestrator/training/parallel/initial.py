@@ -8,8 +8,8 @@ from torch import nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from ...errors import UsageError
-from ..randomness import derive, preserved, seed_all
-from ..weights import CPU, local
+from ..randomness import derive, preserved_rng, seed_all
+from ..weights import CPU, local_shard
 from .declaration import Parallelism
 
 
@@ -63,7 +63,7 @@ def _values(
 ) -> Iterator[tuple[str, torch.Tensor]]:
     twins = {}
     if exact := [key for key, one in _own(module).items() if not one.is_floating_point()]:
-        with preserved(device):
+        with preserved_rng(device):
             twins = {
                 key: one.clone()
                 for key, one in _initialized(module, declared, device, 1).items()
@@ -91,7 +91,7 @@ def initialize(
             *model.named_buffers(remove_duplicate=False),
         ]
     )
-    with preserved(device):
+    with preserved_rng(device):
         seed_all(seed)
         for name, module in outline.named_modules():
             if not (own := _own(module)):
@@ -108,4 +108,4 @@ def initialize(
                         value, target.device_mesh, target.placements, src_data_rank=None
                     )
                 if target is not None:
-                    local(target).copy_(local(value))
+                    local_shard(target).copy_(local_shard(value))

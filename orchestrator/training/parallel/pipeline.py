@@ -8,8 +8,8 @@ from torch import nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleInterleaved1F1B
 
 from ...errors import UsageError
-from .internals import tree_leaves
-from .mesh import Mesh
+from ..mesh import Mesh
+from ..torch_internals import tree_leaves
 
 Forward = Callable[[int, int, torch.Tensor], torch.Tensor]
 """From a stage, a micro-batch's number and what the stage before has sent, to activations or the loss."""

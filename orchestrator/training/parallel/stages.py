@@ -17,17 +17,17 @@ from torch.distributed.tensor import DTensor
 from ...config.layout import stage_layers
 from ...errors import UsageError, raise_all
 from ...text import some
+from ..mesh import Mesh
 from ..metrics import Step
+from ..torch_internals import tree_map_only, wrap_call
 from .declaration import Parallelism, blocks_of, find
-from .internals import tree_map_only, wrap_call
-from .mesh import Mesh
 
 
 class _StageEnd(BaseException):
     """Leaves `step` with a stage's activations. No `except Exception` of the user's catches it."""
 
 
-class Elsewhere(nn.Module):
+class OtherStageModule(nn.Module):
     """Stands for a module that another rank holds."""
 
     def __init__(self, rank: int, forward: Callable[..., Any]) -> None:
@@ -130,7 +130,7 @@ class Stages:
             if stage not in self.own:
                 self._mesh.elsewhere |= outline.get_submodule(name).state_dict(prefix=f"{name}.")
                 self._model.set_submodule(
-                    name, Elsewhere(stage % self._mesh.layout.pp, lambda *_, **__: None)
+                    name, OtherStageModule(stage % self._mesh.layout.pp, lambda *_, **__: None)
                 )
 
     def connect(self, outline: nn.Module, device: torch.device) -> None:

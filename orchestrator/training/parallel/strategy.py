@@ -15,11 +15,11 @@ from torch.optim import Optimizer
 
 from ...config.settings import Fsdp
 from ..metrics import Step
-from ..randomness import derive, preserved, seed_all
+from ..randomness import derive, preserved_rng, seed_all
 from ..runtime import Runtime
-from ..strategies import NO_WEIGHT, Caller, Outcome, StepFunction, Strategy, detached
-from ..weights import local
-from .internals import combined, sharded_over
+from ..strategies import NO_WEIGHT, Caller, StepFunction, Strategy, UpdateResult, detached
+from ..torch_internals import combined, sharded_over
+from ..weights import local_shard
 from .pipeline import Pipeline
 from .stages import Stages
 
@@ -32,11 +32,11 @@ def _copies(gradient: Any, ranks: int) -> int:
 
 def _dim_to_shard(parameter: torch.Tensor, mesh: DeviceMesh) -> int:
     """FSDP pads the first dimension to a multiple of the ranks. 8 experts on 64 would take 8 times their size."""
-    shape, ranks = local(parameter).shape, mesh.shape[-1]
+    shape, ranks = local_shard(parameter).shape, mesh.shape[-1]
     return int(len(shape) > 2 and shape[0] % ranks > 0 and shape[1] % ranks == 0)
 
 
-class Meshed(Strategy):
+class MeshStrategy(Strategy):
     orch_runs_together = True
 
     def __init__(
@@ -115,7 +115,7 @@ class Meshed(Strategy):
 
     def synchronize(self, tensors: Iterable[torch.Tensor]) -> None:
         for tensor in tensors:
-            dist.broadcast(local(tensor), group=self._mesh.dense.get_group(), group_src=0)
+            dist.broadcast(local_shard(tensor), group=self._mesh.dense.get_group(), group_src=0)
 
     def _before_backward(self, stage: int, is_last: bool) -> None:
         """Between micro-batches, ZeRO-2 keeps the weights gathered, and ZeRO-1 and DDP the gradients too."""
@@ -168,7 +168,7 @@ class Meshed(Strategy):
         """Run the model as a whole, to see what its stages pass on. It leaves no trace."""
 
         def loss() -> float:
-            with torch.no_grad(), preserved(self.runtime.device):
+            with torch.no_grad(), preserved_rng(self.runtime.device):
                 return float(self.call(step).loss)
 
         modes = [(module, module.training) for module in self.model.modules()]
@@ -197,7 +197,7 @@ class Meshed(Strategy):
             self._mesh.size // self._mesh.layout.pp,
         )
         for copies in {_copies(one, ranks) for one in gradients}:
-            pieces = [local(one) for one in gradients if _copies(one, ranks) == copies]
+            pieces = [local_shard(one) for one in gradients if _copies(one, ranks) == copies]
             total += nn.utils.get_total_norm(pieces).square() / copies
         dist.all_reduce(total)
         return total.sqrt()
@@ -236,9 +236,9 @@ class Meshed(Strategy):
         )
         norm = self._norm(gradients) * factor
         _scale(gradients, factor * (max_norm / (norm + 1e-6)).clamp(max=1) if max_norm else factor)
-        return steps, self._step(optimizer, Outcome(total, weight, norm))
+        return steps, self._step(optimizer, UpdateResult(total, weight, norm))
 
 
 def _scale(gradients: Iterable[torch.Tensor | None], factor: Any) -> None:
-    if pieces := [local(one) for one in gradients if one is not None]:
+    if pieces := [local_shard(one) for one in gradients if one is not None]:
         torch._foreach_mul_(pieces, factor)

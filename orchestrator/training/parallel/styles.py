@@ -13,8 +13,8 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.parallel import ParallelStyle, parallelize_module
 
 from ...errors import UsageError
+from ..torch_internals import all_to_all, own_parameters
 from .declaration import find
-from .internals import all_to_all, own_parameters
 
 
 def _with_local_parameters(

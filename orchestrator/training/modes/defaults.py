@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from ..errors import OrchError, UsageError
-from ..text import say, shorten, some
-from .checkpoint.layout import transform
-from .weights import weights_of
+from ...errors import OrchError, UsageError
+from ...text import say, shorten, some
+from ..checkpoint.layout import transform
+from ..weights import weights_of
 
 if TYPE_CHECKING:
-    from .solver import Solver
+    from ..solver import Solver
 
 WEIGHTS_FILE = "model.safetensors"
 

@@ -8,10 +8,10 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 
-from ...config.layout import Parallel
-from ...errors import UsageError
-from ..metrics import Step, as_step
-from .internals import flattened
+from ..config.layout import Parallel
+from ..errors import UsageError
+from .metrics import Step, as_step
+from .torch_internals import flattened
 
 
 def whole(value: Any) -> Any:

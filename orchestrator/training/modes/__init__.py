@@ -1,0 +1,1 @@
+"""What a solver does for `orch predict` and `orch export`, which the package `modes` runs."""
