@@ -32,7 +32,7 @@ from orchestrator.planner.hardware import GB
 from orchestrator.planner.job import ranks_of
 from orchestrator.planner.keys import LM
 from orchestrator.planner.lm_memory import lm_memory_of
-from orchestrator.project.project import find_project
+from orchestrator.project.discovery import find_project
 from orchestrator.recipes.lm.solver import LMSolver
 from orchestrator.training import optimizers, solver
 from orchestrator.training.control_group import ControlGroup

@@ -35,7 +35,7 @@ from clusters import Cluster
 from support import FIXTURES, Sandbox, shell
 
 import orchestrator
-from orchestrator.project.project import find_project
+from orchestrator.project.discovery import find_project
 from orchestrator.states.status import Status, observe
 
 FORK = multiprocessing.get_context("fork")

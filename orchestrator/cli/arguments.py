@@ -12,7 +12,7 @@ class NotesDashes(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         ctx.meta["after_dashes"] = len(args) - args.index("--") - 1 if "--" in args else 0
         if configs := sum(word.partition("=")[0] == "--config" for word in args):
-            from ..project.project import find_project
+            from ..project.discovery import find_project
 
             if find_project().takes_flags:  # The project's own parser may have a flag of that name.
                 self.params = [parameter for parameter in self.params if parameter.name != "config"]

@@ -22,7 +22,7 @@ def cat(
     """
     from ..grid.config_text import config_text
     from ..grid.recipes import without_dashes
-    from ..project.project import find_project
+    from ..project.discovery import find_project
 
     project = find_project()
     overrides = without_dashes(arguments or [], project, own_options(context))

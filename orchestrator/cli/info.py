@@ -27,7 +27,7 @@ def info(
     orch info optim.lr=0.01 seed=1
     orch info --job-id 41_3
     """
-    from ..project.project import find_project
+    from ..project.discovery import find_project
     from ..reports.info import full_record, report
     from ..states import lookup
 

@@ -51,7 +51,7 @@ def launch(
     """
     from ..grid import api
     from ..grid.recipes import without_dashes
-    from ..project.project import find_project
+    from ..project.discovery import find_project
     from ..reports.info import outcome_text
     from ..states.logs import read_logs
     from ..states.staleness import Today

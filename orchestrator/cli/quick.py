@@ -29,7 +29,7 @@ def show_status(grid: str | None, all_rows: bool, as_json: bool) -> None:
 
 
 def _show_info(sig: str, as_json: bool) -> None:
-    from ..project.project import find_project
+    from ..project.discovery import find_project
     from ..reports.info import full_record, report
     from ..states import lookup
 

@@ -8,7 +8,7 @@ def recipes(as_json: o.AsJson = False) -> None:
     \b
     orch recipes
     """
-    from ..project.project import find_project
+    from ..project.discovery import find_project
     from ..recipes.catalog import list_recipes
 
     project = find_project()

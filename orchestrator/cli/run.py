@@ -43,7 +43,7 @@ def run(
     from ..grid import foreground
     from ..grid.recipes import without_dashes
     from ..grid.torchrun_options import NAMES, split_arguments
-    from ..project.project import find_project
+    from ..project.discovery import find_project
     from ..reports.info import outcome_text
 
     project = find_project()

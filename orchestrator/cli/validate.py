@@ -32,7 +32,7 @@ def validate(
     orch validate my_grid
     """
     from ..grid.recipes import without_dashes
-    from ..project.project import find_project
+    from ..project.discovery import find_project
     from ..validation import api
 
     project = find_project()

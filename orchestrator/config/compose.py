@@ -17,10 +17,9 @@ from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 from ..errors import UsageError, did_you_mean, nearest
 from ..experiment import schema
 from ..experiment.config import Config, Exclusions, leaves, resolved
-from ..project.project import Project, builtin_root
-from ..recipes.sources import BUILT_IN
 from ..secrets import envfile
 from ..text import shorten, some
+from .builtin import BUILT_IN_SOLVERS, builtin_root
 from .composed import Composed
 from .fast import edits
 from .fast.differences import Differences
@@ -36,6 +35,7 @@ from .hydra_files import (
     shortcuts,
     whole_repository,
 )
+from .location import ConfigLocation
 from .overrides import (
     chooses_option,
     group_of,
@@ -68,17 +68,17 @@ class Composer:
 
     def __init__(
         self,
-        project: Project,
+        location: ConfigLocation,
         *,
         exclude: Sequence[str] | None = None,
         version_base: Any = "1.3",
         job_name: str = "app",
         fast: bool = True,
     ) -> None:
-        self.project, self._given_exclude, self._fast = project, exclude, fast
+        self.location, self._given_exclude, self._fast = location, exclude, fast
         self._version_base, self._job_name = version_base, job_name
         self._is_steady = False
-        project.import_modules()
+        location.import_modules()
         self._start()
 
     def _start(self) -> None:
@@ -91,10 +91,10 @@ class Composer:
         self._excluded = Exclusions([])
         with self._hydra([]):
             self.groups = frozenset(config_groups())
-            repository = whole_repository(self.project.config.name)
+            repository = whole_repository(self.location.config.name)
             self._group_exists = repository.group_exists
             self.solvers = frozenset(repository.get_group_options("solver"))
-        self._lends = not self.project.main and {"solver", "model"} <= self.groups
+        self._lends = not self.location.main and {"solver", "model"} <= self.groups
         self.defaults, self.default_choices = self._template(()).cfg, self._template(()).choices
         own = self._given_exclude
         if own is None:
@@ -130,7 +130,7 @@ class Composer:
         if not self._is_steady:
             with self.steady():
                 return self.compose(overrides)
-        overrides = simplify(overrides, self.groups, names_xps=not self.project.is_dora)
+        overrides = simplify(overrides, self.groups, names_xps=not self.location.is_dora)
         for override in overrides:
             self._check(override)
         overrides = self._without_forced_choices(overrides)
@@ -161,20 +161,22 @@ class Composer:
 
     def offers(self, solver: str) -> bool:
         """Whether this option of `solver` can be chosen, be it the project's or a built-in recipe."""
-        is_lent = self._lends and solver in BUILT_IN and "model" in self.default_choices
+        is_lent = self._lends and solver in BUILT_IN_SOLVERS and "model" in self.default_choices
         return "solver" in self.default_choices and (is_lent or solver in self.solvers)
 
     def _lending(self, overrides: Sequence[str]) -> AbstractContextManager[None]:
         if not self._lends:
             return nullcontext()
         folder = builtin_root() / "config"
-        lent = BUILT_IN.keys() - ({"lm"} if self.project.config.parent == folder else self.solvers)
+        lent = BUILT_IN_SOLVERS - (
+            {"lm"} if self.location.config.parent == folder else self.solvers
+        )
         chosen = [
             one.partition("=")[2].strip("\"'")
             for one in overrides
             if re.match(r"solver=(?!\s*\{)", one)
         ]
-        return lending(str(folder), self.project.config.name, chosen[-1] if chosen else None, lent)
+        return lending(str(folder), self.location.config.name, chosen[-1] if chosen else None, lent)
 
     def files(self) -> list[str]:
         """The config files that have been read, for the defaults and for any XP so far."""
@@ -197,7 +199,7 @@ class Composer:
         if name in ("dora.dir", "dora.exclude"):
             raise UsageError(
                 f"{override} can't be set for one XP, since it holds for the whole project. Edit it in "
-                f"{self.project.config}" + (", or set ORCH_DIR." if name == "dora.dir" else ".")
+                f"{self.location.config}" + (", or set ORCH_DIR." if name == "dora.dir" else ".")
             )
         key, _, value = override.partition("=")
         if (
@@ -303,7 +305,7 @@ class Composer:
             overriding_with(apply_carefully),
         ):
             given = [with_stand_ins(one, self.groups) for one in overrides]
-            cfg = hydra.compose(self.project.config.name, given, return_hydra_config=True)
+            cfg = hydra.compose(self.location.config.name, given, return_hydra_config=True)
         choices = {
             str(key): option for key, option in cfg.hydra.runtime.choices.items_ex(resolve=False)
         }
@@ -311,7 +313,7 @@ class Composer:
             del cfg["hydra"]
         config = OmegaConf.to_container(cfg, enum_to_str=True)
         if not isinstance(config, dict):
-            raise UsageError(f"{self.project.config} must be a mapping of keys to values.")
+            raise UsageError(f"{self.location.config} must be a mapping of keys to values.")
         return Template(
             cfg,
             config,
@@ -324,7 +326,7 @@ class Composer:
         try:
             with (
                 initialized(
-                    str(self.project.config.parent),
+                    str(self.location.config.parent),
                     self._readings,
                     self._version_base,
                     self._job_name,
@@ -334,7 +336,7 @@ class Composer:
                 yield
         except RecursionError:
             raise UsageError(
-                f"{self.project.config} can't be composed: a file's `defaults` lead back to it. Break the cycle."
+                f"{self.location.config} can't be composed: a file's `defaults` lead back to it. Break the cycle."
             ) from None
         except (
             HydraException,
@@ -393,4 +395,4 @@ class Composer:
                 "If it is meant as plain text, write `\\${`, or bind launcher.literal(text)."
             )
         given = f" with {shorten(' '.join(overrides), 200)}" if overrides else ""
-        return f"{self.project.config} can't be composed{given}: {shorten(message, 600)}"
+        return f"{self.location.config} can't be composed{given}: {shorten(message, 600)}"

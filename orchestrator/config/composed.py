@@ -7,13 +7,13 @@ from typing import Any
 from omegaconf import DictConfig
 
 from ..errors import UsageError
+from ..experiment.attempt import without_modes
 from ..experiment.config import Config, resolved, to_yaml
 from ..experiment.xp import XP
-from ..project.project import Project
 from .drift import Drift, find_drift
 from .fast.resolution import MISSING
 from .fast.templates import Variant
-from .overrides import without_modes
+from .location import ConfigLocation
 from .settings import Settings, settings_from
 from .trackers import check_trackers
 
@@ -91,7 +91,7 @@ class Composed:
         drift = find_drift(xp.frozen_config() or {}, frozen)
         return {key: change for key, change in drift.items() if key not in changed}
 
-    def settings(self, project: Project) -> Settings | None:
+    def settings(self, project: ConfigLocation) -> Settings | None:
         """The solver's settings, checked. None in a project whose own `main` gives the keys their meaning."""
         if project.main:
             check_trackers(self.config)

@@ -1,4 +1,4 @@
-"""Twins: an XP that already has a wanted config, under the signature that it got before a default moved."""
+"""EquivalentXPs: an XP that already has a wanted config, under the signature that it got before a default moved."""
 
 import hashlib
 import re
@@ -10,6 +10,7 @@ from typing import Any
 
 from ..errors import RecordError, UsageError
 from ..experiment.config import ABSENT, Config, overlay, value_at
+from ..experiment.store import Store
 from ..experiment.xp import XP
 from .comparison import compare
 from .compose import Composed, Composer
@@ -70,18 +71,18 @@ def forced(override: str, groups: Collection[str]) -> str:
     return f"+{override}" if is_added else override
 
 
-class Twins:
+class EquivalentXPs:
     """Reads each XP's identity once, when first asked. A config is read only if the identity doesn't rule it out."""
 
-    def __init__(self, composer: Composer) -> None:
-        self._composer = composer
+    def __init__(self, composer: Composer, store: Store) -> None:
+        self._composer, self._store = composer, store
         self._frozen: dict[str, Config | None] = {}
         self._moved: dict[str, Composed | bool] = {}
 
     @cached_property
     def _by_changes(self) -> dict[tuple[str, ...], dict[str, list[XP]]]:
         """The XPs by the keys that they changed, then by the values that they gave those."""
-        store = self._composer.project.store
+        store = self._store
         index: dict[tuple[str, ...], dict[str, list[XP]]] = defaultdict(lambda: defaultdict(list))
         for xp in map(store.xp, store.sigs()):
             with suppress(RecordError):
@@ -158,5 +159,5 @@ class Twins:
         return None
 
 
-def twin_note(sig: str, twin: XP) -> str:
+def equivalence_note(sig: str, twin: XP) -> str:
     return f"{sig} has the config of XP {twin.sig}, from before a default moved"

@@ -9,8 +9,8 @@ from typing import Any
 from ..errors import OrchError, UsageError
 from ..experiment.checkpoints import is_another_users, is_from_mirror
 from ..experiment.config import Config, from_yaml, overlay, read_checked
-from ..project.project import Project
 from ..text import printable, shorten
+from .location import ConfigLocation
 from .plugin_names import entries_of
 
 _OF_THE_JOB = ("slurm", "dora", "hydra")
@@ -30,7 +30,7 @@ def _code_in(value: Any) -> Iterator[str]:
             yield from _code_in(item)
 
 
-def _code_of_project(project: Project) -> set[str]:
+def _code_of_project(project: ConfigLocation) -> set[str]:
     found: set[str] = set()
     for file in project.config.parent.rglob("*.yaml"):
         with suppress(OrchError, OSError):
@@ -50,7 +50,9 @@ def _trusts_remote_code(config: Config) -> bool:
     return isinstance(config.get("model"), dict) and bool(config["model"].get("trust_remote_code"))
 
 
-def without_foreign_code(config: Config, file: Path, project: Project, own: Config) -> Config:
+def without_foreign_code(
+    config: Config, file: Path, project: ConfigLocation, own: Config
+) -> Config:
     """A checkpoint's `config`, read from `file`, as far as it is safe to run. The user's own is returned as it is.
 
     It may name the code that the project's config files name, or `own`, the config of the XP that holds it.

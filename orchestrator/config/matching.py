@@ -5,12 +5,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from ..errors import RecordError, UsageError
-from ..experiment.store import SIGNATURE_DIGITS
+from ..experiment.store import SIGNATURE_DIGITS, Store
 from ..experiment.xp import XP
 from .comparison import compare
 from .compose import Composed, Composer
 from .drift import Drift
-from .equivalent_xps import Twins, fingerprint
+from .equivalent_xps import EquivalentXPs, fingerprint
 from .overrides import chooses_option, key_of
 
 
@@ -27,8 +27,12 @@ class Match:
 
 
 class Matcher:
-    def __init__(self, composer: Composer) -> None:
-        self._composer, self._store, self._twins = composer, composer.project.store, Twins(composer)
+    def __init__(self, composer: Composer, store: Store) -> None:
+        self._composer, self._store, self._equivalent_xps = (
+            composer,
+            store,
+            EquivalentXPs(composer, store),
+        )
 
     def check(self, composed: Composed, xp: XP, digest: str) -> Match:
         """An XP that has never run has no result to protect, so it takes the new defaults."""
@@ -82,6 +86,6 @@ class Matcher:
             )
         return match
 
-    def twin(self, composed: Composed, own: Match) -> XP | None:
+    def equivalent(self, composed: Composed, own: Match) -> XP | None:
         """The XP that already has this config under another signature, if its own has never run."""
-        return None if own.had_run or own.damage else self._twins.find(composed, own.xp)
+        return None if own.had_run or own.damage else self._equivalent_xps.find(composed, own.xp)

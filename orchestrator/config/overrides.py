@@ -11,10 +11,10 @@ from contextlib import suppress
 from typing import Any
 
 from ..errors import UsageError
+from ..experiment.config import MAX_DEPTH
 from ..secrets import secrecy
 from ..text import masked, shorten
 
-MAX_DEPTH = 32
 MAX_OVERRIDE_CHARS = 100_000
 
 _BACKSLASHES_AT_A_QUOTE = re.compile(r'(\\*)("|\Z)')
@@ -192,13 +192,6 @@ def key_of(override: str) -> str:
 def group_of(override: str) -> str:
     """Its key without any `@package`."""
     return key_of(override).partition("@")[0]
-
-
-def without_modes(overrides: Iterable[str]) -> list[str]:
-    """Less those that say what one attempt does, which an XP doesn't keep."""
-    return [
-        one for one in overrides if key_of(one) not in ("show", "execute_only", "execute_inplace")
-    ]
 
 
 def to_overrides(value: Any, groups: Collection[str]) -> list[str]:

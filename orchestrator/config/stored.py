@@ -12,9 +12,9 @@ from omegaconf.errors import OmegaConfBaseException
 from ..errors import UsageError, did_you_mean
 from ..experiment.config import Config, from_yaml, leaves, overlay, to_dictconfig
 from ..experiment.xp import XP
-from ..project.project import Project
 from ..text import say, shorten, some
 from .compose import Composer
+from .location import ConfigLocation
 from .overrides import key_of, simplify, with_stand_ins
 from .overriding import apply_carefully
 
@@ -29,7 +29,7 @@ FOR_READING = {
 }
 
 
-def stored_config(xp: XP, project: Project, code: str = "today") -> Config:
+def stored_config(xp: XP, project: ConfigLocation, code: str = "today") -> Config:
     """The config that the XP trained with. For today's code, a key added to the defaults since takes its default."""
     attempt = xp.latest()
     stored = overlay(from_yaml(attempt.spec.config) if attempt else {}, xp.frozen_config() or {})

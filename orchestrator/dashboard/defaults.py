@@ -9,7 +9,8 @@ import sys
 from typing import Any
 
 from ..experiment.config import leaves
-from ..project.project import Project, find_project
+from ..project.discovery import find_project
+from ..project.project import Project
 from .asking import cell
 
 TIMEOUT_SECONDS = 60

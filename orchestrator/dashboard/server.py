@@ -11,7 +11,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from ..errors import OrchError, UsageError
-from ..project.project import Project, find_project
+from ..project.discovery import find_project
+from ..project.project import Project
 from ..util.extras import need
 
 LOOPBACK = "127.0.0.1"

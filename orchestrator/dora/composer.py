@@ -84,12 +84,12 @@ class _Made(Composed):
 
 class MainComposer(Composer):
     def __init__(self, project: "DoraProject") -> None:
-        self.project, self.groups, self._main = project, frozenset(), project.entry
+        self.location, self.groups, self._main = project, frozenset(), project.entry
         self.solvers, self.default_choices = frozenset(), {}
 
     def files(self) -> list[str]:
         """The module of the `main`, which has the defaults."""
-        module = sys.modules.get((self.project.main or "").partition(":")[0])
+        module = sys.modules.get((self.location.main or "").partition(":")[0])
         return [module.__file__] if module and module.__file__ else []
 
     def excludes(self, key: str) -> bool:
@@ -108,7 +108,7 @@ class MainComposer(Composer):
         unknown = re.search(r"unrecognized arguments: ([^\s=]+)", cause)
         hint = did_you_mean(f"--{unknown[1].lstrip('-')}", flags) if unknown else ""
         given = shorten(" ".join(overrides), 200) or "no arguments"
-        return UsageError(f"{self.project.main} refuses {given}: {shorten(cause, 400)}.{hint}")
+        return UsageError(f"{self.location.main} refuses {given}: {shorten(cause, 400)}.{hint}")
 
     def compose(self, overrides: Sequence[str]) -> Composed:
         values = (re.sub(r"^--[\w.-]+(=|$)", "", one) for one in overrides)
@@ -118,7 +118,7 @@ class MainComposer(Composer):
             raise secret.refusal("An argument")
         complaint = io.StringIO()
         try:
-            with limited_expansion(), chdir(self.project.root), redirect_stderr(complaint):
+            with limited_expansion(), chdir(self.location.root), redirect_stderr(complaint):
                 xp = self._main.get_xp(list(overrides))
         except SystemExit as stop:
             if not stop.code:

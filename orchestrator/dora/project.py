@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..errors import UsageError
+from ..experiment.project_record import ProjectIdentity
 from ..experiment.store import Store
-from ..project import ProjectIdentity
 from ..project.project import Project, SnapshotSettings, make_importable
 from ..text import shorten
 from ..util.memory import importing_torch

@@ -12,7 +12,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypedDict
 
-from ..config.overrides import without_modes
 from ..errors import RecordError
 from ..util import processes, records
 from ..util.processes import Process
@@ -320,3 +319,13 @@ class Attempt:
         """False once the XP has been cleared."""
         stored = Attempt.read(self.folder)
         return stored is not None and stored.spec.token == self.spec.token
+
+
+def without_modes(overrides: list[str]) -> list[str]:
+    """The overrides without those that only say what one attempt does, which an XP doesn't keep."""
+    return [
+        override
+        for override in overrides
+        if override.partition("=")[0].strip().lstrip("+~")
+        not in ("show", "execute_only", "execute_inplace")
+    ]

@@ -8,8 +8,8 @@ import zlib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
-from ..config.settings import Checkpoint
 from ..errors import NewerFormat, RecordError
 from ..util import records
 
@@ -117,7 +117,14 @@ def find_damage(checkpoint: Path, part: int = 0, parts: int = 1) -> str | None:
     return None
 
 
-def expired(newest_first: Mapping[str, Manifest], policy: Checkpoint) -> list[str]:
+class Retention(Protocol):
+    """The keys of the config's `checkpoint` section that say which checkpoints are kept."""
+
+    keep_last: int
+    save_every: int | None
+
+
+def expired(newest_first: Mapping[str, Manifest], policy: Retention) -> list[str]:
     """The names that retention lets go. A suspect checkpoint displaces none, and stays only while newest."""
     names = list(newest_first)
     outdated = {  # Taken between an epoch's stages, which have gone on since.
@@ -137,7 +144,7 @@ def expired(newest_first: Mapping[str, Manifest], policy: Checkpoint) -> list[st
     return [name for name in names if name not in kept]
 
 
-def prune(xp_folder: Path, policy: Checkpoint, in_use: Collection[str] = ()) -> None:
+def prune(xp_folder: Path, policy: Retention, in_use: Collection[str] = ()) -> None:
     manifests = {}
     for checkpoint in list_checkpoints(xp_folder):
         try:

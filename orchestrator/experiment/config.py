@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 
 import yaml
 
-from ..config.overrides import MAX_DEPTH
 from ..errors import UsageError
 from .expansion import Expansion
 from .yaml_lines import YamlLines
@@ -22,6 +21,7 @@ Config = dict[Any, Any]
 
 ABSENT = object()
 MAX_FILE_BYTES = 1 << 20
+MAX_DEPTH = 32
 MAX_VALUES = 50_000
 
 Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)

@@ -11,9 +11,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..errors import RecordError
-from ..project import RECORD, ProjectIdentity
 from ..util import records
 from .attempt import TRAIN, Attempt
+from .project_record import RECORD, ProjectIdentity
 from .xp import XP
 
 

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import ClassVar
 
 from ..errors import RecordError, UsageError, did_you_mean
 from ..text import shorten, some
@@ -26,6 +27,19 @@ class Membership:
     dropped: list[list[str]] = field(default_factory=list)
     """The signature and kind of XPs that it no longer wants, but whose jobs were left running."""
     updated: float = field(default_factory=time.time)
+
+
+@dataclass
+class Provenance:
+    """The git state of the code that an attempt was submitted with."""
+
+    FILE: ClassVar[str] = "provenance.json"
+
+    commit: str | None = None
+    branch: str | None = None
+    folder: str | None = None
+    dirty: bool | None = None
+    omitted: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -11,13 +11,13 @@ from ..dora.explorer import DoraExplorer, as_explorer
 from ..errors import BackendError, UsageError
 from ..experiment.attempt import PARENT_STOPPED
 from ..experiment.retries import BAD_NODE
+from ..project.discovery import find_project
 from ..project.grid_names import find_grid
-from ..project.project import find_project
 from ..project.shared import overrides_of
 from ..reports.display import Statuses
 from ..reports.table import Table, build_table
 from ..scheduling.apply import Reconciler
-from ..scheduling.identify import drift_error, identify, report_equal_configs, report_twins
+from ..scheduling.identify import drift_error, identify, report_equal_configs, report_equivalent_xps
 from ..scheduling.plan import Rules
 from ..scheduling.questions import ask, ask_or_tell
 from ..scheduling.stopping import cancel_jobs, wait_until_stopped
@@ -70,7 +70,7 @@ def _reconcile(reconciler: Reconciler, cancel: bool, clear: bool, init: bool) ->
             "--cancel stops the XPs and --clear starts them again. Use one of the two."
         )
     if not clear:
-        report_twins(reconciler.wanted, reconciler.tell)
+        report_equivalent_xps(reconciler.wanted, reconciler.tell)
     requests = []
     try:
         if cancel:
@@ -152,8 +152,8 @@ def run_grid(
         explorer(launcher)
         columns = columns_of(explorer)
     with no_bars(silent):
-        everything = expand(composer, launcher.declared, slurm or {})
-        identify(composer, everything, on_drift == "accept" or on_stale == "redo")
+        everything = expand(project, launcher.declared, slurm or {})
+        identify(project, everything, on_drift == "accept" or on_stale == "redo")
     if isinstance(explorer, DoraExplorer):
         explorer.meet(project, everything)
     chosen = select(everything, [patterns] if isinstance(patterns, str) else patterns)
@@ -245,9 +245,8 @@ def launch(
     overrides = resolve_arguments(
         overrides, config, project, recipe=recipe, inherited=inherited, flags=flags
     )
-    composer = project.composer()
-    [wanted] = expand(composer, [Declared(overrides, dict(slurm or {}))], {})
-    identify(composer, [wanted])
+    [wanted] = expand(project, [Declared(overrides, dict(slurm or {}))], {})
+    identify(project, [wanted])
     rules = Rules(
         retry, replace, replace_done, on_drift, on_stale, code or (None if snapshot else "today")
     )

@@ -8,7 +8,7 @@ from ..config.overrides import chooses_option, key_of
 from ..errors import UsageError
 from ..experiment.config import to_yaml
 from ..experiment.store import SIGNATURE_DIGITS
-from ..project.project import find_project
+from ..project.discovery import find_project
 from ..project.shared import overrides_of
 from ..states.lookup import ProjectLike
 from .expand import with_whole_signature

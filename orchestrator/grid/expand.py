@@ -48,7 +48,7 @@ class Wanted:
     match: Match | None = None
     """What was found under its own signature."""
     own: XP | None = None
-    """If `xp` is a twin, the XP with this config's own signature."""
+    """If `xp` is an equivalent XP, the XP with this config's own signature."""
     damage: str | None = None
     """Why its frozen config can't be read."""
     config_files: list[str] | None = None
@@ -170,28 +170,29 @@ def with_whole_signature(project: Project, override: str) -> str:
 
 
 def expand(
-    composer: Composer, declared: Sequence[Declared], flags: Mapping[str, Any]
+    project: Project, declared: Sequence[Declared], flags: Mapping[str, Any]
 ) -> list[Wanted]:
     """Each XP once, in the order of declaration. Reports all the problems it finds, up to a limit."""
+    composer = project.composer()
     with (
         composer.steady(),
         collecting_seldom(),
         progress_bar("Composing", len(declared)) as advance,
     ):
-        wanted = _expand(composer, declared, flags, advance)
-    privacy = Privacy(composer.project, composer.files())
+        wanted = _expand(project, composer, declared, flags, advance)
+    privacy = Privacy(project, composer.files())
     for one in wanted:
         one.privacy = privacy
     return wanted
 
 
 def _expand(
+    project: Project,
     composer: Composer,
     declared: Sequence[Declared],
     flags: Mapping[str, Any],
     advance: Callable[[], None],
 ) -> list[Wanted]:
-    project = composer.project
     known: dict[str, Resources] = {}
     wanted: dict[tuple[str, str], Wanted] = {}
     digests: dict[str, str] = {}

@@ -12,8 +12,9 @@ from types import ModuleType
 from ..dora.explorer import as_explorer
 from ..dora.project import without_migration_warnings
 from ..errors import OrchError, UsageError
+from ..project.discovery import find_project
 from ..project.grid_names import grid_files
-from ..project.project import Project, find_project, make_importable
+from ..project.project import Project, make_importable
 from ..text import shorten
 from .explorer import Explorer
 

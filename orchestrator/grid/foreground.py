@@ -14,7 +14,8 @@ from ..errors import OrchError, RecordError, UsageError
 from ..experiment.attempt import TRAIN, Attempt
 from ..experiment.dora_format import DORA, NO_RECORD
 from ..experiment.owners import other_owner_of_file
-from ..project.project import Project, find_project
+from ..project.discovery import find_project
+from ..project.project import Project
 from ..project.shared import overrides_of
 from ..scheduling import notes
 from ..scheduling.claims import claim, create_xp, new_token
@@ -22,7 +23,7 @@ from ..scheduling.identify import (
     drift_error,
     identify,
     remember_drift,
-    report_twins,
+    report_equivalent_xps,
     start_afresh,
     weigh_changes,
 )
@@ -190,8 +191,8 @@ def run(
     overrides = resolve_arguments(
         [*as_words(overrides), *extra], config, project, recipe=recipe, inherited=inherited
     )
-    composer, checks = project.composer(), RecipeChecks(project)
-    [wanted] = expand(composer, [Declared(overrides)], {})
+    checks = RecipeChecks(project)
+    [wanted] = expand(project, [Declared(overrides)], {})
     if wanted.settings and wanted.settings.show:
         show(Run(wanted.xp, project.root, project.profile.paths), wanted.composed.config)
         return None
@@ -208,7 +209,7 @@ def run(
         arguments, ranks, meeting = torchrun_options.complete(options)
     if wanted.settings:
         wanted.settings.check_ranks(ranks)
-    identify(composer, [wanted])
+    identify(project, [wanted])
     if clear:
         if meeting:
             raise UsageError(
@@ -230,7 +231,7 @@ def run(
         clear_xps(store, [wanted.xp])
     else:
         _settle_stale(project, wanted, rules, checks, is_shared=bool(meeting))
-        report_twins([wanted], say)
+        report_equivalent_xps([wanted], say)
     if wanted.damage:
         if (owner := other_owner_of_file(wanted.xp.folder)) and not os.access(
             wanted.xp.folder, os.X_OK

@@ -91,7 +91,7 @@ class Launcher:
         name: str | os.PathLike[str] | None = None,
         config: str | os.PathLike[str] | None = None,
     ) -> "Launcher":
-        from ..project.project import find_project
+        from ..project.discovery import find_project
         from .recipes import expand_recipe, split_target
 
         project = find_project(self._collected.project)

@@ -19,9 +19,9 @@ from ..errors import RecordError, UsageError, problems_of, raise_all
 from ..experiment import schema
 from ..experiment.attempt import TRAIN
 from ..experiment.config import Config, resolved
+from ..project.git import pattern_for
 from ..project.project import Project
 from ..recipes.sources import Recipe, recipe_of
-from ..snapshot.code.git import pattern_for
 from ..snapshot.code.sources import list_sources
 from ..text import shorten
 from .expand import Wanted, overridden_in

@@ -75,7 +75,7 @@ def _choice(composer: Composer, recipe: Recipe) -> list[str]:
         return []
     if recipe.option in BUILT_IN and not composer.offers(recipe.option):
         raise UsageError(
-            f"The recipe {recipe.name} needs the config groups `solver` and `model`, and {composer.project.config} "
+            f"The recipe {recipe.name} needs the config groups `solver` and `model`, and {composer.location.config} "
             "doesn't have both in its `defaults`. Add them, or use a project from `orch init`."
         )
     return [f"solver={recipe.option}"]

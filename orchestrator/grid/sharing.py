@@ -7,11 +7,11 @@ import textwrap
 import zlib
 
 from ..errors import UsageError
+from ..project.discovery import find_project
 from ..project.privacy import may_publish
-from ..project.project import find_project
 from ..project.shared import overrides_of
 from ..scheduling.apply import Reconciler
-from ..scheduling.identify import identify, report_twins
+from ..scheduling.identify import identify, report_equivalent_xps
 from ..states.lookup import ProjectLike
 from ..states.status import Status
 from ..text import say, shorten
@@ -66,10 +66,9 @@ def import_xps(text: str, *, project: ProjectLike = None) -> list[Status]:
     """Make the folders of the XPs in a shared text, so that their signatures resolve. Nothing is submitted."""
     declared = [Declared(overrides) for overrides in _unpack(text)]
     project = find_project(project)
-    composer = project.composer()
-    wanted = expand(composer, declared, {})
-    identify(composer, wanted)
-    report_twins(wanted, say)
+    wanted = expand(project, declared, {})
+    identify(project, wanted)
+    report_equivalent_xps(wanted, say)
     reconciler = Reconciler(project, "import", wanted)
     reconciler.init()
     return reconciler.observe()

@@ -18,7 +18,8 @@ from ..experiment import evaluations
 from ..experiment.attempt import EVAL, EXPORT, PREDICT
 from ..experiment.config import Config, overlay, to_dictconfig
 from ..experiment.task import ENTRY, RESULT, Done, Task, check_code_choice
-from ..project.project import Project, find_project, import_modules
+from ..project.discovery import find_project
+from ..project.project import Project, import_modules
 from ..reports.info import failure_text
 from ..secrets.secrecy import revealed
 from ..states.lookup import ProjectLike

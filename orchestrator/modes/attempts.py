@@ -97,10 +97,10 @@ def _trained_with(project: Project, subject: Subject, backend: Backend) -> Resou
     if trained and (trained.spec.backend, trained.spec.place) == (backend.name, backend.place()):
         return check_resources(trained.spec.resources)
     with suppress(UsageError):
-        return expand(
-            project.composer(), [Declared(subject.xp.overrides() if trained else [])], {}
-        )[0].resources
-    return expand(project.composer(), [Declared([])], {})[0].resources
+        return expand(project, [Declared(subject.xp.overrides() if trained else [])], {})[
+            0
+        ].resources
+    return expand(project, [Declared([])], {})[0].resources
 
 
 def _resources(

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any, get_args
 
 from ..errors import UsageError
-from ..project.project import Project, find_project
+from ..project.discovery import find_project
+from ..project.project import Project
 from ..text import count
 from . import sizing
 from .advice import what_would_fit

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..errors import UsageError, did_you_mean
-from ..project.clusters import read_toml
+from ..project.pyproject import read_toml
 from ..text import shorten
 from .hugging_face import read_config
 from .models import Model

@@ -7,8 +7,7 @@ from typing import Annotated, Any, TypeVar
 
 from ..errors import UsageError, did_you_mean
 from ..experiment import schema
-from ..project.clusters import read_toml
-from ..project.discovery import table_above
+from ..project.pyproject import read_toml, table_above
 from ..text import shorten
 
 T = TypeVar("T")

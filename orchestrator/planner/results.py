@@ -15,8 +15,9 @@ from ..config.overrides import key_of
 from ..errors import OrchError, UsageError
 from ..experiment.config import from_yaml, leaves
 from ..experiment.steps import StepReader
+from ..project.discovery import find_project
 from ..project.grid_names import find_grid
-from ..project.project import Project, find_project
+from ..project.project import Project
 from ..reports.curves import Curves
 from ..reports.query.formats import Heading, as_csv
 from ..reports.summary import stale_notes

@@ -5,7 +5,6 @@ import os
 import re
 import shutil
 import subprocess
-import tomllib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,8 +12,7 @@ from typing import Any
 from ..config.resources import check_resources
 from ..errors import BackendError, UsageError, did_you_mean
 from ..experiment import schema
-
-MAX_TOML_BYTES = 1 << 20
+from .pyproject import read_toml
 
 _SLURM_CONFS = (
     "/etc/slurm/slurm.conf",
@@ -40,17 +38,6 @@ class Profile:
     ray_address: str | None = None
     ray_max_jobs: schema.Positive | None = None
     ray_group: str | None = None
-
-
-def read_toml(path: Path) -> dict[str, Any]:
-    try:
-        if (size := path.stat().st_size) > MAX_TOML_BYTES:
-            raise UsageError(
-                f"{path} has {size:,} bytes; orch reads TOML files of up to {MAX_TOML_BYTES:,}."
-            )
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError, RecursionError) as error:
-        raise UsageError(f"{path} can't be read as UTF-8 TOML: {error}. Mend the file.") from None
 
 
 def _slurm_conf() -> Path | None:

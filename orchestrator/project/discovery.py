@@ -8,12 +8,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..config.builtin import builtin_root
 from ..dora.project import DoraProject
 from ..errors import UsageError
 from ..experiment import schema
+from ..secrets import envfile
 from ..text import say
-from .clusters import read_toml
-from .project import Project, SnapshotSettings, builtin_root, make_importable
+from .project import Project, SnapshotSettings, make_importable
+from .pyproject import table_above
 
 
 @dataclass
@@ -103,17 +105,6 @@ def _declared(root: Path, given: Any) -> Project:
     )
 
 
-def table_above(start: Path) -> tuple[Path, Any] | None:
-    """The nearest folder whose pyproject.toml has [tool.orch], and that table."""
-    for root in (start, *start.parents):
-        file = root / "pyproject.toml"
-        if os.path.isfile(file) and os.access(file, os.R_OK):
-            tools = read_toml(file).get("tool")
-            if isinstance(tools, dict) and "orch" in tools:
-                return root, tools["orch"]
-    return None
-
-
 def _declared_above(start: Path) -> Project | None:
     return _declared(*found) if (found := table_above(start)) else None
 
@@ -172,3 +163,10 @@ def discover(where: "str | os.PathLike[str] | None") -> Project:
     return Project(
         here, builtin_root() / "config" / "config.yaml", builtin_root() / "grids", builtin=True
     )
+
+
+def find_project(where: "Project | str | os.PathLike[str] | None" = None) -> Project:
+    """The project at or above a folder, by default the current one, with its `.env` loaded."""
+    project = where if isinstance(where, Project) else discover(where)
+    envfile.load(project.root)
+    return project

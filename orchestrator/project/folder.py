@@ -10,11 +10,13 @@ from pathlib import Path
 
 from ..errors import NewerFormat, OrchError, RecordError, UsageError
 from ..experiment.attempt import AttemptSpec
-from ..experiment.store import Store
+from ..experiment.project_record import CONFIRMATION, RECORD, Match, ProjectIdentity
+from ..experiment.store import Provenance, Store
 from ..experiment.xp import CONFIG_BESIDE_DORA, XP
 from ..text import say
 from ..util import records
-from . import CONFIRMATION, RECORD, Match, ProjectIdentity
+from . import git
+from .pyproject import table_above
 
 OTHERS = "projects"
 """The folder, within the first project's XP folder, of those of later projects."""
@@ -29,8 +31,6 @@ def checkout_at(root: Path) -> dict[str, int]:
 
 def _git(root: Path, *arguments: str) -> str | None:
     """None if git fails, or has no repository there."""
-    from ..snapshot.code import git
-
     with suppress(git.GitError):
         if git.may_have_repository(root):
             return git.git(root, *arguments).strip()
@@ -66,8 +66,6 @@ def _with_git(identity: ProjectIdentity) -> ProjectIdentity:
 
 def _declared_ids(root: Path) -> list[str] | None:
     """The project's `id`, if it has one. None if no [tool.orch] declares a project in this folder."""
-    from .discovery import table_above
-
     with suppress(OrchError, OSError):
         found = table_above(root)
         if found and found[0] == root and isinstance(table := found[1], dict):
@@ -101,9 +99,6 @@ def _read(folder: Path) -> ProjectIdentity | None:
 
 def _maker_of(xp: XP, spec: AttemptSpec, here: ProjectIdentity) -> ProjectIdentity:
     """The project that submitted an attempt, as far as its path and its commit tell."""
-    from ..snapshot.code.provenance import RECORD as PROVENANCE
-    from ..snapshot.code.provenance import Provenance
-
     root = Path(spec.project)
     maker = _identity_at(root)
     if spec.main and (xp.folder / CONFIG_BESIDE_DORA).exists():
@@ -112,7 +107,7 @@ def _maker_of(xp: XP, spec: AttemptSpec, here: ProjectIdentity) -> ProjectIdenti
         maker.builtin = True
     with suppress(RecordError):
         made_from = records.read(
-            Store.of(xp).provenance(spec.provenance or "none") / PROVENANCE, Provenance
+            Store.of(xp).provenance(spec.provenance or "none") / Provenance.FILE, Provenance
         )
         if made_from and re.fullmatch("[0-9a-f]+", made_from.commit or "") and not maker.commits:
             commits = (

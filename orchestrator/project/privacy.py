@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from ..config.builtin import builtin_root
 from ..config.composed import Composed
 from ..config.resources import Resources
 from ..errors import UsageError
@@ -15,7 +16,7 @@ from ..experiment.xp import XP
 from ..secrets import secrecy
 from ..secrets.audience import NOBODY, Audience, Audiences, audience_for, common_to, own_audience
 from ..text import printable, say
-from .project import Project, builtin_root
+from .project import Project
 
 _told: set[str] = set()
 

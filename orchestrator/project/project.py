@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from ..errors import UsageError
 from ..experiment import schema
+from ..experiment.project_record import ProjectIdentity
 from ..experiment.store import Store
 from ..secrets import envfile
-from . import ProjectIdentity
 from .clusters import Profile, select_profile
 from .folder import checkout_at, claim_folder, own_folder
 
@@ -194,18 +194,3 @@ class Project:
         from omegaconf import OmegaConf
 
         return resolved(OmegaConf.create({"dora": {"dir": folder}}), "dora")["dir"] or ""
-
-
-def builtin_root() -> Path:
-    """The folder with the built-in `config/` and `grids/`: the checkout, or their copy in the installed package."""
-    package = Path(__file__).resolve().parent.parent
-    return package / "builtin" if (package / "builtin").is_dir() else package.parent
-
-
-def find_project(where: "Project | str | os.PathLike[str] | None" = None) -> Project:
-    """The project at or above a folder, by default the current one. Its `.env` is loaded."""
-    from .discovery import discover
-
-    project = where if isinstance(where, Project) else discover(where)
-    envfile.load(project.root)
-    return project

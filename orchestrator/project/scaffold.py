@@ -5,9 +5,9 @@ import tomllib
 from pathlib import Path
 
 from ..errors import UsageError
+from ..experiment.project_record import new_id
 from ..text import some
-from . import new_id
-from .clusters import read_toml
+from .pyproject import read_toml
 
 _TEMPLATE = Path(__file__).with_name("template")
 _TABLE = """\

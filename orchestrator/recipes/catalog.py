@@ -9,7 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..errors import UsageError, did_you_mean, nearest
-from ..project.project import Project, find_project
+from ..project.discovery import find_project
+from ..project.project import Project
 from ..text import say, shorten, some
 from .sources import BUILT_IN, Recipe, Source, built_in_at, locate, recipe_of
 

@@ -7,7 +7,8 @@ import os
 from pathlib import Path
 
 from ..errors import UsageError, did_you_mean
-from ..project.project import Project, find_project
+from ..project.discovery import find_project
+from ..project.project import Project
 from ..text import shorten, some
 from .catalog import (
     CONFIG_SUFFIXES,

@@ -8,7 +8,7 @@ from ..experiment.history import flatten
 from ..experiment.steps import read_steps
 from ..experiment.store import Store
 from ..experiment.xp import XP
-from ..project.project import find_project
+from ..project.discovery import find_project
 from ..states.counts import Glance, take_census
 from ..states.lookup import ProjectLike
 from ..text import say

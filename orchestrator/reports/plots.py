@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from ..errors import UsageError
 from ..experiment.xp import XP
-from ..project.project import Project, find_project
+from ..project.discovery import find_project
+from ..project.project import Project
 from ..states import lookup
 from ..states.names import factor_names
 from ..text import count, shorten, some

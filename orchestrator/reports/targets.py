@@ -6,7 +6,7 @@ from typing import Any, cast
 
 from ..errors import UsageError
 from ..experiment.xp import XP
-from ..project.project import find_project
+from ..project.discovery import find_project
 from ..states.lookup import ProjectLike, find_xp, select
 from ..states.status import Status
 from ..text import shorten

@@ -313,7 +313,7 @@ class Reconciler:
                 else status.attempt is not None
             )
             if is_in_doubt and not (one.own or one.cleared):
-                find_drift(self.project.composer(), one)
+                find_drift(self.project, one)
                 weigh_changes(self.project, Today(self.project), one, status, self.rules)
                 status.drift = one.shown_drift
         statuses = self._settle_stale(statuses)

@@ -1,4 +1,4 @@
-"""Matching wanted XPs with stored ones, and what to say of drift, twins and equal configs."""
+"""Matching wanted XPs with stored ones, and what to say of drift, equivalent XPs and equal configs."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -6,8 +6,7 @@ from contextlib import suppress
 
 from ..backends.base import State
 from ..config import drift
-from ..config.compose import Composer
-from ..config.equivalent_xps import Fingerprints, twin_note
+from ..config.equivalent_xps import Fingerprints, equivalence_note
 from ..config.matching import Match, Matcher
 from ..errors import RecordError, UsageError
 from ..grid.expand import Wanted
@@ -32,8 +31,9 @@ def _take(wanted: Wanted, match: Match) -> None:
     )
 
 
-def find_drift(composer: Composer, wanted: Wanted) -> None:
-    _take(wanted, Matcher(composer).check(wanted.composed, wanted.xp, digest_of(wanted)))
+def find_drift(project: Project, wanted: Wanted) -> None:
+    matcher = Matcher(project.composer(), project.store)
+    _take(wanted, matcher.check(wanted.composed, wanted.xp, digest_of(wanted)))
 
 
 def digest_of(wanted: Wanted) -> str:
@@ -51,18 +51,19 @@ def _label(wanted: Wanted) -> str:
     return "a label in a flag of your own" if wanted.composed.path == "dora" else "a +label=..."
 
 
-def identify(composer: Composer, wanted: Sequence[Wanted], accepts_drift: bool = False) -> None:
-    """Find each XP's drift, and put a twin in the place of a config that has been trained under another signature."""
-    matcher, found = Matcher(composer), []
+def identify(project: Project, wanted: Sequence[Wanted], accepts_drift: bool = False) -> None:
+    """Find each XP's drift, and put an equivalent XP in the place of a config that has been trained under another signature."""
+    composer = project.composer()
+    matcher, found = Matcher(composer, project.store), []
     with composer.steady(), tracked("Comparing with stored XPs", wanted) as each:
         for one in each:
             _take(one, match := matcher.own(one.composed, one.xp))
-            found.append(matcher.twin(one.composed, match))
+            found.append(matcher.equivalent(one.composed, match))
     # An XP that is about to take new defaults stands for its old config no longer.
     changing = {one.xp.sig for one in wanted if accepts_drift and one.drift}
-    for one, twin in zip(wanted, found, strict=True):
-        if twin and twin.sig not in changing:
-            one.own, one.xp, one.drift = one.xp, twin, {}
+    for one, equivalent in zip(wanted, found, strict=True):
+        if equivalent and equivalent.sig not in changing:
+            one.own, one.xp, one.drift = one.xp, equivalent, {}
 
 
 def remember_drift(wanted: Sequence[Wanted]) -> None:
@@ -87,7 +88,7 @@ def weigh_changes(
         return
     status.finding = today.judge(status.sig, status.kind, status.attempt.number)
     if wanted.own and rules.on_stale != "keep":
-        status.finding = status.finding.as_twin()
+        status.finding = status.finding.as_equivalent()
     if wanted.drift:
         wanted.keeps_drift = not without_kept(status.folder, drift_changes(wanted.drift))
     is_left = status.state == State.COMPLETED and not rules.replace_done
@@ -99,8 +100,8 @@ def weigh_changes(
             wanted.resumption = plan_resumption(project, today, status, rules, bool(wanted.drift))
 
 
-def report_twins(wanted: Sequence[Wanted], tell: Callable[[str], None]) -> None:
-    if lines := [twin_note(one.own.sig, one.xp) for one in wanted if one.own]:
+def report_equivalent_xps(wanted: Sequence[Wanted], tell: Callable[[str], None]) -> None:
+    if lines := [equivalence_note(one.own.sig, one.xp) for one in wanted if one.own]:
         exit_record = f"Those stand in, and nothing is trained twice. To train anew all the same, add {_label(wanted[0])}"
         tell("\n".join(["Already there under other signatures:", *_listed(lines), exit_record]))
 

@@ -48,9 +48,8 @@ def _stale_parent(project: Project, today: Today, xp: XP) -> XP | None:
 
 
 def _as_wanted(project: Project, parent: XP, child: Wanted) -> Wanted:
-    composer = project.composer()
-    [wanted] = expand(composer, [Declared(parent.overrides())], {})
-    identify(composer, [wanted])
+    [wanted] = expand(project, [Declared(parent.overrides())], {})
+    identify(project, [wanted])
     if wanted.xp.sig != parent.sig or wanted.own:
         raise UsageError(
             f"XP {child.xp.sig} starts from {parent.sig}, which is stale, and whose overrides now give another "

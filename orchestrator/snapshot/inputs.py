@@ -10,13 +10,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, TypedDict
 
+from ..config.builtin import builtin_root
 from ..config.drift import Drift, describe
 from ..errors import RecordError
 from ..experiment.attempt import TRAIN, Attempt, Variable
 from ..experiment.checkpoints import list_checkpoints
 from ..experiment.config import Config, leaves
 from ..experiment.xp import XP
-from ..project.project import Project, builtin_root
+from ..project.project import Project
 from ..text import shorten
 from ..util import records
 from .fingerprints import digest, of_config_files
@@ -95,7 +96,7 @@ class Finding:
     def causes(self) -> list[str]:
         return [change.cause for change in self.changes]
 
-    def as_twin(self) -> "Finding":
+    def as_equivalent(self) -> "Finding":
         """For an XP that stands in for a config: it has every value that is asked for, whatever the defaults are."""
         return Finding([change for change in self.changes if change.kind != DEFAULT], self.mixed)
 

@@ -10,8 +10,9 @@ from ..errors import RecordError, UsageError, did_you_mean
 from ..experiment.attempt import AttemptSpec, mode_of
 from ..experiment.store import Store
 from ..experiment.xp import XP
+from ..project.discovery import find_project
 from ..project.grid_names import grid_files, recorded_grid
-from ..project.project import Project, find_project
+from ..project.project import Project
 from ..project.shared import shared_overrides
 from ..reports.display import Statuses
 from ..text import say, shorten
@@ -210,18 +211,21 @@ def info(
         if sig is None or (shared := shared_overrides(project, sig)) is None:
             raise
         inherited = shared
-    from ..config.equivalent_xps import twin_note
+    from ..config.equivalent_xps import equivalence_note
     from ..config.matching import Matcher
 
     composer = project.composer()
-    composed, matcher = composer.compose([*inherited, *overrides]), Matcher(composer)
+    composed, matcher = composer.compose([*inherited, *overrides]), Matcher(composer, project.store)
     own = matcher.own(composed, store.locate(composed.digest))
-    if twin := matcher.twin(composed, own):
-        say(f"{twin_note(own.xp.sig, twin)}.")
-    [found] = observe_xps(project, [twin or own.xp])
+    if equivalent := matcher.equivalent(composed, own):
+        say(f"{equivalence_note(own.xp.sig, equivalent)}.")
+    [found] = observe_xps(project, [equivalent or own.xp])
     found.overrides, found.delta = (
         found.overrides or composed.own_overrides,
         found.delta or composed.delta,
     )
-    found.drift, found.finding = own.drift, found.finding.as_twin() if twin else found.finding
+    found.drift, found.finding = (
+        own.drift,
+        found.finding.as_equivalent() if equivalent else found.finding,
+    )
     return found

@@ -10,9 +10,9 @@ from typing import Any
 from ..config.drift import describe
 from ..errors import RecordError
 from ..experiment.attempt import Attempt
-from ..experiment.store import Store
+from ..experiment.store import Provenance, Store
 from ..experiment.xp import XP
-from ..snapshot.code.provenance import RECORD, Provenance, describe_code
+from ..snapshot.code.provenance import RECORD, describe_code
 from ..snapshot.inputs import made_nothing
 from ..text import some
 from ..util import records

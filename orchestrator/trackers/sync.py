@@ -12,7 +12,8 @@ from ..backends.base import State
 from ..config.trackers import TRACKERS, require_trackers, split_names, wanted_trackers
 from ..errors import OrchError, RecordError, UsageError
 from ..experiment.xp import XP
-from ..project.project import Project, find_project
+from ..project.discovery import find_project
+from ..project.project import Project
 from ..states.counts import kind_of
 from ..states.lookup import ProjectLike, select
 from ..states.status import Status, observe

@@ -15,7 +15,8 @@ from ..experiment import checkpoints
 from ..experiment.config import Config, leaves, overlay
 from ..experiment.task import check_code_choice
 from ..experiment.xp import XP
-from ..project.project import Project, find_project, import_modules
+from ..project.discovery import find_project
+from ..project.project import Project, import_modules
 from ..states.staleness import OwnCode
 from ..text import say, some
 from ..worker.context import Run, entered

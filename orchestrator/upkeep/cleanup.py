@@ -6,8 +6,9 @@ from pathlib import Path
 
 from ..errors import UsageError, did_you_mean
 from ..experiment.owners import other_owner_of_file
+from ..project.discovery import find_project
 from ..project.grid_names import grid_files
-from ..project.project import Project, find_project
+from ..project.project import Project
 from ..reports.query.catalog import matching
 from ..reports.query.query import Conditions
 from ..reports.targets import Target, flattened

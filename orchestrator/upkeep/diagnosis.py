@@ -7,11 +7,13 @@ from typing import Any
 
 from ..backends import NAMES, default_backend, get_backend, is_cluster
 from ..backends.base import Backend
+from ..config.builtin import builtin_root
 from ..config.resources import Resources, resolve_resources
 from ..errors import UsageError, did_you_mean
 from ..experiment.store import Store
 from ..project.clusters import Profile
-from ..project.project import Project, builtin_root, find_project
+from ..project.discovery import find_project
+from ..project.project import Project
 from . import site_checks
 from .findings import Report, Section
 from .folder_checks import check_folder

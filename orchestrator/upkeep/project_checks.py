@@ -104,7 +104,7 @@ def _check_grids(
                 explorer(launcher)
                 columns_of(explorer)
             if composes:
-                expand(composer, launcher.declared[:XPS_COMPOSED], {})
+                expand(project, launcher.declared[:XPS_COMPOSED], {})
             section.ok("grid", f"{name} declares {count(len(launcher.declared), 'XP')}")
 
 
@@ -120,7 +120,7 @@ def check_project(
     if composer and composed:
         with section.checking("settings", f"Correct these keys in {project.config.parent}."):
             if has_store:
-                resources = expand(composer, [Declared([])], asked)[0].resources
+                resources = expand(project, [Declared([])], asked)[0].resources
             else:
                 composed.settings(project)
             section.ok("settings", "valid")

@@ -13,9 +13,10 @@ from ..backends.slurm.layout import Node, expand_names, list_nodes, with_partiti
 from ..backends.slurm.references import command_line_options
 from ..config.resources import Resources, node_names
 from ..errors import BackendError, did_you_mean
-from ..project.clusters import Profile, has_slurm, read_toml, slurm_cluster_name
+from ..project.clusters import Profile, has_slurm, slurm_cluster_name
 from ..project.paths import data_path
 from ..project.project import Project
+from ..project.pyproject import read_toml
 from ..text import count, some
 from .findings import Section
 from .site_settings import consequences

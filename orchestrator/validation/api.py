@@ -23,8 +23,9 @@ from ..grid.files import grid_code, load_explorer
 from ..grid.launcher import Declared, Launcher
 from ..grid.recipe_checks import KEYS, RecipeChecks
 from ..grid.recipes import ConfigName, as_words, expand_recipe, split_target, with_bare_config
+from ..project.discovery import find_project
 from ..project.grid_names import find_grid, grid_files
-from ..project.project import Project, find_project
+from ..project.project import Project
 from ..recipes.catalog import look_up, recipe_names
 from ..scheduling.parents import hold_for_parent
 from ..states.lookup import ProjectLike
@@ -132,7 +133,7 @@ def _declared(
 
 def wanted_by(arguments: Sequence[str], config: ConfigName, project: Project) -> list[Wanted]:
     """The XPs of a command line `[RECIPE|GRID|FILE.yaml] [OVERRIDES]`. A grid's XPs all get the overrides."""
-    return expand(project.composer(), _declared(arguments, config, project, raise_all)[0], {})
+    return expand(project, _declared(arguments, config, project, raise_all)[0], {})
 
 
 class _Inspector:

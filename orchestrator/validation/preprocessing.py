@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import chdir
 
 from ..errors import UsageError
-from ..project.project import find_project
+from ..project.discovery import find_project
 from ..states.lookup import ProjectLike
 from ..text import say, some
 from ..worker.context import Run

@@ -12,7 +12,7 @@ from ..errors import RecordError
 from ..experiment.attempt import Attempt
 from ..experiment.store import Store
 from ..experiment.xp import XP
-from ..snapshot.code.git import pattern_for
+from ..project.git import pattern_for
 from ..snapshot.code.record import RECORD, Contents, damaged_files
 from ..text import printable, some
 from ..util import records

@@ -12,7 +12,7 @@ from orchestrator.experiment.config import to_yaml
 from orchestrator.experiment.steps import StepWriter
 from orchestrator.experiment.store import Membership
 from orchestrator.experiment.xp import Identity
-from orchestrator.project.project import find_project
+from orchestrator.project.discovery import find_project
 from orchestrator.util import processes
 
 CONFIG = """

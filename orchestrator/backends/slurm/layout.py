@@ -55,10 +55,7 @@ def list_nodes() -> list[Node]:
 
 
 def expand_names(nodes: list[str] | str | None) -> set[str]:
-    from .submitit_internals import (  # Slow to import, and a status seldom needs it.
-        SlurmParseException,
-        expand_nodes,
-    )
+    from .submitit_internals import SlurmParseException, expand_nodes
 
     text = ",".join(node_names(nodes))
     size = 0

@@ -32,7 +32,7 @@ def _refuse(*_: Any) -> NoReturn:
 
 def _inert_project() -> "Project":
     """The project, with the two doors to Hydra and to its own code shut."""
-    from ...project.project import find_project
+    from ...project.discovery import find_project
 
     project = find_project()
     project.__class__ = type(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...experiment.store import Store
-from ...project.project import find_project
+from ...project.discovery import find_project
 from ...snapshot.code.provenance import package_versions
 from ...states.lookup import ProjectLike, observe_xps
 from ...states.ran_with import telling_attempt

@@ -13,7 +13,8 @@ from ...errors import RecordError
 from ...experiment.attempt import TRAIN
 from ...experiment.store import Membership
 from ...experiment.xp import XP
-from ...project.project import Project, find_project
+from ...project.discovery import find_project
+from ...project.project import Project
 from ...states.counts import Glance, take_census
 from ...states.lookup import ProjectLike, census, named
 from ...util.memory import collecting_seldom

@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
+from ...project.git import GitError, git, may_have_repository, split
 from ...project.project import Project
 from ...secrets import envfile, secrecy
 from ...secrets.audience import EVERYONE, NOBODY, Audience, Audiences, common_to
 from . import ignores
-from .git import GitError, git, may_have_repository, split
 from .sources import Source, list_sources
 
 MAX_BYTES = 10_000_000

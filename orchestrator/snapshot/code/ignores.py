@@ -12,7 +12,7 @@ from pathlib import Path, PurePosixPath
 from pathspec import GitIgnoreSpec
 
 from ...errors import UsageError
-from . import git
+from ...project import git
 
 _CLUTTER = re.compile(
     r"\.(git|hg|svn|jj|tox|nox|cache|hypothesis|ipynb_checkpoints|\w+_cache|orch-snapshot\.json|nfs[0-9a-f]{16,})"

@@ -6,9 +6,9 @@ from collections import Counter
 from pathlib import PurePosixPath
 
 from ...errors import UsageError
+from ...project.git import pattern_for
 from ...project.project import Project
 from ...text import count, printable
-from .git import pattern_for
 from .sources import MODULE_SUFFIXES, Listing, Source
 
 MB = 1_000_000

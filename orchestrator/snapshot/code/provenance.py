@@ -9,29 +9,20 @@ import platform
 import re
 import sys
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ...errors import OrchError, RecordError
 from ...experiment.attempt import Attempt, AttemptSpec
-from ...experiment.store import Store
+from ...experiment.store import Provenance, Store
 from ...project.project import Project
 from ...secrets.audience import Audience, audience_for
 from ...text import say
 from ...util import records
 from . import drafts
 
-RECORD, PATCH, PACKAGES = "provenance.json", "diff.patch", "packages.json"
-
-
-@dataclass
-class Provenance:
-    commit: str | None = None
-    branch: str | None = None
-    folder: str | None = None
-    dirty: bool | None = None
-    omitted: list[str] = field(default_factory=list)
+RECORD, PATCH, PACKAGES = Provenance.FILE, "diff.patch", "packages.json"
 
 
 @dataclass
@@ -100,10 +91,7 @@ def _store(
 
 def record_provenance(project: Project) -> str:
     """Store what is known of the project's code and environment, and return its id. It never raises for either."""
-    from .changes import (  # Commands that only read have no use for git or pathspec.
-        Changes,
-        find_changes,
-    )
+    from .changes import Changes, find_changes
 
     try:
         changes = find_changes(project)

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ...errors import UsageError
+from ...project.git import pattern_for
 from ...project.project import Project
 from ...secrets import envfile
 from ...text import printable
 from . import ignores
-from .git import pattern_for
 from .ignores import IgnoreFiles, Patterns, View
 
 MODULE_SUFFIXES = (".py", ".so")

@@ -9,7 +9,8 @@ import subprocess
 import sys
 
 from ...errors import OrchError
-from ...project.project import Project, find_project
+from ...project.discovery import find_project
+from ...project.project import Project
 from ...snapshot.inputs import Change
 from ...util import records
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...errors import RecordError
-from ...snapshot.code.git import GitError, git, split
+from ...project.git import GitError, git, split
 from ...snapshot.code.record import RECORD, Contents
 from ...util import records
 from ..ran_with import Code

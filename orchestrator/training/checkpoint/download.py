@@ -16,7 +16,7 @@ from ...errors import NewerFormat, UsageError
 from ...experiment import checkpoints
 from ...experiment.checkpoints import MANIFEST, Manifest
 from ...experiment.config import from_yaml
-from ...project import ProjectIdentity
+from ...experiment.project_record import ProjectIdentity
 from ...text import some
 from ...worker.context import Run
 from ...worker.exits import RunFailure

@@ -15,9 +15,9 @@ from fsspec.implementations.local import LocalFileSystem
 
 from ...errors import NewerFormat, RecordError, UsageError
 from ...experiment.checkpoints import MANIFEST, Manifest
+from ...experiment.project_record import CONFIRMATION, RECORD, Match, ProjectIdentity
 from ...experiment.store import Store
 from ...experiment.xp import XP
-from ...project import CONFIRMATION, RECORD, Match, ProjectIdentity
 from ...secrets.audience import audience_for
 from ...util import records
 from . import mounts

@@ -27,7 +27,7 @@ import orchestrator
 from orchestrator.backends import default_backend
 from orchestrator.backends.base import scheduler_log
 from orchestrator.backends.slurm.states import _rows
-from orchestrator.project.project import find_project
+from orchestrator.project.discovery import find_project
 
 NOBODY = 65534
 

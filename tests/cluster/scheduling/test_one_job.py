@@ -15,7 +15,7 @@ from support import live_jobs, shell, slurm_state, wait_for
 import orchestrator
 from orchestrator import run_grid
 from orchestrator.backends.slurm import sbatch
-from orchestrator.project.project import find_project
+from orchestrator.project.discovery import find_project
 from orchestrator.scheduling import apply
 from orchestrator.states import derivation
 

@@ -8,9 +8,10 @@ import pytest
 from in_process import files_under, orch
 
 import orchestrator
+from orchestrator.config.builtin import builtin_root
 from orchestrator.config.compose import Composer
 from orchestrator.errors import RecordError
-from orchestrator.project.project import builtin_root, find_project
+from orchestrator.project.discovery import find_project
 
 
 def refusal(sandbox, *arguments):

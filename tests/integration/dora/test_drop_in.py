@@ -18,7 +18,7 @@ from in_process import orch
 from support import REPOSITORY, shell, slurm_state, wait_for
 
 import orchestrator
-from orchestrator.project.project import find_project
+from orchestrator.project.discovery import find_project
 
 pytestmark = pytest.mark.filterwarnings(r"ignore:(?s).*version_base")
 BOTH = pytest.mark.parametrize("train", [HYDRA, ARGPARSE], ids=["hydra", "argparse"])

@@ -13,10 +13,9 @@ from rich.console import Console
 
 import orchestrator
 from orchestrator import Column, Explorer, Launcher, run_grid
-from orchestrator.config.compose import Composer
 from orchestrator.errors import UsageError
 from orchestrator.grid.expand import expand
-from orchestrator.project.project import find_project
+from orchestrator.project.discovery import find_project
 from orchestrator.reports.table import Table, build_table
 
 SWEEP = "for x in (1, 2, 12):\n    launcher(x=x, gate='open' if x == 2 else None)"
@@ -68,7 +67,7 @@ def test_overrides_win_over_the_grid_which_wins_over_flags(plain):
     launcher.slurm(gpus=2)(x=2)
     launcher.slurm(gpus=2)({"x": 3, "slurm.gpus": 3})
     launcher.slurm(gpus=2)(x=4, slurm={"gpus": 4})
-    wanted = expand(Composer(find_project()), launcher.declared, {"gpus": 1})
+    wanted = expand(find_project(), launcher.declared, {"gpus": 1})
     assert [one.resources.gpus for one in wanted] == [1, 2, 3, 4]
 
 

@@ -26,7 +26,7 @@ from orchestrator.experiment.checkpoints import list_checkpoints
 from orchestrator.grid.expand import expand
 from orchestrator.grid.launcher import Declared
 from orchestrator.modes.api import evaluate, export, predict
-from orchestrator.project.project import find_project
+from orchestrator.project.discovery import find_project
 from orchestrator.scheduling.parents import hold_for_parent
 from orchestrator.trackers.source import Source
 
@@ -606,7 +606,7 @@ def test_a_preempted_mode_runs_again(slurm, work, xp):
 def test_a_source_with_nothing_to_load_is_refused_before_queueing(work, xp):
     def check(source, coming=()):
         project = find_project()
-        [wanted] = expand(project.composer(), [Declared([f"continue_from={source}"])], {})
+        [wanted] = expand(project, [Declared([f"continue_from={source}"])], {})
         hold_for_parent(project, wanted, coming, coming)
 
     shelf = Shelf(work.root)

@@ -9,7 +9,7 @@ import in_process
 import pytest
 
 import orchestrator
-from orchestrator.project.project import find_project
+from orchestrator.project.discovery import find_project
 
 TRAINER = """
 import orchestrator

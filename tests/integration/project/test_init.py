@@ -11,9 +11,10 @@ from in_process import orch
 from support import Sandbox, train
 
 import orchestrator
+from orchestrator.config.builtin import builtin_root
 from orchestrator.config.settings import Settings
 from orchestrator.experiment.config import leaves
-from orchestrator.project.project import builtin_root, find_project
+from orchestrator.project.discovery import find_project
 from orchestrator.validation.api import wanted_by
 
 BUILT_IN = builtin_root() / "config"

@@ -12,7 +12,7 @@ from support import Sandbox, live_jobs, shell, wait_for
 
 import orchestrator
 from orchestrator.errors import UsageError
-from orchestrator.project.project import find_project
+from orchestrator.project.discovery import find_project
 
 RECORD = "orch-project.json"
 

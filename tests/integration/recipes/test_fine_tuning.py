@@ -16,7 +16,7 @@ from tiny_models import DATA, save_model, write_records
 import orchestrator
 from orchestrator import get_solver_from_xp
 from orchestrator.errors import OrchError
-from orchestrator.project.project import find_project
+from orchestrator.project.discovery import find_project
 from orchestrator.recipes.hf import cache, hub
 from orchestrator.recipes.hf.checks import check_sft
 from orchestrator.recipes.hf.options import ModelOptions

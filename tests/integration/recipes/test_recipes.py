@@ -10,10 +10,11 @@ from support import Sandbox
 
 import orchestrator
 from orchestrator.cli.shells.suggestions import suggest
+from orchestrator.config.builtin import builtin_root
 from orchestrator.errors import UsageError
 from orchestrator.grid import foreground
 from orchestrator.grid.recipes import resolve_arguments
-from orchestrator.project.project import builtin_root, find_project
+from orchestrator.project.discovery import find_project
 from orchestrator.recipes.catalog import find_recipe, named_configs
 from orchestrator.validation import targets
 from orchestrator.validation.api import validate, wanted_by

@@ -23,7 +23,7 @@ from orchestrator.backends.base import job_environment
 from orchestrator.config.stored import stored_config
 from orchestrator.errors import UsageError
 from orchestrator.experiment.config import resolved
-from orchestrator.project.project import find_project
+from orchestrator.project.discovery import find_project
 from orchestrator.secrets import envfile
 from orchestrator.snapshot.code.provenance import record_provenance
 from orchestrator.snapshot.code.snapshots import take_snapshot

@@ -13,7 +13,7 @@ from support import Sandbox, shell, unavailable, wait_for
 
 import orchestrator
 from orchestrator.errors import UsageError
-from orchestrator.project.project import find_project
+from orchestrator.project.discovery import find_project
 from orchestrator.secrets.audience import Audience
 from orchestrator.secrets.typed import has_typed_credential
 from orchestrator.snapshot.code.provenance import record_provenance

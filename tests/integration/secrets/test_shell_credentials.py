@@ -13,7 +13,7 @@ from support import wait_for
 
 import orchestrator
 from orchestrator.backends.shell import prelude
-from orchestrator.project.project import find_project
+from orchestrator.project.discovery import find_project
 from orchestrator.secrets import envfile, secrecy
 from orchestrator.text import masked
 from orchestrator.trackers.source import Source

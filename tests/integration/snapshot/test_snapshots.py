@@ -22,7 +22,7 @@ from support import REPOSITORY, shell, wait_for
 
 import orchestrator
 from orchestrator.errors import UsageError
-from orchestrator.project.project import find_project
+from orchestrator.project.discovery import find_project
 from orchestrator.snapshot.code import changes, snapshots
 from orchestrator.snapshot.code.provenance import describe_code, package_versions, record_provenance
 from orchestrator.snapshot.code.record import RECORD

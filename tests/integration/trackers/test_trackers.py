@@ -30,7 +30,7 @@ from orchestrator.experiment import annotations
 from orchestrator.experiment.attempt import ExitRecord
 from orchestrator.experiment.media import MediaWriter
 from orchestrator.experiment.steps import StepWriter
-from orchestrator.project.project import find_project
+from orchestrator.project.discovery import find_project
 from orchestrator.trackers import export, live, sync
 from orchestrator.trackers.base import quiet_libraries
 from orchestrator.worker import encoding

@@ -24,7 +24,7 @@ import orchestrator
 from orchestrator import OrchError, get_solver_from_xp
 from orchestrator.experiment.checkpoints import MANIFEST, fingerprint, list_checkpoints
 from orchestrator.modes.subject import find_subject
-from orchestrator.project.project import find_project
+from orchestrator.project.discovery import find_project
 from orchestrator.training.checkpoint.layout import Slot
 from orchestrator.training.checkpoint.unpickling import PickledFile
 

@@ -18,8 +18,8 @@ from orchestrator.backends.slurm.script import render
 from orchestrator.config.resources import Resources, resolve_resources, seconds_of
 from orchestrator.errors import BackendError, UsageError
 from orchestrator.grid import torchrun_options
+from orchestrator.project.discovery import find_project
 from orchestrator.project.paths import data_path, locate_sources
-from orchestrator.project.project import find_project
 
 NODES = parse_nodes(
     """\

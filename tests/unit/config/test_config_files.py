@@ -9,7 +9,7 @@ import orchestrator
 from orchestrator.errors import UsageError
 from orchestrator.grid.config_text import config_text
 from orchestrator.grid.recipes import resolve_arguments
-from orchestrator.project.project import find_project
+from orchestrator.project.discovery import find_project
 from orchestrator.validation.api import validate
 
 

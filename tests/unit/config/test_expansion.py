@@ -12,7 +12,7 @@ from orchestrator.config.compose import Composer
 from orchestrator.errors import UsageError
 from orchestrator.experiment.config import to_dictconfig
 from orchestrator.experiment.expansion import Expansion
-from orchestrator.project.project import find_project
+from orchestrator.project.discovery import find_project
 
 pytestmark = pytest.mark.timeout(60)
 

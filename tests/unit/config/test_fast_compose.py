@@ -21,6 +21,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig, OmegaConf
 
 from orchestrator.config import hydra_files
+from orchestrator.config.builtin import builtin_root
 from orchestrator.config.compose import UNSPECIFIED, Composer
 from orchestrator.config.equivalent_xps import Fingerprints, fingerprint
 from orchestrator.config.fast import edits
@@ -34,7 +35,7 @@ from orchestrator.experiment import config as configs
 from orchestrator.experiment.config import from_yaml, in_scope, resolved, to_yaml
 from orchestrator.grid.expand import expand
 from orchestrator.grid.launcher import Declared
-from orchestrator.project.project import Project, builtin_root
+from orchestrator.project.project import Project
 
 sys.path.insert(0, str(Path(__file__).parents[3] / "scripts"))
 import bench_tree
@@ -490,11 +491,10 @@ def test_a_sweep_composes_once_for_each_choice_reads_each_file_once_and_stays_sm
     monkeypatch.setattr(
         "orchestrator.config.readings.read_checked", lambda path: calls.append(path) or read(path)
     )
-    composer = Composer(project)
     declared = [Declared(bench_tree.overrides(number)) for number in range(300)]
-    expand(composer, declared[:4], {})
+    expand(project, declared[:4], {})
     tracemalloc.start()
-    wanted = expand(composer, declared, {})
+    wanted = expand(project, declared, {})
     size = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     assert len(wanted) == 300 and {one.composed.path for one in wanted} == {"fast"}

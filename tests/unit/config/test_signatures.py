@@ -12,9 +12,11 @@ from hypothesis import strategies as st
 from support import Sandbox, shell
 
 import orchestrator
+from orchestrator.config.builtin import builtin_root
 from orchestrator.config.compose import Composer
 from orchestrator.errors import UsageError
-from orchestrator.project.project import Project, builtin_root, find_project
+from orchestrator.project.discovery import find_project
+from orchestrator.project.project import Project
 
 # Hydra 1.3.0 has no class of its own for these warnings.
 Hydra14MigrationWarning = getattr(hydra.errors, "Hydra14MigrationWarning", UserWarning)

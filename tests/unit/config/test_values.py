@@ -22,7 +22,7 @@ from orchestrator.errors import UsageError
 from orchestrator.experiment.config import from_yaml
 from orchestrator.experiment.xp import XP
 from orchestrator.grid.expand import expand
-from orchestrator.project.project import find_project
+from orchestrator.project.discovery import find_project
 from orchestrator.scheduling.claims import claim, create_xp
 from orchestrator.worker.context import Run
 from orchestrator.worker.entry import runtime_config
@@ -74,7 +74,7 @@ def composer(tmp_path_factory):
         patch.setenv("ORCH_DIR", str(root / "outputs"))
         patch.delenv("ORCH_CLUSTER", raising=False)
         composer = Composer(find_project(root))
-        assert composer.project.store.folder.is_relative_to(root)
+        assert composer.location.store.folder.is_relative_to(root)
     return composer
 
 
@@ -83,13 +83,13 @@ def wanted_for(composer, *binds):
     for bound in binds:
         launcher = launcher.bind(bound)
     launcher()
-    [wanted] = expand(composer, launcher.declared, {})
+    [wanted] = expand(composer.location, launcher.declared, {})
     return wanted
 
 
 def arrive(composer, *binds, recompose=True):
     """The config that the user's code gets from the stored attempt. Its overrides must give the same XP, undrifted."""
-    project, wanted = composer.project, wanted_for(composer, *binds)
+    project, wanted = composer.location, wanted_for(composer, *binds)
     create_xp(project, wanted)
     assert claim(project, wanted, None, Foreground(), "token")
     xp = XP(wanted.xp.folder)

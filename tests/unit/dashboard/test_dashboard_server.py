@@ -24,7 +24,8 @@ from orchestrator.backends.foreground import Foreground
 from orchestrator.dashboard import files, listings, memo, overlays, pages, server
 from orchestrator.experiment.media import MediaWriter
 from orchestrator.experiment.steps import StepReader
-from orchestrator.snapshot.code.provenance import RECORD, Provenance
+from orchestrator.experiment.store import Provenance
+from orchestrator.snapshot.code.provenance import RECORD
 from orchestrator.util import records
 
 SECRET = "secret-of-another-folder"

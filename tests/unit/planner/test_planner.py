@@ -14,7 +14,7 @@ from support import REPOSITORY
 
 from orchestrator import plan
 from orchestrator.planner.catalog import find_model
-from orchestrator.project.project import find_project
+from orchestrator.project.discovery import find_project
 
 sys.path.insert(0, str(REPOSITORY / "scripts"))
 

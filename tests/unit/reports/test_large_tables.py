@@ -21,7 +21,7 @@ from orchestrator.experiment.attempt import Attempt, AttemptSpec, ExitRecord, He
 from orchestrator.experiment.store import Membership, Store
 from orchestrator.experiment.xp import Identity
 from orchestrator.grid import monitor
-from orchestrator.project.project import find_project
+from orchestrator.project.discovery import find_project
 from orchestrator.reports.summary import MAX_ROWS, SUMMARY_ROWS
 from orchestrator.reports.table import Column, build_table
 from orchestrator.snapshot.inputs import Inputs

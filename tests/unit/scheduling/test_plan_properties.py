@@ -24,7 +24,7 @@ from orchestrator.backends.base import Job, State, SubmitLimit
 from orchestrator.config.compose import Composer
 from orchestrator.errors import BackendError
 from orchestrator.experiment.attempt import Attempt, ExitRecord, Heartbeat
-from orchestrator.project.project import find_project
+from orchestrator.project.discovery import find_project
 from orchestrator.util import processes, records
 
 NOBODY = {"host": "nowhere", "pid": 0, "started": 0}

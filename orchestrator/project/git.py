@@ -6,7 +6,7 @@ import subprocess
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from ...secrets import envfile
+from ..secrets import envfile
 
 TIMEOUT_SECONDS = 120
 

@@ -1,0 +1,32 @@
+"""Reading TOML files, and finding the [tool.orch] table of a pyproject.toml."""
+
+import os
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from ..errors import UsageError
+
+MAX_TOML_BYTES = 1 << 20
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        if (size := path.stat().st_size) > MAX_TOML_BYTES:
+            raise UsageError(
+                f"{path} has {size:,} bytes; orch reads TOML files of up to {MAX_TOML_BYTES:,}."
+            )
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError, RecursionError) as error:
+        raise UsageError(f"{path} can't be read as UTF-8 TOML: {error}. Mend the file.") from None
+
+
+def table_above(start: Path) -> tuple[Path, Any] | None:
+    """The nearest folder whose pyproject.toml has [tool.orch], and that table."""
+    for root in (start, *start.parents):
+        file = root / "pyproject.toml"
+        if os.path.isfile(file) and os.access(file, os.R_OK):
+            tools = read_toml(file).get("tool")
+            if isinstance(tools, dict) and "orch" in tools:
+                return root, tools["orch"]
+    return None
