@@ -4,8 +4,6 @@ import re
 import sys
 from collections.abc import Callable, Iterable
 
-from .util.progress import erase_bar
-
 # Control characters, line separators, bidirectional overrides, and the surrogates that stand for undecodable bytes.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _mask: Callable[[str], str] = str
@@ -33,7 +31,6 @@ def without_colours(text: str) -> str:
 
 
 def say(message: str) -> None:
-    erase_bar()
     print(printable(message, keep="\n\t"), file=sys.stderr, flush=True)
 
 

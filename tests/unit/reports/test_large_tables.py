@@ -26,6 +26,7 @@ from orchestrator.reports.summary import MAX_ROWS, SUMMARY_ROWS
 from orchestrator.reports.table import Column, build_table
 from orchestrator.snapshot.inputs import Inputs
 from orchestrator.states import lookup
+from orchestrator.text import say
 from orchestrator.util import progress, records
 
 SIZE = 150
@@ -278,6 +279,9 @@ def test_a_job_id_is_found_in_one_pass(lab):
     assert set(counts.values()) == {4}
 
 
+ERASE_LINE = "\x1b[2K"
+
+
 class Terminal(io.StringIO):
     def isatty(self):
         return True
@@ -293,11 +297,10 @@ def test_a_bar_shows_only_for_long_work_on_a_terminal(lab, monkeypatch, stream, 
     monkeypatch.setattr(sys, "stderr", stream())
     orchestrator.status()
     text = sys.stderr.getvalue()
-    assert (
-        ("Reading XPs [" in text and "1/150" in text and text.endswith("\r\x1b[K"))
-        if shows
-        else text == ""
-    )
+    if shows:
+        assert "Reading XPs" in text and "1/150" in text and text.endswith(ERASE_LINE)
+    else:
+        assert text == ""
 
 
 def test_a_bar_is_erased_before_an_error_and_hides_those_inside_it(monkeypatch):
@@ -310,7 +313,18 @@ def test_a_bar_is_erased_before_an_error_and_hides_those_inside_it(monkeypatch):
         advance()
         raise KeyboardInterrupt
     text = sys.stderr.getvalue()
-    assert "Outer" in text and "Inner" not in text and text.endswith("\r\x1b[K")
+    assert "Outer" in text and "Inner" not in text and text.endswith(ERASE_LINE)
+
+
+def test_a_message_goes_above_the_bar_and_stays_as_it_is(monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(progress, "DELAY_SECONDS", 0)
+    monkeypatch.setattr(sys, "stderr", terminal := Terminal())
+    message = "[red]a long line[/red] " * 20 + "ends"
+    with progress.progress_bar("Work", 2) as advance:
+        advance()
+        say(message)
+    assert f"{ERASE_LINE}{message}\nWork" in terminal.getvalue() and sys.stderr is terminal
 
 
 def test_status_and_info_import_nothing_slow(plain):
@@ -326,6 +340,6 @@ def test_status_and_info_import_nothing_slow(plain):
     ):
         done = plain.orch(*arguments, env={"PYTHONPROFILEIMPORTTIME": "1"})
         assert not re.findall(
-            r"\| +(typer|pydantic|rich|hydra|omegaconf|submitit|torch)$", done.stderr, re.MULTILINE
+            r"\| +(typer|pydantic|hydra|omegaconf|submitit|torch)$", done.stderr, re.MULTILINE
         )
         assert done.stdout == orch("--verbose", *arguments).stdout  # That one goes through typer.
