@@ -19,7 +19,7 @@ def diff(
     orch diff 41_3 41_4 --full | less
     """
     from ..reports.comparing.difference import diff as compare
-    from ..reports.query.formats import takes_colour
+    from ..util.tables import takes_colour
 
     difference = compare(a, b, full=full)
     if as_json:

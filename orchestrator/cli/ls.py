@@ -54,7 +54,7 @@ def ls(
     orch ls --mean-over seed --sort -valid.accuracy --csv
     """
     from ..reports.query import catalog
-    from ..reports.query.formats import takes_colour
+    from ..util.tables import takes_colour
 
     if as_json + as_csv + as_markdown > 1:
         raise UsageError(

@@ -1,4 +1,4 @@
-from ..text import printable, say
+from ..text import say
 from . import options as o
 
 
@@ -10,6 +10,7 @@ def recipes(as_json: o.AsJson = False) -> None:
     """
     from ..project.discovery import find_project
     from ..recipes.catalog import list_recipes
+    from ..util.tables import align
 
     project = find_project()
     found = list_recipes(project)
@@ -29,9 +30,7 @@ def recipes(as_json: o.AsJson = False) -> None:
                 )
             )
             rows += [("", "", "", name, "") for name in others]
-        widths = [max(len(row[column]) for row in rows) for column in range(len(rows[0]))]
-        for row in rows:
-            print(printable("  ".join(map(str.ljust, row, widths)).rstrip()))
+        print("\n".join(align(rows)))
     if project.main:
         say(
             "This project has a `main` of its own, so it runs none of them. They run in a project from `orch init`."

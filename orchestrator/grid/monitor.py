@@ -65,6 +65,7 @@ def display(table: Callable[[list[Status]], Table], to_stdout: bool) -> Iterator
     """What shows the statuses while they change. It leaves a terminal clean for the final table."""
     from rich.console import Console
     from rich.live import Live
+    from rich.text import Text
 
     console = Console()
     if to_stdout and console.is_jupyter:
@@ -78,9 +79,13 @@ def display(table: Callable[[list[Status]], Table], to_stdout: bool) -> Iterator
         clear_output(wait=True)
     elif to_stdout and sys.stdout.isatty() and not console.is_dumb_terminal:
         with Live(console=console, auto_refresh=False, transient=True) as live, no_bars():
-            yield lambda statuses: live.update(
-                table(statuses).rich(max(1, console.height - 6)), refresh=True
-            )
+
+            def update(statuses: list[Status]) -> None:
+                max_rows = max(1, console.height - 6)
+                text = table(statuses).fitted(console.width, colour=True, max_rows=max_rows)
+                live.update(Text.from_ansi(text), refresh=True)
+
+            yield update
     else:
         yield _lines()
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..reports.query.formats import Heading, as_text
 from ..text import count, printable
+from ..util.tables import align
 from .estimates import Estimate, rounded
 from .hardware import GB
 from .job import Job, Layout
@@ -48,7 +48,10 @@ def layout_cells(layout: Layout, among: Sequence[Layout]) -> dict[str, Any]:
 
 
 def table(rows: Sequence[dict[str, Any]]) -> str:
-    return as_text([Heading(name, "fact", is_asked_for=True) for name in rows[0]], rows)
+    """Lay out rows under their keys. None is an empty cell."""
+    titles = list(rows[0])
+    cells = [["" if row[title] is None else str(row[title]) for title in titles] for row in rows]
+    return "\n".join(align([titles, *cells]))
 
 
 def describe(job: Job) -> str:

@@ -26,6 +26,13 @@ _ORDER = (
     State.COMPLETED,
 )
 URGENCY: dict[str, int] = {state: rank for rank, state in enumerate(_ORDER)}
+STATE_STYLES: dict[str, str] = {
+    State.RUNNING: "cyan",
+    State.COMPLETED: "green",
+    State.FAILED: "bold red",
+    State.CANCELLED: "yellow",
+    State.UNKNOWN: "magenta",
+}
 
 
 class Counted(Protocol):

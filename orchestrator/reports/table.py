@@ -1,9 +1,14 @@
-"""XPs as a table: rich text for a terminal, and plain lines for anything else."""
+"""The table of `orch status` and `orch grid`: a row for each XP, with its state and metrics."""
 
+import shutil
 import sys
+import textwrap
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from itertools import zip_longest
+from typing import Any
+
+from rich.cells import chop_cells
 
 from ..errors import UsageError
 from ..experiment.attempt import TRAIN, mode_of
@@ -13,24 +18,23 @@ from ..states.status import History as History
 from ..states.status import Status
 from ..text import printable, shorten
 from ..util.progress import progress_bar
-from .summary import MAX_ROWS, URGENCY, Counted, choose_rows, closing_notes, notes_on, summarize
-
-if TYPE_CHECKING:
-    from rich.console import RenderableType
+from ..util.tables import align, column_widths, columns_that_fit, paint, table_width, takes_colour
+from .summary import (
+    MAX_ROWS,
+    STATE_STYLES,
+    URGENCY,
+    Counted,
+    choose_rows,
+    closing_notes,
+    notes_on,
+    summarize,
+)
 
 Process = Callable[[Status, History], dict[str, Any]]
 MAX_DEFAULT_COLUMNS = 4
 MIN_NAME_WIDTH = 14
-MAX_RICH_ROWS = 500
-"""rich takes over a millisecond a row."""
 _NAME, _STATE, _JOB, _EPOCH = 1, 2, 4, 5
-_STYLES = {
-    "running": "cyan",
-    "completed": "green",
-    "failed": "bold red",
-    "cancelled": "yellow",
-    "unknown": "magenta",
-}
+_BEST_MARK = " *"
 
 
 @dataclass
@@ -68,73 +72,85 @@ class Table:
         )
 
     def plain(self) -> str:
-        lines = [self.titles, *self.rows]
-        widths = [max(len(line[column]) for line in lines) for column in range(len(self.titles))]
-        body = [
-            "  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True))
-            for line in lines
-        ]
-        return "\n".join(
-            [*self.heading(), *(line.rstrip() for line in body), *self.notes, self.summary]
-        )
+        """Return the whole table, without colours and however wide it is."""
+        lines = align([self.titles, *self.rows])
+        return "\n".join([*self.heading(), *lines, *self.notes, self.summary])
 
-    def _fitting(self, width: int, titles: list[str]) -> list[int]:
-        """The columns that fit whole, since a number that is cut short reads as another number."""
-        from rich.cells import cell_len
+    def fitted(self, width: int, colour: bool = False, max_rows: int | None = None) -> str:
+        """Return the table for a terminal: names are wrapped, and columns that don't fit are named.
 
-        columns = [
-            [*title.split("\n"), *(row[index] for row in self.rows)]
-            for index, title in enumerate(titles)
-        ]
-        widths = [max(map(cell_len, cells)) + 2 for cells in columns]
-        widths[_NAME] = min(widths[_NAME], MIN_NAME_WIDTH + 2)
-        metrics = range(len(titles) - 1, _EPOCH, -1)
-        by_worth = sorted(
-            metrics,
-            key=lambda i: (
-                any(cell.endswith(" *") for cell in columns[i]),
-                not titles[i].startswith("train."),
-            ),
-        )
-        kept = list(range(len(titles)))
-        for index in (_JOB, *by_worth, _EPOCH):
-            if sum(widths[column] for column in kept) - 2 > width:
-                kept.remove(index)
-        return kept
-
-    def rich(self, max_rows: int | None = None, width: int | None = None) -> "RenderableType":
-        from rich import box, console, table, text
-
-        width, titles = width or console.Console().width, self.titles
-        if len(kept := self._fitting(width, titles)) < len(titles):
-            titles = [title.replace(".", ".\n", 1) for title in titles]
-            kept = self._fitting(width, titles)
-        grid = table.Table(
-            box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True
-        )
-        for index in kept:
-            grid.add_column(text.Text(titles[index]), no_wrap=index != _NAME, overflow="fold")
-        rows, notes = self.rows, self.notes
+        Args:
+            width: The terminal's width.
+            colour: Whether to colour the states and the best values.
+            max_rows: If the rows and notes are more than this, only the most urgent rows are shown.
+        """
+        rows, notes = self.rows, list(self.notes)
         if max_rows is not None and len(rows) + len(notes) > max_rows:
             rows = sorted(rows, key=lambda row: URGENCY[row[_STATE]])[:max_rows]
             more = len(self.rows) - len(rows) + self.left_out
             notes = [f"... and {more:,} more"] if more else []
-        if hidden := [title for index, title in enumerate(self.titles) if index not in kept]:
-            notes = [*notes, f"Too narrow to show: {', '.join(hidden)}."]
-        for row in rows:
-            styles = ["bold green" if cell.endswith(" *") else "" for cell in row]
-            styles[_NAME], styles[_STATE] = "", _STYLES.get(row[_STATE], "dim")
-            grid.add_row(*(text.Text(row[index], styles[index]) for index in kept))
-        shared = map(text.Text, self.heading())
-        return console.Group(*shared, grid, *map(text.Text, notes), text.Text(self.summary, "bold"))
+
+        header = [self.titles]
+        kept, name_width = self._fit(header, width)
+        if len(kept) < len(self.titles):
+            header = _on_two_lines(self.titles)
+            kept, name_width = self._fit(header, width)
+        hidden = [title for column, title in enumerate(self.titles) if column not in kept]
+        if hidden:
+            notes.append(f"Too narrow to show: {', '.join(hidden)}.")
+
+        cells = [*header, *(line for row in rows for line in _with_wrapped_name(row, name_width))]
+
+        def style(row: int, column: int) -> str:
+            return "bold" if row < len(header) else _style_of(cells[row][column], column)
+
+        lines = align(cells, columns=kept, style=style if colour else None)
+        summary = paint(self.summary, "bold") if colour else self.summary
+        return "\n".join([*self.heading(), *lines, *notes, summary])
+
+    def _fit(self, header: list[list[str]], width: int) -> tuple[list[int], int]:
+        """Return the columns that fit, and the width that they leave for names."""
+        widths = column_widths([*header, *self.rows])
+        widths[_NAME] = min(widths[_NAME], MIN_NAME_WIDTH)
+
+        def worth(column: int) -> tuple[bool, bool, int]:
+            marks_best = any(row[column].endswith(_BEST_MARK) for row in self.rows)
+            return marks_best, not self.titles[column].startswith("train."), -column
+
+        metrics = sorted(range(_EPOCH + 1, len(widths)), key=worth)
+        kept = columns_that_fit(widths, width, [_JOB, *metrics, _EPOCH])
+        spare = width - table_width([widths[column] for column in kept])
+        return kept, widths[_NAME] + max(spare, 0)
 
     def print(self) -> None:
-        if not sys.stdout.isatty() or len(self.rows) > MAX_RICH_ROWS:
-            print(self.plain(), flush=True)
-            return
-        from rich.console import Console
+        """Print the table, fitted to the terminal if there is one."""
+        if sys.stdout.isatty():
+            text = self.fitted(shutil.get_terminal_size().columns, takes_colour(sys.stdout))
+        else:
+            text = self.plain()
+        print(text, flush=True)
 
-        Console().print(self.rich())
+
+def _on_two_lines(titles: list[str]) -> list[list[str]]:
+    """Return two rows of titles, with each stage above its metric: `valid.` over `loss`."""
+    stages = [title[: title.find(".") + 1] for title in titles]
+    if not any(stages):
+        return [titles]
+    return [stages, [title[title.find(".") + 1 :] for title in titles]]
+
+
+def _with_wrapped_name(row: list[str], width: int) -> list[list[str]]:
+    """Return a row, and further rows that hold only the rest of its name."""
+    lines = textwrap.wrap(row[_NAME], width, break_on_hyphens=False)
+    columns = [[cell] for cell in row]
+    columns[_NAME] = [part for line in lines for part in chop_cells(line, width)]
+    return [list(cells) for cells in zip_longest(*columns, fillvalue="")]
+
+
+def _style_of(cell: str, column: int) -> str:
+    if column == _STATE:
+        return STATE_STYLES.get(cell, "dim")
+    return "bold green" if column > _EPOCH and cell.endswith(_BEST_MARK) else ""
 
 
 def last_metrics(history: History) -> dict[str, Any]:

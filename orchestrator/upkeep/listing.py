@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..text import count, printable, shorten, some
+from ..util.tables import align
 from .disk import size_text
 
 TITLES = {
@@ -109,10 +110,16 @@ def listing_text(garbage: Garbage) -> str:
         if not (items := garbage.of_kind(kind)):
             continue
         lines.append(f"{title}: {amount(items)}")
-        for item in items:
-            where = item.path.relative_to(garbage.folder)
-            size, age = size_text(item.bytes), _age_text(item.changed)
-            lines.append(f"  {size:>10}  {age:>4}  {where}  {shorten(item.note, 100)}".rstrip())
+        rows = [
+            [
+                size_text(item.bytes),
+                _age_text(item.changed),
+                str(item.path.relative_to(garbage.folder)),
+                shorten(item.note, 100),
+            ]
+            for item in items
+        ]
+        lines += [f"  {line}" for line in align(rows, right=(0, 1))]
     if garbage.kept:
         lines += ["Kept:", *_kept_lines(garbage)]
     total = f"Total: {amount(garbage.items)}" if garbage.items else "Nothing to delete"

@@ -9,7 +9,8 @@ from typing import Any
 
 from ...text import printable
 from ...util.extras import need
-from .legend import cut, legend_lines
+from ...util.tables import crop
+from .legend import legend_lines
 from .panel import Panel
 from .ticks import log_ticks, tick_labels
 
@@ -85,7 +86,7 @@ def _draw_panel(axes: Any, below: Any, panel: Panel) -> None:
     axes.xaxis.set_major_formatter("{x:,.10g}")
     _draw_lines(axes, panel)
     axes.set_title(
-        cut(_as_text(panel.title), 80), loc="left", fontsize=11, fontweight="bold", **_LITERAL
+        crop(_as_text(panel.title), 80), loc="left", fontsize=11, fontweight="bold", **_LITERAL
     )
     axes.set_xlabel(panel.x_label, fontsize=9)
     axes.tick_params(which="both", labelsize=9, color="#999999")

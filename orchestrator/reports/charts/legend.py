@@ -2,42 +2,36 @@
 
 from collections.abc import Callable
 
-from rich.cells import cell_len, set_cell_size
-
-from ...text import printable
+from ...util.tables import GAP, align, column_widths, crop, table_width
 from .panel import Panel
 
 MIN_NAME_WIDTH = 12
 _NAME, _STATE = 1, 2
 
 
-def cut(text: str, width: int) -> str:
-    return text if cell_len(text) <= width else set_cell_size(text, max(width - 3, 0)) + "..."
+def legend_lines(panel: Panel, width: int, as_text: Callable[[str], str]) -> list[str]:
+    """Return the titles and a line for each curve, with every cell passed through `as_text`.
 
-
-def legend_lines(panel: Panel, width: int, as_text: Callable[[str], str] = printable) -> list[str]:
-    """Where it is narrow, names are cut and then columns dropped. A number is never cut."""
-    rows = [list(map(as_text, row)) for row in panel.legend()]
-    widths = {
-        index: max(map(cell_len, cells)) for index, cells in enumerate(zip(*rows, strict=True))
-    }
+    Where it is narrow, the state goes first, then the `at` columns, and last the names. Names are
+    cut to the room that is left, and numbers never.
+    """
+    rows = [[as_text(cell) for cell in row] for row in panel.legend()]
+    widths = dict(enumerate(column_widths(rows)))
+    numbers = range(_STATE + 1, len(widths))
     name_width = widths.pop(_NAME)
-    is_named = any(row[_NAME] for row in rows[1:])
+    has_names = any(row[_NAME] for row in rows[1:])
 
-    def room() -> int:
-        return width - sum(widths.values()) - 2 * len(widths)
+    def has_room_for(name_columns: int) -> bool:
+        needed = min(name_width, name_columns) + GAP if has_names else 0
+        return table_width(widths.values()) + needed <= width
 
-    if is_named and room() < min(name_width, 2 * MIN_NAME_WIDTH):
+    if not has_room_for(2 * MIN_NAME_WIDTH):
         del widths[_STATE]
-    for index in (_STATE, *(index for index, title in enumerate(rows[0]) if title == "at")):
-        if room() < (min(name_width, MIN_NAME_WIDTH) if is_named else -2):
-            widths.pop(index, None)
-    if is_named and room() >= min(name_width, MIN_NAME_WIDTH):
-        widths[_NAME] = min(name_width, room())
-
-    def cell(row: list[str], index: int) -> str:
-        if index > _STATE:
-            return row[index].rjust(widths[index])
-        return set_cell_size(cut(row[index], widths[index]), widths[index])
-
-    return ["  ".join(cell(row, index) for index in sorted(widths)) for row in rows]
+    for column in numbers:
+        if rows[0][column] == "at" and not has_room_for(MIN_NAME_WIDTH):
+            del widths[column]
+    if has_names and has_room_for(MIN_NAME_WIDTH):
+        widths[_NAME] = width - table_width(widths.values()) - GAP
+        for row in rows:
+            row[_NAME] = crop(row[_NAME], widths[_NAME])
+    return align(rows, columns=sorted(widths), right=numbers)

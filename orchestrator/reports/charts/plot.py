@@ -12,7 +12,7 @@ from typing import Any
 from ...errors import UsageError
 from ...text import printable, shorten
 from ...util import records
-from ..query.formats import takes_colour
+from ...util.tables import takes_colour
 from . import image, terminal
 from .panel import Panel
 

@@ -8,7 +8,8 @@ from functools import partial
 from typing import TextIO
 
 from ...text import printable, without_colours
-from .legend import cut, legend_lines
+from ...util.tables import crop
+from .legend import legend_lines
 from .panel import Panel, Point
 from .ticks import linear_ticks, log_ticks, tick_labels
 
@@ -66,7 +67,7 @@ def _as_text(text: str, unicode: bool) -> str:
 
 
 def fitted(text: str, width: int, unicode: bool) -> str:
-    return cut(_as_text(text, unicode), max(width, MIN_WIDTH))
+    return crop(_as_text(text, unicode), max(width, MIN_WIDTH))
 
 
 def draw(panel: Panel, width: int, height: int, colour: bool, unicode: bool) -> list[str]:

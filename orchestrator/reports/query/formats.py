@@ -5,20 +5,19 @@ import html
 import io
 import json
 import math
-import os
 import re
-import unicodedata
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, TextIO
+from typing import Any
 
 from ...experiment.history import is_number
 from ...text import printable, shorten
+from ...util.tables import align, column_widths, columns_that_fit
+from ..summary import STATE_STYLES
 
 MAX_CELL = 60
 MAX_DISPLAYED = 100
 """Rows, in a notebook."""
-_COLOURS = {"running": 36, "completed": 32, "failed": 31, "cancelled": 33, "unknown": 35}
 _FORMULA = re.compile(r"(^|;)(?=\s*[=+\-@\uff1d\uff0b\uff0d\uff20])")
 """Where commas mark decimals, a spreadsheet starts a new cell at a semicolon."""
 _ALTERED_NUMBER = re.compile(r"0[0-9]+|[0-9]+[eE][0-9]+|[0-9]{12,}")
@@ -74,16 +73,7 @@ def with_joined_means(
     return [*others, *joined], [row | {one.name: text(row, one) for one in joined} for row in rows]
 
 
-def _width(text: str) -> int:
-    if text.isascii():
-        return len(text)
-    return sum(
-        (unicodedata.east_asian_width(one) in "WF") + (not unicodedata.combining(one))
-        for one in text
-    )
-
-
-def _fitting(headings: Sequence[Heading], widths: Sequence[int], width: int) -> list[int]:
+def _expendable(headings: Sequence[Heading]) -> list[int]:
     """Of the columns that weren't asked for, further metrics go first, then facts, then settings from the right."""
     metrics = [index for index, one in enumerate(headings) if one.kind == "metric"]
     main = min(
@@ -101,11 +91,8 @@ def _fitting(headings: Sequence[Heading], widths: Sequence[int], width: int) -> 
         )
         return rank, not one.name.startswith("train."), -index
 
-    kept = list(range(len(headings)))
-    for index in sorted((index for index in kept if not headings[index].is_asked_for), key=worth):
-        if sum(widths[column] + 2 for column in kept) - 2 > width:
-            kept.remove(index)
-    return kept
+    unasked = [index for index, heading in enumerate(headings) if not heading.is_asked_for]
+    return sorted(unasked, key=worth)
 
 
 def shared_start(texts: Sequence[str]) -> int:
@@ -127,10 +114,6 @@ def _shortened(cells: list[str]) -> list[str]:
     return next((cut for cut in (heads, tails) if len(set(cut)) == len(set(cells))), cells)
 
 
-def takes_colour(stream: TextIO) -> bool:
-    return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-
-
 def as_text(
     headings: Sequence[Heading], rows: Rows, width: int | None = None, colour: bool = False
 ) -> str:
@@ -140,25 +123,17 @@ def as_text(
         columns.append(
             cells if one.is_asked_for else [*_shortened(cells[:1]), *_shortened(cells[1:])]
         )
-    widths = [max(map(_width, cells)) for cells in columns]
-    kept = _fitting(headings, widths, width) if width else range(len(headings))
-    lines = []
-    for number in range(len(rows) + 1):
-        parts = []
-        for index in kept:
-            text = columns[index][number]
-            code = (
-                1
-                if number == 0
-                else _COLOURS.get(text)
-                if headings[index].name == "state"
-                else None
-            )
-            parts.append(
-                (f"\x1b[{code}m{text}\x1b[0m" if colour and code else text)
-                + " " * (widths[index] - _width(text))
-            )
-        lines.append("  ".join(parts).rstrip())
+    table = list(zip(*columns, strict=True))
+    kept = list(range(len(headings)))
+    if width:
+        kept = columns_that_fit(column_widths(table), width, _expendable(headings))
+
+    def style(row: int, column: int) -> str:
+        if row == 0:
+            return "bold"
+        return STATE_STYLES.get(table[row][column], "") if headings[column].name == "state" else ""
+
+    lines = align(table, columns=kept, style=style if colour else None)
     if hidden := [columns[index][0] for index in range(len(headings)) if index not in kept]:
         lines.append(
             f"Too narrow to show: {shorten(', '.join(hidden), 300)}. Choose with --columns."

@@ -1,6 +1,5 @@
 """Grid files: the Launcher, the Explorer, the table and the flags of `orch grid`."""
 
-import io
 import json
 import math
 import re
@@ -9,7 +8,6 @@ import sys
 import pytest
 import treetable
 from in_process import files_under, orch
-from rich.console import Console
 
 import orchestrator
 from orchestrator import Column, Explorer, Launcher, run_grid
@@ -277,19 +275,13 @@ def test_names_leave_out_only_what_all_share(plain):
     assert [row[1] for row in table.rows] == ["x=1", "x=1.0", "x"]
 
 
-def rendered(table, width):
-    console = Console(file=io.StringIO(), width=width, color_system=None)
-    console.print(table.rich(width=width))
-    return console.file.getvalue()
-
-
 def test_markup_and_control_characters_stay_text(plain):
     def explorer(launcher):
         for label in ("[bold]a[/red]:smile:", "\x1b[2Jb\nc\u202e"):
             launcher(x=label, gate="[/]\x07")
 
     table = build_table(look(explorer, "g"), [Column("a", title="[/x]\x1b")])
-    for text in (table.plain(), rendered(table, 200)):
+    for text in (table.plain(), table.fitted(200)):
         for expected in (
             "[bold]a[/red]:smile:",
             r"\x1b[2Jb\nc\u202e",
@@ -316,7 +308,7 @@ def test_a_narrow_terminal_drops_whole_columns_and_says_so(width):
     ]
     row = ["0", "opt.lr=0.003 mod.layers=1", "completed", "3eb933f3", "123456_1", "4/4 100%"]
     row += ["2.345", "1.234e-05", "3.456", "4.567 *"]
-    text = rendered(Table("", titles, [row], "1 completed"), width)
+    text = Table("", titles, [row], "1 completed").fitted(width)
     hidden = " ".join(text.partition("Too narrow to show:")[2].split())
     for title, cell in zip(titles, row, strict=True):
         assert all(part in text for part in cell.split()) or title in hidden
