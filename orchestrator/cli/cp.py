@@ -20,7 +20,7 @@ def cp(
     orch cp sft my_sft.py
     """
     from ..recipes.copies import copy_recipe
-    from ..recipes.sources import BUILT_IN
+    from ..recipes.recipe import BUILT_IN
 
     path = copy_recipe(name, to, force=force)
     print(printable(str(path)))

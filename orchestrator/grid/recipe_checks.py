@@ -21,7 +21,8 @@ from ..experiment.attempt import TRAIN
 from ..experiment.config import Config, resolved
 from ..project.git import pattern_for
 from ..project.project import Project
-from ..recipes.sources import Recipe, recipe_of
+from ..recipes.recipe import Recipe
+from ..recipes.sources import recipe_of
 from ..snapshot.code.sources import list_sources
 from ..text import shorten
 from .expand import Wanted, overridden_in

@@ -13,7 +13,7 @@ from ..errors import UsageError, nearest, raise_all
 from ..project.grid_names import grid_files
 from ..project.project import Project
 from ..recipes.catalog import CONFIG_SUFFIXES, find_config, find_recipe, look_up, named_configs
-from ..recipes.sources import BUILT_IN, Recipe
+from ..recipes.recipe import BUILT_IN, Recipe
 from ..text import shorten
 from .torchrun_options import dashed_overrides, no_such_option
 

@@ -1,4 +1,4 @@
-"""`orch cp`: a named config or a recipe's source, to edit."""
+"""`orch cp`: copying a named config or a recipe's source, to edit."""
 
 import ast
 import importlib.util
@@ -17,55 +17,50 @@ from .catalog import (
     look_up,
     named_configs,
     recipe_names,
+    short_names,
 )
-from .sources import DECLARATION, Recipe, Source
+from .recipe import Recipe
+from .sources import DECLARATION, RecipeFile
 
 
-def _declaration(recipe: Recipe, solver: str) -> str:
-    check = json.dumps(recipe.check) if recipe.check else None
+def _declaration_lines(recipe: Recipe, class_name: str) -> list[str]:
+    """Return an ORCH_RECIPE that gives the copy the defaults and the checks of the original."""
     lines = [
         "# orch reads this without running the file, so it must stay a plain dict.",
         f"{DECLARATION} = {{",
-        f'    "solver": "{solver}",',
-        *[
-            f'    "defaults": {json.dumps(recipe.option)},  # It starts from this recipe\'s settings.'
-        ]
-        * bool(recipe.option),
-        *[f'    "overrides": {json.dumps(recipe.overrides, ensure_ascii=False)},']
-        * bool(recipe.overrides),
-        f'    "distributed": {recipe.distributed},',
-        *[f'    "check": {check},  # None, if you read other data or models.'] * bool(check),
-        "}",
+        f'    "solver": "{class_name}",',
     ]
-    return "".join(f"{line}\n" for line in lines)
+    if recipe.option:
+        option = json.dumps(recipe.option)
+        lines.append(f'    "defaults": {option},  # It starts from this recipe\'s settings.')
+    if recipe.overrides:
+        lines.append(f'    "overrides": {json.dumps(recipe.overrides, ensure_ascii=False)},')
+    lines.append(f'    "distributed": {recipe.distributed},')
+    if recipe.check:
+        check = json.dumps(recipe.check)
+        lines.append(f'    "check": {check},  # None, if you read other data or models.')
+    return [*lines, "}"]
 
 
-def _source_of(recipe: Recipe, project: Project) -> bytes:
-    """With absolute imports, and with a declaration of what the original is."""
+def _copied_source(recipe: Recipe) -> bytes:
+    """Return the recipe's source, with absolute imports and with an ORCH_RECIPE."""
     if recipe.file is None:
         raise UsageError(
             f"The source of {recipe.name} can't be found. Check its `_target_`, in its config file."
         )
-    module, _, solver = (recipe.solver or "").rpartition(".")
-    source = Source(module, recipe.file, project.root)
-    lines = [
-        f"{line}\n"
-        for line in importlib.util.decode_source(recipe.file.read_bytes()).rstrip("\n").split("\n")
-    ]
-    for node in ast.walk(source.tree):
+    module, _, class_name = (recipe.solver or "").rpartition(".")
+    file = RecipeFile(module, recipe.file)
+    lines = importlib.util.decode_source(recipe.file.read_bytes()).rstrip("\n").split("\n")
+    for node in ast.walk(file.tree):
         if isinstance(node, ast.ImportFrom) and node.level:
             relative = f"from {'.' * node.level}{node.module or ''} "
-            lines[node.lineno - 1] = lines[node.lineno - 1].replace(
-                relative, f"from {source.origin_of(node)} ", 1
-            )
-    if source.declaration() is None:
-        imports = (
-            node.end_lineno or 0
-            for node in source.tree.body
-            if isinstance(node, ast.Import | ast.ImportFrom)
-        )
-        lines.insert(max(imports, default=len(lines)), f"\n{_declaration(recipe, solver)}")
-    return "".join(lines).encode()
+            absolute = f"from {file.absolute_module(node)} "
+            lines[node.lineno - 1] = lines[node.lineno - 1].replace(relative, absolute, 1)
+    if file.declaration is None:
+        imports = [node for node in file.tree.body if isinstance(node, ast.Import | ast.ImportFrom)]
+        place = imports[-1].end_lineno if imports else len(lines)
+        lines[place:place] = ["", *_declaration_lines(recipe, class_name)]
+    return "".join(f"{line}\n" for line in lines).encode()
 
 
 def _write(path: Path, content: bytes, original: Path | None, force: bool) -> None:
@@ -73,15 +68,53 @@ def _write(path: Path, content: bytes, original: Path | None, force: bool) -> No
         raise UsageError(f"{path} is the original itself. Give the copy another name.")
     if os.path.lexists(path) and not force:
         raise UsageError(
-            f"{path} exists, so nothing was written. Give another name, or add --force to replace it."
+            f"{path} exists, so nothing was written. "
+            "Give another name, or add --force to replace it."
         )
-    if blocker := next(
-        (one for one in path.parents if os.path.lexists(one) and not one.is_dir()), None
-    ):
-        raise UsageError(f"{blocker} is a file, so it can't hold {path.name}. Give another place.")
+    for parent in path.parents:
+        if os.path.lexists(parent) and not parent.is_dir():
+            raise UsageError(
+                f"{parent} is a file, so it can't hold {path.name}. Give another place."
+            )
     path.parent.mkdir(parents=True, exist_ok=True)
     with open(path, "wb" if force else "xb") as file:
         file.write(content)
+
+
+def _destination(to: str, default_name: str) -> Path:
+    path = Path(os.path.expanduser(to))
+    return path / default_name if path.is_dir() or to.endswith("/") else path
+
+
+def _copy_config(project: Project, name: str, to: str, force: bool) -> Path:
+    configs = named_configs(project)
+    config_names = [*configs, *short_names(configs)]
+    if name not in config_names:
+        hint = did_you_mean(name, [*recipe_names(project), *config_names])
+        raise UsageError(
+            f"There is no recipe or config {shorten(name)!r}.{hint} `orch recipes` lists them."
+        )
+    _, config = find_config(project, name, None)
+    path = _destination(to, config.name)
+    if path.suffix.lower() not in CONFIG_SUFFIXES:
+        raise UsageError(
+            f"{name} is a config, so its copy must end in .yaml, as in {path.stem}.yaml."
+        )
+    _write(path, config.read_bytes(), config, force)
+    return path
+
+
+def _copy_source(project: Project, recipe: Recipe, name: str, to: str, force: bool) -> Path:
+    stem = Path(name).stem if name.endswith(".py") else name.partition(":")[0].rpartition(".")[2]
+    path = _destination(to, f"my_{stem.replace('-', '_')}.py")
+    if path.suffix != ".py":
+        configs = some(f"{recipe.name}/{config}" for config in recipe.configs)
+        hint = f" For settings, copy one of: {configs}." if configs else ""
+        raise UsageError(f"{name} is a recipe, so its copy must end in .py.{hint}")
+    is_top_level = path.resolve().parent in (project.root, project.root / "src")
+    check_module_name(path, (path.stem,), is_top_level)
+    _write(path, _copied_source(recipe), recipe.file, force)
+    return path
 
 
 def copy_recipe(
@@ -91,43 +124,20 @@ def copy_recipe(
     force: bool = False,
     project: Project | str | os.PathLike[str] | None = None,
 ) -> Path:
-    """Copy a recipe's source, or a config given as RECIPE/NAME. `to` is a file or a folder, by default this one."""
-    project, config = find_project(project), None
+    """Copy a recipe's source or one of its named configs, as `orch cp` does.
+
+    Args:
+        name: A recipe, or a config as RECIPE/NAME or NAME.
+        to: The file to write, or its folder. By default, the current folder.
+        force: Replace the file if it exists.
+        project: The project or its folder. By default, the one around the current folder.
+
+    Returns:
+        The path of the copy.
+    """
+    project = find_project(project)
+    destination = os.fspath(to or ".")
     recipe = None if name.lower().endswith(CONFIG_SUFFIXES) else look_up(project, name)
     if recipe is None:
-        known = named_configs(project)
-        if not any(name in (one, one.partition("/")[2]) for one in known):
-            hint = did_you_mean(
-                name, [*recipe_names(project), *known, *(one.partition("/")[2] for one in known)]
-            )
-            raise UsageError(
-                f"There is no recipe or config {shorten(name)!r}.{hint} `orch recipes` lists them."
-            )
-        config = find_config(project, name, None)[1]
-    given = os.fspath(to or ".")
-    path = Path(os.path.expanduser(given))
-    if path.is_dir() or given.endswith("/"):
-        stem = (
-            Path(name).stem if name.endswith(".py") else name.partition(":")[0].rpartition(".")[2]
-        )
-        path /= config.name if config else f"my_{stem.replace('-', '_')}.py"
-    if config:
-        if path.suffix.lower() not in CONFIG_SUFFIXES:
-            raise UsageError(
-                f"{name} is a config, so its copy must end in .yaml, as in {path.stem}.yaml."
-            )
-        _write(path, config.read_bytes(), config, force)
-        return path
-    assert recipe
-    if path.suffix != ".py":
-        configs = (
-            f" For settings, copy one of: {some(f'{recipe.name}/{one}' for one in recipe.configs)}."
-        )
-        raise UsageError(
-            f"{name} is a recipe, so its copy must end in .py.{configs * bool(recipe.configs)}"
-        )
-    check_module_name(
-        path, (path.stem,), is_top=path.resolve().parent in (project.root, project.root / "src")
-    )
-    _write(path, _source_of(recipe, project), recipe.file, force)
-    return path
+        return _copy_config(project, name, destination, force)
+    return _copy_source(project, recipe, name, destination, force)

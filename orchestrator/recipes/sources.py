@@ -1,10 +1,16 @@
-"""What a recipe's source says about it. The file is parsed and never imported, since that would import torch."""
+"""Reading a recipe from its Python file, which is parsed because importing it would import torch.
+
+The rule: only the recipe's own file is read, so its class either derives there from `Solver`, a
+built-in recipe or one of the project's solvers, or says in ORCH_RECIPE which defaults it takes.
+"""
 
 import ast
 import importlib.machinery
 import sys
 import warnings
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,92 +18,17 @@ from ..config.layout import DECLARED_BY
 from ..errors import UsageError, did_you_mean
 from ..experiment import schema
 from ..text import shorten, some
+from .recipe import BUILT_IN, Recipe, built_in_at
 
 DECLARATION = "ORCH_RECIPE"
 MAX_SOURCE_BYTES = 2 << 20
-_MAX_ANCESTORS = 20
-_LIBRARIES = frozenset(
-    {"orchestrator", "torch", "flashy", "dora", "transformers", *sys.stdlib_module_names}
-)
-
-
-@dataclass(frozen=True)
-class Recipe:
-    name: str
-    solver: str | None = None
-    """Its class, with the module."""
-    option: str | None = None
-    """The option of the `solver` group that gives its defaults. None for the project's default."""
-    overrides: tuple[str, ...] = ()
-    distributed: bool = True
-    check: str | None = None
-    description: str = ""
-    file: Path | None = None
-    folders: tuple[Path, ...] = ()
-    """Where its named configs are."""
-    source: str = "built-in"
-    is_declared: bool = False
-    is_option: bool = False
-    """Choosing `option` is all that it takes."""
-    splits: bool | None = None
-    """Whether it declares how its model splits. None if its source doesn't tell."""
-    undeclared: tuple[str, ...] = ()
-    """The degrees of parallelism that its source shows the declaration to leave out."""
-
-    @property
-    def configs(self) -> dict[str, Path]:
-        return {
-            path.stem: path
-            for folder in reversed(self.folders)
-            for path in sorted(folder.glob("*.yaml"))
-        }
-
-    def record(self) -> dict[str, Any]:
-        about = {
-            key: getattr(self, key)
-            for key in ("name", "distributed", "source", "description", "solver", "file")
-        }
-        return about | {"configs": list(self.configs)}
-
-
-def _built_in(name: str, solver: str, file: str, check: str, description: str) -> Recipe:
-    folder = Path(__file__).resolve().parent
-    check, folders = f"orchestrator.recipes.{check}", (folder / "configs" / name,)
-    solver = f"orchestrator.recipes.{name}.{solver}"
-    return Recipe(
-        name,
-        solver,
-        name,
-        (),
-        True,
-        check,
-        description,
-        folder / file,
-        folders,
-        is_option=True,
-        splits=name == "lm",
-    )
-
-
-BUILT_IN = {
-    "lm": _built_in(
-        "lm", "LMSolver", "lm/solver.py", "lm.checks:check_lm", "Train a byte-level transformer."
-    ),
-    "sft": _built_in(
-        "sft", "SFTSolver", "sft.py", "hf.checks:check_sft", "Fine-tune a Hugging Face model."
-    ),
-    "dpo": _built_in(
-        "dpo",
-        "DPOSolver",
-        "dpo.py",
-        "hf.checks:check_dpo",
-        "Tune a Hugging Face model on preferences.",
-    ),
-}
+_SOLVER_PATHS = ("orchestrator.Solver", "orchestrator.training.solver.Solver")
 
 
 @dataclass
-class _Declaration:
+class _DeclarationSchema:
+    """The keys of ORCH_RECIPE, which docs/recipes.md explains."""
+
     solver: str | None = None
     defaults: str | None = None
     overrides: list[str] = field(default_factory=list)
@@ -107,261 +38,263 @@ class _Declaration:
     description: str = ""
 
 
-def built_in_at(path: str) -> Recipe | None:
-    """The built-in recipe that has this module or class."""
-    for name, recipe in BUILT_IN.items():
-        modules = (f"orchestrator.recipes.{name}", f"orchestrator.recipes.{name}.solver")
-        if (
-            path.replace(":", ".").removesuffix(f".{str(recipe.solver).rpartition('.')[2]}")
-            in modules
-        ):
-            return recipe
-    return None
+def _find_top_level(name: str, folders: list[str]) -> importlib.machinery.ModuleSpec | None:
+    """Find a module or a regular package in `folders`, or else as an editable install."""
+    importlib.invalidate_caches()
+    spec = importlib.machinery.PathFinder.find_spec(name, folders)
+    if spec and spec.origin:
+        return spec
+    specs = (
+        finder.find_spec(name, None) for finder in sys.meta_path if hasattr(finder, "find_spec")
+    )
+    return next((spec for spec in specs if spec and spec.origin), None)
 
 
 def locate(module: str, root: Path) -> Path | None:
-    """The source that a job would import for this name."""
+    """Return the file that a job of the project at `root` would import, and import nothing."""
     top, *inner = parts = module.split(".")
     if not all(part.isidentifier() for part in parts):
         return None
-    importlib.invalidate_caches()
-    own = [str(root), str(root / "src")]
-    spec = importlib.machinery.PathFinder.find_spec(top, [*own, *sys.path])
-    if not (spec and spec.origin):  # An editable install has a finder of its own.
-        found = (
-            getattr(finder, "find_spec", lambda *_: None)(top, None) for finder in sys.meta_path
-        )
-        spec = next((one for one in found if one and one.origin), None)
+    search_path = [str(root), str(root / "src"), *sys.path]
+    spec = _find_top_level(top, search_path)
     if spec and not inner:
         return Path(str(spec.origin)) if str(spec.origin).endswith(".py") else None
-    folders = (
-        (spec.submodule_search_locations or [])
-        if spec
-        else [Path(one, top) for one in (*own, *sys.path)]
-    )
-    places = (Path(folder, *inner) for folder in folders)
-    files = (
-        file
-        for place in places
-        for file in (place / "__init__.py", place.with_name(f"{place.name}.py"))
-    )
-    return next((file for file in files if file.is_file()), None)
+    namespace_folders = [str(Path(folder, top)) for folder in search_path]
+    package_folders = spec.submodule_search_locations if spec else namespace_folders
+    for folder in package_folders or []:
+        stem = Path(folder, *inner)
+        for file in (stem / "__init__.py", stem.with_suffix(".py")):
+            if file.is_file():
+                return file
+    return None
 
 
-def _splits(node: ast.ClassDef, inherited: bool | None) -> bool | None:
-    names = {getattr(part, "name", None) or getattr(part, "id", None) for part in ast.walk(node)}
-    if "declare_parallelism" in names:
-        return True
-    if (
-        "build_model" in {getattr(part, "name", None) for part in node.body}
-        and not node.decorator_list
-    ):
-        return False
-    return inherited if len(node.bases) == 1 and not node.decorator_list else None
+def _parse(file: Path) -> ast.Module:
+    size = file.stat().st_size
+    if size > MAX_SOURCE_BYTES:
+        raise UsageError(
+            f"{file} has {size:,} bytes; a recipe may have {MAX_SOURCE_BYTES:,}. Split it."
+        )
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return ast.parse(file.read_bytes(), file)
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        line = getattr(error, "lineno", None)
+        where = f"{file}, line {line}" if line else file
+        raise UsageError(f"{where} is not valid Python: {getattr(error, 'msg', error)}.") from None
 
 
-def _undeclared(node: ast.ClassDef, inherited: tuple[str, ...]) -> tuple[str, ...]:
-    method = next(
-        (part for part in node.body if getattr(part, "name", None) == "declare_parallelism"), None
-    )
-    if method is None:
-        return inherited
-    named: set[str | None] = set()
-    for value in (part.value for part in ast.walk(method) if isinstance(part, ast.Return)):
-        if not (
-            isinstance(value, ast.Call)
-            and ast.unparse(value.func).rpartition(".")[2] == "Parallelism"
-        ):
+def _degrees_left_out(method: ast.FunctionDef) -> tuple[str, ...]:
+    """Return the kinds of parallelism for which no `return Parallelism(...)` has the keyword.
+
+    A method that builds its result in any other way gives none, and the job checks it as it starts.
+    """
+    keywords: set[str | None] = set()
+    for call in (node.value for node in ast.walk(method) if isinstance(node, ast.Return)):
+        if not (isinstance(call, ast.Call) and ast.unparse(call.func).endswith("Parallelism")):
             return ()
-        if len(value.args) > 2 or any(isinstance(one, ast.Starred) for one in value.args):
+        # Only `initialize` and `blocks`, which every kind needs, may come without a keyword.
+        if len(call.args) > 2 or any(isinstance(argument, ast.Starred) for argument in call.args):
             return ()
-        named |= {one.arg for one in value.keywords}
-    return (
-        ()
-        if None in named or not named
-        else tuple(key for key, one in DECLARED_BY.items() if one not in named)
-    )
+        keywords |= {keyword.arg for keyword in call.keywords}
+    if not keywords or None in keywords:  # None stands for `**`.
+        return ()
+    return tuple(degree for degree, keyword in DECLARED_BY.items() if keyword not in keywords)
 
 
-class Source:
-    """One module: its classes, the names that it imports, and its declaration."""
+def _inherit(base: Recipe, node: ast.ClassDef) -> Recipe:
+    """Return what a class keeps of its base's recipe, given the methods that it defines."""
+    methods = {part.name: part for part in node.body if isinstance(part, ast.FunctionDef)}
+    if methods.keys() & {"build_model", "build_datasets"}:
+        base = replace(base, check=None)  # It is about the base's model and data.
+    if "declare_parallelism" in methods:
+        undeclared = _degrees_left_out(methods["declare_parallelism"])
+        return replace(base, splits=True, undeclared=undeclared)
+    assigned = {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
+    if node.decorator_list or "declare_parallelism" in assigned:
+        return replace(base, splits=None, undeclared=())
+    if "build_model" in methods:
+        return replace(base, splits=False, undeclared=())
+    return base if len(node.bases) == 1 else replace(base, splits=None, undeclared=())
 
-    def __init__(self, module: str, file: Path, root: Path) -> None:
-        self.module, self.file, self._root = module, file, root
-        if (size := file.stat().st_size) > MAX_SOURCE_BYTES:
-            raise UsageError(
-                f"{file} has {size:,} bytes; a recipe may have {MAX_SOURCE_BYTES:,}. Split it."
-            )
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                self.tree = ast.parse(file.read_bytes(), file)
-        except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
-            line = (
-                f", line {error.lineno}" if isinstance(error, SyntaxError) and error.lineno else ""
-            )
-            raise UsageError(
-                f"{file}{line} is not valid Python: {getattr(error, 'msg', error)}."
-            ) from None
+
+class RecipeFile:
+    """A parsed Python file, with its solver classes and its ORCH_RECIPE.
+
+    Args:
+        module: The name under which a job imports it.
+        path: Where it is.
+        project_solvers: The dotted paths of the classes in the project's `solver` group.
+    """
+
+    def __init__(self, module: str, path: Path, project_solvers: Collection[str] = ()) -> None:
+        self.module = module
+        self.path = path
+        self.tree = _parse(path)
+        self._project_solvers = project_solvers
         self._classes = {
             node.name: node for node in self.tree.body if isinstance(node, ast.ClassDef)
         }
-        self._imports: dict[str, str] = {}
-        self._starred: list[str] = []
+
+    def absolute_module(self, node: ast.ImportFrom) -> str:
+        """Return the full name of the module that a `from` statement imports from."""
+        parts = self.module.split(".")
+        if self.path.name == "__init__.py":
+            parts.append("__init__")
+        package = parts[: -node.level] if node.level else []
+        return ".".join([*package, node.module] if node.module else package)
+
+    @cached_property
+    def _imports(self) -> dict[str, str]:
+        """The dotted path behind each name that an import binds."""
+        paths: dict[str, str] = {}
         for node in ast.walk(self.tree):
             if isinstance(node, ast.Import):
-                self._imports |= {alias.asname: alias.name for alias in node.names if alias.asname}
+                paths |= {alias.asname: alias.name for alias in node.names if alias.asname}
             elif isinstance(node, ast.ImportFrom):
-                origin = self.origin_of(node)
-                self._imports |= {
-                    alias.asname or alias.name: f"{origin}.{alias.name}" for alias in node.names
-                }
-                self._starred += [origin for alias in node.names if alias.name == "*"]
+                for alias in node.names:
+                    paths[alias.asname or alias.name] = f"{self.absolute_module(node)}.{alias.name}"
+        return paths
 
-    def origin_of(self, node: ast.ImportFrom) -> str:
-        """The absolute name of the module that is imported from."""
-        parts = [*self.module.split("."), *["__init__"] * (self.file.name == "__init__.py")]
-        return ".".join(
-            [*(parts[: -node.level] if node.level else []), *filter(None, [node.module])]
-        )
-
+    @cached_property
     def declaration(self) -> dict[str, Any] | None:
+        """The file's ORCH_RECIPE, checked, or None if it has none."""
         for node in reversed(self.tree.body):
             if not isinstance(node, ast.Assign | ast.AnnAssign) or node.value is None:
                 continue
-            if (
-                ast.unparse(node.targets[0] if isinstance(node, ast.Assign) else node.target)
-                == DECLARATION
-            ):
-                where = f"{self.file}, line {node.lineno}: {DECLARATION}"
-                try:
-                    given = ast.literal_eval(node.value)
-                except (ValueError, TypeError):
-                    raise UsageError(
-                        f"{where} is read without running the file, so it must be a plain dict, with names in quotes."
-                    ) from None
-                schema.load(_Declaration, given, f"{where}.", closed=True)
-                return given
+            target = node.targets[0] if isinstance(node, ast.Assign) else node.target
+            if ast.unparse(target) != DECLARATION:
+                continue
+            where = f"{self.path}, line {node.lineno}: {DECLARATION}"
+            try:
+                declaration = ast.literal_eval(node.value)
+            except (ValueError, TypeError):
+                raise UsageError(
+                    f"{where} is read without running the file, so it must be a plain dict, "
+                    "with names in quotes."
+                ) from None
+            schema.load(_DeclarationSchema, declaration, f"{where}.", closed=True)
+            return declaration
         return None
 
-    def _imported(self, path: str, depth: int) -> Recipe | None:
-        module, _, name = path.rpartition(".")
-        if found := built_in_at(path):
-            return found
-        if module.partition(".")[0] in _LIBRARIES:
-            return {
-                "Solver": Recipe(name, splits=False),
-                "FineTuner": replace(BUILT_IN["sft"], check=None),
-            }.get(name)
-        file = locate(module, self._root)
-        return Source(module, file, self._root).recipe(name, depth + 1) if file else None
-
-    def _parent(self, name: str, base: ast.expr, depth: int) -> Recipe | None:
-        first, dot, rest = (written := ast.unparse(base)).partition(".")
-        if not dot and (written != name or written not in self._imports):
-            return self.recipe(written, depth + 1)
-        return self._imported(self._imports.get(first, first) + dot + rest, depth)
-
-    def recipe(self, name: str, depth: int = 0) -> Recipe | None:
-        """What a class declares, over what it inherits. None if nothing shows it to be a solver."""
-        if depth > _MAX_ANCESTORS:
+    def _declaration_of(self, name: str) -> dict[str, Any] | None:
+        """Return the file's ORCH_RECIPE, unless it names another class."""
+        if self.declaration and self.declaration.get("solver") not in (None, name):
             return None
-        if node := self._classes.get(name):
-            found = next(
-                filter(None, (self._parent(name, base, depth) for base in node.bases)), None
-            )
-            # A parent's checks are about the model and the data that the parent would build.
-            if found and {getattr(part, "name", None) for part in node.body} & {
-                "build_model",
-                "build_datasets",
-            }:
-                found = replace(found, check=None)
-            found = found and replace(
-                found,
-                splits=_splits(node, found.splits),
-                undeclared=_undeclared(node, found.undeclared),
-            )
-        else:
-            paths = (
-                [self._imports[name]]
-                if name in self._imports
-                else [f"{one}.{name}" for one in self._starred]
-            )
-            found = next(filter(None, (self._imported(path, depth) for path in paths)), None)
-        given = self.declaration()
-        is_declared = given is not None and (given.get("solver") or (node and name)) == name
-        if (
-            given is not None
-            and is_declared
-            and (found or given.get("solver") or name.endswith("Solver"))
-        ):
-            found = self._declared(found or Recipe(name), given)
-        own: dict[str, Any] = {
-            "solver": f"{self.module}.{name}",
-            "file": self.file,
-            "description": "",
-        }
-        return found and replace(found, **own, is_declared=is_declared, is_option=False)
+        return self.declaration
 
-    def _declared(self, found: Recipe, given: dict[str, Any]) -> Recipe:
-        if (option := given.get("defaults", found.option)) != found.option:
-            base = BUILT_IN.get(option or "", Recipe(""))
-            found = replace(found, option=option, check=base.check, folders=base.folders)
-        folders = (self.file.parent / given["configs"],) if given.get("configs") else ()
+    def _imported_recipe(self, expression: str) -> Recipe | None:
+        """Return the recipe of an imported class, if the rule knows it by its dotted path."""
+        first, dot, rest = expression.partition(".")
+        path = self._imports.get(first, first) + dot + rest
+        if path in _SOLVER_PATHS:
+            return Recipe("", splits=False)
+        return built_in_at(path) or (Recipe("") if path in self._project_solvers else None)
+
+    def _recipe_over(self, base: Recipe, name: str) -> Recipe:
+        """Return a class's recipe: its base's, less what its methods undo, with ORCH_RECIPE."""
+        node = self._classes.get(name)
+        recipe = _inherit(base, node) if node else base
+        declared = self._declaration_of(name) or {}
+        if declared.get("defaults", recipe.option) != recipe.option:
+            start = BUILT_IN.get(declared["defaults"], Recipe("", option=declared["defaults"]))
+            recipe = replace(recipe, option=start.option, check=start.check, folders=start.folders)
+        if declared.get("configs"):
+            folder = self.path.parent / declared["configs"]
+            recipe = replace(recipe, folders=(folder, *recipe.folders))
+        docstring = (node and ast.get_docstring(node)) or ast.get_docstring(self.tree) or ""
         return replace(
-            found,
-            overrides=tuple(dict.fromkeys((*found.overrides, *given.get("overrides", ())))),
-            folders=(*folders, *found.folders),
-            **{key: given[key] for key in ("distributed", "check") if key in given},
+            recipe,
+            name=name,
+            solver=f"{self.module}.{name}",
+            file=self.path,
+            overrides=tuple(dict.fromkeys([*recipe.overrides, *declared.get("overrides", ())])),
+            distributed=declared.get("distributed", recipe.distributed),
+            check=declared.get("check", recipe.check),
+            description=(declared.get("description") or docstring).partition("\n")[0],
+            is_declared=self._declaration_of(name) is not None,
+            is_option=False,
         )
+
+    @cached_property
+    def _solvers(self) -> dict[str, Recipe]:
+        """The recipe of each class that the file itself shows to be a solver."""
+        solvers: dict[str, Recipe] = {}
+        declared = self.declaration or {}
+        for name, node in self._classes.items():
+            bases = map(ast.unparse, node.bases)
+            recipes = (solvers.get(base) or self._imported_recipe(base) for base in bases)
+            base_recipe = next(filter(None, recipes), None)
+            is_declared = declared.get("solver") == name and "defaults" in declared
+            if base_recipe or is_declared or f"{self.module}.{name}" in self._project_solvers:
+                solvers[name] = self._recipe_over(base_recipe or Recipe(""), name)
+        return solvers
+
+    def has(self, name: str) -> bool:
+        """Whether the file may bind this name, by a class, an import or an assignment."""
+        if name in self._classes or name in self._imports or "*" in self._imports:
+            return True
+        names = (node for node in ast.walk(self.tree) if isinstance(node, ast.Name))
+        return any(node.id == name and isinstance(node.ctx, ast.Store) for node in names)
+
+    def recipe(self, name: str) -> Recipe:
+        """Return what the file shows of a class's recipe, which is little for an unknown base."""
+        if name in self._solvers:
+            return self._solvers[name]
+        return self._recipe_over(self._imported_recipe(name) or Recipe(""), name)
 
     def _only_solver(self) -> str:
-        solvers = [name for name in self._classes if self.recipe(name)]
-        solvers = solvers or [name for name in self._classes if name.endswith("Solver")]
-        parents = {ast.unparse(base) for name in solvers for base in self._classes[name].bases}
-        if len(last := [name for name in solvers if name not in parents] or solvers) == 1:
-            return last[0]
-        has = (
-            f"has several solvers: {some(last)}"
-            if last
-            else "defines no subclass of orchestrator.Solver"
-        )
-        example = last[0] if last else "MySolver"
+        """Return the name of the one solver from which no other in the file derives."""
+        names = list(self._solvers) or [name for name, node in self._classes.items() if node.bases]
+        bases = {ast.unparse(base) for name in names for base in self._classes[name].bases}
+        leaves = [name for name in names if name not in bases] or names
+        if len(leaves) == 1:
+            return leaves[0]
+        if not leaves:
+            problem = "defines no subclass of orchestrator.Solver"
+        elif self._solvers:
+            problem = f"has several solvers: {some(leaves)}"
+        else:
+            problem = f"doesn't show which of its classes is the solver: {some(leaves)}"
+        example = leaves[-1] if leaves else "MySolver"
         raise UsageError(
-            f'{self.file} {has}. Name the class in it: {DECLARATION} = {{"solver": "{example}"}}'
+            f"{self.path} {problem}. "
+            f'Name the class in it: {DECLARATION} = {{"solver": "{example}"}}'
         )
 
-    def main_recipe(self, name: str | None = None) -> Recipe:
-        """That of the named class, else of the declared one, else of the module's only solver."""
-        given = self.declaration() or {}
-        name = name or given.get("solver") or self._only_solver()
-        bound = {
-            node.id
-            for node in ast.walk(self.tree)
-            if isinstance(node, ast.Name) and type(node.ctx) is ast.Store
-        }
-        if name not in {*self._classes, *self._imports, *bound} and not self._starred:
+    def recipe_to_run(self, name: str | None = None) -> Recipe:
+        """Return the recipe of the class `name`, else of the declared one, else of the only solver.
+
+        Raises:
+            UsageError: If the file doesn't show the class, or which defaults it starts from.
+        """
+        name = name or (self.declaration or {}).get("solver") or self._only_solver()
+        if not self.has(name):
             hint = did_you_mean(name, self._classes) or f" It has: {some(self._classes) or 'none'}."
-            raise UsageError(f"{self.file} has no class {shorten(name)!r}.{hint}")
-        found = self.recipe(name) or Recipe(name, f"{self.module}.{name}", file=self.file)
-        node = self._classes.get(name)
-        told = (
-            given.get("description")
-            or (node and ast.get_docstring(node))
-            or ast.get_docstring(self.tree)
-            or ""
-        )
-        return replace(found, description=told.partition("\n")[0])
+            raise UsageError(f"{self.path} has no class {shorten(name)!r}.{hint}")
+        is_known = name in self._solvers or self._imported_recipe(name)
+        if not is_known and "defaults" not in (self._declaration_of(name) or {}):
+            raise UsageError(
+                f"{self.path} doesn't show which recipe {name} starts from, and orch reads no "
+                "other file. Say so in it, with None for the project's defaults or a name such as "
+                f'"sft": {DECLARATION} = {{"solver": "{name}", "defaults": None}}'
+            )
+        return self.recipe(name)
 
 
 def recipe_of(target: str, root: Path) -> Recipe | None:
-    """The recipe of a `solver._target_`. What keeps the module from being read is left for its import to report."""
-    if found := built_in_at(target):
-        return found
+    """Return what is known of the recipe whose class is this `solver._target_`.
+
+    A file that is missing or can't be parsed gives None, and is left for its import to report.
+    """
+    if recipe := built_in_at(target):
+        return recipe
     module, _, name = target.rpartition(":" if ":" in target else ".")
-    file = locate(module, root)
-    try:
-        return Source(module, file, root).recipe(name) if file else None
-    except (UsageError, OSError) as error:
-        if DECLARATION in str(error):
-            raise
+    path = locate(module, root)
+    if path is None:
         return None
+    try:
+        file = RecipeFile(module, path)
+    except (UsageError, OSError):
+        return None
+    return file.recipe(name) if file.has(name) else None

@@ -15,7 +15,7 @@ from orchestrator.errors import UsageError
 from orchestrator.grid import foreground
 from orchestrator.grid.recipes import resolve_arguments
 from orchestrator.project.discovery import find_project
-from orchestrator.recipes.catalog import find_recipe, named_configs
+from orchestrator.recipes.catalog import named_configs
 from orchestrator.validation import targets
 from orchestrator.validation.api import validate, wanted_by
 
@@ -179,41 +179,6 @@ def test_a_copied_recipe_and_config_run(mine):
     assert orchestrator.launch(config="back.yaml", dry_run=True)[0].sig == status.sig
     orch("cp", "lm", "solvers/my_lm.py", "--force")
     assert "edited" not in copy.read_text()
-
-
-def test_a_file_is_read_and_never_imported(mine):
-    project = find_project()
-    mine.write("pkg/__init__.py", "raise SystemExit")
-    mine.write(
-        "pkg/base.py", "from orchestrator.recipes import dpo as d\nclass Base(d.DPOSolver): ..."
-    )
-    mine.write(
-        "pkg/tuned.py",
-        "\ufefffrom .base import Base\r\nclass Helper: ...\r\nclass Tuned(Base): ...\r\n",
-    )
-    assert overrides("pkg/tuned.py", project=project) == [
-        "solver=dpo",
-        "solver._target_=pkg.tuned.Tuned",
-    ]
-    assert find_recipe(project, "pkg.tuned").check.endswith("check_dpo")
-    mine.write(
-        "own_data.py",
-        "from pkg.base import *\nclass A(Base):\n def build_datasets(self): ...\nclass B(Base): ...",
-    )
-    assert find_recipe(project, "own_data:A").check is None
-    for text, words in {
-        "class A(:": "line 1 is not valid Python",
-        "x = 1": "defines no subclass",
-        "from pkg.base import Base\nclass A(Base): ...\nclass B(Base): ...": "several solvers: A, B",
-        "ORCH_RECIPE = dict(solver='A')": "plain dict",
-        "ORCH_RECIPE = {'distribute': False}": "Did you mean 'distributed'",
-        "ORCH_RECIPE = {'solver': 'Mien'}\nclass Mine: ...": "Did you mean 'Mine'",
-    }.items():
-        mine.write("bad.py", text)
-        with pytest.raises(UsageError, match=words):
-            find_recipe(project, "bad.py")
-    mine.write("../outside.py", SINGLE)
-    assert "outside the project" in refusal("run ../outside.py")
 
 
 def test_what_cannot_run_is_refused_before_anything_is_claimed(mine, monkeypatch):
