@@ -31,7 +31,7 @@ def recipes(as_json: o.AsJson = False) -> None:
             )
             rows += [("", "", "", name, "") for name in others]
         print("\n".join(align(rows)))
-    if project.main:
+    if not project.entry.runs_solver:
         say(
             "This project has a `main` of its own, so it runs none of them. They run in a project from `orch init`."
         )

@@ -94,7 +94,7 @@ class Composer:
             repository = whole_repository(self.location.config.name)
             self._group_exists = repository.group_exists
             self.solvers = frozenset(repository.get_group_options("solver"))
-        self._lends = not self.location.main and {"solver", "model"} <= self.groups
+        self._lends = self.location.entry.runs_solver and {"solver", "model"} <= self.groups
         self.defaults, self.default_choices = self._template(()).cfg, self._template(()).choices
         own = self._given_exclude
         if own is None:
@@ -130,7 +130,7 @@ class Composer:
         if not self._is_steady:
             with self.steady():
                 return self.compose(overrides)
-        overrides = simplify(overrides, self.groups, names_xps=not self.location.is_dora)
+        overrides = simplify(overrides, self.groups, names_xps=self.location.expands_signatures)
         for override in overrides:
             self._check(override)
         overrides = self._without_forced_choices(overrides)

@@ -7,8 +7,8 @@ from typing import Any
 from omegaconf import DictConfig
 
 from ..errors import UsageError
-from ..experiment.attempt import without_modes
 from ..experiment.config import Config, resolved, to_yaml
+from ..experiment.entries import without_attempt_keys
 from ..experiment.xp import XP
 from .drift import Drift, find_drift
 from .fast.resolution import MISSING
@@ -62,7 +62,7 @@ class Composed:
 
     @property
     def own_overrides(self) -> list[str]:
-        return without_modes(self.overrides)
+        return without_attempt_keys(self.overrides)
 
     def resolved(self, keys: Collection[str]) -> Config:
         """The plain, resolved values of those of the top-level keys that the config has."""
@@ -93,7 +93,7 @@ class Composed:
 
     def settings(self, project: ConfigLocation) -> Settings | None:
         """The solver's settings, checked. None in a project whose own `main` gives the keys their meaning."""
-        if project.main:
+        if not project.entry.runs_solver:
             check_trackers(self.config)
             return None
         solver = self.config.get("solver")

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Protocol
 
+from ..experiment.entries import Entry
+
 
 class ConfigLocation(Protocol):
     """Where a project's configs are, and whose rules they follow. A `Project` is one."""
@@ -16,12 +18,12 @@ class ConfigLocation(Protocol):
         """The primary config file. The config groups are the folders beside it."""
 
     @property
-    def main(self) -> str | None:
-        """The project's own `main`, if that and not orch gives the keys their meaning."""
+    def entry(self) -> Entry:
+        """How the project's code is run. A `main` gives the keys a meaning of its own."""
 
     @property
-    def is_dora(self) -> bool:
-        """Whether the project was written for Dora."""
+    def expands_signatures(self) -> bool:
+        """Whether `continue_from` and `resume_from` may give a signature that orch spells out."""
 
     def import_modules(self) -> None:
         """Import the modules that register the project's resolvers and structured configs."""

@@ -18,7 +18,7 @@ TIMEOUT_SECONDS = 60
 
 def current_defaults(project: Project) -> dict[str, Any] | None:
     """Each key's value and each group's option. None if they don't compose, or it would mean importing torch."""
-    if project.is_dora:
+    if not project.composes_without_torch:
         return None
     command = [sys.executable, "-P", "-m", __name__, str(project.root)]
     try:

@@ -84,12 +84,12 @@ class _Made(Composed):
 
 class MainComposer(Composer):
     def __init__(self, project: "DoraProject") -> None:
-        self.location, self.groups, self._main = project, frozenset(), project.entry
+        self.location, self.groups, self._main = project, frozenset(), project.dora_main
         self.solvers, self.default_choices = frozenset(), {}
 
     def files(self) -> list[str]:
         """The module of the `main`, which has the defaults."""
-        module = sys.modules.get((self.location.main or "").partition(":")[0])
+        module = sys.modules.get((self.location.entry.main or "").partition(":")[0])
         return [module.__file__] if module and module.__file__ else []
 
     def excludes(self, key: str) -> bool:
@@ -108,7 +108,9 @@ class MainComposer(Composer):
         unknown = re.search(r"unrecognized arguments: ([^\s=]+)", cause)
         hint = did_you_mean(f"--{unknown[1].lstrip('-')}", flags) if unknown else ""
         given = shorten(" ".join(overrides), 200) or "no arguments"
-        return UsageError(f"{self.location.main} refuses {given}: {shorten(cause, 400)}.{hint}")
+        return UsageError(
+            f"{self.location.entry.main} refuses {given}: {shorten(cause, 400)}.{hint}"
+        )
 
     def compose(self, overrides: Sequence[str]) -> Composed:
         values = (re.sub(r"^--[\w.-]+(=|$)", "", one) for one in overrides)

@@ -32,7 +32,7 @@ class Sheep:
             self._wanted.composed,
         )
         config = (
-            project.entry.dora
+            project.dora_main.dora
             if isinstance(project, DoraProject)
             else dora.conf.DoraConfig(project.store.folder)
         )
@@ -54,7 +54,7 @@ class DoraExplorer(Explorer):
         super().__init__(theirs)
         self._theirs = theirs
 
-    def meet(self, project: Project, wanted: Sequence[Wanted]) -> None:
+    def note_xps(self, project: Project, wanted: Sequence[Wanted]) -> None:
         self._project, self._wanted = project, {one.xp.sig: one for one in wanted}
 
     def get_grid_metrics(self) -> Sequence[Any]:
@@ -63,20 +63,14 @@ class DoraExplorer(Explorer):
     def _reads_its_own_history(self) -> bool:
         if not isinstance(self._project, DoraProject):
             return False
-        return self._project.entry.get_xp_history.__qualname__ != "DecoratedMain.get_xp_history"
+        return self._project.dora_main.get_xp_history.__qualname__ != "DecoratedMain.get_xp_history"
 
     def process_xp(self, xp: Status, history: History) -> dict[str, Any]:
         sheep = Sheep(self._project, self._wanted[xp.sig], xp)
         if self._reads_its_own_history():
-            whole = self._project.entry.get_xp_history(sheep.xp)  # type: ignore[attr-defined]
+            whole = self._project.dora_main.get_xp_history(sheep.xp)  # type: ignore[attr-defined]
             history = whole if len(history) == xp.epoch else whole[: len(history)]
         try:
             return self._theirs.process_sheep(sheep, history)
         except NotImplementedError:
             return self._theirs.process_history(history)
-
-
-def as_explorer(given: Any) -> Explorer:
-    if isinstance(given, Explorer):
-        return given
-    return DoraExplorer(given) if hasattr(given, "process_sheep") else Explorer(given)

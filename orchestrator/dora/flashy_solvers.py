@@ -21,7 +21,7 @@ from ..experiment.attempt import Attempt
 from ..experiment.checkpoints import FLASHY_CHECKPOINT, is_another_users
 from ..worker import fence, patches
 from ..worker.context import Run, current_run
-from .link import FencedLink
+from ..worker.dora_xp import FencedLink
 from .safe_loading import load_with_config
 
 Function = Callable[..., Any]

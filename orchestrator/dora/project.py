@@ -3,33 +3,26 @@
 import dataclasses
 import importlib
 import importlib.util
+import os
 import sys
 import traceback
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import chdir, contextmanager, redirect_stdout
+from collections.abc import Callable
+from contextlib import chdir, redirect_stdout
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..errors import UsageError
+from ..experiment.entries import Entry, MainEntry
 from ..experiment.project_record import ProjectIdentity
 from ..experiment.store import Store
-from ..project.project import Project, SnapshotSettings, make_importable
+from ..project.project import Project, SnapshotSettings, make_importable, without_migration_warnings
 from ..text import shorten
 from ..util.memory import importing_torch
 from .source import read_declaration
 
 if TYPE_CHECKING:
     from ..config.compose import Composer
-
-
-@contextmanager
-def without_migration_warnings() -> Iterator[None]:
-    """Hydra repeats a dozen lines on its next version each time that Dora composes."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", r"(?s).*(hydra\.cc/docs/\S*upgrades|version_base)")
-        yield
 
 
 def _describe(error: BaseException, root: Path) -> str:
@@ -45,10 +38,19 @@ def _describe(error: BaseException, root: Path) -> str:
     return f"{where}{type(error).__name__}: {shorten(str(error), 600)}"
 
 
+class DoraEntry(MainEntry):
+    """The decorated `main` of a Dora package. Its attempts store no more than those of any `main`."""
+
+    description = "was written for Dora"
+    is_configurable = False
+
+
 class DoraProject(Project):
     """Its module is imported only for what can't be told otherwise, since that imports torch."""
 
-    is_dora = True
+    shares_xps_with_dora = True
+    expands_signatures = False
+    composes_without_torch = False
 
     def __init__(self, root: Path, module: str, file: Path) -> None:
         self.root, self.module, self.file = root, module, file
@@ -65,9 +67,52 @@ class DoraProject(Project):
 
     @property
     def identity(self) -> ProjectIdentity:
-        return dataclasses.replace(
-            super().identity, packages=[self.module.rpartition(".")[0]], name=""
-        )
+        return dataclasses.replace(super().identity, packages=[self.package], name="")
+
+    @property
+    def entry(self) -> Entry:
+        return DoraEntry(self.main)
+
+    @property
+    def package(self) -> str:
+        return self.module.rpartition(".")[0]
+
+    @property
+    def selecting_variables(self) -> dict[str, str]:
+        return {"DORA_PACKAGE": self.package, "DORA_MAIN_MODULE": self.module.rpartition(".")[2]}
+
+    @property
+    def declaration(self) -> list[str]:
+        return ["[tool.orch]", f'package = "{self.package}"']
+
+    def config_folder(self, recorded: str | None = None) -> str:
+        """Asking the module imports torch, so the record and the source are asked first."""
+        if recorded:
+            return recorded
+        declared = read_declaration(self.file)
+        if declared and "config_path" in declared.arguments:
+            return os.path.relpath(self.file.parent / declared.arguments["config_path"], self.root)
+        return super().config_folder()
+
+    def files_with_settings(self) -> list[Path]:
+        folders = (self.file.parent, self.root)
+        return [self.file, *(f for folder in folders for f in sorted(folder.glob("conf*/*.yaml")))]
+
+    def guess_grids(self, grid_package: str | None) -> Path:
+        depth = self.module.count(".") + (self.file.name == "__init__.py")
+        package = grid_package or f"{self.package}.grids"
+        return self.file.parents[depth].joinpath(*package.split("."))
+
+    def prepare_grid(self, name: str) -> None:
+        """Dora's grids may list their own folder, even on their first run."""
+        (self.store.folder / "grids" / name).mkdir(parents=True, exist_ok=True)
+
+    def publish_grid(self, name: str, sigs: list[str]) -> None:
+        self.store.link_grid(name, sigs)
+
+    def import_grid_package(self, package: str) -> None:
+        """Run each `__init__.py` on the way to the grid, as Dora does."""
+        importlib.import_module(package)
 
     @cached_property
     def _imported(self) -> Any:
@@ -104,24 +149,26 @@ class DoraProject(Project):
         return main
 
     @cached_property
-    def entry(self) -> Any:
+    def dora_main(self) -> Any:
         """The decorated `main`. Grid files that read other XPs through it look where orch does."""
         self._imported.dora.dir = self.store.folder
         return self._imported
 
     def _does_as_hydra_main(self, method: str) -> bool:
-        return getattr(getattr(self.entry, method), "__qualname__", None) == f"HydraMain.{method}"
+        return (
+            getattr(getattr(self.dora_main, method), "__qualname__", None) == f"HydraMain.{method}"
+        )
 
     @property
     def write_overrides(self) -> Callable[[Any], list[str]] | None:
         is_hydras = self._does_as_hydra_main("value_to_argv") and self._does_as_hydra_main("get_xp")
-        return None if is_hydras else self.entry.value_to_argv
+        return None if is_hydras else self.dora_main.value_to_argv
 
     @property
     def takes_flags(self) -> bool:
         if declared := read_declaration(self.file):
             return declared.decorator == "argparse_main"
-        return hasattr(self.entry, "parser")
+        return hasattr(self.dora_main, "parser")
 
     @cached_property
     def config(self) -> Path:  # type: ignore[override]
@@ -135,7 +182,7 @@ class DoraProject(Project):
 
     @cached_property
     def grids(self) -> Path:  # type: ignore[override]
-        package = self.entry.dora.grid_package or f"{self.entry.package}.grids"
+        package = self.dora_main.dora.grid_package or f"{self.dora_main.package}.grids"
         try:
             spec = importlib.util.find_spec(package)
         except ImportError:
@@ -160,7 +207,7 @@ class DoraProject(Project):
         from ..config.compose import UNSPECIFIED, Composer
         from .composer import MainComposer
 
-        main = self.entry
+        main = self.dora_main
         if not self._does_as_hydra_main("get_xp"):
             return MainComposer(self)
         version_base = main.hydra_kwargs.get("version_base", UNSPECIFIED)
@@ -172,7 +219,7 @@ class DoraProject(Project):
     @cached_property
     def slurm_defaults(self) -> dict[str, Any]:
         try:
-            return dataclasses.asdict(self.entry.get_slurm_config())
+            return dataclasses.asdict(self.dora_main.get_slurm_config())
         except Exception as error:
             raise UsageError(
                 f"The project's Slurm settings can't be read: {_describe(error, self.root)}"
@@ -180,7 +227,7 @@ class DoraProject(Project):
 
     @cached_property
     def shared(self) -> Store | None:
-        return self.entry.dora.shared and Store(self.entry.dora.shared)
+        return self.dora_main.dora.shared and Store(self.dora_main.dora.shared)
 
 
 def _has_only_files(config: Path) -> bool:

@@ -15,6 +15,7 @@ from typing import Any, TypedDict
 from ..errors import RecordError
 from ..util import processes, records
 from ..util.processes import Process
+from .entries import Entry, entry_for
 
 TRAIN = "train"
 EVAL, PREDICT, EXPORT = "eval", "predict", "export"
@@ -109,9 +110,14 @@ class AttemptSpec:
         return self.restart - self.resources.get("dependents", 0)
 
     @property
+    def entry(self) -> Entry:
+        """How this attempt runs the user's code."""
+        return entry_for(self.main, has_task=bool(self.task))
+
+    @property
     def own_overrides(self) -> list[str]:
-        """Less those that tell a solver what to do in this attempt. To a `main`, they are keys like any other."""
-        return self.overrides if self.main else without_modes(self.overrides)
+        """The overrides that belong to the XP, and not just to this attempt."""
+        return self.entry.own_overrides(self.overrides)
 
 
 @dataclass
@@ -319,13 +325,3 @@ class Attempt:
         """False once the XP has been cleared."""
         stored = Attempt.read(self.folder)
         return stored is not None and stored.spec.token == self.spec.token
-
-
-def without_modes(overrides: list[str]) -> list[str]:
-    """The overrides without those that only say what one attempt does, which an XP doesn't keep."""
-    return [
-        override
-        for override in overrides
-        if override.partition("=")[0].strip().lstrip("+~")
-        not in ("show", "execute_only", "execute_inplace")
-    ]

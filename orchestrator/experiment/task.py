@@ -10,8 +10,6 @@ from typing import Any
 from ..errors import RecordError, UsageError
 from .attempt import EVAL, EXPORT, PREDICT, Attempt
 
-ENTRY = "orchestrator.modes.entry:main"
-"""The `main` of a mode's attempts. It is named, not imported, since it needs torch."""
 WEIGHTS = ("best", "ema", "last")
 RESULT = "result.json"
 PREDICTIONS = "predictions.jsonl"

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from ..backends.base import State
-from ..dora.explorer import DoraExplorer, as_explorer
 from ..errors import BackendError, UsageError
 from ..experiment.attempt import PARENT_STOPPED
 from ..experiment.retries import BAD_NODE
@@ -27,7 +26,7 @@ from ..states.status import Status, observe, read_progress
 from ..text import say, some
 from ..util.progress import no_bars
 from .expand import expand, pick, select
-from .explorer import Explorer, columns_of
+from .explorer import Explorer, as_explorer, columns_of
 from .files import grid_code, load_explorer
 from .launcher import Declared, Launcher
 from .monitor import display, watch
@@ -142,10 +141,8 @@ def run_grid(
             raise UsageError(
                 f"The grid's name is {name!r}. Give it one of letters and digits: run_grid(explorer, 'sweep')."
             )
-    if (
-        project.is_dora and not dry_run
-    ):  # Dora's grids may list this folder, even on their first run.
-        (project.store.folder / "grids" / name).mkdir(parents=True, exist_ok=True)
+    if not dry_run:
+        project.prepare_grid(name)
     composer = project.composer()
     launcher = Launcher(composer.groups, project.write_overrides, project)
     with grid_code(file):
@@ -154,8 +151,7 @@ def run_grid(
     with no_bars(silent):
         everything = expand(project, launcher.declared, slurm or {})
         identify(project, everything, on_drift == "accept" or on_stale == "redo")
-    if isinstance(explorer, DoraExplorer):
-        explorer.meet(project, everything)
+    explorer.note_xps(project, everything)
     chosen = select(everything, [patterns] if isinstance(patterns, str) else patterns)
     if trim is not None:
         pick(chosen, trim)

@@ -164,7 +164,7 @@ def with_whole_signature(project: Project, override: str) -> str:
     match = "_from=" in override and re.fullmatch(
         r"""(continue_from|resume_from)=(["']?)([0-9a-f]{1,7})\2""", override
     )
-    if not match or project.is_dora or (project.root / match[3]).exists():
+    if not match or not project.expands_signatures or (project.root / match[3]).exists():
         return override
     return f"{match[1]}={project.store.find(match[3]).sig}"
 

@@ -1,10 +1,14 @@
 """The decorator of a grid function, and the columns of its table."""
 
 from collections.abc import Callable, Iterator, Sequence
+from pkgutil import resolve_name
 from typing import Any
 
+from ..project.project import Project
 from ..reports.table import Column, History, last_metrics
 from ..states.status import Status
+from ..util.extensions import EXPLORER_ADAPTERS
+from .expand import Wanted
 from .launcher import Launcher
 
 
@@ -28,6 +32,19 @@ class Explorer:
     def process_xp(self, xp: Status, history: History) -> dict[str, Any]:
         """Like `process_history`, with the XP's status at hand. `history` may have been trimmed."""
         return self.process_history(history)
+
+    def note_xps(self, project: Project, wanted: Sequence[Wanted]) -> None:
+        """Hear of the grid's XPs before its table is drawn. Only adapters need this."""
+
+
+def as_explorer(given: Any) -> Explorer:
+    """An `Explorer` for a plain function, or for the explorer of another tool."""
+    if isinstance(given, Explorer):
+        return given
+    for method, adapter in EXPLORER_ADAPTERS.items():
+        if hasattr(given, method):
+            return resolve_name(adapter)(given)
+    return Explorer(given)
 
 
 def _columns(node: Any, keys: list[str], titles: list[str]) -> Iterator[Column]:

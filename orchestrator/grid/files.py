@@ -9,14 +9,12 @@ from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from types import ModuleType
 
-from ..dora.explorer import as_explorer
-from ..dora.project import without_migration_warnings
 from ..errors import OrchError, UsageError
 from ..project.discovery import find_project
 from ..project.grid_names import grid_files
-from ..project.project import Project, make_importable
+from ..project.project import Project, make_importable, without_migration_warnings
 from ..text import shorten
-from .explorer import Explorer
+from .explorer import Explorer, as_explorer
 
 _PACKAGE = "_orch_grids"
 
@@ -72,9 +70,8 @@ def _module_name(project: Project, file: Path) -> str:
     package_file = getattr(sys.modules.get(base.name), "__file__", None)
     is_loaded = package_file and Path(package_file).resolve().parent == base
     if is_loaded or (base != start and base.parent in (project.root, project.root / "src")):
-        if project.is_dora:  # As Dora does, which runs each `__init__.py` on the way.
-            with grid_code(file):
-                importlib.import_module(".".join((base.name, *parts[:-1])))
+        with grid_code(file):
+            project.import_grid_package(".".join((base.name, *parts[:-1])))
         return ".".join(
             (base.name, *parts)
         )  # Part of the user's package, which must not be loaded twice.

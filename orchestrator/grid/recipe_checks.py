@@ -73,7 +73,7 @@ class RecipeChecks:
         return target if isinstance(target, str) else None
 
     def recipe(self, composed: Composed) -> Recipe | None:
-        if self.project.main or (target := self.target(composed)) is None:
+        if not self.project.entry.runs_solver or (target := self.target(composed)) is None:
             return None
         if target not in self._recipes:
             self._recipes[target] = recipe_of(target, self.project.root)

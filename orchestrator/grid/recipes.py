@@ -61,8 +61,8 @@ def without_dashes(
 
 
 def _require_solvers(project: Project, name: str) -> None:
-    if project.main:
-        kind = "was written for Dora" if project.is_dora else "has a `main` of its own"
+    if not project.entry.runs_solver:
+        kind = project.entry.description
         raise UsageError(
             f"{shorten(name)!r} is not an override, and this project {kind}, so it runs no recipes. Write KEY=VALUE, "
             "or use recipes in a project from `orch init`, or outside any project."
@@ -89,7 +89,7 @@ def _named_in(file: ConfigFile, project: Project, base: Path) -> Recipe | None:
     if (
         "solver" in composer.groups
         and not name.endswith(".py")
-        and (project.main or "/" in name or name in composer.solvers)
+        and (not project.entry.runs_solver or "/" in name or name in composer.solvers)
     ):
         return Recipe(name, option=name, is_option=True)
     try:
@@ -261,7 +261,7 @@ def with_bare_config(
     """Where nothing runs, a config's NAME needs no --config. Elsewhere it may be a slip for model=NAME."""
     arguments = without_dashes(arguments, project)
     word = next((one for one in reversed(arguments) if _is_bare(one)), None)
-    if config is None and word and not project.main:
+    if config is None and word and project.entry.runs_solver:
         is_named = any(name.partition("/")[2] == word for name in named_configs(project))
         if is_named and word not in grid_files(project) and not look_up(project, word):
             return [one for one in arguments if one != word], word
@@ -282,7 +282,7 @@ def resolve_arguments(
         None if recipe is None else os.fspath(recipe),
         without_dashes(arguments, project),
     )
-    has_own_words = project.is_dora and any(map(_is_bare, overrides)) and project.write_overrides
+    has_own_words = any(map(_is_bare, overrides)) and project.write_overrides
     if not has_own_words:
         name, config, overrides = split_target(
             [*([] if name is None else [name]), *overrides], config

@@ -5,8 +5,8 @@ import json
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from importlib import import_module
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any, TextIO
 
 from ..backends.base import State
@@ -17,7 +17,8 @@ from ..errors import OrchError, UsageError, did_you_mean
 from ..experiment import evaluations
 from ..experiment.attempt import EVAL, EXPORT, PREDICT
 from ..experiment.config import Config, overlay, to_dictconfig
-from ..experiment.task import ENTRY, RESULT, Done, Task, check_code_choice
+from ..experiment.entries import TaskEntry
+from ..experiment.task import RESULT, Done, Task, check_code_choice
 from ..project.discovery import find_project
 from ..project.project import Project, import_modules
 from ..reports.info import failure_text
@@ -100,9 +101,7 @@ class _Call:
             import_modules(
                 run.root, self.own_code.imports if self.own_code else self.project.imports
             )
-            done = import_module(ENTRY.partition(":")[0]).run_here(
-                run, self.task, self.config, *arguments
-            )
+            done = resolve_name(TaskEntry.runner).run_here(run, self.task, self.config, *arguments)
         return _result(
             None if self.subject.stand_in else run.xp.sig, str(State.COMPLETED), None, done
         )

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..config.foreign import without_foreign_code
-from ..config.overrides import key_of, to_overrides
+from ..config.overrides import to_overrides
 from ..config.stored import for_reading, stored_config
 from ..errors import NewerFormat, OrchError, RecordError, UsageError, did_you_mean
 from ..experiment.checkpoints import Manifest, checkpoints_at, read_manifest
@@ -15,6 +15,7 @@ from ..experiment.config import Config, from_yaml, leaves, overlay, read_checked
 from ..experiment.task import WEIGHTS
 from ..experiment.xp import CONFIG, XP, Identity
 from ..project.project import Project
+from ..snapshot.parents import stands_for
 from ..text import say, shorten
 
 
@@ -95,7 +96,7 @@ def _newest(source: Path) -> tuple[Path, Manifest] | None:
 
 def _without_checkpoint(xp: XP, project: Project) -> UsageError:
     latest = xp.latest()
-    if latest.spec.main if latest else project.main:
+    if not (latest.spec.entry if latest else project.entry).runs_solver:
         return UsageError(
             f"XP {xp.sig} has no checkpoint of an orchestrator.Solver: its project trains with a `main` of its own, "
             "so orch doesn't know how to build its model. Have `main` run a subclass of orchestrator.Solver, or use "
@@ -125,12 +126,18 @@ def _of_xp(xp: XP, source: Path, project: Project, code: str) -> Subject:
     config = stored_config(xp, project, code)
     if source != xp.folder:  # The XP may have accepted other defaults since.
         config = overlay(config, _config_in(source, project, config))
-    return Subject(xp, source, newest[1], for_reading(config), bool(latest and latest.spec.main))
+    return Subject(
+        xp,
+        source,
+        newest[1],
+        for_reading(config),
+        bool(latest and not latest.spec.entry.runs_solver),
+    )
 
 
 def _outside_signature(project: Project) -> Config:
     """The project's defaults for what a checkpoint's config leaves out, such as the device."""
-    if project.is_dora:
+    if not project.composes_without_torch:
         return {}
     composer, kept = project.composer(), Config()
     for key, value in leaves(composer.compose([]).config):
@@ -156,16 +163,14 @@ def _from_elsewhere(source: Path, project: Project) -> Subject:
         digest, to_overrides({"continue_from": source}, ()), [["checkpoint", str(source)]]
     )
     return Subject(
-        project.store.locate(digest), source, manifest, config, bool(project.main), identity, frozen
+        project.store.locate(digest),
+        source,
+        manifest,
+        config,
+        not project.entry.runs_solver,
+        identity,
+        frozen,
     )
-
-
-def stands_for(xp: XP) -> Path | None:
-    """The checkpoint from elsewhere, if the XP is only there to hold its results."""
-    match xp.identity.delta, [key_of(one) for one in xp.identity.overrides]:
-        case [["checkpoint", str(path)]], ["continue_from"] if xp.latest() is None:
-            return Path(path)
-    return None
 
 
 def find_subject(given: object, project: Project, code: str) -> Subject:

@@ -32,7 +32,9 @@ class Trainer:
         ]
         self.config = dict(leaves(composed.config | composed.resolved({*_SECTIONS, *named})))
         recipe = RecipeChecks(project).recipe(composed)
-        self.is_solver = keys is None and not project.main and "solver._target_" in self.config
+        self.is_solver = (
+            keys is None and project.entry.runs_solver and "solver._target_" in self.config
+        )
         self.is_lm = (
             self.is_solver and {"model.dim", "model.context", "solver.prompt"} <= self.config.keys()
         )

@@ -6,7 +6,9 @@ import os
 import re
 import sys
 import threading
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -14,6 +16,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from ..errors import UsageError
 from ..experiment import schema
+from ..experiment.entries import Entry, entry_for
 from ..experiment.project_record import ProjectIdentity
 from ..experiment.store import Store
 from ..secrets import envfile
@@ -44,6 +47,14 @@ def make_importable(root: Path) -> None:
             sys.path.insert(0, str(folder))
 
 
+@contextmanager
+def without_migration_warnings() -> Iterator[None]:
+    """Hide the dozen lines on its next version that Hydra prints whenever the user's code composes."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r"(?s).*(hydra\.cc/docs/\S*upgrades|version_base)")
+        yield
+
+
 def import_modules(root: Path, modules: list[str]) -> None:
     """Import the modules that register a project's resolvers and structured configs."""
     make_importable(root)
@@ -72,7 +83,47 @@ class Project:
     id: str | None = None
     value_files: set[Path] = field(default_factory=set, init=False, repr=False, compare=False)
     """The grid and config files that were named to this command. What is stored of them is as private as they are."""
-    is_dora: ClassVar[bool] = False
+    shares_xps_with_dora: ClassVar[bool] = False
+    """Whether Dora may run the same XPs, so that orch's files keep clear of the names of Dora's."""
+    expands_signatures: ClassVar[bool] = True
+    """Whether `continue_from` and `resume_from` may give a signature that orch spells out."""
+    composes_without_torch: ClassVar[bool] = True
+
+    @property
+    def entry(self) -> Entry:
+        """How the project's code is run."""
+        return entry_for(self.main)
+
+    @property
+    def selecting_variables(self) -> dict[str, str]:
+        """The environment variables that another process needs, besides the root, to find it."""
+        return {}
+
+    @property
+    def declaration(self) -> list[str]:
+        """The lines that a new pyproject.toml needs to declare the project, if it may have none."""
+        return []
+
+    def config_folder(self, recorded: str | None = None) -> str:
+        """The folder of the config files, relative to the root. `recorded` is where they last were."""
+        return os.path.relpath(self.config.parent, self.root)
+
+    def files_with_settings(self) -> list[Path]:
+        """The files that may spell out `dora.*` settings, found without running any code."""
+        return [self.config]
+
+    def guess_grids(self, grid_package: str | None) -> Path:
+        """The folder of the grids, found without running any code."""
+        return self.grids
+
+    def prepare_grid(self, name: str) -> None:
+        """Make what a grid's code expects to find in the XP folder, before that code runs."""
+
+    def publish_grid(self, name: str, sigs: list[str]) -> None:
+        """Show a grid's XPs to other tools that read the XP folder."""
+
+    def import_grid_package(self, package: str) -> None:
+        """Run what must be run before a grid file of one of the project's packages."""
 
     @property
     def identity(self) -> ProjectIdentity:

@@ -25,7 +25,7 @@ _RESERVED_MODULES = frozenset(
 
 def _project_options(project: Project) -> dict[str, str | None]:
     """Return the options of the project's `solver` group, each with its `_target_`."""
-    if project.main:
+    if not project.entry.runs_solver:
         return {}
     options = {}
     for path in sorted((project.config.parent / "solver").glob("*.yaml")):

@@ -168,8 +168,8 @@ class Reconciler:
             if not self.dry_run:
                 self.project.claim_store()
             self._roster.record([(one.xp.sig, one.kind) for one in self.everything], self.dry_run)
-            if self.project.is_dora and not self.dry_run:
-                self.project.store.link_grid(self.name, [one.xp.sig for one in self.everything])
+            if not self.dry_run:
+                self.project.publish_grid(self.name, [one.xp.sig for one in self.everything])
 
     def _coming(self) -> set[str]:
         return {one.xp.sig for one in [*(self.everything or []), *self._ancestors]}

@@ -12,7 +12,7 @@ from ..config.composed import Composed
 from ..errors import OrchError
 from ..experiment.attempt import Attempt, AttemptSpec
 from ..experiment.config import Config, to_yaml
-from ..experiment.task import ENTRY, Task
+from ..experiment.task import Task
 from ..experiment.xp import CONFIG_BESIDE_DORA, XP, Identity
 from ..grid.expand import Wanted
 from ..project.privacy import may_publish
@@ -93,9 +93,9 @@ def create_xp(project: Project, wanted: Wanted) -> None:
     is_doras = found is not None and not found.digest
     if wanted.own and not is_doras:
         return
-    overrides = composed.overrides if project.main else composed.own_overrides
+    overrides = project.entry.own_overrides(composed.overrides)
     identity, frozen = Identity(digest_of(wanted), overrides, composed.delta), composed.frozen
-    if project.is_dora or is_doras:
+    if project.shares_xps_with_dora or is_doras:
         identity.config_file = CONFIG_BESIDE_DORA
     if found and is_doras:
         as_it_ran = wanted.match.as_it_ran if wanted.match and wanted.drift else composed
@@ -140,7 +140,7 @@ def claim(
     frozen, config, resumption = composed.frozen, composed.config, wanted.resumption
     changed_defaults = []
     if task := wanted.task if isinstance(wanted, WantedMode) else None:
-        code, frozen, stored = dataclasses.replace(code, main=ENTRY), {}, {}
+        frozen, stored = {}, {}
     elif stored is not None and not accept_drift and xp.has_run():
         frozen = _kept(composed, stored, adds_keys=not (resumption and resumption.keeps_defaults))
         config = _in_scope_of(config, composed.frozen, frozen)

@@ -15,11 +15,9 @@ from ..experiment.dora_format import NO_RECORD
 from ..experiment.store import Store
 from ..experiment.xp import XP
 from ..grid.expand import Wanted
-from ..modes.subject import stands_for
 from ..project.paths import data_path
 from ..project.project import Project
-from ..snapshot.inputs import saved_state
-from ..snapshot.parents import KEYS, parent_of_main, parent_xp
+from ..snapshot.parents import KEYS, parent_of_main, parent_xp, stands_for
 from ..states.status import Status, observe_one
 from ..util import processes, records
 
@@ -61,7 +59,7 @@ def _hold_of_main(
 ) -> str | None:
     """A project's own `main` loads what it likes, so only the parent's state is judged."""
     named = parent_of_main(wanted.composed.config, project.store)
-    if named is None or (not wanted.cleared and saved_state(wanted.xp, has_main=True)):
+    if named is None or (not wanted.cleared and project.entry.saved_work(wanted.xp)):
         return None
     key, parent = named
     if parent.sig in planned:
@@ -130,7 +128,7 @@ def hold_for_parent(
     `coming` are the signatures that the same command wants, and `planned` those that it is about to submit. A parent
     among them holds up its children only, not the whole command.
     """
-    if project.main and wanted.kind == TRAIN:
+    if project.entry.loads_parent_itself and wanted.kind == TRAIN:
         return _hold_of_main(project, wanted, coming, planned)
     for key in KEYS:
         source = getattr(wanted.settings, key, None)

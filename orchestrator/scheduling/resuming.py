@@ -11,7 +11,7 @@ from ..experiment.attempt import TRAIN, AttemptSpec
 from ..project.project import Project
 from ..snapshot.code.provenance import record_provenance
 from ..snapshot.code.snapshots import take_snapshot
-from ..snapshot.inputs import CODE, DATA, DEFAULT, VARIABLE, Change, Inputs, saved_state
+from ..snapshot.inputs import CODE, DATA, DEFAULT, VARIABLE, Change, Inputs
 from ..states.staleness import Today, request_with_code
 from ..states.status import Status
 from .plan import Rules
@@ -86,7 +86,7 @@ class Resumption:
 def _asked_for(project: Project, status: Status, rules: Rules) -> set[str]:
     """The kinds of input that this command takes from today, drift aside."""
     if rules.code == "own" or (
-        status.state == State.COMPLETED and not project.main
+        status.state == State.COMPLETED and project.entry.runs_solver
     ):  # A solver has nothing to train.
         return set()
     is_mended = rules.retry and status.state == State.FAILED and status.reason in _NEEDS_OTHER_CODE
@@ -107,7 +107,7 @@ def plan_resumption(
     project: Project, today: Today, status: Status, rules: Rules, drifted: bool
 ) -> Resumption | None:
     """None if the attempt starts anew, with today's code and defaults. `drifted` is of its defaults."""
-    if status.kind != TRAIN or not saved_state(status.xp, bool(project.main)):
+    if status.kind != TRAIN or not project.entry.saved_work(status.xp):
         return None
     if (earlier := today.inputs(status.xp)) is None:
         return None

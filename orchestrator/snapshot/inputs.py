@@ -1,9 +1,6 @@
 """The record of what made a result, and of the changes that its owner has said don't matter."""
 
-import itertools
-import os
-import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -14,7 +11,6 @@ from ..config.builtin import builtin_root
 from ..config.drift import Drift, describe
 from ..errors import RecordError
 from ..experiment.attempt import TRAIN, Attempt, Variable
-from ..experiment.checkpoints import list_checkpoints
 from ..experiment.config import Config, leaves
 from ..experiment.xp import XP
 from ..project.project import Project
@@ -28,11 +24,6 @@ KEPT = "kept.json"
 CODE, DATA, VARIABLE, PARENT, MIXED = "code", "data", "variable", "parent", "mixed"
 DEFAULT, KEY = "default", "key"
 """A default that has another value, and one that was added or removed."""
-_SAVED_STATE = re.compile(
-    r"checkpoint|ckpt|state|progress|resume|\.(th|pt|pth|bin|safetensors|pkl|pickle|joblib|npz|msgpack|h5|keras)$"
-)
-_ORCHS_FOLDERS = ("attempts", "evaluations", "annotations")
-_MAX_DEPTH = 4
 
 
 class Parent(TypedDict):
@@ -173,32 +164,6 @@ def config_files_of(project: Project, folder: str) -> list[str] | None:
     folders = [project.root / folder, builtin_root() / "config"]
     fingerprint = of_config_files(folders, project.store.folder)
     return [folder, fingerprint] if fingerprint else None
-
-
-def _files_like_checkpoints(xp: XP) -> Iterator[Path]:
-    for top, folders, names in os.walk(xp.folder):
-        folder = Path(top).relative_to(xp.folder)
-        is_deep = len(folder.parts) >= _MAX_DEPTH
-        folders[:] = (
-            []
-            if is_deep
-            else sorted(name for name in folders if name[0] != "." and name not in _ORCHS_FOLDERS)
-        )
-        for name in sorted(names):
-            if _SAVED_STATE.search(str(folder / name)) and not name.endswith(
-                (".log", ".yaml", ".py")
-            ):
-                yield Path(top, name)
-
-
-def saved_state(xp: XP, has_main: bool) -> list[Path]:
-    """What a next attempt would go on from. A `main` keeps its state as it likes, so its files' names have to tell."""
-    found = list_checkpoints(xp.folder)
-    if has_main:
-        found += itertools.islice(_files_like_checkpoints(xp), 1000)
-        with suppress(RecordError):
-            found += [xp.folder / "history.json"] * bool(xp.history())
-    return found
 
 
 def made_nothing(attempt: Attempt) -> bool:

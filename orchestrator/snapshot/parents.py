@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from ..config.overrides import key_of
 from ..experiment.config import Config
 from ..experiment.store import Store
 from ..experiment.xp import XP
@@ -48,3 +49,11 @@ def of_parent(source: Path) -> str | None:
         return of_checkpoint(source) or digest(records.read_bytes(source / "history.json"))
     except OSError:
         return None
+
+
+def stands_for(xp: XP) -> Path | None:
+    """The checkpoint from elsewhere, if the XP is only there to hold its results."""
+    match xp.identity.delta, [key_of(override) for override in xp.identity.overrides]:
+        case [["checkpoint", str(path)]], ["continue_from"] if xp.latest() is None:
+            return Path(path)
+    return None

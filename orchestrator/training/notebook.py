@@ -20,7 +20,8 @@ from ..project.project import Project, import_modules
 from ..states.staleness import OwnCode
 from ..text import say, some
 from ..worker.context import Run, entered
-from ..worker.entry import dora_xp, load_object, runtime_config
+from ..worker.dora_xp import dora_xp
+from ..worker.entry import load_object, runtime_config
 from ..worker.own_code import importing_from
 from .checkpoint import origin
 from .randomness import preserved_rng
@@ -130,7 +131,9 @@ def get_solver_from_xp(
         cfg = runtime_config(overlay(config, changes), run)
         device = resolve_device(load_settings(cfg).device)
         with entered(run), dora_xp(run, cfg).enter(stack=True), preserved_rng(device):
-            solver: Solver = _solver_class(xp, config, bool(attempt and attempt.spec.main))(cfg)
+            solver: Solver = _solver_class(
+                xp, config, bool(attempt and not attempt.spec.entry.runs_solver)
+            )(cfg)
         if restore and not origin.resume(run, solver.state, solver.runtime.control_group, ignored):
             raise OrchError(
                 f"XP {xp.sig} has no checkpoint yet. Wait for one, or pass restore=False for an untrained solver."

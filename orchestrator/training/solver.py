@@ -20,7 +20,7 @@ from ..errors import UsageError
 from ..experiment.attempt import TRAIN
 from ..experiment.xp import XP
 from ..worker.context import Run, current_run
-from ..worker.entry import dora_xp
+from ..worker.dora_xp import dora_xp
 from . import checks, optimizers, stages, strategies
 from .accumulation import concatenate, on_host
 from .attention import attention_backend, check_attention_backend

@@ -80,7 +80,9 @@ def _check_entry(section: Section, project: Project, composed: Composed | None) 
     with section.checking(
         "entry point", "Correct the name or the file, or install the package that has it."
     ):
-        solver = resolved(composed.cfg, "solver") if composed and not project.main else None
+        solver = (
+            resolved(composed.cfg, "solver") if composed and project.entry.runs_solver else None
+        )
         if project.main:
             section.ok("entry point", _locate(project.main, "[tool.orch] main"))
         elif isinstance(solver, dict) and isinstance(solver.get("_target_"), str):

@@ -68,9 +68,9 @@ def _grid_named(project: Project, name: str, config: ConfigName) -> Path | None:
             rb"(?m)^(def +explorer\b|explorer *[:=]|from .* import .*\bexplorer\b)",
             Path(name).read_bytes(),
         )
-        return find_grid(project, name)[1] if is_grid or project.main else None
+        return find_grid(project, name)[1] if is_grid or not project.entry.runs_solver else None
     if name.removesuffix(".py").replace("/", ".") in grid_files(project):
-        if not project.main and name in recipe_names(project):
+        if project.entry.runs_solver and name in recipe_names(project):
             if config is not None:
                 return None
             say(
@@ -80,14 +80,16 @@ def _grid_named(project: Project, name: str, config: ConfigName) -> Path | None:
     if (
         "/" in name
         or config is not None
-        or (not project.main and (name.endswith(".py") or look_up(project, name)))
+        or (project.entry.runs_solver and (name.endswith(".py") or look_up(project, name)))
     ):
         return None
     try:
         return find_grid(project, name)[1]
     except UsageError as error:
         recipes = (
-            f" Nor is it a recipe: {', '.join(recipe_names(project))}." if not project.main else ""
+            f" Nor is it a recipe: {', '.join(recipe_names(project))}."
+            if project.entry.runs_solver
+            else ""
         )
         raise UsageError(f"{error}{recipes}") from None
 
@@ -207,10 +209,10 @@ class _Inspector:
         with suppress(UsageError):
             return composed.settings(self._project)
         values: Config = {}
-        if self._project.main or self._checks.target(composed) is None:
+        if not self._project.entry.runs_solver or self._checks.target(composed) is None:
             with noting(problems):
                 composed.settings(self._project)
-            if self._project.main:
+            if not self._project.entry.runs_solver:
                 return None
         for key in Settings.__annotations__:
             with noting(problems):

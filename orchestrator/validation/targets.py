@@ -47,10 +47,10 @@ def targets_of(project: Project, composed: Composed) -> list[Target]:
                 values[key] = composed.resolved([key]).get(key, value)
     own = (
         [Target("main", "[tool.orch] main", json.dumps(project.main))]
-        if project.main and not project.is_dora
+        if project.main and project.entry.is_configurable
         else []
     )
-    if not project.main:
+    if project.entry.runs_solver:
         sections = {key: value for key, value in values.items() if isinstance(value, dict)}
         solver, optim = sections.get("solver", {}), sections.get("optim", {})
         values["solver"] = {key: value for key, value in solver.items() if key != "_target_"}

@@ -7,6 +7,8 @@ import os
 import time
 from contextlib import chdir, suppress
 from pathlib import Path
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING
 
 from ..backends import get_running_job
 from ..backends.base import Placement
@@ -14,6 +16,7 @@ from ..backends.foreground import Foreground
 from ..errors import UsageError
 from ..experiment.attempt import Attempt, ExitRecord
 from ..experiment.config import Config, from_yaml, resolved, to_dictconfig
+from ..experiment.entries import Entry, SolverEntry
 from ..experiment.xp import XP
 from ..project.project import import_modules
 from ..secrets import envfile
@@ -32,20 +35,28 @@ from .signals import StopFlag, Stopped
 from .snapshot_checks import left_out_advice, require_snapshot
 from .tracker_processes import Followers
 
+if TYPE_CHECKING:
+    from .runners import Runner
+
 logger = logging.getLogger(__name__)
 
 PEER_GRACE_SECONDS = 5
 
 
-def _threads(config: Config, main: str | None) -> object:
+def _threads(config: Config, entry: Entry) -> object:
     """The config of a Dora `main` may hold text that OmegaConf refuses, or need resolvers that its module registers."""
     threads = config.get("num_threads")
     if isinstance(threads, str):
         from omegaconf.errors import OmegaConfBaseException
 
-        with suppress(*(UsageError, OmegaConfBaseException) if main else ()):
+        with suppress(*() if entry.runs_solver else (UsageError, OmegaConfBaseException)):
             return resolved(to_dictconfig(config), "num_threads")
     return threads
+
+
+def _load_runner(entry: Entry, config: Config) -> "Runner":
+    """Import the user's code. This is where a launcher turns into a worker, and may import torch."""
+    return resolve_name(entry.runner).load(entry, config)
 
 
 def _call(run: Run, attempt: Attempt, config: Config, placement: Placement) -> None:
@@ -59,19 +70,16 @@ def _call(run: Run, attempt: Attempt, config: Config, placement: Placement) -> N
     if spec.imports:
         environment.export_threads(placement.cpus)
     import_modules(run.root, spec.imports)
-    threads = _threads(config, spec.main)
+    threads = _threads(config, spec.entry)
     run.threads = threads if isinstance(threads, int) and threads > 0 else placement.cpus
     environment.export_threads(run.threads)
-    with importing_torch():
-        from .entry import call_entry, load_entry
-
-        with chdir(run.root):
-            entry = load_entry(config, spec.main)
+    with importing_torch(), chdir(run.root):
+        runner = _load_runner(spec.entry, config)
     try:
         with chdir(run.root):
             if run.inputs:
                 run.inputs.begin(config)
-            call_entry(entry, config, run)
+            runner.run(config, run)
     except SystemExit as exit:
         if exit.code not in (None, 0):
             raise
@@ -133,7 +141,7 @@ def execute(attempt: Attempt, stop: StopFlag, own_process: bool = True) -> int:
     placement = job.placement()
     run = Run(XP(attempt.xp_folder), Path(spec.project), spec.paths, attempt, stop=stop)
     run.xp.look_again()
-    run.stops_itself = spec.main is None
+    run.stops_itself = spec.entry.stops_itself
     run.reads = reads = Reads(attempt, is_lead=placement.rank == 0)
     run.inputs = InputLog(attempt, reads, run.report) if placement.rank == 0 else None
     followers = Followers(attempt, stop)
@@ -183,7 +191,5 @@ def execute(attempt: Attempt, stop: StopFlag, own_process: bool = True) -> int:
 
 def show(run: Run, config: Config) -> None:
     """Build the solver for `show=true`, with no attempt and no folder."""
-    from .entry import call_entry, load_entry
-
     with chdir(run.root):
-        call_entry(load_entry(config, None), config, run)
+        _load_runner(SolverEntry(), config).run(config, run)

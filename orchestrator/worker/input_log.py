@@ -24,7 +24,6 @@ from ..snapshot.inputs import (
     Mix,
     Parent,
     read_inputs,
-    saved_state,
     without_kept,
 )
 from ..snapshot.parents import of_parent, parent_of_main, parent_source
@@ -75,7 +74,7 @@ class InputLog:
             self._own.main = self._spec.main
         named = (
             parent_of_main(config, Store.of(self._xp))
-            if self._spec.main and not self._spec.task
+            if self._spec.entry.loads_parent_itself
             else None
         )
         if named and not self._carried.parent:
@@ -141,9 +140,7 @@ class InputLog:
     def _results_now(self) -> list[object]:
         """Resuming writes the same history again, so that counts by its content."""
         saved = [
-            path
-            for path in saved_state(self._xp, bool(self._spec.main))
-            if path.name != "history.json"
+            path for path in self._spec.entry.saved_work(self._xp) if path.name != "history.json"
         ]
         with suppress(RecordError):
             return [
@@ -161,7 +158,7 @@ class InputLog:
         self, earlier: Inputs | None, changed_defaults: list[str], is_restored: bool = False
     ) -> None:
         self._earlier, self._results, self._carried = earlier, self._results_now(), Inputs()
-        if earlier is None or not (is_restored or saved_state(self._xp, bool(self._spec.main))):
+        if earlier is None or not (is_restored or self._spec.entry.saved_work(self._xp)):
             return
         found = [*self._at_hand.code_changes(earlier), *self._at_hand.data_changes(earlier)]
         changes = without_kept(
@@ -182,7 +179,7 @@ class InputLog:
         if changes and not self._refused:
             mix = Mix(since=self._since(), causes=[change.cause for change in changes])
             self._carried.mixed.append(mix)
-            history = self._xp.history() if self._spec.main else []
+            history = [] if self._spec.entry.runs_solver else self._xp.history()
             self._first_epoch = repr(history[:1]) if history else None
             logger.warning(
                 "This XP is mixed from %s on: %s.", mix["since"], ", ".join(mix["causes"])

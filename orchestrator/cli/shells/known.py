@@ -43,18 +43,9 @@ def _inert_project() -> "Project":
 
 def _written(project: "Project", key: str) -> str | None:
     """One of Dora's settings, where the entry module or a config near it spells it out."""
-    if project.is_dora:
-        module: Path = vars(project)["file"]
-        files = [
-            module,
-            *sorted(module.parent.glob("conf*/*.yaml")),
-            *sorted(project.root.glob("conf*/*.yaml")),
-        ]
-    else:
-        files = [project.config]
     in_code = rf"""\bdora\.{key} *= *(?:Path\()?["']([^"'\n]+)["']\)? *$"""
     in_yaml = rf"""^dora:.*\n(?:[ #].*\n|\n)*? +{key}: *["']?([^"'\s]+)"""
-    for file in files:
+    for file in project.files_with_settings():
         with suppress(OSError):
             pattern = in_code if file.suffix == ".py" else in_yaml
             if found := re.search(
@@ -112,11 +103,7 @@ def grid_files(typed: str) -> dict[str, str]:
     from ...project import grid_names
 
     project = _inert_project()
-    if project.is_dora:
-        module, file = vars(project)["module"], vars(project)["file"]
-        depth = module.count(".") + (file.name == "__init__.py")
-        package = _written(project, "grid_package") or f"{module.rpartition('.')[0]}.grids"
-        project.grids = file.parents[depth].joinpath(*package.split("."))
+    project.grids = project.guess_grids(_written(project, "grid_package"))
     return dict.fromkeys(grid_names.grid_files(project), "grid")
 
 
@@ -132,14 +119,15 @@ def recipes(typed: str) -> dict[str, str]:
     from ...recipes.catalog import recipe_names
 
     project = _inert_project()
-    return {} if project.main else dict.fromkeys(recipe_names(project), "recipe")
+    return dict.fromkeys(recipe_names(project), "recipe") if project.entry.runs_solver else {}
 
 
 def configs(typed: str, given: Sequence[str] = ()) -> dict[str, str]:
     """The configs of the recipe that is on the line, or else all of them, as RECIPE/NAME."""
     from ...recipes.catalog import look_up, named_configs
 
-    if (project := _inert_project()).main:
+    project = _inert_project()
+    if not project.entry.runs_solver:
         return {}
     for word in (word for word in given if "=" not in word):
         with suppress(OrchError):

@@ -72,11 +72,7 @@ def _advice(project: Project, patterns: list[str], raised: str) -> list[str]:
             "Submit from a folder that holds less, or start a project with `orch init` to choose what is left out."
         ]
     file = project.root / "pyproject.toml"
-    table = "[tool.orch.snapshot]"
-    if project.is_dora and project.main:
-        table = (
-            f'[tool.orch]\npackage = "{project.main.partition(":")[0].rpartition(".")[0]}"\n{table}'
-        )
+    table = "\n".join([*project.declaration, "[tool.orch.snapshot]"])
     if not patterns:
         return [
             f"List what is not code under `exclude`, or raise the limit, in {file}:",

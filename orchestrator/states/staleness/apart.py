@@ -19,14 +19,13 @@ TIMEOUT_SECONDS = 600
 
 def default_changes_of_all(project: Project) -> dict[str, list[Change]]:
     """For each digest of defaults that the project's XPs have."""
-    package, _, module = (project.main or "").removesuffix(":main").rpartition(".")
-    dora = {"DORA_PACKAGE": package, "DORA_MAIN_MODULE": module} if project.is_dora else {}
-    command = [sys.executable, "-P", "-m", __name__, *([] if dora else [str(project.root)])]
+    variables = project.selecting_variables
+    command = [sys.executable, "-P", "-m", __name__, *([] if variables else [str(project.root)])]
     try:
         done = subprocess.run(
             command,
             cwd=project.root,
-            env=os.environ | dora,
+            env=os.environ | variables,
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,

@@ -10,8 +10,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ...config import drift
-from ...dora.project import DoraProject
-from ...dora.source import read_declaration
 from ...errors import BackendError, OrchError, RecordError
 from ...experiment.attempt import TRAIN, AttemptSpec, ExitRecord, folder_name
 from ...experiment.owners import other_project_of, record_if_mixed
@@ -195,7 +193,11 @@ class Today:
 
     def _judge(self, inputs: Inputs, xp: XP) -> Finding:
         code = list(self.at_hand.code_changes(inputs))
-        if inputs.defaults and inputs.main != self._project.main and not self._project.is_dora:
+        if (
+            inputs.defaults
+            and inputs.main != self._project.main
+            and self._project.entry.is_configurable
+        ):
             code.append(
                 Change(
                     CODE,
@@ -253,16 +255,7 @@ class Today:
         return _Changes([list(change) for change in changes])
 
     def _config_folder(self, inputs: Inputs) -> str:
-        """Asking a Dora project for it imports torch, so a record or its source is asked first."""
-        project = self._project
-        if isinstance(project, DoraProject):
-            if inputs.config_files:
-                return inputs.config_files[0]
-            if (declared := read_declaration(project.file)) and "config_path" in declared.arguments:
-                return os.path.relpath(
-                    project.file.parent / declared.arguments["config_path"], project.root
-                )
-        return os.path.relpath(project.config.parent, project.root)
+        return self._project.config_folder(inputs.config_files[0] if inputs.config_files else None)
 
     def _parent_changes(self, parent: Parent) -> Iterator[Change]:
         """A parent that has been deleted is not known to differ."""

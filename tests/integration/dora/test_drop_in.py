@@ -132,7 +132,7 @@ def test_first_under_dora_then_under_orch(slurm, lab, train):
 
 def made_by_dora(lab, argv, job=None, result=None):
     """A folder as older releases of Dora left it, years ago."""
-    main = find_project().entry
+    main = find_project().dora_main
     xp = main.init_xp(main.get_xp(argv))
     xp.link.push_metrics({"valid": {"loss": 1}})
     (xp.folder / "submitit").mkdir(exist_ok=True)
@@ -240,7 +240,7 @@ def test_signatures_are_doras(lab, train):
             {"execute_only": "evaluate"},
         ]
     lab.grid("g", *(f"launcher({values!r})" for values in bound))
-    main = find_project().entry
+    main = find_project().dora_main
     sigs = [main.get_xp(main.value_to_argv(values)).sig for values in bound]
     assert [record["sig"] for record in records("grid", "g", "--dry_run", "--init")] == sigs
     assert [main.get_xp_from_sig(sig).sig for sig in sigs] == sigs
@@ -249,7 +249,7 @@ def test_signatures_are_doras(lab, train):
 
 @pytest.mark.parametrize("train", [ARGPARSE], ids=["argparse"])
 def test_flags_reach_the_projects_parser(lab):
-    main = find_project().entry
+    main = find_project().dora_main
     sig = main.get_xp(["--x", "4", "--log-dir", "there"]).sig
     assert f"XP {sig}: completed" in orch("run", "--x", 4, "--", "--log-dir", "there").stderr
     assert records("info", "--", "--x", 4, "--log-dir", "there")["state"] == "completed"
@@ -346,7 +346,7 @@ def test_xps_are_exchanged_with_dora(lab, train, monkeypatch):
         shutil.rmtree(lab.xps)
         feed(monkeypatch, data)
         assert orch("import").stdout.startswith(f"{theirs.sig}  x=7")
-        assert find_project().entry.get_xp_from_sig(theirs.sig).cfg.x == 7
+        assert find_project().dora_main.get_xp_from_sig(theirs.sig).cfg.x == 7
     assert f"orch share {theirs.sig}" in orch("export", theirs.sig, status=2).stderr
 
 

@@ -1,4 +1,4 @@
-"""Dora's link to an XP's history, for a worker that may be killed or may have lost its claim."""
+"""The running XP as `dora.get_xp()` gives it. Every solver needs that, since flashy's base does."""
 
 import json
 from collections.abc import Iterator
@@ -8,11 +8,13 @@ from pathlib import Path
 import dora
 import dora.distrib
 from dora.utils import jsonable
+from omegaconf import DictConfig
 
 from ..errors import RecordError
 from ..experiment.attempt import Attempt
 from ..util import records
-from ..worker import fence
+from . import fence
+from .context import Run
 
 
 class FencedLink(dora.Link):
@@ -65,3 +67,12 @@ class FencedLink(dora.Link):
             return records.write_text(self.history_file, text)
         with fence.replacing(self.attempt, self.history_file, "w") as file:
             file.write(text)
+
+
+def dora_xp(run: Run, cfg: DictConfig) -> dora.XP:
+    """The run's XP as `dora.get_xp()` and flashy expect it."""
+    overrides = run.attempt.spec.overrides if run.attempt else []
+    settings = dora.conf.DoraConfig(dir=run.store.folder)
+    xp = dora.XP(settings, cfg, list(overrides), delta=[], sig=run.xp.sig)
+    xp.link = FencedLink(xp.history, run.attempt)
+    return xp

@@ -19,11 +19,13 @@ from ..experiment.config import Config
 from ..experiment.store import SIGNATURE_DIGITS
 from ..worker import patches
 from ..worker.context import Run
+from ..worker.dora_xp import FencedLink
+from ..worker.output import project_logging
+from ..worker.runners import MainRunner
 from ..worker.stop_callbacks import LastCalls
 from . import arguments as dora_arguments
 from . import hydra_job as dora_hydra
 from . import internals as dora_internals
-from .link import FencedLink
 
 logger = logging.getLogger(__name__)
 
@@ -151,13 +153,15 @@ def _set_up(stack: ExitStack, main: DecoratedMain, run: Run, attempt: Attempt) -
     patches.replace(stack, run, "last_calls", last_calls)
 
 
-def prepare(
-    stack: ExitStack, main: DecoratedMain, config: Config, run: Run
-) -> Callable[[], object]:
-    """What to call before the stack closes. It goes through `main` itself, so a subclass's overrides count."""
-    assert run.attempt
-    _set_up(stack, main, run, run.attempt)
-    _answer_with(stack, main, _own_xp(stack, main, config, run, run.attempt), run)
-    if isinstance(main, HydraMain):
-        dora_hydra.use_stored_config(stack, main, config, run.xp.folder)
-    return main
+class DoraRunner(MainRunner):
+    """Calls the decorated `main` itself, so that the overrides of its subclass count."""
+
+    def prepare(self, stack: ExitStack, config: Config, run: Run) -> Callable[[], object]:
+        assert run.attempt
+        main = self.function
+        stack.enter_context(project_logging(self.basic_configs))
+        _set_up(stack, main, run, run.attempt)
+        _answer_with(stack, main, _own_xp(stack, main, config, run, run.attempt), run)
+        if isinstance(main, HydraMain):
+            dora_hydra.use_stored_config(stack, main, config, run.xp.folder)
+        return main

@@ -15,6 +15,7 @@ from ..config.settings import load_settings
 from ..errors import OrchError, UsageError
 from ..experiment.attempt import EVAL, PREDICT, Attempt
 from ..experiment.config import Config, from_yaml
+from ..experiment.entries import Entry
 from ..experiment.evaluations import record_evaluation
 from ..experiment.task import PREDICTIONS, RESULT, Done, Task
 from ..secrets.audience import audience_for
@@ -27,8 +28,10 @@ from ..training.solver import Solver
 from ..training.solver_class import load_solver_class
 from ..util import records
 from ..worker.context import Run, current_run, entered
-from ..worker.entry import dora_xp, load_object, runtime_config
+from ..worker.dora_xp import dora_xp
+from ..worker.entry import load_object, runtime_config
 from ..worker.fence import require_claim
+from ..worker.runners import Runner
 from ..worker.stop_callbacks import LastCalls
 from . import inputs, outputs
 from .evaluation import DataWatch, evaluate
@@ -173,32 +176,44 @@ def _carry_out(attempt: Attempt, run: Run, cfg: DictConfig) -> None:
     solver.runtime.close()
 
 
-def main(cfg: DictConfig) -> None:
-    """The `main` of a mode's attempt."""
+def _carry_out_attempt(cfg: DictConfig) -> None:
     run = current_run()
     assert run and run.attempt
     _carry_out(run.attempt, run, cfg)
 
 
-def run_here(
-    run: Run,
-    task: Task,
-    config: Config,
-    values: Iterable[Any] = (),
-    take: Callable[[list[str]], None] = sys.stdout.writelines,
-) -> Done:
-    """Predict or export without an attempt. `take` gets each batch's lines, unless the task has an output file."""
-    cfg = runtime_config(config, run)
-    device = resolve_device(load_settings(cfg).device)
-    with chdir(run.root), entered(run), dora_xp(run, cfg).enter(stack=True), preserved_rng(device):
-        solver, done = _open(task, cfg, run)
-        if task.mode != PREDICT:
-            _export(solver, run, task, config, done)
-        elif task.output:
-            done.output, done.count = (
-                task.output,
-                _predict_to_file(solver, run, task, values, Path(task.output)),
-            )
-        else:
-            done.count = predict(solver, run, task, values, take)
-    return done
+class TaskRunner(Runner):
+    """Carries out the task of an attempt of `orch eval`, `predict` or `export`."""
+
+    @classmethod
+    def load(cls, entry: Entry, config: Config) -> Runner:
+        return cls(_carry_out_attempt)
+
+    @staticmethod
+    def run_here(
+        run: Run,
+        task: Task,
+        config: Config,
+        values: Iterable[Any] = (),
+        take: Callable[[list[str]], None] = sys.stdout.writelines,
+    ) -> Done:
+        """Predict or export without an attempt. `take` gets each batch's lines, unless the task has an output file."""
+        cfg = runtime_config(config, run)
+        device = resolve_device(load_settings(cfg).device)
+        with (
+            chdir(run.root),
+            entered(run),
+            dora_xp(run, cfg).enter(stack=True),
+            preserved_rng(device),
+        ):
+            solver, done = _open(task, cfg, run)
+            if task.mode != PREDICT:
+                _export(solver, run, task, config, done)
+            elif task.output:
+                done.output, done.count = (
+                    task.output,
+                    _predict_to_file(solver, run, task, values, Path(task.output)),
+                )
+            else:
+                done.count = predict(solver, run, task, values, take)
+        return done

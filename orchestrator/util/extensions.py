@@ -1,0 +1,16 @@
+"""Where the packages that support other tools, such as `dora`, plug into the packages below them.
+
+Each name is "module:attribute", for `pkgutil.resolve_name`. It is imported only when it is needed.
+"""
+
+PROJECT_FINDERS = ("orchestrator.dora.discovery:DoraFinder",)
+"""Classes that follow `project.discovery.ProjectFinder`, in the order in which they are asked."""
+
+EXPLORER_ADAPTERS = {"process_sheep": "orchestrator.dora.explorer:DoraExplorer"}
+"""For a method that marks another tool's explorers, the `grid.explorer.Explorer` to wrap them."""
+
+DECORATED_MAIN_RUNNERS = {"dora.main:DecoratedMain": "orchestrator.dora.runner:DoraRunner"}
+"""For the class of another tool's decorated `main`, the `worker.runners.MainRunner` to call it."""
+
+IMPORT_HOOKS = {"flashy": "orchestrator.dora.flashy_solvers:guard_solvers"}
+"""For a library, what to call with the run's `ExitStack` once a project's `main` imports it."""

@@ -1,0 +1,115 @@
+"""Runners: importing and calling the user's code in a job, with a class for each kind of entry."""
+
+import os
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from pkgutil import resolve_name
+from typing import Any
+
+from omegaconf import DictConfig
+
+from ..experiment.config import Config, to_dictconfig
+from ..experiment.entries import Entry
+from ..util.extensions import DECORATED_MAIN_RUNNERS, IMPORT_HOOKS
+from . import fence, patches
+from .context import Run, entered
+from .entry import load_object, runtime_config
+from .output import noting_basic_configs
+from .recorder import Recorder
+from .signals import Stopped
+
+
+class Runner:
+    """The worker's side of an `Entry`. A subclass has `load`, and may override `prepare`."""
+
+    def __init__(self, function: Any) -> None:
+        self.function = function
+
+    @classmethod
+    def load(cls, entry: Entry, config: Config) -> "Runner":
+        """Import the user's code, without calling it."""
+        raise NotImplementedError
+
+    def prepare(self, stack: ExitStack, config: Config, run: Run) -> Callable[[], object]:
+        """Set up what the code needs until the stack closes, and return the call to make."""
+        cfg = runtime_config(config, run)
+
+        def enter_dora_xp() -> None:
+            from .dora_xp import dora_xp
+
+            stack.enter_context(dora_xp(run, cfg).enter(stack=True))
+
+        # Dora imports torch, so `dora.get_xp()` is set up only for code that imports Dora.
+        patches.when_imported(stack, "dora", enter_dora_xp)
+        return partial(self.function, cfg)
+
+    def run(self, config: Config, run: Run) -> None:
+        """Call the code as part of this run, and then whatever it has left to do at the end."""
+        with entered(run), ExitStack() as stack:
+            if run.attempt and int(os.environ.get("RANK", 0)) == 0:
+                run.recorder = Recorder(run.attempt)
+                stack.callback(run.recorder.close)
+            self.guard(stack, run)
+            call = self.prepare(stack, config, run)
+            try:
+                call()
+            except (Stopped, SystemExit) as error:
+                if run.conclude:
+                    run.conclude(isinstance(error, Stopped))
+                raise
+            if run.conclude:
+                run.conclude(False)
+            if run.afterwards:
+                # It reports no progress, and has nothing to save.
+                run.hang_seconds = None
+                run.stops_itself = False
+                run.afterwards()
+
+    def guard(self, stack: ExitStack, run: Run) -> None:
+        """Keep an earlier attempt from overwriting the files that the code saves by itself."""
+        if run.attempt:
+            fence.revoke_earlier_drafts(run.attempt)
+        for library, hook in IMPORT_HOOKS.items():
+            patches.when_imported(stack, library, partial(_call_hook, hook, stack))
+
+
+def _call_hook(name: str, stack: ExitStack) -> None:
+    resolve_name(name)(stack)
+
+
+class SolverRunner(Runner):
+    """Builds the solver that the config names, and runs it."""
+
+    @classmethod
+    def load(cls, entry: Entry, config: Config) -> Runner:
+        solver_class = load_object(to_dictconfig(config).solver._target_, "solver._target_")
+
+        def run_solver(cfg: DictConfig) -> None:
+            solver_class(cfg).run()
+
+        return cls(run_solver)
+
+    def guard(self, stack: ExitStack, run: Run) -> None:
+        """Nothing to do: each attempt of a solver writes checkpoints under names of its own."""
+
+
+class MainRunner(Runner):
+    """Calls the project's `main`. One that another tool has decorated gets that tool's runner."""
+
+    def __init__(self, function: Any, basic_configs: list[dict[str, Any]]) -> None:
+        super().__init__(function)
+        self.basic_configs = basic_configs
+        """The arguments that its module gave `logging.basicConfig` while it was imported."""
+
+    @classmethod
+    def load(cls, entry: Entry, config: Config) -> Runner:
+        assert entry.main
+        with noting_basic_configs() as basic_configs:
+            function = load_object(entry.main, "[tool.orch] main")
+        for decorator, runner in DECORATED_MAIN_RUNNERS.items():
+            module, _, name = decorator.partition(":")
+            if isinstance(function, getattr(sys.modules.get(module), name, ())):
+                return resolve_name(runner)(function, basic_configs)
+        return cls(function, basic_configs)
