@@ -4,31 +4,19 @@ import os
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from enum import StrEnum
 from pathlib import Path
 from typing import Protocol
 
 from ..config.resources import Resources
 from ..errors import BackendError, OrchError
 from ..experiment.attempt import Attempt, ExitRecord
+from ..experiment.reasons import Reason
+from ..experiment.state import State
 from ..experiment.store import Store
 from ..experiment.xp import XP
 from ..secrets import envfile
 from ..util import records
 
-
-class State(StrEnum):
-    NEW = "new"
-    PENDING = "pending"
-    RUNNING = "running"
-    COMPLETED = "completed"
-    FAILED = "failed"
-    CANCELLED = "cancelled"
-    UNKNOWN = "unknown"
-
-
-BEING_SUBMITTED = "being submitted"
-MOVED = "its project moved before it started"
 GIVEN_UP = "given-up"
 """A file in a submission's folder: its launcher has stopped working on it, though it may live on in a notebook."""
 
@@ -50,7 +38,7 @@ class Job:
     """What a back end knows of an attempt's job. The state `unknown` is for one that it had, and has forgotten."""
 
     state: State
-    reason: str | None = None
+    reason: Reason | None = None
     job_id: str | None = None
     nodes: list[str] = field(default_factory=list)
     """After a node failure, where the job ran."""
@@ -63,6 +51,11 @@ class Job:
 
     is_hidden: bool = False
     """Its state is `unknown` for the `reason` given, and it may well be waiting or running."""
+    failed_to_start: bool = False
+    """It failed before any worker began: in its set-up lines, or in starting its ranks."""
+
+    def __post_init__(self) -> None:
+        self.reason = self.reason and Reason(self.reason)
 
     @property
     def is_live(self) -> bool:
@@ -171,8 +164,6 @@ class Placement:
 
 SUBMISSION = "ORCH_JOB_SUBMISSION"
 """The variable in which a worker keeps its submission's folder."""
-REQUEUED_UNASKED = "the scheduler requeued it"
-"""An interruption whose cause isn't known yet. The job's next start finds it out."""
 
 
 class RunningJob(Protocol):
@@ -186,8 +177,8 @@ class RunningJob(Protocol):
     def stop_time(self) -> float:
         """When to save and stop, ahead of the time limit. Infinite without one."""
 
-    def interruption(self) -> str | None:
-        """After a signal: why the job stops, or None if it was cancelled. "node failure" and "killed" are final."""
+    def interruption(self) -> Reason | None:
+        """After a signal: why the job stops, or None if it was cancelled."""
 
     def earlier_exit(self, earlier: Attempt) -> ExitRecord | None:
         """After a requeue: why the job's last start ended, where that left no record."""

@@ -5,8 +5,9 @@ import socket
 from collections.abc import Sequence
 
 from ..experiment.attempt import Attempt
+from ..experiment.state import State
 from ..util import processes
-from .base import Job, State
+from .base import Job
 
 
 class Foreground:

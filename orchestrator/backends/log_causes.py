@@ -6,15 +6,16 @@ import signal
 from pathlib import Path
 
 from ..experiment.attempt import Attempt
+from ..experiment.reasons import Reason
+from ..experiment.state import State
 from ..util import records
-from .base import Job, State, scheduler_log
+from .base import Job, scheduler_log
 
 MAX_BYTES = 1 << 16
 LOCAL_OUT_OF_MEMORY = "orch: error: the kernel killed the job: Out Of Memory"
 
 SETUP_FAILED = "orch: error: this set-up line failed with status"
 NOT_STARTED = "srun couldn't start the job's ranks:"
-SETUP, CRASHED = "setup failed", "crashed"
 _CRASHES = (
     signal.SIGSEGV,
     signal.SIGBUS,
@@ -34,30 +35,16 @@ _NO_CONTROLLER = (
 )
 _NO_NODE = rf"Task launch for \S+ failed on node (\S+):.*(?:{_NO_ANSWER}).*"
 
-_CAUSES = (
-    (
-        State.FAILED,
-        "host out of memory",
-        r"oom[-_]kill event|Out Of Memory|Exceeded job memory limit",
-    ),
-    (State.FAILED, "node failure", r"Node failure on (\S+)|DUE TO NODE FAILURE"),
-    (State.FAILED, "time limit", r"DUE TO TIME LIMIT"),
-    (State.FAILED, "preempted", r"DUE TO PREEMPTION"),
-    (
-        State.CANCELLED,
-        None,
-        r"\*\*\* JOB \S+ ON \S+ CANCELLED AT \S+ (?:DUE to SIGNAL \S+ )?\*\*\*",
-    ),
-)
+_CANCELLED = r"\*\*\* JOB \S+ ON \S+ CANCELLED AT \S+ (?:DUE to SIGNAL \S+ )?\*\*\*"
 
 
 def signal_name(number: int) -> str:
     return signal.Signals(number).name if number in list(signal.Signals) else f"signal {number}"
 
 
-def reason_for(status: int) -> str:
+def reason_for(status: int) -> Reason:
     """Of a rank that ended with this exit status, or minus its signal, and left no record."""
-    return CRASHED if -status in _CRASHES else "killed"
+    return Reason.CRASHED if -status in _CRASHES else Reason.KILLED
 
 
 def death_line(rank: int, number: int) -> str:
@@ -108,20 +95,31 @@ def last_words_in(text: str) -> Job | None:
         message = f"A line of slurm.setup failed with status {failure[1]}"
         return Job(
             State.FAILED,
-            SETUP,
+            Reason.SETUP_FAILED,
             message=message + f"\nThe job's output ends:\n{output}" * bool(output),
+            failed_to_start=True,
         )
     if failure := re.search(_NO_CONTROLLER, errors):
-        return Job(State.FAILED, "killed", message=f"{NOT_STARTED} {failure[0]}")
+        return Job(
+            State.FAILED, Reason.KILLED, message=f"{NOT_STARTED} {failure[0]}", failed_to_start=True
+        )
     if failure := re.search(_NO_NODE, errors):
         nodes = sorted(set(re.findall(_NO_NODE, errors)))
-        return Job(State.FAILED, "node failure", nodes=nodes, message=f"{NOT_STARTED} {failure[0]}")
-    for state, reason, pattern in _CAUSES:
-        if found := list(re.finditer(pattern, errors)):
-            return Job(
-                state, reason, nodes=sorted({match[1] for match in found if match.lastindex})
-            )
+        return Job(
+            State.FAILED,
+            Reason.NODE_FAILURE,
+            nodes=nodes,
+            message=f"{NOT_STARTED} {failure[0]}",
+            failed_to_start=True,
+        )
+    for reason in Reason:
+        pattern = reason.policy.log_pattern
+        if pattern and (matches := list(re.finditer(pattern, errors))):
+            nodes = sorted({match[1] for match in matches if match.lastindex})
+            return Job(State.FAILED, reason, nodes=nodes)
+    if re.search(_CANCELLED, errors):
+        return Job(State.CANCELLED)
     is_srun_killed = re.search(
         r"^\S+: line \d+: +\d+ Killed +srun ", text, re.MULTILINE
     )  # As bash tells it.
-    return _death(errors) or (Job(State.FAILED, "killed") if is_srun_killed else None)
+    return _death(errors) or (Job(State.FAILED, Reason.KILLED) if is_srun_killed else None)

@@ -3,6 +3,7 @@ from typing import Annotated
 
 from typer import Context, Exit, Option
 
+from ..experiment.state import State
 from ..text import say
 from . import options as o
 from .arguments import own_options
@@ -111,5 +112,5 @@ def launch(
         o.print_json(status.record())
     elif not script:
         print(outcome_text(status))
-    if waits and status.state != "completed":
+    if waits and status.state != State.COMPLETED:
         raise Exit(1)

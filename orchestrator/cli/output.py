@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from ..experiment.state import State
 from ..secrets.secrecy import masked_values
 from ..text import masked, say
 from ..util.progress import no_bars, progress_bar
@@ -63,5 +64,5 @@ def exit_for(outcome: "Outcome", waited: bool) -> None:
         raise outcome.unresolved
     if outcome.detached:
         sys.exit(INTERRUPTED)
-    if waited and any(status.state != "completed" for status in outcome):
+    if waited and any(status.state != State.COMPLETED for status in outcome):
         sys.exit(1)

@@ -2,6 +2,8 @@ from typing import Annotated
 
 from typer import Argument, Context, Exit, Option
 
+from ..experiment.reasons import Reason
+from ..experiment.state import State
 from ..text import say
 from . import options as o
 from .arguments import own_options, split_at_dashes
@@ -70,8 +72,8 @@ def run(
     if status is None:
         return
     say(outcome_text(status))
-    if status.state == "cancelled":
+    if status.state == State.CANCELLED:
         say("The same command goes on from where it stopped.")
         raise Exit(o.INTERRUPTED)
-    if status.state != "completed":
-        raise Exit(2 if status.reason == "bad config" else 1)
+    if status.state != State.COMPLETED:
+        raise Exit(2 if status.reason is Reason.BAD_CONFIG else 1)

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from ..backends.base import State
 from ..errors import OrchError, RecordError, UsageError
 from ..experiment.attempt import Attempt
 from ..experiment.config import from_yaml, leaves
 from ..experiment.evaluations import PREFIX
 from ..experiment.media import list_media
+from ..experiment.state import State
 from ..experiment.xp import XP
 from ..project.project import Project
 from ..reports.comparing.difference import diff

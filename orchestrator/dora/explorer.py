@@ -7,7 +7,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from ..backends.base import State
+from ..experiment.state import State
 from ..grid.expand import Wanted
 from ..grid.explorer import Explorer
 from ..project.project import Project

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ..backends.base import Job, State
+from ..backends.base import Job
 from ..backends.log_causes import last_words_in, tail_of
 from ..backends.slurm.states import (
     Row,
@@ -13,7 +13,9 @@ from ..backends.slurm.states import (
     queue_rows,
 )
 from ..experiment.attempt import Attempt
-from ..experiment.dora_format import DORA, NO_RECORD, DoraAttempt
+from ..experiment.dora_format import DORA, DoraAttempt
+from ..experiment.reasons import Reason
+from ..experiment.state import State
 from ..project.clusters import has_slurm
 
 
@@ -36,8 +38,10 @@ def _ended(attempt: Attempt, job: Job | None) -> Job:
         told = last_words_in(output := _last_output(attempt))
         # Hydra prints an exception and exits, which leaves submitit no result.
         if told is None and (job or "Traceback (most recent call last)" in output):
-            told = Job(State.FAILED, "exception" if attempt.log().exists() else "never started")
-        job = told or Job(State.UNKNOWN, NO_RECORD)
+            told = Job(
+                State.FAILED, Reason.EXCEPTION if attempt.log().exists() else Reason.NEVER_STARTED
+            )
+        job = told or Job(State.UNKNOWN, Reason.DORA_LEFT_NO_RECORD)
     job.is_whole_story = True
     return job
 
@@ -56,7 +60,8 @@ class DoraJobs:
     def states(self, attempts: Sequence[Attempt]) -> list[Job | None]:
         if not has_slurm():
             away = Job(
-                State.UNKNOWN, "Dora's job is on a Slurm cluster, which can't be asked from here"
+                State.UNKNOWN,
+                Reason("Dora's job is on a Slurm cluster, which can't be asked from here"),
             )
             return [
                 job if (job := _ended(one, None)).state != State.UNKNOWN else away

@@ -16,6 +16,8 @@ from ..errors import RecordError
 from ..util import processes, records
 from ..util.processes import Process
 from .entries import Entry, entry_for
+from .reasons import Policy, Reason, policy_of
+from .state import EXIT_STATES, State
 
 TRAIN = "train"
 EVAL, PREDICT, EXPORT = "eval", "predict", "export"
@@ -24,12 +26,6 @@ SILENT_AFTER_SECONDS = 180.0
 """Without a heartbeat for this long, a worker that can't be asked about otherwise counts as dead."""
 KILL_AFTER_SECONDS = 300.0
 """What a cancelled job has to save and stop in, where no scheduler sets that."""
-ENDING_STATES = ("completed", "failed", "cancelled", "requeued", "unsubmitted")
-SUBMIT_LIMIT = "held back by the site's submit limit"
-FOR_PARENT = "waiting for its parent, after which `orch grid` or `orch launch` submits it"
-PARENT_STOPPED = "its parent is unfinished and has no job: run that, or name one of its checkpoints"
-HOLDS = (SUBMIT_LIMIT, FOR_PARENT, PARENT_STOPPED)
-"""Why an attempt is only a wish on record, and has no job."""
 
 
 class Variable(TypedDict):
@@ -169,9 +165,9 @@ class ExitRecord:
 
     FORMAT = 2
 
-    state: str
-    """One of ENDING_STATES. An attempt is unsubmitted if the back end refused the job, or had no room for it."""
-    reason: str | None = None
+    state: State
+    """One of `EXIT_STATES`."""
+    reason: Reason | None = None
     message: str | None = None
     traceback: str | None = None
     rank: int | None = None
@@ -181,19 +177,29 @@ class ExitRecord:
     inputs: str | None = None
     """Once completed: a digest of the XP's record of inputs, which spares a table reading that of each XP."""
 
+    def __post_init__(self) -> None:
+        if self.state not in EXIT_STATES:
+            raise ValueError(f"{self.state!r} is not a state")
+        self.state = State(self.state)
+        self.reason = self.reason and Reason(self.reason)
+
+    @property
+    def policy(self) -> Policy:
+        return policy_of(self.reason)
+
     @property
     def is_final(self) -> bool:
         """Whether a job that ended so stays ended, even if the scheduler starts it again by itself."""
-        return self.state in ("completed", "unsubmitted") or self.reason in (
-            "no progress",
-            "too many requeues",
-        )
+        return self.state in (State.COMPLETED, State.UNSUBMITTED) or self.policy.is_final
 
 
 @dataclass
 class Cancellation:
-    reason: str
+    reason: Reason
     time: float = field(default_factory=time.time)
+
+    def __post_init__(self) -> None:
+        self.reason = Reason(self.reason)
 
 
 def mode_of(kind: str) -> str | None:
@@ -263,10 +269,7 @@ class Attempt:
         records.write(self.folder / "pulse.json", heartbeat)
 
     def exit_record(self) -> ExitRecord | None:
-        exit_record = records.read(path := self.folder / "ending.json", ExitRecord)
-        if exit_record and exit_record.state not in ENDING_STATES:
-            raise RecordError(f"{path} can't be read: {exit_record.state!r} is not a state")
-        return exit_record
+        return records.read(self.folder / "ending.json", ExitRecord)
 
     def end(self, exit_record: ExitRecord) -> bool:
         """Record how the attempt ended, unless that is already known."""
@@ -281,7 +284,7 @@ class Attempt:
         with suppress(OSError):
             found = records.current_stat(self.folder / "attempt.json")
             if found and found.st_mode & stat.S_ISVTX:
-                return Cancellation("by request", found.st_ctime)
+                return Cancellation(Reason.BY_REQUEST, found.st_ctime)
         return None
 
     def is_cancelled(self) -> bool:
@@ -297,7 +300,7 @@ class Attempt:
             ) is not None and time.time() - asked.time > KILL_AFTER_SECONDS
         return False
 
-    def request_cancel(self, reason: str) -> None:
+    def request_cancel(self, reason: Reason) -> None:
         records.write(self.folder / "cancel.json", Cancellation(reason))
 
     def mark_cancelled(self) -> None:
@@ -308,7 +311,7 @@ class Attempt:
     def was_submitted(self) -> bool:
         """False if it is known never to have had a job."""
         exit_record = self.exit_record()
-        return exit_record is None or exit_record.state != "unsubmitted"
+        return exit_record is None or exit_record.state != State.UNSUBMITTED
 
     def is_superseded(self) -> bool:
         """Whether a later attempt holds the claim, or the XP was cleared."""

@@ -16,12 +16,11 @@ from ..errors import RecordError
 from ..text import shorten
 from ..util import records
 from .attempt import TRAIN, Attempt, AttemptSpec, Cancellation, ExitRecord, folder_name
+from .reasons import Reason
+from .state import State
 
 DORA = "dora"
 """The back end of a job that Dora submitted."""
-NO_RECORD = (
-    "Dora's job left no record of how it ended, and Slurm has forgotten it; --retry resumes it"
-)
 REWRITE_SECONDS = 3
 _JOB_ID = re.compile(r"[0-9]+(_[0-9]+)?")
 
@@ -181,12 +180,12 @@ class DoraAttempt(Attempt):
         with suppress(OSError, ValueError):
             ended = path.stat().st_mtime
             if next(_texts(path), None) == "success":
-                return ExitRecord("completed", time=ended)
+                return ExitRecord(State.COMPLETED, time=ended)
             word, text = islice(_texts(path), 2)
             if word == "error" and job_id == self.job_ids[-1]:
                 return ExitRecord(
-                    "failed",
-                    "exception",
+                    State.FAILED,
+                    Reason.EXCEPTION,
                     shorten(text.strip().rpartition("\n")[2], 500),
                     text,
                     0,
@@ -219,7 +218,7 @@ class DoraAttempt(Attempt):
         records.write(self.folder / "ending.json", exit_record)
         return True
 
-    def request_cancel(self, reason: str) -> None:
+    def request_cancel(self, reason: Reason) -> None:
         self.make_folder()
         super().request_cancel(reason)
 

@@ -12,6 +12,7 @@ from ..text import shorten, some
 from ..util import records
 from .attempt import EVAL
 from .history import flatten
+from .state import State
 from .task import Done, Task
 from .xp import XP
 
@@ -82,7 +83,7 @@ def require_free_name(xp: XP, task: Task) -> None:
         if (
             other.name == task.name
             and not attempt.is_cancelled()
-            and (exit_record is None or exit_record.state == "requeued")
+            and (exit_record is None or exit_record.state == State.REQUEUED)
         ):
             taken.append(measured_on(other.files, other.overrides))
     for measured in taken:

@@ -1,16 +1,12 @@
-"""Failures that are not the user's fault, and the bound on trying again after them."""
+"""Counting the automatic retries that an XP has used since it last made progress."""
 
 from collections.abc import Sequence
 
 from ..util import records
-from .attempt import TRAIN, Attempt
+from .attempt import TRAIN, Attempt, ExitRecord
 from .checkpoints import FLASHY_CHECKPOINT, last_attempt_to_save
-
-MAX_AUTOMATIC_RETRIES = 3
-BAD_NODE = ("node failure", "hang")
-"""Retried at once, on other nodes."""
-BAD_LUCK = (*BAD_NODE, "killed", "preempted")
-"""Retried by the next `orch grid`. Whoever kills a job that is being watched doesn't want it back at once."""
+from .reasons import Reason
+from .state import State
 
 
 def has_saved_since(attempt: Attempt) -> bool:
@@ -29,21 +25,25 @@ def has_saved_since(attempt: Attempt) -> bool:
     return found is not None and found.st_mtime > attempt.spec.created
 
 
-def count_setbacks(attempts: Sequence[Attempt]) -> int:
-    """How many of an XP's attempts have been unlucky since it last got somewhere, the one that did included."""
-    setbacks = 0
+def _uses_a_retry(attempt: Attempt, exit_record: ExitRecord | None) -> bool:
+    """Whether the attempt ended in a way that counts toward `MAX_AUTOMATIC_RETRIES`."""
+    if exit_record is None:
+        had_a_job = attempt.heartbeat() is not None or bool(attempt.spec.job_id)
+        return had_a_job and not attempt.is_cancelled()
+    if exit_record.reason is Reason.PREEMPTED and exit_record.state is not State.FAILED:
+        return False  # A preemption that was requeued is routine.
+    return exit_record.reason is not None and exit_record.reason.is_retryable
+
+
+def count_recent_failures(attempts: Sequence[Attempt]) -> int:
+    """Count an XP's retryable failures, back to and including the last attempt that saved."""
+    failures = 0
     for attempt in reversed(attempts):
         exit_record = attempt.exit_record()
-        if exit_record is None:
-            setbacks += (
-                bool(attempt.heartbeat() or attempt.spec.job_id) and not attempt.is_cancelled()
-            )
-        elif exit_record.state == "completed":
+        if exit_record and exit_record.state is State.COMPLETED:
             break
-        else:
-            setbacks += exit_record.reason in (
-                BAD_LUCK if exit_record.state == "failed" else (*BAD_NODE, "killed")
-            )
+        if _uses_a_retry(attempt, exit_record):
+            failures += 1
         if has_saved_since(attempt):
             break
-    return setbacks
+    return failures

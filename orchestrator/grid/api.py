@@ -6,10 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..backends.base import State
 from ..errors import BackendError, UsageError
-from ..experiment.attempt import PARENT_STOPPED
-from ..experiment.retries import BAD_NODE
+from ..experiment.reasons import Reason, Retry
+from ..experiment.state import State
 from ..project.discovery import find_project
 from ..project.grid_names import find_grid
 from ..project.shared import overrides_of
@@ -55,9 +54,9 @@ class Unanswered(BackendError):
 
 
 def _parent_error(statuses: Sequence[Status]) -> UsageError | None:
-    stopped = [status.sig for status in statuses if status.reason == PARENT_STOPPED]
+    stopped = [status.sig for status in statuses if status.reason is Reason.PARENT_STOPPED]
     return (
-        UsageError(f"Not submitted: {some(stopped)}. For each, {PARENT_STOPPED}.")
+        UsageError(f"Not submitted: {some(stopped)}. For each, {Reason.PARENT_STOPPED}.")
         if stopped
         else None
     )
@@ -193,7 +192,7 @@ def run_grid(
             tell(str(outcome.unresolved))
         try:
             if failed := [
-                row for row, found in enumerate(outcome) if found.reason in BAD_NODE
+                row for row, found in enumerate(outcome) if found.policy.retry is Retry.AT_ONCE
             ]:  # Some just now.
                 for row, retried in zip(failed, outcome.tend(failed), strict=True):
                     outcome[row] = retried
@@ -264,4 +263,6 @@ def cancel(*targets: str, project: ProjectLike = None) -> list[Status]:
     project = find_project(project)
     store = project.store
     found = observe(store, [(store.xp(sig), kind) for sig, kind in members(targets, project)])
-    return Today(project).mark(wait_until_stopped(store, cancel_jobs(store, found, "by request")))
+    return Today(project).mark(
+        wait_until_stopped(store, cancel_jobs(store, found, Reason.BY_REQUEST))
+    )

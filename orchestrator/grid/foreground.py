@@ -7,13 +7,15 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 
-from ..backends.base import Batch, State
+from ..backends.base import Batch
 from ..backends.foreground import Foreground
 from ..backends.local.outside import holding_gpus
 from ..errors import OrchError, RecordError, UsageError
 from ..experiment.attempt import TRAIN, Attempt
-from ..experiment.dora_format import DORA, NO_RECORD
+from ..experiment.dora_format import DORA
 from ..experiment.owners import other_owner_of_file
+from ..experiment.reasons import Reason
+from ..experiment.state import State
 from ..project.discovery import find_project
 from ..project.project import Project
 from ..project.shared import overrides_of
@@ -140,7 +142,7 @@ def _acquire(
             raise error
         if (
             status.state in (State.PENDING, State.RUNNING, State.UNKNOWN)
-            and status.reason != NO_RECORD
+            and status.reason is not Reason.DORA_LEFT_NO_RECORD
         ):
             raise _refusal(status)
         if status.state == State.COMPLETED and wanted.kind == TRAIN:

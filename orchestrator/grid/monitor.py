@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from ..backends.base import State
+from ..experiment.state import State
 from ..reports.info import metrics_text
 from ..reports.summary import MAX_ROWS, SUMMARY_ROWS, summarize
 from ..reports.table import Table, progress

@@ -9,7 +9,6 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, TextIO
 
-from ..backends.base import State
 from ..config.overrides import key_of, literal, simplify
 from ..config.settings import load_settings
 from ..config.stored import with_overrides
@@ -18,6 +17,8 @@ from ..experiment import evaluations
 from ..experiment.attempt import EVAL, EXPORT, PREDICT
 from ..experiment.config import Config, overlay, to_dictconfig
 from ..experiment.entries import TaskEntry
+from ..experiment.reasons import Reason
+from ..experiment.state import State
 from ..experiment.task import RESULT, Done, Task, check_code_choice
 from ..project.discovery import find_project
 from ..project.project import Project, import_modules
@@ -125,12 +126,16 @@ class _Call:
                 )
             return _result(status.sig, str(status.state), status.job_id, done)
         if status.state == State.FAILED:
-            if status.reason == "bad config" and status.exit_record and status.exit_record.message:
+            if (
+                status.reason is Reason.BAD_CONFIG
+                and status.exit_record
+                and status.exit_record.message
+            ):
                 raise UsageError(status.exit_record.message)
             raise OrchError(f"{what} failed ({status.reason}).\n{failure_text(status)}")
         if (
             status.state == State.CANCELLED
-            and status.reason == "interrupted"
+            and status.reason is Reason.INTERRUPTED
             and not self.is_submitted
         ):
             raise KeyboardInterrupt

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from ..backends import default_backend, get_backend
-from ..backends.base import Backend, Batch, State
+from ..backends.base import Backend, Batch
 from ..backends.foreground import Foreground
 from ..config.composed import Composed
 from ..config.layout import DEGREES
@@ -18,6 +18,7 @@ from ..config.settings import Settings, load_settings
 from ..errors import UsageError
 from ..experiment.attempt import EVAL, TRAIN
 from ..experiment.config import Config, overlay, resolved, to_dictconfig
+from ..experiment.state import State
 from ..experiment.task import Task
 from ..grid import torchrun_options
 from ..grid.expand import expand

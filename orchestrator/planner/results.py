@@ -10,10 +10,11 @@ from itertools import pairwise
 from statistics import median
 from typing import Any
 
-from ..backends.base import State
 from ..config.overrides import key_of
 from ..errors import OrchError, UsageError
 from ..experiment.config import from_yaml, leaves
+from ..experiment.reasons import Reason
+from ..experiment.state import State
 from ..experiment.steps import StepReader
 from ..project.discovery import find_project
 from ..project.grid_names import find_grid
@@ -138,7 +139,7 @@ def _trial(status: Status, planned: Planned, warmup: int) -> Trial:
     trial = Trial(status, *_as_run(status, planned))
     trial.measures = _predicted(trial.job, trial.layout)
     if status.state == State.COMPLETED or (
-        status.state == State.FAILED and status.reason == "time limit"
+        status.state == State.FAILED and status.reason is Reason.TIME_LIMIT
     ):
         try:
             _measure(trial, planned.keys.measured, warmup)

@@ -3,10 +3,11 @@
 import time
 from typing import Any
 
-from ..backends.base import State, scheduler_log
+from ..backends.base import scheduler_log
 from ..config.drift import describe
 from ..experiment.attempt import mode_of
-from ..experiment.retries import MAX_AUTOMATIC_RETRIES
+from ..experiment.reasons import Reason
+from ..experiment.state import State
 from ..experiment.task import Done
 from ..project.project import Project
 from ..states.logs import tail
@@ -16,30 +17,6 @@ from ..text import count, printable
 from .details import details
 from .reproduction import join
 from .table import progress
-
-_RETRIED = f"`orch grid` tries again by itself, on other nodes, up to {MAX_AUTOMATIC_RETRIES} times without progress."
-_NEXT_STEPS = {
-    "GPU out of memory": "Raise optim.grad_accumulation, ask for more GPUs, set fsdp.use=true, or see `orch plan`.",
-    "host out of memory": "Raise slurm.mem_per_gpu, or lower dataset.num_workers.",
-    "time limit": "Raise slurm.time, then add --retry.",
-    "diverged": "Lower optim.lr, set optim.max_norm, or look for NaN in the data.",
-    "killed": "Running the grid or `orch run -f {sig}` again goes on from the last checkpoint.",
-    "node failure": f"{_RETRIED} Past that, add --retry, and keep off a bad node with slurm.exclude.",
-    "hang": f"{_RETRIED} If it hangs at the same place on each, see the stacks, mend it, and add --retry --code today.",
-    "preempted": "Running the grid again goes on from the last checkpoint.",
-    "too many requeues": "Raise slurm.max_num_timeout, then add --retry.",
-    "drift": "Put that back and add --retry, or add --on-drift accept to go on as a mixed XP, or use --clear.",
-    "crashed": "That is a fault in compiled code, or in what it was given. Mend it, then add --retry.",
-    "setup failed": "Mend that line, in slurm.setup or the cluster profile, then add --retry.",
-    "never started": "Mend what the job's output shows, then add --retry. `orch doctor --job` tries the set-up.",
-    "XP folder not shared": "Mend that, and check it with `orch doctor --job`. In the same folder, add --retry.",
-}
-_NEXT_STEP = "Mend it, then add --retry to the grid, or debug it here with `orch run -f {sig}`."
-_NEXT_STEPS_OF_MODES = {
-    "GPU out of memory": "Lower the batch size, then run the command again.",
-    "host out of memory": "Add slurm.mem_per_gpu=GB to the command.",
-    "time limit": "Add slurm.time=MINUTES to the command: it starts over each time.",
-}
 
 
 def metrics_text(metrics: Any) -> str:
@@ -58,7 +35,7 @@ def failure_text(status: Status) -> str:
         cause = f"Rank {exit_record.rank} failed first:\n{exit_record.traceback.rstrip()}"
     elif status.message:
         cause = (
-            f"error: {status.message}" if status.reason == "bad config" else status.message
+            f"error: {status.message}" if status.reason is Reason.BAD_CONFIG else status.message
         )  # As any refusal.
     else:
         output = "\n".join(filter(None, [tail(attempt.log(), 5), tail(scheduler_log(attempt), 25)]))
@@ -67,9 +44,8 @@ def failure_text(status: Status) -> str:
         )
     log = attempt.log((exit_record and exit_record.rank) or 0)
     where = f"Log: {log}\n" if log.exists() else ""
-    if mode_of(status.kind):
-        return f"{cause}\n{where}Next: {_NEXT_STEPS_OF_MODES.get(status.reason or '', 'Mend it, then run it again.')}"
-    return f"{cause}\n{where}Next: {_NEXT_STEPS.get(status.reason or '', _NEXT_STEP).format(sig=status.sig)}"
+    advice = status.policy.mode_advice if mode_of(status.kind) else status.policy.advice
+    return f"{cause}\n{where}Next: {advice.replace('{sig}', status.sig)}"
 
 
 def duration_text(seconds: float) -> str:

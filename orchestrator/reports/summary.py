@@ -4,10 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Protocol
 
-from ..backends.base import State
 from ..config.drift import describe
+from ..experiment.reasons import Reason, policy_of
+from ..experiment.state import XP_STATES, State
 from ..snapshot.inputs import Finding
-from ..states.status import WAITING_REASONS, Status
+from ..states.status import Status
 from ..text import count, printable, shorten, some
 
 MAX_ROWS = 100
@@ -39,7 +40,7 @@ class Counted(Protocol):
     """The little that is needed of every XP, shown or not."""
 
     state: State
-    reason: str | None
+    reason: Reason | None
     live: bool
     finding: Finding
 
@@ -55,7 +56,7 @@ def _cause(xp: Counted) -> str | None:
     """The reason, in words that XPs can share. That of a damaged file names the file."""
     if xp.state == State.COMPLETED:
         return None
-    return "a file can't be read" if xp.reason and " can't be read: " in xp.reason else xp.reason
+    return policy_of(xp.reason).heading or xp.reason
 
 
 def choose_rows(xps: Sequence[Counted]) -> list[int]:
@@ -80,7 +81,7 @@ def choose_rows(xps: Sequence[Counted]) -> list[int]:
 
 def summarize(xps: Sequence[Counted]) -> str:
     counts = Counter(xp.state for xp in xps)
-    order = _ORDER if len(xps) > MAX_ROWS else State
+    order = _ORDER if len(xps) > MAX_ROWS else XP_STATES
     stale = sum(bool(xp.finding.changes) for xp in xps)
     states = ", ".join(f"{counts[state]:,} {state}" for state in order if counts[state])
     return (states or "No XPs.") + f"; {stale:,} stale" * bool(stale)
@@ -116,7 +117,9 @@ def notes_on(status: Status) -> list[str]:
             .strip()
             .partition("\n")[0]
         )
-        reason = f" ({status.reason})" if status.reason not in (detail, "exception", None) else ""
+        reason = (
+            f" ({status.reason})" if status.reason not in (detail, Reason.EXCEPTION, None) else ""
+        )
         notes.append(
             f"{status.sig} failed{reason}: {shorten(detail, 160)} (`orch info {status.sig}`)"
         )
@@ -129,7 +132,7 @@ def notes_on(status: Status) -> list[str]:
 
 def _is_told_in_bulk(xp: Counted) -> bool:
     if xp.state == State.NEW:
-        return xp.reason in WAITING_REASONS
+        return policy_of(xp.reason).is_waiting
     return xp.live if xp.state == State.UNKNOWN else xp.state == State.PENDING and bool(xp.reason)
 
 

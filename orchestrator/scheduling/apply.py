@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from ..backends import default_backend, get_backend
-from ..backends.base import BEING_SUBMITTED, State
 from ..errors import BackendError, OrchError, RecordError, UsageError
-from ..experiment.attempt import PARENT_STOPPED, TRAIN
+from ..experiment.attempt import TRAIN
 from ..experiment.dora_format import DORA
 from ..experiment.owners import is_callers
-from ..experiment.retries import BAD_LUCK, BAD_NODE, MAX_AUTOMATIC_RETRIES, count_setbacks
+from ..experiment.reasons import MAX_AUTOMATIC_RETRIES, Reason
+from ..experiment.retries import count_recent_failures
+from ..experiment.state import State
 from ..grid.expand import Wanted
 from ..project.project import Project
 from ..states.staleness import Today
@@ -25,7 +26,7 @@ from .identify import find_drift, remember_drift, start_afresh, weigh_changes
 from .leftovers import takes_place_of_stranded, tidy_up
 from .membership import Lane, Roster
 from .parents import hold_for_parent
-from .plan import REPLACED, Action, Rules, Seen, decide
+from .plan import Action, Rules, Seen, decide
 from .redoing import keep_results, set_aside, stale_ancestors, starts_over
 from .resuming import Code, Resumption
 from .stopping import (
@@ -44,11 +45,16 @@ PATIENCE_SECONDS = 30
 
 
 def _seen(wanted: Wanted, status: Status) -> Seen:
-    setbacks = MAX_AUTOMATIC_RETRIES + 1
+    failures = MAX_AUTOMATIC_RETRIES + 1
     # A job of Dora's may have failed years ago, and Dora would leave it too.
-    if status.reason in BAD_LUCK and status.attempt and status.attempt.spec.backend != DORA:
+    if (
+        status.reason
+        and status.reason.is_retryable
+        and status.attempt
+        and status.attempt.spec.backend != DORA
+    ):
         with suppress(RecordError):
-            setbacks = count_setbacks(
+            failures = count_recent_failures(
                 [one for one in status.attempts if one.spec.kind == status.kind]
             )
     is_accepted = bool(wanted.resumption and wanted.resumption.accepts_drift)
@@ -57,7 +63,7 @@ def _seen(wanted: Wanted, status: Status) -> Seen:
         status.state,
         status.reason,
         has_drifted,
-        setbacks,
+        failures,
         status.is_waiting,
         bool(wanted.obstacles),
     )
@@ -79,7 +85,7 @@ def _decide(wanted: Wanted, status: Status, rules: Rules) -> Action:
 def _suspects(status: Status) -> list[str]:
     if (
         status.state != State.FAILED
-        or status.reason not in BAD_NODE
+        or not status.policy.blames_node
         or not (status.attempt and status.verdict)
     ):
         return []
@@ -137,7 +143,7 @@ class Reconciler:
             status.delta = one.composed.delta
             status.drift = one.shown_drift
             if one.damage and not status.live:
-                status.state, status.reason = State.UNKNOWN, one.damage
+                status.state, status.reason = State.UNKNOWN, Reason.unreadable(one.damage)
             elif status.is_waiting and (
                 one.obstacles or (status.drift and not self.rules.on_drift)
             ):
@@ -158,7 +164,7 @@ class Reconciler:
         if self.dry_run:
             self.tell(f"Would cancel {count(sum(map(can_cancel, statuses)), 'job')}.")
         else:
-            cancelled = cancel_jobs(self.project.store, statuses, "by request")
+            cancelled = cancel_jobs(self.project.store, statuses, Reason.BY_REQUEST)
             wait_until_stopped(self.project.store, cancelled)
             self.tell(f"Cancelled {count(len(cancelled), 'job')}.")
         self._record_grid()
@@ -232,7 +238,9 @@ class Reconciler:
         deadline, pause = time.monotonic() + PATIENCE_SECONDS, 0.1
         while True:
             statuses = self.observe(metrics=False)
-            unsettled = [status.sig for status in statuses if status.reason == BEING_SUBMITTED]
+            unsettled = [
+                status.sig for status in statuses if status.reason is Reason.BEING_SUBMITTED
+            ]
             if not unsettled or self.dry_run or time.monotonic() > deadline:
                 return statuses
             if pause > 1:
@@ -281,7 +289,9 @@ class Reconciler:
         store, orders = self.project.store, [order for _, order in plan]
         self._submitter.prepare(orders)
         cancel_jobs(
-            store, [order.status for action, order in plan if action == Action.REPLACE], REPLACED
+            store,
+            [order.status for action, order in plan if action == Action.REPLACE],
+            Reason.REPLACED,
         )
         for order, status in zip(
             orders, stop_before_resubmitting(store, [o.status for o in orders]), strict=True
@@ -360,12 +370,12 @@ class Reconciler:
             )
         return any(not order.was_held_back for _, order in plan) or tally.held_back < len(plan)
 
-    def _hold(self, order: Order, coming: set[str], planned: set[str]) -> str | None:
+    def _hold(self, order: Order, coming: set[str], planned: set[str]) -> Reason | None:
         try:
             return hold_for_parent(self.project, order.wanted, coming, planned)
         except UsageError as error:
             self._tell_once(f"XP {order.status.sig} is not submitted: {error}")
-            return PARENT_STOPPED
+            return Reason.PARENT_STOPPED
 
     def tend(self, rows: Sequence[int]) -> list[Status]:
         """The fresh statuses of these XPs, after topping up the queue and retrying what lost its node or hung."""

@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from ..backends.base import State
 from ..config import drift
 from ..config.equivalent_xps import Fingerprints, equivalence_note
 from ..config.matching import Match, Matcher
 from ..errors import RecordError, UsageError
+from ..experiment.state import State
 from ..grid.expand import Wanted
 from ..project.project import Project
 from ..snapshot.inputs import drift_changes, without_kept

@@ -6,26 +6,27 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from ..backends import stranded_attempts
-from ..backends.base import MOVED, State
 from ..errors import OrchError
 from ..experiment.attempt import Attempt, ExitRecord
 from ..experiment.config import to_yaml
 from ..experiment.owners import other_owner_of_job
+from ..experiment.reasons import Reason
+from ..experiment.state import State
 from ..experiment.store import Store
 from ..grid.expand import Wanted
-from ..states.derivation import ABANDONED
 from ..states.status import Status
 from .stopping import cancel_attempts
 
 STRAY_SECONDS = 86400
-STRANDED = "its job could no longer start as submitted"
 
 
 def _may_have_a_stray_job(attempt: Attempt) -> bool:
     """Its launcher was given up for dead, but what it sent may have reached the scheduler after all."""
     if attempt.spec.job_id or time.time() - attempt.spec.created > STRAY_SECONDS:
         return False
-    return (exit_record := attempt.exit_record()) is not None and exit_record.reason == ABANDONED
+    return (
+        exit_record := attempt.exit_record()
+    ) is not None and exit_record.reason is Reason.ABANDONED
 
 
 def _withdraw_stranded(store: Store, statuses: Sequence[Status]) -> None:
@@ -42,8 +43,8 @@ def _withdraw_stranded(store: Store, statuses: Sequence[Status]) -> None:
             and status.attempt.folder in folders
             and not status.attempt.is_cancelled()
         ):
-            status.attempt.end(ExitRecord("unsubmitted", STRANDED))
-            status.state, status.reason, status.live = State.NEW, STRANDED, False
+            status.attempt.end(ExitRecord(State.UNSUBMITTED, Reason.STRANDED))
+            status.state, status.reason, status.live = State.NEW, Reason.STRANDED, False
     cancel_attempts(store, stranded)
 
 
@@ -52,11 +53,7 @@ def takes_place_of_stranded(wanted: Wanted, status: Status) -> bool:
 
     Not if the config has changed since: the old code may not fit it.
     """
-    if (
-        status.attempt is None
-        or status.reason not in (STRANDED, MOVED)
-        or other_owner_of_job(status.attempt)
-    ):
+    if status.attempt is None or not status.policy.keeps_code or other_owner_of_job(status.attempt):
         return False
     return status.attempt.spec.config == to_yaml(wanted.composed.config)
 
@@ -73,10 +70,10 @@ def tidy_up(store: Store, statuses: Sequence[Status]) -> None:
             if status.job_id and not attempt.spec.job_id:
                 attempt.record_job(status.job_id)
             if verdict.is_schedulers:
-                state = "unsubmitted" if verdict.state == State.NEW else str(verdict.state)
+                state = State.UNSUBMITTED if verdict.state == State.NEW else verdict.state
                 attempt.end(ExitRecord(state, verdict.reason, verdict.message, nodes=verdict.nodes))
-            if status.state == State.NEW and status.reason == ABANDONED:
-                attempt.end(ExitRecord("unsubmitted", ABANDONED))
+            if status.state == State.NEW and status.reason is Reason.ABANDONED:
+                attempt.end(ExitRecord(State.UNSUBMITTED, Reason.ABANDONED))
             strays += [one for one in status.attempts if _may_have_a_stray_job(one)]
             if (
                 status.state == State.PENDING and attempt.is_cancelled()

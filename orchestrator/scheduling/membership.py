@@ -3,14 +3,14 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from ..backends.base import State
 from ..errors import RecordError
 from ..experiment.owners import other_owner_of_job
+from ..experiment.reasons import Reason
+from ..experiment.state import State
 from ..experiment.store import Membership, Store
 from ..project.grid_names import callers_record
 from ..states.status import Status, observe
 from ..text import some
-from .plan import DROPPED
 from .stopping import can_cancel, cancel_jobs, others_jobs
 
 Lane = tuple[str, str]
@@ -71,7 +71,7 @@ class Roster:
         return [status for status in statuses if not other_owner_of_job(status.attempt)]
 
     def _cancel(self, statuses: Sequence[Status]) -> set[Lane]:
-        if cancelled := cancel_jobs(self.store, statuses, DROPPED):
+        if cancelled := cancel_jobs(self.store, statuses, Reason.DROPPED):
             self.tell(
                 f"Cancelled what the grid has dropped: {some(status.sig for status in cancelled)}."
             )

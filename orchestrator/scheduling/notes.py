@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from ..backends.base import State
-from ..experiment.attempt import FOR_PARENT, SUBMIT_LIMIT
+from ..experiment.reasons import Reason
+from ..experiment.state import State
 from ..grid.expand import Wanted
 from ..states.status import Status
 from ..text import count, shorten, some
@@ -16,7 +16,7 @@ def submitted(tally: Tally, backend: str) -> str:
     lines = [f"Submitted {count(tally.submitted, 'XP')} to {backend}."] if tally.submitted else []
     if tally.held_back:
         lines.append(
-            f"{count(tally.held_back, 'XP')} {SUBMIT_LIMIT}. "
+            f"{count(tally.held_back, 'XP')} {Reason.SUBMIT_LIMIT}. "
             "orch submits more as room frees up while it watches, or when you run this again."
         )
     if tally.waiting:
@@ -28,7 +28,7 @@ def submitted(tally: Tally, backend: str) -> str:
 
 
 def would_submit(orders: Sequence[Order], backend: str) -> str:
-    waiting = sum(order.hold == FOR_PARENT for order in orders)
+    waiting = sum(order.hold is Reason.WAITING_FOR_PARENT for order in orders)
     later = f", and {waiting:,} more once their parents have finished" * bool(waiting)
     return (
         f"Would submit {count(sum(not order.hold for order in orders), 'XP')} to {backend}{later}."

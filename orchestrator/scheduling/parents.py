@@ -7,11 +7,11 @@ import time
 from collections.abc import Collection
 from pathlib import Path
 
-from ..backends.base import State
 from ..errors import RecordError, UsageError
-from ..experiment.attempt import FOR_PARENT, PARENT_STOPPED, TRAIN
+from ..experiment.attempt import TRAIN
 from ..experiment.checkpoints import checkpoints_at, list_checkpoints
-from ..experiment.dora_format import NO_RECORD
+from ..experiment.reasons import Reason
+from ..experiment.state import State
 from ..experiment.store import Store
 from ..experiment.xp import XP
 from ..grid.expand import Wanted
@@ -49,29 +49,31 @@ def _idle_state(xp: XP, coming: Collection[str]) -> State | None:
         and (xp.sig in coming or processes.is_alive(latest.spec.launcher) is not False)
     ):
         return None
-    if status.reason == NO_RECORD:  # Dora's job is over, and nothing tells how far it got.
+    if (
+        status.reason is Reason.DORA_LEFT_NO_RECORD
+    ):  # Dora's job is over, and nothing tells how far it got.
         return State.COMPLETED
     return None if status.state in (State.PENDING, State.RUNNING, State.UNKNOWN) else status.state
 
 
 def _hold_of_main(
     project: Project, wanted: Wanted, coming: Collection[str], planned: Collection[str]
-) -> str | None:
+) -> Reason | None:
     """A project's own `main` loads what it likes, so only the parent's state is judged."""
     named = parent_of_main(wanted.composed.config, project.store)
     if named is None or (not wanted.cleared and project.entry.saved_work(wanted.xp)):
         return None
     key, parent = named
     if parent.sig in planned:
-        return FOR_PARENT
+        return Reason.WAITING_FOR_PARENT
     if parent.sig not in coming and not records.exists(parent.folder):
         return None
     if (state := _idle_state(parent, coming)) is None:
-        return FOR_PARENT
+        return Reason.WAITING_FOR_PARENT
     if state == State.COMPLETED or (key == "resume_from" and state != State.NEW):
         return None
     if parent.sig in coming:
-        return PARENT_STOPPED
+        return Reason.PARENT_STOPPED
     raise UsageError(
         f"{key} names XP {parent.sig}, which is unfinished and has no job (its state is {state}). "
         "Finish it first, or give the path of one of its checkpoint files."
@@ -122,7 +124,7 @@ def _why_refused(key: str, folder: Path, state: State) -> str | None:
 
 def hold_for_parent(
     project: Project, wanted: Wanted, coming: Collection[str], planned: Collection[str]
-) -> str | None:
+) -> Reason | None:
     """Why the XP is not to be submitted yet, if it isn't. Raises if its parent is refused.
 
     `coming` are the signatures that the same command wants, and `planned` those that it is about to submit. A parent
@@ -137,7 +139,7 @@ def hold_for_parent(
         folder = _folder_of(project, key, source, coming)
         parent = parent_xp(folder)
         if parent.sig in planned and parent.sig != wanted.xp.sig:
-            return FOR_PARENT
+            return Reason.WAITING_FOR_PARENT
         if checkpoints_at(folder) == [folder]:
             continue
         if parent.sig not in coming and not records.exists(parent.folder / "xp.json"):
@@ -148,9 +150,9 @@ def hold_for_parent(
                 "Give a signature, or a checkpoint's folder."
             )
         if (state := _idle_state(parent, coming)) is None:
-            return FOR_PARENT
+            return Reason.WAITING_FOR_PARENT
         if why := _why_refused(key, folder, state):
             if parent.sig in coming:
-                return PARENT_STOPPED
+                return Reason.PARENT_STOPPED
             raise UsageError(f"{key}={source} {why}")
     return None

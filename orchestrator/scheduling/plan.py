@@ -3,14 +3,10 @@
 from dataclasses import dataclass
 from enum import Enum
 
-from ..backends.base import State
 from ..errors import UsageError
-from ..experiment.dora_format import NO_RECORD
-from ..experiment.retries import BAD_LUCK, BAD_NODE, MAX_AUTOMATIC_RETRIES
+from ..experiment.reasons import MAX_AUTOMATIC_RETRIES, Reason, Retry, policy_of
+from ..experiment.state import State
 from ..experiment.task import check_code_choice
-
-DROPPED = "dropped from its grid"
-REPLACED = "replaced"
 
 
 class Action(Enum):
@@ -45,7 +41,7 @@ class Rules:
 @dataclass(frozen=True)
 class Seen:
     state: State
-    reason: str | None = None
+    reason: Reason | None = None
     drifted: bool = False
     recent_failures: int = 0
     """Unlucky attempts since one last saved a new step."""
@@ -59,10 +55,13 @@ def decide(seen: Seen, rules: Rules) -> Action:
     if seen.obstructed or (seen.drifted and rules.on_drift is None):
         return Action.LEAVE
     if seen.state == State.UNKNOWN:
-        return Action.SUBMIT if seen.reason == NO_RECORD and rules.retry else Action.LEAVE
-    was_unlucky = seen.state == State.FAILED and seen.reason in (
-        BAD_NODE if rules.watching else BAD_LUCK
-    )
+        return (
+            Action.SUBMIT
+            if seen.reason is Reason.DORA_LEFT_NO_RECORD and rules.retry
+            else Action.LEAVE
+        )
+    retried = [Retry.AT_ONCE] if rules.watching else [Retry.AT_ONCE, Retry.NEXT_LAUNCH]
+    was_unlucky = seen.state == State.FAILED and policy_of(seen.reason).retry in retried
     unasked = (
         Action.RECOVER
         if was_unlucky and seen.recent_failures <= MAX_AUTOMATIC_RETRIES
@@ -76,7 +75,7 @@ def decide(seen: Seen, rules: Rules) -> Action:
     if seen.state == State.COMPLETED:
         return Action.SUBMIT if rules.replace_done or adopts else Action.LEAVE
     # A launcher may have been killed between cancelling a job and submitting its replacement.
-    wanted_again = seen.state == State.CANCELLED and seen.reason in (DROPPED, REPLACED)
+    wanted_again = seen.state == State.CANCELLED and policy_of(seen.reason).is_resubmitted
     return (
         Action.SUBMIT
         if seen.state == State.NEW or rules.retry or wanted_again or adopts

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ..backends.base import State
 from ..config.resources import check_resources
 from ..errors import OrchError, UsageError
 from ..experiment import annotations
 from ..experiment.attempt import TRAIN
 from ..experiment.owners import other_owner_of_xp
+from ..experiment.state import State
 from ..experiment.xp import XP
 from ..grid.expand import Wanted, expand
 from ..grid.launcher import Declared

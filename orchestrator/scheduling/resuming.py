@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from ..backends.base import State
 from ..errors import OrchError, RecordError, UsageError
 from ..experiment.attempt import TRAIN, AttemptSpec
+from ..experiment.reasons import Reason
+from ..experiment.state import State
 from ..project.project import Project
 from ..snapshot.code.provenance import record_provenance
 from ..snapshot.code.snapshots import take_snapshot
@@ -18,15 +19,6 @@ from .plan import Rules
 
 MAX_COPY_MB = 10
 """`orch run` keeps a copy after each edit, which data in the project would make dear."""
-_NEEDS_OTHER_CODE = (
-    "exception",
-    "bad config",
-    "diverged",
-    "GPU out of memory",
-    "snapshot missing",
-    "snapshot damaged",
-)
-"""After such a failure the XP's own code would only fail again, so to retry is to ask for today's."""
 
 
 @dataclass(frozen=True)
@@ -89,7 +81,7 @@ def _asked_for(project: Project, status: Status, rules: Rules) -> set[str]:
         status.state == State.COMPLETED and project.entry.runs_solver
     ):  # A solver has nothing to train.
         return set()
-    is_mended = rules.retry and status.state == State.FAILED and status.reason in _NEEDS_OTHER_CODE
+    is_mended = rules.retry and status.state == State.FAILED and status.policy.needs_other_code
     asked = (
         {CODE, DEFAULT}
         if rules.code == "today" or is_mended or not project.snapshot.enabled
@@ -119,7 +111,9 @@ def plan_resumption(
     ]
     if rules.code == "own" and not (code or earlier.code):
         obstacles.append(Change(CODE, "", "", "the code that it had is not on record"))
-    accepts = rules.on_drift == "accept" and bool(drifted or obstacles or status.reason == "drift")
+    accepts = rules.on_drift == "accept" and bool(
+        drifted or obstacles or status.reason is Reason.DRIFT
+    )
     if accepts:
         asked |= beyond_recall | ({DEFAULT} if rules.code == "own" else {DEFAULT, CODE})
     if CODE in asked:

@@ -5,20 +5,19 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 from ..backends import get_source
-from ..backends.base import State
 from ..errors import BackendError, OrchError, RecordError, UsageError
 from ..experiment.attempt import TRAIN, Attempt
 from ..experiment.owners import other_owner_of_job, other_owner_of_xp
+from ..experiment.reasons import Reason
+from ..experiment.state import State
 from ..experiment.store import Store
 from ..experiment.xp import XP
 from ..states.damaged import jobs_of_damaged
 from ..states.status import Status, observe
 from ..text import count, say, shorten, some
 from ..util.os_errors import explain
-from .plan import DROPPED, REPLACED
 
 STOP_SECONDS = 600
-CLEARED = "cleared"
 
 
 def require_known(statuses: Sequence[Status]) -> None:
@@ -65,7 +64,7 @@ def can_cancel(status: Status) -> bool:
     return status.state in (State.PENDING, State.RUNNING) or status.is_waiting or is_elsewhere
 
 
-def _request_cancel(attempt: Attempt, reason: str) -> OSError | None:
+def _request_cancel(attempt: Attempt, reason: Reason) -> OSError | None:
     """Note the cancellation in the attempt's folder. Returns the error if that can't be done in any way.
 
     The note keeps the job from being retried as killed. It also reaches a worker on another host, or one just starting.
@@ -75,7 +74,7 @@ def _request_cancel(attempt: Attempt, reason: str) -> OSError | None:
     except FileNotFoundError:
         pass  # It has just been cleared.
     except OSError as error:
-        if reason in (REPLACED, DROPPED):
+        if reason.policy.is_resubmitted:
             raise  # Only the record would have the XP submitted again, so its job is better left running.
         try:
             attempt.mark_cancelled()
@@ -84,7 +83,7 @@ def _request_cancel(attempt: Attempt, reason: str) -> OSError | None:
     return None
 
 
-def _stop(store: Store, statuses: Sequence[Status], reason: str) -> None:
+def _stop(store: Store, statuses: Sequence[Status], reason: Reason) -> None:
     """Stop the jobs even if nothing can be written."""
     attempts = [status.attempt for status in statuses if status.attempt]
     errors = {
@@ -102,7 +101,7 @@ def _stop(store: Store, statuses: Sequence[Status], reason: str) -> None:
     say(f"warning: The jobs were told to stop, but only they can record why: {cause}")
 
 
-def cancel_jobs(store: Store, statuses: Sequence[Status], reason: str) -> list[Status]:
+def cancel_jobs(store: Store, statuses: Sequence[Status], reason: Reason) -> list[Status]:
     """Cancel those that have a job or wait for one, and return them.
 
     Another user's job is left alone, with an error that says whose it is. A plain cancellation stops the caller's own
@@ -114,7 +113,7 @@ def cancel_jobs(store: Store, statuses: Sequence[Status], reason: str) -> list[S
         store, [status.xp for status in statuses if status.state == State.UNKNOWN]
     )
     others = others_jobs([*(status.attempt for status in going), *lost])
-    if others and reason in (REPLACED, CLEARED):
+    if others and reason in (Reason.REPLACED, Reason.CLEARED):
         raise UsageError(
             f"Nothing was changed, since this would stop another user's jobs: {others}. "
             "Leave those XPs out, or wait until the jobs have ended."
@@ -220,7 +219,7 @@ def clear_xps(store: Store, xps: Sequence[XP], remove: Callable[[XP], None] = XP
             except RecordError:
                 lanes.append((xp, TRAIN))
         statuses = observe(store, lanes)
-        cancel_jobs(store, statuses, CLEARED)
+        cancel_jobs(store, statuses, Reason.CLEARED)
         if not any(
             status.live
             for status in wait_until_stopped(store, [one for one in statuses if one.live])

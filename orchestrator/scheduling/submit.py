@@ -13,14 +13,9 @@ from pathlib import Path
 
 from ..backends.base import GIVEN_UP, Backend, Batch, MaybeSubmitted, SubmitLimit
 from ..errors import BackendError, OrchError, RecordError, UsageError, problems_of, raise_all
-from ..experiment.attempt import (
-    FOR_PARENT,
-    PARENT_STOPPED,
-    SUBMIT_LIMIT,
-    TRAIN,
-    Attempt,
-    ExitRecord,
-)
+from ..experiment.attempt import TRAIN, Attempt, ExitRecord
+from ..experiment.reasons import Reason
+from ..experiment.state import State
 from ..grid.expand import Wanted
 from ..grid.recipe_checks import RecipeChecks
 from ..project.paths import data_path
@@ -46,12 +41,12 @@ class Order:
     code: Code | None = None
     """None for the project's present code."""
     avoided: list[str] = field(default_factory=list)
-    hold: str | None = None
+    hold: Reason | None = None
     """Why it is only to be put on record for now, if its parent isn't ready."""
 
     @property
     def was_held_back(self) -> bool:
-        return self.status.reason == SUBMIT_LIMIT
+        return self.status.reason is Reason.SUBMIT_LIMIT
 
 
 @dataclass
@@ -159,10 +154,10 @@ class Submitter:
                 problems |= dict.fromkeys(problems_of(error))
         raise_all(list(problems))
         while stopped := planned & {
-            order.wanted.xp.sig for order in orders if order.hold == PARENT_STOPPED
+            order.wanted.xp.sig for order in orders if order.hold is Reason.PARENT_STOPPED
         }:
             planned -= stopped  # Their own children have nothing to wait for.
-            for order in (order for order in orders if order.hold == FOR_PARENT):
+            for order in (order for order in orders if order.hold is Reason.WAITING_FOR_PARENT):
                 order.hold = hold_for_parent(self.project, order.wanted, coming | stopped, planned)
         if self.snapshot and any(order.code is None for order in orders):
             check_snapshot(self.project)
@@ -181,7 +176,7 @@ class Submitter:
             for order in orders:
                 if order.hold:
                     self._put_on_record(order, order.hold)
-                    tally.waiting += order.hold == FOR_PARENT
+                    tally.waiting += order.hold is Reason.WAITING_FOR_PARENT
             for group in _groups([order for order in orders if not order.hold]):
                 self._submit_group(group, tally)
         return tally
@@ -195,7 +190,7 @@ class Submitter:
             with _uninterrupted():
                 self._send(array[:room], tally)
                 tally.held_back += sum(
-                    self._put_on_record(order, SUBMIT_LIMIT) for order in array[room:]
+                    self._put_on_record(order, Reason.SUBMIT_LIMIT) for order in array[room:]
                 )
 
     def _claim(self, orders: Sequence[Order], batch: Batch, attempts: list[Attempt]) -> None:
@@ -222,14 +217,14 @@ class Submitter:
                 except RecordError as error:
                     wanted.damage = str(error)
 
-    def _put_on_record(self, order: Order, reason: str) -> bool:
+    def _put_on_record(self, order: Order, reason: Reason) -> bool:
         """An attempt without a job keeps the wish on record, for `orch status`, `orch cancel` and the next launcher."""
         if order.status.reason == reason:
             return True
         attempts: list[Attempt] = []
         self._claim([order], self._batch([order]), attempts)
         for attempt in attempts:
-            attempt.end(ExitRecord("unsubmitted", reason))
+            attempt.end(ExitRecord(State.UNSUBMITTED, reason))
         return bool(attempts)
 
     def _send_what_fits(self, batch: Batch) -> list[str]:
@@ -271,14 +266,14 @@ class Submitter:
         except Exception as error:
             for attempt in attempts:
                 with suppress(OSError):
-                    attempt.end(ExitRecord("unsubmitted", "the back end refused it", str(error)))
+                    attempt.end(ExitRecord(State.UNSUBMITTED, Reason.REFUSED, str(error)))
             if isinstance(error, OSError):
                 raise BackendError(
                     f"The submission can't be written: {error}. Make room, then run again."
                 ) from None
             raise
         for attempt in attempts[len(job_ids) :]:
-            attempt.end(ExitRecord("unsubmitted", SUBMIT_LIMIT))
+            attempt.end(ExitRecord(State.UNSUBMITTED, Reason.SUBMIT_LIMIT))
         self._record(attempts[: len(job_ids)], job_ids)
         tally.submitted += len(job_ids)
         tally.held_back += len(attempts) - len(job_ids)

@@ -11,17 +11,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..backends.base import State
 from ..errors import RecordError
-from ..experiment.attempt import (
-    ENDING_STATES,
-    EVAL,
-    TRAIN,
-    Attempt,
-    AttemptSpec,
-    ExitRecord,
-    mode_of,
-)
+from ..experiment.attempt import EVAL, TRAIN, Attempt, AttemptSpec, ExitRecord, mode_of
+from ..experiment.reasons import Reason
+from ..experiment.state import State
 from ..experiment.store import Store
 from ..experiment.xp import XP
 from ..project.project import Project
@@ -62,7 +55,7 @@ class Glance:
     attempt: tuple[int, str] | None = None
     """The number and the token."""
     state: State = State.NEW
-    reason: str | None = None
+    reason: Reason | None = None
     live: bool = False
     job_id: str | None = None
     exit_record: ExitRecord | None = None
@@ -96,7 +89,7 @@ def _has_completed(
     """Whether it did so long ago that its job has no say. Then only the few fields used here are checked."""
     if not (
         exit_record
-        and exit_record.state == "completed"
+        and exit_record.state == State.COMPLETED
         and time.time() - exit_record.time >= SETTLING_SECONDS
     ):
         return False
@@ -136,7 +129,7 @@ def _shortcut(glance: Glance, folder: str) -> Status | bool:
     exit_record = records.read(
         f"{attempts}/{number}/ending.json", ExitRecord, trust_cache=True
     )  # `settle` looks again.
-    if (oldest < number and not first) or (exit_record and exit_record.state not in ENDING_STATES):
+    if oldest < number and not first:
         return False
     if _has_completed(glance, attempts, number, exit_record):
         glance.created = first.created if first else glance.created

@@ -4,26 +4,26 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from ..backends.base import BEING_SUBMITTED, GIVEN_UP, Elsewhere, Job, State, scheduler_log
+from ..backends.base import GIVEN_UP, Elsewhere, Job, scheduler_log
 from ..backends.foreground import Foreground
-from ..backends.log_causes import CRASHED, NOT_STARTED, SETUP, cause_in_log
+from ..backends.log_causes import cause_in_log
 from ..errors import OrchError
 from ..experiment.attempt import SILENT_AFTER_SECONDS, Attempt, ExitRecord
 from ..experiment.dora_format import DORA
+from ..experiment.reasons import Reason
+from ..experiment.state import State
 from ..experiment.xp import XP
 from ..util import processes, records
 from .copies import original_of
 
 SETTLING_SECONDS = 90
 """How long a job may outlast its worker's exit record, and how long NFS mounted with `nocto` may hide that record."""
-ABANDONED = "its launcher stopped before submitting it"
-COPIED = "copied"
 
 
 @dataclass
 class DerivedStatus:
     state: State
-    reason: str | None = None
+    reason: Reason | None = None
     live: bool = False
     nodes: list[str] = field(default_factory=list)
     """After a node failure, those that the scheduler names."""
@@ -44,13 +44,15 @@ def needs_asking(attempt: Attempt, exit_record: ExitRecord | None) -> bool:
 
 
 def _may_have_a_job(attempt: Attempt, exit_record: ExitRecord | None) -> bool:
-    if exit_record is None or exit_record.state == "requeued":
+    if exit_record is None or exit_record.state == State.REQUEUED:
         return True
     if attempt.spec.backend in ("slurm", DORA) and not exit_record.is_final:
         return True  # Slurm may have requeued the job all the same.
     is_recent = time.time() - exit_record.time < SETTLING_SECONDS
     return (
-        is_recent and exit_record.state != "unsubmitted" and attempt.spec.backend != Foreground.name
+        is_recent
+        and exit_record.state != State.UNSUBMITTED
+        and attempt.spec.backend != Foreground.name
     )
 
 
@@ -69,7 +71,7 @@ def is_being_submitted(attempt: Attempt) -> bool:
 
 
 def _of_ending(attempt: Attempt, exit_record: ExitRecord, job: Job | None) -> DerivedStatus:
-    if exit_record.state == "unsubmitted":
+    if exit_record.state == State.UNSUBMITTED:
         cancellation = attempt.cancellation()
         return (
             DerivedStatus(State.CANCELLED, cancellation.reason)
@@ -90,17 +92,19 @@ def _of_ending(attempt: Attempt, exit_record: ExitRecord, job: Job | None) -> De
         and not (exit_record.is_final or attempt.cancellation())
     ):
         if job.state == State.PENDING:
-            return DerivedStatus(State.PENDING, f"requeued: {exit_record.reason}", live)
+            return DerivedStatus(State.PENDING, Reason.requeued(exit_record.reason), live)
         # A worker of orch's would have begun a new attempt by now. Dora's leaves the old result where it is.
         if (
             backend == DORA or time.time() - exit_record.time > SETTLING_SECONDS
-        ) and job.reason != "completing":
+        ) and job.reason is not Reason.COMPLETING:
             return DerivedStatus(State.RUNNING, None, live)
-    if exit_record.reason == "killed":  # The ranks that survive know only that another is gone.
+    if (
+        exit_record.reason is Reason.KILLED
+    ):  # The ranks that survive know only that another is gone.
         told = job if job and job.state == State.FAILED and job.reason else cause_in_log(attempt)
         if told and told.state == State.FAILED:
             return DerivedStatus(State.FAILED, told.reason, live, told.nodes, message=told.message)
-    return DerivedStatus(State(exit_record.state), exit_record.reason, live, exit_record.nodes)
+    return DerivedStatus(exit_record.state, exit_record.reason, live, exit_record.nodes)
 
 
 def _is_forgotten(job: Job | None) -> bool:
@@ -119,11 +123,11 @@ def _without_job(
             job.state, job.reason, nodes=job.nodes, is_schedulers=is_known, message=job.message
         )
     told = cause_in_log(attempt)
-    if exit_record and told and told.reason != SETUP and NOT_STARTED not in (told.message or ""):
+    if exit_record and told and not told.failed_to_start:
         told = None  # It is of the start that asked to be requeued.
     is_death = told and told.reason in (
-        "killed",
-        CRASHED,
+        Reason.KILLED,
+        Reason.CRASHED,
     )  # The watchdog, and Slurm at a cancellation, kill too.
     if is_death and (attempt.has_hung() or (job and job.state == State.CANCELLED)):
         told = None
@@ -134,7 +138,7 @@ def _without_job(
     if exit_record:  # It asked to be requeued, and never went on.
         return DerivedStatus(
             State.FAILED,
-            "node failure" if exit_record.nodes else exit_record.reason,
+            Reason.NODE_FAILURE if exit_record.nodes else exit_record.reason,
             nodes=exit_record.nodes,
         )
     if told:
@@ -147,24 +151,26 @@ def _without_job(
         and time.time() - heartbeat.heartbeat < SETTLING_SECONDS
     ):
         return DerivedStatus(
-            State.UNKNOWN, "the job has ended, and its exit record isn't visible yet", live=True
+            State.UNKNOWN,
+            Reason("the job has ended, and its exit record isn't visible yet"),
+            live=True,
         )
     if (
         heartbeat
         or attempt.spec.backend == Foreground.name
         or (_is_forgotten(job) and attempt.start())
     ):
-        return DerivedStatus(State.FAILED, "hang" if attempt.has_hung() else "killed")
+        return DerivedStatus(State.FAILED, Reason.HANG if attempt.has_hung() else Reason.KILLED)
     if _is_forgotten(job) and not records.exists(scheduler_log(attempt)):
         if job is None and attempt.spec.job_id is None:
-            return DerivedStatus(State.NEW, ABANDONED)
+            return DerivedStatus(State.NEW, Reason.ABANDONED)
         if attempt.spec.backend == "slurm":  # A controller that crashes forgets its newest jobs.
             return DerivedStatus(
                 State.FAILED,
-                "killed",
+                Reason.KILLED,
                 message="Slurm has no record of its job, which left no output.",
             )
-    return DerivedStatus(State.FAILED, "never started")
+    return DerivedStatus(State.FAILED, Reason.NEVER_STARTED)
 
 
 def _unasked(attempt: Attempt, exit_record: ExitRecord | None, error: OrchError) -> DerivedStatus:
@@ -179,11 +185,14 @@ def _unasked(attempt: Attempt, exit_record: ExitRecord | None, error: OrchError)
         if not is_queued and time.time() - attempt.spec.created > SILENT_AFTER_SECONDS:
             return _without_job(attempt, None, None)
     if not isinstance(error, Elsewhere):
-        return DerivedStatus(State.UNKNOWN, str(error), live=True)
+        return DerivedStatus(State.UNKNOWN, Reason(str(error)), live=True)
     if cancellation := attempt.cancellation():
         return DerivedStatus(State.CANCELLED, cancellation.reason)
     return DerivedStatus(
-        State.UNKNOWN, f"{error}; `orch cancel` gives the job up", live=True, is_elsewhere=True
+        State.UNKNOWN,
+        Reason(f"{error}; `orch cancel` gives the job up"),
+        live=True,
+        is_elsewhere=True,
     )
 
 
@@ -192,7 +201,7 @@ def _of_copy(
 ) -> DerivedStatus | None:
     """For an attempt that was copied, with its XP, before its job had ended. None for any other."""
     is_live = isinstance(job, Job) and job.is_live
-    has_ended = exit_record is not None and exit_record.state != "requeued"
+    has_ended = exit_record is not None and exit_record.state != State.REQUEUED
     if not is_live and (has_ended or attempt.spec.backend == DORA):
         return None
     original = original_of(attempt)
@@ -201,7 +210,7 @@ def _of_copy(
     if exit_record and has_ended:
         return _of_ending(attempt, exit_record, None)
     message = f"This is a copy of {original}, made before its job had ended. The job belongs to that folder."
-    return DerivedStatus(State.CANCELLED, COPIED, message=message)
+    return DerivedStatus(State.CANCELLED, Reason.COPIED, message=message)
 
 
 def derive_status(
@@ -213,7 +222,7 @@ def derive_status(
     """Unless `job` is live, `ending` was read after it was asked for. `being_submitted` was found before."""
     if copied := _of_copy(attempt, exit_record, job):
         return copied
-    if exit_record and exit_record.state != "requeued":
+    if exit_record and exit_record.state != State.REQUEUED:
         return _of_ending(attempt, exit_record, None if isinstance(job, OrchError) else job)
     if isinstance(job, OrchError):
         return _unasked(attempt, exit_record, job)
@@ -228,14 +237,14 @@ def derive_status(
         )
     if job and job.is_live:
         if exit_record and not job.is_stranded:
-            return DerivedStatus(State.PENDING, f"requeued: {exit_record.reason}", live=True)
+            return DerivedStatus(State.PENDING, Reason.requeued(exit_record.reason), live=True)
         return DerivedStatus(
             job.state, job.reason if job.state == State.PENDING else None, live=True
         )
     if job is None and being_submitted:
-        return DerivedStatus(State.PENDING, BEING_SUBMITTED, live=True)
+        return DerivedStatus(State.PENDING, Reason.BEING_SUBMITTED, live=True)
     if XP(attempt.xp_folder).latest(attempt.spec.kind) not in (None, attempt):
-        return DerivedStatus(State.PENDING, "a new attempt is starting", live=True)
+        return DerivedStatus(State.PENDING, Reason("a new attempt is starting"), live=True)
     if (
         _is_forgotten(job)
         and not exit_record

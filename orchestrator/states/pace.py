@@ -7,11 +7,11 @@ from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
-from ..backends.base import State
 from ..backends.foreground import Foreground
 from ..config.resources import seconds_of
 from ..errors import RecordError, UsageError
 from ..experiment.attempt import SILENT_AFTER_SECONDS, TRAIN, Heartbeat
+from ..experiment.state import State
 from ..experiment.steps import recent_steps
 from .status import History, Status
 

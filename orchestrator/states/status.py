@@ -9,32 +9,25 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..backends import get_source
-from ..backends.base import Elsewhere, Job, State
+from ..backends.base import Elsewhere, Job
 from ..config import drift
 from ..errors import OrchError, RecordError
-from ..experiment.attempt import (
-    FOR_PARENT,
-    HOLDS,
-    SUBMIT_LIMIT,
-    TRAIN,
-    Attempt,
-    ExitRecord,
-    Heartbeat,
-)
+from ..experiment.attempt import TRAIN, Attempt, ExitRecord, Heartbeat
+from ..experiment.reasons import Policy, Reason, policy_of
+from ..experiment.state import State
 from ..experiment.store import Store
 from ..experiment.xp import XP
 from ..snapshot.code.provenance import container_of, describe_code
 from ..snapshot.inputs import CURRENT, Finding
 from ..util import records
 from ..util.progress import tracked
-from .derivation import ABANDONED, DerivedStatus, derive_status, is_being_submitted, needs_asking
+from .derivation import DerivedStatus, derive_status, is_being_submitted, needs_asking
 from .names import name_of
 
 if TYPE_CHECKING:
     import pandas
 
 History = list[dict[str, Any]]
-WAITING_REASONS = (SUBMIT_LIMIT, FOR_PARENT, ABANDONED)
 PACK_ABOVE = 100
 """With more XPs than this, histories are packed."""
 
@@ -62,7 +55,7 @@ class Status:
     xp: XP
     kind: str = TRAIN
     state: State = State.NEW
-    reason: str | None = None
+    reason: Reason | None = None
     job_id: str | None = None
     overrides: list[str] = field(default_factory=list)
     delta: list[list[Any]] = field(default_factory=list)
@@ -106,9 +99,14 @@ class Status:
         return " (drift)" * bool(self.drift) + self.finding.marks
 
     @property
+    def policy(self) -> Policy:
+        """What follows from its reason."""
+        return policy_of(self.reason)
+
+    @property
     def is_waiting(self) -> bool:
         """It was to be submitted, and a monitor will do so when it can."""
-        return self.state == State.NEW and self.reason in WAITING_REASONS
+        return self.state == State.NEW and self.policy.is_waiting
 
     @property
     def message(self) -> str | None:
@@ -169,7 +167,7 @@ class Status:
         }
         attempts = [self._describe(attempt) for attempt in self.attempts]
         return records.strict(
-            record | {"attempts": [one for one in attempts if one["reason"] not in HOLDS]}
+            record | {"attempts": [one for one in attempts if not policy_of(one["reason"]).is_hold]}
         )
 
     def __getitem__(self, key: str) -> Any:
@@ -188,24 +186,21 @@ class Status:
 
     def _describe(self, attempt: Attempt) -> dict[str, Any]:
         spec = attempt.spec
+        state = State.UNKNOWN
+        reason: Reason | None = Reason("it left no exit record")
         try:
-            heartbeat, exit_record = (
-                attempt.heartbeat(),
-                (attempt is self.attempt and self.exit_record) or attempt.exit_record(),
-            )
+            heartbeat = attempt.heartbeat()
+            exit_record = (attempt is self.attempt and self.exit_record) or attempt.exit_record()
         except RecordError as error:
-            heartbeat, exit_record = None, ExitRecord("unknown", str(error))
-        state, reason = (
-            (exit_record.state, exit_record.reason)
-            if exit_record
-            else ("unknown", "it left no exit record")
-        )
+            heartbeat, exit_record, reason = None, None, Reason.unreadable(error)
+        if exit_record:
+            state, reason = exit_record.state, exit_record.reason
         if (
             attempt is self.attempt
-            and state != "requeued"
+            and state != State.REQUEUED
             and not (exit_record and self.state == State.PENDING)
         ):
-            state, reason = str(self.state), self.reason
+            state, reason = self.state, self.reason
         return {
             "number": attempt.number,
             "kind": spec.kind,
@@ -289,7 +284,7 @@ def read_progress(status: Status, packed: bool = False) -> None:
         history = status.xp.history()
         status._history = _Packed(history) if packed and history else history
     except RecordError as error:  # These files don't decide the state.
-        status.reason = status.reason or str(error)
+        status.reason = status.reason or Reason.unreadable(error)
 
 
 def _settle(
@@ -325,7 +320,7 @@ def _ask(store: Store, attempts: list[Attempt]) -> dict[int, Job | OrchError | N
 
 
 def _mark_damaged(status: Status, error: RecordError) -> None:
-    status.state, status.reason = State.UNKNOWN, str(error)
+    status.state, status.reason = State.UNKNOWN, Reason.unreadable(error)
 
 
 def settle(store: Store, statuses: Sequence[Status]) -> None:

@@ -5,11 +5,11 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 
-from ..backends.base import State
 from ..backends.foreground import Foreground
 from ..errors import RecordError
 from ..experiment.attempt import HEARTBEAT_SECONDS, TRAIN, Attempt, Heartbeat
 from ..experiment.dora_format import DORA
+from ..experiment.state import State
 from ..text import some
 from .status import Status
 

@@ -12,8 +12,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TextIO
 
-from ..backends.base import State
 from ..experiment.attempt import Attempt
+from ..experiment.reasons import Reason
+from ..experiment.state import State
 from ..experiment.store import Store
 from ..experiment.xp import XP
 from ..secrets import envfile
@@ -36,10 +37,10 @@ def _status(attempt: Attempt, is_over: bool) -> Status:
     read_records(status)
     if (exit_record := attempt.exit_record() if is_over else None) is None:
         status.state = State.UNKNOWN if is_over else State.RUNNING
-    elif exit_record.state == "requeued":
-        status.state, status.reason = State.PENDING, f"requeued: {exit_record.reason}"
+    elif exit_record.state == State.REQUEUED:
+        status.state, status.reason = State.PENDING, Reason.requeued(exit_record.reason)
     else:
-        status.state, status.reason = State(exit_record.state), exit_record.reason
+        status.state, status.reason = exit_record.state, exit_record.reason
     return status
 
 

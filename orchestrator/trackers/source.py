@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from ..backends.base import State
 from ..errors import RecordError
 from ..experiment import media, steps
 from ..experiment.annotations import notes_of, tags_of
 from ..experiment.attempt import TRAIN, mode_of
 from ..experiment.config import Config, from_yaml, leaves, to_yaml
+from ..experiment.state import State
 from ..experiment.store import Store
 from ..experiment.xp import XP
 from ..secrets.typed import has_typed_credential

@@ -8,9 +8,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from ..backends.base import State
 from ..config.trackers import TRACKERS, require_trackers, split_names, wanted_trackers
 from ..errors import OrchError, RecordError, UsageError
+from ..experiment.state import State
 from ..experiment.xp import XP
 from ..project.discovery import find_project
 from ..project.project import Project

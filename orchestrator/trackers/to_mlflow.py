@@ -17,8 +17,8 @@ from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, RunTag
 from mlflow.exceptions import MlflowException
 
-from ..backends.base import State
 from ..errors import OrchError
+from ..experiment.state import State
 from ..util.extras import need
 from .base import Place, Run, Tracker, fitted, keep_private, without_passwords
 from .source import MEDIA, About, Point, Track

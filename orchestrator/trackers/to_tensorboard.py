@@ -21,8 +21,8 @@ from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from ..backends.base import State
 from ..experiment.media import Media
+from ..experiment.state import State
 from ..secrets.audience import audience_for
 from .base import Place, Run, Tracker, keep_private
 from .source import MEDIA, About, Point

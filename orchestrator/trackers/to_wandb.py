@@ -19,9 +19,9 @@ from typing import Any, Literal
 
 import wandb
 
-from ..backends.base import State
 from ..errors import OrchError
 from ..experiment.media import Media
+from ..experiment.state import State
 from ..util.extras import need
 from .base import Place, Run, Tracker, fitted, keep_private, without_passwords
 from .source import EPOCH, MEDIA, STEP, About, Point, Track

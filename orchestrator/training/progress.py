@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ..experiment.reasons import Reason
 from ..worker.exits import RunFailure
 from .data import Position
 
@@ -64,7 +65,7 @@ class Progress:
     def check_streak(self, patience: int) -> None:
         if (streak := self.non_finite_steps()) >= patience:
             raise RunFailure(
-                "diverged",
+                Reason.DIVERGED,
                 f"The loss or its gradient has not been finite since step {self.step - streak + 1}, for {streak} "
                 "steps. The checkpoints from before are intact.",
             )
@@ -73,7 +74,7 @@ class Progress:
         skipped = int(self._skipped)
         if skipped > max(_FEW_SKIPS, at_least - 1, max_share * self.step):
             raise RunFailure(
-                "diverged",
+                Reason.DIVERGED,
                 f"{skipped:,} of {self.step:,} updates were skipped, since the loss or its gradient was not finite. "
                 f"That is more than watchdog.max_skipped={max_share:g} allows.",
             )

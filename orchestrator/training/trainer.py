@@ -12,6 +12,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from ..errors import UsageError
 from ..experiment.attempt import TRAIN
 from ..experiment.checkpoints import Manifest
+from ..experiment.reasons import Reason
 from ..text import count
 from ..util import records
 from ..worker.context import Run
@@ -172,7 +173,7 @@ class Trainer:
             raise
         except SystemExit as exit:
             raise RunFailure(
-                "exception",
+                Reason.EXCEPTION,
                 f"The solver called sys.exit({exit.code!r}) at step {solver.global_step}, so the XP is unfinished. "
                 "To end early on purpose, call self.stop().",
             ) from None

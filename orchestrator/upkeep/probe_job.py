@@ -12,11 +12,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..backends import is_cluster
-from ..backends.base import Backend, Batch, Job, MaybeSubmitted, State, job_log
+from ..backends.base import Backend, Batch, Job, MaybeSubmitted, job_log
 from ..backends.local import hardware
 from ..config.resources import Resources
 from ..errors import BackendError, UsageError
 from ..experiment.attempt import Attempt, AttemptSpec
+from ..experiment.state import State
 from ..project.paths import data_path
 from ..project.project import Project
 from ..text import count, say

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from ..backends import is_cluster
-from ..backends.base import Job, State
+from ..backends.base import Job
 from ..config.resources import Resources
+from ..experiment.state import State
 from ..text import count, shorten, some
 from .findings import Section
 from .folder_checks import MOVE

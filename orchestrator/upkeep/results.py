@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from ..experiment.attempt import Attempt
+from ..experiment.state import State
 from ..experiment.xp import CONFIG, CONFIG_BESIDE_DORA, XP
 
 _RECORDS = {
@@ -37,7 +38,7 @@ def _holds_data(path: Path) -> bool:
 def has_results(xp: XP, attempts: list[Attempt]) -> bool:
     """Whether an attempt has completed, or has left more than logs: metrics, a checkpoint, media or any other file."""
     endings = (attempt.exit_record() for attempt in attempts)
-    if any(exit_record and exit_record.state == "completed" for exit_record in endings):
+    if any(exit_record and exit_record.state == State.COMPLETED for exit_record in endings):
         return True
     paths = [path for path in xp.folder.iterdir() if path.name not in _RECORDS]
     paths += [attempt.folder / name for attempt in attempts for name in _RESULTS_OF_AN_ATTEMPT]

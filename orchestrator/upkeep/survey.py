@@ -14,11 +14,11 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from ..backends import get_source
-from ..backends.base import State
 from ..errors import OrchError, RecordError, UsageError
 from ..experiment.attempt import TRAIN, Attempt
 from ..experiment.config import Config, from_yaml, leaves, to_dictconfig
 from ..experiment.owners import other_owner_of_file
+from ..experiment.state import State
 from ..experiment.store import Store
 from ..experiment.xp import XP
 from ..project.paths import data_path

@@ -225,7 +225,9 @@ def _classes(hint: Any) -> tuple[type, ...] | None:
         return None if None in parts else tuple(one for part in parts for one in part or ())
     if origin in (list, dict):
         return (origin,) if parts[-1] == (object,) else None
-    if hint in (str, int, float, type(None)):
+    if isinstance(hint, type) and issubclass(hint, str):
+        return (str,)
+    if hint in (int, float, type(None)):
         return (int, float) if hint is float else (hint,)
     return None if is_typeddict(hint) else (object,)
 
@@ -277,7 +279,7 @@ def read(path: Path | str, kind: type[T], trust_cache: bool = False) -> T | None
                 raise RecordError(f"{path} can't be read: its {key!r} has the wrong type")
     try:
         return kind(**values)
-    except TypeError as error:
+    except (TypeError, ValueError) as error:
         raise RecordError(f"{path} can't be read: {error}") from None
 
 
@@ -296,8 +298,8 @@ def names_in(folder: Path | str, trust_cache: bool = False) -> list[str]:
 
 def strict(value: Any) -> Any:
     """`value` with NaN and infinities as None, which strict JSON can hold."""
-    if value is None or isinstance(value, str):
-        return value
+    if isinstance(value, str):
+        return str(value)  # An enum's member becomes plain text.
     if isinstance(value, dict):
         return {key: strict(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):

@@ -17,6 +17,8 @@ from ..errors import UsageError
 from ..experiment.attempt import Attempt, ExitRecord
 from ..experiment.config import Config, from_yaml, resolved, to_dictconfig
 from ..experiment.entries import Entry, SolverEntry
+from ..experiment.reasons import Reason
+from ..experiment.state import State
 from ..experiment.xp import XP
 from ..project.project import import_modules
 from ..secrets import envfile
@@ -180,12 +182,14 @@ def execute(attempt: Attempt, stop: StopFlag, own_process: bool = True) -> int:
             return 1
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt) or type(error).__name__ == "BdbQuit":
-                attempt.end(ExitRecord("cancelled", "interrupted"))
+                attempt.end(ExitRecord(State.CANCELLED, Reason.INTERRUPTED))
             else:
                 _record_failure(attempt, error, placement.rank, shown)
             return 1
         if placement.rank == 0:
-            attempt.end(ExitRecord("completed", inputs=run.inputs.digest if run.inputs else None))
+            attempt.end(
+                ExitRecord(State.COMPLETED, inputs=run.inputs.digest if run.inputs else None)
+            )
         return 0
 
 

@@ -7,10 +7,12 @@ import traceback
 from collections.abc import Sequence
 from contextlib import suppress
 
-from ..backends.base import REQUEUED_UNASKED, RunningJob
+from ..backends.base import RunningJob
 from ..errors import BackendError, OrchError, RecordError
 from ..experiment.attempt import Attempt, ExitRecord
+from ..experiment.reasons import Reason
 from ..experiment.retries import has_saved_since
+from ..experiment.state import State
 from ..text import masked, shorten
 from ..util import processes
 from ..util.os_errors import explain, is_raised_by_orch
@@ -24,18 +26,17 @@ MAX_IDLE_REQUEUES = 3
 _PEER_GONE = re.compile(
     r"Connection (closed|reset) by peer|remote process exited|Broken pipe.*gloo|gloo.*Broken pipe"
 )
-_GPU_IS_FULL = re.compile(r"(CUDA|HIP)( error:)? out of memory|(CUBLAS|CUDNN)_STATUS_ALLOC_FAILED")
 _OOM_KILLS_AT_START = processes.oom_kills()
 
 
 class RunFailure(OrchError):
     """A failure that orch itself diagnosed. `reason` is what the XP's record will say."""
 
-    def __init__(self, reason: str, message: str) -> None:
+    def __init__(self, reason: Reason, message: str) -> None:
         super().__init__(message)
         self.reason = reason
 
-    def __reduce__(self) -> tuple[type, tuple[str, str]]:
+    def __reduce__(self) -> tuple[type, tuple[Reason, str]]:
         return RunFailure, (self.reason, str(self))  # Ranks send these to each other.
 
 
@@ -49,35 +50,28 @@ def lost_a_peer(error: BaseException) -> bool:
 
 def failure(error: BaseException, rank: int) -> ExitRecord:
     if isinstance(error, OrchError):
-        reason = "bad config" if error.exit_status == 2 else getattr(error, "reason", "exception")
-        return ExitRecord("failed", reason, str(error), rank=rank)
+        reason = error.reason if isinstance(error, RunFailure) else Reason.EXCEPTION
+        reason = Reason.BAD_CONFIG if error.exit_status == 2 else reason
+        return ExitRecord(State.FAILED, reason, str(error), rank=rank)
     if isinstance(error, OSError) and is_raised_by_orch(error):
-        return ExitRecord("failed", "exception", masked(explain(error)), rank=rank)
+        return ExitRecord(State.FAILED, Reason.EXCEPTION, masked(explain(error)), rank=rank)
     if lost_a_peer(error):
         return ExitRecord(
-            "failed",
-            "killed",
+            State.FAILED,
+            Reason.KILLED,
             f"Rank {rank} lost its connection to another rank, which died unannounced.",
         )
-    if type(error).__name__ == "OutOfMemoryError" or (
-        isinstance(error, RuntimeError) and _GPU_IS_FULL.search(str(error))
-    ):
-        reason = "GPU out of memory"
-    elif isinstance(error, MemoryError) or "DefaultCPUAllocator: can't allocate" in str(error):
-        reason = "host out of memory"
-    elif isinstance(error, RuntimeError) and re.match(
+    reason = Reason.of_exception(error)
+    is_loader_killed = isinstance(error, RuntimeError) and re.match(
         r"DataLoader worker .*(signal: Killed|unexpectedly)", str(error)
-    ):
-        reason = (
-            "host out of memory" if processes.oom_kills() > _OOM_KILLS_AT_START else "exception"
-        )
-    else:
-        reason = "exception"
+    )
+    if is_loader_killed and processes.oom_kills() > _OOM_KILLS_AT_START:
+        reason = Reason.HOST_OUT_OF_MEMORY
     message = shorten(masked(f"{type(error).__name__}: {error}"), 500)
     text = masked("".join(traceback.format_exception(error)))
     if len(text) > MAX_TRACEBACK_CHARS:
         text = f"{text[: MAX_TRACEBACK_CHARS // 2]}\n[...]\n{text[-MAX_TRACEBACK_CHARS // 2 :]}"
-    return ExitRecord("failed", reason, message, text, rank)
+    return ExitRecord(State.FAILED, reason, message, text, rank)
 
 
 def _idle_starts(run: Run, attempt: Attempt) -> int:
@@ -88,20 +82,20 @@ def _idle_starts(run: Run, attempt: Attempt) -> int:
     return sum(not has_saved_since(start) for start in starts if start.number <= attempt.number)
 
 
-def exhausted(run: Run, attempt: Attempt, cause: str) -> ExitRecord | None:
+def exhausted(run: Run, attempt: Attempt, cause: Reason) -> ExitRecord | None:
     """The failure of a job that has been requeued enough."""
     limit = attempt.spec.resources.get("max_num_timeout", 0)
     if _idle_starts(run, attempt) >= MAX_IDLE_REQUEUES:
         return ExitRecord(
-            "failed",
-            "no progress",
+            State.FAILED,
+            Reason.NO_PROGRESS,
             f"The job started {MAX_IDLE_REQUEUES} times in a row without saving a new step (last: {cause}). "
             "Give it more time with slurm.time, or a partition where it is preempted less.",
         )
     if attempt.spec.requeues >= limit:
         return ExitRecord(
-            "failed",
-            "time limit" if cause == "time limit" else "too many requeues",
+            State.FAILED,
+            Reason.TIME_LIMIT if cause is Reason.TIME_LIMIT else Reason.TOO_MANY_REQUEUES,
             f"The job stopped ({cause}) and has used its slurm.max_num_timeout={limit} requeues. "
             "--retry goes on from its checkpoint.",
         )
@@ -123,7 +117,7 @@ def requeue(job: RunningJob, avoiding: Sequence[str] = ()) -> bool:
 def call_off_dependents(attempt: Attempt, job: RunningJob) -> None:
     with suppress(BackendError, RecordError):
         if (exit_record := attempt.exit_record()) and (
-            exit_record.is_final or exit_record.state == "cancelled"
+            exit_record.is_final or exit_record.state == State.CANCELLED
         ):
             job.conclude()
 
@@ -138,25 +132,29 @@ def end_stopped(run: Run, attempt: Attempt, job: RunningJob, out_of_time: bool) 
             if not out_of_time:
                 attempt.end(
                     ExitRecord(
-                        "failed", "killed", f"The job was stopped, and can't ask Slurm why: {error}"
+                        State.FAILED,
+                        Reason.KILLED,
+                        f"The job was stopped, and can't ask Slurm why: {error}",
                     )
                 )
                 return
-            cause = "time limit"
+            cause = Reason.TIME_LIMIT
     if cause is None:
         with suppress(OSError):  # The disk may be full. The cancellation itself says why it ended.
             attempt.end(
-                ExitRecord("cancelled", cancellation.reason if cancellation else "interrupted")
+                ExitRecord(
+                    State.CANCELLED, cancellation.reason if cancellation else Reason.INTERRUPTED
+                )
             )
         return call_off_dependents(attempt, job)
-    if cause in ("node failure", "killed"):  # Slurm has ended the job for good.
-        attempt.end(ExitRecord("failed", cause))
+    if cause.policy.job_is_lost:  # Slurm has ended the job for good.
+        attempt.end(ExitRecord(State.FAILED, cause))
         return
-    cause = "time limit" if out_of_time else cause
-    exit_record = exhausted(run, attempt, cause) or ExitRecord("requeued", cause)
-    if exit_record.reason == REQUEUED_UNASKED:
+    cause = Reason.TIME_LIMIT if out_of_time else cause
+    exit_record = exhausted(run, attempt, cause) or ExitRecord(State.REQUEUED, cause)
+    if exit_record.reason is Reason.REQUEUED_BY_SCHEDULER:
         return
-    if attempt.end(exit_record) and exit_record.state == "requeued":
+    if attempt.end(exit_record) and exit_record.state == State.REQUEUED:
         logger.info("Requeueing the job (%s).", cause)
         requeue(job)
     elif exit_record.message:

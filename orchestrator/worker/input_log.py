@@ -11,6 +11,7 @@ from ..errors import RecordError
 from ..experiment.attempt import TRAIN, Attempt
 from ..experiment.checkpoints import list_checkpoints
 from ..experiment.config import Config
+from ..experiment.reasons import Reason
 from ..experiment.store import Store
 from ..experiment.xp import XP
 from ..snapshot import fingerprints
@@ -87,7 +88,7 @@ class InputLog:
         self._update()
         if self._refused:
             raise RunFailure(
-                "drift",
+                Reason.DRIFT,
                 f"XP {self._xp.sig} was left as it is, since going on would mix two experiments: "
                 f"{', '.join(change.cause for change in self._refused)}.",
             )

@@ -16,6 +16,8 @@ from typing import NoReturn, TextIO
 from ..backends.base import Placement, RunningJob
 from ..errors import BackendError, RecordError
 from ..experiment.attempt import HEARTBEAT_SECONDS, Attempt, ExitRecord, Heartbeat
+from ..experiment.reasons import Reason
+from ..experiment.state import State
 from ..util import processes, records
 from .context import Run
 from .environment import remove_scratch
@@ -183,9 +185,9 @@ class Monitor(threading.Thread):
                 "The XP was cleared or has a newer attempt, so this one stops without writing."
             )
         exit_record = self.attempt.exit_record()
-        if exit_record and exit_record.reason == "hang":
+        if exit_record and exit_record.reason is Reason.HANG:
             self._dump_stacks()
-        if exit_record and exit_record.state == "failed":
+        if exit_record and exit_record.state == State.FAILED:
             self._abort(f"Stopping, since another rank failed: {exit_record.message}")
         if limit := self.context.hang_seconds:
             self._sentinel = self._sentinel or Sentinel(self._stacks_file())
@@ -216,7 +218,7 @@ class Monitor(threading.Thread):
         logger.error("%s", message)
         self._dump_stacks()
         with suppress(OSError):
-            self.attempt.end(ExitRecord("failed", "hang", message))
+            self.attempt.end(ExitRecord(State.FAILED, Reason.HANG, message))
         if self.placement.ranks > 1:
             time.sleep(
                 2 * LOOK_SECONDS

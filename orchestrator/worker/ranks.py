@@ -13,6 +13,8 @@ import psutil
 
 from ..backends.log_causes import reason_for, signal_name
 from ..experiment.attempt import Attempt, ExitRecord
+from ..experiment.reasons import Reason
+from ..experiment.state import State
 from ..experiment.xp import XP
 from ..util import processes
 from .masking import sieved
@@ -73,7 +75,9 @@ def _ending_from_torchrun(report: str, log: Path, was_an_oom_kill: bool) -> Exit
     if not exits:
         last_line = (report.strip().splitlines() or ["it was killed"])[-1]
         return ExitRecord(
-            "failed", "never started", f"torchrun failed: {last_line}\nIts output is in {log}."
+            State.FAILED,
+            Reason.NEVER_STARTED,
+            f"torchrun failed: {last_line}\nIts output is in {log}.",
         )
     # The report ends with the earliest failure. A rank that merely lost its peer may have been noticed first, though.
     # NCCL aborts such a rank, and torchrun kills one that doesn't end when told to.
@@ -83,11 +87,11 @@ def _ending_from_torchrun(report: str, log: Path, was_an_oom_kill: bool) -> Exit
     )
     how = f"was killed by {signal_name(-status)}" if status < 0 else f"exited with status {status}"
     reason = (
-        "host out of memory"
+        Reason.HOST_OUT_OF_MEMORY
         if status == -signal.SIGKILL and was_an_oom_kill
         else reason_for(status)
     )
-    return ExitRecord("failed", reason, f"Rank {rank} {how}.", rank=rank)
+    return ExitRecord(State.FAILED, reason, f"Rank {rank} {how}.", rank=rank)
 
 
 def run_ranks(attempt: Attempt, submission: Path, options: list[str], stop: StopFlag) -> int:
@@ -133,7 +137,9 @@ def run_ranks(attempt: Attempt, submission: Path, options: list[str], stop: Stop
         return 1
     if stop.requested or stop.warned:
         cancellation = latest.cancellation()
-        latest.end(ExitRecord("cancelled", cancellation.reason if cancellation else "interrupted"))
+        latest.end(
+            ExitRecord(State.CANCELLED, cancellation.reason if cancellation else Reason.INTERRUPTED)
+        )
     elif torchrun.returncode and not latest.has_hung():
         latest.end(
             _ending_from_torchrun(
@@ -144,6 +150,6 @@ def run_ranks(attempt: Attempt, submission: Path, options: list[str], stop: Stop
     # On several machines, rank 0 may be elsewhere and still about to record the ending.
     return (
         0
-        if not torchrun.returncode and (exit_record is None or exit_record.state == "completed")
+        if not torchrun.returncode and (exit_record is None or exit_record.state == State.COMPLETED)
         else 1
     )

@@ -6,7 +6,9 @@ from contextlib import suppress
 from ..backends.base import RunningJob
 from ..errors import BackendError, RecordError
 from ..experiment.attempt import Attempt, ExitRecord
-from ..experiment.retries import MAX_AUTOMATIC_RETRIES, count_setbacks
+from ..experiment.reasons import MAX_AUTOMATIC_RETRIES, Reason
+from ..experiment.retries import count_recent_failures
+from ..experiment.state import State
 from ..experiment.xp import XP
 from .exits import requeue
 from .monitor import LOOK_SECONDS, TICK_SECONDS
@@ -40,9 +42,9 @@ def await_predecessors(attempt: Attempt) -> None:
 def _after_node_failure(
     attempt: Attempt, job: RunningJob, earlier: list[Attempt], nodes: list[str]
 ) -> bool:
-    if (setbacks := count_setbacks(earlier)) > MAX_AUTOMATIC_RETRIES:
-        message = f"The job has lost a node, or failed likewise, {setbacks} times without saving a new step."
-        attempt.end(ExitRecord("failed", "node failure", message, nodes=nodes))
+    if (failures := count_recent_failures(earlier)) > MAX_AUTOMATIC_RETRIES:
+        message = f"The job has lost a node, or failed likewise, {failures} times without saving a new step."
+        attempt.end(ExitRecord(State.FAILED, Reason.NODE_FAILURE, message, nodes=nodes))
         return False
     # A node that has just failed can be back in service by now. A job isn't moved on a mere suspicion of many.
     if (
@@ -51,7 +53,11 @@ def _after_node_failure(
         and job.can_avoid(nodes)
         and requeue(job, nodes)
     ):
-        attempt.end(ExitRecord("requeued", f"to leave {nodes[0]}, which had failed", nodes=nodes))
+        attempt.end(
+            ExitRecord(
+                State.REQUEUED, Reason(f"to leave {nodes[0]}, which had failed"), nodes=nodes
+            )
+        )
         return False
     return True
 
@@ -62,17 +68,17 @@ def review_restart(attempt: Attempt, job: RunningJob) -> bool:
     limit = spec.resources["max_num_timeout"]
     if spec.requeues > limit:  # The scheduler requeues on its own too.
         message = f"The job has used its slurm.max_num_timeout={limit} requeues."
-        attempt.end(ExitRecord("failed", "too many requeues", message))
+        attempt.end(ExitRecord(State.FAILED, Reason.TOO_MANY_REQUEUES, message))
         return False
     if job.placement().rank:
         return True
     with suppress(BackendError, RecordError):  # The cause is worth knowing, but not worth the job.
         earlier = _earlier_attempts(attempt)
         exit_record = earlier[-1].exit_record()
-        if (exit_record is None or exit_record.reason == "killed") and (
+        if (exit_record is None or exit_record.reason is Reason.KILLED) and (
             exit_record := job.earlier_exit(earlier[-1])
         ):
             earlier[-1].end(exit_record)
-        if exit_record and exit_record.reason == "node failure":
+        if exit_record and exit_record.reason is Reason.NODE_FAILURE:
             return _after_node_failure(attempt, job, earlier, exit_record.nodes)
     return True

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ..errors import RecordError
 from ..experiment.attempt import Attempt
+from ..experiment.reasons import Reason
 from ..experiment.store import Store
 from ..experiment.xp import XP
 from ..project.git import pattern_for
@@ -29,17 +30,17 @@ def _check(folder: Path, every_file: bool) -> None:
         damaged = damaged_files(folder, contents) if contents and every_file else []
     except (RecordError, AttributeError, LookupError, TypeError) as error:
         raise RunFailure(
-            "snapshot damaged", f"The job's code snapshot is damaged: {error}. {_RETRY}"
+            Reason.SNAPSHOT_DAMAGED, f"The job's code snapshot is damaged: {error}. {_RETRY}"
         ) from None
     if contents is None:
         raise RunFailure(
-            "snapshot missing",
+            Reason.SNAPSHOT_MISSING,
             f"The job's code snapshot {folder} is missing: it was deleted, or "
             f"{os.environ.get('SLURMD_NODENAME') or socket.gethostname()} doesn't see it. {_RETRY}",
         )
     if damaged:
         raise RunFailure(
-            "snapshot damaged",
+            Reason.SNAPSHOT_DAMAGED,
             f"In the job's code snapshot {folder}, {some(map(printable, damaged))} changed or went missing after the "
             f"submission. Code must write to its XP's folder, not beside its own files. {_RETRY}",
         )

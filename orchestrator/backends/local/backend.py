@@ -15,10 +15,12 @@ from ...config.resources import Resources, seconds_of
 from ...errors import BackendError, RecordError, UsageError
 from ...experiment.attempt import Attempt
 from ...experiment.owners import user_name
+from ...experiment.reasons import Reason
+from ...experiment.state import State
 from ...experiment.store import Store
 from ...text import count
 from ...util import processes
-from ..base import MOVED, Batch, Job, State, job_environment, job_log
+from ..base import Batch, Job, job_environment, job_log
 from . import hardware, inside
 from .queue import Entry, Queue, Ticket
 from .submitter import SubmitterState, forget, revive_runners, starting_runner
@@ -185,13 +187,13 @@ class LocalBackend:
                 jobs.append(
                     Job(
                         State.PENDING,
-                        hindrance or "waiting for room",
+                        Reason(hindrance or "waiting for room"),
                         job_id,
                         is_stranded=bool(hindrance),
                     )
                 )
             elif _moved_before_start(attempt):
-                jobs.append(Job(State.NEW, MOVED, job_id, is_whole_story=True))
+                jobs.append(Job(State.NEW, Reason.PROJECT_MOVED, job_id, is_whole_story=True))
             else:
                 jobs.append(None)
         return jobs

@@ -11,6 +11,7 @@ from pathlib import Path
 from ...config.resources import Resources
 from ...errors import BackendError
 from ...experiment.attempt import Attempt, ExitRecord
+from ...experiment.reasons import Reason
 from ...util import processes
 from ..base import Placement
 from . import hardware
@@ -67,9 +68,9 @@ class LocalJob:
             - self.resources.warning_seconds(float(os.environ[TIME_LIMIT]))
         )
 
-    def interruption(self) -> str | None:
+    def interruption(self) -> Reason | None:
         return (
-            "time limit" if self.stop_time() - time.time() <= 1 else None
+            Reason.TIME_LIMIT if self.stop_time() - time.time() <= 1 else None
         )  # The worker stops up to a second early.
 
     def earlier_exit(self, earlier: Attempt) -> ExitRecord | None:

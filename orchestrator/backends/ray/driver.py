@@ -16,6 +16,8 @@ from pathlib import Path
 from ...config.resources import Resources
 from ...errors import OrchError
 from ...experiment.attempt import Attempt, ExitRecord
+from ...experiment.reasons import Reason
+from ...experiment.state import State
 from ...experiment.xp import XP
 from ...secrets import envfile
 from ...secrets.secrecy import revealed
@@ -67,7 +69,7 @@ class Driver:
         if self.attempt and self.is_stopped and not self.attempt.is_cancelled():
             with suppress(OSError):
                 if not self.attempt.is_superseded():
-                    self.attempt.request_cancel("stopped through Ray")
+                    self.attempt.request_cancel(Reason.STOPPED_THROUGH_RAY)
 
     def gives_up(self) -> bool:
         """Ranks that have started get to save: they find the cancellation, and end by themselves."""
@@ -96,7 +98,7 @@ class Driver:
         store, attempt = str(self.submission.parent.parent), self.attempt
         if attempt is None:
             if outcome is None or not (outcome.blind or outcome.lost or outcome.exits):
-                return ExitRecord("completed" if outcome else "cancelled")
+                return ExitRecord(State.COMPLETED if outcome else State.CANCELLED)
             return ending_of(outcome, store, has_started=False)
         self._pass_on_stop()
         if attempt.is_superseded():
@@ -104,12 +106,12 @@ class Driver:
         if recorded := attempt.exit_record():
             return recorded
         if (cancellation := attempt.cancellation()) or outcome is None:
-            exit_record = ExitRecord("cancelled", cancellation.reason if cancellation else None)
+            exit_record = ExitRecord(State.CANCELLED, cancellation.reason if cancellation else None)
         else:
             exit_record = with_retry(
                 attempt, ending_of(outcome, store, has_started=attempt.heartbeat() is not None)
             )
-            if exit_record.reason == "never started":
+            if exit_record.reason is Reason.NEVER_STARTED:
                 output = tail_of(job_log(self.submission, self.index)).splitlines()[-15:]
                 exit_record.message = "\n".join(
                     [f"{exit_record.message} The job's output ends:", *output]
@@ -155,8 +157,8 @@ class Driver:
             say(
                 f"orch: {exit_record.state}{f' ({exit_record.reason})' * bool(exit_record.reason)}. {exit_record.message or ''}".strip()
             )
-            if exit_record.state != "requeued" or not self._claim_next():
-                return 0 if exit_record.state == "completed" else 1
+            if exit_record.state != State.REQUEUED or not self._claim_next():
+                return 0 if exit_record.state == State.COMPLETED else 1
 
 
 def main() -> int:

@@ -4,11 +4,13 @@ import signal
 from dataclasses import dataclass, field
 
 from ...experiment.attempt import Attempt, ExitRecord
-from ...experiment.retries import MAX_AUTOMATIC_RETRIES, count_setbacks
+from ...experiment.reasons import MAX_AUTOMATIC_RETRIES, Reason
+from ...experiment.retries import count_recent_failures
+from ...experiment.state import State
 from ...experiment.xp import XP
 from ...text import some
 from ..log_causes import reason_for, signal_name
-from .submission import NOT_SHARED, SHARE
+from .submission import SHARE
 
 
 @dataclass
@@ -32,20 +34,22 @@ class Outcome:
 def ending_of(outcome: Outcome, store: str, has_started: bool) -> ExitRecord:
     if outcome.blind:
         message = f"Ray's node {some(outcome.blind)} doesn't see the XP folder {store}, or can't write there. {SHARE}"
-        return ExitRecord("failed", NOT_SHARED, message)
+        return ExitRecord(State.FAILED, Reason.FOLDER_NOT_SHARED, message)
     if outcome.lost:
         message = f"Ray has lost a worker: {outcome.lost}"
         if "low on memory" in outcome.lost:
-            return ExitRecord("failed", "host out of memory", message)
+            return ExitRecord(State.FAILED, Reason.HOST_OUT_OF_MEMORY, message)
         return ExitRecord(
-            "failed",
-            "node failure" if outcome.dead_nodes else "killed",
+            State.FAILED,
+            Reason.NODE_FAILURE if outcome.dead_nodes else Reason.KILLED,
             message,
             nodes=outcome.dead_nodes,
         )
     if outcome.is_overdue:
         return ExitRecord(
-            "failed", "time limit", "The job didn't stop at its time limit, and was killed."
+            State.FAILED,
+            Reason.TIME_LIMIT,
+            "The job didn't stop at its time limit, and was killed.",
         )
     # A rank that has only lost its peer exits with 1, or is aborted by NCCL.
     rank, status = min(
@@ -54,22 +58,21 @@ def ending_of(outcome: Outcome, store: str, has_started: bool) -> ExitRecord:
         default=(0, 0),
     )
     how = f"was killed by {signal_name(-status)}" if status < 0 else f"exited with status {status}"
-    reason = reason_for(status) if has_started or status < 0 else "never started"
-    reason = "host out of memory" if outcome.was_oom_kill else reason
-    return ExitRecord("failed", reason, f"Rank {rank} on {outcome.hosts[rank]} {how}.", rank=rank)
+    reason = reason_for(status) if has_started or status < 0 else Reason.NEVER_STARTED
+    reason = Reason.HOST_OUT_OF_MEMORY if outcome.was_oom_kill else reason
+    return ExitRecord(
+        State.FAILED, reason, f"Rank {rank} on {outcome.hosts[rank]} {how}.", rank=rank
+    )
 
 
 def with_retry(attempt: Attempt, exit_record: ExitRecord) -> ExitRecord:
     """The ending as a requeue, if it was bad luck and the job hasn't had too much of that."""
     spec = attempt.spec
-    if (
-        exit_record.reason not in ("killed", "node failure")
-        or spec.restart >= spec.resources["max_num_timeout"]
-    ):
+    if not exit_record.policy.job_is_lost or spec.restart >= spec.resources["max_num_timeout"]:
         return exit_record
     attempts = [one for one in XP(attempt.xp_folder).attempts() if one.spec.kind == spec.kind]
-    if (setbacks := count_setbacks(attempts)) > MAX_AUTOMATIC_RETRIES:
-        exit_record.message = f"{exit_record.message}\nThe XP has failed likewise {setbacks} times without saving a new step."
+    if (failures := count_recent_failures(attempts)) > MAX_AUTOMATIC_RETRIES:
+        exit_record.message = f"{exit_record.message}\nThe XP has failed likewise {failures} times without saving a new step."
     else:
-        exit_record.state = "requeued"
+        exit_record.state = State.REQUEUED
     return exit_record

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from ...config.resources import Resources, seconds_of
 from ...experiment.attempt import Attempt, ExitRecord
+from ...experiment.reasons import Reason
 from ..base import Placement
 
 PLACEMENT, STARTED = "ORCH_JOB_PLACEMENT", "ORCH_JOB_STARTED"
@@ -29,8 +30,8 @@ class RayJob:
         limit = limit_of(self.resources)
         return float(os.environ[STARTED]) + limit - self.resources.warning_seconds(limit)
 
-    def interruption(self) -> str | None:
-        return "preempted"  # A job that is stopped through Ray is marked as cancelled first.
+    def interruption(self) -> Reason | None:
+        return Reason.PREEMPTED  # A job that is stopped through Ray is marked as cancelled first.
 
     def earlier_exit(self, earlier: Attempt) -> ExitRecord | None:
         return None

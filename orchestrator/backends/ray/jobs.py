@@ -10,13 +10,15 @@ from urllib.parse import urlsplit
 
 from ...config.resources import Resources
 from ...errors import BackendError, OrchError
-from ...experiment.attempt import SUBMIT_LIMIT, Attempt
+from ...experiment.attempt import Attempt
+from ...experiment.reasons import Reason
+from ...experiment.state import State
 from ...text import shorten
-from ..base import Elsewhere, Job, State, scheduler_log
+from ..base import Elsewhere, Job, scheduler_log
 from .api import Cluster, Refused, address_from_environment, dashboard_of
 from .script import HEAD_NODE, NOT_SHARED_STATUS
 from .shape import Amounts, shape_of, shortfall
-from .submission import NOT_SHARED, SHARE, Start, job_id_of
+from .submission import SHARE, Start, job_id_of
 
 ASKED_SINGLY = 8
 """More jobs than this are taken from Ray's list, which holds every job that the cluster has had."""
@@ -35,11 +37,11 @@ def _failure(attempt: Attempt, told: dict[str, Any]) -> Job:
     if (
         told.get("error_type") == "JOB_SUPERVISOR_ACTOR_START_TIMEOUT"
     ):  # It has waited too long for room on the head.
-        return Job(State.NEW, SUBMIT_LIMIT, is_whole_story=True)
+        return Job(State.NEW, Reason.SUBMIT_LIMIT, is_whole_story=True)
     if (told.get("driver_exit_code") or 0) < 0:
         return Job(
             State.FAILED,
-            "killed",
+            Reason.KILLED,
             message=f"The job's driver was killed by signal {-told['driver_exit_code']}.",
         )
     if scheduler_log(attempt).exists():
@@ -49,10 +51,10 @@ def _failure(attempt: Attempt, told: dict[str, Any]) -> Job:
         said = (line for line in message.splitlines() if line.startswith(HEAD_NODE))
         return Job(
             State.FAILED,
-            NOT_SHARED,
+            Reason.FOLDER_NOT_SHARED,
             message=next(said, f"{HEAD_NODE} doesn't see the XP folder. {SHARE}"),
         )
-    return Job(State.FAILED, "never started", message=f"Ray says: {shorten(message, 2000)}")
+    return Job(State.FAILED, Reason.NEVER_STARTED, message=f"Ray says: {shorten(message, 2000)}")
 
 
 def _start(attempt: Attempt) -> Start:
@@ -76,11 +78,13 @@ def _job(attempt: Attempt, told: dict[str, Any], nodes: Callable[[], list[Amount
         case "PENDING" | "RUNNING" if attempt.is_cancelled() and not _has_begun(attempt, told):
             return Job(State.CANCELLED)
         case "PENDING":
-            return Job(State.PENDING, _why_queued(attempt, nodes))
+            return Job(State.PENDING, Reason(_why_queued(attempt, nodes)))
         case "RUNNING":
             start = _start(attempt)
             return (
-                Job(State.RUNNING) if start.is_placed() else Job(State.PENDING, start.why_waiting())
+                Job(State.RUNNING)
+                if start.is_placed()
+                else Job(State.PENDING, Reason(start.why_waiting()))
             )
         case "FAILED":
             return _failure(attempt, told)
@@ -135,7 +139,7 @@ class RayJobs:
             return Job(State.FAILED)  # Its script had failed before.
         return Job(
             State.FAILED,
-            "node failure",
+            Reason.NODE_FAILURE,
             message="The Ray cluster was restarted, and has lost the job.",
         )
 

@@ -10,7 +10,6 @@ from ...util import records
 from .shape import STARTING
 
 PLAN, SCRIPT = "ray.json", "job.sh"
-NOT_SHARED = "XP folder not shared"
 SHARE = "All nodes must see it at that path: set ORCH_DIR, or the cluster profile's dir, to a shared file system."
 
 

@@ -23,6 +23,7 @@ import torch.distributed as dist
 from ...config.resources import Resources
 from ...errors import RecordError
 from ...experiment.attempt import KILL_AFTER_SECONDS, Attempt
+from ...experiment.state import State
 from ...util import processes, records
 from ..base import Placement, job_log
 from .endings import Outcome
@@ -108,7 +109,7 @@ def _grace(attempt: Attempt | None) -> float:
     """How long the other ranks get, once one has failed. Where it died unannounced they have nothing to save."""
     with suppress(RecordError):
         if attempt and (exit_record := attempt.exit_record()):
-            return DYING_SECONDS if exit_record.state == "failed" else KILL_AFTER_SECONDS
+            return DYING_SECONDS if exit_record.state == State.FAILED else KILL_AFTER_SECONDS
     return 0
 
 

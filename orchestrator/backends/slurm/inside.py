@@ -14,8 +14,10 @@ from submitit.slurm.slurm import SlurmJobEnvironment
 from ...config.resources import Resources, seconds_of
 from ...errors import BackendError, UsageError
 from ...experiment.attempt import Attempt, ExitRecord
+from ...experiment.reasons import Reason
+from ...experiment.state import State
 from ...util import records
-from ..base import REQUEUED_UNASKED, SUBMISSION, Placement, State, job_log
+from ..base import SUBMISSION, Placement, job_log
 from ..log_causes import cause_in_log, tail_of
 from . import sbatch
 from .commands import own_job_id, slurm
@@ -115,23 +117,23 @@ class SlurmJob:
             time.time() + seconds_left - self.resources.warning_seconds(seconds_of(facts.TimeLimit))
         )
 
-    def interruption(self) -> str | None:
+    def interruption(self) -> Reason | None:
         # Preemption and scancel both send SIGTERM. Only in a preemption's grace period is the job still RUNNING.
         facts = self._facts()
         if facts.Reason == "TimeLimit" or facts.State == "TIMEOUT":
-            return "time limit"
+            return Reason.TIME_LIMIT
         if facts.State == "NODE_FAIL" or facts.Reason == "NodeDown":
-            return "node failure"
+            return Reason.NODE_FAILURE
         if self._is_requeued(facts):
-            return "preempted" if facts.was_preempted else REQUEUED_UNASKED
+            return Reason.PREEMPTED if facts.was_preempted else Reason.REQUEUED_BY_SCHEDULER
         if facts.is_running or facts.State == "PREEMPTED":
-            return "preempted"
+            return Reason.PREEMPTED
         # A controller that has crashed may have forgotten what it did, or that this is its job.
         notice = self._last_notice(self._output_offset)
         if facts.State in ("FAILED", "COMPLETED") or " FAILED " in notice:
-            return "killed"
+            return Reason.KILLED
         was_preempted = facts.was_preempted or "PREEMPTION" in notice
-        return "preempted" if was_preempted and not self._was_cancelled() else None
+        return Reason.PREEMPTED if was_preempted and not self._was_cancelled() else None
 
     def _was_cancelled(self) -> bool:
         """A job that ends is COMPLETING, whoever did it. Only its output tells `scancel` from preemption."""
@@ -181,11 +183,13 @@ class SlurmJob:
         failed = (
             failed_since(hosts, heartbeat.started if heartbeat else time.time()) if hosts else []
         )
-        reason = (told and told.reason) or ("node failure" if failed else REQUEUED_UNASKED)
+        reason = (told and told.reason) or (
+            Reason.NODE_FAILURE if failed else Reason.REQUEUED_BY_SCHEDULER
+        )
         nodes = failed or (told and told.nodes) or hosts
         ended = heartbeat.heartbeat if heartbeat else time.time()
         return ExitRecord(
-            "requeued", reason, time=ended, nodes=nodes if reason == "node failure" else []
+            State.REQUEUED, reason, time=ended, nodes=nodes if reason is Reason.NODE_FAILURE else []
         )
 
     def conclude(self) -> None:

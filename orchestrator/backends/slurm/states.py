@@ -11,8 +11,10 @@ from typing import NamedTuple
 
 from ...errors import BackendError, RecordError
 from ...experiment.attempt import Attempt, AttemptSpec
+from ...experiment.reasons import Reason
+from ...experiment.state import State
 from ...util import records
-from ..base import BEING_SUBMITTED, Job, State, scheduler_log
+from ..base import Job, scheduler_log
 from .commands import site_settings, slurm
 from .layout import expand_names
 from .sbatch import Fate, fate_of
@@ -46,13 +48,13 @@ _ENDED = {
     "COMPLETED": (State.COMPLETED, None),
     "CANCELLED": (State.CANCELLED, None),
     "FAILED": (State.FAILED, None),
-    "TIMEOUT": (State.FAILED, "time limit"),
-    "DEADLINE": (State.FAILED, "time limit"),
-    "OUT_OF_MEMORY": (State.FAILED, "host out of memory"),
-    "LAUNCH_FAILED": (State.FAILED, "node failure"),
-    "NODE_FAIL": (State.FAILED, "node failure"),
-    "BOOT_FAIL": (State.FAILED, "node failure"),
-    "PREEMPTED": (State.FAILED, "preempted"),
+    "TIMEOUT": (State.FAILED, Reason.TIME_LIMIT),
+    "DEADLINE": (State.FAILED, Reason.TIME_LIMIT),
+    "OUT_OF_MEMORY": (State.FAILED, Reason.HOST_OUT_OF_MEMORY),
+    "LAUNCH_FAILED": (State.FAILED, Reason.NODE_FAILURE),
+    "NODE_FAIL": (State.FAILED, Reason.NODE_FAILURE),
+    "BOOT_FAIL": (State.FAILED, Reason.NODE_FAILURE),
+    "PREEMPTED": (State.FAILED, Reason.PREEMPTED),
 }
 
 
@@ -76,15 +78,21 @@ class Row(NamedTuple):
     """Where it runs or ran, as in `node[1-4]`."""
 
 
-def _state(word: str, why: str) -> tuple[State, str | None]:
+def _state(word: str, why: str) -> tuple[State, Reason | None]:
     if word in _WAITING:
-        return State.PENDING, None if why in ("None", "") else why
+        return State.PENDING, None if why in ("None", "") else Reason(why)
     if word in _HOLDING_NODES:
-        return State.RUNNING, word.lower()
+        return State.RUNNING, Reason(word.lower())
     if word == "REVOKED":
-        return State.UNKNOWN, "Slurm has handed its job to another cluster of the federation"
+        return State.UNKNOWN, Reason(
+            "Slurm has handed its job to another cluster of the federation"
+        )
     return _ENDED.get(
-        word, (State.UNKNOWN, f"Slurm says that its job is {word}, a state that orch doesn't know")
+        word,
+        (
+            State.UNKNOWN,
+            Reason(f"Slurm says that its job is {word}, a state that orch doesn't know"),
+        ),
     )
 
 
@@ -96,7 +104,9 @@ def _rows(listing: str) -> Iterator[Row]:
         word = word.partition(" ")[0]  # As in "CANCELLED by 1000".
         state, reason = _state(word, why)
         failed_on = (
-            sorted(expand_names(nodes)) if reason == "node failure" and " " not in nodes else []
+            sorted(expand_names(nodes))
+            if reason is Reason.NODE_FAILURE and " " not in nodes
+            else []
         )
         for member, index in _members(job_id):
             job = Job(state, reason, member, failed_on, is_hidden=state == State.UNKNOWN)
@@ -194,7 +204,7 @@ def has_ended(attempt: Attempt) -> bool:
     with suppress(RecordError):
         return (
             exit_record := attempt.exit_record()
-        ) is not None and exit_record.state != "requeued"
+        ) is not None and exit_record.state != State.REQUEUED
     return False
 
 
@@ -254,10 +264,12 @@ def find_jobs(attempts: Sequence[Attempt]) -> list[Job | None]:
         if key in jobs:
             found.append(None if _works_on_elsewhere(attempt, jobs[key], nodes) else jobs[key])
         elif attempt.spec.uid != os.getuid() and hides_jobs():
-            reason = "Slurm shows no other user's job here (PrivateData=jobs)"
+            reason = Reason("Slurm shows no other user's job here (PrivateData=jobs)")
             found.append(Job(State.UNKNOWN, reason, job_id, is_hidden=True))
         elif job_id is None:
-            found.append(Job(State.PENDING, BEING_SUBMITTED) if fates[key[0]].is_open else None)
+            found.append(
+                Job(State.PENDING, Reason.BEING_SUBMITTED) if fates[key[0]].is_open else None
+            )
         elif key[0] in arrays and key not in started and not records.exists(scheduler_log(attempt)):
             # A member that is cancelled while it waits leaves no trace, while the rest of its array is still known.
             found.append(Job(State.CANCELLED, job_id=job_id))

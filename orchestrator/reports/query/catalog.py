@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from ...backends.base import State
 from ...errors import RecordError
 from ...experiment.attempt import TRAIN
+from ...experiment.state import State
 from ...experiment.store import Membership
 from ...experiment.xp import XP
 from ...project.discovery import find_project

@@ -26,7 +26,7 @@ _FACTS: dict[str, Callable[[Row], Any]] = {
     "sig": lambda row: row.sig,
     "name": lambda row: row.name,
     "state": lambda row: str(row.glance.state),
-    "reason": lambda row: row.glance.reason,
+    "reason": lambda row: row.glance.reason and str(row.glance.reason),
     "job_id": lambda row: row.glance.job_id or (row.heartbeat and row.heartbeat.job_id),
     "epoch": lambda row: row.last_epoch[0],
     "step": lambda row: row.step,

@@ -10,11 +10,11 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, TypeVar
 
-from ...backends.base import State
 from ...errors import UsageError, did_you_mean
 from ...experiment.evaluations import PREFIX as EVALUATED
 from ...experiment.evaluations import read_evaluations
 from ...experiment.history import as_float, is_number
+from ...experiment.state import State
 from ...project.project import Project
 from ...states.staleness import Today
 from ...text import count, shorten, some

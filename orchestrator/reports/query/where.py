@@ -17,9 +17,9 @@ from fnmatch import fnmatchcase
 from functools import cache
 from typing import Any, NoReturn
 
-from ...backends.base import State
 from ...errors import UsageError, did_you_mean
 from ...experiment.history import is_number
+from ...experiment.state import XP_STATES
 from ...text import shorten
 from .fields import FACT, METRIC, SEVERAL, Field, Fields
 from .rows import Row, Unresolved
@@ -310,7 +310,7 @@ class _Parser:
         if (
             found.kind == FACT
             and found.key == "state"
-            and wanted.text not in (states := list(map(str, State)))
+            and wanted.text not in (states := list(map(str, XP_STATES)))
         ):
             raise UsageError(
                 f"{shorten(wanted.text)!r} is not a state.{did_you_mean(wanted.text.lower(), states)} "

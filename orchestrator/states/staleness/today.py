@@ -13,6 +13,7 @@ from ...config import drift
 from ...errors import BackendError, OrchError, RecordError
 from ...experiment.attempt import TRAIN, AttemptSpec, ExitRecord, folder_name
 from ...experiment.owners import other_project_of, record_if_mixed
+from ...experiment.state import State
 from ...experiment.task import Done
 from ...experiment.xp import XP
 from ...project.project import Project
@@ -65,7 +66,7 @@ def _has_result(folder: str, number: int) -> bool:
     exit_record = records.read(
         f"{folder}/attempts/{number}/ending.json", ExitRecord, trust_cache=True
     )
-    return exit_record is not None and exit_record.state == "completed"
+    return exit_record is not None and exit_record.state == State.COMPLETED
 
 
 class Today:

@@ -17,6 +17,7 @@ from ...experiment import checkpoints
 from ...experiment.checkpoints import MANIFEST, Manifest
 from ...experiment.config import from_yaml
 from ...experiment.project_record import ProjectIdentity
+from ...experiment.reasons import Reason
 from ...text import some
 from ...worker.context import Run
 from ...worker.exits import RunFailure
@@ -87,7 +88,7 @@ class Download:
                     )
                 if time.monotonic() >= deadline:
                     raise RunFailure(
-                        "mirror unreachable",
+                        Reason.MIRROR_UNREACHABLE,
                         f"The mirror {self._label} may hold a checkpoint of this XP, and can't be reached: {outage}\n"
                         "Nothing was trained. Run again once it is back, or use --clear to start from scratch.",
                     ) from None
@@ -152,7 +153,7 @@ class Download:
             problems.append(f"{name} ({problem})")
         if problems:
             raise RunFailure(
-                "damaged checkpoints",
+                Reason.DAMAGED_CHECKPOINTS,
                 f"No checkpoint in {self._label} can be restored: {some(problems)}. orch won't start again from "
                 "scratch by itself: run again once the store is well, or use --clear.",
             )

@@ -8,6 +8,7 @@ from typing import Any
 from ...errors import RecordError, UsageError
 from ...experiment import checkpoints
 from ...experiment.attempt import TRAIN
+from ...experiment.reasons import Reason
 from ...experiment.xp import XP
 from ...util import records
 from ...worker.context import Run
@@ -50,7 +51,7 @@ def prepare_folder(run: Run, mirror: Mirror | None, was_cleared: bool) -> bool:
             return False
     if not is_new and not checkpoints.list_checkpoints(run.xp.folder):
         raise RunFailure(
-            "damaged checkpoints",
+            Reason.DAMAGED_CHECKPOINTS,
             f"XP {run.xp.sig} has trained before, but {run.xp.folder / 'checkpoints'} has no checkpoint. orch won't "
             "start again from scratch by itself: put the checkpoints back, or use --clear.",
         )

@@ -8,6 +8,7 @@ from pathlib import Path
 from ...config.settings import Settings
 from ...errors import OrchError, RecordError, UsageError
 from ...experiment.checkpoints import checkpoints_at
+from ...experiment.state import State
 from ...project.paths import data_path
 from ...snapshot.parents import parent_xp
 from ...worker.context import Run
@@ -28,7 +29,7 @@ def _require_finished(key: str, source: str, folder: Path) -> None:
         exit_record, heartbeat = latest.exit_record(), latest.heartbeat()
         is_training = exit_record is None and heartbeat is not None and heartbeat.is_beating()
         if is_training or (
-            key == "continue_from" and (exit_record is None or exit_record.state != "completed")
+            key == "continue_from" and (exit_record is None or exit_record.state != State.COMPLETED)
         ):
             raise UsageError(
                 f"{key}={source} is unfinished. Add --retry once it has finished, or name a checkpoint."
@@ -39,7 +40,7 @@ def _is_unfinished(stored: StoredCheckpoint) -> bool:
     with suppress(RecordError):
         if latest := parent_xp(stored.path).latest():
             exit_record = latest.exit_record()
-            return exit_record is None or exit_record.state != "completed"
+            return exit_record is None or exit_record.state != State.COMPLETED
     return False
 
 

@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 from ...errors import OrchError
 from ...experiment import checkpoints
 from ...experiment.checkpoints import Manifest
+from ...experiment.reasons import Reason
 from ...text import some
 from ...worker.exits import RunFailure
 from ..control_group import ControlGroup
@@ -121,7 +122,7 @@ def _open_newest(candidates: list[Path], control_group: ControlGroup) -> StoredC
         return StoredCheckpoint(path, manifest, state.load(), list(damaged), control_group)
     listed = some(f"{path.name} ({why})" for path, why in damaged.items())
     raise RunFailure(
-        "damaged checkpoints",
+        Reason.DAMAGED_CHECKPOINTS,
         f"No checkpoint in {candidates[0].parent} is whole: {listed}. orch won't start again from scratch by itself: "
         "restore one from a backup, or use --clear.",
     )

@@ -23,6 +23,7 @@ from ...config import settings
 from ...errors import OrchError
 from ...experiment import checkpoints
 from ...experiment.checkpoints import MANIFEST, Manifest
+from ...experiment.reasons import Reason
 from ...util import records
 from ...worker.context import Run
 from ...worker.exits import RunFailure
@@ -239,7 +240,7 @@ class Writer:
         except (OSError, dcp.CheckpointException) as error:
             free = shutil.disk_usage(self._run.store.folder).free
             raise RunFailure(
-                "checkpoint failed",
+                Reason.CHECKPOINT_FAILED,
                 f"The checkpoint of step {snapshot.manifest.step} can't be written in {draft.parent}: "
                 f"{_cause(error)} ({free / 1e6:,.0f} MB free). Earlier checkpoints are intact. "
                 "Make room or mend the cause, then run again with --retry.",
@@ -270,7 +271,7 @@ class Writer:
             # A sum is NaN if any term is, and needs no second copy of the tensor.
             if values.is_floating_point() and values.sum().isnan() and values.isnan().any():
                 raise RunFailure(
-                    "diverged",
+                    Reason.DIVERGED,
                     f"The weights hold NaN at step {snapshot.manifest.step}, in {key.removeprefix('model/')}, "
                     "so they were not saved. Earlier checkpoints are intact.",
                 )

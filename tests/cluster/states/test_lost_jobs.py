@@ -16,7 +16,7 @@ from orchestrator.backends.log_causes import last_words_in
 from orchestrator.backends.slurm.inside import SlurmJob
 from orchestrator.config.resources import Resources
 from orchestrator.experiment.attempt import ExitRecord, Start
-from orchestrator.experiment.retries import MAX_AUTOMATIC_RETRIES
+from orchestrator.experiment.reasons import MAX_AUTOMATIC_RETRIES
 from orchestrator.util import processes
 
 HELD = {"additional_parameters": {"hold": True}}

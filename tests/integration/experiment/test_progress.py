@@ -10,7 +10,8 @@ from support import wait_for
 import orchestrator
 from orchestrator.experiment.attempt import ExitRecord
 from orchestrator.experiment.checkpoints import checkpoint_name
-from orchestrator.experiment.retries import MAX_AUTOMATIC_RETRIES, count_setbacks
+from orchestrator.experiment.reasons import MAX_AUTOMATIC_RETRIES
+from orchestrator.experiment.retries import count_recent_failures
 from orchestrator.worker.context import Run
 from orchestrator.worker.exits import exhausted
 
@@ -51,12 +52,12 @@ def test_an_xp_that_is_killed_just_after_each_checkpoint_is_retried_to_its_end(p
 
 
 @pytest.mark.parametrize(
-    ("saves", "setbacks"), [("----", 4), ("s---", 4), ("-s--", 3), ("-s-s", 1)]
+    ("saves", "failures"), [("----", 4), ("s---", 4), ("-s--", 3), ("-s-s", 1)]
 )
-def test_setbacks_count_from_the_last_attempt_that_saved(shelf, saves, setbacks):
+def test_failures_count_from_the_last_attempt_that_saved(shelf, saves, failures):
     for mark in saves:
         xp = add_attempt(shelf, ExitRecord("failed", "killed"), saves=mark == "s")
-    assert count_setbacks(xp.attempts()) == setbacks
+    assert count_recent_failures(xp.attempts()) == failures
 
 
 def test_a_download_or_a_damaged_checkpoint_is_no_progress(shelf):
@@ -64,7 +65,7 @@ def test_a_download_or_a_damaged_checkpoint_is_no_progress(shelf):
         xp = add_attempt(shelf, ExitRecord("failed", "killed"))
     for name in (checkpoint_name(0, 0, 50), f"{checkpoint_name(2, 1, 60)}.damaged"):
         (xp.folder / "checkpoints" / name).mkdir(parents=True)
-    assert count_setbacks(xp.attempts()) == 2
+    assert count_recent_failures(xp.attempts()) == 2
 
 
 def test_a_checkpoint_of_flashy_is_progress_too(shelf):
@@ -72,9 +73,9 @@ def test_a_checkpoint_of_flashy_is_progress_too(shelf):
         xp = add_attempt(shelf, ExitRecord("failed", "killed"))
     (checkpoint := xp.folder / "checkpoint.th").touch()
     os.utime(checkpoint, (0, xp.attempts()[0].spec.created - 1))
-    assert count_setbacks(xp.attempts()) == 3
+    assert count_recent_failures(xp.attempts()) == 3
     os.utime(checkpoint, (0, time.time()))
-    assert count_setbacks(xp.attempts()) == 1
+    assert count_recent_failures(xp.attempts()) == 1
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,8 @@ from support import train, wait_for
 import orchestrator
 from orchestrator import run_grid
 from orchestrator.errors import UsageError
-from orchestrator.experiment.attempt import FOR_PARENT, PARENT_STOPPED
 from orchestrator.experiment.checkpoints import list_checkpoints
+from orchestrator.experiment.reasons import Reason
 
 SHORT = "optim.epochs=1"
 
@@ -31,7 +31,11 @@ def test_a_chain_waits_for_each_parent_and_is_redone_parents_first(project):
         in orch("grid", "all", "--dry-run").stderr
     )
     waiting, _ = run_grid("all", silent=True, monitor=False)
-    assert (waiting.state, waiting.reason, waiting.job_id) == ("new", FOR_PARENT, None)
+    assert (waiting.state, waiting.reason, waiting.job_id) == (
+        "new",
+        Reason.WAITING_FOR_PARENT,
+        None,
+    )
     first, _ = run_grid("all", silent=True)
     assert (first.state, loaded_step(first), first.stale) == ("completed", 12, [])
 
@@ -81,12 +85,12 @@ def test_a_parent_that_fails_holds_up_its_descendants_and_ends_the_watch(project
     )
     outcome = run_grid("g", silent=True)
     assert [(one.state, one.reason) for one in outcome] == [
-        ("failed", "exception"),
-        *[("new", PARENT_STOPPED)] * 2,
+        ("failed", Reason.EXCEPTION),
+        *[("new", Reason.PARENT_STOPPED)] * 2,
     ]
     assert "name one of its checkpoints" in orch("grid", "g", "--no-monitoring", status=2).stderr
     retried = run_grid("g", silent=True, retry=True, monitor=False)
-    assert [one.reason for one in retried[1:]] == [FOR_PARENT] * 2
+    assert [one.reason for one in retried[1:]] == [Reason.WAITING_FOR_PARENT] * 2
     orchestrator.cancel("g")
     assert project.states("g") == ["cancelled"] * 3
 
@@ -120,7 +124,10 @@ def test_the_parent_of_a_main_is_waited_for_and_watched_too(counting):
     parent = sig_of("seed=1")
     counting.grid("g", f"launcher(seed=1)\nlauncher(continue_from='//sig/{parent}')")
     counting.write("trouble", "bug")
-    assert [one.reason for one in run_grid("g", silent=True)] == ["exception", PARENT_STOPPED]
+    assert [one.reason for one in run_grid("g", silent=True)] == [
+        Reason.EXCEPTION,
+        Reason.PARENT_STOPPED,
+    ]
     assert "is unfinished and has no job" in orch("run", f"continue_from={parent}", status=2).stderr
     first, second = run_grid("g", silent=True, retry=True)
     assert second["attempts"][-1]["start"] > first["attempts"][-1]["end"] and second.stale == []

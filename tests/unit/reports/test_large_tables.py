@@ -14,10 +14,11 @@ import pytest
 from in_process import files_under, orch
 
 import orchestrator
-from orchestrator.backends.base import Job, State
+from orchestrator.backends.base import Job
 from orchestrator.backends.slurm.backend import SlurmBackend
 from orchestrator.config import drift
 from orchestrator.experiment.attempt import Attempt, AttemptSpec, ExitRecord, Heartbeat
+from orchestrator.experiment.state import State
 from orchestrator.experiment.store import Membership, Store
 from orchestrator.experiment.xp import Identity
 from orchestrator.grid import monitor

@@ -20,10 +20,11 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 import orchestrator
-from orchestrator.backends.base import Job, State, SubmitLimit
+from orchestrator.backends.base import Job, SubmitLimit
 from orchestrator.config.compose import Composer
 from orchestrator.errors import BackendError
 from orchestrator.experiment.attempt import Attempt, ExitRecord, Heartbeat
+from orchestrator.experiment.state import State
 from orchestrator.project.discovery import find_project
 from orchestrator.util import processes, records
 
