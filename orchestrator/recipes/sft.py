@@ -1,20 +1,23 @@
-"""The `sft` recipe: supervised fine-tuning of a Hugging Face causal model, on the answers in its records."""
+"""The `sft` recipe: supervised fine-tuning of a Hugging Face causal language model."""
 
 from typing import Any
 
 import torch
 
+from orchestrator import Step
 from orchestrator.recipes.hf.samples import Layouts, Sample
 from orchestrator.recipes.hf.solver import IGNORED, FineTuner, token_losses
-from orchestrator.training.metrics import Step
 
 
 class SFTSolver(FineTuner):
-    """The loss is in nats per answer token, over all ranks and all steps of accumulation."""
+    """Learns the answers in its records. The loss is in nats per answer token."""
 
     @staticmethod
     def to_samples(layouts: Layouts, record: Any) -> list[Sample]:
-        """For records of another shape, hand on a dict such as {"prompt": ..., "completion": ...}."""
+        """Turn one record of a data file into the texts to learn.
+
+        For records of another shape, pass on a dict such as {"prompt": ..., "completion": ...}.
+        """
         return layouts.supervised(record)
 
     def step(self, batch: dict[str, torch.Tensor]) -> Step:

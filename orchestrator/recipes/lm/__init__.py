@@ -9,7 +9,7 @@ __all__ = ["LMSolver"]
 
 
 def __getattr__(name: str) -> Any:
-    """The launcher imports the checks from this package, and must not get torch with them."""
+    """Import the solver on first use, so that the launcher gets the checks without torch."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from .solver import LMSolver

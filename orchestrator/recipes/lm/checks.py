@@ -1,4 +1,4 @@
-"""What can be known to fail without torch: the recipe's keys, and its text files."""
+"""The launcher's check of an `lm` XP: its config keys and its text files. It needs no torch."""
 
 import functools
 import os
@@ -7,7 +7,7 @@ from typing import Any
 
 from ...config.layout import Parallel
 from ...config.settings import Dataset
-from ...errors import UsageError
+from ...errors import noting
 from ...experiment import schema
 from ...project.paths import data_path
 from ...project.project import Project
@@ -18,40 +18,49 @@ from .options import Options, Shape, Sources
 
 @functools.lru_cache(maxsize=256)
 def _require_matches(pattern: Path, key: str) -> None:
+    """Refuse a glob pattern without matches. The XPs of a grid mostly share their patterns."""
     find_files(pattern, key, Path.is_file, "text")
 
 
-def check_lm(values: dict[str, Any], project: Project, thorough: bool) -> list[str]:
-    """Unless `thorough`, no file is opened, and a path outside the project is let be: only the nodes may have it."""
-    options, problems = schema.load_leniently(Options, values.get("solver"), "solver.")
-    shape, of_shape = schema.load_leniently(Shape, values.get("model"), "model.")
-    sources, of_sources = schema.load_leniently(Sources, values.get("datasource"), "datasource.")
-    layout = schema.load_leniently(Parallel, values.get("parallel"))[0]
-    problems += (of_shape or shape.problems() + shape.layout_problems(layout)) + of_sources
-    if options.random_tokens:
-        return problems
-    corpora, is_readable = {}, not of_sources
-    for split, given in sources.by_split().items():
-        key, paths = (
-            f"datasource.{split}",
-            [data_path(one, project.root, project.profile.paths) for one in given],
-        )
+def _open_corpora(
+    sources: Sources, project: Project, thorough: bool
+) -> tuple[dict[str, Corpus], list[str]]:
+    """Return each split's text, which is empty unless `thorough`, and the paths' problems."""
+    corpora = {}
+    problems: list[str] = []
+    for split, names in sources.by_split().items():
+        key = f"datasource.{split}"
         parts: list[Any] = []
-        for path in paths:
-            try:
+        for name in names:
+            path = data_path(name, project.root, project.profile.paths)
+            with noting(problems):
                 if thorough:
                     parts += Corpus.of_files([path], key).parts
                 elif path.is_relative_to(project.root) and not os.path.exists(path):
                     _require_matches(path, key)
-            except UsageError as error:
-                problems.append(str(error))
-                is_readable = False
         corpora[split] = Corpus(parts)
-    if thorough and is_readable and not of_shape:
-        dataset = schema.load_leniently(Dataset, values.get("dataset"))[0]
+    return corpora, problems
+
+
+def check_lm(values: dict[str, Any], project: Project, thorough: bool) -> list[str]:
+    """Return the problems of an XP's settings and text files.
+
+    Unless `thorough`, it opens no file and skips paths outside the project, which may exist on the
+    compute nodes alone.
+    """
+    options, problems = schema.load_leniently(Options, values.get("solver"), "solver.")
+    shape, shape_problems = schema.load_leniently(Shape, values.get("model"), "model.")
+    sources, data_problems = schema.load_leniently(Sources, values.get("datasource"), "datasource.")
+    layout, _ = schema.load_leniently(Parallel, values.get("parallel"))
+    problems += shape_problems or shape.problems() + shape.layout_problems(layout)
+    problems += data_problems
+    if options.random_tokens:
+        return problems
+    corpora, path_problems = _open_corpora(sources, project, thorough)
+    problems += path_problems
+    if thorough and not (shape_problems or data_problems or path_problems):
+        dataset, _ = schema.load_leniently(Dataset, values.get("dataset"))
         for split, span in spans_of(corpora, shape.context, options.held_out).items():
-            try:
+            with noting(problems):
                 require_windows(split, span, shape.context, dataset)
-            except UsageError as error:
-                problems.append(str(error))
     return problems

@@ -27,26 +27,24 @@ class Experts(nn.Module):
             nn.init.uniform_(weight, -bound, bound)
 
     def forward(self, tokens: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
-        """`tokens` are sorted by expert. An expert with none still runs, so that every weight has a gradient."""
-        parts = zip(
-            tokens.split(counts.tolist()),
-            self.gate.unbind(),
-            self.up.unbind(),
-            self.down.unbind(),
-            strict=True,
-        )
-        return torch.cat(
-            [
-                F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down)
-                for x, gate, up, down in parts
-            ]
-        )
+        """Run each expert on its tokens, which are sorted by expert, with `counts` for each.
+
+        An expert without tokens still runs, so that every weight has a gradient.
+        """
+        groups = tokens.split(counts.tolist())
+        outputs = [
+            F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down)
+            for x, gate, up, down in zip(
+                groups, self.gate.unbind(), self.up.unbind(), self.down.unbind(), strict=True
+            )
+        ]
+        return torch.cat(outputs)
 
 
 class Router(nn.Module):
-    """Keeps the experts equally busy with a bias on its choice (Wang et al., arXiv 2408.15664).
+    """Chooses each token's experts, with a bias that keeps them equally busy (arXiv 2408.15664).
 
-    A balancing loss would depend on how the batch is split. The bias follows the counts of the whole batch.
+    The bias follows the whole batch's counts. A balancing loss would depend on how it is split.
     """
 
     bias: torch.Tensor
@@ -65,45 +63,39 @@ class Router(nn.Module):
         nn.init.zeros_(self.bias)
 
     def forward(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """Each token's experts, their weights, and how many tokens each expert has."""
+        """Return each token's experts, their weights, and the number of tokens of each expert."""
         scores = F.linear(x, self.weight).float().softmax(-1)
         chosen = (scores + self.bias).topk(self.active).indices
-        counts = torch.zeros_like(self.bias, dtype=torch.long).scatter_add_(
-            0, chosen.flatten(), torch.ones_like(chosen).flatten()
-        )
+        counts = torch.zeros_like(self.bias, dtype=torch.long)
+        counts.scatter_add_(0, chosen.flatten(), torch.ones_like(chosen).flatten())
         if self.training:
-            self.load = (
-                self.load + counts
-            )  # Recomputation counts all twice, which changes no sign below.
+            # Recomputation counts all tokens twice, which changes no sign in `balance`.
+            self.load = self.load + counts
         weights = scores.gather(-1, chosen)
-        # A lone expert's weight would always be 1, and teach the router nothing.
-        return (
-            chosen,
-            weights / weights.sum(-1, keepdim=True) if self.active > 1 else weights,
-            counts,
-        )
+        if self.active > 1:  # A lone expert's weight would be 1, and teach the router nothing.
+            weights = weights / weights.sum(-1, keepdim=True)
+        return chosen, weights, counts
 
     def balance(self, load: torch.Tensor) -> None:
+        """Raise the bias of the experts with less than the mean `load`, and lower the others'."""
         self.bias += BALANCING_RATE * (load.sum() - load * len(load)).sign()
         self.load = 0
 
 
 class Mixture(nn.Module):
+    """Sends each token to its experts, and gives the weighted sum of their outputs."""
+
     def __init__(self, shape: Shape) -> None:
         super().__init__()
-        self.router, self.experts = Router(shape), Experts(shape)
+        self.router = Router(shape)
+        self.experts = Experts(shape)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         tokens = x.flatten(0, -2)
         chosen, weights, counts = self.router(tokens)
-        order = chosen.flatten().argsort(stable=True)
-        # Each row is gathered once, so that the backward pass adds nothing in an order of its own.
-        results = self.experts(tokens.repeat_interleave(chosen.shape[1], dim=0)[order], counts)[
-            order.argsort()
-        ]
-        return (
-            (results.unflatten(0, chosen.shape) * weights.unsqueeze(-1).to(results.dtype))
-            .sum(1)
-            .view(x.shape)
-            .to(results.dtype)
-        )
+        by_expert = chosen.flatten().argsort(stable=True)
+        # Each row is gathered once, so that the backward pass sums in no order of its own.
+        routed = tokens.repeat_interleave(chosen.shape[1], dim=0)[by_expert]
+        outputs = self.experts(routed, counts)[by_expert.argsort()]
+        weighted = outputs.unflatten(0, chosen.shape) * weights.unsqueeze(-1).to(outputs.dtype)
+        return weighted.sum(1).view(x.shape).to(outputs.dtype)

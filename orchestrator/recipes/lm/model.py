@@ -1,22 +1,22 @@
-"""A decoder transformer with rotary positions, grouped key-value heads and a gated MLP, or experts."""
+"""A decoder transformer like Llama's, with a gated MLP or a mixture of experts."""
 
 import torch
 from torch import nn
 from torch.nn import functional as F
 
+from ...errors import raise_all
 from .experts import Mixture
-from .options import VOCABULARY as VOCABULARY
 from .options import Shape
 
 
 def rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
-    """Turn pairs of channels by an angle that grows with the position, so attention sees only distances."""
+    """Apply rotary position embeddings: turn pairs of channels by their position's angles."""
     first, second = x.float().chunk(2, dim=-1)
     return torch.cat([first * cos - second * sin, first * sin + second * cos], dim=-1).type_as(x)
 
 
 class Attend(nn.Module):
-    """The part of attention that needs the whole sequence."""
+    """Causal attention itself, in a module of its own so that context parallelism can wrap it."""
 
     def forward(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
         # Repeated here because the memory-efficient kernel doesn't take grouped heads.
@@ -26,9 +26,11 @@ class Attend(nn.Module):
 
 
 class Attention(nn.Module):
+    """Self-attention with rotary positions and grouped key-value heads."""
+
     def __init__(self, shape: Shape) -> None:
         super().__init__()
-        self.head_size, self.group = shape.dim // shape.heads, shape.heads // shape.kv_heads
+        self.head_size = shape.dim // shape.heads
         self.query = nn.Linear(shape.dim, shape.dim, bias=False)
         self.key = nn.Linear(shape.dim, shape.kv_heads * self.head_size, bias=False)
         self.value = nn.Linear(shape.dim, shape.kv_heads * self.head_size, bias=False)
@@ -45,6 +47,8 @@ class Attention(nn.Module):
 
 
 class GatedMlp(nn.Module):
+    """A SwiGLU feed-forward layer."""
+
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.gate = nn.Linear(shape.dim, shape.hidden, bias=False)
@@ -56,13 +60,14 @@ class GatedMlp(nn.Module):
 
 
 class Block(nn.Module):
+    """One layer: attention and then the MLP, each behind a norm and with a residual."""
+
     def __init__(self, shape: Shape) -> None:
         super().__init__()
-        self.attention_norm, self.attention = nn.RMSNorm(shape.dim, eps=1e-6), Attention(shape)
-        self.mlp_norm, self.mlp = (
-            nn.RMSNorm(shape.dim, eps=1e-6),
-            (Mixture if shape.experts else GatedMlp)(shape),
-        )
+        self.attention_norm = nn.RMSNorm(shape.dim, eps=1e-6)
+        self.attention = Attention(shape)
+        self.mlp_norm = nn.RMSNorm(shape.dim, eps=1e-6)
+        self.mlp = Mixture(shape) if shape.experts else GatedMlp(shape)
         self.dropout = nn.Dropout(shape.dropout)
 
     def forward(self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
@@ -71,9 +76,11 @@ class Block(nn.Module):
 
 
 class Transformer(nn.Module):
+    """The language model: an embedding, the blocks, a norm and the output head."""
+
     def __init__(self, shape: Shape) -> None:
         super().__init__()
-        shape.check()
+        raise_all(shape.problems())
         self.shape = shape
         self.embedding = nn.Embedding(shape.vocab, shape.dim)
         self.blocks = nn.ModuleList(Block(shape) for _ in range(shape.layers))
@@ -81,14 +88,14 @@ class Transformer(nn.Module):
         self.head = nn.Linear(shape.dim, shape.vocab, bias=False)
 
     def forward(self, tokens: torch.Tensor, positions: torch.Tensor | None = None) -> torch.Tensor:
-        """From (batch, length) bytes to (batch, length, vocab) logits of the next one."""
-        positions = (
-            torch.arange(tokens.shape[1], device=tokens.device) if positions is None else positions
-        )
+        """Map (batch, length) bytes to the (batch, length, vocab) logits of the next byte."""
+        if positions is None:
+            positions = torch.arange(tokens.shape[1], device=tokens.device)
         pairs = self.shape.dim // self.shape.heads // 2
-        speeds = self.shape.rope_base ** (-torch.arange(pairs, device=tokens.device) / pairs)
-        angles = positions[:, None] * speeds
-        x, cos, sin = self.embedding(tokens), angles.cos(), angles.sin()
+        frequencies = self.shape.rope_base ** (-torch.arange(pairs, device=tokens.device) / pairs)
+        angles = positions[:, None] * frequencies
+        cos, sin = angles.cos(), angles.sin()
+        x = self.embedding(tokens)
         for block in self.blocks:
             x = block(x, cos, sin)
         return self.head(self.norm(x))

@@ -1,20 +1,31 @@
 """The config keys that the recipe reads."""
 
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any, TypeVar
 
 from ...config.layout import Parallel
-from ...errors import raise_all
+from ...experiment import schema
+from ...experiment.config import resolved
 from ...experiment.schema import Amount, Fraction, Natural, Positive
 
+T = TypeVar("T")
+
 VOCABULARY = 256
+"""The tokens are bytes. A larger `model.vocab` only adds rows, to time a realistic model."""
 Vocabulary = Annotated[
     int, f"a whole number, {VOCABULARY} or more", lambda value: value >= VOCABULARY
 ]
 
 
+def read_section(cfg: Any, key: str, kind: type[T]) -> T:
+    """Return a top-level section of the config as the dataclass `kind`, with its values checked."""
+    return schema.load(kind, resolved(cfg, key), f"{key}.")
+
+
 @dataclass
 class Options:
+    """The keys under `solver`."""
+
     held_out: Fraction = 0.05
     prompt: str = "The "
     sample_bytes: Natural = 120
@@ -24,20 +35,25 @@ class Options:
 
 @dataclass
 class Sources:
+    """The keys under `datasource`."""
+
     train: list[str] | str | None = None
     valid: list[str] | str | None = None
     evaluate: list[str] | str | None = None
 
     def by_split(self) -> dict[str, list[str]]:
+        """Return the paths of each split that is set."""
         return {
-            split: [one] if isinstance(one, str) else one
-            for split, one in vars(self).items()
-            if one is not None
+            split: [paths] if isinstance(paths, str) else paths
+            for split, paths in vars(self).items()
+            if paths is not None
         }
 
 
 @dataclass
 class Shape:
+    """The keys under `model`: the sizes of the transformer."""
+
     dim: Positive = 64
     layers: Positive = 2
     heads: Positive = 4
@@ -51,6 +67,7 @@ class Shape:
     active_experts: Positive = 2
 
     def problems(self) -> list[str]:
+        """Return why no transformer has these sizes."""
         problems = []
         if self.dim % (2 * self.heads):
             problems.append(
@@ -62,11 +79,13 @@ class Shape:
             )
         if 0 < self.experts < self.active_experts:
             problems.append(
-                f"model.active_experts={self.active_experts} can't exceed model.experts={self.experts}."
+                f"model.active_experts={self.active_experts} can't exceed "
+                f"model.experts={self.experts}."
             )
         return problems
 
     def layout_problems(self, layout: Parallel) -> list[str]:
+        """Return why a transformer of these sizes can't be split in this way."""
         problems = layout.layer_problems(self.layers, "the model")
         for key in ("kv_heads", "hidden", "vocab"):
             problems += layout.must_divide(getattr(self, key), f"model.{key}", "tp")
@@ -74,9 +93,7 @@ class Shape:
             problems += layout.must_divide(getattr(self, key), f"model.{key}", "tp", "cp")
         if layout.ep > 1 and not self.experts:
             problems.append(
-                f"parallel.ep={layout.ep} needs experts, and model.experts is 0. Use model=moe, or set it."
+                f"parallel.ep={layout.ep} needs experts, and model.experts is 0. "
+                "Use model=moe, or set it."
             )
         return problems + layout.must_divide(self.experts, "model.experts", "ep")
-
-    def check(self) -> None:
-        raise_all(self.problems())

@@ -7,8 +7,8 @@ from torch import nn
 from ...training.parallel.declaration import Parallelism
 from .options import Shape
 
-QUICKLY_DRAWN = 10**9
-"""Up to this many parameters, a model's initial weights are its constructor's. A larger one's are drawn on its GPUs."""
+MAX_PARAMETERS_DRAWN_ON_CPU = 10**9
+"""A split model of up to this size starts with its constructor's weights, as a whole one does."""
 
 
 def _reset(module: nn.Module) -> None:
@@ -16,7 +16,7 @@ def _reset(module: nn.Module) -> None:
 
 
 def _tensor_plan(shape: Shape) -> dict[str, Any]:
-    """Megatron's: attention and the MLP are split by columns and then rows, and what lies between by sequence."""
+    """Return Megatron's plan: attention and MLP split by columns, then rows; norms by sequence."""
     from torch.distributed.tensor import Replicate, Shard
     from torch.distributed.tensor.parallel import (
         ColwiseParallel,
@@ -27,8 +27,8 @@ def _tensor_plan(shape: Shape) -> dict[str, Any]:
 
     from ...training.parallel.styles import SlicedParallel
 
-    def gathering(others: int) -> PrepareModuleInput:
-        rest: list[Any] = [None] * others
+    def gather_sequence(other_inputs: int) -> PrepareModuleInput:
+        rest: list[Any] = [None] * other_inputs
         return PrepareModuleInput(
             input_layouts=(Shard(1), *rest), desired_input_layouts=(Replicate(), *rest)
         )
@@ -36,7 +36,7 @@ def _tensor_plan(shape: Shape) -> dict[str, Any]:
     plan: dict[str, Any] = {
         "embedding": RowwiseParallel(input_layouts=Replicate(), output_layouts=Shard(1)),
         "blocks.*.attention_norm": SequenceParallel(),
-        "blocks.*.attention": gathering(2),
+        "blocks.*.attention": gather_sequence(other_inputs=2),
         **{f"blocks.*.attention.{name}": ColwiseParallel() for name in ("query", "key", "value")},
         "blocks.*.attention.out": RowwiseParallel(output_layouts=Shard(1)),
         "blocks.*.mlp_norm": SequenceParallel(),
@@ -50,18 +50,19 @@ def _tensor_plan(shape: Shape) -> dict[str, Any]:
             "blocks.*.mlp": SlicedParallel({"experts.gate": 1, "experts.up": 1, "experts.down": 2})
         }
     return plan | {
-        "blocks.*.mlp": gathering(0),
+        "blocks.*.mlp": gather_sequence(other_inputs=0),
         **{f"blocks.*.mlp.{name}": ColwiseParallel() for name in ("gate", "up")},
         "blocks.*.mlp.down": RowwiseParallel(output_layouts=Shard(1)),
     }
 
 
 def parallelism_of(shape: Shape, with_tensor_plan: bool = True) -> Parallelism:
-    """Without `with_tensor_plan`, torch's tensor parallelism isn't imported."""
-    each_layer = shape.dim * (4 * shape.dim + 3 * shape.hidden * (shape.experts or 1))
+    """Declare how the transformer splits. The tensor plan is optional, since it imports slowly."""
+    per_layer = shape.dim * (4 * shape.dim + 3 * shape.hidden * (shape.experts or 1))
+    parameters = shape.layers * per_layer + 2 * shape.vocab * shape.dim
     return Parallelism(
         initialize=_reset,
-        as_constructed=shape.layers * each_layer + 2 * shape.vocab * shape.dim <= QUICKLY_DRAWN,
+        as_constructed=parameters <= MAX_PARAMETERS_DRAWN_ON_CPU,
         blocks="blocks",
         before=["embedding"],
         after=["norm", "head"],

@@ -1,4 +1,4 @@
-"""Text as windows of bytes, and noise to time a model on."""
+"""The recipe's datasets: windows of a text, and noise to time a model on."""
 
 import torch
 
@@ -6,7 +6,7 @@ from .corpus import Corpus, window_starts
 
 
 class Windows(torch.utils.data.Dataset[torch.Tensor]):
-    """A span of a corpus in pieces of `context` + 1 bytes, so that each byte but the first is predicted once."""
+    """A span of a corpus in windows of `context` + 1 bytes, so that each byte is predicted once."""
 
     deterministic = True
 
