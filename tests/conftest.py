@@ -7,6 +7,7 @@ import sys
 import pytest
 import ray_cluster
 from clusters import Cluster
+from fake_backend import FakeScheduler
 from hypothesis import settings
 from labs import Lab
 from made_up import Shelf
@@ -14,6 +15,7 @@ from pacing import pytest_collection_finish, pytest_collection_modifyitems  # no
 from support import Sandbox, unavailable
 
 import orchestrator
+from orchestrator.backends import registry
 
 settings.register_profile("orch", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("orch")
@@ -95,6 +97,16 @@ def backend(request):
     if request.param != "local":
         request.getfixturevalue(request.param)
     return request.param
+
+
+@pytest.fixture
+def fake_backend(monkeypatch, isolated):
+    """A scheduler in memory as the default back end, `fake`. Name it before the project."""
+    scheduler = FakeScheduler()
+    registry.register(scheduler.backend_class)
+    monkeypatch.setenv("ORCH_BACKEND", "fake")
+    yield scheduler
+    registry.unregister("fake")
 
 
 @pytest.fixture(scope="session")

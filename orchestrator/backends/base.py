@@ -1,21 +1,25 @@
-"""The protocol of a back end: submit many, states of many, cancel many."""
+"""What a back end is: it submits many jobs, tells the states of many, and cancels many."""
 
-import os
-import sys
+import shlex
+import socket
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import ClassVar
 
 from ..config.resources import Resources
 from ..errors import BackendError, OrchError
-from ..experiment.attempt import Attempt, ExitRecord
+from ..experiment.attempt import Attempt
+from ..experiment.dora_format import DORA
 from ..experiment.reasons import Reason
 from ..experiment.state import State
 from ..experiment.store import Store
 from ..experiment.xp import XP
-from ..secrets import envfile
-from ..util import records
+from ..project.clusters import Profile
+from ..util.findings import Section
+from .job_spec import JobSpec
+from .running import RunningJob
 
 GIVEN_UP = "given-up"
 """A file in a submission's folder: its launcher has stopped working on it, though it may live on in a notebook."""
@@ -62,165 +66,171 @@ class Job:
         return self.is_hidden or self.state in (State.PENDING, State.RUNNING)
 
 
-@dataclass
-class Manifest:
-    """What a job reads to find its attempt: the attempt's folder for each index of the submission."""
-
-    token: str
-    attempts: list[str]
-
-
-@dataclass
-class Batch:
-    """Attempts with equal resources that are submitted together."""
-
-    token: str
-    name: str
-    folder: Path
-    """For the manifest, the script, and whatever a job prints before its worker starts."""
-    project: Path
-    resources: Resources
-    size: int
-    data: list[Path] = field(default_factory=list)
-    """What its jobs read or write outside the project and the XP folder, as far as that is known. For a container."""
-    scratch: str | None = None
-
-    def write_manifest(self, attempts: Sequence[Attempt]) -> None:
-        self.folder.mkdir(parents=True, exist_ok=True)
-        records.write(
-            self.folder / "manifest.json", Manifest(self.token, [str(a.folder) for a in attempts])
-        )
-
-    def worker_command(self) -> list[str]:
-        """Takes the job's index as one more argument. -P keeps the project's files from shadowing orch's imports."""
-        return [sys.executable, "-u", "-P", "-m", "orchestrator.worker", str(self.folder)]
-
-
 def job_log(submission: Path, index: int) -> Path:
+    """The file for what a job prints outside its workers."""
     return submission / f"{index}.log"
 
 
 def scheduler_log(attempt: Attempt) -> Path:
-    """What the job printed outside its workers: its set-up lines, and the scheduler's own errors."""
-    return job_log(
-        Store.of(XP(attempt.xp_folder)).submission(attempt.spec.token), attempt.spec.index
-    )
+    """The `job_log` of an attempt: its set-up lines' output, and the scheduler's own errors."""
+    store = Store.of(XP(attempt.xp_folder))
+    return job_log(store.submission(attempt.spec.token), attempt.spec.index)
 
 
-class JobSource(Protocol):
-    name: str
+@dataclass(frozen=True)
+class Capabilities:
+    """What a back end declares about its jobs. The rest of orch goes by this, never by its name.
+
+    The defaults describe a plain queue on one machine.
+    """
+
+    is_queued: bool = True
+    """Jobs are submitted, with the `slurm.*` resources. Not so `orch run`, which is its own job."""
+    runs_worker: bool = True
+    """Jobs run orch's worker, which keeps the attempt's records. Not so those of Dora."""
+    is_cluster: bool = False
+    """Jobs run on other machines, which must share the XP folder."""
+    starts_ranks: bool = False
+    """The scheduler itself opens a job's log and starts each rank, as `sbatch` and `srun` do."""
+    grants_exact_gpus: bool = False
+    """A job has as many GPUs as it asked for, and needn't record how many it got."""
+    runs_containers: bool = False
+    """Ranks run in the image that `slurm.container` names."""
+    requeues_unasked: bool = False
+    """The scheduler may start a job again by itself, even after its worker recorded an exit."""
+    loses_jobs: bool = False
+    """A scheduler that crashes may forget jobs that it had accepted."""
+
+
+class JobSource(ABC):
+    """Whatever can tell the state of attempts' jobs, and cancel them."""
+
+    name: ClassVar[str]
+    """As stored in each attempt. For a back end, it is also the name of its package."""
+    capabilities: ClassVar[Capabilities] = Capabilities()
+
+    @classmethod
+    def at(cls, store: Store, place: str) -> "JobSource":
+        """The source to ask about the attempts of this XP folder that were submitted to `place`."""
+        return cls()
+
+    @classmethod
+    def running_job_class(cls) -> type[RunningJob]:
+        """The class through which a worker sees its job."""
+        return RunningJob
 
     def place(self) -> str:
-        """Which scheduler or host this is. An attempt that was submitted elsewhere can't be asked about."""
+        """Which scheduler or host this is. A job that was sent elsewhere can't be asked about."""
+        return socket.gethostname()
 
+    @abstractmethod
     def states(self, attempts: Sequence[Attempt]) -> list[Job | None]:
-        """Each attempt's job, or None if there is none any more. Raises BackendError if that can't be known."""
+        """Each attempt's job, found by `spec.token` and `spec.index`. None if there is none.
 
+        Raises:
+            BackendError: If that can't be known.
+        """
+
+    @abstractmethod
     def cancel(self, attempts: Sequence[Attempt]) -> None:
-        """Ask the jobs to stop. They may take a moment, to save."""
+        """Ask the jobs to stop, as by SIGTERM. They may take a moment, to save."""
+
+    def stranded(self, attempts: Sequence[Attempt]) -> list[Attempt]:
+        """Those of this user's pending attempts that can no longer start as submitted."""
+        return []
 
 
-class Backend(JobSource, Protocol):
+class Backend(JobSource):
+    """Where attempts run. A subclass needs a `name`, `submit`, `states` and `cancel`."""
+
+    def __init__(self, store: Store, profile: Profile | None = None) -> None:
+        self.store = store
+        self.profile = profile or Profile()
+
+    @classmethod
+    def at(cls, store: Store, place: str) -> JobSource:
+        return cls(store)
+
+    @classmethod
+    def place_of_submission(cls, submission: Path) -> str | None:
+        """Where to look for a submission's jobs when their attempts' records can't be read.
+
+        Returns:
+            The place, "" for this one, or None if the folder shows that it wasn't sent here.
+        """
+        return ""
+
+    def was_sent(self, attempt: Attempt) -> bool:
+        """Whether the attempt was submitted to this back end, at this very place."""
+        return attempt.spec.backend == self.name and attempt.spec.place == self.place()
+
+    def must_know_state_of(self, attempt: Attempt) -> bool:
+        """Whether nothing may be submitted here while this attempt's job can't be asked about."""
+        return attempt.spec.backend in (self.name, DORA)
+
     def ranks(self, resources: Resources) -> int:
         """How many ranks these resources give here. Raises UsageError if they can't be had."""
+        return 1 if resources.one_task_per_node else resources.gpus or resources.cpu_ranks
 
-    def describe(self) -> str:
-        """What there is to run jobs on, in a line. Raises if it doesn't answer."""
+    def render(self, spec: JobSpec) -> str:
+        """The request for these jobs, which `--script` prints and `submit` is given."""
+        return f"cd {shlex.quote(str(spec.project))}\n{shlex.join(spec.worker_command())} INDEX\n"
 
-    def max_batch_size(self) -> int: ...
+    @abstractmethod
+    def submit(self, spec: JobSpec, request: str) -> list[str]:
+        """Queue the jobs, and return an id for each. `request` is what `render` made of `spec`.
 
-    def render(self, batch: Batch) -> str:
-        """The very request that `submit` sends."""
+        Raises:
+            SubmitLimit: If the site doesn't take that many now.
+            MaybeSubmitted: If there was no answer, so that the jobs may exist.
+            BackendError: If they were refused.
+        """
 
-    def submit(self, batch: Batch) -> list[str]:
-        """Queue the batch and return a job id for each of its attempts. Raises SubmitLimit if it is too many."""
+    def max_batch_size(self) -> int:
+        """The most jobs that one submission may have."""
+        return 1_000_000
 
-    def room(self, batch: Batch) -> int:
-        """How many of the batch's jobs the site would take now."""
+    def room(self, spec: JobSpec) -> int:
+        """How many of the jobs the site would take now."""
+        return spec.size
 
     def avoiding(
         self, resources: Resources, earlier: Sequence[str], suspects: Sequence[str]
     ) -> list[str]:
-        """The nodes to keep a job off, of those it avoided and those it just failed on, as far as it still fits."""
+        """The nodes to keep a retried job off, as far as it still fits.
 
+        Args:
+            earlier: Those that its last attempt avoided.
+            suspects: Those that it has just failed on.
+        """
+        return []
 
-@dataclass
-class Placement:
-    """Where a worker process stands in its job."""
+    # What `orch doctor` asks.
 
-    rank: int
-    ranks: int
-    local_rank: int
-    local_ranks: int
-    cpus: int
-    hosts: list[str]
-    job_id: str | None = None
-    restart: int = 0
-    gpus: int | None = None
-    """How many the whole job has, where only the job can tell."""
-    address: str = "127.0.0.1"
-    """Where the other ranks reach rank 0."""
+    def describe(self) -> str:
+        """What there is to run jobs on, in a line. Raises if it doesn't answer."""
+        return f"{self.name} on {self.place()}"
 
+    def check_site(self, scheduler: Section, profile: Section, resources: Resources | None) -> bool:
+        """Report on the scheduler, and on how the cluster profile fits it.
 
-SUBMISSION = "ORCH_JOB_SUBMISSION"
-"""The variable in which a worker keeps its submission's folder."""
+        Returns:
+            Whether the scheduler answers.
+        """
+        check = "cluster" if self.capabilities.is_cluster else "machine"
+        with scheduler.checking(check, "Correct the variable or the setting, and run this again."):
+            scheduler.ok(check, self.describe())
+            return True
+        return False
 
+    def try_request(self, request: str) -> bool:
+        """Have the scheduler judge a request without queueing it. False if it has no way to.
 
-class RunningJob(Protocol):
-    """A back end as a worker sees it."""
+        Raises:
+            BackendError: If it would refuse the request.
+        """
+        return False
 
-    is_asked_by_all: bool
-    """Whether every rank may ask about the job. Otherwise that is a call to a scheduler, which only rank 0 makes."""
-
-    def placement(self) -> Placement: ...
-
-    def stop_time(self) -> float:
-        """When to save and stop, ahead of the time limit. Infinite without one."""
-
-    def interruption(self) -> Reason | None:
-        """After a signal: why the job stops, or None if it was cancelled."""
-
-    def earlier_exit(self, earlier: Attempt) -> ExitRecord | None:
-        """After a requeue: why the job's last start ended, where that left no record."""
-
-    def can_avoid(self, nodes: Sequence[str]) -> bool: ...
-
-    def has_lost_a_rank(self) -> bool:
-        """After SIGTERM: whether it may have been sent because another rank died."""
-
-    def conclude(self) -> None:
-        """The XP is done with, so no job that was to take over from this one should start."""
-
-    def requeue(self, avoiding: Sequence[str] = ()) -> None: ...
-
-
-_RANK_VARIABLES = (
-    "MASTER_ADDR",
-    "MASTER_PORT",
-    "RANK",
-    "WORLD_SIZE",
-    "LOCAL_RANK",
-    "LOCAL_WORLD_SIZE",
-    "GROUP_RANK",
-)
-_KEPT_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
-
-
-def job_environment() -> dict[str, str]:
-    """This process's environment, less what it has from a job or rank of its own and a new job must not inherit."""
-    leaks = ["SUBMITIT_", "TORCHELASTIC_", "ORCH_JOB_"]
-    if "SLURM_JOB_ID" in os.environ:
-        leaks += ["SLURM_", "SLURMD_", "SRUN_"]
-    environment = {
-        name: value
-        for name, value in envfile.environment().items()
-        if name in _KEPT_VARIABLES or not (name.startswith(tuple(leaks)) or name in _RANK_VARIABLES)
-    }
-    environment.setdefault(
-        "PYTHONHASHSEED", "0"
-    )  # Or each rank and each attempt would have its own order of a set.
-    if environment.get("GLOO_SOCKET_IFNAME") == os.environ.get("ORCH_JOB_INTERFACE"):
-        environment.pop("GLOO_SOCKET_IFNAME", None)
-    if environment.get("TMPDIR") == os.environ.get("ORCH_JOB_SCRATCH"):
-        environment.pop("TMPDIR", None)
-    return environment
+    def cancel_command(self, spec: JobSpec, job_id: str | None) -> str | None:
+        """The scheduler's own command that cancels a job, for when orch has failed to."""
+        return None

@@ -1,20 +1,21 @@
-"""Attempts of `orch run`, whose job is the command itself."""
+"""The job source for attempts of `orch run`, whose job is the command itself."""
 
 import signal
-import socket
 from collections.abc import Sequence
 
 from ..experiment.attempt import Attempt
 from ..experiment.state import State
 from ..util import processes
-from .base import Job
+from .base import Capabilities, Job, JobSource
+from .registry import register
 
 
-class Foreground:
+@register
+class Foreground(JobSource):
+    """An attempt's job runs for as long as the process that claimed the attempt."""
+
     name = "foreground"
-
-    def place(self) -> str:
-        return socket.gethostname()
+    capabilities = Capabilities(is_queued=False)
 
     def states(self, attempts: Sequence[Attempt]) -> list[Job | None]:
         return [
@@ -24,7 +25,6 @@ class Foreground:
 
     def cancel(self, attempts: Sequence[Attempt]) -> None:
         for attempt in attempts:
-            if (
-                attempt.exit_record() is None
-            ):  # After that, the process may be a notebook that has moved on.
+            # Once the attempt has ended, the process may be a notebook that has moved on.
+            if attempt.exit_record() is None:
                 processes.send(attempt.spec.launcher, signal.SIGTERM)

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from ..backends.registry import backend_names
 from .output import INTERRUPTED as INTERRUPTED
 from .output import print_json as print_json
 from .output import print_records as print_records
@@ -35,7 +36,10 @@ AllRows = Annotated[
     bool, Option("--all", help="Print every row of a large table, in place of a summary.")
 ]
 Backend = Annotated[
-    str | None, Option(help="local, slurm or ray. By default Slurm, if any. Also ORCH_BACKEND.")
+    str | None,
+    Option(
+        help=f"One of {', '.join(backend_names())}. By default Slurm, if any. Also ORCH_BACKEND."
+    ),
 ]
 DryRun = Annotated[bool, Option("--dry-run", help="Say what would be done, and change nothing.")]
 Script = Annotated[

@@ -14,6 +14,7 @@ from dora.hydra import HydraMain
 from dora.main import DecoratedMain
 from omegaconf import DictConfig
 
+from ..backends.registry import capabilities_of
 from ..experiment.attempt import Attempt
 from ..experiment.config import Config
 from ..experiment.store import SIGNATURE_DIGITS
@@ -140,7 +141,7 @@ def _set_up(stack: ExitStack, main: DecoratedMain, run: Run, attempt: Attempt) -
             logger.warning(
                 "dora.post_git_save_commands are not run. Run them in the project before you submit."
             )
-    if spec.backend == "slurm" and "ORCH_JOB_SUPERVISOR" not in os.environ:
+    if capabilities_of(spec).starts_ranks and "ORCH_JOB_SUPERVISOR" not in os.environ:
         _hide_rank_variables(stack)
     own_logger = logging.getLogger("dora")
     if not own_logger.level:  # As the `dora` command leaves it.

@@ -7,12 +7,12 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 
-from ..backends.base import Batch
 from ..backends.foreground import Foreground
+from ..backends.job_spec import JobSpec
 from ..backends.local.outside import holding_gpus
+from ..backends.registry import capabilities_of
 from ..errors import OrchError, RecordError, UsageError
 from ..experiment.attempt import TRAIN, Attempt
-from ..experiment.dora_format import DORA
 from ..experiment.owners import other_owner_of_file
 from ..experiment.reasons import Reason
 from ..experiment.state import State
@@ -59,9 +59,9 @@ def _refusal(status: Status) -> UsageError:
         )
     spec = status.attempt.spec
     process = f"process {spec.launcher['pid']} on {spec.launcher['host']}"
-    if spec.backend == Foreground.name:
+    if not capabilities_of(spec).is_queued:
         holder = f"`orch run` ({process})"
-    elif spec.backend == DORA:
+    elif not capabilities_of(spec).runs_worker:
         holder = f"Slurm job {status.job_id}, which Dora submitted"
     elif status.job_id:
         holder = f"{spec.backend} job {status.job_id} on {spec.place}"
@@ -271,7 +271,7 @@ def run(
                 exit_status = execute(attempt, stop, own_process=False)
         else:
             token = attempt.spec.token
-            batch = Batch(
+            batch = JobSpec(
                 token, wanted.xp.sig, store.submission(token), project.root, wanted.resources, 1
             )
             batch.write_manifest([attempt])

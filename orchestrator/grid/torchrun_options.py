@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from ..backends.local import hardware
+from ..backends import hardware
 from ..errors import UsageError, did_you_mean
 from ..text import shorten
 

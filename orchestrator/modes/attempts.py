@@ -8,9 +8,10 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from ..backends import default_backend, get_backend
-from ..backends.base import Backend, Batch
+from ..backends.base import Backend
 from ..backends.foreground import Foreground
+from ..backends.job_spec import JobSpec
+from ..backends.registry import get_backend
 from ..config.composed import Composed
 from ..config.layout import DEGREES
 from ..config.resources import Resources, check_resources, resolve_resources
@@ -95,7 +96,7 @@ def _wanted(
 def _trained_with(project: Project, subject: Subject, backend: Backend) -> Resources:
     """A grid's own settings, such as its partition, are only on record with the job that trained."""
     trained = subject.xp.latest()
-    if trained and (trained.spec.backend, trained.spec.place) == (backend.name, backend.place()):
+    if trained and backend.was_sent(trained):
         return check_resources(trained.spec.resources)
     with suppress(UsageError):
         return expand(project, [Declared(subject.xp.overrides() if trained else [])], {})[
@@ -147,7 +148,7 @@ def submit(
     wait: bool,
 ) -> Status:
     """A request that has a job is left to it. One whose job has ended runs again: there may be newer weights."""
-    backend = get_backend(backend_name or default_backend(project), project.store, project)
+    backend = get_backend(project, backend_name)
     resources = _resources(project, subject, backend, slurm)
     wanted = _wanted(project, subject, task, config, resources, backend.ranks(resources))
     wanted.own_code = Code.of(own.spec) if own and own.spec else None
@@ -220,7 +221,7 @@ def run_attempt(
             execute(attempt, stop, own_process=False)
     else:
         token = attempt.spec.token
-        batch = Batch(
+        batch = JobSpec(
             token, wanted.xp.sig, store.submission(token), project.root, wanted.resources, 1
         )
         batch.write_manifest([attempt])

@@ -6,11 +6,10 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import PurePosixPath
 
-from ..backends.foreground import Foreground
+from ..backends.registry import capabilities_of
 from ..config.drift import describe
 from ..errors import RecordError
 from ..experiment.attempt import TRAIN, Attempt
-from ..experiment.dora_format import DORA
 from ..experiment.xp import CONFIG
 from ..states.ran_with import Code, changes_of_code, changes_of_config, telling_attempt
 from ..states.status import Status
@@ -40,7 +39,7 @@ def join(words: Iterable[str]) -> str:
 
 def _project_options(status: Status, attempt: Attempt | None) -> list[str]:
     """A folder can hold several Dora packages, and the package can be installed elsewhere."""
-    if attempt is None or attempt.spec.backend == DORA:
+    if attempt is None or not capabilities_of(attempt.spec).runs_worker:
         package, module = os.environ.get("DORA_PACKAGE"), os.environ.get("DORA_MAIN_MODULE")
     elif status.xp.config_path.name != CONFIG and (main := attempt.spec.main or "").endswith(
         ":main"
@@ -58,7 +57,7 @@ def _command(status: Status, attempt: Attempt | None) -> list[str]:
     if attempt:
         spec = attempt.spec
         overrides = spec.own_overrides if spec.kind == TRAIN else spec.overrides
-        if spec.backend != Foreground.name:
+        if capabilities_of(spec).is_queued:
             gpus = spec.resources.get("gpus")
             command = ["launch", *(["--gpus", str(gpus)] if isinstance(gpus, int) else [])]
         else:

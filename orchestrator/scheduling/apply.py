@@ -6,10 +6,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from ..backends import default_backend, get_backend
+from ..backends.registry import capabilities_of, get_backend
 from ..errors import BackendError, OrchError, RecordError, UsageError
 from ..experiment.attempt import TRAIN
-from ..experiment.dora_format import DORA
 from ..experiment.owners import is_callers
 from ..experiment.reasons import MAX_AUTOMATIC_RETRIES, Reason
 from ..experiment.retries import count_recent_failures
@@ -51,7 +50,7 @@ def _seen(wanted: Wanted, status: Status) -> Seen:
         status.reason
         and status.reason.is_retryable
         and status.attempt
-        and status.attempt.spec.backend != DORA
+        and capabilities_of(status.attempt.spec).runs_worker
     ):
         with suppress(RecordError):
             failures = count_recent_failures(
@@ -122,9 +121,7 @@ class Reconciler:
 
     @cached_property
     def _submitter(self) -> Submitter:
-        backend = get_backend(
-            self.backend_name or default_backend(self.project), self.project.store, self.project
-        )
+        backend = get_backend(self.project, self.backend_name)
         return Submitter(
             self.project, backend, self.name, self.rules.on_drift == "accept", self.snapshot
         )
@@ -309,9 +306,7 @@ class Reconciler:
         if clear:
             self._clear()
         statuses = self._observe_settled()
-        require_known(
-            [s for s in statuses if s.attempt and s.attempt.spec.backend in (backend.name, DORA)]
-        )
+        require_known([s for s in statuses if s.attempt and backend.must_know_state_of(s.attempt)])
         if not self.dry_run:
             tidy_up(self.project.store, statuses)
         for one, status in zip(self.wanted, statuses, strict=True):

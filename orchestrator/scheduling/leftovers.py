@@ -2,10 +2,11 @@
 
 import os
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 
-from ..backends import stranded_attempts
+from ..backends.registry import get_source
 from ..errors import OrchError
 from ..experiment.attempt import Attempt, ExitRecord
 from ..experiment.config import to_yaml
@@ -35,7 +36,14 @@ def _withdraw_stranded(store: Store, statuses: Sequence[Status]) -> None:
     A new attempt, unlike the old job in another environment, records what it really runs with.
     """
     pending = [status for status in statuses if status.state == State.PENDING]
-    stranded = stranded_attempts(store, [status.attempt for status in pending if status.attempt])
+    by_source = defaultdict(list)
+    for attempt in filter(None, (status.attempt for status in pending)):
+        by_source[attempt.spec.backend, attempt.spec.place].append(attempt)
+    stranded = [
+        attempt
+        for (backend, place), attempts in by_source.items()
+        for attempt in get_source(backend, store, place).stranded(attempts)
+    ]
     folders = {attempt.folder for attempt in stranded}
     for status in pending:
         if (

@@ -4,7 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
-from ..backends import get_source
+from ..backends.registry import get_source
 from ..errors import BackendError, OrchError, RecordError, UsageError
 from ..experiment.attempt import TRAIN, Attempt
 from ..experiment.owners import other_owner_of_job, other_owner_of_xp

@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from ..backends.base import GIVEN_UP, Backend, Batch, MaybeSubmitted, SubmitLimit
+from ..backends.base import GIVEN_UP, Backend, MaybeSubmitted, SubmitLimit
+from ..backends.job_spec import JobSpec
 from ..errors import BackendError, OrchError, RecordError, UsageError, problems_of, raise_all
 from ..experiment.attempt import TRAIN, Attempt, ExitRecord
 from ..experiment.reasons import Reason
@@ -108,9 +109,9 @@ class Submitter:
     def _code(self) -> Code:
         return Code.today(self.project, self.snapshot)
 
-    def _batch(self, orders: Sequence[Order]) -> Batch:
+    def _batch(self, orders: Sequence[Order]) -> JobSpec:
         token, resources = new_token(), orders[0].wanted.resources.without_nodes(orders[0].avoided)
-        batch = Batch(
+        batch = JobSpec(
             token,
             self.name,
             self.project.store.submission(token),
@@ -193,7 +194,7 @@ class Submitter:
                     self._put_on_record(order, Reason.SUBMIT_LIMIT) for order in array[room:]
                 )
 
-    def _claim(self, orders: Sequence[Order], batch: Batch, attempts: list[Attempt]) -> None:
+    def _claim(self, orders: Sequence[Order], batch: JobSpec, attempts: list[Attempt]) -> None:
         """The claims are made in turn, since each takes the array's next index."""
         with overlapped(lambda order: create_xp(self.project, order.wanted), orders) as creations:
             for order, created in creations:
@@ -227,10 +228,10 @@ class Submitter:
             attempt.end(ExitRecord(State.UNSUBMITTED, reason))
         return bool(attempts)
 
-    def _send_what_fits(self, batch: Batch) -> list[str]:
+    def _send_what_fits(self, batch: JobSpec) -> list[str]:
         while batch.size:
             try:
-                return self.backend.submit(batch)
+                return self.backend.submit(batch, self.backend.render(batch))
             except SubmitLimit:
                 room = self.backend.room(batch)
                 batch.size = (

@@ -5,8 +5,8 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from ..backends.base import Manifest
-from ..backends.foreground import Foreground
+from ..backends.job_spec import Manifest
+from ..backends.registry import capabilities_of
 from ..errors import RecordError
 from ..experiment.attempt import Attempt
 from ..experiment.dora_format import DoraAttempt
@@ -39,7 +39,7 @@ def _first_store(attempt: Attempt) -> str | None:
     if spec.store:
         return spec.store
     submitted = _submitted_from(attempt.xp_folder.parent.parent / "submissions" / spec.token)
-    return submitted or (f"{spec.project}/outputs" if spec.backend == Foreground.name else None)
+    return submitted or (f"{spec.project}/outputs" if not capabilities_of(spec).is_queued else None)
 
 
 def _is_same_folder(first: Path, second: Path) -> bool:

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ..backends import get_source, sent_to
-from ..backends.base import Elsewhere, Manifest
+from ..backends.base import Elsewhere
+from ..backends.job_spec import Manifest
+from ..backends.registry import get_source, possible_senders
 from ..errors import RecordError
 from ..experiment.attempt import TRAIN, Attempt, AttemptSpec
 from ..experiment.store import Store
@@ -23,11 +24,12 @@ def _submitted(store: Store, sigs: set[str]) -> Iterator[Attempt]:
             submission = store.submission(token)
             manifest = records.read(submission / "manifest.json", Manifest) or Manifest(token, [])
             for index, folder in enumerate(map(Path, manifest.attempts)):
-                if (sig := folder.parent.parent.name) in sigs:
-                    (backend, place), owner = sent_to(submission), submission.stat().st_uid
-                    spec = AttemptSpec(
-                        TRAIN, backend, place, token, index, "", [], "", processes.identify(), owner
-                    )
+                sig = folder.parent.parent.name
+                if sig not in sigs:
+                    continue
+                me, owner = processes.identify(), submission.stat().st_uid
+                for backend, place in possible_senders(submission):
+                    spec = AttemptSpec(TRAIN, backend, place, token, index, "", [], "", me, owner)
                     yield Attempt(store.xp(sig).folder / "attempts" / folder.name, 0, spec)
 
 

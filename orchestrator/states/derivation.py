@@ -5,11 +5,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from ..backends.base import GIVEN_UP, Elsewhere, Job, scheduler_log
-from ..backends.foreground import Foreground
 from ..backends.log_causes import cause_in_log
+from ..backends.registry import capabilities_of
 from ..errors import OrchError
 from ..experiment.attempt import SILENT_AFTER_SECONDS, Attempt, ExitRecord
-from ..experiment.dora_format import DORA
 from ..experiment.reasons import Reason
 from ..experiment.state import State
 from ..experiment.xp import XP
@@ -39,27 +38,31 @@ def needs_asking(attempt: Attempt, exit_record: ExitRecord | None) -> bool:
     if not _may_have_a_job(attempt, exit_record):
         return False
     return (
-        attempt.spec.backend == DORA or original_of(attempt) is None
+        not capabilities_of(attempt.spec).runs_worker or original_of(attempt) is None
     )  # Only Slurm knows how Dora's jobs ended.
 
 
 def _may_have_a_job(attempt: Attempt, exit_record: ExitRecord | None) -> bool:
     if exit_record is None or exit_record.state == State.REQUEUED:
         return True
-    if attempt.spec.backend in ("slurm", DORA) and not exit_record.is_final:
+    if capabilities_of(attempt.spec).requeues_unasked and not exit_record.is_final:
         return True  # Slurm may have requeued the job all the same.
     is_recent = time.time() - exit_record.time < SETTLING_SECONDS
     return (
         is_recent
         and exit_record.state != State.UNSUBMITTED
-        and attempt.spec.backend != Foreground.name
+        and capabilities_of(attempt.spec).is_queued
     )
 
 
 def is_being_submitted(attempt: Attempt) -> bool:
     """A launcher touches its submission's folder as it works, which shows from other hosts that it is alive."""
     spec = attempt.spec
-    if spec.job_id or spec.backend == Foreground.name or processes.is_alive(spec.launcher) is False:
+    if (
+        spec.job_id
+        or not capabilities_of(spec).is_queued
+        or processes.is_alive(spec.launcher) is False
+    ):
         return False
     touched, submission = spec.created, scheduler_log(attempt).parent
     with suppress(OSError):
@@ -84,18 +87,18 @@ def _of_ending(attempt: Attempt, exit_record: ExitRecord, job: Job | None) -> De
     ):  # Once Slurm has had time to requeue it, a new attempt would show that.
         live = not exit_record.is_final and time.time() - exit_record.time < SETTLING_SECONDS
         job = None
-    backend = attempt.spec.backend
+    capabilities = capabilities_of(attempt.spec)
     if (
         job
         and live
-        and backend in ("slurm", DORA)
+        and capabilities.requeues_unasked
         and not (exit_record.is_final or attempt.cancellation())
     ):
         if job.state == State.PENDING:
             return DerivedStatus(State.PENDING, Reason.requeued(exit_record.reason), live)
         # A worker of orch's would have begun a new attempt by now. Dora's leaves the old result where it is.
         if (
-            backend == DORA or time.time() - exit_record.time > SETTLING_SECONDS
+            not capabilities.runs_worker or time.time() - exit_record.time > SETTLING_SECONDS
         ) and job.reason is not Reason.COMPLETING:
             return DerivedStatus(State.RUNNING, None, live)
     if (
@@ -157,18 +160,20 @@ def _without_job(
         )
     if (
         heartbeat
-        or attempt.spec.backend == Foreground.name
+        or not capabilities_of(attempt.spec).is_queued
         or (_is_forgotten(job) and attempt.start())
     ):
         return DerivedStatus(State.FAILED, Reason.HANG if attempt.has_hung() else Reason.KILLED)
     if _is_forgotten(job) and not records.exists(scheduler_log(attempt)):
         if job is None and attempt.spec.job_id is None:
             return DerivedStatus(State.NEW, Reason.ABANDONED)
-        if attempt.spec.backend == "slurm":  # A controller that crashes forgets its newest jobs.
+        if capabilities_of(
+            attempt.spec
+        ).loses_jobs:  # A controller that crashes forgets its newest jobs.
             return DerivedStatus(
                 State.FAILED,
                 Reason.KILLED,
-                message="Slurm has no record of its job, which left no output.",
+                message=f"{attempt.spec.backend.capitalize()} has no record of its job, which left no output.",
             )
     return DerivedStatus(State.FAILED, Reason.NEVER_STARTED)
 
@@ -178,9 +183,15 @@ def _unasked(attempt: Attempt, exit_record: ExitRecord | None, error: OrchError)
     if heartbeat and not exit_record and isinstance(error, Elsewhere):
         if time.time() - heartbeat.heartbeat < SILENT_AFTER_SECONDS:
             return DerivedStatus(State.RUNNING, live=True)
-        if attempt.spec.backend != "slurm":  # A scheduler may have requeued it; nothing else would.
+        if not capabilities_of(
+            attempt.spec
+        ).requeues_unasked:  # A scheduler may have requeued it; nothing else would.
             return _without_job(attempt, None, None)
-    if not heartbeat and attempt.spec.backend != "slurm" and not is_being_submitted(attempt):
+    if (
+        not heartbeat
+        and not capabilities_of(attempt.spec).requeues_unasked
+        and not is_being_submitted(attempt)
+    ):
         is_queued = attempt.spec.job_id is not None
         if not is_queued and time.time() - attempt.spec.created > SILENT_AFTER_SECONDS:
             return _without_job(attempt, None, None)
@@ -202,7 +213,7 @@ def _of_copy(
     """For an attempt that was copied, with its XP, before its job had ended. None for any other."""
     is_live = isinstance(job, Job) and job.is_live
     has_ended = exit_record is not None and exit_record.state != State.REQUEUED
-    if not is_live and (has_ended or attempt.spec.backend == DORA):
+    if not is_live and (has_ended or not capabilities_of(attempt.spec).runs_worker):
         return None
     original = original_of(attempt)
     if original is None:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
-from ..backends.foreground import Foreground
+from ..backends.registry import capabilities_of
 from ..config.resources import seconds_of
 from ..errors import RecordError, UsageError
 from ..experiment.attempt import SILENT_AFTER_SECONDS, TRAIN, Heartbeat
@@ -115,7 +115,7 @@ def seconds_left(status: Status) -> float | None:
 def seconds_to_limit(status: Status) -> float | None:
     """Until the back end ends the running job, by the limit that it was submitted with."""
     heartbeat = _running_pulse(status)
-    if not (status.attempt and heartbeat and status.attempt.spec.backend != Foreground.name):
+    if not (status.attempt and heartbeat and capabilities_of(status.attempt.spec).is_queued):
         return None
     resources = status.attempt.spec.resources
     extra = resources.get("additional_parameters")

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..backends.registry import container_of
 from ..config.drift import describe
 from ..errors import RecordError
 from ..experiment.attempt import Attempt
@@ -82,7 +83,7 @@ class Code:
         store, spec = Store.of(XP(attempt.xp_folder)), attempt.spec
         paths = {
             key: Path(path)
-            for key, path in describe_code(store, attempt).items()
+            for key, path in describe_code(store, attempt, container_of(spec)).items()
             if isinstance(path, str)
         }
         stored = Provenance()

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..backends import get_source
 from ..backends.base import Elsewhere, Job
+from ..backends.registry import container_of, get_source
 from ..config import drift
 from ..errors import OrchError, RecordError
 from ..experiment.attempt import TRAIN, Attempt, ExitRecord, Heartbeat
@@ -17,7 +17,7 @@ from ..experiment.reasons import Policy, Reason, policy_of
 from ..experiment.state import State
 from ..experiment.store import Store
 from ..experiment.xp import XP
-from ..snapshot.code.provenance import container_of, describe_code
+from ..snapshot.code.provenance import describe_code
 from ..snapshot.inputs import CURRENT, Finding
 from ..util import records
 from ..util.progress import tracked
@@ -222,7 +222,7 @@ class Status:
             },
             "avoided_nodes": spec.avoided,
             "container": container_of(spec),
-            **describe_code(Store.of(self.xp), attempt),
+            **describe_code(Store.of(self.xp), attempt, container_of(spec)),
             "accepted_drift": spec.accepted_drift,
             "log": str(attempt.log()),
         }

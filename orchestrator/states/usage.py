@@ -5,10 +5,9 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 
-from ..backends.foreground import Foreground
+from ..backends.registry import capabilities_of
 from ..errors import RecordError
 from ..experiment.attempt import HEARTBEAT_SECONDS, TRAIN, Attempt, Heartbeat
-from ..experiment.dora_format import DORA
 from ..experiment.state import State
 from ..text import some
 from .status import Status
@@ -55,12 +54,12 @@ def _gpus(attempt: Attempt, heartbeat: Heartbeat) -> int | None:
         return heartbeat.gpus
     spec = attempt.spec
     asked, extra = spec.resources.get("gpus"), spec.resources.get("additional_parameters")
-    if spec.backend == "slurm":
+    if capabilities_of(spec).grants_exact_gpus:
         is_overruled = isinstance(extra, dict) and any(
             re.match(r"-*(gres$|gpus|nodes$)", name) for name in extra
         )
         return asked if isinstance(asked, int) and not is_overruled else None
-    if spec.backend != Foreground.name and isinstance(asked, int):
+    if capabilities_of(spec).is_queued and isinstance(asked, int):
         if asked == 0:
             return 0
         if spec.resources.get("one_task_per_node"):
@@ -75,7 +74,7 @@ def _gpus(attempt: Attempt, heartbeat: Heartbeat) -> int | None:
 
 def _usage(status: Status, attempt: Attempt) -> Usage:
     kind, number = attempt.spec.kind, attempt.number
-    if attempt.spec.backend == DORA:
+    if not capabilities_of(attempt.spec).runs_worker:
         return Usage(kind, number, None, None, "Dora doesn't record when a job ran")
     try:
         if (heartbeat := attempt.heartbeat()) is None:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ..backends.foreground import Foreground
+from ..backends.registry import capabilities_of
 from ..config.settings import Settings
 from ..errors import OrchError, UsageError
 from ..worker.context import Run
@@ -101,7 +101,7 @@ def set_up(settings: Settings, run: Run) -> Runtime:
         return Runtime(device, resolve_dtype(settings.dtype, device), ControlGroup(alone=True))
     run.stops_itself = True
     may_be_debugged = (
-        run.attempt.spec.backend == Foreground.name and bool(sys.stdin) and sys.stdin.isatty()
+        not capabilities_of(run.attempt.spec).is_queued and bool(sys.stdin) and sys.stdin.isatty()
     )
     run.hang_seconds = None if may_be_debugged else (settings.watchdog.hang_minutes or 0) * 60
     run.progressed()

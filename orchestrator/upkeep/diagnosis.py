@@ -5,17 +5,21 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ..backends import NAMES, default_backend, get_backend, is_cluster
 from ..backends.base import Backend
+from ..backends.registry import (
+    choose_backend,
+    get_backend,
+    require_backend_name,
+)
 from ..config.builtin import builtin_root
 from ..config.resources import Resources, resolve_resources
-from ..errors import UsageError, did_you_mean
+from ..errors import UsageError
 from ..experiment.store import Store
 from ..project.clusters import Profile
 from ..project.discovery import find_project
 from ..project.project import Project
+from ..util.findings import Report, Section
 from . import site_checks
-from .findings import Report, Section
 from .folder_checks import check_folder
 from .probe_job import DEFAULT_WAIT_SECONDS, run_probe
 from .project_checks import check_project
@@ -69,18 +73,10 @@ class _Examination:
         with self.scheduler.checking(
             "back end", "Correct ORCH_BACKEND, or the cluster profile's backend."
         ):
-            name = given or default_backend(self.project)
+            name, why = choose_backend(self.project, given)
             store = self.project.store if self.has_store else Store(self.project.root)
-            self.backend = get_backend(name, store, self.project)
-            reasons = (
-                (given, "--backend says so"),
-                (os.environ.get("ORCH_BACKEND"), "ORCH_BACKEND says so"),
-                (self.project.profile.backend, "the cluster profile says so"),
-                (True, "Slurm is set up here" if name == "slurm" else "Slurm is not set up here"),
-            )
-            self.scheduler.ok(
-                "back end", f"{name}, since {next(why for applies, why in reasons if applies)}"
-            )
+            self.backend = get_backend(self.project, name, store)
+            self.scheduler.ok("back end", f"{name}, since {why}")
 
     def check_files(self) -> None:
         if self.has_project:
@@ -94,7 +90,7 @@ class _Examination:
                 check_folder(
                     self.folder,
                     self.project,
-                    self.backend is not None and is_cluster(self.backend.name),
+                    self.backend is not None and self.backend.capabilities.is_cluster,
                 )
         with self.profile.checking("paths", f"{site_checks.EDIT}."):
             site_checks.check_paths(self.profile, self.project)
@@ -102,12 +98,7 @@ class _Examination:
     def check_scheduler(self) -> None:
         if self.backend is None:
             return
-        if self.backend.name != "slurm":
-            self.answers = site_checks.check_backend(self.scheduler, self.backend)
-        elif (nodes := site_checks.check_controller(self.scheduler, self.backend)) is not None:
-            self.answers = True
-            site_checks.check_names(self.profile, self.project.profile, nodes)
-            site_checks.check_slurm(self.scheduler, self.backend, nodes, self.resources)
+        self.answers = self.backend.check_site(self.scheduler, self.profile, self.resources)
         if self.answers and self.resources:
             site_checks.check_resources(self.scheduler, self.project, self.backend, self.resources)
 
@@ -138,10 +129,8 @@ def doctor(
 
     `job` also runs a small job on two nodes, with `gpus` in total, and waits up to `wait` seconds for it.
     """
-    if backend is not None and backend not in NAMES:
-        raise UsageError(
-            f"There is no back end {backend!r}.{did_you_mean(backend, NAMES)} Choose from: {', '.join(NAMES)}."
-        )
+    if backend is not None:
+        require_backend_name(backend)
     if not 0 < wait <= 86400:
         raise UsageError(
             f"--wait is {wait}, but must be a number of seconds above 0 and up to 86400."

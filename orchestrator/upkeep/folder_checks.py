@@ -10,8 +10,8 @@ import psutil
 from ..project.project import Project
 from ..text import count, some
 from ..util import records
+from ..util.findings import Section
 from .disk import size_text
-from .findings import Section
 from .survey import take_survey
 
 LOW_BYTES = 5 << 30

@@ -5,15 +5,14 @@ import json
 import os
 import re
 import shutil
-import sys
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..backends import is_cluster
-from ..backends.base import Backend, Batch, Job, MaybeSubmitted, job_log
-from ..backends.local import hardware
+from ..backends import hardware
+from ..backends.base import Backend, Job, MaybeSubmitted, job_log
+from ..backends.job_spec import JobSpec
 from ..config.resources import Resources
 from ..errors import BackendError, UsageError
 from ..experiment.attempt import Attempt, AttemptSpec
@@ -22,7 +21,7 @@ from ..project.paths import data_path
 from ..project.project import Project
 from ..text import count, say
 from ..util import processes, records
-from .findings import Section
+from ..util.findings import Section
 from .probe_verdict import Outcome, judge
 from .signals import held_back
 
@@ -42,31 +41,13 @@ class _Plan:
     scratch: str | None
 
 
-@dataclass
-class _ProbeBatch(Batch):
-    """Differs from a real batch only in the module that it runs."""
-
-    backend: str = ""
-
-    def worker_command(self) -> list[str]:
-        return [
-            sys.executable,
-            "-u",
-            "-P",
-            "-m",
-            "orchestrator.worker.probe",
-            self.backend,
-            str(self.folder),
-        ]
-
-
 def _shape(backend: Backend, defaults: Resources, gpus: int | None) -> Resources:
     """Two nodes with a rank each, or the nearest to that which the partition can give."""
     small = dataclasses.replace(
         defaults, time=LIMIT_MINUTES, one_task_per_node=False, array_parallelism=None
     )
     if (
-        gpus and backend.name == "local"
+        gpus and not backend.capabilities.is_cluster
     ):  # The queue would start a CPU rank for each GPU that the machine lacks.
         gpus = min(gpus, max(2, len(hardware.gpus())))
     totals = [gpus] if gpus is not None else [2, 1, 0] if defaults.gpus else [0]
@@ -87,7 +68,7 @@ def _shape(backend: Backend, defaults: Resources, gpus: int | None) -> Resources
 @dataclass
 class _Probe:
     backend: Backend
-    batch: Batch
+    batch: JobSpec
     attempt: Attempt
     """Exists only in memory. Back ends are asked about jobs in these terms."""
     outcome: Outcome
@@ -155,16 +136,19 @@ def _prepare(project: Project, backend: Backend, resources: Resources, wait: flo
     folder, me = project.store.submission(token), processes.identify()
     profile = project.profile
     data = [data_path(prefix, project.root, profile.paths) for prefix in profile.paths]
-    batch = _ProbeBatch(
-        token, "doctor", folder, project.root, resources, 1, data, profile.scratch, backend.name
+    program = ("orchestrator.worker.probe", backend.name)
+    batch = JobSpec(
+        token, "doctor", folder, project.root, resources, 1, data, profile.scratch, program
     )
     spec = AttemptSpec(
         "probe", backend.name, backend.place(), token, 0, "", [], str(project.root), me, os.getuid()
     )
     ranks = (
-        backend.ranks(resources) if is_cluster(backend.name) else max(2, backend.ranks(resources))
+        backend.ranks(resources)
+        if backend.capabilities.is_cluster
+        else max(2, backend.ranks(resources))
     )
-    outcome = Outcome(project.store.folder, resources, backend.name, ranks, wait)
+    outcome = Outcome(project.store.folder, resources, backend.capabilities, ranks, wait)
     return _Probe(backend, batch, Attempt(folder / "attempts" / "1", 1, spec), outcome)
 
 
@@ -176,7 +160,9 @@ def _run(probe: _Probe, project: Project) -> None:
         _Plan(str(project.root), project.profile.paths, project.profile.scratch),
     )
     try:
-        probe.attempt.spec.job_id = outcome.job_id = probe.backend.submit(batch)[0]
+        probe.attempt.spec.job_id = outcome.job_id = probe.backend.submit(
+            batch, probe.backend.render(batch)
+        )[0]
     except MaybeSubmitted as error:
         say(str(error).partition(". ")[0] + ". Looking for the job.")
     except BackendError as error:  # Its last line names the script, which is about to be removed.
@@ -205,11 +191,7 @@ def run_probe(
             try:
                 probe.stop()
             except BackendError as error:
-                name = probe.outcome.job_id or f"--name=doctor:{probe.batch.token}"
-                advice = (
-                    f"Run `scancel {name}`."
-                    if backend.name == "slurm"
-                    else "It ends by itself in a few minutes."
-                )
+                command = backend.cancel_command(probe.batch, probe.outcome.job_id)
+                advice = f"Run `{command}`." if command else "It ends by itself in a few minutes."
                 section.problem("clean-up", f"The test job may still be there. {error}", advice)
             shutil.rmtree(probe.batch.folder, ignore_errors=True)

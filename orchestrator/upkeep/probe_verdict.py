@@ -6,12 +6,11 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from ..backends import is_cluster
-from ..backends.base import Job
+from ..backends.base import Capabilities, Job
 from ..config.resources import Resources
 from ..experiment.state import State
 from ..text import count, shorten, some
-from .findings import Section
+from ..util.findings import Section
 from .folder_checks import MOVE
 
 SHARE = f"{MOVE} a file system that all nodes mount at the same path."
@@ -30,7 +29,7 @@ _PENDING_ADVICE = {
 class Outcome:
     folder: Path
     resources: Resources
-    backend: str
+    capabilities: Capabilities
     ranks: int
     wait: float
     job_id: str | None = None
@@ -46,7 +45,7 @@ class Outcome:
 
     @property
     def image(self) -> str | None:
-        return self.resources.container if self.backend == "slurm" else None
+        return self.resources.container if self.capabilities.runs_containers else None
 
     def _all_have(self, key: str) -> bool:
         return len(self.reports) >= self.ranks and all(
@@ -114,7 +113,7 @@ def _judge_unfinished(section: Section, outcome: Outcome) -> None:
         section.problem(
             "job", f"{name} ended as {state}, with {missing}.{_output(outcome)}", "Run this again."
         )
-    elif outcome.log is None and outcome.backend == "slurm":
+    elif outcome.log is None and outcome.capabilities.starts_ranks:
         message = f"{name} started and left no log, so its first node doesn't see {outcome.folder} or can't write there."
         section.problem("folder", message, SHARE)
     elif silent and outcome.image:
@@ -210,7 +209,7 @@ def _judge_gpus(section: Section, outcome: Outcome, report: dict[str, Any], who:
             f"{message}, so jobs can take each other's.",
             "Ask the admins to confine GPUs to jobs.",
         )
-    elif outcome.resources.gpus and not granted and outcome.backend == "slurm":
+    elif outcome.resources.gpus and not granted and outcome.capabilities.grants_exact_gpus:
         section.warning(
             "GPUs",
             f"{message}, though it asked for some.",
@@ -246,7 +245,7 @@ def judge(section: Section, outcome: Outcome) -> None:
     summary = f"{outcome.job_id} ran {count(outcome.ranks, 'rank')} on {some(hosts)}"
     if not outcome.is_complete:
         _judge_unfinished(section, outcome)
-    elif is_cluster(outcome.backend) and len(hosts) == 1:
+    elif outcome.capabilities.is_cluster and len(hosts) == 1:
         advice = "To test the network, use a --partition with two nodes and a --gpus that divides between them."
         section.warning("job", f"{summary} alone, since two nodes can't be had for it.", advice)
     else:

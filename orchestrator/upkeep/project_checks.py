@@ -19,7 +19,7 @@ from ..project.grid_names import grid_files
 from ..project.project import Project, make_importable
 from ..snapshot.code.snapshots import check_snapshot
 from ..text import count
-from .findings import Section
+from ..util.findings import Section
 
 XPS_COMPOSED = 10
 """Of each grid. Composing takes long, and most slips are in all of a grid's XPs."""

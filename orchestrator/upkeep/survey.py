@@ -13,7 +13,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from ..backends import get_source
+from ..backends.registry import capabilities_of, get_source
 from ..errors import OrchError, RecordError, UsageError
 from ..experiment.attempt import TRAIN, Attempt
 from ..experiment.config import Config, from_yaml, leaves, to_dictconfig
@@ -259,31 +259,32 @@ def _why_busy(status: Status) -> str | None:
 
 
 def _unconfirmed(store: Store, statuses: list[Status]) -> dict[str, str]:
-    """A Slurm job can outlast its exit record, or be requeued after it.
+    """The XPs whose job a scheduler may still hold, or requeue, after its exit record.
 
-    `observe` trusts the record when Slurm can't be asked, which is enough to show a state but not to delete.
+    `observe` trusts the record when the scheduler can't be asked, which is enough to show a state
+    but not to delete.
     """
-    attempts = [
-        status.attempt
-        for status in statuses
-        if status.attempt
-        and status.attempt.spec.backend == "slurm"
-        and needs_asking(status.attempt, status.exit_record)
-    ]
-    if not attempts:
-        return {}
-    try:
-        source = get_source("slurm", store)
-        here, jobs = source.place(), source.states(attempts)
-    except OrchError as error:
-        return {
-            attempt.xp_folder.name: f"Slurm may still hold its job: {error}" for attempt in attempts
-        }
-    return {
-        attempt.xp_folder.name: f"the cluster {attempt.spec.place} may still hold its job"
-        for attempt, job in zip(attempts, jobs, strict=True)
-        if attempt.spec.place != here or (job and job.is_live)
-    }
+    by_backend = defaultdict(list)
+    for status in statuses:
+        attempt = status.attempt
+        if attempt is None or not capabilities_of(attempt.spec).requeues_unasked:
+            continue
+        if needs_asking(attempt, status.exit_record):
+            by_backend[attempt.spec.backend].append(attempt)
+    reasons: dict[str, str] = {}
+    for name, attempts in by_backend.items():
+        try:
+            source = get_source(name, store)
+            here, jobs = source.place(), source.states(attempts)
+        except OrchError as error:
+            reason = f"{name.capitalize()} may still hold its job: {error}"
+            reasons |= {attempt.xp_folder.name: reason for attempt in attempts}
+            continue
+        for attempt, job in zip(attempts, jobs, strict=True):
+            place = attempt.spec.place
+            if place != here or (job and job.is_live):
+                reasons[attempt.xp_folder.name] = f"the cluster {place} may still hold its job"
+    return reasons
 
 
 def find_busy(survey: Survey) -> dict[str, str]:

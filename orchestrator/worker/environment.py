@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-from ..backends.base import Placement
+from ..backends.running import Placement
 from ..errors import OrchError
 from ..experiment.attempt import Attempt
 from ..util import records

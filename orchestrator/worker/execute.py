@@ -10,9 +10,8 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
-from ..backends import get_running_job
-from ..backends.base import Placement
-from ..backends.foreground import Foreground
+from ..backends.registry import capabilities_of, container_of, get_running_job
+from ..backends.running import Placement
 from ..errors import UsageError
 from ..experiment.attempt import Attempt, ExitRecord
 from ..experiment.config import Config, from_yaml, resolved, to_dictconfig
@@ -22,7 +21,7 @@ from ..experiment.state import State
 from ..experiment.xp import XP
 from ..project.project import import_modules
 from ..secrets import envfile
-from ..snapshot.code.provenance import container_of, record_image_packages
+from ..snapshot.code.provenance import record_image_packages
 from ..util import records
 from ..util.memory import importing_torch
 from . import environment
@@ -148,7 +147,7 @@ def execute(attempt: Attempt, stop: StopFlag, own_process: bool = True) -> int:
     run.inputs = InputLog(attempt, reads, run.report) if placement.rank == 0 else None
     followers = Followers(attempt, stop)
     monitor = Monitor(run, attempt, job, placement, followers)
-    shown = spec.backend == Foreground.name and (placement.local_rank == 0 or not own_process)
+    shown = not capabilities_of(spec).is_queued and (placement.local_rank == 0 or not own_process)
     level = config["logging"].get("level") if isinstance(config.get("logging"), dict) else None
     log = capture(attempt.log(placement.rank), str(level), shown, own_process)
     with environment.restored(), envfile.keeping(), log, followers, reads.watching():

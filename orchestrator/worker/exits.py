@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Sequence
 from contextlib import suppress
 
-from ..backends.base import RunningJob
+from ..backends.running import RunningJob
 from ..errors import BackendError, OrchError, RecordError
 from ..experiment.attempt import Attempt, ExitRecord
 from ..experiment.reasons import Reason

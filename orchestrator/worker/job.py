@@ -7,8 +7,10 @@ import socket
 import time
 from pathlib import Path
 
-from ..backends import get_running_job
-from ..backends.base import SUBMISSION, Manifest, Placement, job_log
+from ..backends.base import job_log
+from ..backends.job_spec import Manifest
+from ..backends.registry import get_running_job
+from ..backends.running import SUBMISSION, Placement
 from ..errors import OrchError
 from ..experiment.attempt import Attempt, AttemptSpec, Start
 from ..experiment.xp import XP
@@ -24,13 +26,8 @@ from .signals import StopFlag
 
 
 def _start(spec: AttemptSpec, submission: Path, placement: Placement) -> Start:
-    log, port = (
-        records.current_stat(job_log(submission, spec.index)),
-        os.environ.get("SLURM_SRUN_COMM_PORT"),
-    )
-    launch = (
-        f"{placement.address}:{port}" if port and spec.backend == "slurm" else None
-    )  # Where its srun listens.
+    log = records.current_stat(job_log(submission, spec.index))
+    launch = get_running_job(spec).launch_id()
     return Start(placement.job_id, log.st_size if log else 0, launch)
 
 

@@ -13,7 +13,7 @@ from contextlib import suppress
 from signal import SIGTERM
 from typing import NoReturn, TextIO
 
-from ..backends.base import Placement, RunningJob
+from ..backends.running import Placement, RunningJob
 from ..errors import BackendError, RecordError
 from ..experiment.attempt import HEARTBEAT_SECONDS, Attempt, ExitRecord, Heartbeat
 from ..experiment.reasons import Reason

@@ -18,11 +18,10 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
-from ..backends import job_on
-from ..backends.base import Placement
-from ..backends.local import hardware
-from ..backends.slurm.commands import own_job_id, slurm
-from ..errors import BackendError, RecordError
+from ..backends.registry import running_job_class
+from ..backends.running import RANKS, Placement
+from ..config.resources import Resources
+from ..errors import RecordError
 from ..project.paths import data_path
 from ..text import shorten
 from ..util import records
@@ -55,26 +54,6 @@ def _look_at_folder(submission: Path, rank: int) -> dict[str, Any]:
     facts["missing_paths"] = [str(path) for path in paths if not os.path.exists(path)][:5]
     scratch = os.path.expandvars(plan["scratch"] or "")
     return facts | {"bad_scratch": scratch if scratch and not os.access(scratch, os.W_OK) else None}
-
-
-def _granted_gpus(backend: str) -> int:
-    """What the scheduler gave the job on this node, or this task where it binds them."""
-    if backend != "slurm":
-        return len(hardware.gpus())
-    on_node = os.environ.get("SLURM_GPUS_ON_NODE", "")
-    listed = os.environ.get("SLURM_STEP_GPUS") or os.environ.get("SLURM_JOB_GPUS")
-    granted = len(listed.split(",")) if listed else int(on_node) if on_node.isdecimal() else 0
-    visible = len(hardware.gpus()) if os.environ.get("CUDA_VISIBLE_DEVICES") else 0
-    return min(granted, visible or granted)
-
-
-def _slurm_error() -> str | None:
-    """A stopped job asks Slurm why, and has itself requeued."""
-    try:
-        slurm("scontrol", "show", "job", own_job_id())
-    except BackendError as error:
-        return str(error).partition(". Load Slurm")[0]
-    return None
 
 
 def _meeting_port(submission: Path, rank: int, sees_folder: bool) -> int:
@@ -136,7 +115,8 @@ def _all_reduce(placement: Placement, port: int, gpus: int) -> list[str]:
 
 
 def _run_rank(backend: str, submission: Path) -> None:
-    placement = job_on(backend, {}).placement()
+    job = running_job_class(backend)(Resources())
+    placement = job.placement()
 
     def report(
         **facts: Any,
@@ -151,11 +131,9 @@ def _run_rank(backend: str, submission: Path) -> None:
         release = None
     host = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
     report(host=host, python=sys.executable, python_version=platform.python_version(), orch=release)
-    report(
-        gpus_granted=_granted_gpus(backend), **(seen := _look_at_folder(submission, placement.rank))
-    )
-    if backend == "slurm" and placement.rank == 0:
-        report(slurm_error=_slurm_error())
+    report(gpus_granted=job.granted_gpus(), **(seen := _look_at_folder(submission, placement.rank)))
+    if placement.rank == 0 and not job.is_asked_by_all:
+        report(slurm_error=job.scheduler_error())
     port = _meeting_port(submission, placement.rank, seen["sees_folder"])
     export_threads(1)
     try:
@@ -191,7 +169,7 @@ def _run_local_ranks(ranks: int) -> None:
 
 def main() -> None:
     backend, submission = sys.argv[1], Path(sys.argv[2])
-    if backend != "slurm" and (ranks := os.environ.pop("ORCH_JOB_RANKS", None)):
+    if ranks := os.environ.pop(RANKS, None):
         _run_local_ranks(max(2, int(ranks)))
     else:
         _run_rank(backend, submission)

@@ -3,7 +3,7 @@
 import time
 from contextlib import suppress
 
-from ..backends.base import RunningJob
+from ..backends.running import RunningJob
 from ..errors import BackendError, RecordError
 from ..experiment.attempt import Attempt, ExitRecord
 from ..experiment.reasons import MAX_AUTOMATIC_RETRIES, Reason

@@ -4,7 +4,6 @@ import math
 import os
 import shlex
 import signal
-import socket
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -18,10 +17,16 @@ from ...experiment.owners import user_name
 from ...experiment.reasons import Reason
 from ...experiment.state import State
 from ...experiment.store import Store
+from ...project.clusters import Profile
 from ...text import count
 from ...util import processes
-from ..base import Batch, Job, job_environment, job_log
-from . import hardware, inside
+from .. import hardware
+from ..base import Backend, Job, job_log
+from ..environment import job_environment
+from ..job_spec import JobSpec
+from ..registry import register
+from ..running import RunningJob
+from . import inside
 from .queue import Entry, Queue, Ticket
 from .submitter import SubmitterState, forget, revive_runners, starting_runner
 
@@ -78,14 +83,17 @@ def _moved_before_start(attempt: Attempt) -> bool:
     return False
 
 
-class LocalBackend:
+@register
+class LocalBackend(Backend):
     name = "local"
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, profile: Profile | None = None) -> None:
+        super().__init__(store, profile)
         self.queue = Queue(store.folder / "queue" / self.place())
 
-    def place(self) -> str:
-        return socket.gethostname()
+    @classmethod
+    def running_job_class(cls) -> type[RunningJob]:
+        return inside.LocalJob
 
     def describe(self) -> str:
         return f"{count(hardware.cpus(), 'core')} and {count(len(hardware.gpus()), 'GPU')} for jobs"
@@ -93,46 +101,35 @@ class LocalBackend:
     def ranks(self, resources: Resources) -> int:
         return share_for(resources).ranks
 
-    def max_batch_size(self) -> int:
-        return 1_000_000
-
-    def room(self, batch: Batch) -> int:
-        return batch.size
-
-    def avoiding(
-        self, resources: Resources, earlier: Sequence[str], suspects: Sequence[str]
-    ) -> list[str]:
-        return []
-
-    def render(self, batch: Batch) -> str:
-        share = share_for(batch.resources)
-        seconds = _time_limit(batch.resources)
+    def render(self, spec: JobSpec) -> str:
+        share = share_for(spec.resources)
+        seconds = _time_limit(spec.resources)
         limit = (
             "" if seconds == math.inf else f", for at most {timedelta(seconds=seconds)} at a time"
         )
         return (
-            f"# {count(batch.size, 'job')} in the local queue, each with {count(share.ranks, 'rank')} on "
+            f"# {count(spec.size, 'job')} in the local queue, each with {count(share.ranks, 'rank')} on "
             f"{count(share.gpus, 'GPU')} and {count(share.cpus, 'core')}{limit}. Set-up lines don't apply.\n"
-            f"cd {shlex.quote(str(batch.project))}\n{shlex.join(batch.worker_command())} INDEX\n"
+            f"cd {shlex.quote(str(spec.project))}\n{shlex.join(spec.worker_command())} INDEX\n"
         )
 
-    def submit(self, batch: Batch) -> list[str]:
-        share = share_for(batch.resources)
+    def submit(self, spec: JobSpec, request: str) -> list[str]:
+        share = share_for(spec.resources)
         variables = job_environment() | {
-            inside.TIME_LIMIT: str(_time_limit(batch.resources)),
+            inside.TIME_LIMIT: str(_time_limit(spec.resources)),
             inside.BOOKINGS: " ".join(inside.own_bookings()),
         }
-        submitter = SubmitterState.of_this_process(self.queue, batch.project, variables)
+        submitter = SubmitterState.of_this_process(self.queue, spec.project, variables)
         try:
             self.queue.create()
-            with starting_runner(batch.token, submitter) as runner:
-                for index in range(batch.size):
+            with starting_runner(spec.token, submitter) as runner:
+                for index in range(spec.size):
                     entry = Entry(
-                        token=batch.token,
+                        token=spec.token,
                         index=index,
-                        command=[*batch.worker_command(), str(index)],
-                        cwd=str(batch.project),
-                        log=os.fspath(job_log(batch.folder, index)),
+                        command=[*spec.worker_command(), str(index)],
+                        cwd=str(spec.project),
+                        log=os.fspath(job_log(spec.folder, index)),
                         ranks=share.ranks,
                         gpus=share.gpus,
                         cpus=share.cpus,
@@ -145,7 +142,7 @@ class LocalBackend:
             raise BackendError(
                 f"The local queue in {self.queue.folder} can't take the jobs: {error}"
             ) from None
-        return [_job_id(batch.token, index) for index in range(batch.size)]
+        return [_job_id(spec.token, index) for index in range(spec.size)]
 
     def _is_own(self, attempt: Attempt, stage: str, ticket: Ticket) -> bool:
         return attempt.spec.uid == os.getuid() or self.queue.is_own(stage, ticket.name)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from ...errors import RecordError
 from ...util import processes, records
 from ...util.processes import Process
-from . import hardware
+from .. import hardware
 from .private import private_folder
 from .queue import Entry
 

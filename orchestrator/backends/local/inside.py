@@ -3,18 +3,15 @@
 import dataclasses
 import math
 import os
-import socket
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
 from ...config.resources import Resources
 from ...errors import BackendError
-from ...experiment.attempt import Attempt, ExitRecord
 from ...experiment.reasons import Reason
-from ...util import processes
-from ..base import Placement
-from . import hardware
+from .. import hardware
+from ..running import Placement, RunningJob
 from .queue import Queue, Ticket
 
 # What a runner tells its jobs.
@@ -32,31 +29,17 @@ def own_bookings() -> list[str]:
     return os.environ.get(BOOKINGS, "").split()
 
 
-class LocalJob:
-    is_asked_by_all = True
-
-    def __init__(self, resources: Resources, is_queued: bool) -> None:
-        self.resources, self.is_queued = resources, is_queued
+class LocalJob(RunningJob):
+    def __init__(self, resources: Resources) -> None:
+        super().__init__(resources)
         self._entry = Path(os.environ.get(ENTRY, ""))
-        self._ticket = Ticket.parse(self._entry.name) if is_queued else None
+        self._ticket = Ticket.parse(self._entry.name)
 
     def placement(self) -> Placement:
-        ranks = int(os.environ.get("WORLD_SIZE", 1))
-        rank = int(os.environ.get("RANK", 0))
-        local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
-        requeues = self._ticket.restart if self._ticket else 0
-        return Placement(
-            rank=rank,
-            ranks=ranks,
-            local_rank=int(os.environ.get("LOCAL_RANK", rank)),
-            local_ranks=local_ranks,
-            cpus=max(
-                1, int(os.environ.get("ORCH_JOB_CPUS") or processes.cpu_count()) // local_ranks
-            ),
-            hosts=[socket.gethostname()],
-            restart=requeues + int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)),
-            gpus=len(hardware.gpus()) if self.is_queued else None,
-        )
+        placement = super().placement()
+        placement.restart += self._ticket.restart if self._ticket else 0
+        placement.gpus = len(hardware.gpus())
+        return placement
 
     def stop_time(self) -> float:
         if self._ticket is None:
@@ -72,20 +55,6 @@ class LocalJob:
         return (
             Reason.TIME_LIMIT if self.stop_time() - time.time() <= 1 else None
         )  # The worker stops up to a second early.
-
-    def earlier_exit(self, earlier: Attempt) -> ExitRecord | None:
-        return None
-
-    def can_avoid(self, nodes: Sequence[str]) -> bool:
-        return False
-
-    def has_lost_a_rank(self) -> bool:
-        return (
-            "ORCH_JOB_SUPERVISOR" in os.environ
-        )  # The supervisor knows, and records the ending either way.
-
-    def conclude(self) -> None:
-        pass
 
     def requeue(self, avoiding: Sequence[str] = ()) -> None:
         queue = Queue(self._entry.parent.parent)

@@ -12,7 +12,8 @@ from contextlib import contextmanager, suppress
 from ...errors import OrchError
 from ...text import say, some
 from ...util import processes
-from . import hardware, inside
+from .. import hardware
+from . import inside
 from .bookings import Booking, book, current_bookings, release
 
 _TRIES = 5

@@ -18,8 +18,9 @@ from pathlib import Path
 from ...errors import OrchError, RecordError
 from ...util import processes, records
 from ...util.processes import Process
+from .. import hardware
 from ..log_causes import LOCAL_OUT_OF_MEMORY, death_line
-from . import hardware, inside
+from . import inside
 from .bookings import Booking, book, current_bookings, release, room_for
 from .queue import Entry, Queue, Ticket
 from .submitter import forget, revive_runners

@@ -18,7 +18,7 @@ import psutil
 from ...errors import OrchError
 from ...util import processes, records
 from ...util.processes import Process
-from . import hardware
+from .. import hardware
 from .private import private_folder
 from .queue import Queue
 

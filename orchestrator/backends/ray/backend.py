@@ -1,20 +1,25 @@
 """Submitting to Ray."""
 
 import os
-from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
+from pathlib import Path
 
 from ...config.resources import Resources
 from ...errors import BackendError, UsageError
 from ...experiment.attempt import KILL_AFTER_SECONDS
+from ...experiment.store import Store
 from ...project.clusters import Profile
 from ...text import count, printable
 from ...util import records
 from ...util.extras import require
-from ..base import Batch, MaybeSubmitted
+from ..base import Backend, JobSource, MaybeSubmitted
+from ..job_spec import JobSpec
+from ..registry import register
+from ..running import RunningJob
 from . import script, variables
 from .api import EXAMPLE, Cluster, NoAnswer, Refused, address_from_environment, dashboard_of
+from .inside import RayJob
 from .jobs import RayJobs, place_of
 from .shape import GB, shape_of, shortfall
 from .submission import PLAN, SCRIPT, Plan, environment_file, job_id_of
@@ -26,9 +31,23 @@ MAX_JOBS = 1000
 _HEAD = "node:__internal_head__"
 
 
-class RayBackend(RayJobs):
-    def __init__(self, profile: Profile) -> None:
-        self.profile = profile
+@register
+class RayBackend(RayJobs, Backend):
+    def __init__(self, store: Store, profile: Profile | None = None) -> None:
+        Backend.__init__(self, store, profile)
+
+    @classmethod
+    def at(cls, store: Store, place: str) -> JobSource:
+        return RayJobs(place)
+
+    @classmethod
+    def running_job_class(cls) -> type[RunningJob]:
+        return RayJob
+
+    @classmethod
+    def place_of_submission(cls, submission: Path) -> str | None:
+        plan = records.read(submission / PLAN, Plan)
+        return plan.place if plan else None
 
     @cached_property
     def _cluster(self) -> Cluster:
@@ -69,21 +88,10 @@ class RayBackend(RayJobs):
         variables.readers(self.profile.ray_group)
         return ranks
 
-    def max_batch_size(self) -> int:
-        return 1_000_000
-
-    def room(self, batch: Batch) -> int:
-        return batch.size
-
-    def avoiding(
-        self, resources: Resources, earlier: Sequence[str], suspects: Sequence[str]
-    ) -> list[str]:
-        return []
-
-    def render(self, batch: Batch) -> str:
-        shape = shape_of(batch.resources)
-        about = f"{count(batch.size, 'job')} for {self._cluster.url}, each of {count(shape.ranks, 'rank')} on {shape}."
-        return script.render(batch, f"# {printable(about)}")
+    def render(self, spec: JobSpec) -> str:
+        shape = shape_of(spec.resources)
+        about = f"{count(spec.size, 'job')} for {self._cluster.url}, each of {count(shape.ranks, 'rank')} on {shape}."
+        return script.render(spec, f"# {printable(about)}")
 
     @cached_property
     def _head(self) -> dict[str, float]:
@@ -119,19 +127,19 @@ class RayBackend(RayJobs):
         own = next(name for name in self._head if name.startswith("node:") and name != _HEAD)
         return {own: round(1 / (self._slots + 0.5), 4), _HEAD: 0.0001}
 
-    def submit(self, batch: Batch) -> list[str]:
+    def submit(self, spec: JobSpec, request: str) -> list[str]:
         given = variables.launchers()
-        arguments = batch.worker_command()[1:]
+        arguments = spec.worker_command()[1:]
         plan = Plan(
             self.place(),
-            batch.name,
-            str(batch.project),
+            spec.name,
+            str(spec.project),
             arguments,
-            vars(batch.resources),
+            vars(spec.resources),
             list(given),
         )
-        records.write(batch.folder / PLAN, plan)
-        records.write_text(batch.folder / SCRIPT, self.render(batch))
+        records.write(spec.folder / PLAN, plan)
+        records.write_text(spec.folder / SCRIPT, request)
         environment = {
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_JOB_STOP_WAIT_TIME_S": str(
@@ -140,19 +148,19 @@ class RayBackend(RayJobs):
         }
         common = {
             "runtime_env": {"env_vars": environment},
-            "entrypoint_resources": self._share(batch.resources),
+            "entrypoint_resources": self._share(spec.resources),
         }
-        job_ids = [job_id_of(batch.token, index) for index in range(batch.size)]
-        files = [environment_file(batch.folder, index) for index in range(batch.size)]
+        job_ids = [job_id_of(spec.token, index) for index in range(spec.size)]
+        files = [environment_file(spec.folder, index) for index in range(spec.size)]
         readers = variables.readers(self.profile.ray_group)
         for file in files:  # All before the first job, so that a full disk leaves none submitted.
             variables.write(file, given, readers)
         for index, job_id in enumerate(job_ids):
             with suppress(OSError):
-                os.utime(batch.folder)  # Shows other launchers that this one is alive.
-            own = {"submission_id": job_id, "entrypoint": script.entrypoint(batch, index)}
+                os.utime(spec.folder)  # Shows other launchers that this one is alive.
+            own = {"submission_id": job_id, "entrypoint": script.entrypoint(spec, index)}
             try:
-                self._cluster.submit(common | own | {"metadata": {"job_name": batch.name}})
+                self._cluster.submit(common | own | {"metadata": {"job_name": spec.name}})
             except BackendError as error:
                 for file in files[index + isinstance(error, NoAnswer) :]:
                     file.unlink(missing_ok=True)

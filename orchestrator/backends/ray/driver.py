@@ -25,7 +25,8 @@ from ...text import masked, say
 from ...util import records
 from ...util.extras import need, require
 from ...util.memory import importing_torch
-from ..base import Manifest, job_log
+from ..base import job_log
+from ..job_spec import Manifest
 from ..log_causes import tail_of
 from .endings import Outcome, ending_of, with_retry
 from .shape import shape_of

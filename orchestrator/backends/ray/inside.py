@@ -6,9 +6,8 @@ import os
 from collections.abc import Sequence
 
 from ...config.resources import Resources, seconds_of
-from ...experiment.attempt import Attempt, ExitRecord
 from ...experiment.reasons import Reason
-from ..base import Placement
+from ..running import Placement, RunningJob
 
 PLACEMENT, STARTED = "ORCH_JOB_PLACEMENT", "ORCH_JOB_STARTED"
 
@@ -17,12 +16,7 @@ def limit_of(resources: Resources) -> float:
     return seconds_of(resources.time or 0) or math.inf
 
 
-class RayJob:
-    is_asked_by_all = True
-
-    def __init__(self, resources: Resources) -> None:
-        self.resources = resources
-
+class RayJob(RunningJob):
     def placement(self) -> Placement:
         return Placement(**json.loads(os.environ[PLACEMENT]))
 
@@ -33,17 +27,8 @@ class RayJob:
     def interruption(self) -> Reason | None:
         return Reason.PREEMPTED  # A job that is stopped through Ray is marked as cancelled first.
 
-    def earlier_exit(self, earlier: Attempt) -> ExitRecord | None:
-        return None
-
-    def can_avoid(self, nodes: Sequence[str]) -> bool:
-        return False
-
     def has_lost_a_rank(self) -> bool:
         return False  # Such ranks are killed.
-
-    def conclude(self) -> None:
-        pass
 
     def requeue(self, avoiding: Sequence[str] = ()) -> None:
         """The driver starts the ranks again when it finds that ending."""

@@ -14,7 +14,7 @@ from ...experiment.attempt import Attempt
 from ...experiment.reasons import Reason
 from ...experiment.state import State
 from ...text import shorten
-from ..base import Elsewhere, Job, scheduler_log
+from ..base import Capabilities, Elsewhere, Job, JobSource, scheduler_log
 from .api import Cluster, Refused, address_from_environment, dashboard_of
 from .script import HEAD_NODE, NOT_SHARED_STATUS
 from .shape import Amounts, shape_of, shortfall
@@ -97,10 +97,11 @@ def _is_own(attempt: Attempt) -> bool:
     return False
 
 
-class RayJobs:
+class RayJobs(JobSource):
     """The attempts' records name their cluster, so no address need be set to ask about them."""
 
     name = "ray"
+    capabilities = Capabilities(is_cluster=True)
 
     def __init__(self, place: str) -> None:
         self._place = place

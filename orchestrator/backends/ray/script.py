@@ -2,7 +2,8 @@
 
 import shlex
 
-from ..base import Batch, job_log
+from ..base import job_log
+from ..job_spec import JobSpec
 from ..shell import has_reference, has_secrets, prelude, python_word, shell_line
 from .submission import SCRIPT, SHARE, environment_file
 from .variables import loading_lines
@@ -14,16 +15,16 @@ _OTHER_USER = (
 )
 
 
-def entrypoint(batch: Batch, index: int) -> str:
+def entrypoint(spec: JobSpec, index: int) -> str:
     """It can't be in the script, which the head may not see."""
     script, log = (
-        shlex.quote(str(batch.folder / SCRIPT)),
-        shlex.quote(str(job_log(batch.folder, index))),
+        shlex.quote(str(spec.folder / SCRIPT)),
+        shlex.quote(str(job_log(spec.folder, index))),
     )
     blind = shlex.quote(
-        f" doesn't see the XP folder {batch.folder.parent.parent}, or can't write there. {SHARE}"
+        f" doesn't see the XP folder {spec.folder.parent.parent}, or can't write there. {SHARE}"
     )
-    variables = environment_file(batch.folder, index)
+    variables = environment_file(spec.folder, index)
     closed = shlex.quote(f"can't read the job's environment, {variables}. {_OTHER_USER}")
     lines = [
         f"if ! {{ [ -r {script} ] && : >>{log}; }}; then",
@@ -38,15 +39,15 @@ def entrypoint(batch: Batch, index: int) -> str:
     return "exec " + shlex.join(["bash", "-c", "\n".join(lines)])
 
 
-def render(batch: Batch, header: str) -> str:
-    resources = batch.resources
-    is_masked = (resources.setup or has_reference(resources.python)) and has_secrets(batch.project)
-    driver = shlex.join(["-u", "-P", "-m", "orchestrator.backends.ray.driver", str(batch.folder)])
+def render(spec: JobSpec, header: str) -> str:
+    resources = spec.resources
+    is_masked = (resources.setup or has_reference(resources.python)) and has_secrets(spec.project)
+    driver = shlex.join(["-u", "-P", "-m", "orchestrator.backends.ray.driver", str(spec.folder)])
     lines = [
         "#!/bin/bash",
         header,
-        f"cd {shlex.quote(str(batch.project))} || exit",
-        *(prelude(batch.project) if is_masked else []),
+        f"cd {shlex.quote(str(spec.project))} || exit",
+        *(prelude(spec.project) if is_masked else []),
         *map(shell_line, resources.setup),
         f'exec {python_word(resources)} {driver} "$ORCH_JOB_INDEX"',
     ]

@@ -25,7 +25,8 @@ from ...errors import RecordError
 from ...experiment.attempt import KILL_AFTER_SECONDS, Attempt
 from ...experiment.state import State
 from ...util import processes, records
-from ..base import Placement, job_log
+from ..base import job_log
+from ..running import Placement
 from .endings import Outcome
 from .inside import PLACEMENT, STARTED, limit_of
 from .shape import shape_of

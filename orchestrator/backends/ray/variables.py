@@ -15,7 +15,7 @@ from pathlib import Path
 
 from ...errors import UsageError
 from ...secrets.audience import NOBODY, Audience
-from ..base import job_environment
+from ..environment import job_environment
 
 _PACKED = "ORCH_JOB_PACKED"
 """In the `runtime_env` of a job that an earlier release submitted."""

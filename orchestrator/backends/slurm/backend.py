@@ -8,14 +8,19 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
+from pathlib import Path
 
 from ...config.resources import Resources
 from ...errors import BackendError
 from ...experiment.attempt import Attempt
 from ...project.clusters import has_slurm, slurm_cluster_name
 from ...text import say
-from ..base import Batch, Job, MaybeSubmitted
-from . import relay, sbatch
+from ...util.findings import Section
+from ..base import Backend, Capabilities, Job, MaybeSubmitted
+from ..job_spec import JobSpec
+from ..registry import register
+from ..running import RunningJob
+from . import doctor, relay, sbatch
 from .commands import NoAnswer, slurm
 from .container import Site, container_for
 from .layout import Layout, Node, choose_layout, list_nodes, with_partition
@@ -24,13 +29,13 @@ from .script import render
 from .states import cancel_ids, find_jobs, queued_jobs
 
 
-def _look_for(batch: Batch, silence: NoAnswer) -> str:
+def _look_for(spec: JobSpec, silence: NoAnswer) -> str:
     """A busy controller often takes a job and answers too late."""
     deadline = time.monotonic() + sbatch.DOUBT_SECONDS
     while True:
         with suppress(BackendError):
             for (token, _), jobs in queued_jobs([os.getuid()]).items():
-                if token == batch.token and jobs[0].job_id:
+                if token == spec.token and jobs[0].job_id:
                     return jobs[0].job_id.partition("_")[0]
         if time.monotonic() > deadline:
             raise MaybeSubmitted(
@@ -39,11 +44,31 @@ def _look_for(batch: Batch, silence: NoAnswer) -> str:
         time.sleep(2)
 
 
-class SlurmBackend:
+@register
+class SlurmBackend(Backend):
     name = "slurm"
+    capabilities = Capabilities(
+        is_cluster=True,
+        starts_ranks=True,
+        grants_exact_gpus=True,
+        runs_containers=True,
+        requeues_unasked=True,
+        loses_jobs=True,
+    )
 
-    def __init__(self) -> None:
-        self._site = Site()
+    @classmethod
+    def running_job_class(cls) -> type[RunningJob]:
+        from .inside import SlurmJob  # It imports submitit, which a launcher can do without.
+
+        return SlurmJob
+
+    @classmethod
+    def place_of_submission(cls, submission: Path) -> str | None:
+        return "" if (submission / "job.sbatch").exists() else None
+
+    @cached_property
+    def _site(self) -> Site:
+        return Site()
 
     @cached_property
     def _cluster(self) -> str:
@@ -88,38 +113,38 @@ class SlurmBackend:
     def max_batch_size(self) -> int:
         return self._max_array_size
 
-    def render(self, batch: Batch, link: int = 0, after: str | None = None) -> str:
+    def render(self, spec: JobSpec, link: int = 0, after: str | None = None) -> str:
         return render(
-            batch, self._layout(batch.resources), container_for(batch, self._site), link, after
+            spec, self._layout(spec.resources), container_for(spec, self._site), link, after
         )
 
-    def submit(self, batch: Batch) -> list[str]:
+    def submit(self, spec: JobSpec, request: str) -> list[str]:
         try:
-            job_id = sbatch.send(batch.folder, self.render(batch), batch.size)
+            job_id = sbatch.send(spec.folder, request, spec.size)
         except NoAnswer as error:
-            job_id = _look_for(batch, error)
-        self._submit_dependents(batch, job_id)
-        return sbatch.member_ids(job_id, batch.size)
+            job_id = _look_for(spec, error)
+        self._submit_dependents(spec, job_id)
+        return sbatch.member_ids(job_id, spec.size)
 
-    def _submit_dependents(self, batch: Batch, job_id: str) -> None:
-        for link in range(1, batch.resources.dependents + 1):
-            (folder := batch.folder / f"dependent-{link}").mkdir()
+    def _submit_dependents(self, spec: JobSpec, job_id: str) -> None:
+        for link in range(1, spec.resources.dependents + 1):
+            (folder := spec.folder / f"dependent-{link}").mkdir()
             try:
-                job_id = sbatch.send(folder, self.render(batch, link, job_id), 1)
+                job_id = sbatch.send(folder, self.render(spec, link, job_id), 1)
             except BackendError as error:
                 return say(
                     f"warning: Job {job_id} is queued, but the next of its slurm.dependents is not: {error}"
                 )
 
-    def room(self, batch: Batch) -> int:
+    def room(self, spec: JobSpec) -> int:
         def is_too_many(size: int) -> bool:
             return not sbatch.is_within_limit(
-                self.render(dataclasses.replace(batch, size=size)), size
+                self.render(dataclasses.replace(spec, size=size)), size
             )
 
         if is_too_many(1):  # The usual answer while a full queue is watched, for one call.
             return 0
-        return 1 + bisect.bisect_left(range(2, batch.size + 1), True, key=is_too_many)
+        return 1 + bisect.bisect_left(range(2, spec.size + 1), True, key=is_too_many)
 
     def avoiding(
         self, resources: Resources, earlier: Sequence[str], suspects: Sequence[str]
@@ -141,3 +166,18 @@ class SlurmBackend:
         queued = queued_jobs(attempt.spec.uid for attempt in attempts)
         jobs = [job for one in attempts for job in queued.get((one.spec.token, one.spec.index), [])]
         cancel_ids([job.job_id for job in jobs if job.is_live and job.job_id])
+
+    def check_site(self, scheduler: Section, profile: Section, resources: Resources | None) -> bool:
+        return doctor.check_site(self, scheduler, profile, resources)
+
+    def try_request(self, request: str) -> bool:
+        try:
+            sbatch.test_only(request)
+        except BackendError as error:
+            pattern = r"^#SBATCH (--(?!chdir|job-name|open-mode|output|signal).*)"
+            asked = " ".join(re.findall(pattern, request, re.MULTILINE))
+            raise BackendError(f"Slurm would refuse a job with {asked}: {error}") from None
+        return True
+
+    def cancel_command(self, spec: JobSpec, job_id: str | None) -> str:
+        return f"scancel {job_id or f'--name={spec.name}:{spec.token}'}"

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from ...errors import BackendError
 from ...text import masked
-from ..base import job_environment
+from ..environment import job_environment
 from . import relay
 
 TIMEOUT_SECONDS = 120
@@ -81,6 +81,11 @@ def slurm(*command: str, without: tuple[str, ...] = ()) -> str:
     if done.returncode:
         raise failure(command[0], done.stderr or done.stdout)
     return done.stdout
+
+
+def without_advice(error: BackendError) -> str:
+    """The text of an error of `slurm`, less the advice to load Slurm, which suits a login node."""
+    return str(error).partition(". Load Slurm")[0]
 
 
 def site_settings() -> dict[str, str]:

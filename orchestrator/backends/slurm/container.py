@@ -9,7 +9,7 @@ from functools import cached_property
 
 from ...errors import UsageError
 from ...secrets.secrecy import revealed
-from ..base import Batch
+from ..job_spec import JobSpec
 from ..shell import shell_word
 from .commands import site_settings, slurm
 from .mounts import FIRST, LAST, lent_packages, mounts_for, require_bindable
@@ -82,33 +82,31 @@ def _expanding(text: str) -> str:
     return "".join(words)
 
 
-def _mount_lines(batch: Batch) -> list[str]:
+def _mount_lines(spec: JobSpec) -> list[str]:
     """Lines that set the variable `mounts`."""
     lines = ["mounts=", 'share() { [ ! -e "$1" ] || mounts+="$1:$1,"; }']
-    for target, source, mode in mounts_for(batch):
+    for target, source, mode in mounts_for(spec):
         lines.append(
             f"mounts+={shlex.quote(f'{source}:{target}:{mode},')}"
             if mode
             else f"share {shlex.quote(str(source))}"
         )
-    lines += [
-        f"share {_expanding(folder)}" for folder in (batch.scratch, "$SLURM_TMPDIR") if folder
-    ]
+    lines += [f"share {_expanding(folder)}" for folder in (spec.scratch, "$SLURM_TMPDIR") if folder]
     for folder, paths in lent_packages().items():
         words = shlex.join(str(require_bindable(path)) for path in paths)
         lines.append(f'for path in {words}; do mounts+="$path:{folder}/${{path##*/}}:ro,"; done')
     return [*lines, "mounts=${mounts%,}"]
 
 
-def container_for(batch: Batch, site: Site) -> Container | None:
-    image, has_gpus = batch.resources.container, bool(batch.resources.gpus)
+def container_for(spec: JobSpec, site: Site) -> Container | None:
+    image, has_gpus = spec.resources.container, bool(spec.resources.gpus)
     if not image:
         return None
-    lines = [*_mount_lines(batch), f"export ORCH_JOB_LENT={LAST}"]
+    lines = [*_mount_lines(spec), f"export ORCH_JOB_LENT={LAST}"]
     lines.append(
         '[ -n "${PYTHONUSERBASE-}" ] || export PYTHONNOUSERSITE=1'
     )  # Or ~/.local would hide the image's.
-    enter, project = shlex.join(["sh", "-c", _ENTER, "orch"]), shlex.quote(str(batch.project))
+    enter, project = shlex.join(["sh", "-c", _ENTER, "orch"]), shlex.quote(str(spec.project))
     if _uses_pyxis(revealed(image), site):
         if (
             has_gpus

@@ -17,10 +17,12 @@ from ...experiment.attempt import Attempt, ExitRecord
 from ...experiment.reasons import Reason
 from ...experiment.state import State
 from ...util import records
-from ..base import SUBMISSION, Placement, job_log
+from .. import hardware
+from ..base import job_log
 from ..log_causes import cause_in_log, tail_of
+from ..running import SUBMISSION, Placement, RunningJob
 from . import sbatch
-from .commands import own_job_id, slurm
+from .commands import own_job_id, slurm, without_advice
 from .layout import list_nodes, with_partition
 from .nodes import avoidable, failed_since, unusable_nodes
 from .script import render_successor
@@ -53,11 +55,11 @@ class _Facts(NamedTuple):
         return self.State in ("RUNNING", "SIGNALING")
 
 
-class SlurmJob:
+class SlurmJob(RunningJob):
     is_asked_by_all = False
 
     def __init__(self, resources: Resources) -> None:
-        self.resources = resources
+        super().__init__(resources)
         self._link = int(os.environ.get("ORCH_JOB_LINK", 0))
         self._requeues = int(os.environ.get("SLURM_RESTART_COUNT", 0))
         self._starts = self._link + int(os.environ.get("ORCH_JOB_STARTS", 0)) + self._requeues
@@ -86,6 +88,27 @@ class SlurmJob:
             restart=self._starts,
             address=job.hostnames[0],
         )
+
+    def launch_id(self) -> str | None:
+        """Where this start's srun listens."""
+        port = os.environ.get("SLURM_SRUN_COMM_PORT")
+        return f"{self.placement().address}:{port}" if port else None
+
+    def granted_gpus(self) -> int:
+        """Those of the job on this node, or of this task where Slurm binds them."""
+        on_node = os.environ.get("SLURM_GPUS_ON_NODE", "")
+        granted = int(on_node) if on_node.isdecimal() else 0
+        if listed := os.environ.get("SLURM_STEP_GPUS") or os.environ.get("SLURM_JOB_GPUS"):
+            granted = len(listed.split(","))
+        visible = len(hardware.gpus()) if os.environ.get("CUDA_VISIBLE_DEVICES") else 0
+        return min(granted, visible or granted)
+
+    def scheduler_error(self) -> str | None:
+        try:
+            slurm("scontrol", "show", "job", own_job_id())
+        except BackendError as error:
+            return without_advice(error)
+        return None
 
     def _facts(self, pauses: Sequence[float] = _PAUSES) -> _Facts:
         """What the controller says of this job. A busy one may time out or answer with nothing, and is asked again."""

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ...errors import UsageError
 from ...secrets.secrecy import revealed
-from ..base import Batch
+from ..job_spec import JobSpec
 
 FIRST, LAST = "/.orch/first", "/.orch/last"
 """Where the image finds the launcher's packages, before and after its own. At their own paths they could hide it."""
@@ -116,17 +116,17 @@ def _needed_for(paths: list[Path]) -> set[Path]:
     return {path for path in needed if not _SYSTEM.fullmatch(str(path))}
 
 
-def mounts_for(batch: Batch) -> list[Mount]:
+def mounts_for(spec: JobSpec) -> list[Mount]:
     """Each comes before those that lie in it. The user's win over orch's, but the job keeps its project and XPs."""
-    store = batch.folder.parents[1]
+    store = spec.folder.parents[1]
     links = [
-        entry for entry in batch.project.iterdir() if entry.is_symlink() and os.path.exists(entry)
+        entry for entry in spec.project.iterdir() if entry.is_symlink() and os.path.exists(entry)
     ]
     variables = [value for name, value in os.environ.items() if _FOLDER_VARIABLE.fullmatch(name)]
-    useful = [Path.home(), Path("/tmp"), *links, *batch.data, *map(Path, variables)]
-    named = [_named_mount(text, batch.project) for text in batch.resources.container_mounts]
+    useful = [Path.home(), Path("/tmp"), *links, *spec.data, *map(Path, variables)]
+    named = [_named_mount(text, spec.project) for text in spec.resources.container_mounts]
     mounts = {mount.target: mount for mount in named}
-    vital = _needed_for([batch.project, store])
+    vital = _needed_for([spec.project, store])
     for path in sorted(vital | _needed_for(useful)):
         around = next(
             (mounts[folder] for folder in (path, *path.parents) if folder in mounts), None

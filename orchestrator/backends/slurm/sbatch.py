@@ -166,20 +166,23 @@ def send(submission: Path, script: str, size: int) -> str:
     raise BackendError(f"{error}\nThe script is {path}. Change the slurm settings and run again.")
 
 
-def is_within_limit(script: str, size: int) -> bool:
-    """Whether no submit limit stands in the script's way. Any other objection is left for the real call to report."""
+def test_only(script: str) -> None:
+    """Have Slurm judge the script without queueing it. Raises BackendError if it would refuse."""
     with tempfile.NamedTemporaryFile(
         "w", encoding="utf-8", errors="surrogateescape", suffix=".sbatch"
     ) as file:
         file.write(script)
         file.flush()
-        try:
-            options = command_line_options(script)
-            slurm(
-                "sbatch", "--test-only", *options, file.name, without=_overriding_variables(script)
-            )
-        except BackendError as error:
-            if isinstance(error, NoAnswer) or "Unable to contact" in str(error):
-                raise
-            return not _is_submit_limit(str(error), size)
+        options = command_line_options(script)
+        slurm("sbatch", "--test-only", *options, file.name, without=_overriding_variables(script))
+
+
+def is_within_limit(script: str, size: int) -> bool:
+    """Whether no submit limit stands in the way. Any other objection is left to the real call."""
+    try:
+        test_only(script)
+    except BackendError as error:
+        if isinstance(error, NoAnswer) or "Unable to contact" in str(error):
+            raise
+        return not _is_submit_limit(str(error), size)
     return True

@@ -14,7 +14,7 @@ from ...config.resources import Resources, node_names, seconds_of
 from ...errors import UsageError
 from ...secrets.secrecy import revealed
 from ...text import printable
-from ..base import Batch
+from ..job_spec import JobSpec
 from ..log_causes import SETUP_FAILED
 from ..shell import has_reference, has_secrets, prelude, python_word, shell_line, shell_word
 from . import relay
@@ -52,15 +52,15 @@ def _passed_through(resources: Resources) -> dict[str, Any]:
     return options
 
 
-def _options(batch: Batch, layout: Layout) -> dict[str, Any]:
-    resources = batch.resources
+def _options(spec: JobSpec, layout: Layout) -> dict[str, Any]:
+    resources = spec.resources
     gpus_per_task = layout.gpus_per_node // layout.tasks_per_node
     cpus = resources.cpus_per_task or (resources.cpus_per_gpu or 0) * max(1, gpus_per_task)
     megabytes = round(
         (resources.mem_per_gpu or 0) * 1024 * (layout.gpus_per_node or layout.tasks_per_node)
     )
     gres = ":".join(filter(None, ["gpu", resources.gpu_type, str(layout.gpus_per_node)]))
-    log = str(batch.folder).replace("%", "%%") + ("/%a.log" if batch.size > 1 else "/0.log")
+    log = str(spec.folder).replace("%", "%%") + ("/%a.log" if spec.size > 1 else "/0.log")
     limit = f"%{resources.array_parallelism}" if resources.array_parallelism else ""
     options = {
         "nodes": layout.nodes,
@@ -70,10 +70,10 @@ def _options(batch: Batch, layout: Layout) -> dict[str, Any]:
         "mem": f"{megabytes}M" if megabytes else None,
         "exclude": ",".join(node_names(resources.exclude)),
         "nodelist": ",".join(node_names(resources.nodelist)),
-        "array": f"0-{batch.size - 1}{limit}" if batch.size > 1 else None,
+        "array": f"0-{spec.size - 1}{limit}" if spec.size > 1 else None,
         "output": log,
-        "chdir": str(batch.project),
-        "job-name": os.environ.get("SBATCH_JOB_NAME") or batch.name,
+        "chdir": str(spec.project),
+        "job-name": os.environ.get("SBATCH_JOB_NAME") or spec.name,
         "open-mode": None if "SBATCH_OPEN_MODE" in os.environ else "append",
         **{
             key: getattr(resources, key)
@@ -91,16 +91,16 @@ def _options(batch: Batch, layout: Layout) -> dict[str, Any]:
     )
     options |= given
     if options["job-name"]:  # The token in the name is how a job is recognised, whatever its id.
-        options["job-name"] = f"{options['job-name']}:{batch.token}"
+        options["job-name"] = f"{options['job-name']}:{spec.token}"
     return {name: value for name, value in options.items() if value is not None and value != ""}
 
 
-def _setup(batch: Batch) -> list[str]:
+def _setup(spec: JobSpec) -> list[str]:
     """The user's lines. The first that fails ends the job, as under `set -e`, but not a failure in what they source."""
-    resources, lines = batch.resources, []
+    resources, lines = spec.resources, []
     needs_variables = resources.setup or has_reference([resources.srun_args, resources.python])
-    if needs_variables and has_secrets(batch.project):
-        lines += prelude(batch.project)
+    if needs_variables and has_secrets(spec.project):
+        lines += prelude(spec.project)
     if resources.setup:
         report = f'echo "{SETUP_FAILED} $status: $(sed -n "${{LINENO}}p" "$0")" >&2'
         lines.append(
@@ -110,9 +110,9 @@ def _setup(batch: Batch) -> list[str]:
     return lines
 
 
-def _command(batch: Batch, options: dict[str, Any], container: Container | None) -> list[str]:
+def _command(spec: JobSpec, options: dict[str, Any], container: Container | None) -> list[str]:
     """The lines that start the ranks."""
-    resources = batch.resources
+    resources = spec.resources
     srun = [
         "srun",
         "--unbuffered",
@@ -123,8 +123,8 @@ def _command(batch: Batch, options: dict[str, Any], container: Container | None)
         srun.append(f"--cpus-per-task={options['cpus-per-task']}")
     own = list(map(shell_word, resources.srun_args))
     worker = [
-        shlex.join(batch.worker_command()[1:]),
-        '"$SLURM_ARRAY_TASK_ID"' if batch.size > 1 else "0",
+        shlex.join(spec.worker_command()[1:]),
+        '"$SLURM_ARRAY_TASK_ID"' if spec.size > 1 else "0",
     ]
     if container:
         python = python_word(resources) if resources.python else "python3"
@@ -138,31 +138,31 @@ def _command(batch: Batch, options: dict[str, Any], container: Container | None)
         ]
         return [*container.lines, *relay.SERVE, " ".join([*words, "|| status=$?"]), *relay.CLOSE]
     if resources.container_chdir if resources.force_chdir is None else resources.force_chdir:
-        srun += ["--container-workdir", str(batch.project)]
+        srun += ["--container-workdir", str(spec.project)]
     return [" ".join([shlex.join(srun), *own, shlex.join(_GUARD), python_word(resources), *worker])]
 
 
 def render(
-    batch: Batch,
+    spec: JobSpec,
     layout: Layout,
     container: Container | None = None,
     link: int = 0,
     after: str | None = None,
 ) -> str:
     """With `slurm.dependents`, `link` is the job's place in its chain, where it follows the job `after`."""
-    resources, options = batch.resources, _options(batch, layout)
+    resources, options = spec.resources, _options(spec, layout)
     setup = [option_line(name, value) for name, value in options.items() if has_reference(value)]
     if "export" in options or "SBATCH_EXPORT" in os.environ:
         setup.append(
             "export SLURM_EXPORT_ENV=ALL"
         )  # Or srun would keep even the script's variables from the ranks.
-    setup += [*_setup(batch), *[f"export ORCH_JOB_LINK={link}"] * bool(link)]
+    setup += [*_setup(spec), *[f"export ORCH_JOB_LINK={link}"] * bool(link)]
     if link < resources.dependents:
         options.pop("requeue", None)
         options["no-requeue"] = True
     if after:
         options["dependency"] = f"afternotok:{after}"
-    for path in (batch.folder, batch.project):
+    for path in (spec.folder, spec.project):
         if "\\" in str(path) or printable(str(path)) != str(path):
             raise UsageError(
                 f"Slurm can't use the path {str(path)!r}, with a backslash or control character. Move it."
@@ -185,7 +185,7 @@ def render(
             "",
             _COMMAND,
             "export SUBMITIT_EXECUTOR=slurm",
-            *_command(batch, options, container),
+            *_command(spec, options, container),
             "",
         ]
     )

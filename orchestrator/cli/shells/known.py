@@ -137,9 +137,9 @@ def configs(typed: str, given: Sequence[str] = ()) -> dict[str, str]:
 
 
 def backends(typed: str) -> dict[str, str]:
-    from ...backends import NAMES
+    from ...backends.registry import backend_names
 
-    return dict.fromkeys(NAMES, "")
+    return dict.fromkeys(backend_names(), "")
 
 
 def models(typed: str) -> dict[str, str]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ...backends.foreground import Foreground
+from ...backends.registry import capabilities_of
 from ...experiment.attempt import Attempt
 from ...snapshot.code.ignores import is_secret
 from ...states.ran_with import Code, changes_of_code, telling_attempt
@@ -80,7 +80,7 @@ def _doubts(side: _Side, tree: Tree | None, source: str) -> list[str]:
         doubts.append(
             f"Any uncommitted changes that {side.sig} had inside submodules were not recorded."
         )
-    if side.attempt and side.attempt.spec.backend != Foreground.name and not side.code.snapshot:
+    if side.attempt and capabilities_of(side.attempt.spec).is_queued and not side.code.snapshot:
         doubts.append(
             f"{side.sig} had no snapshot, so its job ran the project as it was when the job started. "
             "Only the code at its submission is recorded."

@@ -5,7 +5,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...backends.foreground import Foreground
+from ...backends.registry import capabilities_of
 from ...config.resources import Resources
 from ...errors import RecordError
 from ...experiment.attempt import Attempt
@@ -51,7 +51,7 @@ def written(value: Any) -> str:
 
 def _granted(attempt: Attempt, values: dict[str, Any]) -> dict[str, Any]:
     """The resources that a grid, a flag or the site set, which the config doesn't show. They are stored resolved."""
-    if attempt.spec.backend == Foreground.name or isinstance(values.get("slurm"), str):
+    if not capabilities_of(attempt.spec).is_queued or isinstance(values.get("slurm"), str):
         return {}
     usual = dataclasses.asdict(Resources())
     secret = {

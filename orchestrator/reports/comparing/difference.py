@@ -4,6 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
+from ...backends.registry import container_of
 from ...experiment.store import Store
 from ...project.discovery import find_project
 from ...snapshot.code.provenance import package_versions
@@ -96,7 +97,9 @@ class Difference:
 
 def _versions(status: Status) -> dict[str, str]:
     attempt = telling_attempt(status)
-    return package_versions(Store.of(status.xp), attempt) if attempt else {}
+    if attempt is None:
+        return {}
+    return package_versions(Store.of(status.xp), attempt, container_of(attempt.spec))
 
 
 def _compare_packages(a: Status, b: Status) -> tuple[dict[str, dict[str, str]], list[str]]:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import OrchError, RecordError
-from ...experiment.attempt import Attempt, AttemptSpec
+from ...experiment.attempt import Attempt
 from ...experiment.store import Provenance, Store
 from ...project.project import Project
 from ...secrets.audience import Audience, audience_for
@@ -138,31 +138,26 @@ def _id(value: object) -> str | None:
     return value if isinstance(value, str) and value.isalnum() else None
 
 
-def container_of(spec: AttemptSpec) -> str | None:
-    """The image that the attempt ran in. Only Slurm's jobs use one."""
-    return spec.resources.get("container") if spec.backend == "slurm" else None
-
-
 def record_image_packages(attempt: Attempt) -> None:
     """In a container, where the launcher's packages say nothing of the job's."""
     with suppress(OSError):
         records.write(attempt.folder / PACKAGES, Packages(installed_versions()))
 
 
-def describe_code(store: Store, attempt: Attempt) -> dict[str, Any]:
+def describe_code(store: Store, attempt: Attempt, image: str | None = None) -> dict[str, Any]:
     """An attempt's `snapshot`, `commit`, `dirty`, `diff` and `packages`, as JSON values. None for what isn't known."""
     spec = attempt.spec
     described = dict(_described(store, _id(spec.snapshot), _id(spec.provenance)))
-    if container_of(spec):
+    if image:  # It ran in this container, which has packages of its own.
         own = attempt.folder / PACKAGES
         described["packages"] = str(own) if os.path.isfile(own) else None
     return described
 
 
-def package_versions(store: Store, attempt: Attempt) -> dict[str, str]:
+def package_versions(store: Store, attempt: Attempt, image: str | None = None) -> dict[str, str]:
     """The versions of "python" and of each package that the attempt had. Empty if they aren't known."""
     with suppress(RecordError):
-        path = describe_code(store, attempt)["packages"]
+        path = describe_code(store, attempt, image)["packages"]
         packages = records.read(path, Packages) if path else None
         if packages and isinstance(packages.versions, dict):
             return {name: str(version) for name, version in packages.versions.items()}

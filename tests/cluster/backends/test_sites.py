@@ -24,8 +24,8 @@ from support import (
 )
 
 import orchestrator
-from orchestrator.backends import default_backend
 from orchestrator.backends.base import scheduler_log
+from orchestrator.backends.registry import choose_backend
 from orchestrator.backends.slurm.states import _rows
 from orchestrator.project.discovery import find_project
 
@@ -313,7 +313,7 @@ def test_a_login_node_without_a_slurm_conf_asks_slurm(plain, monkeypatch, answer
     monkeypatch.setattr("orchestrator.project.clusters._SLURM_CONFS", ())
     for name in ("ORCH_BACKEND", "SLURM_CONF"):
         monkeypatch.delenv(name, raising=False)
-    assert default_backend(find_project()) == backend
+    assert choose_backend(find_project())[0] == backend
 
 
 def test_setup_lines_may_say_where_the_ranks_meet(slurm, plain):

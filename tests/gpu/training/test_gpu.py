@@ -18,7 +18,7 @@ from kills import NOISY, differences
 from support import REPOSITORY, steps_taken, without_timings
 
 from orchestrator import get_solver_from_sig, get_solver_from_xp
-from orchestrator.backends.local import hardware
+from orchestrator.backends import hardware
 from orchestrator.experiment.steps import read_steps
 
 ONE_GPU = {"CUDA_VISIBLE_DEVICES": ",".join(hardware.gpus()[:1])}

@@ -19,7 +19,7 @@ from leaking import PRINTED, TALKER, TOKEN, ended, leaks, log_of
 from support import ORCH, Sandbox, shell, wait_for
 
 import orchestrator
-from orchestrator.backends.base import job_environment
+from orchestrator.backends.environment import job_environment
 from orchestrator.config.stored import stored_config
 from orchestrator.errors import UsageError
 from orchestrator.experiment.config import resolved

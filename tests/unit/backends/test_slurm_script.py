@@ -10,8 +10,8 @@ from in_process import orch
 from support import shell, wait_for
 
 import orchestrator
-from orchestrator.backends import default_backend
-from orchestrator.backends.base import Batch
+from orchestrator.backends.job_spec import JobSpec
+from orchestrator.backends.registry import choose_backend
 from orchestrator.backends.slurm import submitit_internals
 from orchestrator.backends.slurm.layout import Layout, choose_layout, parse_nodes
 from orchestrator.backends.slurm.script import render
@@ -84,7 +84,7 @@ def test_a_layout_that_cannot_be_had_says_why(asked, words):
 def script_of(size=1, folder="/xps/token", project="/project", **asked):
     resources = Resources(**asked)
     return render(
-        Batch("token", "name", Path(folder), Path(project), resources, size),
+        JobSpec("token", "name", Path(folder), Path(project), resources, size),
         choose_layout(resources, NODES),
     )
 
@@ -221,7 +221,7 @@ def test_a_job_runs_in_a_folder_with_an_awkward_name(slurm, tmp_path):
     # In place of Python, a command that prints where it is and what it was given.
     resources = Resources(gpus=0, time=1, python="""bash -c 'pwd; printf "%s\\n" "$@" end' orch""")
     script = tmp_path / "job.sbatch"
-    script.write_text(render(Batch("token", "name", root, root, resources, 1), Layout(1, 1, 0)))
+    script.write_text(render(JobSpec("token", "name", root, root, resources, 1), Layout(1, 1, 0)))
     job_id = shell("sbatch", "--parsable", str(script))
     try:
         log = root / "0.log"
@@ -281,7 +281,7 @@ def test_orch_cluster_selects_a_profile_and_orch_dir_wins(profiles, monkeypatch,
     monkeypatch.delenv("ORCH_BACKEND")
     monkeypatch.setenv("ORCH_CLUSTER", "other")
     project = find_project()
-    assert (project.store.folder, default_backend(project)) == (
+    assert (project.store.folder, choose_backend(project)[0]) == (
         profiles.root / "elsewhere",
         "local",
     )

@@ -2,21 +2,15 @@
 
 from collections.abc import Sequence
 
-from ..backends.base import Job
-from ..backends.log_causes import last_words_in, tail_of
-from ..backends.slurm.states import (
-    Row,
-    accounting_rows,
-    cancel_ids,
-    has_ended,
-    most_telling,
-    queue_rows,
-)
-from ..experiment.attempt import Attempt
-from ..experiment.dora_format import DORA, DoraAttempt
-from ..experiment.reasons import Reason
-from ..experiment.state import State
-from ..project.clusters import has_slurm
+from ...experiment.attempt import Attempt
+from ...experiment.dora_format import DORA, DoraAttempt
+from ...experiment.reasons import Reason
+from ...experiment.state import State
+from ...project.clusters import has_slurm
+from ..base import Capabilities, Job, JobSource
+from ..log_causes import last_words_in, tail_of
+from ..registry import register
+from .states import Row, accounting_rows, cancel_ids, has_ended, most_telling, queue_rows
 
 
 def _own_jobs(attempt: Attempt, rows: dict[str, Row]) -> list[Job]:
@@ -46,8 +40,10 @@ def _ended(attempt: Attempt, job: Job | None) -> Job:
     return job
 
 
-class DoraJobs:
+@register
+class DoraJobs(JobSource):
     name = DORA
+    capabilities = Capabilities(runs_worker=False, is_cluster=True, requeues_unasked=True)
 
     def place(self) -> str:
         return DORA

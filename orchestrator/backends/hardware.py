@@ -4,8 +4,8 @@ import functools
 import os
 import subprocess
 
-from ...errors import UsageError
-from ...util import processes
+from ..errors import UsageError
+from ..util import processes
 
 
 @functools.cache
