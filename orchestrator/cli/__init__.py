@@ -1,6 +1,6 @@
-"""The `orch` command. Each module parses, calls one public function, and prints.
+"""The `orch` command: its entry point, which turns errors into messages and exit statuses.
 
-Commands import what they need when they run, so that `--help` and the read-only commands start quickly.
+Each command is a module of `commands`, which says how to add one.
 """
 
 import os
@@ -10,41 +10,40 @@ from typing import NoReturn
 
 from ..errors import OrchError
 from ..text import say
-from . import quick
+from .commands import load_app
 
 
 def _run(arguments: list[str]) -> None:
+    app = load_app()
     if arguments[:1] == ["__complete"]:
         from .shells.protocol import answer
 
-        answer(arguments[1:])
-    elif not quick.run(arguments):
-        from .app import app
-        from .modes import spread
-
-        try:
-            app(spread(arguments), prog_name="orch")
-        except SystemExit as stop:  # typer always ends so.
-            if stop.code:
-                raise
+        answer(app, arguments[1:])
+        return
+    try:
+        app(arguments, prog_name="orch")
+    except SystemExit as stop:  # typer always ends so.
+        if stop.code:
+            raise
     if sys.stdout:
         sys.stdout.flush()  # Output that can't be written is a failure of the command.
 
 
 def _exit(status: int | str, message: str | None = None) -> NoReturn:
-    """End with this status, even if the output can't be written. Python would try that again, and print its error."""
+    """End with this status, even if the output can't be written."""
     if message:
         with suppress(OSError):
             say(f"error: {message}")
     for stream in filter(None, (sys.stdout, sys.stderr)):
         try:
             stream.flush()
-        except OSError:
+        except OSError:  # Python would try again as it exits, and print that error.
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
     sys.exit(status)
 
 
 def main() -> None:
+    """Run the command that `sys.argv` gives."""
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
@@ -59,6 +58,5 @@ def main() -> None:
 
         if is_raised_by_user(error):
             raise
-        _exit(
-            1, None if isinstance(error, BrokenPipeError) else explain(error)
-        )  # `| head` has read enough.
+        is_output_closed = isinstance(error, BrokenPipeError)  # `| head` has read enough.
+        _exit(1, None if is_output_closed else explain(error))

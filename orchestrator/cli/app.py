@@ -1,117 +1,104 @@
-"""The commands and their shared options, for typer."""
+"""The typer application, its global options, and the decorator that adds a command to it."""
 
+import inspect
 import os
-from typing import Annotated
+from collections.abc import Callable
+from dataclasses import fields, is_dataclass
+from functools import wraps
+from typing import Annotated, Any
 
-import typer
+from typer import Exit, Option, Typer
+from typer.core import TyperCommand
 
-from . import (
-    cancel,
-    cat,
-    completion,
-    cp,
-    diff,
-    doctor,
-    eval,
-    export,
-    gc,
-    grid,
-    info,
-    init,
-    launch,
-    logs,
-    ls,
-    plan,
-    plot,
-    predict,
-    preprocess,
-    recipes,
-    run,
-    share,
-    status,
-    sync,
-    tag,
-    ui,
-    validate,
-)
-from .arguments import NotesDashes
+from .shells import known
 
-_DASHED_OVERRIDES = {"ignore_unknown_options": True}
+CommandFunction = Callable[..., None]
 
-app = typer.Typer(
+app = Typer(
     help="Run Hydra experiments on Slurm, on Ray or on this machine, and keep track of them.",
     epilog="Start with: orch init my_project && cd my_project && orch grid my_grid",
     add_completion=False,
     no_args_is_help=True,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
-    # Dora's flags are written with underscores.
     context_settings={
-        "token_normalize_func": lambda word: word.replace("_", "-"),
+        "token_normalize_func": lambda word: word.replace("_", "-"),  # Dora's flags have `_`.
         "help_option_names": ["-h", "--help"],
     },
 )
-for command in (init.init, grid.grid, status.status, logs.logs, cancel.cancel):
-    app.command()(command)
-for passing in (info.info, run.run, launch.launch):
-    app.command(cls=NotesDashes, context_settings=_DASHED_OVERRIDES)(passing)
-for helper in (recipes.recipes, cp.cp):
-    app.command()(helper)
-for composing in (
-    cat.cat,
-    validate.validate,
-    preprocess.preprocess,
-    eval.eval_,
-    predict.predict,
-    export.export,
-):
-    app.command(
-        composing.__name__.rstrip("_"), cls=NotesDashes, context_settings=_DASHED_OVERRIDES
-    )(composing)
-for tool in (
-    ls.ls,
-    diff.diff,
-    plot.plot,
-    ui.ui,
-    tag.tag,
-    tag.note,
-    sync.sync,
-    doctor.doctor,
-    gc.gc,
-    share.share,
-):
-    app.command()(tool)
-app.command()(plan.plan)
-app.command("import")(share.import_)
-app.command()(completion.completion)
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
+def command(
+    parser: type[TyperCommand] = TyperCommand,
+) -> Callable[[CommandFunction], CommandFunction]:
+    """Make a function the command of its name, without a trailing `_`. Its docstring is the help.
+
+    The function's parameters are typer's arguments and options. One whose type is a dataclass
+    stands for all the options that are its fields, so that commands can share a group of them.
+
+    Args:
+        parser: `OverridesParser`, for a command that takes `--KEY VALUE` as an override.
+    """
+
+    def register(function: CommandFunction) -> CommandFunction:
+        app.command(function.__name__.rstrip("_"), cls=parser)(_with_groups_spread(function))
+        return function
+
+    return register
+
+
+def _with_groups_spread(function: CommandFunction) -> CommandFunction:
+    """Return a function that takes the fields of each dataclass in place of that dataclass."""
+    groups: dict[str, Any] = {}
+    parameters: list[inspect.Parameter] = []
+    for name, parameter in inspect.signature(function).parameters.items():
+        if isinstance(parameter.annotation, type) and is_dataclass(parameter.annotation):
+            groups[name] = parameter.annotation
+            parameters += inspect.signature(parameter.annotation).parameters.values()
+        else:
+            parameters.append(parameter)
+
+    @wraps(function)
+    def spread(**values: Any) -> None:
+        for name, group in groups.items():
+            values[name] = group(**{field.name: values.pop(field.name) for field in fields(group)})
+        function(**values)
+
+    keywords = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in parameters]
+    spread.__signature__ = inspect.Signature(keywords)  # type: ignore[attr-defined]
+    spread.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return spread
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
         from importlib.metadata import version
 
         print(f"orch {version('orch')}")
-        raise typer.Exit
+        raise Exit
 
 
 @app.callback()
-def choose_project(
+def _choose_project(
     package: Annotated[
         str | None,
-        typer.Option("--package", "-P", help="Use the project of this package. Also DORA_PACKAGE."),
+        Option(
+            "--package",
+            "-P",
+            help="Use the project of this package. Also DORA_PACKAGE.",
+            autocompletion=known.offer(known.packages),
+        ),
     ] = None,
     main_module: Annotated[
         str | None,
-        typer.Option(
-            help="The module of a Dora package that has `main`, if not train. Also DORA_MAIN_MODULE."
+        Option(
+            help="The module of a Dora package that has `main`, if not train. "
+            "Also DORA_MAIN_MODULE."
         ),
     ] = None,
-    verbose: Annotated[bool, typer.Option("--verbose", "-v", hidden=True)] = False,
+    verbose: Annotated[bool, Option("--verbose", "-v", hidden=True)] = False,  # Dora has it.
     version: Annotated[
-        bool,
-        typer.Option(
-            "--version", callback=_print_version, is_eager=True, help="Print the version."
-        ),
+        bool, Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
     if package:

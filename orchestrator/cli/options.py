@@ -1,20 +1,27 @@
-"""Options and output that several commands share."""
+"""The arguments and options that several commands share, each declared once."""
 
-from typing import TYPE_CHECKING, Annotated, Any
+from dataclasses import dataclass
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from ..backends.registry import backend_names
-from .output import INTERRUPTED as INTERRUPTED
-from .output import print_json as print_json
-from .output import print_records as print_records
-from .output import print_requests as print_requests
+from .shells import known
 
-if TYPE_CHECKING:
-    from ..states.status import Status
+SIGNATURES = known.offer(known.signatures)
+GRIDS_AND_SIGNATURES = known.offer(known.grids, known.signatures)
 
-Overrides = Annotated[
-    list[str] | None, Argument(help="Hydra overrides, such as optim.lr=0.01.", show_default=False)
+Sig = Annotated[
+    str, Argument(help="A signature, the start of one, or a job id.", autocompletion=SIGNATURES)
+]
+Targets = Annotated[
+    list[str] | None,
+    Argument(
+        metavar="[SIG|JOB_ID|GRID]...",
+        help="Without one, all the project's XPs.",
+        show_default=False,
+        autocompletion=GRIDS_AND_SIGNATURES,
+    ),
 ]
 RecipeAndOverrides = Annotated[
     list[str] | None,
@@ -22,37 +29,51 @@ RecipeAndOverrides = Annotated[
         metavar="[RECIPE] [OVERRIDES]",
         help="Such as sft optim.lr=0.01, or --optim.lr 0.01.",
         show_default=False,
+        autocompletion=known.offer(known.recipes),
+    ),
+]
+SubjectAndOverrides = Annotated[
+    list[str] | None,
+    Argument(
+        metavar="[RECIPE|GRID|FILE.yaml] [OVERRIDES]",
+        help="By default, the project's defaults.",
+        show_default=False,
+        autocompletion=known.offer(known.grid_files, known.recipes),
     ),
 ]
 Config = Annotated[
     str | None,
-    Option("--config", metavar="NAME|FILE.yaml", help="A named config, or a file of settings."),
+    Option(
+        "--config",
+        metavar="NAME|FILE.yaml",
+        help="A named config, or a file of settings.",
+        autocompletion=known.offer_configs,
+    ),
 ]
 FromSig = Annotated[
-    str | None, Option("--from-sig", "-f", metavar="SIG", help="Start from this XP's overrides.")
+    str | None,
+    Option(
+        "--from-sig",
+        "-f",
+        metavar="SIG",
+        help="Start from this XP's overrides.",
+        autocompletion=SIGNATURES,
+    ),
 ]
+
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+AsCsv = Annotated[bool, Option("--csv", help="Print CSV.")]
 AllRows = Annotated[
     bool, Option("--all", help="Print every row of a large table, in place of a summary.")
 ]
-Backend = Annotated[
-    str | None,
-    Option(
-        help=f"One of {', '.join(backend_names())}. By default Slurm, if any. Also ORCH_BACKEND."
-    ),
+Where = Annotated[
+    list[str] | None,
+    Option("--where", "-w", metavar="CONDITION", help="Only the XPs for which this holds."),
 ]
+
 DryRun = Annotated[bool, Option("--dry-run", help="Say what would be done, and change nothing.")]
-Script = Annotated[
-    bool, Option("--script", help="A dry run that prints the jobs' scripts in place of the table.")
-]
-Retry = Annotated[bool, Option("--retry", "-r", help="Submit failed and cancelled XPs again.")]
-Replace = Annotated[
-    bool, Option("--replace", "-R", help="Replace pending and running jobs with new ones.")
-]
-ReplaceDone = Annotated[bool, Option("--replace-done", "-D", help="Submit completed XPs again.")]
-Cancel = Annotated[bool, Option("--cancel", "-C", help="Cancel the jobs, and submit nothing.")]
-Clear = Annotated[bool, Option("--clear", help="Delete the XP's folder and start afresh.")]
 Yes = Annotated[bool, Option("--yes", "-y", help="Don't ask before cancelling or deleting.")]
+Clear = Annotated[bool, Option("--clear", help="Delete the XP's folder and start afresh.")]
 OnDrift = Annotated[
     str | None,
     Option(
@@ -74,18 +95,32 @@ Code = Annotated[
         help="What an unfinished XP goes on with. By default its own code, unless that failed.",
     ),
 ]
+
+Distributed = Annotated[
+    bool, Option("--ddp", "-d", help="A rank per GPU, or 2 CPU ranks without one.")
+]
+Backend = Annotated[
+    str | None,
+    Option(
+        help=f"One of {', '.join(backend_names())}. By default Slurm, if any. Also ORCH_BACKEND.",
+        autocompletion=known.offer(known.backends),
+    ),
+]
 Gpus = Annotated[int | None, Option("--gpus", "-g", help="GPUs in total; 0 for a CPU job.")]
 Partition = Annotated[str | None, Option("--partition", "-p", help="Slurm partition.")]
-Comment = Annotated[str | None, Option("--comment", "-c", help="Slurm comment.")]
-Constraint = Annotated[str | None, Option(help="Slurm constraint.")]
 
 
-def slurm_flags(**flags: Any) -> dict[str, Any]:
-    return {key: value for key, value in flags.items() if value is not None}
+@dataclass
+class JobFlags:
+    """Where a job runs and what it asks for."""
 
+    backend: Backend = None
+    gpus: Gpus = None
+    partition: Partition = None
+    comment: Annotated[str | None, Option("--comment", "-c", help="Slurm comment.")] = None
+    constraint: Annotated[str | None, Option(help="Slurm constraint.")] = None
 
-def print_log(status: "Status", rank: int = 0, follow: bool = False) -> None:
-    from ..states.logs import read_logs
-
-    for text in read_logs(status, rank, follow):
-        print(text, end="", flush=True)
+    def slurm(self) -> dict[str, Any]:
+        """Return the `slurm.*` settings that the flags give."""
+        names = ("gpus", "partition", "comment", "constraint")
+        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}

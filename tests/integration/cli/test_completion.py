@@ -127,12 +127,13 @@ def test_no_code_of_a_project_runs_and_nothing_heavy_loads(tmp_path):
     sandbox.write("declared/outputs/xps/cccccccc/.argv.json", "[]")
     script = f"""
         import os, sys
+        from orchestrator.cli.commands import load_app
         from orchestrator.cli.shells.protocol import answer
-        answer(["zsh", "-P", "{in_code.package}", "plot", ""])
-        answer(["zsh", "--package={in_yaml.package}", "info", ""])
+        answer(load_app(), ["zsh", "-P", "{in_code.package}", "plot", ""])
+        answer(load_app(), ["zsh", "--package={in_yaml.package}", "info", ""])
         del os.environ["DORA_PACKAGE"]
         os.chdir("declared")
-        answer(["zsh", "info", ""])
+        answer(load_app(), ["zsh", "info", ""])
         print({{"hydra", "torch", "dora", "numpy"}} & set(sys.modules))
     """
     command = [sys.executable, sandbox.write("ask.py", script)]

@@ -9,6 +9,7 @@ from in_process import files_under, orch
 from support import Sandbox
 
 import orchestrator
+from orchestrator.cli.commands import load_app
 from orchestrator.cli.shells.suggestions import suggest
 from orchestrator.config.builtin import builtin_root
 from orchestrator.errors import UsageError
@@ -238,10 +239,16 @@ def test_a_package_registers_a_recipe(builtin, tmp_path, monkeypatch):
     assert "is not distributed" in refusal("run distil -d")
     orch("cp", "distil")
     assert "from acme.parts import Base" in (builtin.root / "my_distil.py").read_text()
-    assert list(suggest(["run"], "d").words) == ["dpo", "distil"]
-    assert list(suggest(["launch", "distil", "--config"], "s").words) == ["small", "soft"]
-    assert list(suggest(["cp"], "lm/t").words) == ["lm/tiny"]
-    assert (suggest(["run", "lm", "--config"], "./").kind, suggest(["run", "lm"], "").kind) == (
+    assert list(suggest(load_app(), ["run"], "d").words) == ["dpo", "distil"]
+    assert list(suggest(load_app(), ["launch", "distil", "--config"], "s").words) == [
+        "small",
+        "soft",
+    ]
+    assert list(suggest(load_app(), ["cp"], "lm/t").words) == ["lm/tiny"]
+    assert (
+        suggest(load_app(), ["run", "lm", "--config"], "./").kind,
+        suggest(load_app(), ["run", "lm"], "").kind,
+    ) == (
         "files",
         "",
     )

@@ -357,7 +357,7 @@ def test_users_text_stays_text_and_colour_is_for_a_terminal(shelf, capsys, monke
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.delenv("NO_COLOR", raising=False)
-    orchestrator.cli.diff.diff(a.sig, b.sig)
+    orchestrator.cli.commands.diff.diff(a.sig, b.sig)
     assert "\x1b[32m+<img" in capsys.readouterr().out
 
 

@@ -326,21 +326,3 @@ def test_a_message_goes_above_the_bar_and_stays_as_it_is(monkeypatch):
         advance()
         say(message)
     assert f"{ERASE_LINE}{message}\nWork" in terminal.getvalue() and sys.stderr is terminal
-
-
-def test_status_and_info_import_nothing_slow(plain):
-    plain.write(
-        "outputs/xps/12345abc/xp.json",
-        '{"format": 1, "digest": "12345abc", "overrides": [], "delta": []}',
-    )
-    for arguments in (
-        ["status"],
-        ["status", "--all", "--json"],
-        ["info", "12345a"],
-        ["info", "--json", "12345a"],
-    ):
-        done = plain.orch(*arguments, env={"PYTHONPROFILEIMPORTTIME": "1"})
-        assert not re.findall(
-            r"\| +(typer|pydantic|hydra|omegaconf|submitit|torch)$", done.stderr, re.MULTILINE
-        )
-        assert done.stdout == orch("--verbose", *arguments).stdout  # That one goes through typer.

@@ -1,0 +1,42 @@
+"""`orch status`."""
+
+from typing import Annotated
+
+from typer import Argument
+
+from ...text import say
+from .. import options
+from ..app import command
+from ..shells import known
+from ..streams import print_records
+
+
+@command()
+def status(
+    grid: Annotated[
+        str | None,
+        Argument(
+            help="Without one, all the project's XPs.", autocompletion=known.offer(known.grids)
+        ),
+    ] = None,
+    all_rows: options.AllRows = False,
+    as_json: options.AsJson = False,
+) -> None:
+    """Show XPs as a table. Changes nothing.
+
+    More than 100 XPs are summarised by state, with failures first.
+
+    \b
+    orch status my_grid
+    orch status --all
+    """
+    from ...reports.table import tabulate
+    from ...states import lookup
+
+    census = lookup.census(grid)
+    if as_json:
+        print_records(census)
+    elif census:
+        tabulate(census.glances, census.read, all_rows=all_rows).print()
+    else:
+        say(f"No XPs yet. `orch grid {grid or 'NAME'}` starts some.")
