@@ -24,8 +24,11 @@ class OverridesParser(TyperCommand):
             from ..project.discovery import find_project
 
             # The project's own parser may have a flag of that name.
-            ctx.meta["passes_config_on"] = find_project().takes_flags
-            if configs > 1 and not ctx.meta["passes_config_on"]:
+            if find_project().takes_flags:
+                ctx.meta["passes_config_on"] = True
+                if any(parameter.name == "config" for parameter in self.params):
+                    ctx.params["config"] = None
+            elif configs > 1:
                 raise UsageError(
                     "--config is given twice, and files aren't merged. Keep one, and add overrides."
                 )

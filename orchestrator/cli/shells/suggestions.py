@@ -38,7 +38,8 @@ def suggest(app: Typer, before: Sequence[str], typed: str) -> Suggestions:
     group: Any = typer.main.get_command(app)
     context, rest = _parse(group, [*before, typed + _CURSOR])
     if len(rest) > 1:
-        group.callback(**context.params)  # -P chooses the project, as when the command runs.
+        # -P chooses the project, as when the command runs.
+        group.callback(**{option.name: context.params.get(option.name) for option in group.params})
         command = group.get_command(context, rest[0].replace("_", "-"))
         if command is None:
             return Suggestions()
