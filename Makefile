@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL ?= $(BIN)/pip install --quiet $(PIP_FLAGS)
+INSTALL ?= scripts/uv-install $(BIN)/python
 # More than the cores of a small machine, since many tests wait for Slurm.
 WORKERS ?= 4
 # pytest would import, and rewrite the asserts of, every package that offers a plugin.
@@ -10,7 +10,7 @@ PARALLEL_PYTEST = $(PYTEST) --numprocesses $(WORKERS) --dist worksteal
 # The tests start Python some thousand times.
 COMPILE = $(BIN)/python -m compileall -q orchestrator
 
-.PHONY: demo test test-debian13 test-lowest test-newest collect lint bench install install-debian13
+.PHONY: demo test test-unit test-debian13 test-lowest test-newest collect lint bench install install-debian13
 
 install: $(VENV)/.installed
 
@@ -19,12 +19,21 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	$(INSTALL) --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
-demo: install
+# orch alone, without its extras and the development tools.
+$(VENV)/.installed-orch: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) --constraint constraints.txt --editable .
+	touch $@
+
+demo: $(VENV)/.installed-orch
 	$(BIN)/orch grid my_grid
 
 test: install
 	$(COMPILE)
 	$(PARALLEL_PYTEST) $(ARGS)
+
+test-unit: install
+	$(PYTEST) --numprocesses 2 tests/unit $(ARGS)
 
 # Other versions, each set in an environment of its own, with these packages of conda-forge.
 CONDA_pinned := python=3.13 pytorch-cpu=2.14

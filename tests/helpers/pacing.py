@@ -22,7 +22,7 @@ LONG = (
     "test_a_job_that_slurm_ends_at_its_time_limit",
     "test_the_watchdog_dumps_every_rank",
     "test_a_preempted_mode_runs_again",
-    "test_init_then_grid",
+    "test_an_installed_orch_follows",
     "test_a_job_that_does_not_stop_is_killed",
     "test_a_chain_waits_for_each_parent",
     "test_a_solver_saves_at_the_limit",

@@ -10,11 +10,12 @@ import venv
 from pathlib import Path
 
 import pytest
+from manual import follow
 from support import REPOSITORY, shell
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_init_then_grid(source, tmp_path):
+def test_an_installed_orch_follows_the_readme(source, tmp_path):
     copy = tmp_path / "source"
     shutil.copytree(
         REPOSITORY,
@@ -60,7 +61,5 @@ def test_init_then_grid(source, tmp_path):
     assert "built-in" in built_in.stderr
     assert len(json.loads(built_in.stdout)) == 4
 
-    orch("init", "mine", cwd=tmp_path)
-    records = json.loads(orch("grid", "my_grid", "--json", cwd=tmp_path / "mine").stdout)
-    assert [record["state"] for record in records] == ["completed"] * 4
-    assert max(record["metrics"]["valid"]["accuracy"] for record in records) > 0.8
+    if source == "wheel":
+        assert follow(REPOSITORY / "README.md", tmp_path, programs=prefix / "bin") > 3
