@@ -152,6 +152,11 @@ class Backend(JobSource):
         return cls(store)
 
     @classmethod
+    def is_set_up_here(cls) -> bool:
+        """Whether to use this back end where the user has chosen none."""
+        return False
+
+    @classmethod
     def place_of_submission(cls, submission: Path) -> str | None:
         """Where to look for a submission's jobs when their attempts' records can't be read.
 

@@ -94,17 +94,15 @@ def _backend_class(name: str) -> type[Backend]:
 
 def choose_backend(project: Project, given: str | None = None) -> tuple[str, str]:
     """The name of the back end to submit to, and why it is that one."""
-    from ..project.clusters import has_slurm
-    from .slurm import relay
-
     if given:
         return given, "--backend says so"
     if name := os.environ.get("ORCH_BACKEND"):
         return name, "ORCH_BACKEND says so"
     if name := project.profile.backend:
         return name, "the cluster profile says so"
-    if has_slurm() or relay.VARIABLE in os.environ:
-        return "slurm", "Slurm is set up here"
+    for name in backend_names():
+        if _backend_class(name).is_set_up_here():
+            return name, f"{name.capitalize()} is set up here"
     return "local", "Slurm is not set up here"
 
 

@@ -2,27 +2,23 @@
 
 import dataclasses
 import math
-import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..errors import UsageError
 from ..experiment import schema
 from ..experiment.schema import Amount, Natural, Positive
-from ..secrets import secrecy
 from ..text import shorten
-
-if TYPE_CHECKING:
-    from ..project.clusters import Profile
 
 MAX_DEPENDENTS = 100
 
 
 @dataclass
 class Resources:
+    """The `slurm.*` settings of an XP."""
+
     gpus: Natural = 1
     """In total, over all nodes. There is one rank per GPU."""
     gpu_type: str | None = None
@@ -47,9 +43,9 @@ class Resources:
     nodelist: list[str] | str | None = None
     array_parallelism: Positive | None = None
     dependents: Natural = 0
-    """How many more jobs wait to take over if the one before doesn't complete, for sites that forbid requeues."""
+    """How many more jobs wait to take over from one that fails, where requeues are forbidden."""
     container: str | None = None
-    """The image in which the ranks run on Slurm: a path, or for Pyxis also a name in a registry."""
+    """The image that the ranks run in on Slurm: a path, or for Pyxis a name in a registry."""
     container_mounts: list[str] = field(default_factory=list)
     container_chdir: bool = False
     force_chdir: bool | None = None
@@ -69,101 +65,58 @@ class Resources:
 
     @property
     def may_be_in_array(self) -> bool:
-        """Not if the user has dropped that line, or has dependents, which follow one job and not an array."""
+        """Whether the job may be a member of a job array.
+
+        Not if the user has dropped that option, or has dependents, which follow a single job.
+        """
         dropped = [
             name.lstrip("-") for name, value in self.additional_parameters.items() if not value
         ]
         return not self.dependents and "array" not in dropped
 
     def warning_seconds(self, limit_seconds: float) -> int:
-        """How long before its time limit a job stops. A short job keeps three quarters of its time for work."""
+        """How long before its time limit a job stops: at most a quarter of its time."""
         return max(1, int(min(self.signal_delay_s, limit_seconds / 4)))
 
     def without_nodes(self, nodes: Iterable[str]) -> "Resources":
-        more = sorted(nodes)
-        return (
-            dataclasses.replace(self, exclude=[*node_names(self.exclude), *more]) if more else self
-        )
+        """These resources, with more nodes excluded."""
+        names = sorted(nodes)
+        if not names:
+            return self
+        return dataclasses.replace(self, exclude=[*node_names(self.exclude), *names])
 
 
 def seconds_of(time: int | str) -> float:
-    """A duration as Slurm writes it: minutes, M:S, H:M:S, D-H, D-H:M or D-H:M:S."""
+    """The seconds in a duration as Slurm writes it: minutes, M:S, H:M:S, D-H, D-H:M or D-H:M:S."""
     if str(time).upper() in ("UNLIMITED", "INFINITE"):
         return math.inf
     match = re.fullmatch(r"(?:([0-9]{1,9})-)?([0-9]{1,9}(?::[0-9]{1,9}){0,2})", str(time))
     if not match:
         raise UsageError(
-            f"slurm.time is {shorten(repr(time))}, but must be minutes, or H:M:S or D-H:M:S in quotes."
+            f"slurm.time is {shorten(repr(time))}, but must be minutes, "
+            "or H:M:S or D-H:M:S in quotes."
         )
-    parts = [int(part) for part in match[2].split(":")]
-    units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
-    return int(match[1] or 0) * 86400 + sum(
-        part * unit for part, unit in zip(parts, units, strict=False)
-    )
+    days, parts = match[1], [int(part) for part in match[2].split(":")]
+    units = (3600, 60, 1) if days or len(parts) == 3 else (60, 1)
+    seconds = sum(part * unit for part, unit in zip(parts, units, strict=False))
+    return int(days or 0) * 86400 + seconds
 
 
 def check_resources(values: Mapping[str, Any] | None, prefix: str = "slurm.") -> Resources:
+    """Validate `slurm.*` settings. `prefix` is how errors name their keys."""
     resources = schema.load(Resources, values, prefix, closed=True)
     if resources.time is not None:
         seconds_of(resources.time)
     if resources.dependents > MAX_DEPENDENTS:
         raise UsageError(
-            f"{prefix}dependents is {resources.dependents}, and the limit is {MAX_DEPENDENTS}. Lower it."
+            f"{prefix}dependents is {resources.dependents}, and the limit is {MAX_DEPENDENTS}. "
+            "Lower it."
         )
     return resources
 
 
 def node_names(nodes: list[str] | str | None) -> list[str]:
-    return [nodes] if isinstance(nodes, str) and nodes else list(nodes or [])
-
-
-def _located(image: str, root: Path) -> str:
-    """An image's real path, so that a queued job keeps it when a link such as `latest.sif` moves on."""
-    path = root / os.path.expanduser(os.path.expandvars(image))
-    is_path = (
-        image.startswith(("/", ".", "~", "$"))
-        or image.endswith((".sif", ".sqsh"))
-        or os.path.exists(path)
-    )
-    return (
-        os.path.realpath(path)
-        if is_path and "://" not in image and "${oc.env:" not in image
-        else image
-    )
-
-
-def resolve_resources(
-    defaults: Mapping[str, Any], profile: "Profile", asked: Mapping[str, Any], root: Path
-) -> Resources:
-    """What was asked for this XP wins over the site's profile, which wins over the config's defaults.
-
-    Secrets are given as `${oc.env:NAME}`, since these settings are stored.
-    """
-    site = {
-        key: value
-        for key in ("partition", "account", "qos", "container")
-        if (value := getattr(profile, key))
-    }
-    values = {**defaults, **profile.slurm, **site, **asked}
-    resources = check_resources(values)
-    if resources.gpus and resources.tasks_per_node:
-        raise UsageError(
-            f"slurm.tasks_per_node={resources.tasks_per_node} is for jobs without GPUs: with slurm.gpus="
-            f"{resources.gpus} there is one task per GPU. Set slurm.gpus=0, or leave tasks_per_node out."
-        )
-    partitions = [
-        profile.partitions.get(name, name) for name in (resources.partition or "").split(",")
-    ]
-    resources = dataclasses.replace(
-        resources,
-        partition=",".join(partitions) or None,
-        container=_located(resources.container, root) if resources.container else None,
-        setup=[*profile.setup, *resources.setup],
-        exclude=[*node_names(profile.exclude), *node_names(resources.exclude)] or None,
-    )
-    return Resources(
-        **{
-            key: secrecy.with_references(value, f"slurm.{key}")
-            for key, value in vars(resources).items()
-        }
-    )
+    """A setting such as `slurm.exclude`, as a list."""
+    if not nodes:
+        return []
+    return [nodes] if isinstance(nodes, str) else list(nodes)

@@ -14,13 +14,14 @@ from ..config.compose import Composed, Composer
 from ..config.drift import Drift
 from ..config.matching import Match
 from ..config.overrides import key_of
-from ..config.resources import Resources, resolve_resources
+from ..config.resources import Resources
 from ..config.settings import Settings
 from ..errors import UsageError, did_you_mean, raise_all
 from ..experiment.attempt import TRAIN
 from ..experiment.config import ABSENT, Config, leaves, value_at
 from ..experiment.store import SIGNATURE_DIGITS
 from ..experiment.xp import XP
+from ..project.clusters import resolve_resources
 from ..project.privacy import Privacy
 from ..project.project import Project
 from ..scheduling.resuming import Code, Resumption

@@ -14,7 +14,7 @@ from ..backends.job_spec import JobSpec
 from ..backends.registry import get_backend
 from ..config.composed import Composed
 from ..config.layout import DEGREES
-from ..config.resources import Resources, check_resources, resolve_resources
+from ..config.resources import Resources, check_resources
 from ..config.settings import Settings, load_settings
 from ..errors import UsageError
 from ..experiment.attempt import EVAL, TRAIN
@@ -25,7 +25,7 @@ from ..grid import torchrun_options
 from ..grid.expand import expand
 from ..grid.launcher import Declared
 from ..grid.recipe_checks import RecipeChecks
-from ..project.clusters import Profile
+from ..project.clusters import Profile, resolve_resources
 from ..project.project import Project
 from ..scheduling.apply import Reconciler
 from ..scheduling.claims import WantedMode, claim, new_token

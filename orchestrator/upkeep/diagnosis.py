@@ -12,10 +12,10 @@ from ..backends.registry import (
     require_backend_name,
 )
 from ..config.builtin import builtin_root
-from ..config.resources import Resources, resolve_resources
+from ..config.resources import Resources
 from ..errors import UsageError
 from ..experiment.store import Store
-from ..project.clusters import Profile
+from ..project.clusters import Profile, resolve_resources
 from ..project.discovery import find_project
 from ..project.project import Project
 from ..util.findings import Report, Section

@@ -10,7 +10,7 @@ from pathlib import Path
 from ..backends.base import job_log
 from ..backends.job_spec import Manifest
 from ..backends.registry import get_running_job
-from ..backends.running import SUBMISSION, Placement
+from ..backends.running import RANKS, SUBMISSION, Placement
 from ..errors import OrchError
 from ..experiment.attempt import Attempt, AttemptSpec, Start
 from ..experiment.xp import XP
@@ -91,7 +91,7 @@ def run_job(submission: Path, index: int, stop: StopFlag) -> int:
 
 
 def _run(attempt: Attempt, submission: Path, stop: StopFlag) -> int:
-    ranks = int(os.environ.pop("ORCH_JOB_RANKS", 1))
+    ranks = int(os.environ.pop(RANKS, 1))
     if ranks > 1:
         return run_ranks(attempt, submission, [f"--nproc-per-node={ranks}"], stop)
     atexit.register(

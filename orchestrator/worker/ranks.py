@@ -1,23 +1,25 @@
-"""Running an attempt's ranks on this machine under torchrun."""
+"""Running all of an attempt's ranks on this machine, and recording how they ended.
 
-import json
+orch starts the ranks itself, unless the user has given options that only torchrun has, such as
+those for several machines or for restarts.
+"""
+
 import os
 import re
 import signal
-import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
-from ..backends.log_causes import reason_for, signal_name
+from ..backends.ranks import RankProcesses, first_failure, single_machine_environments
 from ..experiment.attempt import Attempt, ExitRecord
 from ..experiment.reasons import Reason
 from ..experiment.state import State
 from ..experiment.xp import XP
 from ..util import processes
-from .masking import sieved
+from .masking import drain, sieved
 from .signals import StopFlag
 
 _RENDEZVOUS_OPTIONS = (
@@ -29,127 +31,118 @@ _RENDEZVOUS_OPTIONS = (
 )
 
 
-def has_rendezvous(options: list[str]) -> bool:
-    return any(option.partition("=")[0] in _RENDEZVOUS_OPTIONS for option in options)
-
-
-def _ranks_of(torchrun: "subprocess.Popen[bytes]") -> list[psutil.Process]:
-    try:
-        return psutil.Process(torchrun.pid).children()
-    except psutil.NoSuchProcess:
-        return []
-
-
-def _signal_all(ranks: list[psutil.Process], number: int) -> None:
-    for rank in ranks:
-        with suppress(psutil.NoSuchProcess):
-            rank.send_signal(number)
-
-
-def _wait(torchrun: "subprocess.Popen[bytes]", stop: StopFlag) -> None:
-    """Signals go straight to the ranks: torchrun would kill them 30 s after one, in the middle of a long save."""
-    told = False
-    try:
-        while True:
-            with suppress(subprocess.TimeoutExpired):
-                torchrun.wait(0.1)
-                return
-            if (stop.requested or stop.warned) and not told:
-                ranks = _ranks_of(torchrun)
-                _signal_all(ranks, signal.SIGTERM)
-                if not ranks:
-                    torchrun.terminate()
-                told = True
-    finally:
-        _signal_all(_ranks_of(torchrun), signal.SIGKILL)
-        torchrun.kill()
-        torchrun.wait()
-
-
-def _ending_from_torchrun(report: str, log: Path, was_an_oom_kill: bool) -> ExitRecord:
-    """For ranks that left no record of their own: one was killed, or torchrun never started them."""
-    exits = [
-        (int(rank), int(status))
-        for rank, status in re.findall(r"rank +: (\d+).*\n +exitcode +: (-?\d+)", report)
-    ]
-    if not exits:
-        last_line = (report.strip().splitlines() or ["it was killed"])[-1]
-        return ExitRecord(
-            State.FAILED,
-            Reason.NEVER_STARTED,
-            f"torchrun failed: {last_line}\nIts output is in {log}.",
-        )
-    # The report ends with the earliest failure. A rank that merely lost its peer may have been noticed first, though.
-    # NCCL aborts such a rank, and torchrun kills one that doesn't end when told to.
-    maybe_secondary = -signal.SIGKILL if "forcefully exiting" in report else -signal.SIGABRT
-    rank, status = min(
-        reversed(exits), key=lambda one: (one[1] in (1, -signal.SIGTERM), one[1] == maybe_secondary)
-    )
-    how = f"was killed by {signal_name(-status)}" if status < 0 else f"exited with status {status}"
-    reason = (
-        Reason.HOST_OUT_OF_MEMORY
-        if status == -signal.SIGKILL and was_an_oom_kill
-        else reason_for(status)
-    )
-    return ExitRecord(State.FAILED, reason, f"Rank {rank} {how}.", rank=rank)
-
-
 def run_ranks(attempt: Attempt, submission: Path, options: list[str], stop: StopFlag) -> int:
-    if not has_rendezvous(options):
-        options = [
-            "--standalone",
-            "--local-addr=127.0.0.1",
-            *options,
-        ]  # A free port, so runs don't collide.
-    worker = [
-        "--no-python",
+    """Run a worker for each rank, and return an exit status for them all.
+
+    Args:
+        options: As torchrun takes them. They include `--nproc-per-node=N`.
+    """
+    module = ["-m", "orchestrator.worker", str(submission), str(attempt.spec.index)]
+    worker = [sys.executable, "-u", "-P", *module]
+    environment = {
+        "OMP_NUM_THREADS": "1",  # Each rank sets its own later.
+        "PYTHONHASHSEED": "0",  # Or each rank would iterate over a set in its own order.
+        **os.environ,
+    }
+    log = attempt.folder / "torchrun.log"
+    failure = None
+    # At a second Ctrl-C, the ranks are killed.
+    with open(log, "ab") as file, sieved(file.fileno()) as errors, suppress(KeyboardInterrupt):
+        if only_count := re.fullmatch(r"--nproc-per-node=(\d+)", " ".join(options)):
+            environments = single_machine_environments(int(only_count[1]), environment)
+            failure = _run_directly(worker, environments, errors, stop)
+        else:
+            failure = _run_under_torchrun(worker, options, environment, errors, log, stop)
+    return _record_exit(attempt, failure, stop)
+
+
+def _is_stopping(stop: StopFlag) -> bool:
+    return stop.requested or stop.warned
+
+
+def _run_directly(
+    worker: list[str], environments: list[dict[str, str]], errors: int, stop: StopFlag
+) -> ExitRecord | None:
+    """Run the ranks to their end. Returns a record of the first that failed, if any did."""
+    with RankProcesses(worker, environments, stderr=errors, start_new_session=True) as ranks:
+        failures = ranks.wait(lambda: _is_stopping(stop))
+        return first_failure(failures, ranks.ran_out_of_memory()) if failures else None
+
+
+def _run_under_torchrun(
+    worker: list[str],
+    options: list[str],
+    environment: dict[str, str],
+    errors: int,
+    log: Path,
+    stop: StopFlag,
+) -> ExitRecord | None:
+    """The same, through torchrun, whose report goes by way of `errors` to `log`."""
+    if not any(option.partition("=")[0] in _RENDEZVOUS_OPTIONS for option in options):
+        options = ["--standalone", "--local-addr=127.0.0.1", *options]  # On a free port.
+    command = [
         sys.executable,
-        "-u",
         "-P",
         "-m",
-        "orchestrator.worker",
-        str(submission),
+        "torch.distributed.run",
+        *options,
+        "--no-python",
+        *worker,
     ]
-    environment = os.environ | {"ORCH_JOB_SUPERVISOR": json.dumps(processes.identify())}
-    environment.setdefault("OMP_NUM_THREADS", "1")  # Or torchrun warns. Each rank sets its own.
-    environment.setdefault("PYTHONHASHSEED", "0")  # Or each rank would have its own order of a set.
-    log, oom_kills = attempt.folder / "torchrun.log", processes.oom_kills()
-    with open(log, "ab") as file, sieved(file.fileno()) as errors:
-        torchrun = subprocess.Popen(
-            [
-                sys.executable,
-                "-P",
-                "-m",
-                "torch.distributed.run",
-                *options,
-                *worker,
-                str(attempt.spec.index),
-            ],
-            stdin=subprocess.DEVNULL,
-            stderr=errors,
-            env=environment,
-            start_new_session=True,
-        )
-        with suppress(KeyboardInterrupt):
-            _wait(torchrun, stop)
+    oom_kills = processes.oom_kills()
+    with RankProcesses(command, [environment], stderr=errors, start_new_session=True) as torchrun:
+        is_told = False
+        while (statuses := torchrun.poll(0.1)) == [None]:
+            if _is_stopping(stop) and not is_told:
+                is_told = True
+                # torchrun would kill its ranks 30 s after a signal, in the middle of a long save.
+                if not _terminate_children(torchrun.pids[0]):
+                    torchrun.terminate()
+    if statuses == [0]:
+        return None
+    drain()
+    report = log.read_text(errors="replace")
+    return _ending_from_torchrun(report, log, processes.oom_kills() > oom_kills)
+
+
+def _terminate_children(pid: int) -> bool:
+    """Send SIGTERM to the children of a process. False if it has none."""
+    children = []
+    with suppress(psutil.NoSuchProcess):
+        children = psutil.Process(pid).children()
+    for child in children:
+        with suppress(psutil.NoSuchProcess):
+            child.terminate()
+    return bool(children)
+
+
+def _ending_from_torchrun(report: str, log: Path, was_oom_kill: bool) -> ExitRecord:
+    """The exit record that torchrun's report gives: a rank died, or none was ever started."""
+    exits = re.findall(r"rank +: (\d+).*\n +exitcode +: (-?\d+)", report)
+    if not exits:
+        last_line = (report.strip().splitlines() or ["it was killed"])[-1]
+        message = f"torchrun failed: {last_line}\nIts output is in {log}."
+        return ExitRecord(State.FAILED, Reason.NEVER_STARTED, message)
+    failures: dict[int, int] = {}
+    for rank, status in reversed(exits):  # The report ends with the earliest failure.
+        failures.setdefault(int(rank), int(status))
+    if "forcefully exiting" in report:  # torchrun has killed a rank that didn't end when told to.
+        return first_failure(failures, was_oom_kill, follower_signal=signal.SIGKILL)
+    return first_failure(failures, was_oom_kill)
+
+
+def _record_exit(attempt: Attempt, failure: ExitRecord | None, stop: StopFlag) -> int:
+    """Record how the attempt ended, unless its ranks have. Returns the exit status."""
     latest = XP(attempt.xp_folder).latest(attempt.spec.kind)  # A later one, after --max-restarts.
     if latest is None or latest.spec.token != attempt.spec.token:
         return 1
-    if stop.requested or stop.warned:
+    if _is_stopping(stop):
         cancellation = latest.cancellation()
-        latest.end(
-            ExitRecord(State.CANCELLED, cancellation.reason if cancellation else Reason.INTERRUPTED)
-        )
-    elif torchrun.returncode and not latest.has_hung():
-        latest.end(
-            _ending_from_torchrun(
-                log.read_text(errors="replace"), log, processes.oom_kills() > oom_kills
-            )
-        )
+        reason = cancellation.reason if cancellation else Reason.INTERRUPTED
+        latest.end(ExitRecord(State.CANCELLED, reason))
+    elif failure and not latest.has_hung():
+        latest.end(failure)
     exit_record = latest.exit_record()
-    # On several machines, rank 0 may be elsewhere and still about to record the ending.
-    return (
-        0
-        if not torchrun.returncode and (exit_record is None or exit_record.state == State.COMPLETED)
-        else 1
-    )
+    # On several machines, rank 0 may be elsewhere and still about to record the exit.
+    has_completed = exit_record is None or exit_record.state == State.COMPLETED
+    return 0 if has_completed and not failure else 1

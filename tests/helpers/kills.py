@@ -75,14 +75,7 @@ def _strike(process, folder, kind, rng, ranks):
     wait_for(lambda: process.poll() is not None or _steps(folder) >= goal)
     with suppress(psutil.NoSuchProcess):
         command = psutil.Process(process.pid)
-        victim = (
-            rng.choice(
-                [rank for torchrun in command.children() for rank in torchrun.children()]
-                or [command]
-            )
-            if ranks > 1
-            else command
-        )
+        victim = rng.choice(command.children() or [command]) if ranks > 1 else command
         time.sleep(rng.random() * 0.02)  # Not a wait: it moves the signal within the step.
         while process.poll() is None:
             # Frozen while we look, so that a save that is seen is still in flight when the signal arrives.

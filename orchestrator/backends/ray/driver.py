@@ -145,13 +145,15 @@ class Driver:
         require("ray", "ray", "The Python of a job on Ray")
         with importing_torch():
             need("ray.train.torch", "ray", "The Python of a job on Ray")
-            from .supervisor import Order
+            from .supervisor import WorkOrder
             from .trainer import connect, run_ranks
         connect(self.variables)
         self.listen()  # Ray has set a handler of its own.
         while True:
             start, folder = self.start, str(self.attempt.folder) if self.attempt else None
-            order = Order(str(self.submission), self.index, start.restart, folder, self.variables)
+            order = WorkOrder(
+                str(self.submission), self.index, start.restart, folder, self.variables
+            )
             exit_record = self._conclude(
                 run_ranks(order, start, shape_of(self.resources), self._run_name(), self.gives_up)
             )

@@ -1,6 +1,5 @@
 """How a start ended, where its ranks couldn't say, and whether the job starts again."""
 
-import signal
 from dataclasses import dataclass, field
 
 from ...experiment.attempt import Attempt, ExitRecord
@@ -9,7 +8,7 @@ from ...experiment.retries import count_recent_failures
 from ...experiment.state import State
 from ...experiment.xp import XP
 from ...text import some
-from ..log_causes import reason_for, signal_name
+from ..ranks import first_failure
 from .submission import SHARE
 
 
@@ -51,18 +50,11 @@ def ending_of(outcome: Outcome, store: str, has_started: bool) -> ExitRecord:
             Reason.TIME_LIMIT,
             "The job didn't stop at its time limit, and was killed.",
         )
-    # A rank that has only lost its peer exits with 1, or is aborted by NCCL.
-    rank, status = min(
-        outcome.exits.items(),
-        key=lambda one: (one[1] == 1, one[1] == -signal.SIGABRT),
-        default=(0, 0),
-    )
-    how = f"was killed by {signal_name(-status)}" if status < 0 else f"exited with status {status}"
-    reason = reason_for(status) if has_started or status < 0 else Reason.NEVER_STARTED
-    reason = Reason.HOST_OUT_OF_MEMORY if outcome.was_oom_kill else reason
-    return ExitRecord(
-        State.FAILED, reason, f"Rank {rank} on {outcome.hosts[rank]} {how}.", rank=rank
-    )
+    failures = outcome.exits or {0: 0}
+    exit_record = first_failure(failures, outcome.was_oom_kill, outcome.hosts)
+    if not has_started and min(failures.values()) >= 0:
+        exit_record.reason = Reason.NEVER_STARTED
+    return exit_record
 
 
 def with_retry(attempt: Attempt, exit_record: ExitRecord) -> ExitRecord:

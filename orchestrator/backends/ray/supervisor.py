@@ -1,20 +1,20 @@
 """What each of Ray Train's workers runs: it starts its ranks, and ends them when the job must end.
 
-A rank is a process of its own, as under `srun`. It needs the main thread for signals, and must switch to its snapshot
-and set its threads before anything is imported. The workers agree on each turn, through Ray Train's process group.
+A rank is a process of its own, as under `srun`. It needs the main thread for signals, and must
+switch to its snapshot and set its threads before anything is imported. The workers agree on each
+turn, through Ray Train's process group.
 """
 
 import json
+import math
 import os
-import signal
 import socket
-import subprocess
 import sys
 import time
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import ray
 import ray.train
@@ -24,8 +24,9 @@ from ...config.resources import Resources
 from ...errors import RecordError
 from ...experiment.attempt import KILL_AFTER_SECONDS, Attempt
 from ...experiment.state import State
-from ...util import processes, records
+from ...util import records
 from ..base import job_log
+from ..ranks import KILL_WAIT_SECONDS, RankProcesses, free_port
 from ..running import Placement
 from .endings import Outcome
 from .inside import PLACEMENT, STARTED, limit_of
@@ -34,152 +35,170 @@ from .submission import PLAN, Plan, Start, job_id_of
 from .variables import on_this_node
 
 TURN_SECONDS = 1.0
-DYING_SECONDS = 30
-"""For the ranks to follow one that has failed and said why, and to end once the time limit is reached."""
+
+T = TypeVar("T")
 
 
 @dataclass
-class Order:
-    """What the driver gives the workers, as plain data."""
+class WorkOrder:
+    """What the driver gives the workers. It travels as plain data."""
 
     submission: str
     index: int
     restart: int
     attempt: str | None
+    """Its folder. The test job of `orch doctor` has none."""
     variables: dict[str, str]
 
 
-def _gathered(own: Any) -> list[Any]:
-    found: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(found, own)
-    return found
+class _Worker(NamedTuple):
+    """What a worker tells the others as it starts."""
+
+    node_id: str
+    host: str
+    address: str
+    port: int
+    sees_folder: bool
+
+
+class _Turn(NamedTuple):
+    """What a worker tells the others on each turn."""
+
+    statuses: list[int | None]
+    was_oom_kill: bool
+    is_cancelled: bool
+    is_overdue: bool
+    grace_seconds: float
+
+
+def _gather(value: T) -> list[T]:
+    """The value of each worker, in the order of their ranks."""
+    values: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
 
 
 def _read_plan(submission: Path) -> Plan | None:
+    """The plan, or None if this node doesn't see the submission's folder or can't write there."""
+    records.look_again(submission)
     with suppress(RecordError):
-        records.names_in(submission.parent)  # Listing makes NFS forget that the folder was missing.
-        return records.read(submission / PLAN, Plan) if os.access(submission, os.W_OK) else None
+        if os.access(submission, os.W_OK):
+            return records.read(submission / PLAN, Plan)
     return None
 
 
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("", 0))
-        return probe.getsockname()[1]
-
-
-def _environments(
-    order: Order, resources: Resources, workers: list[dict[str, Any]]
-) -> list[dict[str, str]]:
-    """One for each of this worker's ranks."""
-    shape, me = shape_of(resources), dist.get_rank()
-    each, neighbours = (
-        shape.ranks_each,
-        [at for at, one in enumerate(workers) if one["node"] == workers[me]["node"]],
-    )
-    common = on_this_node(order.variables) | {
-        "MASTER_ADDR": workers[0]["address"],
-        "MASTER_PORT": str(workers[0]["port"]),
-        "WORLD_SIZE": str(shape.ranks),
-        "LOCAL_WORLD_SIZE": str(len(neighbours) * each),
-        "ORCH_JOB_SUPERVISOR": json.dumps(processes.identify()),
-        STARTED: str(time.time()),
-    }
-    if not resources.gpus:  # Ray hides GPUs only from a worker that has some.
-        common["CUDA_VISIBLE_DEVICES"] = ""
-    environments = []
-    for own in range(each):
-        place = Placement(
-            rank=me * each + own,
+def _placements(order: WorkOrder, resources: Resources, workers: list[_Worker]) -> list[Placement]:
+    """Where each of this worker's ranks stands in the job."""
+    shape = shape_of(resources)
+    me = dist.get_rank()
+    on_this_machine = [
+        number for number, worker in enumerate(workers) if worker.node_id == workers[me].node_id
+    ]
+    return [
+        Placement(
+            rank=me * shape.ranks_each + offset,
             ranks=shape.ranks,
-            local_rank=neighbours.index(me) * each + own,
-            local_ranks=len(neighbours) * each,
-            cpus=int(shape.needs["CPU"]) // each,
-            hosts=list({one["node"]: one["host"] for one in workers}.values()),
+            local_rank=on_this_machine.index(me) * shape.ranks_each + offset,
+            local_ranks=len(on_this_machine) * shape.ranks_each,
+            cpus=int(shape.needs["CPU"]) // shape.ranks_each,
+            hosts=list({worker.node_id: worker.host for worker in workers}.values()),
             job_id=job_id_of(Path(order.submission).name, order.index),
             restart=order.restart,
             gpus=resources.gpus,
-            address=workers[0]["address"],
+            address=workers[0].address,
         )
-        numbers = {"RANK": str(place.rank), "LOCAL_RANK": str(place.local_rank)}
-        environments.append(common | numbers | {PLACEMENT: json.dumps(vars(place))})
-    return environments
+        for offset in range(shape.ranks_each)
+    ]
 
 
-def _grace(attempt: Attempt | None) -> float:
-    """How long the other ranks get, once one has failed. Where it died unannounced they have nothing to save."""
+def _environment(order: WorkOrder, placement: Placement, port: int) -> dict[str, str]:
+    environment = on_this_node(order.variables) | {
+        "MASTER_ADDR": placement.address,
+        "MASTER_PORT": str(port),
+        "RANK": str(placement.rank),
+        "WORLD_SIZE": str(placement.ranks),
+        "LOCAL_RANK": str(placement.local_rank),
+        "LOCAL_WORLD_SIZE": str(placement.local_ranks),
+        PLACEMENT: json.dumps(vars(placement)),
+        STARTED: str(time.time()),
+    }
+    if not placement.gpus:  # Ray hides GPUs only from a worker that has some.
+        environment["CUDA_VISIBLE_DEVICES"] = ""
+    return environment
+
+
+def _grace_seconds(attempt: Attempt | None) -> float:
+    """How long the other ranks get once one has failed. If it died unannounced, they can't save."""
     with suppress(RecordError):
         if attempt and (exit_record := attempt.exit_record()):
-            return DYING_SECONDS if exit_record.state == State.FAILED else KILL_AFTER_SECONDS
+            return KILL_WAIT_SECONDS if exit_record.state == State.FAILED else KILL_AFTER_SECONDS
     return 0
 
 
-def _watch(
-    ranks: list["subprocess.Popen[bytes]"], attempt: Attempt | None, outcome: Outcome, limit: float
-) -> None:
-    overdue = time.monotonic() + limit + DYING_SECONDS
-    oom_kills, told, deadline = processes.oom_kills(), False, float("inf")
+def _take_turn(ranks: RankProcesses, attempt: Attempt | None, overdue_at: float) -> list[_Turn]:
+    """Wait for a moment, and exchange news with the other workers."""
+    statuses = ranks.poll(TURN_SECONDS)
+    news = _Turn(
+        statuses,
+        was_oom_kill=ranks.ran_out_of_memory(),
+        is_cancelled=bool(attempt and dist.get_rank() == 0 and attempt.is_cancelled()),
+        is_overdue=time.monotonic() > overdue_at,
+        # Asked where a rank has just ended, since NFS may not yet show the others what it wrote.
+        grace_seconds=_grace_seconds(attempt) if any(statuses) else 0,
+    )
+    return _gather(news)
+
+
+def _watch(ranks: RankProcesses, attempt: Attempt | None, outcome: Outcome, limit: float) -> None:
+    """Wait until the ranks of all workers have ended, and note in `outcome` how they did."""
+    overdue_at = time.monotonic() + limit + KILL_WAIT_SECONDS
+    kill_at = math.inf
     while True:
-        with suppress(subprocess.TimeoutExpired):
-            next((rank for rank in ranks if rank.poll() is None), ranks[0]).wait(TURN_SECONDS)
-        own = [rank.poll() for rank in ranks]
-        is_oom = -signal.SIGKILL in own and processes.oom_kills() > oom_kills
-        is_cancelled = bool(attempt and dist.get_rank() == 0 and attempt.is_cancelled())
-        # Asked where a rank has just ended, since NFS may not yet show the other nodes what it wrote.
-        reports = _gathered(
-            (
-                own,
-                is_oom,
-                is_cancelled,
-                _grace(attempt) if any(own) else 0,
-                time.monotonic() > overdue,
-            )
-        )
-        statuses = [status for report in reports for status in report[0]]
+        turns = _take_turn(ranks, attempt, overdue_at)
+        statuses = [status for turn in turns for status in turn.statuses]
         if any(statuses) and not outcome.exits:
             outcome.exits = {rank: status for rank, status in enumerate(statuses) if status}
-            outcome.was_oom_kill = any(report[1] for report in reports)
-            deadline = time.monotonic() + max(report[3] for report in reports)
+            outcome.was_oom_kill = any(turn.was_oom_kill for turn in turns)
+            kill_at = time.monotonic() + max(turn.grace_seconds for turn in turns)
         if None not in statuses:
             return
         is_preempted = ray.train.get_preemption_info() is not None
-        outcome.is_overdue |= reports[0][4] and not outcome.exits
-        if time.monotonic() >= deadline or outcome.is_overdue:
-            for rank in ranks:
-                processes.kill_tree(rank)
-        elif (outcome.exits or reports[0][2] or is_preempted) and not told:
-            told = True
-            for rank in ranks:
-                rank.terminate()
+        if turns[0].is_overdue and not outcome.exits:
+            outcome.is_overdue = True
+        if outcome.is_overdue or time.monotonic() >= kill_at:
+            ranks.kill()
+        elif outcome.exits or turns[0].is_cancelled or is_preempted:
+            ranks.terminate()
 
 
-def supervise(given: dict[str, Any]) -> dict[str, Any]:
-    """Returns an `Outcome`, the same on every worker."""
-    order = Order(**given)
-    plan = _read_plan(submission := Path(order.submission))
-    me = {
-        "node": ray.get_runtime_context().get_node_id(),
-        "host": socket.gethostname(),
-        "sees": plan is not None,
-    }
-    workers = _gathered(me | {"address": ray.util.get_node_ip_address(), "port": _free_port()})
-    if blind := sorted({one["host"] for one in workers if not one["sees"]}):
+def supervise(order_fields: dict[str, Any]) -> dict[str, Any]:
+    """Run this worker's ranks. Returns the fields of an `Outcome`, the same on every worker."""
+    order = WorkOrder(**order_fields)
+    submission = Path(order.submission)
+    plan = _read_plan(submission)
+    me = _Worker(
+        node_id=ray.get_runtime_context().get_node_id(),
+        host=socket.gethostname(),
+        address=ray.util.get_node_ip_address(),
+        port=free_port(),
+        sees_folder=plan is not None,
+    )
+    workers = _gather(me)
+    if blind := sorted({worker.host for worker in workers if not worker.sees_folder}):
         return asdict(Outcome(blind=blind))
     assert plan
     resources = Resources(**plan.resources)
-    outcome = Outcome(
-        [one["host"] for one in workers for _ in range(shape_of(resources).ranks_each)]
-    )
+    placements = _placements(order, resources, workers)
+    outcome = Outcome(hosts=[worker.host for worker in workers for _ in placements])
     attempt = None
     with suppress(RecordError):
         attempt = Attempt.read(Path(order.attempt)) if order.attempt else None
     Start(submission, order.index, order.restart).mark_placed()
-    with ExitStack() as stack:
-        log, ranks = stack.enter_context(open(job_log(submission, order.index), "ab")), []
-        for environment in _environments(order, resources, workers):
-            command = [sys.executable, *plan.arguments, str(order.index)]
-            streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
-            ranks.append(subprocess.Popen(command, cwd=plan.project, env=environment, **streams))
-            stack.callback(processes.kill_tree, ranks[-1])
+    command = [sys.executable, *plan.arguments, str(order.index)]
+    environments = [_environment(order, placement, workers[0].port) for placement in placements]
+    with (
+        open(job_log(submission, order.index), "ab") as log,
+        RankProcesses(command, environments, cwd=plan.project, stdout=log, stderr=log) as ranks,
+    ):
         _watch(ranks, attempt, outcome, limit_of(resources))
     return asdict(outcome)

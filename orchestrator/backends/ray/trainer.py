@@ -19,7 +19,7 @@ from ...text import shorten, without_colours
 from .endings import Outcome
 from .shape import STARTING, Shape, shortfall
 from .submission import Start
-from .supervisor import Order, supervise
+from .supervisor import WorkOrder, supervise
 
 LOOK_SECONDS = 2.0
 VERDICT_SECONDS = 40
@@ -96,7 +96,7 @@ def _why_waiting(shape: Shape) -> str:
     return f"waiting for {shape}" if "PENDING" in _placement_groups().values() else STARTING
 
 
-def _fit(order: Order, shape: Shape, name: str) -> Outcome:
+def _fit(order: WorkOrder, shape: Shape, name: str) -> Outcome:
     needs = dict(shape.needs)
     scaling = ScalingConfig(
         num_workers=shape.workers,
@@ -130,7 +130,7 @@ def _cause(error: BaseException) -> str:
 
 
 def run_ranks(
-    order: Order, start: Start, shape: Shape, name: str, gives_up: Callable[[], bool]
+    order: WorkOrder, start: Start, shape: Shape, name: str, gives_up: Callable[[], bool]
 ) -> Outcome | None:
     """None if it was given up. The workers then end with this process."""
     results: list[Outcome | BaseException] = []

@@ -63,6 +63,10 @@ class SlurmBackend(Backend):
         return SlurmJob
 
     @classmethod
+    def is_set_up_here(cls) -> bool:
+        return has_slurm() or relay.VARIABLE in os.environ
+
+    @classmethod
     def place_of_submission(cls, submission: Path) -> str | None:
         return "" if (submission / "job.sbatch").exists() else None
 

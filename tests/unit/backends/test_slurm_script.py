@@ -15,9 +15,10 @@ from orchestrator.backends.registry import choose_backend
 from orchestrator.backends.slurm import submitit_internals
 from orchestrator.backends.slurm.layout import Layout, choose_layout, parse_nodes
 from orchestrator.backends.slurm.script import render
-from orchestrator.config.resources import Resources, resolve_resources, seconds_of
+from orchestrator.config.resources import Resources, seconds_of
 from orchestrator.errors import BackendError, UsageError
 from orchestrator.grid import torchrun_options
+from orchestrator.project.clusters import resolve_resources
 from orchestrator.project.discovery import find_project
 from orchestrator.project.paths import data_path, locate_sources
 
