@@ -1,6 +1,5 @@
-"""Records from the data files that users bring: JSONL, JSON, CSV, Parquet and text."""
+"""Reading records from users' data files: JSONL, JSON, CSV, Parquet and text."""
 
-import codecs
 import csv
 import glob
 import gzip
@@ -8,7 +7,8 @@ import itertools
 import json
 import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -22,10 +22,13 @@ MAX_DEPTH = 32
 MAX_PROBLEMS = 10
 
 _UNDECODED = re.compile("[\ud800-\udfff]")
+_TOO_DEEP = f"it nests more than {MAX_DEPTH} levels deep. Flatten it."
 _BLANKS = re.compile(r"[\s\ufeff]*")
 
 
 class Record(NamedTuple):
+    """One value from a data file, and where it is."""
+
     file: Path
     place: str
     """Such as "line 3", or in Parquet "row 3"."""
@@ -49,82 +52,93 @@ class Problems:
     """Collects the first few bad records, so that one reading reports them together."""
 
     def __init__(self) -> None:
-        self.found: list[str] = []
+        self.messages: list[str] = []
 
     def add(self, where: str, what: str) -> None:
-        self.found.append(f"{where}: {what}")
-        if len(self.found) >= MAX_PROBLEMS:
+        """Note a bad record, and stop the reading at `MAX_PROBLEMS` of them."""
+        self.messages.append(f"{where}: {what}")
+        if len(self.messages) >= MAX_PROBLEMS:
             self.check("Reading stopped there. ")
 
     def check(self, remark: str = "") -> None:
-        if len(self.found) == 1:
-            raise UsageError(self.found[0])
-        if self.found:
-            listed = "".join(f"\n  - {problem}" for problem in self.found)
-            raise UsageError(f"{len(self.found)} bad records. {remark}Mend or remove them:{listed}")
+        """Raise one error for all the bad records so far, if there are any."""
+        if len(self.messages) == 1:
+            raise UsageError(self.messages[0])
+        if self.messages:
+            listed = "".join(f"\n  - {problem}" for problem in self.messages)
+            raise UsageError(
+                f"{len(self.messages)} bad records. {remark}Mend or remove them:{listed}"
+            )
 
 
 def _open(path: Path) -> IO[str]:
-    """Bytes that aren't UTF-8 are kept, so that they can be reported with their line."""
+    """Open a file as UTF-8. Other bytes become surrogates, which `_flaw` reports with the line."""
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    with opener(path, "rb") as file:
-        head = file.read(64)
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in head[:2]:
+    return opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape")
+
+
+def _require_data(path: Path, start: str) -> None:
+    """Refuse a file whose `start` shows that it holds no text data, though it might parse."""
+    if "\0" in start[:4]:
         raise UsageError(f"{path} is not UTF-8 text: it is UTF-16 or binary. Save it as UTF-8.")
-    if head.startswith(b"version https://git-lfs"):
+    if start.startswith("version https://git-lfs"):
         raise UsageError(
             f"{path} is a pointer of Git LFS, not the data. Fetch it with `git lfs pull`."
         )
-    return opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape")
 
 
 def _lines(path: Path) -> Iterator[str]:
     with _open(path) as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_CHARS + 1), ""), 1):
+            if number == 1:
+                _require_data(path, line)
             if len(line) > MAX_RECORD_CHARS:
                 raise UsageError(
-                    f"{path}, line {number}: it is longer than the limit of {MAX_RECORD_CHARS:,} characters. Split it."
+                    f"{path}, line {number}: it is longer than the limit of "
+                    f"{MAX_RECORD_CHARS:,} characters. Split it."
                 )
             yield line
 
 
 def _flaw(value: Any, depth: int = 0) -> str | None:
-    if isinstance(value, str):
-        return (
-            None
-            if value.isascii() or not _UNDECODED.search(value)
-            else "it is not valid UTF-8. Save it as UTF-8."
-        )
+    """Return what is wrong with a parsed value: text that isn't UTF-8, or too deep a nesting."""
+    if isinstance(value, str) and not value.isascii() and _UNDECODED.search(value):
+        return "it is not valid UTF-8. Save it as UTF-8."
     if not isinstance(value, dict | list):
         return None
     if depth >= MAX_DEPTH:
-        return f"it nests more than {MAX_DEPTH} levels deep. Flatten it."
+        return _TOO_DEEP
     parts = itertools.chain(value, value.values()) if isinstance(value, dict) else value
     return next(filter(None, (_flaw(part, depth + 1) for part in parts)), None)
 
 
+def _first_repeat(names: Iterable[str]) -> str | None:
+    return next((name for name, times in Counter(names).items() if times > 1), None)
+
+
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(made := dict(pairs)) < len(pairs):
-        names = [name for name, _ in pairs]
-        raise ValueError(
-            f"it has {shorten(next(n for i, n in enumerate(names) if n in names[:i]))!r} twice"
-        )
-    return made
+    """Build a JSON object, and refuse a repeated key, of which `json` would keep the last."""
+    mapping = dict(pairs)
+    if len(mapping) < len(pairs):
+        repeated = _first_repeat(name for name, _ in pairs)
+        raise ValueError(f"it has {shorten(str(repeated))!r} twice")
+    return mapping
 
 
 _decoder = json.JSONDecoder(object_pairs_hook=_object, strict=False)
 
 
 def _not_json(error: Exception) -> str:
+    """Word an error of the JSON decoder as a record's problem."""
     if isinstance(error, RecursionError):
-        return f"it nests more than {MAX_DEPTH} levels deep. Flatten it."
+        return _TOO_DEEP
     if isinstance(error, json.JSONDecodeError):
         return f"it is not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}."
     return f"{shorten(str(error), 200)}."
 
 
 def parse_json(text: str) -> Any:
-    """The value of JSON text inside a record, under a file's rules. A ValueError says what is wrong with it."""
+    """Parse JSON text inside a record, under a file's rules. A ValueError says what is wrong."""
     try:
         value = _decoder.decode(text)
     except (ValueError, RecursionError) as error:
@@ -137,9 +151,8 @@ def parse_json(text: str) -> Any:
 def _json_lines(path: Path, problems: Problems) -> Iterator[Record]:
     is_first = True
     for number, line in enumerate(_lines(path), 1):
-        if not (
-            text := line.lstrip("\ufeff").rstrip()
-        ):  # Files that were joined keep their byte order marks.
+        text = line.lstrip("\ufeff").rstrip()  # Files that were joined keep their byte order marks.
+        if not text:
             continue
         try:
             value = _decoder.decode(text)
@@ -155,9 +168,13 @@ def _json_lines(path: Path, problems: Problems) -> Iterator[Record]:
 
 
 def _json(path: Path, problems: Problems) -> Iterator[Record]:
-    """The members of a list, or else one value after another, since JSONL is often named .json."""
+    """Yield the members of a list, or else one value after another: JSONL is often named .json.
+
+    Each is decoded by itself, so that it has a line number.
+    """
     with _open(path) as file:
         text = file.read(MAX_JSON_CHARS + 1)
+    _require_data(path, text)
     if len(text) > MAX_JSON_CHARS:
         raise UsageError(
             f"{path} is over the limit of {MAX_JSON_CHARS:,} characters for JSON. Save it as JSONL."
@@ -166,45 +183,55 @@ def _json(path: Path, problems: Problems) -> Iterator[Record]:
     def skip(at: int) -> int:
         return _BLANKS.match(text, at).end()  # type: ignore[union-attr]
 
-    at, line, counted = skip(0), 1, 0
+    def is_end(at: int) -> bool:
+        return text.startswith("]", at) if in_list else at == len(text)
+
+    at = skip(0)
+    in_list = text.startswith("[", at)
+    if in_list:
+        at = skip(at + 1)
+    line, counted_to = 1, 0
     try:
-        if in_list := text.startswith("[", at):
-            at = skip(at + 1)
-        while not text.startswith("]", at) if in_list else at < len(text):
-            line, counted = line + text.count("\n", counted, at), at
+        while not is_end(at):
+            line += text.count("\n", counted_to, at)
+            counted_to = at
             value, at = _decoder.raw_decode(text, at)
             yield Record(path, f"line {line}", value)
             at = skip(at)
             if in_list and text.startswith(",", at):
                 at = skip(at + 1)
-            elif in_list and not text.startswith("]", at):
+            elif in_list and not is_end(at):
                 raise json.JSONDecodeError("Expecting ',' or ']'", text, at)
-        if in_list and (at := skip(at + 1)) < len(text):
-            raise json.JSONDecodeError("More follows the list", text, at)
+        if in_list and skip(at + 1) < len(text):
+            raise json.JSONDecodeError("More follows the list", text, skip(at + 1))
     except (ValueError, RecursionError) as error:
         problems.add(f"{path}, line {getattr(error, 'lineno', line)}", _not_json(error))
 
 
+def _delimiter(path: Path, header: str) -> str:
+    """Return a tab for TSV, and else the commonest of comma, semicolon and tab in the header."""
+    if ".tsv" in map(str.lower, path.suffixes):
+        return "\t"
+    return max(",;\t", key=re.sub(r'"[^"]*"', "", header).count)
+
+
 def _rows(path: Path) -> Iterator[tuple[int, list[str]]]:
-    """Each row that isn't empty, with the line that it starts on."""
-    lines, skipped = _lines(path), 0
+    """Yield each CSV row that isn't empty, with the line that it starts on."""
+    lines = _lines(path)
+    skipped = 0
     while (first := next(lines, "")) and not first.strip(",;\t \n"):
         skipped += 1
     if declared := re.fullmatch(r'"?sep=(.)"?\s*', first):  # As Excel writes it.
-        delimiter, skipped = declared[1], skipped + 1
+        delimiter = declared[1]
+        skipped += 1
     else:
-        delimiter, lines = (
-            max(",;\t", key=re.sub(r'"[^"]*"', "", first).count),
-            itertools.chain([first], lines),
-        )
-        delimiter = "\t" if ".tsv" in map(str.lower, path.suffixes) else delimiter
+        delimiter = _delimiter(path, first)
+        lines = itertools.chain([first], lines)
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
     # A blank before a completion is meant, unless the header has them too.
     is_spaced = not declared and 0 < first.count(delimiter) == first.count(f"{delimiter} ")
-    reader, start = (
-        csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=is_spaced),
-        skipped + 1,
-    )
+    reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=is_spaced)
+    start = skipped + 1
     try:
         for row in reader:
             if any(cell.strip() for cell in row):
@@ -212,17 +239,19 @@ def _rows(path: Path) -> Iterator[tuple[int, list[str]]]:
             start = skipped + reader.line_num + 1
     except csv.Error as error:
         raise UsageError(
-            f"{path}, line {start}: it is not valid CSV ({error}). Close its quotes, and double those inside them."
+            f"{path}, line {start}: it is not valid CSV ({error}). "
+            "Close its quotes, and double those inside them."
         ) from None
 
 
 def _csv(path: Path, problems: Problems) -> Iterator[Record]:
+    """Yield each row as a mapping from the header's names to its cells."""
     rows = _rows(path)
     start, header = next(rows, (0, []))
     names = [name.strip() for name in header]
-    if twice := [name for index, name in enumerate(names) if name and name in names[:index]]:
+    if repeated := _first_repeat(filter(None, names)):
         raise UsageError(
-            f"{path}, line {start}: the header has {shorten(twice[0])!r} twice. Rename one."
+            f"{path}, line {start}: the header has {shorten(repeated)!r} twice. Rename one."
         )
     needed = max((index + 1 for index, name in enumerate(names) if name), default=0)
     for number, row in rows:
@@ -230,22 +259,20 @@ def _csv(path: Path, problems: Problems) -> Iterator[Record]:
             problems.add(
                 f"{path}, line {number}",
                 f"it has {count(len(row), 'cell')}, and the header on line {start} has {needed}: "
-                f"{shorten(some(filter(None, names)))}. The header must come first, and text with the delimiter "
-                "needs quotes.",
+                f"{shorten(some(filter(None, names)))}. "
+                "The header must come first, and text with the delimiter needs quotes.",
             )
-        elif [cell.strip() for cell in row[:needed]] != names[
-            :needed
-        ]:  # Files that were joined repeat the header.
+            continue
+        is_header = [cell.strip() for cell in row[:needed]] == names[:needed]
+        if not is_header:  # Files that were joined repeat it.
             cells = CsvRow((name, cell) for name, cell in zip(names, row, strict=False) if name)
             yield Record(path, f"line {number}", cells)
 
 
 def _from_arrow(kind: Any, types: Any) -> Callable[[Any], Any] | None:
-    """What turns pyarrow's values of the type `kind` into the JSON values they stand for. None if they are that."""
-    if (
-        getattr(kind, "extension_name", None) == "arrow.json"
-    ):  # As `datasets` stores values of mixed types.
-        return parse_json
+    """Return a converter from pyarrow's values of a type to JSON values, if they need one."""
+    if getattr(kind, "extension_name", None) == "arrow.json":
+        return parse_json  # So `datasets` stores values of mixed types.
     if types.is_struct(kind):
         fields = {field.name: _from_arrow(field.type, types) for field in kind}
         return lambda struct: Struct(
@@ -264,9 +291,8 @@ def _converted(value: Any, convert: Callable[[Any], Any] | None) -> Any:
 
 
 def _parquet(path: Path, problems: Problems) -> Iterator[Record]:
-    arrow, parquet = (
-        need(name, "hf", "Reading Parquet") for name in ("pyarrow", "pyarrow.parquet")
-    )
+    arrow = need("pyarrow", "hf", "Reading Parquet")
+    parquet = need("pyarrow.parquet", "hf", "Reading Parquet")
     try:
         with parquet.ParquetFile(path) as file:
             columns = {
@@ -302,14 +328,15 @@ _READERS: dict[str, Callable[[Path, Problems], Iterator[Record]]] = {
 
 
 def kind_of(path: Path) -> str | None:
-    """The suffix that says how to read the file, behind any `.gz`. None if it isn't a file of records."""
+    """Return the suffix that says how to read the file, before any `.gz`, or None if none does."""
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     return suffix if suffix in _READERS else None
 
 
 def read_records(path: Path, problems: Problems) -> Iterator[Record]:
-    """The file's good records. The bad ones go to `problems`, which the caller checks at the end."""
-    if (kind := kind_of(path)) is None:
+    """Yield a file's good records. The bad ones go to `problems`, for the caller to check."""
+    kind = kind_of(path)
+    if kind is None:
         raise UsageError(
             f"{path} is not a kind of data file that orch reads. Use one of: {', '.join(_READERS)}."
         )
@@ -325,28 +352,33 @@ def read_records(path: Path, problems: Problems) -> Iterator[Record]:
         ) from None
 
 
+def _is_hidden(path: Path, folder: Path) -> bool:
+    return any(part.startswith(".") for part in path.relative_to(folder).parts)
+
+
 def find_files(
     source: Path, key: str, wanted: Callable[[Path], object] = kind_of, noun: str = "data"
 ) -> list[Path]:
-    """A file, the matches of a glob pattern, or the `wanted` files under a folder but for hidden ones, by name."""
+    """Return the files that a path means, sorted by name.
+
+    Args:
+        source: A file, a glob pattern, or a folder, whose hidden files are left out.
+        key: The config key or the option that gave the path, for the error if there is no file.
+        wanted: Chooses among a folder's files. By default, those that hold records.
+        noun: What the error calls the files.
+    """
     if source.is_dir():
-        inside = (
-            one
-            for one in source.rglob("*")
-            if not any(p.startswith(".") for p in one.relative_to(source).parts)
-        )
-        found = list(filter(wanted, inside))
+        inside = source.rglob("*")
+        paths = [path for path in inside if wanted(path) and not _is_hidden(path, source)]
+    elif source.exists():
+        paths = [source]
     else:
-        found = (
-            [source]
-            if source.exists()
-            else [Path(name) for name in glob.glob(str(source), recursive=True)]
-        )
-    if files := sorted(path for path in found if path.is_file()):
+        paths = [Path(name) for name in glob.glob(str(source), recursive=True)]
+    if files := sorted(path for path in paths if path.is_file()):
         return files
-    hint = did_you_mean(
-        source.name, [path.name for path in source.parent.glob("*") if path != source]
-    )
+    siblings = [path.name for path in source.parent.glob("*") if path != source]
+    hint = did_you_mean(source.name, siblings)
     raise UsageError(
-        f"{key}: there is no {noun} file at {source}.{hint} Give a file, a folder or a glob pattern."
+        f"{key}: "
+        f"there is no {noun} file at {source}.{hint} Give a file, a folder or a glob pattern."
     )

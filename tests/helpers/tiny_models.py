@@ -7,7 +7,7 @@ import json
 from support import REPOSITORY
 
 from orchestrator.recipes.hf.encoding import Encoder, ids_of
-from orchestrator.recipes.hf.options import Options
+from orchestrator.recipes.hf.options import TuningOptions
 
 DATA = REPOSITORY / "examples" / "data"
 TEMPLATE = (
@@ -54,7 +54,7 @@ def tokenizer(template=TEMPLATE, added=()):
 def encoder(template=TEMPLATE, added=(), stops=(), **options):
     """For a tokenizer with the `added` special tokens, of a model that stops at `stops` too."""
     words = tokenizer(template, added)
-    return Encoder(words, Options(**options), None, words.convert_tokens_to_ids(list(stops)))
+    return Encoder(words, TuningOptions(**options), None, words.convert_tokens_to_ids(list(stops)))
 
 
 def shown(coder, samples):

@@ -1,4 +1,4 @@
-"""What can be known to fail before a fine-tuning is queued."""
+"""The launcher's check of an `sft` or `dpo` XP: its settings, its model and its records."""
 
 from collections.abc import Callable
 from functools import partial
@@ -16,20 +16,21 @@ from ...util.datafiles import Problems, find_files, read_records
 from . import hub
 from .fields import BadRecord
 from .messages import Chat
-from .options import DpoOptions, ModelOptions, Options, Sources, held_out_count
-from .samples import Layouts, Sample
+from .options import DataSources, DpoOptions, ModelOptions, TuningOptions, held_out_count
+from .samples import Layouts, ToSamples
 
 QUICK_RECORDS = 200
-NO_DATA = "datasource.train is not set. Give it a JSONL, JSON, CSV or Parquet file: datasource.train=data.jsonl"
+NO_DATA = (
+    "datasource.train is not set. "
+    "Give it a JSONL, JSON, CSV or Parquet file: datasource.train=data.jsonl"
+)
 
-Reading = Callable[[Layouts, Any], list[Sample]]
-
-_readings: dict[str, int | str] = {}
+_count_or_error: dict[str, int | str] = {}
 _warned: set[str] = set()
 
 
 class _AnyTemplate:
-    """Takes every chat. The model's own would take transformers, and so torch."""
+    """Stands in for the chat template, which would need transformers, and so torch."""
 
     def prompt(self, chat: Chat) -> str:
         return ""
@@ -38,10 +39,11 @@ class _AnyTemplate:
         return [("", "")]
 
 
-def _read(file: Path, options: Options, read: Reading | None, limit: int | None) -> int:
-    """The most items that the file can give."""
+def _read(file: Path, options: TuningOptions, read: ToSamples | None, limit: int | None) -> int:
+    """Check a file's records, up to `limit`, and return the most samples that they can give."""
     layouts = Layouts(options.format, options.fields, _AnyTemplate(), options.ignore)
-    problems, number, windows = Problems(), 0, 0
+    problems = Problems()
+    number = windows = 0
     for number, record in enumerate(read_records(file, problems), 1):
         try:
             samples = read(layouts, record.value) if read else []
@@ -60,22 +62,24 @@ def _read(file: Path, options: Options, read: Reading | None, limit: int | None)
     return number + windows
 
 
-def _count(file: Path, options: Options, read: Reading | None, limit: int | None) -> int:
-    """A grid's XPs mostly share their data, which is then read once."""
+def _count(file: Path, options: TuningOptions, read: ToSamples | None, limit: int | None) -> int:
+    """Call `_read` once for each file and settings, since a grid's XPs mostly share their data."""
     status = file.stat()
     settings = (options.format, options.fields, options.ignore, options.max_length)
     key = repr((file, status.st_mtime_ns, status.st_size, settings, read, limit))
-    if key not in _readings:
+    if key not in _count_or_error:
         try:
-            _readings[key] = _read(file, options, read, limit)
+            _count_or_error[key] = _read(file, options, read, limit)
         except UsageError as error:
-            _readings[key] = str(error)
-    if isinstance(found := _readings[key], str):
-        raise UsageError(found)
-    return found
+            _count_or_error[key] = str(error)
+    result = _count_or_error[key]
+    if isinstance(result, str):
+        raise UsageError(result)
+    return result
 
 
 def _check_model(model: Any, locate: Callable[[str], Path]) -> None:
+    """Refuse a model that can't be had. If the hub doesn't answer, only warn, and once."""
     try:
         hub.locate(schema.load(ModelOptions, model, "model."), locate)
     except hub.Unreachable as error:
@@ -84,64 +88,82 @@ def _check_model(model: Any, locate: Callable[[str], Path]) -> None:
             say(f"warning: {error}")
 
 
-def _check_size(split: str, records: int, values: dict[str, Any], options: Options) -> None:
+def _check_size(split: str, records: int, values: dict[str, Any], options: TuningOptions) -> None:
+    """Refuse a split that is empty, or a training split that is smaller than a batch."""
     if not records:
         raise UsageError(f"datasource.{split} has no records. Give it some.")
     held = 0 if values["datasource"].get("valid") else held_out_count(records, options.held_out)
     size = schema.load(Dataset, values.get("dataset"), "dataset.").batch_size_of(split)
     if split == "train" and records - held < size and options.format != "text":
         raise UsageError(
-            f"datasource.train gives at most {count(records, 'sample')}, {held} held out, and one batch takes "
-            f"dataset.batch_size={size}. Give more data, or lower the batch size."
+            f"datasource.train gives at most {count(records, 'sample')}, {held} held out, and one "
+            f"batch takes dataset.batch_size={size}. Give more data, or lower the batch size."
         )
 
 
+def _count_source(
+    files: list[Path],
+    options: TuningOptions,
+    read: ToSamples | None,
+    thorough: bool,
+    problems: list[str],
+) -> int:
+    """Count the samples of one data source. Unless `thorough`, stop at its first file with any."""
+    samples = 0
+    known_problems = len(problems)
+    for file in files:
+        with noting(problems):
+            samples += _count(file, options, read, None if thorough else QUICK_RECORDS)
+        if not thorough and (samples or len(problems) > known_problems):
+            break
+    return samples
+
+
 def _check(
-    kind: type[Options], read: Reading, values: dict[str, Any], project: Project, thorough: bool
+    kind: type[TuningOptions],
+    read: ToSamples,
+    values: dict[str, Any],
+    project: Project,
+    thorough: bool,
 ) -> list[str]:
-    if missing := [name for name in ("transformers", "peft") if find_spec(name) is None]:
-        return [
-            f'Fine-tuning needs {missing[0]}, which is not installed. In a clone of orch, run: pip install ".[hf]"'
-        ]
+    for library in ("transformers", "peft"):
+        if find_spec(library) is None:
+            return [
+                f"Fine-tuning needs {library}, which is not installed. "
+                'In a clone of orch, run: pip install ".[hf]"'
+            ]
+    locate = partial(data_path, root=project.root, mapping=project.profile.paths)
     problems: list[str] = []
-    locate, options, sources = (
-        partial(data_path, root=project.root, mapping=project.profile.paths),
-        kind(),
-        None,
-    )
+    options, sources = kind(), None
     with noting(problems):
         options = schema.load(kind, values.get("solver"), "solver.")
     with noting(problems):
         _check_model(values.get("model"), locate)
     with noting(problems):
-        sources = schema.load(Sources, values.get("datasource"), "datasource.").given()
+        sources = schema.load(DataSources, values.get("datasource"), "datasource.").given()
     # A copy of the recipe may read records of its own kind, and its data may come from anywhere.
     is_built_in = str(values["solver"].get("_target_")).startswith("orchestrator.recipes.")
     if sources == {} and is_built_in and not values.get("plugins"):
         problems.append(NO_DATA)
+    reader = read if is_built_in else None
     for split, paths in (sources or {}).items():
-        before, records = len(problems), 0
+        known_problems = len(problems)
+        samples = 0
         for path in paths:
-            files = []
             with noting(problems):
                 files = find_files(locate(path), f"datasource.{split}")
-            so_far = records, len(problems)
-            for file in files:
-                with noting(problems):
-                    limit = None if thorough else QUICK_RECORDS
-                    records += _count(file, options, read if is_built_in else None, limit)
-                if not thorough and (records, len(problems)) != so_far:
-                    break
-        if (thorough or not records) and len(problems) == before:
+                samples += _count_source(files, options, reader, thorough, problems)
+        if (thorough or not samples) and len(problems) == known_problems:
             with noting(problems):
-                _check_size(split, records, values, options)
+                _check_size(split, samples, values, options)
     return list(dict.fromkeys(problems))
 
 
 def check_sft(values: dict[str, Any], project: Project, thorough: bool) -> list[str]:
-    """The settings, the model, and the first records of each data source, or if `thorough` all of them."""
-    return _check(Options, Layouts.supervised, values, project, thorough)
+    """Return an `sft` XP's problems. Unless `thorough`, only the first records are read."""
+    return _check(TuningOptions, Layouts.supervised, values, project, thorough)
 
 
 def check_dpo(values: dict[str, Any], project: Project, thorough: bool) -> list[str]:
+    """Return a `dpo` XP's problems. Unless `thorough`, only the first records are read."""
     return _check(DpoOptions, Layouts.preferred, values, project, thorough)

@@ -1,4 +1,4 @@
-"""An XP's data files as tokenized datasets."""
+"""What a fine-tuning needs besides the weights: the model's files, its tokenizer and the tokens."""
 
 import hashlib
 import inspect
@@ -21,35 +21,38 @@ from ...util.datafiles import find_files
 from ...worker.context import Run
 from . import cache, hub, loading
 from .encoding import Encoder
-from .options import ModelOptions, Options, Sources
+from .options import DataSources, ModelOptions, TuningOptions
+from .samples import ToSamples
 
-PIN = "pretrained.json"
+PIN_FILE = "pretrained.json"
 
 
 @dataclass
 class _Pin:
+    """The hub's commit that an XP began with, and the name and revision that led to it."""
+
     name: str
     revision: str | None
     commit: str
 
 
 class Materials:
-    """All that a fine-tuning needs besides the weights, so that it can be prepared without them."""
+    """An XP's settings, tokenizer and tokens, which `orch preprocess` prepares without weights."""
 
     def __init__(
         self,
         cfg: DictConfig,
         run: Run,
-        kind: type[Options],
-        to_samples: cache.ToSamples,
+        kind: type[TuningOptions],
+        to_samples: ToSamples,
         sequences: int,
     ):
-        self._cfg, self._run, self._to_samples, self._sequences = cfg, run, to_samples, sequences
+        self._cfg = cfg
+        self._run = run
+        self._to_samples = to_samples
+        self._sequences = sequences
         self.options: Any = schema.load(kind, resolved(cfg, "solver"), "solver.")
         self.model = schema.load(ModelOptions, resolved(cfg, "model"), "model.")
-
-    def _path(self, path: str) -> Path:
-        return self._run.data_path(path)
 
     def _pin(self, commit: str) -> _Pin:
         return _Pin(
@@ -57,35 +60,30 @@ class Materials:
         )
 
     @cached_property
-    def location(self) -> hub.Location:
-        pin = records.read(self._run.xp.folder / PIN, _Pin)
-        is_pinned = pin and pin == self._pin(pin.commit)
+    def location(self) -> hub.ModelLocation:
+        """Where the model's files are, downloaded if need be, at the pinned commit."""
+        pin = records.read(self._run.xp.folder / PIN_FILE, _Pin)
+        commit = pin.commit if pin and pin == self._pin(pin.commit) else None
         try:
-            return hub.fetch(
-                hub.locate(self.model, self._path, pin.commit if pin and is_pinned else None)
-            )
+            return hub.fetch(hub.locate(self.model, self._run.data_path, commit))
         except OrchError as error:
             if not list_checkpoints(self._run.xp.folder):
                 raise
             raise type(error)(
-                f"{error} XP {self._run.xp.sig} began with that model, and needs it to open: its checkpoints have "
-                "no tokenizer or config. Put it back."
+                f"{error} XP {self._run.xp.sig} began with that model, and needs it to open: "
+                "its checkpoints have no tokenizer or config. Put it back."
             ) from None
 
     def pin(self) -> None:
         """Keep the XP on this commit of its model, wherever the hub's branch goes."""
         if commit := self.location.commit:
-            records.write(self._run.xp.folder / PIN, self._pin(commit))
+            records.write(self._run.xp.folder / PIN_FILE, self._pin(commit))
 
     @cached_property
     def encoder(self) -> Encoder:
         tokenizer = loading.load_tokenizer(self.model, self.location, self.options.chat_template)
-        return Encoder(
-            tokenizer,
-            self.options,
-            loading.positions_of(self.location),
-            loading.stops_of(self.location),
-        )
+        positions = loading.positions_of(self.location)
+        return Encoder(tokenizer, self.options, positions, loading.stops_of(self.location))
 
     @cached_property
     def tokenizing(self) -> cache.Tokenizing:
@@ -93,11 +91,11 @@ class Materials:
 
     @cached_property
     def sources(self) -> dict[str, list[str]]:
-        return schema.load(Sources, resolved(self._cfg, "datasource"), "datasource.").given()
+        return schema.load(DataSources, resolved(self._cfg, "datasource"), "datasource.").given()
 
     @cached_property
-    def _method(self) -> str:
-        """An edit of a copied recipe must not be served the tokens from before it."""
+    def _method_digest(self) -> str:
+        """A hash of how records become tokens, with the recipe's source, which users edit."""
         source = Path(inspect.getfile(self._to_samples)).read_bytes()
         parts = (
             cache.VERSION,
@@ -109,22 +107,25 @@ class Materials:
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
     def prepare(self, split: str, tell: Callable[[str], None]) -> tuple[Path, str]:
-        """Tokenize the split unless that has been done. Returns its folder in the cache, and its files' digest."""
+        """Tokenize a split unless it is cached. Return its folder and its files' digest."""
         key = f"datasource.{split}"
-        files = [file for path in self.sources[split] for file in find_files(self._path(path), key)]
+        paths = map(self._run.data_path, self.sources[split])
+        files = [file for path in paths for file in find_files(path, key)]
         digest = cache.digest_of(files)
         parent = self._run.store.folder / "cache" / "tokens"
         audience = audience_for(parent, files)  # Tokens give the text back.
-        folder = parent / "-".join(filter(None, [digest[:16], self._method[:16], audience.label]))
-        if not (was_cached := cache.open_cached(folder)):
-            self.tokenizing.build(files, folder, key, audience)
-        tell(
-            f"{key}: {open_tokens(folder).summary}. {'From the cache' if was_cached else 'Tokenized now'}."
+        folder = parent / "-".join(
+            filter(None, [digest[:16], self._method_digest[:16], audience.label])
         )
+        origin = "From the cache"
+        if not cache.open_cached(folder):
+            self.tokenizing.build(files, folder, key, audience)
+            origin = "Tokenized now"
+        tell(f"{key}: {open_tokens(folder).summary}. {origin}.")
         return folder, digest
 
     def example(self, folder: Path) -> list[str]:
-        """Lines that show the first item in a folder of tokens, as the model will be given it."""
+        """Return lines that show the first item of a folder, as the model is given it."""
         item = open_tokens(folder)[0]
         names = ["Chosen", "Rejected"] if len(item) == 2 else ["Example"] * len(item)
         texts = [self.encoder.marked(tokens.tolist()) for tokens in item]
@@ -135,8 +136,10 @@ class Materials:
 
 
 def open_tokens(folder: Path) -> cache.Tokenized:
-    if (found := cache.open_cached(folder)) is None:
+    """Return the dataset in a folder that `prepare` gave."""
+    tokens = cache.open_cached(folder)
+    if tokens is None:
         raise OrchError(
             f"The tokens in {folder} are gone, or this node doesn't see them. Run again."
         )
-    return found
+    return tokens

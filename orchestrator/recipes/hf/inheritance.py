@@ -1,5 +1,9 @@
-"""What a fine-tuning owes to its pretrained model and its data, and what it takes from another XP."""
+"""The weights that a fine-tuning starts from: a pretrained model's, or another XP's.
 
+With LoRA a checkpoint holds only the adapter, so it must record what the adapter sits on.
+"""
+
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,15 +16,17 @@ from ...training.checkpoint.reader import StoredCheckpoint, mismatches
 from ...training.weights import CPU, Weights, local_shard
 
 _SAMPLED_VALUES = 32
-_A, _B = ".lora_A.default.weight", ".lora_B.default.weight"
+_LORA_A = ".lora_A.default.weight"
+_LORA_B = ".lora_B.default.weight"
 
 
 def _plain_name(name: str) -> str:
+    """Return a parameter's name without the parts that peft's wrappers add."""
     return name.removeprefix("base_model.model.").replace(".base_layer.", ".")
 
 
 def base_weights(model: nn.Module) -> Weights:
-    """The parameters besides any adapter, under the pretrained model's names."""
+    """Return the parameters besides any adapter, under the pretrained model's names."""
     return {
         _plain_name(name): weight
         for name, weight in model.named_parameters()
@@ -29,99 +35,123 @@ def base_weights(model: nn.Module) -> Weights:
 
 
 def _share_of(whole: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """Return this rank's shard of a whole tensor, sharded as `like` is."""
     if isinstance(like, DTensor):
         whole = distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None)
     return local_shard(whole).to(like.device)
 
 
 def _fill(targets: Weights, sources: Mapping[str, torch.Tensor]) -> None:
+    """Copy whole tensors into weights that may be sharded."""
     for name, target in targets.items():
         local_shard(target).copy_(_share_of(sources[name], target))
 
 
 def has_float32(weights: Mapping[str, Any]) -> bool:
-    """Of tensors, or of their slots in a checkpoint."""
+    """Whether any of these tensors, or slots of a checkpoint, is float32."""
     return any(weight.dtype == torch.float32 for weight in weights.values())
 
 
 def _read(stored: StoredCheckpoint, part: Mapping[str, Any]) -> Weights:
+    """Load the tensors of one part of a checkpoint's skeleton, on the CPU."""
     return stored.load({"weights": part}, lambda path: torch.empty(0), CPU)["weights"]
 
 
 class Frozen:
-    """Weights that never train. Checkpoints hold them only if they aren't those that a new solver starts with."""
+    """Weights that never train, which a checkpoint holds only if `is_kept` is set.
+
+    That is so when they aren't the ones that a new solver starts with.
+
+    Args:
+        copies: Returns each set of tensors that holds these weights.
+        widen: Converts those to float32, before float32 weights are loaded.
+    """
 
     def __init__(
         self, copies: Callable[[], list[Weights]], widen: Callable[[], None] | None = None
     ) -> None:
-        """`widen` makes room in the copies for weights that are float32."""
-        self._copies, self._widen, self.is_kept = copies, widen, False
+        self._copies = copies
+        self._widen = widen
+        self.is_kept = False
 
     def state_dict(self) -> Weights:
-        return (
-            {name: weight.detach() for name, weight in self._copies()[0].items()}
-            if self.is_kept
-            else {}
-        )
+        if not self.is_kept:
+            return {}
+        return {name: weight.detach() for name, weight in self._copies()[0].items()}
 
     def load_state_dict(self, state: Mapping[str, torch.Tensor]) -> None:
         self.is_kept = bool(state)
+        if not state:
+            return
         if self._widen and has_float32(state):
             self._widen()
-        for copy in self._copies() if state else []:
+        for copy in self._copies():
             _fill(copy, state)
 
     def load_from(self, stored: StoredCheckpoint, name: str) -> None:
+        """Load the weights that a checkpoint has under `name`."""
         self.load_state_dict(_read(stored, stored.skeleton[name]))
 
 
 class Pretrained:
-    """Checkpoints record where a run started from, so that it is never continued on another model or other data."""
+    """A checkpoint's record of the model and the data that its run began with.
+
+    Loading it refuses to continue on others. Checkpoints store the attributes by name.
+    """
 
     def __init__(
         self, name: str, commit: str | None, model: nn.Module, lora: dict[str, Any] | None, sig: str
     ) -> None:
-        self.name, self.commit, self.lora, self.sig = name, commit, lora, sig
+        self.name = name
+        self.commit = commit
+        self.lora = lora
+        self.sig = sig
         flat = (weight.detach().flatten() for weight in base_weights(model).values())
         self.sample = torch.cat(
-            [one[:: -(-len(one) // _SAMPLED_VALUES)].float() for one in flat if len(one)]
+            [row[:: math.ceil(len(row) / _SAMPLED_VALUES)].float() for row in flat if len(row)]
         )
         self.data: str | None = None
         """The digest of the training data, once that has been read."""
         self.format: str | None = None
-        """What most of the training records are."""
+        """The format of most of the training records."""
         self.is_reference = False
         """Whether its weights are a reference's, which checkpoints then don't hold."""
         self.was_rounded = False
-        """Whether the loaded checkpoint was trained on these weights in bfloat16, while they are float32 here."""
+        """Whether the loaded checkpoint had these weights in bfloat16, while here they are not."""
 
     def state_dict(self) -> dict[str, Any]:
         return {**vars(self), "sample": self.sample.numpy().tobytes()}
 
     def require_same_base(self, state: Mapping[str, Any]) -> None:
-        """Weights may have been rounded to bfloat16 on either side."""
-        theirs = torch.frombuffer(bytearray(state["sample"]), dtype=torch.float32)
-        if theirs.shape != self.sample.shape or not torch.allclose(
-            theirs, self.sample, rtol=2**-7, atol=1e-9
-        ):
-            advice = (
-                f"Set model.revision={state['commit']}"
-                if state["commit"]
-                else "Put that model back"
-            )
-            raise UsageError(
-                f"The checkpoint was trained on top of {state['name']} as it was then, and model.name={self.name} "
-                f"has other weights. {advice if state['name'] == self.name else 'Set model.name to that model'}."
-            )
-        self.was_rounded = not torch.equal(theirs, self.sample) and torch.equal(
-            theirs, self.sample.bfloat16().float()
+        """Refuse a checkpoint that trained on other pretrained weights.
+
+        A sample of the values is compared, which either side may have rounded to bfloat16.
+        """
+        stored = torch.frombuffer(bytearray(state["sample"]), dtype=torch.float32)
+        is_close = stored.shape == self.sample.shape and torch.allclose(
+            stored, self.sample, rtol=2**-7, atol=1e-9
         )
+        if not is_close:
+            if state["name"] != self.name:
+                advice = "Set model.name to that model"
+            elif state["commit"]:
+                advice = f"Set model.revision={state['commit']}"
+            else:
+                advice = "Put that model back"
+            raise UsageError(
+                f"The checkpoint was trained on top of {state['name']} as it was then, and "
+                f"model.name={self.name} has other weights. {advice}."
+            )
+        rounded = self.sample.bfloat16().float()
+        self.was_rounded = torch.equal(stored, rounded) and not torch.equal(stored, self.sample)
 
     def require_same_held_out(self, data: str) -> None:
+        """Refuse to hold records out of other data than the XP trained on."""
         if self.data not in (None, data):
             raise UsageError(
-                "The files of datasource.train have changed since this XP trained, so other records would be held "
-                "out, which it may have learned. Put the files back, or give records with --data."
+                "The files of datasource.train have changed since this XP trained, so other "
+                "records would be held out, which it may have learned. "
+                "Put the files back, or give records with --data."
             )
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -130,15 +160,18 @@ class Pretrained:
             self.require_same_base(state)
         if self.lora and state["lora"] and self.lora["alpha"] != state["lora"]["alpha"]:
             raise UsageError(
-                f"The checkpoint's adapter has model.lora.alpha={state['lora']['alpha']}, and would be another "
-                f"model with {self.lora['alpha']}. Keep its value, or use continue_from."
+                f"The checkpoint's adapter has model.lora.alpha={state['lora']['alpha']}, and "
+                f"would be another model with {self.lora['alpha']}. "
+                "Keep its value, or use continue_from."
             )
         if self.data and state["data"] and state["sig"] == self.sig and state["data"] != self.data:
             raise UsageError(
-                "The files of datasource.train have changed since this XP began, so it can't go on where it stopped. "
-                f"Put them back, use --clear to start again, or start a new XP with continue_from={self.sig}."
+                "The files of datasource.train have changed since this XP began, so it can't go "
+                "on where it stopped. Put them back, use --clear to start again, or start a new "
+                f"XP with continue_from={self.sig}."
             )
-        self.data, self.format = self.data or state["data"], self.format or state["format"]
+        self.data = self.data or state["data"]
+        self.format = self.format or state["format"]
 
 
 def round_base(model: nn.Module) -> None:
@@ -148,14 +181,14 @@ def round_base(model: nn.Module) -> None:
 
 
 def take_base(model: nn.Module, stored: StoredCheckpoint, part: Mapping[str, Any]) -> None:
-    """Give the model, under any adapter that it has, whole weights from a checkpoint."""
+    """Load whole weights from a checkpoint into the model, under any adapter that it has."""
     targets = base_weights(model)
-    part = {
-        name: value for name, value in part.items() if name in targets
-    }  # A tied weight is there twice.
+    # A tied weight is in the checkpoint twice.
+    part = {name: value for name, value in part.items() if name in targets}
     if problems := mismatches(part, targets):
         raise UsageError(
-            f"{stored.path} is of another model: {problems[0]}. Set model.name to the one that it has."
+            f"{stored.path} is of another model: {problems[0]}. "
+            "Set model.name to the one that it has."
         )
     _fill(targets, _read(stored, part))
 
@@ -166,20 +199,18 @@ def merge_adapter(
     """Add what a checkpoint's adapter has learned to the model's own weights."""
     from transformers.pytorch_utils import Conv1D
 
-    adapter, targets = _read(stored, part), base_weights(model)
+    adapter = _read(stored, part)
+    targets = base_weights(model)
     layers = {
-        _plain_name(f"{name}.weight"): one
-        for name, one in model.named_modules()
+        _plain_name(f"{name}.weight"): module
+        for name, module in model.named_modules()
         if ".lora_" not in name
     }
-    for key in (key for key in adapter if key.endswith(_A)):
-        stem = key.removesuffix(_A)
-        name, change = (
-            _plain_name(f"{stem}.weight"),
-            adapter[stem + _B].float() @ adapter[key].float(),
-        )
-        change = (change.T if isinstance(layers[name], Conv1D) else change) * (
-            lora["alpha"] / lora["rank"]
-        )
-        own = local_shard(targets[name])
-        own.copy_(own.float() + _share_of(change.contiguous(), targets[name]))
+    for layer in [key.removesuffix(_LORA_A) for key in adapter if key.endswith(_LORA_A)]:
+        name = _plain_name(f"{layer}.weight")
+        change = adapter[layer + _LORA_B].float() @ adapter[layer + _LORA_A].float()
+        change *= lora["alpha"] / lora["rank"]
+        if isinstance(layers[name], Conv1D):  # GPT-2 keeps its weights transposed.
+            change = change.T
+        shard = local_shard(targets[name])
+        shard.copy_(shard.float() + _share_of(change.contiguous(), targets[name]))

@@ -1,6 +1,7 @@
-"""Whether a template writes every part of a chat. Each part gets a mark of its own, which the text must then have.
+"""Checking that a chat template writes every part of a chat.
 
-Looking for the part itself would not do: a template may escape it, and a short one is found anywhere.
+Each part gets a unique mark, which the rendered text must then have. Looking for the part itself
+would not do: a template may escape it, and a short one is found anywhere.
 """
 
 from dataclasses import dataclass, replace
@@ -11,7 +12,7 @@ from .fields import BadRecord, how_to_ignore, is_blank, shown
 from .messages import Chat, Message
 from .tools import function_of
 
-_SAID_KEYS = (
+_EXTRA_KEYS = (
     "name",
     "tools",
     "functions",
@@ -20,27 +21,32 @@ _SAID_KEYS = (
     "tool_responses",
     "documents",
 )
-"""The keys of a message, besides its content, reasoning and calls, that hold something for the model to read."""
+"""The keys of a message, besides content, reasoning and calls, that the model is meant to read."""
+_WHOLE_CHAT = -1
 
 
 def left_out(what: str, advice: str = "") -> BadRecord:
-    """The refusal of a record that the template doesn't write whole."""
+    """Return the error for a record that the template doesn't write whole."""
     return BadRecord(
-        f"the model's chat template leaves out {what}. Use a model or a solver.chat_template that writes it. "
+        f"the model's chat template leaves out {what}. "
+        "Use a model or a solver.chat_template that writes it. "
         + (advice or "Or remove the record.")
     )
 
 
-def _said_keys(message: Message) -> list[str]:
-    """A name says nothing new if it is the role, or that of the tool whose call a result answers."""
-    keys = [key for key in _SAID_KEYS if key in message and not is_blank(message[key])]
+def _extra_keys(message: Message) -> list[str]:
+    """Return the keys of a message, besides content and calls, that the template must write.
+
+    A name says nothing new if it is the role, or that of the tool whose call a result answers.
+    """
+    keys = [key for key in _EXTRA_KEYS if key in message and not is_blank(message[key])]
     if "name" in keys and message["role"] in ("tool", str(message["name"]).lower()):
         keys.remove("name")
     return keys
 
 
-def _unsaid_tools(chat: Chat) -> bool:
-    """Whether there are tools that the system message doesn't list itself, as it does in Hermes's data."""
+def _has_unlisted_tools(chat: Chat) -> bool:
+    """Whether some tool isn't listed in the system message, as all are in Hermes's data."""
     first = chat.messages[0]
     system = first["content"] if first["role"] == "system" else ""
     functions = map(function_of, chat.tools or ())
@@ -50,13 +56,13 @@ def _unsaid_tools(chat: Chat) -> bool:
 
 
 def shape_of(chat: Chat) -> str:
-    """Which parts a chat has, without what they say. Templates leave the same parts out of chats of one shape."""
+    """Return which parts a chat has. A template leaves the same out of all chats of one shape."""
     messages = [
         (
             message["role"],
             is_blank(message["content"]),
             len(message.get("tool_calls", ())),
-            _said_keys(message),
+            _extra_keys(message),
         )
         for message in chat.messages
     ]
@@ -64,14 +70,16 @@ def shape_of(chat: Chat) -> str:
         name: len(value) if isinstance(value, list) else value
         for name, value in chat.variables.items()
     }
-    return repr((messages, len(chat.tools or ()), _unsaid_tools(chat), variables))
+    return repr((messages, len(chat.tools or ()), _has_unlisted_tools(chat), variables))
 
 
 @dataclass
 class _Part:
+    """A marked part of a chat, with the error for a template that leaves it out."""
+
     mark: str
     index: int
-    """Of its message, or -1 for what belongs to the whole chat."""
+    """The index of its message, or `_WHOLE_CHAT`."""
     refusal: BadRecord
     is_reasoning: bool = False
     """Whether a template may drop it once its turn is past."""
@@ -82,16 +90,14 @@ class MarkedChat:
 
     def __init__(self, chat: Chat) -> None:
         self._parts: list[_Part] = []
-        self.chat = replace(
-            chat, messages=[self._message(*entry) for entry in enumerate(chat.messages)]
-        )
-        if _unsaid_tools(chat):
-            self.chat.tools = self._marked(
-                chat.tools, -1, left_out("its 'tools'", how_to_ignore("tools"))
-            )
+        messages = [self._message(index, message) for index, message in enumerate(chat.messages)]
+        self.chat = replace(chat, messages=messages)
+        if _has_unlisted_tools(chat):
+            refusal = left_out("its 'tools'", how_to_ignore("tools"))
+            self.chat.tools = self._marked(chat.tools, _WHOLE_CHAT, refusal)
         if "documents" in chat.variables:
             refusal = left_out("its 'documents'", how_to_ignore("documents"))
-            documents = self._marked(chat.variables["documents"], -1, refusal)
+            documents = self._marked(chat.variables["documents"], _WHOLE_CHAT, refusal)
             self.chat.variables = {**chat.variables, "documents": documents}
 
     def require_prompt(self, text: str, index: int) -> None:
@@ -109,38 +115,31 @@ class MarkedChat:
     def _marked(
         self, value: Any, index: int, refusal: BadRecord, is_reasoning: bool = False
     ) -> Any:
-        """The value with a new mark: on a text, on each member of a list, and on a mapping's name or text."""
+        """Return the value with a mark on its text, its members, or its name or text key."""
         if isinstance(value, list):
             return [self._marked(member, index, refusal) for member in value]
         if isinstance(value, dict):
-            keys = [
-                key for key in ("function", "name", "text", "content", *value) if value.get(key)
-            ]
-            return (
-                {**value, keys[0]: self._marked(value[keys[0]], index, refusal)} if keys else value
-            )
+            for key in ("function", "name", "text", "content", *value):
+                if value.get(key):
+                    return {**value, key: self._marked(value[key], index, refusal)}
+            return value
         mark = f"orch{len(self._parts)}mark"
         self._parts.append(_Part(mark, index, refusal, is_reasoning))
         return f"{value}{mark}"
 
     def _message(self, index: int, message: Message) -> Message:
-        marked, role = dict(message), message["role"]
+        marked = dict(message)
         if not is_blank(message["content"]):
-            refusal = left_out(f"the {role}'s message {shown(message['content'])}")
+            refusal = left_out(f"the {message['role']}'s message {shown(message['content'])}")
             # gpt-oss takes the words before a call for reasoning.
-            marked["content"] = self._marked(
-                message["content"], index, refusal, "tool_calls" in message
-            )
+            is_reasoning = "tool_calls" in message
+            marked["content"] = self._marked(message["content"], index, refusal, is_reasoning)
         if "tool_calls" in message:
-            marked["tool_calls"] = [
-                self._marked(
-                    call,
-                    index,
-                    left_out(f"the call of the tool {shorten(call['function']['name'])}"),
-                )
-                for call in message["tool_calls"]
-            ]
-        for key in _said_keys(message):
+            marked["tool_calls"] = []
+            for call in message["tool_calls"]:
+                refusal = left_out(f"the call of the tool {shorten(call['function']['name'])}")
+                marked["tool_calls"].append(self._marked(call, index, refusal))
+        for key in _extra_keys(message):
             refusal = left_out(
                 f"the {key!r} of a message, {shown(message[key])}", how_to_ignore(key)
             )

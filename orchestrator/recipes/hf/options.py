@@ -18,6 +18,8 @@ Smoothing = Annotated[
 
 @dataclass
 class Lora:
+    """The keys under `model.lora`."""
+
     use: bool = True
     rank: Positive = 16
     alpha: Scale = 32
@@ -27,6 +29,8 @@ class Lora:
 
 @dataclass
 class ModelOptions:
+    """The keys under `model`."""
+
     name: Name = ""
     revision: str | None = None
     trust_remote_code: bool = False
@@ -36,8 +40,8 @@ class ModelOptions:
 
 
 @dataclass
-class Options:
-    """Under `solver`."""
+class TuningOptions:
+    """The keys under `solver`. docs/fine-tuning.md explains them."""
 
     format: Literal["auto", "text", "completion", "instruction", "chat"] = "auto"
     fields: dict[str, str | None] = field(default_factory=dict)
@@ -51,19 +55,24 @@ class Options:
 
 
 @dataclass
-class DpoOptions(Options):
+class DpoOptions(TuningOptions):
+    """The keys under `solver` in the `dpo` recipe."""
+
     format: Literal["auto", "completion", "instruction", "chat"] = "auto"
     beta: Scale = 0.1
     label_smoothing: Smoothing = 0.0
 
 
 @dataclass
-class Sources:
+class DataSources:
+    """The keys under `datasource`."""
+
     train: list[str] | str | None = None
     valid: list[str] | str | None = None
     evaluate: list[str] | str | None = None
 
     def given(self) -> dict[str, list[str]]:
+        """Return the paths of each split that is set."""
         return {
             split: [paths] if isinstance(paths, str) else paths
             for split, paths in vars(self).items()
@@ -72,4 +81,5 @@ class Sources:
 
 
 def held_out_count(records: Natural, share: float) -> int:
+    """Return how many records validate: at least one, but never all."""
     return min(records - 1, max(1, round(records * share))) if share and records else 0

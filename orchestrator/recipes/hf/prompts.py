@@ -1,27 +1,29 @@
-"""What a record has before its answer, as a chat or as plain text. A field that has no place there is refused."""
+"""Reading what a record has before its answer, as a chat or as plain text.
+
+A field that changes the record's meaning, and has no place in its format, is refused.
+"""
 
 from collections.abc import Iterable
 
-from .fields import BadRecord, Fields, how_to_ignore, shown
+from .fields import BadRecord, RecordFields, how_to_ignore, shown
 from .messages import THINKING_SWITCHES, Chat, Message, read_chat, read_history, read_messages
 
-_INSTRUCTING = ("system", "developer")
+_SYSTEM_ROLES = ("system", "developer")
+_REQUEST_FIELDS = ("messages", "instruction", "prompt")
 
 
-def has_prompt(fields: Fields) -> bool:
-    return any(
-        fields.filled(name) or fields.is_renamed(name)
-        for name in ("messages", "instruction", "prompt")
-    )
+def has_prompt(fields: RecordFields) -> bool:
+    """Whether the record has a prompt apart from its answers, or the config names one."""
+    return any(fields.filled(name) or fields.is_renamed(name) for name in _REQUEST_FIELDS)
 
 
-def is_conversation(fields: Fields, format: str) -> bool:
+def is_conversation(fields: RecordFields, format: str) -> bool:
     """Whether the record is read from its `messages`."""
     return format == "chat" and (fields.get("messages") is not None or fields.get("prompt") is None)
 
 
-def refuse_unread(fields: Fields, name: str, read: Iterable[str], advice: str) -> None:
-    """Refuse a field that the format doesn't read, unless it only repeats part of a text that is `read`."""
+def refuse_unread(fields: RecordFields, name: str, read: Iterable[str], advice: str) -> None:
+    """Refuse a field that the format doesn't read, unless it repeats a text that is `read`."""
     given = fields.filled(name)
     texts = list(read) if given else []
     for key, value in given.items():
@@ -31,37 +33,37 @@ def refuse_unread(fields: Fields, name: str, read: Iterable[str], advice: str) -
             )
 
 
-def system_opening(fields: Fields) -> str:
-    """The `system` field as it starts a plain text."""
+def system_opening(fields: RecordFields) -> str:
+    """Return the `system` field as the start of a plain text."""
     system = fields.optional_text("system")
     return f"{system}\n\n" if system else ""
 
 
-def with_system(fields: Fields, messages: list[Message]) -> list[Message]:
-    """The messages behind the record's `system` field, unless they start with it already."""
+def with_system(fields: RecordFields, messages: list[Message]) -> list[Message]:
+    """Put the record's `system` field before the messages, unless they start with it."""
     system = fields.optional_text("system")
-    is_there = (
-        bool(messages) and messages[0]["role"] in _INSTRUCTING and messages[0]["content"] == system
-    )
-    return (
-        [{"role": "system", "content": system}, *messages] if system and not is_there else messages
-    )
+    if not system:
+        return messages
+    if messages and messages[0]["role"] in _SYSTEM_ROLES and messages[0]["content"] == system:
+        return messages
+    return [{"role": "system", "content": system}, *messages]
 
 
-def _request_name(fields: Fields, format: str) -> str:
-    """An instruction may be called a prompt."""
+def _request_name(fields: RecordFields, format: str) -> str:
+    """Return the field that holds the request. An instruction may be called a prompt."""
     is_instruction = format == "instruction" and (
         fields.get("instruction") is not None or fields.get("prompt") is None
     )
     return "instruction" if is_instruction else "prompt"
 
 
-def asks_in_messages(fields: Fields, format: str) -> bool:
+def asks_in_messages(fields: RecordFields, format: str) -> bool:
+    """Whether the record's request is a chat, by its format or by its value."""
     return format == "chat" or fields.messages(_request_name(fields, format)) is not None
 
 
-def _asked(fields: Fields, format: str) -> list[Message]:
-    """What the record asks, as messages."""
+def _request_messages(fields: RecordFields, format: str) -> list[Message]:
+    """Return the record's request as messages."""
     if is_conversation(fields, format):
         return read_messages(fields.require("messages"), "messages", fields.ignored)
     name = _request_name(fields, format)
@@ -73,30 +75,27 @@ def _asked(fields: Fields, format: str) -> list[Message]:
     return [{"role": "user", "content": f"{request}\n\n{extra}" if extra else request}]
 
 
-def chat_prompt(fields: Fields, format: str, may_lack_request: bool = False) -> Chat:
-    """The record's system message, history and request, with its tools."""
-    asked = [] if may_lack_request and not has_prompt(fields) else _asked(fields, format)
+def chat_prompt(fields: RecordFields, format: str, may_lack_request: bool = False) -> Chat:
+    """Return the record's system message, history and request as a chat, with its tools."""
+    asked = [] if may_lack_request and not has_prompt(fields) else _request_messages(fields, format)
     if asked:
-        _refuse_unread_input(fields, (message["content"] for message in asked))
-        _refuse_second_request(fields, [message["content"] for message in asked])
+        contents = [message["content"] for message in asked]
+        _refuse_unread_input(fields, contents)
+        _refuse_second_request(fields, contents)
     history = read_history(fields)
-    if history and asked and asked[0]["role"] in _INSTRUCTING:
+    if history and asked and asked[0]["role"] in _SYSTEM_ROLES:
         history.insert(0, asked.pop(0))
     return read_chat(with_system(fields, [*history, *asked]), fields)
 
 
-def _refuse_unread_input(fields: Fields, read: Iterable[str]) -> None:
-    refuse_unread(
-        fields,
-        "input",
-        read,
-        "Put it in the prompt, or give it as the one 'input' of an 'instruction'.",
-    )
+def _refuse_unread_input(fields: RecordFields, read: Iterable[str]) -> None:
+    advice = "Put it in the prompt, or give it as the one 'input' of an 'instruction'."
+    refuse_unread(fields, "input", read, advice)
 
 
-def _refuse_second_request(fields: Fields, read: list[str]) -> None:
-    """A record may have both an instruction and a prompt, or messages, if one only repeats or wraps the other."""
-    if any(map(fields.is_renamed, ("messages", "instruction", "prompt"))):
+def _refuse_second_request(fields: RecordFields, read: list[str]) -> None:
+    """Refuse an instruction or a prompt that the `read` texts don't repeat or wrap."""
+    if any(map(fields.is_renamed, _REQUEST_FIELDS)):
         return  # The config has chosen.
     for name in ("instruction", "prompt"):
         value = fields.get(name)
@@ -107,8 +106,8 @@ def _refuse_second_request(fields: Fields, read: list[str]) -> None:
             )
 
 
-def refuse_chat_fields(fields: Fields) -> None:
-    """Refuse what only a chat template could write, in a record that is laid out as plain text."""
+def refuse_chat_fields(fields: RecordFields) -> None:
+    """Refuse the fields that only a chat template could write, for a plain layout."""
     for name in ("history", "tools", "documents", "chat_template_kwargs"):
         value = fields.structured(name)
         if name == "chat_template_kwargs" and isinstance(value, dict):
@@ -116,13 +115,14 @@ def refuse_chat_fields(fields: Fields) -> None:
         if value:
             key = next(iter(fields.filled(name)))
             raise BadRecord(
-                f"it has {key!r}, which plain text has no place for. Use a model or a solver.chat_template for chats, "
-                f"and for a 'prompt' set solver.format=chat. {how_to_ignore(key)}"
+                f"it has {key!r}, which plain text has no place for. "
+                "Use a model or a solver.chat_template for chats, and for a 'prompt' set "
+                f"solver.format=chat. {how_to_ignore(key)}"
             )
 
 
-def plain_prompt(fields: Fields, format: str) -> str:
-    """The record's system text and request, for a completion, or for an instruction without a template."""
+def plain_prompt(fields: RecordFields, format: str) -> str:
+    """Return the prompt of a completion, or of an instruction without a chat template."""
     request = fields.text(_request_name(fields, format))
     extra = fields.optional_text("input") if format == "instruction" else ""
     refuse_chat_fields(fields)
@@ -135,19 +135,22 @@ def plain_prompt(fields: Fields, format: str) -> str:
 
 
 def is_transcript(turns: list[Message]) -> bool:
-    """Whether an answer's messages are a whole conversation, and not only what follows the prompt."""
+    """Whether an answer's messages are a whole conversation, prompt included."""
     return turns[0]["role"] not in ("assistant", "tool")
 
 
 def _is_repeated(message: Message, turns: list[Message]) -> bool:
-    """Data sets give a transcript's prompt as its first request, as its last, or as all of them with labels."""
+    """Whether `turns` have this message of the prompt, or a part of it.
+
+    Data sets give a transcript's prompt as its first request, its last, or all of them with labels.
+    """
     content = message["content"].strip()
-    said = [turn["content"].strip() for turn in turns if turn["role"] == message["role"]]
-    return any(content in text or (text and text in content) for text in said)
+    texts = [turn["content"].strip() for turn in turns if turn["role"] == message["role"]]
+    return any(content in text or (text and text in content) for text in texts)
 
 
-def joined(prompt: list[Message], turns: list[Message], fields: Fields) -> list[Message]:
-    """The conversation that a prompt and an answer's messages make. A prompt that they repeat is there once."""
+def joined(prompt: list[Message], turns: list[Message], fields: RecordFields) -> list[Message]:
+    """Join a prompt and an answer's messages. What both have is there only once."""
     if not has_prompt(fields):
         if all(turn["role"] != "user" for turn in turns):
             raise fields.missing("prompt")
@@ -155,14 +158,13 @@ def joined(prompt: list[Message], turns: list[Message], fields: Fields) -> list[
     if not is_transcript(turns):
         return turns if prompt and turns[: len(prompt)] == prompt else [*prompt, *turns]
     unrepeated = [message for message in prompt if not _is_repeated(message, turns)]
-    if all(message["role"] in _INSTRUCTING for message in unrepeated):
+    if all(message["role"] in _SYSTEM_ROLES for message in unrepeated):
         return [*unrepeated, *turns]
     if prompt[-1]["role"] == "assistant":
         return [*prompt, *turns]
-    key = next(
-        key for name in ("messages", "instruction", "prompt") for key in fields.keys_of(name)
-    )
+    key = next(key for name in _REQUEST_FIELDS for key in fields.keys_of(name))
     raise BadRecord(
-        f"its answer is a whole conversation, which lacks its {key!r}, {shown(unrepeated[-1]['content'])}. Start the "
-        f"answer at the assistant's turn. {how_to_ignore(key)}"
+        f"its answer is a whole conversation, which lacks its {key!r}, "
+        f"{shown(unrepeated[-1]['content'])}. Start the answer at the assistant's turn. "
+        f"{how_to_ignore(key)}"
     )

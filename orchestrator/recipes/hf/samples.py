@@ -1,54 +1,79 @@
-"""From a record to text, in pieces that the loss counts or doesn't."""
+"""Laying a record out as text, in pieces that the loss counts or doesn't."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
 from . import prompts, transcripts
-from .fields import BadRecord, Fields, how_to_ignore
+from .fields import BadRecord, RecordFields, how_to_ignore
 from .messages import Chat, Message, is_empty, is_learned, read_chat, read_messages
 from .tools import restore_integers
 
 _SIDES = ("chosen", "rejected")
+_FORMAT_BY_REQUEST = {
+    "messages": "chat",
+    "instruction": "instruction",
+    "prompt": "completion",
+    "text": "text",
+}
+# The answers' fields tell the format of a record that lacks its request, for the error to name.
+_FORMAT_BY_FIELD = _FORMAT_BY_REQUEST | {"output": "instruction", "completion": "completion"}
 
 
-class Template(Protocol):
+class ChatRenderer(Protocol):
     """What the layouts need of a chat template."""
 
     def prompt(self, chat: Chat) -> str:
-        """The text from which the model writes the next turn."""
+        """Return the text from which the model writes the next turn."""
 
     def turns(self, chat: Chat, learned: list[int]) -> Iterable[tuple[str, str]]:
-        """For each index in `learned`, the text before that turn, and what the model is to write."""
+        """For each index in `learned`, give the text before that turn and the turn's text."""
 
 
 class Piece(NamedTuple):
+    """A stretch of a sample's text, and whether the loss counts it."""
+
     text: str
     counts: bool
 
 
 @dataclass
 class Sample:
+    """The text of one sequence to train on."""
+
     format: str
     pieces: list[Piece]
     is_templated: bool = False
-    """A chat template has written its special tokens. Otherwise the tokenizer's own go before and after it."""
+    """Whether a chat template has written its special tokens. If not, the tokenizer's are added."""
 
 
 @dataclass
 class Layouts:
-    """The four formats. Without a `template`, instructions have a plain layout, and chats are refused."""
+    """Turns records into samples, in the formats text, completion, instruction and chat.
+
+    Without a `template`, instructions have a plain layout, and chats are refused.
+    """
 
     format: str
     renamed: Mapping[str, str | None]
-    template: Template | None
+    template: ChatRenderer | None
     ignored: Collection[str] = ()
     """The fields of records, and the keys of messages, that are read as if they weren't there."""
 
     def supervised(self, record: Any) -> list[Sample]:
-        """What a record teaches: one sample, or several if the template rewrites earlier turns."""
+        """Lay out a record for supervised fine-tuning.
+
+        Args:
+            record: A line of text, or a dict with the fields of one of the formats.
+
+        Returns:
+            One sample, or several if the chat template rewrites earlier turns.
+
+        Raises:
+            BadRecord: If a field is missing, or would be left out.
+        """
         if isinstance(record, str) and self.format in ("auto", "text"):
             return [Sample("text", [Piece(record, True)])]
         fields = self._fields(record)
@@ -68,7 +93,17 @@ class Layouts:
         return [Sample(format, [Piece(prompt, False), Piece(answer, True)])]
 
     def preferred(self, record: Any) -> list[Sample]:
-        """The chosen answer, then the rejected one."""
+        """Lay out a preference pair.
+
+        Args:
+            record: A dict with `chosen` and `rejected`, and mostly a prompt.
+
+        Returns:
+            The chosen answer's sample, then the rejected one's.
+
+        Raises:
+            BadRecord: If a field is missing, or would be left out.
+        """
         fields = self._fields(record)
         _refuse_weight(fields)
         format = self.format_of(fields)
@@ -88,11 +123,11 @@ class Layouts:
         ]
 
     def prompt(self, given: Any, trained_on: str | None) -> Sample:
-        """What the model is to continue. Bare text is laid out as the training data's prompts were."""
+        """Lay out an input to continue. Bare text takes the format that was `trained_on`."""
         if isinstance(given, str):
             if trained_on not in ("instruction", "chat"):
                 return Sample("completion", [Piece(given, False)])
-            fields, format = Fields({"prompt": given}, {}), trained_on
+            fields, format = RecordFields({"prompt": given}, {}), trained_on
         else:
             fields = self._fields(given)
             format = self._require_format(fields)
@@ -104,59 +139,53 @@ class Layouts:
         if len(chat.messages) > 1 and chat.messages[-1]["role"] == "assistant":
             chat.messages.pop()
         restore_integers(chat.messages, chat.tools)
-        return Sample(
-            "chat", [Piece(self._require_template().prompt(chat), False)], is_templated=True
-        )
+        text = self._require_template().prompt(chat)
+        return Sample("chat", [Piece(text, False)], is_templated=True)
 
-    def format_of(self, fields: Fields) -> str | None:
-        """Fields that the config has named are looked for first."""
+    def format_of(self, fields: RecordFields) -> str | None:
+        """Return the record's format, or None if no field tells."""
         if self.format != "auto":
             return self.format
-        marks = {
-            "messages": "chat",
-            "instruction": "instruction",
-            "prompt": "completion",
-            "text": "text",
-        }
-        if named := [name for name in marks if fields.is_renamed(name)]:
-            return marks[named[0]]
-        marks |= {
-            "output": "instruction",
-            "completion": "completion",
-        }  # For a record that lacks its other half.
-        return next((marks[name] for name in marks if fields.get(name) is not None), None)
+        for name, format in _FORMAT_BY_REQUEST.items():
+            if fields.is_renamed(name):
+                return format
+        for name, format in _FORMAT_BY_FIELD.items():
+            if fields.get(name) is not None:
+                return format
+        return None
 
-    def _fields(self, record: Any) -> Fields:
-        fields = Fields(record, self.renamed, self.ignored)
+    def _fields(self, record: Any) -> RecordFields:
+        fields = RecordFields(record, self.renamed, self.ignored)
         fields.refuse_media()
         return fields
 
-    def _require_format(self, fields: Fields) -> str:
+    def _require_format(self, fields: RecordFields) -> str:
         format = self.format_of(fields)
         if format is None:
             raise BadRecord(
-                f"it has none of messages, instruction, prompt and text, only: {fields.listed()}. Say which "
-                "is which, as in solver.fields.prompt=question solver.fields.completion=answer."
+                f"it has none of messages, instruction, prompt and text, only: {fields.listed()}. "
+                "Say which is which, as in solver.fields.prompt=question "
+                "solver.fields.completion=answer."
             )
         return format
 
-    def _require_template(self) -> Template:
+    def _require_template(self) -> ChatRenderer:
         if self.template is None:
             raise BadRecord(
                 "it is a chat, and the model has no chat template. Set solver.chat_template."
             )
         return self.template
 
-    def _is_chat(self, fields: Fields, format: str) -> bool:
+    def _is_chat(self, fields: RecordFields, format: str) -> bool:
         """Whether the record's prompt goes through the template."""
-        return prompts.asks_in_messages(fields, format) or (
-            format == "instruction" and self.template is not None
-        )
+        if prompts.asks_in_messages(fields, format):
+            return True
+        return format == "instruction" and self.template is not None
 
     def _samples(self, chat: Chat, first: int) -> list[Sample]:
-        """The assistant's turns count from message `first` on.
+        """Lay out a chat, in which the assistant's turns count from message `first` on.
 
-        Some templates rewrite earlier turns, as by dropping their reasoning. Each such turn gets a sample of its own.
+        If the template rewrites earlier turns, as by dropping their reasoning, each gets a sample.
         """
         learned = _learned(chat.messages, first)
         if not learned:
@@ -175,6 +204,7 @@ class Layouts:
         return samples
 
     def _pair(self, chat: Chat, sides: list[list[Message]], first: int) -> list[Sample]:
+        """Lay out both sides of a pair, as one sample each."""
         chosen, rejected = (
             self._samples(replace(chat, messages=messages), first) for messages in sides
         )
@@ -184,8 +214,8 @@ class Layouts:
             )
         return [*chosen, *rejected]
 
-    def _chat_pair(self, fields: Fields, format: str, has_turns: bool) -> list[Sample]:
-        """A pair of answers to a chat, or of whole conversations, which count from where they part."""
+    def _chat_pair(self, fields: RecordFields, format: str, has_turns: bool) -> list[Sample]:
+        """Lay out two answers to a chat, or two conversations from where they part."""
         chat = prompts.chat_prompt(fields, format, may_lack_request=has_turns)
         answers = [_turns(fields, name) for name in _SIDES]
         sides = [prompts.joined(chat.messages, turns, fields) for turns in answers]
@@ -193,8 +223,8 @@ class Layouts:
             return self._pair(chat, sides, len(chat.messages))
         return self._pair(chat, sides, transcripts.shared_turns(*sides))
 
-    def _dialogues(self, fields: Fields) -> list[Sample]:
-        """A pair of HH's transcripts. They go through the template, unless there is none or the format is plain."""
+    def _dialogues(self, fields: RecordFields) -> list[Sample]:
+        """Lay out two HH transcripts, through the template unless the layout is plain."""
         texts = [fields.text(name) for name in _SIDES]
         for name in ("prompt", "instruction", "input", "messages", "history"):
             prompts.refuse_unread(fields, name, texts, "Put it in both transcripts.")
@@ -207,25 +237,31 @@ class Layouts:
         return self._pair(read_chat([], fields), sides, transcripts.shared_turns(*sides))
 
 
-def _text(fields: Fields) -> Sample:
+ToSamples = Callable[[Layouts, Any], list[Sample]]
+"""A recipe's `to_samples`."""
+
+
+def _text(fields: RecordFields) -> Sample:
+    """Lay out a `text` record. Its system text goes first, unless the text has it."""
     text, opening = fields.text("text"), prompts.system_opening(fields)
     if opening.strip() in text:
         return Sample("text", [Piece(text, True)])
     return Sample("text", [Piece(opening, False), Piece(text, True)])
 
 
-def _refuse_text_with_answer(fields: Fields) -> None:
-    advice = "If 'text' is the prompt, set solver.fields.prompt=text, and if it is all, solver.format=text."
+def _refuse_text_with_answer(fields: RecordFields) -> None:
+    """Refuse a record whose `text` seems to be only the prompt of another field."""
+    advice = (
+        "If 'text' is the prompt, set solver.fields.prompt=text, "
+        "and if it is all, solver.format=text."
+    )
     text = fields.text("text")
     prompts.refuse_unread(fields, "input", [text], advice)
     prompts.refuse_chat_fields(fields)
-    for name in (
-        "output",
-        "completion",
-    ):  # A question may well mention its answer, but doesn't end in it.
-        is_last = all(
-            _ends_in(text, str(answer).strip()) for answer in fields.filled(name).values()
-        )
+    for name in ("output", "completion"):
+        # A question may well mention its answer, but doesn't end in it.
+        answers = fields.filled(name).values()
+        is_last = all(_ends_in(text, str(answer).strip()) for answer in answers)
         prompts.refuse_unread(fields, name, [text] if is_last else [], advice)
 
 
@@ -234,52 +270,50 @@ def _ends_in(text: str, answer: str) -> bool:
     return not re.search(r"\w", re.sub(r"<[^<>]*>", "", text.rpartition(answer)[2]))
 
 
-def _refuse_weight(fields: Fields) -> None:
+def _refuse_weight(fields: RecordFields) -> None:
+    """Refuse a record that asks for a weight of its own in the loss."""
     for key, value in fields.filled("weight").items():
-        with suppress(
-            ValueError, TypeError, OverflowError
-        ):  # What is not a number weighs nothing in a loss.
+        with suppress(ValueError, TypeError, OverflowError):  # Only a number is a weight.
             if float(value) != 1:
                 raise BadRecord(
-                    f"it has {key}={value}, but all records weigh the same. Remove or repeat the record instead. "
-                    + how_to_ignore(key)
+                    f"it has {key}={value}, but all records weigh the same. "
+                    "Remove or repeat the record instead. " + how_to_ignore(key)
                 )
 
 
-def _refuse_bad_example(fields: Fields) -> None:
-    """Unpaired preference data, as for KTO, marks the answers to avoid."""
+def _refuse_bad_example(fields: RecordFields) -> None:
+    """Refuse an answer that unpaired preference data, as for KTO, marks as bad."""
     for key, value in fields.filled("label").items():
         if str(value).strip().lower() == "false":
             raise BadRecord(
-                f"it has {key}=false, which marks an answer to avoid, and sft would learn it. Remove the record. "
-                + how_to_ignore(key)
+                f"it has {key}=false, which marks an answer to avoid, and sft would learn it. "
+                "Remove the record. " + how_to_ignore(key)
             )
 
 
-def _answer_name(fields: Fields, format: str) -> str:
-    """An `output` and a `completion` stand in for each other where the format's own is missing."""
-    own, other = ("output", "completion") if format == "instruction" else ("completion", "output")
-    return other if fields.get(own) is None and fields.get(other) is not None else own
+def _answer_name(fields: RecordFields, format: str) -> str:
+    """Return the answer's field. `output` and `completion` stand in for each other."""
+    usual, other = ("output", "completion") if format == "instruction" else ("completion", "output")
+    return other if fields.get(usual) is None and fields.get(other) is not None else usual
 
 
 def _learned(messages: list[Message], first: int) -> list[int]:
-    """The assistant's turns from message `first` on, except a greeting that nothing asks for."""
+    """Return the indexes of the turns to learn from `first` on. A greeting at 0 is not one."""
     return [index for index in range(max(first, 1), len(messages)) if is_learned(messages[index])]
 
 
-def _turns(fields: Fields, name: str) -> list[Message]:
-    """An answer, which the record has as text or as messages."""
+def _turns(fields: RecordFields, name: str) -> list[Message]:
+    """Return an answer as messages, whether the record has it as text or as messages."""
     listed = fields.messages(name)
     if listed is None:
         return [{"role": "assistant", "content": fields.text(name)}]
     return read_messages(listed, name, fields.ignored)
 
 
-def _conversation(fields: Fields, format: str, answer_name: str) -> tuple[Chat, int]:
-    """All of an `sft` record, and the message from which the assistant's turns count."""
-    chat = prompts.chat_prompt(
-        fields, format, may_lack_request=fields.messages(answer_name) is not None
-    )
+def _conversation(fields: RecordFields, format: str, answer_name: str) -> tuple[Chat, int]:
+    """Return all of an `sft` record as a chat, and the index from which its turns count."""
+    has_turns = fields.messages(answer_name) is not None
+    chat = prompts.chat_prompt(fields, format, may_lack_request=has_turns)
     is_whole = format == "chat" and fields.get("messages") is not None
     first = 0 if is_whole or fields.structured("history") else len(chat.messages)
     if not is_whole or (fields.filled(answer_name) and chat.messages[-1]["role"] != "assistant"):
@@ -290,17 +324,17 @@ def _conversation(fields: Fields, format: str, answer_name: str) -> tuple[Chat, 
         chat.messages = prompts.joined(chat.messages, turns, fields)
         if prompts.is_transcript(turns):
             first = len(chat.messages) - 1
-    elif fields.messages(answer_name) is None:
+    elif not has_turns:
         answers = [
             message["content"] for message in chat.messages if message["role"] == "assistant"
         ]
         prompts.refuse_unread(fields, answer_name, answers, "Put it in the assistant's message.")
-    said = (
+    texts = (
         message.get(key, "")
         for message in chat.messages
         for key in ("content", "reasoning_content")
     )
-    prompts.refuse_unread(fields, "reasoning", said, "Move it into the assistant's message.")
+    prompts.refuse_unread(fields, "reasoning", texts, "Move it into the assistant's message.")
     if any(is_empty(chat.messages[index]) for index in _learned(chat.messages, first)):
         raise BadRecord(
             'an answer of the assistant is empty. Fill it in, or give its message "weight": 0.'
@@ -309,20 +343,20 @@ def _conversation(fields: Fields, format: str, answer_name: str) -> tuple[Chat, 
 
 
 def _plain_dialogue(opening: str, text: str, first: int) -> Sample:
-    """A transcript as it is written, with the assistant's words counted from turn `first` on."""
+    """Lay out a transcript as written. The assistant's words count from turn `first` on."""
     pieces = []
-    for index, (label, said) in enumerate(transcripts.dialogue_turns(text)):
+    for index, (label, words) in enumerate(transcripts.dialogue_turns(text)):
         opening += label
         if index >= first and label.endswith("Assistant:"):
-            pieces += [Piece(opening, False), Piece(said, True)]
+            pieces += [Piece(opening, False), Piece(words, True)]
             opening = ""
         else:
-            opening += said
+            opening += words
     return Sample("completion", pieces)
 
 
-def _continuations(fields: Fields) -> list[Sample]:
-    """A pair of texts with no prompt beside them, so that their shared start is the prompt."""
+def _continuations(fields: RecordFields) -> list[Sample]:
+    """Lay out two texts that have no prompt beside them: their shared start is the prompt."""
     texts = [fields.text(name) for name in _SIDES]
     shared = transcripts.shared_words(*texts)
     read = [*texts, fields.optional_text("system")]

@@ -1,28 +1,28 @@
-"""A record's tools, and the calls of them in its messages."""
+"""Reading a record's tools, and the tool calls in its messages."""
 
 from typing import Any
 
 from ...util.datafiles import Struct
-from .fields import BadRecord, Fields, as_written, decoded, is_blank, shown
+from .fields import BadRecord, RecordFields, as_written, decoded, is_blank, shown
 
 
 def function_of(tool: dict[str, Any]) -> dict[str, Any]:
-    """A tool's name and parameters, which OpenAI nests under `function` and ShareGPT doesn't."""
+    """Return a tool's name and parameters, which OpenAI nests and ShareGPT doesn't."""
     return tool["function"] if isinstance(tool.get("function"), dict) else tool
 
 
-def read_tools(fields: Fields) -> list[dict[str, Any]] | None:
+def read_tools(fields: RecordFields) -> list[dict[str, Any]] | None:
+    """Return the record's tools. An empty list stays one, since templates tell it from None."""
     tools = fields.mappings("tools")
     for function in map(function_of, tools or ()):
-        if not is_blank(
-            function.get("parameters")
-        ):  # As text, it keeps Parquet from mixing the tools' schemas.
+        # They may be text, which keeps Parquet from mixing the tools' schemas.
+        if not is_blank(function.get("parameters")):
             function["parameters"] = decoded(function["parameters"], "a tool's 'parameters'")
     return [] if fields.get("tools") == [] else tools
 
 
 def _call(given: Any, where: str) -> dict[str, Any]:
-    """One tool call. Its arguments stay text or a mapping, since templates differ in which they take."""
+    """Return a tool call in OpenAI's form. Its arguments stay text or a mapping, as given."""
     call = as_written(decoded(given, f"a tool call of {where}"), f"a tool call of {where}")
     if isinstance(call, dict) and not isinstance(call.get("function"), dict):
         outer = {key: call.pop(key) for key in ("id", "type") if key in call}
@@ -43,7 +43,7 @@ def _call(given: Any, where: str) -> dict[str, Any]:
 
 
 def read_calls(given: Any, where: str) -> list[dict[str, Any]]:
-    """A message's tool calls: one or a list, as JSON or its text. `where` names the message."""
+    """Return the tool calls of the message `where`: one or a list, as JSON or its text."""
     if is_blank(given):
         return []
     calls = decoded(given, f"the tool call of {where}")
@@ -51,7 +51,7 @@ def read_calls(given: Any, where: str) -> list[dict[str, Any]]:
 
 
 def _typed(value: Any, schema: Any) -> Any:
-    """The value, with integers where its JSON schema has them."""
+    """Return the value with integers where its JSON schema has them."""
     if not isinstance(schema, dict):
         return value
     if isinstance(value, dict) and isinstance(schema.get("properties"), dict):
@@ -63,7 +63,7 @@ def _typed(value: Any, schema: Any) -> Any:
 
 
 def restore_integers(messages: list[dict[str, Any]], tools: list[dict[str, Any]] | None) -> None:
-    """Undo that Parquet stores 3 as 3.0 when an argument of the same name has a fraction in another row."""
+    """Turn 3.0 back into 3, where Parquet widened it for the sake of another row."""
     if not tools:
         return
     schemas = {

@@ -1,4 +1,4 @@
-"""A chat's turns as texts to learn: each split from its prompt between two tokens, and checked against the record."""
+"""Splitting a rendered chat into prompts and answers, and checking those against the record."""
 
 import re
 from collections.abc import Iterator
@@ -34,7 +34,7 @@ def _holds_words(text: str, part: str) -> bool:
 
 
 def _leaves(value: Any) -> Iterator[str]:
-    """The keys, texts and numbers in a JSON value. Templates have their own words for true, false and null."""
+    """Yield the keys, texts and numbers of a JSON value. Templates respell true, false and null."""
     if isinstance(value, dict):
         yield from _leaves([*value, *value.values()])
     elif isinstance(value, list):
@@ -45,7 +45,7 @@ def _leaves(value: Any) -> Iterator[str]:
 
 
 def _holds_message(answer: str, turn: Message) -> bool:
-    """Whether an answer has a turn's content and reasoning. Templates may move the tags around a thought."""
+    """Whether an answer has a turn's content and reasoning, wherever its think tags are."""
     parts = [
         *_THINK_TAG.split(turn["content"]),
         *_THINK_TAG.split(turn.get("reasoning_content", "")),
@@ -70,7 +70,7 @@ def _require_whole(answer: str, turn: Message) -> None:
 
 
 def _with_thought(turn: Message) -> str | None:
-    """A turn's content with its reasoning between think tags, or None if it has no reasoning or two."""
+    """Return a turn's content with its reasoning in think tags. None for no reasoning, or two."""
     reasoning, has_tags = turn.get("reasoning_content"), "</think>" in turn["content"]
     if is_blank(reasoning):
         return turn["content"] if has_tags else None
@@ -81,22 +81,22 @@ def _with_thought(turn: Message) -> str | None:
 
 
 class Turns:
-    """The texts of a chat under one template. All that the record says is in them, or the record is refused."""
+    """Renders a chat turn by turn. All that the record says is in the texts, or it is refused."""
 
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
-        self._sound_shapes: set[str] = set()
+        self._checked_shapes: set[str] = set()
         self._opening = ""
-        """What came between the last message and the answer, in the last prompt where that had to be found."""
+        """The generation prompt, as `_answered` last found it."""
 
     def prompt(self, chat: Chat) -> str:
-        """The text from which the model writes the next turn."""
+        """Return the text from which the model writes the next turn."""
         chat = self._template.spelled(chat)
         self._require_written(chat, [len(chat.messages)])
         return self._template.render(chat, chat.messages, opens_answer=True)
 
     def turns(self, chat: Chat, learned: list[int]) -> Iterator[tuple[str, str]]:
-        """For each index in `learned`, the text before that turn, and what the model is to write."""
+        """For each index in `learned`, yield the text before that turn and the turn's text."""
         chat = self._template.spelled(chat)
         self._require_written(chat, learned)
         for index in learned:
@@ -108,25 +108,22 @@ class Turns:
             yield before, self._template.closed(answer, turn)
 
     def _require_written(self, chat: Chat, indexes: list[int]) -> None:
-        """Refuse a chat of which the template leaves something out. Of the chats of one shape, one is rendered."""
+        """Refuse a chat of which the template leaves something out. Once for a shape."""
         shape = f"{indexes}{shape_of(chat)}"
-        if shape in self._sound_shapes:
+        if shape in self._checked_shapes:
             return
         marked = MarkedChat(chat)
         messages = marked.chat.messages
+        render = self._template.render
         for index in indexes:
-            marked.require_prompt(
-                self._template.render(marked.chat, messages[:index], opens_answer=True), index
-            )
+            marked.require_prompt(render(marked.chat, messages[:index], opens_answer=True), index)
             if index < len(messages):
-                marked.require_turn(
-                    self._template.render(marked.chat, messages[: index + 1]), index
-                )
-        if len(self._sound_shapes) < _MAX_SHAPES:
-            self._sound_shapes.add(shape)
+                marked.require_turn(render(marked.chat, messages[: index + 1]), index)
+        if len(self._checked_shapes) < _MAX_SHAPES:
+            self._checked_shapes.add(shape)
 
     def _split(self, context: Chat, turn: Message) -> tuple[str, str]:
-        """The text before a turn, and the turn's own."""
+        """Return the text before a turn, and the turn's own."""
         prompt = self._template.render(context, context.messages, opens_answer=True)
         whole = self._answered(prompt, context, turn)
         start = self._start_of_answer(prompt, whole)
@@ -137,10 +134,10 @@ class Turns:
         return whole[:start], whole[start:]
 
     def _answered(self, prompt: str, context: Chat, turn: Message) -> str:
-        """The context as the `prompt` has it, and then the turn.
+        """Return the context as the `prompt` has it, followed by the turn.
 
-        Mistral's template writes the system message only while the user's is the last. So where the two renderings
-        differ, a mark finds the end of the context in each.
+        Mistral's template writes the system message only while the user's is the last. So where
+        the two renderings differ, a mark finds the end of the context in each.
         """
         render = self._template.render
         whole = render(context, [*context.messages, turn])
@@ -152,17 +149,17 @@ class Turns:
         written = render(context, [*marked, turn]).partition(MARK)[2]
         if not (written and prompt.endswith(opening) and whole.endswith(written)):
             raise BadRecord(
-                f"the model's chat template writes the {last['role']}'s message {shown(last['content'])} in another "
-                "way once it is answered, so the answer's start can't be found. Use another solver.chat_template."
+                f"the model's chat template writes the {last['role']}'s message "
+                f"{shown(last['content'])} in another way once it is answered, so the answer's "
+                "start can't be found. Use another solver.chat_template."
             )
         self._opening = opening
         return prompt.removesuffix(opening) + written
 
     def _with_content(self, prompt: str, context: Chat, turn: Message, content: str) -> str:
-        """The answered text with a content that the template isn't shown, since it would drop the thought in it."""
-        stand_in = {key: value for key, value in turn.items() if key not in REASONING} | {
-            "content": MARK
-        }
+        """Like `_answered`, but hide `content` from a template that would drop its thought."""
+        stand_in = {key: value for key, value in turn.items() if key not in REASONING}
+        stand_in["content"] = MARK
         whole = self._answered(prompt, context, stand_in)
         opened = _OPEN_THOUGHT.search(prompt)
         if opened:  # The model will be given the tag, and go on from there.
@@ -170,7 +167,7 @@ class Turns:
         return _STAND_IN.sub(lambda _: content, whole, count=1)
 
     def _start_of_answer(self, prompt: str, whole: str) -> int:
-        """Where the prompt ends. If it opens an answer otherwise than `whole` does, after their last shared token."""
+        """Return where the prompt ends in `whole`, or else their last shared token."""
         if whole.startswith(prompt):
             return len(prompt)
         ids = self._template.ids
@@ -186,6 +183,6 @@ class Turns:
 
 
 def _keeps_thought(answer: str, turn: Message) -> bool:
-    """Whether the template has written a turn's reasoning, and no empty thought of its own before it."""
+    """Whether the template wrote a turn's reasoning, with no empty thought before it."""
     is_doubled = bool(_TWO_THOUGHTS.search(answer)) and not _TWO_THOUGHTS.search(turn["content"])
     return _holds_message(answer, turn) and not is_doubled

@@ -99,7 +99,7 @@ class Corpus:
         return content
 
 
-class Span(NamedTuple):
+class TextSpan(NamedTuple):
     """The bytes of a corpus from `start` up to `stop`."""
 
     corpus: Corpus
@@ -112,19 +112,19 @@ def window_starts(start: int, stop: int, context: int) -> range:
     return range(start, stop - context, context)
 
 
-def spans_of(corpora: dict[str, Corpus], context: int, held_out: float) -> dict[str, Span]:
+def spans_of(corpora: dict[str, Corpus], context: int, held_out: float) -> dict[str, TextSpan]:
     """Return each split's text. Without a `valid` one, the last `held_out` of `train` validates."""
     train = corpora["train"] if "train" in corpora else Corpus.python_reference()
     corpora = corpora | {"train": train}
-    spans = {split: Span(corpus, 0, len(corpus)) for split, corpus in corpora.items()}
+    spans = {split: TextSpan(corpus, 0, len(corpus)) for split, corpus in corpora.items()}
     if "valid" not in corpora and held_out:
         valid_size = max(context + 1, int(len(train) * held_out))
         cut = max(0, len(train) - valid_size)
-        spans |= {"train": Span(train, 0, cut), "valid": Span(train, cut, len(train))}
+        spans |= {"train": TextSpan(train, 0, cut), "valid": TextSpan(train, cut, len(train))}
     return spans
 
 
-def require_windows(split: str, span: Span, context: int, dataset: Dataset) -> None:
+def require_windows(split: str, span: TextSpan, context: int, dataset: Dataset) -> None:
     """Refuse a text that is too short: for a batch if it trains, and else for one window."""
     _, start, stop = span
     windows = len(window_starts(start, stop, context))

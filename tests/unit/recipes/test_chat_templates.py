@@ -11,7 +11,7 @@ from tiny_models import TEMPLATE, encoder, shown, tokenizer, write_records
 
 from orchestrator.errors import UsageError
 from orchestrator.recipes.hf.encoding import Encoder, ids_of
-from orchestrator.recipes.hf.options import Options
+from orchestrator.recipes.hf.options import TuningOptions
 from orchestrator.recipes.hf.samples import BadRecord
 from orchestrator.util.datafiles import Problems, read_records
 
@@ -108,7 +108,7 @@ def test_an_end_of_text_that_the_tokenizer_would_split_is_refused():
     with pytest.raises(
         BadRecord, match="would end in 'STOP', which the tokenizer doesn't read as one token"
     ):
-        Encoder(words, Options(), None).layouts.supervised({"messages": [USER, ANSWER]})
+        Encoder(words, TuningOptions(), None).layouts.supervised({"messages": [USER, ANSWER]})
 
 
 # The start of a turn

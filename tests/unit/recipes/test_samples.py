@@ -7,7 +7,7 @@ import pytest
 from tiny_models import TEMPLATE, encoder, shown
 
 from orchestrator.recipes.hf.encoding import Encoder, ids_of
-from orchestrator.recipes.hf.options import Options
+from orchestrator.recipes.hf.options import TuningOptions
 from orchestrator.recipes.hf.samples import BadRecord
 
 USER, ANSWER = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yo"}
@@ -71,7 +71,9 @@ def test_a_tokenizer_that_starts_each_text_with_a_blank_puts_none_before_the_ans
 
     pieces = ["<unk>", "<s>", "</s>", "▁", "a", "b", "\n", "▁a", "▁b", "▁ab"]
     merges = [("▁", "a"), ("▁", "b"), ("▁a", "b")]
-    coder = Encoder(LlamaTokenizer(dict(zip(pieces, itertools.count())), merges), Options(), None)
+    coder = Encoder(
+        LlamaTokenizer(dict(zip(pieces, itertools.count())), merges), TuningOptions(), None
+    )
     [tokens] = coder.encode(coder.layouts.supervised({"prompt": prompt, "completion": completion}))
     assert coder.tokenizer.decode(ids_of(tokens), skip_special_tokens=True) == prompt + completion
     assert [~token for token in tokens if token < 0] == coder.tokenizer(prompt)["input_ids"]
