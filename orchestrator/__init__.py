@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from .recipes.catalog import list_recipes as list_recipes
     from .recipes.copies import copy_recipe as copy_recipe
     from .reports.comparing.difference import diff as diff
+    from .reports.display import status as status
     from .reports.frames import history as history
     from .reports.plots import plot as plot
     from .reports.query.catalog import ls as ls
@@ -38,7 +39,6 @@ if TYPE_CHECKING:
     from .reports.tagging import note as note
     from .reports.tagging import tag as tag
     from .states.lookup import info as info
-    from .states.lookup import status as status
     from .trackers.sync import sync as sync
     from .training.accumulation import Gathered as Gathered
     from .training.hooks import Hook as Hook

@@ -9,7 +9,7 @@ from ..text import masked
 from ..util.progress import no_bars, progress_bar
 
 if TYPE_CHECKING:
-    from ..states.counts import Census
+    from ..states.state_counts import StateCounts
     from ..states.status import Status
 
 INTERRUPTED = 130
@@ -45,7 +45,7 @@ def print_json_list(records: Iterable[Any], size: int) -> None:
     print("\n]")
 
 
-def print_records(statuses: "Collection[Status] | Census") -> None:
+def print_records(statuses: "Collection[Status] | StateCounts") -> None:
     """Print XPs as `--json` does."""
     print_json_list((status.record() for status in statuses), len(statuses))
 

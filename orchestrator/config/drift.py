@@ -1,18 +1,10 @@
 """Drift: the defaults have changed under an XP, so its signature no longer says what it was trained with."""
 
-from dataclasses import dataclass
 from typing import Any
 
-from ..experiment.xp import XP
 from ..secrets import secrecy
-from ..util import records
 
 Drift = dict[str, dict[str, Any]]
-
-
-@dataclass
-class _Found:
-    drift: Drift
 
 
 def find_drift(frozen: dict[Any, Any], current: dict[Any, Any]) -> Drift:
@@ -56,16 +48,3 @@ def describe(drift: Drift) -> str:
         change.get("cause") or f"{key} was {change['old']!r} and is now {change['new']!r}"
         for key, change in drift.items()
     )
-
-
-def last_found(xp: XP) -> Drift:
-    found = records.read(xp.folder / "drift.json", _Found, trust_cache=True)
-    return found.drift if found else {}
-
-
-def remember(xp: XP, drift: Drift) -> None:
-    """Keep what was found, for the commands that don't compose."""
-    if drift:
-        records.write(xp.folder / "drift.json", _Found(drift))
-    else:
-        (xp.folder / "drift.json").unlink(missing_ok=True)

@@ -214,13 +214,13 @@ class Listings:
                 deltas.append([])
         shared, names = _short_names(deltas)
         drawn = self._overlays.draw(xps, view)
-        drawn["notes"] = [*drawn["notes"], *stale_notes([glance for [glance] in listing.members])]
+        drawn["notes"] = [*drawn["notes"], *stale_notes([brief for [brief] in listing.members])]
         if (total := len(selected) or listing.total) > MAX_XPS:
             how = "Filter, sort the table or select rows there to choose which."
             drawn["notes"].insert(0, f"These are the first {MAX_XPS} of {total:,} XPs. {how}")
         legend = [
-            {"sig": row["sig"], "state": row["state"], "name": cell(name) + glance.finding.marks}
-            for row, name, [glance] in zip(listing.rows, names, listing.members, strict=True)
+            {"sig": row["sig"], "state": row["state"], "name": cell(name) + brief.finding.marks}
+            for row, name, [brief] in zip(listing.rows, names, listing.members, strict=True)
         ]
         return drawn | {"xps": legend, "shared": cell(shared), "states": self._states(query.grid)}
 

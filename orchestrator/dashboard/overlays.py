@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import OrchError
-from ..experiment import steps
+from ..experiment.files import ATTEMPTS, STEPS
 from ..experiment.xp import XP
 from ..reports.curves import STEP_PREFIX, Curves, check_view
 from ..text import count
@@ -64,9 +64,9 @@ class _OutOfTime(Exception):
 
 
 def _stamp(xp: XP) -> Stamp:
-    attempts = xp.folder / "attempts"
-    files = [attempts / name / steps.FILE for name in sorted(records.names_in(attempts))]
-    stats = [os.stat(path) for path in (xp.folder / "history.json", *files) if os.path.isfile(path)]
+    attempts = xp.folder / ATTEMPTS
+    files = [attempts / name / STEPS for name in sorted(records.names_in(attempts))]
+    stats = [os.stat(path) for path in (xp.history_path, *files) if os.path.isfile(path)]
     return tuple((stat.st_size, stat.st_mtime_ns, stat.st_ino) for stat in stats)
 
 

@@ -1,12 +1,13 @@
-"""An attempt: one execution of an XP, in a numbered folder of its own.
+"""An attempt: one execution of an XP, and the records in its numbered folder.
 
-Creating `attempt.json` under the next number is the claim: of several launchers, one succeeds. An attempt that is
-not the newest of its kind has been superseded, and its worker stops as soon as it sees so.
+Creating `attempt.json` under the next number is the claim: of several launchers, one succeeds. An
+attempt that is not the newest of its kind is superseded, and its worker stops once it sees so.
 """
 
 import dataclasses
 import stat
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,6 +16,7 @@ from typing import Any, TypedDict
 from ..errors import RecordError
 from ..util import processes, records
 from ..util.processes import Process
+from . import files, history
 from .entries import Entry, entry_for
 from .reasons import Policy, Reason, policy_of
 from .state import EXIT_STATES, State
@@ -23,9 +25,9 @@ TRAIN = "train"
 EVAL, PREDICT, EXPORT = "eval", "predict", "export"
 HEARTBEAT_SECONDS = 10.0
 SILENT_AFTER_SECONDS = 180.0
-"""Without a heartbeat for this long, a worker that can't be asked about otherwise counts as dead."""
+"""After so long without a heartbeat, a worker that can't be asked about counts as dead."""
 KILL_AFTER_SECONDS = 300.0
-"""What a cancelled job has to save and stop in, where no scheduler sets that."""
+"""The time that a cancelled job has to save and stop, where no scheduler sets that."""
 
 
 class Variable(TypedDict):
@@ -37,17 +39,19 @@ class Variable(TypedDict):
 
 @dataclass
 class AttemptSpec:
-    """What was asked for. Written by the launcher."""
+    """What an attempt is to run, and where. Written by the launcher."""
 
     FORMAT = 2
 
     kind: str
+    """TRAIN, the name of a single stage, or a mode with the hash of its request."""
     backend: str
     place: str
     """Which scheduler or queue of that back end: a cluster's name, or a host's."""
     token: str
     """Names the submission. Job ids come round again, tokens don't."""
     index: int
+    """Its place in that submission's array."""
     config: str
     """The whole config, as unresolved YAML."""
     overrides: list[str]
@@ -66,7 +70,7 @@ class AttemptSpec:
     rendezvous: str | None = None
     """Where the ranks of an `orch run` on several machines meet."""
     cleared: bool = False
-    """The XP was cleared for this attempt, so a remote copy of its checkpoints must not bring it back."""
+    """The XP was cleared for this attempt, so a mirror must not bring its checkpoints back."""
     accepted_drift: dict[str, Any] = field(default_factory=dict)
     snapshot: str | None = None
     """The id of the code snapshot that the job runs. None runs the project as it is."""
@@ -76,12 +80,14 @@ class AttemptSpec:
     """The keys that have drifted, and that `--on-drift keep` holds at their frozen values."""
     choices: dict[str, Any] = field(default_factory=dict)
     """The option that the config has of each group."""
+    excluded: dict[str, Any] | None = None
+    """The part of `config` outside the signature, by dotted key, so that queries parse no YAML."""
     avoided: list[str] = field(default_factory=list)
     """Nodes that the job was kept off, since an earlier attempt failed there."""
     task: dict[str, Any] | None = None
     """What an attempt of `orch eval`, `predict` or `export` is to do."""
     code_copy: str | None = None
-    """For an attempt that runs the project as it is, the id of a snapshot that keeps that code for later."""
+    """If the project runs as it is, the id of a snapshot that keeps that code for later."""
     store: str | None = None
     """The XP folder that it was claimed in. A copy of that folder has no say over its job."""
     data_keys: list[str] = field(default_factory=list)
@@ -102,7 +108,7 @@ class AttemptSpec:
 
     @property
     def requeues(self) -> int:
-        """Negative while one of `slurm.dependents` is still there to take over."""
+        """How often it was requeued. Negative while one of `slurm.dependents` can take over."""
         return self.restart - self.resources.get("dependents", 0)
 
     @property
@@ -118,7 +124,7 @@ class AttemptSpec:
 
 @dataclass
 class Start:
-    """Written by the first rank to start. It ties the attempt to one job, should its script be submitted twice."""
+    """Ties an attempt to one job, should its script be submitted twice. The first rank writes it."""
 
     FORMAT = 2
 
@@ -131,7 +137,7 @@ class Start:
 
 @dataclass
 class Heartbeat:
-    """How the attempt is doing. Rewritten by rank 0 as it goes."""
+    """How an attempt is doing. Rank 0 rewrites it as it goes."""
 
     FORMAT = 2
 
@@ -141,6 +147,7 @@ class Heartbeat:
     ranks: int
     started: float
     heartbeat: float
+    """The stored name of `written_at`."""
     step: int | None = None
     first_step: int | None = None
     saved_step: int | None = None
@@ -154,14 +161,24 @@ class Heartbeat:
     sources: dict[str, dict[str, str]] | None = None
     """For each stage, the split and the weights that its latest result is of."""
 
+    @property
+    def written_at(self) -> float:
+        """When the worker last gave a sign of life."""
+        return self.heartbeat
+
+    @property
+    def age_seconds(self) -> float:
+        return time.time() - self.written_at
+
     def is_beating(self) -> bool:
-        alive = processes.is_alive(self.process)
-        return time.time() - self.heartbeat < 6 * HEARTBEAT_SECONDS if alive is None else alive
+        """Whether the worker lives. For one on another host, whether it has written lately."""
+        is_alive = processes.is_alive(self.process)
+        return self.age_seconds < 6 * HEARTBEAT_SECONDS if is_alive is None else is_alive
 
 
 @dataclass
 class ExitRecord:
-    """Why the attempt ended. The first to write it wins, so it names the first rank that failed."""
+    """Why an attempt ended. The first to write it wins, so it names the first rank that failed."""
 
     FORMAT = 2
 
@@ -175,7 +192,7 @@ class ExitRecord:
     nodes: list[str] = field(default_factory=list)
     """After a node failure: the node, or all those that it may have been."""
     inputs: str | None = None
-    """Once completed: a digest of the XP's record of inputs, which spares a table reading that of each XP."""
+    """Once completed: a digest of the XP's record of inputs, which spares a table reading that."""
 
     def __post_init__(self) -> None:
         if self.state not in EXIT_STATES:
@@ -189,12 +206,14 @@ class ExitRecord:
 
     @property
     def is_final(self) -> bool:
-        """Whether a job that ended so stays ended, even if the scheduler starts it again by itself."""
+        """Whether the job stays ended, even if the scheduler starts it again by itself."""
         return self.state in (State.COMPLETED, State.UNSUBMITTED) or self.policy.is_final
 
 
 @dataclass
 class Cancellation:
+    """A request that an attempt stop."""
+
     reason: Reason
     time: float = field(default_factory=time.time)
 
@@ -203,7 +222,7 @@ class Cancellation:
 
 
 def mode_of(kind: str) -> str | None:
-    """A mode's kind is its name and the hash of its request, with a dot, which no stage of a solver can have."""
+    """Return the mode of a kind such as `eval.1a2b`, or None. No solver's stage has a dot."""
     mode, dot, _ = kind.partition(".")
     return mode if dot else None
 
@@ -214,18 +233,40 @@ def folder_name(kind: str, number: int) -> str:
 
 @dataclass
 class Attempt:
+    """One execution of an XP. Its methods read and write its records as they are now.
+
+    A method that reads returns None for a missing record, and raises `RecordError` for a damaged.
+    """
+
     folder: Path
     number: int
     spec: AttemptSpec
 
     @classmethod
     def read(cls, folder: Path) -> "Attempt | None":
-        spec = records.read(folder / "attempt.json", AttemptSpec)
+        spec = files.read(folder, files.SPEC, AttemptSpec)
         return cls(folder, int(folder.name.rpartition("-")[2]), spec) if spec else None
 
     @property
     def xp_folder(self) -> Path:
         return self.folder.parent.parent
+
+    @property
+    def _spec_path(self) -> Path:
+        return self.folder / files.SPEC
+
+    @property
+    def _next_folder(self) -> Path:
+        return self.folder.with_name(folder_name(self.spec.kind, self.number + 1))
+
+    def config(self) -> dict[Any, Any]:
+        """Parse the whole config that the attempt was given."""
+        from .frozen_config import parse_config  # `orch status` has no use for PyYAML.
+
+        config = parse_config(self.spec.config)
+        if config is None:
+            raise RecordError(f"{self._spec_path} can't be read: its config is not a YAML mapping")
+        return config
 
     def log(self, rank: int = 0) -> Path:
         return self.folder / f"rank{rank}.log"
@@ -233,91 +274,34 @@ class Attempt:
     @property
     def stacks(self) -> Path:
         """Where every rank dumps its stack when the attempt hangs. Empty otherwise."""
-        return self.folder / "stacks.txt"
+        return self.folder / files.STACKS
 
     def has_hung(self) -> bool:
-        found = records.current_stat(self.stacks)
-        return found is not None and found.st_size > 0
+        status = records.current_stat(self.stacks)
+        return status is not None and status.st_size > 0
+
+    # The claim.
 
     def record_job(self, job_id: str) -> bool:
-        """False, with nothing written, if the claim has passed to another job."""
+        """Store the job's id. False, with nothing written, if another job has the claim."""
         self.spec = dataclasses.replace(self.spec, job_id=job_id)
         if self.is_superseded():
             with suppress(RecordError):  # A job can be requeued before its launcher gets this far.
-                later = Attempt.read(
-                    self.folder.with_name(folder_name(self.spec.kind, self.number + 1))
-                )
-                return later is not None and later.spec.token == self.spec.token
+                successor = Attempt.read(self._next_folder)
+                return successor is not None and successor.spec.token == self.spec.token
             return False
         try:
-            records.write(self.folder / "attempt.json", self.spec)
+            records.write(self._spec_path, self.spec)
         except FileNotFoundError:
             return False
         return True
 
-    def start(self) -> Start | None:
-        return records.read(self.folder / "start.json", Start)
-
-    def begin(self, start: Start) -> Start:
-        """Record this start unless another came first. Returns the first."""
-        return start if records.create(self.folder / "start.json", start) else self.start() or start
-
-    def heartbeat(self, trust_cache: bool = False) -> Heartbeat | None:
-        return records.read(self.folder / "pulse.json", Heartbeat, trust_cache)
-
-    def beat(self, heartbeat: Heartbeat) -> None:
-        records.write(self.folder / "pulse.json", heartbeat)
-
-    def exit_record(self) -> ExitRecord | None:
-        return records.read(self.folder / "ending.json", ExitRecord)
-
-    def end(self, exit_record: ExitRecord) -> bool:
-        """Record how the attempt ended, unless that is already known."""
-        return records.create(self.folder / "ending.json", exit_record)
-
-    def cancellation(self) -> Cancellation | None:
-        return (
-            records.read(self.folder / "cancel.json", Cancellation) or self._marked_cancellation()
-        )
-
-    def _marked_cancellation(self) -> Cancellation | None:
-        with suppress(OSError):
-            found = records.current_stat(self.folder / "attempt.json")
-            if found and found.st_mode & stat.S_ISVTX:
-                return Cancellation(Reason.BY_REQUEST, found.st_ctime)
-        return None
-
-    def is_cancelled(self) -> bool:
-        return (
-            records.exists(self.folder / "cancel.json") or self._marked_cancellation() is not None
-        )
-
-    def is_overdue(self) -> bool:
-        """It was cancelled so long ago that it can't still be saving."""
-        with suppress(RecordError):
-            return (
-                asked := self.cancellation()
-            ) is not None and time.time() - asked.time > KILL_AFTER_SECONDS
-        return False
-
-    def request_cancel(self, reason: Reason) -> None:
-        records.write(self.folder / "cancel.json", Cancellation(reason))
-
-    def mark_cancelled(self) -> None:
-        """Stand in for `request_cancel` on a full disk: the sticky bit of attempt.json takes no block and no inode."""
-        path = self.folder / "attempt.json"
-        path.chmod(path.stat().st_mode | stat.S_ISVTX)
-
-    def was_submitted(self) -> bool:
-        """False if it is known never to have had a job."""
-        exit_record = self.exit_record()
-        return exit_record is None or exit_record.state != State.UNSUBMITTED
-
     def is_superseded(self) -> bool:
         """Whether a later attempt holds the claim, or the XP was cleared."""
-        later = self.folder.with_name(folder_name(self.spec.kind, self.number + 1))
+        successor = self._next_folder
         # A listing is never older than its call, and spares the usual answer a second look.
-        if later.name in records.names_in(later.parent) and records.exists(later / "attempt.json"):
+        is_listed = successor.name in records.names_in(successor.parent)
+        if is_listed and records.exists(successor / files.SPEC):
             return True
         try:
             return not self.is_on_record()
@@ -325,6 +309,93 @@ class Attempt:
             return False
 
     def is_on_record(self) -> bool:
-        """False once the XP has been cleared."""
+        """Whether the folder still holds this attempt. It doesn't once the XP has been cleared."""
         stored = Attempt.read(self.folder)
         return stored is not None and stored.spec.token == self.spec.token
+
+    # The run.
+
+    def start(self) -> Start | None:
+        return files.read(self.folder, files.START, Start)
+
+    def begin(self, start: Start) -> Start:
+        """Record this start unless another came first, and return the first."""
+        if records.create(self.folder / files.START, start):
+            return start
+        return self.start() or start
+
+    def heartbeat(self) -> Heartbeat | None:
+        return files.read(self.folder, files.HEARTBEAT, Heartbeat)
+
+    def peek_heartbeat(self) -> Heartbeat | None:
+        """Return the heartbeat, unless this host has cached that there is none."""
+        return files.peek(self.folder, files.HEARTBEAT, Heartbeat)
+
+    def has_heartbeat(self) -> bool:
+        """Whether a worker has ever run it, even if what it wrote is damaged."""
+        return records.exists(self.folder / files.HEARTBEAT)
+
+    def beat(self, heartbeat: Heartbeat) -> None:
+        records.write(self.folder / files.HEARTBEAT, heartbeat)
+
+    def exit_record(self) -> ExitRecord | None:
+        return files.read(self.folder, files.EXIT_RECORD, ExitRecord)
+
+    def peek_exit_record(self) -> ExitRecord | None:
+        """Return the exit record, unless this host has cached that there is none."""
+        return files.peek(self.folder, files.EXIT_RECORD, ExitRecord)
+
+    def has_exit_record(self) -> bool:
+        """Whether it has ended, even if the record of how is damaged."""
+        return records.exists(self.folder / files.EXIT_RECORD)
+
+    def end(self, exit_record: ExitRecord) -> bool:
+        """Record how the attempt ended. False if that was already known."""
+        is_first = records.create(self.folder / files.EXIT_RECORD, exit_record)
+        if is_first and self.spec.kind == TRAIN:
+            history.write_summary(self.xp_folder)
+        return is_first
+
+    def was_submitted(self) -> bool:
+        """Whether it may have had a job."""
+        exit_record = self.exit_record()
+        return exit_record is None or exit_record.state != State.UNSUBMITTED
+
+    # Cancelling.
+
+    def request_cancel(self, reason: Reason) -> None:
+        records.write(self.folder / files.CANCELLATION, Cancellation(reason))
+
+    def mark_cancelled(self) -> None:
+        """Request a cancellation on a full disk, by a sticky bit, which takes no block or inode."""
+        self._spec_path.chmod(self._spec_path.stat().st_mode | stat.S_ISVTX)
+
+    def _marked_cancellation(self) -> Cancellation | None:
+        with suppress(OSError):
+            status = records.current_stat(self._spec_path)
+            if status and status.st_mode & stat.S_ISVTX:
+                return Cancellation(Reason.BY_REQUEST, status.st_ctime)
+        return None
+
+    def cancellation(self) -> Cancellation | None:
+        requested = files.read(self.folder, files.CANCELLATION, Cancellation)
+        return requested or self._marked_cancellation()
+
+    def is_cancelled(self) -> bool:
+        is_requested = records.exists(self.folder / files.CANCELLATION)
+        return is_requested or self._marked_cancellation() is not None
+
+    def is_overdue(self) -> bool:
+        """Whether it was cancelled so long ago that it can't still be saving."""
+        with suppress(RecordError):
+            if cancellation := self.cancellation():
+                return time.time() - cancellation.time > KILL_AFTER_SECONDS
+        return False
+
+
+def last_progress(newest_first: Iterable[Heartbeat | None]) -> Heartbeat | None:
+    """Return the first of some attempts' heartbeats that tells of a step or a result."""
+    for heartbeat in newest_first:
+        if heartbeat and (heartbeat.step is not None or heartbeat.result):
+            return heartbeat
+    return None

@@ -15,6 +15,7 @@ from typing import Any
 from ..errors import RecordError
 from ..text import shorten
 from ..util import records
+from . import files
 from .attempt import TRAIN, Attempt, AttemptSpec, Cancellation, ExitRecord, folder_name
 from .reasons import Reason
 from .state import State
@@ -25,53 +26,56 @@ REWRITE_SECONDS = 3
 _JOB_ID = re.compile(r"[0-9]+(_[0-9]+)?")
 
 
-class _Rewrites:
-    """Each rank of a job of Dora's writes `.argv.json` anew and in place as it starts, so it is empty for a moment.
+class _ArgvReader:
+    """Reads `.argv.json`, waiting while it is empty.
 
-    Its time of change doesn't tell: a file system empties the file first, and notes the time once that is done.
+    Each rank of a job of Dora's writes the file anew and in place as it starts. Its time of change
+    doesn't tell: a file system empties the file first, and notes the time once that is done.
     """
 
     def __init__(self) -> None:
         self.patient_from = 0.0
-        """After a wait in vain, files that look old get none for a while, or many empty ones would stall a table."""
+        """After a wait in vain, old files get none until then, or many would stall a table."""
 
-    def _may_be_under_way(self, path: Path) -> bool:
+    def _is_being_rewritten(self, path: Path) -> bool:
         with suppress(OSError):
             stat = path.stat()
             is_fresh = time.time() - stat.st_mtime < REWRITE_SECONDS
             return is_fresh or (stat.st_size == 0 and time.monotonic() > self.patient_from)
         return False
 
-    def read(self, path: Path) -> Any:
+    def read(self, xp_folder: Path) -> Any:
         deadline = time.monotonic() + REWRITE_SECONDS
         while True:
             try:
-                return records.read_json(path, trust_cache=True)
+                return files.read_json(xp_folder, files.ARGV)
             except RecordError:
                 if time.monotonic() > deadline:
                     self.patient_from = time.monotonic() + 20 * REWRITE_SECONDS
                     raise
-                if not self._may_be_under_way(path):
-                    return records.read_json(
-                        path
-                    )  # The rewriting may have ended between the two looks.
+                if not self._is_being_rewritten(xp_folder / files.ARGV):
+                    return files.read_json(xp_folder, files.ARGV)  # That may have just ended.
                 time.sleep(0.02)
 
 
-_rewrites = _Rewrites()
+_argv_reader = _ArgvReader()
 
 
-def read_argv(folder: Path) -> list[str] | None:
-    argv = _rewrites.read(path := folder / ".argv.json")
-    if argv is not None and not (
-        isinstance(argv, list) and all(isinstance(word, str) for word in argv)
-    ):
-        raise RecordError(f"{path} can't be read: it is not a list of arguments")
-    return argv
+def read_argv(xp_folder: Path) -> list[str] | None:
+    """Return the arguments that an XP was started with, or None if they are not stored."""
+    argv = _argv_reader.read(xp_folder)
+    if argv is None or (isinstance(argv, list) and all(isinstance(word, str) for word in argv)):
+        return argv
+    raise RecordError(f"{xp_folder / files.ARGV} can't be read: it is not a list of arguments")
+
+
+def write_argv(xp_folder: Path, argv: list[str]) -> bool:
+    """Store an XP's arguments where Dora looks for them. False if some are there already."""
+    return records.create_text(xp_folder / files.ARGV, json.dumps(argv))
 
 
 def delta_of(argv: list[str]) -> list[list[Any]]:
-    """A name's parts, as far as the arguments tell without composing them."""
+    """Return the keys and values that arguments set, as far as that shows without composing."""
     delta: dict[str, Any] = {}
     for before, word in pairwise(["", *argv]):
         key, equals, text = word.partition("=")
@@ -84,72 +88,80 @@ def delta_of(argv: list[str]) -> list[list[Any]]:
     return [[key, value] for key, value in delta.items()]
 
 
-def read_choices(folder: Path) -> dict[str, Any]:
-    """The option of each group, from the one block of Hydra's long record that has them."""
+def read_choices(xp_folder: Path) -> dict[str, Any]:
+    """Return the option of each config group, from Hydra's record of Dora's run."""
     import yaml
 
-    with suppress(OSError, ValueError, yaml.YAMLError):
-        text = (folder / ".hydra" / "hydra.yaml").read_text(encoding="utf-8")
-        if block := re.search(r"^    choices:\n((?:      .*\n)+)", text, re.MULTILINE):
-            return {
-                key: option
-                for key, option in dict(yaml.safe_load(block[1])).items()
-                if not key.startswith("hydra/")
-            }
+    from .config import Loader
+
+    with suppress(OSError, ValueError, LookupError, TypeError, yaml.YAMLError):
+        record = yaml.load((xp_folder / files.DORA_HYDRA).read_bytes(), Loader)
+        choices = dict(record["hydra"]["runtime"]["choices"])
+        return {key: option for key, option in choices.items() if not key.startswith("hydra/")}
     return {}
 
 
-def _texts(path: Path) -> Iterator[str]:
+def _strings_in_pickle(path: Path) -> Iterator[str]:
     with open(path, "rb") as file:
-        yield from (
-            argument for _, argument, _ in pickletools.genops(file) if isinstance(argument, str)
-        )
+        for _, argument, _ in pickletools.genops(file):
+            if isinstance(argument, str):
+                yield argument
 
 
-def _job_ids(folder: Path) -> list[str] | None:
-    """The job, then those that take over if it fails. Releases of Dora before `job.json` wrote only a pickle."""
-    damage = None
+def _job_ids_in_json(xp_folder: Path) -> list[str] | None:
+    job = files.read_json(xp_folder, files.DORA_JOB)
+    if job is None:
+        return None
     try:
-        if (job := records.read_json(folder / "job.json", trust_cache=True)) is not None:
-            ids = [job["job_id"], *job["dependent_job_ids"]]
-            if all(map(_JOB_ID.fullmatch, ids)):
-                return ids
-            damage = f"{folder / 'job.json'} can't be read: it names no job"
-    except (RecordError, KeyError, TypeError) as error:
-        damage = (
-            str(error)
-            if isinstance(error, RecordError)
-            else f"{folder / 'job.json'} is not a job of Dora's"
-        )
+        job_ids = [job["job_id"], *job["dependent_job_ids"]]
+        if all(map(_JOB_ID.fullmatch, job_ids)):
+            return job_ids
+    except (KeyError, TypeError):
+        raise RecordError(f"{xp_folder / files.DORA_JOB} is not a job of Dora's") from None
+    raise RecordError(f"{xp_folder / files.DORA_JOB} can't be read: it names no job")
+
+
+def _job_ids_in_pickle(xp_folder: Path) -> list[str] | None:
+    path = xp_folder / files.DORA_JOB_PICKLE
     try:
-        ids = list(dict.fromkeys(filter(_JOB_ID.fullmatch, _texts(folder / "job.pkl"))))
-        return ids[:1] if "_" in ids[0] else ids  # The other members of its array are listed too.
+        job_ids = list(dict.fromkeys(filter(_JOB_ID.fullmatch, _strings_in_pickle(path))))
+        return job_ids[:1] if "_" in job_ids[0] else job_ids  # The rest of its array is listed too.
     except (FileNotFoundError, NotADirectoryError):
-        if damage:
-            raise RecordError(damage) from None
         return None
     except (OSError, ValueError, IndexError) as error:
-        raise RecordError(f"{folder / 'job.pkl'} can't be read: {error}") from None
+        raise RecordError(f"{path} can't be read: {error}") from None
+
+
+def _job_ids(xp_folder: Path) -> list[str] | None:
+    """Return Dora's job, then those that take over if it fails. Old releases wrote only a pickle."""
+    try:
+        job_ids = _job_ids_in_json(xp_folder)
+    except RecordError:
+        job_ids = _job_ids_in_pickle(xp_folder)
+        if job_ids is None:
+            raise
+    return job_ids or _job_ids_in_pickle(xp_folder)
 
 
 @dataclass
 class DoraAttempt(Attempt):
-    """Dora's last job, as attempt 0. Its folder exists only once orch has something to note there."""
+    """Dora's last job, as attempt 0. Its folder exists only once orch has noted something there."""
 
     job_ids: list[str] = field(default_factory=list)
 
     @classmethod
     def of(cls, xp_folder: Path) -> "DoraAttempt | None":
-        if not (ids := _job_ids(xp_folder)):
+        """Return the attempt, or None if Dora has submitted no job for the XP."""
+        job_ids = _job_ids(xp_folder)
+        if not job_ids:
             return None
-        stat = next(
-            path.stat() for name in ("job.json", "job.pkl") if (path := xp_folder / name).exists()
-        )
+        paths = (xp_folder / files.DORA_JOB, xp_folder / files.DORA_JOB_PICKLE)
+        stat = next(path.stat() for path in paths if path.exists())
         spec = AttemptSpec(
             kind=TRAIN,
             backend=DORA,
             place=DORA,
-            token=f"{DORA}-{ids[0]}",
+            token=f"{DORA}-{job_ids[0]}",
             index=0,
             config="{}",
             overrides=read_argv(xp_folder) or [],
@@ -158,9 +170,9 @@ class DoraAttempt(Attempt):
             uid=stat.st_uid,
             main=DORA,
             created=stat.st_mtime,
-            job_id=ids[0],
+            job_id=job_ids[0],
         )
-        return cls(xp_folder / "attempts" / folder_name(TRAIN, 0), 0, spec, ids)
+        return cls(xp_folder / files.ATTEMPTS / folder_name(TRAIN, 0), 0, spec, job_ids)
 
     @property
     def outputs(self) -> Path:
@@ -175,36 +187,35 @@ class DoraAttempt(Attempt):
         logs = [self.outputs / f"{job_id}_{rank}_log.out" for job_id in self.job_ids]
         return next((log for log in reversed(logs[1:]) if log.exists()), logs[0])
 
-    def _result(self, job_id: str) -> ExitRecord | None:
+    def _submitit_result(self, job_id: str) -> ExitRecord | None:
         path = self.outputs / f"{job_id}_0_result.pkl"
         with suppress(OSError, ValueError):
             ended = path.stat().st_mtime
-            if next(_texts(path), None) == "success":
+            if next(_strings_in_pickle(path), None) == "success":
                 return ExitRecord(State.COMPLETED, time=ended)
-            word, text = islice(_texts(path), 2)
-            if word == "error" and job_id == self.job_ids[-1]:
-                return ExitRecord(
-                    State.FAILED,
-                    Reason.EXCEPTION,
-                    shorten(text.strip().rpartition("\n")[2], 500),
-                    text,
-                    0,
-                    ended,
-                )
+            outcome, traceback = islice(_strings_in_pickle(path), 2)
+            if outcome == "error" and job_id == self.job_ids[-1]:
+                message = shorten(traceback.strip().rpartition("\n")[2], 500)
+                return ExitRecord(State.FAILED, Reason.EXCEPTION, message, traceback, 0, ended)
         return None
 
     def _is_of_this_job(self, note: ExitRecord | Cancellation | None) -> bool:
-        return (
-            note is not None and note.time >= self.spec.created
-        )  # Dora may have submitted the XP again since.
+        """Whether orch's note still holds. Dora may have submitted the XP again since."""
+        return note is not None and note.time >= self.spec.created
 
     def exit_record(self) -> ExitRecord | None:
-        if told := next(filter(None, map(self._result, self.job_ids)), None):
-            return told
-        return noted if self._is_of_this_job(noted := super().exit_record()) else None
+        for job_id in self.job_ids:
+            if result := self._submitit_result(job_id):
+                return result
+        note = super().exit_record()
+        return note if self._is_of_this_job(note) else None
+
+    def peek_exit_record(self) -> ExitRecord | None:
+        return self.exit_record()
 
     def cancellation(self) -> Cancellation | None:
-        return noted if self._is_of_this_job(noted := super().cancellation()) else None
+        note = super().cancellation()
+        return note if self._is_of_this_job(note) else None
 
     def is_cancelled(self) -> bool:
         return self.cancellation() is not None
@@ -215,7 +226,7 @@ class DoraAttempt(Attempt):
 
     def end(self, exit_record: ExitRecord) -> bool:
         self.make_folder()
-        records.write(self.folder / "ending.json", exit_record)
+        records.write(self.folder / files.EXIT_RECORD, exit_record)
         return True
 
     def request_cancel(self, reason: Reason) -> None:
@@ -223,4 +234,5 @@ class DoraAttempt(Attempt):
         super().request_cancel(reason)
 
     def is_on_record(self) -> bool:
-        return (now := DoraAttempt.of(self.xp_folder)) is not None and now.job_ids == self.job_ids
+        current = DoraAttempt.of(self.xp_folder)
+        return current is not None and current.job_ids == self.job_ids

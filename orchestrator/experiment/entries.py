@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
 from ..errors import RecordError
+from . import files
 from .checkpoints import list_checkpoints
 
 if TYPE_CHECKING:
@@ -26,7 +27,7 @@ _LIKE_A_CHECKPOINT = re.compile(
     r"|\.(th|pt|pth|bin|safetensors|pkl|pickle|joblib|npz|msgpack|h5|keras)$"
 )
 _NEVER_A_CHECKPOINT = (".log", ".yaml", ".py")
-_ORCHS_FOLDERS = ("attempts", "evaluations", "annotations")
+_ORCHS_FOLDERS = (files.ATTEMPTS, files.EVALUATIONS, files.ANNOTATIONS)
 _MAX_DEPTH = 4
 _MAX_FILES = 1000
 
@@ -91,7 +92,7 @@ class Entry:
         paths += itertools.islice(_files_like_checkpoints(xp.folder), _MAX_FILES)
         with suppress(RecordError):
             if xp.history():
-                paths.append(xp.folder / "history.json")
+                paths.append(xp.history_path)
         return paths
 
 

@@ -1,43 +1,60 @@
-"""The metrics in `history.json`, by dotted name."""
+"""An XP's history: the metrics of each epoch, and a summary of them for tables of many XPs."""
 
 import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from ..errors import RecordError
 from ..util import records
+from . import files, sidecars
 
-Entry = dict[str, Any]
-"""One epoch: a mapping from stage to metrics."""
+Epoch = dict[str, Any]
+"""A mapping from stage to metrics."""
 
 
-def read_history(path: str) -> list[Entry]:
-    history = records.read_json(path) or []
-    if not isinstance(history, list) or not all(isinstance(entry, dict) for entry in history):
-        raise RecordError(f"{path} can't be read: it is not a list of epochs")
+class HistorySummary(NamedTuple):
+    """How many epochs a history has, and each stage's newest metrics by dotted name."""
+
+    epochs: int
+    metrics: dict[str, Any]
+
+
+def _is_history(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(epoch, dict) for epoch in value)
+
+
+def read_history(xp_folder: Path) -> list[Epoch]:
+    """Return an XP's finished epochs, oldest first."""
+    history = files.read_json(xp_folder, files.HISTORY) or []
+    if not _is_history(history):
+        raise RecordError(f"{xp_folder / files.HISTORY} can't be read: it is not a list of epochs")
     return history
 
 
-def last_epoch(path: str) -> tuple[int, Entry]:
-    """How many epochs there are, and the last one. Parsing numbers takes most of the time, so the rest is skipped."""
+def write_summary(xp_folder: Path) -> None:
+    """Store the summary of an XP's history, if it has a readable one."""
     with suppress(OSError, ValueError, RecursionError):
-        data, opening = records.read_bytes(path), b""
-        if data.startswith(b"[\n  {"):  # As Dora indents it. No text holds a line break.
-            opening = b"\n  {"
-        elif (
-            data.startswith(b"[{") and data.find(b"[", 1) < 0 and b'": "' not in data
-        ):  # No list or text can mimic it.
-            opening = b"}, {"
-        if opening and (start := data.rfind(opening)) > 1:
-            [entry] = json.loads("[" + data[start + len(opening) - 1 :].decode())
-            return data.count(opening) + (opening == b"}, {"), entry
-    history = read_history(path)
-    return len(history), history[-1] if history else {}
+        source = records.read_bytes(xp_folder / files.HISTORY)
+        history = json.loads(source)
+        if _is_history(history):
+            line = json.dumps({"epochs": len(history), "metrics": newest(history)})
+            sidecars.write(f"{xp_folder}/{files.HISTORY_SIDECAR}", source, [line])
+
+
+def read_summary(xp_folder: Path) -> HistorySummary:
+    """Return the summary of an XP's history as it is now. Without a sidecar, all is parsed."""
+    lines = sidecars.read(f"{xp_folder}/{files.HISTORY_SIDECAR}", f"{xp_folder}/{files.HISTORY}")
+    if lines:
+        return HistorySummary(**json.loads(lines[0]))
+    history = read_history(xp_folder)
+    return HistorySummary(len(history), newest(history))
 
 
 def flatten(metrics: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Return nested metrics by dotted name."""
     flat = {}
     for key, value in metrics.items():
         if isinstance(value, dict):
@@ -47,9 +64,9 @@ def flatten(metrics: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def newest(history: Iterable[Entry]) -> dict[str, Any]:
-    """Each stage's newest metrics, by dotted name."""
-    return flatten({stage: metrics for entry in history for stage, metrics in entry.items()})
+def newest(history: Iterable[Epoch]) -> dict[str, Any]:
+    """Return each stage's newest metrics, by dotted name."""
+    return flatten({stage: metrics for epoch in history for stage, metrics in epoch.items()})
 
 
 def is_number(value: Any) -> bool:
@@ -57,7 +74,7 @@ def is_number(value: Any) -> bool:
 
 
 def as_float(number: float) -> float:
-    """JSON has whole numbers that are too large for a float."""
+    """Return a number as a float. JSON has whole numbers so large that they become infinite."""
     try:
         return float(number)
     except OverflowError:
@@ -71,6 +88,7 @@ def is_finite(value: Any) -> bool:
 
 
 def best_place(values: Sequence[Any], mode: str | None) -> int | None:
-    """Where the first of the highest finite values is if the mode is "max", and otherwise of the lowest."""
-    finite = (place for place, value in enumerate(values) if is_finite(value))
-    return (max if mode == "max" else min)(finite, key=values.__getitem__, default=None)
+    """Return the index of the first highest finite value for the mode "max", else the lowest."""
+    finite = (index for index, value in enumerate(values) if is_finite(value))
+    best = max if mode == "max" else min
+    return best(finite, key=values.__getitem__, default=None)

@@ -1,38 +1,52 @@
-"""An XP's folder."""
+"""An XP's folder. `XP` and `Attempt` are the one reader and writer of what it holds.
 
-import json
+Each method reads only the files that it needs, when it is called, so a table of ten thousand XPs
+and a worker use the same code. Only the identity, which never changes, is cached.
+"""
+
 import os
-import re
 import shutil
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..errors import RecordError
 from ..util import records
+from . import files
 from .attempt import TRAIN, Attempt, AttemptSpec, folder_name
-from .dora_format import DoraAttempt, delta_of, read_argv, read_choices
-from .history import read_history
+from .attempt_list import AttemptList
+from .dora_format import delta_of, read_argv, read_choices, write_argv
+from .history import HistorySummary, read_history, read_summary
 
-CONFIG = "config.yaml"
-CONFIG_BESIDE_DORA = "orch.yaml"
-"""A Dora project works inside its XP's folder, and may well write a config.yaml of its own there."""
-DORAS_CONFIG = ".hydra/config.yaml"
+if TYPE_CHECKING:
+    from .frozen_config import FlatConfig
 
 
 @dataclass
 class Identity:
+    """What an XP is, as it was first asked for."""
+
     digest: str
+    """The whole hash, of which the signature is the start. Empty if only Dora has run the XP."""
     overrides: list[str]
     delta: list[list[Any]]
+    """Each key in which its config differs from the defaults, with the value."""
     created: float = field(default_factory=time.time)
-    config_file: str = CONFIG
+    config_file: str = files.CONFIG
+
+
+@dataclass
+class _DriftRecord:
+    drift: dict[str, dict[str, Any]]
+    """For each key that has drifted, its "old" and "new" values."""
 
 
 class LastRun(NamedTuple):
+    """What the newest attempt of an XP was given."""
+
     overrides: list[str]
     config: str
     choices: dict[str, Any]
@@ -40,18 +54,34 @@ class LastRun(NamedTuple):
 
 @dataclass
 class XP:
+    """One experiment, by its folder, which need not exist.
+
+    A method that reads raises `RecordError` if the file is damaged.
+    """
+
     folder: Path
-    _froze: tuple[int, dict[Any, Any]] | None = field(
-        default=None, init=False, repr=False, compare=False
-    )
-    """The config that `create` has written, after the hash of its text. While the file has that, it isn't parsed."""
 
     @property
     def sig(self) -> str:
+        """The XP's signature."""
         return self.folder.name
+
+    def look_again(self) -> None:
+        """Make this host see the folder and its names as they are now, in the user's code too."""
+        records.look_again(self.folder)
+        with suppress(OSError):
+            for name in os.listdir(self.folder):
+                records.look_again(self.folder / name)
+
+    def file_names(self) -> list[str]:
+        """List the folder, less hidden files. If this host has cached it as missing, it is empty."""
+        return records.names_in(self.folder) if os.path.isdir(self.folder) else []
+
+    # The identity.
 
     @cached_property
     def identity(self) -> Identity:
+        """The identity of an XP that must exist."""
         identity = self.stored_identity()
         if identity is None:
             raise RecordError(
@@ -59,171 +89,194 @@ class XP:
             )
         return identity
 
-    def look_again(self) -> None:
-        """Have this host see the folder and the names in it as they are now, also for code that isn't orch's."""
-        records.look_again(self.folder)
-        with suppress(OSError):
-            for name in os.listdir(self.folder):
-                records.look_again(self.folder / name)
+    @property
+    def identity_path(self) -> Path:
+        return self.folder / files.IDENTITY
 
     def _own_identity(self) -> Identity | None:
-        # A grid asks this several times of each new XP. Creating one, and `observe`, see past the cache.
-        identity = records.read(path := self.folder / "xp.json", Identity, trust_cache=True)
-        if identity and not all(
-            len(change) == 2 and isinstance(change[0], str) for change in identity.delta
-        ):
-            raise RecordError(
-                f"{path} can't be read: its 'delta' is not a list of keys with values"
-            )
+        identity = files.read(self.folder, files.IDENTITY, Identity)
+        for change in identity.delta if identity else ():
+            if len(change) != 2 or not isinstance(change[0], str):
+                raise RecordError(
+                    f"{self.identity_path} can't be read: "
+                    "its 'delta' is not a list of keys with values"
+                )
         return identity
 
     def stored_identity(self) -> Identity | None:
-        """For a folder that only Dora has written to, the identity has no digest."""
-        if (identity := self._own_identity()) or (argv := read_argv(self.folder)) is None:
+        """Read the identity, or infer it from what Dora left. None if the XP doesn't exist."""
+        if identity := self._own_identity():
             return identity
-        return self._own_identity() or Identity("", argv, delta_of(argv), 0, DORAS_CONFIG)
+        argv = read_argv(self.folder)
+        if argv is None:
+            return None
+        # orch writes the arguments after the identity, so a launcher may have just written both.
+        return self._own_identity() or Identity("", argv, delta_of(argv), 0, files.DORA_CONFIG)
 
     def create(self, identity: Identity, frozen: dict[Any, Any]) -> bool:
-        """Make the folder if it is new. False if it belongs to another config with the same signature."""
-        from .config import to_yaml
-
-        if (stored := self._own_identity()) is None:
-            (self.folder / "attempts").mkdir(parents=True, exist_ok=True)
-            if identity.config_file != CONFIG and (self.folder / ".argv.json").exists():
-                # First, so that a launcher that is killed here can't leave Dora's result with today's defaults.
-                records.create_text(self.folder / identity.config_file, to_yaml(frozen))
-            records.create(self.folder / "xp.json", identity)
+        """Make the folder if it is new. False if another config with this signature has it."""
+        stored = self._own_identity()
+        if stored is None:
+            (self.folder / files.ATTEMPTS).mkdir(parents=True, exist_ok=True)
+            if identity.config_file != files.CONFIG and (self.folder / files.ARGV).exists():
+                # First, or a launcher that is killed here would give Dora's result new defaults.
+                self._write_config(identity.config_file, frozen)
+            records.create(self.identity_path, identity)
             stored = self._own_identity()
         if stored is None or not identity.digest.startswith(stored.digest):
             return False
         self.identity = stored
         if not self.config_path.exists():
-            records.create_text(
-                self.folder / ".argv.json", json.dumps(stored.overrides)
-            )  # Where Dora looks.
-            records.create_text(self.config_path, text := to_yaml(frozen))
-            self._froze = hash(text), frozen
+            write_argv(self.folder, stored.overrides)
+            self._write_config(stored.config_file, frozen)
         return True
+
+    # The config. Its module is imported late, since `orch status` has no use for PyYAML.
+
+    def _config_file(self) -> str:
+        identity = vars(self).get("identity")
+        if identity is None or not identity.digest:  # orch may have adopted Dora's XP since.
+            identity = self.stored_identity()
+        return identity.config_file if identity else files.CONFIG
 
     @property
     def config_path(self) -> Path:
-        identity = vars(self).get("identity")
-        if identity is None or not identity.digest:
-            identity = self.stored_identity()
-        return self.folder / (identity.config_file if identity else CONFIG)
+        return self.folder / self._config_file()
 
     def frozen_config(self) -> dict[Any, Any] | None:
-        """The keys in the signature's scope, with the values that this XP trains with. Of Dora's XPs, all keys."""
-        import yaml
+        """Return the keys that the signature covers, with the values that the XP trains with.
 
-        from .config import from_yaml
+        Dora stored all keys. None if the XP has no stored config.
+        """
+        from .frozen_config import read_config
 
-        path = self.config_path
-        try:
-            known, self._froze = self._froze, None
-            text = path.read_text(encoding="utf-8")
-            config = known[1] if known and known[0] == hash(text) else from_yaml(text)
-        except FileNotFoundError:
-            return None
-        except (OSError, ValueError, yaml.YAMLError) as error:
-            if path == self.folder / DORAS_CONFIG:
-                return None  # It may hold Python objects, and Dora never needed it.
-            raise RecordError(f"{path} can't be read: {' '.join(str(error).split())}") from None
-        if not isinstance(config, dict):
-            raise RecordError(f"{path} can't be read: it is not a mapping")
-        return config
+        return read_config(self.folder, self._config_file())
+
+    def flat_config(self, identity: Identity) -> "FlatConfig":
+        """Return the frozen config by dotted key, in the form for queries over many XPs."""
+        from .frozen_config import FlatConfig
+
+        return FlatConfig.read(self.folder, identity.config_file)
 
     def freeze(self, frozen: dict[Any, Any]) -> None:
-        from .config import to_yaml
+        """Replace the frozen config."""
+        self._write_config(self._config_file(), frozen, replace=True)
 
-        records.write_text(self.config_path, to_yaml(frozen))
+    def _write_config(self, name: str, frozen: dict[Any, Any], replace: bool = False) -> None:
+        from .frozen_config import write_config
 
-    def history(self) -> list[dict[str, Any]]:
-        """One entry per finished epoch, each a mapping from stage to metrics."""
-        return read_history(f"{self.folder}/history.json")
-
-    def attempts(self) -> list[Attempt]:
-        """All attempts, those of each kind in order."""
-        folder = self.folder / "attempts"
-        names = [
-            name for name in records.names_in(folder) if re.fullmatch(r"([\w.]+-)?[0-9]+", name)
-        ]
-        found = [attempt for name in names if (attempt := Attempt.read(folder / name))]
-        if "0" in names or not any(attempt.spec.kind == TRAIN for attempt in found):
-            found += filter(None, [DoraAttempt.of(self.folder)])
-        return sorted(
-            found,
-            key=lambda attempt: (attempt.spec.kind != TRAIN, attempt.spec.kind, attempt.number),
-        )
-
-    def last_run(self) -> tuple[bool, LastRun | None]:
-        """`has_run`, and what the newest attempt was given, if that is known."""
-        if not os.path.exists(self.folder):
-            return False, None
-        attempts = [one for one in self.attempts() if not one.spec.task]
-        was_run_by_dora = ((self.folder / name).exists() for name in (DORAS_CONFIG, "history.json"))
-        last = max(
-            (one.spec for one in attempts if one.number),
-            key=lambda spec: spec.created,
-            default=None,
-        )
-        if not (any(one.was_submitted() for one in attempts) or any(was_run_by_dora)):
-            return False, None
-        return True, LastRun(
-            last.overrides, last.config, last.choices
-        ) if last else self._doras_last_run()
-
-    def _doras_last_run(self) -> LastRun | None:
-        with suppress(OSError, ValueError):
-            config = (self.folder / DORAS_CONFIG).read_text(encoding="utf-8")
-            return LastRun(
-                read_argv(self.folder) or [],
-                "{}" if "!!" in config else config,
-                read_choices(self.folder),
-            )
-        return None
-
-    def has_run(self) -> bool:
-        """Whether any job has had its config. If none has, there is no result to protect from new defaults."""
-        return self.last_run()[0]
-
-    def latest(self, kind: str = TRAIN) -> Attempt | None:
-        return next(
-            (attempt for attempt in reversed(self.attempts()) if attempt.spec.kind == kind), None
-        )
+        write_config(self.folder, name, frozen, replace)
 
     def overrides(self) -> list[str]:
-        """As the XP was last trained. Only the excluded keys can differ from how it was first."""
+        """Return the overrides of the last training. Only excluded keys differ from the first's."""
         latest = self.latest()
         return latest.spec.own_overrides if latest else self.identity.overrides
 
+    def last_drift(self) -> dict[str, dict[str, Any]]:
+        """Return the drift that the last command to compose the XP's config found."""
+        record = files.read(self.folder, files.DRIFT, _DriftRecord)
+        return record.drift if record else {}
+
+    def has_drift(self) -> bool:
+        """Whether `last_drift` has any, without reading it."""
+        return os.access(f"{self.folder}/{files.DRIFT}", os.F_OK)
+
+    def record_drift(self, drift: dict[str, dict[str, Any]]) -> None:
+        """Store the drift, or that there is none, for the commands that don't compose."""
+        if drift:
+            records.write(self.folder / files.DRIFT, _DriftRecord(drift))
+        else:
+            (self.folder / files.DRIFT).unlink(missing_ok=True)
+
+    # The metrics.
+
+    @property
+    def history_path(self) -> Path:
+        return self.folder / files.HISTORY
+
+    def history(self) -> list[dict[str, Any]]:
+        """Return an entry for each finished epoch: a mapping from stage to metrics."""
+        return read_history(self.folder)
+
+    def summary(self) -> HistorySummary:
+        """Return the number of epochs and the newest metrics, far faster than `history` can."""
+        return read_summary(self.folder)
+
+    # The attempts.
+
+    def list_attempts(self) -> AttemptList:
+        """List the attempts without reading any."""
+        return AttemptList(self.folder)
+
+    def attempts(self) -> list[Attempt]:
+        """Return the training attempts and then those of each other kind, oldest first."""
+        return self.list_attempts().all()
+
+    def latest(self, kind: str = TRAIN) -> Attempt | None:
+        """Return the newest attempt of a kind, if there is any."""
+        return self.list_attempts().latest(kind)
+
+    def main_kind(self) -> str:
+        """Return the kind of attempt whose state is the XP's. It is nearly always TRAIN."""
+        return self.list_attempts().main_kind()
+
+    def attempt_folder(self, kind: str, number: int) -> Path:
+        return self.folder / files.ATTEMPTS / folder_name(kind, number)
+
+    def has_run(self) -> bool:
+        """Whether any job has had the XP's config. If none has, new defaults spoil no result."""
+        return self.last_run()[0]
+
+    def last_run(self) -> tuple[bool, LastRun | None]:
+        """Return `has_run`, and what the newest attempt was given, if that is known."""
+        if not os.path.exists(self.folder):
+            return False, None
+        attempts = [attempt for attempt in self.attempts() if not attempt.spec.task]
+        has_run = (
+            any(attempt.was_submitted() for attempt in attempts)
+            or (self.folder / files.DORA_CONFIG).exists()
+            or self.history_path.exists()
+        )
+        if not has_run:
+            return False, None
+        specs = [attempt.spec for attempt in attempts if attempt.number]
+        if not specs:
+            return True, self._doras_last_run()
+        last = max(specs, key=lambda spec: spec.created)
+        return True, LastRun(last.overrides, last.config, last.choices)
+
+    def _doras_last_run(self) -> LastRun | None:
+        with suppress(OSError, ValueError):
+            text = (self.folder / files.DORA_CONFIG).read_text(encoding="utf-8")
+            config = "{}" if "!!" in text else text  # A tag names a Python object.
+            return LastRun(read_argv(self.folder) or [], config, read_choices(self.folder))
+        return None
+
     def claim(self, spec: AttemptSpec, after: Attempt | None) -> Attempt | None:
         """Start the attempt that follows `after`. None if someone else has done so first."""
-        number = after.number + 1 if after else 1
-        folder = self.folder / "attempts" / folder_name(spec.kind, number)
-        if (
-            after and after.is_superseded()
-        ):  # Also if the XP was cleared, and another launcher has begun anew.
+        if after and after.is_superseded():  # Also if the XP was cleared, and begun anew.
             return None
+        number = after.number + 1 if after else 1
+        folder = self.attempt_folder(spec.kind, number)
         try:
-            for new in (folder.parent, folder):
+            for new_folder in (folder.parent, folder):
                 with suppress(FileExistsError):
-                    os.mkdir(new)
+                    os.mkdir(new_folder)
             if after and after.number == 0:
                 after.folder.mkdir(exist_ok=True)  # Keeps Dora's job in the list of attempts.
-            if not records.create(folder / "attempt.json", spec):
+            if not records.create(folder / files.SPEC, spec):
                 return None
         except FileNotFoundError:
             return None
-        if after and not after.is_on_record():
-            shutil.rmtree(
-                folder, ignore_errors=True
-            )  # It was cleared between the look and the claim.
+        if after and not after.is_on_record():  # It was cleared between the look and the claim.
+            shutil.rmtree(folder, ignore_errors=True)
             return None
         return Attempt(folder, number, spec)
 
+    # Removal.
+
     def set_aside(self) -> Path:
-        """Move the folder out of the XPs, to where it stays until `orch gc`."""
+        """Move the folder out of the XPs, to where it stays until `orch gc`. Return that place."""
         target = self.folder.parent.with_name("replaced") / f"{self.sig}-{os.urandom(4).hex()}"
         target.parent.mkdir(exist_ok=True)
         with suppress(FileNotFoundError):

@@ -8,8 +8,8 @@ import torch
 
 from ..errors import UsageError
 from ..experiment.config import Config, in_scope, to_yaml
+from ..experiment.files import CONFIG
 from ..experiment.task import Done, Task
-from ..experiment.xp import CONFIG
 from ..util import records
 from .outputs import EXPORT_RECORD, Exported
 

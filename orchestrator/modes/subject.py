@@ -12,8 +12,9 @@ from ..config.stored import for_reading, stored_config
 from ..errors import NewerFormat, OrchError, RecordError, UsageError, did_you_mean
 from ..experiment.checkpoints import Manifest, checkpoints_at, read_manifest
 from ..experiment.config import Config, from_yaml, leaves, overlay, read_checked
+from ..experiment.files import CHECKPOINTS, CONFIG
 from ..experiment.task import WEIGHTS
-from ..experiment.xp import CONFIG, XP, Identity
+from ..experiment.xp import XP, Identity
 from ..project.project import Project
 from ..snapshot.parents import stands_for
 from ..text import say, shorten
@@ -195,8 +196,8 @@ def find_subject(given: object, project: Project, code: str) -> Subject:
             f"{shorten(text, 300)} doesn't exist.{near} Give a signature, or a checkpoint's folder."
         )
     path = path.resolve()
-    path = path.parent if path.name == "checkpoints" else path
-    folder = path.parent.parent if path.parent.name == "checkpoints" else path
+    path = path.parent if path.name == CHECKPOINTS else path
+    folder = path.parent.parent if path.parent.name == CHECKPOINTS else path
     xp = store.xp(folder.name)
     if xp.folder.resolve() != folder:
         return _from_elsewhere(path, project)

@@ -254,7 +254,7 @@ def plan_results(
     project, warmup = find_project(project), whole("warmup", warmup, 0)
     grid = f"{grid}.py" if project.builtin and os.path.isfile(f"{grid}.py") else grid
     planned = read_plan(find_grid(project, grid)[1])
-    if not (statuses := lookup.status(grid, project=project)):
+    if not (statuses := lookup.observe_grid(find_project(project), grid)):
         raise UsageError(f"The trials haven't been launched. Run: orch grid {shlex.quote(grid)}")
     trials = [_trial(status, planned, warmup) for status in statuses]
     trials.sort(

@@ -10,9 +10,10 @@ from pathlib import Path
 
 from ..errors import NewerFormat, OrchError, RecordError, UsageError
 from ..experiment.attempt import AttemptSpec
+from ..experiment.files import CONFIG_BESIDE_DORA
 from ..experiment.project_record import CONFIRMATION, RECORD, Match, ProjectIdentity
 from ..experiment.store import Provenance, Store
-from ..experiment.xp import CONFIG_BESIDE_DORA, XP
+from ..experiment.xp import XP
 from ..text import say
 from ..util import records
 from . import git

@@ -1,15 +1,14 @@
 """`dora.shared`: a folder where a lab's XPs leave their overrides, so that anyone can start from a signature."""
 
-import json
 import os
 import re
 from contextlib import suppress
 
 from ..errors import RecordError, UsageError
-from ..experiment.dora_format import read_argv
+from ..experiment.dora_format import read_argv, write_argv
+from ..experiment.files import ARGV
 from ..experiment.store import Store
 from ..text import say
-from ..util import records
 from .project import Project
 
 
@@ -27,8 +26,8 @@ def publish(project: Project, sig: str, overrides: list[str]) -> None:
             with suppress(FileExistsError):
                 part.mkdir(parents=True)
                 part.chmod(0o777)  # As Dora does: the rest of the lab writes here too.
-        if records.create_text(path := folder / ".argv.json", json.dumps(overrides)):
-            path.chmod(0o666)
+        if write_argv(folder, overrides):
+            (folder / ARGV).chmod(0o666)
     except OSError as error:
         _skip(project, shared, error.strerror)
 

@@ -90,7 +90,7 @@ class Curves:
 
     def _read_history(self) -> bool:
         try:
-            stat = os.stat(self.xp.folder / "history.json")
+            stat = os.stat(self.xp.history_path)
             stamp: tuple[int, ...] = (stat.st_ino, stat.st_size, stat.st_mtime_ns)
         except OSError:
             stamp = ()

@@ -3,6 +3,8 @@
 from typing import TYPE_CHECKING
 
 from ..experiment.history import flatten, is_number
+from ..project.discovery import find_project
+from ..states.lookup import ProjectLike, observe_grid
 from ..states.status import Status
 
 if TYPE_CHECKING:
@@ -43,6 +45,17 @@ class Statuses(list[Status]):
         )
         notes = [*table.heading(), *table.notes, *cut, table.summary]
         return html_table(table.titles, table.rows[:MAX_DISPLAYED], notes=notes)
+
+
+def status(grid: str | None = None, *, project: ProjectLike = None) -> Statuses:
+    """Return the statuses of many XPs, as `orch status` shows them.
+
+    Args:
+        grid: A grid's name, for the XPs that it wanted when it was last run. By default, all the
+            project's XPs, oldest first.
+        project: The project or its folder. By default, that of the current folder.
+    """
+    return Statuses(observe_grid(find_project(project), grid))
 
 
 def status_html(status: Status) -> str:

@@ -9,8 +9,8 @@ from ..experiment.steps import read_steps
 from ..experiment.store import Store
 from ..experiment.xp import XP
 from ..project.discovery import find_project
-from ..states.counts import Glance, take_census
 from ..states.lookup import ProjectLike
+from ..states.state_counts import BriefStatus, count_states
 from ..text import say
 from ..util.extras import need
 from .summary import stale_notes
@@ -48,11 +48,11 @@ def step_frame(xp: XP) -> "pandas.DataFrame":
     return pandas.DataFrame(columns).sort_index().rename_axis("step")
 
 
-def _judged(xps: Sequence[XP], where: ProjectLike) -> list[Glance]:
+def _judged(xps: Sequence[XP], where: ProjectLike) -> list[BriefStatus]:
     """Those that are the project's."""
     project = find_project(where)
     own = [(xp.sig, None) for xp in xps if Store.of(xp).folder == project.store.folder]
-    return take_census(project, own).glances
+    return count_states(project, own).briefs
 
 
 def history(

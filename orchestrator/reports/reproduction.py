@@ -10,7 +10,7 @@ from ..backends.registry import capabilities_of
 from ..config.drift import describe
 from ..errors import RecordError
 from ..experiment.attempt import TRAIN, Attempt
-from ..experiment.xp import CONFIG
+from ..experiment.files import CONFIG
 from ..states.ran_with import Code, changes_of_code, changes_of_config, telling_attempt
 from ..states.status import Status
 from ..text import printable, some

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
-from typing import Any, cast
+from typing import Any, Protocol, cast, runtime_checkable
 
 from ..errors import UsageError
 from ..experiment.xp import XP
@@ -10,14 +10,21 @@ from ..project.discovery import find_project
 from ..states.lookup import ProjectLike, find_xp, select
 from ..states.status import Status
 from ..text import shorten
-from .query.listing import Listing
 
-Target = str | Status | XP | Listing | Iterable[Any]
+
+@runtime_checkable
+class XPTable(Protocol):
+    """A table that knows its XPs, such as the listing that `ls` returns."""
+
+    def xps(self) -> list[XP]: ...
+
+
+Target = str | Status | XP | XPTable | Iterable[Any]
 
 
 def is_table(target: Target) -> bool:
     """A listing, or a frame of pandas'."""
-    return isinstance(target, Listing) or hasattr(target, "columns")
+    return isinstance(target, XPTable) or hasattr(target, "columns")
 
 
 def flattened(targets: Iterable[Target]) -> Iterator[str | XP]:
@@ -27,8 +34,8 @@ def flattened(targets: Iterable[Target]) -> Iterator[str | XP]:
             yield target
         elif isinstance(target, Status):
             yield target.xp
-        elif isinstance(target, Listing):
-            yield from map(target.store.xp, target.sigs)
+        elif isinstance(target, XPTable):
+            yield from target.xps()
         elif isinstance(target, dict):
             if "sig" not in target and "sigs" not in target:
                 raise UsageError(

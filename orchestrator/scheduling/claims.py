@@ -12,8 +12,10 @@ from ..config.composed import Composed
 from ..errors import OrchError
 from ..experiment.attempt import Attempt, AttemptSpec
 from ..experiment.config import Config, to_yaml
+from ..experiment.files import CONFIG_BESIDE_DORA
+from ..experiment.frozen_config import excluded_values
 from ..experiment.task import Task
-from ..experiment.xp import CONFIG_BESIDE_DORA, XP, Identity
+from ..experiment.xp import XP, Identity
 from ..grid.expand import Wanted
 from ..project.privacy import may_publish
 from ..project.project import Project
@@ -151,7 +153,8 @@ def claim(
             one.cause for one in (*drift_changes(accepted), *added_keys(stored, frozen, accepted))
         ]
     is_as_composed = not wanted.drift or accept_drift
-    config_text = to_yaml(drift.with_frozen(config, frozen))
+    config = drift.with_frozen(config, frozen)
+    config_text = to_yaml(config)
     # What was meant for an attempt that never ran holds for the one that does.
     unused = after.spec if after and not after.heartbeat() else None
     spec = AttemptSpec(
@@ -161,6 +164,7 @@ def claim(
         token=token,
         index=index,
         config=config_text,
+        excluded=excluded_values(config, frozen),
         overrides=wanted.composed.overrides,
         kept=[] if accept_drift else list(wanted.drift),
         choices=composed.choices,
@@ -189,7 +193,7 @@ def claim(
         xp.freeze(frozen)
     if attempt and accept_drift:
         wanted.drift = {}
-        drift.remember(xp, {})
+        xp.record_drift({})
     if attempt:
         wanted.cleared = False
     return attempt

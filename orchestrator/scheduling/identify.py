@@ -69,7 +69,7 @@ def identify(project: Project, wanted: Sequence[Wanted], accepts_drift: bool = F
 def remember_drift(wanted: Sequence[Wanted]) -> None:
     for one in wanted:
         if one.own is None and not one.damage and one.xp.folder.is_dir():
-            drift.remember(one.xp, one.shown_drift)
+            one.xp.record_drift(one.shown_drift)
 
 
 def start_afresh(wanted: Wanted) -> None:

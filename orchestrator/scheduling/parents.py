@@ -10,6 +10,7 @@ from pathlib import Path
 from ..errors import RecordError, UsageError
 from ..experiment.attempt import TRAIN
 from ..experiment.checkpoints import checkpoints_at, list_checkpoints
+from ..experiment.files import CHECKPOINTS
 from ..experiment.reasons import Reason
 from ..experiment.state import State
 from ..experiment.store import Store
@@ -90,7 +91,7 @@ def _folder_of(project: Project, key: str, source: str, coming: Collection[str])
     if (
         os.path.exists(path)
         or parent_xp(path).sig in coming
-        or os.path.exists(parent_xp(path).folder / "xp.json")
+        or os.path.exists(parent_xp(path).identity_path)
     ):
         return path
     if not re.fullmatch(r"(//sig/)?\w+", source):
@@ -113,7 +114,7 @@ def _why_refused(key: str, folder: Path, state: State) -> str | None:
             f"would start from weights that are not final, since XP {xp.sig} stopped short (its state is {state}). "
             f"Finish it first, or name a checkpoint: {key}={newest[0]}"
         )
-    if folder.parent.name == "checkpoints":
+    if folder.parent.name == CHECKPOINTS:
         return (
             f"has nothing to load: XP {xp.sig} has no such checkpoint. Give one of {folder.parent}."
         )
@@ -142,7 +143,7 @@ def hold_for_parent(
             return Reason.WAITING_FOR_PARENT
         if checkpoints_at(folder) == [folder]:
             continue
-        if parent.sig not in coming and not records.exists(parent.folder / "xp.json"):
+        if parent.sig not in coming and not records.exists(parent.identity_path):
             if checkpoints_at(folder):
                 continue
             raise UsageError(

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ..config.overrides import key_of
 from ..experiment.config import Config
+from ..experiment.files import CHECKPOINTS
 from ..experiment.store import Store
 from ..experiment.xp import XP
 from ..util import records
@@ -24,7 +25,7 @@ def parent_source(source: Path, child: XP) -> str:
 
 def parent_xp(source: Path) -> XP:
     """The XP that a parent's folder is, or lies in."""
-    above = [folder.parent for folder in (source, source.parent) if folder.name == "checkpoints"]
+    above = [folder.parent for folder in (source, source.parent) if folder.name == CHECKPOINTS]
     return XP(above[0] if above else source)
 
 
@@ -46,7 +47,7 @@ def parent_of_main(config: Config, store: Store) -> tuple[str, XP] | None:
 def of_parent(source: Path) -> str | None:
     """The fingerprint of its checkpoint. Where a `main` keeps those by itself, the history stands for them."""
     try:
-        return of_checkpoint(source) or digest(records.read_bytes(source / "history.json"))
+        return of_checkpoint(source) or digest(records.read_bytes(XP(source).history_path))
     except OSError:
         return None
 

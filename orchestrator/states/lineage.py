@@ -9,8 +9,9 @@ from typing import Any
 
 from ..errors import OrchError, RecordError, UsageError
 from ..experiment.attempt import TRAIN
+from ..experiment.files import CONFIG
 from ..experiment.store import Store
-from ..experiment.xp import CONFIG, XP
+from ..experiment.xp import XP
 from ..snapshot.parents import KEYS
 from .names import name_of
 
@@ -65,7 +66,7 @@ def _loaded(xp: XP, kind: str) -> tuple[Ancestor, float] | None:
                 _whole_number(loaded.get("step")),
             )
             ancestor.best_epoch = int(best[1]) if best else None
-            return ancestor, heartbeat.heartbeat
+            return ancestor, heartbeat.written_at
     return None
 
 
@@ -73,9 +74,7 @@ def _named(xp: XP, kind: str) -> Ancestor | None:
     identity, attempt = xp.stored_identity(), xp.latest(kind)
     values: dict[str, Any] = {}
     if attempt and is_named_in(attempt.spec.config):
-        from .ran_with import config_of
-
-        values = config_of(attempt)
+        values = attempt.config()
     values |= {key.replace("-", "_"): value for key, value in identity.delta} if identity else {}
     for word in identity.overrides if identity and not identity.digest else ():
         key, _, text = word.lstrip("+-").partition("=")

@@ -5,7 +5,6 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from ..backends.registry import container_of
 from ..config.drift import describe
@@ -21,9 +20,7 @@ from .status import Status
 
 
 def _has_run(attempt: Attempt) -> bool:
-    return attempt.number == 0 or (
-        os.path.exists(attempt.folder / "pulse.json") and not made_nothing(attempt)
-    )
+    return attempt.number == 0 or (attempt.has_heartbeat() and not made_nothing(attempt))
 
 
 def attempts_that_ran(status: Status) -> list[Attempt]:
@@ -46,21 +43,6 @@ def changes_of_config(status: Status) -> list[str]:
         for attempt in attempts_that_ran(status)[1:]
         if (accepted := attempt.spec.accepted_drift)
     ]
-
-
-def config_of(attempt: Attempt) -> dict[Any, Any]:
-    import yaml
-
-    from ..experiment.config import from_yaml
-
-    try:
-        if isinstance(config := from_yaml(attempt.spec.config), dict):
-            return config
-    except (ValueError, yaml.YAMLError):
-        pass
-    raise RecordError(
-        f"{attempt.folder / 'attempt.json'} can't be read: its config is not a YAML mapping"
-    )
 
 
 @dataclass

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from ..backends.base import Elsewhere, Job
 from ..backends.registry import container_of, get_source
-from ..config import drift
 from ..errors import OrchError, RecordError
-from ..experiment.attempt import TRAIN, Attempt, ExitRecord, Heartbeat
+from ..experiment import files
+from ..experiment.attempt import TRAIN, Attempt, ExitRecord, Heartbeat, last_progress
 from ..experiment.reasons import Policy, Reason, policy_of
 from ..experiment.state import State
 from ..experiment.store import Store
@@ -232,9 +232,9 @@ def _read(status: Status, with_ending: bool) -> bool:
     xp = status.xp
     if identity := xp.stored_identity():
         status.overrides, status.delta = identity.overrides, identity.delta
-    elif not (names := records.names_in(xp.folder, trust_cache=True)):
+    elif not (names := xp.file_names()):
         return False
-    elif names != ["attempts"]:
+    elif names != [files.ATTEMPTS]:
         xp.look_again()
         if not xp.stored_identity():
             raise RecordError(
@@ -263,24 +263,11 @@ def read_records(status: Status, with_ending: bool = True) -> bool:
 
 def read_progress(status: Status, packed: bool = False) -> None:
     """After the state is known, so that an XP that shows as ended has its last metrics."""
-    is_pending = (
-        status.state == State.PENDING
-    )  # Then it has no news, and most such XPs have no pulse.
-    heartbeats = (
-        attempt.heartbeat(is_pending)
-        for attempt in reversed(status.attempts)
-        if attempt.spec.kind == status.kind
-    )
+    attempts = [attempt for attempt in status.attempts if attempt.spec.kind == status.kind]
+    read = Attempt.peek_heartbeat if status.state == State.PENDING else Attempt.heartbeat
     try:
-        status.heartbeat = next(
-            (
-                heartbeat
-                for heartbeat in heartbeats
-                if heartbeat and (heartbeat.step is not None or heartbeat.result)
-            ),
-            None,
-        )
-        status.drift = drift.last_found(status.xp)
+        status.heartbeat = last_progress(map(read, reversed(attempts)))
+        status.drift = status.xp.last_drift()
         history = status.xp.history()
         status._history = _Packed(history) if packed and history else history
     except RecordError as error:  # These files don't decide the state.

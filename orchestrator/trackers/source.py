@@ -19,6 +19,7 @@ from ..experiment import media, steps
 from ..experiment.annotations import notes_of, tags_of
 from ..experiment.attempt import TRAIN, mode_of
 from ..experiment.config import Config, from_yaml, leaves, to_yaml
+from ..experiment.files import ATTEMPTS, HISTORY, MEDIA_INDEX, STEPS
 from ..experiment.state import State
 from ..experiment.store import Store
 from ..experiment.xp import XP
@@ -224,7 +225,7 @@ class Source:
             own[-1].exit_record() if own else None,
             next(filter(None, (one.heartbeat() for one in own)), None),
         )
-        history = folder / "history.json"
+        history = folder / HISTORY
         if not (
             heartbeat
             or history.exists()
@@ -257,10 +258,10 @@ class Source:
 
     def fingerprint(self, about: About) -> str:
         """It changes whenever there is something to send, and takes no reading of metrics."""
-        attempts, stamps = self.xp.folder / "attempts", []
+        attempts, stamps = self.xp.folder / ATTEMPTS, []
         names = sorted(records.names_in(attempts))
-        journals = (attempts / name / file for name in names for file in (steps.FILE, media.INDEX))
-        for path in (self.xp.folder / "history.json", *journals):
+        journals = (attempts / name / file for name in names for file in (STEPS, MEDIA_INDEX))
+        for path in (self.xp.history_path, *journals):
             with suppress(FileNotFoundError, NotADirectoryError):
                 stamps.append(_stamp(path))
         return _hash(about.digest, about.state_text, self._result, stamps)

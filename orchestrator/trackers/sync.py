@@ -14,7 +14,6 @@ from ..experiment.state import State
 from ..experiment.xp import XP
 from ..project.discovery import find_project
 from ..project.project import Project
-from ..states.counts import kind_of
 from ..states.lookup import ProjectLike, select
 from ..states.status import Status, observe
 from ..util.progress import tracked
@@ -145,7 +144,7 @@ def _pause() -> None:
 
 
 def _observe(project: Project, xps: Sequence[XP]) -> list[Status]:
-    return observe(project.store, [(XP(xp.folder), kind_of(xp)) for xp in xps], metrics=False)
+    return observe(project.store, [(XP(xp.folder), xp.main_kind()) for xp in xps], metrics=False)
 
 
 def _own_trackers(statuses: list[Status]) -> tuple[dict[str, list[str]], list[Synced]]:

@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ..backends.foreground import Foreground
+from ..experiment import files
 from ..experiment.attempt import TRAIN, Attempt, AttemptSpec, folder_name
 from ..experiment.xp import XP
 from ..project.project import Project
@@ -73,7 +74,7 @@ def _take_xp(project: Project, xp: XP, attempts: list[Attempt]) -> Path | None:
                 with suppress(OSError):
                     (
                         xp.folder
-                        / "attempts"
+                        / files.ATTEMPTS
                         / folder_name(kind, latest.number + 1 if latest else 1)
                     ).rmdir()
                 if is_out_of_room(error):
@@ -86,9 +87,9 @@ def _take_xp(project: Project, xp: XP, attempts: list[Attempt]) -> Path | None:
         return folder
     finally:
         for name in claims:
-            (folder / "attempts" / name / "attempt.json").unlink(missing_ok=True)
+            (folder / files.ATTEMPTS / name / files.SPEC).unlink(missing_ok=True)
             with suppress(OSError):
-                (folder / "attempts" / name).rmdir()
+                (folder / files.ATTEMPTS / name).rmdir()
 
 
 def _put_back(item: Item, aside: Path, reason: str) -> None:

@@ -3,23 +3,11 @@
 import re
 from pathlib import Path
 
+from ..experiment import files
 from ..experiment.attempt import Attempt
 from ..experiment.state import State
-from ..experiment.xp import CONFIG, CONFIG_BESIDE_DORA, XP
+from ..experiment.xp import XP
 
-_RECORDS = {
-    "attempts",
-    "annotations",
-    "xp.json",
-    CONFIG,
-    CONFIG_BESIDE_DORA,
-    ".argv.json",
-    "drift.json",
-    "inputs.json",
-    "kept.json",
-}
-"""What orch keeps about any XP. Everything else in its folder counts as a result, the user's own files too."""
-_RESULTS_OF_AN_ATTEMPT = ("steps.jsonl", "media.jsonl", "media", "result.json", "predictions.jsonl")
 _DRAFT = re.compile(r"\..+\.tmp")
 
 
@@ -40,6 +28,6 @@ def has_results(xp: XP, attempts: list[Attempt]) -> bool:
     endings = (attempt.exit_record() for attempt in attempts)
     if any(exit_record and exit_record.state == State.COMPLETED for exit_record in endings):
         return True
-    paths = [path for path in xp.folder.iterdir() if path.name not in _RECORDS]
-    paths += [attempt.folder / name for attempt in attempts for name in _RESULTS_OF_AN_ATTEMPT]
+    paths = [path for path in xp.folder.iterdir() if path.name not in files.BOOKKEEPING]
+    paths += [attempt.folder / name for attempt in attempts for name in files.ATTEMPT_RESULTS]
     return any(map(_holds_data, paths))

@@ -15,6 +15,7 @@ from yaml import YAMLError
 
 from ..backends.registry import capabilities_of, get_source
 from ..errors import OrchError, RecordError, UsageError
+from ..experiment import files
 from ..experiment.attempt import TRAIN, Attempt
 from ..experiment.config import Config, from_yaml, leaves, to_dictconfig
 from ..experiment.owners import other_owner_of_file
@@ -47,8 +48,8 @@ def setting(config: Config, key: str, value: Any) -> Any:
 def read_attempts(xp: XP) -> list[Attempt]:
     attempts = xp.attempts()
     read = {attempt.folder.name for attempt in attempts}
-    for name in set(records.names_in(xp.folder / "attempts")) - read:
-        path = xp.folder / "attempts" / name / "attempt.json"
+    for name in set(records.names_in(xp.folder / files.ATTEMPTS)) - read:
+        path = xp.folder / files.ATTEMPTS / name / files.SPEC
         if path.exists() and not Attempt.read(path.parent):
             raise RecordError(f"{path} can't be read: it is not a record of orch")
     return attempts
@@ -112,11 +113,7 @@ def _note_sources(survey: Survey, xp: XP, config: Config, attempt: Attempt | Non
         loaded = _loaded(attempt)
         sources = [*(value if isinstance(value, list) else [value]), loaded]
         # The variable has the value that it had where the job was submitted, and that is written nowhere.
-        is_open = (
-            "oc.env" in str(value)
-            and attempt is not None
-            and not (attempt.folder / "ending.json").exists()
-        )
+        is_open = "oc.env" in str(value) and attempt is not None and not attempt.has_exit_record()
         doubt = (
             f"{key} is {value}, which its job reads from its own environment" if is_open else None
         )
@@ -157,7 +154,7 @@ def _note_unstarted(survey: Survey, xp: XP) -> None:
     _note_sources(survey, xp, xp.frozen_config() or {}, None)
     identity = xp.stored_identity()
     for override in (
-        identity.overrides if identity else records.read_json(xp.folder / ".argv.json") or []
+        identity.overrides if identity else records.read_json(xp.folder / files.ARGV) or []
     ):
         key, _, value = override.lstrip("+").partition("=")
         if key in SOURCE_KEYS and "${" not in value:

@@ -11,6 +11,7 @@ from ..errors import RecordError
 from ..experiment.attempt import TRAIN, Attempt
 from ..experiment.checkpoints import list_checkpoints
 from ..experiment.config import Config
+from ..experiment.files import CHECKPOINTS, HISTORY
 from ..experiment.reasons import Reason
 from ..experiment.store import Store
 from ..experiment.xp import XP
@@ -109,7 +110,7 @@ class InputLog:
             is_own_work = self._spec.kind == TRAIN and not (
                 self._refused or self._spec.changed_defaults
             )
-            is_saving = any((self._xp.folder / "checkpoints").glob(".*"))
+            is_saving = any((self._xp.folder / CHECKPOINTS).glob(".*"))
             is_first_result = has_completed and not self._results
             if (
                 is_own_work
@@ -140,9 +141,7 @@ class InputLog:
 
     def _results_now(self) -> list[object]:
         """Resuming writes the same history again, so that counts by its content."""
-        saved = [
-            path for path in self._spec.entry.saved_work(self._xp) if path.name != "history.json"
-        ]
+        saved = [path for path in self._spec.entry.saved_work(self._xp) if path.name != HISTORY]
         with suppress(RecordError):
             return [
                 *((path, path.stat().st_mtime_ns) for path in saved),

@@ -9,6 +9,7 @@ from support import Sandbox
 from orchestrator.backends.foreground import Foreground
 from orchestrator.experiment.attempt import TRAIN, AttemptSpec, ExitRecord, Heartbeat
 from orchestrator.experiment.config import to_yaml
+from orchestrator.experiment.frozen_config import excluded_values
 from orchestrator.experiment.steps import StepWriter
 from orchestrator.experiment.store import Membership
 from orchestrator.experiment.xp import Identity
@@ -62,6 +63,7 @@ class Shelf(Sandbox):
             token=os.urandom(6).hex(),
             index=0,
             config=to_yaml(composed.config),
+            excluded=excluded_values(composed.config, composed.frozen),
             overrides=composed.overrides,
             choices=composed.choices,
             project=str(self.root),

@@ -33,10 +33,10 @@ def status(
     from ...reports.table import tabulate
     from ...states import lookup
 
-    census = lookup.census(grid)
+    counts = lookup.state_counts(grid)
     if as_json:
-        print_records(census)
-    elif census:
-        tabulate(census.glances, census.read, all_rows=all_rows).print()
+        print_records(counts)
+    elif counts:
+        tabulate(counts.briefs, counts.read, all_rows=all_rows).print()
     else:
         say(f"No XPs yet. `orch grid {grid or 'NAME'}` starts some.")

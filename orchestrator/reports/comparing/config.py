@@ -11,8 +11,8 @@ from ...errors import RecordError
 from ...experiment.attempt import Attempt
 from ...experiment.config import in_scope, leaves
 from ...experiment.dora_format import read_choices
-from ...experiment.xp import DORAS_CONFIG
-from ...states.ran_with import changes_of_config, config_of, telling_attempt
+from ...experiment.files import DORA_CONFIG
+from ...states.ran_with import changes_of_config, telling_attempt
 from ...states.status import Status
 
 
@@ -72,7 +72,7 @@ def _read(status: Status) -> _Given:
     xp, attempt = status.xp, telling_attempt(status)
     frozen = xp.frozen_config()
     if attempt and attempt.number and frozen is not None:
-        values, scope = dict(leaves(config_of(attempt))), dict(leaves(frozen))
+        values, scope = dict(leaves(attempt.config())), dict(leaves(frozen))
         values |= _granted(attempt, values)
         signed = {key: value for key, value in values.items() if key in scope}
         return _Given(
@@ -80,7 +80,7 @@ def _read(status: Status) -> _Given:
         )
     if frozen is None:
         return _Given()
-    if xp.config_path != xp.folder / DORAS_CONFIG:
+    if xp.config_path != xp.folder / DORA_CONFIG:
         return _Given(dict(leaves(frozen)))
     values = dict(leaves(frozen))
     own = values.get("dora.exclude")

@@ -1,87 +1,90 @@
-"""The columns that a query shows unless told otherwise: the settings that vary, and the main metrics."""
+"""The columns that a listing has by default: the settings that vary, and the main metrics."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import islice
 
 from ...experiment.config import is_excluded
+from ...experiment.frozen_config import FlatConfig
 from ...experiment.history import is_number
-from ...experiment.xp import DORAS_CONFIG
-from . import configs
 from .fields import SAMPLE, Field, Fields
 from .rows import STEP, Row
 
 MAX_METRICS = 6
-_LESSER = ("epoch", "duration", "lr", "step")
+_MINOR_METRICS = ("epoch", "duration", "lr", "step")
 
 
-def _varying_under_one_choice(rows: Sequence[Row], groups: Sequence[str]) -> set[str]:
-    """The keys that differ even among XPs with the same options of these groups."""
-    alike = defaultdict(list)
+def is_within(key: str, other: str) -> bool:
+    """Whether `other` is the key itself, a mapping that holds it, or its config group."""
+    package = (other.partition("@")[2] or other).replace(
+        "/", "."
+    )  # Unless its files say otherwise.
+    return key == other or key.startswith((f"{package}.", f"{other}/"))
+
+
+def varying(rows: Sequence[Row]) -> list[str]:
+    """Return the config groups and keys that differ among the XPs.
+
+    Keys that differ only through a group's option are left out. So is a key that some XPs merely
+    lack, because it came into the defaults after them.
+    """
+    values = FlatConfig.distinct_values(row.frozen for row in rows)
+    options = _distinct_options(rows)
+    groups = [group for group, seen in options.items() if len(seen) > 1]
+    keys = [key for key, seen in values.items() if len(seen) > 1]
+
+    # The overrides tell what was added or deleted, and all that is known of an XP without a config.
+    overridden = dict.fromkeys(row.key_of(key) for row in rows for key, _ in row.identity.delta)
+    for name in overridden:
+        is_mapping = name not in values and name not in options
+        inner_keys = [key for key in values if key.startswith(f"{name}.")] if is_mapping else []
+        for key in inner_keys or [name]:
+            if key not in keys and key not in groups and _differs(rows, key):
+                (groups if key in options else keys).append(key)
+
+    independent = _varying_under_equal_options(rows, groups) if groups else set()
+    keys = [
+        key
+        for key in keys
+        if key in independent
+        or any(is_within(key, name) for name in overridden if name not in options)
+        or not any(is_within(key, group) for group in groups)
+    ]
+    unsigned = _excluded_by_dora(rows)
+    return [key for key in (*groups, *keys) if not is_excluded(key, unsigned)]
+
+
+def _distinct_options(rows: Sequence[Row]) -> dict[str, set[str]]:
+    """Return the options that each config group has in any of the XPs, by their `repr`."""
+    options = defaultdict(set)
+    for choices in {repr(row.choices): row.choices for row in rows}.values():
+        for group, option in choices.items():
+            options[group].add(repr(option))
+    return dict(options)
+
+
+def _varying_under_equal_options(rows: Sequence[Row], groups: Sequence[str]) -> set[str]:
+    """Return the keys that differ even among XPs with the same options of these groups."""
+    by_options = defaultdict(list)
     for row in rows:
-        alike[repr([row.choices.get(group) for group in groups])].append(row.frozen)
+        by_options[repr([row.choices.get(group) for group in groups])].append(row.frozen)
     return {
         key
-        for same in alike.values()
-        for key, seen in configs.spellings(same).items()
+        for configs in by_options.values()
+        for key, seen in FlatConfig.distinct_values(configs).items()
         if len(seen) > 1
     }
 
 
-def _place(group: str) -> str:
-    """Where a group's keys are, unless its files say otherwise."""
-    return (group.partition("@")[2] or group).replace("/", ".")
-
-
-def is_within(key: str, other: str) -> bool:
-    """`other` is the key itself, a mapping that holds it, or its group."""
-    return key == other or key.startswith((f"{_place(other)}.", f"{other}/"))
-
-
-def varying(rows: Sequence[Row]) -> list[str]:
-    """The groups and keys that differ among the XPs. Keys that differ only through a group's option are left out.
-
-    A key that some XPs lack, because it came into the defaults after them, doesn't vary by that alone.
-    """
-    values = configs.spellings(row.frozen for row in rows)
-    distinct = list({repr(row.choices): row.choices for row in rows}.values())
-    options = {
-        group: {repr(one[group]) for one in distinct if group in one}
-        for every in distinct
-        for group in every
-    }
-    groups = [group for group, seen in options.items() if len(seen) > 1]
-    changed = dict.fromkeys(row.key_of(key) for row in rows for key, _ in row.identity.delta)
-    keys = [key for key, seen in values.items() if len(seen) > 1]
-    # What was added or deleted by an override, and all that is known of an XP with no stored config.
-    for key in changed:
-        is_mapping = key not in values and key not in options
-        inner = [other for other in values if other.startswith(f"{key}.")] if is_mapping else []
-        for one in inner or [key]:
-            if one not in keys and one not in groups and _differs(rows, one):
-                (groups if one in options else keys).append(one)
-    free = _varying_under_one_choice(rows, groups) if groups else set()
-    own = [
-        key
-        for key in keys
-        if key in free
-        or any(is_within(key, other) for other in changed if other not in options)
-        or not any(is_within(key, group) for group in groups)
-    ]
-    unsigned = _excluded_by_dora(rows)
-    return [key for key in (*groups, *own) if not is_excluded(key, unsigned)]
-
-
 def _excluded_by_dora(rows: Sequence[Row]) -> list[str]:
-    """The config that Dora stores also has the keys outside the signature."""
-    if not (doras := [row for row in rows if row.identity.config_file == DORAS_CONFIG]):
-        return []
-    listed = (configs.value_of(row.frozen, "dora.exclude") for row in doras[:SAMPLE])
-    return [
-        "dora.*",
-        "slurm.*",
-        *{str(pattern) for one in listed if isinstance(one, list) for pattern in one},
-    ]
+    """Return the patterns of keys outside the signature, which a config stored by Dora has too."""
+    doras = [row for row in rows if not row.identity.digest and row.frozen]
+    patterns = {"dora.*", "slurm.*"} if doras else set()
+    for row in doras[:SAMPLE]:
+        listed = row.frozen.get("dora.exclude")
+        if isinstance(listed, list):
+            patterns.update(map(str, listed))
+    return list(patterns)
 
 
 def _differs(rows: Sequence[Row], key: str) -> bool:
@@ -89,51 +92,53 @@ def _differs(rows: Sequence[Row], key: str) -> bool:
     return any(repr(row.written(key)) != first for row in rows)
 
 
+def _is_minor(name: str) -> bool:
+    return name.rpartition(".")[2] in _MINOR_METRICS
+
+
 def main_metrics(rows: Sequence[Row], fields: Fields) -> list[Field]:
-    names: dict[str, None] = {}
-    found = 0
-    for row in rows:
-        names.update((name, None) for name, value in row.metrics.items() if is_number(value))
-        if (found := found + bool(row.metrics)) >= SAMPLE:
-            break
+    """Return a few metrics of training, validation's before others, and a few of `orch eval`."""
+    names = [
+        name
+        for name in _metric_names(rows)
+        if not (_is_minor(name) or name.startswith("generate.") or _repeats_valid(rows, name))
+    ]
+    kept = sorted(names, key=lambda name: name.startswith("train."))[:MAX_METRICS]
+    of_training = [fields.metric(name) for name in names if name in kept]
+    return of_training + [fields[name] for name in _evaluation_names(rows)]
+
+
+def _metric_names(rows: Sequence[Row]) -> list[str]:
+    measured = islice((row for row in rows if row.metrics), SAMPLE)
+    names = [name for row in measured for name, value in row.metrics.items() if is_number(value)]
     if not names:  # No epoch has ended, or the project logs only steps.
-        names = {name: None for row in rows[:SAMPLE] for name in row.last_step}
-        names = {f"{STEP}loss": None} if f"{STEP}loss" in names else names
-    shown = [
-        name
-        for name in names
-        if name.rpartition(".")[2] not in _LESSER and not name.startswith("generate.")
-    ]
-    repeats = [
-        name
-        for name in shown
-        if name.startswith("evaluate.") and _repeats_valid(rows[:SAMPLE], name)
-    ]
-    by_worth = sorted(
-        (name for name in shown if name not in repeats), key=lambda name: name.startswith("train.")
-    )
-    usual = [fields.metric(name) for name in shown if name in by_worth[:MAX_METRICS]]
-    return usual + [fields[name] for name in _evaluations(rows)]
+        names = [name for row in rows[:SAMPLE] for name in row.last_step]
+        if f"{STEP}loss" in names:
+            return [f"{STEP}loss"]
+    return list(dict.fromkeys(names))
 
 
-def _evaluations(rows: Sequence[Row]) -> list[str]:
-    """Each evaluation's first metric comes before any one's second."""
-    places: dict[str, int] = {}
-    for row in islice((row for row in rows if row.glance.evaluated), SAMPLE):
+def _evaluation_names(rows: Sequence[Row]) -> list[str]:
+    """Return a few metrics of `orch eval`. Each evaluation's first comes before any second."""
+    ranks: dict[str, int] = {}
+    for row in islice((row for row in rows if row.brief.evaluated), SAMPLE):
         seen = Counter[str]()
         for name, value in row.evaluations.items():
-            if is_number(value) and name.rpartition(".")[2] not in _LESSER:
-                places.setdefault(name, seen[name.split(".")[1]])
-                seen[name.split(".")[1]] += 1
-    kept = sorted(places, key=places.__getitem__)[:MAX_METRICS]
-    return [name for name in places if name in kept]
+            if is_number(value) and not _is_minor(name):
+                evaluation = name.split(".")[1]
+                ranks.setdefault(name, seen[evaluation])
+                seen[evaluation] += 1
+    kept = sorted(ranks, key=ranks.__getitem__)[:MAX_METRICS]
+    return [name for name in ranks if name in kept]
 
 
 def _repeats_valid(rows: Sequence[Row], name: str) -> bool:
-    """Without a dataset of its own, evaluation measures the validation data again."""
-    twin = name.replace("evaluate.", "valid.", 1)
+    """Whether a metric of the `evaluate` stage has only measured the validation data again."""
+    if not name.startswith("evaluate."):
+        return False
+    of_valid = name.replace("evaluate.", "valid.", 1)
     return all(
-        repr(row.metrics[name]) == repr(row.metrics.get(twin))
-        for row in rows
+        repr(row.metrics[name]) == repr(row.metrics.get(of_valid))
+        for row in rows[:SAMPLE]
         if name in row.metrics
     )

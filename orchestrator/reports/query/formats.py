@@ -15,6 +15,8 @@ from ...text import printable, shorten
 from ...util.tables import align, column_widths, columns_that_fit
 from ..summary import STATE_STYLES
 
+STATISTICS = ("mean", "std", "count")
+"""The columns that each metric has in a table of means."""
 MAX_CELL = 60
 MAX_DISPLAYED = 100
 """Rows, in a notebook."""

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from ...errors import UsageError
 from ...experiment.store import Store
-from ...states.counts import Census, Glance
+from ...experiment.xp import XP
+from ...states.state_counts import BriefStatus, StateCounts
 from ...states.status import Status
 from ...text import count
 from ...util import records
@@ -28,18 +29,22 @@ class Listing:
     """How many rows there were before the limit."""
     notes: list[str]
     store: Store
-    members: list[list[Glance]] = field(default_factory=list)
+    members: list[list[BriefStatus]] = field(default_factory=list)
     is_means: bool = False
 
     @property
     def sigs(self) -> list[str]:
-        return [glance.sig for glances in self.members for glance in glances]
+        return [brief.sig for briefs in self.members for brief in briefs]
+
+    def xps(self) -> list[XP]:
+        """Return the XPs of all rows, without reading their statuses."""
+        return [self.store.xp(sig) for sig in self.sigs]
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __iter__(self) -> Iterator[Status]:
-        return iter(Census(self.store, [glance for glances in self.members for glance in glances]))
+        return iter(StateCounts(self.store, [brief for briefs in self.members for brief in briefs]))
 
     def __getitem__(self, row: int) -> Status:
         if self.is_means:
@@ -52,7 +57,7 @@ class Listing:
             )
         if not -len(self) <= row < len(self):
             raise IndexError(f"There is no row {row}: the query found {count(len(self), 'XP')}.")
-        return next(iter(Census(self.store, self.members[row])))
+        return next(iter(StateCounts(self.store, self.members[row])))
 
     @property
     def summary(self) -> str:

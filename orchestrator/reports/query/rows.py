@@ -3,26 +3,26 @@
 import re
 import time
 from collections.abc import Callable
-from functools import wraps
-from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from ...errors import RecordError
 from ...experiment import annotations, history, steps
-from ...experiment.attempt import TRAIN, Heartbeat, folder_name
+from ...experiment.attempt import TRAIN, Heartbeat, last_progress
+from ...experiment.config import ABSENT
 from ...experiment.dora_format import read_choices
 from ...experiment.evaluations import as_metrics, read_evaluations
-from ...experiment.xp import CONFIG, XP, Identity
-from ...states.counts import Glance
+from ...experiment.frozen_config import FlatConfig, excluded_values
+from ...experiment.history import HistorySummary
+from ...experiment.xp import XP, Identity
 from ...states.names import name_of
-from ...util import records
+from ...states.state_counts import BriefStatus
 from ..goals import Goal, goal_of
-from . import configs
-from .configs import ABSENT
 
 STEP = "step."
+"""What the names of step metrics start with."""
 MAX_REFERENCES = 10
 _REFERENCE = re.compile(r"\$\{(\.*)([\w.-]+)\}")
+_INTERPOLATION = re.compile(r"(?<!\\)(\\\\)*\$\{")
 
 T = TypeVar("T")
 
@@ -31,15 +31,15 @@ class Unresolved(str):
     """A setting that only the job works out, such as `${oc.env:DATA}`."""
 
 
-class _once(Generic[T]):
-    """A cached property. A file that can't be read gives the empty value, and is noted."""
+class _read_once(Generic[T]):
+    """A cached property of a row. A damaged file gives the `empty` value, and marks the row."""
 
     def __init__(self, empty: T) -> None:
         self.empty = empty
 
-    def __call__(self, read: Callable[["Row"], T]) -> "_once[T]":
+    def __call__(self, read: Callable[["Row"], T]) -> "_read_once[T]":
         self.read = read
-        return wraps(read)(self)  # type: ignore[return-value]
+        return self
 
     def __get__(self, row: "Row", owner: type) -> T:
         try:
@@ -51,34 +51,25 @@ class _once(Generic[T]):
 
 
 class Row:
-    def __init__(self, xps: str, glance: Glance) -> None:
-        self.glance, self.sig = glance, glance.sig
-        self.folder = f"{xps}/{glance.sig}"
-        """As text, since building a `Path` takes as long as reading a small file."""
+    """One XP's settings and metrics. A value that the XP lacks is ABSENT."""
+
+    def __init__(self, xp: XP, brief: BriefStatus) -> None:
+        self.xp, self.brief, self.sig = xp, brief, brief.sig
         self.damage: str | None = None
-        self._derived: dict[Any, Any] = {}
+        """The error of a file that could not be read."""
+        self._step_extremes: dict[str, dict[str, Any]] = {}
+        self._extremes: dict[tuple[str, str], Any] = {}
+        self._best_epochs: dict[Goal, tuple[int | None, dict[str, Any]]] = {}
 
-    def renew(self, glance: Glance) -> None:
-        """For an XP that had ended and has not run since. Only its evaluations and notes can have changed."""
-        self.glance = glance
-        vars(self).pop("tags", None)
-        vars(self).pop("notes", None)
-        vars(self).pop("evaluations", None)
+    def renew(self, brief: BriefStatus) -> None:
+        """Forget what can change in an XP that had ended and has not run since."""
+        self.brief = brief
+        for name in ("tags", "notes", "evaluations"):
+            vars(self).pop(name, None)
 
-    def _attempt(self, number: int) -> str:
-        return f"{self.folder}/attempts/{folder_name(self.glance.kind, number)}"
-
-    def _numbers(self) -> range:
-        return range(self.glance.attempt[0], 0, -1) if self.glance.attempt else range(0)
-
-    @_once[Identity](Identity("", [], []))
+    @_read_once[Identity](Identity("", [], []))
     def identity(self) -> Identity:
-        match records.read_json(f"{self.folder}/xp.json"):
-            case {"format": records.FORMAT, "delta": list(delta)} as record if all(
-                map(_is_change, delta)
-            ):
-                return Identity("", [], delta, 0, str(record.get("config_file", CONFIG)))
-        return XP(Path(self.folder)).stored_identity() or Identity("", [], [])
+        return self.xp.stored_identity() or Identity("", [], [])
 
     @property
     def name(self) -> str:
@@ -86,235 +77,191 @@ class Row:
 
     @property
     def created(self) -> str | None:
-        return (
-            time.strftime("%Y-%m-%d %H:%M", time.localtime(self.glance.created))
-            if self.glance.created
-            else None
-        )
+        if not self.brief.created:
+            return None
+        return time.strftime("%Y-%m-%d %H:%M", time.localtime(self.brief.created))
 
-    @_once[list[str]]([])
+    @_read_once[list[str]]([])
     def tags(self) -> list[str]:
-        return annotations.tags_of(self.folder)
+        return annotations.tags_of(self.xp.folder)
 
-    @_once[list[str]]([])
+    @_read_once[list[str]]([])
     def notes(self) -> list[str]:
-        return [note.text for note in annotations.notes_of(self.folder)]
-
-    def may_have(self, name: str) -> bool:
-        """False if its files don't even hold the name's last word, which is far quicker to tell than parsing them."""
-        word = name.rpartition(".")[2]
-        if (
-            not (word.isascii() and word.isidentifier())
-            or STEP in name
-            or self.glance.kind != TRAIN
-        ):
-            return True
-        paths = [f"{self._attempt(number)}/attempt.json" for number in self._numbers()[:1]]
-        try:
-            texts = (records.read_bytes(path) for path in (*paths, f"{self.folder}/history.json"))
-            return not paths or any(
-                f"{word}{end}".encode() in text for text in texts for end in ('"', ":", "\\", "'")
-            )
-        except OSError:
-            return True
+        return [note.text for note in annotations.notes_of(self.xp.folder)]
 
     # Settings.
 
-    @_once[configs.Blocks](())
-    def frozen(self) -> configs.Blocks:
-        path = f"{self.folder}/{self.identity.config_file}"
-        try:
-            return configs.cut(records.read_bytes(path).decode())
-        except (FileNotFoundError, NotADirectoryError):
-            return ()
-        except (OSError, ValueError) as error:
-            raise RecordError(f"{path} can't be read: {error}") from None
+    @_read_once[FlatConfig](FlatConfig())
+    def frozen(self) -> FlatConfig:
+        return self.xp.flat_config(self.identity)
 
-    @_once[dict[str, Any]]({})
+    @_read_once[dict[str, Any]]({})
     def choices(self) -> dict[str, Any]:
-        """The option of each group."""
-        for number in self._numbers()[:1]:
-            match records.skim(f"{self._attempt(number)}/attempt.json", "config", "choices"):
-                case {"choices": dict(choices)}:
-                    return choices
-        return read_choices(Path(self.folder))
+        """The option of each config group."""
+        latest = self.xp.latest(self.brief.kind)
+        return latest.spec.choices if latest and latest.number else read_choices(self.xp.folder)
 
-    @_once[configs.Blocks](())
-    def whole(self) -> configs.Blocks:
-        """The newest attempt's config, which has the keys that the signature leaves out."""
-        for number in self._numbers()[:1]:
-            match records.read_json(f"{self._attempt(number)}/attempt.json"):
-                case {"config": str(text)}:
-                    return configs.cut(text)
-        return ()
+    @_read_once[dict[str, Any]]({})
+    def excluded(self) -> dict[str, Any]:
+        """The newest attempt's values of the keys that the signature leaves out."""
+        latest = self.xp.latest(self.brief.kind)
+        if latest is None:
+            return {}
+        stored = latest.spec.excluded
+        return excluded_values(latest.config(), {}) if stored is None else stored
 
     def key_of(self, change: str) -> str:
-        """The key that an entry of the delta is about. Of Dora's `--batch-size`, argparse makes `batch_size`."""
-        return change.lstrip("~") if self.frozen else change.lstrip("~").replace("-", "_")
+        """Return the key that an entry of the delta is about."""
+        key = change.lstrip("~")
+        # Of `--batch-size`, argparse makes `batch_size`. Its XPs have no stored config.
+        return key if self.frozen else key.replace("-", "_")
 
     def written(self, key: str) -> Any:
-        """A key's value or a group's option as it is stored, or ABSENT."""
-        if (value := configs.value_of(self.frozen, key)) is not ABSENT:
+        """Return a key's value, or a group's option, as it is stored."""
+        value = self.frozen.get(key)
+        if value is ABSENT:
+            value = self.choices.get(key, ABSENT)
+        if value is ABSENT:
+            value = self.excluded.get(key, ABSENT)
+        if value is not ABSENT:
             return value
-        if configs.is_damaged(self.frozen):
-            self.damage = (
-                f"{self.folder}/{self.identity.config_file} can't be read: it is not a config"
-            )
-        if key in self.choices:
-            return self.choices[key]
-        if (value := configs.value_of(self.whole, key)) is not ABSENT:
-            return value
-        return next(
-            (value for name, value in self.identity.delta if key in (name, name.replace("-", "_"))),
-            ABSENT,
-        )
+        for name, value in self.identity.delta:
+            if key in (name, name.replace("-", "_")):
+                return value
+        return ABSENT
 
     def setting(self, key: str) -> Any:
-        """As `written`, but a plain reference to another key gives that key's value."""
+        """Return a key's value. A plain reference to another key gives that key's value."""
         first = value = self.written(key)
+        if first is ABSENT:
+            return ABSENT
         for _ in range(MAX_REFERENCES):
-            if not (
-                isinstance(value, str) and "${" in value and re.search(r"(?<!\\)(\\\\)*\$\{", value)
-            ):
-                return Unresolved(first) if value is ABSENT and first is not ABSENT else value
-            if not (reference := _REFERENCE.fullmatch(value)):
+            if not (isinstance(value, str) and _INTERPOLATION.search(value)):
+                return Unresolved(first) if value is ABSENT else value
+            reference = _REFERENCE.fullmatch(value)
+            if reference is None:
                 break
-            parents = key.split(".")[: -len(reference[1])] if reference[1] else []
-            value = self.written(key := ".".join([*parents, reference[2]]))
+            dots, target = reference.groups()
+            parents = key.split(".")[: -len(dots)] if dots else []
+            key = ".".join([*parents, target])
+            value = self.written(key)
         return Unresolved(first)
 
     # Results.
 
-    @_once[Heartbeat | None](None)
+    @_read_once[Heartbeat | None](None)
     def heartbeat(self) -> Heartbeat | None:
-        heartbeats = (
-            records.read(f"{self._attempt(number)}/pulse.json", Heartbeat)
-            for number in self._numbers()
-        )
-        return next(
-            (
-                heartbeat
-                for heartbeat in heartbeats
-                if heartbeat and (heartbeat.step is not None or heartbeat.result)
-            ),
-            None,
-        )
+        attempts = self.xp.list_attempts().newest_first(self.brief.kind)
+        return last_progress(attempt.heartbeat() for attempt in attempts)
 
-    def _history(self) -> list[history.Entry]:
-        """Not kept: it is far larger than all the rest."""
-        if self.glance.kind != TRAIN:
-            return (
-                [{self.glance.kind: self.heartbeat.result}]
-                if self.heartbeat and self.heartbeat.result
-                else []
-            )
+    def _history(self) -> list[history.Epoch]:
+        """Read the epochs. They are not kept, being far larger than all the rest."""
+        if self.brief.kind != TRAIN:
+            result = self.heartbeat and self.heartbeat.result
+            return [{self.brief.kind: result}] if result else []
         try:
-            return history.read_history(f"{self.folder}/history.json")
+            return self.xp.history()
         except RecordError as error:
             self.damage = str(error)
             return []
 
-    @_once[tuple[int, dict[str, Any]]]((0, {}))
-    def last_epoch(self) -> tuple[int, dict[str, Any]]:
-        if self.glance.kind != TRAIN:
-            return 0, self.metrics
-        epochs, entry = history.last_epoch(f"{self.folder}/history.json")
-        return epochs, history.flatten(entry)
+    @_read_once[HistorySummary](HistorySummary(0, {}))
+    def summary(self) -> HistorySummary:
+        if self.brief.kind != TRAIN:
+            return HistorySummary(0, history.newest(self._history()))
+        return self.xp.summary()
 
-    @_once[dict[str, Any]]({})
+    @property
     def metrics(self) -> dict[str, Any]:
-        return history.newest(self._history())
+        """Each stage's newest metrics, by dotted name."""
+        return self.summary.metrics
 
-    @_once[dict[str, Any]]({})
+    @_read_once[dict[str, Any]]({})
     def evaluations(self) -> dict[str, Any]:
         """The metrics of `orch eval`, which belong to no epoch."""
-        return as_metrics(read_evaluations(self.folder)) if self.glance.evaluated else {}
+        return as_metrics(read_evaluations(self.xp.folder)) if self.brief.evaluated else {}
 
-    @_once[dict[str, Any]]({})
+    @_read_once[dict[str, Any]]({})
     def last_step(self) -> dict[str, Any]:
-        for number in self._numbers():
-            if recent := steps.recent_steps(Path(self._attempt(number))):
-                return {
-                    f"{STEP}{key}": value
-                    for row in recent
-                    for key, value in row.items()
-                    if key != "time"
-                }
+        """The newest value of each step metric that is among the last few steps."""
+        latest_number = self.brief.attempt[0] if self.brief.attempt else 0
+        for number in range(latest_number, 0, -1):
+            if recent := steps.recent_steps(self.xp.attempt_folder(self.brief.kind, number)):
+                values = {key: value for step in recent for key, value in step.items()}
+                return {f"{STEP}{key}": value for key, value in values.items() if key != "time"}
         return {}
 
     @property
     def step(self) -> int:
-        return (self.heartbeat and self.heartbeat.step) or self.last_step.get(f"{STEP}step", 0)
+        if self.heartbeat and self.heartbeat.step:
+            return self.heartbeat.step
+        return self.last_step.get(f"{STEP}step", 0)
 
     def last(self, name: str) -> Any:
-        for source in ("last_epoch", "metrics", "last_step")[: 2 + name.startswith(STEP)]:
-            metrics = self.last_epoch[1] if source == "last_epoch" else getattr(self, source)
-            if name in metrics:
-                return metrics[name]
-        return ABSENT
+        """Return a metric's newest value. Of the steps, only the last few are read."""
+        if name.startswith(STEP) and name not in self.metrics:
+            return self.last_step.get(name, ABSENT)
+        return self.metrics.get(name, ABSENT)
 
     def of_steps(self, name: str) -> dict[str, Any]:
-        """A step metric's "last", "min" and "max", for which every step is read. Empty if there is no such metric."""
-        if (key := ("steps", name)) not in self._derived:
-            self._derived[key] = {}
-            try:
-                series = self.last_step and steps.read_steps(Path(self.folder)).get(
-                    name.removeprefix(STEP)
-                )
-            except RecordError as error:
-                series, self.damage = None, str(error)
-            if series and (values := series.values):
-                places = {
-                    "last": None,
-                    **{mode: history.best_place(values, mode) for mode in ("min", "max")},
-                }
-                self._derived[key] = {
-                    which: values[-1 if place is None else place] for which, place in places.items()
-                }
-        return self._derived[key]
+        """Return a step metric's "last", "min" and "max", from all steps. Empty if it has none."""
+        if name not in self._step_extremes:
+            self._step_extremes[name] = self._read_step_extremes(name)
+        return self._step_extremes[name]
+
+    def _read_step_extremes(self, name: str) -> dict[str, Any]:
+        try:
+            all_series = steps.read_steps(self.xp.folder) if self.last_step else {}
+        except RecordError as error:
+            self.damage = str(error)
+            return {}
+        series = all_series.get(name.removeprefix(STEP))
+        if not series:
+            return {}
+        extremes = {"last": series.values[-1]}
+        for mode in ("min", "max"):
+            index = history.best_place(series.values, mode)
+            extremes[mode] = series.values[-1 if index is None else index]
+        return extremes
 
     def newest(self, name: str) -> Any:
-        """As `last`, which sees only the last few steps, but also for a step metric that is seldom logged."""
-        if (value := self.last(name)) is ABSENT and name.startswith(STEP):
+        """Return a metric's newest value, even of a step metric that is seldom logged."""
+        value = self.last(name)
+        if value is ABSENT and name.startswith(STEP):
             return self.of_steps(name).get("last", ABSENT)
         return value
 
     def extreme(self, name: str, mode: str) -> Any:
-        if name.startswith(STEP) and (found := self.of_steps(name)):
-            return found[mode]
-        if (name, mode) not in self._derived:
-            values = [history.flatten(entry).get(name) for entry in self._history()]
-            place = history.best_place(values, mode)
-            self._derived[name, mode] = self.last(name) if place is None else values[place]
-        return self._derived[name, mode]
+        """Return a metric's "min" or "max". If no value is finite, return the last."""
+        if name.startswith(STEP) and self.of_steps(name):
+            return self.of_steps(name)[mode]
+        if (name, mode) not in self._extremes:
+            values = [history.flatten(epoch).get(name) for epoch in self._history()]
+            index = history.best_place(values, mode)
+            self._extremes[name, mode] = self.last(name) if index is None else values[index]
+        return self._extremes[name, mode]
 
     @property
     def goal(self) -> Goal | None:
+        """What the XP's solver picks its best checkpoint by."""
         return goal_of(self.heartbeat)
 
-    def best_epoch(self, otherwise: Goal) -> tuple[int | None, dict[str, Any]]:
-        """The epoch that is best by the XP's own goal, or by this one if it has none, and that epoch's metrics."""
-        goal = self.goal or otherwise
-        if (key := ("best", goal)) not in self._derived:
-            entries = self._history()
-            stage = goal[0].partition(".")[0]
-            values = [history.flatten({stage: entry.get(stage)}).get(goal[0]) for entry in entries]
-            if self.glance.kind != TRAIN:
-                self._derived[key] = None, history.newest(entries)
-            elif (place := history.best_place(values, goal[1])) is None:
-                self._derived[key] = None, {goal[0]: self.last(goal[0])}
-            else:
-                # A solver runs these stages on its best weights, so a later epoch's are of the best epoch too.
-                stages = ("evaluate", "generate") if self.goal else ()
-                later = {
-                    name: entry[name]
-                    for entry in entries[place:]
-                    for name in stages
-                    if name in entry
-                }
-                self._derived[key] = place + 1, history.flatten(entries[place] | later)
-        return self._derived[key]
+    def best_epoch(self, default_goal: Goal) -> tuple[int | None, dict[str, Any]]:
+        """Return the best epoch and its metrics, by the XP's own goal or else by this one."""
+        goal = self.goal or default_goal
+        if goal not in self._best_epochs:
+            self._best_epochs[goal] = self._find_best_epoch(*goal)
+        return self._best_epochs[goal]
 
-
-def _is_change(change: Any) -> bool:
-    return isinstance(change, list) and len(change) == 2 and isinstance(change[0], str)
+    def _find_best_epoch(self, metric: str, mode: str) -> tuple[int | None, dict[str, Any]]:
+        if self.brief.kind != TRAIN:
+            return None, self.metrics
+        epochs, stage = self._history(), metric.partition(".")[0]
+        values = [history.flatten({stage: epoch.get(stage)}).get(metric) for epoch in epochs]
+        index = history.best_place(values, mode)
+        if index is None:
+            return None, {metric: self.last(metric)}
+        # A solver runs these stages on its best weights, so a later epoch's are of the best too.
+        stages = ("evaluate", "generate") if self.goal else ()
+        later = {name: epoch[name] for epoch in epochs[index:] for name in stages if name in epoch}
+        return index + 1, history.flatten(epochs[index] | later)

@@ -9,9 +9,8 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ...config import drift
 from ...errors import BackendError, OrchError, RecordError
-from ...experiment.attempt import TRAIN, AttemptSpec, ExitRecord, folder_name
+from ...experiment.attempt import TRAIN, folder_name
 from ...experiment.owners import other_project_of, record_if_mixed
 from ...experiment.state import State
 from ...experiment.task import Done
@@ -58,14 +57,11 @@ def _unreadable(error: Exception) -> Finding:
 
 def _has_result(folder: str, number: int) -> bool:
     """Whether an XP has a history, or its latest training completed. A `number` of 0 leaves that one to be found."""
-    if os.access(f"{folder}/history.json", os.F_OK):
+    xp = XP(Path(folder))
+    if os.path.exists(xp.history_path):
         return True
-    if not number:
-        latest = XP(Path(folder)).latest()
-        number = latest.number if latest else 0
-    exit_record = records.read(
-        f"{folder}/attempts/{number}/ending.json", ExitRecord, trust_cache=True
-    )
+    latest = xp.latest()
+    exit_record = latest.peek_exit_record() if latest else None
     return exit_record is not None and exit_record.state == State.COMPLETED
 
 
@@ -174,17 +170,13 @@ class Today:
                 return CURRENT
             if read_inputs(folder):  # This host had only cached that it was missing.
                 return self._judge_record(folder, TRAIN, number, None)
-            spec = (
-                records.read(f"{folder}/attempts/1/attempt.json", AttemptSpec)
-                if number == 1
-                else None
-            )
+            spec = first.spec if number == 1 and (first := XP(Path(folder)).latest()) else None
             alike = likeness(spec) if spec and not is_named_in(spec.config) else None
             if alike and alike in self._by_record:
                 return self._by_record[alike]
             xp = XP(Path(folder))
             if (inputs := self._older.inputs(xp)) is None:
-                return Finding(drift_changes(drift.last_found(xp)))
+                return Finding(drift_changes(xp.last_drift()))
             finding = self._judge(inputs, xp)
         except RecordError as error:
             return _unreadable(error)

@@ -16,7 +16,6 @@ from in_process import files_under, orch
 import orchestrator
 from orchestrator.backends.base import Job
 from orchestrator.backends.slurm.backend import SlurmBackend
-from orchestrator.config import drift
 from orchestrator.experiment.attempt import Attempt, AttemptSpec, ExitRecord, Heartbeat
 from orchestrator.experiment.state import State
 from orchestrator.experiment.store import Membership, Store
@@ -160,7 +159,7 @@ def test_a_summary_opens_three_things_an_xp_asks_once_and_writes_nothing(lab):
 def test_many_failures_hide_neither_a_rare_one_nor_drift(lab):
     for number in range(SIZE, SIZE + 60):
         lab.add(number, "exception")
-    drift.remember(lab.xp(10), {"lr": {"old": 1, "new": 2}})
+    lab.xp(10).record_drift({"lr": {"old": 1, "new": 2}})
     text = orch("status").stdout
     assert {10, 40, 70, 71, 90} < {number for number, _, _ in rows(text)}
     assert (
@@ -185,7 +184,7 @@ def test_a_record_that_was_reformatted_reads_the_same(lab):
         path = lab.xp(number).folder / "attempts/1/attempt.json"
         path.write_text(json.dumps(json.loads(path.read_text()), **layout))
     assert orch("status").stdout == before
-    assert [glance.sig for glance in lookup.census().glances] == [
+    assert [brief.sig for brief in lookup.state_counts().briefs] == [
         sig(number) for number in range(SIZE)
     ]
 
@@ -217,10 +216,10 @@ def test_json_is_what_the_python_function_gives(lab):
 
 
 def test_an_xp_that_is_retried_while_the_table_is_made_shows_its_new_attempt(lab):
-    census = lookup.census()
+    counts = lookup.state_counts()
     lab.add(3, "pending", attempt=2)
-    [status] = census.read([3])
-    assert (status.state, status.job_id, census.glances[3].state) == ("pending", "2_3", "pending")
+    [status] = counts.read([3])
+    assert (status.state, status.job_id, counts.briefs[3].state) == ("pending", "2_3", "pending")
 
 
 def test_statuses_keep_the_values_of_the_moment_they_were_read(lab):

@@ -12,18 +12,14 @@ from contextlib import closing
 
 import pytest
 import yaml
-from hypothesis import given
-from hypothesis import strategies as st
 from in_process import files_under, orch
 from made_up import CONFIG, MARKUP, losses
 from markdown_it import MarkdownIt
 
 import orchestrator
 from orchestrator.config.overrides import to_overrides
-from orchestrator.experiment.config import leaves, to_yaml
-from orchestrator.experiment.history import last_epoch
 from orchestrator.experiment.steps import StepWriter
-from orchestrator.reports.query import catalog, configs
+from orchestrator.reports.query import catalog
 from orchestrator.reports.query.query import Query
 
 LOWEST = {"metric": "valid.loss", "mode": "min"}
@@ -481,33 +477,3 @@ def test_tags_given_at_once_are_all_kept(shelf):
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda tag: orchestrator.tag(sig, tag, project=shelf.project), tags))
     assert orchestrator.tag(sig) == {sig: tags}
-
-
-KEYS = st.sampled_from(["a", "b", "ab", "a b", "-x", "on", "1", "é"])
-TEXTS = st.sampled_from(
-    ["", "a: 1", "x\n  a: 1\n\nb: 2\n", "}, {", '": "', "[", "'", "1e3", "# c", "\n  {"]
-)
-SCALARS = st.none() | st.booleans() | st.integers(-9, 9) | st.floats() | TEXTS
-VALUES = st.recursive(
-    SCALARS, lambda inner: st.lists(inner, max_size=2) | st.dictionaries(KEYS, inner, max_size=3)
-)
-
-
-@given(st.dictionaries(KEYS, VALUES, min_size=1), st.booleans())
-def test_a_stored_config_reads_in_pieces_as_it_does_whole(config, by_dora):
-    text = yaml.safe_dump(config, allow_unicode=True, width=20) if by_dora else to_yaml(config)
-    blocks, whole = configs.cut(text), dict(leaves(yaml.safe_load(text)))
-    assert repr(configs.flat(blocks)) == repr(whole)
-    for key in [*whole, "a", "b", "a.a", "a.b", "b.a.a"]:
-        assert repr(configs.value_of(blocks, key)) == repr(whole.get(key, configs.ABSENT))
-
-
-@given(
-    history=st.lists(st.dictionaries(KEYS, VALUES, max_size=3), max_size=4),
-    indent=st.sampled_from([None, 2]),
-)
-def test_the_last_epoch_is_found_without_reading_the_others(tmp_path_factory, history, indent):
-    (path := tmp_path_factory.getbasetemp() / "history.json").write_text(
-        json.dumps(history, indent=indent)
-    )
-    assert repr(last_epoch(str(path))) == repr((len(history), history[-1] if history else {}))
