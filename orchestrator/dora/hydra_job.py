@@ -22,7 +22,7 @@ from ..config.overrides import key_of
 from ..errors import UsageError
 from ..experiment.config import Config, to_yaml
 from ..worker import patches
-from ..worker.output import revive_own_loggers
+from ..worker.output import enable_worker_loggers
 from . import internals as dora_internals
 
 
@@ -130,7 +130,7 @@ def _run(main: HydraMain, task: Callable[..., Any], stored: Config, folder: Path
     overrides = [*given, "hydra.mode=RUN"]
 
     def revived(cfg: DictConfig) -> Any:
-        revive_own_loggers()
+        enable_worker_loggers()
         return task(cfg)
 
     with _initialised(main) as loader, ExitStack() as stack:

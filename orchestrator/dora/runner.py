@@ -23,7 +23,7 @@ from ..worker.context import Run
 from ..worker.dora_xp import FencedLink
 from ..worker.output import project_logging
 from ..worker.runners import MainRunner
-from ..worker.stop_callbacks import LastCalls
+from ..worker.stop_callbacks import StopCallbacks
 from . import arguments as dora_arguments
 from . import hydra_job as dora_hydra
 from . import internals as dora_internals
@@ -149,9 +149,9 @@ def _set_up(stack: ExitStack, main: DecoratedMain, run: Run, attempt: Attempt) -
         stack.callback(own_logger.setLevel, logging.NOTSET)
     callbacks = dora_internals.preemption_callbacks()
     stack.callback(callbacks.__setitem__, slice(None), list(callbacks))
-    last_calls = LastCalls(callbacks, attempt, rank)
-    stack.enter_context(last_calls.listening())
-    patches.replace(stack, run, "last_calls", last_calls)
+    stop_callbacks = StopCallbacks(callbacks, attempt, rank)
+    stack.enter_context(stop_callbacks.listening())
+    patches.replace(stack, run, "stop_callbacks", stop_callbacks)
 
 
 class DoraRunner(MainRunner):

@@ -1,7 +1,7 @@
 """Entries: the ways to run the user's code, as far as the launcher has to know them.
 
-To add one, subclass `Entry`, list it in `ENTRY_KINDS`, and name the `worker.runners.Runner` that
-imports and calls the code in the job. Nothing here imports the user's code, or torch.
+To add one, subclass `Entry`, list it in `ENTRY_KINDS`, and name the `worker.runners.EntryRunner`
+that imports and calls the code in the job. Nothing here imports the user's code, or torch.
 """
 
 import itertools
@@ -69,11 +69,11 @@ class Entry:
     description: ClassVar[str] = "has a `main` of its own"
     """Completes "this project ..." in messages."""
     runs_solver: ClassVar[bool] = False
-    """Whether the config's keys are a solver's settings, so that orch checks them and has recipes."""
+    """Whether the config holds a solver's settings, which orch checks and has recipes for."""
     stops_itself: ClassVar[bool] = False
     """Whether the code watches for a stop and saves first. Otherwise the worker ends it."""
     loads_parent_itself: ClassVar[bool] = False
-    """Whether the code reads `continue_from` as it likes, so that only the parent's state counts."""
+    """Whether the code reads `continue_from` as it likes, so only the parent's state counts."""
     is_configurable: ClassVar[bool] = True
     """Whether `main` under [tool.orch] chooses it, so that an edit there changes the code."""
 

@@ -29,10 +29,10 @@ from ..training.solver_class import load_solver_class
 from ..util import records
 from ..worker.context import Run, current_run, entered
 from ..worker.dora_xp import dora_xp
-from ..worker.entry import load_object, runtime_config
 from ..worker.fence import require_claim
-from ..worker.runners import Runner
-from ..worker.stop_callbacks import LastCalls
+from ..worker.loading import load_object, runtime_config
+from ..worker.runners import EntryRunner
+from ..worker.stop_callbacks import StopCallbacks
 from . import inputs, outputs
 from .evaluation import DataWatch, evaluate
 from .exporting import write_folder, write_program
@@ -125,7 +125,7 @@ def _writing(run: Run, task: Task, path: Path, is_folder: bool = False) -> Itera
             1, attempt.number
         ):  # An earlier start of this job may have been killed.
             outputs.remove(outputs.draft_of(path, f"{tag}-{number}"))
-        run.last_calls = LastCalls([lambda: outputs.remove(draft)], attempt, 0)
+        run.stop_callbacks = StopCallbacks([lambda: outputs.remove(draft)], attempt, 0)
     with outputs.appearing(path, draft, is_folder, task.force):
         sources = [task.source, *(inputs.files_of(task.files) if task.files else ())]
         audience_for(path.parent, sources).limit_for_good(draft)
@@ -182,11 +182,11 @@ def _carry_out_attempt(cfg: DictConfig) -> None:
     _carry_out(run.attempt, run, cfg)
 
 
-class TaskRunner(Runner):
+class TaskRunner(EntryRunner):
     """Carries out the task of an attempt of `orch eval`, `predict` or `export`."""
 
     @classmethod
-    def load(cls, entry: Entry, config: Config) -> Runner:
+    def load(cls, entry: Entry, config: Config) -> EntryRunner:
         return cls(_carry_out_attempt)
 
     @staticmethod

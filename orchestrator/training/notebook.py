@@ -21,7 +21,7 @@ from ..states.staleness import OwnCode
 from ..text import say, some
 from ..worker.context import Run, entered
 from ..worker.dora_xp import dora_xp
-from ..worker.entry import load_object, runtime_config
+from ..worker.loading import load_object, runtime_config
 from ..worker.own_code import importing_from
 from .checkpoint import origin
 from .randomness import preserved_rng

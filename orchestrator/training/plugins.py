@@ -13,7 +13,7 @@ from torch import nn
 from ..config.plugin_names import entries_of, installed, target_of
 from ..errors import UsageError
 from ..experiment.xp import XP
-from ..worker.entry import load_object
+from ..worker.loading import load_object
 from .hooks import Hook
 
 if TYPE_CHECKING:

@@ -2,7 +2,7 @@
 
 from ..errors import UsageError
 from ..text import shorten
-from ..worker.entry import load_object
+from ..worker.loading import load_object
 from .solver import Solver
 
 

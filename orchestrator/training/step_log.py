@@ -15,7 +15,7 @@ import torch
 from torch.optim import Optimizer
 
 from ..worker.context import Run
-from ..worker.loggable import as_number, numbers, whole
+from ..worker.loggable import as_number, checked_step, flat_metrics
 from .control_group import ControlGroup
 from .metrics import Meter, Scalar, Term
 from .strategies import UpdateResult
@@ -195,12 +195,12 @@ class StepLog:
     def log(self, metrics: Mapping[str, Any], step: int | None, global_step: int) -> None:
         if not (self._recorder and self._recorder.is_open):
             return
-        given = numbers(metrics, _kept)
+        given = flat_metrics(metrics, _kept)
         if step is None and self._current:
             self._current.given |= given
             return
         # Step 0 doesn't tell where the run resumed: a constructor may log it, before the checkpoint is restored.
-        if step is not None and (step := whole(step, "step")):
+        if step is not None and (step := checked_step(step, "step")):
             self.begin(step - 1)
         if (
             not self._has_begun and self._queue

@@ -14,7 +14,7 @@ from ..text import shorten
 from ..training.optimizers import optimizer_class
 from ..training.plugins import load_plugin_class
 from ..training.solver import Solver
-from ..worker.entry import load_object
+from ..worker.loading import load_object
 
 
 def _load_nested(path: str, key: str) -> Any:

@@ -21,7 +21,7 @@ def preprocess(
         raise UsageError(
             "This project has a `main` of its own, so orch knows of nothing to preprocess."
         )
-    from ..worker.entry import load_object, runtime_config
+    from ..worker.loading import load_object, runtime_config
 
     lines: dict[str, None] = {}
     seen, idle = set(), set()

@@ -1,4 +1,8 @@
-"""python -m orchestrator.worker SUBMISSION INDEX"""
+"""python -m orchestrator.worker SUBMISSION INDEX
+
+Every job runs this. It switches to the job's code snapshot, and then calls `job.run_job`. Until the
+switch it imports only modules that use nothing but the standard library.
+"""
 
 import signal
 import sys
@@ -9,18 +13,17 @@ from .switch import switch
 
 
 def main() -> int:
-    signal.pthread_sigmask(
-        signal.SIG_BLOCK, STOP_SIGNALS
-    )  # A blocked signal waits, even if the process starts afresh.
-    switch(sys.argv[1], int(sys.argv[2]))
+    submission, index = sys.argv[1], int(sys.argv[2])
+    # A blocked signal waits, even if the switch starts the process afresh.
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    switch(submission, index)
     stop = StopFlag()
-    with (
-        stop.listening()
-    ):  # Before the other imports, which take long enough for a signal to arrive.
+    # Before the other imports, which take long enough for a signal to arrive.
+    with stop.listening():
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         from .job import run_job
 
-        return run_job(Path(sys.argv[1]), int(sys.argv[2]), stop)
+        return run_job(Path(submission), index, stop)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What a solver knows of the run that it is part of."""
+"""`Run`: what the user's code, or a solver, knows of the run that it is part of."""
 
 import os
 import time
@@ -12,10 +12,10 @@ from ..experiment.attempt import Attempt
 from ..experiment.store import Store
 from ..experiment.xp import XP
 from ..project.paths import data_path
-from .reads import Reads
+from .reads import ReadTracker
 from .recorder import Recorder
 from .signals import StopFlag
-from .stop_callbacks import LastCalls
+from .stop_callbacks import StopCallbacks
 
 if TYPE_CHECKING:
     from .input_log import InputLog
@@ -23,31 +23,35 @@ if TYPE_CHECKING:
 
 @dataclass
 class Run:
+    """One process's use of an XP. The worker and the code that it calls talk through it."""
+
     xp: XP
     root: Path
-    """The project, which relative data paths start from."""
+    """The project's folder, which relative data paths start from."""
     paths: dict[str, str] = field(default_factory=dict)
+    """The cluster profile's mapping of data paths."""
     attempt: Attempt | None = None
     """None when the solver is only looked at, as in a notebook. Nothing is written then."""
     threads: int | None = None
     stop: StopFlag = field(default_factory=StopFlag)
     stops_itself: bool = False
-    """The code watches `stop` and saves first. Otherwise the worker ends the process on a signal."""
+    """The code watches `stop` and saves first. Otherwise the worker ends the process."""
     report: dict[str, Any] = field(default_factory=dict)
     """Fields of the next heartbeat."""
     conclude: Callable[[bool], None] | None = None
-    """Set while a solver has work left to do at the end. Its argument says whether the run was stopped."""
+    """What a solver has left to do at the end. Its argument says whether the run was stopped."""
     afterwards: Callable[[], None] | None = None
     """What is left to do once a training has finished and its solver is gone."""
-    last_calls: LastCalls | None = None
+    stop_callbacks: StopCallbacks | None = None
     """What to call before the worker ends the process on a signal."""
     recorder: Recorder | None = None
-    """Of step metrics and media. Only rank 0 of an attempt has one."""
-    reads: Reads | None = None
-    """Of an attempt."""
+    """Writes step metrics and media. Only rank 0 of an attempt has one."""
+    reads: ReadTracker | None = None
+    """Every rank of an attempt has one."""
     inputs: "InputLog | None" = None
-    """Of an attempt, on rank 0."""
+    """Only rank 0 of an attempt has one."""
     hang_seconds: float | None = None
+    """How long the code may go without calling `progressed`. None is for ever."""
     last_progress: float = field(default_factory=time.monotonic)
 
     @property
@@ -61,6 +65,7 @@ class Run:
         return data_path(path, self.root, self.paths)
 
     def progressed(self) -> None:
+        """Tell the watchdog that the code doesn't hang."""
         self.last_progress = time.monotonic()
 
 
@@ -68,11 +73,13 @@ _runs: list[Run] = []
 
 
 def current_run() -> Run | None:
+    """The innermost run that has been entered."""
     return _runs[-1] if _runs else None
 
 
 @contextmanager
 def entered(run: Run) -> Iterator[None]:
+    """Make this the current run during the block."""
     _runs.append(run)
     try:
         yield

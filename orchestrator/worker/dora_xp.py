@@ -18,17 +18,23 @@ from .context import Run
 
 
 class FencedLink(dora.Link):
-    """A worker that was frozen, and given up for dead, must not overwrite its successor's history when it wakes."""
+    """Dora's link to an XP's history, which only the newest attempt can write through.
+
+    A worker that was frozen, and given up for dead, must not overwrite its successor's history.
+    """
 
     def __init__(self, history_file: Path, attempt: Attempt | None) -> None:
         super().__init__(history_file)
         self.attempt = attempt
-        self._held = self._unwritten = False
+        self._is_held_back = False
+        self._has_unwritten = False
 
     def update_history(self, history: list[dict]) -> None:
-        if not isinstance(plain := jsonable(history), list):
+        plain = jsonable(history)
+        if not isinstance(plain, list):
             raise ValueError(
-                f"The history must be a list with an entry per epoch, not a {type(history).__name__}."
+                "The history must be a list with an entry per epoch, "
+                f"not a {type(history).__name__}."
             )
         self.history[:] = plain
         self._write()
@@ -40,12 +46,13 @@ class FencedLink(dora.Link):
     @contextmanager
     def held_back(self) -> Iterator[None]:
         """Write the changes of the block only once it has succeeded."""
-        was_held, self._held = self._held, True
+        was_held_back = self._is_held_back
+        self._is_held_back = True
         try:
             yield
         finally:
-            self._held = was_held
-        if self._unwritten:
+            self._is_held_back = was_held_back
+        if self._has_unwritten:
             self._write()
 
     def mend_file(self) -> None:
@@ -59,14 +66,15 @@ class FencedLink(dora.Link):
     def _write(self) -> None:
         if self.attempt:
             fence.require_claim(self.attempt)
-        self._unwritten = self._held
-        if self._held or self.history_file is None or not dora.distrib.is_master():
+        self._has_unwritten = self._is_held_back
+        if self._is_held_back or self.history_file is None or not dora.distrib.is_master():
             return
         text = json.dumps(jsonable(self.history), indent=2)
         if self.attempt is None:
-            return records.write_text(self.history_file, text)
-        with fence.replacing(self.attempt, self.history_file, "w") as file:
-            file.write(text)
+            records.write_text(self.history_file, text)
+        else:
+            with fence.replacing(self.attempt, self.history_file, "w") as file:
+                file.write(text)
 
 
 def dora_xp(run: Run, cfg: DictConfig) -> dora.XP:

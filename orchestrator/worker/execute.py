@@ -1,20 +1,16 @@
 """Running one rank of an attempt, and recording how it ended."""
 
-import errno
-import logging
 import multiprocessing.util
-import os
 import time
-from contextlib import chdir, suppress
+from contextlib import ExitStack, chdir
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
 from ..backends.registry import capabilities_of, container_of, get_running_job
-from ..backends.running import Placement
 from ..errors import UsageError
 from ..experiment.attempt import Attempt, ExitRecord
-from ..experiment.config import Config, from_yaml, resolved, to_dictconfig
+from ..experiment.config import Config, from_yaml, resolved, to_dictconfig, value_at
 from ..experiment.entries import Entry, SolverEntry
 from ..experiment.reasons import Reason
 from ..experiment.state import State
@@ -26,170 +22,168 @@ from ..util import records
 from ..util.memory import importing_torch
 from . import environment
 from .context import Run
-from .exits import end_stopped, failure, lost_a_peer
+from .exits import end_stopped
+from .failures import record_failure
 from .input_log import InputLog
 from .masking import drain
 from .monitor import Monitor
 from .output import capture
-from .reads import Reads
+from .reads import ReadTracker
 from .signals import StopFlag, Stopped
-from .snapshot_checks import left_out_advice, require_snapshot
-from .tracker_processes import Followers
+from .snapshot_checks import require_snapshot
+from .tracker_processes import TrackerProcesses
 
 if TYPE_CHECKING:
-    from .runners import Runner
-
-logger = logging.getLogger(__name__)
-
-PEER_GRACE_SECONDS = 5
+    from .runners import EntryRunner
 
 
-def _threads(config: Config, entry: Entry) -> object:
-    """The config of a Dora `main` may hold text that OmegaConf refuses, or need resolvers that its module registers."""
+def _load_runner(entry: Entry, config: Config) -> "EntryRunner":
+    """Import the user's code. Here a launcher turns into a worker, and may import torch."""
+    return resolve_name(entry.runner).load(entry, config)
+
+
+def _configured_threads(config: Config, entry: Entry) -> int | None:
+    """The config's `num_threads`, if that is a positive number."""
     threads = config.get("num_threads")
     if isinstance(threads, str):
         from omegaconf.errors import OmegaConfBaseException
 
-        with suppress(*() if entry.runs_solver else (UsageError, OmegaConfBaseException)):
-            return resolved(to_dictconfig(config), "num_threads")
-    return threads
-
-
-def _load_runner(entry: Entry, config: Config) -> "Runner":
-    """Import the user's code. This is where a launcher turns into a worker, and may import torch."""
-    return resolve_name(entry.runner).load(entry, config)
-
-
-def _call(run: Run, attempt: Attempt, config: Config, placement: Placement) -> None:
-    spec = attempt.spec
-    require_snapshot(attempt, placement.rank)
-    if placement.rank == 0 and container_of(spec):
-        record_image_packages(attempt)
-    environment.export_rank(attempt, placement)
-    environment.export_allocator()
-    environment.make_scratch(spec.scratch)
-    if spec.imports:
-        environment.export_threads(placement.cpus)
-    import_modules(run.root, spec.imports)
-    threads = _threads(config, spec.entry)
-    run.threads = threads if isinstance(threads, int) and threads > 0 else placement.cpus
-    environment.export_threads(run.threads)
-    with importing_torch(), chdir(run.root):
-        runner = _load_runner(spec.entry, config)
-    try:
-        with chdir(run.root):
-            if run.inputs:
-                run.inputs.begin(config)
-            runner.run(config, run)
-    except SystemExit as exit:
-        if exit.code not in (None, 0):
-            raise
-
-
-def _await_other_ranks(attempt: Attempt, placement: Placement) -> None:
-    """The attempt is complete only when every rank is. The monitor ends the wait if one fails."""
-    if placement.rank:
-        (attempt.folder / f"rank{placement.rank}.done").touch()
-        return
-    while (
-        sum(name.endswith(".done") for name in records.names_in(attempt.folder))
-        < placement.ranks - 1
-    ):
-        time.sleep(0.05)
-
-
-def _container_advice(error: BaseException, attempt: Attempt) -> str | None:
-    image = container_of(attempt.spec)
-    if image and isinstance(error, OSError) and error.errno in (errno.ENOENT, errno.EROFS):
-        return f"The job ran in {image}. If the path is in a folder outside it, add that to slurm.container_mounts."
-    if image and "No module named" in str(error):
-        return f"The job ran in {image}, which needs your packages. slurm.python names the Python to use there."
-    return None
-
-
-def _record_failure(attempt: Attempt, error: BaseException, rank: int, shown: bool) -> None:
-    exit_record = failure(error, rank)
-    if advice := left_out_advice(error) or _container_advice(error, attempt):
-        exit_record.message = f"{exit_record.message}\n{advice}"
-        exit_record.traceback = exit_record.traceback and f"{exit_record.traceback}{advice}\n"
-    if lost_a_peer(error) and "ORCH_JOB_SUPERVISOR" in os.environ:
-        logger.error("%s", exit_record.message)
-        return  # The command that started the ranks knows which one died, and of what.
-    if lost_a_peer(error):  # Leave the record to whoever knows the real cause.
-        deadline = time.monotonic() + PEER_GRACE_SECONDS
-        while time.monotonic() < deadline and attempt.exit_record() is None:
-            time.sleep(0.05)
-    try:
-        if not attempt.is_superseded():
-            attempt.end(exit_record)
-    except OSError:
-        logger.error("The failure can't be recorded in %s: %s", attempt.folder, exit_record.message)
-    report = exit_record.traceback or f"error: {exit_record.message}\n"
-    if shown:  # `orch run` prints the first failing rank's report itself, once.
-        with (
-            suppress(OSError),
-            open(attempt.log(rank), "a", encoding="utf-8", errors="backslashreplace") as log,
-        ):
-            log.write(report)
-    else:
-        os.write(2, report.encode(errors="backslashreplace"))
-
-
-def execute(attempt: Attempt, stop: StopFlag, own_process: bool = True) -> int:
-    """Run this process's rank of the attempt, and return its exit status."""
-    spec, config = attempt.spec, from_yaml(attempt.spec.config)
-    job = get_running_job(spec)
-    placement = job.placement()
-    run = Run(XP(attempt.xp_folder), Path(spec.project), spec.paths, attempt, stop=stop)
-    run.xp.look_again()
-    run.stops_itself = spec.entry.stops_itself
-    run.reads = reads = Reads(attempt, is_lead=placement.rank == 0)
-    run.inputs = InputLog(attempt, reads, run.report) if placement.rank == 0 else None
-    followers = Followers(attempt, stop)
-    monitor = Monitor(run, attempt, job, placement, followers)
-    shown = not capabilities_of(spec).is_queued and (placement.local_rank == 0 or not own_process)
-    level = config["logging"].get("level") if isinstance(config.get("logging"), dict) else None
-    log = capture(attempt.log(placement.rank), str(level), shown, own_process)
-    with environment.restored(), envfile.keeping(), log, followers, reads.watching():
-        if not own_process:
-            multiprocessing.util.get_temp_dir()  # It is made once a process, so not in this run's scratch folder.
-        if placement.rank == 0:
-            followers.start(config)
-        monitor.start()
         try:
-            has_completed = False
-            try:
-                if attempt.cancellation() and placement.ranks == 1:
-                    raise Stopped
-                _call(run, attempt, config, placement)
-                run.hang_seconds = run.last_calls = None
-                # While it waits, rank 0 may be the only one that can have a stopped job requeued.
-                run.stops_itself |= (
-                    bool(placement.rank) or placement.ranks == 1 or job.is_asked_by_all
-                )
-                _await_other_ranks(attempt, placement)
-                has_completed = True
-            finally:
-                if run.inputs:
-                    run.inputs.finish(has_completed)
-                drain()  # Whoever sees the ending finds the whole log.
-                monitor.finish()
+            threads = resolved(to_dictconfig(config), "num_threads")
+        except (UsageError, OmegaConfBaseException):
+            if entry.runs_solver:  # A `main` may have resolvers that its module registers later.
+                raise
+    return threads if isinstance(threads, int) and threads > 0 else None
+
+
+class _Execution:
+    """This process's part in an attempt."""
+
+    def __init__(self, attempt: Attempt, stop: StopFlag, own_process: bool) -> None:
+        self.attempt = attempt
+        self.spec = spec = attempt.spec
+        self.own_process = own_process
+        self.config = from_yaml(spec.config)
+        self.job = get_running_job(spec)
+        self.placement = placement = self.job.placement()
+        is_first_here = placement.local_rank == 0 or not own_process
+        self.is_shown = is_first_here and not capabilities_of(spec).is_queued
+
+        self.run = run = Run(XP(attempt.xp_folder), Path(spec.project), spec.paths, attempt)
+        run.xp.look_again()
+        run.stop = stop
+        run.stops_itself = spec.entry.stops_itself
+        run.reads = self.reads = ReadTracker(attempt, is_rank_0=placement.rank == 0)
+        if placement.rank == 0:
+            run.inputs = InputLog(attempt, self.reads, run.report)
+        self.trackers = TrackerProcesses(attempt, stop)
+        self.monitor = Monitor(run, attempt, self.job, placement, self.trackers)
+
+    def start(self, stack: ExitStack) -> None:
+        """Start all that runs beside the user's code, until the stack closes."""
+        log = self.attempt.log(self.placement.rank)
+        level = str(value_at(self.config, "logging.level"))
+        stack.enter_context(environment.restored())
+        stack.enter_context(envfile.keeping())
+        stack.enter_context(capture(log, level, self.is_shown, self.own_process))
+        stack.enter_context(self.trackers)
+        stack.enter_context(self.reads.watching())
+        if not self.own_process:
+            # It is made once for each process, so it mustn't be in this run's scratch folder.
+            multiprocessing.util.get_temp_dir()
+        if self.placement.rank == 0:
+            self.trackers.start(self.config)
+        self.monitor.start()
+
+    def run_and_record(self) -> int:
+        """Do the work, record how it ended, and return the process's exit status."""
+        attempt, run, rank = self.attempt, self.run, self.placement.rank
+        try:
+            self._work()
         except Stopped:
-            if placement.rank:
-                return 0  # Any other status would have the scheduler kill rank 0 before it has requeued the job.
-            end_stopped(run, attempt, job, monitor.out_of_time)
+            if rank:
+                return 0  # Or the scheduler would kill rank 0 before it has requeued the job.
+            end_stopped(run, attempt, self.job, self.monitor.out_of_time)
             return 1
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt) or type(error).__name__ == "BdbQuit":
                 attempt.end(ExitRecord(State.CANCELLED, Reason.INTERRUPTED))
             else:
-                _record_failure(attempt, error, placement.rank, shown)
+                record_failure(attempt, error, rank, self.is_shown)
             return 1
-        if placement.rank == 0:
-            attempt.end(
-                ExitRecord(State.COMPLETED, inputs=run.inputs.digest if run.inputs else None)
-            )
+        if run.inputs:
+            attempt.end(ExitRecord(State.COMPLETED, inputs=run.inputs.digest))
         return 0
+
+    def _work(self) -> None:
+        has_completed = False
+        try:
+            if self.attempt.cancellation() and self.placement.ranks == 1:
+                raise Stopped
+            self._set_up_process()
+            self._call_user_code()
+            self._await_other_ranks()
+            has_completed = True
+        finally:
+            if self.run.inputs:
+                self.run.inputs.finish(has_completed)
+            drain()  # Whoever sees the exit record finds the whole log.
+            self.monitor.finish()
+
+    def _set_up_process(self) -> None:
+        attempt, spec, placement = self.attempt, self.spec, self.placement
+        require_snapshot(attempt, placement.rank)
+        if placement.rank == 0 and container_of(spec):
+            record_image_packages(attempt)
+        environment.export_rank(attempt, placement)
+        environment.export_allocator()
+        environment.make_scratch(spec.scratch)
+        if spec.imports:  # They may import torch, and `num_threads` may need their resolvers.
+            environment.export_threads(placement.cpus)
+        import_modules(self.run.root, spec.imports)
+        self.run.threads = _configured_threads(self.config, spec.entry) or placement.cpus
+        environment.export_threads(self.run.threads)
+
+    def _call_user_code(self) -> None:
+        with importing_torch(), chdir(self.run.root):
+            runner = _load_runner(self.spec.entry, self.config)
+        try:
+            with chdir(self.run.root):
+                if self.run.inputs:
+                    self.run.inputs.begin(self.config)
+                runner.run(self.config, self.run)
+        except SystemExit as error:
+            if error.code not in (None, 0):
+                raise
+
+    def _await_other_ranks(self) -> None:
+        """Wait, on rank 0, until every rank is done. The monitor ends the wait if one fails."""
+        run, rank, ranks = self.run, self.placement.rank, self.placement.ranks
+        run.hang_seconds = None
+        run.stop_callbacks = None
+        # A rank that is done ignores a stop, unless it waits as the only one that can requeue.
+        if rank or ranks == 1 or self.job.is_asked_by_all:
+            run.stops_itself = True
+        folder = self.attempt.folder
+        if rank:
+            (folder / f"rank{rank}.done").touch()
+            return
+        while sum(name.endswith(".done") for name in records.names_in(folder)) < ranks - 1:
+            time.sleep(0.05)
+
+
+def execute(attempt: Attempt, stop: StopFlag, own_process: bool = True) -> int:
+    """Run this process's rank of the attempt, and return its exit status.
+
+    Args:
+        attempt: An attempt that has been claimed.
+        stop: The flag that the caller's signal handlers set.
+        own_process: False in a process that goes on afterwards, such as a notebook.
+    """
+    execution = _Execution(attempt, stop, own_process)
+    with ExitStack() as stack:
+        execution.start(stack)
+        return execution.run_and_record()
 
 
 def show(run: Run, config: Config) -> None:

@@ -1,7 +1,8 @@
-"""Files that every attempt writes under one name, such as flashy's checkpoint, and that only the newest may replace.
+"""Fencing: only the newest attempt may replace a file that all attempts write under one name.
 
-A worker writes a draft in its own attempt's folder, checks its claim, and renames. Its successor deletes that draft
-before it reads anything, so the rename fails even if the worker was frozen right after the check.
+flashy's checkpoint is one. A worker writes a draft in its own attempt's folder, checks its claim,
+and renames. Its successor deletes that draft before it reads anything, so the rename fails even if
+the worker was frozen right after the check.
 """
 
 import os
@@ -13,17 +14,18 @@ from typing import IO, Any
 from ..errors import OrchError
 from ..experiment.attempt import Attempt, folder_name
 
+SUPERSEDED = "The XP was cleared or has a newer attempt, so this one stops without writing."
 _SUFFIX = ".draft"
 
 
 def require_claim(attempt: Attempt) -> None:
+    """Raise unless this is still the XP's newest attempt."""
     if attempt.is_superseded():
-        raise OrchError(
-            "The XP was cleared or has a newer attempt, so this one stops without writing."
-        )
+        raise OrchError(SUPERSEDED)
 
 
 def is_in_xp(attempt: Attempt, path: str | os.PathLike[str]) -> bool:
+    """Whether a file is in the folder of the attempt's XP."""
     return Path(path).parent.resolve().is_relative_to(attempt.xp_folder.resolve())
 
 
@@ -31,7 +33,7 @@ def is_in_xp(attempt: Attempt, path: str | os.PathLike[str]) -> bool:
 def replacing(
     attempt: Attempt, path: str | os.PathLike[str], mode: str = "wb"
 ) -> Iterator[IO[Any]]:
-    """A file that takes the place of `path`, in the XP's folder, once it is whole."""
+    """Open a file that takes the place of `path`, in the XP's folder, once it is whole."""
     require_claim(attempt)
     draft = attempt.folder / f".{os.urandom(6).hex()}{_SUFFIX}"
     try:
@@ -49,9 +51,9 @@ def replacing(
 
 
 def revoke_earlier_drafts(attempt: Attempt) -> None:
+    """Delete the drafts of earlier attempts, so that their workers can't rename them."""
     for number in range(1, attempt.number):
-        for draft in attempt.folder.with_name(folder_name(attempt.spec.kind, number)).glob(
-            f".*{_SUFFIX}"
-        ):
+        folder = attempt.folder.with_name(folder_name(attempt.spec.kind, number))
+        for draft in folder.glob(f".*{_SUFFIX}"):
             with suppress(OSError):
                 draft.unlink()

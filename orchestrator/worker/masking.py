@@ -14,35 +14,35 @@ from contextlib import ExitStack, contextmanager, suppress
 from ..secrets.secrecy import mask_pattern, masks
 from ..text import masked
 from . import log_filter, patches
+from .signals import blocking
 
 DRAIN_SECONDS = 5.0
 
 _controls: dict[socket.socket, int] = {}
-"""The line to each sieve, and the process that started it."""
+"""The socket to each filter process, and the id of the process that started it."""
 
 
-def _start(target: int) -> tuple[int, socket.socket]:
-    """A pipe that leads through a sieve to `target`, and the line to that sieve.
+def _start_filter(target: int) -> tuple[int, socket.socket]:
+    """Start a filter that writes to `target`. Returns the pipe into it, and its control socket.
 
-    The sieve is a process, so what a rank wrote just before it crashed or was killed still arrives. It holds nothing
-    open that a scheduler waits for, and ends with the last writer.
+    The filter is a process, so what a rank wrote just before it crashed still arrives. It holds
+    nothing open that a scheduler waits for, and ends with the last writer.
     """
-    (source, pipe), (control, theirs) = os.pipe(), socket.socketpair()
-    # Slurm signals every process of a job. The sieve inherits this mask.
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    source, pipe = os.pipe()
+    control, its_end = socket.socketpair()
     try:
-        starter = subprocess.Popen(
-            [sys.executable, "-I", "-S", log_filter.__file__, str(source)],
-            stdin=theirs.fileno(),
-            stdout=target,
-            stderr=target,
-            pass_fds=[source],
-            start_new_session=True,
-        )
+        with blocking(signal.valid_signals()):
+            starter = subprocess.Popen(
+                [sys.executable, "-I", "-S", log_filter.__file__, str(source)],
+                stdin=its_end.fileno(),
+                stdout=target,
+                stderr=target,
+                pass_fds=[source],
+                start_new_session=True,
+            )
     finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
         os.close(source)
-        theirs.close()
+        its_end.close()
     control.sendall(json.dumps([masks(), mask_pattern()]).encode() + b"\n")
     starter.wait()
     control.settimeout(DRAIN_SECONDS)
@@ -50,11 +50,11 @@ def _start(target: int) -> tuple[int, socket.socket]:
 
 
 def drain() -> None:
-    """Wait until all that has been written is in the log. Slurm kills what is left of a job when its tasks end."""
+    """Wait until all that was written is in the log. Slurm kills what is left when tasks end."""
     for control, pid in list(_controls.items()):
         if pid == os.getpid():
             with suppress(OSError):
-                control.sendall(b".", socket.MSG_NOSIGNAL if hasattr(socket, "MSG_NOSIGNAL") else 0)
+                control.sendall(b".", getattr(socket, "MSG_NOSIGNAL", 0))
                 control.recv(1)
 
 
@@ -62,12 +62,17 @@ atexit.register(drain)
 
 
 @contextmanager
-def sieved(target: int, lasting: bool = False) -> Iterator[int]:
-    """A descriptor that leads to `target`. `lasting`: copies of it are in use until this process ends."""
+def filtered(target: int, lasting: bool = False) -> Iterator[int]:
+    """A descriptor that leads to `target`, with secrets masked on the way.
+
+    Args:
+        target: The descriptor of the log.
+        lasting: Copies of the new descriptor stay in use until this process ends.
+    """
     if not masks():
         yield target
         return
-    pipe, control = _start(target)
+    pipe, control = _start_filter(target)
     _controls[control] = os.getpid()
     try:
         yield pipe
@@ -79,39 +84,45 @@ def sieved(target: int, lasting: bool = False) -> Iterator[int]:
             control.close()
 
 
-def _flush() -> None:
+def _flush_streams() -> None:
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError, ValueError, AttributeError):
             stream.flush()
 
 
 @contextmanager
-def sieved_redirections(descriptors: tuple[int, ...]) -> Iterator[None]:
-    """For `orch run > file`. A terminal is left as it is, since debuggers and progress bars need it."""
+def filtered_redirections(descriptors: tuple[int, ...]) -> Iterator[None]:
+    """Mask what goes to those descriptors that are redirected, as in `orch run > file`.
+
+    A terminal is left as it is, since debuggers and progress bars need it.
+    """
+    pipes: dict[tuple[int, int], int] = {}  # After 2>&1 both share one, which keeps their order.
     with ExitStack() as stack:
-        pipes: dict[
-            tuple[int, int], int
-        ] = {}  # After 2>&1 both share one, which keeps their order.
-        for descriptor in descriptors if masks() else ():
-            if not os.isatty(descriptor):
-                _flush()
-                status = os.fstat(descriptor)
-                if (key := (status.st_dev, status.st_ino)) not in pipes:
-                    pipes[key] = stack.enter_context(sieved(descriptor))
-                stack.callback(os.close, original := os.dup(descriptor))
-                stack.callback(os.dup2, original, descriptor)
-                stack.callback(_flush)
-                os.dup2(pipes[key], descriptor)
+        for descriptor in descriptors:
+            if not masks() or os.isatty(descriptor):
+                continue
+            _flush_streams()
+            status = os.fstat(descriptor)
+            file_id = (status.st_dev, status.st_ino)
+            if file_id not in pipes:
+                pipes[file_id] = stack.enter_context(filtered(descriptor))
+            original = os.dup(descriptor)
+            stack.callback(os.close, original)
+            stack.callback(os.dup2, original, descriptor)
+            stack.callback(_flush_streams)
+            os.dup2(pipes[file_id], descriptor)
         yield
 
 
 @contextmanager
 def masked_logging() -> Iterator[None]:
-    """Hydra and flashy add handlers that write log files of their own."""
-    plain = logging.Handler.format
+    """Mask the records of every log handler: Hydra and flashy write log files of their own."""
+    unmasked_format = logging.Handler.format
+
+    def masked_format(handler: logging.Handler, record: logging.LogRecord) -> str:
+        return masked(unmasked_format(handler, record))
+
     with ExitStack() as stack:
         if masks():
-            patches.replace(
-                stack, logging.Handler, "format", lambda self, record: masked(plain(self, record))
-            )
+            patches.replace(stack, logging.Handler, "format", masked_format)
         yield

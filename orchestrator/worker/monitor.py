@@ -1,4 +1,4 @@
-"""The thread beside the user's code: it beats, and watches for cancellation, the time limit, hangs and dead peers."""
+"""The thread beside the user's code, which writes the heartbeat and watches for reasons to stop."""
 
 import itertools
 import json
@@ -8,12 +8,11 @@ import os
 import sys
 import threading
 import time
-import traceback
 from contextlib import suppress
 from signal import SIGTERM
-from typing import NoReturn, TextIO
+from typing import NoReturn
 
-from ..backends.running import Placement, RunningJob
+from ..backends.running import SUPERVISOR, Placement, RunningJob
 from ..errors import BackendError, RecordError
 from ..experiment.attempt import HEARTBEAT_SECONDS, Attempt, ExitRecord, Heartbeat
 from ..experiment.reasons import Reason
@@ -22,45 +21,57 @@ from ..util import processes, records
 from .context import Run
 from .environment import remove_scratch
 from .exits import end_stopped
+from .failures import await_exit_record
+from .fence import SUPERSEDED
 from .masking import drain
-from .sentinel import BEAT_SECONDS, Sentinel
-from .tracker_processes import Followers
+from .sentinel import BEAT_SECONDS
+from .tracker_processes import TrackerProcesses
+from .watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.1
-LOOK_SECONDS = 2.0
-"""How often the XP folder is looked at, and how often progress is written."""
+POLL_SECONDS = 2.0
+"""How often the XP folder is read, and how often progress is written."""
 EARLY_WARNING_SECONDS = 70
 """Slurm may send the time limit's warning up to a minute earlier than asked."""
 RANK_0_SECONDS = 60
-"""How long the other ranks of a stopped job wait for it. A controller may time out more than once."""
+"""How long the other ranks of a stopped job wait for it. A controller may time out many times."""
 STOPPING = "stopping"
-"""A file in the attempt's folder, by which rank 0 tells ranks that don't ask the scheduler that time is up."""
+"""The file by which rank 0 tells the ranks that don't ask the scheduler that time is up."""
 
 
-class Monitor(threading.Thread):
+class Monitor:
+    """Watches for a cancellation, the time limit, a hang, a failed rank and a newer attempt.
+
+    Code that stops by itself is only asked to, through `run.stop`. In every other case the monitor
+    ends the process.
+    """
+
     def __init__(
         self,
         run: Run,
         attempt: Attempt,
         job: RunningJob,
         placement: Placement,
-        followers: Followers,
+        trackers: TrackerProcesses,
     ) -> None:
-        super().__init__(name="orch-monitor", daemon=True)
-        self.context, self.attempt, self.job, self.placement = run, attempt, job, placement
-        self.followers = followers
         self.out_of_time = False
+        """The stop was requested because the time limit is near."""
+        self._run = run
+        self._attempt = attempt
+        self._job = job
+        self._placement = placement
+        self._trackers = trackers
+        self._watchdog = Watchdog(run, attempt, placement.rank)
+        self._thread = threading.Thread(target=self._watch, name="orch-monitor", daemon=True)
         self._finished = threading.Event()
-        self._asks = placement.rank == 0 or job.is_asked_by_all
+        self._asks_scheduler = placement.rank == 0 or job.is_asked_by_all
+        self._supervisor = json.loads(os.environ.get(SUPERVISOR, "null"))
         self._stop_time = math.inf
-        self._looked = -math.inf
-        self._seen = (False, run.hang_seconds)
-        self._sentinel: Sentinel | None = None
-        self._supervisor = json.loads(os.environ.get("ORCH_JOB_SUPERVISOR", "null"))
-        self._stacks: TextIO | None = None
-        self._reported: dict[str, object] | None = None
+        self._last_poll = -math.inf
+        self._flags_at_last_poll = (False, run.hang_seconds)
+        self._last_report: dict[str, object] | None = None
         self._heartbeat = Heartbeat(
             process=processes.identify(),
             job_id=placement.job_id,
@@ -71,18 +82,19 @@ class Monitor(threading.Thread):
             gpus=placement.gpus,
         )
 
+    def start(self) -> None:
+        self._thread.start()
+
     def finish(self) -> None:
+        """Stop watching, and write the last heartbeat."""
         self._finished.set()
-        self.join()
-        if self._sentinel:
-            self._sentinel.close()
-        if self._stacks:
-            self._stacks.close()
+        self._thread.join()
+        self._watchdog.close()
         self._beat()
 
-    def run(self) -> None:
+    def _watch(self) -> None:
         self._beat()
-        if self._asks:
+        if self._asks_scheduler:
             self._ask_stop_time()
         for tick in itertools.count(1):
             if self._finished.wait(TICK_SECONDS):
@@ -91,169 +103,128 @@ class Monitor(threading.Thread):
                 self._tick(tick)
             except Exception:  # Without this thread the job would neither beat nor stop.
                 logger.exception("orch's monitor has met an error, and goes on.")
-                self._finished.wait(LOOK_SECONDS)
+                self._finished.wait(POLL_SECONDS)
 
     def _tick(self, tick: int) -> None:
         if self._supervisor and tick % 10 == 0 and not processes.is_alive(self._supervisor):
             self._abort("The command that started this rank was killed.")
-        if self._asks:
-            self._watch_clock()
-        requested, limit = self.context.stop.requested, self.context.hang_seconds
-        if time.monotonic() - self._looked > LOOK_SECONDS or (requested, limit) != self._seen:
-            self._looked, self._seen = time.monotonic(), (requested, limit)
-            with suppress(
-                OSError, RecordError
-            ):  # A passing fault of the file system must not end the run.
-                self._look()
-        if requested and not self.context.stops_itself:
-            self._end_rank()
-        self._watch_progress()
+        if self._asks_scheduler:
+            self._check_time_limit()
+        is_stopping = self._run.stop.requested
+        flags = (is_stopping, self._run.hang_seconds)
+        if time.monotonic() - self._last_poll > POLL_SECONDS or flags != self._flags_at_last_poll:
+            self._last_poll = time.monotonic()
+            self._flags_at_last_poll = flags
+            with suppress(OSError, RecordError):  # A passing fault must not end the run.
+                self._poll()
+        if is_stopping and not self._run.stops_itself:
+            self._end_stopped_rank()
+        self._check_progress()
 
-    def _leave_out_pauses(self) -> None:
-        """Time in which the job was suspended is no time without progress."""
-        if self._sentinel and (seconds := self._sentinel.new_pauses()):
-            self.context.last_progress = min(time.monotonic(), self.context.last_progress + seconds)
+    def _beat(self) -> None:
+        if self._placement.rank != 0:
+            return
+        self._last_report = dict(self._run.report)
+        vars(self._heartbeat).update(self._last_report, heartbeat=time.time())
+        with suppress(OSError):
+            if not self._attempt.is_superseded():
+                self._attempt.beat(self._heartbeat)
 
-    def _is_overdue(self) -> bool:
-        self._leave_out_pauses()
-        limit = self.context.hang_seconds
-        return bool(limit and time.monotonic() - self.context.last_progress >= limit)
-
-    def _end_rank(self) -> NoReturn:
-        """End a rank whose code doesn't watch for a request to stop."""
-        self._beat()
-        if last_calls := self.context.last_calls:
-            last_calls.make(self._beat)
-        if not self._asks:
-            self._await_rank_0()
-        elif not self._has_lost_a_rank():
-            with suppress(
-                OSError
-            ):  # On a full disk the ending can't be recorded, and the job must still stop.
-                end_stopped(self.context, self.attempt, self.job, self.out_of_time)
-        self._abort("Stopped by a signal.", status=1 if self._asks else self._status_for_rank_0())
-
-    def _await_rank_0(self) -> None:
-        """It records why the job stopped, unless it is the one that has died."""
-        deadline = time.monotonic() + RANK_0_SECONDS
-        with suppress(OSError, RecordError):
-            while self.attempt.exit_record() is None and time.monotonic() < deadline:
-                time.sleep(TICK_SECONDS)
-
-    def _status_for_rank_0(self) -> int:
-        """Any other than 0 has the scheduler kill rank 0, which must not be before it has requeued the job."""
-        with suppress(OSError, RecordError):
-            return 0 if self.attempt.exit_record() else 1
-        return 1
-
-    def _has_lost_a_rank(self) -> bool:
-        with suppress(BackendError):
-            return (
-                self.placement.ranks > 1
-                and self.context.stop.signal == SIGTERM
-                and self.job.has_lost_a_rank()
-            )
-        return False
+    def _poll(self) -> None:
+        """Act on what other processes have written, and renew the heartbeat if it is due."""
+        attempt = self._attempt
+        self._trackers.report_failures()
+        if attempt.is_superseded():
+            self._abort(SUPERSEDED)
+        exit_record = attempt.exit_record()
+        if exit_record and exit_record.reason is Reason.HANG:
+            self._watchdog.dump_stacks()
+        if exit_record and exit_record.state == State.FAILED:
+            self._abort(f"Stopping, since another rank failed: {exit_record.message}")
+        self._watchdog.renew_sentinel(grace_seconds=5 * POLL_SECONDS)
+        is_told = not self._asks_scheduler and STOPPING in records.names_in(attempt.folder)
+        if is_told or attempt.cancellation():
+            self._run.stop.requested = True
+        is_old = time.time() - self._heartbeat.heartbeat > HEARTBEAT_SECONDS
+        if is_old or self._run.report != self._last_report:
+            self._beat()
 
     def _ask_stop_time(self) -> None:
-        if self.placement.rank == 0 or self.context.stop.warned:
-            try:
-                self._stop_time = self.job.stop_time()
-            except BackendError as error:
-                logger.debug(
-                    "The time limit is unknown, so only the scheduler's warning will announce it: %s",
-                    error,
-                )
+        if self._placement.rank != 0 and not self._run.stop.warned:
+            return
+        try:
+            self._stop_time = self._job.stop_time()
+        except BackendError as error:
+            logger.debug(
+                "The time limit is unknown, so only the scheduler's warning will announce it: %s",
+                error,
+            )
 
-    def _watch_clock(self) -> None:
-        stop = self.context.stop
+    def _check_time_limit(self) -> None:
+        """Request a stop when time is up, or on a warning that can't be about the time limit."""
+        stop = self._run.stop
         if stop.requested or not (stop.warned or time.time() >= self._stop_time):
             return
         self._ask_stop_time()  # The limit may have been extended.
-        left = self._stop_time - time.time()
-        self.out_of_time = left <= 1
-        stop.requested = self.out_of_time or (stop.warned and left > EARLY_WARNING_SECONDS)
+        seconds_left = self._stop_time - time.time()
+        self.out_of_time = seconds_left <= 1
+        stop.requested = self.out_of_time or (stop.warned and seconds_left > EARLY_WARNING_SECONDS)
         stop.warned = False
-        if stop.requested and not self.job.is_asked_by_all and self.placement.ranks > 1:
+        if stop.requested and not self._job.is_asked_by_all and self._placement.ranks > 1:
             with suppress(OSError):
-                (self.attempt.folder / STOPPING).touch()
+                (self._attempt.folder / STOPPING).touch()
 
-    def _look(self) -> None:
-        self.followers.look()
-        if self.attempt.is_superseded():
-            self._abort(
-                "The XP was cleared or has a newer attempt, so this one stops without writing."
-            )
-        exit_record = self.attempt.exit_record()
-        if exit_record and exit_record.reason is Reason.HANG:
-            self._dump_stacks()
-        if exit_record and exit_record.state == State.FAILED:
-            self._abort(f"Stopping, since another rank failed: {exit_record.message}")
-        if limit := self.context.hang_seconds:
-            self._sentinel = self._sentinel or Sentinel(self._stacks_file())
-        if self._sentinel:
-            self._sentinel.allow(limit + 5 * LOOK_SECONDS if limit else math.inf)
-        is_told = not self._asks and STOPPING in records.names_in(self.attempt.folder)
-        if is_told or self.attempt.cancellation():
-            self.context.stop.requested = True
-        if (
-            self.context.report != self._reported
-            or time.time() - self._heartbeat.heartbeat > HEARTBEAT_SECONDS
-        ):
-            self._beat()
-
-    def _watch_progress(self) -> None:
-        limit = self.context.hang_seconds
+    def _check_progress(self) -> None:
+        """End the attempt if the code hangs."""
+        limit = self._run.hang_seconds
+        if not (limit and self._watchdog.is_overdue()):
+            return
         # After a suspension, the sentinel needs a moment to tell of it.
-        if (
-            not (limit and self._is_overdue())
-            or self._finished.wait(2 * BEAT_SECONDS)
-            or not self._is_overdue()
-        ):
+        if self._finished.wait(2 * BEAT_SECONDS) or not self._watchdog.is_overdue():
             return
         message = (
-            f"No progress for {limit / 60:.3g} minutes. Every rank's stack is in {self.attempt.stacks}. "
-            "If the work is just slow, raise watchdog.hang_minutes."
+            f"No progress for {limit / 60:.3g} minutes. Every rank's stack is in "
+            f"{self._attempt.stacks}. If the work is just slow, raise watchdog.hang_minutes."
         )
         logger.error("%s", message)
-        self._dump_stacks()
+        self._watchdog.dump_stacks()
         with suppress(OSError):
-            self.attempt.end(ExitRecord(State.FAILED, Reason.HANG, message))
-        if self.placement.ranks > 1:
-            time.sleep(
-                2 * LOOK_SECONDS
-            )  # Once this rank exits the others are killed, so let them print theirs.
+            self._attempt.end(ExitRecord(State.FAILED, Reason.HANG, message))
+        if self._placement.ranks > 1:
+            # Once this rank exits the others are killed, so let them print their stacks.
+            time.sleep(2 * POLL_SECONDS)
         self._abort("Ending the attempt.")
 
-    def _stacks_file(self) -> TextIO:
-        self._stacks = self._stacks or self.attempt.stacks.open("a")
-        return self._stacks
+    def _end_stopped_rank(self) -> NoReturn:
+        """End a rank whose code doesn't watch for a request to stop."""
+        self._beat()
+        if callbacks := self._run.stop_callbacks:
+            callbacks.run(self._beat)
+        status = 1
+        if not self._asks_scheduler:
+            # Rank 0 records why the job stopped, unless it has died. Any other status than 0 has
+            # the scheduler kill it, which must not be before it has requeued the job.
+            with suppress(OSError, RecordError):
+                await_exit_record(self._attempt, RANK_0_SECONDS)
+                status = 0 if self._attempt.exit_record() else 1
+        elif not self._has_lost_a_rank():
+            with suppress(OSError):  # The job must stop even on a full disk.
+                end_stopped(self._run, self._attempt, self._job, self.out_of_time)
+        self._abort("Stopped by a signal.", status)
 
-    def _dump_stacks(self) -> None:
-        names = {thread.ident: thread.name for thread in threading.enumerate()}
-        stacks = [
-            f"Rank {self.placement.rank}, {names.get(ident)}:\n{''.join(traceback.format_stack(frame))}\n"
-            for ident, frame in sys._current_frames().items()
-            if ident != self.ident
-        ]
-        with suppress(OSError):
-            print("".join(stacks), end="", file=self._stacks_file(), flush=True)
-
-    def _beat(self) -> None:
-        if self.placement.rank != 0:
-            return
-        self._reported = dict(self.context.report)
-        vars(self._heartbeat).update(self._reported, heartbeat=time.time())
-        with suppress(OSError):
-            if not self.attempt.is_superseded():
-                self.attempt.beat(self._heartbeat)
+    def _has_lost_a_rank(self) -> bool:
+        if self._placement.ranks > 1 and self._run.stop.signal == SIGTERM:
+            with suppress(BackendError):
+                return self._job.has_lost_a_rank()
+        return False
 
     def _abort(self, why: str, status: int = 1) -> NoReturn:
+        """End the process from this thread, whatever the user's code is doing."""
         logger.error("%s", why)
         self._beat()
         with suppress(OSError, ValueError):
             sys.stdout.flush()
-        self.followers.finish(hurried=True)
+        self._trackers.finish(hurried=True)
         remove_scratch()
         processes.kill_children()
         drain()

@@ -1,12 +1,19 @@
-"""Changes to other packages that last as long as a run, which may be one of several in a notebook."""
+"""Changes to other packages that last as long as a run, which may be one of many in a notebook."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from types import ModuleType
 from typing import Any
 
 import wrapt
+
+
+def loaded_modules() -> Iterator[tuple[str, ModuleType, dict[str, Any]]]:
+    """Each imported module with its name and its globals, without making a lazy one load."""
+    for name, module in list(sys.modules.items()):
+        if issubclass(type(module), ModuleType):
+            yield name, module, object.__getattribute__(module, "__dict__")
 
 
 def replace(stack: ExitStack, owner: Any, name: str, value: Any) -> None:
@@ -24,17 +31,18 @@ def wrap_everywhere(
     """Wrap a module's function, also where `from module import name` has already copied it."""
     original = getattr(module, name)
     wrapped = wrap(original)
-    for other in list(sys.modules.values()):
-        # Any ordinary access would make a lazy module load.
-        if (
-            issubclass(type(other), ModuleType)
-            and object.__getattribute__(other, "__dict__").get(name) is original
-        ):
-            replace(stack, other, name, wrapped)
+    for _, importer, its_globals in loaded_modules():
+        if its_globals.get(name) is original:
+            replace(stack, importer, name, wrapped)
 
 
 def when_imported(stack: ExitStack, module: str, action: Callable[[], object]) -> None:
-    """Act once the module is imported, which may be now, unless the stack has closed by then."""
-    waiting = [action]
-    stack.callback(waiting.clear)  # The hook itself can't be taken back.
-    wrapt.register_post_import_hook(lambda _: waiting and waiting.pop()(), module)
+    """Act once the module is imported, which may be at once, unless the stack closes first."""
+    pending = [action]
+    stack.callback(pending.clear)  # The hook itself can't be taken back.
+
+    def act_once(_: ModuleType) -> None:
+        if pending:
+            pending.pop()()
+
+    wrapt.register_post_import_hook(act_once, module)

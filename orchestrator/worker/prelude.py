@@ -1,7 +1,7 @@
 """python -m orchestrator.worker.prelude PROJECT COMMAND...
 
-Runs an sbatch script with the project's `.env`, and masks what its set-up lines print. It stands in for the script's
-shell: it passes on signals, and ends when and as that does.
+Runs an sbatch script with the project's `.env`, and masks what its set-up lines print. It stands in
+for the script's shell: it passes on signals, and ends when and as that does.
 """
 
 import os
@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..secrets import envfile, secrecy
-from .log_filter import Pump
+from .log_filter import PipeFilter
 from .signals import STOP_SIGNALS
 
 
@@ -24,15 +24,14 @@ def main(project: str, *command: str) -> int:
     os.close(pipe)
     for number in (*STOP_SIGNALS, signal.SIGUSR1):
         signal.signal(number, lambda number, _: shell.send_signal(number))
-    pump = Pump(source, secrecy.masks(), secrecy.mask_pattern())
-    while (
-        shell.poll() is None
-    ):  # Not until the pipe closes: a set-up line may have left a daemon behind.
-        if select.select([source], [], [], 0.2)[0] and not pump.move():
+    output = PipeFilter(source, secrecy.masks(), secrecy.mask_pattern())
+    # Not until the pipe closes: a set-up line may have left a daemon behind.
+    while shell.poll() is None:
+        if select.select([source], [], [], 0.2)[0] and not output.copy_chunk():
             shell.wait()
-    pump.drain()
+    output.drain()
     if not os.fork():  # A cancelled job's srun outlives the shell, and still has things to say.
-        while pump.move():
+        while output.copy_chunk():
             pass
         os._exit(0)
     if shell.returncode < 0:

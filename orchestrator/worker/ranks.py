@@ -19,7 +19,7 @@ from ..experiment.reasons import Reason
 from ..experiment.state import State
 from ..experiment.xp import XP
 from ..util import processes
-from .masking import drain, sieved
+from .masking import drain, filtered
 from .signals import StopFlag
 
 _RENDEZVOUS_OPTIONS = (
@@ -47,7 +47,7 @@ def run_ranks(attempt: Attempt, submission: Path, options: list[str], stop: Stop
     log = attempt.folder / "torchrun.log"
     failure = None
     # At a second Ctrl-C, the ranks are killed.
-    with open(log, "ab") as file, sieved(file.fileno()) as errors, suppress(KeyboardInterrupt):
+    with open(log, "ab") as file, filtered(file.fileno()) as errors, suppress(KeyboardInterrupt):
         if only_count := re.fullmatch(r"--nproc-per-node=(\d+)", " ".join(options)):
             environments = single_machine_environments(int(only_count[1]), environment)
             failure = _run_directly(worker, environments, errors, stop)

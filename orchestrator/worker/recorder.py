@@ -1,4 +1,4 @@
-"""What rank 0 records of an attempt. No fault in here stops the run: the first of each kind is logged, and no more."""
+"""Writing an attempt's step metrics and media, on rank 0."""
 
 import logging
 import os
@@ -18,11 +18,16 @@ SYNC_SECONDS = 1.0
 
 
 class Recorder:
+    """Writes to the attempt's folder, and syncs to the disk from a thread of its own.
+
+    No fault in here stops the run: the first of each kind is logged, and no more.
+    """
+
     def __init__(self, attempt: Attempt) -> None:
         self.attempt = attempt
         self.last_step: int | None = None
         self.collectors: list[Callable[[], None]] = []
-        """Each writes the steps that a solver has queued, mostly on another thread than the one that trains."""
+        """Each writes the steps that a solver has queued. The syncing thread calls them."""
         self._first_step: int | None = None
         self._steps: StepWriter | None = None
         self._media: MediaWriter | None = None
@@ -31,19 +36,22 @@ class Recorder:
         self._closed = threading.Event()
         self._pid = os.getpid()
         self._warned: set[str] = set()
-        self._is_dirty = self._has_thread = False
+        self._is_dirty = False
+        self._has_thread = False
 
     @property
     def is_open(self) -> bool:
-        """False in a forked child too, where the lock may be held for good."""
+        """Whether it can be written to. Not so in a forked child, where the lock may be stuck."""
         return not self._closed.is_set() and os.getpid() == self._pid
 
     @property
     def takes_steps(self) -> bool:
+        """Whether step metrics are recorded, which they are only in training."""
         return self.attempt.spec.kind == TRAIN and self.is_open
 
     @contextmanager
     def guarded(self, what: str = "Step metrics") -> Iterator[None]:
+        """Turn an error of the block into a warning, given once for each `what`."""
         try:
             yield
         except Exception as error:
@@ -57,7 +65,7 @@ class Recorder:
                     cause,
                 )
 
-    def _touch(self) -> None:
+    def _mark_dirty(self) -> None:
         self._is_dirty = True
         if not self._has_thread:
             self._has_thread = True
@@ -70,19 +78,19 @@ class Recorder:
             with self.writing():
                 pass
 
-    def _open(self) -> None:
+    def _open_steps(self) -> None:
         # After a --clear, the folder at this path may be another worker's.
         if self._first_step is not None and self.is_open and not self.attempt.is_superseded():
             self._steps = StepWriter(self.attempt.folder, self._first_step)
 
     @contextmanager
     def writing(self) -> Iterator[StepWriter | None]:
-        """What the block adds is in the file after it, so even a SIGKILL doesn't lose it."""
+        """The writer of steps, if there can be one. After the block, a SIGKILL loses nothing."""
         with self._lock:
             with self.guarded():
-                self._touch()
+                self._mark_dirty()
                 if self._steps is None:
-                    self._open()
+                    self._open_steps()
             with self.guarded():
                 yield self._steps
                 if self._steps:
@@ -110,10 +118,11 @@ class Recorder:
     def write_media(
         self, kind: str, stage: str, key: str, content: bytes, epoch: int | None, step: int | None
     ) -> Path | None:
+        """Store a text, an image or a sound. Returns its file, if it could be written."""
         with self._lock, self.guarded("Media"):
             if not self.attempt.is_superseded():
                 self._media = self._media or MediaWriter(self.attempt.folder)
-                self._touch()
+                self._mark_dirty()
                 return self._media.write(kind, stage, key, content, epoch, step)
         return None
 
@@ -121,7 +130,7 @@ class Recorder:
         return [writer for writer in (self._steps, self._media) if writer]
 
     def sync(self) -> None:
-        """On return, all that was logged before the call is on the disk."""
+        """Put all that was logged before the call on the disk."""
         with self._syncing:
             if self._closed.is_set():
                 return
@@ -134,10 +143,9 @@ class Recorder:
                 self._is_dirty = False
                 if self._steps:
                     self._steps.flush()
+            # Outside the lock, so that a slow disk doesn't hold up a step.
             for writer in self._writers():
-                with (
-                    self.guarded()
-                ):  # Outside the lock, so that a slow disk doesn't hold up a step.
+                with self.guarded():
                     writer.sync()
 
     def _keep_syncing(self) -> None:
@@ -153,4 +161,5 @@ class Recorder:
             for writer in self._writers():
                 with self.guarded():
                     writer.close()
-            self._steps, self._media, self.collectors = None, None, []
+            self._steps = self._media = None
+            self.collectors = []

@@ -1,11 +1,11 @@
-"""Logging from a project's own `main`. Outside a job, and on any rank but 0, these functions do nothing."""
+"""Logging from a project's own `main`. Outside a job, and on any rank but 0, it does nothing."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..errors import UsageError, did_you_mean
 from .context import current_run
-from .loggable import checked_name, numbers, text_bytes, whole
+from .loggable import checked_name, checked_step, flat_metrics, text_bytes
 from .recorder import Recorder
 
 
@@ -17,36 +17,53 @@ def _recorder() -> Recorder | None:
 def log_step(step: int, metrics: Mapping[str, Any]) -> None:
     """Record numbers for a step. They are in the XP's folder when this returns.
 
-    The first step that an attempt logs says where it resumed: from that step on, what earlier attempts logged is
-    dropped. Two calls for one step are merged, and the later value of a metric stays.
+    The first step that an attempt logs says where it resumed: from that step on, what earlier
+    attempts logged is dropped. Two calls for one step are merged, and a metric's later value stays.
+
+    Args:
+        step: A whole number from 0.
+        metrics: Numbers or one-element tensors by name. Nested mappings get dotted names.
+
+    Raises:
+        UsageError: If the step or a metric is of another kind.
     """
-    if (recorder := _recorder()) and recorder.takes_steps:
-        recorder.write_step(whole(step, "step"), numbers(metrics))
+    recorder = _recorder()
+    if recorder and recorder.takes_steps:
+        recorder.write_step(checked_step(step, "step"), flat_metrics(metrics))
 
 
-def _log(
+def _log_media(
     kind: str,
-    key: str,
-    encode: Callable[[str], bytes],
     stage: str,
-    epoch: int | None,
+    key: str,
     step: int | None,
+    epoch: int | None,
+    encode: Callable[[str], bytes],
 ) -> None:
-    if recorder := _recorder():
-        stage, key = (
-            checked_name(stage, f"The stage of the {kind}"),
-            checked_name(key, f"The key of the {kind}"),
-        )
-        epoch = None if epoch is None else whole(epoch, "epoch")
-        step = recorder.last_step if step is None else whole(step, "step")
-        recorder.write_media(kind, stage, key, encode(f"The {kind} {key!r}"), epoch, step)
+    """Record what `encode` gives. It gets the words by which an error should name the value."""
+    recorder = _recorder()
+    if recorder is None:
+        return
+    checked_name(stage, f"The stage of the {kind}")
+    checked_name(key, f"The key of the {kind}")
+    epoch = None if epoch is None else checked_step(epoch, "epoch")
+    step = recorder.last_step if step is None else checked_step(step, "step")
+    recorder.write_media(kind, stage, key, encode(f"The {kind} {key!r}"), epoch, step)
 
 
 def log_text(
     stage: str, key: str, text: str, *, step: int | None = None, epoch: int | None = None
 ) -> None:
-    """Record a text. `step` is by default the last one logged. It replaces a text with that key, step and epoch."""
-    _log("text", key, lambda what: text_bytes(text, what), stage, epoch, step)
+    """Record a text. It replaces one with the same stage, key, step and epoch.
+
+    Args:
+        stage: The stage that it belongs to, such as "generate".
+        key: Its name.
+        text: The text. Secrets in it are masked.
+        step: By default, the last step that was logged.
+        epoch: The epoch, if there are any.
+    """
+    _log_media("text", stage, key, step, epoch, lambda what: text_bytes(text, what))
 
 
 def log_image(
@@ -58,14 +75,26 @@ def log_image(
     epoch: int | None = None,
     **options: Any,
 ) -> None:
-    """Record a tensor or an array as a PNG file, and a batch as a grid. `options` are as in torchvision."""
+    """Record an image as a PNG file, and a batch of images as a grid.
+
+    Args:
+        stage: The stage that it belongs to, such as "generate".
+        key: Its name.
+        image: A tensor, an array or a list of them. Floats go from 0 to 1, and integers to 255.
+        step: By default, the last step that was logged.
+        epoch: The epoch, if there are any.
+        **options: `nrow`, `padding`, `normalize`, `value_range`, `scale_each` and `pad_value`, as
+            in torchvision's `save_image`.
+    """
     from .encoding import IMAGE_OPTIONS, png
 
-    for name in options.keys() - IMAGE_OPTIONS:
-        raise UsageError(
-            f"log_image has no option {name!r}.{did_you_mean(name, IMAGE_OPTIONS)} It has: {', '.join(IMAGE_OPTIONS)}."
-        )
-    _log("image", key, lambda what: png(image, what, **options), stage, epoch, step)
+    for name in options:
+        if name not in IMAGE_OPTIONS:
+            raise UsageError(
+                f"log_image has no option {name!r}.{did_you_mean(name, IMAGE_OPTIONS)} "
+                f"It has: {', '.join(IMAGE_OPTIONS)}."
+            )
+    _log_media("image", stage, key, step, epoch, lambda what: png(image, what, **options))
 
 
 def log_audio(
@@ -77,7 +106,16 @@ def log_audio(
     step: int | None = None,
     epoch: int | None = None,
 ) -> None:
-    """Record a tensor or an array of samples from -1 to 1 as a WAV file."""
+    """Record a sound as a WAV file.
+
+    Args:
+        stage: The stage that it belongs to, such as "generate".
+        key: Its name.
+        audio: A tensor or an array of samples from -1 to 1, of shape (T,), (C, T) or (T, C).
+        sample_rate: In Hz.
+        step: By default, the last step that was logged.
+        epoch: The epoch, if there are any.
+    """
     from .encoding import wav
 
-    _log("audio", key, lambda what: wav(audio, sample_rate, what), stage, epoch, step)
+    _log_media("audio", stage, key, step, epoch, lambda what: wav(audio, sample_rate, what))

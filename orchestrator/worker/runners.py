@@ -15,20 +15,20 @@ from ..experiment.entries import Entry
 from ..util.extensions import DECORATED_MAIN_RUNNERS, IMPORT_HOOKS
 from . import fence, patches
 from .context import Run, entered
-from .entry import load_object, runtime_config
+from .loading import load_object, runtime_config
 from .output import noting_basic_configs
 from .recorder import Recorder
 from .signals import Stopped
 
 
-class Runner:
+class EntryRunner:
     """The worker's side of an `Entry`. A subclass has `load`, and may override `prepare`."""
 
     def __init__(self, function: Any) -> None:
         self.function = function
 
     @classmethod
-    def load(cls, entry: Entry, config: Config) -> "Runner":
+    def load(cls, entry: Entry, config: Config) -> "EntryRunner":
         """Import the user's code, without calling it."""
         raise NotImplementedError
 
@@ -79,11 +79,11 @@ def _call_hook(name: str, stack: ExitStack) -> None:
     resolve_name(name)(stack)
 
 
-class SolverRunner(Runner):
+class SolverRunner(EntryRunner):
     """Builds the solver that the config names, and runs it."""
 
     @classmethod
-    def load(cls, entry: Entry, config: Config) -> Runner:
+    def load(cls, entry: Entry, config: Config) -> EntryRunner:
         solver_class = load_object(to_dictconfig(config).solver._target_, "solver._target_")
 
         def run_solver(cfg: DictConfig) -> None:
@@ -95,7 +95,7 @@ class SolverRunner(Runner):
         """Nothing to do: each attempt of a solver writes checkpoints under names of its own."""
 
 
-class MainRunner(Runner):
+class MainRunner(EntryRunner):
     """Calls the project's `main`. One that another tool has decorated gets that tool's runner."""
 
     def __init__(self, function: Any, basic_configs: list[dict[str, Any]]) -> None:
@@ -104,7 +104,7 @@ class MainRunner(Runner):
         """The arguments that its module gave `logging.basicConfig` while it was imported."""
 
     @classmethod
-    def load(cls, entry: Entry, config: Config) -> Runner:
+    def load(cls, entry: Entry, config: Config) -> EntryRunner:
         assert entry.main
         with noting_basic_configs() as basic_configs:
             function = load_object(entry.main, "[tool.orch] main")

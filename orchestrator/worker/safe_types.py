@@ -1,6 +1,7 @@
-"""What a checkpoint may hold besides tensors when it is loaded without running code: configs and plain values.
+"""What a checkpoint may hold besides tensors when it is loaded safely: configs and plain values.
 
-Where a pickle names a general function, such as `getattr`, it gets a stand-in that does only what a config needs.
+Where a pickle names a general function, such as `getattr`, it gets a stand-in that does only what a
+config needs.
 """
 
 import argparse
@@ -39,107 +40,115 @@ _PATHS = {
 
 
 class UnsafeCheckpoint(OrchError, pickle.UnpicklingError):
-    """It is also what torch raises, for code that catches that."""
+    """A checkpoint holds what isn't allowed. Code that catches torch's own error catches it too."""
 
 
 def pickled_name(allowed: Any) -> str:
-    """The name that pickles have for a class or function. In torch's safe globals, a pair gives its own."""
-    return (
-        allowed[1] if isinstance(allowed, tuple) else f"{allowed.__module__}.{allowed.__qualname__}"
-    )
+    """The name that pickles have for a class, a function, or a pair of torch's safe globals."""
+    if isinstance(allowed, tuple):
+        return allowed[1]
+    return f"{allowed.__module__}.{allowed.__qualname__}"
 
 
 def refuse(name: str) -> typing.NoReturn:
+    """Fail a load in which a stand-in is asked for too much, in the words of torch's unpickler."""
     raise pickle.UnpicklingError(f"GLOBAL {name} is used for more than a config needs")
+
+
+def contents(value: Any) -> Any:
+    """The attributes of a config's node or a namespace, and any other value as it is."""
+    return vars(value) if isinstance(value, Node | Metadata | argparse.Namespace) else value
 
 
 def _is_enum(value: Any) -> bool:
     return isinstance(value, type) and issubclass(value, Enum) and bool(value.__members__)
 
 
-def _subscript(hint: Any, arguments: Any) -> Any:
-    return (
-        hint[arguments]
-        if any(hint is known for known in _HINTS.values())
-        else refuse("operator.getitem")
-    )
+def _safe_getitem(hint: Any, arguments: Any) -> Any:
+    if not any(hint is known for known in _HINTS.values()):
+        refuse("operator.getitem")
+    return hint[arguments]
 
 
-def _none_type(*arguments: Any) -> type:
-    return type(None) if len(arguments) == 1 and arguments[0] is None else refuse("type")
+def _safe_type(*arguments: Any) -> type:
+    if len(arguments) != 1 or arguments[0] is not None:
+        refuse("type")
+    return type(None)
 
 
-class _NumberType:
-    """Stands in for `numpy.dtype`. Dora takes NumPy's floats for plain ones, so histories hold them."""
+class _SafeDtype:
+    """Stands in for `numpy.dtype`. Dora takes NumPy's floats for plain ones in histories."""
 
     def __init__(self, code: str, *flags: bool) -> None:
-        self.str = code if re.fullmatch(r"[biuf][0-9]+", code) else refuse("numpy.dtype")
+        if not re.fullmatch(r"[biuf][0-9]+", code):
+            refuse("numpy.dtype")
+        self.str = code
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         self.str = state[1] + self.str  # The byte order.
 
 
-def _number(kind: Any, data: bytes) -> Any:
+def _safe_scalar(dtype: Any, data: bytes) -> Any:
     import numpy
 
-    return numpy.frombuffer(bytes(data), kind.str)[0]  # It refuses to make objects.
+    return numpy.frombuffer(bytes(data), dtype.str)[0]  # It refuses to make objects.
 
 
-def contents(value: Any) -> Any:
-    return vars(value) if isinstance(value, Node | Metadata | argparse.Namespace) else value
+def _is_schema(value: Any) -> bool:
+    is_class = isinstance(value, type)
+    return is_class and (dataclasses.is_dataclass(value) or hasattr(value, "__attrs_attrs__"))
 
 
-def _schemas(cfg: Any) -> set[type]:
+def _schemas_in(cfg: Any) -> set[type]:
     """The classes of the structured configs in `cfg` and in Hydra's store."""
-    found: set[type] = set()
+    schemas: set[type] = set()
     seen: dict[int, Any] = {}
     waiting = [cfg, [ConfigStore.instance().repo]]
     while waiting:
-        if id(value := contents(waiting.pop())) in seen:
+        value = contents(waiting.pop())
+        if id(value) in seen:
             continue
         seen[id(value)] = value
         if isinstance(value, dict | list):
             waiting += value.values() if isinstance(value, dict) else value
-        elif isinstance(value, type) and (
-            dataclasses.is_dataclass(value) or hasattr(value, "__attrs_attrs__")
-        ):
-            found.add(value)
+        elif _is_schema(value):
+            schemas.add(value)
             with suppress(NameError, TypeError):
                 waiting += typing.get_type_hints(value).values()
         elif type(value).__name__ == "ConfigNode":
             waiting.append(value.node)
         else:
             waiting += typing.get_args(value)
-    return found
+    return schemas
 
 
 class SafeTypes:
-    """The allowed names. `cfg` is the running config, whose structured classes a file may have too."""
+    """The names that a pickle may use. They include the classes of `cfg`, the running config."""
 
     def __init__(self, cfg: Any = None) -> None:
-        self._schemas = _schemas(cfg)
+        self._schemas = _schemas_in(cfg)
         self._fixed = {
             **{pickled_name(kind): kind for kind in _TYPES},
             **_HINTS,
             **_PATHS,
-            "builtins.getattr": self._member,
-            "builtins.type": _none_type,
-            "_operator.getitem": _subscript,
-            "numpy.dtype": _NumberType,
-            "numpy.core.multiarray.scalar": _number,
-            "numpy._core.multiarray.scalar": _number,
+            "builtins.getattr": self._safe_getattr,
+            "builtins.type": _safe_type,
+            "_operator.getitem": _safe_getitem,
+            "numpy.dtype": _SafeDtype,
+            "numpy.core.multiarray.scalar": _safe_scalar,
+            "numpy._core.multiarray.scalar": _safe_scalar,
         }
 
     def _is_config_type(self, value: Any) -> bool:
         return _is_enum(value) or (isinstance(value, type) and value in self._schemas)
 
     def find(self, name: str) -> Any:
-        """None if it isn't allowed. Nothing is imported on a file's word."""
+        """What a dotted name stands for, or None if it isn't allowed. Nothing is imported."""
         module, _, attribute = name.rpartition(".")
         value = getattr(sys.modules.get(module), "__dict__", {}).get(attribute)
         return self._fixed.get(name, value if self._is_config_type(value) else None)
 
-    def _member(self, owner: Any, name: str) -> Any:
+    def _safe_getattr(self, owner: Any, name: str) -> Any:
         if _is_enum(owner) and name in owner.__members__:
             return owner[name]
         nested = vars(owner).get(name) if self._is_config_type(owner) else None

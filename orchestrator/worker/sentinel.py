@@ -1,7 +1,7 @@
-"""A small process that ends a rank which hangs while it holds the GIL, and so stops the monitor's thread too.
+"""A small process that ends a rank which hangs while it holds the GIL, and so stops the monitor.
 
-faulthandler's own timer needs no GIL either, but goes by the clock, and would run out while a job is suspended. This
-process counts the seconds in which it runs, and tells the rank of the others.
+faulthandler's own timer needs no GIL either, but goes by the clock, and would run out while a job
+is suspended. This process counts the seconds in which it runs, and tells the rank of the others.
 It is run as a file, with nothing but the standard library.
 """
 
@@ -21,21 +21,23 @@ DUMP = getattr(signal, "SIGRTMAX", signal.SIGVTALRM)
 
 
 class Sentinel:
+    """The rank's handle on its sentinel process. A hung rank's stacks go to `stacks`."""
+
     def __init__(self, stacks: TextIO) -> None:
         faulthandler.register(DUMP, stacks)
         command = [sys.executable, "-I", "-S", __file__, str(os.getpid())]
         process: Any = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0
         )
-        self._process = process
         os.set_blocking(process.stdout.fileno(), False)
+        self._process = process
 
     def new_pauses(self) -> float:
-        """For how many seconds the rank was stopped since this was last asked."""
+        """For how many seconds the rank was suspended since this was last asked."""
         return sum(map(float, (self._process.stdout.read() or b"").split()))
 
     def allow(self, seconds: float) -> None:
-        """The rank is ended unless this is called again within so many seconds."""
+        """Have the rank ended unless this is called again within so many seconds."""
         with suppress(OSError):
             self._process.stdin.write(f"{seconds}\n".encode())
 
@@ -46,38 +48,44 @@ class Sentinel:
 
 
 def _is_stopped(pid: int) -> bool:
-    """As by Ctrl-Z or a debugger, which leave this process running."""
+    """Whether a process is stopped, as by Ctrl-Z or a debugger, which leave this one running."""
     with suppress(OSError), open(f"/proc/{pid}/stat") as stat:
         return stat.read().rpartition(")")[2].split()[0] in "Tt"
     return False
 
 
-def _watch(rank: int) -> None:
+def _kill(rank_pid: int) -> None:
+    os.kill(rank_pid, DUMP)
+    with suppress(OSError):
+        os.write(2, b"error: This rank hangs and holds the GIL, so it is killed. See stacks.txt.\n")
+    time.sleep(1)
+    os.kill(rank_pid, signal.SIGKILL)
+
+
+def _watch(rank_pid: int) -> None:
+    """Count down the seconds that standard input allows, and write pauses to standard output."""
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
     os.set_blocking(1, False)  # A rank that is stopped for long reads nothing.
-    left, last = float("inf"), time.monotonic()
-    while os.getppid() == rank:
+    seconds_left = float("inf")
+    last_beat = time.monotonic()
+    while os.getppid() == rank_pid:
         has_news = select.select([0], [], [], BEAT_SECONDS)[0]
-        seconds, last = time.monotonic() - last, time.monotonic()
-        if seconds > 4 * BEAT_SECONDS or _is_stopped(rank):
+        elapsed = time.monotonic() - last_beat
+        last_beat += elapsed
+        if elapsed > 4 * BEAT_SECONDS or _is_stopped(rank_pid):
             with suppress(OSError):
-                os.write(1, f"{seconds:.1f}\n".encode())
+                os.write(1, f"{elapsed:.1f}\n".encode())
         else:
-            left -= seconds
+            seconds_left -= elapsed
         if has_news:
-            if not (lines := os.read(0, 4096).split()):
+            allowances = os.read(0, 4096).split()
+            if not allowances:
                 return
-            left = float(lines[-1])
-        if left <= 0:
-            os.kill(rank, DUMP)
-            with suppress(OSError):
-                os.write(
-                    2,
-                    b"error: This rank hangs and holds the GIL, so it is killed. See stacks.txt.\n",
-                )
-            time.sleep(1)
-            return os.kill(rank, signal.SIGKILL)
+            seconds_left = float(allowances[-1])
+        if seconds_left <= 0:
+            _kill(rank_pid)
+            return
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Hearing of each source file that Python loads. A job's child Pythons run this, so it imports nothing of orch."""
+"""Noting each source file that Python loads. Child Pythons run this, so it imports nothing else."""
 
 from __future__ import annotations
 
@@ -11,34 +11,35 @@ from importlib.machinery import SourceFileLoader
 from types import CodeType
 
 VARIABLE = "ORCH_JOB_READS"
-"""As JSON: the file in which an attempt's other processes note what they use, then the folders that hold its code."""
+"""A JSON list: the file where an attempt's processes note what they use, then its code folders."""
 
 
-def listen(hear: Callable[[str], None]) -> Callable[[], None]:
-    """Call `hear` with the path of each module as it is loaded, however it was found. Returns what undoes this."""
-    earlier = SourceFileLoader.get_code
+def listen(on_load: Callable[[str], None]) -> Callable[[], None]:
+    """Call `on_load` with the path of each module that is loaded. Returns what undoes this."""
+    original = SourceFileLoader.get_code
 
     def get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
-        hear(os.path.abspath(loader.path))
-        return earlier(loader, name)
+        on_load(os.path.abspath(loader.path))
+        return original(loader, name)
 
     SourceFileLoader.get_code = get_code  # type: ignore[method-assign,assignment]
-    return lambda: setattr(SourceFileLoader, "get_code", earlier)
+    return lambda: setattr(SourceFileLoader, "get_code", original)
 
 
 def append_note(notes: str, kind: str, path: str) -> None:
+    """Tell rank 0, through the file `notes`, of a path of "code" or "data"."""
     with suppress(OSError), open(notes, "a", encoding="ascii") as file:
         file.write(json.dumps([kind, path]) + "\n")
 
 
 def report_to_attempt() -> None:
-    """In a Python that a job has started: note its script, and each module that it loads from the project."""
-    notes, *homes = json.loads(os.environ[VARIABLE])
+    """In a Python that a job has started: note its script, and the project's modules it loads."""
+    notes, *code_folders = json.loads(os.environ[VARIABLE])
 
-    def hear(path: str) -> None:
-        if path.startswith(tuple(homes)) and "-packages/" not in path:
+    def on_load(path: str) -> None:
+        if path.startswith(tuple(code_folders)) and "-packages/" not in path:
             append_note(notes, "code", path)
 
     if os.path.isfile(sys.argv[0]):
-        hear(os.path.abspath(sys.argv[0]))
-    listen(hear)
+        on_load(os.path.abspath(sys.argv[0]))
+    listen(on_load)

@@ -13,7 +13,7 @@ from support import shell, slurm_state, unavailable, wait_for
 
 import orchestrator
 from orchestrator import run_grid
-from orchestrator.worker.exits import failure
+from orchestrator.worker.failures import failure
 from orchestrator.worker.ranks import _ending_from_torchrun
 
 HANGS = """

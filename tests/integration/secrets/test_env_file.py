@@ -28,7 +28,7 @@ from orchestrator.secrets import envfile
 from orchestrator.snapshot.code.provenance import record_provenance
 from orchestrator.snapshot.code.snapshots import take_snapshot
 from orchestrator.text import masked
-from orchestrator.worker.log_filter import Sieve
+from orchestrator.worker.log_filter import LogFilter
 
 
 @pytest.fixture(autouse=True)
@@ -229,9 +229,9 @@ def test_other_spellings_of_a_secret_are_masked(plain):
 def test_a_stream_is_masked_however_it_is_cut(pieces):
     masks = {"aba": "1", "abab": "2", "bcc": "3", "cb": "4"}
     pattern = "abab|aba|bcc|cb"
-    sieve = Sieve(masks, pattern)
-    streamed = "".join(map(sieve.feed, pieces)) + sieve.feed("", is_last=True)
-    assert streamed == Sieve(masks, pattern).feed("".join(pieces), is_last=True)
+    log_filter = LogFilter(masks, pattern)
+    streamed = "".join(map(log_filter.feed, pieces)) + log_filter.feed("", is_last=True)
+    assert streamed == LogFilter(masks, pattern).feed("".join(pieces), is_last=True)
     assert not any(secret in streamed for secret in masks)
 
 
@@ -442,9 +442,9 @@ def test_a_requeued_slurm_job_that_inherits_nothing_has_the_values_and_stores_no
     assert shell("squeue", "--noheader", f"--jobs={status.job_id}", "--format=%k") == TOKEN
     pid = orchestrator.info(status.sig).attempt.heartbeat().process["pid"]
     log = os.path.realpath(first)
-    [sieve] = [p for p in psutil.process_iter(["cmdline"]) if writes_to(p, log)]
+    [log_filter] = [p for p in psutil.process_iter(["cmdline"]) if writes_to(p, log)]
     for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT, signal.SIGHUP):
-        sieve.send_signal(number)
+        log_filter.send_signal(number)
     os.kill(pid, signal.SIGUSR2)
     wait_for((status.folder / "attempts/2/rank0.log").exists)
     assert "Requeueing" in first.read_text()
@@ -464,8 +464,8 @@ def test_a_requeued_slurm_job_that_inherits_nothing_has_the_values_and_stores_no
 
 
 def writes_to(process, log):
-    is_sieve = any(word.endswith("worker/sieve.py") for word in process.info["cmdline"] or [])
-    return is_sieve and os.path.realpath(f"/proc/{process.pid}/fd/1") == log
+    is_filter = any(word.endswith("worker/log_filter.py") for word in process.info["cmdline"] or [])
+    return is_filter and os.path.realpath(f"/proc/{process.pid}/fd/1") == log
 
 
 def test_a_job_keeps_the_values_that_it_was_submitted_with(plain, tmp_path, monkeypatch):

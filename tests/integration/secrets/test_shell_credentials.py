@@ -17,7 +17,7 @@ from orchestrator.project.discovery import find_project
 from orchestrator.secrets import envfile, secrecy
 from orchestrator.text import masked
 from orchestrator.trackers.source import Source
-from orchestrator.worker.log_filter import Sieve
+from orchestrator.worker.log_filter import LogFilter
 
 
 @pytest.fixture(autouse=True)
@@ -97,8 +97,8 @@ def test_a_log_masks_a_weak_password_but_no_longer_word_or_number(plain, passwor
     plain.write("plain.py", f"def main(cfg):\n    print({printed!r})")
     plain.orch("launch")
     assert expected in plain.statuses()[0].attempt.log(0).read_text()
-    sieve = Sieve(secrecy.masks(), secrecy.mask_pattern())
-    assert "".join(map(sieve.feed, printed)) + sieve.feed("", is_last=True) == expected
+    log_filter = LogFilter(secrecy.masks(), secrecy.mask_pattern())
+    assert "".join(map(log_filter.feed, printed)) + log_filter.feed("", is_last=True) == expected
 
 
 def test_a_note_or_tag_is_stored_without_the_credential(shelf):

@@ -25,7 +25,7 @@ from orchestrator.grid.expand import expand
 from orchestrator.project.discovery import find_project
 from orchestrator.scheduling.claims import claim, create_xp
 from orchestrator.worker.context import Run
-from orchestrator.worker.entry import runtime_config
+from orchestrator.worker.loading import runtime_config
 
 FILES = {
     "pyproject.toml": '[tool.orch]\nmain = "echo:main"\n',
