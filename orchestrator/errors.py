@@ -1,23 +1,28 @@
-"""Errors that are shown as a message, without a traceback. Each gives the value, the cause and the next step."""
+"""Errors that are shown as a message, without a traceback.
+
+A message gives the value, the cause and the next step.
+"""
 
 import difflib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+
+from .text import masked
 
 
 class OrchError(Exception):
-    """Something failed outside the user's command: the scheduler, the disk, a checkpoint."""
+    """The base of orch's errors. Itself, it means that something outside the command failed.
+
+    That may be the scheduler, the disk or a checkpoint.
+
+    Attributes:
+        exit_status: What the `orch` command exits with.
+    """
 
     exit_status = 1
-    _mask: Callable[[str], str] = str
 
     def __str__(self) -> str:
-        return OrchError._mask(super().__str__())
-
-
-def mask_with(mask: Callable[[str], str]) -> None:
-    """Any error may quote a resolved value, so the secrets of `.env` are taken out of them all."""
-    OrchError._mask = mask
+        return masked(super().__str__())  # Any message may quote a value that holds a secret.
 
 
 class UsageError(OrchError):
@@ -41,18 +46,19 @@ class NewerFormat(RecordError):
 
 
 def nearest(word: str, candidates: Iterable[str], cutoff: float = 0.6) -> str | None:
+    """Return the candidate that is most like a mistyped word, if any is as alike as `cutoff`."""
     matches = difflib.get_close_matches(word[:200], list(candidates), n=1, cutoff=cutoff)
     return matches[0] if matches else None
 
 
 def did_you_mean(word: str, candidates: Iterable[str], cutoff: float = 0.6) -> str:
-    """A sentence to append to an error, or nothing when no candidate is close."""
+    """Return a sentence to append to an error, or nothing when no candidate is close."""
     match = nearest(word, candidates, cutoff)
     return f" Did you mean {match!r}?" if match else ""
 
 
 def raise_all(problems: list[str]) -> None:
-    """Report every problem at once."""
+    """Raise one UsageError that lists every problem, if there are any."""
     if len(problems) == 1:
         raise UsageError(problems[0])
     if problems:
@@ -63,12 +69,13 @@ def raise_all(problems: list[str]) -> None:
 
 
 def problems_of(error: UsageError) -> list[str]:
+    """Return the problems that an error reports, whether one or several."""
     return list(error.problems or [str(error)])
 
 
 @contextmanager
 def noting(problems: list[str]) -> Iterator[None]:
-    """Add what the block finds wrong to `problems`, and go on after it."""
+    """Add a UsageError of the block to `problems`, and go on after it."""
     try:
         yield
     except UsageError as error:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .. import errors, text
+from .. import text
 from ..errors import UsageError
 from .typed import has_typed_credential
 from .variables import MIN_CREDENTIAL_CHARS, MIN_OTHER_CHARS, URL_PASSWORD, may_be_secret
@@ -124,7 +124,6 @@ def protect(of_file: Sequence[tuple[str, str]], root: Path) -> None:
         text.mask_with(
             (lambda words: pattern.sub(lambda match: spelled[match[0]], words)) if found else str
         )
-        errors.mask_with(text.masked)
 
 
 def masks() -> dict[str, str]:
