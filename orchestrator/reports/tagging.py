@@ -1,4 +1,4 @@
-"""`orch tag` and `orch note`, as functions."""
+"""`orch tag` and `orch note`."""
 
 from ..errors import UsageError
 from ..experiment import annotations
@@ -18,22 +18,35 @@ def tag(
     where: Conditions = None,
     project: ProjectLike = None,
 ) -> dict[str, list[str]]:
-    """Tag an XP, or those of a grid or a listing that meet the condition. Gives each signature's tags then."""
+    """Add tags to XPs, or take them off. Their signatures stay as they are.
+
+    Args:
+        target: A signature, a grid, a status or a listing.
+        *tags: Without any, nothing changes.
+        remove: Whether to take the tags off.
+        where: Conditions that the XPs must meet, as for `ls`.
+        project: A project or its folder. By default, the one at or above the current folder.
+
+    Returns:
+        The tags that each XP has afterwards, by its signature.
+
+    Raises:
+        UsageError: If a tag is malformed, or there is no such XP.
+    """
     annotations.check_tags(tags)
-    named = target if isinstance(target, str) else None
+    name = target if isinstance(target, str) else None
     if remove and not tags:
-        raise UsageError(f"Name the tags to remove. `orch tag {named or 'SIG'}` lists them.")
+        raise UsageError(f"Name the tags to remove. `orch tag {name or 'SIG'}` lists them.")
     xps = [xp for xp in matching([target], where, (), project) if xp.folder.is_dir()]
     if not xps:
-        problem = f"has no XP{' that meets the condition' * bool(where)}"
-        raise UsageError(
-            f"{named} {problem}. `orch ls {named}` lists them."
-            if named
-            else f"What is to be tagged {problem}."
-        )
-    with tracked("Tagging", xps if tags else []) as each:
-        for xp in each:
-            annotations.change_tags(xp.folder, tags, remove)
+        problem = "has no XP that meets the condition" if where else "has no XP"
+        if name:
+            raise UsageError(f"{name} {problem}. `orch ls {name}` lists them.")
+        raise UsageError(f"What is to be tagged {problem}.")
+    if tags:
+        with tracked("Tagging", xps) as tagging:
+            for xp in tagging:
+                annotations.change_tags(xp.folder, tags, remove)
     return {xp.sig: annotations.tags_of(xp.folder) for xp in xps}
 
 
@@ -44,7 +57,20 @@ def note(
     remove: int | None = None,
     project: ProjectLike = None,
 ) -> list[Note]:
-    """Add a note to an XP, or remove the one with this number. Gives the notes that it then has."""
+    """Add a note to an XP, or remove one. Its signature stays as it is.
+
+    Args:
+        sig: The XP, by its status, its signature, a unique start of that, or a job id.
+        text: The note to add.
+        remove: The number of the note to remove.
+        project: A project or its folder. By default, the one at or above the current folder.
+
+    Returns:
+        The notes that the XP has afterwards.
+
+    Raises:
+        UsageError: If there is no such XP or note, or both `text` and `remove` are given.
+    """
     xp = one_xp(sig, project)
     if text is not None and remove is not None:
         raise UsageError(

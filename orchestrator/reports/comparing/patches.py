@@ -26,68 +26,78 @@ class FileChange:
 
 
 def _lines(data: bytes) -> list[str]:
+    """Split only at newlines, as git does, and keep them."""
     return re.findall(r"[^\n]*\n|[^\n]+", data.decode(errors="backslashreplace"))
 
 
 def _header(name: str, old: Entry | None, new: Entry | None) -> list[str]:
+    """Return the lines with which git starts a file's part of a patch."""
     lines = [f"diff --git a/{name} b/{name}"]
-    if old and new:
-        return lines + [f"old mode {old.mode}", f"new mode {new.mode}"] * (old.mode != new.mode)
-    return lines + (
-        [f"new file mode {new.mode}"] if new else [f"deleted file mode {old.mode}"] if old else []
-    )
+    if new and not old:
+        lines.append(f"new file mode {new.mode}")
+    elif old and not new:
+        lines.append(f"deleted file mode {old.mode}")
+    elif old and new and old.mode != new.mode:
+        lines += [f"old mode {old.mode}", f"new mode {new.mode}"]
+    return lines
 
 
-def _body(change: FileChange, old: bytes | None, new: bytes | None, full: bool) -> list[str]:
-    """The file's part of the patch. Fills in the change's counts, or why it has none."""
+def _hunks(change: FileChange, old: bytes | None, new: bytes | None, full: bool) -> list[str]:
+    """Return a file's unified diff, and fill in the change's counts or why it has none."""
     if old is None or new is None:
         change.why_not_shown = "its stored copy is damaged"
-    elif b"\0" in old[:8000] or b"\0" in new[:8000]:
+        return []
+    if b"\0" in old[:8000] or b"\0" in new[:8000]:
         change.why_not_shown = "binary"
-    elif not full and max(old.count(b"\n"), new.count(b"\n")) > MAX_FILE_LINES:
+        return []
+    if not full and max(old.count(b"\n"), new.count(b"\n")) > MAX_FILE_LINES:
         change.why_not_shown = "large"
-    else:
-        before = "/dev/null" if change.change == "added" else f"a/{change.name}"
-        after = "/dev/null" if change.change == "removed" else f"b/{change.name}"
-        lines = list(difflib.unified_diff(_lines(old), _lines(new), before, after))
-        change.added, change.removed = (sum(line[0] == sign for line in lines[2:]) for sign in "+-")
-        return [
-            part
-            for line in lines
-            for part in (
-                [line[:-1]] if line[-1] == "\n" else [line, r"\ No newline at end of file"]
-            )
-        ]
-    return []
+        return []
+    old_name = "/dev/null" if change.change == "added" else f"a/{change.name}"
+    new_name = "/dev/null" if change.change == "removed" else f"b/{change.name}"
+    diff = list(difflib.unified_diff(_lines(old), _lines(new), old_name, new_name))
+    change.added = sum(line.startswith("+") for line in diff[2:])
+    change.removed = sum(line.startswith("-") for line in diff[2:])
+    lines = []
+    for line in diff:
+        lines.append(line.removesuffix("\n"))
+        if not line.endswith("\n"):
+            lines.append(r"\ No newline at end of file")
+    return lines
+
+
+def _contents(tree: Tree, names: list[str]) -> dict[str, bytes]:
+    """Read files. One that the tree lacks is empty, and one that is damaged is left out."""
+    absent = {name: b"" for name in names if name not in tree.files}
+    return absent | tree.read([name for name in names if name in tree.files])
+
+
+def _kind_of_change(name: str, a: Tree, b: Tree) -> str:
+    if name not in a.files:
+        return "added"
+    return "changed" if name in b.files else "removed"
 
 
 def make_patch(
     a: Tree, b: Tree, names: list[str], full: bool
 ) -> tuple[list[FileChange], str, bool]:
-    """The change to each of these files, their patch, and whether the limits left anything out of it."""
-    is_small = {
-        n: all(n not in t.files or t.files[n].size <= MAX_FILE_BYTES for t in (a, b)) for n in names
-    }
-    wanted = dict.fromkeys(
-        names if full else [name for name in names if is_small[name]][:MAX_FILES]
-    )
-    old, new = (
-        {name: b"" for name in wanted if name not in tree.files}
-        | tree.read([n for n in wanted if n in tree.files])
-        for tree in (a, b)
-    )
+    """Return the change to each of these files, their patch, and whether the limits cut it."""
+
+    def is_small(name: str) -> bool:
+        return all(tree.files[name].size <= MAX_FILE_BYTES for tree in (a, b) if name in tree.files)
+
+    to_read = names if full else list(filter(is_small, names))[:MAX_FILES]
+    old, new, were_read = _contents(a, to_read), _contents(b, to_read), set(to_read)
     changes, lines = [], []
     for name in names:
-        kind = "added" if name not in a.files else "removed" if name not in b.files else "changed"
-        changes.append(change := FileChange(printable(name), kind))
-        if name not in wanted:
-            change.why_not_shown = "not read" if is_small[name] else "large"
+        change = FileChange(printable(name), _kind_of_change(name, a, b))
+        changes.append(change)
+        if name not in were_read:
+            change.why_not_shown = "not read" if is_small(name) else "large"
             continue
-        body = _body(change, old.get(name), new.get(name), full)
+        hunks = _hunks(change, old.get(name), new.get(name), full)
         if not change.why_not_shown:
-            lines += [*_header(change.name, a.files.get(name), b.files.get(name)), *body]
+            lines += _header(change.name, a.files.get(name), b.files.get(name)) + hunks
     shown = lines if full else [shorten(line, MAX_LINE_LENGTH) for line in lines[:MAX_PATCH_LINES]]
-    is_cut = shown != lines or any(
-        change.why_not_shown in ("large", "not read") for change in changes
-    )
-    return changes, "".join(f"{line}\n" for line in shown), is_cut
+    has_skipped = any(change.why_not_shown in ("large", "not read") for change in changes)
+    return changes, "".join(f"{line}\n" for line in shown), has_skipped or shown != lines

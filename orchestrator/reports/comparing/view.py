@@ -1,7 +1,7 @@
-"""A `Difference` for people: as text for a terminal, and as HTML for a notebook."""
+"""The difference of two XPs in sections, as text for a terminal and as HTML for a notebook."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...states.status import Status
 from ...text import count, printable, shorten
@@ -10,9 +10,6 @@ from ..query.formats import MAX_CELL, escaped, shared_start
 from .code import CodeDifference
 from .config import KeyChange, written
 from .metrics import MetricChange, Pair
-
-if TYPE_CHECKING:
-    from .difference import Difference
 
 ABSENT = "(none)"
 MAX_FILES_LISTED = 40
@@ -28,7 +25,7 @@ _SOURCES = {"snapshots": "by their snapshots", "git": "by their commits and diff
 
 
 @dataclass
-class _Section:
+class Section:
     """One part of the view. Its fields are in the order in which they are shown."""
 
     title: str = ""
@@ -42,9 +39,9 @@ class _Section:
     """By column."""
 
 
-def _sides_section(title: str, heading: str, rows: list[list[str]]) -> _Section:
+def _sides_section(title: str, heading: str, rows: list[list[str]]) -> Section:
     """A table of a name, the value that went and the value that came."""
-    return _Section(title, headings=[heading, "A", "B"], rows=rows, styles={1: "red", 2: "green"})
+    return Section(title, headings=[heading, "A", "B"], rows=rows, styles={1: "red", 2: "green"})
 
 
 def _around_the_change(a: str, b: str) -> list[str]:
@@ -65,11 +62,12 @@ def _config_row(change: KeyChange) -> list[str]:
     return [key, *_around_the_change(*cells)]
 
 
-def _config_sections(difference: "Difference") -> list[_Section]:
-    signed = [_config_row(change) for change in difference.config if not change.excluded]
-    excluded = [_config_row(change) for change in difference.config if change.excluded]
+def config_sections(changes: list[KeyChange], notes: list[str]) -> list[Section]:
+    """Return the keys in the signature, and if any differ, those outside it."""
+    signed = [_config_row(change) for change in changes if not change.excluded]
+    excluded = [_config_row(change) for change in changes if change.excluded]
     section = _sides_section("Config", "key", signed)
-    section.notes = difference.notes["config"]
+    section.notes = notes
     if not signed:
         section.summary = "no difference found" if section.notes else "no difference"
     if not excluded:
@@ -105,22 +103,22 @@ def _metric_rows(metric: MetricChange) -> list[list[str]]:
     return rows
 
 
-def _metrics_section(difference: "Difference") -> _Section:
-    return _Section(
+def metrics_section(metrics: list[MetricChange], notes: list[str]) -> Section:
+    return Section(
         "Metrics",
         headings=["metric", "", "A", "B", "B - A"],
-        rows=[row for metric in difference.metrics for row in _metric_rows(metric)],
-        notes=difference.notes["metrics"],
+        rows=[row for metric in metrics for row in _metric_rows(metric)],
+        notes=notes,
     )
 
 
-def _packages_section(difference: "Difference") -> _Section:
+def packages_section(packages: dict[str, dict[str, str]], notes: list[str]) -> Section:
     rows = [
         [name, versions.get("a", ABSENT), versions.get("b", ABSENT)]
-        for name, versions in difference.packages.items()
+        for name, versions in packages.items()
     ]
     section = _sides_section("Packages", "package", rows)
-    section.notes = difference.notes["packages"]
+    section.notes = notes
     if not rows:
         section.summary = "not known" if section.notes else "the same"
     return section
@@ -149,14 +147,14 @@ def _code_summary(code: CodeDifference) -> str:
     return f"the same, {source}" if code.same else "different, in ways that can't be shown"
 
 
-def _code_section(code: CodeDifference) -> _Section:
+def code_section(code: CodeDifference) -> Section:
     listed = code.files[:MAX_FILES_LISTED] if code.is_cut else code.files
     notes = list(code.notes)
     if len(listed) < len(code.files):
         notes.insert(0, f"... and {len(code.files) - len(listed):,} more")
     if code.is_cut:
         notes.append("Not all of the patch is shown. --full shows it, as does full=True.")
-    return _Section(
+    return Section(
         "Code",
         _code_summary(code),
         intro=[f"A  {_origin(code.a)}", f"B  {_origin(code.b)}"],
@@ -174,14 +172,8 @@ def _xp_row(side: str, status: Status) -> list[str]:
     return [side, status.sig, str(status.state), count(status.epoch, "epoch"), name]
 
 
-def _sections(difference: "Difference") -> list[_Section]:
-    return [
-        _Section(rows=[_xp_row("A", difference.a), _xp_row("B", difference.b)]),
-        *_config_sections(difference),
-        _metrics_section(difference),
-        _packages_section(difference),
-        _code_section(difference.code),
-    ]
+def xps_section(a: Status, b: Status) -> Section:
+    return Section(rows=[_xp_row("A", a), _xp_row("B", b)])
 
 
 def _patch_lines(patch: str) -> list[tuple[str, str]]:
@@ -194,7 +186,7 @@ def _patch_lines(patch: str) -> list[tuple[str, str]]:
     return lines
 
 
-def _section_text(section: _Section, colour: bool) -> str:
+def _section_text(section: Section, colour: bool) -> str:
     def painted(text: str, style: str) -> str:
         return paint(text, style) if colour else text
 
@@ -213,16 +205,16 @@ def _section_text(section: _Section, colour: bool) -> str:
     return "\n".join(lines)
 
 
-def as_text(difference: "Difference", colour: bool) -> str:
+def as_text(sections: list[Section], colour: bool) -> str:
     """Return what `orch diff` prints."""
-    return "\n\n".join(_section_text(section, colour) for section in _sections(difference))
+    return "\n\n".join(_section_text(section, colour) for section in sections)
 
 
 def _element(tag: str, text: str, style: str = "") -> str:
     return f'<{tag} style="text-align:left;{_CSS.get(style, "")}">{escaped(text)}</{tag}>'
 
 
-def _table_html(section: _Section) -> str:
+def _table_html(section: Section) -> str:
     rows = [[_element("th", heading) for heading in section.headings]] if section.headings else []
     for row in section.rows:
         cells = enumerate(row)
@@ -230,10 +222,10 @@ def _table_html(section: _Section) -> str:
     return "<table>" + "".join(f"<tr>{''.join(row)}</tr>" for row in rows) + "</table>"
 
 
-def as_html(difference: "Difference") -> str:
+def as_html(sections: list[Section]) -> str:
     """Return what a notebook shows."""
     parts = []
-    for section in _sections(difference):
+    for section in sections:
         if section.title:
             parts.append(_element("h4", ": ".join(filter(None, [section.title, section.summary]))))
         parts += [_element("p", line) for line in section.intro]
