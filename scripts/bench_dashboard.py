@@ -23,7 +23,10 @@ from urllib.parse import urlencode
 import psutil
 from bench_projects import Original, fill
 
+from orchestrator.experiment.config import from_yaml
+from orchestrator.experiment.history import write_summary
 from orchestrator.experiment.steps import StepWriter
+from orchestrator.experiment.xp import XP
 
 ORCH = [sys.executable, "-m", "orchestrator"]
 PROJECT = {
@@ -57,10 +60,9 @@ def make_xps(root: Path, size: int) -> Path:
         (folder / "history.json").write_text(
             json.dumps([{"train": one, "valid": one} for one in losses])
         )
-        (folder / "config.yaml").unlink()  # It is a hard link.
-        (folder / "config.yaml").write_text(
-            config.replace("seed: 0", f"seed: {seed}").replace("0.001", f"{rate:.7f}")
-        )
+        write_summary(folder)
+        text = config.replace("seed: 0", f"seed: {seed}").replace("0.001", f"{rate:.7f}")
+        XP(folder).freeze(from_yaml(text))
     return first
 
 

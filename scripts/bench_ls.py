@@ -17,8 +17,11 @@ import bench_tree
 from bench_commands import ORCH, Shell, in_turns
 from bench_projects import EPOCHS, orch_project
 
+from orchestrator.experiment import files
 from orchestrator.experiment.config import leaves
 from orchestrator.experiment.history import flatten
+from orchestrator.snapshot.inputs import Inputs
+from orchestrator.util import records
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests" / "helpers"))
 from made_up import Shelf
@@ -86,6 +89,7 @@ def fill(root: Path, size: int) -> None:
         for number in range(size):
             state, epochs = "failed" if number % 20 == 7 else "completed", history(number)
             xp = shelf.add(*bench_tree.overrides(number), history=epochs, state=state)
+            records.write(xp.folder / files.INPUTS, Inputs())
             add_run(database, xp.sig, state, xp.frozen_config(), epochs)
     os.sync()
 

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import bench_tree
 
+from orchestrator.experiment.attempt import stamp_of
+
 PARKED = "parked"
 """A partition that is down, so that its jobs wait."""
 EPOCHS = 100
@@ -124,7 +126,9 @@ class Original:
         }
         for name, record in self.records.items():
             with open(f"{folder}/{name}", "w") as file:
-                file.write(json.dumps(record | changes.get(name, {}), indent=1) + "\n")
+                file.write(json.dumps(record | changes.get(name, {})) + "\n")
+            if name == self.OWN[1] and self.records.get(self.OWN[2], {}).get("spec"):
+                changes[self.OWN[2]] = {"spec": stamp_of(Path(folder, name).parent)}
         self.links += 1
         starts_anew = self.links % self.MAX_LINKS == 0  # A file can have only so many.
         for name in self.linked:

@@ -15,6 +15,8 @@ import bench_tree
 from bench_commands import ORCH, Shell, in_turns
 from bench_projects import orch_project
 
+from orchestrator.experiment.attempt import stamp_of
+
 TARGET = 1.2
 WITH_CHECK = "from orchestrator.cli import main; main()"
 WITHOUT_CHECK = f"""\
@@ -66,13 +68,13 @@ def finish_all(shell: Shell, root: Path, size: int) -> None:
             (folder / name).write_bytes((source / name).read_bytes())
         request = json.loads((source / "attempts/1/attempt.json").read_text())
         request["overrides"] = identities[folder]["overrides"]
-        (folder / "attempts/1/attempt.json").write_text(json.dumps(request, indent=1))
+        (folder / "attempts/1/attempt.json").write_text(json.dumps(request))
     for path in root.glob(
         "outputs/xps/*/attempts/1/ending.json"
     ):  # One that has just ended is read in full.
-        path.write_text(
-            json.dumps((ending := json.loads(path.read_text())) | {"time": ending["time"] - 3600})
-        )
+        ending = json.loads(path.read_text())
+        ending |= {"time": ending["time"] - 3600, "spec": stamp_of(path.parent)}
+        path.write_text(json.dumps(ending))
     os.sync()
 
 

@@ -5,8 +5,10 @@ attempt that is not the newest of its kind is superseded, and its worker stops o
 """
 
 import dataclasses
+import json
 import stat
 import time
+import zlib
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -176,6 +178,30 @@ class Heartbeat:
         return self.age_seconds < 6 * HEARTBEAT_SECONDS if is_alive is None else is_alive
 
 
+class SpecStamp(TypedDict):
+    """What a table needs of an attempt's spec, and the checksum of the file that it is from."""
+
+    crc32: int
+    token: str
+    created: float
+
+
+def stamp_of(folder: Path) -> SpecStamp | None:
+    """Return the stamp of the spec in an attempt's folder, or None if that can't be read."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        text = records.read_bytes(folder / files.SPEC)
+        spec = json.loads(text)
+        return SpecStamp(crc32=zlib.crc32(text), token=spec["token"], created=spec["created"])
+    return None
+
+
+def is_current(stamp: SpecStamp, folder: Path | str) -> bool:
+    """Whether the spec in an attempt's folder is still the one that a stamp was taken of."""
+    with suppress(OSError):
+        return zlib.crc32(records.read_bytes(f"{folder}/{files.SPEC}")) == stamp["crc32"]
+    return False
+
+
 @dataclass
 class ExitRecord:
     """Why an attempt ended. The first to write it wins, so it names the first rank that failed."""
@@ -193,6 +219,8 @@ class ExitRecord:
     """After a node failure: the node, or all those that it may have been."""
     inputs: str | None = None
     """Once completed: a digest of the XP's record of inputs, which spares a table reading that."""
+    spec: SpecStamp | None = field(default=None, repr=False, compare=False)
+    """Once completed: spares a table parsing the spec, with its whole config."""
 
     def __post_init__(self) -> None:
         if self.state not in EXIT_STATES:
@@ -351,6 +379,8 @@ class Attempt:
 
     def end(self, exit_record: ExitRecord) -> bool:
         """Record how the attempt ended. False if that was already known."""
+        if exit_record.state == State.COMPLETED:
+            exit_record = dataclasses.replace(exit_record, spec=stamp_of(self.folder))
         is_first = records.create(self.folder / files.EXIT_RECORD, exit_record)
         if is_first and self.spec.kind == TRAIN:
             history.write_summary(self.xp_folder)

@@ -4,15 +4,27 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from ..errors import RecordError
 from ..util import records
 from . import files
-from .attempt import TRAIN, Attempt, mode_of
+from .attempt import TRAIN, Attempt, ExitRecord, is_current, mode_of
 from .dora_format import DoraAttempt
 
 _FOLDER_NAME = re.compile(r"(?:([\w.]+)-)?([0-9]+)")
 _DORAS_FOLDER = (0, "0")
+
+
+class Outline(NamedTuple):
+    """The little that a table of many XPs needs of an XP's newest attempt."""
+
+    number: int
+    token: str
+    exit_record: ExitRecord | None
+    """None also if this host has cached that there is none."""
+    first_created: float
+    """When the XP's first attempt was."""
 
 
 class AttemptList:
@@ -23,7 +35,7 @@ class AttemptList:
     """
 
     def __init__(self, xp_folder: Path) -> None:
-        self._xp_folder, self._folder = xp_folder, xp_folder / files.ATTEMPTS
+        self._xp_folder, self._folder = xp_folder, f"{xp_folder}/{files.ATTEMPTS}"
         self._records: dict[str, Attempt | None] = {}
         self._by_kind: dict[str, list[tuple[int, str]]] = {}
         """The number and the name of each folder."""
@@ -33,7 +45,7 @@ class AttemptList:
 
     def _read(self, name: str) -> Attempt | None:
         if name not in self._records:
-            self._records[name] = Attempt.read(self._folder / name)
+            self._records[name] = Attempt.read(self._xp_folder.joinpath(files.ATTEMPTS, name))
         return self._records[name]
 
     def newest_first(self, kind: str = TRAIN) -> Iterator[Attempt]:
@@ -61,6 +73,24 @@ class AttemptList:
         oldest = min(self._by_kind.get(TRAIN, ()), default=_DORAS_FOLDER)
         attempt = None if oldest == _DORAS_FOLDER else self._read(oldest[1])
         return attempt or next(iter(self.all()), None)
+
+    def outline(self, kind: str) -> Outline | None:
+        """Outline the newest attempt of a kind. The spec of one that completed is not parsed."""
+        number, name = max(self._by_kind.get(kind, ()), default=_DORAS_FOLDER)
+        folder = f"{self._folder}/{name}"
+        exit_record = files.peek(folder, files.EXIT_RECORD, ExitRecord) if number else None
+        stamp = exit_record.spec if exit_record else None
+        if stamp and is_current(stamp, folder):
+            token, created = stamp["token"], stamp["created"]
+        elif latest := self.latest(kind):
+            if latest.number != number or not number:
+                number, exit_record = latest.number, latest.peek_exit_record()
+            token, created = latest.spec.token, latest.spec.created
+        else:
+            return None
+        is_first = kind == TRAIN and len(self._by_kind.get(kind, ())) <= 1
+        first = None if is_first else self.first()
+        return Outline(number, token, exit_record, first.spec.created if first else created)
 
     def has_mode(self, mode: str) -> bool:
         """Whether there is an attempt of `orch eval`, `predict` or `export`. Reads no record."""

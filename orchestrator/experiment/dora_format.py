@@ -92,10 +92,10 @@ def read_choices(xp_folder: Path) -> dict[str, Any]:
     """Return the option of each config group, from Hydra's record of Dora's run."""
     import yaml
 
-    from .config import Loader
+    from .config import from_yaml
 
     with suppress(OSError, ValueError, LookupError, TypeError, yaml.YAMLError):
-        record = yaml.load((xp_folder / files.DORA_HYDRA).read_bytes(), Loader)
+        record = from_yaml((xp_folder / files.DORA_HYDRA).read_text(encoding="utf-8"))
         choices = dict(record["hydra"]["runtime"]["choices"])
         return {key: option for key, option in choices.items() if not key.startswith("hydra/")}
     return {}

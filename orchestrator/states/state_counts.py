@@ -59,27 +59,38 @@ def _key(attempt: Attempt | None) -> tuple[int, str] | None:
     return (attempt.number, attempt.spec.token) if attempt else None
 
 
-def _read_deciding_records(xp: XP, kind: str | None) -> tuple[BriefStatus, Status]:
-    """Read an XP's newest attempt and its exit record. The status has yet to be settled."""
+def _completed_long_ago(exit_record: ExitRecord) -> bool:
+    is_old = time.time() - exit_record.time >= SETTLING_SECONDS
+    return exit_record.state == State.COMPLETED and is_old
+
+
+def _read_brief(xp: XP, kind: str | None, today: Today) -> tuple[BriefStatus, Status | None]:
+    """Read the records that decide an XP's state. If they don't, also return a status to settle."""
     brief = BriefStatus(xp.sig, kind or TRAIN, drift=xp.has_drift())
     with suppress(RecordError):  # `read_records` meets the same error, and reports it.
         attempts = xp.list_attempts()
         brief.kind, brief.evaluated = kind or attempts.main_kind(), attempts.has_mode(EVAL)
-        if latest := attempts.latest(brief.kind):
-            brief.attempt, brief.created = _key(latest), (attempts.first() or latest).spec.created
-            status = Status(xp, brief.kind, job_id=latest.spec.job_id, attempt=latest)
-            status.exit_record = latest.peek_exit_record()  # `settle` looks again.
-            return brief, status
+        if outline := attempts.outline(brief.kind):
+            brief.attempt, brief.created = (outline.number, outline.token), outline.first_created
+            exit_record = outline.exit_record  # If there is none, `settle` looks again.
+            if exit_record and _completed_long_ago(exit_record):
+                brief.state, brief.reason, brief.is_final = (
+                    State.COMPLETED,
+                    exit_record.reason,
+                    True,
+                )
+                brief.finding = today.judge(xp.sig, brief.kind, outline.number, exit_record.inputs)
+                return brief, None
+            latest = attempts.latest(brief.kind)
+            if latest and _key(latest) == brief.attempt:
+                status = Status(xp, brief.kind, attempt=latest, exit_record=exit_record)
+                status.job_id = latest.spec.job_id
+                return brief, status
     status = Status(xp, brief.kind)
     read_records(status)
     brief.attempt = _key(status.attempt)
     brief.created = status.attempts[0].spec.created if status.attempts else 0
     return brief, status
-
-
-def _completed_long_ago(exit_record: ExitRecord) -> bool:
-    is_old = time.time() - exit_record.time >= SETTLING_SECONDS
-    return exit_record.state == State.COMPLETED and is_old
 
 
 @dataclass
@@ -137,15 +148,9 @@ def count_states(project: Project, wanted: Sequence[tuple[str, str | None]]) -> 
     briefs, unsettled = [], []
     with tracked("Reading XPs", wanted) as pairs:
         for sig, kind in pairs:
-            brief, status = _read_deciding_records(store.xp(sig), kind)
+            brief, status = _read_brief(store.xp(sig), kind, today)
             briefs.append(brief)
-            exit_record = status.exit_record
-            if status.attempt and exit_record and _completed_long_ago(exit_record):
-                brief.state, brief.reason = State.COMPLETED, exit_record.reason
-                brief.is_final = True
-                number = status.attempt.number
-                brief.finding = today.judge(sig, brief.kind, number, exit_record.inputs)
-            else:
+            if status:
                 unsettled.append((brief, status))
     settle(store, [status for _, status in unsettled])
     for brief, status in unsettled:

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from orchestrator.errors import RecordError
 from orchestrator.experiment import files, frozen_config, history
-from orchestrator.experiment.attempt import TRAIN, AttemptSpec, ExitRecord
+from orchestrator.experiment.attempt import TRAIN, Attempt, AttemptSpec, ExitRecord
 from orchestrator.experiment.config import ABSENT, leaves
 from orchestrator.experiment.frozen_config import excluded_values
 from orchestrator.experiment.xp import XP, Identity
@@ -119,3 +119,15 @@ def test_the_excluded_values_are_those_that_the_frozen_config_lacks():
     frozen = {"seed": 1, "data": {"size": 2}}
     config = {"seed": 1, "data": {"size": 2, "workers": 3}, "slurm": {"gpus": 4}}
     assert excluded_values(config, frozen) == {"data.workers": 3, "slurm.gpus": 4}
+
+
+def test_a_completed_attempt_is_outlined_without_its_spec_until_that_changes(tmp_path, monkeypatch):
+    xp = create(tmp_path, {"seed": 1})
+    finish(xp, [])
+    attempt = xp.latest()
+    with monkeypatch.context() as patch:
+        patch.delattr(Attempt, "read")
+        outline = xp.list_attempts().outline(TRAIN)
+    assert outline == (1, "t", attempt.exit_record(), attempt.spec.created)
+    rewrite_unseen(attempt.folder / files.SPEC, '"token": "t"', '"token": "u"')
+    assert xp.list_attempts().outline(TRAIN).token == "u"
