@@ -1,6 +1,5 @@
 """The sidecars of configs and histories: they spare the parsing, and never give a wrong value."""
 
-import datetime
 import json
 import os
 
@@ -108,11 +107,11 @@ def test_a_damaged_sidecar_is_ignored(tmp_path, damage):
 
 
 def test_a_value_that_json_lacks_stays_what_it_is(tmp_path):
-    config = {"day": datetime.date(2026, 3, 1), "weights": {1: 0.5}}
+    config = {"salt": b"x", "weights": {1: 0.5}}
     xp = create(tmp_path, {"seed": 1})
     xp.freeze(config)
     assert xp.frozen_config() == config
-    assert xp.flat_config(xp.identity).get("day") == "2026-03-01"
+    assert xp.flat_config(xp.identity).get("weights.1") == 0.5
 
 
 def test_the_excluded_values_are_those_that_the_frozen_config_lacks():
