@@ -22,7 +22,7 @@ def _json_text(value: Any, indent: int | None = None) -> str:
     text = json.dumps(value, indent=indent, allow_nan=False, default=str)
     if masked(text) == text:
         return text
-    from ..secrets.secrecy import masked_values
+    from ..secrets import masked_values
 
     return json.dumps(masked_values(json.loads(text)), indent=indent)
 

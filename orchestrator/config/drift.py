@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..secrets import secrecy
+from ..secrets import revealed
 
 Drift = dict[str, dict[str, Any]]
 
@@ -17,7 +17,7 @@ def find_drift(frozen: dict[Any, Any], current: dict[Any, Any]) -> Drift:
                 if name in new:
                     compare(old[name], new[name], f"{key}.{name}" if key else str(name))
         elif old != new and repr(old) != repr(new):  # NaN differs from itself.
-            if secrecy.revealed(old) == secrecy.revealed(new):
+            if revealed(old) == revealed(new):
                 return  # One of them has a reference in place of a value that is also in `.env`.
             drift[key] = {"old": old, "new": new}
 

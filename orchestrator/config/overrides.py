@@ -12,7 +12,7 @@ from typing import Any
 
 from ..errors import UsageError
 from ..experiment.config import MAX_DEPTH
-from ..secrets import secrecy
+from ..secrets import masks, number_reference, with_references
 from ..text import masked, shorten
 
 MAX_OVERRIDE_CHARS = 100_000
@@ -281,15 +281,11 @@ def _without_secrets(override: str) -> str:
     if parsed.is_sweep_override():
         return override
     value = without_stand_ins(parsed.value())
-    referring = secrecy.with_references(value, key_of(override), escaped=True)
+    referring = with_references(value, key_of(override), escaped=True)
     if referring != value:
         override = f"{key}={_write(referring, key)}"
-    elif (
-        isinstance(value, int)
-        and (secret := secrecy.credential_in(written))
-        and secret.value == written
-    ):
-        override = f'{key}="${{oc.decode:{secret.reference}}}"' if secret.reference else override
+    elif isinstance(value, int) and (reference := number_reference(written)):
+        override = f'{key}="{reference}"'
     return override
 
 
@@ -350,6 +346,6 @@ def simplify(
         key = override.partition("=")[0].strip()
         last.pop(key, None)
         last[key] = _as_hydra_reads(override, names_xps)
-        if secrecy.masks() and not chooses_option(override, groups):
+        if masks() and not chooses_option(override, groups):
             last[key] = _without_secrets(last[key])
     return list(last.values())

@@ -14,7 +14,7 @@ from omegaconf.errors import InterpolationResolutionError, MissingMandatoryValue
 
 from ..errors import UsageError
 from ..experiment.config import Config, is_excluded
-from ..secrets.secrecy import as_given
+from ..secrets import as_given
 
 _UNSET = object()
 _encode = json.JSONEncoder(default=str).encode

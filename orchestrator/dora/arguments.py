@@ -10,7 +10,7 @@ from pathlib import PurePath
 from typing import Any
 
 from ..experiment.config import Config
-from ..secrets.secrecy import revealed
+from ..secrets import revealed
 from ..text import shorten
 from ..worker import patches
 from ..worker.redirect import active

@@ -18,7 +18,7 @@ from ..config.composed import Composed
 from ..config.hydra_files import limited_expansion
 from ..errors import UsageError, did_you_mean
 from ..experiment.config import Config, in_scope, is_excluded
-from ..secrets import secrecy
+from ..secrets import refuse_credentials, with_references
 from ..text import shorten
 
 if TYPE_CHECKING:
@@ -63,7 +63,7 @@ class _Made(Composed):
         config = stored_form(
             xp.cfg if isinstance(xp.cfg, Mapping) or OmegaConf.is_config(xp.cfg) else vars(xp.cfg)
         )
-        self._config = secrecy.with_references(config, "An argument's default")
+        self._config = with_references(config, "An argument's default")
         self._frozen = in_scope(self._config, exclude)
 
     @property
@@ -114,10 +114,8 @@ class MainComposer(Composer):
 
     def compose(self, overrides: Sequence[str]) -> Composed:
         values = (re.sub(r"^--[\w.-]+(=|$)", "", one) for one in overrides)
-        if secret := secrecy.credential_in(
-            " ".join(values)
-        ):  # Such a `main` can't resolve a reference.
-            raise secret.refusal("An argument")
+        # Such a `main` can't resolve a reference.
+        refuse_credentials(" ".join(values), "An argument")
         complaint = io.StringIO()
         try:
             with limited_expansion(), chdir(self.location.root), redirect_stderr(complaint):

@@ -23,7 +23,7 @@ from ..experiment.task import RESULT, Done, Task, check_code_choice
 from ..project.discovery import find_project
 from ..project.project import Project, import_modules
 from ..reports.info import failure_text
-from ..secrets.secrecy import revealed
+from ..secrets import revealed
 from ..states.lookup import ProjectLike
 from ..states.staleness import OwnCode, Today
 from ..states.status import Status

@@ -13,7 +13,7 @@ from typing import Any
 from ..config.resources import Resources, check_resources, node_names
 from ..errors import BackendError, UsageError, did_you_mean
 from ..experiment import schema
-from ..secrets import secrecy
+from ..secrets import with_references
 from .pyproject import read_toml
 
 _SLURM_CONFS = (
@@ -180,5 +180,5 @@ def resolve_resources(
         "setup": [*profile.setup, *resources.setup],
         "exclude": [*node_names(profile.exclude), *node_names(resources.exclude)] or None,
     }
-    storable = {key: secrecy.with_references(values[key], f"slurm.{key}") for key in values}
+    storable = {key: with_references(values[key], f"slurm.{key}") for key in values}
     return Resources(**storable)

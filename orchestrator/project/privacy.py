@@ -13,7 +13,7 @@ from ..errors import UsageError
 from ..experiment.config import to_yaml
 from ..experiment.owners import other_owner_of_file
 from ..experiment.xp import XP
-from ..secrets import secrecy
+from ..secrets import holds_credential
 from ..secrets.audience import NOBODY, Audience, Audiences, audience_for, common_to, own_audience
 from ..text import printable, say
 from .project import Project
@@ -34,7 +34,7 @@ def _is_installed(path: Path, project: Project) -> bool:
 
 
 def _holds_credential(*values: object) -> bool:
-    return secrecy.holds_credential(os.fsencode(repr(values)))
+    return holds_credential(os.fsencode(repr(values)))
 
 
 class Privacy:
@@ -58,7 +58,7 @@ class Privacy:
                 self._limits[f"not everyone can read {step}"] = audiences.of(step)
             with suppress(OSError):
                 # Of Python files, only the values that they give are stored.
-                if path.suffix != ".py" and secrecy.holds_credential(path.read_bytes()):
+                if path.suffix != ".py" and holds_credential(path.read_bytes()):
                     self._limits[f"a credential is typed into {path}"] = NOBODY
         self._limits = {
             reason: left for reason, left in self._limits.items() if not left.is_everyone

@@ -19,7 +19,7 @@ from pathlib import Path
 
 from ..errors import UsageError
 from ..text import say, shorten, some
-from . import secrecy
+from . import known as known_secrets
 
 NAME = ".env"
 MAX_BYTES = 100_000
@@ -203,7 +203,7 @@ def load(root: Path, for_job: bool = False) -> None:
     path = root / NAME
     with _lock:
         if _LOADED not in os.environ and not _kept and not os.path.lexists(path):
-            return secrecy.protect([], root)
+            return known_secrets.protect([], root)
         before = _loaded()[1]
         real = {name: value for name, value in os.environ.items() if name not in before}
         problems: list[str] = []
@@ -231,7 +231,7 @@ def load(root: Path, for_job: bool = False) -> None:
         else:
             os.environ.pop(_LOADED, None)
         names = sorted({*given, *values} & os.environ.keys())
-        secrecy.protect(
+        known_secrets.protect(
             [*((name, os.environ[name]) for name in names), *written, *_kept.items()], root
         )
         for problem in problems:
@@ -256,7 +256,9 @@ def load_for_job(root: Path) -> None:
 
 
 def _keep() -> None:
-    _kept.update({name: os.environ[name] for name in secrecy.names() & os.environ.keys()})
+    _kept.update(
+        {name: os.environ[name] for name in known_secrets.names_in_file() & os.environ.keys()}
+    )
     _kept.pop("ORCH_DIR", None)  # Another project's XPs are where its own file says.
 
 

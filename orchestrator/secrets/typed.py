@@ -3,8 +3,9 @@
 import functools
 import re
 
-from .variables import (
+from .rule import (
     MIN_CREDENTIAL_CHARS,
+    TOKEN,
     TOKEN_FORMATS,
     URL_PASSWORD,
     has_other_meaning,
@@ -12,74 +13,81 @@ from .variables import (
     looks_random,
 )
 
-_WORDS = (b"key", b"token", b"secret", b"passw", b"bearer", b"wandb login")
+_NAME_WORDS = (b"key", b"token", b"secret", b"passw", b"bearer", b"wandb login")
 _NAME_TO_VALUE = (
-    rb"""(?:\\?["'])?\]?(?:: ?str)? {0,8}[:=] {0,8}(?:\(\s{0,40})?""",  # An assignment, in a notebook's JSON too.
-    rb"""\\?["'],(?:[^()]{0,80}default=)?\s{0,40}(?=\\?["'])""",  # A default of `getenv` or `add_argument`.
-    rb"[, ]",  # A default of `oc.env`, or an argument of a command.
+    # An assignment, in a notebook's JSON too.
+    rb"""(?:\\?["'])?\]?(?:: ?str)? {0,8}[:=] {0,8}(?:\(\s{0,40})?""",
+    # A default of `getenv` or `add_argument`.
+    rb"""\\?["'],(?:[^()]{0,80}default=)?\s{0,40}(?=\\?["'])""",
+    # A default of `oc.env`, or an argument of a command.
+    rb"[, ]",
 )
 _VALUE = (
     rb"""(?P<quote>\\?["']|(?![\w-]{0,500}+\.))"""  # Without quotes, `args.password` is code.
     rb"""(?P<value>[^\s"'`$<>(){}\[\],;\\]{%d,500}+)(?![^\s"',;}\\])"""
 )
-_NAME_BEFORE = re.compile(rb"\w*\Z")
 _LONGEST_NAME = 60
 _SHORTEST_TOKEN = 14
-_PLACEHOLDER = re.compile(
-    r"(?i)(your.?|my.?)?(pass(wd|word)?|secret|token|api.?key)|changeme|.*[${}<>*%].*|x+"
+_PLACEHOLDER = r"(?i)(your.?|my.?)?(pass(wd|word)?|secret|token|api.?key)|changeme|.*[${}<>*%].*|x+"
+_AFTER_ITS_NAME = (
+    r"(://[^/\s:@]*:)[^/\s]*(?=@)"
+    r"""|((?:KEY|TOKEN|SECRET|PASSWORD)=)(?!["']?\$)("[^"]*"|'[^']*'|\S+)"""
 )
-
-
-def _assignment(word: bytes) -> re.Pattern[bytes]:
-    """It never backtracks and passes over short values, since a project may hold 100 MB of text about keys."""
-    shortest = MIN_CREDENTIAL_CHARS if word == b"passw" else _SHORTEST_TOKEN
-    return re.compile(
-        word + rb"\w{0,20}+(?P<link>" + b"|".join(_NAME_TO_VALUE) + b")" + _VALUE % shortest
-    )
-
-
-@functools.cache
-def _patterns() -> tuple[list[re.Pattern[bytes]], list[re.Pattern[bytes]]]:
-    """One for each format and word: a pattern that starts with fixed text is many times faster than a choice."""
-    formats = [re.compile(pattern.encode()) for pattern in TOKEN_FORMATS]
-    return formats, [_assignment(word) for word in _WORDS]
-
-
-def _is_password(match: re.Match[bytes], value: str) -> bool:
-    """It can be any word. Two of these signs tell it from a variable's name, an item of a list and prose."""
-    signs = (
-        match["link"].strip().endswith((b":", b"=")),
-        match["quote"],
-        re.search(r"[\d!#@]", value),
-    )
-    return sum(map(bool, signs)) >= 2 and not _PLACEHOLDER.fullmatch(value)
-
-
-def _is_assigned_credential(content: bytes, match: re.Match[bytes]) -> bool:
-    """`match` is in the content's lower case, from a word of the name to the end of the value."""
-    value = content[match.start("value") : match.end("value")].decode("latin-1")
-    is_password = match[0].startswith(b"passw") and _is_password(match, value)
-    if not (is_password or (len(value) >= _SHORTEST_TOKEN and looks_random(value))):
-        return False
-    before = _NAME_BEFORE.search(content[max(0, match.start() - _LONGEST_NAME) : match.start()])
-    rest = re.match(rb"\w*", match[0])
-    assert before and rest
-    name = "token" if rest[0] in (b"bearer", b"wandb") else (before[0] + rest[0]).decode()
-    return not has_other_meaning(name) and is_credential(name, value)
+"""The password in a URL, or what a line of `slurm.setup` gives a variable such as WANDB_API_KEY."""
 
 
 def has_typed_credential(content: bytes) -> bool:
-    """Whether a text has a token of a known format, a URL with a password, or an assignment like `api_key = "..."`."""
-    formats, assignments = _patterns()
-    for pattern in formats:
-        if any(
-            not content[match.start() - 1 : match.start()].isalnum()
-            for match in pattern.finditer(content)
-        ):
-            return True
+    """Whether a text has a known kind of token, a URL's password, or `api_key = "..."`."""
+    for token_format in TOKEN_FORMATS:
+        for match in re.finditer(token_format.encode(), content):
+            if not content[match.start() - 1 : match.start()].isalnum():
+                return True
     for password in re.findall(URL_PASSWORD.encode(), content):
-        if not _PLACEHOLDER.fullmatch(password.decode("latin-1")):
+        if not re.fullmatch(_PLACEHOLDER, password.decode("latin-1")):
             return True
     lowered = content.lower()
-    matches = (match for pattern in assignments for match in pattern.finditer(lowered))
+    matches = (match for word in _NAME_WORDS for match in _assignment(word).finditer(lowered))
     return any(_is_assigned_credential(content, match) for match in matches)
+
+
+def without_typed_credentials(key: str, text: str) -> str:
+    """The text under a config's key, with `hidden` for each credential that is typed into it.
+
+    If only the key gives the credential away, the whole text is hidden.
+    """
+    cleaned = re.sub(_AFTER_ITS_NAME, r"\1\2hidden", text)
+    cleaned = re.sub(rf"(?s:-----BEGIN [A-Z ]*PRIVATE KEY.*)|{TOKEN}", "hidden", cleaned)
+    entry = f'{key}: "{text}"'.encode(errors="backslashreplace")
+    return "hidden" if cleaned == text and has_typed_credential(entry) else cleaned
+
+
+@functools.cache
+def _assignment(word: bytes) -> re.Pattern[bytes]:
+    """The pattern for a name with this word, and then a value.
+
+    A project may hold 100 MB of text about keys. So each pattern starts with fixed text, which is
+    many times faster than a choice, never backtracks, and passes over short values.
+    """
+    shortest = MIN_CREDENTIAL_CHARS if word == b"passw" else _SHORTEST_TOKEN
+    link = b"|".join(_NAME_TO_VALUE)
+    return re.compile(word + rb"\w{0,20}+(?P<link>" + link + b")" + _VALUE % shortest)
+
+
+def _is_password(match: re.Match[bytes], value: str) -> bool:
+    """Whether two of three signs tell the word from a variable's name, a list's item and prose."""
+    is_assigned = match["link"].strip().endswith((b":", b"="))
+    signs = (is_assigned, match["quote"], re.search(r"[\d!#@]", value))
+    return sum(map(bool, signs)) >= 2 and not re.fullmatch(_PLACEHOLDER, value)
+
+
+def _is_assigned_credential(content: bytes, match: re.Match[bytes]) -> bool:
+    """Whether a match of `_assignment`, in the content's lower case, is a credential."""
+    value = content[match.start("value") : match.end("value")].decode("latin-1")
+    is_password = match[0].startswith(b"passw") and _is_password(match, value)
+    is_token = len(value) >= _SHORTEST_TOKEN and looks_random(value)
+    if not is_password and not is_token:
+        return False
+    before = content[max(0, match.start() - _LONGEST_NAME) : match.start()]
+    name_start, name_end = re.split(rb"\W", before)[-1], re.split(rb"\W", match[0])[0]
+    name = "token" if name_end in (b"bearer", b"wandb") else (name_start + name_end).decode()
+    return not has_other_meaning(name) and is_credential(name, value)

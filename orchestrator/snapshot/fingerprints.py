@@ -12,8 +12,7 @@ from typing import Any
 from ..errors import RecordError
 from ..experiment import checkpoints
 from ..experiment.attempt import Variable
-from ..secrets import envfile
-from ..secrets.variables import URL_PASSWORD, is_credential
+from ..secrets import envfile, is_credential, without_url_passwords
 from ..util import records
 
 _VARIABLE = re.compile(r"(?<!\\)\$\{ *oc\.env: *([\w.-]+) *(?:, *(\$\{|[^}]*))?")
@@ -104,7 +103,7 @@ def counts(name: str) -> bool:
 
 def _value(name: str) -> str | None:
     """Of a URL, the host and the path matter, and the password doesn't."""
-    return re.sub(URL_PASSWORD, "://", os.environ[name]) if name in os.environ else None
+    return without_url_passwords(os.environ[name]) if name in os.environ else None
 
 
 def of_variable(name: str) -> str | None:

@@ -3,12 +3,11 @@
 import hashlib
 import math
 import os
-import re
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,20 +22,13 @@ from ..experiment.files import ATTEMPTS, HISTORY, MEDIA_INDEX, STEPS
 from ..experiment.state import State
 from ..experiment.store import Store
 from ..experiment.xp import XP
-from ..secrets.typed import has_typed_credential
-from ..secrets.variables import TOKEN_FORMATS
+from ..secrets import without_typed_credentials
 from ..states.names import name_of
 from ..states.status import Status
 from ..text import masked, printable
 from ..util import records
 
 KINDS = EPOCH, STEP, MEDIA = "epoch", "step", "media"
-
-_SECRET = re.compile(
-    r"""(://[^/\s:@]*:)[^/\s]*(?=@)|((?:KEY|TOKEN|SECRET|PASSWORD)=)(?!["']?\$)("[^"]*"|'[^']*'|\S+)"""
-)
-"""The password in a URL, or what a line of `slurm.setup` gives a variable such as WANDB_API_KEY."""
-_TOKEN = rf"(?s:-----BEGIN [A-Z ]*PRIVATE KEY.*)|(?<![A-Za-z0-9])(?:{'|'.join(TOKEN_FORMATS)})"
 
 
 @dataclass(eq=False)
@@ -76,21 +68,13 @@ def _plain(value: Any) -> Any:
     return value if value is None or isinstance(value, int | float) else _encodable(str(value))
 
 
-@lru_cache(maxsize=4096)
-def _without_typed(key: str, text: str) -> str:
-    """A credential that only its key gives away is hidden whole."""
-    without = re.sub(_TOKEN, "hidden", _SECRET.sub(r"\1\2hidden", text))
-    is_left = without == text and has_typed_credential(_encodable(f'{key}: "{text}"').encode())
-    return "hidden" if is_left else without
-
-
 def _masked(value: Any, key: str = "") -> Any:
     """A tracker's server has readers of its own, so it gets no credential that is typed into a config."""
     if isinstance(value, dict):
         return {name: _masked(item, str(name)) for name, item in value.items()}
     if isinstance(value, list | tuple):
         return [_masked(item, key) for item in value]
-    return _without_typed(key, masked(value)) if isinstance(value, str) else value
+    return without_typed_credentials(key, masked(value)) if isinstance(value, str) else value
 
 
 def _hash(*parts: Any) -> str:

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from ..secrets.secrecy import mask_pattern, masks
+from ..secrets import mask_pattern, masks
 from ..text import masked
 from . import log_filter, patches
 from .signals import blocking

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdo
 from pathlib import Path
 from typing import Any, TextIO
 
-from ..secrets.secrecy import mask_pattern, masks
+from ..secrets import mask_pattern, masks
 from ..text import without_colours
 from .log_filter import LogFilter
 from .masking import filtered, filtered_redirections, masked_logging

@@ -12,7 +12,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from ..secrets import envfile, secrecy
+from ..secrets import envfile, mask_pattern, masks
 from .log_filter import PipeFilter
 from .signals import STOP_SIGNALS
 
@@ -24,7 +24,7 @@ def main(project: str, *command: str) -> int:
     os.close(pipe)
     for number in (*STOP_SIGNALS, signal.SIGUSR1):
         signal.signal(number, lambda number, _: shell.send_signal(number))
-    output = PipeFilter(source, secrecy.masks(), secrecy.mask_pattern())
+    output = PipeFilter(source, masks(), mask_pattern())
     # Not until the pipe closes: a set-up line may have left a daemon behind.
     while shell.poll() is None:
         if select.select([source], [], [], 0.2)[0] and not output.copy_chunk():

@@ -19,8 +19,7 @@ from ...experiment.attempt import Attempt, ExitRecord
 from ...experiment.reasons import Reason
 from ...experiment.state import State
 from ...experiment.xp import XP
-from ...secrets import envfile
-from ...secrets.secrecy import revealed
+from ...secrets import envfile, revealed
 from ...text import masked, say
 from ...util import records
 from ...util.extras import need, require

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ...config.resources import Resources
 from ...errors import UsageError
-from ...secrets.secrecy import revealed
+from ...secrets import revealed
 from ...text import count, shorten
 
 GB = 1 << 30

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ...project.git import GitError, git, may_have_repository, split
 from ...project.project import Project
-from ...secrets import envfile, secrecy
+from ...secrets import envfile, holds_credential
 from ...secrets.audience import EVERYONE, NOBODY, Audience, Audiences, common_to
 from . import ignores
 from .sources import Source, list_sources
@@ -101,7 +101,7 @@ def _without_credentials(
 ) -> str:
     """The patch of a file that a token has just been moved out of would hold the token."""
     patch = patch_of(names)
-    if not secrecy.holds_credential(os.fsencode(patch)):
+    if not holds_credential(os.fsencode(patch)):
         return patch
     if not (half := len(names) // 2):
         omitted.update(names)
@@ -116,7 +116,7 @@ def _hides_credential(path: Path) -> bool:
     with suppress(OSError):
         content = b"" if path.is_symlink() or not path.is_file() else path.read_bytes()
         if b"\0" in content or b"PRIVATE KEY" in content:
-            return secrecy.holds_credential(content)
+            return holds_credential(content)
     return False
 
 

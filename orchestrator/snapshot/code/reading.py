@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...secrets import secrecy
+from ...secrets import holds_credential
 from ...secrets.audience import NOBODY, Audience, Audiences
 from .sources import Source, is_executable, unreadable
 
@@ -53,7 +53,7 @@ class Reader:
         audience = self._audiences.of(source.path) & self.audience_of_root
         if audience != NOBODY:
             if digest not in self._holds_credential:
-                self._holds_credential[digest] = secrecy.holds_credential(content)
+                self._holds_credential[digest] = holds_credential(content)
             if self._holds_credential[digest]:
                 self.with_credentials.add(source.name)
                 audience = NOBODY

@@ -14,7 +14,7 @@ from support import wait_for
 import orchestrator
 from orchestrator.backends.shell import prelude
 from orchestrator.project.discovery import find_project
-from orchestrator.secrets import envfile, secrecy
+from orchestrator.secrets import envfile, mask_pattern, masks
 from orchestrator.text import masked
 from orchestrator.trackers.source import Source
 from orchestrator.worker.log_filter import LogFilter
@@ -64,7 +64,7 @@ def test_which_variables_of_the_shell_are_credentials(plain, line, is_credential
     name, _, value = line.partition("=")
     os.environ[name] = value
     find_project()
-    assert secrecy.is_credential(name, value) == is_credential
+    assert is_credential(name, value) == is_credential
     assert masked(value) == (f"${{{name}}}" if is_credential else value)
 
 
@@ -97,7 +97,7 @@ def test_a_log_masks_a_weak_password_but_no_longer_word_or_number(plain, passwor
     plain.write("plain.py", f"def main(cfg):\n    print({printed!r})")
     plain.orch("launch")
     assert expected in plain.statuses()[0].attempt.log(0).read_text()
-    log_filter = LogFilter(secrecy.masks(), secrecy.mask_pattern())
+    log_filter = LogFilter(masks(), mask_pattern())
     assert "".join(map(log_filter.feed, printed)) + log_filter.feed("", is_last=True) == expected
 
 
@@ -199,7 +199,7 @@ def test_an_xp_in_which_a_value_was_rewritten_is_still_the_same_xp(plain, writte
     plain.write(
         "config/config.yaml", "x: baseline_transformer\ngate: null\nfail: false\nslurm: {gpus: 0}\n"
     )
-    with mock.patch.object(secrecy, "may_be_secret", lambda *_: True):
+    with mock.patch("orchestrator.secrets.rule.is_random_secret", lambda *_: True):
         old = orchestrator.run([override, "fail=true"])
     assert "${oc.env:RUN_TAG" in old.xp.config_path.read_text()
     [again] = outcome = orchestrator.launch([override, "fail=true"], dry_run=True)
