@@ -8,10 +8,10 @@ from types import SimpleNamespace
 from typing import Any
 
 from ..experiment.state import State
-from ..grid.expand import Wanted
 from ..grid.explorer import Explorer
 from ..project.project import Project
 from ..reports.table import History
+from ..scheduling.wanted import WantedXP
 from ..states.status import Status
 from .project import DoraProject
 
@@ -19,7 +19,7 @@ from .project import DoraProject
 class Sheep:
     """What `process_sheep` reads of a `dora.Sheep`, whose own state would come from a pickled job."""
 
-    def __init__(self, project: Project, wanted: Wanted, status: Status) -> None:
+    def __init__(self, project: Project, wanted: WantedXP, status: Status) -> None:
         self._project, self._wanted, self._status = project, wanted, status
         self.current_job_id = status.job_id
         self.job = status.job_id and SimpleNamespace(job_id=status.job_id, state=self.state())
@@ -54,7 +54,7 @@ class DoraExplorer(Explorer):
         super().__init__(theirs)
         self._theirs = theirs
 
-    def note_xps(self, project: Project, wanted: Sequence[Wanted]) -> None:
+    def note_xps(self, project: Project, wanted: Sequence[WantedXP]) -> None:
         self._project, self._wanted = project, {one.xp.sig: one for one in wanted}
 
     def get_grid_metrics(self) -> Sequence[Any]:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,200 +11,138 @@ from ..experiment.reasons import Reason, Retry
 from ..experiment.state import State
 from ..project.discovery import find_project
 from ..project.grid_names import find_grid
+from ..project.project import Project
 from ..project.shared import overrides_of
 from ..reports.display import Statuses
 from ..reports.table import Table, build_table
-from ..scheduling.apply import Reconciler
-from ..scheduling.identify import drift_error, identify, report_equal_configs, report_equivalent_xps
-from ..scheduling.plan import Rules
+from ..scheduling import notes
+from ..scheduling.expand import Declared, expand
+from ..scheduling.identify import identify
+from ..scheduling.options import SubmitOptions
 from ..scheduling.questions import ask, ask_or_tell
+from ..scheduling.reconciler import Reconciler
 from ..scheduling.stopping import cancel_jobs, wait_until_stopped
+from ..scheduling.watcher import Watcher
 from ..states.lookup import ProjectLike, members
 from ..states.staleness import Today
 from ..states.status import Status, observe, read_progress
-from ..text import say, some
+from ..text import say
 from ..util.progress import no_bars
-from .expand import expand, pick, select
 from .explorer import Explorer, as_explorer, columns_of
 from .files import grid_code, load_explorer
-from .launcher import Declared, Launcher
+from .launcher import Launcher
 from .monitor import display, watch
+from .options import GridOptions
+from .patterns import pick, select
+from .recipe_checks import RecipeChecks
 from .recipes import ConfigName, resolve_arguments
+
+Grid = str | os.PathLike[str] | Explorer | Callable[[Launcher], None]
 
 
 class Outcome(Statuses):
-    """The statuses of the XPs that a command handled."""
+    """The list of statuses that `run_grid` and `launch` return.
+
+    Attributes:
+        requests: What was sent to the back end, or in a dry run would be: sbatch scripts on Slurm.
+        unresolved: The error for the XPs that were left alone because their config or inputs have
+            drifted, or their parent stopped short. None if there are none.
+        detached: Whether Ctrl-C ended the watching. The jobs go on.
+        tend: Does for some rows what a monitor does, and returns their fresh statuses.
+    """
 
     requests: Sequence[str] = ()
-    """What was sent to the back end, or in a dry run would be: sbatch scripts on Slurm."""
     unresolved: UsageError | None = None
-    """Set if some XPs were left alone because their config or inputs have drifted, or their parent stopped short."""
     detached: bool = False
-    """Ctrl-C ended the watching. The jobs go on."""
     tend: Callable[[list[int]], list[Status]]
-    """Gives the fresh statuses of some rows, after doing for them what a monitor does."""
 
 
 class Unanswered(BackendError):
-    """Nothing was done, since the scheduler can't be asked. `statuses` has what is known without it."""
+    """Nothing was done, since the scheduler can't be asked. `statuses` has what is known."""
 
     def __init__(self, message: str, statuses: Sequence[Status] = ()) -> None:
         super().__init__(message)
         self.statuses = list(statuses)
 
 
-def _parent_error(statuses: Sequence[Status]) -> UsageError | None:
-    stopped = [status.sig for status in statuses if status.reason is Reason.PARENT_STOPPED]
-    return (
-        UsageError(f"Not submitted: {some(stopped)}. For each, {Reason.PARENT_STOPPED}.")
-        if stopped
-        else None
-    )
-
-
-def _reconcile(reconciler: Reconciler, cancel: bool, clear: bool, init: bool) -> Outcome:
-    if cancel and clear:
-        raise UsageError(
-            "--cancel stops the XPs and --clear starts them again. Use one of the two."
-        )
-    if not clear:
-        report_equivalent_xps(reconciler.wanted, reconciler.tell)
-    requests = []
-    try:
-        if cancel:
-            reconciler.cancel()
-        else:
-            requests = reconciler.apply(clear)
-    except BackendError as error:
-        if any(found.state == State.UNKNOWN for found in reconciler.last_seen):
-            for found in reconciler.last_seen:
-                read_progress(found)
-            raise Unanswered(str(error), reconciler.last_seen) from None
-        raise
-    if init:
-        reconciler.init()
-    outcome = Outcome(reconciler.observe())
-    outcome.requests, outcome.tend = requests, reconciler.tend
-    if not cancel:
-        outcome.unresolved = drift_error(reconciler.wanted, reconciler.rules) or _parent_error(
-            outcome
-        )
-    return outcome
-
-
 def run_grid(
-    grid: str | os.PathLike[str] | Explorer | Callable[[Launcher], None],
-    name: str | None = None,
-    *,
-    patterns: Sequence[str] = (),
-    backend: str | None = None,
-    slurm: Mapping[str, Any] | None = None,
-    retry: bool = False,
-    replace: bool = False,
-    replace_done: bool = False,
-    on_drift: str | None = None,
-    on_stale: str | None = None,
-    code: str | None = None,
-    cancel: bool = False,
-    clear: bool = False,
-    init: bool = False,
-    dry_run: bool = False,
-    yes: bool = False,
-    monitor: bool = True,
-    interval: float | None = None,
-    trim: int | None = None,
-    trim_last: bool = False,
-    table: bool = True,
-    all_rows: bool = False,
-    silent: bool = False,
-    snapshot: bool = True,
-    project: ProjectLike = None,
+    grid: Grid, name: str | None = None, *, project: ProjectLike = None, **keywords: Any
 ) -> Outcome:
-    """Submit the XPs of a grid that are missing, watch them until they end, and return their statuses.
+    """Submit the XPs of a grid that are missing, and watch them until they end.
 
-    `grid` is a grid's name, its file, or an explorer function, which `name` then names. The other arguments are the
-    flags of `orch grid`; `slurm` holds defaults for the grid's `slurm.*` settings. `table=False` keeps stdout clean,
-    and `silent` stderr too. With `snapshot=False` the jobs run the project's files as they then are.
+    Args:
+        grid: A grid's name, its file, or an explorer function.
+        name: The name to record the grid under. An explorer function needs one.
+        project: The project, or a folder in it. By default, that of the current folder.
+
+    Keyword Args:
+        patterns: Handle only the XPs that match all of these.
+        slurm: A dict of defaults for the grid's `slurm.*` settings.
+        backend, snapshot, retry, replace, replace_done, on_drift, on_stale, code, cancel, clear,
+            dry_run: As for `launch`.
+        yes: Don't ask before deleting an XP or cancelling a running job.
+        init: Make the XPs' folders even in a dry run.
+        monitor: If false, return once the XPs are submitted.
+        interval: Minutes between updates.
+        trim: Show all XPs at the epoch of the one in this row.
+        trim_last: Show all XPs at the epoch of the slowest.
+        all_rows: Show every row of a large table.
+        table: If false, print nothing on stdout.
+        silent: Print nothing on stderr either.
+
+    Returns:
+        The statuses of the XPs. One that has failed or drifted raises nothing: look at each
+        `state`, and at the list's `unresolved`.
+
+    Raises:
+        UsageError: If the grid or a config is wrong. Nothing has been submitted then.
+        BackendError: If the back end refuses the jobs, or can't be asked.
     """
+    options = GridOptions(**keywords)
     project = find_project(project)
-    rules = Rules(
-        retry, replace, replace_done, on_drift, on_stale, code or (None if snapshot else "today")
-    )
-    file: Path | None = None
-    if isinstance(grid, str | os.PathLike):
-        found, file = find_grid(project, os.fspath(grid))
-        explorer, name = load_explorer(project, file), name or found
-    else:
-        explorer = as_explorer(grid)
-        if not name or not re.fullmatch(r"\w[\w.\- ]{0,100}", name):
-            raise UsageError(
-                f"The grid's name is {name!r}. Give it one of letters and digits: run_grid(explorer, 'sweep')."
-            )
-    if not dry_run:
+    tell = (lambda message: None) if options.silent else say
+    explorer, name, file = _load_grid(project, grid, name)
+    if not options.dry_run:
         project.prepare_grid(name)
-    composer = project.composer()
-    launcher = Launcher(composer.groups, project.write_overrides, project)
+    launcher = Launcher(project.composer().groups, project.write_overrides, project)
     with grid_code(file):
         explorer(launcher)
         columns = columns_of(explorer)
-    with no_bars(silent):
-        everything = expand(project, launcher.declared, slurm or {})
-        identify(project, everything, on_drift == "accept" or on_stale == "redo")
-    explorer.note_xps(project, everything)
-    chosen = select(everything, [patterns] if isinstance(patterns, str) else patterns)
-    if trim is not None:
-        pick(chosen, trim)
-    tell = (lambda message: None) if silent else say
-    report_equal_configs(everything, tell)
-    reconciler = Reconciler(
-        project,
-        name,
-        list(chosen),
-        rules,
-        backend,
-        dry_run,
-        lambda q: yes or ask(q),
-        tell,
-        everything,
-        snapshot,
-    )
+
+    with no_bars(options.silent):
+        whole_grid = expand(project, launcher.declared, options.slurm or {})
+        identify(project, whole_grid, options.accepts_drift or options.on_stale == "redo")
+    explorer.note_xps(project, whole_grid)
+    chosen = select(whole_grid, options.patterns)
+    if options.trim is not None:
+        pick(chosen, options.trim)  # A wrong row is refused before anything is submitted.
+    for note in notes.on_equal_configs(whole_grid):
+        tell(note)
 
     def make_table(statuses: list[Status]) -> Table:
-        epochs = min((found.epoch for found in statuses), default=None) if trim_last else None
+        epochs = _epochs_shown(statuses, options)
         with grid_code(file):
             return build_table(
-                statuses,
-                columns,
-                explorer.process_xp,
-                epochs if trim is None else statuses[trim].epoch,
-                all_rows=all_rows,
+                statuses, columns, explorer.process_xp, epochs, all_rows=options.all_rows
             )
 
+    check_xp = RecipeChecks(project).require_submittable
+    reconciler = Reconciler(project, name, chosen, options, whole_grid, check_xp, ask, tell)
     try:
-        with no_bars(silent):
-            outcome = _reconcile(reconciler, cancel, clear, init)
+        with no_bars(options.silent):
+            outcome = _reconcile(reconciler, options.init)
     except Unanswered as error:
-        if table and not silent:
+        if options.table:
             make_table(error.statuses).print()
         raise
-    if monitor and not (dry_run or cancel):
-        if outcome.unresolved and any(found.live or found.is_waiting for found in outcome):
-            tell(str(outcome.unresolved))
-        try:
-            if failed := [
-                row for row, found in enumerate(outcome) if found.policy.retry is Retry.AT_ONCE
-            ]:  # Some just now.
-                for row, retried in zip(failed, outcome.tend(failed), strict=True):
-                    outcome[row] = retried
-            with display(make_table, table and not silent) as show:
-                watch(outcome.tend, outcome, (lambda statuses: None) if silent else show, interval)
-        except KeyboardInterrupt:
-            outcome.detached = True
-    if table and not silent:
+    if options.monitor:
+        _monitor(outcome, make_table, options)
+    if options.table:
         make_table(outcome).print()
     if outcome.detached:
         tell(
-            "Detached; the jobs go on. Run the same command to watch again, or add --cancel to stop them."
+            "Detached; the jobs go on. Run the same command to watch again, "
+            "or add --cancel to stop them."
         )
     return outcome
 
@@ -215,54 +153,138 @@ def launch(
     recipe: str | os.PathLike[str] | None = None,
     config: ConfigName = None,
     from_sig: str | None = None,
-    backend: str | None = None,
-    slurm: Mapping[str, Any] | None = None,
-    retry: bool = False,
-    replace: bool = False,
-    replace_done: bool = False,
-    on_drift: str | None = None,
-    on_stale: str | None = None,
-    code: str | None = None,
-    cancel: bool = False,
-    clear: bool = False,
-    dry_run: bool = False,
-    snapshot: bool = True,
-    yes: bool = True,
     project: ProjectLike = None,
+    yes: bool = True,
+    **keywords: Any,
 ) -> Outcome:
-    """Submit one XP if it is missing, and return at once. `recipe` and `config` are as for `run`.
+    """Submit one XP if it is missing, and return at once.
 
-    Its status comes first. With `on_stale="redo"`, those of its stale ancestors follow.
+    Args:
+        overrides: The XP's overrides, as in `["optim.lr=0.01"]`.
+        recipe: A recipe's name, its Python file or its module.
+        config: A config's name, or a YAML file.
+        from_sig: An XP whose overrides come before these.
+        project: The project, or a folder in it. By default, that of the current folder.
+        yes: If false, `clear` asks first on a terminal.
+
+    Keyword Args:
+        backend: The back end's name.
+        slurm: A dict of values for the `slurm.*` settings.
+        snapshot: If false, the job runs the project's files as they then are.
+        retry: Submit the XP again if it has failed or was cancelled.
+        replace: Cancel its pending or running job, and submit a new one.
+        replace_done: Submit it again although it has completed.
+        on_drift: If its defaults have changed: "keep" the frozen config, or "accept" the new one.
+        on_stale: If its result is stale: "redo" it, or "keep" it as current.
+        code: Which code its saved work goes on with: its "own", or that of "today".
+        cancel: Cancel its job, and submit nothing.
+        clear: Delete the XP, and start it again.
+        dry_run: Say what would be done, and change nothing.
+
+    Returns:
+        A list with the XP's status. With `on_stale="redo"`, those of its stale ancestors follow.
+
+    Raises:
+        UsageError: If the config is wrong. Nothing has been submitted then.
+        BackendError: If the back end refuses the job, or can't be asked.
     """
+    options = SubmitOptions(yes=yes, **keywords)
     project = find_project(project)
+    slurm = dict(options.slurm or {})
     inherited = overrides_of(project, from_sig) if from_sig is not None else []
-    flags = [f"slurm.{key}" for key in slurm or {}]
+    flags = [f"slurm.{key}" for key in slurm]
     overrides = resolve_arguments(
         overrides, config, project, recipe=recipe, inherited=inherited, flags=flags
     )
-    [wanted] = expand(project, [Declared(overrides, dict(slurm or {}))], {})
+    [wanted] = expand(project, [Declared(overrides, slurm)], {})
     identify(project, [wanted])
-    rules = Rules(
-        retry, replace, replace_done, on_drift, on_stale, code or (None if snapshot else "today")
+    check_xp = RecipeChecks(project).require_submittable
+    return _reconcile(
+        Reconciler(project, wanted.sig, [wanted], options, check_xp=check_xp, ask=ask_or_tell)
     )
-    reconciler = Reconciler(
-        project,
-        wanted.xp.sig,
-        [wanted],
-        rules,
-        backend,
-        dry_run,
-        lambda q: yes or ask_or_tell(q),
-        snapshot=snapshot,
-    )
-    return _reconcile(reconciler, cancel, clear, False)
 
 
 def cancel(*targets: str, project: ProjectLike = None) -> list[Status]:
-    """Cancel the jobs of XPs, given by signature, job id or grid, and wait until they have saved and stopped."""
+    """Cancel the jobs of XPs, and wait until they have saved and stopped.
+
+    Args:
+        targets: Signatures, job ids or names of grids.
+        project: The project, or a folder in it. By default, that of the current folder.
+
+    Returns:
+        The statuses of the XPs that were cancelled.
+
+    Raises:
+        OrchError: If a job is another user's, or the back end can't be asked.
+    """
     project = find_project(project)
     store = project.store
-    found = observe(store, [(store.xp(sig), kind) for sig, kind in members(targets, project)])
-    return Today(project).mark(
-        wait_until_stopped(store, cancel_jobs(store, found, Reason.BY_REQUEST))
-    )
+    statuses = observe(store, [(store.xp(sig), kind) for sig, kind in members(targets, project)])
+    cancelled = cancel_jobs(store, statuses, Reason.BY_REQUEST)
+    return Today(project).mark(wait_until_stopped(store, cancelled))
+
+
+def _load_grid(project: Project, grid: Grid, name: str | None) -> tuple[Explorer, str, Path | None]:
+    """Return a grid's explorer, its name, and its file if it has one."""
+    if isinstance(grid, str | os.PathLike):
+        default_name, file = find_grid(project, os.fspath(grid))
+        return load_explorer(project, file), name or default_name, file
+    if not name or not re.fullmatch(r"\w[\w.\- ]{0,100}", name):
+        raise UsageError(
+            f"The grid's name is {name!r}. Give it one of letters and digits: "
+            "run_grid(explorer, 'sweep')."
+        )
+    return as_explorer(grid), name, None
+
+
+def _reconcile(reconciler: Reconciler, create_folders: bool = False) -> Outcome:
+    """Submit or cancel the XPs, and return their statuses afterwards."""
+    options, requests = reconciler.options, []
+    if not options.clear:
+        for note in notes.on_equivalent_xps(reconciler.wanted):
+            reconciler.tell(note)
+    try:
+        if options.cancel:
+            reconciler.cancel()
+        else:
+            requests = reconciler.apply()
+    except BackendError as error:
+        if not any(status.state is State.UNKNOWN for status in reconciler.last_seen):
+            raise
+        for status in reconciler.last_seen:
+            read_progress(status)
+        raise Unanswered(str(error), reconciler.last_seen) from None
+    if create_folders:
+        reconciler.create_folders()
+    outcome = Outcome(reconciler.observe())
+    outcome.requests, outcome.tend = requests, Watcher(reconciler).tend
+    if not options.cancel:
+        drift_error = notes.drift_error(reconciler.wanted, options)
+        outcome.unresolved = drift_error or notes.parent_error(outcome)
+    return outcome
+
+
+def _epochs_shown(statuses: list[Status], options: GridOptions) -> int | None:
+    """Return the epoch at which the table cuts the histories, if it does."""
+    if options.trim is not None:
+        return statuses[options.trim].epoch
+    return min((status.epoch for status in statuses), default=None) if options.trim_last else None
+
+
+def _monitor(
+    outcome: Outcome, make_table: Callable[[list[Status]], Table], options: GridOptions
+) -> None:
+    """Keep the outcome's statuses fresh and on show, until all have ended or Ctrl-C is pressed."""
+    has_work = any(status.live or status.is_waiting for status in outcome)
+    if outcome.unresolved and has_work and not options.silent:
+        say(str(outcome.unresolved))
+    try:
+        # A job that has failed since it was submitted would not be watched, and miss its retry.
+        rows = [row for row, status in enumerate(outcome) if status.policy.retry is Retry.AT_ONCE]
+        for row, status in zip(rows, outcome.tend(rows), strict=True):
+            outcome[row] = status
+        with display(make_table, options.table) as show:
+            show = (lambda statuses: None) if options.silent else show
+            watch(outcome.tend, outcome, show, options.interval)
+    except KeyboardInterrupt:
+        outcome.detached = True

@@ -10,8 +10,8 @@ from ..experiment.config import to_yaml
 from ..experiment.store import SIGNATURE_DIGITS
 from ..project.discovery import find_project
 from ..project.shared import overrides_of
+from ..scheduling.expand import with_whole_signature
 from ..states.lookup import ProjectLike
-from .expand import with_whole_signature
 from .recipes import ConfigName, resolve_arguments, with_bare_config
 
 

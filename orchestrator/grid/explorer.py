@@ -6,9 +6,9 @@ from typing import Any
 
 from ..project.project import Project
 from ..reports.table import Column, History, last_metrics
+from ..scheduling.wanted import WantedXP
 from ..states.status import Status
 from ..util.extensions import EXPLORER_ADAPTERS
-from .expand import Wanted
 from .launcher import Launcher
 
 
@@ -33,7 +33,7 @@ class Explorer:
         """Like `process_history`, with the XP's status at hand. `history` may have been trimmed."""
         return self.process_history(history)
 
-    def note_xps(self, project: Project, wanted: Sequence[Wanted]) -> None:
+    def note_xps(self, project: Project, wanted: Sequence[WantedXP]) -> None:
         """Hear of the grid's XPs before its table is drawn. Only adapters need this."""
 
 

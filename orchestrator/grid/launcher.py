@@ -10,20 +10,12 @@ from typing import TYPE_CHECKING, Any
 from ..config.overrides import literal, to_overrides
 from ..config.resources import check_resources
 from ..errors import UsageError, raise_all
+from ..scheduling.expand import Declared
 
 if TYPE_CHECKING:
     from ..project.project import Project
 
 MAX_XPS = 200_000
-
-
-@dataclass
-class Declared:
-    """One call of a launcher."""
-
-    overrides: list[str]
-    slurm: dict[str, Any] = field(default_factory=dict)
-    array: int | None = None
 
 
 @dataclass

@@ -23,9 +23,10 @@ from ..project.git import pattern_for
 from ..project.project import Project
 from ..recipes.recipe import Recipe
 from ..recipes.sources import recipe_of
+from ..scheduling.expand import overridden_in
+from ..scheduling.wanted import WantedXP
 from ..snapshot.code.sources import list_sources
 from ..text import shorten
-from .expand import Wanted, overridden_in
 
 KEYS = ("solver", "model", "datasource", "dataset", "optim", "plugins", "parallel")
 
@@ -47,7 +48,7 @@ def _split_asked_for(config: Config) -> str:
     )
 
 
-def _has_begun(wanted: Wanted) -> bool:
+def _has_begun(wanted: WantedXP) -> bool:
     """Whether the XP exists already, and the command would go on with it and not start it afresh."""
     with suppress(RecordError):
         return not wanted.cleared and wanted.xp.latest() is not None
@@ -201,7 +202,7 @@ class RecipeChecks:
             return False
         return not self._states_best_mode(overrides)
 
-    def require_best_mode(self, wanted: Wanted) -> None:
+    def require_best_mode(self, wanted: WantedXP) -> None:
         """Refuse a new XP that doesn't say which way its `best.metric` is better."""
         if wanted.settings is None or wanted.kind != TRAIN:
             return
@@ -217,7 +218,19 @@ class RecipeChecks:
             if not _has_begun(wanted):  # Asked last, since it reads the XP's folder.
                 raise
 
-    def require_ready(self, wanted: Wanted, snapshot: bool) -> None:
+    def require_submittable(self, wanted: WantedXP, ranks: int, snapshot: bool) -> None:
+        """Raise unless a job of this XP can start on so many ranks."""
+        if wanted.settings is None:
+            return
+        if wanted.settings.show:
+            raise UsageError(
+                "show=true prints the model and submits nothing. Use `orch run show=true`."
+            )
+        self.require_ranks(wanted.composed, ranks)
+        wanted.settings.check_ranks(ranks)
+        self.require_ready(wanted, snapshot)
+
+    def require_ready(self, wanted: WantedXP, snapshot: bool) -> None:
         """For an XP that is about to start. A stage that runs alone needs none of the training data."""
         self.require_best_mode(wanted)
         recipe = self.recipe(wanted.composed)

@@ -10,13 +10,14 @@ from ..errors import UsageError
 from ..project.discovery import find_project
 from ..project.privacy import may_publish
 from ..project.shared import overrides_of
-from ..scheduling.apply import Reconciler
-from ..scheduling.identify import identify, report_equivalent_xps
+from ..scheduling.expand import Declared, expand
+from ..scheduling.identify import identify
+from ..scheduling.notes import on_equivalent_xps
+from ..scheduling.reconciler import Reconciler
 from ..states.lookup import ProjectLike
 from ..states.status import Status
 from ..text import say, shorten
-from .expand import expand
-from .launcher import MAX_XPS, Declared
+from .launcher import MAX_XPS
 
 MAX_BYTES = 16 << 20
 """Of the text, and of what it unpacks to."""
@@ -68,7 +69,8 @@ def import_xps(text: str, *, project: ProjectLike = None) -> list[Status]:
     project = find_project(project)
     wanted = expand(project, declared, {})
     identify(project, wanted)
-    report_equivalent_xps(wanted, say)
+    for note in on_equivalent_xps(wanted):
+        say(note)
     reconciler = Reconciler(project, "import", wanted)
-    reconciler.init()
+    reconciler.create_folders()
     return reconciler.observe()

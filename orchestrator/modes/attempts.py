@@ -22,16 +22,17 @@ from ..experiment.config import Config, overlay, resolved, to_dictconfig
 from ..experiment.state import State
 from ..experiment.task import Task
 from ..grid import torchrun_options
-from ..grid.expand import expand
-from ..grid.launcher import Declared
 from ..grid.recipe_checks import RecipeChecks
 from ..project.clusters import Profile, resolve_resources
 from ..project.project import Project
-from ..scheduling.apply import Reconciler
-from ..scheduling.claims import WantedMode, claim, new_token
-from ..scheduling.plan import Rules
-from ..scheduling.resuming import Code
+from ..scheduling.claims import claim, new_token
+from ..scheduling.expand import Declared, expand
+from ..scheduling.options import SubmitOptions
+from ..scheduling.reconciler import Reconciler
+from ..scheduling.resuming import CodeVersion
 from ..scheduling.stopping import require_known, wait_until_stopped
+from ..scheduling.wanted import WantedMode
+from ..scheduling.watcher import Watcher
 from ..states.logs import read_logs
 from ..states.staleness import OwnCode
 from ..states.status import Status, observe_one
@@ -122,10 +123,11 @@ def job_text(status: Status) -> str:
 
 
 def _follow(reconciler: Reconciler, status: Status) -> Status:
+    watcher = Watcher(reconciler)
     first = status.attempt.number if status.attempt else 1
     try:
         for text in read_logs(
-            status, follow=True, refresh=lambda: reconciler.tend([0])[0], first=first
+            status, follow=True, refresh=lambda: watcher.tend([0])[0], first=first
         ):
             print(text, end="", flush=True, file=sys.stderr)
     except KeyboardInterrupt:
@@ -151,10 +153,11 @@ def submit(
     backend = get_backend(project, backend_name)
     resources = _resources(project, subject, backend, slurm)
     wanted = _wanted(project, subject, task, config, resources, backend.ranks(resources))
-    wanted.own_code = Code.of(own.spec) if own and own.spec else None
+    wanted.own_code = CodeVersion.of(own.spec) if own and own.spec else None
     subject.create()
-    name, rules = f"{task.mode}-{subject.xp.sig}", Rules(retry=True, replace_done=True)
-    reconciler = Reconciler(project, name, [wanted], rules, backend.name, tell=lambda message: None)
+    name = f"{task.mode}-{subject.xp.sig}"
+    options = SubmitOptions(backend=backend.name, retry=True, replace_done=True)
+    reconciler = Reconciler(project, name, [wanted], options, tell=lambda message: None)
     is_new = bool(reconciler.apply())
     reconciler.tell = say
     [status] = reconciler.observe()
@@ -197,7 +200,9 @@ def run_attempt(
     subject.create()
     snapshot = own.snapshot_to_import() if own else None
     code = (
-        Code.of(own.spec) if own and own.spec and snapshot else Code.today(project, snapshot=False)
+        CodeVersion.of(own.spec)
+        if own and own.spec and snapshot
+        else CodeVersion.today(project, snapshot=False)
     )
     while True:
         status = observe_one(store, wanted.xp, wanted.kind)

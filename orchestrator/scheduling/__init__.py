@@ -1,1 +1,10 @@
-"""Making the jobs that exist match the XPs that are wanted: plan, claim, submit and cancel."""
+"""Making the XPs that exist match those that are wanted.
+
+A command goes through these modules in order:
+
+- `expand` composes each declaration into a `WantedXP`, and `identify` matches it with a stored XP.
+- `reconciler` observes their states, and `plan` decides what to do with each. `orders` adds the
+  code and the nodes, and `parents` holds back an XP whose parent isn't ready.
+- `submit` groups the orders into batches, `claims` an attempt for each, and sends them.
+- `watcher` then tops up the queue and retries what lost its node, and `stopping` cancels.
+"""

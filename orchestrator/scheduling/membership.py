@@ -1,4 +1,4 @@
-"""What a grid wants, and what becomes of the XPs that it no longer does."""
+"""The record of which XPs a grid wants, and what becomes of those that it has dropped."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,16 +13,18 @@ from ..states.status import Status, observe
 from ..text import some
 from .stopping import can_cancel, cancel_jobs, others_jobs
 
-Lane = tuple[str, str]
+XPKey = tuple[str, str]
 """An XP's signature, and a kind of attempt."""
 
 
-def _lanes(membership: Membership) -> set[Lane]:
+def _keys_of(membership: Membership) -> set[XPKey]:
     return set(zip(membership.sigs, membership.kinds, strict=False))
 
 
 @dataclass
-class Roster:
+class GridRecord:
+    """The caller's record of one grid."""
+
     store: Store
     grid: str
     confirm: Callable[[str], bool]
@@ -31,15 +33,44 @@ class Roster:
     def __post_init__(self) -> None:
         self.grid = callers_record(self.store, self.grid)
 
-    def wants(self) -> set[Lane] | None:
-        """As the grid was last run, by any command of the caller's. None if that isn't known."""
+    def keys(self) -> set[XPKey] | None:
+        """Return what the grid wanted when it was last run. None if that isn't known."""
         try:
             membership = self.store.membership(self.grid)
         except RecordError:
             return None
-        return _lanes(membership) if membership else None
+        return _keys_of(membership) if membership else None
 
-    def _dropped(self, wants: Sequence[Lane]) -> set[Lane]:
+    def update(self, keys: Sequence[XPKey]) -> None:
+        """Store what the grid wants, and cancel what it has dropped and no other grid wants."""
+        dropped = self._dropped(keys)
+        self._write(keys, dropped)  # First, so that a kill leaves no job that no grid knows of.
+        unwanted = self._not_in_other_grids(dropped)
+        if unwanted is None or not dropped:
+            return
+        active = self._active(unwanted)
+        cancellable = [status for status in self._callers(active) if can_cancel(status)]
+        running = [status for status in cancellable if status.state is State.RUNNING]
+        queued = [status for status in cancellable if status.state is not State.RUNNING]
+        cancelled = self._cancel(queued)
+        if running:
+            cancelled |= self._cancel_if_confirmed(running)
+        if self.keys() == set(keys):  # Otherwise another command has run the grid since.
+            self._write(keys, {status.key for status in active} - cancelled)
+
+    def preview(self, keys: Sequence[XPKey]) -> None:
+        """Say what `update` would cancel."""
+        active = self._active(self._not_in_other_grids(self._dropped(keys)) or set())
+        if sigs := [status.sig for status in self._callers(active) if can_cancel(status)]:
+            self.tell(f"Would cancel what the grid has dropped: {some(sigs)}.")
+
+    def _write(self, keys: Sequence[XPKey], dropped: set[XPKey]) -> None:
+        sigs, kinds = [sig for sig, _ in keys], [kind for _, kind in keys]
+        membership = Membership(sigs, kinds, [list(key) for key in sorted(dropped)])
+        self.store.record_membership(self.grid, membership)
+
+    def _dropped(self, keys: Sequence[XPKey]) -> set[XPKey]:
+        """Return what the grid had, or had dropped and not yet cancelled, and doesn't want."""
         try:
             before = self.store.membership(self.grid) or Membership([], [])
         except RecordError as error:
@@ -47,83 +78,57 @@ class Roster:
                 f"{error}. XPs dropped from the grid since its last run are left as they are."
             )
             return set()
-        return (_lanes(before) | {(lane[0], lane[-1]) for lane in before.dropped if lane}) - set(
-            wants
-        )
+        dropped_before = {(key[0], key[-1]) for key in before.dropped if key}
+        return (_keys_of(before) | dropped_before) - set(keys)
 
-    def _unwanted(self, dropped: set[Lane]) -> set[Lane] | None:
-        """Those that no other grid wants. None if one's record can't be read, since it may want any."""
-        for other in self.store.grid_names() if dropped else []:
+    def _not_in_other_grids(self, keys: set[XPKey]) -> set[XPKey] | None:
+        """Return those that no other grid wants. None if a damaged record hides that."""
+        for other in self.store.grid_names() if keys else []:
             try:
                 if other != self.grid and (membership := self.store.membership(other)):
-                    dropped = dropped - _lanes(membership)
+                    keys = keys - _keys_of(membership)
             except RecordError as error:
                 self.tell(
-                    f"{error}. What this grid has dropped is left alone until `orch grid {other}` mends that."
+                    f"{error}. What this grid has dropped is left alone "
+                    f"until `orch grid {other}` mends that."
                 )
                 return None
-        return dropped
+        return keys
 
-    def _own(self, statuses: Sequence[Status]) -> list[Status]:
-        """Those that the caller may cancel. Says whose the others are."""
+    def _observe(self, keys: set[XPKey]) -> list[Status]:
+        return observe(self.store, [(self.store.xp(sig), kind) for sig, kind in sorted(keys)])
+
+    def _active(self, keys: set[XPKey]) -> list[Status]:
+        """Return the statuses of those that have a job, may have one, or wait for one."""
+        return [
+            status
+            for status in self._observe(keys)
+            if status.live or status.is_waiting or status.state is State.UNKNOWN
+        ]
+
+    def _callers(self, statuses: Sequence[Status]) -> list[Status]:
+        """Return those that the caller may cancel, and say whose the others are."""
         if others := others_jobs(status.attempt for status in statuses):
             self.tell(f"The grid has dropped another user's jobs, which are left alone: {others}.")
         return [status for status in statuses if not other_owner_of_job(status.attempt)]
 
-    def _cancel(self, statuses: Sequence[Status]) -> set[Lane]:
-        if cancelled := cancel_jobs(self.store, statuses, Reason.DROPPED):
-            self.tell(
-                f"Cancelled what the grid has dropped: {some(status.sig for status in cancelled)}."
-            )
-        return {(status.sig, status.kind) for status in cancelled}
+    def _cancel(self, statuses: Sequence[Status]) -> set[XPKey]:
+        cancelled = cancel_jobs(self.store, statuses, Reason.DROPPED)
+        if cancelled:
+            sigs = some(status.sig for status in cancelled)
+            self.tell(f"Cancelled what the grid has dropped: {sigs}.")
+        return {status.key for status in cancelled}
 
-    def _cancel_if_confirmed(self, running: Sequence[Status]) -> set[Lane]:
-        lines = [f"  {one.sig}  job {one.job_id or '-'}  {one.name}".rstrip() for one in running]
+    def _cancel_if_confirmed(self, running: Sequence[Status]) -> set[XPKey]:
+        lines = [
+            f"  {status.sig}  job {status.job_id or '-'}  {status.name}".rstrip()
+            for status in running
+        ]
         question = "\n".join(["The grid has dropped these XPs, which are still running:", *lines])
         if not self.confirm(f"{question}\nThis cancels them."):
             self.tell(f"{question}\nThey were left alone: add --yes to cancel them.")
             return set()
-        # The question may have been open for a long time.
-        unwanted = (self._unwanted({(one.sig, one.kind) for one in running}) or set()) - (
-            self.wants() or set()
-        )
-        statuses = observe(
-            self.store, [(self.store.xp(sig), kind) for sig, kind in sorted(unwanted)]
-        )
-        return self._cancel(self._own(statuses))
-
-    def record(self, wants: Sequence[Lane], dry_run: bool = False) -> None:
-        """Remember what the grid wants, and cancel the XPs that it dropped and no other grid wants."""
-
-        def write(dropped: set[Lane]) -> None:
-            sigs, kinds = [sig for sig, _ in wants], [kind for _, kind in wants]
-            self.store.record_membership(
-                self.grid, Membership(sigs, kinds, [list(lane) for lane in sorted(dropped)])
-            )
-
-        dropped = self._dropped(wants)
-        if not dry_run:
-            write(
-                dropped
-            )  # First, so that a launcher that is killed leaves no job that no grid knows of.
-        unwanted = self._unwanted(dropped)
-        if unwanted is None or not dropped:
-            return
-        statuses = observe(
-            self.store, [(self.store.xp(sig), kind) for sig, kind in sorted(unwanted)]
-        )
-        statuses = [
-            status
-            for status in statuses
-            if status.live or status.is_waiting or status.state == State.UNKNOWN
-        ]
-        own = self._own(statuses)
-        if dry_run:
-            if going := [status.sig for status in own if can_cancel(status)]:
-                self.tell(f"Would cancel what the grid has dropped: {some(going)}.")
-            return
-        gone = self._cancel([one for one in own if can_cancel(one) and one.state != State.RUNNING])
-        if running := [status for status in own if status.state == State.RUNNING]:
-            gone |= self._cancel_if_confirmed(running)
-        if self.wants() == set(wants):
-            write({(status.sig, status.kind) for status in statuses} - gone)
+        # The question may have been open for so long that some grid wants them again.
+        unwanted = self._not_in_other_grids({status.key for status in running}) or set()
+        unwanted -= self.keys() or set()
+        return self._cancel(self._callers(self._observe(unwanted)))

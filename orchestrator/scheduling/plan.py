@@ -1,83 +1,80 @@
-"""What to do with an XP, from what is wanted and what was observed. Pure: it reads and writes nothing."""
+"""What to do with an XP, from what is wanted and what was observed. It reads and writes nothing."""
 
 from dataclasses import dataclass
 from enum import Enum
 
-from ..errors import UsageError
 from ..experiment.reasons import MAX_AUTOMATIC_RETRIES, Reason, Retry, policy_of
 from ..experiment.state import State
-from ..experiment.task import check_code_choice
+from .options import Rules
 
 
 class Action(Enum):
+    """What a launcher does with an XP."""
+
     LEAVE = "leave"
     SUBMIT = "submit"
     REPLACE = "replace"
     """Cancel the job, wait for it to end, then submit."""
     RECOVER = "recover"
-    """Submit again unasked, with the code that it had, as a requeue would."""
+    """Submit again without `--retry`, with the code that it had, as a requeue would."""
 
 
 @dataclass(frozen=True)
-class Rules:
-    retry: bool = False
-    replace: bool = False
-    replace_done: bool = False
-    on_drift: str | None = None
-    on_stale: str | None = None
-    code: str | None = None
-    """Which code an XP with saved work goes on with: "own" or "today". By default its own, unless that has failed."""
-    watching: bool = False
-    """A monitor only carries through what was begun. It never undoes what another command has done since."""
+class ObservedXP:
+    """All that the decision about an XP depends on."""
 
-    def __post_init__(self) -> None:
-        if self.on_drift not in (None, "keep", "accept"):
-            raise UsageError(f"--on-drift is {self.on_drift!r}, but must be keep or accept.")
-        if self.on_stale not in (None, "redo", "keep"):
-            raise UsageError(f"--on-stale is {self.on_stale!r}, but must be redo or keep.")
-        check_code_choice(self.code)
-
-
-@dataclass(frozen=True)
-class Seen:
     state: State
     reason: Reason | None = None
-    drifted: bool = False
-    recent_failures: int = 0
-    """Unlucky attempts since one last saved a new step."""
-    waiting: bool = False
-    """A launcher meant to submit it, and hasn't."""
-    obstructed: bool = False
-    """Its saved work is of data, variables or code that it can't have back."""
+    recent_failures: int | None = None
+    """Its retryable failures since it last saved a new step. None if they can't be counted."""
+    has_drifted: bool = False
+    is_obstructed: bool = False
+    """Its saved work was made with data, variables or code that it can't have back."""
 
 
-def decide(seen: Seen, rules: Rules) -> Action:
-    if seen.obstructed or (seen.drifted and rules.on_drift is None):
+def should_retry(xp: ObservedXP) -> bool:
+    """Whether a failed XP is submitted again without `--retry`."""
+    if xp.state is not State.FAILED or xp.reason is None or not xp.reason.is_retryable:
+        return False
+    return xp.recent_failures is not None and xp.recent_failures <= MAX_AUTOMATIC_RETRIES
+
+
+def _needs_a_choice(xp: ObservedXP, rules: Rules) -> bool:
+    """Whether the XP's inputs have changed, and the user hasn't said what to do about that."""
+    return xp.is_obstructed or (xp.has_drifted and rules.on_drift is None)
+
+
+def decide(xp: ObservedXP, rules: Rules) -> Action:
+    """Return what a command does with an XP when it starts."""
+    if _needs_a_choice(xp, rules):
         return Action.LEAVE
-    if seen.state == State.UNKNOWN:
-        return (
-            Action.SUBMIT
-            if seen.reason is Reason.DORA_LEFT_NO_RECORD and rules.retry
-            else Action.LEAVE
-        )
-    retried = [Retry.AT_ONCE] if rules.watching else [Retry.AT_ONCE, Retry.NEXT_LAUNCH]
-    was_unlucky = seen.state == State.FAILED and policy_of(seen.reason).retry in retried
-    unasked = (
-        Action.RECOVER
-        if was_unlucky and seen.recent_failures <= MAX_AUTOMATIC_RETRIES
-        else Action.LEAVE
-    )
-    if rules.watching:
-        return Action.SUBMIT if seen.waiting else unasked
-    adopts = seen.drifted and rules.on_drift == "accept"
-    if seen.state in (State.PENDING, State.RUNNING):
-        return Action.REPLACE if rules.replace or adopts else Action.LEAVE
-    if seen.state == State.COMPLETED:
-        return Action.SUBMIT if rules.replace_done or adopts else Action.LEAVE
-    # A launcher may have been killed between cancelling a job and submitting its replacement.
-    wanted_again = seen.state == State.CANCELLED and policy_of(seen.reason).is_resubmitted
-    return (
-        Action.SUBMIT
-        if seen.state == State.NEW or rules.retry or wanted_again or adopts
-        else unasked
-    )
+    if xp.state is State.UNKNOWN:
+        has_no_job = xp.reason is Reason.DORA_LEFT_NO_RECORD
+        return Action.SUBMIT if has_no_job and rules.retry else Action.LEAVE
+
+    takes_new_config = xp.has_drifted and rules.accepts_drift
+    if xp.state in (State.PENDING, State.RUNNING):
+        return Action.REPLACE if rules.replace or takes_new_config else Action.LEAVE
+    if xp.state is State.COMPLETED:
+        return Action.SUBMIT if rules.replace_done or takes_new_config else Action.LEAVE
+    if xp.state is State.NEW or rules.retry or takes_new_config:
+        return Action.SUBMIT
+    # Its grid wants it back, or a launcher was killed before it submitted the replacement.
+    if xp.state is State.CANCELLED and policy_of(xp.reason).is_resubmitted:
+        return Action.SUBMIT
+    return Action.RECOVER if should_retry(xp) else Action.LEAVE
+
+
+def decide_while_watching(xp: ObservedXP, rules: Rules) -> Action:
+    """Return what a command does with an XP that it is watching.
+
+    It only carries through what it began, and never undoes what another command has done since.
+    """
+    if _needs_a_choice(xp, rules):
+        return Action.LEAVE
+    policy = policy_of(xp.reason)
+    if xp.state is State.NEW and policy.is_waiting:
+        return Action.SUBMIT
+    if policy.retry is Retry.AT_ONCE and should_retry(xp):
+        return Action.RECOVER
+    return Action.LEAVE

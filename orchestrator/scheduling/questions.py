@@ -1,4 +1,4 @@
-"""Asking before something is cancelled or deleted."""
+"""Asking the user before something is cancelled or deleted."""
 
 import sys
 
@@ -6,11 +6,11 @@ from ..text import say
 
 
 def has_terminal() -> bool:
-    return bool(sys.stdin and sys.stdin.isatty())
+    return sys.stdin is not None and sys.stdin.isatty()
 
 
 def ask(question: str) -> bool:
-    """Without a terminal, the answer is no."""
+    """Ask on the terminal whether to go ahead. Without a terminal, the answer is no."""
     if not has_terminal():
         return False
     say(f"{question}\nGo ahead? [y/N]")
@@ -18,7 +18,10 @@ def ask(question: str) -> bool:
 
 
 def ask_or_tell(question: str) -> bool:
-    """For a command that names a single XP, which scripts may clear as they do with Dora."""
+    """Ask, or without a terminal say what happens and go ahead.
+
+    This is for a command that names a single XP, which scripts may clear as they do with Dora.
+    """
     if has_terminal():
         return ask(question)
     say(question)

@@ -1,4 +1,4 @@
-"""How an attempt goes on from an XP's saved work: with the code that made it, unless the user asks for today's."""
+"""How an attempt goes on from saved work: with the code that made it, unless asked otherwise."""
 
 import copy
 from collections.abc import Sequence
@@ -15,15 +15,15 @@ from ..snapshot.code.snapshots import take_snapshot
 from ..snapshot.inputs import CODE, DATA, DEFAULT, VARIABLE, Change, Inputs
 from ..states.staleness import Today, request_with_code
 from ..states.status import Status
-from .plan import Rules
+from .options import Rules
 
 MAX_COPY_MB = 10
-"""`orch run` keeps a copy after each edit, which data in the project would make dear."""
+"""`orch run` keeps a copy after each edit, which data in the project would make expensive."""
 
 
 @dataclass(frozen=True)
-class Code:
-    """What an attempt runs."""
+class CodeVersion:
+    """The code that an attempt runs. The fields are those of `AttemptSpec`."""
 
     snapshot: str | None
     provenance: str | None
@@ -32,37 +32,46 @@ class Code:
     code_copy: str | None = None
 
     @classmethod
-    def of(cls, spec: AttemptSpec) -> "Code":
+    def of(cls, spec: AttemptSpec) -> "CodeVersion":
+        """Return the code that an earlier attempt had."""
         return cls(spec.code, spec.provenance, spec.main, spec.imports)
 
     @classmethod
-    def today(cls, project: Project, snapshot: bool, keep_copy: bool = False) -> "Code":
-        """`keep_copy` keeps the code of an attempt that runs the project as it is, to resume and evaluate it with."""
-        taken = take_snapshot(project) if snapshot else None
-        kept = _copy_of(project) if keep_copy and not taken else None
-        return cls(taken, record_provenance(project), project.main, project.imports, kept)
+    def today(cls, project: Project, snapshot: bool, keep_copy: bool = False) -> "CodeVersion":
+        """Record the project's present code.
+
+        Args:
+            project: The project.
+            snapshot: Take a snapshot for the attempt to run.
+            keep_copy: Without a snapshot, keep a copy to resume and evaluate the XP with later.
+        """
+        snapshot_id = take_snapshot(project) if snapshot else None
+        copy_id = _keep_copy(project) if keep_copy and not snapshot_id else None
+        return cls(snapshot_id, record_provenance(project), project.main, project.imports, copy_id)
 
 
-def _copy_of(project: Project) -> str | None:
-    """Of a large project, only the Python files. The run doesn't need it, so it goes on without one."""
-    small = copy.copy(project)
-    small.snapshot = replace(project.snapshot, max_mb=min(MAX_COPY_MB, project.snapshot.max_mb))
+def _keep_copy(project: Project) -> str | None:
+    """Copy the project, or only the Python files of a large one. A failure doesn't stop the run."""
+    limited = copy.copy(project)
+    limited.snapshot = replace(project.snapshot, max_mb=min(MAX_COPY_MB, project.snapshot.max_mb))
     with suppress(OrchError):
         with suppress(UsageError):  # It is over a limit.
-            if whole := take_snapshot(small):
-                return whole
+            if snapshot_id := take_snapshot(limited):
+                return snapshot_id
         return take_snapshot(project, only_modules=True)
     return None
 
 
 @dataclass
 class Resumption:
-    code: Code | None
+    """How an XP's next attempt goes on from its saved work."""
+
+    code: CodeVersion | None
     """The XP's own code, if it is to run from its snapshot."""
     earlier: Inputs | None = None
     """What made the saved work. None if there is none."""
     may_change: Sequence[str] = ()
-    """The kinds of input that the user has asked for anew. They mark the XP as mixed if they differ."""
+    """The kinds of input that are taken from today. They mark the XP as mixed if they differ."""
     obstacles: Sequence[Change] = ()
     """Changes that nobody has asked for, and that can't be undone."""
     code_changes: Sequence[Change] = ()
@@ -71,54 +80,57 @@ class Resumption:
 
     @property
     def keeps_defaults(self) -> bool:
-        """Even keys that were added since are left out."""
+        """Whether even the keys that were added to the defaults since are left out."""
         return DEFAULT not in self.may_change
 
 
-def _asked_for(project: Project, status: Status, rules: Rules) -> set[str]:
-    """The kinds of input that this command takes from today, drift aside."""
-    if rules.code == "own" or (
-        status.state == State.COMPLETED and project.entry.runs_solver
-    ):  # A solver has nothing to train.
+def _inputs_from_today(project: Project, status: Status, rules: Rules) -> set[str]:
+    """Return the kinds of input that this command takes from today, drift aside."""
+    has_nothing_to_train = status.state is State.COMPLETED and project.entry.runs_solver
+    if rules.code == "own" or has_nothing_to_train:
         return set()
-    is_mended = rules.retry and status.state == State.FAILED and status.policy.needs_other_code
-    asked = (
-        {CODE, DEFAULT}
-        if rules.code == "today" or is_mended or not project.snapshot.enabled
-        else set()
-    )
+    kinds = set()
+    is_mended = rules.retry and status.state is State.FAILED and status.policy.needs_other_code
+    if rules.code == "today" or is_mended or not project.snapshot.enabled:
+        kinds = {CODE, DEFAULT}
     with suppress(RecordError):
-        if (
-            status.attempt and not status.attempt.heartbeat()
-        ):  # It never ran, so what was asked for it holds for the next.
-            asked.update(status.attempt.spec.may_change)
-    return asked
+        # What was asked for an attempt that never ran holds for the next.
+        if status.attempt and not status.attempt.heartbeat():
+            kinds.update(status.attempt.spec.may_change)
+    return kinds
 
 
 def plan_resumption(
-    project: Project, today: Today, status: Status, rules: Rules, drifted: bool
+    project: Project, today: Today, status: Status, rules: Rules, has_drifted: bool
 ) -> Resumption | None:
-    """None if the attempt starts anew, with today's code and defaults. `drifted` is of its defaults."""
+    """Return how the XP goes on, or None if it starts anew with today's code and defaults."""
     if status.kind != TRAIN or not project.entry.saved_work(status.xp):
         return None
-    if (earlier := today.inputs(status.xp)) is None:
+    earlier = today.inputs(status.xp)
+    if earlier is None:
         return None
     spec = request_with_code(project, status.xp, earlier, rules.code == "own")
-    code, asked = Code.of(spec) if spec else None, _asked_for(project, status, rules)
-    beyond_recall = {DATA, VARIABLE} if code else {DATA, VARIABLE, CODE}
-    obstacles = [
-        change for change in status.finding.changes if change.kind in beyond_recall - asked
-    ]
-    if rules.code == "own" and not (code or earlier.code):
+    own_code = CodeVersion.of(spec) if spec else None
+    changes = status.finding.changes
+
+    from_today = _inputs_from_today(project, status, rules)
+    irrecoverable = {DATA, VARIABLE} if own_code else {DATA, VARIABLE, CODE}
+    obstacles = [change for change in changes if change.kind in irrecoverable - from_today]
+    if rules.code == "own" and not (own_code or earlier.code):
         obstacles.append(Change(CODE, "", "", "the code that it had is not on record"))
-    accepts = rules.on_drift == "accept" and bool(
-        drifted or obstacles or status.reason is Reason.DRIFT
-    )
-    if accepts:
-        asked |= beyond_recall | ({DEFAULT} if rules.code == "own" else {DEFAULT, CODE})
-    if CODE in asked:
-        code = None
-    code_changes = [change for change in status.finding.changes if change.kind == CODE]
+
+    has_any_drift = has_drifted or bool(obstacles) or status.reason is Reason.DRIFT
+    accepts_drift = rules.accepts_drift and has_any_drift
+    if accepts_drift:
+        obstacles = []
+        from_today |= {*irrecoverable, DEFAULT}
+        if rules.code != "own":
+            from_today.add(CODE)
     return Resumption(
-        code, earlier, sorted(asked), [] if accepts else obstacles, code_changes, accepts
+        code=None if CODE in from_today else own_code,
+        earlier=earlier,
+        may_change=sorted(from_today),
+        obstacles=obstacles,
+        code_changes=[change for change in changes if change.kind == CODE],
+        accepts_drift=accepts_drift,
     )

@@ -13,28 +13,54 @@ from ..experiment.state import State
 from ..experiment.store import Store
 from ..experiment.xp import XP
 from ..states.damaged import jobs_of_damaged
+from ..states.observation import by_source
 from ..states.status import Status, observe
 from ..text import count, say, shorten, some
 from ..util.os_errors import explain
 
 STOP_SECONDS = 600
+"""How long a command waits for cancelled jobs to save and end."""
 
 
-def require_known(statuses: Sequence[Status]) -> None:
+def require_known(statuses: Iterable[Status]) -> None:
+    """Raise if an XP may have a job that can't be asked about."""
     for status in statuses:
-        if status.state == State.UNKNOWN and status.live:
+        if status.state is State.UNKNOWN and status.live:
             raise BackendError(
                 f"Nothing was changed, since the state of {status.sig} is unknown: {status.reason}"
             )
 
 
-def cancel_attempts(store: Store, attempts: Sequence[Attempt]) -> list[Attempt]:
-    """Have the back ends stop those of these jobs that are the caller's. Returns those that could be reached."""
-    by_source, reached = defaultdict(list), []
-    for attempt in attempts:
-        if not other_owner_of_job(attempt):
-            by_source[attempt.spec.backend, attempt.spec.place].append(attempt)
-    for (backend, place), group in by_source.items():
+def can_cancel(status: Status) -> bool:
+    """Whether the XP has a job, or waits for one.
+
+    A job that is out of reach counts too: it finds the request in its folder if it ever starts.
+    """
+    is_elsewhere = status.derived is not None and status.derived.is_elsewhere
+    return status.state in (State.PENDING, State.RUNNING) or status.is_waiting or is_elsewhere
+
+
+def _describe_owners(owners: Iterable[tuple[str, str | None]]) -> str:
+    """List the signatures that have another owner, as in "3eb9a1c2, 54bdcb04 (user alice)"."""
+    sigs_by_owner: dict[str, dict[str, None]] = defaultdict(dict)
+    for sig, owner in owners:
+        if owner:
+            sigs_by_owner[owner][sig] = None
+    return "; ".join(f"{some(sigs)} ({owner})" for owner, sigs in sigs_by_owner.items())
+
+
+def others_jobs(attempts: Iterable[Attempt | None]) -> str:
+    """List the XPs and owners of the attempts that are not the caller's. Empty if there is none."""
+    return _describe_owners(
+        (attempt.xp_folder.name, other_owner_of_job(attempt)) for attempt in attempts if attempt
+    )
+
+
+def cancel_attempts(store: Store, attempts: Iterable[Attempt]) -> list[Attempt]:
+    """Have the back ends stop the caller's jobs among these, and return those that were reached."""
+    reached = []
+    callers = [attempt for attempt in attempts if not other_owner_of_job(attempt)]
+    for (backend, place), group in by_source(callers).items():
         source = get_source(backend, store, place)
         if source.place() == place:
             source.cancel(group)
@@ -42,86 +68,65 @@ def cancel_attempts(store: Store, attempts: Sequence[Attempt]) -> list[Attempt]:
     return reached
 
 
-def _by_owner(owners: Iterable[tuple[str, str | None]]) -> str | None:
-    """Those signatures that have another owner, as in "3eb9a1c2, 54bdcb04 (user alice)"."""
-    sigs = defaultdict(list)
-    for sig, owner in owners:
-        if owner:
-            sigs[owner].append(sig)
-    return "; ".join(f"{some(dict.fromkeys(own))} ({owner})" for owner, own in sigs.items()) or None
+def _record_cancellation(attempt: Attempt, reason: Reason) -> None:
+    """Note the cancellation in the attempt's folder, even on a full disk.
 
-
-def others_jobs(attempts: Iterable[Attempt | None]) -> str | None:
-    """The XPs and owners of those attempts that are not the caller's, for a message."""
-    return _by_owner(
-        (attempt.xp_folder.name, other_owner_of_job(attempt)) for attempt in attempts if attempt
-    )
-
-
-def can_cancel(status: Status) -> bool:
-    """A job that is out of reach finds the request in its XP's folder, should it ever start."""
-    is_elsewhere = status.verdict is not None and status.verdict.is_elsewhere
-    return status.state in (State.PENDING, State.RUNNING) or status.is_waiting or is_elsewhere
-
-
-def _request_cancel(attempt: Attempt, reason: Reason) -> OSError | None:
-    """Note the cancellation in the attempt's folder. Returns the error if that can't be done in any way.
-
-    The note keeps the job from being retried as killed. It also reaches a worker on another host, or one just starting.
+    The note keeps the job from being retried as killed. It also reaches a worker on another host,
+    or one that is just starting.
     """
     try:
         attempt.request_cancel(reason)
     except FileNotFoundError:
         pass  # It has just been cleared.
     except OSError as error:
-        if reason.policy.is_resubmitted:
-            raise  # Only the record would have the XP submitted again, so its job is better left running.
+        if reason.policy.is_resubmitted:  # The mark has no room for the reason.
+            raise
         try:
             attempt.mark_cancelled()
         except OSError:
-            return error
-    return None
+            raise error from None
 
 
 def _stop(store: Store, statuses: Sequence[Status], reason: Reason) -> None:
-    """Stop the jobs even if nothing can be written."""
-    attempts = [status.attempt for status in statuses if status.attempt]
-    errors = {
-        attempt.folder: error for attempt in attempts if (error := _request_cancel(attempt, reason))
-    }
-    reached = cancel_attempts(
-        store, [status.attempt for status in statuses if status.attempt and status.live]
-    )
-    if not errors:
-        return
-    cause = explain(next(iter(errors.values())))
-    if missed := errors.keys() - {attempt.folder for attempt in reached}:
-        sigs = some(attempt.xp_folder.name for attempt in attempts if attempt.folder in missed)
+    """Record the cancellations and stop the jobs, even if nothing can be written."""
+    unrecorded, cause = [], ""
+    for attempt in filter(None, (status.attempt for status in statuses)):
+        try:
+            _record_cancellation(attempt, reason)
+        except OSError as error:
+            if reason.policy.is_resubmitted:
+                raise  # Only the record would have the XP submitted again, so leave it running.
+            unrecorded.append(attempt)
+            cause = cause or explain(error)
+    live = [status.attempt for status in statuses if status.attempt and status.live]
+    reached = {attempt.folder for attempt in cancel_attempts(store, live)}
+    if missed := [attempt for attempt in unrecorded if attempt.folder not in reached]:
+        sigs = some(attempt.xp_folder.name for attempt in missed)
         raise OrchError(f"{sigs} can't be cancelled from here: {cause}")
-    say(f"warning: The jobs were told to stop, but only they can record why: {cause}")
+    if unrecorded:
+        say(f"warning: The jobs were told to stop, but only they can record why: {cause}")
 
 
 def cancel_jobs(store: Store, statuses: Sequence[Status], reason: Reason) -> list[Status]:
-    """Cancel those that have a job or wait for one, and return them.
+    """Cancel the XPs that have a job or wait for one, and return them.
 
-    Another user's job is left alone, with an error that says whose it is. A plain cancellation stops the caller's own
-    jobs first. One that was to make way for something else changes nothing.
+    Another user's job is left alone, with an error that says whose it is. A plain cancellation
+    stops the caller's own jobs first. One that was to make way for a new job changes nothing.
     """
-    going = [status for status in statuses if can_cancel(status)]
-    require_known([status for status in statuses if not can_cancel(status)])
-    lost = jobs_of_damaged(
-        store, [status.xp for status in statuses if status.state == State.UNKNOWN]
-    )
-    others = others_jobs([*(status.attempt for status in going), *lost])
+    require_known(status for status in statuses if not can_cancel(status))
+    cancellable = [status for status in statuses if can_cancel(status)]
+    unknown = [status.xp for status in statuses if status.state is State.UNKNOWN]
+    of_damaged = jobs_of_damaged(store, unknown)
+    others = others_jobs([*(status.attempt for status in cancellable), *of_damaged])
     if others and reason in (Reason.REPLACED, Reason.CLEARED):
         raise UsageError(
             f"Nothing was changed, since this would stop another user's jobs: {others}. "
             "Leave those XPs out, or wait until the jobs have ended."
         )
-    going = [status for status in going if not other_owner_of_job(status.attempt)]
-    _stop(store, going, reason)
-    damaged = {attempt.xp_folder for attempt in cancel_attempts(store, lost)}
-    cancelled = going + [status for status in statuses if status.folder in damaged]
+    cancelled = [status for status in cancellable if not other_owner_of_job(status.attempt)]
+    _stop(store, cancelled, reason)
+    damaged_folders = {attempt.xp_folder for attempt in cancel_attempts(store, of_damaged)}
+    cancelled += [status for status in statuses if status.folder in damaged_folders]
     if others:
         wait_until_stopped(store, cancelled)
         done = f"Cancelled {some(status.sig for status in cancelled)}. " if cancelled else ""
@@ -131,99 +136,101 @@ def cancel_jobs(store: Store, statuses: Sequence[Status], reason: Reason) -> lis
     return cancelled
 
 
-def _same_job(before: Status, after: Status) -> bool:
-    return bool(
-        before.attempt and after.attempt and before.attempt.spec.token == after.attempt.spec.token
-    )
+def _is_same_job(before: Status, after: Status) -> bool:
+    if before.attempt is None or after.attempt is None:
+        return False
+    return before.attempt.spec.token == after.attempt.spec.token
+
+
+def _needs_cancelling_again(attempt: Attempt, state: State) -> bool:
+    """Whether the job was still on its way to the queue when it was cancelled, or doesn't stop."""
+    return attempt.is_cancelled() if state is State.PENDING else attempt.is_overdue()
 
 
 def wait_until_stopped(store: Store, statuses: Sequence[Status]) -> list[Status]:
-    """The same XPs, once these jobs of theirs have ended. Another launcher may have given them new ones by then."""
-    started, told, pause = time.monotonic(), False, 0.1
+    """Wait until these jobs have ended, and return their XPs' new statuses.
+
+    Another launcher may have given the XPs new jobs by then.
+    """
+    started, has_told, pause = time.monotonic(), False, 0.1
     while True:
-        now = observe(store, [(status.xp, status.kind) for status in statuses])
+        current = observe(store, [(status.xp, status.kind) for status in statuses])
         live = [
             after
-            for before, after in zip(statuses, now, strict=True)
-            if after.live and _same_job(before, after)
+            for before, after in zip(statuses, current, strict=True)
+            if after.live and _is_same_job(before, after)
         ]
         if not live:
-            return now
+            return current
         waited, sigs = time.monotonic() - started, some(status.sig for status in live)
         if waited > STOP_SECONDS:
             raise BackendError(
                 f"The jobs of {sigs} haven't ended after {STOP_SECONDS} s. Run this again later."
             )
-        if waited > 3 and not told:
+        if waited > 3 and not has_told:
             say(f"Waiting for {sigs} to save and stop...")
-            told = True
-        if waited > 1:  # A job that was still on its way to the queue wasn't there to be cancelled.
-            queued = [
+            has_told = True
+        if waited > 1:
+            lingering = [
                 status.attempt
                 for status in live
-                if status.attempt and status.state == State.PENDING
+                if status.attempt and _needs_cancelling_again(status.attempt, status.state)
             ]
-            running = [
-                status.attempt
-                for status in live
-                if status.attempt and status.state != State.PENDING
-            ]
-            again = [one for one in queued if one.is_cancelled()] + [
-                one for one in running if one.is_overdue()
-            ]
-            cancel_attempts(store, again)
-        time.sleep(pause := min(pause * 1.5, 5))
+            cancel_attempts(store, lingering)
+        pause = min(pause * 1.5, 5)
+        time.sleep(pause)
 
 
 def stop_before_resubmitting(store: Store, statuses: Sequence[Status]) -> list[Status]:
-    """The status to claim after, for each. Where another launcher was quicker it is the old one, so the claim fails."""
+    """Wait for the live jobs to end, and return the status that each XP's claim is to follow.
+
+    Where another launcher was quicker, that is the old status, so that the claim fails.
+    """
     live = [status for status in statuses if status.live]
     stopped = {
-        id(before): after
+        before.key: after
         for before, after in zip(live, wait_until_stopped(store, live), strict=True)
+        if _is_same_job(before, after)
     }
-    return [
-        after if (after := stopped.get(id(one))) and _same_job(one, after) else one
-        for one in statuses
-    ]
+    return [stopped.get(status.key, status) for status in statuses]
 
 
-def _require_own(xps: Iterable[XP]) -> None:
-    if others := _by_owner((xp.sig, other_owner_of_xp(xp)) for xp in xps):
+def _require_callers(xps: Iterable[XP]) -> None:
+    if others := _describe_owners((xp.sig, other_owner_of_xp(xp)) for xp in xps):
         raise UsageError(
             f"Nothing was changed, since these XPs are not yours to train afresh: {others}. "
             "Leave them out, or set ORCH_DIR to a folder of your own."
         )
 
 
-def confirm_clearing(going: Sequence[Status], confirm: Callable[[str], bool]) -> None:
-    _require_own(status.xp for status in going)
-    lines = [f"  {status.sig}  {status.state}  {shorten(status.name)}".rstrip() for status in going]
-    question = "\n".join(
-        [f"--clear deletes {count(len(going), 'XP')}, with checkpoints and logs:", *lines]
-    )
-    if going and not confirm(question):
+def confirm_clearing(statuses: Sequence[Status], confirm: Callable[[str], bool]) -> None:
+    """Raise unless the XPs are the caller's, and the caller agrees to delete them."""
+    _require_callers(status.xp for status in statuses)
+    lines = [f"--clear deletes {count(len(statuses), 'XP')}, with checkpoints and logs:"]
+    for status in statuses:
+        lines.append(f"  {status.sig}  {status.state}  {shorten(status.name)}".rstrip())
+    question = "\n".join(lines)
+    if statuses and not confirm(question):
         raise UsageError(
             f"{question}\nNothing was changed. To go ahead without being asked, add --yes."
         )
 
 
+def _kinds_of(xp: XP) -> set[str]:
+    try:
+        return {attempt.spec.kind for attempt in xp.attempts()}
+    except RecordError:
+        return {TRAIN}
+
+
 def clear_xps(store: Store, xps: Sequence[XP], remove: Callable[[XP], None] = XP.clear) -> None:
     """Stop every job of these XPs, wait for them to end, and then `remove` each."""
-    while True:
-        _require_own(xps)
-        lanes = []
-        for xp in xps:
-            try:
-                lanes += [(xp, kind) for kind in {attempt.spec.kind for attempt in xp.attempts()}]
-            except RecordError:
-                lanes.append((xp, TRAIN))
-        statuses = observe(store, lanes)
+    has_jobs = True
+    while has_jobs:  # Another launcher may submit one in the meantime.
+        _require_callers(xps)
+        statuses = observe(store, [(xp, kind) for xp in xps for kind in _kinds_of(xp)])
         cancel_jobs(store, statuses, Reason.CLEARED)
-        if not any(
-            status.live
-            for status in wait_until_stopped(store, [one for one in statuses if one.live])
-        ):
-            break
+        stopped = wait_until_stopped(store, [status for status in statuses if status.live])
+        has_jobs = any(status.live for status in stopped)
     for xp in xps:
         remove(xp)

@@ -13,52 +13,41 @@ from pathlib import Path
 
 from ..backends.base import GIVEN_UP, Backend, MaybeSubmitted, SubmitLimit
 from ..backends.job_spec import JobSpec
-from ..errors import BackendError, OrchError, RecordError, UsageError, problems_of, raise_all
+from ..errors import BackendError, OrchError, RecordError, noting, raise_all
 from ..experiment.attempt import TRAIN, Attempt, ExitRecord
 from ..experiment.reasons import Reason
 from ..experiment.state import State
-from ..grid.expand import Wanted
-from ..grid.recipe_checks import RecipeChecks
 from ..project.paths import data_path
 from ..project.project import Project
 from ..snapshot.code.snapshots import check_snapshot
-from ..states.status import Status
 from ..util import records
 from ..util.memory import collecting_seldom
 from ..util.overlap import overlapped
 from ..util.progress import progress_bar
 from ..worker.data_log import paths_in
-from .claims import WantedMode, claim, create_xp, new_token
+from .claims import claim, create_xp, new_token
+from .options import SubmitOptions
+from .orders import SubmitOrder
 from .parents import hold_for_parent
-from .resuming import Code
+from .resuming import CodeVersion
+from .wanted import WantedMode, WantedXP
 
-
-@dataclass
-class Order:
-    """An XP to submit, after the attempt that `status` shows."""
-
-    wanted: Wanted
-    status: Status
-    code: Code | None = None
-    """None for the project's present code."""
-    avoided: list[str] = field(default_factory=list)
-    hold: Reason | None = None
-    """Why it is only to be put on record for now, if its parent isn't ready."""
-
-    @property
-    def was_held_back(self) -> bool:
-        return self.status.reason is Reason.SUBMIT_LIMIT
+XPCheck = Callable[[WantedXP, int, bool], None]
+"""Raises UsageError if an XP can't start. It gets the XP, its number of ranks, and whether it is
+going to run a new snapshot."""
 
 
 @dataclass
 class Tally:
+    """How many XPs were submitted, held back by a limit, or left to wait for a parent."""
+
     submitted: int = 0
     held_back: int = 0
     waiting: int = 0
-    """For a parent."""
 
 
-def _groups(orders: Sequence[Order]) -> list[list[Order]]:
+def _group_by_resources(orders: Sequence[SubmitOrder]) -> list[list[SubmitOrder]]:
+    """Group the orders that can share a job array."""
     groups = defaultdict(list)
     for order in orders:
         resources = json.dumps(vars(order.wanted.resources), sort_keys=True, default=str)
@@ -66,203 +55,161 @@ def _groups(orders: Sequence[Order]) -> list[list[Order]]:
     return list(groups.values())
 
 
-def _paths_named(project: Project, wanted: Wanted) -> list[Path]:
-    """The data, parents, mirror and outputs that an attempt is known to use."""
+def _paths_used(project: Project, wanted: WantedXP) -> list[Path]:
+    """Return the data, parents, mirror and outputs that an attempt is known to use."""
     keys = ["datasource", *project.inputs, "continue_from", "resume_from", "checkpoint.remote"]
-    texts = [
-        *project.profile.paths,
-        *(text for key in keys for text in paths_in(wanted.composed.config, key)),
-    ]
+    paths = [*project.profile.paths]
+    paths += [path for key in keys for path in paths_in(wanted.composed.config, key)]
     if isinstance(wanted, WantedMode):
-        texts += filter(None, [wanted.task.source, wanted.task.output, *wanted.task.files])
-    return [data_path(text, project.root, project.profile.paths) for text in texts]
+        paths += filter(None, [wanted.task.source, wanted.task.output, *wanted.task.files])
+    return [data_path(path, project.root, project.profile.paths) for path in paths]
 
 
 @contextmanager
 def _uninterrupted() -> Iterator[None]:
-    """Hold Ctrl-C back until the batch in hand is submitted and recorded."""
+    """Hold Ctrl-C back until the block ends."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    pressed = []
-    before = signal.signal(signal.SIGINT, lambda *_: pressed.append(True))
+    presses = []
+    handler = signal.signal(signal.SIGINT, lambda *_: presses.append(True))
     try:
         yield
     finally:
-        signal.signal(signal.SIGINT, before)
-    if pressed:
+        signal.signal(signal.SIGINT, handler)
+    if presses:
         raise KeyboardInterrupt
 
 
 @dataclass
 class Submitter:
-    """Submits for one command. All that it submits, however much later, runs the code that it first saw."""
+    """Submits for one command. All its jobs, however late, run the code that it first saw."""
 
     project: Project
     backend: Backend
     name: str
-    accept_drift: bool = False
-    snapshot: bool = True
-    _advance: Callable[[], None] = lambda: None
+    options: SubmitOptions
+    check_xp: XPCheck | None = None
+    _advance_bar: Callable[[], None] = field(default=lambda: None, repr=False)
 
-    @cached_property
-    def _code(self) -> Code:
-        return Code.today(self.project, self.snapshot)
+    def check(self, orders: Sequence[SubmitOrder], coming: set[str]) -> list[str]:
+        """Raise for whatever is known to fail, and set each order's `hold`. Changes no file.
 
-    def _batch(self, orders: Sequence[Order]) -> JobSpec:
-        token, resources = new_token(), orders[0].wanted.resources.without_nodes(orders[0].avoided)
-        batch = JobSpec(
-            token,
-            self.name,
-            self.project.store.submission(token),
-            self.project.root,
-            resources,
-            len(orders),
-        )
-        if resources.container:
-            batch.data = list(
-                {path for order in orders for path in _paths_named(self.project, order.wanted)}
-            )
-            batch.scratch = self.project.profile.scratch
-        return batch
+        Args:
+            orders: What is to be submitted.
+            coming: The signatures that the command wants, as for `hold_for_parent`.
 
-    def _arrays(self, group: list[Order]) -> list[list[Order]]:
-        can_share = len(group) > 1 and group[0].wanted.resources.may_be_in_array
-        most = self.backend.max_batch_size() if can_share else 1
-        return [group[start : start + most] for start in range(0, len(group), most)]
-
-    def check(self, orders: Sequence[Order], coming: set[str]) -> list[str]:
-        """Raise for whatever can be known to fail, before anything changes. Returns the requests that would be sent."""
-        problems: dict[str, None] = {}
-        requests, checks = [], RecipeChecks(self.project)
-        planned = {order.wanted.xp.sig for order in orders if order.wanted.kind == TRAIN}
-        for array in (array for group in _groups(orders) for array in self._arrays(group)):
-            try:
-                batch = self._batch(array)
-                ranks = self.backend.ranks(batch.resources)
-                requests.append(self.backend.render(batch))
-                for order in array:
-                    if (wanted := order.wanted).settings:
-                        if wanted.settings.show:
-                            raise UsageError(
-                                "show=true prints the model and submits nothing. Use `orch run show=true`."
-                            )
-                        checks.require_ranks(wanted.composed, ranks)
-                        wanted.settings.check_ranks(ranks)
-                        checks.require_ready(wanted, self.snapshot and order.code is None)
-                    order.hold = hold_for_parent(self.project, wanted, coming, planned)
-            except UsageError as error:
-                problems |= dict.fromkeys(problems_of(error))
-        raise_all(list(problems))
-        while stopped := planned & {
-            order.wanted.xp.sig for order in orders if order.hold is Reason.PARENT_STOPPED
-        }:
-            planned -= stopped  # Their own children have nothing to wait for.
-            for order in (order for order in orders if order.hold is Reason.WAITING_FOR_PARENT):
-                order.hold = hold_for_parent(self.project, order.wanted, coming | stopped, planned)
-        if self.snapshot and any(order.code is None for order in orders):
+        Returns:
+            The requests that would be sent.
+        """
+        problems: list[str] = []
+        requests = []
+        planned = {order.wanted.sig for order in orders if order.wanted.kind == TRAIN}
+        groups = _group_by_resources(orders)
+        for batch in [batch for group in groups for batch in self._batches(group)]:
+            with noting(problems):
+                spec = self._job_spec(batch)
+                ranks = self.backend.ranks(spec.resources)
+                requests.append(self.backend.render(spec))
+                for order in batch:
+                    if self.check_xp:
+                        self.check_xp(order.wanted, ranks, self._takes_snapshot(order))
+                    order.hold = hold_for_parent(self.project, order.wanted, coming, planned)
+        raise_all(list(dict.fromkeys(problems)))
+        self._hold_descendants_of_stopped(orders, coming, planned)
+        if any(map(self._takes_snapshot, orders)):
             check_snapshot(self.project)
         return requests
 
-    def prepare(self, orders: Sequence[Order]) -> None:
-        """Take the snapshot, so that a failure to do so comes before any job is cancelled."""
+    def take_snapshot(self, orders: Sequence[SubmitOrder]) -> None:
+        """Give each order its code. Call it before cancelling any job, since it may fail."""
         for order in orders:
-            order.code = order.code or self._code
+            order.code = order.code or self._todays_code
 
-    def submit(self, orders: Sequence[Order]) -> Tally:
-        """An XP that another launcher claims first is left to it."""
-        self.prepare(orders)
-        tally = Tally()
-        with collecting_seldom(), progress_bar("Submitting", len(orders)) as self._advance:
+    def submit(self, orders: Sequence[SubmitOrder]) -> Tally:
+        """Submit the orders. An XP that another launcher claims first is left to it."""
+        self.take_snapshot(orders)
+        tally = Tally(waiting=sum(order.hold is Reason.WAITING_FOR_PARENT for order in orders))
+        with collecting_seldom(), progress_bar("Submitting", len(orders)) as self._advance_bar:
             for order in orders:
                 if order.hold:
                     self._put_on_record(order, order.hold)
-                    tally.waiting += order.hold is Reason.WAITING_FOR_PARENT
-            for group in _groups([order for order in orders if not order.hold]):
+            for group in _group_by_resources([order for order in orders if not order.hold]):
                 self._submit_group(group, tally)
         return tally
 
-    def _submit_group(self, group: list[Order], tally: Tally) -> None:
-        held_before = tally.held_back
-        for array in self._arrays(group):
-            room = 0 if tally.held_back > held_before else len(array)
-            if room and any(order.was_held_back for order in array):
-                room = self.backend.room(self._batch(array))
+    @cached_property
+    def _todays_code(self) -> CodeVersion:
+        return CodeVersion.today(self.project, self.options.snapshot)
+
+    def _takes_snapshot(self, order: SubmitOrder) -> bool:
+        return self.options.snapshot and order.code is None
+
+    def _hold_descendants_of_stopped(
+        self, orders: Sequence[SubmitOrder], coming: set[str], planned: set[str]
+    ) -> None:
+        """Pass a hold for a stopped parent down: the children have nothing to wait for either."""
+        while True:
+            held = {order.wanted.sig for order in orders if order.hold is Reason.PARENT_STOPPED}
+            stopped = planned & held
+            if not stopped:
+                return
+            planned = planned - stopped
+            for order in orders:
+                if order.hold is Reason.WAITING_FOR_PARENT:
+                    parents = coming | stopped
+                    order.hold = hold_for_parent(self.project, order.wanted, parents, planned)
+
+    def _batches(self, group: list[SubmitOrder]) -> list[list[SubmitOrder]]:
+        """Split a group into arrays of the size that the back end takes."""
+        can_share = len(group) > 1 and group[0].wanted.resources.may_be_in_array
+        size = self.backend.max_batch_size() if can_share else 1
+        return [group[start : start + size] for start in range(0, len(group), size)]
+
+    def _job_spec(self, batch: Sequence[SubmitOrder]) -> JobSpec:
+        project, token = self.project, new_token()
+        resources = batch[0].wanted.resources.without_nodes(batch[0].avoided)
+        folder = project.store.submission(token)
+        spec = JobSpec(token, self.name, folder, project.root, resources, len(batch))
+        if resources.container:
+            paths = {path for order in batch for path in _paths_used(project, order.wanted)}
+            spec.data, spec.scratch = list(paths), project.profile.scratch
+        return spec
+
+    def _submit_group(self, group: list[SubmitOrder], tally: Tally) -> None:
+        """Submit batch after batch. Once the site's limit is met, put the rest on record."""
+        held_back_before = tally.held_back
+        for batch in self._batches(group):
+            if tally.held_back > held_back_before:
+                room = 0
+            elif any(order.was_held_back for order in batch):
+                room = self.backend.room(self._job_spec(batch))
+            else:
+                room = len(batch)
             with _uninterrupted():
-                self._send(array[:room], tally)
-                tally.held_back += sum(
-                    self._put_on_record(order, Reason.SUBMIT_LIMIT) for order in array[room:]
-                )
+                if room:
+                    self._submit_batch(batch[:room], tally)
+                for order in batch[room:]:
+                    tally.held_back += self._put_on_record(order, Reason.SUBMIT_LIMIT)
 
-    def _claim(self, orders: Sequence[Order], batch: JobSpec, attempts: list[Attempt]) -> None:
-        """The claims are made in turn, since each takes the array's next index."""
-        with overlapped(lambda order: create_xp(self.project, order.wanted), orders) as creations:
-            for order, created in creations:
-                wanted, accepts = order.wanted, self.accept_drift and bool(order.wanted.drift)
-                self._advance()
-                with suppress(FileNotFoundError):
-                    os.utime(batch.folder)
-                try:
-                    created()
-                    arguments = (
-                        self.backend,
-                        batch.token,
-                        len(attempts),
-                        accepts,
-                        None,
-                        order.code,
-                        order.avoided,
-                    )
-                    if attempt := claim(self.project, wanted, order.status.attempt, *arguments):
-                        attempts.append(attempt)
-                except RecordError as error:
-                    wanted.damage = str(error)
-
-    def _put_on_record(self, order: Order, reason: Reason) -> bool:
-        """An attempt without a job keeps the wish on record, for `orch status`, `orch cancel` and the next launcher."""
-        if order.status.reason == reason:
-            return True
+    def _submit_batch(self, batch: Sequence[SubmitOrder], tally: Tally) -> None:
+        """Claim an attempt for each order, send them as one submission, and record their jobs."""
+        spec = self._job_spec(batch)
         attempts: list[Attempt] = []
-        self._claim([order], self._batch([order]), attempts)
-        for attempt in attempts:
-            attempt.end(ExitRecord(State.UNSUBMITTED, reason))
-        return bool(attempts)
-
-    def _send_what_fits(self, batch: JobSpec) -> list[str]:
-        while batch.size:
-            try:
-                return self.backend.submit(batch, self.backend.render(batch))
-            except SubmitLimit:
-                room = self.backend.room(batch)
-                batch.size = (
-                    room if room < batch.size else batch.size // 2
-                )  # The limit may not show in a trial.
-        return []
-
-    def _require_code(self, attempts: Sequence[Attempt]) -> None:
-        for snapshot in {attempt.spec.snapshot for attempt in attempts}:
-            if snapshot and not records.exists(self.project.store.snapshot(snapshot)):
-                raise OrchError(
-                    f"The code snapshot {snapshot} has just been deleted. Run the command again."
-                )
-
-    def _send(self, orders: Sequence[Order], tally: Tally) -> None:
-        if not orders:
-            return
-        batch, attempts = self._batch(orders), list[Attempt]()
         try:
-            batch.folder.mkdir(parents=True)
-            if privacy := orders[0].wanted.privacy:
-                privacy.close_submission(batch.folder, batch.resources)
-            self._claim(orders, batch, attempts)
+            spec.folder.mkdir(parents=True)
+            if privacy := batch[0].wanted.privacy:
+                privacy.close_submission(spec.folder, spec.resources)
+            self._claim(batch, spec, attempts)
             if not attempts:
-                return batch.folder.rmdir()
-            self._require_code(attempts)
-            batch.size = len(attempts)
-            batch.write_manifest(attempts)
-            job_ids = self._send_what_fits(batch)
+                spec.folder.rmdir()
+                return
+            self._require_snapshots(attempts)
+            spec.size = len(attempts)
+            spec.write_manifest(attempts)
+            job_ids = self._send_what_fits(spec)
         except MaybeSubmitted:
-            (batch.folder / GIVEN_UP).touch()
+            (spec.folder / GIVEN_UP).touch()
             raise
         except Exception as error:
             for attempt in attempts:
@@ -273,18 +220,84 @@ class Submitter:
                     f"The submission can't be written: {error}. Make room, then run again."
                 ) from None
             raise
-        for attempt in attempts[len(job_ids) :]:
+        submitted, held_back = attempts[: len(job_ids)], attempts[len(job_ids) :]
+        for attempt in held_back:
             attempt.end(ExitRecord(State.UNSUBMITTED, Reason.SUBMIT_LIMIT))
-        self._record(attempts[: len(job_ids)], job_ids)
-        tally.submitted += len(job_ids)
-        tally.held_back += len(attempts) - len(job_ids)
+        self._record_jobs(submitted, job_ids)
+        tally.submitted += len(submitted)
+        tally.held_back += len(held_back)
 
-    def _record(self, attempts: Sequence[Attempt], job_ids: Sequence[str]) -> None:
-        """Meanwhile an XP may have been cancelled or cleared, or taken over because this launcher was frozen."""
-        jobs = list(zip(attempts, job_ids, strict=True))
-        with overlapped(
-            lambda job: job[0].record_job(job[1]) and not job[0].is_cancelled(), jobs
-        ) as recordings:
+    def _claim(self, batch: Sequence[SubmitOrder], spec: JobSpec, attempts: list[Attempt]) -> None:
+        """Create the XPs and claim their attempts, each with the array's next index.
+
+        The attempts are appended to `attempts`, so that the caller can end them after an error.
+        """
+        with overlapped(lambda order: create_xp(self.project, order.wanted), batch) as creations:
+            for order, await_creation in creations:
+                self._advance_bar()
+                with suppress(FileNotFoundError):
+                    os.utime(spec.folder)  # Shows other hosts that this launcher is alive.
+                try:
+                    await_creation()
+                    attempt = claim(
+                        self.project,
+                        order.wanted,
+                        order.status.attempt,
+                        self.backend,
+                        spec.token,
+                        index=len(attempts),
+                        code=order.code,
+                        accept_drift=self.options.accepts_drift,
+                        avoided=order.avoided,
+                    )
+                except RecordError as error:
+                    order.wanted.damage = str(error)
+                    continue
+                if attempt:
+                    attempts.append(attempt)
+
+    def _put_on_record(self, order: SubmitOrder, hold: Reason) -> bool:
+        """Claim an attempt that has no job, for `orch status`, `orch cancel` and later launchers.
+
+        Returns False if another launcher has claimed the XP.
+        """
+        if order.status.reason is hold:
+            return True
+        attempts: list[Attempt] = []
+        self._claim([order], self._job_spec([order]), attempts)
+        for attempt in attempts:
+            attempt.end(ExitRecord(State.UNSUBMITTED, hold))
+        return bool(attempts)
+
+    def _require_snapshots(self, attempts: Sequence[Attempt]) -> None:
+        for snapshot in {attempt.spec.snapshot for attempt in attempts}:
+            if snapshot and not records.exists(self.project.store.snapshot(snapshot)):
+                raise OrchError(
+                    f"The code snapshot {snapshot} has just been deleted. Run the command again."
+                )
+
+    def _send_what_fits(self, spec: JobSpec) -> list[str]:
+        """Submit as many of the jobs as the site takes, and return their ids."""
+        while spec.size:
+            try:
+                return self.backend.submit(spec, self.backend.render(spec))
+            except SubmitLimit:
+                room = self.backend.room(spec)
+                # The limit may not show in a trial, and then only halving finds it.
+                spec.size = room if room < spec.size else spec.size // 2
+        return []
+
+    def _record_jobs(self, attempts: Sequence[Attempt], job_ids: Sequence[str]) -> None:
+        """Record each attempt's job, and cancel the jobs that are not wanted any more.
+
+        An XP may have been cancelled or cleared, or taken over because this launcher was frozen.
+        """
+
+        def record(job: tuple[Attempt, str]) -> bool:
+            attempt, job_id = job
+            return attempt.record_job(job_id) and not attempt.is_cancelled()
+
+        with overlapped(record, list(zip(attempts, job_ids, strict=True))) as recordings:
             unwanted = [attempt for (attempt, _), is_wanted in recordings if not is_wanted()]
         if unwanted:
             self.backend.cancel(unwanted)

@@ -42,7 +42,7 @@ class BriefStatus:
     job_id: str | None = None
     exit_record: ExitRecord | None = None
     """Kept only if the back end had a say, since the file may have appeared after it was asked."""
-    verdict: DerivedStatus | None = None
+    derived: DerivedStatus | None = None
     is_final: bool = False
     """It completed so long ago that its job has no say."""
     drift: bool = False
@@ -52,7 +52,7 @@ class BriefStatus:
 
     def copy_state(self, status: Status) -> None:
         self.state, self.reason, self.live = status.state, status.reason, status.live
-        self.job_id, self.verdict = status.job_id, status.verdict
+        self.job_id, self.derived = status.job_id, status.derived
 
 
 def _key(attempt: Attempt | None) -> tuple[int, str] | None:
@@ -132,7 +132,7 @@ class StateCounts:
                 return None
             status.state, status.reason, status.live = brief.state, brief.reason, brief.live
             if not brief.is_final:
-                status.job_id, status.verdict = brief.job_id, brief.verdict
+                status.job_id, status.derived = brief.job_id, brief.derived
                 status.exit_record = brief.exit_record
         read_progress(status)
         return status

@@ -1,16 +1,15 @@
 """An XP's status: its own records, combined with what the back end says of its job."""
 
-import functools
 import marshal
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
-from ..backends.base import Elsewhere, Job
-from ..backends.registry import container_of, get_source
-from ..errors import OrchError, RecordError
+from ..backends.base import Job
+from ..backends.registry import container_of
+from ..errors import RecordError
 from ..experiment import files
 from ..experiment.attempt import TRAIN, Attempt, ExitRecord, Heartbeat, last_progress
 from ..experiment.reasons import Policy, Reason, policy_of
@@ -20,9 +19,11 @@ from ..experiment.xp import XP
 from ..snapshot.code.provenance import describe_code
 from ..snapshot.inputs import CURRENT, Finding
 from ..util import records
+from ..util.extensions import STATUS_VIEWS
 from ..util.progress import tracked
-from .derivation import DerivedStatus, derive_status, is_being_submitted, needs_asking
+from .derivation import DerivedStatus, derive_status
 from .names import name_of
+from .observation import Answer, ask_backends, is_being_submitted, needs_asking, observe_attempt
 
 if TYPE_CHECKING:
     import pandas
@@ -32,25 +33,41 @@ PACK_ABOVE = 100
 """With more XPs than this, histories are packed."""
 
 
-class _Packed:
-    """A history as it was read, in a sixth of the memory. Of a large grid's histories, few are ever looked at."""
+@dataclass
+class _PackedHistory:
+    """A history in a sixth of the memory. Few of a large grid's histories are ever looked at."""
 
-    def __init__(self, history: History) -> None:
-        self._epochs, self._bytes = len(history), marshal.dumps(history)
+    epochs: int
+    data: bytes
 
     def __len__(self) -> int:
-        return self._epochs
-
-    def __eq__(self, other: object) -> bool:
-        return self.unpack() == (other.unpack() if isinstance(other, _Packed) else other)
-
-    def unpack(self) -> History:
-        return marshal.loads(self._bytes)
+        return self.epochs
 
 
 @dataclass
 class Status:
-    """An XP as `orch status` shows it. `record()` is what `--json` prints, and `status["state"]` reads from that."""
+    """An XP as `orch status` shows it, at the moment when it was read.
+
+    `record()` is what `--json` prints, and `status["state"]` reads from that.
+
+    Attributes:
+        xp: The XP.
+        kind: The kind of attempt that this is about: training, a stage, or a mode.
+        state: Equal to "new", "pending", "running", "completed", "failed", "cancelled" or
+            "unknown".
+        reason: Why it is in that state, equal to a text such as "node failure".
+        job_id: The id of its newest job.
+        overrides: Those of its newest attempt.
+        delta: How its config differs from the defaults, as pairs of a key and a value.
+        drift: The old and the new value of each default that has changed since it ran.
+        attempts: All of its attempts, of every kind.
+        attempt: The newest of this kind.
+        heartbeat: The last progress that this attempt or an earlier one has reported.
+        exit_record: How the newest attempt ended.
+        live: Whether a job holds the XP, or may.
+        derived: All that was concluded with the state.
+        finding: What is known against its result, once `Today` has marked it.
+    """
 
     xp: XP
     kind: str = TRAIN
@@ -62,41 +79,34 @@ class Status:
     drift: dict[str, Any] = field(default_factory=dict)
     attempts: list[Attempt] = field(default_factory=list, repr=False)
     attempt: Attempt | None = field(default=None, repr=False)
-    """The newest of this kind."""
     heartbeat: Heartbeat | None = field(default=None, repr=False)
-    """The last sign of life, from that attempt or an earlier one."""
     exit_record: ExitRecord | None = field(default=None, repr=False)
     live: bool = False
-    """A job holds the XP, or may."""
-    verdict: DerivedStatus | None = field(default=None, repr=False)
+    derived: DerivedStatus | None = field(default=None, repr=False)
     finding: Finding = field(default=CURRENT, repr=False)
-    """What is known against its result, once `Today` has marked it."""
-    _history: History | _Packed = field(default_factory=list, repr=False)
+    _history: History | _PackedHistory = field(default_factory=list, repr=False, compare=False)
 
     @property
-    def history(self) -> History:
-        """An entry per finished epoch, as they were when the status was read."""
-        if isinstance(self._history, _Packed):
-            self._history = self._history.unpack()
-        return self._history
-
-    @history.setter
-    def history(self, history: History) -> None:
-        self._history = history
+    def sig(self) -> str:
+        return self.xp.sig
 
     @property
-    def stale(self) -> list[str]:
-        """What has changed since its result was made. Empty if that is current."""
-        return self.finding.causes
+    def key(self) -> tuple[str, str]:
+        """The signature and the kind, which together have at most one live job."""
+        return self.sig, self.kind
 
     @property
-    def mixed(self) -> str | None:
-        return self.finding.mixed
+    def folder(self) -> Path:
+        return self.xp.folder
 
     @property
-    def marks(self) -> str:
-        """What follows its name in a table."""
-        return " (drift)" * bool(self.drift) + self.finding.marks
+    def name(self) -> str:
+        """A short form of `delta`."""
+        return name_of(self.delta)
+
+    @property
+    def attempts_of_kind(self) -> list[Attempt]:
+        return [attempt for attempt in self.attempts if attempt.spec.kind == self.kind]
 
     @property
     def policy(self) -> Policy:
@@ -105,121 +115,135 @@ class Status:
 
     @property
     def is_waiting(self) -> bool:
-        """It was to be submitted, and a monitor will do so when it can."""
-        return self.state == State.NEW and self.policy.is_waiting
+        """Whether it was to be submitted, which a monitor will do when it can."""
+        return self.state is State.NEW and self.policy.is_waiting
 
     @property
     def message(self) -> str | None:
-        """More on the reason, from the back end or else the exit record."""
-        told = self.verdict.message if self.verdict else None
-        return told or (self.exit_record.message if self.exit_record else None)
+        """More on the reason, from the back end or else from the exit record."""
+        if self.derived and self.derived.message:
+            return self.derived.message
+        return self.exit_record.message if self.exit_record else None
 
     @property
-    def sig(self) -> str:
-        return self.xp.sig
+    def stale(self) -> list[str]:
+        """What has changed since its result was made. Empty if that is current."""
+        return self.finding.causes
 
     @property
-    def folder(self) -> Path:
-        return self.xp.folder
+    def mixed(self) -> str | None:
+        """The epoch or step from which it went on with other code or inputs, if it did."""
+        return self.finding.mixed
 
     @property
-    def name(self) -> str:
-        return name_of(self.delta)
+    def marks(self) -> str:
+        """What follows its name in a table, such as " (drift)"."""
+        return f" (drift){self.finding.marks}" if self.drift else self.finding.marks
+
+    @property
+    def history(self) -> History:
+        """An entry for each finished epoch, with each stage's metrics."""
+        self._history = self._unpacked_history()
+        return self._history
+
+    @history.setter
+    def history(self, history: History) -> None:
+        self._history = history
 
     @property
     def epoch(self) -> int:
+        """The number of finished epochs."""
         return len(self._history)
 
     @property
     def step(self) -> int:
-        return (self.heartbeat and self.heartbeat.step) or 0
+        """The number of updates made."""
+        return self.heartbeat.step if self.heartbeat and self.heartbeat.step else 0
 
     @property
     def metrics(self) -> dict[str, Any]:
         """Each stage's newest metrics."""
-        if self.kind != TRAIN:
-            return (
-                {self.kind: self.heartbeat.result}
-                if self.heartbeat and self.heartbeat.result
-                else {}
-            )
-        history = self._history.unpack() if isinstance(self._history, _Packed) else self._history
-        return {stage: metrics for entry in history for stage, metrics in entry.items()}
+        if self.kind == TRAIN:
+            history = self._unpacked_history()
+            return {stage: metrics for entry in history for stage, metrics in entry.items()}
+        if self.heartbeat and self.heartbeat.result:
+            return {self.kind: self.heartbeat.result}
+        return {}
 
     def record(self) -> dict[str, Any]:
-        keys: tuple[str, ...] = (
-            "sig",
-            "name",
-            "folder",
-            "overrides",
-            "job_id",
-            "state",
-            "reason",
-            "epoch",
-            "step",
-            "metrics",
-            "drift",
-        )
-        keys += ("stale", "mixed")
-        record = {key: getattr(self, key) for key in keys} | {
-            "folder": str(self.folder),
-            "state": str(self.state),
-        }
-        attempts = [self._describe(attempt) for attempt in self.attempts]
+        """Return the status as plain data, as `--json` prints it."""
+        attempts = map(self._attempt_record, self.attempts)
         return records.strict(
-            record | {"attempts": [one for one in attempts if not policy_of(one["reason"]).is_hold]}
+            {
+                "sig": self.sig,
+                "name": self.name,
+                "folder": str(self.folder),
+                "overrides": self.overrides,
+                "job_id": self.job_id,
+                "state": self.state,
+                "reason": self.reason,
+                "epoch": self.epoch,
+                "step": self.step,
+                "metrics": self.metrics,
+                "drift": self.drift,
+                "stale": self.stale,
+                "mixed": self.mixed,
+                "attempts": [row for row in attempts if not policy_of(row["reason"]).is_hold],
+            }
         )
 
     def __getitem__(self, key: str) -> Any:
         return self.record()[key]
 
     def to_frame(self, steps: bool = False) -> "pandas.DataFrame":
-        """The metrics of each epoch, or of each step."""
-        from ..reports.frames import epoch_frame, step_frame
+        """Return the metrics as a pandas DataFrame, with a column for each.
 
-        return step_frame(self.xp) if steps else epoch_frame(self.history)
+        Args:
+            steps: A row for each logged step, in the place of a row for each epoch.
+        """
+        if steps:
+            return resolve_name(STATUS_VIEWS["steps"])(self.xp)
+        return resolve_name(STATUS_VIEWS["epochs"])(self.history)
 
     def _repr_html_(self) -> str:
-        from ..reports.display import status_html
+        return resolve_name(STATUS_VIEWS["html"])(self)
 
-        return status_html(self)
+    def _unpacked_history(self) -> History:
+        if isinstance(self._history, _PackedHistory):
+            return marshal.loads(self._history.data)
+        return self._history
 
-    def _describe(self, attempt: Attempt) -> dict[str, Any]:
-        spec = attempt.spec
+    def _attempt_record(self, attempt: Attempt) -> dict[str, Any]:
+        spec, is_newest = attempt.spec, attempt is self.attempt
         state = State.UNKNOWN
         reason: Reason | None = Reason("it left no exit record")
         try:
             heartbeat = attempt.heartbeat()
-            exit_record = (attempt is self.attempt and self.exit_record) or attempt.exit_record()
+            exit_record = self.exit_record if is_newest else None
+            exit_record = exit_record or attempt.exit_record()
         except RecordError as error:
             heartbeat, exit_record, reason = None, None, Reason.unreadable(error)
         if exit_record:
             state, reason = exit_record.state, exit_record.reason
-        if (
-            attempt is self.attempt
-            and state != State.REQUEUED
-            and not (exit_record and self.state == State.PENDING)
-        ):
+        # An attempt whose job was requeued is over, although its XP is pending.
+        was_requeued = exit_record and (state is State.REQUEUED or self.state is State.PENDING)
+        if is_newest and not was_requeued:
             state, reason = self.state, self.reason
+        progress_keys = ("hosts", "ranks", "step", "loaded", "result")
         return {
             "number": attempt.number,
             "kind": spec.kind,
             "backend": spec.backend,
-            "job_id": spec.job_id or (heartbeat and heartbeat.job_id),
+            "job_id": spec.job_id or getattr(heartbeat, "job_id", None),
             "state": state,
             "reason": reason,
-            "message": self.message
-            if attempt is self.attempt
-            else exit_record and exit_record.message,
-            "traceback": exit_record and exit_record.traceback,
-            "failed_rank": exit_record and exit_record.rank,
+            "message": self.message if is_newest else getattr(exit_record, "message", None),
+            "traceback": exit_record.traceback if exit_record else None,
+            "failed_rank": exit_record.rank if exit_record else None,
             "submitted": spec.created,
-            "start": heartbeat and heartbeat.started,
-            "end": exit_record and exit_record.time,
-            **{
-                key: heartbeat and getattr(heartbeat, key)
-                for key in ("hosts", "ranks", "step", "loaded", "result")
-            },
+            "start": heartbeat.started if heartbeat else None,
+            "end": exit_record.time if exit_record else None,
+            **{key: getattr(heartbeat, key, None) for key in progress_keys},
             "avoided_nodes": spec.avoided,
             "container": container_of(spec),
             **describe_code(Store.of(self.xp), attempt, container_of(spec)),
@@ -228,137 +252,122 @@ class Status:
         }
 
 
-def _read(status: Status, with_ending: bool) -> bool:
-    xp = status.xp
-    if identity := xp.stored_identity():
-        status.overrides, status.delta = identity.overrides, identity.delta
-    elif not (names := xp.file_names()):
-        return False
-    elif names != [files.ATTEMPTS]:
-        xp.look_again()
-        if not xp.stored_identity():
-            raise RecordError(
-                f"{xp.folder} has no xp.json, so orch didn't make it. Move it away, or use --clear"
-            )
-        return _read(status, with_ending)
-    status.attempts = xp.attempts()
-    own = [attempt for attempt in status.attempts if attempt.spec.kind == status.kind]
-    if own:
-        status.attempt, status.job_id = own[-1], own[-1].spec.job_id
-        status.exit_record, status.overrides = (
-            own[-1].exit_record() if with_ending else None,
-            own[-1].spec.own_overrides,
-        )
-    return True
+def observe(store: Store, xps: Sequence[tuple[XP, str]], metrics: bool = True) -> list[Status]:
+    """Return the status of each XP. A damaged file marks its own XP as unknown, and no other.
 
-
-def read_records(status: Status, with_ending: bool = True) -> bool:
-    """Read what the XP's own files say of its state. False if it has no files."""
-    try:
-        return _read(status, with_ending)
-    except RecordError as error:
-        _mark_damaged(status, error)
-        return True
-
-
-def read_progress(status: Status, packed: bool = False) -> None:
-    """After the state is known, so that an XP that shows as ended has its last metrics."""
-    attempts = [attempt for attempt in status.attempts if attempt.spec.kind == status.kind]
-    read = Attempt.peek_heartbeat if status.state == State.PENDING else Attempt.heartbeat
-    try:
-        status.heartbeat = last_progress(map(read, reversed(attempts)))
-        status.drift = status.xp.last_drift()
-        history = status.xp.history()
-        status._history = _Packed(history) if packed and history else history
-    except RecordError as error:  # These files don't decide the state.
-        status.reason = status.reason or Reason.unreadable(error)
-
-
-def _settle(
-    status: Status, attempt: Attempt, job: Job | OrchError | None, being_submitted: bool
-) -> None:
-    status.job_id = (job.job_id if isinstance(job, Job) else None) or status.job_id
-    status.live = (
-        isinstance(job, Job) and job.is_live
-    )  # In case a damaged record keeps the rest from being known.
-    if not status.live:  # It may have ended since its records were read.
-        status.exit_record = status.exit_record or attempt.exit_record()
-    verdict = status.verdict = derive_status(attempt, status.exit_record, job, being_submitted)
-    status.state, status.reason, status.live = verdict.state, verdict.reason, verdict.live
-
-
-def _ask(store: Store, attempts: list[Attempt]) -> dict[int, Job | OrchError | None]:
-    """One question to each back end. The answers are by the `id` of each attempt."""
-    by_source = defaultdict(list)
-    for attempt in attempts:
-        by_source[attempt.spec.backend, attempt.spec.place].append(attempt)
-    jobs: dict[int, Job | OrchError | None] = {}
-    for (backend, place), group in by_source.items():
-        answers: Sequence[Job | OrchError | None]
-        try:
-            source = get_source(backend, store, place)
-            if source.place() != place:
-                raise Elsewhere(f"its job is on {place}, which can't be asked from here")
-            answers = source.states(group)
-        except OrchError as error:
-            answers = [error] * len(group)
-        jobs.update((id(attempt), job) for attempt, job in zip(group, answers, strict=True))
-    return jobs
-
-
-def _mark_damaged(status: Status, error: RecordError) -> None:
-    status.state, status.reason = State.UNKNOWN, Reason.unreadable(error)
-
-
-def settle(store: Store, statuses: Sequence[Status]) -> None:
-    """Give each status whose records were read its state, asking the back ends about the jobs that need it."""
-    started = [
-        (status, status.attempt)
-        for status in statuses
-        if status.attempt and status.state != State.UNKNOWN
-    ]
-    asked = [attempt for status, attempt in started if needs_asking(attempt, status.exit_record)]
-    # Before asking: a launcher that is gone by now can't submit between the answer and its use.
-    being_submitted = {id(attempt) for attempt in asked if is_being_submitted(attempt)}
-    jobs = _ask(store, asked)
-    with tracked("Checking jobs", started) as each:
-        for status, attempt in each:
-            try:
-                _settle(status, attempt, jobs.get(id(attempt)), id(attempt) in being_submitted)
-            except RecordError as error:
-                _mark_damaged(status, error)
-
-
-def _read_existing(store: Store, statuses: Sequence[Status]) -> list[Status]:
-    """Read the records of those XPs that have any. One listing shows whether those that seem new really are."""
-    existing, sigs = [], functools.cache(lambda: set(records.names_in(store.folder / "xps")))
-    if (
-        statuses
-    ):  # On NFS this serves for all. Another host may have put a new folder in the place of any.
-        records.look_again(statuses[0].folder)
-    with tracked("Reading XPs", statuses) as each:
-        for status in each:
-            if read_records(status):
-                existing.append(status)
-            elif status.sig in sigs():
-                status.xp.look_again()
-                existing += [status] * read_records(status)
-    return existing
-
-
-def observe(store: Store, wanted: Sequence[tuple[XP, str]], metrics: bool = True) -> list[Status]:
-    """The status of each XP's attempts of a kind. A damaged file marks its own XP as unknown, and no other.
-
-    Without `metrics`, the history, the pulse and the drift are left unread, which is several times quicker.
+    Args:
+        store: The XP folder.
+        xps: Each XP, with the kind of attempt to look at.
+        metrics: If false, the history, the heartbeat and the drift are left unread, which is
+            several times quicker.
     """
-    statuses = [Status(xp, kind) for xp, kind in wanted]
+    statuses = [Status(xp, kind) for xp, kind in xps]
     existing = _read_existing(store, statuses)
     settle(store, existing)
-    with tracked("Reading metrics", existing if metrics else []) as each:
-        for status in each:
+    with tracked("Reading metrics", existing if metrics else []) as in_turn:
+        for status in in_turn:
             read_progress(status, packed=len(existing) > PACK_ABOVE)
     return statuses
 
 
 def observe_one(store: Store, xp: XP, kind: str = TRAIN) -> Status:
+    """Return the status of one XP."""
     return observe(store, [(xp, kind)])[0]
+
+
+def _read_existing(store: Store, statuses: Sequence[Status]) -> list[Status]:
+    """Read the records of the XPs that have any, and return their statuses."""
+    if statuses:
+        # Another host may have replaced any XP's folder. On NFS, one look serves for all.
+        records.look_again(statuses[0].folder)
+    existing, stored_sigs = [], None
+    with tracked("Reading XPs", statuses) as in_turn:
+        for status in in_turn:
+            exists = read_records(status)
+            if not exists:  # One listing shows whether those that seem new really are.
+                if stored_sigs is None:
+                    stored_sigs = set(records.names_in(store.folder / "xps"))
+                if status.sig in stored_sigs:
+                    status.xp.look_again()
+                    exists = read_records(status)
+            if exists:
+                existing.append(status)
+    return existing
+
+
+def read_records(status: Status, with_ending: bool = True) -> bool:
+    """Fill in the XP's identity, attempts and exit record. Returns False if it has no files."""
+    xp = status.xp
+    try:
+        identity = xp.stored_identity()
+        if identity is None:
+            names = xp.file_names()
+            if not names:
+                return False
+            if names != [files.ATTEMPTS]:
+                xp.look_again()
+                identity = xp.stored_identity()
+                if identity is None:
+                    raise RecordError(
+                        f"{xp.folder} has no xp.json, so orch didn't make it. "
+                        "Move it away, or use --clear"
+                    )
+        if identity:
+            status.overrides, status.delta = identity.overrides, identity.delta
+        status.attempts = xp.attempts()
+        if attempts := status.attempts_of_kind:
+            newest = status.attempt = attempts[-1]
+            status.job_id, status.overrides = newest.spec.job_id, newest.spec.own_overrides
+            status.exit_record = newest.exit_record() if with_ending else None
+    except RecordError as error:
+        status.state, status.reason = State.UNKNOWN, Reason.unreadable(error)
+    return True
+
+
+def settle(store: Store, statuses: Sequence[Status]) -> None:
+    """Give each status whose records were read its state, with one question to each back end."""
+    started = [
+        (status, status.attempt)
+        for status in statuses
+        if status.attempt and status.state is not State.UNKNOWN
+    ]
+    # The order of these steps matters. See the module `observation`.
+    asked = [attempt for status, attempt in started if needs_asking(attempt, status.exit_record)]
+    being_submitted = {id(attempt) for attempt in asked if is_being_submitted(attempt)}
+    answers = ask_backends(store, asked)
+    with tracked("Checking jobs", started) as in_turn:
+        for status, attempt in in_turn:
+            try:
+                _derive(status, attempt, answers.get(id(attempt)), id(attempt) in being_submitted)
+            except RecordError as error:
+                status.state, status.reason = State.UNKNOWN, Reason.unreadable(error)
+
+
+def _derive(status: Status, attempt: Attempt, answer: Answer, being_submitted: bool) -> None:
+    # These two are known even if a damaged record hides the rest.
+    job = answer if isinstance(answer, Job) else None
+    status.live = job is not None and job.is_live
+    if job and job.job_id:
+        status.job_id = job.job_id
+    if not status.live:  # It may have ended since its records were read.
+        status.exit_record = status.exit_record or attempt.exit_record()
+    derived = derive_status(observe_attempt(attempt, status.exit_record, answer, being_submitted))
+    status.derived = derived
+    status.state, status.reason, status.live = derived.state, derived.reason, derived.live
+
+
+def read_progress(status: Status, packed: bool = False) -> None:
+    """Fill in the heartbeat, the drift and the history.
+
+    Call it after the state is known, so that an XP that shows as ended has its last metrics.
+    """
+    read = Attempt.peek_heartbeat if status.state is State.PENDING else Attempt.heartbeat
+    try:
+        status.heartbeat = last_progress(map(read, reversed(status.attempts_of_kind)))
+        status.drift = status.xp.last_drift()
+        status.history = history = status.xp.history()
+    except RecordError as error:  # These files don't decide the state.
+        status.reason = status.reason or Reason.unreadable(error)
+        return
+    if packed and history:
+        status._history = _PackedHistory(len(history), marshal.dumps(history))

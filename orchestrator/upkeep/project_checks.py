@@ -11,12 +11,12 @@ from ..config.compose import Composed, Composer
 from ..config.resources import Resources
 from ..errors import UsageError, did_you_mean
 from ..experiment.config import resolved
-from ..grid.expand import expand
 from ..grid.explorer import columns_of
 from ..grid.files import grid_code, load_explorer
-from ..grid.launcher import Declared, Launcher
+from ..grid.launcher import Launcher
 from ..project.grid_names import grid_files
 from ..project.project import Project, make_importable
+from ..scheduling.expand import Declared, expand
 from ..snapshot.code.snapshots import check_snapshot
 from ..text import count
 from ..util.findings import Section

@@ -24,7 +24,7 @@ from ..experiment.store import Store
 from ..experiment.xp import XP
 from ..project.paths import data_path
 from ..project.project import Project
-from ..states.derivation import needs_asking
+from ..states.observation import needs_asking
 from ..states.status import Status, observe
 from ..util import records
 

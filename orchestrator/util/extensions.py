@@ -14,3 +14,10 @@ DECORATED_MAIN_RUNNERS = {"dora.main:DecoratedMain": "orchestrator.dora.runner:D
 
 IMPORT_HOOKS = {"flashy": "orchestrator.dora.flashy_solvers:guard_solvers"}
 """For a library, what to call with the run's `ExitStack` once a project's `main` imports it."""
+
+STATUS_VIEWS = {
+    "epochs": "orchestrator.reports.frames:epoch_frame",
+    "steps": "orchestrator.reports.frames:step_frame",
+    "html": "orchestrator.reports.display:status_html",
+}
+"""What shows a `Status` in a notebook."""

@@ -18,16 +18,17 @@ from ..experiment import schema
 from ..experiment.attempt import TRAIN
 from ..experiment.config import Config, leaves, overlay
 from ..experiment.store import SIGNATURE_DIGITS
-from ..grid.expand import Wanted, expand, resources_of, with_whole_signature
 from ..grid.files import grid_code, load_explorer
-from ..grid.launcher import Declared, Launcher
+from ..grid.launcher import Launcher
 from ..grid.recipe_checks import KEYS, RecipeChecks
 from ..grid.recipes import ConfigName, as_words, expand_recipe, split_target, with_bare_config
 from ..project.discovery import find_project
 from ..project.grid_names import find_grid, grid_files
 from ..project.project import Project
 from ..recipes.catalog import look_up, recipe_names
+from ..scheduling.expand import Declared, expand, resources_of, with_whole_signature
 from ..scheduling.parents import hold_for_parent
+from ..scheduling.wanted import WantedXP
 from ..states.lookup import ProjectLike
 from ..text import count, masked, say, shorten
 from ..util.progress import tracked
@@ -133,7 +134,7 @@ def _declared(
     return [Declared(found.overrides)], found.places
 
 
-def wanted_by(arguments: Sequence[str], config: ConfigName, project: Project) -> list[Wanted]:
+def wanted_by(arguments: Sequence[str], config: ConfigName, project: Project) -> list[WantedXP]:
     """The XPs of a command line `[RECIPE|GRID|FILE.yaml] [OVERRIDES]`. A grid's XPs all get the overrides."""
     return expand(project, _declared(arguments, config, project, raise_all)[0], {})
 
@@ -244,7 +245,10 @@ class _Inspector:
         xp = self._project.store.xp(composed.digest[:SIGNATURE_DIGITS])
         with noting(problems):
             hold_for_parent(
-                self._project, wanted := Wanted(xp, composed, settings, Resources()), coming, coming
+                self._project,
+                wanted := WantedXP(xp, composed, settings, Resources()),
+                coming,
+                coming,
             )
         with noting(problems):
             self._checks.require_best_mode(wanted)

@@ -74,7 +74,7 @@ def grid(
         _list_grids(as_json)
         return
     from ...grid.api import Unanswered, run_grid
-    from ...grid.expand import pick
+    from ...grid.patterns import pick
 
     rows = [row for row in (folder, log, tail) if row is not None]
     if len(rows) + flags.script + as_json > 1:

@@ -16,8 +16,8 @@ import orchestrator
 from orchestrator import run_grid
 from orchestrator.backends.slurm import sbatch
 from orchestrator.project.discovery import find_project
-from orchestrator.scheduling import apply
-from orchestrator.states import derivation
+from orchestrator.scheduling import reconciler
+from orchestrator.states import observation
 
 FORK = multiprocessing.get_context("fork")
 CHANGES = ("os.mkdir", "os.link", "os.rename", "os.remove", "subprocess.Popen")
@@ -192,10 +192,10 @@ def test_a_frozen_launcher_that_wakes_after_a_takeover_leaves_one_job(anywhere, 
     frozen = forked(freeze_before_sending)
     try:
         wait_for(lambda: psutil.Process(frozen.pid).status() == psutil.STATUS_STOPPED)
-        monkeypatch.setattr(apply, "PATIENCE_SECONDS", 0)
+        monkeypatch.setattr(reconciler, "PATIENCE_SECONDS", 0)
         assert [status.reason for status in submit("g")] == ["being submitted"] * 2
         with monkeypatch.context() as later:
-            later.setattr(derivation, "SILENT_AFTER_SECONDS", 0)
+            later.setattr(observation, "SILENT_AFTER_SECONDS", 0)
             ids = [status.job_id for status in submit("g")]
     finally:
         os.kill(frozen.pid, signal.SIGCONT)

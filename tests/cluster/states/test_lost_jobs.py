@@ -203,7 +203,7 @@ def test_a_node_that_srun_cannot_reach_has_failed(own_cluster, plain):
     wait_for(lambda: "Task launch" in scheduler_log(status.attempt).read_text())
     cluster.run("slurmd", "-N", "node1")
     now = wait_until_ended(status, 180)
-    assert (now.state, now.reason, now.verdict.nodes) == ("failed", "node failure", ["node1"])
+    assert (now.state, now.reason, now.derived.nodes) == ("failed", "node failure", ["node1"])
 
 
 def test_jobs_that_were_replaced_while_they_waited_use_up_no_retries(slurm, plain):

@@ -12,9 +12,9 @@ from in_process import files_under, orch
 import orchestrator
 from orchestrator import Column, Explorer, Launcher, run_grid
 from orchestrator.errors import UsageError
-from orchestrator.grid.expand import expand
 from orchestrator.project.discovery import find_project
 from orchestrator.reports.table import Table, build_table
+from orchestrator.scheduling.expand import expand
 
 SWEEP = "for x in (1, 2, 12):\n    launcher(x=x, gate='open' if x == 2 else None)"
 

@@ -23,10 +23,9 @@ from orchestrator.dashboard.pages import Pages
 from orchestrator.errors import UsageError
 from orchestrator.experiment.attempt import ExitRecord
 from orchestrator.experiment.checkpoints import list_checkpoints
-from orchestrator.grid.expand import expand
-from orchestrator.grid.launcher import Declared
 from orchestrator.modes.api import evaluate, export, predict
 from orchestrator.project.discovery import find_project
+from orchestrator.scheduling.expand import Declared, expand
 from orchestrator.scheduling.parents import hold_for_parent
 from orchestrator.trackers.source import Source
 

@@ -33,9 +33,8 @@ from orchestrator.config.signature import changes, digest, share_clock
 from orchestrator.errors import UsageError
 from orchestrator.experiment import config as configs
 from orchestrator.experiment.config import from_yaml, in_scope, resolved, to_yaml
-from orchestrator.grid.expand import expand
-from orchestrator.grid.launcher import Declared
 from orchestrator.project.project import Project
+from orchestrator.scheduling.expand import Declared, expand
 
 sys.path.insert(0, str(Path(__file__).parents[3] / "scripts"))
 import bench_tree

@@ -21,9 +21,9 @@ from orchestrator.config.overrides import simplify, to_overrides
 from orchestrator.errors import UsageError
 from orchestrator.experiment.config import from_yaml
 from orchestrator.experiment.xp import XP
-from orchestrator.grid.expand import expand
 from orchestrator.project.discovery import find_project
 from orchestrator.scheduling.claims import claim, create_xp
+from orchestrator.scheduling.expand import expand
 from orchestrator.worker.context import Run
 from orchestrator.worker.loading import runtime_config
 
