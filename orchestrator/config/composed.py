@@ -1,4 +1,4 @@
-"""An XP as the project's config files define it now."""
+"""An XP as the project's config files define it today."""
 
 from collections.abc import Collection
 from contextlib import suppress
@@ -11,7 +11,6 @@ from ..experiment.config import Config, resolved, to_yaml
 from ..experiment.entries import without_attempt_keys
 from ..experiment.xp import XP
 from .drift import Drift, find_drift
-from .fast.resolution import MISSING
 from .fast.templates import Variant
 from .location import ConfigLocation
 from .settings import Settings, settings_from
@@ -19,25 +18,23 @@ from .trackers import check_trackers
 
 
 class Composed:
-    """`config`, `frozen`, `delta` and what the methods return share their parts with other XPs: never change them."""
+    """A composed config with its signature's hash.
+
+    Apart from `cfg`, all that it gives shares parts with other XPs, and must never be changed.
+    """
 
     __slots__ = ("_cfg", "_variant", "delta", "digest", "overrides", "path")
 
     def __init__(
-        self,
-        overrides: list[str],
-        digest: str,
-        delta: list[list[Any]],
-        variant: Variant,
-        path: str,
-        cfg: DictConfig | None = None,
+        self, overrides: list[str], digest: str, delta: list[list[Any]], variant: Variant, path: str
     ) -> None:
         self.overrides, self.digest = overrides, digest
         self.delta = delta
         """The keys that were changed, with their values as written."""
         self.path = path
-        """`fast`; `omegaconf` if OmegaConf had to resolve the values; or `hydra` if Hydra composed this very XP."""
-        self._variant, self._cfg = variant, cfg
+        """`fast`; `omegaconf` if that resolved the values; `hydra` if that composed this XP."""
+        self._variant = variant
+        self._cfg = variant.template.cfg if path == "hydra" else None
 
     @property
     def config(self) -> Config:
@@ -51,38 +48,31 @@ class Composed:
 
     @property
     def cfg(self) -> DictConfig:
-        """The config as Hydra gives it. This XP's own copy, and slow to make."""
+        """The config as Hydra gives it. It is this XP's own copy, and slow to make."""
         if self._cfg is None:
             self._cfg = self._variant.cfg()
         return self._cfg
 
     @property
     def choices(self) -> dict[str, Any]:
+        """The option of each config group."""
         return self._variant.template.choices
 
     @property
     def own_overrides(self) -> list[str]:
+        """The overrides that the XP keeps, without those that are meant for one attempt."""
         return without_attempt_keys(self.overrides)
 
     def resolved(self, keys: Collection[str]) -> Config:
         """The plain, resolved values of those of the top-level keys that the config has."""
         if self.path != "hydra":
             with suppress(Exception):  # OmegaConf words the error.
-                resolution, settled = self._variant.resolution(), self._variant.template.settled
-                return {
-                    key: None
-                    if value == MISSING
-                    else value
-                    if settled.get(key) is value
-                    else resolution.plain((key,), value)
-                    for key, value in resolution.data.items()
-                    if key in keys
-                }
+                return self._variant.resolved(keys)
         cfg = self._variant.cfg() if self._cfg is None else self._cfg
         return {key: resolved(cfg, str(key)) for key in cfg if key in keys}
 
     def drift_of(self, xp: XP) -> Drift:
-        """How the XP's frozen config differs from this one. Changed keys can't: the signature holds their values."""
+        """How the XP's frozen config differs from this one, in keys that no override changes."""
         frozen = self.frozen
         with suppress(OSError, ValueError):
             if xp.config_path.read_bytes() == to_yaml(frozen).encode():
@@ -92,14 +82,14 @@ class Composed:
         return {key: change for key, change in drift.items() if key not in changed}
 
     def settings(self, project: ConfigLocation) -> Settings | None:
-        """The solver's settings, checked. None in a project whose own `main` gives the keys their meaning."""
+        """The solver's settings, checked. None if the project's own `main` reads the config."""
         if not project.entry.runs_solver:
             check_trackers(self.config)
             return None
         solver = self.config.get("solver")
         if not isinstance(solver, dict) or not isinstance(solver.get("_target_"), str):
             raise UsageError(
-                f"{project.config} names no solver. Set solver._target_ to a subclass of orchestrator.Solver, "
-                "or set `main` under [tool.orch]."
+                f"{project.config} names no solver. Set solver._target_ to a subclass of "
+                "orchestrator.Solver, or set `main` under [tool.orch]."
             )
         return settings_from(self.resolved(Settings.__annotations__), shared=True)

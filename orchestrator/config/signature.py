@@ -1,4 +1,4 @@
-"""Signatures: the hash of how a config differs from its defaults, equal to Dora's for the same config."""
+"""Signatures: the hash of how a config differs from its defaults, equal to Dora's."""
 
 import hashlib
 import json
@@ -25,25 +25,28 @@ _LITERALLY = "If it is meant as plain text, bind launcher.literal(text)."
 
 
 @dataclass(slots=True)
-class Change:
-    """One entry of the difference. `value` is resolved and may hold a secret, so only `written` is ever stored."""
+class ChangedKey:
+    """A key whose value differs from its default."""
 
     key: str
     value: Any
+    """Resolved, so it may hold a secret, and is never stored."""
     written: Any
+    """The value before it was resolved."""
     implied: bool = False
-    """The key changed only because it interpolates one that did."""
+    """Whether it changed only because it interpolates a key that did."""
     path: tuple[Any, ...] = ()
     """The keys that `key` joins."""
 
 
 def is_left_for_the_worker(error: Exception) -> bool:
-    return any(
-        words in str(error) for words in ("Environment variable", "HydraConfig", "MissingMandatory")
-    )
+    """Whether a value can't be resolved for lack of something that the job may well have."""
+    causes = ("Environment variable", "HydraConfig", "MissingMandatory")
+    return any(cause in str(error) for cause in causes)
 
 
 def holds_the_time(written: Any) -> bool:
+    """Whether a value calls `${now:...}`."""
     text = str(written)
     return "${now:" in text and bool(re.search(r"(?<!\\)(\\\\)*\$\{now:", text))
 
@@ -57,16 +60,14 @@ def _value(cfg: DictConfig, key: Any) -> Any:
     except InterpolationResolutionError as error:
         if is_left_for_the_worker(error):
             return _UNSET
-        advice = ""
+        message = f"{error.full_key} can't be resolved: {str(error).splitlines()[0]}"
         if "Unsupported interpolation type" in str(error):
-            advice = (
+            message += (
                 ". Name the module that registers this resolver in `imports`, under [tool.orch]."
             )
         elif "Interpolation key" in str(error):
-            advice = f". {_LITERALLY}"
-        raise UsageError(
-            f"{error.full_key} can't be resolved: {str(error).splitlines()[0]}{advice}"
-        ) from None
+            message += f". {_LITERALLY}"
+        raise UsageError(message) from None
 
 
 def _plain(value: Any) -> Any:
@@ -75,30 +76,36 @@ def _plain(value: Any) -> Any:
     return value.name if isinstance(value, Enum) else value
 
 
-def share_clock(base: DictConfig, cfg: DictConfig, base_text: Config) -> None:
+def share_clock(base: DictConfig, cfg: DictConfig, base_written: Config) -> None:
     """Give both configs the same `${now:...}`, so that the passing of a second is not a change."""
     clock = OmegaConf.create()
     times = OmegaConf.get_cache(clock)["now"] = OmegaConf.get_cache(base)["now"]
-    for pattern in set(re.findall(r"\$\{now:[^{}]*\}", str(base_text))):
-        clock.now = pattern
+    for call in set(re.findall(r"\$\{now:[^{}]*\}", str(base_written))):
+        clock.now = call
         OmegaConf.resolve(clock)
-    # Only the clock: other resolvers are cached by the text of their arguments, which an override doesn't change.
+    # Other resolvers are cached by the text of their arguments, which an override doesn't change.
     OmegaConf.clear_cache(cfg)
     OmegaConf.get_cache(cfg)["now"] = dict(times)
+
+
+def written_at(written: Any, key: Any) -> Any:
+    """A child's unresolved value. The children of an interpolation are all written as that."""
+    return written.get(key, written) if isinstance(written, dict) else written
+
+
+def has_mapping_at(written: Any, key: Any) -> bool:
+    return isinstance(written, dict) and isinstance(written.get(key), dict)
 
 
 def changes(
     base: DictConfig,
     cfg: DictConfig,
-    base_text: Any,
-    text: Any,
+    base_written: Any,
+    cfg_written: Any,
     exclude: Sequence[str],
     parents: tuple[Any, ...] = (),
-) -> Iterator[Change]:
-    """How `cfg` differs from `base`. `base_text` and `text` are the same two configs, unresolved."""
-    # A node that is itself an interpolation has text in place of a mapping; its children then have no text.
-    old_text: Config = base_text if isinstance(base_text, dict) else {}
-    new_text: Config = text if isinstance(text, dict) else {}
+) -> Iterator[ChangedKey]:
+    """How `cfg` differs from `base`. The `_written` arguments are the same two, unresolved."""
     old_keys, new_keys = set(base.keys()), set(cfg.keys())
     for key in [*cfg.keys(), *(old_keys - new_keys)]:
         path = (*parents, key)
@@ -106,38 +113,41 @@ def changes(
         excluded = is_excluded(name, exclude)
         if key not in new_keys:
             if not excluded:
-                yield Change(f"~{name}", None, None)
+                yield ChangedKey(f"~{name}", None, None)
             continue
-        if excluded and not isinstance(old_text.get(key), dict):
+        if excluded and not has_mapping_at(base_written, key):
             continue
+        was_written, written = written_at(base_written, key), written_at(cfg_written, key)
         old = _value(base, key) if key in old_keys else _UNSET
         new = _value(cfg, key)
-        written = new_text.get(key, text)
-        same_text = key in old_keys and repr(old_text.get(key, base_text)) == repr(
-            written
-        )  # NaN != NaN
+        same_text = key in old_keys and repr(was_written) == repr(written)  # NaN != NaN
         if isinstance(old, DictConfig) and isinstance(new, DictConfig):
-            yield from changes(old, new, old_text.get(key, base_text), written, exclude, path)
+            yield from changes(old, new, was_written, written, exclude, path)
         elif new is _UNSET:
             if not same_text:
-                raise UsageError(
-                    f"{name}={written} has no value here, and the signature depends on it. "
-                    "Set the variable or key that it needs, or list it in dora.exclude."
-                    + (f" {_LITERALLY}" if written == "???" else "")
-                )
+                raise _has_no_value(name, written)
         elif not excluded and (old is _UNSET or old != new):
             if isinstance(new, str) and holds_the_time(written):
                 raise UsageError(
                     f"{name}={written} holds the time, so the signature would differ on every run. "
                     "List the key in dora.exclude."
                 )
-            yield Change(name, _plain(new), written, implied=same_text, path=path)
+            yield ChangedKey(name, _plain(new), written, implied=same_text, path=path)
 
 
-def digest(delta: Sequence[Change], quoted: Collection[str] = ()) -> str:
+def _has_no_value(name: str, written: Any) -> UsageError:
+    advice = f" {_LITERALLY}" if written == "???" else ""
+    return UsageError(
+        f"{name}={written} has no value here, and the signature depends on it. "
+        f"Set the variable or key that it needs, or list it in dora.exclude.{advice}"
+    )
+
+
+def digest(delta: Sequence[ChangedKey], quoted: Collection[str] = ()) -> str:
     """The whole hash. A signature is its first 8 digits, or more if another XP already has those.
 
-    JSON writes the keys 1 and "1" alike. So such keys are marked if an override has them in quotes, which Dora can't.
+    JSON writes the keys 1 and "1" alike. So such a key is marked if it is among those that an
+    override has `quoted`, which Dora can't do.
     """
     marked = {key: f"\ud800{key}" for key in quoted if _LIKE_A_NUMBER.fullmatch(key)}
 
@@ -146,17 +156,14 @@ def digest(delta: Sequence[Change], quoted: Collection[str] = ()) -> str:
             return {marked.get(key, key): mark(item) for key, item in value.items()}
         return [mark(item) for item in value] if isinstance(value, list) else value
 
-    def name(change: Change) -> str:
-        return (
-            ".".join(str(marked.get(key, key)) for key in change.path)
-            if change.path
-            else change.key
-        )
+    def entry(change: ChangedKey) -> list[Any]:
+        if not marked or not change.path:
+            return [change.key, change.value]
+        return [".".join(str(marked.get(key, key)) for key in change.path), mark(change.value)]
 
-    entries = (
-        [[name(c), mark(c.value)] for c in delta] if marked else [[c.key, c.value] for c in delta]
-    )
-    if " }" in (text := _encode(entries := sorted(entries, key=itemgetter(0)))):
+    entries = sorted(map(entry, delta), key=itemgetter(0))
+    text = _encode(entries)
+    if " }" in text:  # A list or a mapping may hold a reference that stands for a secret.
         text = _encode(
             [[key, value if isinstance(value, str) else as_given(value)] for key, value in entries]
         )

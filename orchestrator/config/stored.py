@@ -15,8 +15,9 @@ from ..experiment.xp import XP
 from ..text import say, shorten, some
 from .compose import Composer
 from .location import ConfigLocation
-from .overrides import key_of, simplify, with_stand_ins
-from .overriding import apply_carefully
+from .overrides import key_of, with_stand_ins
+from .overriding import apply_overrides
+from .simplification import simplify
 
 # These belonged to the machine that trained, or to what that attempt was asked to do.
 FOR_READING = {
@@ -106,7 +107,7 @@ def with_overrides(config: Config, overrides: Sequence[str]) -> Config:
                     f"{shorten(override)} chooses an option of a group, but the XP's own is fixed by its weights. "
                     f"Change single keys, as in {key}.KEY=VALUE."
                 )
-            apply_carefully([parsed], cfg)
+            apply_overrides([parsed], cfg)
         except (HydraException, OmegaConfBaseException, ValueError) as error:
             raise UsageError(_explain(error, override, config)) from None
     changed: Any = OmegaConf.to_container(cfg)

@@ -15,7 +15,7 @@ from omegaconf import OmegaConf
 
 from ..config.compose import Composer
 from ..config.composed import Composed
-from ..config.hydra_files import limited_expansion
+from ..config.hydra_loader import checking_doras_configs
 from ..errors import UsageError, did_you_mean
 from ..experiment.config import Config, in_scope, is_excluded
 from ..secrets import refuse_credentials, with_references
@@ -118,7 +118,7 @@ class MainComposer(Composer):
         refuse_credentials(" ".join(values), "An argument")
         complaint = io.StringIO()
         try:
-            with limited_expansion(), chdir(self.location.root), redirect_stderr(complaint):
+            with checking_doras_configs(), chdir(self.location.root), redirect_stderr(complaint):
                 xp = self._main.get_xp(list(overrides))
         except SystemExit as stop:
             if not stop.code:

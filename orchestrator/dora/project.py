@@ -116,7 +116,7 @@ class DoraProject(Project):
 
     @cached_property
     def _imported(self) -> Any:
-        from ..config.hydra_files import quick_dora_start
+        from ..config.hydra_loader import checking_doras_configs
 
         make_importable(self.root)
         try:
@@ -124,7 +124,7 @@ class DoraProject(Project):
                 importing_torch(),
                 chdir(self.root),
                 redirect_stdout(sys.stderr),
-                quick_dora_start(),
+                checking_doras_configs(),
                 without_migration_warnings(),
             ):
                 module = importlib.import_module(self.module)

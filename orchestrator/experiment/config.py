@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 import yaml
 
 from ..errors import UsageError
-from .expansion import Expansion
+from .expansion import ExpandedSize
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
@@ -40,7 +40,7 @@ def to_dictconfig(config: Config) -> "DictConfig":
         from hydra.core.utils import setup_globals
 
         setup_globals()
-    Expansion(config)
+    ExpandedSize(config)
     cfg = OmegaConf.create(config)
     OmegaConf.set_struct(cfg, True)
     return cfg

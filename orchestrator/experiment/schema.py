@@ -6,6 +6,7 @@ import marshal
 import types
 import typing
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import PurePath
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -14,6 +15,7 @@ from ..text import shorten
 
 T = TypeVar("T")
 
+# A type can be annotated with its description and a test of its values.
 Positive = Annotated[int, "a whole number above 0", lambda value: value > 0]
 Natural = Annotated[int, "a whole number, 0 or more", lambda value: value >= 0]
 Amount = Annotated[float, "a number, 0 or more", lambda value: 0 <= value < float("inf")]
@@ -32,8 +34,90 @@ _WORDS = {
     PurePath: "a path",
 }
 _UNIONS = (typing.Union, types.UnionType)
-_MAX_SECTIONS = 4096
-_sections: dict[tuple[type, bool, bytes], Any] = {}
+
+
+def load(
+    kind: type[T], data: Any, prefix: str = "", closed: bool = False, shared: bool = False
+) -> T:
+    """Fill a dataclass from a mapping.
+
+    Args:
+        kind: The dataclass. All its fields have defaults, and some may be dataclasses too.
+        data: The mapping, or None for the defaults.
+        prefix: What errors put before a key, such as "optim.".
+        closed: Whether a key that `kind` doesn't have is an error. Otherwise it is skipped.
+        shared: Whether equal inner dataclasses may be one object, which nobody may then change.
+
+    Raises:
+        UsageError: With all the values that don't fit their types.
+    """
+    problems: list[str] = []
+    loaded = _fill(kind, data, prefix, closed, problems, shared)
+    raise_all(problems)
+    return loaded
+
+
+def load_leniently(kind: type[T], data: Any, prefix: str = "") -> tuple[T, list[str]]:
+    """`kind` with its defaults in place of the wrong values, and what is wrong with those."""
+    problems: list[str] = []
+    return _fill(kind, data, prefix, False, problems), problems
+
+
+def _fill(
+    kind: Any, data: Any, prefix: str, closed: bool, problems: list[str], shared: bool = False
+) -> Any:
+    if data is None:
+        return kind()
+    if not isinstance(data, Mapping):
+        problems.append(
+            f"{prefix.rstrip('.')} is {shorten(repr(data))}, "
+            "but must be a mapping of keys to values."
+        )
+        return kind()
+    fields, values = _fields(kind), {}
+    for key, value in data.items():
+        if key not in fields:
+            if closed:
+                listing = f" The settings are: {', '.join(fields)}."
+                advice = did_you_mean(str(key), fields) or listing
+                problems.append(f"{prefix}{key} is not a setting.{advice}")
+            continue
+        hint, fits = fields[key]
+        if fits is None:
+            fill = _shared_section if shared else _fill
+            values[key] = fill(hint, value, f"{prefix}{key}.", closed, problems)
+        elif fits(value):
+            values[key] = value
+        else:
+            problems.append(
+                f"{prefix}{key} is {shorten(repr(value))}, but must be {_describe(hint)}."
+            )
+    return kind(**values)
+
+
+def _shared_section(kind: Any, data: Any, prefix: str, closed: bool, problems: list[str]) -> Any:
+    """`_fill`, done once for data that is written alike, as it is in most XPs of a grid."""
+    with suppress(ValueError):  # It holds something that marshal doesn't know, such as a path.
+        # Unlike `==`, marshal tells 1 from 1.0 and True.
+        section, wrong = _cached_section(kind, marshal.dumps(data, 2), prefix, closed)
+        problems += wrong
+        return section
+    return _fill(kind, data, prefix, closed, problems)
+
+
+@functools.lru_cache(maxsize=4096)
+def _cached_section(kind: Any, data: bytes, prefix: str, closed: bool) -> tuple[Any, list[str]]:
+    problems: list[str] = []
+    return _fill(kind, marshal.loads(data), prefix, closed, problems, shared=True), problems
+
+
+@functools.cache
+def _fields(kind: Any) -> dict[str, tuple[Any, Callable[[Any], bool] | None]]:
+    """Each field's hint and test. A field that is a dataclass has no test."""
+    return {
+        name: (hint, None if dataclasses.is_dataclass(hint) else _test_for(hint))
+        for name, hint in typing.get_type_hints(kind, include_extras=True).items()
+    }
 
 
 def _test_for(hint: Any) -> Callable[[Any], bool]:
@@ -44,23 +128,26 @@ def _test_for(hint: Any) -> Callable[[Any], bool]:
     if origin is Literal:
         return lambda value: value in args
     if origin is Annotated:
-        fits = _test_for(args[0])
-        return lambda value: fits(value) and args[2](value)
-    tests = [_test_for(arg) for arg in args] if origin in (*_UNIONS, list, dict) else []
+        has_type, is_in_range = _test_for(args[0]), args[2]
+        return lambda value: has_type(value) and is_in_range(value)
     if origin in _UNIONS:
-        return lambda value: any(test(value) for test in tests)
+        tests = [_test_for(arg) for arg in args]
+        return lambda value: any(fits(value) for fits in tests)
     if origin is list:
-        return lambda value: isinstance(value, list | tuple) and all(map(tests[0], value))
+        item_fits = _test_for(args[0])
+        return lambda value: isinstance(value, list | tuple) and all(map(item_fits, value))
     if origin is dict:
+        key_fits, item_fits = map(_test_for, args)
         return lambda value: (
             isinstance(value, Mapping)
-            and all(tests[0](k) and tests[1](v) for k, v in value.items())
+            and all(key_fits(key) and item_fits(item) for key, item in value.items())
         )
     kinds = (int, float) if hint is float else hint
     return lambda value: hint is bool if isinstance(value, bool) else isinstance(value, kinds)
 
 
 def _describe(hint: Any) -> str:
+    """The hint in words, to follow "must be"."""
     origin, args = typing.get_origin(hint), typing.get_args(hint)
     if origin is Annotated:
         return args[1]
@@ -73,91 +160,3 @@ def _describe(hint: Any) -> str:
     if origin is dict and typing.get_origin(args[1]) is Annotated:
         return f"a mapping from each name to {_describe(args[1])}"
     return _WORDS[origin or hint]
-
-
-@functools.cache
-def _fields(kind: type) -> dict[str, tuple[Any, Callable[[Any], bool] | None]]:
-    """Each field's hint and test. A field that is a dataclass has no test."""
-    return {
-        name: (
-            hint,
-            None if isinstance(hint, type) and dataclasses.is_dataclass(hint) else _test_for(hint),
-        )
-        for name, hint in typing.get_type_hints(kind, include_extras=True).items()
-    }
-
-
-def _section(kind: type, data: Any, prefix: str, closed: bool, problems: list[str]) -> Any:
-    """`_fill`, done once for data that is written alike."""
-    try:
-        key = (kind, closed, marshal.dumps(data, 2))  # Unlike `==`, it tells 1 from 1.0 and True.
-    except ValueError:
-        return _fill(kind, data, prefix, closed, problems)
-    if (section := _sections.get(key)) is None:
-        section = _fill(kind, data, prefix, closed, problems, shared=True)
-        if len(_sections) >= _MAX_SECTIONS:
-            _sections.clear()
-        if not problems:
-            _sections[key] = section
-    return section
-
-
-def _fill(
-    kind: type[T], data: Any, prefix: str, closed: bool, problems: list[str], shared: bool = False
-) -> T:
-    if data is None:
-        return kind()
-    if not isinstance(data, Mapping):
-        problems.append(
-            f"{prefix.rstrip('.')} is {shorten(repr(data))}, but must be a mapping of keys to values."
-        )
-        return kind()
-    fields, values = _fields(kind), {}  # type: ignore[arg-type]
-    for key in data:
-        if key not in fields:
-            if closed:
-                advice = (
-                    did_you_mean(str(key), fields) or f" The settings are: {', '.join(fields)}."
-                )
-                problems.append(f"{prefix}{key} is not a setting.{advice}")
-            continue
-        hint, fits = fields[key]
-        if fits is None:
-            values[key] = (_section if shared else _fill)(
-                hint, data[key], f"{prefix}{key}.", closed, problems
-            )
-        elif fits(data[key]):
-            values[key] = data[key]
-        else:
-            problems.append(
-                f"{prefix}{key} is {shorten(repr(data[key]))}, but must be {_describe(hint)}."
-            )
-    if shared:
-        for key, (_, fits) in fields.items():
-            if fits is None and key not in values:
-                values[key] = _default(kind, key)  # type: ignore[arg-type]
-    return kind(**values)
-
-
-@functools.cache
-def _default(kind: type, key: str) -> Any:
-    return getattr(kind(), key)
-
-
-def load_leniently(kind: type[T], data: Any, prefix: str = "") -> tuple[T, list[str]]:
-    """`kind` with its defaults in place of the wrong values, and what is wrong with those."""
-    problems: list[str] = []
-    return _fill(kind, data, prefix, False, problems), problems
-
-
-def load(
-    kind: type[T], data: Any, prefix: str = "", closed: bool = False, shared: bool = False
-) -> T:
-    """Fill `kind` from `data`. Keys that it doesn't have are an error if `closed`, and are skipped otherwise.
-
-    If `shared`, the dataclasses inside the result may be inside other results too, so nobody may change them.
-    """
-    problems: list[str] = []
-    loaded = _fill(kind, data, prefix, closed, problems, shared)
-    raise_all(problems)
-    return loaded

@@ -9,8 +9,9 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, TextIO
 
-from ..config.overrides import key_of, literal, simplify
+from ..config.overrides import key_of, literal
 from ..config.settings import load_settings
+from ..config.simplification import simplify
 from ..config.stored import with_overrides
 from ..errors import OrchError, UsageError, did_you_mean
 from ..experiment import evaluations

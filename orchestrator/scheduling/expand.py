@@ -19,7 +19,7 @@ from ..experiment.xp import XP
 from ..project.clusters import resolve_resources
 from ..project.privacy import Privacy
 from ..project.project import Project
-from ..secrets.secrecy import unresolved
+from ..secrets import unresolved
 from ..snapshot.inputs import config_files_of
 from ..text import say
 from ..util.memory import collecting_seldom

@@ -1,14 +1,14 @@
-"""`signature.changes` for plain data, looking only at the keys that an XP's overrides can have changed."""
+"""`signature.changes` for plain data, at only the keys that an XP's overrides can have changed."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from omegaconf import OmegaConf
 
-from ...experiment.config import Config
-from ..signature import Change, holds_the_time
-from .interpolations import Place, Unsure
-from .resolution import Branch, Resolution, Unset, equal, is_interpolation
-from .templates import Template, Variant, with_names
+from ...experiment.expansion import Place, is_interpolation
+from ..signature import ChangedKey, has_mapping_at, holds_the_time, written_at
+from .interpolations import Unsure
+from .resolution import Branch, Resolution, Unset, equal
+from .templates import ConfigTemplate, Variant, with_enum_names
 
 _UNSET = object()
 _MAX_ROUTES = 1024
@@ -17,7 +17,7 @@ Route = dict[Any, Any]
 """The keys to look at, each with the route below it, or with None for everything below it."""
 
 
-def _add(route: Route, place: Place) -> None:
+def _add_to_route(route: Route, place: Place) -> None:
     for key in place[:-1]:
         route = route.setdefault(key, {})
         if route is None:
@@ -25,143 +25,145 @@ def _add(route: Route, place: Place) -> None:
     route[place[-1]] = None
 
 
-def _overlap(one: Place, other: Place) -> bool:
-    return one[: len(other)] == other[: len(one)]
+def _overlap(first: Place, second: Place) -> bool:
+    return first[: len(second)] == second[: len(first)]
 
 
-class _Walk:
-    """One comparison. It follows `signature.changes` step by step, and is unsure where that raises."""
+class _Pair(NamedTuple):
+    """One mapping in the defaults and in the XP: resolved, and as it is written."""
 
-    def __init__(self, base: Template, after: Resolution) -> None:
-        self.before = Resolution(base.data, base.rules, base.clock, OmegaConf.get_cache(base.cfg))
-        self.after, self.excluded = after, base.excluded
-        self.found: list[Change] = []
+    path: Place
+    old: Branch
+    new: Branch
+    old_written: Any
+    new_written: Any
 
-    def mapping(
-        self, old: Branch, new: Branch, old_text: Any, text: Any, path: Place, route: Route | None
-    ) -> None:
-        prefix = "".join([f"{key}." for key in path])
-        if route is None:
-            for key in new.data:
-                self.entry(old, new, old_text, text, (*path, key), f"{prefix}{key}", None)
-        else:
-            for key in filter(route.__contains__, new.data):
-                self.entry(old, new, old_text, text, (*path, key), f"{prefix}{key}", route[key])
-        if not old.data.keys() <= new.data.keys():
-            gone = (f"{prefix}{key}" for key in set(old.data.keys()) - set(new.data.keys()))
-            self.found += [
-                Change(f"~{name}", None, None) for name in gone if not self.excluded[name]
-            ]
 
-    def entry(
-        self,
-        olds: Branch,
-        news: Branch,
-        old_text: Any,
-        text: Any,
-        path: Place,
-        name: str,
-        route: Route | None,
-    ) -> None:
-        key, excluded = path[-1], self.excluded[name]
-        was = old_text.get(key, old_text) if type(old_text) is dict else old_text
-        existed = key in olds.data
-        if excluded and not (existed and type(old_text) is dict and type(was) is dict):
+def _value(resolution: Resolution, mapping: Branch, key: Any) -> Any:
+    if key not in mapping.data:
+        return _UNSET
+    try:
+        return resolution.value((*mapping.place, key), mapping.data[key])
+    except Unset:
+        return _UNSET
+
+
+def _is_mapping(value: Any) -> bool:
+    return type(value) is Branch and type(value.data) is dict
+
+
+def _plain(value: Any) -> Any:
+    if type(value) in (dict, list):  # A resolver's own, which OmegaConf hands on as it is.
+        return value
+    return with_enum_names(value.data if type(value) is Branch else value)
+
+
+class _Comparison:
+    """Follows `signature.changes` step by step, and is unsure where that raises."""
+
+    def __init__(self, base: ConfigTemplate, after: Resolution) -> None:
+        cache = OmegaConf.get_cache(base.cfg)
+        self.before = Resolution(base.data, base.constraints, base.clock, cache)
+        self.after, self._excluded = after, base.excluded
+        self.changes: list[ChangedKey] = []
+
+    def compare_mappings(self, pair: _Pair, route: Route | None) -> None:
+        prefix = "".join([f"{key}." for key in pair.path])
+        keys = pair.new.data if route is None else filter(route.__contains__, pair.new.data)
+        for key in keys:
+            self.compare_key(pair, key, f"{prefix}{key}", None if route is None else route[key])
+        if not pair.old.data.keys() <= pair.new.data.keys():
+            for key in set(pair.old.data.keys()) - set(pair.new.data.keys()):
+                if not self._excluded[f"{prefix}{key}"]:
+                    self.changes.append(ChangedKey(f"~{prefix}{key}", None, None))
+
+    def compare_key(self, pair: _Pair, key: Any, name: str, route: Route | None) -> None:
+        excluded = self._excluded[name]
+        if excluded and not has_mapping_at(pair.old_written, key):
             return
-        try:
-            old = self.before.value((*olds.place, key), olds.data[key]) if existed else _UNSET
-        except Unset:
-            old = _UNSET
-        try:
-            new = self.after.value((*news.place, key), news.data[key])
-        except Unset:
-            new = _UNSET
-        written = text[key] if type(text) is dict else text
-        if (
-            type(old) is Branch
-            and type(new) is Branch
-            and type(old.data) is dict
-            and type(new.data) is dict
-        ):
-            self.mapping(
-                old, new, was, written, path, route if old.place == new.place == path else None
-            )
-        elif new is _UNSET:
-            if not (existed and repr(was) == repr(written)):
+        path = (*pair.path, key)
+        old, new = _value(self.before, pair.old, key), _value(self.after, pair.new, key)
+        was_written, written = written_at(pair.old_written, key), written_at(pair.new_written, key)
+        if _is_mapping(old) and _is_mapping(new):
+            is_in_place = old.place == new.place == path  # A route doesn't follow interpolations.
+            inner = _Pair(path, old, new, was_written, written)
+            self.compare_mappings(inner, route if is_in_place else None)
+            return
+        same_text = key in pair.old.data and (
+            was_written is written or repr(was_written) == repr(written)
+        )
+        if new is _UNSET:
+            if not same_text:
                 raise Unsure
         elif not excluded and (old is _UNSET or not equal(self.before, old, self.after, new)):
             if isinstance(new, str) and holds_the_time(written):
                 raise Unsure
-            same_text = existed and (was is written or repr(was) == repr(written))
-            value = (
-                with_names(new.data)
-                if type(new) is Branch
-                else new
-                if type(new) in (dict, list)
-                else with_names(new)
-            )
-            self.found.append(Change(name, value, written, same_text, path))
+            self.changes.append(ChangedKey(name, _plain(new), written, same_text, path))
 
 
 class Differences:
-    """Compares the XPs of one template with their defaults. It holds for as long as the environment is unchanged.
+    """Compares the XPs of one template with their defaults, while the environment is unchanged.
 
-    Each key of the template is compared once, noting which places it reads. For an XP, a key is compared again only if
-    it differed then, called a resolver of the user's, or read a place that the XP overrides.
+    Each key of the template is compared once, noting which places it reads. For an XP, a key is
+    compared again only if it differed then, called a user's resolver, or read an overridden place.
     """
 
-    def __init__(self, base: Template, template: Template) -> None:
-        self.base, self.template = base, template
-        self._always: list[Place] = []
-        self._readers: dict[Place, set[Place]] = {}
+    def __init__(self, base: ConfigTemplate, template: ConfigTemplate) -> None:
+        self._base, self._template = base, template
+        self._always_compared: list[Place] = []
+        self._reads: dict[Place, set[Place]] = {}
         self._routes: dict[tuple[Place, ...], Route] = {}
-        self._steady: dict[Place, Any] = {}
-        """The values of the defaults that no resolver of the user's has a part in."""
-        self._survey(Branch((), base.data), Branch((), template.data), base.config, template.config)
+        self._stable_defaults: dict[Place, Any] = {}
+        """The resolved defaults that no resolver of the user's has a part in."""
+        self._survey(self._roots(template.data, template.config))
 
-    def _survey(self, old: Branch, new: Branch, old_text: Config, text: Config) -> None:
-        self._always += [(*old.place, key) for key in old.data if key not in new.data]
-        for key, value in new.data.items():
-            place, had = (*new.place, key), old.data.get(key, _UNSET)
-            if type(value) is dict and type(had) is dict:
-                self._survey(Branch(place, had), Branch(place, value), old_text[key], text[key])
-            elif (
-                type(value) is list
-                or is_interpolation(value)
-                or is_interpolation(had)
-                or not had == value
-            ):  # noqa: SIM201
-                walk = _Walk(
-                    self.base, Resolution(self.template.data, self.template.rules, self.base.clock)
-                )
-                walk.after.reads = self._readers[place] = set()
-                try:
-                    walk.entry(old, new, old_text, text, place, ".".join(map(str, place)), None)
-                except Exception:
-                    self._always.append(place)
-                if not walk.before.volatile:
-                    self._steady.update(walk.before.known)
-                if walk.found or walk.before.volatile or walk.after.volatile:
-                    self._always.append(place)
+    def _roots(self, data: Any, written: Any) -> _Pair:
+        return _Pair((), Branch((), self._base.data), Branch((), data), self._base.config, written)
+
+    def _survey(self, pair: _Pair) -> None:
+        olds, news = pair.old.data, pair.new.data
+        self._always_compared += [(*pair.path, key) for key in olds if key not in news]
+        for key, new in news.items():
+            place, old = (*pair.path, key), olds.get(key, _UNSET)
+            if type(new) is dict and type(old) is dict:
+                written = pair.old_written[key], pair.new_written[key]
+                self._survey(_Pair(place, Branch(place, old), Branch(place, new), *written))
+            elif type(new) is list or is_interpolation(new) or is_interpolation(old) or old != new:
+                self._survey_key(pair, key)
+
+    def _survey_key(self, pair: _Pair, key: Any) -> None:
+        place = (*pair.path, key)
+        after = Resolution(self._template.data, self._template.constraints, self._base.clock)
+        after.reads = self._reads[place] = set()
+        comparison = _Comparison(self._base, after)
+        try:
+            comparison.compare_key(pair, key, ".".join(map(str, place)), None)
+        except Exception:
+            self._always_compared.append(place)
+        if not comparison.before.is_volatile:
+            self._stable_defaults.update(comparison.before.known)
+        if comparison.changes or comparison.before.is_volatile or after.is_volatile:
+            self._always_compared.append(place)
 
     def _route(self, edited: tuple[Place, ...]) -> Route:
+        """The keys to compare for an XP whose overrides have edited these places."""
         if edited not in self._routes:
             if len(self._routes) >= _MAX_ROUTES:
                 self._routes.clear()
-            route = self._routes[edited] = {}
             readers = [
                 place
-                for place, reads in self._readers.items()
-                if any(_overlap(read, one) for read in reads for one in edited)
+                for place, reads in self._reads.items()
+                if any(_overlap(read, edit) for read in reads for edit in edited)
             ]
-            for place in (*self._always, *edited, *readers):
-                _add(route, place)
+            route = self._routes[edited] = {}
+            for place in (*self._always_compared, *edited, *readers):
+                _add_to_route(route, place)
         return self._routes[edited]
 
-    def of(self, variant: Variant) -> list[Change]:
-        data, edited = self.template.edited(variant.overrides)
-        walk = _Walk(self.base, variant.resolution())
-        walk.before.known.update(self._steady)
-        old, new = Branch((), self.base.data), Branch((), data)
-        walk.mapping(old, new, self.base.config, variant.config(), (), self._route(edited))
-        return walk.found
+    def of(self, variant: Variant) -> list[ChangedKey]:
+        """How an XP of this template differs from the defaults."""
+        data, edited = self._template.edited(variant.overrides)
+        comparison = _Comparison(self._base, variant.resolution())
+        comparison.before.known.update(self._stable_defaults)
+        comparison.compare_mappings(self._roots(data, variant.config()), self._route(edited))
+        return comparison.changes

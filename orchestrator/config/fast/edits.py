@@ -1,4 +1,4 @@
-"""Applying value overrides to plain data, as Hydra would. What an override doesn't touch is shared, never copied."""
+"""Applying overrides of values to plain data, as Hydra would. What they don't touch is shared."""
 
 import functools
 import re
@@ -6,35 +6,59 @@ from typing import Any, NamedTuple
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
-from ...experiment.config import Config
-from ..hydra_files import Rule
-from .interpolations import Place, Unsure, compiled, primitive
-from .resolution import MISSING, is_interpolation
+from ...experiment.config import ABSENT, Config
+from ...experiment.expansion import Place, is_interpolation
+from ..nodes import Constraint
+from .interpolations import Unsure, compiled, primitive
+from .resolution import MISSING
 
-_ABSENT = object()
 _NAME = r"[A-Za-z_][\w-]*"
 _KEY = re.compile(rf"(\+{{0,2}}|~)({_NAME}(?:\.(?:{_NAME}|0|[1-9][0-9]*))*)", re.ASCII)
 _ITEM = r"""[A-Za-z0-9_/+.-]+|"[^"\\]*"|'[^'\\]*'"""
 _SCALAR = re.compile(_ITEM)
 _FLAT_LIST = re.compile(rf"\[(?:(?:{_ITEM})(?:, ?(?:{_ITEM}))*)?\]")
+_NO_CONSTRAINT = Constraint(takes_keys=True)
 
 
 class Edit(NamedTuple):
+    """A parsed override."""
+
     form: str
     """Empty, `+`, `++` or `~`."""
     keys: tuple[str, ...]
     value: Any
 
 
+@functools.lru_cache(maxsize=4096)
+def parse(override: str) -> Edit:
+    """Read an override. Hydra's own parser is slow, so it gets only the less usual values."""
+    target, equals, text = override.partition("=")
+    match = _KEY.fullmatch(target)
+    if not match or "__orch_" in target:
+        raise Unsure
+    form, keys = match[1], tuple(match[2].split("."))
+    if keys[0] == "hydra" or (form == "~") == bool(equals):
+        raise Unsure
+    if form == "~":
+        return Edit(form, keys, None)
+    value = _parse_value(text)
+    if type(value) is not str and "__orch_" in text:
+        raise Unsure
+    _check(value)
+    return Edit(form, keys, value)
+
+
 def _scalar(text: str) -> Any:
     return text[1:-1] if text[0] in "'\"" else primitive(text)
 
 
-def _parsed_by_hydra(text: str) -> Any:
-    if (
-        "(" in text and text[0] not in "'\""
-    ):  # A function, such as `shuffle(...)`, may have no one value.
-        raise Unsure
+def _parse_value(text: str) -> Any:
+    if _SCALAR.fullmatch(text):
+        return _scalar(text)
+    if _FLAT_LIST.fullmatch(text):
+        return [_scalar(item) for item in _SCALAR.findall(text)]
+    if "(" in text and text[0] not in "'\"":
+        raise Unsure  # A function, such as `shuffle(...)`, may have no one value.
     override = OverridesParser.create().parse_override(f"key={text}")
     if override.is_sweep_override():
         raise Unsure
@@ -42,6 +66,7 @@ def _parsed_by_hydra(text: str) -> Any:
 
 
 def _check(value: Any) -> None:
+    """Be unsure of keys that aren't text, and of interpolations that OmegaConf might refuse."""
     if type(value) is dict and not all(type(key) is str for key in value):
         raise Unsure
     if type(value) in (dict, list):
@@ -51,95 +76,75 @@ def _check(value: Any) -> None:
         compiled(value)
 
 
-@functools.lru_cache(maxsize=4096)
-def parse(override: str) -> Edit:
-    written, equals, text = override.partition("=")
-    match = _KEY.fullmatch(written)
-    if not match or (match[1] == "~") == bool(equals) or "__orch_" in written:
-        raise Unsure
-    keys = tuple(match[2].split("."))
-    if keys[0] == "hydra":
-        raise Unsure
-    if not equals:
-        return Edit("~", keys, None)
-    if _SCALAR.fullmatch(text):
-        value = _scalar(text)
-    elif _FLAT_LIST.fullmatch(text):
-        value = [_scalar(item) for item in _SCALAR.findall(text)]
-    else:
-        value = _parsed_by_hydra(text)
-    if type(value) is not str and "__orch_" in text:
-        raise Unsure
-    _check(value)
-    return Edit(match[1], keys, value)
-
-
 def _is_special(value: Any) -> bool:
     return value == MISSING or is_interpolation(value)
 
 
+def _merged(old: Any, new: Any, adds_keys: bool) -> Any:
+    if type(old) is not dict or type(new) is not dict:
+        return new
+    merged = dict(old)
+    for key, item in new.items():
+        if old and key not in old and not adds_keys:
+            raise Unsure
+        # OmegaConf's merge looks through an interpolation, and doesn't let `???` replace a value.
+        if is_interpolation(old.get(key)) or item == MISSING:
+            raise Unsure
+        merged[key] = _merged(old.get(key), item, adds_keys)
+    return merged
+
+
 class _Editor:
-    def __init__(self, rules: dict[Place, Rule]) -> None:
-        self.rules = rules
+    """Makes edits, and notes the places that they touch."""
+
+    def __init__(self, constraints: dict[Place, Constraint]) -> None:
+        self._constraints = constraints
         self.places: list[Place] = []
 
-    def untyped(self, place: Place) -> None:
-        if any(other[: len(place)] == place for other in self.rules):
+    def _constraint(self, place: Place) -> Constraint:
+        constraint = self._constraints.get(place, _NO_CONSTRAINT)
+        if constraint.locked:
+            raise Unsure
+        return constraint
+
+    def _require_untyped(self, place: Place) -> None:
+        if any(other[: len(place)] == place for other in self._constraints):
             raise Unsure
 
-    def merged(self, place: Place, old: Any, value: Any, adds: bool) -> Any:
-        if type(old) is not dict or type(value) is not dict:
-            return value
-        merged = dict(old)
-        for key, item in value.items():
-            had = old.get(key, _ABSENT)
-            # OmegaConf's merge looks through an interpolation, and doesn't let `???` replace a value.
-            if (had is _ABSENT and old and not adds) or is_interpolation(had) or item == MISSING:
-                raise Unsure
-            merged[key] = self.merged((*place, key), had, item, adds)
-        return merged
-
-    def replaced(self, place: Place, old: Any, edit: Edit) -> Any:
+    def _replaced(self, place: Place, old: Any, edit: Edit) -> Any:
+        """The value that an edit leaves in the place of `old`."""
         value, is_container = edit.value, type(edit.value) in (dict, list)
-        if edit.form == "+" and (
-            is_interpolation(old) or not (is_container or old is None or old == MISSING)
-        ):
-            raise Unsure
-        rule = self.rules.get(place)
-        if rule and rule.locked:
-            raise Unsure
-        if rule and rule.convert and not is_container:
-            return value if _is_special(value) else rule.convert(value)
-        if rule and rule.convert_list and type(old) is list and type(value) is list:
+        if edit.form == "+":
+            can_be_added = is_container or old is None or old == MISSING
+            if is_interpolation(old) or not can_be_added:
+                raise Unsure
+        constraint = self._constraint(place)
+        if constraint.convert and not is_container:
+            return value if _is_special(value) else constraint.convert(value)
+        if constraint.convert_list and type(old) is list and type(value) is list:
             if any(type(item) in (dict, list) or _is_special(item) for item in value):
                 raise Unsure
-            return rule.convert_list(value)
-        if rule or type(old) in (dict, list):
-            self.untyped(place)
-        return self.merged(place, old, value, bool(edit.form))
+            return constraint.convert_list(value)
+        if constraint is not _NO_CONSTRAINT or type(old) in (dict, list):
+            self._require_untyped(place)
+        return _merged(old, value, adds_keys=bool(edit.form))
 
-    def edited(self, data: Any, place: Place, edit: Edit) -> Any:
-        """A copy of the mapping or list at `place`, with the edit made in it or below it."""
-        key: Any = edit.keys[len(place)]
-        rule = self.rules.get(place)
-        if rule and rule.locked:
-            raise Unsure
-        if (
-            type(data) is list
-            and key.isdecimal()
-            and int(key) < len(data)
-            and edit.form != "~"
-            and not rule
-        ):
+    def edited(self, data: Any, parent: Place, edit: Edit) -> Any:
+        """A copy of the mapping or list at `parent`, with the edit made in it or below it."""
+        key: Any = edit.keys[len(parent)]
+        constraint = self._constraint(parent)
+        if type(data) is dict:
+            old = data.get(key, ABSENT)
+        elif type(data) is list and constraint is _NO_CONSTRAINT and edit.form != "~":
+            if not key.isdecimal() or int(key) >= len(data):
+                raise Unsure
             key = int(key)
             old = data[key]
-        elif type(data) is dict:
-            old = data.get(key, _ABSENT)
         else:
             raise Unsure
-        place, data = (*place, key), data.copy()
-        if old is _ABSENT:
-            if "+" not in edit.form or (rule and not rule.takes_keys):
+        place, data = (*parent, key), data.copy()
+        if old is ABSENT:
+            if "+" not in edit.form or not constraint.takes_keys:
                 raise Unsure
             value = edit.value
             for inner in reversed(edit.keys[len(place) :]):
@@ -149,22 +154,22 @@ class _Editor:
             data[key] = self.edited(old, place, edit)
             return data
         elif edit.form == "~":
-            self.untyped(place)
+            self._require_untyped(place)
             del data[key]
         else:
-            data[key] = self.replaced(place, old, edit)
+            data[key] = self._replaced(place, old, edit)
         self.places.append(place)
         return data
 
 
 def apply(
-    data: Config, rules: dict[Place, Rule], overrides: list[str]
+    data: Config, constraints: dict[Place, Constraint], overrides: list[str]
 ) -> tuple[Config, tuple[Place, ...]]:
-    """The config with the overrides applied, and the places where it may now differ."""
+    """The config with the overrides applied, and the places where it may differ from before."""
     edits = [parse(override) for override in overrides]
     if len({edit.keys for edit in edits}) < len(edits):
         raise Unsure
-    editor = _Editor(rules)
+    editor = _Editor(constraints)
     for edit in edits:
         data = editor.edited(data, (), edit)
     return data, tuple(editor.places)

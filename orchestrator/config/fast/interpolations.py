@@ -1,12 +1,14 @@
-"""The usual part of OmegaConf's grammar for `${...}`, compiled to functions. Its own parser runs on every access."""
+"""The usual part of OmegaConf's grammar for `${...}`, compiled to functions.
+
+OmegaConf itself parses an interpolation anew on every access.
+"""
 
 import functools
 import re
 from collections.abc import Callable
 from typing import Any, Protocol
 
-Place = tuple[Any, ...]
-"""The keys and indices that lead from a config's root to a value."""
+from ...experiment.expansion import Place
 
 
 class Unsure(Exception):
@@ -14,6 +16,8 @@ class Unsure(Exception):
 
 
 class Scope(Protocol):
+    """What an interpolation is evaluated in. `Resolution` implements and documents it."""
+
     def follow(self, parent: Place, dots: int, keys: tuple[str, ...]) -> Any: ...
     def call(
         self, parent: Place, name: str, args: list[Any], constant: tuple[str, ...] | None
@@ -23,6 +27,7 @@ class Scope(Protocol):
 
 
 Expression = Callable[[Scope, Place], Any]
+"""Gives an interpolation's value, from its scope and the place of its mapping or list."""
 
 _DIGITS = r"[0-9](?:_?[0-9])*"
 _UNSIGNED = r"(?:0|[1-9](?:_?[0-9])*)"
@@ -45,7 +50,7 @@ _SPACES = re.compile(r" *")
 
 
 def primitive(text: str) -> Any:
-    """What unquoted ASCII text stands for. Hydra's overrides and OmegaConf's arguments agree on this."""
+    """The value of unquoted ASCII text, in an override and in a resolver's argument alike."""
     if _INT.fullmatch(text):
         return int(text)
     return float(text) if _FLOAT.fullmatch(text) else _WORDS.get(text.lower(), text)
@@ -56,9 +61,13 @@ def _constant(value: Any) -> Expression:
 
 
 def _joined(parts: list[str | Expression]) -> Expression:
-    return lambda scope, parent: "".join(
-        [p if isinstance(p, str) else scope.text(p(scope, parent)) for p in parts]
-    )
+    def join(scope: Scope, parent: Place) -> str:
+        texts = [
+            part if isinstance(part, str) else scope.text(part(scope, parent)) for part in parts
+        ]
+        return "".join(texts)
+
+    return join
 
 
 def _key(value: Any) -> str:
@@ -67,7 +76,9 @@ def _key(value: Any) -> str:
     return value
 
 
-class _Parser:
+class _InterpolationParser:
+    """A recursive descent through one text, which raises `Unsure` at any rare syntax."""
+
     def __init__(self, text: str) -> None:
         self.text, self.at = text, 0
 
@@ -82,11 +93,13 @@ class _Parser:
         raise Unsure
 
     def skip(self, text: str) -> bool:
-        found = self.text.startswith(text, self.at)
-        self.at += len(text) * found
-        return found
+        if not self.text.startswith(text, self.at):
+            return False
+        self.at += len(text)
+        return True
 
     def whole(self) -> Expression:
+        """Text with interpolations in it. Half of the backslashes before a `${` are escapes."""
         parts: list[str | Expression] = []
         while match := _OPENING.search(self.text, self.at):
             parts.append(self.text[self.at : match.start()] + "\\" * (len(match[1]) // 2))
@@ -97,12 +110,17 @@ class _Parser:
 
     def interpolation(self) -> Expression:
         """What follows a `${`."""
-        if resolver := self.take(_RESOLVER):
-            name, (args, texts) = resolver[1], self.sequence("}")
-            constant = None if any("${" in text for text in texts) else tuple(texts)
-            return lambda scope, parent: scope.call(
-                parent, name, [arg(scope, parent) for arg in args], constant
-            )
+        resolver = self.take(_RESOLVER)
+        return self.call(resolver[1]) if resolver else self.reference()
+
+    def call(self, name: str) -> Expression:
+        args, texts = self.sequence("}")
+        constant = None if any("${" in text for text in texts) else tuple(texts)
+        return lambda scope, parent: scope.call(
+            parent, name, [arg(scope, parent) for arg in args], constant
+        )
+
+    def reference(self) -> Expression:
         dots = len(self.need(_DOTS)[1])
         keys = [self.key()]
         while not self.take(_CLOSING["}"]):
@@ -125,6 +143,7 @@ class _Parser:
         return self.interpolation() if self.skip("${") else self.need(_KEY)[0]
 
     def sequence(self, closing: str) -> tuple[list[Expression], list[str]]:
+        """The elements up to a closing bracket, and the text of each."""
         items: list[Expression] = []
         texts: list[str] = []
         self.take(_SPACES)
@@ -137,6 +156,7 @@ class _Parser:
         return items, texts
 
     def pieces(self, pattern: re.Pattern[str]) -> list[str | Expression]:
+        """A run of interpolations and of text that matches the pattern."""
         parts: list[str | Expression] = []
         while True:
             if self.skip("${"):
@@ -147,6 +167,7 @@ class _Parser:
                 return parts
 
     def element(self) -> Expression:
+        """A resolver's argument: a list, quoted text, or a bare value."""
         if self.skip("["):
             items, _ = self.sequence("]")
             return lambda scope, parent: [scope.argument(item(scope, parent)) for item in items]
@@ -166,13 +187,13 @@ class _Parser:
 
 @functools.lru_cache(maxsize=4096)
 def compiled(text: str) -> Expression:
-    """The function for a value that holds `${`. Whatever this accepts, OmegaConf accepts with the same meaning."""
-    return _Parser(text).whole()
+    """The function for a value with `${`. OmegaConf gives the same meaning to all it accepts."""
+    return _InterpolationParser(text).whole()
 
 
 def decoded(text: str) -> Expression:
     """The function for what `oc.decode` is given."""
-    parser = _Parser(text)
+    parser = _InterpolationParser(text)
     expression = parser.element()
     if parser.at != len(text) or text != text.strip():
         raise Unsure

@@ -1,4 +1,4 @@
-"""Resolving interpolations over plain data, as OmegaConf would. Where it would report an error, this is `Unsure`."""
+"""Resolving interpolations in plain data, as OmegaConf would. Its errors are `Unsure` here."""
 
 import os
 from dataclasses import dataclass
@@ -8,13 +8,13 @@ from omegaconf import Node, OmegaConf
 from omegaconf.resolvers import oc
 
 from ...experiment.config import Config
-from ..hydra_files import Rule, resolver_named
+from ...experiment.expansion import Place, is_interpolation
+from ..nodes import Constraint, resolver_named
 from ..signature import is_left_for_the_worker
-from .interpolations import Place, Unsure, compiled, decoded
+from .interpolations import Unsure, compiled, decoded
 
 MISSING = "???"
 _ABSENT, _BUSY = object(), object()
-_NUMBERS = (int, float)
 _SCALARS = frozenset({type(None), bool, int, float, str})
 
 
@@ -24,14 +24,10 @@ class Unset(Exception):
 
 @dataclass(slots=True, eq=False)
 class Branch:
-    """A mapping or list of the config, where OmegaConf would give a node. A resolver's own list is just a value."""
+    """A mapping or list of the config, where OmegaConf gives a node. A resolver's list is none."""
 
     place: Place
     data: Any
-
-
-def is_interpolation(value: Any) -> bool:
-    return type(value) is str and "${" in value
 
 
 def is_settled(value: Any) -> bool:
@@ -44,23 +40,29 @@ def is_settled(value: Any) -> bool:
 
 
 class Resolution:
-    """The values of one config at one moment. It remembers what it has resolved, so it must not be kept."""
+    """The values of one config at one moment. It remembers them, so it must not be kept."""
 
-    __slots__ = ("cache", "clock", "data", "known", "reads", "rules", "volatile")
+    __slots__ = ("cache", "clock", "constraints", "data", "is_volatile", "known", "reads")
 
     def __init__(
-        self, data: Config, rules: dict[Place, Rule], clock: dict[Any, str], cache: Any = None
+        self,
+        data: Config,
+        constraints: dict[Place, Constraint],
+        clock: dict[Any, str],
+        cache: Any = None,
     ) -> None:
-        self.data, self.rules, self.clock = data, rules, clock
+        self.data, self.constraints, self.clock = data, constraints, clock
         self.cache: dict[str, Any] = {} if cache is None else cache
-        """Of the resolvers that were registered with `use_cache`."""
+        """The answers of the resolvers that were registered with `use_cache`."""
         self.reads: set[Place] | None = None
         """If set, it collects every place that is looked at, whether or not a value is there."""
-        self.volatile = False
-        """A resolver ran that may answer otherwise the next time."""
+        self.is_volatile = False
+        """Whether a resolver ran that may answer otherwise the next time."""
         self.known: dict[Place, Any] = {}
+        """The interpolations that have been resolved."""
 
     def value(self, place: Place, written: Any) -> Any:
+        """What is written at a place, resolved. A mapping or a list becomes a `Branch`."""
         kind = type(written)
         if kind is not str:
             return Branch(place, written) if kind is dict or kind is list else written
@@ -77,8 +79,9 @@ class Resolution:
                 value = compiled(written)(self, place[:-1])
             finally:
                 del self.known[place]
-            if (rule := self.rules.get(place)) and rule.convert:
-                value = rule.convert(self.argument(value))
+            constraint = self.constraints.get(place)
+            if constraint and constraint.convert:
+                value = constraint.convert(self.argument(value))
             if type(value) is str and value == MISSING:
                 raise Unsure
             self.known[place] = value
@@ -101,7 +104,8 @@ class Resolution:
                     raise Unsure
                 place, data = branch.place, branch.data
             if type(data) is dict:
-                if key not in data and place in self.rules and not self.rules[place].takes_keys:
+                constraint = self.constraints.get(place)
+                if key not in data and constraint and not constraint.takes_keys:
                     raise Unsure
                 place, data = (*place, key), data.get(key, _ABSENT)
                 if data is _ABSENT:
@@ -115,17 +119,17 @@ class Resolution:
         return place, data
 
     def follow(self, parent: Place, dots: int, keys: tuple[str, ...]) -> Any:
+        """The value of a reference. `dots` is the number of dots that make it relative."""
         place, written = self._find(parent, dots, keys)
         if written is _ABSENT:
             raise Unsure
-        if type(written) in _NUMBERS:
-            return written
         value = self.value(place, written)
         if type(value) is Branch and parent[: len(value.place)] == value.place:
             raise Unsure
         return value
 
     def _select(self, parent: Place, key: Any, default: Any = None) -> Any:
+        """What `oc.select` gives."""
         keys = tuple(key.lstrip(".").split("."))
         if "" in keys or "[" in key:
             raise Unsure
@@ -134,21 +138,23 @@ class Resolution:
             _, written = self._find(parent, dots, keys)
         except Unset:
             raise Unsure from None
-        return (
-            default if written is _ABSENT or written == MISSING else self.follow(parent, dots, keys)
-        )
+        if written is _ABSENT or written == MISSING:
+            return default
+        return self.follow(parent, dots, keys)
 
     def _detached(self, branch: Branch) -> Any:
-        if not is_settled(branch.data) or any(
-            place[: len(branch.place)] == branch.place for place in self.rules
-        ):
+        """The branch's data, if that means the same outside the config."""
+        is_typed = any(place[: len(branch.place)] == branch.place for place in self.constraints)
+        if is_typed or not is_settled(branch.data):
             raise Unsure
         return branch.data
 
     def text(self, value: Any) -> str:
+        """A resolved value as part of a longer text."""
         return str(self._detached(value) if type(value) is Branch else value)
 
     def argument(self, value: Any) -> Any:
+        """A resolved value as a resolver gets it."""
         if type(value) is not Branch:
             return value
         return OmegaConf.create(self._detached(value), flags={"struct": True})
@@ -156,43 +162,43 @@ class Resolution:
     def call(
         self, parent: Place, name: str, args: list[Any], constant: tuple[str, ...] | None
     ) -> Any:
-        function, cached, reads_config = resolver_named(name)
+        """What a resolver gives. `constant` is the text of its arguments, if that is fixed."""
+        resolver = resolver_named(name)
+        if resolver is None:
+            raise Unsure
+        function, is_cached, needs_omegaconf = resolver
         if function is oc.select:
             return self._select(parent, *args)
         if function is oc.decode:
             [text] = args
             return None if text is None else decoded(text)(self, parent)
-        if reads_config or (
-            cached and constant is None
-        ):  # OmegaConf caches by the text of the arguments.
+        # OmegaConf caches by the text of the arguments.
+        if needs_omegaconf or (is_cached and constant is None):
             raise Unsure
         if name == "now" and constant in self.clock:
             return self.clock[constant]
         if function is not oc.env:
-            self.volatile = True
+            self.is_volatile = True
         elif len(args) == 1 and args[0] not in os.environ:
             raise Unset
-        if cached and constant in self.cache.setdefault(name, {}):
+        if is_cached and constant in self.cache.setdefault(name, {}):
             return self.cache[name][constant]
-        given = [self.argument(arg) if type(arg) is Branch else arg for arg in args]
+        given = [self.argument(arg) for arg in args]
         try:
             value = function(*given)
         except Exception as error:
             raise (Unset if is_left_for_the_worker(error) else Unsure) from None
         if type(value) not in _SCALARS and isinstance(value, Node):
             raise Unsure
-        if cached:
+        if is_cached:
             self.cache[name][constant] = value
         return value
 
     def plain(self, place: Place, written: Any) -> Any:
-        """As `OmegaConf.to_container(resolve=True)` gives it."""
+        """What is written at a place, as `OmegaConf.to_container(resolve=True)` gives it."""
         kind = type(written)
         if kind is dict:
-            return {
-                key: self.plain((*place, key), item) if type(item) in (str, dict, list) else item
-                for key, item in written.items()
-            }
+            return {key: self.plain((*place, key), item) for key, item in written.items()}
         if kind is list:
             return [self.plain((*place, index), item) for index, item in enumerate(written)]
         if kind is not str or "${" not in written:
@@ -202,39 +208,30 @@ class Resolution:
 
 
 def equal(before: Resolution, old: Any, after: Resolution, new: Any) -> bool:
-    """OmegaConf's `==` for two resolved values: 1 equals 1.0 and True, and NaN equals nothing, in a list too."""
-    if type(old) is not Branch and type(new) is not Branch:
-        if type(old) in _SCALARS or type(new) in _SCALARS or bool(old == new) != bool(old != new):
-            return bool(old == new)
-        raise Unsure
-    if type(old) is not type(new):
-        if type(old) in _SCALARS or type(new) in _SCALARS:
-            return False
-        raise Unsure
+    """OmegaConf's `==` for resolved values: 1 equals 1.0 and True, and NaN nothing, even in a list."""
+    if type(old) in _SCALARS or type(new) in _SCALARS:
+        return bool(old == new)
+    if type(old) is not Branch or type(new) is not Branch:
+        if Branch in (type(old), type(new)) or bool(old == new) == bool(old != new):
+            raise Unsure
+        return bool(old == new)
     if type(old.data) is not type(new.data) or len(old.data) != len(new.data):
         return False
-    for key in old.data if type(old.data) is dict else range(len(old.data)):
-        if type(old.data) is dict and key not in new.data:
-            return False
-        first, second = old.data[key], new.data[key]
-        if MISSING in (first, second) and not (is_interpolation(first) or is_interpolation(second)):
-            same = first == second
-        else:
-            try:
-                one, other = (
-                    before.value((*old.place, key), first),
-                    after.value((*new.place, key), second),
-                )
-            except Unset:
-                if (
-                    not (is_interpolation(first) and is_interpolation(second))
-                    or before.rules
-                    or after.rules
-                ):
-                    raise Unsure from None
-                same = first == second
-            else:
-                same = equal(before, one, after, other)
-        if not same:
-            return False
-    return True
+    if type(old.data) is list:
+        return all(_equal_at(index, before, old, after, new) for index in range(len(old.data)))
+    return all(key in new.data and _equal_at(key, before, old, after, new) for key in old.data)
+
+
+def _equal_at(key: Any, before: Resolution, old: Branch, after: Resolution, new: Branch) -> bool:
+    """Whether two branches are equal at a key. What has no value is compared as it is written."""
+    written = old.data[key], new.data[key]
+    if MISSING in written and not any(map(is_interpolation, written)):
+        return written[0] == written[1]
+    try:
+        old_value = before.value((*old.place, key), written[0])
+        new_value = after.value((*new.place, key), written[1])
+    except Unset:
+        if not all(map(is_interpolation, written)) or before.constraints or after.constraints:
+            raise Unsure from None
+        return written[0] == written[1]
+    return equal(before, old_value, after, new_value)

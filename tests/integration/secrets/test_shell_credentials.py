@@ -14,7 +14,7 @@ from support import wait_for
 import orchestrator
 from orchestrator.backends.shell import prelude
 from orchestrator.project.discovery import find_project
-from orchestrator.secrets import envfile, mask_pattern, masks
+from orchestrator.secrets import envfile, is_credential, mask_pattern, masks
 from orchestrator.text import masked
 from orchestrator.trackers.source import Source
 from orchestrator.worker.log_filter import LogFilter
@@ -28,7 +28,7 @@ def own_environment(isolated, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("line", "is_credential"),
+    ("line", "expected"),
     [
         ("HF_TOKEN=abc123", True),
         ("WANDB_API_KEY=0123456789abcdef0123456789abcdef01234567", True),
@@ -60,12 +60,12 @@ def own_environment(isolated, tmp_path):
         ("RUN_TAG=baseline_transformer", False),
     ],
 )
-def test_which_variables_of_the_shell_are_credentials(plain, line, is_credential):
+def test_which_variables_of_the_shell_are_credentials(plain, line, expected):
     name, _, value = line.partition("=")
     os.environ[name] = value
     find_project()
-    assert is_credential(name, value) == is_credential
-    assert masked(value) == (f"${{{name}}}" if is_credential else value)
+    assert is_credential(name, value) == expected
+    assert masked(value) == (f"${{{name}}}" if expected else value)
 
 
 def test_a_job_leaves_the_shells_credential_in_no_log_ending_override_or_table(plain):

@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 from orchestrator.config.compose import Composer
 from orchestrator.errors import UsageError
 from orchestrator.experiment.config import to_dictconfig
-from orchestrator.experiment.expansion import Expansion
+from orchestrator.experiment.expansion import ExpandedSize
 from orchestrator.project.discovery import find_project
 
 pytestmark = pytest.mark.timeout(60)
@@ -58,7 +58,7 @@ def assert_refused(*command):
 @pytest.mark.parametrize("reference", REFERENCES.values(), ids=REFERENCES)
 def test_every_way_of_referring_to_a_key_counts(reference):
     assert OmegaConf.create(multiplying(reference=reference, levels=2)).a2 == "x" * 1000
-    Expansion(multiplying(reference=reference, levels=2))
+    ExpandedSize(multiplying(reference=reference, levels=2))
     with pytest.raises(UsageError, match="100,000 values"):
         to_dictconfig(multiplying(reference=reference))
 
@@ -89,7 +89,7 @@ def test_every_way_of_referring_to_a_key_counts(reference):
 def test_other_ways_to_multiply(config, monkeypatch):
     monkeypatch.setenv("LONG", "x" * 20_000)
     with pytest.raises(UsageError, match="expand to more than"):
-        Expansion(config)
+        ExpandedSize(config)
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -139,9 +139,9 @@ def test_a_dora_project_is_held_to_the_limits(builtin, composes_itself):
 
 def test_large_ordinary_configs_pass():
     files = [f"/data/shard-{number:05}.tar" for number in range(20_000)]
-    Expansion({"files": files, "train": "${files}", "valid": "${files}", "first": "${files.0}"})
+    ExpandedSize({"files": files, "train": "${files}", "valid": "${files}", "first": "${files.0}"})
     sections = {f"s{number}": {"path": "${${name}.root}/${${name}.root}"} for number in range(1000)}
-    Expansion({"name": "big", "big": {"root": "/data", "files": files}, **sections})
+    ExpandedSize({"name": "big", "big": {"root": "/data", "files": files}, **sections})
 
 
 def test_a_circle_is_left_for_omegaconf_to_report(plain):
@@ -151,7 +151,7 @@ def test_a_circle_is_left_for_omegaconf_to_report(plain):
 
 def test_a_chain_too_long_to_follow():
     with pytest.raises(UsageError, match="more keys than can be followed"):
-        Expansion({f"a{number}": f"${{a{number + 1}}}" for number in range(5000)})
+        ExpandedSize({f"a{number}": f"${{a{number + 1}}}" for number in range(5000)})
 
 
 def test_ordinary_overrides_need_no_measuring():
@@ -162,4 +162,4 @@ def test_ordinary_overrides_need_no_measuring():
         "paths": {"a": "/a"},
         "uses": ["${lr}", "${paths.${name}}"] * 100,
     }
-    assert Expansion(config).has_room_for(["lr=0.001", "seed=3", "+betas=[0.9,0.95]"])
+    assert ExpandedSize(config).has_room_for(["lr=0.001", "seed=3", "+betas=[0.9,0.95]"])

@@ -18,16 +18,17 @@ import yaml
 from dora.hydra import HydraMain
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import OmegaConf
 
-from orchestrator.config import hydra_files
+from orchestrator.config import nodes
 from orchestrator.config.builtin import builtin_root
 from orchestrator.config.compose import UNSPECIFIED, Composer
 from orchestrator.config.equivalent_xps import Fingerprints, fingerprint
 from orchestrator.config.fast import edits
 from orchestrator.config.fast.interpolations import Unsure
 from orchestrator.config.fast.resolution import Resolution
-from orchestrator.config.overriding import apply_carefully
+from orchestrator.config.hydra_loader import HydraSession
+from orchestrator.config.overriding import apply_overrides
 from orchestrator.config.settings import load_settings
 from orchestrator.config.signature import changes, digest, share_clock
 from orchestrator.errors import UsageError
@@ -352,7 +353,7 @@ def test_many_overrides_do_what_they_do_to_omegaconfs_objects(fuzz, monkeypatch)
             continue
         taken += xp.path == "fast"
         base, cfg = xp._variant.base, copy.deepcopy(start.cfg)
-        apply_carefully(OverridesParser.create().parse_overrides(values), cfg)
+        apply_overrides(OverridesParser.create().parse_overrides(values), cfg)
         config = OmegaConf.to_container(cfg, enum_to_str=True)
         assert repr(xp.config) == repr(config), values
         assert repr(xp.frozen) == repr(in_scope(config, composer.exclude)), values
@@ -483,13 +484,11 @@ def test_a_sweep_composes_once_for_each_choice_reads_each_file_once_and_stays_sm
     project = Project(
         tmp_path, bench_tree.write_tree(tmp_path / "config"), tmp_path / "grids", main="m:main"
     )
-    calls, compose, read = [], hydra.compose, configs.read_checked
+    calls, compose, read = [], HydraSession.compose, configs.read_checked
     monkeypatch.setattr(
-        hydra, "compose", lambda *args, **more: calls.append(str(args)) or compose(*args, **more)
+        HydraSession, "compose", lambda *args: calls.append(str(args[1])) or compose(*args)
     )
-    monkeypatch.setattr(
-        "orchestrator.config.readings.read_checked", lambda path: calls.append(path) or read(path)
-    )
+    monkeypatch.setattr(configs, "read_checked", lambda path: calls.append(path) or read(path))
     declared = [Declared(bench_tree.overrides(number)) for number in range(300)]
     expand(project, declared[:4], {})
     tracemalloc.start()
@@ -601,43 +600,6 @@ def test_a_structured_primary_config_converts_and_validates(tmp_path):
     assert outcome(fast, ["seed=null"]) == outcome(slow, ["seed=null"])
 
 
-def state_of(node):
-    state = {
-        name: value for name, value in vars(node).items() if name not in ("_parent", "_flags_cache")
-    }
-    content = state.get("_content")
-    if isinstance(content, dict | list):
-        children = dict(content.items() if isinstance(content, dict) else enumerate(content))
-        assert all(child._get_parent() is node for child in children.values())
-        state["_content"] = {key: state_of(child) for key, child in children.items()}
-    return type(node), state
-
-
-def test_the_private_names_of_hydra_and_omegaconf_are_where_they_were(tmp_path):
-    data = {"a": [1, {"b": None}, []], "c": "${a}", "d": "???", "e": {"f": 0.5, "g": {}}}
-    assert state_of(hydra_files._created(data)) == state_of(OmegaConf.create(data))
-    typed = OmegaConf.structured(Typed)
-    assert state_of(hydra_files.copy_of(typed, None)) == state_of(copy.deepcopy(typed))
-    rules = hydra_files.rules_of(typed)
-    assert (
-        rules["count",].convert("3") == 3
-        and rules["fixed",].locked
-        and rules["sizes",].convert_list(["1"]) == [1]
-    )
-    assert hydra_files.rules_of(OmegaConf.create(data)) == {}
-    assert [hydra_files.resolver_named(name)[1:] for name in ("t.pair", "t.cached", "t.root")] == [
-        (False, False),
-        (True, False),
-        (False, True),
-    ]
-    originals = OmegaConf.load, DictConfig.__deepcopy__, OmegaConf._get_resolver
-    project = project_with(tmp_path, SMALL)
-    quick, slow = Composer(project).defaults, Composer(project, fast=False).defaults
-    OmegaConf.copy_cache(quick, slow)  # Each holds the second in which Hydra made it.
-    assert state_of(quick) == state_of(slow)
-    assert originals == (OmegaConf.load, DictConfig.__deepcopy__, OmegaConf._get_resolver)
-
-
 def test_stored_configs_are_written_and_read_as_pyyaml_does():
     chance = random.Random(SEEDS.start)
     pieces = [
@@ -714,3 +676,14 @@ def test_fingerprints_ignore_order_and_the_type_of_whole_numbers():
         len({prints.of({"a": shared, "d": value}) for value in (1, True, "1", [1], {}, None, 1.5)})
         == 7
     )
+
+
+def test_the_private_names_of_omegaconf_are_where_they_were():
+    constraints = nodes.constraints_of(OmegaConf.structured(Typed))
+    assert constraints["count",].convert("3") == 3
+    assert constraints["sizes",].convert_list(["1"]) == [1]
+    assert constraints["fixed",].locked
+    data = {"a": [1, {"b": None}, []], "c": "${a}", "d": "???", "e": {"f": 0.5, "g": {}}}
+    assert nodes.constraints_of(OmegaConf.create(data)) == {}
+    traits = [nodes.resolver_named(name)[1:] for name in ("t.pair", "t.cached", "t.root")]
+    assert traits == [(False, False), (True, False), (False, True)]

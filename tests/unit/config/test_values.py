@@ -17,7 +17,8 @@ import orchestrator
 from orchestrator import Launcher
 from orchestrator.backends.foreground import Foreground
 from orchestrator.config.compose import Composer
-from orchestrator.config.overrides import simplify, to_overrides
+from orchestrator.config.overrides import to_overrides
+from orchestrator.config.simplification import simplify
 from orchestrator.errors import UsageError
 from orchestrator.experiment.config import from_yaml
 from orchestrator.experiment.xp import XP

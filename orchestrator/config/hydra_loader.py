@@ -1,0 +1,253 @@
+"""Composing with Hydra, through subclasses of its loader, its repository and its source of files.
+
+They hold configs to orch's limits, note what was read, and offer the built-in recipes. Hydra's own
+classes stay as they are, and so does any Hydra that the caller has initialised.
+"""
+
+import copy
+import importlib.resources
+import os
+import re
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import hydra._internal.hydra as hydra_main
+from hydra import version
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.config_repository import ConfigRepository
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra._internal.utils import create_config_search_path
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.object_type import ObjectType
+from hydra.plugins.config_source import ConfigResult
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf, open_dict
+
+from ..experiment.config import Config
+from ..experiment.expansion import ExpandedSize
+from .lending import Loan
+from .overriding import apply_overrides
+from .watched_files import WatchedFiles
+
+UNSPECIFIED = version._UNSPECIFIED_
+"""The `version_base` of a project that gives none."""
+
+_RESOLVER_CALL = re.compile(r"\$\{[^}]*(:|\$\{)")
+_hydra_lock = threading.RLock()
+"""Hydra keeps the version base and the job's name in singletons, so threads take turns."""
+
+
+class _CheckedFiles(FileConfigSource):
+    """A folder of config files, read through `WatchedFiles`."""
+
+    def __init__(self, provider: str, path: str, files: WatchedFiles) -> None:
+        super().__init__(provider, path)
+        self._files = files
+
+    def _on_disk(self, name: str) -> str:
+        path = os.path.join(self.path, name)
+        return os.path.realpath(path) if ".." in name else path
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        text, data = self._files.load(self._on_disk(self._normalize_file_name(config_path)))
+        # The text has no byte order mark, behind which Hydra would miss the `# @package` line.
+        header = self._get_header_dict(text[:512])
+        return ConfigResult(self.provider, self.full_path(), OmegaConf.create(data), header)
+
+    def is_config(self, config_path: str) -> bool:
+        return self._files.is_file(self._on_disk(self._normalize_file_name(config_path)))
+
+    def is_group(self, config_path: str) -> bool:
+        return self._files.is_folder(self._on_disk(config_path))
+
+    def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
+        self._files.watch_folder(self._on_disk(config_path))
+        return super().list(config_path, results_filter)
+
+
+class _Repository(ConfigRepository):
+    """Hydra's sources of configs, with checked files, and what a loan adds to them."""
+
+    def __init__(self, search_path: Any, files: WatchedFiles, loan: Loan | None) -> None:
+        self._files, self._loan = files, loan
+        self._lent = _CheckedFiles("orch", str(loan.folder), files) if loan else None
+        super().__init__(search_path)
+
+    def __deepcopy__(self, memo: Any) -> "_Repository":
+        # Hydra copies it to give the copy other sources. Both must note their files in one place.
+        return copy.copy(self)
+
+    def initialize_sources(self, config_search_path: Any) -> None:
+        super().initialize_sources(config_search_path)
+        for index, source in enumerate(self.sources):
+            if source.scheme() == "file":
+                self.sources[index] = _CheckedFiles(source.provider, source.path, self._files)
+
+    def _find_object_source(self, config_path: str, object_type: ObjectType | None) -> Any:
+        source = super()._find_object_source(config_path, object_type)
+        if not (self._loan and self._lent and object_type == ObjectType.CONFIG):
+            return source
+        may_lend = self._loan.covers(config_path, project_has_it=source is not None)
+        return self._lent if may_lend and self._lent.is_config(config_path) else source
+
+    def get_group_options(
+        self, group_name: str, results_filter: ObjectType | None = ObjectType.CONFIG
+    ) -> list[str]:
+        options = super().get_group_options(group_name, results_filter)
+        if self._lent and group_name in Loan.GROUPS:
+            return sorted({*options, *self._lent.list(group_name, results_filter)})
+        return options
+
+    def load_config(self, config_path: str) -> ConfigResult | None:
+        result = super().load_config(config_path)
+        if result is None or result.provider == "hydra":
+            return result
+        if result.path.startswith("pkg://"):  # A package on `hydra.searchpath`.
+            package = result.path.removeprefix("pkg://").replace("/", ".")
+            name = _CheckedFiles._normalize_file_name(config_path)
+            self._files.watch_file(str(importlib.resources.files(package) / name))
+        if self._loan and config_path == self._loan.primary and result.defaults_list:
+            result.defaults_list = self._loan.arranged(result.defaults_list)
+        return result
+
+
+def _merged(base: Any, top: Any) -> Any:
+    if not (isinstance(base, dict) and isinstance(top, dict)):
+        return top
+    return base | {key: _merged(base.get(key), value) for key, value in top.items()}
+
+
+class _CheckedLoader(ConfigLoaderImpl):
+    """Hydra's loader, which refuses a config whose interpolations expand past orch's limits.
+
+    A merge resolves each value that it replaces, so the config is measured before every merge.
+    """
+
+    def __init__(
+        self, config_search_path: Any, files: WatchedFiles | None = None, loan: Loan | None = None
+    ) -> None:
+        super().__init__(config_search_path)
+        self.repository = _Repository(config_search_path, files or WatchedFiles(), loan)
+        self.parts: list[tuple[str, Config]] = []
+        """The name and content of each config in the last composition."""
+        self.has_resolver_in_defaults = False
+        self._so_far: Config = {}
+
+    def load_configuration(self, *args: Any, **kwargs: Any) -> DictConfig:
+        self.parts, self._so_far = [], {}
+        cfg = super().load_configuration(*args, **kwargs)
+        ExpandedSize(OmegaConf.to_container(cfg))
+        return cfg
+
+    def _load_single_config(self, default: Any, repo: Any) -> ConfigResult:
+        result = super()._load_single_config(default=default, repo=repo)
+        content = OmegaConf.to_container(result.config)
+        if result.provider != "hydra" and isinstance(content, dict):
+            self.parts.append((default.config_path, content))
+            self.has_resolver_in_defaults |= bool(_RESOLVER_CALL.search(repr(result.defaults_list)))
+            self._so_far = _merged(self._so_far, content)
+            ExpandedSize(self._so_far)
+        return result
+
+
+@dataclass
+class Composition:
+    """What Hydra composed, without its own `hydra` section."""
+
+    cfg: DictConfig
+    choices: dict[str, Any]
+    """The option of each config group."""
+    parts: list[tuple[str, Config]]
+    """The name and content of each config that was merged."""
+    has_aliases: bool
+    """Whether `hydra.aliases`, of Hydra 1.4, gives some overrides another meaning."""
+
+
+class HydraSession:
+    """Hydra for one primary config, for as long as the files that it has read stay the same."""
+
+    def __init__(self, config: Path, version_base: Any, job_name: str) -> None:
+        self._config, self._version_base, self._job_name = config, version_base, job_name
+        self.files = WatchedFiles()
+        self.calls_resolvers = False
+        """Whether any config calls a resolver, whose answer may depend on the environment."""
+        with self._loader() as loader:
+            self._own_sources = loader.repository
+            self._all_sources = loader._parse_overrides_and_create_caching_repo(config.name, [])[1]
+
+    @contextmanager
+    def _loader(self, loan: Loan | None = None) -> Iterator[_CheckedLoader]:
+        with _hydra_lock, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", r"(?s).*(hydra\.cc/docs/\S*upgrades|version_base)")
+            version.setbase(self._version_base)
+            search_path = create_config_search_path(str(self._config.parent))
+            loader = _CheckedLoader(search_path, self.files, loan)
+            hydra_main.Hydra(self._job_name, loader)  # It registers `${now:...}` and the name.
+            yield loader
+
+    def groups(self) -> list[str]:
+        """The config groups as Dora lists them: with options, and without `hydra.searchpath`."""
+        options = self._own_sources.get_group_options
+        folders = [""]
+        for parent in folders:
+            names = options(parent, ObjectType.GROUP)
+            folders += [f"{parent}/{name}".lstrip("/") for name in names]
+        return [folder for folder in folders[1:] if options(folder, ObjectType.CONFIG)]
+
+    def is_group(self, name: str) -> bool:
+        """Whether Hydra takes the name for a group, be that empty or on `hydra.searchpath`."""
+        return self._all_sources.group_exists(name)
+
+    def options_of(self, group: str) -> list[str]:
+        return self._all_sources.get_group_options(group)
+
+    def compose(self, overrides: Sequence[str], loan: Loan | None = None) -> Composition:
+        """Let Hydra merge the groups that the overrides choose, then apply the other overrides."""
+        name = self._config.name
+        with self._loader(loan) as loader:
+            parsed, sources = loader._parse_overrides_and_create_caching_repo(name, [*overrides])
+            loader.validate_sweep_overrides_legal(parsed, RunMode.RUN, from_shell=False)
+            choosing, setting = [], []
+            for text, override in zip(overrides, parsed, strict=True):
+                key = override.key_or_group
+                is_choice = sources.group_exists(key) and not isinstance(override.value(), dict)
+                if is_choice or key == "hydra.searchpath":
+                    choosing.append(text)
+                else:
+                    setting.append(override)
+            cfg = loader.load_configuration(name, choosing, RunMode.RUN, from_shell=False)
+            apply_overrides(setting, cfg, checks_size=True)
+        self.calls_resolvers |= loader.has_resolver_in_defaults
+        self.calls_resolvers |= bool(_RESOLVER_CALL.search(repr((choosing, loader.parts))))
+        choices = {
+            str(group): option
+            for group, option in cfg.hydra.runtime.choices.items_ex(resolve=False)
+            if not str(group).startswith("hydra/")
+        }
+        has_aliases = bool(cfg.hydra.get("aliases"))
+        with open_dict(cfg):
+            del cfg["hydra"]
+        return Composition(cfg, choices, loader.parts, has_aliases)
+
+
+@contextmanager
+def checking_doras_configs() -> Iterator[None]:
+    """Hold what Dora composes meanwhile to orch's limits, and set aside the caller's own Hydra.
+
+    Dora initialises Hydra itself, and Hydra has no setting for the class of its loader. So this is
+    the one place where a name of Hydra's is replaced.
+    """
+    with _hydra_lock:
+        callers_hydra, usual_loader = GlobalHydra.instance().hydra, hydra_main.ConfigLoaderImpl
+        GlobalHydra.instance().clear()
+        vars(hydra_main)["ConfigLoaderImpl"] = _CheckedLoader
+        try:
+            yield
+        finally:
+            vars(hydra_main)["ConfigLoaderImpl"] = usual_loader
+            GlobalHydra.instance().hydra = callers_hydra
