@@ -1,1 +1,1 @@
-"""The XP folder: XPs, attempts, history, steps and media."""
+"""The XP folder: XPs, attempts, history, steps and media. Start at `xp.py` and `files.py`."""

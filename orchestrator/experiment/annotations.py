@@ -1,6 +1,7 @@
 """An XP's tags and notes. They are no part of its config, so they leave the signature alone.
 
-Each change is a numbered record that is never rewritten, so that of two people who tag at once neither is lost.
+Each edit is a numbered record that is never rewritten, so when two people tag at once, neither's
+tag is lost.
 """
 
 import getpass
@@ -14,14 +15,17 @@ from pathlib import Path
 from ..errors import UsageError
 from ..text import masked, shorten
 from ..util import records
+from . import files
 
-FOLDER = "annotations"
+FOLDER = files.ANNOTATIONS
 MAX_TAG = 64
 MAX_NOTE = 10_000
 
 
 @dataclass
-class Change:
+class _Edit:
+    """One change to an XP's tags or notes."""
+
     author: str
     time: float = field(default_factory=time.time)
     tagged: list[str] = field(default_factory=list)
@@ -32,41 +36,42 @@ class Change:
 
 @dataclass
 class Note:
+    """A note on an XP. It keeps its number when others are removed."""
+
     number: int
     text: str
     time: float
     author: str
 
 
-def _numbers(xp_folder: Path | str) -> list[int]:
-    names = records.names_in(f"{xp_folder}/{FOLDER}")
+def _numbers(xp_folder: Path) -> list[int]:
+    names = records.names_in(xp_folder / files.ANNOTATIONS)
     return sorted(int(name[:-5]) for name in names if re.fullmatch(r"[1-9][0-9]*\.json", name))
 
 
-def _changes(xp_folder: Path | str) -> list[tuple[int, Change]]:
-    found = (
-        (number, records.read(f"{xp_folder}/{FOLDER}/{number}.json", Change))
-        for number in _numbers(xp_folder)
-    )
-    return [(number, change) for number, change in found if change]
+def _edits(xp_folder: Path) -> list[_Edit]:
+    folder = xp_folder / files.ANNOTATIONS
+    edits = (records.read(folder / f"{number}.json", _Edit) for number in _numbers(xp_folder))
+    return list(filter(None, edits))
 
 
-def tags_of(xp_folder: Path | str) -> list[str]:
+def tags_of(xp_folder: Path) -> list[str]:
     tags: set[str] = set()
-    for _, change in _changes(xp_folder):
-        tags = tags.union(change.tagged).difference(change.untagged)
+    for edit in _edits(xp_folder):
+        tags = tags.union(edit.tagged).difference(edit.untagged)
     return sorted(tags)
 
 
-def notes_of(xp_folder: Path | str) -> list[Note]:
-    """Oldest first. A note keeps its number when others are removed."""
-    changes = _changes(xp_folder)
-    written = [change for _, change in changes if change.note is not None]
-    removed = {change.unnoted for _, change in changes}
-    notes = [
-        Note(number, one.note or "", one.time, one.author) for number, one in enumerate(written, 1)
+def notes_of(xp_folder: Path) -> list[Note]:
+    """Return an XP's notes, oldest first."""
+    edits = _edits(xp_folder)
+    removed = {edit.unnoted for edit in edits}
+    written = [edit for edit in edits if edit.note is not None]
+    return [
+        Note(number, edit.note or "", edit.time, edit.author)
+        for number, edit in enumerate(written, 1)
+        if number not in removed
     ]
-    return [note for note in notes if note.number not in removed]
 
 
 def _author() -> str:
@@ -76,38 +81,38 @@ def _author() -> str:
         return str(os.getuid())
 
 
-def _append(xp_folder: Path, change: Change) -> None:
-    (xp_folder / FOLDER).mkdir(exist_ok=True)
+def _append(xp_folder: Path, edit: _Edit) -> None:
+    (xp_folder / files.ANNOTATIONS).mkdir(exist_ok=True)
     number = max(_numbers(xp_folder), default=0) + 1
-    while not records.create(xp_folder / FOLDER / f"{number}.json", change):
+    while not records.create(xp_folder / files.ANNOTATIONS / f"{number}.json", edit):
         number += 1
 
 
 def check_tags(tags: Sequence[str]) -> None:
+    """Raise `UsageError` unless each is a valid tag."""
     for tag in tags:
-        if (
-            not isinstance(tag, str)
-            or not 0 < len(tag) <= MAX_TAG
-            or not tag.isprintable()
-            or re.search("[ ,]", tag)
-        ):
+        is_word = isinstance(tag, str) and tag.isprintable() and not re.search("[ ,]", tag)
+        if not (is_word and 0 < len(tag) <= MAX_TAG):
             raise UsageError(
-                f"{shorten(repr(tag))} can't be a tag: a tag is one word of up to {MAX_TAG} characters, without a "
-                "comma. Give several as separate words, and longer text to `orch note`."
+                f"{shorten(repr(tag))} can't be a tag: a tag is one word of up to {MAX_TAG} "
+                "characters, without a comma. Give several as separate words, "
+                "and longer text to `orch note`."
             )
 
 
 def change_tags(xp_folder: Path, tags: Sequence[str], remove: bool = False) -> None:
+    """Add tags to an XP, or remove them. Secrets in them are masked."""
     check_tags(tags)
-    present = tags_of(xp_folder)
-    if changed := sorted({tag for tag in map(masked, tags) if (tag in present) == remove}):
-        _append(
-            xp_folder,
-            Change(_author(), untagged=changed) if remove else Change(_author(), tagged=changed),
-        )
+    present = set(tags_of(xp_folder))
+    given = set(map(masked, tags))
+    if remove and given & present:
+        _append(xp_folder, _Edit(_author(), untagged=sorted(given & present)))
+    elif not remove and given - present:
+        _append(xp_folder, _Edit(_author(), tagged=sorted(given - present)))
 
 
 def add_note(xp_folder: Path, text: str) -> None:
+    """Add a note to an XP. Secrets in it are masked."""
     if not isinstance(text, str):
         raise UsageError(f"{shorten(repr(text))} can't be a note. Give it as text.")
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").strip()
@@ -115,9 +120,10 @@ def add_note(xp_folder: Path, text: str) -> None:
         raise UsageError("The note is empty. Give it some text.")
     if len(text) > MAX_NOTE:
         raise UsageError(
-            f"The note has over {MAX_NOTE:,} characters, the limit for one. Split it, or name a file."
+            f"The note has over {MAX_NOTE:,} characters, the limit for one. "
+            "Split it, or name a file."
         )
-    _append(xp_folder, Change(_author(), note=masked(text)))
+    _append(xp_folder, _Edit(_author(), note=masked(text)))
 
 
 def remove_note(xp_folder: Path, number: int) -> None:
@@ -125,4 +131,4 @@ def remove_note(xp_folder: Path, number: int) -> None:
     if number not in numbers:
         has = f"Its notes are: {', '.join(map(str, numbers))}." if numbers else "It has none."
         raise UsageError(f"XP {xp_folder.name} has no note {number}. {has}")
-    _append(xp_folder, Change(_author(), unnoted=number))
+    _append(xp_folder, _Edit(_author(), unnoted=number))

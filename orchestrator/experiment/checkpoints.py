@@ -1,4 +1,4 @@
-"""An XP's checkpoints as folders: their order, their manifests, and which ones to keep. Needs no torch."""
+"""An XP's checkpoints as folders: their order, manifests and retention. Needs no torch."""
 
 import itertools
 import os
@@ -6,12 +6,14 @@ import re
 import shutil
 import zlib
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
 from ..errors import NewerFormat, RecordError
 from ..util import records
+from .files import CHECKPOINTS
 
 MANIFEST = "checkpoint.json"
 STATE = "state.pkl"
@@ -23,8 +25,9 @@ _MIRRORED_NAME = re.compile(r"0+-\d+-step\d+|step\d+-epoch\d+-\w+")
 
 @dataclass
 class Manifest:
+    """What a checkpoint holds. Its format is that of the whole checkpoint."""
+
     FORMAT = 2
-    """That of the whole checkpoint."""
 
     step: int
     epoch: int
@@ -46,37 +49,34 @@ def checkpoint_name(attempt: int, serial: int, step: int) -> str:
 
 
 def list_checkpoints(xp_folder: Path) -> list[Path]:
-    """The published checkpoints, newest first. A later attempt's are newer than any of an earlier one."""
-    folder = xp_folder / "checkpoints"
-    found = [
-        (int(m[1]), int(m[2]), name)
-        for name in records.names_in(folder)
-        if (m := _NAME.fullmatch(name))
-    ]
-    return [folder / name for _, _, name in sorted(found, reverse=True)]
+    """Return the published checkpoints, newest first: by attempt, and then by serial number."""
+    folder = xp_folder / CHECKPOINTS
+    matches = filter(None, map(_NAME.fullmatch, records.names_in(folder)))
+    ordered = sorted((int(match[1]), int(match[2]), match[0]) for match in matches)
+    return [folder / name for _, _, name in reversed(ordered)]
 
 
 def last_attempt_to_save(xp_folder: Path) -> int:
-    """The number of the training attempt that published the newest checkpoint. 0 if none of them has."""
+    """Return the number of the attempt that published the newest checkpoint, or 0."""
     newest_first = list_checkpoints(xp_folder)
     return int(newest_first[0].name.partition("-")[0]) if newest_first else 0
 
 
 def is_from_mirror(file: Path) -> bool:
-    """Whether a checkpoint's file is in a mirror or was downloaded from one, by whatever link it is reached."""
+    """Whether a checkpoint's file, or what it links to, is in a mirror or came from one."""
     return any(_MIRRORED_NAME.fullmatch(path.parent.name) for path in (file, file.resolve()))
 
 
 def is_another_users(file: Path) -> bool:
     """Whether someone else has written the file, or has put a link to it here."""
-    return any(found.st_uid != os.geteuid() for found in (file.stat(), file.lstat()))
+    return any(status.st_uid != os.geteuid() for status in (file.stat(), file.lstat()))
 
 
 def checkpoints_at(source: Path) -> list[Path]:
-    """Those of an XP's folder or of its `checkpoints`, newest first. For a checkpoint, itself."""
+    """Return the checkpoints of an XP's folder or its `checkpoints`, or a checkpoint itself."""
     if (source / MANIFEST).exists() or (source / STATE).exists():
         return [source]
-    return list_checkpoints(source.parent if source.name == "checkpoints" else source)
+    return list_checkpoints(source.parent if source.name == CHECKPOINTS else source)
 
 
 def read_manifest(checkpoint: Path) -> Manifest:
@@ -87,6 +87,7 @@ def read_manifest(checkpoint: Path) -> Manifest:
 
 
 def fingerprint(path: Path) -> list[int]:
+    """Return a file's size and CRC-32."""
     size, checksum, buffer = 0, 0, memoryview(bytearray(1 << 22))
     with open(path, "rb", buffering=0) as file:
         while read := file.readinto(buffer):
@@ -95,7 +96,7 @@ def fingerprint(path: Path) -> list[int]:
 
 
 def find_damage(checkpoint: Path, part: int = 0, parts: int = 1) -> str | None:
-    """What is wrong with a checkpoint, or None. Ranks can share the reading by each taking a part."""
+    """Return what is wrong with a checkpoint, or None. Ranks can each check a part of it."""
     try:
         files = read_manifest(checkpoint).files
     except NewerFormat:
@@ -103,9 +104,7 @@ def find_damage(checkpoint: Path, part: int = 0, parts: int = 1) -> str | None:
     except RecordError as error:
         return str(error)
     for name in sorted(files)[part::parts]:
-        records.look_again(
-            checkpoint / name
-        )  # A cleared XP's checkpoint may have had this name, and other sizes.
+        records.look_again(checkpoint / name)  # A cleared XP may have had a file of this name.
         try:
             size, checksum = fingerprint(checkpoint / name)
         except FileNotFoundError:
@@ -125,7 +124,10 @@ class Retention(Protocol):
 
 
 def expired(newest_first: Mapping[str, Manifest], policy: Retention) -> list[str]:
-    """The names that retention lets go. A suspect checkpoint displaces none, and stays only while newest."""
+    """Return the names of the checkpoints that retention lets go.
+
+    A suspect checkpoint displaces none, and stays only while it is the newest.
+    """
     names = list(newest_first)
     outdated = {  # Taken between an epoch's stages, which have gone on since.
         name
@@ -136,30 +138,26 @@ def expired(newest_first: Mapping[str, Manifest], policy: Retention) -> list[str
     kept = {*names[:1], *sound[: policy.keep_last]}
     for name in sound:
         manifest = newest_first[name]
-        is_periodic = bool(policy.save_every) and manifest.epoch % (policy.save_every or 1) == 0
-        if manifest.ends_epoch and (
-            is_periodic or manifest.epoch == newest_first[names[0]].best_epoch
-        ):
+        is_periodic = policy.save_every and manifest.epoch % policy.save_every == 0
+        is_best = manifest.epoch == newest_first[names[0]].best_epoch
+        if manifest.ends_epoch and (is_periodic or is_best):
             kept.add(name)
     return [name for name in names if name not in kept]
 
 
 def prune(xp_folder: Path, policy: Retention, in_use: Collection[str] = ()) -> None:
+    """Delete the checkpoints that have expired, but for those whose names are `in_use`."""
     manifests = {}
     for checkpoint in list_checkpoints(xp_folder):
-        try:
+        with suppress(RecordError):
             manifests[checkpoint.name] = read_manifest(checkpoint)
-        except RecordError:
-            continue
+    folder = xp_folder / CHECKPOINTS
     for name in expired(manifests, policy):
-        if (
-            name not in in_use
-        ):  # Renamed first, so that a kill leaves no half of a published checkpoint.
-            folder = xp_folder / "checkpoints"
+        if name not in in_use:  # Renamed first, so that a kill leaves no half of it published.
             shutil.rmtree((folder / name).rename(folder / f".{name}.old"), ignore_errors=True)
 
 
 def remove_leftovers(xp_folder: Path) -> None:
     """Delete what killed saves, downloads and deletions left behind."""
-    for leftover in (xp_folder / "checkpoints").glob(".*"):
+    for leftover in (xp_folder / CHECKPOINTS).glob(".*"):
         shutil.rmtree(leftover, ignore_errors=True)

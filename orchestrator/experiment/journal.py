@@ -1,17 +1,19 @@
-"""Append-only files with a JSON object on each line, the first of them a header.
+"""Journals: append-only files with a JSON object on each line, the first of them a header.
 
-A killed writer leaves a torn last line, and NFS shows NULs where data has not arrived. Readers skip both.
+A killed writer leaves a torn last line, and NFS shows NULs where data has not arrived. Readers
+skip both.
 """
 
 import json
+import math
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
-from ..errors import NewerFormat, RecordError
-from ..util.records import FORMAT
+from ..errors import RecordError
+from ..util.records import FORMAT, check_format
 
 Row = dict[str, Any]
 
@@ -24,7 +26,10 @@ _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 class Journal:
-    """What the disk refuses is kept for the next flush. No folder is made, so a cleared XP doesn't come back."""
+    """Writes a journal. What the disk refuses is kept for the next flush.
+
+    No folder is made, so a cleared XP doesn't come back.
+    """
 
     def __init__(self, path: Path, **header: Any) -> None:
         self.path = path
@@ -41,10 +46,10 @@ class Journal:
         if self._descriptor is None:
             self._descriptor = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
             self.waiting[:0] = b"\n" if os.fstat(self._descriptor).st_size else self._header + b"\n"
-        while (
-            self.waiting
-        ):  # A part at a time, or on a full disk each step would copy all that waits.
-            del self.waiting[: os.write(self._descriptor, self.waiting[:_WRITE_BYTES])]
+        # A part at a time, or on a full disk each step would copy all that waits.
+        while self.waiting:
+            written = os.write(self._descriptor, self.waiting[:_WRITE_BYTES])
+            del self.waiting[:written]
 
     def sync(self) -> None:
         """Send what was flushed to the disk. On NFS, other hosts see it only then."""
@@ -60,46 +65,39 @@ class Journal:
                 os.close(descriptor)
 
 
+def _open_without_waiting(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NONBLOCK)  # It may be a named pipe.
+
+
 @contextmanager
 def opened(path: Path) -> Iterator[IO[bytes] | None]:
-    """None if there is no such file."""
+    """Open a journal to read, or give None if there is none. An error becomes a `RecordError`."""
     try:
-        try:
-            descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-        except (FileNotFoundError, NotADirectoryError):
-            yield None
-            return
-        try:
-            with open(descriptor, "rb", closefd=False) as file:
-                yield file
-        finally:
-            os.close(descriptor)
+        with ExitStack() as stack:
+            file = None
+            with suppress(FileNotFoundError, NotADirectoryError):
+                file = stack.enter_context(open(path, "rb", opener=_open_without_waiting))
+            yield file
     except OSError as error:
         raise RecordError(f"{path} can't be read: {error.strerror or error}") from None
 
 
 def parse(block: bytes) -> list[Row]:
-    """The objects on those of the block's lines that are whole."""
-    lines = block[: block.rfind(b"\n") + 1]
-    try:
-        rows = json.loads((b"[%b]" % lines[:-1].replace(b"\n", b",")).decode())
-        if len(rows) == lines.count(b"\n") and set(map(type, rows)) <= {dict}:
-            return rows
-    except (ValueError, RecursionError):
-        pass
-    rows = []
-    for line in lines.split(b"\n"):
-        try:
-            row = json.loads(line.rpartition(b"\0")[2].decode())
-        except (ValueError, RecursionError):
-            continue
-        if isinstance(row, dict):
-            rows.append(row)
-    return rows
+    """Return the objects on those of a block's lines that are whole."""
+    lines = block.split(b"\n")[:-1]
+    with suppress(ValueError, RecursionError):  # All at once is several times faster.
+        values = json.loads((b"[%b]" % b",".join(lines)).decode())
+        if len(values) == len(lines) and set(map(type, values)) <= {dict}:
+            return values
+    values = []
+    for line in lines:
+        with suppress(ValueError, RecursionError):
+            values.append(json.loads(line.rpartition(b"\0")[2].decode()))
+    return [value for value in values if isinstance(value, dict)]
 
 
 def blocks(file: IO[bytes], start: int, end: float) -> Iterator[bytes]:
-    """The bytes from `start` on, in blocks that end with a line, and without a last line that has no end yet."""
+    """Yield a range of a file in blocks of whole lines. A last line without an end is left."""
     while start < end:
         file.seek(start)
         data = file.read(int(min(BLOCK_BYTES, end - start)))
@@ -110,14 +108,17 @@ def blocks(file: IO[bytes], start: int, end: float) -> Iterator[bytes]:
         yield data[:size] or data
 
 
+def rows(file: IO[bytes]) -> Iterator[Row]:
+    """Yield the objects on all whole lines of a file, its header included."""
+    for block in blocks(file, 0, math.inf):
+        yield from parse(block)
+
+
 def header(file: IO[bytes], path: Path) -> Row | None:
-    """None if it is damaged, or not there yet."""
+    """Return a journal's header, or None if it is damaged or not there yet."""
     file.seek(0)
-    rows = parse(file.readline(BLOCK_BYTES))
-    if not rows or "step" in rows[0] or not isinstance(version := rows[0].get("format"), int):
-        return None
-    if version > FORMAT:
-        raise NewerFormat(
-            f"{path} has format {version}, and this orch reads up to {FORMAT}. Upgrade orch."
-        )
-    return rows[0]
+    match parse(file.readline(BLOCK_BYTES)):
+        case [{"format": int(version)} as row] if "step" not in row:
+            check_format(path, version)
+            return row
+    return None

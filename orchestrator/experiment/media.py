@@ -1,4 +1,4 @@
-"""Text, images and audio that a run has logged: files in its attempt's folder, and a list of what each one is."""
+"""The text, images and audio that a run has logged: files, and an index of what each one is."""
 
 import math
 import os
@@ -10,10 +10,10 @@ from pathlib import Path
 from types import NoneType
 
 from ..util import records
-from . import journal, steps
+from . import files, journal, steps
 from .journal import Journal, Row
 
-FOLDER, INDEX = "media", "media.jsonl"
+FOLDER, INDEX = files.MEDIA, files.MEDIA_INDEX
 SUFFIXES = {"text": ".txt", "image": ".png", "audio": ".wav"}
 
 _FIELDS: dict[str, type | tuple[type, ...]] = {
@@ -29,6 +29,8 @@ _FIELDS: dict[str, type | tuple[type, ...]] = {
 
 @dataclass(frozen=True)
 class Media:
+    """One logged text, image or sound."""
+
     kind: str
     """One of SUFFIXES."""
     stage: str
@@ -40,8 +42,11 @@ class Media:
 
 
 class MediaWriter:
+    """Stores an attempt's media."""
+
     def __init__(self, attempt_folder: Path) -> None:
-        self._folder, self._index = attempt_folder / FOLDER, Journal(attempt_folder / INDEX)
+        self._folder = attempt_folder / files.MEDIA
+        self._index = Journal(attempt_folder / files.MEDIA_INDEX)
         self._count = len(records.names_in(self._folder))
 
     def write(
@@ -54,7 +59,7 @@ class MediaWriter:
         step: int | None,
         when: float | None = None,
     ) -> Path:
-        """The file is listed only once it is whole. Its name has nothing of the key but letters and digits."""
+        """Store a file, list it once it is whole, and return its path."""
         self._count += 1
         hint = "-".join(re.findall("[A-Za-z0-9]+", key))[:40]
         path = self._folder / f"{self._count:06}-{hint or kind}{SUFFIXES[kind]}"
@@ -78,63 +83,47 @@ class MediaWriter:
 
 
 def _is_whole(row: Row) -> bool:
-    fits = all(name in row and isinstance(row[name], kind) for name, kind in _FIELDS.items())
-    return (
-        fits
-        and math.isfinite(row["time"])
-        and SUFFIXES.get(row["kind"]) == os.path.splitext(row["file"])[1]
-    )
+    if not all(name in row and isinstance(row[name], kind) for name, kind in _FIELDS.items()):
+        return False
+    suffix = os.path.splitext(row["file"])[1]
+    return math.isfinite(row["time"]) and SUFFIXES.get(row["kind"]) == suffix
 
 
-def _of_attempt(folder: Path) -> list[Media]:
-    with journal.opened(path := folder / INDEX) as file:
+def _media_of(attempt_folder: Path) -> list[Media]:
+    path, folder = attempt_folder / files.MEDIA_INDEX, attempt_folder / files.MEDIA
+    with journal.opened(path) as file:
         if file is None:
             return []
-        journal.header(file, path)
-        rows = [
-            row
-            for block in journal.blocks(file, 0, math.inf)
-            for row in journal.parse(block)
-            if _is_whole(row)
-        ]
-    present = set(records.names_in(folder / FOLDER))
+        journal.header(file, path)  # Raises if a later orch wrote the file.
+        rows = list(filter(_is_whole, journal.rows(file)))
+    present = set(records.names_in(folder))
     return [
-        Media(
-            row["kind"],
-            row["stage"],
-            row["key"],
-            row["epoch"],
-            row["step"],
-            row["time"],
-            folder / FOLDER / name,
-        )
+        Media(**{name: row[name] for name in _FIELDS if name != "file"}, path=folder / row["file"])
         for row in rows
-        if (name := row["file"]) in present
+        if row["file"] in present
     ]
 
 
 def list_media(xp_folder: Path) -> list[Media]:
-    """Oldest first. Left out are what came after the step that a later attempt resumed from, and what was redone."""
-    attempts = Path(xp_folder, "attempts")
-    named = [
-        match
-        for name in records.names_in(attempts)
-        if (match := re.fullmatch(r"(\w+-)?([0-9]+)", name))
-    ]
-    listed = [
-        (match[1], int(match[2]), _of_attempt(attempts / match[0]))
-        for match in sorted(named, key=lambda match: (match[1] or "", int(match[2])))
-    ]
-    if not any(found for _, _, found in listed):
-        return []
-    starts = [(int(span.path.parent.name), span.first_step) for span in steps.spans(xp_folder)]
+    """Return an XP's media, oldest first.
+
+    What came after the step that a later attempt resumed from is left out, as is what was redone.
+
+    Args:
+        xp_folder: The XP's folder, such as `status.folder`.
+    """
+    attempts = Path(xp_folder, files.ATTEMPTS)
+    by_attempt = {}
+    for name in records.names_in(attempts):
+        match = re.fullmatch(r"(\w+-|)([0-9]+)", name)
+        if match and (logged := _media_of(attempts / name)):
+            by_attempt[match[1], int(match[2])] = logged
+    spans = steps.spans(xp_folder) if by_attempt else []
     newest = {}
-    for stage_only, number, found in listed:
-        last_step = min(
-            (first for later, first in starts if later > number and not stage_only),
-            default=math.inf,
-        )
-        for media in found:
+    for (single_stage, number), logged in sorted(by_attempt.items()):
+        later = [span.first_step for span in spans if int(span.path.parent.name) > number]
+        last_step = min(later) if later and not single_stage else math.inf
+        for media in logged:
             if media.step is None or media.step <= last_step:
                 newest[media.kind, media.stage, media.key, media.epoch, media.step] = media
     return sorted(newest.values(), key=lambda media: media.time)

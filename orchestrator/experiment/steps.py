@@ -1,65 +1,63 @@
-"""Step metrics. Each training attempt appends to a file of its own, and readers drop what a later one superseded.
+"""Step metrics: each training attempt appends to a file of its own.
 
-A file's header has the step that its attempt resumed after, and how long the earlier attempts' files were then. So
-whatever a worker writes after it was given up for dead is never read, and no lock is needed.
+A file's header has the step that its attempt resumed after, and how long the earlier attempts'
+files were then. Readers drop what a later attempt superseded. So whatever a worker writes after
+it was given up for dead is never read, and no lock is needed.
 """
 
 import math
 import os
-import re
 import time
-from array import array
-from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
-from itertools import compress
-from operator import itemgetter, lt
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
 from ..errors import RecordError
 from ..util import records
-from . import journal
+from . import files, journal
 from .journal import Journal, Row
+from .series import Series, fits_a_float, series_by_metric
 
-FILE = "steps.jsonl"
+FILE = files.STEPS
 MAX_STEP = 2**63 - 1
 
 _FLUSH_BYTES = 1 << 16
 _MAX_TAIL_BYTES = 16 << 20
 _MAX_HOLES = 16
-_EPOCH_END = re.compile(rb'\{"ended_epoch":(\d{1,18}),"at":(\d{1,18})\}\n')
 
 
-def _numbered(attempts: Path) -> list[Path]:
+def _training_folders(attempts: Path) -> list[Path]:
     names = [name for name in records.names_in(attempts) if name.isascii() and name.isdigit()]
     return [attempts / name for name in sorted(names, key=int)]
 
 
 def _sizes_before(attempt_folder: Path) -> dict[str, int]:
+    """Return how long the steps file of each earlier training attempt is."""
+    if not attempt_folder.name.isdigit():
+        return {}
     sizes = {}
-    for folder in _numbered(attempt_folder.parent) if attempt_folder.name.isdigit() else ():
+    for folder in _training_folders(attempt_folder.parent):
         if int(folder.name) < int(attempt_folder.name):
             # Opened, since NFS answers a bare stat from its cache.
-            with suppress(RecordError), journal.opened(folder / FILE) as file:
+            with suppress(RecordError), journal.opened(folder / files.STEPS) as file:
                 sizes[folder.name] = file.seek(0, os.SEEK_END) if file else 0
     return sizes
 
 
 class StepWriter(Journal):
-    """The steps of an attempt that resumed after `first_step`. It supersedes every later step of earlier attempts."""
+    """Writes the steps of an attempt. They supersede earlier attempts' after `first_step`."""
 
     def __init__(self, attempt_folder: Path, first_step: int) -> None:
-        super().__init__(
-            attempt_folder / FILE, first_step=first_step, sizes=_sizes_before(attempt_folder)
-        )
+        sizes = _sizes_before(attempt_folder)
+        super().__init__(attempt_folder / files.STEPS, first_step=first_step, sizes=sizes)
         with suppress(OSError):  # The next flush tries again, and tells.
             self.flush()
 
     def write(self, step: int, metrics: Mapping[str, float], when: float | None = None) -> None:
-        """Metrics that are called `step` or `time` are stored as `step_` and `time_`."""
+        """Add a step. Metrics called `step` or `time` are stored as `step_` and `time_`."""
         if "step" in metrics or "time" in metrics:
             metrics = {
                 f"{key}_" if key in ("step", "time") else key: value
@@ -76,137 +74,75 @@ class StepWriter(Journal):
 
 @dataclass
 class Span:
-    """The part of an attempt's file that counts."""
+    """The part of an attempt's steps file that no later attempt has superseded."""
 
     path: Path
     identity: Any
+    """Tells the file from one that had its path before the XP was cleared."""
     first_step: int
-    size: int
-    last_step: float = math.inf
-    end: float = math.inf
+    last_step: float
+    end: int
+    """The offset at which the part ends."""
 
 
 def _is_step(row: Row) -> bool:
     step, when = row.get("step"), row.get("time")
-    return (
-        isinstance(step, int)
-        and abs(step) <= MAX_STEP
-        and isinstance(when, int | float)
-        and abs(when) < 1e18
-    )
+    has_step = isinstance(step, int) and abs(step) <= MAX_STEP
+    return has_step and isinstance(when, (int, float)) and abs(when) < 1e18
 
 
 def _header(file: IO[bytes], path: Path) -> Row | None:
-    """If it is damaged, the first row that is whole tells where the attempt began."""
+    """Return a file's header. If that is damaged, the first whole step tells where it began."""
     header = journal.header(file, path)
     if header and isinstance(header.get("first_step"), int):
         return header
-    rows = (row for block in journal.blocks(file, 0, math.inf) for row in journal.parse(block))
-    return next(
-        ({"id": row["time"], "first_step": row["step"] - 1} for row in rows if _is_step(row)), None
-    )
+    for row in filter(_is_step, journal.rows(file)):
+        return {"id": row["time"], "first_step": row["step"] - 1}
+    return None
 
 
 def spans(xp_folder: Path, last_attempt: float = math.inf) -> list[Span]:
-    """Those of the attempts up to `last_attempt` that have recorded steps, oldest first."""
-    found, last_step, ends = [], math.inf, dict[str, float]()
-    for folder in reversed(_numbered(Path(xp_folder, "attempts"))):
+    """Return the spans of the attempts up to `last_attempt` that recorded steps, oldest first."""
+    newest_first, last_step = [], math.inf
+    ends: dict[str, int] = {}
+    for folder in reversed(_training_folders(Path(xp_folder, files.ATTEMPTS))):
         if int(folder.name) > last_attempt:
             continue
-        with journal.opened(path := folder / FILE) as file:
-            if file is None or (header := _header(file, path)) is None:
+        path = folder / files.STEPS
+        with journal.opened(path) as file:
+            header = _header(file, path) if file else None
+            if file is None or header is None:
                 continue
-            size, end = file.seek(0, os.SEEK_END), ends.get(folder.name, math.inf)
-        found.append(Span(path, header.get("id"), header["first_step"], size, last_step, end))
+            size = file.seek(0, os.SEEK_END)
+        end = min(size, ends.get(folder.name, size))
+        newest_first.append(Span(path, header.get("id"), header["first_step"], last_step, end))
         last_step = min(last_step, header["first_step"])
-        if isinstance(sizes := header.get("sizes"), dict):
-            ends |= {name: size for name, size in sizes.items() if isinstance(size, int)}
-    return found[::-1]
+        if isinstance(header.get("sizes"), dict):
+            ends |= {name: size for name, size in header["sizes"].items() if isinstance(size, int)}
+    return newest_first[::-1]
 
 
 def _blocks(span: Span, start: int = 0) -> Iterator[bytes]:
-    if start < (end := min(span.size, span.end)):
+    if start < span.end:
         with journal.opened(span.path) as file:
-            yield from journal.blocks(file, start, end) if file else ()
+            yield from journal.blocks(file, start, span.end) if file else ()
 
 
-def _epoch_ends(block: bytes, last_step: float) -> dict[int, int]:
-    return {
-        int(epoch): int(step) for epoch, step in _EPOCH_END.findall(block) if int(step) <= last_step
-    }
+def _parse(block: bytes, last_step: float) -> tuple[list[Row], dict[int, int]]:
+    """Return a block's steps up to `last_step`, and the step at which each epoch ended."""
+    steps, ends = [], {}
+    for row in journal.parse(block):
+        if _is_step(row):
+            if row["step"] <= last_step:
+                steps.append(row)
+        elif _is_epoch_end(row) and row["at"] <= last_step:
+            ends[row["ended_epoch"]] = row["at"]
+    return steps, ends
 
 
-def _is_number(value: Any) -> bool:
-    return isinstance(value, float) or (isinstance(value, int) and abs(value) < 1e308)
-
-
-@dataclass
-class Series:
-    """One metric's points. The steps strictly rise."""
-
-    steps: "array[int]" = field(default_factory=lambda: array("q"))
-    values: "array[float]" = field(default_factory=lambda: array("d"))
-    times: "array[float]" = field(default_factory=lambda: array("d"))
-
-    def __len__(self) -> int:
-        return len(self.steps)
-
-    def _keep(self, count: int) -> None:
-        del self.steps[count:], self.values[count:], self.times[count:]
-
-    def _add(self, new: "Series", rises: bool) -> bool:
-        """True if that changed points which were there. Of two values for a step, the later one stays."""
-        start = size = len(self)
-        if not rises or (size and new.steps[0] <= self.steps[-1]):
-            start = bisect_left(self.steps, min(new.steps))
-            points = zip(
-                self.values[start:] + new.values, self.times[start:] + new.times, strict=True
-            )
-            merged = dict(zip(self.steps[start:] + new.steps, points, strict=True))
-            steps = array("q", sorted(merged))
-            new = Series(
-                steps, *(array("d", [merged[step][part] for step in steps]) for part in (0, 1))
-            )
-            self._keep(start)
-        self.steps += new.steps
-        self.values += new.values
-        self.times += new.times
-        return start < size
-
-
-def _column(rows: list[Row], key: str, kind: str = "d") -> "array[Any]":
-    return array(kind, list(map(itemgetter(key), rows)))
-
-
-def _rises(steps: "array[int]") -> bool:
-    return all(map(lt, steps, steps[1:]))
-
-
-def _columns(rows: list[Row], last_step: float) -> Iterator[tuple[str, Series, bool]]:
-    """Each metric's points, and whether their steps rise. A metric that all rows have takes no loop in Python."""
-    rows = [row for row in rows if "step" in row]
-    try:
-        steps, times = _column(rows, "step", "q"), _column(rows, "time")
-        are_fit = max(steps, default=0) <= last_step and math.isfinite(sum(times))
-    except (KeyError, TypeError, OverflowError):
-        are_fit = False
-    if not are_fit:
-        rows = [row for row in rows if _is_step(row) and row["step"] <= last_step]
-        steps, times = _column(rows, "step", "q"), _column(rows, "time")
-    rises, done = _rises(steps), {"step", "time"}
-    for key in rows[0] if rows else ():
-        with suppress(KeyError, TypeError, OverflowError):
-            if key not in done:
-                yield key, Series(steps, _column(rows, key), times), rises
-                done.add(key)
-    having = defaultdict(list)
-    for row in compress(rows, map(len(done).__lt__, map(len, rows))):
-        for key in row:
-            if key not in done and _is_number(row[key]):
-                having[key].append(row)
-    for key, some in having.items():
-        steps = _column(some, "step", "q")
-        yield key, Series(steps, _column(some, key), _column(some, "time")), _rises(steps)
+def _is_epoch_end(row: Row) -> bool:
+    numbers = (row.get("ended_epoch"), row.get("at"))
+    return all(isinstance(number, int) and 0 <= number <= MAX_STEP for number in numbers)
 
 
 class StepReader:
@@ -214,115 +150,111 @@ class StepReader:
 
     def __init__(self, xp_folder: Path) -> None:
         self.xp_folder = xp_folder
-        self.series: dict[str, Series] = {}
-        self.epoch_ends: dict[int, int] = {}
         self.generation = 0
         """Goes up when points were dropped or replaced, and not just appended."""
+        self._reset()
+
+    def _reset(self) -> None:
+        self.series: dict[str, Series] = {}
+        self.epoch_ends: dict[int, int] = {}
         self._spans: list[Span] = []
         self._offsets: dict[Path, int] = {}
+        """How far each file has been read."""
         self._holes: list[tuple[Path, int]] = []
+        """Where NULs were read, which NFS fills in when the writer's pages arrive."""
 
     def refresh(self) -> bool:
-        """Read what is new. True if anything changed."""
-        now, generation, grew = spans(self.xp_folder), self.generation, False
-        if not self._goes_on_to(now):
+        """Read what is new, and return whether anything changed."""
+        current, generation, has_grown = spans(self.xp_folder), self.generation, False
+        if not self._is_start_of(current):
             self.generation += bool(self.series or self.epoch_ends)
-            self.series, self.epoch_ends, self._spans, self._offsets, self._holes = (
-                {},
-                {},
-                [],
-                {},
-                [],
-            )
-        known, self._spans = len(self._spans), now
-        if 0 < known < len(now):
-            self._drop_after(now[known - 1].last_step)
-        for span in now:
+            self._reset()
+        known, self._spans = len(self._spans), current
+        if 0 < known < len(current):
+            self._drop_after(current[known - 1].last_step)
+        for span in current:
             for block in _blocks(span, self._offsets.setdefault(span.path, 0)):
-                grew |= self._take(block, span)
-        return grew or self.generation != generation
+                has_grown |= self._add(block, span)
+        return has_grown or self.generation != generation
 
-    def _goes_on_to(self, now: list[Span]) -> bool:
+    def _is_start_of(self, current: list[Span]) -> bool:
         """Whether all that has been read is still so in the files."""
-        if [(s.path, s.identity) for s in now[: len(self._spans)]] != [
-            (s.path, s.identity) for s in self._spans
-        ]:
+        known = [(span.path, span.identity) for span in self._spans]
+        if [(span.path, span.identity) for span in current[: len(known)]] != known:
             return False
-        if any(self._offsets.get(span.path, 0) > min(span.size, span.end) for span in now):
+        if any(self._offsets.get(span.path, 0) > span.end for span in current):
             return False
-        for path, offset in self._holes:  # NFS fills them in when the writer's pages arrive.
+        for path, offset in self._holes:
             with journal.opened(path) as file:
                 if file is None or os.pread(file.fileno(), 1, offset) != b"\0":
                     return False
         return True
 
     def _drop_after(self, step: float) -> None:
-        dropped = [series for series in self.series.values() if series.steps[-1] > step]
-        for series in dropped:
-            series._keep(bisect_right(series.steps, step))
+        shortened = [series for series in self.series.values() if series.drop_after(step)]
         self.series = {name: series for name, series in self.series.items() if series}
         ends = {epoch: end for epoch, end in self.epoch_ends.items() if end <= step}
-        self.generation += bool(dropped) or ends != self.epoch_ends
+        if shortened or ends != self.epoch_ends:
+            self.generation += 1
         self.epoch_ends = ends
 
-    def _take(self, block: bytes, span: Span) -> bool:
-        ends = _epoch_ends(block, span.last_step)
+    def _add(self, block: bytes, span: Span) -> bool:
+        """Take in a block, and return whether it had any points or ends of epochs."""
+        rows, ends = _parse(block, span.last_step)
         self.epoch_ends |= ends
-        grew, replaced = bool(ends), False
-        for name, points, rises in _columns(journal.parse(block), span.last_step):
-            replaced |= self.series.setdefault(name, Series())._add(points, rises)
-            grew = True
-        self.generation += replaced
-        if (hole := block.find(b"\0")) >= 0:
-            self._holes = [
-                *self._holes[1 - _MAX_HOLES :],
-                (span.path, self._offsets[span.path] + hole),
-            ]
+        new_points, has_replaced = series_by_metric(rows), False
+        for name, points in new_points.items():
+            has_replaced |= self.series.setdefault(name, Series()).extend(points)
+        self.generation += has_replaced
+        if b"\0" in block:
+            self._holes.append((span.path, self._offsets[span.path] + block.index(b"\0")))
+            del self._holes[:-_MAX_HOLES]
         self._offsets[span.path] += len(block)
-        return grew
+        return bool(new_points or ends)
 
 
 def read_steps(xp_folder: Path) -> dict[str, Series]:
+    """Return each of an XP's step metrics, with its `steps`, `values` and `times`.
+
+    Args:
+        xp_folder: The XP's folder, such as `status.folder`.
+    """
     reader = StepReader(xp_folder)
     reader.refresh()
     return reader.series
 
 
 def epoch_ends(xp_folder: Path) -> dict[int, int]:
-    """The step at which each epoch, counted from 1, ended, where that was recorded."""
+    """Return the step at which each epoch, counted from 1, ended, where that was recorded."""
     ends: dict[int, int] = {}
     for span in spans(xp_folder):
         for block in _blocks(span):
-            ends |= _epoch_ends(block, span.last_step)
+            ends |= _parse(block, span.last_step)[1]
     return ends
 
 
 def recent_steps(attempt_folder: Path, most: int = 200) -> list[Row]:
-    """The attempt's last rows, oldest first, from the end of its file alone."""
-    with journal.opened(path := Path(attempt_folder, FILE)) as file:
+    """Return an attempt's last steps, oldest first, reading only the end of its file."""
+    path = Path(attempt_folder, files.STEPS)
+    with journal.opened(path) as file:
         if file is None or most <= 0:
             return []
-        journal.header(file, path)
+        journal.header(file, path)  # Raises if a later orch wrote the file.
         size, tail = file.seek(0, os.SEEK_END), min(256 * (most + 1), _MAX_TAIL_BYTES)
         while True:
             file.seek(max(0, size - tail))
-            merged: dict[int, Row] = defaultdict(dict)
+            by_step: dict[int, Row] = defaultdict(dict)
             for row in filter(_is_step, journal.parse(file.read(tail))):
-                merged[row["step"]] |= {
-                    key: value for key, value in row.items() if _is_number(value)
-                }
-            if len(merged) > most or tail >= min(size, _MAX_TAIL_BYTES):
-                return [merged[step] for step in sorted(merged)[-most:]]
+                numbers = {key: value for key, value in row.items() if fits_a_float(value)}
+                by_step[row["step"]] |= numbers
+            if len(by_step) > most or tail >= min(size, _MAX_TAIL_BYTES):
+                return [by_step[step] for step in sorted(by_step)[-most:]]
             tail = min(4 * tail, _MAX_TAIL_BYTES)
 
 
 def inherited(xp_folder: Path, last_attempt: float, last_step: int) -> Iterator[list[Row]]:
-    """The lines that led up to a checkpoint of that attempt and step, in batches, for another XP's file."""
+    """Yield, in batches, the rows that led up to a checkpoint, for the file of an XP it starts."""
     for span in spans(xp_folder, last_attempt):
-        limit = min(last_step, span.last_step)
         for block in _blocks(span):
-            rows = [row for row in journal.parse(block) if _is_step(row) and row["step"] <= limit]
-            yield rows + [
-                {"ended_epoch": epoch, "at": step}
-                for epoch, step in _epoch_ends(block, limit).items()
-            ]
+            rows, ends = _parse(block, min(last_step, span.last_step))
+            yield rows + [{"ended_epoch": epoch, "at": step} for epoch, step in ends.items()]

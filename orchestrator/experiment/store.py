@@ -42,8 +42,14 @@ class Provenance:
     omitted: list[str] = field(default_factory=list)
 
 
+def _sigs_in(folder: Path) -> list[str]:
+    return sorted(filter(_SIGNATURE.fullmatch, records.names_in(folder)))
+
+
 @dataclass(frozen=True)
 class Store:
+    """A project's XP folder, which is `outputs/` by default."""
+
     folder: Path
 
     @classmethod
@@ -51,17 +57,18 @@ class Store:
         return cls(xp.folder.parent.parent)
 
     def xp(self, sig: str) -> XP:
-        return XP(self.folder / "xps" / sig)
+        return XP(self.folder.joinpath("xps", sig))
 
     def sigs(self) -> list[str]:
-        return sorted(
-            name for name in records.names_in(self.folder / "xps") if _SIGNATURE.fullmatch(name)
-        )
+        return _sigs_in(self.folder / "xps")
 
     def locate(self, digest: str, taken: dict[str, str] | None = None) -> XP:
-        """The folder for a config's hash, existing or not. A later config whose 8 digits are taken gets more.
+        """Return the XP for a config's hash, existing or not.
 
-        `taken` maps signatures that have no folder yet to their hashes.
+        A later config whose first 8 digits are taken gets a longer signature.
+
+        Args:
+            taken: The hashes of signatures that are about to get a folder.
         """
         free = None
         for digits in range(SIGNATURE_DIGITS, len(digest) + 1, 4):
@@ -78,12 +85,12 @@ class Store:
             if owner is None:
                 if free is not None:
                     break
-                free = xp  # Look one further: the XP that forced a longer signature may have been cleared since.
+                free = xp  # Look one further: what forced a longer one may have been cleared.
         assert free is not None
         return free
 
     def find(self, prefix: str) -> XP:
-        """The XP with this signature, or the only one that starts with it."""
+        """Return the XP with this signature, or the only one that starts with it."""
         if _SIGNATURE.fullmatch(prefix) and self.xp(prefix).folder.is_dir():
             return self.xp(prefix)
         sigs = self.sigs()
@@ -96,7 +103,8 @@ class Store:
             )
         hint = did_you_mean(prefix.lower(), sigs, cutoff=0.5)
         raise UsageError(
-            f"No XP has the signature {shorten(prefix)!r} in {self.folder}.{hint} `orch status` lists them."
+            f"No XP has the signature {shorten(prefix)!r} in {self.folder}.{hint} "
+            "`orch status` lists them."
         )
 
     def submission(self, token: str) -> Path:
@@ -109,31 +117,24 @@ class Store:
         return self.folder / "provenance" / provenance_id
 
     def grid_names(self) -> list[str]:
-        names = records.names_in(folder := self.folder / "grids")
-        return sorted(
-            {
-                name.removesuffix(".json")
-                for name in names
-                if name.endswith(".json") or (folder / name).is_dir()
-            }
-        )
+        """Return the grids that orch or Dora has run."""
+        folder = self.folder / "grids"
+        paths = [folder / name for name in records.names_in(folder)]
+        grids = [path.name for path in paths if path.suffix == ".json" or path.is_dir()]
+        return sorted({name.removesuffix(".json") for name in grids})
 
     def membership(self, grid: str) -> Membership | None:
-        """Until orch has run a grid, as Dora left it: a folder with a link for each XP."""
+        """Return a grid's XPs: from orch's record, or else from Dora's folder of links."""
         if membership := records.read(self.folder / "grids" / f"{grid}.json", Membership):
             return membership
-        sigs = sorted(
-            name
-            for name in records.names_in(self.folder / "grids" / grid)
-            if _SIGNATURE.fullmatch(name)
-        )
+        sigs = _sigs_in(self.folder / "grids" / grid)
         return Membership(sigs, [TRAIN] * len(sigs)) if sigs else None
 
     def link_grid(self, grid: str, sigs: Collection[str]) -> None:
-        """Keep Dora's folder of links in step, since its grid files list that to find their XPs again."""
+        """Update Dora's folder of links, which its grid files list to find their XPs again."""
         folder = self.folder / "grids" / grid
         folder.mkdir(parents=True, exist_ok=True)
-        linked = set(filter(_SIGNATURE.fullmatch, records.names_in(folder)))
+        linked = set(_sigs_in(folder))
         for sig in linked.difference(sigs):
             if (folder / sig).is_symlink():
                 (folder / sig).unlink(missing_ok=True)

@@ -11,7 +11,8 @@ from itertools import accumulate
 
 from ..errors import RecordError, UsageError, did_you_mean
 from ..experiment.history import as_float, flatten, is_number
-from ..experiment.steps import Series, StepReader
+from ..experiment.series import Series
+from ..experiment.steps import StepReader
 from ..experiment.xp import XP
 from ..text import shorten
 from .samples import MIN_POINTS, Samples

@@ -22,6 +22,8 @@ _IN_XP = re.compile(r"(.*/xps/[0-9a-f]{8,40})(/.*)?", re.DOTALL)
 
 @dataclass
 class Ancestor:
+    """An XP or a checkpoint that another XP started from."""
+
     how: str
     """The key that named it."""
     source: str
@@ -37,6 +39,7 @@ class Ancestor:
     """If it took only the checkpoint's best weights, the epoch that those are from."""
     unfinished: bool = False
     note: str | None = None
+    """Why the chain can't be followed further, or what has happened to it since."""
 
 
 def is_named_in(config_text: str) -> bool:
@@ -49,57 +52,57 @@ def _whole_number(value: Any) -> int | None:
 
 
 def _loaded(xp: XP, kind: str) -> tuple[Ancestor, float] | None:
-    """And by when. After an attempt that saved no checkpoint the next one loads again, so the last counts."""
-    for attempt in reversed(xp.attempts()):
-        heartbeat = attempt.heartbeat() if attempt.spec.kind == kind else None
-        loaded = (heartbeat and heartbeat.loaded) or {}
-        if heartbeat and (how := str(loaded.get("why")).partition(" ")[0]) in KEYS:
-            path, best = (
-                str(loaded.get("checkpoint")),
-                re.search(r"best weights .*epoch ([0-9]+)\)", loaded["why"]),
-            )
+    """Return the parent's checkpoint that a heartbeat tells of, and that heartbeat's time.
+
+    After an attempt that saved no checkpoint the next one loads again, so the last counts.
+    """
+    for attempt in xp.list_attempts().newest_first(kind):
+        heartbeat = attempt.heartbeat()
+        if heartbeat is None or not heartbeat.loaded:
+            continue
+        loaded = heartbeat.loaded
+        why, path = str(loaded.get("why")), str(loaded.get("checkpoint"))
+        key = why.partition(" ")[0]
+        if key in KEYS:
+            best = re.search(r"best weights .*epoch ([0-9]+)\)", why)
             ancestor = Ancestor(
-                how, path, loaded=True, checkpoint=path, unfinished=bool(loaded.get("unfinished"))
+                how=key,
+                source=path,
+                loaded=True,
+                checkpoint=path,
+                epoch=_whole_number(loaded.get("epoch")),
+                step=_whole_number(loaded.get("step")),
+                best_epoch=int(best[1]) if best else None,
+                unfinished=bool(loaded.get("unfinished")),
             )
-            ancestor.epoch, ancestor.step = (
-                _whole_number(loaded.get("epoch")),
-                _whole_number(loaded.get("step")),
-            )
-            ancestor.best_epoch = int(best[1]) if best else None
             return ancestor, heartbeat.written_at
     return None
 
 
 def _named(xp: XP, kind: str) -> Ancestor | None:
+    """Return the parent that an XP's config or overrides name."""
     identity, attempt = xp.stored_identity(), xp.latest(kind)
-    values: dict[str, Any] = {}
-    if attempt and is_named_in(attempt.spec.config):
-        values = attempt.config()
-    values |= {key.replace("-", "_"): value for key, value in identity.delta} if identity else {}
-    for word in identity.overrides if identity and not identity.digest else ():
-        key, _, text = word.lstrip("+-").partition("=")
-        if isinstance(
-            values.get(key), float
-        ):  # Dora's arguments are text, and 123e4567 is a signature.
-            values[key] = text
-    return next(
-        (
-            Ancestor(key, str(values[key]))
-            for key in KEYS
-            if values.get(key) not in (None, "", False)
-        ),
-        None,
-    )
+    values = attempt.config() if attempt and is_named_in(attempt.spec.config) else {}
+    if identity:
+        values |= {key.replace("-", "_"): value for key, value in identity.delta}
+    if identity and not identity.digest:
+        for argument in identity.overrides:
+            key, _, text = argument.lstrip("+-").partition("=")
+            if isinstance(values.get(key), float):  # Dora's 123e4567 is a signature.
+                values[key] = text
+    for key in KEYS:
+        if values.get(key) not in (None, "", False):
+            return Ancestor(key, str(values[key]))
+    return None
 
 
 def _locate(store: Store, source: str) -> XP | None:
-    """The XP that a path lies in, or that a signature names. It need not exist."""
+    """Return the XP that a path lies in, or that a signature names. It need not exist."""
     if match := _IN_XP.fullmatch(f"./{source}" if source.startswith("xps/") else source):
-        there = Path(match[1])
-        is_there = there.is_absolute() and os.path.isdir(
-            there
-        )  # If not, the XPs may have been moved since.
-        return XP(there) if is_there else store.xp(there.name)
+        folder = Path(match[1])
+        if folder.is_absolute() and os.path.isdir(folder):
+            return XP(folder)
+        return store.xp(folder.name)  # The XPs may have been moved since.
     if match := re.fullmatch(r"//sig/([0-9a-f]+)(?:/.*)?|([0-9a-f]+)", source):
         sig = match[1] or match[2]
         with suppress(UsageError):
@@ -109,11 +112,12 @@ def _locate(store: Store, source: str) -> XP | None:
 
 
 def _parent(xp: XP, kind: str) -> tuple[Ancestor, XP | None] | None:
-    """What the XP started from, and that XP if the chain can be followed into it."""
-    ancestor, when = _loaded(xp, kind) or (_named(xp, kind), None)
+    """Return what an XP started from, and that XP if the chain can be followed into it."""
+    ancestor, loaded_at = _loaded(xp, kind) or (_named(xp, kind), None)
     if ancestor is None:
         return None
-    if (parent := _locate(Store.of(xp), ancestor.source)) is None:
+    parent = _locate(Store.of(xp), ancestor.source)
+    if parent is None:
         return ancestor, None
     ancestor.sig = parent.sig
     try:
@@ -125,28 +129,28 @@ def _parent(xp: XP, kind: str) -> tuple[Ancestor, XP | None] | None:
         ancestor.note = "it has been deleted" if ancestor.loaded else "there is no such XP here"
         return ancestor, None
     ancestor.name = name_of(identity.delta)
-    if when is not None and identity.config_file == CONFIG and identity.created > when:
+    if loaded_at is not None and identity.config_file == CONFIG and identity.created > loaded_at:
         ancestor.note = "it has been cleared and run again since"
     return ancestor, parent
 
 
 def lineage_of(xp: XP, kind: str = TRAIN) -> list[Ancestor]:
-    """Nearest first. A chain that can't be followed to its start ends in an ancestor with a note."""
+    """Return an XP's ancestors, nearest first. A broken chain ends in one with a note."""
     chain: list[Ancestor] = []
     seen = {xp.folder}
     while True:
         try:
-            found = _parent(xp, kind)
+            link = _parent(xp, kind)
         except OrchError as error:
             if chain:
                 chain[-1].note = str(error)
             return chain
-        if found is None:
+        if link is None:
             return chain
         if len(chain) == MAX_ANCESTORS:
             chain[-1].note = f"only {MAX_ANCESTORS} ancestors are listed, and this one has more"
             return chain
-        ancestor, parent = found
+        ancestor, parent = link
         chain.append(ancestor)
         if parent and parent.folder in seen:
             ancestor.note = "the chain goes round in a circle from here"

@@ -13,19 +13,16 @@ def _part(key: str, value: Any) -> str:
 
 
 def name_of(delta: Delta) -> str:
+    """Return an XP's name, from the keys in which it differs from the defaults."""
     return " ".join(_part(key, value) for key, value in delta)
 
 
 def factor_names(deltas: Sequence[Delta]) -> tuple[str, list[str]]:
-    """What all the XPs share, and the rest of each one's name."""
+    """Return the part of their names that all the XPs share, and the rest of each one's name."""
     if len(deltas) < 2:
         return "", [name_of(delta) for delta in deltas]
-    # By their text, since 1, 1.0 and true are equal in Python but give different XPs, and NaN is not equal to itself.
-    common = set(map(repr, deltas[0]))
-    for delta in deltas[1:]:
-        if common:
-            common.intersection_update(map(repr, delta))
+    # By their text, since 1, 1.0 and true are equal but give different XPs, and NaN equals nothing.
+    common = set(map(repr, deltas[0])).intersection(*(map(repr, delta) for delta in deltas[1:]))
     shared = name_of([entry for entry in deltas[0] if repr(entry) in common])
-    return shared, [
-        name_of([entry for entry in delta if repr(entry) not in common]) for delta in deltas
-    ]
+    rests = [[entry for entry in delta if repr(entry) not in common] for delta in deltas]
+    return shared, [name_of(rest) for rest in rests]

@@ -9,18 +9,24 @@ from ..errors import UsageError
 
 def _missing(module: str | None, extra: str, purpose: str) -> UsageError:
     return UsageError(
-        f'{purpose} needs {module}, which is not installed. In a clone of orch, run: pip install ".[{extra}]"'
+        f"{purpose} needs {module}, which is not installed. "
+        f'In a clone of orch, run: pip install ".[{extra}]"'
     )
 
 
 def require(package: str, extra: str, purpose: str) -> None:
-    """As `need`, for a package that only another process will import."""
+    """Raise as `need` does, for a package that only another process will import."""
     if find_spec(package) is None:
         raise _missing(package, extra, purpose)
 
 
 def need(module: str, extra: str, purpose: str) -> ModuleType:
-    """The module, or an error that says how to install it. `purpose` starts the sentence: "`orch ui`"."""
+    """Import a module, or raise `UsageError` with the command that installs it.
+
+    Args:
+        extra: The extra of orch that has it.
+        purpose: What needs it, to start the message with, such as "`orch ui`".
+    """
     try:
         return import_module(module)
     except ModuleNotFoundError as error:

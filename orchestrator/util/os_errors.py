@@ -1,4 +1,4 @@
-"""Errors of the operating system as messages: a full disk, a quota, a read-only folder, a deleted one."""
+"""Messages for errors of the operating system, such as a full disk or a read-only folder."""
 
 import errno
 import os
@@ -30,16 +30,15 @@ def _is_cwd_deleted() -> bool:
 
 
 def explain(error: OSError) -> str:
-    """The file, the cause and the next step."""
+    """Return a message with the file, the cause and the next step."""
     if isinstance(error, FileNotFoundError) and _is_cwd_deleted():
         return (
             "The current folder has been deleted. `cd` to the project's folder, and run this again."
         )
     if error.strerror is None:
         return f"{type(error).__name__}: {error}"
-    advice = _ADVICE.get(
-        error.errno or 0, "Check the path and its file system." if error.filename else ""
-    )
+    general_advice = "Check the path and its file system." if error.filename else ""
+    advice = _ADVICE.get(error.errno or 0, general_advice)
     where = f"{error.filename}: " if error.filename else ""
     return f"{where}{error.strerror}. {advice}".rstrip()
 
@@ -53,7 +52,7 @@ def _is_orchs(file: PurePath) -> bool:
 
 
 def _callers(error: OSError) -> list[PurePath]:
-    """The files that the error has passed through, innermost first, less those of Python's standard library."""
+    """Return the files in an error's traceback, innermost first, less the standard library's."""
     standard = sysconfig.get_path("stdlib")
     files = [
         PurePath(frame.f_code.co_filename) for frame, _ in traceback.walk_tb(error.__traceback__)
@@ -67,12 +66,12 @@ def _callers(error: OSError) -> list[PurePath]:
 
 
 def is_raised_by_orch(error: OSError) -> bool:
-    """Whether a system call of orch's own failed, so that a traceback would tell the user nothing."""
+    """Whether a system call of orch's own failed, so that a traceback would be no help."""
     return error.errno is not None and any(map(_is_orchs, _callers(error)[:1]))
 
 
 def is_raised_by_user(error: OSError) -> bool:
-    """Whether the user's code raised it, itself or through a library, so that its traceback shows what to mend."""
+    """Whether the user's code raised it, even through a library, so that a traceback helps."""
     for file in _callers(error):
         if _is_orchs(file):
             return False

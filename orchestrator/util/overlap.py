@@ -1,4 +1,4 @@
-"""File-system work on many XPs, a few at a time, so that one's wait for the disk or the server is another's turn."""
+"""File-system work on many items in a few threads, so that their waits for the disk overlap."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -17,7 +17,10 @@ R = TypeVar("R")
 def overlapped(
     work: Callable[[T], R], items: Sequence[T]
 ) -> Iterator[Iterator[tuple[T, Callable[[], R]]]]:
-    """Each item in order, with the function that gives its result. Work not begun when the block ends never is."""
+    """Give an iterator over the items in order, each with a function that returns its result.
+
+    The work runs a few items ahead. What has not begun when the block ends never does.
+    """
     if len(items) <= AHEAD:
         yield ((item, partial(work, item)) for item in items)
         return
@@ -25,7 +28,7 @@ def overlapped(
 
     pool = ThreadPoolExecutor(THREADS)
 
-    def begun() -> Iterator[tuple[T, Callable[[], R]]]:
+    def submitted() -> Iterator[tuple[T, Callable[[], R]]]:
         window: deque[tuple[T, Callable[[], R]]] = deque()
         for item in items:
             window.append((item, pool.submit(work, item).result))
@@ -34,6 +37,6 @@ def overlapped(
         yield from window
 
     try:
-        yield begun()
+        yield submitted()
     finally:
         pool.shutdown(cancel_futures=True)

@@ -1,4 +1,4 @@
-"""Naming a process in a record, so that a reused pid is never taken for it."""
+"""Processes: naming one in a record, telling whether it lives, and ending it."""
 
 import functools
 import os
@@ -17,6 +17,8 @@ _PR_SET_PDEATHSIG = 1
 
 
 class Process(TypedDict):
+    """Names a process. The start time keeps a reused pid from being taken for it."""
+
     host: str
     pid: int
     started: float
@@ -29,11 +31,12 @@ def _started(process: psutil.Process) -> float:
 
 @functools.cache
 def _own_start(pid: int) -> float:
-    """A launcher names itself in each of thousands of records. `pid` tells a fork from its parent."""
+    """Return when this process started. It is cached by `pid`, which tells a fork apart."""
     return _started(psutil.Process(pid))
 
 
 def identify(pid: int | None = None) -> Process:
+    """Name a process of this host, by default the caller."""
     started = _started(psutil.Process(pid)) if pid else _own_start(os.getpid())
     return {"host": socket.gethostname(), "pid": pid or os.getpid(), "started": started}
 
@@ -43,11 +46,9 @@ def is_alive(process: Process) -> bool | None:
     if process["host"] != socket.gethostname():
         return None
     try:
-        found = psutil.Process(process["pid"])
-        return (
-            abs(_started(found) - process["started"]) < 1.5
-            and found.status() != psutil.STATUS_ZOMBIE
-        )
+        with_pid = psutil.Process(process["pid"])
+        is_same = abs(_started(with_pid) - process["started"]) < 1.5
+        return is_same and with_pid.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
     except psutil.AccessDenied:
@@ -62,19 +63,19 @@ def send(process: Process, signal: int) -> None:
 
 
 def cpu_count() -> int:
-    """The cores that this process may use."""
+    """Return the number of cores that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def oom_kills() -> int:
-    """How many processes the kernel has killed for lack of memory since it booted. 0 where it doesn't say."""
+    """Return how many processes the kernel has killed for lack of memory, or 0 if not known."""
     with suppress(OSError), open("/proc/vmstat") as counters:
         return next((int(line.split()[1]) for line in counters if line.startswith("oom_kill ")), 0)
     return 0
 
 
 def kill_group(leader: "subprocess.Popen[bytes]") -> None:
-    """End a child that leads a session of its own, with whatever it has started, unless it has ended."""
+    """End a child that leads a session of its own, and all that it has started."""
     if leader.poll() is None:
         with suppress(ProcessLookupError):
             os.killpg(leader.pid, SIGKILL)
@@ -82,7 +83,7 @@ def kill_group(leader: "subprocess.Popen[bytes]") -> None:
 
 
 def kill_children(pid: int | None = None) -> None:
-    """End what this process, or another, started. A loader's workers could otherwise keep a finished job alive."""
+    """End what this process or another has started, such as a data loader's workers."""
     for child in psutil.Process(pid).children(recursive=True):
         with suppress(psutil.Error):
             child.kill()
@@ -97,7 +98,7 @@ def kill(process: Process) -> None:
 
 
 def kill_tree(child: "subprocess.Popen[bytes]") -> None:
-    """End a child and its own children, whatever their sessions. One that is stuck in the kernel is not waited for."""
+    """End a child and its descendants, without waiting long for one stuck in the kernel."""
     if child.poll() is None:
         with suppress(psutil.Error):
             kill_children(child.pid)
@@ -107,7 +108,7 @@ def kill_tree(child: "subprocess.Popen[bytes]") -> None:
 
 
 def die_with(parent: int) -> None:
-    """Have this process end when its parent does, however that ends and whatever this one is doing."""
+    """Have this process end when its parent does, whatever either is doing."""
 
     def watch() -> None:
         while os.getppid() == parent:

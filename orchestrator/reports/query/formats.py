@@ -1,4 +1,4 @@
-"""Rows for a terminal, a spreadsheet, a Markdown page and a notebook. In each, users' text stays text."""
+"""A listing's rows as text, CSV, Markdown and HTML. In each, users' text stays plain text."""
 
 import csv
 import html
@@ -7,7 +7,7 @@ import json
 import math
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ...experiment.history import is_number
@@ -31,10 +31,13 @@ Rows = Sequence[dict[str, Any]]
 
 @dataclass(frozen=True)
 class Heading:
+    """A column of a listing."""
+
     name: str
     kind: str
     """"fact", "config" or "metric"."""
     is_asked_for: bool = False
+    """The query names it, so it is neither shortened nor dropped."""
 
 
 def _spelled(value: Any, heading: Heading) -> str:
@@ -48,65 +51,65 @@ def _spelled(value: Any, heading: Heading) -> str:
 
 
 def cell(value: Any, heading: Heading) -> str:
-    """A metric is rounded. A setting never is, since two that differ would look alike."""
-    is_rounded = heading.kind == "metric" and isinstance(value, float)
-    return printable(
-        (f"{value:,.0f}" if 1e4 <= abs(value) < 1e7 else f"{value:.4g}")
-        if is_rounded
-        else _spelled(value, heading)
-    )
+    """Return a value as text. Only metrics are rounded: settings that differ must look so."""
+    if heading.kind == "metric" and isinstance(value, float):
+        return f"{value:,.0f}" if 1e4 <= abs(value) < 1e7 else f"{value:.4g}"
+    return printable(_spelled(value, heading))
 
 
 def with_joined_means(
     headings: Sequence[Heading], rows: Rows
 ) -> tuple[list[Heading], list[dict[str, Any]]]:
-    """One column for each metric: `2.1 ± 0.03`, with the count if some of the group's XPs lack the metric."""
-    means = [one for one in headings if one.kind == "metric" and one.name.endswith(".mean")]
-    joined = [Heading(one.name.removesuffix(".mean"), one.kind, one.is_asked_for) for one in means]
+    """Join each metric's statistics into one column, as in `2.1 ± 0.03 (of 4)`."""
+    joined = [
+        replace(heading, name=heading.name.removesuffix(".mean"))
+        for heading in headings
+        if heading.kind == "metric" and heading.name.endswith(".mean")
+    ]
+    others = [heading for heading in headings if heading.kind != "metric"]
+    rows = [row | {heading.name: _mean_cell(row, heading) for heading in joined} for row in rows]
+    return [*others, *joined], rows
 
-    def text(row: dict[str, Any], heading: Heading) -> str:
-        mean, deviation, number = (
-            row[f"{heading.name}.{part}"] for part in ("mean", "std", "count")
-        )
-        spread = f" ± {deviation:.2g}" if deviation is not None and math.isfinite(mean) else ""
-        return cell(mean, heading) + spread + f" (of {number})" * (0 < number < row["count"])
 
-    others = [one for one in headings if one.kind != "metric"]
-    return [*others, *joined], [row | {one.name: text(row, one) for one in joined} for row in rows]
+def _mean_cell(row: dict[str, Any], heading: Heading) -> str:
+    mean, deviation, number = (row[f"{heading.name}.{part}"] for part in STATISTICS)
+    text = cell(mean, heading)
+    if deviation is not None and math.isfinite(mean):
+        text += f" ± {deviation:.2g}"
+    if 0 < number < row["count"]:  # Some of the group's XPs lack the metric.
+        text += f" (of {number})"
+    return text
 
 
 def _expendable(headings: Sequence[Heading]) -> list[int]:
-    """Of the columns that weren't asked for, further metrics go first, then facts, then settings from the right."""
-    metrics = [index for index, one in enumerate(headings) if one.kind == "metric"]
-    main = min(
-        metrics,
-        key=lambda i: (not headings[i].is_asked_for, "valid" not in headings[i].name),
+    """Return the columns to drop, in order: minor metrics, facts, then settings from the right."""
+    main_metric = min(
+        (heading for heading in headings if heading.kind == "metric"),
+        key=lambda heading: (not heading.is_asked_for, "valid" not in heading.name),
         default=None,
     )
 
-    def worth(index: int) -> tuple[int, bool, int]:
-        one = headings[index]
-        rank = (
-            3
-            if index == main or one.name == "state"
-            else ("metric", "fact", "config").index(one.kind)
-        )
-        return rank, not one.name.startswith("train."), -index
+    def worth(index: int) -> tuple[bool, int, bool, int]:
+        heading = headings[index]
+        is_essential = heading is main_metric or heading.name == "state"
+        rank = 0 if is_essential else ("metric", "fact", "config").index(heading.kind)
+        return is_essential, rank, not heading.name.startswith("train."), -index
 
     unasked = [index for index, heading in enumerate(headings) if not heading.is_asked_for]
     return sorted(unasked, key=worth)
 
 
 def shared_start(texts: Sequence[str]) -> int:
-    """How many characters they all begin with."""
+    """Return how many characters the texts all begin with."""
     first, last = min(texts, default=""), max(texts, default="")
-    return next(
-        (at for at, (x, y) in enumerate(zip(first, last, strict=False)) if x != y), len(first)
-    )
+    for index, (character, other) in enumerate(zip(first, last, strict=False)):
+        if character != other:
+            return index
+    return len(first)
 
 
 def _shortened(cells: list[str]) -> list[str]:
-    """Values that differ never look alike. Paths often differ only at their ends."""
+    """Cut long cells at their ends, or else their starts, unless that makes two look alike."""
     long = [text for text in cells if len(text) > MAX_CELL]
     start = max(0, shared_start(long) - MAX_CELL // 3)
     heads = [shorten(text, MAX_CELL) for text in cells]
@@ -119,12 +122,13 @@ def _shortened(cells: list[str]) -> list[str]:
 def as_text(
     headings: Sequence[Heading], rows: Rows, width: int | None = None, colour: bool = False
 ) -> str:
+    """Return a table for a terminal. Columns that were not asked for give way to the `width`."""
     columns = []
-    for one in headings:
-        cells = [printable(one.name), *(cell(row[one.name], one) for row in rows)]
-        columns.append(
-            cells if one.is_asked_for else [*_shortened(cells[:1]), *_shortened(cells[1:])]
-        )
+    for heading in headings:
+        title, cells = [printable(heading.name)], [cell(row[heading.name], heading) for row in rows]
+        if not heading.is_asked_for:
+            title, cells = _shortened(title), _shortened(cells)
+        columns.append(title + cells)
     table = list(zip(*columns, strict=True))
     kept = list(range(len(headings)))
     if width:
@@ -144,6 +148,7 @@ def as_text(
 
 
 def _for_a_spreadsheet(value: Any, heading: Heading) -> str:
+    """Return a CSV field that a spreadsheet neither runs as a formula nor alters."""
     if is_number(value) and value != -math.inf:
         return repr(value)
     text = printable(_spelled(value, heading))
@@ -151,13 +156,15 @@ def _for_a_spreadsheet(value: Any, heading: Heading) -> str:
 
 
 def as_csv(headings: Sequence[Heading], rows: Rows) -> str:
-    writer = csv.writer(output := io.StringIO(), lineterminator="\n")
-    writer.writerow(_for_a_spreadsheet(one.name, one) for one in headings)
-    writer.writerows([_for_a_spreadsheet(row[one.name], one) for one in headings] for row in rows)
+    output = io.StringIO()
+    writer = csv.writer(output, lineterminator="\n")
+    writer.writerow(_for_a_spreadsheet(heading.name, heading) for heading in headings)
+    writer.writerows(
+        [_for_a_spreadsheet(row[heading.name], heading) for heading in headings] for row in rows
+    )
     text = output.getvalue()
-    return (
-        text if text.isascii() else f"\ufeff{text}"
-    )  # Without the mark, Excel reads UTF-8 as Latin-1.
+    # Without the byte order mark, Excel reads UTF-8 as Latin-1.
+    return text if text.isascii() else f"\ufeff{text}"
 
 
 def as_markdown(headings: Sequence[Heading], rows: Rows) -> str:
@@ -165,13 +172,13 @@ def as_markdown(headings: Sequence[Heading], rows: Rows) -> str:
         escaped = (html.escape(_MARKUP.sub(r"\\\g<0>", text), quote=False) for text in cells)
         return f"| {' | '.join(escaped)} |"
 
-    rule = line(["---:" if one.kind == "metric" else "---" for one in headings])
-    body = (line([cell(row[one.name], one) for one in headings]) for row in rows)
-    return "\n".join([line([printable(one.name) for one in headings]), rule, *body])
+    rule = line(["---:" if heading.kind == "metric" else "---" for heading in headings])
+    body = (line([cell(row[heading.name], heading) for heading in headings]) for row in rows)
+    return "\n".join([line([printable(heading.name) for heading in headings]), rule, *body])
 
 
 def escaped(text: str) -> str:
-    """For a notebook, which also typesets whatever stands between dollar signs, unless an element divides them."""
+    """Escape text for a notebook, which would also typeset what stands between dollar signs."""
     return re.sub(r"\$|\\", r"<span>\g<0></span>", html.escape(printable(text, keep="\n\t")))
 
 
@@ -181,11 +188,13 @@ def html_table(
     numeric: Collection[int] = (),
     notes: Sequence[str] = (),
 ) -> str:
+    """Return a table for a notebook. The `numeric` columns are aligned to the right."""
+
     def line(tag: str, cells: Sequence[str]) -> str:
-        parts = (
-            f'<{tag} style="text-align:{"right" if index in numeric else "left"}">{escaped(text)}</{tag}>'
-            for index, text in enumerate(cells)
-        )
+        parts = []
+        for index, text in enumerate(cells):
+            side = "right" if index in numeric else "left"
+            parts.append(f'<{tag} style="text-align:{side}">{escaped(text)}</{tag}>')
         return f"<tr>{''.join(parts)}</tr>"
 
     body = "".join(line("td", row) for row in rows)
@@ -194,6 +203,6 @@ def html_table(
 
 
 def as_html(headings: Sequence[Heading], rows: Rows, notes: Sequence[str] = ()) -> str:
-    cells = [[cell(row[one.name], one) for one in headings] for row in rows]
-    metrics = {index for index, one in enumerate(headings) if one.kind == "metric"}
-    return html_table([one.name for one in headings], cells, metrics, notes)
+    cells = [[cell(row[heading.name], heading) for heading in headings] for row in rows]
+    metrics = {index for index, heading in enumerate(headings) if heading.kind == "metric"}
+    return html_table([heading.name for heading in headings], cells, metrics, notes)

@@ -12,7 +12,7 @@ from ...states.status import Status
 from ...text import count
 from ...util import records
 from . import formats
-from .formats import Heading as Heading
+from .formats import Heading
 
 if TYPE_CHECKING:
     import pandas
@@ -20,16 +20,20 @@ if TYPE_CHECKING:
 
 @dataclass(repr=False)
 class Listing:
-    """A table of XPs, or of means over some. Going through it, or taking `listing[0]`, gives the XPs' statuses."""
+    """A table of XPs, or of means over some, as `ls` returns it.
+
+    Going through it, or taking `listing[0]`, gives the XPs' statuses.
+    """
 
     headings: list[Heading]
     rows: list[dict[str, Any]]
-    """By the names of the headings. An XP's also has `sig`, `name` and `state`, and a mean's has `sigs`."""
+    """By the headings' names. An XP's also has `sig`, `name` and `state`, and a mean's `sigs`."""
     total: int
     """How many rows there were before the limit."""
     notes: list[str]
     store: Store
     members: list[list[BriefStatus]] = field(default_factory=list)
+    """The XPs of each row."""
     is_means: bool = False
 
     @property
@@ -49,11 +53,13 @@ class Listing:
     def __getitem__(self, row: int) -> Status:
         if self.is_means:
             raise UsageError(
-                "A row of means is not one XP. listing.rows[0]['sigs'] has the signatures of the first."
+                "A row of means is not one XP. "
+                "listing.rows[0]['sigs'] has the signatures of the first."
             )
         if not isinstance(row, int):
             raise UsageError(
-                f"A listing takes a row's number, not {row!r}. Its to_frame() has columns and slices."
+                f"A listing takes a row's number, not {row!r}. "
+                "Its to_frame() has columns and slices."
             )
         if not -len(self) <= row < len(self):
             raise IndexError(f"There is no row {row}: the query found {count(len(self), 'XP')}.")
@@ -61,42 +67,47 @@ class Listing:
 
     @property
     def summary(self) -> str:
+        """How many rows it has, as in "20 of 150 XPs"."""
         size = count(self.total, "group" if self.is_means else "XP")
         return size if len(self) == self.total else f"{len(self):,} of {size}"
 
     def records(self) -> Iterator[dict[str, Any]]:
-        """What `--json` prints: each XP's record with its columns as `values`, or each row of means."""
+        """Yield what `--json` prints: XPs' records with their columns as `values`, or means."""
         if self.is_means:
             yield from map(records.strict, self.rows)
             return
         for row, status in zip(self.rows, self, strict=True):
-            yield status.record() | {
-                "values": records.strict({one.name: row[one.name] for one in self.headings})
-            }
+            values = {heading.name: row[heading.name] for heading in self.headings}
+            yield status.record() | {"values": records.strict(values)}
 
     def to_csv(self) -> str:
+        """Return the table as CSV, with numbers unrounded."""
         return formats.as_csv(self.headings, self.rows)
 
     def to_markdown(self) -> str:
+        """Return the table as Markdown."""
         return formats.as_markdown(*self._readable())
 
     def to_text(self, width: int | None = None, colour: bool = False) -> str:
-        """With a width, columns that weren't asked for and don't fit are left out."""
+        """Return the table as `orch ls` prints it.
+
+        Args:
+            width: The terminal's width. Columns that weren't asked for and don't fit are left out.
+            colour: Whether to colour the titles and the states.
+        """
         return formats.as_text(*self._readable(), width, colour)
 
     def to_frame(self) -> "pandas.DataFrame":
-        """XPs are indexed by signature."""
+        """Return the table as a pandas frame. XPs are indexed by signature."""
         from ..frames import frame
 
-        table = frame(self.rows, [one.name for one in self.headings])
+        table = frame(self.rows, [heading.name for heading in self.headings])
         return table if self.is_means else table.set_index("sig")
 
     def _readable(self) -> tuple[list[Heading], list[dict[str, Any]]]:
-        return (
-            formats.with_joined_means(self.headings, self.rows)
-            if self.is_means
-            else (self.headings, self.rows)
-        )
+        if self.is_means:
+            return formats.with_joined_means(self.headings, self.rows)
+        return self.headings, self.rows
 
     def __repr__(self) -> str:
         headings, rows = self._readable()
@@ -110,8 +121,6 @@ class Listing:
         )
 
     def _displayed(self) -> str:
-        is_cut = len(self) > formats.MAX_DISPLAYED
-        return (
-            self.summary
-            + f". The first {formats.MAX_DISPLAYED} are shown; to_frame() has all." * is_cut
-        )
+        if len(self) <= formats.MAX_DISPLAYED:
+            return self.summary
+        return f"{self.summary}. The first {formats.MAX_DISPLAYED} are shown; to_frame() has all."

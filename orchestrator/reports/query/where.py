@@ -1,21 +1,21 @@
-"""The language of `--where`. It is parsed into comparisons of stored values, and nothing in it is ever run.
+"""The language of `--where`. It is parsed into comparisons of stored values, and never run.
 
-    condition  = condition "or" condition | condition "and" condition | "not" condition | "(" condition ")" | test
+    condition  = condition "or" condition | condition "and" condition | "not" condition
+               | "(" condition ")" | test
     test       = name | term (operator term)+ | name ["not"] "in" list | value ["not"] "in" name
     term       = word | quoted text | `quoted name` | list
 
-A test that can't be told, such as whether a missing loss is below 2, is neither true nor false, even negated.
+A test that can't be told, such as whether a missing loss is below 2, gives None. That is neither
+true nor false, even negated.
 """
 
-import math
 import operator
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cache
-from typing import Any, NoReturn
+from typing import Any
 
 from ...errors import UsageError, did_you_mean
 from ...experiment.history import is_number
@@ -23,314 +23,256 @@ from ...experiment.state import XP_STATES
 from ...text import shorten
 from .fields import FACT, METRIC, SEVERAL, Field, Fields
 from .rows import Row, Unresolved
+from .tokens import Token, Tokens
 
 MAX_LENGTH = 10_000
 MAX_DEPTH = 30
 
 Test = Callable[[Row], bool | None]
+ValueTest = Callable[[Any], bool | None]
 
-_TOKEN = re.compile(
-    r"""\s*(?:(?P<sign>[=!<>]=|!~|&&|\|\||[<>=~()\[\],!])|(?P<quoted>'[^']*'|"[^"]*"|`[^`]*`)"""
-    r"""|(?P<word>[^\s<>=~()\[\],!'"`&|]+))"""
-)
-_SYNONYMS = {"=": "==", "&&": "and", "||": "or", "!": "not"}
-_KEYWORDS = ("and", "or", "not", "in")
 _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<=", "==": "==", "!=": "!="}
+_NEGATED = {"!=": "==", "!~": "~"}
 _OPERATORS = (*_MIRRORED, "~", "!~")
-_CONSTANTS = {"null": None, "none": None, "true": True, "false": False}
 _DATE = re.compile(r"\d{4}(-\d\d(-\d\d([ T]\d\d(:\d\d)?)?)?)?", re.ASCII)
 
 
-@dataclass
-class _Token:
-    kind: str
-    """"sign", "word", "text", "name", "list" or "end"."""
-    text: str
-    place: int
-    items: list["_Token"] = field(default_factory=list)
-
-    def __post_init__(self) -> None:
-        self.number: float | None = None
-        if self.kind == "word":
-            for kind in (int, float):
-                try:
-                    self.number = kind(self.text)
-                    break
-                except ValueError:
-                    continue
-
-    @property
-    def can_be_a_name(self) -> bool:
-        return self.kind == "name" or (
-            self.kind == "word" and self.number is None and not self.text[0].isdigit()
-        )
-
-    def equals(self, value: Any) -> bool:
-        """A word is read as whatever the value is, so `label==1` finds the text "1" and `seed==1` the number."""
-        if self.kind == "list":
-            pairs = (
-                isinstance(value, list)
-                and len(value) == len(self.items)
-                and zip(self.items, value, strict=True)
-            )
-            return pairs is not False and all(item.equals(part) for item, part in pairs)
-        if isinstance(value, str):
-            return value == self.text
-        if is_number(value):
-            return value == self.number or (
-                self.number is not None and value != value and math.isnan(self.number)
-            )
-        return self.kind == "word" and _CONSTANTS.get(self.text.lower(), self) is value
-
-
-def _all(tests: Sequence[Test], decisive: bool = False) -> Test:
-    """With `decisive` true, this is `or`."""
-
-    def test(row: Row) -> bool | None:
-        answer: bool | None = not decisive
-        for one in tests:
-            if (result := one(row)) is decisive:
-                return decisive
-            answer = None if result is None else answer
-        return answer
-
-    return tests[0] if len(tests) == 1 else test
-
-
-def _not(test: Test) -> Test:
-    return lambda row: None if (result := test(row)) is None else not result
-
-
-class _Parser:
-    def __init__(self, text: str, fields: Fields) -> None:
-        self.text, self.fields, self.used = text, fields, list[Field]()
-        self.tokens, place = list[_Token](), 0
-        while match := _TOKEN.match(text, place):
-            kind, place = match.lastgroup or "", match.end()
-            word, start = match[kind], match.start(kind)
-            if kind == "quoted":
-                kind, word = "name" if word[0] == "`" else "text", word[1:-1]
-            elif kind == "sign" or word.lower() in _KEYWORDS:
-                kind, word = "sign", _SYNONYMS.get(word, word.lower())
-            self.tokens.append(_Token(kind, word, start))
-        if rest := text[place:].lstrip():
-            problem = (
-                "this quote is never closed"
-                if rest[0] in "'\"`"
-                else f"write `and` or `or` for {rest[0]!r}"
-            )
-            self.fail(problem, len(text) - len(rest))
-        self.tokens = [_Token("end", "", len(text)), *reversed(self.tokens)]
-
-    def fail(self, problem: str, place: int | None = None) -> NoReturn:
-        place = self.tokens[-1].place if place is None else place
-        where = (
-            f"at {shorten(self.text[place:], 30)!r}" if self.text[place:].strip() else "at its end"
-        )
-        raise UsageError(
-            f"The condition {shorten(self.text)!r} can't be read {where}: {problem}. "
-            "Write it like this: optim.lr<1e-3 and state==completed"
-        )
-
-    def take(self, *signs: str) -> str | None:
-        return (
-            self.tokens.pop().text
-            if self.tokens[-1].kind == "sign" and self.tokens[-1].text in signs
-            else None
-        )
-
-    def condition(self, depth: int = 0, joint: str = "or") -> Test:
-        tests: list[Test] = []
-        while not tests or self.take(joint):
-            tests.append(self.condition(depth, "and") if joint == "or" else self.factor(depth))
-        return _all(tests, decisive=joint == "or")
-
-    def factor(self, depth: int) -> Test:
-        if depth > MAX_DEPTH:
-            self.fail(f"it nests more than {MAX_DEPTH} levels deep")
-        if self.take("not"):
-            return _not(self.factor(depth + 1))
-        if self.take("("):
-            test = self.condition(depth + 1)
-            return test if self.take(")") else self.fail("a ) is missing")
-        left, tests = self.term(depth), []
-        if word := self.take("in", "not"):
-            if word == "not" and not self.take("in"):
-                self.fail("`in` should follow `not`")
-            test = self.membership(left, self.term(depth, "("))
-            return _not(test) if word == "not" else test
-        while sign := self.take(*_OPERATORS):
-            tests.append(self.comparison(left, sign, right := self.term(depth)))
-            left = right
-        if tests:
-            return _all(tests)
-        if self.tokens[-1].kind != "end" and self.tokens[-1].text not in ("and", "or", ")"):
-            self.fail("an operator such as == or < should come here")
-        return self.on_value(self.field(left), bool)
-
-    def term(self, depth: int, *openings: str) -> _Token:
-        place = self.tokens[-1].place
-        if depth > MAX_DEPTH:
-            self.fail(f"it nests more than {MAX_DEPTH} levels deep")
-        if opening := self.take("[", *openings):
-            closing, items = "]" if opening == "[" else ")", []
-            while not self.take(closing):
-                items.append(self.term(depth + 1))
-                if not self.take(",") and self.tokens[-1].text != closing:
-                    self.fail(f"a comma or a {closing} should come here")
-            return _Token("list", "", place, items)
-        if self.tokens[-1].kind in ("sign", "end"):
-            self.fail("a name or a value should come here")
-        return self.tokens.pop()
-
-    def field(self, token: _Token) -> Field:
-        if not token.can_be_a_name:
-            self.fail("the name of a setting or a metric should come here", token.place)
-        self.used.append(found := self.fields[token.text])
-        return found
-
-    def on_value(
-        self,
-        found: Field,
-        holds: Callable[[Any], bool | None],
-        of_numbers: Callable[[], Test] | None = None,
-    ) -> Test:
-        def test(row: Row) -> bool | None:
-            if isinstance(value := found.of(row), Unresolved):
-                note = f"XPs with {found.name}={shorten(value)} can't be compared by it: only their job resolves that."
-                self.fields.notes[note] = None
-                return None
-            return of_numbers()(row) if of_numbers and is_number(value) else holds(value)
-
-        return test
-
-    def membership(self, left: _Token, right: _Token) -> Test:
-        if right.kind == "list":
-            return _all(
-                [lambda row: False, *(self.comparison(left, "==", item) for item in right.items)],
-                True,
-            )
-        return self.on_value(
-            self.field(right),
-            lambda value: (
-                left.text in value
-                if isinstance(value, str)
-                else any(map(left.equals, _items(value)))
-            ),
-        )
-
-    def comparison(self, left: _Token, sign: str, right: _Token) -> Test:
-        if not left.can_be_a_name and right.can_be_a_name and sign in _MIRRORED:
-            left, sign, right = right, _MIRRORED[sign], left
-        found = self.field(left)
-        if sign[0] == "!":
-            self.used.pop()
-            return _not(self.comparison(left, "==" if sign == "!=" else "~", right))
-        if right.kind == "name" or (sign in _ORDERS and right.can_be_a_name):
-            return self.between_fields(found, sign, self.field(right))
-        if (
-            found.kind == FACT
-            and found.key == "created"
-            and sign != "~"
-            and right.text.lower() not in _CONSTANTS
-        ):
-            return self.on_value(found, self.dating(sign, right))
-        holds = (
-            self.ordering(found, sign, right)
-            if sign in _ORDERS
-            else self.likeness(found, sign, right)
-        )
-        if found.kind == FACT and found.key in SEVERAL and right.kind != "list":
-            return self.on_value(found, lambda items: any(map(holds, items or [None])))
-        if sign == "==" and right.can_be_a_name and right.text.lower() not in _CONSTANTS:
-            return self.on_value(found, holds, cache(lambda: self.as_a_name(found, right)))
-        return self.on_value(found, holds)
-
-    def as_a_name(self, found: Field, word: _Token) -> Test:
-        """A number never equals a word, so in `epoch==optim.epochs` the word can only be a name."""
-        with suppress(UsageError):
-            return self.between_fields(found, "==", self.fields[word.text])
-        return lambda row: False
-
-    def dating(self, sign: str, date: _Token) -> Callable[[Any], bool | None]:
-        """A date stands for the whole of its day, and a month for all its days."""
-        if not _DATE.fullmatch(date.text):
-            self.fail(
-                "a date such as 2026-03-01 or '2026-03-01 14:05' should come here", date.place
-            )
-        compare, bound = _ORDERS.get(sign, operator.eq), date.text.replace("T", " ")
-        return lambda created: compare(created[: len(bound)], bound) if created else None
-
-    def between_fields(self, found: Field, sign: str, other: Field) -> Test:
-        compare = _ORDERS.get(sign, operator.eq)
-
-        def test(row: Row) -> bool | None:
-            values = found.of(row), other.of(row)
-            if any(isinstance(value, Unresolved) for value in values) or (
-                found.kind == METRIC and values[0] is None
-            ):
-                return None
-            return (
-                compare(*values)
-                if sign == "==" or all(is_number(one) and one == one for one in values)
-                else None
-            )
-
-        return test if sign != "~" else self.fail("~ takes a pattern, not a name")
-
-    def ordering(self, found: Field, sign: str, bound: _Token) -> Callable[[Any], bool | None]:
-        if bound.kind == "list":
-            self.fail(f"{sign} takes a number, not a list", bound.place)
-
-        def holds(value: Any) -> bool | None:
-            if is_number(value):
-                if bound.number is None:
-                    self.fail(f"{found.name} is a number, and {bound.text!r} is not", bound.place)
-                return _ORDERS[sign](value, bound.number) if value == value else None
-            is_text = isinstance(value, str) and bound.number is None
-            return _ORDERS[sign](value, bound.text) if is_text else None
-
-        return holds
-
-    def likeness(self, found: Field, sign: str, wanted: _Token) -> Callable[[Any], bool | None]:
-        if sign == "~":
-            part = wanted.text.lower()
-            pattern = part.replace("[", "[[]") if "*" in part or "?" in part else None
-            return lambda value: (
-                value is not None
-                and (
-                    fnmatchcase(str(value).lower(), pattern)
-                    if pattern
-                    else part in str(value).lower()
-                )
-            )
-        if found.kind == FACT and found.key == "sig" and wanted.text:
-            return lambda sig: sig.startswith(wanted.text.lower())
-        if (
-            found.kind == FACT
-            and found.key == "state"
-            and wanted.text not in (states := list(map(str, XP_STATES)))
-        ):
-            raise UsageError(
-                f"{shorten(wanted.text)!r} is not a state.{did_you_mean(wanted.text.lower(), states)} "
-                f"The states are: {', '.join(states)}."
-            )
-        return wanted.equals
-
-
-def _items(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else []
-
-
 def parse(text: str, fields: Fields) -> tuple[Test, list[Field]]:
-    """The condition, and the fields that it names."""
+    """Return the test that a condition stands for, and the fields that it names."""
     if len(text) > MAX_LENGTH:
         raise UsageError(
             f"The condition has {len(text):,} characters, and may have {MAX_LENGTH:,}. Shorten it."
         )
-    parser = _Parser(text, fields)
-    test = parser.condition()
-    if parser.tokens[-1].kind != "end":
-        parser.fail("`and` or `or` should come here; text with blanks needs quotes")
-    return test, parser.used
+    tokens = Tokens(text)
+    comparisons = _Comparisons(tokens, fields)
+    test = _Grammar(tokens, comparisons).disjunction(0)
+    if tokens.next.kind != "end":
+        tokens.fail("`and` or `or` should come here; text with blanks needs quotes")
+    return test, comparisons.used
+
+
+def _joined(tests: Sequence[Test], decisive: bool) -> Test:
+    """Join tests so that one with the `decisive` result settles it: True is `or`, False `and`."""
+
+    def joined(row: Row) -> bool | None:
+        answer: bool | None = not decisive
+        for test in tests:
+            result = test(row)
+            if result is decisive:
+                return decisive
+            if result is None:
+                answer = None
+        return answer
+
+    return tests[0] if len(tests) == 1 else joined
+
+
+def _not(test: Test) -> Test:
+    def negated(row: Row) -> bool | None:
+        result = test(row)
+        return None if result is None else not result
+
+    return negated
+
+
+class _Grammar:
+    """A recursive-descent parser. Each method takes the tokens of its rule."""
+
+    def __init__(self, tokens: Tokens, comparisons: "_Comparisons") -> None:
+        self.tokens, self.comparisons = tokens, comparisons
+
+    def _check_depth(self, depth: int) -> None:
+        if depth > MAX_DEPTH:
+            self.tokens.fail(f"it nests more than {MAX_DEPTH} levels deep")
+
+    def disjunction(self, depth: int) -> Test:
+        tests = [self.conjunction(depth)]
+        while self.tokens.take("or"):
+            tests.append(self.conjunction(depth))
+        return _joined(tests, decisive=True)
+
+    def conjunction(self, depth: int) -> Test:
+        tests = [self.factor(depth)]
+        while self.tokens.take("and"):
+            tests.append(self.factor(depth))
+        return _joined(tests, decisive=False)
+
+    def factor(self, depth: int) -> Test:
+        self._check_depth(depth)
+        if self.tokens.take("not"):
+            return _not(self.factor(depth + 1))
+        if not self.tokens.take("("):
+            return self.test(depth)
+        test = self.disjunction(depth + 1)
+        if not self.tokens.take(")"):
+            self.tokens.fail("a ) is missing")
+        return test
+
+    def test(self, depth: int) -> Test:
+        tokens, left = self.tokens, self.term(depth)
+        if word := tokens.take("in", "not"):
+            if word == "not" and not tokens.take("in"):
+                tokens.fail("`in` should follow `not`")
+            test = self.comparisons.membership(left, self.term(depth, openings=("[", "(")))
+            return _not(test) if word == "not" else test
+        chain = []
+        while sign := tokens.take(*_OPERATORS):
+            right = self.term(depth)
+            chain.append(self.comparisons.compare(left, sign, right))
+            left = right
+        if chain:
+            return _joined(chain, decisive=False)
+        if tokens.next.kind != "end" and tokens.next.text not in ("and", "or", ")"):
+            tokens.fail("an operator such as == or < should come here")
+        return self.comparisons.truth(left)
+
+    def term(self, depth: int, openings: Sequence[str] = ("[",)) -> Token:
+        self._check_depth(depth)
+        tokens, position = self.tokens, self.tokens.next.position
+        if opening := tokens.take(*openings):
+            closing = "]" if opening == "[" else ")"
+            items = []
+            while not tokens.take(closing):
+                items.append(self.term(depth + 1))
+                if not tokens.take(",") and tokens.next.text != closing:
+                    tokens.fail(f"a comma or a {closing} should come here")
+            return Token("list", "", position, items)
+        if tokens.next.kind in ("sign", "end"):
+            tokens.fail("a name or a value should come here")
+        return tokens.pop()
+
+
+class _Comparisons:
+    """Builds the test for each comparison, by the kinds of its two sides."""
+
+    def __init__(self, tokens: Tokens, fields: Fields) -> None:
+        self.tokens, self.fields = tokens, fields
+        self.used: list[Field] = []
+
+    def _field(self, token: Token) -> Field:
+        if not token.can_be_a_name:
+            self.tokens.fail("the name of a setting or a metric should come here", token.position)
+        self.used.append(self.fields[token.text])
+        return self.used[-1]
+
+    def _on_value(
+        self, field: Field, holds: ValueTest, for_numbers: Callable[[], Test] | None = None
+    ) -> Test:
+        """Return a test of a field's value. If that is a number, `for_numbers` gives the test."""
+
+        def test(row: Row) -> bool | None:
+            value = field.of(row)
+            if isinstance(value, Unresolved):
+                self.fields.note(
+                    f"XPs with {field.name}={shorten(value)} can't be compared by it: "
+                    "only their job resolves that."
+                )
+                return None
+            return for_numbers()(row) if for_numbers and is_number(value) else holds(value)
+
+        return test
+
+    def truth(self, name: Token) -> Test:
+        return self._on_value(self._field(name), bool)
+
+    def membership(self, left: Token, right: Token) -> Test:
+        if right.kind == "list":
+            return _joined([self.compare(left, "==", item) for item in right.items], decisive=True)
+
+        def contains(value: Any) -> bool:
+            if isinstance(value, str):
+                return left.text in value
+            return isinstance(value, list) and any(map(left.equals, value))
+
+        return self._on_value(self._field(right), contains)
+
+    def compare(self, left: Token, sign: str, right: Token) -> Test:
+        if not left.can_be_a_name and right.can_be_a_name and sign in _MIRRORED:
+            left, sign, right = right, _MIRRORED[sign], left
+        if sign in _NEGATED:
+            return _not(self.compare(left, _NEGATED[sign], right))
+        field = self._field(left)
+        fact = field.key if field.kind == FACT else None
+        if right.kind == "name" or (sign in _ORDERS and right.can_be_a_name):
+            return self._between_fields(field, sign, self._field(right))
+        if fact == "created" and sign != "~" and not right.is_constant:
+            return self._on_value(field, self._date_test(sign, right))
+        if sign in _ORDERS:
+            holds = self._order_test(field, sign, right)
+        else:
+            holds = _pattern_test(right.text) if sign == "~" else _equality_test(fact, right)
+        if fact in SEVERAL and right.kind != "list":
+            return self._on_value(field, lambda items: any(map(holds, items or [None])))
+        if sign == "==" and right.can_be_a_name and not right.is_constant:
+            return self._on_value(field, holds, cache(lambda: self._equals_field(field, right)))
+        return self._on_value(field, holds)
+
+    def _equals_field(self, field: Field, word: Token) -> Test:
+        """A number never equals a word, so in `epoch==optim.epochs` the word must be a name."""
+        with suppress(UsageError):
+            return self._between_fields(field, "==", self.fields[word.text])
+        return lambda row: False
+
+    def _between_fields(self, field: Field, sign: str, other: Field) -> Test:
+        if sign == "~":
+            self.tokens.fail("~ takes a pattern, not a name")
+
+        def test(row: Row) -> bool | None:
+            left, right = field.of(row), other.of(row)
+            is_unresolved = isinstance(left, Unresolved) or isinstance(right, Unresolved)
+            if is_unresolved or (field.kind == METRIC and left is None):
+                return None
+            if sign == "==":
+                return left == right
+            return _ORDERS[sign](left, right) if _has_order(left) and _has_order(right) else None
+
+        return test
+
+    def _date_test(self, sign: str, date: Token) -> ValueTest:
+        """A date stands for the whole of its day, and a month for all its days."""
+        if not _DATE.fullmatch(date.text):
+            self.tokens.fail(
+                "a date such as 2026-03-01 or '2026-03-01 14:05' should come here", date.position
+            )
+        compare, bound = _ORDERS.get(sign, operator.eq), date.text.replace("T", " ")
+        return lambda created: compare(created[: len(bound)], bound) if created else None
+
+    def _order_test(self, field: Field, sign: str, bound: Token) -> ValueTest:
+        if bound.kind == "list":
+            self.tokens.fail(f"{sign} takes a number, not a list", bound.position)
+
+        def holds(value: Any) -> bool | None:
+            if bound.number is not None:
+                return _ORDERS[sign](value, bound.number) if _has_order(value) else None
+            if is_number(value):
+                problem = f"{field.name} is a number, and {bound.text!r} is not"
+                self.tokens.fail(problem, bound.position)
+            return _ORDERS[sign](value, bound.text) if isinstance(value, str) else None
+
+        return holds
+
+
+def _has_order(value: Any) -> bool:
+    """Whether a value is a number other than NaN."""
+    return is_number(value) and value == value
+
+
+def _pattern_test(pattern: str) -> ValueTest:
+    """Match a pattern with `*` or `?` against all of a value, and any other against a part."""
+    glob = pattern.lower().replace("[", "[[]")
+    if "*" not in glob and "?" not in glob:
+        glob = f"*{glob}*"
+    return lambda value: value is not None and fnmatchcase(str(value).lower(), glob)
+
+
+def _equality_test(fact: str | None, wanted: Token) -> ValueTest:
+    if fact == "sig" and wanted.text:
+        return lambda sig: sig.startswith(wanted.text.lower())
+    states = list(map(str, XP_STATES))
+    if fact == "state" and wanted.text not in states:
+        hint = did_you_mean(wanted.text.lower(), states)
+        raise UsageError(
+            f"{shorten(wanted.text)!r} is not a state.{hint} The states are: {', '.join(states)}."
+        )
+    return wanted.equals
