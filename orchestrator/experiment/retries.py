@@ -10,19 +10,19 @@ from .state import State
 
 
 def has_saved_since(attempt: Attempt) -> bool:
-    """Whether this attempt, or a later one, has published a checkpoint. That is what counts as progress.
+    """Whether this attempt, or a later one, has published a checkpoint. That counts as progress.
 
-    The checkpoints themselves are asked, since a kill can come before the next heartbeat tells of one.
+    The checkpoints themselves are asked, since a kill can come before a heartbeat tells of one.
     """
     if attempt.spec.kind != TRAIN:
         return False
     if last_attempt_to_save(attempt.xp_folder) >= attempt.number:
         return True
     try:
-        found = records.current_stat(attempt.xp_folder / FLASHY_CHECKPOINT)
+        stat = records.current_stat(attempt.xp_folder / FLASHY_CHECKPOINT)
     except OSError:
         return False
-    return found is not None and found.st_mtime > attempt.spec.created
+    return stat is not None and stat.st_mtime > attempt.spec.created
 
 
 def _uses_a_retry(attempt: Attempt, exit_record: ExitRecord | None) -> bool:

@@ -1,1 +1,1 @@
-"""Grid files, and the commands that turn them into wanted XPs."""
+"""Grid files and command lines, and the functions that run or submit the XPs they declare."""

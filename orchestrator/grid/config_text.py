@@ -16,16 +16,26 @@ from .recipes import ConfigName, resolve_arguments, with_bare_config
 
 
 def _marked(value: Any, default: Any) -> Any:
-    """With `+` before the keys that the defaults lack, and `~` before those that only they have."""
+    """Put `+` before the keys that the defaults lack, and add `~KEY` for those only they have."""
     if not (isinstance(value, dict) and isinstance(default, dict) and default):
         return value
-    marked = {
-        key if key in default or not str(key)[:1].isidentifier() else f"+{key}": _marked(
-            item, default.get(key)
-        )
-        for key, item in value.items()
-    }
+    marked = {}
+    for key, item in value.items():
+        is_new = key not in default and str(key)[:1].isidentifier()
+        marked[f"+{key}" if is_new else key] = _marked(item, default.get(key))
     return marked | {f"~{key}": None for key in default if key not in value}
+
+
+def _defaults_list(solver: object, choices: Sequence[str]) -> list[dict[str, str | None]]:
+    """Return the `defaults` entries for the solver and for the overrides that choose options."""
+    options: dict[str, str | None] = {"solver": solver} if isinstance(solver, str) else {}
+    for choice in choices:
+        group, _, option = choice.partition("=")
+        if choice.startswith("~"):
+            options[key_of(choice)] = None
+        else:
+            options[group] = option.strip("\"'")
+    return [{group: option} for group, option in options.items()]
 
 
 def config_text(
@@ -36,7 +46,20 @@ def config_text(
     from_sig: str | None = None,
     project: ProjectLike = None,
 ) -> str:
-    """The whole config of an XP, as YAML. Interpolations stay as they are written, so it holds no secret."""
+    """Return the whole config of an XP as YAML.
+
+    Interpolations stay as they are written, so the text holds no secret.
+
+    Args:
+        overrides: The XP's overrides, as in `["optim.lr=0.01"]`.
+        recipe: A recipe's name, its Python file or its module.
+        config: A config's name, or a YAML file.
+        from_sig: An XP whose overrides come before these.
+        project: The project, or a folder in it. By default, that of the current folder.
+
+    Raises:
+        UsageError: If the config can't be composed.
+    """
     project = find_project(project)
     if project.takes_flags:
         raise UsageError(
@@ -46,16 +69,9 @@ def config_text(
     overrides, config = with_bare_config(overrides, config, project)
     overrides = resolve_arguments(overrides, config, project, recipe=recipe, inherited=inherited)
     composer = project.composer()
-    composed = composer.compose([with_whole_signature(project, one) for one in overrides])
-    choices = [one for one in composed.overrides if chooses_option(one, composer.groups)]
-    named = (
-        {"solver": composed.choices["solver"]}
-        if isinstance(composed.choices.get("solver"), str)
-        else {}
-    )
-    for one in choices:
-        group, _, option = one.partition("=")
-        named |= {key_of(one): None} if one.startswith("~") else {group: option.strip("\"'")}
-    defaults = [{group: option} for group, option in named.items()]
+    composed = composer.compose([with_whole_signature(project, text) for text in overrides])
+    choices = [text for text in composed.overrides if chooses_option(text, composer.groups)]
+    defaults = _defaults_list(composed.choices.get("solver"), choices)
     values = _marked(composed.config, composer.compose(choices).config)
-    return f"# Signature: {composed.digest[:SIGNATURE_DIGITS]}\n{to_yaml({'defaults': defaults, **values})}"
+    sig = composed.digest[:SIGNATURE_DIGITS]
+    return f"# Signature: {sig}\n{to_yaml({'defaults': defaults, **values})}"

@@ -13,7 +13,11 @@ from .launcher import Launcher
 
 
 class Explorer:
-    """Decorates a grid file's `explorer` function. Subclass it to choose the table's columns."""
+    """Decorates a grid file's `explorer` function. Subclass it to choose the table's columns.
+
+    Args:
+        explore: The function that declares the grid's XPs, by calling the launcher that it gets.
+    """
 
     def __init__(self, explore: Callable[[Launcher], None]) -> None:
         self.explore = explore
@@ -22,23 +26,37 @@ class Explorer:
         self.explore(launcher)
 
     def get_grid_metrics(self) -> Sequence[Any]:
-        """The metrics to show: `Column`s, dotted keys, or treetable's groups and leaves. Empty for the defaults."""
+        """Return the metrics that the table shows, or nothing for the default ones.
+
+        Each is a `Column`, a dotted key, or a group or leaf of treetable.
+        """
         return []
 
     def process_history(self, history: History) -> dict[str, Any]:
-        """The values that the columns pick from: by default `epoch` and each stage's newest metrics."""
+        """Return the values that the columns pick from.
+
+        By default those are `epoch` and each stage's newest metrics.
+
+        Args:
+            history: An entry for each epoch, with each stage's metrics. `--trim` shortens it.
+        """
         return last_metrics(history)
 
     def process_xp(self, xp: Status, history: History) -> dict[str, Any]:
-        """Like `process_history`, with the XP's status at hand. `history` may have been trimmed."""
+        """Like `process_history`, with the XP's status at hand.
+
+        Args:
+            xp: The XP's status.
+            history: As for `process_history`.
+        """
         return self.process_history(history)
 
     def note_xps(self, project: Project, wanted: Sequence[WantedXP]) -> None:
-        """Hear of the grid's XPs before its table is drawn. Only adapters need this."""
+        """Receive the grid's XPs before its table is drawn. Only adapters need this."""
 
 
 def as_explorer(given: Any) -> Explorer:
-    """An `Explorer` for a plain function, or for the explorer of another tool."""
+    """Return an `Explorer` for a plain function, or for the explorer of another tool."""
     if isinstance(given, Explorer):
         return given
     for method, adapter in EXPLORER_ADAPTERS.items():
@@ -48,18 +66,19 @@ def as_explorer(given: Any) -> Explorer:
 
 
 def _columns(node: Any, keys: list[str], titles: list[str]) -> Iterator[Column]:
+    """Yield the columns of a metric, or of a treetable node under these keys and titles."""
     if isinstance(node, Column):
         yield node
     elif isinstance(node, str):
         yield Column(node)
     elif node.groups is None:
-        yield Column(
-            ".".join([*keys, node.key]), node.format or "", ".".join([*titles, node.display])
-        )
+        key, title = ".".join([*keys, node.key]), ".".join([*titles, node.display])
+        yield Column(key, node.format or "", title)
     else:
         for child in node.groups:
             yield from _columns(child, [*keys, node.key], [*titles, node.display])
 
 
 def columns_of(explorer: Explorer) -> list[Column]:
+    """Return the columns that the explorer asks for."""
     return [column for node in explorer.get_grid_metrics() for column in _columns(node, [], [])]

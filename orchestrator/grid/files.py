@@ -20,36 +20,51 @@ _PACKAGE = "_orch_grids"
 
 
 def list_grids(project: Project | str | Path | None = None) -> list[str]:
+    """Return the names of a project's grids, without running any.
+
+    Args:
+        project: The project, or a folder in it. By default, that of the current folder.
+    """
     return list(grid_files(find_project(project)))
 
 
 @contextmanager
-def grid_code(file: Path | None) -> Iterator[None]:
-    """Run the user's grid code. What it prints is a message, and what it raises is a usage error."""
-    # Bytecode of a grid's helpers would be written by a dry run, and can miss an edit made within the same second.
-    wrote_none, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+def without_bytecode() -> Iterator[None]:
+    """Write no .pyc file in the block.
+
+    A dry run must write nothing, and bytecode can miss an edit made within the same second.
+    """
+    before, sys.dont_write_bytecode = sys.dont_write_bytecode, True
     try:
-        with redirect_stdout(sys.stderr), without_migration_warnings():
+        yield
+    finally:
+        sys.dont_write_bytecode = before
+
+
+@contextmanager
+def grid_code(file: Path | None) -> Iterator[None]:
+    """Run the user's grid code. What it prints is a message, and what it raises a usage error."""
+    try:
+        with without_bytecode(), redirect_stdout(sys.stderr), without_migration_warnings():
             yield
     except (Exception, SystemExit) as error:
         if file is None:
             raise  # A function defined in a notebook: its traceback is the most useful thing.
         raise UsageError(_describe(error, file)) from error
-    finally:
-        sys.dont_write_bytecode = wrote_none
 
 
 def _describe(error: BaseException, file: Path) -> str:
+    """Describe an error in one line, with the last place in the user's code that it passed."""
     if isinstance(error, SyntaxError) and error.filename and error.lineno:
         return f"{error.filename}, line {error.lineno}: {type(error).__name__}: {error.msg}"
     frames = traceback.extract_tb(error.__traceback__)
     libraries = (sys.prefix, sys.base_prefix, str(Path(__file__).parent.parent), "<")
-    own = [
+    user_frames = [
         frame
         for frame in frames
         if frame.filename == str(file) or not frame.filename.startswith(libraries)
     ]
-    where = f"{own[-1].filename}, line {own[-1].lineno}" if own else str(file)
+    where = f"{user_frames[-1].filename}, line {user_frames[-1].lineno}" if user_frames else file
     what = str(error) if isinstance(error, OrchError) else f"{type(error).__name__}: {error}"
     return f"{where}: {shorten(what, 2000)}"
 
@@ -60,35 +75,40 @@ def _execute(file: Path, module: ModuleType) -> None:
         exec(compile(file.read_bytes(), file, "exec", dont_inherit=True), vars(module))
 
 
-def _module_name(project: Project, file: Path) -> str:
-    """A name under which the file's relative imports work."""
-    start = base = project.grids if file.is_relative_to(project.grids) else file.parent
-    while base != base.parent and (base.parent / "__init__.py").is_file():
-        base = base.parent
-    parts = file.relative_to(base).with_suffix("").parts
-    importlib.invalidate_caches()
-    package_file = getattr(sys.modules.get(base.name), "__file__", None)
-    is_loaded = package_file and Path(package_file).resolve().parent == base
-    if is_loaded or (base != start and base.parent in (project.root, project.root / "src")):
-        with grid_code(file):
-            project.import_grid_package(".".join((base.name, *parts[:-1])))
-        return ".".join(
-            (base.name, *parts)
-        )  # Part of the user's package, which must not be loaded twice.
-    for loaded in [name for name in sys.modules if name.partition(".")[0] == _PACKAGE]:
-        del sys.modules[loaded]
+def _make_package(folder: Path) -> None:
+    """Load the folder as the package `_PACKAGE`, in the place of any that was before."""
+    for name in [name for name in sys.modules if name.partition(".")[0] == _PACKAGE]:
+        del sys.modules[name]
     spec = importlib.machinery.ModuleSpec(_PACKAGE, None, is_package=True)
-    spec.submodule_search_locations = [str(base)]
+    spec.submodule_search_locations = [str(folder)]
     package = sys.modules[_PACKAGE] = importlib.util.module_from_spec(spec)
-    if (base / "__init__.py").is_file():
-        _execute(base / "__init__.py", package)
+    if (folder / "__init__.py").is_file():
+        _execute(folder / "__init__.py", package)
+
+
+def _import_parents(project: Project, file: Path) -> str:
+    """Import the packages above a grid file, and return the file's name as a module of those."""
+    start = top = project.grids if file.is_relative_to(project.grids) else file.parent
+    while top != top.parent and (top.parent / "__init__.py").is_file():
+        top = top.parent
+    parts = file.relative_to(top).with_suffix("").parts
+    importlib.invalidate_caches()
+    package_file = getattr(sys.modules.get(top.name), "__file__", None)
+    is_loaded = package_file and Path(package_file).resolve().parent == top
+    is_in_users_package = top != start and top.parent in (project.root, project.root / "src")
+    if is_loaded or is_in_users_package:  # That package must not be loaded twice.
+        with grid_code(file):
+            project.import_grid_package(".".join((top.name, *parts[:-1])))
+        return ".".join((top.name, *parts))
+    _make_package(top)
     return ".".join((_PACKAGE, *(part.replace(".", "_") for part in parts)))
 
 
 def load_explorer(project: Project, file: Path) -> Explorer:
+    """Run a grid file, so that its relative imports work, and return its `explorer`."""
     make_importable(project.root)
     project.value_files.add(file)
-    module = ModuleType(_module_name(project, file))
+    module = ModuleType(_import_parents(project, file))
     module.__package__ = module.__name__.rpartition(".")[0]
     sys.modules[module.__name__] = module
     _execute(file, module)

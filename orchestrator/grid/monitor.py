@@ -1,4 +1,4 @@
-"""Watching XPs until they end: a live table on a terminal, and a line for each change elsewhere."""
+"""Watching XPs until they end: a live table on a terminal, or else a line for each change."""
 
 import sys
 import time
@@ -18,51 +18,44 @@ MAX_PAUSE_SECONDS = 30
 
 
 def _line(status: Status) -> str:
-    state = status.state + (f" ({status.reason})" if status.reason else "")
-    metrics = [
-        f"{stage} {text}"
-        for stage, values in status.metrics.items()
-        if (text := metrics_text(values))
-    ]
-    parts = [
-        status.sig,
-        shorten(status.name),
-        state,
-        status.epoch and f"epoch {progress(status)}",
-        *metrics,
-    ]
-    return printable(" | ".join(part for part in parts if part))
+    parts = [status.sig, shorten(status.name)]
+    parts.append(f"{status.state} ({status.reason})" if status.reason else status.state)
+    if status.epoch:
+        parts.append(f"epoch {progress(status)}")
+    for stage, metrics in status.metrics.items():
+        if text := metrics_text(metrics):
+            parts.append(f"{stage} {text}")
+    return printable(" | ".join(filter(None, parts)))
 
 
-def _lines() -> Show:
-    """A line for each XP that changes. If too many change at once, a line for each failure and one with the counts."""
-    last: dict[tuple[str, str], object] = {}
-    last_counts = ""
+class _ChangeLog:
+    """Prints a line for each XP that changes. Of a large grid, the failures and the counts."""
 
-    def show(statuses: list[Status]) -> None:
-        nonlocal last_counts
+    def __init__(self) -> None:
+        self._last_seen: dict[tuple[str, str], tuple[State, int]] = {}
+        self._last_counts = ""
+
+    def show(self, statuses: list[Status]) -> None:
         changed = []
         for status in statuses:
-            key, now = (status.sig, status.kind), (status.state, status.epoch)
-            if last.get(key) != now and (status.live or key in last):
-                last[key] = now
+            is_watched = status.live or status.key in self._last_seen
+            if is_watched and self._last_seen.get(status.key) != (status.state, status.epoch):
+                self._last_seen[status.key] = status.state, status.epoch
                 changed.append(status)
-        is_flood = len(changed) > MAX_ROWS
-        for status in (
-            [one for one in changed if one.state == State.FAILED][:SUMMARY_ROWS]
-            if is_flood
-            else changed
-        ):
+        if len(changed) > MAX_ROWS:
+            changed = [status for status in changed if status.state is State.FAILED][:SUMMARY_ROWS]
+        for status in changed:
             say(_line(status))
-        if len(statuses) > MAX_ROWS and (counts := summarize(statuses)) != last_counts:
-            say(last_counts := counts)
-
-    return show
+        if len(statuses) > MAX_ROWS:
+            counts = summarize(statuses)
+            if counts != self._last_counts:
+                say(counts)
+            self._last_counts = counts
 
 
 @contextmanager
 def display(table: Callable[[list[Status]], Table], to_stdout: bool) -> Iterator[Show]:
-    """What shows the statuses while they change. It leaves a terminal clean for the final table."""
+    """Yield the function that shows changing statuses. It leaves room for the final table."""
     from rich.console import Console
     from rich.live import Live
     from rich.text import Text
@@ -87,7 +80,7 @@ def display(table: Callable[[list[Status]], Table], to_stdout: bool) -> Iterator
 
             yield update
     else:
-        yield _lines()
+        yield _ChangeLog().show
 
 
 def watch(
@@ -96,13 +89,23 @@ def watch(
     show: Show,
     interval_minutes: float | None = None,
 ) -> None:
-    """Update `statuses` in place until none has a job or waits for one. Only those rows are refreshed."""
-    started, live = time.monotonic(), list(range(len(statuses)))
-    while live := [index for index in live if statuses[index].live or statuses[index].is_waiting]:
+    """Update `statuses` in place until none has a job or waits for one.
+
+    Args:
+        refresh: Returns the fresh statuses of some rows. Rows that have ended are not asked for.
+        statuses: A status for each row.
+        show: Gets all the statuses after each update.
+        interval_minutes: The pause between updates. By default it is short while the user is
+            likely to be looking, and then grows to spare the scheduler.
+    """
+    started, rows = time.monotonic(), list(range(len(statuses)))
+    while rows := [row for row in rows if statuses[row].live or statuses[row].is_waiting]:
         show(statuses)
-        # Quick while the user is likely to be looking, then easy on the scheduler.
-        pause = min(MAX_PAUSE_SECONDS, 0.5 + len(live) / 200 + (time.monotonic() - started) / 60)
-        time.sleep(pause if interval_minutes is None else max(0.05, interval_minutes * 60))
-        for index, status in zip(live, refresh(live), strict=True):
-            statuses[index] = status
+        if interval_minutes is None:
+            minutes_watched = (time.monotonic() - started) / 60
+            time.sleep(min(MAX_PAUSE_SECONDS, 0.5 + len(rows) / 200 + minutes_watched))
+        else:
+            time.sleep(max(0.05, interval_minutes * 60))
+        for row, status in zip(rows, refresh(rows), strict=True):
+            statuses[row] = status
     show(statuses)

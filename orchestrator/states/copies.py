@@ -1,4 +1,4 @@
-"""Telling a copy of an XP folder, whose attempts' jobs belong to the original, from a folder that was moved."""
+"""Telling a copy of an XP folder, whose jobs belong to the original, from one that was moved."""
 
 import functools
 import os
@@ -10,59 +10,60 @@ from ..backends.registry import capabilities_of
 from ..errors import RecordError
 from ..experiment.attempt import Attempt
 from ..experiment.dora_format import DoraAttempt
+from ..experiment.files import ATTEMPTS
 from ..util import records
 
 
 @functools.lru_cache(maxsize=1024)
 def _submitted_from(submission: Path) -> str | None:
+    """Return the XP folder that a submission's manifest points into."""
     with suppress(RecordError):
         manifest = records.read(submission / "manifest.json", Manifest)
         if manifest and manifest.attempts:
-            return str(Path(manifest.attempts[0]).parent.parent.parent.parent)
+            return str(Path(manifest.attempts[0]).parent.parent.parent.parent)  # xps/SIG/attempts/N
     return None
 
 
 def _first_store(attempt: Attempt) -> str | None:
-    """The XP folder in which the attempt was made. Where its record doesn't say, its job's other files do."""
+    """Return the XP folder in which the attempt was made, if its records or its job's files say."""
     spec = attempt.spec
     if isinstance(attempt, DoraAttempt):
         with suppress(OSError):
-            outputs = Path(
-                os.readlink(attempt.xp_folder / "latest")
-            )  # xps/SIG/submitit, or a folder of an array.
-            return str(
-                outputs.parent.parent.parent
-                if outputs.name == "submitit"
-                else outputs.parent.parent
-            )
+            outputs = Path(os.readlink(attempt.xp_folder / "latest"))
+            # That is xps/SIG/submitit, or a folder of an array, which is one level higher.
+            parent = outputs.parent.parent
+            return str(parent.parent if outputs.name == "submitit" else parent)
         return None
     if spec.store:
         return spec.store
-    submitted = _submitted_from(attempt.xp_folder.parent.parent / "submissions" / spec.token)
-    return submitted or (f"{spec.project}/outputs" if not capabilities_of(spec).is_queued else None)
+    if store := _submitted_from(attempt.xp_folder.parent.parent / "submissions" / spec.token):
+        return store
+    return None if capabilities_of(spec).is_queued else f"{spec.project}/outputs"
 
 
 def _is_same_folder(first: Path, second: Path) -> bool:
-    """Two mounts of one file system may number it differently, but no copy has its original's time of change."""
+    """Whether two paths are one folder, perhaps through two mounts.
+
+    Mounts may number its inode differently, but no copy has its original's time of change.
+    """
     ours, theirs = first.stat(), second.stat()
     return os.path.samestat(ours, theirs) or ours.st_ctime_ns == theirs.st_ctime_ns
 
 
 def original_of(attempt: Attempt) -> Path | None:
-    """The folder of the XP that this attempt was copied from. None if it is no copy, or the original is gone."""
-    store = _first_store(attempt)
+    """Return the folder of the XP that this attempt was copied from, if that still exists."""
+    store, xp_folder = _first_store(attempt), attempt.xp_folder
     if store is None or str(attempt.folder).startswith(f"{store}/xps/"):
         return None
-    original = Path(store, "xps", attempt.xp_folder.name)
+    original = Path(store, "xps", xp_folder.name)
     with suppress(OSError, RecordError):
-        if _is_same_folder(original.parent, attempt.xp_folder.parent) or original.samefile(
-            attempt.xp_folder
-        ):
+        if _is_same_folder(original.parent, xp_folder.parent) or original.samefile(xp_folder):
             return None
-        folder = original / "attempts" / attempt.folder.name
-        twin = (
-            DoraAttempt.of(original) if isinstance(attempt, DoraAttempt) else Attempt.read(folder)
-        )
-        if twin and twin.spec.token == attempt.spec.token:
+        counterpart: Attempt | None
+        if isinstance(attempt, DoraAttempt):
+            counterpart = DoraAttempt.of(original)
+        else:
+            counterpart = Attempt.read(original / ATTEMPTS / attempt.folder.name)
+        if counterpart and counterpart.spec.token == attempt.spec.token:
             return original
     return None

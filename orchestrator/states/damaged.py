@@ -1,7 +1,6 @@
-"""The jobs of XPs whose own records can't be read, from the manifests of the submissions."""
+"""Finding the jobs of XPs whose records can't be read, through the submissions' manifests."""
 
 import dataclasses
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -11,14 +10,16 @@ from ..backends.job_spec import Manifest
 from ..backends.registry import get_source, possible_senders
 from ..errors import RecordError
 from ..experiment.attempt import TRAIN, Attempt, AttemptSpec
+from ..experiment.files import ATTEMPTS
 from ..experiment.store import Store
 from ..experiment.xp import XP
 from ..util import processes, records
 from .copies import original_of
+from .observation import by_source
 
 
 def _submitted(store: Store, sigs: set[str]) -> Iterator[Attempt]:
-    """With just enough of a request for a back end to know the job by."""
+    """Yield a stand-in for each submitted attempt, with just enough to find its job."""
     for token in records.names_in(store.folder / "submissions"):
         with suppress(RecordError, OSError):
             submission = store.submission(token)
@@ -27,20 +28,22 @@ def _submitted(store: Store, sigs: set[str]) -> Iterator[Attempt]:
                 sig = folder.parent.parent.name
                 if sig not in sigs:
                     continue
-                me, owner = processes.identify(), submission.stat().st_uid
+                process, owner = processes.identify(), submission.stat().st_uid
                 for backend, place in possible_senders(submission):
-                    spec = AttemptSpec(TRAIN, backend, place, token, index, "", [], "", me, owner)
-                    yield Attempt(store.xp(sig).folder / "attempts" / folder.name, 0, spec)
+                    spec = AttemptSpec(
+                        TRAIN, backend, place, token, index, "", [], "", process, owner
+                    )
+                    yield Attempt(store.xp(sig).folder / ATTEMPTS / folder.name, 0, spec)
 
 
 def jobs_of_damaged(store: Store, xps: Sequence[XP]) -> list[Attempt]:
-    """Those that are pending or running here."""
-    by_backend = defaultdict(list)
-    for attempt in _submitted(store, {xp.sig for xp in xps}) if xps else []:
-        if original_of(attempt) is None:
-            by_backend[attempt.spec.backend, attempt.spec.place].append(attempt)
+    """Return stand-ins for those attempts of the XPs whose jobs are pending or running here."""
+    if not xps:
+        return []
+    submitted = _submitted(store, {xp.sig for xp in xps})
+    not_copied = [attempt for attempt in submitted if original_of(attempt) is None]
     live = []
-    for (backend, place), attempts in by_backend.items():
+    for (backend, place), attempts in by_source(not_copied).items():
         source = get_source(backend, store, place)
         try:
             jobs = source.states(attempts)

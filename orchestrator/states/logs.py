@@ -1,59 +1,69 @@
-"""An XP's logs."""
+"""Reading and following an XP's logs."""
 
 import codecs
 import re
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from ..backends.base import scheduler_log
 from ..errors import UsageError
-from ..experiment.attempt import Attempt
 from ..experiment.store import Store
 from ..text import printable, without_colours
 from ..util import records
 from .status import Status, observe_one
 
 
-def _clean(text: str) -> str:
-    return printable(without_colours(text), keep="\n\t\r")
-
-
-def _read_from(path: Path, offsets: dict[Path, int]) -> Iterator[str]:
+def _read_new(path: Path, offsets: dict[Path, int]) -> Iterator[str]:
+    """Yield the file's text from its offset on, safe to print, and move the offset past it."""
     decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
-    try:
-        with open(path, "rb") as file:
-            file.seek(offsets.get(path, 0))
-            while chunk := file.read(1 << 16):
-                yield _clean(decoder.decode(chunk))
-            offsets[path] = file.tell() - len(decoder.getstate()[0])
-    except FileNotFoundError:
-        return
+    with suppress(FileNotFoundError), open(path, "rb") as file:
+        file.seek(offsets.get(path, 0))
+        while chunk := file.read(1 << 16):
+            yield printable(without_colours(decoder.decode(chunk)), keep="\n\t\r")
+        unfinished_character, _ = decoder.getstate()
+        offsets[path] = file.tell() - len(unfinished_character)
 
 
 def tail(path: Path, lines: int = 15) -> str:
-    found = records.current_stat(path)
-    start = max(0, found.st_size - 8192) if found else 0
-    return "\n".join("".join(_read_from(path, {path: start})).splitlines()[-lines:])
+    """Return the last lines of a log, or nothing if it is missing."""
+    stat = records.current_stat(path)
+    start = max(0, stat.st_size - 8192) if stat else 0
+    return "\n".join("".join(_read_new(path, {path: start})).splitlines()[-lines:])
 
 
-def _check_rank(status: Status, attempts: list[Attempt], rank: int) -> None:
-    ranks = {
-        name
-        for attempt in attempts
-        for name in records.names_in(attempt.folder)
-        if name.endswith(".log")
-    }
-    numbers = sorted(
-        int(match[1]) for name in ranks if (match := re.fullmatch(r"rank(\d+)\.log", name))
-    )
-    if (
-        rank != 0
-        and not any(attempt.log(rank).exists() for attempt in attempts)
-        and not (status.live and rank > 0)
-    ):
-        has = f"ranks {numbers[0]} to {numbers[-1]}" if numbers else "no logs"
+def _require_rank(status: Status, rank: int) -> None:
+    """Raise unless the rank has a log, or may yet get one."""
+    attempts = status.attempts_of_kind
+    if rank == 0 or (status.live and rank > 0):
+        return
+    names = [name for attempt in attempts for name in records.names_in(attempt.folder)]
+    ranks = [int(match[1]) for name in names if (match := re.fullmatch(r"rank(\d+)\.log", name))]
+    if not any(attempt.log(rank).exists() for attempt in attempts):
+        has = f"ranks {min(ranks)} to {max(ranks)}" if ranks else "no logs"
         raise UsageError(f"XP {status.sig} has no log of rank {rank}: it has {has}.")
+
+
+def _read_attempts(
+    status: Status, rank: int, first: int, offsets: dict[Path, int]
+) -> Iterator[str]:
+    """Yield what is new in the rank's log of each attempt."""
+    attempts = [
+        attempt
+        for attempt in status.attempts_of_kind
+        if attempt.number >= first and attempt.was_submitted()
+    ]
+    for attempt in attempts:
+        path = attempt.log(rank)
+        may_yet_log = status.live and attempt is attempts[-1]
+        if rank == 0 and not may_yet_log and not records.exists(path):
+            path = scheduler_log(attempt)  # No worker began, so that is where the cause is.
+        records.look_again(path)
+        if len(attempts) > 1 and path not in offsets and path.exists():
+            yield f"--- attempt {attempt.number} ---\n"
+        yield from _read_new(path, offsets)
 
 
 def read_logs(
@@ -63,44 +73,33 @@ def read_logs(
     refresh: Callable[[], Status] | None = None,
     first: int = 0,
 ) -> Iterator[str]:
-    """The log of a rank over all the XP's attempts. With `follow`, it goes on until the XP's job has ended.
+    """Yield the log of a rank, over all the XP's attempts.
 
-    `refresh` gives the XP's status anew, and may submit it. Attempts with a number below `first` are left out.
+    Args:
+        status: The XP's status.
+        rank: The rank.
+        follow: Go on until the XP's job has ended.
+        refresh: Returns the XP's status anew, and may submit it. With this, an XP that waits to be
+            submitted is followed too.
+        first: The number of the first attempt to read.
     """
     if status.attempt is None:
         raise UsageError(
-            f"XP {status.sig} has no {status.kind} log, since that has not been run. See `orch info {status.sig}`."
+            f"XP {status.sig} has no {status.kind} log, since that has not been run. "
+            f"See `orch info {status.sig}`."
         )
-    _check_rank(
-        status, [attempt for attempt in status.attempts if attempt.spec.kind == status.kind], rank
-    )
+    _require_rank(status, rank)
+    observe = refresh or partial(observe_one, Store.of(status.xp), status.xp, status.kind)
     offsets: dict[Path, int] = {}
-    asked = time.monotonic()
+    last_asked = time.monotonic()
     while True:
-        attempts = [
-            one for one in status.attempts if one.spec.kind == status.kind and one.was_submitted()
-        ]
-        attempts = [one for one in attempts if one.number >= first]
-        for attempt in attempts:
-            path = attempt.log(rank)
-            if (
-                not records.exists(path)
-                and rank == 0
-                and not (status.live and attempt is attempts[-1])
-            ):
-                path = scheduler_log(attempt)
-            records.look_again(path)
-            if len(attempts) > 1 and path not in offsets and path.exists():
-                yield f"--- attempt {attempt.number} ---\n"
-            yield from _read_from(path, offsets)
-        if not (follow and (status.live or (refresh and status.is_waiting))):
+        yield from _read_attempts(status, rank, first, offsets)
+        expects_more = status.live or (refresh is not None and status.is_waiting)
+        if not (follow and expects_more):
             return
         time.sleep(0.2)
-        # The scheduler is asked seldom, unless the worker has said that it is done.
-        is_due = status.attempt is None or status.attempt.exit_record() or not offsets
-        patience = 1 if is_due and not status.is_waiting else 10
-        if time.monotonic() - asked > patience:
-            status = (
-                refresh() if refresh else observe_one(Store.of(status.xp), status.xp, status.kind)
-            )
-            asked = time.monotonic()
+        # The scheduler is asked seldom, unless the job is about to begin or to end.
+        expects_change = status.attempt is None or status.attempt.exit_record() or not offsets
+        pause = 1 if expects_change and not status.is_waiting else 10
+        if time.monotonic() - last_asked > pause:
+            status, last_asked = observe(), time.monotonic()
