@@ -1,1 +1,5 @@
-"""All that orch knows of Dora's and flashy's projects."""
+"""Support for projects that were written for Dora, and for solvers on plain flashy.
+
+No lower package imports this one: it plugs in through `util.extensions`. The launcher uses
+`discovery`, `project`, `source`, `composer` and `explorer`, and a job uses `runner` and the rest.
+"""

@@ -1,4 +1,4 @@
-"""Giving an `@argparse_main` function the values of its stored config, though it parses the command line itself."""
+"""Giving an `@argparse_main` function its stored values, though it parses the command line."""
 
 import argparse
 import logging
@@ -14,102 +14,113 @@ from ..secrets import revealed
 from ..text import shorten
 from ..worker import patches
 from ..worker.redirect import active
-from . import internals as dora_internals
+from . import internals
 from .composer import stored_form
 
 logger = logging.getLogger(__name__)
 
-Changes = dict[str, tuple[Any, Any]]
-"""For each argument, what the parser gives now and what takes its place."""
+Replacements = dict[str, tuple[Any, Any]]
+"""For each argument, what the parser gives and what takes its place."""
 
 
-def _same(one: Any, other: Any) -> bool:
-    one, other = stored_form(one), stored_form(other)
-    return one == other or repr(one) == repr(other)  # NaN differs from itself.
+def _is_same(first: Any, second: Any) -> bool:
+    first, second = stored_form(first), stored_form(second)
+    return first == second or repr(first) == repr(second)  # NaN differs from itself.
 
 
-def _readings(text: str, like: Any, action: argparse.Action | None) -> Iterator[Any]:
-    """The objects that the text may stand for, the likeliest first."""
+def _candidates(text: str, parsed: Any, action: argparse.Action | None) -> Iterator[Any]:
+    """The objects that a stored text may stand for, the likeliest first."""
     convert = action.type if action else None
-    for kind in (type(like), convert):
+    for kind in (type(parsed), convert):
         if isinstance(kind, type) and issubclass(kind, Enum):
             yield from kind
-    if isinstance(like, PurePath):
-        yield type(like)(text)
-    yield from (action and action.choices) or ()
-    if callable(convert) and not isinstance(
-        convert, argparse.FileType
-    ):  # That one would create the file.
+    if isinstance(parsed, PurePath):
+        yield type(parsed)(text)
+    if action and action.choices:
+        yield from action.choices
+    if callable(convert) and not isinstance(convert, argparse.FileType):  # That creates the file.
         with suppress(Exception):
             yield convert(text)
-    if like is None or isinstance(like, str | int | float):
+    if parsed is None or isinstance(parsed, str | int | float):
         yield text
 
 
-def _typed(stored: Any, like: Any, action: argparse.Action | None) -> Any:
-    """A stored value as the parser would give it. `like` is what it gives now. Raises LookupError if nothing fits."""
+def _typed(stored: Any, parsed: Any, action: argparse.Action | None) -> Any:
+    """A stored value as the parser would give it, by the example of `parsed`.
+
+    Raises:
+        LookupError: If no object fits.
+    """
     if isinstance(stored, list):
-        kind = type(like) if type(like) in (tuple, set, frozenset) else list
-        first = next(iter(like), None) if isinstance(like, list | tuple | set | frozenset) else None
-        return kind(_typed(item, first, action) for item in stored)
+        is_collection = isinstance(parsed, list | tuple | set | frozenset)
+        example = next(iter(parsed), None) if is_collection else None
+        kind = type(parsed) if type(parsed) in (tuple, set, frozenset) else list
+        return kind(_typed(item, example, action) for item in stored)
     if not isinstance(stored, str):
         return stored
-    for value in _readings(stored, like, action):
+    for value in _candidates(stored, parsed, action):
         if stored_form(value) == stored:
             return value
     raise LookupError(stored)
 
 
-def find_changes(
-    parsed: argparse.Namespace, stored: Config, drifted: Collection[str], parser: Any
-) -> Changes:
-    """A default that differs without having drifted depends on the machine, as in `"cuda" if ... else "cpu"`.
+def _find_replacements(
+    namespace: argparse.Namespace, config: Config, drifted: Collection[str], parser: Any
+) -> Replacements:
+    """The stored values that must replace parsed ones.
 
-    The job's own is the right one then, unless it is a path into the code snapshot, which has no data.
+    A default that differs without having drifted depends on the machine, as a device may. The job's
+    own is the right one then, unless it is a path into the code snapshot, which has no data.
     """
-    actions = (
-        {action.dest: action for action in dora_internals.actions_of(parser)} if parser else {}
-    )
-    snapshot, changes, stored = active(), {}, revealed(stored)
-    for key, now in vars(parsed).items():
-        if key not in stored or _same(now, stored[key]):
+    actions = {action.dest: action for action in internals.actions_of(parser)} if parser else {}
+    redirect = active()
+    stored = revealed(config)
+    replacements = {}
+    for key, parsed in vars(namespace).items():
+        if key not in stored or _is_same(parsed, stored[key]):
             continue
         has_drifted = any(name == key or name.startswith(f"{key}.") for name in drifted)
-        if has_drifted or (snapshot and snapshot.orch_snapshot in str(now)):
+        if has_drifted or (redirect and redirect.orch_snapshot in str(parsed)):
             with suppress(LookupError):
-                changes[key] = now, _typed(stored[key], now, actions.get(key))
+                replacements[key] = parsed, _typed(stored[key], parsed, actions.get(key))
                 continue
-        why = (
-            "which orch can't turn back into an object" if has_drifted else "where it was submitted"
-        )
-        logger.warning(
-            "The default of %s is %s here, not %s, %s.", key, *map(_shown, (now, stored[key])), why
-        )
-    return changes
+        here, there = (shorten(repr(stored_form(value))) for value in (parsed, stored[key]))
+        why = "where it was submitted"
+        if has_drifted:
+            why = "which orch can't turn back into an object"
+        logger.warning("The default of %s is %s here, not %s, %s.", key, here, there, why)
+    return replacements
 
 
-def _shown(value: Any) -> str:
-    return shorten(repr(stored_form(value)))
+def _replace_values(namespace: argparse.Namespace, replacements: Replacements) -> None:
+    for key, (parsed, stored) in replacements.items():
+        if hasattr(namespace, key) and _is_same(getattr(namespace, key), parsed):
+            setattr(namespace, key, stored)
 
 
-def apply(parsed: argparse.Namespace, changes: Changes) -> None:
-    for key, (now, stored) in changes.items():
-        if hasattr(parsed, key) and _same(getattr(parsed, key), now):
-            setattr(parsed, key, stored)
+def use_stored_values(
+    stack: ExitStack,
+    namespace: argparse.Namespace,
+    config: Config,
+    drifted: Collection[str],
+    parser: argparse.ArgumentParser | None,
+) -> None:
+    """Put stored values in the namespace, and in any other parse of the job's command line.
 
-
-def use_stored_values(stack: ExitStack, changes: Changes) -> None:
-    """In every parser that reads the job's command line, since a `main` may build its own anew."""
-    parse, command_line = argparse.ArgumentParser.parse_known_args, sys.argv[1:]
+    A `main` may build a parser of its own anew.
+    """
+    replacements = _find_replacements(namespace, config, drifted, parser)
+    if not replacements:
+        return
+    _replace_values(namespace, replacements)
+    original, command_line = argparse.ArgumentParser.parse_known_args, sys.argv[1:]
 
     def parse_known_args(
         self: argparse.ArgumentParser, args: Any = None, namespace: Any = None
     ) -> Any:
-        is_own = args is None or (isinstance(args, list | tuple) and list(args) == command_line)
-        parsed, rest = parse(self, args, namespace)
-        if is_own:
-            apply(parsed, changes)
+        parsed, rest = original(self, args, namespace)
+        if args is None or (isinstance(args, list | tuple) and list(args) == command_line):
+            _replace_values(parsed, replacements)
         return parsed, rest
 
-    if changes:
-        patches.replace(stack, argparse.ArgumentParser, "parse_known_args", parse_known_args)
+    patches.replace(stack, argparse.ArgumentParser, "parse_known_args", parse_known_args)

@@ -1,4 +1,4 @@
-"""XPs of a Dora `main` that composes them itself: one on argparse, or of a class of the project's own."""
+"""The composer for a Dora `main` that makes its XPs itself: on argparse, or of its own class."""
 
 import enum
 import hashlib
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 
 def stored_form(value: Any) -> Any:
+    """A parsed argument or a config as plain data, the same in every process."""
     if OmegaConf.is_config(value):
         value = OmegaConf.to_container(value, enum_to_str=True)
     if isinstance(value, enum.Enum):
@@ -35,34 +36,32 @@ def stored_form(value: Any) -> Any:
             key if type(key) in (str, int) else str(key): stored_form(item)
             for key, item in value.items()
         }
-    if isinstance(value, list | tuple | set | frozenset):
-        items = [stored_form(item) for item in value]
-        return items if isinstance(value, list | tuple) else sorted(items, key=repr)
+    if isinstance(value, list | tuple):
+        return [stored_form(item) for item in value]
+    if isinstance(value, set | frozenset):
+        return sorted(map(stored_form, value), key=repr)
     if value is None or type(value) in (bool, int, float, str):
         return value
-    # An object's address would differ on every run, and pass for drift.
-    return (
-        os.fspath(value)
-        if isinstance(value, os.PathLike)
-        else re.sub(" at 0x[0-9a-f]+", "", str(value))
-    )
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return re.sub(" at 0x[0-9a-f]+", "", str(value))  # An address would pass for drift.
 
 
-class _Made(Composed):
+class _ComposedByDora(Composed):
+    """A `dora.XP`, as the rest of orch takes XPs."""
+
     __slots__ = ("_config", "_frozen")
 
     def __init__(self, xp: Any, exclude: Sequence[str]) -> None:
-        entries = sorted(([key, value] for key, value in xp.delta), key=lambda entry: entry[0])
-        self.digest = xp.sig + hashlib.sha1(json.dumps(entries).encode()).hexdigest()[len(xp.sig) :]
-        self.overrides, self.delta, self.path, self._cfg = (
-            list(xp.argv),
-            [list(one) for one in xp.delta],
-            "dora",
-            xp.cfg,
-        )
-        config = stored_form(
-            xp.cfg if isinstance(xp.cfg, Mapping) or OmegaConf.is_config(xp.cfg) else vars(xp.cfg)
-        )
+        self.overrides = list(xp.argv)
+        self.delta = [list(change) for change in xp.delta]
+        self.path = "dora"
+        self._cfg = xp.cfg
+        # Dora gives only the signature. The rest of the hash tells apart XPs whose own collide.
+        ordered = sorted(self.delta, key=lambda change: change[0])
+        self.digest = xp.sig + hashlib.sha1(json.dumps(ordered).encode()).hexdigest()[len(xp.sig) :]
+        is_mapping = isinstance(xp.cfg, Mapping) or OmegaConf.is_config(xp.cfg)
+        config = stored_form(xp.cfg if is_mapping else vars(xp.cfg))
         self._config = with_references(config, "An argument's default")
         self._frozen = in_scope(self._config, exclude)
 
@@ -83,13 +82,17 @@ class _Made(Composed):
 
 
 class MainComposer(Composer):
+    """Asks `main.get_xp` for each XP. It has no config files, and no groups."""
+
     def __init__(self, project: "DoraProject") -> None:
-        self.location, self.groups, self._main = project, frozenset(), project.dora_main
-        self.solvers, self.default_choices = frozenset(), {}
+        self.location = self._project = project
+        self.groups = self.solvers = frozenset()
+        self.default_choices = {}
+        self._main = project.dora_main
 
     def files(self) -> list[str]:
         """The module of the `main`, which has the defaults."""
-        module = sys.modules.get((self.location.entry.main or "").partition(":")[0])
+        module = sys.modules.get(self._project.module)
         return [module.__file__] if module and module.__file__ else []
 
     def excludes(self, key: str) -> bool:
@@ -99,33 +102,27 @@ class MainComposer(Composer):
     def steady(self) -> Iterator[None]:
         yield
 
-    def _refusal(self, overrides: Sequence[str], cause: str) -> UsageError:
-        flags = (
-            re.findall(r"--[\w-]+", self._main.parser.format_usage())
-            if hasattr(self._main, "parser")
-            else []
-        )
-        unknown = re.search(r"unrecognized arguments: ([^\s=]+)", cause)
-        hint = did_you_mean(f"--{unknown[1].lstrip('-')}", flags) if unknown else ""
-        given = shorten(" ".join(overrides), 200) or "no arguments"
-        return UsageError(
-            f"{self.location.entry.main} refuses {given}: {shorten(cause, 400)}.{hint}"
-        )
-
     def compose(self, overrides: Sequence[str]) -> Composed:
-        values = (re.sub(r"^--[\w.-]+(=|$)", "", one) for one in overrides)
-        # Such a `main` can't resolve a reference.
-        refuse_credentials(" ".join(values), "An argument")
-        complaint = io.StringIO()
+        values = (re.sub(r"^--[\w.-]+(=|$)", "", word) for word in overrides)
+        refuse_credentials(" ".join(values), "An argument")  # It couldn't resolve a reference.
+        stderr = io.StringIO()
         try:
-            with checking_doras_configs(), chdir(self.location.root), redirect_stderr(complaint):
+            with checking_doras_configs(), chdir(self._project.root), redirect_stderr(stderr):
                 xp = self._main.get_xp(list(overrides))
-        except SystemExit as stop:
-            if not stop.code:
+        except SystemExit as error:
+            if not error.code:
                 raise  # It has printed its help.
-            raise self._refusal(
-                overrides, complaint.getvalue().rpartition("error: ")[2].strip()
-            ) from None
+            complaint = stderr.getvalue().rpartition("error: ")[2].strip()
+            raise self._refusal(overrides, complaint) from None
         except Exception as error:
             raise self._refusal(overrides, f"{type(error).__name__}: {error}") from error
-        return _Made(xp, self._main.dora.exclude)
+        return _ComposedByDora(xp, self._main.dora.exclude)
+
+    def _refusal(self, overrides: Sequence[str], cause: str) -> UsageError:
+        hint = ""
+        unknown = re.search(r"unrecognized arguments: ([^\s=]+)", cause)
+        if unknown and hasattr(self._main, "parser"):
+            flags = re.findall(r"--[\w-]+", self._main.parser.format_usage())
+            hint = did_you_mean(f"--{unknown[1].lstrip('-')}", flags)
+        given = shorten(" ".join(overrides), 200) or "no arguments"
+        return UsageError(f"{self._project.main} refuses {given}: {shorten(cause, 400)}.{hint}")

@@ -17,26 +17,26 @@ from .project import DoraProject
 
 
 class Sheep:
-    """What `process_sheep` reads of a `dora.Sheep`, whose own state would come from a pickled job."""
+    """What `process_sheep` reads of a `dora.Sheep`, whose state would come from a pickled job."""
 
     def __init__(self, project: Project, wanted: WantedXP, status: Status) -> None:
-        self._project, self._wanted, self._status = project, wanted, status
+        self._project = project
+        self._composed = wanted.composed
+        self._status = status
         self.current_job_id = status.job_id
-        self.job = status.job_id and SimpleNamespace(job_id=status.job_id, state=self.state())
+        self.job = None
+        if status.job_id:
+            self.job = SimpleNamespace(job_id=status.job_id, state=self.state())
 
     @cached_property
     def xp(self) -> Any:
-        dora, project, composed = (
-            importlib.import_module("dora"),
-            self._project,
-            self._wanted.composed,
-        )
-        config = (
-            project.dora_main.dora
-            if isinstance(project, DoraProject)
-            else dora.conf.DoraConfig(project.store.folder)
-        )
-        return dora.XP(config, composed.cfg, composed.overrides, composed.delta, self._status.sig)
+        dora = importlib.import_module("dora")  # The grid file has imported it for its explorer.
+        if isinstance(self._project, DoraProject):
+            settings = self._project.dora_main.dora
+        else:
+            settings = dora.conf.DoraConfig(self._project.store.folder)
+        composed = self._composed
+        return dora.XP(settings, composed.cfg, composed.overrides, composed.delta, self._status.sig)
 
     @property
     def log(self) -> Path | None:
@@ -50,27 +50,27 @@ class Sheep:
 
 
 class DoraExplorer(Explorer):
-    def __init__(self, theirs: Any) -> None:
-        super().__init__(theirs)
-        self._theirs = theirs
+    """A `dora.Explorer` as one of orch's. It works in any project."""
+
+    def __init__(self, explorer: Any) -> None:
+        super().__init__(explorer)
+        self._explorer = explorer
 
     def note_xps(self, project: Project, wanted: Sequence[WantedXP]) -> None:
-        self._project, self._wanted = project, {one.xp.sig: one for one in wanted}
+        self._project = project
+        self._wanted_by_sig = {xp.xp.sig: xp for xp in wanted}
 
     def get_grid_metrics(self) -> Sequence[Any]:
-        return self._theirs.get_grid_metrics()
-
-    def _reads_its_own_history(self) -> bool:
-        if not isinstance(self._project, DoraProject):
-            return False
-        return self._project.dora_main.get_xp_history.__qualname__ != "DecoratedMain.get_xp_history"
+        return self._explorer.get_grid_metrics()
 
     def process_xp(self, xp: Status, history: History) -> dict[str, Any]:
-        sheep = Sheep(self._project, self._wanted[xp.sig], xp)
-        if self._reads_its_own_history():
-            whole = self._project.dora_main.get_xp_history(sheep.xp)  # type: ignore[attr-defined]
-            history = whole if len(history) == xp.epoch else whole[: len(history)]
+        sheep = Sheep(self._project, self._wanted_by_sig[xp.sig], xp)
+        if isinstance(self._project, DoraProject):
+            get_history = self._project.dora_main.get_xp_history
+            if get_history.__qualname__ != "DecoratedMain.get_xp_history":  # It has its own.
+                is_trimmed = len(history) != xp.epoch
+                history = get_history(sheep.xp)[: len(history) if is_trimmed else None]
         try:
-            return self._theirs.process_sheep(sheep, history)
+            return self._explorer.process_sheep(sheep, history)
         except NotImplementedError:
-            return self._theirs.process_history(history)
+            return self._explorer.process_history(history)

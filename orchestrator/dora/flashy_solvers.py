@@ -1,6 +1,7 @@
-"""Making solvers written on plain `flashy.BaseSolver` resume: on current torch, after a kill, and beside a zombie.
+"""Making solvers on plain `flashy.BaseSolver` resume: on current torch, and after any kill.
 
-The wrappers ask for the current run each time, since a module that imports one by name keeps it after the run.
+The wrappers ask for the current run each time, since a module that imports one by name keeps it
+after the run.
 """
 
 import functools
@@ -40,32 +41,32 @@ def _during(activity: ContextVar[Any], solver: Any) -> Iterator[None]:
 
 
 def _path_of(file: Any) -> Path | None:
+    """The absolute path of a path or of an open file."""
     name = file if isinstance(file, str | os.PathLike) else getattr(file, "name", None)
     return Path(os.path.abspath(name)) if isinstance(name, str | os.PathLike) else None
 
 
 def _is_checkpoint(path: Path, run: Run) -> bool:
-    """Whether it is flashy's checkpoint of an XP of this store, or a file of one that `restore()` asks for."""
+    """Whether a file is flashy's checkpoint of an XP, or an XP's file that `restore()` reads."""
     solver, xps = _restoring.get(), run.xp.folder.parent
     if solver is None and path.name != FLASHY_CHECKPOINT:
         return False
-    if solver is not None and path == _path_of(getattr(solver, "checkpoint_path", None)):
+    if path == _path_of(getattr(solver, "checkpoint_path", None)) or path.is_relative_to(xps):
         return True
-    return path.is_relative_to(xps) or any(
-        path.resolve().is_relative_to(folder.resolve()) for folder in (xps, run.xp.folder)
-    )
+    return any(path.resolve().is_relative_to(folder.resolve()) for folder in (xps, run.xp.folder))
 
 
 def _allowing_configs(load: Function) -> Function:
+    """Wrap `torch.load`, so that safe loading takes the config in a checkpoint."""
+
     @functools.wraps(load)
     def wrapper(f: Any, *args: Any, **kwargs: Any) -> Any:
         run, path = current_run(), _path_of(f)
         if run is None or path is None or not _is_checkpoint(path, run):
             return load(f, *args, **kwargs)
-        if path.exists() and is_another_users(
-            path
-        ):  # Whatever the call or torch's variables ask for.
-            args, kwargs = args[:1], kwargs | {"weights_only": True, "pickle_module": None}
+        if path.exists() and is_another_users(path):  # Never run their code, whatever is asked.
+            args = args[:1]
+            kwargs |= {"weights_only": True, "pickle_module": None}
         call = functools.partial(load, f, *args, **kwargs)
         if kwargs.get("weights_only") is False:
             return call()
@@ -74,33 +75,32 @@ def _allowing_configs(load: Function) -> Function:
     return wrapper
 
 
-def _owner_of(path: Any) -> Attempt | None:
+def _attempt_writing(path: Any) -> Attempt | None:
     """The running attempt, if the path is in its XP's folder."""
-    attempt = run.attempt if (run := current_run()) else None
-    return (
-        attempt
-        if attempt and isinstance(path, str | os.PathLike) and fence.is_in_xp(attempt, path)
-        else None
-    )
+    run = current_run()
+    if run and run.attempt and isinstance(path, str | os.PathLike):
+        return run.attempt if fence.is_in_xp(run.attempt, path) else None
+    return None
 
 
 def _fenced_rename(write_and_rename: Function) -> Function:
+    """Wrap `write_and_rename`, so that only the newest attempt replaces an XP's file."""
+
     @functools.wraps(write_and_rename)
     def wrapper(path: Any, mode: str = "wb", *args: Any, **kwargs: Any) -> Any:
-        attempt = _owner_of(path)
-        return (
-            fence.replacing(attempt, path, mode)
-            if attempt
-            else write_and_rename(path, mode, *args, **kwargs)
-        )
+        if attempt := _attempt_writing(path):
+            return fence.replacing(attempt, path, mode)
+        return write_and_rename(path, mode, *args, **kwargs)
 
     return wrapper
 
 
 def _fenced_save(save: Function) -> Function:
+    """Wrap `torch.save` likewise, for a `commit` that saves straight to a path."""
+
     @functools.wraps(save)
     def wrapper(obj: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
-        attempt = _owner_of(f) if _committing.get() is not None else None
+        attempt = _attempt_writing(f) if _committing.get() is not None else None
         if attempt is None or os.path.islink(f):
             return save(obj, f, *args, **kwargs)
         with fence.replacing(attempt, f) as file:
@@ -110,7 +110,7 @@ def _fenced_save(save: Function) -> Function:
 
 
 def _history_last(commit: Function) -> Function:
-    """flashy writes the history first, so a kill during the save would leave an epoch that no checkpoint has."""
+    """Wrap `commit` to write the history last, so that it has no epoch that no checkpoint has."""
 
     @functools.wraps(commit)
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -124,7 +124,7 @@ def _history_last(commit: Function) -> Function:
 
 
 def _mending_history(restore: Function) -> Function:
-    """After a kill between the two writes of the last epoch, no later commit would bring the history up to date."""
+    """Wrap `restore` to complete a history whose last epoch only the checkpoint has."""
 
     @functools.wraps(restore)
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -132,12 +132,8 @@ def _mending_history(restore: Function) -> Function:
         with _during(_restoring, self):
             result = restore(self, *args, **kwargs)
         link = self.xp.link
-        if (
-            is_outermost
-            and isinstance(link, FencedLink)
-            and link.history
-            and dora.distrib.is_master()
-        ):
+        has_history = isinstance(link, FencedLink) and link.history
+        if is_outermost and has_history and dora.distrib.is_master():
             link.mend_file()
         return result
 
@@ -145,20 +141,24 @@ def _mending_history(restore: Function) -> Function:
 
 
 def guard_solvers(stack: ExitStack) -> None:
-    """Until the stack closes. A solver's class is wrapped when it is first built, so that its overrides are too."""
-    construct, guarded = flashy.BaseSolver.__init__, set()
+    """Wrap flashy and torch until the stack closes.
 
-    @functools.wraps(construct)
-    def construct_guarded(self: Any, *args: Any, **kwargs: Any) -> None:
-        kind = type(self)
-        is_orchs = any(base.__module__ == "orchestrator.training.solver" for base in kind.__mro__)
-        if kind not in guarded and not is_orchs:
-            guarded.add(kind)
-            patches.replace(stack, kind, "commit", _history_last(kind.commit))
-            patches.replace(stack, kind, "restore", _mending_history(kind.restore))
-        construct(self, *args, **kwargs)
+    A solver's class is wrapped when it is first built, so that its overrides are too.
+    """
+    flashys_init = flashy.BaseSolver.__init__
+    guarded_classes = set()
 
-    patches.replace(stack, flashy.BaseSolver, "__init__", construct_guarded)
+    @functools.wraps(flashys_init)
+    def guarding_init(self: Any, *args: Any, **kwargs: Any) -> None:
+        cls = type(self)
+        is_orchs = any(base.__module__ == "orchestrator.training.solver" for base in cls.__mro__)
+        if cls not in guarded_classes and not is_orchs:
+            guarded_classes.add(cls)
+            patches.replace(stack, cls, "commit", _history_last(cls.commit))
+            patches.replace(stack, cls, "restore", _mending_history(cls.restore))
+        flashys_init(self, *args, **kwargs)
+
+    patches.replace(stack, flashy.BaseSolver, "__init__", guarding_init)
     patches.wrap_everywhere(stack, torch, "load", _allowing_configs)
     patches.wrap_everywhere(stack, torch, "save", _fenced_save)
     for module in (flashy.utils, dora.utils):

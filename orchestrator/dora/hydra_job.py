@@ -23,49 +23,48 @@ from ..errors import UsageError
 from ..experiment.config import Config, to_yaml
 from ..worker import patches
 from ..worker.output import enable_worker_loggers
-from . import internals as dora_internals
+from . import internals
 
 
 def _assign(node: DictConfig, key: Any, value: Any) -> None:
-    if isinstance(value, dict | list):
-        with suppress(
-            OmegaConfBaseException, TypeError
-        ):  # Only a merge turns mappings into a field's dataclass.
-            return node.merge_with({key: value})
+    if isinstance(value, dict | list):  # Only a merge turns mappings into a field's dataclass.
+        with suppress(OmegaConfBaseException, TypeError):
+            node.merge_with({key: value})
+            return
     node[key] = value
 
 
 def _impose(node: DictConfig, stored: Config, spared: tuple[str, ...] = ()) -> None:
-    present: Any = OmegaConf.to_container(node, enum_to_str=True)
+    composed: Any = OmegaConf.to_container(node, enum_to_str=True)
     with flag_override(node, ["struct", "readonly"], False):
-        for key in present.keys() - stored.keys() - set(spared):
+        for key in composed.keys() - stored.keys() - set(spared):
             del node[key]
         for key, value in stored.items():
-            if key in spared or (
-                key in present and to_yaml({0: present[key]}) == to_yaml({0: value})
-            ):
+            is_same = key in composed and to_yaml({0: composed[key]}) == to_yaml({0: value})
+            if is_same or key in spared:
                 continue
-            if not (isinstance(value, dict) and isinstance(present.get(key), dict)):
+            if not (isinstance(value, dict) and isinstance(composed.get(key), dict)):
                 _assign(node, key, value)
             if isinstance(value, dict):
                 _impose(node[key], value)
 
 
 def impose(cfg: DictConfig, stored: Config) -> DictConfig:
-    """Give a composed config the stored values. It keeps the types and flags of structured configs."""
+    """Give a composed config the stored values. Structured configs keep their types and flags."""
     try:
         _impose(cfg, stored, spared=("hydra",))
     except OmegaConfBaseException as error:
         raise UsageError(
-            f"The XP's stored value of {error.full_key} doesn't fit the project's structured config: "
-            f"{str(error).splitlines()[0]}. Use --on-drift accept to adopt the present defaults, or --clear."
+            f"The XP's stored value of {error.full_key} doesn't fit the project's structured "
+            f"config: {str(error).splitlines()[0]}. Use --on-drift accept to adopt the present "
+            "defaults, or --clear."
         ) from None
     return cfg
 
 
 @contextmanager
 def outside_hydra() -> Iterator[None]:
-    """Hydra refuses to be initialised twice, and Dora initialises it whenever it composes."""
+    """Set the running Hydra aside. Dora initialises one to compose, and there can't be two."""
     running = GlobalHydra.instance().hydra
     GlobalHydra.instance().clear()
     try:
@@ -75,40 +74,39 @@ def outside_hydra() -> Iterator[None]:
 
 
 @contextmanager
-def _initialised(main: HydraMain) -> Iterator[Any]:
-    """Gives Hydra's config loader."""
-    name = (
-        Path(inspect.getfile(inspect.unwrap(main.main))).stem
-        if inspect.isfunction(main.main)
-        else main.main_module
-    )
+def _config_loader(main: HydraMain) -> Iterator[Any]:
+    """Initialise Hydra as `hydra.main` would for this function, and give its config loader."""
+    job_name = main.main_module
+    if inspect.isfunction(main.main):
+        job_name = Path(inspect.getfile(inspect.unwrap(main.main))).stem
+    folder = str(main.full_config_path)
     with outside_hydra(), ExitStack() as stack:
-        with warnings.catch_warnings(
-            action="ignore"
-        ):  # Dora's own calls have warned about `version_base`.
-            stack.enter_context(
-                hydra.initialize_config_dir(str(main.full_config_path), name, **main.hydra_kwargs)
-            )
+        with warnings.catch_warnings(action="ignore"):  # Dora has warned about `version_base`.
+            stack.enter_context(hydra.initialize_config_dir(folder, job_name, **main.hydra_kwargs))
         yield GlobalHydra.instance().config_loader()
 
 
+def _is_for_hydra(override: str) -> bool:
+    return key_of(override).startswith(("hydra.", "hydra/"))
+
+
 def _compose(loader: Any, config_name: str, overrides: list[str]) -> DictConfig:
-    """orch takes some values that Hydra can't parse. The stored config has those, so Hydra can do without them."""
+    """Compose, if need be without the values: orch takes some that Hydra can't parse."""
     with suppress(HydraException):
         return loader.load_configuration(config_name, overrides, RunMode.RUN)
     needed = [
-        one
-        for one in overrides
-        if re.match(r"hydra[./]", key_of(one))
-        or loader.get_group_options(key_of(one).partition("@")[0])
+        override
+        for override in overrides
+        if _is_for_hydra(override) or loader.get_group_options(key_of(override).partition("@")[0])
     ]
     cfg = loader.load_configuration(config_name, needed, RunMode.RUN)
-    cfg.hydra.overrides.task = [one for one in overrides if not re.match(r"hydra[./]", key_of(one))]
+    cfg.hydra.overrides.task = [override for override in overrides if not _is_for_hydra(override)]
     return cfg
 
 
 def compose_task_config(main: HydraMain, overrides: list[str]) -> DictConfig:
-    with _initialised(main) as loader:
+    """The config for these overrides without its `hydra` node, composed without Dora."""
+    with _config_loader(main) as loader:
         cfg = _compose(loader, main.config_name, overrides)
     with flag_override(cfg, ["struct", "readonly"], False):
         del cfg["hydra"]
@@ -116,24 +114,23 @@ def compose_task_config(main: HydraMain, overrides: list[str]) -> DictConfig:
 
 
 def _quoted(folder: Path) -> str:
-    """Dora doesn't quote the folder, which fails for one with a comma or a bracket."""
+    """The folder as an override's value. Dora leaves it bare, which fails on a comma."""
     if re.fullmatch(r"[\w/.-]+", str(folder), re.ASCII):
         return str(folder)
     return "'" + str(folder).replace("${", "\\${").replace("'", "\\'") + "'"
 
 
-def _run(main: HydraMain, task: Callable[..., Any], stored: Config, folder: Path) -> None:
-    given = [
-        f"hydra.run.dir={_quoted(folder)}" if one == f"hydra.run.dir={folder}" else one
-        for one in sys.argv[1:]
-    ]
-    overrides = [*given, "hydra.mode=RUN"]
+def _run_job(main: HydraMain, task: Callable[..., Any], stored: Config, folder: Path) -> None:
+    bare, quoted = f"hydra.run.dir={folder}", f"hydra.run.dir={_quoted(folder)}"
+    overrides = [quoted if word == bare else word for word in sys.argv[1:]]
+    overrides.append("hydra.mode=RUN")
 
-    def revived(cfg: DictConfig) -> Any:
-        enable_worker_loggers()
+    @functools.wraps(task)
+    def task_with_logging(cfg: DictConfig) -> Any:
+        enable_worker_loggers()  # Hydra has set up logging by this point.
         return task(cfg)
 
-    with _initialised(main) as loader, ExitStack() as stack:
+    with _config_loader(main) as loader, ExitStack() as stack:
         cfg = impose(_compose(loader, main.config_name, overrides), stored)
 
         def load_once(*args: Any, **kwargs: Any) -> DictConfig:
@@ -141,15 +138,15 @@ def _run(main: HydraMain, task: Callable[..., Any], stored: Config, folder: Path
             return cfg
 
         patches.replace(stack, loader, "load_configuration", load_once)
-        dora_internals.run_hydra_job(main.config_name, functools.wraps(task)(revived), overrides)
+        internals.run_hydra_job(main.config_name, task_with_logging, overrides)
 
 
 def use_stored_config(stack: ExitStack, main: HydraMain, stored: Config, folder: Path) -> None:
-    """Stand in for Dora's one call of `hydra.main`, which would run the present defaults and swallow exceptions."""
+    """Stand in for Dora's call of `hydra.main`, which takes today's defaults and hides errors."""
     until_called = stack.enter_context(ExitStack())
 
-    def decorator(*args: Any, **kwargs: Any) -> Callable[..., Any]:
+    def hydra_main(*args: Any, **kwargs: Any) -> Callable[..., Any]:
         until_called.close()
-        return lambda task: lambda: _run(main, task, stored, folder)
+        return lambda task: functools.partial(_run_job, main, task, stored, folder)
 
-    patches.replace(until_called, hydra, "main", decorator)
+    patches.replace(until_called, hydra, "main", hydra_main)

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextlib import chdir, redirect_stdout
 from functools import cached_property
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from ..errors import UsageError
@@ -26,41 +27,66 @@ if TYPE_CHECKING:
 
 
 def _describe(error: BaseException, root: Path) -> str:
+    """An error of the project's code, with the last of its lines in the traceback."""
     if isinstance(error, SyntaxError) and error.filename:
         return f"{error.filename}, line {error.lineno}: {type(error).__name__}: {error.msg}"
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [
-        f
-        for f in frames
-        if f.filename.startswith(str(root)) and not f.filename.startswith(sys.prefix)
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if frame.filename.startswith(str(root)) and not frame.filename.startswith(sys.prefix)
     ]
-    where = f"{own[-1].filename}, line {own[-1].lineno}: " if own else ""
-    return f"{where}{type(error).__name__}: {shorten(str(error), 600)}"
+    place = f"{frames[-1].filename}, line {frames[-1].lineno}: " if frames else ""
+    return f"{place}{type(error).__name__}: {shorten(str(error), 600)}"
+
+
+def _yaml_file(folder: Path, name: object) -> Path:
+    return folder / f"{str(name).removesuffix('.yaml')}.yaml"
+
+
+def _has_only_files(config: Path) -> bool:
+    """Whether each entry of the primary config's `defaults` is a file, and no structured config."""
+    from ..experiment.config import from_yaml, read_checked
+
+    for entry in from_yaml(read_checked(config)).get("defaults") or []:
+        for group, option in entry.items() if isinstance(entry, dict) else [("", entry)]:
+            folder = str(group).split()[-1].partition("@")[0].lstrip("/") if group else ""
+            is_hydras = folder.startswith("hydra/") or option in ("_self_", None)
+            if not (is_hydras or _yaml_file(config.parent / folder, option).is_file()):
+                return False
+    return True
 
 
 class DoraEntry(MainEntry):
-    """The decorated `main` of a Dora package. Its attempts store no more than those of any `main`."""
+    """The decorated `main` of a Dora package. Its attempts are stored as those of any `main`."""
 
     description = "was written for Dora"
     is_configurable = False
 
 
 class DoraProject(Project):
-    """Its module is imported only for what can't be told otherwise, since that imports torch."""
+    """A Dora package. Importing its module imports torch, so that is put off for as long as can be.
+
+    Args:
+        root: The folder that the package is run from.
+        module: The name of the module that has `main`.
+        file: That module's file.
+    """
 
     shares_xps_with_dora = True
     expands_signatures = False
     composes_without_torch = False
 
     def __init__(self, root: Path, module: str, file: Path) -> None:
-        self.root, self.module, self.file = root, module, file
-        self.main, self.imports, self.clusters, self.snapshot = (
-            f"{module}:main",
-            [],
-            {},
-            SnapshotSettings(),
-        )
-        self.inputs, self.value_files = [], set()
+        # `Project.__init__` would set `config` and `grids`, which only the module can tell.
+        self.root = root
+        self.module = module
+        self.file = file
+        self.main = f"{module}:main"
+        self.imports = []
+        self.inputs = []
+        self.clusters = {}
+        self.snapshot = SnapshotSettings()
+        self.value_files = set()
 
     def __repr__(self) -> str:
         return f"DoraProject({self.module!r}, in {self.root})"
@@ -90,13 +116,15 @@ class DoraProject(Project):
         if recorded:
             return recorded
         declared = read_declaration(self.file)
-        if declared and "config_path" in declared.arguments:
-            return os.path.relpath(self.file.parent / declared.arguments["config_path"], self.root)
+        if declared and declared.config_path is not None:
+            return os.path.relpath(self.file.parent / declared.config_path, self.root)
         return super().config_folder()
 
     def files_with_settings(self) -> list[Path]:
-        folders = (self.file.parent, self.root)
-        return [self.file, *(f for folder in folders for f in sorted(folder.glob("conf*/*.yaml")))]
+        files = [self.file]
+        for folder in (self.file.parent, self.root):
+            files += sorted(folder.glob("conf*/*.yaml"))
+        return files
 
     def guess_grids(self, grid_package: str | None) -> Path:
         depth = self.module.count(".") + (self.file.name == "__init__.py")
@@ -114,8 +142,7 @@ class DoraProject(Project):
         """Run each `__init__.py` on the way to the grid, as Dora does."""
         importlib.import_module(package)
 
-    @cached_property
-    def _imported(self) -> Any:
+    def _import_module(self) -> ModuleType:
         from ..config.hydra_loader import checking_doras_configs
 
         make_importable(self.root)
@@ -127,24 +154,29 @@ class DoraProject(Project):
                 checking_doras_configs(),
                 without_migration_warnings(),
             ):
-                module = importlib.import_module(self.module)
+                return importlib.import_module(self.module)
         except UsageError:
             raise
         except (Exception, SystemExit) as error:
-            raise UsageError(
-                f"{self.module} can't be imported: {_describe(error, self.root)}"
-            ) from error
-        main = getattr(module, "main", None)
+            cause = _describe(error, self.root)
+            raise UsageError(f"{self.module} can't be imported: {cause}") from error
+
+    @cached_property
+    def _imported(self) -> Any:
+        """The decorated `main`, with the settings that its module has given it."""
+        main: Any = getattr(self._import_module(), "main", None)
         if not any(kind.__name__ == "DecoratedMain" for kind in type(main).__mro__):
             raise UsageError(
-                f"{self.file} has no `main` that is decorated with Dora's @hydra_main or @argparse_main. Name another "
-                "module with -P and --main-module, or declare the project under [tool.orch] in pyproject.toml."
+                f"{self.file} has no `main` that is decorated with Dora's @hydra_main or "
+                "@argparse_main. Name another module with -P and --main-module, or declare the "
+                "project under [tool.orch] in pyproject.toml."
             )
-        assert main is not None
         for key, usual in (("xps", "xps"), ("history", "history.json")):
-            if (value := getattr(main.dora, key)) != usual:
+            value = getattr(main.dora, key)
+            if value != usual:
                 raise UsageError(
-                    f"dora.{key} is {value!r}, but orch knows only {usual!r}. Rename it and drop the key."
+                    f"dora.{key} is {value!r}, but orch knows only {usual!r}. "
+                    "Rename it and drop the key."
                 )
         return main
 
@@ -154,10 +186,10 @@ class DoraProject(Project):
         self._imported.dora.dir = self.store.folder
         return self._imported
 
-    def _does_as_hydra_main(self, method: str) -> bool:
-        return (
-            getattr(getattr(self.dora_main, method), "__qualname__", None) == f"HydraMain.{method}"
-        )
+    def _does_as_hydra_main(self, method_name: str) -> bool:
+        """Whether `main` has this method from `HydraMain`, and not from a class of its own."""
+        method = getattr(self.dora_main, method_name)
+        return getattr(method, "__qualname__", None) == f"HydraMain.{method_name}"
 
     @property
     def write_overrides(self) -> Callable[[Any], list[str]] | None:
@@ -167,7 +199,7 @@ class DoraProject(Project):
     @property
     def takes_flags(self) -> bool:
         if declared := read_declaration(self.file):
-            return declared.decorator == "argparse_main"
+            return declared.takes_flags
         return hasattr(self.dora_main, "parser")
 
     @cached_property
@@ -175,10 +207,7 @@ class DoraProject(Project):
         main = self._imported
         if not hasattr(main, "full_config_path"):
             return self.file
-        name = str(main.config_name)
-        return Path(main.full_config_path).resolve() / (
-            name if name.endswith(".yaml") else f"{name}.yaml"
-        )
+        return _yaml_file(Path(main.full_config_path).resolve(), main.config_name)
 
     @cached_property
     def grids(self) -> Path:  # type: ignore[override]
@@ -193,10 +222,10 @@ class DoraProject(Project):
 
     def _dora_dir(self) -> str | None:
         if self.module not in sys.modules and (declared := read_declaration(self.file)):
-            if declared.dir or declared.decorator == "argparse_main":
+            if declared.dir or declared.takes_flags:
                 return declared.dir
-            name = declared.arguments.get("config_name", "").removesuffix(".yaml")
-            config = self.file.parent / declared.arguments.get("config_path", "") / f"{name}.yaml"
+            folder = self.file.parent / (declared.config_path or "")
+            config = _yaml_file(folder, declared.config_name or "")
             # A structured config can set `dora.dir` where no file shows it.
             plain = Project(self.root, config.resolve(), self.root)._plain_dora_dir()
             if plain or (plain is not None and _has_only_files(config)):
@@ -221,28 +250,9 @@ class DoraProject(Project):
         try:
             return dataclasses.asdict(self.dora_main.get_slurm_config())
         except Exception as error:
-            raise UsageError(
-                f"The project's Slurm settings can't be read: {_describe(error, self.root)}"
-            ) from error
+            cause = _describe(error, self.root)
+            raise UsageError(f"The project's Slurm settings can't be read: {cause}") from error
 
     @cached_property
     def shared(self) -> Store | None:
         return self.dora_main.dora.shared and Store(self.dora_main.dora.shared)
-
-
-def _has_only_files(config: Path) -> bool:
-    """Whether each entry of the primary config's `defaults` is a file beside it or in a folder there."""
-    from ..experiment.config import from_yaml, read_checked
-
-    for entry in from_yaml(read_checked(config)).get("defaults") or []:
-        for group, option in entry.items() if isinstance(entry, dict) else [("", entry)]:
-            folder = str(group).split()[-1].partition("@")[0].lstrip("/") if group else ""
-            is_hydras = folder.startswith("hydra/") or option in ("_self_", None)
-            if (
-                not is_hydras
-                and not (
-                    config.parent / folder / f"{str(option).removesuffix('.yaml')}.yaml"
-                ).is_file()
-            ):
-                return False
-    return True

@@ -14,7 +14,7 @@ from .attempt import EVAL
 from .files import EVALUATIONS
 from .history import flatten
 from .state import State
-from .task import Done, Task
+from .task import Task, TaskRecord
 from .xp import XP
 
 PREFIX = f"{EVAL}."
@@ -27,22 +27,24 @@ _OF_SPEED = re.compile(
 """Overrides that change how fast an evaluation is, and not what it measures."""
 
 
-def read_evaluations(xp_folder: Path) -> dict[str, Done]:
+def read_evaluations(xp_folder: Path) -> dict[str, TaskRecord]:
     """Return an XP's results of `orch eval`, by name."""
     folder = xp_folder / EVALUATIONS
     file_names = [name for name in records.names_in(folder) if name.endswith(".json")]
     names = sorted(name.removesuffix(".json") for name in file_names)
-    return {name: done for name in names if (done := records.read(folder / f"{name}.json", Done))}
+    return {
+        name: done for name in names if (done := records.read(folder / f"{name}.json", TaskRecord))
+    }
 
 
-def as_metrics(evaluations: dict[str, Done]) -> dict[str, Any]:
+def as_metrics(evaluations: dict[str, TaskRecord]) -> dict[str, Any]:
     """Return the evaluations' metrics by the names that `orch ls` takes, as in eval.test.loss."""
     return flatten(
         {name: done.metrics | {"step": done.step} for name, done in evaluations.items()}, PREFIX
     )
 
 
-def record_evaluation(xp: XP, done: Done) -> None:
+def record_evaluation(xp: XP, done: TaskRecord) -> None:
     (xp.folder / EVALUATIONS).mkdir(exist_ok=True)
     records.write(xp.folder / EVALUATIONS / f"{done.name}.json", done)
 
@@ -78,7 +80,7 @@ def require_free_name(xp: XP, task: Task) -> None:
     """Raise `UsageError` if a name that orch chose would put one result in another's place."""
     taken = []
     with suppress(RecordError):
-        if done := records.read(xp.folder / EVALUATIONS / f"{task.name}.json", Done):
+        if done := records.read(xp.folder / EVALUATIONS / f"{task.name}.json", TaskRecord):
             taken.append(measured_on(done.data, done.overrides))
     latest_by_kind = {attempt.spec.kind: attempt for attempt in xp.attempts() if attempt.spec.task}
     for attempt in latest_by_kind.values():

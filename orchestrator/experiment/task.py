@@ -1,22 +1,21 @@
-"""What a mode is asked to do, and what came of it."""
+"""What `orch eval`, `predict` or `export` is asked to do, and the record of what came of it."""
 
 import hashlib
 import json
 import time
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from functools import cached_property
 from typing import Any
 
 from ..errors import RecordError, UsageError
 from .attempt import EVAL, EXPORT, PREDICT, Attempt
+from .files import SPEC
 
 WEIGHTS = ("best", "ema", "last")
-RESULT = "result.json"
-PREDICTIONS = "predictions.jsonl"
-"""Where in its attempt's folder a submitted `predict` without an output file writes."""
 
 
 def check_code_choice(code: str | None) -> None:
+    """Raise unless this is a value of `--code`."""
     if code not in (None, "own", "today"):
         raise UsageError(
             f"--code is {code!r}, but must be own, for the code that trained the XP, or today."
@@ -25,7 +24,7 @@ def check_code_choice(code: str | None) -> None:
 
 @dataclass
 class Task:
-    """All paths are absolute."""
+    """The work of a mode's attempt, as the attempt stores it. All paths are absolute."""
 
     mode: str
     source: str
@@ -38,7 +37,7 @@ class Task:
     files: list[str] = field(default_factory=list)
     """The data to evaluate on, or the inputs to predict for."""
     values: list[Any] = field(default_factory=list)
-    """Inputs that were given themselves."""
+    """The inputs to predict for, if they are in no file."""
     batch_size: int | None = None
     output: str | None = None
     force: bool = False
@@ -49,6 +48,7 @@ class Task:
 
     @property
     def noun(self) -> str:
+        """The word for it in messages."""
         return {EVAL: "evaluation", PREDICT: "prediction"}.get(self.mode, self.mode)
 
     @property
@@ -62,28 +62,24 @@ class Task:
 
     @cached_property
     def kind(self) -> str:
-        """Equal requests share their attempts, and so their claim."""
-        asked = json.dumps(asdict(self) | {"force": None}, sort_keys=True)
-        return f"{self.mode}.{hashlib.sha1(asked.encode()).hexdigest()[:10]}"
+        """The kind of its attempts. Equal tasks share their attempts, and so their claim."""
+        text = json.dumps(asdict(self) | {"force": None}, sort_keys=True)
+        return f"{self.mode}.{hashlib.sha1(text.encode()).hexdigest()[:10]}"
 
     @classmethod
     def of(cls, attempt: Attempt) -> "Task":
+        """The task that an attempt has stored."""
+        stored = attempt.spec.task or {}
+        known = {key.name: stored[key.name] for key in fields(cls) if key.name in stored}
         try:
-            return cls(
-                **{
-                    k: v
-                    for k, v in (attempt.spec.task or {}).items()
-                    if k in cls.__dataclass_fields__
-                }
-            )
+            return cls(**known)
         except TypeError:
-            raise RecordError(
-                f"{attempt.folder / 'attempt.json'} can't be read: its 'task' is incomplete"
-            ) from None
+            path = attempt.folder / SPEC
+            raise RecordError(f"{path} can't be read: its 'task' is incomplete") from None
 
 
 @dataclass
-class Done:
+class TaskRecord:
     """The record of a task that was carried out."""
 
     FORMAT = 2
@@ -91,7 +87,7 @@ class Done:
     weights: str
     checkpoint: str
     step: int
-    """The checkpoint's."""
+    """The checkpoint's step."""
     best_epoch: int | None = None
     """The epoch that the weights are from, if they are the best."""
     name: str | None = None
@@ -99,23 +95,27 @@ class Done:
     overrides: list[str] = field(default_factory=list)
     metrics: dict[str, Any] = field(default_factory=dict)
     count: int | None = None
-    """Of predictions."""
+    """The number of predictions."""
     output: str | None = None
     time: float = field(default_factory=time.time)
     code: str = "today"
     attempt: str | None = None
     """The name of the attempt's folder."""
     split: str | None = None
-    """What an evaluation read."""
+    """The splits that an evaluation read."""
 
     @property
     def source_text(self) -> str:
-        """What an evaluation is of."""
-        data = ", ".join(self.data) or (self.split and f"the {self.split} split")
-        return self.weights_text + (f", on {data}" if data else "")
+        """The weights and the data of an evaluation, in words."""
+        if self.data:
+            return f"{self.weights_text}, on {', '.join(self.data)}"
+        if self.split:
+            return f"{self.weights_text}, on the {self.split} split"
+        return self.weights_text
 
     @property
     def weights_text(self) -> str:
+        """Which weights were used, in words."""
         if self.best_epoch:
             return f"best weights (of epoch {self.best_epoch}) as of step {self.step:,}"
-        return f"{'EMA' if self.weights == 'ema' else self.weights} weights of step {self.step:,}"
+        return f"{self.weights.replace('ema', 'EMA')} weights of step {self.step:,}"

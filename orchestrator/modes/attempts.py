@@ -4,7 +4,7 @@ import dataclasses
 import os
 import sys
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
@@ -17,14 +17,12 @@ from ..config.layout import DEGREES
 from ..config.resources import Resources, check_resources
 from ..config.settings import Settings, load_settings
 from ..errors import UsageError
-from ..experiment.attempt import EVAL, TRAIN
+from ..experiment.attempt import EVAL, TRAIN, Attempt
 from ..experiment.config import Config, overlay, resolved, to_dictconfig
 from ..experiment.state import State
-from ..experiment.task import Task
 from ..grid import torchrun_options
 from ..grid.recipe_checks import RecipeChecks
 from ..project.clusters import Profile, resolve_resources
-from ..project.project import Project
 from ..scheduling.claims import claim, new_token
 from ..scheduling.expand import Declared, expand
 from ..scheduling.options import SubmitOptions
@@ -34,18 +32,17 @@ from ..scheduling.stopping import require_known, wait_until_stopped
 from ..scheduling.wanted import WantedMode
 from ..scheduling.watcher import Watcher
 from ..states.logs import read_logs
-from ..states.staleness import OwnCode
 from ..states.status import Status, observe_one
 from ..text import say
 from ..worker.execute import execute
 from ..worker.own_code import importing_from
 from ..worker.ranks import run_ranks
 from ..worker.signals import StopFlag
-from .subject import Subject
+from .request import ModeRequest
 
 
 class _AsStored(Composed):
-    """An XP as its records have it, whatever the project's files say now."""
+    """An XP as its records have it, whatever the project's files say."""
 
     def __init__(self, overrides: list[str], delta: list[list[Any]], config: Config) -> None:
         self.overrides, self.delta, self._config = overrides, delta, config
@@ -58,104 +55,102 @@ class _AsStored(Composed):
         return {key: resolved(cfg, key) for key in keys if key in cfg}
 
 
-def _layout_on(settings: Settings, ranks: int) -> Config:
-    """Changes to the layout that trained. It is kept where the ranks allow, since the model may need it to fit."""
+def _layout_changes(settings: Settings, ranks: int) -> Config:
+    """Changes to `parallel`. The degrees stay if they can, since the model may need them."""
     layout = settings.parallel
-    changes: Config = dict.fromkeys(DEGREES, 1) if layout.rank_problems(ranks) else {}
+    changes: Config = {}
+    if layout.rank_problems(ranks):
+        changes = dict.fromkeys(DEGREES, 1)
     data_ranks = ranks if changes else ranks // layout.replica_ranks
-    if (
-        settings.dataset.batch_size_of(TRAIN) % (data_ranks * (layout.micro_batch or 1))
-        and layout.micro_batch
-    ):
+    batch_size = settings.dataset.batch_size_of(TRAIN)
+    if layout.micro_batch and batch_size % (data_ranks * layout.micro_batch):
         changes["micro_batch"] = 1
     return changes | {"interleave": 1}
 
 
-def _wanted(
-    project: Project, subject: Subject, task: Task, config: Config, resources: Resources, ranks: int
-) -> WantedMode:
-    if ranks > 1 and task.mode != EVAL:
-        raise UsageError(
-            f"`orch {task.mode}` runs on one process, and this job would have {ranks}. Use --gpus 1 or 0."
-        )
-    if ranks > 1 and isinstance(
-        config.get("optim"), dict
-    ):  # Or the batch would have to divide among its parts too.
+def _config_for_ranks(config: Config, ranks: int) -> Config:
+    """The config of the training, fitted to another number of ranks."""
+    if ranks > 1 and isinstance(config.get("optim"), dict):
+        # Or the batch would have to divide among the parts of an update too.
         config = overlay(config, {"optim": {"grad_accumulation": 1}})
     if isinstance(config.get("parallel"), dict):
-        config = overlay(
-            config, {"parallel": _layout_on(load_settings(to_dictconfig(config)), ranks)}
-        )
+        changes = _layout_changes(load_settings(to_dictconfig(config)), ranks)
+        config = overlay(config, {"parallel": changes})
     load_settings(to_dictconfig(config)).check_ranks(ranks)
-    xp = subject.xp
-    identity = subject.stand_in or xp.identity
+    return config
+
+
+def _wanted(request: ModeRequest, resources: Resources, ranks: int) -> WantedMode:
+    """The request as scheduling takes it. The XP exists afterwards."""
+    task, subject = request.task, request.subject
+    if ranks > 1 and task.mode != EVAL:
+        raise UsageError(
+            f"`orch {task.mode}` runs on one process, and this job would have {ranks}. "
+            "Use --gpus 1 or 0."
+        )
+    config = _config_for_ranks(request.config, ranks)
+    identity = subject.stand_in or subject.xp.identity
     stored = _AsStored(identity.overrides, identity.delta, config)
-    RecipeChecks(project).require_ranks(stored, ranks)
-    return WantedMode(xp, stored, None, resources, own=xp, task=task)
+    RecipeChecks(request.project).require_ranks(stored, ranks)
+    subject.create_stand_in()
+    return WantedMode(subject.xp, stored, None, resources, own=subject.xp, task=task)
 
 
-def _trained_with(project: Project, subject: Subject, backend: Backend) -> Resources:
-    """A grid's own settings, such as its partition, are only on record with the job that trained."""
-    trained = subject.xp.latest()
-    if trained and backend.was_sent(trained):
-        return check_resources(trained.spec.resources)
-    with suppress(UsageError):
-        return expand(project, [Declared(subject.xp.overrides() if trained else [])], {})[
-            0
-        ].resources
-    return expand(project, [Declared([])], {})[0].resources
+def _training_resources(request: ModeRequest, backend: Backend) -> Resources:
+    """What the XP trained with. A grid's own settings are on record only with the job."""
+    xp = request.subject.xp
+    training = xp.latest()
+    if training and backend.was_sent(training):
+        return check_resources(training.spec.resources)
+    if training:
+        with suppress(UsageError):  # Its overrides may not fit today's config.
+            return expand(request.project, [Declared(xp.overrides())], {})[0].resources
+    return expand(request.project, [Declared([])], {})[0].resources
 
 
-def _resources(
-    project: Project, subject: Subject, backend: Backend, asked: Mapping[str, Any]
-) -> Resources:
-    """Those of the training, for one rank unless more are asked for."""
-    base = _trained_with(project, subject, backend)
+def _resources(request: ModeRequest, backend: Backend) -> Resources:
+    """The resources of the training, for one rank unless more are asked for."""
+    base = _training_resources(request, backend)
     base = dataclasses.replace(
         base, gpus=min(1, base.gpus), nodes=None, tasks_per_node=None, dependents=0
     )
-    profile = Profile(partitions=project.profile.partitions)  # The rest of it is in `base`.
-    return resolve_resources(vars(base), profile, asked, project.root)
+    profile = Profile(partitions=request.project.profile.partitions)  # The rest is in `base`.
+    return resolve_resources(vars(base), profile, request.slurm, request.project.root)
 
 
-def job_text(status: Status) -> str:
+def _job_text(status: Status) -> str:
     return f"job {status.job_id}" if status.job_id else status.kind
 
 
 def _follow(reconciler: Reconciler, status: Status) -> Status:
+    """Show the job's log until it ends."""
     watcher = Watcher(reconciler)
     first = status.attempt.number if status.attempt else 1
     try:
-        for text in read_logs(
-            status, follow=True, refresh=lambda: watcher.tend([0])[0], first=first
-        ):
+        log = read_logs(status, follow=True, refresh=lambda: watcher.tend([0])[0], first=first)
+        for text in log:
             print(text, end="", flush=True, file=sys.stderr)
     except KeyboardInterrupt:
-        stop = status.job_id or status.sig
         say(
-            f"Detached; the job goes on. The same command follows it again, and `orch cancel {stop}` stops it."
+            "Detached; the job goes on. The same command follows it again, and "
+            f"`orch cancel {status.job_id or status.sig}` stops it."
         )
         raise
     return reconciler.observe()[0]
 
 
-def submit(
-    project: Project,
-    subject: Subject,
-    task: Task,
-    config: Config,
-    own: OwnCode | None,
-    backend_name: str | None,
-    slurm: Mapping[str, Any],
-    wait: bool,
-) -> Status:
-    """A request that has a job is left to it. One whose job has ended runs again: there may be newer weights."""
-    backend = get_backend(project, backend_name)
-    resources = _resources(project, subject, backend, slurm)
-    wanted = _wanted(project, subject, task, config, resources, backend.ranks(resources))
-    wanted.own_code = CodeVersion.of(own.spec) if own and own.spec else None
-    subject.create()
-    name = f"{task.mode}-{subject.xp.sig}"
+def submit(request: ModeRequest) -> Status:
+    """Submit a job, unless an equal request has a live one, and follow it if asked to.
+
+    A request whose job has ended runs again, since there may be newer weights.
+    """
+    project, task = request.project, request.task
+    backend = get_backend(project, request.options.backend)
+    resources = _resources(request, backend)
+    wanted = _wanted(request, resources, backend.ranks(resources))
+    if request.own_code and request.own_code.spec:
+        wanted.own_code = CodeVersion.of(request.own_code.spec)
+    name = f"{task.mode}-{wanted.xp.sig}"
     options = SubmitOptions(backend=backend.name, retry=True, replace_done=True)
     reconciler = Reconciler(project, name, [wanted], options, tell=lambda message: None)
     is_new = bool(reconciler.apply())
@@ -164,72 +159,73 @@ def submit(
     what = f"the {task.noun} of XP {status.sig}"
     if status.is_waiting:
         say(
-            f"Not yet submitted: {what} is {status.reason}. orch submits it while it waits, or if you run this again."
+            f"Not yet submitted: {what} is {status.reason}. "
+            "orch submits it while it waits, or if you run this again."
         )
     elif is_new:
-        say(f"Submitted {what} to {backend.name}: {job_text(status)}.")
+        say(f"Submitted {what} to {backend.name}: {_job_text(status)}.")
     else:
-        say(f"Nothing to submit: {what} is already {status.state}, as {job_text(status)}.")
-    return _follow(reconciler, status) if wait else status
+        say(f"Nothing to submit: {what} is already {status.state}, as {_job_text(status)}.")
+    return _follow(reconciler, status) if request.options.wait else status
 
 
-def _ranks(distributed: bool | int) -> tuple[Sequence[str] | None, int]:
-    """torchrun's arguments, if it is needed."""
+def _local_ranks(distributed: bool | int) -> tuple[list[str] | None, int]:
+    """The options that start ranks on this machine, if any are needed, and how many there are."""
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise UsageError(
-            "`orch eval` starts its own ranks, and WORLD_SIZE is set. Run it once, with -d or --gpus."
+            "`orch eval` starts its own ranks, and WORLD_SIZE is set. "
+            "Run it once, with -d or --gpus."
         )
-    if distributed is False or (distributed is not True and distributed == 1):
-        return None, 1
-    arguments, ranks, _ = torchrun_options.complete(
-        {} if distributed is True else {"--nproc-per-node": str(distributed)}
-    )
+    options: dict[str, str | None] = {}
+    if distributed is not True:
+        if distributed is False or distributed == 1:
+            return None, 1
+        options["--nproc-per-node"] = str(distributed)
+    arguments, ranks, _ = torchrun_options.complete(options)
     return arguments, ranks
 
 
-def run_attempt(
-    project: Project,
-    subject: Subject,
-    task: Task,
-    config: Config,
-    own: OwnCode | None,
-    distributed: bool | int,
-) -> Status:
-    arguments, ranks = _ranks(distributed)
-    wanted, store = _wanted(project, subject, task, config, Resources(), ranks), project.store
-    subject.create()
-    snapshot = own.snapshot_to_import() if own else None
-    code = (
-        CodeVersion.of(own.spec)
-        if own and own.spec and snapshot
-        else CodeVersion.today(project, snapshot=False)
-    )
+def _claim_for_foreground(request: ModeRequest, wanted: WantedMode, code: CodeVersion) -> Attempt:
+    """Claim the next attempt. Raises if an equal request is still at work."""
+    project = request.project
     while True:
-        status = observe_one(store, wanted.xp, wanted.kind)
+        status = observe_one(project.store, wanted.xp, wanted.kind)
         require_known([status])
         if status.state in (State.PENDING, State.RUNNING, State.UNKNOWN):
+            reason = f" ({status.reason})" if status.reason else ""
             raise UsageError(
-                f"The same {task.noun} of XP {status.sig} is {status.state} already"
-                f"{f' ({status.reason})' if status.reason else ''}, as {job_text(status)}. "
+                f"The same {request.task.noun} of XP {status.sig} is {status.state} "
+                f"already{reason}, as {_job_text(status)}. "
                 f"Follow it with `orch logs -f {status.sig} --stage {status.kind}`."
             )
         if status.live:
-            wait_until_stopped(store, [status])
+            wait_until_stopped(project.store, [status])
         if attempt := claim(project, wanted, status.attempt, Foreground(), new_token(), code=code):
-            break
+            return attempt
         time.sleep(0.05)
+
+
+def run_in_foreground(request: ModeRequest, distributed: bool | int) -> Status:
+    """Run an attempt in this process, or on ranks that it starts."""
+    project, own_code = request.project, request.own_code
+    rank_options, ranks = _local_ranks(distributed)
+    wanted = _wanted(request, Resources(), ranks)
+    snapshot = request.snapshot_to_import()
+    if snapshot and own_code and own_code.spec:
+        code = CodeVersion.of(own_code.spec)
+    else:
+        code = CodeVersion.today(project, snapshot=False)
+    attempt = _claim_for_foreground(request, wanted, code)
     stop = StopFlag()
-    if (
-        arguments is None
-    ):  # There is nothing to save, so Ctrl-C may interrupt it anywhere, and spare a notebook.
+    if rank_options is not None:
+        token = attempt.spec.token
+        submission = project.store.submission(token)
+        job = JobSpec(token, wanted.xp.sig, submission, project.root, wanted.resources, 1)
+        job.write_manifest([attempt])
+        with stop.listening():
+            run_ranks(attempt, submission, rank_options, stop)
+    else:
+        # There is nothing to save, so no signal is caught: Ctrl-C interrupts it anywhere.
         with importing_from(snapshot, project.root):
             execute(attempt, stop, own_process=False)
-    else:
-        token = attempt.spec.token
-        batch = JobSpec(
-            token, wanted.xp.sig, store.submission(token), project.root, wanted.resources, 1
-        )
-        batch.write_manifest([attempt])
-        with stop.listening():
-            run_ranks(attempt, batch.folder, list(arguments), stop)
-    return observe_one(store, wanted.xp, wanted.kind)
+    return observe_one(project.store, wanted.xp, wanted.kind)

@@ -2,32 +2,31 @@
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 
 from ..errors import UsageError
-from ..experiment.config import Config, in_scope, to_yaml
+from ..experiment.config import Config, in_scope, to_yaml, value_at
 from ..experiment.files import CONFIG
-from ..experiment.task import Done, Task
+from ..experiment.task import Task, TaskRecord
+from ..training.solver import Solver
 from ..util import records
-from .outputs import EXPORT_RECORD, Exported
-
-if TYPE_CHECKING:
-    from ..training.solver import Solver
+from .outputs import EXPORT_RECORD, ExportRecord
 
 PROGRAM_FILE = "model.pt2"
 
 
-def _of_the_model(config: Config) -> Config:
-    """Without what belongs to a machine or a site, such as a job's set-up lines."""
-    excluded = config["dora"].get("exclude") if isinstance(config.get("dora"), dict) else None
-    return in_scope(
-        config, [*(excluded if isinstance(excluded, list) else ()), "dora.*", "slurm.*"]
-    )
+def _model_config(config: Config) -> Config:
+    """The config without what belongs to a machine or a site, such as a job's set-up lines."""
+    excluded = value_at(config, "dora.exclude")
+    patterns = excluded if isinstance(excluded, list) else []
+    return in_scope(config, [*patterns, "dora.*", "slurm.*"])
 
 
-def write_folder(solver: "Solver", folder: Path, task: Task, config: Config, done: Done) -> None:
+def write_folder(
+    solver: Solver, folder: Path, task: Task, config: Config, record: TaskRecord
+) -> None:
+    """Write the model, its config and `export.json` into an empty folder."""
     if task.format == "pt2":
         write_program(solver, folder / PROGRAM_FILE)
     else:
@@ -35,18 +34,19 @@ def write_folder(solver: "Solver", folder: Path, task: Task, config: Config, don
             solver.export_to(folder, task.adapter)
     if not os.listdir(folder):
         raise UsageError(
-            f"{type(solver).__name__}.export_to() wrote nothing. Have it write into the folder that it gets."
+            f"{type(solver).__name__}.export_to() wrote nothing. "
+            "Have it write into the folder that it gets."
         )
     if not (folder / CONFIG).exists():
-        (folder / CONFIG).write_text(to_yaml(_of_the_model(config)), encoding="utf-8")
+        (folder / CONFIG).write_text(to_yaml(_model_config(config)), encoding="utf-8")
     sig = solver.folder.name if Path(task.source).is_relative_to(solver.folder) else None
-    about = Exported(
-        sig, task.solver, done.weights, done.step, done.best_epoch, sorted(os.listdir(folder))
-    )
-    records.create(folder / EXPORT_RECORD, about)
+    files = sorted(os.listdir(folder))
+    origin = ExportRecord(sig, task.solver, record.weights, record.step, record.best_epoch, files)
+    records.create(folder / EXPORT_RECORD, origin)
 
 
-def write_program(solver: "Solver", path: Path) -> None:
+def write_program(solver: Solver, path: Path) -> None:
+    """Write the model as a `torch.export` program."""
     with torch.no_grad():
         program = solver.export_program()
     if not isinstance(program, torch.export.ExportedProgram):

@@ -1,4 +1,4 @@
-"""Predictions and exports, which appear whole or not at all."""
+"""The files of predictions and exports, which appear whole or not at all."""
 
 import json
 import os
@@ -15,12 +15,13 @@ from ..text import some
 from ..util import records
 
 EXPORT_RECORD = "export.json"
-# JSON leaves these as they are, but a terminal acts on them, a reader may break lines there, or UTF-8 can't hold them.
 _UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+"""What JSON leaves as it is, but a terminal acts on, a reader breaks lines at, or UTF-8 lacks."""
+_READ_BY_OTHERS = 0o044
 
 
 @dataclass
-class Exported:
+class ExportRecord:
     """Says where an exported folder is from, and marks it as one that --force may replace."""
 
     sig: str | None
@@ -31,46 +32,49 @@ class Exported:
     files: list[str]
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    if hasattr(value, "isoformat"):  # Parquet has dates.
-        return value.isoformat()
-    raise TypeError(f"it holds a {type(value).__name__}")
-
-
 def as_json(value: Any, lenient: bool = False) -> Any:
-    """The value as strict JSON gives it back. Raises TypeError or ValueError if there is no such form."""
+    """The value as strict JSON gives it back. If `lenient`, unknown objects become their text.
 
-    def default(item: Any) -> Any:
-        with suppress(*[TypeError] * lenient):
-            return _plain(item)
-        return str(item)
+    Raises:
+        TypeError, ValueError: If it has no such form.
+    """
 
-    return json.loads(json.dumps(value, default=default), parse_constant=lambda name: None)
+    def plain(item: Any) -> Any:
+        if isinstance(item, os.PathLike):
+            return os.fspath(item)
+        if hasattr(item, "tolist"):
+            return item.tolist()
+        if hasattr(item, "isoformat"):  # Parquet has dates.
+            return item.isoformat()
+        if lenient:
+            return str(item)
+        raise TypeError(f"it holds a {type(item).__name__}")
+
+    return json.loads(json.dumps(value, default=plain), parse_constant=lambda name: None)
 
 
 def json_line(value: Any) -> str:
-    return (
-        _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", json.dumps(value, ensure_ascii=False))
-        + "\n"
-    )
+    """A line of JSONL that is safe to print."""
+    text = json.dumps(value, ensure_ascii=False)
+    return _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", text) + "\n"
 
 
-def _require_replaceable(folder: Path) -> None:
-    try:
-        earlier = records.read(folder / EXPORT_RECORD, Exported)
-    except RecordError:
-        earlier = None
-    if others := sorted(
-        set(os.listdir(folder))
-        - {*(earlier.files if earlier else ()), *[EXPORT_RECORD] * bool(earlier)}
-    ):
+def output_path(given: str | os.PathLike[str]) -> Path:
+    """The absolute path of an output, without links."""
+    if not os.fspath(given):
+        raise UsageError("The output's path is empty. Give one.")
+    return Path(os.path.realpath(os.path.expanduser(given)))
+
+
+def _require_only_an_export(folder: Path) -> None:
+    others = set(os.listdir(folder))
+    with suppress(RecordError):
+        if earlier := records.read(folder / EXPORT_RECORD, ExportRecord):
+            others -= {*earlier.files, EXPORT_RECORD}
+    if others:
         raise UsageError(
-            f"{folder} holds {some(others, 3)}, which orch didn't export, so not even --force replaces it. "
-            "Give a new folder."
+            f"{folder} holds {some(sorted(others), 3)}, which orch didn't export, so not even "
+            "--force replaces it. Give a new folder."
         )
 
 
@@ -78,12 +82,12 @@ def check_output(path: Path, is_folder: bool, force: bool) -> None:
     """Raise unless the output may take this place."""
     if path.exists():
         if not (path.is_dir() if is_folder else path.is_file()):
-            raise UsageError(
-                f"{path} exists, and is not a {'folder' if is_folder else 'file'}. Give another path."
-            )
+            kind = "folder" if is_folder else "file"
+            raise UsageError(f"{path} exists, and is not a {kind}. Give another path.")
         if is_folder:
-            _require_replaceable(path)
-        if not force and not (is_folder and not os.listdir(path)):
+            _require_only_an_export(path)
+        is_empty_folder = is_folder and not os.listdir(path)
+        if not (force or is_empty_folder):
             raise UsageError(f"{path} exists. Give another path, or add --force to replace it.")
     parent = next(folder for folder in path.parents if folder.exists())
     if not (parent.is_dir() and os.access(parent, os.W_OK | os.X_OK)):
@@ -93,24 +97,27 @@ def check_output(path: Path, is_folder: bool, force: bool) -> None:
 
 
 def remove(path: Path) -> None:
-    shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(missing_ok=True)
+    """Delete a file or a folder, if it is there."""
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def draft_of(path: Path, tag: str) -> Path:
+    """The hidden path at which an output is written."""
     return path.with_name(f".{path.name[:40]}.{tag}.partial")
 
 
-def _settle(draft: Path) -> None:
-    """Some libraries write files that only their owner can read."""
-    files = (
-        [one for one in draft.rglob("*") if one.is_file() and not one.is_symlink()]
-        if draft.is_dir()
-        else [draft]
-    )
-    for file in files:
-        if file != draft:
+def _sync(draft: Path) -> None:
+    """Put a draft on the disk. A folder's files become as readable as the folder."""
+    files = [draft]
+    if draft.is_dir():
+        files = [file for file in draft.rglob("*") if file.is_file() and not file.is_symlink()]
+        for file in files:  # Some libraries write files that only their owner can read.
             with suppress(OSError):
-                file.chmod(file.stat().st_mode | draft.stat().st_mode & 0o044)
+                file.chmod(file.stat().st_mode | (draft.stat().st_mode & _READ_BY_OTHERS))
+    for file in files:
         with open(file, "rb") as written:
             os.fsync(written.fileno())
 
@@ -118,31 +125,34 @@ def _settle(draft: Path) -> None:
 def _publish(draft: Path, path: Path, force: bool) -> None:
     check_output(path, draft.is_dir(), force)  # Something else may have taken the place meanwhile.
     if not (draft.is_dir() and path.exists() and os.listdir(path)):
-        return os.replace(draft, path)
-    old = path.rename(draft.with_suffix(".old"))
+        os.replace(draft, path)
+        return
+    replaced = path.rename(draft.with_suffix(".old"))
     try:
         draft.rename(path)
     except BaseException:
-        old.rename(path)
+        replaced.rename(path)
         raise
-    remove(old)
+    remove(replaced)
 
 
 @contextmanager
-def appearing(path: Path, draft: Path, is_folder: bool, force: bool) -> Iterator[None]:
-    """What the block writes to `draft` takes the place of `path` once it is whole."""
+def publishing(path: Path, draft: Path, is_folder: bool, force: bool) -> Iterator[None]:
+    """Create `draft` for the block to write, and then put it in the place of `path`."""
     check_output(path, is_folder, force)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft.mkdir() if is_folder else draft.touch(exist_ok=False)
+        if is_folder:
+            draft.mkdir()
+        else:
+            draft.touch(exist_ok=False)
         yield
-        _settle(draft)
+        _sync(draft)
         _publish(draft, path, force)
     except OSError as error:
         if error.filename and not str(error.filename).startswith(str(draft)):
             raise
-        raise OrchError(
-            f"{path} can't be written: {error.strerror or error}. Check the free space."
-        ) from None
+        cause = error.strerror or error
+        raise OrchError(f"{path} can't be written: {cause}. Check the free space.") from None
     finally:
         remove(draft)

@@ -8,7 +8,7 @@ from ..config.drift import describe
 from ..experiment.attempt import mode_of
 from ..experiment.reasons import Reason
 from ..experiment.state import State
-from ..experiment.task import Done
+from ..experiment.task import TaskRecord
 from ..project.project import Project
 from ..states.logs import tail
 from ..states.pace import newest_steps
@@ -141,7 +141,7 @@ def _source_text(source: dict[str, str] | None) -> str:
 
 def _evaluation_line(name: str, evaluation: dict[str, Any]) -> str:
     stale = "".join(f", stale: {cause}" for cause in evaluation["stale"])
-    done = Done(**{key: value for key, value in evaluation.items() if key != "stale"})
+    done = TaskRecord(**{key: value for key, value in evaluation.items() if key != "stale"})
     overrides = f", with {join(done.overrides)}" if done.overrides else ""
     return f"{name}: {metrics_text(done.metrics)}, {done.source_text}{overrides}{stale}"
 

@@ -1,4 +1,4 @@
-"""The process in which `orch validate` imports what a config names. It answers with a line of JSON for each."""
+"""The process in which `orch validate` imports targets. It answers with a line of JSON for each."""
 
 import json
 import os
@@ -17,55 +17,61 @@ from ..training.solver import Solver
 from ..worker.loading import load_object
 
 
-def _load_nested(path: str, key: str) -> Any:
-    """Hydra's targets may name an attribute of a class, as in package.Model.from_pretrained."""
+def _load_hydra_target(path: str, key: str) -> Any:
+    """Load an object, or an attribute of one, as in package.Model.from_pretrained."""
     owner, _, name = path.rpartition(".")
     try:
         return load_object(path, key)
     except UsageError:
-        with suppress(UsageError):
-            if "." in owner and hasattr(found := _load_nested(owner, key), name):
-                return getattr(found, name)
+        if "." in owner:
+            with suppress(UsageError, AttributeError):
+                return getattr(_load_hydra_target(owner, key), name)
         raise
 
 
-def _try(kind: str, key: str, value: Any) -> None:
-    if kind == "plugin":
-        load_plugin_class(value)
-    elif kind == "optimizer":
-        name, target = value
-        with suppress(Exception, SystemExit):  # The solver's own line reports it.
-            if load_object(target, key).build_optimizer is not Solver.build_optimizer:
-                return
-        optimizer_class(name)
-    elif not callable(found := (_load_nested if kind == "object" else load_object)(value, key)):
+def _check_optimizer(name: str, solver: str) -> None:
+    with suppress(Exception, SystemExit):  # The solver's own line reports it.
+        if load_object(solver, "solver._target_").build_optimizer is not Solver.build_optimizer:
+            return  # The solver gives the name a meaning of its own.
+    optimizer_class(name)
+
+
+def _check_callable(kind: str, key: str, path: str) -> None:
+    target = _load_hydra_target(path, key) if kind == "object" else load_object(path, key)
+    if not callable(target):
         raise UsageError(
-            f"{key} is {value!r}, a {type(found).__name__}, which can't be called. Name a class."
+            f"{key} is {path!r}, a {type(target).__name__}, which can't be called. Name a class."
         )
-    elif kind == "solver" and isinstance(found, type) and not hasattr(found, "run"):
+    if kind == "solver" and isinstance(target, type) and not hasattr(target, "run"):
         raise UsageError(
-            f"{key} is {value!r}, which is no solver. Make it a subclass of orchestrator.Solver."
+            f"{key} is {path!r}, which is no solver. Make it a subclass of orchestrator.Solver."
         )
+
+
+def _place_of(error: BaseException, root: str) -> str:
+    """The project's last line in the traceback, as the start of a message."""
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)[2:]
+        if frame.filename.startswith(root) and "site-packages" not in frame.filename
+    ]
+    if not frames or isinstance(error, SyntaxError):  # That one tells its own place.
+        return ""
+    return f"{frames[-1].filename}, line {frames[-1].lineno}: "
 
 
 def _problem(kind: str, key: str, value: Any, root: str) -> str | None:
     try:
-        _try(kind, key, value)
+        if kind == "plugin":
+            load_plugin_class(value)
+        elif kind == "optimizer":
+            _check_optimizer(*value)
+        else:
+            _check_callable(kind, key, value)
     except UsageError as error:
         return str(error)
     except (Exception, SystemExit) as error:
-        frames = traceback.extract_tb(error.__traceback__)[2:]
-        own = [
-            one
-            for one in frames
-            if one.filename.startswith(root) and "site-packages" not in one.filename
-        ]
-        where = (
-            f"{own[-1].filename}, line {own[-1].lineno}: "
-            if own and not isinstance(error, SyntaxError)
-            else ""
-        )
-        cause = f"{where}{type(error).__name__}: {shorten(str(error), 400)}"
+        cause = f"{_place_of(error, root)}{type(error).__name__}: {shorten(str(error), 400)}"
         return f"{key} is {shorten(repr(value))}, which can't be imported: {cause}"
     return None
 

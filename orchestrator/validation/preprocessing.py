@@ -1,4 +1,4 @@
-"""`orch preprocess`: the work that a recipe can do before its job, here and now."""
+"""`orch preprocess`: the work that a recipe can do before its job, done on this machine."""
 
 from collections.abc import Sequence
 from contextlib import chdir
@@ -8,39 +8,47 @@ from ..project.discovery import find_project
 from ..states.lookup import ProjectLike
 from ..text import say, some
 from ..worker.context import Run
-from .api import wanted_by
+from ..worker.loading import load_object, runtime_config
+from .declarations import wanted_by
 
 
 def preprocess(
     arguments: Sequence[str] = (), *, config: str | None = None, project: ProjectLike = None
 ) -> list[str]:
-    """Download the models and tokenize the data of `[RECIPE|GRID|FILE.yaml] [OVERRIDES]`. Returns what was done."""
+    """Download the models and tokenize the data that some XPs will need.
+
+    Args:
+        arguments: The command line `[RECIPE|GRID|FILE.yaml] [OVERRIDES]`.
+        config: A recipe's config, by its name or its file.
+        project: The project or its folder. By default, that of the current folder.
+
+    Returns:
+        A line for each thing that was done.
+    """
     project = find_project(project)
-    wanted = wanted_by([arguments] if isinstance(arguments, str) else arguments, config, project)
-    if not all(one.settings for one in wanted):
+    xps = wanted_by([arguments] if isinstance(arguments, str) else arguments, config, project)
+    if not all(wanted.settings for wanted in xps):
         raise UsageError(
             "This project has a `main` of its own, so orch knows of nothing to preprocess."
         )
-    from ..worker.loading import load_object, runtime_config
-
-    lines: dict[str, None] = {}
-    seen, idle = set(), set()
-    for one in wanted:
-        values = one.composed.resolved(("solver", "model", "datasource"))
+    lines: list[str] = []
+    seen, idle_solvers = set(), set()
+    for wanted in xps:
+        values = wanted.composed.resolved(("solver", "model", "datasource"))
         if repr(values) in seen:
             continue
         seen.add(repr(values))
-        run = Run(one.xp, project.root, project.profile.paths)
+        run = Run(wanted.xp, project.root, project.profile.paths)
         with chdir(project.root):
-            solver = load_object(values["solver"]["_target_"], "solver._target_")
-            if hasattr(solver, "preprocess_data"):
-                solver.preprocess_data(
-                    runtime_config(one.composed.config, run), run, lines.setdefault
-                )
+            solver_class = load_object(values["solver"]["_target_"], "solver._target_")
+            if hasattr(solver_class, "preprocess_data"):
+                cfg = runtime_config(wanted.composed.config, run)
+                solver_class.preprocess_data(cfg, run, lines.append)
             else:
-                idle.add(solver.__name__)
-    if idle:
+                idle_solvers.add(solver_class.__name__)
+    if idle_solvers:
         say(
-            f"Nothing to preprocess for {some(sorted(idle))}: a solver would do that in preprocess_data()."
+            f"Nothing to preprocess for {some(sorted(idle_solvers))}: "
+            "a solver would do that in preprocess_data()."
         )
-    return list(lines)
+    return list(dict.fromkeys(lines))

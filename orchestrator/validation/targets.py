@@ -6,18 +6,21 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from ..config.composed import Composed
 from ..config.plugin_names import entries_of
 from ..errors import UsageError
+from ..experiment.config import Config
 from ..project.project import Project
 from ..text import shorten, without_colours
 
 IMPORT_SECONDS = 300
 
 
-class Target(NamedTuple):
+class ImportTarget(NamedTuple):
+    """Something to import, and the setting that names it."""
+
     kind: str
     """solver, optimizer, plugin, main or object."""
     key: str
@@ -25,77 +28,85 @@ class Target(NamedTuple):
     """As JSON."""
 
 
-def _nested(value: Any, key: str) -> Iterator[Target]:
-    for name, item in (
-        value.items()
-        if isinstance(value, dict)
-        else enumerate(value)
-        if isinstance(value, list)
-        else ()
-    ):
-        if name == "_target_" and isinstance(item, str) and item != "???":
-            yield Target("object", f"{key}._target_".lstrip("."), json.dumps(item))
-        elif isinstance(item, dict | list):
-            yield from _nested(item, f"{key}.{name}")
+def _target(kind: str, key: str, value: Any) -> ImportTarget:
+    return ImportTarget(kind, key, json.dumps(value, default=str))
 
 
-def targets_of(project: Project, composed: Composed) -> list[Target]:
+def _hydra_targets(node: Any, key: str) -> Iterator[ImportTarget]:
+    """Each `_target_` in a part of a config."""
+    for name, value in node.items() if isinstance(node, dict) else enumerate(node):
+        if isinstance(value, dict | list):
+            yield from _hydra_targets(value, f"{key}.{name}")
+        elif name == "_target_" and isinstance(value, str) and value != "???" and "${" not in value:
+            yield _target("object", f"{key}._target_".lstrip("."), value)
+
+
+def _take_solver_targets(values: Config) -> Iterator[ImportTarget]:
+    """The solver, its optimizer and its plugins, which are taken out of `values`."""
+    sections = {key: value for key, value in values.items() if isinstance(value, dict)}
+    values["solver"] = dict(sections.get("solver", {}))
+    solver = values["solver"].pop("_target_", None)
+    optimizer = sections.get("optim", {}).get("optimizer")
+    if isinstance(solver, str):
+        yield _target("solver", "solver._target_", solver)
+    if isinstance(optimizer, str):
+        yield _target("optimizer", "optim.optimizer", [optimizer, solver])
+    for plugin in entries_of(values.pop("plugins", None)):
+        yield _target("plugin", "plugins", plugin)
+
+
+def targets_of(project: Project, composed: Composed) -> list[ImportTarget]:
+    """All that an XP's job would import because its config or its project says so."""
     values = dict(composed.config)
     for key, value in values.items():
         if "${" in str(value):
             with suppress(UsageError):
                 values[key] = composed.resolved([key]).get(key, value)
-    own = (
-        [Target("main", "[tool.orch] main", json.dumps(project.main))]
-        if project.main and project.entry.is_configurable
-        else []
-    )
+    targets: list[ImportTarget] = []
     if project.entry.runs_solver:
-        sections = {key: value for key, value in values.items() if isinstance(value, dict)}
-        solver, optim = sections.get("solver", {}), sections.get("optim", {})
-        values["solver"] = {key: value for key, value in solver.items() if key != "_target_"}
-        if isinstance(target := solver.get("_target_"), str):
-            own.append(Target("solver", "solver._target_", json.dumps(target)))
-        if isinstance(name := optim.get("optimizer"), str):
-            own.append(
-                Target("optimizer", "optim.optimizer", json.dumps([name, target], default=str))
-            )
-        plugins = entries_of(values.pop("plugins", None))
-        own += [Target("plugin", "plugins", json.dumps(entry, default=str)) for entry in plugins]
-    return list(
-        dict.fromkeys([*own, *(one for one in _nested(values, "") if "${" not in one.value)])
-    )
+        targets += _take_solver_targets(values)
+    elif project.entry.is_configurable:
+        targets.append(_target("main", "[tool.orch] main", project.entry.main))
+    targets += _hydra_targets(values, "")
+    return list(dict.fromkeys(targets))
 
 
-def import_problems(project: Project, targets: Sequence[Target]) -> dict[Target, str]:
-    """Importing brings in torch and runs the user's code, and neither belongs in the launcher."""
-    if not targets:
-        return {}
+def _run_importer(project: Project, targets: Sequence[ImportTarget], answers: IO[bytes]) -> str:
+    """Run the importer, and return how it ended, in words."""
     request = {"root": str(project.root), "imports": project.imports, "targets": targets}
-    command = [sys.executable, "-B", "-P", "-m", "orchestrator.validation.importer"]
-    # Files and not pipes, which a process that the import leaves behind would hold open.
-    with tempfile.TemporaryFile() as answers, tempfile.TemporaryFile() as log:
+    with tempfile.TemporaryFile() as log:
         try:
-            given = json.dumps(request).encode()
-            done = subprocess.run(
-                command,
-                input=given,
+            importer = subprocess.run(
+                [sys.executable, "-B", "-P", "-m", "orchestrator.validation.importer"],
+                input=json.dumps(request).encode(),
                 stdout=answers,
                 stderr=log,
                 cwd=project.root,
                 timeout=IMPORT_SECONDS,
             )
-            log.seek(max(0, log.seek(0, 2) - 2000))
-            last = without_colours(log.read().decode(errors="replace")).strip().rpartition("\n")[2]
-            cause = f"ended Python with status {done.returncode}{f' ({shorten(last, 200)})' * bool(last)}"
         except subprocess.TimeoutExpired:
-            cause = f"took more than {IMPORT_SECONDS} seconds"
+            return f"took more than {IMPORT_SECONDS} seconds"
+        log.seek(max(0, log.seek(0, 2) - 2000))
+        tail = without_colours(log.read().decode(errors="replace"))
+    last_line = tail.strip().rpartition("\n")[2]
+    ending = f"ended Python with status {importer.returncode}"
+    return f"{ending} ({shorten(last_line, 200)})" if last_line else ending
+
+
+def import_problems(project: Project, targets: Sequence[ImportTarget]) -> dict[ImportTarget, str]:
+    """Why targets can't be imported. Neither torch nor the user's code belongs in the launcher."""
+    if not targets:
+        return {}
+    # Files and not pipes, which a process that the import leaves behind would hold open.
+    with tempfile.TemporaryFile() as answers:
+        ending = _run_importer(project, targets, answers)
         answers.seek(0)
-        found = [json.loads(line)["problem"] for line in answers if line.startswith(b'{"problem"')]
-    if len(found) < len(targets):
-        last_tried = targets[len(found)]
-        found.append(
-            f"{last_tried.key} is {shorten(last_tried.value)}, and importing it {cause}. "
-            'Later targets were not tried. Put what its module runs under `if __name__ == "__main__":`.'
+        lines = [line for line in answers if line.startswith(b'{"problem"')]
+    problems = [json.loads(line)["problem"] for line in lines]
+    if len(problems) < len(targets):
+        fatal = targets[len(problems)]
+        problems.append(
+            f"{fatal.key} is {shorten(fatal.value)}, and importing it {ending}. Later targets were "
+            'not tried. Put what its module runs under `if __name__ == "__main__":`.'
         )
-    return {target: problem for target, problem in zip(targets, found, strict=False) if problem}
+    return {target: problem for target, problem in zip(targets, problems, strict=False) if problem}

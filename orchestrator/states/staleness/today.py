@@ -13,7 +13,7 @@ from ...errors import BackendError, OrchError, RecordError
 from ...experiment.attempt import TRAIN, folder_name
 from ...experiment.owners import other_project_of, record_if_mixed
 from ...experiment.state import State
-from ...experiment.task import Done
+from ...experiment.task import TaskRecord
 from ...experiment.xp import XP
 from ...project.project import Project
 from ...snapshot import fingerprints
@@ -139,7 +139,7 @@ class Today:
             self._by_record[digest] = self._by_record[text]
         return self._by_record[text]
 
-    def of_evaluation(self, sig: str, done: Done) -> list[str]:
+    def of_evaluation(self, sig: str, done: TaskRecord) -> list[str]:
         """What has changed under a result of `orch eval`. Code that training ran too is the XP's own affair."""
         with suppress(RecordError):
             if done.attempt and (

@@ -15,7 +15,7 @@ from orchestrator.config.builtin import builtin_root
 from orchestrator.config.settings import Settings
 from orchestrator.experiment.config import leaves
 from orchestrator.project.discovery import find_project
-from orchestrator.validation.api import wanted_by
+from orchestrator.validation.declarations import wanted_by
 
 BUILT_IN = builtin_root() / "config"
 

@@ -18,7 +18,8 @@ from orchestrator.grid.recipes import resolve_arguments
 from orchestrator.project.discovery import find_project
 from orchestrator.recipes.catalog import named_configs
 from orchestrator.validation import targets
-from orchestrator.validation.api import validate, wanted_by
+from orchestrator.validation.api import validate
+from orchestrator.validation.declarations import wanted_by
 
 BRIEF = ["optim.epochs=1", "optim.updates_per_epoch=2", "solver.sample_bytes=2", "num_threads=1"]
 SINGLE = 'from orchestrator import Solver\nORCH_RECIPE = {"distributed": False}\nclass Single(Solver): ...\n'
