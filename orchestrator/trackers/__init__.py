@@ -1,1 +1,6 @@
-"""Sending XPs to TensorBoard, W&B and MLflow. Live or afterwards, all that is sent is read from the XP's folder."""
+"""Sending XPs to TensorBoard, W&B and MLflow, from their folders.
+
+`source` reads an XP as tracks of points, `export` sends a run what it lacks, and `ledger` records
+what has been sent. `sync` does that for `orch sync`, and `live` beside a running job. A tracker is
+a module `to_NAME` with a `Tracker` and a `TrackerRun`, and a line in `base.TRACKER_CLASSES`.
+"""

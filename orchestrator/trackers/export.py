@@ -1,4 +1,4 @@
-"""Sending one XP to one tracker: only what the run there lacks, in batches, with the ledger kept in step."""
+"""Sending one XP to one tracker: what the run lacks, in batches, with the ledger kept in step."""
 
 import heapq
 import math
@@ -10,46 +10,41 @@ from operator import attrgetter
 from typing import Any
 
 from ..experiment.store import Store
-from .base import Run, Tracker
+from .base import Tracker, TrackerRun
 from .ledger import Ledger
-from .source import KINDS, MEDIA, STEP, About, Point, Source, Track
+from .source import EPOCH, KINDS, MEDIA, Point, RunInfo, RunSource, Track
 
 BATCH_POINTS = 10_000
 BATCH_MEDIA = 20
 
 Mark = list[Any]
-"""How many points were sent, then the last one's position, its time, and its value as text."""
+"""How many points of a track were sent, then the last one's position, time, and value as text."""
 
 
 def _mark(track: Track, count: int) -> Mark:
     last = count - 1
-    time = (
-        track.times[last] if track.kind in (STEP, MEDIA) else None
-    )  # An epoch's time is only an estimate.
-    return [
-        count,
-        track.positions[last],
-        time,
-        repr(track.values[last]) if track.kind != MEDIA else None,
-    ]
+    time = None if track.kind == EPOCH else track.times[last]  # An epoch's is only an estimate.
+    value = None if track.kind == MEDIA else repr(track.values[last])
+    return [count, track.positions[last], time, value]
 
 
-def _holds(track: Track | None, mark: Mark) -> bool:
-    return track is not None and mark[0] <= len(track.positions) and _mark(track, mark[0]) == mark
+def _still_has(track: Track, mark: Mark) -> bool:
+    """Whether the track still has the last point that was sent of it."""
+    count = mark[0]
+    return count <= len(track.positions) and _mark(track, count) == mark
 
 
-def _first_change(tracks: dict[str, Track], marks: dict[str, Mark]) -> int | None:
-    """The first position at which what was sent is no longer what the XP has, as after a resume that redid steps."""
-    changes = []
-    for key, mark in marks.items():
-        track, (_, position, time, _) = tracks.get(key), mark
-        if _holds(track, mark):
-            continue
-        kept = bisect_left(track.positions, position) if track and time is not None else 0
-        while track and kept and track.times[kept - 1] > time:
-            kept -= 1
-        changes.append(track.positions[kept - 1] + 1 if track and kept else 0)
-    return min(changes, default=None)
+def _first_change(track: Track | None, mark: Mark) -> int | None:
+    """Return the position from which a track differs from what was sent, as after a resume."""
+    if track and _still_has(track, mark):
+        return None
+    _, position, time, _ = mark
+    if track is None or time is None:
+        return 0
+    kept = bisect_left(track.positions, position)
+    while kept and track.times[kept - 1] > time:  # Logged after the last that was sent.
+        kept -= 1
+    return track.positions[kept - 1] + 1 if kept else 0
 
 
 def _points(track: Track, start: int) -> Iterator[Point]:
@@ -58,8 +53,9 @@ def _points(track: Track, start: int) -> Iterator[Point]:
 
 
 def _batches(tails: Sequence[Iterator[Point]], size: int) -> Iterator[list[Point]]:
-    """In the order of their positions. The points of one position stay together."""
-    position, batch = attrgetter("position"), list[Point]()
+    """Merge tracks' points by position, in batches. The points of one position stay together."""
+    position = attrgetter("position")
+    batch: list[Point] = []
     for _, row in groupby(heapq.merge(*tails, key=position), position):
         batch += row
         if len(batch) >= size:
@@ -70,109 +66,49 @@ def _batches(tails: Sequence[Iterator[Point]], size: int) -> Iterator[list[Point
 
 
 class Export:
-    """From its first `send` of anything until `close`, it holds the claim and keeps the run open."""
+    """Sends an XP to a tracker. From its first sending until `close`, it holds the ledger's claim.
 
-    def __init__(self, source: Source, tracker: Tracker, follows: bool = False) -> None:
-        self.source, self.tracker, self._follows = source, tracker, follows
+    Attributes:
+        points: How many values it has sent.
+        media: How many files it has sent.
+    """
+
+    def __init__(self, source: RunSource, tracker: Tracker, follows: bool = False) -> None:
+        self.source, self.tracker = source, tracker
         self.points = self.media = 0
+        self._follows = follows
         self._ledger = Ledger(Store.of(source.xp), tracker.key, source.run_id)
         self._is_claimed = False
-        self._run: Run | None = None
-        self._fingerprint: str | None = None
-        self._state: tuple[str, str | None] | None = None
+        self._run: TrackerRun | None = None
+        self._sent_fingerprint: str | None = None
+        self._sent_state: str | None = None
 
-    def send(self, about: About, force: bool = False) -> bool:
-        """Bring the run up to date, and say whether there was anything to do. After an error, the export is closed."""
-        fingerprint, ledger = self.source.fingerprint(about), self._ledger
-        is_there = ledger.entry.fingerprint == fingerprint and self.tracker.still_has(
-            ledger.entry.place
-        )
-        if is_there and not force:
+    def send(self, info: RunInfo, force: bool = False) -> bool:
+        """Bring the run up to date, and say if there was anything to do. An error closes it."""
+        fingerprint, entry = self.source.fingerprint(info), self._ledger.entry
+        if not force and entry.fingerprint == fingerprint and self.tracker.still_has(entry.place):
             return False
         try:
-            if fingerprint == self._fingerprint:
-                ledger.renew()
+            if fingerprint == self._sent_fingerprint:
+                self._ledger.renew()
                 return False
-            self._fingerprint = None
             if not self._is_claimed:
-                ledger.claim(self._follows)
+                self._ledger.claim(self._follows)
                 self._is_claimed = True
-            tracks = (
-                self.source.tracks()
-            )  # Before the run is opened, so that a damaged XP makes none.
-            self._update(self._run or self._open(about), about, tracks)
+            tracks = self.source.tracks()  # First, so that a damaged XP makes no run.
+            self._update(self._run or self._open(info), info, tracks)
         except BaseException:
-            self._fingerprint = None
+            self._sent_fingerprint = None
             with suppress(Exception):
                 self.close()
             raise
-        self._fingerprint = fingerprint
+        self._sent_fingerprint = fingerprint
         return True
 
-    def _open(self, about: About) -> Run:
-        entry = self._ledger.entry
-        self._run = run = self.tracker.open(about, entry.place)
-        if run.is_empty:
-            entry.marks, entry.described = {}, None
-        self._save(run)
-        return run
-
-    def _save(self, run: Run) -> None:
-        self._ledger.entry.place = dict(run.place)
-        self._ledger.save()
-
-    def _update(self, run: Run, about: About, tracks: dict[str, Track]) -> None:
-        entry = self._ledger.entry
-        self._ledger.renew()
-        if run.can_rewind and (change := _first_change(tracks, entry.marks)) is not None:
-            cut = run.rewind(change)
-            sent = {key: mark[0] for key, mark in entry.marks.items() if key in tracks}
-            kept = {
-                key: min(count, bisect_left(tracks[key].positions, cut))
-                for key, count in sent.items()
-            }
-            entry.marks = {key: _mark(tracks[key], count) for key, count in kept.items() if count}
-            entry.described = self._state = None
-            self._save(run)
-        if entry.described != about.digest:
-            run.describe(about)
-            entry.described = about.digest
-        for kind in KINDS:
-            self._write(
-                run, [track for track in tracks.values() if track.kind == kind], kind == MEDIA
-            )
-        if self._state != (about.state, about.reason):
-            run.set_state(about)
-            self._state = about.state, about.reason
-        self._save(run)
-
-    def _write(self, run: Run, tracks: list[Track], are_media: bool) -> None:
-        marks, tails = self._ledger.entry.marks, []
-        for track in tracks:
-            if (
-                are_media
-                and run.overwrites_media
-                and track.key in marks
-                and not _holds(track, marks[track.key])
-            ):
-                del marks[track.key]
-            reached = run.reached(track, marks[track.key][1] if track.key in marks else -math.inf)
-            tails.append(_points(track, bisect_right(track.positions, reached)))
-        for batch in _batches(tails, BATCH_MEDIA if are_media else BATCH_POINTS):
-            self._ledger.renew()
-            run.write(batch)
-            for track, index in {point.track: point.number for point in batch}.items():
-                marks[track.key] = _mark(track, index + 1)
-            self._save(run)
-            if are_media:
-                self.media += len(batch)
-            else:
-                self.points += len(batch)
-
     def close(self) -> None:
-        """Only now does the XP count as sent: a library may keep points in memory until its run is closed."""
-        run, self._run = self._run, None
-        fingerprint, self._fingerprint, self._state = self._fingerprint, None, None
+        """Close the run. Only then does the XP count as sent: a library may hold points back."""
+        run, fingerprint = self._run, self._sent_fingerprint
+        self._run = self._sent_fingerprint = self._sent_state = None
         try:
             if run:
                 run.close()
@@ -181,3 +117,67 @@ class Export:
             if self._is_claimed:
                 self._is_claimed = False
                 self._ledger.release()
+
+    def _open(self, info: RunInfo) -> TrackerRun:
+        entry = self._ledger.entry
+        self._run = self.tracker.open(info, entry.place)
+        if self._run.is_empty:
+            entry.marks, entry.described = {}, None
+        self._save(self._run)
+        return self._run
+
+    def _save(self, run: TrackerRun) -> None:
+        self._ledger.entry.place = dict(run.place)
+        self._ledger.save()
+
+    def _update(self, run: TrackerRun, info: RunInfo, tracks: dict[str, Track]) -> None:
+        entry = self._ledger.entry
+        self._ledger.renew()
+        if run.can_rewind:
+            self._drop_redone_points(run, tracks)
+        if entry.described != info.digest:
+            run.describe(info)
+            entry.described = info.digest
+        for kind in KINDS:
+            self._write(run, [track for track in tracks.values() if track.kind == kind], kind)
+        if self._sent_state != info.state_text:
+            run.set_state(info)
+            self._sent_state = info.state_text
+        self._save(run)
+
+    def _drop_redone_points(self, run: TrackerRun, tracks: dict[str, Track]) -> None:
+        """Rewind the run to before the first point that the XP no longer has."""
+        entry = self._ledger.entry
+        changes = [_first_change(tracks.get(key), mark) for key, mark in entry.marks.items()]
+        first = min((change for change in changes if change is not None), default=None)
+        if first is None:
+            return
+        cut = run.rewind(first)
+        kept = {
+            key: min(mark[0], bisect_left(tracks[key].positions, cut))
+            for key, mark in entry.marks.items()
+            if key in tracks
+        }
+        entry.marks = {key: _mark(tracks[key], count) for key, count in kept.items() if count}
+        entry.described = self._sent_state = None
+        self._save(run)
+
+    def _write(self, run: TrackerRun, tracks: list[Track], kind: str) -> None:
+        """Send the points of these tracks that the run lacks, noting each batch in the ledger."""
+        marks, tails = self._ledger.entry.marks, []
+        can_send_again = kind == MEDIA and run.overwrites_media
+        for track in tracks:
+            if can_send_again and track.key in marks and not _still_has(track, marks[track.key]):
+                del marks[track.key]
+            noted = marks[track.key][1] if track.key in marks else -math.inf
+            tails.append(_points(track, bisect_right(track.positions, run.reached(track, noted))))
+        for batch in _batches(tails, BATCH_MEDIA if kind == MEDIA else BATCH_POINTS):
+            self._ledger.renew()
+            run.write(batch)
+            for track, last in {point.track: point.number for point in batch}.items():
+                marks[track.key] = _mark(track, last + 1)
+            self._save(run)
+            if kind == MEDIA:
+                self.media += len(batch)
+            else:
+                self.points += len(batch)

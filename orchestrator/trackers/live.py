@@ -1,6 +1,9 @@
-"""python -m orchestrator.trackers.live ATTEMPT_FOLDER TRACKER PARENT_PID
+"""The process that sends one attempt to one tracker while it runs.
 
-The process that follows one attempt for one tracker. `worker/followers.py` starts it and ends it.
+    python -m orchestrator.trackers.live ATTEMPT_FOLDER TRACKER PARENT_PID
+
+`worker/tracker_processes.py` starts it, and closes its stdin when the attempt has ended. Its stdout
+has the cause of its first failure, for the attempt's log.
 """
 
 import os
@@ -23,7 +26,7 @@ from ..util import processes
 from .base import cause_of, connect, quiet_libraries
 from .export import Export
 from .ledger import Busy
-from .source import Source, grids_by_sig
+from .source import RunSource, grids_by_sig
 
 PAUSE_SECONDS, MAX_PAUSE_SECONDS = 5.0, 120.0
 BUSY_PAUSE_SECONDS = 0.5
@@ -32,10 +35,11 @@ REST = 10
 
 
 def _status(attempt: Attempt, is_over: bool) -> Status:
-    """The attempt knows its own state, so the scheduler isn't asked."""
+    """Return the attempt's status from its own records, without asking the scheduler."""
     status = Status(XP(attempt.xp_folder), attempt.spec.kind)
     read_records(status)
-    if (exit_record := attempt.exit_record() if is_over else None) is None:
+    exit_record = attempt.exit_record() if is_over else None
+    if exit_record is None:
         status.state = State.UNKNOWN if is_over else State.RUNNING
     elif exit_record.state == State.REQUEUED:
         status.state, status.reason = State.PENDING, Reason.requeued(exit_record.reason)
@@ -44,27 +48,42 @@ def _status(attempt: Attempt, is_over: bool) -> Status:
     return status
 
 
-class _Follower:
+class _Sender:
+    """The connection to the tracker, which is made when needed and dropped when it fails."""
+
     def __init__(self, attempt: Attempt, tracker: str) -> None:
         self._attempt, self._tracker = attempt, tracker
-        self._source = Source(XP(attempt.xp_folder))
+        self._source = RunSource(XP(attempt.xp_folder))
         self._export: Export | None = None
         self._grid: str | None = None
 
-    def _connected(self, is_over: bool) -> Export:
+    def send(self, is_over: bool) -> None:
+        """Send what is new, trying twice: Slurm's SIGTERM ends the process that W&B keeps."""
+        export = self._connect(is_over)
+        try:
+            self._send_once(export, is_over)
+        except Busy:
+            raise
+        except Exception:
+            self._send_once(self._connect(is_over), is_over)
+
+    def close(self) -> None:
+        if self._export:
+            self._export.close()
+
+    def _connect(self, is_over: bool) -> Export:
         store = Store.of(self._source.xp)
         if self._export is None or is_over:
             self._grid = grids_by_sig(store).get(self._source.xp.sig)
         if self._export is None:
-            self._export = Export(
-                self._source, connect(self._tracker, store, Path(self._attempt.spec.project))
-            )
+            tracker = connect(self._tracker, store, Path(self._attempt.spec.project))
+            self._export = Export(self._source, tracker)
         return self._export
 
-    def _send(self, export: Export, is_over: bool) -> None:
+    def _send_once(self, export: Export, is_over: bool) -> None:
         try:
-            if about := self._source.about(_status(self._attempt, is_over), self._grid):
-                export.send(about)
+            if info := self._source.info(_status(self._attempt, is_over), self._grid):
+                export.send(info)
             if is_over:
                 export.close()
         except Busy:
@@ -76,74 +95,53 @@ class _Follower:
                     undo()
             raise
 
-    def send(self, is_over: bool) -> None:
-        """A connection that breaks is made anew at once: Slurm's SIGTERM ends the process that W&B keeps."""
-        export = self._connected(is_over)
-        try:
-            self._send(export, is_over)
-        except Busy:
-            raise
-        except Exception:
-            self._send(self._connected(is_over), is_over)
 
-    def close(self) -> None:
-        if self._export:
-            self._export.close()
-
-
-def _is_told_to_finish(seconds: float) -> bool:
-    return bool(select.select([sys.stdin], [], [], seconds)[0])
+def _wait_for_end(seconds: float) -> bool:
+    """Wait so long at most for the worker to say that the attempt has ended, and say if it has."""
+    readable, _, _ = select.select([sys.stdin], [], [], seconds)
+    return bool(readable)
 
 
 def follow(attempt: Attempt, tracker: str, complaints: TextIO) -> None:
-    """A failure is told once, and tried again at longer and longer intervals: a network may come back."""
-    follower, failures, last_cause = _Follower(attempt, tracker), 0, None
-    is_over = _is_told_to_finish(0)
+    """Send until the attempt ends. After a failure it waits longer: a network may come back."""
+    sender, failures, last_cause = _Sender(attempt, tracker), 0, None
+    is_over = _wait_for_end(0)
     while not attempt.is_superseded():
-        started = time.process_time()
+        started, pause = time.process_time(), PAUSE_SECONDS
         try:
-            follower.send(is_over)
-            if is_over:
-                return
+            sender.send(is_over)
             failures = 0
-            pause = max(PAUSE_SECONDS, REST * (time.process_time() - started))
+            pause = max(pause, REST * (time.process_time() - started))
         except Busy as busy:
-            if is_over and busy.holder_follows:
-                return
-            if is_over:  # Whoever has the claim may have read the XP before it ended.
+            if is_over and not busy.holder_follows:  # It may have read the XP before it ended.
                 time.sleep(BUSY_PAUSE_SECONDS)
                 continue
-            pause = PAUSE_SECONDS
         except Exception as error:
             failures += 1
-            pause = PAUSE_SECONDS * 2 ** min(failures, 8)
+            pause *= 2 ** min(failures, 8)
+            cause = cause_of(error)
             if last_cause is None:
-                print(cause_of(error), file=complaints, flush=True)
-            if last_cause != (last_cause := cause_of(error)):
+                print(cause, file=complaints, flush=True)
+            if cause != last_cause:
                 traceback.print_exc()
-            if is_over:
-                return
-        is_over = _is_told_to_finish(min(pause, MAX_PAUSE_SECONDS))
-    follower.close()
+            last_cause = cause
+        if is_over:
+            return
+        is_over = _wait_for_end(min(pause, MAX_PAUSE_SECONDS))
+    sender.close()
 
 
 def main() -> None:
     folder, tracker, parent = sys.argv[1:]
     processes.die_with(int(parent))
     os.nice(5)
-    with suppress(OSError):
-        Path("/proc/self/oom_score_adj").write_text(
-            "1000"
-        )  # If the job runs out of memory, this goes first.
-    with (
-        open(os.dup(1), "w", encoding="utf-8", errors="backslashreplace") as complaints,
-        quiet_libraries(),
-    ):
-        os.dup2(2, 1)
+    with suppress(OSError):  # If the job runs out of memory, this process goes first.
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    complaints = os.fdopen(os.dup(1), "w", encoding="utf-8", errors="backslashreplace")
+    os.dup2(2, 1)  # What the libraries print is no complaint.
+    with complaints, quiet_libraries():
         if attempt := Attempt.read(Path(folder)):
-            envfile.load_for_job(
-                Path(attempt.spec.project)
-            )  # A cause is masked before it is cut short.
+            envfile.load_for_job(Path(attempt.spec.project))  # So that causes are masked.
             follow(attempt, tracker, complaints)
 
 

@@ -4,6 +4,7 @@ import hashlib
 import math
 import os
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -11,24 +12,26 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import yaml
-
 from ..errors import RecordError
-from ..experiment import media, steps
 from ..experiment.annotations import notes_of, tags_of
-from ..experiment.attempt import TRAIN, mode_of
-from ..experiment.config import Config, from_yaml, leaves, to_yaml
-from ..experiment.files import ATTEMPTS, HISTORY, MEDIA_INDEX, STEPS
+from ..experiment.attempt import TRAIN, Attempt, mode_of
+from ..experiment.config import Config, leaves
+from ..experiment.files import ATTEMPTS, MEDIA_INDEX, STEPS
+from ..experiment.media import list_media
 from ..experiment.state import State
+from ..experiment.steps import StepReader
 from ..experiment.store import Store
 from ..experiment.xp import XP
-from ..secrets import without_typed_credentials
 from ..states.names import name_of
 from ..states.status import Status
-from ..text import masked, printable
+from ..text import printable
 from ..util import records
+from . import configs
 
 KINDS = EPOCH, STEP, MEDIA = "epoch", "step", "media"
+
+_Rows = list[tuple[int, Any, float]]
+"""The position, value and time of each point of a track."""
 
 
 @dataclass(eq=False)
@@ -55,34 +58,10 @@ class Point(NamedTuple):
     """Its index in the track."""
 
 
-def _encodable(text: str) -> str:
-    return text.encode(errors="backslashreplace").decode()
-
-
-def _plain(value: Any) -> Any:
-    """As JSON holds it, apart from NaN and infinities."""
-    if isinstance(value, dict):
-        return {_encodable(str(key)): _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    return value if value is None or isinstance(value, int | float) else _encodable(str(value))
-
-
-def _masked(value: Any, key: str = "") -> Any:
-    """A tracker's server has readers of its own, so it gets no credential that is typed into a config."""
-    if isinstance(value, dict):
-        return {name: _masked(item, str(name)) for name, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_masked(item, key) for item in value]
-    return without_typed_credentials(key, masked(value)) if isinstance(value, str) else value
-
-
-def _hash(*parts: Any) -> str:
-    return hashlib.sha1(ascii(parts).encode()).hexdigest()
-
-
 @dataclass
-class About:
+class RunInfo:
+    """All that a tracker is told of an XP besides its points."""
+
     run_id: str
     sig: str
     name: str
@@ -111,48 +90,21 @@ class About:
 
     @cached_property
     def config(self) -> Config:
-        return _plain(_parsed(self.config_text, self.sig))
+        return configs.as_json(configs.parse(self.config_text, self.sig))
 
     @property
     def settings(self) -> dict[str, Any]:
+        """The config by dotted key."""
         return dict(leaves(self.config))
 
     @cached_property
     def digest(self) -> str:
+        """A hash of what `TrackerRun.describe` sends."""
         return _hash(self.name, self.folder, self.grid, self.tags, self.notes, self.config_text)
 
 
-def _parsed(text: str, sig: str) -> Config:
-    with suppress(yaml.YAMLError, ValueError):
-        if isinstance(config := from_yaml(text), dict):
-            return config
-    raise RecordError(f"The stored config of XP {sig} can't be read: it is not a mapping in YAML")
-
-
-def _config_text(status: Status) -> str:
-    """The newest attempt's. Of an XP that only Dora has run, what Dora kept."""
-    if status.attempt and status.attempt.number:
-        return status.attempt.spec.config
-    return to_yaml(status.xp.frozen_config() or dict(map(tuple, status.delta)))
-
-
-def _shareable_config_text(status: Status) -> str:
-    text = _config_text(status)
-    if (
-        _masked(text) == text and "passw" not in text.lower()
-    ):  # Without quotes, a password looks like any word.
-        return text  # Most configs needn't be parsed.
-    config = _parsed(text, status.sig)
-    shareable = _masked(config)
-    return text if repr(shareable) == repr(config) else to_yaml(shareable)
-
-
-def config_of(status: Status) -> Config:
-    return _parsed(_config_text(status), status.sig)
-
-
 def grids_by_sig(store: Store) -> dict[str, str]:
-    """Of several grids that want an XP, the first by name."""
+    """Return each XP's grid. Of several that want an XP, it is the first by name."""
     grids: dict[str, str] = {}
     for name in reversed(store.grid_names()):
         with suppress(RecordError):
@@ -161,96 +113,75 @@ def grids_by_sig(store: Store) -> dict[str, str]:
     return grids
 
 
-def _numbers(metrics: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
-    for key, value in metrics.items():
-        if isinstance(value, dict):
-            yield from _numbers(value, f"{prefix}{key}/")
-        elif isinstance(value, float) or (isinstance(value, int) and abs(value) < 1e308):
-            yield f"{prefix}{key}", float(value)
+class RunSource:
+    """Reads an XP for the trackers. It keeps the steps that it has read, and reads only new ones.
 
-
-def _free_name(name: str) -> str:
-    """`step/` is for step metrics, and `orch/` for orch's own entries."""
-    return printable(
-        f"epoch/{name}" if name.startswith((f"{STEP}/", "orch/")) else name or "unnamed"
-    )
-
-
-def _tracks(kind: str, points: dict[str, list[tuple[int, Any, float]]]) -> Iterator[Track]:
-    return (Track(kind, name, *zip(*rows, strict=True)) for name, rows in points.items())
-
-
-class Source:
-    """It keeps the steps that it has read, and reads only what is new."""
+    Call `info` before `fingerprint` and `tracks`, which use the start and the result it has read.
+    """
 
     def __init__(self, xp: XP) -> None:
-        self.xp, self._steps = xp, steps.StepReader(xp.folder)
-        identity = xp.identity
-        self.run_id = f"{xp.sig}-{_hash(identity.digest, identity.created)[:6]}"
+        self.xp = xp
+        self.run_id = f"{xp.sig}-{_hash(xp.identity.digest, xp.identity.created)[:6]}"
         """The same for all attempts, and another once the XP has been cleared."""
+        self._steps = StepReader(xp.folder)
         self._started = 0.0
         self._result: dict[str, Any] | None = None
+        """The metrics of an XP that only runs one stage, and so has no history."""
 
     def is_cleared(self) -> bool:
-        return (
-            XP(self.xp.folder).stored_identity() != self.xp.identity
-            and self.xp.identity.digest != ""
-        )
+        """Whether the folder holds another XP of this signature than the one that was read."""
+        is_orchs = self.xp.identity.digest != ""
+        return is_orchs and XP(self.xp.folder).stored_identity() != self.xp.identity
 
-    def about(self, status: Status, grid: str | None) -> About | None:
-        """None if it has never started, or only stands for a checkpoint from elsewhere."""
+    def info(self, status: Status, grid: str | None) -> RunInfo | None:
+        """Describe the XP. None if it never started, or stands for a checkpoint from elsewhere."""
         if mode_of(status.kind):
             return None
-        folder, own = (
-            self.xp.folder,
-            [one for one in self.xp.attempts() if one.spec.kind == status.kind],
-        )
-        exit_record, heartbeat = (
-            own[-1].exit_record() if own else None,
-            next(filter(None, (one.heartbeat() for one in own)), None),
-        )
-        history = folder / HISTORY
-        if not (
-            heartbeat
-            or history.exists()
-            or status.state in (State.RUNNING, State.COMPLETED, State.FAILED)
-        ):
+        attempts = [attempt for attempt in self.xp.attempts() if attempt.spec.kind == status.kind]
+        started = self._start_time(status, attempts)
+        if started is None:
             return None
-        self._started = (
-            heartbeat.started
-            if heartbeat
-            else own[0].spec.created
-            if own
-            else history.stat().st_mtime
-        )
-        if status.kind != TRAIN and own and (last := own[-1].heartbeat()):
-            self._result = last.result and {status.kind: last.result}
-        return About(
+        self._started = started
+        if status.kind != TRAIN and attempts and (heartbeat := attempts[-1].heartbeat()):
+            self._result = heartbeat.result and {status.kind: heartbeat.result}
+        exit_record = attempts[-1].exit_record() if attempts else None
+        delta = [[key, configs.without_credentials(value, key)] for key, value in status.delta]
+        return RunInfo(
             run_id=self.run_id,
             sig=self.xp.sig,
-            name=printable(name_of([[key, _masked(value, key)] for key, value in status.delta])),
-            folder=printable(str(folder)),
+            name=printable(name_of(delta)),
+            folder=printable(str(self.xp.folder)),
             grid=grid and printable(grid),
-            tags=[printable(tag) for tag in tags_of(folder)],
-            notes=[_encodable(note.text) for note in notes_of(folder)],
-            config_text=_encodable(_shareable_config_text(status)),
+            tags=[printable(tag) for tag in tags_of(self.xp.folder)],
+            notes=[configs.encodable(note.text) for note in notes_of(self.xp.folder)],
+            config_text=configs.shareable_text(status),
             state=status.state,
             reason=status.reason and printable(status.reason),
-            started=self._started,
+            started=started,
             ended=exit_record.time if exit_record else None,
         )
 
-    def fingerprint(self, about: About) -> str:
-        """It changes whenever there is something to send, and takes no reading of metrics."""
+    def _start_time(self, status: Status, attempts: list[Attempt]) -> float | None:
+        for attempt in attempts:
+            if heartbeat := attempt.heartbeat():
+                return heartbeat.started
+        history = self.xp.history_path
+        if history.exists() or status.state in (State.RUNNING, State.COMPLETED, State.FAILED):
+            return attempts[0].spec.created if attempts else history.stat().st_mtime
+        return None
+
+    def fingerprint(self, info: RunInfo) -> str:
+        """Return a hash that changes whenever there is something to send. It reads no metrics."""
         attempts, stamps = self.xp.folder / ATTEMPTS, []
         names = sorted(records.names_in(attempts))
-        journals = (attempts / name / file for name in names for file in (STEPS, MEDIA_INDEX))
+        journals = [attempts / name / file for name in names for file in (STEPS, MEDIA_INDEX)]
         for path in (self.xp.history_path, *journals):
             with suppress(FileNotFoundError, NotADirectoryError):
                 stamps.append(_stamp(path))
-        return _hash(about.digest, about.state_text, self._result, stamps)
+        return _hash(info.digest, info.state_text, self._result, stamps)
 
     def tracks(self) -> dict[str, Track]:
+        """Return all the XP's tracks, by key."""
         self._steps.refresh()
         of_steps = [
             Track(STEP, printable(f"{STEP}/{name}"), series.steps, series.values, series.times)
@@ -258,37 +189,59 @@ class Source:
         ]
         return {track.key: track for track in (*self._epochs(), *of_steps, *self._media())}
 
-    def _epochs(self) -> Iterator[Track]:
-        """The history has no times. An epoch gets that of its last step, or else goes by the stages' durations."""
-        points: dict[str, list[tuple[int, Any, float]]] = {}
-        time, series = self._started, max(self._steps.series.values(), key=len, default=None)
+    def _epochs(self) -> list[Track]:
+        """The history has no times, so an epoch's is its last step's, or goes by its durations."""
+        rows: dict[str, _Rows] = defaultdict(list)
+        time, epoch_ends = self._started, self._steps.epoch_ends
+        series = max(self._steps.series.values(), key=len, default=None)
         for epoch, entry in enumerate([self._result] if self._result else self.xp.history(), 1):
-            values = {_free_name(name): value for name, value in _numbers(entry)}
-            if series and epoch in self._steps.epoch_ends:
-                time = series.times[
-                    min(bisect_left(series.steps, self._steps.epoch_ends[epoch]), len(series) - 1)
-                ]
+            values = {_epoch_metric_name(name): value for name, value in _numbers(entry)}
+            if series and epoch in epoch_ends:
+                last_step = min(bisect_left(series.steps, epoch_ends[epoch]), len(series) - 1)
+                time = series.times[last_step]
             else:
                 durations = (value for name, value in values.items() if name.endswith("/duration"))
                 time += math.fsum(seconds for seconds in durations if 0 < seconds < 1e8)
             for name, value in values.items():
-                points.setdefault(name, []).append((epoch, value, time))
-        return _tracks(EPOCH, points)
+                rows[name].append((epoch, value, time))
+        return _tracks(EPOCH, rows)
 
-    def _media(self) -> Iterator[Track]:
-        """Each is at its step, or else its epoch, or else just after the one before."""
-        points: dict[str, list[tuple[int, Any, float]]] = {}
-        for one in media.list_media(self.xp.folder):
-            rows = points.setdefault(
-                printable("/".join(filter(None, [one.kind, one.stage, one.key]))), []
-            )
-            position = one.epoch or 0 if one.step is None else one.step
-            rows.append((max(position, rows[-1][0] + 1 if rows else 0), one, one.time))
-        return _tracks(MEDIA, points)
+    def _media(self) -> list[Track]:
+        """A file is at its step, or else its epoch, and in any case after the one before."""
+        rows: dict[str, _Rows] = defaultdict(list)
+        for media in list_media(self.xp.folder):
+            track = rows[printable("/".join(filter(None, [media.kind, media.stage, media.key])))]
+            position = (media.epoch or 0) if media.step is None else media.step
+            first_free = track[-1][0] + 1 if track else 0
+            track.append((max(position, first_free), media, media.time))
+        return _tracks(MEDIA, rows)
+
+
+def _hash(*parts: Any) -> str:
+    return hashlib.sha1(ascii(parts).encode()).hexdigest()
+
+
+def _numbers(metrics: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
+    """Yield the metrics that a float can hold, with `/` between the parts of their names."""
+    for key, value in metrics.items():
+        if isinstance(value, dict):
+            yield from _numbers(value, f"{prefix}{key}/")
+        elif isinstance(value, float) or (isinstance(value, int) and abs(value) < 1e308):
+            yield f"{prefix}{key}", float(value)
+
+
+def _epoch_metric_name(name: str) -> str:
+    """Keep a name out of `step/`, which is for step metrics, and of `orch/`, which is orch's."""
+    is_reserved = name.startswith((f"{STEP}/", "orch/"))
+    return printable(f"epoch/{name}" if is_reserved else name or "unnamed")
+
+
+def _tracks(kind: str, rows: dict[str, _Rows]) -> list[Track]:
+    return [Track(kind, name, *zip(*points, strict=True)) for name, points in rows.items()]
 
 
 def _stamp(path: Path) -> tuple[int, int]:
-    """The file is opened, since NFS answers a bare stat from its cache."""
+    """Return a file's size and time. It is opened, since NFS answers a bare stat from its cache."""
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     try:
         stat = os.fstat(descriptor)

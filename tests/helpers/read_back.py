@@ -49,9 +49,7 @@ def tensorboard_runs(logdir):
                     key: getattr(value, value.WhichOneof("kind")) for key, value in hparams.items()
                 }
             elif tag == metadata.SESSION_END_INFO_TAG:
-                seen.exit_record = metadata.parse_session_end_info_plugin_data(
-                    plugin.content
-                ).status
+                seen.ending = metadata.parse_session_end_info_plugin_data(plugin.content).status
             elif tag in ("orch/about", "orch/state"):
                 setattr(seen, tag[5:], points[-1][1].item().decode().strip())
             elif tag != "orch/config" and points:
@@ -84,7 +82,7 @@ def mlflow_runs(uri, experiment):
             run.data.params,
             "\n".join(f"{key}={value}" for key, value in tags.items()),
         )
-        seen.state, seen.exit_record = tags.get("orch.state"), run.info.status
+        seen.state, seen.ending = tags.get("orch.state"), run.info.status
     return runs
 
 
@@ -132,7 +130,7 @@ def wandb_runs(root):
             elif kind == "preempting":
                 preempted = True
             elif kind == "exit":
-                seen.exit_record = "preempted" if preempted else record.exit.exit_code
+                seen.ending = "preempted" if preempted else record.exit.exit_code
         for row in rows:
             for key, value in row.items():
                 if axes.get(key):

@@ -16,7 +16,7 @@ from orchestrator.backends.shell import prelude
 from orchestrator.project.discovery import find_project
 from orchestrator.secrets import envfile, is_credential, mask_pattern, masks
 from orchestrator.text import masked
-from orchestrator.trackers.source import Source
+from orchestrator.trackers.source import RunSource
 from orchestrator.worker.log_filter import LogFilter
 
 
@@ -136,7 +136,7 @@ def test_the_log_of_set_up_lines_that_cannot_be_masked_is_private(tmp_path, monk
 @pytest.mark.parametrize("typed", ["+db.password=madeupword", "+wandb.api_key=madeUp0123456789xyz"])
 def test_a_tracker_gets_no_credential_that_only_its_key_gives_away(shelf, typed):
     xp = shelf.add(typed, "+monitor_key=val_loss")
-    about = Source(xp).about(orchestrator.info(xp.sig), None)
+    about = RunSource(xp).info(orchestrator.info(xp.sig), None)
     for sent in (about.name, about.config_text):
         assert "madeup" not in sent.lower() and "hidden" in sent and "val_loss" in sent
 

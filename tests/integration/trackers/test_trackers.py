@@ -157,7 +157,7 @@ def test_everything_arrives_and_arrives_once(shelf, tracker, monkeypatch, databa
         word in seen.about
         for word in (xp.sig, "opt.lr=0.5", "sweep", "baseline", "Worth a second look")
     )
-    assert (seen.state, seen.exit_record) == (
+    assert (seen.state, seen.ending) == (
         "completed",
         {"tensorboard": 1, "wandb": 0, "mlflow": "FINISHED"}[tracker],
     )
@@ -187,13 +187,13 @@ def test_a_resumed_xp_is_one_run_with_each_step_once(shelf, tracker):
     log_media(xp, "text", b"first", 8)
     orchestrator.sync(to=tracker)
     assert (
-        the_run(shelf, tracker).exit_record
+        the_run(shelf, tracker).ending
         == {"tensorboard": None, "wandb": "preempted", "mlflow": "RUNNING"}[tracker]
     )
     xp.latest().end(ExitRecord("failed", "killed"))
     orchestrator.sync(to=tracker)
     seen = the_run(shelf, tracker)
-    assert (seen.state, seen.exit_record) == (
+    assert (seen.state, seen.ending) == (
         "failed: killed",
         {"wandb": 1, "mlflow": "FAILED"}.get(tracker),
     )
@@ -207,7 +207,7 @@ def test_a_resumed_xp_is_one_run_with_each_step_once(shelf, tracker):
     assert seen.curves["valid/loss"] == [(epoch + 1, epoch) for epoch in range(9)]
     [(_, text)] = seen.media["text/generate/sample"]
     assert b"second" in text
-    assert (seen.state, seen.exit_record) == (
+    assert (seen.state, seen.ending) == (
         "cancelled",
         {"wandb": 255, "mlflow": "KILLED"}.get(tracker),
     )
@@ -277,7 +277,7 @@ def test_a_sync_that_ends_midway_goes_on(shelf, tracker, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(export, "_mark", end_before_noting)
         orchestrator.sync(to=tracker)
-    assert the_run(shelf, tracker).exit_record not in ("FINISHED", 0, 1)
+    assert the_run(shelf, tracker).ending not in ("FINISHED", 0, 1)
     monkeypatch.setattr(export, "BATCH_POINTS", 1100)  # More than MLflow takes at once.
     assert results(to=tracker) == [
         ("sent", {"tensorboard": 1200, "wandb": 1300, "mlflow": 1100}[tracker])
@@ -482,7 +482,7 @@ def test_a_connection_that_breaks_in_its_first_use_is_made_anew_at_once(shelf, m
         write(*arguments)
 
     monkeypatch.setattr(export.Export, "_write", break_once)
-    live._Follower(xp.latest(), "tensorboard").send(is_over=True)
+    live._Sender(xp.latest(), "tensorboard").send(is_over=True)
     assert (faults, the_run(shelf, "tensorboard").curves) == ([], {"step/loss": flat([1, 2])})
 
 
@@ -633,7 +633,7 @@ def test_wandb_goes_on_when_a_signal_ends_its_own_process(stepper, monkeypatch):
     (stepper.root / "go").touch()
     assert warnings(ended(status)) == []
     seen = the_run(stepper, "wandb")
-    assert (seen.curves["step/loss"], seen.exit_record) == (flat(range(1, 7)), 0)
+    assert (seen.curves["step/loss"], seen.ending) == (flat(range(1, 7)), 0)
 
 
 HANG = (
