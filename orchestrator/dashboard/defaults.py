@@ -1,6 +1,7 @@
-"""The project's defaults as they are now. An XP's folder says which keys were changed, but not from what.
+"""The project's defaults as they are now. An XP's folder says which keys changed, not from what.
 
-They are composed in a process of its own: Hydra's state is global, and the server may share a notebook's process.
+They are composed in a process of their own, since Hydra's state is global and the server may share
+a notebook's process.
 """
 
 import json
@@ -11,33 +12,31 @@ from typing import Any
 from ..experiment.config import leaves
 from ..project.discovery import find_project
 from ..project.project import Project
-from .asking import cell
+from .values import cell
 
 TIMEOUT_SECONDS = 60
 
 
 def current_defaults(project: Project) -> dict[str, Any] | None:
-    """Each key's value and each group's option. None if they don't compose, or it would mean importing torch."""
+    """Return each key's value and each group's option. None if that fails or would need torch."""
     if not project.composes_without_torch:
         return None
     command = [sys.executable, "-P", "-m", __name__, str(project.root)]
     try:
-        done = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=TIMEOUT_SECONDS
+        output = subprocess.check_output(
+            command, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL, timeout=TIMEOUT_SECONDS
         )
-        return json.loads(done.stdout.splitlines()[-1]) if done.returncode == 0 else None
-    except (subprocess.TimeoutExpired, ValueError, IndexError):
+        return json.loads(output.splitlines()[-1])
+    except (subprocess.SubprocessError, ValueError, IndexError):
         return None
 
 
+def _print_defaults(root: str) -> None:
+    """Print the defaults as the last line, after whatever the project's own modules print."""
+    composed = find_project(root).composer().compose([])
+    defaults = dict(leaves(composed.config)) | composed.choices
+    print("\n" + json.dumps({key: cell(value) for key, value in defaults.items()}))
+
+
 if __name__ == "__main__":
-    composed = find_project(sys.argv[1]).composer().compose([])
-    print(
-        "\n"
-        + json.dumps(
-            {
-                key: cell(value)
-                for key, value in [*leaves(composed.config), *composed.choices.items()]
-            }
-        )
-    )
+    _print_defaults(sys.argv[1])

@@ -1,9 +1,11 @@
-"""Answers that are kept for a moment, so that more tabs don't mean more questions to the scheduler."""
+"""Answers that are kept for a moment, so that more tabs don't mean more questions to Slurm."""
 
 import threading
 import time
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
+
+from cachetools import TLRUCache
 
 IDLE_SHARE = 5
 """A costly answer is kept this many times as long as it took to compute: a login node is shared."""
@@ -12,18 +14,21 @@ T = TypeVar("T")
 
 
 class Memo:
+    """Up to `most` answers, each kept for at least `seconds`. One thread computes at a time."""
+
     def __init__(self, seconds: float, most: int) -> None:
-        self._seconds, self._most = seconds, most
-        self._kept: dict[Hashable, tuple[float, Any]] = {}
+        def expiry(key: Hashable, entry: tuple[Any, float], now: float) -> float:
+            return now + max(seconds, IDLE_SHARE * entry[1])
+
+        self._entries = TLRUCache(most, expiry, time.monotonic)
+        """Each answer, with the CPU seconds that it took."""
         self._lock = threading.RLock()
 
-    def get(self, key: Hashable, make: Callable[[], T]) -> T:
+    def get(self, key: Hashable, compute: Callable[[], T]) -> T:
         with self._lock:
-            if key not in self._kept or time.monotonic() > self._kept[key][0]:
-                self._kept.pop(key, None)
-                started, value = time.thread_time(), make()
-                rest = max(self._seconds, IDLE_SHARE * (time.thread_time() - started))
-                self._kept[key] = time.monotonic() + rest, value
-                if len(self._kept) > self._most:
-                    del self._kept[next(iter(self._kept))]
-            return self._kept[key][1]
+            entry = self._entries.get(key)
+            if entry is None:
+                started = time.thread_time()
+                answer = compute()
+                entry = self._entries[key] = answer, time.thread_time() - started
+            return entry[0]

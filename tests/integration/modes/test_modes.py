@@ -18,8 +18,8 @@ from support import ORCH, Sandbox, live_jobs, shell, wait_for
 
 import orchestrator
 from orchestrator import OrchError, get_solver_from_xp
-from orchestrator.dashboard.asking import Asked
 from orchestrator.dashboard.pages import Pages
+from orchestrator.dashboard.parameters import Parameters
 from orchestrator.errors import UsageError
 from orchestrator.experiment.attempt import ExitRecord
 from orchestrator.experiment.checkpoints import list_checkpoints
@@ -27,7 +27,7 @@ from orchestrator.modes.api import evaluate, export, predict
 from orchestrator.project.discovery import find_project
 from orchestrator.scheduling.expand import Declared, expand
 from orchestrator.scheduling.parents import hold_for_parent
-from orchestrator.trackers.source import Source
+from orchestrator.trackers.source import RunSource
 
 USER = """
     import ctypes
@@ -154,7 +154,7 @@ def refusal(*arguments, status=2):
 
 
 def overview(xp):
-    return Pages(find_project()).overview(Asked({"sig": xp.sig}))
+    return Pages(find_project()).overview(Parameters({"sig": xp.sig}))
 
 
 def training_files(xp):
@@ -303,7 +303,7 @@ def test_a_checkpoint_works_in_its_xp_and_anywhere_else(work, xp, tmp_path):
         assert orchestrator.info(outside.sig).state == "failed"
         assert orchestrator.info(evaluate(copy, name=name).sig).state == "completed"
     assert (
-        Source(orchestrator.info(outside.sig).xp).about(orchestrator.info(outside.sig), None)
+        RunSource(orchestrator.info(outside.sig).xp).info(orchestrator.info(outside.sig), None)
         is None
     )  # No empty run in a tracker.
 

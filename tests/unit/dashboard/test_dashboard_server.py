@@ -21,7 +21,7 @@ from support import wait_for
 
 import orchestrator
 from orchestrator.backends.foreground import Foreground
-from orchestrator.dashboard import files, listings, memo, overlays, pages, server
+from orchestrator.dashboard import logs, memo, overlays, pages, parallel, server
 from orchestrator.experiment.media import MediaWriter
 from orchestrator.experiment.steps import StepReader
 from orchestrator.experiment.store import Provenance
@@ -344,15 +344,19 @@ def test_a_mistake_in_a_url_is_explained(shelf, client, path, values, message):
     assert message in client.json(path, **values)["error"]
 
 
-def test_the_scheduler_is_not_asked_for_each_request(shelf, client, monkeypatch):
+@pytest.fixture
+def stopped_clock(monkeypatch):
+    stopped = SimpleNamespace(monotonic=lambda: 1.0, thread_time=lambda: 1.0)
+    monkeypatch.setattr(memo, "time", stopped)
+    monkeypatch.setattr("orchestrator.reports.query.catalog.time", stopped)
+
+
+def test_the_scheduler_is_not_asked_for_each_request(stopped_clock, shelf, client, monkeypatch):
     other, xp = shelf.add(), shelf.add("seed=1", state="running")
     asked, states = [], Foreground.states
     monkeypatch.setattr(
         Foreground, "states", lambda self, attempts: asked.append(1) or states(self, attempts)
     )
-    stopped = SimpleNamespace(monotonic=lambda: 1.0, thread_time=lambda: 1.0)
-    monkeypatch.setattr(memo, "time", stopped)
-    monkeypatch.setattr("orchestrator.reports.query.catalog.time", stopped)
     _everything(client, xp, other)
     first = len(asked)
     _everything(client, xp, other)
@@ -370,7 +374,7 @@ def test_a_log_comes_in_bounded_chunks_that_join_up(shelf, client):
         back.insert(0, client.json("log", sig=xp.sig, before=back[0]["start"]))
     for chunks in (forth, back):
         assert "".join(chunk["text"] for chunk in chunks) == clean
-        assert max(chunk["end"] - chunk["start"] for chunk in chunks) <= files.CHUNK_BYTES
+        assert max(chunk["end"] - chunk["start"] for chunk in chunks) <= logs.CHUNK_BYTES
     log.write_bytes(b"anew \xff\x1b]0;title\xc3")
     assert (
         client.json("log", sig=xp.sig, after=forth[-1]["end"])["text"] == "anew \\xff\\x1b]0;title"
@@ -399,9 +403,9 @@ def test_many_xps_send_a_bounded_amount(shelf, client):
     assert [xp["sig"] for xp in curves["xps"]] == [copy.sig for copy in copies[: overlays.MAX_XPS]]
     assert "the first 20 of 1,501 XPs" in curves["notes"][0]
 
-    parallel = client.json("parallel")
-    values = [row["cells"][-1] for row in parallel["rows"]]
-    assert len(values) == listings.MAX_LINES and "1,000 of 1,501 XPs" in parallel["notes"][0]
+    lines = client.json("parallel")
+    values = [row["cells"][-1] for row in lines["rows"]]
+    assert len(values) == parallel.MAX_LINES and "1,000 of 1,501 XPs" in lines["notes"][0]
     assert values[:100] == list(range(1, 101)) and values[-102:] == [
         *range(1401, 1501),
         "NaN",
