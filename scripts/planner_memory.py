@@ -1,11 +1,11 @@
-"""Hold the planner's memory for the `lm` recipe against torch's memory tracker.
+"""Compare the planner's memory for the `lm` recipe with torch's memory tracker.
 
     python scripts/planner_memory.py [PART_OF_A_CASE ...] [--random N] [--seed N]
 
-One rank of each case builds the recipe's own solver on fake tensors, in a fake process group, and takes two steps.
-Fake tensors have no values, so the few places that read one are told that the loss is finite and the experts equally
-busy. Plain DDP takes real tensors. The estimate is without its fixed overhead, which no tensor holds. The exit status
-is 1 if one is off by 10%.
+One rank of each case builds the recipe's solver on fake tensors, in a fake process group, and takes
+two steps. Fake tensors have no values, so the few places that read one are told that the loss is
+finite and the experts equally busy. Plain DDP takes real tensors. The estimate is without its fixed
+overhead, which no tensor holds. The exit status is 1 if an estimate is off by 10%.
 """
 
 import argparse
@@ -30,8 +30,8 @@ from orchestrator import plan
 from orchestrator.config.settings import load_settings
 from orchestrator.planner.hardware import GB
 from orchestrator.planner.job import ranks_of
-from orchestrator.planner.keys import LM
-from orchestrator.planner.lm_memory import lm_memory_of
+from orchestrator.planner.keys import LM, UNSPLIT
+from orchestrator.planner.lm_memory import lm_memory_of, uses_fsdp
 from orchestrator.project.discovery import find_project
 from orchestrator.recipes.lm.solver import LMSolver
 from orchestrator.training import optimizers, solver
@@ -77,7 +77,8 @@ CASES = (
     "llama3-8b gpus=8 seq_len=1024 tp=8 parts=1",
     "llama3-8b gpus=16 seq_len=1024 tp=4 sharding=zero2 recompute=full",
     "llama3-8b gpus=8 seq_len=8192 tp=2 cp=2 pp=2 sharding=zero3 recompute=selective",
-    "llama3-8b gpus=64 seq_len=8192 pp=8 cp=4 micro_batch=16 sharding=zero1 recompute=full parts=4 rank=last",
+    "llama3-8b gpus=64 seq_len=8192 pp=8 cp=4 micro_batch=16 sharding=zero1 recompute=full "
+    "parts=4 rank=last",
     "mixtral gpus=8 seq_len=4096 ep=8",
     "mixtral gpus=16 seq_len=8192 ep=4 tp=2 micro_batch=2 sharding=zero3",
     "mixtral gpus=16 seq_len=8192 sharding=zero3 recompute=full",
@@ -85,7 +86,7 @@ CASES = (
 
 
 class Peak(MemTracker):
-    """Only the total. The tracker's accounts for each module allow neither FSDP nor a second step."""
+    """Tracks only the total. The accounts for each module allow neither FSDP nor a second step."""
 
     def _pre_fw_hook(self, *_):
         pass
@@ -94,15 +95,11 @@ class Peak(MemTracker):
 
 
 def planned(case, project):
-    """The estimate, the pipeline rank, and the overrides."""
+    """Return a case's estimate, its pipeline rank, and the overrides that train it."""
     name, *words = case.split()
-    given = dict(word.split("=") for word in words)
-    given = (
-        {"micro_batch": 1, "sharding": "none", "recompute": "none"}
-        | dict.fromkeys(("tp", "pp", "cp", "ep", "interleave"), 1)
-        | given
-    )
-    is_last, parts = given.pop("rank", None) == "last", int(given.pop("parts", 2))
+    given = UNSPLIT | {"micro_batch": 1} | dict(word.split("=") for word in words)
+    is_last = given.pop("rank", None) == "last"
+    parts = int(given.pop("parts", 2))
     replicas = int(given["gpus"]) // (int(given["tp"]) * int(given["pp"]) * int(given["cp"]))
     overrides = [f"model.{word}" for word in SIZES[name].split()]
     overrides += [f"dtype={'float32' if given.get('precision') == 'fp32' else 'bfloat16'}"]
@@ -110,15 +107,12 @@ def planned(case, project):
     [estimate] = plan(overrides=overrides, global_batch=batch, project=project, **given).estimates
     job, layout = estimate.job, estimate.layout
     values = layout._asdict() | {"seq_len": job.seq_len, "global_batch": batch}
-    return (
-        estimate,
-        ranks_of(job, layout)[-is_last],
-        overrides + [f"{k}={v}" for k, v in LM.write(values).items()],
-    )
+    overrides += [f"{key}={value}" for key, value in LM.write(values).items()]
+    return estimate, ranks_of(job, layout)[-1 if is_last else 0], overrides
 
 
 def with_real_tensors(function):
-    """A mesh keeps its ranks in tensors, and DTensor finds shapes with whole ones, which the tracker would count."""
+    """Wrap a function that needs real tensors, as for a mesh's ranks or DTensor's shapes."""
 
     def call(*args, **kwargs):
         with unset_fake_temporarily():
@@ -128,14 +122,13 @@ def with_real_tensors(function):
 
 
 def without_values(stack, job, layout):
-    tokens, find_shapes = (
-        int(layout.micro_tokens(job)),
-        ShardingPropagator._propagate_tensor_meta_non_cached,
-    )
+    """Patch the places that read a tensor's values, until `stack` closes."""
+    tokens = int(layout.micro_tokens(job))
+    find_shapes = ShardingPropagator._propagate_tensor_meta_non_cached
 
     def evenly(counts):
-        each = [tokens * job.model.active_experts // counts.shape[-1]] * counts.shape[-1]
-        return each if counts.dim() == 1 else [each] * len(counts)
+        per_expert = [tokens * job.model.active_experts // counts.shape[-1]] * counts.shape[-1]
+        return per_expert if counts.dim() == 1 else [per_expert] * len(counts)
 
     def note_boundaries(strategy, *_):
         shape = (layout.micro_batch, job.seq_len // layout.cp // layout.tp, job.model.hidden)
@@ -152,11 +145,8 @@ def without_values(stack, job, layout):
         (Mesh, "connect", with_real_tensors(Mesh.connect)),
         (DeviceMesh, "__init__", with_real_tensors(DeviceMesh.__init__)),
         (DeviceMesh, "mesh", property(with_real_tensors(DeviceMesh.mesh.fget))),
-        (
-            torch.nn.Module,
-            "to",
-            lambda module, _: module,
-        ),  # It is there, and can't swap a tensor that is tracked.
+        # The model is on its device already, and `to` can't swap a tensor that is tracked.
+        (torch.nn.Module, "to", lambda module, _: module),
         (building, "initialize", lambda *_: None),
         (MeshStrategy, "_try_out", note_boundaries),
         (MeshStrategy, "_from_last_stage", lambda _, steps: steps),
@@ -165,23 +155,22 @@ def without_values(stack, job, layout):
 
 
 def ddp_alone(lm):
-    """A fake process group gives DDP nothing back."""
-    with patch.object(
-        lm.runtime, "device", torch.device("meta")
-    ):  # As on a GPU, with no extra parameter.
+    """Build a DDP strategy that sends nothing, since a fake process group gives nothing back."""
+    with patch.object(lm.runtime, "device", torch.device("meta")):  # Any device but the CPU.
         strategy = DdpStrategy(lm.model, lm.runtime, find_unused_parameters=False)
     strategy._wrapper.register_comm_hook(None, noop_hook)
     return strategy
 
 
 def tracked(estimate, rank, cfg):
+    """Train a rank for two steps, and return the peak of its tensors in bytes."""
     job, layout = estimate.job, estimate.layout
     ranks = job.cluster.gpus
-    own = rank.number * ranks // layout.pp
-    dist.init_process_group("fake", store=FakeStore(), rank=own, world_size=ranks)
+    global_rank = rank.number * ranks // layout.pp
+    dist.init_process_group("fake", store=FakeStore(), rank=global_rank, world_size=ranks)
 
     settings = load_settings(cfg)
-    mesh = Mesh(settings.parallel, own, ranks)
+    mesh = Mesh(settings.parallel, global_rank, ranks)
     runtime = Runtime(
         torch.device("cpu"), getattr(torch, settings.dtype), ControlGroup(alone=True), mesh=mesh
     )
@@ -198,9 +187,7 @@ def tracked(estimate, rank, cfg):
                 LMSolver, "world_size", property(lambda _: ranks, lambda *_: None), create=True
             )
         )
-        if ranks > 1 and not (
-            layout.parallel.is_split or layout.zero(job)
-        ):  # DDP reads its tensors in C++.
+        if ranks > 1 and not uses_fsdp(job, layout):  # DDP reads its tensors in C++.
             stack.enter_context(
                 patch.object(torch.nn.parallel.distributed, "_verify_param_shape_across_processes")
             )
@@ -211,33 +198,37 @@ def tracked(estimate, rank, cfg):
         tracker = stack.enter_context(Peak())
         lm = LMSolver(cfg)
         for _ in range(2):
-            batches = [
-                torch.zeros(layout.micro_batch, job.seq_len + 1, dtype=torch.long)
-            ] * layout.micro_batches(job)
+            batch = torch.zeros(layout.micro_batch, job.seq_len + 1, dtype=torch.long)
+            batches = [batch] * layout.micro_batches(job)
             lm.strategy.update(lm.optimizer, lm.step, batches, job.global_batch // layout.dp, 1.0)
             lm.ema.update()
         return tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"]
 
 
 def compare(case, project):
-    """The estimate and the tracker's peak, in GB."""
+    """Return the estimate and the tracker's peak, in GB."""
     estimate, rank, overrides = planned(case, project)
     expected = sum(lm_memory_of(estimate.job, estimate.layout, rank))
     return expected / GB, tracked(estimate, rank, project.composer().compose(overrides).cfg) / GB
 
 
 def random_case(generator, project):
-    """Of the layouts that the planner offers for a job. Plain DDP would take real memory."""
-    name, gpus = generator.choice(list(SIZES)[1:]), generator.choice((2, 4, 8, 16, 64))
-    seq_len, batch = generator.choice((1024, 2048, 4096, 8192)), gpus * generator.choice((1, 2))
+    """Draw a layout that the planner offers, other than plain DDP, which takes real memory."""
+    name = generator.choice(list(SIZES)[1:])
+    gpus = generator.choice((2, 4, 8, 16, 64))
+    seq_len = generator.choice((1024, 2048, 4096, 8192))
+    batch = gpus * generator.choice((1, 2))
     overrides = [f"model.{word}" for word in SIZES[name].split()]
-    found = plan(
+    result = plan(
         overrides=overrides, gpus=gpus, seq_len=seq_len, global_batch=batch, project=project
-    ).fitting
-    brief = [one for one in found if one.layout.micro_batches(one.job) <= 4]
-    estimate = generator.choice(
-        [one for one in brief if one.layout.parallel.is_split or one.layout.zero(one.job)]
     )
+    candidates = [
+        estimate
+        for estimate in result.fitting
+        if estimate.layout.micro_batches(estimate.job) <= 4
+        and uses_fsdp(estimate.job, estimate.layout)
+    ]
+    estimate = generator.choice(candidates)
     layout = {
         key: value
         for key, value in estimate.layout._asdict().items()
@@ -249,7 +240,8 @@ def random_case(generator, project):
         **layout,
         "parts": estimate.layout.micro_batches(estimate.job),
     }
-    given |= {"rank": "last"} if "pp" in layout and generator.random() < 0.5 else {}
+    if "pp" in layout and generator.random() < 0.5:
+        given["rank"] = "last"
     return " ".join([name, *(f"{key}={value}" for key, value in given.items())])
 
 
@@ -262,23 +254,23 @@ def main():
         "--random", type=int, default=0, metavar="N", help="Run so many random cases instead."
     )
     parser.add_argument("--seed", type=int, default=0)
-    arguments, errors = parser.parse_args(), []
-    parts, generator = arguments.parts, random.Random(arguments.seed)
-    if not (cases := [case for case in CASES if not parts or any(part in case for part in parts)]):
+    arguments = parser.parse_args()
+    parts = arguments.parts
+    cases = [case for case in CASES if not parts or any(part in case for part in parts)]
+    if not cases:
         parser.error(f"No case holds {parts[0]!r}.")
-    warnings.filterwarnings(
-        "ignore", "The module hierarchy"
-    )  # `Peak` keeps no accounts for modules.
+    warnings.filterwarnings("ignore", "The module hierarchy")  # `Peak` doesn't track modules.
     print("| Case | Estimate, GB | Tracker, GB | Error |\n|---|---|---|---|")
+    generator = random.Random(arguments.seed)
+    errors = []
     with tempfile.TemporaryDirectory() as empty:
         project = find_project(empty)
         for case in [random_case(generator, project) for _ in range(arguments.random)] or cases:
-            with multiprocessing.get_context("fork").Pool(
-                1
-            ) as pool:  # DTensor remembers the last case's groups.
-                expected, found = pool.apply(compare, (case, project))
-            errors.append(expected / found - 1)
-            print(f"| {case} | {expected:.3g} | {found:.3g} | {errors[-1]:+.1%} |", flush=True)
+            # A process for each, since DTensor remembers the last case's groups.
+            with multiprocessing.get_context("fork").Pool(1) as pool:
+                expected, peak = pool.apply(compare, (case, project))
+            errors.append(expected / peak - 1)
+            print(f"| {case} | {expected:.3g} | {peak:.3g} | {errors[-1]:+.1%} |", flush=True)
     return max(map(abs, errors)) > TOLERANCE
 
 

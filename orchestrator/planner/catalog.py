@@ -15,6 +15,7 @@ from .models import Model
 
 @functools.cache
 def built_in() -> dict[str, Model]:
+    """Return the models of models.toml by name. One may be `like` an earlier one."""
     tables = read_toml(Path(__file__).with_name("models.toml"))
     for name, fields in tables.items():
         tables[name] = tables.get(fields.pop("like", None), {}) | fields
@@ -22,34 +23,37 @@ def built_in() -> dict[str, Model]:
 
 
 def _plain(name: str) -> str:
-    """`meta-llama/Meta-Llama-3-8B-Instruct` is `llama3-8b`."""
+    """Strip a name down, so that `meta-llama/Meta-Llama-3-8B-Instruct` matches `llama3-8b`."""
     return re.sub(
         r"^meta-|-(hf|instruct|chat|it|uncased)\b|[-_]", "", name.rpartition("/")[2].lower()
     )
 
 
 def _cached(name: str) -> Path | None:
+    """Return the newest config.json that Hugging Face's cache has for a model of the hub."""
     if not re.fullmatch(r"[\w.-]{1,100}(/[\w.-]{1,100})?", name):
         return None
-    home = os.environ.get("HF_HOME") or Path(
-        os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface"
-    )
+    user_cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    home = os.environ.get("HF_HOME") or Path(user_cache, "huggingface")
     cache = Path(os.environ.get("HF_HUB_CACHE") or Path(home, "hub")).expanduser()
     configs = (cache / f"models--{name.replace('/', '--')}").glob("snapshots/*/config.json")
     return max(filter(os.path.isfile, configs), key=os.path.getmtime, default=None)
 
 
 def find_model(name: str) -> Model:
-    models, path = built_in(), os.path.expanduser(name)
+    """Return the model with this built-in name, path or name on the hub. Nothing is fetched."""
+    models = built_in()
+    path = os.path.expanduser(name)
     if name in models:
         return models[name]
     if name.endswith(".json") or os.path.exists(path):
         return read_config(Path(path))
     if cached := _cached(name):
         return replace(read_config(cached), name=name)
-    if known := {_plain(one): model for one, model in models.items()}.get(_plain(name)):
-        return known
+    by_plain_name = {_plain(known): model for known, model in models.items()}
+    if _plain(name) in by_plain_name:
+        return by_plain_name[_plain(name)]
     raise UsageError(
-        f"There is no model {shorten(name)!r}.{did_you_mean(name.lower(), models)} Give a Hugging Face config.json, "
-        f"or one of: {', '.join(models)}."
+        f"There is no model {shorten(name)!r}.{did_you_mean(name.lower(), models)} Give a Hugging "
+        f"Face config.json, or one of: {', '.join(models)}."
     )

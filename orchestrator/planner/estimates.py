@@ -1,27 +1,30 @@
-"""What a layout is expected to take."""
+"""A layout's estimate: its peak memory and its step time together."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from .constants import CROWDED_SLOWDOWN, ROOMY, SIZES, SPEEDS, Sizes, Speeds
 from .hardware import GB
-from .job import Job, Layout, Rank, ranks_of
+from .job import ParallelLayout, Rank, TrainingJob, ranks_of
 from .lm_memory import lm_memory_of
 from .memory import Memory, memory_of
 from .timing import Time, time_of
 
 
-def peak_memory(job: Job, layout: Layout, ranks: list[Rank], sizes: Sizes = SIZES) -> Memory:
-    """Of the fullest GPU."""
-    needs = [
-        (lm_memory_of if job.trainer == "lm" else memory_of)(job, layout, rank) for rank in ranks
-    ]
+def peak_memory(
+    job: TrainingJob, layout: ParallelLayout, ranks: list[Rank], sizes: Sizes = SIZES
+) -> Memory:
+    """Return the memory of the fullest GPU among `ranks`."""
+    count_memory = lm_memory_of if job.trainer == "lm" else memory_of
+    needs = [count_memory(job, layout, rank) for rank in ranks]
     fullest = max(needs, key=sum)._replace(overhead=sizes.overhead_gb * GB)
-    if job.trainer == "lm":  # Its trials report what is allocated.
+    if job.trainer == "lm":  # Its trials report what is allocated, without the cache.
         return fullest
     with_cache = max(
-        sum(one) + sizes.gradient_cache * one.gradients + sizes.activation_cache * one.activations
-        for one in needs
+        sum(need)
+        + sizes.gradient_cache * need.gradients
+        + sizes.activation_cache * need.activations
+        for need in needs
     )
     reserved = min(with_cache + fullest.overhead, job.cluster.gpu.memory_gb * GB)
     return fullest._replace(cache=max(0, reserved - sum(fullest)))
@@ -29,8 +32,10 @@ def peak_memory(job: Job, layout: Layout, ranks: list[Rank], sizes: Sizes = SIZE
 
 @dataclass
 class Estimate:
-    job: Job
-    layout: Layout
+    """The expected memory and step time of a job under one layout."""
+
+    job: TrainingJob
+    layout: ParallelLayout
     memory: Memory
     time: Time
 
@@ -52,13 +57,15 @@ class Estimate:
 
     @property
     def reason(self) -> str | None:
-        """Why it doesn't fit."""
+        """Why it doesn't fit, or None if it does."""
         if self.fits:
             return None
         size, part = max(zip(self.memory, self.memory._fields, strict=True))
-        return f"needs {self.memory_gb:,.1f} GB of {self.job.cluster.gpu.memory_gb:g}, {size / GB:,.1f} for {part}"
+        available = self.job.cluster.gpu.memory_gb
+        return f"needs {self.memory_gb:,.1f} GB of {available:g}, {size / GB:,.1f} for {part}"
 
     def record(self) -> dict[str, Any]:
+        """Return what `orch plan --json` prints for it."""
         return self.layout._asdict() | {
             "fits": self.fits,
             "needs_fused_kernels": self.job.fused,
@@ -71,25 +78,33 @@ class Estimate:
 
 
 def rounded(number: float) -> float:
+    """Round to six significant digits."""
     return float(f"{number:.6g}")
 
 
-def rates(job: Job, step_seconds: float) -> dict[str, float]:
-    """The FLOPs are the model's: recomputation isn't counted, and a causal mask halves attention."""
+def rates(job: TrainingJob, step_seconds: float) -> dict[str, float]:
+    """Return a step time with its throughput. MFU leaves out recomputation and masked scores."""
     gpu_seconds = step_seconds * job.cluster.gpus
     tflops = job.flops / gpu_seconds / 1e12
-    found = {"step_seconds": step_seconds, "tokens_per_second_per_gpu": job.tokens / gpu_seconds}
-    found |= {"tflops_per_gpu": tflops, "mfu": tflops / job.cluster.gpu.tflops}
-    return {name: rounded(value) for name, value in found.items()}
+    return {
+        "step_seconds": rounded(step_seconds),
+        "tokens_per_second_per_gpu": rounded(job.tokens / gpu_seconds),
+        "tflops_per_gpu": rounded(tflops),
+        "mfu": rounded(tflops / job.cluster.gpu.tflops),
+    }
 
 
-def crowding(job: Job, memory: Memory) -> float:
-    """How much longer a step takes for want of room."""
+def crowding(job: TrainingJob, memory: Memory) -> float:
+    """Return by what share a step is slower because the GPU's memory is nearly full."""
     full = sum(memory) / (job.cluster.gpu.memory_gb * GB)
     return CROWDED_SLOWDOWN * min(1, max(0, full - ROOMY) / (1 - ROOMY))
 
 
-def estimate(job: Job, layout: Layout, speeds: Speeds = SPEEDS, sizes: Sizes = SIZES) -> Estimate:
+def estimate(
+    job: TrainingJob, layout: ParallelLayout, speeds: Speeds = SPEEDS, sizes: Sizes = SIZES
+) -> Estimate:
+    """Estimate one layout."""
     ranks = ranks_of(job, layout)
-    memory, time = peak_memory(job, layout, ranks, sizes), time_of(job, layout, ranks, speeds)
+    memory = peak_memory(job, layout, ranks, sizes)
+    time = time_of(job, layout, ranks, speeds)
     return Estimate(job, layout, memory, time._replace(allocator=sum(time) * crowding(job, memory)))

@@ -19,12 +19,16 @@ Rate = Annotated[float, "a number from 0.001 to 1e9", lambda value: 1e-3 <= valu
 
 @dataclass
 class Link:
+    """An interconnect, such as NVLink or InfiniBand."""
+
     gb_per_s: Rate = 0
     """For each GPU, in one direction."""
 
 
 @dataclass
 class Gpu:
+    """A kind of GPU, with the names of its usual links `inside` a node and `between` nodes."""
+
     memory_gb: Rate = 0
     tflops: Rate = 0
     """The peak in bfloat16, without sparsity."""
@@ -38,7 +42,9 @@ class Gpu:
 
 
 @dataclass(frozen=True)
-class Cluster:
+class GpuCluster:
+    """The GPUs of a job: their kind, how many there are, and how they are linked."""
+
     name: str
     gpu: Gpu
     gpus: int
@@ -48,16 +54,17 @@ class Cluster:
 
 
 def _load(kind: type[T], tables: Any, where: str, needed: tuple[str, ...]) -> dict[str, T]:
+    """Load a TOML table of named GPUs or interconnects, which must have the `needed` keys."""
     if not isinstance(tables, Mapping):
         raise UsageError(
             f"{where} is {shorten(repr(tables))}, but must be a table with a table for each name."
         )
     loaded = {
-        name.lower(): schema.load(kind, one, f"{where}.{name}.", closed=True)
-        for name, one in tables.items()
+        name.lower(): schema.load(kind, table, f"{where}.{name}.", closed=True)
+        for name, table in tables.items()
     }
-    for name, one in loaded.items():
-        if missing := [key for key in needed if not getattr(one, key)]:
+    for name, item in loaded.items():
+        if missing := [key for key in needed if not getattr(item, key)]:
             raise UsageError(
                 f"{where}.{name} lacks {', '.join(missing)}. Add what the data sheet says."
             )
@@ -65,36 +72,42 @@ def _load(kind: type[T], tables: Any, where: str, needed: tuple[str, ...]) -> di
 
 
 def _choose(name: str, known: Mapping[str, T], what: str) -> tuple[str, T]:
-    """`h100` is enough for the only `h100-...`."""
+    """Return the full name and the value that `name` means. `h100` is enough for `h100-80gb`."""
     name = name.lower()
-    fitting = [name] if name in known else [one for one in known if one.startswith(f"{name}-")]
-    if len(fitting) != 1:
+    matches = (
+        [name]
+        if name in known
+        else [candidate for candidate in known if candidate.startswith(f"{name}-")]
+    )
+    if len(matches) != 1:
         raise UsageError(
-            f"There is no {what} {shorten(name)!r}.{did_you_mean(name, known)} There are: {', '.join(known)}. "
-            f"Add your own under [tool.orch.{what.lower()}s.NAME] in pyproject.toml, or with --hardware FILE.toml."
+            f"There is no {what} {shorten(name)!r}.{did_you_mean(name, known)} There are: "
+            f"{', '.join(known)}. Add your own under [tool.orch.{what.lower()}s.NAME] in "
+            "pyproject.toml, or with --hardware FILE.toml."
         )
-    return fitting[0], known[fitting[0]]
+    return matches[0], known[matches[0]]
 
 
 @dataclass
 class Hardware:
+    """The known kinds of GPU and interconnect, by name."""
+
     gpus: dict[str, Gpu] = field(default_factory=dict)
     links: dict[str, Link] = field(default_factory=dict)
 
     def add(self, tables: Mapping[str, Any], prefix: str) -> "Hardware":
-        self.gpus |= _load(
-            Gpu, tables.get("gpus", {}), f"{prefix}gpus", ("memory_gb", "tflops", "memory_gb_per_s")
-        )
-        self.links |= _load(
-            Link, tables.get("interconnects", {}), f"{prefix}interconnects", ("gb_per_s",)
-        )
+        """Add the tables `gpus` and `interconnects`. Errors put `prefix` before a key."""
+        gpus, links = tables.get("gpus", {}), tables.get("interconnects", {})
+        self.gpus |= _load(Gpu, gpus, f"{prefix}gpus", ("memory_gb", "tflops", "memory_gb_per_s"))
+        self.links |= _load(Link, links, f"{prefix}interconnects", ("gb_per_s",))
         return self
 
     def add_file(self, path: Path) -> "Hardware":
         tables = read_toml(path)
         if unknown := tables.keys() - {"gpus", "interconnects"}:
             raise UsageError(
-                f"{path} has {shorten(min(unknown))!r}. It takes [gpus.NAME] and [interconnects.NAME]."
+                f"{path} has {shorten(min(unknown))!r}. "
+                "It takes [gpus.NAME] and [interconnects.NAME]."
             )
         return self.add(tables, f"{path}: ")
 
@@ -104,18 +117,18 @@ class Hardware:
 
     @classmethod
     def known_in(cls, folder: Path) -> "Hardware":
-        """With what the project of that folder adds."""
-        hardware, found = cls.built_in(), table_above(folder.resolve())
-        if found and isinstance(found[1], dict):
-            hardware.add(found[1], f"{found[0] / 'pyproject.toml'}: tool.orch.")
+        """Return the built-in hardware, with what the project of that folder adds."""
+        hardware = cls.built_in()
+        root, table = table_above(folder.resolve()) or (folder, None)
+        if isinstance(table, dict):
+            hardware.add(table, f"{root / 'pyproject.toml'}: tool.orch.")
         return hardware
 
     def cluster(
         self, gpu: str, gpus: int, per_node: int | None = None, interconnect: str | None = None
-    ) -> Cluster:
+    ) -> GpuCluster:
+        """Return `gpus` GPUs of a kind, with its usual nodes and links unless others are given."""
         name, kind = _choose(gpu, self.gpus, "GPU")
-        inside, between = (
-            _choose(one, self.links, "interconnect")[1]
-            for one in (kind.inside, interconnect or kind.between)
-        )
-        return Cluster(name, kind, gpus, per_node or kind.per_node, inside, between)
+        _, inside = _choose(kind.inside, self.links, "interconnect")
+        _, between = _choose(interconnect or kind.between, self.links, "interconnect")
+        return GpuCluster(name, kind, gpus, per_node or kind.per_node, inside, between)

@@ -1,6 +1,8 @@
-"""The values of `orch plan`'s options, which may come as text."""
+"""Checking the values of `orch plan`'s options, which may come as text.
 
-import math
+Each function takes the option's keyword as `name`, for its error.
+"""
+
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
@@ -9,68 +11,60 @@ from ..errors import UsageError, did_you_mean
 from ..text import shorten
 
 T = TypeVar("T")
-MOST = 1 << 24
+MAX_INTEGER = 1 << 24
 Several = int | str | Iterable[int | str] | None
 """One value, a list, or text such as `1,2,4`."""
+_AMOUNT = re.compile(r"([0-9][0-9_]*\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]{1,2})?\s*([kmbgt]?)")
 _SUFFIXES = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12}
 
 
+def flag_of(name: str) -> str:
+    """Return the command's flag for a keyword, such as `--seq-len` for `seq_len`."""
+    return f"--{name.replace('_', '-')}"
+
+
 def _refusal(name: str, value: Any, wanted: str, hint: str = "") -> UsageError:
-    return UsageError(
-        f"--{name.replace('_', '-')} has {shorten(repr(value))}, which must be {wanted}.{hint}"
-    )
+    return UsageError(f"{flag_of(name)} has {shorten(repr(value))}, which must be {wanted}.{hint}")
 
 
-def whole(name: str, value: Any, least: int = 1) -> int:
-    number = (
-        int(value)
-        if isinstance(value, str) and re.fullmatch(r"\s*[0-9]{1,12}\s*", value)
-        else value
-    )
-    if isinstance(number, bool) or not hasattr(number, "__index__") or not least <= number <= MOST:
-        raise _refusal(name, value, f"a whole number from {least} to {MOST:,}")
+def as_integer(name: str, value: Any, least: int = 1) -> int:
+    """Return a whole number, which may be given as text."""
+    is_digits = isinstance(value, str) and re.fullmatch(r"\s*[0-9]{1,12}\s*", value)
+    number = int(value) if is_digits else value
+    is_integer = hasattr(number, "__index__") and not isinstance(number, bool)
+    if not (is_integer and least <= number <= MAX_INTEGER):
+        raise _refusal(name, value, f"a whole number from {least} to {MAX_INTEGER:,}")
     return int(number)
 
 
-def word(name: str, value: Any, words: Sequence[T]) -> T:
-    known = {str(one): one for one in words}
-    if (plain := str(value).strip().lower()) not in known:
-        raise _refusal(name, value, f"one of {', '.join(known)}", did_you_mean(plain, known))
-    return known[plain]
+def as_choice(name: str, value: Any, choices: Sequence[T]) -> T:
+    """Return the choice that the value spells, in any case."""
+    known = {str(choice): choice for choice in choices}
+    text = str(value).strip().lower()
+    if text not in known:
+        raise _refusal(name, value, f"one of {', '.join(known)}", did_you_mean(text, known))
+    return known[text]
 
 
-def several(name: str, given: Several, words: Sequence[Any] = ()) -> list[Any] | None:
+def as_list(name: str, given: Several, choices: Sequence[Any] = ()) -> list[Any] | None:
+    """Return distinct whole numbers, or members of `choices`. None if there are no values."""
     if given is None:
         return None
-    parts = (
-        given.split(",")
-        if isinstance(given, str)
-        else given
-        if isinstance(given, Iterable)
-        else [given]
-    )
-    return (
-        list(dict.fromkeys(word(name, one, words) if words else whole(name, one) for one in parts))
-        or None
-    )
+    if isinstance(given, str):
+        given = given.split(",")
+    parts = given if isinstance(given, Iterable) else [given]
+    values = [
+        as_choice(name, part, choices) if choices else as_integer(name, part) for part in parts
+    ]
+    return list(dict.fromkeys(values)) or None
 
 
-def amount(name: str, value: float | str, most: float) -> float:
-    """Such as 300B or 1.5e12."""
-    match = re.fullmatch(
-        r"([0-9][0-9_]*\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]{1,2})?\s*([kmbgt]?)",
-        str(value).strip().lower(),
-    )
-    number = (
-        float(match[1].replace("_", "") + (match[2] or "")) * _SUFFIXES[match[3]]
-        if match
-        else math.nan
-    )
-    if not 0 < number <= most:
-        raise _refusal(
-            name,
-            value,
-            f"a number above 0 and up to {most:g}",
-            " Write 300B or 3e11." * (name == "tokens"),
-        )
-    return number
+def as_amount(name: str, value: float | str, most: float) -> float:
+    """Return a positive number, which may be written like 300B or 1.5e12."""
+    if match := _AMOUNT.fullmatch(str(value).strip().lower()):
+        digits, exponent, suffix = match.groups("")
+        number = float(digits.replace("_", "") + exponent) * _SUFFIXES[suffix]
+        if 0 < number <= most:
+            return number
+    hint = " Write 300B or 3e11." if name == "tokens" else ""
+    raise _refusal(name, value, f"a number above 0 and up to {most:g}", hint)

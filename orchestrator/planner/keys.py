@@ -1,4 +1,4 @@
-"""Where a trainer's config has the planner's values. It is read both ways: to write trials, and to understand them."""
+"""Where a trainer's config has the planner's values, both to write trials and to read them back."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -41,6 +41,8 @@ _WORDS = {"sharding": SHARDINGS, "recompute": RECOMPUTATIONS}
 
 @dataclass
 class Keys:
+    """The config keys of one trainer. A grid of trials stores these fields by name."""
+
     fields: dict[str, str | dict[Any, Settings]]
     """Each field's key, or for each of its values, the settings."""
     always: Settings = field(default_factory=dict)
@@ -49,54 +51,64 @@ class Keys:
     """The metrics to read, in place of those that orch records."""
 
     def choices(self, name: str) -> list[Any] | None:
-        """The values that can be written. None for any."""
+        """Return the values of a field that the config can express, or None for any."""
         if name not in self.fields:
             return [UNSPLIT[name]] if name in UNSPLIT else None
-        return None if isinstance(table := self.fields[name], str) else list(table)
+        key = self.fields[name]
+        return None if isinstance(key, str) else list(key)
 
     def names(self, name: str) -> set[str]:
-        """The config keys that make up a field."""
+        """Return the config keys that make up a field."""
         key = self.fields[name]
-        return {
-            one.lstrip("+")
-            for settings in ([[key]] if isinstance(key, str) else key.values())
-            for one in settings
-        }
+        if isinstance(key, str):
+            return {key.lstrip("+")}
+        return {setting.lstrip("+") for settings in key.values() for setting in settings}
 
     def write(self, values: Mapping[str, Any]) -> Settings:
+        """Return the settings that give these fields these values."""
         settings: Settings = {}
         for name, value in values.items():
-            if isinstance(key := self.fields.get(name), str):
+            key = self.fields.get(name)
+            if isinstance(key, str):
                 settings[key] = value
             elif key is not None:
                 settings |= key[value]
         return settings
 
     def read(self, config: Mapping[str, Any]) -> dict[str, Any]:
-        """The fields that a config gives a valid value. Of several that match, the last in the table counts."""
-        found: dict[str, Any] = {}
+        """Return the fields to which a flat config gives a valid value.
+
+        If the settings of several values match, the last in the table counts.
+        """
+        values: dict[str, Any] = {}
         for name, key in self.fields.items():
-            if not isinstance(key, str):
-                for value, settings in key.items():
-                    if all(
-                        config.get(one.lstrip("+")) == wanted for one, wanted in settings.items()
-                    ):
-                        found[name] = value
-            elif _is_valid(name, value := config.get(key.lstrip("+"))):
-                found[name] = value
-        return found
+            if isinstance(key, str):
+                value = config.get(key.lstrip("+"))
+                matches = [value] if _is_valid(name, value) else []
+            else:
+                matches = [value for value, settings in key.items() if _has(config, settings)]
+            if matches:
+                values[name] = matches[-1]
+        return values
+
+
+def _has(config: Mapping[str, Any], settings: Settings) -> bool:
+    return all(config.get(key.lstrip("+")) == value for key, value in settings.items())
 
 
 def _is_valid(name: str, value: Any) -> bool:
-    return (
-        value in _WORDS[name]
-        if name in _WORDS
-        else type(value) is int and value >= (name != "experts")
-    )
+    if name in _WORDS:
+        return value in _WORDS[name]
+    least = 0 if name == "experts" else 1
+    return type(value) is int and value >= least
 
 
-_BATCH = {"micro_batch": "parallel.micro_batch", "recompute": "parallel.recompute"}
-_BATCH |= {"global_batch": "dataset.batch_size", "steps": "optim.updates_per_epoch"}
+_BATCH = {
+    "micro_batch": "parallel.micro_batch",
+    "recompute": "parallel.recompute",
+    "global_batch": "dataset.batch_size",
+    "steps": "optim.updates_per_epoch",
+}
 _TRIAL = {
     "optim.epochs": 1,
     "checkpoint.use": False,
@@ -116,7 +128,7 @@ SOLVER = Keys(
     _TRIAL,
 )
 WHOLE_SOLVER = Keys({"sharding": _UNSHARDED | {"zero3": {"fsdp.use": True}}, **_BATCH}, _TRIAL)
-"""For one that doesn't declare how its model splits."""
+"""For a solver that doesn't declare how its model splits."""
 FINE_TUNING = Keys(WHOLE_SOLVER.fields | {"seq_len": "solver.max_length"}, _TRIAL)
 LM = Keys(
     {name: f"model.{name}" for name in SHAPE}
@@ -135,32 +147,45 @@ def _settings(given: Any, where: str, problems: list[str]) -> Settings:
     return {}
 
 
+def _settings_by_value(
+    name: str, table: dict[Any, Any], where: str, problems: list[str]
+) -> dict[Any, Settings]:
+    """Check a field that is given as settings for each of its values."""
+    checked = {
+        value: _settings(settings, f"{where}: {name}.{value}", problems)
+        for value, settings in table.items()
+    }
+    wanted = f"one of {', '.join(_WORDS[name])}" if name in _WORDS else "a whole number above 0"
+    problems += [
+        f"{where}: {name} has settings for {shorten(repr(value))}, which must be {wanted}."
+        for value in table
+        if not _is_valid(name, value)
+    ]
+    return checked
+
+
 def keys_from(given: Mapping[Any, Any], where: str) -> Keys:
-    keys, problems = Keys({}), list[str]()
+    """Check the content of a file for `--keys`. Errors call the file `where`."""
+    keys = Keys({})
+    problems: list[str] = []
+    known = (*FIELDS, *MEASURES)
     for name, key in given.items():
         if name == "always":
             keys.always = _settings(key, f"{where}: always", problems)
-        elif name not in (known := (*FIELDS, *MEASURES)):
+        elif name not in known:
             hint = did_you_mean(str(name), known) or f" It takes: always, {', '.join(known)}."
             problems.append(
                 f"{where} has {shorten(repr(name))}, which the planner has no value for.{hint}"
             )
         elif isinstance(key, str) and key:
-            (keys.measured if name in MEASURES else keys.fields)[name] = key
+            table = keys.measured if name in MEASURES else keys.fields
+            table[name] = key
         elif isinstance(key, dict) and key and name in UNSPLIT:
-            keys.fields[name] = {
-                one: _settings(key[one], f"{where}: {name}.{one}", problems) for one in key
-            }
-            wanted = (
-                f"one of {', '.join(_WORDS[name])}" if name in _WORDS else "a whole number above 0"
-            )
-            wrong = (shorten(repr(one)) for one in key if not _is_valid(name, one))
-            problems += [
-                f"{where}: {name} has settings for {one}, which must be {wanted}." for one in wrong
-            ]
+            keys.fields[name] = _settings_by_value(name, key, where, problems)
         else:
             what = "a metric's name" if name in MEASURES else "a config key"
-            what += ", or the settings for each value" * (name in UNSPLIT)
+            if name in UNSPLIT:
+                what += ", or the settings for each value"
             problems.append(f"{where}: {name} is {shorten(repr(key))}, but must be {what}.")
     if "steps" not in given:
         problems.append(
@@ -175,12 +200,15 @@ def keys_from(given: Mapping[Any, Any], where: str) -> Keys:
 
 
 def read_keys(path: Path) -> Keys:
+    """Read a file for `--keys`."""
     if not path.is_file():
         raise UsageError(
             f"There is no file {shorten(str(path), 200)}. Give --keys a YAML file of config keys."
         )
-    if not isinstance(given := from_yaml(read_checked(path)), dict):
+    given = from_yaml(read_checked(path))
+    if not isinstance(given, dict):
         raise UsageError(
-            f"{path} holds a {type(given).__name__}. Write a line for each field, as in `tp: train.tp`."
+            f"{path} holds a {type(given).__name__}. Write a line for each field, as in `tp: "
+            "train.tp`."
         )
     return keys_from(given, str(path))

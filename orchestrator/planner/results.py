@@ -27,10 +27,10 @@ from ..states.status import Status
 from ..text import count, printable, shorten
 from .estimates import estimate, peak_memory, rates, rounded
 from .hardware import GB
-from .inputs import whole
-from .job import RECOMPUTATIONS, SHARDINGS, Job, Layout, ranks_of
+from .inputs import as_integer
+from .job import RECOMPUTATIONS, SHARDINGS, ParallelLayout, TrainingJob, ranks_of
 from .keys import SHAPE, UNSPLIT
-from .report import describe, figure, layout_cells, table
+from .report import describe, figure, layout_cells, table, unused_columns
 from .search import Space, problems_of
 from .trials import WARMUP_STEPS, Planned, read_plan
 
@@ -41,123 +41,151 @@ _MEASURES = (*_RATES, "memory_gb", "predicted_step_seconds", "predicted_memory_g
 
 @dataclass
 class Trial:
+    """One XP of a grid of trials, with its layout and what was measured and predicted for it."""
+
     status: Status
-    job: Job
-    layout: Layout
+    job: TrainingJob
+    layout: ParallelLayout
     measures: dict[str, float] = field(default_factory=dict)
     cause: str | None = None
     """Why it isn't ranked."""
     is_on_cpu: bool = False
 
     def record(self) -> dict[str, Any]:
-        record = {
+        """Return the trial's row in the JSON and the CSV."""
+        return {
             "sig": self.status.sig,
             "state": str(self.status.state),
             "gpus": self.job.cluster.gpus,
+            **self.layout._asdict(),
+            **{name: self.measures.get(name) for name in _MEASURES},
+            "cause": self.cause,
+            "stale": self.status.stale,
         }
-        record |= self.layout._asdict() | {name: self.measures.get(name) for name in _MEASURES}
-        return record | {"cause": self.cause, "stale": self.status.stale}
+
+    def with_expected(self, name: str) -> str:
+        """Format a measure, with its estimate in brackets."""
+        measured = figure(self.measures.get(name)) or "?"
+        expected = figure(self.measures.get(f"predicted_{name}")) or "?"
+        return f"{measured} ({expected})"
 
 
-def _as_run(status: Status, planned: Planned) -> tuple[Job, Layout]:
-    """From the XP's own config, since the grid may have been edited."""
-    job, spec = planned.job, status.attempt.spec if status.attempt else None
-    values = planned.keys.read(
-        dict(leaves(from_yaml(spec.config) if spec else status.xp.frozen_config() or {}))
-    )
-    asked = spec and spec.resources.get("gpus")
-    gpus = (
-        (status.heartbeat and (status.heartbeat.gpus or (not asked and status.heartbeat.ranks)))
-        or asked
-        or job.cluster.gpus
-    )
-    with suppress(UsageError):
-        shape = {
-            name: values[name] for name in SHAPE if values.get(name) and getattr(job.model, name)
-        }
-        job = replace(
-            job,
-            model=replace(job.model, **shape, head_dim=job.model.head_dim * (job.trainer != "lm")),
-        )
+def _gpus_of(status: Status) -> int | None:
+    """Return the GPUs that a trial had or asked for. For a trial on CPUs, its ranks count."""
+    asked = status.attempt.spec.resources.get("gpus") if status.attempt else None
+    if status.heartbeat is None:
+        return asked
+    return status.heartbeat.gpus or asked or status.heartbeat.ranks
+
+
+def _as_run(status: Status, planned: Planned) -> tuple[TrainingJob, ParallelLayout]:
+    """Return a trial's job and layout from its own config, since the grid may have been edited."""
+    job = planned.job
+    config = from_yaml(status.attempt.spec.config) if status.attempt else status.xp.frozen_config()
+    values = planned.keys.read(dict(leaves(config or {})))
+    gpus = _gpus_of(status) or job.cluster.gpus
+    shape = {name: values[name] for name in SHAPE if values.get(name) and getattr(job.model, name)}
+    if job.trainer == "lm":
+        shape["head_dim"] = 0  # It follows from the other sizes.
+    with suppress(UsageError):  # The sizes of an edited trial may not go together.
+        job = replace(job, model=replace(job.model, **shape))
     job = replace(
-        job, **{name: values[name] for name in ("seq_len", "global_batch") if name in values}
+        job,
+        cluster=replace(job.cluster, gpus=gpus),
+        seq_len=values.get("seq_len", job.seq_len),
+        global_batch=values.get("global_batch", job.global_batch),
     )
-    layout = Layout(**{name: values.get(name, usual) for name, usual in UNSPLIT.items()})
+    layout = ParallelLayout(**{name: values.get(name, usual) for name, usual in UNSPLIT.items()})
     dp = max(1, gpus // layout.parallel.replica_ranks)
-    micro_batch = values.get("micro_batch") or max(
-        1, job.global_batch // dp // values.get("accumulation", 1)
-    )
-    return replace(job, cluster=replace(job.cluster, gpus=gpus)), layout._replace(
-        dp=dp, micro_batch=micro_batch
-    )
+    implied_micro_batch = max(1, job.global_batch // dp // values.get("accumulation", 1))
+    return job, layout._replace(dp=dp, micro_batch=values.get("micro_batch", implied_micro_batch))
 
 
-def _predicted(job: Job, layout: Layout) -> dict[str, float]:
-    """Memory is rank 0's, as the measured is."""
+def _predicted(job: TrainingJob, layout: ParallelLayout) -> dict[str, float]:
+    """Return the estimates for a valid layout. The memory is rank 0's, as the measured one is."""
     if problems_of(job, Space(), layout.parallel) or not layout.micro_batches(job):
         return {}
+    memory = peak_memory(job, layout, ranks_of(job, layout)[:1])
     return {
         "predicted_step_seconds": rounded(estimate(job, layout).step_seconds),
-        "predicted_memory_gb": rounded(
-            sum(peak_memory(job, layout, ranks_of(job, layout)[:1])) / GB
-        ),
+        "predicted_memory_gb": rounded(sum(memory) / GB),
     }
 
 
 def _metric(status: Status, name: str) -> list[float]:
+    """Return the positive values that a trial logged for a metric."""
     curves = Curves(status.xp)
     curve = curves.get(name, max_points=1 << 20) or curves.get(f"step.{name}", max_points=1 << 20)
     return [value for value in curve.y if 0 < value < math.inf] if curve else []
 
 
+def _step_durations(reader: StepReader, warmup: int) -> list[float]:
+    """Return the seconds for a step between each two logged ones, after the warm-up."""
+    series = max(reader.series.values(), key=len, default=None)
+    if not series:
+        return []
+    first_timed = series.steps[0] + warmup - 1
+    points = zip(series.steps, series.times, strict=True)
+    return [
+        (next_time - time) / (next_step - step)
+        for (step, time), (next_step, next_time) in pairwise(points)
+        if step >= first_timed
+    ]
+
+
 def _measure(trial: Trial, metrics: dict[str, str], warmup: int) -> None:
-    status, reader = trial.status, StepReader(trial.status.folder)
+    """Fill in a trial's speed and memory, from the named `metrics` or else from orch's own."""
+    reader = StepReader(trial.status.folder)
     reader.refresh()
-    if name := metrics.get("step_seconds"):
-        seconds = _metric(status, name)[warmup:]
-    else:
-        series = max(reader.series.values(), key=len, default=None)
-        points = list(zip(series.steps, series.times, strict=True)) if series else []
-        spans = [(a, b) for a, b in pairwise(points) if a[0] - points[0][0] + 1 >= warmup]
-        seconds = [(b[1] - a[1]) / (b[0] - a[0]) for a, b in spans]
+    name = metrics.get("step_seconds")
+    seconds = _metric(trial.status, name)[warmup:] if name else _step_durations(reader, warmup)
     if seconds and median(seconds) > 0:
         trial.measures |= rates(trial.job, median(seconds))
     elif name or reader.series:
         what = f"value of {name}" if name else "step"
-        trial.cause = f"no {what} was timed after the {warmup} of the warm-up. Lower --warmup, or run more steps."
+        trial.cause = (
+            f"no {what} was timed after the {warmup} of the warm-up. "
+            "Lower --warmup, or run more steps."
+        )
     else:
-        trial.cause = "it logged no step. Call orchestrator.log_step, or name a metric as step_seconds in --keys."
-    if name := metrics.get("memory_gb"):
-        trial.measures |= {"memory_gb": max(found)} if (found := _metric(status, name)) else {}
+        trial.cause = (
+            "it logged no step. "
+            "Call orchestrator.log_step, or name a metric as step_seconds in --keys."
+        )
+    if "memory_gb" in metrics:
+        if sizes := _metric(trial.status, metrics["memory_gb"]):
+            trial.measures["memory_gb"] = max(sizes)
     elif used := reader.series.get("gpu_memory_gb") or reader.series.get("host_memory_gb"):
         trial.measures["memory_gb"] = rounded(max(used.values) * 1e9 / GB)
         trial.is_on_cpu = "gpu_memory_gb" not in reader.series
 
 
+def _why_unfinished(status: Status) -> str:
+    """Return the reason and the first line of the message, or else the state."""
+    lines = [shorten(line, 300) for line in (status.message or "").splitlines() if line.strip()]
+    return ": ".join(filter(None, [status.reason, *lines[:1]])) or str(status.state)
+
+
 def _trial(status: Status, planned: Planned, warmup: int) -> Trial:
-    """One that its time limit has stopped counts, with the steps that it took."""
-    trial = Trial(status, *_as_run(status, planned))
-    trial.measures = _predicted(trial.job, trial.layout)
-    if status.state == State.COMPLETED or (
-        status.state == State.FAILED and status.reason is Reason.TIME_LIMIT
-    ):
-        try:
-            _measure(trial, planned.keys.measured, warmup)
-        except OrchError as error:
-            trial.cause = str(error)
-        if trial.cause and status.state == State.FAILED:
-            trial.cause = f"time limit: {trial.cause}"
-    else:
-        message = next((line for line in (status.message or "").splitlines() if line.strip()), None)
-        trial.cause = ": ".join(
-            filter(None, [status.reason, message and shorten(message, 300)])
-        ) or str(status.state)
+    """Measure an XP. One that its time limit stopped counts, with the steps that it took."""
+    job, layout = _as_run(status, planned)
+    trial = Trial(status, job, layout, _predicted(job, layout))
+    timed_out = status.state == State.FAILED and status.reason is Reason.TIME_LIMIT
+    if status.state != State.COMPLETED and not timed_out:
+        trial.cause = _why_unfinished(status)
+        return trial
+    try:
+        _measure(trial, planned.keys.measured, warmup)
+    except OrchError as error:
+        trial.cause = str(error)
+    if trial.cause and timed_out:
+        trial.cause = f"time limit: {trial.cause}"
     return trial
 
 
 @dataclass
 class Results:
-    """`print` shows what `orch plan --results` does, and `record()` is its JSON."""
+    """Ranked trials. `print` shows what `orch plan --results` does, and `record()` is its JSON."""
 
     planned: Planned = field(repr=False)
     trials: list[Trial]
@@ -166,7 +194,8 @@ class Results:
 
     @property
     def ranked(self) -> list[Trial]:
-        return [one for one in self.trials if one.cause is None]
+        """The trials that have a measurement, fastest first."""
+        return [trial for trial in self.trials if trial.cause is None]
 
     @property
     def winner(self) -> list[str] | None:
@@ -179,20 +208,19 @@ class Results:
         def is_of_trial(override: str) -> bool:
             return key_of(override).lstrip("-") in of_trial
 
-        own = [
-            _QUOTED_WORD.sub(r"=\1", one)
-            for one in self.ranked[0].status.overrides
-            if not is_of_trial(one)
-        ]
-        return own + list(filter(is_of_trial, self.planned.overrides))
+        overrides = self.ranked[0].status.overrides
+        kept = [_QUOTED_WORD.sub(r"=\1", item) for item in overrides if not is_of_trial(item)]
+        return kept + list(filter(is_of_trial, self.planned.overrides))
 
     def records(self) -> list[dict[str, Any]]:
+        """Return a row for each trial."""
         return [
-            {"rank": None if one.cause else place, **one.record()}
-            for place, one in enumerate(self.trials, 1)
+            {"rank": None if trial.cause else place, **trial.record()}
+            for place, trial in enumerate(self.trials, 1)
         ]
 
     def record(self) -> dict[str, Any]:
+        """Return what `orch plan --results --json` prints."""
         return {
             "parameters": self.planned.job.model.parameters,
             "trials": self.records(),
@@ -200,47 +228,50 @@ class Results:
         }
 
     def to_csv(self) -> str:
+        """Return what `orch plan --results --csv` prints."""
         rows = self.records()
         return as_csv([Heading(name, "fact") for name in rows[0]], rows)
 
-    def _row(self, place: int, trial: Trial) -> dict[str, Any]:
-        get, cells = (
-            trial.measures.get,
-            layout_cells(trial.layout, [one.layout for one in self.ranked]),
-        )
-        return {"#": place, "sig": trial.status.sig + trial.status.marks, **cells} | {
-            "step s (expected)": f"{figure(get('step_seconds'))} ({figure(get('predicted_step_seconds')) or '?'})",
-            "GB (expected)": f"{figure(get('memory_gb')) or '?'} ({figure(get('predicted_memory_gb')) or '?'})",
-            "tokens/s/GPU": figure(get("tokens_per_second_per_gpu")),
-            "TFLOPS/GPU": figure(get("tflops_per_gpu")),
-            "MFU": f"{trial.measures['mfu']:.1%}",
-        }
+    def _table(self) -> str:
+        unused = unused_columns([trial.layout for trial in self.ranked])
+        rows = [
+            {
+                "#": place,
+                "sig": trial.status.sig + trial.status.marks,
+                **layout_cells(trial.layout, unused),
+                "step s (expected)": trial.with_expected("step_seconds"),
+                "GB (expected)": trial.with_expected("memory_gb"),
+                "tokens/s/GPU": figure(trial.measures["tokens_per_second_per_gpu"]),
+                "TFLOPS/GPU": figure(trial.measures["tflops_per_gpu"]),
+                "MFU": f"{trial.measures['mfu']:.1%}",
+            }
+            for place, trial in enumerate(self.ranked, 1)
+        ]
+        return table(rows)
 
     def __str__(self) -> str:
-        ranked, lines = self.ranked, [describe(self.planned.job)]
+        ranked = self.ranked
+        others = self.trials[len(ranked) :]
+        lines = [describe(self.planned.job)]
         if ranked:
-            lines += ["", table([self._row(place, one) for place, one in enumerate(ranked, 1)])]
-        lines += stale_notes([one.status for one in ranked])
-        if any(one.is_on_cpu for one in ranked):
+            lines += ["", self._table()]
+        lines += stale_notes([trial.status for trial in ranked])
+        if any(trial.is_on_cpu for trial in ranked):
             lines.append(
-                "These ran on CPUs: memory is the process's, and the expectations and MFU are for GPUs."
+                "These ran on CPUs: "
+                "memory is the process's, and the expectations and MFU are for GPUs."
             )
-        if others := self.trials[len(ranked) :]:
+        if others:
             lines += ["", f"{count(len(others), 'trial')} without a result:"]
-        for one in others:
-            why = f"{one.status.state}, {one.cause}" if one.cause != one.status.state else one.cause
-            lines.append(printable(f"  {one.status.sig}  {one.layout.describe()}: {why}"))
-        if (winner := self.winner) is not None:
-            so_far = " so far" * any(one.status.live for one in others)
-            words = [
-                "orch",
-                "launch",
-                "--gpus",
-                str(ranked[0].job.cluster.gpus),
-                *["--"] * self.takes_flags,
-                *winner,
-            ]
-            lines += ["", f"The fastest{so_far}:", printable(f"  {shlex.join(words)}")]
+        for trial in others:
+            state = trial.status.state
+            why = trial.cause if trial.cause == state else f"{state}, {trial.cause}"
+            lines.append(printable(f"  {trial.status.sig}  {trial.layout.describe()}: {why}"))
+        if self.winner is not None:
+            so_far = " so far" if any(trial.status.live for trial in others) else ""
+            command = ["orch", "launch", "--gpus", str(ranked[0].job.cluster.gpus)]
+            command += ["--", *self.winner] if self.takes_flags else self.winner
+            lines += ["", f"The fastest{so_far}:", printable(f"  {shlex.join(command)}")]
         return "\n".join(lines)
 
 
@@ -250,14 +281,32 @@ def plan_results(
     warmup: int = WARMUP_STEPS,
     project: Project | str | os.PathLike[str] | None = None,
 ) -> Results:
-    """Rank the trials that `plan(write_grid=...)` wrote by their median step time, without the first `warmup` steps."""
-    project, warmup = find_project(project), whole("warmup", warmup, 0)
-    grid = f"{grid}.py" if project.builtin and os.path.isfile(f"{grid}.py") else grid
+    """Rank a plan's trials by their median step time, as `orch plan --results` does.
+
+    Args:
+        grid: The grid that `plan(write_grid=...)` wrote.
+        warmup: How many steps at the start of each trial aren't timed.
+        project: The project or its folder. By default, the one around the current folder.
+
+    Returns:
+        The ranked trials, and in `winner` the overrides of the fastest.
+
+    Raises:
+        UsageError: If the grid has no plan, or hasn't been launched.
+    """
+    project = find_project(project)
+    warmup = as_integer("warmup", warmup, 0)
+    if project.builtin and os.path.isfile(f"{grid}.py"):
+        grid += ".py"
     planned = read_plan(find_grid(project, grid)[1])
-    if not (statuses := lookup.observe_grid(find_project(project), grid)):
+    statuses = lookup.observe_grid(find_project(project), grid)
+    if not statuses:
         raise UsageError(f"The trials haven't been launched. Run: orch grid {shlex.quote(grid)}")
     trials = [_trial(status, planned, warmup) for status in statuses]
     trials.sort(
-        key=lambda one: (one.cause is not None, -one.measures.get("tokens_per_second_per_gpu", 0))
+        key=lambda trial: (
+            trial.cause is not None,
+            -trial.measures.get("tokens_per_second_per_gpu", 0),
+        )
     )
     return Results(planned, trials, project.takes_flags)

@@ -15,7 +15,7 @@ from ..shells import known
 from ..streams import print_json
 
 if TYPE_CHECKING:
-    from ...planner.report import Plan
+    from ...planner.report import LayoutPlan
 
 
 def _number(help: str) -> Any:
@@ -157,7 +157,7 @@ def _refuse_without(needed: str, **values: Any) -> None:
         )
 
 
-def _print_plan(result: "Plan", everything: bool, limit: int | None, as_json: bool) -> None:
+def _print_plan(result: "LayoutPlan", everything: bool, limit: int | None, as_json: bool) -> None:
     if as_json:
         print_json(result.record(everything, limit))
         if result.advice:
