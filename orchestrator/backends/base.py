@@ -22,11 +22,15 @@ from .job_spec import JobSpec
 from .running import RunningJob
 
 GIVEN_UP = "given-up"
-"""A file in a submission's folder: its launcher has stopped working on it, though it may live on in a notebook."""
+"""A file in a submission's folder: its launcher has left it, though that process may live on."""
 
 
 class SubmitLimit(BackendError):
     """The site takes no more jobs for now, or not that many."""
+
+
+class NoAnswer(BackendError):
+    """A call to the scheduler timed out, so what it asked for may or may not have happened."""
 
 
 class MaybeSubmitted(BackendError):
@@ -39,7 +43,7 @@ class Elsewhere(OrchError):
 
 @dataclass
 class Job:
-    """What a back end knows of an attempt's job. The state `unknown` is for one that it had, and has forgotten."""
+    """What a back end knows of an attempt's job. It is `unknown` if it has been forgotten."""
 
     state: State
     reason: Reason | None = None
@@ -52,18 +56,27 @@ class Job:
     """More on the reason, where the job could leave no record of it."""
     is_stranded: bool = False
     """It is pending, and won't start until its user does what `reason` says."""
-
     is_hidden: bool = False
     """Its state is `unknown` for the `reason` given, and it may well be waiting or running."""
     failed_to_start: bool = False
     """It failed before any worker began: in its set-up lines, or in starting its ranks."""
 
     def __post_init__(self) -> None:
-        self.reason = self.reason and Reason(self.reason)
+        if self.reason:  # A back end may give its own words as plain text.
+            self.reason = Reason(self.reason)
 
     @property
     def is_live(self) -> bool:
         return self.is_hidden or self.state in (State.PENDING, State.RUNNING)
+
+
+JobKey = tuple[str, int]
+"""A submission's token, and a job's index in it. A scheduler's own ids come round again."""
+
+
+def key_of(attempt: Attempt) -> JobKey:
+    """What a back end knows an attempt's job by."""
+    return attempt.spec.token, attempt.spec.index
 
 
 def job_log(submission: Path, index: int) -> Path:
@@ -125,7 +138,7 @@ class JobSource(ABC):
 
     @abstractmethod
     def states(self, attempts: Sequence[Attempt]) -> list[Job | None]:
-        """Each attempt's job, found by `spec.token` and `spec.index`. None if there is none.
+        """Each attempt's job, found by `key_of(attempt)`. None if there is none.
 
         Raises:
             BackendError: If that can't be known.

@@ -1,4 +1,4 @@
-"""What this machine has, found without torch."""
+"""This machine's GPUs and cores, found without torch."""
 
 import functools
 import os
@@ -11,19 +11,17 @@ from ..util import processes
 @functools.cache
 def installed_gpus() -> dict[str, str]:
     """The UUID of each of the machine's GPUs, by its index."""
+    query = ["nvidia-smi", "--query-gpu=index,uuid", "--format=csv,noheader"]
     try:
-        query = ["nvidia-smi", "--query-gpu=index,uuid", "--format=csv,noheader"]
-        lines = subprocess.run(
-            query, capture_output=True, text=True, timeout=60, check=True
-        ).stdout.splitlines()
+        answer = subprocess.run(query, capture_output=True, text=True, timeout=60, check=True)
     except (OSError, subprocess.SubprocessError):
         return {}
-    rows = [line.replace(",", " ").split() for line in lines]
+    rows = [line.replace(",", " ").split() for line in answer.stdout.splitlines()]
     return {row[0]: row[-1] for row in rows if row}
 
 
 def gpu_id(name: str) -> str:
-    """One name for a GPU that CUDA_VISIBLE_DEVICES may call by its index, its UUID or the start of that."""
+    """A GPU's UUID. CUDA_VISIBLE_DEVICES may call it by its index, or by the start of that."""
     installed = installed_gpus()
     if name.startswith("GPU-"):
         return next((uuid for uuid in installed.values() if uuid.startswith(name)), name)
@@ -35,27 +33,31 @@ def gpus() -> list[str]:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is None:
         return list(installed_gpus())
-    return [
-        name.strip() for name in visible.split(",") if name.strip() not in ("", "-1", "NoDevFiles")
-    ]
+    names = [name.strip() for name in visible.split(",")]
+    return [name for name in names if name not in ("", "-1", "NoDevFiles")]
 
 
 def cores() -> list[int]:
     """The cores that this process may run on."""
-    return sorted(
-        os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-    )
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
 
 
 def pin(pid: int, allowed_cores: list[int]) -> None:
+    """Keep a process to these cores, where the system can."""
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(pid, allowed_cores)
 
 
 def cpus() -> int:
-    given = os.environ.get("ORCH_LOCAL_CPUS")
-    if given and not (given.isdecimal() and int(given) > 0):
+    """How many cores local jobs may use in all."""
+    limit = os.environ.get("ORCH_LOCAL_CPUS")
+    if not limit:
+        return processes.cpu_count()
+    if not (limit.isdecimal() and int(limit) > 0):
         raise UsageError(
-            f"ORCH_LOCAL_CPUS is {given!r}, but must be the number of cores that local jobs may use."
+            f"ORCH_LOCAL_CPUS is {limit!r}, but must be the number of cores "
+            "that local jobs may use."
         )
-    return int(given) if given else processes.cpu_count()
+    return int(limit)

@@ -1,4 +1,8 @@
-"""What the scheduler wrote into a job's output as it ended it. That lasts when the scheduler has forgotten the job."""
+"""Why a job ended, from what the scheduler wrote into its output.
+
+That text is still there when the scheduler has forgotten the job. The local queue writes the same
+lines as Slurm, so that one reader serves both.
+"""
 
 import os
 import re
@@ -12,10 +16,8 @@ from ..util import records
 from .base import Job, scheduler_log
 
 MAX_BYTES = 1 << 16
-LOCAL_OUT_OF_MEMORY = "orch: error: the kernel killed the job: Out Of Memory"
-
 SETUP_FAILED = "orch: error: this set-up line failed with status"
-NOT_STARTED = "srun couldn't start the job's ranks:"
+
 _CRASHES = (
     signal.SIGSEGV,
     signal.SIGBUS,
@@ -26,6 +28,11 @@ _CRASHES = (
     signal.SIGTRAP,
 )
 """The signals that a process gets for what it has done itself, and would get again."""
+
+_ERROR_LINE = re.compile(r"^(?:slurmstepd\S*|srun:|orch:|\[[0-9T:.-]+\]) error: (.*)", re.MULTILINE)
+_TASK_DIED = re.compile(r"^\S+: tasks? (\d+)\S*: (.*?)(?: \(core dumped\))?$", re.MULTILINE)
+_BASH_SAYS_SRUN_KILLED = re.compile(r"^\S+: line \d+: +\d+ Killed +srun ", re.MULTILINE)
+_CANCELLED = r"\*\*\* JOB \S+ ON \S+ CANCELLED AT \S+ (?:DUE to SIGNAL \S+ )?\*\*\*"
 _NO_ANSWER = (
     r"Unable to contact|timed out|Zero Bytes|Connection re|Unexpected m|Communication \w+ failure"
 )
@@ -35,48 +42,23 @@ _NO_CONTROLLER = (
 )
 _NO_NODE = rf"Task launch for \S+ failed on node (\S+):.*(?:{_NO_ANSWER}).*"
 
-_CANCELLED = r"\*\*\* JOB \S+ ON \S+ CANCELLED AT \S+ (?:DUE to SIGNAL \S+ )?\*\*\*"
-
 
 def signal_name(number: int) -> str:
     return signal.Signals(number).name if number in list(signal.Signals) else f"signal {number}"
 
 
 def reason_for(status: int) -> Reason:
-    """Of a rank that ended with this exit status, or minus its signal, and left no record."""
+    """The reason for a rank that left no record, from its exit status or minus its signal."""
     return Reason.CRASHED if -status in _CRASHES else Reason.KILLED
 
 
 def death_line(rank: int, number: int) -> str:
-    """As srun tells of a task that a signal has killed."""
+    """The line with which srun would tell of a task that this signal has killed."""
     return f"orch: error: localhost: task {rank}: {signal.strsignal(number)}"
 
 
-def _death(errors: str) -> Job | None:
-    """Of the first rank that a signal killed. srun ends the others with SIGTERM, and NCCL may abort them."""
-    numbers = {signal.strsignal(number): number for number in signal.Signals}
-    told = re.findall(r"^\S+: tasks? (\d+)\S*: (.*?)(?: \(core dumped\))?$", errors, re.MULTILINE)
-    deaths = [(rank, numbers[words]) for rank, words in told if words in numbers]
-    if any(
-        numbers.get(words) != signal.SIGTERM for _, words in told
-    ):  # Or it came before any worker listened.
-        deaths = [(rank, number) for rank, number in deaths if number != signal.SIGTERM]
-    if not deaths:
-        return None
-    rank, number = deaths[0]
-    return Job(
-        State.FAILED,
-        reason_for(-number),
-        message=f"Rank {rank} was killed by {signal_name(number)}.",
-    )
-
-
-def cause_in_log(attempt: Attempt) -> Job | None:
-    start = attempt.start()
-    return last_words_in(tail_of(scheduler_log(attempt), start.log_offset if start else 0))
-
-
 def tail_of(path: Path, offset: int = 0) -> str:
+    """The end of a log, without what comes before `offset`. Empty if it can't be read."""
     records.look_again(path)
     try:
         with open(path, "rb") as log:
@@ -86,32 +68,18 @@ def tail_of(path: Path, offset: int = 0) -> str:
         return ""
 
 
-def last_words_in(text: str) -> Job | None:
-    errors = "\n".join(
-        re.findall(r"^(?:slurmstepd\S*|srun:|orch:|\[[0-9T:.-]+\]) error: (.*)", text, re.MULTILINE)
-    )
-    if failure := re.search(rf"{SETUP_FAILED} (\d+: .*)", text):
-        output = "\n".join(text[: failure.start()].splitlines()[-25:])
-        message = f"A line of slurm.setup failed with status {failure[1]}"
-        return Job(
-            State.FAILED,
-            Reason.SETUP_FAILED,
-            message=message + f"\nThe job's output ends:\n{output}" * bool(output),
-            failed_to_start=True,
-        )
-    if failure := re.search(_NO_CONTROLLER, errors):
-        return Job(
-            State.FAILED, Reason.KILLED, message=f"{NOT_STARTED} {failure[0]}", failed_to_start=True
-        )
-    if failure := re.search(_NO_NODE, errors):
-        nodes = sorted(set(re.findall(_NO_NODE, errors)))
-        return Job(
-            State.FAILED,
-            Reason.NODE_FAILURE,
-            nodes=nodes,
-            message=f"{NOT_STARTED} {failure[0]}",
-            failed_to_start=True,
-        )
+def cause_in_log(attempt: Attempt) -> Job | None:
+    """How the attempt's job ended, if its own part of the job's output tells."""
+    start = attempt.start()
+    return cause_in_text(tail_of(scheduler_log(attempt), start.log_offset if start else 0))
+
+
+def cause_in_text(output: str) -> Job | None:
+    """How a job ended, if this output of it tells."""
+    errors = "\n".join(_ERROR_LINE.findall(output))
+    if failure := _setup_failure(output) or _launch_failure(errors):
+        failure.failed_to_start = True
+        return failure
     for reason in Reason:
         pattern = reason.policy.log_pattern
         if pattern and (matches := list(re.finditer(pattern, errors))):
@@ -119,7 +87,40 @@ def last_words_in(text: str) -> Job | None:
             return Job(State.FAILED, reason, nodes=nodes)
     if re.search(_CANCELLED, errors):
         return Job(State.CANCELLED)
-    is_srun_killed = re.search(
-        r"^\S+: line \d+: +\d+ Killed +srun ", text, re.MULTILINE
-    )  # As bash tells it.
-    return _death(errors) or (Job(State.FAILED, Reason.KILLED) if is_srun_killed else None)
+    if death := _first_death(errors):
+        return death
+    return Job(State.FAILED, Reason.KILLED) if _BASH_SAYS_SRUN_KILLED.search(output) else None
+
+
+def _setup_failure(output: str) -> Job | None:
+    failure = re.search(rf"{SETUP_FAILED} (\d+: .*)", output)
+    if not failure:
+        return None
+    message = f"A line of slurm.setup failed with status {failure[1]}"
+    if last_lines := "\n".join(output[: failure.start()].splitlines()[-25:]):
+        message += f"\nThe job's output ends:\n{last_lines}"
+    return Job(State.FAILED, Reason.SETUP_FAILED, message=message)
+
+
+def _launch_failure(errors: str) -> Job | None:
+    """The failure of an srun that couldn't reach the controller, or some of its nodes."""
+    prefix = "srun couldn't start the job's ranks:"
+    if failure := re.search(_NO_CONTROLLER, errors):
+        return Job(State.FAILED, Reason.KILLED, message=f"{prefix} {failure[0]}")
+    if failure := re.search(_NO_NODE, errors):
+        nodes = sorted(set(re.findall(_NO_NODE, errors)))
+        return Job(State.FAILED, Reason.NODE_FAILURE, nodes=nodes, message=f"{prefix} {failure[0]}")
+    return None
+
+
+def _first_death(errors: str) -> Job | None:
+    """The failure of the first rank that a signal killed."""
+    signals = {signal.strsignal(number): number for number in signal.Signals}
+    exits = [(rank, signals.get(words)) for rank, words in _TASK_DIED.findall(errors)]
+    # srun ends the other ranks with SIGTERM. It counts only if it came before any worker listened.
+    causes = [(rank, number) for rank, number in exits if number != signal.SIGTERM] or exits
+    for rank, number in causes:
+        if number:
+            message = f"Rank {rank} was killed by {signal_name(number)}."
+            return Job(State.FAILED, reason_for(-number), message=message)
+    return None

@@ -1,4 +1,4 @@
-"""How a job's script does without the secrets that its settings refer to as `${oc.env:NAME}`."""
+"""Writing settings into a job's script, without the secrets that they name as `${oc.env:NAME}`."""
 
 import shlex
 import sys
@@ -13,46 +13,50 @@ _PRELUDE = "orchestrator.worker.prelude"
 
 
 def has_reference(value: Any) -> bool:
+    """Whether a setting has an `${oc.env:NAME}` anywhere in it."""
     return bool(REFERENCE.search(str(value)))
 
 
 def has_secrets(project: Path) -> bool:
-    """Whether a job may have any: from this process's environment, or from `.env` as it is when the job starts."""
+    """Whether a job may have secrets: from this process, or from `.env` as it is at the start."""
     return bool(masks() or envfile.identity(project / envfile.NAME))
 
 
 def shell_word(text: str) -> str:
-    parts = REFERENCE.split(text)
-    return (
-        "".join(
-            f'"${{{part}?}}"' if at % 2 else shlex.quote(part)
-            for at, part in enumerate(parts)
-            if part
-        )
-        or "''"
-    )
+    """The text as one quoted word, in which each reference is a variable that must be set."""
+    words = []
+    for position, part in enumerate(REFERENCE.split(text)):
+        is_name = position % 2 == 1
+        if part:
+            words.append(f'"${{{part}?}}"' if is_name else shlex.quote(part))
+    return "".join(words) or "''"
 
 
 def shell_line(line: str) -> str:
+    """A set-up line, which runs as if its references had their values written in."""
     return f"eval {shell_word(line)}" if has_reference(line) else line
 
 
 def python_word(resources: Resources) -> str:
-    return (
-        REFERENCE.sub(r"${\1?}", resources.python)
-        if resources.python
-        else shlex.quote(sys.executable)
-    )
+    """The job's Python. `slurm.python` isn't quoted, since it may be a command with arguments."""
+    if resources.python:
+        return REFERENCE.sub(r"${\1?}", resources.python)
+    return shlex.quote(sys.executable)
 
 
 def prelude(project: Path) -> list[str]:
-    """Lines that start the script again, with `.env` loaded and its output masked, or else close its log."""
+    """Lines that start the script again with `.env` loaded and its output masked.
+
+    Where orch can't run before the set-up lines, they close the log to other users instead.
+    """
     python = shlex.join([sys.executable, "-P"])
+    restart = f'exec {python} -m {_PRELUDE} {shlex.quote(str(project))} "$BASH" "$0"'
+    warning = "warning: orch can't run here before the set-up lines, so their output is not masked."
     return [
         'if [ -z "${ORCH_JOB_PRELUDE-}" ]; then',
         f"    {python} -c 'import {_PRELUDE}' 2>/dev/null &&",
-        f'        ORCH_JOB_PRELUDE=1 exec {python} -m {_PRELUDE} {shlex.quote(str(project))} "$BASH" "$0"',
-        """    echo "warning: orch can't run here before the set-up lines, so their output is not masked." >&2""",
+        f"        ORCH_JOB_PRELUDE=1 {restart}",
+        f'    echo "{warning}" >&2',
         "    [ ! -f /dev/stdout ] || chmod go-rwx /dev/stdout || true",
         "fi",
     ]

@@ -2,10 +2,9 @@
 
 import math
 import os
-import shlex
 import signal
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -20,14 +19,15 @@ from ...experiment.store import Store
 from ...project.clusters import Profile
 from ...text import count
 from ...util import processes
+from ...util.processes import Process
 from .. import hardware
-from ..base import Backend, Job, job_log
+from ..base import Backend, Job, JobKey, job_log, key_of
 from ..environment import job_environment
 from ..job_spec import JobSpec
 from ..registry import register
 from ..running import RunningJob
 from . import inside
-from .queue import Entry, Queue, Ticket
+from .queue import Queue, QueuedJob, Stage, Ticket
 from .submitter import SubmitterState, forget, revive_runners, starting_runner
 
 SPAWN_SECONDS = 2
@@ -36,55 +36,32 @@ SPAWN_SECONDS = 2
 
 @dataclass
 class Share:
+    """What a job gets of this machine."""
+
     ranks: int
     gpus: int
     cpus: int
 
 
 def share_for(resources: Resources) -> Share:
-    """A request for a cluster is scaled down to this machine; without GPUs, each one asked for is a CPU rank."""
+    """A request, scaled down to this machine. Without GPUs, each one asked for is a CPU rank."""
     all_gpus, all_cpus = len(hardware.gpus()), hardware.cpus()
     gpus = min(resources.gpus, all_gpus)
     ranks = 1 if resources.one_task_per_node else gpus or resources.gpus or resources.cpu_ranks
-    if gpus:
-        cpus, installed = all_cpus * gpus // all_gpus, len(hardware.installed_gpus())
-        if (
-            installed > all_gpus
-        ):  # The hidden GPUs may have another project's jobs, which need their part of the cores.
-            cpus = min(cpus, (os.cpu_count() or 1) * gpus // installed)
-        return Share(ranks, gpus, max(1, cpus))
-    return Share(
-        ranks, 0, min(all_cpus, ranks * (resources.cpus_per_task or resources.cpus_per_gpu or 1))
-    )
-
-
-def _job_id(token: str, index: int) -> str:
-    return f"{token[:6]}_{index}"
-
-
-def _job_of(attempt: Attempt) -> tuple[str, int]:
-    return attempt.spec.token, attempt.spec.index
-
-
-def _time_limit(resources: Resources) -> float:
-    """In seconds. To Slurm, 0 means none."""
-    extra = resources.additional_parameters
-    return seconds_of(extra.get("time") or extra.get("--time") or resources.time or 0) or math.inf
-
-
-def _moved_before_start(attempt: Attempt) -> bool:
-    """Whether the job was started just as its project was moved, and so never found its XP."""
-    with suppress(RecordError):
-        return not (
-            attempt.exit_record()
-            or attempt.heartbeat()
-            or os.path.isdir(attempt.spec.project or ".")
-        )
-    return False
+    if not gpus:
+        cpus_per_rank = resources.cpus_per_task or resources.cpus_per_gpu or 1
+        return Share(ranks, 0, min(all_cpus, ranks * cpus_per_rank))
+    cpus = all_cpus * gpus // all_gpus
+    installed = len(hardware.installed_gpus())
+    if installed > all_gpus:  # The hidden GPUs may have other jobs, which need their cores too.
+        cpus = min(cpus, (os.cpu_count() or 1) * gpus // installed)
+    return Share(ranks, gpus, max(1, cpus))
 
 
 @register
 class LocalBackend(Backend):
+    """The queue that an XP folder has for this machine."""
+
     name = "local"
 
     def __init__(self, store: Store, profile: Profile | None = None) -> None:
@@ -103,143 +80,160 @@ class LocalBackend(Backend):
 
     def render(self, spec: JobSpec) -> str:
         share = share_for(spec.resources)
+        summary = (
+            f"{count(spec.size, 'job')} in the local queue, each with {count(share.ranks, 'rank')} "
+            f"on {count(share.gpus, 'GPU')} and {count(share.cpus, 'core')}"
+        )
         seconds = _time_limit(spec.resources)
-        limit = (
-            "" if seconds == math.inf else f", for at most {timedelta(seconds=seconds)} at a time"
-        )
-        return (
-            f"# {count(spec.size, 'job')} in the local queue, each with {count(share.ranks, 'rank')} on "
-            f"{count(share.gpus, 'GPU')} and {count(share.cpus, 'core')}{limit}. Set-up lines don't apply.\n"
-            f"cd {shlex.quote(str(spec.project))}\n{shlex.join(spec.worker_command())} INDEX\n"
-        )
+        if seconds != math.inf:
+            summary += f", for at most {timedelta(seconds=seconds)} at a time"
+        return f"# {summary}. Set-up lines don't apply.\n{super().render(spec)}"
 
     def submit(self, spec: JobSpec, request: str) -> list[str]:
-        share = share_for(spec.resources)
         variables = job_environment() | {
             inside.TIME_LIMIT: str(_time_limit(spec.resources)),
             inside.BOOKINGS: " ".join(inside.own_bookings()),
         }
         submitter = SubmitterState.of_this_process(self.queue, spec.project, variables)
+        share = share_for(spec.resources)
         try:
             self.queue.create()
             with starting_runner(spec.token, submitter) as runner:
                 for index in range(spec.size):
-                    entry = Entry(
-                        token=spec.token,
-                        index=index,
-                        command=[*spec.worker_command(), str(index)],
-                        cwd=str(spec.project),
-                        log=os.fspath(job_log(spec.folder, index)),
-                        ranks=share.ranks,
-                        gpus=share.gpus,
-                        cpus=share.cpus,
-                        all_gpus=hardware.gpus(),
-                        all_cpus=hardware.cpus(),
-                        process=runner,
-                    )
-                    self.queue.add(entry)
+                    self.queue.add(_queued_job(spec, index, share, runner))
         except OSError as error:
             raise BackendError(
                 f"The local queue in {self.queue.folder} can't take the jobs: {error}"
             ) from None
         return [_job_id(spec.token, index) for index in range(spec.size)]
 
-    def _is_own(self, attempt: Attempt, stage: str, ticket: Ticket) -> bool:
-        return attempt.spec.uid == os.getuid() or self.queue.is_own(stage, ticket.name)
-
-    def _why_stranded(self, attempt: Attempt, ticket: Ticket, has_runner: bool) -> str | None:
-        """What keeps a waiting job from ever starting, and what to do. None if it only needs room."""
-        entry = self.queue.read("waiting", ticket.name)
-        is_own = self._is_own(attempt, "waiting", ticket)
-        if entry and is_own and not os.path.isdir(entry.cwd):
-            return "its project has moved; `orch grid` submits it again"
-        # The record of an earlier orch's runner names no submission, but the entry names that runner.
-        if has_runner or (entry and processes.is_alive(entry.runner)):
-            return None
-        if is_own:
-            return (
-                "the environment that it was submitted from is gone; `orch grid` submits it again"
-            )
-        return f"its runner has died; it waits for {user_name(attempt.spec.uid)} to run `orch grid`"
-
     def states(self, attempts: Sequence[Attempt]) -> list[Job | None]:
         revive_runners(self.queue)
         runners = self.queue.runners()
-        # A job enters its next folder before it leaves the last, and goes back to `waiting` when it is requeued.
-        waiting = {ticket.job: ticket for ticket in self.queue.tickets("waiting")}
-        running = {ticket.job for ticket in self.queue.running()}
-        waiting |= {ticket.job: ticket for ticket in self.queue.tickets("waiting")}
-        hindrances: dict[str, str | None] = {}
-        jobs: list[Job | None] = []
-        for attempt in attempts:
-            job_id = _job_id(*_job_of(attempt))
-            if _job_of(attempt) in running:
-                jobs.append(Job(State.RUNNING, None, job_id))
-            elif ticket := waiting.get(_job_of(attempt)):
-                if ticket.token not in hindrances:
-                    hindrances[ticket.token] = self._why_stranded(
-                        attempt, ticket, ticket.token in runners
-                    )
-                hindrance = hindrances[ticket.token]
-                jobs.append(
-                    Job(
-                        State.PENDING,
-                        Reason(hindrance or "waiting for room"),
-                        job_id,
-                        is_stranded=bool(hindrance),
-                    )
-                )
-            elif _moved_before_start(attempt):
-                jobs.append(Job(State.NEW, Reason.PROJECT_MOVED, job_id, is_whole_story=True))
-            else:
-                jobs.append(None)
-        return jobs
+        # A job enters its next folder before it leaves the last, and a requeue takes it back to
+        # `waiting`. So that is listed both before and after.
+        waiting = self._waiting()
+        running = {ticket.key for ticket in self.queue.running()}
+        waiting |= self._waiting()
+        hindrances: dict[str, str | None] = {}  # The jobs of a submission share theirs.
+
+        def job_of(attempt: Attempt) -> Job | None:
+            token, index = key = key_of(attempt)
+            job_id = _job_id(token, index)
+            if key in running:
+                return Job(State.RUNNING, job_id=job_id)
+            if key in waiting:
+                if token not in hindrances:
+                    hindrances[token] = self._why_stranded(attempt, waiting[key], token in runners)
+                reason = Reason(hindrances[token] or "waiting for room")
+                return Job(State.PENDING, reason, job_id, is_stranded=bool(hindrances[token]))
+            if _moved_before_start(attempt):
+                return Job(State.NEW, Reason.PROJECT_MOVED, job_id, is_whole_story=True)
+            return None
+
+        return [job_of(attempt) for attempt in attempts]
 
     def stranded(self, attempts: Sequence[Attempt]) -> list[Attempt]:
-        """Those of this user's attempts whose jobs wait, and that nothing is left to start."""
         jobs = self.states(attempts)
-        waiting = {ticket.job: ticket for ticket in self.queue.tickets("waiting")}
-        return [
-            attempt
-            for attempt, job in zip(attempts, jobs, strict=True)
-            if job and job.is_stranded and _job_of(attempt) in waiting
-            if self._is_own(attempt, "waiting", waiting[_job_of(attempt)])
-        ]
+        waiting = self._waiting()
+        stranded = []
+        for attempt, job in zip(attempts, jobs, strict=True):
+            ticket = waiting.get(key_of(attempt))
+            if job and job.is_stranded and ticket and self._is_own(attempt, "waiting", ticket):
+                stranded.append(attempt)
+        return stranded
 
-    def _require_own(self, attempts: dict[tuple[str, int], Attempt]) -> None:
-        queued = [("waiting", ticket) for ticket in self.queue.tickets("waiting")]
-        queued += [("started", ticket) for ticket in self.queue.running()]
-        for stage, ticket in queued:
-            attempt = attempts.get(ticket.job)
+    def cancel(self, attempts: Sequence[Attempt]) -> None:
+        """This only deletes files and sends signals, so it works on a full disk."""
+        by_key = {key_of(attempt): attempt for attempt in attempts}
+        self._require_own(by_key, "waiting", self.queue.tickets("waiting"))
+        self._require_own(by_key, "started", self.queue.running())
+        for ticket in self.queue.tickets("waiting"):
+            if ticket.key in by_key:
+                self.queue.remove("waiting", ticket.name)
+        for key, process in self._await_processes(by_key).items():
+            if by_key[key].is_overdue():
+                processes.kill(process)
+            else:
+                processes.send(process, signal.SIGTERM)
+        for token in {token for token, _ in by_key}:
+            if not self.queue.has_jobs_of(token):
+                forget(token)
+
+    def _waiting(self) -> dict[JobKey, Ticket]:
+        return {ticket.key: ticket for ticket in self.queue.tickets("waiting")}
+
+    def _is_own(self, attempt: Attempt, stage: Stage, ticket: Ticket) -> bool:
+        return attempt.spec.uid == os.getuid() or self.queue.is_own(stage, ticket.name)
+
+    def _require_own(
+        self, attempts: dict[JobKey, Attempt], stage: Stage, tickets: Collection[Ticket]
+    ) -> None:
+        for ticket in tickets:
+            attempt = attempts.get(ticket.key)
             if attempt and os.getuid() != 0 and not self._is_own(attempt, stage, ticket):
                 owner = user_name(attempt.spec.uid)
                 raise UsageError(
-                    f"The job of {attempt.xp_folder.name} belongs to {owner}. Ask them to cancel it."
+                    f"The job of {attempt.xp_folder.name} belongs to {owner}. "
+                    "Ask them to cancel it."
                 )
 
-    def cancel(self, attempts: Sequence[Attempt]) -> None:
-        """It only deletes files and sends signals, so it works on a full disk."""
-        chosen = {_job_of(attempt): attempt for attempt in attempts}
-        self._require_own(chosen)
-        for ticket in self.queue.tickets("waiting"):
-            if ticket.job in chosen:
-                self.queue.remove("waiting", ticket.name)
-        patience = time.monotonic() + SPAWN_SECONDS
+    def _why_stranded(self, attempt: Attempt, ticket: Ticket, has_runner: bool) -> str | None:
+        """What keeps a waiting job from ever starting, and what to do. None if it needs room."""
+        job = self.queue.read("waiting", ticket.name)
+        is_own = self._is_own(attempt, "waiting", ticket)
+        if job and is_own and not os.path.isdir(job.cwd):
+            return "its project has moved; `orch grid` submits it again"
+        # The record of an earlier orch's runner names no submission, but the job names that runner.
+        if has_runner or (job and processes.is_alive(job.runner)):
+            return None
+        if not is_own:
+            owner = user_name(attempt.spec.uid)
+            return f"its runner has died; it waits for {owner} to run `orch grid`"
+        return "the environment that it was submitted from is gone; `orch grid` submits it again"
+
+    def _await_processes(self, keys: Collection[JobKey]) -> dict[JobKey, Process]:
+        """The process of each of these jobs that runs. One that is about to is waited for."""
+        deadline = time.monotonic() + SPAWN_SECONDS
         while True:
-            running = {
-                ticket: entry
-                for ticket, entry in self.queue.running().items()
-                if ticket.job in chosen
-            }
-            # Until it is spawned, a job has no parent, and its runner's process stands in for its own.
-            if all(entry.parent for entry in running.values()) or time.monotonic() > patience:
-                break
+            running = self.queue.running()
+            jobs = [(ticket.key, job) for ticket, job in running.items() if ticket.key in keys]
+            # Until it is spawned, a job has no parent, and its runner stands in for its process.
+            if all(job.parent for _, job in jobs) or time.monotonic() > deadline:
+                return {key: job.process for key, job in jobs if job.parent}
             time.sleep(0.05)
-        for ticket, entry in running.items():
-            if entry.parent and chosen[ticket.job].is_overdue():
-                processes.kill(entry.process)
-            elif entry.parent:
-                processes.send(entry.process, signal.SIGTERM)
-        for token in {token for token, _ in chosen}:
-            if not self.queue.has_jobs_of(token):
-                forget(token)
+
+
+def _job_id(token: str, index: int) -> str:
+    return f"{token[:6]}_{index}"
+
+
+def _time_limit(resources: Resources) -> float:
+    """The job's limit in seconds. As to Slurm, a setting of 0 means none."""
+    options = resources.additional_parameters
+    limit = options.get("time") or options.get("--time") or resources.time or 0
+    return seconds_of(limit) or math.inf
+
+
+def _queued_job(spec: JobSpec, index: int, share: Share, runner: Process) -> QueuedJob:
+    return QueuedJob(
+        token=spec.token,
+        index=index,
+        command=[*spec.worker_command(), str(index)],
+        cwd=str(spec.project),
+        log=str(job_log(spec.folder, index)),
+        ranks=share.ranks,
+        gpus=share.gpus,
+        cpus=share.cpus,
+        all_gpus=hardware.gpus(),
+        all_cpus=hardware.cpus(),
+        process=runner,
+    )
+
+
+def _moved_before_start(attempt: Attempt) -> bool:
+    """Whether the job was started just as its project was moved, and so never found its XP."""
+    with suppress(RecordError):
+        has_records = attempt.exit_record() or attempt.heartbeat()
+        return not has_records and not os.path.isdir(attempt.spec.project or ".")
+    return False

@@ -10,12 +10,12 @@ from ...util import processes, records
 from ...util.processes import Process
 from .. import hardware
 from .private import private_folder
-from .queue import Entry
+from .queue import QueuedJob
 
 
 @dataclass
 class Booking:
-    """What a job holds, or what the first in line of a queue waits for. It lapses when its process dies."""
+    """What a job holds, or what the first in a queue waits for. It lapses with its process."""
 
     process: Process
     gpus: list[str]
@@ -31,8 +31,8 @@ class Booking:
     """Its time limit, by `time.monotonic()`."""
 
     @classmethod
-    def of(cls, entry: Entry) -> "Booking":
-        return cls(entry.process, [hardware.gpu_id(name) for name in entry.given_gpus], entry.cpus)
+    def of(cls, job: QueuedJob) -> "Booking":
+        return cls(job.process, [hardware.gpu_id(name) for name in job.given_gpus], job.cpus)
 
 
 def book(name: str, booking: Booking) -> None:
@@ -45,25 +45,30 @@ def release(name: str) -> None:
 
 def current_bookings() -> dict[str, Booking]:
     """The user's bookings on this machine, by name. Those that have lapsed are deleted."""
-    folder, bookings = private_folder("bookings"), {}
+    folder = private_folder("bookings")
+    bookings = {}
     for name in records.names_in(folder):
         with suppress(RecordError):
             booking = records.read(folder / name, Booking)
-            if booking and processes.is_alive(booking.process):
+            if booking is None:
+                continue
+            if processes.is_alive(booking.process):
                 bookings[name] = booking
-            elif (
-                booking and records.read(folder / name, Booking) == booking
-            ):  # It may just have passed to its job.
+            elif records.read(folder / name, Booking) == booking:  # Else it has passed to its job.
                 release(name)
     return bookings
 
 
 def room_for(
-    entry: Entry, queued_ns: int, lenders: list[str], bookings: Mapping[str, Booking]
+    job: QueuedJob, queued_ns: int, lenders: list[str], bookings: Mapping[str, Booking]
 ) -> list[str] | None:
     """The GPUs to give a job, or None if it must wait.
 
-    A job that another has submitted may use what that one holds, and skips the line: that one may be waiting for it.
+    A job that another has submitted may use what that one holds, and skips the line, since that
+    one may be waiting for it.
+
+    Args:
+        lenders: The bookings of the job that submitted this one, and of those above it.
     """
     lender = next((name for name in lenders if name in bookings), None)
 
@@ -73,14 +78,14 @@ def room_for(
         return lender is None and booking.waiting_since_ns < queued_ns
 
     others = [booking for name, booking in bookings.items() if is_in_the_way(name, booking)]
-    if entry.gpus:
+    if job.gpus:
         busy = {gpu for other in others for gpu in other.gpus}
-        free = [name for name in entry.all_gpus if hardware.gpu_id(name) not in busy]
-        return free[: entry.gpus] if len(free) >= entry.gpus else None
+        free = [name for name in job.all_gpus if hardware.gpu_id(name) not in busy]
+        return free[: job.gpus] if len(free) >= job.gpus else None
     if lender and not any(lender in other.lenders for other in others):
-        return []  # Even if it asks for more than its lender has: the jobs that hold the rest may be waiting likewise.
+        # Even if it asks for more than its lender has: those that hold the rest may wait likewise.
+        return []
     cores = set(hardware.cores())
-    busy_cpus = sum(
-        other.cpus for other in others if not other.cores or cores.intersection(other.cores)
-    )
-    return [] if busy_cpus + entry.cpus <= entry.all_cpus else None
+    on_same_cores = [other for other in others if not other.cores or cores & set(other.cores)]
+    busy_cpus = sum(other.cpus for other in on_same_cores)
+    return [] if busy_cpus + job.cpus <= job.all_cpus else None

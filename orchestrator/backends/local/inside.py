@@ -1,4 +1,4 @@
-"""A process on this machine as a worker sees it: alone, or a rank started by torchrun."""
+"""The local queue as a worker sees it: through the variables that its runner has set."""
 
 import dataclasses
 import math
@@ -14,26 +14,27 @@ from .. import hardware
 from ..running import Placement, RunningJob
 from .queue import Queue, Ticket
 
-# What a runner tells its jobs.
-ENTRY = "ORCH_JOB_ENTRY"
+QUEUE_FILE = "ORCH_JOB_ENTRY"
 """The job's file in the queue."""
 TIME_LIMIT = "ORCH_JOB_TIME_LIMIT"
 """In seconds, or `inf`."""
 DEADLINE = "ORCH_JOB_DEADLINE"
-"""When that runs out, by `time.monotonic()`: a clock that all processes share, and that rests while a laptop sleeps."""
+"""When that runs out, by `time.monotonic()`, which all processes share and which stops in sleep."""
 BOOKINGS = "ORCH_JOB_BOOKINGS"
 
 
 def own_bookings() -> list[str]:
-    """The booking of the job that this process is part of, if any, and then those of the jobs that submitted it."""
+    """The booking of the job that this process is part of, then those of the jobs above it."""
     return os.environ.get(BOOKINGS, "").split()
 
 
 class LocalJob(RunningJob):
+    """A job that a runner has started."""
+
     def __init__(self, resources: Resources) -> None:
         super().__init__(resources)
-        self._entry = Path(os.environ.get(ENTRY, ""))
-        self._ticket = Ticket.parse(self._entry.name)
+        self._file = Path(os.environ.get(QUEUE_FILE, ""))
+        self._ticket = Ticket.parse(self._file.name)
 
     def placement(self) -> Placement:
         placement = super().placement()
@@ -45,23 +46,19 @@ class LocalJob(RunningJob):
         if self._ticket is None:
             return math.inf
         seconds_left = float(os.environ[DEADLINE]) - time.monotonic()
-        return (
-            time.time()
-            + seconds_left
-            - self.resources.warning_seconds(float(os.environ[TIME_LIMIT]))
-        )
+        warning_seconds = self.resources.warning_seconds(float(os.environ[TIME_LIMIT]))
+        return time.time() + seconds_left - warning_seconds
 
     def interruption(self) -> Reason | None:
-        return (
-            Reason.TIME_LIMIT if self.stop_time() - time.time() <= 1 else None
-        )  # The worker stops up to a second early.
+        is_out_of_time = self.stop_time() - time.time() <= 1  # A worker stops up to 1 s early.
+        return Reason.TIME_LIMIT if is_out_of_time else None
 
     def requeue(self, avoiding: Sequence[str] = ()) -> None:
-        queue = Queue(self._entry.parent.parent)
-        entry = queue.read("started", self._entry.name) if self._ticket else None
-        if self._ticket is None or entry is None:
+        queue = Queue(self._file.parent.parent)
+        job = queue.read("started", self._file.name) if self._ticket else None
+        if self._ticket is None or job is None:
             raise BackendError("The local queue has no record of it.")
-        waiting = dataclasses.replace(entry, process=entry.runner, parent=None, given_gpus=[])
+        waiting = dataclasses.replace(job, process=job.runner, parent=None, given_gpus=[])
         try:
             queue.add(waiting, self._ticket.restart + 1)
         except OSError as error:

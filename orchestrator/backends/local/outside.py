@@ -22,14 +22,14 @@ _TRIES = 5
 def _holders(own_name: str) -> Counter[str]:
     """How many of the user's other jobs hold each GPU that this process sees."""
     others = [booking for name, booking in current_bookings().items() if name != own_name]
-    held = Counter(
-        gpu for booking in others if booking.waiting_since_ns is None for gpu in booking.gpus
-    )
+    running = [booking for booking in others if booking.waiting_since_ns is None]
+    held = Counter(gpu for booking in running for gpu in booking.gpus)
     return Counter({gpu: held[hardware.gpu_id(gpu)] for gpu in hardware.gpus()})
 
 
 def _book_least_used(name: str, candidates: list[str], count: int) -> list[str]:
-    """Reserve, then look again, as a runner does: of two that go for one GPU, at least one sees the other."""
+    """Book the `count` GPUs that the fewest other jobs hold, and return them."""
+    # Reserve, then look again, as a runner does: of two that go for one GPU, one sees the other.
     for _ in range(_TRIES):
         holders = _holders(name)
         chosen = sorted(candidates, key=lambda gpu: holders[gpu])[:count]
@@ -41,6 +41,7 @@ def _book_least_used(name: str, candidates: list[str], count: int) -> list[str]:
 
 
 def _take_gpus(name: str, device: str, ranks: int, is_shared: bool) -> None:
+    """Book GPUs for this process, and make them the first that CUDA sees."""
     visible = hardware.gpus()
     if named := re.fullmatch(r"cuda:(\d+)", device):
         candidates = visible[int(named[1]) :][:1]
@@ -53,9 +54,11 @@ def _take_gpus(name: str, device: str, ranks: int, is_shared: bool) -> None:
         # It stays so afterwards, since CUDA reads the variable only once. Rank N takes the Nth.
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(dict.fromkeys([*chosen, *visible]))
     holders = _holders(name)
-    if (busy := [gpu for gpu in chosen if holders[gpu]]) and not is_shared:
+    busy = [gpu for gpu in chosen if holders[gpu]]
+    if busy and not is_shared:
         say(
-            f"note: This run shares GPU {some(busy)} with another job of yours. `orch launch` waits for a free one."
+            f"note: This run shares GPU {some(busy)} with another job of yours. "
+            "`orch launch` waits for a free one."
         )
 
 
@@ -63,11 +66,12 @@ def _take_gpus(name: str, device: str, ranks: int, is_shared: bool) -> None:
 def holding_gpus(device: str, ranks: int, is_shared: bool) -> Iterator[None]:
     """Give a run free GPUs if there are any, and keep queued jobs off those that it uses.
 
-    `device` is the config's. `is_shared`: other commands run ranks of it too, and count on the GPUs' present order.
+    Args:
+        device: The config's.
+        is_shared: Other commands run ranks of it too, and count on the GPUs' present order.
     """
-    if (
-        device == "cpu" or inside.own_bookings() or not hardware.gpus()
-    ):  # Within a job, it uses what that one holds.
+    is_within_a_job = bool(inside.own_bookings())  # It then uses what that one holds.
+    if device == "cpu" or is_within_a_job or not hardware.gpus():
         yield
         return
     name = f"run@{os.getpid()}"

@@ -1,4 +1,4 @@
-"""The folder that all of a user's projects on this machine share, and that nobody else can read."""
+"""The folder that all of a user's projects on this machine share, and nobody else can read."""
 
 import os
 import socket
@@ -8,23 +8,23 @@ from pathlib import Path
 from ...errors import BackendError
 
 SYSTEM_FOLDERS = ("/var/tmp", "/tmp")
-"""The same in every session, unlike TMPDIR and XDG_RUNTIME_DIR, and on this machine's own disk, unlike HOME."""
+"""The same in every session, unlike TMPDIR or XDG_RUNTIME_DIR, and not on NFS, unlike HOME."""
 
 
 def _candidates() -> list[Path]:
-    """XDG_STATE_HOME counts only outside the home folder. Desktops set it to a place inside, and ssh and cron don't."""
-    chosen = Path(os.environ.get("XDG_STATE_HOME", ""))
+    """Where the folder may be, best first."""
+    parents = list(map(Path, SYSTEM_FOLDERS))
+    state_home = Path(os.environ.get("XDG_STATE_HOME", ""))
     home = Path(os.path.expanduser("~"))
-    is_in_home = home != home.parent and chosen.is_relative_to(home)
-    parents = (
-        [str(chosen), *SYSTEM_FOLDERS]
-        if chosen.is_absolute() and not is_in_home
-        else [*SYSTEM_FOLDERS]
-    )
-    return [Path(parent, f"orch-{os.getuid()}") for parent in parents]
+    is_in_home = home != home.parent and state_home.is_relative_to(home)
+    # Desktops set it to a place in the home folder, and ssh and cron don't, so that doesn't count.
+    if state_home.is_absolute() and not is_in_home:
+        parents.insert(0, state_home)
+    return [parent / f"orch-{os.getuid()}" for parent in parents]
 
 
 def _make_private(folder: Path) -> None:
+    """Create the folder if need be. Raises OSError unless it is then this user's alone."""
     if not os.path.lexists(folder):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     status = folder.lstat()

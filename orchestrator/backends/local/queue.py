@@ -8,16 +8,20 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from ...errors import RecordError
 from ...util import processes, records
 from ...util.processes import Process
+from ..base import JobKey
+
+Stage = Literal["waiting", "started", "runners"]
+"""The queue's folders."""
 
 
 @dataclass
-class Entry:
-    """A job. A runner of an earlier orch, which may still be at work, deletes entries of any other format."""
+class QueuedJob:
+    """A job's file. Keep its format: a runner of an earlier orch deletes files of any other."""
 
     token: str
     index: int
@@ -28,6 +32,7 @@ class Entry:
     gpus: int
     cpus: int
     all_gpus: list[str]
+    """What its submitter could use of the machine, like `all_cpus`."""
     all_cpus: int
     process: Process
     """While the job waits, the runner that was to start it. Once started, the job."""
@@ -44,7 +49,7 @@ class Entry:
 
 
 class Ticket(NamedTuple):
-    """What an entry's file name says: TIME[+RESTART]-TOKEN_INDEX, and in `started/` also @RUNNER."""
+    """What the name of a job's file says: TIME[+RESTART]-TOKEN_INDEX, and once started @RUNNER."""
 
     name: str
     queued_ns: int
@@ -64,7 +69,7 @@ class Ticket(NamedTuple):
             return None
 
     @property
-    def job(self) -> tuple[str, int]:
+    def key(self) -> JobKey:
         return self.token, self.job_index
 
 
@@ -79,63 +84,68 @@ class _RunnerRecord:
 
 @dataclass(frozen=True)
 class Queue:
+    """The queue's files. Several processes change them at once, without a lock."""
+
     folder: Path
 
     def create(self) -> None:
-        for stage in ("waiting", "started", "runners"):
+        for stage in get_args(Stage):
             (self.folder / stage).mkdir(parents=True, exist_ok=True)
 
-    def add(self, entry: Entry, restart: int = 0) -> None:
+    def path(self, stage: Stage, name: str) -> Path:
+        return self.folder / stage / name
+
+    def add(self, job: QueuedJob, restart: int = 0) -> None:
         """Put a job at the end of the line."""
         when = f"{time.time_ns()}+{restart}" if restart else time.time_ns()
-        records.write(self.folder / "waiting" / f"{when}-{entry.token}_{entry.index}", entry)
+        records.write(self.path("waiting", f"{when}-{job.token}_{job.index}"), job)
 
-    def tickets(self, stage: str) -> list[Ticket]:
+    def tickets(self, stage: Stage) -> list[Ticket]:
         """The jobs in `waiting` or `started`, in the order that they were queued."""
         tickets = map(Ticket.parse, sorted(records.names_in(self.folder / stage)))
         return [ticket for ticket in tickets if ticket]
 
-    def read(self, stage: str, name: str) -> Entry | None:
-        """The entry, or None if it is gone or can't be read."""
+    def read(self, stage: Stage, name: str) -> QueuedJob | None:
+        """The job, or None if its file is gone or can't be read."""
         try:
-            return records.read(self.folder / stage / name, Entry)
+            return records.read(self.path(stage, name), QueuedJob)
         except RecordError:
             return None
 
-    def remove(self, stage: str, name: str) -> bool:
+    def remove(self, stage: Stage, name: str) -> bool:
         """Delete a file. Of several callers, one gets True."""
         try:
-            (self.folder / stage / name).unlink()
+            self.path(stage, name).unlink()
         except FileNotFoundError:
             return False
         return True
 
-    def is_own(self, stage: str, name: str) -> bool:
+    def is_own(self, stage: Stage, name: str) -> bool:
         """Whether this user wrote the file."""
         try:
-            return (self.folder / stage / name).stat().st_uid == os.getuid()
+            return self.path(stage, name).stat().st_uid == os.getuid()
         except FileNotFoundError:
             return False
 
-    def running(self) -> dict[Ticket, Entry]:
+    def running(self) -> dict[Ticket, QueuedJob]:
         """The started jobs that haven't ended."""
-        entries = {ticket: self.read("started", ticket.name) for ticket in self.tickets("started")}
-        return {ticket: entry for ticket, entry in entries.items() if entry and entry.is_alive()}
+        jobs = {ticket: self.read("started", ticket.name) for ticket in self.tickets("started")}
+        return {ticket: job for ticket, job in jobs.items() if job and job.is_alive()}
 
     def has_jobs_of(self, token: str) -> bool:
         """Whether a job of this submission waits or runs."""
-        # A job that is requeued enters `waiting` before it leaves `started`.
+        # In this order, since a job that is requeued enters `waiting` before it leaves `started`.
         return any(ticket.token == token for ticket in (*self.running(), *self.tickets("waiting")))
 
     def add_runner(self, token: str, process: Process) -> None:
-        records.write(self.folder / "runners" / str(process["pid"]), _RunnerRecord(process, token))
+        records.write(self.path("runners", str(process["pid"])), _RunnerRecord(process, token))
 
     def runners(self) -> dict[str, Process]:
-        """The living runner of each submission that has one."""
+        """The living runner of each submission that has one. Records of dead ones are deleted."""
         living = {}
         for name in records.names_in(self.folder / "runners"):
             with suppress(RecordError, OSError):
-                runner = records.read(self.folder / "runners" / name, _RunnerRecord)
+                runner = records.read(self.path("runners", name), _RunnerRecord)
                 if runner and processes.is_alive(runner.process):
                     living[runner.token] = runner.process
                 elif self.is_own("runners", name):

@@ -1,7 +1,7 @@
 """Starting a submission's runner as its submitter would, also when the first one has died.
 
-A job inherits its environment from its runner. That may hold credentials, so the copy from which another runner can be
-started lies in the user's private folder, and only while a job may still need it.
+A job inherits its environment from its runner. That may hold credentials, so the copy from which
+another runner can be started lies in the user's private folder, and only while a job may need it.
 """
 
 import dataclasses
@@ -33,7 +33,7 @@ else:
     os.dup2(2, 1)
     os.execv(sys.argv[1], sys.argv[1:])
 """
-"""Starts a process that is nobody's child. A job kills its children as it ends, and may have submitted other jobs."""
+"""Starts a process that is nobody's child. A job that submits others kills its children at exit."""
 
 
 @dataclass
@@ -53,15 +53,10 @@ class SubmitterState:
     def of_this_process(
         cls, queue: Queue, project: Path, variables: dict[str, str]
     ) -> "SubmitterState":
-        os.umask(umask := os.umask(0o077))  # It can't be read without being set.
-        return cls(
-            os.path.realpath(queue.folder),
-            str(project),
-            sys.executable,
-            variables,
-            umask,
-            hardware.cores(),
-        )
+        umask = os.umask(0o077)  # It can't be read without being set.
+        os.umask(umask)
+        folder = os.path.realpath(queue.folder)
+        return cls(folder, str(project), sys.executable, variables, umask, hardware.cores())
 
 
 def _path(token: str) -> Path:
@@ -76,19 +71,12 @@ def forget(token: str) -> None:
 
 @contextmanager
 def starting_runner(token: str, state: SubmitterState) -> Iterator[Process]:
-    """Start a runner that outlives this process. It begins its work when the block ends, or this process does."""
+    """Start a runner that outlives this process. It begins when the block or the process ends."""
     queue, stored = Queue(Path(state.queue)), _path(token)
-    runner_command = [
-        state.python,
-        "-P",
-        "-m",
-        "orchestrator.backends.local.runner",
-        state.queue,
-        token,
-    ]
+    command = [state.python, "-P", "-m", "orchestrator.backends.local.runner", state.queue, token]
     with open(queue.folder / "runner.log", "ab") as log:
         detacher = subprocess.Popen(
-            [state.python, "-I", "-S", "-c", _DETACH, *runner_command],
+            [state.python, "-I", "-S", "-c", _DETACH, *command],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=log,
@@ -111,14 +99,13 @@ def starting_runner(token: str, state: SubmitterState) -> Iterator[Process]:
             records.write(stored, dataclasses.replace(state, runner=runner))
             stored.chmod(0o600)
         except OSError:
-            processes.kill(
-                runner
-            )  # Or, on a full disk, every look at the queue would add a runner.
+            processes.kill(runner)  # Or on a full disk, each look at the queue would add one.
             raise
         yield runner
 
 
 def _revive_or_forget(stored: Path, queue: Queue) -> None:
+    """If the runner of a stored environment is dead, start another or delete the file."""
     token, state = stored.name, records.read(stored, SubmitterState)
     if state is None or (state.runner and processes.is_alive(state.runner)):
         return
@@ -131,7 +118,7 @@ def _revive_or_forget(stored: Path, queue: Queue) -> None:
 
 
 def revive_runners(queue: Queue) -> None:
-    """Replace this user's dead runners of the queue, and delete the environments that no job needs any more."""
+    """Replace this user's dead runners of the queue, and delete environments that no job needs."""
     with suppress(OrchError):
         folder = private_folder("environments")
         for token in records.names_in(folder):

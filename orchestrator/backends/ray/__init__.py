@@ -1,1 +1,6 @@
-"""Jobs on a Ray cluster. Only the modules that run there import Ray: `driver`, `trainer` and `supervisor`."""
+"""The Ray back end.
+
+`backend` submits a Ray job for each attempt. On the head node, that job's `driver` has Ray Train
+place the workers (`trainer`), and each worker's `supervisor` starts its ranks. Only those three
+modules, which run on the cluster, import Ray.
+"""

@@ -1,6 +1,7 @@
 """Ray's Jobs API, over its REST routes.
 
-Ray's own client takes a second to import, sets no timeouts, and prefers RAY_ADDRESS to the address that it is given.
+Ray's own client takes a second to import, sets no timeouts, and prefers RAY_ADDRESS to the address
+that it is given.
 """
 
 import json
@@ -20,6 +21,7 @@ from urllib.request import Request, urlopen
 from ...errors import BackendError, UsageError
 from ...text import shorten
 from ...util.extras import require
+from ..base import NoAnswer
 
 TIMEOUT_SECONDS = 60
 EXAMPLE = "the address of its dashboard, such as http://127.0.0.1:8265"
@@ -29,11 +31,7 @@ _RESOLVE = (
 )
 
 
-class NoAnswer(BackendError):
-    """The request may or may not have arrived."""
-
-
-class Refused(BackendError):
+class Unauthorized(BackendError):
     """The cluster is there, and wants other credentials."""
 
 
@@ -41,111 +39,85 @@ def address_from_environment() -> str | None:
     return os.environ.get("RAY_API_SERVER_ADDRESS") or os.environ.get("RAY_ADDRESS")
 
 
+def is_url(address: str) -> bool:
+    return address.startswith(("http://", "https://"))
+
+
 def dashboard_of(address: str) -> str:
-    """The URL for any of Ray's forms. For `auto`, `host:6379` and `ray://host:10001`, Ray has to ask the cluster."""
+    """The URL of the dashboard, from an address in any of Ray's forms."""
     address = address.strip()
     if address.endswith(":8265") and "://" not in address:  # The dashboard's usual port.
         address = f"http://{address}"
-    if address.startswith(("http://", "https://")):
-        address = address.partition("/#/")[0]  # A page of the dashboard, as a browser shows it.
-        try:
-            parts = urlsplit(address)
-            is_sound = (
-                parts.hostname
-                and parts.port != 0
-                and not (parts.query or parts.fragment or " " in address)
-            )
-        except ValueError:
-            is_sound = False
-        if "@" in address:
-            raise UsageError(
-                "Ray's address holds a password, which would be stored. Put it in RAY_JOB_HEADERS."
-            )
-        if not (is_sound and address.isascii() and address.isprintable()):
-            raise UsageError(
-                f"Ray's address is {shorten(repr(address))}, which is no URL. Give {EXAMPLE}."
-            )
-        return address.rstrip("/")
-    require("ray", "ray", f"Ray's address {shorten(repr(address))}")
-    environment = os.environ | {"RAY_API_SERVER_ADDRESS": address, "RAY_USAGE_STATS_ENABLED": "0"}
+    if not is_url(address):
+        return _ask_ray_for_dashboard(address)
+    url = address.partition("/#/")[0]  # Less a page of the dashboard, as a browser shows it.
+    if "@" in url:
+        raise UsageError(
+            "Ray's address holds a password, which would be stored. Put it in RAY_JOB_HEADERS."
+        )
+    if not _is_well_formed(url):
+        raise UsageError(f"Ray's address is {shorten(repr(url))}, which is no URL. Give {EXAMPLE}.")
+    return url.rstrip("/")
+
+
+def _is_well_formed(url: str) -> bool:
+    if " " in url or not url.isascii() or not url.isprintable():
+        return False
     try:
-        command = [sys.executable, "-P", "-c", _RESOLVE]
+        parts = urlsplit(url)
+        return bool(parts.hostname) and parts.port != 0 and not (parts.query or parts.fragment)
+    except ValueError:
+        return False
+
+
+def _ask_ray_for_dashboard(address: str) -> str:
+    """For `auto`, `host:6379` and `ray://host:10001`, only Ray's own client can find it."""
+    shown = shorten(repr(address))
+    require("ray", "ray", f"Ray's address {shown}")
+    environment = os.environ | {"RAY_API_SERVER_ADDRESS": address, "RAY_USAGE_STATS_ENABLED": "0"}
+    command = [sys.executable, "-P", "-c", _RESOLVE]
+    try:
         done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=30)
         if not done.returncode:
             return done.stdout.split()[-1].rstrip("/")
         cause = _last_line(done.stderr)
     except subprocess.TimeoutExpired:
         cause = "No answer in 30 s"
-    raise BackendError(
-        f"No Ray cluster was found at {shorten(repr(address))}: {cause.rstrip('.')}. Give {EXAMPLE}."
-    )
+    raise BackendError(f"No Ray cluster was found at {shown}: {cause}. Give {EXAMPLE}.")
 
 
 def _last_line(text: str) -> str:
-    return shorten((text.strip().splitlines() or ["no cause given"])[-1].strip(), 300)
+    """The end of an error's text, to quote in a sentence."""
+    lines = text.strip().splitlines() or ["no cause given"]
+    return shorten(lines[-1].strip(), 300).rstrip(".")
 
 
 def _credentials() -> dict[str, str]:
-    """As Ray's own commands find them."""
+    """The headers that Ray's own commands would send."""
     try:
-        headers = {
-            str(name): str(value)
-            for name, value in json.loads(os.getenv("RAY_JOB_HEADERS") or "{}").items()
-        }
+        given = json.loads(os.getenv("RAY_JOB_HEADERS") or "{}")
+        headers = {str(name): str(value) for name, value in given.items()}
     except (ValueError, AttributeError):
         raise UsageError(
             'RAY_JOB_HEADERS must be a JSON object, such as {"Cookie": "name=value"}.'
         ) from None
     token = os.environ.get("RAY_AUTH_TOKEN", "")
-    with suppress(OSError):  # A cluster that wants one says so.
+    if not token:
         path = os.path.expanduser(os.environ.get("RAY_AUTH_TOKEN_PATH") or "~/.ray/auth_token")
-        token = token or Path(path).read_text(encoding="utf-8-sig", errors="replace")
+        with suppress(OSError):  # A cluster that wants one says so.
+            token = Path(path).read_text(encoding="utf-8-sig", errors="replace")
     if token.strip() and os.environ.get("RAY_AUTH_MODE", "").lower() != "disabled":
         return {"Authorization": f"Bearer {token.strip()}"} | headers
     return headers
 
 
 @dataclass
-class Cluster:
+class RayCluster:
+    """A client of the cluster whose dashboard is at `url`."""
+
     url: str
     is_trusted: bool = True
     """Whether it is sent the user's credentials."""
-
-    def _call(self, path: str, body: Any = None, may_be_missing: bool = False) -> Any:
-        data = None if body is None else json.dumps(body).encode()
-        request = Request(self.url + path, data, {"Content-Type": "application/json"})
-        for name, value in _credentials().items() if self.is_trusted else ():
-            request.add_unredirected_header(name, value)
-        try:
-            with urlopen(request, timeout=TIMEOUT_SECONDS) as response:
-                return json.load(response)
-        except HTTPError as error:
-            if error.code == 404 and may_be_missing:
-                return None
-            if error.code in (401, 403):
-                raise Refused(
-                    f"Ray at {self.url} refuses the request ({error.code}). "
-                    "Put its token in ~/.ray/auth_token or RAY_AUTH_TOKEN, or a proxy's headers in RAY_JOB_HEADERS."
-                ) from None
-            kind = NoAnswer if error.code >= 500 else BackendError
-            cause = _last_line(error.read(1 << 16).decode(errors="replace"))
-            raise kind(f"Ray at {self.url} answers {error.code}: {cause.rstrip('.')}.") from None
-        except BadStatusLine as error:
-            what = (
-                "doesn't answer"
-                if isinstance(error, ConnectionError)
-                else "doesn't speak HTTP, so it is no dashboard"
-            )
-            raise NoAnswer(f"Ray at {self.url} {what}.") from None
-        except (OSError, HTTPException) as error:
-            why = getattr(error, "reason", error)
-            raise NoAnswer(
-                f"Ray at {self.url} doesn't answer: {getattr(why, 'strerror', 0) or why}."
-            ) from None
-        except ValueError:  # Its text could quote a header.
-            raise NoAnswer(
-                f"{self.url} doesn't answer as Ray does, or a header for it is malformed."
-            ) from None
 
     @cached_property
     def session(self) -> str:
@@ -156,11 +128,13 @@ class Cluster:
         return answer["session_name"]
 
     def nodes(self) -> list[dict[str, Any]]:
-        """Those that are alive."""
-        answer = self._call(
-            "/api/v0/nodes?limit=10000&filter_keys=state&filter_predicates=%3D&filter_values=ALIVE"
-        )
-        return answer["data"]["result"]["result"]
+        """The nodes that are alive."""
+        alive = "filter_keys=state&filter_predicates=%3D&filter_values=ALIVE"
+        return self._call(f"/api/v0/nodes?limit=10000&{alive}")["data"]["result"]["result"]
+
+    def node_resources(self) -> list[dict[str, float]]:
+        """What each of those has in all."""
+        return [node["resources_total"] for node in self.nodes()]
 
     def submit(self, request: dict[str, Any]) -> None:
         self._call("/api/jobs/", request)
@@ -169,7 +143,48 @@ class Cluster:
         return self._call(f"/api/jobs/{job_id}", may_be_missing=True)
 
     def jobs(self) -> dict[str, dict[str, Any]]:
+        """Every job that the cluster has had, by its id."""
         return {job["submission_id"]: job for job in self._call("/api/jobs/")}
 
     def stop(self, job_id: str) -> None:
         self._call(f"/api/jobs/{job_id}/stop", {}, may_be_missing=True)
+
+    def _call(self, path: str, body: Any = None, may_be_missing: bool = False) -> Any:
+        """GET a route, or POST `body` to it, and return the JSON answer."""
+        data = None if body is None else json.dumps(body).encode()
+        request = Request(self.url + path, data, {"Content-Type": "application/json"})
+        if self.is_trusted:
+            for name, value in _credentials().items():
+                request.add_unredirected_header(name, value)
+        try:
+            with urlopen(request, timeout=TIMEOUT_SECONDS) as response:
+                return json.load(response)
+        except HTTPError as error:
+            if error.code == 404 and may_be_missing:
+                return None
+            raise self._error_for_status(error) from None
+        except (OSError, HTTPException) as error:
+            raise NoAnswer(f"Ray at {self.url} {_describe_silence(error)}.") from None
+        except ValueError:  # Its text could quote a header.
+            raise NoAnswer(
+                f"{self.url} doesn't answer as Ray does, or a header for it is malformed."
+            ) from None
+
+    def _error_for_status(self, error: HTTPError) -> BackendError:
+        if error.code in (401, 403):
+            return Unauthorized(
+                f"Ray at {self.url} refuses the request ({error.code}). Put its token in "
+                "~/.ray/auth_token or RAY_AUTH_TOKEN, or a proxy's headers in RAY_JOB_HEADERS."
+            )
+        cause = _last_line(error.read(1 << 16).decode(errors="replace"))
+        message = f"Ray at {self.url} answers {error.code}: {cause}."
+        return NoAnswer(message) if error.code >= 500 else BackendError(message)
+
+
+def _describe_silence(error: Exception) -> str:
+    if not isinstance(error, BadStatusLine):
+        cause = getattr(error, "reason", error)
+        return f"doesn't answer: {getattr(cause, 'strerror', None) or cause}"
+    if isinstance(error, ConnectionError):
+        return "doesn't answer"
+    return "doesn't speak HTTP, so it is no dashboard"

@@ -1,4 +1,4 @@
-"""What the launcher, a job's driver and its workers tell each other through the submission's folder."""
+"""What the launcher, a job's driver and its workers tell each other."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -7,14 +7,29 @@ from typing import Any
 
 from ...errors import RecordError
 from ...util import records
-from .shape import STARTING
 
-PLAN, SCRIPT = "ray.json", "job.sh"
-SHARE = "All nodes must see it at that path: set ORCH_DIR, or the cluster profile's dir, to a shared file system."
+PLAN = "ray.json"
+SCRIPT = "job.sh"
+STARTING = "starting"
+SHARE_ADVICE = (
+    "All nodes must see it at that path: set ORCH_DIR, or the cluster profile's dir, "
+    "to a shared file system."
+)
+
+
+def job_id_of(token: str, index: int) -> str:
+    """The job's id in Ray. Ray refuses an id that it has, so a job can't be submitted twice."""
+    return f"orch_{token}_{index}"
+
+
+def environment_file(submission: Path, index: int) -> Path:
+    return submission / f"{index}.env"
 
 
 @dataclass
-class Plan:
+class RayPlan:
+    """What the launcher writes for all the jobs of a submission."""
+
     place: str
     name: str
     project: str
@@ -26,51 +41,63 @@ class Plan:
 
 
 @dataclass
-class _Waiting:
+class _WaitingNote:
     restart: int
     reason: str
 
 
-def job_id_of(token: str, index: int) -> str:
-    """Ray refuses an id that it has, so a job can't be submitted twice."""
-    return f"orch_{token}_{index}"
-
-
-def environment_file(submission: Path, index: int) -> Path:
-    return submission / f"{index}.env"
-
-
 @dataclass
-class Start:
-    """One start of a job's ranks. Ray calls a job running as soon as its driver is, with or without workers."""
+class StartFiles:
+    """How far one start of a job has come.
+
+    Ray calls a job running as soon as its driver is, with or without workers.
+    """
 
     submission: Path
     index: int
     restart: int
 
     @property
-    def _mark(self) -> Path:
+    def _placed_mark(self) -> Path:
         return self.submission / f"{self.index}.{self.restart}.placed"
 
     @property
-    def _note(self) -> Path:
+    def _waiting_note(self) -> Path:
         return self.submission / f"{self.index}.waiting.json"
 
     def mark_placed(self) -> None:
-        self._mark.touch()
+        self._placed_mark.touch()
 
     def is_placed(self) -> bool:
-        return self._mark.exists()
+        """Whether the job has its workers."""
+        return self._placed_mark.exists()
 
     def has_asked(self) -> bool:
         """Whether the driver came as far as asking for workers."""
-        return self._note.exists() or self.is_placed()
+        return self._waiting_note.exists() or self.is_placed()
 
     def note_waiting(self, reason: str) -> None:
-        records.write(self._note, _Waiting(self.restart, reason))
+        records.write(self._waiting_note, _WaitingNote(self.restart, reason))
 
     def why_waiting(self) -> str:
         with suppress(RecordError):
-            if (note := records.read(self._note, _Waiting)) and note.restart == self.restart:
+            note = records.read(self._waiting_note, _WaitingNote)
+            if note and note.restart == self.restart:
                 return note.reason
         return STARTING
+
+
+@dataclass
+class WorkOrder:
+    """What the driver gives the workers for one start. It travels as plain data."""
+
+    submission: str
+    index: int
+    restart: int
+    attempt: str | None
+    """Its folder. The test job of `orch doctor` has none."""
+    variables: dict[str, str]
+
+    @property
+    def files(self) -> StartFiles:
+        return StartFiles(Path(self.submission), self.index, self.restart)

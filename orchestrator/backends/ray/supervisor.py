@@ -12,7 +12,7 @@ import socket
 import sys
 import time
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -28,27 +28,15 @@ from ...util import records
 from ..base import job_log
 from ..ranks import KILL_WAIT_SECONDS, RankProcesses, free_port
 from ..running import Placement
-from .endings import Outcome
+from .endings import RanksOutcome
 from .inside import PLACEMENT, STARTED, limit_of
 from .shape import shape_of
-from .submission import PLAN, Plan, Start, job_id_of
+from .submission import PLAN, RayPlan, WorkOrder, job_id_of
 from .variables import on_this_node
 
 TURN_SECONDS = 1.0
 
 T = TypeVar("T")
-
-
-@dataclass
-class WorkOrder:
-    """What the driver gives the workers. It travels as plain data."""
-
-    submission: str
-    index: int
-    restart: int
-    attempt: str | None
-    """Its folder. The test job of `orch doctor` has none."""
-    variables: dict[str, str]
 
 
 class _Worker(NamedTuple):
@@ -78,12 +66,12 @@ def _gather(value: T) -> list[T]:
     return values
 
 
-def _read_plan(submission: Path) -> Plan | None:
+def _read_plan(submission: Path) -> RayPlan | None:
     """The plan, or None if this node doesn't see the submission's folder or can't write there."""
     records.look_again(submission)
     with suppress(RecordError):
         if os.access(submission, os.W_OK):
-            return records.read(submission / PLAN, Plan)
+            return records.read(submission / PLAN, RayPlan)
     return None
 
 
@@ -149,7 +137,9 @@ def _take_turn(ranks: RankProcesses, attempt: Attempt | None, overdue_at: float)
     return _gather(news)
 
 
-def _watch(ranks: RankProcesses, attempt: Attempt | None, outcome: Outcome, limit: float) -> None:
+def _watch(
+    ranks: RankProcesses, attempt: Attempt | None, outcome: RanksOutcome, limit: float
+) -> None:
     """Wait until the ranks of all workers have ended, and note in `outcome` how they did."""
     overdue_at = time.monotonic() + limit + KILL_WAIT_SECONDS
     kill_at = math.inf
@@ -172,7 +162,7 @@ def _watch(ranks: RankProcesses, attempt: Attempt | None, outcome: Outcome, limi
 
 
 def supervise(order_fields: dict[str, Any]) -> dict[str, Any]:
-    """Run this worker's ranks. Returns the fields of an `Outcome`, the same on every worker."""
+    """Run this worker's ranks. Returns the fields of a `RanksOutcome`, the same on all."""
     order = WorkOrder(**order_fields)
     submission = Path(order.submission)
     plan = _read_plan(submission)
@@ -185,15 +175,15 @@ def supervise(order_fields: dict[str, Any]) -> dict[str, Any]:
     )
     workers = _gather(me)
     if blind := sorted({worker.host for worker in workers if not worker.sees_folder}):
-        return asdict(Outcome(blind=blind))
+        return asdict(RanksOutcome(blind=blind))
     assert plan
     resources = Resources(**plan.resources)
     placements = _placements(order, resources, workers)
-    outcome = Outcome(hosts=[worker.host for worker in workers for _ in placements])
+    outcome = RanksOutcome(hosts=[worker.host for worker in workers for _ in placements])
     attempt = None
     with suppress(RecordError):
         attempt = Attempt.read(Path(order.attempt)) if order.attempt else None
-    Start(submission, order.index, order.restart).mark_placed()
+    order.files.mark_placed()
     command = [sys.executable, *plan.arguments, str(order.index)]
     environments = [_environment(order, placement, workers[0].port) for placement in placements]
     with (

@@ -16,13 +16,14 @@ from ray.train.torch import TorchConfig, TorchTrainer
 from ray.util.placement_group import PlacementGroup
 
 from ...text import shorten, without_colours
-from .endings import Outcome
-from .shape import STARTING, Shape, shortfall
-from .submission import Start
-from .supervisor import WorkOrder, supervise
+from .endings import RanksOutcome
+from .shape import WorkerShape, shortfall
+from .submission import STARTING, WorkOrder
+from .supervisor import supervise
 
 LOOK_SECONDS = 2.0
-VERDICT_SECONDS = 40
+NODE_TIMEOUT_SECONDS = 40
+"""How long Ray may take to declare a node dead."""
 RETRY_SECONDS = 30
 
 _SETTINGS = {
@@ -35,27 +36,26 @@ _SETTINGS = {
 
 
 class _OffTheGpu(TorchConfig):
-    """Ray Train would have each worker select its GPU, which takes memory there that the ranks need."""
+    """Keeps a worker from selecting its GPU, which would take memory that its ranks need."""
 
     @property
     def train_func_context(self) -> Any:
         return nullcontext
 
 
-class _Trainer(TorchTrainer):
+class _LeanTrainer(TorchTrainer):
+    """Does without two of Ray Train's helpers, each of which keeps 100 MB on the head."""
+
     UNWANTED = ("DatasetsCallback", "PlacementGroupCleanerCallback")
-    """Each keeps a process of 100 MB on the head. The ranks load their own data, and the driver frees their places."""
+    """The ranks load their own data, and the driver frees their places."""
 
     def _create_default_callbacks(self) -> list[Any]:
-        return [
-            one
-            for one in super()._create_default_callbacks()
-            if type(one).__name__ not in self.UNWANTED
-        ]
+        callbacks = super()._create_default_callbacks()
+        return [callback for callback in callbacks if type(callback).__name__ not in self.UNWANTED]
 
 
 def connect(variables: dict[str, str]) -> None:
-    """Ray's own processes for this job get the driver's Python, and what that needs to find its packages."""
+    """Join the cluster. Ray's processes for this job get the driver's Python and its paths."""
     os.environ.update(_SETTINGS)
     paths = {
         name: f"{variables[name]}:${{{name}}}"
@@ -69,10 +69,6 @@ def connect(variables: dict[str, str]) -> None:
     ray.init(runtime_env=environment, log_to_driver=False, logging_level="WARNING")
 
 
-def _alive() -> dict[str, dict[str, Any]]:
-    return {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
-
-
 def _placement_groups() -> dict[str, str]:
     """This job's, with their states. A group's id ends with that of its job."""
     job = ray.get_runtime_context().get_job_id()
@@ -83,90 +79,108 @@ def _placement_groups() -> dict[str, str]:
     }
 
 
+def _live_nodes() -> dict[str, dict[str, Any]]:
+    return {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
+
+
 def _free_places() -> None:
-    """Ray does so when the job ends, and Ray Train unless its controller is killed."""
+    """Remove this job's placement groups, which Ray Train leaves if its controller is killed."""
     for name, state in _placement_groups().items():
         if state != "REMOVED":
             ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(name)))
 
 
-def _why_waiting(shape: Shape) -> str:
-    if cause := shortfall(shape, [node["Resources"] for node in _alive().values()]):
+def _why_waiting(shape: WorkerShape) -> str:
+    if cause := shortfall(shape, [node["Resources"] for node in _live_nodes().values()]):
         return cause
     return f"waiting for {shape}" if "PENDING" in _placement_groups().values() else STARTING
 
 
-def _fit(order: WorkOrder, shape: Shape, name: str) -> Outcome:
-    needs = dict(shape.needs)
+def _fit(order: WorkOrder, shape: WorkerShape, name: str) -> RanksOutcome:
+    """Have Ray Train place the workers, and run the supervisor on each."""
     scaling = ScalingConfig(
         num_workers=shape.workers,
-        use_gpu="GPU" in needs,
-        resources_per_worker=needs,
+        use_gpu="GPU" in shape.needs,
+        resources_per_worker=dict(shape.needs),
         placement_strategy="STRICT_SPREAD" if shape.is_spread else "PACK",
     )
     # Each start is an attempt with a record of its own, so the driver does the retrying.
     once = FailureConfig(max_failures=0, controller_failure_limit=0, max_preemption_failures=0)
     storage = os.path.join(order.submission, f"{order.index}.train")
-    trainer = _Trainer(
-        lambda: supervise(
-            asdict(order)
-        ),  # A `train_loop_config` would be shown on the dashboard, secrets and all.
+    trainer = _LeanTrainer(
+        # A `train_loop_config` would be shown on the dashboard, secrets and all.
+        lambda: supervise(asdict(order)),
         torch_config=_OffTheGpu(backend="gloo"),
         scaling_config=scaling,
         run_config=RunConfig(name=name, storage_path=storage, failure_config=once),
     )
-    return Outcome(**trainer.fit().return_value)
+    return RanksOutcome(**trainer.fit().return_value)
 
 
-def _cause(error: BaseException) -> str:
+def _fit_when_possible(
+    order: WorkOrder, shape: WorkerShape, name: str
+) -> RanksOutcome | BaseException:
+    """`_fit`, or its error. A job that is larger than the autoscaler allows today keeps asking."""
+    while True:
+        try:
+            return _fit(order, shape, name)
+        except BaseException as error:
+            if "Insufficient cluster resources" not in str(error):
+                return error
+        time.sleep(RETRY_SECONDS)
+
+
+def _root_cause(error: BaseException) -> str:
+    """Ray's words on the worker that failed first."""
     failures = list(getattr(error, "worker_failures", {}).values()) or [error]
-    texts = [
-        " ".join(without_colours(str(getattr(one, "health_check_failure", one))).split())
-        for one in failures
-    ]
-    return shorten(
-        min(texts, key=lambda text: "gloo" in text), 600
-    )  # Those only follow from the death of another.
+    causes = [getattr(failure, "health_check_failure", failure) for failure in failures]
+    texts = [" ".join(without_colours(str(cause)).split()) for cause in causes]
+    # An error of gloo's only follows from the death of another worker.
+    return shorten(min(texts, key=lambda text: "gloo" in text), 600)
+
+
+def _lost_worker(
+    error: BaseException, nodes_before: dict[str, dict[str, Any]], gives_up: Callable[[], bool]
+) -> RanksOutcome:
+    """The outcome of a run that Ray Train has failed, with the nodes that have died."""
+    cause = _root_cause(error)
+    # A worker may miss its peer well before Ray misses that one's node.
+    deadline = time.monotonic() + (NODE_TIMEOUT_SECONDS if "gloo" in cause else 0)
+    while True:
+        dead = nodes_before.keys() - _live_nodes().keys()
+        if dead or time.monotonic() >= deadline or gives_up():
+            hosts = sorted(nodes_before[node_id]["NodeManagerHostname"] for node_id in dead)
+            return RanksOutcome(lost=cause, dead_nodes=hosts)
+        time.sleep(1)
 
 
 def run_ranks(
-    order: WorkOrder, start: Start, shape: Shape, name: str, gives_up: Callable[[], bool]
-) -> Outcome | None:
-    """None if it was given up. The workers then end with this process."""
-    results: list[Outcome | BaseException] = []
+    order: WorkOrder, shape: WorkerShape, name: str, gives_up: Callable[[], bool]
+) -> RanksOutcome | None:
+    """Run one start to its end, and meanwhile note why it waits for workers.
 
-    def fit() -> None:
-        while not results:
-            try:
-                results.append(_fit(order, shape, name))
-            except BaseException as error:
-                if "Insufficient cluster resources" not in str(
-                    error
-                ):  # Beyond what the autoscaler may add today.
-                    results.append(error)
-                else:
-                    time.sleep(RETRY_SECONDS)
-
-    (thread := threading.Thread(target=fit, daemon=True)).start()
-    nodes, noted, looked = _alive(), None, 0.0
+    Returns:
+        None as soon as `gives_up()` says so. The workers then end with this process.
+    """
+    results: list[RanksOutcome | BaseException] = []
+    thread = threading.Thread(
+        target=lambda: results.append(_fit_when_possible(order, shape, name)), daemon=True
+    )
+    thread.start()
+    nodes = _live_nodes()
+    last_reason, last_look = None, 0.0
     while thread.is_alive():
         if gives_up():
             return None
-        if time.monotonic() - looked > LOOK_SECONDS and not start.is_placed():
-            nodes, looked = _alive(), time.monotonic()
-            if (reason := _why_waiting(shape)) != noted:
-                start.note_waiting(noted := reason)
+        if time.monotonic() - last_look > LOOK_SECONDS and not order.files.is_placed():
+            nodes, last_look = _live_nodes(), time.monotonic()
+            reason = _why_waiting(shape)
+            if reason != last_reason:
+                order.files.note_waiting(reason)
+                last_reason = reason
         thread.join(0.25)
-    if isinstance(result := results[0], Outcome):
+    [result] = results
+    if isinstance(result, RanksOutcome):
         return result
     _free_places()
-    # A worker may miss its peer well before Ray misses that one's node.
-    cause = _cause(result)
-    deadline = time.monotonic() + VERDICT_SECONDS * ("gloo" in cause)
-    while (
-        not (dead := nodes.keys() - _alive().keys())
-        and time.monotonic() < deadline
-        and not gives_up()
-    ):
-        time.sleep(1)
-    return Outcome(lost=cause, dead_nodes=sorted(nodes[key]["NodeManagerHostname"] for key in dead))
+    return _lost_worker(result, nodes, gives_up)

@@ -1,7 +1,7 @@
-"""The environment of a job: the launcher's, over that of each node, with what the set-up lines change.
+"""A job's environment: the launcher's, over that of each node, with what set-up lines change.
 
-It travels in a file that only its user can read, and that the job deletes as it starts. Whatever is in a job's
-`runtime_env` shows in the cluster's API and on its dashboard.
+It travels in a file that only its user can read, and that the job deletes as it starts. Whatever is
+in a job's `runtime_env` would show in the cluster's API and on its dashboard.
 """
 
 import base64
@@ -20,15 +20,17 @@ from ..environment import job_environment
 _PACKED = "ORCH_JOB_PACKED"
 """In the `runtime_env` of a job that an earlier release submitted."""
 _OF_THE_HEAD = "ORCH_JOB_HEAD"
+"""The head node's own environment, from before the job's was loaded."""
 _JOB_CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"
 _SEARCH_PATHS = ("PATH", "LD_LIBRARY_PATH")
 _OF_A_MACHINE = re.compile(
-    r"(RAY|KUBERAY|KUBERNETES|NVIDIA|SSH|DBUS|POD|ORCH_JOB)_.*|(CUDA|HIP|ROCR)_VISIBLE_DEVICES|HOST(NAME)?|TMPDIR"
-    r"|XDG_RUNTIME_DIR|DISPLAY|(OLD)?PWD|SHLVL|SHELLOPTS|BASH.*|E?UID|PPID|IFS|_"
+    r"(RAY|KUBERAY|KUBERNETES|NVIDIA|SSH|DBUS|POD|ORCH_JOB)_.*|(CUDA|HIP|ROCR)_VISIBLE_DEVICES"
+    r"|HOST(NAME)?|TMPDIR|XDG_RUNTIME_DIR|DISPLAY|(OLD)?PWD|SHLVL|SHELLOPTS|BASH.*|E?UID|PPID|IFS|_"
 )
 
 
-def launchers() -> dict[str, str]:
+def of_launcher() -> dict[str, str]:
+    """The variables of this process that make sense on another machine."""
     return {
         name: value
         for name, value in job_environment().items()
@@ -36,38 +38,41 @@ def launchers() -> dict[str, str]:
     }
 
 
-def _export(name: str, value: str) -> str:
-    line = f"export {name}={shlex.quote(value)}"
-    if name in _SEARCH_PATHS:
-        return f'{line}"${{{name}:+:${name}}}"'
-    return f"[ ! -d {shlex.quote(value)} ] || {line}" if name == "HOME" else line
-
-
 def readers(group: str | None) -> Audience:
     """Who may read a job's environment. `group` is the cluster profile's `ray_group`."""
     if group is None:
         return NOBODY
     try:
-        number = grp.getgrnam(group).gr_gid
+        gid = grp.getgrnam(group).gr_gid
     except (KeyError, ValueError):
-        number = None
-    if number is None or (os.getuid() and number not in (os.getgid(), *os.getgroups())):
+        gid = None
+    is_member = os.getuid() == 0 or gid in (os.getgid(), *os.getgroups())
+    if gid is None or not is_member:
         raise UsageError(
             f"The cluster profile's ray_group is {group!r}, which is none of your groups. See `id`."
         )
-    return Audience(group=number)
+    return Audience(group=gid)
 
 
 def write(path: Path, variables: Mapping[str, str], audience: Audience) -> None:
+    """Write variables as lines for bash, in a file that only `audience` can read."""
+    lines = [_export_line(name, value) for name, value in variables.items()]
     with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
         audience.limit(path, 0o644)
-        file.write(
-            os.fsencode("\n".join(_export(name, value) for name, value in variables.items()))
-        )
+        file.write(os.fsencode("\n".join(lines)))
+
+
+def _export_line(name: str, value: str) -> str:
+    line = f"export {name}={shlex.quote(value)}"
+    if name in _SEARCH_PATHS:  # The node's own follow.
+        return f'{line}"${{{name}:+:${name}}}"'
+    if name == "HOME":  # Only where the node has that folder.
+        return f"[ ! -d {shlex.quote(value)} ] || {line}"
+    return line
 
 
 def loading_lines(path: Path) -> list[str]:
-    """Lines that load and delete such a file. They are for bash, since the set-up lines may be what brings Python."""
+    """Lines that load and delete such a file. Bash does it, since set-up lines may bring Python."""
     file = shlex.quote(str(path))
     return [
         f'export {_OF_THE_HEAD}="$(env -0 -u {_JOB_CONFIG} | gzip | base64)"',
@@ -75,26 +80,30 @@ def loading_lines(path: Path) -> list[str]:
     ]
 
 
-def take_for_ranks(of_launcher: Collection[str]) -> dict[str, str]:
-    """In the driver: what the ranks get. The driver itself goes back to the head's home, which may hold Ray's token."""
-    listed = os.fsdecode(gzip.decompress(base64.b64decode(os.environ.pop(_OF_THE_HEAD))))
-    head = dict(entry.partition("=")[::2] for entry in listed.split("\0"))
+def take_for_ranks(launchers_names: Collection[str]) -> dict[str, str]:
+    """In the driver: the variables that the launcher or the set-up lines gave, for the ranks.
+
+    The driver itself goes back to the head's home, which may hold Ray's token.
+    """
+    listing = os.fsdecode(gzip.decompress(base64.b64decode(os.environ.pop(_OF_THE_HEAD))))
+    of_head = dict(entry.partition("=")[::2] for entry in listing.split("\0"))
+    always = set(launchers_names) - {"HOME"}
     changes = {
         name: value
         for name, value in os.environ.items()
-        if (head.get(name) != value or (name in of_launcher and name != "HOME"))
-        and name != _JOB_CONFIG
+        if (name in always or of_head.get(name) != value) and name != _JOB_CONFIG
     }
-    if "HOME" in head:
-        os.environ["HOME"] = head["HOME"]
+    if "HOME" in of_head:
+        os.environ["HOME"] = of_head["HOME"]
     return changes
 
 
 def on_this_node(changes: Mapping[str, str]) -> dict[str, str]:
-    own = {name: value for name, value in os.environ.items() if name not in (_PACKED, _JOB_CONFIG)}
-    joined = {
-        name: ":".join(dict.fromkeys(f"{changes[name]}:{own[name]}".split(":")))
-        for name in _SEARCH_PATHS
-        if changes.get(name) and own.get(name)
-    }
-    return own | dict(changes) | joined
+    """In a worker: its own environment, with the changes that `take_for_ranks` found."""
+    of_node = {name: os.environ[name] for name in os.environ if name not in (_PACKED, _JOB_CONFIG)}
+    environment = of_node | dict(changes)
+    for name in _SEARCH_PATHS:
+        if changes.get(name) and of_node.get(name):
+            folders = f"{changes[name]}:{of_node[name]}".split(":")
+            environment[name] = ":".join(dict.fromkeys(folders))
+    return environment

@@ -1,1 +1,1 @@
-"""The Slurm back end."""
+"""The Slurm back end: a submission is one `sbatch` script, for one job or a job array."""

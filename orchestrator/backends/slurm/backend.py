@@ -1,4 +1,4 @@
-"""Submitting to Slurm."""
+"""Submitting to Slurm, and asking it about jobs."""
 
 import bisect
 import dataclasses
@@ -16,36 +16,23 @@ from ...experiment.attempt import Attempt
 from ...project.clusters import has_slurm, slurm_cluster_name
 from ...text import say
 from ...util.findings import Section
-from ..base import Backend, Capabilities, Job, MaybeSubmitted
+from ..base import Backend, Capabilities, Job, MaybeSubmitted, NoAnswer, key_of
 from ..job_spec import JobSpec
 from ..registry import register
 from ..running import RunningJob
-from . import doctor, relay, sbatch
-from .commands import NoAnswer, slurm
-from .container import Site, container_for
-from .layout import Layout, Node, choose_layout, list_nodes, with_partition
-from .nodes import avoidable, unusable_nodes
-from .script import render
-from .states import cancel_ids, find_jobs, queued_jobs
-
-
-def _look_for(spec: JobSpec, silence: NoAnswer) -> str:
-    """A busy controller often takes a job and answers too late."""
-    deadline = time.monotonic() + sbatch.DOUBT_SECONDS
-    while True:
-        with suppress(BackendError):
-            for (token, _), jobs in queued_jobs([os.getuid()]).items():
-                if token == spec.token and jobs[0].job_id:
-                    return jobs[0].job_id.partition("_")[0]
-        if time.monotonic() > deadline:
-            raise MaybeSubmitted(
-                f"{silence} Run the command again: it adopts the job if Slurm took it."
-            ) from None
-        time.sleep(2)
+from . import doctor, relay, sbatch, script
+from .commands import Site, slurm
+from .container import container_for
+from .layout import NodeLayout, as_sbatch_sees, avoidable, choose_layout
+from .nodes import Node, list_nodes, unusable_nodes
+from .queue import by_key, cancel_ids, list_queue
+from .states import JobFinder
 
 
 @register
 class SlurmBackend(Backend):
+    """The Slurm cluster that this machine belongs to."""
+
     name = "slurm"
     capabilities = Capabilities(
         is_cluster=True,
@@ -58,7 +45,7 @@ class SlurmBackend(Backend):
 
     @classmethod
     def running_job_class(cls) -> type[RunningJob]:
-        from .inside import SlurmJob  # It imports submitit, which a launcher can do without.
+        from .inside import SlurmJob  # It imports submitit, which a status can do without.
 
         return SlurmJob
 
@@ -68,18 +55,14 @@ class SlurmBackend(Backend):
 
     @classmethod
     def place_of_submission(cls, submission: Path) -> str | None:
-        return "" if (submission / "job.sbatch").exists() else None
+        return "" if (submission / sbatch.SCRIPT).exists() else None
 
     @cached_property
-    def _site(self) -> Site:
-        return Site()
-
-    @cached_property
-    def _cluster(self) -> str:
+    def _cluster_name(self) -> str:
         if relay.VARIABLE in os.environ:
             raise BackendError(
-                "A job in a container can't submit to Slurm or ask it about other jobs. Launch those from a grid, "
-                "where `continue_from` makes one XP wait for another."
+                "A job in a container can't submit to Slurm or ask it about other jobs. "
+                "Launch those from a grid, where `continue_from` makes one XP wait for another."
             )
         if not has_slurm():
             raise BackendError(
@@ -88,63 +71,62 @@ class SlurmBackend(Backend):
             )
         return slurm_cluster_name()
 
-    def place(self) -> str:
-        return self._cluster
-
-    def describe(self) -> str:
-        return f"{self.place()} answers, with {slurm('sinfo', '--version').strip()}"
+    @cached_property
+    def _site(self) -> Site:
+        return Site()
 
     @cached_property
     def _nodes(self) -> list[Node]:
-        self.place()
+        self.place()  # Its errors say more than those of `sinfo`.
         return list_nodes()
 
-    def _layout(self, resources: Resources) -> Layout:
+    @cached_property
+    def _unusable(self) -> set[str]:
+        return unusable_nodes()
+
+    def place(self) -> str:
+        return self._cluster_name
+
+    def _layout(self, resources: Resources) -> NodeLayout:
         sbatch.refuse_unhonoured_variables(self.place())
-        return choose_layout(with_partition(resources), self._nodes)
+        return choose_layout(as_sbatch_sees(resources), self._nodes)
 
     def ranks(self, resources: Resources) -> int:
         layout = self._layout(resources)
         return layout.nodes * layout.tasks_per_node
 
-    @cached_property
-    def _max_array_size(self) -> int:
-        settings = self._site.settings
-        limits = re.findall(r"max_array_tasks=(\d+)", settings.get("SchedulerParameters", ""))
-        limits.append(settings.get("MaxArraySize", "1"))
-        return max(1, min(map(int, limits)))
-
     def max_batch_size(self) -> int:
-        return self._max_array_size
+        return self._site.max_array_size
 
     def render(self, spec: JobSpec, link: int = 0, after: str | None = None) -> str:
-        return render(
-            spec, self._layout(spec.resources), container_for(spec, self._site), link, after
-        )
+        layout = self._layout(spec.resources)
+        return script.render(spec, layout, container_for(spec, self._site), link, after)
 
     def submit(self, spec: JobSpec, request: str) -> list[str]:
         try:
             job_id = sbatch.send(spec.folder, request, spec.size)
         except NoAnswer as error:
-            job_id = _look_for(spec, error)
+            job_id = _await_job(spec.token, error)
         self._submit_dependents(spec, job_id)
         return sbatch.member_ids(job_id, spec.size)
 
     def _submit_dependents(self, spec: JobSpec, job_id: str) -> None:
         for link in range(1, spec.resources.dependents + 1):
-            (folder := spec.folder / f"dependent-{link}").mkdir()
+            folder = spec.folder / f"dependent-{link}"
+            folder.mkdir()
             try:
-                job_id = sbatch.send(folder, self.render(spec, link, job_id), 1)
+                job_id = sbatch.send(folder, self.render(spec, link, after=job_id), 1)
             except BackendError as error:
-                return say(
-                    f"warning: Job {job_id} is queued, but the next of its slurm.dependents is not: {error}"
+                say(
+                    f"warning: Job {job_id} is queued, "
+                    f"but the next of its slurm.dependents is not: {error}"
                 )
+                return
 
     def room(self, spec: JobSpec) -> int:
         def is_too_many(size: int) -> bool:
-            return not sbatch.is_within_limit(
-                self.render(dataclasses.replace(spec, size=size)), size
-            )
+            request = self.render(dataclasses.replace(spec, size=size))
+            return not sbatch.is_within_limit(request, size)
 
         if is_too_many(1):  # The usual answer while a full queue is watched, for one call.
             return 0
@@ -154,29 +136,28 @@ class SlurmBackend(Backend):
         self, resources: Resources, earlier: Sequence[str], suspects: Sequence[str]
     ) -> list[str]:
         culprits = [name for name in suspects if name in self._unusable] or suspects
-        return avoidable(
-            with_partition(resources), [*earlier, *culprits], self._nodes, self._unusable
-        )
-
-    @cached_property
-    def _unusable(self) -> set[str]:
-        return unusable_nodes()
+        resources = as_sbatch_sees(resources)
+        return avoidable(resources, [*earlier, *culprits], self._nodes, self._unusable)
 
     def states(self, attempts: Sequence[Attempt]) -> list[Job | None]:
-        return find_jobs(attempts)
+        finder = JobFinder(attempts)
+        return [finder.job_of(attempt) for attempt in attempts]
 
     def cancel(self, attempts: Sequence[Attempt]) -> None:
-        # Ids come from the controller, not from the records: a recorded id may be another job's by now.
-        queued = queued_jobs(attempt.spec.uid for attempt in attempts)
-        jobs = [job for one in attempts for job in queued.get((one.spec.token, one.spec.index), [])]
+        # Ids come from the controller: a recorded one may be another job's by now.
+        queued = by_key(list_queue(attempt.spec.uid for attempt in attempts))
+        jobs = [job for attempt in attempts for job in queued.get(key_of(attempt), [])]
         cancel_ids([job.job_id for job in jobs if job.is_live and job.job_id])
+
+    def describe(self) -> str:
+        return f"{self.place()} answers, with {slurm('sinfo', '--version').strip()}"
 
     def check_site(self, scheduler: Section, profile: Section, resources: Resources | None) -> bool:
         return doctor.check_site(self, scheduler, profile, resources)
 
     def try_request(self, request: str) -> bool:
         try:
-            sbatch.test_only(request)
+            sbatch.try_script(request)
         except BackendError as error:
             pattern = r"^#SBATCH (--(?!chdir|job-name|open-mode|output|signal).*)"
             asked = " ".join(re.findall(pattern, request, re.MULTILINE))
@@ -185,3 +166,18 @@ class SlurmBackend(Backend):
 
     def cancel_command(self, spec: JobSpec, job_id: str | None) -> str:
         return f"scancel {job_id or f'--name={spec.name}:{spec.token}'}"
+
+
+def _await_job(token: str, no_answer: NoAnswer) -> str:
+    """The id of a job that `sbatch` gave none for. A busy controller often answers too late."""
+    deadline = time.monotonic() + sbatch.DOUBT_SECONDS
+    while True:
+        with suppress(BackendError):
+            for (listed_token, _), jobs in by_key(list_queue([os.getuid()])).items():
+                if listed_token == token and jobs[0].job_id:
+                    return jobs[0].job_id.partition("_")[0]
+        if time.monotonic() > deadline:
+            raise MaybeSubmitted(
+                f"{no_answer} Run the command again: it adopts the job if Slurm took it."
+            ) from None
+        time.sleep(2)

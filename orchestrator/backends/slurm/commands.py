@@ -1,36 +1,42 @@
-"""Running Slurm's commands."""
+"""Running Slurm's commands, and turning their failures into errors."""
 
 import os
 import re
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 
 from ...errors import BackendError
 from ...text import masked
+from ..base import NoAnswer
 from ..environment import job_environment
 from . import relay
 
 TIMEOUT_SECONDS = 120
 
-
-class NoAnswer(BackendError):
-    """The command gave up waiting, so what it asked for may or may not have happened."""
+_OUTPUT_VARIABLES = ("SQUEUE_", "SACCT_", "SINFO_", "SCANCEL_", "SLURM_TIME_FORMAT")
+"""Users set these to change the commands' output and to filter it, which would hide jobs."""
+_ANSWER_LOST = re.compile(
+    r"timed out|zero bytes were|connection reset|message receive failure", re.IGNORECASE
+)
 
 
 def command_environment(without: tuple[str, ...] = ()) -> dict[str, str]:
-    # Users set these to change the default output and to filter it, which would hide jobs from us.
-    hidden = ("SQUEUE_", "SACCT_", "SINFO_", "SCANCEL_", "SLURM_TIME_FORMAT")
+    """The environment for Slurm's commands, less the variables named."""
     environment = {
-        name: value for name, value in job_environment().items() if not name.startswith(hidden)
+        name: value
+        for name, value in job_environment().items()
+        if not name.startswith(_OUTPUT_VARIABLES) and name not in without
     }
-    for name in without:
-        environment.pop(name, None)
-    return environment | {"SLURM_BITSTR_LEN": "0"}
+    return environment | {"SLURM_BITSTR_LEN": "0"}  # Or an array's indices would be cut short.
 
 
 def reachable(command: Sequence[str], environment: Mapping[str, str]) -> list[str]:
-    """In a container it runs outside, in the environment of the job's script, less what `environment` leaves out."""
+    """The command, or in a container one that has the job's script run it outside.
+
+    There it gets the script's variables, less those that `environment` leaves out.
+    """
     if relay.VARIABLE not in os.environ:
         return list(command)
     dropped = [f"--unset={name}" for name in os.environ if name not in environment]
@@ -39,24 +45,23 @@ def reachable(command: Sequence[str], environment: Mapping[str, str]) -> list[st
 
 
 def failure(command: str, output: str) -> BackendError:
+    """The error for a command that failed. It is a NoAnswer if the request may have gone out."""
     words = " ".join(masked(output).split())[-600:]
-    # The request went out, and the answer didn't come back.
-    if re.search(
-        r"timed out|zero bytes were|connection reset|message receive failure", words, re.IGNORECASE
-    ):
+    if _ANSWER_LOST.search(words):
         return NoAnswer(f"`{command}` got no answer: {words}")
-    advice = (
-        ". Check `scontrol ping`, or use --backend local to run here."
-        if "Unable to contact" in words
-        else ""
-    )
-    return BackendError(f"`{command}` failed: {words}{advice}")
+    if "Unable to contact" in words:
+        words += ". Check `scontrol ping`, or use --backend local to run here."
+    return BackendError(f"`{command}` failed: {words}")
 
 
 def slurm(*command: str, without: tuple[str, ...] = ()) -> str:
-    """The command's output. Raises BackendError with Slurm's own words if it fails.
+    """Run one of Slurm's commands, and return its output.
 
-    `without` are environment variables to keep from it.
+    Args:
+        without: Environment variables to keep from it.
+
+    Raises:
+        BackendError: If it fails, with Slurm's own words.
     """
     environment = command_environment(without)
     try:
@@ -88,15 +93,27 @@ def without_advice(error: BackendError) -> str:
     return str(error).partition(". Load Slurm")[0]
 
 
-def site_settings() -> dict[str, str]:
-    """Those of slurm.conf, as the controller has them."""
-    return dict(
-        re.findall(r"^(\w+) *= (.*?) *$", slurm("scontrol", "show", "config"), re.MULTILINE)
-    )
+class Site:
+    """What a cluster offers. Slurm is asked once, and only for what is needed."""
 
+    @cached_property
+    def settings(self) -> dict[str, str]:
+        """Those of slurm.conf, as the controller has them."""
+        config = slurm("scontrol", "show", "config")
+        return dict(re.findall(r"^(\w+) *= (.*?) *$", config, re.MULTILINE))
 
-def own_job_id() -> str:
-    """The id of the job that this process runs in. An array's bare id would name all its members."""
-    if "SLURM_ARRAY_TASK_ID" in os.environ:
-        return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
-    return os.environ["SLURM_JOB_ID"]
+    @cached_property
+    def has_pyxis(self) -> bool:
+        return "--container-image" in slurm("srun", "--help")
+
+    @property
+    def max_array_size(self) -> int:
+        parameters = self.settings.get("SchedulerParameters", "")
+        limits = re.findall(r"max_array_tasks=(\d+)", parameters)
+        limits.append(self.settings.get("MaxArraySize", "1"))
+        return max(1, min(map(int, limits)))
+
+    @property
+    def hides_others_jobs(self) -> bool:
+        """Whether `squeue` leaves out the jobs of other users."""
+        return os.getuid() != 0 and "jobs" in self.settings.get("PrivateData", "").split(",")

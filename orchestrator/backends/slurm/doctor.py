@@ -10,9 +10,10 @@ from ...project.clusters import Profile
 from ...text import count, some
 from ...util.findings import Section
 from ..base import Backend
-from .commands import site_settings, slurm, without_advice
+from .commands import Site, slurm, without_advice
 from .container import setting_that_ends_mounts
-from .layout import Node, expand_names, list_nodes, with_partition
+from .layout import as_sbatch_sees
+from .nodes import Node, default_partition, expand_names, list_nodes
 
 COMMANDS = ("sbatch", "srun", "squeue", "sinfo", "scontrol", "scancel")
 _EDIT = "Correct the cluster profile"
@@ -29,15 +30,15 @@ def check_site(
     _check_profile(profile, backend.profile, nodes)
     _check_accounting(scheduler)
     with scheduler.checking("settings", "Check `scontrol show config`."):
-        settings = site_settings()
+        settings = Site().settings
         partitions = slurm("scontrol", "--oneliner", "show", "partition")
         for consequence in consequences(settings, partitions):
             scheduler.ok("settings", consequence)
     with scheduler.checking("arrays", "Check `scontrol show config`."):
         _check_arrays(scheduler, backend.max_batch_size())
     with scheduler.checking("nodes", "Check `sinfo`."):
-        default = next((node.partition for node in nodes if node.is_default), None)
-        _check_nodes(scheduler, with_partition(resources or Resources()).partition or default)
+        partition = as_sbatch_sees(resources or Resources()).partition
+        _check_nodes(scheduler, partition or default_partition(nodes))
     return True
 
 

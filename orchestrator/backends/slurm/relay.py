@@ -1,7 +1,8 @@
 """Slurm's commands for a rank in a container, which has none: the job's script runs them outside.
 
-A call is a file with a shell command, whose name goes through a pipe. The answer comes in files beside it. Run as a
-file, with nothing but the standard library, this module makes one call and ends as the command did.
+A call is a file with a shell command, whose name goes through a pipe. The answer comes in files
+beside it. Run as a file, with nothing but the standard library, this module makes one call and ends
+as the command did.
 """
 
 import os
@@ -15,12 +16,14 @@ VARIABLE = "ORCH_JOB_RELAY"
 """The folder of the pipe, on the job's first node. Only the job's user can enter it."""
 
 SERVE = [
-    f'{VARIABLE}=$(mktemp -d /tmp/orch-relay-XXXXXXXX) && mkfifo "${VARIABLE}/calls" && export {VARIABLE} || exit',
+    f'{VARIABLE}=$(mktemp -d /tmp/orch-relay-XXXXXXXX) && mkfifo "${VARIABLE}/calls" '
+    f"&& export {VARIABLE} || exit",
     "(trap '' TERM; while read -r call; do",
-    '    { bash "$call" >"$call.out" 2>"$call.err" && echo 0 || echo $?; } >"$call.status" </dev/null &',
+    '    { bash "$call" >"$call.out" 2>"$call.err" && echo 0 || echo $?; } '
+    '>"$call.status" </dev/null &',
     f'done <>"${VARIABLE}/calls") &',
     "relay=$! status=0",
-    # A stopped rank has yet to ask why, and Slurm would kill the relay as soon as the script had ended.
+    # A stopped rank has yet to ask why, and Slurm kills the relay once the script has ended.
     '[ -n "$(trap -p TERM)" ] || trap : TERM',
 ]
 """The script's lines before srun."""
@@ -33,12 +36,12 @@ CLOSE = [
 
 
 def _call(folder: str, command: list[str]) -> int:
-    with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as own:
-        call = Path(own, "call")
+    """Have the script run the command, pass on its output, and return its exit status."""
+    with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as call_folder:
+        call = Path(call_folder, "call")
         call.write_bytes(os.fsencode(shlex.join(command)))
-        pipe = os.open(
-            os.path.join(folder, "calls"), os.O_WRONLY | os.O_NONBLOCK
-        )  # It fails if nobody listens.
+        # With O_NONBLOCK, this fails if nobody listens.
+        pipe = os.open(os.path.join(folder, "calls"), os.O_WRONLY | os.O_NONBLOCK)
         os.write(pipe, f"{call}\n".encode())
         status = call.with_suffix(".status")
         while not (status.exists() and status.read_text()):
@@ -53,5 +56,6 @@ if __name__ == "__main__":
         sys.exit(_call(sys.argv[1], sys.argv[2:]))
     except OSError as error:
         sys.exit(
-            f"error: The job's script can't be reached from the container: {error}. Rank 0 must be on its node."
+            f"error: The job's script can't be reached from the container: {error}. "
+            "Rank 0 must be on its node."
         )

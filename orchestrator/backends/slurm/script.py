@@ -1,7 +1,8 @@
-"""The sbatch script of a batch.
+"""The sbatch script of a `JobSpec`.
 
-submitit's executors pickle a function and move the pickle into place after `sbatch` returns, which a killed launcher
-leaves half done. So orch writes its own script, and keeps what the job needs in JSON beforehand.
+submitit's executors pickle a function and move the pickle into place after `sbatch` returns, which
+a killed launcher leaves half done. So orch writes its own script, and keeps what the job needs in
+JSON beforehand.
 """
 
 import math
@@ -12,57 +13,127 @@ from typing import Any
 
 from ...config.resources import Resources, node_names, seconds_of
 from ...errors import UsageError
-from ...secrets.secrecy import revealed
+from ...secrets import revealed
 from ...text import printable
 from ..job_spec import JobSpec
 from ..log_causes import SETUP_FAILED
 from ..shell import has_reference, has_secrets, prelude, python_word, shell_line, shell_word
 from . import relay
 from .container import Container
-from .layout import Layout
-from .references import option_line
+from .layout import NodeLayout
+
+LINK = "ORCH_JOB_LINK"
+"""With `slurm.dependents`, the job's place in its chain."""
+STARTS = "ORCH_JOB_STARTS"
+"""In a successor, how often the jobs that it takes over from had started."""
 
 _COMMAND = "# command"
+_SECRET_OPTION = "# On sbatch's command line: "
+"""Marks an option that names a secret. An #SBATCH line can't refer to a variable."""
 _RESERVED = ("array", "output", "error", "wrap", "wait", "test-only", "clusters")
-# Bash ignores the time limit's warning until the worker has a handler for it; the worker also reads the clock.
-_GUARD = ["bash", "-c", 'trap "" USR2; exec "$@"', "orch"]
+_IGNORE_USR2 = ["bash", "-c", 'trap "" USR2; exec "$@"', "orch"]
+"""The time limit's warning mustn't kill a worker that has no handler yet. It has a clock too."""
+
+
+def render(
+    spec: JobSpec,
+    layout: NodeLayout,
+    container: Container | None = None,
+    link: int = 0,
+    after: str | None = None,
+) -> str:
+    """The script that `sbatch` is given.
+
+    Args:
+        link: With `slurm.dependents`, the job's place in its chain.
+        after: The id of the job before it in that chain.
+    """
+    options = _options(spec, layout)
+    if link < spec.resources.dependents:
+        options.pop("requeue", None)
+        options["no-requeue"] = True
+    if after:
+        options["dependency"] = f"afternotok:{after}"
+    for path in map(str, (spec.folder, spec.project)):
+        if "\\" in path or printable(path) != path:
+            raise UsageError(
+                f"Slurm can't use the path {path!r}, with a backslash or control character. "
+                "Move it."
+            )
+    header = [
+        _header_line(name, value)
+        for name, value in sorted(options.items())
+        if not has_reference(value)
+    ]
+    setup = [
+        f"{_SECRET_OPTION}--{name}={printable(value)}"
+        for name, value in options.items()
+        if has_reference(value)
+    ]
+    if "export" in options or "SBATCH_EXPORT" in os.environ:
+        # Or srun would keep even the script's variables from the ranks.
+        setup.append("export SLURM_EXPORT_ENV=ALL")
+    setup += _setup_lines(spec)
+    if link:
+        setup.append(f"export {LINK}={link}")
+    lines = ["#!/bin/bash", "", "# Parameters", *header]
+    if setup:
+        lines += ["", "# setup", *setup]
+    lines += ["", _COMMAND, "export SUBMITIT_EXECUTOR=slurm"]
+    lines += _srun_lines(spec, options.get("cpus-per-task"), container)
+    return "\n".join(lines) + "\n"
+
+
+def render_successor(script: str, options: dict[str, str], starts: int) -> str:
+    """The script of a job that takes over after `starts` starts. `options` win over its own."""
+    header = re.search(r"(?:^#SBATCH .*\n)+", script, re.MULTILINE)
+    assert header
+    added = "".join(f"{_header_line(name, value)}\n" for name, value in options.items())
+    setup, _, command = script[header.end() :].rpartition(f"\n{_COMMAND}\n")
+    command = f"export {STARTS}={starts}\n{command}"
+    return f"{script[: header.end()]}{added}{setup}\n{_COMMAND}\n{command}"
+
+
+def command_line_options(script: str) -> list[str]:
+    """The options of a script that name secrets, with their values, for sbatch's command line."""
+    return revealed(re.findall(rf"^{re.escape(_SECRET_OPTION)}(.*)", script, re.MULTILINE))
 
 
 def _header_line(name: str, value: Any) -> str:
-    """Its text stays within the line, where a backslash escapes even between quotes."""
     if value is True:
         return f"#SBATCH --{name}"
+    # The text must stay within the line, where a backslash escapes even between quotes.
     return f"#SBATCH --{name}=" + shlex.quote(printable(str(value)).replace("\\", "\\\\"))
 
 
 def _passed_through(resources: Resources) -> dict[str, Any]:
-    """`slurm.additional_parameters` by sbatch's names. None leaves a line out, also one of orch's own."""
-    options = {}
-    for given, value in resources.additional_parameters.items():
-        name, is_dropped = given.lstrip("-").replace("_", "-"), value is None or value is False
+    """`slurm.additional_parameters` by sbatch's names. None drops an option, also one of orch's."""
+    options: dict[str, Any] = {}
+    for key, value in resources.additional_parameters.items():
+        name = key.lstrip("-").replace("_", "-")
+        is_dropped = value is None or value is False
         # sbatch takes any unique start of an option for the option.
-        is_reserved = not is_dropped and any(reserved.startswith(name) for reserved in _RESERVED)
-        if is_reserved or not re.fullmatch(r"[a-z][a-z0-9-]+", name):
+        is_reserved = any(reserved.startswith(name) for reserved in _RESERVED)
+        if (is_reserved and not is_dropped) or not re.fullmatch(r"[a-z][a-z0-9-]+", name):
             raise UsageError(
-                f"slurm.additional_parameters has {given!r}, which is not a long sbatch option or is one that orch "
-                f"needs for itself ({', '.join(_RESERVED)}). Leave it out."
+                f"slurm.additional_parameters has {key!r}, which is not a long sbatch option or "
+                f"is one that orch needs for itself ({', '.join(_RESERVED)}). Leave it out."
             )
-        joined = ",".join(map(str, value)) if isinstance(value, list | tuple) else value
-        options[name] = None if is_dropped else joined
+        if isinstance(value, list | tuple):
+            value = ",".join(map(str, value))
+        options[name] = None if is_dropped else value
     return options
 
 
-def _options(spec: JobSpec, layout: Layout) -> dict[str, Any]:
-    resources = spec.resources
+def _resource_options(resources: Resources, layout: NodeLayout) -> dict[str, Any]:
+    """The options that say what each job gets."""
     gpus_per_task = layout.gpus_per_node // layout.tasks_per_node
     cpus = resources.cpus_per_task or (resources.cpus_per_gpu or 0) * max(1, gpus_per_task)
-    megabytes = round(
-        (resources.mem_per_gpu or 0) * 1024 * (layout.gpus_per_node or layout.tasks_per_node)
-    )
+    shares = layout.gpus_per_node or layout.tasks_per_node
+    megabytes = round((resources.mem_per_gpu or 0) * 1024 * shares)
     gres = ":".join(filter(None, ["gpu", resources.gpu_type, str(layout.gpus_per_node)]))
-    log = str(spec.folder).replace("%", "%%") + ("/%a.log" if spec.size > 1 else "/0.log")
-    limit = f"%{resources.array_parallelism}" if resources.array_parallelism else ""
-    options = {
+    same_name = ("time", "partition", "account", "qos", "constraint", "comment")
+    return {
         "nodes": layout.nodes,
         "ntasks-per-node": layout.tasks_per_node,
         "gres": gres if layout.gpus_per_node else None,
@@ -70,131 +141,68 @@ def _options(spec: JobSpec, layout: Layout) -> dict[str, Any]:
         "mem": f"{megabytes}M" if megabytes else None,
         "exclude": ",".join(node_names(resources.exclude)),
         "nodelist": ",".join(node_names(resources.nodelist)),
-        "array": f"0-{spec.size - 1}{limit}" if spec.size > 1 else None,
-        "output": log,
+        **{key: getattr(resources, key) for key in same_name},
+    }
+
+
+def _options(spec: JobSpec, layout: NodeLayout) -> dict[str, Any]:
+    """All of the job's sbatch options, by their long names."""
+    resources = spec.resources
+    passed_through = _passed_through(resources)
+    log_folder = str(spec.folder).replace("%", "%%")
+    options = _resource_options(resources, layout) | {
+        "output": f"{log_folder}/0.log",
         "chdir": str(spec.project),
         "job-name": os.environ.get("SBATCH_JOB_NAME") or spec.name,
-        "open-mode": None if "SBATCH_OPEN_MODE" in os.environ else "append",
-        **{
-            key: getattr(resources, key)
-            for key in ("time", "partition", "account", "qos", "constraint", "comment")
-        },
     }
-    given = _passed_through(resources)
-    seconds = seconds_of(revealed(given.get("time", resources.time) or "UNLIMITED")) or math.inf
-    options["signal"] = (
-        None if "SBATCH_SIGNAL" in os.environ else f"USR2@{resources.warning_seconds(seconds)}"
-    )
-    # With JobRequeue=0, only a job that asks for it can be requeued.
-    options["requeue"] = (
-        None if given.get("no-requeue") or "SBATCH_NO_REQUEUE" in os.environ else True
-    )
-    options |= given
+    if spec.size > 1:
+        throttle = f"%{resources.array_parallelism}" if resources.array_parallelism else ""
+        options["array"] = f"0-{spec.size - 1}{throttle}"
+        options["output"] = f"{log_folder}/%a.log"
+    if "SBATCH_OPEN_MODE" not in os.environ:
+        options["open-mode"] = "append"
+    limit = revealed(passed_through.get("time", resources.time) or "UNLIMITED")
+    warning_seconds = resources.warning_seconds(seconds_of(limit) or math.inf)
+    if "SBATCH_SIGNAL" not in os.environ:
+        options["signal"] = f"USR2@{warning_seconds}"
+    if not passed_through.get("no-requeue") and "SBATCH_NO_REQUEUE" not in os.environ:
+        options["requeue"] = True  # With JobRequeue=0, only a job that asks can be requeued.
+    options |= passed_through
     if options["job-name"]:  # The token in the name is how a job is recognised, whatever its id.
         options["job-name"] = f"{options['job-name']}:{spec.token}"
     return {name: value for name, value in options.items() if value is not None and value != ""}
 
 
-def _setup(spec: JobSpec) -> list[str]:
-    """The user's lines. The first that fails ends the job, as under `set -e`, but not a failure in what they source."""
-    resources, lines = spec.resources, []
+def _setup_lines(spec: JobSpec) -> list[str]:
+    """The user's lines. The first that fails ends the job, unless it is in a sourced file."""
+    resources = spec.resources
+    lines = []
     needs_variables = resources.setup or has_reference([resources.srun_args, resources.python])
     if needs_variables and has_secrets(spec.project):
         lines += prelude(spec.project)
     if resources.setup:
         report = f'echo "{SETUP_FAILED} $status: $(sed -n "${{LINENO}}p" "$0")" >&2'
-        lines.append(
-            f"trap 'status=$?; [ ${{#BASH_SOURCE[@]}} -gt 1 ] || {{ {report}; exit $status; }}' ERR"
-        )
-        lines += [*map(shell_line, resources.setup), "trap - ERR"]
+        on_error = f"status=$?; [ ${{#BASH_SOURCE[@]}} -gt 1 ] || {{ {report}; exit $status; }}"
+        lines += [f"trap '{on_error}' ERR", *map(shell_line, resources.setup), "trap - ERR"]
     return lines
 
 
-def _command(spec: JobSpec, options: dict[str, Any], container: Container | None) -> list[str]:
+def _srun_lines(spec: JobSpec, cpus_per_task: Any, container: Container | None) -> list[str]:
     """The lines that start the ranks."""
     resources = spec.resources
-    srun = [
-        "srun",
-        "--unbuffered",
-        "--kill-on-bad-exit=1",
-        "--wait=0",
-    ]  # Or WaitTime would kill the last rank.
-    if "cpus-per-task" in options:  # From 22.05, srun doesn't inherit it.
-        srun.append(f"--cpus-per-task={options['cpus-per-task']}")
-    own = list(map(shell_word, resources.srun_args))
-    worker = [
-        shlex.join(spec.worker_command()[1:]),
-        '"$SLURM_ARRAY_TASK_ID"' if spec.size > 1 else "0",
-    ]
+    # Without --wait=0, the site's WaitTime would kill the last rank.
+    srun = ["srun", "--unbuffered", "--kill-on-bad-exit=1", "--wait=0"]
+    if cpus_per_task is not None:  # From Slurm 22.05, srun doesn't inherit it.
+        srun.append(f"--cpus-per-task={cpus_per_task}")
+    srun_args = list(map(shell_word, resources.srun_args))
+    index = '"$SLURM_ARRAY_TASK_ID"' if spec.size > 1 else "0"
+    worker = f"{shlex.join(spec.worker_command()[1:])} {index}"
     if container:
         python = python_word(resources) if resources.python else "python3"
-        words = [
-            shlex.join(srun),
-            *container.srun_options,
-            *own,
-            *container.command,
-            python,
-            *worker,
-        ]
-        return [*container.lines, *relay.SERVE, " ".join([*words, "|| status=$?"]), *relay.CLOSE]
+        words = [shlex.join(srun), *container.srun_options, *srun_args, *container.command]
+        command = " ".join([*words, python, worker, "|| status=$?"])
+        return [*container.lines, *relay.SERVE, command, *relay.CLOSE]
     if resources.container_chdir if resources.force_chdir is None else resources.force_chdir:
         srun += ["--container-workdir", str(spec.project)]
-    return [" ".join([shlex.join(srun), *own, shlex.join(_GUARD), python_word(resources), *worker])]
-
-
-def render(
-    spec: JobSpec,
-    layout: Layout,
-    container: Container | None = None,
-    link: int = 0,
-    after: str | None = None,
-) -> str:
-    """With `slurm.dependents`, `link` is the job's place in its chain, where it follows the job `after`."""
-    resources, options = spec.resources, _options(spec, layout)
-    setup = [option_line(name, value) for name, value in options.items() if has_reference(value)]
-    if "export" in options or "SBATCH_EXPORT" in os.environ:
-        setup.append(
-            "export SLURM_EXPORT_ENV=ALL"
-        )  # Or srun would keep even the script's variables from the ranks.
-    setup += [*_setup(spec), *[f"export ORCH_JOB_LINK={link}"] * bool(link)]
-    if link < resources.dependents:
-        options.pop("requeue", None)
-        options["no-requeue"] = True
-    if after:
-        options["dependency"] = f"afternotok:{after}"
-    for path in (spec.folder, spec.project):
-        if "\\" in str(path) or printable(str(path)) != str(path):
-            raise UsageError(
-                f"Slurm can't use the path {str(path)!r}, with a backslash or control character. Move it."
-            )
-    header = [
-        _header_line(name, value)
-        for name, value in sorted(options.items())
-        if not has_reference(value)
-    ]
-    lines = [
-        "#!/bin/bash",
-        "",
-        "# Parameters",
-        *header,
-        *(["", "# setup", *setup] if setup else []),
-    ]
-    return "\n".join(
-        [
-            *lines,
-            "",
-            _COMMAND,
-            "export SUBMITIT_EXECUTOR=slurm",
-            *_command(spec, options, container),
-            "",
-        ]
-    )
-
-
-def render_successor(script: str, options: dict[str, str], starts: int) -> str:
-    """The script again, for a job that takes over after `starts` starts. `options` win over the script's own."""
-    header = "".join(f"{_header_line(name, value)}\n" for name, value in options.items())
-    end = re.search(r"(?:^#SBATCH .*\n)+", script, re.MULTILINE)
-    assert end
-    before, _, command = script[end.end() :].rpartition(f"\n{_COMMAND}\n")
-    return f"{script[: end.end()]}{header}{before}\n{_COMMAND}\nexport ORCH_JOB_STARTS={starts}\n{command}"
+    words = [shlex.join(srun), *srun_args, shlex.join(_IGNORE_USR2)]
+    return [" ".join([*words, python_word(resources), worker])]

@@ -26,7 +26,7 @@ from support import (
 import orchestrator
 from orchestrator.backends.base import scheduler_log
 from orchestrator.backends.registry import choose_backend
-from orchestrator.backends.slurm.states import _rows
+from orchestrator.backends.slurm.queue import parse_listing
 from orchestrator.project.discovery import find_project
 
 NOBODY = 65534
@@ -54,7 +54,7 @@ def test_evenly_spaced_members_of_an_array_are_all_seen(slurm, plain):
     ],
 )
 def test_rare_states_are_read_right_or_are_unknown(word, state, is_live):
-    rows = list(_rows(f"7_[1,4-10:3%2]|{word}|None||name"))
+    rows = list(parse_listing(f"7_[1,4-10:3%2]|{word}|None||name"))
     assert [(row.member, row.job.state, row.job.is_live) for row in rows] == [
         (n, state, is_live) for n in (1, 4, 7, 10)
     ]

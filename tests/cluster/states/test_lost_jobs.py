@@ -12,7 +12,7 @@ from support import FIXTURES, shell, slurm_state, wait_for, wait_until_ended
 import orchestrator
 from orchestrator import run_grid
 from orchestrator.backends.base import scheduler_log
-from orchestrator.backends.log_causes import last_words_in
+from orchestrator.backends.log_causes import cause_in_text
 from orchestrator.backends.slurm.inside import SlurmJob
 from orchestrator.config.resources import Resources
 from orchestrator.experiment.attempt import ExitRecord, Start
@@ -126,7 +126,7 @@ def test_a_worker_is_running_although_a_second_start_of_its_job_has_failed(forgo
 
 @pytest.mark.parametrize("words", ["Invalid job id specified", "Job is pending execution"])
 def test_a_job_that_the_controller_forgot_as_it_began_was_killed(words):
-    told = last_words_in(f"srun: error: Unable to confirm allocation for job 7: {words}\n")
+    told = cause_in_text(f"srun: error: Unable to confirm allocation for job 7: {words}\n")
     assert (told.reason, told.message.endswith(words)) == ("killed", True)
 
 

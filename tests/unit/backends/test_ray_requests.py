@@ -11,7 +11,7 @@ from support import shell
 
 from orchestrator.backends.ray import variables
 from orchestrator.backends.ray.api import dashboard_of
-from orchestrator.backends.ray.endings import Outcome, ending_of, with_retry
+from orchestrator.backends.ray.endings import RanksOutcome, ending_of, with_retry
 from orchestrator.backends.ray.shape import GB, shape_of, shortfall
 from orchestrator.config.resources import Resources
 from orchestrator.errors import UsageError
@@ -84,7 +84,9 @@ def test_the_dashboard_is_named_as_people_write_it(address):
 
 def test_the_rank_that_died_is_blamed_and_not_those_that_lost_it():
     ending = ending_of(
-        Outcome(["a", "b", "b"], exits={0: 1, 1: -signal.SIGABRT, 2: -signal.SIGKILL}), "", True
+        RanksOutcome(["a", "b", "b"], exits={0: 1, 1: -signal.SIGABRT, 2: -signal.SIGKILL}),
+        "",
+        True,
     )
     assert (ending.reason, ending.message) == ("killed", "Rank 2 on b was killed by SIGKILL.")
 
@@ -143,6 +145,6 @@ from orchestrator.backends.ray import trainer as t
 def kinds(kind):
     made = kind(lambda: None, run_config=t.RunConfig(name="run", storage_path={str(tmp_path)!r}))
     return {{type(one).__name__ for one in made._create_default_callbacks()}}
-print(kinds(t.TorchTrainer) - kinds(t._Trainer) == set(t._Trainer.UNWANTED))
+print(kinds(t.TorchTrainer) - kinds(t._LeanTrainer) == set(t._LeanTrainer.UNWANTED))
 """
     assert shell(sys.executable, "-c", script) == "True"

@@ -13,7 +13,8 @@ import orchestrator
 from orchestrator.backends.job_spec import JobSpec
 from orchestrator.backends.registry import choose_backend
 from orchestrator.backends.slurm import submitit_internals
-from orchestrator.backends.slurm.layout import Layout, choose_layout, parse_nodes
+from orchestrator.backends.slurm.layout import NodeLayout, choose_layout
+from orchestrator.backends.slurm.nodes import parse_nodes
 from orchestrator.backends.slurm.script import render
 from orchestrator.config.resources import Resources, seconds_of
 from orchestrator.errors import BackendError, UsageError
@@ -55,7 +56,7 @@ c2|cpu|(null)|(null)"""
     ],
 )
 def test_the_layout_follows_the_nodes(asked, layout):
-    assert choose_layout(Resources(**asked), NODES) == Layout(*layout)
+    assert choose_layout(Resources(**asked), NODES) == NodeLayout(*layout)
 
 
 @pytest.mark.parametrize(
@@ -222,7 +223,9 @@ def test_a_job_runs_in_a_folder_with_an_awkward_name(slurm, tmp_path):
     # In place of Python, a command that prints where it is and what it was given.
     resources = Resources(gpus=0, time=1, python="""bash -c 'pwd; printf "%s\\n" "$@" end' orch""")
     script = tmp_path / "job.sbatch"
-    script.write_text(render(JobSpec("token", "name", root, root, resources, 1), Layout(1, 1, 0)))
+    script.write_text(
+        render(JobSpec("token", "name", root, root, resources, 1), NodeLayout(1, 1, 0))
+    )
     job_id = shell("sbatch", "--parsable", str(script))
     try:
         log = root / "0.log"
