@@ -1,7 +1,7 @@
 name: HuggingFaceTB/SmolLM2-135M-Instruct # A causal model on the Hugging Face hub, or a folder.
 revision: null # A branch, tag or commit.
 trust_remote_code: false
-dtype: auto # Of the weights. auto: float32, but bfloat16 for those that LoRA freezes, if training is in bfloat16.
+dtype: auto # Of the weights. auto is float32, but what LoRA freezes follows a bfloat16 `dtype`.
 activation_checkpointing: false
 lora:
   use: true # false trains all weights.

@@ -4,7 +4,7 @@ defaults:
 
 solver:
   _target_: orchestrator.recipes.dpo.DPOSolver
-  format: auto # Or completion, instruction, chat: how a prompt and an answer that are plain text are laid out.
+  format: auto # Or completion, instruction, chat: the layout of a plain prompt and answer.
   beta: 0.1 # The higher, the closer the model stays to the reference.
   label_smoothing: 0.0 # The share of the pairs that are thought to be the wrong way round.
   fields: # Where a file's names differ, as in `prompt: question`.

@@ -6,7 +6,13 @@ solver:
   _target_: orchestrator.recipes.sft.SFTSolver
   format: auto # Or text, completion, instruction, chat.
   fields: # Where a file's names differ, as in `prompt: question`.
-    { text: null, prompt: null, completion: null, instruction: null, input: null, output: null, messages: null }
+    text: null
+    prompt: null
+    completion: null
+    instruction: null
+    input: null
+    output: null
+    messages: null
   max_length: 1024 # Tokens in a record.
   too_long: truncate # Or drop, error.
   chat_template: null # Jinja text, in place of the model's own.

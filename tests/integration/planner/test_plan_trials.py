@@ -7,6 +7,7 @@ import shlex
 
 import in_process
 import pytest
+from support import failure
 
 import orchestrator
 from orchestrator.project.discovery import find_project
@@ -33,7 +34,11 @@ step_seconds: took
 memory_gb: peak
 always: {train.save: false}
 """
-SETTINGS = "split: {tensor: 1}\ntrain: {again: false, parts: 1, steps: 1000, save: true}\nslurm: {gpus: 0}\n"
+SETTINGS = """
+split: {tensor: 1}
+train: {again: false, parts: 1, steps: 1000, save: true}
+slurm: {gpus: 0}
+"""
 ASKED = ["--model", "gpt2", "--gpus", 4, "--global-batch", 4, "--keys", "keys.yaml"]
 
 
@@ -42,53 +47,45 @@ def planned(*arguments, status=0):
 
 
 def test_a_plan_is_carried_through_trials_to_a_winner(builtin):
-    asked = "model.context=16 num_threads=1 --gpus 2 --global-batch 8 --tp 1,2 --pp 1 --cp 1 --micro-batch 4"
-    planned(
-        *asked.split(),
-        "--sharding",
-        "none",
-        "--recompute",
-        "none",
-        "--write-grid",
-        "trials",
-        "--steps",
-        8,
-    )
+    job = "model.context=16 num_threads=1 --gpus 2 --global-batch 8"
+    layouts = "--tp 1,2 --pp 1 --cp 1 --micro-batch 4 --sharding none --recompute none"
+    planned(*job.split(), *layouts.split(), "--write-grid", "trials", "--steps", 8)
     assert "orch grid trials.py" in planned("--results", "trials", status=2).stderr
+    diverging = {"parallel.micro_batch": 2, "optim.lr": 1e30, "watchdog.non_finite_steps": 2}
     with open("trials.py", "a") as file:
-        file.write(
-            '    launcher({"parallel.micro_batch": 2, "optim.lr": 1e30, "watchdog.non_finite_steps": 2})\n'
-        )
+        file.write(f"    launcher({diverging})\n")
+    # It needs no ranks of its own to fail, and the grid then runs only the other two.
+    failure(*orchestrator.run_grid("trials.py", dry_run=True, silent=True)[-1].overrides)
     builtin.orch("grid", "trials.py", status=1)
 
-    found = json.loads(planned("--results", "trials", "--json").stdout)
-    first, second, failed = found["trials"]
+    results = json.loads(planned("--results", "trials", "--json").stdout)
+    first, second, failed = results["trials"]
     assert ([first["rank"], second["rank"], failed["rank"]], {first["tp"], second["tp"]}) == (
         [1, 2, None],
         {1, 2},
     )
     assert first["step_seconds"] <= second["step_seconds"]
-    for one in (first, second):
-        assert one["tokens_per_second_per_gpu"] == pytest.approx(
-            8 * 16 / 2 / one["step_seconds"], rel=0.01
+    for trial in (first, second):
+        assert trial["tokens_per_second_per_gpu"] == pytest.approx(
+            8 * 16 / 2 / trial["step_seconds"], rel=0.01
         )
-        assert one["mfu"] == pytest.approx(one["tflops_per_gpu"] / 989, rel=0.01)
+        assert trial["mfu"] == pytest.approx(trial["tflops_per_gpu"] / 989, rel=0.01)
         assert (
             min(
-                one["memory_gb"],
-                one["predicted_memory_gb"],
-                one["predicted_step_seconds"],
-                one["mfu"],
+                trial["memory_gb"],
+                trial["predicted_memory_gb"],
+                trial["predicted_step_seconds"],
+                trial["mfu"],
             )
             > 0
         )
-        assert not list(orchestrator.info(one["sig"]).folder.glob("checkpoints/*"))
+        assert not list(orchestrator.info(trial["sig"]).folder.glob("checkpoints/*"))
     assert (failed["state"], failed["micro_batch"], failed["step_seconds"]) == ("failed", 2, None)
     assert "diverged" in failed["cause"]
 
     rows = list(csv.DictReader(io.StringIO(planned("--results", "trials", "--csv").stdout)))
     assert [(row["sig"], row["cause"]) for row in rows] == [
-        (one["sig"], one["cause"] or "") for one in found["trials"]
+        (trial["sig"], trial["cause"] or "") for trial in results["trials"]
     ]
     text = planned("--results", "trials").stdout
     assert (
@@ -97,8 +94,14 @@ def test_a_plan_is_carried_through_trials_to_a_winner(builtin):
         < text.index("1 trial without")
         < text.index("diverged")
     )
-    assert shlex.split(text.splitlines()[-1]) == ["orch", "launch", "--gpus", "2", *found["winner"]]
-    cfg = find_project().composer().compose(found["winner"]).cfg
+    assert shlex.split(text.splitlines()[-1]) == [
+        "orch",
+        "launch",
+        "--gpus",
+        "2",
+        *results["winner"],
+    ]
+    cfg = find_project().composer().compose(results["winner"]).cfg
     assert (cfg.parallel.tp, cfg.model.context, cfg.checkpoint.use, cfg.solver.random_tokens) == (
         first["tp"],
         16,
@@ -117,19 +120,8 @@ def own(plain):
 
 
 def test_keys_drive_a_trainer_of_ones_own(own):
-    planned(
-        *ASKED,
-        "--tp",
-        2,
-        "--micro-batch",
-        1,
-        "--write-grid",
-        "trials",
-        "--steps",
-        4,
-        "--minutes",
-        3,
-    )
+    options = "--tp 2 --micro-batch 1 --write-grid trials --steps 4 --minutes 3"
+    planned(*ASKED, *options.split())
     grid = own.root / "grids" / "trials.py"
     assert "slurm_(gpus=4, time=3," in grid.read_text()
     grid.write_text(
@@ -138,8 +130,11 @@ def test_keys_drive_a_trainer_of_ones_own(own):
     )
     own.orch("grid", "trials", status=1)
     results = orchestrator.plan_results("trials", warmup=2)
-    found = [(one["recompute"], one["step_seconds"], one["memory_gb"]) for one in results.records()]
-    assert found == [("full", 2, 24), ("none", 3, 24), ("none", None, None)]
+    measured = [
+        (trial["recompute"], trial["step_seconds"], trial["memory_gb"])
+        for trial in results.records()
+    ]
+    assert measured == [("full", 2, 24), ("none", 3, 24), ("none", None, None)]
     assert "CUDA out of memory" in results.trials[-1].cause
     assert sorted(results.winner) == ["split.tensor=2", "train.again=true", "train.parts=2"]
     own.write("plain.py", f"{(own.root / 'plain.py').read_text()}CHANGED = True\n")

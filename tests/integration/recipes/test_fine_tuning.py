@@ -1,4 +1,4 @@
-"""The sft and dpo recipes, on tiny models in the test's own process, and on a real one through a grid."""
+"""The sft and dpo recipes: tiny models in the test's own process, and a real one in a grid."""
 
 import json
 import math
@@ -59,8 +59,8 @@ def pretrained(source):
     return AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
 
 
-def close(one, other):
-    torch.testing.assert_close(one, other, rtol=1e-4, atol=1e-4)
+def close(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
 
 
 def test_training_equals_a_plain_loop_on_transformers_own_loss(lab):
@@ -98,7 +98,7 @@ def test_dpo_has_the_papers_loss_against_the_model_that_it_began_with(lab):
         return -model(**batch).loss.item() * int((batch["labels"][:, 1:] >= 0).sum())
 
     rewards = [
-        [0.5 * (likelihood(solver.model, one) - likelihood(reference, one)) for one in pair]
+        [0.5 * (likelihood(solver.model, item) - likelihood(reference, item)) for item in pair]
         for pair in solver.datasets["valid"]
     ]
     margins, valid = (
@@ -107,7 +107,7 @@ def test_dpo_has_the_papers_loss_against_the_model_that_it_began_with(lab):
     )
     assert valid["margin"] == pytest.approx(sum(margins) / 4, rel=1e-3) and valid["margin"] > 0
     assert valid["loss"] == pytest.approx(
-        sum(math.log1p(math.exp(-one)) for one in margins) / 4, abs=1e-4
+        sum(math.log1p(math.exp(-item)) for item in margins) / 4, abs=1e-4
     )
     assert solver.measure("valid")["margin"] == pytest.approx(valid["margin"])
 
@@ -155,9 +155,9 @@ def test_a_stopped_dpo_keeps_its_reference_and_refuses_other_data(lab):
 def test_an_adapter_or_a_reference_is_never_put_on_other_weights(lab):
     status, aligned = train(*SFT), train(*DPO, FULL, "optim.updates_per_epoch=1")
     save_model(lab.root / "tiny", seed=1)
-    for one in (status, aligned):
+    for trained in (status, aligned):
         with pytest.raises(OrchError, match="has other weights"):
-            get_solver_from_xp(one)
+            get_solver_from_xp(trained)
     assert "has other weights" in failure(*SFT, f"continue_from={status.sig}")
     assert "linear layers are: q_proj, k_proj" in failure(
         *SFT, "model.lora.targets=[q_proj,c_attn]"
@@ -172,7 +172,8 @@ from orchestrator import Plugin
 
 class Supply(Plugin):
     def supply_datasets(self, solver):
-        return {"train": solver.tokenize({"instruction": "Hi " * size, "output": "Yo"} for size in (*range(1, 9), 200))}
+        records = ({"instruction": "Hi " * size, "output": "Yo"} for size in (*range(1, 9), 200))
+        return {"train": solver.tokenize(records)}
 
 
 class Thaw(Plugin):
@@ -258,6 +259,12 @@ def relative_error(found, wanted, start):
 
 
 SMALL_IN_BFLOAT16 = [*SFT, "dtype=bfloat16", "optim.lr=0.0001", "optim.updates_per_epoch=2"]
+STILL_IN_BFLOAT16 = [
+    "dtype=bfloat16",
+    "model.lora.rank=2",
+    "optim.lr=0",
+    "optim.updates_per_epoch=1",
+]
 
 
 def rounded_base():
@@ -291,7 +298,6 @@ def test_an_adapter_on_bfloat16_weights_is_exported_whole(lab):
 
 
 def test_what_another_xp_learned_is_not_rounded_away_under_a_new_adapter(lab):
-    still = ["dtype=bfloat16", "model.lora.rank=2", "optim.lr=0", "optim.updates_per_epoch=1"]
     cases = [
         (SMALL_IN_BFLOAT16, DPO, rounded_base()),
         ([*SMALL_IN_BFLOAT16, FULL], SFT, pretrained("tiny")),
@@ -299,58 +305,51 @@ def test_what_another_xp_learned_is_not_rounded_away_under_a_new_adapter(lab):
     for settings, recipe, base in cases:
         source = train(*settings)
         expected = exact_logits(get_solver_from_xp(source).model)
-        solver = get_solver_from_xp(train(*recipe, *still, f"continue_from={source.sig}"))
+        solver = get_solver_from_xp(
+            train(*recipe, *STILL_IN_BFLOAT16, f"continue_from={source.sig}")
+        )
         for model in (solver.model, getattr(solver, "reference", solver.model)):
             assert relative_error(exact_logits(model), expected, logits(base)) < 0.01
 
 
-def test_two_ranks_keep_what_another_xp_learned_too(lab):
-    source = train(*SMALL_IN_BFLOAT16)
-    expected = exact_logits(get_solver_from_xp(source).model)
-    still = [
-        *DPO,
-        "dtype=bfloat16",
-        "model.lora.rank=2",
-        "optim.lr=0",
-        f"continue_from={source.sig}",
-    ]
-    runs = [[*still, f"fsdp.use={sharded}"] for sharded in (False, True)]
-    assert [process.wait() for process in lab.start_ranks(2, runs)] == [0, 0]
-    for overrides in runs:
-        status = train(*overrides)
-        assert status.metrics["valid"]["loss"] == pytest.approx(math.log(2))
-        assert (
-            relative_error(
-                exact_logits(get_solver_from_xp(status).model), expected, logits(rounded_base())
-            )
-            < 0.01
-        )
+def test_two_ranks_match_one_and_keep_what_another_xp_learned_with_ddp_and_fsdp(lab):
+    """One pair of ranks trains all the XPs, since each process has to import transformers."""
+    sgd = ["optim.optimizer=sgd", "optim.grad_accumulation=2"]
+    sgd += ["model.activation_checkpointing=true"]
+    source = train(*SFT, "model.lora.rank=2")
+    first = f"continue_from={source.sig}"
+    cases = [[*SFT, *sgd], [*SFT, *sgd, FULL, first], [*DPO, *sgd, first], [*DPO, *sgd, FULL]]
+    rounded_source = train(*SMALL_IN_BFLOAT16)
+    still = [*DPO, *STILL_IN_BFLOAT16, f"continue_from={rounded_source.sig}"]
 
+    def with_each_strategy(case):
+        return [[*case, "label=two", f"fsdp.use={sharded}"] for sharded in (False, True)]
 
-def test_two_ranks_match_one_with_ddp_and_fsdp(lab):
-    sgd = [
-        "optim.optimizer=sgd",
-        "optim.grad_accumulation=2",
-        "model.activation_checkpointing=true",
-    ]
-    first = f"continue_from={(source := train(*SFT, 'model.lora.rank=2')).sig}"
+    ranks = lab.start_ranks(
+        2, [run for case in (*cases, still) for run in with_each_strategy(case)]
+    )
     merged = train(*SFT, FULL, first, "optim.lr=0", "optim.updates_per_epoch=1")
     close(logits_of(merged), logits_of(source))
-    cases = [[*SFT, *sgd], [*SFT, *sgd, FULL, first], [*DPO, *sgd, first], [*DPO, *sgd, FULL]]
-    runs = [
-        [*case, "label=two", f"fsdp.use={sharded}"] for case in cases for sharded in (False, True)
-    ]
-    ranks = lab.start_ranks(2, runs)
     alone = [train(*case) for case in cases]
     assert [process.wait() for process in ranks] == [0, 0]
-    for number, overrides in enumerate(runs):
-        status, single = train(*overrides), alone[number // 2]
+
+    for case, single in zip(cases, alone, strict=True):
+        expected = logits_of(single)
+        for overrides in with_each_strategy(case):
+            status = train(*overrides)
+            assert status.attempt.heartbeat().ranks == 2
+            assert recorded(status)["loss"] == pytest.approx(recorded(single)["loss"], rel=1e-4)
+            valid_loss = single.metrics["valid"]["loss"]
+            assert status.metrics["valid"]["loss"] == pytest.approx(valid_loss, rel=1e-4)
+            close(logits_of(status), expected)
+
+    expected = exact_logits(get_solver_from_xp(rounded_source).model)
+    for overrides in with_each_strategy(still):
+        status = train(*overrides)
         assert status.attempt.heartbeat().ranks == 2
-        assert recorded(status)["loss"] == pytest.approx(recorded(single)["loss"], rel=1e-4)
-        assert status.metrics["valid"]["loss"] == pytest.approx(
-            single.metrics["valid"]["loss"], rel=1e-4
-        )
-        close(logits_of(status), logits_of(single))
+        assert status.metrics["valid"]["loss"] == pytest.approx(math.log(2))
+        kept = exact_logits(get_solver_from_xp(status).model)
+        assert relative_error(kept, expected, logits(rounded_base())) < 0.01
 
 
 def test_data_is_tokenized_once_for_each_content(lab):
@@ -430,9 +429,7 @@ def test_bad_data_and_models_are_refused_before_anything_is_queued(lab):
         assert message in orch("launch", *SFT, override, status=2).stderr
     lab.write("book.txt", "word " * 2000)
 
-    def problems(
-        data, batch_size
-    ):  # Each `orch validate` would import torch in a process of its own.
+    def problems(data, batch_size):
         values = {
             "solver": {"_target_": "orchestrator.recipes.sft.SFTSolver"},
             "model": {"name": "tiny"},
@@ -442,7 +439,7 @@ def test_bad_data_and_models_are_refused_before_anything_is_queued(lab):
 
     assert (
         "late.jsonl, line 301"
-        in orch("validate", *SFT, "datasource.train=late.jsonl", status=2).stderr
+        in orch("validate", *SFT, "datasource.train=late.jsonl", "--no-imports", status=2).stderr
     )
     assert "160 samples, 8 held out" in problems("data/sft.jsonl", 200)
     assert not problems("book.txt", 2)
@@ -513,13 +510,17 @@ def test_a_real_model_is_fine_tuned_through_a_grid_resumed_exported_and_aligned(
     ]
     real.grid(
         "tune",
-        f"for label in ('unbroken', 'killed'):\n    launcher.slurm(gpus=0)({settings!r}, label=label)",
+        f"""
+        for label in ("unbroken", "killed"):
+            launcher.slurm(gpus=0)({settings!r}, label=label)
+        """,
     )
     real.write("die-at", "killed 5")
     assert "Tokenized now" in orch("preprocess", "grids/tune.py").stdout
+    unbroken = train(*settings, "label=unbroken")
     orch("grid", "grids/tune.py", status=1)
     assert real.states("tune") == ["completed", "failed"]
-    resumed, unbroken = train(*settings, "label=killed"), real.statuses("tune")[0]
+    resumed = train(*settings, "label=killed")
     assert resumed.attempt.heartbeat().first_step == 4
     assert without_timings(resumed.history) == without_timings(unbroken.history)
     solver, start = get_solver_from_xp(resumed), get_solver_from_xp(resumed, restore=False)

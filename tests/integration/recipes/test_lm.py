@@ -1,3 +1,5 @@
+"""The lm recipe: its model, its text, and the demo grid with the example notebook."""
+
 import math
 import tracemalloc
 from collections import Counter
@@ -6,13 +8,15 @@ import nbformat
 import pytest
 import torch
 from nbclient import NotebookClient
-from support import REPOSITORY
+from support import REPOSITORY, train
 
 import orchestrator
 from orchestrator import OrchError
 from orchestrator.experiment.media import list_media
-from orchestrator.recipes.lm.model import Shape, Transformer, rotate
-from orchestrator.recipes.lm.text import Corpus, Windows
+from orchestrator.recipes.lm.corpus import Corpus
+from orchestrator.recipes.lm.model import Transformer, rotate
+from orchestrator.recipes.lm.options import Shape
+from orchestrator.recipes.lm.text import Windows
 
 BRIEF = ["optim.epochs=1", "optim.updates_per_epoch=2", "solver.sample_bytes=2", "num_threads=1"]
 
@@ -20,6 +24,9 @@ BRIEF = ["optim.epochs=1", "optim.updates_per_epoch=2", "solver.sample_bytes=2",
 def test_my_grid_beats_the_unigram_entropy_and_the_example_notebook_samples_its_best(
     builtin, monkeypatch
 ):
+    # A job would import torch for each, so only the last XP is left for the grid to run.
+    for status in orchestrator.run_grid("my_grid", dry_run=True, silent=True)[:3]:
+        train(*status.overrides, "num_threads=1")
     records = builtin.json("grid", "my_grid")
     corpus = Corpus.python_reference()
     held_out = corpus.read(len(corpus) - len(corpus) // 20, len(corpus) // 20)

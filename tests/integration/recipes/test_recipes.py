@@ -22,7 +22,11 @@ from orchestrator.validation.api import validate
 from orchestrator.validation.declarations import wanted_by
 
 BRIEF = ["optim.epochs=1", "optim.updates_per_epoch=2", "solver.sample_bytes=2", "num_threads=1"]
-SINGLE = 'from orchestrator import Solver\nORCH_RECIPE = {"distributed": False}\nclass Single(Solver): ...\n'
+SINGLE = """
+from orchestrator import Solver
+ORCH_RECIPE = {"distributed": False}
+class Single(Solver): ...
+"""
 
 
 @pytest.fixture
@@ -212,7 +216,12 @@ def test_a_package_registers_a_recipe(builtin, tmp_path, monkeypatch):
     site.write("acme/configs/soft.yaml", "solver.alpha: 0.9")
     source = """
         from .parts import Base
-        ORCH_RECIPE = {"defaults": "lm", "overrides": ["+solver.alpha=0.5"], "configs": "configs", "distributed": False}
+        ORCH_RECIPE = {
+            "defaults": "lm",
+            "overrides": ["+solver.alpha=0.5"],
+            "configs": "configs",
+            "distributed": False,
+        }
         class DistilSolver(Base):
             '''Learn from a teacher.'''
     """
@@ -262,7 +271,8 @@ def test_validate_reports_every_kind_of_error_at_once(builtin):
         datasource: {train: nope.txt, valid: data.bin}
         model: {dim: 7}
         plugins: [noisy.Gone]
-        +extra: {a: {_target_: broken.Thing}, b: {_target_: pathlib.Path.cwd}, c: {_target_: fatal.Thing}}
+        +extra: {a: {_target_: broken.Thing}, b: {_target_: pathlib.Path.cwd},
+                 c: {_target_: fatal.Thing}}
         slurm: {time: 2h}
     """
     builtin.write("my.yaml", text)
@@ -332,7 +342,8 @@ def test_validate_groups_a_grids_errors_and_imports_in_one_process(mine, monkeyp
     body = """
         for size in (4, 6):
             for seed in range(5):
-                launcher.slurm(gpus=4)({"dataset.batch_size": size, "sed": seed, "label": f"s{seed}"})
+                settings = {"dataset.batch_size": size, "sed": seed, "label": f"s{seed}"}
+                launcher.slurm(gpus=4)(settings)
         launcher({"sed": 0, "solver._target_": "other.Other"})
     """
     mine.grid("g", body)

@@ -25,12 +25,7 @@ def train_copy(sandbox, name, overrides):
 
 def test_the_copy_of_lm_trains_and_samples_as_the_recipe_does(builtin):
     builtin.write("book.txt", "The quick brown fox. " * 100)
-    overrides = [
-        "model=moe",
-        "model.layers=1",
-        "solver.sample_bytes=4",
-        "datasource.train=book.txt",
-    ]
+    overrides = ["model=moe", "solver.sample_bytes=4", "datasource.train=book.txt"]
     statuses = train_copy(builtin, "lm", overrides), orchestrator.run([*ONE_STEP, *overrides])
     assert len({status.metrics["valid"]["loss"] for status in statuses}) == 1
     copy, recipe = map(orchestrator.get_solver_from_xp, statuses)

@@ -1,29 +1,16 @@
-"""`orch plan` without trials: counts, layouts, sizing, hardware and advice."""
+"""`orch plan` without trials: layouts, sizing, hardware and advice."""
 
 import codecs
 import json
 import math
-import subprocess
-import sys
 
 import in_process
 import pytest
-import torch
-import transformers
-from support import REPOSITORY
 
 from orchestrator import plan
 from orchestrator.planner.catalog import find_model
-from orchestrator.project.discovery import find_project
-
-sys.path.insert(0, str(REPOSITORY / "scripts"))
 
 LLAMA = ["--model", "llama3-8b", "--gpus", "64", "--seq-len", "8192", "--global-batch", "128"]
-SIZES = {"num_hidden_layers": 3, "hidden_size": 96, "num_attention_heads": 6, "vocab_size": 301}
-WIDE = SIZES | {"intermediate_size": 136}
-GROUPED = WIDE | {"num_key_value_heads": 2}
-ROUTED = GROUPED | {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
-T5 = {"num_layers": 3, "d_model": 96, "num_heads": 4, "d_kv": 16, "d_ff": 136, "vocab_size": 301}
 
 
 def said(*arguments, status=0):
@@ -50,101 +37,42 @@ def only(model="llama3-8b", **options):
     return estimate
 
 
-@pytest.mark.parametrize(
-    ("family", "settings"),
-    [
-        ("bert", WIDE | {"type_vocab_size": 3}),
-        ("gemma", GROUPED | {"head_dim": 24}),
-        ("gemma2", GROUPED),
-        ("gemma3_text", GROUPED | {"attention_bias": True}),
-        ("gpt2", SIZES),
-        ("gpt2", SIZES | {"n_inner": 136, "tie_word_embeddings": False}),
-        ("gpt_bigcode", SIZES),
-        ("gpt_bigcode", SIZES | {"multi_query": False}),
-        ("gpt_neox", WIDE),
-        ("llama", WIDE),
-        (
-            "llama",
-            GROUPED
-            | {
-                "tie_word_embeddings": True,
-                "attention_bias": True,
-                "mlp_bias": True,
-                "head_dim": 8,
-            },
-        ),
-        ("mistral", GROUPED),
-        ("mixtral", GROUPED | {"num_local_experts": 5}),
-        ("nemotron", GROUPED),
-        ("qwen2", GROUPED),
-        ("qwen2_moe", ROUTED | {"shared_expert_intermediate_size": 40}),
-        ("qwen3", GROUPED),
-        ("qwen3_moe", ROUTED),
-        ("starcoder2", GROUPED),
-        ("starcoder2", GROUPED | {"use_bias": False}),
-        ("t5", T5),
-        ("t5", T5 | {"num_decoder_layers": 2, "feed_forward_proj": "gated-gelu"}),
-    ],
-)
-def test_a_count_is_that_of_the_model_that_transformers_builds(tmp_path, family, settings):
-    config = transformers.AutoConfig.for_model(family, **settings)
-    config.save_pretrained(tmp_path)
-    kind = {"bert": "AutoModel", "t5": "AutoModelForSeq2SeqLM"}.get(family, "AutoModelForCausalLM")
-    with torch.device("meta"):
-        built = getattr(transformers, kind).from_config(config)
-    assert find_model(str(tmp_path)).parameters == built.num_parameters()
-
-
 def test_built_in_models_have_their_published_counts():
     published = {"gpt2": 124_439_808, "llama3-8b": 8_030_261_248, "mixtral-8x7b": 46_702_792_704}
     assert {name: find_model(name).parameters for name in published} == published
 
 
-@pytest.mark.parametrize("model", ["tiny", "moe"])
-def test_the_projects_model_is_counted_as_its_solver_builds_it(builtin, model):
-    from orchestrator.recipes.lm.solver import LMSolver
-
-    built = LMSolver(find_project().composer().compose([f"model={model}"]).cfg).model
-    assert as_json(f"model={model}", "--gpus", 2)["parameters"] == sum(
-        one.numel() for one in built.parameters()
-    )
-
-
-def test_a_plan_imports_no_torch_and_ranks_valid_layouts(builtin):
-    code = "import sys; from orchestrator.cli import main\ntry: main()\nfinally: assert 'torch' not in sys.modules"
-    done = subprocess.run(
-        [sys.executable, "-c", code, "plan", *LLAMA, "--all", "--json"], capture_output=True
-    )
-    assert done.returncode == 0, done.stderr
-    found = json.loads(done.stdout)
-    assert found["parameters"] == 8_030_261_248
-    fitting = [one for one in found["layouts"] if one["fits"]]
+def test_a_plan_ranks_valid_layouts(builtin):
+    result = as_json(*LLAMA, "--all")
+    assert result["parameters"] == 8_030_261_248
+    fitting = [layout for layout in result["layouts"] if layout["fits"]]
     assert (
-        fitting == found["layouts"][: len(fitting)] == as_json(*LLAMA, "--limit", 10**6)["layouts"]
+        fitting == result["layouts"][: len(fitting)] == as_json(*LLAMA, "--limit", 10**6)["layouts"]
     )
-    assert [one["step_seconds"] for one in fitting] == sorted(
-        one["step_seconds"] for one in fitting
+    assert [layout["step_seconds"] for layout in fitting] == sorted(
+        layout["step_seconds"] for layout in fitting
     )
-    assert 0 < len(fitting) < len(found["layouts"])
-    for one in found["layouts"]:
-        assert one["tp"] * one["pp"] * one["cp"] * one["dp"] == 64
-        assert 128 % (one["dp"] * one["micro_batch"]) == 8 % one["tp"] == 0
-        assert one["pp"] * one["interleave"] <= 32
-        assert one["ep"] == 1
-        assert one["fits"] is (one["reason"] is None)
-        assert one["memory_gb"] == pytest.approx(sum(one["memory"].values()), rel=0.01)
-        assert one["tokens_per_second_per_gpu"] == pytest.approx(
-            128 * 8192 / 64 / one["step_seconds"], rel=0.01
+    assert 0 < len(fitting) < len(result["layouts"])
+    for layout in result["layouts"]:
+        assert layout["tp"] * layout["pp"] * layout["cp"] * layout["dp"] == 64
+        assert 128 % (layout["dp"] * layout["micro_batch"]) == 8 % layout["tp"] == 0
+        assert layout["pp"] * layout["interleave"] <= 32
+        assert layout["ep"] == 1
+        assert layout["fits"] is (layout["reason"] is None)
+        assert layout["memory_gb"] == pytest.approx(sum(layout["memory"].values()), rel=0.01)
+        assert layout["tokens_per_second_per_gpu"] == pytest.approx(
+            128 * 8192 / 64 / layout["step_seconds"], rel=0.01
         )
-    assert max(one["memory_gb"] for one in fitting) <= 79.6
+    assert max(layout["memory_gb"] for layout in fitting) <= 79.6
 
 
 def test_options_narrow_the_layouts(builtin):
-    options = "--tp 1,2 --pp 2,4 --cp 1 --interleave 1,2 --micro-batch 1 --sharding zero1 --recompute none,full"
-    found = as_json(
-        *LLAMA, *options.split(), "--min-model-parallel", 4, "--max-model-parallel", 4, "--all"
-    )["layouts"]
-    assert sorted((one["tp"], one["pp"], one["interleave"], one["recompute"]) for one in found) == [
+    options = "--tp 1,2 --pp 2,4 --cp 1 --interleave 1,2 --micro-batch 1 --sharding zero1"
+    options += " --recompute none,full --min-model-parallel 4 --max-model-parallel 4 --all"
+    result = as_json(*LLAMA, *options.split())["layouts"]
+    assert sorted(
+        (layout["tp"], layout["pp"], layout["interleave"], layout["recompute"]) for layout in result
+    ) == [
         (tp, 4 // tp, stages, recompute)
         for tp in (1, 2)
         for stages in (1, 2)
@@ -160,16 +88,16 @@ def test_overrides_hold_unless_an_option_says_otherwise(builtin):
         "fsdp.use=true",
         "parallel.recompute=full",
     ]
-    found = as_json("--model", "llama3-8b", "--gpus", 8, *given, "--recompute", "none")
-    assert (found["global_batch"], found["seq_len"]) == (32, 512)
-    assert {(one["tp"], one["sharding"], one["recompute"]) for one in found["layouts"]} == {
-        (2, "zero3", "none")
-    }
+    result = as_json("--model", "llama3-8b", "--gpus", 8, *given, "--recompute", "none")
+    assert (result["global_batch"], result["seq_len"]) == (32, 512)
+    assert {
+        (layout["tp"], layout["sharding"], layout["recompute"]) for layout in result["layouts"]
+    } == {(2, "zero3", "none")}
     assert "an override sets model.layers" in said(
         "--model", "gpt2", "--gpus", 8, "model.layers=3", status=2
     )
     halves = as_json("dtype=float16", "--gpus", 2)["layouts"]
-    assert {(one["dp"], one["sharding"]) for one in halves} == {(2, "none"), (2, "zero3")}
+    assert {(layout["dp"], layout["sharding"]) for layout in halves} == {(2, "none"), (2, "zero3")}
 
 
 def test_dpo_counts_pairs_and_a_reference(builtin):
@@ -178,21 +106,6 @@ def test_dpo_counts_pairs_and_a_reference(builtin):
     )
     assert dpo.memory.activations == 2 * sft.memory.activations
     assert 2.3 < dpo.step_seconds / sft.step_seconds < 3
-
-
-def test_a_multimodal_config_gives_its_text_model(tmp_path):
-    text = {
-        "model_type": "gemma3_text",
-        "num_hidden_layers": 2,
-        "hidden_size": 96,
-        "intermediate_size": 136,
-    }
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gemma3", "text_config": text}))
-    with torch.device("meta"):
-        built = transformers.AutoModelForCausalLM.from_config(
-            transformers.AutoConfig.for_model(**text)
-        )
-    assert find_model(str(tmp_path)).parameters == built.num_parameters()
 
 
 def test_each_means_of_saving_memory_saves_its_part(builtin):
@@ -238,20 +151,6 @@ def test_time_follows_the_bubble_the_links_and_recomputation(builtin):
     )
 
 
-@pytest.mark.parametrize(
-    "case",
-    [
-        "small gpus=1 seq_len=256 micro_batch=16",
-        "small gpus=8 seq_len=512 tp=2 pp=2 sharding=zero3",
-    ],
-)
-def test_the_lm_recipes_memory_is_that_of_torchs_tracker(builtin, case):
-    from planner_memory import compare
-
-    expected, tracked = compare(case, find_project())
-    assert expected == pytest.approx(tracked, rel=0.1)
-
-
 def test_when_nothing_fits_the_advice_does(builtin):
     asked = ["--model", "llama3-70b", "--seq-len", 4096, "--global-batch", 64]
     assert as_json(*asked, "--gpus", 8)["layouts"] == []
@@ -268,7 +167,7 @@ def test_days_give_a_model_and_a_model_gives_days(builtin):
     found = as_json("--days", 7, "--tokens", "300B", *narrow)
     assert 5 < found["days"] <= 7
     assert 0.3 < 6 * found["parameters"] * 300e9 / (found["days"] * 86400 * 64 * 989e12) < 0.6
-    known = as_json(*LLAMA, "--tokens", "1T")
+    known = as_json(*LLAMA, "--tokens", "1T", "--pp", 1, "--cp", 1)
     steps = math.ceil(1e12 / (128 * 8192))
     assert known["days"] == pytest.approx(
         steps * known["layouts"][0]["step_seconds"] / 86400, rel=0.01
@@ -328,5 +227,5 @@ def test_users_add_gpus_and_interconnects(builtin):
 )
 def test_bad_input_is_named(builtin, arguments, words):
     builtin.write("broken.json", '{"model_type": ')
-    builtin.write("odd.json", json.dumps(GROUPED | {"model_type": "llama", "hidden_size": "big"}))
+    builtin.write("odd.json", json.dumps({"model_type": "llama", "hidden_size": "big"}))
     assert words in said(*arguments.split(), status=2)

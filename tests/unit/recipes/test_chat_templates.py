@@ -17,7 +17,7 @@ from orchestrator.util.datafiles import Problems, read_records
 
 
 def template(body, opening="", head="", closing="<|end|>"):
-    """One that writes each message `m` as `body`, and `opening` at the start of an answer to come."""
+    """A template that writes each message `m` as `body`, and `opening` before an answer to come."""
     turn = "({{ m.role }})" + body + closing
     prompt = "{% if add_generation_prompt %}(assistant)" + opening + "{% endif %}"
     return head + "{% for m in messages %}" + turn + "{% endfor %}" + prompt
@@ -37,11 +37,11 @@ TAKES_BOTH = with_calls("{{ a if a is string else a | tojson }}")  # Qwen3
 CONCATENATES = with_calls("{{ '' + a }}")  # DeepSeek V3
 PRINTS = with_calls("{{ a }}")
 BRACKETS = with_calls("{{ '{' ~ (a if a is string else (a | tojson)[1:-1]) ~ '}' }}")  # Gemma 4
-DROPS_THOUGHTS = template(
-    "{{ m.content.split('</think>')[-1] }}", "<think>\n"
-)  # R1's distillations
+# R1's distillations
+DROPS_THOUGHTS = template("{{ m.content.split('</think>')[-1] }}", "<think>\n")
 THINKS_LAST = template(  # Qwen3
-    "{% if loop.last and m.role == 'assistant' %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}"
+    "{% if loop.last and m.role == 'assistant' %}<think>{{ m.reasoning_content }}</think>"
+    "{% endif %}{{ m.content }}"
 )
 NEXT_ROLE_ENDS = (  # GLM-4
     "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}{% for c in m.tool_calls or [] %}"
@@ -128,8 +128,9 @@ def test_an_answer_starts_between_two_tokens():
 
 def test_a_system_message_that_is_written_only_into_prompts_is_in_the_context():
     source = (  # Mistral
-        "{% for m in messages[1:] %}{% if m.role == 'user' %}(INST){% if loop.last %}{{ messages[0].content }} "
-        "{% endif %}{{ m.content }}(/INST){% else %}{{ m.content }}</s>{% endif %}{% endfor %}"
+        "{% for m in messages[1:] %}{% if m.role == 'user' %}(INST)"
+        "{% if loop.last %}{{ messages[0].content }} {% endif %}{{ m.content }}(/INST)"
+        "{% else %}{{ m.content }}</s>{% endif %}{% endfor %}"
     )
     assert learned(source, USER, ANSWER, USER, ANSWER, system="Be") == [
         "(INST)Be Hi(/INST)[Yo</s>]",
@@ -241,7 +242,8 @@ CALL = {"name": "wx", "arguments": {"city": "Paris"}}
 def test_other_spellings_of_tool_use(record):
     coder = encoder(ENCODES)
     assert shown(coder, coder.layouts.supervised(record)) == [
-        f'{json.dumps(SCHEMA)}{ASKED}[<|call|>wx {PARIS}<|end|>](tool){{"sky": "blue"}}<|end|>(assistant)[Yo<|end|>]'
+        f"{json.dumps(SCHEMA)}{ASKED}[<|call|>wx {PARIS}<|end|>]"
+        f'(tool){{"sky": "blue"}}<|end|>(assistant)[Yo<|end|>]'
     ]
 
 
@@ -274,7 +276,8 @@ def test_tools_that_the_system_message_lists_need_no_place_in_the_template():
 
 
 def test_names_documents_and_variables_reach_the_template_in_training_and_in_predictions():
-    head = "{{ mood }}{% if enable_thinking is false %}!{% endif %}{% for d in documents %}{{ d.text }}{% endfor %}"
+    head = "{{ mood }}{% if enable_thinking is false %}!{% endif %}"
+    head += "{% for d in documents %}{{ d.text }}{% endfor %}"
     coder = encoder(template("{{ m.name }}{{ m.content }}", head=head))
     record = {"messages": [{**USER, "name": "Ada:"}, ANSWER], "documents": [{"text": "Doc"}]}
     record |= {"chat_template_kwargs": {"mood": "Glad"}, "enable_thinking": "False"}
@@ -297,26 +300,97 @@ def test_a_developer_is_the_system_to_a_template_that_knows_none():
 @pytest.mark.parametrize(
     ("source", "messages", "fields", "message"),
     [
-        (TEMPLATE, [USER, calling(PARIS)], {}, "leaves out the call of the tool wx. Use a model or a solver.chat_t"),
-        (TEMPLATE, [USER, {**calling(PARIS), "weight": 0}, USER, ANSWER], {}, "leaves out the call of the tool wx"),
-        (TEMPLATE, [USER, {**calling({}, name="Yo"), "content": "Yo"}], {}, "leaves out the call of the tool Yo"),
-        (TEMPLATE, [USER, ANSWER], {"tools": [SCHEMA]}, r"leaves out its 'tools'.*ignore=\[tools\]"),
+        (
+            TEMPLATE,
+            [USER, calling(PARIS)],
+            {},
+            "leaves out the call of the tool wx. Use a model or a solver.chat_t",
+        ),
+        (
+            TEMPLATE,
+            [USER, {**calling(PARIS), "weight": 0}, USER, ANSWER],
+            {},
+            "leaves out the call of the tool wx",
+        ),
+        (
+            TEMPLATE,
+            [USER, {**calling({}, name="Yo"), "content": "Yo"}],
+            {},
+            "leaves out the call of the tool Yo",
+        ),
+        (
+            TEMPLATE,
+            [USER, ANSWER],
+            {"tools": [SCHEMA]},
+            r"leaves out its 'tools'.*ignore=\[tools\]",
+        ),
         (TEMPLATE, [USER, {**ANSWER, "thinking": "Hm"}], {}, "leaves out the reasoning 'Hm'"),
-        (with_calls(""), [USER, calling({"city": "Paris"})], {}, "leaves out all or part of the call of wx"),
-        (ENCODES.replace("or [] %}{% set", "or [] %}{% if not loop.first %}{% break %}{% endif %}{% set"),
-         [USER, calling(PARIS, PARIS)], {}, "leaves out the call of the tool wx"),
-        (only(["user", "assistant"]), [USER, ANSWER], {"system": "user"}, "leaves out the system's message 'user'"),
-        (only(["user", "assistant"]), [USER, {"role": "tool", "content": "Hi"}, ANSWER], {}, "the tool's message"),
-        (template("{{ m.content.replace('Yo', '') }}"), [USER, ANSWER], {}, "all or part of the answer 'Yo'"),
-        (DROPS_THOUGHTS, [{**USER, "content": "Is </think> a tag?"}, ANSWER], {}, "the user's message 'Is </think>"),
-        (ENCODES, [USER, calling('{"city": ')], {}, "'arguments' of its call of wx is the text .*not valid JSON"),
+        (
+            with_calls(""),
+            [USER, calling({"city": "Paris"})],
+            {},
+            "leaves out all or part of the call of wx",
+        ),
+        (
+            ENCODES.replace(
+                "or [] %}{% set", "or [] %}{% if not loop.first %}{% break %}{% endif %}{% set"
+            ),
+            [USER, calling(PARIS, PARIS)],
+            {},
+            "leaves out the call of the tool wx",
+        ),
+        (
+            only(["user", "assistant"]),
+            [USER, ANSWER],
+            {"system": "user"},
+            "leaves out the system's message 'user'",
+        ),
+        (
+            only(["user", "assistant"]),
+            [USER, {"role": "tool", "content": "Hi"}, ANSWER],
+            {},
+            "the tool's message",
+        ),
+        (
+            template("{{ m.content.replace('Yo', '') }}"),
+            [USER, ANSWER],
+            {},
+            "all or part of the answer 'Yo'",
+        ),
+        (
+            DROPS_THOUGHTS,
+            [{**USER, "content": "Is </think> a tag?"}, ANSWER],
+            {},
+            "the user's message 'Is </think>",
+        ),
+        (
+            ENCODES,
+            [USER, calling('{"city": ')],
+            {},
+            "'arguments' of its call of wx is the text .*not valid JSON",
+        ),
         (ENCODES, [USER, calling(json.dumps(PARIS))], {}, "must be a JSON object, encoded once"),
-        (ENCODES, [USER, {"from": "function_call", "value": "wx()"}], {}, "tool call of message 2 is the text"),
-        (ENCODES, [USER, {**ANSWER, "tool_calls": [{"name": "", "arguments": {}}]}], {}, "must have a 'name'"),
-        (template("{{ m.content }}{{ 1 / 0 }}"), [USER, ANSWER], {}, "template refuses it: division by zero"),
+        (
+            ENCODES,
+            [USER, {"from": "function_call", "value": "wx()"}],
+            {},
+            "tool call of message 2 is the text",
+        ),
+        (
+            ENCODES,
+            [USER, {**ANSWER, "tool_calls": [{"name": "", "arguments": {}}]}],
+            {},
+            "must have a 'name'",
+        ),
+        (
+            template("{{ m.content }}{{ 1 / 0 }}"),
+            [USER, ANSWER],
+            {},
+            "template refuses it: division by zero",
+        ),
     ],
     ids=lambda value: value[-30:] if isinstance(value, str) else "",
-)  # fmt: skip
+)
 def test_what_a_template_cannot_write_is_refused(source, messages, fields, message):
     with pytest.raises(BadRecord, match=message):
         learned(source, *messages, **fields)

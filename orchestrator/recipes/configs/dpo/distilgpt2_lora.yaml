@@ -3,7 +3,7 @@ defaults:
   - solver: dpo
 
 datasource:
-  # train: data.jsonl # Your prompts, with a chosen and a rejected answer: JSONL, JSON, CSV or Parquet.
+  # train: data.jsonl # Prompts with a chosen and a rejected answer: JSONL, JSON, CSV or Parquet.
   # valid: valid.jsonl # Without it, a share of the training records is held out.
 
 model:

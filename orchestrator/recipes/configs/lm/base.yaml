@@ -4,7 +4,7 @@ defaults:
   - model: base
 
 datasource:
-  # train: texts # A file, a folder or a glob pattern. The built-in text is too little for this model.
+  # train: texts # A file, a folder or a glob. The built-in text is too small for this model.
 
 dataset:
   batch_size: 64 # Windows of text in one update, over all ranks.

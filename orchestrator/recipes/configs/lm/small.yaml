@@ -4,7 +4,7 @@ defaults:
   - model: small
 
 datasource:
-  # train: texts # A file, a folder or a glob pattern. Without one, the language reference that ships with Python.
+  # train: texts # A file, a folder or a glob. Without one, Python's language reference.
 
 dataset:
   batch_size: 32 # Windows of text in one update, over all ranks.

@@ -1,4 +1,4 @@
-# Qwen2.5 7B Instruct, training all weights, sharded over 8 GPUs. A starting point, not tuned or run.
+# Qwen2.5 7B Instruct, with all weights sharded over 8 GPUs. A starting point, not tuned or run.
 defaults:
   - solver: sft
 
