@@ -210,7 +210,7 @@ class Composer:
         self, base: ConfigTemplate, overrides: list[str]
     ) -> tuple[Variant, str, list[ChangedKey]]:
         """The XP's config, the path that gave it, and how it differs from `base`."""
-        variant = self._variant(base, overrides) if self._fast and not base.has_aliases else None
+        variant = self._variant(base, overrides) if self._fast and not base.needs_hydra else None
         if variant is None:
             template = self._load(overrides, base.config)
             share_clock(base.cfg, template.cfg, base.config)
@@ -307,6 +307,7 @@ class Composer:
             OmegaConfBaseException,
             yaml.YAMLError,
             ValueError,
+            TypeError,  # Hydra 1.4 raises it for a list of options that are numbers.
             OSError,
         ) as error:
             raise UsageError(explain(error, config, overrides, defaults, self.groups)) from None

@@ -18,8 +18,6 @@ QUOTED_TEXT = re.compile(r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'""", re.DOTALL)
 # Interpolations and quoted values are matched too, so that nothing inside them is taken for a key.
 _QUOTED_KEY = re.compile(rf"\$\{{[^}}]+\}}|({QUOTED_TEXT.pattern})([ \t]*:)?", re.DOTALL)
 _STAND_IN = re.compile(r"__orch_((?:[0-9a-f]{2})*)__")
-# OmegaConf 2.3 has no escape for `???`, but takes no interpolation's result for a missing value.
-_QUESTION_MARKS = "${oc.select:__orch__,'???'}"
 
 
 @functools.lru_cache(maxsize=1024)
@@ -161,9 +159,21 @@ def literal(value: Any) -> Any:
             return [escape(inner) for inner in item]
         if not isinstance(item, str):
             return item
-        return _QUESTION_MARKS if item == "???" else re.sub(r"(\\*)\$\{", r"\1\1\\${", item)
+        if re.fullmatch(r"\\*\?\?\?", item):
+            return _literal_question_marks(item)
+        return re.sub(r"(\\*)\$\{", r"\1\1\\${", item)
 
     return escape(_builtin(value, "literal()"))
+
+
+def _literal_question_marks(text: str) -> str:
+    """How to write `???`, after any backslashes, so that it is no missing value."""
+    import omegaconf
+
+    if not omegaconf.__version__.startswith("2.3."):
+        return "\\" + text
+    # OmegaConf 2.3 has no escape for it, but takes no interpolation's result for a missing value.
+    return "${oc.select:__orch__,'???'}" if text == "???" else text
 
 
 def _builtin_key(key: Any, name: str) -> str | int | float:

@@ -2,15 +2,13 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
-from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from ..errors import UsageError, did_you_mean
-from ..experiment.config import Config, from_yaml, leaves, overlay, to_dictconfig
+from ..experiment.config import Config, from_dictconfig, from_yaml, leaves, overlay, to_dictconfig
 from ..experiment.xp import XP
 from ..text import say, shorten, some
 from .compose import Composer
@@ -110,5 +108,4 @@ def with_overrides(config: Config, overrides: Sequence[str]) -> Config:
             apply_overrides([parsed], cfg)
         except (HydraException, OmegaConfBaseException, ValueError) as error:
             raise UsageError(_explain(error, override, config)) from None
-    changed: Any = OmegaConf.to_container(cfg)
-    return changed
+    return from_dictconfig(cfg)

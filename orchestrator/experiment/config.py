@@ -46,6 +46,21 @@ def to_dictconfig(config: Config) -> "DictConfig":
     return cfg
 
 
+def from_dictconfig(cfg: "DictConfig", enum_to_str: bool = False) -> Config:
+    """The config as plain data, unresolved. `to_dictconfig` gives it back."""
+    from omegaconf import OmegaConf
+
+    def as_written(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: as_written(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):  # OmegaConf 2.4 keeps a structured config's tuples.
+            return [as_written(item) for item in value]
+        # OmegaConf 2.4 gives `\???` without its backslash, as a kind of text that isn't missing.
+        return "\\" + value if type(value).__name__ == "_EscapedMissing" else value
+
+    return as_written(OmegaConf.to_container(cfg, enum_to_str=enum_to_str))
+
+
 def resolved(cfg: "DictConfig", key: str) -> Any:
     """The plain, resolved value of a top-level key, or None if the config has no such key."""
     from omegaconf import OmegaConf

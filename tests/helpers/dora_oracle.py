@@ -1,6 +1,9 @@
 """Dora's own signatures, to compare orch's with."""
 
+import hydra
 from dora.hydra import HydraMain
+
+IS_HYDRA_1_3 = hydra.__version__.startswith("1.3.")
 
 
 def oracle(config):

@@ -40,16 +40,13 @@ class _Pair(NamedTuple):
 
 
 def _value(resolution: Resolution, mapping: Branch, key: Any) -> Any:
-    if key not in mapping.data:
-        return _UNSET
+    written = mapping.data.get(key, _UNSET)
+    if type(written) not in (str, dict, list):
+        return written
     try:
-        return resolution.value((*mapping.place, key), mapping.data[key])
+        return resolution.value((*mapping.place, key), written)
     except Unset:
         return _UNSET
-
-
-def _is_mapping(value: Any) -> bool:
-    return type(value) is Branch and type(value.data) is dict
 
 
 def _plain(value: Any) -> Any:
@@ -84,7 +81,7 @@ class _Comparison:
         path = (*pair.path, key)
         old, new = _value(self.before, pair.old, key), _value(self.after, pair.new, key)
         was_written, written = written_at(pair.old_written, key), written_at(pair.new_written, key)
-        if _is_mapping(old) and _is_mapping(new):
+        if type(old) is type(new) is Branch and type(old.data) is type(new.data) is dict:
             is_in_place = old.place == new.place == path  # A route doesn't follow interpolations.
             inner = _Pair(path, old, new, was_written, written)
             self.compare_mappings(inner, route if is_in_place else None)

@@ -10,7 +10,7 @@ from ...experiment.config import ABSENT, Config
 from ...experiment.expansion import Place, is_interpolation
 from ..nodes import Constraint
 from .interpolations import Unsure, compiled, primitive
-from .resolution import MISSING
+from .resolution import ESCAPED_MISSING, MISSING
 
 _NAME = r"[A-Za-z_][\w-]*"
 _KEY = re.compile(rf"(\+{{0,2}}|~)({_NAME}(?:\.(?:{_NAME}|0|[1-9][0-9]*))*)", re.ASCII)
@@ -34,7 +34,7 @@ def parse(override: str) -> Edit:
     """Read an override. Hydra's own parser is slow, so it gets only the less usual values."""
     target, equals, text = override.partition("=")
     match = _KEY.fullmatch(target)
-    if not match or "__orch_" in target:
+    if not match or "__orch_" in target or ESCAPED_MISSING in text:
         raise Unsure
     form, keys = match[1], tuple(match[2].split("."))
     if keys[0] == "hydra" or (form == "~") == bool(equals):

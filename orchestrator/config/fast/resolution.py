@@ -14,6 +14,8 @@ from ..signature import is_left_for_the_worker
 from .interpolations import Unsure, compiled, decoded
 
 MISSING = "???"
+ESCAPED_MISSING = "\\???"
+"""From OmegaConf 2.4 on, this is the text `???`."""
 _ABSENT, _BUSY = object(), object()
 _SCALARS = frozenset({type(None), bool, int, float, str})
 
@@ -82,7 +84,7 @@ class Resolution:
             constraint = self.constraints.get(place)
             if constraint and constraint.convert:
                 value = constraint.convert(self.argument(value))
-            if type(value) is str and value == MISSING:
+            if isinstance(value, str) and value.endswith(MISSING):
                 raise Unsure
             self.known[place] = value
         return value

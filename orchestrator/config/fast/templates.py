@@ -11,7 +11,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig, OmegaConf
 
 from ...errors import UsageError
-from ...experiment.config import Config, Exclusions
+from ...experiment.config import Config, Exclusions, from_dictconfig
 from ...experiment.expansion import ExpandedSize, Place
 from ..hydra_loader import Composition
 from ..nodes import Constraint, constraints_of
@@ -19,7 +19,7 @@ from ..overriding import apply_overrides
 from ..signature import share_clock
 from . import edits
 from .interpolations import Unsure
-from .resolution import MISSING, Resolution, is_settled
+from .resolution import ESCAPED_MISSING, MISSING, Resolution, is_settled
 
 _EMPTY: Config = {}
 
@@ -75,8 +75,10 @@ class ConfigTemplate:
 
     def __init__(self, composition: Composition, excluded: Exclusions) -> None:
         self.cfg, self.choices, self.parts = composition.cfg, composition.choices, composition.parts
-        self.has_aliases, self.excluded = composition.has_aliases, excluded
-        self.config: Any = OmegaConf.to_container(self.cfg, enum_to_str=True)
+        self.excluded = excluded
+        self.config = from_dictconfig(self.cfg, enum_to_str=True)
+        self.needs_hydra = composition.has_aliases or ESCAPED_MISSING in str(self.config)
+        """Whether it uses what Hydra 1.4 added, so that no XP can be derived from it."""
         self._size = ExpandedSize(self.config)
         self._rerouted_sizes: dict[tuple[str, ...], ExpandedSize] = {}
         self._last_edit: tuple[list[str], Config, tuple[Place, ...]] | None = None
@@ -88,7 +90,7 @@ class ConfigTemplate:
     @cached_property
     def data(self) -> Config:
         """`config`, but with enums as they are."""
-        data: Any = OmegaConf.to_container(self.cfg)
+        data = from_dictconfig(self.cfg)
         return self.config if with_enum_names(data) is data else data
 
     @cached_property
@@ -108,6 +110,8 @@ class ConfigTemplate:
 
     def edited(self, overrides: list[str]) -> tuple[Config, tuple[Place, ...]]:
         """The data with overrides of values applied, and the places that they touch."""
+        if self.needs_hydra:
+            raise Unsure
         last = self._last_edit
         if last is None or last[0] is not overrides:
             data, places = edits.apply(self.data, self.constraints, overrides)

@@ -16,6 +16,7 @@ import hydra
 import pytest
 import yaml
 from dora.hydra import HydraMain
+from dora_oracle import IS_HYDRA_1_3
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import OmegaConf
@@ -148,7 +149,7 @@ class Fuzz:
     """A random tree of configs, and random overrides for it."""
 
     SCALARS = (0, 1, 1.0, True, False, None, 2, 0.5, "a", "1", "RED", "x y", "")
-    TEXTS = "0 1 1.0 true 2 0.5 1e-3 nan null a BLUE 07 '1' \"\" [] [1,2] [1.0,2] [a,'b'] [nan] [[1],{a:1}] {} ???"
+    TEXTS = "0 1 1.0 true 2 0.5 1e-3 nan null a BLUE 07 '1' \"\" [] [1,2] [1.0,2] [a,'b'] [nan] [[1],{a:1}] {} ??? '\\???'"
     MAPPINGS = "{a:1} {a:{b:2}} {k0:5} {k1:[1]} {k0:???} {depth:3} [RED]"
 
     def __init__(self, seed):
@@ -545,6 +546,9 @@ def test_no_answer_is_stale_after_the_environment_changes(tmp_path, monkeypatch)
     )
     assert composer.compose([]).resolved(["path"]) == {"path": "/other/r0"}
 
+
+@pytest.mark.skipif(not IS_HYDRA_1_3, reason="Hydra 1.4 calls no resolver in a defaults list")
+def test_no_choice_is_stale_after_the_environment_changes(tmp_path, monkeypatch):
     monkeypatch.setenv("FAST_NET", "a")
     files = {**SMALL, "config.yaml": "defaults: [_self_, {net: '${t.env:FAST_NET}'}]\nseed: 0\n"}
     composer = Composer(project_with(tmp_path / "choice", files))
@@ -568,7 +572,9 @@ def test_impure_resolvers_run_for_each_xp_and_cached_ones_follow_their_arguments
 
 
 @pytest.mark.parametrize(
-    "version_base", ["1.1", None, UNSPECIFIED], ids=["1.1", "None", "unspecified"]
+    "version_base",
+    ["1.1" if IS_HYDRA_1_3 else "1.3", None, UNSPECIFIED],
+    ids=["oldest", "None", "unspecified"],
 )
 def test_the_options_for_dora_projects(tmp_path, version_base):
     (tmp_path / "config").mkdir()

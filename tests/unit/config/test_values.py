@@ -135,7 +135,6 @@ WORDS += [
     'a\\"b',
     "it's",
     "a,b=c",
-    "\\???",
     "\\$",
     "$\\{",
 ]
@@ -152,6 +151,7 @@ WORDS += [
 ]
 SPECIAL = [
     "???",
+    "\\???",
     "${",
     "${number}",
     "\\${number}",
@@ -194,11 +194,11 @@ VALUES = st.recursive(
 @given(st.fixed_dictionaries(dict.fromkeys(["value", "sizes", "empty", "+new"], VALUES)))
 @example({"value": WORDS, "+new": SPECIAL, "sizes": "???", "empty": "${now:%f}"})
 def test_bound_values_arrive_intact(composer, values):
-    # Text needs `literal` only where it holds `${` or is `???`.
+    # Text needs `literal` only where it holds `${` or ends in `???`.
     plain = {
         key: value
         for key, value in values.items()
-        if "${" not in repr(value) and "'???'" not in repr(value)
+        if "${" not in repr(value) and "???'" not in repr(value)
     }
     got = arrive(composer, Launcher.literal(values) | plain, recompose=False)
     stored = simplify(to_overrides(Launcher.literal(values), ()))
