@@ -40,8 +40,8 @@ if TYPE_CHECKING:
     from .reports.tagging import tag as tag
     from .states.lookup import info as info
     from .trackers.sync import sync as sync
-    from .training.accumulation import Gathered as Gathered
     from .training.hooks import Hook as Hook
+    from .training.metrics import Gathered as Gathered
     from .training.metrics import Step as Step
     from .training.notebook import get_solver_from_sig as get_solver_from_sig
     from .training.notebook import get_solver_from_xp as get_solver_from_xp

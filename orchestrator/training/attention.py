@@ -1,4 +1,4 @@
-"""`efficient_attention_backend`: which kernel serves `torch.nn.functional.scaled_dot_product_attention`."""
+"""`efficient_attention_backend`: which kernel serves torch's `scaled_dot_product_attention`."""
 
 import warnings
 from collections.abc import Callable, Iterator
@@ -22,7 +22,7 @@ _KERNELS = {
 _REFUSALS = ("No available kernel", "No viable backend")
 
 
-def _with_xformers(
+def _xformers_attention(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
@@ -33,39 +33,38 @@ def _with_xformers(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> torch.Tensor:
+    """`scaled_dot_product_attention`, computed by xformers."""
     from xformers import ops
 
     if attn_mask is not None or query.dim() != 4:
         raise UsageError(
-            "efficient_attention_backend=xformers serves attention over (batch, heads, length, size) that is causal or "
-            "unmasked, and the model asks for another kind. Use memory_efficient or auto."
+            "efficient_attention_backend=xformers serves attention over (batch, heads, length, "
+            "size) that is causal or unmasked, and the model asks for another kind. Use "
+            "memory_efficient or auto."
         )
     if enable_gqa:
-        key, value = (
-            part.repeat_interleave(query.shape[1] // part.shape[1], dim=1) for part in (key, value)
-        )
+        key = key.repeat_interleave(query.shape[1] // key.shape[1], dim=1)
+        value = value.repeat_interleave(query.shape[1] // value.shape[1], dim=1)
     query, key, value = (part.transpose(1, 2).to(value.dtype) for part in (query, key, value))
     mask = ops.LowerTriangularMask() if is_causal else None
     return ops.memory_efficient_attention(query, key, value, mask, dropout_p, scale).transpose(1, 2)
 
 
-class _Xformers(TorchFunctionMode):
+class _XformersMode(TorchFunctionMode):
+    """Sends each call of torch's attention to xformers."""
+
     def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        return (_with_xformers if func is scaled_dot_product_attention else func)(
-            *args, **(kwargs or {})
-        )
+        if function is scaled_dot_product_attention:
+            function = _xformers_attention
+        return function(*args, **(kwargs or {}))
 
 
 def _selecting(name: str) -> AbstractContextManager[Any]:
-    return (
-        nullcontext()
-        if name == "auto"
-        else _Xformers()
-        if name == "xformers"
-        else sdpa_kernel(_KERNELS[name])
-    )
+    if name == "auto":
+        return nullcontext()
+    return _XformersMode() if name == "xformers" else sdpa_kernel(_KERNELS[name])
 
 
 @contextmanager
@@ -78,35 +77,35 @@ def attention_backend(name: str) -> Iterator[None]:
         if name == "auto" or not any(refusal in str(error) for refusal in _REFUSALS):
             raise
         raise UsageError(
-            f"efficient_attention_backend={name} can't serve this model's attention: it doesn't support its dropout, "
-            "mask, head size or dtype on this device. torch's warnings in the log say which. Use auto or math."
+            f"efficient_attention_backend={name} can't serve this model's attention: it doesn't "
+            "support its dropout, mask, head size or dtype on this device. torch's warnings in "
+            "the log say which. Use auto or math."
         ) from error
+
+
+def _cause_in(caught: list[warnings.WarningMessage]) -> str:
+    """Why the chosen kernel refused, without torch's headings and its words on the others."""
+    lines = [str(warning.message).partition(" (Triggered")[0].strip() for warning in caught]
+    about_chosen = [line for line in lines if "disabled" not in line]
+    return " ".join(line for line in about_chosen if not line.endswith("not used because:"))
 
 
 def check_attention_backend(name: str, device: torch.device, dtype: torch.dtype) -> None:
     """Try the kernel on a small input, and say why if it can't run here."""
     if name == "auto":
         return
-    why = None
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
             with _selecting(name):
                 sample = torch.zeros(1, 2, 16, 64, device=device, dtype=dtype)
                 scaled_dot_product_attention(sample, sample, sample, is_causal=True)
+            return
         except ImportError:
             why = "xformers is not installed (pip install xformers)"
         except (RuntimeError, ValueError) as error:
-            # torch gives each kernel a heading, and says of all but the chosen one that it is disabled.
-            said = [str(warning.message).partition(" (Triggered")[0].strip() for warning in caught]
-            told = [
-                line
-                for line in said
-                if "disabled" not in line and not line.endswith("not used because:")
-            ]
-            reason = " ".join(told or [str(error)]).rstrip(".")
-            why = reason if device.type == "cuda" else "this kernel needs a CUDA GPU"
-    if why:
-        raise UsageError(
-            f"efficient_attention_backend={name} can't run on {device} with {dtype}: {why}. Use auto."
-        )
+            cause = (_cause_in(caught) or str(error)).rstrip(".")
+            why = cause if device.type == "cuda" else "this kernel needs a CUDA GPU"
+    raise UsageError(
+        f"efficient_attention_backend={name} can't run on {device} with {dtype}: {why}. Use auto."
+    )

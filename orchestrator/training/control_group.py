@@ -1,7 +1,6 @@
-"""The ranks of a run, and how they agree on things. On one process, all of it is free."""
+"""How the ranks of a run exchange small values and agree on stopping."""
 
-import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
 
@@ -11,23 +10,23 @@ import torch.distributed as dist
 from ..errors import OrchError
 
 T = TypeVar("T")
-Carrier = Callable[[list[float]], Callable[[], list[float]]]
-"""Starts summing numbers over ranks, and returns what waits for the sums."""
 
-# The watchdog decides when waiting has become hanging, and dumps every rank's stack first.
-_TIMEOUT = timedelta(days=1)
+TIMEOUT = timedelta(days=1)
+"""For collectives. The watchdog decides when waiting has become hanging, and dumps the stacks."""
 
 
 class ControlGroup:
-    """Talks over a gloo group of its own, so it never waits for a GPU and can be used beside another thread's."""
+    """All ranks of a run, or this process `alone`. They call each method together.
+
+    It has a gloo process group of its own, so it never waits for a GPU, and each thread can have
+    one. On one process nothing is sent.
+    """
 
     def __init__(self, alone: bool) -> None:
         alone = alone or not dist.is_initialized() or dist.get_world_size() == 1
         self.rank = 0 if alone else dist.get_rank()
         self.size = 1 if alone else dist.get_world_size()
-        self.process_group: Any = (
-            None if alone else dist.new_group(backend="gloo", timeout=_TIMEOUT)
-        )
+        self.process_group: Any = None if alone else dist.new_group(backend="gloo", timeout=TIMEOUT)
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
@@ -37,15 +36,25 @@ class ControlGroup:
         return values
 
     def scatter(self, values: list[T], sender: int) -> T:
-        """Each rank gets its own of the sender's `values`."""
+        """This rank's item of the `values` of the rank `sender`."""
         received: list[Any] = [None]
-        dist.scatter_object_list(
-            received, values if self.rank == sender else None, src=sender, group=self.process_group
-        )
+        sent = values if self.rank == sender else None
+        dist.scatter_object_list(received, sent, src=sender, group=self.process_group)
         return received[0]
 
+    def start_sum(self, numbers: Sequence[float]) -> Callable[[], list[float]]:
+        """Start summing numbers over several ranks. Returns a function that waits for the sums."""
+        sums = torch.tensor(numbers, dtype=torch.float64)
+        work: Any = dist.all_reduce(sums, group=self.process_group, async_op=True)
+
+        def wait() -> list[float]:
+            work.wait()
+            return sums.tolist()
+
+        return wait
+
     def on_all_ranks(self, work: Callable[[], T]) -> list[T]:
-        """Every rank's result. If the work meets a bad file or disk on any rank, all raise that rank's error."""
+        """Every rank's result of `work`. An `OSError` or `OrchError` of any is raised on all."""
         try:
             outcome: tuple[Any, Exception | None] = work(), None
         except (OSError, OrchError) as error:
@@ -57,13 +66,18 @@ class ControlGroup:
         return [result for result, _ in outcomes]
 
     def on_rank_zero(self, work: Callable[[], T]) -> T:
-        """Rank 0 does the work, and all get its result or its error."""
-        return self.on_all_ranks(work if self.rank == 0 else lambda: None)[0]  # type: ignore[return-value]
+        """Have rank 0 do the work, and give all ranks its result or its error."""
+        results: list[Any] = self.on_all_ranks(work if self.rank == 0 else lambda: None)
+        return results[0]
 
 
 class StopRequests(NamedTuple):
+    """What one rank may want that all ranks must then do together."""
+
     stop: bool = False
+    """A signal has arrived."""
     save: bool = False
+    """A checkpoint is due by the clock."""
     write_failed: bool = False
     finish: bool = False
     """`solver.stop()` was called."""
@@ -72,45 +86,30 @@ class StopRequests(NamedTuple):
 
 
 class StopVote:
-    """Whether any rank wants something. The votes travel while the step computes."""
+    """Finds out whether any rank requests something, with one all-reduce on the control group.
 
-    def __init__(self, control_group: ControlGroup, wishes: Callable[[], StopRequests]) -> None:
-        self._control_group, self._wishes = control_group, wishes
-        self._pending: Callable[[], list[float]] | None = None
+    A strategy starts the vote before the backward pass, so the result is there when the step ends.
+    """
 
-    def open(self, *numbers: float, carrier: Carrier | None = None) -> Callable[[], list[float]]:
-        """Send this rank's votes. `numbers` are summed in the same message, and the result waits for their sums."""
-        self._pending = (carrier or self._send)([*numbers, *map(float, self._wishes())])
-        return self._pending
+    def __init__(self, group: ControlGroup, own_requests: Callable[[], StopRequests]) -> None:
+        self._group = group
+        self._own_requests = own_requests
+        self._wait: Callable[[], list[float]] | None = None
 
-    def _send(self, numbers: list[float]) -> Callable[[], list[float]]:
-        box = torch.tensor(numbers, dtype=torch.float64)
-        work: Any = dist.all_reduce(box, group=self._control_group.process_group, async_op=True)
+    def start(self, *numbers: float) -> Callable[[], list[float]]:
+        """Send this rank's votes, and any `numbers`. Returns what waits for the sums of those."""
+        self._wait = wait = self._group.start_sum([*self._own_requests(), *numbers])
+        return lambda: wait()[len(StopRequests._fields) :]
 
-        def sums() -> list[float]:
-            work.wait()
-            return box.tolist()
-
-        return sums
-
-    def count(self, again: bool = False) -> StopRequests:
-        """With `again`, the ranks vote anew, since their wishes may have changed while the step's votes travelled."""
-        if self._control_group.size == 1:
-            return self._wishes()
-        if again and self._pending:
-            self._pending()
-            self._pending = None
-        sums = (self._pending or self.open())()
-        self._pending = None
-        return StopRequests(*map(bool, sums[-len(StopRequests._fields) :]))
-
-
-def join_ranks(device: torch.device) -> bool:
-    """Start the default process group if there are several ranks. True if this call started it."""
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1 or dist.is_initialized():
-        return False
-    if device.type == "cuda":
-        dist.init_process_group("cpu:gloo,cuda:nccl", timeout=_TIMEOUT, device_id=device)
-    else:
-        dist.init_process_group("gloo", timeout=_TIMEOUT)
-    return True
+    def result(self, revote: bool = False) -> StopRequests:
+        """What any rank requests, by the vote under way. With none, or `revote`, by a new one."""
+        if self._group.size == 1:
+            return self._own_requests()
+        if self._wait is None:
+            self.start()
+        elif revote:
+            self._wait()
+            self.start()
+        assert self._wait
+        sums, self._wait = self._wait(), None
+        return StopRequests(*map(bool, sums[: len(StopRequests._fields)]))

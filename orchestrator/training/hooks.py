@@ -2,7 +2,7 @@
 
 import logging
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -15,45 +15,65 @@ logger = logging.getLogger(__name__)
 
 
 class Hook:
-    """Override what you need, and return the hook from `Solver.build_hooks`."""
+    """Code that runs at set points of training, on every rank.
+
+    Override the methods that you need, and return an instance from `Solver.build_hooks`. Each
+    method gets the solver, and may read it, change it or call its `stop`.
+    """
 
     def on_start(self, solver: "Solver") -> None:
-        """Once the state is restored, before this attempt's first step."""
+        """Called once the state is restored, before this attempt's first step."""
 
     def on_epoch_start(self, solver: "Solver") -> None:
-        """Before the epoch's first step, and again if a later attempt goes on with its steps."""
+        """Called before an epoch's first step, and again if a later attempt goes on with it."""
 
     def before_step(self, solver: "Solver") -> None:
-        pass
+        """Called before each update. `solver.global_step` doesn't count this step yet."""
 
     def after_step(self, solver: "Solver") -> None:
-        """After the update, the scheduler and the EMA. `solver.global_step` counts this step."""
+        """Called after the update, the scheduler and the EMA. `solver.global_step` counts it."""
 
     def on_epoch_end(self, solver: "Solver") -> None:
-        """Once `solver.history` has the epoch, before its checkpoint."""
+        """Called once `solver.history` has the epoch, before its checkpoint."""
 
     def on_checkpoint(self, solver: "Solver", path: Path) -> None:
-        """The state has been copied. The folder appears at `path` when it has been written."""
+        """Called when a checkpoint has been started in the background.
+
+        Args:
+            solver: The solver whose state is saved.
+            path: Where the checkpoint's folder appears once it is written.
+        """
 
     def on_end(self, solver: "Solver") -> None:
-        """When the attempt has finished, or has been stopped and saved."""
+        """Called when the attempt has finished, or has been stopped and saved."""
+
+
+def acts_on_steps(hook: Any) -> bool:
+    """Whether the hook has a `before_step` or an `after_step` of its own."""
+    for name in ("before_step", "after_step"):
+        method = getattr(hook, name, None)
+        if getattr(method, "__func__", method) is not getattr(Hook, name):
+            return True
+    return False
 
 
 class ProfilerHook(Hook):
     """Writes a trace of a few steps of this attempt, for Perfetto or chrome://tracing."""
 
-    def __init__(self, plan: settings.Profiler, path: Path) -> None:
-        self._plan, self._path, self._steps = plan, path, 0
+    def __init__(self, options: settings.Profiler, path: Path) -> None:
+        self._options = options
+        self._path = path
+        self._steps = 0
         self._profile: torch.profiler.profile | None = None
 
     def before_step(self, solver: "Solver") -> None:
-        if self._steps == self._plan.skip_steps:
+        if self._steps == self._options.skip_steps:
             self._profile = torch.profiler.profile(record_shapes=True)
             self._profile.start()
 
     def after_step(self, solver: "Solver") -> None:
         self._steps += 1
-        if self._steps == self._plan.skip_steps + self._plan.steps:
+        if self._steps == self._options.skip_steps + self._options.steps:
             self.on_end(solver)
 
     def on_end(self, solver: "Solver") -> None:

@@ -1,4 +1,7 @@
-"""A solver's text, images and audio, in place of flashy's local logger, which needs torchvision and torchaudio."""
+"""Recording a solver's text, images and audio.
+
+This replaces flashy's local logger, which needs torchvision and torchaudio.
+"""
 
 import os
 import re
@@ -16,51 +19,56 @@ from .progress import Progress
 from .step_log import StepLog
 
 _MAX_NAME_BYTES = 240
+_UNFIT_FOR_NAMES = re.compile("[\x00-\x1f\x7f\ud800-\udfff]")
 
 
-def _harmless(path: str) -> Path:
-    """A slash makes a folder, as with flashy, but nothing leads out of the one it starts in."""
-    names = [
-        re.sub("[\x00-\x1f\x7f\ud800-\udfff]", "_", name)
-        for name in path.split("/")
-        if name.strip(".")
-    ]
+def _safe_path(path: str) -> Path:
+    """A relative path that stays inside its folder. A slash makes a folder, as with flashy."""
+    names = [_UNFIT_FOR_NAMES.sub("_", name) for name in path.split("/") if name.strip(".")]
     return Path(*(name.encode()[-_MAX_NAME_BYTES:].decode(errors="ignore") for name in names))
 
 
-def _among(options: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
-    """flashy gives every logger all options, also those that are meant for another."""
+def _only(options: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+    """The options with these names. flashy gives every logger those of all the others too."""
     return {name: options[name] for name in names if name in options}
 
 
 class MediaLog(LocalFSLogger):
-    def __init__(self, save_dir: str, run: Run, steps: StepLog, progress: Progress) -> None:
+    """A flashy logger that writes media through the attempt's recorder."""
+
+    def __init__(self, save_dir: str, run: Run, step_log: StepLog, progress: Progress) -> None:
         super().__init__(save_dir, with_media_logging=True)
-        self._run, self._steps, self._progress = run, steps, progress
+        self._run = run
+        self._step_log = step_log
+        self._progress = progress
 
     def _write(
         self, kind: str, stage: Any, key: Any, epoch: Any, encode: Callable[[str], bytes]
     ) -> None:
+        """Record one item. `encode` is given words for it, for its error messages."""
         recorder = self._run.recorder
         if recorder is None or not recorder.is_open:
             return
-        stage, key = "_".join(stage) if isinstance(stage, list) else str(stage), str(key)
-        content, number = encode(f"The {kind} {key!r}"), None if epoch is None else int(epoch)
-        if path := recorder.write_media(
-            kind, stage, key, content, number, self._steps.step_or(self._progress.step)
-        ):
-            folder, name = (
-                (key, stage) if kind == "audio" else (stage, key)
-            )  # flashy has these two swapped.
-            folder += "" if epoch is None else f"_{epoch}"
-            with recorder.guarded("Media"):
-                self._link(path, _harmless(f"{folder}/{name}{path.suffix}"))
+        stage = "_".join(stage) if isinstance(stage, list) else str(stage)
+        key = str(key)
+        content = encode(f"The {kind} {key!r}")
+        step = self._step_log.current_step(default=self._progress.step)
+        epoch_number = None if epoch is None else int(epoch)
+        path = recorder.write_media(kind, stage, key, content, epoch_number, step)
+        if not path:
+            return
+        folder, name = (key, stage) if kind == "audio" else (stage, key)  # As flashy has them.
+        if epoch is not None:
+            folder += f"_{epoch}"
+        with recorder.guarded("Media"):
+            self._link(path, _safe_path(f"{folder}/{name}{path.suffix}"))
 
     def _link(self, path: Path, name: Path) -> None:
-        """Put the file where flashy would have, too. Folders are made one by one, so a cleared XP stays cleared."""
-        for folder in reversed(name.parents):
+        """Put the file where flashy would have, too."""
+        for folder in reversed(name.parents):  # One by one, so that a cleared XP stays cleared.
             (self.save_dir / folder).mkdir(exist_ok=True)
-        (target := self.save_dir / name).unlink(missing_ok=True)
+        target = self.save_dir / name
+        target.unlink(missing_ok=True)
         try:
             os.link(path, target)
         except OSError:  # The user has linked the folder to another disk.
@@ -74,8 +82,8 @@ class MediaLog(LocalFSLogger):
     def log_image(
         self, prefix: Any, key: str, image: Any, step: int | None = None, **options: Any
     ) -> None:
-        own = _among(options, encoding.IMAGE_OPTIONS)
-        self._write("image", prefix, key, step, lambda what: encoding.png(image, what, **own))
+        options = _only(options, encoding.IMAGE_OPTIONS)
+        self._write("image", prefix, key, step, lambda what: encoding.png(image, what, **options))
 
     def log_audio(
         self,
@@ -86,7 +94,7 @@ class MediaLog(LocalFSLogger):
         step: int | None = None,
         **options: Any,
     ) -> None:
-        own = _among(options, encoding.AUDIO_OPTIONS)
-        self._write(
-            "audio", prefix, key, step, lambda what: encoding.wav(audio, sample_rate, what, **own)
-        )
+        def encode(what: str) -> bytes:
+            return encoding.wav(audio, sample_rate, what, **_only(options, encoding.AUDIO_OPTIONS))
+
+        self._write("audio", prefix, key, step, encode)

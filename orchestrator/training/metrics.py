@@ -1,6 +1,6 @@
 """What a step returns, and its averages over steps and ranks."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import flashy
@@ -8,19 +8,28 @@ import torch
 
 from ..errors import UsageError
 from ..text import shorten
+from .control_group import ControlGroup
 
 Scalar = torch.Tensor | float
 Totals = dict[str, list[float]]
+"""Each metric's sum and weight, by its name."""
 Term = tuple[str, Scalar, Scalar]
 """A metric's name, its sum and its weight."""
+StepFunction = Callable[[Any], Any]
+"""From a batch to its loss, like `Solver.step`."""
 
 
 class Step(NamedTuple):
-    """The result of one batch.
+    """The result of one batch, which `Solver.step` returns. For a mean loss, use `Step.mean`.
 
-    `loss` is a sum, over samples or tokens, and `weight` says over how many. orch divides by the weight of the whole
-    global batch, so the gradient doesn't depend on how that was split. For a mean loss, see `Step.mean`. Each of
-    `metrics` is a mean over `weight`, or else a torchmetrics object or a `Gathered`.
+    orch divides the loss by the weight of the whole global batch, so the gradient doesn't depend
+    on how ranks and accumulation split it.
+
+    Args:
+        loss: The sum of the loss over the batch's samples or tokens, as a scalar tensor.
+        weight: How many samples or tokens that is over.
+        metrics: Other results by name. Each is a mean over `weight`, a torchmetrics object, or a
+            `Gathered`.
     """
 
     loss: torch.Tensor
@@ -31,50 +40,84 @@ class Step(NamedTuple):
     def mean(
         cls, loss: torch.Tensor, weight: Scalar, metrics: Mapping[str, Any] | None = None
     ) -> "Step":
-        """For a loss that is the mean over `weight` samples or tokens, as torch's losses are by default."""
+        """The step of a loss that is a mean, as torch's losses are by default.
+
+        Args:
+            loss: The mean of the loss, as a scalar tensor.
+            weight: How many samples or tokens it is the mean of.
+            metrics: As for `Step`.
+        """
         as_step(cls(loss, weight))
-        weight = weight.item() if isinstance(weight, torch.Tensor) and weight.is_cpu else weight
+        if isinstance(weight, torch.Tensor) and weight.is_cpu:
+            weight = weight.item()
         total = (loss.float() if loss.dtype in (torch.float16, torch.bfloat16) else loss) * weight
-        if (
-            isinstance(weight, torch.Tensor) or not weight
-        ):  # The mean of nothing is NaN, and its sum is 0.
+        if isinstance(weight, torch.Tensor) or not weight:  # The mean of nothing is NaN.
             total = torch.where(torch.as_tensor(weight, device=total.device) > 0, total, 0)
         return cls(total, weight, {} if metrics is None else metrics)
 
 
+class Gathered:
+    """A metric of a `Step` that is computed once over a whole split, from all batches and ranks.
+
+    Use it for what is no mean over batches, as in `{"f1": Gathered(f1, predicted, targets)}`. The
+    train stage doesn't compute it.
+
+    Args:
+        function: Gets the whole split's columns, on the CPU. Returns a value, or a dict of values.
+        *columns: This batch's tensors, arrays or lists, each with a row for each sample.
+    """
+
+    def __init__(self, function: Callable[..., Any], *columns: Any) -> None:
+        if not (callable(function) and columns):
+            raise UsageError(
+                "Gathered takes a function and then its columns, as in "
+                "Gathered(f1, predicted, targets)."
+            )
+        self.function = function
+        self.columns = columns
+
+
 def as_step(result: Any) -> Step:
-    advice = "Return the mean loss, or Step.mean(loss, weight, metrics), where weight is how many samples or tokens it has."
-    if not (
-        isinstance(result, tuple) and len(result) in (2, 3) and isinstance(result[0], torch.Tensor)
-    ):
-        got = (
-            f"a Step whose loss is a {type(result[0]).__name__}"
-            if isinstance(result, Step)
-            else None
-        )
-        raise UsageError(f"step() returned {got or f'a {type(result).__name__}'}. {advice}")
+    """What `step` returned as a `Step`. Raises a `UsageError` if it can't be one."""
+    advice = (
+        "Return the mean loss, or Step.mean(loss, weight, metrics), where weight is how many "
+        "samples or tokens it has."
+    )
+    has_fields = isinstance(result, tuple) and len(result) in (2, 3)
+    if not (has_fields and isinstance(result[0], torch.Tensor)):
+        kind = type(result).__name__
+        if isinstance(result, Step):
+            kind = f"Step whose loss is a {type(result.loss).__name__}"
+        raise UsageError(f"step() returned a {kind}. {advice}")
     step = result if isinstance(result, Step) else Step(*result)
     if step.loss.dim():
-        raise UsageError(
-            f"step() returned a loss of shape {tuple(step.loss.shape)}, and not one number. {advice}"
-        )
+        shape = tuple(step.loss.shape)
+        raise UsageError(f"step() returned a loss of shape {shape}, and not one number. {advice}")
     if not _is_number(step.weight):
-        raise UsageError(
-            f"step() returned {_describe(step.weight)} in place of the weight. {advice}"
-        )
+        weight = _describe(step.weight)
+        raise UsageError(f"step() returned {weight} in place of the weight. {advice}")
     if not hasattr(step.metrics, "items"):
         raise UsageError(
-            f"step() returned {_describe(step.metrics)} as its metrics. Give a dict, such as {{'f1': f1}}."
+            f"step() returned {_describe(step.metrics)} as its metrics. Give a dict, such as "
+            "{'f1': f1}."
         )
     return step
+
+
+def detached(step: Step) -> Step:
+    """The step without its autograd graph."""
+    metrics = {
+        key: value.detach() if isinstance(value, torch.Tensor) else value
+        for key, value in step.metrics.items()
+    }
+    return Step(step.loss.detach(), step.weight, metrics)
 
 
 def _is_number(value: Any) -> bool:
     if isinstance(value, torch.Tensor):
         return value.numel() == 1 and not value.is_complex()
-    return isinstance(value, int | float) or (
-        getattr(value, "size", None) == 1 and hasattr(value, "item")
-    )
+    is_numpy_scalar = getattr(value, "size", None) == 1 and hasattr(value, "item")
+    return isinstance(value, int | float) or is_numpy_scalar
 
 
 def _describe(value: Any) -> str:
@@ -83,53 +126,49 @@ def _describe(value: Any) -> str:
 
 
 def require_number(value: Any, name: str) -> Scalar:
-    """A metric of a step as one number."""
+    """A step's metric as one number. Raises a `UsageError` if it is none."""
     if not _is_number(value):
         raise UsageError(
-            f"The metric {name!r} of step() is {_describe(value)}, and a step records one number for each. Return its "
-            f"mean, a metric for each element, or Gathered(function, ...) to compute it over a whole split."
+            f"The metric {name!r} of step() is {_describe(value)}, and a step records one number "
+            "for each. Return its mean, a metric for each element, or Gathered(function, ...) to "
+            "compute it over a whole split."
         )
     if isinstance(value, torch.Tensor):
         return value.reshape(()) if value.dim() else value
     return value if isinstance(value, int | float) else value.item()
 
 
-def _exact(value: Scalar) -> Scalar:
-    """In double precision. A value on a GPU stays there, so that the host never waits for it."""
+def _as_double(value: Scalar) -> Scalar:
+    """The value in double precision. One on a GPU stays there, so that the host never waits."""
     if not isinstance(value, torch.Tensor):
         return float(value)
-    return (
-        value.item() if value.is_cpu or value.is_mps else value.detach().double()
-    )  # MPS has no doubles.
+    if value.is_cpu or value.is_mps:  # MPS has no doubles.
+        return value.item()
+    return value.detach().double()
 
 
 class Meter:
-    """One rank's weighted sums."""
+    """One rank's weighted sums of the loss and the metrics."""
 
     def __init__(self, totals: Totals | None = None) -> None:
-        self._totals: dict[str, list[Any]] = {
-            key: list(pair) for key, pair in (totals or {}).items()
-        }
+        self._totals: dict[str, Any] = dict(totals or {})
 
     def include(self, terms: Iterable[Term]) -> None:
         for key, total, weight in terms:
-            pair = self._totals.setdefault(key, [0.0, 0.0])
-            pair[0], pair[1] = pair[0] + total, pair[1] + weight
+            old_total, old_weight = self._totals.get(key, (0.0, 0.0))
+            self._totals[key] = old_total + total, old_weight + weight
 
     def add(self, step: Step, loss_name: str = "loss") -> list[Term]:
-        """Returns what was added, the loss first."""
-        weight = _exact(step.weight)
-        terms = [(loss_name, _exact(step.loss), weight)]
+        """Add a step's loss and metrics. Returns what was added, the loss first."""
+        weight = _as_double(step.weight)
+        terms = [(loss_name, _as_double(step.loss), weight)]
         for key, mean in step.metrics.items():
-            total = _exact(mean) * weight
+            total = _as_double(mean) * weight
             # A batch with nothing to count has a mean of 0/0.
-            total = (
-                torch.where(weight > 0, total, 0)
-                if isinstance(weight, torch.Tensor)
-                else total
-                if weight
-                else 0.0
-            )
+            if isinstance(weight, torch.Tensor):
+                total = torch.where(weight > 0, total, 0)
+            elif not weight:
+                total = 0.0
             terms.append((key, total, weight))
         self.include(terms)
         return terms
@@ -138,35 +177,35 @@ class Meter:
         return list(self._totals)
 
     def totals(self) -> Totals:
+        """The sums as numbers. This waits for a GPU."""
         return {key: [float(total), float(weight)] for key, (total, weight) in self._totals.items()}
 
 
-def merge(parts: Iterable[Totals]) -> Totals:
+def merge_totals(by_rank: Iterable[Totals]) -> Totals:
     merged = Meter()
-    for totals in parts:
+    for totals in by_rank:
         merged.include((key, total, weight) for key, (total, weight) in totals.items())
     return merged.totals()
 
 
-def means(totals: Totals) -> dict[str, float]:
-    return {
-        key: total / weight if weight else float("nan") for key, (total, weight) in totals.items()
-    }
+def means_over_ranks(totals: Totals, group: ControlGroup) -> dict[str, float]:
+    """Each metric's mean, from the totals of all ranks, which call this together."""
+    merged = merge_totals(group.gather(totals)).items()
+    return {key: total / weight if weight else float("nan") for key, (total, weight) in merged}
 
 
 class Formatter(flashy.Formatter):
-    """flashy's, but a metric that isn't a number, such as a sample of text, is shown as it is."""
+    """flashy's formatter, but a metric that is no number, such as a text, is shown as it is."""
 
     def __call__(self, metrics: dict[str, Any]) -> dict[str, str]:
         shown = to_jsonable(self.get_relevant_metrics(metrics))
-        numbers = super().__call__(
-            {key: value for key, value in shown.items() if isinstance(value, int | float)}
-        )
-        return {key: numbers.get(key) or shorten(repr(value)) for key, value in shown.items()}
+        numbers = {key: value for key, value in shown.items() if isinstance(value, int | float)}
+        formatted = super().__call__(numbers)
+        return {key: formatted.get(key) or shorten(repr(value)) for key, value in shown.items()}
 
 
 def to_jsonable(value: Any) -> Any:
-    """Metrics as JSON can hold them."""
+    """Metrics in types that JSON can hold."""
     if isinstance(value, Mapping):
         return {str(key): to_jsonable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

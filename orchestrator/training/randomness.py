@@ -1,4 +1,4 @@
-"""Random numbers as a function of where the run is, so that a resumed run draws what an unbroken one would."""
+"""Random numbers that follow from where a run is, so that resuming doesn't change them."""
 
 import hashlib
 import random
@@ -11,9 +11,12 @@ from typing import Any
 import numpy as np
 import torch
 
+_NEED_TRUE_ENTROPY = ("importlib._bootstrap", "_frozen_importlib", "tempfile")
+"""Temporary files, and libraries as they are imported, draw names that must be unique."""
+
 
 def derive(*parts: object) -> int:
-    """A 64-bit seed for this purpose and place."""
+    """A 64-bit seed that depends only on `parts`, such as a run's seed, a purpose and a step."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest())
 
 
@@ -29,44 +32,53 @@ def seed_all(seed: int, device: torch.device | None = None) -> None:
 
 @contextmanager
 def preserved_rng(device: torch.device | None = None) -> Iterator[None]:
-    """Leave the global generators as they were."""
-    python, numpy = random.getstate(), np.random.get_state()
+    """Leave the global generators as they were, with that of `device` if it is a GPU."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    gpus = [device] if device is not None and device.type == "cuda" else []
     try:
-        with torch.random.fork_rng(
-            [device] if device is not None and device.type == "cuda" else []
-        ):
+        with torch.random.fork_rng(gpus):
             yield
     finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
 
 def global_states() -> tuple[Any, ...]:
-    """Equal before and after some code if it drew from none of the global generators of the CPU."""
+    """The states of the CPU's global generators, in a form that `==` can compare."""
     numpy: Any = np.random.get_state()
     return random.getstate(), numpy[1].tobytes(), numpy[2:], torch.get_rng_state().numpy().tobytes()
 
 
 def is_generator(value: Any) -> bool:
-    is_seedable = not isinstance(value, random.SystemRandom)
-    return is_seedable and isinstance(
-        value, torch.Generator | random.Random | np.random.RandomState | np.random.Generator
-    )
+    """Whether this is a random generator of Python, NumPy or torch that can be seeded."""
+    classes = torch.Generator, random.Random, np.random.RandomState, np.random.Generator
+    return isinstance(value, classes) and not isinstance(value, random.SystemRandom)
 
 
-def generator_state(value: Any) -> Any:
-    if isinstance(value, torch.Generator | np.random.RandomState):
-        return value.get_state()
-    return value.getstate() if isinstance(value, random.Random) else value.bit_generator.state
+def generator_state(generator: Any) -> Any:
+    if isinstance(generator, torch.Generator | np.random.RandomState):
+        return generator.get_state()
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    return generator.bit_generator.state
 
 
-def load_generator_state(value: Any, state: Any) -> None:
-    if isinstance(value, torch.Generator | np.random.RandomState):
-        value.set_state(state)
-    elif isinstance(value, random.Random):
-        value.setstate(state)
+def load_generator_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, torch.Generator | np.random.RandomState):
+        generator.set_state(state)
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
     else:
-        value.bit_generator.state = state
+        generator.bit_generator.state = state
+
+
+def reseed(generator: Any, seed: int) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    else:
+        generator.seed(seed % 2**32)
 
 
 def states_of(generators: Sequence[Any]) -> list[Any]:
@@ -74,7 +86,7 @@ def states_of(generators: Sequence[Any]) -> list[Any]:
 
 
 def load_states(generators: Sequence[Any], states: Sequence[Any]) -> None:
-    """Unless these are of other generators, as after a change of the code."""
+    """Load a state into each generator, unless their numbers differ, as after a change of code."""
     if len(generators) == len(states):
         for generator, state in zip(generators, states, strict=True):
             load_generator_state(generator, state)
@@ -90,62 +102,53 @@ def preserved_generators(generators: Sequence[Any]) -> Iterator[None]:
         load_states(generators, states)
 
 
-def reseed(value: Any, seed: int) -> None:
-    if isinstance(value, torch.Generator):
-        value.manual_seed(seed)
-    elif isinstance(value, np.random.Generator):
-        value.bit_generator.state = type(value.bit_generator)(seed).state
-    else:
-        value.seed(seed % 2**32)
-
-
 class SeededEntropy:
-    """Inside, `random.Random()` and `np.random.default_rng()` take their seeds from the latest `seed_all`.
+    """Has `random.Random()` and `np.random.default_rng()` seed themselves from `seed_all`'s seed.
 
-    They would take them from the system, so that no two ranks, and no resumed run, would shuffle alike.
+    They would ask the system, so that no two ranks, and no resumed run, would shuffle alike.
     """
 
     def __enter__(self) -> None:
-        self._frame, self._draws = sys._getframe(1), 0
-        self._seed, self._randbits = random.Random.seed, np.random.bit_generator.randbits  # type: ignore[attr-defined]
+        self._frame = sys._getframe(1)
+        self._draws = 0
+        self._seed = random.Random.seed
+        self._randbits = np.random.bit_generator.randbits  # type: ignore[attr-defined]
 
         def seed(generator: random.Random, a: Any = None, version: int = 2) -> None:
             self._seed(generator, self._draw(128) if a is None else a, version)
 
         random.Random.seed, np.random.bit_generator.randbits = seed, self._draw  # type: ignore
 
-    def _is_meant(self) -> bool:
-        """Not for other threads, temporary files or a library that is being imported: theirs name things for good."""
+    def __exit__(self, *error: object) -> None:
+        random.Random.seed, np.random.bit_generator.randbits = self._seed, self._randbits  # type: ignore
+
+    def _is_called_from_inside(self) -> bool:
+        """Whether the caller runs under the `with`, on its thread, and can do with a fixed seed."""
         frame: FrameType | None = sys._getframe()
         while frame and frame is not self._frame:
-            if frame.f_globals.get("__name__") in (
-                "importlib._bootstrap",
-                "_frozen_importlib",
-                "tempfile",
-            ):
+            if frame.f_globals.get("__name__") in _NEED_TRUE_ENTROPY:
                 return False
             frame = frame.f_back
         return frame is not None
 
     def _draw(self, bits: int) -> int:
-        if not self._is_meant():
+        if not self._is_called_from_inside():
             return self._randbits(bits)
         self._draws += 1
         return derive(torch.initial_seed(), self._draws)
 
-    def __exit__(self, *error: object) -> None:
-        random.Random.seed, np.random.bit_generator.randbits = self._seed, self._randbits  # type: ignore
-
 
 def shuffled(positions: np.ndarray, size: int, seed: int) -> np.ndarray:
-    """Where a seeded permutation of range(size) sends each position, without building it: a Feistel network."""
+    """Where a seeded permutation of `range(size)` sends each position, without building it.
+
+    A Feistel network permutes a power of four, so it is applied until each value is in range.
+    """
     half = np.uint64(max(3, ((size - 1).bit_length() + 1) // 2))
     mask = np.uint64((1 << int(half)) - 1)
-    keys = [np.uint64(derive(seed, round)) for round in range(6)]
-    values, outside = positions.astype(np.uint64), np.ones(len(positions), dtype=bool)
-    while (
-        outside.any()
-    ):  # The network permutes a power of four, so walk on until the value is back in range.
+    keys = [np.uint64(derive(seed, number)) for number in range(6)]
+    values = positions.astype(np.uint64)
+    outside = np.ones(len(positions), dtype=bool)
+    while outside.any():
         left, right = values[outside] >> half, values[outside] & mask
         for key in keys:
             mixed = (right + key) * np.uint64(0x9E3779B97F4A7C15)

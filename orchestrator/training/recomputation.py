@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 
 def _selective_contexts() -> Any:
+    """Contexts that keep the results of attention and of every second matrix product."""
     products = {False: itertools.count(), True: itertools.count()}
 
     def policy(context: Any, operation: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
@@ -43,25 +44,20 @@ def _recomputed(forward: Callable[..., Any], selective: bool, /, *args: Any, **k
 
 
 def recompute(blocks: Sequence[nn.Module], model: nn.Module, selective: bool) -> None:
-    """Each block keeps its inputs, and if `selective` the results of attention and of every second matrix product.
-    The backward pass computes the rest again."""
+    """Have each block run again in the backward pass. If `selective`, it keeps costly results."""
     if not blocks:
         raise UsageError(
-            f"Activation checkpointing recomputes the members of a ModuleList, and {type(model).__name__} has "
-            "none. Put its layers in one, or turn it off."
+            "Activation checkpointing recomputes the members of a ModuleList, and "
+            f"{type(model).__name__} has none. Put its layers in one, or turn it off."
         )
-    inside = (module for block in blocks for module in block.modules())
-    if counting := next(
-        (one for one in inside if getattr(one, "track_running_stats", False)), None
-    ):
-        raise UsageError(
-            f"Activation checkpointing would have the model's {type(counting).__name__} count each batch twice. "
-            "Use a norm without running statistics, or turn it off."
-        )
-    for block in blocks:
-        block.forward = partial(
-            _recomputed, block.forward, selective
-        )  # No wrapper, so the weights keep their names.
+    for module in itertools.chain(*(block.modules() for block in blocks)):
+        if getattr(module, "track_running_stats", False):
+            raise UsageError(
+                f"Activation checkpointing would have the model's {type(module).__name__} count "
+                "each batch twice. Use a norm without running statistics, or turn it off."
+            )
+    for block in blocks:  # A wrapper module would change the weights' names.
+        block.forward = partial(_recomputed, block.forward, selective)
 
 
 class ActivationCheckpointing(Plugin):

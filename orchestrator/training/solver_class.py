@@ -7,11 +7,11 @@ from .solver import Solver
 
 
 def load_solver_class(name: str, named_by: str) -> type[Solver]:
-    """Anything else is refused before it is called, since the checkpoint may be another user's."""
-    found = load_object(name, named_by)
-    if not (isinstance(found, type) and issubclass(found, Solver)):
+    """Import a subclass of `Solver`. Anything else is refused: the name may be another user's."""
+    solver_class = load_object(name, named_by)
+    if not (isinstance(solver_class, type) and issubclass(solver_class, Solver)):
         raise UsageError(
             f"{named_by} is {shorten(name)!r}, which is not a subclass of orchestrator.Solver. "
             "If the class has moved, give its name as solver._target_."
         )
-    return found
+    return solver_class

@@ -1,120 +1,94 @@
-"""What each stage reads, and the stages that use a model without training it."""
+"""The stages that use a model without training it: valid, evaluate, generate and a solver's own."""
 
-import logging
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
-
-import torch
 
 from ..errors import UsageError, did_you_mean
 from ..worker.context import Run
 from ..worker.signals import Stopped
-from .accumulation import Accumulation, MetricObjects
-from .attention import attention_backend
-from .checkpoint import origin, parent
+from .checkpoint import origin
 from .checks import check_agreement
+from .data import stage_of
+from .gathering import StageMetrics
+from .metric_objects import MetricObjects
 from .metrics import to_jsonable
-from .passes import run_steps
-from .randomness import derive, preserved_rng, seed_all
-from .stepping import Stepper
+from .passes import evaluating, run_steps
+from .stepping import StepRunner
 from .trials import require_means, suspects_among
 
 if TYPE_CHECKING:
     from .solver import Solver
 
-logger = logging.getLogger(__name__)
-
 AFTER_TRAINING = ("valid", "evaluate", "generate")
 
 
-@contextmanager
-def evaluating(solver: "Solver", stage: str) -> Iterator[None]:
-    """No gradients, no dropout, and the same random numbers each time, so that results can be compared."""
-    modes = [(module, module.training) for module in solver.model.modules()]
-    solver.model.eval()
-    try:
-        with (
-            torch.no_grad(),
-            preserved_rng(solver.device),
-            attention_backend(solver.settings.efficient_attention_backend),
-        ):
-            seed_all(
-                derive(solver.settings.seed, stage, solver.runtime.mesh.data_rank), solver.device
-            )
-            with solver.runtime.autocast():
-                yield
-    finally:
-        for module, mode in modes:
-            module.training = mode
+def is_on(solver: "Solver", stage: str) -> bool:
+    """Whether the stage has something to do, and the config doesn't turn it off."""
+    return getattr(solver.settings, stage).every != 0 and solver.has_stage(stage)
 
 
 def run_without_training(solver: "Solver", stage: str) -> Any:
-    """Call the stage's method without gradients and with rank 0's buffers, as a checkpoint has them."""
+    """Call the stage's method in eval mode, with rank 0's buffers as a checkpoint has them."""
     solver.strategy.synchronize(solver.model.buffers())
-    generators = solver.state.generators()
+    generator_states = solver.state.generators()
     try:
         with evaluating(solver, stage):
             metrics = solver.strategy.call(getattr(solver, stage))
     except Stopped:
-        solver.state.load_generators(generators)  # The stage will run again from its start.
+        solver.state.load_generators(generator_states)  # The stage will run again from its start.
         raise
     if stage in ("valid", "evaluate"):
-        decisive = solver.settings.best.name
-        check_agreement(
-            stage, solver.runtime.control_group.gather(to_jsonable(metrics or {})), decisive
-        )
+        by_rank = solver.runtime.control_group.gather(to_jsonable(metrics or {}))
+        check_agreement(stage, by_rank, solver.settings.best.name)
     return metrics
 
 
 def measure(
-    solver: "Solver", split: str, run: Run, check_in: Callable[[], None], kept: Iterable[str]
+    solver: "Solver", split: str, run: Run, check_in: Callable[[], None], is_training: bool
 ) -> dict[str, Any]:
-    """`kept` are the paths of the torchmetrics objects that training is in the middle of."""
-    accumulation = Accumulation(MetricObjects(solver), gathers=True)
-    stepper = Stepper(accumulation, solver.progress.has_bare_loss, solver.runtime.mesh.counts)
-    with accumulation.objects.apart(kept):
-        averaged = run_steps(solver, solver.orch_feeds.get(split), run, stepper, check_in)
-        accumulated = accumulation.results(solver)
-        suspects = suspects_among(solver, accumulation, averaged)
-    if suspects:
-        require_means(solver, split, run, suspects)
-    return averaged | accumulated
+    """The loss and metrics of `step` over one pass and all ranks.
+
+    `check_in` is called after each batch. `is_training` says that the train stage is under way,
+    whose torchmetrics objects must get their state back.
+    """
+    in_use = list(solver.orch_updates.stage_metrics.paths.values()) if is_training else []
+
+    def measure_pass() -> dict[str, Any]:
+        metrics = StageMetrics(MetricObjects(solver), gathers=True)
+        runner = StepRunner(metrics, solver.progress.has_bare_loss, solver.runtime.mesh.is_counted)
+        with metrics.objects.started_anew(restore=in_use):
+            means = run_steps(solver, solver.orch_feeds.get(split), run, runner, check_in)
+            computed = metrics.compute(solver.runtime)
+            suspects = suspects_among(solver, metrics, means)
+        if suspects:
+            require_means(solver, split, run, suspects)
+        return means | computed
+
+    with evaluating(solver, stage_of(split)):
+        return solver.strategy.call(measure_pass)
 
 
-def run_on_record(solver: "Solver", stage: str, weights: str) -> Any:
-    """Run a stage without training, and note which splits and which `weights` its result is of."""
-    datasets = solver.datasets
-    used_before, datasets.used = datasets.used, set()
-    try:
-        metrics = solver.run_stage(stage, solver.without_training(stage))
-        splits = " and ".join(sorted(datasets.used))
-    finally:
-        datasets.used |= used_before
-    solver.progress.sources[stage] = {"split": splits, "weights": weights}
-    if stage != "generate":
-        logger.info(
-            "%s is of the %s%s.",
-            stage.capitalize(),
-            f"{splits} split, with the " if splits else "",
-            weights,
-        )
-    return metrics
+def execute_only(solver: "Solver", stage: str, run: Run, base: type) -> None:
+    """Run one stage on stored weights, for the attempt's record. The history stays as it is.
 
-
-def execute_only(solver: "Solver", stage: str, run: Run, own: list[str]) -> None:
-    """Run one stage on stored weights. Its metrics go to the attempt's record, and the XP's history stays as it is."""
-    stages = ["valid", "evaluate", *["generate"] * solver.overrides("generate"), *own]
+    Any method that the solver's class adds to `base` counts as a stage.
+    """
+    solver_class = type(solver)
+    stages = ["valid", "evaluate"]
+    if solver.overrides("generate"):
+        stages.append("generate")
+    added = [name for name in dir(solver_class) if not hasattr(base, name)]
+    stages += [name for name in added if callable(getattr(solver_class, name))]
     if stage not in stages:
         raise UsageError(
-            f"execute_only is {stage!r}, but {type(solver).__name__} has no such stage.{did_you_mean(stage, stages)} "
-            f"It has: {', '.join(stages)}."
+            f"execute_only is {stage!r}, but {solver_class.__name__} has no such stage."
+            f"{did_you_mean(stage, stages)} It has: {', '.join(stages)}."
         )
-    control_group = solver.runtime.control_group
+    group = solver.runtime.control_group
     if solver.settings.execute_inplace:
-        run.report["loaded"] = origin.load_own_best(run, solver.state, control_group)
+        run.report["loaded"] = origin.load_own_best(run, solver.state, group)
     else:
-        run.report["loaded"] = parent.inherit(run, solver.settings, solver.state, control_group)
+        run.report["loaded"] = origin.inherit(run, solver.settings, solver.state, group)
     solver.progress.pending = {}
     run.stops_itself = False  # There is nothing to save, so a signal can end it anywhere.
     run.report["result"] = to_jsonable(solver.run_stage(stage, solver.without_training(stage)))

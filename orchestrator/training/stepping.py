@@ -1,69 +1,64 @@
-"""Calling a solver's step: what it returns becomes a `Step` with a summed loss, whose metrics are numbers."""
+"""Calling a solver's `step`, and turning what it returns into a `Step` with a summed loss."""
 
 from typing import Any
 
 import torch
 
 from ..errors import UsageError
-from .accumulation import Accumulation
 from .data.attributes import walk
+from .gathering import StageMetrics
 from .losses import CountWatch, count_in_graph, require_sum
-from .metrics import Step, as_step
-from .strategies import StepFunction
+from .metrics import Step, StepFunction, as_step
 
 
 def _samples_in(batch: Any) -> int:
-    """Of a batch that came ready made: the rows of its first tensor."""
-    return next(
-        (len(part) for part in walk(batch) if isinstance(part, torch.Tensor) and part.dim()), 1
-    )
+    """The size of a batch that came ready made: the rows of its first tensor."""
+    tensors = (part for part in walk(batch) if isinstance(part, torch.Tensor) and part.dim())
+    return next(map(len, tensors), 1)
 
 
-class Stepper:
-    """Of one stage."""
+class StepRunner:
+    """Runs the steps of one stage. Metrics that aren't means go to its `StageMetrics`."""
 
     def __init__(
-        self, accumulation: Accumulation, is_bare: bool | None = None, is_counted: bool = True
+        self, stage_metrics: StageMetrics, is_bare: bool | None = None, is_counted: bool = True
     ) -> None:
-        self.accumulation, self._is_counted = accumulation, is_counted
+        self._stage_metrics = stage_metrics
+        self._is_counted = is_counted
         self.is_bare = is_bare
         """Whether the step returns just a loss. None until that is known."""
-        self._checked: set[str] = set()
+        self._checked_losses: set[str] = set()
 
     def run(self, function: StepFunction, batch: Any, size: int | None, name: str = "loss") -> Step:
-        """The step of a batch with `size` samples. That of a filler, which has 0, weighs nothing."""
+        """The step of a batch with `size` samples. That of a filler, with 0, weighs nothing."""
         if size == 0:
-            with self.accumulation.objects.untouched():
+            with self._stage_metrics.objects.untouched():
                 step = self._call(function, batch, None, name)
-                return Step(
-                    step.loss * 0,
-                    step.weight * 0,
-                    self.accumulation.take(step.metrics, counts=False),
-                )
+                numbers = self._stage_metrics.take(step.metrics, is_counted=False)
+                return Step(step.loss * 0, step.weight * 0, numbers)
         step = self._call(function, batch, size, name)
-        if not step.metrics:
-            return step
-        return Step(step.loss, step.weight, self.accumulation.take(step.metrics, self._is_counted))
+        numbers = self._stage_metrics.take(step.metrics, self._is_counted)
+        return Step(step.loss, step.weight, numbers)
 
     def _call(self, function: StepFunction, batch: Any, size: int | None, name: str) -> Step:
         watch = None
         if self.is_bare is False or torch.is_grad_enabled():
             result = function(batch)
-        else:
+        else:  # There will be no graph to tell a bare loss's weight.
             with CountWatch() as watch:
                 result = function(batch)
         self.is_bare = isinstance(result, torch.Tensor)
-        if self.is_bare:
-            if result.numel() != 1:
-                raise UsageError(
-                    f"step() returned a loss of shape {tuple(result.shape)}. Return its mean."
-                )
-            count = watch.count(result) if watch else count_in_graph(result)
-            return Step.mean(
-                result.reshape(()), (size or _samples_in(batch)) if count is None else count
+        if not self.is_bare:
+            step = as_step(result)
+            if name not in self._checked_losses:
+                require_sum(step)
+                self._checked_losses.add(name)
+            return step
+        if result.numel() != 1:
+            raise UsageError(
+                f"step() returned a loss of shape {tuple(result.shape)}. Return its mean."
             )
-        step = as_step(result)
-        if name not in self._checked:
-            require_sum(step)
-            self._checked.add(name)
-        return step
+        weight = watch.count(result) if watch else count_in_graph(result)
+        if weight is None:
+            weight = size or _samples_in(batch)
+        return Step.mean(result.reshape(()), weight)

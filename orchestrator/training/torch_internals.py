@@ -1,4 +1,4 @@
-"""The private names of torch that parallelism takes. Each layout's test fails if one of them moves."""
+"""The private names of torch that parallelism needs. The layouts' tests fail if one moves."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,38 +11,31 @@ from torch.distributed.fsdp._fully_shard._fsdp_init import _get_mesh_info
 from torch.distributed.tensor import Shard
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-__all__ = [
-    "all_to_all",
-    "combined",
-    "flattened",
-    "own_parameters",
-    "sharded_over",
-    "tree_leaves",
-    "tree_map_only",
-    "wrap_call",
-]
+__all__ = ["all_to_all", "tree_leaves", "tree_map_only"]
 
 
 def flattened(mesh: DeviceMesh, name: str) -> DeviceMesh:
+    """The mesh's ranks along one dimension of this name."""
     return mesh._flatten(name)
 
 
 def combined(*meshes: DeviceMesh) -> DeviceMesh:
+    """One mesh with the dimensions of all these."""
     return DeviceMesh._concatenate(list(meshes))
 
 
 def sharded_over(mesh: DeviceMesh) -> Callable[[int], Any]:
-    """From a dimension to what FSDP's `shard_placement_fn` returns for a parameter on this mesh."""
-    about: Any = _get_mesh_info(mesh)
-    return lambda dim: ShardPlacementResult(Shard(dim), about)
+    """A function from a dimension to what FSDP's `shard_placement_fn` returns for this mesh."""
+    mesh_info: Any = _get_mesh_info(mesh)
+    return lambda dim: ShardPlacementResult(Shard(dim), mesh_info)
 
 
-def own_parameters(module: nn.Module) -> dict[str, Any]:
-    """The module's table, which also takes tensors that are no parameters."""
+def parameter_table(module: nn.Module) -> dict[str, Any]:
+    """The module's dict of its own parameters, which also takes plain tensors."""
     return module._parameters
 
 
 def wrap_call(module: nn.Module, wrapper: Callable[..., Any]) -> None:
-    """Calls of the module go to `wrapper`, which first gets what would have run: the module with its hooks."""
+    """Send calls of the module to `wrapper`, whose first argument runs the module and its hooks."""
     call = module._compiled_call_impl or module._call_impl
     module._compiled_call_impl = lambda *args, **kwargs: wrapper(call, *args, **kwargs)

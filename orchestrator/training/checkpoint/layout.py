@@ -1,7 +1,8 @@
-"""A state in two parts: its tensors, which torch.distributed.checkpoint stores, and a skeleton with everything else.
+"""A state in two parts: its tensors, which torch stores, and a skeleton with everything else.
 
-torch loads only into a template. The skeleton is read first and says what the template must be, so state that a new
-solver doesn't have yet, such as Adam's moments or the best weights, loads like any other.
+torch.distributed.checkpoint loads only into a template. The skeleton is read first and says what
+the template must be. So state that a new solver doesn't have yet, such as Adam's moments or the
+best weights, loads like any other.
 """
 
 import copy
@@ -12,9 +13,8 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from ...experiment.checkpoints import STATE as STATE
-
-Path = tuple[Any, ...]
+KeyPath = tuple[Any, ...]
+"""The keys and indices that lead to a value in a nested state."""
 METADATA = ".metadata"
 
 
@@ -24,7 +24,7 @@ def rank_file(rank: int) -> str:
 
 @dataclass(frozen=True)
 class Slot:
-    """Stands in the skeleton for a tensor. Checkpoints pickle it, so its module, name and fields must stay."""
+    """Stands for a tensor in the skeleton. Checkpoints pickle its module, name and fields."""
 
     key: str
     shape: tuple[int, ...]
@@ -32,8 +32,10 @@ class Slot:
     on_gpu: bool = False
 
 
-def transform(tree: Any, kind: type, change: Callable[[Path, Any], Any], path: Path = ()) -> Any:
-    """`tree` with each value of type `kind` replaced by what `change` makes of it."""
+def transform(
+    tree: Any, kind: type, change: Callable[[KeyPath, Any], Any], path: KeyPath = ()
+) -> Any:
+    """`tree` with each value of type `kind` replaced by `change(path, value)`."""
     if isinstance(tree, kind):
         return change(path, tree)
     if isinstance(tree, dict):
@@ -42,10 +44,26 @@ def transform(tree: Any, kind: type, change: Callable[[Path, Any], Any], path: P
             changed[key] = transform(value, kind, change, (*path, key))
         return changed
     if type(tree) in (list, tuple):
-        return type(tree)(
-            transform(value, kind, change, (*path, index)) for index, value in enumerate(tree)
-        )
+        items = [transform(value, kind, change, (*path, index)) for index, value in enumerate(tree)]
+        return type(tree)(items)
     return tree
+
+
+def split(state: Any) -> tuple[Any, dict[str, torch.Tensor]]:
+    """A state's skeleton, and its tensors by key. Scalar, empty and sparse ones stay inside."""
+    tensors: dict[str, torch.Tensor] = {}
+
+    def take(path: KeyPath, tensor: torch.Tensor) -> Any:
+        stays = tensor.dim() == 0 or tensor.numel() == 0 or tensor.is_sparse
+        if stays and not isinstance(tensor, DTensor):
+            return tensor.detach().to("cpu", copy=True)
+        key = "/".join(map(str, path))
+        while key in tensors:
+            key += "'"
+        tensors[key] = tensor
+        return Slot(key, tuple(tensor.shape), tensor.dtype, tensor.is_cuda)
+
+    return transform(state, torch.Tensor, take), tensors
 
 
 def merged(first: Any, second: Any) -> Any:
@@ -69,20 +87,3 @@ def without(tree: Any, names: Collection[str]) -> Any:
         else:
             kept[key] = without(value, names)
     return kept
-
-
-def split(state: Any) -> tuple[Any, dict[str, torch.Tensor]]:
-    tensors: dict[str, torch.Tensor] = {}
-
-    def take(path: Path, tensor: torch.Tensor) -> Any:
-        if not isinstance(tensor, DTensor) and (
-            tensor.dim() == 0 or tensor.numel() == 0 or tensor.is_sparse
-        ):
-            return tensor.detach().to("cpu", copy=True)
-        key = "/".join(map(str, path))
-        while key in tensors:
-            key += "'"
-        tensors[key] = tensor
-        return Slot(key, tuple(tensor.shape), tensor.dtype, tensor.is_cuda)
-
-    return transform(state, torch.Tensor, take), tensors

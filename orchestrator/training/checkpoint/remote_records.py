@@ -1,7 +1,7 @@
-"""What a mirror holds of an XP besides checkpoints: its steps, its media, and the records of what made it.
+"""What a mirror holds of an XP besides checkpoints: its steps, its media, and what made it.
 
-They are kept for each lineage, so that a checkpoint never comes back with another training's. A file that changes gets
-a new name in the store, and the index, which is written last, says which names hold.
+They are kept for each lineage, so that a checkpoint never comes back with another training's. A
+file that changes gets a new name in the store. The index, written last, says which names hold.
 """
 
 import hashlib
@@ -24,7 +24,8 @@ from .remote import Remote
 
 logger = logging.getLogger(__name__)
 
-FOLDER, INDEX = "records", "index.json"
+FOLDER = "records"
+INDEX = "index.json"
 MADE_FROM = ("inputs.json", "kept.json")
 RESTORED = "0"
 """The attempt's folder for restored steps and media. A restored checkpoint has this number too."""
@@ -34,9 +35,10 @@ _VERSION = re.compile("[0-9a-f]{12}")
 
 
 @dataclass
-class Index:
+class MirrorIndex:
+    """The version of each mirrored file, by its path in the XP's folder."""
+
     files: dict[str, str]
-    """The version of each file, by its path in the XP's folder."""
 
 
 def _is_mirrored(name: str) -> bool:
@@ -47,10 +49,10 @@ def _stored_name(lineage: str, name: str, version: str) -> str:
     return f"{FOLDER}/{lineage}/{version}-{os.path.basename(name)}"
 
 
-def _read_index(remote: Remote, lineage: str) -> dict[str, str]:
-    """Without any name that orch would not have written, which might lead out of the XP's folder."""
+def _remote_versions(remote: Remote, lineage: str) -> dict[str, str]:
+    """The index, without any name that orch would not have written and that might lead astray."""
     try:
-        files = (remote.read_record(f"{FOLDER}/{lineage}/{INDEX}", Index) or Index({})).files
+        index = remote.read_record(f"{FOLDER}/{lineage}/{INDEX}", MirrorIndex)
     except NewerFormat:
         raise
     except RecordError as error:
@@ -58,7 +60,7 @@ def _read_index(remote: Remote, lineage: str) -> dict[str, str]:
         return {}
     return {
         name: version
-        for name, version in files.items()
+        for name, version in (index.files.items() if index else ())
         if _is_mirrored(name) and _VERSION.fullmatch(version)
     }
 
@@ -67,43 +69,43 @@ def _local_names(xp_folder: Path) -> Iterator[str]:
     yield from MADE_FROM
     for attempt in records.names_in(xp_folder / "attempts"):
         folder = f"attempts/{attempt}"
-        yield from (f"{folder}/{name}" for name in (steps.FILE, media.INDEX))
-        yield from (
-            f"{folder}/{media.FOLDER}/{name}"
-            for name in records.names_in(xp_folder / folder / media.FOLDER)
-        )
+        yield f"{folder}/{steps.FILE}"
+        yield f"{folder}/{media.INDEX}"
+        for name in records.names_in(xp_folder / folder / media.FOLDER):
+            yield f"{folder}/{media.FOLDER}/{name}"
 
 
 def _local_versions(xp_folder: Path) -> dict[str, str]:
     versions = {}
     for name in filter(_is_mirrored, _local_names(xp_folder)):
         with suppress(FileNotFoundError, NotADirectoryError):
-            status = (xp_folder / name).stat()
-            versions[name] = hashlib.sha256(
-                f"{name} {status.st_size} {status.st_mtime_ns}".encode()
-            ).hexdigest()[:12]
+            stat = (xp_folder / name).stat()
+            identity = f"{name} {stat.st_size} {stat.st_mtime_ns}"
+            versions[name] = hashlib.sha256(identity.encode()).hexdigest()[:12]
     return versions
 
 
 def upload(remote: Remote, xp_folder: Path, lineage: str) -> None:
-    before, now = _read_index(remote, lineage), _local_versions(xp_folder)
-    if now == before:
+    """Upload the files that have changed, and delete their old versions."""
+    stored, local = _remote_versions(remote, lineage), _local_versions(xp_folder)
+    if local == stored:
         return
-    for name, version in sorted(now.items() - before.items()):
+    for name, version in sorted(local.items() - stored.items()):
         remote.upload(xp_folder / name, _stored_name(lineage, name, version))
-    remote.write_record(f"{FOLDER}/{lineage}/{INDEX}", Index(now))
-    for name, version in before.items() - now.items():
+    remote.write_record(f"{FOLDER}/{lineage}/{INDEX}", MirrorIndex(local))
+    for name, version in stored.items() - local.items():
         remote.delete(_stored_name(lineage, name, version))
 
 
 def delete_others(remote: Remote, lineage: str) -> None:
+    """Delete the records of every other training of the XP."""
     for other in set(remote.names_in(FOLDER)) - {lineage}:
         remote.delete_folder(f"{FOLDER}/{other}", first=INDEX)
 
 
 def download(remote: Remote, lineage: str, draft: Path) -> None:
-    """Fill `draft` as the XP's folder was. The release's mirrors have nothing for it."""
-    for name, version in _read_index(remote, lineage).items():
+    """Fill `draft` as the XP's folder was. The first release's mirrors have nothing for it."""
+    for name, version in _remote_versions(remote, lineage).items():
         (draft / name).parent.mkdir(parents=True, exist_ok=True)
         try:
             remote.download(_stored_name(lineage, name, version), draft / name)
@@ -113,6 +115,7 @@ def download(remote: Remote, lineage: str, draft: Path) -> None:
 
 
 def _join_steps(draft: Path, folder: Path, last_step: int) -> None:
+    """Write the steps of all the draft's attempts into one attempt's `folder`."""
     writer = Journal(folder / steps.FILE, first_step=-1)
     for rows in steps.inherited(draft, math.inf, last_step):
         for row in rows:
@@ -122,23 +125,17 @@ def _join_steps(draft: Path, folder: Path, last_step: int) -> None:
 
 
 def _join_media(draft: Path, folder: Path, last_step: int) -> None:
+    """Write the media of all the draft's attempts into one attempt's `folder`."""
     writer = media.MediaWriter(folder)
     for item in media.list_media(draft):
         if item.step is None or item.step <= last_step:
-            writer.write(
-                item.kind,
-                item.stage,
-                item.key,
-                item.path.read_bytes(),
-                item.epoch,
-                item.step,
-                item.time,
-            )
+            content = item.path.read_bytes()
+            writer.write(item.kind, item.stage, item.key, content, item.epoch, item.step, item.time)
     writer.close()
 
 
 def _set_aside_earlier(attempt: Attempt) -> None:
-    """What earlier attempts recorded here is in the download too, or is of a training that left no checkpoint."""
+    """Hide what earlier attempts recorded. It is in the download, or led to no checkpoint."""
     for number in range(attempt.number):
         for name in (steps.FILE, media.INDEX):
             with suppress(FileNotFoundError):
@@ -147,15 +144,14 @@ def _set_aside_earlier(attempt: Attempt) -> None:
 
 
 def install(draft: Path, attempt: Attempt, last_step: int) -> None:
-    """Put what was downloaded into the XP's folder, as far as it leads up to the checkpoint of `last_step`."""
-    xp_folder = attempt.xp_folder
+    """Put what was downloaded into the XP's folder, as far as it leads up to `last_step`."""
     if (draft / "attempts").is_dir():
         _set_aside_earlier(attempt)
-        folder = xp_folder / "attempts" / RESTORED
+        folder = attempt.xp_folder / "attempts" / RESTORED
         folder.mkdir(exist_ok=True)
         shutil.rmtree(folder / media.FOLDER, ignore_errors=True)
         _join_steps(draft, folder, last_step)
         _join_media(draft, folder, last_step)
     for name in MADE_FROM:
         if (draft / name).exists():
-            (draft / name).replace(xp_folder / name)
+            (draft / name).replace(attempt.xp_folder / name)

@@ -1,4 +1,4 @@
-"""Writing checkpoints in the background: training waits only while the state is copied into reused buffers."""
+"""Writing checkpoints in the background. Training waits only while the state is copied."""
 
 import dataclasses
 import functools
@@ -11,43 +11,51 @@ import threading
 import warnings
 from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
 
 from ...config import settings
 from ...errors import OrchError
 from ...experiment import checkpoints
-from ...experiment.checkpoints import MANIFEST, Manifest
+from ...experiment.checkpoints import MANIFEST, STATE, Manifest
 from ...experiment.reasons import Reason
 from ...util import records
 from ...worker.context import Run
 from ...worker.exits import RunFailure
 from ..control_group import ControlGroup
-from ..mesh import Mesh
+from ..runtime import Runtime
 from ..weights import local_shard
-from .buffers import buffer_for
-from .layout import METADATA, STATE, merged, rank_file, split
+from .layout import METADATA, merged, rank_file, split
 from .mirror import Mirror
+from .staging import StagingArea
+from .state import SolverState
 
 logger = logging.getLogger(__name__)
 
-# Said whenever there is one process, where it is the intent.
+# torch says this whenever there is one process, where it is the intent.
 warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
 
 
-@dataclass
-class _Snapshot:
+@dataclasses.dataclass
+class _PendingCheckpoint:
+    """What the writing thread needs besides the staged tensors."""
+
     path: Path
     manifest: Manifest
-    files: dict[str, bytes]
+    pickles: dict[str, bytes]
     history: str
-    weights: list[str]
+    weight_keys: list[str]
     """The keys of the staged tensors that belong to the model."""
+
+    @property
+    def draft(self) -> Path:
+        """The folder that it is written in, and that is then renamed."""
+        return self.path.with_name(f".{self.path.name}.tmp")
 
 
 def _sync_folder(folder: Path) -> None:
@@ -58,9 +66,10 @@ def _sync_folder(folder: Path) -> None:
         os.close(descriptor)
 
 
-class _Storage(dcp.FileSystemWriter):
+class _TensorWriter(dcp.FileSystemWriter):
+    """Raises a failed write's own `OSError`. torch buries it under errors that say less."""
+
     def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Any:
-        """torch buries a failed write under errors that say less, and only the top one reaches the other ranks."""
         try:
             return super().write_data(plan, planner)
         except RuntimeError as error:
@@ -70,238 +79,202 @@ class _Storage(dcp.FileSystemWriter):
             raise cause or error from None
 
 
-def _cause(error: BaseException) -> str:
+def _describe(error: BaseException) -> str:
     if isinstance(error, dcp.CheckpointException):
         error = next(iter(error.failures.values()))[0]
-    return (
-        (error.strerror or str(error))
-        if isinstance(error, OSError)
-        else f"{type(error).__name__}: {error}"
-    )
+    if isinstance(error, OSError):
+        return error.strerror or str(error)
+    return f"{type(error).__name__}: {error}"
 
 
-class Writer:
+class CheckpointWriter:
+    """Writes one checkpoint at a time, on a thread with a control group of its own."""
+
     def __init__(
-        self,
-        run: Run,
-        policy: settings.Checkpoint,
-        device: torch.device,
-        mirror: Mirror | None = None,
-        mesh: Mesh | None = None,
+        self, run: Run, policy: settings.Checkpoint, runtime: Runtime, mirror: Mirror | None
     ) -> None:
         assert run.attempt
-        self._run, self._attempt, self._policy, self._mirror = run, run.attempt, policy, mirror
-        self._control_group = ControlGroup(alone=False)
-        self._mesh = mesh or Mesh(rank=self._control_group.rank, size=self._control_group.size)
+        self._run = run
+        self._attempt = run.attempt
+        self._policy = policy
+        self._mirror = mirror
+        self._mesh = runtime.mesh
+        self._group = ControlGroup(alone=False)
+        self._staging = StagingArea(runtime.device)
         self._thread = ThreadPoolExecutor(1, "orch-checkpoint")
         self._writing: Future[None] | None = None
-        self._buffers: dict[str, torch.Tensor] = {}
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._serial = 0
-        self._guarded: list[torch.optim.Optimizer] = []
-        self._copied = threading.Event()
-        self._copied.set()
-
-    def guard(self, optimizer: torch.optim.Optimizer) -> None:
-        """Make the optimizer's step wait until its state has been copied."""
-        if optimizer not in self._guarded:
-            self._guarded.append(optimizer)
-            optimizer.register_step_pre_hook(lambda *_: self._wait_for_copy())
-
-    def _wait_for_copy(self) -> None:
-        self._copied.wait()
+        self._guarded: list[Optimizer] = []
+        self._is_copied = threading.Event()
+        self._is_copied.set()
 
     def has_failed(self) -> bool:
-        return (
-            self._writing is not None
-            and self._writing.done()
-            and self._writing.exception() is not None
-        )
+        return bool(self._writing and self._writing.done() and self._writing.exception())
 
     def wait(self) -> None:
-        """Return once no write is in flight. If the last one failed, every rank raises its cause."""
+        """Return once no write is in flight. If the last one failed, raise its cause."""
         if self._writing:
             writing, self._writing = self._writing, None
             writing.result()
 
-    def save(
-        self,
-        state: dict[str, Any],
-        own_state: Any,
-        manifest: Manifest,
-        replicated: Collection[str],
-        weights: Collection[str],
-    ) -> Path:
-        """Start a checkpoint, after the one in flight. All ranks call this together.
-
-        `replicated` are the keys of tensors that are equal on all ranks, and `weights` those that must be finite.
-        """
+    def save(self, state: SolverState, manifest: Manifest) -> Path:
+        """Start a checkpoint after the one in flight, and return its path. All ranks call this."""
         self.wait()
-        skeleton, tensors = split(state)
-        share = self._own_share(tensors, replicated)
-        # Only a step changes an optimizer's state, so that is copied beside the next forward and backward pass.
-        held = {
-            id(value)
-            for one in self._guarded
-            for values in one.state.values()
-            for value in values.values()
-        }
-        later = {key: tensor for key, tensor in share.items() if id(tensor) in held}
-        self._drop_stale_buffers(share)
-        self._stage({key: tensor for key, tensor in share.items() if key not in later})
-        files = {rank_file(self._control_group.rank): pickle.dumps(own_state)}
+        shared = state.shared()
+        skeleton, tensors = split(shared)
+        tensors = self._assigned_to_this_rank(tensors, state.replicated_keys(shared))
+        # Only a step changes an optimizer's state, so that is copied beside the next forward pass.
+        guarded = self._guard(state.optimizers())
+        later = {key: tensor for key, tensor in tensors.items() if id(tensor) in guarded}
+        self._staging.keep_only_for(tensors)
+        self._staging.copy({key: tensor for key, tensor in tensors.items() if key not in later})
+        pickles = {rank_file(self._group.rank): pickle.dumps(state.of_this_rank())}
         if self._mesh.leads_stage:
-            files[STATE] = pickle.dumps(skeleton)
+            pickles[STATE] = pickle.dumps(skeleton)
         self._serial += 1
         name = checkpoints.checkpoint_name(self._attempt.number, self._serial, manifest.step)
-        path = self._run.xp.folder / "checkpoints" / name
-        snapshot = _Snapshot(
-            path,
-            manifest,
-            files,
-            json.dumps(state["history"]),
-            [k for k in weights if k in self._buffers],
+        pending = _PendingCheckpoint(
+            path=self._run.xp.folder / "checkpoints" / name,
+            manifest=manifest,
+            pickles=pickles,
+            history=json.dumps(shared["history"]),
+            weight_keys=[key for key in state.model_keys() if key in tensors],
         )
-        self._copied.clear()
-        self._writing = self._thread.submit(self._write, snapshot, later)
-        return path
+        self._is_copied.clear()
+        self._writing = self._thread.submit(self._write, pending, later)
+        return pending.path
 
-    def _own_share(
+    def _guard(self, optimizers: list[Optimizer]) -> set[int]:
+        """Have these optimizers' steps wait for the copy. Returns the ids of their tensors."""
+        for optimizer in optimizers:
+            if optimizer not in self._guarded:
+                self._guarded.append(optimizer)
+                optimizer.register_step_pre_hook(self._wait_for_copy)
+        states = [state for optimizer in optimizers for state in optimizer.state.values()]
+        return {id(value) for state in states for value in state.values()}
+
+    def _wait_for_copy(self, *_: Any) -> None:
+        self._is_copied.wait()
+
+    def _assigned_to_this_rank(
         self, tensors: dict[str, torch.Tensor], replicated: Collection[str]
     ) -> dict[str, torch.Tensor]:
-        """Each rank writes its shards and an equal part of what all have. Whatever may differ is rank 0's."""
-        loads, own = [0] * self._control_group.size, {}
+        """This rank's shards, and its equal part of what all have. What may differ is rank 0's."""
+        rank = self._group.rank
+        bytes_by_rank = [0] * self._group.size
+        assigned = {}
         for key in sorted(tensors, key=lambda key: (-tensors[key].numel(), key)):
-            tensor, owner = tensors[key], 0
-            if isinstance(tensor, DTensor):
-                owner = self._control_group.rank
+            if isinstance(tensors[key], DTensor):
+                is_assigned = True
             elif self._mesh.layout.pp > 1:  # Of what several stages have, the first's is kept.
-                owner = self._control_group.rank if self._mesh.leads_stage else -1
+                is_assigned = self._mesh.leads_stage
             elif key in replicated:
-                owner = loads.index(min(loads))
-                loads[owner] += tensor.nbytes
-            if owner == self._control_group.rank:
-                own[key] = tensor
-        return own
+                least_loaded = bytes_by_rank.index(min(bytes_by_rank))
+                bytes_by_rank[least_loaded] += tensors[key].nbytes
+                is_assigned = rank == least_loaded
+            else:
+                is_assigned = rank == 0
+            if is_assigned:
+                assigned[key] = tensors[key]
+        return assigned
 
-    def _drop_stale_buffers(self, tensors: dict[str, torch.Tensor]) -> None:
-        for key, buffer in list(self._buffers.items()):
-            if key not in tensors or (buffer.shape, buffer.dtype) != (
-                tensors[key].shape,
-                tensors[key].dtype,
-            ):
-                del self._buffers[key]
+    # The rest runs on the writing thread.
 
-    def _stage(self, tensors: dict[str, torch.Tensor]) -> None:
-        """On return the copies are whole, and the GPU has done all that this thread gave it before them."""
-        gpu = self._stream.device if self._stream is not None else None
-        for key, tensor in tensors.items():
-            if key not in self._buffers:
-                self._buffers[key] = buffer_for(tensor)
-            local_shard(self._buffers[key]).copy_(
-                local_shard(tensor), non_blocking=tensor.device == gpu
-            )
-        if gpu:
-            torch.cuda.current_stream(gpu).synchronize()
-
-    def _write(self, snapshot: _Snapshot, later: dict[str, torch.Tensor]) -> None:
+    def _write(self, pending: _PendingCheckpoint, later: dict[str, torch.Tensor]) -> None:
         try:
-            if (
-                self._stream is not None
-            ):  # A new thread starts on GPU 0, and on the stream that trains.
-                torch.cuda.set_device(self._stream.device)
-                torch.cuda.set_stream(self._stream)
-            self._stage(later)
+            self._staging.use_side_stream()
+            self._staging.copy(later)
         finally:
-            self._copied.set()
-        control_group, draft = (
-            self._control_group,
-            snapshot.path.with_name(f".{snapshot.path.name}.tmp"),
-        )
+            self._is_copied.set()
+        group = self._group
         try:
-            control_group.on_all_ranks(lambda: self._prepare(snapshot, draft))
-            is_staged = self._mesh.layout.pp > 1
-            if is_staged:
-                self._join_skeletons(snapshot.files)
-            planner = dcp.DefaultSavePlanner(
-                flatten_state_dict=False, dedup_save_to_lowest_rank=is_staged
-            )
-            storage = _Storage(draft, per_thread_copy_ahead=0)
-            dcp.save(
-                self._buffers,
-                storage_writer=storage,
-                planner=planner,
-                process_group=control_group.process_group,
-                no_dist=control_group.size == 1,
-            )
-            parts = control_group.on_all_ranks(lambda: self._write_own_files(snapshot, draft))
-            files = {name: fingerprint for part in parts for name, fingerprint in part.items()}
-            control_group.on_rank_zero(lambda: self._publish(snapshot, draft, files))
+            group.on_all_ranks(lambda: self._prepare(pending))
+            if self._mesh.layout.pp > 1:
+                self._join_skeletons(pending.pickles)
+            self._write_tensors(pending.draft)
+            by_rank = group.on_all_ranks(lambda: self._write_pickles(pending))
+            files = {name: fingerprint for part in by_rank for name, fingerprint in part.items()}
+            group.on_rank_zero(lambda: self._publish(pending, files))
         except (OSError, dcp.CheckpointException) as error:
             free = shutil.disk_usage(self._run.store.folder).free
             raise RunFailure(
                 Reason.CHECKPOINT_FAILED,
-                f"The checkpoint of step {snapshot.manifest.step} can't be written in {draft.parent}: "
-                f"{_cause(error)} ({free / 1e6:,.0f} MB free). Earlier checkpoints are intact. "
-                "Make room or mend the cause, then run again with --retry.",
+                f"The checkpoint of step {pending.manifest.step} can't be written in "
+                f"{pending.path.parent}: {_describe(error)} ({free / 1e6:,.0f} MB free). Earlier "
+                "checkpoints are intact. Make room or mend the cause, then run again with --retry.",
             ) from None
         finally:
-            if control_group.rank == 0:
-                shutil.rmtree(draft, ignore_errors=True)
-        self._run.report["saved_step"] = snapshot.manifest.step
+            if group.rank == 0:
+                shutil.rmtree(pending.draft, ignore_errors=True)
+        self._run.report["saved_step"] = pending.manifest.step
 
-    def _join_skeletons(self, files: dict[str, bytes]) -> None:
-        """A checkpoint describes the whole model, whatever layout has written it."""
-        parts = self._control_group.gather(files.pop(STATE, None))
-        if self._control_group.rank == 0:
-            files[STATE] = pickle.dumps(
-                functools.reduce(merged, [pickle.loads(part) for part in parts if part])
-            )
-
-    def _check_claim(self) -> None:
+    def _require_claim(self) -> None:
         if self._attempt.is_superseded():
             raise OrchError(
                 "The XP was cleared or has a newer attempt, so this one stops without writing."
             )
 
-    def _prepare(self, snapshot: _Snapshot, draft: Path) -> None:
-        self._check_claim()
-        for key in snapshot.weights:
-            values = local_shard(self._buffers[key])
+    def _prepare(self, pending: _PendingCheckpoint) -> None:
+        """Refuse weights that hold NaN, and make the draft's folder."""
+        self._require_claim()
+        for key in pending.weight_keys:
+            values = local_shard(self._staging.buffers[key])
             # A sum is NaN if any term is, and needs no second copy of the tensor.
             if values.is_floating_point() and values.sum().isnan() and values.isnan().any():
                 raise RunFailure(
                     Reason.DIVERGED,
-                    f"The weights hold NaN at step {snapshot.manifest.step}, in {key.removeprefix('model/')}, "
-                    "so they were not saved. Earlier checkpoints are intact.",
+                    f"The weights hold NaN at step {pending.manifest.step}, in "
+                    f"{key.removeprefix('model/')}, so they were not saved. Earlier checkpoints "
+                    "are intact.",
                 )
-        draft.parent.mkdir(exist_ok=True)
-        draft.mkdir(exist_ok=True)
+        pending.draft.parent.mkdir(exist_ok=True)
+        pending.draft.mkdir(exist_ok=True)
 
-    def _write_own_files(self, snapshot: _Snapshot, draft: Path) -> dict[str, list[int]]:
-        rank, files = self._control_group.rank, dict(snapshot.files)
+    def _join_skeletons(self, pickles: dict[str, bytes]) -> None:
+        """Give rank 0 the skeleton of all pipeline stages, so that any layout can load it."""
+        of_stages = filter(None, self._group.gather(pickles.pop(STATE, None)))
+        if self._group.rank == 0:
+            pickles[STATE] = pickle.dumps(functools.reduce(merged, map(pickle.loads, of_stages)))
+
+    def _write_tensors(self, draft: Path) -> None:
+        is_pipeline = self._mesh.layout.pp > 1
+        dcp.save(
+            self._staging.buffers,
+            storage_writer=_TensorWriter(draft, per_thread_copy_ahead=0),
+            planner=dcp.DefaultSavePlanner(
+                flatten_state_dict=False, dedup_save_to_lowest_rank=is_pipeline
+            ),
+            process_group=self._group.process_group,
+            no_dist=self._group.size == 1,
+        )
+
+    def _write_pickles(self, pending: _PendingCheckpoint) -> dict[str, list[int]]:
+        """Write this rank's other files. Returns the fingerprints of all that it has written."""
+        rank, draft = self._group.rank, pending.draft
+        contents = dict(pending.pickles)
+        tensor_files = [path.name for path in draft.glob(f"__{rank}_*")]
         if rank == 0:
-            files["config.yaml"] = self._run.xp.config_path.read_bytes()
-        for name, content in files.items():
+            contents["config.yaml"] = self._run.xp.config_path.read_bytes()
+            tensor_files.append(METADATA)
+        for name, content in contents.items():
             with open(draft / name, "wb") as file:
                 file.write(content)
                 file.flush()
                 os.fsync(file.fileno())
-        shards = [path.name for path in draft.glob(f"__{rank}_*")] + [METADATA] * (rank == 0)
-        return {name: checkpoints.fingerprint(draft / name) for name in [*files, *shards]}
+        return {name: checkpoints.fingerprint(draft / name) for name in [*contents, *tensor_files]}
 
-    def _publish(self, snapshot: _Snapshot, draft: Path, files: dict[str, list[int]]) -> None:
-        records.write(draft / MANIFEST, dataclasses.replace(snapshot.manifest, files=files))
-        _sync_folder(draft)
+    def _publish(self, pending: _PendingCheckpoint, files: dict[str, list[int]]) -> None:
+        """Add the manifest, give the folder its name, and delete the checkpoints that expire."""
+        folder = self._run.xp.folder
+        records.write(pending.draft / MANIFEST, dataclasses.replace(pending.manifest, files=files))
+        _sync_folder(pending.draft)
         if self._run.recorder:
-            self._run.recorder.sync()  # A run that resumes from here won't record these steps again.
-        self._check_claim()
-        draft.rename(snapshot.path)
-        _sync_folder(draft.parent)
-        records.write_text(self._run.xp.folder / "history.json", snapshot.history)
-        checkpoints.prune(
-            self._run.xp.folder, self._policy, self._mirror.in_use if self._mirror else ()
-        )
-        logger.debug("Saved %s", snapshot.path)
+            self._run.recorder.sync()  # A run that resumes from here won't record these steps.
+        self._require_claim()
+        pending.draft.rename(pending.path)
+        _sync_folder(pending.path.parent)
+        records.write_text(folder / "history.json", pending.history)
+        checkpoints.prune(folder, self._policy, self._mirror.in_use if self._mirror else ())
+        logger.debug("Saved %s", pending.path)
         if self._mirror:
             self._mirror.notify()

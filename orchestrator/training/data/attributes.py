@@ -1,4 +1,4 @@
-"""What a dataset holds: its random generators, and enough of the rest to see that it was changed."""
+"""Looking inside a dataset: for its random generators, and for signs that it was changed."""
 
 import functools
 import gc
@@ -19,18 +19,19 @@ from ..randomness import is_generator
 
 MAX_OBJECTS = 2000
 MAX_ITEMS = 32
-"""Of one container. A dataset may hold all its samples."""
+"""How many items of one container are visited. A dataset may hold all its samples in one."""
 
 _SCALARS = (str, bytes, int, float, type(None), np.generic)
 _OPAQUE = (*_SCALARS, type, types.ModuleType, logging.Logger, Container, torch.Tensor, np.ndarray)
 
 
-def _scalars(attributes: Mapping[str, Any]) -> list[Any]:
+def _public_scalars(attributes: Mapping[str, Any]) -> list[Any]:
     public = (value for name, value in attributes.items() if not name.startswith(("_", "orch_")))
     return [value for value in public if isinstance(value, _SCALARS)]
 
 
 def _members(value: Any) -> Iterable[Any]:
+    """The objects that `value` refers to directly."""
     if isinstance(value, _OPAQUE) or is_generator(value):
         return ()
     if isinstance(value, dict):
@@ -38,7 +39,7 @@ def _members(value: Any) -> Iterable[Any]:
     if isinstance(value, list | tuple):
         return value[:MAX_ITEMS]
     if isinstance(value, flashy.BaseSolver):  # The rest of it changes with every step.
-        return _scalars(vars(value))
+        return _public_scalars(vars(value))
     if isinstance(value, types.FunctionType):
         return value.__closure__ or ()
     if isinstance(value, types.CellType):
@@ -47,31 +48,34 @@ def _members(value: Any) -> Iterable[Any]:
         return [value.__self__]
     if isinstance(value, functools.partial):
         return [value.func, value.args, value.keywords]
-    return [*getattr(value, "__dict__", {}).values(), *_scalars(vars(type(value)))]
+    return [*getattr(value, "__dict__", {}).values(), *_public_scalars(vars(type(value)))]
 
 
 def walk(root: Any, stop_at: Any = None) -> Iterator[Any]:
-    """The objects that can be reached from `root` through attributes, containers and closures, the nearest first."""
-    queue, seen = deque([root]), {id(stop_at)}
+    """Yield what `root` reaches through attributes, containers and closures, the nearest first."""
+    queue = deque([root])
+    visited = {id(stop_at)}
     for _ in range(MAX_OBJECTS):
         if not queue:
             return
         value = queue.popleft()
         yield value
-        if id(value) not in seen:
-            seen.add(id(value))
+        if id(value) not in visited:
+            visited.add(id(value))
             queue.extend(_members(value))
 
 
 def generators_of(root: Any, stop_at: Any = None) -> list[Any]:
+    """The random generators that `root` holds, each once."""
     return list({id(value): value for value in walk(root, stop_at) if is_generator(value)}.values())
 
 
-def _mark(value: Any) -> Any:
+def _change_marker(value: Any) -> Any:
+    """Something cheap to compare that differs once `value` is replaced, resized or written to."""
+    if isinstance(value, float | np.generic):
+        return repr(value)  # NaN is not equal to itself.
     if isinstance(value, _SCALARS):
-        return (
-            repr(value) if isinstance(value, float | np.generic) else value
-        )  # NaN is not equal to itself.
+        return value
     if isinstance(value, torch.Tensor):
         return id(value), 0 if value.is_inference() else value._version
     if isinstance(value, np.ndarray):
@@ -82,12 +86,13 @@ def _mark(value: Any) -> Any:
     return len(value) if isinstance(value, dict | list | tuple | set) else id(value)
 
 
-def outline(root: Any) -> list[Any]:
-    """Equal outlines mean that nothing was set, replaced or resized. Random generators may have moved on."""
-    return [_mark(value) for value in walk(root)]
+def change_markers(root: Any) -> list[Any]:
+    """A list that stays equal while nothing in `root` changes, its random generators aside."""
+    return [_change_marker(value) for value in walk(root)]
 
 
 def _contents(sample: Any, depth: int = 8) -> Iterator[bytes]:
+    """Yield the bytes of a sample's values."""
     if isinstance(sample, torch.Tensor) and sample.layout == torch.strided and not sample.is_nested:
         yield sample.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
     elif isinstance(sample, bytes):
@@ -103,14 +108,12 @@ def _contents(sample: Any, depth: int = 8) -> Iterator[bytes]:
             yield from _contents(member, depth - 1)
     elif depth and getattr(sample, "__dict__", None):
         yield from _contents(vars(sample), depth - 1)
-    elif (
-        type(sample).__repr__ is not object.__repr__
-    ):  # That one tells only where the object is in memory.
+    elif type(sample).__repr__ is not object.__repr__:  # The default gives only an address.
         yield repr(sample).encode(errors="replace")
 
 
 def fingerprint(sample: Any) -> int:
-    """A number that is the same for equal samples, in any process."""
+    """A hash that is the same for equal samples, in any process."""
     digest = hashlib.blake2b(digest_size=8)
     for content in _contents(sample):
         digest.update(content + b"\0")

@@ -1,4 +1,4 @@
-"""A rank's reading of a stream: the units of its lanes, in an order that doesn't depend on their speed."""
+"""Taking units from a rank's lanes, in an order that doesn't depend on the workers' speed."""
 
 import itertools
 from collections import deque
@@ -6,43 +6,43 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from .lanes import Lanes, PassEnd, Place, Unit
+from .lanes import Lanes, PassEnd, Unit
 from .workers import in_workers
 
 
-class Reading:
-    def __init__(self, lanes: Lanes, progressed: Callable[[], None]) -> None:
-        self.lanes, self._progressed = lanes, progressed
-        self.cycle, self.places = lanes.cycle, list(lanes.places)
-        """Each lane's place after the last unit that was taken."""
-        self._queues: list[deque[Unit | PassEnd]] = [deque() for _ in lanes.places]
-        self._source: Iterator[Unit | PassEnd | None] | None = None
-        self._seen: list[Any] | None = None
-        """The stream's outline when samples were read that have yet to be taken."""
+class LaneReader:
+    """Runs a rank's lanes, in loader workers if it has any, and queues what they read ahead."""
 
-    @property
-    def _workers(self) -> int:
-        count = len(self.places)
-        return count if count > 1 else min(1, self.lanes.plan.workers)
+    def __init__(self, lanes: Lanes, progressed: Callable[[], None]) -> None:
+        self.places = list(lanes.places)
+        """Each lane's place after the last unit that was taken."""
+        self._lanes = lanes
+        self._progressed = progressed
+        self._cycle = lanes.cycle
+        self._workers = len(self.places) if len(self.places) > 1 else min(1, lanes.plan.workers)
+        self._queues: list[deque[Unit | PassEnd]] = [deque() for _ in self.places]
+        self._source: Iterator[Unit | PassEnd | None] | None = None
+        self._markers: list[Any] | None = None
+        """The stream's change markers from when samples were read that are yet to be taken."""
 
     def _open(self) -> Iterator[Unit | PassEnd | None]:
-        lanes = replace(self.lanes, cycle=self.cycle, places=list(self.places))
+        lanes = replace(self._lanes, cycle=self._cycle, places=list(self.places))
         if self._workers:
-            self._seen = lanes.plan.outline()
+            self._markers = lanes.plan.change_markers()
             return in_workers(lanes, self._workers)
-        self.lanes = replace(self.lanes, is_fresh=False)
+        self._lanes = replace(self._lanes, is_fresh=False)
         return iter(lanes)
 
-    def close(self) -> None:
-        """Drop what has been read ahead. The next unit is read anew from the lanes' places."""
-        self._source, self._seen = None, None
+    def _drop_read_ahead(self) -> None:
+        """End the workers. The next unit is read anew from the lanes' places."""
+        self._source = self._markers = None
         for queue in self._queues:
             queue.clear()
 
-    def catch_up(self) -> None:
-        """Read anew if the stream was changed after it was read ahead, or copied into workers."""
-        if self._seen is not None and self.lanes.plan.outline() != self._seen:
-            self.close()
+    def restart_if_changed(self) -> None:
+        """Read anew if the stream was changed after it was read ahead or copied into workers."""
+        if self._markers is not None and self._lanes.plan.change_markers() != self._markers:
+            self._drop_read_ahead()
 
     def _peek(self, worker: int, ahead: int = 0) -> Unit | PassEnd:
         queue = self._queues[worker]
@@ -55,7 +55,7 @@ class Reading:
         return queue[ahead]
 
     def heads(self, size: int) -> list[list[int]]:
-        """The fingerprints of each lane's first `size` samples. They stay to be taken."""
+        """The fingerprints of each lane's first `size` samples, which stay to be taken."""
         heads: list[list[int]] = [[] for _ in self.places]
         for worker, head in enumerate(heads):
             for ahead in itertools.count():
@@ -63,23 +63,23 @@ class Reading:
                 head += item.head
                 if len(head) >= size or isinstance(item, PassEnd):
                     break
-        self._seen = self.lanes.plan.outline()
+        self._markers = self._lanes.plan.change_markers()
         return heads
 
     def take(self) -> Unit | None:
-        """The next unit of the lane that has given the fewest samples. None at the end of the pass."""
-        for worker in sorted(
-            range(len(self.places)), key=lambda worker: self.places[worker].get("read", 0)
-        ):
-            if isinstance(unit := self._peek(worker), Unit):
+        """The next unit of the lane that has given the fewest samples, or None after the last."""
+        samples_given = [place.get("read", 0) for place in self.places]
+        for worker in sorted(range(len(self.places)), key=samples_given.__getitem__):
+            unit = self._peek(worker)
+            if isinstance(unit, Unit):
                 self._queues[worker].popleft()
                 self.places[worker] = unit.place
                 if not self._workers and not self._queues[worker]:
-                    self._seen = None
+                    self._markers = None
                 return unit
         return None
 
-    def _ends(self) -> list[PassEnd]:
+    def _read_to_ends(self) -> list[PassEnd]:
         ends = []
         for worker, queue in enumerate(self._queues):
             while not isinstance(end := self._peek(worker), PassEnd):
@@ -87,15 +87,16 @@ class Reading:
             ends.append(end)
         return ends
 
-    def rest(self) -> list[Any]:
-        """Once there are no more units: the samples that filled none."""
-        return [sample for end in self._ends() for sample in end.rest]
+    def leftovers(self) -> list[Any]:
+        """The samples that filled no unit. Call it once there are no more units."""
+        return [sample for end in self._read_to_ends() for sample in end.rest]
 
     def next_pass(self) -> None:
-        places: list[Place] = [end.place for end in self._ends()]
-        self.cycle, self.places = self.cycle + 1, places
+        self.places = [end.place for end in self._read_to_ends()]
+        self._cycle += 1
         self._queues[0].popleft()
         if not self._workers:
-            self._seen = None
-        elif len(places) > 1 or not places[0].get("carries"):
-            self.close()  # New workers see any change to the stream. One that carries something over must stay.
+            self._markers = None
+        elif len(self.places) > 1 or not self.places[0].get("carries"):
+            # New workers see any change to the stream. One whose stream carries state must stay.
+            self._drop_read_ahead()

@@ -12,30 +12,34 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from ...util import processes
 from ...worker.signals import STOP_SIGNALS
-from .plan import BatchPlan, as_it_is
+from .plan import BatchPlan, no_collate
 
 
-def _exit_with(owner: processes.Process) -> None:
-    while processes.is_alive(owner):
-        if (got := signal.sigtimedwait([signal.SIGTERM], 1)) and got.si_pid == owner["pid"]:
+def _exit_with(rank_process: processes.Process) -> None:
+    """End this process once its rank has sent it SIGTERM, or is gone."""
+    while processes.is_alive(rank_process):
+        received = signal.sigtimedwait([signal.SIGTERM], 1)
+        if received and received.si_pid == rank_process["pid"]:
             break
     os._exit(0)
 
 
-def _ignore_signals(owner: processes.Process) -> None:
-    """Slurm and Ctrl-C signal every process of a job, and a worker that died of it would take the last save with it.
-    So a worker ends only when its rank tells it to, or is gone."""
+def _ignore_signals(rank_process: processes.Process) -> None:
+    """Have this worker ignore stop signals from anyone but its rank.
+
+    Slurm and Ctrl-C signal every process of a job, and a dead worker would fail the last save.
+    """
     if not hasattr(signal, "sigtimedwait"):  # On macOS, torch's own handling stays.
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         return
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
-    threading.Thread(target=_exit_with, args=[owner], daemon=True).start()
+    threading.Thread(target=_exit_with, args=[rank_process], daemon=True).start()
 
 
-def _start_worker(owner: processes.Process, worker: int) -> None:
-    _ignore_signals(owner)
+def _init_worker(rank_process: processes.Process, worker: int) -> None:
+    _ignore_signals(rank_process)
     info: Any = get_worker_info()
     plan: BatchPlan = info.dataset.plan
     object.__setattr__(info, "dataset", plan.dataset)  # The user's code expects its own there.
@@ -44,28 +48,31 @@ def _start_worker(owner: processes.Process, worker: int) -> None:
 
 
 def hide_worker() -> None:
-    """From here on `get_worker_info()` says that this is no worker, so a stream reads as it would in the rank itself.
+    """Have `get_worker_info()` return None, so that a stream reads as it would in the rank itself.
 
-    Hugging Face's would shuffle another way. torch has no public way to say so.
+    Hugging Face's would shuffle another way. torch has no public way to do this.
     """
     torch.utils.data._utils.worker._worker_info = None
 
 
 def in_workers(source: Any, workers: int, requests: Iterable[Any] | None = None) -> Iterator[Any]:
-    """`source[request]` for each request in order, or without requests the items of each worker's `iter(source)`.
+    """Read `source` in new loader workers, which get a copy of the dataset as it is at this call.
 
-    `source.plan` is its plan. The workers have the dataset as it is now.
+    Args:
+        source: A dataset with a `plan`.
+        workers: How many processes to start.
+        requests: Yield `source[request]` for each, in order. With None, each worker iterates.
     """
     loader = DataLoader(
         source,
         batch_size=None,
         sampler=requests,
         num_workers=workers,
-        collate_fn=as_it_is,
-        worker_init_fn=functools.partial(_start_worker, processes.identify()),
+        collate_fn=no_collate,
+        worker_init_fn=functools.partial(_init_worker, processes.identify()),
         generator=torch.Generator(),
     )
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # The workers start blocked.
     try:
         return iter(loader)
     finally:

@@ -1,1 +1,1 @@
-"""Tensor, pipeline, context and expert parallelism, for solvers that declare how their model splits."""
+"""Tensor, pipeline, context and expert parallelism, for solvers that say how their model splits."""

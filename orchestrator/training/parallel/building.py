@@ -1,4 +1,4 @@
-"""From `build_model` to the model that a rank trains: whole, or built on the meta device and split."""
+"""From `build_model` to the model that a rank trains: whole, or built on "meta" and split."""
 
 from typing import TYPE_CHECKING
 
@@ -11,61 +11,86 @@ from ..plugins import Plugin
 from ..randomness import seed_all
 from ..recomputation import ActivationCheckpointing, recompute
 from ..strategies import Strategy, repeated_blocks
-from .declaration import Parallelism, blocks_of, find
-from .initial import initialize, outline_of, require_registered
+from . import styles
+from .declaration import Parallelism, blocks_of, find_modules
+from .initial import initialize, meta_copy, require_registered
+from .stages import OtherStageModule, PipelineStages
 
 if TYPE_CHECKING:
     from ..solver import Solver
 
 
+def build(solver: "Solver") -> tuple[nn.Module, Strategy | None]:
+    """The solver's model on its device, and its strategy if the model is split."""
+    declared, settings, layout = _declaration(solver), solver.settings, solver.runtime.mesh.layout
+    is_sharded = settings.fsdp.use and solver.world_size > 1
+    must_split = layout.is_split or (is_sharded and settings.fsdp.stage < 3)
+    if must_split:
+        raise_all(_obstacles(solver, declared))
+    if declared and (must_split or (is_sharded and not _obstacles(solver, declared))):
+        return _build_split(solver, declared)
+    model = solver.build_model()
+    if declared and not declared.as_constructed:
+        initialize(model, meta_copy(model), declared, settings.seed, solver.device)
+        seed_all(settings.seed, solver.device)
+    model = solver.orch_plugins.after_model(solver, model)
+    if layout.recompute != "none":
+        blocks = list(blocks_of(model, declared)) if declared else repeated_blocks(model)
+        recompute(blocks, model, selective=layout.recompute == "selective")
+    return model.to(solver.device), None
+
+
 def _declaration(solver: "Solver") -> Parallelism | None:
-    """One that is inherited says nothing of a model that a subclass builds."""
-    for kind in type(solver).__mro__:
-        if "declare_parallelism" in vars(kind):
+    """What `declare_parallelism` returns, unless a subclass of its class builds another model."""
+    for solver_class in type(solver).__mro__:
+        if "declare_parallelism" in vars(solver_class):
             declared = solver.declare_parallelism()
             if not isinstance(declared, Parallelism | None):
                 raise UsageError(
-                    f"declare_parallelism() returned a {type(declared).__name__}. Return a Parallelism."
+                    f"declare_parallelism() returned a {type(declared).__name__}. "
+                    "Return a Parallelism."
                 )
             return declared
-        if "build_model" in vars(kind):
+        if "build_model" in vars(solver_class):
             break
     return None
 
 
 def _obstacles(solver: "Solver", declared: Parallelism | None) -> list[str]:
-    """Why the model can't be split as the config asks."""
+    """The reasons why the model can't be split as the config asks."""
     name, layout = type(solver).__name__, solver.runtime.mesh.layout
     asked = layout.product(*DEGREES) or f"fsdp.stage={solver.settings.fsdp.stage}"
     if declared is None:
         return [
-            f"{asked} needs to know how the model splits. Add declare_parallelism() to {name}, beside build_model()."
+            f"{asked} needs to know how the model splits. Add declare_parallelism() to {name}, "
+            "beside build_model()."
         ]
     problems = [
-        f"{layout.product(degree)} needs `{field}`, which the declare_parallelism() of {name} leaves out. Add it."
+        f"{layout.product(degree)} needs `{field}`, which the declare_parallelism() of {name} "
+        "leaves out. Add it."
         for degree, field in DECLARED_BY.items()
         if getattr(layout, degree) > 1 and not getattr(declared, field)
     ]
     problems += [
-        f"{asked} doesn't work with a {method}() of the solver's own, which {name} has. Remove one of them."
+        f"{asked} doesn't work with a {method}() of the solver's own, which {name} has. "
+        "Remove one of them."
         for method in ("build_strategy", "fsdp_blocks")
         if solver.overrides(method)
     ]
     problems += [
-        f"{asked} builds the model on the meta device, where the plugin {type(one).__name__} can't change it. "
-        "Make that change in build_model()."
-        for one in solver.orch_plugins.all
-        if type(one).after_model not in (Plugin.after_model, ActivationCheckpointing.after_model)
+        f"{asked} builds the model on the meta device, where the plugin {type(plugin).__name__} "
+        "can't change it. Make that change in build_model()."
+        for plugin in solver.orch_plugins.all
+        if type(plugin).after_model not in (Plugin.after_model, ActivationCheckpointing.after_model)
     ]
     if solver.dtype == torch.float16:
         problems.append(f"{asked} doesn't work in float16, which this GPU gets. Set dtype=float32.")
     return problems
 
 
-def _split(solver: "Solver", declared: Parallelism) -> tuple[nn.Module, Strategy]:
-    from . import styles
-    from .stages import OtherStageModule, Stages
-    from .strategy import MeshStrategy
+def _build_split(solver: "Solver", declared: Parallelism) -> tuple[nn.Module, Strategy]:
+    """Build the model without values, split and shard it, and then fill in this rank's part."""
+    from .strategy import MeshStrategy  # torch.distributed.pipelining is slow to import.
 
     mesh, settings, device = solver.runtime.mesh, solver.settings, solver.device
     layout = mesh.layout
@@ -73,57 +98,35 @@ def _split(solver: "Solver", declared: Parallelism) -> tuple[nn.Module, Strategy
     with torch.device("meta"):
         model = solver.build_model()
     require_registered(model)
-    outline = outline_of(model)
-    stages = Stages(model, declared, mesh) if layout.pp > 1 else None
+    unsplit = meta_copy(model)
+
+    stages = PipelineStages(model, declared, mesh) if layout.pp > 1 else None
     if layout.tp > 1:
         styles.split_tensors(model, declared.tensor, mesh.devices["tp"])
-    for module in find(model, declared.attention, "attention").values() if layout.cp > 1 else ():
-        styles.split_attention(module, mesh.devices.get_group("cp"))
-    experts = find(model, declared.experts, "experts") if layout.ep > 1 else {}
+    if layout.cp > 1:
+        for module in find_modules(model, declared.attention, "attention").values():
+            styles.split_attention(module, mesh.devices.get_group("cp"))
+    experts = find_modules(model, declared.experts, "experts") if layout.ep > 1 else {}
     for name, module in experts.items():
         styles.split_experts(module, name, mesh.devices)
     if stages:
-        stages.drop_others(outline)
-    blocks = [
-        block for block in blocks_of(model, declared) if not isinstance(block, OtherStageModule)
-    ]
-    has_plugin = any(isinstance(one, ActivationCheckpointing) for one in solver.orch_plugins.all)
-    if has_plugin or layout.recompute != "none":
-        recompute(blocks, model, selective=not has_plugin and layout.recompute == "selective")
-    strategy, held = (
-        MeshStrategy(model, solver.runtime, settings.fsdp, stages),
-        set(model.modules()),
-    )
+        stages.drop_others(unsplit)
+
+    held = {module for module in model.modules() if not isinstance(module, OtherStageModule)}
+    blocks = [block for block in blocks_of(model, declared) if block in held]
+    if any(isinstance(plugin, ActivationCheckpointing) for plugin in solver.orch_plugins.all):
+        recompute(blocks, model, selective=False)
+    elif layout.recompute != "none":
+        recompute(blocks, model, selective=layout.recompute == "selective")
+    strategy = MeshStrategy(model, solver.runtime, settings.fsdp, stages)
     strategy.shard(blocks, [module for module in experts.values() if module in held])
+
     model.to_empty(device=device)
-    initialize(model, outline, declared, settings.seed, device)
-    for block in blocks if settings.compile else ():
-        block.compile()
+    initialize(model, unsplit, declared, settings.seed, device)
+    if settings.compile:
+        for block in blocks:
+            block.compile()
     if stages:
-        stages.connect(outline, device)
+        stages.connect(unsplit, device)
+    seed_all(settings.seed, device)
     return model, strategy
-
-
-def build(solver: "Solver") -> tuple[nn.Module, Strategy | None]:
-    """The model, and its strategy if it is split."""
-    declared, settings = _declaration(solver), solver.settings
-    is_sharded = settings.fsdp.use and solver.world_size > 1
-    must_split = solver.runtime.mesh.layout.is_split or (is_sharded and settings.fsdp.stage < 3)
-    if must_split:
-        raise_all(_obstacles(solver, declared))
-    if declared and (must_split or (is_sharded and not _obstacles(solver, declared))):
-        built = _split(solver, declared)
-        seed_all(settings.seed, solver.device)
-        return built
-    model = solver.build_model()
-    if declared and not declared.as_constructed:
-        initialize(model, outline_of(model), declared, settings.seed, solver.device)
-        seed_all(settings.seed, solver.device)
-    model = solver.orch_plugins.finish_model(solver, model)
-    if (kind := solver.runtime.mesh.layout.recompute) != "none":
-        recompute(
-            list(blocks_of(model, declared)) if declared else repeated_blocks(model),
-            model,
-            kind == "selective",
-        )
-    return model.to(solver.device), None

@@ -10,29 +10,34 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleIn
 from ...errors import UsageError
 from ..mesh import Mesh
 from ..torch_internals import tree_leaves
+from .stages import PipelineStages
 
-Forward = Callable[[int, int, torch.Tensor], torch.Tensor]
-"""From a stage, a micro-batch's number and what the stage before has sent, to activations or the loss."""
+StageForward = Callable[[int, int, torch.Tensor], torch.Tensor]
+"""From a stage, a micro-batch's index and what the stage before sent, to activations or a loss."""
 
 
-def shapes_of(batch: Any) -> list[tuple[int, ...]]:
+def _shapes_of(batch: Any) -> list[tuple[int, ...]]:
     return [tuple(leaf.shape) for leaf in tree_leaves(batch) if isinstance(leaf, torch.Tensor)]
 
 
-class _Work(nn.Module):
-    """Every schedule gives a stage its micro-batches in order."""
+class _StageModule(nn.Module):
+    """What torch runs as a stage. It counts the micro-batches, which come in order."""
+
+    compute: StageForward
 
     def __init__(self, stage: int) -> None:
         super().__init__()
-        self.stage, self.done = stage, 0
-        self.compute: Forward
+        self.stage = stage
+        self.done = 0
 
     def forward(self, received: torch.Tensor) -> torch.Tensor:
         self.done += 1
         return self.compute(self.stage, self.done - 1, received)
 
 
-class _Stage(PipelineStage):
+class _HookedStage(PipelineStage):
+    """Calls `before_backward` with its index, and with whether the micro-batch is the last."""
+
     before_backward: Callable[[int, bool], None]
 
     def backward_one_chunk(self, bwd_chunk_id: int, *args: Any, **kwargs: Any) -> None:
@@ -41,53 +46,53 @@ class _Stage(PipelineStage):
 
 
 class Pipeline:
+    """torch's 1F1B schedule over this rank's stages, for micro-batches shaped like `batches`."""
+
     def __init__(
         self,
         mesh: Mesh,
-        own: Sequence[int],
-        boundaries: Sequence[torch.Tensor],
+        stages: PipelineStages,
         batches: Sequence[Any],
         device: torch.device,
         before_backward: Callable[[int, bool], None],
     ) -> None:
-        """torch is told the `boundaries`. To find them itself, it would run each start's first micro-batch twice."""
-        self._shapes, self._works = shapes_of(batches[0]), [_Work(stage) for stage in own]
-        self._nothing = torch.zeros(len(batches), device=device)
-        loss = torch.zeros((), requires_grad=True)
-        passed = [
-            self._nothing[:1],
-            *(one.detach().requires_grad_() for one in boundaries[:-1]),
-            loss,
-        ]
-        group, stages = mesh.devices.get_group("pp"), []
-        for work in self._works:
-            given, result = passed[work.stage : work.stage + 2]
-            stages.append(
-                _Stage(work, work.stage, len(boundaries), device, given, result, group=group)
+        self._shapes = _shapes_of(batches[0])
+        self._modules = [_StageModule(stage) for stage in stages.held]
+        self._dummy = torch.zeros(len(batches), device=device)
+        """The input and the target that torch splits. Each stage has the real batches already."""
+        # torch is told what passes between stages. To find out, it would run a micro-batch twice.
+        activations = [tensor.detach().requires_grad_() for tensor in stages.boundaries[:-1]]
+        passed = [self._dummy[:1], *activations, torch.zeros((), requires_grad=True)]
+        group = mesh.devices.get_group("pp")
+        held: list[Any] = []
+        for module in self._modules:
+            given, result = passed[module.stage : module.stage + 2]
+            stage = _HookedStage(
+                module, module.stage, stages.count, device, given, result, group=group
             )
-            stages[-1].before_backward = before_backward
+            stage.before_backward = before_backward
+            held.append(stage)
         options: dict[str, Any] = {"loss_fn": lambda loss, _: loss, "scale_grads": False}
-        self._schedule: Any
-        # torch's 1F1B refuses fewer micro-batches than stages. Its GPipe would have the last keep all their logits.
-        if len(stages) > 1 or len(batches) < len(boundaries):
-            self._schedule = ScheduleInterleaved1F1B(list(stages), len(batches), **options)
+        # Plain 1F1B refuses fewer micro-batches than stages, and GPipe would keep all the logits.
+        if len(held) > 1 or len(batches) < stages.count:
+            self._schedule: Any = ScheduleInterleaved1F1B(held, len(batches), **options)
         else:
-            self._schedule = Schedule1F1B(stages[0], len(batches), **options)
+            self._schedule = Schedule1F1B(held[0], len(batches), **options)
 
-    def run(self, batches: Sequence[Any], forward: Forward) -> None:
-        for shapes in map(shapes_of, batches):
+    def run(self, batches: Sequence[Any], forward: StageForward) -> None:
+        """Run the forward and backward passes of all micro-batches."""
+        for shapes in map(_shapes_of, batches):
             if shapes != self._shapes:
                 raise UsageError(
-                    f"A pipeline needs batches of one shape, and got {shapes} after {self._shapes}. "
-                    "Have collate() pad them to a fixed size, or set parallel.pp=1."
+                    f"A pipeline needs batches of one shape, and got {shapes} after {self._shapes}."
+                    " Have collate() pad them to a fixed size, or set parallel.pp=1."
                 )
-        for work in self._works:
-            work.done, work.compute = 0, forward
+        for module in self._modules:
+            module.done, module.compute = 0, forward
         try:
-            self._schedule.step(self._nothing, target=self._nothing, return_outputs=False)
-        except (
-            RuntimeError
-        ) as error:  # torch wraps the cause in one that only lists the stage's inputs.
-            if error.__cause__ and "failed to run" in str(error).replace("Failed", "failed"):
+            self._schedule.step(self._dummy, target=self._dummy, return_outputs=False)
+        except RuntimeError as error:
+            # torch wraps the cause in an error that only lists the stage's inputs.
+            if error.__cause__ and "failed to run" in str(error).lower():
                 raise error.__cause__ from None
             raise

@@ -1,4 +1,4 @@
-"""The strategy of a split model. FSDP2 holds all of its weights; under DDP it shards them over one rank."""
+"""The strategy of a split model. FSDP2 holds all its weights, for DDP sharded over one rank."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -10,62 +10,65 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import Shard
 from torch.optim import Optimizer
 
 from ...config.settings import Fsdp
-from ..metrics import Step
+from ..layers import eval_mode
+from ..metrics import Step, StepFunction, detached
+from ..optimizers import parameters_of
 from ..randomness import derive, preserved_rng, seed_all
 from ..runtime import Runtime
-from ..strategies import NO_WEIGHT, Caller, StepFunction, Strategy, UpdateResult, detached
+from ..strategies import NO_WEIGHT, StepModule, Strategy, scale_gradients
 from ..torch_internals import combined, sharded_over
 from ..weights import local_shard
 from .pipeline import Pipeline
-from .stages import Stages
+from .stages import PipelineStages
 
 
 def _copies(gradient: Any, ranks: int) -> int:
-    """How many of a stage's ranks have the same piece of it."""
-    sizes = zip(gradient.device_mesh.shape, gradient.placements, strict=True)
-    return ranks // math.prod(size for size, place in sizes if not place.is_replicate())
+    """How many of a stage's `ranks` have the same piece of this gradient."""
+    dimensions = zip(gradient.device_mesh.shape, gradient.placements, strict=True)
+    return ranks // math.prod(size for size, place in dimensions if not place.is_replicate())
 
 
 def _dim_to_shard(parameter: torch.Tensor, mesh: DeviceMesh) -> int:
-    """FSDP pads the first dimension to a multiple of the ranks. 8 experts on 64 would take 8 times their size."""
+    """0, unless FSDP would have to pad that: 8 experts on 64 ranks would take 8 times the room."""
     shape, ranks = local_shard(parameter).shape, mesh.shape[-1]
-    return int(len(shape) > 2 and shape[0] % ranks > 0 and shape[1] % ranks == 0)
+    return 1 if len(shape) > 2 and shape[0] % ranks and not shape[1] % ranks else 0
 
 
 class MeshStrategy(Strategy):
+    """Trains a model that is split over the mesh, with DDP or any ZeRO stage across replicas."""
+
     orch_runs_together = True
 
     def __init__(
-        self, model: nn.Module, runtime: Runtime, fsdp: Fsdp, stages: Stages | None
+        self, model: nn.Module, runtime: Runtime, fsdp: Fsdp, stages: PipelineStages | None
     ) -> None:
         super().__init__(model, runtime)
-        self._mesh, self._stages = runtime.mesh, stages
-        self._zero = fsdp.stage if fsdp.use else 0
+        self._mesh = runtime.mesh
+        self._stages = stages
+        self._zero_stage = fsdp.stage if fsdp.use else 0
         self._roots: dict[int, Any] = {}
-        self._experts: list[nn.Module] = []
+        """FSDP's root module for each pipeline stage of this rank."""
+        self._expert_modules = nn.ModuleList()
         self._pipeline: Pipeline | None = None
         self._is_inside = False
 
     def shard(self, blocks: Iterable[nn.Module], experts: Iterable[nn.Module]) -> None:
-        """Each block is gathered by itself. A stage's other weights are gathered for its whole pass."""
-        devices, dtype = self._mesh.devices, self.runtime.dtype
-        is_mixed = dtype != torch.float32
-        policy = (
-            MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
-            if is_mixed
-            else MixedPrecisionPolicy()
-        )
-
-        dense, sparse = (
-            one if self._zero else combined(one, devices["alone"])
-            for one in (self._mesh.dense, self._mesh.sparse)
-        )
-        self._experts = list(experts)
-        of_experts = {one for module in self._experts for one in module.parameters()}
+        """Apply FSDP. Each block is gathered by itself, and a stage's other weights together."""
+        policy = MixedPrecisionPolicy()
+        if self.runtime.dtype != torch.float32:
+            policy = MixedPrecisionPolicy(
+                self.runtime.dtype, torch.float32, cast_forward_inputs=False
+            )
+        dense, sparse = self._mesh.dense, self._mesh.sparse
+        if not self._zero_stage:
+            alone = self._mesh.devices["alone"]
+            dense, sparse = combined(dense, alone), combined(sparse, alone)
+        self._expert_modules = nn.ModuleList(experts)
+        of_experts = set(self._expert_modules.parameters())
         on_sparse = sharded_over(sparse)
 
         def place(parameter: nn.Parameter) -> Any:
@@ -75,32 +78,13 @@ class MeshStrategy(Strategy):
 
         shard = partial(fully_shard, mesh=dense, mp_policy=policy, shard_placement_fn=place)
         for block in blocks:
-            shard(block, reshard_after_forward=self._zero == 3)
-        for stage in self._stages.own if self._stages else [0]:
-            held = (
-                nn.ModuleList(self._stages.modules(stage).values()) if self._stages else self.model
-            )
-            shard(root := Caller(held), reshard_after_forward=False)
-            self._roots[stage] = root
+            shard(block, reshard_after_forward=self._zero_stage == 3)
+        for stage in self._stages.held if self._stages else [0]:
+            modules = nn.ModuleList(self._stages.modules(stage)) if self._stages else self.model
+            self._roots[stage] = StepModule(modules)
+            shard(self._roots[stage], reshard_after_forward=False)
         forward = self.model.forward
         self.model.forward = lambda *args, **kwargs: self.call(lambda: forward(*args, **kwargs))
-
-    def _units(self) -> list[FSDPModule]:
-        return [
-            one
-            for root in self._roots.values()
-            for one in root.modules()
-            if isinstance(one, FSDPModule)
-        ]
-
-    def _inside(self, roots: Iterable[Any], work: Callable[[], Any]) -> Any:
-        for root in roots:
-            work = partial(root, work)
-        self._is_inside = True
-        try:
-            return work()
-        finally:
-            self._is_inside = False
 
     def call(self, work: Callable[[], Any]) -> Any:
         if self._is_inside:
@@ -109,98 +93,12 @@ class MeshStrategy(Strategy):
         try:
             self._inside(self._roots.values(), lambda: results.append(work()))
         finally:
-            for unit in self._units():
-                unit.reshard()
+            self._reshard()
         return results[0]
 
     def synchronize(self, tensors: Iterable[torch.Tensor]) -> None:
         for tensor in tensors:
             dist.broadcast(local_shard(tensor), group=self._mesh.dense.get_group(), group_src=0)
-
-    def _before_backward(self, stage: int, is_last: bool) -> None:
-        """Between micro-batches, ZeRO-2 keeps the weights gathered, and ZeRO-1 and DDP the gradients too."""
-        self._roots[stage].set_requires_gradient_sync(is_last or self._zero >= 2)
-        self._roots[stage].set_reshard_after_backward(is_last or self._zero == 3)
-
-    def _run(self, function: StepFunction, batches: Sequence[Any], samples: int) -> list[Step]:
-        """The forward and backward passes. Only the last stage has steps."""
-        mesh, stages, device, steps = self._mesh, self._stages, self.runtime.device, list[Step]()
-        seed = torch.initial_seed()
-
-        def take(number: int) -> Step:
-            if (
-                stages
-            ):  # Each stage runs step() again, and must draw the same before it reaches its blocks.
-                seed_all(derive(seed, number), device)
-            with self.runtime.autocast():
-                return mesh.take_step(function, batches[number])
-
-        def work(stage: int, number: int, received: Any) -> torch.Tensor:
-            own_numbers = partial(seed_all, derive(seed, number, stage, mesh.cp_rank), device)
-            result = (
-                stages.run(stage, partial(take, number), received, own_numbers)
-                if stages
-                else take(number)
-            )
-            if not isinstance(result, Step):
-                return result
-            steps.append(detached(result))
-            return result.loss / samples
-
-        def forward(stage: int, number: int, received: Any) -> torch.Tensor:
-            return self._inside([self._roots[stage]], partial(work, stage, number, received))
-
-        if stages is None:
-            for number in range(len(batches)):
-                loss = forward(0, number, None)
-                self._before_backward(0, number + 1 == len(batches))
-                loss.backward()
-            return steps
-        if self._pipeline is None:
-            self._try_out(stages, partial(take, 0))
-            self._pipeline = Pipeline(
-                mesh, stages.own, stages.boundaries, batches, device, self._before_backward
-            )
-        self._pipeline.run(batches, forward)
-        return steps
-
-    def _try_out(self, stages: Stages, step: Callable[[], Step]) -> None:
-        """Run the model as a whole, to see what its stages pass on. It leaves no trace."""
-
-        def loss() -> float:
-            with torch.no_grad(), preserved_rng(self.runtime.device):
-                return float(self.call(step).loss)
-
-        modes = [(module, module.training) for module in self.model.modules()]
-        self.model.eval()
-        stages.require_separable(loss)
-        for module, mode in modes:
-            module.training = mode
-
-    def _from_last_stage(self, steps: list[Step]) -> list[Step]:
-        sent = [
-            [
-                (float(s.loss), float(s.weight), {k: float(v) for k, v in s.metrics.items()})
-                for s in steps
-            ]
-        ]
-        group = self._mesh.devices.get_group("pp")
-        dist.broadcast_object_list(
-            sent, group=group, group_src=group.size() - 1, device=self.runtime.device
-        )
-        return [Step(torch.tensor(loss), weight, metrics) for loss, weight, metrics in sent[0]]
-
-    def _norm(self, gradients: list[DTensor]) -> torch.Tensor:
-        """torch's own needs all gradients on one mesh, and knows nothing of other stages."""
-        total, ranks = (
-            torch.zeros((), device=self.runtime.device),
-            self._mesh.size // self._mesh.layout.pp,
-        )
-        for copies in {_copies(one, ranks) for one in gradients}:
-            pieces = [local_shard(one) for one in gradients if _copies(one, ranks) == copies]
-            total += nn.utils.get_total_norm(pieces).square() / copies
-        dist.all_reduce(total)
-        return total.sqrt()
 
     def update(
         self,
@@ -213,32 +111,134 @@ class MeshStrategy(Strategy):
         mesh = self._mesh
         optimizer.zero_grad()
         with mesh.sharded_loss():
-            steps = self._run(function, batches, samples)
-        for unit in self._units():
-            unit.reshard()
-        self.ballot.open()
-        steps = self._from_last_stage(steps) if self._stages else steps
+            if self._stages:
+                steps = self._run_pipeline(self._stages, function, batches, samples)
+            else:
+                steps = self._run_in_turn(function, batches, samples)
+        self._reshard()
+        self.orch_stop_vote.start()
+        if self._stages:
+            steps = self._from_last_stage(steps)
         totals = torch.empty(2, device=self.runtime.device)
         totals[0].fill_(sum(step.weight for step in steps))
         totals[1].fill_(sum(step.loss for step in steps))
         mesh.sum_in_stage(totals)
-        weight, total = totals
-        # FSDP has averaged over the ranks that share a weight. An expert has fewer, and has seen the others' tokens.
+        weight, total_loss = totals
+
+        # FSDP has averaged over the ranks that share a weight. Fewer share an expert, although it
+        # has seen the others' tokens too.
+        scale_gradients(self._expert_modules.parameters(), 1 / mesh.layout.ep)
         factor = samples * mesh.data_size * mesh.layout.cp / (weight + NO_WEIGHT)
-        gradients: list[Any] = [
-            p.grad
-            for group in optimizer.param_groups
-            for p in group["params"]
-            if p.grad is not None
-        ]
-        _scale(
-            (p.grad for module in self._experts for p in module.parameters()), 1 / mesh.layout.ep
-        )
-        norm = self._norm(gradients) * factor
-        _scale(gradients, factor * (max_norm / (norm + 1e-6)).clamp(max=1) if max_norm else factor)
-        return steps, self._step(optimizer, UpdateResult(total, weight, norm))
+        parameters = parameters_of(optimizer)
+        norm = self._grad_norm(parameters) * factor
+        if max_norm:
+            factor = factor * (max_norm / (norm + 1e-6)).clamp(max=1)
+        scale_gradients(parameters, factor)
+        return steps, self._step_if_finite(optimizer, total_loss, weight, norm)
 
+    def _reshard(self) -> None:
+        for root in self._roots.values():
+            for module in root.modules():
+                if isinstance(module, FSDPModule):
+                    module.reshard()
 
-def _scale(gradients: Iterable[torch.Tensor | None], factor: Any) -> None:
-    if pieces := [local_shard(one) for one in gradients if one is not None]:
-        torch._foreach_mul_(pieces, factor)
+    def _inside(self, roots: Iterable[Any], work: Callable[[], Any]) -> Any:
+        """Do the work as the forward pass of these root modules, which gather their weights."""
+        for root in roots:
+            work = partial(root, work)
+        self._is_inside = True
+        try:
+            return work()
+        finally:
+            self._is_inside = False
+
+    def _before_backward(self, stage: int, is_last: bool) -> None:
+        """Between micro-batches, keep weights gathered below ZeRO-3, and gradients below ZeRO-2."""
+        self._roots[stage].set_requires_gradient_sync(is_last or self._zero_stage >= 2)
+        self._roots[stage].set_reshard_after_backward(is_last or self._zero_stage == 3)
+
+    def _take_step(self, function: StepFunction, batch: Any) -> Step:
+        with self.runtime.autocast():
+            return self._mesh.take_step(function, batch)
+
+    def _run_in_turn(
+        self, function: StepFunction, batches: Sequence[Any], samples: int
+    ) -> list[Step]:
+        """Run each micro-batch's forward and backward pass, and return their steps."""
+        steps = []
+
+        def compute_loss(batch: Any) -> torch.Tensor:
+            step = self._take_step(function, batch)
+            steps.append(detached(step))
+            return step.loss / samples
+
+        for number, batch in enumerate(batches, 1):
+            loss = self._inside([self._roots[0]], partial(compute_loss, batch))
+            self._before_backward(0, is_last=number == len(batches))
+            loss.backward()
+        return steps
+
+    def _run_pipeline(
+        self, stages: PipelineStages, function: StepFunction, batches: Sequence[Any], samples: int
+    ) -> list[Step]:
+        """Run the micro-batches through the pipeline. Only the last stage returns steps."""
+        mesh, device, seed = self._mesh, self.runtime.device, torch.initial_seed()
+        steps = []
+
+        def take_step(index: int) -> Step:
+            # Each stage runs step() again, and must draw the same before it reaches its blocks.
+            seed_all(derive(seed, index), device)
+            return self._take_step(function, batches[index])
+
+        def run_stage(stage: int, index: int, received: Any) -> torch.Tensor:
+            seed_blocks = partial(seed_all, derive(seed, index, stage, mesh.cp_rank), device)
+            result = stages.run(stage, partial(take_step, index), received, seed_blocks)
+            if not isinstance(result, Step):
+                return result
+            steps.append(detached(result))
+            return result.loss / samples
+
+        def forward(stage: int, index: int, received: Any) -> torch.Tensor:
+            return self._inside([self._roots[stage]], partial(run_stage, stage, index, received))
+
+        if self._pipeline is None:
+            self._try_out(stages, partial(take_step, 0))
+            self._pipeline = Pipeline(mesh, stages, batches, device, self._before_backward)
+        self._pipeline.run(batches, forward)
+        return steps
+
+    def _try_out(self, stages: PipelineStages, step: Callable[[], Step]) -> None:
+        """Run the model as a whole, to see what its stages pass on. It leaves no trace."""
+
+        def compute_loss() -> float:
+            with torch.no_grad(), preserved_rng(self.runtime.device):
+                return float(self.call(step).loss)
+
+        with eval_mode(self.model):
+            stages.require_separable(compute_loss)
+
+    def _from_last_stage(self, steps: list[Step]) -> list[Step]:
+        """The last stage's steps, on all ranks of the pipeline."""
+        numbers = []
+        for loss, weight, metrics in steps:
+            numbers.append(
+                (float(loss), float(weight), {key: float(metrics[key]) for key in metrics})
+            )
+        sent, group = [numbers], self._mesh.devices.get_group("pp")
+        last = group.size() - 1
+        dist.broadcast_object_list(sent, group=group, group_src=last, device=self.runtime.device)
+        return [Step(torch.tensor(loss), weight, metrics) for loss, weight, metrics in sent[0]]
+
+    def _grad_norm(self, parameters: list[nn.Parameter]) -> torch.Tensor:
+        """The norm over all ranks. torch's needs one mesh, and knows nothing of other stages."""
+        ranks = self._mesh.size // self._mesh.layout.pp
+        by_copies: dict[int, list[torch.Tensor]] = {}
+        for parameter in parameters:
+            if parameter.grad is not None:
+                copies = _copies(parameter.grad, ranks)
+                by_copies.setdefault(copies, []).append(local_shard(parameter.grad))
+        total = torch.zeros((), device=self.runtime.device)
+        for copies in sorted(by_copies):
+            total += nn.utils.get_total_norm(by_copies[copies]).square() / copies
+        dist.all_reduce(total)
+        return total.sqrt()

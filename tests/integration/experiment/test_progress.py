@@ -18,7 +18,7 @@ from orchestrator.worker.exits import exhausted
 DIES_AFTER_SAVING = """
     def step(self, batch):
         if self.model.training and self.global_step > self._run.report["first_step"]:
-            self.trainer._writer.wait()
+            self.trainer.checkpointer.wait()
             os.kill(os.getpid(), signal.SIGKILL)
         return super().step(batch)
 """

@@ -15,7 +15,7 @@ from support import FIXTURES, unavailable, wait_for
 import orchestrator
 from orchestrator import get_solver_from_xp
 from orchestrator.experiment.checkpoints import list_checkpoints, read_manifest
-from orchestrator.training.checkpoint.writer import Writer
+from orchestrator.training.checkpoint.staging import StagingArea
 from orchestrator.training.randomness import shuffled
 
 STOP = ["fault.action=SIGTERM", "fault.step=8"]
@@ -188,7 +188,7 @@ def test_training_goes_on_while_a_checkpoint_is_written(project, monkeypatch):
 
 
 def test_the_next_update_waits_until_the_optimizers_state_is_copied(project, monkeypatch):
-    stage = Writer._stage
+    stage = StagingArea.copy
 
     def slow_copy(writer, tensors):
         if any("exp_avg" in key for key in tensors):
@@ -198,7 +198,7 @@ def test_the_next_update_waits_until_the_optimizers_state_is_copied(project, mon
     reference = orchestrator.run(
         ["label=reference", "optim.epochs=1", "fault.action=SIGTERM", "fault.step=1"]
     )
-    monkeypatch.setattr(Writer, "_stage", slow_copy)
+    monkeypatch.setattr(StagingArea, "copy", slow_copy)
     status = orchestrator.run(
         ["optim.epochs=1", "checkpoint.every_steps=2", "checkpoint.keep_last=3"]
     )

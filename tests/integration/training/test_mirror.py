@@ -273,7 +273,7 @@ class SlowFileSystem(MemoryFileSystem):
 
 def test_a_slow_copy_that_still_moves_is_not_given_up(project, tmp_path, monkeypatch):
     fsspec.register_implementation("slow", SlowFileSystem, clobber=True)
-    monkeypatch.setattr(remote, "PATIENCE_SECONDS", 1)
+    monkeypatch.setattr(remote.TransferWatch, "patience_seconds", 1)
     monkeypatch.setattr(remote, "PIECE_BYTES", 512)
     monkeypatch.setattr(download, "WAIT_SECONDS", 0)
     overrides = [f"checkpoint.remote=slow://{tmp_path.name}/backup", "optim.epochs=1"]

@@ -156,7 +156,7 @@ def test_an_outage_does_not_stop_training_and_the_store_catches_up(project, s3):
 def test_a_store_that_hangs_delays_the_start_and_the_end_by_a_bounded_time(
     project, s3, monkeypatch
 ):
-    monkeypatch.setattr(remote, "PATIENCE_SECONDS", 1)
+    monkeypatch.setattr(remote.TransferWatch, "patience_seconds", 1)
     monkeypatch.setattr(download, "WAIT_SECONDS", 0)
     s3.process.send_signal(signal.SIGSTOP)
     status = orchestrator.run([REMOTE])

@@ -12,7 +12,7 @@ from kills import differences
 from support import failure, train
 
 import orchestrator
-from orchestrator.training.data.division import originals
+from orchestrator.training.data.division import distinct_lanes
 from orchestrator.training.progress import Progress
 
 UNDIVIDED = [
@@ -273,8 +273,8 @@ def test_a_schedule_with_an_end_needs_a_length(feeding):
 def test_duplicates_in_the_data_are_not_taken_for_an_undivided_stream():
     draw = random.Random(0)
     for kinds in (2, 50, 1000, 20_000):
-        assert originals([[draw.randrange(kinds) for _ in range(256)] for _ in range(8)]) == list(
-            range(8)
-        )
-    assert originals([draw.sample(range(2000), 256) for _ in range(8)]) == [0]
-    assert originals([[7] * 16 + list(range(rank, 480, 2)) for rank in (0, 1)]) == [0, 1]
+        assert distinct_lanes(
+            [[draw.randrange(kinds) for _ in range(256)] for _ in range(8)]
+        ) == list(range(8))
+    assert distinct_lanes([draw.sample(range(2000), 256) for _ in range(8)]) == [0]
+    assert distinct_lanes([[7] * 16 + list(range(rank, 480, 2)) for rank in (0, 1)]) == [0, 1]

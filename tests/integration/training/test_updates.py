@@ -11,8 +11,8 @@ from torch.optim import lr_scheduler
 
 import orchestrator
 from orchestrator import get_solver_from_xp
-from orchestrator.training.buffers import BufferGuard
 from orchestrator.training.layers import Layers
+from orchestrator.training.updates import BufferGuard
 
 PLAIN = [
     "dataset.shuffle=false",
