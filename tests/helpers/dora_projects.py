@@ -1,9 +1,16 @@
 """Projects as a lab writes them for Dora, with nothing of orch's in them."""
 
 import itertools
+import json
 import os
+import pickle
 import subprocess
 import sys
+
+from in_process import orch
+
+import orchestrator
+from orchestrator.project.discovery import find_project
 
 _numbers = itertools.count()
 
@@ -62,7 +69,8 @@ class Lab(Explorer):
         return [tt.leaf("seen"), tt.group("valid", [tt.leaf("loss", ".2f")])]
 
     def process_sheep(self, sheep, history):
-        return {"seen": f"x{sheep.xp.cfg.x}:{sheep.state()}:{sheep.is_done()}", **self.process_history(history)}
+        seen = f"x{sheep.xp.cfg.x}:{sheep.state()}:{sheep.is_done()}"
+        return {"seen": seen, **self.process_history(history)}
 """
 
 
@@ -91,10 +99,8 @@ class DoraLab:
 
     def grid(self, name, *lines):
         body = "".join(f"    {line}\n" for line in lines)
-        self.write(
-            f"grids/{name}.py",
-            f"from ._base import Lab\nfrom ..train import main\n@Lab\ndef explorer(launcher):\n{body}",
-        )
+        imports = "from ._base import Lab\nfrom ..train import main\n"
+        self.write(f"grids/{name}.py", f"{imports}@Lab\ndef explorer(launcher):\n{body}")
 
     def forget(self):
         """So that the next command imports the package anew, as a new process would."""
@@ -111,3 +117,31 @@ class DoraLab:
         )
         assert done.returncode == 0, done.stdout + done.stderr
         return done
+
+
+def open_lab(sandbox, train, monkeypatch):
+    """The body of a fixture: a lab with this `train.py`, whose jobs are cancelled afterwards."""
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    lab = DoraLab(sandbox, train)
+    yield lab
+    if lab.xps.is_dir():
+        orchestrator.cancel(*[status.sig for status in orchestrator.status() if status.live])
+
+
+def records(*arguments, status=0):
+    """What a command prints with --json."""
+    return json.loads(orch(*arguments[:1], "--json", *arguments[1:], status=status).stdout)
+
+
+def made_by_dora(argv, job=None, result=None):
+    """A folder as older releases of Dora left it, years ago."""
+    main = find_project().dora_main
+    xp = main.init_xp(main.get_xp(argv))
+    xp.link.push_metrics({"valid": {"loss": 1}})
+    (xp.folder / "submitit").mkdir(exist_ok=True)
+    if job:
+        (xp.folder / "job.pkl").write_bytes(pickle.dumps(({"_job_id": job}, [], [])))
+        (xp.folder / "submitit" / f"{job}_0_log.out").write_text("old news")
+    if result:
+        (xp.folder / "submitit" / f"{job}_0_result.pkl").write_bytes(pickle.dumps(result))
+    return xp

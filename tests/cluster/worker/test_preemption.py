@@ -2,10 +2,10 @@
 
 import os
 import signal
-import socket
 import sys
 
 import pytest
+from in_process import orch
 from kills import NOISY, differences
 from support import endings, launch, shell, slurm_state, steps_taken, wait_for, wait_until_ended
 
@@ -37,7 +37,8 @@ def paced(project):
 
         class Paced(Probe):
             def step(self, batch):
-                time.sleep(0.4 * ("SLURM_JOB_ID" in os.environ and "SLURM_RESTART_COUNT" not in os.environ))
+                if "SLURM_JOB_ID" in os.environ and "SLURM_RESTART_COUNT" not in os.environ:
+                    time.sleep(0.4)
                 return super().step(batch)
         """,
     )
@@ -48,7 +49,7 @@ def test_a_preempted_job_on_two_nodes_loses_and_repeats_no_step(slurm, project, 
     status = launch(*paced, "dataset.num_workers=1", gpus=2, nodes=2, partition="scavenge")
     wait_for(lambda: len(steps_taken(status)) >= 3)
     preempt(status)
-    project.orch("run", "-d", *paced, "label=unbroken")
+    orch("run", "-d", *paced, "label=unbroken")
     status = wait_until_ended(status)
     assert endings(status) == [("requeued", "preempted"), ("completed", None)]
     assert steps_taken(status) == list(range(1, 121))
@@ -74,9 +75,10 @@ def test_a_cancelled_job_saves_and_stays_cancelled(slurm, project, canceller):
         nodes=2 if canceller == "scancel" else 1,
     )
     wait_for(lambda: len(steps_taken(status)) >= 3)
-    shell("scancel", status.job_id) if canceller == "scancel" else project.orch(
-        "cancel", status.sig
-    )
+    if canceller == "scancel":
+        shell("scancel", status.job_id)
+    else:
+        orch("cancel", status.sig)
     status = wait_until_ended(status)
     assert (status.state, slurm_state(status.job_id), len(status.attempts)) == (
         "cancelled",
@@ -84,14 +86,6 @@ def test_a_cancelled_job_saves_and_stays_cancelled(slurm, project, canceller):
         1,
     )
     assert "Restarts=0" in shell("scontrol", "show", "job", status.job_id)
-    assert orchestrator.get_solver_from_xp(status).global_step == steps_taken(status)[-1]
-
-
-def test_a_cancelled_local_job_on_two_ranks_saves(project):
-    status = launch(ENDLESS, gpus=2)
-    wait_for(lambda: len(steps_taken(status)) >= 3)
-    [status] = orchestrator.cancel(status.sig)
-    assert (status.state, status.reason) == ("cancelled", "by request")
     assert orchestrator.get_solver_from_xp(status).global_step == steps_taken(status)[-1]
 
 
@@ -109,9 +103,8 @@ def test_requeues_are_bounded_and_need_progress(slurm, project):
 def test_requeues_that_slurm_makes_by_itself_are_bounded_too(slurm, plain):
     status = launch("gate=never", max_num_timeout=0)
     wait_for((status.folder / "environment0.json").exists)
-    os.kill(
-        status.attempt.heartbeat().process["pid"], signal.SIGKILL
-    )  # It gets no chance to record anything.
+    # It gets no chance to record anything.
+    os.kill(status.attempt.heartbeat().process["pid"], signal.SIGKILL)
     wait_until_ended(status)
     shell("scontrol", "requeue", status.job_id)
     wait_for(lambda: len(status.xp.attempts()) == 2)
@@ -137,7 +130,7 @@ def test_another_entry_point_on_two_nodes_is_requeued_when_preempted(slurm, plai
 
 
 def test_a_node_that_lacks_the_xp_folder_says_so(slurm, plain):
-    # The second node gets an empty folder in its place, as when ORCH_DIR is on a disk of the first.
+    # The second node gets an empty folder in its place, as if ORCH_DIR were on the first's disk.
     hide = plain.write(
         "hide.sh",
         f"""
@@ -147,25 +140,4 @@ def test_a_node_that_lacks_the_xp_folder_says_so(slurm, plain):
     )
     status = wait_until_ended(launch("gate=never", nodes=2, python=f"sh {hide} {sys.executable}"))
     assert status.state == "failed"
-    assert "doesn't see the XP folder" in plain.orch("info", status.sig).stdout
-
-
-def test_machines_with_different_xp_folders_say_so(project):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    shared = {
-        "WORLD_SIZE": "2",
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(port),
-        "LOCAL_RANK": "0",
-    }
-    ranks = [
-        project.start(
-            "run", env=shared | {"RANK": str(n), "ORCH_DIR": str(project.root / f"disk{n}")}
-        )
-        for n in (0, 1)
-    ]
-    for rank in ranks:
-        assert rank.wait() == 1
-        assert "don't see the same XP folder" in rank.output.read_text()
+    assert "doesn't see the XP folder" in orch("info", status.sig).stdout

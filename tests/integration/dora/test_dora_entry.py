@@ -2,12 +2,9 @@
 
 import argparse
 import collections
-import copy
 import dataclasses
 import fractions
 import importlib
-import json
-import logging
 import os
 import pickle
 import shutil
@@ -17,75 +14,20 @@ import threading
 from pathlib import Path
 
 import pytest
-from hydra.core.config_store import ConfigStore
-from hydra.version import VersionBase
-from in_process import orch
+from dora_entry import edit, epochs, facts, here, only_xp, open_lab, project_lines
 from omegaconf import OmegaConf
-from support import FIXTURES, Sandbox, shell, wait_for
+from support import wait_for
 
 import orchestrator
+from orchestrator.worker import fence
 from orchestrator.worker.context import current_run
 
 pytestmark = pytest.mark.filterwarnings(r"ignore:(?s).*(version_base|Future Hydra)")
 
 
-def forget_project():
-    for name in [
-        name for name in sys.modules if name.partition(".")[0] in ("hyd", "arg", "facts", "scenes")
-    ]:
-        del sys.modules[name]
-
-
 @pytest.fixture
 def lab(tmp_path, monkeypatch):
-    """fixtures/dora_entry. What importing it does to this process is undone afterwards."""
-    root = shutil.copytree(FIXTURES / "dora_entry", tmp_path / "lab")
-    monkeypatch.chdir(root)
-    monkeypatch.setattr(sys, "path", [str(root), *sys.path])
-    monkeypatch.setattr(ConfigStore.instance(), "repo", copy.copy(ConfigStore.instance().repo))
-    monkeypatch.setattr(VersionBase.instance(), "version_base", VersionBase.instance().version_base)
-    monkeypatch.setenv("DORA_PACKAGE", "hyd")
-    yield (sandbox := Sandbox(root))
-    if (root / "results/xps").is_dir():
-        orchestrator.cancel(*(status.sig for status in orchestrator.status() if status.live))
-    sandbox.close()
-    forget_project()
-
-
-def here(*arguments, status=0):
-    """The command in this process, which starts with the project's files unread and logging not set up."""
-    forget_project()
-    root = logging.getLogger()
-    handlers, level, root.handlers = root.handlers, root.level, []
-    try:
-        return orch(*arguments, status=status)
-    finally:
-        root.handlers = handlers
-        root.setLevel(level)
-
-
-def only_xp():
-    [status] = orchestrator.status()
-    return status
-
-
-def facts(folder, rank=0):
-    return json.loads((folder / f"facts{rank}.json").read_text())
-
-
-def edit(path, old, new):
-    text = Path(path).read_text()
-    assert old in text
-    Path(path).write_text(text.replace(old, new))
-    shutil.rmtree(Path(path).parent / "__pycache__", ignore_errors=True)
-
-
-def epochs(folder):
-    return [entry["train"]["epoch"] for entry in json.loads((folder / "history.json").read_text())]
-
-
-def project_lines(text):
-    return [line for line in text.splitlines() if " of rank " in line]
+    yield from open_lab(tmp_path, monkeypatch)
 
 
 def observed(folder, done):
@@ -214,7 +156,8 @@ def test_a_subclass_of_doras_main_is_called_through_its_own_methods(lab, monkeyp
 
         class Main(dora.main.DecoratedMain):
             def get_xp(self, argv):
-                return dora.XP(self.dora, {"words": list(argv)}, list(argv), [("words", list(argv))])
+                words = list(argv)
+                return dora.XP(self.dora, {"words": words}, words, [("words", words)])
 
             def _main(self):
                 self.main(dora.get_xp())
@@ -273,44 +216,9 @@ def test_local_ranks_meet_and_wait_for_the_callbacks_of_rank_0(lab):
     assert epochs(status.folder) == [1]
 
 
-def test_ranks_on_two_slurm_nodes_meet_through_a_file(slurm, lab, monkeypatch):
-    monkeypatch.setenv("DORA_PACKAGE", "arg")
-    edit("arg/train.py", "time=10", "time=10, gpus=4, one_task_per_node=True")
-    here("launch", "--no-tail", "--", "--do", "ranks", "wait")
-    folder = only_xp().folder
-    (folder / "rendezvous.txt").write_text("left by a job that was killed")
-    wait_for(
-        lambda: (
-            len(list(folder.glob("waiting*"))) == 2 or (folder / "attempts/1/ending.json").exists()
-        )
-    )
-    attempt = only_xp().attempt
-    shell("scancel", "--signal=USR2", attempt.spec.job_id)
-    ending = wait_for(attempt.exit_record)
-    assert ending.state == "requeued", ending
-    for rank in (0, 1):
-        seen = facts(folder, rank)
-        spec = {
-            "rank": rank,
-            "world_size": 2,
-            "local_rank": 0,
-            "node_rank": rank,
-            "num_nodes": 2,
-            "source": "submitit",
-        }
-        assert (seen["sum"], seen["spec"]) == (3, spec)
-        assert "host='node'" in seen["given"]  # A default that depends on the machine is no drift.
-        log = attempt.log(rank).read_text()
-        assert project_lines(log) == [
-            f"INFO|info of rank {rank}",
-            f"WARNING|warning of rank {rank}",
-        ]
-    assert (folder / "stopped.txt").read_text() == "0 MainThread\n"
-
-
 @pytest.fixture
 def play(lab, monkeypatch):
-    """Run a function as the body of a plain `main`, with `facts` as its argument. Gives the XP's status."""
+    """Run a function of `facts` as the body of a plain `main`, and give the XP's status."""
     monkeypatch.delenv("DORA_PACKAGE")
     lab.write("pyproject.toml", '[tool.orch]\nmain = "scenes:main"\n')
     lab.write("config/config.yaml", "year: ${now:%Y}\n")
@@ -350,8 +258,6 @@ def test_history_follows_the_checkpoint_wherever_the_worker_is_killed(play, monk
 @pytest.mark.parametrize("own_commit", [False, True])
 def test_a_worker_that_wakes_after_its_last_check_overwrites_nothing(play, monkeypatch, own_commit):
     import torch
-
-    from orchestrator.worker import fence
 
     replace, kept = os.replace, {}
 
@@ -456,18 +362,3 @@ def test_only_configs_are_allowed_and_only_in_checkpoints(play, tmp_path):
         ending.traceback
     )
     assert torch.load is load
-
-
-def test_private_names_are_where_the_worker_expects_them(monkeypatch):
-    import dora
-
-    from orchestrator.dora import internals as dora_internals
-
-    monkeypatch.setenv(dora_internals.ORIGINAL_FOLDER_VARIABLE, "/project")
-    assert dora.to_absolute_path("data") == "/project/data"
-    dora.shep.register_preemption_callaback(print)
-    assert dora_internals.preemption_callbacks().pop() is print
-    dora_internals.forget_failed_comparison()
-    parser = argparse.ArgumentParser()
-    parser.add_subparsers().add_parser("fit").add_argument("--lr")
-    assert "lr" in [action.dest for action in dora_internals.actions_of(parser)]

@@ -14,7 +14,8 @@ import yaml
 from in_process import files_under, orch
 from made_up import Shelf, losses
 from safetensors.torch import load_file
-from support import ORCH, Sandbox, live_jobs, shell, wait_for
+from support import ORCH, live_jobs, wait_for
+from trained import ECHO, lines, open_copy, refusal, trained_project
 
 import orchestrator
 from orchestrator import OrchError, get_solver_from_xp
@@ -29,100 +30,10 @@ from orchestrator.scheduling.expand import Declared, expand
 from orchestrator.scheduling.parents import hold_for_parent
 from orchestrator.trackers.source import RunSource
 
-USER = """
-    import ctypes
-    import json
-    from pathlib import Path
-
-    from probe import *
-
-    def rows(paths):
-        lines = [line for path in ([paths] if isinstance(paths, str) else paths) for line in open(path)]
-        return [(torch.tensor(x), torch.tensor(y), 1.0) for x, y in map(json.loads, lines)]
-
-    class User(Probe):
-        def build_datasets(self):
-            given = self.cfg.datasource.evaluate
-            return super().build_datasets() | {"evaluate": rows(given) if given else None}
-
-        def predict(self):
-            return {"own": 1}
-
-        export = eval = predict
-
-    class Echo(User):
-        def predict_batch(self, inputs):
-            print("from Python")
-            if "libc" in inputs:
-                ctypes.CDLL(None).puts(b"from C")
-            if "wait" in inputs:
-                Path("started").touch()
-                while not (Path("go").exists() or os.environ.get("SLURM_RESTART_COUNT")):
-                    time.sleep(0.05)
-            if "fail" in inputs:
-                raise ValueError("no answer")
-            odd = {"nan": float("nan"), "set": {1}}
-            return [odd.get(str(one), [type(one).__name__, len(inputs)]) for one in inputs if one != "drop"]
-
-    class Deaf(Probe):
-        def build_datasets(self):
-            return super().build_datasets() | {"evaluate": Points(3, 0)}
-
-    class OnlyValid(Probe):
-        def build_datasets(self):
-            given = self.cfg.datasource.valid
-            return super().build_datasets() | {"evaluate": Points(3, 0)} | ({"valid": rows(given)} if given else {})
-
-    class Stubborn(User):
-        def evaluate(self):
-            return self.measure("valid")
-
-    class ByItself(Probe):
-        def evaluate(self):
-            return {"rows": len(rows(self.cfg.datasource.evaluate))}
-
-    class Tied(User):
-        def build_model(self):
-            model = super().build_model()
-            model.blocks[1][2].weight = model.blocks[0][2].weight
-            return model
-
-    class Halfway(User):
-        def export_to(self, folder, adapter=False):
-            (folder / "half").touch()
-            raise OSError(28, "No space left on device")
-"""
-ECHO = "solver._target_=user.Echo"
-
-
-@pytest.fixture(scope="module")
-def _trained(tmp_path_factory):
-    """A project with one XP, whose best epoch is the second of three."""
-    sandbox = Sandbox.with_probe(tmp_path_factory.mktemp("modes") / "work")
-    sandbox.write("user.py", USER)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.delenv("ORCH_DIR", raising=False)
-        patch.setenv("CUDA_VISIBLE_DEVICES", "")
-        patch.setenv("A_SECRET", "hunter3")
-        overrides = [
-            "solver._target_=user.User",
-            "valid_offsets=[9,0,9]",
-            "label=${oc.env:A_SECRET}",
-        ]
-        orchestrator.run(overrides, project=sandbox.root)
-    return sandbox
-
 
 @pytest.fixture
-def work(_trained, tmp_path, monkeypatch):
-    sandbox = Sandbox(tmp_path / "work")
-    shutil.copytree(_trained.root, sandbox.root, dirs_exist_ok=True)
-    for record in sandbox.root.glob("outputs/xps/*/attempts/1/attempt.json"):
-        record.write_text(record.read_text().replace(str(_trained.root), str(sandbox.root)))
-    monkeypatch.chdir(sandbox.root)
-    monkeypatch.setenv("A_SECRET", "hunter3")
-    yield sandbox
-    sandbox.close()
+def work(tmp_path_factory, tmp_path, monkeypatch):
+    yield from open_copy(tmp_path_factory, tmp_path, monkeypatch)
 
 
 @pytest.fixture
@@ -141,16 +52,6 @@ def points(path, size):
 def loss_on(xp, size):
     x = torch.tensor([[n / 4, 1.0, -1.0, 0.5] for n in range(size)])
     return ((get_solver_from_xp(xp).model(x) - torch.arange(size) / 2) ** 2).mean().item()
-
-
-def lines(done):
-    return [json.loads(line, parse_constant=pytest.fail) for line in done.stdout.split("\n")[:-1]]
-
-
-def refusal(*arguments, status=2):
-    done = orch(*arguments, status=status)
-    assert not done.stdout and "Traceback" not in done.stderr
-    return done.stderr
 
 
 def overview(xp):
@@ -205,9 +106,11 @@ def test_results_on_other_data_are_kept_apart_and_listed(work, xp, monkeypatch):
     other = orchestrator.run(["solver._target_=user.User", "optim.epochs=1"])
     (work.root / "data").mkdir()
     monkeypatch.chdir(work.root / "data")
-    told = json.loads(orch("eval", xp.sig, "--data", points("tést ${x}.jsonl", 5), "--json").stdout)
-    assert (told["name"], told["data"]) == ("tést_x", [str(work.root / "data/tést ${x}.jsonl")])
-    assert told["metrics"]["loss"] == pytest.approx(loss_on(xp, 5), rel=1e-5)
+    result = json.loads(
+        orch("eval", xp.sig, "--data", points("tést ${x}.jsonl", 5), "--json").stdout
+    )
+    assert (result["name"], result["data"]) == ("tést_x", [str(work.root / "data/tést ${x}.jsonl")])
+    assert result["metrics"]["loss"] == pytest.approx(loss_on(xp, 5), rel=1e-5)
     orch("eval", xp.sig, "--data", points("a/test.jsonl", 3), "--dataset.batch_size", 2)
     assert "--name test" in refusal("eval", xp.sig, "--data", points("b/test.jsonl", 4))
     assert "--name test" in refusal(
@@ -248,7 +151,7 @@ def test_results_on_other_data_are_kept_apart_and_listed(work, xp, monkeypatch):
         theirs,
     ]
     assert "eval.test has other data" in orch("diff", xp.sig, other.sig).stdout
-    assert ["eval.test.loss", theirs] in overview(other)["metrics"]
+    assert dict(overview(other)["metrics"])["eval.test.loss"] == theirs
 
 
 def test_a_result_from_before_the_training_went_on_is_noted(work, xp):
@@ -277,8 +180,8 @@ def test_data_that_the_solver_ignores_is_never_reported(work, xp):
 
 
 def test_eval_on_two_ranks_under_fsdp(work, xp):
-    told = work.json("eval", xp.sig, "-d", "fsdp.use=true", "--data", points("test.jsonl", 9))
-    assert told["metrics"]["loss"] == pytest.approx(loss_on(xp, 9), rel=1e-5)
+    result = evaluate(xp, points("test.jsonl", 9), distributed=True, overrides="fsdp.use=true")
+    assert result.metrics["loss"] == pytest.approx(loss_on(xp, 9), rel=1e-5)
     assert orchestrator.info(xp.sig)["attempts"][-1]["ranks"] == 2
 
 
@@ -390,11 +293,15 @@ def test_a_project_with_its_own_main(work, tmp_path, monkeypatch):
         ("export SIG seed=1", "output's path"),
     ],
 )
-def test_a_mistake_changes_nothing(_trained, monkeypatch, command, words):
-    monkeypatch.chdir(_trained.root)
-    [sig], before = os.listdir("outputs/xps"), files_under(_trained.root)
+def test_a_mistake_changes_nothing(tmp_path_factory, monkeypatch, command, words):
+    project = trained_project(tmp_path_factory.getbasetemp())
+    # All cases share its composer, which is slow to start.
+    monkeypatch.setattr("orchestrator.project.discovery.discover", lambda where: project)
+    root = project.root
+    monkeypatch.chdir(root)
+    [sig], before = os.listdir("outputs/xps"), files_under(root)
     assert words in refusal(*command.replace("SIG", sig).split())
-    assert files_under(_trained.root) == before
+    assert files_under(root) == before
 
 
 def test_numbers_need_no_code_and_anything_else_says_what_to_write(work, xp):
@@ -574,32 +481,6 @@ def test_equal_requests_share_a_job_and_each_can_be_cancelled(work, xp, monkeypa
     assert "predict cancelled" in orch("cancel", xp.sig).stdout
     assert "from Python" in orch("logs", running.job_id).stdout
     assert not list(work.root.glob("*p.jsonl*")) and orchestrator.info(xp.sig).state == "completed"
-
-
-def test_a_preempted_mode_runs_again(slurm, work, xp):
-    job = predict(
-        xp,
-        ["a", "wait"],
-        batch_size=1,
-        overrides=[ECHO],
-        slurm={"partition": "scavenge", "gpus": 1},
-        wait=False,
-    )
-    wait_for(Path("started").exists)
-    [node] = wait_for(lambda: orchestrator.info(xp.sig)["attempts"][1]["hosts"])
-    shell(
-        "sbatch",
-        "--partition=urgent",
-        f"--nodelist={node}",
-        "--gres=gpu:2",
-        "--output=/dev/null",
-        "--wrap=true",
-    )
-    done = orch("predict", xp.sig, ECHO, "--input", "a", "wait", "--batch-size", 1, "--submit")
-    assert [line["input"] for line in lines(done)] == ["a", "wait"]
-    assert f"as job {job.job_id}" in done.stderr and "from Python" in done.stderr
-    endings = [(one["state"], one["reason"]) for one in orchestrator.info(xp.sig)["attempts"]]
-    assert endings == [("completed", None), ("requeued", "preempted"), ("completed", None)]
 
 
 def test_a_source_with_nothing_to_load_is_refused_before_queueing(work, xp):

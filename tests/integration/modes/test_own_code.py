@@ -32,10 +32,13 @@ def edited(project):
     forget_probe(project)
 
 
-def test_the_modes_run_the_xps_own_code_and_todays_result_is_stored_apart(project, edited):
+def test_modes_and_their_jobs_run_the_xps_own_code_and_todays_result_is_stored_apart(
+    project, edited
+):
     status, loss, output = edited
     today = orchestrator.evaluate(status, code="today")
     assert orchestrator.evaluate(status).metrics["loss"] == loss != today.metrics["loss"]
+    assert orchestrator.evaluate(status, submit=True).metrics["loss"] == loss
     assert orchestrator.evaluate(status, name="before", code="today").name == "before_today"
     [row] = orchestrator.ls(
         columns="eval.default.loss,eval.default_today.loss,eval.before.loss"
@@ -55,11 +58,6 @@ def test_the_modes_run_the_xps_own_code_and_todays_result_is_stored_apart(projec
     ].item() == pytest.approx(output)
 
 
-def test_so_does_a_job(project, edited):
-    status, loss, _ = edited
-    assert orchestrator.evaluate(status, submit=True).metrics["loss"] == loss
-
-
 def test_a_notebook_gets_todays_code_and_is_told_which_files_differ(project, edited, capsys):
     status, loss, _ = edited
     assert orchestrator.get_solver_from_sig(status.sig).measure("valid")["loss"] != loss
@@ -77,7 +75,10 @@ def test_todays_code_never_passes_for_code_that_is_gone(project, edited):
 
 def test_an_evaluation_is_stale_once_its_data_changes(project, custom):
     project.write("test.txt", "1")
-    body = "    def evaluate(self):\n        return {'size': float(open(self.cfg.datasource.evaluate).read())}\n"
+    body = (
+        "    def evaluate(self):\n"
+        "        return {'size': float(open(self.cfg.datasource.evaluate).read())}\n"
+    )
     status = train("optim.epochs=1", "evaluate.every=0", custom(body))
     orchestrator.evaluate(status, "test.txt")
     assert "stale" not in orchestrator.ls(columns="eval.test.size").rows[0]
