@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..config.resources import Resources
-from ..secrets import envfile
-from ..secrets.secrecy import REFERENCE, masks
+from ..secrets import REFERENCE, envfile, masks
 
 _PRELUDE = "orchestrator.worker.prelude"
 

@@ -6,11 +6,13 @@ import stat
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from ..util.os_errors import is_out_of_room
 
 
 def size_text(size: float) -> str:
+    """A number of bytes for people, as in "1.5 GiB"."""
     for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
         if size < 1024 or unit == "TiB":
             break
@@ -19,12 +21,12 @@ def size_text(size: float) -> str:
 
 
 def is_direct(path: Path) -> bool:
-    """Whether no symlink is on the way to `path`, or is `path`. The store's own folder is already resolved."""
+    """Whether neither `path` nor a folder above it is a symlink. The XP folder's is resolved."""
     return os.path.realpath(path) == str(path)
 
 
 def entries(folder: Path) -> list[Path]:
-    """What a folder holds, hidden files too. Nothing if it can't be listed or lies behind a symlink."""
+    """What a folder holds, hidden files too. Nothing if it can't be listed or is behind a link."""
     try:
         return sorted(folder.iterdir()) if is_direct(folder) else []
     except OSError:
@@ -32,32 +34,37 @@ def entries(folder: Path) -> list[Path]:
 
 
 def _walk(top: Path) -> Iterator[tuple[str, os.stat_result]]:
-    """A folder is listed only after it has been yielded."""
+    """Each path from `top` down, with its status. A folder is listed after it has been yielded."""
     waiting = [str(top)]
     while waiting:
         path = waiting.pop()
         with suppress(OSError):
-            yield path, (found := os.lstat(path))
-            if stat.S_ISDIR(found.st_mode):
+            status = os.lstat(path)
+            yield path, status
+            if stat.S_ISDIR(status.st_mode):
                 waiting += [os.path.join(path, name) for name in os.listdir(path)]
 
 
-def measure(path: Path) -> tuple[int, float]:
-    """The bytes in the files under `path`, and when anything there last changed."""
-    sizes, changed = {}, 0.0
-    for _, found in _walk(path):
-        changed = max(changed, found.st_mtime)
-        if not stat.S_ISDIR(found.st_mode):
-            sizes[found.st_ino] = found.st_size
-    return sum(sizes.values()), changed
+class Measurement(NamedTuple):
+    bytes: int
+    changed: float
+
+
+def measure(path: Path) -> Measurement:
+    """The size of the files under `path`, and when anything there last changed."""
+    size_by_inode, changed = {}, 0.0
+    for _, status in _walk(path):
+        changed = max(changed, status.st_mtime)
+        if not stat.S_ISDIR(status.st_mode):
+            size_by_inode[status.st_ino] = status.st_size
+    return Measurement(sum(size_by_inode.values()), changed)
 
 
 def _hide(path: Path, suffix: str) -> Path:
-    """Rename it, and return where it is now. It stays in place if the disk has no room for even a longer name."""
+    """Rename it, and return where it is now. It stays if the disk has no room for a longer name."""
+    name = f".{path.name.lstrip('.')[:100]}.{os.urandom(4).hex()}.{suffix}"
     try:
-        return path.rename(
-            path.with_name(f".{path.name.lstrip('.')[:100]}.{os.urandom(4).hex()}.{suffix}")
-        )
+        return path.rename(path.with_name(name))
     except OSError as error:
         if is_out_of_room(error):
             return path
@@ -65,7 +72,7 @@ def _hide(path: Path, suffix: str) -> Path:
 
 
 def set_aside(path: Path) -> Path:
-    """Hide it under a name that another `orch gc` leaves alone for a day, since it may yet be put back."""
+    """Hide it under a name that another `orch gc` leaves for a day, since it may be put back."""
     return _hide(path, "aside")
 
 
@@ -75,16 +82,17 @@ def to_trash(path: Path) -> Path:
 
 
 def remove(path: Path) -> None:
+    """Delete a file, or a folder with all that it holds, read-only folders too."""
     if not path.is_dir() or path.is_symlink():
         path.unlink(missing_ok=True)
         return
     shutil.rmtree(path, ignore_errors=True)
-    if (
-        path.exists()
-    ):  # Read-only folders. Files keep their modes: they may be hard links to ones that stay.
-        for inner, found in _walk(path):
-            if stat.S_ISDIR(found.st_mode):
-                with suppress(OSError):
-                    os.chmod(inner, found.st_mode | stat.S_IRWXU)
-        with suppress(FileNotFoundError):
-            shutil.rmtree(path)
+    if not path.exists():
+        return
+    for inner, status in _walk(path):
+        # Files keep their modes: they may be hard links to ones that stay.
+        if stat.S_ISDIR(status.st_mode):
+            with suppress(OSError):
+                os.chmod(inner, status.st_mode | stat.S_IRWXU)
+    with suppress(FileNotFoundError):
+        shutil.rmtree(path)

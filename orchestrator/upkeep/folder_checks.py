@@ -1,4 +1,4 @@
-"""Whether the XP folder can hold records, and whether those in it can be read."""
+"""The checks of `orch doctor` on the XP folder: that it can hold records, and that they read."""
 
 import os
 import shutil
@@ -22,107 +22,104 @@ _LOCAL_TYPES = {"tmpfs", "ramfs", "overlay", "ext2", "ext3", "ext4", "xfs", "btr
 _LOCAL_FOLDERS = ("/tmp", "/var/tmp", "/dev/shm")
 
 
-def _check_writing(section: Section, folder: Path, nearest: Path) -> None:
-    try:
-        trial = Path(tempfile.mkdtemp(prefix=".orch-doctor-", dir=nearest))
-    except OSError as error:
-        section.problem(
-            "writable",
-            f"{nearest} can't be written: {error.strerror}.",
-            f"{MOVE} a writable folder.",
-        )
-        return
-    try:
-        try:
-            records.write_text(trial / "record", "orch")
-        except OSError as error:
-            section.problem(
-                "writable",
-                f"A file in {nearest} can't be written: {error.strerror}.",
-                "Make room there.",
-            )
-            return
-        section.ok("writable", str(folder) if folder == nearest else f"{folder} can be made")
-        try:
-            os.link(trial / "record", trial / "link")
-            section.ok("hard links", "they work")
-        except OSError as error:
-            message = f"A hard link can't be made in {nearest}: {error.strerror}. Launchers claim XPs with them."
-            section.problem("hard links", message, f"{MOVE} a file system that has them.")
-    finally:
-        shutil.rmtree(trial, ignore_errors=True)
-
-
-def _check_space(section: Section, nearest: Path) -> None:
-    found = os.statvfs(nearest)
-    free, advice = (
-        found.f_bavail * found.f_frsize,
-        f"`orch gc` lists what can go. Or: {MOVE} a larger disk.",
-    )
-    if found.f_files and not found.f_favail:
-        section.problem("free space", "The file system has no inodes left.", advice)
-    elif free < LOW_BYTES:
-        (section.problem if free < FULL_BYTES else section.warning)(
-            "free space", f"Only {size_text(free)}.", advice
-        )
-    else:
-        section.ok("free space", size_text(free))
-
-
-def _check_sharing(section: Section, folder: Path) -> None:
-    mounts = [
-        mount
-        for mount in psutil.disk_partitions(all=True)
-        if folder.is_relative_to(mount.mountpoint)
-    ]
-    kind = (
-        max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype
-        if mounts
-        else "unknown"
-    )
-    temporary = next((name for name in _LOCAL_FOLDERS if folder.is_relative_to(name)), None)
-    if temporary or kind in _LOCAL_TYPES:  # Not a problem yet: this machine may export it.
-        where = f"under {temporary}" if temporary else f"on a disk of this machine ({kind})"
-        section.warning(
-            "shared",
-            f"The folder is {where}, which other nodes usually don't see.",
-            f"{MOVE} a shared file system.\n`orch doctor --job` shows what the nodes see.",
-        )
-    else:
-        section.ok("shared", f"the file system is {kind}")
-
-
-def _check_records(section: Section, project: Project) -> None:
-    survey = take_survey(project)
-    if damaged := list(survey.damaged.values()):
-        section.warning(
-            "records",
-            "\n".join(damaged[:10])
-            + (f"\n... and {len(damaged) - 10:,} more" if damaged[10:] else ""),
-            f"Restore the files, or start afresh with --clear: {some(survey.damaged)}. Other XPs are not affected.",
-        )
-    if survey.unread_grids:
-        section.warning(
-            "records",
-            "\n".join(survey.unread_grids),
-            "Run each of these grids again, which rewrites it.",
-        )
-    if not (damaged or survey.unread_grids):
-        section.ok(
-            "records",
-            f"{count(len(survey.sigs), 'XP')} and {count(len(survey.members), 'grid')}, all readable",
-        )
-
-
-def check_folder(section: Section, project: Project, on_a_cluster: bool) -> None:
-    """A folder that doesn't exist yet is judged by the nearest one above it, and is not made."""
+def check_folder(section: Section, project: Project, must_be_shared: bool) -> None:
+    """Check the XP folder. One that doesn't exist yet is judged by the nearest above it."""
     folder = project.store.folder
     nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
     _check_writing(section, folder, nearest)
     with section.checking("free space", "Check that the file system is mounted and answers."):
         _check_space(section, nearest)
-    if on_a_cluster:
+    if must_be_shared:
         with section.checking("shared", "`orch doctor --job` shows what the nodes see."):
             _check_sharing(section, folder)
     with section.checking("records", f"Check the permissions in {folder}."):
         _check_records(section, project)
+
+
+def _check_writing(section: Section, folder: Path, nearest: Path) -> None:
+    try:
+        trial = Path(tempfile.mkdtemp(prefix=".orch-doctor-", dir=nearest))
+    except OSError as error:
+        message = f"{nearest} can't be written: {error.strerror}."
+        section.problem("writable", message, f"{MOVE} a writable folder.")
+        return
+    try:
+        records.write_text(trial / "record", "orch")
+    except OSError as error:
+        message = f"A file in {nearest} can't be written: {error.strerror}."
+        section.problem("writable", message, "Make room there.")
+    else:
+        section.ok("writable", str(folder) if folder == nearest else f"{folder} can be made")
+        _check_hard_link(section, trial / "record", nearest)
+    finally:
+        shutil.rmtree(trial, ignore_errors=True)
+
+
+def _check_hard_link(section: Section, file: Path, folder: Path) -> None:
+    try:
+        os.link(file, file.with_name("link"))
+        section.ok("hard links", "they work")
+    except OSError as error:
+        section.problem(
+            "hard links",
+            f"A hard link can't be made in {folder}: {error.strerror}. "
+            "Launchers claim XPs with them.",
+            f"{MOVE} a file system that has them.",
+        )
+
+
+def _check_space(section: Section, folder: Path) -> None:
+    usage = os.statvfs(folder)
+    free_bytes = usage.f_bavail * usage.f_frsize
+    advice = f"`orch gc` lists what can go. Or: {MOVE} a larger disk."
+    if usage.f_files and not usage.f_favail:
+        section.problem("free space", "The file system has no inodes left.", advice)
+    elif free_bytes < FULL_BYTES:
+        section.problem("free space", f"Only {size_text(free_bytes)}.", advice)
+    elif free_bytes < LOW_BYTES:
+        section.warning("free space", f"Only {size_text(free_bytes)}.", advice)
+    else:
+        section.ok("free space", size_text(free_bytes))
+
+
+def _file_system_type(folder: Path) -> str:
+    # Of several mounts at one place, the last hides the others.
+    types = {mount.mountpoint: mount.fstype for mount in psutil.disk_partitions(all=True)}
+    mount_points = [point for point in types if folder.is_relative_to(point)]
+    return types[max(mount_points, key=len)] if mount_points else "unknown"
+
+
+def _check_sharing(section: Section, folder: Path) -> None:
+    """Warn of a folder on this machine's own disk. It is no problem yet: that may be exported."""
+    file_system = _file_system_type(folder)
+    if temporary := next(filter(folder.is_relative_to, _LOCAL_FOLDERS), None):
+        where = f"under {temporary}"
+    elif file_system in _LOCAL_TYPES:
+        where = f"on a disk of this machine ({file_system})"
+    else:
+        section.ok("shared", f"the file system is {file_system}")
+        return
+    section.warning(
+        "shared",
+        f"The folder is {where}, which other nodes usually don't see.",
+        f"{MOVE} a shared file system.\n`orch doctor --job` shows what the nodes see.",
+    )
+
+
+def _check_records(section: Section, project: Project) -> None:
+    survey = take_survey(project)
+    if survey.damaged:
+        causes = list(survey.damaged.values())
+        if len(causes) > 10:
+            causes[10:] = [f"... and {len(causes) - 10:,} more"]
+        advice = (
+            f"Restore the files, or start afresh with --clear: {some(survey.damaged)}. "
+            "Other XPs are not affected."
+        )
+        section.warning("records", "\n".join(causes), advice)
+    if survey.unread_grids:
+        advice = "Run each of these grids again, which rewrites it."
+        section.warning("records", "\n".join(survey.unread_grids), advice)
+    if not survey.damaged and not survey.unread_grids:
+        xps, grids = count(len(survey.sigs), "XP"), count(len(survey.members), "grid")
+        section.ok("records", f"{xps} and {grids}, all readable")

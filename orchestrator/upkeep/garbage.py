@@ -1,4 +1,4 @@
-"""Listing what `orch gc` could delete, and what it holds back. Changes nothing."""
+"""Listing what `orch gc` could delete, and what it holds back. Nothing here changes a file."""
 
 import re
 import time
@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import RecordError
+from ..experiment import files
 from ..experiment.annotations import notes_of, tags_of
 from ..experiment.owners import other_owner_of_file, other_owner_of_xp
 from ..experiment.xp import XP
@@ -16,58 +17,42 @@ from ..project.project import Project
 from ..states.names import name_of
 from ..text import count, some
 from . import disk
-from .listing import KINDS, Garbage, Item, Kept
-from .results import has_results
-from .retention import old_checkpoints
+from .listing import KINDS, Garbage, GarbageItem, KeptItem
+from .retention import has_results, old_checkpoints
 from .survey import UNREADABLE, Survey, find_busy, replaced_xps, take_survey
 
 DEAD_AFTER_SECONDS = 86400
+"""What has been half written for so long will not be finished."""
 SUBMISSION_SECONDS = 600
-"""How long a launcher may take from making or touching a folder to claiming the attempt that needs it."""
+"""How long a launcher may take from making or touching a folder to claiming its attempt."""
 HAS_RESULTS = "it has results. To delete it, give gc its signature, or a --where that it meets"
 
 _RECORD_DRAFT = re.compile(r"\..+\.[0-9a-f]{12}\.tmp")
+_HIDDEN_FOLDER = re.compile(r"\..+\.(trash|aside)|\.draft-[0-9a-f]+")
+_CHECKPOINT_DRAFT = re.compile(r"\.\d+-\d+-step\d+\.")
 
 
 @dataclass(frozen=True)
-class Choice:
+class GcSelection:
+    """What `orch gc` was asked to look at."""
+
     kinds: Collection[str] = KINDS
     older_than: float = 0.0
     """In seconds."""
     forget: Collection[str] = ()
     """Grids whose records no longer count."""
     sigs: Collection[str] | None = None
-    """The XPs that were named or matched. Only these are looked at, and only these can go with their results."""
+    """The XPs that were named or matched. Only they are looked at, and can go with results."""
 
     def covers(self, sig: str) -> bool:
         return self.sigs is None or sig in self.sigs
 
 
-def age_of(path: Path) -> float:
-    try:
-        return time.time() - path.lstat().st_mtime
-    except OSError:
-        return 0.0
-
-
-def _doubt(unread: list[str]) -> str | None:
-    return f"a record may name it: {unread[0]}" if unread else None
-
-
-def _belongs_to(owner: str | None) -> str | None:
-    return owner and f"it belongs to {owner}"
-
-
-def _name(xp: XP) -> str:
-    with suppress(*UNREADABLE):
-        return name_of(xp.identity.delta) or "the defaults"
-    return ""
-
-
 def why_needed(survey: Survey, sig: str, going: Collection[str] = ()) -> str | None:
     """Why another XP may need this one's checkpoints. `going` are XPs that don't count."""
-    if heirs := survey.heirs.get(sig, set()).difference(going):
-        return f"{some(sorted(heirs))} continue{'s' * (len(heirs) == 1)} from it"
+    if children := survey.children.get(sig, set()).difference(going):
+        verb = "continues" if len(children) == 1 else "continue"
+        return f"{some(sorted(children))} {verb} from it"
     return _doubt([*survey.unread_attempts, *survey.unread_sources])
 
 
@@ -90,206 +75,221 @@ def why_xp_stays(
 def why_shared_stays(
     survey: Survey, path: Path, now_at: Path, going: Collection[str] = ()
 ) -> str | None:
-    """For a snapshot, provenance or submission folder. `going` are XPs whose attempts don't count."""
+    """What keeps a snapshot, provenance or submission folder. `going` are XPs that don't count."""
     if users := survey.users.get(path, set()).difference(going):
-        return f"{some(sorted(users))} use{'s' * (len(users) == 1)} it"
-    if (
-        age_of(now_at) < SUBMISSION_SECONDS
-    ):  # A launcher touches it first, and only then claims its attempts.
-        return f"a launcher took it in the last {SUBMISSION_SECONDS // 60} minutes, and may still be submitting"
+        return f"{some(sorted(users))} {'uses' if len(users) == 1 else 'use'} it"
+    if _age(now_at) < SUBMISSION_SECONDS:  # A launcher touches it before it claims its attempts.
+        minutes = SUBMISSION_SECONDS // 60
+        return f"a launcher took it in the last {minutes} minutes, and may still be submitting"
     unread = [cause for name, cause in survey.unread_users.items() if name not in going]
     return _doubt([*survey.unread_attempts, *unread])
 
 
 class Lister:
-    """One look at the store."""
+    """One look at the XP folder, whose result is `garbage`."""
 
-    def __init__(self, project: Project, choice: Choice) -> None:
-        self.store, self.choice = project.store, choice
-        self.survey = take_survey(project)
-        self.busy = find_busy(self.survey) if set(choice.kinds) != {"snapshots"} else {}
-        self.found = Garbage(self.store.folder)
+    def __init__(self, project: Project, selection: GcSelection) -> None:
+        self.store = project.store
+        self.selection = selection
+        self.survey = survey = take_survey(project)
+        self.busy = find_busy(survey) if set(selection.kinds) != {"snapshots"} else {}
+        self.garbage = Garbage(self.store.folder)
         self._going: set[str] = set()
-        looks = (self._xps, self._replaced, self._checkpoints, self._snapshots, self._leftovers)
-        for kind, look in zip(KINDS, looks, strict=True):
-            if kind in choice.kinds:
-                look()
-        if unread := [
-            *self.survey.unread_attempts,
-            *self.survey.unread_sources,
-            *self.survey.unread_grids,
-        ]:
-            self.found.notes.append(
+        """The XPs and replaced results that are listed so far."""
+        listers = {
+            "xps": self._list_xps,
+            "replaced": self._list_replaced,
+            "checkpoints": self._list_checkpoints,
+            "snapshots": self._list_snapshots,
+            "leftovers": self._list_leftovers,
+        }
+        for kind in KINDS:
+            if kind in selection.kinds:
+                listers[kind]()
+        if unread := [*survey.unread_attempts, *survey.unread_sources, *survey.unread_grids]:
+            self.garbage.notes.append(
                 f"Whatever these records may name is kept: {some(dict.fromkeys(unread), 3)}. "
                 "Mend each, or remove its file or its XP's folder."
             )
 
-    def _add(
-        self,
-        kind: str,
-        path: Path,
-        note: str = "",
-        sig: str | None = None,
-        stays: str | None = None,
-    ) -> bool:
-        if stays or not disk.is_direct(path):
-            self.found.kept.append(Kept(kind, path, stays or "it is a symlink, or lies behind one"))
+    def _keep(self, kind: str, path: Path, reason: str) -> None:
+        self.garbage.kept.append(KeptItem(kind, path, reason))
+
+    def _add(self, kind: str, path: Path, note: str = "", sig: str | None = None) -> bool:
+        """List a path, unless it is too new or behind a symlink. Returns whether it was listed."""
+        if not disk.is_direct(path):
+            self._keep(kind, path, "it is a symlink, or lies behind one")
             return False
         size, changed = disk.measure(path)
-        if self.choice.older_than and time.time() - changed < self.choice.older_than:
+        if self.selection.older_than and time.time() - changed < self.selection.older_than:
             return False
-        self.found.items.append(Item(kind, path, size, changed, note, sig))
+        self.garbage.items.append(GarbageItem(kind, path, size, changed, note, sig))
         return True
 
-    def _why_kept(self, xp: XP) -> str | None:
+    def _list_xps(self) -> None:
+        survey, selection = self.survey, self.selection
+        if selection.sigs is None:
+            undecided = {sig for sig in survey.sigs if not survey.grids_of(sig, selection.forget)}
+        else:
+            undecided = survey.sigs.intersection(selection.sigs)
+        while undecided:
+            # An XP can go together with those that continue from it, so they are decided first.
+            ready = {sig for sig in undecided if undecided.isdisjoint(survey.children.get(sig, ()))}
+            ready = ready or undecided  # They continue from each other.
+            for xp in map(self.store.xp, sorted(ready)):
+                if reason := self._why_xp_is_kept(xp):
+                    self._keep("xps", xp.folder, reason)
+                elif self._add("xps", xp.folder, _name(xp), xp.sig):
+                    self._going.add(xp.sig)
+            undecided = undecided - ready
+        self._list_forgotten_grids()
+        self._note_grids_without_files()
+
+    def _why_xp_is_kept(self, xp: XP) -> str | None:
         survey, sig = self.survey, xp.sig
-        reason = _belongs_to(other_owner_of_xp(xp)) or self.busy.get(sig)
-        if reason := reason or why_xp_stays(survey, sig, xp.folder, self.choice.forget):
+        reason = (
+            _belongs_to(other_owner_of_xp(xp))
+            or self.busy.get(sig)
+            or why_xp_stays(survey, sig, xp.folder, self.selection.forget)
+        )
+        if reason:
             return reason
-        if not survey.attempts[sig] and age_of(xp.folder) < SUBMISSION_SECONDS:
+        if not survey.attempts[sig] and _age(xp.folder) < SUBMISSION_SECONDS:
             return "it was just made, and a launcher may be about to start it"
         try:
-            return (
-                HAS_RESULTS
-                if self.choice.sigs is None and has_results(xp, survey.attempts[sig])
-                else None
-            )
+            must_be_named = self.selection.sigs is None and has_results(xp, survey.attempts[sig])
         except UNREADABLE as error:
             return f"it may have results: {error}"
+        if reason := why_needed(survey, sig, self._going):  # Naming it would not help then.
+            return reason
+        return HAS_RESULTS if must_be_named else None
 
-    def _xps(self) -> None:
-        survey, choice = self.survey, self.choice
-        if choice.sigs is None:
-            sigs = [sig for sig in survey.sigs if not survey.grids_of(sig, choice.forget)]
-        else:
-            sigs = [sig for sig in choice.sigs if sig in survey.sigs]
-        # An XP can go together with those that continue from it, so they are decided first.
-        waiting = set(sigs)
-        while waiting:
-            ready = [
-                sig for sig in waiting if waiting.isdisjoint(survey.heirs.get(sig, ()))
-            ] or list(waiting)
-            waiting.difference_update(ready)
-            for xp in map(self.store.xp, sorted(ready)):
-                needed = why_needed(survey, xp.sig, self._going)
-                stays = self._why_kept(xp)
-                if stays in (None, HAS_RESULTS):  # Naming it would not help while it is needed.
-                    stays = needed or stays
-                if self._add("xps", xp.folder, _name(xp), xp.sig, stays):
-                    self._going.add(xp.sig)
-        self._grid_records()
+    def _list_forgotten_grids(self) -> None:
+        """List their records, orch's and Dora's, whatever their age: they were named."""
+        note = "the record of a forgotten grid"
+        for grid in self.selection.forget:
+            for name in (f"{grid}.json", grid):
+                path = self.store.folder / "grids" / name
+                if grid in self.survey.members and path.exists() and disk.is_direct(path):
+                    self.garbage.items.append(GarbageItem("xps", path, *disk.measure(path), note))
 
-    def _grid_records(self) -> None:
-        survey, forget = self.survey, self.choice.forget
-        for grid in (grid for grid in forget if grid in survey.members):
-            for path in (
-                self.store.folder / "grids" / name for name in (f"{grid}.json", grid)
-            ):  # Dora's too.
-                if path.exists() and disk.is_direct(
-                    path
-                ):  # Whatever its age: it was asked for by name.
-                    self.found.items.append(
-                        Item("xps", path, *disk.measure(path), "the record of a forgotten grid")
-                    )
-        files = grid_files(survey.project)
-        with_file = {
-            grid for grid in survey.members if grid in files or grid.rpartition("@")[0] in files
-        }
+    def _note_grids_without_files(self) -> None:
+        survey = self.survey
+        names = grid_files(survey.project)
+        with_file = {grid for grid in survey.members if {grid, grid.rpartition("@")[0]} & {*names}}
         for grid, sigs in survey.members.items():
-            held = [sig for sig in sigs & survey.sigs if not set(survey.grids_of(sig)) & with_file]
-            if held and grid not in forget:
-                self.found.notes.append(
-                    f"The grid {grid!r} has no file in {survey.project.grids}: it was removed, or is run from "
-                    f"elsewhere. Its record keeps {count(len(held), 'XP')}. To let them go, add --forget {grid!r}."
+            held = [sig for sig in sigs & survey.sigs if with_file.isdisjoint(survey.grids_of(sig))]
+            if held and grid not in self.selection.forget:
+                self.garbage.notes.append(
+                    f"The grid {grid!r} has no file in {survey.project.grids}: it was removed, or "
+                    f"is run from elsewhere. Its record keeps {count(len(held), 'XP')}. "
+                    f"To let them go, add --forget {grid!r}."
                 )
 
-    def _replaced(self) -> None:
+    def _list_replaced(self) -> None:
         for xp in replaced_xps(self.store):
             sig = xp.folder.name.partition("-")[0]
-            if not self.choice.covers(sig):
+            if not self.selection.covers(sig):
                 continue
-            if self._add("replaced", xp.folder, _name(xp), sig, _belongs_to(other_owner_of_xp(xp))):
+            if reason := _belongs_to(other_owner_of_xp(xp)):
+                self._keep("replaced", xp.folder, reason)
+            elif self._add("replaced", xp.folder, _name(xp), sig):
                 self._going.add(xp.folder.name)
 
-    def _checkpoints(self) -> None:
-        for sig, attempts in self.survey.attempts.items():
-            if not self.choice.covers(sig):
-                continue
+    def _list_checkpoints(self) -> None:
+        for sig in filter(self.selection.covers, self.survey.attempts):
             xp = self.store.xp(sig)
+            folder = xp.folder / files.CHECKPOINTS
             try:
-                old = old_checkpoints(xp, attempts)
+                old = old_checkpoints(xp, self.survey.attempts[sig])
             except UNREADABLE as error:
-                self._add(
-                    "checkpoints",
-                    xp.folder / "checkpoints",
-                    stays=f"what to keep can't be told: {error}",
-                )
+                self._keep("checkpoints", folder, f"what to keep can't be told: {error}")
                 continue
             if not old:
                 continue
-            if (
-                stays := _belongs_to(other_owner_of_xp(xp))
-                or self.busy.get(sig)
-                or why_needed(self.survey, sig)
-            ):
-                self._add("checkpoints", xp.folder / "checkpoints", stays=stays)
+            in_use = _belongs_to(other_owner_of_xp(xp)) or self.busy.get(sig)
+            if reason := in_use or why_needed(self.survey, sig):
+                self._keep("checkpoints", folder, reason)
                 continue
             for path in old:
                 self._add("checkpoints", path, sig=sig)
 
-    def _shared(self, kind: str, path: Path, note: str) -> None:
+    def _list_shared(self, kind: str, path: Path, note: str = "") -> None:
+        """List a folder that attempts name, if all the XPs that use it are listed."""
         users = self.survey.users.get(path, set())
-        if users <= self._going:
-            stays = _belongs_to(other_owner_of_file(path)) or why_shared_stays(
-                self.survey, path, path, self._going
-            )
-            self._add(
-                kind,
-                path,
-                f"only together with {some(sorted(users), 3)}" if users else note,
-                stays=stays,
-            )
+        if not users <= self._going:
+            return
+        of_another = _belongs_to(other_owner_of_file(path))
+        if reason := of_another or why_shared_stays(self.survey, path, path, self._going):
+            self._keep(kind, path, reason)
+        else:
+            self._add(kind, path, f"only together with {some(sorted(users), 3)}" if users else note)
 
-    def _snapshots(self) -> None:
-        for folder in ("snapshots", "provenance"):
-            for path in disk.entries(self.store.folder / folder):
-                if not path.name.startswith(".") and path.is_dir():
-                    self._shared("snapshots", path, "")
+    def _list_snapshots(self) -> None:
+        for path in (*self._subfolders("snapshots"), *self._subfolders("provenance")):
+            self._list_shared("snapshots", path)
+
+    def _list_leftovers(self) -> None:
+        for path, sig in self._hidden_files():
+            if not other_owner_of_file(path) and (note := _why_left_over(path)):
+                self._add("leftovers", path, note, sig)
+        for path in self._subfolders("submissions"):
+            if _age(path) > DEAD_AFTER_SECONDS:
+                self._list_shared("leftovers", path, "no attempt names it")
+
+    def _subfolders(self, name: str) -> list[Path]:
+        entries = disk.entries(self.store.folder / name)
+        return [path for path in entries if not path.name.startswith(".") and path.is_dir()]
 
     def _hidden_files(self) -> Iterator[tuple[Path, str | None]]:
-        """Only names that orch gives, in places where it gives them: an XP's folder also holds the user's files."""
-        top = self.store.folder
-        for folder in ("", "xps", "replaced", "grids", "snapshots", "provenance", "submissions"):
-            for path in disk.entries(top / folder):
-                is_own = re.fullmatch(r"\..+\.(trash|aside)|\.draft-[0-9a-f]+", path.name)
-                if _RECORD_DRAFT.fullmatch(path.name) or (folder and is_own):
+        """orch's drafts and trash, each with its XP if it lies in one.
+
+        Only names that orch gives, where it gives them: an XP's folder also has the user's files.
+        """
+        for name in ("", "xps", "replaced", "grids", "snapshots", "provenance", "submissions"):
+            for path in disk.entries(self.store.folder / name):
+                is_hidden_folder = name and _HIDDEN_FOLDER.fullmatch(path.name)
+                if is_hidden_folder or _RECORD_DRAFT.fullmatch(path.name):
                     yield path, None
         for sig in sorted(self.survey.sigs - set(self.busy)):
-            xp = top / "xps" / sig
-            for place in (xp, *disk.entries(xp / "attempts"), xp / "checkpoints"):
-                for path in disk.entries(place):
-                    is_save = place.name == "checkpoints" and re.match(
-                        r"\.\d+-\d+-step\d+\.", path.name
-                    )
+            top = self.store.folder / "xps" / sig
+            checkpoints = top / files.CHECKPOINTS
+            for folder in (top, *disk.entries(top / files.ATTEMPTS), checkpoints):
+                for path in disk.entries(folder):
+                    is_save = folder == checkpoints and _CHECKPOINT_DRAFT.match(path.name)
                     if is_save or _RECORD_DRAFT.fullmatch(path.name):
                         yield path, sig
 
-    def _leftovers(self) -> None:
-        for path, sig in self._hidden_files():
-            if other_owner_of_file(path):
-                continue
-            if path.suffix == ".trash":
-                self._add("leftovers", path, "half deleted", sig)
-            elif path.suffix == ".aside":
-                with suppress(OSError):  # Renaming sets the ctime alone.
-                    if time.time() - path.lstat().st_ctime > DEAD_AFTER_SECONDS:
-                        self._add("leftovers", path, "set aside by an earlier gc", sig)
-            elif time.time() - disk.measure(path)[1] > DEAD_AFTER_SECONDS and path.exists():
-                self._add("leftovers", path, "half written", sig)
-        for path in disk.entries(self.store.folder / "submissions"):
-            if (
-                not path.name.startswith(".")
-                and path.is_dir()
-                and age_of(path) > DEAD_AFTER_SECONDS
-            ):
-                self._shared("leftovers", path, "no attempt names it")
+
+def _why_left_over(path: Path) -> str | None:
+    """What a hidden file is left from. None if someone may still be working on it."""
+    if path.suffix == ".trash":
+        return "half deleted"
+    if path.suffix == ".aside":
+        with suppress(OSError):  # Renaming sets the ctime alone.
+            if time.time() - path.lstat().st_ctime > DEAD_AFTER_SECONDS:
+                return "set aside by an earlier gc"
+        return None
+    is_dead = time.time() - disk.measure(path).changed > DEAD_AFTER_SECONDS
+    return "half written" if is_dead and path.exists() else None
+
+
+def _age(path: Path) -> float:
+    try:
+        return time.time() - path.lstat().st_mtime
+    except OSError:
+        return 0.0
+
+
+def _doubt(unread: list[str]) -> str | None:
+    return f"a record may name it: {unread[0]}" if unread else None
+
+
+def _belongs_to(owner: str | None) -> str | None:
+    return f"it belongs to {owner}" if owner else None
+
+
+def _name(xp: XP) -> str:
+    with suppress(*UNREADABLE):
+        return name_of(xp.identity.delta) or "the defaults"
+    return ""

@@ -24,7 +24,9 @@ SECONDS_IN = {"w": 604800, "d": 86400, "h": 3600, "m": 60, "s": 1}
 
 
 @dataclass
-class Item:
+class GarbageItem:
+    """A file or folder that `gc` can delete."""
+
     kind: str
     path: Path
     bytes: int
@@ -43,18 +45,18 @@ class Item:
 
 
 @dataclass
-class Kept:
+class KeptItem:
+    """Something that `gc` holds back, and why."""
+
     kind: str
     path: Path
     reason: str
 
 
-def total_bytes(items: Iterable[Item]) -> int:
-    """A checkpoint that is listed together with its XP counts once."""
+def total_bytes(items: Iterable[GarbageItem]) -> int:
+    """The size of the items. A checkpoint that is listed together with its XP counts once."""
     sizes = {item.path: item.bytes for item in items}
-    return sum(
-        size for path, size in sizes.items() if not any(parent in sizes for parent in path.parents)
-    )
+    return sum(size for path, size in sizes.items() if sizes.keys().isdisjoint(path.parents))
 
 
 @dataclass
@@ -62,25 +64,24 @@ class Garbage:
     """What `gc` found, and what became of it."""
 
     folder: Path
-    items: list[Item] = field(default_factory=list)
-    kept: list[Kept] = field(default_factory=list)
+    items: list[GarbageItem] = field(default_factory=list)
+    kept: list[KeptItem] = field(default_factory=list)
     """What would be listed if it weren't in use, or in doubt."""
     notes: list[str] = field(default_factory=list)
 
-    def of_kind(self, kind: str) -> list[Item]:
+    def of_kind(self, kind: str) -> list[GarbageItem]:
         return [item for item in self.items if item.kind == kind]
 
     @property
     def freed(self) -> int:
+        """The bytes that were deleted."""
         return total_bytes(item for item in self.items if item.deleted)
 
     def record(self) -> dict[str, Any]:
         return {
             "folder": str(self.folder),
             "items": [item.record() for item in self.items],
-            "kept": [
-                {"kind": one.kind, "path": str(one.path), "reason": one.reason} for one in self.kept
-            ],
+            "kept": [vars(kept) | {"path": str(kept.path)} for kept in self.kept],
             "notes": self.notes,
             "bytes": total_bytes(self.items),
             "freed": self.freed,
@@ -93,7 +94,8 @@ def _age_text(changed: float) -> str:
     return f"{age // SECONDS_IN[unit]:.0f}{unit}"
 
 
-def amount(items: Sequence[Item]) -> str:
+def amount(items: Sequence[GarbageItem]) -> str:
+    """How many items there are and how large, as in "3 items, 2.0 KiB"."""
     return f"{count(len(items), 'item')}, {size_text(total_bytes(items))}"
 
 
@@ -105,9 +107,11 @@ def _kept_lines(garbage: Garbage) -> list[str]:
 
 
 def listing_text(garbage: Garbage) -> str:
+    """The listing that `orch gc` prints."""
     lines = []
     for kind, title in TITLES.items():
-        if not (items := garbage.of_kind(kind)):
+        items = garbage.of_kind(kind)
+        if not items:
             continue
         lines.append(f"{title}: {amount(items)}")
         rows = [

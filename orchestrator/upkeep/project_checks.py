@@ -1,4 +1,4 @@
-"""Whether the project composes, and whether its code and grids can be found."""
+"""The checks of `orch doctor` on the project: that it composes, and its code and grids load."""
 
 import ast
 import importlib.util
@@ -26,7 +26,7 @@ XPS_COMPOSED = 10
 
 
 def _find_module(name: str) -> ModuleSpec | None:
-    """Unlike importlib's `find_spec`, this doesn't import the packages on the way, which may import torch."""
+    """Find a module without importing the packages on the way, which may import torch."""
     first, *rest = name.split(".")
     spec = importlib.util.find_spec(first)
     for part in rest:
@@ -35,8 +35,12 @@ def _find_module(name: str) -> ModuleSpec | None:
     return spec
 
 
+def _may_bind(name: ast.Name) -> bool:
+    return isinstance(name.ctx, ast.Store) or name.id == "globals"
+
+
 def _names_in(file: Path) -> set[str]:
-    """Every name that the file binds, in any scope, so that one which is missing here is surely missing."""
+    """Every name that the file binds, in any scope. One that is missing here is surely missing."""
     try:
         tree = ast.parse(file.read_bytes(), file)
     except SyntaxError as error:
@@ -49,40 +53,37 @@ def _names_in(file: Path) -> set[str]:
             names.add(node.name)
         elif isinstance(node, ast.alias):
             names.add(node.asname or node.name.partition(".")[0])
-        elif isinstance(node, ast.Name) and (
-            isinstance(node.ctx, ast.Store) or node.id == "globals"
-        ):
+        elif isinstance(node, ast.Name) and _may_bind(node):
             names.add(node.id)
     return names
 
 
 def _locate(target: str, named_by: str) -> str:
+    """Say which file has `module.Name` or `module:name`. Raises UsageError if none does."""
     module, _, name = target.rpartition(":" if ":" in target else ".")
+    setting = f"{named_by} is {target!r}"
     if not all(module.split(".")):
+        raise UsageError(f"{setting}, but must name a module and what is in it: mypkg.train.Name.")
+    spec = _find_module(module)
+    if spec is None:
         raise UsageError(
-            f"{named_by} is {target!r}, but must name a module and what is in it: mypkg.train.Name."
-        )
-    if (spec := _find_module(module)) is None:
-        raise UsageError(
-            f"{named_by} is {target!r}, but there is no module {module!r} in the project or installed."
+            f"{setting}, but there is no module {module!r} in the project or installed."
         )
     if spec.origin and spec.origin.endswith(".py"):
         names = _names_in(Path(spec.origin))
-        if not names & {name, "*", "__getattr__", "globals"}:
-            raise UsageError(
-                f"{named_by} is {target!r}, but {spec.origin} has no {name!r}.{did_you_mean(name, names)}"
-            )
+        if not names & {name, "*", "__getattr__", "globals"}:  # The last three may give any name.
+            hint = did_you_mean(name, names)
+            raise UsageError(f"{setting}, but {spec.origin} has no {name!r}.{hint}")
     return f"{target} is in {spec.origin or module}"
 
 
 def _check_entry(section: Section, project: Project, composed: Composed | None) -> None:
     make_importable(project.root)
-    with section.checking(
-        "entry point", "Correct the name or the file, or install the package that has it."
-    ):
-        solver = (
-            resolved(composed.cfg, "solver") if composed and project.entry.runs_solver else None
-        )
+    advice = "Correct the name or the file, or install the package that has it."
+    with section.checking("entry point", advice):
+        solver = None
+        if composed and project.entry.runs_solver:
+            solver = resolved(composed.cfg, "solver")
         if project.main:
             section.ok("entry point", _locate(project.main, "[tool.orch] main"))
         elif isinstance(solver, dict) and isinstance(solver.get("_target_"), str):
@@ -92,6 +93,7 @@ def _check_entry(section: Section, project: Project, composed: Composed | None) 
 def _check_grids(
     section: Section, project: Project, composer: Composer | None, composes: bool
 ) -> None:
+    """Load each grid. With a `composer` it is also run, and if `composes` its first XPs too."""
     files = grid_files(project)
     if not files:
         section.ok("grids", f"none in {project.grids}")
@@ -113,7 +115,11 @@ def _check_grids(
 def check_project(
     section: Section, project: Project, has_store: bool, asked: Mapping[str, Any]
 ) -> Resources | None:
-    """Returns what the default XP asks for, with the command's flags, if that can be told."""
+    """Check the project, and return the default XP's resources if they can be told.
+
+    Args:
+        asked: The `slurm.*` settings that the command's flags give.
+    """
     composer, composed, resources = None, None, None
     with section.checking("config", f"Mend the config in {project.config.parent}."):
         composer = project.composer()
@@ -131,11 +137,9 @@ def check_project(
         # What is wrong with the defaults has been said once, and isn't repeated for each grid.
         _check_grids(section, project, composer, resources is not None)
     if has_store:
-        with section.checking(
-            "snapshot", "Change the files, or [tool.orch.snapshot] in pyproject.toml."
-        ):
+        advice = "Change the files, or [tool.orch.snapshot] in pyproject.toml."
+        with section.checking("snapshot", advice):
             check_snapshot(project)
-            section.ok(
-                "snapshot", "within its limits" if project.snapshot.enabled else "turned off"
-            )
+            is_enabled = project.snapshot.enabled
+            section.ok("snapshot", "within its limits" if is_enabled else "turned off")
     return resources

@@ -1,4 +1,4 @@
-"""Ctrl-C and its kin, for commands that must tidy up before they end."""
+"""Holding back Ctrl-C, SIGTERM and SIGHUP, for commands that must tidy up before they end."""
 
 import signal
 import threading
@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def held_back() -> Iterator[list[int]]:
-    """Collect the signals that would end the process. If there were any, raise KeyboardInterrupt afterwards."""
+    """Collect the signals that would end the process. Any raises KeyboardInterrupt afterwards."""
     received: list[int] = []
     is_main = threading.current_thread() is threading.main_thread()
     numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if is_main else ()

@@ -1,4 +1,7 @@
-"""What the store's records name, and which XPs are in use. A record that can't be read may name anything."""
+"""What the records of an XP folder name, and which XPs are in use.
+
+A record that can't be read may name anything, so each is noted under what it puts in doubt.
+"""
 
 import os
 import re
@@ -32,10 +35,10 @@ SOURCE_KEYS = ("continue_from", "resume_from")
 _HAS_SOURCE = re.compile(r"(?:continue|resume)_from(?!: null$)", re.MULTILINE)
 
 UNREADABLE = (RecordError, OSError, YAMLError, ValueError, TypeError, AttributeError)
-"""What reading a record can raise, including one that parses but holds values of the wrong types."""
+"""What reading a record can raise, also one that parses but has values of the wrong types."""
 
 
-def setting(config: Config, key: str, value: Any) -> Any:
+def resolve_setting(config: Config, key: str, value: Any) -> Any:
     """A stored value, resolved here and now. Raises ValueError if it can't be."""
     if "${" not in str(value):
         return value
@@ -46,6 +49,7 @@ def setting(config: Config, key: str, value: Any) -> Any:
 
 
 def read_attempts(xp: XP) -> list[Attempt]:
+    """All of an XP's attempts. Raises RecordError if any has a record that isn't orch's."""
     attempts = xp.attempts()
     read = {attempt.folder.name for attempt in attempts}
     for name in set(records.names_in(xp.folder / files.ATTEMPTS)) - read:
@@ -55,38 +59,38 @@ def read_attempts(xp: XP) -> list[Attempt]:
     return attempts
 
 
-def tokens_of(attempts: list[Attempt]) -> list[tuple[str, str]]:
-    """Differs once anything has been started."""
-    return [(attempt.folder.name, attempt.spec.token) for attempt in attempts]
-
-
 @dataclass
 class Survey:
+    """What one reading of all the records found."""
+
     project: Project
     sigs: set[str]
     attempts: dict[str, list[Attempt]] = field(default_factory=dict)
-    doras: set[str] = field(default_factory=set)
+    only_dora_ran: set[str] = field(default_factory=set)
     """XPs that only Dora has run. `dora run` leaves no sign of life, so they may be in use."""
     damaged: dict[str, str] = field(default_factory=dict)
     """XPs with a record that can't be read, and what is wrong."""
     members: dict[str, set[str]] = field(default_factory=dict)
     """The XPs of each recorded grid."""
-    heirs: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
+    children: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
     """For each XP, the others that continue or resume from it."""
     users: dict[Path, set[str]] = field(default_factory=lambda: defaultdict(set))
     """For each snapshot, provenance and submission folder, the XPs whose attempts name it."""
     unread_attempts: list[str] = field(default_factory=list)
+    """What is wrong with records that may name any XP, snapshot or submission."""
     unread_sources: list[str] = field(default_factory=list)
+    """The same for those that may continue from any XP."""
     unread_grids: list[str] = field(default_factory=list)
+    """The same for grids, which may hold any XP."""
     unread_users: dict[str, str] = field(default_factory=dict)
-    """Folders that may use any snapshot, but put no XP in doubt: replaced results, and others' private XPs."""
+    """Replaced results and others' private XPs, which may use any snapshot but name no XP."""
 
     def grids_of(self, sig: str, but: Collection[str] = ()) -> list[str]:
         return [grid for grid, sigs in self.members.items() if sig in sigs and grid not in but]
 
 
-def _named(survey: Survey, source: str, attempt: Attempt | None) -> set[str]:
-    """The XPs that a value of `continue_from` may mean. A path counts for every signature that it passes through."""
+def _xps_meant_by(survey: Survey, source: str, attempt: Attempt | None) -> set[str]:
+    """The XPs that a value of `continue_from` may mean. A path means each that it goes through."""
     project = survey.project
     paths = [data_path(source, project.root, project.profile.paths)]
     if attempt:
@@ -99,7 +103,7 @@ def _named(survey: Survey, source: str, attempt: Attempt | None) -> set[str]:
     return named | (survey.sigs & {word})
 
 
-def _loaded(attempt: Attempt | None) -> str | None:
+def _loaded_checkpoint(attempt: Attempt | None) -> str | None:
     with suppress(*UNREADABLE):
         if attempt and (heartbeat := attempt.heartbeat()) and heartbeat.loaded:
             return heartbeat.loaded["checkpoint"]
@@ -107,29 +111,29 @@ def _loaded(attempt: Attempt | None) -> str | None:
 
 
 def _note_sources(survey: Survey, xp: XP, config: Config, attempt: Attempt | None) -> None:
+    """Note the XPs that a config continues or resumes from."""
     for key, value in leaves(config):
         if key.rpartition(".")[2] not in SOURCE_KEYS or not value:
             continue
-        loaded = _loaded(attempt)
-        sources = [*(value if isinstance(value, list) else [value]), loaded]
-        # The variable has the value that it had where the job was submitted, and that is written nowhere.
-        is_open = "oc.env" in str(value) and attempt is not None and not attempt.has_exit_record()
-        doubt = (
-            f"{key} is {value}, which its job reads from its own environment" if is_open else None
-        )
+        loaded = _loaded_checkpoint(attempt)
+        sources = [*value, loaded] if isinstance(value, list) else [value, loaded]
+        doubt = None
+        if "oc.env" in str(value) and attempt and not attempt.has_exit_record():
+            # The value that the variable had where the job was submitted is written nowhere.
+            doubt = f"{key} is {value}, which its job reads from its own environment"
         try:
-            sources.append(setting(config, key, value))
+            sources.append(resolve_setting(config, key, value))
         except ValueError as error:
             doubt = str(error)
-        if doubt and not loaded and not _named(survey, str(value), attempt):
+        if doubt and not loaded and not _xps_meant_by(survey, str(value), attempt):
             survey.unread_sources.append(f"in XP {xp.sig}, {doubt}")
         for source in filter(None, sources):
-            for sig in _named(survey, str(source), attempt) - {xp.sig}:
-                survey.heirs[sig].add(xp.sig)
+            for sig in _xps_meant_by(survey, str(source), attempt) - {xp.sig}:
+                survey.children[sig].add(xp.sig)
 
 
 def _note_uses(survey: Survey, xp: XP, attempts: list[Attempt]) -> None:
-    """An attempt that has ended counts too, since evaluations and resumes run the code that it had."""
+    """Note the folders that attempts name. Ended ones count: evaluations run their code."""
     store = survey.project.store
     for attempt in attempts:
         spec = attempt.spec
@@ -150,48 +154,47 @@ def _note_attempts(survey: Survey, xp: XP) -> None:
 
 
 def _note_unstarted(survey: Survey, xp: XP) -> None:
-    """An XP that has a folder and no attempt will run with its frozen config and its overrides."""
+    """Note the sources of an XP without attempts, from its frozen config and its overrides."""
     _note_sources(survey, xp, xp.frozen_config() or {}, None)
     identity = xp.stored_identity()
-    for override in (
-        identity.overrides if identity else records.read_json(xp.folder / files.ARGV) or []
-    ):
+    overrides = identity.overrides if identity else records.read_json(xp.folder / files.ARGV)
+    for override in overrides or []:
         key, _, value = override.lstrip("+").partition("=")
         if key in SOURCE_KEYS and "${" not in value:
             _note_sources(survey, xp, {key: value.strip("\"'")}, None)
 
 
-def _check_records(survey: Survey, xp: XP) -> None:
+def _read_other_records(survey: Survey, xp: XP) -> None:
+    """Read the records that name nothing, to raise if one is damaged."""
     if xp.stored_identity() is None:
         raise RecordError(f"{xp.folder} has no xp.json, so orch didn't make it")
-    if not any(one.number and one.was_submitted() for one in survey.attempts[xp.sig]) and (
-        xp.has_run() or not xp.identity.digest
-    ):
-        survey.doras.add(xp.sig)
+    attempts = survey.attempts[xp.sig]
+    orch_ran_it = any(attempt.number and attempt.was_submitted() for attempt in attempts)
+    if not orch_ran_it and (xp.has_run() or not xp.identity.digest):
+        survey.only_dora_ran.add(xp.sig)
     xp.frozen_config()
     xp.history()
-    for attempt in survey.attempts[xp.sig]:
-        for read in (attempt.heartbeat, attempt.exit_record, attempt.cancellation):
-            read()
+    for attempt in attempts:
+        attempt.heartbeat()
+        attempt.exit_record()
+        attempt.cancellation()
 
 
 def _cause(error: Exception, folder: Path) -> str:
-    return (
-        str(error)
-        if isinstance(error, RecordError)
-        else f"a record in {folder} can't be read: {error}"
-    )
+    if isinstance(error, RecordError):
+        return str(error)
+    return f"a record in {folder} can't be read: {error}"
 
 
 def _note_xp(survey: Survey, xp: XP) -> None:
-    doubts: list[str] = survey.unread_attempts
+    doubts = survey.unread_attempts  # Where a failure of the next step is noted.
     try:
         _note_attempts(survey, xp)
         doubts = survey.unread_sources
         if not any(attempt.number for attempt in survey.attempts[xp.sig]):
             _note_unstarted(survey, xp)
         doubts = []  # The other records name nothing, so they put only this XP in doubt.
-        _check_records(survey, xp)
+        _read_other_records(survey, xp)
     except UNREADABLE as error:
         survey.damaged[xp.sig] = _cause(error, xp.folder)
         if other_owner_of_file(xp.folder) and not os.access(xp.folder, os.R_OK | os.X_OK):
@@ -210,23 +213,25 @@ def _members(store: Store, grid: str) -> set[str]:
 
 
 def replaced_xps(store: Store) -> list[XP]:
-    """The old results that `--on-stale redo` has set aside. Each has its folder's name in place of a signature."""
+    """The old results that `--on-stale redo` set aside. The `sig` of each is its folder's name."""
     folder = store.folder / "replaced"
-    return [
-        XP(folder / name) for name in sorted(records.names_in(folder)) if (folder / name).is_dir()
-    ]
+    paths = [folder / name for name in sorted(records.names_in(folder))]
+    return [XP(path) for path in paths if path.is_dir()]
 
 
 def take_survey(project: Project, hidden: Collection[str] = ()) -> Survey:
-    """Reads records, and asks no back end. `hidden` are XPs that were set aside, and that others may still name."""
+    """Read all the records, without asking any back end.
+
+    Args:
+        hidden: XPs that were set aside, and that others may still name.
+    """
     store = project.store
     sigs = store.sigs()
     survey = Survey(project, {*sigs, *hidden})
     for sig in sigs:
         _note_xp(survey, store.xp(sig))
-    for xp in replaced_xps(
-        store
-    ):  # After the others, so that one which is set aside meanwhile is seen at least once.
+    # After the others, so that an XP which is replaced meanwhile is seen at least once.
+    for xp in replaced_xps(store):
         try:
             _note_uses(survey, xp, read_attempts(xp))
         except UNREADABLE as error:
@@ -239,15 +244,28 @@ def take_survey(project: Project, hidden: Collection[str] = ()) -> Survey:
     return survey
 
 
+def find_busy(survey: Survey) -> dict[str, str]:
+    """The XPs that a job holds or may hold, or whose records can't tell, each with the reason."""
+    store = survey.project.store
+    xps_and_kinds = [
+        (store.xp(sig), kind)
+        for sig, attempts in survey.attempts.items()
+        if sig not in survey.damaged
+        for kind in sorted({attempt.spec.kind for attempt in attempts})
+    ]
+    statuses = observe(store, xps_and_kinds)
+    busy = {status.sig: why for status in statuses if (why := _why_busy(status))}
+    busy |= dict.fromkeys(survey.only_dora_ran, "Dora made it, and may be running it")
+    seem_idle = [status for status in statuses if status.sig not in busy]
+    return _unconfirmed(store, seem_idle) | busy | survey.damaged
+
+
 def _why_busy(status: Status) -> str | None:
     if status.state == State.UNKNOWN:
         return f"its state is unknown: {status.reason}"
     if status.state in (State.PENDING, State.RUNNING):
-        return (
-            f"it is {status.state}"
-            if status.kind == TRAIN
-            else f"its {status.kind} job is {status.state}"
-        )
+        subject = "it" if status.kind == TRAIN else f"its {status.kind} job"
+        return f"{subject} is {status.state}"
     if status.live:
         return "its job is still ending"
     if status.state == State.NEW and status.attempt:
@@ -282,22 +300,3 @@ def _unconfirmed(store: Store, statuses: list[Status]) -> dict[str, str]:
             if place != here or (job and job.is_live):
                 reasons[attempt.xp_folder.name] = f"the cluster {place} may still hold its job"
     return reasons
-
-
-def find_busy(survey: Survey) -> dict[str, str]:
-    """The XPs that a job of any kind holds or may hold, or whose records can't tell, each with the reason."""
-    store = survey.project.store
-    lanes = [
-        (store.xp(sig), kind)
-        for sig, attempts in survey.attempts.items()
-        if sig not in survey.damaged
-        for kind in sorted({attempt.spec.kind for attempt in attempts})
-    ]
-    statuses = observe(store, lanes)
-    busy = {status.sig: why for status in statuses if (why := _why_busy(status))}
-    busy |= dict.fromkeys(survey.doras, "Dora made it, and may be running it")
-    return (
-        _unconfirmed(store, [status for status in statuses if status.sig not in busy])
-        | busy
-        | survey.damaged
-    )

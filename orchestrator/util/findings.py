@@ -1,4 +1,4 @@
-"""What `orch doctor` found."""
+"""What `orch doctor` finds. Its own checks and those of back ends report to a `Section`."""
 
 import textwrap
 from collections.abc import Iterator
@@ -14,6 +14,8 @@ OK, WARNING, PROBLEM = "ok", "warning", "problem"
 
 @dataclass
 class Finding:
+    """The result of one check."""
+
     section: str
     check: str
     level: str
@@ -26,7 +28,9 @@ class Finding:
         return {key: getattr(self, key) for key in ("section", "check", "level", "message", "next")}
 
 
-class Report:
+class DoctorReport:
+    """All that `orch doctor` found. `record()` gives it as `--json` does, `text()` as a table."""
+
     def __init__(self) -> None:
         self.findings: list[Finding] = []
         self.ranks: list[dict[str, Any]] = []
@@ -50,38 +54,45 @@ class Report:
         }
 
     def text(self) -> str:
-        lines, section, margin = [], None, " " * 25
+        lines, section = [], None
         for finding in self.findings:
             if finding.section != section:
-                lines.append(section := finding.section)
+                section = finding.section
+                lines.append(section)
             body = finding.message + (f"\nNext: {finding.next}" if finding.next else "")
-            body = textwrap.indent(printable(body, keep="\n"), margin).lstrip()
+            body = textwrap.indent(printable(body, keep="\n"), " " * 25).lstrip()
             lines.append(f"  {finding.level:<8} {finding.check:<13} {body}")
         warnings = sum(finding.level == WARNING for finding in self.findings)
         summary = f"{count(len(self.problems), 'problem')}, {count(warnings, 'warning')}"
-        return "\n".join([*lines, f"{summary}{' before the interruption' * self.interrupted}."])
+        if self.interrupted:
+            summary += " before the interruption"
+        return "\n".join([*lines, f"{summary}."])
 
 
 @dataclass
 class Section:
-    report: Report
+    """A part of the report. `check` is a short name, and `advice` says what to do next."""
+
+    report: DoctorReport
     name: str
 
     def ok(self, check: str, message: str) -> None:
         self.report.findings.append(Finding(self.name, check, OK, message))
 
-    def warning(self, check: str, message: str, next: str) -> None:
-        self.report.findings.append(Finding(self.name, check, WARNING, message, next))
+    def warning(self, check: str, message: str, advice: str) -> None:
+        self.report.findings.append(Finding(self.name, check, WARNING, message, advice))
 
-    def problem(self, check: str, message: str, next: str, exit_status: int = 1) -> None:
-        self.report.findings.append(Finding(self.name, check, PROBLEM, message, next, exit_status))
+    def problem(self, check: str, message: str, advice: str, exit_status: int = 1) -> None:
+        self.report.findings.append(
+            Finding(self.name, check, PROBLEM, message, advice, exit_status)
+        )
 
     @contextmanager
-    def checking(self, check: str, next: str) -> Iterator[None]:
-        """Whatever the block raises is a problem, and the checks after it go on. It may be running users' code."""
+    def checking(self, check: str, advice: str) -> Iterator[None]:
+        """Report whatever the block raises as a problem, even a user's `sys.exit`, and go on."""
         try:
             yield
         except OrchError as error:
-            self.problem(check, str(error), next, error.exit_status)
+            self.problem(check, str(error), advice, error.exit_status)
         except (Exception, SystemExit) as error:
-            self.problem(check, shorten(f"{type(error).__name__}: {error}", 2000), next)
+            self.problem(check, shorten(f"{type(error).__name__}: {error}", 2000), advice)

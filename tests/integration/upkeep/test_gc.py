@@ -109,7 +109,7 @@ def test_it_lists_with_sizes_and_deletes_only_what_is_confirmed(shelf, monkeypat
     before = files_under(shelf.root)
 
     done = orch("gc")
-    assert "2.0 KiB    2d  snapshots/unused" in done.stdout
+    assert "2.0 KiB  2d  snapshots/unused" in done.stdout
     assert "label=loose\\x1b[2J" in done.stdout and "--yes" in done.stderr
     assert gc("--yes", "--dry-run")["freed"] == 0
     assert orchestrator.gc().freed == orchestrator.gc(yes=True, dry_run=True).freed == 0
