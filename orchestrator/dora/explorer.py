@@ -10,9 +10,8 @@ from typing import Any
 from ..experiment.state import State
 from ..grid.explorer import Explorer
 from ..project.project import Project
-from ..reports.table import History
 from ..scheduling.wanted import WantedXP
-from ..states.status import Status
+from ..states.status import History, Status
 from .project import DoraProject
 
 

@@ -5,9 +5,9 @@ from pkgutil import resolve_name
 from typing import Any
 
 from ..project.project import Project
-from ..reports.table import Column, History, last_metrics
+from ..reports.table import Column, last_metrics
 from ..scheduling.wanted import WantedXP
-from ..states.status import Status
+from ..states.status import History, Status
 from ..util.extensions import EXPLORER_ADAPTERS
 from .launcher import Launcher
 

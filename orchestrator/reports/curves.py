@@ -19,23 +19,26 @@ from .samples import MIN_POINTS, Samples
 
 AXES = ("auto", "epoch", "step", "time")
 STEP_PREFIX = "step."
-Place = Callable[[int], float]
-"""Where the point with an index lies on an axis. It never falls."""
+Position = Callable[[int], float]
+"""Gives where the point with an index lies on an axis. It never falls."""
 
 
 @dataclass
 class Curve:
+    """The points of one metric that are to be drawn."""
+
     x: list[float]
     y: list[float]
     """As recorded. A value that is NaN or infinite marks a gap."""
     smoothed: list[float] | None
     x_name: str
-    """"epoch", "step", or "time", which is in seconds since the XP's first step."""
+    """The axis: "epoch", "step", or "time", which is in seconds since the XP's first step."""
     total: int
     """How many points there were before thinning."""
 
 
 def check_view(x: str, smoothing: float) -> None:
+    """Raise UsageError unless `x` is an axis and `smoothing` a weight."""
     if x not in AXES:
         hint = did_you_mean(x, AXES)
         raise UsageError(
@@ -47,24 +50,27 @@ def check_view(x: str, smoothing: float) -> None:
         )
 
 
-def _window(place: Place, size: int, between: tuple[float, float] | None) -> tuple[int, int]:
-    if between is None:
-        return 0, size
-    (low, high), indices = between, range(size)
+def _window(position: Position, size: int, low: float, high: float) -> tuple[int, int]:
+    """Return the range of indices between two positions, with a point more where it falls short."""
     if not low <= high:
         raise UsageError(
             f"The range from {low} to {high} holds nothing. Give two numbers, the lower one first."
         )
-    if high < place(0) or low > place(size - 1):
+    if high < position(0) or low > position(size - 1):
         return 0, 0
-    start, stop = bisect_left(indices, low, key=place), bisect_right(indices, high, key=place)
-    return max(start - (place(start) > low), 0), min(stop + (place(stop - 1) < high), size)
+    start = bisect_left(range(size), low, key=position)
+    stop = bisect_right(range(size), high, key=position)
+    if start > 0 and position(start) > low:
+        start -= 1
+    if stop < size and position(stop - 1) < high:
+        stop += 1
+    return start, stop
 
 
 class Curves:
-    """Files are read when first needed, and then only by `refresh`. Threads may share it.
+    """The curves of one XP. Files are read when first needed, and then only by `refresh`.
 
-    A damaged file gives no curves, and an entry in `problems`.
+    Threads may share it. A damaged file gives no curves, and an entry in `problems`.
     """
 
     def __init__(self, xp: XP) -> None:
@@ -89,7 +95,67 @@ class Curves:
         with self._lock:
             return any([self._read_history(), self._read_steps()])
 
+    def by_epoch(self) -> dict[str, list[float]]:
+        """Return the values of the history's metrics, without reading any steps."""
+        with self._lock:
+            return {name: list(values.values()) for name, values in self._history().items()}
+
+    def names(self) -> list[str]:
+        """Return the numeric metrics: of epochs, such as `valid.loss`, then such as `step.loss`."""
+        with self._lock:
+            of_steps = [STEP_PREFIX + key for key in self._series()]
+            return list(dict.fromkeys([*self._history(), *of_steps]))
+
+    def get(
+        self,
+        name: str,
+        x: str = "auto",
+        smoothing: float = 0.0,
+        max_points: int = 2000,
+        between: tuple[float, float] | None = None,
+    ) -> Curve | None:
+        """Return a metric's curve, or None if the XP has no such metric.
+
+        Args:
+            name: The metric.
+            x: One of AXES. If the XP's records can't place the metric on it, the curve stays on its
+                own axis, which `x_name` tells.
+            smoothing: The weight of the moving average, or 0 for none.
+            max_points: How many points to thin it to. Extremes and gaps are kept.
+            between: The part of the axis to show. A bound that falls between two points brings the
+                outer one too, so that the line reaches the edge.
+        """
+        check_view(x, smoothing)
+        if max_points < MIN_POINTS:
+            raise UsageError(
+                f"A curve can't be cut to {max_points} points. Allow at least {MIN_POINTS}."
+            )
+        key = name.removeprefix(STEP_PREFIX)
+        with self._lock:
+            if by_epoch := self._history().get(name):
+                samples = Samples(list(by_epoch.values()))
+                x_name, position = self._axis_of_epochs(list(by_epoch), x)
+            elif key != name and (series := self._series().get(key)):
+                samples = self._samples.setdefault(key, Samples(()))
+                samples.values = series.values
+                x_name, position = self._axis_of_steps(key, x)
+            else:
+                return None
+            size = len(samples.values)
+            start, stop = _window(position, size, *between) if between else (0, size)
+            kept = samples.thinned(start, stop, max_points)
+            return Curve(
+                x=list(map(position, kept)),
+                y=[samples.values[index] for index in kept],
+                smoothed=samples.smoothed(smoothing, kept) if smoothing else None,
+                x_name=x_name,
+                total=stop - start,
+            )
+
+    # Reading.
+
     def _read_history(self) -> bool:
+        """Read the history unless its file is as it was, and say whether it has changed."""
         try:
             stat = os.stat(self.xp.history_path)
             stamp: tuple[int, ...] = (stat.st_ino, stat.st_size, stat.st_mtime_ns)
@@ -108,20 +174,23 @@ class Curves:
             for name, value in flatten(entry).items():
                 if not is_number(value):
                     continue
-                self._epochs.setdefault(name, {})[index + 1] = value = as_float(value)
+                value = as_float(value)
+                self._epochs.setdefault(name, {})[index + 1] = value
                 if name.partition(".")[2] == "duration" and 0 < value < math.inf:
                     self._durations[index] += value
         return stamp != (before or ())
 
     def _read_steps(self) -> bool:
+        """Read the new steps, and say whether there were any."""
         try:
-            changed = self._reader.refresh()
+            has_changed = self._reader.refresh()
             self._problems.pop("steps", None)
         except RecordError as error:
-            changed, self._problems["steps"] = "steps" not in self._problems, str(error)
-        if self._reader.generation != self._generation:
+            has_changed = "steps" not in self._problems
+            self._problems["steps"] = str(error)
+        if self._reader.generation != self._generation:  # Steps were dropped, as by a resume.
             self._generation, self._samples, self._clocks = self._reader.generation, {}, {}
-        return changed
+        return has_changed
 
     def _history(self) -> dict[str, dict[int, float]]:
         if self._history_stamp is None:
@@ -134,104 +203,55 @@ class Curves:
         return self._reader.series
 
     def _epoch_ends(self) -> dict[int, int]:
+        """Return the last step of each epoch."""
         self._series()
         return dict(sorted(self._reader.epoch_ends.items()))
 
-    def by_epoch(self) -> dict[str, list[float]]:
-        """The values of the history's metrics, for which none of the steps are read."""
-        with self._lock:
-            return {name: list(values.values()) for name, values in self._history().items()}
+    # Axes.
 
-    def names(self) -> list[str]:
-        """The numeric metrics: those of epochs, such as `valid.loss`, then those of steps, such as `step.loss`."""
-        with self._lock:
-            return list(
-                dict.fromkeys([*self._history(), *(STEP_PREFIX + key for key in self._series())])
-            )
-
-    def _seconds(self, key: str) -> Place:
-        """A requeued job may land on a host whose clock is behind, so the time is held until it catches up."""
-        everything, clock = self._series(), self._clocks.setdefault(key, array("d"))
+    def _seconds(self, key: str) -> Position:
+        """Return a step metric's times. They stand still while a new host's clock is behind."""
+        all_series, clock = self._series(), self._clocks.setdefault(key, array("d"))
         latest = clock[-1] if clock else -math.inf
-        for time in everything[key].times[len(clock) :]:
-            clock.append(latest := time if time > latest else latest)
-        origin = min(everything.values(), key=lambda series: series.steps[0]).times[0]
+        for time in all_series[key].times[len(clock) :]:
+            latest = max(latest, time)
+            clock.append(latest)
+        origin = min(all_series.values(), key=lambda series: series.steps[0]).times[0]
         return lambda index: max(clock[index] - origin, 0.0)
 
-    def _place_steps(self, key: str, x: str) -> tuple[str, Place]:
-        steps = self._series()[key].steps
+    def _axis_of_steps(self, key: str, x: str) -> tuple[str, Position]:
+        """Place a step metric on `x` if the records allow, and otherwise on steps."""
         if x == "time":
             return x, self._seconds(key)
-        marks = [(0, 0)]
-        for epoch, end in self._epoch_ends().items() if x == "epoch" else ():
-            marks += [(end, epoch)] * (end > marks[-1][0])
-        if len(marks) == 1:
+        steps = self._series()[key].steps
+        ends = [(0, 0)]  # Each a step, and the epoch that ended with it.
+        if x == "epoch":
+            for epoch, step in self._epoch_ends().items():
+                if step > ends[-1][0]:
+                    ends.append((step, epoch))
+        if len(ends) == 1:
             return "step", steps.__getitem__
 
         def epoch_at(index: int) -> float:
             """The epoch in progress is taken to be as long as the one before."""
-            after = max(1, min(bisect_left(marks, (steps[index], 0)), len(marks) - 1))
-            (first_step, first), (last_step, last) = marks[after - 1 : after + 1]
+            after = max(1, min(bisect_left(ends, (steps[index], 0)), len(ends) - 1))
+            (first_step, first), (last_step, last) = ends[after - 1 : after + 1]
             return first + (last - first) * (steps[index] - first_step) / (last_step - first_step)
 
         return x, epoch_at
 
-    def _place_epochs(self, epochs: Sequence[int], x: str) -> tuple[str, Place]:
+    def _axis_of_epochs(self, epochs: Sequence[int], x: str) -> tuple[str, Position]:
+        """Place a metric of the history on `x` if the records allow, and otherwise on epochs."""
         ends = self._epoch_ends() if x in ("step", "time") else {}
         steps = [ends[epoch] for epoch in epochs if epoch in ends]
-        if len(steps) == len(epochs) and steps == sorted(steps):
-            if x == "step":
-                return x, steps.__getitem__
-            if everything := self._series():
-                key = max(everything, key=lambda key: len(everything[key].steps))
-                seconds, logged = self._seconds(key), everything[key].steps
-                return x, lambda index: seconds(max(bisect_right(logged, steps[index]) - 1, 0))
+        has_steps = len(steps) == len(epochs) and steps == sorted(steps)
+        if has_steps and x == "step":
+            return x, steps.__getitem__
+        if has_steps and (all_series := self._series()):
+            densest = max(all_series, key=lambda key: len(all_series[key].steps))
+            seconds, logged = self._seconds(densest), all_series[densest].steps
+            return x, lambda index: seconds(max(bisect_right(logged, steps[index]) - 1, 0))
         if x == "time" and all(self._durations):
             elapsed = list(accumulate(self._durations))
             return x, lambda index: elapsed[epochs[index] - 1]
         return "epoch", epochs.__getitem__
-
-    def get(
-        self,
-        name: str,
-        x: str = "auto",
-        smoothing: float = 0.0,
-        max_points: int = 2000,
-        between: tuple[float, float] | None = None,
-    ) -> Curve | None:
-        """None if the XP has no such metric.
-
-        Where the XP's records can't place the metric on `x`, it stays on its own axis, which `x_name` tells. A bound of
-        `between` that falls between two points brings the outer one too, so that the line reaches the edge.
-        """
-        check_view(x, smoothing)
-        if max_points < MIN_POINTS:
-            raise UsageError(
-                f"A curve can't be cut to {max_points} points. Allow at least {MIN_POINTS}."
-            )
-        with self._lock:
-            if by_epoch := self._history().get(name):
-                samples, (x_name, place) = (
-                    Samples(list(by_epoch.values())),
-                    self._place_epochs(list(by_epoch), x),
-                )
-            elif (key := name.removeprefix(STEP_PREFIX)) != name and (
-                series := self._series().get(key)
-            ):
-                samples, (x_name, place) = (
-                    self._samples.setdefault(key, Samples(())),
-                    self._place_steps(key, x),
-                )
-                samples.values = series.values
-            else:
-                return None
-            start, stop = _window(place, len(samples.values), between)
-            kept = samples.thinned(start, stop, max_points)
-            smoothed = samples.smoothed(smoothing, kept) if smoothing else None
-            return Curve(
-                list(map(place, kept)),
-                [samples.values[i] for i in kept],
-                smoothed,
-                x_name,
-                stop - start,
-            )

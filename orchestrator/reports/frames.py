@@ -9,8 +9,9 @@ from ..experiment.steps import read_steps
 from ..experiment.store import Store
 from ..experiment.xp import XP
 from ..project.discovery import find_project
+from ..project.project import Project
 from ..states.lookup import ProjectLike
-from ..states.state_counts import BriefStatus, count_states
+from ..states.state_counts import count_states
 from ..text import say
 from ..util.extras import need
 from .summary import stale_notes
@@ -31,47 +32,59 @@ def frame(
 
 
 def epoch_frame(history: Sequence[dict[str, Any]]) -> "pandas.DataFrame":
-    """A row for each epoch, from 1, and a column for each metric."""
+    """Return a row for each epoch, from 1, and a column for each metric."""
     pandas = _pandas()
-    return pandas.DataFrame(
-        map(flatten, history), index=pandas.RangeIndex(1, len(history) + 1, name="epoch")
-    )
+    epochs = pandas.RangeIndex(1, len(history) + 1, name="epoch")
+    return pandas.DataFrame(map(flatten, history), index=epochs)
 
 
 def step_frame(xp: XP) -> "pandas.DataFrame":
-    """A row for each step, and a column for each step metric."""
+    """Return a row for each step, and a column for each step metric."""
     pandas = _pandas()
     columns = {
-        f"step.{key}": pandas.Series(one.values, one.steps)
-        for key, one in read_steps(xp.folder).items()
+        f"step.{key}": pandas.Series(series.values, series.steps)
+        for key, series in read_steps(xp.folder).items()
     }
     return pandas.DataFrame(columns).sort_index().rename_axis("step")
 
 
-def _judged(xps: Sequence[XP], where: ProjectLike) -> list[BriefStatus]:
-    """Those that are the project's."""
-    project = find_project(where)
-    own = [(xp.sig, None) for xp in xps if Store.of(xp).folder == project.store.folder]
-    return count_states(project, own).briefs
+def _warn_of_stale(xps: Sequence[XP], project: Project) -> None:
+    """Say which of the XPs are stale. Those of another project can't be judged by this one."""
+    judged = [(xp.sig, None) for xp in xps if Store.of(xp).folder == project.store.folder]
+    for note in stale_notes(count_states(project, judged).briefs):
+        say(note)
 
 
 def history(
     *targets: Target, steps: bool = False, project: ProjectLike = None
 ) -> "pandas.DataFrame":
-    """The metrics of each epoch, or each step, of all XPs, or of grids, signatures, statuses or what `ls` gives.
+    """Return XPs' metrics over time as a pandas DataFrame, with a column for each metric.
 
-    The rows are indexed by signature and epoch, so `history("my_grid")["valid.loss"].unstack("sig")` has a column for
-    each XP.
+    `history("my_grid")["valid.loss"].unstack("sig")` has a column for each XP.
+
+    Args:
+        *targets: Signatures, grids, statuses or a listing. Without any, all the project's XPs.
+        steps: Whether to give the metrics of each logged step, in place of each epoch's.
+        project: A project or its folder. By default, the one at or above the current folder.
+
+    Returns:
+        A frame indexed by `sig`, and `epoch` or `step`. A damaged XP is left out, with a warning.
+
+    Raises:
+        UsageError: If a target names no XP, or pandas is not installed.
     """
-    pandas, frames, names = _pandas(), {}, ["sig", "step" if steps else "epoch"]
+    pandas, levels = _pandas(), ["sig", "step" if steps else "epoch"]
     xps = xps_of(targets, project)
-    for note in stale_notes(_judged(xps, project)):
-        say(note)
+    _warn_of_stale(xps, find_project(project))
+    frames = {}
     for xp in xps:
         try:
-            frames[xp.sig] = step_frame(xp) if steps else epoch_frame(xp.history())
+            metrics = step_frame(xp) if steps else epoch_frame(xp.history())
         except RecordError as error:
             say(f"warning: XP {xp.sig} is left out. {error}")
-    if filled := {sig: one for sig, one in frames.items() if len(one)}:
-        return pandas.concat(filled, names=names)
-    return pandas.DataFrame(index=pandas.MultiIndex.from_tuples([], names=names))
+            continue
+        if len(metrics):
+            frames[xp.sig] = metrics
+    if not frames:
+        return pandas.DataFrame(index=pandas.MultiIndex.from_tuples([], names=levels))
+    return pandas.concat(frames, names=levels)

@@ -15,7 +15,7 @@ _HIGHER |= {"bleu", "rouge", "psnr", "snr", "sdr"}
 
 
 def goal_of(heartbeat: Heartbeat | None) -> Goal | None:
-    """What a solver picks its best checkpoint by."""
+    """Return what a solver picks its best checkpoint by."""
     match heartbeat and heartbeat.best:
         case {"metric": str(metric), "mode": "min" | "max" as mode}:
             return metric, mode
@@ -27,9 +27,15 @@ def _without_stage(metric: str) -> str:
 
 
 def mode_of(metric: str, goals: Iterable[Goal] = ()) -> str | None:
-    """As solvers say of this metric in any stage, or else as its name suggests. None if they disagree."""
+    """Return "min" or "max": as solvers say of the metric in any stage, or as its name suggests.
+
+    It is None if the solvers disagree, or the name suggests nothing.
+    """
     key = _without_stage(metric)
-    if modes := {mode for goal, mode in goals if _without_stage(goal) == key}:
-        return None if len(modes) > 1 else modes.pop()
+    modes = {mode for goal, mode in goals if _without_stage(goal) == key}
+    if modes:
+        return modes.pop() if len(modes) == 1 else None
     words = set(re.split(r"[\W_]+", key.lower()))
-    return "min" if words & _LOWER else "max" if words & _HIGHER else None
+    if words & _LOWER:
+        return "min"
+    return "max" if words & _HIGHER else None

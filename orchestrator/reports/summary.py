@@ -17,7 +17,7 @@ SUMMARY_ROWS = 20
 MAX_REASONS = 6
 """Of one state, in a summary."""
 MAX_CAUSES = 10
-_ORDER = (
+_BY_URGENCY = (
     State.FAILED,
     State.UNKNOWN,
     State.RUNNING,
@@ -26,7 +26,7 @@ _ORDER = (
     State.NEW,
     State.COMPLETED,
 )
-URGENCY: dict[str, int] = {state: rank for rank, state in enumerate(_ORDER)}
+URGENCY: dict[str, int] = {state: rank for rank, state in enumerate(_BY_URGENCY)}
 STATE_STYLES: dict[str, str] = {
     State.RUNNING: "cyan",
     State.COMPLETED: "green",
@@ -37,7 +37,7 @@ STATE_STYLES: dict[str, str] = {
 
 
 class Counted(Protocol):
-    """The little that is needed of every XP, shown or not."""
+    """The little that a table needs of every XP, shown or not: a `Status` or a `BriefStatus`."""
 
     state: State
     reason: Reason | None
@@ -52,120 +52,115 @@ class Counted(Protocol):
         """True if it has drifted."""
 
 
-def _cause(xp: Counted) -> str | None:
-    """The reason, in words that XPs can share. That of a damaged file names the file."""
+def _shared_reason(xp: Counted) -> str | None:
+    """Return the reason in words that XPs can share. That of a damaged file would name the file."""
     if xp.state == State.COMPLETED:
         return None
     return policy_of(xp.reason).heading or xp.reason
 
 
 def choose_rows(xps: Sequence[Counted]) -> list[int]:
-    """The rows of a summary: one of each state and reason, so that no rare failure is hidden, then the most urgent."""
+    """Return the rows of a summary: one of each state and reason, then the most urgent.
+
+    So many failures of one kind don't hide a rare one.
+    """
     groups = defaultdict(list)
     for number, xp in enumerate(xps):
-        groups[xp.state, _cause(xp), bool(xp.drift or xp.finding.changes)].append(number)
-    ranked = []
-    for (state, _, has_drifted), numbers in groups.items():
-        # Of those that wait, the next to start. Of the others, the newest.
-        best = (
-            numbers[:SUMMARY_ROWS]
-            if state in (State.NEW, State.PENDING)
-            else numbers[: -SUMMARY_ROWS - 1 : -1]
-        )
-        ranked += [
-            (place > 0, URGENCY[state], not has_drifted, place, number)
-            for place, number in enumerate(best)
-        ]
-    return sorted(entry[-1] for entry in sorted(ranked)[:SUMMARY_ROWS])
+        is_marked = bool(xp.drift or xp.finding.changes)
+        groups[xp.state, _shared_reason(xp), is_marked].append(number)
+    ranks = {}
+    for (state, _, is_marked), numbers in groups.items():
+        if state not in (State.NEW, State.PENDING):
+            numbers.reverse()  # The newest, but of those that wait, the next to start.
+        for place, number in enumerate(numbers[:SUMMARY_ROWS]):
+            ranks[number] = place > 0, URGENCY[state], not is_marked, place, number
+    return sorted(sorted(ranks, key=ranks.__getitem__)[:SUMMARY_ROWS])
 
 
 def summarize(xps: Sequence[Counted]) -> str:
+    """Return a table's last line, such as "3 running, 1 failed; 2 stale"."""
     counts = Counter(xp.state for xp in xps)
-    order = _ORDER if len(xps) > MAX_ROWS else XP_STATES
+    order = _BY_URGENCY if len(xps) > MAX_ROWS else XP_STATES
+    text = ", ".join(f"{counts[state]:,} {state}" for state in order if counts[state]) or "No XPs."
     stale = sum(bool(xp.finding.changes) for xp in xps)
-    states = ", ".join(f"{counts[state]:,} {state}" for state in order if counts[state])
-    return (states or "No XPs.") + f"; {stale:,} stale" * bool(stale)
+    return f"{text}; {stale:,} stale" if stale else text
 
 
 def stale_notes(xps: Sequence[Counted]) -> list[str]:
-    """Each cause once, with the XPs that it holds for."""
-    sigs = defaultdict(list)
+    """Return each cause of staleness once, with the XPs that it holds for."""
+    sigs_by_cause = defaultdict(list)
     for xp in xps:
         for cause in xp.finding.causes:
-            sigs[cause].append(xp.sig)
-    notes = [
-        f"Stale: {shorten(cause, 300)} ({some(own, 4)})"
-        for cause, own in list(sigs.items())[:MAX_CAUSES]
-    ]
-    if len(sigs) > MAX_CAUSES:
-        notes.append(
-            f"... and {count(len(sigs) - MAX_CAUSES, 'more cause')}. `orch info SIG` has all of an XP's."
-        )
-    if sigs:
-        notes.append(
-            "`orch grid NAME --on-stale redo` trains them again, and --on-stale keep says it doesn't matter."
-        )
+            sigs_by_cause[cause].append(xp.sig)
+    if not sigs_by_cause:
+        return []
+    shown = list(sigs_by_cause.items())[:MAX_CAUSES]
+    notes = [f"Stale: {shorten(cause, 300)} ({some(sigs, 4)})" for cause, sigs in shown]
+    if more := len(sigs_by_cause) - len(shown):
+        notes.append(f"... and {count(more, 'more cause')}. `orch info SIG` has all of an XP's.")
+    notes.append(
+        "`orch grid NAME --on-stale redo` trains them again, "
+        "and --on-stale keep says it doesn't matter."
+    )
     return [printable(note) for note in notes]
 
 
 def notes_on(status: Status) -> list[str]:
-    """What is said of one row, below the table."""
-    notes = []
+    """Return what is said of one row, below the table."""
+    sig, notes = status.sig, []
     if status.state == State.FAILED:
-        detail = (
-            ((status.exit_record and status.exit_record.message) or status.reason or "")
-            .strip()
-            .partition("\n")[0]
-        )
-        reason = (
-            f" ({status.reason})" if status.reason not in (detail, Reason.EXCEPTION, None) else ""
-        )
-        notes.append(
-            f"{status.sig} failed{reason}: {shorten(detail, 160)} (`orch info {status.sig}`)"
-        )
-    elif status.reason and status.state != State.CANCELLED and not _is_told_in_bulk(status):
-        notes.append(f"{status.sig} {status.state}: {status.reason}")
+        message = status.exit_record.message if status.exit_record else None
+        first_line = (message or status.reason or "").strip().partition("\n")[0]
+        says_more = status.reason not in (first_line, Reason.EXCEPTION, None)
+        reason = f" ({status.reason})" if says_more else ""
+        notes.append(f"{sig} failed{reason}: {shorten(first_line, 160)} (`orch info {sig}`)")
+    elif status.reason and status.state != State.CANCELLED and not _is_only_counted(status):
+        notes.append(f"{sig} {status.state}: {status.reason}")
     if status.drift:
-        notes.append(f"{status.sig} has drifted: {shorten(describe(status.drift), 200)}")
+        notes.append(f"{sig} has drifted: {shorten(describe(status.drift), 200)}")
     return [printable(note) for note in notes]
 
 
-def _is_told_in_bulk(xp: Counted) -> bool:
+def _is_only_counted(xp: Counted) -> bool:
+    """Whether its reason is one that many XPs have at once, which gets a count and no notes."""
     if xp.state == State.NEW:
         return policy_of(xp.reason).is_waiting
-    return xp.live if xp.state == State.UNKNOWN else xp.state == State.PENDING and bool(xp.reason)
+    if xp.state == State.UNKNOWN:
+        return xp.live
+    return xp.state == State.PENDING and bool(xp.reason)
 
 
-def _by_reason(xps: Sequence[Counted]) -> list[str]:
+def _counts_by_reason(xps: Sequence[Counted]) -> list[str]:
     reasons = defaultdict[State, Counter[str]](Counter)
     for xp in xps:
-        if cause := _cause(xp):
-            reasons[xp.state][cause] += 1
+        if reason := _shared_reason(xp):
+            reasons[xp.state][reason] += 1
     lines = []
-    for state in _ORDER:
+    for state in _BY_URGENCY:
         listed = reasons[state].most_common(MAX_REASONS)
-        lines += [f"{number:,} {state}: {cause}" for cause, number in listed]
+        lines += [f"{number:,} {state}: {reason}" for reason, number in listed]
         if rest := reasons[state].total() - sum(number for _, number in listed):
             lines.append(f"{rest:,} {state} for other reasons")
     return lines
 
 
 def closing_notes(xps: Sequence[Counted], shown: int) -> list[str]:
-    """What is said of all the XPs, of which `shown` have a row."""
-    notes = stale_notes(xps)
+    """Return what is said of all the XPs, of which `shown` have a row."""
+    notes, is_summary = stale_notes(xps), shown < len(xps)
     if drifted := sum(bool(xp.drift) for xp in xps):
-        if shown < len(xps):
+        if is_summary:
             notes.append(f"{count(drifted, 'XP')} {'has' if drifted == 1 else 'have'} drifted")
         notes.append(
             "Ways out of drift: --on-stale redo or keep, --on-drift accept, or a label=..."
         )
-    if shown < len(xps):
-        notes += _by_reason(xps)
+    if is_summary:
+        notes += _counts_by_reason(xps)
         notes.append(
-            f"Showing {shown:,} of {len(xps):,} XPs. --all prints every row, and --json every record."
+            f"Showing {shown:,} of {len(xps):,} XPs. "
+            "--all prints every row, and --json every record."
         )
     else:
-        told = Counter((xp.state, xp.reason) for xp in xps if _is_told_in_bulk(xp))
-        in_order = sorted(told.items(), key=lambda item: item[0][0] == State.UNKNOWN)
-        notes += [f"{number:,} {state}: {reason}" for (state, reason), number in in_order]
+        counts = Counter((xp.state, xp.reason) for xp in xps if _is_only_counted(xp))
+        for state, reason in sorted(counts, key=lambda pair: pair[0] == State.UNKNOWN):
+            notes.append(f"{counts[state, reason]:,} {state}: {reason}")
     return [printable(note) for note in notes]

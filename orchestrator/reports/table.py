@@ -3,7 +3,7 @@
 import shutil
 import sys
 import textwrap
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any
@@ -13,12 +13,12 @@ from rich.cells import chop_cells
 from ..errors import UsageError
 from ..experiment.attempt import TRAIN, mode_of
 from ..experiment.history import best_place, is_number
-from ..states.names import Delta, factor_names
-from ..states.status import History as History
-from ..states.status import Status
+from ..states.names import factor_names
+from ..states.status import History, Status
 from ..text import printable, shorten
-from ..util.progress import progress_bar
+from ..util.progress import tracked
 from ..util.tables import align, column_widths, columns_that_fit, paint, table_width, takes_colour
+from .goals import goal_of
 from .summary import (
     MAX_ROWS,
     STATE_STYLES,
@@ -31,6 +31,7 @@ from .summary import (
 )
 
 Process = Callable[[Status, History], dict[str, Any]]
+"""An explorer's `process_history`."""
 MAX_DEFAULT_COLUMNS = 4
 MIN_NAME_WIDTH = 14
 _NAME, _STATE, _JOB, _EPOCH = 1, 2, 4, 5
@@ -39,24 +40,37 @@ _BEST_MARK = " *"
 
 @dataclass
 class Column:
-    """A metric to show. `key` is a dotted path into what `Explorer.process_history` returns, such as `valid.loss`."""
+    """A metric to show in a grid's table.
+
+    Args:
+        key: A dotted path into what `Explorer.process_history` returns, such as `valid.loss`.
+        format: A format specification for its values, such as ".2%".
+        title: Its heading. By default, the key.
+        best: "min" or "max", to mark the best XP's value.
+
+    Raises:
+        UsageError: If `best` is anything else.
+    """
 
     key: str
     format: str = ".4g"
     title: str | None = None
     best: str | None = None
-    """"min" or "max" marks the best XP's value."""
 
     def __post_init__(self) -> None:
         if self.best not in (None, "min", "max"):
             raise UsageError(
-                f"The column {self.key!r} has best={self.best!r}, which must be 'min', 'max' or None."
+                f"The column {self.key!r} has best={self.best!r}, "
+                "which must be 'min', 'max' or None."
             )
 
 
 @dataclass
 class Table:
+    """The cells of a table of XPs, with what is said above and below them."""
+
     shared_name: str
+    """What the names of all its XPs have in common."""
     titles: list[str]
     rows: list[list[str]]
     summary: str
@@ -65,11 +79,10 @@ class Table:
     """How many XPs have no row, if this is the summary of a large table."""
 
     def heading(self) -> list[str]:
-        return (
-            [f"All {'shown ' * bool(self.left_out)}with: {self.shared_name}"]
-            if self.shared_name
-            else []
-        )
+        """Return the line above the table, if there is any."""
+        if not self.shared_name:
+            return []
+        return [f"{'All shown' if self.left_out else 'All'} with: {self.shared_name}"]
 
     def plain(self) -> str:
         """Return the whole table, without colours and however wide it is."""
@@ -153,180 +166,6 @@ def _style_of(cell: str, column: int) -> str:
     return "bold green" if column > _EPOCH and cell.endswith(_BEST_MARK) else ""
 
 
-def last_metrics(history: History) -> dict[str, Any]:
-    return {
-        "epoch": len(history),
-        **{stage: metrics for entry in history for stage, metrics in entry.items()},
-    }
-
-
-def _at(values: Any, key: str) -> Any:
-    """The value at a dotted path, whose parts may themselves contain dots."""
-    if not isinstance(values, dict) or key in values:
-        return values.get(key) if isinstance(values, dict) else None
-    first, _, rest = key.partition(".")
-    if "." not in rest and isinstance(
-        group := values.get(first), dict
-    ):  # The usual case, with one way to read it.
-        return group.get(rest) if rest else None
-    inner = (
-        _at(values[name], key[len(name) + 1 :]) for name in values if key.startswith(f"{name}.")
-    )
-    return next((value for value in inner if value is not None), None)
-
-
-def _default_columns(rows: Sequence[dict[str, Any]]) -> list[Column]:
-    keys: dict[str, None] = {}
-    for row in rows:
-        for stage, metrics in row.items():
-            named = (
-                {f"{stage}.{k}": v for k, v in metrics.items()}
-                if isinstance(metrics, dict)
-                else {stage: metrics}
-            )
-            keys.update((key, None) for key, value in named.items() if is_number(value))
-    shown = [key for key in keys if key.rpartition(".")[2] not in ("epoch", "duration", "lr")]
-    shown = [key for key in shown if not key.startswith(("evaluate.", "generate."))] or shown
-    return [Column(key) for key in shown[:MAX_DEFAULT_COLUMNS]]
-
-
-def _best_of(values: Sequence[Any], mode: str | None) -> float | None:
-    place = best_place(values, mode) if mode else None
-    return None if place is None else values[place]
-
-
-def _cells(column: Column, values: Sequence[Any], marks_best: bool) -> list[str]:
-    best = _best_of(values, column.best) if marks_best else None
-    cells = []
-    for value in values:
-        try:
-            cell = "" if value is None else format(value, column.format)
-        except (TypeError, ValueError):
-            cell = str(value)
-        cells.append(
-            shorten(printable(cell), 40) + (" *" if best is not None and value == best else "")
-        )
-    return cells
-
-
-def progress(status: Status) -> str:
-    heartbeat = status.heartbeat
-    if status.kind != TRAIN:
-        return mode_of(status.kind) or status.kind
-    if not (heartbeat and heartbeat.epochs and heartbeat.total_steps):
-        return str(status.epoch or "")
-    percent = max(
-        100 * status.step // heartbeat.total_steps, 100 * status.epoch // heartbeat.epochs
-    )  # Steps are told later.
-    return f"{status.epoch}/{heartbeat.epochs} {percent}%"
-
-
-def _values(
-    process: Process | None, status: Status, history: History, problems: dict[str, None]
-) -> dict[str, Any]:
-    """By now the jobs are submitted, so a fault in the user's code empties a row and leaves the watching alone."""
-    try:
-        return dict(process(status, history)) if process else last_metrics(history)
-    except Exception as error:
-        if history:  # `history[-1]` is a fair thing to write, and an XP that hasn't started has nothing to show.
-            problems[
-                printable(shorten(f"The explorer's process_history failed: {error!r}", 200))
-            ] = None
-        return {}
-
-
-@dataclass
-class _Row:
-    """What a table needs of an XP. Its history, which is far larger, is let go."""
-
-    number: int
-    delta: Delta
-    marks: str
-    facts: list[str]
-    values: dict[str, Any]
-    goal: tuple[str, str] | None
-    best: float | None
-    notes: list[str]
-
-
-def _row(
-    number: int,
-    status: Status,
-    process: Process | None,
-    epochs: int | None,
-    problems: dict[str, None],
-) -> _Row:
-    history = status.history[:epochs] if status.kind == TRAIN else [status.metrics]
-    wanted = (status.heartbeat and status.heartbeat.best) or {}
-    goal = (wanted["metric"], wanted["mode"]) if wanted else None
-    values = _values(process, status, history, problems)
-    best = _best_of([_at(entry, goal[0]) for entry in history], goal[1]) if goal else None
-    facts = [str(status.state), status.sig, status.job_id or "", progress(status)]
-    return _Row(number, status.delta, status.marks, facts, values, goal, best, notes_on(status))
-
-
-def tabulate(
-    everything: Sequence[Counted],
-    read: Callable[[Sequence[int]], Iterable[Status]],
-    columns: Sequence[Column] = (),
-    process: Process | None = None,
-    epochs: int | None = None,
-    all_rows: bool = False,
-) -> Table:
-    """`read` gives the statuses of the rows with these numbers, and is asked only for those that are shown."""
-    numbers = (
-        range(len(everything))
-        if all_rows or len(everything) <= MAX_ROWS
-        else choose_rows(everything)
-    )
-    left_out = len(everything) - len(numbers)
-    problems: dict[str, None] = {}
-    rows = []
-    with progress_bar("Making the table", len(numbers)) as advance:
-        for number, status in zip(numbers, read(numbers), strict=True):
-            rows.append(_row(number, status, process, epochs, problems))
-            advance()
-    if left_out:
-        rows.sort(key=lambda row: (URGENCY[row.facts[0]], row.number))
-    columns = columns or _default_columns([row.values for row in rows])
-    shown = [(column, [_at(row.values, column.key) for row in rows]) for column in columns]
-    for metric, mode in dict.fromkeys(row.goal for row in rows if row.goal):
-        own = [row.best if row.goal == (metric, mode) else None for row in rows]
-        shown.append((Column(metric, title=f"best {metric.rpartition('.')[2]}", best=mode), own))
-    shared, names = factor_names([row.delta for row in rows])
-    # The best of some rows would pass for the best of all.
-    cells = [
-        _cells(column, values, marks_best=len(rows) > 1 and not left_out)
-        for column, values in shown
-    ]
-    lines = [
-        [
-            str(row.number),
-            (shorten(printable(name), 100) + row.marks).strip() or "-",
-            *row.facts,
-            *(column[index] for column in cells),
-        ]
-        for index, (row, name) in enumerate(zip(rows, names, strict=True))
-    ]
-    titles = [
-        "#",
-        "name",
-        "state",
-        "sig",
-        "job",
-        "epoch",
-        *(printable(c.title or c.key) for c, _ in shown),
-    ]
-    notes = [
-        *(note for row in rows for note in row.notes),
-        *closing_notes(everything, len(rows)),
-        *problems,
-    ]
-    return Table(
-        shorten(printable(shared), 300), titles, lines, summarize(everything), notes, left_out
-    )
-
-
 def build_table(
     statuses: Sequence[Status],
     columns: Sequence[Column] = (),
@@ -334,10 +173,154 @@ def build_table(
     epochs: int | None = None,
     all_rows: bool = False,
 ) -> Table:
-    """`process` gives the values that `columns` pick from. `epochs` cuts every history to that length.
+    """Return the table of these XPs.
 
-    A large table is summarised unless `all_rows` is set, and `process` then sees only the XPs that are shown.
+    Args:
+        statuses: The XPs, in the order of their rows.
+        columns: The metrics to show. By default, the first few that the XPs have.
+        process: Gives the values that `columns` pick from. It sees only the XPs that are shown.
+        epochs: Cuts every history to this length.
+        all_rows: Whether to show every row of a large table, in place of a summary.
     """
-    return tabulate(
-        statuses, lambda numbers: (statuses[n] for n in numbers), columns, process, epochs, all_rows
-    )
+
+    def read(numbers: Sequence[int]) -> Iterable[Status]:
+        return (statuses[number] for number in numbers)
+
+    return tabulate(statuses, read, columns, process, epochs, all_rows)
+
+
+def tabulate(
+    xps: Sequence[Counted],
+    read: Callable[[Sequence[int]], Iterable[Status]],
+    columns: Sequence[Column] = (),
+    process: Process | None = None,
+    epochs: int | None = None,
+    all_rows: bool = False,
+) -> Table:
+    """Return a table as `build_table` does. `read` gives the statuses of just the rows shown."""
+    numbers = range(len(xps)) if all_rows or len(xps) <= MAX_ROWS else choose_rows(xps)
+    left_out = len(xps) - len(numbers)
+    with tracked("Making the table", numbers) as making:
+        statuses = zip(making, read(numbers), strict=True)
+        rows = [_XPRow(number, status, process, epochs) for number, status in statuses]
+    if left_out:
+        rows.sort(key=lambda row: (URGENCY[row.state], row.number))
+
+    shared_name, names = factor_names([row.delta for row in rows])
+    titles = ["#", "name", "state", "sig", "job", "epoch"]
+    lines = [row.first_cells(name) for row, name in zip(rows, names, strict=True)]
+    marks_best = len(rows) > 1 and not left_out  # The best of some would pass for the best of all.
+    for column, values in _metric_columns(rows, columns):
+        titles.append(printable(column.title or column.key))
+        for line, cell in zip(lines, _cells(column, values, marks_best), strict=True):
+            line.append(cell)
+
+    notes = [note for row in rows for note in row.notes]
+    notes += closing_notes(xps, len(rows))
+    notes += dict.fromkeys(row.problem for row in rows if row.problem)
+    shared_name = shorten(printable(shared_name), 300)
+    return Table(shared_name, titles, lines, summarize(xps), notes, left_out)
+
+
+def last_metrics(history: History) -> dict[str, Any]:
+    """Return the number of epochs, and each stage's newest metrics."""
+    newest = {stage: metrics for entry in history for stage, metrics in entry.items()}
+    return {"epoch": len(history), **newest}
+
+
+def progress(status: Status) -> str:
+    """Return the cell of the column `epoch`, such as "3/10 35%", or the stage or mode that runs."""
+    if status.kind != TRAIN:
+        return mode_of(status.kind) or status.kind
+    heartbeat = status.heartbeat
+    if not (heartbeat and heartbeat.epochs and heartbeat.total_steps):
+        return str(status.epoch or "")
+    by_steps = 100 * status.step // heartbeat.total_steps
+    by_epochs = 100 * status.epoch // heartbeat.epochs  # The heartbeat lags behind the history.
+    return f"{status.epoch}/{heartbeat.epochs} {max(by_steps, by_epochs)}%"
+
+
+class _XPRow:
+    """What a table needs of an XP. Its history, which is far larger, is let go."""
+
+    def __init__(
+        self, number: int, status: Status, process: Process | None, epochs: int | None
+    ) -> None:
+        self.number, self.state, self.delta = number, str(status.state), status.delta
+        self.notes, self.goal = notes_on(status), goal_of(status.heartbeat)
+        self._marks, self._facts = status.marks, [status.sig, status.job_id or "", progress(status)]
+        history = status.history[:epochs] if status.kind == TRAIN else [status.metrics]
+        self.best = None
+        if self.goal:
+            metric, mode = self.goal
+            self.best = _best_of([_at(entry, metric) for entry in history], mode)
+        self.values: dict[str, Any] = {}
+        self.problem = None
+        try:
+            self.values = dict(process(status, history)) if process else last_metrics(history)
+        except Exception as error:  # The jobs are submitted by now, so the watching goes on.
+            if history:  # `history[-1]` is a fair thing to write, and fails before the first epoch.
+                problem = f"The explorer's process_history failed: {error!r}"
+                self.problem = printable(shorten(problem, 200))
+
+    def first_cells(self, name: str) -> list[str]:
+        """Return the cells that come before the metrics."""
+        name = (shorten(printable(name), 100) + self._marks).strip()
+        return [str(self.number), name or "-", self.state, *self._facts]
+
+
+def _metric_columns(
+    rows: Sequence[_XPRow], columns: Sequence[Column]
+) -> Iterator[tuple[Column, list[Any]]]:
+    """Yield each column with its values, and then the best values of each goal that XPs have."""
+    for column in columns or _default_columns(rows):
+        yield column, [_at(row.values, column.key) for row in rows]
+    for metric, mode in dict.fromkeys(row.goal for row in rows if row.goal):
+        column = Column(metric, title=f"best {metric.rpartition('.')[2]}", best=mode)
+        yield column, [row.best if row.goal == (metric, mode) else None for row in rows]
+
+
+def _default_columns(rows: Sequence[_XPRow]) -> list[Column]:
+    """Choose the first few numeric metrics, preferring those of training and validation."""
+    keys: dict[str, None] = {}
+    for row in rows:
+        for stage, metrics in row.values.items():
+            if isinstance(metrics, dict):
+                keys |= {f"{stage}.{key}": None for key in metrics if is_number(metrics[key])}
+            elif is_number(metrics):
+                keys[stage] = None
+    results = [key for key in keys if key.rpartition(".")[2] not in ("epoch", "duration", "lr")]
+    of_each_epoch = [key for key in results if not key.startswith(("evaluate.", "generate."))]
+    return [Column(key) for key in (of_each_epoch or results)[:MAX_DEFAULT_COLUMNS]]
+
+
+def _at(values: Any, key: str) -> Any:
+    """Return the value at a dotted path, whose parts may themselves contain dots, or None."""
+    if not isinstance(values, dict):
+        return None
+    if key in values:
+        return values[key]
+    for name in values:
+        if key.startswith(f"{name}."):
+            value = _at(values[name], key.removeprefix(f"{name}."))
+            if value is not None:
+                return value
+    return None
+
+
+def _best_of(values: Sequence[Any], mode: str | None) -> float | None:
+    index = best_place(values, mode) if mode else None
+    return None if index is None else values[index]
+
+
+def _cells(column: Column, values: Sequence[Any], marks_best: bool) -> list[str]:
+    best = _best_of(values, column.best) if marks_best else None
+    cells = []
+    for value in values:
+        try:
+            text = "" if value is None else format(value, column.format)
+        except (TypeError, ValueError):
+            text = str(value)
+        mark = _BEST_MARK if best is not None and value == best else ""
+        cells.append(shorten(printable(text), 40) + mark)
+    return cells

@@ -1,4 +1,4 @@
-"""What a notebook names XPs by: grids, signatures, statuses, listings, their frames, or lists of these."""
+"""The ways to name XPs in Python: grids, signatures, statuses, listings, frames, or lists."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
@@ -23,12 +23,12 @@ Target = str | Status | XP | XPTable | Iterable[Any]
 
 
 def is_table(target: Target) -> bool:
-    """A listing, or a frame of pandas'."""
+    """Whether it is a listing or a pandas frame, and so has an order."""
     return isinstance(target, XPTable) or hasattr(target, "columns")
 
 
 def flattened(targets: Iterable[Target]) -> Iterator[str | XP]:
-    """Statuses and listings give XPs, since they know their own project."""
+    """Yield names as they are, and the XPs of statuses and listings, which know their project."""
     for target in targets:
         if isinstance(target, str | XP):
             yield target
@@ -48,31 +48,30 @@ def flattened(targets: Iterable[Target]) -> Iterator[str | XP]:
             yield from flattened(target)
         else:
             raise UsageError(
-                f"{shorten(repr(target))} names no XP. Give signatures or grids as text, statuses, or a listing."
+                f"{shorten(repr(target))} names no XP. "
+                "Give signatures or grids as text, statuses, or a listing."
             )
 
 
 def words_of(targets: Iterable[Target]) -> list[str]:
-    return [one.sig if isinstance(one, XP) else one for one in flattened(targets)]
+    """Return the targets as a command line would have them."""
+    return [target.sig if isinstance(target, XP) else target for target in flattened(targets)]
 
 
 def xps_of(targets: Sequence[Target], project: ProjectLike) -> list[XP]:
-    """Each once. Without targets, all the project's."""
+    """Return the targets' XPs, each once. Without targets, all the project's."""
     if not targets:
         store = find_project(project).store
         return list(map(store.xp, store.sigs()))
-    found = (
-        xp
-        for is_word, run in groupby(flattened(targets), lambda one: isinstance(one, str))
-        for xp in (select(list(map(str, run)), project) if is_word else cast(Iterable[XP], run))
-    )
-    return list({xp.sig: xp for xp in found}.values())
+    xps: list[XP] = []
+    for are_names, group in groupby(flattened(targets), lambda target: isinstance(target, str)):
+        given: list[Any] = list(group)
+        xps += select(given, project) if are_names else given
+    return list({xp.sig: xp for xp in xps}.values())
 
 
 def one_xp(target: str | int | Status, project: ProjectLike) -> XP:
-    """By status, signature, the start of one, or job id."""
-    return (
-        target.xp
-        if isinstance(target, Status)
-        else find_xp(find_project(project).store, str(target))
-    )
+    """Return the XP of a status, a signature, the start of one, or a job id."""
+    if isinstance(target, Status):
+        return target.xp
+    return find_xp(find_project(project).store, str(target))
