@@ -1,28 +1,29 @@
-"""Drift: the defaults have changed under an XP, so its signature no longer says what it was trained with."""
+"""Drift: defaults have changed under an XP, so its signature doesn't say what it trained with."""
 
 from typing import Any
 
 from ..secrets import revealed
 
 Drift = dict[str, dict[str, Any]]
+"""The `old` and `new` value of each dotted key. For data and variables, a `cause` in words."""
 
 
-def find_drift(frozen: dict[Any, Any], current: dict[Any, Any]) -> Drift:
-    """Each frozen key whose value differs now. A key that was only added or only removed is no drift."""
+def find_drift(frozen: dict[Any, Any], current: dict[Any, Any], prefix: str = "") -> Drift:
+    """Each frozen key whose value differs today. A key that was added or removed is no drift."""
     drift: Drift = {}
-
-    def compare(old: Any, new: Any, key: str) -> None:
+    for key, old in frozen.items():
+        new = current.get(key, old)
         if isinstance(old, dict) and isinstance(new, dict):
-            for name in old:
-                if name in new:
-                    compare(old[name], new[name], f"{key}.{name}" if key else str(name))
-        elif old != new and repr(old) != repr(new):  # NaN differs from itself.
-            if revealed(old) == revealed(new):
-                return  # One of them has a reference in place of a value that is also in `.env`.
-            drift[key] = {"old": old, "new": new}
-
-    compare(frozen, current, "")
+            drift |= find_drift(old, new, f"{prefix}{key}.")
+        elif _differ(old, new):
+            drift[f"{prefix}{key}"] = {"old": old, "new": new}
     return drift
+
+
+def _differ(old: Any, new: Any) -> bool:
+    if old == new or repr(old) == repr(new):  # NaN differs from itself.
+        return False
+    return revealed(old) != revealed(new)  # One may have a reference in place of a secret.
 
 
 def with_frozen(current: dict[Any, Any], frozen: dict[Any, Any]) -> dict[Any, Any]:
@@ -30,20 +31,19 @@ def with_frozen(current: dict[Any, Any], frozen: dict[Any, Any]) -> dict[Any, An
     merged = dict(current)
     for key, old in frozen.items():
         new = merged.get(key)
+        merged[key] = old
         # The arguments of another class are no additions: they would be mixed into this one's.
-        if (
-            isinstance(old, dict)
-            and isinstance(new, dict)
-            and old.get("_target_") in (None, new.get("_target_"))
-        ):
+        if isinstance(old, dict) and isinstance(new, dict) and _is_same_class(old, new):
             merged[key] = with_frozen(new, old)
-        else:
-            merged[key] = old
     return merged
 
 
+def _is_same_class(old: dict[Any, Any], new: dict[Any, Any]) -> bool:
+    return old.get("_target_") in (None, new.get("_target_"))
+
+
 def describe(drift: Drift) -> str:
-    """A change of data or of a variable has its `cause`, since only digests of the values are known."""
+    """The drift in words, such as "lr was 0.1 and is now 0.2"."""
     return ", ".join(
         change.get("cause") or f"{key} was {change['old']!r} and is now {change['new']!r}"
         for key, change in drift.items()

@@ -1,4 +1,4 @@
-"""How a model is spread over ranks, and the arithmetic of whether it can be. The launcher and the planner share it."""
+"""How a model is spread over ranks, and whether that can work, for the launcher and the planner."""
 
 import functools
 import heapq
@@ -17,11 +17,16 @@ DEGREES = tuple(DECLARED_BY)
 
 @dataclass
 class Parallel:
+    """The config's `parallel` section: degrees of tensor, pipeline, context and expert parallelism.
+
+    The methods that end in `problems`, and `must_divide`, return a message for each fault.
+    """
+
     tp: Positive = 1
     pp: Positive = 1
     cp: Positive = 1
     ep: Positive = 1
-    """It takes no ranks of its own: groups of this many data-parallel ranks share the experts out."""
+    """It takes no ranks of its own: this many data-parallel ranks share the experts out."""
     interleave: Positive = 1
     """Stages on each rank of a pipeline. 1 is the 1F1B schedule."""
     micro_batch: Positive | None = None
@@ -34,24 +39,27 @@ class Parallel:
 
     @property
     def is_split(self) -> bool:
+        """Whether any degree is above 1."""
         return self.replica_ranks * self.ep > 1
 
     def product(self, *names: str) -> str:
-        """Such as `parallel.tp=2 x parallel.cp=4 = 8`."""
+        """The named degrees in words, such as `parallel.tp=2 x parallel.cp=4 = 8`."""
         factors = {name: getattr(self, name) for name in names if getattr(self, name) > 1}
-        total = f" = {math.prod(factors.values())}" * (len(factors) > 1)
+        total = f" = {math.prod(factors.values())}" if len(factors) > 1 else ""
         return " x ".join(f"parallel.{name}={factor}" for name, factor in factors.items()) + total
 
     def rank_problems(self, ranks: int) -> list[str]:
         problems, least = [], self.replica_ranks * self.ep
         if self.interleave > 1 and self.pp == 1:
             problems.append(
-                f"parallel.interleave={self.interleave} needs a pipeline. Raise parallel.pp, or set it to 1."
+                f"parallel.interleave={self.interleave} needs a pipeline. "
+                "Raise parallel.pp, or set it to 1."
             )
         if ranks % least:
             problems.append(
-                f"The layout takes a multiple of {self.product(*DEGREES)} ranks, and this run has {ranks}. "
-                f"Ask for {-(-ranks // least) * least}, with --gpus or --nproc-per-node, or change the layout."
+                f"The layout takes a multiple of {self.product(*DEGREES)} ranks, and this run has "
+                f"{ranks}. Ask for {math.ceil(ranks / least) * least}, with --gpus or "
+                "--nproc-per-node, or change the layout."
             )
         return problems
 
@@ -60,16 +68,17 @@ class Parallel:
         if self.interleave == 1 or self.pp == 1 or micro_batches % rounds == 0:
             return []
         return [
-            f"An interleaved pipeline of parallel.pp={self.pp} runs {micro_batches} micro-batches in {rounds} rounds, "
-            f"which can't be equal. Change the batch or parallel.micro_batch to give a multiple of {self.pp}."
+            f"An interleaved pipeline of parallel.pp={self.pp} runs {micro_batches} micro-batches "
+            f"in {rounds} rounds, which can't be equal. Change the batch or "
+            f"parallel.micro_batch to give a multiple of {self.pp}."
         ]
 
     def layer_problems(self, layers: int, name: str) -> list[str]:
         if layers >= self.pp * self.interleave or self.pp == 1:
             return []
         return [
-            f"{self.product('pp', 'interleave')} stages need a layer each, and {name} has {count(layers, 'layer')}. "
-            "Use fewer stages."
+            f"{self.product('pp', 'interleave')} stages need a layer each, and {name} has "
+            f"{count(layers, 'layer')}. Use fewer stages."
         ]
 
     def must_divide(self, amount: int, name: str, *degrees: str) -> list[str]:
@@ -80,13 +89,16 @@ class Parallel:
 
 @functools.lru_cache(maxsize=1024)
 def stage_layers(layers: int, pp: int, interleave: int, head: float) -> tuple[int, ...]:
-    """How many layers each stage has, so that the ranks have equal work. Stage n is on rank n % pp, and the last one
-    also has a head that weighs as much as `head` layers. The first rank, with the most activations, is filled last."""
-    given = [1] * (pp * interleave)
-    loads = [(interleave + head * (rank == pp - 1), rank == 0, rank) for rank in range(pp)]
+    """How many layers each stage of a pipeline gets, so that the ranks have equal work.
+
+    Stage n is on rank n % pp, and the last stage also has a head that weighs as much as `head`
+    layers. The first rank, which holds the most activations, is filled last.
+    """
+    stages = [1] * (pp * interleave)
+    loads = [(interleave + (head if rank == pp - 1 else 0), rank == 0, rank) for rank in range(pp)]
     heapq.heapify(loads)
-    for _ in range(layers - len(given)):
+    for _ in range(layers - len(stages)):
         load, is_first, rank = loads[0]
-        given[min(range(rank, len(given), pp), key=given.__getitem__)] += 1
+        stages[min(range(rank, len(stages), pp), key=stages.__getitem__)] += 1
         heapq.heapreplace(loads, (load + 1, is_first, rank))
-    return tuple(given)
+    return tuple(stages)

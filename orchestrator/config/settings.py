@@ -1,6 +1,7 @@
-"""The config keys that `Solver` reads, with their types and the values used when a config leaves them out.
+"""The config keys that `Solver` reads, with their types and their values where a config has none.
 
-They live apart from the solver so that the launcher can check them without importing torch.
+They live apart from the solver so that the launcher can check them without importing torch. Each
+class is one section of the config. `project/template/config/orch_defaults.yaml` explains each key.
 """
 
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ from typing import Annotated, Any, Literal
 
 from ..errors import UsageError, raise_all
 from ..experiment import schema
+from ..experiment.config import resolved
 from ..experiment.schema import Amount, Fraction, Natural, Positive
 from ..text import count
 from .layout import DEGREES, Parallel
@@ -18,23 +20,32 @@ SPLITS = ("train", "valid", "evaluate", "generate")
 Seed = Annotated[int, "a whole number from 0 to 4294967295", lambda value: 0 <= value < 2**32]
 Stage = Annotated[str, "the name of a stage, such as evaluate", lambda value: value.isidentifier()]
 ZeroStage = Annotated[int, "1, 2 or 3", lambda value: 1 <= value <= 3]
+LogLevel = Annotated[
+    str,
+    "DEBUG, INFO, WARNING or ERROR",
+    lambda value: value.upper() in ("DEBUG", "INFO", "WARNING", "ERROR"),
+]
 Trackers = Annotated[list[str], "a list, such as [tensorboard,mlflow]", lambda value: True]
 
 
 @dataclass
 class Split:
+    """`dataset.train` and its like, whose values win over those of `dataset`."""
+
     batch_size: Positive | None = None
     num_samples: Positive | None = None
 
 
 @dataclass
 class Dataset:
+    """The sizes of datasets and batches, and how they are read."""
+
     batch_size: Positive = 32
     num_workers: Natural = 0
     num_samples: Positive | None = None
     shuffle: bool = True
     stream_workers: Positive = 1
-    """Among how many workers of a rank a stream divides itself. That sets its order, so it is in the signature."""
+    """Among how many workers of a rank a stream divides itself, which sets its order."""
     exact_resume: bool = True
     """Whether a stream whose state doesn't hold its place is read up to there again."""
     train: Split = field(default_factory=Split)
@@ -51,6 +62,8 @@ class Dataset:
 
 @dataclass
 class Ema:
+    """`optim.ema`: the exponential moving average of the weights."""
+
     use: bool = False
     decay: Fraction = 0.99
     updates: Positive = 1
@@ -59,6 +72,8 @@ class Ema:
 
 @dataclass
 class Optim:
+    """The length of training, and the optimizer."""
+
     epochs: Positive = 1
     updates_per_epoch: Positive | None = None
     optimizer: str = "adamw"
@@ -73,6 +88,8 @@ class Optim:
 
 @dataclass
 class Schedule:
+    """The learning rate's schedule."""
+
     name: Literal["constant", "cosine", "linear", "inverse_sqrt"] = "constant"
     warmup: Natural = 0
     min_ratio: Amount = 0.0
@@ -80,18 +97,23 @@ class Schedule:
 
 @dataclass
 class Period:
-    """A stage runs every so many epochs and after the last. None: after the last only. 0: never."""
+    """When `evaluate` or `generate` runs."""
 
     every: Natural | None = None
+    """Every so many epochs, and after the last. None: after the last only. 0: never."""
 
 
 @dataclass
 class EachEpoch(Period):
+    """When `valid` runs."""
+
     every: Natural | None = 1
 
 
 @dataclass
 class Best:
+    """Which epoch counts as the best, and early stopping."""
+
     metric: str = "loss"
     mode: Literal["min", "max"] | None = None
     """Only the loss may leave it out."""
@@ -108,6 +130,7 @@ class Best:
         return self.mode or "min"
 
     def require_direction(self) -> None:
+        """Raise UsageError unless it is known whether higher or lower is better."""
         if self.mode is None and self.name != "loss":
             raise UsageError(
                 f"best.metric is {self.name!r}, and best.mode doesn't say which way is better. "
@@ -117,6 +140,8 @@ class Best:
 
 @dataclass
 class Checkpoint:
+    """When checkpoints are saved, which are kept, and where they are mirrored."""
+
     use: bool = True
     every_steps: Natural | None = None
     every_minutes: Amount | None = 30
@@ -127,20 +152,26 @@ class Checkpoint:
 
 @dataclass
 class Fsdp:
+    """Sharding the training state over the ranks."""
+
     use: bool = False
     stage: ZeroStage = 3
 
 
 @dataclass
 class Watchdog:
+    """When a run that hangs or diverges is ended."""
+
     hang_minutes: Amount | None = 30
     non_finite_steps: Positive = 20
     max_skipped: Amount = 0.1
-    """The share of a run's updates that may be skipped for a loss or gradient that isn't finite."""
+    """The share of updates that may be skipped for a loss or gradient that isn't finite."""
 
 
 @dataclass
 class Profiler:
+    """Which steps PyTorch's profiler records."""
+
     enabled: bool = False
     skip_steps: Natural = 2
     steps: Positive = 3
@@ -148,17 +179,17 @@ class Profiler:
 
 @dataclass
 class Logging:
-    level: Annotated[
-        str,
-        "DEBUG, INFO, WARNING or ERROR",
-        lambda value: value.upper() in ("DEBUG", "INFO", "WARNING", "ERROR"),
-    ] = "INFO"
+    """What is logged, and to which trackers."""
+
+    level: LogLevel = "INFO"
     log_updates: Natural = 5
     trackers: Trackers = field(default_factory=list)
 
 
 @dataclass
 class Settings:
+    """All the settings of a solver."""
+
     seed: Seed = 0
     device: str = "auto"
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
@@ -196,39 +227,45 @@ class Settings:
         return self.dataset.batch_size_of("train") // data_ranks // (micro_batch or 1)
 
     def check_ranks(self, ranks: int) -> None:
-        """Raise unless the layout takes `ranks`, and every global batch divides among them."""
+        """Raise UsageError unless the layout takes `ranks`, and every batch divides among them."""
         parallel, accumulation = self.parallel, self.optim.grad_accumulation
         raise_all(parallel.rank_problems(ranks))
-        problems, data_ranks = [], ranks // parallel.replica_ranks
-        key, part = "optim.grad_accumulation", accumulation
-        if parallel.micro_batch:
-            key, part = "parallel.micro_batch", parallel.micro_batch
-        for split in SPLITS:
-            own = getattr(self.dataset, split).batch_size
-            if not own and split != "train" and not self.dataset.train.batch_size:
-                continue
-            size = self.dataset.batch_size_of(split)
-            parts = part if split == "train" else 1
-            if size % (data_ranks * parts):
-                among = count(data_ranks, "rank" if data_ranks == ranks else "data-parallel rank")
-                among += f" x {key}={parts}" * (parts > 1)
-                problems.append(
-                    f"dataset.{f'{split}.' if own else ''}batch_size={size} is global and doesn't divide among "
-                    f"{among}. Use a multiple of {data_ranks * parts}."
-                )
-        raise_all(list(dict.fromkeys(problems)))
-        if accumulation not in (1, parts := self.micro_batches(data_ranks)):
+        problems = [self._batch_problem(split, ranks) for split in SPLITS]
+        raise_all(list(dict.fromkeys(filter(None, problems))))
+        parts = self.micro_batches(ranks // parallel.replica_ranks)
+        if parallel.micro_batch and accumulation not in (1, parts):
             raise UsageError(
-                f"parallel.micro_batch={part} makes {parts} parts of a rank's {part * parts} samples, and "
-                f"optim.grad_accumulation={accumulation} asks for {accumulation}. Set only one of them."
+                f"parallel.micro_batch={parallel.micro_batch} makes {parts} parts of a rank's "
+                f"{parallel.micro_batch * parts} samples, and optim.grad_accumulation="
+                f"{accumulation} asks for {accumulation}. Set only one of them."
             )
         raise_all(parallel.schedule_problems(parts))
 
+    def _batch_problem(self, split: str, ranks: int) -> str | None:
+        """Why a split's global batch doesn't divide among the ranks and their micro-batches."""
+        has_own_size = bool(getattr(self.dataset, split).batch_size)
+        if split != "train" and not has_own_size and not self.dataset.train.batch_size:
+            return None  # It has the size of the training batch.
+        key, factor = "optim.grad_accumulation", self.optim.grad_accumulation
+        if self.parallel.micro_batch:
+            key, factor = "parallel.micro_batch", self.parallel.micro_batch
+        if split != "train":
+            factor = 1
+        size, data_ranks = self.dataset.batch_size_of(split), ranks // self.parallel.replica_ranks
+        if size % (data_ranks * factor) == 0:
+            return None
+        among = count(data_ranks, "rank" if data_ranks == ranks else "data-parallel rank")
+        if factor > 1:
+            among += f" x {key}={factor}"
+        section = f"dataset.{split}" if has_own_size else "dataset"
+        return (
+            f"{section}.batch_size={size} is global and doesn't divide among {among}. "
+            f"Use a multiple of {data_ranks * factor}."
+        )
+
 
 def load_settings(config: Any) -> Settings:
-    """Read the solver's settings from a DictConfig. Keys that only the user's code reads stay unresolved."""
-    from ..experiment.config import resolved
-
+    """The solver's settings from a DictConfig. Keys that only the user reads stay unresolved."""
     return _load({key: resolved(config, key) for key in config if key in Settings.__annotations__})
 
 
@@ -245,10 +282,8 @@ def settings_from(values: dict[str, Any], shared: bool = False) -> Settings:
 
 
 def _load(values: dict[str, Any], shared: bool = False) -> Settings:
-    if not isinstance(
-        values.get("parallel", {}), dict
-    ):  # A flag or a number of that name is the user's own.
-        values = values | {"parallel": None}
+    if not isinstance(values.get("parallel", {}), dict):
+        values = values | {"parallel": None}  # A flag or a number of that name is the user's own.
     settings = schema.load(Settings, values, shared=shared)
     if settings.dtype == "float16" and settings.parallel.is_split:
         raise UsageError(
@@ -256,8 +291,8 @@ def _load(values: dict[str, Any], shared: bool = False) -> Settings:
         )
     if settings.continue_from and settings.resume_from:
         raise UsageError(
-            "continue_from and resume_from are both set. Keep one: continue_from takes the best weights, "
-            "resume_from the whole training state."
+            "continue_from and resume_from are both set. Keep one: continue_from takes the best "
+            "weights, resume_from the whole training state."
         )
     if settings.execute_only == "train":
         raise UsageError(
@@ -265,7 +300,7 @@ def _load(values: dict[str, Any], shared: bool = False) -> Settings:
         )
     if settings.execute_only and not (settings.continue_from or settings.execute_inplace):
         raise UsageError(
-            f"execute_only={settings.execute_only} needs weights to run on. Add continue_from=SIG to take another "
-            "XP's, or execute_inplace=true to use this XP's own."
+            f"execute_only={settings.execute_only} needs weights to run on. Add continue_from=SIG "
+            "to take another XP's, or execute_inplace=true to use this XP's own."
         )
     return settings

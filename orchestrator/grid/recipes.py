@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ..config.compose import Composer
-from ..config.files import ConfigFile, Entry
+from ..config.files import ConfigFile, FileOverride
 from ..config.overrides import chooses_option, key_of
 from ..errors import UsageError, nearest, raise_all
 from ..project.grid_names import grid_files
@@ -316,7 +316,7 @@ def _overrides_of_recipe(composer: Composer, recipe: Recipe, before: list[str]) 
     return [f"{prefix}{TARGET}={recipe.solver}", *recipe.overrides]
 
 
-def _idle_keys(composer: Composer, entries: list[Entry], is_complete: bool) -> set[str]:
+def _idle_keys(composer: Composer, entries: list[FileOverride], is_complete: bool) -> set[str]:
     """Return the keys to which the config file gives the default, and that need no override."""
     keys = {entry.key for entry in entries if entry.is_default}
     if "best.metric" not in keys:

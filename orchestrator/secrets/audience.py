@@ -1,5 +1,7 @@
 """Who can read a file, and keeping a copy of it from everyone else."""
 
+import functools
+import operator
 import os
 import stat
 import struct
@@ -29,22 +31,23 @@ class Audience:
 
     @property
     def label(self) -> str:
-        """Tells copies of the same content apart that are for different readers. Empty for everyone."""
+        """A name that tells apart equal copies for different readers. Empty for everyone."""
         if self.is_everyone:
             return ""
         return f"user-{os.getuid()}" if self.group is None else f"group-{self.group}"
 
     def limit(self, path: Path | str, mode: int | None = None) -> None:
-        """Close a file or folder of this user's to all others. It gets no more than `mode`, by default its own."""
+        """Close a file or folder to all others. It gets at most `mode`, by default its own."""
         if self.is_everyone:
-            return None if mode is None else os.chmod(path, mode)
+            if mode is not None:
+                os.chmod(path, mode)
+            return
         status = os.stat(path)
         widest = stat.S_IMODE(status.st_mode) if mode is None else mode
         mode = widest & ~0o007
         if self.group is not None and self.group != status.st_gid:
-            mode = (
-                mode & ~0o070 | (widest & 0o007) << 3
-            )  # The group's members counted as others so far.
+            rights_of_others = widest & 0o007  # Which the group's members have had so far.
+            mode = (mode & ~0o070) | (rights_of_others << 3)
             with suppress(OSError):
                 os.chown(path, -1, self.group)
         if os.stat(path).st_gid != self.group:
@@ -57,7 +60,7 @@ class Audience:
         os.chmod(path, mode)
 
     def create(self, path: Path) -> None:
-        """Make an empty file that is closed to all others from the start, since one who opens it could read on."""
+        """Make an empty file that is closed from the start, since a reader could keep it open."""
         path.touch(exist_ok=False)
         if not self.is_everyone:
             usual = stat.S_IMODE(path.stat().st_mode)  # As the umask has it.
@@ -66,7 +69,7 @@ class Audience:
             self.limit(path, usual)
 
     def limit_for_good(self, path: Path) -> None:
-        """Like `limit`. What is made in a folder afterwards is closed too, and stays so when it is moved out."""
+        """`limit`, and close what is made in a folder afterwards, even if that is moved out."""
         if self.is_everyone:
             return
         self.limit(path)
@@ -84,13 +87,12 @@ EVERYONE, NOBODY = Audience(is_everyone=True), Audience()
 
 
 def common_to(audiences: Iterable[Audience]) -> Audience:
-    common = EVERYONE
-    for audience in audiences:
-        common &= audience
-    return common
+    """Those who are in all the audiences."""
+    return functools.reduce(operator.and_, audiences, EVERYONE)
 
 
 def _acl_of(path: Path | str) -> list[tuple[int, int, int]]:
+    """The tag, the rights and the user's or group's id of each entry of a file's ACL."""
     if _HAS_ACLS:
         with suppress(OSError):
             return list(_ACL_ENTRY.iter_unpack(os.getxattr(path, _ACL)[len(_ACL_VERSION) :]))
@@ -98,7 +100,7 @@ def _acl_of(path: Path | str) -> list[tuple[int, int, int]]:
 
 
 def own_audience(path: Path | str) -> Audience:
-    """Who may read a file or enter a folder, whatever is above it. What doesn't exist keeps nobody out."""
+    """Who may read a file or enter a folder, whatever is above it. A missing one is open to all."""
     try:
         status = os.stat(path)
     except (FileNotFoundError, NotADirectoryError):
@@ -106,28 +108,24 @@ def own_audience(path: Path | str) -> Audience:
     except OSError:
         return NOBODY
     right = stat.S_IXOTH if stat.S_ISDIR(status.st_mode) else stat.S_IROTH
-    if not status.st_mode & right << 3:
+    group_may, others_may = status.st_mode & (right << 3), status.st_mode & right
+    if not group_may:
         return NOBODY
     # With an ACL, the mode's bits for the group are only the most that its entries can give.
     acl = _acl_of(path)
-    if any(
-        tag in (_USER_TAG, _GROUP_TAG, _NAMED_GROUP_TAG) and not rights & right
-        for tag, rights, _ in acl
-    ):
-        is_denial = status.st_mode & right or any(
-            tag == _USER_TAG and not rights & right for tag, rights, _ in acl
-        )
-        groups = [
-            number for tag, rights, number in acl if tag == _NAMED_GROUP_TAG and rights & right
-        ]
-        return Audience(group=groups[0]) if groups and not is_denial else NOBODY
-    return EVERYONE if status.st_mode & right else Audience(group=status.st_gid)
+    denied = {tag for tag, rights, _ in acl if not rights & right}
+    if denied.isdisjoint((_USER_TAG, _GROUP_TAG, _NAMED_GROUP_TAG)):
+        return EVERYONE if others_may else Audience(group=status.st_gid)
+    if others_may or _USER_TAG in denied:  # Someone is singled out, who may be in any group.
+        return NOBODY
+    groups = [group for tag, rights, group in acl if tag == _NAMED_GROUP_TAG and rights & right]
+    return Audience(group=groups[0]) if groups else NOBODY
 
 
 class Audiences:
     """Who may read the copies of files that go into one folder.
 
-    A private folder above a file counts like the file's own mode, unless the copy is in that folder too.
+    A private folder above a file counts like the file's own mode, unless the copy is in it too.
     """
 
     def __init__(self, destination: Path) -> None:
@@ -141,12 +139,14 @@ class Audiences:
         return self._folders[real]
 
     def of_folder(self, folder: Path | str) -> Audience:
+        """Who may read a copy of something in this folder, as far as the folder decides."""
         name = os.fspath(folder)
         if name not in self._real_folders:
             self._real_folders[name] = os.path.realpath(name)
         return self._of_folder(self._real_folders[name])
 
     def of(self, path: Path | str) -> Audience:
+        """Who may read a copy of this file or folder."""
         if os.path.isdir(path):
             return self.of_folder(path)
         target = os.path.realpath(path) if os.path.islink(path) else path
@@ -154,5 +154,5 @@ class Audiences:
 
 
 def audience_for(destination: Path, sources: Iterable[Path | str]) -> Audience:
-    """Who may read something in the folder `destination` that is made from all these files and folders."""
+    """Who may read something in the folder `destination` that is made from all the sources."""
     return common_to(map(Audiences(destination).of, sources))
