@@ -20,7 +20,7 @@ from bench_projects import EPOCHS, orch_project
 from orchestrator.experiment import files
 from orchestrator.experiment.config import leaves
 from orchestrator.experiment.history import flatten
-from orchestrator.snapshot.inputs import Inputs
+from orchestrator.experiment.inputs import Inputs
 from orchestrator.util import records
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests" / "helpers"))

@@ -20,8 +20,8 @@ from orchestrator.experiment.attempt import stamp_of
 TARGET = 1.2
 WITH_CHECK = "from orchestrator.cli import main; main()"
 WITHOUT_CHECK = f"""\
-from orchestrator.states.staleness import today
-today.Today.judge = lambda *_: today.CURRENT
+from orchestrator.states.staleness import checker
+checker.StalenessChecker.check = lambda *_: checker.CURRENT
 {WITH_CHECK}"""
 MODULES = 40
 DATA_FILES = 200

@@ -114,7 +114,7 @@ class Listings:
             notes.insert(0, f"These are the first {MAX_XPS} of {total:,} XPs. {how}")
         shared, names = _short_names(xps)
         legend = [
-            {"sig": row["sig"], "state": row["state"], "name": cell(name) + brief.finding.marks}
+            {"sig": row["sig"], "state": row["state"], "name": cell(name) + brief.staleness.marks}
             for row, name, brief in zip(listing.rows, names, briefs, strict=True)
         ]
         states = self.state_counts(query.grid)

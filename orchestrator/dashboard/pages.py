@@ -16,8 +16,9 @@ from ..project.project import Project
 from ..reports.comparing.difference import diff
 from ..reports.details import details
 from ..reports.info import failure_text, in_order
+from ..snapshot.provenance import RecordedCode
 from ..states.lookup import observe_xps
-from ..states.ran_with import Code, telling_attempt
+from ..states.ran_with import telling_attempt
 from ..states.status import Status
 from ..text import printable, shorten
 from . import logs
@@ -125,7 +126,7 @@ class Pages:
     def changes(self, parameters: Parameters) -> Record:
         """How the XP differs from the defaults, and its code from its commit."""
         status = self._status(self._xp(parameters))
-        code = Code.of(telling_attempt(status))
+        code = RecordedCode.of(telling_attempt(status))
         gaps = [f"{code.gap.capitalize()}."] if code.gap else []
         if code.omitted:
             omitted = cell(", ".join(map(str, code.omitted)), MAX_VALUE)

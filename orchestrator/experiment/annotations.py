@@ -17,7 +17,6 @@ from ..text import masked, shorten
 from ..util import records
 from . import files
 
-FOLDER = files.ANNOTATIONS
 MAX_TAG = 64
 MAX_NOTE = 10_000
 

@@ -126,7 +126,7 @@ class AttemptSpec:
 
 @dataclass
 class Start:
-    """Ties an attempt to one job, should its script be submitted twice. The first rank writes it."""
+    """Ties an attempt to one job, should its script be submitted twice. Written by a rank."""
 
     FORMAT = 2
 

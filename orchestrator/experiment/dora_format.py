@@ -133,7 +133,7 @@ def _job_ids_in_pickle(xp_folder: Path) -> list[str] | None:
 
 
 def _job_ids(xp_folder: Path) -> list[str] | None:
-    """Return Dora's job, then those that take over if it fails. Old releases wrote only a pickle."""
+    """Return Dora's job, then those that take over if it fails. Old releases have no JSON."""
     try:
         job_ids = _job_ids_in_json(xp_folder)
     except RecordError:

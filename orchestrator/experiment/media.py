@@ -13,7 +13,6 @@ from ..util import records
 from . import files, journal, steps
 from .journal import Journal, Row
 
-FOLDER, INDEX = files.MEDIA, files.MEDIA_INDEX
 SUFFIXES = {"text": ".txt", "image": ".png", "audio": ".wav"}
 
 _FIELDS: dict[str, type | tuple[type, ...]] = {

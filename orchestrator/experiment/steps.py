@@ -21,7 +21,6 @@ from . import files, journal
 from .journal import Journal, Row
 from .series import Series, fits_a_float, series_by_metric
 
-FILE = files.STEPS
 MAX_STEP = 2**63 - 1
 
 _FLUSH_BYTES = 1 << 16

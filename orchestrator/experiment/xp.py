@@ -16,10 +16,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ..errors import RecordError
 from ..util import records
 from . import files
-from .attempt import TRAIN, Attempt, AttemptSpec, folder_name
+from .attempt import TRAIN, Attempt, AttemptSpec, ExitRecord, folder_name
 from .attempt_list import AttemptList
 from .dora_format import delta_of, read_argv, read_choices, write_argv
 from .history import HistorySummary, read_history, read_summary
+from .state import State
 
 if TYPE_CHECKING:
     from .frozen_config import FlatConfig
@@ -74,7 +75,7 @@ class XP:
                 records.look_again(self.folder / name)
 
     def file_names(self) -> list[str]:
-        """List the folder, less hidden files. If this host has cached it as missing, it is empty."""
+        """List the folder, less hidden files, unless this host has cached that it is missing."""
         return records.names_in(self.folder) if os.path.isdir(self.folder) else []
 
     # The identity.
@@ -201,6 +202,20 @@ class XP:
     def summary(self) -> HistorySummary:
         """Return the number of epochs and the newest metrics, far faster than `history` can."""
         return read_summary(self.folder)
+
+    def has_result(self, latest_number: int = 0) -> bool:
+        """Whether the XP has a history, or its latest training completed, by this host's cache.
+
+        Args:
+            latest_number: That of the latest training attempt. With 0, it is looked up.
+        """
+        if os.path.exists(self.history_path):
+            return True
+        if not latest_number and (latest := self.latest()):
+            latest_number = latest.number
+        folder = self.attempt_folder(TRAIN, latest_number)
+        exit_record = files.peek(folder, files.EXIT_RECORD, ExitRecord)
+        return exit_record is not None and exit_record.state == State.COMPLETED
 
     # The attempts.
 

@@ -24,7 +24,7 @@ from ..scheduling.reconciler import Reconciler
 from ..scheduling.stopping import cancel_jobs, wait_until_stopped
 from ..scheduling.watcher import Watcher
 from ..states.lookup import ProjectLike, members
-from ..states.staleness import Today
+from ..states.staleness.checker import StalenessChecker
 from ..states.status import Status, observe, read_progress
 from ..text import say
 from ..util.progress import no_bars
@@ -221,7 +221,7 @@ def cancel(*targets: str, project: ProjectLike = None) -> list[Status]:
     store = project.store
     statuses = observe(store, [(store.xp(sig), kind) for sig, kind in members(targets, project)])
     cancelled = cancel_jobs(store, statuses, Reason.BY_REQUEST)
-    return Today(project).mark(wait_until_stopped(store, cancelled))
+    return StalenessChecker(project).mark(wait_until_stopped(store, cancelled))
 
 
 def _load_grid(project: Project, grid: Grid, name: str | None) -> tuple[Explorer, str, Path | None]:

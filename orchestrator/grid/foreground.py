@@ -32,7 +32,7 @@ from ..scheduling.resuming import CodeVersion
 from ..scheduling.stopping import clear_xps, confirm_clearing, wait_until_stopped
 from ..scheduling.wanted import WantedXP
 from ..states.lookup import ProjectLike
-from ..states.staleness import Today
+from ..states.staleness.checker import StalenessChecker
 from ..states.status import Status, observe_one
 from ..text import say
 from ..util import records
@@ -177,7 +177,9 @@ class _ForegroundRun:
 
     def _observe(self) -> Status:
         status = observe_one(self.project.store, self.wanted.xp, self.wanted.kind)
-        weigh_changes(self.project, Today(self.project), self.wanted, status, self.options.rules)
+        weigh_changes(
+            self.project, StalenessChecker(self.project), self.wanted, status, self.options.rules
+        )
         return status
 
     def _clear(self) -> None:

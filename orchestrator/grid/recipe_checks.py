@@ -23,7 +23,7 @@ from ..recipes.recipe import Recipe
 from ..recipes.sources import recipe_of
 from ..scheduling.expand import overridden_in
 from ..scheduling.wanted import WantedXP
-from ..snapshot.code.sources import list_sources
+from ..snapshot.sources import list_sources
 from ..text import shorten
 from .files import without_bytecode
 

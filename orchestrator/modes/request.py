@@ -17,7 +17,7 @@ from ..project.discovery import find_project
 from ..project.project import Project
 from ..secrets import revealed
 from ..states.lookup import ProjectLike
-from ..states.staleness import OwnCode
+from ..states.staleness.own_code import OwnCode
 from ..text import say, shorten, some
 from .subject import Subject, find_subject
 

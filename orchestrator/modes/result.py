@@ -10,7 +10,7 @@ from ..experiment.reasons import Reason
 from ..experiment.state import State
 from ..experiment.task import TaskRecord
 from ..reports.info import failure_text
-from ..states.staleness import Today
+from ..states.staleness.checker import StalenessChecker
 from ..states.status import Status
 from ..text import say
 from ..util import records
@@ -57,7 +57,7 @@ def _read_record(request: ModeRequest, attempt: Attempt, what: str) -> TaskRecor
     if record is None:
         raise OrchError(f"{what} ended without a result, as after sys.exit(). See {attempt.log()}.")
     if request.own_code:
-        for cause in Today(request.project).of_evaluation(request.subject.xp.sig, record):
+        for cause in StalenessChecker(request.project).of_evaluation(request.subject.xp, record):
             say(
                 f"It ran the XP's own code, and is stale: {cause}. --code today runs the project's."
             )

@@ -9,7 +9,7 @@ from ..experiment.evaluations import read_evaluations
 from ..project.project import Project
 from ..states.lineage import lineage_of
 from ..states.pace import newest_steps, seconds_left, seconds_to_limit
-from ..states.staleness import Today
+from ..states.staleness.checker import StalenessChecker
 from ..states.status import Status
 from ..states.usage import gpu_hours, usage_of
 from ..util import records
@@ -41,10 +41,11 @@ def details(status: Status, project: Project | None = None) -> dict[str, Any]:
 def _annotations(status: Status, project: Project | None) -> dict[str, Any]:
     """Read the evaluations, tags and notes. A damaged one is a problem, and spoils nothing else."""
     record: dict[str, Any] = {"evaluations": {}, "tags": [], "notes": [], "problems": []}
-    today = Today(project) if project else None
+    checker = StalenessChecker(project) if project else None
     try:
         record["evaluations"] = {
-            name: asdict(task) | {"stale": today.of_evaluation(status.sig, task) if today else []}
+            name: asdict(task)
+            | {"stale": checker.of_evaluation(status.xp, task) if checker else []}
             for name, task in read_evaluations(status.folder).items()
         }
     except RecordError as error:

@@ -11,7 +11,8 @@ from ..config.drift import describe
 from ..errors import RecordError
 from ..experiment.attempt import TRAIN, Attempt
 from ..experiment.files import CONFIG
-from ..states.ran_with import Code, changes_of_code, changes_of_config, telling_attempt
+from ..snapshot.provenance import RecordedCode
+from ..states.ran_with import changes_of_code, changes_of_config, telling_attempt
 from ..states.status import Status
 from ..text import printable, some
 
@@ -48,11 +49,11 @@ def reproduce(status: Status) -> list[str]:
     except RecordError:
         return []
     steps = [["cd", attempt.spec.project]] if attempt and attempt.spec.project else []
-    steps += _checkout(Code.of(attempt))
+    steps += _checkout(RecordedCode.of(attempt))
     return [*(f"{join(step)} &&" for step in steps), join(command)]
 
 
-def _checkout(code: Code) -> list[list[str]]:
+def _checkout(code: RecordedCode) -> list[list[str]]:
     """Return the git commands that restore the code."""
     if not code.commit:
         return []
@@ -110,8 +111,8 @@ def reproduction_warnings(status: Status) -> list[str]:
     """Return a sentence for each way in which `reproduce` may give another result."""
     attempt = telling_attempt(status)
     if attempt is None:
-        return _code_warnings(Code()) if status.epoch else []
-    spec, warnings = attempt.spec, _code_warnings(Code.of(attempt))
+        return _code_warnings(RecordedCode()) if status.epoch else []
+    spec, warnings = attempt.spec, _code_warnings(RecordedCode.of(attempt))
     if earlier_code := changes_of_code(status):
         warnings.append(earlier_code)
     warnings += changes_of_config(status)
@@ -136,7 +137,7 @@ def reproduction_warnings(status: Status) -> list[str]:
     return warnings
 
 
-def _code_warnings(code: Code) -> list[str]:
+def _code_warnings(code: RecordedCode) -> list[str]:
     if not code.commit:
         has_snapshot = code.snapshot and code.snapshot.is_dir()
         where = " The code that it ran is in its snapshot." if has_snapshot else ""

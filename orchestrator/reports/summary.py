@@ -7,7 +7,7 @@ from typing import Protocol
 from ..config.drift import describe
 from ..experiment.reasons import Reason, policy_of
 from ..experiment.state import XP_STATES, State
-from ..snapshot.inputs import Finding
+from ..snapshot.changes import Staleness
 from ..states.status import Status
 from ..text import count, printable, shorten, some
 
@@ -42,7 +42,7 @@ class Counted(Protocol):
     state: State
     reason: Reason | None
     live: bool
-    finding: Finding
+    staleness: Staleness
 
     @property
     def sig(self) -> str: ...
@@ -66,7 +66,7 @@ def choose_rows(xps: Sequence[Counted]) -> list[int]:
     """
     groups = defaultdict(list)
     for number, xp in enumerate(xps):
-        is_marked = bool(xp.drift or xp.finding.changes)
+        is_marked = bool(xp.drift or xp.staleness.changes)
         groups[xp.state, _shared_reason(xp), is_marked].append(number)
     ranks = {}
     for (state, _, is_marked), numbers in groups.items():
@@ -82,7 +82,7 @@ def summarize(xps: Sequence[Counted]) -> str:
     counts = Counter(xp.state for xp in xps)
     order = _BY_URGENCY if len(xps) > MAX_ROWS else XP_STATES
     text = ", ".join(f"{counts[state]:,} {state}" for state in order if counts[state]) or "No XPs."
-    stale = sum(bool(xp.finding.changes) for xp in xps)
+    stale = sum(bool(xp.staleness.changes) for xp in xps)
     return f"{text}; {stale:,} stale" if stale else text
 
 
@@ -90,7 +90,7 @@ def stale_notes(xps: Sequence[Counted]) -> list[str]:
     """Return each cause of staleness once, with the XPs that it holds for."""
     sigs_by_cause = defaultdict(list)
     for xp in xps:
-        for cause in xp.finding.causes:
+        for cause in xp.staleness.causes:
             sigs_by_cause[cause].append(xp.sig)
     if not sigs_by_cause:
         return []

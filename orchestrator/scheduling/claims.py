@@ -11,15 +11,15 @@ from ..config.composed import Composed
 from ..errors import OrchError
 from ..experiment.attempt import Attempt, AttemptSpec
 from ..experiment.config import Config, to_yaml
-from ..experiment.files import CONFIG_BESIDE_DORA
+from ..experiment.files import CONFIG_BESIDE_DORA, INPUTS
 from ..experiment.frozen_config import excluded_values
+from ..experiment.inputs import Inputs
 from ..experiment.xp import XP, Identity
 from ..project.privacy import may_publish
 from ..project.project import Project
 from ..project.shared import publish
-from ..snapshot.defaults import defaults_digest
-from ..snapshot.fingerprints import of_variables
-from ..snapshot.inputs import INPUTS, Inputs, added_keys, drift_changes
+from ..snapshot.changes import added_keys, drift_changes
+from ..snapshot.fingerprints import defaults_digest, of_variables
 from ..util import processes, records
 from .resuming import CodeVersion
 from .wanted import WantedMode, WantedXP

@@ -20,7 +20,7 @@ from ..project.clusters import resolve_resources
 from ..project.privacy import Privacy
 from ..project.project import Project
 from ..secrets import unresolved
-from ..snapshot.inputs import config_files_of
+from ..snapshot.fingerprints import config_files_of
 from ..text import say
 from ..util.memory import collecting_seldom
 from ..util.progress import tracked

@@ -7,8 +7,8 @@ from ..config.matching import Matcher
 from ..errors import RecordError
 from ..experiment.state import State
 from ..project.project import Project
-from ..snapshot.inputs import drift_changes, without_kept
-from ..states.staleness import Today
+from ..snapshot.changes import drift_changes, without_kept
+from ..states.staleness.checker import StalenessChecker
 from ..states.status import Status
 from ..util.progress import tracked
 from .options import Rules
@@ -54,18 +54,18 @@ def _may_be_submitted(status: Status, rules: Rules) -> bool:
 
 
 def weigh_changes(
-    project: Project, today: Today, wanted: WantedXP, status: Status, rules: Rules
+    project: Project, checker: StalenessChecker, wanted: WantedXP, status: Status, rules: Rules
 ) -> None:
     """Mark the status as stale or drifted, and plan how the XP would go on from its saved work."""
     wanted.resumption = None
     if status.attempt:
-        status.finding = today.judge(status.sig, status.kind, status.attempt.number)
+        status.staleness = checker.check(status.xp, status.kind, status.attempt.number)
         if wanted.own and rules.on_stale != "keep":
-            status.finding = status.finding.as_equivalent()
+            status.staleness = status.staleness.as_equivalent()
         if wanted.drift:
             wanted.keeps_drift = not without_kept(status.folder, drift_changes(wanted.drift))
         if _may_be_submitted(status, rules) and not (wanted.damage or wanted.cleared):
             with suppress(RecordError):
                 has_drifted = bool(wanted.drift)
-                wanted.resumption = plan_resumption(project, today, status, rules, has_drifted)
+                wanted.resumption = plan_resumption(project, checker, status, rules, has_drifted)
     status.drift = wanted.shown_drift

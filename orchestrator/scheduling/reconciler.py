@@ -11,7 +11,7 @@ from ..errors import RecordError
 from ..experiment.reasons import Reason
 from ..experiment.state import State
 from ..project.project import Project
-from ..states.staleness import Today
+from ..states.staleness.checker import StalenessChecker
 from ..states.status import Status, observe
 from ..text import count, say, some
 from . import notes, stopping
@@ -115,9 +115,10 @@ class Reconciler:
         """Return the statuses of all the wanted XPs, or of some, with their drift and staleness."""
         wanted_xps = self.wanted if chosen is None else chosen
         xps = [(wanted.xp, wanted.kind) for wanted in wanted_xps]
-        statuses, today = observe(self.project.store, xps, metrics), Today(self.project)
+        statuses = observe(self.project.store, xps, metrics)
+        checker = StalenessChecker(self.project)
         for wanted, status in zip(wanted_xps, statuses, strict=True):
-            weigh_changes(self.project, today, wanted, status, self.options)
+            weigh_changes(self.project, checker, wanted, status, self.options)
             status.overrides = status.overrides or wanted.composed.own_overrides
             status.delta = wanted.composed.delta
             is_left_alone = wanted.obstacles or (status.drift and not self.options.on_drift)
@@ -190,7 +191,9 @@ class Reconciler:
                 is_in_doubt = status.attempt is not None
             if is_in_doubt and not (wanted.own or wanted.cleared):
                 match_again(self.project, wanted)
-                weigh_changes(self.project, Today(self.project), wanted, status, self.options)
+                weigh_changes(
+                    self.project, StalenessChecker(self.project), wanted, status, self.options
+                )
 
     def _keep_stale_results(self, statuses: list[Status]) -> list[Status]:
         """Carry out `--on-stale keep`, and return the statuses as they then are."""

@@ -7,15 +7,15 @@ from pathlib import Path
 
 from ..config.resources import check_resources
 from ..errors import OrchError, UsageError
-from ..experiment import annotations
 from ..experiment.attempt import TRAIN
+from ..experiment.files import ANNOTATIONS
 from ..experiment.owners import other_owner_of_xp
 from ..experiment.state import State
 from ..experiment.xp import XP
 from ..project.project import Project
-from ..snapshot.inputs import keep
+from ..snapshot.changes import keep
 from ..snapshot.parents import parent_xp
-from ..states.staleness import Today
+from ..states.staleness.checker import StalenessChecker
 from ..states.status import Status
 from .claims import create_xp
 from .expand import Declared, expand
@@ -36,13 +36,13 @@ def starts_over(wanted: WantedXP, status: Status, rules: Rules) -> bool:
     return has_drifted and rules.accepts_drift and status.state is State.COMPLETED
 
 
-def _stale_parent(project: Project, today: Today, xp: XP) -> XP | None:
-    inputs = today.inputs(xp)
+def _stale_parent(project: Project, checker: StalenessChecker, xp: XP) -> XP | None:
+    inputs = checker.inputs(xp)
     if inputs is None or inputs.parent is None:
         return None
     parent = parent_xp(project.store.folder / "xps" / inputs.parent["source"])
     is_in_project = parent.folder == project.store.xp(parent.sig).folder
-    return parent if is_in_project and today.judge(parent.sig).changes else None
+    return parent if is_in_project and checker.check(parent).changes else None
 
 
 def _as_wanted(project: Project, parent: XP, child: WantedXP) -> WantedXP:
@@ -68,9 +68,9 @@ def stale_ancestors(
 
     A child that was trained from them again would be stale again.
     """
-    today = Today(project)
+    checker = StalenessChecker(project)
     for wanted in children:
-        while parent := _stale_parent(project, today, wanted.xp):
+        while parent := _stale_parent(project, checker, wanted.xp):
             if parent.sig in known_sigs:
                 break
             known_sigs.add(parent.sig)
@@ -96,9 +96,7 @@ def set_aside(project: Project, afresh: Sequence[WantedXP], observed: Sequence[S
         wanted.xp = XP(wanted.xp.folder)
         create_xp(project, wanted)
         with suppress(FileNotFoundError, FileExistsError):
-            shutil.copytree(
-                old_folders[wanted.sig] / annotations.FOLDER, wanted.xp.folder / annotations.FOLDER
-            )
+            shutil.copytree(old_folders[wanted.sig] / ANNOTATIONS, wanted.xp.folder / ANNOTATIONS)
 
 
 def keep_results(statuses: Sequence[Status]) -> None:
@@ -110,4 +108,4 @@ def keep_results(statuses: Sequence[Status]) -> None:
                 "Leave it out, or ask them."
             )
     for status in statuses:
-        keep(status.xp, status.finding.changes)
+        keep(status.xp, status.staleness.changes)

@@ -7,13 +7,15 @@ from dataclasses import dataclass, replace
 
 from ..errors import OrchError, RecordError, UsageError
 from ..experiment.attempt import TRAIN, AttemptSpec
+from ..experiment.inputs import Inputs
 from ..experiment.reasons import Reason
 from ..experiment.state import State
 from ..project.project import Project
-from ..snapshot.code.provenance import record_provenance
-from ..snapshot.code.snapshots import take_snapshot
-from ..snapshot.inputs import CODE, DATA, DEFAULT, VARIABLE, Change, Inputs
-from ..states.staleness import Today, request_with_code
+from ..snapshot.changes import CODE, DATA, DEFAULT, VARIABLE, InputChange
+from ..snapshot.provenance import record_provenance
+from ..snapshot.snapshots import take_snapshot
+from ..states.staleness.checker import StalenessChecker
+from ..states.staleness.own_code import spec_with_code
 from ..states.status import Status
 from .options import Rules
 
@@ -72,9 +74,9 @@ class Resumption:
     """What made the saved work. None if there is none."""
     may_change: Sequence[str] = ()
     """The kinds of input that are taken from today. They mark the XP as mixed if they differ."""
-    obstacles: Sequence[Change] = ()
+    obstacles: Sequence[InputChange] = ()
     """Changes that nobody has asked for, and that can't be undone."""
-    code_changes: Sequence[Change] = ()
+    code_changes: Sequence[InputChange] = ()
     """How today's code differs from its own."""
     accepts_drift: bool = False
 
@@ -101,23 +103,23 @@ def _inputs_from_today(project: Project, status: Status, rules: Rules) -> set[st
 
 
 def plan_resumption(
-    project: Project, today: Today, status: Status, rules: Rules, has_drifted: bool
+    project: Project, checker: StalenessChecker, status: Status, rules: Rules, has_drifted: bool
 ) -> Resumption | None:
     """Return how the XP goes on, or None if it starts anew with today's code and defaults."""
     if status.kind != TRAIN or not project.entry.saved_work(status.xp):
         return None
-    earlier = today.inputs(status.xp)
+    earlier = checker.inputs(status.xp)
     if earlier is None:
         return None
-    spec = request_with_code(project, status.xp, earlier, rules.code == "own")
+    spec = spec_with_code(project, status.xp, earlier, rules.code == "own")
     own_code = CodeVersion.of(spec) if spec else None
-    changes = status.finding.changes
+    changes = status.staleness.changes
 
     from_today = _inputs_from_today(project, status, rules)
     irrecoverable = {DATA, VARIABLE} if own_code else {DATA, VARIABLE, CODE}
     obstacles = [change for change in changes if change.kind in irrecoverable - from_today]
     if rules.code == "own" and not (own_code or earlier.code):
-        obstacles.append(Change(CODE, "", "", "the code that it had is not on record"))
+        obstacles.append(InputChange(CODE, "", "", "the code that it had is not on record"))
 
     has_any_drift = has_drifted or bool(obstacles) or status.reason is Reason.DRIFT
     accepts_drift = rules.accepts_drift and has_any_drift

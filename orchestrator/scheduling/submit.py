@@ -19,7 +19,7 @@ from ..experiment.reasons import Reason
 from ..experiment.state import State
 from ..project.paths import data_path
 from ..project.project import Project
-from ..snapshot.code.snapshots import check_snapshot
+from ..snapshot.snapshots import check_snapshot
 from ..util import records
 from ..util.memory import collecting_seldom
 from ..util.overlap import overlapped

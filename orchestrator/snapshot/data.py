@@ -1,4 +1,7 @@
-"""Fingerprints of data: a file, a folder or a glob pattern. Their cost is bounded, and a copy has the same one."""
+"""Fingerprints of data: a file, a folder or a glob pattern.
+
+Their cost is bounded however large the data is, and a copy has the same one.
+"""
 
 import glob
 import hashlib
@@ -24,26 +27,26 @@ BLOCKS = 16
 
 
 def budget_for_each(paths: int) -> int:
-    """A list of a hundred shards must not cost a hundred times what their folder would."""
+    """Return the bytes to read of each path, so that a list of shards costs as its folder does."""
     return min(MAX_BYTES, MAX_BYTES_IN_ALL // paths)
 
 
-def _evenly(files: list[str], most: int) -> list[str]:
-    return (
-        files
-        if len(files) <= most
-        else [files[number * len(files) // most] for number in range(most)]
-    )
+def _even_sample(files: list[str], most: int) -> list[str]:
+    if len(files) <= most:
+        return files
+    return [files[number * len(files) // most] for number in range(most)]
 
 
 def _files_under(top: str, store: Path) -> list[str]:
+    """List a folder breadth first, following links, without hidden files or the XP folder."""
     files: list[str] = []
     folders, seen = deque([top]), {str(store)}
     while folders and len(files) + len(seen) < MAX_NAMES:
         folder = folders.popleft()
-        if (real := os.path.realpath(folder)) in seen:
+        real_path = os.path.realpath(folder)
+        if real_path in seen:
             continue
-        seen.add(real)
+        seen.add(real_path)
         with suppress(OSError), os.scandir(folder) as entries:
             for entry in sorted(entries, key=lambda entry: entry.name):
                 if not entry.name.startswith((".", "__pycache__")):
@@ -51,14 +54,13 @@ def _files_under(top: str, store: Path) -> list[str]:
     return files
 
 
-def _read(path: str, size: int, allowance: int) -> str:
+def _hash_content(path: str, size: int, allowance: int) -> str:
+    """Hash a file, or evenly spaced blocks of it if it is larger than the allowance."""
+    block, starts = size, [0]
+    if size > allowance:
+        block = allowance // BLOCKS
+        starts = [(size - block) * number // (BLOCKS - 1) for number in range(BLOCKS)]
     content = hashlib.sha256()
-    block = size if size <= allowance else allowance // BLOCKS
-    starts = (
-        [0]
-        if size <= allowance
-        else [(size - block) * number // (BLOCKS - 1) for number in range(BLOCKS)]
-    )
     with open(path, "rb") as file:
         for start in starts:
             file.seek(start)
@@ -76,7 +78,7 @@ class Data:
 
     @classmethod
     def at(cls, path: Path, store: Path) -> "Data | None":
-        """None if there is nothing."""
+        """List a file, a folder or a pattern. None if there is nothing."""
         if os.path.isdir(path):
             files, base = _files_under(str(path), store), str(path)
         elif os.path.exists(path):
@@ -85,16 +87,15 @@ class Data:
             files = sorted(glob.glob(str(path), recursive=True))
             base = os.path.commonpath(files) if files else ""
         sample = {}
-        for file in _evenly(files, MAX_SIZES):
+        for file in _even_sample(files, MAX_SIZES):
             with suppress(FileNotFoundError):
-                if stat.S_ISREG(
-                    (status := os.stat(file)).st_mode
-                ):  # Reading a pipe would take from the job.
+                status = os.stat(file)
+                if stat.S_ISREG(status.st_mode):  # Reading a pipe would take from the job.
                     sample[file] = status
         return cls([file[len(base) :] for file in files], sample) if sample else None
 
     def stamp(self) -> str:
-        """While this is the same, nothing needs reading. A copy has another."""
+        """Return a digest of the files' sizes and times. While it holds, nothing needs reading."""
         dates = [
             (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
             for status in self.sample.values()
@@ -102,32 +103,28 @@ class Data:
         return digest(repr((self.names, dates)))
 
     def fingerprint(self, budget: int) -> str:
-        """The stamp, then the bytes that may be read and a digest of the names, sizes and content."""
-        contents, left = {}, budget
-        smallest_first = sorted(
-            _evenly(list(self.sample), MAX_CONTENTS), key=lambda file: self.sample[file].st_size
-        )
+        """Return the stamp, the `budget` of bytes, and a digest of the names, sizes and content."""
+        sizes = {file: status.st_size for file, status in self.sample.items()}
+        smallest_first = sorted(_even_sample(list(sizes), MAX_CONTENTS), key=sizes.__getitem__)
+        contents, bytes_left = {}, budget
         for done, file in enumerate(smallest_first):
-            size, allowance = self.sample[file].st_size, left // (len(smallest_first) - done)
-            contents[file] = _read(file, size, allowance)
-            left -= min(size, allowance)
-        files = [(status.st_size, contents.get(file)) for file, status in self.sample.items()]
+            allowance = bytes_left // (len(smallest_first) - done)
+            contents[file] = _hash_content(file, sizes[file], allowance)
+            bytes_left -= min(sizes[file], allowance)
+        files = [(size, contents.get(file)) for file, size in sizes.items()]
         return f"{self.stamp()} {budget}:{digest(repr((self.names, files)))}"
 
     def content(self, recorded: str) -> str:
-        """The digest that decides, taken from the recorded fingerprint if no file has been touched since."""
+        """Return the `meaning` to compare with a recorded fingerprint's, reading only if needed."""
         if recorded.startswith(self.stamp()):
             return meaning(recorded)
-        return meaning(self.fingerprint(int(meaning(recorded).partition(":")[0])))
+        budget = int(meaning(recorded).partition(":")[0])
+        return meaning(self.fingerprint(budget))
 
     def is_untouched(self, since_ns: int) -> bool:
-        """Whether those of its files that are older than this moment are still as they were listed."""
-        older = {
-            file: status.st_mtime_ns
-            for file, status in self.sample.items()
-            if status.st_mtime_ns < since_ns
-        }
+        """Whether those of its files that are older than a moment are still as they were listed."""
         return all(
-            os.path.exists(file) and os.stat(file).st_mtime_ns == then
-            for file, then in older.items()
+            os.path.exists(file) and os.stat(file).st_mtime_ns == listed.st_mtime_ns
+            for file, listed in self.sample.items()
+            if listed.st_mtime_ns < since_ns
         )

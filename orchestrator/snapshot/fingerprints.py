@@ -1,17 +1,24 @@
-"""Short digests of code, config files, variables and checkpoints, which tell whether one has changed."""
+"""Short digests of code, defaults, variables and checkpoints, which tell whether one has changed."""
 
+import ast
 import hashlib
 import os
 import re
-from collections.abc import Iterable, Iterator
+import warnings
+from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from pathlib import Path
 from threading import current_thread, main_thread
 from typing import Any
 
+from ..config.builtin import builtin_root
+from ..config.overrides import key_of
 from ..errors import RecordError
 from ..experiment import checkpoints
 from ..experiment.attempt import Variable
+from ..experiment.config import leaves
+from ..experiment.xp import XP
+from ..project.project import Project
 from ..secrets import envfile, is_credential, without_url_passwords
 from ..util import records
 
@@ -25,106 +32,124 @@ def digest(content: bytes | str) -> str:
     return hashlib.sha256(os.fsencode(content)).hexdigest()[:16]
 
 
-def _syntax(source: bytes) -> str:
-    """A module without its comments, docstrings and layout. Unlike `ast.dump`, it is the same in every Python."""
-    import ast
-    import warnings
-
-    def is_docstring(node: Any) -> bool:
-        return (
-            isinstance(node, ast.Expr)
-            and isinstance(node.value, ast.Constant)
-            and isinstance(node.value.value, str)
-        )
-
-    def words(node: Any) -> Iterator[str]:
-        if isinstance(node, ast.Constant):
-            yield ascii(node.value)
-        elif isinstance(node, ast.AST):
-            yield f"({type(node).__name__}"
-            for name, value in sorted(ast.iter_fields(node)):
-                if value is not None and value != []:
-                    yield name
-                    yield from words(value)
-            yield ")"
-        elif isinstance(node, list):
-            for item in node:
-                if not is_docstring(item):
-                    yield from words(item)
-        else:
-            yield ascii(node)
-
-    # Python has said what it thinks of the file, or will. Another thread mustn't touch the filters, which all share.
-    with (
-        warnings.catch_warnings(action="ignore")
-        if current_thread() is main_thread()
-        else nullcontext()
-    ):
-        return " ".join(words(ast.parse(source)))
-
-
-def of_code(source: bytes) -> str:
-    """Two digests: of the bytes, which is quick to check, and of what they mean."""
-    try:
-        return f"{digest(source)} {digest(_syntax(source))}"
-    except (SyntaxError, ValueError, RecursionError):  # Such as a compiled extension.
-        return f"{digest(source)} {digest(source)}"
-
-
 def meaning(fingerprint: str) -> str:
-    """Of a fingerprint of code or data, the digest that decides whether two are the same."""
+    """Return the part of a fingerprint of code or data that decides whether two are the same."""
     return fingerprint.partition(" ")[2]
 
 
-def of_config_files(folders: Iterable[Path], store: Path) -> str | None:
-    """Of every YAML file in these folders. While it stays the same, so do the defaults.
+def parse_quietly(source: bytes) -> ast.Module:
+    """Parse a module without the warnings that importing it gives."""
+    is_main = current_thread() is main_thread()  # Others mustn't touch the filters: all share them.
+    with warnings.catch_warnings(action="ignore") if is_main else nullcontext():
+        return ast.parse(source)
 
-    None if that can't be said, since they reach other folders or let a variable choose a group's option.
+
+def _is_docstring(node: Any) -> bool:
+    match node:
+        case ast.Expr(value=ast.Constant(value=str())):
+            return True
+    return False
+
+
+def _syntax_words(node: Any) -> Iterator[str]:
+    """Spell a syntax tree without docstrings. Unlike `ast.dump`, it is the same in every Python."""
+    if isinstance(node, ast.Constant):
+        yield ascii(node.value)
+    elif isinstance(node, ast.AST):
+        yield f"({type(node).__name__}"
+        for name, value in sorted(ast.iter_fields(node)):
+            if value is not None and value != []:
+                yield name
+                yield from _syntax_words(value)
+        yield ")"
+    elif isinstance(node, list):
+        for item in node:
+            if not _is_docstring(item):
+                yield from _syntax_words(item)
+    else:
+        yield ascii(node)
+
+
+def of_code(source: bytes) -> str:
+    """Return two digests of a module: of its bytes, which is quick to check, and of its syntax.
+
+    Comments, docstrings and layout leave the second alone.
+    """
+    try:
+        syntax = digest(" ".join(_syntax_words(parse_quietly(source))))
+    except (SyntaxError, ValueError, RecursionError):  # Such as a compiled extension.
+        syntax = digest(source)
+    return f"{digest(source)} {syntax}"
+
+
+def config_files_of(project: Project, folder: str) -> list[str] | None:
+    """Return a config folder and a digest of its YAML files, for `Inputs.config_files`.
+
+    While the digest stays the same, so do the defaults. orch's own files count too, since it lends
+    its recipes. None if the files reach other folders, or let a variable choose a group's option.
     """
     parts = []
-    for top in folders:
-        for folder, inner, names in os.walk(top, followlinks=True):
-            inner[:] = sorted(
-                name for name in inner if name[0] != "." and Path(folder, name) != store
-            )
-            for name in sorted(name for name in names if name.endswith(".yaml")):
-                with suppress(OSError):
-                    text = records.read_bytes(f"{folder}/{name}")
-                    if _REACHES_OUT.search(text):
-                        return None
-                    parts += [folder[len(str(top)) :], name, digest(text)]
-    return digest("\0".join(parts))
+    for top in (project.root / folder, builtin_root() / "config"):
+        for path in _yaml_files(top, project.store.folder):
+            with suppress(OSError):
+                text = records.read_bytes(path)
+                if _REACHES_OUT.search(text):
+                    return None
+                parts += [*os.path.split(path.removeprefix(str(top))), digest(text)]
+    return [folder, digest("\0".join(parts))]
 
 
-def counts(name: str) -> bool:
-    """Whether a variable's present value is an input. A credential isn't, nor is what describes a running job."""
-    return not (envfile.describes_a_job(name) or is_credential(name, _value(name) or ""))
+def _yaml_files(top: Path, store: Path) -> Iterator[str]:
+    for folder, subfolders, names in os.walk(top, followlinks=True):
+        visible = [name for name in subfolders if not name.startswith(".")]
+        subfolders[:] = sorted(name for name in visible if Path(folder, name) != store)
+        yield from (f"{folder}/{name}" for name in sorted(names) if name.endswith(".yaml"))
 
 
-def _value(name: str) -> str | None:
-    """Of a URL, the host and the path matter, and the password doesn't."""
-    return without_url_passwords(os.environ[name]) if name in os.environ else None
+def defaults_digest(xp: XP, choices: dict[str, Any]) -> str:
+    """Return a digest of an XP's frozen config without what its overrides set.
+
+    It is equal for XPs to which any edit of the config files does the same, as in one sweep.
+    """
+    overridden = {*map(key_of, xp.identity.overrides), *(key for key, _ in xp.identity.delta)}
+    frozen = leaves(xp.frozen_config() or {})
+    values = sorted((key, "set" if key in overridden else repr(value)) for key, value in frozen)
+    groups = sorted((group, str(option), group in overridden) for group, option in choices.items())
+    deleted = sorted(key for key in overridden if key.startswith("~"))
+    return digest(ascii((values, groups, deleted)))
 
 
-def of_variable(name: str) -> str | None:
-    value = _value(name)
+def _value_of(variable: str) -> str | None:
+    """Return a variable's value. Of a URL, the host and the path matter, and the password not."""
+    return without_url_passwords(os.environ[variable]) if variable in os.environ else None
+
+
+def is_input(variable: str) -> bool:
+    """Whether a variable's value is an input. A credential isn't, nor is what describes a job."""
+    is_secret = is_credential(variable, _value_of(variable) or "")
+    return not (is_secret or envfile.describes_a_job(variable))
+
+
+def of_variable(variable: str) -> str | None:
+    value = _value_of(variable)
     return None if value is None else digest(value)
 
 
 def of_variables(config_text: str) -> dict[str, Variable]:
-    """Of each that a config reads."""
-    found = {}
-    for name, default in ((match[1], match[2]) for match in _VARIABLE.finditer(config_text)):
-        if counts(name):
-            unset = None if default is None else digest(default.strip().strip("'\""))
-            found[name] = Variable(value=of_variable(name) or unset, default=unset)
-    return found
+    """Return the digests of each variable that a config reads."""
+    variables = {}
+    for match in _VARIABLE.finditer(config_text):
+        name, default = match.groups()
+        if is_input(name):
+            if_unset = None if default is None else digest(default.strip().strip("'\""))
+            variables[name] = Variable(value=of_variable(name) or if_unset, default=if_unset)
+    return variables
 
 
 def of_checkpoint(source: Path) -> str | None:
-    """Of a checkpoint or an XP's newest: which training it is from, and how far. None if there is none to read."""
+    """Return which training a checkpoint, or an XP's newest, is from, and its step."""
     with suppress(RecordError):
-        for checkpoint in checkpoints.checkpoints_at(source)[:1]:
-            manifest = checkpoints.read_manifest(checkpoint)
+        if newest_first := checkpoints.checkpoints_at(source):
+            manifest = checkpoints.read_manifest(newest_first[0])
             return f"{manifest.lineage} {manifest.step}"
     return None

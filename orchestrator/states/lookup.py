@@ -16,7 +16,7 @@ from ..project.project import Project
 from ..project.shared import shared_overrides
 from ..text import say, shorten
 from ..util.progress import tracked
-from .staleness import Today
+from .staleness.checker import StalenessChecker
 from .state_counts import StateCounts, count_states
 from .status import Status, observe, observe_one
 
@@ -35,7 +35,8 @@ def _grid_members(project: Project, grid: str) -> list[Member]:
 
 def observe_xps(project: Project, xps: Sequence[XP]) -> list[Status]:
     """Return the statuses of XPs, with stale results marked."""
-    return Today(project).mark(observe(project.store, [(xp, xp.main_kind()) for xp in xps]))
+    statuses = observe(project.store, [(xp, xp.main_kind()) for xp in xps])
+    return StalenessChecker(project).mark(statuses)
 
 
 def observe_grid(project: Project, grid: str | None) -> list[Status]:
@@ -43,7 +44,7 @@ def observe_grid(project: Project, grid: str | None) -> list[Status]:
     store = project.store
     if grid is not None:
         wanted = [(store.xp(sig), kind) for sig, kind in _grid_members(project, grid)]
-        return Today(project).mark(observe(store, wanted))
+        return StalenessChecker(project).mark(observe(store, wanted))
     statuses = observe_xps(project, [store.xp(sig) for sig in store.sigs()])
     statuses.sort(key=lambda status: status.attempts[0].spec.created if status.attempts else 0)
     return statuses
@@ -230,5 +231,5 @@ def _status_of_overrides(project: Project, overrides: Sequence[str]) -> Status:
     status.delta = status.delta or composed.delta
     status.drift = match.drift
     if equivalent:
-        status.finding = status.finding.as_equivalent()
+        status.staleness = status.staleness.as_equivalent()
     return status

@@ -16,10 +16,10 @@ from ..experiment.state import State
 from ..experiment.store import Store
 from ..experiment.xp import XP
 from ..project.project import Project
-from ..snapshot.inputs import CURRENT, Finding
+from ..snapshot.changes import CURRENT, Staleness
 from ..util.progress import tracked
 from .derivation import SETTLING_SECONDS, DerivedStatus
-from .staleness import Today
+from .staleness.checker import StalenessChecker
 from .status import Status, observe, read_progress, read_records, settle
 
 BATCH = 200
@@ -46,7 +46,7 @@ class BriefStatus:
     is_final: bool = False
     """It completed so long ago that its job has no say."""
     drift: bool = False
-    finding: Finding = CURRENT
+    staleness: Staleness = CURRENT
     evaluated: bool = False
     """It has an attempt of `orch eval`, and so may have results of that."""
 
@@ -64,7 +64,9 @@ def _completed_long_ago(exit_record: ExitRecord) -> bool:
     return exit_record.state == State.COMPLETED and is_old
 
 
-def _read_brief(xp: XP, kind: str | None, today: Today) -> tuple[BriefStatus, Status | None]:
+def _read_brief(
+    xp: XP, kind: str | None, checker: StalenessChecker
+) -> tuple[BriefStatus, Status | None]:
     """Read the records that decide an XP's state. If they don't, also return a status to settle."""
     brief = BriefStatus(xp.sig, kind or TRAIN, drift=xp.has_drift())
     with suppress(RecordError):  # `read_records` meets the same error, and reports it.
@@ -74,12 +76,9 @@ def _read_brief(xp: XP, kind: str | None, today: Today) -> tuple[BriefStatus, St
             brief.attempt, brief.created = (outline.number, outline.token), outline.first_created
             exit_record = outline.exit_record  # If there is none, `settle` looks again.
             if exit_record and _completed_long_ago(exit_record):
-                brief.state, brief.reason, brief.is_final = (
-                    State.COMPLETED,
-                    exit_record.reason,
-                    True,
-                )
-                brief.finding = today.judge(xp.sig, brief.kind, outline.number, exit_record.inputs)
+                brief.state, brief.reason = State.COMPLETED, exit_record.reason
+                brief.is_final = True
+                brief.staleness = checker.check(xp, brief.kind, outline.number, exit_record.inputs)
                 return brief, None
             latest = attempts.latest(brief.kind)
             if latest and _key(latest) == brief.attempt:
@@ -118,7 +117,7 @@ class StateCounts:
             fresh_statuses = iter(observe(self.store, retried))
             for brief, status in pairs:
                 status = status or next(fresh_statuses)
-                status.finding = brief.finding
+                status.staleness = brief.staleness
                 brief.copy_state(status)
                 brief.drift = bool(status.drift)
                 yield status
@@ -144,18 +143,18 @@ def count_states(project: Project, wanted: Sequence[tuple[str, str | None]]) -> 
     Args:
         wanted: Each XP's signature, with a kind of attempt, or None for its main kind.
     """
-    store, today = project.store, Today(project)
+    store, checker = project.store, StalenessChecker(project)
     briefs, unsettled = [], []
     with tracked("Reading XPs", wanted) as pairs:
         for sig, kind in pairs:
-            brief, status = _read_brief(store.xp(sig), kind, today)
+            brief, status = _read_brief(store.xp(sig), kind, checker)
             briefs.append(brief)
             if status:
                 unsettled.append((brief, status))
     settle(store, [status for _, status in unsettled])
     for brief, status in unsettled:
         if status.attempt:
-            brief.finding = today.judge(brief.sig, brief.kind, status.attempt.number)
+            brief.staleness = checker.check(status.xp, brief.kind, status.attempt.number)
         brief.copy_state(status)
         brief.exit_record = status.exit_record
     return StateCounts(store, briefs)

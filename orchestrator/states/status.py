@@ -16,8 +16,8 @@ from ..experiment.reasons import Policy, Reason, policy_of
 from ..experiment.state import State
 from ..experiment.store import Store
 from ..experiment.xp import XP
-from ..snapshot.code.provenance import describe_code
-from ..snapshot.inputs import CURRENT, Finding
+from ..snapshot.changes import CURRENT, Staleness
+from ..snapshot.provenance import describe_code
 from ..util import records
 from ..util.extensions import STATUS_VIEWS
 from ..util.progress import tracked
@@ -66,7 +66,7 @@ class Status:
         exit_record: How the newest attempt ended.
         live: Whether a job holds the XP, or may.
         derived: All that was concluded with the state.
-        finding: What is known against its result, once `Today` has marked it.
+        staleness: What is known against its result, once a `StalenessChecker` has marked it.
     """
 
     xp: XP
@@ -83,7 +83,7 @@ class Status:
     exit_record: ExitRecord | None = field(default=None, repr=False)
     live: bool = False
     derived: DerivedStatus | None = field(default=None, repr=False)
-    finding: Finding = field(default=CURRENT, repr=False)
+    staleness: Staleness = field(default=CURRENT, repr=False)
     _history: History | _PackedHistory = field(default_factory=list, repr=False, compare=False)
 
     @property
@@ -128,17 +128,17 @@ class Status:
     @property
     def stale(self) -> list[str]:
         """What has changed since its result was made. Empty if that is current."""
-        return self.finding.causes
+        return self.staleness.causes
 
     @property
     def mixed(self) -> str | None:
         """The epoch or step from which it went on with other code or inputs, if it did."""
-        return self.finding.mixed
+        return self.staleness.mixed
 
     @property
     def marks(self) -> str:
         """What follows its name in a table, such as " (drift)"."""
-        return f" (drift){self.finding.marks}" if self.drift else self.finding.marks
+        return f" (drift){self.staleness.marks}" if self.drift else self.staleness.marks
 
     @property
     def history(self) -> History:

@@ -18,7 +18,7 @@ from ..experiment.task import check_code_choice
 from ..experiment.xp import XP
 from ..project.discovery import find_project
 from ..project.project import Project, import_modules
-from ..states.staleness import OwnCode
+from ..states.staleness.own_code import OwnCode
 from ..text import say, some
 from ..worker.context import Run, entered
 from ..worker.dora_xp import dora_xp

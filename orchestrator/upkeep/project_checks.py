@@ -17,7 +17,7 @@ from ..grid.launcher import Launcher
 from ..project.grid_names import grid_files
 from ..project.project import Project, make_importable
 from ..scheduling.expand import Declared, expand
-from ..snapshot.code.snapshots import check_snapshot
+from ..snapshot.snapshots import check_snapshot
 from ..text import count
 from ..util.findings import Section
 

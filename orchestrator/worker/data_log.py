@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from ..experiment.config import Config, to_dictconfig, value_at
-from ..snapshot.changes import AtHand
+from ..snapshot.changes import CurrentInputs
 from ..snapshot.data import Data, budget_for_each
 from .reads import ReadTracker
 
@@ -48,18 +48,18 @@ class DataLog:
     Files that appear before training begins count as what the attempt has downloaded or prepared.
     """
 
-    def __init__(self, reads: ReadTracker, at_hand: AtHand) -> None:
+    def __init__(self, reads: ReadTracker, current: CurrentInputs) -> None:
         self.is_settled = False
         """Training has begun, so a path that has a fingerprint keeps it."""
         self._reads = reads
-        self._at_hand = at_hand
+        self._current = current
         self._fingerprints: dict[str, str] = {}
         self._first_seen: dict[str, Data | None] = {}
         self._started_ns = time.time_ns()
         self._next_rescan = 0.0
 
     def _scan(self, name: str, known_fingerprint: str) -> None:
-        data = self._at_hand.data(name)
+        data = self._current.data(name)
         first_seen = self._first_seen.setdefault(name, data)
         if not data or (first_seen is not None and not first_seen.is_untouched(self._started_ns)):
             return

@@ -8,10 +8,10 @@ from ..errors import RecordError
 from ..experiment.attempt import Attempt
 from ..experiment.checkpoints import list_checkpoints
 from ..experiment.files import HISTORY
+from ..experiment.inputs import Inputs, Mix
 from ..experiment.xp import XP
 from ..snapshot import fingerprints
-from ..snapshot.changes import AtHand, variable_changes
-from ..snapshot.inputs import DEFAULT, Change, Inputs, Mix, without_kept
+from ..snapshot.changes import DEFAULT, CurrentInputs, InputChange, variable_changes, without_kept
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ class EarlierWork:
         self.record = record
         self.carried = Inputs()
         """What of the record holds for the work to come."""
-        self.refused: list[Change] = []
+        self.refused: list[InputChange] = []
         """The changes since, which nobody has said to mix into the saved work."""
         self._spec = attempt.spec
         self._xp = XP(attempt.xp_folder)
@@ -59,22 +59,22 @@ class EarlierWork:
             return known
         return fingerprints.of_code(source)
 
-    def carry_on(self, own: Inputs, at_hand: AtHand, changed_defaults: list[str]) -> None:
+    def carry_on(self, own: Inputs, current: CurrentInputs, changed_defaults: list[str]) -> None:
         """Take over the record. Each change since is refused, or else marks the XP as mixed."""
         record = self.record
         assert record
         changes = [
-            *at_hand.code_changes(record),
-            *at_hand.data_changes(record),
+            *current.code_changes(record),
+            *current.data_changes(record),
             *variable_changes(record, own.variables),
         ]
         changes = without_kept(self._xp.folder, changes)
         if record.defaults != own.defaults:
-            changes += [Change(DEFAULT, "", "", cause) for cause in changed_defaults]
+            changes += [InputChange(DEFAULT, "", "", cause) for cause in changed_defaults]
         self.refused = [change for change in changes if change.kind not in self._spec.may_change]
         self.carried = Inputs(data=record.data, parent=record.parent, mixed=list(record.mixed))
         for name in record.code:
-            source = at_hand.source(name)
+            source = current.source(name)
             if source is not None:
                 self.carried.code[name] = self.fingerprint(name, source)
         if changes and not self.refused:

@@ -17,7 +17,7 @@ from ..experiment.state import State
 from ..experiment.xp import XP
 from ..project.project import import_modules
 from ..secrets import envfile
-from ..snapshot.code.provenance import record_image_packages
+from ..snapshot.provenance import record_image_packages
 from ..util import records
 from ..util.memory import importing_torch
 from . import environment

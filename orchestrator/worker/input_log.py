@@ -9,14 +9,14 @@ from typing import Any
 from ..errors import RecordError
 from ..experiment.attempt import TRAIN, Attempt
 from ..experiment.config import Config
-from ..experiment.files import CHECKPOINTS
+from ..experiment.files import CHECKPOINTS, INPUTS
+from ..experiment.inputs import Inputs, Parent, read_inputs
 from ..experiment.reasons import Reason
 from ..experiment.store import Store
 from ..experiment.xp import XP
 from ..snapshot import fingerprints
-from ..snapshot.changes import AtHand
-from ..snapshot.defaults import defaults_digest
-from ..snapshot.inputs import INPUTS, Inputs, Parent, read_inputs
+from ..snapshot.changes import CurrentInputs
+from ..snapshot.fingerprints import defaults_digest
 from ..snapshot.parents import of_parent, parent_of_main, parent_source
 from ..util import records
 from .data_log import DataLog, paths_in
@@ -51,8 +51,8 @@ class InputLog:
         self._xp = XP(attempt.xp_folder)
         store = Store.of(self._xp)
         code = store.snapshot(spec.code) if spec.code else None
-        self._at_hand = AtHand(Path(spec.project), store.folder, spec.paths, code)
-        self._data = DataLog(reads, self._at_hand)
+        self._current = CurrentInputs(Path(spec.project), store.folder, spec.paths, code)
+        self._data = DataLog(reads, self._current)
         self._own = Inputs(
             variables=spec.variables, config_files=spec.config_files, snapshot=spec.code
         )
@@ -119,7 +119,7 @@ class InputLog:
             self._own.parent = Parent(source=parent.sig, checkpoint=of_parent(parent.folder))
 
     def _carry_on(self, changed_defaults: list[str]) -> None:
-        self._earlier.carry_on(self._own, self._at_hand, changed_defaults)
+        self._earlier.carry_on(self._own, self._current, changed_defaults)
         for name in self._earlier.carried.data:
             self._reads.note_data(name)
 
@@ -154,7 +154,7 @@ class InputLog:
     def _update_attempt_record(self, is_last: bool) -> None:
         for name, source in self._reads.new_sources():
             self._own.code[name] = self._earlier.fingerprint(name, source)
-            if self._spec.code_copy and source != self._at_hand.source(name):
+            if self._spec.code_copy and source != self._current.source(name):
                 self._own.snapshot = None  # The project was edited between copy and import.
         has_stepped = self._report.get("step") != self._report.get("first_step")
         has_begun = has_stepped or self._data.is_settled or self._earlier.has_changed()

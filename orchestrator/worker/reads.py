@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary
 from ..experiment.attempt import Attempt
 from ..experiment.store import Store
 from ..experiment.xp import XP
-from ..snapshot.inputs import CODE, DATA
+from ..snapshot.changes import CODE, DATA
 from ..util import records
 from . import patches
 from .redirect import PACKAGE_FOLDERS

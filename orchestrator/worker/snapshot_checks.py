@@ -14,7 +14,7 @@ from ..experiment.reasons import Reason
 from ..experiment.store import Store
 from ..experiment.xp import XP
 from ..project.git import pattern_for
-from ..snapshot.code.record import RECORD, Contents, damaged_files
+from ..snapshot.contents import RECORD, Contents, damaged_files
 from ..text import printable, some
 from ..util import records
 from .exits import RunFailure

@@ -4,8 +4,8 @@ import dataclasses
 import json
 import subprocess
 
-from orchestrator.snapshot.code.provenance import record_provenance
-from orchestrator.snapshot.code.snapshots import take_snapshot
+from orchestrator.snapshot.provenance import record_provenance
+from orchestrator.snapshot.snapshots import take_snapshot
 from orchestrator.util import records
 
 

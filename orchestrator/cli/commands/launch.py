@@ -44,7 +44,7 @@ def launch(
     from ...grid import api
     from ...project.discovery import find_project
     from ...reports.info import outcome_text
-    from ...states.staleness import Today
+    from ...states.staleness.checker import StalenessChecker
     from ...states.status import observe_one
 
     project = find_project()
@@ -61,7 +61,9 @@ def launch(
     if waits and (status.live or status.is_waiting):
         say(outcome_text(status))
         _follow(outcome, attach, sys.stderr if as_json else sys.stdout)
-        [status] = Today(project).mark([observe_one(project.store, status.xp, status.kind)])
+        [status] = StalenessChecker(project).mark(
+            [observe_one(project.store, status.xp, status.kind)]
+        )
     print_requests(outcome.requests, flags)
     if as_json:
         print_json(status.record())

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from ...backends.registry import capabilities_of
-from ...snapshot.code.ignores import is_secret
-from ...states.ran_with import Code, changes_of_code, telling_attempt
-from ...states.staleness.trees import SUBMODULE, Tree, Unavailable, git_tree, snapshot_tree
+from ...snapshot.ignores import is_secret
+from ...snapshot.provenance import RecordedCode
+from ...snapshot.trees import SUBMODULE, Tree, Unavailable, git_tree, snapshot_tree
+from ...states.ran_with import changes_of_code, telling_attempt
 from ...states.status import Status
 from ...text import some
 from .patches import FileChange, make_patch
@@ -39,7 +40,7 @@ class _Side:
     def __init__(self, name: str, status: Status) -> None:
         self.name, self.sig = name, status.sig
         self.attempt = telling_attempt(status)
-        self.code = Code.of(self.attempt)
+        self.code = RecordedCode.of(self.attempt)
         self.obstacles: list[str] = []
         """Why its files couldn't be had."""
 

@@ -7,7 +7,7 @@ from typing import Any
 from ...backends.registry import container_of
 from ...experiment.store import Store
 from ...project.discovery import find_project
-from ...snapshot.code.provenance import package_versions
+from ...snapshot.provenance import package_versions
 from ...states.lookup import ProjectLike, observe_xps
 from ...states.ran_with import telling_attempt
 from ...states.status import Status

@@ -4,7 +4,7 @@ import difflib
 import re
 from dataclasses import dataclass
 
-from ...states.staleness.trees import Entry, Tree
+from ...snapshot.trees import Tree, TreeFile
 from ...text import printable, shorten
 
 MAX_FILES = 200
@@ -30,7 +30,7 @@ def _lines(data: bytes) -> list[str]:
     return re.findall(r"[^\n]*\n|[^\n]+", data.decode(errors="backslashreplace"))
 
 
-def _header(name: str, old: Entry | None, new: Entry | None) -> list[str]:
+def _header(name: str, old: TreeFile | None, new: TreeFile | None) -> list[str]:
     """Return the lines with which git starts a file's part of a patch."""
     lines = [f"diff --git a/{name} b/{name}"]
     if new and not old:

@@ -8,7 +8,7 @@ from itertools import islice
 from ...experiment.evaluations import PREFIX as EVALUATED
 from ...experiment.evaluations import read_evaluations
 from ...project.project import Project
-from ...states.staleness import Today
+from ...states.staleness.checker import StalenessChecker
 from ...text import count, some
 from ..summary import stale_notes
 from .fields import SAMPLE, Field
@@ -23,13 +23,14 @@ class Caveats:
     """The marks and notes of one query's answer."""
 
     def __init__(self, project: Project, selection: Selection) -> None:
-        self._today, self._fields, self._rows = Today(project), selection.fields, selection.rows
+        self._checker = StalenessChecker(project)
+        self._fields, self._rows = selection.fields, selection.rows
 
     def marks(self, shown: Sequence[Row], columns: Sequence[Field]) -> list[Field]:
         """Return the columns `stale` and `mixed`, each if any row needs it, whatever was chosen."""
 
         def is_stale(row: Row) -> bool:
-            return bool(row.brief.finding.changes or self._stale_evaluations(row, columns))
+            return bool(row.brief.staleness.changes or self._stale_evaluations(row, columns))
 
         marks = (replace(self._fields["stale"], read=is_stale), self._fields["mixed"])
         return [mark for mark in marks if any(map(mark.of, shown))]
@@ -50,7 +51,7 @@ class Caveats:
             for cause in self._stale_evaluations(row, columns)
         )
         notes += islice(stale_evaluations, MAX_STALE_EVALUATIONS)
-        mixed_since = {row.sig: row.brief.finding.mixed for row in shown}
+        mixed_since = {row.sig: row.brief.staleness.mixed for row in shown}
         if mixed := [f"{sig} from {since}" for sig, since in mixed_since.items() if since]:
             notes.append(f"Mixed: {some(mixed)}.")
         if unlisted := len(damaged[MAX_DAMAGED:]):
@@ -83,5 +84,5 @@ class Caveats:
         return [
             f"{EVALUATED}{name}: {cause}"
             for name in sorted(names & evaluations.keys())
-            for cause in self._today.of_evaluation(row.sig, evaluations[name])
+            for cause in self._checker.of_evaluation(row.xp, evaluations[name])
         ]

@@ -1,4 +1,4 @@
-"""Answers that take Hydra or git to find, kept in the user's own cache folder. It can be deleted at any time."""
+"""Answers that take Hydra or git to find, in the user's cache folder, which can be deleted."""
 
 import os
 from collections.abc import Callable
@@ -13,14 +13,17 @@ from ...util import records
 T = TypeVar("T")
 
 
-def cached(key: object, kind: type[T], find: Callable[[], T]) -> T:
-    """`key` must hold all that the answer depends on."""
+def cached(key: object, kind: type[T], compute: Callable[[], T]) -> T:
+    """Return the stored dataclass for a key, or compute and store it.
+
+    The key must hold all that the answer depends on.
+    """
     folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "orch")
     path = folder / f"{digest(ascii((kind.__name__, key)))}.json"
     with suppress(RecordError):
-        if (known := records.read(path, kind)) is not None:
-            return known
-    answer = find()
+        if stored := records.read(path, kind):
+            return stored
+    answer = compute()
     with suppress(OSError):
         folder.mkdir(0o700, parents=True, exist_ok=True)
         records.write(path, answer)

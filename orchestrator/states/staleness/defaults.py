@@ -1,44 +1,106 @@
-"""How today's defaults differ from those that an XP had. This takes Hydra, so it is imported only when needed."""
+"""Whether the defaults have changed under an XP, with as little composing as possible."""
 
-from collections.abc import Iterator
+import json
+import os
+import subprocess
+import sys
+import threading
+from dataclasses import dataclass
+from functools import cached_property, partial
 
-from ...config.comparison import compare
-from ...config.compose import Composer
-from ...config.equivalent_xps import forced
-from ...config.overrides import key_of
-from ...errors import UsageError
-from ...experiment.config import from_yaml, value_at
+from ...errors import OrchError
+from ...experiment.inputs import Inputs
 from ...experiment.xp import XP
-from ...snapshot.fingerprints import digest
-from ...snapshot.inputs import KEY, Change, added_keys, drift_changes
+from ...project.project import Project
+from ...snapshot.changes import KEY, InputChange
+from ...snapshot.fingerprints import config_files_of, digest
 from ...text import shorten
+from .cache import cached
+
+TIMEOUT_SECONDS = 600
 
 
-def _overrides_for_today(composer: Composer, xp: XP) -> Iterator[str]:
-    """Neither an excluded key that has gone, nor a variable that is unset here, must keep it from composing."""
-    for override in xp.identity.overrides:
-        if not composer.excludes(key_of(override)):
-            key, _, value = override.partition("=")
-            yield forced(f"{key}=set" if "${oc.env:" in value else override, composer.groups)
+@dataclass
+class _CachedChanges:
+    changes: list[list[str]]
 
 
-def default_changes(composer: Composer, xp: XP) -> list[Change]:
+class DefaultsChecker:
+    """Composes only if the config files have changed, and once for all XPs with equal defaults."""
+
+    def __init__(self, project: Project) -> None:
+        self._project = project
+        self.by_digest: dict[str, list[InputChange]] = {}
+        """The changes for each `Inputs.defaults` that took composing."""
+        self._config_files: dict[str, list[str] | None] = {}
+
+    @cached_property
+    def _takes_flags(self) -> bool:
+        return self._project.takes_flags
+
+    def changes(self, inputs: Inputs, xp: XP, code: list[InputChange]) -> list[InputChange]:
+        """Return how the defaults differ from an XP's.
+
+        Args:
+            code: The changes of its code, which may register configs and resolvers.
+        """
+        defaults = inputs.defaults
+        if defaults is None or self._takes_flags:  # The defaults of argparse are code.
+            return []
+        if defaults in self.by_digest:
+            return self.by_digest[defaults]
+        try:
+            config_files = self._config_files_now(inputs)
+            if config_files and config_files == inputs.config_files:
+                return []
+            compose = partial(self._compose, defaults, xp)
+            key = (str(self._project.root), defaults, config_files, code)
+            record = cached(key, _CachedChanges, compose) if config_files else compose()
+            self.by_digest[defaults] = [InputChange(*change) for change in record.changes]
+        except OrchError as error:
+            cause = f"today's defaults can't be read: {shorten(str(error), 200)}"
+            self.by_digest[defaults] = [InputChange(KEY, "", digest(cause), cause)]
+        return self.by_digest[defaults]
+
+    def _config_files_now(self, inputs: Inputs) -> list[str] | None:
+        recorded_folder = inputs.config_files[0] if inputs.config_files else None
+        folder = self._project.config_folder(recorded_folder)
+        if folder not in self._config_files:
+            self._config_files[folder] = config_files_of(self._project, folder)
+        return self._config_files[folder]
+
+    def _compose(self, defaults: str, xp: XP) -> _CachedChanges:
+        # Hydra's state is global, so only the main thread may compose. The dashboard's are others.
+        if threading.current_thread() is threading.main_thread():
+            from .composing import default_changes  # It imports Hydra.
+
+            changes = default_changes(self._project.composer(), xp)
+        else:
+            self.by_digest |= _compose_all_in_a_process(self._project)
+            if defaults not in self.by_digest:
+                raise OrchError("the config files changed while they were read")
+            changes = self.by_digest[defaults]
+        return _CachedChanges([list(change) for change in changes])
+
+
+def _compose_all_in_a_process(project: Project) -> dict[str, list[InputChange]]:
+    """Return the changes for each digest of defaults that the project's XPs have."""
+    command = [sys.executable, "-P", "-m", str(__package__)]
+    if not project.selecting_variables:
+        command.append(str(project.root))
     try:
-        composed = composer.compose(list(_overrides_for_today(composer, xp)))
-    except UsageError as error:
-        cause = f"its overrides no longer fit the config files: {shorten(str(error), 200)}"
-        return [Change(KEY, "", digest(cause), cause)]
-    last = xp.last_run()[1]
-    drift, _ = compare(composer, composed, xp, last)
-    frozen = xp.frozen_config() or {}
-    removed = [
-        Change(KEY, gone.name, "", f"{gone.name} is no longer among the defaults")
-        for gone in added_keys(composed.config, frozen, drift)
-    ]
-    given = from_yaml(last.config) if last else {}  # It has the keys that were excluded then.
-    added = [
-        new
-        for new in added_keys(frozen, composed.frozen, drift)
-        if value_at(given, new.name) != value_at(composed.frozen, new.name)
-    ]
-    return [*drift_changes(drift), *added, *removed]
+        process = subprocess.run(
+            command,
+            cwd=project.root,
+            env=os.environ | project.selecting_variables,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=TIMEOUT_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        raise OrchError(f"composing took over {TIMEOUT_SECONDS} s") from None
+    if process.returncode:
+        raise OrchError(process.stderr.strip().rpartition("\n")[2])
+    by_digest = json.loads(process.stdout.splitlines()[-1])
+    return {key: [InputChange(*change) for change in changes] for key, changes in by_digest.items()}

@@ -1,26 +1,28 @@
-"""Where the code that trained an XP is, for opening it."""
+"""The code that trained an XP, for resuming, evaluating or opening it with that very code."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from ...errors import RecordError, UsageError
 from ...experiment.attempt import TRAIN, AttemptSpec
+from ...experiment.inputs import Inputs
 from ...experiment.owners import other_owner_of_job, other_owner_of_xp
 from ...experiment.xp import XP
 from ...project.project import Project
-from ...snapshot.code.record import RECORD, Contents
-from ...snapshot.inputs import Inputs
+from ...snapshot.contents import RECORD, Contents
 from ...text import some
 from ...util import records
-from .today import Today
+from .checker import StalenessChecker
 
 
-def request_with_code(
+def spec_with_code(
     project: Project, xp: XP, inputs: Inputs, is_asked_for: bool
 ) -> AttemptSpec | None:
-    """Of the attempt whose snapshot has the XP's code. None if none was taken, or it is not here.
+    """Return the spec of the attempt whose snapshot has an XP's code, if that snapshot is here.
 
-    Another user's code is run only if it is asked for by name.
+    Args:
+        is_asked_for: The user has said `--code own`. Only then is another user's code run.
     """
     if inputs.snapshot and project.store.snapshot(inputs.snapshot).is_dir():
         for attempt in xp.attempts():
@@ -31,18 +33,21 @@ def request_with_code(
 
 @dataclass
 class OwnCode:
+    """Where an XP's own code is, and how today's differs from it."""
+
     project: Project
     sig: str
     spec: AttemptSpec | None
+    """That of `spec_with_code`."""
     differing: list[str]
     """The files that the XP imported and that are not the same today."""
 
     @classmethod
     def of(cls, project: Project, xp: XP, is_asked_for: bool) -> "OwnCode":
-        today = Today(project)
-        inputs = today.inputs(xp) or Inputs()
-        differing = [change.name for change in today.at_hand.code_changes(inputs)]
-        spec = request_with_code(project, xp, inputs, is_asked_for)
+        checker = StalenessChecker(project)
+        inputs = checker.inputs(xp) or Inputs()
+        differing = [change.name for change in checker.current.code_changes(inputs)]
+        spec = spec_with_code(project, xp, inputs, is_asked_for)
         if is_asked_for and not (spec or inputs.code):
             raise UsageError(
                 f"The code that trained XP {xp.sig} is not on record, so only today's can be used."
@@ -59,26 +64,30 @@ class OwnCode:
             return
         if owner := other_owner_of_xp(self.project.store.xp(self.sig)):
             raise UsageError(
-                f"XP {self.sig} is of {owner}, and trained with other versions of {some(self.differing)}. "
-                f"If you trust that code and it is kept, run it with --code own. Or use yours with {otherwise}."
+                f"XP {self.sig} is of {owner}, and trained with other versions of "
+                f"{some(self.differing)}. If you trust that code and it is kept, run it with "
+                f"--code own. Or use yours with {otherwise}."
             )
         raise UsageError(
-            f"The code that trained XP {self.sig} is not kept here, and {some(self.differing)} changed since. "
-            f"Put that back, as `orch info {self.sig}` tells, or use today's code with {otherwise}."
+            f"The code that trained XP {self.sig} is not kept here, and {some(self.differing)} "
+            f"changed since. Put that back, as `orch info {self.sig}` tells, or use today's code "
+            f"with {otherwise}."
         )
 
     def snapshot_to_import(self) -> Path | None:
-        """None if the project's modules will do. Opening an XP may import some that its training never did."""
+        """Return the XP's snapshot, or None if the project's modules will do."""
         if self.spec is None or self.spec.code is None:
             return None
         folder = self.project.store.snapshot(self.spec.code)
-        try:
-            contents = records.read(folder / RECORD, Contents) or Contents()
-            modules = [name for name in contents.files if name.endswith(".py")]
-            is_same = all(
-                (folder / name).read_bytes() == (self.project.root / name).read_bytes()
-                for name in modules
+        return folder if self.differing or not self._has_same_modules(folder) else None
+
+    def _has_same_modules(self, snapshot: Path) -> bool:
+        """Compare all modules, since opening an XP may import some that its training never did."""
+        with suppress(OSError, RecordError):
+            contents = records.read(snapshot / RECORD, Contents) or Contents()
+            return all(
+                (snapshot / name).read_bytes() == (self.project.root / name).read_bytes()
+                for name in contents.files
+                if name.endswith(".py")
             )
-        except (OSError, RecordError):
-            is_same = False
-        return None if is_same and not self.differing else folder
+        return False

@@ -18,6 +18,7 @@ from pathlib import Path
 from ...errors import NewerFormat, RecordError
 from ...experiment import media, steps
 from ...experiment.attempt import Attempt
+from ...experiment.files import MEDIA, MEDIA_INDEX, STEPS
 from ...experiment.journal import Journal
 from ...util import records
 from .remote import Remote
@@ -69,10 +70,10 @@ def _local_names(xp_folder: Path) -> Iterator[str]:
     yield from MADE_FROM
     for attempt in records.names_in(xp_folder / "attempts"):
         folder = f"attempts/{attempt}"
-        yield f"{folder}/{steps.FILE}"
-        yield f"{folder}/{media.INDEX}"
-        for name in records.names_in(xp_folder / folder / media.FOLDER):
-            yield f"{folder}/{media.FOLDER}/{name}"
+        yield f"{folder}/{STEPS}"
+        yield f"{folder}/{MEDIA_INDEX}"
+        for name in records.names_in(xp_folder / folder / MEDIA):
+            yield f"{folder}/{MEDIA}/{name}"
 
 
 def _local_versions(xp_folder: Path) -> dict[str, str]:
@@ -116,7 +117,7 @@ def download(remote: Remote, lineage: str, draft: Path) -> None:
 
 def _join_steps(draft: Path, folder: Path, last_step: int) -> None:
     """Write the steps of all the draft's attempts into one attempt's `folder`."""
-    writer = Journal(folder / steps.FILE, first_step=-1)
+    writer = Journal(folder / STEPS, first_step=-1)
     for rows in steps.inherited(draft, math.inf, last_step):
         for row in rows:
             writer.add(row)
@@ -137,7 +138,7 @@ def _join_media(draft: Path, folder: Path, last_step: int) -> None:
 def _set_aside_earlier(attempt: Attempt) -> None:
     """Hide what earlier attempts recorded. It is in the download, or led to no checkpoint."""
     for number in range(attempt.number):
-        for name in (steps.FILE, media.INDEX):
+        for name in (STEPS, MEDIA_INDEX):
             with suppress(FileNotFoundError):
                 path = attempt.folder.with_name(str(number)) / name
                 path.replace(f"{path}.superseded")
@@ -149,7 +150,7 @@ def install(draft: Path, attempt: Attempt, last_step: int) -> None:
         _set_aside_earlier(attempt)
         folder = attempt.xp_folder / "attempts" / RESTORED
         folder.mkdir(exist_ok=True)
-        shutil.rmtree(folder / media.FOLDER, ignore_errors=True)
+        shutil.rmtree(folder / MEDIA, ignore_errors=True)
         _join_steps(draft, folder, last_step)
         _join_media(draft, folder, last_step)
     for name in MADE_FROM:

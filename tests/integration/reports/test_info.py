@@ -21,6 +21,7 @@ import orchestrator
 from orchestrator.config.overrides import to_overrides
 from orchestrator.experiment import annotations
 from orchestrator.experiment.attempt import ExitRecord
+from orchestrator.experiment.files import ANNOTATIONS
 from orchestrator.experiment.steps import StepWriter
 from orchestrator.reports.info import report
 from orchestrator.states import lineage, pace
@@ -269,7 +270,7 @@ def test_tags_and_notes_are_shown_and_damage_to_them_spoils_nothing_else(shelf):
         facts(xp, "")[0].endswith("\\x1b[31m")
         and info(xp)["notes"][0]["text"] == f"Spikes.\n{MARKUP}"
     )
-    (xp.folder / annotations.FOLDER / "1.json").write_text("{")
+    (xp.folder / ANNOTATIONS / "1.json").write_text("{")
     assert "1.json can't be read" in facts(xp, "warning")[0] and facts(xp, "state") == ["completed"]
 
 

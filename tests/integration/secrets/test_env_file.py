@@ -25,8 +25,8 @@ from orchestrator.errors import UsageError
 from orchestrator.experiment.config import resolved
 from orchestrator.project.discovery import find_project
 from orchestrator.secrets import envfile
-from orchestrator.snapshot.code.provenance import record_provenance
-from orchestrator.snapshot.code.snapshots import take_snapshot
+from orchestrator.snapshot.provenance import record_provenance
+from orchestrator.snapshot.snapshots import take_snapshot
 from orchestrator.text import masked
 from orchestrator.worker.log_filter import LogFilter
 

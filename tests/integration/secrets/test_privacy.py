@@ -16,8 +16,8 @@ from orchestrator.errors import UsageError
 from orchestrator.project.discovery import find_project
 from orchestrator.secrets.audience import Audience
 from orchestrator.secrets.typed import has_typed_credential
-from orchestrator.snapshot.code.provenance import record_provenance
-from orchestrator.snapshot.code.snapshots import take_snapshot
+from orchestrator.snapshot.provenance import record_provenance
+from orchestrator.snapshot.snapshots import take_snapshot
 
 LAB, TEAM = 61100, 61101
 READERS = {"stranger": (61001, []), "colleague": (61002, [LAB]), "teammate": (61003, [LAB, TEAM])}

@@ -23,10 +23,10 @@ from support import REPOSITORY, shell, wait_for
 import orchestrator
 from orchestrator.errors import UsageError
 from orchestrator.project.discovery import find_project
-from orchestrator.snapshot.code import changes, snapshots
-from orchestrator.snapshot.code.provenance import describe_code, package_versions, record_provenance
-from orchestrator.snapshot.code.record import RECORD
-from orchestrator.snapshot.code.snapshots import check_snapshot, take_snapshot
+from orchestrator.snapshot import git_state, snapshots
+from orchestrator.snapshot.contents import RECORD
+from orchestrator.snapshot.provenance import describe_code, package_versions, record_provenance
+from orchestrator.snapshot.snapshots import check_snapshot, take_snapshot
 from orchestrator.worker import redirect
 
 PLAIN = {"pyproject.toml", "plain.py", "config/config.yaml"}
@@ -102,9 +102,7 @@ def held(folder):
 
 
 def attempt_of(provenance):
-    return SimpleNamespace(
-        spec=SimpleNamespace(snapshot=None, provenance=provenance, backend="local")
-    )
+    return SimpleNamespace(spec=SimpleNamespace(snapshot=None, provenance=provenance))
 
 
 def provenance():
@@ -609,8 +607,13 @@ def test_one_folder_for_each_content(plain):
 
 
 def test_a_launcher_killed_midway_leaves_no_snapshot(plain):
-    code = "import os\nfrom orchestrator.experiment import project\nfrom orchestrator.snapshot.code import snapshots\n"
-    code += "snapshots.records.write = lambda *_: os.kill(os.getpid(), 9)\nsnapshots.take_snapshot(project.find_project())"
+    code = (
+        "import os\n"
+        "from orchestrator.project.discovery import find_project\n"
+        "from orchestrator.snapshot import snapshots\n"
+        "snapshots.records.write = lambda *_: os.kill(os.getpid(), 9)\n"
+        "snapshots.take_snapshot(find_project())"
+    )
     assert subprocess.run([sys.executable, "-c", code]).returncode == -signal.SIGKILL
     [draft] = Path("outputs/snapshots").iterdir()
     assert draft.name.startswith(".")
@@ -622,19 +625,19 @@ def test_a_launcher_killed_midway_leaves_no_snapshot(plain):
 def test_files_that_change_during_the_copy(plain, monkeypatch):
     put(plain, "a.py", "gone/b.py", "z.py")
     copy, edits = (
-        snapshots._copy,
+        snapshots._SnapshotBuilder._copy,
         [lambda: (put(plain, "a.py", "z.py", "new.py", value="later"), shutil.rmtree("gone"))],
     )
 
-    def copy_and_edit(reader, source, target):
-        entry = copy(reader, source, target)
+    def copy_and_edit(builder, source, target):
+        entry = copy(builder, source, target)
         if source.name == "plain.py" and edits:
             edits.pop()()
         if source.name.startswith("restless"):
             source.path.write_text(source.path.read_text() + "#")
         return entry
 
-    monkeypatch.setattr(snapshots, "_copy", copy_and_edit)
+    monkeypatch.setattr(snapshots._SnapshotBuilder, "_copy", copy_and_edit)
     folder = snapshot()
     assert {(folder / name).read_text() for name in ("a.py", "z.py", "new.py")} == {
         "VALUE = 'later'\n"
@@ -697,7 +700,7 @@ def test_the_diff_rebuilds_the_project_from_its_commit(top, plain, tmp_path_fact
 
 def test_a_diff_before_the_first_commit_and_past_its_size(plain, monkeypatch):
     git("init")
-    monkeypatch.setattr(changes, "MAX_BYTES", 10_000)
+    monkeypatch.setattr(git_state, "MAX_BYTES", 10_000)
     plain.write("large.txt", "x" * 20_000)
     record = provenance()
     assert (record["commit"], record["dirty"], record["omitted"]) == (None, True, ["large.txt"])
@@ -713,9 +716,9 @@ def test_provenance_never_fails_and_its_readers_take_damage(plain, capsys, monke
     assert package_versions(project.store, attempt)["python"] == sys.version.split()[0]
     for name in ("provenance.json", "packages.json"):
         (project.store.provenance(recorded) / name).write_text("{")
-    for one in map(attempt_of, (recorded, None, "0123", 7)):
-        assert describe_code(project.store, one)["commit"] is None
-        assert package_versions(project.store, one) == {}
+    for damaged in map(attempt_of, (recorded, None, "0123", "../x")):
+        assert describe_code(project.store, damaged)["commit"] is None
+        assert package_versions(project.store, damaged) == {}
     assert record_provenance(project) == recorded
     assert package_versions(project.store, attempt)["hydra-core"] == version("hydra-core")
     monkeypatch.setenv("ORCH_DIR", "plain.py/under-a-file")

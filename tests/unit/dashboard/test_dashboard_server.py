@@ -25,7 +25,7 @@ from orchestrator.dashboard import logs, memo, overlays, pages, parallel, server
 from orchestrator.experiment.media import MediaWriter
 from orchestrator.experiment.steps import StepReader
 from orchestrator.experiment.store import Provenance
-from orchestrator.snapshot.code.provenance import RECORD
+from orchestrator.snapshot.provenance import RECORD
 from orchestrator.util import records
 
 SECRET = "secret-of-another-folder"

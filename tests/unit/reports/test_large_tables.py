@@ -17,6 +17,7 @@ import orchestrator
 from orchestrator.backends.base import Job
 from orchestrator.backends.slurm.backend import SlurmBackend
 from orchestrator.experiment.attempt import Attempt, AttemptSpec, ExitRecord, Heartbeat
+from orchestrator.experiment.inputs import Inputs
 from orchestrator.experiment.state import State
 from orchestrator.experiment.store import Membership, Store
 from orchestrator.experiment.xp import Identity
@@ -24,7 +25,6 @@ from orchestrator.grid import monitor
 from orchestrator.project.discovery import find_project
 from orchestrator.reports.summary import MAX_ROWS, SUMMARY_ROWS
 from orchestrator.reports.table import Column, build_table
-from orchestrator.snapshot.inputs import Inputs
 from orchestrator.states import lookup
 from orchestrator.text import say
 from orchestrator.util import progress, records

@@ -1,4 +1,4 @@
-"""Folders that appear whole or not at all: built under a hidden name beside their target, then renamed."""
+"""Folders that appear whole or not at all: built under a hidden name, then renamed."""
 
 import errno
 import os
@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ...util import records
+from ..util import records
 
 ID_DIGITS = 20
 ABANDONED_AFTER_SECONDS = 24 * 3600
@@ -16,7 +16,7 @@ ABANDONED_AFTER_SECONDS = 24 * 3600
 
 @contextmanager
 def draft_in(parent: Path) -> Iterator[Path]:
-    """An empty folder that is removed unless it is published. Those that killed commands left long ago go too."""
+    """Give an empty folder that is removed unless it is published. Abandoned ones go too."""
     parent.mkdir(parents=True, exist_ok=True)
     for old in parent.glob(".draft-*"):
         with suppress(OSError):
@@ -45,6 +45,6 @@ def publish(draft: Path, folder: Path) -> bool:
 
 
 def mark_used(folder: Path) -> None:
-    """Keep `orch gc` off a folder that an attempt is about to name. It may not exist, or be another user's."""
-    with suppress(OSError):
+    """Keep `orch gc` off a folder that an attempt is about to name."""
+    with suppress(OSError):  # It may not exist, or be another user's.
         os.utime(folder)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
-from ...util import records
+from ..util import records
 from . import drafts
 
 RECORD = ".orch-snapshot.json"
@@ -25,11 +25,11 @@ class Contents:
     """Each file's SHA-256, size, and whether it is executable."""
     links: dict[str, str] = field(default_factory=dict)
     partial: bool = False
-    """It has only the Python sources that were near at hand, so other folders are imported from where they are."""
+    """It has only the Python files near at hand. Other folders are imported from the project."""
     live: list[str] = field(default_factory=list)
     """Modules and packages that a partial snapshot passed over."""
     private: dict[str, str] = field(default_factory=dict)
-    """Who may read the snapshot, under ".", and each file that is for fewer. Empty if everyone may read all."""
+    """Who may read the snapshot, under ".", and each file that is for fewer. Empty if all may."""
 
     @property
     def id(self) -> str:
@@ -41,20 +41,24 @@ class Contents:
 
 
 def _is_intact(path: Path, entry: list[Any], sealed_ns: int) -> bool:
+    digest, size = entry[:2]
     try:
         status = path.lstat()
-        if not stat.S_ISREG(status.st_mode) or status.st_size != entry[1]:
+        if not stat.S_ISREG(status.st_mode) or status.st_size != size:
             return False
         if status.st_mtime_ns < sealed_ns:
             return True
         with open(path, "rb") as file:
-            return bool(hashlib.file_digest(file, "sha256").hexdigest() == entry[0])
+            return bool(hashlib.file_digest(file, "sha256").hexdigest() == digest)
     except OSError:
         return False
 
 
 def damaged_files(folder: Path, contents: Contents) -> list[str]:
-    """What has been changed or removed in a snapshot. Only files that are no older than its record are read."""
+    """Return what has been changed or removed in a snapshot.
+
+    Only files that are no older than its record are read.
+    """
     try:
         sealed_ns = (folder / RECORD).stat().st_mtime_ns
     except OSError:

@@ -1,1 +1,0 @@
-"""The code that an attempt runs: snapshots, and the record of commit, diff and packages."""
