@@ -44,12 +44,22 @@ def epochs(status):
 
 
 def on_ranks(project, ranks, runs):
-    """Run these lists of overrides in turn. Returns a function that finds an XP by some of its own."""
+    """Run these lists of overrides in turn. Returns a function that finds an XP by overrides."""
     assert [process.wait() for process in project.start_ranks(ranks, runs)] == [0] * ranks
     statuses = orchestrator.status(project=project.root)
 
     def find(*overrides):
-        [found] = [status for status in statuses if set(overrides) <= set(status.overrides)]
-        return found
+        [status] = [status for status in statuses if set(overrides) <= set(status.overrides)]
+        return status
 
     return find
+
+
+def refusal_on_two_ranks(project, *overrides):
+    """What the ranks print for an XP that ends them both, with a message and no traceback."""
+    ranks = project.start_ranks(2, [overrides])
+    assert 0 not in [rank.wait() for rank in ranks]
+    status = orchestrator.info(overrides=overrides, project=project.root)
+    assert status.state == "failed"
+    assert not status.exit_record.traceback
+    return "".join(rank.output.read_text() for rank in ranks)

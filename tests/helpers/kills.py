@@ -9,9 +9,10 @@ from dataclasses import dataclass
 
 import psutil
 import torch
+from feeds import on_ranks
 from support import wait_for, without_timings
 
-from orchestrator import get_solver_from_xp
+from orchestrator import get_solver_from_xp, info
 from orchestrator.experiment.steps import epoch_ends, read_steps
 
 NOISY = ["net.dropout=0.2", "net.batch_norm=true", "data.noise=0.3", "optim.grad_accumulation=2"]
@@ -38,15 +39,14 @@ def recorded(status):
 
 
 def differences(one, other):
-    """Where two XPs' last checkpoints differ by a single bit, or their step metrics by a digit, timings aside."""
+    """Where two XPs' last checkpoints or step metrics differ at all, timings aside."""
     states = []
     for status in (one, other):
         state = get_solver_from_xp(status, load_best=False).state.shared()
         assert state["history"] == status.xp.history()
         state["history"] = without_timings(state["history"])
-        state["steps"] = {
-            name: repr(values) for name, values in recorded(status).items()
-        }  # NaN equals NaN.
+        # As text, NaN equals NaN.
+        state["steps"] = {name: repr(values) for name, values in recorded(status).items()}
         state["ends"] = epoch_ends(status.folder)
         del state["progress"]
         states.append(state)
@@ -78,7 +78,7 @@ def _strike(process, folder, kind, rng, ranks):
         victim = rng.choice(command.children() or [command]) if ranks > 1 else command
         time.sleep(rng.random() * 0.02)  # Not a wait: it moves the signal within the step.
         while process.poll() is None:
-            # Frozen while we look, so that a save that is seen is still in flight when the signal arrives.
+            # It is frozen, so that a save that is seen is still in flight when the signal comes.
             victim.suspend()
             is_time = "save" not in kind or _is_saving(folder)
             if is_time:
@@ -100,14 +100,16 @@ def run_with_kills(project, ranks, kills, seed):
         f"optim.updates_per_epoch={STEPS_PER_EPOCH}",
         f"seed={seed}",
     ]
-    command = ["run", *([f"--nproc-per-node={ranks}"] * (ranks > 1)), *overrides]
-    project.orch(*command, "label=unbroken")
-    unbroken = project.statuses()[-1]
-    folder = project.root / project.json("info", *overrides)["folder"]
+    unbroken = on_ranks(project, ranks, [[*overrides, "label=unbroken"]])("label=unbroken")
+    folder = info(overrides=overrides, project=project.root).folder
+    command = (
+        ["run", *overrides] if ranks == 1 else ["run", f"--nproc-per-node={ranks}", *overrides]
+    )
+    start = project.fork if ranks == 1 else project.start
     landed = []
     for kind in rng.sample(KINDS * -(-kills // len(KINDS)), kills):
         before = _steps(folder)
-        process = project.start(
+        process = start(
             *command, "dataset.num_workers=2", "checkpoint.every_steps=3", "fault.pace=0.02"
         )
         if _strike(process, folder, kind, rng, ranks):
@@ -122,6 +124,6 @@ def run_with_kills(project, ranks, kills, seed):
             assert (
                 status.heartbeat.saved_step - status.heartbeat.first_step == _steps(folder) - before
             )
-    project.orch(*command)
+    on_ranks(project, ranks, [overrides])
     assert not list((folder / "checkpoints").glob(".*"))
     return Outcome(landed, differences(project.statuses()[-1], unbroken))

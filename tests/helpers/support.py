@@ -10,6 +10,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
+import forks
 import pytest
 import ray_cluster
 import yaml
@@ -205,19 +206,23 @@ class Sandbox:
         self.started.append(process)
         return process
 
+    def _fork(self, function, arguments, variables=None):
+        output = self.root / f"output-{len(self.started)}.txt"
+        self.started.append(forks.Fork(function, arguments, self.root, output, variables))
+        return self.started[-1]
+
+    def fork(self, *arguments):
+        """As `start`, but much faster for a command that trains. See forks.py for its limits."""
+        return self._fork(forks.command, arguments)
+
     def start_ranks(self, ranks, runs):
-        """Start processes that train these XPs together, one after another."""
+        """Fork processes that train these XPs together, one after another."""
         meeting = self.root / f"meeting-{len(self.started)}"
-        command = [sys.executable, FIXTURES / "on_ranks.py", json.dumps(runs), meeting]
-        for rank in map(str, range(ranks)):
-            place = {
-                "RANK": rank,
-                "LOCAL_RANK": rank,
-                "WORLD_SIZE": str(ranks),
-                "LOCAL_WORLD_SIZE": str(ranks),
-            }
-            self.started.append(subprocess.Popen(command, cwd=self.root, env=os.environ | place))
-        return self.started[-ranks:]
+        sizes = {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)}
+        return [
+            self._fork(forks.rank, (runs, meeting), sizes | {"RANK": rank, "LOCAL_RANK": rank})
+            for rank in map(str, range(ranks))
+        ]
 
     def statuses(self, grid=None):
         return orchestrator.status(grid, project=self.root)

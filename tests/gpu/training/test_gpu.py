@@ -1,7 +1,7 @@
 """Training on a real CUDA GPU. Without one these tests skip, in CI too.
 
-Only the commands that they start see the GPU. This process never does, since CUDA can't be hidden again from the tests
-that follow, so every checkpoint that is opened here is opened on the CPU.
+Only the commands that they start see the GPU. This process never does, since CUDA can't be hidden
+again from the tests that follow. So every checkpoint that is opened here is opened on the CPU.
 """
 
 import fcntl
@@ -31,20 +31,23 @@ SOLVERS = """
     from probe import *
 
     from orchestrator.recipes.lm import LMSolver
-    from orchestrator.training.strategies import Ddp
+    from orchestrator.training.strategies import DdpStrategy
 
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        # NCCL refuses two ranks on one GPU, unless it takes them for two machines. They then talk over loopback.
-        os.environ.update(NCCL_HOSTID=f"rank{os.environ['RANK']}", LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
+        # NCCL refuses two ranks on one GPU, unless it takes them for two machines.
+        os.environ.update(NCCL_HOSTID=f"rank{os.environ['RANK']}")
+        os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
         os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
 
 
     class Seen(Probe):
         def step(self, batch):
-            self.note = {"batch": batch[0].device.type, "matmul": str(self.model.first(batch[0]).dtype)}
+            dtype = self.model.first(batch[0]).dtype
+            self.note = {"batch": batch[0].device.type, "matmul": str(dtype)}
             return super().step(batch)
 
         def generate(self):
+            segments = torch.cuda.memory_snapshot()
             return self.note | {
                 "device": str(self.device),
                 "visible": os.environ["CUDA_VISIBLE_DEVICES"],
@@ -52,15 +55,16 @@ SOLVERS = """
                 "backend": torch.distributed.get_backend_config() if self.world_size > 1 else None,
                 "strategy": type(self.strategy).__name__,
                 "ema": self.ema.weights["last.weight"].device.type,
-                "expandable": sorted({segment["is_expandable"] for segment in torch.cuda.memory_snapshot()}),
+                "expandable": sorted({segment["is_expandable"] for segment in segments}),
             }
 
 
     class Strict(Hook):
-        # The first step makes the optimizer's state, and the last is followed by the epoch's metrics.
-        # In the second, torch's DDP has the ranks agree on the order of its buckets, once for each process.
+        # The first step makes the optimizer's state, and the epoch's metrics follow the last.
+        # In the second, DDP has the ranks agree on the order of its buckets, once for each process.
         def after_step(self, solver):
-            is_strict = (2 if isinstance(solver.strategy, Ddp) else 1) <= solver.global_step < solver.total_steps
+            warm_up = 2 if isinstance(solver.strategy, DdpStrategy) else 1
+            is_strict = warm_up <= solver.global_step < solver.total_steps
             torch.cuda.set_sync_debug_mode("error" if is_strict else "default")
 
 
@@ -91,7 +95,8 @@ SOLVERS = """
 
     class Witness(Hook):
         def on_checkpoint(self, solver, path):
-            moments = {name: solver.optimizer.state[p]["exp_avg"] for name, p in solver.model.named_parameters()}
+            parameters = solver.model.named_parameters()
+            moments = {name: solver.optimizer.state[p]["exp_avg"] for name, p in parameters}
             solver.truth[path.name] = copy.deepcopy([solver.model.state_dict(), moments])
 
         def on_end(self, solver):
@@ -107,8 +112,8 @@ SOLVERS = """
 
     class Unlocked(Witnessed):
         def run(self):
-            runtime = torch.cuda.cudart()
-            refusing = mock.Mock(cudaHostRegister=lambda address, size, flags: runtime.cudaHostRegister(0, size, flags))
+            register = torch.cuda.cudart().cudaHostRegister
+            refusing = mock.Mock(cudaHostRegister=lambda _, size, flags: register(0, size, flags))
             with mock.patch("torch.cuda.cudart", return_value=refusing):
                 super().run()
 
@@ -266,7 +271,8 @@ def test_two_nccl_ranks_train_as_one_does(run, layout):
     single = run(*shared)
     double = run("--nproc-per-node=2", *shared, f"fsdp.use={layout == 'fsdp'}", solver="Seen")
     seen = double.metrics["generate"]
-    assert (seen["ranks"], seen["device"], seen["strategy"].lower()) == (2, "cuda:0", layout)
+    strategy = f"{layout.capitalize()}Strategy"
+    assert (seen["ranks"], seen["device"], seen["strategy"]) == (2, "cuda:0", strategy)
     assert "cuda:nccl" in seen["backend"]
     assert_trained_alike(double, single)
 
@@ -291,9 +297,7 @@ def test_a_run_resumes_to_the_bit_after_sigterm_and_sigkill(run, dtype):
     assert steps_taken(resumed) == [*range(1, 15), *range(resumed.heartbeat.first_step + 1, 19)]
     assert differences(resumed, unbroken) == []
     assert last_state(resumed).scaler.get_scale() <= scale
-    assert (
-        1 < scale < 65536 if dtype == "float16" else scale == 1
-    )  # Lowered, so a new scaler would differ.
+    assert 1 < scale < 65536 if dtype == "float16" else scale == 1  # A new scaler would differ.
 
 
 @pytest.mark.parametrize("solver", ["Lm", "DeterministicLm"])
@@ -322,7 +326,8 @@ def test_the_lm_resumes_to_the_bit_if_its_kernels_are_deterministic(run_lm, solv
 def test_a_grid_gives_the_gpu_to_one_job_at_a_time(project, run):
     project.grid(
         "pair",
-        "for seed in (1, 2):\n    launcher({'solver._target_': 'on_gpu.Seen', 'slurm.gpus': 1}, seed=seed)",
+        "for seed in (1, 2):\n"
+        "    launcher({'solver._target_': 'on_gpu.Seen', 'slurm.gpus': 1}, seed=seed)",
     )
     records = project.json("grid", "pair", env=ONE_GPU)
     assert [record["state"] for record in records] == ["completed"] * 2
@@ -505,7 +510,8 @@ import torch, orchestrator
 torch.manual_seed(5)
 before = torch.cuda.get_rng_state()
 solver = orchestrator.get_solver_from_sig("{status.sig}")
-print(solver.device, solver.measure("valid")["loss"], torch.equal(torch.cuda.get_rng_state(), before))
+loss = solver.measure("valid")["loss"]
+print(solver.device, loss, torch.equal(torch.cuda.get_rng_state(), before))
 """
     done = subprocess.run(
         [sys.executable, "-c", cell], env=os.environ | ONE_GPU, capture_output=True, text=True

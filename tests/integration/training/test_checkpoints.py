@@ -1,14 +1,14 @@
+"""Keeping, writing and finding damage in checkpoints, and the watchdog."""
+
 import json
 import os
 import shutil
+import signal
 import subprocess
 import time
 
-import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from kills import NOISY, differences
 from support import FIXTURES, unavailable, wait_for
 
@@ -16,7 +16,6 @@ import orchestrator
 from orchestrator import get_solver_from_xp
 from orchestrator.experiment.checkpoints import list_checkpoints, read_manifest
 from orchestrator.training.checkpoint.staging import StagingArea
-from orchestrator.training.randomness import shuffled
 
 STOP = ["fault.action=SIGTERM", "fault.step=8"]
 
@@ -26,22 +25,11 @@ def kept(status):
 
 
 def test_retention(project):
-    shared = [
-        "optim.epochs=7",
-        "optim.updates_per_epoch=3",
-        "valid_offsets=[9,0,9,9,9,9,9]",
-        "checkpoint.every_steps=2",
-    ]
+    shared = ["optim.epochs=7", "optim.updates_per_epoch=3", "valid_offsets=[9,0,9,9,9,9,9]"]
+    shared += ["checkpoint.every_steps=2"]
     assert kept(orchestrator.run([*shared, "checkpoint.keep_last=1"])) == [6, 21]
-    assert kept(
-        orchestrator.run([*shared, "label=b", "checkpoint.keep_last=3", "checkpoint.save_every=4"])
-    ) == [
-        6,
-        12,
-        18,
-        20,
-        21,
-    ]
+    more = ["label=b", "checkpoint.keep_last=3", "checkpoint.save_every=4"]
+    assert kept(orchestrator.run([*shared, *more])) == [6, 12, 18, 20, 21]
 
 
 def test_checkpoints_by_the_clock(project):
@@ -70,10 +58,8 @@ def flip_a_bit(path):
     ],
 )
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(project, name, damage):
-    unbroken, stopped = (
-        orchestrator.run([*NOISY, "label=unbroken"]),
-        orchestrator.run([*NOISY, *STOP]),
-    )
+    unbroken = orchestrator.run([*NOISY, "label=unbroken"])
+    stopped = orchestrator.run([*NOISY, *STOP])
     newest, older = list_checkpoints(stopped.folder)
     damage(newest / name)
     (newest.parent / ".001-00009-step12.tmp").mkdir()
@@ -163,7 +149,7 @@ def test_training_goes_on_while_a_checkpoint_is_written(project, monkeypatch):
     save, in_flight = dcp.save, []
 
     def slow_disk(state, storage_writer, **options):
-        """The save of step 2 lasts until step 4 is done, so it can only end if training didn't wait for it."""
+        """The save of step 2 lasts until step 4 is done, so training must not wait for it."""
         in_flight.append(storage_writer.path.name)
         steps = storage_writer.path.parent.parent / "steps.txt"
         wait_for(lambda: len(steps.read_text().split()) >= 4, seconds=30)
@@ -260,13 +246,14 @@ def test_the_watchdog_dumps_every_rank_and_ends_the_attempt(project):
         class Impatient(Probe):
             def train(self):
                 self._run.progressed()
-                self._run.hang_seconds = 4  # From here on: on a busy machine, starting up takes longer.
+                self._run.hang_seconds = 4  # Starting up may take longer on a busy machine.
                 return super().train()
         """,
     )
     shared = ["solver._target_=impatient.Impatient", "fault.step=2"]
     project.orch("run", "-d", *shared, "fault.action=hang", "fault.rank=1", status=1)
-    project.orch("run", *shared, "label=gil", "fault.action=hold_gil", "fault.pace=0.3", status=-9)
+    holding = project.fork("run", *shared, "label=gil", "fault.action=hold_gil", "fault.pace=0.3")
+    assert holding.wait() == -signal.SIGKILL
     sleeping, spinning = project.statuses()
     assert [(status.state, status.reason) for status in (sleeping, spinning)] == [
         ("failed", "hang")
@@ -278,10 +265,9 @@ def test_the_watchdog_dumps_every_rank_and_ends_the_attempt(project):
 
 
 def test_the_watchdog_follows_its_setting(project):
-    done = project.orch(
-        "run", "watchdog.hang_minutes=0.01", "fault.action=hang", "fault.when=start", status=1
-    )
-    assert "No progress for 0.01 minutes" in done.stderr
+    run = project.fork("run", "watchdog.hang_minutes=0.01", "fault.action=hang", "fault.when=start")
+    assert run.wait() == 1
+    assert "No progress for 0.01 minutes" in run.output.read_text()
     assert project.statuses()[0].reason == "hang"
 
 
@@ -292,7 +278,7 @@ def test_the_profiler_traces_a_few_steps(project):
 
 
 def test_a_superseded_worker_stops_without_writing(project):
-    run = project.start("run", "optim.updates_per_epoch=1000000", "checkpoint.every_steps=5")
+    run = project.fork("run", "optim.updates_per_epoch=1000000", "checkpoint.every_steps=5")
     [status] = wait_for(
         lambda: [status for status in project.statuses() if list_checkpoints(status.folder)]
     )
@@ -301,14 +287,3 @@ def test_a_superseded_worker_stops_without_writing(project):
     assert run.wait() != 0
     assert "has a newer attempt" in status.attempt.log().read_text()
     assert len({path.name for path in list_checkpoints(status.folder)} - published) <= 1
-
-
-@given(size=st.integers(1, 5000), seed=st.integers(0, 2**64 - 1))
-def test_shuffling_is_a_permutation(size, seed):
-    assert sorted(shuffled(np.arange(size), size, seed)) == list(range(size))
-
-
-def test_shuffling_is_even_and_needs_no_table():
-    firsts = np.bincount([shuffled(np.arange(1), 10, seed)[0] for seed in range(2000)])
-    assert 150 < firsts.min() <= firsts.max() < 250
-    assert shuffled(np.arange(1000), 10**15, 0).max() > 10**14

@@ -311,6 +311,7 @@ def test_what_one_rank_refuses_ends_all_ranks(tmp_path):
     (checkpoint / "rank1.pkl").write_bytes(pickle.dumps(Payload(tmp_path / "ran")))
     renew_checksums(checkpoint)
     give_away(checkpoint / "rank1.pkl")
-    done = Sandbox(root).orch("run", "--nproc-per-node=2", *killed["overrides"], status=1)
-    assert "rank1.pkl belongs to another user" in done.stderr
+    ranks = Sandbox(root).start_ranks(2, [killed["overrides"]])
+    assert 0 not in [rank.wait() for rank in ranks]
+    assert all("rank1.pkl belongs to another user" in rank.output.read_text() for rank in ranks)
     assert not (tmp_path / "ran").exists()

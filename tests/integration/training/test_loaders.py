@@ -1,8 +1,11 @@
 """Map-style data: users' DataLoaders and samplers, loader workers, and the names of splits."""
 
+import json
+
 import pytest
 import torch
-from feeds import EVERYTHING, add_feeding, batches, epochs, on_ranks, updates
+from feeds import EVERYTHING, add_feeding, batches, epochs, on_ranks, refusal_on_two_ranks, updates
+from in_process import orch
 from support import failure, train
 
 import orchestrator
@@ -68,9 +71,7 @@ def test_a_loaders_batch_is_the_global_one_unless_it_divides_itself(feeding):
     assert [set(samples) for samples in epochs(divided)] == [set(range(99))] * 2
     assert len(batches(divided)[0]) == 8
     assert batches(divided)[0] != batches(divided)[13]  # Somebody has called set_epoch.
-    assert divided.metrics["valid"]["seen"] == list(
-        range(99)
-    )  # Without the sample that pads the second rank.
+    assert divided.metrics["valid"]["seen"] == list(range(99))  # Without the sample that pads.
 
 
 @pytest.mark.parametrize("source", ["numbers", "whole", "reads_solver"])
@@ -93,10 +94,7 @@ def test_workers_see_what_a_hook_has_changed(feeding, source, change, length):
 
 
 def test_a_dataset_that_differs_between_ranks_is_refused(feeding):
-    assert (
-        "every rank must return all of it"
-        in feeding.orch("run", "-d", "source=sharded", status=2).stderr
-    )
+    assert "every rank must return all of it" in refusal_on_two_ranks(feeding, "source=sharded")
 
 
 def test_all_ranks_have_one_order_of_a_set(project, custom, monkeypatch):
@@ -151,18 +149,16 @@ def test_val_and_test_do_what_their_names_say_and_results_tell_their_source(proj
         custom(SPLITS.format(sizes={"train": 48, "val": 10, "test": 13})), "valid_offsets=[9,0,9]"
     )
     assert (status.metrics["valid"]["samples"], status.metrics["evaluate"]["samples"]) == (10, 13)
-    assert project.json("info", status.sig)["sources"] == {
+    assert json.loads(orch("info", status.sig, "--json").stdout)["sources"] == {
         "valid": {"split": "val", "weights": "EMA weights of step 18"},
         "evaluate": {"split": "test", "weights": "best EMA weights, of epoch 2"},
     }
-    assert (
-        "best EMA weights, of epoch 2, on the test split" in project.orch("info", status.sig).stdout
-    )
+    assert "best EMA weights, of epoch 2, on the test split" in orch("info", status.sig).stdout
     assert (
         "Evaluate is of the test split, with the best EMA weights, of epoch 2."
         in status.attempt.log().read_text()
     )
-    assert "on the test split" in project.orch("eval", status.sig).stdout
+    assert "on the test split" in orch("eval", status.sig).stdout
 
     without_test = train(
         custom(SPLITS.format(sizes={"train": 48, "validation": 10})), "label=other"
@@ -191,9 +187,10 @@ def test_a_stage_of_the_solvers_own_may_read_any_split(project, custom):
 
 
 def test_a_loop_of_the_solvers_own_may_read_a_train_split_smaller_than_a_batch(project, custom):
-    solver = custom(
-        "    def train(self):\n        return {'rows': sum(len(batch[0]) for batch in self.batches('train'))}"
-    )
+    solver = custom("""
+    def train(self):
+        return {"rows": sum(len(batch[0]) for batch in self.batches("train"))}
+    """)
     assert train(solver, "data.train=5").metrics["train"]["rows"] == 5
 
 
@@ -201,7 +198,8 @@ def test_the_log_opens_with_the_data_the_passes_and_the_weights(project):
     opening = train("data.train=1000").attempt.log().read_text().splitlines()[1:4]
     assert [line.partition("] ")[2] for line in opening] == [
         "Data: train has 1,000 samples; valid has 21 samples.",
-        "Training: 3 epochs of 6 updates: 0.144 passes over the train split, so only 14.4% of it is ever seen.",
+        "Training: 3 epochs of 6 updates: 0.144 passes over the train split, so only "
+        "14.4% of it is ever seen.",
         "Validation uses the EMA of the weights (decay 0.9). The best state has the lowest loss.",
     ]
     log = train("optim.updates_per_epoch=null", "optim.ema.use=false").attempt.log().read_text()

@@ -1,4 +1,4 @@
-"""A mirror in a plain folder: outages, other projects, what comes back with a checkpoint, and slow copies."""
+"""A mirror in a plain folder: outages, other projects, restored records, and slow copies."""
 
 import json
 import os
@@ -10,6 +10,7 @@ import time
 import fsspec
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
+from in_process import orch
 from kills import recorded
 from support import Sandbox, steps_taken, train, wait_for
 
@@ -88,7 +89,7 @@ def test_an_xp_waits_for_its_mirror_and_can_be_cancelled_meanwhile(
 ):
     shutil.rmtree(orchestrator.run([mirrored, *STOP]).folder)
     mount.rename(tmp_path / "disk")
-    cancelled, waiting = project.start("run", mirrored, "seed=5"), project.start("run", mirrored)
+    cancelled, waiting = project.fork("run", mirrored, "seed=5"), project.fork("run", mirrored)
     wait_for(lambda: all("Waiting up to" in run.output.read_text() for run in (cancelled, waiting)))
     cancelled.terminate()
     cancelled.wait()
@@ -168,7 +169,7 @@ def test_a_restored_xp_has_its_steps_and_media(project, custom, mount, mirrored)
     assert (folder / "kept.json").read_text() == kept
     assert [
         len(status["attempts"])
-        for status in project.json("status")
+        for status in json.loads(orch("status", "--json").stdout)
         if status["sig"] == restored.sig
     ] == [1]
 
@@ -185,7 +186,7 @@ def test_a_restored_result_still_knows_what_made_it(project, custom, mirrored):
         steps_taken(orchestrator.run([custom("    version = 22"), mirrored, "optim.epochs=1"]))
         == []
     )
-    [record] = project.json("status")
+    [record] = json.loads(orch("status", "--json").stdout)
     assert "custom_" in str(record["stale"])
 
 
@@ -246,7 +247,7 @@ def test_a_mirrors_files_have_no_more_readers_than_the_xps(project, mount, mirro
 
 
 class SlowFileSystem(MemoryFileSystem):
-    """Like fsspec's local and SFTP stores, it calls no callback. A checkpoint's tensors take 1.5 s each way."""
+    """Takes 1.5 s for a checkpoint's tensors, and like the SFTP store calls no callback."""
 
     protocol = "slow"
 

@@ -1,7 +1,10 @@
+"""Opening a trained XP with `get_solver_from_sig` and `get_solver_from_xp`."""
+
 import random
 
 import pytest
 import torch
+from feeds import on_ranks
 from support import wait_for
 
 import orchestrator
@@ -21,7 +24,7 @@ def test_the_best_validation_loss_is_reproduced_on_one_process(project):
         "optim.ema.decay=0.5",
         "data.noise=0.01",
     ]
-    project.orch("run", "-d", *overrides)
+    on_ranks(project, 2, [overrides])
     [status] = project.statuses()
     losses = [entry["valid"]["loss"] for entry in status.history]
     assert min(losses) < losses[-1] * 0.99
@@ -75,7 +78,7 @@ def test_the_arguments(project):
 
 
 def test_an_xp_opens_while_it_trains_and_replaces_its_checkpoints(project):
-    run = project.start(
+    run = project.fork(
         "run", "optim.epochs=100000", "checkpoint.every_steps=1", "checkpoint.keep_last=1"
     )
     [status] = wait_for(lambda: [status for status in project.statuses() if status.epoch])

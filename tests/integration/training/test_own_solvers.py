@@ -3,6 +3,7 @@
 import multiprocessing
 
 import pytest
+from feeds import on_ranks, refusal_on_two_ranks
 from kills import differences
 from support import steps_taken
 
@@ -23,17 +24,12 @@ def test_its_own_validation_is_averaged_over_ranks_or_refused(project, custom):
     shared = [custom(OWN_VALIDATION), "optim.epochs=1", "data.valid=19"]
     single = orchestrator.run([*shared, "checkpoint.keep_last=9"])
     [last] = (single.folder / "checkpoints").iterdir()
-    assert (
-        last.name == "001-00002-step6"
-    )  # It has replaced the one from before the stage, which may take long.
-    project.orch("run", "-d", *shared, "label=careful")
-    assert project.statuses()[1].metrics["valid"]["loss"] == pytest.approx(
-        single.metrics["valid"]["loss"], rel=1e-5
-    )
-    assert (
-        "self.average(metrics, weight)"
-        in project.orch("run", "-d", *shared, "label=careless", status=2).stderr
-    )
+    assert last.name == "001-00002-step6"  # It has replaced the one from before the stage.
+    careful = on_ranks(project, 2, [[*shared, "label=careful"]])("label=careful")
+    expected = single.metrics["valid"]["loss"]
+    assert careful.metrics["valid"]["loss"] == pytest.approx(expected, rel=1e-5)
+    refusal = refusal_on_two_ranks(project, *shared, "label=careless")
+    assert "self.average(metrics, weight)" in refusal
 
 
 def test_under_fsdp_a_hook_can_measure_and_uneven_batches_are_refused(project, custom):
@@ -43,18 +39,20 @@ def test_under_fsdp_a_hook_can_measure_and_uneven_batches_are_refused(project, c
         hook.on_start = lambda solver: print("measured", solver.measure("valid"))
         return [hook]
     """
-    done = project.orch(
-        "run", "-d", custom(OWN_VALIDATION + measuring), "fsdp.use=true", "data.valid=19", status=2
-    )
-    assert "measured {'loss'" in done.stdout
-    assert "all ranks must run the model together" in done.stderr
+    solver = custom(OWN_VALIDATION + measuring)
+    output = refusal_on_two_ranks(project, solver, "fsdp.use=true", "data.valid=19")
+    assert "measured {'loss'" in output
+    assert "all ranks must run the model together" in output
 
 
 def test_a_dataset_that_raises_in_a_worker_ends_the_job(project, custom):
-    solver = custom(
-        "    def build_datasets(self):\n        return {'train': {index + 1: 0 for index in range(8)}}"
-    )
-    assert "KeyError" in project.orch("run", solver, "dataset.num_workers=2", status=1).stderr
+    solver = custom("""
+    def build_datasets(self):
+        return {"train": {index + 1: 0 for index in range(8)}}
+    """)
+    run = project.fork("run", solver, "dataset.num_workers=2")
+    assert run.wait() == 1
+    assert "KeyError" in run.output.read_text()
 
 
 def test_exiting_early_is_not_completing(project, custom):
@@ -146,7 +144,7 @@ def test_parameters_outside_the_model_are_refused_on_several_ranks(project, cust
     def build_optimizer(self):
         return torch.optim.SGD([*self.model.parameters(), nn.Parameter(torch.ones(1))], 0.1)
     """)
-    assert "wouldn't keep them equal" in project.orch("run", "-d", solver, status=2).stderr
+    assert "wouldn't keep them equal" in refusal_on_two_ranks(project, solver)
 
 
 def test_workers_that_are_not_forked(project, custom):
@@ -162,5 +160,5 @@ def test_workers_that_are_not_forked(project, custom):
         )
     finally:
         multiprocessing.set_start_method(before, force=True)
-    project.orch("run", *shared, "mp_start_method=spawn")
+    assert project.fork("run", *shared, "mp_start_method=spawn").wait() == 0
     assert project.statuses()[2].metrics["train"]["loss"] == forked.metrics["train"]["loss"]

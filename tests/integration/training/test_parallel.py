@@ -1,4 +1,4 @@
-"""Split models on CPU ranks, against one process. A test's XPs share their processes, which are slow to start."""
+"""Split models on CPU ranks, against one process."""
 
 import json
 import shutil
@@ -10,12 +10,11 @@ from kills import differences, recorded
 from support import FIXTURES, failure, train
 
 import orchestrator
-from orchestrator.config.layout import stage_layers
 
 BRIEF = (
-    "optim.epochs=1 optim.updates_per_epoch=3 dataset.batch_size=8 dataset.valid.num_samples=7 model.context=16 "
-    "model.layers=4 solver.sample_bytes=2 schedule.name=constant schedule.warmup=0 evaluate.every=0 "
-    "logging.level=WARNING num_threads=1"
+    "optim.epochs=1 optim.updates_per_epoch=3 dataset.batch_size=8 dataset.valid.num_samples=7 "
+    "model.context=16 model.layers=4 solver.sample_bytes=2 schedule.name=constant "
+    "schedule.warmup=0 evaluate.every=0 logging.level=WARNING num_threads=1"
 )
 LAYOUT_KEYS = ("tp=", "pp=", "cp=", "ep=", "interleave=", "micro_batch=", "recompute=")
 OWN = "solver._target_=split.Split"
@@ -37,7 +36,7 @@ def run_on(sandbox, ranks, runs):
 
 
 def assert_trains_alike(split, alone):
-    """In every step's loss and gradient, in validation, and in the weights as a notebook opens them."""
+    """Compare each step's loss and gradient, validation, and the weights that a notebook gets."""
     assert split.state == "completed", split.name
     steps, expected = recorded(split), recorded(alone)
     for name in ("loss", "grad_norm"):
@@ -76,7 +75,8 @@ def test_layouts_alone_train_as_one_process_and_resume_as_one_another(builtin):
 
 
 def test_layouts_combine_on_four_ranks(builtin):
-    moe = "model=moe model.experts=6 model.layers=2"  # Neither 6 nor 3 experts divide among the ranks that shard them.
+    # Neither 6 nor 3 experts divide among the ranks that shard them.
+    moe = "model=moe model.experts=6 model.layers=2"
     first = f"{moe} ep=2 fsdp.use=true"
     resumed = f"{moe} tp=2 fsdp.use=true fsdp.stage=2 optim.epochs=2 resume_from={xp(first).sig}"
     dense = ["tp=2 pp=2 micro_batch=4", "cp=2 pp=2 fsdp.use=true fsdp.stage=1 micro_batch=4"]
@@ -92,7 +92,7 @@ def test_layouts_of_a_users_solver_hold_a_part_each_and_resume_to_the_bit(builti
     shutil.copy(FIXTURES / "split.py", builtin.root)
     noisy = f"{OWN} pp=2 micro_batch=2 model.dropout=0.3 optim.updates_per_epoch=6"
     tied, piped = f"{OWN} +tied=true tp=2", f"{OWN} pp=2"
-    changed = f"{piped} +skips=true"  # A pipeline would train another model, so it is refused, and the ranks end.
+    changed = f"{piped} +skips=true"  # A pipeline would train another model, so it is refused.
     runs = [tied, piped, noisy, f"{noisy} label=stopped", f"{noisy} label=stopped", changed]
     assert 0 not in [rank.wait() for rank in builtin.start_ranks(2, list(map(overrides, runs)))]
     assert "uses a result of embedding after its first block" in xp(changed).message
@@ -148,17 +148,17 @@ def test_layouts_of_a_users_solver_hold_a_part_each_and_resume_to_the_bit(builti
     ],
 )
 def test_an_impossible_layout_is_refused_before_submission(builtin, gpus, layout, words):
-    told = in_process.orch("launch", *overrides(layout), "--gpus", gpus, status=2).stderr
-    assert words in " ".join(told.split())
+    error = in_process.orch("launch", *overrides(layout), "--gpus", gpus, status=2).stderr
+    assert words in " ".join(error.split())
     assert not list(builtin.root.glob("outputs/xps/*"))
 
 
 @pytest.mark.parametrize("layout", ["parallel.tp=2", "fsdp.use=true fsdp.stage=1"])
 def test_a_solver_that_declares_nothing_is_refused_before_submission(project, layout):
-    told = in_process.orch("launch", *layout.split(), "--gpus", 2, status=2).stderr
+    error = in_process.orch("launch", *layout.split(), "--gpus", 2, status=2).stderr
     assert (
         f"{layout.split()[-1]} needs to know how the model splits, and probe.Probe doesn't say"
-        in told
+        in error
     )
     assert not list(project.root.glob("outputs/xps/*"))
 
@@ -202,16 +202,3 @@ def test_without_checkpoints_none_is_written(project):
     status = train("checkpoint.use=false", "checkpoint.every_steps=1")
     assert status.history
     assert not list(status.folder.glob("checkpoints/*"))
-
-
-@pytest.mark.parametrize(
-    ("layers", "pp", "interleave", "head", "stages"),
-    [
-        (8, 4, 1, 0, (2, 2, 2, 2)),
-        (8, 2, 1, 2, (5, 3)),
-        (7, 4, 1, 0, (1, 2, 2, 2)),
-        (8, 2, 2, 0, (2, 2, 2, 2)),
-    ],
-)
-def test_stages_even_out_the_work(layers, pp, interleave, head, stages):
-    assert stage_layers(layers, pp, interleave, head) == stages

@@ -1,3 +1,5 @@
+"""Plugins of the config and of other packages."""
+
 import sys
 
 import pytest
@@ -34,7 +36,8 @@ class Witness(Plugin):
         events.append("after_step")
 
     def after_training(self, xp, cfg):
-        events.append(("after_training", self.model(), self.steps, len(xp.history()), cfg.optim.epochs))
+        epochs = len(xp.history()), cfg.optim.epochs
+        events.append(("after_training", self.model(), self.steps, *epochs))
 
     def state_dict(self):
         return {"steps": self.steps}
@@ -43,7 +46,7 @@ class Witness(Plugin):
         self.steps = state["steps"]
 
 
-for name in ("on_start", "on_epoch_start", "before_step", "on_epoch_end", "on_checkpoint", "on_end"):
+for name in "on_start on_epoch_start before_step on_epoch_end on_checkpoint on_end".split():
     setattr(Witness, name, lambda self, solver, *more, name=name: events.append(name))
 
 

@@ -138,7 +138,7 @@ def test_a_remote_checkpoint_of_other_defaults_is_refused(project, s3):
 
 
 def test_an_outage_does_not_stop_training_and_the_store_catches_up(project, s3):
-    run = project.start("run", REMOTE, "optim.epochs=100000", "fault.pace=0.03", "valid.every=0")
+    run = project.fork("run", REMOTE, "optim.epochs=100000", "fault.pace=0.03", "valid.every=0")
     [status] = wait_for(lambda: [status for status in project.statuses() if s3.steps(status)])
     s3.stop()
     wait_for(lambda: "can't be mirrored" in run.output.read_text())

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from feeds import on_ranks
 from kills import NOISY, differences, recorded, run_with_kills
 from safetensors.torch import load_file
 from support import steps_taken, wait_for, without_timings
@@ -57,18 +58,16 @@ def test_random_kills_change_nothing(project, ranks):
 
 
 def test_three_ranks_resume_to_the_bit(project):
-    shared = ["run", "--nproc-per-node=3", *NOISY, "dataset.batch_size=12", "optim.epochs=1"]
-    project.orch(*shared, "label=unbroken")
-    project.orch(*shared, *stop_at(2), "fault.rank=2", status=130)
-    project.orch(*shared)
+    shared = [*NOISY, "dataset.batch_size=12", "optim.epochs=1"]
+    on_ranks(project, 3, [[*shared, "label=unbroken"], [*shared, *stop_at(2), "fault.rank=2"]])
+    assert project.states() == ["completed", "cancelled"]
+    on_ranks(project, 3, [shared])
     unbroken, resumed = project.statuses()
     assert steps_taken(resumed) == list(range(1, 7))
     steps = {
         name: torch.tensor(series.values) for name, series in read_steps(resumed.folder).items()
     }
-    weights = (
-        steps["weight_per_second"] / steps["samples_per_second"]
-    )  # Both the loss and these are over all ranks.
+    weights = steps["weight_per_second"] / steps["samples_per_second"]  # Over all ranks.
     assert float(steps["loss"] @ weights / weights.sum()) == pytest.approx(
         resumed.metrics["train"]["loss"], rel=1e-3
     )
@@ -76,8 +75,9 @@ def test_three_ranks_resume_to_the_bit(project):
 
 
 def test_ctrl_c_saves_and_stays_stopped(project):
-    run = project.start("run", "optim.updates_per_epoch=1000000", "dataset.num_workers=2")
-    [status] = wait_for(lambda: [status for status in project.statuses() if status.step > 3])
+    run = project.fork("run", "optim.updates_per_epoch=1000000", "dataset.num_workers=2")
+    [status] = wait_for(project.statuses)
+    wait_for(lambda: len(steps_taken(status)) > 3)
     os.killpg(run.pid, signal.SIGINT)  # As a terminal does: the loader's workers get it too.
     assert run.wait() == 130
     assert "Traceback" not in run.output.read_text()
@@ -140,8 +140,9 @@ def test_fsdp_resumes_on_any_number_of_ranks(project):
         "valid_offsets=[0,9,9]",
     ]
     unbroken = orchestrator.run([*shared, "label=unbroken"])
-    project.orch("run", "-d", *shared, *stop_at(8), status=130)
+    on_ranks(project, 2, [[*shared, *stop_at(8)]])
     stopped = project.statuses()[1]
+    assert stopped.state == "cancelled"
     [newest] = (stopped.folder / "checkpoints").glob(f"*-step{stopped.step}")
     shards = [path.stat().st_size for path in newest.glob("*.distcp")]
     assert len(shards) == 2
@@ -156,7 +157,7 @@ def test_fsdp_resumes_on_any_number_of_ranks(project):
     assert on_one.heartbeat.loaded["unfinished"]
     assert on_one.heartbeat.loaded["checkpoint"] == str(newest)
     assert f"{stopped.sig} is unfinished" in on_one.attempt.log().read_text()
-    project.orch("run", "--nproc-per-node=4", *shared)
+    on_ranks(project, 4, [shared])
     on_four = orchestrator.info(stopped.sig)
     assert steps_taken(on_four) == list(range(1, 19))
 
@@ -181,12 +182,14 @@ def test_fsdp_resumes_on_any_number_of_ranks(project):
 def test_a_plain_checkpoint_goes_on_under_fsdp_and_longer(project):
     shared = ["schedule.name=constant", "model.width=7", "optim.max_norm=null"]
     short, long = orchestrator.run([*shared, "optim.epochs=1"]), orchestrator.run(shared)
-    command = ["run", "-d", *shared, "fsdp.use=true", f"resume_from={short.sig}"]
-    project.orch(
-        *command, *stop_at(12, "valid"), status=130
-    )  # While the model has the EMA's weights, gathered.
-    project.orch(*command)
+    sharded = [*shared, "fsdp.use=true", f"resume_from={short.sig}"]
+    # It is stopped while the model has the EMA's weights, gathered.
+    on_ranks(project, 2, [[*sharded, *stop_at(12, "valid")], sharded])
     longer = project.statuses()[2]
+    assert [attempt.exit_record().state for attempt in longer.attempts] == [
+        "cancelled",
+        "completed",
+    ]
     assert steps_taken(longer) == list(range(7, 19))
     assert list(recorded(longer)["grad_norm"]) == list(range(1, 19))
     assert recorded(longer)["grad_norm"] == pytest.approx(recorded(long)["grad_norm"], rel=1e-3)
@@ -222,3 +225,26 @@ def test_keys_and_shapes_that_do_not_match_are_listed(project, key):
     ).exit_record.message
     assert "missing from the checkpoint: norm.weight, norm.bias" in message
     assert "last.weight is (1, 64) in the checkpoint and (1, 3) here" in message
+
+
+WITHOUT_HOOKS = """
+    def build_hooks(self):
+        return []
+
+    def step(self, batch):
+        assert len([*self.strategy._wrapper.parameters()]) == len([*self.model.parameters()])
+        if self.cfg.label == "finishes" and self.global_step == 3 and self.rank == 1:
+            self.stop()
+        return super().step(batch)
+"""
+
+
+def test_the_vote_of_a_step_stops_both_ranks_after_that_step(project, custom):
+    """A hook on steps would have the ranks vote again."""
+    shared = [custom(WITHOUT_HOOKS), *NOISY, "optim.epochs=1"]
+    signalled = [*shared, "label=signalled"]
+    runs = [[*shared, f"label={label}"] for label in ("finishes", "unbroken")]
+    find = on_ranks(project, 2, [*runs, [*signalled, *stop_at(3), "fault.rank=1"], signalled])
+    assert (find("label=finishes").state, find("label=finishes").step) == ("completed", 4)
+    assert find("label=signalled").heartbeat.first_step == 4
+    assert differences(find("label=signalled"), find("label=unbroken")) == []

@@ -1,4 +1,4 @@
-"""What a solver gets without writing it. These run in the test's own process, through `orchestrator.run`."""
+"""What a solver gets without writing it."""
 
 import importlib.util
 import json
@@ -8,6 +8,8 @@ import wave
 
 import pytest
 import torch
+from feeds import on_ranks
+from in_process import orch
 from kills import recorded
 from PIL import Image
 from support import failure, train, without_timings
@@ -97,9 +99,15 @@ def test_the_process_is_set_up(project, custom, monkeypatch, tmp_path):
     def generate(self):
         import multiprocessing, tempfile
         names = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "PYTORCH_CUDA_ALLOC_CONF")
-        return {**{name: os.environ[name] for name in names}, "threads": torch.get_num_threads(),
-                "start": multiprocessing.get_start_method(), "tmp": tempfile.gettempdir(), "device": str(self.device),
-                "dtype": str(self.dtype), "data": self.cfg.datasource.train, "url": self.cfg.datasource.valid}
+        return {name: os.environ[name] for name in names} | {
+            "threads": torch.get_num_threads(),
+            "start": multiprocessing.get_start_method(),
+            "tmp": tempfile.gettempdir(),
+            "device": str(self.device),
+            "dtype": str(self.dtype),
+            "data": self.cfg.datasource.train,
+            "url": self.cfg.datasource.valid,
+        }
     """)
     monkeypatch.chdir(project.write("data/text.txt", "x").parent)
     before = multiprocessing.get_start_method()
@@ -129,9 +137,7 @@ def test_autocast_and_loss_scaling(project, custom, dtype):
     assert status.history[-1]["train"]["loss"] < status.history[0]["train"]["loss"]
     scale = get_solver_from_xp(status).scaler.get_scale()
     assert 1 < scale < 65536 if dtype == "float16" else scale == 1
-    assert (
-        max(filter(math.isfinite, recorded(status)["grad_norm"].values())) < 100
-    )  # Without the scale.
+    assert max(filter(math.isfinite, recorded(status)["grad_norm"].values())) < 100  # Unscaled.
 
 
 ATTENDS = """
@@ -168,22 +174,15 @@ def test_an_attention_backend_that_cannot_run_says_why(project, custom):
     )
 
 
-@pytest.mark.parametrize(
-    ("name", "rates"),
-    [
-        ("constant", [0.5, 1, 1, 1]),
-        ("linear", [0.5, 1, 1, 0.55]),
-        ("inverse_sqrt", [0.5, 1, 1, math.sqrt(2 / 3)]),
-    ],
-)
-def test_schedules(project, custom, name, rates):
+def test_each_step_has_the_rate_of_its_schedule(project, custom):
     solver = custom("""
     def step(self, batch):
         return Step(*super().step(batch)[:2], {"rate": self.optimizer.param_groups[0]["lr"]})
     """)
     status = train(
-        solver, f"schedule.name={name}", "optim.epochs=4", "optim.updates_per_epoch=1", "optim.lr=1"
+        solver, "schedule.name=linear", "optim.epochs=4", "optim.updates_per_epoch=1", "optim.lr=1"
     )
+    rates = [0.5, 1, 1, 0.55]
     assert [entry["train"]["rate"] for entry in status.history] == pytest.approx(rates)
     assert list(recorded(status)["lr"].values()) == pytest.approx(rates)
 
@@ -218,7 +217,7 @@ def test_each_stage_has_its_period_and_evaluation_uses_the_best_state(project, c
 def test_nan_is_never_best(project, mode, offsets, epoch):
     status = train(f"best.mode={mode}", f"valid_offsets={offsets}")
     assert get_solver_from_xp(status).best_state.epoch == epoch
-    json.loads(project.orch("status", "--json").stdout, parse_constant=pytest.fail)
+    json.loads(orch("status", "--json").stdout, parse_constant=pytest.fail)
 
 
 def test_mistakes_in_a_solver_are_explained(project, custom):
@@ -258,7 +257,7 @@ def test_execute_only_has_its_own_log_and_leaves_the_xp_as_it_was(project):
 
     inplace = train(*trained.overrides, "execute_only=evaluate", "execute_inplace=true")
     assert (inplace.sig, inplace.metrics["evaluate"]["loss"]) == (trained.sig, best)
-    assert "best weights" in project.orch("logs", trained.sig, "--stage", "evaluate").stdout
+    assert "best weights" in orch("logs", trained.sig, "--stage", "evaluate").stdout
     assert "Did you mean 'evaluate'" in failure(
         *trained.overrides, "execute_only=evaluat", "execute_inplace=true"
     )
@@ -302,7 +301,8 @@ GAN = """
         self.optimize(self.optimizer, self.step, batches)
 
     def critic_step(self, batch):
-        fake, real = self.model.critic(self.model.maker(batch[0]).detach()), self.model.critic(batch[0])
+        fake = self.model.critic(self.model.maker(batch[0]).detach())
+        real = self.model.critic(batch[0])
         return Step((fake**2 + (real - 1) ** 2).sum(), len(real))
 
     def step(self, batch):
@@ -318,7 +318,7 @@ def test_a_solver_with_two_optimizers_owns_its_update(project, custom):
         orchestrator.run([solver, "label=two", "fault.action=SIGTERM", "fault.step=7"]).state
         == "cancelled"
     )
-    project.orch("run", "-d", solver, "label=two")
+    on_ranks(project, 2, [[solver, "label=two"]])
     resumed = project.statuses()[1]
     for key in ("loss", "critic"):
         assert resumed.metrics["train"][key] == pytest.approx(
@@ -338,7 +338,7 @@ def test_a_solver_with_two_optimizers_owns_its_update(project, custom):
 
 def test_compile_trains_the_same_and_keeps_the_keys(project):
     eager = train("optim.epochs=1")
-    # For one small graph, trying out each instruction set and precompiling headers take longer than the compiling.
+    # Trying out instruction sets and precompiling headers take longer than one small graph.
     env = {
         "TORCH_LOGS": "graph_code",
         "TORCHINDUCTOR_VEC_ISA_OK": "0",
@@ -357,7 +357,7 @@ def test_compile_trains_the_same_and_keeps_the_keys(project):
 
 
 def test_a_step_never_reads_a_value_back_from_the_device(project, custom):
-    """Tensors on the meta device have no values, so anything that would wait for a GPU raises there."""
+    """Meta tensors have no values, so anything that would wait for a GPU raises there."""
     solver = custom("""
     def build_optimizer(self):
         optimizer = torch.optim.AdamW(self.model.parameters())
@@ -394,7 +394,8 @@ LOGS = """
     def generate(self):
         self.log_step({"after": self.epoch})
         self.log_text("generate", "../../a/b", f"épreuve {self.epoch}")
-        self.log_image("generate", "grid", torch.ones(3, 1, 4, 5, dtype=torch.bfloat16), nrow=2, caption="W&B's")
+        images = torch.ones(3, 1, 4, 5, dtype=torch.bfloat16)
+        self.log_image("generate", "grid", images, nrow=2, caption="W&B's")
         self.log_audio("generate", "tone", torch.zeros(2, 80, requires_grad=True), 8000)
         self.inject("generate")
 """

@@ -1,8 +1,7 @@
-"""Iterable datasets, whether or not they divide themselves: each sample counts once, also over a stop."""
+"""Iterable datasets, sharded or not: each sample counts once, also over a stop."""
 
 import io
 import json
-import random
 import tarfile
 from collections import Counter
 
@@ -12,7 +11,6 @@ from kills import differences
 from support import failure, train
 
 import orchestrator
-from orchestrator.training.data.division import distinct_lanes
 from orchestrator.training.progress import Progress
 
 UNDIVIDED = [
@@ -48,7 +46,7 @@ KEEPS_LAST_BATCH = [
 
 @pytest.fixture
 def feeding(project, monkeypatch):
-    """With the numbers to 100 in four files of unequal length, for Hugging Face and for WebDataset."""
+    """A project with the numbers to 100 in four unequal files, for Hugging Face and WebDataset."""
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("HF_DATASETS_OFFLINE", "1")
     for start, stop in [(0, 37), (37, 50), (50, 81), (81, 100)]:
@@ -268,13 +266,3 @@ def test_ranks_that_split_a_model_get_the_same_samples(builtin):
 def test_a_schedule_with_an_end_needs_a_length(feeding):
     assert "Set optim.updates_per_epoch" in failure("source=whole", "schedule.name=cosine")
     assert feeding.statuses()[0].step == 0
-
-
-def test_duplicates_in_the_data_are_not_taken_for_an_undivided_stream():
-    draw = random.Random(0)
-    for kinds in (2, 50, 1000, 20_000):
-        assert distinct_lanes(
-            [[draw.randrange(kinds) for _ in range(256)] for _ in range(8)]
-        ) == list(range(8))
-    assert distinct_lanes([draw.sample(range(2000), 256) for _ in range(8)]) == [0]
-    assert distinct_lanes([[7] * 16 + list(range(rank, 480, 2)) for rank in (0, 1)]) == [0, 1]

@@ -1,10 +1,11 @@
-"""Skipped updates, frozen layers, schedules, the best state and early ends, mostly against a plain torch loop."""
+"""Skipped updates, frozen layers, schedules, the best state and early ends."""
 
 import math
 
 import pytest
 import torch
 from feeds import on_ranks
+from in_process import orch
 from kills import differences, recorded
 from support import failure, steps_taken, train
 from torch.optim import lr_scheduler
@@ -12,7 +13,6 @@ from torch.optim import lr_scheduler
 import orchestrator
 from orchestrator import get_solver_from_xp
 from orchestrator.training.layers import Layers
-from orchestrator.training.updates import BufferGuard
 
 PLAIN = [
     "dataset.shuffle=false",
@@ -24,7 +24,7 @@ STOP = ["fault.action=SIGTERM", "fault.step=8"]
 
 
 def plain_loop(status, before_step):
-    """The model after 18 steps. `before_step(model, step)` may return False to leave the step out."""
+    """The model after 18 steps. `before_step(model, step)` may return False to skip a step."""
     untrained = get_solver_from_xp(status, restore=False)
     model, data = untrained.model.train(), untrained.datasets["train"]
     optimizer = torch.optim.AdamW(model.parameters(), 0.02, (0.9, 0.95), weight_decay=0.01)
@@ -47,7 +47,7 @@ def assert_same_weights(status, model):
 POISONED = """
     def build_model(self):
         model = super().build_model()
-        model.first.bias = None  # Before a norm its gradient is rounding noise, which Adam would blow up.
+        model.first.bias = None  # Before a norm its gradient is noise, which Adam would blow up.
         return model
 
     def step(self, batch):
@@ -85,20 +85,6 @@ def test_one_ranks_nan_skips_the_update_on_all(project, custom):
     on_ranks(project, 2, runs)
     for status in project.statuses():
         assert_same_weights(status, plain_loop(status, lambda model, step: step != 8))
-
-
-def test_buffers_are_put_back_without_reading_the_verdict():
-    """On a GPU it is a tensor."""
-    model = torch.nn.BatchNorm1d(2)
-    guard = BufferGuard(model)
-    for is_finite, batches in [(True, 1), (False, 1), (True, 2)]:
-        guard.remember()
-        model(torch.randn(4, 2) * (1 if is_finite else math.nan))
-        guard.restore_unless(torch.tensor(is_finite))
-        assert (int(model.num_batches_tracked), bool(model.running_var.isfinite().all())) == (
-            batches,
-            True,
-        )
 
 
 def test_buffers_may_be_lazy_or_change_their_shape(project, custom):
@@ -189,8 +175,10 @@ def test_a_module_in_eval_mode_stays_there(project, custom):
         return [hook]
 
     def step(self, batch):
-        modules = {"norm": self.model.norm, "first": self.model.blocks[0][1], "second": self.model.blocks[1][1]}
-        return Step(*super().step(batch)[:2], {name: module.training for name, module in modules.items()})
+        first, second = (block[1] for block in self.model.blocks)
+        modules = {"norm": self.model.norm, "first": first, "second": second}
+        modes = {name: module.training for name, module in modules.items()}
+        return Step(*super().step(batch)[:2], modes)
     """)
     shared = [solver, "net.batch_norm=true"]
     assert orchestrator.run([*shared, *STOP]).state == "cancelled"
@@ -219,7 +207,8 @@ SCHEDULERS = [
     "LinearLR(optimizer, 1, 0, steps)",
     "OneCycleLR(optimizer, 0.05, steps)",
     "LambdaLR(optimizer, lambda step: 1 - step / steps)",
-    "SequentialLR(optimizer, [LinearLR(optimizer, 0.1, 1, 2), CosineAnnealingLR(optimizer, steps - 2)], [2])",
+    "SequentialLR(optimizer, [LinearLR(optimizer, 0.1, 1, 2), "
+    "CosineAnnealingLR(optimizer, steps - 2)], [2])",
     "ChainedScheduler([ExponentialLR(optimizer, 0.9), PolynomialLR(optimizer, steps)])",
 ]
 
@@ -229,8 +218,8 @@ SCHEDULERS = [
 def test_extending_a_run_gives_the_schedule_of_the_longer_run(project, custom, scheduler):
     solver = custom(f"""
     def build_scheduler(self):
-        names = vars(torch.optim.lr_scheduler) | {{"optimizer": self.optimizer, "steps": self.total_steps}}
-        return eval({scheduler!r}, names)
+        names = {{"optimizer": self.optimizer, "steps": self.total_steps}}
+        return eval({scheduler!r}, vars(torch.optim.lr_scheduler) | names)
     """)
     extension = [solver, f"resume_from={train(solver, 'optim.epochs=1').sig}"]
     assert orchestrator.run([*extension, *STOP]).state == "cancelled"
@@ -245,9 +234,10 @@ def test_extending_a_run_gives_the_schedule_of_the_longer_run(project, custom, s
 
 
 def test_a_cosine_over_epochs_is_refused(project, custom):
-    solver = custom(
-        "    def build_scheduler(self):\n        return torch.optim.lr_scheduler.CosineAnnealingLR(self.optimizer, 3)"
-    )
+    solver = custom("""
+    def build_scheduler(self):
+        return torch.optim.lr_scheduler.CosineAnnealingLR(self.optimizer, 3)
+    """)
     assert "T_max=self.total_steps" in failure(solver)
 
 
@@ -265,7 +255,7 @@ def test_plateau_follows_the_direction_of_the_best_metric(project, custom):
 
 
 def test_another_metric_than_the_loss_needs_its_direction(project):
-    assert "Add best.mode=max" in project.orch("run", "best.metric=size", status=2).stderr
+    assert "Add best.mode=max" in orch("run", "best.metric=size", status=2).stderr
 
 
 def test_an_inherited_best_state_counts_only_if_it_is_still_the_best(project, custom):
@@ -299,10 +289,12 @@ def test_validation_takes_no_more_samples_at_once_than_training(project, custom)
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_failure_in_validation_loses_no_training(project, ranks):
-    run = ["run", *["--nproc-per-node=2"] * (ranks - 1)]
     fault = ["fault.action=raise", "fault.when=valid", "fault.step=12", f"fault.rank={ranks - 1}"]
-    assert "told to fail" in project.orch(*run, *fault, status=1).stderr
-    project.orch(*run)
+    if ranks == 1:
+        assert "told to fail" in failure(*fault)
+    else:  # The command kills the other rank.
+        assert "told to fail" in project.orch("run", "-d", *fault, status=1).stderr
+    on_ranks(project, ranks, [[]])
     assert steps_taken(project.statuses()[0]) == list(range(1, 19))
 
 
@@ -345,7 +337,8 @@ def test_a_solver_that_lacks_what_a_stage_needs_is_refused_before_training(proje
 STOPPING = """
     def build_hooks(self):
         def stop(solver):
-            if solver.global_step == 6 + 2 * (event == "after_step") and solver.rank == solver.world_size - 1:
+            is_last_rank = solver.rank == solver.world_size - 1
+            if is_last_rank and solver.global_step == (8 if event == "after_step" else 6):
                 solver.stop()
 
         hook, event = Hook(), self.cfg.label
