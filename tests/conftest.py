@@ -90,12 +90,19 @@ def ray(monkeypatch, isolated, request):
         yield
 
 
-@pytest.fixture(
-    params=["local", "slurm", pytest.param("ray", marks=pytest.mark.timeout(ray_cluster.TIMEOUT))]
-)
-def backend(request):
-    if request.param != "local":
+def _backend_parameters():
+    """Tests of Ray may have to wait for one that has the cluster to itself."""
+    marks = {"ray": pytest.mark.timeout(ray_cluster.TIMEOUT)}
+    return [pytest.param(name, marks=marks.get(name, ())) for name in registry.backend_names()]
+
+
+@pytest.fixture(params=_backend_parameters())
+def backend(request, monkeypatch, isolated):
+    """Each registered back end as the default. If it needs a service, a fixture has its name."""
+    if request.param in globals():
         request.getfixturevalue(request.param)
+    else:
+        monkeypatch.setenv("ORCH_BACKEND", request.param)
     return request.param
 
 

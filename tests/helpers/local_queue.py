@@ -2,9 +2,12 @@
 
 import json
 import os
+from contextlib import chdir
 from pathlib import Path
+from unittest import mock
 
 import psutil
+from in_process import orch
 from support import wait_for
 
 
@@ -35,3 +38,9 @@ def private_files():
 
 def stored_environments():
     return [path for path in private_files() if path.parent.name == "environments"]
+
+
+def orch_in(sandbox, *arguments, **variables):
+    """Run a command in this process, in the sandbox's folder and with more variables."""
+    with chdir(sandbox.root), mock.patch.dict(os.environ, variables):
+        return orch(*arguments)

@@ -16,7 +16,10 @@ import ray_cluster
 import yaml
 
 import orchestrator
+from orchestrator.backends.base import key_of
+from orchestrator.backends.registry import get_backend
 from orchestrator.experiment.config import overlay
+from orchestrator.project.discovery import find_project
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 FIXTURES = REPOSITORY / "tests" / "fixtures"
@@ -48,6 +51,12 @@ def slurm_state(job_id):
     return shell("squeue", "--noheader", "--states=all", f"--jobs={job_id}", "--format=%T")
 
 
+def preempt_all():
+    """Submit an urgent job that needs every node of the cluster."""
+    options = "--partition=urgent --nodes=4 --exclusive --output=/dev/null --wrap=true"
+    shell("sbatch", *options.split())
+
+
 def live_jobs(sandbox, backend):
     """How many pending or running jobs each signature has, by the queue itself and not by orch's account of it."""
     store = sandbox.root / "outputs"
@@ -61,6 +70,12 @@ def live_jobs(sandbox, backend):
             for job in own
             if job["status"] in ("PENDING", "RUNNING")
         ]
+    elif backend != "slurm":  # Of any other queue, only its back end can tell.
+        project = find_project(sandbox.root)
+        attempts = [attempt for status in sandbox.statuses() for attempt in status.attempts]
+        jobs = get_backend(project, backend).states(attempts)
+        pairs = zip(attempts, jobs, strict=True)
+        members = {key_of(attempt) for attempt, job in pairs if job and job.is_live}
     else:
         lines = [
             line.split("|")

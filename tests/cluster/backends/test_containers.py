@@ -1,4 +1,4 @@
-"""Jobs in an image that has neither Slurm's commands nor orch, under real Slurm and real Apptainer."""
+"""Jobs in an image without Slurm's commands or orch, under real Slurm and real Apptainer."""
 
 import json
 import shutil
@@ -12,6 +12,7 @@ from in_process import orch
 from support import (
     endings,
     launch,
+    preempt_all,
     shell,
     slurm_state,
     steps_taken,
@@ -94,13 +95,12 @@ def test_a_job_runs_its_snapshot_in_the_image_and_records_it(image, plain, elsew
             in status.attempt.log(rank).read_text()
         )
     [attempt] = status["attempts"]
-    assert attempt["container"] == str(image) and f"in {image}" in orch(
-        "info", status.sig
-    ).stdout.replace("\n", "")
+    assert attempt["container"] == str(image)
+    assert f"in {image}" in orch("info", status.sig).stdout.replace("\n", "")
     packages = json.loads(Path(attempt["packages"]).read_text())["versions"]
-    assert (
-        packages["only-in-image"] == "1.2" and "hydra-core" in packages and "pytest" not in packages
-    )
+    assert packages["only-in-image"] == "1.2"
+    assert "hydra-core" in packages
+    assert "pytest" not in packages
 
 
 def test_the_users_mounts_win_and_the_image_is_no_part_of_the_snapshot(
@@ -124,8 +124,10 @@ def test_the_users_mounts_win_and_the_image_is_no_part_of_the_snapshot(
     mounts = ["$TOP/other:${TOP}/swapped", "$TOP:ro"]
     data = f"+datasource=[{elsewhere}/data/file,{elsewhere}/swapped/file]"
     status = wait_until_ended(launch(data, container="image.sif", container_mounts=mounts))
-    assert status.state == "completed" and "saw False other" in status.attempt.log().read_text()
-    assert list(elsewhere.glob("xps/snapshots/*/plain.py")) and not list(elsewhere.rglob("*.sif"))
+    assert status.state == "completed"
+    assert "saw False other" in status.attempt.log().read_text()
+    assert list(elsewhere.glob("xps/snapshots/*/plain.py"))
+    assert not list(elsewhere.rglob("*.sif"))
 
 
 @pytest.mark.parametrize(
@@ -163,14 +165,7 @@ def test_a_preempted_solver_saves_and_goes_on(tracking, own_cluster, image, proj
     script = next(project.root.glob("outputs/submissions/*/job.sbatch")).read_text()
     assert ("--unsquash" in script) == (tracking == "linuxproc")
     wait_for(lambda: len(steps_taken(status)) >= 3 or not orchestrator.info(status.sig).live)
-    shell(
-        "sbatch",
-        "--partition=urgent",
-        "--nodes=4",
-        "--exclusive",
-        "--output=/dev/null",
-        "--wrap=true",
-    )
+    preempt_all()
     status = wait_until_ended(status)
     assert endings(status) == [("requeued", "preempted"), ("completed", None)]
     assert steps_taken(status) == list(range(1, 21))
@@ -226,15 +221,16 @@ def findings(status):
 
 def test_doctor_tries_the_image(image, plain):
     profile(plain, f"container = '{image}'")
-    assert "can't import torch" in (told := findings(status=1)) and "The image needs" in told
+    assert "can't import torch" in (report := findings(status=1))
+    assert "The image needs" in report
     with open(plain.root / "pyproject.toml", "a") as file:
         file.write(f"slurm.container_mounts = ['{TORCH_MOUNT}']\n")
-    assert f"in {image}: Python" in (told := findings(status=0)) and "gave the right sum" in told
+    assert f"in {image}: Python" in (report := findings(status=0))
+    assert "gave the right sum" in report
     with open(plain.root / "pyproject.toml", "a") as file:
         file.write("slurm.python = 'python9'\n")
-    assert (
-        "couldn't start its ranks" in (told := findings(status=1)) and "python9: not found" in told
-    )
+    assert "couldn't start its ranks" in (report := findings(status=1))
+    assert "python9: not found" in report
 
 
 def test_doctor_finds_a_job_that_cannot_reach_slurm(slurm, plain):
@@ -260,7 +256,7 @@ def test_an_image_that_cannot_be_run_is_refused(name, words, slurm, plain):
 
 
 def test_pyxis_gets_the_same_mounts(image, plain, monkeypatch):
-    """Pyxis is imitated: a wrapper of srun hands its options to Apptainer, which then binds nothing by itself."""
+    """Pyxis is imitated: a wrapper of srun hands its options to Apptainer."""
     plain.wrap(
         monkeypatch,
         "srun",
@@ -277,7 +273,8 @@ def test_pyxis_gets_the_same_mounts(image, plain, monkeypatch):
             esac
             shift
         done
-        exec $REAL "${{options[@]}}" apptainer -q exec --no-mount home,tmp,cwd "${{own[@]}}" {image.parent}/root "$@"
+        exec $REAL "${{options[@]}}" apptainer -q exec --no-mount home,tmp,cwd \\
+            "${{own[@]}}" {image.parent}/root "$@"
         """,
     )
     status = wait_until_ended(launch(container="registry#team/image:1", gpus=1))

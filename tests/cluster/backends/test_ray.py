@@ -1,4 +1,4 @@
-"""What only Ray has, on the sandbox's cluster. test_backends.py has what it shares with the others."""
+"""What only Ray has, on the sandbox's cluster. What it shares is in test_backends.py."""
 
 import base64
 import json
@@ -11,10 +11,10 @@ from contextlib import suppress
 from functools import partial
 from unittest import mock
 
-import in_process
 import psutil
 import pytest
 import ray_cluster
+from in_process import orch
 from kills import NOISY, differences
 from ray_cluster import ask, ray_state
 from support import live_jobs, steps_taken, wait_for
@@ -57,7 +57,7 @@ def saves_a_new_step(sandbox, restart):
 
 @pytest.mark.alone_on_ray
 def test_a_lost_worker_and_a_lost_node_change_nothing(ray, project, custom):
-    # Each start but the last halts after 10 more steps, which its last checkpoint doesn't all cover.
+    # Each start but the last halts after 10 more steps, some of them after its last checkpoint.
     solver = custom("""
     def step(self, batch):
         start = len(list(self.folder.glob("attempts/*")))
@@ -72,7 +72,7 @@ def test_a_lost_worker_and_a_lost_node_change_nothing(ray, project, custom):
         "optim.updates_per_epoch=7",
         "checkpoint.every_steps=4",
     ]
-    project.orch("launch", *shared, "label=broken", "+slurm.nodes=2", "--no-tail")
+    orch("launch", *shared, "label=broken", "+slurm.nodes=2", "--no-tail")
 
     wait_for(lambda: steps_taken(only(project))[-1:] == [10], 400)
     first = saves_a_new_step(project, 0)
@@ -96,7 +96,7 @@ def test_a_lost_worker_and_a_lost_node_change_nothing(ray, project, custom):
 
     broken = ended(project)
     endings = [attempt.exit_record() for attempt in broken.attempts]
-    assert [(one.state, one.reason) for one in endings] == [
+    assert [(ending.state, ending.reason) for ending in endings] == [
         ("requeued", "killed"),
         ("requeued", "node failure"),
         ("completed", None),
@@ -109,9 +109,9 @@ def test_a_lost_worker_and_a_lost_node_change_nothing(ray, project, custom):
 
 
 def test_cancel_saves_the_very_step(ray, project):
-    project.orch("launch", "optim.updates_per_epoch=100000", "fault.pace=0.1", "--no-tail")
+    orch("launch", "optim.updates_per_epoch=100000", "fault.pace=0.1", "--no-tail")
     wait_for(lambda: len(steps_taken(only(project))) > 3, 400)
-    project.orch("cancel", only(project).sig)
+    orch("cancel", only(project).sig)
     status = ended(project)
     assert (status.state, len(status.attempts)) == ("cancelled", 1)
     assert (
@@ -143,13 +143,14 @@ def test_the_api_shows_nothing_of_a_jobs_environment(ray, plain, monkeypatch):
         import os, time
 
         def main(cfg):
-            print("got", *(os.environ[name][::-1] for name in ("HF_TOKEN", "UNREMARKABLE", "MY_SECRET")))
+            names = "HF_TOKEN", "UNREMARKABLE", "MY_SECRET"
+            print("got", *(os.environ[name][::-1] for name in names))
             print("masked", os.environ["HF_TOKEN"], flush=True)
             while not os.path.exists("open"):
                 time.sleep(0.1)
         """,
     )
-    plain.orch(
+    orch(
         "launch",
         "+slurm.ray_run_name=${oc.env:HF_TOKEN}",
         "+slurm.setup=['echo $HF_TOKEN']",
@@ -184,7 +185,7 @@ def test_two_launchers_give_one_job_each_and_pending_jobs_say_why(ray, plain, mo
     assert [len(status.attempts) for status in statuses] == [1, 1]
 
     wait_for(lambda: all("can't meet" in str(status.reason) for status in plain.statuses("g")), 400)
-    wide, custom = plain.json("status", "g")
+    wide, custom = (status.record() for status in plain.statuses("g"))
     assert (wide["state"], custom["state"]) == ("pending", "pending")
     assert wide["reason"].endswith(
         "8 workers with 1 CPU, 1 GPU each: it has 4 GPU, at most 2 GPU on a node"
@@ -199,11 +200,11 @@ def test_two_launchers_give_one_job_each_and_pending_jobs_say_why(ray, plain, mo
         actors = ask(f"/api/v0/actors?detail=1&{named}")["data"]["result"]["result"]
         return actors and actors[0]["state"] == "ALIVE" and actors[0]["required_resources"]
 
-    for one in (wide, custom):
-        assert wait_for(partial(place_of, one["job_id"]), 400) == {"node:__internal_head__": 0.4}
+    for record in (wide, custom):
+        assert wait_for(partial(place_of, record["job_id"]), 400) == {"node:__internal_head__": 0.4}
 
-    # Ray's own way to stop a job is a cancellation too. Nothing has trained, and nothing shows as completed.
-    plain.orch("cancel", wide["sig"])
+    # Ray's own way to stop a job is a cancellation too.
+    orch("cancel", wide["sig"])
     ask(f"/api/jobs/{custom['job_id']}/stop", {"by": "hand"})
     wait_for(lambda: not live_jobs(plain, "ray"))
     assert plain.states("g") == ["cancelled", "cancelled"]
@@ -224,7 +225,7 @@ def test_ranks_that_leave_without_training_are_never_completed_and_restart_only_
     ray, plain
 ):
     plain.write("plain.py", "import os\n\ndef main(cfg):\n    os._exit(0)\n")
-    plain.orch("launch", "+slurm.max_num_timeout=1", status=1)
+    orch("launch", "+slurm.max_num_timeout=1", status=1)
     status = only(plain)
     assert [attempt.exit_record().state for attempt in status.attempts] == ["requeued", "failed"]
     assert "exited with status 0" in status.exit_record.message
@@ -239,7 +240,7 @@ def test_a_node_that_does_not_see_the_folder_fails_the_job_at_once(
 ):
     folder = tempfile.mkdtemp(dir=ray_cluster.FOLDER / hidden)
     monkeypatch.setenv("ORCH_DIR", folder)
-    done = plain.orch("launch", "+slurm.ray_resources={node2: 1}", status=1)
+    done = orch("launch", "+slurm.ray_resources={node2: 1}", status=1)
     status = only(plain)
     assert (status.state, status.reason, len(status.attempts)) == (
         "failed",
@@ -313,7 +314,7 @@ def test_a_cluster_that_cannot_be_reached_is_an_error_and_claims_nothing(
 ):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    told = in_process.orch("launch", "x=1", status=status).stderr
-    assert words in " ".join(told.split())
-    assert "hunter2" not in told
+    error = orch("launch", "x=1", status=status).stderr
+    assert words in " ".join(error.split())
+    assert "hunter2" not in error
     assert not list(plain.root.glob("outputs/xps/*/attempts/*"))

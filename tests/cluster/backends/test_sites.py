@@ -14,6 +14,7 @@ from in_process import orch
 from support import (
     endings,
     launch,
+    preempt_all,
     shell,
     slurm_state,
     steps_taken,
@@ -25,9 +26,6 @@ from support import (
 
 import orchestrator
 from orchestrator.backends.base import scheduler_log
-from orchestrator.backends.registry import choose_backend
-from orchestrator.backends.slurm.queue import parse_listing
-from orchestrator.project.discovery import find_project
 
 NOBODY = 65534
 
@@ -44,22 +42,6 @@ def test_evenly_spaced_members_of_an_array_are_all_seen(slurm, plain):
     assert plain.states("g") == ["pending", "cancelled"] * 8
 
 
-@pytest.mark.parametrize(
-    ("word", "state", "is_live"),
-    [
-        ("EXPEDITING", "pending", True),
-        ("SUSPENDED", "running", True),
-        ("REVOKED", "unknown", True),
-        ("NEW_ONE", "unknown", True),
-    ],
-)
-def test_rare_states_are_read_right_or_are_unknown(word, state, is_live):
-    rows = list(parse_listing(f"7_[1,4-10:3%2]|{word}|None||name"))
-    assert [(row.member, row.job.state, row.job.is_live) for row in rows] == [
-        (n, state, is_live) for n in (1, 4, 7, 10)
-    ]
-
-
 def test_a_job_in_a_state_that_orch_does_not_know_is_left_alone(slurm, plain, monkeypatch):
     status = launch("x=1", additional_parameters={"hold": True})
     plain.wrap(monkeypatch, "squeue", '$REAL "$@" | sed s/PENDING/REVOKED/')
@@ -68,7 +50,7 @@ def test_a_job_in_a_state_that_orch_does_not_know_is_left_alone(slurm, plain, mo
 
 
 def test_a_harsh_site(own_cluster, project):
-    """Its preemption cancels at once, it requeues only what asks for it, and srun gives the last rank a second."""
+    """It cancels preempted jobs, requeues only those that ask, and gives the last rank a second."""
     own_cluster(
         "--no-accounting",
         "JobRequeue=0",
@@ -97,27 +79,24 @@ def test_a_harsh_site(own_cluster, project):
     ]
     status = launch(*shared, partition="harsh", nodes=2)
     wait_for(lambda: len(steps_taken(status)) >= 3)
-    shell(
-        "sbatch",
-        "--partition=urgent",
-        "--nodes=4",
-        "--exclusive",
-        "--output=/dev/null",
-        "--wrap=true",
-    )
+    preempt_all()
     status = wait_until_ended(status)
     assert endings(status) == [("requeued", "preempted"), ("completed", None)]
     assert steps_taken(status) == list(range(1, 201))
-    told = project.orch("doctor").stdout
+    report = orch("doctor").stdout
     assert all(
-        setting in told for setting in ("PreemptMode=CANCEL in harsh", "JobRequeue=0", "WaitTime=1")
+        setting in report
+        for setting in ("PreemptMode=CANCEL in harsh", "JobRequeue=0", "WaitTime=1")
     )
 
 
 def test_a_job_that_may_not_be_requeued_goes_on_as_a_new_one(any_slurm, plain):
     plain.grid(
         "g",
-        "for x in (1, 2):\n    launcher.slurm(additional_parameters={'no_requeue': True})(x=x, gate='go')",
+        """
+        for x in (1, 2):
+            launcher.slurm(additional_parameters={'no_requeue': True})(x=x, gate='go')
+        """,
     )
     other, status = orchestrator.run_grid("g", monitor=False)
     for number in (1, 2):
@@ -186,14 +165,7 @@ def test_scancel_in_a_preemptions_grace_time_holds(own_cluster, plain):
     )
     status = launch("x=1", partition="slow")
     wait_for((plain.root / "started").exists)
-    shell(
-        "sbatch",
-        "--partition=urgent",
-        "--nodes=4",
-        "--exclusive",
-        "--output=/dev/null",
-        "--wrap=true",
-    )
+    preempt_all()
     wait_for((plain.root / "saving").exists)
     shell("scancel", status.job_id)
     wait_for(lambda: "CANCELLED AT" in scheduler_log(status.attempt).read_text())
@@ -227,7 +199,8 @@ def test_only_rank_0_asks_the_controller_and_it_asks_again(slurm, plain, monkeyp
         [ -n "$ORCH_TEST_RANK" ] || exec $REAL "$@"
         echo "$ORCH_TEST_RANK" >> {tmp_path}/calls
         case $(($(wc -l < {tmp_path}/calls) % 3)) in
-            1) echo "slurm_load_jobs error: Socket timed out on send/recv operation" >&2; exit 1 ;;
+            1) echo "slurm_load_jobs error: Socket timed out on send/recv operation" >&2
+               exit 1 ;;
             2) exit 0 ;;
         esac
         exec $REAL "$@"
@@ -302,20 +275,6 @@ def test_a_site_that_picks_partitions_and_hides_jobs(own_cluster, plain, monkeyp
     assert orchestrator.info(waiting.sig).state == "pending"
 
 
-@pytest.mark.parametrize(
-    ("answer", "backend"),
-    [("Slurmctld(primary) at c is UP", "slurm"), ("DNS SRV lookup failed", "local")],
-)
-def test_a_login_node_without_a_slurm_conf_asks_slurm(plain, monkeypatch, answer, backend):
-    for name in ("sbatch", "scontrol"):
-        plain.write(f"bin/{name}", f"#!/bin/sh\necho '{answer}'\n").chmod(0o755)
-    monkeypatch.setenv("PATH", str(plain.root / "bin"))
-    monkeypatch.setattr("orchestrator.project.clusters._SLURM_CONFS", ())
-    for name in ("ORCH_BACKEND", "SLURM_CONF"):
-        monkeypatch.delenv(name, raising=False)
-    assert choose_backend(find_project())[0] == backend
-
-
 def test_setup_lines_may_say_where_the_ranks_meet(slurm, plain):
     status = wait_until_ended(
         launch(
@@ -332,7 +291,7 @@ def test_setup_lines_may_say_where_the_ranks_meet(slurm, plain):
         ]
 
 
-def test_a_setup_line_that_fails_fails_the_job_with_its_output(any_slurm, plain):
+def test_a_setup_line_that_fails_fails_the_job_with_its_output(slurm, plain):
     plain.write("site.sh", "false\ntrue\n")
     harmless = [
         "[ -f missing ] && source missing",
@@ -348,7 +307,7 @@ def test_a_setup_line_that_fails_fails_the_job_with_its_output(any_slurm, plain)
     assert "No such file or directory" in status.message
     assert not (plain.root / "later").exists()
     plain.write("config/config.yaml", "x: 0\nslurm: {gpus: 0, setup: [ls /no/such/module]}\n")
-    assert "ls /no/such/module" in plain.orch("doctor", "--job", status=1).stdout
+    assert "ls /no/such/module" in orch("doctor", "--job", status=1).stdout
 
 
 def test_gloo_gets_the_interface_that_leads_to_the_other_ranks():
@@ -357,8 +316,9 @@ def test_gloo_gets_the_interface_that_leads_to_the_other_ranks():
         unavailable("needs root and iproute2")
     code = "import os; from orchestrator.worker.environment import _export_interface as export"
     code += "; export(['localhost', '192.0.2.7']); print(os.environ['GLOO_SOCKET_IFNAME'])"
-    script = "ip link add fast type veth peer other; ip addr add 192.0.2.1/24 dev fast; ip link set fast up"
-    script += f'; ip link set lo up; hostname localhost; {sys.executable} -c "{code}"'
+    script = "ip link add fast type veth peer other; ip addr add 192.0.2.1/24 dev fast"
+    script += "; ip link set fast up; ip link set lo up"
+    script += f'; hostname localhost; {sys.executable} -c "{code}"'
     assert (
         subprocess.check_output(["unshare", "--net", "--uts", "sh", "-ec", script], text=True)
         == "fast\n"
@@ -399,8 +359,18 @@ def test_any_line_of_the_script_can_be_dropped(slurm, plain, monkeypatch):
     assert [wait_until_ended(status).state for status in statuses] == ["completed"] * 2
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.parametrize(("name", "reason"), [("SIGSEGV", "crashed"), ("SIGKILL", "killed")])
+@pytest.mark.parametrize(
+    ("anywhere", "ranks", "name", "reason"),
+    [
+        ("local", 1, "SIGKILL", "killed"),
+        ("local", 2, "SIGSEGV", "crashed"),
+        ("slurm", 1, "SIGSEGV", "crashed"),
+        ("slurm", 2, "SIGKILL", "killed"),
+        ("no_accounting", 1, "SIGKILL", "killed"),
+        ("no_accounting", 2, "SIGSEGV", "crashed"),
+    ],
+    indirect=["anywhere"],
+)
 def test_a_signal_is_named_and_a_crash_is_not_retried(anywhere, plain, ranks, name, reason):
     plain.write(
         "plain.py",

@@ -1,3 +1,6 @@
+"""The local queue: its runners, and the environment that a job gets."""
+
+import json
 import os
 import shutil
 import signal
@@ -5,7 +8,14 @@ import stat
 
 import psutil
 import pytest
-from local_queue import environment, kill_runners, private_files, runners, stored_environments
+from local_queue import (
+    environment,
+    kill_runners,
+    orch_in,
+    private_files,
+    runners,
+    stored_environments,
+)
 from support import wait_for
 
 from orchestrator import cancel, launch, run_grid
@@ -13,11 +23,11 @@ from orchestrator import cancel, launch, run_grid
 
 @pytest.fixture
 def queued(plain, monkeypatch):
-    """The grid `g`, submitted with CORPUS=full. One job runs until `../go` exists, and one waits for its core."""
+    """The grid `g`, submitted with CORPUS=full. One job runs until `../go` exists, one waits."""
     monkeypatch.setenv("ORCH_LOCAL_CPUS", "1")
     plain.grid("g", f"launcher(x=1, gate='{plain.root.parent}/go')\nlauncher(x=2)")
     before = os.umask(0o027)
-    plain.orch("grid", "g", "--no-monitoring", env={"CORPUS": "full"})
+    orch_in(plain, "grid", "g", "--no-monitoring", CORPUS="full")
     os.umask(before)
     environment(plain.statuses("g")[0])
     return plain
@@ -25,7 +35,7 @@ def queued(plain, monkeypatch):
 
 def test_the_queue_is_bounded_survives_its_runner_and_exits_when_idle(plain):
     plain.grid("g", "for x in range(3):\n    launcher(x=x, gate=f'go{x}')")
-    plain.orch("grid", "g", "--no-monitoring", env={"A_SECRET": "hunter2"})
+    orch_in(plain, "grid", "g", "--no-monitoring", A_SECRET="hunter2")
     wait_for(lambda: plain.states("g") == ["running", "running", "pending"])
     first = environment(plain.statuses("g")[0])
     assert (first["A_SECRET"], first["OMP_NUM_THREADS"]) == ("hunter2", "1")
@@ -51,7 +61,7 @@ def test_the_queue_is_bounded_survives_its_runner_and_exits_when_idle(plain):
 def test_each_job_gets_its_own_gpus(plain, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
     for x in range(3):  # Separate commands share the machine too.
-        plain.orch("launch", f"x={x}", f"gate=go{x}", "--gpus", 1, "--no-tail")
+        orch_in(plain, "launch", f"x={x}", f"gate=go{x}", "--gpus", 1, "--no-tail")
     wait_for(lambda: plain.states() == ["running", "running", "pending"])
     assert [environment(status)["CUDA_VISIBLE_DEVICES"] for status in plain.statuses()[:2]] == [
         "3",
@@ -90,9 +100,10 @@ def test_after_its_runner_died_a_job_gets_its_submitters_environment_and_not_the
     ]
     kill_runners(queued)
     (queued.root.parent / "go").touch()
-    queued.orch("status", env={"CORPUS": "toy", "OF_THE_READER": "1"})
+    orch_in(queued, "status", CORPUS="toy", OF_THE_READER="1")
     second = queued.statuses("g")[1]
-    assert environment(second)["CORPUS"] == "full" and "OF_THE_READER" not in environment(second)
+    assert environment(second)["CORPUS"] == "full"
+    assert "OF_THE_READER" not in environment(second)
     assert stat.S_IMODE((second.folder / "environment0.json").stat().st_mode) == 0o640
     wait_for(lambda: queued.states("g") == ["completed"] * 2 and not runners(queued))
     assert private_files() == []
@@ -102,20 +113,21 @@ def test_without_its_environment_a_job_waits_says_why_and_holds_up_no_other(queu
     kill_runners(queued)
     shutil.rmtree(os.environ["XDG_STATE_HOME"])
     (queued.root.parent / "go").touch()
-    queued.orch("launch", "x=3")
+    orch_in(queued, "launch", "x=3")
     waiting = queued.statuses("g")[1]
-    assert waiting.state == "pending" and "is gone; `orch grid`" in waiting.reason
+    assert waiting.state == "pending"
+    assert "is gone; `orch grid`" in waiting.reason
     assert not waiting.attempt.start()
 
     queued.write("plain.py", "raise SystemExit('half edited')")
-    _, record = queued.json("grid", "g", env={"CORPUS": "again"})
+    _, record = json.loads(orch_in(queued, "grid", "g", "--json", CORPUS="again").stdout)
     assert [attempt["state"] for attempt in record["attempts"]] == ["unsubmitted", "completed"]
     assert environment(waiting)["CORPUS"] == "again"
 
 
 def test_a_cancelled_job_leaves_no_environment_behind(queued):
     kill_runners(queued)
-    queued.orch("cancel", "g")
+    orch_in(queued, "cancel", "g")
     assert queued.states("g") == ["cancelled"] * 2
     wait_for(lambda: not runners(queued))
     assert stored_environments() == []
@@ -128,7 +140,7 @@ def test_the_jobs_of_a_renamed_project_wait_and_run_in_its_new_place(queued, mon
     assert "its project has moved; `orch grid`" in queued.statuses("g")[1].reason
     wait_for(lambda: queued.states("g") == ["failed", "pending"] and not stored_environments())
     (old.parent / "go").touch()
-    assert [record["state"] for record in queued.json("grid", "g")] == ["completed"] * 2
+    assert [status.state for status in run_grid("g", silent=True)] == ["completed"] * 2
     assert not old.exists()
 
 
@@ -142,4 +154,4 @@ def test_a_job_that_left_the_queue_just_as_its_project_moved_is_submitted_again(
     monkeypatch.chdir(queued.root)
     assert queued.states("g")[1] == "new"
     queued.write("plain.py", "raise SystemExit('half edited')")
-    assert queued.json("grid", "g", "1")[0]["state"] == "completed"
+    assert run_grid("g", patterns=["1"], silent=True)[0].state == "completed"

@@ -32,7 +32,7 @@ def test_requeues_are_bounded_and_need_no_living_runner(plain):
 
 
 def test_a_job_of_two_ranks_is_requeued_as_one(plain):
-    status = launch("gate=go", nodes=2, time="0:30")
+    status = launch("gate=go", nodes=2, time="0:12")
     wait_for(status.attempt.exit_record)
     (plain.root / "go").touch()
     assert endings(wait_until_ended(status)) == [("requeued", "time limit"), ("completed", None)]

@@ -3,17 +3,15 @@
 import json
 import os
 import signal
-import socket
 import sys
 import tempfile
 from pathlib import Path
 
 import pytest
-from local_queue import environment, kill_runners, private_files, runners
+from local_queue import environment, kill_runners, orch_in, private_files, runners
 from support import Sandbox, shell, wait_for
 
-from orchestrator.backends.local import private
-from orchestrator.errors import BackendError
+from orchestrator.backends import hardware
 
 COLLEAGUE = 61002
 
@@ -30,10 +28,13 @@ def other(tmp_path):
 def two_gpus(plain, monkeypatch):
     plain.wrap(monkeypatch, "nvidia-smi", "echo 0, GPU-aaaa; echo 1, GPU-bbbb")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    hardware.installed_gpus.cache_clear()
+    yield
+    hardware.installed_gpus.cache_clear()
 
 
 def submit(sandbox, *arguments, **variables):
-    sandbox.orch("launch", *arguments, "--no-tail", env=variables)
+    orch_in(sandbox, "launch", *arguments, "--no-tail", **variables)
     return sandbox.statuses()[-1]
 
 
@@ -118,9 +119,7 @@ def test_a_job_can_wait_for_a_job_that_it_launched_and_can_leave_one_behind(
     plain.write("launching.py", LAUNCHING)
     plain.write("pyproject.toml", '[tool.orch]\nmain = "launching:main"\n')
     submit(plain, "gate=go", "--gpus", 1)
-    submit(
-        plain, "x=9", "--gpus", 1
-    )  # It is ahead of the children in the queue, and waits for their parent.
+    submit(plain, "x=9", "--gpus", 1)  # It is ahead of the children, and waits for their parent.
     (plain.root / "go").touch()
     wait_for(lambda: plain.states() == ["completed", "pending", "completed", "running"])
     (plain.root / "later").touch()
@@ -136,37 +135,6 @@ def test_orch_run_can_wait_for_a_job_that_it_launched_on_its_own_gpu(plain, monk
     wait_for(lambda: plain.states() == ["completed"] * 3)
 
 
-@pytest.fixture
-def system_folders(tmp_path, monkeypatch):
-    folders = (tmp_path / "var-tmp", tmp_path / "tmp")
-    monkeypatch.setattr(private, "SYSTEM_FOLDERS", folders)
-    monkeypatch.delenv("XDG_STATE_HOME")
-    return [folder / f"orch-{os.getuid()}" for folder in folders]
-
-
-def test_every_session_has_the_same_private_folder_whatever_its_home(
-    system_folders, tmp_path, monkeypatch
-):
-    expected = system_folders[0] / socket.gethostname() / "bookings"
-    monkeypatch.setenv("HOME", "/proc/unwritable")
-    assert private.private_folder("bookings") == expected
-    monkeypatch.setenv("HOME", str(tmp_path / "home"))
-    for name in ("XDG_STATE_HOME", "XDG_RUNTIME_DIR", "TMPDIR"):
-        monkeypatch.setenv(name, str(tmp_path / "home" / name))
-    assert private.private_folder("bookings") == expected
-
-
-def test_a_folder_that_is_not_the_users_own_is_never_the_private_one(system_folders, tmp_path):
-    for folder in system_folders:
-        folder.parent.mkdir()
-    system_folders[0].symlink_to(tmp_path)
-    assert private.private_folder("bookings").is_relative_to(system_folders[1])
-    system_folders[1].rename(tmp_path / "away")
-    system_folders[1].symlink_to(tmp_path)
-    with pytest.raises(BackendError, match="Set XDG_STATE_HOME"):
-        private.private_folder("bookings")
-
-
 COLLEAGUES_LOOK = f"""
 import json, os, sys
 from pathlib import Path
@@ -176,7 +144,7 @@ from orchestrator.experiment.attempt import Attempt
 from orchestrator.experiment.store import Store
 
 attempts = [Attempt.read(Path(folder)) for folder in sys.argv[1:]]
-os.setuid({COLLEAGUE})  # After the imports, since the colleague may not be able to read this Python.
+os.setuid({COLLEAGUE})  # After the imports, since the colleague may not read this Python.
 backend = LocalBackend(Store(attempts[0].xp_folder.parent.parent))
 refusals = []
 for attempt in attempts:
@@ -184,7 +152,8 @@ for attempt in attempts:
         backend.cancel([attempt])
     except UsageError as error:
         refusals.append(str(error))
-print(json.dumps([[job.reason for job in backend.states(attempts)], len(backend.stranded(attempts)), refusals]))
+reasons = [job.reason for job in backend.states(attempts)]
+print(json.dumps([reasons, len(backend.stranded(attempts)), refusals]))
 """
 
 

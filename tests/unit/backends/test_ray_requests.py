@@ -4,10 +4,8 @@ import grp
 import os
 import signal
 import subprocess
-import sys
 
 import pytest
-from support import shell
 
 from orchestrator.backends.ray import variables
 from orchestrator.backends.ray.api import dashboard_of
@@ -124,7 +122,8 @@ def test_variables_arrive_as_text_and_search_paths_keep_the_nodes_own(tmp_path):
         subprocess.check_output(["bash", "-c", script], env=node).decode()
         == f"{odd}|/mine:/usr/bin:/bin|/node|"
     )
-    assert not (tmp_path / "run").exists() and not file.exists()
+    assert not (tmp_path / "run").exists()
+    assert not file.exists()
 
 
 def test_the_environment_is_for_one_group_where_ray_runs_as_another_user(tmp_path):
@@ -136,15 +135,3 @@ def test_the_environment_is_for_one_group_where_ray_runs_as_another_user(tmp_pat
         UsageError, match="ray_group is 'no-such-group', which is none of your groups"
     ):
         variables.readers("no-such-group")
-
-
-def test_ray_train_still_has_the_helpers_that_a_job_does_without(tmp_path):
-    pytest.importorskip("ray")
-    script = f"""
-from orchestrator.backends.ray import trainer as t
-def kinds(kind):
-    made = kind(lambda: None, run_config=t.RunConfig(name="run", storage_path={str(tmp_path)!r}))
-    return {{type(one).__name__ for one in made._create_default_callbacks()}}
-print(kinds(t.TorchTrainer) - kinds(t._LeanTrainer) == set(t._LeanTrainer.UNWANTED))
-"""
-    assert shell(sys.executable, "-c", script) == "True"

@@ -1,9 +1,12 @@
 """The registry, the rule that only back ends know their names, and the fake back end."""
 
 import ast
+import json
 import re
 
 import pytest
+from fake_backend import FakeJob
+from in_process import orch
 from support import REPOSITORY, endings, launch
 
 import orchestrator
@@ -112,3 +115,18 @@ def test_an_xp_stays_readable_without_the_back_end_that_ran_it(fake_backend, pla
     with monkeypatch.context() as patch:
         patch.delitem(registry._registered, "fake")
         assert orchestrator.info(sig).record()["state"] == "completed"
+
+
+def test_a_failed_or_finished_xp_gets_a_new_job_only_when_asked(fake_backend, plain):
+    def attempts_after(*flags):
+        [record] = json.loads(orch("grid", "g", "--json", *flags).stdout)
+        return [attempt["state"] for attempt in record["attempts"]]
+
+    plain.grid("g", "launcher(x=1)")
+    fake_backend.on_submit = FakeJob.fail
+    orch("grid", "g", status=1)
+    fake_backend.on_submit = FakeJob.finish
+    assert attempts_after("--retry", "-i", "0.005") == ["failed", "completed"]
+    assert attempts_after("--replace-done") == ["failed", "completed", "completed"]
+    assert "--yes" in orch("grid", "g", "--clear", status=2).stderr
+    assert attempts_after() == ["failed", "completed", "completed"]
