@@ -246,7 +246,7 @@ class Composer:
         return Variant(template, base, values)
 
     def _plain_changes(self, variant: Variant) -> list[ChangedKey] | None:
-        """The changes without OmegaConf. None if it has to resolve the values, or to refuse them."""
+        """The changes without OmegaConf. None if it has to resolve the values or refuse them."""
         pair = (variant.base, variant.template)
         try:
             if pair not in self._differences:

@@ -46,7 +46,8 @@ def explain(
         return (
             f"The override {shorten(given)!r} can't be parsed: "
             f"{shorten(message.splitlines()[0], 120)}. "
-            f"""Text with special characters needs quotes that reach orch: '{key_of(given)}="..."'."""
+            "Text with special characters needs quotes that reach orch: "
+            f"""'{key_of(given)}="..."'."""
         )
     if isinstance(error, MissingConfigException) and error.missing_cfg_file and error.options:
         group, _, option = error.missing_cfg_file.rpartition("/")

@@ -32,7 +32,7 @@ class Loan:
     """The option that an override chooses. Without one, `arranged` fills in the default."""
 
     def covers(self, config_path: str, project_has_it: bool) -> bool:
-        """Whether to take a config from the built-in ones. The recipe `lm` brings its own models."""
+        """Whether to take a config from the built-in ones. `lm` brings its own models."""
         if config_path.startswith("model/") and self.solver == "lm" and "lm" in self.recipes:
             return True
         is_recipes = config_path.startswith(("solver/", "model/", _RECIPE_DEFAULTS))

@@ -92,7 +92,7 @@ def without_stand_ins(value: Any) -> Any:
 
 
 def to_overrides(value: Any, groups: Collection[str]) -> list[str]:
-    """The overrides for an argument of `Launcher.bind`: text, a dict of values, or a list of them."""
+    """The overrides for an argument of `Launcher.bind`: text, a dict, or a list of those."""
     if isinstance(value, str):
         return [value]
     if isinstance(value, Mapping):

@@ -159,7 +159,7 @@ class Fsdp:
 
 
 @dataclass
-class Watchdog:
+class WatchdogLimits:
     """When a run that hangs or diverges is ended."""
 
     hang_minutes: Amount | None = 30
@@ -215,7 +215,7 @@ class Settings:
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
     fsdp: Fsdp = field(default_factory=Fsdp)
     parallel: Parallel = field(default_factory=Parallel)
-    watchdog: Watchdog = field(default_factory=Watchdog)
+    watchdog: WatchdogLimits = field(default_factory=WatchdogLimits)
     profiler: Profiler = field(default_factory=Profiler)
     logging: Logging = field(default_factory=Logging)
 

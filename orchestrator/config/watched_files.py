@@ -1,4 +1,4 @@
-"""The config files and folders that were read, so that each is read once and a change is noticed."""
+"""The config files and folders that were read, to read each once and to notice a change."""
 
 import os
 from collections.abc import Callable

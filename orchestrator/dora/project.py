@@ -17,6 +17,7 @@ from ..errors import UsageError
 from ..experiment.entries import Entry, MainEntry
 from ..experiment.project_record import ProjectIdentity
 from ..experiment.store import Store
+from ..project.dora_dir import written_dora_dir
 from ..project.project import Project, SnapshotSettings, make_importable, without_migration_warnings
 from ..text import shorten
 from ..util.memory import importing_torch
@@ -227,7 +228,7 @@ class DoraProject(Project):
             folder = self.file.parent / (declared.config_path or "")
             config = _yaml_file(folder, declared.config_name or "")
             # A structured config can set `dora.dir` where no file shows it.
-            plain = Project(self.root, config.resolve(), self.root)._plain_dora_dir()
+            plain = written_dora_dir(config.resolve(), has_structured_configs=False)
             if plain or (plain is not None and _has_only_files(config)):
                 return plain
         return str(self._imported.dora.dir)

@@ -1,4 +1,4 @@
-"""The record by which an XP folder or a mirror knows its project, and the comparison of two such records."""
+"""The record by which an XP folder or a mirror knows its project, and comparing two of them."""
 
 import dataclasses
 import hashlib
@@ -13,7 +13,9 @@ CONFIRMATION = "ORCH_SAME_PROJECT"
 MAX_CHECKOUTS = 50
 
 
-class Match(Enum):
+class Sameness(Enum):
+    """Whether two identities are those of one project."""
+
     SAME = auto()
     OTHER = auto()
     """Beyond doubt, so that it is safe to give the two a folder each."""
@@ -21,6 +23,7 @@ class Match(Enum):
 
 
 def new_id() -> str:
+    """A value for `id` under [tool.orch]."""
     return os.urandom(8).hex()
 
 
@@ -29,11 +32,12 @@ def _overlap(first: list[str], second: list[str]) -> bool:
 
 
 def _conflict(first: list[str], second: list[str]) -> bool:
+    """Whether both lists say something, and agree on nothing."""
     return bool(first and second) and not _overlap(first, second)
 
 
 def _is_gone(root: str) -> bool:
-    """A colleague's folder that this user may not look into is not gone."""
+    """Whether a folder is missing. A colleague's that this user may not look into is not."""
     try:
         os.stat(root)
     except OSError as error:
@@ -46,7 +50,7 @@ class ProjectIdentity:
     """All that is known of a project. A stored one gathers what each of its checkouts has shown."""
 
     checkouts: dict[str, int]
-    """Each root folder with its inode, which outlasts a rename, or 0 if that isn't known. The latest is last."""
+    """Each root folder with its inode, which outlasts a rename, or with 0. The latest is last."""
     ids: list[str] = field(default_factory=list)
     """From `id` under [tool.orch]."""
     commits: list[str] = field(default_factory=list)
@@ -64,44 +68,40 @@ class ProjectIdentity:
     """For messages and folders. It stays as it was first made."""
 
     def __post_init__(self) -> None:
-        if not self.name:
-            folder = (
-                "built-in"
-                if self.builtin
-                else re.sub(r"[^\w.]+", "-", os.path.basename(self.root), flags=re.A)
-            )
-            source = " ".join([*(self.ids or ["" if self.builtin else self.root]), *self.packages])
-            self.name = f"{folder.strip('.-')[:40] or 'project'}-{hashlib.sha256(os.fsencode(source)).hexdigest()[:8]}"
+        if self.name:
+            return
+        root = "" if self.builtin else self.root
+        folder = re.sub(r"[^\w.]+", "-", os.path.basename(root), flags=re.ASCII).strip(".-")[:40]
+        stem = "built-in" if self.builtin else folder or "project"
+        source = " ".join([*(self.ids or [root]), *self.packages])
+        self.name = f"{stem}-{hashlib.sha256(os.fsencode(source)).hexdigest()[:8]}"
 
     @property
     def root(self) -> str:
+        """The latest checkout."""
         return next(reversed(self.checkouts), "")
 
     def __str__(self) -> str:
         if self.builtin:
             return "the built-in project"
-        return (
-            f"the Dora package {self.packages[-1]} in {self.root}"
-            if self.packages
-            else f"the project {self.root}"
-        )
+        if self.packages:
+            return f"the Dora package {self.packages[-1]} in {self.root}"
+        return f"the project {self.root}"
 
     def is_confirmed(self) -> bool:
         """Whether the user says that this record is that of the present project."""
         return self.name in os.environ.get(CONFIRMATION, "").replace(",", " ").split()
 
     def surely_is(self, here: "ProjectIdentity") -> bool:
-        """Whether `here` is this project by what is quick to find out, and whatever git would add."""
+        """Whether `here` is this project by what is quick to find out, whatever git says."""
         if self.is_confirmed():
             return True
         if _conflict(self.packages, here.packages):  # One repository can hold several.
             return False
         if _overlap(self.ids, here.ids) or (self.builtin and here.builtin):
             return True
-        if (
-            self.store is not None and self.store == here.store
-        ):  # The folder was moved or copied with its project.
-            return True
+        if self.store is not None and self.store == here.store:
+            return True  # The folder was moved or copied with its project.
         is_known_checkout = any(
             self.checkouts.get(root) == inode for root, inode in here.checkouts.items()
         )
@@ -116,10 +116,8 @@ class ProjectIdentity:
 
     def _has_moved_to(self, here: "ProjectIdentity") -> bool:
         """Whether a checkout is gone, and `here` has its inode or its name."""
-        if (
-            here.ids and not self.ids
-        ):  # As after `orch init`, whose folder may well get a deleted one's inode.
-            return False
+        if here.ids and not self.ids:
+            return False  # As after `orch init`, whose folder may well get a deleted one's inode.
         inode, name = here.checkouts.get(here.root), os.path.basename(here.root)
         return any(
             ((known and known == inode) or os.path.basename(root) == name) and _is_gone(root)
@@ -134,16 +132,17 @@ class ProjectIdentity:
         is_same_place = _overlap(list(self.checkouts), list(here.checkouts))
         return is_same_place or _overlap(self.packages, here.packages) or self._has_moved_to(here)
 
-    def match(self, here: "ProjectIdentity") -> Match:
+    def match(self, here: "ProjectIdentity") -> Sameness:
         """Whether `here` is the project of this record."""
         if self.surely_is(here):
-            return Match.SAME
+            return Sameness.SAME
         if _conflict(self.packages, here.packages):
-            return Match.UNSURE
+            return Sameness.UNSURE
         has_other_id = _conflict(self.ids, here.ids)
         if self._resembles(here):
-            return Match.UNSURE if has_other_id else Match.SAME
-        return Match.OTHER if (has_other_id or self.builtin) and not self.mixed else Match.UNSURE
+            return Sameness.UNSURE if has_other_id else Sameness.SAME
+        is_surely_other = (has_other_id or self.builtin) and not self.mixed
+        return Sameness.OTHER if is_surely_other else Sameness.UNSURE
 
     def joined(self, here: "ProjectIdentity") -> "ProjectIdentity":
         """This record, with what `here` adds to it."""

@@ -59,6 +59,7 @@ def with_settings(project: Project, source: ProjectTable | Project) -> Project:
 
 
 def _declared(root: Path, given: Any) -> Project:
+    """The project that a [tool.orch] table declares, checked."""
     file = root / "pyproject.toml"
     table = schema.load(ProjectTable, given, f"{file}: tool.orch.", closed=True)
     for finder in _finders():
@@ -72,21 +73,24 @@ def _declared(root: Path, given: Any) -> Project:
         )
     if table.main is not None and not re.fullmatch(r"\w[\w.]*[.:]\w+", table.main):
         raise UsageError(
-            f'{file} gives {table.main!r} as `main`. Write MODULE:FUNCTION, as in "mypkg.train:main".'
+            f"{file} gives {table.main!r} as `main`. "
+            'Write MODULE:FUNCTION, as in "mypkg.train:main".'
         )
-    return with_settings(
-        Project(root, config, root / table.grids, table.main, table.imports), table
-    )
+    project = Project(root, config, root / table.grids, table.main, table.imports)
+    return with_settings(project, table)
 
 
 def declared_above(start: Path) -> Project | None:
-    return _declared(*found) if (found := table_above(start)) else None
+    """The project of the nearest pyproject.toml with [tool.orch], at or above a folder."""
+    root_and_table = table_above(start)
+    return _declared(*root_and_table) if root_and_table else None
 
 
 _announced: set[Path] = set()
 
 
 def discover(where: "str | os.PathLike[str] | None") -> Project:
+    """The first of: a chosen project, a declared one, a recognised one, and the built-in one."""
     here = Path(where or ".").resolve()
     if not here.is_dir():
         raise UsageError(f"The project folder {here} doesn't exist.")

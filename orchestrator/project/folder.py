@@ -11,7 +11,7 @@ from pathlib import Path
 from ..errors import NewerFormat, OrchError, RecordError, UsageError
 from ..experiment.attempt import AttemptSpec
 from ..experiment.files import CONFIG_BESIDE_DORA
-from ..experiment.project_record import CONFIRMATION, RECORD, Match, ProjectIdentity
+from ..experiment.project_record import CONFIRMATION, RECORD, ProjectIdentity, Sameness
 from ..experiment.store import Provenance, Store
 from ..experiment.xp import XP
 from ..text import say
@@ -24,6 +24,7 @@ OTHERS = "projects"
 
 
 def checkout_at(root: Path) -> dict[str, int]:
+    """The folder with its inode, as `ProjectIdentity.checkouts` has it."""
     try:
         return {str(root): root.stat().st_ino}
     except OSError:
@@ -31,7 +32,7 @@ def checkout_at(root: Path) -> dict[str, int]:
 
 
 def _git(root: Path, *arguments: str) -> str | None:
-    """None if git fails, or has no repository there."""
+    """What git prints. None if it fails, or has no repository there."""
     with suppress(git.GitError):
         if git.may_have_repository(root):
             return git.git(root, *arguments).strip()
@@ -39,19 +40,17 @@ def _git(root: Path, *arguments: str) -> str | None:
 
 
 def _without_access(url: str) -> str:
-    """A repository's URL without its protocol, user and credential, in which two clones may differ."""
-    return (
-        re.sub(r"^(\w+://)?([^/]*@)?", "", url).replace(":", "/").rstrip("/").removesuffix(".git")
-    )
+    """A repository's URL without its protocol and login, in which two clones may differ."""
+    address = re.sub(r"^(\w+://)?([^/]*@)?", "", url)
+    return address.replace(":", "/").rstrip("/").removesuffix(".git")
 
 
 def _with_git(identity: ProjectIdentity) -> ProjectIdentity:
+    """The identity with its repository's root commits and origin, which take git to find."""
+    if identity.builtin:
+        return identity
     root = Path(identity.root)
-    place = (
-        None
-        if identity.builtin
-        else _git(root, "rev-parse", "--is-shallow-repository", "--show-prefix")
-    )
+    place = _git(root, "rev-parse", "--is-shallow-repository", "--show-prefix")
     if place is None:
         return identity
     is_shallow, _, folder = place.partition("\n")
@@ -66,10 +65,10 @@ def _with_git(identity: ProjectIdentity) -> ProjectIdentity:
 
 
 def _declared_ids(root: Path) -> list[str] | None:
-    """The project's `id`, if it has one. None if no [tool.orch] declares a project in this folder."""
+    """The project's `id` in a list, if it has one. None if this folder declares no project."""
     with suppress(OrchError, OSError):
-        found = table_above(root)
-        if found and found[0] == root and isinstance(table := found[1], dict):
+        declared_in, table = table_above(root) or (None, None)
+        if declared_in == root and isinstance(table, dict):
             return [table["id"]] if isinstance(table.get("id"), str) else []
     return None
 
@@ -78,18 +77,18 @@ def _identity_at(root: Path) -> ProjectIdentity:
     return _with_git(ProjectIdentity(checkout_at(root), _declared_ids(root) or []))
 
 
-def _match(record: ProjectIdentity, here: ProjectIdentity) -> Match:
-    """Whether `here` is the record's project, whose last checkout may have been given an id or a repository since."""
+def _match(record: ProjectIdentity, here: ProjectIdentity) -> Sameness:
+    """Compare with a record, whose last checkout may have got an id or a repository since."""
     match, root = record.match(here), Path(record.root)
     is_still_there = checkout_at(root).items() <= record.checkouts.items()
-    if match is Match.SAME or record.builtin or not is_still_there:
+    if match is Sameness.SAME or record.builtin or not is_still_there:
         return match
-    now = _identity_at(root)
-    return record.joined(dataclasses.replace(now, ids=record.ids or now.ids)).match(here)
+    today = _identity_at(root)
+    return record.joined(dataclasses.replace(today, ids=record.ids or today.ids)).match(here)
 
 
 def _read(folder: Path) -> ProjectIdentity | None:
-    """A damaged record counts as none: it is made anew from what the attempts say."""
+    """The folder's record. A damaged one counts as none, and is made anew from the attempts."""
     try:
         return records.read(folder / RECORD, ProjectIdentity)
     except NewerFormat:
@@ -111,22 +110,19 @@ def _maker_of(xp: XP, spec: AttemptSpec, here: ProjectIdentity) -> ProjectIdenti
             Store.of(xp).provenance(spec.provenance or "none") / Provenance.FILE, Provenance
         )
         if made_from and re.fullmatch("[0-9a-f]+", made_from.commit or "") and not maker.commits:
-            commits = (
-                _git(Path(here.root), "rev-list", "--max-parents=0", str(made_from.commit)) or ""
-            )
+            commits = _git(Path(here.root), "rev-list", "--max-parents=0", str(made_from.commit))
             folder = f"{made_from.folder}/" if made_from.folder not in (None, "", ".") else ""
-            maker.commits = [f"{commit}:{folder}" for commit in commits.split()]
+            maker.commits = [f"{commit}:{folder}" for commit in (commits or "").split()]
     return maker
 
 
 def _from_attempts(store: Store, here: ProjectIdentity) -> ProjectIdentity | None:
-    """The project of a folder without a record: the one that trained there last. None if no attempt names one."""
+    """The project of a folder without a record: the last that any attempt there names."""
     attempts = []
     for sig in store.sigs():
         with suppress(RecordError):
-            attempts += [
-                attempt for attempt in store.xp(sig).attempts()[-1:] if attempt.spec.project
-            ]
+            last = store.xp(sig).attempts()[-1:]
+            attempts += [attempt for attempt in last if attempt.spec.project]
     attempts.sort(key=lambda attempt: attempt.spec.created)
     latest = {(attempt.spec.project, attempt.spec.main): attempt for attempt in attempts}
     newest_first = sorted(latest.values(), key=lambda attempt: -attempt.spec.created)
@@ -135,7 +131,7 @@ def _from_attempts(store: Store, here: ProjectIdentity) -> ProjectIdentity | Non
         return None
     owner = makers[0]
     for maker in makers[1:]:
-        if maker.match(owner) is Match.SAME:
+        if maker.match(owner) is Sameness.SAME:
             owner = dataclasses.replace(maker.joined(owner), name=owner.name, mixed=owner.mixed)
         else:
             owner.mixed = True
@@ -147,7 +143,7 @@ def _seen_from(folder: Path, here: ProjectIdentity) -> ProjectIdentity:
     if not folder.is_relative_to(here.root):
         return here
     place = str(folder.relative_to(here.root))
-    # The built-in project's root is wherever the user stands, which may be above another project's folder.
+    # The built-in project's root is the current folder, which may be above another project's.
     return here if here.builtin and place != "outputs" else dataclasses.replace(here, store=place)
 
 
@@ -158,16 +154,22 @@ def _remember(folder: Path, record: ProjectIdentity) -> None:
 
 def _refusal(folder: Path, record: ProjectIdentity, here: ProjectIdentity) -> UsageError:
     # The built-in project is what one gets by standing in the wrong folder.
-    elsewhere = f"  If you meant that project, run the command in {record.root}, or in Python pass project=\n"
+    elsewhere = (
+        f"  If you meant that project, run the command in {record.root}, "
+        "or in Python pass project=\n"
+    )
     return UsageError(
-        f"The XP folder {folder} belongs to {record}, and this is {here}. Nothing was read or changed.\n"
+        f"The XP folder {folder} belongs to {record}, and this is {here}. "
+        "Nothing was read or changed.\n"
         f"{elsewhere if here.builtin else ''}"
         f"  If they are one project, run the command once with {CONFIRMATION}={record.name}\n"
-        f"  If not, give this one a folder of its own: mkdir -p {shlex.quote(str(folder / OTHERS / here.name))}"
+        "  If not, give this one a folder of its own: "
+        f"mkdir -p {shlex.quote(str(folder / OTHERS / here.name))}"
     )
 
 
 def _accept(folder: Path, record: ProjectIdentity, here: ProjectIdentity) -> Path:
+    """Return the folder. If the user has confirmed it, record that they needn't do so again."""
     if record.is_confirmed():
         _remember(folder, record.joined(_with_git(here)))
     return folder
@@ -175,23 +177,25 @@ def _accept(folder: Path, record: ProjectIdentity, here: ProjectIdentity) -> Pat
 
 def _inner_folder(folder: Path, here: ProjectIdentity) -> Path | None:
     """The folder that the project has been given within another's, if any."""
-    found = {
+    by_name = {
         name: _read(folder / OTHERS / name) for name in sorted(records.names_in(folder / OTHERS))
     }
-    if here.name in found and found[here.name] is None:
+    if here.name in by_name and by_name[here.name] is None:
         return folder / OTHERS / here.name
-    recorded = {folder / OTHERS / name: record for name, record in found.items() if record}
-    own = [inner for inner, record in recorded.items() if record.surely_is(here)]
-    if recorded and not own:
+    recorded = {folder / OTHERS / name: record for name, record in by_name.items() if record}
+    matching = [inner for inner, record in recorded.items() if record.surely_is(here)]
+    if recorded and not matching:
         here = _with_git(here)
-        own = [inner for inner, record in recorded.items() if _match(record, here) is Match.SAME]
-    return _accept(own[0], recorded[own[0]], here) if own else None
+        matching = [
+            inner for inner, record in recorded.items() if _match(record, here) is Sameness.SAME
+        ]
+    return _accept(matching[0], recorded[matching[0]], here) if matching else None
 
 
 def own_folder(folder: Path, here: ProjectIdentity) -> Path:
     """Where this project's XPs are: `folder`, or a folder within it if it is another project's.
 
-    Raises UsageError if it may be either, since in a folder of its own the same project would train everything again.
+    Raises UsageError if it may be either: in a new folder, the project would train everything anew.
     """
     stored, seen = _read(folder), _seen_from(folder, here)
     if stored and stored.surely_is(seen):
@@ -205,16 +209,15 @@ def own_folder(folder: Path, here: ProjectIdentity) -> Path:
     if record is None:
         return folder
     match = _match(record, here)
-    if match is Match.UNSURE:
+    if match is Sameness.UNSURE:
         raise _refusal(folder, record, here)
     if stored is None:  # So that the attempts are read only once.
-        _remember(folder, record.joined(here) if match is Match.SAME else record)
-    if match is Match.SAME:
+        _remember(folder, record.joined(here) if match is Sameness.SAME else record)
+    if match is Sameness.SAME:
         return _accept(folder, record, here)
-    say(
-        f"note: {folder} belongs to {record}, so this project's XPs go to {folder / OTHERS / here.name}."
-    )
-    return folder / OTHERS / here.name
+    inner = folder / OTHERS / here.name
+    say(f"note: {folder} belongs to {record}, so this project's XPs go to {inner}.")
+    return inner
 
 
 def claim_folder(folder: Path, here: ProjectIdentity) -> None:
@@ -226,16 +229,17 @@ def claim_folder(folder: Path, here: ProjectIdentity) -> None:
         if records.create(folder / RECORD, first):
             return
     record = _read(folder)
-    if record and _match(record, here) is not Match.SAME:
+    if record and _match(record, here) is not Sameness.SAME:
         raise UsageError(
             f"The XP folder {folder} has just been taken by {record}. Run the command again."
         )
-    if (joined := record.joined(here) if record else here) != record:
+    joined = record.joined(here) if record else here
+    if joined != record:
         _remember(folder, joined)
 
 
 def identity_for_mirror(store: Store, root: Path) -> ProjectIdentity:
-    """The project of a running job. Its XP folder knows more of it than its root does, which may have moved."""
+    """The project of a running job, mostly from its XP folder, since its root may have moved."""
     record = _read(store.folder) or _identity_at(root)
     return dataclasses.replace(
         record, ids=_declared_ids(root) or record.ids, store=None, mixed=False

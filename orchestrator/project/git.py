@@ -32,7 +32,18 @@ def git(
     variables: Mapping[str, str] | None = None,
     accept: tuple[int, ...] = (0,),
 ) -> str:
-    """The command's output, decoded like a file name. `names` go to its input, each ended by a zero byte."""
+    """The command's output, decoded like a file name.
+
+    Args:
+        folder: Where to run it.
+        arguments: What follows `git`.
+        names: Its input, where each is ended by a zero byte.
+        variables: More environment variables.
+        accept: The exit codes that are no failure.
+
+    Raises:
+        GitError: It failed.
+    """
     environment = {
         name: value for name, value in envfile.environment().items() if name not in _LOCATING
     }
@@ -63,11 +74,12 @@ def pattern_for(name: str) -> str:
 
 
 def may_have_repository(folder: Path) -> bool:
+    """Whether there is a `.git` at or above the folder, which is quicker than asking git."""
     return any(os.path.lexists(above / ".git") for above in (folder, *folder.parents))
 
 
 def visible_files(folder: Path, skip: Path) -> list[str]:
-    """What is tracked or not ignored under `folder`, without looking into `skip`. A repository within is one entry."""
+    """The files that git tracks or doesn't ignore, outside `skip`. A repository is one entry."""
     arguments = ["ls-files", "-z", "--cached", "--others", "--exclude-standard"]
     if folder in skip.parents:
         prefix = git(folder, "rev-parse", "--show-prefix").removesuffix("\n")

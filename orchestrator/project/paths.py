@@ -7,7 +7,7 @@ from typing import Any
 
 
 def data_path(path: str | os.PathLike[str], root: Path, mapping: Mapping[str, str]) -> Path:
-    """The longest prefix in `mapping` is replaced; a relative result is taken from the project's root."""
+    """The path with its longest prefix in `mapping` replaced. A relative one starts at `root`."""
     given = Path(path)
     for prefix in sorted(mapping, key=lambda prefix: -len(Path(prefix).parts)):
         if given.is_relative_to(prefix):
@@ -17,7 +17,7 @@ def data_path(path: str | os.PathLike[str], root: Path, mapping: Mapping[str, st
 
 
 def locate_sources(value: Any, root: Path, mapping: Mapping[str, str]) -> Any:
-    """`datasource` with its paths made absolute. Text that names nothing on disk, such as a URL, stays as it is."""
+    """`datasource` with its paths made absolute. Other text, such as a URL, stays as it is."""
     if isinstance(value, dict):
         return {key: locate_sources(item, root, mapping) for key, item in value.items()}
     if isinstance(value, list):

@@ -1,9 +1,7 @@
 """A project: its config, grids, entry point and XP folder."""
 
 import importlib
-import importlib.util
 import os
-import re
 import sys
 import threading
 import warnings
@@ -16,11 +14,13 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from ..errors import UsageError
 from ..experiment import schema
+from ..experiment.config import resolved
 from ..experiment.entries import Entry, entry_for
 from ..experiment.project_record import ProjectIdentity
 from ..experiment.store import Store
 from ..secrets import envfile
 from .clusters import Profile, select_profile
+from .dora_dir import written_dora_dir
 from .folder import checkout_at, claim_folder, own_folder
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ def make_importable(root: Path) -> None:
 
 @contextmanager
 def without_migration_warnings() -> Iterator[None]:
-    """Hide the dozen lines on its next version that Hydra prints whenever the user's code composes."""
+    """Hide what Hydra says about its next version whenever the user's code composes."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", r"(?s).*(hydra\.cc/docs/\S*upgrades|version_base)")
         yield
@@ -69,6 +69,12 @@ def import_modules(root: Path, modules: list[str]) -> None:
 
 @dataclass
 class Project:
+    """A folder with a config, grids and code to run. `find_project` returns one.
+
+    The fields are the keys of [tool.orch]. A subclass for another tool's projects, such as Dora's,
+    overrides the class variables and the methods that do little or nothing here.
+    """
+
     root: Path
     config: Path
     grids: Path
@@ -77,12 +83,12 @@ class Project:
     clusters: dict[str, Any] = field(default_factory=dict)
     snapshot: SnapshotSettings = field(default_factory=SnapshotSettings)
     builtin: bool = False
-    """No pyproject.toml declares it, so its root is just the folder that the user stands in."""
+    """Whether no pyproject.toml declares it, so that its root is just the current folder."""
     inputs: list[str] = field(default_factory=list)
     """Config keys whose values are paths of data."""
     id: str | None = None
     value_files: set[Path] = field(default_factory=set, init=False, repr=False, compare=False)
-    """The grid and config files that were named to this command. What is stored of them is as private as they are."""
+    """The grid and config files named to this command, which limit who may read its XPs."""
     shares_xps_with_dora: ClassVar[bool] = False
     """Whether Dora may run the same XPs, so that orch's files keep clear of the names of Dora's."""
     expands_signatures: ClassVar[bool] = True
@@ -105,7 +111,7 @@ class Project:
         return []
 
     def config_folder(self, recorded: str | None = None) -> str:
-        """The folder of the config files, relative to the root. `recorded` is where they last were."""
+        """The folder of the configs, relative to the root. `recorded` is where they last were."""
         return os.path.relpath(self.config.parent, self.root)
 
     def files_with_settings(self) -> list[Path]:
@@ -127,6 +133,7 @@ class Project:
 
     @property
     def identity(self) -> ProjectIdentity:
+        """What tells this project from others without asking git."""
         return ProjectIdentity(
             checkout_at(self.root), [self.id] if self.id else [], builtin=self.builtin
         )
@@ -143,14 +150,13 @@ class Project:
 
     @cached_property
     def slurm_defaults(self) -> dict[str, Any] | None:
-        """None if each XP's config gives them."""
+        """The `slurm` settings of all XPs. None if each XP's config gives them."""
         return None
 
     @cached_property
     def shared(self) -> Store | None:
-        from ..experiment.config import resolved
-
-        folder = (resolved(self.composer().defaults, "dora") or {}).get("shared")
+        """The lab's folder of shared overrides, `dora.shared`."""
+        folder = self._dora_setting("shared")
         return Store(self.root / Path(str(folder)).expanduser()) if folder else None
 
     def _new_composer(self) -> "Composer":
@@ -159,7 +165,7 @@ class Project:
         return Composer(self)
 
     def composer(self) -> "Composer":
-        """It is kept, and looks for changes to the config files each time."""
+        """The project's composer, up to date with its config files and `.env`."""
         envfile.load(self.root)
         if "_composer" not in vars(self):
             self._composer = self._new_composer()
@@ -168,80 +174,44 @@ class Project:
 
     @cached_property
     def profile(self) -> Profile:
+        """The settings for this cluster."""
         envfile.load(self.root)
         return select_profile(self.clusters)
 
     @cached_property
     def store(self) -> Store:
-        """The project's own XP folder. Raises UsageError if the one that it was given may be another project's."""
+        """The project's XP folder. Raises UsageError if that may be another project's."""
         return Store(own_folder(self._given_folder(), self.identity))
 
     def claim_store(self) -> None:
-        """Record in the XP folder that it is this project's. To be called before anything is written there."""
+        """Record that the XP folder is this project's. Call it before writing anything there."""
         with _claiming:
             if not vars(self).get("_has_claimed"):
                 claim_folder(self.store.folder, self.identity)
                 self._has_claimed = True
 
     def _given_folder(self) -> Path:
+        """The XP folder that ORCH_DIR, the cluster profile or `dora.dir` gives, in that order."""
         envfile.load(self.root)  # Another project may have been used since this one was found.
         if given := os.environ.get("ORCH_DIR"):
             return Path(given).expanduser().resolve()
-        folder = (
-            os.path.expandvars(self.profile.dir)
-            if self.profile.dir
-            else self._dora_dir() or "outputs"
-        )
-        if self.profile.dir and "$" in folder:
+        folder = os.path.expandvars(self.profile.dir or "")
+        if "$" in folder:
             raise UsageError(
                 f"The cluster profile's dir is {folder!r}, with a variable that is not set. Set it."
             )
+        folder = folder or self._dora_dir() or "outputs"
         return (self.root / Path(folder).expanduser()).resolve()
 
     def import_modules(self) -> None:
+        """Import the modules that `imports` lists."""
         import_modules(self.root, self.imports)
 
     def _dora_dir(self) -> str | None:
-        from ..experiment.config import resolved
-
-        if (plain := self._plain_dora_dir()) is not None:
-            return plain
-        folder = (resolved(self.composer().defaults, "dora") or {}).get("dir")
+        folder = written_dora_dir(self.config, has_structured_configs=bool(self.imports))
+        if folder is None:
+            folder = self._dora_setting("dir")
         return None if folder is None else str(folder)
 
-    def _may_set_dora_dir(self, path: Path) -> bool:
-        from ..experiment.config import MAX_FILE_BYTES
-
-        if "dora" in path.relative_to(self.config.parent).with_suffix("").parts:
-            return True
-        with open(path, "rb") as file:
-            text = file.read(MAX_FILE_BYTES)
-        names_it = re.search(rb"""\bdora["']?\s*:|@(package +)?(_global_\.)?dora\b""", text)
-        return bool(names_it and re.search(rb"\b(dir|defaults)\b", text))
-
-    def _plain_dora_dir(self) -> str | None:
-        """`dora.dir` without Hydra, which is slow to import, or "" if it isn't set. None if only Hydra can tell."""
-        import yaml
-
-        from ..experiment.config import from_yaml, read_checked, resolved
-
-        try:
-            text = read_checked(self.config)
-            config = from_yaml(text)
-            others = (path for path in self.config.parent.rglob("*.yaml") if path != self.config)
-            if "dora" in str(config.get("defaults")) or any(map(self._may_set_dora_dir, others)):
-                return None
-            folder = (config.get("dora") or {}).get("dir")
-        except (OSError, ValueError, AttributeError, yaml.YAMLError):
-            return None
-        if (
-            folder is None
-        ):  # Structured configs and other search paths bring keys that no file here shows.
-            return None if self.imports or "searchpath" in text else ""
-        if not isinstance(folder, str) or re.search(r"\$\{(?!oc\.env:)", folder):
-            return None
-        if "${" not in folder:
-            return folder
-        from omegaconf import OmegaConf
-
-        return resolved(OmegaConf.create({"dora": {"dir": folder}}), "dora")["dir"] or ""
+    def _dora_setting(self, key: str) -> Any:
+        return (resolved(self.composer().defaults, "dora") or {}).get(key)

@@ -11,8 +11,10 @@ MAX_TOML_BYTES = 1 << 20
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    """A TOML file's content. Raises UsageError if it is too large or can't be read."""
     try:
-        if (size := path.stat().st_size) > MAX_TOML_BYTES:
+        size = path.stat().st_size
+        if size > MAX_TOML_BYTES:
             raise UsageError(
                 f"{path} has {size:,} bytes; orch reads TOML files of up to {MAX_TOML_BYTES:,}."
             )

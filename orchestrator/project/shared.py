@@ -1,4 +1,4 @@
-"""`dora.shared`: a folder where a lab's XPs leave their overrides, so that anyone can start from a signature."""
+"""`dora.shared`: where a lab's XPs leave their overrides, for anyone to start from a signature."""
 
 import os
 import re
@@ -13,12 +13,15 @@ from .project import Project
 
 
 def _skip(project: Project, shared: Store, cause: object) -> None:
+    """Do without the folder for the rest of the command."""
     say(f"note: dora.shared, {shared.folder}, is skipped: {cause}")
     project.shared = None
 
 
 def publish(project: Project, sig: str, overrides: list[str]) -> None:
-    if not (shared := project.shared):
+    """Leave an XP's overrides in the shared folder, if the project has one."""
+    shared = project.shared
+    if not shared:
         return
     folder = shared.xp(sig).folder
     try:
@@ -33,20 +36,24 @@ def publish(project: Project, sig: str, overrides: list[str]) -> None:
 
 
 def shared_overrides(project: Project, sig: str) -> list[str] | None:
-    if re.fullmatch(r"[0-9a-f]{8,40}", sig) and (shared := project.shared):
-        try:
-            os.scandir(shared.folder).close()
-            return read_argv(shared.xp(sig).folder)
-        except (OSError, RecordError) as error:
-            _skip(project, shared, getattr(error, "strerror", error))
-    return None
+    """The overrides that the shared folder has for a whole signature, if any."""
+    shared = project.shared if re.fullmatch(r"[0-9a-f]{8,40}", sig) else None
+    if not shared:
+        return None
+    try:
+        os.scandir(shared.folder).close()  # Only to learn whether it can be read.
+        return read_argv(shared.xp(sig).folder)
+    except (OSError, RecordError) as error:
+        _skip(project, shared, getattr(error, "strerror", error))
+        return None
 
 
 def overrides_of(project: Project, sig: str) -> list[str]:
-    """Those of an XP here, or else of one that was shared."""
+    """The overrides of an XP of this project, or else of one that was shared."""
     try:
         return project.store.find(sig).overrides()
     except UsageError:
-        if (shared := shared_overrides(project, sig)) is None:
+        shared = shared_overrides(project, sig)
+        if shared is None:
             raise
         return shared

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..config.settings import Watchdog
+from ..config.settings import WatchdogLimits
 from ..experiment.reasons import Reason
 from ..worker.exits import RunFailure
 from .data import Position
@@ -93,12 +93,12 @@ class Progress:
                 f", for {streak} steps. The checkpoints from before are intact.",
             )
 
-    def check_after_epoch(self, watchdog: Watchdog) -> None:
+    def check_after_epoch(self, watchdog: WatchdogLimits) -> None:
         """Fail the run as diverged if too many of its steps were skipped."""
         self.check_streak(watchdog.non_finite_steps)
         self._check_share(watchdog.max_skipped, max(_FEW_SKIPS, watchdog.non_finite_steps - 1))
 
-    def check_at_end(self, watchdog: Watchdog) -> None:
+    def check_at_end(self, watchdog: WatchdogLimits) -> None:
         """The same but stricter, since a run that ends in a streak has not recovered from it."""
         self.check_streak(2 if self.step > 1 else 1)
         self._check_share(watchdog.max_skipped, _FEW_SKIPS)

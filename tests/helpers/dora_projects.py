@@ -6,6 +6,7 @@ import os
 import pickle
 import subprocess
 import sys
+from importlib.metadata import version
 
 from in_process import orch
 
@@ -13,6 +14,7 @@ import orchestrator
 from orchestrator.project.discovery import find_project
 
 _numbers = itertools.count()
+OLDEST_VERSION_BASE = "1.1" if version("hydra-core") < "1.4" else "1.3"
 
 WORK = """
 def work(x, gate):
@@ -29,7 +31,7 @@ def work(x, gate):
 """
 IMPORTS = "import argparse, os, time\nfrom dora import *\nfrom dora.conf import SlurmConfig\n"
 HYDRA = f"""{IMPORTS}{WORK}
-@hydra_main(config_name="config", config_path="conf", version_base="1.1")
+@hydra_main(config_name="config", config_path="conf", version_base="{OLDEST_VERSION_BASE}")
 def main(cfg):
     work(cfg.x, cfg.gate)
 

@@ -70,13 +70,19 @@ def _inert_project() -> "Project":
 
 def _written_setting(project: "Project", key: str) -> str | None:
     """Return one of Dora's settings, if the entry module or a config near it spells it out."""
+    from ...experiment.config import read_config_file, value_at
+
     in_python = rf"""\bdora\.{key} *= *(?:Path\()?["']([^"'\n]+)["']\)? *$"""
-    in_yaml = rf"""^dora:.*\n(?:[ #].*\n|\n)*? +{key}: *["']?([^"'\s]+)"""
     for file in project.files_with_settings():
-        with suppress(OSError):
-            text = file.read_text(encoding="utf-8", errors="replace")
-            if match := re.search(in_python if file.suffix == ".py" else in_yaml, text, re.M):
-                return _with_environment(match[1])
+        with suppress(OSError, OrchError, ValueError):
+            if file.suffix == ".py":
+                text = file.read_text(encoding="utf-8", errors="replace")
+                match = re.search(in_python, text, re.M)
+                value = match and match[1]
+            else:
+                value = value_at(read_config_file(file)[1], f"dora.{key}")
+            if isinstance(value, str):
+                return _with_environment(value)
     return None
 
 

@@ -210,7 +210,7 @@ class Resolution:
 
 
 def equal(before: Resolution, old: Any, after: Resolution, new: Any) -> bool:
-    """OmegaConf's `==` for resolved values: 1 equals 1.0 and True, and NaN nothing, even in a list."""
+    """OmegaConf's `==` for resolved values: 1 equals 1.0 and True, and NaN equals nothing."""
     if type(old) in _SCALARS or type(new) in _SCALARS:
         return bool(old == new)
     if type(old) is not Branch or type(new) is not Branch:

@@ -28,7 +28,8 @@ class MySolver(Solver):
         )
 
     def build_datasets(self) -> dict[str, TensorDataset]:
-        # Any dataset with __len__ and __getitem__ will do. For files, see self.cfg.datasource.train.
+        # Any dataset with __len__ and __getitem__ will do.
+        # For files, see self.cfg.datasource.train.
         return {"train": spiral(4000), "valid": spiral(500)}
 
     def step(self, batch: list[torch.Tensor]) -> Step:
@@ -36,5 +37,6 @@ class MySolver(Solver):
         logits = self.model(points)
         loss = nn.functional.cross_entropy(logits, arms)
         accuracy = (logits.argmax(dim=1) == arms).float().mean()
-        # The weight says how many samples the means are over, so that orch can combine ranks and batches.
+        # The weight says how many samples the means are over, so that orch can combine ranks
+        # and batches.
         return Step.mean(loss, weight=len(arms), metrics={"accuracy": accuracy})

@@ -15,7 +15,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from ...errors import NewerFormat, RecordError, UsageError
 from ...experiment.checkpoints import MANIFEST, Manifest
-from ...experiment.project_record import CONFIRMATION, RECORD, Match, ProjectIdentity
+from ...experiment.project_record import CONFIRMATION, RECORD, ProjectIdentity, Sameness
 from ...experiment.store import Store
 from ...experiment.xp import XP
 from ...secrets.audience import audience_for
@@ -144,7 +144,7 @@ class Remote:
                 mounts.remember(address, Store.of(self._xp))
             else:
                 mounts.require_present(self.files, self._root, address, Store.of(self._xp))
-        if record and record.match(project) is not Match.SAME:
+        if record and record.match(project) is not Sameness.SAME:
             raise UsageError(
                 f"The mirror {self.label} belongs to {record}, and this is {project}. Give this "
                 "one a checkpoint.remote of its own. If they are one project, run it once with "

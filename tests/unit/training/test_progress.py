@@ -2,12 +2,12 @@
 
 import pytest
 
-from orchestrator.config.settings import Watchdog
+from orchestrator.config.settings import WatchdogLimits
 from orchestrator.training.data import Position
 from orchestrator.training.progress import Progress
 from orchestrator.worker.exits import RunFailure
 
-WATCHDOG = Watchdog(non_finite_steps=4, max_skipped=0.1)
+WATCHDOG = WatchdogLimits(non_finite_steps=4, max_skipped=0.1)
 
 
 def after(steps):
