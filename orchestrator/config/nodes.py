@@ -8,10 +8,16 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any, NamedTuple
 
+import omegaconf
 from omegaconf import AnyNode, DictConfig, ListConfig, OmegaConf, ValueNode
 from omegaconf.basecontainer import BaseContainer
 
 from ..experiment.expansion import Place
+
+REGISTERING_METHODS = ["register_new_resolver"]
+"""The methods of `OmegaConf` that register a resolver and can replace one, the preferred first."""
+if not omegaconf.__version__.startswith("2.3."):
+    REGISTERING_METHODS.insert(0, "register_resolver")
 
 
 def child_node(parent: Any, key: Any) -> Any:

@@ -20,7 +20,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from ..config.overrides import key_of
 from ..errors import UsageError
-from ..experiment.config import Config, to_yaml
+from ..experiment.config import Config, from_dictconfig, to_yaml
 from ..worker import patches
 from ..worker.output import enable_worker_loggers
 from . import internals
@@ -31,11 +31,14 @@ def _assign(node: DictConfig, key: Any, value: Any) -> None:
         with suppress(OmegaConfBaseException, TypeError):
             node.merge_with({key: value})
             return
-    node[key] = value
+    if isinstance(key, str) and key.isidentifier():
+        OmegaConf.update(node, key, value, merge=False)  # It converts text to a field's enum.
+    else:
+        node[key] = value
 
 
 def _impose(node: DictConfig, stored: Config, spared: tuple[str, ...] = ()) -> None:
-    composed: Any = OmegaConf.to_container(node, enum_to_str=True)
+    composed = from_dictconfig(node, enum_to_str=True)
     with flag_override(node, ["struct", "readonly"], False):
         for key in composed.keys() - stored.keys() - set(spared):
             del node[key]
@@ -123,7 +126,9 @@ def _quoted(folder: Path) -> str:
 def _run_job(main: HydraMain, task: Callable[..., Any], stored: Config, folder: Path) -> None:
     bare, quoted = f"hydra.run.dir={folder}", f"hydra.run.dir={_quoted(folder)}"
     overrides = [quoted if word == bare else word for word in sys.argv[1:]]
-    overrides.append("hydra.mode=RUN")
+    is_hydra_1_3 = hydra.__version__.startswith("1.3.")
+    if is_hydra_1_3:
+        overrides.append("hydra.mode=RUN")  # As its own command line does.
 
     @functools.wraps(task)
     def task_with_logging(cfg: DictConfig) -> Any:
@@ -132,12 +137,14 @@ def _run_job(main: HydraMain, task: Callable[..., Any], stored: Config, folder: 
 
     with _config_loader(main) as loader, ExitStack() as stack:
         cfg = impose(_compose(loader, main.config_name, overrides), stored)
+        cfg.hydra.mode = RunMode.RUN
 
         def load_once(*args: Any, **kwargs: Any) -> DictConfig:
             stack.close()  # The job itself may compose.
             return cfg
 
-        patches.replace(stack, loader, "load_configuration", load_once)
+        method = "load_configuration" if is_hydra_1_3 else "_load_configuration"
+        patches.replace(stack, loader, method, load_once)
         internals.run_hydra_job(main.config_name, task_with_logging, overrides)
 
 

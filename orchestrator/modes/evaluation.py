@@ -5,6 +5,7 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf, read_write
 
+from ..config.nodes import REGISTERING_METHODS
 from ..config.overrides import literal
 from ..errors import UsageError
 from ..training.data import Splits
@@ -26,7 +27,7 @@ class DataWatch:
             return data
 
         resolver = f"orch_eval_data_{key}"
-        OmegaConf.register_new_resolver(resolver, resolve, replace=True)
+        getattr(OmegaConf, REGISTERING_METHODS[0])(resolver, resolve, replace=True)
         with read_write(cfg.datasource):
             cfg.datasource[key] = f"${{{resolver}:}}"
 

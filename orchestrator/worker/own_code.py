@@ -34,9 +34,11 @@ def _allow_registering_resolvers_again(stack: ExitStack) -> None:
     from omegaconf import OmegaConf
     from omegaconf.basecontainer import BaseContainer
 
-    register = partial(OmegaConf.register_new_resolver, replace=True)
+    from ..config.nodes import REGISTERING_METHODS
+
     patches.replace(stack, BaseContainer, "_resolvers", dict(BaseContainer._resolvers))
-    patches.replace(stack, OmegaConf, "register_new_resolver", register)
+    for name in REGISTERING_METHODS:
+        patches.replace(stack, OmegaConf, name, partial(getattr(OmegaConf, name), replace=True))
 
 
 def _restore_variables(values: dict[str, str | None]) -> None:
