@@ -1,4 +1,4 @@
-"""How long training blocks for a checkpoint of 1 GiB, and how much memory that takes, beside torch.save.
+"""Time how long a checkpoint of 1 GiB blocks training, and its extra memory, against torch.save.
 
 The folder is made under TMPDIR, so set that to measure another disk.
 """
@@ -6,11 +6,11 @@ The folder is made under TMPDIR, so set that to measure another disk.
 import argparse
 import os
 import resource
-import statistics
 import sys
 import tempfile
 import time
 from pathlib import Path
+from statistics import median
 
 import torch
 from torch import nn
@@ -36,7 +36,7 @@ class Bench(Solver):
         return Step(batch.square().sum(), len(batch))
 
     def timed(self, work):
-        """A GPU's time counts too: that of the stream that trains."""
+        """Return the seconds that `work` takes, until a GPU's training stream has done it too."""
         started = time.perf_counter()
         work()
         if self.device.type == "cuda":
@@ -51,17 +51,12 @@ class Bench(Solver):
             tensor for values in state["optimizer"]["state"].values() for tensor in values.values()
         ]
         size = sum(tensor.nbytes for tensor in [*state["model"].values(), *moments])
-        batch, marks, ours, theirs, lost = (
-            torch.randn(BATCH, WIDTH, device=self.device),
-            [],
-            [],
-            [],
-            [],
-        )
+        batch = torch.randn(BATCH, WIDTH, device=self.device)
         for _ in range(3):  # So that the peak before the first save is that of training alone.
             self.timed(lambda: self.update([batch]))
-        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        # orch's own hook, which holds the next update until the copy is done, will sit between these two.
+        peak_before = peak_memory()
+        marks, blocked, peer, costs = [], [], [], []
+        # orch's own hook, which holds an update until the copy is done, will sit between two marks.
         self.optimizer.register_step_pre_hook(lambda *_: marks.append(time.perf_counter()))
         for number in range(ROUNDS):
             undisturbed = self.timed(lambda: self.update([batch]))
@@ -69,33 +64,33 @@ class Bench(Solver):
             if number == 0:
                 self.optimizer.register_step_pre_hook(lambda *_: marks.append(time.perf_counter()))
             disturbed = self.timed(lambda: self.update([batch]))
-            ours.append(saving + marks[-1] - marks[-2])
-            lost.append(saving + disturbed - undisturbed)
-            self.trainer.conclude(
-                stopped=False
-            )  # Waits for the write. Training would go on meanwhile.
+            blocked.append(saving + marks[-1] - marks[-2])
+            costs.append(saving + disturbed - undisturbed)
+            self.trainer.conclude(stopped=False)  # Waits for the write, which training wouldn't.
             started = time.perf_counter()
             torch.save(state, self.folder / "peer.pt")
-            theirs.append(time.perf_counter() - started)
+            peer.append(time.perf_counter() - started)
             (self.folder / "peer.pt").unlink()
             os.sync()
-        extra = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before
-        blocked, peer = statistics.median(ours[1:]), statistics.median(theirs[1:])
+        copies = (peak_memory() - peak_before) / size
+        ratio = median(blocked[1:]) / median(peer[1:])
+        device = torch.cuda.get_device_name() if self.device.type == "cuda" else "CPU"
+        print(f"{device} with torch {torch.__version__}")
+        print(f"state: {size / GIB:.2f} GiB; torch.save blocks {spread(peer[1:])}")
+        print(f"orch blocks {spread(blocked[1:])}, {blocked[0]:.3f} s the first time")
+        print(f"with the next step's slowdown, a save costs {median(costs[1:]):.3f} s")
         print(
-            torch.cuda.get_device_name() if self.device.type == "cuda" else "CPU",
-            "with torch",
-            torch.__version__,
+            f"ratio: {ratio:.3f} (target: at most 0.1); "
+            f"extra memory: {copies:.2f} copies (target: 1)"
         )
-        print(
-            f"state: {size / GIB:.2f} GiB; torch.save blocks {peer:.3f} s ({min(theirs):.3f} to {max(theirs):.3f})"
-        )
-        print(
-            f"orch blocks {blocked:.3f} s ({min(ours[1:]):.3f} to {max(ours[1:]):.3f}), {ours[0]:.3f} s the first time"
-        )
-        print(f"with the next step's slowdown, a save costs {statistics.median(lost[1:]):.3f} s")
-        print(
-            f"ratio: {blocked / peer:.3f} (target: at most 0.1); extra memory: {extra / size:.2f} copies (target: 1)"
-        )
+
+
+def peak_memory():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+def spread(seconds):
+    return f"{median(seconds):.3f} s ({min(seconds):.3f} to {max(seconds):.3f})"
 
 
 def main():
@@ -109,18 +104,16 @@ def main():
             f"solver._target_={Path(__file__).stem}.Bench",
             "optim.max_norm=1.0",
             "logging.level=ERROR",
-        ]
-        overrides += [
             f"dataset.batch_size={BATCH}",
             "optim.updates_per_epoch=1",
             "checkpoint.keep_last=1",
             f"device={device}",
         ]
         status = orchestrator.run(overrides, project=folder)
-        return status.state != "completed" and (
-            status.exit_record.traceback or status.exit_record.message
-        )
+        if status.state != "completed":
+            return status.exit_record.traceback or status.exit_record.message
+    return 0
 
 
 if __name__ == "__main__":
-    sys.exit(main() or 0)
+    sys.exit(main())

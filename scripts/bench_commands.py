@@ -1,4 +1,4 @@
-"""Running whole commands for bench_grid.py: their time, their memory, and their calls to Slurm and the file system."""
+"""Measuring whole commands: their time, their memory, and their calls to Slurm and to files."""
 
 import os
 import re
@@ -15,10 +15,16 @@ from pathlib import Path
 
 SLURM_COMMANDS = ("sbatch", "squeue", "sacct", "sinfo", "scontrol", "scancel")
 ORCH, DORA = (str(Path(sys.executable).with_name(name)) for name in ("orch", "dora"))
+CALL_ON_AN_XP = re.compile(
+    r'\d+ +\w+\((?:AT_FDCWD(?:<[^>]*>)?, )?(?:(")|\d+<)[^">]*/xps/[0-9a-f]{8}'
+)
+"""A line of strace. The group matches if the call names a path, and not an open file."""
 
 
 @dataclass
 class Run:
+    """What one command took, and the end of what it printed."""
+
     seconds: float
     megabytes: float
     slurm_calls: Counter[str]
@@ -37,10 +43,12 @@ class FileCalls:
 
 
 class Shell:
-    """Runs commands with none of the user's orch or Dora settings, and notes their calls of Slurm's commands."""
+    """Runs commands without the user's orch or Dora settings, and counts their calls to Slurm."""
 
     def __init__(self, folder: Path, slurm_conf: Path | None, cpu_time: bool) -> None:
-        self.folder, self.cpu_time, self.calls = folder, cpu_time, folder / "slurm-calls"
+        self.folder = folder
+        self.cpu_time = cpu_time
+        self.calls = folder / "slurm-calls"
         unwanted = ("ORCH_", "DORA_", "SLURM_", "SBATCH_", "PYTHONDONTWRITEBYTECODE")
         self.environment = {
             name: value for name, value in os.environ.items() if not name.startswith(unwanted)
@@ -87,7 +95,7 @@ class Shell:
         )
 
     def file_calls(self, cwd: Path, xps: int, *command: str) -> FileCalls | None:
-        """The command's calls on the folders of its XPs, for each XP. None without strace."""
+        """Count the command's calls on XP folders, for each of `xps`. None without strace."""
         if not shutil.which("strace"):
             return None
         trace = self.folder / "trace"
@@ -101,18 +109,17 @@ class Shell:
         by_path = in_all = 0
         with open(trace, errors="replace") as lines:
             for line in lines:
-                if found := re.match(
-                    r'\d+ +\w+\((?:AT_FDCWD(?:<[^>]*>)?, )?(?:(")|\d+<)[^">]*/xps/[0-9a-f]{8}', line
-                ):
-                    by_path, in_all = by_path + bool(found[1]), in_all + 1
+                if call := CALL_ON_AN_XP.match(line):
+                    in_all += 1
+                    by_path += bool(call[1])
         trace.unlink()
         return FileCalls(by_path / xps, in_all / xps)
 
 
 def in_turns(rounds: int, *commands: Callable[[], Run]) -> list[Run]:
-    """The median run of each. They take turns, so that all meet the same noise."""
+    """Return the median run of each command. They take turns, so that all meet the same noise."""
     runs = [[command() for command in commands] for _ in range(rounds)]
-    return [_median(own) for own in zip(*runs, strict=True)]
+    return [_median(repeats) for repeats in zip(*runs, strict=True)]
 
 
 def _median(runs: Sequence[Run]) -> Run:
@@ -121,10 +128,11 @@ def _median(runs: Sequence[Run]) -> Run:
 
 
 def bytes_under(folder: Path) -> tuple[int, int]:
-    """The size of the files, and the space that they and their folders take."""
+    """Return the size of the files, and the space that they and their folders take."""
     size = space = 0
     for parent, folders, files in os.walk(folder):
         for name in (*folders, *files):
             stat = os.lstat(os.path.join(parent, name))
-            size, space = size + stat.st_size * (name not in folders), space + stat.st_blocks * 512
+            size += 0 if name in folders else stat.st_size
+            space += stat.st_blocks * 512
     return size, space

@@ -17,6 +17,7 @@ import tempfile
 import time
 import urllib.request
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 from urllib.parse import urlencode
 
@@ -43,12 +44,13 @@ def environment(root: Path) -> dict[str, str]:
 
 
 def make_xps(root: Path, size: int) -> Path:
-    """Gives the folder of the first."""
+    """Make a project with `size` XPs, and return the folder of the first."""
     for name, text in PROJECT.items():
         (root / name).parent.mkdir(exist_ok=True)
         (root / name).write_text(text)
     subprocess.run([*ORCH, "run"], cwd=root, env=environment(root), check=True, capture_output=True)
-    [first] = (xps := root / "outputs/xps").iterdir()
+    xps = root / "outputs/xps"
+    [first] = xps.iterdir()
     original = Original(first)
     fill(xps, defaultdict(lambda: original), size)
     config = (first / "config.yaml").read_text()
@@ -58,7 +60,7 @@ def make_xps(root: Path, size: int) -> Path:
             {"loss": 3 / epoch**0.5 + abs(math.log10(rate) + 3)} for epoch in range(1, EPOCHS + 1)
         ]
         (folder / "history.json").write_text(
-            json.dumps([{"train": one, "valid": one} for one in losses])
+            json.dumps([{"train": metrics, "valid": metrics} for metrics in losses])
         )
         write_summary(folder)
         text = config.replace("seed: 0", f"seed: {seed}").replace("0.001", f"{rate:.7f}")
@@ -76,14 +78,14 @@ def log_curve(xp: Path, points: int) -> None:
 
 
 def measure(url: str, label: str, path: str, **values: object) -> bytes:
-    """Ask twice: the first answer reads the folders."""
+    """Print a row for a view, which is asked twice: the first answer reads the folders."""
     target = url.replace("/?", f"{path}?") + "&" + urlencode(values)
-    opener, seconds = urllib.request.build_opener(urllib.request.ProxyHandler({})), []
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    request = urllib.request.Request(target, headers={"accept-encoding": "gzip"})
+    seconds = []
     for _ in range(2):
         started = time.perf_counter()
-        with opener.open(
-            urllib.request.Request(target, headers={"accept-encoding": "gzip"})
-        ) as response:
+        with opener.open(request) as response:
             sent = response.read()
         seconds.append(time.perf_counter() - started)
     body = gzip.decompress(sent) if response.headers["content-encoding"] else sent
@@ -93,6 +95,26 @@ def measure(url: str, label: str, path: str, **values: object) -> bytes:
         flush=True,
     )
     return body
+
+
+def measure_views(url: str, sig: str, options: argparse.Namespace) -> None:
+    """Print the table. `sig` is the XP with the long curve."""
+    view = partial(measure, url)
+    print("| View | Bytes sent | Unpacked | First (s) | Again (s) |\n|---|--:|--:|--:|--:|")
+    view(f"First page, {options.xps:,} XPs", "/api/grids")
+    view("Table", "/api/table")
+    view("Table, filtered and sorted", "/api/table", where="optim.lr<1e-3", sort="valid.loss")
+    view("Parallel coordinates", "/api/parallel")
+    view("Curves of the best", "/api/curves", sort="valid.loss", metric="valid.loss")
+    curve = partial(view, path="/api/curves", xp=sig, metric="step.loss")
+    spike = options.points // 3
+    body = curve(f"A curve of {options.points:,} points")
+    curve("The same, smoothed", smoothing=0.9)
+    curve("The same, zoomed", zoom=f"step.loss:{spike - 500}~{spike + 500}")
+    view("Plotly, which the browser keeps", "/plotly.js")
+    [line] = json.loads(body)["charts"][0]["lines"]
+    assert line["x"][line["y"].index(SPIKE)] == spike
+    print(f"\nThe one-step spike is among the {len(line['x']):,} points sent.")
 
 
 def main() -> None:
@@ -113,40 +135,9 @@ def main() -> None:
             **pipes,
         ) as server:
             try:
-                url = server.stdout.readline().strip()
-                print(
-                    "| View | Bytes sent | Unpacked | First (s) | Again (s) |\n|---|--:|--:|--:|--:|"
-                )
-                measure(url, f"First page, {options.xps:,} XPs", "/api/grids")
-                measure(url, "Table", "/api/table")
-                measure(
-                    url,
-                    "Table, filtered and sorted",
-                    "/api/table",
-                    where="optim.lr<1e-3",
-                    sort="valid.loss",
-                )
-                measure(url, "Parallel coordinates", "/api/parallel")
-                measure(
-                    url, "Curves of the best", "/api/curves", sort="valid.loss", metric="valid.loss"
-                )
-                long, spike = {"xp": xp.name, "metric": "step.loss"}, options.points // 3
-                body = measure(url, f"A curve of {options.points:,} points", "/api/curves", **long)
-                measure(url, "The same, smoothed", "/api/curves", smoothing=0.9, **long)
-                measure(
-                    url,
-                    "The same, zoomed",
-                    "/api/curves",
-                    zoom=f"step.loss:{spike - 500}~{spike + 500}",
-                    **long,
-                )
-                measure(url, "Plotly, which the browser keeps", "/plotly.js")
-                [line] = json.loads(body)["charts"][0]["lines"]
-                assert line["x"][line["y"].index(SPIKE)] == spike
-                print(f"\nThe one-step spike is among the {len(line['x']):,} points sent.")
-                print(
-                    f"The server holds {psutil.Process(server.pid).memory_info().rss / 1e6:.0f} MB."
-                )
+                measure_views(server.stdout.readline().strip(), xp.name, options)
+                megabytes = psutil.Process(server.pid).memory_info().rss / 1e6
+                print(f"The server holds {megabytes:.0f} MB.")
             finally:
                 server.terminate()
 

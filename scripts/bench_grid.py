@@ -1,11 +1,13 @@
-"""orch beside Dora, as whole commands: expanding and submitting a grid, starting up, and the status of many XPs.
+"""Time orch against Dora, as whole commands: a grid's dry run and submission, start-up and status.
 
-It starts a Slurm cluster of its own with scripts/slurm-sandbox, which needs root, and never uses another. Without
-one, the sections that submit jobs are left out. File-system calls are counted if strace is installed.
+It starts a Slurm cluster of its own with scripts/slurm-sandbox, which needs root, and never uses
+another. Without one, the sections that submit jobs are left out. File-system calls are counted if
+strace is installed.
 """
 
 import argparse
 import json
+import math
 import os
 import shutil
 import signal
@@ -27,6 +29,7 @@ FEW = 4
 """A grid with one XP for each choice of groups. Its time is a command's fixed cost."""
 TRACED = 100
 WARM_UPS = 2
+MAX_ARRAY_SIZE = 1001
 LOOP = """\
 import json, os
 for sig in os.listdir("outputs/xps"):
@@ -39,14 +42,13 @@ TITLES: Line = ("Work", "Peer", "orch", "Result", "Target", "Met")
 
 
 def duration(seconds: float) -> str:
-    return (
-        f"{seconds * 1000:.3g} ms"
-        if seconds < 0.1
-        else f"{seconds:,.{2 if seconds < 100 else 0}f} s"
-    )
+    if seconds < 0.1:
+        return f"{seconds * 1000:.3g} ms"
+    return f"{seconds:.2f} s" if seconds < 100 else f"{seconds:,.0f} s"
 
 
 def faster(work: str, dora: float, orch: float, target: int) -> Line:
+    """Return the line for a time that should be `target` times below Dora's."""
     if orch <= 0:
         return work, duration(dora), "lost in the noise", "", f"{target} times faster", ""
     result, met = f"{dora / orch:,.1f} times faster", "yes" if dora / orch >= target else "NO"
@@ -56,65 +58,63 @@ def faster(work: str, dora: float, orch: float, target: int) -> Line:
 def bounded(
     work: str, value: float, most: float, unit: str, peer: str = "", orch: str = ""
 ) -> Line:
+    """Return the line for a value that should be at most `most`."""
     result = f"{round(value, 1):g} {unit}"
     return work, peer, orch, result, f"at most {most:g} {unit}", "yes" if value <= most else "NO"
 
 
 def noted(work: str, value: object, peer: object = "") -> Line:
+    """Return the line for a figure that has no target."""
     return work, str(peer), str(value or "needs strace"), "", "", ""
 
 
 class Bench:
+    """Two projects on the same config tree. Each section is a method that yields its lines."""
+
     def __init__(self, folder: Path, shell: Shell, options: argparse.Namespace) -> None:
-        self.folder, self.shell, self.options = folder, shell, options
+        self.folder = folder
+        self.shell = shell
+        self.options = options
         sizes = [FEW, TRACED, options.dora_xps, options.xps]
-        self.dora, self.native = (
-            dora_project(folder / "dora", sizes),
-            orch_project(folder / "native", sizes),
-        )
+        self.dora = dora_project(folder / "dora", sizes)
+        self.native = orch_project(folder / "native", sizes)
         self.projects = {"Dora project": self.dora, "[tool.orch] project": self.native}
-        for (
-            project
-        ) in self.projects.values():  # Python compiles its modules, and the disk's cache fills.
-            if project is self.native or not options.native_only:
-                self.grid(ORCH, project, FEW, "--dry_run")
         if options.native_only:
             del self.projects["Dora project"]
+        # Python compiles its modules, and the disk's cache fills.
+        for project in self.projects.values():
+            self.grid(ORCH, project, FEW, "--dry_run")
         shell.run(self.dora, DORA, "--help")
 
     def grid(self, tool: str, project: Path, size: int, *flags: str) -> Run:
-        """On an empty XP folder, so with nothing that an earlier command could have kept.
+        """Run a grid on an empty XP folder, so with nothing that an earlier command kept.
 
-        That also spares Dora its look for orphaned jobs, where `os.getlogin()` fails without a terminal.
+        That also spares Dora its look for orphaned jobs, which fails without a terminal.
         """
         self.empty(project)
         return self.shell.run(project, tool, "grid", f"of_{size}", "--no_monitoring", *flags)
 
     def empty(self, project: Path) -> None:
-        """Deleting waits until the end: for a while after it, ext4 is slow to make new files."""
+        """Move the XPs away. Deleting waits until the end, since it makes ext4 slow for a while."""
         with suppress(FileNotFoundError):
             (project / "outputs").rename(tempfile.mkdtemp(dir=self.folder))
 
-    def scaled_dora(self, *flags: str) -> tuple[float, float, Run]:
-        """Its cost for each added XP, its time for the whole grid with the fixed cost counted once, and the run."""
+    def scaled_dora(self, *flags: str) -> tuple[float, float]:
+        """Return Dora's time for each added XP, and its time scaled to the whole grid."""
         few, many = (
             self.grid(DORA, self.dora, size, *flags) for size in (FEW, self.options.dora_xps)
         )
-        each = (many.seconds - few.seconds) / (self.options.dora_xps - FEW)
-        return each, many.seconds + each * (self.options.xps - self.options.dora_xps), many
+        per_xp = (many.seconds - few.seconds) / (self.options.dora_xps - FEW)
+        return per_xp, many.seconds + per_xp * (self.options.xps - self.options.dora_xps)
 
     def dry_run(self) -> Iterator[Line]:
         size = self.options.xps
-        dora_each, dora_whole, _ = self.scaled_dora("--dry_run")
+        dora_each, dora_whole = self.scaled_dora("--dry_run")
         for title, project in self.projects.items():
-            runs = [partial(self.grid, ORCH, project, one, "--dry_run") for one in (FEW, size)]
+            runs = [partial(self.grid, ORCH, project, xps, "--dry_run") for xps in (FEW, size)]
             few, many = in_turns(self.options.rounds, *runs)
-            yield faster(
-                f"Dry run, each added XP, {title}",
-                dora_each,
-                (many.seconds - few.seconds) / (size - FEW),
-                200,
-            )
+            per_xp = (many.seconds - few.seconds) / (size - FEW)
+            yield faster(f"Dry run, each added XP, {title}", dora_each, per_xp, 200)
             target = 50 if project is self.dora else 150
             yield faster(f"Dry run of {size:,} XPs, {title}", dora_whole, many.seconds, target)
         calls = self.shell.file_calls(
@@ -132,26 +132,17 @@ class Bench:
 
     def submit(self) -> Iterator[Line]:
         size = self.options.xps
-        _, dora_whole, _ = self.scaled_dora()
+        _, dora_whole = self.scaled_dora()
         dora_space = bytes_under(self.dora / "outputs")[1] / self.options.dora_xps / 1000
         for title, project in self.projects.items():
             [run] = in_turns(self.options.rounds, partial(self.submitted, project))
             yield faster(f"Submitting {size:,} XPs, {title}", dora_whole, run.seconds, 30)
-            yield bounded(
-                f"Submitting, sbatch calls, {title}",
-                run.slurm_calls["sbatch"],
-                -(-size // 1001),
-                "call",
-            )
+            arrays = math.ceil(size / MAX_ARRAY_SIZE)
+            sbatch_calls = run.slurm_calls["sbatch"]
+            yield bounded(f"Submitting, sbatch calls, {title}", sbatch_calls, arrays, "call")
             files, space = (total / size / 1000 for total in bytes_under(project / "outputs"))
-            yield bounded(
-                f"Submitting, disk an XP, {title}",
-                space,
-                50,
-                "KB",
-                f"{dora_space:.0f} KB",
-                f"{files:.0f} KB in files",
-            )
+            sizes = f"{dora_space:.0f} KB", f"{files:.0f} KB in files"
+            yield bounded(f"Submitting, disk an XP, {title}", space, 50, "KB", *sizes)
         self.empty(self.native)
         calls = self.shell.file_calls(
             self.native, TRACED, ORCH, "grid", f"of_{TRACED}", "--no-monitoring"
@@ -181,20 +172,16 @@ class Bench:
             zip(commands, in_turns(self.options.rounds + 2, *commands.values()), strict=True)
         )
         for name in list(runs)[2:]:
-            yield faster(
-                name,
-                runs["dora --help" if "help" in name else "dora info"].seconds,
-                runs[name].seconds,
-                10,
-            )
+            peer = runs["dora --help" if "help" in name else "dora info"]
+            yield faster(name, peer.seconds, runs[name].seconds, 10)
 
     def originals(self) -> dict[str, Original]:
-        """Real jobs on the cluster: one that completes, one that raises and one that waits."""
+        """Run real jobs on the cluster: one that completes, one that raises and one that waits."""
 
         def launch(label: str, *flags: str, status: int = 0) -> Path:
             self.shell.run(self.native, ORCH, "launch", f"label={label}", *flags, status=status)
-            found = self.shell.run(self.native, ORCH, "info", f"label={label}", "--json").output
-            return Path(json.loads(found)["folder"])
+            record = self.shell.run(self.native, ORCH, "info", f"label={label}", "--json").output
+            return Path(json.loads(record)["folder"])
 
         self.empty(self.native)
         completed, failed = launch("complete"), launch("fail", status=1)
@@ -208,11 +195,9 @@ class Bench:
         }
 
     def status(self) -> Iterator[Line]:
-        size, xps, originals = (
-            self.options.status_xps,
-            self.native / "outputs" / "xps",
-            self.originals(),
-        )
+        size = self.options.status_xps
+        xps = self.native / "outputs" / "xps"
+        originals = self.originals()
         run = partial(self.shell.run, self.native)
         status, loop = partial(run, ORCH, "status"), partial(run, sys.executable, "-c", LOOP)
         fill(xps, originals, size)
@@ -221,14 +206,8 @@ class Bench:
         if f"{size * 9 // 10 - 2:,} completed" not in small.output:
             raise SystemExit(f"The states are not those of the copies:\n{small.output}")
         work = f"Status of {size:,} XPs"
-        yield bounded(
-            work,
-            small.seconds / base.seconds,
-            5,
-            "times",
-            duration(base.seconds),
-            duration(small.seconds),
-        )
+        times = duration(base.seconds), duration(small.seconds)
+        yield bounded(work, small.seconds / base.seconds, 5, "times", *times)
         yield bounded(f"{work}, memory", small.megabytes, 300, "MB")
         yield bounded(f"{work}, scheduler calls", small.slurm_calls.total(), 2, "calls")
         traced = partial(self.shell.file_calls, self.native, size)
@@ -245,15 +224,15 @@ class Bench:
         if "scale" in self.options.sections:
             fill(xps, originals, 10 * size)
             os.sync()
-            in_turns(
-                WARM_UPS, status
-            )  # Making so many takes minutes, and a system may drop the first from its cache.
-            [large], work = in_turns(self.options.rounds, status), f"Status of {10 * size:,} XPs"
+            # Making so many takes minutes, and a system may drop the first from its cache.
+            in_turns(WARM_UPS, status)
+            [large] = in_turns(self.options.rounds, status)
+            work = f"Status of {10 * size:,} XPs"
             times = duration(small.seconds), duration(large.seconds)
             yield bounded(
                 f"{work}, against {size:,}", large.seconds / small.seconds, 12, "times", *times
             )
-            memories = (f"{one.megabytes:.0f} MB" for one in (small, large))
+            memories = (f"{result.megabytes:.0f} MB" for result in (small, large))
             yield bounded(
                 f"{work}, memory", large.megabytes / small.megabytes, 12, "times", *memories
             )
@@ -305,7 +284,9 @@ def parse_options() -> argparse.Namespace:
         parser.error(f"--xps and --dora-xps must be above {FEW}, and --rounds at least 1")
     if options.status_xps < 100 or options.status_xps % 100:
         parser.error("--status-xps must be a multiple of 100")
-    options.sections = {*options.sections, *["status"] * ("scale" in options.sections)}
+    options.sections = set(options.sections)
+    if "scale" in options.sections:
+        options.sections.add("status")
     return options
 
 
@@ -322,10 +303,10 @@ def start_cluster(stack: ExitStack) -> Path | None:
 
 
 def main() -> None:
-    options, started, lines = parse_options(), time.monotonic(), [TITLES]
-    signal.signal(
-        signal.SIGTERM, lambda *_: sys.exit(143)
-    )  # So that the cluster and the folder go too.
+    options = parse_options()
+    started = time.monotonic()
+    lines = [TITLES]
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # So that the cluster goes too.
     with ExitStack() as stack:
         folder = Path(
             stack.enter_context(tempfile.TemporaryDirectory(prefix="orch-bench-"))
@@ -334,24 +315,20 @@ def main() -> None:
         bench = Bench(folder, Shell(folder, slurm_conf, options.cpu_time), options)
         for section in (name for name in SECTIONS[:-1] if name in options.sections):
             is_possible = slurm_conf or section not in NEED_SLURM
-            print(
-                f"[{time.monotonic() - started:3.0f} s] {section}{'' if is_possible else ': left out'}",
-                file=sys.stderr,
-            )
+            title = section if is_possible else f"{section}: left out"
+            print(f"[{time.monotonic() - started:3.0f} s] {title}", file=sys.stderr)
             for line in getattr(bench, section.replace("-", "_"))() if is_possible else ():
                 print("   ", " | ".join(filter(None, line)), file=sys.stderr)
                 lines.append(line)
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in (TITLES, ["-" * width for width in widths], *lines[1:]):
-        print(
-            "|",
-            " | ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)),
-            "|",
-        )
+        cells = [cell.ljust(width) for cell, width in zip(line, widths, strict=True)]
+        print("|", " | ".join(cells), "|")
     print(
-        f"\nThe peer is Dora, or for a status a loop that reads a small JSON file an XP. Dora's grids were timed "
-        f"on {FEW} and {options.dora_xps} XPs and scaled to {options.xps:,}, with the fixed cost counted once. "
-        f"Times are {'CPU' if options.cpu_time else 'elapsed'} times. This took {time.monotonic() - started:.0f} s."
+        "\nThe peer is Dora, or for a status a loop that reads a small JSON file an XP. Dora's "
+        f"grids were timed on {FEW} and {options.dora_xps} XPs and scaled to {options.xps:,}, with "
+        f"the fixed cost counted once. Times are {'CPU' if options.cpu_time else 'elapsed'} times. "
+        f"This took {time.monotonic() - started:.0f} s."
     )
 
 

@@ -1,7 +1,7 @@
-"""The time to log a step's metrics, beside MLflow's `log_metrics` on SQLite, and the time to read a million steps.
+"""Time logging a step, against MLflow's `log_metrics` on SQLite, and reading a million steps.
 
-The two take turns in short blocks within one real job, with the same metrics, so that both meet the same noise. The
-folder is made under TMPDIR, so set that to measure another disk.
+The two take turns in short blocks within one real job, with the same metrics, so that both meet the
+same noise. The folder is made under TMPDIR, so set that to measure another disk.
 """
 
 import argparse
@@ -34,9 +34,11 @@ def metrics():
 
 
 def race(cfg):
+    """The job's `main`: log the same steps with both, and print the times."""
     import mlflow
 
-    run, ours, theirs = current_run(), [], []
+    run = current_run()
+    buffered, with_fsync, theirs = [], [], []
     mlflow.set_tracking_uri(f"sqlite:///{Path('mlflow.db').resolve()}")
     with mlflow.start_run() as tracked:
         for first in range(0, cfg.rounds * STEPS, STEPS):
@@ -50,19 +52,21 @@ def race(cfg):
             for step, values in block:
                 mlflow.log_metrics(values, step)
             theirs.append((time.perf_counter() - synced) / STEPS)
-            ours.append(((middle - started) / STEPS, (synced - started) / STEPS))
+            buffered.append((middle - started) / STEPS)
+            with_fsync.append((synced - started) / STEPS)
     stored = mlflow.MlflowClient().get_metric_history(tracked.info.run_id, "loss")
-    assert [point.value for point in sorted(stored, key=lambda point: point.step)] == list(
-        read_steps(run.xp.folder)["loss"].values
-    )
+    losses = [point.value for point in sorted(stored, key=lambda point: point.step)]
+    assert losses == list(read_steps(run.xp.folder)["loss"].values)
     print(
-        f"MLflow {mlflow.__version__} log_metrics, {len(NAMES)} metrics: {statistics.median(theirs) * 1e6:,.0f} µs"
+        f"MLflow {mlflow.__version__} log_metrics, {len(NAMES)} metrics: "
+        f"{statistics.median(theirs) * 1e6:,.0f} µs"
     )
-    for label, times in zip(
-        ("log_step", f"with an fsync every {STEPS} steps"), zip(*ours, strict=True), strict=True
+    for label, times in (
+        ("log_step", buffered),
+        (f"with an fsync every {STEPS} steps", with_fsync),
     ):
         low, median, high = statistics.quantiles(
-            [other / one for one, other in zip(times, theirs, strict=True)]
+            [peer / ours for ours, peer in zip(times, theirs, strict=True)]
         )
         print(
             f"orch {label}: {statistics.median(times) * 1e6:,.1f} µs; ratio 1/{median:.0f} "
@@ -71,12 +75,13 @@ def race(cfg):
 
 
 def read(folder, count):
-    (attempt := folder / "attempts" / "1").mkdir(parents=True)
+    """Write `count` steps, and time reading them all, and then only 100 more."""
+    attempt = folder / "attempts" / "1"
+    attempt.mkdir(parents=True)
     writer, reader = StepWriter(attempt, 0), StepReader(folder)
     for step in range(1, count + 1):
-        writer.write(
-            step, {name: round(value, 9) for name, value in metrics().items()}
-        )  # As a solver's are.
+        # Rounded, as a solver's are.
+        writer.write(step, {name: round(value, 9) for name, value in metrics().items()})
     writer.flush()
     started = time.perf_counter()
     reader.refresh()

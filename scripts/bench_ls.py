@@ -1,4 +1,4 @@
-"""`orch ls --where ... --sort ...` beside MLflow's `search_runs` on SQLite, as whole commands on the same runs."""
+"""Time `orch ls --where --sort` against MLflow's `search_runs` on SQLite, as whole commands."""
 
 import argparse
 import os
@@ -58,11 +58,12 @@ def history(number: int) -> list[dict]:
 def add_run(
     database: sqlite3.Connection, sig: str, state: str, config: dict, epochs: list[dict]
 ) -> None:
-    """The rows that MLflow's client would write, which for 10,000 runs would take it most of an hour."""
+    """Insert the rows that MLflow's client would. For 10,000 runs it takes most of an hour."""
     run, now = sig * 4, int(time.time() * 1000)
     database.execute(
-        "insert into runs (run_uuid, name, source_type, status, start_time, end_time, lifecycle_stage, artifact_uri,"
-        " user_id, experiment_id) values (?, ?, 'LOCAL', ?, ?, ?, 'active', 'none', 'bench', 0)",
+        "insert into runs (run_uuid, name, source_type, status, start_time, end_time, "
+        "lifecycle_stage, artifact_uri, user_id, experiment_id) values (?, ?, 'LOCAL', ?, ?, ?, "
+        "'active', 'none', 'bench', 0)",
         (run, sig, "FINISHED" if state == "completed" else "FAILED", now, now),
     )
     parameters = [(key, str(value), run) for key, value in leaves(config)]
@@ -70,7 +71,8 @@ def add_run(
     epochs = [*map(flatten, epochs[:-1]), flatten(epochs[-1]) | {"lr": config["optim"]["lr"]}]
     for table, first in (("metrics", 0), ("latest_metrics", len(epochs) - 1)):
         database.executemany(
-            f"insert into {table} (key, value, timestamp, step, is_nan, run_uuid) values (?, ?, ?, ?, 0, ?)",
+            f"insert into {table} (key, value, timestamp, step, is_nan, run_uuid) values (?, ?, "
+            "?, ?, 0, ?)",
             [
                 (key, value, now, step, run)
                 for step in range(first, len(epochs))
@@ -80,6 +82,7 @@ def add_run(
 
 
 def fill(root: Path, size: int) -> None:
+    """Make the same runs as XP folders and in MLflow's database."""
     from mlflow import MlflowClient
 
     MlflowClient(f"sqlite:///{root}/mlflow.db").search_experiments()  # It makes its tables.
@@ -119,13 +122,14 @@ def main() -> None:
             in_turns(1, *commands)  # Fills the page cache.
             mlflow, orch = in_turns(options.rounds, *commands)
             theirs, ours = (
-                re.findall(r"(?m)^[0-9a-f]{8}\b", one.output)[-15:] for one in (mlflow, orch)
+                re.findall(r"(?m)^[0-9a-f]{8}\b", result.output)[-15:] for result in (mlflow, orch)
             )
             if not ours or ours != theirs:
                 raise SystemExit(f"The answers differ:\n{mlflow.output}\n{orch.output}")
-            figures = (f"{one.seconds:.2f} s" for one in (mlflow, orch))
+            figures = (f"{result.seconds:.2f} s" for result in (mlflow, orch))
             print(
-                f"| {rows} | {' | '.join(figures)} | {mlflow.seconds / orch.seconds:.1f} times faster | Faster |"
+                f"| {rows} | {' | '.join(figures)} | {mlflow.seconds / orch.seconds:.1f} times "
+                "faster | Faster |"
             )
 
 

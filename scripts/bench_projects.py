@@ -1,4 +1,4 @@
-"""The projects of bench_grid.py, both on the tree of bench_tree.py, and copies of the XPs that their jobs made."""
+"""The benchmarks' projects, on the tree of bench_tree.py, and copies of the XPs that they make."""
 
 import hashlib
 import json
@@ -14,8 +14,11 @@ from orchestrator.experiment.attempt import stamp_of
 PARKED = "parked"
 """A partition that is down, so that its jobs wait."""
 EPOCHS = 100
+SPEC = "attempts/1/attempt.json"
+EXIT_RECORD = "attempts/1/ending.json"
+RECORDS = ("xp.json", SPEC, EXIT_RECORD)
 MIX = ["completed"] * 90 + ["failed"] * 4 + ["killed"] + ["pending"] * 5
-"""Of every hundred XPs. A killed one left no exit record, and the controller has forgotten its job."""
+"""Of every hundred XPs. A killed one left no exit record, and Slurm has forgotten its job."""
 
 _BODY = f"""\
     from dora import get_xp
@@ -23,7 +26,8 @@ _BODY = f"""\
     if cfg.label == "fail":
         raise RuntimeError("The data is missing.")
     for epoch in range(1, {EPOCHS} + 1):
-        metrics = {{"loss": 3 / epoch**0.5, "accuracy": 1 - 0.9 / epoch**0.3, "duration": 60 + 1 / epoch}}
+        metrics = {{"loss": 3 / epoch**0.5, "accuracy": 1 - 0.9 / epoch**0.3}}
+        metrics["duration"] = 60 + 1 / epoch
         get_xp().link.push_metrics({{"train": metrics, "valid": metrics}})
 """
 _DORA_TRAIN = f"""\
@@ -75,7 +79,7 @@ def _grids(folder: str, explorer: str, sizes: list[int]) -> dict[str, str]:
 
 
 def dora_project(root: Path, sizes: list[int]) -> Path:
-    """As written for Dora, with no word of orch. It has a grid `of_N` for each size."""
+    """Write a project for Dora, with no word of orch. It has a grid `of_N` for each size."""
     files = {"lab/__init__.py": "", "lab/grids/__init__.py": "", "lab/train.py": _DORA_TRAIN}
     return _write(
         root, files | {"lab/resolvers.py": _RESOLVERS} | _grids("lab/grids", _DORA_EXPLORER, sizes)
@@ -83,6 +87,7 @@ def dora_project(root: Path, sizes: list[int]) -> Path:
 
 
 def orch_project(root: Path, sizes: list[int]) -> Path:
+    """Write the same project with `[tool.orch]`."""
     files = {
         "pyproject.toml": '[tool.orch]\nmain = "train:main"\nimports = ["resolvers"]\n',
         "train.py": f"def main(cfg):\n{_BODY}",
@@ -92,26 +97,24 @@ def orch_project(root: Path, sizes: list[int]) -> Path:
 
 
 class Original:
-    """An XP that a real job made. Each copy has records of its own, and hard links to the other files."""
+    """An XP that a real job made. A copy has its own records, and hard links to the other files."""
 
-    OWN = ("xp.json", "attempts/1/attempt.json", "attempts/1/ending.json")
     MAX_LINKS = 30_000
 
     def __init__(self, folder: Path, is_killed: bool = False) -> None:
         names = [str(path.relative_to(folder)) for path in sorted(folder.rglob("*"))]
         self.folders = [name for name in names if (folder / name).is_dir()]
-        self.linked = [name for name in names if name not in self.folders and name not in self.OWN]
+        self.linked = [name for name in names if name not in self.folders and name not in RECORDS]
         self.records = {
-            name: json.loads((folder / name).read_text()) for name in self.OWN if name in names
+            name: json.loads((folder / name).read_text()) for name in RECORDS if name in names
         }
         self.source, self.links = str(folder), 0
         if is_killed:
-            del self.records["attempts/1/ending.json"]
-            self.records["attempts/1/attempt.json"] |= {"token": "0" * 12, "job_id": "999999"}
-        elif "attempts/1/ending.json" in self.records:
-            self.records["attempts/1/ending.json"]["time"] -= (
-                3600  # Slurm is asked about a job that has just ended.
-            )
+            del self.records[EXIT_RECORD]
+            self.records[SPEC] |= {"token": "0" * 12, "job_id": "999999"}
+        elif EXIT_RECORD in self.records:
+            # Slurm would be asked about a job that has just ended.
+            self.records[EXIT_RECORD]["time"] -= 3600
 
     def copy(self, xps: Path, number: int) -> None:
         digest = hashlib.sha1(b"%d" % number).hexdigest()
@@ -122,19 +125,18 @@ class Original:
         overrides = {"overrides": [f"seed={number}"], "created": time.time()}
         changes = {
             "xp.json": {"digest": digest, "delta": [["seed", number]]} | overrides,
-            self.OWN[1]: overrides,
+            SPEC: overrides,
         }
         for name, record in self.records.items():
             with open(f"{folder}/{name}", "w") as file:
                 file.write(json.dumps(record | changes.get(name, {})) + "\n")
-            if name == self.OWN[1] and self.records.get(self.OWN[2], {}).get("spec"):
-                changes[self.OWN[2]] = {"spec": stamp_of(Path(folder, name).parent)}
+            if name == SPEC and self.records.get(EXIT_RECORD, {}).get("spec"):
+                changes[EXIT_RECORD] = {"spec": stamp_of(Path(folder, name).parent)}
         self.links += 1
         starts_anew = self.links % self.MAX_LINKS == 0  # A file can have only so many.
+        duplicate = shutil.copyfile if starts_anew else os.link
         for name in self.linked:
-            (shutil.copyfile if starts_anew else os.link)(
-                f"{self.source}/{name}", f"{folder}/{name}"
-            )
+            duplicate(f"{self.source}/{name}", f"{folder}/{name}")
         self.source = folder if starts_anew else self.source
 
 

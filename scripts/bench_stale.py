@@ -1,4 +1,4 @@
-"""What looking for stale results adds to `orch status` and to a dry run, over a grid of finished XPs.
+"""Time what the check for stale results adds to `orch status` and to a dry run, on finished XPs.
 
 The peer is the same command with that check taken out.
 """
@@ -47,7 +47,7 @@ def append(path: Path, text: str) -> None:
 
 
 def finish_all(shell: Shell, root: Path, size: int) -> None:
-    """One XP of each choice of groups really runs. The others get their own config, and its results."""
+    """Run one XP for each choice of groups, and copy its results to the others."""
     kinds = len(bench_tree.CHOICES)
     for number in range(kinds):
         shell.run(root, ORCH, "run", *bench_tree.overrides(number))
@@ -55,7 +55,9 @@ def finish_all(shell: Shell, root: Path, size: int) -> None:
     identities = {
         path.parent: json.loads(path.read_text()) for path in root.glob("outputs/xps/*/xp.json")
     }
-    by_seed = {dict(one["delta"]).get("seed", 0): folder for folder, one in identities.items()}
+    by_seed = {
+        dict(record["delta"]).get("seed", 0): folder for folder, record in identities.items()
+    }
     for seed in range(kinds, size):
         source, folder = by_seed[seed % kinds], by_seed[seed]
         (folder / "attempts/1").mkdir()
@@ -66,16 +68,33 @@ def finish_all(shell: Shell, root: Path, size: int) -> None:
             "attempts/1/ending.json",
         ):
             (folder / name).write_bytes((source / name).read_bytes())
-        request = json.loads((source / "attempts/1/attempt.json").read_text())
-        request["overrides"] = identities[folder]["overrides"]
-        (folder / "attempts/1/attempt.json").write_text(json.dumps(request))
-    for path in root.glob(
-        "outputs/xps/*/attempts/1/ending.json"
-    ):  # One that has just ended is read in full.
-        ending = json.loads(path.read_text())
-        ending |= {"time": ending["time"] - 3600, "spec": stamp_of(path.parent)}
-        path.write_text(json.dumps(ending))
+        spec = json.loads((source / "attempts/1/attempt.json").read_text())
+        spec["overrides"] = identities[folder]["overrides"]
+        (folder / "attempts/1/attempt.json").write_text(json.dumps(spec))
+    # An XP that has just ended would be read in full.
+    for path in root.glob("outputs/xps/*/attempts/1/ending.json"):
+        exit_record = json.loads(path.read_text())
+        exit_record |= {"time": exit_record["time"] - 3600, "spec": stamp_of(path.parent)}
+        path.write_text(json.dumps(exit_record))
     os.sync()
+
+
+def compare(
+    shell: Shell, root: Path, command: list[str], results: str, options: argparse.Namespace
+) -> None:
+    """Print a row for a command, on XPs whose `results` are all "current" or all "stale"."""
+    run = partial(shell.run, root, sys.executable, "-c")
+    runs = [partial(run, code, *command) for code in (WITHOUT_CHECK, WITH_CHECK)]
+    without, checked = in_turns(options.rounds, *runs)
+    summary = f"{options.xps:,} completed"
+    if results == "stale":
+        summary += f"; {options.xps:,} stale"
+    if f"{summary}\n" not in checked.output or "stale" in without.output:
+        raise SystemExit(f"The results are not all {results}:\n{checked.output}")
+    ratio = checked.seconds / without.seconds
+    times = f"{without.seconds:.2f} s | {checked.seconds:.2f} s"
+    met = "yes" if ratio <= TARGET else "NO"
+    print(f"| {command[0]} | {results} | {times} | {ratio:.2f} | {met} |", flush=True)
 
 
 def main() -> None:
@@ -89,43 +108,22 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="orch-bench-") as name:
         folder = Path(name).resolve()
-        shell, root = (
-            Shell(folder, None, options.cpu_time),
-            orch_project(folder / "project", [options.xps]),
-        )
+        shell = Shell(folder, None, options.cpu_time)
+        root = orch_project(folder / "project", [options.xps])
         shell.environment["XDG_CACHE_HOME"] = str(folder / "cache")
         with_inputs(root)
         finish_all(shell, root, options.xps)
         print(
-            "| Command | Results | Without the check | With it | Ratio | Met |\n|---|---|---|---|---|---|"
+            "| Command | Results | Without the check | With it | Ratio | Met "
+            "|\n|---|---|---|---|---|---|"
         )
         for results in ("current", "stale"):
             if results == "stale":
                 append(root / "module0.py", "CHANGED = True\n")
                 append(root / "config/config.yaml", "added: 1\n")
-            commands = (["status"], ["grid", f"of_{options.xps}", "--dry-run"])
-            for command in (command for command in commands if options.only in (None, command[0])):
-                runs = [
-                    partial(shell.run, root, sys.executable, "-c", code, *command)
-                    for code in (WITHOUT_CHECK, WITH_CHECK)
-                ]
-                without, checked = in_turns(options.rounds, *runs)
-                summary = f"{options.xps:,} completed" + f"; {options.xps:,} stale" * (
-                    results == "stale"
-                )
-                if f"{summary}\n" not in checked.output or "stale" in without.output:
-                    raise SystemExit(f"The results are not all {results}:\n{checked.output}")
-                ratio = checked.seconds / without.seconds
-                cells = [
-                    command[0],
-                    results,
-                    f"{without.seconds:.2f} s",
-                    f"{checked.seconds:.2f} s",
-                    f"{ratio:.2f}",
-                ]
-                print(
-                    "|", " | ".join([*cells, "yes" if ratio <= TARGET else "NO"]), "|", flush=True
-                )
+            for command in (["status"], ["grid", f"of_{options.xps}", "--dry-run"]):
+                if options.only in (None, command[0]):
+                    compare(shell, root, command, results, options)
 
 
 if __name__ == "__main__":

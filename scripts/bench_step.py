@@ -1,7 +1,7 @@
-"""The time of a step through the solver, beside the same step in a plain torch loop, on one rank and on two.
+"""Time a step through the solver against the same step in a plain torch loop, on 1 and 2 ranks.
 
-The two take turns in short blocks within the same processes, so that both meet the same noise. On a GPU, two
-ranks are measured only if there are two GPUs.
+The two take turns in short blocks within the same processes, so that both meet the same noise. On a
+GPU, two ranks are measured only if there are two GPUs.
 """
 
 import argparse
@@ -44,6 +44,8 @@ def endless(loader):
 
 
 class Race(Solver):
+    """Runs a block of plain steps after each block of its own. A subclass gives `plain_loss`."""
+
     def now(self):
         if self.device.type == "cuda":
             torch.cuda.synchronize()
@@ -86,7 +88,10 @@ class Race(Solver):
 
         self.trainer.hooks.append(Turns())
         self.run_stage("train", self.train)
-        ratios = [one / other for one, other in zip(ours[3:], theirs[3:], strict=True)]
+        ratios = [
+            solver_time / plain_time
+            for solver_time, plain_time in zip(ours[3:], theirs[3:], strict=True)
+        ]
         low, median, high = statistics.quantiles(ratios)
         if self.rank == 0:
             print(
@@ -144,24 +149,25 @@ def main():
     os.environ["PYTHONPATH"] = os.pathsep.join(
         [str(Path(__file__).parent.resolve()), os.environ.get("PYTHONPATH", "")]
     )
-    for ranks in (1,) if options.device == "cuda" and torch.cuda.device_count() < 2 else (1, 2):
-        with (
-            tempfile.TemporaryDirectory() as folder,
-            contextlib.chdir(folder),
-        ):  # The built-in project.
-            overrides = [f"solver._target_={Path(__file__).stem}.{'Lm' if options.lm else 'Mlp'}"]
-            overrides += [
-                f"model={options.lm or 'tiny'}",
-                "optim.ema.use=false",
-                "logging.level=ERROR",
-            ]
-            overrides += [
-                f"dataset.batch_size={PER_RANK * ranks}",
-                f"optim.updates_per_epoch={STEPS * options.rounds}",
-            ]
-            overrides += ["optim.lr=1e-4", "num_threads=1", f"device={options.device}"]
-            overrides += ["optim.max_norm=null"] * options.no_clipping
-            status = orchestrator.run(overrides, torchrun=["--nproc-per-node=2"] * (ranks - 1))
+    overrides = [
+        f"solver._target_={Path(__file__).stem}.{'Lm' if options.lm else 'Mlp'}",
+        f"model={options.lm or 'tiny'}",
+        f"device={options.device}",
+        f"optim.updates_per_epoch={STEPS * options.rounds}",
+        "optim.ema.use=false",
+        "optim.lr=1e-4",
+        "logging.level=ERROR",
+        "num_threads=1",
+    ]
+    if options.no_clipping:
+        overrides.append("optim.max_norm=null")
+    has_one_gpu = options.device == "cuda" and torch.cuda.device_count() < 2
+    for ranks in (1,) if has_one_gpu else (1, 2):
+        # In an empty folder, orch uses its built-in project.
+        with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+            batch = f"dataset.batch_size={PER_RANK * ranks}"
+            torchrun = ["--nproc-per-node=2"] if ranks == 2 else []
+            status = orchestrator.run([*overrides, batch], torchrun=torchrun)
             if status.state != "completed":
                 return status.exit_record.traceback or status.exit_record.message
     return 0

@@ -1,8 +1,8 @@
-"""A config tree for benchmarks: about 70 files, 300 keys in an XP, groups three deep, and interpolations.
-
-Real Dora can use it as well as orch. Call `register_resolvers()` before composing; importing this module doesn't.
+"""A config tree for benchmarks: 70 files, 300 keys in an XP, groups three deep, interpolations.
 
     python scripts/bench_tree.py FOLDER
+
+Real Dora can use it as well as orch. Call `register_resolvers()` before composing.
 """
 
 import sys
@@ -70,12 +70,14 @@ _OWN_KEYS = {
     "model/encoder/norm": "dim: ${{..dim}}",
     "model/decoder": "dim: ${{model.encoder.dim}}\nvocabulary: ${{data.tokenizer.size}}",
     "model/decoder/attention": "dim: ${{..dim}}\nwindow: ${{data.context}}",
-    "data": "path: ${{root}}/${{.kind}}\ncontext: {size}\nseed: ${{seed}}\nbatch_size: ${{train.batch_size}}",
+    "data": "path: ${{root}}/${{.kind}}\ncontext: {size}\nseed: ${{seed}}\n"
+    "batch_size: ${{train.batch_size}}",
     "data/tokenizer": "size: 32000\nfile: ${{data.path}}/${{.kind}}.model",
     "data/augment": "seed: ${{data.seed}}",
     "data/augment/noise": "cache: ${{oc.env:BENCH_CACHE,/tmp}}/${{.kind}}",
     "optim": "lr: 0.001\nbetas: [0.9, 0.95]\nweight_decay: 0.01",
-    "optim/schedule": "peak: ${{optim.lr}}\nfloor: ${{bench_mul:${{.peak}},0.1}}\nsteps: ${{train.steps}}",
+    "optim/schedule": "peak: ${{optim.lr}}\nfloor: ${{bench_mul:${{.peak}},0.1}}\n"
+    "steps: ${{train.steps}}",
     "logging": "folder: ${{output}}/logs",
 }
 _PLAIN_KEYS = 14
@@ -103,9 +105,8 @@ def _option(group: str, number: int) -> str:
     ]
     for index in range(_PLAIN_KEYS):
         n = index + number + len(group)
-        lines.append(
-            f"option_{index}: {[n, n / 8, f'text_{n}', str(n % 2 == 0).lower(), 'null', [n, n + 1], n][index % 7]}"
-        )
+        values = [n, n / 8, f"text_{n}", str(n % 2 == 0).lower(), "null", [n, n + 1], n]
+        lines.append(f"option_{index}: {values[index % 7]}")
     return "\n".join(filter(None, lines)) + "\n"
 
 
@@ -120,7 +121,7 @@ def write_tree(folder: Path) -> Path:
 
 
 def overrides(number: int) -> list[str]:
-    """Those of XP `number`. No two numbers give the same config, and other keys interpolate the swept ones."""
+    """Return the overrides of XP `number`. Each gives another config, through interpolated keys."""
     return [
         *CHOICES[number % len(CHOICES)],
         f"seed={number}",

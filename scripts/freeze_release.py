@@ -1,12 +1,12 @@
-"""Freeze small XP folders made by a released orch, for tests/integration/experiment/test_release.py to list, open and resume.
+"""Archive small XP folders that a released orch made, for test_release.py to open and resume.
 
     python scripts/freeze_release.py CHECKOUT
 
-CHECKOUT has the release, installed in its own `.venv`. The Slurm sandbox must be up. The archive is written to
-tests/fixtures/release/COMMIT.tar.xz, once for each release, and is never made again.
+CHECKOUT has the release, installed in its own `.venv`. The Slurm sandbox must be up. The archive is
+written to tests/fixtures/release/COMMIT.tar.xz, once for each release, and is never made again.
 
-Each folder of the archive is a project with its XPs, and `status.json` in it is what the release said of them. The
-projects use only what the docs describe, since every later version must run them as they are.
+Each folder of the archive is a project with its XPs, and `status.json` in it is what the release
+said of them. The projects use only what the docs describe, since every later version must run them.
 """
 
 import argparse
@@ -42,10 +42,11 @@ KILLER = '''
 
 
     class Killer(Plugin):
-        """With KILL set, the XP labelled `killed` dies a step after its checkpoint in the second epoch."""
+        """With KILL set, the XP labelled `killed` dies a step after a checkpoint in epoch 2."""
 
         def after_step(self, solver):
-            if os.environ.get("KILL") and solver.cfg.label.startswith("killed") and solver.global_step == 7:
+            is_doomed = os.environ.get("KILL") and solver.cfg.label.startswith("killed")
+            if is_doomed and solver.global_step == 7:
                 while not list(solver.folder.glob("checkpoints/0*-step6")):
                     time.sleep(0.05)
                 os.kill(os.getpid(), signal.SIGKILL)
@@ -61,14 +62,16 @@ NOISY_SOLVER = """
     class Noisy(MySolver):
         def __init__(self, cfg):
             super().__init__(cfg)
-            self.python_rng, self.numpy_rng = random.Random(self.rank), np.random.default_rng(self.rank)
+            self.python_rng = random.Random(self.rank)
+            self.numpy_rng = np.random.default_rng(self.rank)
             self.torch_rng = torch.Generator().manual_seed(self.rank)
             self.register_stateful("python_rng", "numpy_rng", "torch_rng")
 
         def step(self, batch):
             inputs, targets = batch
             if self.model.training:
-                noise = self.python_rng.random() + self.numpy_rng.random() + torch.rand((), generator=self.torch_rng)
+                noise = self.python_rng.random() + self.numpy_rng.random()
+                noise += torch.rand((), generator=self.torch_rng)
                 inputs = inputs + 0.1 * noise
             return super().step((inputs, targets))
 """
@@ -144,7 +147,8 @@ class Project:
     """A folder under ROOT, and the release's `orch` run in it."""
 
     def __init__(self, checkout: Path, name: str) -> None:
-        self.command, self.root = checkout / ".venv/bin/orch", ROOT / name
+        self.command = checkout / ".venv/bin/orch"
+        self.root = ROOT / name
         self.root.mkdir()
 
     def write(self, name: str, text: str) -> None:
@@ -172,16 +176,13 @@ class Project:
 
 
 def make_solver(project: Project) -> None:
-    """A solver in a git repository, with a grid on one rank and on two, tags, a note and an evaluation."""
+    """A solver in git, with a grid on one rank and on two, tags, a note and an evaluation."""
     project.orch("init", ".")
     project.write("killer.py", KILLER)
     project.write("noisy.py", NOISY_SOLVER)
     shared = [*BRIEF, "solver._target_=noisy.Noisy", "model.width=4"]
-    shared += [
-        "optim.ema.use=true",
-        "optim.max_norm=1.0",
-        "schedule.name=cosine",
-    ]  # So that their states are stored.
+    # These are on so that their states are stored.
+    shared += ["optim.ema.use=true", "optim.max_norm=1.0", "schedule.name=cosine"]
     jobs = [
         f"launcher.slurm(gpus={ranks})(label='{fate}{ranks}')"
         for ranks in (1, 2)
@@ -263,7 +264,7 @@ def make_local_queue(project: Project) -> None:
 
 
 def make_slurm_queue(project: Project) -> None:
-    """A job that Slurm holds. It is cancelled behind orch's back, so the folder stays as it was while it waited."""
+    """A job that Slurm holds. It is cancelled behind orch's back, so it seems to wait."""
     write_plain_project(project, "{gpus: 0, additional_parameters: {hold: true}}")
     project.orch("grid", "queued", "--backend", "slurm", "--no-monitoring")
     [record] = project.note_status("pending")
@@ -275,9 +276,8 @@ def anonymize(checkout: Path) -> None:
     host = socket.gethostname()
 
     def change(text: str) -> str:
-        text = text.replace(str(checkout / ".venv/bin/python"), PYTHON).replace(
-            str(checkout), "/opt/orch"
-        )
+        text = text.replace(str(checkout / ".venv/bin/python"), PYTHON)
+        text = text.replace(str(checkout), "/opt/orch")
         text = re.sub(r"/[^\s\"']*/site-packages", "/opt/site-packages", text)
         text = re.sub(r'"pid": \d+', f'"pid": {NO_PID}', text)
         return re.sub(rf"\b{re.escape(host)}\b", HOST, text)

@@ -1,4 +1,4 @@
-"""Kill training runs at seeded random moments, and check that each ends bit-identical to an unbroken run.
+"""Kill training runs at seeded moments, and check that each ends bit-identical to an unbroken run.
 
 python scripts/soak.py [--kills 100] [--seed 0]
 """
@@ -50,7 +50,8 @@ def main() -> int:
                 f"DIFFERS in {outcome.differences}" if outcome.differences else "bit-identical"
             )
             print(
-                f"{ranks} rank(s): {len(outcome.kills)} kills {dict(Counter(outcome.kills))}: {verdict}",
+                f"{ranks} rank(s): {len(outcome.kills)} kills {dict(Counter(outcome.kills))}: "
+                f"{verdict}",
                 flush=True,
             )
             failed |= bool(outcome.differences) or len(outcome.kills) != shares[ranks]

@@ -1,6 +1,6 @@
-"""What really happened to the XPs of soak_slurm.py, from the faults it made, the workers' journals and Slurm's queue.
+"""Judging orch's account of the XPs of soak_slurm.py against what really happened to them.
 
-orch's own account is only ever the thing that is judged.
+That is known from the faults that were made, the workers' journals and Slurm's queue.
 """
 
 import json
@@ -26,19 +26,21 @@ CAUSES = {
 }
 """For each final state and reason, the faults of which one must have hit the job."""
 RETRIED_UNASKED = ("killed", "node failure", "preempted", "replaced")
-SETBACKS = (
+RETRYABLE_FAULTS = (
     "worker killed",
     "node failure",
     "preemption",
     "controller killed",
     "controller stopped",
 )
-SETBACKS_ALLOWED = 3
+MAX_RETRIES = 3
 EFFECT_SECONDS = 30
 """A fault explains no end of a job that worked on for longer than this."""
 
 
 class Job(NamedTuple):
+    """A job in Slurm's queue. `x` is the number of its XP."""
+
     id: str
     state: str
     nodes: list[str]
@@ -57,10 +59,13 @@ class Hit:
 
 
 def x_of(status: Status) -> int:
+    """Return the number of an XP, which is its config's `x`."""
     return int(dict(status.delta)["x"])
 
 
 class Oracle:
+    """Collects the faults, and notes each violation once."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
         self.hits: dict[int, list[Hit]] = defaultdict(list)
@@ -73,22 +78,22 @@ class Oracle:
         self._members: dict[tuple[str, int], int] = {}
 
     def violated(self, x: int, what: str) -> None:
-        if (line := f"x={x} {what}") not in self.violations:
+        line = f"x={x} {what}"
+        if line not in self.violations:
             self.violations[line] = None
             print(f"{time.strftime('%T')} VIOLATION: {line}", flush=True)
 
     def hit(self, x: int, fault: str, seconds: float = math.inf) -> Hit:
         """Note that a fault hits this XP within so many seconds."""
-        self.hits[x].append(hit := Hit(fault, time.time() + seconds))
+        hit = Hit(fault, time.time() + seconds)
+        self.hits[x].append(hit)
         return hit
 
     def journal(self, x: int) -> list[dict[str, Any]]:
+        """Return the events that an XP's workers have written, without an unfinished line."""
         path = self.root / "journal" / str(x)
-        return (
-            [json.loads(line) for line in path.read_text().split("\n")[:-1]]
-            if path.exists()
-            else []
-        )
+        lines = path.read_text().split("\n")[:-1] if path.exists() else []
+        return [json.loads(line) for line in lines]
 
     def _x_in(self, submission: Path, index: int) -> int:
         if (submission.name, index) not in self._members:
@@ -100,7 +105,7 @@ class Oracle:
         return self._members[submission.name, index]
 
     def queue(self) -> list[Job]:
-        """The jobs that Slurm has not finished with."""
+        """Return the jobs that Slurm has not finished with."""
         command = ["squeue", "--noheader", "--array", "--format=%i|%T|%N|%P|%K|%o"]
         jobs = []
         for line in subprocess.check_output(command, text=True).splitlines():
@@ -121,7 +126,7 @@ class Oracle:
         return manifest.stat().st_mtime if manifest.exists() else otherwise
 
     def check_queue(self, jobs: list[Job]) -> None:
-        """An XP has one job, apart from any that a killed controller has brought back after it had ended."""
+        """Check that no XP has two jobs, but for those that a killed controller revived."""
         by_xp = defaultdict(list)
         for job in (job for job in jobs if job.state != "COMPLETING"):
             crashed = max(
@@ -136,25 +141,25 @@ class Oracle:
 
     def check_final_state(self, status: Status) -> None:
         """Judge a state that orch shows as final."""
-        x, request, state = x_of(status), status.attempt.spec, str(status.state)
-        if (key := (x, request.token, state, status.reason)) in self._judged:
+        x, spec, state = x_of(status), status.attempt.spec, str(status.state)
+        key = (x, spec.token, state, status.reason)
+        if key in self._judged:
             return
         self._judged.add(key)
-        self.ended.setdefault((x, request.token), time.time())
+        self.ended.setdefault((x, spec.token), time.time())
         shown = state + (f" ({status.reason})" if status.reason else "")
         self.final_states[shown] += 1
-        lines = [line for line in self.journal(x) if line["submission"] == request.token]
+        lines = [line for line in self.journal(x) if line["submission"] == spec.token]
         events = {line["event"] for line in lines}
-        begun = self._submitted(request.token, request.created)
+        begun = self._submitted(spec.token, spec.created)
         earliest = max([begun, *(line["time"] - EFFECT_SECONDS for line in lines)])
         faults = {hit.fault for hit in self.hits[x] if hit.until >= earliest}
         if state == "completed":
             is_true = "finished" in events
         elif status.reason == "exception":
             is_true = "raised" in events
-        elif status.reason == "killed" and "SIGTERM" in (
-            status.message or ""
-        ):  # Before its worker had a handler.
+        elif status.reason == "killed" and "SIGTERM" in (status.message or ""):
+            # The signal came before its worker had a handler.
             is_true = bool(faults & {"preemption", "requeue"})
         else:
             is_true = bool(faults & CAUSES.get((state, status.reason), set()))
@@ -166,24 +171,26 @@ class Oracle:
             )
 
     def has_used_its_retries(self, x: int) -> bool:
-        """Whether so many faults have hit the XP since it last saved that orch may leave it failed."""
+        """Whether so many faults hit the XP since its last save that orch may give up."""
         saved = max(
             (line["time"] for line in self.journal(x) if line["event"] == "saved"), default=0
         )
         return (
-            sum(hit.until >= saved and hit.fault in SETBACKS for hit in self.hits[x])
-            > SETBACKS_ALLOWED
+            sum(hit.until >= saved and hit.fault in RETRYABLE_FAULTS for hit in self.hits[x])
+            > MAX_RETRIES
         )
 
     def _may_have_been_revived(self, x: int, ended: float) -> bool:
-        """A controller that is killed can forget that a job had ended, and start it again."""
+        """Whether a killed controller may have forgotten that a job had ended."""
         return any(
             hit.fault == "controller killed" and abs(hit.until - ended) < EFFECT_SECONDS
             for hit in self.hits[x]
         )
 
     def check_journal(self, x: int) -> None:
-        worker, saved, began = None, 0, dict[int, float]()
+        """Check that an XP never ran twice at once, ran after its end, or lost a save."""
+        worker, saved = None, 0
+        began: dict[int, float] = {}
         for line in self.journal(x):
             event, step = line["event"], line["step"]
             if event == "overlapped" or (event == "saved" and line["pid"] != worker):
@@ -205,5 +212,5 @@ class Oracle:
 
 
 def _node_names(nodes: str) -> list[str]:
-    """Of `node3`, `node[1-2]` or `node[1,4]`. No job has more than two."""
+    """Expand `node3`, `node[1-2]` or `node[1,4]`. No job has more than two nodes."""
     return [f"node{digit}" for digit in nodes if digit.isdigit()]

@@ -1,8 +1,8 @@
-"""Make seeded faults on a real Slurm cluster, and check that no XP runs twice at once, is lost, or ends untruly.
+"""Make seeded faults on a Slurm cluster, and check that no XP runs twice, is lost or ends untruly.
 
 python scripts/soak_slurm.py [--faults 1000] [--seed 0]
 
-It starts a cluster of its own with scripts/slurm-sandbox, which needs root, and never uses another.
+It starts its own cluster with scripts/slurm-sandbox, which needs root, and never uses another.
 """
 
 import argparse
@@ -52,22 +52,22 @@ REFUSED, IDLE = 3, 4
 
 
 def slurm(*command: str) -> bool:
-    """Whether the command did what was asked. It doesn't if the job has just ended."""
+    """Run a Slurm command, and return whether it worked. It fails on a job that has just ended."""
     done = subprocess.run(command, capture_output=True, text=True)
     return done.returncode == 0 and "error" not in done.stderr
 
 
 def descendants(parents: list[psutil.Process]) -> list[psutil.Process]:
-    found = []
+    processes = []
     for parent in parents:
         with suppress(psutil.NoSuchProcess):
-            found += parent.children(recursive=True)
-    return found
+            processes += parent.children(recursive=True)
+    return processes
 
 
 @dataclass
 class Command:
-    """A launcher or canceller at work, and the fault that it counts as if it ends with `counts_on`."""
+    """A launcher or canceller at work. It counts as `fault` if its exit status is `counts_on`."""
 
     process: multiprocessing.process.BaseProcess
     fault: str | None
@@ -77,6 +77,8 @@ class Command:
 
 
 class Soak:
+    """Keeps XPs in flight, makes faults, and has the oracle judge what orch shows."""
+
     def __init__(self, cluster: Cluster, root: Path, seed: int) -> None:
         self.cluster, self.root, self.seed = cluster, root, seed
         self.random = random.Random(seed)
@@ -97,14 +99,17 @@ class Soak:
     # Launchers
 
     def declare(self, launcher: orchestrator.Launcher, x: int) -> None:
-        own = random.Random(f"{self.seed} {x}")
-        nodes = 2 if own.random() < 0.12 else 1
+        generator = random.Random(f"{self.seed} {x}")
+        nodes = 2 if generator.random() < 0.12 else 1
         resources = launcher.slurm(
-            partition=own.choice(list(PARTITIONS)), nodes=nodes, cpus_per_task=CORES_A_JOB
+            partition=generator.choice(list(PARTITIONS)), nodes=nodes, cpus_per_task=CORES_A_JOB
         )
-        stops_itself = nodes == 1 and own.random() < 0.5
+        stops_itself = nodes == 1 and generator.random() < 0.5
         resources(
-            x=x, steps=own.randint(5, 30), stops_itself=stops_itself, raises=own.random() < 0.1
+            x=x,
+            steps=generator.randint(5, 30),
+            stops_itself=stops_itself,
+            raises=generator.random() < 0.1,
         )
 
     def start(
@@ -114,7 +119,7 @@ class Soak:
         counts_on: int = 0,
         hit: Hit | None = None,
     ):
-        """Run a command in a process of its own. It is forked, which spares the machine thousands of imports."""
+        """Run a command in a forked process, which spares the machine thousands of imports."""
 
         def run() -> None:
             os.setsid()
@@ -127,11 +132,12 @@ class Soak:
                 print(time.strftime("%T"), error, file=sys.stderr)
                 sys.exit(REFUSED)
 
-        (process := FORK.Process(target=run)).start()
+        process = FORK.Process(target=run)
+        process.start()
         self.commands.append(Command(process, fault, counts_on, hit))
 
     def launcher(self, xs: set[int], **options: Any) -> Callable[[], Any]:
-        """`orch grid` on these XPs. Each grid has a name of its own, so that none drops another's XPs."""
+        """Return `orch grid` on these XPs, under a new name, so that it drops no other's XPs."""
 
         def explorer(launcher: orchestrator.Launcher) -> None:
             for x in sorted(xs):
@@ -166,15 +172,15 @@ class Soak:
         return self.random.choice(jobs) if jobs else None
 
     def supervisors_on(self, node: str) -> list[psutil.Process]:
-        """The node's slurmstepd processes, under which its jobs run. They leave their parent, but keep its log open."""
-        log, found = str(self.cluster.folder / "log" / f"slurmd-{node}"), []
+        """Return a node's slurmstepd processes, known by the log that they keep open."""
+        log, supervisors = str(self.cluster.folder / "log" / f"slurmd-{node}"), []
         for process in psutil.process_iter(["name"]):
             with suppress(psutil.Error):
                 if process.info["name"] == "slurmstepd" and any(
                     file.path == log for file in process.open_files()
                 ):
-                    found.append(process)
-        return found
+                    supervisors.append(process)
+        return supervisors
 
     def kill_jobs_on(self, node: str) -> None:
         supervisors = self.supervisors_on(node)
@@ -183,8 +189,9 @@ class Soak:
                 process.kill()
 
     def kill_worker(self) -> None:
-        """At any moment of its life, also as it starts or stops."""
-        if not (job := self.pick("RUNNING")):
+        """Kill a worker at any moment of its life, also as it starts or stops."""
+        job = self.pick("RUNNING")
+        if job is None:
             return
         arguments = [str(self.project.store.submission(job.submission)), str(job.index)]
         for process in descendants(self.supervisors_on(self.random.choice(job.nodes))):
@@ -226,7 +233,7 @@ class Soak:
             self.counts["requeue"] += 1
 
     def preempt(self) -> None:
-        """With an urgent job that needs one more core than the node has free. Slurm chooses whom it displaces."""
+        """Submit an urgent job that needs one core more than a node has free."""
         if job := self.pick("RUNNING"):
             neighbours = [other for other in self.jobs if job.nodes[0] in other.nodes]
             cores = max(1, CORES_A_NODE - CORES_A_JOB * len(neighbours) + 1)
@@ -245,8 +252,9 @@ class Soak:
             )
 
     def fail_node(self) -> None:
-        """Its daemon and all that it runs die at once. Slurm is told, as by a health check, and the node reboots."""
-        if not (job := self.pick("RUNNING")):
+        """Kill a node's daemon and jobs, mark it down as a health check would, and reboot it."""
+        job = self.pick("RUNNING")
+        if job is None:
             return
         node = job.nodes[0]
         daemon = psutil.Process(int((self.cluster.folder / "pid" / f"slurmd-{node}").read_text()))
@@ -261,7 +269,7 @@ class Soak:
         slurm("scontrol", "update", f"NodeName={node}", "State=RESUME")
 
     def restart_controller(self) -> None:
-        """After SIGKILL it comes back with the state that it last saved. 12 seconds outlast a client's patience."""
+        """Stop or kill slurmctld, at times for longer than a client waits."""
         if not self.pick("RUNNING"):
             return
         fault = self.random.choice(["controller killed", "controller stopped"])
@@ -277,12 +285,10 @@ class Soak:
         self.counts[fault] += 1
 
     def kill_launcher(self) -> None:
-        """Just before one of the changes that it makes, or of the commands that it starts."""
-        launch, last, steps = (
-            self.launcher(self.unfinished),
-            self.random.randrange(6, 45),
-            itertools.count(),
-        )
+        """Kill a launcher just before one of its changes to files, or of its commands."""
+        launch = self.launcher(self.unfinished)
+        last = self.random.randrange(6, 45)
+        steps = itertools.count()
 
         def hook(event: str, arguments: Any) -> None:
             if event in CHANGES and next(steps) == last:
@@ -291,7 +297,7 @@ class Soak:
         self.start(lambda: (sys.addaudithook(hook), launch()), "launcher killed", -signal.SIGKILL)
 
     def race_launchers(self) -> None:
-        """Three start at the same moment. That counts once, if at least two of them set out to submit."""
+        """Start three launchers at once. It counts if two of them set out to submit."""
         barrier, submitters = FORK.Barrier(3), FORK.Value("i", 0)
 
         def race(launch: Callable[[], Any]) -> bool:
@@ -306,7 +312,7 @@ class Soak:
             self.start(lambda launch=launch: race(launch), "launchers racing")
 
     def note_preemptions(self) -> None:
-        """Only the controller's log tells whom an urgent job has hit. Each that has hit any counts once."""
+        """Read in the controller's log whom each urgent job has displaced."""
         for victim, urgent in re.findall(
             r"JobId=([\d_]+).* to reclaim resources for JobId=(\d+)", self.log.read()
         ):
@@ -318,7 +324,7 @@ class Soak:
     # The whole
 
     def repair_cluster(self) -> None:
-        """Do as its administrator would. A controller that was killed can leave Slurm itself in disorder."""
+        """Resume nodes and release jobs, since a killed controller leaves Slurm in disorder."""
         if time.monotonic() - self.repaired < REPAIR_SECONDS:
             return
         self.repaired = time.monotonic()
@@ -329,18 +335,15 @@ class Soak:
         for line in shell("squeue", "--noheader", "--array", "--format=%i %r").splitlines():
             if "held" in line:
                 slurm("scontrol", "release", line.split()[0])
-        slurm(
-            "scontrol", "reconfigure"
-        )  # The nodes then report their jobs, and Slurm finds those that are gone.
+        # The nodes then report their jobs, and Slurm finds those that are gone.
+        slurm("scontrol", "reconfigure")
 
     def audit(self) -> None:
-        """Judge what orch shows now, and retry as a user would what orch doesn't retry by itself."""
+        """Judge what orch shows, and note what a user would have to retry by hand."""
         self.repair_cluster()
         self.jobs = self.oracle.queue()
         self.oracle.check_queue(self.jobs)
-        self.unfinished |= {
-            job.x for job in self.jobs
-        }  # Slurm can bring back a job that had ended.
+        self.unfinished |= {job.x for job in self.jobs}  # Slurm can revive a job that had ended.
         known = {status.sig for x, status in self.statuses.items() if x not in self.unfinished}
         xps = [
             (self.project.store.xp(sig), "train")
@@ -351,7 +354,8 @@ class Soak:
         self.note_preemptions()
         self.to_retry = set()
         for status in statuses:
-            self.statuses[x := x_of(status)] = status
+            x = x_of(status)
+            self.statuses[x] = status
             if status.live or status.state not in ("completed", "failed", "cancelled"):
                 continue
             self.oracle.check_final_state(status)
@@ -386,7 +390,9 @@ class Soak:
             self.fail_node: 3,
             self.restart_controller: 3,
         }
-        order, audited, launched, told = random.Random(self.seed), 0.0, 0.0, 0
+        order = random.Random(self.seed)
+        audited = launched = 0.0
+        reported = 0
         while self.counts.total() < wanted:
             self.reap()
             if time.monotonic() - audited > AUDIT_SECONDS:
@@ -397,21 +403,21 @@ class Soak:
                 self.launch()
                 self.watch()
                 launched = time.monotonic()
-            busy = sum(
-                time.monotonic() - command.started < 10 for command in self.commands
-            )  # Older ones only wait.
+            # Older commands only wait.
+            busy = sum(time.monotonic() - command.started < 10 for command in self.commands)
             if busy < MOST_COMMANDS:
                 order.choices(list(weights), list(weights.values()))[0]()
             time.sleep(order.uniform(0, 0.6))
-            if self.counts.total() >= told + 50:
-                told = self.counts.total()
+            if self.counts.total() >= reported + 50:
+                reported = self.counts.total()
                 print(
-                    f"{time.strftime('%T')} {told} faults, {self.made} XPs: {dict(self.counts)}",
+                    f"{time.strftime('%T')} {reported} faults, {self.made} XPs: "
+                    f"{dict(self.counts)}",
                     flush=True,
                 )
 
     def settle(self) -> None:
-        """With no more faults, every XP must come to its end."""
+        """Wait, with no more faults, until every XP has come to its end."""
         deadline = time.monotonic() + SETTLE_SECONDS
         while (self.unfinished or self.commands) and time.monotonic() < deadline:
             self.reap()
@@ -425,7 +431,8 @@ class Soak:
                 x, f"is lost: it stays {status and (status.sig, status.state, status.reason)}"
             )
         for status in orchestrator.status(project=self.project):
-            before = self.statuses.get(x := x_of(status))
+            x = x_of(status)
+            before = self.statuses.get(x)
             if x not in self.unfinished and status.state != before.state:
                 self.oracle.violated(x, f"had ended as {before.state}, and is now {status.state}")
         for x in range(1, self.made + 1):
@@ -437,16 +444,16 @@ class Soak:
         print(f"{self.counts.total()} faults: {dict(self.counts.most_common())}")
         print(f"{self.made} XPs, started {events['resumed']} times, saved {events['saved']} steps")
         print(
-            f"{self.oracle.final_states.total()} final states: {dict(self.oracle.final_states.most_common())}"
+            f"{self.oracle.final_states.total()} final states: "
+            f"{dict(self.oracle.final_states.most_common())}"
         )
         print(f"{len(self.oracle.violations)} violations", *self.oracle.violations, sep="\n  ")
 
     def close(self) -> None:
         for command in self.commands:
             command.process.kill()
-        for log in self.cluster.folder.glob(
-            "log/slurmd-*"
-        ):  # Slurm can't end the jobs that it has forgotten.
+        # Slurm can't end the jobs that it has forgotten.
+        for log in self.cluster.folder.glob("log/slurmd-*"):
             self.kill_jobs_on(log.name.removeprefix("slurmd-"))
 
 
@@ -455,7 +462,7 @@ def make_project(root: Path) -> None:
     shutil.copy(FIXTURES / "resuming.py", root)
     project.write("pyproject.toml", '[tool.orch]\nmain = "resuming:main"\n')
     project.write(".gitignore", "journal/\n*.log\n")
-    # With its node's name for a host name, orch can no more look for a worker's process than on a real cluster.
+    # Under its node's host name, a worker's process is as hidden from orch as on a real cluster.
     python = [
         "unshare",
         "--uts",
@@ -490,9 +497,8 @@ def main() -> int:
         partitions = [
             f"PartitionName={name} Nodes=ALL {mode}" for name, mode in PARTITIONS.items() if mode
         ]
-        cluster = Cluster(
-            *partitions, "SlurmctldDebug=debug"
-        )  # Or its log leaves out preemptions with a grace time.
+        # Below `debug`, the log leaves out preemptions with a grace time.
+        cluster = Cluster(*partitions, "SlurmctldDebug=debug")
         stack.callback(cluster.close)
         stack.callback(shutil.copytree, cluster.folder / "log", root / "slurm-logs")
         os.environ.update(

@@ -80,7 +80,8 @@ def test_a_turn_without_a_closing_token_ends_in_the_next_roles_if_the_model_stop
     assert learned(
         NEXT_ROLE_ENDS, USER, ANSWER, USER, calling(PARIS), result, ANSWER, stops=ROLES[::2]
     ) == [
-        f"<|user|>Hi<|assistant|>[Yo<|user|>]Hi<|assistant|>[wx{PARIS}<|call|><|tool|>]Sun<|assistant|>[Yo<|user|>]"
+        f"<|user|>Hi<|assistant|>[Yo<|user|>]Hi<|assistant|>"
+        f"[wx{PARIS}<|call|><|tool|>]Sun<|assistant|>[Yo<|user|>]"
     ]
 
 
