@@ -1,4 +1,4 @@
-"""A progress bar on stderr. It shows only on a terminal, and only once the work has taken a while."""
+"""A progress bar on stderr. It shows only on a terminal, and once the work has taken a while."""
 
 import os
 import sys

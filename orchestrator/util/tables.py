@@ -18,7 +18,7 @@ GAP = 2
 
 Rows = Sequence[Sequence[str]]
 CellStyle = Callable[[int, int], str]
-"""Gives the style of the cell in a row and a column, in rich's words: "bold red", or "" for none."""
+"""Gives the style of the cell in a row and a column, in rich's words: "bold red", or ""."""
 
 
 def takes_colour(stream: TextIO) -> bool:

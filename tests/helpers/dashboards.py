@@ -15,7 +15,7 @@ def log_steps(xp, values, name="loss"):
 
 
 def clone(xp, number):
-    """Copies with the seeds from 1, whose loss is their seed. Far quicker than records that are synced."""
+    """Copies with the seeds from 1, whose loss is their seed. Far quicker than synced records."""
     identity, config = json.loads((xp.folder / "xp.json").read_text()), xp.config_path.read_text()
     copies = [XP(xp.folder.with_name(f"{seed:08x}")) for seed in range(1, number + 1)]
     for seed, copy in enumerate(copies, 1):

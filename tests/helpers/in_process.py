@@ -1,4 +1,4 @@
-"""The `orch` command without the cost of a new interpreter, for tests that start few jobs or none."""
+"""The `orch` command without the cost of a new interpreter, for tests that start few jobs."""
 
 import functools
 import io
@@ -16,7 +16,7 @@ _built_once = functools.cache(typer.main.get_command)
 
 
 def orch(*arguments, status=0):
-    """Run the command in the current folder, and check its exit status. A traceback fails the test."""
+    """Run the command in the current folder, and check its exit status. A traceback fails."""
     stdout, stderr, code = io.StringIO(), io.StringIO(), 0
     with (
         mock.patch.object(sys, "argv", ["orch", *map(str, arguments)]),
@@ -38,3 +38,12 @@ def files_under(root):
         path: path.is_file() and (path.read_bytes(), path.stat().st_mtime_ns)
         for path in root.rglob("*")
     }
+
+
+def refusal(sandbox, *arguments):
+    """Return the short error of a command that must exit with 2 and change no file."""
+    before = files_under(sandbox.root)
+    done = orch(*arguments, status=2)
+    assert done.stdout == "" and "Traceback" not in done.stderr and len(done.stderr) < 900
+    assert files_under(sandbox.root) == before
+    return done.stderr

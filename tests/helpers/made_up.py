@@ -1,8 +1,13 @@
 """XPs that no job has run, in real records, for tests of what only reads them."""
 
+import atexit
+import functools
 import json
 import os
+import shutil
+import tempfile
 import time
+from pathlib import Path
 
 from support import Sandbox
 
@@ -38,22 +43,48 @@ def losses(*values):
     ]
 
 
+_CONFIG_FILES = {
+    "config/config.yaml": CONFIG,
+    "config/model/small.yaml": "width: 32",
+    "config/model/big.yaml": "width: 128",
+}
+
+
+def _write_project(sandbox):
+    sandbox.write("pyproject.toml", '[tool.orch]\nmain = "train:main"\n')
+    for name, text in _CONFIG_FILES.items():
+        sandbox.write(name, text)
+
+
+def _project_files(root):
+    paths = [root / "pyproject.toml", *root.glob("config/**/*.*")]
+    return {path.relative_to(root): path.read_bytes() for path in paths}
+
+
+@functools.cache
+def _usual_project():
+    """One copy of the usual project for all tests, since starting Hydra costs more than most."""
+    root = Path(tempfile.mkdtemp(prefix="orch-shelf-"))
+    atexit.register(shutil.rmtree, root, ignore_errors=True)
+    _write_project(Sandbox(root / "work"))
+    return _project_files(root / "work"), find_project(root / "work").composer()
+
+
 class Shelf(Sandbox):
-    """Unless the folder is a project already, it gets CONFIG, whose group `model` has `small` and `big`."""
+    """A project for made-up XPs. A new one gets CONFIG, whose `model` is `small` or `big`."""
 
     def __init__(self, root):
         super().__init__(root)
         if not (root / "pyproject.toml").exists():
-            self.write("pyproject.toml", '[tool.orch]\nmain = "train:main"\n')
-            self.write("config/config.yaml", CONFIG)
-            self.write("config/model/small.yaml", "width: 32")
-            self.write("config/model/big.yaml", "width: 128")
+            _write_project(self)
+        self._usual_files, self._usual_composer = _usual_project()
         self.project = find_project(root)
-        self._composer = self.project.composer()
 
     def add(self, *overrides, history=(), state="completed", grid=None, **pulse):
-        """An XP with one attempt that ended an hour ago, or that is "running" in this very process."""
-        composed, store = self._composer.compose(list(overrides)), self.project.store
+        """An XP with one attempt that ended an hour ago, or is "running" in this very process."""
+        is_usual = _project_files(self.root) == self._usual_files
+        composer = self._usual_composer if is_usual else self.project.composer()
+        composed, store = composer.compose(list(overrides)), self.project.store
         xp = store.locate(composed.digest)
         xp.create(Identity(composed.digest, composed.overrides, composed.delta), composed.frozen)
         request = AttemptSpec(

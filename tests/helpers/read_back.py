@@ -1,4 +1,4 @@
-"""What each tracker has, read with its own library. Each function gives the runs of a destination by their orch id."""
+"""What each tracker has, read with its own library. Each function gives runs by their orch id."""
 
 import json
 import struct
@@ -11,7 +11,7 @@ from urllib.parse import unquote
 @dataclass
 class Seen:
     curves: dict = field(default_factory=lambda: defaultdict(list))
-    """Each metric's positions and values, as the tracker has them: a point that was sent twice is here twice."""
+    """Each metric's positions and values. A point that was sent twice is here twice."""
     media: dict = field(default_factory=lambda: defaultdict(list))
     config: dict = field(default_factory=dict)
     about: str = ""
@@ -87,7 +87,7 @@ def mlflow_runs(uri, experiment):
 
 
 def _wandb_records(path):
-    """A LevelDB log of protocol buffers, in blocks of 32 KiB. W&B has no reader for it in Python."""
+    """Read a LevelDB log of protocol buffers, in blocks of 32 KiB. W&B has no reader in Python."""
     from wandb.proto.wandb_internal_pb2 import Record
 
     data, at, parts = path.read_bytes(), 7, b""

@@ -71,13 +71,8 @@ class WandbServer(ThreadingHTTPServer):
         if "upsertBucket" in query:
             if run in self.deleted:  # The real server's status and words.
                 self.refusals += 1
-                return 409, {
-                    "errors": [
-                        {
-                            "message": f"run {run} was previously created and deleted; try a new run id"
-                        }
-                    ]
-                }
+                message = f"run {run} was previously created and deleted; try a new run id"
+                return 409, {"errors": [{"message": message}]}
             self.summaries.setdefault(run, "{}")
             return 200, {"data": {"upsertBucket": {"bucket": self._bucket(run)}}}
         bucket = self._bucket(run) if run in self.summaries else None

@@ -108,7 +108,7 @@ def test_a_silent_slurm_does_not_hold_the_prompt(shelf, monkeypatch):
 
 
 def test_no_code_of_a_project_runs_and_nothing_heavy_loads(tmp_path):
-    """Both Dora projects, and the one with `imports`, would have to be run for their folders to be certain."""
+    """The Dora projects, and the one with `imports`, would have to run to tell their folders."""
     sandbox, trap = Sandbox(tmp_path), f"open({str(tmp_path / 'ran')!r}, 'w')\n"
     in_code = DoraLab(sandbox, f"{trap}{HYDRA}register(main)\n")
     in_yaml = DoraLab(sandbox, f"{trap}from dora import hydra_main\nmain = wrap(hydra_main)\n")
@@ -146,7 +146,7 @@ def test_no_code_of_a_project_runs_and_nothing_heavy_loads(tmp_path):
 
 
 class Terminal:
-    """An interactive shell, in which `orch` completes as ever, but only records its arguments when it is run."""
+    """An interactive shell, in which `orch` completes, but only records its arguments when run."""
 
     def __init__(self, shell, sandbox):
         if not shutil.which(shell):

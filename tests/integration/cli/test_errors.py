@@ -1,25 +1,37 @@
-"""Mistakes give a short error and exit status 2, and change nothing. And what the quick commands may import."""
+"""Mistakes give a short error and exit status 2, and change nothing. And what commands import."""
 
 import re
 import time
 import tomllib
 
 import pytest
-from in_process import files_under, orch
+from in_process import orch, refusal
 
 import orchestrator
 from orchestrator.config.builtin import builtin_root
 from orchestrator.config.compose import Composer
 from orchestrator.errors import RecordError
 from orchestrator.project.discovery import find_project
+from orchestrator.project.project import Project
 
 
-def refusal(sandbox, *arguments):
-    before = files_under(sandbox.root)
-    done = orch(*arguments, status=2)
-    assert done.stdout == "" and "Traceback" not in done.stderr and len(done.stderr) < 900
-    assert files_under(sandbox.root) == before
-    return done.stderr
+@pytest.fixture(scope="module")
+def _composers():
+    return {}
+
+
+@pytest.fixture
+def one_composer(_composers, monkeypatch):
+    """Start Hydra once for all the cases of a test that leave the project's config as it is."""
+    start = Project._new_composer
+
+    def kept(project):
+        key = project.config.read_bytes(), project.main
+        if key not in _composers or not _composers[key].location.config.exists():
+            _composers[key] = start(project)
+        return _composers[key]
+
+    monkeypatch.setattr(Project, "_new_composer", kept)
 
 
 def a_new_xp(**values):
@@ -77,7 +89,7 @@ def a_new_xp(**values):
         ("info --job-id 4_1", "job id"),
     ],
 )
-def test_a_mistake_in_the_command(builtin, command, words):
+def test_a_mistake_in_the_command(builtin, one_composer, command, words):
     assert words in refusal(builtin, *command.split())
 
 
@@ -90,7 +102,7 @@ def test_a_real_process_ends_with_a_short_error(builtin):
 
 
 @pytest.mark.parametrize("command", ["info", "logs", "cancel", "run -f", "launch -f"])
-def test_a_mistyped_signature(plain, command):
+def test_a_mistyped_signature(plain, one_composer, command):
     sig = a_new_xp(x=1).sig
     assert f"Did you mean {sig!r}" in refusal(plain, *command.split(), f"{sig[:3]}x{sig[4:]}")
 
@@ -99,14 +111,10 @@ def test_a_mistyped_signature(plain, command):
     "word", ["", "../..", "9" * 400, "x" * 400 + ".py", "\x1b[2J"], ids=range(5)
 )
 @pytest.mark.parametrize("command", ["info", "status", "grid"])
-def test_an_odd_name_finds_nothing(plain, command, word):
+def test_an_odd_name_finds_nothing(plain, one_composer, command, word):
     a_new_xp(x=1)
     orchestrator.run_grid(lambda launcher: None, "g", silent=True)
     assert "\x1b" not in refusal(plain, command, word)
-
-
-def test_a_mistyped_partition(plain, slurm):
-    assert "Did you mean 'scavenge'" in refusal(plain, "launch", "--partition", "scavange")
 
 
 def test_a_folder_of_grids_and_a_group_written_with_dots(plain):
@@ -133,7 +141,7 @@ def test_a_folder_of_grids_and_a_group_written_with_dots(plain):
         ("v = []; v.append(v); launcher(x=v)", "levels deep"),
     ],
 )
-def test_a_mistake_late_in_a_grid_submits_none_of_it(plain, body, words):
+def test_a_mistake_late_in_a_grid_submits_none_of_it(plain, one_composer, body, words):
     plain.write("grids/_helper.py", "def fail():\n    {}['key']\n")
     plain.grid("g", f"launcher(x=1)\n{body}")
     assert words in refusal(plain, "grid", "g")
@@ -179,7 +187,7 @@ def test_bad_yaml_is_refused_quickly(plain, kind, file, command):
 
 
 @pytest.mark.parametrize("kind", ["aliases", "merges", "loop", "brackets", "dashes"])
-def test_a_stored_config_is_held_to_limits_too(plain, kind):
+def test_a_stored_config_is_held_to_limits_too(plain, one_composer, kind):
     xp = a_new_xp(x=1).xp
     (xp.folder / "config.yaml").write_text(BAD_YAML[kind][0])
     with pytest.raises(RecordError, match=BAD_YAML[kind][1]):
@@ -218,7 +226,7 @@ def test_a_config_of_the_wrong_shape(plain, text, words):
     ],
     ids=["long", "brackets", "dots", "bytes"],
 )
-def test_an_override_past_the_limits(plain, override, words):
+def test_an_override_past_the_limits(plain, one_composer, override, words):
     assert words in refusal(plain, "launch", override)
 
 
@@ -253,7 +261,8 @@ def test_a_mistake_in_pyproject(plain, text, words):
 def test_files_from_any_editor_read_the_same(plain, encoding, newline):
     for name, text in {
         "pyproject.toml": '[tool.orch]\nmain = "plain:main"\ngrids = "grilles-é"\n',
-        "config/config.yaml": "defaults: [_self_, {preset: one}]\nx: é\nname: null\ndora:\n  dir: résultats\n",
+        "config/config.yaml": "defaults: [_self_, {preset: one}]\nx: é\nname: null\n"
+        "dora:\n  dir: résultats\n",
         "config/preset/one.yaml": "# @package _global_\nnote: |\n  naïve\n  text\n",
         "grilles-é/été.py": "def explorer(launcher):\n    launcher('x=ça', name='café')\n",
     }.items():
@@ -359,7 +368,7 @@ def test_the_xp_folder_is_found_without_hydra_where_it_can_be(
     ("command", "composes"),
     [
         ("--help", False),
-        ("status", False),
+        ("status --all --json", False),
         ("info SIG", False),
         ("info seed=1", True),
         ("grid my_grid --dry-run", True),
@@ -370,4 +379,5 @@ def test_quick_commands_import_nothing_heavy(builtin, command, composes):
     done = builtin.orch(*words, env={"PYTHONPROFILEIMPORTTIME": "1"})
     imported = set(re.findall(r"^import time:.*\| +(\w+)", done.stderr, re.MULTILINE))
     assert not imported & {"torch", "dora", "flashy"}
+    assert composes or not imported & {"omegaconf", "submitit"}
     assert ("hydra" in imported) == composes

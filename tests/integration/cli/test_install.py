@@ -31,7 +31,8 @@ def test_an_installed_orch_follows_the_readme(source, tmp_path):
             shell(*git, *command)
         target = f"git+file://{copy}"
 
-    # The dependencies are borrowed from this environment. Its .pth files are not read, so its own orch stays unseen.
+    # The dependencies are borrowed from this environment. Its .pth files are not read, so its own
+    # orch stays unseen.
     prefix = tmp_path / "venv"
     venv.create(prefix)
     packages = shell(

@@ -1,4 +1,4 @@
-"""The dashboard in headless Chromium. A console error, a dialog or a request to another origin fails any test."""
+"""The dashboard in Chromium. A console error, a dialog or a request elsewhere fails any test."""
 
 import math
 import re
@@ -32,7 +32,7 @@ PLOTLYS = "<b>bold</b>&amp;%{x}<a href='http://127.0.0.1:1/'>link</a>"
 
 @pytest.fixture(scope="module")
 def shared_page():
-    """One for all the tests, since a new window costs more than a test. Each has an origin of its own."""
+    """One for all the tests, since a new window costs more than a test. Each has its own origin."""
     if not (chromium := shutil.which("chromium")):
         unavailable("needs Chromium on the path: apt-get install chromium")
     expect.set_options(timeout=PATIENCE_MS)
@@ -131,7 +131,8 @@ def paced(plain):
     plain.write("config/config.yaml", "label: null\ngates: null\nfail: false\nslurm: {gpus: 0}\n")
     plain.grid(
         "live",
-        f"launcher(label={MARKUP!r}, gates={str(plain.root)!r})\nlauncher(label={TAG!r}, fail=True)",
+        f"launcher(label={MARKUP!r}, gates={str(plain.root)!r})\n"
+        f"launcher(label={TAG!r}, fail=True)",
     )
     git = ["git", "-C", plain.root, "-c", "user.name=test", "-c", "user.email=test@localhost"]
     for command in (["init"], ["add", "."], ["commit", "--message=test"]):
@@ -269,7 +270,8 @@ def test_curves_zoom_and_stay_zoomed_while_they_grow(shelf, tab):
     tab.wait_for_chart(metric, "plot.data[0].x.length <= 1500 && plot.data[0].y.includes(9)")
     figure = page.locator("figure", has_text=metric)
     tab.drag(figure.locator(".nsewdrag"), (0.47, 0.5), (0.53, 0.5))
-    is_fine = "plot.data[0].x.length > 500 && plot.data[0].x.at(-1) - plot.data[0].x[0] === plot.data[0].x.length - 1"
+    xs = "plot.data[0].x"
+    is_fine = f"{xs}.length > 500 && {xs}.at(-1) - {xs}[0] === {xs}.length - 1"
     tab.wait_for_chart(metric, is_fine)
     figure.dispatch_event(
         "pointerdown", {"button": 2}
@@ -287,7 +289,8 @@ def test_curves_zoom_and_stay_zoomed_while_they_grow(shelf, tab):
     page.get_by_label("Smoothing").fill("0.9")
     tab.click_at_once(page.get_by_label("Log scale"), page.get_by_role("link", name="Time"))
     tab.click("button", "Dark")
-    smoothed = "plot.data.length === 2 && Math.max(...plot.data[1].y) < 2 && plot.layout.yaxis.type === 'log'"
+    smoothed = "plot.data.length === 2 && Math.max(...plot.data[1].y) < 2"
+    smoothed += " && plot.layout.yaxis.type === 'log'"
     tab.wait_for_chart(metric, f"{smoothed} && plot.layout.xaxis.title.text === 'hours'")
     expect(page.locator("html")).to_have_attribute("data-theme", "dark")
 
@@ -386,7 +389,8 @@ def test_paging_a_hidden_tab_and_a_server_that_is_gone(shelf, tab):
     expect(page.locator("tbody tr")).to_have_count(10)
 
     hide = """hidden => {
-        Object.defineProperty(document, "hidden", {get: () => (window.looks++, hidden), configurable: true});
+        const get = () => (window.looks++, hidden);
+        Object.defineProperty(document, "hidden", {get, configurable: true});
         const real = (window.realFetch ??= fetch);
         window.asked = window.looks = 0;
         window.fetch = (...all) => (window.asked++, real(...all));

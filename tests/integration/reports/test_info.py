@@ -1,4 +1,4 @@
-"""What `orch info` tells beyond the status: lineage, GPU hours, time left, and how to run the XP again."""
+"""What `orch info` tells beyond the status: lineage, GPU hours, time left, and how to rerun."""
 
 import dataclasses
 import json
@@ -79,7 +79,8 @@ def test_lineage_follows_what_was_loaded_to_the_start(shelf, monkeypatch):
     )
     assert facts(third, "lineage") == [
         f"resume_from {second.sig} (continue_from={first.sig}), epoch 2, step 80",
-        f"continue_from {first.sig} (seed=1), epoch 2, step 80, with the best weights, of epoch 1, unfinished then",
+        f"continue_from {first.sig} (seed=1), epoch 2, step 80, "
+        "with the best weights, of epoch 1, unfinished then",
     ]
     assert (
         info(third)["lineage"][1]["checkpoint"] == took(first)["checkpoint"]

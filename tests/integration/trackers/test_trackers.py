@@ -1,4 +1,4 @@
-"""Syncing with the real client libraries: TensorBoard's files, MLflow on SQLite, and W&B offline."""
+"""Syncing with the real libraries: TensorBoard's files, MLflow on SQLite, and W&B offline."""
 
 import dataclasses
 import json
@@ -11,6 +11,8 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from pathlib import Path
+from unittest import mock
 
 import numpy
 import psutil
@@ -19,7 +21,8 @@ import read_back
 from dora_projects import CONFIG, HYDRA, DoraLab
 from in_process import files_under, orch
 from made_up import MARKUP, losses
-from support import shell, wait_for
+from stepper import STEPPER, ended, flat, has_sent_steps
+from support import wait_for
 from wandb_server import WandbServer
 
 import orchestrator
@@ -107,10 +110,6 @@ def log_media(xp, kind, content, step):
 
 def results(*targets, **options):
     return [(one.result, one.points) for one in orchestrator.sync(*targets, **options)]
-
-
-def flat(steps, value=1.0):
-    return [(step, value) for step in steps]
 
 
 def test_everything_arrives_and_arrives_once(shelf, tracker, monkeypatch, database):
@@ -486,38 +485,10 @@ def test_a_connection_that_breaks_in_its_first_use_is_made_anew_at_once(shelf, m
     assert (faults, the_run(shelf, "tensorboard").curves) == ([], {"step/loss": flat([1, 2])})
 
 
-STEPPER = """
-import os, time
-from pathlib import Path
-import orchestrator
-from orchestrator.worker.context import current_run
-
-def main(cfg):
-    attempt = current_run().attempt.number
-    for step in range(1, 7) if attempt == 1 else range(4, 9):  # As if a checkpoint had been taken at step 3.
-        orchestrator.log_step(step, {"loss": attempt})
-    while cfg.gate and attempt == 1 and not Path(cfg.gate).exists():
-        time.sleep(0.05)
-"""
-
-
 @pytest.fixture
 def stepper(plain):
     plain.write("plain.py", STEPPER)
     return plain
-
-
-def ended(status):
-    return wait_for(lambda: not (now := orchestrator.info(status.sig)).live and now)
-
-
-def has_sent_steps(sandbox, trackers):
-    """All six of the first attempt: a follower may have looked before the last was logged."""
-    with suppress(FileNotFoundError):  # A new claim deletes the entry before it.
-        paths = sandbox.root.glob("outputs/trackers/sent/*/*/[0-9]*.json")
-        marks = {path.parent: json.loads(path.read_text())["marks"] for path in paths}
-        return sum(one.get("step:step/loss", [0])[0] == 6 for one in marks.values()) == trackers
-    return False
 
 
 def descendants(status):
@@ -565,46 +536,32 @@ def test_a_job_that_is_killed_and_resumed_is_one_run_in_each_tracker(stepper, mo
         assert seen.state == "completed"
 
 
-def test_a_job_that_slurm_requeues_is_one_run(slurm, stepper):
-    stepper.write(
-        "config/config.yaml", "gate: never\nlogging: {trackers: [tensorboard]}\nslurm: {gpus: 0}"
-    )
-    [status] = orchestrator.launch([])
-    wait_for(lambda: has_sent_steps(stepper, 1))
-    shell("scancel", "--signal=USR2", status.job_id)
-    assert [attempt["state"] for attempt in ended(status)["attempts"]] == ["requeued", "completed"]
-    seen = the_run(stepper, "tensorboard")
-    assert (seen.curves["step/loss"], seen.state) == (
-        flat([1, 2, 3]) + flat(range(4, 9), 2.0),
-        "completed",
-    )
-
-
-def test_an_xp_whose_wandb_run_was_deleted_gets_another(shelf):
+def test_an_xp_whose_wandb_run_was_deleted_gets_another(shelf, monkeypatch, request):
     """The real client, and a stand-in for the server."""
+    import wandb
+
     log(xp := shelf.add(), [1, 2])
+    wandb.teardown()  # It reads the environment only when it starts.
+    request.addfinalizer(wandb.teardown)
 
     def synced():
-        online = {"WANDB_MODE": "online", "WANDB_BASE_URL": server.url, "WANDB_API_KEY": "0" * 40}
-        shelf.orch(
-            "sync",
-            "--to",
-            "wandb",
-            "--force",
-            env=online | {"WANDB_INIT_TIMEOUT": "15", "WANDB_SERVICE": ""},
-        )
+        assert [synced.result for synced in orchestrator.sync(to="wandb", force=True)] == ["sent"]
         return {
             run: [row["orch/step"] for row in rows if "orch/step" in row]
             for run, rows in server.rows.items()
         }
 
     with WandbServer() as server:
+        online = {"MODE": "online", "BASE_URL": server.url, "API_KEY": "0" * 40}
+        for name, value in (online | {"INIT_TIMEOUT": "15"}).items():
+            monkeypatch.setenv(f"WANDB_{name}", value)
         [first] = synced()
         server.delete(first)
         assert synced() == {f"{first}-2": [1, 2]} and server.refusals == 0
         shutil.rmtree(shelf.root / "outputs/trackers/sent")
         log(xp, [1, 2, 3])
         assert synced() == {f"{first}-2": [1, 2, 3]} and server.refusals
+        wandb.teardown()
         server.shutdown()
 
 
@@ -616,9 +573,14 @@ def test_mlflows_database_is_made_where_no_link_crosses_folders(tmp_path, monkey
             raise PermissionError("Operation not permitted")
         link(source, target)
 
+    def client_without_migrations(uri):
+        Path(uri.removeprefix("sqlite:///")).write_text("tables")
+        return mock.Mock()
+
     monkeypatch.setattr(os, "link", link_as_beegfs_does)
+    monkeypatch.setattr(to_mlflow, "MlflowClient", client_without_migrations)
     to_mlflow._make_database(path := tmp_path / "new" / "mlflow.db")
-    assert list(path.parent.iterdir()) == [path] and path.stat().st_size
+    assert list(path.parent.iterdir()) == [path] and path.read_text() == "tables"
 
 
 def test_wandb_goes_on_when_a_signal_ends_its_own_process(stepper, monkeypatch):

@@ -40,7 +40,7 @@ def test_thinning_is_bounded_and_keeps_extremes_and_gaps_however_the_values_arri
         kept = samples.thinned(start, stop, most)
         assert kept == sorted(set(kept)) == Samples(list(values)).thinned(start, stop, most)
         assert (kept[0], kept[-1]) == (start, stop - 1) and len(kept) <= most
-        # Whatever was left out has a point as high, one as low, or a gap, no further off than a bucket is wide.
+        # Whatever was left out has a point as high, one as low, or a gap, within a bucket's width.
         reach = max(8 * (stop - start) / most, 1)
         assert all(after - before <= 2 * reach for before, after in pairwise(kept))
         for index in rng.choices(range(start, stop), k=30):

@@ -107,8 +107,9 @@ def test_what_the_picture_leaves_out_is_said(shelf):
     )
     (damaged := shelf.add("seed=9")).folder.joinpath("history.json").write_text("[{")
     done = orch("plot", "-m", "valid.loss")
+    lacking = ", ".join(f"{sig} (completed)" for sig in sorted([empty.sig, damaged.sig]))
     assert set(done.stderr.splitlines()) > {
-        f"No valid.loss in {', '.join(f'{sig} (completed)' for sig in sorted([empty.sig, damaged.sig]))}.",
+        f"No valid.loss in {lacking}.",
         f"valid.loss has gaps where it is NaN or infinite in {gappy.sig}.",
         f"valid.loss is NaN or infinite throughout in {lost.sig}.",
         f"valid.loss runs off the scale in {blown.sig}. A log scale shows more.",

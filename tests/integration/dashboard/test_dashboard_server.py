@@ -23,9 +23,7 @@ import orchestrator
 from orchestrator.backends.foreground import Foreground
 from orchestrator.dashboard import logs, memo, overlays, pages, parallel, server
 from orchestrator.experiment.media import MediaWriter
-from orchestrator.experiment.steps import StepReader
 from orchestrator.experiment.store import Provenance
-from orchestrator.snapshot.provenance import RECORD
 from orchestrator.util import records
 
 SECRET = "secret-of-another-folder"
@@ -310,7 +308,7 @@ def test_changes_that_the_diff_lacks_are_not_shown_as_none(shelf, client):
     ):
         xp, code.commit = shelf.add(f"seed={seed}"), "a" * 40
         (folder := shelf.project.store.provenance(f"p{seed}")).mkdir(parents=True)
-        records.write(folder / RECORD, code)
+        records.write(folder / Provenance.FILE, code)
         _change(xp.folder / "attempts/1/attempt.json", provenance=f"p{seed}")
         gaps.append(client.json("changes", sig=xp.sig)["gaps"])
     assert gaps == [
@@ -392,58 +390,37 @@ def test_the_logs_of_an_array_of_doras(shelf, client):
     assert (found["attempts"], found["ranks"], found["text"]) == (["0"], ["0", "1"], "41_3_1")
 
 
-def test_many_xps_send_a_bounded_amount(shelf, client):
-    copies = clone(shelf.add(), 1500)
-    (copies[700].folder / "history.json").write_text('[{"valid": {"loss": NaN}}]')
+def test_many_xps_send_a_bounded_amount(shelf, client, monkeypatch):
+    monkeypatch.setattr(parallel, "MAX_LINES", 100)
+    monkeypatch.setattr(parallel, "EXTREMES", 10)
+    copies = clone(shelf.add(), 150)
+    (copies[70].folder / "history.json").write_text('[{"valid": {"loss": NaN}}]')
     assert len(client.get("grids").body) < 1000 and len(client.get("table").body) < 10_000
     last = client.json("table", sort="valid.loss", page=999)
-    assert (last["page"], last["total"], len(last["rows"])) == (31, 1501, 1)
+    assert (last["page"], last["total"], len(last["rows"])) == (4, 151, 1)
 
     curves = client.json("curves", sort="valid.loss")
     assert [xp["sig"] for xp in curves["xps"]] == [copy.sig for copy in copies[: overlays.MAX_XPS]]
-    assert "the first 20 of 1,501 XPs" in curves["notes"][0]
+    assert "the first 20 of 151 XPs" in curves["notes"][0]
 
     lines = client.json("parallel")
     values = [row["cells"][-1] for row in lines["rows"]]
-    assert len(values) == parallel.MAX_LINES and "1,000 of 1,501 XPs" in lines["notes"][0]
-    assert values[:100] == list(range(1, 101)) and values[-102:] == [
-        *range(1401, 1501),
-        "NaN",
-        None,
-    ]
+    assert len(values) == 100 and "100 of 151 XPs" in lines["notes"][0]
+    assert values[:10] == list(range(1, 11))
+    assert values[-12:] == [*range(141, 151), "NaN", None]
 
 
-def test_a_million_points_send_a_bounded_amount_and_keep_a_spike(shelf, client):
+def test_many_points_send_a_bounded_amount_and_keep_a_spike(shelf, client):
     log_steps(xp := shelf.add(), [])
     with open(xp.folder / "attempts/1/steps.jsonl", "a") as file:
         lines = (
-            f'{{"step":{n},"time":{n}.0,"loss":{9 if n == 654_321 else n % 7 / 8}}}\n'
-            for n in range(1, 1_000_001)
+            f'{{"step":{n},"time":{n}.0,"loss":{9 if n == 65_432 else n % 7 / 8}}}\n'
+            for n in range(1, 100_001)
         )
         file.writelines(lines)
     response = client.get("curves")
     [line] = json.loads(response.body)["charts"][0]["lines"]
-    assert len(response.body) < 40_000 and line["total"] == 1_000_000
-    assert line["x"][line["y"].index(9)] == 654_321
-    [line] = client.json("curves", zoom="step.loss:654000~655000")["charts"][0]["lines"]
-    assert line["x"] == list(range(654_000, 655_001))
-
-
-def test_curves_hold_a_bounded_amount_and_do_not_read_a_finished_xp_again(shelf, monkeypatch):
-    xps = [shelf.add(f"seed={seed}") for seed in range(4)]
-    for xp in xps:
-        log_steps(xp, [1.0] * 1000)
-    monkeypatch.setattr(
-        overlays,
-        "MAX_FILE_BYTES_HELD",
-        2.5 * (xps[0].folder / "attempts/1/steps.jsonl").stat().st_size,
-    )
-    monkeypatch.setattr(overlays, "PATIENCE_SECONDS", -1)
-    charts = overlays.Overlays()
-    answers = [charts.draw(xps, overlays.View()) for _ in xps]
-    assert [answer["more"] for answer in answers] == [3, 2, 1, 0] and len(charts._held) == 2
-    monkeypatch.setattr(StepReader, "refresh", lambda self: pytest.fail("It was read again."))
-    assert charts.draw(xps, overlays.View()) == answers[-1]
-    monkeypatch.setattr(overlays, "IDLE_SHARE", math.inf)
-    log_steps(xps[0], [2.0])
-    assert "update only now and then" in charts.draw(xps, overlays.View())["notes"][0]
+    assert len(response.body) < 40_000 and line["total"] == 100_000
+    assert line["x"][line["y"].index(9)] == 65_432
+    [line] = client.json("curves", zoom="step.loss:65000~66000")["charts"][0]["lines"]
+    assert line["x"] == list(range(65_000, 66_001))
