@@ -1,4 +1,4 @@
-"""Launchers and jobs on real Slurm, each of which caches the XP folder's attributes and missing names."""
+"""Launchers and jobs on real Slurm, each of which sees the XP folder through its own cache."""
 
 import dataclasses
 import json
@@ -27,7 +27,7 @@ HELD = {"additional_parameters": {"hold": True}}
 
 
 class Site:
-    """A project whose XP folder each login node and each node of the cluster sees through its own cache."""
+    """A project whose XP folder each login node and each node sees through its own cache."""
 
     def __init__(self, sandbox, hosts):
         self.sandbox, self.hosts = sandbox, hosts
@@ -193,7 +193,7 @@ def test_a_superseded_worker_stops_without_writing(resuming, monkeypatch):
         saved = len(journal(site, "saved"))
     finally:
         worker.resume()
-    # It may have been stopped in the middle of a save. Only a successor that has started takes that draft away.
+    # It may have been stopped in a save. Only a successor that has started removes that draft.
     wait_for(lambda: slurm_state(old.job_id) == "FAILED" or len(journal(site, "saved")) > saved + 1)
     assert len(journal(site, "saved")) <= saved + 1
     assert "stops without writing" in old.attempt.log().read_text()

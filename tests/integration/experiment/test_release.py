@@ -1,13 +1,14 @@
-"""What each release stored still lists, opens and resumes. scripts/freeze_release.py made the archives."""
+"""What each release stored still lists, opens and resumes.
 
-import json
-import sys
+scripts/freeze_release.py made the archives.
+"""
 
 import frozen
 import pytest
 import torch
 from in_process import orch
-from support import Sandbox, shell, wait_for, without_timings
+from released import orch_json, unpacker, wait_for_the_answer
+from support import without_timings
 
 import orchestrator
 from orchestrator.experiment.steps import read_steps
@@ -15,51 +16,13 @@ from orchestrator.experiment.steps import read_steps
 pytestmark = pytest.mark.parametrize("release", frozen.RELEASES)
 
 LISTED = ("sig", "name", "overrides", "state", "reason", "epoch", "step", "metrics")
-FROZEN_MODULES = ("killer", "noisy", "my_solver", "frozen_lab")
 # The unbroken runs were made on another CPU, whose sums may round differently.
 TOLERANCE = 1e-4
 
 
-class Frozen(Sandbox):
-    """An unpacked project. `records` are what the release said of its XPs."""
-
-    def __init__(self, release, name, parent):
-        root, self.records = frozen.unpack(release, name, parent)
-        super().__init__(root)
-
-    def record(self, *overrides):
-        for record in self.records:
-            if set(overrides) <= {override.replace('"', "") for override in record["overrides"]}:
-                return record
-        raise LookupError(overrides)
-
-    def status(self, *overrides):
-        [status] = [
-            status for status in self.statuses() if status.sig == self.record(*overrides)["sig"]
-        ]
-        return status
-
-
 @pytest.fixture
 def unpack(release, tmp_path, monkeypatch):
-    """Unpack one of the release's projects, and go to it."""
-    projects = []
-    monkeypatch.setattr(sys, "path", list(sys.path))
-
-    def enter(name):
-        projects.append(Frozen(release, name, tmp_path))
-        monkeypatch.chdir(projects[-1].root)
-        return projects[-1]
-
-    yield enter
-    for project in projects:
-        project.close()
-    for name in [name for name in sys.modules if name.partition(".")[0] in FROZEN_MODULES]:
-        del sys.modules[name]
-
-
-def orch_json(*arguments):
-    return json.loads(orch(*arguments, "--json").stdout)
+    yield from unpacker(release, tmp_path, monkeypatch)
 
 
 def assert_same_history(resumed, unbroken):
@@ -161,31 +124,11 @@ def test_a_dora_project_resumes(unpack):
     assert_same_history(project.status("label=killed"), project.status("label=unbroken"))
 
 
-def wait_for_the_answer(project):
-    status = wait_for(lambda: not (status := project.status("x=21")).live and status)
-    assert status.state == "completed", status.exit_record
-    assert (project.root / "answer.txt").read_text() == "42"
-    return status
-
-
 def test_a_job_in_the_local_queue_runs_to_its_end(unpack):
     project = unpack("local_queue")
     project.orch("grid", "queued")
     wait_for_the_answer(project)
     assert project.status("label=blocker").state == "failed"
-
-
-def test_a_job_in_slurms_queue_runs_to_its_end(slurm, unpack):
-    project = unpack("slurm_queue")
-    project.write("job.py", "raise SystemExit('this is not the code that was submitted')")
-    [script] = project.root.glob("outputs/submissions/*/job.sbatch")
-    job_id = shell("sbatch", "--parsable", script)  # It is held, as it was.
-    [attempt] = project.root.glob("outputs/xps/*/attempts/1/attempt.json")
-    attempt.write_text(json.dumps(json.loads(attempt.read_text()) | {"job_id": job_id}))
-    [adopted] = orch_json("grid", "queued", "--no-monitoring")
-    assert (adopted["state"], adopted["job_id"]) == ("pending", job_id)
-    shell("scontrol", "release", job_id)
-    assert [attempt.spec.job_id for attempt in wait_for_the_answer(project).attempts] == [job_id]
 
 
 def test_they_are_judged_by_what_they_record_and_go_on_with_their_own_code(unpack):

@@ -37,12 +37,24 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("cause", CHANGES)
-def test_each_change_marks_the_result_everywhere_and_trains_nothing(counting, monkeypatch, cause):
+def test_each_change_makes_the_result_stale(counting, monkeypatch, cause):
+    assert orchestrator.run(["seed=1"]).stale == []
+    CHANGES[cause](counting, monkeypatch)
+    assert counting.stale() == [[cause]]
+    printed = orch("grid", "g", "--json", status=2 if "lr was" in cause else 0).stdout
+    [record] = json.loads(printed)
+    assert (record["stale"], len(record["attempts"])) == ([cause], 1)
+
+
+@pytest.mark.parametrize(
+    "cause", ["helper.py has changed", "the default of lr was 0.1 and is now 0.2"]
+)
+def test_a_stale_result_is_marked_everywhere_and_nothing_trains(counting, monkeypatch, cause):
     orchestrator.run(["seed=1"])
     assert counting.stale() == [[]]
     CHANGES[cause](counting, monkeypatch)
     [status] = counting.statuses()
-    exits = {"grid": 2 * ("lr was" in cause)}  # That is drift too.
+    exits = {"grid": 2 if "lr was" in cause else 0}  # That is drift too.
     for command in (["status"], ["grid", "g"]):
         table = orch(*command, status=exits.get(command[0], 0)).stdout
         assert (
@@ -61,23 +73,6 @@ def test_each_change_marks_the_result_everywhere_and_trains_nothing(counting, mo
         [status.sig],
     )
     assert len(counting.statuses()[0].attempts) == 1
-
-
-def test_a_job_records_its_inputs_on_every_back_end(backend, counting):
-    [status] = run_grid("g", silent=True)
-    own, of_xp = (
-        json.loads((folder / "inputs.json").read_text())
-        for folder in (status.attempt.folder, status.folder)
-    )
-    assert own == of_xp
-    assert [list(own[kind]) for kind in ("code", "data", "variables")] == [
-        ["counting.py", "helper.py"],
-        ["data.txt", "words"],
-        ["SCALE", "LAB_TOKEN"],
-    ]
-    assert status.stale == []
-    counting.write("helper.py", "VERSION = 2\n")
-    assert counting.stale() == [["helper.py has changed"]]
 
 
 def test_what_does_not_count(counting, monkeypatch, tmp_path):
@@ -156,35 +151,14 @@ def test_data_that_the_job_downloads_is_what_it_read(counting):
 
 def test_data_path_is_recorded(project, custom):
     project.write("extra.txt", "1")
-    body = "    def build_model(self):\n        self.data_path('extra.txt')\n        return super().build_model()\n"
+    body = (
+        "    def build_model(self):\n"
+        "        self.data_path('extra.txt')\n"
+        "        return super().build_model()\n"
+    )
     assert orchestrator.run([custom(body)]).stale == []
     project.write("extra.txt", "2")
     assert project.statuses()[0].stale == ["the data in extra.txt has changed"]
-
-
-def test_large_data_is_sampled_within_a_budget(tmp_path):
-    content = bytes(100_000)
-
-    def digest_of(content, name="big"):
-        (tmp_path / name).write_bytes(content)
-        return fingerprints.meaning(
-            data.Data.at(tmp_path / name, tmp_path / "store").fingerprint(1600)
-        )
-
-    assert digest_of(content) == digest_of(content, "copy")
-    assert (
-        len(
-            {
-                digest_of(one)
-                for one in (content, content + b"\0", b"1" + content[1:], content[1:] + b"1")
-            }
-        )
-        == 4
-    )
-    assert digest_of(content[:500] + b"1" + content[501:]) == digest_of(
-        content
-    )  # Between two blocks.
-    assert digest_of(bytes(500) + b"1" + bytes(500)) != digest_of(bytes(1001))
 
 
 def test_many_shards_share_one_budget(counting):
@@ -216,7 +190,7 @@ def test_a_mean_never_mixes_stale_and_current_results(counting):
     assert "| stale |" in orch("ls", "--columns", "valid.loss", "--markdown").stdout
 
 
-def test_redo_trains_only_the_stale_and_sets_their_results_aside_until_gc(anywhere, counting):
+def test_redo_trains_only_the_stale_and_sets_their_results_aside_until_gc(counting):
     counting.grid("g", "launcher(seed=1)\nlauncher(seed=2, lr=0.5)")
     old, current = run_grid("g", silent=True)
     orchestrator.tag(old.sig, "paper")

@@ -92,37 +92,35 @@ def test_conditions(sweep):
     assert names(sweep, "g", "-w", "seed==1 or model==big", "-w", "optim.lr<1e-3") == "overfit"
 
 
-@pytest.mark.parametrize(
-    ("arguments", "told"),
-    [
-        (["-w", "__import__('os').system('touch ran')"], "can't be read"),
-        (["-w", "optim.lr<"], "at its end"),
-        (["-w", "optim.lr<1e-3x"], "optim.lr is a number"),
-        (["-w", "(seed==1"], "a ) is missing"),
-        (["-w", "seed==1 & seed==2"], "write `and`"),
-        (["-w", "label=='a"], "never closed"),
-        (["-w", "label==a b"], "needs quotes"),
-        (["-w", "1==1"], "the name of a setting"),
-        (["-w", "state==complete"], "Did you mean 'completed'?"),
-        (["-w", "optim.rl<1"], "Did you mean 'optim.lr'?"),
-        (["-w", "lr<1"], "Did you mean 'optim.lr'?"),
-        (["-w", "(" * 5000], "nests more than"),
-        (["-w", "seed==" + "[" * 5000], "nests more than"),
-        (["-w", "seed==1 or " * 5000], "may have 10,000"),
-        (["--sort", "loss"], "Did you mean 'valid.loss'?"),
-        (["--columns", "\x1b[2J"], "\\x1b[2J"),
-        (["--mean-over", "valid.loss"], "not a setting"),
-        (["--mean-over", "seed", "--sort", "state"], "belongs to single XPs"),
-        (["--json", "--csv"], "Use one of them"),
-        (["gird"], "There is no grid 'gird'"),
-    ],
-    ids=lambda value: str(value)[:40],
-)
-def test_mistakes_are_explained(shelf, sweep, arguments, told):
+MISTAKES = [
+    (["-w", "__import__('os').system('touch ran')"], "can't be read"),
+    (["-w", "optim.lr<"], "at its end"),
+    (["-w", "optim.lr<1e-3x"], "optim.lr is a number"),
+    (["-w", "(seed==1"], "a ) is missing"),
+    (["-w", "seed==1 & seed==2"], "write `and`"),
+    (["-w", "label=='a"], "never closed"),
+    (["-w", "label==a b"], "needs quotes"),
+    (["-w", "1==1"], "the name of a setting"),
+    (["-w", "state==complete"], "Did you mean 'completed'?"),
+    (["-w", "optim.rl<1"], "Did you mean 'optim.lr'?"),
+    (["-w", "lr<1"], "Did you mean 'optim.lr'?"),
+    (["-w", "(" * 5000], "nests more than"),
+    (["-w", "seed==" + "[" * 5000], "nests more than"),
+    (["-w", "seed==1 or " * 5000], "may have 10,000"),
+    (["--sort", "loss"], "Did you mean 'valid.loss'?"),
+    (["--columns", "\x1b[2J"], "\\x1b[2J"),
+    (["--mean-over", "valid.loss"], "not a setting"),
+    (["--mean-over", "seed", "--sort", "state"], "belongs to single XPs"),
+    (["--json", "--csv"], "Use one of them"),
+    (["gird"], "There is no grid 'gird'"),
+]
+
+
+def test_mistakes_are_explained(shelf, sweep):
     before = files_under(shelf.root)
-    done = orch("ls", *arguments, status=2)
-    assert told in done.stderr
-    assert not done.stdout
+    for arguments, explanation in MISTAKES:
+        done = orch("ls", *arguments, status=2)
+        assert (explanation in done.stderr, done.stdout) == (True, ""), done.stderr
     assert files_under(shelf.root) == before
 
 

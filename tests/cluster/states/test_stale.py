@@ -1,0 +1,22 @@
+"""A job records what it was made from, wherever it runs."""
+
+import json
+
+from orchestrator import run_grid
+
+
+def test_a_job_records_its_inputs_on_every_back_end(backend, counting):
+    [status] = run_grid("g", silent=True)
+    own, of_xp = (
+        json.loads((folder / "inputs.json").read_text())
+        for folder in (status.attempt.folder, status.folder)
+    )
+    assert own == of_xp
+    assert [list(own[kind]) for kind in ("code", "data", "variables")] == [
+        ["counting.py", "helper.py"],
+        ["data.txt", "words"],
+        ["SCALE", "LAB_TOKEN"],
+    ]
+    assert status.stale == []
+    counting.write("helper.py", "VERSION = 2\n")
+    assert counting.stale() == [["helper.py has changed"]]
