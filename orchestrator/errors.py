@@ -4,7 +4,7 @@ A message gives the value, the cause and the next step.
 """
 
 import difflib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from .text import masked
@@ -80,3 +80,13 @@ def noting(problems: list[str]) -> Iterator[None]:
         yield
     except UsageError as error:
         problems += problems_of(error)
+
+
+def last_line_in(error: BaseException, is_users: Callable[[str], bool]) -> str | None:
+    """The last "FILE, line N" of an error's traceback whose file is the user's, if there is one."""
+    import traceback
+
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if is_users(frame.filename):
+            return f"{frame.filename}, line {frame.lineno}"
+    return None

@@ -7,7 +7,7 @@ from typing import Any
 from omegaconf import DictConfig
 
 from ..errors import UsageError
-from ..experiment.config import Config, resolved, to_yaml
+from ..experiment.config import Config, resolved, to_dictconfig, to_yaml
 from ..experiment.entries import without_attempt_keys
 from ..experiment.xp import XP
 from .drift import Drift, find_drift
@@ -93,3 +93,23 @@ class Composed:
                 "orchestrator.Solver, or set `main` under [tool.orch]."
             )
         return settings_from(self.resolved(Settings.__annotations__), shared=True)
+
+
+class FixedComposed(Composed):
+    """An XP whose config is given, as by its records, and not composed from the project's files."""
+
+    def __init__(
+        self, overrides: list[str], delta: list[list[Any]], config: Config, frozen: Config
+    ) -> None:
+        self.overrides = overrides
+        self.delta = delta
+        self._config = config
+        self._frozen = frozen
+
+    config = property(lambda self: self._config)
+    frozen = property(lambda self: self._frozen)
+    choices = property(lambda self: {})
+
+    def resolved(self, keys: Collection[str]) -> Config:
+        cfg = to_dictconfig(self._config)
+        return {key: resolved(cfg, key) for key in keys if key in cfg}

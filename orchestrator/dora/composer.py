@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from omegaconf import OmegaConf
 
 from ..config.compose import Composer
-from ..config.composed import Composed
+from ..config.composed import Composed, FixedComposed
 from ..config.hydra_loader import checking_doras_configs
 from ..errors import UsageError, did_you_mean
 from ..experiment.config import Config, in_scope, is_excluded
@@ -47,38 +47,23 @@ def stored_form(value: Any) -> Any:
     return re.sub(" at 0x[0-9a-f]+", "", str(value))  # An address would pass for drift.
 
 
-class _ComposedByDora(Composed):
+class _ComposedByDora(FixedComposed):
     """A `dora.XP`, as the rest of orch takes XPs."""
 
-    __slots__ = ("_config", "_frozen")
-
     def __init__(self, xp: Any, exclude: Sequence[str]) -> None:
-        self.overrides = list(xp.argv)
-        self.delta = [list(change) for change in xp.delta]
+        is_mapping = isinstance(xp.cfg, Mapping) or OmegaConf.is_config(xp.cfg)
+        config = stored_form(xp.cfg if is_mapping else vars(xp.cfg))
+        config = with_references(config, "An argument's default")
+        delta = [list(change) for change in xp.delta]
+        super().__init__(list(xp.argv), delta, config, in_scope(config, exclude))
         self.path = "dora"
         self._cfg = xp.cfg
         # Dora gives only the signature. The rest of the hash tells apart XPs whose own collide.
-        ordered = sorted(self.delta, key=lambda change: change[0])
+        ordered = sorted(delta, key=lambda change: change[0])
         self.digest = xp.sig + hashlib.sha1(json.dumps(ordered).encode()).hexdigest()[len(xp.sig) :]
-        is_mapping = isinstance(xp.cfg, Mapping) or OmegaConf.is_config(xp.cfg)
-        config = stored_form(xp.cfg if is_mapping else vars(xp.cfg))
-        self._config = with_references(config, "An argument's default")
-        self._frozen = in_scope(self._config, exclude)
-
-    @property
-    def config(self) -> Config:
-        return self._config
-
-    @property
-    def frozen(self) -> Config:
-        return self._frozen
-
-    @property
-    def choices(self) -> dict[str, Any]:
-        return {}
 
     def resolved(self, keys: Collection[str]) -> Config:
-        return {}
+        return {}  # Its text is not OmegaConf's to resolve.
 
 
 class MainComposer(Composer):

@@ -5,7 +5,6 @@ import importlib
 import importlib.util
 import os
 import sys
-import traceback
 from collections.abc import Callable
 from contextlib import chdir, redirect_stdout
 from functools import cached_property
@@ -13,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from ..errors import UsageError
+from ..errors import UsageError, last_line_in
 from ..experiment.entries import Entry, MainEntry
 from ..experiment.project_record import ProjectIdentity
 from ..experiment.store import Store
@@ -31,13 +30,11 @@ def _describe(error: BaseException, root: Path) -> str:
     """An error of the project's code, with the last of its lines in the traceback."""
     if isinstance(error, SyntaxError) and error.filename:
         return f"{error.filename}, line {error.lineno}: {type(error).__name__}: {error.msg}"
-    frames = [
-        frame
-        for frame in traceback.extract_tb(error.__traceback__)
-        if frame.filename.startswith(str(root)) and not frame.filename.startswith(sys.prefix)
-    ]
-    place = f"{frames[-1].filename}, line {frames[-1].lineno}: " if frames else ""
-    return f"{place}{type(error).__name__}: {shorten(str(error), 600)}"
+    line = last_line_in(
+        error, lambda file: file.startswith(str(root)) and not file.startswith(sys.prefix)
+    )
+    cause = f"{type(error).__name__}: {shorten(str(error), 600)}"
+    return f"{line}: {cause}" if line else cause
 
 
 def _yaml_file(folder: Path, name: object) -> Path:

@@ -3,13 +3,12 @@
 import importlib.machinery
 import importlib.util
 import sys
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from types import ModuleType
 
-from ..errors import OrchError, UsageError
+from ..errors import OrchError, UsageError, last_line_in
 from ..project.discovery import find_project
 from ..project.grid_names import grid_files
 from ..project.project import Project, make_importable, without_migration_warnings
@@ -57,16 +56,10 @@ def _describe(error: BaseException, file: Path) -> str:
     """Describe an error in one line, with the last place in the user's code that it passed."""
     if isinstance(error, SyntaxError) and error.filename and error.lineno:
         return f"{error.filename}, line {error.lineno}: {type(error).__name__}: {error.msg}"
-    frames = traceback.extract_tb(error.__traceback__)
     libraries = (sys.prefix, sys.base_prefix, str(Path(__file__).parent.parent), "<")
-    user_frames = [
-        frame
-        for frame in frames
-        if frame.filename == str(file) or not frame.filename.startswith(libraries)
-    ]
-    where = f"{user_frames[-1].filename}, line {user_frames[-1].lineno}" if user_frames else file
+    where = last_line_in(error, lambda name: name == str(file) or not name.startswith(libraries))
     what = str(error) if isinstance(error, OrchError) else f"{type(error).__name__}: {error}"
-    return f"{where}: {shorten(what, 2000)}"
+    return f"{where or file}: {shorten(what, 2000)}"
 
 
 def _execute(file: Path, module: ModuleType) -> None:

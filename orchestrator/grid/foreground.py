@@ -13,6 +13,7 @@ from ..backends.foreground import Foreground
 from ..backends.job_spec import JobSpec
 from ..backends.local.outside import holding_gpus
 from ..backends.registry import capabilities_of
+from ..config.resources import Resources
 from ..errors import OrchError, RecordError, UsageError
 from ..experiment.attempt import TRAIN, Attempt
 from ..experiment.owners import other_owner_of_file
@@ -319,11 +320,23 @@ class _ForegroundRun:
             arguments = torchrun_options.complete(_ONE_RANK).arguments
         device = wanted.settings.device if wanted.settings else wanted.composed.config.get("device")
         with holding_gpus(str(device), self.plan.ranks, is_shared=self.is_shared):
-            if arguments is None:
-                snapshot = project.store.snapshot(spec.snapshot) if spec.snapshot else None
-                with importing_from(snapshot, project.root):
-                    return execute(attempt, stop, own_process=False)
-            folder = project.store.submission(spec.token)
-            job_spec = JobSpec(spec.token, wanted.sig, folder, project.root, wanted.resources, 1)
-            job_spec.write_manifest([attempt])
-            return run_ranks(attempt, folder, arguments, stop)
+            return execute_here(project, attempt, wanted.resources, arguments, stop)
+
+
+def execute_here(
+    project: Project,
+    attempt: Attempt,
+    resources: Resources,
+    rank_options: list[str] | None,
+    stop: StopFlag,
+) -> int:
+    """Run a claimed attempt on ranks with these options of torchrun's, or else in this process."""
+    spec = attempt.spec
+    if rank_options is None:
+        snapshot = project.store.snapshot(spec.snapshot) if spec.snapshot else None
+        with importing_from(snapshot, project.root):
+            return execute(attempt, stop, own_process=False)
+    folder = project.store.submission(spec.token)
+    job_spec = JobSpec(spec.token, attempt.xp_folder.name, folder, project.root, resources, 1)
+    job_spec.write_manifest([attempt])
+    return run_ranks(attempt, folder, rank_options, stop)

@@ -4,23 +4,21 @@ import dataclasses
 import os
 import sys
 import time
-from collections.abc import Collection
-from contextlib import suppress
-from typing import Any
+from contextlib import nullcontext, suppress
 
 from ..backends.base import Backend
 from ..backends.foreground import Foreground
-from ..backends.job_spec import JobSpec
 from ..backends.registry import get_backend
-from ..config.composed import Composed
+from ..config.composed import FixedComposed
 from ..config.layout import DEGREES
 from ..config.resources import Resources, check_resources
 from ..config.settings import Settings, load_settings
 from ..errors import UsageError
 from ..experiment.attempt import EVAL, TRAIN, Attempt
-from ..experiment.config import Config, overlay, resolved, to_dictconfig
+from ..experiment.config import Config, overlay, to_dictconfig
 from ..experiment.state import State
 from ..grid import torchrun_options
+from ..grid.foreground import execute_here
 from ..grid.recipe_checks import RecipeChecks
 from ..project.clusters import Profile, resolve_resources
 from ..scheduling.claims import claim, new_token
@@ -34,25 +32,8 @@ from ..scheduling.watcher import Watcher
 from ..states.logs import read_logs
 from ..states.status import Status, observe_one
 from ..text import say
-from ..worker.execute import execute
-from ..worker.own_code import importing_from
-from ..worker.ranks import run_ranks
 from ..worker.signals import StopFlag
 from .request import ModeRequest
-
-
-class _AsStored(Composed):
-    """An XP as its records have it, whatever the project's files say."""
-
-    def __init__(self, overrides: list[str], delta: list[list[Any]], config: Config) -> None:
-        self.overrides, self.delta, self._config = overrides, delta, config
-
-    config = frozen = property(lambda self: self._config)
-    choices = property(lambda self: {})
-
-    def resolved(self, keys: Collection[str]) -> Config:
-        cfg = to_dictconfig(self._config)
-        return {key: resolved(cfg, key) for key in keys if key in cfg}
 
 
 def _layout_changes(settings: Settings, ranks: int) -> Config:
@@ -90,7 +71,7 @@ def _wanted(request: ModeRequest, resources: Resources, ranks: int) -> WantedMod
         )
     config = _config_for_ranks(request.config, ranks)
     identity = subject.stand_in or subject.xp.identity
-    stored = _AsStored(identity.overrides, identity.delta, config)
+    stored = FixedComposed(identity.overrides, identity.delta, config, config)
     RecipeChecks(request.project).require_ranks(stored, ranks)
     subject.create_stand_in()
     return WantedMode(subject.xp, stored, None, resources, own=subject.xp, task=task)
@@ -210,22 +191,13 @@ def run_in_foreground(request: ModeRequest, distributed: bool | int) -> Status:
     project, own_code = request.project, request.own_code
     rank_options, ranks = _local_ranks(distributed)
     wanted = _wanted(request, Resources(), ranks)
-    snapshot = request.snapshot_to_import()
-    if snapshot and own_code and own_code.spec:
+    if request.snapshot_to_import() and own_code and own_code.spec:
         code = CodeVersion.of(own_code.spec)
     else:
         code = CodeVersion.today(project, snapshot=False)
     attempt = _claim_for_foreground(request, wanted, code)
     stop = StopFlag()
-    if rank_options is not None:
-        token = attempt.spec.token
-        submission = project.store.submission(token)
-        job = JobSpec(token, wanted.xp.sig, submission, project.root, wanted.resources, 1)
-        job.write_manifest([attempt])
-        with stop.listening():
-            run_ranks(attempt, submission, rank_options, stop)
-    else:
-        # There is nothing to save, so no signal is caught: Ctrl-C interrupts it anywhere.
-        with importing_from(snapshot, project.root):
-            execute(attempt, stop, own_process=False)
+    # In this process there is nothing to save, so Ctrl-C may interrupt it anywhere.
+    with nullcontext() if rank_options is None else stop.listening():
+        execute_here(project, attempt, wanted.resources, rank_options, stop)
     return observe_one(project.store, wanted.xp, wanted.kind)

@@ -3,12 +3,11 @@
 import json
 import os
 import sys
-import traceback
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..errors import UsageError
+from ..errors import UsageError, last_line_in
 from ..project.project import import_modules
 from ..text import shorten
 from ..training.optimizers import optimizer_class
@@ -48,16 +47,15 @@ def _check_callable(kind: str, key: str, path: str) -> None:
         )
 
 
-def _place_of(error: BaseException, root: str) -> str:
-    """The project's last line in the traceback, as the start of a message."""
-    frames = [
-        frame
-        for frame in traceback.extract_tb(error.__traceback__)[2:]
-        if frame.filename.startswith(root) and "site-packages" not in frame.filename
-    ]
-    if not frames or isinstance(error, SyntaxError):  # That one tells its own place.
-        return ""
-    return f"{frames[-1].filename}, line {frames[-1].lineno}: "
+def _describe(error: BaseException, root: str) -> str:
+    """An error of the project's code, with the last of its lines in the traceback."""
+
+    def is_projects(file: str) -> bool:
+        return file.startswith(root) and "site-packages" not in file and file != __file__
+
+    line = None if isinstance(error, SyntaxError) else last_line_in(error, is_projects)
+    cause = f"{type(error).__name__}: {shorten(str(error), 400)}"
+    return f"{line}: {cause}" if line else cause
 
 
 def _problem(kind: str, key: str, value: Any, root: str) -> str | None:
@@ -71,7 +69,7 @@ def _problem(kind: str, key: str, value: Any, root: str) -> str | None:
     except UsageError as error:
         return str(error)
     except (Exception, SystemExit) as error:
-        cause = f"{_place_of(error, root)}{type(error).__name__}: {shorten(str(error), 400)}"
+        cause = _describe(error, root)
         return f"{key} is {shorten(repr(value))}, which can't be imported: {cause}"
     return None
 
