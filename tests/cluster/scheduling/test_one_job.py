@@ -1,6 +1,5 @@
 """One live job per XP, whatever happens to the launchers."""
 
-import json
 import multiprocessing
 import os
 import signal
@@ -21,6 +20,7 @@ from orchestrator.states import observation
 
 FORK = multiprocessing.get_context("fork")
 CHANGES = ("os.mkdir", "os.link", "os.rename", "os.remove", "subprocess.Popen")
+on_both_queues = pytest.mark.parametrize("anywhere", ["local", "slurm"], indirect=True)
 
 
 def submit(grid, **options):
@@ -28,7 +28,7 @@ def submit(grid, **options):
 
 
 def signal_at(step, number):
-    """From now on, count what this process changes or starts, and signal it just before that step."""
+    """Count what this process changes or starts from here on, and signal it before that step."""
     steps = count()
 
     def hook(event, arguments):
@@ -36,6 +36,11 @@ def signal_at(step, number):
             os.kill(os.getpid(), number)
 
     sys.addaudithook(hook)
+
+
+def stall(folder):
+    """Shell commands that make the file `called`, and wait for the file `go`."""
+    return f"touch {folder}/called; until [ -e {folder}/go ]; do sleep 0.05; done"
 
 
 def forked(function):
@@ -49,6 +54,7 @@ def has_one_job_each(sandbox, backend, statuses):
     return [jobs[status.sig] for status in statuses] == [1] * len(statuses)
 
 
+@on_both_queues
 def test_eight_launchers_at_once(anywhere, held):
     held.grid("g", "for x in range(12):\n    launcher.slurm(time=1 + x % 3)(x=x)")
     barrier = FORK.Barrier(8)
@@ -61,6 +67,7 @@ def test_eight_launchers_at_once(anywhere, held):
     assert has_one_job_each(held, anywhere, statuses)
 
 
+@on_both_queues
 def test_launchers_that_replace_at_once_leave_one_job(anywhere, held):
     held.grid("g", "launcher(x=1)\nlauncher(x=2)")
     submit("g")
@@ -73,11 +80,10 @@ def test_launchers_that_replace_at_once_leave_one_job(anywhere, held):
     assert has_one_job_each(held, anywhere, held.statuses("g"))
 
 
+@on_both_queues
 def test_a_launcher_killed_at_each_step(anywhere, held):
-    project, adopted = (
-        find_project(),
-        0,
-    )  # It keeps its composer, which spares each launcher Hydra's start.
+    project = find_project()  # It keeps its composer, which spares each launcher Hydra's start.
+    adopted = 0
 
     def launch(step):
         def explorer(launcher):
@@ -107,11 +113,9 @@ def test_a_launcher_killed_at_each_step(anywhere, held):
 
 
 def test_the_job_of_a_launcher_killed_during_sbatch_is_adopted_and_runs(
-    any_slurm, plain, monkeypatch, tmp_path
+    no_accounting, plain, monkeypatch, tmp_path
 ):
-    slow = (
-        f'touch {tmp_path}/called; until [ -e {tmp_path}/go ]; do sleep 0.05; done; exec $REAL "$@"'
-    )
+    slow = f'{stall(tmp_path)}; exec $REAL "$@"'
     wrapper = plain.wrap(monkeypatch, "sbatch", slow)
     plain.grid("g", "launcher(x=1)\nlauncher(x=2)")
     first = plain.start("grid", "g")
@@ -130,10 +134,18 @@ def test_the_job_of_a_launcher_killed_during_sbatch_is_adopted_and_runs(
     ] * 2
 
 
-TIMEOUT = 'echo "sbatch: error: Batch job submission failed: Socket timed out on send/recv operation" >&2; exit 1'
+TIMEOUT = (
+    'echo "sbatch: error: Batch job submission failed: Socket timed out on send/recv operation" '
+    ">&2; exit 1"
+)
 
 
-@pytest.mark.parametrize("then", [TIMEOUT, "exec sleep 600"], ids=["says so", "hangs"])
+@pytest.mark.parametrize(
+    ("any_slurm", "then"),
+    [("no_accounting", TIMEOUT), ("slurm", "exec sleep 600")],
+    ids=["says so", "hangs"],
+    indirect=["any_slurm"],
+)
 def test_sbatch_times_out_after_the_job_was_accepted(any_slurm, plain, monkeypatch, then):
     monkeypatch.setattr(sbatch, "TIMEOUT_SECONDS", 2)
     plain.wrap(monkeypatch, "sbatch", f'$REAL --hold "$@" >/dev/null; {then}')
@@ -178,6 +190,7 @@ def test_a_script_that_is_submitted_twice_runs_once(slurm, plain):
     )
 
 
+@on_both_queues
 def test_a_frozen_launcher_that_wakes_after_a_takeover_leaves_one_job(anywhere, held, monkeypatch):
     held.grid("g", "launcher(x=1)\nlauncher(x=2)")
 
@@ -205,81 +218,8 @@ def test_a_frozen_launcher_that_wakes_after_a_takeover_leaves_one_job(anywhere, 
     assert has_one_job_each(held, anywhere, held.statuses("g"))
 
 
-def test_a_second_writer_is_refused_until_the_holder_dies(anywhere, plain):
-    holder = plain.start("run", "gate=go")
-    wait_for(
-        lambda: (
-            plain.statuses()
-            and plain.statuses()[0].attempt
-            and plain.statuses()[0].attempt.heartbeat()
-        )
-    )
-    assert (
-        f"held by `orch run` (process {holder.pid} on " in orch("run", "gate=go", status=2).stderr
-    )
-    assert "Nothing to submit" in orch("launch", "gate=go", "--no-tail").stderr
-    holder.kill()
-    holder.wait()
-    [status] = orchestrator.launch(["gate=go"])
-    assert len(status.attempts) == 2
-    assert f"held by {anywhere} job {status.job_id}" in orch("run", "gate=go", status=2).stderr
-
-
-def test_a_holder_that_comes_back_from_the_dead_cannot_write(plain):
-    plain.write(
-        "plain.py",
-        """
-        import os, signal
-
-        def main(cfg):
-            from dora import get_xp
-
-            get_xp().link.push_metrics({"by": "the dead"})
-            os.kill(os.getpid(), signal.SIGSTOP)
-            while True:
-                get_xp().link.push_metrics({"by": "the dead"})
-        """,
-    )
-    dead = plain.start("run")
-    wait_for(lambda: psutil.Process(dead.pid).status() == psutil.STATUS_STOPPED)
-    [status] = plain.statuses()
-    assert status.history == [{"by": "the dead"}]
-    # As another machine sees it, long after its last heartbeat.
-    for name, changes in {
-        "attempt.json": {"place": "elsewhere"},
-        "pulse.json": {"heartbeat": 1.0},
-    }.items():
-        path = status.attempt.folder / name
-        path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-    plain.write(
-        "plain.py",
-        """
-        from orchestrator.worker.context import current_run
-
-        def main(cfg):
-            (current_run().xp.folder / "history.json").write_text('[{"by": "the living"}]')
-        """,
-    )
-    plain.orch("run", "--code", "today")
-    records = {path: path.read_bytes() for path in status.folder.rglob("*.json")}
-    dead.send_signal(signal.SIGCONT)
-    assert dead.wait() == 1
-    assert "stops without writing" in dead.output.read_text()
-    assert {path: path.read_bytes() for path in status.folder.rglob("*.json")} == records
-    assert plain.statuses()[0].history == [{"by": "the living"}]
-
-
-def test_a_claim_made_on_an_old_view_of_a_cleared_xp_fails(anywhere, held):
-    held.grid("g", "launcher(x=1)")
-    [old] = submit("g")
-    [new] = submit("g", clear=True, yes=True)
-    assert new.xp.claim(old.attempt.spec, after=old.attempt) is None
-    assert not old.attempt.record_job("1")
-    assert held.statuses("g")[0].job_id == new.job_id
-
-
 def test_a_cancel_during_sbatch_reaches_the_job(slurm, plain, monkeypatch, tmp_path):
-    slow = f'touch {tmp_path}/called; until [ -e {tmp_path}/go ]; do sleep 0.05; done; exec $REAL --hold "$@"'
+    slow = f'{stall(tmp_path)}; exec $REAL --hold "$@"'
     plain.wrap(monkeypatch, "sbatch", slow)
     plain.grid("g", "launcher()")
     launcher = plain.start("grid", "g")

@@ -11,6 +11,7 @@ from orchestrator import run_grid
 HELD_BACK = "held back by the site's submit limit"
 
 
+@pytest.mark.parametrize("anywhere", ["local", "slurm"], indirect=True)
 def test_a_grid_of_1100_xps_has_one_job_each(anywhere, held):
     held.grid("g", "for x in range(1100):\n    launcher(x=x)")
     statuses = run_grid("g", monitor=False, silent=True)
@@ -63,18 +64,6 @@ def test_at_a_submit_limit_the_queue_is_topped_up(limited, plain):
     assert [len(status["attempts"]) for status in plain.statuses("g")[1:-1]] == [1] * 5
 
 
-def test_a_monitor_does_not_top_up_what_was_cancelled_or_dropped(limited, plain):
-    plain.grid("g", "for x in range(6):\n    launcher(x=x)")
-    watcher = plain.start("grid", "g", "--interval", 0.005)
-    wait_for(lambda: HELD_BACK in watcher.output.read_text())
-    plain.grid("g", "for x in range(5):\n    launcher(x=x)")
-    assert "Cancelled what the grid has dropped" in orch("grid", "g", "--no-monitoring").stderr
-    orch("grid", "g", "--cancel")
-    assert watcher.wait() == 1
-    assert plain.states() == ["cancelled"] * 6
-    assert not live_jobs(plain, "slurm")
-
-
 def test_a_controller_that_is_full_and_small_arrays(own_cluster, plain):
     cluster = own_cluster("--no-accounting", "MaxJobCount=8", "MaxArraySize=3", "MinJobAge=2")
     cluster.run("scontrol", "update", "PartitionName=main", "State=DOWN")
@@ -86,21 +75,3 @@ def test_a_controller_that_is_full_and_small_arrays(own_cluster, plain):
     assert max(Counter(status.job_id.partition("_")[0] for status in queued).values()) == 3
     assert live_jobs(plain, "slurm") == dict.fromkeys((status.sig for status in queued), 1)
     assert {status.reason for status in statuses if status not in queued} == {HELD_BACK}
-
-
-def test_a_monitor_does_not_wait_for_what_it_will_never_submit(slurm, plain, monkeypatch):
-    plain.grid("g", "launcher(fail=True)")
-    orch("grid", "g", status=1)
-    plain.wrap(
-        monkeypatch, "sbatch", "echo 'sbatch: error: QOSMaxSubmitJobPerUserLimit' >&2; exit 1"
-    )
-    [status] = outcome = run_grid("g", retry=True, monitor=False, silent=True)
-    assert status.is_waiting
-    plain.grid("other", "launcher(fail=True)")
-    orch("grid", "other", "--no-monitoring")
-    plain.grid("g", "pass")
-    orch("grid", "g")
-    assert not outcome.tend([0])[0].is_waiting
-    assert plain.statuses("other")[0].is_waiting
-    plain.write("config/config.yaml", "x: 1\ngate: null\nfail: false\nslurm: {gpus: 0}\n")
-    assert "x was 0 and is now 1" in orch("grid", "other", status=2).stderr

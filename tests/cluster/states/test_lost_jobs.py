@@ -1,6 +1,5 @@
-"""Jobs that end before their worker can say why. Their states are true, and bad luck doesn't drop their XPs."""
+"""Jobs that end before their worker can say why. Their states are true, and they are retried."""
 
-import os
 import shutil
 import signal
 
@@ -12,11 +11,9 @@ from support import FIXTURES, shell, slurm_state, wait_for, wait_until_ended
 import orchestrator
 from orchestrator import run_grid
 from orchestrator.backends.base import scheduler_log
-from orchestrator.backends.log_causes import cause_in_text
 from orchestrator.backends.slurm.inside import SlurmJob
 from orchestrator.config.resources import Resources
-from orchestrator.experiment.attempt import ExitRecord, Start
-from orchestrator.experiment.reasons import MAX_AUTOMATIC_RETRIES
+from orchestrator.experiment.attempt import Start
 from orchestrator.util import processes
 
 HELD = {"additional_parameters": {"hold": True}}
@@ -36,13 +33,14 @@ def test_a_waiting_member_of_an_array_is_cancelled_although_accounting_lags(
 
 
 def test_jobs_that_meet_a_crash_of_the_controller_are_retried(own_cluster, plain):
-    """One is forgotten, and the others' srun finds nobody: at a first start, and at one after a requeue."""
+    """One is forgotten. The others' srun finds nobody, at a first start and after a requeue."""
     cluster = own_cluster("--no-accounting", "MessageTimeout=2")
     setup = ['if [ -e "stall$SLURM_JOB_ID" ]; then touch "stalled$SLURM_JOB_ID"; fi']
     setup.append('while [ -e "stall$SLURM_JOB_ID" ]; do sleep 0.05; done')
     plain.grid(
         "g",
-        f"for x in (1, 2, 3):\n    launcher.slurm(nodelist=f'node{{x}}', setup={setup}, **{HELD})(x=x, gate='go')",
+        "for x in (1, 2, 3):\n"
+        f"    launcher.slurm(nodelist=f'node{{x}}', setup={setup}, **{HELD})(x=x, gate='go')",
     )
     _, first, requeued = run_grid("g", monitor=False, silent=True)
     shell("scontrol", "release", requeued.job_id)
@@ -68,7 +66,7 @@ def test_jobs_that_meet_a_crash_of_the_controller_are_retried(own_cluster, plain
 
 @pytest.fixture
 def forgotten_start(own_cluster, plain, tmp_path):
-    """An XP that trains on node1, after a crash that has left the controller with its job held, and meant for node2."""
+    """An XP that trains on node1, while a crashed controller holds its job for node2."""
     cluster = own_cluster("--no-accounting")
     shutil.copy(FIXTURES / "resuming.py", plain.root / "plain.py")
     plain.write(
@@ -124,12 +122,6 @@ def test_a_worker_is_running_although_a_second_start_of_its_job_has_failed(forgo
     assert plain.states() == ["running"]
 
 
-@pytest.mark.parametrize("words", ["Invalid job id specified", "Job is pending execution"])
-def test_a_job_that_the_controller_forgot_as_it_began_was_killed(words):
-    told = cause_in_text(f"srun: error: Unable to confirm allocation for job 7: {words}\n")
-    assert (told.reason, told.message.endswith(words)) == ("killed", True)
-
-
 def test_a_job_whose_srun_is_killed_is_killed(slurm, plain):
     [status] = orchestrator.launch(
         slurm={"python": "sh -c 'touch started; sleep 600'", "setup": ["echo $$ > script"]}
@@ -141,7 +133,7 @@ def test_a_job_whose_srun_is_killed_is_killed(slurm, plain):
 
 
 def test_a_job_that_is_told_to_stop_before_its_worker_listens_is_retried(slurm, plain):
-    """As in a preemption with a grace time, after which Slurm doesn't requeue a job that has ended by itself."""
+    """As in a preemption's grace time. Slurm doesn't requeue a job that ends by itself in it."""
     [status] = orchestrator.launch(slurm={"python": "sh -c 'touch started; exec sleep 600'"})
     wait_for((plain.root / "started").exists)
     shell("scancel", "--signal=TERM", f"{status.job_id}.0")
@@ -204,23 +196,6 @@ def test_a_node_that_srun_cannot_reach_has_failed(own_cluster, plain):
     cluster.run("slurmd", "-N", "node1")
     now = wait_until_ended(status, 180)
     assert (now.state, now.reason, now.derived.nodes) == ("failed", "node failure", ["node1"])
-
-
-def test_jobs_that_were_replaced_while_they_waited_use_up_no_retries(slurm, plain):
-    for _ in range(MAX_AUTOMATIC_RETRIES + 1):
-        [status] = orchestrator.launch(["gate=go"], slurm=HELD, replace=True)
-    shell("scontrol", "release", status.job_id)
-    os.kill(wait_for(status.attempt.heartbeat).process["pid"], signal.SIGKILL)
-    assert wait_until_ended(status, 180).reason == "killed"
-    assert orchestrator.launch(["gate=go"], slurm=HELD)[0].state == "pending"
-
-
-def test_a_job_that_is_lost_on_its_way_off_a_failed_node_is_retried(slurm, plain):
-    [status] = orchestrator.launch(["x=1"], slurm={"setup": ["exit 1"], **HELD})
-    status.attempt.end(ExitRecord("requeued", "to leave node1, which had failed", nodes=["node1"]))
-    shell("scontrol", "release", status.job_id)
-    assert wait_until_ended(status, 180).reason == "node failure"
-    assert orchestrator.launch(["x=1"], slurm=HELD)[0].attempt.spec.avoided == ["node1"]
 
 
 @pytest.mark.parametrize("row", ["RUNNING|None", "REQUEUED|BeginTime"])

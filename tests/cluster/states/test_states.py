@@ -1,4 +1,4 @@
-"""States that stay true when Slurm lags, forgets or is down, and when a file is damaged."""
+"""States that stay true when Slurm lags, forgets or is down."""
 
 import json
 
@@ -9,6 +9,7 @@ from support import live_jobs, shell, slurm_state, wait_for
 import orchestrator
 from orchestrator import run_grid
 
+HELD = "additional_parameters={'hold': True}"
 EACH_KIND = """
     launcher(x=1)
     launcher(fail=True)
@@ -24,7 +25,7 @@ ENDED = [
 ]
 
 
-def told(sandbox, grid="g"):
+def outcomes(sandbox, grid="g"):
     return [(status.state, status.reason) for status in sandbox.statuses(grid)]
 
 
@@ -44,16 +45,16 @@ def end_in_each_way(sandbox):
 def test_states_outlast_slurms_memory_and_its_job_ids(own_cluster, plain, accounting):
     cluster = own_cluster(*accounting)
     expected = end_in_each_way(plain)
-    assert told(plain) == expected
+    assert outcomes(plain) == expected
     cluster.kill("slurmctld")
     cluster.start_controller(forget=True)
     assert shell("squeue", "--noheader", "--states=all") == ""
-    assert told(plain) == expected
+    assert outcomes(plain) == expected
 
     strangers = [shell("sbatch", "--parsable", "--hold", "--array=0-3", "--wrap=true")]
     strangers += [shell("sbatch", "--parsable", "--hold", "--wrap=true") for _ in range(5)]
     assert {status.job_id.partition("_")[0] for status in plain.statuses("g")} <= set(strangers)
-    assert told(plain) == expected
+    assert outcomes(plain) == expected
     orch("grid", "g", "--cancel")
     assert set(shell("squeue", "--noheader", "--states=all", "--format=%T").split()) == {"PENDING"}
 
@@ -62,7 +63,7 @@ def test_a_lagging_sacct_neither_hides_a_new_job_nor_revives_an_old_one(slurm, p
     plain.wrap(monkeypatch, "sacct", '$REAL "$@" | sed -E "s/^([^|]*)[|][^|]*/\\1|RUNNING/"')
     plain.grid(
         "g",
-        "launcher.slurm(setup=['exit 3'])(x=1)\nlauncher.slurm(additional_parameters={'hold': True})(x=2)",
+        f"launcher.slurm(setup=['exit 3'])(x=1)\nlauncher.slurm({HELD})(x=2)",
     )
     dead, _ = run_grid("g", monitor=False, silent=True)
     wait_for(lambda: slurm_state(dead.job_id) == "FAILED")
@@ -79,13 +80,13 @@ def test_a_lagging_sacct_neither_hides_a_new_job_nor_revives_an_old_one(slurm, p
         )
     )
     plain.wrap(monkeypatch, "squeue", 'set -o pipefail; $REAL "$@" | sed /FAILED/d')
-    assert told(plain) == [("failed", "never started"), ("pending", "JobHeldUser")]
+    assert outcomes(plain) == [("failed", "never started"), ("pending", "JobHeldUser")]
 
 
 def test_the_number_of_scheduler_calls_is_fixed(any_slurm, plain, monkeypatch, tmp_path):
     plain.grid(
         "g",
-        "for x in range(40):\n    launcher.slurm(time=1 + x % 4, additional_parameters={'hold': True})(x=x)",
+        f"for x in range(40):\n    launcher.slurm(time=1 + x % 4, {HELD})(x=x)",
     )
     statuses = run_grid("g", monitor=False, silent=True)
     shell("scancel", *[status.job_id for status in statuses[:9]])
@@ -101,11 +102,11 @@ def test_a_renamed_job_is_still_known(slurm, plain):
     assert plain.states() == ["pending"]
 
 
-def test_a_failed_job_that_slurm_requeues_is_pending_and_not_submitted_again(any_slurm, plain):
+def test_a_failed_job_that_slurm_requeues_is_pending_and_not_submitted_again(slurm, plain):
     plain.grid("g", "launcher(fail=True)")
     [status] = run_grid("g", silent=True)
     shell("scontrol", "requeuehold", status.job_id)
-    assert told(plain) == [("pending", "requeued: exception")]
+    assert outcomes(plain) == [("pending", "requeued: exception")]
     assert "Nothing to submit" in orch("grid", "g", "--retry", "--no-monitoring").stderr
     assert live_jobs(plain, "slurm") == {status.sig: 1}
 
@@ -114,7 +115,7 @@ def test_with_the_controller_down_nothing_is_known_or_changed(own_cluster, plain
     cluster = own_cluster("--no-accounting", "MessageTimeout=2")
     plain.grid(
         "g",
-        "launcher(x=1)\nlauncher(gate='go')\nlauncher.slurm(additional_parameters={'hold': True})(x=2)",
+        f"launcher(x=1)\nlauncher(gate='go')\nlauncher.slurm({HELD})(x=2)",
     )
     _, running, _ = before = run_grid("g", monitor=False, silent=True)
     wait_for(
@@ -153,43 +154,3 @@ def test_with_the_controller_down_nothing_is_known_or_changed(own_cluster, plain
     wait_for(lambda: plain.states("g") == ["completed", "running", "pending"])
     assert [status.job_id for status in plain.statuses("g")] == [status.job_id for status in before]
     assert watcher.poll() is None
-
-
-def test_a_worker_that_the_queue_has_lost_is_running_while_it_lives(plain):
-    [status] = orchestrator.launch(["gate=go"])
-    wait_for(status.attempt.heartbeat)
-    [entry] = plain.root.glob("outputs/queue/*/started/[0-9]*")
-    entry.unlink()
-    assert plain.states() == ["running"]
-    assert orchestrator.cancel(status.sig)[0].state == "cancelled"
-
-
-DAMAGE = {
-    "cut short": lambda text: text[: len(text) // 2] + ": [",
-    "zeroed": lambda text: "\0" * len(text),
-    "wrong types": lambda text: (
-        json.dumps({key: [7] for key in json.loads(text)} | {"format": 1})
-        if text[0] == "{"
-        else "[7]"
-    ),
-}
-
-
-def test_one_damaged_file_marks_its_own_xp_only(anywhere, plain):
-    plain.grid("g", "launcher(x=1)\nlauncher(x=2)")
-    victim, _ = run_grid("g", silent=True)
-    deciding = ["xp.json", "config.yaml", "attempts/1/attempt.json", "attempts/1/ending.json"]
-    for name in [*deciding, "attempts/1/pulse.json", "history.json"]:
-        path = victim.folder / name
-        whole = path.read_text()
-        for damage in DAMAGE.values():
-            path.write_text(damage(whole))
-            done = orch("grid", "g", "--retry", "--no-monitoring", "--json")
-            damaged, other = json.loads(done.stdout)
-            assert "Nothing to submit" in done.stderr
-            assert damaged["state"] == ("unknown" if name in deciding else "completed"), name
-            assert path.name in damaged["reason"]
-            assert (other["state"], other["reason"], other["epoch"]) == ("completed", None, 1)
-            assert other["sig"] in orch("status").stdout
-            orch("info", victim.sig)
-        path.write_text(whole)

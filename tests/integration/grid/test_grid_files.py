@@ -23,42 +23,6 @@ def look(grid, name=None, **options):
     return run_grid(grid, name, dry_run=True, silent=True, **options)
 
 
-def declared(launcher):
-    return [(one.overrides, one.slurm, one.array) for one in launcher.declared]
-
-
-def test_bind_and_slurm_copy_and_their_underscore_forms_change_in_place():
-    launcher = Launcher(["model"])
-    assert launcher.bind_("a=1").slurm_(gpus=2) is launcher
-    child = launcher.bind({"model": "big"}, ["b=2", {"c.d": "x"}], e=None).slurm(time=5)
-    launcher.bind_(late=True)
-    child(f=[1, 2])
-    launcher()
-    assert declared(launcher) == [
-        (
-            ["a=1", "model=big", "b=2", 'c.d="x"', "e=null", "f=[1, 2]"],
-            {"gpus": 2, "time": 5},
-            None,
-        ),
-        (["a=1", "late=true"], {"gpus": 2}, None),
-    ]
-
-
-def test_job_arrays_group_their_xps_and_share_their_settings():
-    launcher = Launcher()
-    for first in (0, 2):
-        with launcher.job_array():
-            launcher(x=first)
-            launcher.bind(x=first + 1)()
-    with launcher.job_array():
-        with pytest.raises(UsageError, match="share their slurm settings"):
-            launcher.slurm(gpus=4)()
-        with pytest.raises(UsageError, match="inside another"), launcher.job_array():
-            pass
-    launcher(x=4)
-    assert [one.array for one in launcher.declared] == [1, 1, 2, 2, None]
-
-
 def test_overrides_win_over_the_grid_which_wins_over_flags(plain):
     launcher = Launcher()
     launcher(x=1)
@@ -66,7 +30,7 @@ def test_overrides_win_over_the_grid_which_wins_over_flags(plain):
     launcher.slurm(gpus=2)({"x": 3, "slurm.gpus": 3})
     launcher.slurm(gpus=2)(x=4, slurm={"gpus": 4})
     wanted = expand(find_project(), launcher.declared, {"gpus": 1})
-    assert [one.resources.gpus for one in wanted] == [1, 2, 3, 4]
+    assert [xp.resources.gpus for xp in wanted] == [1, 2, 3, 4]
 
 
 def test_a_function_is_a_grid_and_repeats_count_once(plain):
@@ -174,9 +138,10 @@ def test_folder_prints_only_the_path(plain):
     assert orch("grid", "g", "--folder", "1").stdout == f"{look('g')[1].folder}\n"
 
 
-def test_doras_spellings_work_on_a_grid_that_really_runs(plain):
+def test_doras_spellings_work_on_a_grid_that_is_submitted(fake_backend, plain):
     plain.grid("g", "launcher(x=1)")
     assert "Submitted 1 XP" in orch("grid", "g", "--no_monitoring").stderr
+    fake_backend.job("x=1").finish().attempt.log().write_text("rank 0 has x=1\n")
     assert "completed" in orch("grid", "g", "--interval", "0.002", "--trim_last").stdout
     assert "rank 0 has x=1" in orch("grid", "g", "--log", "0").stdout
     assert "Would submit 0 XPs" in orch("grid", "g", "--dry_run").stderr

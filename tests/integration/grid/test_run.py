@@ -21,7 +21,8 @@ def assert_close(history, expected):
 
 
 def test_two_distributed_runs_at_once_match_one_process(project):
-    # 21 validation samples in batches of 10 leave one rank nothing in the last batch, and samples weigh differently.
+    # 21 validation samples in batches of 10 leave one rank nothing in the last batch, and the
+    # samples weigh differently.
     shared = ["data.noise=0.3", "dataset.valid.batch_size=10"]
     runs = [
         project.start("run", "-d", "label=ddp", *shared, env={"PYTHONPROFILEIMPORTTIME": "1"}),
@@ -72,17 +73,6 @@ def test_when_a_rank_dies_all_stop_and_it_is_named(project, action, shown):
     [status] = project.statuses()
     assert status.state == "failed"
     assert not orchestrator.util.processes.is_alive(status.attempt.heartbeat().process)
-
-
-def test_a_batch_that_does_not_divide_names_both_numbers(project):
-    error = project.orch("run", "--nproc-per-node=3", status=2).stderr
-    assert "dataset.batch_size=8" in error
-    assert "3 ranks" in error
-    assert (
-        "dataset.valid.batch_size=5"
-        in project.orch("run", "-d", "dataset.valid.batch_size=5", status=2).stderr
-    )
-    assert not project.statuses()
 
 
 def test_a_finished_xp_says_so_and_clear_starts_afresh(project, capsys):

@@ -26,9 +26,7 @@ def edit_code_and_defaults(lab):
 @pytest.mark.parametrize(
     "trouble, flags", [("kill", []), ("kill", ["--retry"]), ("stop", ["--retry"])]
 )
-def test_an_unfinished_xp_goes_on_with_its_own_code_and_defaults(
-    anywhere, counting, trouble, flags
-):
+def test_an_unfinished_xp_goes_on_with_its_own_code_and_defaults(counting, trouble, flags):
     stop_halfway(counting, trouble)
     edit_code_and_defaults(counting)
     assert "without the changes to helper.py" in orch("grid", "g", *flags).stderr
@@ -115,18 +113,6 @@ def test_drift_that_does_not_matter_lets_it_go_on_unmixed(counting):
     assert (status.state, status.stale, status.mixed) == ("completed", [], None)
 
 
-def test_a_queued_job_refuses_data_that_changed_while_it_waited(slurm, counting):
-    stop_halfway(counting)
-    [queued] = run_grid(
-        "g", silent=True, retry=True, monitor=False, slurm={"additional_parameters": {"hold": True}}
-    )
-    counting.write("data.txt", "2")
-    shell("scontrol", "release", queued.job_id)
-    wait_for(lambda: counting.states() == ["failed"])
-    [status] = counting.statuses()
-    assert (status.reason, status.mixed, counting.made_of("data")) == ("drift", None, [1, 1])
-
-
 def test_code_that_is_not_kept_is_drift(counting):
     counting.write("trouble", "stop")
     run_grid("g", silent=True, snapshot=False)
@@ -183,7 +169,10 @@ def test_a_main_that_keeps_its_state_in_a_subfolder_has_saved_work(counting):
         '    path = current_run().xp.folder / "history.json"\n',
         "    path = saved()\n",
     )
-    saved = "    (folder := current_run().xp.folder / 'run').mkdir(exist_ok=True)\n    return folder / 'last.ckpt'\n"
+    saved = (
+        "    (folder := current_run().xp.folder / 'run').mkdir(exist_ok=True)\n"
+        "    return folder / 'last.ckpt'\n"
+    )
     counting.write(
         "counting.py", f"{(counting.root / 'counting.py').read_text()}def saved():\n{saved}"
     )

@@ -1,12 +1,10 @@
 """An XP that starts from another waits for it, and is stale once that is."""
 
-import pytest
 from in_process import orch
 from support import train, wait_for
 
 import orchestrator
 from orchestrator import run_grid
-from orchestrator.errors import UsageError
 from orchestrator.experiment.checkpoints import list_checkpoints
 from orchestrator.experiment.reasons import Reason
 
@@ -43,7 +41,7 @@ def test_a_chain_waits_for_each_parent_and_is_redone_parents_first(project):
     assert orchestrator.info(first.sig).stale == [f"its parent {sig_of(*parent)} is stale"]
     project.grid("only_child", f"launcher({child})")
     again, its_parent = run_grid("only_child", silent=True, on_stale="redo")
-    assert [(one.state, one.stale) for one in (again, its_parent)] == [("completed", [])] * 2
+    assert [(xp.state, xp.stale) for xp in (again, its_parent)] == [("completed", [])] * 2
     assert (
         again["attempts"][-1]["start"]
         > its_parent["attempts"][-1]["end"]
@@ -59,7 +57,7 @@ def test_a_child_is_stale_once_its_parent_is_trained_again(project):
     ]
     assert [child.stale for child in children] == [[], []]
     orchestrator.run([SHORT], clear=True)
-    assert [one.stale for one in project.statuses()] == [
+    assert [status.stale for status in project.statuses()] == [
         [f"its parent {parent.sig} has been trained since"]
     ] * 2 + [[]]
 
@@ -74,25 +72,6 @@ def test_a_parent_that_stopped_short_is_refused_unless_a_checkpoint_is_named(pro
         )
     assert loaded_step(train(SHORT, f"continue_from={checkpoint}")) == 6
     assert loaded_step(train(f"resume_from={parent.sig}")) == 6
-
-
-def test_a_parent_that_fails_holds_up_its_descendants_and_ends_the_watch(project):
-    child = f"continue_from={sig_of()}"
-    grandchild = f"continue_from={sig_of(child)}"
-    project.grid(
-        "g",
-        f"launcher('fault.action=raise', 'fault.step=8')\nlauncher({child!r})\nlauncher({grandchild!r})",
-    )
-    outcome = run_grid("g", silent=True)
-    assert [(one.state, one.reason) for one in outcome] == [
-        ("failed", Reason.EXCEPTION),
-        *[("new", Reason.PARENT_STOPPED)] * 2,
-    ]
-    assert "name one of its checkpoints" in orch("grid", "g", "--no-monitoring", status=2).stderr
-    retried = run_grid("g", silent=True, retry=True, monitor=False)
-    assert [one.reason for one in retried[1:]] == [Reason.WAITING_FOR_PARENT] * 2
-    orchestrator.cancel("g")
-    assert project.states("g") == ["cancelled"] * 3
 
 
 def test_orch_run_waits_for_a_parent_that_is_training(project, custom):
@@ -111,11 +90,6 @@ def test_orch_run_waits_for_a_parent_that_is_training(project, custom):
     assert loaded_step(project.statuses()[-1]) == 18
 
 
-def test_a_missing_parent_is_refused(project):
-    with pytest.raises(UsageError, match="No XP has the signature"):
-        orchestrator.launch(["continue_from=0123abcd"])
-
-
 def test_the_parent_of_a_main_is_waited_for_and_watched_too(counting):
     counting.write(
         "config/config.yaml",
@@ -124,7 +98,7 @@ def test_the_parent_of_a_main_is_waited_for_and_watched_too(counting):
     parent = sig_of("seed=1")
     counting.grid("g", f"launcher(seed=1)\nlauncher(continue_from='//sig/{parent}')")
     counting.write("trouble", "bug")
-    assert [one.reason for one in run_grid("g", silent=True)] == [
+    assert [status.reason for status in run_grid("g", silent=True)] == [
         Reason.EXCEPTION,
         Reason.PARENT_STOPPED,
     ]

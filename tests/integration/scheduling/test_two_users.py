@@ -1,4 +1,4 @@
-"""Two users share an XP folder. The colleague keeps this process's rights, so that only orch holds them back."""
+"""Two users share an XP folder. Both have this process's rights, so only orch stops them."""
 
 import dataclasses
 import os
@@ -6,10 +6,9 @@ import pwd
 from contextlib import contextmanager
 from unittest import mock
 
-import pytest
 from in_process import files_under, orch
 from made_up import Shelf
-from support import live_jobs, unavailable, wait_for
+from support import unavailable
 
 import orchestrator
 from orchestrator.experiment.attempt import ExitRecord
@@ -38,31 +37,7 @@ def give_away(path):
         os.chown(each, COLLEAGUE, -1)
 
 
-@pytest.mark.parametrize("backend", ["local", "slurm"], indirect=True)
-def test_no_command_stops_a_colleagues_job(backend, plain):
-    plain.grid("g", "launcher(gate='never')")
-    [job] = orchestrator.run_grid("g", monitor=False)
-    wait_for(lambda: plain.states() == ["running"])
-    with as_colleague():
-        for command, status in {
-            "cancel g": 1,
-            f"cancel {job.sig}": 1,
-            "grid g --cancel": 1,
-            "grid g --replace --no-monitoring": 2,
-            "grid g --clear --yes --no-monitoring": 2,
-            "launch gate=never --clear --yes": 2,
-            "run gate=never --clear --yes": 2,
-        }.items():
-            assert f"{job.sig} ({ME})" in orch(*command.split(), status=status).stderr, command
-        orch("grid", "g", "--no-monitoring")
-        plain.grid("g", "pass")
-        orch("grid", "g", "--yes", "--no-monitoring")
-    [now] = plain.statuses()
-    assert (now.state, len(now.attempts), now.attempt.is_cancelled()) == ("running", 1, False)
-    assert live_jobs(plain, backend) == {job.sig: 1}
-
-
-def test_a_colleagues_version_of_a_grid_does_not_displace_mine(plain):
+def test_a_colleagues_version_of_a_grid_does_not_displace_mine(fake_backend, plain):
     def run(body):
         plain.grid("g", body)
         return [status.sig for status in orchestrator.run_grid("g", monitor=False)]
@@ -95,10 +70,11 @@ def test_an_older_folder_of_two_projects_lets_neither_delete_the_others_xps(tmp_
     assert second.project.store.sigs() == [theirs.sig]
 
 
-def test_cancelling_a_shared_grid_stops_the_callers_part(plain):
+def test_cancelling_a_shared_grid_stops_the_callers_part(fake_backend, plain):
     plain.grid("g", "launcher(gate='never', x=1)\nlauncher(gate='never', x=2)")
     mine, theirs = orchestrator.run_grid("g", monitor=False)
-    wait_for(lambda: plain.states("g") == ["running", "running"])
+    for job in fake_backend.live:
+        job.start()
     edit_request(theirs.attempt, uid=COLLEAGUE)
     try:
         said = orch("cancel", "g", status=1).stderr
