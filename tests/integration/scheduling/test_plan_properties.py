@@ -12,17 +12,26 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import yaml
 from fake_backend import FakeScheduler
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 import orchestrator
 from orchestrator.backends import registry
 from orchestrator.errors import BackendError
 from orchestrator.experiment.state import State
 from orchestrator.project.discovery import find_project
+from orchestrator.project.project import Project
 from orchestrator.scheduling import resuming
 from orchestrator.util import processes, records
 
@@ -75,14 +84,29 @@ class Scheduler(FakeScheduler):
                 self.cancelled.append((config_of(job)["x"], attempt.cancellation().reason))
 
 
+def write_project(root, lr):
+    (root / "pyproject.toml").write_text(
+        '[tool.orch]\nconfig="c.yaml"\nmain="a:b"\nsnapshot.enabled=false'
+    )
+    (root / "c.yaml").write_text(f"x: 0\nlr: {lr}\n")
+
+
+@pytest.fixture
+def composers(tmp_path):
+    """A composer for each default. Starting Hydra after each edit would take most of the time."""
+    by_lr = {}
+    for lr in (0, 1):
+        (root := tmp_path / str(lr)).mkdir()
+        write_project(root, lr)
+        by_lr[lr] = find_project(root).composer()
+    return by_lr
+
+
 class Scheduling(RuleBasedStateMachine):
-    def __init__(self):
+    def __init__(self, composers):
         super().__init__()
         self.stack, self.scheduler = ExitStack(), Scheduler()
         self.root = Path(self.stack.enter_context(tempfile.TemporaryDirectory()))
-        (self.root / "pyproject.toml").write_text(
-            '[tool.orch]\nconfig="c.yaml"\nmain="a:b"\nsnapshot.enabled=false'
-        )
         self.set_default(0)
         self.project = find_project(self.root)
         self.files, self.monitors, self.half_cancelled = {}, [], set()
@@ -95,10 +119,14 @@ class Scheduling(RuleBasedStateMachine):
 
         registry.register(self.scheduler.backend_class)
         self.stack.callback(registry.unregister, "fake")
-        self.stack.enter_context(mock.patch.object(records, "_write_draft", counted))
-        self.stack.enter_context(mock.patch.object(os, "fsync", lambda descriptor: None))
-        self.stack.enter_context(mock.patch.object(resuming, "record_provenance", lambda _: None))
-        self.stack.enter_context(mock.patch.object(processes, "is_alive", lambda process: False))
+        for owner, name, replacement in [
+            (records, "_write_draft", counted),
+            (os, "fsync", lambda descriptor: None),
+            (resuming, "record_provenance", lambda project: None),
+            (processes, "is_alive", lambda process: False),
+            (Project, "composer", lambda project: composers[self.lr]),
+        ]:
+            self.stack.enter_context(mock.patch.object(owner, name, replacement))
 
     def teardown(self):
         self.stack.close()
@@ -114,7 +142,7 @@ class Scheduling(RuleBasedStateMachine):
     @rule(lr=st.sampled_from([0, 0, 1]))
     def set_default(self, lr):
         self.lr = lr
-        (self.root / "c.yaml").write_text(f"x: 0\nlr: {lr}\n")
+        write_project(self.root, lr)
 
     @rule(
         is_down=st.sampled_from([False, False, True]),
@@ -242,10 +270,13 @@ class Scheduling(RuleBasedStateMachine):
                 assert status.state == live[status.sig] if status.sig in live else not status.live
 
 
-TestScheduling = Scheduling.TestCase
-TestScheduling.settings = settings(
-    max_examples=60,
-    stateful_step_count=40,
-    suppress_health_check=list(HealthCheck),
-    phases=[Phase.generate],
-)
+def test_no_sequence_of_commands_and_faults_breaks_a_promise(composers):
+    run_state_machine_as_test(
+        lambda: Scheduling(composers),
+        settings=settings(
+            max_examples=60,
+            stateful_step_count=40,
+            suppress_health_check=list(HealthCheck),
+            phases=[Phase.generate],
+        ),
+    )
