@@ -3,8 +3,8 @@
 import json
 
 import pytest
+from fake_backend import FakeJob
 from in_process import orch
-from support import live_jobs
 
 import orchestrator
 from orchestrator import run_grid
@@ -41,7 +41,7 @@ def look(*arguments, status=0):
     return json.loads(done.stdout), done.stderr
 
 
-def test_drift_is_reported_and_each_way_out_works(anywhere, lab):
+def test_drift_is_reported_and_each_way_out_works(lab):
     lab.grid("g", "for seed in (1, 2, 3):\n    launcher(seed=seed)")
     (lab.root / "break").touch()
     run_grid("g", silent=True)
@@ -73,19 +73,19 @@ def test_drift_is_reported_and_each_way_out_works(anywhere, lab):
     assert (labelled["state"], labelled["drift"]) == ("completed", {})
 
 
-def test_a_queued_job_keeps_its_config_until_the_new_one_is_accepted(anywhere, held):
-    held.grid("g", "launcher(x=1)")
-    config = (held.root / "config/config.yaml").read_text()
-    held.write("config/config.yaml", f"{config}lr: 1\n")
+def test_a_queued_job_keeps_its_config_until_the_new_one_is_accepted(fake_backend, plain):
+    plain.grid("g", "launcher(x=1)")
+    config = (plain.root / "config/config.yaml").read_text()
+    plain.write("config/config.yaml", f"{config}lr: 1\n")
     [old] = run_grid("g", monitor=False, silent=True)
-    held.write("config/config.yaml", f"{config}lr: 2\n")
+    plain.write("config/config.yaml", f"{config}lr: 2\n")
     assert look("grid", "g", "--no-monitoring", "--replace", status=2)[0][0]["job_id"] == old.job_id
     [new] = run_grid("g", monitor=False, silent=True, on_drift="accept")
     assert "lr: 2" in new.attempt.spec.config
-    assert live_jobs(held, anywhere)[old.sig] == 1
+    assert [job.sig for job in fake_backend.live] == [old.sig]
 
 
-def test_an_added_key_is_no_drift_and_old_xps_take_its_default(anywhere, lab):
+def test_an_added_key_is_no_drift_and_old_xps_take_its_default(lab):
     lab.grid("g", "launcher(seed=1)")
     run_grid("g", silent=True)
     defaults(lab, "lr: 0.01\nwarmup: {steps: 5}")
@@ -104,7 +104,8 @@ def test_keeping_a_config_does_not_mix_in_another_classs_arguments(lab):
     assert got(lab.statuses()[0])["optim"] == {"_target_": "SGD", "momentum": 0.9}
 
 
-def test_a_config_whose_signature_moved_with_a_default_is_not_trained_again(anywhere, lab):
+def test_a_config_whose_signature_moved_with_a_default_is_not_trained_again(fake_backend, lab):
+    fake_backend.on_submit = FakeJob.finish
     lab.grid("g", "for lr in (0.01, 0.1):\n    launcher(lr=lr)")
     sigs = [status.sig for status in run_grid("g", silent=True)]
     for text in ("lr: 0.1", "lr: 0.5\nadded: 1"):
@@ -122,17 +123,17 @@ def test_a_config_whose_signature_moved_with_a_default_is_not_trained_again(anyw
     assert len(lab.statuses()) == 4
 
 
-def test_a_queued_twin_is_neither_dropped_nor_submitted_again(anywhere, held):
-    held.grid("g", "launcher(x=1)")
+def test_a_queued_equivalent_xp_is_neither_dropped_nor_submitted_again(fake_backend, plain):
+    plain.grid("g", "launcher(x=1)")
     [old] = run_grid("g", monitor=False, silent=True)
-    jobs, config = live_jobs(held, anywhere), held.root / "config/config.yaml"
+    jobs, config = fake_backend.live, plain.root / "config/config.yaml"
     config.write_text(config.read_text().replace("x: 0", "x: 1"))
     [now] = run_grid("g", monitor=False, silent=True, yes=True)
     assert (now.sig, now.job_id, now.state) == (old.sig, old.job_id, "pending")
-    assert live_jobs(held, anywhere) == jobs
+    assert fake_backend.live == jobs
 
 
-def test_a_moved_group_default_finds_its_twin(lab):
+def test_a_moved_group_default_finds_its_equivalent_xp(lab):
     lab.write("config/model/a.yaml", "name: a\nwidth: 1")
     lab.write("config/model/b.yaml", "name: b\ndepth: 2")
     defaults(lab, "defaults: [_self_, {model: a}]")
@@ -146,7 +147,7 @@ def test_a_moved_group_default_finds_its_twin(lab):
     assert look("info", "model=a", "model.width=2")[0]["state"] == "new"
 
 
-def test_values_from_the_environment_make_no_twins(lab, monkeypatch):
+def test_values_from_the_environment_make_no_equivalent_xps(lab, monkeypatch):
     monkeypatch.setenv("DATA", "one")
     orch("run", "label=${oc.env:DATA}")
     monkeypatch.setenv("DATA", "two")
@@ -154,7 +155,7 @@ def test_values_from_the_environment_make_no_twins(lab, monkeypatch):
     assert look("info", "label=${oc.env:DATA}", "lr=0.01")[0]["state"] == "new"
 
 
-def test_configs_with_the_same_digits_both_run(anywhere, lab):
+def test_configs_with_the_same_digits_both_run(lab):
     lab.grid("g", "launcher(seed=74759)\nlauncher(seed=77789)")
     first, second = run_grid("g", silent=True)
     assert (first.sig, second.sig[:8], len(second.sig)) == ("3eb933f3", "3eb933f3", 12)
@@ -223,7 +224,7 @@ def test_a_key_that_is_excluded_later_is_frozen_no_longer(lab):
     assert got(lab.statuses()[0])["workers"] == 8
 
 
-def test_an_added_key_that_became_a_default_finds_its_twin(lab):
+def test_an_added_key_that_became_a_default_finds_its_equivalent_xp(lab):
     orch("run", "+y=5")
     defaults(lab, "lr: 0.01\ny: 5\nz: 1")
     assert "already finished" in orch("run").stderr

@@ -32,6 +32,15 @@ def fresh(tmp_path, monkeypatch):
     sys.modules.pop("my_solver", None)
 
 
+@pytest.fixture(scope="module")
+def unchanged(tmp_path_factory):
+    """A new project and the built-in one, for tests that only compose, and Dora on the first."""
+    root = tmp_path_factory.mktemp("unchanged")
+    orchestrator.init_project(root)
+    built_in = find_project(tmp_path_factory.mktemp("empty"))
+    return find_project(root), built_in, oracle(root / "config/config.yaml")
+
+
 def values_in(path):
     return dict(leaves(yaml.safe_load(path.read_text())))
 
@@ -107,7 +116,8 @@ def test_it_lists_every_setting_with_the_solvers_own_default(fresh):
     ("line", "is_default"),
     [
         (
-            "optim.ema.use=true fsdp.use=true datasource.train=x best.patience=2 resume_from=0123abcd",
+            "optim.ema.use=true fsdp.use=true datasource.train=x "
+            "best.patience=2 resume_from=0123abcd",
             False,
         ),
         ("best.metric=accuracy best.mode=max schedule.name=cosine label=first", False),
@@ -118,11 +128,12 @@ def test_it_lists_every_setting_with_the_solvers_own_default(fresh):
         ),
     ],
 )
-def test_settings_need_no_plus_and_sign_as_in_dora(fresh, line, is_default):
-    xp = composed(line)
+def test_settings_need_no_plus_and_sign_as_in_dora(unchanged, line, is_default):
+    project, _, dora = unchanged
+    xp = composed(line, project)
     assert xp.path == "fast"
-    assert (xp.digest == composed("").digest) == is_default
-    assert xp.digest[:8] == oracle(fresh.root / "config/config.yaml").get_xp(line.split()).sig
+    assert (xp.digest == composed("", project).digest) == is_default
+    assert xp.digest[:8] == dora.get_xp(line.split()).sig
 
 
 def test_a_pattern_of_ones_own_is_excluded_beside_orchs(fresh):
@@ -142,9 +153,9 @@ def test_an_edit_of_orchs_settings_makes_results_stale(fresh):
 @pytest.mark.parametrize(
     "line", ["lm", "sft", "dpo", "lm/small", "sft/smollm2_full", "dpo/distilgpt2_lora"]
 )
-def test_a_recipe_trains_as_in_the_built_in_project(fresh, tmp_path, line):
-    (tmp_path / "empty").mkdir()
-    ours, theirs = composed(line), composed(line, tmp_path / "empty")
+def test_a_recipe_trains_as_in_the_built_in_project(unchanged, line):
+    project, built_in, _ = unchanged
+    ours, theirs = composed(line, project), composed(line, built_in)
     for section in ("optim", "schedule", "model", "solver"):
         assert ours.config[section] == theirs.config[section]
     assert ours.config["dataset"].items() >= theirs.config["dataset"].items()

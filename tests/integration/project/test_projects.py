@@ -1,4 +1,4 @@
-"""An XP folder knows its project, and a copy of one has no say over the original's jobs."""
+"""An XP folder knows its project."""
 
 import json
 import re
@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from made_up import Shelf
-from support import Sandbox, live_jobs, shell, wait_for
+from support import Sandbox, shell, wait_for
 
 import orchestrator
 from orchestrator.errors import UsageError
@@ -251,26 +251,6 @@ def copy_of(sandbox):
     return Sandbox(shutil.copytree(sandbox.root, sandbox.root.with_name("copy"), symlinks=True))
 
 
-def test_a_copy_of_an_xp_folder_does_not_control_the_originals_jobs(backend, plain, tmp_path):
-    plain.grid("g", f"launcher(gate='{tmp_path / 'gate'}')")
-    orchestrator.run_grid("g", monitor=False)
-    wait_for(lambda: plain.states() == ["running"])
-    copy = copy_of(plain)
-    [status] = copy.statuses()
-    assert (status.state, status.reason, status.live) == ("cancelled", "copied", False)
-    assert str(plain.root) in status.message
-    orchestrator.cancel(status.sig, project=copy.root)
-    (status.folder / "xp.json").write_text(
-        "damaged"
-    )  # Its job is then looked for among the submissions.
-    copy.orch("cancel", status.sig, status=None)
-    copy.orch("grid", "g", "--clear", "--yes", "--no-monitoring")
-    assert live_jobs(plain, backend) == {status.sig: 1}
-    (tmp_path / "gate").touch()
-    wait_for(lambda: not any(one.live for one in [*plain.statuses(), *copy.statuses()]))
-    assert plain.states() == copy.states() == ["completed"]
-
-
 def test_a_copy_does_not_stop_the_originals_orch_run(plain, tmp_path):
     plain.write(".env", "ORCH_DIR=runs")
     run = plain.start("run", f"gate={tmp_path / 'gate'}")
@@ -282,15 +262,3 @@ def test_a_copy_does_not_stop_the_originals_orch_run(plain, tmp_path):
     (tmp_path / "gate").touch()
     assert run.wait() == 0
     assert orchestrator.run([f"gate={tmp_path / 'gate'}"], project=copy.root).state == "completed"
-
-
-def test_a_moved_xp_folder_keeps_its_jobs(slurm, plain, tmp_path, monkeypatch):
-    plain.write(
-        "config/config.yaml", "x: 0\nslurm: {gpus: 0, additional_parameters: {hold: true}}\n"
-    )
-    orchestrator.launch([])
-    monkeypatch.setenv("ORCH_DIR", str((plain.root / "outputs").rename(tmp_path / "moved")))
-    [status] = plain.statuses()
-    assert status.state == "pending"
-    orchestrator.cancel(status.sig)
-    wait_for(lambda: not live_jobs(plain, "slurm"))

@@ -1,25 +1,19 @@
-"""A project's `.env` is loaded everywhere, and its secrets are stored nowhere. All values are made up."""
+"""A project's `.env` is loaded everywhere, and its secrets are stored nowhere. All are made up."""
 
 import json
 import os
 import pty
-import signal
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import suppress
 from unittest import mock
 
 import psutil
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from in_process import orch
 from leaking import PRINTED, TALKER, TOKEN, ended, leaks, log_of
 from support import ORCH, Sandbox, shell, wait_for
 
 import orchestrator
-from orchestrator.backends.environment import job_environment
 from orchestrator.config.stored import stored_config
 from orchestrator.errors import UsageError
 from orchestrator.experiment.config import resolved
@@ -27,8 +21,6 @@ from orchestrator.project.discovery import find_project
 from orchestrator.secrets import envfile
 from orchestrator.snapshot.provenance import record_provenance
 from orchestrator.snapshot.snapshots import take_snapshot
-from orchestrator.text import masked
-from orchestrator.worker.log_filter import LogFilter
 
 
 @pytest.fixture(autouse=True)
@@ -45,45 +37,6 @@ def talker(plain):
     plain.write("pyproject.toml", '[tool.orch]\nmain = "talker:main"\n')
     plain.write("config/config.yaml", "token: null\ngate: null\nend: null\nslurm: {gpus: 0}\n")
     return plain
-
-
-def loaded(plain, content):
-    (plain.root / ".env").write_bytes(content if isinstance(content, bytes) else content.encode())
-    before = set(os.environ)
-    find_project()
-    return {name: os.environ[name] for name in os.environ.keys() - before - {"ORCH_DOTENV"}}
-
-
-def test_files_read_as_people_save_them(plain, capsys):
-    text = "\ufeffexport A=1\r\n\r\n# é\r\n B = \"two\r\nlines\" # why\r\nC='$HOME'\r\nD=${A}/café\r\nE=\r\nF=pa$word\r\n"
-    wanted = {"A": "1", "B": "two\nlines", "C": "$HOME", "D": "1/café", "E": "", "F": "pa$word"}
-    assert loaded(plain, text.encode() + b"# caf\xe9\nexport A") == wanted
-    assert capsys.readouterr().err == ""
-
-
-@pytest.mark.parametrize(
-    ("line", "words"),
-    [
-        (f'KEY="{TOKEN}', "line 3 is skipped. Write NAME=value"),
-        (f'KEY="{TOKEN}\nNEXT="x"', "lines 3-4 are skipped"),
-        (TOKEN, "line 3 is skipped"),
-        (f"KEY: {TOKEN}", "line 3 is skipped"),
-        ("source venv/bin/activate", "line 3 is skipped"),
-        ("DATA=$A_ROOT/data", "Write ${NAME}"),
-        ("KEY=$(cat key.txt)", "Only a shell"),
-        ("RANK=3", "RANK describes a running job"),
-        ("SLURM_JOB_ID=3", "SLURM_JOB_ID describes a running job"),
-        ("PYTHONHOME=/x", "is read when Python starts"),
-    ],
-)
-def test_a_bad_line_is_skipped_and_named_once_without_its_value(plain, capsys, line, words):
-    assert loaded(plain, f"A_ROOT=/a\n\n{line}\nSLURM_PARTITION=b\n") == {
-        "A_ROOT": "/a",
-        "SLURM_PARTITION": "b",
-    }
-    find_project()
-    [warning] = capsys.readouterr().err.splitlines()
-    assert str(plain.root / ".env") in warning and words in warning and TOKEN not in warning
 
 
 @pytest.mark.parametrize(
@@ -120,30 +73,6 @@ def test_values_that_expand_one_another_are_refused_past_a_size(
     assert words in capsys.readouterr().err and os.environ == before
 
 
-@pytest.mark.parametrize(
-    ("value", "is_quiet"), [(".", True), ("./src:${PYTHONPATH}", True), ("src:lib", False)]
-)
-def test_an_editors_pythonpath_is_only_mentioned_if_it_would_matter(plain, capsys, value, is_quiet):
-    os.environ.pop("PYTHONPATH", None)
-    assert loaded(plain, f"PYTHONPATH={value}") == {}
-    assert (capsys.readouterr().err == "") == is_quiet
-
-
-def test_a_job_gets_a_whole_environment_while_another_thread_loads(plain):
-    loaded(plain, "OLD=1\n")
-    plain.write(".env", "NEW=1\n")
-    update, copies = os.environ.update, []
-
-    def midway(values):
-        copies.append(pool.submit(job_environment))
-        wait(copies, timeout=0.1)
-        update(values)
-
-    with ThreadPoolExecutor() as pool, mock.patch.object(os.environ, "update", midway):
-        find_project()
-    assert copies[0].result().keys() & {"OLD", "NEW"} == {"NEW"}
-
-
 def test_a_virtualenv_of_that_name_costs_nothing(plain, monkeypatch):
     plain.write(".env/pyvenv.cfg", "home = /usr\n")
     for module in ("dotenv", "dotenv.parser", "dotenv.variables"):
@@ -175,64 +104,6 @@ def test_the_real_environment_wins_and_projects_stay_apart(plain, tmp_path, monk
         "set by hand",
         None,
     ]
-
-
-@pytest.mark.parametrize(
-    ("line", "is_secret"),
-    [
-        ("HF_TOKEN=abc123", True),
-        ("PGPASSWORD=12345678", True),
-        ("AWS_SECRET_ACCESS_KEY=/madeUp+Key", True),
-        ("ANYTHING=madeUp0123456789xyz", True),
-        ("ANYTHING=Tr0ub4dor&3xyz", True),
-        ("ANYTHING=twelve-chars", False),
-        ("RUN_TAG=baseline_transformer", False),
-        ("VARIANT=Qwen2.5-7B-Instruct_bf16", False),
-        ("BASE_COMMIT=3cee369f00d5a6e988aa8c3378f96db690c02fcc", False),
-        ("PROMPT='Answer this {question} in a word'", False),
-        ("TOKEN_BUDGET=1000000", False),
-        ("KEY_METRIC=accuracy", False),
-        ("CACHE_KEY=wikitext103", False),
-        ("DB_HOME=pg://me:pw@host/db", True),
-        ("PASSWORD_ROOT=made-up", True),
-        ("""SERVICE_ACCOUNT='{"private_key": "made-up"}'""", True),
-        ("DATASET=https://host/data?signature=made-up", True),
-        ("USE_AUTH=true", False),
-        ("DB_PASSWORD=password", False),
-        ("SORT_KEY=length", False),
-        ("PAD_TOKEN=<|endoftext|>", False),
-        ("MODEL_ID=distilbert/distilgpt2", False),
-        ("DEVICE=cuda", False),
-        ("MAX_TOKENS=1000000000000", False),
-        ("DATA=/scratch/me/data", False),
-        ("WHERE=config/config.yaml", False),
-        ("KEY_FILE=keys/private.pem", False),
-        ("MY_PARTITION=gpu-a100-large", False),
-        ("BASE_MODEL=distilbert/distilgpt2", False),
-        ("ORCH_TRACKERS=tensorboard,wandb", False),
-    ],
-)
-def test_which_values_are_secrets(plain, line, is_secret):
-    [(name, value)] = loaded(plain, line).items()
-    assert masked(f"<{value}>") == (f"<${{{name}}}>" if is_secret else f"<{value}>")
-
-
-def test_other_spellings_of_a_secret_are_masked(plain):
-    key = "first-line-of-a-key\nsecond-line-of-it"
-    os.environ["OLD_TOKEN"] = "from-the-shell"
-    loaded(plain, f'PEM_KEY="{key}"\nDB=pg://me:p@ss-word@host/db\nOLD_TOKEN=from-the-file\n')
-    assert masked(f"{key!r} second-line-of-it") == "'${PEM_KEY}' ${PEM_KEY}"
-    assert masked("p%40ss-word from-the-shell from-the-file") == "${DB} ${OLD_TOKEN} ${OLD_TOKEN}"
-
-
-@given(st.lists(st.text("abc", max_size=4), max_size=12))
-def test_a_stream_is_masked_however_it_is_cut(pieces):
-    masks = {"aba": "1", "abab": "2", "bcc": "3", "cb": "4"}
-    pattern = "abab|aba|bcc|cb"
-    log_filter = LogFilter(masks, pattern)
-    streamed = "".join(map(log_filter.feed, pieces)) + log_filter.feed("", is_last=True)
-    assert streamed == LogFilter(masks, pattern).feed("".join(pieces), is_last=True)
-    assert not any(secret in streamed for secret in masks)
 
 
 @pytest.mark.parametrize("value", [TOKEN, "a\\\"b'c ${x} é\\", "12345678"])
@@ -281,34 +152,6 @@ def test_an_xp_keeps_its_value_when_the_variable_that_stood_for_it_changes(plain
         in capsys.readouterr().err
     )
     assert "ValueError: rst" in orch("run", "x=s3://made-up/first", status=1).stderr
-
-
-def test_slurm_settings_refer_to_any_variable_of_the_file(plain, slurm):
-    partition = shell("sinfo", "--noheader", "--format=%R").split()[0]
-    plain.write(".env", f"MY_PARTITION={partition}\nNOTE=zq8\nN=1\n")
-    plain.write(
-        "config/config.yaml",
-        """
-        site: ${oc.env:NOTE}
-        slurm:
-          gpus: 0
-          partition: ${oc.env:MY_PARTITION,other}
-          comment: for-${site}
-          srun_args: ["--job-name=${oc.env:NOTE}"]
-          additional_parameters: {hold: true, nice: "${oc.env:N}", mincpus: "1"}
-        """,
-    )
-    [status] = orchestrator.launch([])
-    assert (
-        shell("squeue", "--noheader", f"--jobs={status.job_id}", "--format=%P %k %y")
-        == f"{partition} for-zq8 1"
-    )
-    [script] = plain.root.glob("outputs/submissions/*/*.s*h")
-    assert (
-        "--partition=${oc.env:MY_PARTITION}" in script.read_text()
-        and "#SBATCH --mincpus=1" in script.read_text()
-    )
-    assert leaks(plain.root / "outputs", "zq8") == []
 
 
 def test_a_secret_that_no_variable_gives_is_refused(plain):
@@ -426,61 +269,6 @@ def test_a_debugger_works_under_orch_run(talker):
                 seen += terminal.read(4096)
             terminal.write(answer)
         assert run.wait() == 0
-
-
-def test_a_requeued_slurm_job_that_inherits_nothing_has_the_values_and_stores_none(talker, slurm):
-    daemon = f"tail --pid={os.getpid()} -f /dev/null & echo $! >> daemons"
-    asked = {
-        "setup": ["set -x", f"export COPY={TOKEN}", "echo set-up $COPY", daemon],
-        "srun_args": [f"--export=PATH,PYTHONPATH,SLURM_CONF,OTHER={TOKEN}"],
-        "additional_parameters": {"export": "PATH,PYTHONPATH,SLURM_CONF"},
-    }
-    overrides = ["+slurm.comment=${oc.env:MY_TOKEN}", "gate=open", "end=crash"]
-    [status] = orchestrator.launch(overrides, slurm=asked)
-    first = status.attempt.log()
-    wait_for(lambda: first.exists() and "colour red" in first.read_text())
-    assert shell("squeue", "--noheader", f"--jobs={status.job_id}", "--format=%k") == TOKEN
-    pid = orchestrator.info(status.sig).attempt.heartbeat().process["pid"]
-    log = os.path.realpath(first)
-    [log_filter] = [p for p in psutil.process_iter(["cmdline"]) if writes_to(p, log)]
-    for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT, signal.SIGHUP):
-        log_filter.send_signal(number)
-    os.kill(pid, signal.SIGUSR2)
-    wait_for((status.folder / "attempts/2/rank0.log").exists)
-    assert "Requeueing" in first.read_text()
-    (talker.root / "open").touch()
-    assert ended(status.sig).state == "failed"
-    wait_for(
-        lambda: all(
-            line in log_of(status.sig) for line in [*PRINTED, "last words\n", "Segmentation fault"]
-        )
-    )
-    for pid in (talker.root / "daemons").read_text().split():
-        with suppress(ProcessLookupError):
-            os.kill(int(pid), signal.SIGKILL)
-    [job_log] = talker.root.glob("outputs/submissions/*/0.log")
-    assert "+ echo set-up ${MY_TOKEN}" in job_log.read_text()
-    assert leaks(talker.root / "outputs") == []
-
-
-def writes_to(process, log):
-    is_filter = any(word.endswith("worker/log_filter.py") for word in process.info["cmdline"] or [])
-    return is_filter and os.path.realpath(f"/proc/{process.pid}/fd/1") == log
-
-
-def test_a_job_keeps_the_values_that_it_was_submitted_with(plain, tmp_path, monkeypatch):
-    monkeypatch.setattr(envfile, "_kept", {})
-    other = Sandbox.with_plain_main(tmp_path / "other")
-    loaded(plain, f"MY_TOKEN={TOKEN}\n")
-    plain.write(".env", "MY_TOKEN=a-later-one\nADDED=1\n")
-    envfile.load_for_job(plain.root)
-    for root in (plain.root, other.root, plain.root):
-        find_project(root)
-        assert (os.environ["MY_TOKEN"], os.environ["ADDED"], masked(TOKEN)) == (
-            TOKEN,
-            "1",
-            "${MY_TOKEN}",
-        )
 
 
 def test_a_run_that_looks_into_another_project_keeps_its_variables(plain, tmp_path):

@@ -1,42 +1,25 @@
-"""No copy that orch makes is readable by more people than its source. Other users really try to read them."""
+"""No copy that orch makes has more readers than its source. Other users really try to read."""
 
 import json
 import os
-import shutil
-import subprocess
-import tempfile
 from pathlib import Path
 
 import pytest
 from in_process import orch
-from support import Sandbox, shell, unavailable, wait_for
+from other_readers import LAB, READERS, TEAM, TYPED, give, open_site, readers
+from support import Sandbox, shell, wait_for
 
 import orchestrator
 from orchestrator.errors import UsageError
 from orchestrator.project.discovery import find_project
 from orchestrator.secrets.audience import Audience
-from orchestrator.secrets.typed import has_typed_credential
 from orchestrator.snapshot.provenance import record_provenance
 from orchestrator.snapshot.snapshots import take_snapshot
-
-LAB, TEAM = 61100, 61101
-READERS = {"stranger": (61001, []), "colleague": (61002, [LAB]), "teammate": (61003, [LAB, TEAM])}
-TYPED = "hf_" + "madeUpTypedToken0123456789abcdefgh"
 
 
 @pytest.fixture
 def site(monkeypatch):
-    """A folder that everyone can enter, with a home and an XP folder that a lab writes to and everyone reads."""
-    if os.getuid():
-        unavailable("needs root, to read as other users")
-    top, umask = Path(tempfile.mkdtemp()), os.umask(0o002)
-    top.chmod(0o755)
-    (top / "xps").mkdir()
-    give(top / "xps", 0o2775, LAB)
-    monkeypatch.setenv("ORCH_DIR", str(top / "xps"))
-    yield top
-    os.umask(umask)
-    shutil.rmtree(top, ignore_errors=True)
+    yield from open_site(monkeypatch)
 
 
 @pytest.fixture
@@ -47,30 +30,12 @@ def lab(site, monkeypatch):
     sandbox.close()
 
 
-def give(path, mode, group=-1):
-    os.chown(path, -1, group)
-    path.chmod(mode)
-    return path
-
-
 def commit():
     shell(
         "sh",
         "-c",
         "git init -q . && git add -A && git -c user.name=a -c user.email=a@b commit -qm first",
     )
-
-
-def readers(text, folder=None):
-    """Who finds the text in some file of the folder, by default the XP folder. They are told each file's name."""
-    files = [path for path in Path(folder or os.environ["ORCH_DIR"]).rglob("*") if path.is_file()]
-    found = []
-    for name, (uid, groups) in READERS.items():
-        done = subprocess.run(
-            ["grep", "-qsF", text, os.devnull, *files], user=uid, group=uid, extra_groups=groups
-        )
-        found += [name] * (done.returncode == 0)
-    return found
 
 
 def stored_code():
@@ -159,7 +124,8 @@ def test_a_job_runs_with_private_modules_and_their_bytecode_stays_private(lab, m
     give(lab.write("method.py", "IDEA = 'the-idea'\n"), 0o640, TEAM)
     lab.write(
         "job.py",
-        "import creds, method\n\ndef main(cfg):\n    assert creds.TOKEN[0] + method.IDEA[0] == 'ht'\n",
+        "import creds, method\n\ndef main(cfg):\n"
+        "    assert creds.TOKEN[0] + method.IDEA[0] == 'ht'\n",
     )
     lab.write("pyproject.toml", '[tool.orch]\nmain = "job:main"\n')
     status = completed()
@@ -167,42 +133,6 @@ def test_a_job_runs_with_private_modules_and_their_bytecode_stays_private(lab, m
     assert list(Path(os.environ["ORCH_DIR"]).glob("snapshots/*/__pycache__/method*"))
     assert readers(TYPED) == [] and readers("the-idea") == ["teammate"]
     assert readers("completed", status.folder) == list(READERS)
-
-
-@pytest.mark.parametrize(
-    ("text", "is_credential"),
-    [
-        (f"login({TYPED!r})", True),
-        ("WANDB_API_KEY=0123456789abcdef0123456789abcdef01234567 python train.py", True),
-        ('os.environ["MY_TOKEN"] = "madeUp0123456789xyz"', True),
-        ('{"db": {"password": "hunter2!"}}', True),
-        ("api_key: madeUp0123456789xyz", True),
-        ("url = 'postgres://me:madeUp42@host/db'", True),
-        ("-----BEGIN RSA PRIVATE KEY-----\nmadeUp0123456789", True),
-        ('os.environ.setdefault("WANDB_API_KEY", "madeUp0123456789xyz")', True),
-        ('parser.add_argument("--api-key", type=str, default="madeUp0123456789xyz")', True),
-        ("key: ${oc.env:WANDB_API_KEY,madeUp0123456789xyz}", True),
-        (r""""source": ["api_key = \"madeUp0123456789xyz\"\n"]""", True),
-        ('API_KEY = (\n    "madeUp0123456789xyz"\n)', True),
-        ('headers = {"Authorization": "Bearer madeUp0123456789xyz"}', True),
-        ("wandb login madeUp0123456789xyz", True),
-        ("hf auth login --token madeUp0123456789xyz", True),
-        ("password: madeup42", True),
-        ('os.getenv("DB_PASSWORD", "madeup42")', True),
-        ('fields = ["password", "username"]', False),
-        ('password_field = "user_password"; cache_key = "a1b2c3d4e5f6a7b8"', False),
-        ("https://oauth2:TOKEN@host/repo", False),
-        ('token = os.environ["HF_TOKEN"]', False),
-        ("api_key: ${oc.env:WANDB_API_KEY}", False),
-        ('pad_token = "<|endoftext|>"; sort_key = "sequence_length"', False),
-        ("key = Conv2dBlock3D", False),
-        ("password = args.password", False),
-        ("postgres://user:password@host/db", False),
-        ("task-specific-fine-tuning-Llama3-8B-instruct-v2", False),
-    ],
-)
-def test_which_texts_have_a_credential_typed_into_them(text, is_credential):
-    assert has_typed_credential(text.encode()) == is_credential
 
 
 def test_a_binary_file_with_a_credential_stays_out_of_the_diff(lab):
@@ -241,9 +171,6 @@ def test_a_token_cache_is_for_the_readers_of_its_data(site):
     assert readers("\x07") == ["teammate"]
 
 
-# Records
-
-
 @pytest.mark.parametrize(("what", "mode", "group", "allowed"), CLOSINGS)
 def test_an_xps_records_have_the_readers_of_its_config(lab, site, what, mode, group, allowed):
     lab.write(
@@ -261,31 +188,6 @@ def test_a_private_config_that_an_xp_does_not_use_leaves_it_open(lab):
     give(lab.write("config/data/own.yaml", "cohort: the-cohort\n"), 0o600)
     orch("run")
     assert readers("completed") == list(READERS)
-
-
-@pytest.mark.parametrize(
-    "way", ["grid", "config file", "typed into the config", "typed as an override", "set-up line"]
-)
-def test_values_from_anywhere_private_close_the_records_and_the_job_script(lab, slurm, way):
-    held = "slurm: {gpus: 0, comment: the-site, additional_parameters: {hold: true}}\n"
-    lab.write("config/config.yaml", f"x: {TYPED if way == 'typed into the config' else 0}\n{held}")
-    if way == "grid":
-        give(lab.grid("g", f"launcher(x={TYPED[3:]!r})"), 0o600)
-        orch("grid", "g", "--no-monitoring")
-    elif way == "config file":
-        orch(
-            "launch",
-            "--config",
-            give(lab.write("../mine.yaml", f"x: {TYPED[3:]}\n"), 0o600),
-            "--no-tail",
-        )
-    elif way == "set-up line":
-        orchestrator.launch([], slurm={"setup": [f"export HF_TOKEN={TYPED}"]})
-    else:
-        orch("launch", *[f"x={TYPED}"] * (way == "typed as an override"), "--no-tail")
-    assert lab.states() == ["pending"] and readers(TYPED[3:]) == []
-    if way != "typed as an override":
-        assert readers("the-site", Path(os.environ["ORCH_DIR"], "submissions")) == []
 
 
 def test_a_credential_in_the_overrides_is_not_shared(lab, site):

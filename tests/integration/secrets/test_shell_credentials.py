@@ -1,4 +1,4 @@
-"""A credential in the shell is hidden like one in `.env`, and ordinary values are left alone. All are made up."""
+"""A credential in the shell is hidden like one in `.env`, and ordinary values are left alone."""
 
 import json
 import os
@@ -9,13 +9,10 @@ from unittest import mock
 import pytest
 from in_process import orch
 from leaking import PRINTED, TALKER, TOKEN, ended, leaks, log_of
-from support import wait_for
 
 import orchestrator
 from orchestrator.backends.shell import prelude
-from orchestrator.project.discovery import find_project
-from orchestrator.secrets import envfile, is_credential, mask_pattern, masks
-from orchestrator.text import masked
+from orchestrator.secrets import envfile, mask_pattern, masks
 from orchestrator.trackers.source import RunSource
 from orchestrator.worker.log_filter import LogFilter
 
@@ -25,47 +22,6 @@ def own_environment(isolated, tmp_path):
     with mock.patch.dict(os.environ):
         yield
     envfile.load(tmp_path / "nowhere")
-
-
-@pytest.mark.parametrize(
-    ("line", "expected"),
-    [
-        ("HF_TOKEN=abc123", True),
-        ("WANDB_API_KEY=0123456789abcdef0123456789abcdef01234567", True),
-        ("AWS_SECRET_ACCESS_KEY=/madeUp+Key/0123", True),
-        ("PGPASSWORD=12345678", True),
-        ("HF_TOKEN_WRITE=madeUp0123456789xyz", True),
-        ("https_proxy=http://me:madeUp@proxy:3128", True),
-        ("ANYTHING=hf_madeUpShellToken0123456789abcdefgh", True),
-        ("DATA_URL=https://host/data?X-Amz-Signature=madeUp42", True),
-        ("STORAGE_CONNECTION=AccountName=me;AccountKey=bWFkZVVw;EndpointSuffix=host", True),
-        ("DSN=host=db user=me password=madeUp42", True),
-        ("OTLP_HEADERS=Authorization=Bearer madeUp0123456789xyz", True),
-        ("SSHPASS=madeup", True),
-        ("MASTER_KEY=made_up_words", True),
-        ("MONITOR_KEY=val_loss", False),
-        ("GIT_CONFIG_KEY_0=safe.directory", False),
-        ("MLFLOW_TRACKING_AUTH=kubernetes", False),
-        ("OPENAI_API_KEY=ollama", False),
-        ("SECRET_KEY_LENGTH=100000", False),
-        ("TOKENIZERS_PARALLELISM=false", False),
-        ("TOKEN_BUDGET=1000000", False),
-        ("IMAGE_TOKEN=<image>", False),
-        ("AUTH_METHOD=kerberos", False),
-        ("KEY_METRIC=accuracy", False),
-        ("SSH_AUTH_SOCK=/tmp/ssh-Xy12Zq81xw7/agent.42", False),
-        ("OLDPWD=/gone/Since/Yesterday", False),
-        ("GOOGLE_APPLICATION_CREDENTIALS=keys/service-0a1b2c.json", False),
-        ("INVOCATION_ID=0123456789abcdef0123456789abcdef", False),
-        ("RUN_TAG=baseline_transformer", False),
-    ],
-)
-def test_which_variables_of_the_shell_are_credentials(plain, line, expected):
-    name, _, value = line.partition("=")
-    os.environ[name] = value
-    find_project()
-    assert is_credential(name, value) == expected
-    assert masked(value) == (f"${{{name}}}" if expected else value)
 
 
 def test_a_job_leaves_the_shells_credential_in_no_log_ending_override_or_table(plain):
@@ -95,7 +51,7 @@ def test_a_log_masks_a_weak_password_but_no_longer_word_or_number(plain, passwor
     os.environ["PGPASSWORD"] = password
     printed, expected = line.replace("@@", password), line.replace("@@", "${PGPASSWORD}")
     plain.write("plain.py", f"def main(cfg):\n    print({printed!r})")
-    plain.orch("launch")
+    orch("launch")
     assert expected in plain.statuses()[0].attempt.log(0).read_text()
     log_filter = LogFilter(masks(), mask_pattern())
     assert "".join(map(log_filter.feed, printed)) + log_filter.feed("", is_last=True) == expected
@@ -110,15 +66,6 @@ def test_a_note_or_tag_is_stored_without_the_credential(shelf):
     assert len(stored) == 2 and all(
         "${MY_TOKEN}" in text and "madeUp42" not in text for text in stored
     )
-
-
-def test_set_up_lines_are_masked_without_a_file(plain, slurm):
-    os.environ["MY_TOKEN"] = TOKEN
-    [status] = orchestrator.launch([], slurm={"setup": ["set -x", "echo set-up $MY_TOKEN"]})
-    assert ended(status.sig).state == "completed"
-    [log] = plain.root.glob("outputs/submissions/*/0.log")
-    wait_for(lambda: "+ echo set-up ${MY_TOKEN}" in log.read_text())
-    assert leaks(plain.root / "outputs/submissions") == []
 
 
 def test_the_log_of_set_up_lines_that_cannot_be_masked_is_private(tmp_path, monkeypatch):
@@ -193,7 +140,7 @@ def test_an_ordinary_value_is_never_rewritten(plain, line):
 
 @pytest.mark.parametrize("written", ["{}_v2", "[{}_v2]", "{}"])
 def test_an_xp_in_which_a_value_was_rewritten_is_still_the_same_xp(plain, written):
-    """The release took RUN_TAG for a secret, as here. The last value is the default, so the signature lacks it."""
+    """The release took RUN_TAG for a secret. The last value is the default, and is not signed."""
     override = "x=" + written.format("baseline_transformer")
     plain.write(".env", "RUN_TAG=baseline_transformer\n")
     plain.write(

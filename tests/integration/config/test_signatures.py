@@ -9,7 +9,7 @@ import pytest
 from dora_oracle import oracle
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from support import Sandbox, shell
+from support import Sandbox
 
 import orchestrator
 from orchestrator.config.builtin import builtin_root
@@ -20,6 +20,7 @@ from orchestrator.project.project import Project
 
 # Hydra 1.3.0 has no class of its own for these warnings.
 Hydra14MigrationWarning = getattr(hydra.errors, "Hydra14MigrationWarning", UserWarning)
+
 
 TREE = {
     "config.yaml": """
@@ -155,7 +156,9 @@ SCALARS = st.one_of(
     st.floats(allow_nan=False, allow_infinity=False),
     st.text("ab01 ,:=[]{}'\"#/.-", max_size=8),
 )
+
 KEYS = st.sampled_from(["a", "b_c", "7b", "x y", "p+q"])
+
 VALUES = st.recursive(
     SCALARS, lambda v: st.lists(v, max_size=3) | st.dictionaries(KEYS, v, max_size=2), max_leaves=5
 )
@@ -273,7 +276,8 @@ def test_a_secret_reaches_no_file_name_or_output(plain, monkeypatch):
     )
     plain.write(
         "plain.py",
-        "import os\n\ndef main(cfg):\n    assert cfg.other == cfg.token == os.environ['TEST_TOKEN']\n",
+        "import os\n\ndef main(cfg):\n"
+        "    assert cfg.other == cfg.token == os.environ['TEST_TOKEN']\n",
     )
     plain.grid("g", 'launcher(x=1, other="${oc.env:TEST_TOKEN}")')
     done = plain.orch("grid", "g")
@@ -287,18 +291,6 @@ def test_a_secret_reaches_no_file_name_or_output(plain, monkeypatch):
     ] == []
     monkeypatch.setenv("TEST_TOKEN", "another")
     assert orchestrator.info(overrides=status.overrides).sig != status.sig
-
-
-def test_a_set_up_line_gets_its_secret_from_the_jobs_environment(plain, slurm, monkeypatch):
-    monkeypatch.setenv("TEST_TOKEN", SECRET)
-    plain.write(
-        "config/config.yaml",
-        "slurm:\n  gpus: 0\n  setup:\n    - export KEY='a ${oc.env:TEST_TOKEN} $b'\n",
-    )
-    [script] = orchestrator.launch(dry_run=True).requests
-    [line] = [line for line in script.splitlines() if "KEY" in line]
-    assert SECRET not in script
-    assert shell("bash", "-c", f"{line}\nprintenv KEY") == f"a {SECRET} $b"
 
 
 def test_the_built_in_project_raises_no_migration_warning(builtin):

@@ -102,7 +102,8 @@ def test_a_flag_wins_and_a_default_leaves_the_sites_choice_alone(plain):
 
 
 def test_all_bad_keys_are_reported_with_their_lines(lab):
-    text = "sed: 1\noptim:\n  lrr: 1\n  lr: 2\nlr: 3\noptim.lr: 4\nslurm: {gpu_type: a}\nlabel: !env X\nseed: 1\nseed: 2"
+    text = "sed: 1\noptim:\n  lrr: 1\n  lr: 2\nlr: 3\noptim.lr: 4\n"
+    text += "slurm: {gpu_type: a}\nlabel: !env X\nseed: 1\nseed: 2"
     with pytest.raises(UsageError) as raised:
         composed(lab, "", text)
     assert sorted(

@@ -1,4 +1,4 @@
-"""An XP that changes `best.metric` has to state `best.mode`, also where the project's config has one."""
+"""An XP that changes `best.metric` has to state `best.mode`, even if the config has one."""
 
 import pytest
 from in_process import files_under, orch
