@@ -38,6 +38,8 @@ FAST_SWITCH = "ORCH_FAST_COMPOSE"
 
 @dataclass
 class _DoraSection:
+    """The keys of the config's `dora` section that orch checks."""
+
     dir: str | PurePath | None = None
     exclude: list[str] | None = None
 
@@ -282,6 +284,7 @@ class Composer:
         return ConfigTemplate(composition, self._excluded)
 
     def _loan(self, overrides: Sequence[str]) -> Loan | None:
+        """What a composition with these overrides may take from the built-in recipes."""
         if not self._lends:
             return None
         folder, config = builtin_root() / "config", self.location.config
@@ -295,6 +298,7 @@ class Composer:
 
     @contextmanager
     def _explaining_errors(self, overrides: Sequence[str], defaults: Config) -> Iterator[None]:
+        """Turn Hydra's and OmegaConf's errors into UsageError."""
         config = self.location.config
         try:
             yield

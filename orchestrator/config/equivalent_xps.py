@@ -132,6 +132,7 @@ class EquivalentXPs:
         return bool(drift) or is_signed_anew, as_it_ran
 
     def _is_equivalent(self, xp: XP, composed: Composed) -> bool:
+        """Whether the XP has run with this config, and a default has moved since."""
         if xp.sig not in self._frozen:
             self._frozen[xp.sig] = xp.frozen_config() if xp.has_run() else None
         stored = self._frozen[xp.sig]

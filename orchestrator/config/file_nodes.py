@@ -91,6 +91,7 @@ class NodeReader:
         return self.pairs(documents[0]) if documents else []
 
     def _documents(self) -> list[yaml.Node]:
+        """The file's YAML documents that aren't empty."""
         path = self._path
         try:
             text = read_checked(path)

@@ -33,6 +33,8 @@ class FileOverride:
 
 @dataclass
 class _Setting:
+    """A value that the file gives, at its place in the config."""
+
     place: Place
     value: Any
     line: int
@@ -72,6 +74,7 @@ class ConfigFile:
                 self._values.append((key, value))
 
     def _read_defaults(self, defaults: yaml.Node) -> None:
+        """Take the recipe and the choices of groups from the list under `defaults`."""
         if is_empty(defaults):
             return
         for item in defaults.value if isinstance(defaults, yaml.SequenceNode) else [defaults]:
@@ -92,6 +95,7 @@ class ConfigFile:
                 )
 
     def _choose(self, group: str, node: yaml.Node) -> None:
+        """Note a group's option. That of `solver` is the recipe."""
         key, line = group.lstrip("+"), line_of(node)
         option, where = "null" if is_null(node) else node.value, self._reader.at(line)
         if key in self._line_of_choice:
@@ -176,6 +180,7 @@ class ConfigFile:
                 yield setting
 
     def _setting(self, place: Place, node: yaml.Node, default: Any, line: int) -> _Setting | None:
+        """The setting for one value. None if it would replace a whole group."""
         name = _dotted(place)
         value = self._reader.value(node, name, default)
         is_default = default is not ABSENT and fingerprint(value) == fingerprint(default)
@@ -213,6 +218,7 @@ def _split_at_odd_key(place: Place) -> tuple[str, Place]:
 
 
 def _unknown_key(name: str, written: str, base: Config) -> str:
+    """The message for a key that `base` lacks, with the nearest that it has."""
     if is_slurm_setting(name):
         return f"the config doesn't list {name}, so it needs a plus: `+{written}:`."
     keys = [key for key, _ in leaves(base)]

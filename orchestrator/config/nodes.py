@@ -92,6 +92,7 @@ def resolver_named(name: str) -> Resolver | None:
 
 @functools.lru_cache(maxsize=256)
 def _unwrapped(wrapper: Callable[..., Any]) -> Resolver | None:
+    """What OmegaConf was given, from the closure of the function that it made of it."""
     closure = inspect.getclosurevars(wrapper).nonlocals
     if "use_cache" not in closure:
         return None

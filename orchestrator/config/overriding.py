@@ -50,6 +50,7 @@ def _parent_and_key(cfg: DictConfig, dotted: str) -> tuple[Any, Any]:
 
 
 def _delete(override: Override, cfg: DictConfig, may_be_absent: bool) -> None:
+    """Remove a key. It `may_be_absent` if the override that added it was dropped."""
     parent, key = _parent_and_key(cfg, override.key_or_group)
     is_plain = override.package is None and override.value() is None
     if is_plain and child_node(parent, key) is not None:
@@ -60,6 +61,7 @@ def _delete(override: Override, cfg: DictConfig, may_be_absent: bool) -> None:
 
 
 def _set(override: Override, cfg: DictConfig, has_other_forms: bool) -> None:
+    """Change or add a key. `has_other_forms` says that other overrides name it too."""
     parent, key = _parent_and_key(cfg, override.key_or_group)
     changes_nothing = override.type == OverrideType.CHANGE and child_node(parent, key) is None
     # Only the last override in each form is left, so `+a=1 a=2 +a=3` comes here as `a=2 +a=3`.

@@ -282,6 +282,7 @@ def settings_from(values: dict[str, Any], shared: bool = False) -> Settings:
 
 
 def _load(values: dict[str, Any], shared: bool = False) -> Settings:
+    """The settings, with their types checked and those combinations refused that never work."""
     if not isinstance(values.get("parallel", {}), dict):
         values = values | {"parallel": None}  # A flag or a number of that name is the user's own.
     settings = schema.load(Settings, values, shared=shared)

@@ -29,6 +29,8 @@ _RESOLVERS_OF_A_KEY = ("oc.select", "oc.dict.values", "oc.dict.keys", "oc.deprec
 
 
 class _Interpolation(NamedTuple):
+    """One `${...}`, with those inside it."""
+
     resolver: str | None
     key: str
     """As written, or a resolver's first argument."""
@@ -36,6 +38,8 @@ class _Interpolation(NamedTuple):
 
 
 class _Size(NamedTuple):
+    """How much a value expands to."""
+
     values: int = 0
     """Each interpolation counts as one, as does each mapping, list and entry."""
     characters: int = 0

@@ -66,6 +66,7 @@ def load_leniently(kind: type[T], data: Any, prefix: str = "") -> tuple[T, list[
 def _fill(
     kind: Any, data: Any, prefix: str, closed: bool, problems: list[str], shared: bool = False
 ) -> Any:
+    """Do what `load` does, but add each fault to `problems` and keep the default."""
     if data is None:
         return kind()
     if not isinstance(data, Mapping):

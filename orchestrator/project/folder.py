@@ -153,6 +153,7 @@ def _remember(folder: Path, record: ProjectIdentity) -> None:
 
 
 def _refusal(folder: Path, record: ProjectIdentity, here: ProjectIdentity) -> UsageError:
+    """The error for a folder that may or may not be this project's, with both ways out."""
     # The built-in project is what one gets by standing in the wrong folder.
     elsewhere = (
         f"  If you meant that project, run the command in {record.root}, "

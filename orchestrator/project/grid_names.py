@@ -25,6 +25,7 @@ def grid_files(project: Project) -> dict[str, Path]:
 
 
 def _unknown_grid(name: str, known: list[str], project: Project) -> UsageError:
+    """The error for a name that is no grid, with the best hint there is."""
     inside = [other for other in known if other.startswith(f"{name.rstrip('.')}.")]
     nested = [other for other in known if other.endswith(f".{name}")]
     if inside:

@@ -38,6 +38,8 @@ _FOR_A_SHELL = (
 
 @dataclass(frozen=True)
 class _Assignment:
+    """One `NAME=value` of the file."""
+
     lines: str
     """Its line's number, or a range such as 3-4."""
     name: str | None
@@ -103,6 +105,7 @@ def _content(path: Path) -> tuple[bytes, str | None]:
 
 @lru_cache(maxsize=8)
 def _parse(content: bytes) -> list[_Assignment]:
+    """The file's assignments, and its lines that are neither that nor a comment."""
     if not content:
         return []
     from dotenv.parser import parse_stream
@@ -124,6 +127,7 @@ def _parse(content: bytes) -> list[_Assignment]:
 
 
 def _why_skipped(assignment: _Assignment, known: dict[str, str]) -> str | None:
+    """Why an assignment can't be used, or None if it can."""
     if assignment.name is None:
         return _UNREADABLE
     for pattern, why in _RESERVED.items():

@@ -52,6 +52,7 @@ def _loaded() -> tuple[str | None, dict[str, str]]:
 
 
 def _replace_loaded(old: dict[str, str], new: dict[str, str], root: Path) -> None:
+    """Swap the variables that came from a file for new ones, and list those in _LOADED."""
     for name in old.keys() - new.keys():
         del os.environ[name]
     os.environ.update({name: value for name, value in new.items() if os.environ.get(name) != value})

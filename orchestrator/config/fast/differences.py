@@ -65,6 +65,7 @@ class _Comparison:
         self.changes: list[ChangedKey] = []
 
     def compare_mappings(self, pair: _Pair, route: Route | None) -> None:
+        """Note the changes at the keys on the route, or at all keys, and the keys that are gone."""
         prefix = "".join([f"{key}." for key in pair.path])
         keys = pair.new.data if route is None else filter(route.__contains__, pair.new.data)
         for key in keys:
@@ -75,6 +76,7 @@ class _Comparison:
                     self.changes.append(ChangedKey(f"~{prefix}{key}", None, None))
 
     def compare_key(self, pair: _Pair, key: Any, name: str, route: Route | None) -> None:
+        """Note the changes at or below one key of the XP, whose dotted name is `name`."""
         excluded = self._excluded[name]
         if excluded and not has_mapping_at(pair.old_written, key):
             return
@@ -118,6 +120,7 @@ class Differences:
         return _Pair((), Branch((), self._base.data), Branch((), data), self._base.config, written)
 
     def _survey(self, pair: _Pair) -> None:
+        """Go through the template for the keys that may differ from the defaults."""
         olds, news = pair.old.data, pair.new.data
         self._always_compared += [(*pair.path, key) for key in olds if key not in news]
         for key, new in news.items():
@@ -129,6 +132,7 @@ class Differences:
                 self._survey_key(pair, key)
 
     def _survey_key(self, pair: _Pair, key: Any) -> None:
+        """Compare one key, and note what it reads and whether each XP must compare it again."""
         place = (*pair.path, key)
         after = Resolution(self._template.data, self._template.constraints, self._base.clock)
         after.reads = self._reads[place] = set()

@@ -81,6 +81,7 @@ def _is_special(value: Any) -> bool:
 
 
 def _merged(old: Any, new: Any, adds_keys: bool) -> Any:
+    """`new` merged into `old`, as OmegaConf does with two mappings."""
     if type(old) is not dict or type(new) is not dict:
         return new
     merged = dict(old)

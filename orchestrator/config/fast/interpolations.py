@@ -121,6 +121,7 @@ class _InterpolationParser:
         )
 
     def reference(self) -> Expression:
+        """A path to another key, such as `.a.b[0]`, whose parts may be interpolations."""
         dots = len(self.need(_DOTS)[1])
         keys = [self.key()]
         while not self.take(_CLOSING["}"]):
