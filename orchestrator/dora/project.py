@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..errors import UsageError, last_line_in
 from ..experiment.entries import Entry, MainEntry
+from ..experiment.files import HISTORY
 from ..experiment.project_record import ProjectIdentity
 from ..experiment.store import Store
 from ..project.dora_dir import written_dora_dir
@@ -169,7 +170,7 @@ class DoraProject(Project):
                 "@argparse_main. Name another module with -P and --main-module, or declare the "
                 "project under [tool.orch] in pyproject.toml."
             )
-        for key, usual in (("xps", "xps"), ("history", "history.json")):
+        for key, usual in (("xps", "xps"), ("history", HISTORY)):
             value = getattr(main.dora, key)
             if value != usual:
                 raise UsageError(

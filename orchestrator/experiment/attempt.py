@@ -289,7 +289,7 @@ class Attempt:
 
     def config(self) -> dict[Any, Any]:
         """Parse the whole config that the attempt was given."""
-        from .frozen_config import parse_config  # `orch status` has no use for PyYAML.
+        from .frozen_config import parse_config  # Shell completion has no use for PyYAML.
 
         config = parse_config(self.spec.config)
         if config is None:

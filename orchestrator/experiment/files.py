@@ -34,6 +34,8 @@ HEARTBEAT = "pulse.json"
 EXIT_RECORD = "ending.json"
 CANCELLATION = "cancel.json"
 STACKS = "stacks.txt"
+MEETING = "meeting.json"
+READS = "reads.jsonl"
 STEPS = "steps.jsonl"
 MEDIA = "media"
 MEDIA_INDEX = "media.jsonl"
@@ -53,8 +55,6 @@ BOOKKEEPING = frozenset(
 )
 """What orch keeps about any XP. Everything else in its folder is a result, or the user's own."""
 ATTEMPT_RESULTS = (STEPS, MEDIA_INDEX, MEDIA, RESULT, PREDICTIONS)
-MIRRORED = (HISTORY, IDENTITY, ARGV, INPUTS, KEPT)
-"""What a mirror keeps of an XP's records, beside its config and checkpoints."""
 
 _TRUSTED_WHEN_MISSING = frozenset({IDENTITY, DRIFT, ARGV, DORA_JOB})
 """Files that are often missing, where a second look past the cache would slow every command.

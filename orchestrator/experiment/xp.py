@@ -132,7 +132,7 @@ class XP:
             self._write_config(stored.config_file, frozen)
         return True
 
-    # The config. Its module is imported late, since `orch status` has no use for PyYAML.
+    # The config. Its module is imported late, since shell completion has no use for PyYAML.
 
     def _config_file(self) -> str:
         identity = vars(self).get("identity")

@@ -1,4 +1,4 @@
-"""Short digests of code, defaults, variables and checkpoints, which tell whether one has changed."""
+"""Short digests of code, defaults, variables and checkpoints, to tell whether one has changed."""
 
 import ast
 import hashlib

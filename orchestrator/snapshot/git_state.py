@@ -1,4 +1,4 @@
-"""A project's commit, and the patch from that commit to its files. The repository is not changed."""
+"""A project's commit, and the patch from that commit to its files. Nothing in .git is changed."""
 
 import os
 import shutil

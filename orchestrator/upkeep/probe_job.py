@@ -15,6 +15,7 @@ from ..backends.job_spec import JobSpec
 from ..config.resources import Resources
 from ..errors import BackendError, UsageError
 from ..experiment.attempt import Attempt, AttemptSpec
+from ..experiment.files import ATTEMPTS
 from ..experiment.state import State
 from ..project.paths import data_path
 from ..project.project import Project
@@ -115,7 +116,7 @@ class _Probe:
         request = AttemptSpec(
             "probe", backend.name, place, token, 0, "", [], str(root), me, os.getuid()
         )
-        self.attempt = Attempt(self.spec.folder / "attempts" / "1", 1, request)
+        self.attempt = Attempt(self.spec.folder / ATTEMPTS / "1", 1, request)
         """Exists only in memory. Back ends are asked about jobs in these terms."""
         ranks = backend.ranks(resources)
         if not backend.capabilities.is_cluster:

@@ -1,1 +1,1 @@
-"""Plumbing that knows nothing of XPs: atomic records, processes, data files and optional imports."""
+"""Plumbing that knows nothing of XPs: records, processes, tables, data files and more."""

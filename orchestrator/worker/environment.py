@@ -17,6 +17,7 @@ import psutil
 from ..backends.running import SUPERVISOR, Placement
 from ..errors import OrchError
 from ..experiment.attempt import Attempt
+from ..experiment.files import MEETING
 from ..util import records
 
 RENDEZVOUS_SECONDS = 120
@@ -39,7 +40,7 @@ def _free_port() -> int:
 
 def _master_port(attempt: Attempt, rank: int) -> int:
     """The port that rank 0 picks, and tells through the XP folder to prove that it is shared."""
-    path = attempt.folder / "meeting.json"
+    path = attempt.folder / MEETING
     if rank == 0:
         records.write(path, _Rendezvous(_free_port()))
     deadline = time.monotonic() + RENDEZVOUS_SECONDS

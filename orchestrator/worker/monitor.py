@@ -145,7 +145,7 @@ class Monitor:
         is_told = not self._asks_scheduler and STOPPING in records.names_in(attempt.folder)
         if is_told or attempt.cancellation():
             self._run.stop.requested = True
-        is_old = time.time() - self._heartbeat.heartbeat > HEARTBEAT_SECONDS
+        is_old = self._heartbeat.age_seconds > HEARTBEAT_SECONDS
         if is_old or self._run.report != self._last_report:
             self._beat()
 

@@ -12,6 +12,7 @@ from types import ModuleType
 from weakref import WeakKeyDictionary
 
 from ..experiment.attempt import Attempt
+from ..experiment.files import READS
 from ..experiment.store import Store
 from ..experiment.xp import XP
 from ..snapshot.changes import CODE, DATA
@@ -21,7 +22,6 @@ from .redirect import PACKAGE_FOLDERS
 from .startup import orch_loads
 from .switch import STARTUP, is_startup, python_path
 
-NOTES = "reads.jsonl"
 MAX_DATA_PATHS = 100
 """Further paths count as the folder they share, since a data set may ask for each sample's."""
 _LAUNCHING_MODULES = ("__main__", "__mp_main__", "_orch_grids")
@@ -51,7 +51,7 @@ class ReadTracker:
         snapshot = store.snapshot(spec.snapshot) if spec.snapshot else None
         self._code_folders = tuple(f"{folder}/" for folder in (snapshot, self._root) if folder)
         self._collector_pid = os.getpid() if is_rank_0 else None
-        self._notes = str(attempt.folder / NOTES)
+        self._notes = str(attempt.folder / READS)
         self._notes_read = 0
         self._loaded: deque[tuple[str, bytes | None]] = deque()
         self._sources: dict[str, bytes] = {}

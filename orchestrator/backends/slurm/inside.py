@@ -206,7 +206,7 @@ class SlurmJob(RunningJob):
         named_nodes = cause.nodes if cause else []
         heartbeat = earlier.heartbeat()
         if heartbeat:
-            hosts, started, ended = heartbeat.hosts, heartbeat.started, heartbeat.heartbeat
+            hosts, started, ended = heartbeat.hosts, heartbeat.started, heartbeat.written_at
         else:
             hosts, started, ended = named_nodes, time.time(), time.time()
         failed = failed_since(hosts, started) if hosts else []

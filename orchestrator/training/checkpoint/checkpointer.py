@@ -101,7 +101,7 @@ class Checkpointer:
             path = self._start_writing()
         elif self._group.rank == 0 and self._run.attempt and not self._run.attempt.is_superseded():
             history = json.dumps(self._solver.history)
-            records.write_text(self._run.xp.folder / "history.json", history)
+            records.write_text(self._run.xp.history_path, history)
         self._saved_place, self._saved_at = self._place(), time.monotonic()
         self._run.progressed()
         return path

@@ -16,6 +16,7 @@ from ...errors import NewerFormat, UsageError
 from ...experiment import checkpoints
 from ...experiment.checkpoints import MANIFEST, Manifest
 from ...experiment.config import from_yaml
+from ...experiment.files import CHECKPOINTS, CONFIG
 from ...experiment.project_record import ProjectIdentity
 from ...experiment.reasons import Reason
 from ...text import some
@@ -93,7 +94,7 @@ class Download:
 
     def _fetch(self, remote: Remote, name: str, manifest: Manifest) -> Path:
         """Download a checkpoint and its records. Each try has a new folder, as one may hang."""
-        draft = self._run.xp.folder / "checkpoints" / f".{name}.{os.urandom(4).hex()}.download"
+        draft = self._run.xp.folder / CHECKPOINTS / f".{name}.{os.urandom(4).hex()}.download"
         for folder in (draft.parent, draft, draft / "checkpoint"):
             folder.mkdir(exist_ok=True)
         try:
@@ -108,7 +109,7 @@ class Download:
         return draft
 
     def _require_same_defaults(self, checkpoint: Path) -> None:
-        stored = from_yaml((checkpoint / "config.yaml").read_text(encoding="utf-8"))
+        stored = from_yaml((checkpoint / CONFIG).read_text(encoding="utf-8"))
         if drift := find_drift(stored, self._run.xp.frozen_config() or {}):
             raise UsageError(
                 f"The checkpoint in {self._label} was trained with other defaults: "

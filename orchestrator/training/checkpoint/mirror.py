@@ -11,6 +11,7 @@ from ...config import settings
 from ...errors import OrchError, RecordError, UsageError
 from ...experiment import checkpoints
 from ...experiment.checkpoints import MANIFEST, Manifest
+from ...experiment.files import ARGV, HISTORY, IDENTITY
 from ...project.folder import identity_for_mirror
 from ...worker.context import Run
 from . import remote_records
@@ -29,7 +30,7 @@ from .remote import (
 logger = logging.getLogger(__name__)
 
 RETRY_SECONDS = 30
-_SMALL_FILES = ("history.json", "xp.json", ".argv.json", *remote_records.MADE_FROM)
+_SMALL_FILES = (HISTORY, IDENTITY, ARGV, *remote_records.MADE_FROM)
 
 
 def _require_known_protocol(url: str) -> None:

@@ -83,7 +83,7 @@ def resume(
             for path in stored.damaged:
                 path.rename(path.with_name(f"{path.name}.damaged"))
             history = json.dumps(stored.skeleton["history"])
-            records.write_text(run.xp.folder / "history.json", history)
+            records.write_text(run.xp.history_path, history)
         logger.info(
             f"Resuming from {stored.path}, this XP's newest good checkpoint "
             f"(step {stored.manifest.step})."

@@ -15,6 +15,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from ...errors import NewerFormat, RecordError, UsageError
 from ...experiment.checkpoints import MANIFEST, Manifest
+from ...experiment.files import CHECKPOINTS
 from ...experiment.project_record import CONFIRMATION, RECORD, ProjectIdentity, Sameness
 from ...experiment.store import Store
 from ...experiment.xp import XP
@@ -198,7 +199,7 @@ class Remote:
 
     def checkpoints(self) -> RemoteCheckpoints:
         """The XP's checkpoints in the store, the furthest first."""
-        matches = list(filter(None, map(_NAME.fullmatch, self.names_in("checkpoints"))))
+        matches = list(filter(None, map(_NAME.fullmatch, self.names_in(CHECKPOINTS))))
         matches.sort(key=lambda match: (int(match[1]), int(match[2])), reverse=True)
         return {match[0]: self._manifest(match[0]) for match in matches}
 
@@ -223,7 +224,7 @@ class Remote:
             self._made_folders.add(path)
 
     def write_record(self, name: str, record: object) -> None:
-        self._write_record(self._path(name), record, readable_as=self._xp.folder / "xp.json")
+        self._write_record(self._path(name), record, readable_as=self._xp.identity_path)
 
     def _write_record(self, path: str, record: object, readable_as: Path) -> None:
         with tempfile.TemporaryDirectory() as folder:

@@ -18,7 +18,7 @@ from pathlib import Path
 from ...errors import NewerFormat, RecordError
 from ...experiment import media, steps
 from ...experiment.attempt import Attempt
-from ...experiment.files import MEDIA, MEDIA_INDEX, STEPS
+from ...experiment.files import ATTEMPTS, INPUTS, KEPT, MEDIA, MEDIA_INDEX, STEPS
 from ...experiment.journal import Journal
 from ...util import records
 from .remote import Remote
@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 FOLDER = "records"
 INDEX = "index.json"
-MADE_FROM = ("inputs.json", "kept.json")
+MADE_FROM = (INPUTS, KEPT)
 RESTORED = "0"
 """The attempt's folder for restored steps and media. A restored checkpoint has this number too."""
 
@@ -68,8 +68,8 @@ def _remote_versions(remote: Remote, lineage: str) -> dict[str, str]:
 
 def _local_names(xp_folder: Path) -> Iterator[str]:
     yield from MADE_FROM
-    for attempt in records.names_in(xp_folder / "attempts"):
-        folder = f"attempts/{attempt}"
+    for attempt in records.names_in(xp_folder / ATTEMPTS):
+        folder = f"{ATTEMPTS}/{attempt}"
         yield f"{folder}/{STEPS}"
         yield f"{folder}/{MEDIA_INDEX}"
         for name in records.names_in(xp_folder / folder / MEDIA):
@@ -146,9 +146,9 @@ def _set_aside_earlier(attempt: Attempt) -> None:
 
 def install(draft: Path, attempt: Attempt, last_step: int) -> None:
     """Put what was downloaded into the XP's folder, as far as it leads up to `last_step`."""
-    if (draft / "attempts").is_dir():
+    if (draft / ATTEMPTS).is_dir():
         _set_aside_earlier(attempt)
-        folder = attempt.xp_folder / "attempts" / RESTORED
+        folder = attempt.xp_folder / ATTEMPTS / RESTORED
         folder.mkdir(exist_ok=True)
         shutil.rmtree(folder / MEDIA, ignore_errors=True)
         _join_steps(draft, folder, last_step)

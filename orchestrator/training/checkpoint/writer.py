@@ -23,6 +23,7 @@ from ...config import settings
 from ...errors import OrchError
 from ...experiment import checkpoints
 from ...experiment.checkpoints import MANIFEST, STATE, Manifest
+from ...experiment.files import CHECKPOINTS, CONFIG, HISTORY
 from ...experiment.reasons import Reason
 from ...util import records
 from ...worker.context import Run
@@ -134,7 +135,7 @@ class CheckpointWriter:
         self._serial += 1
         name = checkpoints.checkpoint_name(self._attempt.number, self._serial, manifest.step)
         pending = _PendingCheckpoint(
-            path=self._run.xp.folder / "checkpoints" / name,
+            path=self._run.xp.folder / CHECKPOINTS / name,
             manifest=manifest,
             pickles=pickles,
             history=json.dumps(shared["history"]),
@@ -254,7 +255,7 @@ class CheckpointWriter:
         contents = dict(pending.pickles)
         tensor_files = [path.name for path in draft.glob(f"__{rank}_*")]
         if rank == 0:
-            contents["config.yaml"] = self._run.xp.config_path.read_bytes()
+            contents[CONFIG] = self._run.xp.config_path.read_bytes()
             tensor_files.append(METADATA)
         for name, content in contents.items():
             with open(draft / name, "wb") as file:
@@ -273,7 +274,7 @@ class CheckpointWriter:
         self._require_claim()
         pending.draft.rename(pending.path)
         _sync_folder(pending.path.parent)
-        records.write_text(folder / "history.json", pending.history)
+        records.write_text(folder / HISTORY, pending.history)
         checkpoints.prune(folder, self._policy, self._mirror.in_use if self._mirror else ())
         logger.debug("Saved %s", pending.path)
         if self._mirror:
