@@ -11,7 +11,7 @@ from ..util import records
 
 
 @dataclass
-class Manifest:
+class JobManifest:
     """What a job reads to find its attempt: the attempt's folder for each index."""
 
     token: str
@@ -46,7 +46,7 @@ class JobSpec:
         """Record which attempt each job is to run."""
         self.folder.mkdir(parents=True, exist_ok=True)
         folders = [str(attempt.folder) for attempt in attempts]
-        records.write(self.folder / "manifest.json", Manifest(self.token, folders))
+        records.write(self.folder / "manifest.json", JobManifest(self.token, folders))
 
     def worker_command(self) -> list[str]:
         """The command of a job, which takes the job's index as one more argument."""

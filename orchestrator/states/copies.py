@@ -5,7 +5,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from ..backends.job_spec import Manifest
+from ..backends.job_spec import JobManifest
 from ..backends.registry import capabilities_of
 from ..errors import RecordError
 from ..experiment.attempt import Attempt
@@ -18,7 +18,7 @@ from ..util import records
 def _submitted_from(submission: Path) -> str | None:
     """Return the XP folder that a submission's manifest points into."""
     with suppress(RecordError):
-        manifest = records.read(submission / "manifest.json", Manifest)
+        manifest = records.read(submission / "manifest.json", JobManifest)
         if manifest and manifest.attempts:
             return str(Path(manifest.attempts[0]).parent.parent.parent.parent)  # xps/SIG/attempts/N
     return None

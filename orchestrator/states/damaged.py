@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..backends.base import Elsewhere
-from ..backends.job_spec import Manifest
+from ..backends.job_spec import JobManifest
 from ..backends.registry import get_source, possible_senders
 from ..errors import RecordError
 from ..experiment.attempt import TRAIN, Attempt, AttemptSpec
@@ -23,7 +23,9 @@ def _submitted(store: Store, sigs: set[str]) -> Iterator[Attempt]:
     for token in records.names_in(store.folder / "submissions"):
         with suppress(RecordError, OSError):
             submission = store.submission(token)
-            manifest = records.read(submission / "manifest.json", Manifest) or Manifest(token, [])
+            manifest = records.read(submission / "manifest.json", JobManifest) or JobManifest(
+                token, []
+            )
             for index, folder in enumerate(map(Path, manifest.attempts)):
                 sig = folder.parent.parent.name
                 if sig not in sigs:

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from ..backends.base import job_log
-from ..backends.job_spec import Manifest
+from ..backends.job_spec import JobManifest
 from ..backends.registry import get_running_job
 from ..backends.running import RANKS, SUBMISSION
 from ..errors import OrchError
@@ -60,7 +60,7 @@ def _begin_attempt(submitted: Attempt, token: str, submission: Path) -> Attempt 
 
 def _find_attempt(submission: Path, index: int) -> Attempt:
     """The attempt to run, once earlier ones have stopped. Raises if there is none."""
-    manifest = records.read(submission / "manifest.json", Manifest)
+    manifest = records.read(submission / "manifest.json", JobManifest)
     submitted = Attempt.read(Path(manifest.attempts[index])) if manifest else None
     if manifest is None or submitted is None:
         node = os.environ.get("SLURMD_NODENAME") or socket.gethostname()

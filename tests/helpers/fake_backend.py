@@ -19,7 +19,7 @@ from orchestrator.backends.base import (
     SubmitLimit,
     scheduler_log,
 )
-from orchestrator.backends.job_spec import JobSpec, Manifest
+from orchestrator.backends.job_spec import JobManifest, JobSpec
 from orchestrator.errors import BackendError
 from orchestrator.experiment.attempt import Attempt, ExitRecord, Heartbeat, Start
 from orchestrator.experiment.state import State
@@ -171,7 +171,7 @@ class FakeScheduler:
 
     def queue(self, spec, ranks):
         array = next(self._ids)
-        folders = records.read(spec.folder / "manifest.json", Manifest).attempts[: spec.size]
+        folders = records.read(spec.folder / "manifest.json", JobManifest).attempts[: spec.size]
         jobs = [
             FakeJob(f"{array}_{index}", spec, Attempt.read(Path(folder)), ranks)
             for index, folder in enumerate(folders)

@@ -25,7 +25,7 @@ from ...util import records
 from ...util.extras import need, require
 from ...util.memory import importing_torch
 from ..base import job_log
-from ..job_spec import Manifest
+from ..job_spec import JobManifest
 from ..log_causes import tail_of
 from .endings import RanksOutcome, ending_of, with_retry
 from .shape import shape_of
@@ -77,7 +77,7 @@ class Driver:
 
     def _first_attempt(self) -> Attempt | None:
         """The attempt that was submitted. The test job of `orch doctor` has none."""
-        manifest = records.read(self.submission / "manifest.json", Manifest)
+        manifest = records.read(self.submission / "manifest.json", JobManifest)
         if manifest is None:
             return None
         attempt = Attempt.read(Path(manifest.attempts[self.index]))

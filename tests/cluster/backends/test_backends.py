@@ -100,7 +100,9 @@ def test_ctrl_c_detaches_and_the_job_goes_on(backend, plain):
 def test_cancel_retry_replace_and_clear(backend, plain):
     plain.grid("g", "launcher(x=1, gate='go')\nlauncher(x=2, gate='go')")
     first, second = as_json("grid", "g", "--no-monitoring")
-    wait_for(lambda: plain.states("g") == ["running", "running"])
+    for status in plain.statuses("g"):
+        wait_until_running(status)
+    assert plain.states("g") == ["running", "running"]
     orch("cancel", first["sig"])
     assert plain.states("g") == ["cancelled", "running"]
     await_schedulers_word(backend, first["job_id"], "cancelled")
