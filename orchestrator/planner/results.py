@@ -299,7 +299,7 @@ def plan_results(
     if project.builtin and os.path.isfile(f"{grid}.py"):
         grid += ".py"
     planned = read_plan(find_grid(project, grid)[1])
-    statuses = lookup.observe_grid(find_project(project), grid)
+    statuses = lookup.observe_grid(project, grid)
     if not statuses:
         raise UsageError(f"The trials haven't been launched. Run: orch grid {shlex.quote(grid)}")
     trials = [_trial(status, planned, warmup) for status in statuses]

@@ -89,6 +89,8 @@ def get_solver_from_xp(
 
     Args:
         xp: The XP's folder, or anything with a `folder`, such as what `run_grid` returns.
+        override_cfg, restore, load_best, ignore_state_keys, disable_fsdp, code: As for
+            `get_solver_from_sig`.
         project: The project's folder, by default that of the project which ran the XP.
     """
     xp = XP(Path(getattr(xp, "folder", xp)).resolve())

@@ -39,6 +39,13 @@ def test_the_copy_of_lm_trains_and_samples_as_the_recipe_does(builtin):
     assert len(samples) == 1
 
 
+def test_the_copy_of_lm_exports_a_program(builtin):
+    status = train_copy(builtin, "lm", ["model.layers=1", "valid.every=0", "generate.every=0"])
+    copy = orchestrator.get_solver_from_xp(status)
+    tokens = torch.arange(15).view(3, 5)
+    torch.testing.assert_close(copy.export_program().module()(tokens), copy.model(tokens))
+
+
 @pytest.mark.parametrize("name", ["sft", "dpo"])
 def test_a_copy_of_a_fine_tuning_recipe_trains(builtin, name):
     tiny_models.save_model(builtin.root / "tiny")
