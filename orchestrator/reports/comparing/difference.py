@@ -67,7 +67,7 @@ class Difference:
     def __getitem__(self, key: str) -> Any:
         return self.record()[key]
 
-    def _sections(self) -> list[view.Section]:
+    def _sections(self) -> list[view.DiffSection]:
         return [
             view.xps_section(self.a, self.b),
             *view.config_sections(self.config, self.notes["config"]),

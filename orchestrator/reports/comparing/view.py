@@ -25,7 +25,7 @@ _SOURCES = {"snapshots": "by their snapshots", "git": "by their commits and diff
 
 
 @dataclass
-class Section:
+class DiffSection:
     """One part of the view. Its fields are in the order in which they are shown."""
 
     title: str = ""
@@ -39,9 +39,11 @@ class Section:
     """By column."""
 
 
-def _sides_section(title: str, heading: str, rows: list[list[str]]) -> Section:
+def _sides_section(title: str, heading: str, rows: list[list[str]]) -> DiffSection:
     """A table of a name, the value that went and the value that came."""
-    return Section(title, headings=[heading, "A", "B"], rows=rows, styles={1: "red", 2: "green"})
+    return DiffSection(
+        title, headings=[heading, "A", "B"], rows=rows, styles={1: "red", 2: "green"}
+    )
 
 
 def _around_the_change(a: str, b: str) -> list[str]:
@@ -62,7 +64,7 @@ def _config_row(change: KeyChange) -> list[str]:
     return [key, *_around_the_change(*cells)]
 
 
-def config_sections(changes: list[KeyChange], notes: list[str]) -> list[Section]:
+def config_sections(changes: list[KeyChange], notes: list[str]) -> list[DiffSection]:
     """Return the keys in the signature, and if any differ, those outside it."""
     signed = [_config_row(change) for change in changes if not change.excluded]
     excluded = [_config_row(change) for change in changes if change.excluded]
@@ -103,8 +105,8 @@ def _metric_rows(metric: MetricChange) -> list[list[str]]:
     return rows
 
 
-def metrics_section(metrics: list[MetricChange], notes: list[str]) -> Section:
-    return Section(
+def metrics_section(metrics: list[MetricChange], notes: list[str]) -> DiffSection:
+    return DiffSection(
         "Metrics",
         headings=["metric", "", "A", "B", "B - A"],
         rows=[row for metric in metrics for row in _metric_rows(metric)],
@@ -112,7 +114,7 @@ def metrics_section(metrics: list[MetricChange], notes: list[str]) -> Section:
     )
 
 
-def packages_section(packages: dict[str, dict[str, str]], notes: list[str]) -> Section:
+def packages_section(packages: dict[str, dict[str, str]], notes: list[str]) -> DiffSection:
     rows = [
         [name, versions.get("a", ABSENT), versions.get("b", ABSENT)]
         for name, versions in packages.items()
@@ -147,14 +149,14 @@ def _code_summary(code: CodeDifference) -> str:
     return f"the same, {source}" if code.same else "different, in ways that can't be shown"
 
 
-def code_section(code: CodeDifference) -> Section:
+def code_section(code: CodeDifference) -> DiffSection:
     listed = code.files[:MAX_FILES_LISTED] if code.is_cut else code.files
     notes = list(code.notes)
     if len(listed) < len(code.files):
         notes.insert(0, f"... and {len(code.files) - len(listed):,} more")
     if code.is_cut:
         notes.append("Not all of the patch is shown. --full shows it, as does full=True.")
-    return Section(
+    return DiffSection(
         "Code",
         _code_summary(code),
         intro=[f"A  {_origin(code.a)}", f"B  {_origin(code.b)}"],
@@ -172,8 +174,8 @@ def _xp_row(side: str, status: Status) -> list[str]:
     return [side, status.sig, str(status.state), count(status.epoch, "epoch"), name]
 
 
-def xps_section(a: Status, b: Status) -> Section:
-    return Section(rows=[_xp_row("A", a), _xp_row("B", b)])
+def xps_section(a: Status, b: Status) -> DiffSection:
+    return DiffSection(rows=[_xp_row("A", a), _xp_row("B", b)])
 
 
 def _patch_lines(patch: str) -> list[tuple[str, str]]:
@@ -186,7 +188,7 @@ def _patch_lines(patch: str) -> list[tuple[str, str]]:
     return lines
 
 
-def _section_text(section: Section, colour: bool) -> str:
+def _section_text(section: DiffSection, colour: bool) -> str:
     def painted(text: str, style: str) -> str:
         return paint(text, style) if colour else text
 
@@ -205,7 +207,7 @@ def _section_text(section: Section, colour: bool) -> str:
     return "\n".join(lines)
 
 
-def as_text(sections: list[Section], colour: bool) -> str:
+def as_text(sections: list[DiffSection], colour: bool) -> str:
     """Return what `orch diff` prints."""
     return "\n\n".join(_section_text(section, colour) for section in sections)
 
@@ -214,7 +216,7 @@ def _element(tag: str, text: str, style: str = "") -> str:
     return f'<{tag} style="text-align:left;{_CSS.get(style, "")}">{escaped(text)}</{tag}>'
 
 
-def _table_html(section: Section) -> str:
+def _table_html(section: DiffSection) -> str:
     rows = [[_element("th", heading) for heading in section.headings]] if section.headings else []
     for row in section.rows:
         cells = enumerate(row)
@@ -222,7 +224,7 @@ def _table_html(section: Section) -> str:
     return "<table>" + "".join(f"<tr>{''.join(row)}</tr>" for row in rows) + "</table>"
 
 
-def as_html(sections: list[Section]) -> str:
+def as_html(sections: list[DiffSection]) -> str:
     """Return what a notebook shows."""
     parts = []
     for section in sections:

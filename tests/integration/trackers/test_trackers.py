@@ -541,10 +541,10 @@ def test_an_xp_whose_wandb_run_was_deleted_gets_another(shelf, monkeypatch, requ
     import wandb
 
     log(xp := shelf.add(), [1, 2])
-    wandb.teardown()  # It reads the environment only when it starts.
     request.addfinalizer(wandb.teardown)
 
     def synced():
+        wandb.teardown()  # As in a new process. It reads the environment only when it starts.
         assert [synced.result for synced in orchestrator.sync(to="wandb", force=True)] == ["sent"]
         return {
             run: [row["orch/step"] for row in rows if "orch/step" in row]
