@@ -18,9 +18,12 @@ from markdown_it import MarkdownIt
 
 import orchestrator
 from orchestrator.config.overrides import to_overrides
+from orchestrator.experiment.files import INPUTS
+from orchestrator.experiment.inputs import Inputs
 from orchestrator.experiment.steps import StepWriter
 from orchestrator.reports.query import catalog
 from orchestrator.reports.query.query import Query
+from orchestrator.util import records
 
 LOWEST = {"metric": "valid.loss", "mode": "min"}
 
@@ -41,6 +44,8 @@ def sweep(shelf):
         ),
         "young": shelf.add("optim.lr=2e-4", "label=Café", "device=cuda", state="running"),
     }
+    for xp in xps.values():  # Without this record, each command would compose today's defaults.
+        records.write(xp.folder / INPUTS, Inputs())
     return {name: xp.sig for name, xp in xps.items()}
 
 
