@@ -40,9 +40,9 @@ CONDA_pinned := python=3.13 pytorch-cpu=2.14
 CONDA_lowest := python=3.11 pytorch-cpu=2.12 minio-server
 CONDA_newest := python=3.13 pytorch-cpu minio-server
 # Between them, these use every library that orch depends on but Ray.
-LIBRARY_TESTS := $(wildcard $(patsubst %,tests/*/*/test_%.py,chat_templates completion config_files dashboard dashboard_server \
-	datafiles dora_entry dynamo env_file fast_compose fine_tuning flashy_loggers frames large_tables local plot \
-	remote run signatures slurm_script snapshots trackers))
+LIBRARY_TESTS := $(addprefix tests/unit/,config dashboard recipes reports secrets util) \
+	$(addprefix tests/integration/,cli config dashboard dora grid secrets snapshot trackers) \
+	tests/integration/recipes/test_fine_tuning.py tests/integration/training/test_remote.py
 
 $(VENV)/envs/%/.installed: pyproject.toml constraints.txt scripts/make-env
 	scripts/make-env $(@D) $* $(CONDA_$*)

@@ -12,7 +12,7 @@ from hypothesis import settings
 from labs import Lab
 from made_up import Shelf
 from pacing import pytest_collection_finish, pytest_collection_modifyitems  # noqa: F401
-from support import Sandbox, unavailable
+from support import REPOSITORY, Sandbox, unavailable
 
 import orchestrator
 from orchestrator.backends import registry
@@ -21,45 +21,44 @@ settings.register_profile("orch", derandomize=True, deadline=None, database=None
 settings.load_profile("orch")
 # A shell's background jobs ignore Ctrl-C, and the commands that the tests start would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
-# The C library keeps the RES_OPTIONS of its first look-up. Those of `isolated` would cut this process off from the hub.
+# The C library keeps the RES_OPTIONS of its first look-up. Those of `isolated` would cut this
+# process off from the hub.
 socket.getaddrinfo("localhost", None)
 
 
 def pytest_itemcollected(item):
-    """Mark the tests that use Slurm: through the `slurm` fixture, or a parameter that a fixture turns into it."""
+    """Mark the tests that use Slurm, and keep those of any cluster in their own folder."""
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
-    chosen = [
-        value for name, value in parameters.items() if name in ("backend", "any_slurm", "anywhere")
-    ]
-    if {"slurm", "no_accounting"} & {*item.fixturenames, *chosen}:
+    chosen = [parameters.get(name) for name in ("backend", "any_slurm", "anywhere")]
+    services = {*item.fixturenames, *chosen}
+    if {"slurm", "no_accounting"} & services:
         item.add_marker("slurm")
+    is_in_place = item.path.is_relative_to(REPOSITORY / "tests/cluster")
+    if {"slurm", "no_accounting", "ray"} & services and not is_in_place:
+        raise pytest.UsageError(f"{item.nodeid} needs a cluster. Move it to tests/cluster.")
 
 
 @pytest.fixture(autouse=True)
 def isolated(monkeypatch, tmp_path):
-    """No test sees the developer's own orch settings or GPUs, and none reaches Slurm unless it asks to."""
+    """Hide the developer's own settings, GPUs and Slurm, and forget the test's modules after it."""
     for name in [name for name in os.environ if name.startswith(("ORCH_", "DORA_"))]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("ORCH_BACKEND", "local")
     monkeypatch.setenv("ORCH_LOCAL_CPUS", "2")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    monkeypatch.setenv(
-        "RES_OPTIONS", "attempts:0"
-    )  # Without a slurm.conf, Slurm's commands would ask DNS for one.
+    # Without a slurm.conf, Slurm's commands would ask DNS for one.
+    monkeypatch.setenv("RES_OPTIONS", "attempts:0")
     monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "user-config"))
-    monkeypatch.setenv(
-        "XDG_STATE_HOME", str(tmp_path / "user-state")
-    )  # Each test books cores and GPUs by itself.
+    # Each test books cores and GPUs by itself.
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "user-state"))
     monkeypatch.chdir(tmp_path)
     imported = set(sys.modules)
     yield
-    for name in (
-        set(sys.modules) - imported
-    ):  # Another test's project may have modules of the same names.
-        if str(getattr(sys.modules[name], "__dict__", {}).get("__file__")).startswith(
-            f"{tmp_path}/"
-        ):
+    # Another test's project may have modules of the same names.
+    for name in set(sys.modules) - imported:
+        file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
+        if str(file).startswith(f"{tmp_path}/"):
             del sys.modules[name]
 
 
@@ -79,7 +78,7 @@ def slurm(monkeypatch, isolated):
 
 @pytest.fixture
 def ray(monkeypatch, isolated, request):
-    """The sandbox's Ray cluster as the default back end. Name it before the project. A real cluster is never used."""
+    """The sandbox's Ray cluster as the default back end. Name it before the project."""
     if not ray_cluster.is_up():
         unavailable("needs Ray: scripts/ray-sandbox up, as root")
     for name in [name for name in os.environ if name.startswith("RAY_")]:
@@ -162,7 +161,7 @@ def held(anywhere, plain, monkeypatch):
 
 @pytest.fixture
 def own_cluster(slurm, monkeypatch):
-    """Start a cluster for this test alone, with the arguments of `slurm-sandbox up`. Name it before the project."""
+    """Start a cluster with these arguments of `slurm-sandbox up`. Name it before the project."""
     started = []
 
     def start(*arguments):
@@ -179,12 +178,8 @@ def _sandbox(sandbox, monkeypatch):
     monkeypatch.chdir(sandbox.root)
     yield sandbox
     sandbox.close()
-    for name in (
-        "plain",
-        "probe",
-        "feeding",
-        "habits",
-    ):  # Wherever they came from, as from a module's own fixture.
+    # These may have come from another folder, as from a fixture of the test's module.
+    for name in ("plain", "probe", "feeding", "habits"):
         sys.modules.pop(name, None)
 
 
