@@ -16,7 +16,6 @@ from ..config.settings import Settings
 from ..errors import OrchError, UsageError
 from ..worker.context import Run
 from .control_group import TIMEOUT, ControlGroup
-from .dynamo import defer_dynamo
 from .mesh import Mesh
 from .randomness import derive, seed_all
 
@@ -125,7 +124,6 @@ def set_up(settings: Settings, run: Run) -> Runtime:
     may_be_debugged = has_terminal and not capabilities_of(run.attempt.spec).is_queued
     run.hang_seconds = None if may_be_debugged else (settings.watchdog.hang_minutes or 0) * 60
     run.progressed()
-    defer_dynamo()
     if run.threads:
         torch.set_num_threads(run.threads)
     if settings.mp_start_method:

@@ -16,7 +16,6 @@ from torch.optim import Optimizer
 
 from ..errors import UsageError
 from .control_group import StopRequests, StopVote
-from .dynamo import building_ddp
 from .metrics import Scalar, Step, StepFunction, as_step, detached
 from .optimizers import parameters_of
 from .runtime import Runtime
@@ -256,12 +255,11 @@ class DdpStrategy(Strategy):
         self._wrapper = self._wrap()
 
     def _wrap(self) -> nn.parallel.DistributedDataParallel:
-        with building_ddp():
-            wrapper = nn.parallel.DistributedDataParallel(
-                StepModule(self.model),
-                find_unused_parameters=self._finds_unused,
-                gradient_as_bucket_view=True,
-            )
+        wrapper = nn.parallel.DistributedDataParallel(
+            StepModule(self.model),
+            find_unused_parameters=self._finds_unused,
+            gradient_as_bucket_view=True,
+        )
         if self.runtime.control_group.size > 2:
             wrapper.register_comm_hook(None, _average_in_rank_order)
         return wrapper

@@ -15,6 +15,7 @@ from . import styles
 from .declaration import Parallelism, blocks_of, find_modules
 from .initial import initialize, meta_copy, require_registered
 from .stages import OtherStageModule, PipelineStages
+from .strategy import MeshStrategy
 
 if TYPE_CHECKING:
     from ..solver import Solver
@@ -90,8 +91,6 @@ def _obstacles(solver: "Solver", declared: Parallelism | None) -> list[str]:
 
 def _build_split(solver: "Solver", declared: Parallelism) -> tuple[nn.Module, Strategy]:
     """Build the model without values, split and shard it, and then fill in this rank's part."""
-    from .strategy import MeshStrategy  # torch.distributed.pipelining is slow to import.
-
     mesh, settings, device = solver.runtime.mesh, solver.settings, solver.device
     layout = mesh.layout
     mesh.connect(device)
