@@ -1,7 +1,7 @@
-"""Hosts that each see a folder through a cache of their own, as the clients of a network file system do.
+"""Hosts that each see a folder through a cache of their own, as NFS clients do.
 
-A host is a FUSE mount of the folder, and a command runs on it with that mount in the folder's place and with the host's
-name. The test itself sees the folder as it is, and so stands for the server.
+A host is a FUSE mount of the folder, and a command runs on it with that mount in the folder's place
+and with the host's name. The test itself sees the folder as it is, and so stands for the server.
 """
 
 import os

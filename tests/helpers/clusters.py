@@ -15,7 +15,7 @@ PORTS_EACH = 25
 
 
 def reserve_ports():
-    """The first of a free range of ports, and a socket that holds its last until the cluster is gone."""
+    """The first of a free range of ports, and a socket that reserves the range by its last."""
     for port in range(10000, 16000, PORTS_EACH):
         reservation = socket.socket()
         with suppress(OSError), socket.socket() as controller:

@@ -1,4 +1,4 @@
-"""The projects that scripts/freeze_release.py has archived, unpacked as if they had been made here."""
+"""The projects that scripts/freeze_release.py has archived, unpacked as if made here."""
 
 import json
 import os
@@ -35,7 +35,7 @@ def rewrite(root, change):
 
 
 def unpack(release, name, parent):
-    """Unpack one project in `parent`. Returns its folder, and the release's `orch status --json` of it."""
+    """Unpack a project in `parent`. Returns its folder and the release's `orch status --json`."""
     subprocess.run(
         ["tar", "xJf", ARCHIVES / f"{release}.tar.xz", "--no-same-owner", "-C", parent, name],
         check=True,

@@ -1,4 +1,4 @@
-"""A real container image, made from this machine's files: sh and Python, with neither Slurm nor orch."""
+"""A real container image, made from this machine's sh and Python, with neither Slurm nor orch."""
 
 import re
 import shutil
@@ -23,7 +23,7 @@ def _copy_with_libraries(programs, root):
 
 
 def build_image(folder):
-    """Returns `image.sif`, beside which `root` is the same as a folder. It has a package `only_in_image`."""
+    """Build `image.sif`, and the same as the folder `root`, with a package `only_in_image`."""
     root, python, library = (
         folder / "root",
         Path(sys.executable).resolve(),

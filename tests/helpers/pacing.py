@@ -5,7 +5,8 @@ import os
 
 import pytest
 
-# Threads that spin while they wait take the cores from the other tests' processes. This is read when torch is imported.
+# Threads that spin while they wait take the cores from the other tests' processes. This is read
+# when torch is imported.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 LONG = (
@@ -32,7 +33,7 @@ LONG = (
     "test_a_job_that_slurm_requeues_is_one_run",
     "test_a_preempted_job_on_two_nodes",
 )
-"""How the names of the longest tests begin. Those that compute alternate with those that wait for Slurm."""
+"""How the longest tests' names begin. Those that compute alternate with those that wait."""
 
 
 def _place(item):
@@ -41,7 +42,7 @@ def _place(item):
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
-    """xdist's `worksteal` gives each worker an equal run of the list. Each run begins with its share of long tests."""
+    """Begin each worker's share of the list, as xdist's `worksteal` cuts it, with long tests."""
     workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
     if workers == 1:
         return
@@ -55,7 +56,7 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_collection_finish():
-    """With torch imported, each full collection would go over a million objects that live for good."""
+    """Freeze the million objects that torch keeps for good, so that collections skip them."""
     gc.collect()
     gc.freeze()
     gc.set_threshold(10_000)

@@ -33,7 +33,7 @@ def _join(namespace):
 
 @contextmanager
 def entered(alone):
-    """For this thread and what it starts. A test that is `alone` waits until no other uses the cluster."""
+    """Enter the cluster's network in this thread. `alone` waits until no other test uses it."""
     holder = (FOLDER / "network.pid").read_text().strip()
     with (
         open(FOLDER / "tests.lock", "w") as lock,

@@ -36,9 +36,8 @@ def wait_for(condition, seconds=180):
     deadline, used = time.monotonic() + seconds, time.thread_time()
     while not (value := condition()):
         assert time.monotonic() < deadline, f"still false after {seconds} s: {condition}"
-        time.sleep(
-            min(0.5, max(0.05, 10 * (time.thread_time() - used)))
-        )  # What is awaited needs the cores.
+        cost = time.thread_time() - used
+        time.sleep(min(0.5, max(0.05, 10 * cost)))  # What is awaited needs the cores.
         used = time.thread_time()
     return value
 
@@ -58,7 +57,7 @@ def preempt_all():
 
 
 def live_jobs(sandbox, backend):
-    """How many pending or running jobs each signature has, by the queue itself and not by orch's account of it."""
+    """Count each signature's pending or running jobs, by the queue and not by orch's records."""
     store = sandbox.root / "outputs"
     if backend == "local":
         entries = [path.name.partition("-")[2] for path in store.glob("queue/*/[ws]*/[0-9]*")]
@@ -177,7 +176,7 @@ class Sandbox:
         return self.write(f"grids/{name}.py", f"{header}{body}\n")
 
     def wrap(self, monkeypatch, command, script):
-        """Put a shell script in front of one of Slurm's commands. In it, $REAL is the command itself."""
+        """Put a shell script in front of a Slurm command. In it, $REAL is the command itself."""
         path = self.write(
             f"../bin/{command}",
             f"#!/bin/bash\nREAL={shutil.which(command)}\n{textwrap.dedent(script)}",
@@ -205,7 +204,7 @@ class Sandbox:
         return json.loads(self.orch(*arguments, "--json", **options).stdout)
 
     def start(self, *arguments, env=None):
-        """Start the command in its own process group. Its output goes to the file `process.output`."""
+        """Start the command in its own process group, with its output in `process.output`."""
         output = self.root / f"output-{len(self.started)}.txt"
         with open(output, "w") as file:
             process = subprocess.Popen(

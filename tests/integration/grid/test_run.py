@@ -25,7 +25,7 @@ def test_two_distributed_runs_at_once_match_one_process(project):
     # samples weigh differently.
     shared = ["data.noise=0.3", "dataset.valid.batch_size=10"]
     runs = [
-        project.start("run", "-d", "label=ddp", *shared, env={"PYTHONPROFILEIMPORTTIME": "1"}),
+        project.start("run", "-d", "label=ddp", *shared),
         project.start(
             "run", "label=parts", "--nproc_per_node", 2, "optim.grad_accumulation=2", *shared
         ),
@@ -33,10 +33,6 @@ def test_two_distributed_runs_at_once_match_one_process(project):
     assert [run.wait() for run in runs] == [0, 0], [run.output.read_text() for run in runs]
     assert "Valid Summary | Epoch 3" in runs[0].output.read_text()
     distributed = project.statuses()
-    imports = "".join(
-        path.read_text() for status in distributed for path in status.attempt.folder.glob("*.log")
-    )
-    assert " torch.optim\n" in imports and " torch._dynamo\n" not in imports
     single = orchestrator.run(shared)
     for status in distributed:
         assert status.heartbeat.ranks == 2

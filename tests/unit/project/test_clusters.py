@@ -109,14 +109,14 @@ def test_a_cluster_that_does_not_answer_is_an_error(
 
 
 @pytest.mark.parametrize(
-    ("answer", "backend"),
+    ("answer", "chosen"),
     [("Slurmctld(primary) at c is UP", "slurm"), ("DNS SRV lookup failed", "local")],
 )
-def test_a_login_node_without_a_slurm_conf_asks_slurm(plain, monkeypatch, answer, backend):
+def test_a_login_node_without_a_slurm_conf_asks_slurm(plain, monkeypatch, answer, chosen):
     for name in ("sbatch", "scontrol"):
         plain.write(f"bin/{name}", f"#!/bin/sh\necho '{answer}'\n").chmod(0o755)
     monkeypatch.setenv("PATH", str(plain.root / "bin"))
     monkeypatch.setattr("orchestrator.project.clusters._SLURM_CONFS", ())
     for name in ("ORCH_BACKEND", "SLURM_CONF"):
         monkeypatch.delenv(name, raising=False)
-    assert choose_backend(find_project())[0] == backend
+    assert choose_backend(find_project())[0] == chosen
