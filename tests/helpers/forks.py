@@ -25,6 +25,7 @@ _context.set_forkserver_preload(
 
 def _enter(folder, environment, output, function, arguments):
     os.setsid()
+    multiprocessing.set_start_method(None, force=True)  # The default, as in a new process.
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)

@@ -292,7 +292,7 @@ def test_the_launcher_imports_neither_ray_nor_torch(ray, plain):
     plain.grid("g", "launcher(x=1)")
     done = plain.orch("grid", "g", "--dry-run", env={"PYTHONPROFILEIMPORTTIME": "1"})
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert "orchestrator.backends.ray.backend" in imported
+    assert "orchestrator.backends.ray.api" in imported
     assert not imported & {"ray", "torch"}
     assert not live_jobs(plain, "ray")
 

@@ -5,6 +5,7 @@ import os
 import sys
 import tracemalloc
 import warnings
+from collections import Counter
 from dataclasses import dataclass
 
 import hydra
@@ -198,6 +199,7 @@ def test_a_sweep_composes_once_for_each_choice_reads_each_file_once_and_stays_sm
     project = Project(
         tmp_path, bench_tree.write_tree(tmp_path / "config"), tmp_path / "grids", main="m:main"
     )
+    assert project.store  # Finding the XP folder reads the primary config by itself.
     calls, compose, read = [], HydraSession.compose, configs.read_checked
     monkeypatch.setattr(
         HydraSession, "compose", lambda *args: calls.append(str(args[1])) or compose(*args)
@@ -209,10 +211,9 @@ def test_a_sweep_composes_once_for_each_choice_reads_each_file_once_and_stays_sm
     wanted = expand(project, declared, {})
     size = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
-    assert len(wanted) == 300 and {one.composed.path for one in wanted} == {"fast"}
-    assert len(calls) == len(set(calls)) and sum(isinstance(call, str) for call in calls) == len(
-        bench_tree.CHOICES
-    )
+    assert len(wanted) == 300 and {xp.composed.path for xp in wanted} == {"fast"}
+    assert [call for call, count in Counter(calls).items() if count > 1] == []
+    assert sum(isinstance(call, str) for call in calls) == len(bench_tree.CHOICES)
     assert size / 300 < 4000
     theirs = dora_for(project).get_xp(declared[7].overrides)
     assert (wanted[7].xp.sig, repr(wanted[7].composed.config)) == (theirs.sig, repr(theirs.cfg))
