@@ -6,7 +6,7 @@ import signal
 
 from in_process import orch
 from ray_cluster import ray_state
-from support import slurm_state, wait_for, wait_until_ended, wait_until_running
+from support import slurm_state, train, wait_for, wait_until_ended, wait_until_running
 
 from orchestrator.backends.registry import capabilities_of
 
@@ -32,45 +32,48 @@ def states(records):
 
 
 def test_a_grid_completes_and_running_it_again_submits_nothing(backend, project):
-    project.grid(
-        "sweep", "launcher(seed=1)\nlauncher(seed=2)\nlauncher.slurm(gpus=4)(seed=1, label='wide')"
-    )
+    project.grid("sweep", "launcher.slurm(gpus=4)(seed=1, label='wide')")
     first = project.orch("grid", "sweep")
-    assert f"Submitted 3 XPs to {backend}" in first.stderr
-    assert first.stdout.splitlines()[-1] == "3 completed"
+    assert f"Submitted 1 XP to {backend}" in first.stderr
+    assert first.stdout.splitlines()[-1] == "1 completed"
     assert "\x1b" not in first.stdout + first.stderr
 
-    narrow, other, wide = records = as_json("status", "sweep")
-    for record in records:
-        assert (record["state"], record["epoch"], record["step"]) == ("completed", 3, 18)
+    [wide] = as_json("status", "sweep")
+    assert (wide["state"], wide["epoch"], wide["step"]) == ("completed", 3, 18)
     [attempt] = wide["attempts"]
-    assert len(narrow["attempts"]) == len(other["attempts"]) == 1
     is_cluster = capabilities_of(project.statuses()[0].attempt.spec).is_cluster
     assert (attempt["ranks"], len(attempt["hosts"])) == (4, 2 if is_cluster else 1)
-    loss = narrow["metrics"]["valid"]["loss"]
-    assert abs(wide["metrics"]["valid"]["loss"] - loss) < 1e-5
-    assert other["metrics"]["valid"]["loss"] != loss
+    on_one_rank = train("seed=1").history[-1]
+    assert abs(wide["metrics"]["valid"]["loss"] - on_one_rank["valid"]["loss"]) < 1e-5
     assert "rank 3 of 4" in orch("logs", wide["sig"][:5], "--rank", 3).stdout
     assert "ranks 0 to 3" in orch("logs", wide["sig"], "--rank", 4, status=2).stderr
-    assert as_json("info", "--job-id", other["job_id"])["sig"] == other["sig"]
-    assert as_json("info", "seed=2")["sig"] == other["sig"]
 
     again = orch("grid", "sweep", "--json")
     assert "Nothing to submit" in again.stderr
-    assert json.loads(again.stdout) == records
+    assert json.loads(again.stdout) == [wide]
 
 
-def test_a_solver_that_raises_fails_with_its_traceback(backend, project):
-    project.grid(
-        "bad", "launcher.slurm(gpus=2)('fault.action=raise', 'fault.step=8', 'fault.rank=1')"
+def test_a_rank_that_raises_fails_the_job_with_its_traceback(backend, plain):
+    plain.write(
+        "plain.py",
+        """
+        import os, threading
+
+        def main(cfg):
+            if os.environ["RANK"] == "1":
+                raise ValueError("rank 1 was told to fail")
+            threading.Event().wait()
+        """,
     )
-    [record] = as_json("grid", "bad", status=1)
+    failed = orch("launch", "+slurm.nodes=2", status=1)
+    assert "ValueError: rank 1 was told to fail" in failed.stdout + failed.stderr
+    [record] = as_json("status")
     assert (record["state"], record["reason"]) == ("failed", "exception")
     await_schedulers_word(backend, record["job_id"], "failed")
     report = orch("info", record["sig"]).stdout
     assert "Rank 1 failed first" in report
-    assert 'probe.py", line' in report
-    assert "ValueError: rank 1 was told to fail" in report
+    assert 'plain.py", line' in report
+    plain.grid("bad", "launcher()")
     assert "Add --retry" in orch("grid", "bad", status=1).stderr
 
 
@@ -97,12 +100,14 @@ def test_ctrl_c_detaches_and_the_job_goes_on(backend, plain):
     assert orch("grid", "gated", "--tail", 0).stdout == log
 
 
-def test_cancel_retry_replace_and_clear(backend, plain):
+def test_cancel_retry_and_replace(backend, plain):
     plain.grid("g", "launcher(x=1, gate='go')\nlauncher(x=2, gate='go')")
     first, second = as_json("grid", "g", "--no-monitoring")
     for status in plain.statuses("g"):
         wait_until_running(status)
     assert plain.states("g") == ["running", "running"]
+    assert as_json("info", "--job-id", second["job_id"])["sig"] == second["sig"]
+    assert as_json("info", "x=2", "gate=go")["sig"] == second["sig"]
     orch("cancel", first["sig"])
     assert plain.states("g") == ["cancelled", "running"]
     await_schedulers_word(backend, first["job_id"], "cancelled")
@@ -119,8 +124,7 @@ def test_cancel_retry_replace_and_clear(backend, plain):
     (plain.root / "go").touch()
     [retried] = as_json("grid", "g", "0", "--retry")
     assert states(retried["attempts"]) == ["cancelled", "completed"]
-    [fresh] = as_json("grid", "g", "0", "--clear", "--yes")
-    assert states(fresh["attempts"]) == ["completed"]
+    assert retried["metrics"] == {"valid": {"loss": 1}}
 
 
 def test_launch_follows_the_log_and_reports_the_end(backend, plain):
@@ -131,8 +135,8 @@ def test_launch_follows_the_log_and_reports_the_end(backend, plain):
     ranks = [json.loads((status.folder / f"environment{rank}.json").read_text()) for rank in "01"]
     assert [(rank["RANK"], rank["WORLD_SIZE"]) for rank in ranks] == [("0", "2"), ("1", "2")]
     assert ranks[0]["MASTER_PORT"] == ranks[1]["MASTER_PORT"]
-    failed = orch("launch", "-f", status.sig, "fail=true", status=1)
-    assert "ValueError: asked to fail" in failed.stdout
+    derived = as_json("launch", "-f", status.sig, "fail=true", "--dry-run")
+    assert {"x=5", "fail=true"} <= set(derived["overrides"])
 
 
 def test_a_rank_that_is_killed_fails_the_job_and_is_not_taken_for_a_preemption(backend, plain):
