@@ -95,10 +95,10 @@ class Composer:
         self.exclude = self._excluded.patterns = [*(exclude or []), "dora.*", "slurm.*"]
         self._has_started = True
 
-    def _is_outdated(self) -> bool:
+    def _is_outdated(self, environment: dict[str, str]) -> bool:
         if not self._has_started or self._hydra.files.have_changed():
             return True
-        return self._hydra.calls_resolvers and envfile.environment() != self._environment
+        return self._hydra.calls_resolvers and environment != self._environment
 
     @contextmanager
     def steady(self) -> Iterator[None]:
@@ -106,8 +106,11 @@ class Composer:
         if self._is_steady:
             yield
             return
-        if self._is_outdated():
+        environment = envfile.environment()
+        if self._is_outdated(environment):
             self._start()
+        else:
+            self._environment = environment  # The next group to be read may call a resolver.
         self._is_steady = True
         try:
             yield
