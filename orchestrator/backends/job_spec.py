@@ -9,6 +9,8 @@ from ..config.resources import Resources
 from ..experiment.attempt import Attempt
 from ..util import records
 
+_MANIFEST = "manifest.json"
+
 
 @dataclass
 class JobManifest:
@@ -16,6 +18,11 @@ class JobManifest:
 
     token: str
     attempts: list[str]
+
+    @classmethod
+    def read(cls, submission: Path) -> "JobManifest | None":
+        """The manifest in a submission's folder. The test job of `orch doctor` has none."""
+        return records.read(submission / _MANIFEST, cls)
 
 
 @dataclass
@@ -46,7 +53,7 @@ class JobSpec:
         """Record which attempt each job is to run."""
         self.folder.mkdir(parents=True, exist_ok=True)
         folders = [str(attempt.folder) for attempt in attempts]
-        records.write(self.folder / "manifest.json", JobManifest(self.token, folders))
+        records.write(self.folder / _MANIFEST, JobManifest(self.token, folders))
 
     def worker_command(self) -> list[str]:
         """The command of a job, which takes the job's index as one more argument."""

@@ -68,6 +68,7 @@ def forced(override: str, groups: Collection[str]) -> str:
 
 
 def equivalence_note(sig: str, equivalent: XP) -> str:
+    """The words that tell the user why another XP stands in for this signature."""
     return f"{sig} has the config of XP {equivalent.sig}, from before a default moved"
 
 

@@ -30,6 +30,7 @@ _SLIPS = {
 
 
 def line_of(node: Any) -> int:
+    """The line on which a node or an event starts, counted from 1."""
     return node.start_mark.line + 1
 
 

@@ -55,6 +55,7 @@ def _edits(xp_folder: Path) -> list[_Edit]:
 
 
 def tags_of(xp_folder: Path) -> list[str]:
+    """Return an XP's tags, sorted."""
     tags: set[str] = set()
     for edit in _edits(xp_folder):
         tags = tags.union(edit.tagged).difference(edit.untagged)
@@ -126,6 +127,7 @@ def add_note(xp_folder: Path, text: str) -> None:
 
 
 def remove_note(xp_folder: Path, number: int) -> None:
+    """Remove the note with this number, or raise `UsageError` if there is none."""
     numbers = [note.number for note in notes_of(xp_folder)]
     if number not in numbers:
         has = f"Its notes are: {', '.join(map(str, numbers))}." if numbers else "It has none."

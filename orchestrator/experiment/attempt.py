@@ -256,6 +256,7 @@ def mode_of(kind: str) -> str | None:
 
 
 def folder_name(kind: str, number: int) -> str:
+    """Return the name of an attempt's folder: `3` for training, and else as in `generate-3`."""
     return str(number) if kind == TRAIN else f"{kind}-{number}"
 
 

@@ -80,6 +80,7 @@ def checkpoints_at(source: Path) -> list[Path]:
 
 
 def read_manifest(checkpoint: Path) -> Manifest:
+    """Return a checkpoint's manifest. Raises `RecordError` if that is missing or damaged."""
     manifest = records.read(checkpoint / MANIFEST, Manifest)
     if manifest is None:
         raise RecordError(f"{MANIFEST} is missing")

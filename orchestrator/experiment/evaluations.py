@@ -45,6 +45,7 @@ def as_metrics(evaluations: dict[str, TaskRecord]) -> dict[str, Any]:
 
 
 def record_evaluation(xp: XP, done: TaskRecord) -> None:
+    """Store a result of `orch eval`, in place of any earlier one with its name."""
     (xp.folder / EVALUATIONS).mkdir(exist_ok=True)
     records.write(xp.folder / EVALUATIONS / f"{done.name}.json", done)
 

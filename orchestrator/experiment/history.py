@@ -70,6 +70,7 @@ def newest(history: Iterable[Epoch]) -> dict[str, Any]:
 
 
 def is_number(value: Any) -> bool:
+    """Whether a value is an int or a float. A bool is neither."""
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 

@@ -57,6 +57,7 @@ class Series:
 
 
 def fits_a_float(value: Any) -> bool:
+    """Whether a value is a number that an array of doubles can hold."""
     return isinstance(value, float) or (isinstance(value, int) and abs(value) < 1e308)
 
 

@@ -29,6 +29,7 @@ _REACHES_OUT = re.compile(
 
 
 def digest(content: bytes | str) -> str:
+    """Return 16 hexadecimal digits of the content's SHA-256."""
     return hashlib.sha256(os.fsencode(content)).hexdigest()[:16]
 
 
@@ -131,6 +132,7 @@ def is_input(variable: str) -> bool:
 
 
 def of_variable(variable: str) -> str | None:
+    """Return the digest of a variable's value, or None if it is not set."""
     value = _value_of(variable)
     return None if value is None else digest(value)
 
@@ -153,3 +155,8 @@ def of_checkpoint(source: Path) -> str | None:
             manifest = checkpoints.read_manifest(newest_first[0])
             return f"{manifest.lineage} {manifest.step}"
     return None
+
+
+def training_of(xp_folder: Path) -> str:
+    """Return which training an XP's newest checkpoint is from. Empty if it has none."""
+    return (of_checkpoint(xp_folder) or "").partition(" ")[0]

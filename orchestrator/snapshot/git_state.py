@@ -109,9 +109,8 @@ class _Differ:
     def sizes(self, names: list[str]) -> dict[str, int]:
         """Return the size of each file's old and new versions together."""
         sizes = dict.fromkeys(names, 0)
-        for line in (
-            split(git(self._root, "ls-tree", "-r", "-l", "-z", self._base)) if names else ()
-        ):
+        listing = git(self._root, "ls-tree", "-r", "-l", "-z", self._base) if names else ""
+        for line in split(listing):
             about, _, name = line.partition("\t")
             size = about.split()[3]
             if name in sizes and size.isdigit():

@@ -29,6 +29,8 @@ _COMMIT = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 
 @dataclass
 class Packages:
+    """The record of the version of "python" and of each installed package."""
+
     versions: dict[str, str]
 
 

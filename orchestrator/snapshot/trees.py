@@ -25,6 +25,8 @@ class Unavailable(Exception):
 
 
 class TreeFile(NamedTuple):
+    """A file or a link in a `Tree`."""
+
     mode: str
     """As git writes it."""
     digest: str

@@ -11,14 +11,13 @@ from ..errors import RecordError
 from ..experiment.attempt import Attempt
 from ..experiment.dora_format import DoraAttempt
 from ..experiment.files import ATTEMPTS
-from ..util import records
 
 
 @functools.lru_cache(maxsize=1024)
 def _submitted_from(submission: Path) -> str | None:
     """Return the XP folder that a submission's manifest points into."""
     with suppress(RecordError):
-        manifest = records.read(submission / "manifest.json", JobManifest)
+        manifest = JobManifest.read(submission)
         if manifest and manifest.attempts:
             return str(Path(manifest.attempts[0]).parent.parent.parent.parent)  # xps/SIG/attempts/N
     return None

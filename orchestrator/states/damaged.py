@@ -23,9 +23,7 @@ def _submitted(store: Store, sigs: set[str]) -> Iterator[Attempt]:
     for token in records.names_in(store.folder / "submissions"):
         with suppress(RecordError, OSError):
             submission = store.submission(token)
-            manifest = records.read(submission / "manifest.json", JobManifest) or JobManifest(
-                token, []
-            )
+            manifest = JobManifest.read(submission) or JobManifest(token, [])
             for index, folder in enumerate(map(Path, manifest.attempts)):
                 sig = folder.parent.parent.name
                 if sig not in sigs:

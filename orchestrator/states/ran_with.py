@@ -13,8 +13,7 @@ def _has_run(attempt: Attempt) -> bool:
 
 
 def _attempts_that_ran(status: Status) -> list[Attempt]:
-    of_kind = (attempt for attempt in status.attempts if attempt.spec.kind == status.kind)
-    return list(filter(_has_run, of_kind))
+    return list(filter(_has_run, status.attempts_of_kind))
 
 
 def telling_attempt(status: Status) -> Attempt | None:

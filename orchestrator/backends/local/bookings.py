@@ -36,6 +36,7 @@ class Booking:
 
 
 def book(name: str, booking: Booking) -> None:
+    """Record a booking, in place of any earlier one of this name."""
     records.write(private_folder("bookings") / name, booking)
 
 

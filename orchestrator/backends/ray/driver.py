@@ -77,7 +77,7 @@ class Driver:
 
     def _first_attempt(self) -> Attempt | None:
         """The attempt that was submitted. The test job of `orch doctor` has none."""
-        manifest = records.read(self.submission / "manifest.json", JobManifest)
+        manifest = JobManifest.read(self.submission)
         if manifest is None:
             return None
         attempt = Attempt.read(Path(manifest.attempts[self.index]))

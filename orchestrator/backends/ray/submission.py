@@ -23,6 +23,7 @@ def job_id_of(token: str, index: int) -> str:
 
 
 def environment_file(submission: Path, index: int) -> Path:
+    """The file that takes the launcher's environment to one job, which deletes it."""
     return submission / f"{index}.env"
 
 

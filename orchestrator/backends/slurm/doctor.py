@@ -72,7 +72,8 @@ def _check_profile(section: Section, profile: Profile, nodes: list[Node]) -> Non
     }
     for alias, names in profile.partitions.items():
         partitions |= {f"{alias} = {name}": name for name in names.split(",")}
-    _check_exist(section, "partitions", "partition", partitions, {n.partition for n in nodes})
+    known = {node.partition for node in nodes}
+    _check_exist(section, "partitions", "partition", partitions, known)
     with section.checking("exclude", f"{_EDIT}: write nodes as Slurm does, as in node1,node[3-5]."):
         listed = [*node_names(profile.exclude), *node_names(profile.slurm.get("exclude"))]
         excluded = {f"exclude = {name}": name for name in sorted(expand_names(listed))}

@@ -60,7 +60,8 @@ def _queued(attempts: Sequence[Attempt]) -> _Listing:
 def _accounted(attempts: Sequence[DoraAttempt]) -> _Listing:
     """The last start of each of these attempts' jobs, if accounting says that it has ended."""
     array_ids = {job_id.partition("_")[0] for attempt in attempts for job_id in attempt.job_ids}
-    names = {name for a in attempts for name in (a.xp_folder.name, a.outputs.name)}
+    names = {attempt.xp_folder.name for attempt in attempts}
+    names |= {attempt.outputs.name for attempt in attempts}
     last_starts = {
         listed.job.job_id: listed
         for listed in list_accounting([attempt.spec for attempt in attempts], array_ids)

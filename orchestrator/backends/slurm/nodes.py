@@ -45,6 +45,7 @@ def parse_nodes(listing: str) -> list[Node]:
 
 
 def list_nodes() -> list[Node]:
+    """Ask `sinfo` for the nodes of all partitions, even hidden ones."""
     return parse_nodes(slurm("sinfo", "--all", "--Node", "--noheader", "--format=%N|%P|%G|%f"))
 
 

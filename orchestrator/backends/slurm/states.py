@@ -39,12 +39,16 @@ class JobFinder:
     def __init__(self, attempts: Sequence[Attempt]) -> None:
         self._site = Site()
         # Before asking: an `sbatch` that has ended by now can't add a job after the answer.
-        unrecorded = {a.spec.token: a for a in attempts if a.spec.job_id is None}
+        unrecorded = {
+            attempt.spec.token: attempt for attempt in attempts if attempt.spec.job_id is None
+        }
         self._fates = {token: _fate(attempt) for token, attempt in unrecorded.items()}
 
         queue = list_queue(attempt.spec.uid for attempt in attempts)
         self._nodes = {listed.job.job_id: listed.nodes for listed in queue}
-        chains = {a.spec.token for a in attempts if a.spec.resources.get("dependents")}
+        chains = {
+            attempt.spec.token for attempt in attempts if attempt.spec.resources.get("dependents")
+        }
         self._jobs = {
             key: current_job(jobs, has_dependents=key[0] in chains)
             for key, jobs in by_key(queue).items()

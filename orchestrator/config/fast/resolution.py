@@ -38,7 +38,7 @@ def is_settled(value: Any) -> bool:
         return all(map(is_settled, value.values()))
     if type(value) is list:
         return all(map(is_settled, value))
-    return type(value) is not str or "${" not in value
+    return not is_interpolation(value)
 
 
 class Resolution:

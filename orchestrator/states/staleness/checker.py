@@ -175,7 +175,7 @@ class StalenessChecker:
         now = of_parent(source)
         if now is None and source != xp.folder:
             # Retention has taken the checkpoint. That is no change, unless training began anew.
-            lineage = (fingerprints.of_checkpoint(xp.folder) or "").partition(" ")[0]
+            lineage = fingerprints.training_of(xp.folder)
             if str(parent["checkpoint"]).startswith(f"{lineage} "):
                 now = parent["checkpoint"]
         if now != parent["checkpoint"]:

@@ -85,9 +85,7 @@ def _parent_of(xp: XP) -> Parent | None:
     folder = source = xp.folder.with_name(ancestor.sig)
     if f"{CHECKPOINTS}/" in str(dict(map(tuple, xp.identity.delta)).get(ancestor.how)):
         source = folder / CHECKPOINTS / Path(ancestor.source).name
-    lineage = "another"
-    if not ancestor.note:
-        lineage = (fingerprints.of_checkpoint(folder) or "").partition(" ")[0]
+    lineage = "another" if ancestor.note else fingerprints.training_of(folder)
     return Parent(source=parent_source(source, xp), checkpoint=f"{lineage} {ancestor.step}")
 
 
