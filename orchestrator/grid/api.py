@@ -32,7 +32,7 @@ from .explorer import Explorer, as_explorer, columns_of
 from .files import grid_code, load_explorer
 from .launcher import Launcher
 from .monitor import display, watch
-from .options import GridOptions
+from .options import GridOptions, takes_keywords_of
 from .patterns import pick, select
 from .recipe_checks import RecipeChecks
 from .recipes import ConfigName, resolve_arguments
@@ -65,6 +65,7 @@ class Unanswered(BackendError):
         self.statuses = list(statuses)
 
 
+@takes_keywords_of(GridOptions)
 def run_grid(
     grid: Grid, name: str | None = None, *, project: ProjectLike = None, **keywords: Any
 ) -> Outcome:
@@ -147,6 +148,7 @@ def run_grid(
     return outcome
 
 
+@takes_keywords_of(SubmitOptions)
 def launch(
     overrides: Sequence[str] = (),
     *,

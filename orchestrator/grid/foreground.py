@@ -43,7 +43,7 @@ from ..worker.own_code import importing_from
 from ..worker.ranks import run_ranks
 from ..worker.signals import StopFlag
 from . import torchrun_options
-from .options import RunOptions
+from .options import RunOptions, takes_keywords_of
 from .recipe_checks import RecipeChecks
 from .recipes import ConfigName, as_words, resolve_arguments, without_dashes
 from .torchrun_options import RankPlan
@@ -52,6 +52,7 @@ _HELD_STATES = (State.PENDING, State.RUNNING, State.UNKNOWN)
 _ONE_RANK: torchrun_options.TorchrunOptions = {"--nproc-per-node": "1"}
 
 
+@takes_keywords_of(RunOptions)
 def run(
     overrides: Sequence[str] = (),
     *,

@@ -1,33 +1,58 @@
-"""The keywords of `run_grid` and `run`, as objects that check their own values."""
+"""The keywords of `run_grid`, `launch` and `run`, as objects that check their own values."""
 
-from collections.abc import Sequence
+import functools
+import inspect
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any, TypeVar, cast
 
+from ..errors import did_you_mean
 from ..scheduling.options import Rules, SubmitOptions
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def takes_keywords_of(options: type) -> Callable[[Function], Function]:
+    """Declare that a function's `**keywords` are the fields of the dataclass `options`.
+
+    Its signature then lists them, for `help` and a notebook's completion, and any other keyword
+    is refused with the nearest as a hint.
+    """
+
+    def decorate(function: Function) -> Function:
+        signature = inspect.signature(function)
+        parameters = dict(signature.parameters)
+        del parameters["keywords"]
+        for name, parameter in inspect.signature(options).parameters.items():
+            parameters.setdefault(name, parameter)
+
+        @functools.wraps(function)
+        def checked(*args: Any, **keywords: Any) -> Any:
+            for name in keywords:
+                if name not in parameters:
+                    hint = did_you_mean(name, parameters)
+                    raise TypeError(f"{function.__name__}() has no keyword {name!r}.{hint}")
+            return function(*args, **keywords)
+
+        vars(checked)["__signature__"] = signature.replace(parameters=list(parameters.values()))
+        return cast(Function, checked)
+
+    return decorate
 
 
 @dataclass(kw_only=True)
 class GridOptions(SubmitOptions):
-    """The flags of `orch grid`: those of `orch launch`, and how to choose, watch and show XPs."""
+    """The flags of `orch grid`, which `run_grid` describes."""
 
     patterns: Sequence[str] = ()
-    """Handle only the XPs that match all of these."""
     init: bool = False
-    """Make the XPs' folders even in a dry run."""
     monitor: bool = True
-    """Watch the XPs until they end."""
     interval: float | None = None
-    """Minutes between updates. By default, a pause that grows with time."""
     trim: int | None = None
-    """Show all XPs at the epoch of the one in this row."""
     trim_last: bool = False
-    """Show all XPs at the epoch of the slowest."""
     all_rows: bool = False
-    """Show every row of a large table."""
     table: bool = True
-    """Print the table on stdout."""
     silent: bool = False
-    """Print no table, and no message on stderr either."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -39,12 +64,10 @@ class GridOptions(SubmitOptions):
 
 @dataclass(kw_only=True)
 class RunOptions:
-    """The flags of `orch run`. Those without a description are as in `SubmitOptions`."""
+    """The flags of `orch run`, which `run` describes."""
 
     distributed: bool = False
-    """Start a rank for each GPU, or 2 CPU ranks without one."""
     torchrun: Sequence[str] = ()
-    """Options of torchrun. Any of them implies `distributed`."""
     snapshot: bool = False
     clear: bool = False
     yes: bool = True

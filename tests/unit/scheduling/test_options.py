@@ -1,6 +1,7 @@
 """The commands' keywords are checked before anything is loaded."""
 
 import dataclasses
+import inspect
 import re
 
 import pytest
@@ -28,11 +29,27 @@ def test_wrong_values_are_refused(keywords, message):
         orchestrator.launch(["no such key=1"], **keywords)
 
 
-def test_a_keyword_of_another_command_is_refused():
-    with pytest.raises(TypeError, match="monitor"):
-        orchestrator.launch(monitor=False)
-    with pytest.raises(TypeError, match="retry"):
-        orchestrator.run(retry=True)
+@pytest.mark.parametrize(
+    ("function", "keyword", "message"),
+    [
+        ("run_grid", "dryrun", "run_grid() has no keyword 'dryrun'. Did you mean 'dry_run'?"),
+        ("launch", "fromsig", "launch() has no keyword 'fromsig'. Did you mean 'from_sig'?"),
+        ("launch", "monitor", "launch() has no keyword 'monitor'."),
+        ("run", "retry", "run() has no keyword 'retry'."),
+        ("run", "rules", "run() has no keyword 'rules'."),
+    ],
+)
+def test_an_unknown_keyword_is_refused(function, keyword, message):
+    with pytest.raises(TypeError, match=re.escape(message)):
+        getattr(orchestrator, function)("no such thing", **{keyword: True})
+
+
+def test_a_signature_lists_the_keywords_with_their_defaults():
+    of_grid = inspect.signature(orchestrator.run_grid).parameters
+    assert list(of_grid)[:3] == ["grid", "name", "project"]
+    assert (of_grid["monitor"].default, of_grid["yes"].default) == (True, False)
+    assert "keywords" not in of_grid
+    assert inspect.signature(orchestrator.launch).parameters["yes"].default is True
 
 
 def test_a_job_without_a_snapshot_runs_todays_code_unless_told_otherwise():
