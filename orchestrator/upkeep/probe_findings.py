@@ -22,8 +22,7 @@ _IN_IMAGE = (
     "The image needs sh, Python 3.11 or later, torch and your packages. "
     "slurm.python names its Python."
 )
-_PENDING_ADVICE = {
-    "can't meet": "Ask for less, as with --gpus 0, or add nodes to the cluster.",
+_ADVICE_BY_SLURM_CODE = {
     "Held": (
         "Something holds new jobs: look for `hold` in slurm.additional_parameters, "
         "or ask the admins."
@@ -34,9 +33,12 @@ _PENDING_ADVICE = {
     "QOS|Assoc|Account|Limit": (
         "A limit of your account or QOS applies. Wait for your other jobs, or ask for less."
     ),
-    "": "The queue is busy. Give a longer --wait, or ask for less with --gpus 0 or --partition.",
 }
-"""By a pattern to find in the reason for which the job waits. The first that fits counts."""
+"""By a pattern for Slurm's codes of why a job waits, such as JobHeldUser. The first fit counts."""
+_WAIT_OR_SHRINK = (
+    "If the cluster is busy, give a longer --wait. "
+    "If it is too small, add nodes, or ask for less with --gpus 0 or --partition."
+)
 _NO_MODULE = re.compile(r"No module named|Error while finding module")
 _NO_PYTHON = re.compile(
     r"^orch: .*(not found|No such file|cannot execute|Permission denied)", re.MULTILINE
@@ -144,9 +146,8 @@ def _problem_in_queue(result: ProbeResult) -> tuple[str, str, str] | None:
         message = f"{name} can't be asked about: {result.backend_error}"
         return "job", message, "Check `scontrol ping`."
     if job and job.state == State.PENDING:
-        pattern = next(words for words in _PENDING_ADVICE if re.search(words, job.reason or ""))
         message = f"{name} was still {state} after {result.wait:g} s, so it is cancelled."
-        return "job", message, _PENDING_ADVICE[pattern]
+        return "job", message, _pending_advice(job)
     if not result.has_ended and (result.log is not None or not job):
         advice = "Give a longer --wait. If that doesn't help, see whether slurm.setup hangs."
         return "job", f"{name} was still running after {result.wait:g} s, {details}", advice
@@ -155,6 +156,13 @@ def _problem_in_queue(result: ProbeResult) -> tuple[str, str, str] | None:
     if job and (job.state == State.CANCELLED or job.reason):
         return "job", f"{name} ended as {state}, {details}", "Run this again."
     return None
+
+
+def _pending_advice(job: Job) -> str:
+    for codes, advice in _ADVICE_BY_SLURM_CODE.items():
+        if re.search(codes, job.reason or ""):
+            return advice
+    return _WAIT_OR_SHRINK
 
 
 def _problem_on_node(result: ProbeResult) -> tuple[str, str, str]:
