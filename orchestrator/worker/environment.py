@@ -3,7 +3,6 @@
 import getpass
 import ipaddress
 import os
-import random
 import shutil
 import socket
 import tempfile
@@ -14,6 +13,7 @@ from dataclasses import dataclass
 
 import psutil
 
+from ..backends.ranks import free_port
 from ..backends.running import SUPERVISOR, Placement
 from ..errors import OrchError
 from ..experiment.attempt import Attempt
@@ -21,8 +21,6 @@ from ..experiment.files import MEETING
 from ..util import records
 
 RENDEZVOUS_SECONDS = 120
-_PORTS = range(20000, 32000)
-"""Below the range that outgoing connections draw from."""
 
 
 @dataclass
@@ -30,19 +28,11 @@ class _Rendezvous:
     port: int
 
 
-def _free_port() -> int:
-    while True:
-        port = random.SystemRandom().choice(_PORTS)
-        with suppress(OSError), socket.socket() as probe:
-            probe.bind(("", port))
-            return port
-
-
 def _master_port(attempt: Attempt, rank: int) -> int:
     """The port that rank 0 picks, and tells through the XP folder to prove that it is shared."""
     path = attempt.folder / MEETING
     if rank == 0:
-        records.write(path, _Rendezvous(_free_port()))
+        records.write(path, _Rendezvous(free_port()))
     deadline = time.monotonic() + RENDEZVOUS_SECONDS
     while time.monotonic() < deadline:
         if rendezvous := records.read(path, _Rendezvous):

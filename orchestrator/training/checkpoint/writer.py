@@ -20,7 +20,6 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from ...config import settings
-from ...errors import OrchError
 from ...experiment import checkpoints
 from ...experiment.checkpoints import MANIFEST, STATE, Manifest
 from ...experiment.files import CHECKPOINTS, CONFIG, HISTORY
@@ -28,6 +27,7 @@ from ...experiment.reasons import Reason
 from ...util import records
 from ...worker.context import Run
 from ...worker.exits import RunFailure
+from ...worker.fence import require_claim
 from ..control_group import ControlGroup
 from ..runtime import Runtime
 from ..weights import local_shard
@@ -209,15 +209,9 @@ class CheckpointWriter:
                 shutil.rmtree(pending.draft, ignore_errors=True)
         self._run.report["saved_step"] = pending.manifest.step
 
-    def _require_claim(self) -> None:
-        if self._attempt.is_superseded():
-            raise OrchError(
-                "The XP was cleared or has a newer attempt, so this one stops without writing."
-            )
-
     def _prepare(self, pending: _PendingCheckpoint) -> None:
         """Refuse weights that hold NaN, and make the draft's folder."""
-        self._require_claim()
+        require_claim(self._attempt)
         for key in pending.weight_keys:
             values = local_shard(self._staging.buffers[key])
             # A sum is NaN if any term is, and needs no second copy of the tensor.
@@ -271,7 +265,7 @@ class CheckpointWriter:
         _sync_folder(pending.draft)
         if self._run.recorder:
             self._run.recorder.sync()  # A run that resumes from here won't record these steps.
-        self._require_claim()
+        require_claim(self._attempt)
         pending.draft.rename(pending.path)
         _sync_folder(pending.path.parent)
         records.write_text(folder / HISTORY, pending.history)

@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import DataLoader, get_worker_info
 
 from ...util import processes
-from ...worker.signals import STOP_SIGNALS
+from ...worker.signals import STOP_SIGNALS, blocking
 from .plan import BatchPlan, no_collate
 
 
@@ -72,8 +72,5 @@ def in_workers(source: Any, workers: int, requests: Iterable[Any] | None = None)
         worker_init_fn=functools.partial(_init_worker, processes.identify()),
         generator=torch.Generator(),
     )
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # The workers start blocked.
-    try:
+    with blocking(STOP_SIGNALS):  # The workers start with them blocked.
         return iter(loader)
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)

@@ -395,7 +395,7 @@ def test_each_attention_backend_trains_the_lm_with_its_kernel(run_lm, name, kern
         if event.get("name", "").startswith("aten::_scaled_dot_product")
     }
     assert called
-    assert all(kernel in one for one in called), called
+    assert all(kernel in operator for operator in called), called
     assert any(event.get("cat") == "kernel" for event in events)
     assert status.metrics["valid"]["loss"] < 2.6
 
