@@ -54,7 +54,7 @@ def _moved_choices(composed: Composed, last: LastRun) -> Drift:
 
 def _moved_references(composer: Composer, composed: Composed, last: LastRun) -> Drift:
     """The changed defaults of excluded keys that a frozen key interpolates."""
-    if composed.path == "dora":
+    if not composed.follows_hydra:
         return {}
     referenced = set(_REFERENCE.findall(to_yaml(composed.frozen)))
     referenced -= {key_of(override) for override in (*composed.overrides, *last.overrides)}
@@ -74,7 +74,7 @@ def _values_at(config: Config, keys: list[str]) -> Config:
 def _without_rewordings(composed: Composed, xp: XP, drift: Drift) -> Drift:
     """The drift less what resolves as before, as `2` and `${cores}` do while `cores` is 2."""
     reworded = [key for key, change in drift.items() if "${" in str(change)]
-    if not reworded or composed.path == "dora":
+    if not reworded or not composed.follows_hydra:
         return drift
     then = to_dictconfig(with_frozen(composed.config, xp.frozen_config() or {}))
     today = to_dictconfig(composed.config)

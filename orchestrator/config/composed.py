@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from contextlib import suppress
-from typing import Any
+from typing import Any, ClassVar
 
 from omegaconf import DictConfig
 
@@ -24,6 +24,8 @@ class Composed:
     """
 
     __slots__ = ("_cfg", "_variant", "delta", "digest", "overrides", "path")
+    follows_hydra: ClassVar[bool] = True
+    """False if the project's own code made the config. It is in no file, and `${...}` is text."""
 
     def __init__(
         self, overrides: list[str], digest: str, delta: list[list[Any]], variant: Variant, path: str

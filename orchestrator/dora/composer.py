@@ -50,13 +50,14 @@ def stored_form(value: Any) -> Any:
 class _ComposedByDora(FixedComposed):
     """A `dora.XP`, as the rest of orch takes XPs."""
 
+    follows_hydra = False
+
     def __init__(self, xp: Any, exclude: Sequence[str]) -> None:
         is_mapping = isinstance(xp.cfg, Mapping) or OmegaConf.is_config(xp.cfg)
         config = stored_form(xp.cfg if is_mapping else vars(xp.cfg))
         config = with_references(config, "An argument's default")
         delta = [list(change) for change in xp.delta]
         super().__init__(list(xp.argv), delta, config, in_scope(config, exclude))
-        self.path = "dora"
         self._cfg = xp.cfg
         # Dora gives only the signature. The rest of the hash tells apart XPs whose own collide.
         ordered = sorted(delta, key=lambda change: change[0])

@@ -56,7 +56,7 @@ class Privacy:
 
         With `create`, a folder that has to be closed is made if it doesn't exist.
         """
-        parsers_defaults = composed.config if composed.path == "dora" else None  # In no file.
+        parsers_defaults = None if composed.follows_hydra else composed.config
         limits = self._limits(composed.overrides, vars(resources), parsers_defaults)
         if not limits:
             return

@@ -116,7 +116,7 @@ def _label(wanted: WantedXP) -> str:
     """Return how this project gives a config a signature of its own."""
     if "label" in wanted.composed.config:
         return "a label=..."
-    return "a label in a flag of your own" if wanted.composed.path == "dora" else "a +label=..."
+    return "a +label=..." if wanted.composed.follows_hydra else "a label in a flag of your own"
 
 
 def on_equivalent_xps(wanted_xps: Sequence[WantedXP]) -> Iterator[str]:

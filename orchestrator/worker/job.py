@@ -60,7 +60,7 @@ def _begin_attempt(submitted: Attempt, token: str, submission: Path) -> Attempt 
 
 def _find_attempt(submission: Path, index: int) -> Attempt:
     """The attempt to run, once earlier ones have stopped. Raises if there is none."""
-    manifest = records.read(submission / "manifest.json", JobManifest)
+    manifest = JobManifest.read(submission)
     submitted = Attempt.read(Path(manifest.attempts[index])) if manifest else None
     if manifest is None or submitted is None:
         node = os.environ.get("SLURMD_NODENAME") or socket.gethostname()

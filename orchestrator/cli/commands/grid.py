@@ -8,6 +8,7 @@ from typer import Argument, Exit, Option
 from ...errors import UsageError
 from ...experiment.state import State
 from ...text import printable, say
+from ...util.memory import skip_collections_at_exit
 from .. import options
 from ..app import command
 from ..launching import LaunchFlags, print_requests
@@ -76,6 +77,7 @@ def grid(
     from ...grid.api import Unanswered, run_grid
     from ...grid.patterns import pick
 
+    skip_collections_at_exit()
     rows = [row for row in (folder, log, tail) if row is not None]
     if len(rows) + flags.script + as_json > 1:
         raise UsageError("Use only one of --folder, --log, --tail, --script and --json.")
