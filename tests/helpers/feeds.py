@@ -5,7 +5,7 @@ import shutil
 from itertools import groupby
 
 import yaml
-from support import FIXTURES
+from support import FIXTURES, open_project
 
 import orchestrator
 
@@ -46,7 +46,7 @@ def epochs(status):
 def on_ranks(project, ranks, runs):
     """Run these lists of overrides in turn. Returns a function that finds an XP by overrides."""
     assert [process.wait() for process in project.start_ranks(ranks, runs)] == [0] * ranks
-    statuses = orchestrator.status(project=project.root)
+    statuses = project.statuses()
 
     def find(*overrides):
         [status] = [status for status in statuses if set(overrides) <= set(status.overrides)]
@@ -59,7 +59,7 @@ def refusal_on_two_ranks(project, *overrides):
     """What the ranks print for an XP that ends them both, with a message and no traceback."""
     ranks = project.start_ranks(2, [overrides])
     assert 0 not in [rank.wait() for rank in ranks]
-    status = orchestrator.info(overrides=overrides, project=project.root)
+    status = orchestrator.info(overrides=overrides, project=open_project(project.root))
     assert status.state == "failed"
     assert not status.exit_record.traceback
     return "".join(rank.output.read_text() for rank in ranks)

@@ -1,5 +1,6 @@
 """A project folder, and the `orch` command run in it."""
 
+import functools
 import json
 import os
 import shutil
@@ -10,6 +11,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
+import forked_ranks
 import forks
 import pytest
 import ray_cluster
@@ -18,8 +20,11 @@ import yaml
 import orchestrator
 from orchestrator.backends.base import key_of
 from orchestrator.backends.registry import get_backend
+from orchestrator.experiment.attempt import TRAIN
 from orchestrator.experiment.config import overlay
 from orchestrator.project.discovery import find_project
+from orchestrator.project.project import Project
+from orchestrator.states.status import observe
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 FIXTURES = REPOSITORY / "tests" / "fixtures"
@@ -29,6 +34,23 @@ ORCH = [sys.executable, "-P", "-m", "orchestrator"]
 def unavailable(reason):
     """A missing service skips a test, except in CI."""
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+_last_composer = {}
+
+
+def open_project(folder=None):
+    """Find the project anew, but keep its last composer, which notices changed files by itself.
+
+    That saves Hydra's first composition, which is half the cost of a short run.
+    """
+    project = find_project(folder)
+    if type(project) is Project:
+        if repr(project) not in _last_composer:
+            _last_composer.clear()
+            _last_composer[repr(project)] = functools.cache(project._new_composer)
+        project._new_composer = _last_composer[repr(project)]
+    return project
 
 
 def wait_for(condition, seconds=180):
@@ -92,7 +114,7 @@ def live_jobs(sandbox, backend):
 
 
 def launch(*overrides, **slurm):
-    [status] = orchestrator.launch(overrides, slurm=slurm)
+    [status] = orchestrator.launch(overrides, slurm=slurm, project=open_project())
     return status
 
 
@@ -102,7 +124,11 @@ def wait_until_running(status, rank=0):
 
 
 def wait_until_ended(status, seconds=300):
-    return wait_for(lambda: not (now := orchestrator.info(status.sig)).live and now, seconds)
+    def ended():
+        now = orchestrator.info(status.sig, project=open_project())
+        return not now.live and now
+
+    return wait_for(ended, seconds)
 
 
 def endings(status):
@@ -110,13 +136,13 @@ def endings(status):
 
 
 def train(*overrides):
-    status = orchestrator.run(overrides)
+    status = orchestrator.run(overrides, project=open_project())
     assert status.state == "completed", status.exit_record
     return status
 
 
 def failure(*overrides):
-    status = orchestrator.run(overrides)
+    status = orchestrator.run(overrides, project=open_project())
     assert status.state == "failed"
     return status.exit_record.message
 
@@ -225,9 +251,22 @@ class Sandbox:
         self.started.append(forks.Fork(function, arguments, self.root, output, variables))
         return self.started[-1]
 
-    def fork(self, *arguments):
+    def fork(self, *arguments, env=None):
         """As `start`, but much faster for a command that trains. See forks.py for its limits."""
-        return self._fork(forks.command, arguments)
+        return self._fork(forks.command, arguments, env)
+
+    def fork_with_ranks(self, *arguments):
+        """As `fork`, and the ranks of `orch run -d` are forks too."""
+        return self._fork(forked_ranks.command, (None, *arguments))
+
+    def orch_in_forks(self, *arguments, status=0, env=None):
+        """As `orch`, in the processes of `fork_with_ranks`."""
+        errors = self.root / f"errors-{len(self.started)}.txt"
+        process = self._fork(forked_ranks.command, (errors, *arguments), env)
+        code = process.wait()
+        stdout, stderr = process.output.read_text(), errors.read_text()
+        assert code == status, f"exit status {code}\n{stdout}\n{stderr}"
+        return subprocess.CompletedProcess(arguments, code, stdout, stderr)
 
     def start_ranks(self, ranks, runs):
         """Fork processes that train these XPs together, one after another."""
@@ -239,7 +278,7 @@ class Sandbox:
         ]
 
     def statuses(self, grid=None):
-        return orchestrator.status(grid, project=self.root)
+        return orchestrator.status(grid, project=open_project(self.root))
 
     def states(self, grid=None):
         return [status.state for status in self.statuses(grid)]
@@ -251,14 +290,14 @@ class Sandbox:
             process.wait()
         if (self.root / "outputs" / "xps").is_dir():
             try:
-                live = [
-                    status.sig
-                    for status in self.statuses()
-                    if status.live and status.state != "unknown"
-                ]
+                project = open_project(self.root)
+                xps = [(project.store.xp(sig), TRAIN) for sig in project.store.sigs()]
+                statuses = observe(project.store, xps, metrics=False)
             except orchestrator.OrchError:
                 return  # The test broke the project on purpose.
-            orchestrator.cancel(*live, project=self.root)
+            live = [status.sig for status in statuses if status.live and status.state != "unknown"]
+            if live:
+                orchestrator.cancel(*live, project=project)
 
 
 def steps_taken(status):
