@@ -1,11 +1,13 @@
 """`orch run`."""
 
+import json
 import os
 import pty
 import socket
 import subprocess
 
 import pytest
+from in_process import orch
 from support import ORCH, wait_for, without_timings
 
 import orchestrator
@@ -25,8 +27,8 @@ def test_two_distributed_runs_at_once_match_one_process(project):
     # samples weigh differently.
     shared = ["data.noise=0.3", "dataset.valid.batch_size=10"]
     runs = [
-        project.start("run", "-d", "label=ddp", *shared),
-        project.start(
+        project.fork_with_ranks("run", "-d", "label=ddp", *shared),
+        project.fork_with_ranks(
             "run", "label=parts", "--nproc_per_node", 2, "optim.grad_accumulation=2", *shared
         ),
     ]
@@ -61,9 +63,8 @@ def test_two_machines_share_one_attempt(project):
     [("raise", "ValueError: rank 1 was told to fail"), ("SIGKILL", "Rank 1 was killed by SIGKILL")],
 )
 def test_when_a_rank_dies_all_stop_and_it_is_named(project, action, shown):
-    done = project.orch(
-        "run", "-d", f"fault.action={action}", "fault.rank=1", "fault.step=3", status=1
-    )
+    fault = [f"fault.action={action}", "fault.rank=1", "fault.step=3"]
+    done = project.orch_in_forks("run", "-d", *fault, status=1)
     assert done.stderr.count(shown) == 1
     assert (done.stdout + done.stderr).count("Traceback") == (action == "raise")
     [status] = project.statuses()
@@ -112,7 +113,8 @@ def test_changed_defaults_never_pass_for_the_old_result(project):
     config.write_text(config.read_text().replace("lr: 0.02", "lr: 0.03") + "added: 1\n")
     with pytest.raises(OrchError, match=r"optim.lr was 0.02 and is now 0.03"):
         orchestrator.run(["optim.epochs=1"])
-    assert project.json("info", old.sig)["drift"] == {"optim.lr": {"old": 0.02, "new": 0.03}}
+    drift = json.loads(orch("info", old.sig, "--json").stdout)["drift"]
+    assert drift == {"optim.lr": {"old": 0.02, "new": 0.03}}
     solver = orchestrator.get_solver_from_sig(old.sig)
     assert (solver.cfg.optim.lr, solver.cfg.added) == (0.02, 1)
 

@@ -134,7 +134,7 @@ def test_a_full_disk_stops_all_ranks_and_spares_the_last_checkpoint(
     monkeypatch.setenv("ORCH_DIR", str(small_disk))
     # A checkpoint takes 2.2 MB, so the third has no room.
     shared = ["model.width=256", "checkpoint.every_steps=2", "optim.updates_per_epoch=1000000"]
-    done = project.orch("run", "-d", *shared, status=1)
+    done = project.orch_in_forks("run", "-d", *shared, status=1)
     assert "No space left on device" in done.stderr
     assert "Traceback" not in done.stderr
     [status] = project.statuses()
@@ -168,7 +168,7 @@ def test_training_goes_on_while_a_checkpoint_is_written(project, monkeypatch):
     for later in list_checkpoints(status.folder)[:2]:
         shutil.rmtree(later)
     weights = [
-        get_solver_from_xp(one, load_best=False).model.last.weight for one in (status, reference)
+        get_solver_from_xp(xp, load_best=False).model.last.weight for xp in (status, reference)
     ]
     assert torch.equal(*weights)
 
@@ -190,9 +190,7 @@ def test_the_next_update_waits_until_the_optimizers_state_is_copied(project, mon
     )
     for later in list_checkpoints(status.folder)[:2]:
         shutil.rmtree(later)
-    states = [
-        get_solver_from_xp(one).optimizer.state_dict()["state"] for one in (status, reference)
-    ]
+    states = [get_solver_from_xp(xp).optimizer.state_dict()["state"] for xp in (status, reference)]
     torch.testing.assert_close(*states, rtol=0, atol=0)
 
 
@@ -251,7 +249,7 @@ def test_the_watchdog_dumps_every_rank_and_ends_the_attempt(project):
         """,
     )
     shared = ["solver._target_=impatient.Impatient", "fault.step=2"]
-    project.orch("run", "-d", *shared, "fault.action=hang", "fault.rank=1", status=1)
+    project.orch_in_forks("run", "-d", *shared, "fault.action=hang", "fault.rank=1", status=1)
     holding = project.fork("run", *shared, "label=gil", "fault.action=hold_gil", "fault.pace=0.3")
     assert holding.wait() == -signal.SIGKILL
     sleeping, spinning = project.statuses()

@@ -256,7 +256,7 @@ def test_flashy_loads_another_users_checkpoint_safely_whatever_the_project_asks_
     )
     assert not (tmp_path / "ran").exists()
     torch.save(state, checkpoint)
-    Sandbox(root).orch("run", *killed["overrides"], env=trusting)
+    Sandbox(root).orch_in_forks("run", *killed["overrides"], env=trusting)
 
 
 def rewrite_config(checkpoint, changes):

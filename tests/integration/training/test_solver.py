@@ -1,5 +1,6 @@
 """What a solver gets without writing it."""
 
+import functools
 import importlib.util
 import json
 import math
@@ -13,6 +14,7 @@ from in_process import orch
 from kills import recorded
 from PIL import Image
 from support import failure, train, without_timings
+from torch._dynamo.testing import CompileCounterWithBackend
 
 import orchestrator
 from orchestrator import get_solver_from_xp
@@ -336,19 +338,15 @@ def test_a_solver_with_two_optimizers_owns_its_update(project, custom):
         assert recorded(resumed)[name] == pytest.approx(values, rel=1e-3)
 
 
-def test_compile_trains_the_same_and_keeps_the_keys(project):
+def test_compile_trains_the_same_and_keeps_the_keys(project, monkeypatch):
+    """Torch traces the model and its backward pass. Only its generation of C++ is left out."""
+    backend = CompileCounterWithBackend("aot_eager")
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
     eager = train("optim.epochs=1")
-    # Trying out instruction sets and precompiling headers take longer than one small graph.
-    env = {
-        "TORCH_LOGS": "graph_code",
-        "TORCHINDUCTOR_VEC_ISA_OK": "0",
-        "TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS": "0",
-    }
-    done = project.orch(
-        "run", "compile=true", "optim.epochs=1", "valid.every=0", "evaluate.every=0", env=env
-    )
-    assert "TRACED GRAPH" in done.stderr
-    compiled = project.statuses()[1]
+    assert not backend.graphs
+    compiled = train("compile=true", "optim.epochs=1", "valid.every=0", "evaluate.every=0")
+    torch.compiler.reset()
+    assert backend.graphs
     weights = [
         get_solver_from_xp(status, load_best=False).model.state_dict()
         for status in (eager, compiled)
@@ -416,7 +414,7 @@ def test_a_solvers_own_values_and_media_are_recorded_once(project, custom):
 
     train(*shared, "execute_only=generate", "execute_inplace=true")
     media = list_media(status.folder)
-    assert [(one.key, one.epoch, one.step) for one in media if one.kind == "text"] == [
+    assert [(item.key, item.epoch, item.step) for item in media if item.kind == "text"] == [
         ("../../a/b", 1, 6),
         ("seventh", 2, 7),
         ("../../a/b", 2, 12),

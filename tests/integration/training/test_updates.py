@@ -293,7 +293,7 @@ def test_a_failure_in_validation_loses_no_training(project, ranks):
     if ranks == 1:
         assert "told to fail" in failure(*fault)
     else:  # The command kills the other rank.
-        assert "told to fail" in project.orch("run", "-d", *fault, status=1).stderr
+        assert "told to fail" in project.orch_in_forks("run", "-d", *fault, status=1).stderr
     on_ranks(project, ranks, [[]])
     assert steps_taken(project.statuses()[0]) == list(range(1, 19))
 

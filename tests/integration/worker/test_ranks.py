@@ -28,10 +28,8 @@ def test_machines_with_different_xp_folders_say_so(project):
         "LOCAL_RANK": "0",
     }
     ranks = [
-        project.start(
-            "run", env=shared | {"RANK": str(n), "ORCH_DIR": str(project.root / f"disk{n}")}
-        )
-        for n in (0, 1)
+        project.fork("run", env=shared | {"RANK": rank, "ORCH_DIR": f"{project.root}/disk{rank}"})
+        for rank in ("0", "1")
     ]
     for rank in ranks:
         assert rank.wait() == 1
