@@ -30,8 +30,9 @@ def _has(wanted: WantedXP, glob: str) -> bool:
 def pick(rows: Sequence[T], number: int) -> T:
     """Return the row with this number, or raise an error that says how many there are."""
     if not -len(rows) <= number < len(rows):
+        hint = " If that is a signature, give all of it." if number >= 1000 else ""
         raise UsageError(
-            f"There is no XP number {number}: the table has {len(rows)}, numbered from 0."
+            f"There is no XP number {number}: the table has {len(rows)}, numbered from 0.{hint}"
         )
     return rows[number]
 

@@ -100,6 +100,8 @@ class Selection:
         self.mentioned = self._resolve_order()
         """The fields that the sorting names, and the metrics that the conditions do."""
         columns = _names(query.columns, "columns")
+        if self.averaged:  # Means always have this column.
+            columns = [name for name in columns if name.removeprefix("+") != "count"]
         self.chosen = [self.fields[name] for name in columns if not name.startswith("+")]
         self.added = [self.fields[name[1:]] for name in columns if name.startswith("+")]
         self.rows = list(rows)

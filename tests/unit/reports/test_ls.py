@@ -259,7 +259,7 @@ def test_means_over_seeds(shelf):
     assert "1 XP that didn't complete" in done.stderr
     assert [
         (row["optim.lr"], row["count"])
-        for row in table("--mean-over", "seed,model", "--sort", "-count")
+        for row in table("--mean-over", "seed,model", "--sort", "-count", "--columns", "+count")
     ] == [
         ("0.1", "5"),
         ("0.2", "2"),
