@@ -2,6 +2,7 @@
 
 import shutil
 
+import pytest
 from support import Sandbox, live_jobs, wait_for
 
 import orchestrator
@@ -11,6 +12,7 @@ def copy_of(sandbox):
     return Sandbox(shutil.copytree(sandbox.root, sandbox.root.with_name("copy"), symlinks=True))
 
 
+@pytest.mark.parametrize("backend", ["local", "slurm"], indirect=True)
 def test_a_copy_of_an_xp_folder_does_not_control_the_originals_jobs(backend, plain, tmp_path):
     plain.grid("g", f"launcher(gate='{tmp_path / 'gate'}')")
     orchestrator.run_grid("g", monitor=False)
@@ -20,14 +22,13 @@ def test_a_copy_of_an_xp_folder_does_not_control_the_originals_jobs(backend, pla
     assert (status.state, status.reason, status.live) == ("cancelled", "copied", False)
     assert str(plain.root) in status.message
     orchestrator.cancel(status.sig, project=copy.root)
-    (status.folder / "xp.json").write_text(
-        "damaged"
-    )  # Its job is then looked for among the submissions.
+    # With this record damaged, its job is looked for among the submissions.
+    (status.folder / "xp.json").write_text("damaged")
     copy.orch("cancel", status.sig, status=None)
     copy.orch("grid", "g", "--clear", "--yes", "--no-monitoring")
     assert live_jobs(plain, backend) == {status.sig: 1}
     (tmp_path / "gate").touch()
-    wait_for(lambda: not any(one.live for one in [*plain.statuses(), *copy.statuses()]))
+    wait_for(lambda: not any(xp.live for xp in [*plain.statuses(), *copy.statuses()]))
     assert plain.states() == copy.states() == ["completed"]
 
 

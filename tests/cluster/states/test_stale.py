@@ -2,10 +2,13 @@
 
 import json
 
+import pytest
+
 from orchestrator import run_grid
 
 
-def test_a_job_records_its_inputs_on_every_back_end(backend, counting):
+@pytest.mark.parametrize("backend", ["local", "slurm"], indirect=True)
+def test_a_job_records_its_inputs(backend, counting):
     [status] = run_grid("g", silent=True)
     own, of_xp = (
         json.loads((folder / "inputs.json").read_text())
