@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 from images import TORCH_MOUNT, build_image
 from in_process import orch
+from late_saving import assert_saves_and_goes_on
 from support import (
     endings,
     launch,
-    preempt_all,
     shell,
     slurm_state,
     steps_taken,
@@ -139,36 +139,20 @@ def test_a_mount_that_makes_no_sense_is_refused(mount, words, image, plain):
 
 
 @pytest.mark.parametrize("tracking", ["linuxproc", "pgid"])
-def test_a_preempted_solver_saves_and_goes_on(tracking, own_cluster, image, project):
+def test_a_preempted_job_saves_and_goes_on(tracking, own_cluster, image, plain):
     """With linuxproc, Slurm's SIGTERM would also end the helper that mounts the image."""
     own_cluster("--no-accounting", f"ProctrackType=proctrack/{tracking}", "KillWait=60")
-    project.write(
-        "late.py",
-        """
-        from probe import *
-
-        class Late(Probe):
-            def step(self, batch):
-                if self._run.attempt.number == 1 and self.global_step == 3:
-                    while not self._run.stop.requested:
-                        time.sleep(0.05)
-                    time.sleep(1)
-                    import only_in_image
-                return super().step(batch)
-        """,
-    )
-    shared = ["solver._target_=late.Late", "optim.epochs=1", "optim.updates_per_epoch=20"]
     shell("scontrol", "update", "PartitionName=scavenge", "GraceTime=0")
-    status = launch(
-        *shared, partition="scavenge", nodes=2, container=str(image), container_mounts=[TORCH_MOUNT]
-    )
-    script = next(project.root.glob("outputs/submissions/*/job.sbatch")).read_text()
+    overrides = ["+linger=1", "+late_import=only_in_image"]
+    assert_saves_and_goes_on(plain, *overrides, partition="scavenge", container=str(image))
+    script = next(plain.root.glob("outputs/submissions/*/job.sbatch")).read_text()
     assert ("--unsquash" in script) == (tracking == "linuxproc")
-    wait_for(lambda: len(steps_taken(status)) >= 3 or not orchestrator.info(status.sig).live)
-    preempt_all()
-    status = wait_until_ended(status)
-    assert endings(status) == [("requeued", "preempted"), ("completed", None)]
-    assert steps_taken(status) == list(range(1, 21))
+
+
+def test_a_solver_trains_in_an_image_that_has_only_torch(image, project):
+    status = launch("optim.epochs=1", container=str(image), container_mounts=[TORCH_MOUNT])
+    assert endings(wait_until_ended(status)) == [("completed", None)]
+    assert steps_taken(status) == list(range(1, 7))
 
 
 @pytest.mark.parametrize("parameters", [{}, {"no_requeue": True}], ids=["requeued", "succeeded"])
@@ -234,7 +218,8 @@ def test_doctor_tries_the_image(image, plain):
 
 
 def test_doctor_finds_a_job_that_cannot_reach_slurm(slurm, plain):
-    profile(plain, f"slurm.python = 'env PATH=/nowhere {sys.executable}'")
+    quick = plain.write("quick/torch.py", "raise ImportError('It would take seconds.')").parent
+    profile(plain, f"slurm.python = 'env PATH=/nowhere PYTHONPATH={quick} {sys.executable}'")
     assert "can't reach Slurm" in findings(status=1)
 
 

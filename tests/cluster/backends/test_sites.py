@@ -11,13 +11,13 @@ from contextlib import suppress
 
 import pytest
 from in_process import orch
+from late_saving import assert_saves_and_goes_on
 from support import (
     endings,
     launch,
     preempt_all,
     shell,
     slurm_state,
-    steps_taken,
     unavailable,
     wait_for,
     wait_until_ended,
@@ -49,7 +49,7 @@ def test_a_job_in_a_state_that_orch_does_not_know_is_left_alone(slurm, plain, mo
     assert (now.state, now.live, "another cluster" in now.reason) == ("unknown", True, True)
 
 
-def test_a_harsh_site(own_cluster, project):
+def test_a_harsh_site(own_cluster, plain):
     """It cancels preempted jobs, requeues only those that ask, and gives the last rank a second."""
     own_cluster(
         "--no-accounting",
@@ -57,37 +57,10 @@ def test_a_harsh_site(own_cluster, project):
         "WaitTime=1",
         "PartitionName=harsh Nodes=ALL PreemptMode=CANCEL",
     )
-    project.write(
-        "lingering.py",
-        """
-        from probe import *
-
-        class Lingering(Probe):
-            def step(self, batch):
-                time.sleep(0.5 * (self._run.attempt.number == 1))
-                return super().step(batch)
-
-            def run(self):
-                super().run()
-                time.sleep(4 * (self.rank == 0))
-        """,
-    )
-    shared = [
-        "solver._target_=lingering.Lingering",
-        "optim.epochs=1",
-        "optim.updates_per_epoch=200",
-    ]
-    status = launch(*shared, partition="harsh", nodes=2)
-    wait_for(lambda: len(steps_taken(status)) >= 3)
-    preempt_all()
-    status = wait_until_ended(status)
-    assert endings(status) == [("requeued", "preempted"), ("completed", None)]
-    assert steps_taken(status) == list(range(1, 201))
+    assert_saves_and_goes_on(plain, "+linger=3", partition="harsh")
     report = orch("doctor").stdout
-    assert all(
-        setting in report
-        for setting in ("PreemptMode=CANCEL in harsh", "JobRequeue=0", "WaitTime=1")
-    )
+    for setting in ("PreemptMode=CANCEL in harsh", "JobRequeue=0", "WaitTime=1"):
+        assert setting in report
 
 
 def test_a_job_that_may_not_be_requeued_goes_on_as_a_new_one(any_slurm, plain):

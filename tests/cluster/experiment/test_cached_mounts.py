@@ -133,15 +133,17 @@ def test_a_host_that_has_missed_an_xp_cancels_its_job(site):
     assert not live_jobs(site.sandbox, "slurm")
 
 
-@pytest.mark.parametrize("is_forgotten", [False, True], ids=["known", "forgotten"])
-def test_a_host_that_watched_the_jobs_shows_how_they_really_ended(site, monkeypatch, is_forgotten):
+def test_a_host_that_watched_the_jobs_shows_how_they_really_ended(site, monkeypatch):
+    """One host asks while Slurm knows the jobs, and another once Slurm has forgotten them."""
+    site.hosts.mount("login3")
     gated = [{"x": 1}, {"fail": True}, {"x": 3}, {"x": 4}]
     site.grid(
-        *(({"gate": "go", **one}, HELD) for one in gated),
+        *(({"gate": "go", **overrides}, HELD) for overrides in gated),
         ({"gate": "go", "x": 5}, {"nodes": 2, **HELD}),
     )
     site.submit("login1")
-    assert {xp["state"] for xp in site.orch("login2", "status", "g")} == {"pending"}
+    for host in ("login2", "login3"):
+        assert {xp["state"] for xp in site.orch(host, "status", "g")} == {"pending"}
     statuses = site.statuses()
     shell("scontrol", "release", ",".join(status.job_id for status in statuses))
     wait_for(lambda: all((status.folder / "environment0.json").exists() for status in statuses))
@@ -152,25 +154,25 @@ def test_a_host_that_watched_the_jobs_shows_how_they_really_ended(site, monkeypa
     site.sandbox.write("go", "")
     site.wait_until_ended()
     (statuses[4].folder / "inputs.json").write_text("{")
+
+    known = site.orch("login2", "status", "g")
+    killed.attempt.beat(dataclasses.replace(killed.attempt.heartbeat(), heartbeat=1.0))
     with monkeypatch.context() as patch:
-        if is_forgotten:
-            killed.attempt.beat(
-                dataclasses.replace(killed.attempt.heartbeat(), heartbeat=1.0)
-            )  # As it will be by then.
-            for command in ("squeue", "sacct"):
-                site.sandbox.wrap(patch, command, "true")
-        xps = site.orch("login2", "status", "g")
-    truth = [
-        ("completed", None),
-        ("failed", "exception"),
-        ("failed", "killed"),
-        ("cancelled", "interrupted"),
-    ]
-    truth.append(("completed", None))
-    assert shown(xps) == truth
-    assert xps[0]["metrics"] == {"valid": {"loss": 1}}
-    assert xps[0]["stale"] == [] and "inputs.json" in xps[4]["stale"][0]
-    assert xps[2]["attempts"][0]["message"] == "Rank 0 was killed by SIGKILL."
+        for command in ("squeue", "sacct"):
+            site.sandbox.wrap(patch, command, "true")
+        forgotten = site.orch("login3", "status", "g")
+    for xps in (known, forgotten):
+        assert shown(xps) == [
+            ("completed", None),
+            ("failed", "exception"),
+            ("failed", "killed"),
+            ("cancelled", "interrupted"),
+            ("completed", None),
+        ]
+        assert xps[0]["metrics"] == {"valid": {"loss": 1}}
+        assert xps[0]["stale"] == []
+        assert "inputs.json" in xps[4]["stale"][0]
+        assert xps[2]["attempts"][0]["message"] == "Rank 0 was killed by SIGKILL."
     assert [len(xp["attempts"]) for xp in site.submit("login1")] == [1, 1, 2, 1, 1]
 
 
@@ -184,9 +186,8 @@ def test_a_superseded_worker_stops_without_writing(resuming, monkeypatch):
     try:
         site.hosts.miss("node1", old.attempt.folder.with_name("2"))
         old.attempt.beat(dataclasses.replace(old.attempt.heartbeat(), heartbeat=1.0))
-        with (
-            monkeypatch.context() as patch
-        ):  # Slurm has lost the job, and its worker has long been silent.
+        # Slurm has lost the job, and its worker has long been silent.
+        with monkeypatch.context() as patch:
             site.sandbox.wrap(patch, "squeue", f'$REAL "$@" | sed "/^{old.job_id}|/d"')
             site.grid(({}, HELD))
             assert len(site.submit("login2")[0]["attempts"]) == 2
@@ -231,7 +232,7 @@ def test_a_requeued_solver_resumes_from_its_newest_checkpoint(slurm, hosts, proj
                 return super().step(batch)
         """,
     )
-    overrides = {"solver._target_": "slow.Slow", "optim.epochs": 2, "optim.updates_per_epoch": 100}
+    overrides = {"solver._target_": "slow.Slow", "optim.epochs": 2, "optim.updates_per_epoch": 30}
     site.grid((overrides, {"nodelist": "node1", **HELD}))
     site.submit("login1")
     [status] = site.statuses()
@@ -242,13 +243,10 @@ def test_a_requeued_solver_resumes_from_its_newest_checkpoint(slurm, hosts, proj
     wait_for(lambda: len(steps_taken(status)) >= 3, 300)
     requeue_onto("node2", status.job_id)
     site.wait_until_ended()
-    assert steps_taken(status) == list(range(1, 201))
+    assert steps_taken(status) == list(range(1, 61))
     [xp] = site.orch("login1", "status", "g")
-    assert (xp["state"], xp["step"], [one["hosts"] for one in xp["attempts"]]) == (
-        "completed",
-        200,
-        [["node1"], ["node2"]],
-    )
+    assert (xp["state"], xp["step"]) == ("completed", 60)
+    assert [attempt["hosts"] for attempt in xp["attempts"]] == [["node1"], ["node2"]]
 
 
 def test_a_cancellation_arrives_without_a_signal(resuming, monkeypatch):

@@ -7,9 +7,19 @@ import sys
 import pytest
 from in_process import orch
 from kills import NOISY, differences
-from support import endings, launch, shell, slurm_state, steps_taken, wait_for, wait_until_ended
+from support import (
+    endings,
+    launch,
+    shell,
+    slurm_state,
+    steps_taken,
+    wait_for,
+    wait_until_ended,
+    wait_until_running,
+)
 
 import orchestrator
+from orchestrator.experiment.retries import has_saved_since
 
 ENDLESS = "optim.updates_per_epoch=1000000"
 
@@ -29,7 +39,7 @@ def preempt(status):
 
 @pytest.fixture
 def paced(project):
-    """A solver that is slow until its job has been requeued."""
+    """A solver that is slow until its job is told to stop for the first time."""
     project.write(
         "paced.py",
         """
@@ -37,22 +47,24 @@ def paced(project):
 
         class Paced(Probe):
             def step(self, batch):
-                if "SLURM_JOB_ID" in os.environ and "SLURM_RESTART_COUNT" not in os.environ:
-                    time.sleep(0.4)
+                is_first = "SLURM_JOB_ID" in os.environ and "SLURM_RESTART_COUNT" not in os.environ
+                if is_first and not self._run.stop.requested:
+                    time.sleep(1.5)
                 return super().step(batch)
         """,
     )
-    return [*NOISY, "solver._target_=paced.Paced", "optim.epochs=2", "optim.updates_per_epoch=60"]
+    return [*NOISY, "solver._target_=paced.Paced", "optim.epochs=2", "optim.updates_per_epoch=15"]
 
 
 def test_a_preempted_job_on_two_nodes_loses_and_repeats_no_step(slurm, project, paced):
     status = launch(*paced, "dataset.num_workers=1", gpus=2, nodes=2, partition="scavenge")
     wait_for(lambda: len(steps_taken(status)) >= 3)
     preempt(status)
-    orch("run", "-d", *paced, "label=unbroken")
+    unbroken = project.start_ranks(2, [[*paced, "label=unbroken"]])
+    assert [rank.wait() for rank in unbroken] == [0, 0]
     status = wait_until_ended(status)
     assert endings(status) == [("requeued", "preempted"), ("completed", None)]
-    assert steps_taken(status) == list(range(1, 121))
+    assert steps_taken(status) == list(range(1, 31))
     assert differences(status, project.statuses()[1]) == []
 
 
@@ -61,8 +73,8 @@ def test_a_job_at_its_time_limit_loses_and_repeats_no_step(slurm, project, paced
     unbroken = orchestrator.run([*paced, "label=unbroken"])
     status = wait_until_ended(status)
     assert endings(status) == [("requeued", "time limit"), ("completed", None)]
-    assert 0 < status.attempts[0].heartbeat().saved_step < 120
-    assert steps_taken(status) == list(range(1, 121))
+    assert 0 < status.attempts[0].heartbeat().saved_step < 30
+    assert steps_taken(status) == list(range(1, 31))
     assert differences(status, unbroken) == []
 
 
@@ -89,15 +101,37 @@ def test_a_cancelled_job_saves_and_stays_cancelled(slurm, project, canceller):
     assert orchestrator.get_solver_from_xp(status).global_step == steps_taken(status)[-1]
 
 
-def test_requeues_are_bounded_and_need_progress(slurm, project):
-    always = ["fault.action=SIGTERM", "fault.once=false"]
-    stuck = launch(*always, "fault.when=start", "label=stuck")
-    bounded = launch(*always, "label=bounded", max_num_timeout=1)
+def test_requeues_are_bounded_and_need_progress(slurm, plain):
+    plain.write(
+        "plain.py",
+        """
+        import os, signal
+        from orchestrator.worker.context import current_run
+        from orchestrator.worker.signals import Stopped
+
+        def main(cfg):
+            run = current_run()
+            run.stops_itself = True
+            os.kill(os.getpid(), signal.SIGTERM)
+            if cfg.saves:
+                (run.xp.folder / "checkpoint.th").write_text("saved")
+            raise Stopped
+        """,
+    )
+    stuck = launch("+saves=false")
+    bounded = launch("+saves=true", max_num_timeout=2)
     stuck, bounded = wait_until_ended(stuck), wait_until_ended(bounded)
-    assert endings(stuck) == [("requeued", "preempted")] * 2 + [("failed", "no progress")]
-    assert endings(bounded) == [("requeued", "preempted"), ("failed", "too many requeues")]
-    assert steps_taken(bounded) == [1, 2]
+    requeues = [("requeued", "preempted")] * 2
+    assert endings(stuck) == [*requeues, ("failed", "no progress")]
+    assert endings(bounded) == [*requeues, ("failed", "too many requeues")]
     assert slurm_state(stuck.job_id) == slurm_state(bounded.job_id) == "FAILED"
+
+
+@pytest.mark.parametrize(("when", "steps"), [("start", []), ("step", [1])])
+def test_a_solver_that_is_stopped_has_made_progress_if_it_took_a_step(project, when, steps):
+    status = orchestrator.run(["fault.action=SIGTERM", f"fault.when={when}"])
+    assert (status.state, steps_taken(status)) == ("cancelled", steps)
+    assert has_saved_since(status.attempt) == bool(steps)
 
 
 def test_requeues_that_slurm_makes_by_itself_are_bounded_too(slurm, plain):
@@ -114,7 +148,8 @@ def test_requeues_that_slurm_makes_by_itself_are_bounded_too(slurm, plain):
 def test_another_entry_point_is_requeued_without_its_siblings(slurm, plain):
     plain.grid("g", "launcher(x=1, gate='go')\nlauncher(x=2, gate='go')")
     sibling, status = orchestrator.run_grid("g", monitor=False, silent=True)
-    wait_for(lambda: all((one.folder / "environment0.json").exists() for one in (sibling, status)))
+    wait_until_running(sibling)
+    wait_until_running(status)
     shell("scancel", "--signal=USR2", status.job_id)
     wait_for(lambda: plain.states("g") == ["running", "pending"])
     (plain.root / "go").touch()
