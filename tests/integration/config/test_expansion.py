@@ -79,9 +79,9 @@ def test_a_dora_project_is_held_to_the_limits(builtin, composes_itself):
     lab = DoraLab(builtin, HYDRA + own * composes_itself)
     lab.write("conf/config.yaml", CONFIG + yaml.safe_dump(multiplying()))
     # In a process of its own, since importing the project registers it with Dora for good.
-    assert (
-        "interpolations expand to more than" in builtin.orch("launch", "--dry-run", status=2).stderr
-    )
+    launcher = builtin.fork("launch", "--dry-run")
+    assert launcher.wait() == 2
+    assert "interpolations expand to more than" in launcher.output.read_text()
 
 
 def test_a_circle_is_left_for_omegaconf_to_report(plain):

@@ -79,7 +79,8 @@ def test_it_trains_as_a_plain_torch_loop_does(fresh):
                 return {}
         """,
     )
-    status = train("solver._target_=watched.Watched", "optim.epochs=2", "num_threads=1")
+    short = ["optim.epochs=2", "dataset.batch_size=250", "num_threads=1"]
+    status = train("solver._target_=watched.Watched", *short)
     batches, start = torch.load("batches.pt"), torch.load("start.pt")
     points = torch.cat([points for points, _ in batches])
     assert points.unique(dim=0, return_counts=True)[1].tolist() == [2] * 4000

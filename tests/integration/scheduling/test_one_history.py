@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 from in_process import orch
+from kept_composers import kept_composers  # noqa: F401
 from labs import CONFIG
 from support import shell, wait_for
 
@@ -67,7 +68,7 @@ def test_a_solver_is_mixed_from_the_step_of_its_checkpoint(project):
     first = orchestrator.run(["fault.action=raise", "fault.step=8"])
     wait_for(lambda: first.xp.history())
     project.write("probe.py", (project.root / "probe.py").read_text() + "MENDED = True\n")
-    project.orch("run")
+    assert project.fork("run").wait() == 0
     [status] = project.statuses()
     assert (status.state, status.mixed) == ("completed", "step 6")
 

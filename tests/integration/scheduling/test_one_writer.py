@@ -1,6 +1,7 @@
 """An XP has one writer at a time, also when that is `orch run`."""
 
 import json
+import os
 import signal
 
 import psutil
@@ -45,7 +46,7 @@ def test_a_holder_that_comes_back_from_the_dead_cannot_write(plain):
                 get_xp().link.push_metrics({"by": "the dead"})
         """,
     )
-    dead = plain.start("run")
+    dead = plain.fork("run")
     wait_for(lambda: psutil.Process(dead.pid).status() == psutil.STATUS_STOPPED)
     [status] = plain.statuses()
     assert status.history == [{"by": "the dead"}]
@@ -67,7 +68,7 @@ def test_a_holder_that_comes_back_from_the_dead_cannot_write(plain):
     )
     plain.orch("run", "--code", "today")
     records = {path: path.read_bytes() for path in status.folder.rglob("*.json")}
-    dead.send_signal(signal.SIGCONT)
+    os.kill(dead.pid, signal.SIGCONT)
     assert dead.wait() == 1
     assert "stops without writing" in dead.output.read_text()
     assert {path: path.read_bytes() for path in status.folder.rglob("*.json")} == records

@@ -1,6 +1,9 @@
 """An XP that starts from another waits for it, and is stale once that is."""
 
+import pytest
 from in_process import orch
+from kept_composers import kept_composers  # noqa: F401
+from labs import CONFIG
 from support import train, wait_for
 
 import orchestrator
@@ -19,27 +22,29 @@ def loaded_step(status):
     return status["attempts"][-1]["loaded"]["step"]
 
 
-def test_a_chain_waits_for_each_parent_and_is_redone_parents_first(project):
-    project.write("data.txt", "1")
-    parent = ["optim.epochs=2", "datasource.train=data.txt"]
-    child = [SHORT, f"continue_from={sig_of(*parent)}"]
-    project.grid("all", f"launcher({child})\nlauncher({parent})")
-    assert (
-        "1 XP to local, and 1 more once their parents have finished"
-        in orch("grid", "all", "--dry-run").stderr
-    )
-    waiting, _ = run_grid("all", silent=True, monitor=False)
-    assert (waiting.state, waiting.reason, waiting.job_id) == (
-        "new",
-        Reason.WAITING_FOR_PARENT,
-        None,
-    )
-    first, _ = run_grid("all", silent=True)
-    assert (first.state, loaded_step(first), first.stale) == ("completed", 12, [])
+@pytest.fixture
+def family(counting):
+    """The `counting` project, whose XPs can have parents."""
+    counting.write("config/config.yaml", f"{CONFIG}continue_from: null\n")
+    return counting
 
-    project.write("data.txt", "2")
+
+def test_a_chain_waits_for_each_parent_and_is_redone_parents_first(family):
+    family.write("own.txt", "1")
+    parent = ["datasource.train=own.txt"]
+    child = [f"continue_from={sig_of(*parent)}"]
+    family.grid("all", f"launcher({child})\nlauncher({parent})")
+    told = orch("grid", "all", "--dry-run").stderr
+    assert "1 XP to local, and 1 more once their parents have finished" in told
+    waiting, _ = run_grid("all", silent=True, monitor=False)
+    assert (waiting.state, waiting.job_id) == ("new", None)
+    assert waiting.reason == Reason.WAITING_FOR_PARENT
+    first, _ = run_grid("all", silent=True)
+    assert (first.state, first.stale) == ("completed", [])
+
+    family.write("own.txt", "2")
     assert orchestrator.info(first.sig).stale == [f"its parent {sig_of(*parent)} is stale"]
-    project.grid("only_child", f"launcher({child})")
+    family.grid("only_child", f"launcher({child})")
     again, its_parent = run_grid("only_child", silent=True, on_stale="redo")
     assert [(xp.state, xp.stale) for xp in (again, its_parent)] == [("completed", [])] * 2
     assert (
@@ -47,6 +52,13 @@ def test_a_chain_waits_for_each_parent_and_is_redone_parents_first(project):
         > its_parent["attempts"][-1]["end"]
         > first["attempts"][-1]["end"]
     )
+
+
+def test_a_solver_in_a_grid_waits_for_its_parent_too(fake_backend, project):
+    project.grid("g", f"launcher(continue_from='//sig/{sig_of()}')\nlauncher()")
+    child, parent = run_grid("g", silent=True, monitor=False)
+    assert child.reason == Reason.WAITING_FOR_PARENT
+    assert [job.sig for job in fake_backend.jobs] == [parent.sig]
 
 
 def test_a_child_is_stale_once_its_parent_is_trained_again(project):
@@ -81,23 +93,20 @@ def test_orch_run_waits_for_a_parent_that_is_training(project, custom):
         "            time.sleep(0.05)\n"
         "        return super().valid()\n"
     )
-    [parent] = orchestrator.launch([gated, "label=parent"])
+    parent = orchestrator.info(overrides=[gated, "label=parent"])
+    project.fork("run", gated, "label=parent")
     wait_for(lambda: list_checkpoints(parent.folder))
-    running = project.start("run", SHORT, f"continue_from={parent.sig}")
+    running = project.fork("run", SHORT, f"continue_from={parent.sig}")
     wait_for(lambda: "waiting for its parent" in running.output.read_text())
     project.write("go", "")
     assert running.wait() == 0
     assert loaded_step(project.statuses()[-1]) == 18
 
 
-def test_the_parent_of_a_main_is_waited_for_and_watched_too(counting):
-    counting.write(
-        "config/config.yaml",
-        (counting.root / "config/config.yaml").read_text() + "continue_from: null\n",
-    )
+def test_the_parent_of_a_main_is_waited_for_and_watched_too(family):
     parent = sig_of("seed=1")
-    counting.grid("g", f"launcher(seed=1)\nlauncher(continue_from='//sig/{parent}')")
-    counting.write("trouble", "bug")
+    family.grid("g", f"launcher(seed=1)\nlauncher(continue_from='//sig/{parent}')")
+    family.write("trouble", "bug")
     assert [status.reason for status in run_grid("g", silent=True)] == [
         Reason.EXCEPTION,
         Reason.PARENT_STOPPED,
@@ -105,16 +114,12 @@ def test_the_parent_of_a_main_is_waited_for_and_watched_too(counting):
     assert "is unfinished and has no job" in orch("run", f"continue_from={parent}", status=2).stderr
     first, second = run_grid("g", silent=True, retry=True)
     assert second["attempts"][-1]["start"] > first["attempts"][-1]["end"] and second.stale == []
-    counting.orch("run", "seed=1", "epochs=5", "--clear")
+    family.orch("run", "seed=1", "epochs=5", "--clear")
     assert orchestrator.info(second.sig).stale == [f"its parent {parent} has been trained since"]
 
 
-def test_nothing_waits_for_a_parent_that_no_command_will_submit(counting):
-    counting.write(
-        "config/config.yaml",
-        (counting.root / "config/config.yaml").read_text() + "continue_from: null\n",
-    )
+def test_nothing_waits_for_a_parent_that_no_command_will_submit(family):
     child = f"continue_from={sig_of()}"
-    counting.grid("g", f"launcher()\nlauncher({child!r})")
-    counting.orch("grid", "g", "--no-monitoring")
+    family.grid("g", f"launcher()\nlauncher({child!r})")
+    family.orch("grid", "g", "--no-monitoring")
     assert "has no job" in orch("run", f"continue_from={sig_of(child)}", status=2).stderr

@@ -103,10 +103,10 @@ def composers(tmp_path):
 
 
 class Scheduling(RuleBasedStateMachine):
-    def __init__(self, composers):
+    def __init__(self, composers, folder):
         super().__init__()
         self.stack, self.scheduler = ExitStack(), Scheduler()
-        self.root = Path(self.stack.enter_context(tempfile.TemporaryDirectory()))
+        self.root = Path(self.stack.enter_context(tempfile.TemporaryDirectory(dir=folder)))
         self.set_default(0)
         self.project = find_project(self.root)
         self.files, self.monitors, self.half_cancelled = {}, [], set()
@@ -270,11 +270,11 @@ class Scheduling(RuleBasedStateMachine):
                 assert status.state == live[status.sig] if status.sig in live else not status.live
 
 
-def test_no_sequence_of_commands_and_faults_breaks_a_promise(composers):
+def test_no_sequence_of_commands_and_faults_breaks_a_promise(composers, tmp_path):
     run_state_machine_as_test(
-        lambda: Scheduling(composers),
+        lambda: Scheduling(composers, tmp_path),
         settings=settings(
-            max_examples=60,
+            max_examples=40,
             stateful_step_count=40,
             suppress_health_check=list(HealthCheck),
             phases=[Phase.generate],

@@ -105,7 +105,7 @@ def test_tables_mask_a_credential_that_was_stored_before_it_was_known(plain):
     assert "x=${MY_TOKEN}" in json.loads(orch("info", sig, "--json").stdout)["overrides"]
 
 
-def test_an_argparse_default_from_the_shell_is_stored_as_a_reference(builtin):
+def test_an_argparse_default_from_the_shell_is_stored_as_a_reference(builtin, monkeypatch):
     builtin.write("pkg/__init__.py", "")
     builtin.write(
         "pkg/train.py",
@@ -120,7 +120,10 @@ def test_an_argparse_default_from_the_shell_is_stored_as_a_reference(builtin):
             print("got", parser.parse_args().token[::-1])
         """,
     )
-    assert f"got {TOKEN[::-1]}" in builtin.orch("run", env={"MY_TOKEN": TOKEN}).stdout
+    monkeypatch.setenv("MY_TOKEN", TOKEN)
+    running = builtin.fork("run")
+    assert running.wait() == 0
+    assert f"got {TOKEN[::-1]}" in running.output.read_text()
     [config] = builtin.root.glob("outputs/xps/*/orch.yaml")
     assert "${oc.env:MY_TOKEN}" in config.read_text() and leaks(builtin.root / "outputs") == []
 

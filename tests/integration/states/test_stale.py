@@ -11,6 +11,7 @@ import pytest
 from dora_projects import CONFIG as DORA_CONFIG
 from dora_projects import HYDRA, DoraLab
 from in_process import orch
+from kept_composers import kept_composers  # noqa: F401
 from labs import CONFIG
 
 import orchestrator
@@ -243,7 +244,7 @@ def test_another_thread_finds_changed_defaults_without_touching_hydra(counting, 
 
 def test_a_dora_projects_results_go_stale_too(builtin):
     lab = DoraLab(builtin, HYDRA)
-    builtin.orch("run", "x=1")
+    assert builtin.fork("run", "x=1").wait() == 0
     assert builtin.json("status")[0]["stale"] == []
     lab.write("conf/config.yaml", DORA_CONFIG.replace("lr: 0.1", "lr: 0.2"))
     with ThreadPoolExecutor() as pool:
