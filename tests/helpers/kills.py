@@ -102,16 +102,14 @@ def run_with_kills(project, ranks, kills, seed):
     ]
     unbroken = on_ranks(project, ranks, [[*overrides, "label=unbroken"]])("label=unbroken")
     folder = info(overrides=overrides, project=project.root).folder
-    command = (
-        ["run", *overrides] if ranks == 1 else ["run", f"--nproc-per-node={ranks}", *overrides]
-    )
-    start = project.fork if ranks == 1 else project.start
+    command = ["run", *overrides, "checkpoint.every_steps=3", "fault.pace=0.02"]
+    command += ["dataset.num_workers=1"]
+    if ranks > 1:
+        command += [f"--nproc-per-node={ranks}"]
     landed = []
     for kind in rng.sample(KINDS * -(-kills // len(KINDS)), kills):
         before = _steps(folder)
-        process = start(
-            *command, "dataset.num_workers=2", "checkpoint.every_steps=3", "fault.pace=0.02"
-        )
+        process = project.fork_with_ranks(*command)
         if _strike(process, folder, kind, rng, ranks):
             landed.append(kind)
         process.wait()

@@ -7,6 +7,7 @@ import shlex
 
 import in_process
 import pytest
+from feeds import on_ranks
 from support import failure
 
 import orchestrator
@@ -54,9 +55,11 @@ def test_a_plan_is_carried_through_trials_to_a_winner(builtin):
     diverging = {"parallel.micro_batch": 2, "optim.lr": 1e30, "watchdog.non_finite_steps": 2}
     with open("trials.py", "a") as file:
         file.write(f"    launcher({diverging})\n")
-    # It needs no ranks of its own to fail, and the grid then runs only the other two.
-    failure(*orchestrator.run_grid("trials.py", dry_run=True, silent=True)[-1].overrides)
-    builtin.orch("grid", "trials.py", status=1)
+    # The trials train in forks, and the grid finds them ended. In the next test it starts them.
+    *sound, diverged = orchestrator.run_grid("trials.py", dry_run=True, silent=True)
+    on_ranks(builtin, 2, [[*trial.overrides, "slurm.gpus=2"] for trial in sound])
+    failure(*diverged.overrides)
+    in_process.orch("grid", "trials.py", status=1)
 
     results = json.loads(planned("--results", "trials", "--json").stdout)
     first, second, failed = results["trials"]
