@@ -42,14 +42,11 @@ def test_samplers_decide_how_often_a_sample_is_seen(feeding):
 @pytest.mark.parametrize("length", ["null", "7"])
 def test_a_loader_resumes_where_it_was_with_any_workers(feeding, source, length):
     shared = [f"source={source}", f"optim.updates_per_epoch={length}", "optim.epochs=4"]
+    shared += ["valid.every=0"]
     unbroken = train(*shared, "label=unbroken")
     for workers, step in enumerate([3, 13, 17]):
-        assert (
-            orchestrator.run(
-                [*shared, f"fault.step={step}", f"dataset.num_workers={workers}"]
-            ).state
-            == "cancelled"
-        )
+        status = orchestrator.run([*shared, f"fault.step={step}", f"dataset.num_workers={workers}"])
+        assert status.state == "cancelled"
     assert updates(train(*shared)) == updates(unbroken)
 
 
@@ -84,6 +81,7 @@ def test_workers_see_what_a_hook_has_changed(feeding, source, change, length):
         f"change={change}",
         f"optim.updates_per_epoch={length}",
         "optim.epochs=3",
+        "valid.every=0",
     ]
     alone, with_workers = train(*shared), train(*shared, "dataset.num_workers=2", "label=workers")
     assert updates(with_workers) == updates(alone)

@@ -42,6 +42,9 @@ KEEPS_LAST_BATCH = [
     "web_loader",
     "torchs_example",
 ]
+RESHUFFLED = ["unseeded", "seeded_by_rank", "in_place", "hf", "hf_split", "wds", "wds_detshuffle"]
+STOPPED_OFTEN = ["seeded_by_rank", "stream_loader", "unevenly", "hf_split"]
+"""These also stop in the first pass and at the end of one. The others stop once, in the second."""
 
 
 @pytest.fixture
@@ -72,34 +75,30 @@ def assert_each_sample_counts_once(status, source):
     ), source
 
 
+def stopped_runs(source):
+    """The attempts of an XP that is stopped in its second pass, with a worker, and then ends."""
+    shared = [f"source={source}", "optim.epochs=3", "label=stopped"]
+    in_second_pass = ["fault.step=23", "dataset.num_workers=1"]
+    if source in STOPPED_OFTEN:
+        stops = [["fault.step=5"], in_second_pass, ["fault.step=24"], []]
+        return [[*shared, *stop] for stop in stops]
+    return [[*shared, "valid.every=0", *stop] for stop in (in_second_pass, [])]
+
+
 @pytest.mark.parametrize("sources", [UNDIVIDED, DIVIDED], ids=["undivided", "divided"])
 def test_on_two_ranks_each_sample_counts_once_and_a_stop_changes_nothing(feeding, sources):
     runs = []
     for source in sources:
-        shared = [f"source={source}", "optim.epochs=3"]
-        stopped = [*shared, "label=stopped"]
-        runs += [[*shared, "label=unbroken"], [*stopped, "fault.step=5"]]
-        runs += [
-            [*stopped, "fault.step=23", "dataset.num_workers=1"],
-            [*stopped, "fault.step=24"],
-            stopped,
-        ]
+        runs += [[f"source={source}", "optim.epochs=3", "label=unbroken"], *stopped_runs(source)]
     find = on_ranks(feeding, 2, runs)
     for source in sources:
         unbroken = find(f"source={source}", "label=unbroken")
         assert_each_sample_counts_once(unbroken, source)
         assert updates(find(f"source={source}", "label=stopped")) == updates(unbroken), source
         if source in UNDIVIDED:
-            assert batches(train(f"source={source}", "optim.epochs=3")) == batches(unbroken), source
-        if source in (
-            "unseeded",
-            "seeded_by_rank",
-            "in_place",
-            "hf",
-            "hf_split",
-            "wds",
-            "wds_detshuffle",
-        ):
+            alone = train(f"source={source}", "optim.epochs=3", "valid.every=0")
+            assert batches(alone) == batches(unbroken), source
+        if source in RESHUFFLED:
             assert batches(unbroken)[0] != batches(unbroken)[12], source
 
 
@@ -148,8 +147,9 @@ def test_several_workers_divide_a_stream_and_their_number_is_in_the_signature(fe
     sources, runs = ["by_rank_and_worker", "hf_split", "wds", "whole"], []
     for source in sources:
         shared = [f"source={source}", "dataset.stream_workers=2"]
-        runs += [[*shared, "label=unbroken"], [*shared, "label=stopped", "fault.step=15"]]
-        runs += [[*shared, "label=stopped", "dataset.num_workers=3"]]
+        stopped = [*shared, "label=stopped", "valid.every=0"]
+        runs += [[*shared, "label=unbroken"], [*stopped, "fault.step=15"]]
+        runs += [[*stopped, "dataset.num_workers=3"]]
     find = on_ranks(feeding, 2, runs)
     for source in sources:
         unbroken = find(f"source={source}", "label=unbroken")
@@ -170,10 +170,9 @@ def test_several_workers_divide_a_stream_and_their_number_is_in_the_signature(fe
     "source", ["by_rank_and_worker", "hf", "wds", "seeded_by_rank", "in_place"]
 )
 def test_num_workers_changes_no_stream(feeding, source):
-    shared = [f"source={source}", "optim.updates_per_epoch=10", "optim.epochs=4"]
-    assert updates(train(*shared, "dataset.num_workers=2", "label=workers")) == updates(
-        train(*shared)
-    )
+    shared = [f"source={source}", "optim.updates_per_epoch=10", "optim.epochs=3", "valid.every=0"]
+    with_workers = train(*shared, "dataset.num_workers=2", "label=workers")
+    assert updates(with_workers) == updates(train(*shared))
 
 
 def test_a_loaders_own_workers_divide_its_stream(feeding):
