@@ -94,8 +94,9 @@ def test_on_two_ranks_losses_equal_a_plain_loop_and_metrics_cover_both(habits):
     assert counts == find("metrics=by_class").metrics["valid"]["counts"]
     for run in runs[:4]:
         assert_equals_plain_loop(find(*run))
+    statuses = habits.statuses()
     for kind in kinds:
-        [status] = [found for found in habits.statuses() if found.overrides == [f"metrics={kind}"]]
+        [status] = [found for found in statuses if found.overrides == [f"metrics={kind}"]]
         single = train(f"metrics={kind}", "label=single")
         for stage in ("train", "valid"):
             expected = {

@@ -1,5 +1,6 @@
 """Split models on CPU ranks, against one process."""
 
+import functools
 import json
 import shutil
 
@@ -30,9 +31,13 @@ def xp(*parts):
 
 
 def run_on(sandbox, ranks, runs):
-    assert [
-        rank.wait() for rank in sandbox.start_ranks(ranks, [overrides(one) for one in runs])
-    ] == [0] * ranks
+    processes = sandbox.start_ranks(ranks, [overrides(run) for run in runs])
+    assert [process.wait() for process in processes] == [0] * ranks
+
+
+@functools.cache
+def weights_in(folder, load_best):
+    return orchestrator.get_solver_from_xp(folder, load_best=load_best).model.state_dict()
 
 
 def assert_trains_alike(split, alone):
@@ -45,11 +50,8 @@ def assert_trains_alike(split, alone):
         alone.metrics["valid"]["loss"], rel=2e-5
     ), split.name
     for best in (True, False):
-        weights, wanted = (
-            orchestrator.get_solver_from_sig(one.sig, load_best=best).model
-            for one in (split, alone)
-        )
-        torch.testing.assert_close(weights.state_dict(), wanted.state_dict(), rtol=0, atol=3e-4)
+        weights, wanted = weights_in(split.folder, best), weights_in(alone.folder, best)
+        torch.testing.assert_close(weights, wanted, rtol=0, atol=3e-4)
 
 
 def test_layouts_alone_train_as_one_process_and_resume_as_one_another(builtin):
@@ -76,12 +78,17 @@ def test_layouts_alone_train_as_one_process_and_resume_as_one_another(builtin):
 
 def test_layouts_combine_on_four_ranks(builtin):
     # Neither 6 nor 3 experts divide among the ranks that shard them.
-    moe = "model=moe model.experts=6 model.layers=2"
+    moe = "model=moe model.experts=6 model.layers=1"
     first = f"{moe} ep=2 fsdp.use=true"
     resumed = f"{moe} tp=2 fsdp.use=true fsdp.stage=2 optim.epochs=2 resume_from={xp(first).sig}"
-    dense = ["tp=2 pp=2 micro_batch=4", "cp=2 pp=2 fsdp.use=true fsdp.stage=1 micro_batch=4"]
+    # Torch plans each of an optimizer's operations for each mesh, and Adam has many.
+    sgd = "model.layers=2 optim.optimizer=sgd optim.lr=0.1"
+    dense = [
+        f"{sgd} tp=2 pp=2 micro_batch=4",
+        f"{sgd} cp=2 pp=2 fsdp.use=true fsdp.stage=1 micro_batch=4",
+    ]
     run_on(builtin, 4, [*dense, first, resumed])
-    alone = train(*overrides())
+    alone = train(*overrides(sgd))
     for layout in dense:
         assert_trains_alike(xp(layout), alone)
     assert_trains_alike(xp(first), train(*overrides(moe)))
@@ -169,10 +176,10 @@ def test_a_kind_that_the_declaration_leaves_out_is_neither_submitted_nor_planned
         "parallel.cp=2 needs `attention`"
         in in_process.orch("launch", OWN, "parallel.cp=2", "-g", 2, status=2).stderr
     )
-    layouts = [
-        one.layout for one in orchestrator.plan(overrides=[OWN], gpus=2, seq_len=8192).estimates
-    ]
-    assert {(one.tp, one.pp, one.cp) for one in layouts} == {(1, 1, 1), (2, 1, 1), (1, 2, 1)}
+    estimates = orchestrator.plan(overrides=[OWN], gpus=2, seq_len=8192).estimates
+    layouts = [estimate.layout for estimate in estimates]
+    degrees = {(layout.tp, layout.pp, layout.cp) for layout in layouts}
+    assert degrees == {(1, 1, 1), (2, 1, 1), (1, 2, 1)}
 
 
 def test_an_initializer_that_misses_a_mask_is_named(project, custom):

@@ -44,9 +44,9 @@ def test_stopping_at_every_kind_of_place_changes_nothing(project, stream):
 
 
 def test_the_comparison_sees_a_difference(project):
-    one, other = (orchestrator.run([*NOISY, f"optim.lr={lr}"]) for lr in (0.02, 0.0200001))
+    first, second = (orchestrator.run([*NOISY, f"optim.lr={lr}"]) for lr in (0.02, 0.0200001))
     assert {"model", "ema", "best_state", "optimizer", "history", "steps"} <= {
-        found.split("/")[0] for found in differences(one, other)
+        found.split("/")[0] for found in differences(first, second)
     }
 
 
