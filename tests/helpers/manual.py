@@ -4,8 +4,6 @@ import doctest
 import os
 import re
 import subprocess
-import sys
-from pathlib import Path
 
 BLOCK = re.compile(r"^```(console|pycon)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 DOCUMENTED_HOME = "/home/me"
@@ -50,22 +48,42 @@ def _python_session(examples):
     )
 
 
-def follow(page, home, programs=Path(sys.executable).parent):
-    """Type each command of a page in turn, starting in `home`. Returns how many there were."""
-    folder, typed = home, 0
-    for language, block in BLOCK.findall(page.read_text()):
-        block = block.replace(DOCUMENTED_HOME, str(home))
-        if language == "pycon":
-            examples = doctest.DocTestParser().get_examples(block)
-            printed = _run([programs / "python", "-c", _python_session(examples)], folder, programs)
-            _assert_shown(block, "".join(example.want for example in examples), printed)
-            typed += len(examples)
-            continue
-        for entry in re.split(r"^\$ ", block, flags=re.MULTILINE)[1:]:
-            command, _, documented = entry.partition("\n")
-            if command.startswith("cd "):
-                folder /= command.removeprefix("cd ")
-            else:
-                _assert_shown(command, documented, _run(["sh", "-c", command], folder, programs))
-            typed += 1
-    return typed
+class Reader:
+    """Types the commands of the manual's pages in `home`, with the programs of that folder."""
+
+    def __init__(self, home, programs):
+        self.home, self.programs = home, programs
+        self._printed = {}
+
+    def follow(self, page):
+        """Type each command of a page in turn, and return how many there were.
+
+        Where the page first shows a command that an earlier page had, its effect is there already.
+        What it printed then is compared with this page.
+        """
+        earlier = dict(self._printed)
+        folder, typed = self.home, 0
+        for language, block in BLOCK.findall(page.read_text()):
+            block = block.replace(DOCUMENTED_HOME, str(self.home))
+            if language == "pycon":
+                typed += self._type_python(block, folder)
+                continue
+            for entry in re.split(r"^\$ ", block, flags=re.MULTILINE)[1:]:
+                command, _, documented = entry.partition("\n")
+                typed += 1
+                if command.startswith("cd "):
+                    folder /= command.removeprefix("cd ")
+                    continue
+                printed = earlier.pop((folder, command), None)
+                if printed is None:
+                    printed = _run(["sh", "-c", command], folder, self.programs)
+                self._printed[folder, command] = printed
+                _assert_shown(command, documented, printed)
+        return typed
+
+    def _type_python(self, block, folder):
+        examples = doctest.DocTestParser().get_examples(block)
+        command = [self.programs / "python", "-c", _python_session(examples)]
+        documented = "".join(example.want for example in examples)
+        _assert_shown(block, documented, _run(command, folder, self.programs))
+        return len(examples)

@@ -10,12 +10,12 @@ import venv
 from pathlib import Path
 
 import pytest
-from manual import follow
+from manual import Reader
 from support import REPOSITORY, shell
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_orch_follows_the_readme(source, tmp_path):
+def test_an_installed_orch_follows_the_readme_and_the_tutorial(source, tmp_path):
     copy = tmp_path / "source"
     shutil.copytree(
         REPOSITORY,
@@ -43,9 +43,8 @@ def test_an_installed_orch_follows_the_readme(source, tmp_path):
     options = ["--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed"]
     shell(prefix / "bin/python", "-m", "pip", "install", *options, target)
     shutil.rmtree(copy)
-    assert shell(
-        prefix / "bin/python", "-c", "import orchestrator; print(orchestrator.__file__)"
-    ).startswith(packages)
+    imported = shell(prefix / "bin/python", "-c", "import orchestrator as o; print(o.__file__)")
+    assert imported.startswith(packages)
 
     def dashboard_files(root):
         files = (path for path in Path(root, "orchestrator/dashboard").rglob("*") if path.is_file())
@@ -63,4 +62,6 @@ def test_an_installed_orch_follows_the_readme(source, tmp_path):
     assert len(json.loads(built_in.stdout)) == 4
 
     if source == "wheel":
-        assert follow(REPOSITORY / "README.md", tmp_path, programs=prefix / "bin") > 3
+        reader = Reader(tmp_path, prefix / "bin")
+        assert reader.follow(REPOSITORY / "README.md") > 3
+        assert reader.follow(REPOSITORY / "docs/tutorial.md") > 10
