@@ -4,10 +4,11 @@ import itertools
 import json
 import os
 import pickle
-import subprocess
+import runpy
 import sys
 from importlib.metadata import version
 
+from forks import Fork
 from in_process import orch
 
 import orchestrator
@@ -110,15 +111,17 @@ class DoraLab:
             del sys.modules[name]
 
     def dora(self, *arguments):
-        done = subprocess.run(
-            [sys.executable, "-B", "-m", "dora", *arguments],
-            cwd=self.root,
-            env=os.environ,
-            capture_output=True,
-            text=True,
-        )
-        assert done.returncode == 0, done.stdout + done.stderr
-        return done
+        """Run Dora's own command, and return all that it printed."""
+        fork = Fork(_run_dora, arguments, self.root, self.root.parent / "dora-output.txt")
+        assert fork.wait() == 0
+        return fork.output.read_text()
+
+
+def _run_dora(*arguments):
+    sys.dont_write_bytecode = True
+    sys.path.insert(0, os.getcwd())
+    sys.argv = ["dora", *arguments]
+    runpy.run_module("dora", run_name="__main__")
 
 
 def open_lab(sandbox, train, monkeypatch):

@@ -82,7 +82,7 @@ def test_first_under_dora_then_under_orch(slurm, lab):
         lab.xps / record["sig"] for record in (retried, *doras, new)
     }
     assert "TimeLimit=00:07:00" in shell("scontrol", "show", "job", new["job_id"])
-    assert '{"valid": {"loss": 100}}' in lab.dora("info", "-f", new["sig"], "-m").stderr
+    assert '{"valid": {"loss": 100}}' in lab.dora("info", "-f", new["sig"], "-m")
 
     lab.write("conf/config.yaml", CONFIG.replace("0.1", "0.2"))
     lab.forget()

@@ -198,7 +198,7 @@ def test_a_queued_job_runs_its_snapshot_and_finds_the_live_project(lab):
 
 
 def test_local_ranks_meet_and_wait_for_the_callbacks_of_rank_0(lab):
-    command = lab.start("run", "-d", "--nproc-per-node=2", "do=[ranks,wait]")
+    command = lab.fork("run", "-d", "--nproc-per-node=2", "do=[ranks,wait]")
     wait_for(
         lambda: (
             len(list(lab.root.glob("results/xps/*/waiting*"))) == 2 or command.poll() is not None

@@ -16,11 +16,18 @@ from orchestrator.worker.context import Run
 from orchestrator.worker.exits import exhausted
 
 DIES_AFTER_SAVING = """
-    def step(self, batch):
-        if self.model.training and self.global_step > self._run.report["first_step"]:
-            self.trainer.checkpointer.wait()
+    import os
+    import signal
+
+    from orchestrator.experiment.checkpoints import checkpoint_name
+    from orchestrator.worker.context import current_run
+
+    def main(cfg):
+        run = current_run()
+        step = run.attempt.number
+        (run.xp.folder / "checkpoints" / checkpoint_name(step, 1, step)).mkdir(parents=True)
+        if step < cfg.x:
             os.kill(os.getpid(), signal.SIGKILL)
-        return super().step(batch)
 """
 
 
@@ -36,18 +43,15 @@ def add_attempt(shelf, ending, saves=False):
     return xp
 
 
-def test_an_xp_that_is_killed_just_after_each_checkpoint_is_retried_to_its_end(project, custom):
+def test_an_xp_that_is_killed_just_after_each_checkpoint_is_retried_to_its_end(plain):
+    """No heartbeat tells of these checkpoints."""
     steps = MAX_AUTOMATIC_RETRIES + 2
-    overrides = [custom(DIES_AFTER_SAVING), "optim.epochs=1", f"optim.updates_per_epoch={steps}"]
-    project.grid("unlucky", f"launcher({overrides}, ['checkpoint.every_steps=1'])")
+    plain.write("plain.py", DIES_AFTER_SAVING)
+    plain.grid("unlucky", f"launcher(x={steps})")
     for _ in range(steps):
         orchestrator.run_grid("unlucky", monitor=False)
-        wait_for(lambda: not project.statuses()[0].live)
-        for pulse in project.root.glob(
-            "outputs/xps/*/attempts/*/pulse.json"
-        ):  # In case a heartbeat was quicker.
-            pulse.write_text(json.dumps(json.loads(pulse.read_text()) | {"saved_step": None}))
-    [status] = project.statuses()
+        wait_for(lambda: not plain.statuses()[0].live)
+    [status] = plain.statuses()
     assert (status.state, len(status.attempts)) == ("completed", steps)
 
 
