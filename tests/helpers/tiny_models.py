@@ -74,7 +74,7 @@ def shown(coder, samples):
     return texts
 
 
-def save_model(folder, seed=0, family="llama"):
+def save_model(folder, seed=0, family="llama", layers=2):
     import torch
     import transformers
 
@@ -87,7 +87,7 @@ def save_model(folder, seed=0, family="llama"):
     }
     shape |= {
         "hidden_size": 32,
-        "num_hidden_layers": 2,
+        "num_hidden_layers": layers,
         "num_attention_heads": 2,
         "max_position_embeddings": 160,
     }

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 from in_process import orch
-from support import shell, wait_for
+from support import endings, shell, wait_for
 from trained import ECHO, lines, open_copy
 
 import orchestrator
@@ -39,5 +39,8 @@ def test_a_preempted_mode_runs_again(slurm, work):
     done = orch("predict", xp.sig, ECHO, "--input", "a", "wait", "--batch-size", 1, "--submit")
     assert [line["input"] for line in lines(done)] == ["a", "wait"]
     assert f"as job {job.job_id}" in done.stderr and "from Python" in done.stderr
-    endings = [(one["state"], one["reason"]) for one in orchestrator.info(xp.sig)["attempts"]]
-    assert endings == [("completed", None), ("requeued", "preempted"), ("completed", None)]
+    assert endings(orchestrator.info(xp.sig)) == [
+        ("completed", None),
+        ("requeued", "preempted"),
+        ("completed", None),
+    ]

@@ -24,7 +24,7 @@ ODD = "odd $(touch ran) it's `touch ran`!"
 def offered(line):
     """The kind of answer, and each word's description, for the text before the cursor."""
     kind, *lines = orch("__complete", "fish", *line.split(" ")).stdout.split("\n")[:-1]
-    return kind, dict(one.split("\t") for one in lines)
+    return kind, dict(line.split("\t") for line in lines)
 
 
 def words(line):

@@ -75,7 +75,7 @@ def test_the_command_prints_its_url_listens_on_loopback_and_ends_quietly(shelf):
         printed = process.output.read_text()
         assert f"ssh -N -L {client.port}:127.0.0.1:{client.port} " in printed
         sockets = psutil.Process(process.pid).net_connections()
-        assert [one.laddr.ip for one in sockets if one.status == psutil.CONN_LISTEN] == [
+        assert [held.laddr.ip for held in sockets if held.status == psutil.CONN_LISTEN] == [
             "127.0.0.1"
         ]
         process.send_signal(signal.SIGINT)

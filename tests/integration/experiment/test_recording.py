@@ -53,7 +53,7 @@ def test_a_main_loses_no_step_to_a_kill_or_a_stop(plain):
         list(enumerate(expected)),
     )
     media = list_media(status.folder)
-    assert [(one.step, one.path.read_text()) for one in media] == [
+    assert [(item.step, item.path.read_text()) for item in media] == [
         (step, f"{first} on rank 0") for step, first in enumerate(expected)
     ]
-    assert {(one.key, one.path.parent.name) for one in media} == {("../../note", "media")}
+    assert {(item.key, item.path.parent.name) for item in media} == {("../../note", "media")}

@@ -90,9 +90,11 @@ def test_solvers_open_with_their_weights(unpack, name):
         assert solver.valid()["loss"] == pytest.approx(best, rel=TOLERANCE)
 
 
-def test_a_grid_resumes_what_was_killed_on_one_rank_and_on_two(unpack):
+def test_what_was_killed_resumes_on_one_rank_and_in_a_grid_on_two(unpack):
     project = unpack("solver")
-    project.orch("grid", "ranks")
+    # The test of its own code resumes this XP as a job.
+    orch("run", *project.record("label=killed1")["overrides"])
+    orch("grid", "ranks")
     for ranks in (1, 2):
         resumed, unbroken = (
             project.status(f"label=killed{ranks}"),
@@ -119,7 +121,7 @@ def test_a_dora_project_resumes(unpack):
     project = unpack("dora")
     killed = project.status("label=killed")
     before = killed.xp.history()
-    project.orch("grid", "pair")
+    orch("grid", "pair")
     assert killed.xp.history()[:2] == before  # Their durations too, so they were not trained again.
     assert_same_history(project.status("label=killed"), project.status("label=unbroken"))
 
@@ -147,7 +149,7 @@ def test_they_are_judged_by_what_they_record_and_go_on_with_their_own_code(unpac
     )
     causes = ["noisy.py has changed", "added=1 is new among the defaults"]
     assert [status.stale for status in project.statuses()] == [causes] * 4
-    project.orch("grid", "ranks", "label=killed1")
+    orch("grid", "ranks", "label=killed1")
     resumed = project.status("label=killed1")
     assert (resumed.stale, resumed.mixed) == (causes, None)
     assert_same_history(resumed, project.status("label=unbroken1"))

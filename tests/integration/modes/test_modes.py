@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
+from composers import share_composers
 from in_process import files_under, orch
 from made_up import Shelf, losses
 from safetensors.torch import load_file
@@ -73,7 +74,7 @@ def test_eval_uses_the_weights_that_were_asked_for_and_leaves_the_training_alone
     assert best.metrics["loss"] == xp.history[1]["valid"]["loss"]
     assert ema.metrics["loss"] == pytest.approx(xp.history[2]["valid"]["loss"] - 9, abs=1e-6)
     assert last.metrics["loss"] == get_solver_from_xp(xp, load_best=False).valid()["loss"]
-    assert [(one.name, one.step, one.best_epoch) for one in (best, last)] == [
+    assert [(result.name, result.step, result.best_epoch) for result in (best, last)] == [
         ("default", 18, 2),
         ("last", 18, None),
     ]
@@ -205,10 +206,8 @@ def test_a_checkpoint_works_in_its_xp_and_anywhere_else(work, xp, tmp_path):
         refusal("eval", copy, "--name", name, "data.valid=0")
         assert orchestrator.info(outside.sig).state == "failed"
         assert orchestrator.info(evaluate(copy, name=name).sig).state == "completed"
-    assert (
-        RunSource(orchestrator.info(outside.sig).xp).info(orchestrator.info(outside.sig), None)
-        is None
-    )  # No empty run in a tracker.
+    stand_in = orchestrator.info(outside.sig)
+    assert RunSource(stand_in.xp).info(stand_in, None) is None  # No empty run in a tracker.
 
     (copy / "state.pkl").write_bytes(b"cut")
     assert "state.pkl has 3 bytes" in refusal("export", copy, "again", status=1)
@@ -296,6 +295,7 @@ def test_a_project_with_its_own_main(work, tmp_path, monkeypatch):
 def test_a_mistake_changes_nothing(tmp_path_factory, monkeypatch, command, words):
     project = trained_project(tmp_path_factory.getbasetemp())
     # All cases share its composer, which is slow to start.
+    monkeypatch.setattr("orchestrator.config.stored.Composer", lambda _: project.composer())
     monkeypatch.setattr("orchestrator.project.discovery.discover", lambda where: project)
     root = project.root
     monkeypatch.chdir(root)
@@ -327,13 +327,8 @@ def test_inputs_come_out_in_order_as_they_were_given(work, xp, monkeypatch):
     assert [line["input"] for line in lines(done)] == texts
     assert [line["output"] for line in lines(done)] == [["str", 4]] * 4 + [["str", 2], None]
     assert "é" in done.stdout and not set("\u2028\x1b\x9b") & set(done.stdout)
-    assert [
-        one["input"]
-        for one in lines(orch("predict", xp.sig, ECHO, "--text", "-i", "user.py", "a=b"))
-    ] == [
-        "user.py",
-        "a=b",
-    ]
+    literal = orch("predict", xp.sig, ECHO, "--text", "-i", "user.py", "a=b")
+    assert [line["input"] for line in lines(literal)] == ["user.py", "a=b"]
 
     for name, content in {
         "a.png": "x",
@@ -430,7 +425,8 @@ def test_a_program_takes_any_batch(work, xp):
         torch.testing.assert_close(program(x := torch.randn(size, 4)), model(x))
 
 
-def test_the_lm_recipe(builtin):
+def test_the_lm_recipe(builtin, monkeypatch):
+    share_composers(monkeypatch)
     builtin.write("train.txt", "the cat sat on the mat. " * 40)
     builtin.write("test.txt", "the mat sat on the cat. " * 4)
     small = [
@@ -439,6 +435,7 @@ def test_the_lm_recipe(builtin):
         "solver.sample_bytes=12",
         "num_threads=1",
         "optim.epochs=1",
+        "dataset.batch_size=8",
     ]
     status = orchestrator.run([*small, "datasource.train=train.txt"])
     Path("train.txt").unlink()
@@ -472,9 +469,9 @@ def test_equal_requests_share_a_job_and_each_can_be_cancelled(work, xp, monkeypa
     )
     assert "pending already" in refusal("eval", xp.sig)
     assert "--name default" in refusal("eval", xp.sig, "data.valid=3")
-    assert all(one["snapshot"] for one in orchestrator.info(xp.sig)["attempts"][1:])
+    assert all(attempt["snapshot"] for attempt in orchestrator.info(xp.sig)["attempts"][1:])
 
-    assert [one.job_id for one in orchestrator.cancel(first.job_id)] == [first.job_id]
+    assert [job.job_id for job in orchestrator.cancel(first.job_id)] == [first.job_id]
     assert "export cancelled" in orch("cancel", other.job_id).stdout
     wait_for(Path("started").exists)
     assert list(work.root.glob(".p.jsonl*"))

@@ -8,6 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import torch
+from composers import share_composers
 from in_process import orch
 from kills import recorded
 from support import FIXTURES, failure, train, unavailable, without_timings
@@ -37,7 +38,8 @@ TOKENS = torch.arange(3, 27).view(2, 12)
 
 
 @pytest.fixture
-def lab(builtin):
+def lab(builtin, monkeypatch):
+    share_composers(monkeypatch)
     save_model(builtin.root / "tiny")
     shutil.copytree(DATA, builtin.root / "data")
     shutil.copy(FIXTURES / "faulty.py", builtin.root)
@@ -101,10 +103,8 @@ def test_dpo_has_the_papers_loss_against_the_model_that_it_began_with(lab):
         [0.5 * (likelihood(solver.model, item) - likelihood(reference, item)) for item in pair]
         for pair in solver.datasets["valid"]
     ]
-    margins, valid = (
-        [chosen - rejected for chosen, rejected in rewards],
-        status.history[-1]["valid"],
-    )
+    margins = [chosen - rejected for chosen, rejected in rewards]
+    valid = status.history[-1]["valid"]
     assert valid["margin"] == pytest.approx(sum(margins) / 4, rel=1e-3) and valid["margin"] > 0
     assert valid["loss"] == pytest.approx(
         sum(math.log1p(math.exp(-item)) for item in margins) / 4, abs=1e-4
@@ -192,12 +192,8 @@ def test_plugins_in_a_fine_tuning(lab):
     )
     assert "9 records (chat)" in (log := status.attempt.log().read_text()) and "1 dropped" in log
     assert get_solver_from_xp(status).pretrained.format == "chat"
-    assert (
-        json.loads(orch("eval", status.sig, "--data", "data/sft.jsonl", "--json").stdout)[
-            "metrics"
-        ]["loss"]
-        > 0
-    )
+    result = json.loads(orch("eval", status.sig, "--data", "data/sft.jsonl", "--json").stdout)
+    assert result["metrics"]["loss"] > 0
     assert "embed_tokens.weight would learn" in failure(*SFT, "plugins=[tuning_plugins.Thaw]")
 
 
@@ -215,32 +211,26 @@ def test_eval_predict_and_export_of_an_adapter(lab):
         file.write('{"prompt": "a", "chosen": "b", "rejected": "c"}\n')
     assert "other records would be held out" in orch("eval", status.sig, status=2).stderr
     (lab.root / "data/dpo.jsonl").rename("pairs.jsonl")
-    result = json.loads(orch("eval", status.sig, "--data", "pairs.jsonl", "--json").stdout)[
-        "metrics"
-    ]
-    assert result["margin"] > 0 and result["margin"] != status.metrics["valid"]["margin"]
+    result = json.loads(orch("eval", status.sig, "--data", "pairs.jsonl", "--json").stdout)
+    assert 0 < result["metrics"]["margin"] != status.metrics["valid"]["margin"]
 
     orch("export", status.sig, "merged")
     orch("export", status.sig, "adapter", "--adapter")
     orch("export", status.sig, "model.pt2", "--format", "pt2")
-    close(logits(plain := pretrained("merged")), expected)
-    assert (plain.generation_config.eos_token_id, plain.generation_config.temperature) == (
-        [1, 2],
-        0.9,
-    )
-    assert json.loads((lab.root / "adapter/generation_config.json").read_text())[
-        "eos_token_id"
-    ] == [1, 2]
+    plain = pretrained("merged")
+    close(logits(plain), expected)
+    assert plain.generation_config.eos_token_id == [1, 2]
+    assert plain.generation_config.temperature == 0.9
+    generation = json.loads((lab.root / "adapter/generation_config.json").read_text())
+    assert generation["eos_token_id"] == [1, 2]
     close(logits(PeftModel.from_pretrained(pretrained("tiny"), "adapter")), expected)
     program = torch.export.load("model.pt2").module()
     close(program(TOKENS), expected)
     close(program(TOKENS[:1, :5]), expected[:1, :5])
 
-    words, prompts, answers = (
-        AutoTokenizer.from_pretrained("merged"),
-        ["Hi", "Which jobs does ada have?", "é"],
-        [],
-    )
+    words = AutoTokenizer.from_pretrained("merged")
+    prompts = ["Hi", "Which jobs does ada have?", "é"]
+    answers = []
     for prompt in prompts:
         asked = [{"role": "user", "content": prompt}]
         inputs = words.apply_chat_template(asked, add_generation_prompt=True, return_tensors="pt")
@@ -279,6 +269,7 @@ def exact_logits(model):
 def test_an_adapter_on_bfloat16_weights_is_exported_whole(lab):
     from transformers import AutoModelForCausalLM
 
+    save_model(lab.root / "tiny", layers=1)  # Each takes seconds to trace.
     status = train(*SMALL_IN_BFLOAT16)
     trained = get_solver_from_xp(status).model
     assert trained.get_input_embeddings().weight.dtype == torch.bfloat16
@@ -315,7 +306,7 @@ def test_what_another_xp_learned_is_not_rounded_away_under_a_new_adapter(lab):
 def test_two_ranks_match_one_and_keep_what_another_xp_learned_with_ddp_and_fsdp(lab):
     """One pair of ranks trains all the XPs, since each process has to import transformers."""
     sgd = ["optim.optimizer=sgd", "optim.grad_accumulation=2"]
-    sgd += ["model.activation_checkpointing=true"]
+    sgd += ["model.activation_checkpointing=true", "optim.updates_per_epoch=2"]
     source = train(*SFT, "model.lora.rank=2")
     first = f"continue_from={source.sig}"
     cases = [[*SFT, *sgd], [*SFT, *sgd, FULL, first], [*DPO, *sgd, first], [*DPO, *sgd, FULL]]
@@ -499,50 +490,31 @@ def real(lab, monkeypatch):
 
 
 def test_a_real_model_is_fine_tuned_through_a_grid_resumed_exported_and_aligned(real):
-    small = [f"model.name={REAL}", "dataset.batch_size=4", "optim.lr=0.002", "model.lora.rank=4"]
-    settings = [
-        *SFT,
-        *STOPPABLE,
-        *small,
-        "optim.epochs=2",
-        "optim.updates_per_epoch=3",
-        "checkpoint.every_steps=2",
-    ]
-    real.grid(
-        "tune",
-        f"""
-        for label in ("unbroken", "killed"):
-            launcher.slurm(gpus=0)({settings!r}, label=label)
-        """,
-    )
-    real.write("die-at", "killed 5")
+    """That resuming is exact is shown on a tiny model, in the test of a stopped DPO."""
+    small = [f"model.name={REAL}", "dataset.batch_size=2", "optim.lr=0.002", "model.lora.rank=4"]
+    small += ["dataset.valid.num_samples=2"]
+    steps = ["optim.updates_per_epoch=3", "checkpoint.every_steps=1"]
+    settings = [*SFT, *STOPPABLE, *small, *steps, "label=killed"]
+    real.grid("tune", f"launcher.slurm(gpus=0)({settings!r})")
+    real.write("die-at", "killed 2")
     assert "Tokenized now" in orch("preprocess", "grids/tune.py").stdout
-    unbroken = train(*settings, "label=unbroken")
     orch("grid", "grids/tune.py", status=1)
-    assert real.states("tune") == ["completed", "failed"]
-    resumed = train(*settings, "label=killed")
-    assert resumed.attempt.heartbeat().first_step == 4
-    assert without_timings(resumed.history) == without_timings(unbroken.history)
-    solver, start = get_solver_from_xp(resumed), get_solver_from_xp(resumed, restore=False)
-    torch.testing.assert_close(
-        solver.model.state_dict(), get_solver_from_xp(unbroken).model.state_dict(), atol=0, rtol=0
-    )
-    losses = [
-        start.measure("valid")["loss"],
-        *(epoch["valid"]["loss"] for epoch in resumed.history),
-    ]
-    assert losses[0] > losses[1] > losses[2]
+    assert real.states("tune") == ["failed"]
+    resumed = train(*settings)
+    assert resumed.attempt.heartbeat().first_step == 1
+    start = get_solver_from_xp(resumed, restore=False)
+    assert resumed.metrics["valid"]["loss"] < start.measure("valid")["loss"]
     assert sum(path.stat().st_size for path in resumed.folder.rglob("*")) < 20e6
 
     orch("export", resumed.sig, "merged")
-    torch.testing.assert_close(
-        logits(plain := pretrained("merged")), logits(solver.model), atol=1e-3, rtol=1e-4
-    )
-    batch = solver.collate([solver.datasets["valid"][index] for index in range(4)])
+    solver, plain = get_solver_from_xp(resumed), pretrained("merged")
+    torch.testing.assert_close(logits(plain), logits(solver.model), atol=1e-3, rtol=1e-4)
+    batch = solver.collate([solver.datasets["valid"][index] for index in range(2)])
     with torch.no_grad():
         step = solver.step(batch)
         assert float(step.loss / step.weight) == pytest.approx(float(plain(**batch).loss), rel=1e-4)
 
     aligned = train(*DPO, *small, f"continue_from={resumed.sig}", "optim.updates_per_epoch=2")
     assert recorded(aligned)["margin"][1] == pytest.approx(0, abs=1e-4)
-    assert aligned.metrics["valid"]["margin"] > 0.1 and aligned.metrics["valid"]["accuracy"] == 1
+    assert aligned.metrics["valid"]["margin"] > 0.1
+    assert aligned.metrics["valid"]["accuracy"] == 1

@@ -1,12 +1,17 @@
 """The lm recipe: its model, its text, and the demo grid with the example notebook."""
 
+import json
 import math
+import shutil
 import tracemalloc
 from collections import Counter
 
 import nbformat
 import pytest
 import torch
+import yaml
+from composers import share_composers
+from in_process import orch
 from nbclient import NotebookClient
 from support import REPOSITORY, train
 
@@ -21,28 +26,50 @@ from orchestrator.recipes.lm.text import Windows
 BRIEF = ["optim.epochs=1", "optim.updates_per_epoch=2", "solver.sample_bytes=2", "num_threads=1"]
 
 
-def test_my_grid_beats_the_unigram_entropy_and_the_example_notebook_samples_its_best(
-    builtin, monkeypatch
-):
-    # A job would import torch for each, so only the last XP is left for the grid to run.
-    for status in orchestrator.run_grid("my_grid", dry_run=True, silent=True)[:3]:
-        train(*status.overrides, "num_threads=1")
-    records = builtin.json("grid", "my_grid")
-    corpus = Corpus.python_reference()
-    held_out = corpus.read(len(corpus) - len(corpus) // 20, len(corpus) // 20)
-    entropy = -sum(
-        n / len(held_out) * math.log(n / len(held_out)) for n in Counter(held_out).values()
-    )
-    assert [record["state"] for record in records] == ["completed"] * 4
-    assert all(record["metrics"]["valid"]["loss"] < entropy - 0.5 for record in records)
+@pytest.fixture(autouse=True)
+def shared_composers(monkeypatch):
+    share_composers(monkeypatch)
 
-    solver = orchestrator.get_solver_from_sig(records[3]["sig"])
-    assert solver.valid()["loss"] == pytest.approx(
-        min(entry["valid"]["loss"] for entry in solver.history), rel=1e-4
-    )
+
+def unigram_entropy(text):
+    shares = [count / len(text) for count in Counter(text).values()]
+    return -sum(share * math.log(share) for share in shares)
+
+
+def test_my_grid_beats_the_unigram_entropy_even_with_its_smallest_and_slowest_xp(builtin):
+    [record] = json.loads(orch("grid", "my_grid", "0", "--json").stdout)
+    assert record["overrides"] == ["optim.lr=0.003", "model.layers=1"]
+    assert record["state"] == "completed"
+    corpus = Corpus.python_reference()
+    size = len(corpus) // 20
+    held_out = corpus.read(len(corpus) - size, size)
+    assert record["metrics"]["valid"]["loss"] < unigram_entropy(held_out) - 0.5
+
+    solver = orchestrator.get_solver_from_sig(record["sig"])
+    best = min(entry["valid"]["loss"] for entry in solver.history)
+    assert solver.valid()["loss"] == pytest.approx(best, rel=1e-4)
     sample = solver.sample("The ", 20, temperature=0)
     assert sample.startswith("The ")
     assert len(sample) == 24
+
+
+def copy_the_demo_with_short_defaults(sandbox):
+    for folder in ("config", "grids"):
+        shutil.copytree(REPOSITORY / folder, sandbox.root / folder)
+    sandbox.write("pyproject.toml", "[tool.orch]\n")
+    config = yaml.safe_load((sandbox.root / "config/config.yaml").read_text())
+    config["num_threads"] = 1
+    config["optim"] |= {"epochs": 2, "updates_per_epoch": 2}
+    config["dataset"] |= {"batch_size": 4, "num_samples": 8}
+    config["generate"]["every"] = 0
+    sandbox.write("config/config.yaml", yaml.safe_dump(config, sort_keys=False))
+
+
+def test_the_example_notebook_samples_the_best_of_my_grid(builtin, monkeypatch):
+    copy_the_demo_with_short_defaults(builtin)
+    # A job would import torch for each, so the notebook finds them trained.
+    for status in orchestrator.run_grid("my_grid", dry_run=True, silent=True):
+        train(*status.overrides)
 
     monkeypatch.setenv("IPYTHONDIR", str(builtin.root.parent / "ipython"))
     notebook = nbformat.read(REPOSITORY / "examples/query_to_sample.ipynb", as_version=4)

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+from composers import share_composers
 from in_process import files_under, orch
 from support import Sandbox
 
@@ -31,6 +32,7 @@ class Single(Solver): ...
 
 @pytest.fixture
 def mine(tmp_path, monkeypatch):
+    share_composers(monkeypatch)
     sandbox = Sandbox(tmp_path / "mine")
     orchestrator.init_project(sandbox.root)
     monkeypatch.chdir(sandbox.root)
@@ -353,8 +355,8 @@ def test_validate_groups_a_grids_errors_and_imports_in_one_process(mine, monkeyp
         calls.append(asked := json.loads(input)["targets"])
         stdout.write(
             b"".join(
-                b'{"problem": %s}\n' % (b'"gone"' if one[2] == '"other.Other"' else b"null")
-                for one in asked
+                b'{"problem": %s}\n' % (b'"gone"' if target[2] == '"other.Other"' else b"null")
+                for target in asked
             )
         )
         return subprocess.CompletedProcess(command, 0)
@@ -373,7 +375,8 @@ def test_validate_groups_a_grids_errors_and_imports_in_one_process(mine, monkeyp
     assert len(calls) == 1 and not (mine.root / "outputs").exists()
 
 
-def test_the_launcher_checks_only_what_is_about_to_start(builtin):
+def test_the_launcher_checks_only_what_is_about_to_start(builtin, monkeypatch):
+    share_composers(monkeypatch)
     book = builtin.write("book.txt", "ab" * 2000)
     arguments = [*BRIEF, "datasource.train=book.txt"]
     assert orchestrator.run(arguments).state == "completed"

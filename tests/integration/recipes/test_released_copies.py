@@ -8,12 +8,18 @@ import math
 import pytest
 import tiny_models
 import torch
+from composers import share_composers
 from support import FIXTURES
 
 import orchestrator
 
 COPIES = FIXTURES / "release" / "96db690-copies"
 ONE_STEP = ["optim.epochs=1", "optim.updates_per_epoch=1", "num_threads=1"]
+
+
+@pytest.fixture(autouse=True)
+def shared_composers(monkeypatch):
+    share_composers(monkeypatch)
 
 
 def train_copy(sandbox, name, overrides):
@@ -25,7 +31,12 @@ def train_copy(sandbox, name, overrides):
 
 def test_the_copy_of_lm_trains_and_samples_as_the_recipe_does(builtin):
     builtin.write("book.txt", "The quick brown fox. " * 100)
-    overrides = ["model=moe", "solver.sample_bytes=4", "datasource.train=book.txt"]
+    overrides = [
+        "model=moe",
+        "model.layers=1",
+        "solver.sample_bytes=4",
+        "datasource.train=book.txt",
+    ]
     statuses = train_copy(builtin, "lm", overrides), orchestrator.run([*ONE_STEP, *overrides])
     assert len({status.metrics["valid"]["loss"] for status in statuses}) == 1
     copy, recipe = map(orchestrator.get_solver_from_xp, statuses)

@@ -109,7 +109,7 @@ def log_media(xp, kind, content, step):
 
 
 def results(*targets, **options):
-    return [(one.result, one.points) for one in orchestrator.sync(*targets, **options)]
+    return [(synced.result, synced.points) for synced in orchestrator.sync(*targets, **options)]
 
 
 def test_everything_arrives_and_arrives_once(shelf, tracker, monkeypatch, database):
@@ -342,7 +342,9 @@ def test_a_damaged_xp_or_a_server_that_is_down_stops_nothing_else(shelf, monkeyp
             "MLFLOW_TRACKING_URI", f"http://me:hunter2@127.0.0.1:{closed.getsockname()[1]}"
         )
         done = orch("sync", "--to", "mlflow,tensorboard", "--json", status=1)
-    found = {(one["sig"], one["tracker"]): one["result"] for one in json.loads(done.stdout)}
+    found = {
+        (synced["sig"], synced["tracker"]): synced["result"] for synced in json.loads(done.stdout)
+    }
     sigs = (good.sig, empty.sig, doras.name, damaged.sig, unstarted.sig)
     assert [found[sig, "tensorboard"] for sig in sigs] == [
         "sent",
@@ -414,7 +416,7 @@ def test_trackers_are_by_default_those_of_each_xp(shelf):
     assert "Name one: --to tensorboard|wandb|mlflow" in orch("sync", status=2).stderr
     assert "Did you mean 'mlflow'?" in orch("sync", "--to", "MLFlo", status=2).stderr
     own = shelf.add("+logging.trackers=[tensorboard]", history=losses(1))
-    assert [(one.sig, one.tracker, one.result) for one in orchestrator.sync()] == [
+    assert [(synced.sig, synced.tracker, synced.result) for synced in orchestrator.sync()] == [
         (own.sig, "tensorboard", "sent")
     ]
 
