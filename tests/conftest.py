@@ -16,6 +16,9 @@ from support import REPOSITORY, Sandbox, unavailable
 
 import orchestrator
 from orchestrator.backends import registry
+from orchestrator.config import stored
+from orchestrator.config.compose import Composer
+from orchestrator.project.project import Project
 
 settings.register_profile("orch", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("orch")
@@ -60,6 +63,27 @@ def isolated(monkeypatch, tmp_path):
         file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
         if str(file).startswith(f"{tmp_path}/"):
             del sys.modules[name]
+
+
+@pytest.fixture(autouse=True)
+def kept_composers(monkeypatch, request):
+    """Hand a project's composer on to the test's next command, which saves the start of Hydra.
+
+    A composer notices changed files by itself.
+    """
+    if request.node.get_closest_marker("fresh_composers"):
+        return
+    composers = {}
+
+    def composer_of(project):
+        key = repr(project)
+        if key not in composers:
+            composers[key] = Composer(project)
+        composers[key].location = project
+        return composers[key]
+
+    monkeypatch.setattr(Project, "_new_composer", composer_of)
+    monkeypatch.setattr(stored, "Composer", composer_of)
 
 
 @pytest.fixture

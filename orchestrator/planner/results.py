@@ -75,7 +75,7 @@ def _gpus_of(status: Status) -> int | None:
     asked = status.attempt.spec.resources.get("gpus") if status.attempt else None
     if status.heartbeat is None:
         return asked
-    return status.heartbeat.gpus or asked or status.heartbeat.ranks
+    return status.heartbeat.gpus or status.heartbeat.ranks
 
 
 def _as_run(status: Status, planned: Planned) -> tuple[TrainingJob, ParallelLayout]:

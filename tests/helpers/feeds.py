@@ -5,7 +5,7 @@ import shutil
 from itertools import groupby
 
 import yaml
-from support import FIXTURES, open_project
+from support import FIXTURES
 
 import orchestrator
 
@@ -59,7 +59,7 @@ def refusal_on_two_ranks(project, *overrides):
     """What the ranks print for an XP that ends them both, with a message and no traceback."""
     ranks = project.start_ranks(2, [overrides])
     assert 0 not in [rank.wait() for rank in ranks]
-    status = orchestrator.info(overrides=overrides, project=open_project(project.root))
+    status = orchestrator.info(overrides=overrides, project=project.root)
     assert status.state == "failed"
     assert not status.exit_record.traceback
     return "".join(rank.output.read_text() for rank in ranks)

@@ -4,6 +4,7 @@ They are forked from multiprocessing's fork server, and get the test's environme
 share one hash seed, and variables that torch reads as it is imported have no effect in them.
 """
 
+import gc
 import multiprocessing
 import os
 import sys
@@ -26,6 +27,7 @@ _context.set_forkserver_preload(
 def _enter(folder, environment, output, function, arguments):
     os.setsid()
     multiprocessing.set_start_method(None, force=True)  # The default, as in a new process.
+    gc.freeze()  # Or each collection would go over all of torch.
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)

@@ -11,7 +11,7 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 LONG = (
     "test_a_lost_worker_and_a_lost_node_change_nothing",
-    "test_my_grid_beats_the_unigram_entropy",
+    "test_an_installed_orch_follows",
     "test_a_job_at_its_time_limit_loses",
     "test_random_kills_change_nothing",
     "test_layouts_",
@@ -19,13 +19,11 @@ LONG = (
     "test_requeues_are_bounded_and_need_progress",
     "test_three_ranks_resume",
     "test_a_job_that_slurm_requeues_onto_the_failed_node",
-    "test_compile_trains_the_same",
+    "test_my_grid_beats_the_unigram_entropy",
     "test_a_job_that_slurm_ends_at_its_time_limit",
     "test_the_watchdog_dumps_every_rank",
     "test_a_preempted_mode_runs_again",
-    "test_an_installed_orch_follows",
     "test_a_job_that_does_not_stop_is_killed",
-    "test_a_chain_waits_for_each_parent",
     "test_a_solver_saves_at_the_limit",
     "test_a_job_of_two_ranks_is_requeued",
     "test_a_requeued_job_keeps_its_snapshot",

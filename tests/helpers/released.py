@@ -4,7 +4,6 @@ import json
 import sys
 
 import frozen
-from composers import share_composers
 from in_process import orch
 from support import Sandbox, wait_for
 
@@ -33,7 +32,6 @@ class Frozen(Sandbox):
 
 def unpacker(release, tmp_path, monkeypatch):
     """Unpack one of the release's projects, and go to it."""
-    share_composers(monkeypatch)
     projects = []
     monkeypatch.setattr(sys, "path", list(sys.path))
 

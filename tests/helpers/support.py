@@ -1,6 +1,5 @@
 """A project folder, and the `orch` command run in it."""
 
-import functools
 import json
 import os
 import shutil
@@ -23,7 +22,6 @@ from orchestrator.backends.registry import get_backend
 from orchestrator.experiment.attempt import TRAIN
 from orchestrator.experiment.config import overlay
 from orchestrator.project.discovery import find_project
-from orchestrator.project.project import Project
 from orchestrator.states.status import observe
 
 REPOSITORY = Path(__file__).resolve().parents[2]
@@ -34,23 +32,6 @@ ORCH = [sys.executable, "-P", "-m", "orchestrator"]
 def unavailable(reason):
     """A missing service skips a test, except in CI."""
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
-
-
-_last_composer = {}
-
-
-def open_project(folder=None):
-    """Find the project anew, but keep its last composer, which notices changed files by itself.
-
-    That saves Hydra's first composition, which is half the cost of a short run.
-    """
-    project = find_project(folder)
-    if type(project) is Project:
-        if repr(project) not in _last_composer:
-            _last_composer.clear()
-            _last_composer[repr(project)] = functools.cache(project._new_composer)
-        project._new_composer = _last_composer[repr(project)]
-    return project
 
 
 def wait_for(condition, seconds=180):
@@ -114,7 +95,7 @@ def live_jobs(sandbox, backend):
 
 
 def launch(*overrides, **slurm):
-    [status] = orchestrator.launch(overrides, slurm=slurm, project=open_project())
+    [status] = orchestrator.launch(overrides, slurm=slurm)
     return status
 
 
@@ -125,7 +106,7 @@ def wait_until_running(status, rank=0):
 
 def wait_until_ended(status, seconds=300):
     def ended():
-        now = orchestrator.info(status.sig, project=open_project())
+        now = orchestrator.info(status.sig)
         return not now.live and now
 
     return wait_for(ended, seconds)
@@ -136,13 +117,13 @@ def endings(status):
 
 
 def train(*overrides):
-    status = orchestrator.run(overrides, project=open_project())
+    status = orchestrator.run(overrides)
     assert status.state == "completed", status.exit_record
     return status
 
 
 def failure(*overrides):
-    status = orchestrator.run(overrides, project=open_project())
+    status = orchestrator.run(overrides)
     assert status.state == "failed"
     return status.exit_record.message
 
@@ -278,7 +259,7 @@ class Sandbox:
         ]
 
     def statuses(self, grid=None):
-        return orchestrator.status(grid, project=open_project(self.root))
+        return orchestrator.status(grid, project=self.root)
 
     def states(self, grid=None):
         return [status.state for status in self.statuses(grid)]
@@ -290,7 +271,7 @@ class Sandbox:
             process.wait()
         if (self.root / "outputs" / "xps").is_dir():
             try:
-                project = open_project(self.root)
+                project = find_project(self.root)
                 xps = [(project.store.xp(sig), TRAIN) for sig in project.store.sigs()]
                 statuses = observe(project.store, xps, metrics=False)
             except orchestrator.OrchError:

@@ -6,7 +6,6 @@ import shutil
 import sys
 
 import pytest
-from composers import share_composers
 from in_process import orch
 from support import Sandbox
 
@@ -101,7 +100,6 @@ def trained_project(base_temp):
 
 def open_copy(tmp_path_factory, tmp_path, monkeypatch):
     """The body of a fixture: a copy of that project, as the current folder."""
-    share_composers(monkeypatch)
     original = trained_project(tmp_path_factory.getbasetemp()).root
     sandbox = Sandbox(tmp_path / "work")
     shutil.copytree(original, sandbox.root, dirs_exist_ok=True)

@@ -268,6 +268,7 @@ def test_a_job_gets_its_snapshot_variables_and_resources_and_leaks_no_secret(ray
     plain.write("plain.py", "raise SystemExit('edited after the submission')")
     status = ended(plain)
     assert (status.state, status.attempt.heartbeat().hosts) == ("completed", ["node2"])
+    assert "plain.py" in (status.folder / "inputs.json").read_text()
 
     seen = json.loads((dump := status.folder / "environment0.json").read_text())
     assert (seen["ODD"], seen["FROM_SETUP"], seen["MY_TOKEN"], seen["OMP_NUM_THREADS"]) == (

@@ -9,7 +9,6 @@ from itertools import count
 import psutil
 import pytest
 from in_process import orch
-from kept_composers import kept_composers  # noqa: F401
 from support import live_jobs, shell, slurm_state, wait_for
 
 import orchestrator

@@ -6,7 +6,6 @@ from unittest import mock
 
 import pytest
 from in_process import orch
-from kept_composers import kept_composers  # noqa: F401
 from support import live_jobs, wait_for
 
 import orchestrator

@@ -10,6 +10,8 @@ from support import Sandbox
 
 import orchestrator
 
+pytestmark = pytest.mark.fresh_composers
+
 
 @pytest.fixture
 def site(monkeypatch):

@@ -14,6 +14,7 @@ from manual import Reader
 from support import REPOSITORY, shell
 
 
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_orch_follows_the_readme_and_the_tutorial(source, tmp_path):
     copy = tmp_path / "source"

@@ -2,7 +2,6 @@
 
 import pytest
 from in_process import files_under, orch
-from kept_composers import kept_composers  # noqa: F401
 from support import train
 
 import orchestrator

@@ -5,7 +5,6 @@ import json
 import pytest
 from fake_backend import FakeJob
 from in_process import orch
-from kept_composers import kept_composers  # noqa: F401
 
 import orchestrator
 from orchestrator import run_grid

@@ -11,7 +11,6 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from composers import share_composers
 from in_process import files_under, orch
 from made_up import Shelf, losses
 from safetensors.torch import load_file
@@ -426,7 +425,6 @@ def test_a_program_takes_any_batch(work, xp):
 
 
 def test_the_lm_recipe(builtin, monkeypatch):
-    share_composers(monkeypatch)
     builtin.write("train.txt", "the cat sat on the mat. " * 40)
     builtin.write("test.txt", "the mat sat on the cat. " * 4)
     small = [

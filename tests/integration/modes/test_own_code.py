@@ -5,17 +5,11 @@ import sys
 
 import pytest
 import torch
-from composers import share_composers
 from in_process import orch
 from support import train
 
 import orchestrator
 from orchestrator.errors import UsageError
-
-
-@pytest.fixture(autouse=True)
-def shared_composers(monkeypatch):
-    share_composers(monkeypatch)
 
 
 def forget_probe(project):

@@ -8,7 +8,6 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import torch
-from composers import share_composers
 from in_process import orch
 from kills import recorded
 from support import FIXTURES, failure, train, unavailable, without_timings
@@ -39,7 +38,6 @@ TOKENS = torch.arange(3, 27).view(2, 12)
 
 @pytest.fixture
 def lab(builtin, monkeypatch):
-    share_composers(monkeypatch)
     save_model(builtin.root / "tiny")
     shutil.copytree(DATA, builtin.root / "data")
     shutil.copy(FIXTURES / "faulty.py", builtin.root)

@@ -10,7 +10,6 @@ import nbformat
 import pytest
 import torch
 import yaml
-from composers import share_composers
 from in_process import orch
 from nbclient import NotebookClient
 from support import REPOSITORY, train
@@ -24,11 +23,6 @@ from orchestrator.recipes.lm.options import Shape
 from orchestrator.recipes.lm.text import Windows
 
 BRIEF = ["optim.epochs=1", "optim.updates_per_epoch=2", "solver.sample_bytes=2", "num_threads=1"]
-
-
-@pytest.fixture(autouse=True)
-def shared_composers(monkeypatch):
-    share_composers(monkeypatch)
 
 
 def unigram_entropy(text):

@@ -5,7 +5,6 @@ import subprocess
 import sys
 
 import pytest
-from composers import share_composers
 from in_process import files_under, orch
 from support import Sandbox
 
@@ -32,7 +31,6 @@ class Single(Solver): ...
 
 @pytest.fixture
 def mine(tmp_path, monkeypatch):
-    share_composers(monkeypatch)
     sandbox = Sandbox(tmp_path / "mine")
     orchestrator.init_project(sandbox.root)
     monkeypatch.chdir(sandbox.root)
@@ -376,7 +374,6 @@ def test_validate_groups_a_grids_errors_and_imports_in_one_process(mine, monkeyp
 
 
 def test_the_launcher_checks_only_what_is_about_to_start(builtin, monkeypatch):
-    share_composers(monkeypatch)
     book = builtin.write("book.txt", "ab" * 2000)
     arguments = [*BRIEF, "datasource.train=book.txt"]
     assert orchestrator.run(arguments).state == "completed"

@@ -8,18 +8,12 @@ import math
 import pytest
 import tiny_models
 import torch
-from composers import share_composers
 from support import FIXTURES
 
 import orchestrator
 
 COPIES = FIXTURES / "release" / "96db690-copies"
 ONE_STEP = ["optim.epochs=1", "optim.updates_per_epoch=1", "num_threads=1"]
-
-
-@pytest.fixture(autouse=True)
-def shared_composers(monkeypatch):
-    share_composers(monkeypatch)
 
 
 def train_copy(sandbox, name, overrides):

@@ -8,7 +8,6 @@ from html.parser import HTMLParser
 
 import pytest
 from in_process import files_under, orch
-from kept_composers import kept_composers  # noqa: F401
 from made_up import CONFIG, MARKUP, losses
 from recorded import amend, commit, doras, git, with_code
 

@@ -13,7 +13,6 @@ import time
 import pytest
 from dora_projects import ARGPARSE, DoraLab
 from in_process import files_under, orch
-from kept_composers import kept_composers  # noqa: F401
 from made_up import CONFIG, MARKUP, losses
 from recorded import amend, commit, doras, with_code
 from support import ORCH, Sandbox, unavailable

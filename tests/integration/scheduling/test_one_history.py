@@ -5,7 +5,6 @@ import subprocess
 
 import pytest
 from in_process import orch
-from kept_composers import kept_composers  # noqa: F401
 from labs import CONFIG
 from support import shell, wait_for
 

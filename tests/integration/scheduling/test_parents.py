@@ -2,7 +2,6 @@
 
 import pytest
 from in_process import orch
-from kept_composers import kept_composers  # noqa: F401
 from labs import CONFIG
 from support import train, wait_for
 

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from unittest import mock
 
 from in_process import files_under, orch
-from kept_composers import kept_composers  # noqa: F401
 from made_up import Shelf
 from support import unavailable
 

@@ -16,6 +16,8 @@ from orchestrator.secrets.audience import Audience
 from orchestrator.snapshot.provenance import record_provenance
 from orchestrator.snapshot.snapshots import take_snapshot
 
+pytestmark = pytest.mark.fresh_composers
+
 
 @pytest.fixture
 def site(monkeypatch):

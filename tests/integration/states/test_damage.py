@@ -3,7 +3,6 @@
 import json
 
 from in_process import orch
-from kept_composers import kept_composers  # noqa: F401
 
 from orchestrator import run_grid
 

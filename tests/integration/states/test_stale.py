@@ -11,7 +11,6 @@ import pytest
 from dora_projects import CONFIG as DORA_CONFIG
 from dora_projects import HYDRA, DoraLab
 from in_process import orch
-from kept_composers import kept_composers  # noqa: F401
 from labs import CONFIG
 
 import orchestrator
