@@ -350,6 +350,7 @@ def test_the_order_of_project_discovery(builtin, monkeypatch):
         ),
     ],
 )
+@pytest.mark.fresh_composers
 def test_the_xp_folder_is_found_without_hydra_where_it_can_be(
     plain, monkeypatch, files, folder, needs_hydra
 ):
