@@ -63,7 +63,9 @@ def test_a_config_reads_as_its_yaml_does(tmp_path_factory, config):
     flat = xp.flat_config(xp.identity)
     assert set(flat.dotted_keys()) == {key for key, _ in leaves(parsed)}
     for key in flat.dotted_keys():
-        expected = [json.dumps(value) for name, value in leaves(parsed) if name == key]
+        # The flat form is JSON, in which the keys 1 and "1" of a mapping in a list are one.
+        values = [json.loads(json.dumps(value)) for name, value in leaves(parsed) if name == key]
+        expected = [json.dumps(value) for value in values]
         assert json.dumps(flat.get(key)) in expected
     assert flat.get("absent") is ABSENT
 
