@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +19,12 @@ from ..reports.table import Table, build_table
 from ..scheduling import notes
 from ..scheduling.expand import Declared, expand
 from ..scheduling.identify import identify
+from ..scheduling.membership import XPKey
 from ..scheduling.options import SubmitOptions
 from ..scheduling.questions import ask, ask_or_tell
 from ..scheduling.reconciler import Reconciler
 from ..scheduling.stopping import cancel_jobs, wait_until_stopped
+from ..scheduling.wanted import WantedXP
 from ..scheduling.watcher import Watcher
 from ..states.lookup import ProjectLike, members
 from ..states.staleness.checker import StalenessChecker
@@ -55,6 +58,18 @@ class Outcome(Statuses):
     unresolved: UsageError | None = None
     detached: bool = False
     tend: Callable[[list[int]], list[Status]]
+
+
+@dataclass
+class DeclaredGrid:
+    """A grid whose explorer has run. `Reconciler` describes the last two fields."""
+
+    name: str
+    xps: list[WantedXP]
+    explorer: Explorer
+    file: Path | None = None
+    kept_keys: Sequence[XPKey] = ()
+    on_record: Callable[[], None] | None = None
 
 
 class Unanswered(BackendError):
@@ -101,18 +116,32 @@ def run_grid(
     """
     options = GridOptions(**keywords)
     project = find_project(project)
-    tell = (lambda message: None) if options.silent else say
     explorer, name, file = _load_grid(project, grid, name)
     if not options.dry_run:
         project.prepare_grid(name)
+    xps = declare_xps(project, explorer, file, options)
+    return reconcile_grid(project, DeclaredGrid(name, xps, explorer, file), options)
+
+
+def declare_xps(
+    project: Project, explorer: Explorer, file: Path | None, options: GridOptions
+) -> list[WantedXP]:
+    """Run an explorer, and return its XPs, composed and matched with the stored ones."""
     launcher = Launcher(project.composer().groups, project.write_overrides, project)
     with grid_code(file):
         explorer(launcher)
-        columns = columns_of(explorer)
-
     with no_bars(options.silent):
-        whole_grid = expand(project, launcher.declared, options.slurm or {})
-        identify(project, whole_grid, options.accepts_drift or options.on_stale == "redo")
+        xps = expand(project, launcher.declared, options.slurm or {})
+        identify(project, xps, options.accepts_drift or options.on_stale == "redo")
+    return xps
+
+
+def reconcile_grid(project: Project, grid: DeclaredGrid, options: GridOptions) -> Outcome:
+    """Do to a grid's XPs what the options ask for, watch them, and print their table."""
+    tell = (lambda message: None) if options.silent else say
+    explorer, file, whole_grid = grid.explorer, grid.file, grid.xps
+    with grid_code(file):
+        columns = columns_of(explorer)
     explorer.note_xps(project, whole_grid)
     chosen = select(whole_grid, options.patterns)
     if options.trim is not None:
@@ -128,7 +157,8 @@ def run_grid(
             )
 
     check_xp = RecipeChecks(project).require_submittable
-    reconciler = Reconciler(project, name, chosen, options, whole_grid, check_xp, ask, tell)
+    reconciler = Reconciler(project, grid.name, chosen, options, whole_grid, check_xp, ask, tell)
+    reconciler.kept_keys, reconciler.on_record = grid.kept_keys, grid.on_record
     try:
         with no_bars(options.silent):
             outcome = _reconcile(reconciler, options.init)

@@ -18,7 +18,7 @@ from . import notes, stopping
 from .claims import create_xp
 from .identify import match_again, remember_drift, weigh_changes
 from .leftovers import tidy_up
-from .membership import GridRecord
+from .membership import GridRecord, XPKey
 from .options import SubmitOptions
 from .orders import OrderMaker, SubmitOrder
 from .plan import Action, decide
@@ -44,6 +44,10 @@ class Reconciler:
     check_xp: XPCheck | None = None
     ask: Callable[[str], bool] = lambda question: False
     tell: Callable[[str], None] = say
+    kept_keys: Sequence[XPKey] = ()
+    """XPs that stay in the grid's record, although this command doesn't declare them."""
+    on_record: Callable[[], None] | None = None
+    """Called once nothing can be refused any more, before the grid is recorded or previewed."""
 
     last_seen: list[Status] = field(default_factory=list, init=False)
     ancestors: list[WantedXP] = field(default_factory=list, init=False)
@@ -239,7 +243,11 @@ class Reconciler:
         """Store what the grid wants, and cancel what it has dropped."""
         if self.whole_grid is None:
             return
+        if self.on_record:
+            self.on_record()
         keys = [wanted.key for wanted in self.whole_grid]
+        if self.kept_keys:
+            keys = list(dict.fromkeys([*self.kept_keys, *keys]))
         if self.options.dry_run:
             self.grid_record.preview(keys)
             return
