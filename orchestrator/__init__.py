@@ -53,6 +53,7 @@ if TYPE_CHECKING:
     from .validation.api import validate as validate
     from .validation.preprocessing import preprocess as preprocess
     from .worker.recording import log_audio as log_audio
+    from .worker.recording import log_epoch as log_epoch
     from .worker.recording import log_image as log_image
     from .worker.recording import log_step as log_step
     from .worker.recording import log_text as log_text

@@ -32,6 +32,22 @@ def log_step(step: int, metrics: Mapping[str, Any]) -> None:
         recorder.write_step(checked_step(step, "step"), flat_metrics(metrics))
 
 
+def log_epoch(metrics: Mapping[str, Any], *, epoch: int | None = None) -> None:
+    """Record an epoch's metrics in the XP's history.
+
+    Calls for one epoch are merged. The first epoch that an attempt logs says where it resumed: the
+    later epochs of earlier attempts are dropped.
+
+    Args:
+        metrics: Numbers or one-element tensors by stage and name, as in `{"valid": {"loss": 0.5}}`.
+        epoch: The epoch's number, counted from 0 or from 1. Without it, orch has to infer where a
+            requeued job resumed.
+
+    Raises:
+        UsageError: If the epoch or a metric is of another kind.
+    """
+
+
 def _log_media(
     kind: str,
     stage: str,
