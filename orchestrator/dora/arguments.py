@@ -70,17 +70,18 @@ def _find_replacements(
     """The stored values that must replace parsed ones.
 
     A default that differs without having drifted depends on the machine, as a device may. The job's
-    own is the right one then, unless it is a path into the code snapshot, which has no data.
+    own is the right one then, unless it is a path into the job's copy of the project.
     """
     actions = {action.dest: action for action in internals.actions_of(parser)} if parser else {}
     redirect = active()
+    copies = (redirect.orch_snapshot, redirect.workspace) if redirect else ()
     stored = revealed(config)
     replacements = {}
     for key, parsed in vars(namespace).items():
         if key not in stored or _is_same(parsed, stored[key]):
             continue
         has_drifted = any(name == key or name.startswith(f"{key}.") for name in drifted)
-        if has_drifted or (redirect and redirect.orch_snapshot in str(parsed)):
+        if has_drifted or any(copy and copy in str(parsed) for copy in copies):
             with suppress(LookupError):
                 replacements[key] = parsed, _typed(stored[key], parsed, actions.get(key))
                 continue

@@ -74,6 +74,8 @@ class Entry:
     """Whether the code watches for a stop and saves first. Otherwise the worker ends it."""
     loads_parent_itself: ClassVar[bool] = False
     """Whether the code reads `continue_from` as it likes, so only the parent's state counts."""
+    needs_workspace: ClassVar[bool] = False
+    """Whether a job always runs in a `Workspace`, and not only if its Python code needs one."""
     is_configurable: ClassVar[bool] = True
     """Whether `main` under [tool.orch] chooses it, so that an edit there changes the code."""
 

@@ -335,7 +335,7 @@ def execute_here(
     spec = attempt.spec
     if rank_options is None:
         snapshot = project.store.snapshot(spec.snapshot) if spec.snapshot else None
-        with importing_from(snapshot, project.root):
+        with importing_from(snapshot, project.root, for_attempt=True):
             return execute(attempt, stop, own_process=False)
     folder = project.store.submission(spec.token)
     job_spec = JobSpec(spec.token, attempt.xp_folder.name, folder, project.root, resources, 1)

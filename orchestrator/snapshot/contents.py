@@ -19,7 +19,7 @@ RECORD = ".orch-snapshot.json"
 class Contents:
     """What a snapshot holds. Its hash is the snapshot's id."""
 
-    FORMAT: ClassVar[int] = 2
+    FORMAT: ClassVar[int] = 3
 
     files: dict[str, list[Any]] = field(default_factory=dict)
     """Each file's SHA-256, size, and whether it is executable."""
@@ -30,12 +30,15 @@ class Contents:
     """Modules and packages that a partial snapshot passed over."""
     private: dict[str, str] = field(default_factory=dict)
     """Who may read the snapshot, under ".", and each file that is for fewer. Empty if all may."""
+    finds_root: bool = False
+    """Some module looks for files from its own path, so jobs run in a `Workspace`."""
 
     @property
     def id(self) -> str:
         fields = dataclasses.asdict(self)
-        if not self.private:
-            del fields["private"]  # The same code has the same id as in version 1.
+        for name in ("private", "finds_root"):
+            if not fields[name]:
+                del fields[name]  # The same code has the same id as in version 1.
         text = json.dumps([records.FORMAT, fields], sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()[: drafts.ID_DIGITS]
 

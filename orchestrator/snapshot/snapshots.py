@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import hashlib
 import os
+import re
 import stat
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
@@ -22,6 +23,8 @@ from .limits import check_limits
 from .sources import MODULE_SUFFIXES, SourceFile, SourceListing, list_sources
 
 _PASSES = 5
+_OWN_PATH = re.compile(rb"__file__|__path__|rootutils|argv\[0\]|\bget(source|abs)?file\(")
+"""The ways in which a module learns where it is."""
 
 
 def check_snapshot(project: Project) -> None:
@@ -137,6 +140,7 @@ class _ReadFile(NamedTuple):
     entry: list[Any]
     """As in `Contents.files`."""
     audience: Audience
+    finds_root: bool
 
 
 class _SnapshotBuilder:
@@ -232,7 +236,8 @@ class _SnapshotBuilder:
             if self._holds_credential[digest]:
                 self._with_credentials.add(source.name)
                 audience = NOBODY
-        return _ReadFile([digest, len(content), source.is_executable], audience)
+        finds_root = source.name.endswith(".py") and bool(_OWN_PATH.search(content))
+        return _ReadFile([digest, len(content), source.is_executable], audience, finds_root)
 
     def _contents(self, listing: SourceListing, files: dict[str, _ReadFile]) -> Contents:
         private = {
@@ -244,7 +249,8 @@ class _SnapshotBuilder:
             private["."] = self._root_audience.label
         entries = {name: file.entry for name, file in files.items()}
         links = _link_targets(self._project.root, listing, list(files))
-        return Contents(entries, links, listing.partial, listing.live, private)
+        finds_root = any(file.finds_root for file in files.values())
+        return Contents(entries, links, listing.partial, listing.live, private, finds_root)
 
 
 def _link_targets(root: Path, listing: SourceListing, copied: list[str]) -> dict[str, str]:

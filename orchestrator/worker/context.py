@@ -32,6 +32,8 @@ class Run:
     """The cluster profile's mapping of data paths."""
     attempt: Attempt | None = None
     """None when the solver is only looked at, as in a notebook. Nothing is written then."""
+    workspace: Path | None = None
+    """What stands for `root` in a job: the submitted files, with links to all the others."""
     threads: int | None = None
     stop: StopFlag = field(default_factory=StopFlag)
     stops_itself: bool = False

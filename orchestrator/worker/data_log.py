@@ -59,7 +59,7 @@ class DataLog:
         self._next_rescan = 0.0
 
     def _scan(self, name: str, known_fingerprint: str) -> None:
-        data = self._current.data(name)
+        data = self._current.data(str(self._reads.read_at.get(name, name)))
         first_seen = self._first_seen.setdefault(name, data)
         if not data or (first_seen is not None and not first_seen.is_untouched(self._started_ns)):
             return

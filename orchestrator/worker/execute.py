@@ -18,6 +18,7 @@ from ..experiment.xp import XP
 from ..project.project import import_modules
 from ..secrets import envfile
 from ..snapshot.provenance import record_image_packages
+from ..snapshot.workspace import Workspace
 from ..util import records
 from ..util.memory import importing_torch
 from . import environment
@@ -32,6 +33,7 @@ from .reads import ReadTracker
 from .signals import StopFlag, Stopped
 from .snapshot_checks import require_snapshot
 from .tracker_processes import TrackerProcesses
+from .workspaces import enter_workspace, leave_workspace
 
 if TYPE_CHECKING:
     from .runners import EntryRunner
@@ -76,6 +78,7 @@ class _Execution:
         run.reads = self.reads = ReadTracker(attempt, is_rank_0=placement.rank == 0)
         if placement.rank == 0:
             run.inputs = InputLog(attempt, self.reads, run.report)
+        self.workspace: Workspace | None = None
         self.trackers = TrackerProcesses(attempt, stop)
         self.monitor = Monitor(run, attempt, self.job, placement, self.trackers)
 
@@ -127,12 +130,18 @@ class _Execution:
         finally:
             if self.run.inputs:
                 self.run.inputs.finish(has_completed)
+            if self.workspace and self.placement.rank == 0:
+                leave_workspace(self.workspace, has_completed)
             drain()  # Whoever sees the exit record finds the whole log.
             self.monitor.finish()
 
     def _set_up_process(self) -> None:
         attempt, spec, placement = self.attempt, self.spec, self.placement
         require_snapshot(attempt, placement.rank)
+        self.workspace = enter_workspace(attempt, placement.rank)
+        if self.workspace:
+            self.run.workspace = self.workspace.root
+            self.reads.follow_workspace(self.workspace.root)
         if placement.rank == 0 and container_of(spec):
             record_image_packages(attempt)
         environment.export_rank(attempt, placement)

@@ -10,7 +10,8 @@ from types import ModuleType
 
 from . import patches
 from .redirect import Redirect, active
-from .switch import VARIABLES, use_snapshot
+from .switch import VARIABLES, use_snapshot, use_workspace
+from .workspaces import temporary_workspace
 
 _NEVER_REPLACED = ("orchestrator", "__main__")
 
@@ -50,7 +51,10 @@ def _restore_variables(values: dict[str, str | None]) -> None:
 
 @contextmanager
 def importing_from(
-    snapshot: Path | None, root: Path, modules: dict[str, ModuleType] | None = None
+    snapshot: Path | None,
+    root: Path,
+    modules: dict[str, ModuleType] | None = None,
+    for_attempt: bool = False,
 ) -> Iterator[None]:
     """Import the project's modules from a snapshot during the block.
 
@@ -58,6 +62,7 @@ def importing_from(
         snapshot: The snapshot's folder. With None, nothing changes.
         root: The project's folder.
         modules: Keeps what the block imports, for a later block to use again.
+        for_attempt: The block runs an attempt, which has a workspace of its own.
     """
     current = active()
     if snapshot is None or (current and current.orch_snapshot == str(snapshot)):
@@ -72,6 +77,8 @@ def importing_from(
         stack.callback(sys.path_importer_cache.clear)
         _allow_registering_resolvers_again(stack)
         use_snapshot(redirect)
+        if not for_attempt and (workspace := temporary_workspace(root, snapshot)):
+            use_workspace(redirect, workspace)
         stack.callback(sys.meta_path.remove, redirect)
         stack.callback(sys.path_hooks.remove, redirect)
         sys.modules.update(kept)

@@ -46,7 +46,10 @@ class ReadTracker:
         spec, store = attempt.spec, Store.of(XP(attempt.xp_folder))
         self.data: dict[str, None] = {}
         """The paths of data, in order. Those in the project are relative to it."""
+        self.read_at: dict[str, Path] = {}
+        """Where in the workspace the data is read, which may be a copy from the snapshot."""
         self._root = Path(spec.project)
+        self._workspace: Path | None = None
         self._store_folders = [store.folder / "xps", store.folder / "snapshots"]
         snapshot = store.snapshot(spec.snapshot) if spec.snapshot else None
         self._code_folders = tuple(f"{folder}/" for folder in (snapshot, self._root) if folder)
@@ -83,7 +86,7 @@ class ReadTracker:
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Note the imports of this process and its children. The caller restores `os.environ`."""
-        os.environ[orch_loads.VARIABLE] = json.dumps([self._notes, *self._code_folders])
+        self._tell_children()
         if not any(map(is_startup, python_path())):
             os.environ["PYTHONPATH"] = os.pathsep.join([STARTUP, *python_path()])
         stop_listening = orch_loads.listen(self._on_load)
@@ -91,6 +94,22 @@ class ReadTracker:
             yield
         finally:
             stop_listening()
+
+    def _tell_children(self) -> None:
+        os.environ[orch_loads.VARIABLE] = json.dumps([self._notes, *self._code_folders])
+
+    def follow_workspace(self, root: Path) -> None:
+        """Count the code and data in a workspace as the project's."""
+        self._workspace = root
+        self._code_folders = (f"{root}/", *self._code_folders)
+        self._tell_children()
+
+    def _in_project(self, given: str | os.PathLike[str]) -> Path:
+        """The path that one in the workspace stands for. Any other stays as it is."""
+        path = Path(os.path.normpath(given))
+        if not (self._workspace and path.is_relative_to(self._workspace.parent)):
+            return Path(given)
+        return Path(os.path.normpath(self._root / os.path.relpath(path, self._workspace)))
 
     def _widen_shared_folder(self, name: str) -> str:
         """The folder that stands for this path and for the others over the limit."""
@@ -101,16 +120,18 @@ class ReadTracker:
 
     def note_data(self, given: str | os.PathLike[str]) -> None:
         """Note that the attempt uses a path. Other XPs and the whole project aren't data."""
-        path = Path(given)
+        path = self._in_project(given)
         if self._is_in_store(self._root / path) or self._root.is_relative_to(self._root / path):
             return
         name = str(path.relative_to(self._root) if path.is_relative_to(self._root) else path)
         if len(self.data) >= MAX_DATA_PATHS and name not in self.data:
             name = self._widen_shared_folder(name)
+        elif path != Path(given):
+            self.read_at[name] = Path(given)
         if name not in self.data and len(self.data) < 2 * MAX_DATA_PATHS:
             self.data[name] = None
             if os.getpid() != self._collector_pid:
-                orch_loads.append_note(self._notes, DATA, name)
+                orch_loads.append_note(self._notes, DATA, str(self.read_at.get(name, name)))
 
     def _noted_by_others(self) -> Iterator[tuple[str, bytes | None]]:
         """The new source files in the notes. The data that they name is noted on the way."""

@@ -2,7 +2,8 @@
 
 `sys.path` keeps naming the project. What changes is where Python looks when it is given such a
 folder, so it doesn't matter who put it there or when: PYTHONPATH, an editable install, the working
-directory, or the user's own code.
+directory, or the user's own code. In a job with a workspace (see `snapshot.workspace`), the
+snapshot still decides what is imported, and the module is then loaded from its copy there.
 
 Every Python that a job starts runs this file on its own, so it uses only the standard library.
 """
@@ -15,7 +16,7 @@ import site
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import spec_from_file_location
 from types import ModuleType
 
@@ -25,8 +26,9 @@ if TYPE_CHECKING:
 
 SNAPSHOT_VARIABLE = "ORCH_JOB_SNAPSHOT"
 PROJECT_VARIABLE = "ORCH_JOB_PROJECT"
+WORKSPACE_VARIABLE = "ORCH_JOB_WORKSPACE"
 RECORD = ".orch-snapshot.json"
-FORMAT = 2
+FORMAT = 3
 PACKAGE_FOLDERS = ("site-packages", "dist-packages", "__pypackages__")
 _MARKS_OF_TOOLS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")
 
@@ -92,6 +94,8 @@ class Redirect:
         self.root = root
         self.orch_snapshot = snapshot
         """Its unusual name is how `active` tells a redirect from other finders."""
+        self.workspace: str | None = None
+        """The root of the workspace, if there is one."""
         self.partial = bool(record["partial"])
         self.live = set(record["live"])
         """The paths that the snapshot says it didn't take. They come from the project."""
@@ -132,8 +136,9 @@ class Redirect:
     def copy_of(self, path: str) -> str | None:
         """Where the snapshot has or would have this path. None if it is not the project's code."""
         path = os.path.abspath(path)
-        if self.original_of(path):  # Even a link in the snapshot to something in the project.
+        if _is_within(path, self.orch_snapshot):  # Even a link to something in the project.
             return None
+        path = self.original_of(path) or path
         if not _is_within(path, self.root):
             path = self._real(path)
         name = _relative(path, self.root)
@@ -143,9 +148,31 @@ class Redirect:
         return copy if os.path.lexists(copy) or not self._stays_live(name) else None
 
     def original_of(self, path: str) -> str | None:
-        """Where the project has this path of the snapshot. None if it is not in the snapshot."""
+        """Where the project has this path of the snapshot or the workspace. None for any other."""
+        for folder in filter(None, (self.orch_snapshot, self.workspace)):
+            name = _relative(path, folder)
+            if name is not None:
+                return os.path.join(self.root, name)
+        return None
+
+    def in_workspace(self, path: str) -> str:
+        """The workspace's copy of a file of the snapshot. Without one, the path itself."""
         name = _relative(path, self.orch_snapshot)
-        return None if name is None else os.path.join(self.root, name)
+        if not (self.workspace and name):
+            return path
+        copy = os.path.join(self.workspace, name)
+        is_copied = _is_within(os.path.realpath(copy), self.workspace) and os.path.exists(copy)
+        return copy if is_copied else path
+
+    def _from_workspace(self, spec: ModuleSpec | None) -> ModuleSpec | None:
+        """The spec, changed to load a module's source from the workspace if that has it."""
+        if spec and spec.origin and isinstance(spec.loader, SourceFileLoader):
+            copy = self.in_workspace(spec.origin)
+            if copy != spec.origin:
+                spec.origin = spec.loader.path = copy
+                if spec.submodule_search_locations:
+                    spec.submodule_search_locations = [os.path.dirname(copy)]
+        return spec
 
     def _ordinary_finder(self, folder: str) -> Any:
         for hook in sys.path_hooks:
@@ -189,11 +216,11 @@ class Redirect:
         origin = spec.origin if spec.has_location else None
         copy = self.copy_of(origin) if origin else None
         if copy is None:
-            return spec
+            return self._from_workspace(spec)
         if not os.path.exists(copy):
             message = f"No module named {name!r}: {origin} is not in the job's code snapshot"
             raise ModuleNotFoundError(message, name=name)
-        return spec_from_file_location(name, copy)
+        return self._from_workspace(spec_from_file_location(name, copy))
 
     def _adopt_editable_installs(self) -> None:
         """Point editable installs at the snapshot: they give up on files that have since gone."""
@@ -253,8 +280,10 @@ def follow_parent() -> None:
             "Submit it again with --retry.\n"
         )
         os._exit(1)
+    redirect.workspace = os.environ.get(WORKSPACE_VARIABLE)
     runs_a_script = start > 0 and command[start:] == sys.argv and sys.argv[0] != "-"
-    script = redirect.copy_of(sys.argv[0]) if runs_a_script else None
-    if script and os.path.isfile(script):
+    copy = redirect.copy_of(sys.argv[0]) if runs_a_script else None
+    script = redirect.in_workspace(copy) if copy else None
+    if script and os.path.isfile(script) and script != os.path.abspath(sys.argv[0]):
         os.execv(sys.executable, [sys.executable, *command[1:start], script, *sys.argv[1:]])
     redirect.install()

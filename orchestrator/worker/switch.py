@@ -8,11 +8,11 @@ import os
 import sys
 from contextlib import suppress
 
-from .redirect import PROJECT_VARIABLE, SNAPSHOT_VARIABLE, Redirect, active
+from .redirect import PROJECT_VARIABLE, SNAPSHOT_VARIABLE, WORKSPACE_VARIABLE, Redirect, active
 
 STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
 """The folder whose sitecustomize.py every Python runs that a job starts."""
-VARIABLES = (SNAPSHOT_VARIABLE, PROJECT_VARIABLE, "PYTHONPATH")
+VARIABLES = (SNAPSHOT_VARIABLE, PROJECT_VARIABLE, WORKSPACE_VARIABLE, "PYTHONPATH")
 """The environment variables that a switch changes."""
 _PACKAGE = os.path.dirname(os.path.dirname(STARTUP))
 _RESTARTED = "ORCH_JOB_RESTARTED"
@@ -50,6 +50,11 @@ def use_snapshot(redirect: Redirect) -> None:
         redirect.live.add(os.path.relpath(orch_copy, redirect.orch_snapshot))
     redirect.install()
     _export(redirect)
+
+
+def use_workspace(redirect: Redirect, root: str) -> None:
+    """Load the snapshot's modules from their copies in a workspace, in child processes too."""
+    redirect.workspace = os.environ[WORKSPACE_VARIABLE] = root
 
 
 def _redirect_for(submission: str, index: int) -> Redirect | None:

@@ -190,7 +190,7 @@ def test_a_queued_job_runs_its_snapshot_and_finds_the_live_project(lab):
     assert (seen["data"], seen["hydra_data"], seen["spawned"]) == (
         data,
         data,
-        [str(snapshot / "hyd/train.py"), data],
+        [str(status.folder / ".workspace" / lab.root.name / "hyd/train.py"), data],
     )
     log = status.attempt.log().read_text()
     assert project_lines(log) == ["INFO|info of rank 0", "WARNING|warning of rank 0"]
