@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .dashboard.server import serve_dashboard as serve_dashboard
+    from .dora.notebook import allowing_configs as allowing_configs
+    from .dora.notebook import load_checkpoint as load_checkpoint
     from .errors import OrchError as OrchError
     from .grid.api import cancel as cancel
     from .grid.api import launch as launch

@@ -9,7 +9,6 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from pathlib import Path
 from typing import Any
 
 import dora
@@ -19,15 +18,15 @@ import flashy.utils
 import torch
 
 from ..experiment.attempt import Attempt
-from ..experiment.checkpoints import FLASHY_CHECKPOINT, is_another_users
+from ..experiment.retries import note_commit
 from ..worker import fence, patches
-from ..worker.context import Run, current_run
+from ..worker.context import current_run
 from ..worker.dora_xp import FencedLink
-from .safe_loading import load_with_config
+from .cpu_ranks import wrapping_on_cpu
+from .safe_loading import restoring
 
 Function = Callable[..., Any]
 
-_restoring: ContextVar[Any] = ContextVar("restoring", default=None)
 _committing: ContextVar[Any] = ContextVar("committing", default=None)
 
 
@@ -38,41 +37,6 @@ def _during(activity: ContextVar[Any], solver: Any) -> Iterator[None]:
         yield
     finally:
         activity.reset(token)
-
-
-def _path_of(file: Any) -> Path | None:
-    """The absolute path of a path or of an open file."""
-    name = file if isinstance(file, str | os.PathLike) else getattr(file, "name", None)
-    return Path(os.path.abspath(name)) if isinstance(name, str | os.PathLike) else None
-
-
-def _is_checkpoint(path: Path, run: Run) -> bool:
-    """Whether a file is flashy's checkpoint of an XP, or an XP's file that `restore()` reads."""
-    solver, xps = _restoring.get(), run.xp.folder.parent
-    if solver is None and path.name != FLASHY_CHECKPOINT:
-        return False
-    if path == _path_of(getattr(solver, "checkpoint_path", None)) or path.is_relative_to(xps):
-        return True
-    return any(path.resolve().is_relative_to(folder.resolve()) for folder in (xps, run.xp.folder))
-
-
-def _allowing_configs(load: Function) -> Function:
-    """Wrap `torch.load`, so that safe loading takes the config in a checkpoint."""
-
-    @functools.wraps(load)
-    def wrapper(f: Any, *args: Any, **kwargs: Any) -> Any:
-        run, path = current_run(), _path_of(f)
-        if run is None or path is None or not _is_checkpoint(path, run):
-            return load(f, *args, **kwargs)
-        if path.exists() and is_another_users(path):  # Never run their code, whatever is asked.
-            args = args[:1]
-            kwargs |= {"weights_only": True, "pickle_module": None}
-        call = functools.partial(load, f, *args, **kwargs)
-        if kwargs.get("weights_only") is False:
-            return call()
-        return load_with_config(call, f, path, dora.get_xp().cfg if dora.is_xp() else None)
-
-    return wrapper
 
 
 def _attempt_writing(path: Any) -> Attempt | None:
@@ -118,7 +82,23 @@ def _history_last(commit: Function) -> Function:
         if not isinstance(link, FencedLink):
             return commit(self, *args, **kwargs)
         with link.held_back(), _during(_committing, self):
-            return commit(self, *args, **kwargs)
+            result = commit(self, *args, **kwargs)
+        if link.attempt and dora.distrib.is_master():
+            note_commit(link.attempt, len(link.history))
+        return result
+
+    return wrapper
+
+
+def _as_progress(method: Function) -> Function:
+    """Wrap a method, so that each call of it tells the watchdog that the code doesn't hang."""
+
+    @functools.wraps(method)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        result = method(*args, **kwargs)
+        if run := current_run():
+            run.progressed()
+        return result
 
     return wrapper
 
@@ -128,8 +108,8 @@ def _mending_history(restore: Function) -> Function:
 
     @functools.wraps(restore)
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
-        is_outermost = _restoring.get() is not self
-        with _during(_restoring, self):
+        is_outermost = restoring.get() is not self
+        with _during(restoring, self):
             result = restore(self, *args, **kwargs)
         link = self.xp.link
         has_history = isinstance(link, FencedLink) and link.history
@@ -154,12 +134,15 @@ def guard_solvers(stack: ExitStack) -> None:
         is_orchs = any(base.__module__ == "orchestrator.training.solver" for base in cls.__mro__)
         if cls not in guarded_classes and not is_orchs:
             guarded_classes.add(cls)
-            patches.replace(stack, cls, "commit", _history_last(cls.commit))
-            patches.replace(stack, cls, "restore", _mending_history(cls.restore))
+            patches.replace(stack, cls, "commit", _as_progress(_history_last(cls.commit)))
+            patches.replace(stack, cls, "restore", _as_progress(_mending_history(cls.restore)))
+            patches.replace(stack, cls, "run_stage", _as_progress(cls.run_stage))
         flashys_init(self, *args, **kwargs)
 
     patches.replace(stack, flashy.BaseSolver, "__init__", guarding_init)
-    patches.wrap_everywhere(stack, torch, "load", _allowing_configs)
+    bar = flashy.logging.LogProgressBar
+    patches.replace(stack, bar, "__next__", _as_progress(bar.__next__))
+    patches.wrap_everywhere(stack, flashy.distrib, "wrap", wrapping_on_cpu)
     patches.wrap_everywhere(stack, torch, "save", _fenced_save)
     for module in (flashy.utils, dora.utils):
         patches.wrap_everywhere(stack, module, "write_and_rename", _fenced_rename)

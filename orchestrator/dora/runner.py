@@ -16,8 +16,10 @@ from omegaconf import DictConfig
 
 from ..backends.registry import capabilities_of
 from ..backends.running import SUPERVISOR
+from ..config.settings import WatchdogLimits
+from ..experiment import schema
 from ..experiment.attempt import Attempt
-from ..experiment.config import Config
+from ..experiment.config import Config, resolved, to_dictconfig
 from ..experiment.store import SIGNATURE_DIGITS
 from ..worker import patches
 from ..worker.context import Run
@@ -41,6 +43,7 @@ class DoraRunner(MainRunner):
         _set_up_as_dora_command(stack, attempt)
         _point_settings_at_xp(stack, main.dora, run, attempt)
         _listen_for_preemption(stack, run, attempt)
+        _start_watchdog(config, run, attempt)
         xp = _attempts_xp(stack, main, config, run, attempt)
         _answer_with_xp(stack, main, xp, run)
         if isinstance(main, HydraMain):
@@ -109,6 +112,19 @@ def _listen_for_preemption(stack: ExitStack, run: Run, attempt: Attempt) -> None
     stop_callbacks = StopCallbacks(callbacks, attempt, _rank())
     stack.enter_context(stop_callbacks.listening())
     patches.replace(stack, run, "stop_callbacks", stop_callbacks)
+
+
+def _start_watchdog(config: Config, run: Run, attempt: Attempt) -> None:
+    """Watch for hangs if the config sets a limit. There is no default: an epoch can take days."""
+    section = config.get("watchdog")
+    if not (isinstance(section, dict) and "hang_minutes" in section):
+        return
+    written = resolved(to_dictconfig(config).watchdog, "hang_minutes")
+    minutes = schema.load(WatchdogLimits, {"hang_minutes": written}, "watchdog.").hang_minutes
+    has_terminal = bool(sys.stdin) and sys.stdin.isatty()
+    if minutes and (capabilities_of(attempt.spec).is_queued or not has_terminal):
+        run.progressed()
+        run.hang_seconds = minutes * 60
 
 
 def _todays_xp(main: DecoratedMain, argv: list[str]) -> dora.XP:

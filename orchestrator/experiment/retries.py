@@ -1,12 +1,41 @@
 """Counting the automatic retries that an XP has used since it last made progress."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 
+from ..errors import RecordError
 from ..util import records
+from . import files
 from .attempt import TRAIN, Attempt, ExitRecord
 from .checkpoints import FLASHY_CHECKPOINT, last_attempt_to_save
 from .reasons import Reason
 from .state import State
+
+
+@dataclass
+class _Committed:
+    """The furthest epoch that a flashy solver has committed, and the first attempt to get there."""
+
+    epoch: int = 0
+    attempt: int = 0
+
+
+def _read_committed(attempt: Attempt) -> _Committed:
+    with suppress(RecordError):
+        return files.read(attempt.xp_folder, files.COMMITTED, _Committed) or _Committed()
+    return _Committed()
+
+
+def note_commit(attempt: Attempt, epoch: int) -> None:
+    """Count flashy's commit of an epoch as progress, wherever and however the solver saves.
+
+    An epoch that an earlier attempt had reached is none, or a job that never resumes would be
+    retried for ever.
+    """
+    if epoch > _read_committed(attempt).epoch:
+        with suppress(OSError):
+            records.write(attempt.xp_folder / files.COMMITTED, _Committed(epoch, attempt.number))
 
 
 def has_saved_since(attempt: Attempt) -> bool:
@@ -17,6 +46,8 @@ def has_saved_since(attempt: Attempt) -> bool:
     if attempt.spec.kind != TRAIN:
         return False
     if last_attempt_to_save(attempt.xp_folder) >= attempt.number:
+        return True
+    if _read_committed(attempt).attempt >= attempt.number:
         return True
     try:
         stat = records.current_stat(attempt.xp_folder / FLASHY_CHECKPOINT)

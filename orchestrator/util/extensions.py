@@ -12,7 +12,11 @@ EXPLORER_ADAPTERS = {"process_sheep": "orchestrator.dora.explorer:DoraExplorer"}
 DECORATED_MAIN_RUNNERS = {"dora.main:DecoratedMain": "orchestrator.dora.runner:DoraRunner"}
 """For the class of another tool's decorated `main`, the `worker.runners.MainRunner` to call it."""
 
-IMPORT_HOOKS = {"flashy": "orchestrator.dora.flashy_solvers:guard_solvers"}
+IMPORT_HOOKS = {
+    "torch": "orchestrator.dora.safe_loading:allow_configs",
+    "dora": "orchestrator.dora.cpu_ranks:let_ranks_meet",
+    "flashy": "orchestrator.dora.flashy_solvers:guard_solvers",
+}
 """For a library, what to call with the run's `ExitStack` once a project's `main` imports it."""
 
 STATUS_VIEWS = {
