@@ -27,6 +27,7 @@ from .hydra_loader import UNSPECIFIED, HydraSession
 from .lending import Loan
 from .location import ConfigLocation
 from .overrides import chooses_option, group_of, is_mapping, key_of, quoted_keys, with_stand_ins
+from .programs import override_for, program_in, without_program
 from .signature import ChangedKey, changes, digest, share_clock
 from .simplification import simplify
 
@@ -122,6 +123,9 @@ class Composer:
         if not self._is_steady:
             with self.steady():
                 return self.compose(overrides)
+        if named := program_in(overrides):
+            assert self.location.runs(named), "Compose with the project that `for_xp` gives."
+            overrides = without_program(overrides)
         overrides = simplify(overrides, self.groups, names_xps=self.location.expands_signatures)
         for override in overrides:
             self._check(override)
@@ -134,8 +138,11 @@ class Composer:
             if not self._excluded[group]
         ]
         delta += changed
-        shown = [[sys.intern(change.key), change.written] for change in delta if not change.implied]
         quoted = [key for override in overrides if "{" in override for key in quoted_keys(override)]
+        if program := self.location.program:
+            delta.insert(0, ChangedKey(program.key, program.text, program.text))
+            overrides = [override_for(program), *overrides]
+        shown = [[sys.intern(change.key), change.written] for change in delta if not change.implied]
         return Composed(overrides, digest(delta, quoted), shown, variant, path)
 
     def offers(self, solver: str) -> bool:

@@ -12,9 +12,11 @@ from ..errors import RecordError, UsageError
 from ..experiment.config import ABSENT, Config, overlay, value_at
 from ..experiment.store import Store
 from ..experiment.xp import XP
+from ..util.extensions import PROGRAM_KINDS
 from .comparison import compare
 from .compose import Composed, Composer
 from .overrides import chooses_option
+from .programs import program_in
 
 _AS_WRITTEN = frozenset({str, int, bool, type(None)})
 _MAX_PARTS = 4096
@@ -98,6 +100,8 @@ class EquivalentXPs:
             with suppress(RecordError):
                 if _RESOLVER.search(str(xp.identity.delta)):
                     continue  # What the resolver gave is not on record.
+                if not self._composer.location.runs(program_in(xp.identity.overrides)):
+                    continue
                 changes = self._plain_changes(xp.identity.delta)
                 keys = tuple(sorted(changes))
                 index[keys][fingerprint([changes[key] for key in keys])].append(xp)
@@ -110,6 +114,7 @@ class EquivalentXPs:
             key: value
             for key, value in delta
             if key not in groups and not key.startswith("~") and "{" not in str(value)
+            if key not in PROGRAM_KINDS
         }
 
     def _candidates(self, composed: Composed) -> Iterator[XP]:

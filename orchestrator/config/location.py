@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Protocol
 
-from ..experiment.entries import Entry
+from ..experiment.entries import Entry, Program
 
 
 class ConfigLocation(Protocol):
@@ -20,6 +20,13 @@ class ConfigLocation(Protocol):
     @property
     def entry(self) -> Entry:
         """How the project's code is run. A `main` gives the keys a meaning of its own."""
+
+    @property
+    def program(self) -> Program | None:
+        """What its XPs run, if that is not the project's own code. It enters their signatures."""
+
+    def runs(self, program: Program | None) -> bool:
+        """Whether the XPs whose overrides name this program, or none, are composed here."""
 
     @property
     def expands_signatures(self) -> bool:

@@ -53,6 +53,11 @@ def _unquote(quoted: str) -> str:
     return halved[:-1]
 
 
+def as_text(written: str) -> str:
+    """An override's value as text: without its quotes if it stands in any, and else as it is."""
+    return _unquote(written) if QUOTED_TEXT.fullmatch(written) else written
+
+
 def quoted_keys(override: str) -> list[str]:
     """The keys that stand in quotes in the override's mappings, as in `weights={"a:b": 1}`."""
     matches = _QUOTED_KEY.finditer(override.partition("=")[2])

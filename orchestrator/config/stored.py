@@ -16,6 +16,7 @@ from .explanations import nested_key
 from .location import ConfigLocation
 from .overrides import key_of, with_stand_ins
 from .overriding import apply_overrides
+from .programs import program_in
 from .simplification import simplify
 
 FOR_READING = {
@@ -38,6 +39,8 @@ def stored_config(xp: XP, project: ConfigLocation, code: str = "today") -> Confi
     stored = overlay(from_yaml(attempt.spec.config) if attempt else {}, xp.frozen_config() or {})
     trained_in = Path(attempt.spec.project) if attempt else project.root
     if trained_in != project.root and trained_in.is_dir():
+        return stored
+    if program_in(xp.overrides()):  # The project's defaults are not its program's.
         return stored
     try:
         composed = Composer(project).compose(xp.overrides())

@@ -19,6 +19,7 @@ from ..reports.query.query import Query
 from ..reports.summary import stale_notes
 from ..states.names import factor_names
 from ..text import shorten
+from ..util.extensions import PROGRAM_KINDS
 from .files import check_records
 from .memo import Memo
 from .overlays import DEFAULT_CHARTS, MAX_CHARTS, MAX_NAMES, MAX_XPS, Overlays, View
@@ -196,6 +197,7 @@ def _short_names(xps: Sequence[XP]) -> tuple[str, list[str]]:
     uses = Counter(endings.values())
 
     def short(key: str) -> str:
-        return endings[key] if uses[endings[key]] == 1 and not key.startswith("~") else key
+        stays_whole = uses[endings[key]] > 1 or key.startswith("~") or key in PROGRAM_KINDS
+        return key if stays_whole else endings[key]
 
     return factor_names([[(short(key), value) for key, value in delta] for delta in deltas])

@@ -1,7 +1,8 @@
 """Entries: the ways to run the user's code, as far as the launcher has to know them.
 
 To add one, subclass `Entry`, list it in `ENTRY_KINDS`, and name the `worker.runners.EntryRunner`
-that imports and calls the code in the job. Nothing here imports the user's code, or torch.
+that imports and calls the code in the job. For code that single XPs choose, whatever their project
+runs, subclass `ProgramEntry`. Nothing here imports the user's code, or torch.
 """
 
 import itertools
@@ -11,9 +12,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, ClassVar
 
 from ..errors import RecordError
+from ..util.extensions import PROGRAM_KINDS
 from . import files
 from .checkpoints import list_checkpoints
 
@@ -58,11 +61,36 @@ def _files_like_checkpoints(xp_folder: Path) -> Iterator[Path]:
 
 
 @dataclass(frozen=True)
+class Program:
+    """Code that an XP runs in place of its project's own, as a reserved override names it."""
+
+    key: str
+    """The override's key, which is one of `util.extensions.PROGRAM_KINDS`."""
+    text: str
+    """Its value: a command's template, or a script's path relative to the project."""
+
+    @property
+    def main(self) -> str:
+        """What an attempt stores as its `main`. No MODULE:FUNCTION looks like it."""
+        return f"{self.key}={self.text}"
+
+    @classmethod
+    def of_main(cls, main: str | None) -> "Program | None":
+        """The program that a stored `main` stands for, if it does for one."""
+        key, equals, text = (main or "").partition("=")
+        return cls(key, text) if equals and key in PROGRAM_KINDS else None
+
+    @property
+    def entry(self) -> "ProgramEntry":
+        return resolve_name(PROGRAM_KINDS[self.key])(self.main)
+
+
+@dataclass(frozen=True)
 class Entry:
     """A way to run the user's code. The defaults suit code that orch knows nothing about."""
 
     main: str | None = None
-    """The project's function, as MODULE:FUNCTION, if it has one. Attempts store it."""
+    """The project's function as MODULE:FUNCTION, or a `Program.main`. Attempts store it."""
 
     runner: ClassVar[str]
     """The class that imports and calls the code in the job, as "module:Class"."""
@@ -141,10 +169,31 @@ class TaskEntry(Entry):
         return has_task
 
 
+class ProgramEntry(Entry):
+    """The base of the entries in `util.extensions.PROGRAM_KINDS`.
+
+    Commands that only read import a subclass's module, so that must be quick to import.
+    """
+
+    project: ClassVar[str]
+    """The `project.programs.ProgramProject` that composes its XPs, as "module:Class"."""
+    loads_parent_itself = True
+    is_configurable = False
+
+    @property
+    def program(self) -> Program:
+        program = Program.of_main(self.main)
+        assert program
+        return program
+
+
 ENTRY_KINDS: tuple[type[Entry], ...] = (TaskEntry, MainEntry, SolverEntry)
 """The first kind that matches is taken."""
 
 
 def entry_for(main: str | None, has_task: bool = False) -> Entry:
     """The entry of an attempt or a project."""
+    program = Program.of_main(main)
+    if program and not has_task:
+        return program.entry
     return next(kind(main) for kind in ENTRY_KINDS if kind.matches(main, has_task))

@@ -60,6 +60,8 @@ class ProjectIdentity:
     packages: list[str] = field(default_factory=list)
     """In a Dora project, the package of its `main`."""
     builtin: bool = False
+    bare: bool = False
+    """It is a folder that declares no project, and has run programs. Only its place tells it."""
     store: str | None = None
     """Where the XP folder is within the project, if it is."""
     mixed: bool = False
@@ -84,6 +86,8 @@ class ProjectIdentity:
     def __str__(self) -> str:
         if self.builtin:
             return "the built-in project"
+        if self.bare:
+            return f"the folder {self.root}"
         if self.packages:
             return f"the Dora package {self.packages[-1]} in {self.root}"
         return f"the project {self.root}"
@@ -102,6 +106,10 @@ class ProjectIdentity:
             return True
         if self.store is not None and self.store == here.store:
             return True  # The folder was moved or copied with its project.
+        if here.bare and self.builtin:  # Unless another folder has used it, and so could again.
+            return list(self.checkouts) == [here.root]
+        if self.bare and (here.bare or here.builtin):
+            return self.root == here.root
         is_known_checkout = any(
             self.checkouts.get(root) == inode for root, inode in here.checkouts.items()
         )
@@ -136,6 +144,9 @@ class ProjectIdentity:
         """Whether `here` is the project of this record."""
         if self.surely_is(here):
             return Sameness.SAME
+        if self.bare or here.bare:
+            is_same_place = self.root == here.root and not self.builtin
+            return Sameness.SAME if is_same_place else Sameness.OTHER
         if _conflict(self.packages, here.packages):
             return Sameness.UNSURE
         has_other_id = _conflict(self.ids, here.ids)
@@ -149,6 +160,7 @@ class ProjectIdentity:
         earlier = [
             (root, inode) for root, inode in self.checkouts.items() if root not in here.checkouts
         ]
+        are_undeclared = all(side.bare or side.builtin for side in (self, here))
         return dataclasses.replace(
             self,
             checkouts=dict([*earlier, *here.checkouts.items()][-MAX_CHECKOUTS:]),
@@ -157,5 +169,6 @@ class ProjectIdentity:
             origins=sorted({*self.origins, *here.origins}),
             packages=sorted({*self.packages, *here.packages}),
             builtin=self.builtin and here.builtin,
+            bare=are_undeclared and (self.bare or here.bare),
             store=here.store or self.store,
         )

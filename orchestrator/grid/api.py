@@ -127,7 +127,7 @@ def declare_xps(
     project: Project, explorer: Explorer, file: Path | None, options: GridOptions
 ) -> list[WantedXP]:
     """Run an explorer, and return its XPs, composed and matched with the stored ones."""
-    launcher = Launcher(project.composer().groups, project.write_overrides, project)
+    launcher = Launcher(project=project)
     with grid_code(file):
         explorer(launcher)
     with no_bars(options.silent):

@@ -12,7 +12,8 @@ from ..project.discovery import find_project
 from ..project.shared import overrides_of
 from ..scheduling.expand import with_whole_signature
 from ..states.lookup import ProjectLike
-from .recipes import ConfigName, resolve_arguments, with_bare_config
+from ..text import printable
+from .recipes import ConfigName, as_words, resolve_arguments, with_bare_config
 
 
 def _marked(value: Any, default: Any) -> Any:
@@ -61,17 +62,22 @@ def config_text(
         UsageError: If the config can't be composed.
     """
     project = find_project(project)
+    inherited = overrides_of(project, from_sig) if from_sig is not None else []
+    project = project.for_xp([*inherited, *as_words(overrides)])
     if project.takes_flags:
         raise UsageError(
             "This project's XPs are given as argparse's flags, so it has no config to compose."
         )
-    inherited = overrides_of(project, from_sig) if from_sig is not None else []
     overrides, config = with_bare_config(overrides, config, project)
     overrides = resolve_arguments(overrides, config, project, recipe=recipe, inherited=inherited)
     composer = project.composer()
     composed = composer.compose([with_whole_signature(project, text) for text in overrides])
     choices = [text for text in composed.overrides if chooses_option(text, composer.groups)]
     defaults = _defaults_list(composed.choices.get("solver"), choices)
+    header = f"# Signature: {composed.digest[:SIGNATURE_DIGITS]}\n"
+    if project.program:
+        header += f"# Runs: {printable(project.program.text)}\n"
+    if not project.has_config_files:
+        return header + to_yaml(composed.config)
     values = _marked(composed.config, composer.compose(choices).config)
-    sig = composed.digest[:SIGNATURE_DIGITS]
-    return f"# Signature: {sig}\n{to_yaml({'defaults': defaults, **values})}"
+    return header + to_yaml({"defaults": defaults, **values})

@@ -2,27 +2,46 @@
 
 import copy
 import os
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..config.overrides import literal, to_overrides
+from ..config.programs import override_for, without_program
 from ..config.resources import check_resources
 from ..errors import UsageError, raise_all
+from ..experiment.entries import Program
 from ..project.discovery import find_project
 from ..project.project import Project
 from ..scheduling.expand import Declared
+from ..text import shorten
+from ..util.extensions import COMMAND, SCRIPT
 from .recipes import ConfigName, expand_recipe, split_target
 
 MAX_XPS = 200_000
+
+Writer = Callable[[Any], list[str]]
+"""Turns the arguments of `Launcher.bind` into overrides."""
+
+
+def _writer_for(project: Project) -> Writer:
+    groups = project.composer().groups
+    return project.write_overrides or (lambda value: to_overrides(value, groups))
+
+
+def _copied(value: Any) -> Any:
+    """The value with its mappings and lists copied, since a grid may go on to change them."""
+    if isinstance(value, Mapping):
+        return {key: _copied(item) for key, item in value.items()}
+    return [_copied(item) for item in value] if isinstance(value, list) else value
 
 
 @dataclass
 class _SharedState:
     """What all the launchers of one grid share."""
 
-    to_overrides: Callable[[Any], list[str]]
+    writers: dict[Program | None, Writer]
     project: Project | None
     report: Callable[[list[str]], None]
     declared: list[Declared] = field(default_factory=list)
@@ -34,8 +53,8 @@ class _SharedState:
 class Launcher:
     """What a grid's explorer function gets. Each call of it declares an XP.
 
-    `bind`, `slurm` and `recipe` return a launcher with more defaults. Their forms with an
-    underscore change this one.
+    `bind`, `slurm`, `recipe`, `command` and `script` return a launcher with more defaults. Their
+    forms with an underscore change this one.
 
         launcher.slurm_(gpus=2)
         small = launcher.bind(model="small")
@@ -43,21 +62,27 @@ class Launcher:
             small({"optim.lr": lr})
 
     Args:
-        groups: The names of the config's groups.
-        write: Turns bound values into overrides, for a project that has its own way.
-        project: Where recipes are looked up. By default, the project of the current folder.
+        groups: The names of the config's groups, if no `project` is given.
+        write: Turns bound values into overrides, in place of the project's way.
+        project: The XPs' project. By default, recipes are looked up in that of the current folder.
         report: Gets the problems of each config file that `recipe` reads.
     """
 
     def __init__(
         self,
         groups: Collection[str] = (),
-        write: Callable[[Any], list[str]] | None = None,
+        write: Writer | None = None,
         project: Project | None = None,
         report: Callable[[list[str]], None] = raise_all,
     ) -> None:
-        write = write or (lambda value: to_overrides(value, groups))
-        self._shared = _SharedState(write, project, report)
+        self._shared = _SharedState({}, project, report)
+        if write or project is None:
+            self._shared.writers[None] = write or (lambda value: to_overrides(value, groups))
+        elif not project.builtin:  # A grid's code may count on what composing imports.
+            self._shared.writers[None] = _writer_for(project)
+        self._program: Program | None = None
+        self._bound: list[Any] = []
+        """The values as they were bound, since another program writes them in its own way."""
         self._overrides: list[str] = []
         self._slurm: dict[str, Any] = {}
 
@@ -84,7 +109,7 @@ class Launcher:
             raise UsageError(
                 f"The grid declares more than {MAX_XPS:,} XPs, the limit for one grid. Split it."
             )
-        overrides = self.bind(*args, **kwargs)._overrides
+        overrides = [*self._overrides, *self._write([*args, kwargs])]
         shared.declared.append(
             Declared(overrides, self._slurm, shared.arrays if in_array else None)
         )
@@ -100,7 +125,54 @@ class Launcher:
 
     def bind_(self, /, *args: Any, **kwargs: Any) -> "Launcher":
         """Like `bind`, but change and return this launcher."""
-        self._overrides = [*self._overrides, *self._shared.to_overrides([*args, kwargs])]
+        self._overrides = [*self._overrides, *self._write([*args, kwargs])]
+        self._bound = [*self._bound, *_copied([*args, kwargs])]
+        return self
+
+    def _write(self, values: list[Any]) -> list[str]:
+        """Turn values into overrides. No config is composed before the first are written."""
+        writers, program = self._shared.writers, self._program
+        if program not in writers:
+            writers[program] = _writer_for(find_project(self._shared.project).for_program(program))
+        return writers[program](values)
+
+    def command(self, template: str) -> "Launcher":
+        """Return a launcher whose XPs run a shell command, with their keys filled in.
+
+            train = launcher.command("python run.py --lr {lr} --out {folder}")
+            train(lr=0.01)
+
+        Args:
+            template: The command. `{KEY}` stands for a key's value, which stays one word,
+                `{folder}` for the XP's folder, and `{sig}` for its signature.
+        """
+        return copy.copy(self).command_(template)
+
+    def command_(self, template: str) -> "Launcher":
+        """Like `command`, but change and return this launcher."""
+        if not isinstance(template, str):
+            raise UsageError(
+                f"The command is {shorten(repr(template))}, but must be one text, "
+                'as in "python run.py --lr {lr}". shlex.join makes one of a list.'
+            )
+        return self._choose(Program(COMMAND, template))
+
+    def script(self, path: str | os.PathLike[str]) -> "Launcher":
+        """Return a launcher whose XPs run a script with `@hydra.main`, on that script's config.
+
+        Args:
+            path: The script, relative to the project.
+        """
+        return copy.copy(self).script_(path)
+
+    def script_(self, path: str | os.PathLike[str]) -> "Launcher":
+        """Like `script`, but change and return this launcher."""
+        return self._choose(Program(SCRIPT, os.fspath(path)))
+
+    def _choose(self, program: Program) -> "Launcher":
+        """Run this program, with the values that are bound so far."""
+        self._program = program
+        self._overrides = [override_for(program), *without_program(self._write(self._bound))]
         return self
 
     def slurm(self, **kwargs: Any) -> "Launcher":
@@ -137,7 +209,7 @@ class Launcher:
             project, name, config, before=self._overrides, base=project.root, is_complete=False
         )
         self._shared.report(expanded.problems)
-        self._overrides = expanded.overrides
+        self._overrides = self._bound = expanded.overrides
         return self
 
     @staticmethod

@@ -99,7 +99,8 @@ class RecipeChecks:
 
     def recipe(self, composed: Composed) -> Recipe | None:
         """Return the recipe of the config's solver, if its source can be read."""
-        target = self.target(composed) if self.project.entry.runs_solver else None
+        runs_solver = self.project.for_xp(composed.overrides).entry.runs_solver
+        target = self.target(composed) if runs_solver else None
         if target is None:
             return None
         if target not in self._recipes:
@@ -109,6 +110,8 @@ class RecipeChecks:
     def require_submittable(self, wanted: WantedXP, ranks: int, snapshot: bool) -> None:
         """Raise unless a job of this XP can start on so many ranks."""
         if wanted.settings is None:
+            owner = self.project.for_xp(wanted.composed.overrides)
+            owner.require_runnable(wanted.composed, wanted.resources)
             return
         if wanted.settings.show:
             raise UsageError(
@@ -120,6 +123,7 @@ class RecipeChecks:
 
     def require_ready(self, wanted: WantedXP, snapshot: bool) -> None:
         """Run the checks that don't depend on the ranks, for an XP that is about to start."""
+        self.project.for_xp(wanted.composed.overrides).require_runnable(wanted.composed, None)
         self.require_best_mode(wanted)
         recipe = self.recipe(wanted.composed)
         if snapshot:

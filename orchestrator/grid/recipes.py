@@ -52,6 +52,7 @@ def resolve_arguments(
         flags: Keys that the command sets in another way, which the config file leaves alone.
     """
     name = None if recipe is None else os.fspath(recipe)
+    project = project.for_xp([*inherited, *as_words(arguments)])
     overrides = without_dashes(arguments, project)
     has_projects_own_words = project.write_overrides and any(map(_is_bare, overrides))
     if not has_projects_own_words:
@@ -78,6 +79,7 @@ def without_dashes(
 ) -> list[str]:
     """Turn `--KEY VALUE` into `KEY=VALUE`, and refuse what is a slip for one of `options`."""
     words = as_words(arguments)
+    project = project.for_xp(words)
     has_dashes = any(word.startswith("-") for word in words)
     if not has_dashes or project.takes_flags or project.write_overrides:
         return words
@@ -124,7 +126,7 @@ def with_bare_config(
     """
     words = without_dashes(arguments, project)
     name = next(filter(_is_bare, reversed(words)), None)
-    if config is None and name and project.entry.runs_solver:
+    if config is None and name and project.for_xp(words).entry.runs_solver:
         is_config = any(named.partition("/")[2] == name for named in named_configs(project))
         if is_config and name not in grid_files(project) and not look_up(project, name):
             return [word for word in words if word != name], name
@@ -156,6 +158,7 @@ def expand_recipe(
     """
     if name is None and config is None:
         return RecipeOverrides([*before, *typed])
+    project = project.for_xp([*before, *typed])
     if name is not None:
         _require_solvers(project, name)
     elif project.takes_flags:
@@ -207,6 +210,11 @@ def expand_recipe(
 
 
 def _require_solvers(project: Project, name: str) -> None:
+    if project.program:
+        raise UsageError(
+            f"{shorten(name)!r} is not an override, and an XP that runs "
+            f"{shorten(project.program.text)!r} takes no recipe. Write KEY=VALUE."
+        )
     if not project.entry.runs_solver:
         raise UsageError(
             f"{shorten(name)!r} is not an override, and this project {project.entry.description}, "

@@ -7,12 +7,11 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, Protocol
 
-from ..config.builtin import builtin_root
 from ..errors import UsageError
 from ..experiment import schema
 from ..secrets import envfile
-from ..text import say
 from ..util.extensions import PROJECT_FINDERS
+from .builtin import BuiltinProject
 from .project import Project, SnapshotSettings
 from .pyproject import table_above
 
@@ -86,9 +85,6 @@ def declared_above(start: Path) -> Project | None:
     return _declared(*root_and_table) if root_and_table else None
 
 
-_announced: set[Path] = set()
-
-
 def discover(where: "str | os.PathLike[str] | None") -> Project:
     """The first of: a chosen project, a declared one, a recognised one, and the built-in one."""
     here = Path(where or ".").resolve()
@@ -102,12 +98,7 @@ def discover(where: "str | os.PathLike[str] | None") -> Project:
     for finder in _finders():
         if project := finder.recognised(here):
             return project
-    if here not in _announced:
-        _announced.add(here)
-        say("No project here, so orch uses its built-in one. `orch init` starts your own.")
-    return Project(
-        here, builtin_root() / "config" / "config.yaml", builtin_root() / "grids", builtin=True
-    )
+    return BuiltinProject(here)
 
 
 def find_project(where: "Project | str | os.PathLike[str] | None" = None) -> Project:

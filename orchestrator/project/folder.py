@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ..errors import NewerFormat, OrchError, RecordError, UsageError
 from ..experiment.attempt import AttemptSpec
+from ..experiment.entries import Program
 from ..experiment.files import CONFIG_BESIDE_DORA
 from ..experiment.project_record import CONFIRMATION, RECORD, ProjectIdentity, Sameness
 from ..experiment.store import Provenance, Store
@@ -47,7 +48,7 @@ def _without_access(url: str) -> str:
 
 def _with_git(identity: ProjectIdentity) -> ProjectIdentity:
     """The identity with its repository's root commits and origin, which take git to find."""
-    if identity.builtin:
+    if identity.builtin or identity.bare:
         return identity
     root = Path(identity.root)
     place = _git(root, "rev-parse", "--is-shallow-repository", "--show-prefix")
@@ -81,7 +82,7 @@ def _match(record: ProjectIdentity, here: ProjectIdentity) -> Sameness:
     """Compare with a record, whose last checkout may have got an id or a repository since."""
     match, root = record.match(here), Path(record.root)
     is_still_there = checkout_at(root).items() <= record.checkouts.items()
-    if match is Sameness.SAME or record.builtin or not is_still_there:
+    if match is Sameness.SAME or record.builtin or record.bare or not is_still_there:
         return match
     today = _identity_at(root)
     return record.joined(dataclasses.replace(today, ids=record.ids or today.ids)).match(here)
@@ -103,8 +104,9 @@ def _maker_of(xp: XP, spec: AttemptSpec, here: ProjectIdentity) -> ProjectIdenti
     maker = _identity_at(root)
     if spec.main and (xp.folder / CONFIG_BESIDE_DORA).exists():
         maker.packages = [spec.main.partition(":")[0].rpartition(".")[0]]
-    elif not spec.main and os.access(root, os.R_OK) and _declared_ids(root) is None:
-        maker.builtin = True
+    elif os.access(root, os.R_OK) and _declared_ids(root) is None:
+        maker.builtin = not spec.main
+        maker.bare = Program.of_main(spec.main) is not None
     with suppress(RecordError):
         made_from = records.read(
             Store.of(xp).provenance(spec.provenance or "none") / Provenance.FILE, Provenance
@@ -144,7 +146,8 @@ def _seen_from(folder: Path, here: ProjectIdentity) -> ProjectIdentity:
         return here
     place = str(folder.relative_to(here.root))
     # The built-in project's root is the current folder, which may be above another project's.
-    return here if here.builtin and place != "outputs" else dataclasses.replace(here, store=place)
+    is_by_chance = (here.builtin or here.bare) and place != "outputs"
+    return here if is_by_chance else dataclasses.replace(here, store=place)
 
 
 def _remember(folder: Path, record: ProjectIdentity) -> None:
@@ -193,12 +196,26 @@ def _inner_folder(folder: Path, here: ProjectIdentity) -> Path | None:
     return _accept(matching[0], recorded[matching[0]], here) if matching else None
 
 
+def is_bare(folder: Path) -> bool:
+    """Whether an XP folder is that of a folder without a project, which has run programs."""
+    record = _read(folder)
+    return record is not None and record.bare
+
+
+def _bare_folder(folder: Path, here: ProjectIdentity) -> Path | None:
+    """The inner folder that a folder without a project got when it first ran a program."""
+    inner = folder / OTHERS / dataclasses.replace(here, builtin=False, bare=True, name="").name
+    return inner if is_bare(inner) else None
+
+
 def own_folder(folder: Path, here: ProjectIdentity) -> Path:
     """Where this project's XPs are: `folder`, or a folder within it if it is another project's.
 
     Raises UsageError if it may be either: in a new folder, the project would train everything anew.
     """
     stored, seen = _read(folder), _seen_from(folder, here)
+    if here.builtin and (bare_folder := _bare_folder(folder, here)):
+        return bare_folder
     if stored and stored.surely_is(seen):
         return _accept(folder, stored, seen)
     if inner := _inner_folder(folder, here):

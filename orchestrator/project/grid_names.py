@@ -4,6 +4,7 @@ import hashlib
 import os
 from pathlib import Path
 
+from ..config.builtin import builtin_root
 from ..errors import UsageError, did_you_mean
 from ..experiment.owners import other_owner_of_file, user_name
 from ..experiment.store import Membership, Store
@@ -13,9 +14,11 @@ from .project import Project
 
 def grid_files(project: Project) -> dict[str, Path]:
     """Each grid's file by its name. Files and folders that start with `_` or `.` are no grids."""
+    folders = [builtin_root() / "grids", project.grids] if project.builtin else [project.grids]
     files = {
-        path.relative_to(project.grids).with_suffix("").parts: path
-        for path in project.grids.rglob("*.py")
+        path.relative_to(folder).with_suffix("").parts: path
+        for folder in folders
+        for path in folder.rglob("*.py")
     }
     return {
         ".".join(parts): files[parts]

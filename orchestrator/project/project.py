@@ -5,17 +5,19 @@ import os
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from ..config.programs import program_in
 from ..errors import UsageError
 from ..experiment import schema
 from ..experiment.config import resolved
-from ..experiment.entries import Entry, entry_for
+from ..experiment.entries import Entry, Program, entry_for
 from ..experiment.project_record import ProjectIdentity
 from ..experiment.store import Store
 from ..secrets import envfile
@@ -25,6 +27,8 @@ from .folder import checkout_at, claim_folder, own_folder
 
 if TYPE_CHECKING:
     from ..config.compose import Composer
+    from ..config.composed import Composed
+    from ..config.resources import Resources
 
 _claiming = threading.Lock()
 
@@ -87,6 +91,10 @@ class Project:
     inputs: list[str] = field(default_factory=list)
     """Config keys whose values are paths of data."""
     id: str | None = None
+    program: Program | None = field(default=None, init=False, repr=False)
+    """What the XPs run, in a project that `for_xp` has made for a program."""
+    bare: bool = field(default=False, init=False, repr=False, compare=False)
+    """Whether it is the built-in project, and this command runs programs of the current folder."""
     value_files: set[Path] = field(default_factory=set, init=False, repr=False, compare=False)
     """The grid and config files named to this command, which limit who may read its XPs."""
     shares_xps_with_dora: ClassVar[bool] = False
@@ -99,6 +107,48 @@ class Project:
     def entry(self) -> Entry:
         """How the project's code is run."""
         return entry_for(self.main)
+
+    def for_xp(self, overrides: Iterable[str]) -> "Project":
+        """The project whose `entry` and `composer()` hold for the XP with these overrides.
+
+        That is this one, unless a reserved override names a program. See `ProgramProject`.
+        """
+        return self.for_program(program_in(overrides))
+
+    def for_program(self, program: Program | None) -> "Project":
+        """The project for the XPs of a program. Each program gets one, and so one composer."""
+        if program is None:
+            return self
+        projects = vars(self).setdefault("_by_program", {})
+        if program not in projects:
+            chosen = resolve_name(program.entry.project).of(self, program)
+            projects[program] = projects.setdefault(chosen.program or program, chosen)
+        return projects[program]
+
+    def runs(self, program: Program | None) -> bool:
+        """Whether the XPs whose overrides name this program, or none, are composed here."""
+        return self.for_program(program) is self if program else self.program is None
+
+    def prepare_for(self, programs: Sequence[Program]) -> None:
+        """Take note that this command is to run these programs, before it uses the XP folder."""
+
+    def require_runnable(self, composed: "Composed", resources: "Resources | None") -> None:
+        """Raise UsageError if an XP's code is known not to start.
+
+        Args:
+            composed: The XP's config.
+            resources: What its job asks for. None if it runs in the foreground.
+        """
+
+    @property
+    def has_config_files(self) -> bool:
+        """Whether its defaults are in files of their own, and not in code."""
+        return not self.takes_flags
+
+    @property
+    def inherited_config(self) -> "Composed | None":
+        """A config whose `slurm` section holds where an XP's own says nothing."""
+        return None
 
     @property
     def selecting_variables(self) -> dict[str, str]:
@@ -134,9 +184,8 @@ class Project:
     @property
     def identity(self) -> ProjectIdentity:
         """What tells this project from others without asking git."""
-        return ProjectIdentity(
-            checkout_at(self.root), [self.id] if self.id else [], builtin=self.builtin
-        )
+        ids, is_builtin = [self.id] if self.id else [], self.builtin and not self.bare
+        return ProjectIdentity(checkout_at(self.root), ids, builtin=is_builtin, bare=self.bare)
 
     @property
     def takes_flags(self) -> bool:

@@ -10,6 +10,7 @@ from ..backends.registry import capabilities_of
 from ..config.drift import describe
 from ..errors import RecordError
 from ..experiment.attempt import TRAIN, Attempt
+from ..experiment.entries import Program
 from ..experiment.files import CONFIG
 from ..snapshot.provenance import RecordedCode
 from ..states.ran_with import changes_of_code, changes_of_config, telling_attempt
@@ -94,7 +95,8 @@ def _launch_or_run(attempt: Attempt) -> list[str]:
 
 def _project_options(status: Status, attempt: Attempt | None) -> list[str]:
     """Name a Dora project's package: a folder can hold several, or none if it is installed."""
-    if attempt is None or not capabilities_of(attempt.spec).runs_worker:
+    runs_program = attempt is not None and Program.of_main(attempt.spec.main)
+    if attempt is None or runs_program or not capabilities_of(attempt.spec).runs_worker:
         package, module = os.environ.get("DORA_PACKAGE"), os.environ.get("DORA_MAIN_MODULE")
     else:
         main = attempt.spec.main or ""

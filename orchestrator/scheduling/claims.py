@@ -75,14 +75,15 @@ def create_xp(project: Project, wanted: WantedXP) -> None:
     is_doras = existing is not None and not existing.digest
     if wanted.own and not is_doras:
         return
-    overrides = project.entry.own_overrides(composed.overrides)
+    owner = project.for_xp(composed.overrides)
+    overrides = owner.entry.own_overrides(composed.overrides)
     identity, frozen = Identity(wanted.digest, overrides, composed.delta), composed.frozen
     if existing and is_doras:
         as_it_ran = wanted.match.as_it_ran if wanted.match and wanted.drift else composed
         frozen = _refreeze(as_it_ran, wanted.xp.frozen_config() or {})
         if wanted.own:  # Of the hash that it had, only the signature is left.
             identity = dataclasses.replace(existing, digest=wanted.sig)
-    if project.shares_xps_with_dora or is_doras:
+    if owner.shares_xps_with_dora or is_doras:
         identity.config_file = CONFIG_BESIDE_DORA
     try:
         project.claim_store()
@@ -173,6 +174,9 @@ def claim(
     config = _config_for(wanted, after, accept_drift)
     config_text = to_yaml(config.values)
     code = code or CodeVersion(None, None, project.main, project.imports)
+    owner = project.for_xp(wanted.composed.overrides)
+    if owner.program:
+        code = dataclasses.replace(code, main=owner.main, imports=owner.imports)
     kept_drift = [] if accept_drift else list(wanted.drift)
     is_as_composed = not kept_drift and config.frozen == config.composed.frozen
     spec = AttemptSpec(

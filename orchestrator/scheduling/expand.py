@@ -4,16 +4,20 @@ import os
 import re
 import shlex
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
+from ..config.compose import Composer
 from ..config.composed import Composed
 from ..config.overrides import key_of
+from ..config.programs import program_in
 from ..config.resources import Resources
 from ..errors import UsageError, did_you_mean, raise_all
 from ..experiment.config import ABSENT, Config, leaves, value_at
+from ..experiment.entries import Program
 from ..experiment.store import SIGNATURE_DIGITS, Store
 from ..experiment.xp import XP
 from ..project.clusters import resolve_resources
@@ -95,6 +99,16 @@ def _with_references(resources: Resources, config: Config, given: Collection[str
     return replace(resources, **values)
 
 
+def _slurm_section(composed: Composed) -> dict[str, Any]:
+    """Return the config's resolved `slurm` settings."""
+    configured = composed.resolved(["slurm"]).get("slurm") or {}
+    if not isinstance(configured, dict):
+        raise UsageError(f"slurm is {configured!r}, but must be a mapping of settings.")
+    if configured.get("setup") and isinstance(configured["setup"], list):
+        return configured | {"setup": _setup_without_secrets(configured["setup"], composed.config)}
+    return configured
+
+
 def resources_of(
     project: Project,
     composed: Composed,
@@ -105,27 +119,27 @@ def resources_of(
     """Return an XP's resources. As in Dora, overrides win over `slurm`, and that over `flags`.
 
     Args:
-        project: The XP's project.
+        project: The XP's project, as `Project.for_xp` gives it.
         composed: The XP's config.
         flags: The settings that the command gives.
         slurm: The settings that the grid file gives.
         cache: Lets the XPs that ask for the same resources share one object.
     """
-    configured = composed.resolved(["slurm"]).get("slurm") or {}
-    if not isinstance(configured, dict):
-        raise UsageError(f"slurm is {configured!r}, but must be a mapping of settings.")
-    if configured.get("setup") and isinstance(configured["setup"], list):
-        setup = _setup_without_secrets(configured["setup"], composed.config)
-        configured = configured | {"setup": setup}
+    configured, inherited = _slurm_section(composed), project.inherited_config
     named = set(overridden_in("slurm", composed.overrides))
     overridden = {key: value for key, value in configured.items() if key in named}
     if project.slurm_defaults is not None:
         configured = project.slurm_defaults | overridden
     asked = {**flags, **slurm, **overridden}
-    cache_key = repr((configured, asked))
+    cache_key = repr((configured, asked, inherited is None))
     if cache_key not in cache:
+        given = {*flags, *slurm} - named
+        if inherited:
+            configured = _slurm_section(inherited) | configured
         resources = resolve_resources(configured, project.profile, asked, project.root)
-        cache[cache_key] = _with_references(resources, composed.config, {*flags, *slurm} - named)
+        if inherited:
+            resources = _with_references(resources, inherited.config, given)
+        cache[cache_key] = _with_references(resources, composed.config, given)
     return cache[cache_key]
 
 
@@ -156,6 +170,28 @@ class _Locator:
         return xp
 
 
+class Composers(ExitStack):
+    """The composer of each program that a command meets. They are steady until the block ends."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.by_program: dict[Program | None, Composer] = {}
+
+    def of(self, project: Project) -> Composer:
+        """Return the composer of a project that `Project.for_xp` gave."""
+        if project.program not in self.by_program:
+            composer = project.composer()
+            self.enter_context(composer.steady())
+            self.by_program[project.program] = composer
+        return self.by_program[project.program]
+
+
+def _config_files(project: Project) -> list[str] | None:
+    if not project.has_config_files:
+        return None
+    return config_files_of(project, os.path.relpath(project.config.parent, project.root))
+
+
 def expand(
     project: Project, declared: Sequence[Declared], flags: Mapping[str, Any]
 ) -> list[WantedXP]:
@@ -164,21 +200,26 @@ def expand(
     Raises:
         UsageError: With all the problems that were found, up to `MAX_PROBLEMS`.
     """
-    composer, locator = project.composer(), _Locator(project.store, len(declared))
+    programs = [program_in(declaration.overrides) for declaration in declared]
+    project.prepare_for([program for program in programs if program])
+    locator = _Locator(project.store, len(declared))
     resources_cache: dict[str, Resources] = {}
     by_key: dict[tuple[str, str], WantedXP] = {}
     problems: dict[str, None] = {}
-    with composer.steady(), collecting_seldom(), tracked("Composing", declared) as declarations:
-        config_folder = os.path.relpath(project.config.parent, project.root)
-        config_files = None if project.takes_flags else config_files_of(project, config_folder)
-        for declaration in declarations:
+    files_by_program: dict[Program | None, list[str] | None] = {}
+    composers = Composers()
+    with composers, collecting_seldom(), tracked("Composing", declared) as declarations:
+        for declaration, program in zip(declarations, programs, strict=True):
+            owner = project.for_program(program)
+            composer = composers.of(owner)
+            if program not in files_by_program:
+                files_by_program[program] = _config_files(owner)
+            config_files = files_by_program[program]
             try:
-                overrides = [with_whole_signature(project, text) for text in declaration.overrides]
+                overrides = [with_whole_signature(owner, text) for text in declaration.overrides]
                 composed = composer.compose(overrides)
-                resources = resources_of(
-                    project, composed, flags, declaration.slurm, resources_cache
-                )
-                settings = composed.settings(project)
+                resources = resources_of(owner, composed, flags, declaration.slurm, resources_cache)
+                settings = composed.settings(owner)
                 xp = locator.locate(composed.digest)
             except UsageError as error:
                 problems[str(error)] = None
@@ -193,9 +234,11 @@ def expand(
                 )
     raise_all(list(problems))
     wanted_xps = list(by_key.values())
-    if wanted_xps:
-        _check_input_keys(project, [wanted.composed.config for wanted in wanted_xps])
-    privacy = Privacy(project, composer.files())
+    own = [wanted.composed for wanted in wanted_xps if not program_in(wanted.composed.overrides)]
+    if own:
+        _check_input_keys(project, [composed.config for composed in own])
+    files = [file for composer in composers.by_program.values() for file in composer.files()]
+    privacy = Privacy(project, files)
     for wanted in wanted_xps:
         wanted.privacy = privacy
     return wanted_xps

@@ -5,12 +5,14 @@ from contextlib import suppress
 
 from ..config.matching import Matcher
 from ..errors import RecordError
+from ..experiment.entries import Program
 from ..experiment.state import State
 from ..project.project import Project
 from ..snapshot.changes import drift_changes, without_kept
 from ..states.staleness.checker import StalenessChecker
 from ..states.status import Status
 from ..util.progress import tracked
+from .expand import Composers
 from .options import Rules
 from .resuming import plan_resumption
 from .wanted import WantedXP
@@ -18,10 +20,14 @@ from .wanted import WantedXP
 
 def identify(project: Project, wanted_xps: Sequence[WantedXP], accepts_drift: bool = False) -> None:
     """Find each XP's drift, or the XP that has trained its config under another signature."""
-    composer = project.composer()
-    matcher, equivalents = Matcher(composer, project.store), []
-    with composer.steady(), tracked("Comparing with stored XPs", wanted_xps) as in_turn:
+    matchers: dict[Program | None, Matcher] = {}
+    equivalents = []
+    with Composers() as composers, tracked("Comparing with stored XPs", wanted_xps) as in_turn:
         for wanted in in_turn:
+            owner = project.for_xp(wanted.composed.overrides)
+            if owner.program not in matchers:
+                matchers[owner.program] = Matcher(composers.of(owner), project.store)
+            matcher = matchers[owner.program]
             match = matcher.own(wanted.composed, wanted.xp)
             wanted.set_match(match)
             equivalents.append(matcher.equivalent(wanted.composed, match))
@@ -34,7 +40,7 @@ def identify(project: Project, wanted_xps: Sequence[WantedXP], accepts_drift: bo
 
 def match_again(project: Project, wanted: WantedXP) -> None:
     """Compare the XP anew with its folder, which another launcher has changed."""
-    matcher = Matcher(project.composer(), project.store)
+    matcher = Matcher(project.for_xp(wanted.composed.overrides).composer(), project.store)
     wanted.set_match(matcher.check(wanted.composed, wanted.xp, wanted.digest))
 
 
@@ -67,5 +73,6 @@ def weigh_changes(
         if _may_be_submitted(status, rules) and not (wanted.damage or wanted.cleared):
             with suppress(RecordError):
                 has_drifted = bool(wanted.drift)
-                wanted.resumption = plan_resumption(project, checker, status, rules, has_drifted)
+                owner = project.for_xp(wanted.composed.overrides)
+                wanted.resumption = plan_resumption(owner, checker, status, rules, has_drifted)
     status.drift = wanted.shown_drift

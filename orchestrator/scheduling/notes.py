@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from ..config import drift
 from ..config.equivalent_xps import Fingerprints, equivalence_note
+from ..config.programs import program_in
 from ..errors import UsageError
 from ..experiment.reasons import Reason
 from ..experiment.state import State
@@ -136,7 +137,8 @@ def on_equal_configs(wanted_xps: Sequence[WantedXP]) -> Iterator[str]:
     by_config: dict[tuple[str, str], dict[str, list[str]]] = defaultdict(dict)
     fingerprints = Fingerprints()
     for wanted in wanted_xps:
-        fingerprint = fingerprints.of(wanted.composed.frozen)
+        program = program_in(wanted.composed.overrides)
+        fingerprint = f"{program} {fingerprints.of(wanted.composed.frozen)}"
         by_config[wanted.kind, fingerprint][wanted.sig] = wanted.composed.overrides
     lines = [
         " = ".join(

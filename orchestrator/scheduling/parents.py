@@ -41,6 +41,7 @@ def hold_for_parent(
     Raises:
         UsageError: If the parent has nothing to load, and nothing is going to train it.
     """
+    project = project.for_xp(wanted.composed.overrides)
     if project.entry.loads_parent_itself and wanted.kind == TRAIN:
         return _hold_of_main(project, wanted, coming, planned)
     for key in KEYS:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from ..backends.registry import get_backend
+from ..config.programs import program_in
 from ..errors import RecordError
 from ..experiment.reasons import Reason
 from ..experiment.state import State
@@ -253,4 +254,6 @@ class Reconciler:
             return
         self.project.claim_store()
         self.grid_record.update(keys)
-        self.project.publish_grid(self.name, [sig for sig, _ in keys])
+        # Another tool couldn't compose the XP of a program.
+        own = [wanted for wanted in self.whole_grid if not program_in(wanted.composed.overrides)]
+        self.project.publish_grid(self.name, [wanted.sig for wanted in own])

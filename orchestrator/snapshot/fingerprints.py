@@ -13,6 +13,7 @@ from typing import Any
 
 from ..config.builtin import builtin_root
 from ..config.overrides import key_of
+from ..config.programs import program_in
 from ..errors import RecordError
 from ..experiment import checkpoints
 from ..experiment.attempt import Variable
@@ -117,7 +118,8 @@ def defaults_digest(xp: XP, choices: dict[str, Any]) -> str:
     values = sorted((key, "set" if key in overridden else repr(value)) for key, value in frozen)
     groups = sorted((group, str(option), group in overridden) for group, option in choices.items())
     deleted = sorted(key for key in overridden if key.startswith("~"))
-    return digest(ascii((values, groups, deleted)))
+    program = program_in(xp.identity.overrides)
+    return digest(ascii((values, groups, deleted)) + (program.main if program else ""))
 
 
 def _value_of(variable: str) -> str | None:

@@ -99,6 +99,9 @@ def _bulky(project: Project, listing: SourceListing, excess: float) -> list[str]
 
 
 def _advice(project: Project, patterns: list[str], higher_limit: str) -> list[str]:
+    if project.bare and patterns:
+        advice = "Jobs still reach files that are left out, by relative paths. Put this in"
+        return [f"{advice} {project.root / '.gitignore'}, which needs no repository:", *patterns]
     if project.builtin:
         return [
             "Submit from a folder that holds less, "

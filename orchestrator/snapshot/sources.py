@@ -63,10 +63,10 @@ class SourceListing:
 def list_sources(project: Project, only_modules: bool = False) -> SourceListing:
     """List the project's code, stopping one file past the project's limit.
 
-    With `only_modules`, and always for the built-in project, the listing is partial.
+    With `only_modules`, and for the recipes of the built-in project, the listing is partial.
     """
     root, limit = project.root, project.snapshot.max_files
-    is_partial = only_modules or project.builtin
+    is_partial = only_modules or (project.builtin and not project.bare)
     walker = _SourceWalker(project, is_partial)
     if is_partial:  # git would read all of the root, which may be a home folder or hold data.
         view = IgnoreFiles().within(root, "")

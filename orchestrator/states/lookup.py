@@ -220,7 +220,7 @@ def _status_of_overrides(project: Project, overrides: Sequence[str]) -> Status:
     from ..config.equivalent_xps import equivalence_note
     from ..config.matching import Matcher
 
-    composer = project.composer()
+    composer = project.for_xp(overrides).composer()
     composed, matcher = composer.compose(list(overrides)), Matcher(composer, project.store)
     match = matcher.own(composed, project.store.locate(composed.digest))
     equivalent = matcher.equivalent(composed, match)

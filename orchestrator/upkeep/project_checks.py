@@ -103,12 +103,14 @@ def _check_grids(
             if composer is None:
                 section.ok("grid", f"{name} loads")
                 continue
-            launcher = Launcher(composer.groups, project.write_overrides)
+            launcher = Launcher(project=project)
             with grid_code(file):
                 explorer(launcher)
                 columns_of(explorer)
             if composes:
-                expand(project, launcher.declared[:XPS_COMPOSED], {})
+                for wanted in expand(project, launcher.declared[:XPS_COMPOSED], {}):
+                    owner = project.for_xp(wanted.composed.overrides)
+                    owner.require_runnable(wanted.composed, wanted.resources)
             section.ok("grid", f"{name} declares {count(len(launcher.declared), 'XP')}")
 
 

@@ -6,6 +6,14 @@ Each name is "module:attribute", for `pkgutil.resolve_name`. It is imported only
 PROJECT_FINDERS = ("orchestrator.dora.discovery:DoraFinder",)
 """Classes that follow `project.discovery.ProjectFinder`, in the order in which they are asked."""
 
+COMMAND, SCRIPT = "orch.command", "orch.script"
+"""The keys of the reserved overrides that name a command's template, and a Hydra script's path."""
+
+PROGRAM_KINDS = {
+    COMMAND: "orchestrator.integrations.commands:CommandEntry",
+}
+"""For the key of a reserved override, the `experiment.entries.ProgramEntry` of what it names."""
+
 EXPLORER_ADAPTERS = {"process_sheep": "orchestrator.dora.explorer:DoraExplorer"}
 """For a method that marks another tool's explorers, the `grid.explorer.Explorer` to wrap them."""
 

@@ -12,7 +12,7 @@ from ..errors import raise_all
 from ..experiment.store import SIGNATURE_DIGITS
 from ..grid.recipes import ConfigName, as_words
 from ..project.discovery import find_project
-from ..scheduling.expand import Declared
+from ..scheduling.expand import Composers, Declared
 from ..states.lookup import ProjectLike
 from ..text import count, masked, shorten
 from ..util.progress import tracked
@@ -103,10 +103,17 @@ def validate(
     problems: list[list[str]] = [[] for _ in declared]
     composed: dict[int, Composed] = {}
     rows_by_target: dict[ImportTarget, list[int]] = {}
-    composer = LenientComposer(project)
-    with project.composer().steady():
+    owners = [project.for_xp(xp.overrides) for xp in declared]
+    project.prepare_for([owner.program for owner in owners if owner.program])
+    with Composers() as composers:
+        by_program = {owner.program: owner for owner in owners}
+        lenient_composers = {
+            program: LenientComposer(owner, composers.of(owner))
+            for program, owner in by_program.items()
+        }
         with tracked("Composing", declared) as xps:
             for row, xp in enumerate(xps):
+                composer = lenient_composers[owners[row].program]
                 if lenient := composer.compose(xp.overrides, problems[row]):
                     composed[row] = lenient
         sigs = (xp.digest[:SIGNATURE_DIGITS] for xp in composed.values())
@@ -121,7 +128,7 @@ def validate(
                 if row in composed:
                     inspector.inspect(composed[row], xp.slurm, problems[row])
                 if row in composed and imports:
-                    for target in targets_of(project, composed[row]):
+                    for target in targets_of(owners[row], composed[row]):
                         rows_by_target.setdefault(target, []).append(row)
                 note(problems[row], [row])
     for target, problem in import_problems(project, list(rows_by_target)).items():

@@ -1,7 +1,8 @@
 """Composing an XP without the overrides that can't be applied, to find all that are wrong."""
 
-from ..config.composed import Composed
+from ..config.compose import Composed, Composer
 from ..config.overrides import chooses_option, key_of
+from ..config.programs import without_program
 from ..errors import UsageError, noting, problems_of
 from ..project.project import Project
 from ..scheduling.expand import with_whole_signature
@@ -14,16 +15,16 @@ _Shape = tuple[str, ...]
 class LenientComposer:
     """Hydra is slow to refuse an override, so the XPs of a grid share what it has refused."""
 
-    def __init__(self, project: Project) -> None:
+    def __init__(self, project: Project, composer: Composer) -> None:
         self._project = project
-        self._composer = project.composer()
+        self._composer = composer
         self._refusals: dict[tuple[_Shape, str], str] = {}
         """By shape, and by the override, or by its key if any value would be refused."""
 
     def compose(self, given: list[str], problems: list[str]) -> Composed | None:
         """The XP with those overrides that apply. The others are added to `problems`."""
         overrides: list[str] = []
-        for override in given:
+        for override in without_program(given):
             with noting(problems):
                 overrides.append(with_whole_signature(self._project, override))
         shape = self._shape_of(overrides)
@@ -33,7 +34,8 @@ class LenientComposer:
         try:
             return self._composer.compose(overrides)
         except UsageError as error:
-            if self._project.write_overrides:  # Its arguments may take several words.
+            # Flags may take several words, and a command needs all of its values.
+            if self._project.write_overrides or not self._project.has_config_files:
                 problems += problems_of(error)
                 return None
         kept, refused = self._try_singly(overrides)

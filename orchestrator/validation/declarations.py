@@ -78,7 +78,7 @@ def declared_by(
             )
         arguments.remove(grid)
         explorer = load_explorer(project, file)
-        launcher = Launcher(project.composer().groups, project.write_overrides, project, report)
+        launcher = Launcher(project=project, report=report)
         with grid_code(file):
             explorer(launcher)
         declared = [
@@ -87,7 +87,7 @@ def declared_by(
         ]
         return declared, {}
     recipe = None
-    if not project.takes_flags:
+    if not project.for_xp(arguments).takes_flags:
         recipe, config, arguments = split_target(arguments, config)
     expansion = expand_recipe(project, recipe, config, arguments)
     report(expansion.problems)

@@ -66,12 +66,13 @@ class Inspector:
 
     def _settings(self, composed: Composed, problems: list[str]) -> Settings | None:
         """The solver's settings, or None if the project runs no solver."""
+        project = self._project.for_xp(composed.overrides)
         with suppress(UsageError):
-            return composed.settings(self._project)
-        runs_solver = self._project.entry.runs_solver
+            return composed.settings(project)
+        runs_solver = project.entry.runs_solver
         if not runs_solver or self._checks.target(composed) is None:
             with noting(problems):  # This error is about no setting that is checked below.
-                composed.settings(self._project)
+                composed.settings(project)
         if not runs_solver:
             return None
         values: Config = {}
@@ -89,8 +90,10 @@ class Inspector:
 
     def _ranks(self, composed: Composed, slurm: Mapping[str, Any], problems: list[str]) -> int:
         """How many ranks the config asks for, whatever this machine has."""
+        project = self._project.for_xp(composed.overrides)
         with noting(problems):
-            asked = resources_of(self._project, composed, self._slurm_flags, slurm, self._resources)
+            asked = resources_of(project, composed, self._slurm_flags, slurm, self._resources)
+            project.require_runnable(composed, asked)
             if asked.one_task_per_node:
                 return asked.nodes or 1
             return asked.gpus or asked.cpu_ranks

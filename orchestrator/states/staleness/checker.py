@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from ...errors import BackendError, RecordError
 from ...experiment import files
 from ...experiment.attempt import TRAIN
+from ...experiment.entries import Program
 from ...experiment.inputs import Inputs, Parent, has_kept, inputs_identity, read_inputs
 from ...experiment.owners import other_project_of, record_if_mixed
 from ...experiment.task import TaskRecord
@@ -151,7 +152,8 @@ class StalenessChecker:
 
     def _compare(self, inputs: Inputs, xp: XP) -> Staleness:
         project, code = self._project, list(self.current.code_changes(inputs))
-        if inputs.defaults and inputs.main != project.main and project.entry.is_configurable:
+        has_other_main = inputs.main != project.main and not Program.of_main(inputs.main)
+        if inputs.defaults and has_other_main and project.entry.is_configurable:
             setting = "[tool.orch] main"
             code.append(InputChange(CODE, setting, str(project.main), f"{setting} has changed"))
         changes = [*code, *self.current.data_changes(inputs), *variable_changes(inputs)]

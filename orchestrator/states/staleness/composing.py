@@ -6,6 +6,7 @@ from ...config.comparison import compare
 from ...config.compose import Composer
 from ...config.equivalent_xps import forced
 from ...config.overrides import key_of
+from ...config.programs import without_program
 from ...errors import UsageError
 from ...experiment.config import from_yaml, value_at
 from ...experiment.xp import XP
@@ -16,7 +17,7 @@ from ...text import shorten
 
 def _overrides_for_today(composer: Composer, xp: XP) -> Iterator[str]:
     """Yield an XP's overrides so that no excluded key or unset variable keeps it from composing."""
-    for override in xp.identity.overrides:
+    for override in without_program(xp.identity.overrides):
         if not composer.excludes(key_of(override)):
             key, _, value = override.partition("=")
             yield forced(f"{key}=set" if "${oc.env:" in value else override, composer.groups)

@@ -6,9 +6,10 @@ import subprocess
 import sys
 import threading
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 
 from ...errors import OrchError
+from ...experiment.entries import Program
 from ...experiment.inputs import Inputs
 from ...experiment.xp import XP
 from ...project.project import Project
@@ -33,10 +34,7 @@ class DefaultsChecker:
         self.by_digest: dict[str, list[InputChange]] = {}
         """The changes for each `Inputs.defaults` that took composing."""
         self._config_files: dict[str, list[str] | None] = {}
-
-    @cached_property
-    def _takes_flags(self) -> bool:
-        return self._project.takes_flags
+        self._has_config_files: dict[Program | None, bool] = {}
 
     def changes(self, inputs: Inputs, xp: XP, code: list[InputChange]) -> list[InputChange]:
         """Return how the defaults differ from an XP's.
@@ -45,15 +43,20 @@ class DefaultsChecker:
             code: The changes of its code, which may register configs and resolvers.
         """
         defaults = inputs.defaults
-        if defaults is None or self._takes_flags:  # The defaults of argparse are code.
+        if defaults is None:
+            return []
+        project = self._project.for_program(Program.of_main(inputs.main))
+        if project.program not in self._has_config_files:
+            self._has_config_files[project.program] = project.has_config_files
+        if not self._has_config_files[project.program]:
             return []
         if defaults in self.by_digest:
             return self.by_digest[defaults]
         try:
-            config_files = self._config_files_now(inputs)
+            config_files = self._config_files_now(project, inputs)
             if config_files and config_files == inputs.config_files:
                 return []
-            compose = partial(self._compose, defaults, xp)
+            compose = partial(self._compose, project, defaults, xp)
             key = (str(self._project.root), defaults, config_files, code)
             record = cached(key, _CachedChanges, compose) if config_files else compose()
             self.by_digest[defaults] = [InputChange(*change) for change in record.changes]
@@ -62,19 +65,19 @@ class DefaultsChecker:
             self.by_digest[defaults] = [InputChange(KEY, "", digest(cause), cause)]
         return self.by_digest[defaults]
 
-    def _config_files_now(self, inputs: Inputs) -> list[str] | None:
+    def _config_files_now(self, project: Project, inputs: Inputs) -> list[str] | None:
         recorded_folder = inputs.config_files[0] if inputs.config_files else None
-        folder = self._project.config_folder(recorded_folder)
+        folder = project.config_folder(recorded_folder)
         if folder not in self._config_files:
             self._config_files[folder] = config_files_of(self._project, folder)
         return self._config_files[folder]
 
-    def _compose(self, defaults: str, xp: XP) -> _CachedChanges:
+    def _compose(self, project: Project, defaults: str, xp: XP) -> _CachedChanges:
         # Hydra's state is global, so only the main thread may compose. The dashboard's are others.
         if threading.current_thread() is threading.main_thread():
             from .composing import default_changes  # It imports Hydra.
 
-            changes = default_changes(self._project.composer(), xp)
+            changes = default_changes(project.composer(), xp)
         else:
             self.by_digest |= _compose_all_in_a_process(self._project)
             if defaults not in self.by_digest:
