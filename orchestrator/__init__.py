@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from .grid.launcher import Launcher as Launcher
     from .grid.sharing import import_xps as import_xps
     from .grid.sharing import share as share
+    from .grid.sweep_api import sweep as sweep
     from .modes.api import evaluate as evaluate
     from .modes.api import export as export
     from .modes.api import predict as predict

@@ -150,6 +150,10 @@ class Composer:
         is_lent = self._lends and solver in BUILT_IN_SOLVERS and "model" in self.default_choices
         return "solver" in self.default_choices and (is_lent or solver in self.solvers)
 
+    def options_of(self, group: str) -> list[str]:
+        """The options of a config group. Any other key has none."""
+        return self._hydra.options_of(group)
+
     def excludes(self, key: str) -> bool:
         """Whether signatures ignore a dotted key."""
         return self._excluded[key]

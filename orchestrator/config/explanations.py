@@ -31,6 +31,18 @@ def _no_such_key(key: str, defaults: Config, groups: Collection[str]) -> str:
     return f"The config has no key {shorten(key)!r}.{hint}"
 
 
+def unparsable(override: str, message: str) -> str:
+    """The message for an override that Hydra's parser has refused with `message`."""
+    lines = without_stand_ins(message).splitlines()
+    # The first line only repeats the override if one of its functions, such as `range`, failed.
+    cause = lines[1] if lines[0].startswith("Error parsing override") and lines[1:] else lines[0]
+    return (
+        f"The override {shorten(override)!r} can't be parsed: {shorten(cause, 120)}. "
+        "Text with special characters needs quotes that reach orch: "
+        f"""'{key_of(override)}="..."'."""
+    )
+
+
 def explain(
     error: Exception,
     config: Path,
@@ -42,13 +54,7 @@ def explain(
     message = without_stand_ins(str(error)).split("Config search path")[0].strip()
     if isinstance(error, OverrideParseException):
         typed = {with_stand_ins(override, groups): override for override in overrides}
-        given = typed.get(error.override, error.override)
-        return (
-            f"The override {shorten(given)!r} can't be parsed: "
-            f"{shorten(message.splitlines()[0], 120)}. "
-            "Text with special characters needs quotes that reach orch: "
-            f"""'{key_of(given)}="..."'."""
-        )
+        return unparsable(typed.get(error.override, error.override), message)
     if isinstance(error, MissingConfigException) and error.missing_cfg_file and error.options:
         group, _, option = error.missing_cfg_file.rpartition("/")
         return (
@@ -67,7 +73,7 @@ def explain(
     if "--multirun" in message and (match := re.search("'(.+)'", message)):
         return (
             f"The override {shorten(match[1])!r} gives several values. Write a list as [a,b] and "
-            "text in quotes that reach orch. To sweep, use a grid file."
+            "text in quotes that reach orch. To run an XP for each value, use `orch sweep`."
         )
     if error.__cause__ is not None:
         message += ": " + str(error.__cause__).strip().partition("\n")[0]

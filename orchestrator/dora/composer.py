@@ -81,6 +81,9 @@ class MainComposer(Composer):
         module = sys.modules.get(self._project.module)
         return [module.__file__] if module and module.__file__ else []
 
+    def options_of(self, group: str) -> list[str]:
+        return []
+
     def excludes(self, key: str) -> bool:
         return is_excluded(key, self._main.dora.exclude)
 

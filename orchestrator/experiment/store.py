@@ -16,10 +16,6 @@ from .xp import XP
 
 SIGNATURE_DIGITS = 8
 _SIGNATURE = re.compile(r"[0-9a-f]{8,40}")
-ONLY_PRINTED = (
-    "If only a dry run has printed it, store it with `orch grid NAME --dry-run --init`, "
-    "or give its overrides."
-)
 
 
 @dataclass
@@ -108,7 +104,7 @@ class Store:
         hint = did_you_mean(prefix.lower(), sigs, cutoff=0.5)
         raise UsageError(
             f"No XP has the signature {shorten(prefix)!r} in {self.folder}.{hint} "
-            f"`orch status` lists them. {ONLY_PRINTED}"
+            "`orch status` lists them."
         )
 
     def submission(self, token: str) -> Path:
@@ -126,6 +122,15 @@ class Store:
         paths = [folder / name for name in records.names_in(folder)]
         grids = [path.name for path in paths if path.suffix == ".json" or path.is_dir()]
         return sorted({name.removesuffix(".json") for name in grids})
+
+    def sweep_file(self, grid: str) -> Path:
+        """Return where the sweep is stored that takes the place of this grid's file."""
+        return self.folder / "grids" / f"{grid}.sweep"
+
+    def sweep_names(self) -> list[str]:
+        """Return the grids that are sweeps."""
+        names = records.names_in(self.folder / "grids")
+        return sorted(name.removesuffix(".sweep") for name in names if name.endswith(".sweep"))
 
     def membership(self, grid: str) -> Membership | None:
         """Return a grid's XPs: from orch's record, or else from Dora's folder of links."""

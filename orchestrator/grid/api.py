@@ -39,6 +39,7 @@ from .options import GridOptions, takes_keywords_of
 from .patterns import pick, select
 from .recipe_checks import RecipeChecks
 from .recipes import ConfigName, resolve_arguments
+from .sweep_record import stored_sweep
 
 Grid = str | os.PathLike[str] | Explorer | Callable[[Launcher], None]
 
@@ -47,6 +48,7 @@ class Outcome(Statuses):
     """The list of statuses that `run_grid` and `launch` return.
 
     Attributes:
+        grid: The name of the grid, if there is one.
         requests: What was sent to the back end, or in a dry run would be: sbatch scripts on Slurm.
         unresolved: The error for the XPs that were left alone because their config or inputs have
             drifted, or their parent stopped short. None if there are none.
@@ -54,6 +56,7 @@ class Outcome(Statuses):
         tend: Does for some rows what a monitor does, and returns their fresh statuses.
     """
 
+    grid: str | None = None
     requests: Sequence[str] = ()
     unresolved: UsageError | None = None
     detached: bool = False
@@ -87,7 +90,7 @@ def run_grid(
     """Submit the XPs of a grid that are missing, and watch them until they end.
 
     Args:
-        grid: A grid's name, its file, or an explorer function.
+        grid: The name of a grid or a sweep, a grid's file, or an explorer function.
         name: The name to record the grid under. An explorer function needs one.
         project: The project, or a folder in it. By default, that of the current folder.
 
@@ -116,7 +119,11 @@ def run_grid(
     """
     options = GridOptions(**keywords)
     project = find_project(project)
-    explorer, name, file = _load_grid(project, grid, name)
+    if isinstance(grid, str) and (sweep := stored_sweep(project, grid)):
+        options.slurm = {**sweep.slurm, **(options.slurm or {})}
+        explorer, name, file = Explorer(sweep.declare), name or grid, None
+    else:
+        explorer, name, file = _load_grid(project, grid, name)
     if not options.dry_run:
         project.prepare_grid(name)
     xps = declare_xps(project, explorer, file, options)
@@ -166,6 +173,7 @@ def reconcile_grid(project: Project, grid: DeclaredGrid, options: GridOptions) -
         if options.table:
             make_table(error.statuses).print()
         raise
+    outcome.grid = grid.name
     if options.monitor:
         _monitor(outcome, make_table, options)
     if options.table:

@@ -19,12 +19,13 @@ _PACKAGE = "_orch_grids"
 
 
 def list_grids(project: Project | str | Path | None = None) -> list[str]:
-    """Return the names of a project's grids, without running any.
+    """Return the names of a project's grid files and sweeps, without running any.
 
     Args:
         project: The project, or a folder in it. By default, that of the current folder.
     """
-    return list(grid_files(find_project(project)))
+    project = find_project(project)
+    return list(dict.fromkeys([*grid_files(project), *project.store.sweep_names()]))
 
 
 @contextmanager

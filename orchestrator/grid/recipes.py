@@ -54,7 +54,7 @@ def resolve_arguments(
     name = None if recipe is None else os.fspath(recipe)
     project = project.for_xp([*inherited, *as_words(arguments)])
     overrides = without_dashes(arguments, project)
-    has_projects_own_words = project.write_overrides and any(map(_is_bare, overrides))
+    has_projects_own_words = project.write_overrides and any(map(is_bare, overrides))
     if not has_projects_own_words:
         words = overrides if name is None else [name, *overrides]
         name, config, overrides = split_target(words, config)
@@ -63,7 +63,7 @@ def resolve_arguments(
     return expanded.overrides
 
 
-def _is_bare(argument: str) -> bool:
+def is_bare(argument: str) -> bool:
     """Whether the argument is a name, and neither an override nor an option."""
     return "=" not in argument and not argument.startswith(("~", "-"))
 
@@ -104,13 +104,13 @@ def split_target(
     for argument in arguments:
         is_yaml = argument.lower().endswith(CONFIG_SUFFIXES)
         is_named_config = "/" in argument and not argument.endswith(".py")
-        if _is_bare(argument) and (is_yaml or is_named_config):
+        if is_bare(argument) and (is_yaml or is_named_config):
             if config is not None:
                 raise UsageError(
                     f"Both {os.fspath(config)} and {argument} are given as the config. Keep one."
                 )
             config = argument
-        elif _is_bare(argument) and name is None:
+        elif is_bare(argument) and name is None:
             name = argument
         else:
             overrides.append(argument)
@@ -125,7 +125,7 @@ def with_bare_config(
     Only commands that run nothing allow that. Elsewhere it may be a slip for `model=NAME`.
     """
     words = without_dashes(arguments, project)
-    name = next(filter(_is_bare, reversed(words)), None)
+    name = next(filter(is_bare, reversed(words)), None)
     if config is None and name and project.for_xp(words).entry.runs_solver:
         is_config = any(named.partition("/")[2] == name for named in named_configs(project))
         if is_config and name not in grid_files(project) and not look_up(project, name):

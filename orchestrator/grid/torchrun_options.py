@@ -78,6 +78,10 @@ def dashed_overrides(arguments: Sequence[str], options: Sequence[str] = ()) -> l
         if not argument.startswith("-"):
             overrides.append(argument)
             continue
+        if argument in ("-m", "--multirun"):
+            raise UsageError(
+                f"This command has no {argument}. To run an XP for each value, use `orch sweep`."
+            )
         given, equals, value = argument.partition("=")
         if not equals:
             value = next(rest, "--")

@@ -49,6 +49,10 @@ class Privacy:
             return self._of_files
         return self._of_files | {"a credential is typed into the overrides or settings": NOBODY}
 
+    def audience(self, *values: object) -> Audience:
+        """Who may read a record that has these values."""
+        return common_to(self._limits(*values).values())
+
     def close_xp(
         self, xp: XP, composed: Composed, resources: Resources, create: bool = False
     ) -> None:
@@ -84,7 +88,7 @@ class Privacy:
 
     def close_submission(self, folder: Path, resources: Resources) -> None:
         """Close the folder of a job's script, which has the config's `slurm` settings."""
-        common_to(self._limits(vars(resources)).values()).limit_for_good(folder)
+        self.audience(vars(resources)).limit_for_good(folder)
 
 
 def may_publish(overrides: list[str]) -> bool:

@@ -60,9 +60,13 @@ class GridRecord:
 
     def preview(self, keys: Sequence[XPKey]) -> None:
         """Say what `update` would cancel."""
-        active = self._active(self._not_in_other_grids(self._dropped(keys)) or set())
+        active = self.abandoned(keys)
         if sigs := [status.sig for status in self._callers(active) if can_cancel(status)]:
             self.tell(f"Would cancel what the grid has dropped: {some(sigs)}.")
+
+    def abandoned(self, keys: Sequence[XPKey]) -> list[Status]:
+        """Return the unfinished XPs that no grid would want any more after `update`."""
+        return self._active(self._not_in_other_grids(self._dropped(keys)) or set())
 
     def _write(self, keys: Sequence[XPKey], dropped: set[XPKey]) -> None:
         sigs, kinds = [sig for sig, _ in keys], [kind for _, kind in keys]

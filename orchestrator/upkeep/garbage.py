@@ -168,7 +168,7 @@ class Lister:
         """List their records, orch's and Dora's, whatever their age: they were named."""
         note = "the record of a forgotten grid"
         for grid in self.selection.forget:
-            for name in (f"{grid}.json", grid):
+            for name in (f"{grid}.json", self.store.sweep_file(grid).name, grid):
                 path = self.store.folder / "grids" / name
                 if grid in self.survey.members and path.exists() and disk.is_direct(path):
                     self.garbage.items.append(GarbageItem("xps", path, *disk.measure(path), note))
@@ -179,12 +179,17 @@ class Lister:
         with_file = {grid for grid in survey.members if {grid, grid.rpartition("@")[0]} & {*names}}
         for grid, sigs in survey.members.items():
             held = [sig for sig in sigs & survey.sigs if with_file.isdisjoint(survey.grids_of(sig))]
-            if held and grid not in self.selection.forget:
-                self.garbage.notes.append(
-                    f"The grid {grid!r} has no file in {survey.project.grids}: it was removed, or "
-                    f"is run from elsewhere. Its record keeps {count(len(held), 'XP')}. "
-                    f"To let them go, add --forget {grid!r}."
-                )
+            if not held or grid in self.selection.forget:
+                continue
+            what = (
+                f"has no file in {survey.project.grids}: it was removed, or is run from elsewhere"
+            )
+            if self.store.sweep_file(grid).exists():
+                what = "is a sweep"
+            self.garbage.notes.append(
+                f"The grid {grid!r} {what}. Its record keeps {count(len(held), 'XP')}. "
+                f"To let them go, add --forget {grid!r}."
+            )
 
     def _list_replaced(self) -> None:
         for xp in replaced_xps(self.store):

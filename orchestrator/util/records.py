@@ -24,6 +24,8 @@ FORMAT = 1
 
 T = TypeVar("T")
 TypeCheck = Callable[[Any], bool]
+FileMaker = Callable[[Path], None]
+"""Makes an empty file, with other permissions than the usual ones."""
 
 
 def look_again(path: Path | str) -> None:
@@ -94,11 +96,13 @@ def _discard(draft: str) -> None:
         os.unlink(draft)
 
 
-def _write_draft(path: Path, text: str) -> str:
+def _write_draft(path: Path, text: str, create: FileMaker | None = None) -> str:
     """Write and sync a hidden file beside `path`, and return its path."""
     folder, name = os.path.split(path)
     draft = os.path.join(folder, f".{name}.{os.urandom(6).hex()}.tmp")
     try:
+        if create:
+            create(Path(draft))
         with open(draft, "wb") as file:
             file.write(text.encode(errors="surrogateescape"))
             file.flush()
@@ -111,9 +115,9 @@ def _write_draft(path: Path, text: str) -> str:
     return draft
 
 
-def write_text(path: Path, text: str) -> None:
+def write_text(path: Path, text: str, create: FileMaker | None = None) -> None:
     """Write or replace a file, so that a reader sees all of the old text or all of the new."""
-    draft = _write_draft(path, text)
+    draft = _write_draft(path, text, create)
     try:
         os.replace(draft, path)
     except BaseException:
@@ -144,9 +148,9 @@ def _to_json(record: Any) -> str:
     return json.dumps(fields, default=_as_dict) + "\n"
 
 
-def write(path: Path, record: Any) -> None:
+def write(path: Path, record: Any, create: FileMaker | None = None) -> None:
     """Store a dataclass, in place of any earlier one."""
-    write_text(path, _to_json(record))
+    write_text(path, _to_json(record), create)
 
 
 def create(path: Path, record: Any) -> bool:

@@ -30,7 +30,6 @@ from .masking import drain
 from .monitor import Monitor
 from .output import capture
 from .reads import ReadTracker
-from .results_watch import ResultsWatch
 from .signals import StopFlag, Stopped
 from .snapshot_checks import require_snapshot
 from .tracker_processes import TrackerProcesses
@@ -79,7 +78,6 @@ class _Execution:
         run.reads = self.reads = ReadTracker(attempt, is_rank_0=placement.rank == 0)
         if placement.rank == 0:
             run.inputs = InputLog(attempt, self.reads, run.report)
-            self.results = ResultsWatch(attempt)
         self.workspace: Workspace | None = None
         self.trackers = TrackerProcesses(attempt, stop)
         self.monitor = Monitor(run, attempt, self.job, placement, self.trackers)
@@ -117,7 +115,7 @@ class _Execution:
                 record_failure(attempt, error, rank, self.is_shown)
             return 1
         if run.inputs:
-            attempt.end(self.results.exit_record(run.inputs.digest))
+            attempt.end(ExitRecord(State.COMPLETED, inputs=run.inputs.digest))
         return 0
 
     def _work(self) -> None:

@@ -13,6 +13,7 @@ from ..app import app
 MODULES = (
     "init",
     "grid",
+    "sweep",
     "status",
     "logs",
     "cancel",

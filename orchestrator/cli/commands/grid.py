@@ -19,7 +19,7 @@ def grid(
         Argument(
             metavar="[NAME|FILE.py]",
             help="Without one, the grids are listed.",
-            autocompletion=known.offer(known.grid_files),
+            autocompletion=known.offer(known.grid_files, known.sweeps),
         ),
     ] = None,
     patterns: Annotated[
@@ -57,4 +57,4 @@ def _list_grids(as_json: bool) -> None:
     elif names:
         print("\n".join(map(printable, names)))
     else:
-        say("No grids yet. A grid is a file in grids/.")
+        say("No grids yet. A grid is a file in grids/, or what `orch sweep` makes.")

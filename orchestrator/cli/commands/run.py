@@ -78,5 +78,5 @@ def run(
     if status.state == State.CANCELLED:
         say("The same command goes on from where it stopped.")
         raise Exit(INTERRUPTED)
-    if status.state != State.COMPLETED and status.reason is not Reason.NO_RESULT:
+    if status.state != State.COMPLETED:
         raise Exit(2 if status.reason is Reason.BAD_CONFIG else 1)

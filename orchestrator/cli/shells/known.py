@@ -58,6 +58,11 @@ def offer_configs(ctx: Context, incomplete: str) -> list[tuple[str, str]]:
     return offer(partial(configs, arguments=ctx.args))(incomplete)
 
 
+def offer_sweep_targets(ctx: Context, incomplete: str) -> list[tuple[str, str]]:
+    """The `autocompletion` of a sweep's arguments, of which only the first names its code."""
+    return [] if ctx.args else offer(recipes, python_files)(incomplete)
+
+
 def _inert_project() -> "Project":
     """Return the project, changed so that it gives up where it would load Hydra or its own code."""
     from ...project.discovery import find_project
@@ -148,6 +153,11 @@ def recorded_grids(typed: str) -> Words:
     return dict.fromkeys(_store().grid_names(), "grid")
 
 
+def sweeps(typed: str) -> Words:
+    """The grids that are sweeps."""
+    return dict.fromkeys(_store().sweep_names(), "sweep")
+
+
 def grids(typed: str) -> Words:
     return _ask([grid_files, recorded_grids], typed)
 
@@ -198,6 +208,11 @@ def interconnects(typed: str) -> Words:
     from ...planner.hardware import Hardware
 
     return dict.fromkeys(Hardware.known_in(Path()).links, "")
+
+
+def python_files(typed: str) -> Words:
+    """The Python files in this folder."""
+    return {file.name: "" for file in Path().glob("*.py")}
 
 
 def packages(typed: str) -> Words:

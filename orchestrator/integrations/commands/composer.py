@@ -62,6 +62,9 @@ class CommandComposer(Composer):
     def files(self) -> list[str]:
         return []
 
+    def options_of(self, group: str) -> list[str]:
+        return []
+
     def excludes(self, key: str) -> bool:
         return is_setting(key)
 

@@ -63,8 +63,6 @@ def test_grids_and_signatures_wherever_they_are_taken(shelf, monkeypatch):
     names = {xp.sig: "label=" + MARKUP.replace("\x1b", "\\x1b"), damaged.sig: ""}
     for line in (
         "info ",
-        "logs -f ",
-        "logs --rank 1 ",
         "diff ",
         "diff abc ",
         "note ",
@@ -72,7 +70,7 @@ def test_grids_and_signatures_wherever_they_are_taken(shelf, monkeypatch):
         "launch -rf ",
     ):
         assert offered(line)[1] == names, line
-    for line in ("plot --log ", "cancel abc ", "sync ", "ls ", "tag "):
+    for line in ("plot --log ", "cancel abc ", "sync ", "ls ", "tag ", "logs --rank 1 "):
         assert set(words(line)) >= {"gone", "lm.sizes", *names}, line
     assert words("status ") == ["lm.sizes", "gone"]
     assert words("grid ") == words("grid lm.") == ["lm.sizes"] and words("gc --forget ") == ["gone"]

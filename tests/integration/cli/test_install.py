@@ -46,6 +46,8 @@ def test_an_installed_orch_follows_the_readme_and_the_tutorial(source, tmp_path)
     shutil.rmtree(copy)
     imported = shell(prefix / "bin/python", "-c", "import orchestrator as o; print(o.__file__)")
     assert imported.startswith(packages)
+    assert Path(packages, "hydra_plugins/orch_launcher.py").exists()
+    assert not Path(packages, "hydra_plugins/__init__.py").exists()  # It would hide other plugins.
 
     def dashboard_files(root):
         files = (path for path in Path(root, "orchestrator/dashboard").rglob("*") if path.is_file())

@@ -94,6 +94,15 @@ def test_signatures_are_doras(lab, train):
     assert [records("launch", "--dry_run", "-f", sig)["sig"] for sig in sigs] == sigs
 
 
+@BOTH
+def test_a_sweep_has_doras_signatures(lab, train):
+    dashes, main = "--" if train == ARGPARSE else "", find_project().dora_main
+    expected = [main.get_xp([f"{dashes}x={x}"]).sig for x in (4, 5)]
+    swept = records("sweep", f"{dashes}x=4,5", "--dry-run", "--save", "--name=saved")
+    assert [record["sig"] for record in swept] == expected
+    assert [record["sig"] for record in records("grid", "saved", "--dry-run")] == expected
+
+
 @pytest.mark.parametrize("train", [ARGPARSE], ids=["argparse"])
 def test_flags_reach_the_projects_parser(lab):
     main = find_project().dora_main

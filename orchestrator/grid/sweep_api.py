@@ -1,0 +1,250 @@
+"""`orch sweep`, as a function."""
+
+import os
+import re
+import shlex
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ..config.compose import Composer
+from ..errors import UsageError
+from ..project.discovery import find_project
+from ..project.grid_names import grid_files
+from ..project.project import Project
+from ..recipes.catalog import look_up
+from ..scheduling.wanted import WantedXP
+from ..secrets import holds_credential, refuse_credentials
+from ..states.lookup import ProjectLike
+from ..text import count, say, shorten
+from ..util import records
+from .api import DeclaredGrid, Outcome, declare_xps, reconcile_grid
+from .explorer import Explorer
+from .files import load_explorer
+from .launcher import Launcher
+from .options import GridOptions, takes_keywords_of
+from .recipes import ConfigName, as_words, is_bare, split_target
+from .sweep_names import check_name, default_name, identities, require_free
+from .sweep_record import Sweep, record_path
+from .sweep_syntax import as_flags, axes_of
+from .torchrun_options import dashed_overrides
+
+_PYTHON = re.compile(r"python[\d.]*")
+_PLAIN_WORD = re.compile(r"([\w@%+=:,./-]|\{[\w.-]+\})+")
+_DEFINES_SOLVER = re.compile(rb"(?m)^class \w+\([^)]*Solver\b")
+
+
+@takes_keywords_of(GridOptions)
+def sweep(
+    arguments: Sequence[str] = (),
+    *,
+    command: str | Sequence[str] | None = None,
+    config: ConfigName = None,
+    name: str | None = None,
+    save: bool = False,
+    project: ProjectLike = None,
+    **keywords: Any,
+) -> Outcome:
+    """Make a grid of all the combinations of some values, submit what is missing, and watch it.
+
+    Args:
+        arguments: Overrides in Hydra's syntax of sweeps, as in `["lr=0.01,0.1", "seed=range(3)"]`.
+            A Hydra script or a recipe may come first.
+        command: A command to run in place of the project's code, as text or as words. Each
+            `{key}` in it is filled with that key's value.
+        config: A config's name, or a YAML file.
+        name: The grid's name. By default it is derived from the sweep.
+        save: Write the sweep as the grid file of that name, even in a dry run.
+        project: The project, or a folder in it. By default, that of the current folder.
+
+    Keyword Args:
+        patterns, slurm, backend, snapshot, retry, replace, replace_done, on_drift, on_stale, code,
+            cancel, clear, dry_run, yes, init, monitor, interval, trim, trim_last, all_rows, table,
+            silent: As for `run_grid`.
+
+    Returns:
+        The statuses of the XPs, as `run_grid` does. The list's `grid` is the grid's name.
+
+    Raises:
+        UsageError: If the sweep or a config is wrong, or the name is taken. Nothing has been
+            submitted then.
+        BackendError: If the back end refuses the jobs, or can't be asked.
+    """
+    options = GridOptions(**keywords)
+    base = Path() if project is None or isinstance(project, Project) else Path(project)
+    project = find_project(project)
+    if name is not None:
+        check_name(name)
+    parsed = _parse(project, base, as_words(arguments), command, config)
+    parsed.slurm = dict(options.slurm or {})
+    explorer = Explorer(parsed.declare)
+    xps = declare_xps(project, explorer, None, options)
+
+    grid = DeclaredGrid(name or default_name(project, parsed, xps), xps, explorer)
+    file = grid_files(project).get(grid.name)
+    if file:
+        _require_same_xps(project, file, grid, options)
+    else:
+        require_free(project, grid.name, xps)
+    new_file = _checked_new_file(project, grid.name, parsed) if save and not file else None
+    tell = (lambda message: None) if options.silent else say
+
+    def record() -> None:
+        tell(_announcement(grid, parsed.size))
+        if new_file:
+            _create(new_file, parsed.as_grid_file())
+        if save:
+            tell(f"It is saved as {os.path.relpath(new_file or file or '')}.")
+        if options.dry_run:
+            return
+        if file or new_file:  # From now on, the file says what the grid is.
+            record_path(project, grid.name).unlink(missing_ok=True)
+        else:
+            store_sweep(project, grid.name, parsed, xps)
+
+    grid.on_record = record
+    return reconcile_grid(project, grid, options)
+
+
+def store_sweep(project: Project, name: str, swept: Sweep, xps: Sequence[WantedXP]) -> None:
+    """Store a sweep for `orch grid NAME`, where only those can read it who may read its XPs."""
+    refuse_credentials(repr(swept.slurm), "A slurm setting")
+    privacy = xps[0].privacy
+    assert privacy is not None
+    project.claim_store()
+    path = record_path(project, name)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    records.write(path, swept, create=privacy.audience(vars(swept)).create)
+
+
+def composer_of(project: Project, swept: Sweep) -> Composer:
+    """Return the composer of the code that a sweep runs."""
+    launcher = swept.bind_code(Launcher(project=project))
+    return project.for_xp(launcher._argv).composer()
+
+
+def _parse(
+    project: Project,
+    base: Path,
+    words: list[str],
+    command: str | Sequence[str] | None,
+    config: ConfigName,
+) -> Sweep:
+    """Return the sweep that a command line stands for. Its files are relative to `base`."""
+    if not (words or command or config):
+        raise UsageError("There is nothing to sweep. Give values, as in `orch sweep seed=1,2,3`.")
+    words = dashed_overrides(words)
+    if words and _PYTHON.fullmatch(os.path.basename(words[0])) and is_bare(words[0]):
+        if not any(is_bare(word) and word.endswith(".py") for word in words):
+            raise _not_a_target(words[0])
+        words = words[1:]
+    target, config, overrides = split_target(words, config)
+    for word in filter(is_bare, overrides):
+        raise _not_a_target(word)
+
+    parsed = Sweep(config=None if config is None else _from_root(project, base, config))
+    if command is not None:
+        if target or config:
+            raise UsageError(
+                f"Both {target or config} and a command after `--` are given. Keep one of them."
+            )
+        parsed.command = _template(command)
+        _refuse_paths_from_elsewhere(project, base, parsed.command)
+    elif target and _is_script(project, base / target):
+        parsed.script = os.path.relpath((base / target).resolve(), project.root)
+    elif target:
+        if not target.endswith(".py") and shutil.which(target) and not look_up(project, target):
+            raise _not_a_target(target)
+        parsed.recipe = _from_root(project, base, target)
+
+    parsed.axes = axes_of(overrides, composer_of(project, parsed), command is not None)
+    if not parsed.code and project.takes_flags and project.write_overrides:
+        parsed.axes = [as_flags(axis, project.write_overrides) for axis in parsed.axes]
+    return parsed
+
+
+def _not_a_target(word: str) -> UsageError:
+    return UsageError(
+        f"{shorten(word)!r} is not KEY=VALUES, nor the one Hydra script or recipe to sweep. "
+        "A command goes after `--`: orch sweep lr=1,2 -- python run.py --lr {lr}. "
+        "The grid's name goes after --name."
+    )
+
+
+def _is_script(project: Project, path: Path) -> bool:
+    """Whether a word names a Python file to run, and not a recipe."""
+    if path.suffix != ".py":
+        return False
+    if not (project.entry.runs_solver and path.is_file()):
+        return True
+    source = path.read_bytes()
+    return b"hydra.main" in source or not _DEFINES_SOLVER.search(source)
+
+
+def _from_root(project: Project, base: Path, given: str | os.PathLike[str]) -> str:
+    """Return a file's path from the project's root, as a launcher takes it. Names stay."""
+    path = base / given
+    return os.path.relpath(path.resolve(), project.root) if path.is_file() else os.fspath(given)
+
+
+def _template(command: str | Sequence[str]) -> str:
+    """Join a command's words, with quotes where they are needed. One word alone is a whole line."""
+    words = as_words(command)
+    if not words:
+        raise UsageError("No command follows `--`. Add one, or leave the dashes out.")
+    if len(words) == 1:
+        return words[0]
+    return " ".join(word if _PLAIN_WORD.fullmatch(word) else shlex.quote(word) for word in words)
+
+
+def _refuse_paths_from_elsewhere(project: Project, base: Path, template: str) -> None:
+    """Refuse a command that names a file from a subfolder, since its jobs run in the root."""
+    for word in template.split():
+        typed, in_job = base / word, project.root / word
+        if os.path.isfile(typed) and typed.resolve() != in_job.resolve():
+            raise UsageError(
+                f"The command names {shorten(word)}, but it will run in {project.root}. "
+                f"Write {_from_root(project, base, word)}."
+            )
+
+
+def _require_same_xps(
+    project: Project, file: Path, grid: DeclaredGrid, options: GridOptions
+) -> None:
+    """Refuse the name of a grid file, unless that is this very sweep, as `--save` leaves it."""
+    try:
+        in_file = identities(declare_xps(project, load_explorer(project, file), file, options))
+    except UsageError:
+        in_file = set()
+    if in_file != identities(grid.xps):
+        raise UsageError(
+            f"The name {grid.name!r} is that of the grid file {file}, which declares other XPs. "
+            f"Run that with `orch grid {grid.name}`, or give the sweep another --name."
+        )
+
+
+def _checked_new_file(project: Project, name: str, parsed: Sweep) -> Path:
+    """Return the file that `--save` will write."""
+    if holds_credential(os.fsencode(repr(vars(parsed)))):
+        raise UsageError(
+            "A credential is typed into the sweep, and --save would write it into a file. "
+            "Put it into .env, and read it from the environment."
+        )
+    return project.grids / f"{name.replace('.', '/')}.py"
+
+
+def _create(file: Path, text: str) -> None:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    if not records.create_text(file, text):
+        raise UsageError(f"{file} exists, and is left as it is. Give the sweep another --name.")
+
+
+def _announcement(grid: DeclaredGrid, combinations: int) -> str:
+    message = f"The sweep is the grid {grid.name}, with {count(len(grid.xps), 'XP')}."
+    if combinations > len(grid.xps):
+        message += (
+            f" It has {combinations:,} combinations, but some have the same signature, and of "
+            "those the first is run. Signatures ignore slurm.* and the keys in dora.exclude."
+        )
+    return message
