@@ -17,7 +17,7 @@ from ..experiment import schema
 from ..experiment.config import ABSENT, Config, Exclusions, resolved, value_at
 from ..secrets import envfile
 from ..text import shorten
-from .builtin import BUILT_IN_SOLVERS, builtin_root
+from .builtin import BUILT_IN_SOLVERS
 from .composed import Composed
 from .explanations import explain
 from .fast import edits
@@ -25,7 +25,7 @@ from .fast.differences import Differences
 from .fast.templates import ConfigTemplate, Variant
 from .hydra_loader import UNSPECIFIED, HydraSession
 from .lending import Loan
-from .location import ConfigLocation
+from .location import ConfigLocation, PrimaryConfig
 from .overrides import chooses_option, group_of, is_mapping, key_of, quoted_keys, with_stand_ins
 from .programs import override_for, program_in, without_program
 from .signature import ChangedKey, changes, digest, share_clock
@@ -76,6 +76,10 @@ class Composer:
         location.import_modules()
         self._start()
 
+    def _primary(self) -> PrimaryConfig:
+        config = self.location.config
+        return PrimaryConfig(str(config.parent), config.name, self._job_name, self._version_base)
+
     def _start(self) -> None:
         """Forget all that was composed, and compose the defaults."""
         self._has_started, self._environment = False, envfile.environment()
@@ -85,7 +89,7 @@ class Composer:
         self._is_group: dict[str, bool] = {}
         self._excluded = Exclusions([])
         with self._explaining_errors([], {}):
-            self._hydra = HydraSession(self.location.config, self._version_base, self._job_name)
+            self._hydra = HydraSession(self._primary())
             self.groups = frozenset(self._hydra.groups())
             self.solvers = frozenset(self._hydra.options_of("solver"))
         self._lends = self.location.entry.runs_solver and self.groups.issuperset(Loan.GROUPS)
@@ -299,16 +303,7 @@ class Composer:
 
     def _loan(self, overrides: Sequence[str]) -> Loan | None:
         """What a composition with these overrides may take from the built-in recipes."""
-        if not self._lends:
-            return None
-        folder, config = builtin_root() / "config", self.location.config
-        # The built-in project has all the recipes, and its primary config is written for `lm`.
-        recipes = BUILT_IN_SOLVERS - ({"lm"} if config.parent == folder else self.solvers)
-        solver = None
-        for override in overrides:
-            if override.startswith("solver=") and not is_mapping(override):
-                solver = override.removeprefix("solver=").strip("\"'")
-        return Loan(folder, config.name, recipes, solver)
+        return Loan.to(self.location.config, self.solvers, overrides) if self._lends else None
 
     @contextmanager
     def _explaining_errors(self, overrides: Sequence[str], defaults: Config) -> Iterator[None]:

@@ -61,6 +61,12 @@ class Composed:
         return self._variant.template.choices
 
     @property
+    def needs_hydra(self) -> bool:
+        """Whether its job has to compose too, for the config's types or for `hydra` settings."""
+        template = self._variant.template
+        return template.configures_hydra or bool(template.constraints)
+
+    @property
     def own_overrides(self) -> list[str]:
         """The overrides that the XP keeps, without those that are meant for one attempt."""
         return without_attempt_keys(self.overrides)
@@ -111,6 +117,7 @@ class FixedComposed(Composed):
     config = property(lambda self: self._config)
     frozen = property(lambda self: self._frozen)
     choices = property(lambda self: {})
+    needs_hydra = property(lambda self: False)
 
     def resolved(self, keys: Collection[str]) -> Config:
         cfg = to_dictconfig(self._config)

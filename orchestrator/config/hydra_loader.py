@@ -13,7 +13,6 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import hydra._internal.hydra as hydra_main
@@ -26,11 +25,13 @@ from hydra.core.global_hydra import GlobalHydra
 from hydra.core.object_type import ObjectType
 from hydra.plugins.config_source import ConfigResult
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf import DictConfig, OmegaConf, flag_override
 
 from ..experiment.config import Config
 from ..experiment.expansion import ExpandedSize
 from .lending import Loan
+from .location import PrimaryConfig
+from .overrides import is_for_hydra
 from .overriding import apply_overrides
 from .watched_files import WatchedFiles
 
@@ -38,6 +39,7 @@ UNSPECIFIED = version._UNSPECIFIED_
 """The `version_base` of a project that gives none."""
 
 _RESOLVER_CALL = re.compile(r"\$\{[^}]*(:|\$\{)")
+_MIGRATION_WARNING = r"(?s).*(hydra\.cc/docs/\S*upgrades|version_base)"
 _hydra_lock = threading.RLock()
 """Hydra keeps the version base and the job's name in singletons, so threads take turns."""
 
@@ -155,6 +157,17 @@ class _CheckedLoader(ConfigLoaderImpl):
         return result
 
 
+def new_hydra(
+    primary: PrimaryConfig, loan: Loan | None = None, files: WatchedFiles | None = None
+) -> Any:
+    """A Hydra with orch's loader. Making it registers `${now:...}` and the job's name."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", _MIGRATION_WARNING)
+        version.setbase(primary.version_base)
+    loader = _CheckedLoader(create_config_search_path(primary.folder), files, loan)
+    return hydra_main.Hydra(primary.job_name, loader)
+
+
 @dataclass
 class Composition:
     """What Hydra composed, without its own `hydra` section."""
@@ -166,29 +179,35 @@ class Composition:
     """The name and content of each config that was merged."""
     has_aliases: bool
     """Whether `hydra.aliases`, of Hydra 1.4, gives some overrides another meaning."""
+    configures_hydra: bool = False
+    """Whether a config or an override changes Hydra's own settings."""
+
+
+def _configures_hydra(
+    cfg: DictConfig, parts: list[tuple[str, Config]], overrides: Sequence[str]
+) -> bool:
+    if any(map(is_for_hydra, overrides)) or any("hydra" in content for _, content in parts):
+        return True
+    return cfg.hydra.runtime.choices.get("hydra/job_logging") != "default"
 
 
 class HydraSession:
     """Hydra for one primary config, for as long as the files that it has read stay the same."""
 
-    def __init__(self, config: Path, version_base: Any, job_name: str) -> None:
-        self._config, self._version_base, self._job_name = config, version_base, job_name
+    def __init__(self, primary: PrimaryConfig) -> None:
+        self._primary = primary
         self.files = WatchedFiles()
         self.calls_resolvers = False
         """Whether any config calls a resolver, whose answer may depend on the environment."""
         with self._loader() as loader:
             self._own_sources = loader.repository
-            self._all_sources = loader._parse_overrides_and_create_caching_repo(config.name, [])[1]
+            self._all_sources = loader._parse_overrides_and_create_caching_repo(primary.name, [])[1]
 
     @contextmanager
     def _loader(self, loan: Loan | None = None) -> Iterator[_CheckedLoader]:
         with _hydra_lock, warnings.catch_warnings():
-            warnings.filterwarnings("ignore", r"(?s).*(hydra\.cc/docs/\S*upgrades|version_base)")
-            version.setbase(self._version_base)
-            search_path = create_config_search_path(str(self._config.parent))
-            loader = _CheckedLoader(search_path, self.files, loan)
-            hydra_main.Hydra(self._job_name, loader)  # It registers `${now:...}` and the name.
-            yield loader
+            warnings.filterwarnings("ignore", _MIGRATION_WARNING)
+            yield new_hydra(self._primary, loan, self.files).config_loader
 
     def groups(self) -> list[str]:
         """The config groups as Dora lists them: with options, and without `hydra.searchpath`."""
@@ -208,7 +227,7 @@ class HydraSession:
 
     def compose(self, overrides: Sequence[str], loan: Loan | None = None) -> Composition:
         """Let Hydra merge the groups that the overrides choose, then apply the other overrides."""
-        name = self._config.name
+        name = self._primary.name
         with self._loader(loan) as loader:
             parsed, sources = loader._parse_overrides_and_create_caching_repo(name, [*overrides])
             loader.validate_sweep_overrides_legal(parsed, RunMode.RUN, from_shell=False)
@@ -230,9 +249,10 @@ class HydraSession:
             if not str(group).startswith("hydra/")
         }
         has_aliases = bool(cfg.hydra.get("aliases"))
-        with open_dict(cfg):
+        configures_hydra = _configures_hydra(cfg, loader.parts, overrides)
+        with flag_override(cfg, ["struct", "readonly"], False):
             del cfg["hydra"]
-        return Composition(cfg, choices, loader.parts, has_aliases)
+        return Composition(cfg, choices, loader.parts, has_aliases, configures_hydra)
 
 
 @contextmanager

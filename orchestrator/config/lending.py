@@ -1,11 +1,14 @@
 """Lending the built-in recipes' configs to a project that has the groups `solver` and `model`."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
 from hydra.core.default_element import ConfigDefault, GroupDefault
+
+from .builtin import BUILT_IN_SOLVERS, builtin_root
+from .overrides import is_mapping
 
 _NEUTRAL_DEFAULTS = "orch_defaults"
 """The file of settings that `orch init` writes."""
@@ -30,6 +33,18 @@ class Loan:
     """The options of `solver` that are lent."""
     solver: str | None
     """The option that an override chooses. Without one, `arranged` fills in the default."""
+
+    @classmethod
+    def to(cls, config: Path, own_solvers: Collection[str], overrides: Sequence[str]) -> "Loan":
+        """The loan for these overrides, to a project with this primary config and these solvers."""
+        folder = builtin_root() / "config"
+        # The built-in project has all the recipes, and its primary config is written for `lm`.
+        recipes = BUILT_IN_SOLVERS.difference({"lm"} if config.parent == folder else own_solvers)
+        solver = None
+        for override in overrides:
+            if override.startswith("solver=") and not is_mapping(override):
+                solver = override.removeprefix("solver=").strip("\"'")
+        return cls(folder, config.name, recipes, solver)
 
     def covers(self, config_path: str, project_has_it: bool) -> bool:
         """Whether to take a config from the built-in ones. `lm` brings its own models."""

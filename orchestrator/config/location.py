@@ -1,9 +1,21 @@
 """What composing needs to know of a project."""
 
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from ..experiment.entries import Entry, Program
+
+
+@dataclass(frozen=True)
+class PrimaryConfig:
+    """Where Hydra starts to compose: what `@hydra.main` is told, or finds out by itself."""
+
+    folder: str | None
+    """An absolute path, or a package as `pkg://NAME`. None leaves only structured configs."""
+    name: str | None
+    job_name: str = "app"
+    version_base: Any = "1.3"
 
 
 class ConfigLocation(Protocol):

@@ -32,6 +32,11 @@ def group_of(override: str) -> str:
     return key_of(override).partition("@")[0]
 
 
+def is_for_hydra(override: str) -> bool:
+    """Whether the override changes Hydra's own settings."""
+    return key_of(override).startswith(("hydra.", "hydra/"))
+
+
 def is_mapping(override: str) -> bool:
     """Whether the override's value is a mapping."""
     return override.partition("=")[2].lstrip().startswith("{")

@@ -74,6 +74,7 @@ class DoraProject(Project):
     shares_xps_with_dora = True
     expands_signatures = False
     composes_without_torch = False
+    primary_config = None
 
     def __init__(self, root: Path, module: str, file: Path) -> None:
         # `Project.__init__` would set `config` and `grids`, which only the module can tell.

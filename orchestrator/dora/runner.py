@@ -24,6 +24,7 @@ from ..experiment.store import SIGNATURE_DIGITS
 from ..worker import patches
 from ..worker.context import Run
 from ..worker.dora_xp import FencedLink
+from ..worker.hydra_job import impose, outside_hydra
 from ..worker.output import project_logging
 from ..worker.runners import MainRunner
 from ..worker.stop_callbacks import StopCallbacks
@@ -132,7 +133,7 @@ def _todays_xp(main: DecoratedMain, argv: list[str]) -> dora.XP:
     if not isinstance(main, HydraMain):
         return main.get_xp(argv)
     try:
-        with hydra_job.outside_hydra():
+        with outside_hydra():
             return main.get_xp(argv)
     except Exception:  # orch takes more than Dora: `~key`, enums, `${hydra:...}`, missing values.
         internals.forget_failed_comparison()
@@ -149,7 +150,7 @@ def _attempts_xp(
     xp.sig = run.xp.sig
     xp.dora = main.dora
     if isinstance(xp.cfg, DictConfig):
-        hydra_job.impose(xp.cfg, config)
+        impose(xp.cfg, config)
     elif isinstance(xp.cfg, argparse.Namespace):
         use_stored_values(stack, xp.cfg, config, attempt.spec.kept, getattr(main, "parser", None))
     elif isinstance(xp.cfg, dict):
@@ -167,7 +168,7 @@ def _answer_with_xp(stack: ExitStack, main: DecoratedMain, running: dora.XP, run
     def get_xp(argv: Sequence[str], *args: Any, **kwargs: Any) -> dora.XP:
         nonlocal is_first_call
         if not is_first_call and list(argv) != running.argv:
-            with hydra_job.outside_hydra():
+            with outside_hydra():
                 return doras_get_xp(argv, *args, **kwargs)
         is_first_call = False
         xp = copy.copy(running)

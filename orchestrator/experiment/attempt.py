@@ -102,6 +102,10 @@ class AttemptSpec:
     """The kinds of input that the user has asked for anew, although the XP has saved work."""
     changed_defaults: list[str] = field(default_factory=list)
     """How its defaults differ from those of the attempt before, in words."""
+    primary_config: str | None = None
+    """The primary config file, relative to the project. Code from version 0.1 has none."""
+    needs_hydra: bool = False
+    """Whether the job has to compose, for the config's types or for `hydra` settings."""
 
     @property
     def code(self) -> str | None:

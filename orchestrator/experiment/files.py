@@ -31,6 +31,8 @@ CHECKPOINTS = "checkpoints"
 EVALUATIONS = "evaluations"
 WORKSPACE = ".workspace"
 """It has copies of the project's files and links to its data, which are no results of the XP."""
+HYDRA_OUTPUT = "output"
+"""Hydra's output folder. An app may write any name there, also one that orch has a use for."""
 
 # In an attempt's folder.
 SPEC = "attempt.json"

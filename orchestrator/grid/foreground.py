@@ -37,8 +37,8 @@ from ..states.staleness.checker import StalenessChecker
 from ..states.status import Status, observe_one
 from ..text import say
 from ..util import records
-from ..worker.context import Run
 from ..worker.execute import execute, show
+from ..worker.loading import run_without_attempt
 from ..worker.own_code import importing_from
 from ..worker.ranks import run_ranks
 from ..worker.signals import StopFlag
@@ -92,7 +92,7 @@ def run(
     overrides = resolve_arguments(words, config, project, recipe=recipe, inherited=inherited)
     [wanted] = expand(project, [Declared(overrides)], {})
     if wanted.settings and wanted.settings.show:
-        show(Run(wanted.xp, project.root, project.profile.paths), wanted.composed.config)
+        show(run_without_attempt(project, wanted.xp, wanted.composed), wanted.composed.config)
         return None
 
     checks = RecipeChecks(project)

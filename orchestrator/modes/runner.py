@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import chdir, contextmanager
+from contextlib import ExitStack, chdir, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -31,7 +31,7 @@ from ..util import records
 from ..worker.context import Run, current_run, entered
 from ..worker.dora_xp import dora_xp
 from ..worker.fence import require_claim
-from ..worker.loading import load_object, runtime_config
+from ..worker.loading import load_object, typed_config
 from ..worker.runners import EntryRunner
 from ..worker.stop_callbacks import StopCallbacks
 from . import inputs, outputs
@@ -59,10 +59,10 @@ class TaskRunner(EntryRunner):
         write: Callable[[list[str]], None],
     ) -> TaskRecord:
         """Predict or export without an attempt. Lines that go to no file go to `write`."""
-        cfg = runtime_config(config, run)
-        device = resolve_device(load_settings(cfg).device)
-        xp = dora_xp(run, cfg)
-        with chdir(run.root), entered(run), xp.enter(stack=True), preserved_rng(device):
+        with chdir(run.root), entered(run), ExitStack() as stack:
+            cfg = typed_config(stack, config, run)
+            stack.enter_context(dora_xp(run, cfg).enter(stack=True))
+            stack.enter_context(preserved_rng(resolve_device(load_settings(cfg).device)))
             solver, record = _open_solver(task, cfg, run)
             record.output = task.output
             if task.mode == EXPORT:

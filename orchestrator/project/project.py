@@ -160,6 +160,11 @@ class Project:
         """The lines that a new pyproject.toml needs to declare the project, if it may have none."""
         return []
 
+    @property
+    def primary_config(self) -> str | None:
+        """The primary config file, relative to the root. None if the code itself names it."""
+        return os.path.relpath(self.config, self.root)
+
     def config_folder(self, recorded: str | None = None) -> str:
         """The folder of the configs, relative to the root. `recorded` is where they last were."""
         return os.path.relpath(self.config.parent, self.root)

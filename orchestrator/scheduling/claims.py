@@ -173,7 +173,9 @@ def claim(
     accept_drift = accept_drift and bool(wanted.drift)
     config = _config_for(wanted, after, accept_drift)
     config_text = to_yaml(config.values)
-    code = code or CodeVersion(None, None, project.main, project.imports)
+    code = code or CodeVersion(
+        None, None, project.main, project.imports, primary_config=project.primary_config
+    )
     owner = project.for_xp(wanted.composed.overrides)
     if owner.program:
         code = dataclasses.replace(code, main=owner.main, imports=owner.imports)
@@ -203,6 +205,7 @@ def claim(
         excluded=excluded_values(config.values, config.frozen),
         overrides=wanted.composed.overrides,
         choices=config.composed.choices,
+        needs_hydra=wanted.composed.needs_hydra,
         config_files=wanted.config_files if is_as_composed else None,
         data_keys=project.inputs,
         variables=of_variables(repr(config.frozen)) if "oc.env:" in config_text else {},

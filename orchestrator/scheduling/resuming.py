@@ -32,11 +32,14 @@ class CodeVersion:
     main: str | None
     imports: list[str]
     code_copy: str | None = None
+    primary_config: str | None = None
 
     @classmethod
     def of(cls, spec: AttemptSpec) -> "CodeVersion":
         """Return the code that an earlier attempt had."""
-        return cls(spec.code, spec.provenance, spec.main, spec.imports)
+        return cls(
+            spec.code, spec.provenance, spec.main, spec.imports, primary_config=spec.primary_config
+        )
 
     @classmethod
     def today(cls, project: Project, snapshot: bool, keep_copy: bool = False) -> "CodeVersion":
@@ -49,7 +52,10 @@ class CodeVersion:
         """
         snapshot_id = take_snapshot(project) if snapshot else None
         copy_id = _keep_copy(project) if keep_copy and not snapshot_id else None
-        return cls(snapshot_id, record_provenance(project), project.main, project.imports, copy_id)
+        provenance = record_provenance(project)
+        return cls(
+            snapshot_id, provenance, project.main, project.imports, copy_id, project.primary_config
+        )
 
 
 def _keep_copy(project: Project) -> str | None:

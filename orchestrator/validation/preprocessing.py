@@ -1,14 +1,13 @@
 """`orch preprocess`: the work that a recipe can do before its job, done on this machine."""
 
 from collections.abc import Sequence
-from contextlib import chdir
+from contextlib import ExitStack, chdir
 
 from ..errors import UsageError
 from ..project.discovery import find_project
 from ..states.lookup import ProjectLike
 from ..text import say, some
-from ..worker.context import Run
-from ..worker.loading import load_object, runtime_config
+from ..worker.loading import load_object, run_without_attempt, typed_config
 from .declarations import wanted_by
 
 
@@ -38,11 +37,11 @@ def preprocess(
         if repr(values) in seen:
             continue
         seen.add(repr(values))
-        run = Run(wanted.xp, project.root, project.profile.paths)
-        with chdir(project.root):
+        run = run_without_attempt(project, wanted.xp, wanted.composed)
+        with chdir(project.root), ExitStack() as stack:
             solver_class = load_object(values["solver"]["_target_"], "solver._target_")
             if hasattr(solver_class, "preprocess_data"):
-                cfg = runtime_config(wanted.composed.config, run)
+                cfg = typed_config(stack, wanted.composed.config, run)
                 solver_class.preprocess_data(cfg, run, lines.append)
             else:
                 idle_solvers.add(solver_class.__name__)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..experiment.attempt import Attempt
+from ..experiment.entries import Entry
 from ..experiment.store import Store
 from ..experiment.xp import XP
 from ..project.paths import data_path
@@ -19,6 +20,16 @@ from .stop_callbacks import StopCallbacks
 
 if TYPE_CHECKING:
     from .input_log import InputLog
+
+
+@dataclass
+class ConfigOrigin:
+    """What Hydra composes a run's config from. The fields are those of `AttemptSpec`."""
+
+    primary_config: str
+    overrides: list[str]
+    needs_hydra: bool
+    entry: Entry
 
 
 @dataclass
@@ -34,6 +45,8 @@ class Run:
     """None when the solver is only looked at, as in a notebook. Nothing is written then."""
     workspace: Path | None = None
     """What stands for `root` in a job: the submitted files, with links to all the others."""
+    origin: ConfigOrigin | None = None
+    """For an XP that need not have been trained. Otherwise its training attempt tells."""
     threads: int | None = None
     stop: StopFlag = field(default_factory=StopFlag)
     stops_itself: bool = False

@@ -1,15 +1,26 @@
 """Loading what a config names: Python objects, and data paths as they are on this machine."""
 
 import importlib
+import os
+import re
+from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig
 
+from ..config.composed import Composed
+from ..config.lending import Loan
+from ..config.location import PrimaryConfig
 from ..config.overrides import literal
 from ..errors import UsageError, did_you_mean
-from ..experiment.config import Config, resolved, to_dictconfig
+from ..experiment.config import Config, from_dictconfig, resolved, to_dictconfig, value_at
+from ..experiment.files import HYDRA_OUTPUT
+from ..experiment.xp import XP
 from ..project.paths import locate_sources
-from .context import Run
+from ..project.project import Project
+from .context import ConfigOrigin, Run
+from .hydra_job import HydraJob, impose, in_snapshot, without_hydra_section
 
 
 def load_object(path: str, named_by: str) -> Any:
@@ -40,4 +51,50 @@ def runtime_config(config: Config, run: Run) -> DictConfig:
         located = locate_sources(sources, run.root, run.paths)
         if located != sources:
             cfg.datasource = literal(located)
+    return cfg
+
+
+def run_without_attempt(project: Project, xp: XP, composed: Composed) -> Run:
+    """The run for a look at a newly composed XP, which need not have a folder."""
+    origin = ConfigOrigin(
+        project.primary_config, composed.overrides, composed.needs_hydra, project.entry
+    )
+    return Run(xp, project.root, project.profile.paths, origin=origin)
+
+
+def _origin_of_training(run: Run) -> ConfigOrigin | None:
+    attempt = run.attempt if run.attempt and not run.attempt.spec.task else run.xp.latest()
+    if not (attempt and attempt.spec.primary_config):
+        return None
+    spec = attempt.spec
+    return ConfigOrigin(str(spec.primary_config), spec.overrides, spec.needs_hydra, spec.entry)
+
+
+def hydra_job_of(run: Run, config: Config) -> HydraJob | None:
+    """How Hydra would run a solver or a plain `main`. None for the code of an older release."""
+    origin = run.origin or _origin_of_training(run)
+    if origin is None:
+        return None
+    file = Path(os.path.normpath(run.root / origin.primary_config))
+    loan = None
+    if origin.entry.runs_solver:
+        solvers = Path(in_snapshot(str(file.parent))).glob("solver/*.yaml")
+        loan = Loan.to(file, [option.stem for option in solvers], origin.overrides)
+        loan.primary = file.stem
+    # Hydra names a job after the module of its function.
+    target = origin.entry.main or str(value_at(config, "solver._target_"))
+    job_name = ["app", *re.split("[.:]", target)][-2]
+    primary = PrimaryConfig(str(file.parent), file.stem, job_name)
+    folder = run.xp.folder / HYDRA_OUTPUT
+    return HydraJob(primary, origin.overrides, folder, origin.needs_hydra, loan, run.root)
+
+
+def typed_config(stack: ExitStack, config: Config, run: Run) -> DictConfig:
+    """`runtime_config` with the types of structured configs. It sets `HydraConfig` meanwhile."""
+    job = hydra_job_of(run, config)
+    if job:
+        job.offer_hydra_config(stack, config)
+    cfg = runtime_config(config, run)
+    if job and job.needs_files:
+        return without_hydra_section(impose(job.compose(), from_dictconfig(cfg)))
     return cfg

@@ -4,18 +4,19 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
+from functools import partial, wraps
 from pkgutil import resolve_name
 from typing import Any
 
 from omegaconf import DictConfig
 
-from ..experiment.config import Config, to_dictconfig
+from ..experiment.config import Config, from_dictconfig, to_dictconfig
 from ..experiment.entries import Entry
 from ..util.extensions import DECORATED_MAIN_RUNNERS, IMPORT_HOOKS
 from . import fence, patches
 from .context import Run, entered
-from .loading import load_object, runtime_config
+from .hydra_job import Task
+from .loading import hydra_job_of, load_object, runtime_config, typed_config
 from .output import noting_basic_configs
 from .recorder import Recorder
 from .signals import Stopped
@@ -34,16 +35,14 @@ class EntryRunner:
 
     def prepare(self, stack: ExitStack, config: Config, run: Run) -> Callable[[], object]:
         """Set up what the code needs until the stack closes, and return the call to make."""
-        cfg = runtime_config(config, run)
-
-        def enter_dora_xp() -> None:
-            from .dora_xp import dora_xp
-
-            stack.enter_context(dora_xp(run, cfg).enter(stack=True))
-
-        # Dora imports torch, so `dora.get_xp()` is set up only for code that imports Dora.
-        patches.when_imported(stack, "dora", enter_dora_xp)
-        return partial(self.function, cfg)
+        task = with_dora_xp(stack, run, self.function)
+        spec = run.attempt.spec if run.attempt else None
+        job = hydra_job_of(run, config) if spec and spec.needs_hydra else None
+        if job is None:
+            return partial(task, typed_config(stack, config, run))
+        job.offer_hydra_config(stack, config)  # The paths of data may need it.
+        stored = from_dictconfig(runtime_config(config, run))
+        return partial(job.run_undecorated, stack, task, stored)
 
     def run(self, config: Config, run: Run) -> None:
         """Call the code as part of this run, and then whatever it has left to do at the end."""
@@ -73,6 +72,23 @@ class EntryRunner:
             fence.revoke_earlier_drafts(run.attempt)
         for library, hook in IMPORT_HOOKS.items():
             patches.when_imported(stack, library, partial(_call_hook, hook, stack))
+
+
+def with_dora_xp(stack: ExitStack, run: Run, function: Task) -> Task:
+    """The function, in which `dora.get_xp()` gives the run's XP until the stack closes."""
+
+    def enter_dora_xp(cfg: DictConfig) -> None:
+        from .dora_xp import dora_xp
+
+        stack.enter_context(dora_xp(run, cfg).enter(stack=True))
+
+    @wraps(function)
+    def task(cfg: DictConfig) -> Any:
+        # Dora imports torch, so this is done only for code that imports Dora.
+        patches.when_imported(stack, "dora", partial(enter_dora_xp, cfg))
+        return function(cfg)
+
+    return task
 
 
 def _call_hook(name: str, stack: ExitStack) -> None:

@@ -76,6 +76,7 @@ class ConfigTemplate:
     def __init__(self, composition: Composition, excluded: Exclusions) -> None:
         self.cfg, self.choices, self.parts = composition.cfg, composition.choices, composition.parts
         self.excluded = excluded
+        self.configures_hydra = composition.configures_hydra
         self.config = from_dictconfig(self.cfg, enum_to_str=True)
         self.needs_hydra = composition.has_aliases or ESCAPED_MISSING in str(self.config)
         """Whether it uses what Hydra 1.4 added, so that no XP can be derived from it."""
