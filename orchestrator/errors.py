@@ -33,6 +33,10 @@ class UsageError(OrchError):
     """Its parts, if it reports several."""
 
 
+class NeedsCode(OrchError):
+    """Only running the project's code could tell, which a command that only reads doesn't do."""
+
+
 class BackendError(OrchError):
     """The back end refused a request or didn't answer."""
 

@@ -23,7 +23,7 @@ class Composed:
     Apart from `cfg`, all that it gives shares parts with other XPs, and must never be changed.
     """
 
-    __slots__ = ("_cfg", "_variant", "delta", "digest", "overrides", "path")
+    __slots__ = ("_cfg", "_variant", "delta", "digest", "overrides", "path", "slurm")
     follows_hydra: ClassVar[bool] = True
     """False if the project's own code made the config. It is in no file, and `${...}` is text."""
 
@@ -35,6 +35,8 @@ class Composed:
         """The keys that were changed, with their values as written."""
         self.path = path
         """`fast`; `omegaconf` if that resolved the values; `hydra` if that composed this XP."""
+        self.slurm: Config | None = None
+        """Its resolved `slurm` settings, if they are kept outside the config."""
         self._variant = variant
         self._cfg = variant.template.cfg if path == "hydra" else None
 
@@ -111,6 +113,7 @@ class FixedComposed(Composed):
     ) -> None:
         self.overrides = overrides
         self.delta = delta
+        self.slurm = None
         self._config = config
         self._frozen = frozen
 

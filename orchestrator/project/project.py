@@ -213,6 +213,16 @@ class Project:
         folder = self._dora_setting("shared")
         return Store(self.root / Path(str(folder)).expanduser()) if folder else None
 
+    @property
+    def import_folders(self) -> list[Path]:
+        """The folders that its code imports from, besides the root and `src`."""
+        return []
+
+    @contextmanager
+    def passively(self) -> Iterator[None]:
+        """Have composing raise NeedsCode during the block, where it would run a script."""
+        yield
+
     def _new_composer(self) -> "Composer":
         from ..config.compose import Composer
 

@@ -1,12 +1,15 @@
-"""`orch init`: a small working project."""
+"""`orch init`: a small working project, or the declaration of a Hydra app that is there."""
 
+import json
 import os
 import tomllib
 from pathlib import Path
+from pkgutil import resolve_name
 
 from ..errors import UsageError
 from ..experiment.project_record import new_id
 from ..text import some
+from ..util.extensions import APP_ADOPTER
 from .pyproject import read_toml
 
 _TEMPLATE = Path(__file__).with_name("template")
@@ -14,19 +17,21 @@ _TABLE = """\
 [tool.orch]
 id = "{id}"  # Tells this project's XPs from another's. A copy that is to be a new project \
 needs a new one.
-config = "config/config.yaml"
+{code}
 grids = "grids"
 """
 _IGNORED = ("/outputs/", "__pycache__/", ".env")
 
 
-def init_project(folder: str | os.PathLike[str] = ".") -> list[Path]:
+def init_project(folder: str | os.PathLike[str] = ".", main: str | None = None) -> list[Path]:
     """Write a small project that trains a model: a config, a solver and a grid.
 
+    In a folder that has a Hydra app, it only declares that app as the project's `main`.
     It adds to a pyproject.toml or .gitignore that exists, and overwrites nothing.
 
     Args:
         folder: The project's root, which need not exist.
+        main: The script with `@hydra.main`, relative to the folder, if that has several.
 
     Returns:
         The files that were written or added to.
@@ -38,8 +43,13 @@ def init_project(folder: str | os.PathLike[str] = ".") -> list[Path]:
     if folder.exists() and not folder.is_dir():
         raise UsageError(f"{folder} is a file. Give a folder for the project.")
     pyproject, gitignore = folder / "pyproject.toml", folder / ".gitignore"
-    table = _table_for(pyproject)
-    sources = sorted(path for path in _TEMPLATE.rglob("*") if path.suffix in (".py", ".yaml"))
+    _require_no_project(pyproject)
+    if app := resolve_name(APP_ADOPTER)(folder.resolve(), main):
+        table = _table_for(pyproject, f"main = {json.dumps(app, ensure_ascii=False)}")
+        sources = []
+    else:
+        table = _table_for(pyproject, 'config = "config/config.yaml"')
+        sources = sorted(path for path in _TEMPLATE.rglob("*") if path.suffix in (".py", ".yaml"))
     files = {folder / path.relative_to(_TEMPLATE): path.read_bytes() for path in sources}
     new_folders = {parent for path in files for parent in path.parents if not parent.is_dir()}
     if taken := sorted(str(path) for path in (*files, *new_folders) if os.path.lexists(path)):
@@ -70,15 +80,18 @@ def _addition(path: Path, text: str) -> bytes:
     return text.replace("\n", "\r\n" if b"\r\n" in old else "\n").encode()
 
 
-def _table_for(pyproject: Path) -> bytes:
-    """What to append to a pyproject.toml to declare the project."""
+def _require_no_project(pyproject: Path) -> None:
     tools = read_toml(pyproject).get("tool") if pyproject.exists() else None
     if isinstance(tools, dict) and "orch" in tools:
         raise UsageError(
             f"{pyproject} already has [tool.orch], so nothing was written. "
             "Give another folder: orch init DIR."
         )
-    table = _addition(pyproject, _TABLE.format(id=new_id()))
+
+
+def _table_for(pyproject: Path, code: str) -> bytes:
+    """What to append to a pyproject.toml to declare the project. `code` is one of its lines."""
+    table = _addition(pyproject, _TABLE.format(id=new_id(), code=code))
     try:
         tomllib.loads((_content(pyproject) + table).decode("utf-8-sig"))
     except tomllib.TOMLDecodeError:

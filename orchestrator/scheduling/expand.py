@@ -101,7 +101,9 @@ def _with_references(resources: Resources, config: Config, given: Collection[str
 
 def _slurm_section(composed: Composed) -> dict[str, Any]:
     """Return the config's resolved `slurm` settings."""
-    configured = composed.resolved(["slurm"]).get("slurm") or {}
+    configured = composed.slurm
+    if configured is None:
+        configured = composed.resolved(["slurm"]).get("slurm") or {}
     if not isinstance(configured, dict):
         raise UsageError(f"slurm is {configured!r}, but must be a mapping of settings.")
     if configured.get("setup") and isinstance(configured["setup"], list):

@@ -11,6 +11,7 @@ from ..config.compose import Composed, Composer
 from ..config.resources import Resources
 from ..errors import UsageError, did_you_mean
 from ..experiment.config import resolved
+from ..experiment.entries import Program
 from ..grid.explorer import columns_of
 from ..grid.files import grid_code, load_explorer
 from ..grid.launcher import Launcher
@@ -84,7 +85,10 @@ def _check_entry(section: Section, project: Project, composed: Composed | None) 
         solver = None
         if composed and project.entry.runs_solver:
             solver = resolved(composed.cfg, "solver")
-        if project.main:
+        if program := Program.of_main(project.main):
+            if composed:  # Its composer has found it.
+                section.ok("entry point", f"{program.text} {project.entry.description}")
+        elif project.main:
             section.ok("entry point", _locate(project.main, "[tool.orch] main"))
         elif isinstance(solver, dict) and isinstance(solver.get("_target_"), str):
             section.ok("entry point", _locate(solver["_target_"], "solver._target_"))

@@ -3,14 +3,21 @@
 Each name is "module:attribute", for `pkgutil.resolve_name`. It is imported only when it is needed.
 """
 
-PROJECT_FINDERS = ("orchestrator.dora.discovery:DoraFinder",)
+PROJECT_FINDERS = (
+    "orchestrator.dora.discovery:DoraFinder",
+    "orchestrator.integrations.hydra_app.discovery:AppFinder",
+)
 """Classes that follow `project.discovery.ProjectFinder`, in the order in which they are asked."""
+
+APP_ADOPTER = "orchestrator.integrations.hydra_app.discovery:app_to_adopt"
+"""What finds the Hydra app in a folder, for `orch init`."""
 
 COMMAND, SCRIPT = "orch.command", "orch.script"
 """The keys of the reserved overrides that name a command's template, and a Hydra script's path."""
 
 PROGRAM_KINDS = {
     COMMAND: "orchestrator.integrations.commands:CommandEntry",
+    SCRIPT: "orchestrator.integrations.hydra_app:ScriptEntry",
 }
 """For the key of a reserved override, the `experiment.entries.ProgramEntry` of what it names."""
 

@@ -131,6 +131,7 @@ def validate(
                     for target in targets_of(owners[row], composed[row]):
                         rows_by_target.setdefault(target, []).append(row)
                 note(problems[row], [row])
-    for target, problem in import_problems(project, list(rows_by_target)).items():
+    folders = [folder for owner in by_program.values() for folder in owner.import_folders]
+    for target, problem in import_problems(project, list(rows_by_target), folders).items():
         note([problem], rows_by_target[target])
     return result

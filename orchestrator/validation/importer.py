@@ -78,6 +78,7 @@ def main() -> None:
     request = json.load(sys.stdin)
     with open(os.dup(1), "w") as answers:
         os.dup2(2, 1)  # What a module prints is no answer.
+        sys.path += request["folders"]
         import_modules(Path(request["root"]), request["imports"])
         for kind, key, value in request["targets"]:
             problem = _problem(kind, key, json.loads(value), request["root"])

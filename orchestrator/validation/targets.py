@@ -6,12 +6,14 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from ..config.composed import Composed
 from ..config.plugin_names import entries_of
 from ..errors import UsageError
 from ..experiment.config import Config
+from ..experiment.entries import ProgramEntry
 from ..project.project import Project
 from ..text import shorten, without_colours
 
@@ -65,15 +67,18 @@ def targets_of(project: Project, composed: Composed) -> list[ImportTarget]:
     targets: list[ImportTarget] = []
     if project.entry.runs_solver:
         targets += _take_solver_targets(values)
-    elif project.entry.is_configurable:
+    elif project.entry.is_configurable and not isinstance(project.entry, ProgramEntry):
         targets.append(_target("main", "[tool.orch] main", project.entry.main))
     targets += _hydra_targets(values, "")
     return list(dict.fromkeys(targets))
 
 
-def _run_importer(project: Project, targets: Sequence[ImportTarget], answers: IO[bytes]) -> str:
+def _run_importer(
+    project: Project, targets: Sequence[ImportTarget], folders: Sequence[Path], answers: IO[bytes]
+) -> str:
     """Run the importer, and return how it ended, in words."""
     request = {"root": str(project.root), "imports": project.imports, "targets": targets}
+    request["folders"] = list(map(str, folders))
     with tempfile.TemporaryFile() as log:
         try:
             importer = subprocess.run(
@@ -93,13 +98,15 @@ def _run_importer(project: Project, targets: Sequence[ImportTarget], answers: IO
     return f"{ending} ({shorten(last_line, 200)})" if last_line else ending
 
 
-def import_problems(project: Project, targets: Sequence[ImportTarget]) -> dict[ImportTarget, str]:
+def import_problems(
+    project: Project, targets: Sequence[ImportTarget], folders: Sequence[Path] = ()
+) -> dict[ImportTarget, str]:
     """Why targets can't be imported. Neither torch nor the user's code belongs in the launcher."""
     if not targets:
         return {}
     # Files and not pipes, which a process that the import leaves behind would hold open.
     with tempfile.TemporaryFile() as answers:
-        ending = _run_importer(project, targets, answers)
+        ending = _run_importer(project, targets, folders, answers)
         answers.seek(0)
         lines = [line for line in answers if line.startswith(b'{"problem"')]
     problems = [json.loads(line)["problem"] for line in lines]

@@ -30,8 +30,8 @@ def _forget_modules(redirect: Redirect) -> dict[str, ModuleType]:
     return forgotten
 
 
-def _allow_registering_resolvers_again(stack: ExitStack) -> None:
-    """Let the snapshot's modules register the resolvers that today's have registered already."""
+def allow_registering_resolvers_again(stack: ExitStack) -> None:
+    """Let code register the resolvers that another copy of it has, until the stack closes."""
     from omegaconf import OmegaConf
     from omegaconf.basecontainer import BaseContainer
 
@@ -75,7 +75,7 @@ def importing_from(
         stack.callback(sys.modules.update, _forget_modules(redirect))
         stack.callback(lambda: kept.update(_forget_modules(redirect)))
         stack.callback(sys.path_importer_cache.clear)
-        _allow_registering_resolvers_again(stack)
+        allow_registering_resolvers_again(stack)
         use_snapshot(redirect)
         if not for_attempt and (workspace := temporary_workspace(root, snapshot)):
             use_workspace(redirect, workspace)

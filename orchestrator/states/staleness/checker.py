@@ -7,10 +7,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ...config.programs import program_in
 from ...errors import BackendError, RecordError
 from ...experiment import files
 from ...experiment.attempt import TRAIN
-from ...experiment.entries import Program
 from ...experiment.inputs import Inputs, Parent, has_kept, inputs_identity, read_inputs
 from ...experiment.owners import other_project_of, record_if_mixed
 from ...experiment.task import TaskRecord
@@ -152,7 +152,7 @@ class StalenessChecker:
 
     def _compare(self, inputs: Inputs, xp: XP) -> Staleness:
         project, code = self._project, list(self.current.code_changes(inputs))
-        has_other_main = inputs.main != project.main and not Program.of_main(inputs.main)
+        has_other_main = inputs.main != project.main and not program_in(xp.identity.overrides)
         if inputs.defaults and has_other_main and project.entry.is_configurable:
             setting = "[tool.orch] main"
             code.append(InputChange(CODE, setting, str(project.main), f"{setting} has changed"))

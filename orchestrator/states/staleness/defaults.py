@@ -8,7 +8,7 @@ import threading
 from dataclasses import dataclass
 from functools import partial
 
-from ...errors import OrchError
+from ...errors import NeedsCode, OrchError
 from ...experiment.entries import Program
 from ...experiment.inputs import Inputs
 from ...experiment.xp import XP
@@ -60,6 +60,11 @@ class DefaultsChecker:
             key = (str(self._project.root), defaults, config_files, code)
             record = cached(key, _CachedChanges, compose) if config_files else compose()
             self.by_digest[defaults] = [InputChange(*change) for change in record.changes]
+        except NeedsCode as error:
+            cause = f"its config files have changed, and to tell whether its defaults have, {error}"
+            is_known_to_differ = config_files and inputs.config_files
+            change = InputChange(KEY, "", digest(str(config_files)), cause)
+            self.by_digest[defaults] = [change] if is_known_to_differ else []
         except OrchError as error:
             cause = f"today's defaults can't be read: {shorten(str(error), 200)}"
             self.by_digest[defaults] = [InputChange(KEY, "", digest(cause), cause)]
@@ -77,7 +82,8 @@ class DefaultsChecker:
         if threading.current_thread() is threading.main_thread():
             from .composing import default_changes  # It imports Hydra.
 
-            changes = default_changes(project.composer(), xp)
+            with project.passively():
+                changes = default_changes(project.composer(), xp)
         else:
             self.by_digest |= _compose_all_in_a_process(self._project)
             if defaults not in self.by_digest:

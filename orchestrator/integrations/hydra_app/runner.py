@@ -1,0 +1,68 @@
+"""Running a Hydra script in a job."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ...config.location import PrimaryConfig
+from ...config.programs import without_program
+from ...errors import UsageError
+from ...experiment.config import Config
+from ...experiment.entries import Entry, Program
+from ...experiment.files import HYDRA_OUTPUT
+from ...worker.context import Run
+from ...worker.hydra_job import HydraJob, Task, in_snapshot
+from ...worker.output import project_logging
+from ...worker.runners import EntryRunner, with_dora_xp
+from .composer import for_orch
+from .execution import run_script
+from .source import Script
+
+
+def _as_submitted(run: Run, name: str) -> Script:
+    """The script in the job's copy of the project, if it has one that holds it."""
+    copy = Script.named(run.workspace or Path(in_snapshot(str(run.root))), name)
+    return copy if copy.file.exists() else Script.named(run.root, name)
+
+
+class ScriptRunner(EntryRunner):
+    """Runs the script from its first line, as `python SCRIPT OVERRIDES` would."""
+
+    @classmethod
+    def load(cls, entry: Entry, config: Config) -> EntryRunner:
+        return cls(Program.of_main(entry.main))  # Importing it is the start of running it.
+
+    def prepare(self, stack: ExitStack, config: Config, run: Run) -> Callable[[], object]:
+        stack.enter_context(project_logging([]))
+        return partial(self._run, stack, config, run)
+
+    def _run(self, stack: ExitStack, config: Config, run: Run) -> Any:
+        """Return what the decorated function returns, which `@hydra.main` itself drops."""
+        assert run.attempt
+        spec = run.attempt.spec
+        results: list[Any] = []
+        errors: list[Exception] = []
+
+        def run_job(primary: PrimaryConfig, task: Task, overrides: list[str]) -> None:
+            job = HydraJob(primary, overrides, run.xp.folder / HYDRA_OUTPUT, spec.needs_hydra)
+            try:
+                results.append(job.run(with_dora_xp(stack, run, task), config))
+            except Exception as error:
+                errors.append(error)
+                raise
+
+        script = _as_submitted(run, self.function.text)
+        orchs = for_orch(spec.overrides, config)
+        overrides = [word for word in without_program(spec.overrides) if word not in orchs]
+        try:
+            run_script(stack, script, overrides, run_job)
+        except SystemExit as stop:
+            if not errors and (stop.code not in (None, 0) or not results):
+                raise
+        if errors:  # Hydra would have exited, which the script's `except Exception` doesn't stop.
+            raise errors[0]
+        if not results:
+            raise UsageError(f"{script} ended without calling its @hydra.main function.")
+        return results[-1]
