@@ -8,7 +8,7 @@ runs, subclass `ProgramEntry`. Nothing here imports the user's code, or torch.
 import itertools
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -102,8 +102,8 @@ class Entry:
     """Whether the code watches for a stop and saves first. Otherwise the worker ends it."""
     loads_parent_itself: ClassVar[bool] = False
     """Whether the code reads `continue_from` as it likes, so only the parent's state counts."""
-    needs_workspace: ClassVar[bool] = False
-    """Whether a job always runs in a `Workspace`, and not only if its Python code needs one."""
+    may_save_unseen: ClassVar[bool] = False
+    """Whether it may save where and how it likes, so that progress has to be guessed from files."""
     is_configurable: ClassVar[bool] = True
     """Whether `main` under [tool.orch] chooses it, so that an edit there changes the code."""
 
@@ -115,6 +115,18 @@ class Entry:
     def own_overrides(self, overrides: Iterable[str]) -> list[str]:
         """The overrides that belong to the XP, and not just to one attempt."""
         return list(overrides)
+
+    def needs_workspace(self, overrides: Sequence[str], snapshot: Path) -> bool:
+        """Whether a job runs in a `Workspace` even if its Python code needs none."""
+        return False
+
+    def last_saved(self, xp_folder: Path) -> float:
+        """When the newest file that looks like a checkpoint was written, or 0."""
+        times = [0.0]
+        for path in itertools.islice(_files_like_checkpoints(xp_folder), _MAX_FILES):
+            with suppress(OSError):
+                times.append(path.stat().st_mtime)
+        return max(times)
 
     def saved_work(self, xp: "XP") -> list[Path]:
         """The files that a next attempt would resume from. Here, their names have to tell."""

@@ -101,6 +101,7 @@ class Reason(StrEnum):
 
     # Failures.
     EXCEPTION = "exception", Policy(needs_other_code=True)
+    EXIT_STATUS = "non-zero exit", Policy(needs_other_code=True)
     BAD_CONFIG = "bad config", Policy(needs_other_code=True)
     GPU_OUT_OF_MEMORY = (
         "GPU out of memory",

@@ -28,7 +28,7 @@ def _read_committed(attempt: Attempt) -> _Committed:
 
 
 def note_commit(attempt: Attempt, epoch: int) -> None:
-    """Count flashy's commit of an epoch as progress, wherever and however the solver saves.
+    """Count flashy's commit of an epoch, or a command's step, as progress, wherever it saves.
 
     An epoch that an earlier attempt had reached is none, or a job that never resumes would be
     retried for ever.
@@ -48,6 +48,9 @@ def has_saved_since(attempt: Attempt) -> bool:
     if last_attempt_to_save(attempt.xp_folder) >= attempt.number:
         return True
     if _read_committed(attempt).attempt >= attempt.number:
+        return True
+    entry = attempt.spec.entry
+    if entry.may_save_unseen and entry.last_saved(attempt.xp_folder) > attempt.spec.created:
         return True
     try:
         stat = records.current_stat(attempt.xp_folder / FLASHY_CHECKPOINT)

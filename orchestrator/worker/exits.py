@@ -35,6 +35,8 @@ def _idle_starts(run: Run, attempt: Attempt) -> int:
     if not run.stops_itself:  # Such code reports no steps.
         return 0
     starts = [start for start in run.xp.attempts() if start.spec.token == attempt.spec.token]
+    if attempt.spec.entry.may_save_unseen and not has_saved_since(run.xp.attempts()[0]):
+        return 0  # It has never shown any progress, so it may well be making some.
     return sum(not has_saved_since(start) for start in starts if start.number <= attempt.number)
 
 

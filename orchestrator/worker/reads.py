@@ -83,6 +83,10 @@ class ReadTracker:
         else:
             orch_loads.append_note(self._notes, CODE, file)
 
+    def note_code(self, file: Path) -> None:
+        """Note that the attempt runs a file which no Python imports, such as a shell script."""
+        self._on_load(str(file))
+
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Note the imports of this process and its children. The caller restores `os.environ`."""

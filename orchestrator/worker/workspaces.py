@@ -29,7 +29,10 @@ def enter_workspace(attempt: Attempt, rank: int) -> Workspace | None:
         return None
     snapshot = Path(redirect.orch_snapshot)
     contents = records.read(snapshot / RECORD, Contents)
-    if not contents or not (contents.finds_root or attempt.spec.entry.needs_workspace):
+    spec = attempt.spec
+    if not contents:
+        return None
+    if not (contents.finds_root or spec.entry.needs_workspace(spec.overrides, snapshot)):
         return None
     # Training has the same paths in every attempt. Other attempts may run beside it.
     home = attempt.xp_folder if attempt.spec.kind == TRAIN else attempt.folder

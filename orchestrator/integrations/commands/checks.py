@@ -2,23 +2,19 @@
 
 import os
 import re
-import shlex
 import shutil
 import subprocess
 from collections.abc import Sequence
-from itertools import dropwhile, takewhile
+from itertools import takewhile
 from pathlib import Path
 
 from ...config.resources import Resources
 from ...errors import UsageError, did_you_mean
 from ...text import shorten
-from .template import Template, search_path
+from .template import INTERPRETER, SHELL, Template, search_path
 from .values import words_in
 
-_ASSIGNMENT = re.compile(r"(?!PATH=)[A-Za-z_]\w*=")
 _EXPANDED_BY_THE_SHELL = re.compile(r"[$`*?\[{~=]")
-_SHELL = re.compile(r"(ba|da|z|k)?sh")
-_INTERPRETER = re.compile(rf"{_SHELL.pattern}|python[\d.]*|torchrun|Rscript|julia|perl|ruby|node")
 
 
 def _bash(*arguments: str) -> "subprocess.CompletedProcess[str]":
@@ -35,20 +31,6 @@ def _bash(*arguments: str) -> "subprocess.CompletedProcess[str]":
         raise UsageError("A command is run by bash, which is not on the PATH. Add it.") from None
 
 
-def _first_command(script: str) -> list[str]:
-    """The words of a script's first command. What later ones need may not exist yet."""
-    lexer = shlex.shlex(script.partition("\n")[0], posix=True, punctuation_chars=True)
-    lexer.whitespace_split = True
-    try:
-        words = list(dropwhile(_ASSIGNMENT.match, lexer))
-    except ValueError:  # It goes on in the next line.
-        return []
-    command = list(takewhile(lambda word: not re.fullmatch(r"[();<>|&]+", word), words))
-    defines_function = words[1:2] in (["("], ["()"])
-    has_substitution = bool(re.match(r"\s*(\w+=\S*\s+)*\w+=\S*`", script))
-    return [] if defines_function or has_substitution else command
-
-
 class CommandChecks:
     """Checks the XPs of one template. Each program and each script is looked for once.
 
@@ -61,7 +43,7 @@ class CommandChecks:
         self._template = Template(text)
         self._root = root
         self._shown = repr(shorten(text, 200))
-        self._first_words = _first_command(self._template.script)[:2]
+        self._first_words = self._template.first_command()[:2]
         self._checked: set[tuple[object, ...]] = set()
         syntax = _bash("-n", "-c", self._template.script)
         if syntax.returncode:
@@ -90,10 +72,10 @@ class CommandChecks:
             self._require_file(program, is_executed=True)
         elif not is_elsewhere:
             self._require_on_path(program)
-        if _INTERPRETER.fullmatch(name) and arguments and not arguments[0].startswith(("-", "+")):
+        if INTERPRETER.fullmatch(name) and arguments and not arguments[0].startswith(("-", "+")):
             is_script = "." in arguments[0] or "/" in arguments[0]
             if is_script and not (is_elsewhere and os.path.isabs(arguments[0])):
-                self._require_file(arguments[0], is_for_shell=bool(_SHELL.fullmatch(name)))
+                self._require_file(arguments[0], is_for_shell=bool(SHELL.fullmatch(name)))
         self._checked.add((is_elsewhere, *words))
 
     def _require_on_path(self, program: str) -> None:

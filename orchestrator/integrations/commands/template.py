@@ -6,9 +6,11 @@ as its place needs, so the shell never reads a value as code.
 
 import os
 import re
+import shlex
 import sys
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from itertools import dropwhile, takewhile
 
 from ...errors import UsageError
 from ...text import shorten
@@ -19,6 +21,11 @@ NAME = r"[^\W\d][\w-]*(?:\.[\w-]+)*"
 MAX_BYTES = 100_000
 """Linux takes no argument and no variable of more than 128 kB."""
 
+SHELL = re.compile(r"(ba|da|z|k)?sh")
+INTERPRETER = re.compile(rf"{SHELL.pattern}|python[\d.]*|torchrun|Rscript|julia|perl|ruby|node")
+"""The programs whose first argument is a script."""
+
+_ASSIGNMENT = re.compile(r"(?!PATH=)[A-Za-z_]\w*=")
 _REFERENCE = re.compile(r"\$\{(ORCH_WORD_\d+)\}")
 _TOKEN = re.compile(
     rf"(?P<escaped>\{{\{{{NAME}\}}\}})"
@@ -110,6 +117,20 @@ class Template:
             if written[1:-1] in words
         }
         return _REFERENCE.sub(lambda match: known.get(match[1], match[0]), word)
+
+    def first_command(self) -> list[str]:
+        """The words of the script's first command. Empty unless that is a plain one."""
+        line = self.script.partition("\n")[0].removesuffix("\\")
+        lexer = shlex.shlex(line, posix=True, punctuation_chars=True)
+        lexer.whitespace_split = True
+        try:
+            words = list(dropwhile(_ASSIGNMENT.match, lexer))
+        except ValueError:  # A quote goes on in the next line.
+            return []
+        defines_function = words[1:2] in (["("], ["()"])
+        if defines_function or re.match(r"\w+=[^`]*`", line):
+            return []
+        return list(takewhile(lambda word: not re.fullmatch(r"[();<>|&]+", word), words))
 
     def _check_text(self) -> None:
         if not self.text.strip():
