@@ -168,9 +168,13 @@ class Composer:
 
     def files_with(self, key: str, overrides: Sequence[str]) -> frozenset[str]:
         """The names of the configs that set a dotted key, among those that the overrides choose."""
+        return frozenset(self.values_by_file(key, overrides))
+
+    def values_by_file(self, key: str, overrides: Sequence[str]) -> dict[str, Any]:
+        """What each of those configs gives the key, in the order in which they are merged."""
         choices = tuple(override for override in overrides if chooses_option(override, self.groups))
-        parts = self._template(choices).parts
-        return frozenset(name for name, content in parts if value_at(content, key) is not ABSENT)
+        values = ((name, value_at(content, key)) for name, content in self._template(choices).parts)
+        return {name: value for name, value in values if value is not ABSENT}
 
     def _check(self, override: str) -> None:
         """Refuse an override that Hydra would take, but that can't mean what its author wants."""

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ..config.compose import Composer
 from ..errors import UsageError
+from ..experiment.entries import Program
 from ..project.discovery import find_project
 from ..project.grid_names import grid_files
 from ..project.project import Project
@@ -19,6 +19,7 @@ from ..secrets import holds_credential, refuse_credentials
 from ..states.lookup import ProjectLike
 from ..text import count, say, shorten
 from ..util import records
+from ..util.extensions import SCRIPT
 from .api import DeclaredGrid, Outcome, declare_xps, reconcile_grid
 from .explorer import Explorer
 from .files import load_explorer
@@ -27,10 +28,11 @@ from .options import GridOptions, takes_keywords_of
 from .recipes import ConfigName, as_words, is_bare, split_target
 from .sweep_names import check_name, default_name, identities, require_free
 from .sweep_record import Sweep, record_path
-from .sweep_syntax import as_flags, axes_of
+from .sweep_syntax import as_flags, axes_of, configured_words
 from .torchrun_options import dashed_overrides
 
 _PYTHON = re.compile(r"python[\d.]*")
+_SCRIPT = re.compile(r"\.py(:\w+)?$")
 _PLAIN_WORD = re.compile(r"([\w@%+=:,./-]|\{[\w.-]+\})+")
 _DEFINES_SOLVER = re.compile(rb"(?m)^class \w+\([^)]*Solver\b")
 
@@ -118,10 +120,9 @@ def store_sweep(project: Project, name: str, swept: Sweep, xps: Sequence[WantedX
     records.write(path, swept, create=privacy.audience(vars(swept)).create)
 
 
-def composer_of(project: Project, swept: Sweep) -> Composer:
-    """Return the composer of the code that a sweep runs."""
-    launcher = swept.bind_code(Launcher(project=project))
-    return project.for_xp(launcher._argv).composer()
+def owner_of(project: Project, swept: Sweep) -> Project:
+    """Return the project whose entry and composer hold for the code that a sweep runs."""
+    return project.for_xp(swept.bind_code(Launcher(project=project))._argv)
 
 
 def _parse(
@@ -136,32 +137,46 @@ def _parse(
         raise UsageError("There is nothing to sweep. Give values, as in `orch sweep seed=1,2,3`.")
     words = dashed_overrides(words)
     if words and _PYTHON.fullmatch(os.path.basename(words[0])) and is_bare(words[0]):
-        if not any(is_bare(word) and word.endswith(".py") for word in words):
+        if not any(is_bare(word) and _SCRIPT.search(word) for word in words):
             raise _not_a_target(words[0])
         words = words[1:]
-    target, config, overrides = split_target(words, config)
-    for word in filter(is_bare, overrides):
-        raise _not_a_target(word)
+    overrides = [word for word in words if not is_bare(word)]
+    names = [word for word in words if is_bare(word)]
+    if command is None:
+        parsed = _code_named(project, base, names, config)
+    elif names or config:
+        raise UsageError(
+            f"Both {[*names, config][0]} and a command after `--` are given. Keep one of them."
+        )
+    else:
+        parsed = Sweep(command=_template(command))
+        _refuse_paths_from_elsewhere(project, base, parsed.command or "")
 
-    parsed = Sweep(config=None if config is None else _from_root(project, base, config))
-    if command is not None:
-        if target or config:
-            raise UsageError(
-                f"Both {target or config} and a command after `--` are given. Keep one of them."
-            )
-        parsed.command = _template(command)
-        _refuse_paths_from_elsewhere(project, base, parsed.command)
-    elif target and _is_script(project, base / target):
-        parsed.script = os.path.relpath((base / target).resolve(), project.root)
-    elif target:
-        if not target.endswith(".py") and shutil.which(target) and not look_up(project, target):
-            raise _not_a_target(target)
-        parsed.recipe = _from_root(project, base, target)
-
-    parsed.axes = axes_of(overrides, composer_of(project, parsed), command is not None)
-    if not parsed.code and project.takes_flags and project.write_overrides:
-        parsed.axes = [as_flags(axis, project.write_overrides) for axis in parsed.axes]
+    owner = owner_of(project, parsed)
+    composer = owner.composer()
+    parsed.axes = axes_of(overrides, composer, is_command=command is not None)
+    program = Program.of_main(owner.main)
+    if program and program.key == SCRIPT and (more := configured_words(parsed.axes, composer)):
+        parsed.axes = axes_of([*more, *overrides], composer)
+    if owner.takes_flags and owner.write_overrides:
+        parsed.axes = [as_flags(axis, owner.write_overrides) for axis in parsed.axes]
     return parsed
+
+
+def _code_named(project: Project, base: Path, names: list[str], config: ConfigName) -> Sweep:
+    """Return a sweep, without values yet, of the script, or the recipe and the config."""
+    scripts = [name for name in names if _is_script(project, base / name)][:1]
+    recipe, config, surplus = split_target([name for name in names if name not in scripts], config)
+    is_program = recipe and not recipe.endswith(".py") and shutil.which(recipe)
+    if recipe and (scripts or (is_program and not look_up(project, recipe))):
+        raise _not_a_target(recipe)
+    if surplus:
+        raise _not_a_target(surplus[0])
+    return Sweep(
+        script=path_from_root(project, base / scripts[0]) if scripts else None,
+        recipe=_from_root(project, base, recipe) if recipe else None,
+        config=_from_root(project, base, config) if config else None,
+    )
 
 
 def _not_a_target(word: str) -> UsageError:
@@ -174,7 +189,7 @@ def _not_a_target(word: str) -> UsageError:
 
 def _is_script(project: Project, path: Path) -> bool:
     """Whether a word names a Python file to run, and not a recipe."""
-    if path.suffix != ".py":
+    if not _SCRIPT.search(path.name):
         return False
     if not (project.entry.runs_solver and path.is_file()):
         return True
@@ -185,7 +200,12 @@ def _is_script(project: Project, path: Path) -> bool:
 def _from_root(project: Project, base: Path, given: str | os.PathLike[str]) -> str:
     """Return a file's path from the project's root, as a launcher takes it. Names stay."""
     path = base / given
-    return os.path.relpath(path.resolve(), project.root) if path.is_file() else os.fspath(given)
+    return path_from_root(project, path) if os.path.isfile(path) else os.fspath(given)
+
+
+def path_from_root(project: Project, file: Path) -> str:
+    """Return a file's path from the project's root. If the file is a link, it keeps its name."""
+    return os.path.relpath(file.parent.resolve() / file.name, project.root)
 
 
 def _template(command: str | Sequence[str]) -> str:

@@ -1,5 +1,6 @@
 """Hydra's syntax of sweeps: from `lr=1,2` to the overrides `lr=1` and `lr=2`."""
 
+import functools
 import itertools
 import re
 from collections.abc import Callable, Sequence
@@ -16,7 +17,8 @@ from ..config.explanations import unparsable
 from ..config.overrides import QUOTED_TEXT, as_text, group_of, key_of, quote, with_stand_ins
 from ..config.simplification import simplify
 from ..errors import UsageError
-from ..text import shorten, some
+from ..experiment.config import overlay
+from ..text import say, shorten, some
 from .launcher import MAX_XPS
 
 Axis = list[str]
@@ -26,7 +28,7 @@ _PARENT_KEYS = ("continue_from", "resume_from")
 _CALL = re.compile(r"(\w+)\(")
 # Quoted text is matched too, so that nothing inside it is taken for an item.
 _ITEM = re.compile(rf"{QUOTED_TEXT.pattern}|(?<=[=,(])(?<!\\.) *([\w.+-]+) *(?=[,)]|$)")
-_OF_MULTIRUN = re.compile(r"hydra[./](launcher|sweeper|sweep|mode)\b")
+_OF_MULTIRUN = re.compile(r"hydra[./](launcher|sweeper|sweep|mode|run)\b")
 
 
 class _Groups:
@@ -40,7 +42,7 @@ class _Groups:
 
 
 def steers_multirun(override: str) -> bool:
-    """Whether an override is about Hydra's own multirun, and not about any of its jobs."""
+    """Whether an override says how or where Hydra starts its jobs, which orch does in its place."""
     return bool(_OF_MULTIRUN.match(key_of(override)))
 
 
@@ -67,6 +69,27 @@ def axes_of(words: Sequence[str], composer: Composer, is_command: bool = False) 
     return axes
 
 
+def configured_words(axes: Sequence[Axis], composer: Composer) -> list[str]:
+    """Return an app's `hydra.sweeper.params`, which Hydra puts before the words that are typed.
+
+    Those that are meant for another sweeper than the basic one are left out, with a note.
+    """
+    fixed = [axis[0] for axis in axes if len(axis) == 1]
+    try:
+        sweepers = composer.values_by_file("hydra.sweeper", fixed)
+    except UsageError:  # Composing the XPs will say why.
+        return []
+    settings: dict[str, Any] = functools.reduce(overlay, filter(None, sweepers.values()), {})
+    words = [f"{key}={values}" for key, values in (settings.get("params") or {}).items()]
+    if words and not settings.get("_target_", "BasicSweeper").endswith("BasicSweeper"):
+        say(
+            "note: The config's hydra.sweeper.params are for another sweeper, and are not swept "
+            "here. `python SCRIPT.py -m hydra/launcher=orch` runs that sweeper."
+        )
+        return []
+    return words
+
+
 def as_flags(axis: Axis, write: Callable[[Any], list[str]]) -> Axis:
     """Return the axis as the flags that a project on argparse writes for its keys and values."""
     parsed = map(OverridesParser.create().parse_override, axis)
@@ -84,7 +107,7 @@ def _axis(word: str, composer: Composer) -> Axis:
     if steers_multirun(word):
         raise UsageError(
             f"{shorten(word)} is for Hydra's own multirun. Leave it out: orch has --backend, "
-            "--gpus and slurm.KEY=VALUE for its jobs. For one of Hydra's sweepers, run "
+            "--gpus, slurm.KEY=VALUE and ORCH_DIR for its jobs. For one of Hydra's sweepers, run "
             "`python SCRIPT.py -m hydra/launcher=orch`."
         )
     stored = stored_form(word, composer)

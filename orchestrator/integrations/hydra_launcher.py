@@ -26,13 +26,13 @@ from ..experiment.state import State
 from ..grid.api import DeclaredGrid, Outcome, declare_xps, reconcile_grid
 from ..grid.explorer import Explorer
 from ..grid.options import GridOptions
-from ..grid.sweep_api import composer_of, store_sweep
+from ..grid.sweep_api import owner_of, path_from_root, store_sweep
 from ..grid.sweep_names import check_name, derived_name, require_free
 from ..grid.sweep_record import Sweep, record_path
 from ..grid.sweep_syntax import steers_multirun, stored_form
 from ..project.discovery import find_project
 from ..project.grid_names import callers_record, grid_files
-from ..scheduling.expand import with_whole_signature
+from ..project.project import Project
 from ..scheduling.wanted import WantedXP
 from ..states.status import Status
 from ..text import count, masked, say, some
@@ -82,7 +82,7 @@ class GridLauncher(Launcher):
         with _ending_as_orch_does():
             _refuse_other_configs()
             self._project = find_project()
-            self._script = os.path.relpath(_file_of(task_function), self._project.root)
+            self._script = _script_of(self._project, inspect.unwrap(task_function))
             self._name = str(self._settings.pop("name", None) or self._default_name())
             check_name(self._name)
             keywords = {key: value for key, value in self._settings.items() if key in _OPTIONS}
@@ -114,7 +114,7 @@ class GridLauncher(Launcher):
     def _run(self, job_overrides: Sequence[Sequence[str]]) -> list[Status]:
         """Run a batch, and return the status of each job's XP. Jobs may have the same XP."""
         project, batch = self._project, Sweep(script=self._script, slurm=self._slurm)
-        composer = composer_of(project, batch)
+        composer = owner_of(project, batch).composer()
         of_hydra = [text for text in self._typed("hydra") if not steers_multirun(text)]
         batch.jobs = [
             [stored_form(text, composer) for text in [*of_hydra, *overrides]]
@@ -124,8 +124,7 @@ class GridLauncher(Launcher):
         xps = declare_xps(project, explorer, None, self._options)
         row_by_digest = {wanted.composed.digest: row for row, wanted in enumerate(xps)}
         with composer.steady():
-            whole = ([with_whole_signature(project, text) for text in job] for job in batch.jobs)
-            rows = [row_by_digest[composer.compose(job).digest] for job in whole]
+            rows = [row_by_digest[composer.compose(job).digest] for job in batch.jobs]
 
         outcome = reconcile_grid(project, self._grid(batch, xps, explorer), self._options)
         if outcome.detached:
@@ -199,16 +198,16 @@ def _failure(status: Status) -> str:
     return masked(f"XP {status.sig} didn't complete ({causes}). See `orch info {status.sig}`.")
 
 
-def _file_of(task_function: Any) -> Path:
-    """Return the script of a function that `@hydra.main` has been given."""
-    module = sys.modules.get(inspect.unwrap(task_function).__module__)
-    file = getattr(module, "__file__", None)
+def _script_of(project: Project, function: Any) -> str:
+    """Return how `Launcher.script` names the function that `@hydra.main` has been given."""
+    file = getattr(sys.modules.get(function.__module__), "__file__", None)
     if not file or not os.path.isfile(file):
         raise UsageError(
             "hydra/launcher=orch needs an app that is in a file, for its jobs to run. "
             "Save it as a script."
         )
-    return Path(file).resolve()
+    path = path_from_root(project, Path(file))
+    return path if function.__module__ == "__main__" else f"{path}:{function.__name__}"
 
 
 def _refuse_other_configs() -> None:

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import stat
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -15,6 +16,8 @@ from .ignores import IgnoreFiles, Patterns, View
 MODULE_SUFFIXES = (".py", ".so")
 _LINK_TREES = "/build/__editable__.*/"
 """A strict editable install of setuptools imports through the links in there."""
+_MULTIRUN_OUTPUT = re.compile(r"(.*/)?multirun/\d{4}-\d\d-\d\d/")
+"""Each of Hydra's multiruns writes a new folder in there, even one whose launcher is orch."""
 _PROJECT_MARKERS = ("pyproject.toml", "setup.py", ".git")
 _MAX_ENTRIES = 500
 """A folder without `__init__.py` that has so many entries counts as data in a partial listing."""
@@ -182,6 +185,8 @@ class _SourceWalker:
     def _subfolder(self, folder: _Folder) -> Iterator[SourceFile]:
         path = folder.path
         if path == self.store or ignores.is_environment(path) or ignores.is_xp_folder(path):
+            return
+        if _MULTIRUN_OUTPUT.fullmatch(folder.base):
             return
         if folder.is_ignored:
             yield from self.sources(folder)

@@ -181,6 +181,7 @@ def look_into(script: Script) -> tuple[PrimaryConfig, Registered]:
         stack.enter_context(redirect_stdout(sys.stderr))
         stack.enter_context(without_migration_warnings())
         stack.callback(multiprocessing.set_start_method, start_method, force=True)
+        multiprocessing.set_start_method(None, force=True)  # Under -m, the script has set it once.
         try:
             with suppress(_Reached):
                 run_script(stack, script, [], stop)

@@ -94,6 +94,7 @@ def test_a_sweeper_gets_each_result_of_each_batch(app):
 
     xps = orchestrator.status("search")
     assert [len(xp.attempts) for xp in xps] == [1, 1, 1] and xps[0].sig == earlier.sig
+    assert len({xp["attempts"][0]["snapshot"] for xp in xps}) == 1  # Without multirun/.
     for command in (["sweep", "python", "train.py", "-m", "x=1,10,-1"], ["grid", "search"]):
         records = json.loads(orch(*command, "--dry-run", "--json").stdout)
         assert [record["sig"] for record in records] == [xp.sig for xp in xps]

@@ -2,12 +2,14 @@
 
 import json
 import re
+import shutil
 import stat
 
 import pytest
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from in_process import orch, refusal
+from support import REPOSITORY
 
 import orchestrator
 
@@ -196,6 +198,16 @@ def test_no_word_after_the_dashes_is_a_flag_of_orch(work, fake_backend):
     work.grid("g", f"for lr in (1, 2):\n    launcher.command({' '.join(command)!r})(lr=lr)")
     assert sigs("grid", "g", "--dry-run") == sigs("grid", name, "--dry-run") == sigs("status", name)
     assert submit("lr=1,2", "--", " ".join(command)) == name
+
+
+def test_an_apps_own_sweeper_params_are_swept_as_hydra_would(work):
+    shutil.copytree(REPOSITORY / "examples/hydra", work.root / "app")
+    work.write(
+        "app/conf/experiment/seeds.yaml",
+        "# @package _global_\nhydra: {sweeper: {params: {seed: 'range(1,3)', lr: '7,8'}}}",
+    )
+    xps = preview("python", "app/train.py:main", "+experiment=seeds", "lr=1")
+    assert [(dict(xp.delta)["seed"], dict(xp.delta)["lr"]) for xp in xps] == [(1, 1), (2, 1)]
 
 
 def test_a_commands_values_stay_as_they_were_typed(work):
