@@ -31,7 +31,7 @@ CHECKPOINTS = "checkpoints"
 EVALUATIONS = "evaluations"
 WORKSPACE = ".workspace"
 """It has copies of the project's files and links to its data, which are no results of the XP."""
-HYDRA_OUTPUT = "output"
+HYDRA_OUTPUT = "run"
 """Hydra's output folder. An app may write any name there, also one that orch has a use for."""
 
 # In an attempt's folder.
