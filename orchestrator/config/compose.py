@@ -128,7 +128,11 @@ class Composer:
             with self.steady():
                 return self.compose(overrides)
         if named := program_in(overrides):
-            assert self.location.runs(named), "Compose with the project that `for_xp` gives."
+            if not self.location.runs(named):  # The caller hasn't asked `Project.for_xp`.
+                raise UsageError(
+                    f"This works only on the project's own code, not on {shorten(named.text)!r}. "
+                    f"Leave out {named.key}."
+                )
             overrides = without_program(overrides)
         overrides = simplify(overrides, self.groups, names_xps=self.location.expands_signatures)
         for override in overrides:

@@ -154,3 +154,17 @@ def test_doctor_finds_no_problem(backend, plain):
     findings = as_json("doctor")["findings"]
     passed = {finding["check"] for finding in findings if finding["level"] == "ok"}
     assert {"back end", "resources"} <= passed
+
+
+def test_a_command_runs_once_on_each_node_from_its_snapshot(backend, builtin):
+    builtin.write("job.sh", '. ./lib.sh; say "$1" > "$2/node$NODE_RANK"; say "$1"')
+    builtin.write("lib.sh", 'say() { echo "[$1] $((NNODES * NPROC_PER_NODE))"; }')
+    job = "launcher.slurm(gpus=2, nodes=2).command('sh job.sh {text} {folder}')"
+    builtin.grid("g", f"{job}(text='a $(b)')")
+    as_json("grid", "g", "--no-monitoring")
+    builtin.write("lib.sh", "exit 1")
+    status = wait_until_ended(builtin.statuses()[0])
+    assert (status.state, status.staleness.causes) == ("completed", ["lib.sh has changed"])
+    nodes = 2 if capabilities_of(status.attempt.spec).is_cluster else 1
+    assert [path.read_text() for path in status.folder.glob("node*")] == ["[a $(b)] 2\n"] * nodes
+    assert "[a $(b)] 2" in orch("logs", status.sig).stdout
