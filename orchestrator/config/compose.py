@@ -14,16 +14,24 @@ from omegaconf.errors import OmegaConfBaseException
 
 from ..errors import UsageError
 from ..experiment import schema
-from ..experiment.config import ABSENT, Config, Exclusions, resolved, value_at
+from ..experiment.config import ABSENT, Config, Exclusions, resolved, to_dictconfig, value_at
 from ..secrets import envfile
 from ..text import shorten
 from .builtin import BUILT_IN_SOLVERS
+from .changing_keys import ChangingKeys
 from .composed import Composed
 from .explanations import explain
 from .fast import edits
 from .fast.differences import Differences
 from .fast.templates import ConfigTemplate, Variant
 from .hydra_loader import UNSPECIFIED, HydraSession
+from .hydra_section import (
+    CALL,
+    changed_settings,
+    signed_settings,
+    with_hydra_section,
+    without_hydra_config,
+)
 from .lending import Loan
 from .location import ConfigLocation, PrimaryConfig
 from .overrides import chooses_option, group_of, is_mapping, key_of, quoted_keys, with_stand_ins
@@ -57,6 +65,8 @@ class Composer:
         version_base: Hydra's. It may be `UNSPECIFIED`.
         job_name: Hydra's.
         fast: If False, or if ORCH_FAST_COMPOSE is 0, Hydra composes every XP.
+        signs_as_dora: Dora counts an option of `hydra/...` that the project has, and never one of
+            Hydra's settings. Otherwise those count that change what a job computes.
     """
 
     def __init__(
@@ -67,7 +77,9 @@ class Composer:
         version_base: Any = "1.3",
         job_name: str = "app",
         fast: bool = True,
+        signs_as_dora: bool = False,
     ) -> None:
+        self._signs_as_dora = signs_as_dora
         self.location, self._given_exclude = location, exclude
         self._version_base, self._job_name = version_base, job_name
         self._fast = fast and os.environ.get(FAST_SWITCH) != "0"
@@ -87,13 +99,19 @@ class Composer:
         self._differences: dict[tuple[ConfigTemplate, ConfigTemplate], Differences] = {}
         self._refused_choices: set[tuple[str, ...]] = set()
         self._is_group: dict[str, bool] = {}
+        self._hydra_changes: dict[tuple[ConfigTemplate, ConfigTemplate], Config] = {}
         self._excluded = Exclusions([])
+        self._changing_keys = ChangingKeys(self._excluded)
         with self._explaining_errors([], {}):
             self._hydra = HydraSession(self._primary())
             self.groups = frozenset(self._hydra.groups())
             self.solvers = frozenset(self._hydra.options_of("solver"))
         self._lends = self.location.entry.runs_solver and self.groups.issuperset(Loan.GROUPS)
-        self.defaults, self.default_choices = self._template(()).cfg, self._template(()).choices
+        template = self._template(())
+        self.defaults, self.default_choices = template.cfg, template.choices
+        if CALL in str([template.config.get("dora"), template.config.get("slurm")]):
+            config = with_hydra_section(template.config, template.hydra, self.location.root)
+            self.defaults = to_dictconfig(config)
         exclude = self._given_exclude
         if exclude is None:
             exclude = schema.load(_DoraSection, resolved(self.defaults, "dora"), "dora.").exclude
@@ -118,12 +136,16 @@ class Composer:
             self._environment = environment  # The next group to be read may call a resolver.
         self._is_steady = True
         try:
-            yield
+            with without_hydra_config():
+                yield
         finally:
             self._is_steady = False
 
     def compose(self, overrides: Sequence[str]) -> Composed:
-        """The XP that these overrides give. Raises UsageError if they give none."""
+        """The XP that these overrides give. Raises UsageError if they give none.
+
+        A mandatory group that they leave open is skipped. `Composed.require_complete` refuses that.
+        """
         if not self._is_steady:
             with self.steady():
                 return self.compose(overrides)
@@ -145,13 +167,31 @@ class Composer:
             for group, _, option in (choice.partition("=") for choice in choices)
             if not self._excluded[group]
         ]
-        delta += changed
+        delta += self._changing_keys.corrected(changed, variant, path)
+        if variant.template is not variant.base and not self._signs_as_dora:
+            delta += self._changed_hydra_settings(variant, path)
         quoted = [key for override in overrides if "{" in override for key in quoted_keys(override)]
         if program := self.location.program:
             delta.insert(0, ChangedKey(program.key, program.text, program.text))
             overrides = [override_for(program), *overrides]
         shown = [[sys.intern(change.key), change.written] for change in delta if not change.implied]
-        return Composed(overrides, digest(delta, quoted), shown, variant, path)
+        return Composed(overrides, digest(delta, quoted), shown, variant, path, self.location)
+
+    def _changed_hydra_settings(self, variant: Variant, path: str) -> list[ChangedKey]:
+        """The changes of Hydra's own settings that are signed."""
+        pair = (variant.base, variant.template)
+        changed = self._hydra_changes.get(pair)
+        if changed is None:
+            changed = changed_settings(variant.base.hydra, variant.template.hydra)
+            if path != "hydra":  # Other XPs have the same template.
+                self._hydra_changes[pair] = changed
+        may_be_read = variant.template.calls_hydra or CALL in "".join(variant.overrides)
+        signed = signed_settings(changed, variant.frozen() if may_be_read else {})
+        return [
+            ChangedKey(key, value, value, implied=key.startswith("hydra.runtime."))
+            for key, value in signed.items()
+            if not self._excluded[key]
+        ]
 
     def offers(self, solver: str) -> bool:
         """Whether this option of `solver` can be chosen, be it the project's or a built-in one."""
@@ -221,6 +261,8 @@ class Composer:
     def _signed_choices(self, overrides: Sequence[str]) -> tuple[str, ...]:
         """The overrides that choose the defaults which the signature is taken against."""
         choices = list(filter(self._is_plain_choice, overrides))
+        if not self._signs_as_dora:
+            choices = [choice for choice in choices if not choice.startswith("hydra/")]
         adds_group = any(
             override.startswith("+") and chooses_option(override, self.groups)
             for override in overrides

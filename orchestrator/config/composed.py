@@ -9,9 +9,12 @@ from omegaconf import DictConfig
 from ..errors import UsageError
 from ..experiment.config import Config, resolved, to_dictconfig, to_yaml
 from ..experiment.entries import without_attempt_keys
+from ..experiment.store import SIGNATURE_DIGITS
 from ..experiment.xp import XP
 from .drift import Drift, find_drift
+from .fast.resolution import MISSING, Resolution
 from .fast.templates import Variant
+from .hydra_section import CALL, UNNAMED_JOB, job_name_of, with_hydra_section
 from .location import ConfigLocation
 from .settings import Settings, settings_from
 from .trackers import check_trackers
@@ -23,13 +26,20 @@ class Composed:
     Apart from `cfg`, all that it gives shares parts with other XPs, and must never be changed.
     """
 
-    __slots__ = ("_cfg", "_variant", "delta", "digest", "overrides", "path", "slurm")
+    __slots__ = ("_cfg", "_location", "_variant", "delta", "digest", "overrides", "path", "slurm")
     follows_hydra: ClassVar[bool] = True
     """False if the project's own code made the config. It is in no file, and `${...}` is text."""
 
     def __init__(
-        self, overrides: list[str], digest: str, delta: list[list[Any]], variant: Variant, path: str
+        self,
+        overrides: list[str],
+        digest: str,
+        delta: list[list[Any]],
+        variant: Variant,
+        path: str,
+        location: ConfigLocation,
     ) -> None:
+        self._location = location
         self.overrides, self.digest = overrides, digest
         self.delta = delta
         """The keys that were changed, with their values as written."""
@@ -78,8 +88,35 @@ class Composed:
         if self.path != "hydra":
             with suppress(Exception):  # OmegaConf words the error.
                 return self._variant.resolved(keys)
-        cfg = self._variant.cfg() if self._cfg is None else self._cfg
+        if CALL in str(self.config):
+            config = self._with_hydra_section()
+            keys = [key for key in keys if key in self.config]
+            with suppress(Exception):
+                resolution = Resolution(config, {}, {})
+                given = {key: None if config[key] == MISSING else config[key] for key in keys}
+                return {key: resolution.plain((key,), value) for key, value in given.items()}
+            cfg = to_dictconfig(config)
+        else:
+            cfg = self._variant.cfg() if self._cfg is None else self._cfg
         return {key: resolved(cfg, str(key)) for key in cfg if key in keys}
+
+    def _with_hydra_section(self) -> Config:
+        project, section = self._location, self._variant.template.hydra
+        if section["job"]["name"] == UNNAMED_JOB:
+            name = job_name_of(project.entry.main, self.config)
+            section = section | {"job": section["job"] | {"name": name}}
+        folder = project.store.xp(self.digest[:SIGNATURE_DIGITS]).folder
+        return with_hydra_section(self.config, section, project.root, folder)
+
+    @property
+    def missing_group(self) -> str | None:
+        """What to give, in words, if a mandatory group has no option."""
+        return self._variant.template.missing_group
+
+    def require_complete(self) -> None:
+        """Raise UsageError if a mandatory group has no option."""
+        if self.missing_group:
+            raise UsageError(self.missing_group)
 
     def drift_of(self, xp: XP) -> Drift:
         """How the XP's frozen config differs from this one, in keys that no override changes."""
@@ -120,6 +157,7 @@ class FixedComposed(Composed):
     config = property(lambda self: self._config)
     frozen = property(lambda self: self._frozen)
     choices = property(lambda self: {})
+    missing_group = property(lambda self: None)
     needs_hydra = property(lambda self: False)
 
     def resolved(self, keys: Collection[str]) -> Config:

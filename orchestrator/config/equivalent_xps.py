@@ -86,6 +86,8 @@ class EquivalentXPs:
         """An XP that has this config, other than `signed`, which has its signature."""
         if not self._by_changes or _RESOLVER.search(str(composed.delta)):
             return None
+        if any(key.startswith("hydra.") for key, _ in composed.delta):
+            return None  # No frozen config tells of Hydra's settings.
         for xp in self._candidates(composed):
             with suppress(RecordError):
                 if xp.sig != signed.sig and self._is_equivalent(xp, composed):

@@ -43,6 +43,16 @@ def unparsable(override: str, message: str) -> str:
     )
 
 
+def explain_missing_group(error: Exception) -> str | None:
+    """What to give, if Hydra's error is that a mandatory group has no option."""
+    match = re.match(r"(?s)You must specify '(.+?)'.*?Available options:(.*)", str(error))
+    if match is None:
+        return None
+    group, options = match[1], match[2].split()
+    listed = f"Its options: {some(options, 20)}." if options else "It has no options yet."
+    return f"The config group {group!r} has no default, so give {group}=OPTION. {listed}"
+
+
 def explain(
     error: Exception,
     config: Path,

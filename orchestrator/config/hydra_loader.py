@@ -11,7 +11,7 @@ import re
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,12 +23,15 @@ from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra._internal.utils import create_config_search_path
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.object_type import ObjectType
+from hydra.errors import HydraException
 from hydra.plugins.config_source import ConfigResult
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, flag_override
 
-from ..experiment.config import Config
+from ..errors import UsageError
+from ..experiment.config import Config, from_dictconfig
 from ..experiment.expansion import ExpandedSize
+from .explanations import explain_missing_group
 from .lending import Loan
 from .location import PrimaryConfig
 from .overrides import is_for_hydra
@@ -179,8 +182,19 @@ class Composition:
     """The name and content of each config that was merged."""
     has_aliases: bool
     """Whether `hydra.aliases`, of Hydra 1.4, gives some overrides another meaning."""
-    configures_hydra: bool = False
+    configures_hydra: bool
     """Whether a config or an override changes Hydra's own settings."""
+    hydra: Config
+    """Those settings, unresolved."""
+    missing_group: str | None
+    """What to give, in words, if a mandatory group has no option and was skipped."""
+
+
+def _hydra_section(cfg: DictConfig) -> Config:
+    section = from_dictconfig(cfg.hydra, enum_to_str=True)
+    for name in section["job"]["env_copy"]:  # Hydra has put in their values, which may be secret.
+        section["job"]["env_set"].pop(name, None)
+    return section
 
 
 def _configures_hydra(
@@ -239,8 +253,13 @@ class HydraSession:
                     choosing.append(text)
                 else:
                     setting.append(override)
-            cfg = loader.load_configuration(name, choosing, RunMode.RUN, from_shell=False)
-            apply_overrides(setting, cfg, checks_size=True)
+            cfg, missing = self._merge(loader, choosing)
+            try:
+                apply_overrides(setting, cfg, checks_size=True)
+            except HydraException:
+                if missing:  # Its option may well have the key.
+                    raise UsageError(missing) from None
+                raise
         self.calls_resolvers |= loader.has_resolver_in_defaults
         self.calls_resolvers |= bool(_RESOLVER_CALL.search(repr((choosing, loader.parts))))
         choices = {
@@ -250,9 +269,31 @@ class HydraSession:
         }
         has_aliases = bool(cfg.hydra.get("aliases"))
         configures_hydra = _configures_hydra(cfg, loader.parts, overrides)
+        section = _hydra_section(cfg)
         with flag_override(cfg, ["struct", "readonly"], False):
             del cfg["hydra"]
-        return Composition(cfg, choices, loader.parts, has_aliases, configures_hydra)
+        return Composition(
+            cfg, choices, loader.parts, has_aliases, configures_hydra, section, missing
+        )
+
+    def _merge(self, loader: _CheckedLoader, choices: list[str]) -> tuple[DictConfig, str | None]:
+        """Merge the chosen configs. Also says what to give if a mandatory group was skipped."""
+        name = self._primary.name
+        try:
+            return loader.load_configuration(name, choices, RunMode.RUN, from_shell=False), None
+        except HydraException as error:
+            missing = explain_missing_group(error)
+            if missing is None:
+                raise
+        with suppress(HydraException):  # Hydra skips such a group for the sake of a sweep.
+            cfg = loader.load_configuration(name, choices, RunMode.MULTIRUN, from_shell=False)
+            return cfg, missing
+        # Other entries of the defaults list depend on the group, so only the file itself is left.
+        cfg = loader.load_configuration(None, [], RunMode.RUN)
+        with flag_override(cfg, "struct", False):
+            own = loader.repository.load_config(name).config
+            cfg.merge_with(OmegaConf.masked_copy(own, [key for key in own if key != "hydra"]))
+        return cfg, missing
 
 
 @contextmanager

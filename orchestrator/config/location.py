@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from ..experiment.entries import Entry, Program
+from ..experiment.store import Store
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,10 @@ class ConfigLocation(Protocol):
 
     def runs(self, program: Program | None) -> bool:
         """Whether the XPs whose overrides name this program, or none, are composed here."""
+
+    @property
+    def store(self) -> Store:
+        """Where its XPs are. Finding that may take the composer."""
 
     @property
     def expands_signatures(self) -> bool:

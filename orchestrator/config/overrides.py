@@ -210,6 +210,11 @@ def _unwrapped(value: Any, name: str) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
+def as_plain_data(value: Any) -> Any:
+    """The value as a config holds it. Raises UsageError if no config can."""
+    return _builtin(value, "A value")
+
+
 def _builtin(value: Any, name: str, depth: int = 0) -> Any:
     """The value made of None, bool, int, float, str, list and dict, with no subclass of them."""
     if depth > MAX_DEPTH:

@@ -16,7 +16,7 @@ from ..errors import UsageError
 from ..experiment.config import Config, is_excluded
 from ..secrets import as_given
 
-_UNSET = object()
+_UNSET, _IN_THE_JOB = object(), object()
 _encode = json.JSONEncoder(default=str).encode
 _LIKE_A_NUMBER = re.compile(
     r"-?((0|[1-9][0-9]*)(\.[0-9]+)?(e[+-][0-9]+)?|inf)|nan|[Tt]rue|[Ff]alse"
@@ -45,21 +45,20 @@ def is_left_for_the_worker(error: Exception) -> bool:
     return any(cause in str(error) for cause in causes)
 
 
-def holds_the_time(written: Any) -> bool:
-    """Whether a value calls `${now:...}`."""
-    text = str(written)
-    return "${now:" in text and bool(re.search(r"(?<!\\)(\\\\)*\$\{now:", text))
+def needs_running_hydra(error: Exception) -> bool:
+    """Whether a value can't be resolved since it has a `${hydra:...}`."""
+    return "HydraConfig" in str(error)
 
 
 def _value(cfg: DictConfig, key: Any) -> Any:
-    """The resolved value, or _UNSET if it is left for the worker to fill in."""
+    """The resolved value. _IN_THE_JOB if it needs Hydra, and _UNSET if it lacks something else."""
     try:
         return cfg[key]
     except MissingMandatoryValue:
         return _UNSET
     except InterpolationResolutionError as error:
         if is_left_for_the_worker(error):
-            return _UNSET
+            return _IN_THE_JOB if needs_running_hydra(error) else _UNSET
         message = f"{error.full_key} can't be resolved: {str(error).splitlines()[0]}"
         if "Unsupported interpolation type" in str(error):
             message += (
@@ -126,12 +125,10 @@ def changes(
         elif new is _UNSET:
             if not same_text:
                 raise _has_no_value(name, written)
-        elif not excluded and (old is _UNSET or old != new):
-            if isinstance(new, str) and holds_the_time(written):
-                raise UsageError(
-                    f"{name}={written} holds the time, so the signature would differ on every run. "
-                    "List the key in dora.exclude."
-                )
+        elif new is _IN_THE_JOB:
+            if not (same_text or excluded):
+                yield ChangedKey(name, written, written, path=path)
+        elif not excluded and (old is _UNSET or old is _IN_THE_JOB or old != new):
             yield ChangedKey(name, _plain(new), written, implied=same_text, path=path)
 
 

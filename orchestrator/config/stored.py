@@ -11,6 +11,7 @@ from ..errors import UsageError, did_you_mean
 from ..experiment.config import Config, from_dictconfig, from_yaml, leaves, overlay, to_dictconfig
 from ..experiment.xp import XP
 from ..text import say, shorten, some
+from .answers import with_stored_answers
 from .compose import Composed, Composer
 from .explanations import nested_key
 from .location import ConfigLocation
@@ -35,6 +36,10 @@ def stored_config(xp: XP, project: ConfigLocation, code: str = "today") -> Confi
 
     For the XP's `own` code, only those added keys count that the signature leaves out.
     """
+    return with_stored_answers(_as_written(xp, project, code), xp)
+
+
+def _as_written(xp: XP, project: ConfigLocation, code: str) -> Config:
     attempt = xp.latest()
     stored = overlay(from_yaml(attempt.spec.config) if attempt else {}, xp.frozen_config() or {})
     trained_in = Path(attempt.spec.project) if attempt else project.root

@@ -242,7 +242,11 @@ class DoraProject(Project):
         version_base = main.hydra_kwargs.get("version_base", UNSPECIFIED)
         job_name = self.module.rpartition(".")[2]
         return Composer(
-            self, exclude=main.dora.exclude, version_base=version_base, job_name=job_name
+            self,
+            exclude=main.dora.exclude,
+            version_base=version_base,
+            job_name=job_name,
+            signs_as_dora=True,
         )
 
     @cached_property

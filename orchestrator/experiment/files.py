@@ -24,6 +24,8 @@ DRIFT = "drift.json"
 INPUTS = "inputs.json"
 """What the XP's results were made from. In an attempt's folder, what that attempt used."""
 KEPT = "kept.json"
+ANSWERS = "resolved"
+"""A folder with the value of each resolver that changes."""
 COMMITTED = "committed.json"
 ANNOTATIONS = "annotations"
 ATTEMPTS = "attempts"
@@ -59,7 +61,7 @@ DORA_JOB_PICKLE = "job.pkl"
 
 BOOKKEEPING = frozenset(
     {IDENTITY, CONFIG, CONFIG_BESIDE_DORA, CONFIG_SIDECAR, HISTORY_SIDECAR, ARGV}
-    | {DRIFT, INPUTS, KEPT, COMMITTED, ANNOTATIONS, ATTEMPTS}
+    | {DRIFT, INPUTS, KEPT, COMMITTED, ANSWERS, ANNOTATIONS, ATTEMPTS}
 )
 """What orch keeps about any XP. Everything else in its folder is a result, or the user's own."""
 ATTEMPT_RESULTS = (STEPS, MEDIA_INDEX, MEDIA, RESULT, PREDICTIONS)

@@ -72,6 +72,7 @@ def config_text(
     overrides = resolve_arguments(overrides, config, project, recipe=recipe, inherited=inherited)
     composer = project.composer()
     composed = composer.compose([with_whole_signature(project, text) for text in overrides])
+    composed.require_complete()
     choices = [text for text in composed.overrides if chooses_option(text, composer.groups)]
     defaults = _defaults_list(composed.choices.get("solver"), choices)
     header = f"# Signature: {composed.digest[:SIGNATURE_DIGITS]}\n"
@@ -80,4 +81,7 @@ def config_text(
     if not project.has_config_files:
         return header + to_yaml(composed.config)
     values = _marked(composed.config, composer.compose(choices).config)
+    for key, value in composed.delta:
+        if key.startswith("hydra."):
+            values[f"+{key}"] = value
     return header + to_yaml({"defaults": defaults, **values})

@@ -10,6 +10,7 @@ from ..backends.base import Backend
 from ..backends.foreground import Foreground
 from ..backends.registry import get_backend
 from ..config.composed import FixedComposed
+from ..config.hydra_section import as_in_attempt
 from ..config.layout import DEGREES
 from ..config.resources import Resources, check_resources
 from ..config.settings import Settings, load_settings
@@ -49,15 +50,15 @@ def _layout_changes(settings: Settings, ranks: int) -> Config:
     return changes | {"interleave": 1}
 
 
-def _config_for_ranks(config: Config, ranks: int) -> Config:
+def _config_for_ranks(config: Config, ranks: int, training: Attempt | None) -> Config:
     """The config of the training, fitted to another number of ranks."""
     if ranks > 1 and isinstance(config.get("optim"), dict):
         # Or the batch would have to divide among the parts of an update too.
         config = overlay(config, {"optim": {"grad_accumulation": 1}})
     if isinstance(config.get("parallel"), dict):
-        changes = _layout_changes(load_settings(to_dictconfig(config)), ranks)
-        config = overlay(config, {"parallel": changes})
-    load_settings(to_dictconfig(config)).check_ranks(ranks)
+        settings = load_settings(to_dictconfig(as_in_attempt(config, training)))
+        config = overlay(config, {"parallel": _layout_changes(settings, ranks)})
+    load_settings(to_dictconfig(as_in_attempt(config, training))).check_ranks(ranks)
     return config
 
 
@@ -69,7 +70,7 @@ def _wanted(request: ModeRequest, resources: Resources, ranks: int) -> WantedMod
             f"`orch {task.mode}` runs on one process, and this job would have {ranks}. "
             "Use --gpus 1 or 0."
         )
-    config = _config_for_ranks(request.config, ranks)
+    config = _config_for_ranks(request.config, ranks, subject.xp.latest())
     identity = subject.stand_in or subject.xp.identity
     stored = FixedComposed(identity.overrides, identity.delta, config, config)
     RecipeChecks(request.project).require_ranks(stored, ranks)

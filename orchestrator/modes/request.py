@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..config.hydra_section import as_in_attempt
 from ..config.overrides import key_of
 from ..config.settings import load_settings
 from ..config.simplification import simplify
@@ -128,7 +129,8 @@ def make_request(mode: str, source: object, options: ModeOptions) -> ModeRequest
     for_config = [word for word in overrides if word not in for_job]
     config = with_overrides(subject.config, for_config)
     slurm = {**(options.slurm or {}), **_slurm_settings(for_job)}
-    load_settings(to_dictconfig(config))  # To refuse a bad setting before anything is done.
+    # To refuse a bad setting before anything is done.
+    load_settings(to_dictconfig(as_in_attempt(config, subject.xp.latest())))
 
     solver = _solver_name(subject, config, names_solver)
     task = Task(mode, str(subject.source), solver, weights, for_config)

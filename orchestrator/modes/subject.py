@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ..config.answers import with_stored_answers
 from ..config.foreign import without_foreign_code
 from ..config.overrides import to_overrides
 from ..config.stored import for_reading, stored_config
@@ -136,7 +137,7 @@ def _subject_of_xp(xp: XP, source: Path, project: Project, code: str) -> Subject
     _, manifest = newest
     config = stored_config(xp, project, code)
     if source != xp.folder:  # The XP may have accepted other defaults since.
-        config = overlay(config, _config_in(source, project, config))
+        config = with_stored_answers(overlay(config, _config_in(source, project, config)), xp)
     latest = xp.latest()
     has_main = latest is not None and not latest.spec.entry.runs_solver
     return Subject(xp, source, manifest, for_reading(config), has_main)

@@ -220,6 +220,7 @@ def expand(
             try:
                 overrides = [with_whole_signature(owner, text) for text in declaration.overrides]
                 composed = composer.compose(overrides)
+                composed.require_complete()
                 resources = resources_of(owner, composed, flags, declaration.slurm, resources_cache)
                 settings = composed.settings(owner)
                 xp = locator.locate(composed.digest)

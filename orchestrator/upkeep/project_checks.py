@@ -131,7 +131,9 @@ def check_project(
         composer = project.composer()
         composed = composer.compose([])
         section.ok("config", f"{project.config} composes")
-    if composer and composed:
+    if composed and composed.missing_group:
+        section.ok("settings", f"checked for each XP. {composed.missing_group}")
+    elif composer and composed:
         with section.checking("settings", f"Correct these keys in {project.config.parent}."):
             if has_store:
                 resources = expand(project, [Declared([])], asked)[0].resources

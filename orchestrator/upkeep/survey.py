@@ -17,6 +17,7 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from ..backends.registry import capabilities_of, get_source
+from ..config.hydra_section import as_in_attempt
 from ..errors import OrchError, RecordError, UsageError
 from ..experiment import files
 from ..experiment.attempt import TRAIN, Attempt
@@ -122,7 +123,7 @@ def _note_sources(survey: Survey, xp: XP, config: Config, attempt: Attempt | Non
             # The value that the variable had where the job was submitted is written nowhere.
             doubt = f"{key} is {value}, which its job reads from its own environment"
         try:
-            sources.append(resolve_setting(config, key, value))
+            sources.append(resolve_setting(as_in_attempt(config, attempt), key, value))
         except ValueError as error:
             doubt = str(error)
         if doubt and not loaded and not _xps_meant_by(survey, str(value), attempt):

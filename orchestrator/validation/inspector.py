@@ -44,6 +44,10 @@ class Inspector:
 
     def inspect(self, composed: Composed, slurm: Mapping[str, Any], problems: list[str]) -> None:
         """Add the XP's problems to those known of it. `slurm` holds its grid's settings."""
+        if composed.missing_group:
+            if composed.missing_group not in problems:
+                problems.append(composed.missing_group)
+            return
         settings = self._settings(composed, problems)
         ranks = self._ranks(composed, slurm, problems)
         if settings is None:

@@ -154,13 +154,16 @@ class _Execution:
         environment.export_threads(self.run.threads)
 
     def _call_user_code(self) -> None:
+        from ..config.answers import with_fixed_answers  # It imports OmegaConf.
+
         with importing_torch(), chdir(self.run.root):
             runner = _load_runner(self.spec.entry, self.config)
         try:
             with chdir(self.run.root):
+                config = with_fixed_answers(self.config, self.run.xp)
                 if self.run.inputs:
-                    self.run.inputs.begin(self.config)
-                runner.run(self.config, self.run)
+                    self.run.inputs.begin(config)
+                runner.run(config, self.run)
         except SystemExit as error:
             if error.code not in (None, 0):
                 raise

@@ -83,6 +83,12 @@ def _container_advice(error: BaseException, attempt: Attempt) -> str | None:
     return None
 
 
+def _mandatory_value_advice(error: BaseException) -> str | None:
+    """What to give, if the code has read a `???`. Like Hydra, orch minds no other."""
+    match = re.search(r"Missing mandatory value: (\S+)", str(error))
+    return match and f"The config has ??? for {match[1]}, so give {match[1]}=VALUE."
+
+
 def await_exit_record(attempt: Attempt, seconds: float) -> None:
     """Wait until another process has recorded how the attempt ended, or the time is up."""
     deadline = time.monotonic() + seconds
@@ -93,7 +99,8 @@ def await_exit_record(attempt: Attempt, seconds: float) -> None:
 def record_failure(attempt: Attempt, error: BaseException, rank: int, shown: bool) -> None:
     """End the attempt with this error, and log it. `shown`: the rank's output is on a terminal."""
     exit_record = failure(error, rank)
-    if advice := left_out_advice(error) or _container_advice(error, attempt):
+    advice = _mandatory_value_advice(error) or left_out_advice(error)
+    if advice := advice or _container_advice(error, attempt):
         exit_record.message = f"{exit_record.message}\n{advice}"
         if exit_record.traceback:
             exit_record.traceback += f"{advice}\n"

@@ -21,6 +21,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, flag_override
 from omegaconf.errors import OmegaConfBaseException
 
+from ..config.answers import with_fixed_answers
 from ..config.hydra_loader import new_hydra
 from ..config.lending import Loan
 from ..config.location import PrimaryConfig
@@ -29,6 +30,7 @@ from ..errors import UsageError
 from ..experiment.config import Config, from_dictconfig, to_yaml
 from ..text import shorten
 from . import patches, redirect
+from .context import current_run
 from .output import enable_worker_loggers, project_logging
 
 IS_HYDRA_1_3 = hydra.__version__.startswith("1.3.")
@@ -169,6 +171,9 @@ class HydraJob:
         settings.runtime.cwd = literal(str(self.root or Path.cwd()))
         for name in settings.job.env_copy:  # Hydra would write their values into hydra.yaml.
             settings.job.env_set[name] = f"${{oc.env:{name}}}"
+        if (run := current_run()) and run.attempt:  # The job's name may hold the time.
+            written = {"hydra": {"job": from_dictconfig(settings.job)}}
+            _impose(settings.job, with_fixed_answers(written, run.xp)["hydra"]["job"])
         return cfg
 
     def run(self, task: Task, stored: Config) -> Any:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ..config.hydra_section import as_in_attempt
 from ..errors import RecordError
 from ..experiment.attempt import TRAIN, Attempt
 from ..experiment.config import Config
@@ -63,9 +64,7 @@ class InputLog:
 
     def begin(self, config: Config) -> None:
         """Write the first records, once the user's code is imported and before it is called."""
-        for key in ("datasource", *self._spec.data_keys):
-            for path in paths_in(config, key):
-                self._reads.note_data(path)
+        self.note_named_data(config)
         is_training = self._spec.kind == TRAIN
         self._earlier = EarlierWork(self._attempt, self._read_xp_record() if is_training else None)
         if is_training:
@@ -77,6 +76,13 @@ class InputLog:
             self._note_parent_named_in(config)
         self.check()
         self._thread.start()
+
+    def note_named_data(self, config: Config) -> None:
+        """Note the paths under the keys that lead to data, as far as they resolve by now."""
+        config = as_in_attempt(config, self._attempt)
+        for key in ("datasource", *self._spec.data_keys):
+            for path in paths_in(config, key):
+                self._reads.note_data(path)
 
     def check(self) -> None:
         """Update the records, and fail if the attempt would mix other inputs into saved work."""

@@ -2,7 +2,6 @@
 
 import importlib
 import os
-import re
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -10,11 +9,12 @@ from typing import Any
 from omegaconf import DictConfig
 
 from ..config.composed import Composed
+from ..config.hydra_section import job_name_of
 from ..config.lending import Loan
 from ..config.location import PrimaryConfig
 from ..config.overrides import literal
 from ..errors import UsageError, did_you_mean
-from ..experiment.config import Config, from_dictconfig, resolved, to_dictconfig, value_at
+from ..experiment.config import Config, from_dictconfig, resolved, to_dictconfig
 from ..experiment.files import HYDRA_OUTPUT
 from ..experiment.xp import XP
 from ..project.paths import locate_sources
@@ -81,10 +81,7 @@ def hydra_job_of(run: Run, config: Config) -> HydraJob | None:
         solvers = Path(in_snapshot(str(file.parent))).glob("solver/*.yaml")
         loan = Loan.to(file, [option.stem for option in solvers], origin.overrides)
         loan.primary = file.stem
-    # Hydra names a job after the module of its function.
-    target = origin.entry.main or str(value_at(config, "solver._target_"))
-    job_name = ["app", *re.split("[.:]", target)][-2]
-    primary = PrimaryConfig(str(file.parent), file.stem, job_name)
+    primary = PrimaryConfig(str(file.parent), file.stem, job_name_of(origin.entry.main, config))
     folder = run.xp.folder / HYDRA_OUTPUT
     return HydraJob(primary, origin.overrides, folder, origin.needs_hydra, loan, run.root)
 

@@ -140,6 +140,7 @@ class Fuzz:
                 "${oc.env:FUZZ_UNSET}",
                 "${hydra:job.name}",
                 "${now:%Y}",
+                f"${{{one}}}/${{t.count:}}",
                 "${needed}",
                 "${t.tuple:${seed}}",
             ]

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 from omegaconf import OmegaConf
 
 from ...experiment.expansion import Place, is_interpolation
-from ..signature import ChangedKey, has_mapping_at, holds_the_time, written_at
+from ..signature import ChangedKey, has_mapping_at, written_at
 from .interpolations import Unsure
-from .resolution import Branch, Resolution, Unset, equal
+from .resolution import Branch, NeedsHydra, Resolution, Unset, equal
 from .templates import ConfigTemplate, Variant, with_enum_names
 
-_UNSET = object()
+_UNSET, _IN_THE_JOB = object(), object()
 _MAX_ROUTES = 1024
 
 Route = dict[Any, Any]
@@ -45,6 +45,8 @@ def _value(resolution: Resolution, mapping: Branch, key: Any) -> Any:
         return written
     try:
         return resolution.value((*mapping.place, key), written)
+    except NeedsHydra:
+        return _IN_THE_JOB
     except Unset:
         return _UNSET
 
@@ -91,12 +93,14 @@ class _Comparison:
         same_text = key in pair.old.data and (
             was_written is written or repr(was_written) == repr(written)
         )
+        had_value = old is not _UNSET and old is not _IN_THE_JOB
         if new is _UNSET:
             if not same_text:
                 raise Unsure
-        elif not excluded and (old is _UNSET or not equal(self.before, old, self.after, new)):
-            if isinstance(new, str) and holds_the_time(written):
-                raise Unsure
+        elif new is _IN_THE_JOB:
+            if not (same_text or excluded):
+                self.changes.append(ChangedKey(name, written, written, path=path))
+        elif not excluded and not (had_value and equal(self.before, old, self.after, new)):
             self.changes.append(ChangedKey(name, _plain(new), written, same_text, path))
 
 

@@ -10,7 +10,7 @@ from omegaconf.resolvers import oc
 from ...experiment.config import Config
 from ...experiment.expansion import Place, is_interpolation
 from ..nodes import Constraint, resolver_named
-from ..signature import is_left_for_the_worker
+from ..signature import is_left_for_the_worker, needs_running_hydra
 from .interpolations import Unsure, compiled, decoded
 
 MISSING = "???"
@@ -22,6 +22,10 @@ _SCALARS = frozenset({type(None), bool, int, float, str})
 
 class Unset(Exception):
     """The value is `???`, or needs a variable that isn't set or a Hydra that isn't running."""
+
+
+class NeedsHydra(Unset):
+    """The value has a `${hydra:...}`."""
 
 
 @dataclass(slots=True, eq=False)
@@ -189,6 +193,8 @@ class Resolution:
         try:
             value = function(*given)
         except Exception as error:
+            if needs_running_hydra(error):
+                raise NeedsHydra from None
             raise (Unset if is_left_for_the_worker(error) else Unsure) from None
         if type(value) not in _SCALARS and isinstance(value, Node):
             raise Unsure

@@ -8,14 +8,17 @@ from functools import cached_property
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, read_write
+from omegaconf.errors import OmegaConfBaseException
 
 from ...errors import UsageError
 from ...experiment.config import Config, Exclusions, from_dictconfig
 from ...experiment.expansion import ExpandedSize, Place
 from ..hydra_loader import Composition
+from ..hydra_section import CALL
 from ..nodes import Constraint, constraints_of
 from ..overriding import apply_overrides
+from ..resolver_calls import at_place, interpolations_in
 from ..signature import share_clock
 from . import edits
 from .interpolations import Unsure
@@ -70,6 +73,18 @@ def _in_scope_like(
     return kept
 
 
+def _blank_unresolvable(cfg: DictConfig, config: Config) -> None:
+    """Make a missing value of each reference into a group that has no option yet."""
+    for place, _ in interpolations_in(config):
+        parent = at_place(cfg, place[:-1])
+        try:
+            parent[place[-1]]
+        except OmegaConfBaseException as error:
+            if "Interpolation key" in str(error):
+                with read_write(parent):
+                    parent[place[-1]] = MISSING
+
+
 class ConfigTemplate:
     """One composition of Hydra's. Nothing in it is ever changed, since the XPs share its parts."""
 
@@ -80,6 +95,9 @@ class ConfigTemplate:
         self.config = from_dictconfig(self.cfg, enum_to_str=True)
         self.needs_hydra = composition.has_aliases or ESCAPED_MISSING in str(self.config)
         """Whether it uses what Hydra 1.4 added, so that no XP can be derived from it."""
+        self.hydra, self.missing_group = composition.hydra, composition.missing_group
+        if self.missing_group:
+            _blank_unresolvable(self.cfg, self.config)
         self._size = ExpandedSize(self.config)
         self._rerouted_sizes: dict[tuple[str, ...], ExpandedSize] = {}
         self._last_edit: tuple[list[str], Config, tuple[Place, ...]] | None = None
@@ -92,13 +110,17 @@ class ConfigTemplate:
     def data(self) -> Config:
         """`config`, but with enums as they are."""
         data = from_dictconfig(self.cfg)
-        return self.config if with_enum_names(data) is data else data
+        return self.config if with_enum_names(data) is data and not self.missing_group else data
 
     @cached_property
     def clock(self) -> dict[Any, str]:
         """What each `${now:...}` gives, for this config and for all that are compared with it."""
         share_clock(self.cfg, OmegaConf.create(), self.config)
         return dict(OmegaConf.get_cache(self.cfg).get("now", {}))
+
+    @cached_property
+    def calls_hydra(self) -> bool:
+        return CALL in str(self.config)
 
     @cached_property
     def frozen(self) -> Config:

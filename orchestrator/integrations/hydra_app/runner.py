@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ...config.answers import with_fixed_answers
 from ...config.location import PrimaryConfig
 from ...config.programs import without_program
 from ...errors import UsageError
@@ -48,7 +49,12 @@ class ScriptRunner(EntryRunner):
         def run_job(primary: PrimaryConfig, task: Task, overrides: list[str]) -> None:
             job = HydraJob(primary, overrides, run.xp.folder / HYDRA_OUTPUT, spec.needs_hydra)
             try:
-                results.append(job.run(with_dora_xp(stack, run, task), config))
+                # By now the script has registered its resolvers, and set its variables.
+                stored = with_fixed_answers(config, run.xp)
+                if run.inputs:
+                    run.inputs.note_named_data(stored)
+                    run.inputs.check()
+                results.append(job.run(with_dora_xp(stack, run, task), stored))
             except Exception as error:
                 errors.append(error)
                 raise

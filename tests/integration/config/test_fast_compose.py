@@ -270,11 +270,11 @@ def test_no_choice_is_stale_after_the_environment_changes(tmp_path, monkeypatch)
     assert composer.compose(["seed=1"]).config["net"] == {"dim": 2}
 
 
-def test_impure_resolvers_run_for_each_xp_and_cached_ones_follow_their_arguments(tmp_path):
+def test_impure_resolvers_leave_signatures_alone_and_cached_ones_follow_their_arguments(tmp_path):
     project = project_with(tmp_path, {"config.yaml": "x: 0\nn: ${t.count:}\n"})
     composer = Composer(project)
     first, second = composer.compose(["x=1"]), composer.compose(["x=1"])
-    assert first.path == "fast" and first.digest != second.digest
+    assert first.path == "fast" and first.digest == second.digest
     project_with(tmp_path, {"config.yaml": "x: 0\nn: ${t.cached:${x}}\n"})
     assert (
         len(

@@ -236,8 +236,7 @@ def test_the_time_never_enters_a_signature(plain):
     composer = Composer(find_project())
     assert [composer.compose(["x=1"]).delta for _ in range(2)] == [[["x", 1]]] * 2
     assert signature(composer, ["x=1"]) == signature(Composer(find_project()), ["x=1"])
-    with pytest.raises(UsageError, match=r"dora\.exclude"):
-        composer.compose(["x=${now:%f}"])
+    assert len({signature(Composer(find_project()), ["x=${now:%f}"]) for _ in range(2)}) == 1
 
 
 def test_colliding_signatures_get_separate_folders(builtin):
