@@ -120,7 +120,9 @@ class ConfigFile:
             if not rest:
                 value = "" if setting.form == "~" else f"={write_value(setting.value, key)}"
                 where = self._reader.at(setting.line)
-                override = f"{setting.form}{key}{value}"
+                # `base` lacks Hydra's own section, whose keys may exist all the same.
+                form = "++" if setting.form == "+" and key.startswith("hydra.") else setting.form
+                override = f"{form}{key}{value}"
                 entries.append(FileOverride(key, override, where, setting.is_default))
             elif setting.is_default:
                 continue
