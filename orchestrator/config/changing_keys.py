@@ -151,7 +151,7 @@ class ChangingKeys:
     def corrected(self, changed: list[ChangedKey], variant: Variant, path: str) -> list[ChangedKey]:
         """The changes, with each key that changes by itself as it is written, or not at all."""
         own = None if path == "hydra" else self._template(variant.template)
-        if not (own and own.is_certain) or any(map(own.is_touched_by, variant.overrides)):
+        if own is None or not own.is_certain or any(map(own.is_touched_by, variant.overrides)):
             own = self._dependents(variant.config())
         base = self._template(variant.base)
         if not (base.calls or own.calls):

@@ -30,7 +30,10 @@ MAX_ASKINGS = 40
 """A choice between two values may well be the same twice."""
 ASKING_SECONDS = 0.02
 """A resolver that takes this long is asked only twice."""
-_CALENDAR = frozenset({"now", "utcnow", "today", "strftime", "localtime", "gmtime", "ctime"})
+_CALENDAR = frozenset(
+    {"datetime.now", "datetime.utcnow", "datetime.today", "date.today"}
+    | {"strftime", "localtime", "gmtime", "ctime", "asctime"}
+)
 _STOPWATCH = frozenset({"time", "time_ns"})
 
 
@@ -145,7 +148,7 @@ def _ask_watching(ask: functools.partial[Any]) -> tuple[Any, bool]:
 
     def on_event(frame: Any, event: str, function: Any) -> None:
         if event == "c_call" and any(frame.f_globals is names for names in own_globals):
-            called.append(function.__name__)
+            called.append(function.__qualname__)
 
     profiler = sys.getprofile()
     if profiler is None:
