@@ -60,6 +60,7 @@ if TYPE_CHECKING:
     from .worker.recording import log_image as log_image
     from .worker.recording import log_step as log_step
     from .worker.recording import log_text as log_text
+    from .worker.stopping import should_stop as should_stop
 
 
 @cache

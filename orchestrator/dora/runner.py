@@ -21,6 +21,7 @@ from ..experiment import schema
 from ..experiment.attempt import Attempt
 from ..experiment.config import Config, resolved, to_dictconfig
 from ..experiment.store import SIGNATURE_DIGITS
+from ..util.extensions import IMPORT_HOOKS
 from ..worker import patches
 from ..worker.context import Run
 from ..worker.dora_xp import FencedLink
@@ -36,6 +37,8 @@ logger = logging.getLogger(__name__)
 
 class DoraRunner(MainRunner):
     """Calls the decorated `main` itself, so that the overrides of its subclass count."""
+
+    import_hooks = IMPORT_HOOKS
 
     def prepare(self, stack: ExitStack, config: Config, run: Run) -> Callable[[], object]:
         main, attempt = self.function, run.attempt

@@ -45,7 +45,9 @@ def has_saved_since(attempt: Attempt) -> bool:
     """
     if attempt.spec.kind != TRAIN:
         return False
-    if last_attempt_to_save(attempt.xp_folder) >= attempt.number:
+    resume = attempt.xp_folder / files.RESUME
+    folders = [attempt.xp_folder, *(resume / name for name in records.names_in(resume))]
+    if max(map(last_attempt_to_save, folders)) >= attempt.number:
         return True
     if _read_committed(attempt).attempt >= attempt.number:
         return True

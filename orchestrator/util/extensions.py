@@ -34,6 +34,15 @@ IMPORT_HOOKS = {
 }
 """For a library, what to call with the run's `ExitStack` once a project's `main` imports it."""
 
+FRAMEWORK_HOOKS = {
+    "torch.utils.data.dataloader": "orchestrator.worker.loader_workers:protect_workers",
+    "lightning.pytorch": "orchestrator.integrations.frameworks.lightning:hook_lightning",
+    "pytorch_lightning": "orchestrator.integrations.frameworks.lightning:hook_pytorch_lightning",
+    "transformers.training_args": "orchestrator.integrations.frameworks.trainer:hook_arguments",
+    "transformers.trainer": "orchestrator.integrations.frameworks.trainer:hook_trainer",
+}
+"""More of the same, which a command's Pythons get too. A Dora project resumes by its own means."""
+
 STATUS_VIEWS = {
     "epochs": "orchestrator.reports.frames:epoch_frame",
     "steps": "orchestrator.reports.frames:step_frame",

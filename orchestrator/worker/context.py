@@ -20,6 +20,7 @@ from .stop_callbacks import StopCallbacks
 
 if TYPE_CHECKING:
     from .input_log import InputLog
+    from .stopping import Stopper
 
 
 @dataclass
@@ -51,6 +52,8 @@ class Run:
     stop: StopFlag = field(default_factory=StopFlag)
     stops_itself: bool = False
     """The code watches `stop` and saves first. Otherwise the worker ends the process."""
+    stopper: "Stopper | None" = None
+    """Set once other code asks about a stop. While it is held, that code gets time to stop."""
     report: dict[str, Any] = field(default_factory=dict)
     """Fields of the next heartbeat."""
     conclude: Callable[[bool], None] | None = None

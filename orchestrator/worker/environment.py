@@ -84,11 +84,15 @@ def export_rank(attempt: Attempt, placement: Placement) -> None:
         WORLD_SIZE=str(placement.ranks),
         LOCAL_RANK=str(placement.local_rank),
         LOCAL_WORLD_SIZE=str(placement.local_ranks),
+        GROUP_RANK=str(placement.rank // placement.local_ranks),
     )
     if placement.ranks > 1:
         os.environ.setdefault("MASTER_PORT", str(_master_port(attempt, placement.rank)))
         master = os.environ.setdefault("MASTER_ADDR", placement.hosts[0])
         _export_interface([master, *placement.hosts])
+    else:  # Libraries such as accelerate make a process group wherever they find a rank.
+        os.environ.setdefault("MASTER_PORT", str(free_port()))
+        os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
 
 
 def export_threads(threads: int) -> None:

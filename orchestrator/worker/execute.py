@@ -1,6 +1,7 @@
 """Running one rank of an attempt, and recording how it ended."""
 
 import multiprocessing.util
+import shutil
 import time
 from contextlib import ExitStack, chdir
 from pathlib import Path
@@ -9,9 +10,10 @@ from typing import TYPE_CHECKING
 
 from ..backends.registry import capabilities_of, container_of, get_running_job
 from ..errors import UsageError
-from ..experiment.attempt import Attempt, ExitRecord
+from ..experiment.attempt import TRAIN, Attempt, ExitRecord
 from ..experiment.config import Config, from_yaml, resolved, to_dictconfig, value_at
 from ..experiment.entries import Entry, SolverEntry
+from ..experiment.files import RESUME
 from ..experiment.reasons import Reason
 from ..experiment.state import State
 from ..experiment.xp import XP
@@ -115,7 +117,9 @@ class _Execution:
                 record_failure(attempt, error, rank, self.is_shown)
             return 1
         if run.inputs:
-            attempt.end(ExitRecord(State.COMPLETED, inputs=run.inputs.digest))
+            is_recorded = attempt.end(ExitRecord(State.COMPLETED, inputs=run.inputs.digest))
+            if is_recorded and self.spec.kind == TRAIN:
+                shutil.rmtree(attempt.xp_folder / RESUME, ignore_errors=True)
         return 0
 
     def _work(self) -> None:
@@ -127,6 +131,10 @@ class _Execution:
             self._call_user_code()
             self._await_other_ranks()
             has_completed = True
+        except Stopped:
+            if self.run.stopper and self.run.stopper.have_all_ranks_stopped:
+                self._await_other_ranks()  # A requeue would end their saves.
+            raise
         finally:
             if self.run.inputs:
                 self.run.inputs.finish(has_completed)

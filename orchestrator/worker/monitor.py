@@ -16,6 +16,7 @@ from ..backends.running import SUPERVISOR, Placement, RunningJob
 from ..errors import BackendError, RecordError
 from ..experiment.attempt import HEARTBEAT_SECONDS, Attempt, ExitRecord, Heartbeat
 from ..experiment.reasons import Reason
+from ..experiment.retries import note_commit
 from ..experiment.state import State
 from ..util import processes, records
 from .context import Run
@@ -25,6 +26,7 @@ from .failures import await_exit_record
 from .fence import SUPERSEDED
 from .masking import drain
 from .sentinel import BEAT_SECONDS
+from .stopping import seconds_to_stop
 from .tracker_processes import TrackerProcesses
 from .watchdog import Watchdog
 
@@ -44,8 +46,8 @@ STOPPING = "stopping"
 class Monitor:
     """Watches for a cancellation, the time limit, a hang, a failed rank and a newer attempt.
 
-    Code that stops by itself is only asked to, through `run.stop`. In every other case the monitor
-    ends the process.
+    A solver is only asked to stop, through `run.stop`. Code that holds `run.stopper` is too, until
+    its time is up. In every other case the monitor ends the process.
     """
 
     def __init__(
@@ -69,6 +71,8 @@ class Monitor:
         self._asks_scheduler = placement.rank == 0 or job.is_asked_by_all
         self._supervisor = json.loads(os.environ.get(SUPERVISOR, "null"))
         self._stop_time = math.inf
+        self._stop_deadline: float | None = None
+        self._last_progress_note = -math.inf
         self._last_poll = -math.inf
         self._flags_at_last_poll = (False, run.hang_seconds)
         self._last_report: dict[str, object] | None = None
@@ -90,6 +94,7 @@ class Monitor:
         self._finished.set()
         self._thread.join()
         self._watchdog.close()
+        self._note_progress()
         self._beat()
 
     def _watch(self) -> None:
@@ -117,9 +122,30 @@ class Monitor:
             self._flags_at_last_poll = flags
             with suppress(OSError, RecordError):  # A passing fault must not end the run.
                 self._poll()
-        if is_stopping and not self._run.stops_itself:
+        if is_stopping and not self._run.stops_itself and not self._leaves_time_to_stop():
             self._end_stopped_rank()
         self._check_progress()
+
+    def _leaves_time_to_stop(self) -> bool:
+        """Whether the code is about to act on the stop by itself, and still has time to."""
+        if not (self._run.stopper and self._run.stopper.is_held):
+            return False
+        if self._stop_deadline is None:
+            self._stop_deadline = time.monotonic() + seconds_to_stop(self._attempt, self._run.stop)
+        if time.monotonic() < self._stop_deadline:
+            return True
+        logger.error(
+            "The code has not stopped in time, and is ended. "
+            "If it needs longer to save, raise slurm.signal_delay_s."
+        )
+        return False
+
+    def _note_progress(self) -> None:
+        """Count a new furthest step as progress, for code that saves when it is told to stop."""
+        self._last_progress_note = time.monotonic()
+        step = self._run.report.get("step")
+        if self._placement.rank == 0 and self._run.stopper and step:
+            note_commit(self._attempt, step)
 
     def _beat(self) -> None:
         if self._placement.rank != 0:
@@ -148,6 +174,8 @@ class Monitor:
         is_old = self._heartbeat.age_seconds > HEARTBEAT_SECONDS
         if is_old or self._run.report != self._last_report:
             self._beat()
+        if time.monotonic() - self._last_progress_note > HEARTBEAT_SECONDS:
+            self._note_progress()
 
     def _ask_stop_time(self) -> None:
         if self._placement.rank != 0 and not self._run.stop.warned:

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from functools import wraps
 from types import ModuleType
 from typing import Any
 
@@ -23,6 +24,17 @@ def replace(stack: ExitStack, owner: Any, name: str, value: Any) -> None:
     else:
         stack.callback(delattr, owner, name)
     setattr(owner, name, value)
+
+
+def wrap_method(stack: ExitStack, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """Have `wrapper` called in a method's place, with the method before its arguments."""
+    original = getattr(owner, name)
+
+    @wraps(original)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    replace(stack, owner, name, method)
 
 
 def wrap_everywhere(

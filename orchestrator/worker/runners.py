@@ -6,13 +6,13 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial, wraps
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, ClassVar
 
 from omegaconf import DictConfig
 
 from ..experiment.config import Config, from_dictconfig, to_dictconfig
 from ..experiment.entries import Entry
-from ..util.extensions import DECORATED_MAIN_RUNNERS, IMPORT_HOOKS
+from ..util.extensions import DECORATED_MAIN_RUNNERS, FRAMEWORK_HOOKS, IMPORT_HOOKS
 from . import fence, patches
 from .context import Run, entered
 from .hydra_job import Task
@@ -20,10 +20,13 @@ from .loading import hydra_job_of, load_object, runtime_config, typed_config
 from .output import noting_basic_configs
 from .recorder import Recorder
 from .signals import Stopped
+from .stopping import raise_if_stopped
 
 
 class EntryRunner:
     """The worker's side of an `Entry`. A subclass has `load`, and may override `prepare`."""
+
+    import_hooks: ClassVar[dict[str, str]] = IMPORT_HOOKS | FRAMEWORK_HOOKS
 
     def __init__(self, function: Any) -> None:
         self.function = function
@@ -53,7 +56,7 @@ class EntryRunner:
             self.guard(stack, run)
             call = self.prepare(stack, config, run)
             try:
-                call()
+                _call_unless_stopped(call, run)
             except (Stopped, SystemExit) as error:
                 if run.conclude:
                     run.conclude(isinstance(error, Stopped))
@@ -70,7 +73,7 @@ class EntryRunner:
         """Keep an earlier attempt from overwriting the files that the code saves by itself."""
         if run.attempt:
             fence.revoke_earlier_drafts(run.attempt)
-        for library, hook in IMPORT_HOOKS.items():
+        for library, hook in self.import_hooks.items():
             patches.when_imported(stack, library, partial(_call_hook, hook, stack))
 
 
@@ -89,6 +92,17 @@ def with_dora_xp(stack: ExitStack, run: Run, function: Task) -> Task:
         return function(cfg)
 
     return task
+
+
+def _call_unless_stopped(call: Callable[[], object], run: Run) -> object:
+    """Return what the code returns. It has not completed if it ends after being told to stop."""
+    try:
+        returned = call()
+    except SystemExit:
+        raise_if_stopped(run)
+        raise
+    raise_if_stopped(run)
+    return returned
 
 
 def _call_hook(name: str, stack: ExitStack) -> None:

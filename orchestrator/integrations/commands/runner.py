@@ -1,7 +1,6 @@
 """Running a command in a job, and telling how it ended."""
 
 import logging
-import math
 import re
 import signal
 import time
@@ -12,8 +11,6 @@ from typing import NoReturn
 
 from ...backends.log_causes import reason_for, signal_name
 from ...backends.registry import get_running_job
-from ...config.resources import Resources, seconds_of
-from ...experiment.attempt import KILL_AFTER_SECONDS
 from ...experiment.config import Config
 from ...experiment.entries import Entry, ProgramEntry
 from ...experiment.reasons import Reason
@@ -24,6 +21,7 @@ from ...worker.context import Run
 from ...worker.exits import RunFailure
 from ...worker.runners import EntryRunner
 from ...worker.signals import Stopped
+from ...worker.stopping import ATTEMPT, seconds_to_stop
 from .nodes import Copies
 from .processes import CommandProcesses
 from .scripts import Scripts
@@ -153,6 +151,7 @@ class _Copy:
             "PWD": str(folder),
             "ORCH_SIG": self._run.xp.sig,
             "ORCH_FOLDER": str(self._run.xp.folder),
+            ATTEMPT: str(self._attempt.folder),
         }
 
     def _wait(self, command: CommandProcesses) -> int | None:
@@ -174,15 +173,8 @@ class _Copy:
             note_commit(self._attempt, step)
 
     def _stop_deadline(self) -> float:
-        """When to kill the command. After a signal, the scheduler itself may do that earlier."""
-        seconds = 0.9 * KILL_AFTER_SECONDS
-        if self._run.stop.signal is None and not self._attempt.is_cancelled():
-            # The time limit is near, and the rest of its warning is left for the requeue.
-            asked = self._spec.resources
-            limit = seconds_of(asked.get("time") or 0) or math.inf
-            delay = asked.get("signal_delay_s", Resources.signal_delay_s)
-            seconds = 0.75 * Resources(signal_delay_s=delay).warning_seconds(limit)
-        return time.monotonic() + seconds
+        """When to kill the command."""
+        return time.monotonic() + seconds_to_stop(self._attempt, self._run.stop)
 
     def _stop(self, command: CommandProcesses) -> float:
         """Let the command save and end. Returns the time by which every copy must have."""

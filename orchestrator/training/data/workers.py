@@ -1,9 +1,6 @@
 """Loader workers that outlive the signals which stop a job."""
 
 import functools
-import os
-import signal
-import threading
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -11,35 +8,13 @@ import torch
 from torch.utils.data import DataLoader, get_worker_info
 
 from ...util import processes
+from ...worker.loader_workers import ignore_signals
 from ...worker.signals import STOP_SIGNALS, blocking
 from .plan import BatchPlan, no_collate
 
 
-def _exit_with(rank_process: processes.Process) -> None:
-    """End this process once its rank has sent it SIGTERM, or is gone."""
-    while processes.is_alive(rank_process):
-        received = signal.sigtimedwait([signal.SIGTERM], 1)
-        if received and received.si_pid == rank_process["pid"]:
-            break
-    os._exit(0)
-
-
-def _ignore_signals(rank_process: processes.Process) -> None:
-    """Have this worker ignore stop signals from anyone but its rank.
-
-    Slurm and Ctrl-C signal every process of a job, and a dead worker would fail the last save.
-    """
-    if not hasattr(signal, "sigtimedwait"):  # On macOS, torch's own handling stays.
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-        return
-    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
-    threading.Thread(target=_exit_with, args=[rank_process], daemon=True).start()
-
-
 def _init_worker(rank_process: processes.Process, worker: int) -> None:
-    _ignore_signals(rank_process)
+    ignore_signals(rank_process)
     info: Any = get_worker_info()
     plan: BatchPlan = info.dataset.plan
     object.__setattr__(info, "dataset", plan.dataset)  # The user's code expects its own there.

@@ -53,6 +53,7 @@ def test_the_saved_work_of_a_main_is_told_by_the_names_of_files(shelf):
         *extensions.EXPLORER_ADAPTERS.values(),
         *extensions.DECORATED_MAIN_RUNNERS.values(),
         *extensions.IMPORT_HOOKS.values(),
+        *extensions.FRAMEWORK_HOOKS.values(),
     ],
 )
 def test_each_name_in_a_seam_is_defined(name):
