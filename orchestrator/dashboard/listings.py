@@ -10,6 +10,7 @@ from typing import Any
 from ..errors import OrchError, UsageError, did_you_mean
 from ..experiment import history
 from ..experiment.config import leaves
+from ..experiment.steps import newest_steps
 from ..experiment.xp import XP
 from ..project.project import Project
 from ..reports.query.catalog import Catalog
@@ -171,8 +172,12 @@ class Listings:
                 check_records(xp, deep=False)
                 keys = [key for key, _ in leaves(xp.frozen_config() or {})]
                 settings += [f"config.{key}" if key in FACTS else key for key in keys]
-                newest = history.newest(xp.history())
+                summary = xp.summary()
+                newest = {**summary.metrics, **summary.result}
                 metrics += [name for name, value in newest.items() if history.is_number(value)]
+                if not summary.epochs and (latest := xp.latest()):
+                    of_steps = newest_steps(xp.folder, latest.number)
+                    metrics += [f"step.{name}" for name in of_steps if name != "step"]
         return list(dict.fromkeys(settings))[:MAX_NAMES], list(dict.fromkeys(metrics))[:MAX_NAMES]
 
 

@@ -16,7 +16,7 @@ from typing import Any
 from cachetools import LRUCache
 
 from ..errors import OrchError
-from ..experiment.files import ATTEMPTS, STEPS
+from ..experiment.files import ATTEMPTS, STEPS, XP_RESULT
 from ..experiment.xp import XP
 from ..reports.curves import STEP_PREFIX, Curve, Curves, check_view
 from ..text import count
@@ -80,7 +80,8 @@ class _OutOfTime(Exception):
 def _stamp(xp: XP) -> Stamp:
     attempts = xp.folder / ATTEMPTS
     steps = [attempts / name / STEPS for name in sorted(records.names_in(attempts))]
-    stats = [os.stat(path) for path in (xp.history_path, *steps) if os.path.isfile(path)]
+    paths = (xp.history_path, xp.folder / XP_RESULT, *steps)
+    stats = [os.stat(path) for path in paths if os.path.isfile(path)]
     return tuple((stat.st_size, stat.st_mtime_ns, stat.st_ino) for stat in stats)
 
 
@@ -107,7 +108,7 @@ def _line_record(sig: str, curve: Curve) -> LineRecord:
 
 def importance(name: str) -> tuple[int, bool, bool]:
     """Sort key of metrics, lowest first. Evaluation and generation often have just one point."""
-    stage, is_loss = name.partition(".")[0], name.endswith(".loss")
+    stage, is_loss = name.partition(".")[0], name.endswith((".loss", "/loss", "_loss"))
     rank = {"valid": 0, "step": 0 if is_loss else 2, "evaluate": 3, "generate": 3}.get(stage, 1)
     return rank, not is_loss and name not in _VITAL, stage == "step"
 

@@ -18,7 +18,7 @@ import flashy.utils
 import torch
 
 from ..experiment.attempt import Attempt
-from ..experiment.retries import note_commit
+from ..experiment.retries import note_epoch
 from ..worker import fence, patches
 from ..worker.context import current_run
 from ..worker.dora_xp import FencedLink
@@ -84,7 +84,7 @@ def _history_last(commit: Function) -> Function:
         with link.held_back(), _during(_committing, self):
             result = commit(self, *args, **kwargs)
         if link.attempt and dora.distrib.is_master():
-            note_commit(link.attempt, len(link.history))
+            note_epoch(link.attempt, len(link.history))
         return result
 
     return wrapper

@@ -242,6 +242,14 @@ class ExitRecord:
         return self.state in (State.COMPLETED, State.UNSUBMITTED) or self.policy.is_final
 
 
+def has_completed(attempt_folder: Path) -> bool:
+    """Whether the attempt in a folder is known to have completed."""
+    with suppress(RecordError):
+        exit_record = files.read(attempt_folder, files.EXIT_RECORD, ExitRecord)
+        return exit_record is not None and exit_record.state == State.COMPLETED
+    return False
+
+
 @dataclass
 class Cancellation:
     """A request that an attempt stop."""

@@ -27,6 +27,7 @@ KEPT = "kept.json"
 ANSWERS = "resolved"
 """A folder with the value of each resolver that changes."""
 COMMITTED = "committed.json"
+NUMBERING = ".orch-epochs.json"
 ANNOTATIONS = "annotations"
 ATTEMPTS = "attempts"
 CHECKPOINTS = "checkpoints"
@@ -49,6 +50,9 @@ MEETING = "meeting.json"
 READS = "reads.jsonl"
 WORKSPACE_READY = "workspace.ready"
 STEPS = "steps.jsonl"
+METRIC_LINES = "metrics.jsonl"
+CURSORS = "followed.json"
+HISTORY_BEFORE = "history.before.json"
 MEDIA = "media"
 MEDIA_INDEX = "media.jsonl"
 RESULT = "result.json"
@@ -63,7 +67,7 @@ DORA_JOB_PICKLE = "job.pkl"
 
 BOOKKEEPING = frozenset(
     {IDENTITY, CONFIG, CONFIG_BESIDE_DORA, CONFIG_SIDECAR, HISTORY_SIDECAR, ARGV}
-    | {DRIFT, INPUTS, KEPT, COMMITTED, ANSWERS, ANNOTATIONS, ATTEMPTS}
+    | {DRIFT, INPUTS, KEPT, COMMITTED, NUMBERING, ANSWERS, ANNOTATIONS, ATTEMPTS}
 )
 """What orch keeps about any XP. Everything else in its folder is a result, or the user's own."""
 ATTEMPT_RESULTS = (STEPS, MEDIA_INDEX, MEDIA, RESULT, PREDICTIONS)

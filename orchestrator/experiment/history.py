@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from ..errors import RecordError
 from ..util import records
 from . import files, sidecars
+from .results import result_metrics
 
 Epoch = dict[str, Any]
 """A mapping from stage to metrics."""
@@ -20,6 +21,13 @@ class HistorySummary(NamedTuple):
 
     epochs: int
     metrics: dict[str, Any]
+    result: Mapping[str, Any] = {}
+    """The metrics of the XP's result, by dotted name."""
+
+
+def _summarize(xp_folder: Path, history: list[Epoch]) -> HistorySummary:
+    result = flatten(result_metrics(xp_folder, history))
+    return HistorySummary(len(history), newest(history), result)
 
 
 def _is_history(value: Any) -> bool:
@@ -36,11 +44,14 @@ def read_history(xp_folder: Path) -> list[Epoch]:
 
 def write_summary(xp_folder: Path) -> None:
     """Store the summary of an XP's history, if it has a readable one."""
-    with suppress(OSError, ValueError, RecursionError):
+    with suppress(OSError, ValueError, RecursionError, RecordError):
         source = records.read_bytes(xp_folder / files.HISTORY)
         history = json.loads(source)
         if _is_history(history):
-            line = json.dumps({"epochs": len(history), "metrics": newest(history)})
+            summary = _summarize(xp_folder, history)._asdict()
+            if not summary["result"]:
+                del summary["result"]
+            line = json.dumps(summary)
             sidecars.write(f"{xp_folder}/{files.HISTORY_SIDECAR}", source, [line])
 
 
@@ -49,8 +60,7 @@ def read_summary(xp_folder: Path) -> HistorySummary:
     lines = sidecars.read(f"{xp_folder}/{files.HISTORY_SIDECAR}", f"{xp_folder}/{files.HISTORY}")
     if lines:
         return HistorySummary(**json.loads(lines[0]))
-    history = read_history(xp_folder)
-    return HistorySummary(len(history), newest(history))
+    return _summarize(xp_folder, read_history(xp_folder))
 
 
 def flatten(metrics: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -62,6 +72,15 @@ def flatten(metrics: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         else:
             flat[f"{prefix}{key}"] = value
     return flat
+
+
+def merged(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+    """Return nested metrics together. Of two values for a name, the new one stays."""
+    both = old | new
+    for key in old.keys() & new.keys():
+        if isinstance(old[key], dict) and isinstance(new[key], dict):
+            both[key] = merged(old[key], new[key])
+    return both
 
 
 def newest(history: Iterable[Epoch]) -> dict[str, Any]:

@@ -6,6 +6,8 @@ from typing import Any
 
 from . import files
 
+FINAL = "final"
+"""The stage under which a result goes whose own name is taken."""
 _TUPLE, _DICT = "tuple", "dict"
 
 
@@ -23,6 +25,23 @@ class ResultRecord:
 def read_result(xp_folder: Path) -> ResultRecord | None:
     """Return an XP's result, if it has one."""
     return files.read(xp_folder, files.XP_RESULT, ResultRecord)
+
+
+def result_metrics(xp_folder: Path, history: list[dict[str, Any]]) -> dict[str, Any]:
+    """Return the metrics of an XP's result, under names that hide none of the history's."""
+    record = read_result(xp_folder)
+    if record is None:
+        return {}
+    taken = {"epoch", "step"}.union(*history)
+    taken |= {name.partition(".")[0] for name in taken}
+    clashing = [name for name in record.metrics if name.partition(".")[0] in taken]
+    metrics = {name: value for name, value in record.metrics.items() if name not in clashing}
+    if clashing:
+        stage = FINAL
+        while stage in taken or stage in metrics:
+            stage += "_"
+        metrics[stage] = {name: record.metrics[name] for name in clashing}
+    return metrics
 
 
 def to_stored(value: Any) -> Any:

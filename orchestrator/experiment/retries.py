@@ -15,7 +15,7 @@ from .state import State
 
 @dataclass
 class _Committed:
-    """The furthest epoch that a flashy solver has committed, and the first attempt to get there."""
+    """The furthest epoch of code that saves by itself, and the last attempt that got further."""
 
     epoch: int = 0
     attempt: int = 0
@@ -27,8 +27,8 @@ def _read_committed(attempt: Attempt) -> _Committed:
     return _Committed()
 
 
-def note_commit(attempt: Attempt, epoch: int) -> None:
-    """Count flashy's commit of an epoch, or a command's step, as progress, wherever it saves.
+def note_epoch(attempt: Attempt, epoch: int) -> None:
+    """Count a logged or committed epoch as progress, wherever and however the code saves.
 
     An epoch that an earlier attempt had reached is none, or a job that never resumes would be
     retried for ever.
@@ -38,8 +38,15 @@ def note_commit(attempt: Attempt, epoch: int) -> None:
             records.write(attempt.xp_folder / files.COMMITTED, _Committed(epoch, attempt.number))
 
 
+def note_new_step(attempt: Attempt) -> None:
+    """Count it as progress that the attempt has logged a step past those of all earlier ones."""
+    with suppress(OSError):
+        progress = _Committed(_read_committed(attempt).epoch, attempt.number)
+        records.write(attempt.xp_folder / files.COMMITTED, progress)
+
+
 def has_saved_since(attempt: Attempt) -> bool:
-    """Whether this attempt, or a later one, has published a checkpoint. That counts as progress.
+    """Whether this attempt, or a later one, has published a checkpoint or noted other progress.
 
     The checkpoints themselves are asked, since a kill can come before a heartbeat tells of one.
     """

@@ -3,6 +3,10 @@
 A file's header has the step that its attempt resumed after, and how long the earlier attempts'
 files were then. Readers drop what a later attempt superseded. So whatever a worker writes after
 it was given up for dead is never read, and no lock is needed.
+
+Among the steps there are three other kinds of row. `ended_epoch` says at which step an epoch ended.
+`redone` drops one metric's earlier points after a step, for metrics that count steps in their own
+ways. `newest` has each metric's last point, so that a table reads only the end of one file.
 """
 
 import math
@@ -13,7 +17,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from ..errors import RecordError
 from ..util import records
@@ -22,10 +26,20 @@ from .journal import Journal, Row
 from .series import Series, fits_a_float, series_by_metric
 
 MAX_STEP = 2**63 - 1
+"""As a `first_step`, it supersedes nothing: each metric's own first step does that."""
 
+_MAX_NEWEST = 1000
+_NEWEST_EVERY_ROWS = 50
+_NEWEST_START = b'\n{"newest":'
+_FIRST_TAIL_BYTES = 1 << 12
+_OLD_TAIL_BYTES = 1 << 16
+"""How much is read of a file that has no rows of the newest points."""
 _FLUSH_BYTES = 1 << 16
 _MAX_TAIL_BYTES = 16 << 20
 _MAX_HOLES = 16
+
+_Newest = dict[str, Any]
+"""The step and the value of each metric's last point."""
 
 
 def _training_folders(attempts: Path) -> list[Path]:
@@ -51,17 +65,61 @@ class StepWriter(Journal):
 
     def __init__(self, attempt_folder: Path, first_step: int) -> None:
         sizes = _sizes_before(attempt_folder)
-        super().__init__(attempt_folder / files.STEPS, first_step=first_step, sizes=sizes)
+        path = attempt_folder / files.STEPS
+        super().__init__(path, first_step=first_step, sizes=sizes, has_newest=True)
+        self.names: set[str] = set()
+        """The metrics that `write` was given."""
+        self._is_by_metric = first_step == MAX_STEP
+        self._has_earlier = any(sizes.values())
+        self._begun: set[str] = set()
+        self._newest: _Newest = {}
+        self._rows_since_newest = 0
+        if attempt_folder.name.isdigit():
+            with suppress(RecordError):
+                points = _newest_points(attempt_folder.parent.parent, int(attempt_folder.name))
+                self._newest = {name: at for name, at in points.items() if at[0] <= first_step}
+        self._add_newest()
         with suppress(OSError):  # The next flush tries again, and tells.
             self.flush()
 
+    def add(self, row: Row) -> None:
+        super().add(row)
+        _note_newest(self._newest, row)
+        self._rows_since_newest += 1
+        if self._rows_since_newest >= max(_NEWEST_EVERY_ROWS, len(self._newest)):
+            self._add_newest()
+
+    def _add_newest(self) -> None:
+        self._rows_since_newest = 0
+        if self._newest:
+            super().add({"newest": self._newest})
+
+    def close(self) -> None:
+        if self._rows_since_newest:
+            self._add_newest()
+        super().close()
+
     def write(self, step: int, metrics: Mapping[str, float], when: float | None = None) -> None:
         """Add a step. Metrics called `step` or `time` are stored as `step_` and `time_`."""
+        self.names.update(metrics)
+        self._write(step, metrics, when, self._is_by_metric)
+
+    def write_point(self, step: int, name: str, value: float, when: float) -> None:
+        """Add a point of a metric that may count steps in its own way, such as by epochs."""
+        self._write(step, {name: value}, when, is_by_metric=True)
+
+    def _write(
+        self, step: int, metrics: Mapping[str, float], when: float | None, is_by_metric: bool
+    ) -> None:
         if "step" in metrics or "time" in metrics:
             metrics = {
                 f"{key}_" if key in ("step", "time") else key: value
                 for key, value in metrics.items()
             }
+        if is_by_metric and self._has_earlier:
+            for name in metrics.keys() - self._begun:
+                self._begun.add(name)
+                self.add({"redone": name, "after": step - 1})
         self.add({"step": step, "time": round(time.time() if when is None else when, 4), **metrics})
         if len(self.waiting) > _FLUSH_BYTES:
             with suppress(OSError):
@@ -127,16 +185,29 @@ def _blocks(span: Span, start: int = 0) -> Iterator[bytes]:
             yield from journal.blocks(file, start, span.end) if file else ()
 
 
-def _parse(block: bytes, last_step: float) -> tuple[list[Row], dict[int, int]]:
-    """Return a block's steps up to `last_step`, and the step at which each epoch ended."""
-    steps, ends = [], {}
+class _Parsed(NamedTuple):
+    steps: list[Row]
+    epoch_ends: dict[int, int]
+    redone: dict[str, int]
+    """The step after which each of these metrics' points in earlier blocks are dropped."""
+
+
+def _parse(block: bytes, last_step: float) -> _Parsed:
+    """Return what a block says of the steps up to `last_step`."""
+    steps, ends, redone = [], {}, {}
     for row in journal.parse(block):
         if _is_step(row):
             if row["step"] <= last_step:
                 steps.append(row)
         elif _is_epoch_end(row) and row["at"] <= last_step:
             ends[row["ended_epoch"]] = row["at"]
-    return steps, ends
+        elif _is_redone(row):
+            redone[row["redone"]] = min(row["after"], redone.get(row["redone"], MAX_STEP))
+    return _Parsed(steps, ends, redone)
+
+
+def _is_redone(row: Row) -> bool:
+    return isinstance(row.get("redone"), str) and isinstance(row.get("after"), int)
 
 
 def _is_epoch_end(row: Row) -> bool:
@@ -199,7 +270,11 @@ class StepReader:
 
     def _add(self, block: bytes, span: Span) -> bool:
         """Take in a block, and return whether it had any points or ends of epochs."""
-        rows, ends = _parse(block, span.last_step)
+        rows, ends, redone = _parse(block, span.last_step)
+        for name in redone.keys() & self.series.keys():
+            self.generation += self.series[name].drop_after(redone[name])
+            if not self.series[name]:
+                del self.series[name]
         self.epoch_ends |= ends
         new_points, has_replaced = series_by_metric(rows), False
         for name, points in new_points.items():
@@ -223,13 +298,93 @@ def read_steps(xp_folder: Path) -> dict[str, Series]:
     return reader.series
 
 
-def epoch_ends(xp_folder: Path) -> dict[int, int]:
+def epoch_ends(xp_folder: Path, last_attempt: float = math.inf) -> dict[int, int]:
     """Return the step at which each epoch, counted from 1, ended, where that was recorded."""
     ends: dict[int, int] = {}
-    for span in spans(xp_folder):
+    for span in spans(xp_folder, last_attempt):
         for block in _blocks(span):
-            ends |= _parse(block, span.last_step)[1]
+            ends |= _parse(block, span.last_step).epoch_ends
     return ends
+
+
+def _is_point(point: Any) -> bool:
+    match point:
+        case [int(), value]:
+            return fits_a_float(value)
+    return False
+
+
+def _note_newest(newest: _Newest, row: Row) -> None:
+    """Bring the last points up to date with the next row of a file."""
+    if _is_step(row):
+        step = row["step"]
+        for name, value in row.items():
+            if name in newest:
+                is_newer = newest[name][0] <= step
+            else:
+                is_newer = name not in ("step", "time") and len(newest) < _MAX_NEWEST
+            if is_newer and fits_a_float(value):
+                newest[name] = (step, value)
+    elif _is_redone(row):
+        newest.pop(row["redone"], None)
+    elif isinstance(row.get("newest"), dict):
+        newest.update({name: at for name, at in row["newest"].items() if _is_point(at)})
+
+
+def _newest_in(path: Path) -> _Newest | None:
+    """Return the last points as of an attempt's file, or None if it has recorded no steps."""
+    with journal.opened(path) as file:
+        header = _header(file, path) if file else None
+        if file is None or header is None:
+            return None
+        size, length = file.seek(0, os.SEEK_END), _FIRST_TAIL_BYTES
+        most = min(size, _MAX_TAIL_BYTES if header.get("has_newest") else _OLD_TAIL_BYTES)
+        while True:
+            file.seek(max(0, size - length))
+            tail = file.read(length)
+            start = tail.rfind(_NEWEST_START, 0, tail.rfind(b"\n"))
+            if start >= 0 or length >= most:
+                break
+            length *= 4
+    newest: _Newest = {}
+    for row in journal.parse(tail[start + 1 :]):
+        _note_newest(newest, row)
+    return newest
+
+
+def _newest_points(xp_folder: Path, last_attempt: int) -> _Newest:
+    for number in range(last_attempt, 0, -1):
+        points = _newest_in(Path(xp_folder, files.ATTEMPTS, str(number), files.STEPS))
+        if points is not None:
+            return points
+    return {}
+
+
+def newest_steps(xp_folder: Path, last_attempt: int) -> dict[str, Any]:
+    """Return each step metric's newest value, and the last step as "step". Empty without steps.
+
+    It reads only the end of one file. A metric whose newest point a later attempt has dropped is
+    missing until it is logged again, unless that leaves none at all.
+
+    Args:
+        xp_folder: The XP's folder.
+        last_attempt: The number of its newest training attempt.
+    """
+    points = _newest_points(xp_folder, last_attempt)
+    if not points and last_attempt > 1:
+        all_series = read_steps(xp_folder).items()
+        points = {name: (series.steps[-1], series.values[-1]) for name, series in all_series}
+    if not points:
+        return {}
+    values = {name: value for name, (_, value) in points.items()}
+    return {"step": max(step for step, _ in points.values()), **values}
+
+
+def furthest_step(xp_folder: Path, last_attempt: int) -> int:
+    """Return the highest step of any attempt up to this one, even if it was redone. -1 if none."""
+    folders = (Path(xp_folder, files.ATTEMPTS, str(n)) for n in range(1, last_attempt + 1))
+    of_each = filter(None, (_newest_in(folder / files.STEPS) for folder in folders))
+    return max((step for points in of_each for step, _ in points.values()), default=-1)
 
 
 def recent_steps(attempt_folder: Path, most: int = 200) -> list[Row]:
@@ -255,5 +410,5 @@ def inherited(xp_folder: Path, last_attempt: float, last_step: int) -> Iterator[
     """Yield, in batches, the rows that led up to a checkpoint, for the file of an XP it starts."""
     for span in spans(xp_folder, last_attempt):
         for block in _blocks(span):
-            rows, ends = _parse(block, min(last_step, span.last_step))
+            rows, ends, _ = _parse(block, min(last_step, span.last_step))
             yield rows + [{"ended_epoch": epoch, "at": step} for epoch, step in ends.items()]

@@ -6,11 +6,14 @@ import threading
 from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate
 
 from ..errors import RecordError, UsageError, did_you_mean
+from ..experiment.files import XP_RESULT
 from ..experiment.history import as_float, flatten, is_number
+from ..experiment.results import result_metrics
 from ..experiment.series import Series
 from ..experiment.steps import StepReader
 from ..experiment.xp import XP
@@ -79,6 +82,8 @@ class Curves:
         self._problems: dict[str, str] = {}
         self._history_stamp: tuple[int, ...] | None = None
         self._epochs: dict[str, dict[int, float]] = {}
+        self._results: dict[str, dict[int, float]] = {}
+        """Each is one point, at the last epoch."""
         self._durations: list[float] = []
         self._reader = StepReader(xp.folder)
         self._generation: int | None = None
@@ -101,10 +106,10 @@ class Curves:
             return {name: list(values.values()) for name, values in self._history().items()}
 
     def names(self) -> list[str]:
-        """Return the numeric metrics: of epochs, such as `valid.loss`, then such as `step.loss`."""
+        """Return the numeric metrics: such as `valid.loss`, then `step.loss`, then `result`."""
         with self._lock:
             of_steps = [STEP_PREFIX + key for key in self._series()]
-            return list(dict.fromkeys([*self._history(), *of_steps]))
+            return list(dict.fromkeys([*self._history(), *of_steps, *self._results]))
 
     def get(
         self,
@@ -132,7 +137,7 @@ class Curves:
             )
         key = name.removeprefix(STEP_PREFIX)
         with self._lock:
-            if by_epoch := self._history().get(name):
+            if by_epoch := self._history().get(name) or self._results.get(name):
                 samples = Samples(list(by_epoch.values()))
                 x_name, position = self._axis_of_epochs(list(by_epoch), x)
             elif key != name and (series := self._series().get(key)):
@@ -155,20 +160,26 @@ class Curves:
     # Reading.
 
     def _read_history(self) -> bool:
-        """Read the history unless its file is as it was, and say whether it has changed."""
-        try:
-            stat = os.stat(self.xp.history_path)
-            stamp: tuple[int, ...] = (stat.st_ino, stat.st_size, stat.st_mtime_ns)
-        except OSError:
-            stamp = ()
+        """Read the history and the result unless they are as they were, and say if they changed."""
+        stamp: tuple[int, ...] = ()
+        for path in (self.xp.history_path, self.xp.folder / XP_RESULT):
+            with suppress(OSError):
+                stat = os.stat(path)
+                stamp += (stat.st_ino, stat.st_size, stat.st_mtime_ns)
         before, self._history_stamp = self._history_stamp, stamp
         if stamp == before and "history" not in self._problems:
             return False
         try:
             history = self.xp.history()
+            result = flatten(result_metrics(self.xp.folder, history))
             self._problems.pop("history", None)
         except RecordError as error:
-            history, self._problems["history"] = [], str(error)
+            history, result, self._problems["history"] = [], {}, str(error)
+        self._results = {
+            name: {len(history) or 1: as_float(value)}
+            for name, value in result.items()
+            if is_number(value)
+        }
         self._epochs, self._durations = {}, [0.0] * len(history)
         for index, entry in enumerate(history):
             for name, value in flatten(entry).items():
@@ -251,7 +262,7 @@ class Curves:
             densest = max(all_series, key=lambda key: len(all_series[key].steps))
             seconds, logged = self._seconds(densest), all_series[densest].steps
             return x, lambda index: seconds(max(bisect_right(logged, steps[index]) - 1, 0))
-        if x == "time" and all(self._durations):
+        if x == "time" and self._durations and all(self._durations):
             elapsed = list(accumulate(self._durations))
             return x, lambda index: elapsed[epochs[index] - 1]
         return "epoch", epochs.__getitem__

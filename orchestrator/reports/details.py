@@ -8,7 +8,7 @@ from ..experiment.annotations import notes_of, tags_of
 from ..experiment.evaluations import read_evaluations
 from ..project.project import Project
 from ..states.lineage import lineage_of
-from ..states.pace import newest_steps, seconds_left, seconds_to_limit
+from ..states.pace import seconds_left, seconds_to_limit
 from ..states.staleness.checker import StalenessChecker
 from ..states.status import Status
 from ..states.usage import gpu_hours, usage_of
@@ -31,7 +31,7 @@ def details(status: Status, project: Project | None = None) -> dict[str, Any]:
         "seconds_left": seconds_left(status),
         "seconds_to_limit": seconds_to_limit(status),
         "sources": (status.heartbeat and status.heartbeat.sources) or {},
-        "step_metrics": newest_steps(status),
+        "step_metrics": status.step_metrics,
         "reproduce": command,
         "reproduce_warnings": reproduction_warnings(status) if command else [],
     }

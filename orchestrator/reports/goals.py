@@ -12,6 +12,7 @@ _LOWER = {"loss", "error", "err", "ppl", "perplexity", "nll", "ce", "bpb", "bpc"
 _LOWER |= {"mse", "mae", "rmse", "wer", "cer", "fid"}
 _HIGHER = {"accuracy", "acc", "score", "reward", "f1", "auc", "precision", "recall", "iou"}
 _HIGHER |= {"bleu", "rouge", "psnr", "snr", "sdr"}
+_MINOR = ("step", "epoch", "lr", "learning_rate", "duration", "time_")
 
 
 def goal_of(heartbeat: Heartbeat | None) -> Goal | None:
@@ -20,6 +21,16 @@ def goal_of(heartbeat: Heartbeat | None) -> Goal | None:
         case {"metric": str(metric), "mode": "min" | "max" as mode}:
             return metric, mode
     return None
+
+
+def main_step_metrics(names: Iterable[str]) -> list[str]:
+    """Return those of an XP's step metrics that a table should show, with the losses first.
+
+    They are those that tell how good it is, or else all but counters and rates.
+    """
+    names = [name for name in names if re.split(r"[./]", name)[-1] not in _MINOR]
+    judged = [name for name in names if mode_of(name)]
+    return sorted(judged or names, key=lambda name: "loss" not in name.lower())
 
 
 def _without_stage(metric: str) -> str:

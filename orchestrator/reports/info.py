@@ -12,7 +12,6 @@ from ..experiment.state import State
 from ..experiment.task import TaskRecord
 from ..project.project import Project
 from ..states.logs import tail
-from ..states.pace import newest_steps
 from ..states.status import Status
 from ..text import count, printable
 from .details import details
@@ -118,15 +117,17 @@ def _identity(status: Status, more: Record) -> Iterator[Fact]:
 
 def _results(status: Status, more: Record) -> Iterator[Fact]:
     """How far it has come, and its metrics."""
-    yield "epoch", f"{progress(status)}, step {status.step}" if status.step else progress(status)
+    has_both = status.step and progress(status)
+    yield "epoch", f"{progress(status)}, step {status.step}" if has_both else progress(status)
     if status.state == State.RUNNING:
         yield "time-left", _time_left_text(more["seconds_left"], more["seconds_to_limit"])
-    step_metrics = dict(newest_steps(status))
+    step_metrics = dict(status.step_metrics)
     step = step_metrics.pop("step", None)
     if step_metrics:
         yield "step", f"{step}: {metrics_text(step_metrics)}"
     for stage, metrics in status.metrics.items():
-        yield stage, metrics_text(metrics) + _source_text(more["sources"].get(stage))
+        if stage != "step" or status.epoch:
+            yield stage, metrics_text(metrics) + _source_text(more["sources"].get(stage))
     best = status.heartbeat.best if status.heartbeat else None
     if best and best.get("epoch"):
         yield "best", f"{best['metric']}={best['value']:.4g} at epoch {best['epoch']}"

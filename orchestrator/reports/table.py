@@ -12,13 +12,13 @@ from rich.cells import chop_cells
 
 from ..errors import UsageError
 from ..experiment.attempt import TRAIN, mode_of
-from ..experiment.history import best_place, is_number
+from ..experiment.history import best_place, flatten, is_number
 from ..states.names import factor_names
 from ..states.status import History, Status
 from ..text import printable, shorten
 from ..util.progress import tracked
 from ..util.tables import align, column_widths, columns_that_fit, paint, table_width, takes_colour
-from .goals import goal_of
+from .goals import goal_of, main_step_metrics
 from .summary import (
     MAX_ROWS,
     STATE_STYLES,
@@ -43,7 +43,8 @@ class Column:
     """A metric to show in a grid's table.
 
     Args:
-        key: A dotted path into what `Explorer.process_history` returns, such as `valid.loss`.
+        key: A dotted path into what `Explorer.process_history` returns, such as `valid.loss`, or
+            else a metric of the result or the steps, such as `result` or `step.loss`.
         format: A format specification for its values, such as ".2%".
         title: Its heading. By default, the key.
         best: "min" or "max", to mark the best XP's value.
@@ -200,9 +201,10 @@ def tabulate(
     """Return a table as `build_table` does. `read` gives the statuses of just the rows shown."""
     numbers = range(len(xps)) if all_rows or len(xps) <= MAX_ROWS else choose_rows(xps)
     left_out = len(xps) - len(numbers)
+    wants_steps = any(column.key.startswith("step.") for column in columns)
     with tracked("Making the table", numbers) as making:
         statuses = zip(making, read(numbers), strict=True)
-        rows = [_XPRow(number, status, process, epochs) for number, status in statuses]
+        rows = [_XPRow(number, status, process, epochs, wants_steps) for number, status in statuses]
     if left_out:
         rows.sort(key=lambda row: (URGENCY[row.state], row.number))
 
@@ -244,7 +246,12 @@ class _XPRow:
     """What a table needs of an XP. Its history, which is far larger, is let go."""
 
     def __init__(
-        self, number: int, status: Status, process: Process | None, epochs: int | None
+        self,
+        number: int,
+        status: Status,
+        process: Process | None,
+        epochs: int | None,
+        wants_steps: bool,
     ) -> None:
         self.number, self.state, self.delta = number, str(status.state), status.delta
         self.notes, self.goal = notes_on(status), goal_of(status.heartbeat)
@@ -255,6 +262,12 @@ class _XPRow:
             metric, mode = self.goal
             self.best = _best_of([_at(entry, metric) for entry in history], mode)
         self.values: dict[str, Any] = {}
+        # The result is of the whole training, so a history that is cut short has none.
+        self.result = flatten(status.result) if len(history) >= status.epoch else {}
+        self.steps: dict[str, Any] = {}
+        self.has_epochs = bool(history)
+        if wants_steps or not history:
+            self.steps = {f"step.{name}": value for name, value in status.step_metrics.items()}
         self.problem = None
         try:
             self.values = dict(process(status, history)) if process else last_metrics(history)
@@ -262,6 +275,11 @@ class _XPRow:
             if history:  # `history[-1]` is a fair thing to write, and fails before the first epoch.
                 problem = f"The explorer's process_history failed: {error!r}"
                 self.problem = printable(shorten(problem, 200))
+
+    def value(self, key: str) -> Any:
+        """Return the value of a column. The explorer's own come first."""
+        value = _at(self.values, key)
+        return self.result.get(key, self.steps.get(key)) if value is None else value
 
     def first_cells(self, name: str) -> list[str]:
         """Return the cells that come before the metrics."""
@@ -274,14 +292,24 @@ def _metric_columns(
 ) -> Iterator[tuple[Column, list[Any]]]:
     """Yield each column with its values, and then the best values of each goal that XPs have."""
     for column in columns or _default_columns(rows):
-        yield column, [_at(row.values, column.key) for row in rows]
+        yield column, [row.value(column.key) for row in rows]
     for metric, mode in dict.fromkeys(row.goal for row in rows if row.goal):
         column = Column(metric, title=f"best {metric.rpartition('.')[2]}", best=mode)
         yield column, [row.best if row.goal == (metric, mode) else None for row in rows]
 
 
 def _default_columns(rows: Sequence[_XPRow]) -> list[Column]:
-    """Choose the first few numeric metrics, preferring those of training and validation."""
+    """Choose a few metrics each of the epochs, of XPs that have only steps, and of the results."""
+    of_steps = dict.fromkeys(key for row in rows if not row.has_epochs for key in row.steps)
+    of_results = list(dict.fromkeys(key for row in rows for key in row.result))
+    groups = (_epoch_keys(rows), main_step_metrics(of_steps), of_results)
+    keys = dict.fromkeys(key for group in groups for key in group[:MAX_DEFAULT_COLUMNS])
+    counter = [Column("step.step", "", "step")] if of_steps else []
+    return [*counter, *map(Column, keys)]
+
+
+def _epoch_keys(rows: Sequence[_XPRow]) -> list[str]:
+    """Return the numeric metrics of epochs, preferring those of training and validation."""
     keys: dict[str, None] = {}
     for row in rows:
         for stage, metrics in row.values.items():
@@ -291,7 +319,7 @@ def _default_columns(rows: Sequence[_XPRow]) -> list[Column]:
                 keys[stage] = None
     results = [key for key in keys if key.rpartition(".")[2] not in ("epoch", "duration", "lr")]
     of_each_epoch = [key for key in results if not key.startswith(("evaluate.", "generate."))]
-    return [Column(key) for key in (of_each_epoch or results)[:MAX_DEFAULT_COLUMNS]]
+    return of_each_epoch or results
 
 
 def _at(values: Any, key: str) -> Any:

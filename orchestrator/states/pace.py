@@ -30,15 +30,6 @@ class _Span(NamedTuple):
     crosses_epochs: bool
 
 
-def newest_steps(status: Status) -> dict[str, Any]:
-    """Return the newest value of each step metric, from the last attempt that logged any."""
-    for attempt in reversed(status.attempts_of_kind):
-        with suppress(RecordError, OSError):
-            if rows := recent_steps(attempt.folder, 20):
-                return {key: value for row in rows for key, value in row.items() if key != "time"}
-    return {}
-
-
 def seconds_left(status: Status) -> float | None:
     """Estimate how long a running XP has to go, at its attempt's own pace.
 

@@ -2,7 +2,9 @@
 
 import marshal
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
@@ -13,7 +15,9 @@ from ..errors import RecordError
 from ..experiment import files
 from ..experiment.attempt import TRAIN, Attempt, ExitRecord, Heartbeat, last_progress
 from ..experiment.reasons import Policy, Reason, policy_of
+from ..experiment.results import result_metrics
 from ..experiment.state import State
+from ..experiment.steps import newest_steps
 from ..experiment.store import Store
 from ..experiment.xp import XP
 from ..snapshot.changes import CURRENT, Staleness
@@ -67,6 +71,7 @@ class Status:
         live: Whether a job holds the XP, or may.
         derived: All that was concluded with the state.
         staleness: What is known against its result, once a `StalenessChecker` has marked it.
+        result: The metrics that its `main` returned, and others of no step or epoch.
     """
 
     xp: XP
@@ -84,6 +89,7 @@ class Status:
     live: bool = False
     derived: DerivedStatus | None = field(default=None, repr=False)
     staleness: Staleness = field(default=CURRENT, repr=False)
+    result: dict[str, Any] = field(default_factory=dict, repr=False)
     _history: History | _PackedHistory = field(default_factory=list, repr=False, compare=False)
 
     @property
@@ -157,15 +163,33 @@ class Status:
 
     @property
     def step(self) -> int:
-        """The number of updates made."""
-        return self.heartbeat.step if self.heartbeat and self.heartbeat.step else 0
+        """The number of updates made. Of other code than a solver, the last step that it logged."""
+        if self.heartbeat and self.heartbeat.step:
+            return self.heartbeat.step
+        return 0 if self.runs_solver else self.step_metrics.get("step", 0)
+
+    @property
+    def runs_solver(self) -> bool:
+        return self.attempt is not None and self.attempt.spec.entry.runs_solver
+
+    @cached_property
+    def step_metrics(self) -> dict[str, Any]:
+        """The newest value of each step metric, and the last step as "step". Read on first use."""
+        if self.kind == TRAIN and self.attempt:
+            with suppress(RecordError):
+                return newest_steps(self.folder, self.attempt.number)
+        return {}
 
     @property
     def metrics(self) -> dict[str, Any]:
-        """Each stage's newest metrics."""
+        """Each stage's newest metrics, and the result's. Code without epochs has a stage `step`."""
         if self.kind == TRAIN:
             history = self._unpacked_history()
-            return {stage: metrics for entry in history for stage, metrics in entry.items()}
+            newest = {stage: metrics for entry in history for stage, metrics in entry.items()}
+            if not (history or self.runs_solver) and self.step_metrics:
+                newest["step"] = dict(self.step_metrics)
+                del newest["step"]["step"]
+            return newest | self.result
         if self.heartbeat and self.heartbeat.result:
             return {self.kind: self.heartbeat.result}
         return {}
@@ -366,6 +390,8 @@ def read_progress(status: Status, packed: bool = False) -> None:
         status.heartbeat = last_progress(map(read, reversed(status.attempts_of_kind)))
         status.drift = status.xp.last_drift()
         status.history = history = status.xp.history()
+        if status.kind == TRAIN and status.attempt and not status.runs_solver:
+            status.result = result_metrics(status.folder, history)
     except RecordError as error:  # These files don't decide the state.
         status.reason = status.reason or Reason.unreadable(error)
         return

@@ -16,8 +16,9 @@ from ..errors import RecordError
 from ..experiment.annotations import notes_of, tags_of
 from ..experiment.attempt import TRAIN, Attempt, mode_of
 from ..experiment.config import Config, leaves
-from ..experiment.files import ATTEMPTS, MEDIA_INDEX, STEPS
+from ..experiment.files import ATTEMPTS, MEDIA_INDEX, STEPS, XP_RESULT
 from ..experiment.media import list_media
+from ..experiment.results import result_metrics
 from ..experiment.state import State
 from ..experiment.steps import StepReader
 from ..experiment.store import Store
@@ -175,7 +176,7 @@ class RunSource:
         attempts, stamps = self.xp.folder / ATTEMPTS, []
         names = sorted(records.names_in(attempts))
         journals = [attempts / name / file for name in names for file in (STEPS, MEDIA_INDEX)]
-        for path in (self.xp.history_path, *journals):
+        for path in (self.xp.history_path, self.xp.folder / XP_RESULT, *journals):
             with suppress(FileNotFoundError, NotADirectoryError):
                 stamps.append(_stamp(path))
         return _hash(info.digest, info.state_text, self._result, stamps)
@@ -194,7 +195,10 @@ class RunSource:
         rows: dict[str, _Rows] = defaultdict(list)
         time, epoch_ends = self._started, self._steps.epoch_ends
         series = max(self._steps.series.values(), key=len, default=None)
-        for epoch, entry in enumerate([self._result] if self._result else self.xp.history(), 1):
+        history = [self._result] if self._result else self.xp.history()
+        if result := result_metrics(self.xp.folder, history):  # It is one point, at the last epoch.
+            history = [*history[:-1], (history[-1] if history else {}) | result]
+        for epoch, entry in enumerate(history, 1):
             values = {_epoch_metric_name(name): value for name, value in _numbers(entry)}
             if series and epoch in epoch_ends:
                 last_step = min(bisect_left(series.steps, epoch_ends[epoch]), len(series) - 1)

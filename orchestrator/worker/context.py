@@ -19,6 +19,7 @@ from .signals import StopFlag
 from .stop_callbacks import StopCallbacks
 
 if TYPE_CHECKING:
+    from .follower import Follower
     from .input_log import InputLog
     from .stopping import Stopper
 
@@ -63,7 +64,9 @@ class Run:
     stop_callbacks: StopCallbacks | None = None
     """What to call before the worker ends the process on a signal."""
     recorder: Recorder | None = None
-    """Writes step metrics and media. Only rank 0 of an attempt has one."""
+    """Writes metrics and media. Only rank 0 of an attempt has one."""
+    follower: "Follower | None" = None
+    """Takes metrics from files to the recorder. Only rank 0 of a training attempt has one."""
     reads: ReadTracker | None = None
     """Every rank of an attempt has one."""
     inputs: "InputLog | None" = None

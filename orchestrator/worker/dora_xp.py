@@ -14,13 +14,15 @@ from ..errors import RecordError
 from ..experiment.attempt import Attempt
 from ..util import records
 from . import fence
-from .context import Run
+from .context import Run, current_run
 
 
 class FencedLink(dora.Link):
     """Dora's link to an XP's history, which only the newest attempt can write through.
 
     A worker that was frozen, and given up for dead, must not overwrite its successor's history.
+    `history` starts empty, as in Dora. If the code only pushes to it, and never loads or restores
+    it, the file keeps the epochs that the attempt resumed after.
     """
 
     def __init__(self, history_file: Path, attempt: Attempt | None) -> None:
@@ -28,6 +30,11 @@ class FencedLink(dora.Link):
         self.attempt = attempt
         self._is_held_back = False
         self._has_unwritten = False
+        self._has_only_pushed = False
+
+    def load(self) -> None:
+        super().load()
+        self._has_only_pushed = False
 
     def update_history(self, history: list[dict]) -> None:
         plain = jsonable(history)
@@ -37,9 +44,12 @@ class FencedLink(dora.Link):
                 f"not a {type(history).__name__}."
             )
         self.history[:] = plain
+        self._has_only_pushed = False
         self._write()
 
     def push_metrics(self, metrics: dict) -> None:
+        if not self.history:  # flashy's commit holds back, and takes its epoch from `history`.
+            self._has_only_pushed = not self._is_held_back
         self.history.append(jsonable(metrics))
         self._write()
 
@@ -69,12 +79,18 @@ class FencedLink(dora.Link):
         self._has_unwritten = self._is_held_back
         if self._is_held_back or self.history_file is None or not dora.distrib.is_master():
             return
-        text = json.dumps(jsonable(self.history), indent=2)
+        run, history = current_run(), jsonable(self.history)
+        recorder = run.recorder if run and self.attempt else None
+        if recorder:
+            history = recorder.linked_history(history, self._has_only_pushed and bool(history))
+        text = json.dumps(history, indent=2)
         if self.attempt is None:
             records.write_text(self.history_file, text)
         else:
             with fence.replacing(self.attempt, self.history_file, "w") as file:
                 file.write(text)
+        if recorder:
+            recorder.note_epochs(len(history))
 
 
 def dora_xp(run: Run, cfg: DictConfig) -> dora.XP:

@@ -9,6 +9,7 @@ from ..experiment.attempt import Attempt
 from ..experiment.checkpoints import list_checkpoints
 from ..experiment.files import HISTORY
 from ..experiment.inputs import Inputs, Mix
+from ..experiment.results import read_result
 from ..experiment.xp import XP
 from ..snapshot import fingerprints
 from ..snapshot.changes import DEFAULT, CurrentInputs, InputChange, variable_changes, without_kept
@@ -41,7 +42,8 @@ class EarlierWork:
         paths = [path for path in saved if path.name != HISTORY]
         with suppress(RecordError):
             times = [(path, path.stat().st_mtime_ns) for path in paths]
-            return [*times, *map(repr, self._xp.history())]
+            result = read_result(self._xp.folder)
+            return [*times, *map(repr, self._xp.history()), *([repr(result)] if result else [])]
         return list(paths)
 
     @property

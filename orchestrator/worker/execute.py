@@ -27,11 +27,13 @@ from . import environment
 from .context import Run
 from .exits import end_stopped
 from .failures import record_failure
+from .follower import Follower, export_metrics_file
 from .input_log import InputLog
 from .masking import drain
 from .monitor import Monitor
 from .output import capture
 from .reads import ReadTracker
+from .recorder import Recorder
 from .signals import StopFlag, Stopped
 from .snapshot_checks import require_snapshot
 from .tracker_processes import TrackerProcesses
@@ -124,9 +126,11 @@ class _Execution:
 
     def _work(self) -> None:
         has_completed = False
+        recording = ExitStack()
         try:
             if self.attempt.cancellation() and self.placement.ranks == 1:
                 raise Stopped
+            self._start_recording(recording)
             self._set_up_process()
             self._call_user_code()
             self._await_other_ranks()
@@ -136,12 +140,24 @@ class _Execution:
                 self._await_other_ranks()  # A requeue would end their saves.
             raise
         finally:
+            recording.close()  # Whoever sees the exit record finds all the metrics.
             if self.run.inputs:
                 self.run.inputs.finish(has_completed)
             if self.workspace and self.placement.rank == 0:
                 leave_workspace(self.workspace, has_completed)
             drain()  # Whoever sees the exit record finds the whole log.
             self.monitor.finish()
+
+    def _start_recording(self, stack: ExitStack) -> None:
+        """Record metrics, from calls and from files, until the stack closes."""
+        export_metrics_file(self.attempt, self.placement.rank)
+        if self.placement.rank != 0:
+            return
+        self.run.recorder = Recorder(self.attempt)
+        stack.callback(self.run.recorder.close)
+        if self.spec.kind == TRAIN:
+            self.run.follower = Follower(self.run.recorder)
+            self.run.follower.start(stack)
 
     def _set_up_process(self) -> None:
         attempt, spec, placement = self.attempt, self.spec, self.placement

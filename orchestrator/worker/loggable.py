@@ -6,11 +6,14 @@ from contextlib import suppress
 from typing import Any
 
 from ..errors import UsageError
+from ..experiment.history import flatten
 from ..experiment.steps import MAX_STEP
 from ..text import masked, shorten
 
 MAX_METRICS = 1000
 MAX_NAME_CHARS = 200
+MAX_DEPTH = 8
+MAX_EPOCH = 100_000
 MAX_TEXT_CHARS = 10_000_000
 
 
@@ -23,6 +26,22 @@ def checked_step(value: Any, what: str) -> int:
     raise UsageError(
         f"The {what} to log at is {shorten(repr(value))}, but must be a whole number from 0."
     )
+
+
+def as_whole(value: Any) -> Any:
+    """A float such as 3.0 as an int, and anything else as it is."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def checked_epoch(value: Any) -> int | None:
+    """The number of an epoch of the history, if one is given."""
+    number = None if value is None else checked_step(value, "epoch")
+    if number is not None and number > MAX_EPOCH:
+        raise UsageError(
+            f"The epoch to log at is {number:,}, but must be at most {MAX_EPOCH:,}. "
+            "Log so many points as steps."
+        )
+    return number
 
 
 def checked_name(name: Any, what: str) -> str:
@@ -54,38 +73,68 @@ def _not_a_number(name: str, value: Any) -> UsageError:
     shape = getattr(value, "shape", ())
     problem = f"has shape {tuple(shape)}" if shape else f"is {shorten(repr(value))}"
     return UsageError(
-        f"The step metric {name!r} {problem}, but must be one real number. "
+        f"The metric {name!r} {problem}, but must be one real number. "
         "For anything else there are log_text, log_image and log_audio."
     )
 
 
-def flat_metrics(
-    metrics: Any, convert: Callable[[Any], Any] = as_number, prefix: str = ""
+def _metrics(
+    metrics: Mapping[Any, Any],
+    convert: Callable[[Any], Any],
+    complain: Callable[[str], None] | None,
+    prefix: str = "",
+    depth: int = 1,
 ) -> dict[str, Any]:
-    """The metrics, converted, with dotted names for nested ones and without those that are None."""
-    if not isinstance(metrics, Mapping):
-        raise UsageError(
-            f"log_step got {shorten(repr(metrics))} as its metrics. "
-            "Give a dict, such as {'loss': 0.5}."
-        )
-    flat = {}
+    nested = {}
     for key, value in metrics.items():
         name = checked_name(f"{prefix}{key}", "A metric's name")
         if type(value) is float:
-            flat[name] = value
+            nested[str(key)] = value
         elif isinstance(value, Mapping):
-            flat |= flat_metrics(value, convert, f"{name}.")
+            if depth >= MAX_DEPTH:
+                raise UsageError(f"Metrics may be nested {MAX_DEPTH} deep, and these are deeper.")
+            if inner := _metrics(value, convert, complain, f"{name}.", depth + 1):
+                nested[str(key)] = inner
         elif value is not None:
-            refuse_sharded(value, f"The step metric {name!r}")
+            refuse_sharded(value, f"The metric {name!r}")
             try:
-                flat[name] = convert(value)
+                nested[str(key)] = convert(value)
             except (TypeError, ValueError, RuntimeError, OverflowError):
-                raise _not_a_number(name, value) from None
-    if len(flat) > MAX_METRICS:
+                if complain is None:
+                    raise _not_a_number(name, value) from None
+                complain(f"The metric {name!r} is not a number.")
+    return nested
+
+
+def nested_metrics(
+    metrics: Any,
+    complain: Callable[[str], None] | None = None,
+    convert: Callable[[Any], Any] = as_number,
+) -> dict[str, Any]:
+    """The metrics, converted, and without those that are None.
+
+    Args:
+        metrics: A mapping, which may hold others.
+        complain: Is told of each value that is no number. Without it, that is an error.
+        convert: Makes a number of a value.
+    """
+    if not isinstance(metrics, Mapping):
         raise UsageError(
-            f"log_step got {len(flat):,} metrics, and the limit is {MAX_METRICS:,}. Log fewer."
+            f"The metrics to log are {shorten(repr(metrics))}. "
+            "Give a dict, such as {'loss': 0.5}."
         )
-    return flat
+    nested = _metrics(metrics, convert, complain)
+    if len(flatten(nested)) > MAX_METRICS:
+        raise UsageError(
+            f"There are {len(flatten(nested)):,} metrics, and the limit is {MAX_METRICS:,}. "
+            "Log fewer."
+        )
+    return nested
+
+
+def flat_metrics(metrics: Any, convert: Callable[[Any], Any] = as_number) -> dict[str, Any]:
+    """The metrics as `nested_metrics` gives them, by dotted name."""
+    return flatten(nested_metrics(metrics, convert=convert))
 
 
 def text_bytes(text: Any, what: str) -> bytes:

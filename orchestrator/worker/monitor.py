@@ -216,6 +216,7 @@ class Monitor:
         )
         logger.error("%s", message)
         self._watchdog.dump_stacks()
+        self._drain_metrics()
         with suppress(OSError):
             self._attempt.end(ExitRecord(State.FAILED, Reason.HANG, message))
         if self._placement.ranks > 1:
@@ -228,6 +229,7 @@ class Monitor:
         self._beat()
         if callbacks := self._run.stop_callbacks:
             callbacks.run(self._beat)
+        self._drain_metrics()
         status = 1
         if not self._asks_scheduler:
             # Rank 0 records why the job stopped, unless it has died. Any other status than 0 has
@@ -240,6 +242,10 @@ class Monitor:
                 end_stopped(self._run, self._attempt, self._job, self.out_of_time)
         self._abort("Stopped by a signal.", status)
 
+    def _drain_metrics(self) -> None:
+        if self._run.follower:
+            self._run.follower.drain()
+
     def _has_lost_a_rank(self) -> bool:
         if self._placement.ranks > 1 and self._run.stop.signal == SIGTERM:
             with suppress(BackendError):
@@ -249,6 +255,7 @@ class Monitor:
     def _abort(self, why: str, status: int = 1) -> NoReturn:
         """End the process from this thread, whatever the user's code is doing."""
         logger.error("%s", why)
+        self._drain_metrics()
         self._beat()
         with suppress(OSError, ValueError):
             sys.stdout.flush()

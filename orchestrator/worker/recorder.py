@@ -1,16 +1,23 @@
-"""Writing an attempt's step metrics and media, on rank 0."""
+"""Writing an attempt's steps, epochs, result and media, on rank 0."""
 
 import logging
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
-from ..experiment import steps
+from ..errors import UsageError
+from ..experiment import files, retries, steps
 from ..experiment.attempt import TRAIN, Attempt
+from ..experiment.history import Epoch
 from ..experiment.media import MediaWriter
-from ..experiment.steps import StepWriter
+from ..experiment.steps import MAX_STEP, StepWriter
+from .epochs import EpochLog, has_own_files
+from .event_records import Scalar
+from .returned import ResultLog
 
 logger = logging.getLogger(__name__)
 
@@ -21,16 +28,32 @@ class Recorder:
     """Writes to the attempt's folder, and syncs to the disk from a thread of its own.
 
     No fault in here stops the run: the first of each kind is logged, and no more.
+
+    Args:
+        attempt: The attempt that holds the claim. Its user's code must not have run yet.
+        folder: That of an earlier attempt, to record what that one was killed too early to.
     """
 
-    def __init__(self, attempt: Attempt) -> None:
+    def __init__(self, attempt: Attempt, folder: Path | None = None) -> None:
         self.attempt = attempt
+        self.folder = folder or attempt.folder
         self.last_step: int | None = None
         self.collectors: list[Callable[[], None]] = []
         """Each writes the steps that a solver has queued. The syncing thread calls them."""
         self._first_step: int | None = None
         self._steps: StepWriter | None = None
         self._media: MediaWriter | None = None
+        self._epochs: EpochLog | None = None
+        self._result = ResultLog(attempt, self.folder)
+        self._runs_solver = attempt.spec.entry.runs_solver
+        has_history = not self._runs_solver and (attempt.xp_folder / files.HISTORY).exists()
+        self._had_files = has_history and has_own_files(attempt.xp_folder)
+        self._is_linked = False
+        """The code writes the history through Dora's link."""
+        self._has_unwritten_epochs = False
+        # A solver's progress is its checkpoints.
+        self._notes_progress = not (self._runs_solver or folder)
+        self._has_new_step = False
         self._lock = threading.RLock()  # A preemption callback may log in the middle of a call.
         self._syncing = threading.Lock()
         self._closed = threading.Event()
@@ -49,6 +72,11 @@ class Recorder:
         """Whether step metrics are recorded, which they are only in training."""
         return self.attempt.spec.kind == TRAIN and self.is_open
 
+    @property
+    def awaits_solver(self) -> bool:
+        """Whether a solver has yet to say at which step it resumes."""
+        return self._runs_solver and self._first_step is None
+
     @contextmanager
     def guarded(self, what: str = "Step metrics") -> Iterator[None]:
         """Turn an error of the block into a warning, given once for each `what`."""
@@ -61,7 +89,7 @@ class Recorder:
                 logger.warning(
                     "%s can't be recorded in %s: %s. The run goes on, and this is said only once.",
                     what,
-                    self.attempt.folder,
+                    self.folder,
                     cause,
                 )
 
@@ -81,7 +109,7 @@ class Recorder:
     def _open_steps(self) -> None:
         # After a --clear, the folder at this path may be another worker's.
         if self._first_step is not None and self.is_open and not self.attempt.is_superseded():
-            self._steps = StepWriter(self.attempt.folder, self._first_step)
+            self._steps = StepWriter(self.folder, self._first_step)
 
     @contextmanager
     def writing(self) -> Iterator[StepWriter | None]:
@@ -97,11 +125,138 @@ class Recorder:
                     self._steps.flush()
 
     def write_step(self, step: int, metrics: Mapping[str, float]) -> None:
+        """Record a step of the user's own loop."""
         self.last_step = step
-        self.begin(step - 1)
+        self._write_step(step, metrics, first_step=step - 1)
+
+    def add_step(self, step: int, metrics: Mapping[str, float]) -> None:
+        """Record a step from another process, which says nothing of where a solver is."""
+        if metrics and self._runs_solver:
+            self._write_step(step, metrics, first_step=MAX_STEP)
+        elif metrics:
+            self.write_step(step, metrics)
+
+    def _write_step(self, step: int, metrics: Mapping[str, float], first_step: int) -> None:
+        self.begin(first_step)
         with self.writing() as writer:
             if writer:
                 writer.write(step, metrics)
+        self._note_step(step)
+
+    def add_scalars(self, scalars: Sequence[Scalar]) -> None:
+        """Record TensorBoard's points. Each tag's first says from where that tag is redone."""
+        if not scalars:
+            return
+        self.begin(MAX_STEP)
+        with self.writing() as writer:
+            if writer:
+                for tag, step, value, when in scalars:
+                    writer.write_point(step, tag, value, when)
+        self._note_step(max(scalar.step for scalar in scalars))
+
+    def logged_names(self) -> list[str]:
+        """Return the step metrics that came in any other way than from TensorBoard's files."""
+        with self._lock:
+            return list(self._steps.names) if self._steps else []
+
+    def logged_epochs(self) -> list[Epoch]:
+        """Return the history, if the attempt has added epochs to it."""
+        with self._lock:
+            return list(map(dict, self._epochs.history)) if self._epochs else []
+
+    @cached_property
+    def _furthest_step(self) -> int:
+        return steps.furthest_step(self.attempt.xp_folder, self.attempt.number - 1)
+
+    def _note_step(self, step: int) -> None:
+        if self._has_new_step or not self._notes_progress:
+            return
+        with self._lock, self.guarded("Progress"):
+            self._result.begin()
+            if step > self._furthest_step and not self.attempt.is_superseded():
+                self._has_new_step = True
+                retries.note_new_step(self.attempt)
+
+    def _epoch_log(self) -> EpochLog:
+        if self._epochs is None:
+            first_step = None if self._first_step == MAX_STEP else self._first_step
+            self._epochs = EpochLog(self.attempt, self._had_files, first_step)
+        return self._epochs
+
+    def add_epoch(self, metrics: Epoch, number: int | None) -> None:
+        """Add metrics to the history, which `flush` writes.
+
+        Raises:
+            UsageError: In a solver, whose history is part of its checkpoints.
+        """
+        if self._runs_solver:
+            raise UsageError(
+                "A solver's history holds what its stages return, so no epoch can be logged. "
+                "Return the metric from a stage, or log it as a step."
+            )
+        with self._lock, self.guarded("Epochs"):
+            if self._is_linked:
+                raise UsageError("the code also writes its history through Dora's link")
+            if metrics:
+                log = self._epoch_log()
+                if log.add(metrics, number) == log.length:
+                    self._end_epoch(log.length)
+                self._has_unwritten_epochs = True
+                self._mark_dirty()
+
+    def _end_epoch(self, epoch: int) -> None:
+        if self.last_step is not None:
+            with self.writing() as writer:
+                if writer:
+                    writer.end_epoch(epoch, self.last_step)
+
+    def linked_history(self, epochs: list[Epoch], follow_earlier: bool) -> list[Epoch]:
+        """Return the history for Dora's link to write, and leave that file to the link from now on.
+
+        Args:
+            epochs: Those that the link holds.
+            follow_earlier: Whether they are only this attempt's, and not the whole history.
+        """
+        if self._runs_solver or not self.takes_steps:
+            return epochs
+        with self._lock, self.guarded("Earlier attempts' epochs"):
+            self._is_linked, self._has_unwritten_epochs = True, False
+            if follow_earlier:
+                log = self._epoch_log()
+                log.replace_own(epochs)
+                self._end_epoch(log.length)
+                epochs = log.history
+        return epochs
+
+    def note_epochs(self, length: int) -> None:
+        """Count a history that was just written as progress, if it is longer than ever."""
+        with self._lock, self.guarded("Progress"):
+            if self._notes_progress and self.takes_steps:
+                self._result.begin()
+                retries.note_epoch(self.attempt, length)
+
+    def add_result(self, metrics: dict[str, Any]) -> bool:
+        """Add metrics to the result, which `flush` writes. Returns whether any value changed."""
+        with self._lock:
+            return self._result.add(metrics)
+
+    def write_returned(self, value: Any) -> None:
+        """Record what the user's code has returned."""
+        if value is not None and self.takes_steps:
+            with self._lock, self.guarded("The result"):
+                self._result.add_returned(value)
+            self.flush()
+
+    def flush(self) -> None:
+        """Write the history and the result, if they have changed. A failure is tried again."""
+        with self._lock:
+            if self._epochs and self._has_unwritten_epochs:
+                with self.guarded("Epochs"):
+                    self._epochs.write()
+                    self._has_unwritten_epochs = False
+                    self.note_epochs(self._epochs.length)
+            with self.guarded("The result"):
+                self._result.write()
 
     def inherit(
         self, xp_folder: Path, last_attempt: float, last_step: int, progressed: Callable[[], None]
@@ -137,6 +292,7 @@ class Recorder:
             for collect in self.collectors:
                 with self.guarded():
                     collect()
+            self.flush()
             if not (self._is_dirty or (self._steps and self._steps.waiting)):
                 return
             with self._lock, self.guarded():

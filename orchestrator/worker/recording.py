@@ -1,17 +1,75 @@
-"""Logging from a project's own `main`. Outside a job, and on any rank but 0, it does nothing."""
+"""Logging from the user's code. Outside a job, and on any rank but 0, it does nothing.
 
+A process that the worker has started, such as a command's, has no run. It appends its steps and
+epochs to `$ORCH_METRICS`, and imports little to do so.
+"""
+
+import functools
+import json
+import os
+import sys
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..errors import UsageError, did_you_mean
-from .context import current_run
-from .loggable import checked_name, checked_step, flat_metrics, text_bytes
-from .recorder import Recorder
+from ..text import say
+from .loggable import (
+    as_whole,
+    checked_epoch,
+    checked_name,
+    checked_step,
+    flat_metrics,
+    nested_metrics,
+    text_bytes,
+)
+
+if TYPE_CHECKING:
+    from .context import Run
+    from .recorder import Recorder
+
+METRICS_VARIABLE = "ORCH_METRICS"
+_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "NODE_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
 
 
-def _recorder() -> Recorder | None:
-    run = current_run()
+def _current_run() -> "Run | None":
+    context = sys.modules.get(f"{__package__}.context")
+    return context.current_run() if context else None
+
+
+def _recorder() -> "Recorder | None":
+    run = _current_run()
     return run.recorder if run and run.recorder and run.recorder.is_open else None
+
+
+def _is_first_rank() -> bool:
+    """Whether this is rank 0 by torch's count, or else by that of every launcher around it."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank() == 0
+    return all(os.environ.get(name, "0") in ("0", "-1", "") for name in _RANK_VARIABLES)
+
+
+def _appends_lines() -> bool:
+    """Whether a process that has no recorder logs through `$ORCH_METRICS`."""
+    run = _current_run()
+    is_only_looking = run is not None and run.attempt is None
+    return bool(os.environ.get(METRICS_VARIABLE)) and not is_only_looking and _is_first_rank()
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    say(f"warning: {message}")
+
+
+def _append_line(position: dict[str, int | None], metrics: dict[str, Any]) -> None:
+    """Write a step's or an epoch's line in one call, so that no other writer's gets into it."""
+    row = {"step_" if name == "step" else name: value for name, value in metrics.items()}
+    path = os.environ[METRICS_VARIABLE]
+    try:
+        with open(path, "ab", buffering=0) as file:
+            file.write(f"{json.dumps(position | row)}\n".encode())
+    except OSError as error:
+        _warn_once(f"Metrics can't be written to {path}: {error.strerror}. The run goes on.")
 
 
 def log_step(step: int, metrics: Mapping[str, Any]) -> None:
@@ -30,6 +88,8 @@ def log_step(step: int, metrics: Mapping[str, Any]) -> None:
     recorder = _recorder()
     if recorder and recorder.takes_steps:
         recorder.write_step(checked_step(step, "step"), flat_metrics(metrics))
+    elif not recorder and _appends_lines():
+        _append_line({"step": checked_step(step, "step")}, flat_metrics(metrics))
 
 
 def log_epoch(metrics: Mapping[str, Any], *, epoch: int | None = None) -> None:
@@ -40,12 +100,24 @@ def log_epoch(metrics: Mapping[str, Any], *, epoch: int | None = None) -> None:
 
     Args:
         metrics: Numbers or one-element tensors by stage and name, as in `{"valid": {"loss": 0.5}}`.
-        epoch: The epoch's number, counted from 0 or from 1. Without it, orch has to infer where a
-            requeued job resumed.
+        epoch: The epoch's number, counted from 0 or from 1. It may also be in `metrics`. Without
+            it, orch has to infer where a requeued job resumed.
 
     Raises:
-        UsageError: If the epoch or a metric is of another kind.
+        UsageError: If the epoch or a metric is of another kind, or the code is a solver's.
     """
+    recorder = _recorder()
+    if not (recorder.takes_steps if recorder else _appends_lines()):
+        return
+    checked = nested_metrics(metrics)
+    if "epoch" in checked:
+        named = checked.pop("epoch")
+        epoch = as_whole(named) if epoch is None else epoch
+    if recorder:
+        recorder.add_epoch(checked, checked_epoch(epoch))
+        recorder.flush()
+    else:
+        _append_line({"epoch": checked_epoch(epoch)}, checked)
 
 
 def _log_media(

@@ -1,6 +1,5 @@
 """Runners: importing and calling the user's code in a job, with a class for each kind of entry."""
 
-import os
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -18,7 +17,6 @@ from .context import Run, entered
 from .hydra_job import Task
 from .loading import hydra_job_of, load_object, runtime_config, typed_config
 from .output import noting_basic_configs
-from .recorder import Recorder
 from .signals import Stopped
 from .stopping import raise_if_stopped
 
@@ -50,19 +48,18 @@ class EntryRunner:
     def run(self, config: Config, run: Run) -> None:
         """Call the code as part of this run, and then whatever it has left to do at the end."""
         with entered(run), ExitStack() as stack:
-            if run.attempt and int(os.environ.get("RANK", 0)) == 0:
-                run.recorder = Recorder(run.attempt)
-                stack.callback(run.recorder.close)
             self.guard(stack, run)
             call = self.prepare(stack, config, run)
             try:
-                _call_unless_stopped(call, run)
+                returned = _call_unless_stopped(call, run)
             except (Stopped, SystemExit) as error:
                 if run.conclude:
                     run.conclude(isinstance(error, Stopped))
                 raise
             if run.conclude:
                 run.conclude(False)
+            if run.recorder:
+                run.recorder.write_returned(returned)
             if run.afterwards:
                 # It reports no progress, and has nothing to save.
                 run.hang_seconds = None

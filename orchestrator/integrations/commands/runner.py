@@ -14,7 +14,6 @@ from ...backends.registry import get_running_job
 from ...experiment.config import Config
 from ...experiment.entries import Entry, ProgramEntry
 from ...experiment.reasons import Reason
-from ...experiment.retries import note_commit
 from ...text import masked, printable, shorten, without_colours
 from ...util import records
 from ...worker.context import Run
@@ -31,7 +30,6 @@ from .values import words_in
 logger = logging.getLogger("orchestrator.worker")
 
 TICK_SECONDS = 0.1
-PROGRESS_SECONDS = 10.0
 SIGNAL_SECONDS = 0.25
 """A scheduler signals each of a job's processes. The command may end before the worker's turn."""
 TAIL_LINES = 15
@@ -109,7 +107,6 @@ class _Copy:
         with self._start() as command:
             status = self._wait(command)
             deadline = self._stop(command) if self._run.stop.requested else None
-        self._note_progress()
         if deadline is not None:
             self._end_stopped(deadline)
         if status:
@@ -156,21 +153,12 @@ class _Copy:
 
     def _wait(self, command: CommandProcesses) -> int | None:
         """The command's exit status, or None once a stop is requested."""
-        last_note = time.monotonic()
         while not self._run.stop.requested:
             status = command.wait(TICK_SECONDS)
             if status is not None:
                 time.sleep(SIGNAL_SECONDS)
                 return status
-            if time.monotonic() - last_note > PROGRESS_SECONDS:
-                last_note = time.monotonic()
-                self._note_progress()
         return None
-
-    def _note_progress(self) -> None:
-        """Count a step that no earlier attempt reached as progress, wherever the command saves."""
-        if self._rank == 0 and (step := self._run.report.get("step")):
-            note_commit(self._attempt, step)
 
     def _stop_deadline(self) -> float:
         """When to kill the command."""

@@ -41,7 +41,7 @@ class MetricChange:
 
     name: str
     unit: str
-    """epoch or step."""
+    """epoch, step, or result for a metric that has only one value."""
     last: Pair
     mode: str | None = None
     """min or max, where it is known which is better."""
@@ -72,6 +72,7 @@ def compare_metrics(a: Status, b: Status) -> tuple[list[MetricChange], list[str]
         for name in by_side["a"] | by_side["b"]:
             sides = {side: metrics[name] for side, metrics in by_side.items() if name in metrics}
             changes.append(_compare(name, unit, sides, mode_of(name, goals)))
+    changes += _results(statuses)
     changes += _evaluations(statuses, notes)
 
     for side, status in statuses.items():
@@ -119,6 +120,15 @@ def _compare(name: str, unit: str, sides: dict[str, Points], mode: str | None) -
     if len(set(last.values())) == 2 and (shared := sides["a"].keys() & sides["b"].keys()):
         change.level = pair_at(dict.fromkeys("ab", max(shared)))
     return change
+
+
+def _results(statuses: dict[str, Status]) -> list[MetricChange]:
+    """Compare what the XPs' code returned. Each is one number, of no epoch or step."""
+    pairs: dict[str, Pair] = defaultdict(Pair)
+    for side, status in statuses.items():
+        for name, value in flatten(status.result).items():
+            pairs[name].values[side] = value
+    return [MetricChange(name, "result", pair) for name, pair in pairs.items()]
 
 
 def _evaluations(statuses: dict[str, Status], notes: list[str]) -> list[MetricChange]:

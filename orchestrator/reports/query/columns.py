@@ -7,10 +7,12 @@ from itertools import islice
 from ...experiment.config import is_excluded
 from ...experiment.frozen_config import FlatConfig
 from ...experiment.history import is_number
+from ..goals import main_step_metrics
 from .fields import SAMPLE, Field, Fields
-from .rows import STEP, Row
+from .rows import Row
 
 MAX_METRICS = 6
+MAX_STEP_METRICS = 4
 _MINOR_METRICS = ("epoch", "duration", "lr", "step")
 
 
@@ -97,25 +99,34 @@ def _is_minor(name: str) -> bool:
 
 
 def main_metrics(rows: Sequence[Row], fields: Fields) -> list[Field]:
-    """Return a few metrics of training, validation's before others, and a few of `orch eval`."""
+    """Return a few metrics each of epochs, of steps, of results and of `orch eval`.
+
+    Of epochs, validation's are taken before others. Steps are of the XPs that have no epochs.
+    """
+    measured = list(islice((row for row in rows if row.metrics), SAMPLE))
+    of_epochs = dict.fromkeys(
+        name for row in measured for name, value in row.summary.metrics.items() if is_number(value)
+    )
     names = [
         name
-        for name in _metric_names(rows)
+        for name in of_epochs
         if not (_is_minor(name) or name.startswith("generate.") or _repeats_valid(rows, name))
     ]
     kept = sorted(names, key=lambda name: name.startswith("train."))[:MAX_METRICS]
-    of_training = [fields.metric(name) for name in names if name in kept]
-    return of_training + [fields[name] for name in _evaluation_names(rows)]
+    of_results = list(dict.fromkeys(name for row in measured for name in row.summary.result))
+    shown = [
+        *(name for name in names if name in kept),
+        *_step_names(rows)[:MAX_STEP_METRICS],
+        *of_results[:MAX_METRICS],
+    ]
+    return [*map(fields.metric, shown), *(fields[name] for name in _evaluation_names(rows))]
 
 
-def _metric_names(rows: Sequence[Row]) -> list[str]:
-    measured = islice((row for row in rows if row.metrics), SAMPLE)
-    names = [name for row in measured for name, value in row.metrics.items() if is_number(value)]
-    if not names:  # No epoch has ended, or the project logs only steps.
-        names = [name for row in rows[:SAMPLE] for name in row.last_step]
-        if f"{STEP}loss" in names:
-            return [f"{STEP}loss"]
-    return list(dict.fromkeys(names))
+def _step_names(rows: Sequence[Row]) -> list[str]:
+    """Return the main step metrics of the XPs that have no epochs, by the oldest and the newest."""
+    ends = [*rows[:SAMPLE], *rows[SAMPLE:][-SAMPLE:]]
+    names = (name for row in ends if not row.summary.epochs for name in row.last_step)
+    return main_step_metrics(dict.fromkeys(names))
 
 
 def _evaluation_names(rows: Sequence[Row]) -> list[str]:

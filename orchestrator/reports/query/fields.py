@@ -118,8 +118,9 @@ class Fields:
         if self.sorted_by:  # To list the worst XPs first is not to ask for the worst epoch of each.
             metric, direction = self.sorted_by
             return metric, mode_of(metric) or direction
+        measured = islice((row for row in self.rows if row.summary.metrics), SAMPLE)
         names = sorted(
-            self._metric_names,
+            dict.fromkeys(name for row in measured for name in row.summary.metrics),
             key=lambda name: ("valid" not in name, "train" in name, "loss" not in name),
         )
         if "valid.loss" not in names:
@@ -138,12 +139,26 @@ class Fields:
             )
         return row.best_epoch(self._default_goal)
 
+    def _best_of_steps(self, row: Row, key: str) -> Any:
+        """Without epochs there is no best one, so each step metric has its own best value."""
+        mode = mode_of(key)
+        if mode is None or row.summary.epochs or not row.last_step:
+            return row.newest(key)
+        extreme = "highest" if mode == "max" else "lowest"
+        self.note(f"In XPs without epochs, {key} is the {extreme} of all steps.")
+        return row.extreme(key, mode)
+
     def _fact(self, name: str) -> Field | None:
         facts = _FACTS | {
             "grid": lambda row: self._grids_by_sig.get(row.sig, []),
             "best_epoch": lambda row: self._best_epoch(row)[0],
         }
         return Field(name, FACT, facts[name], name) if name in facts else None
+
+    def is_result(self, key: str) -> bool:
+        """Whether a metric is of the XPs' results, and so of no epoch."""
+        having = next((row for row in self.rows if key in row.metrics), None)
+        return having is not None and key in having.summary.result
 
     def is_evaluation(self, key: str) -> bool:
         """Whether a metric is of `orch eval`. A solver's own stage may be called `eval` too."""
@@ -181,7 +196,11 @@ class Fields:
         def read(row: Row) -> Any:
             if which in ("min", "max"):
                 return row.extreme(key, which)
-            return self._best_epoch(row)[1].get(key, ABSENT) if is_of_best else row.newest(key)
+            if is_of_best and key not in row.summary.result:
+                return self._best_epoch(row)[1].get(key, ABSENT)
+            if which == "metric" and self.best and is_of_steps:
+                return self._best_of_steps(row, key)
+            return row.newest(key)
 
         return Field(name or (f"metric.{key}" if key in FACTS else key), METRIC, read, key)
 

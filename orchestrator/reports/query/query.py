@@ -134,7 +134,7 @@ class Selection:
     def _is_of_epochs(self, field: Field) -> bool:
         if field.kind != METRIC or field.key.startswith(STEP):
             return False
-        return not self.fields.is_evaluation(field.key)
+        return not (self.fields.is_evaluation(field.key) or self.fields.is_result(field.key))
 
     def _sorted_field(self, name: str) -> Field:
         """Means are also sorted by `valid.loss.std`, but a metric's own name may end so too."""

@@ -3,6 +3,7 @@
 import re
 import time
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 from ...errors import RecordError
@@ -171,10 +172,11 @@ class Row:
             return HistorySummary(0, history.newest(self._history()))
         return self.xp.summary()
 
-    @property
+    @cached_property
     def metrics(self) -> dict[str, Any]:
-        """Each stage's newest metrics, by dotted name."""
-        return self.summary.metrics
+        """Each stage's newest metrics and those of the result, by dotted name."""
+        summary = self.summary
+        return {**summary.metrics, **summary.result} if summary.result else summary.metrics
 
     @_read_once[dict[str, Any]]({})
     def evaluations(self) -> dict[str, Any]:
@@ -183,13 +185,11 @@ class Row:
 
     @_read_once[dict[str, Any]]({})
     def last_step(self) -> dict[str, Any]:
-        """The newest value of each step metric that is among the last few steps."""
-        latest_number = self.brief.attempt[0] if self.brief.attempt else 0
-        for number in range(latest_number, 0, -1):
-            if recent := steps.recent_steps(self.xp.attempt_folder(self.brief.kind, number)):
-                values = {key: value for step in recent for key, value in step.items()}
-                return {f"{STEP}{key}": value for key, value in values.items() if key != "time"}
-        return {}
+        """The newest value of each step metric. One that is seldom logged may be missing."""
+        if self.brief.kind != TRAIN or not self.brief.attempt:
+            return {}
+        newest = steps.newest_steps(self.xp.folder, self.brief.attempt[0])
+        return {f"{STEP}{name}": value for name, value in newest.items()}
 
     @property
     def step(self) -> int:

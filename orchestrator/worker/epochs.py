@@ -1,0 +1,241 @@
+"""The history of code that logs an epoch at a time, and keeps none of it across a requeue."""
+
+import copy
+import json
+import logging
+import math
+import os
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from ..errors import RecordError
+from ..experiment import files, steps
+from ..experiment.attempt import Attempt, has_completed
+from ..experiment.history import Epoch, flatten, is_finite, merged, read_history
+from ..text import count
+from ..util import records
+from . import fence
+
+logger = logging.getLogger(__name__)
+
+_TIMING = re.compile(r"duration|time|elapsed|sec(ond)?s?\b|speed|throughput|memory", re.IGNORECASE)
+_NO_STATE = re.compile(r"^\.|tfevents|\.(log(\.\d+)?|out|err|yaml|py)$|^rendezvous\.txt$")
+"""The names of files that no code resumes from."""
+_NOT_THE_CODES = files.BOOKKEEPING | {files.HISTORY, files.EVALUATIONS, "submitit"}
+_NOT_THE_CODES |= {files.DORA_JOB, files.DORA_JOB_PICKLE}
+
+_Numbers = dict[str, float]
+
+
+def has_own_files(xp_folder: Path) -> bool:
+    """Whether the user's code has left any file in an XP's folder that it could resume from."""
+    for top, folders, names in os.walk(xp_folder):
+        skipped = _NOT_THE_CODES if top == str(xp_folder) else frozenset()
+        folders[:] = [name for name in folders if not (name in skipped or name.startswith("."))]
+        if any(not (name in skipped or _NO_STATE.search(name)) for name in names):
+            return True
+    return False
+
+
+def _numbers(epoch: Any) -> _Numbers:
+    """Return those of an epoch's metrics that would be the same if it were done again."""
+    metrics = flatten(epoch) if isinstance(epoch, dict) else {}
+    return {
+        name: value
+        for name, value in metrics.items()
+        if is_finite(value) and not _TIMING.search(name)
+    }
+
+
+def _repeats(new: _Numbers, old: _Numbers) -> bool:
+    return bool(new) and new.items() <= old.items()
+
+
+def _distance(new: _Numbers, old: _Numbers) -> float:
+    """Return the mean of the relative differences of the metrics that both have."""
+    pairs = [(new[name], old[name]) for name in new.keys() & old.keys()]
+    differences = [abs(a - b) / ((abs(a) + abs(b)) or 1) for a, b in pairs]
+    return sum(differences) / len(differences) if differences else math.inf
+
+
+class _Resumption:
+    """Infers how many earlier epochs an attempt goes on from, where its epochs have no numbers.
+
+    Epochs are dropped only on evidence that they are done again. docs/logging.md lists the rules.
+    """
+
+    def __init__(self, attempt: Attempt, earlier: list[Epoch], had_files: bool) -> None:
+        self._attempt = attempt
+        self._earlier = list(map(_numbers, earlier))
+        self._had_files = had_files
+
+    def kept(self, own: list[Epoch], first_step: int | None) -> tuple[int, str | None]:
+        """Return how many earlier epochs come before the attempt's own, and what shows that."""
+        if first_step is not None and self._epoch_ends:
+            return sum(end <= first_step for end in self._epoch_ends), "its first step"
+        place = self._place_of_repeat(own)
+        if place is not None:
+            return place, "equal metrics"
+        if self._has_started_over(_numbers(own[0])):
+            return 0, "the XP's files and metrics"
+        return len(self._earlier), None
+
+    @cached_property
+    def _epoch_ends(self) -> list[int]:
+        """The last step of each earlier epoch. Empty unless the code counts steps across epochs."""
+        with suppress(RecordError, KeyError):
+            by_epoch = steps.epoch_ends(self._attempt.xp_folder, self._attempt.number - 1)
+            ends = [by_epoch[epoch + 1] for epoch in range(len(self._earlier))]
+            if len(ends) > 1 and all(a < b for a, b in pairwise(ends)):
+                return ends
+        return []
+
+    @cached_property
+    def _are_distinct(self) -> bool:
+        return len({repr(numbers) for numbers in self._earlier}) == len(self._earlier)
+
+    def _place_of_repeat(self, own: list[Epoch]) -> int | None:
+        """Return the index from which the attempt's own epochs repeat the earlier ones exactly."""
+        if not self._are_distinct:  # Then equal metrics may well be those of another epoch.
+            return None
+        first = _numbers(own[0])
+        places = [place for place, old in enumerate(self._earlier) if _repeats(first, old)]
+        if len(places) != 1:
+            return None
+        repeats = map(_repeats, map(_numbers, own), self._earlier[places[0] :])
+        return places[0] if places[0] == 0 or all(repeats) else None
+
+    @cached_property
+    def _follows_completion(self) -> bool:
+        return has_completed(self._attempt.folder.with_name(str(self._attempt.number - 1)))
+
+    def _has_started_over(self, first: _Numbers) -> bool:
+        """Whether two of three signs agree. Any one alone is also seen in code that resumes."""
+        to_first, to_last = (_distance(first, self._earlier[place]) for place in (0, -1))
+        return sum([not self._had_files, self._follows_completion, to_first < to_last]) >= 2
+
+
+@dataclass
+class _Numbering:
+    first_number: int
+    """The number that the code gives the history's first epoch, which is 0 or 1."""
+
+
+class EpochLog:
+    """An XP's history as an attempt adds to it.
+
+    Args:
+        attempt: The attempt that holds the claim.
+        had_files: What `has_own_files` said before the user's code ran.
+        first_step: The step that the attempt resumed after, if it has logged any by now.
+    """
+
+    def __init__(self, attempt: Attempt, had_files: bool, first_step: int | None) -> None:
+        self._attempt = attempt
+        self._first_step = first_step
+        self._earlier: list[Epoch] = []
+        self._stored: _Numbering | None = None
+        with suppress(RecordError):
+            self._earlier = read_history(attempt.xp_folder)
+            self._stored = files.read(attempt.xp_folder, files.NUMBERING, _Numbering)
+        self._first_number = self._stored.first_number if self._stored and self._earlier else None
+        self._resumption = _Resumption(attempt, self._earlier, had_files)
+        self._kept: int | None = None
+        """How many of the earlier epochs come before `_own`."""
+        self._own: list[Epoch] = []
+        self._is_numbered = False
+        self._touched: set[tuple[int, str]] = set()
+        """The stages that this attempt has logged, with the indices of their epochs in `_own`."""
+
+    @property
+    def history(self) -> list[Epoch]:
+        return self._earlier[: self._kept] + self._own
+
+    @property
+    def length(self) -> int:
+        """The number of epochs, once the attempt has added any."""
+        return (self._kept or 0) + len(self._own)
+
+    def add(self, metrics: Epoch, number: int | None) -> int:
+        """Add metrics to the epoch with this number, or to the next. Return its place from 1."""
+        index = self._next_index(metrics) if number is None else self._index_of(number)
+        self._own += [{} for _ in range(index + 1 - len(self._own))]
+        epoch = self._own[index]
+        for stage, values in metrics.items():
+            if (index, stage) not in self._touched:
+                self._touched.add((index, stage))
+                epoch.pop(stage, None)
+            epoch |= merged(epoch, {stage: values})
+        if not self._is_numbered:
+            self._infer_kept()
+        return (self._kept or 0) + index + 1
+
+    def replace_own(self, epochs: list[Epoch]) -> None:
+        """Set all the epochs that the attempt has logged, of which there must be some."""
+        self._own = list(epochs)
+        self._infer_kept()
+
+    def _next_index(self, metrics: Epoch) -> int:
+        """Metrics that the last epoch lacks, such as another stage's, belong to that epoch."""
+        is_of_last = self._own and flatten(metrics).keys().isdisjoint(flatten(self._own[-1]))
+        return len(self._own) - 1 if is_of_last else len(self._own)
+
+    def _index_of(self, number: int) -> int:
+        is_first_call = not self._own
+        if not self._is_numbered:
+            self._is_numbered = True
+            self._touched = {(index + (self._kept or 0), stage) for index, stage in self._touched}
+            self._own, self._kept = copy.deepcopy(self.history), 0
+        if self._first_number is None:
+            self._first_number = int(number > len(self._own))
+        if number < self._first_number:  # Epoch 0 has come after epoch 1.
+            self._first_number = 0
+            self._own.insert(0, {})
+            self._touched = {(index + 1, stage) for index, stage in self._touched}
+        index = number - self._first_number
+        if is_first_call:
+            # Its other stages stay, since code may only validate again what it has resumed from.
+            starts_over = index == 0 and len(self._own) > 1
+            del self._own[0 if starts_over else index + 1 :]
+        return index
+
+    def _infer_kept(self) -> None:
+        earlier = len(self._earlier)
+        if not earlier:
+            self._kept = 0
+            return
+        kept, evidence = self._resumption.kept(self._own, self._first_step)
+        if kept == self._kept:
+            return
+        self._kept = kept
+        if kept < earlier:
+            path = self._attempt.folder / files.HISTORY_BEFORE
+            with suppress(OSError):
+                if not self._attempt.is_superseded():
+                    records.write_text(path, json.dumps(self._earlier))
+            logger.info(
+                "By %s, this attempt goes on after %s of %s. The history as it was is in %s.",
+                *(evidence, kept, count(earlier, "earlier epoch"), path),
+            )
+        elif evidence is None:
+            logger.warning(
+                "This attempt's epochs are added after %s, since nothing shows that it does any "
+                "again. To leave no doubt, call orchestrator.log_epoch(metrics, epoch=NUMBER).",
+                count(earlier, "earlier epoch"),
+            )
+
+    def write(self) -> None:
+        """Store the history. Raises `OrchError` if the attempt is superseded."""
+        if self._first_number is not None and _Numbering(self._first_number) != self._stored:
+            fence.require_claim(self._attempt)
+            numbering = _Numbering(self._first_number)
+            records.write(self._attempt.xp_folder / files.NUMBERING, numbering)
+            self._stored = numbering
+        path = self._attempt.xp_folder / files.HISTORY
+        with fence.replacing(self._attempt, path, "w") as file:
+            file.write(json.dumps(self.history))
