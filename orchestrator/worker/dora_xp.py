@@ -30,11 +30,13 @@ class FencedLink(dora.Link):
         self.attempt = attempt
         self._is_held_back = False
         self._has_unwritten = False
-        self._has_only_pushed = False
+        self._is_whole = False
+        """The code has loaded or set the history, so that no earlier epochs go before it."""
+        self._has_pushed = False
 
     def load(self) -> None:
         super().load()
-        self._has_only_pushed = False
+        self._is_whole = True
 
     def update_history(self, history: list[dict]) -> None:
         plain = jsonable(history)
@@ -44,12 +46,14 @@ class FencedLink(dora.Link):
                 f"not a {type(history).__name__}."
             )
         self.history[:] = plain
-        self._has_only_pushed = False
+        self._is_whole = True
         self._write()
 
     def push_metrics(self, metrics: dict) -> None:
-        if not self.history:  # flashy's commit holds back, and takes its epoch from `history`.
-            self._has_only_pushed = not self._is_held_back
+        is_restored = bool(self.history) and not self._has_pushed
+        # flashy's commit holds back, and its solver takes the epoch from `history`.
+        self._is_whole |= is_restored or self._is_held_back
+        self._has_pushed = True
         self.history.append(jsonable(metrics))
         self._write()
 
@@ -82,7 +86,7 @@ class FencedLink(dora.Link):
         run, history = current_run(), jsonable(self.history)
         recorder = run.recorder if run and self.attempt else None
         if recorder:
-            history = recorder.linked_history(history, self._has_only_pushed and bool(history))
+            history = recorder.linked_history(history, self._has_pushed and not self._is_whole)
         text = json.dumps(history, indent=2)
         if self.attempt is None:
             records.write_text(self.history_file, text)

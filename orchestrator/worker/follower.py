@@ -188,8 +188,9 @@ class Follower:
         self._sources = _Sources(self._recorder, _Cursors(events=dataclasses.asdict(cursor)))
         with self._recorder.guarded(f"The lines of ${METRICS_VARIABLE}"):
             if not self._attempt.is_superseded():
-                (self._attempt.folder / files.METRIC_LINES).touch()
                 self._sources.store()
+                # This file also tells the next attempt that this one's files were followed.
+                (self._attempt.folder / files.METRIC_LINES).touch()
         event_writers.note_writers(stack, self._writers.append)
         event_writers.note_flashy_folders(stack, self._ignore_folder)
         threading.Thread(target=self._keep_polling, name="orch-follower", daemon=True).start()

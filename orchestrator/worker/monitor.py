@@ -16,7 +16,6 @@ from ..backends.running import SUPERVISOR, Placement, RunningJob
 from ..errors import BackendError, RecordError
 from ..experiment.attempt import HEARTBEAT_SECONDS, Attempt, ExitRecord, Heartbeat
 from ..experiment.reasons import Reason
-from ..experiment.retries import note_commit
 from ..experiment.state import State
 from ..util import processes, records
 from .context import Run
@@ -72,7 +71,6 @@ class Monitor:
         self._supervisor = json.loads(os.environ.get(SUPERVISOR, "null"))
         self._stop_time = math.inf
         self._stop_deadline: float | None = None
-        self._last_progress_note = -math.inf
         self._last_poll = -math.inf
         self._flags_at_last_poll = (False, run.hang_seconds)
         self._last_report: dict[str, object] | None = None
@@ -94,7 +92,6 @@ class Monitor:
         self._finished.set()
         self._thread.join()
         self._watchdog.close()
-        self._note_progress()
         self._beat()
 
     def _watch(self) -> None:
@@ -140,13 +137,6 @@ class Monitor:
         )
         return False
 
-    def _note_progress(self) -> None:
-        """Count a new furthest step as progress, for code that saves when it is told to stop."""
-        self._last_progress_note = time.monotonic()
-        step = self._run.report.get("step")
-        if self._placement.rank == 0 and self._run.stopper and step:
-            note_commit(self._attempt, step)
-
     def _beat(self) -> None:
         if self._placement.rank != 0:
             return
@@ -174,8 +164,6 @@ class Monitor:
         is_old = self._heartbeat.age_seconds > HEARTBEAT_SECONDS
         if is_old or self._run.report != self._last_report:
             self._beat()
-        if time.monotonic() - self._last_progress_note > HEARTBEAT_SECONDS:
-            self._note_progress()
 
     def _ask_stop_time(self) -> None:
         if self._placement.rank != 0 and not self._run.stop.warned:

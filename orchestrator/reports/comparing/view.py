@@ -96,7 +96,7 @@ def _metric_row(name: str, which: str, pair: Pair, unit: str | None = None) -> l
 def _metric_rows(metric: MetricChange) -> list[list[str]]:
     is_uneven = len(set(metric.last.at.values())) > 1
     last_is_best = metric.best is not None and metric.best.at == metric.last.at
-    which = "last, best" if last_is_best else "last"
+    which = "last, best" if last_is_best else "last" if metric.last.at else ""
     rows = [_metric_row(metric.name, which, metric.last, metric.unit if is_uneven else None)]
     if metric.level:
         rows.append(_metric_row("", f"{metric.unit} {metric.level.at['a']}", metric.level))

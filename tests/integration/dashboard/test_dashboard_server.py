@@ -424,3 +424,17 @@ def test_many_points_send_a_bounded_amount_and_keep_a_spike(shelf, client):
     assert line["x"][line["y"].index(9)] == 65_432
     [line] = client.json("curves", zoom="step.loss:65000~66000")["charts"][0]["lines"]
     assert line["x"] == list(range(65_000, 66_001))
+
+
+def test_an_xp_with_only_step_metrics_has_them_in_every_answer(shelf, client):
+    xp = shelf.add()
+    log_steps(xp, [3.0, 2.0, 1.5], "train/loss")
+    table = client.json("table", sort="step.train/loss")
+    names = [heading["name"] for heading in table["headings"]]
+    assert table["rows"][0]["cells"][names.index("step.train/loss")] == 1.5
+    assert table["choices"]["Metrics"] == ["step.train/loss"]
+    assert client.json("parallel")["metric"] == "step.train/loss"
+    [chart] = client.json("curves")["charts"]
+    assert (chart["name"], chart["lines"][0]["y"]) == ("step.train/loss", [3, 2, 1.5])
+    overview = client.json("overview", sig=xp.sig)
+    assert (overview["step"], overview["metrics"]) == (3, [["step.train/loss", 1.5]])
