@@ -3,10 +3,6 @@
 A file's header has the step that its attempt resumed after, and how long the earlier attempts'
 files were then. Readers drop what a later attempt superseded. So whatever a worker writes after
 it was given up for dead is never read, and no lock is needed.
-
-Among the steps there are three other kinds of row. `ended_epoch` says at which step an epoch ended.
-`redone` drops one metric's earlier points after a step, for metrics that count steps in their own
-ways. `newest` has each metric's last point, so that a table reads only the end of one file.
 """
 
 import math
@@ -17,29 +13,29 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from ..errors import RecordError
 from ..util import records
 from . import files, journal
 from .journal import Journal, Row
 from .series import Series, fits_a_float, series_by_metric
+from .step_rows import (
+    MAX_STEP,
+    MAX_TAIL_BYTES,
+    Newest,
+    is_epoch_end,
+    is_redone,
+    is_step,
+    newest_in,
+    newest_points,
+    note_newest,
+    read_header,
+)
 
-MAX_STEP = 2**63 - 1
-"""As a `first_step`, it supersedes nothing: each metric's own first step does that."""
-
-_MAX_NEWEST = 1000
 _NEWEST_EVERY_ROWS = 50
-_NEWEST_START = b'\n{"newest":'
-_FIRST_TAIL_BYTES = 1 << 12
-_OLD_TAIL_BYTES = 1 << 16
-"""How much is read of a file that has no rows of the newest points."""
 _FLUSH_BYTES = 1 << 16
-_MAX_TAIL_BYTES = 16 << 20
 _MAX_HOLES = 16
-
-_Newest = dict[str, Any]
-"""The step and the value of each metric's last point."""
 
 
 def _training_folders(attempts: Path) -> list[Path]:
@@ -61,7 +57,10 @@ def _sizes_before(attempt_folder: Path) -> dict[str, int]:
 
 
 class StepWriter(Journal):
-    """Writes the steps of an attempt. They supersede earlier attempts' after `first_step`."""
+    """Writes the steps of an attempt. They supersede earlier attempts' after `first_step`.
+
+    If that is `MAX_STEP`, each metric's own first step supersedes only that metric's.
+    """
 
     def __init__(self, attempt_folder: Path, first_step: int) -> None:
         sizes = _sizes_before(attempt_folder)
@@ -72,11 +71,11 @@ class StepWriter(Journal):
         self._is_by_metric = first_step == MAX_STEP
         self._has_earlier = any(sizes.values())
         self._begun: set[str] = set()
-        self._newest: _Newest = {}
+        self._newest: Newest = {}
         self._rows_since_newest = 0
         if attempt_folder.name.isdigit():
             with suppress(RecordError):
-                points = _newest_points(attempt_folder.parent.parent, int(attempt_folder.name))
+                points = newest_points(attempt_folder.parent.parent, int(attempt_folder.name))
                 self._newest = {name: at for name, at in points.items() if at[0] <= first_step}
         self._add_newest()
         with suppress(OSError):  # The next flush tries again, and tells.
@@ -84,7 +83,7 @@ class StepWriter(Journal):
 
     def add(self, row: Row) -> None:
         super().add(row)
-        _note_newest(self._newest, row)
+        note_newest(self._newest, row)
         self._rows_since_newest += 1
         if self._rows_since_newest >= max(_NEWEST_EVERY_ROWS, len(self._newest)):
             self._add_newest()
@@ -142,22 +141,6 @@ class Span:
     """The offset at which the part ends."""
 
 
-def _is_step(row: Row) -> bool:
-    step, when = row.get("step"), row.get("time")
-    has_step = isinstance(step, int) and abs(step) <= MAX_STEP
-    return has_step and isinstance(when, (int, float)) and abs(when) < 1e18
-
-
-def _header(file: IO[bytes], path: Path) -> Row | None:
-    """Return a file's header. If that is damaged, the first whole step tells where it began."""
-    header = journal.header(file, path)
-    if header and isinstance(header.get("first_step"), int):
-        return header
-    for row in filter(_is_step, journal.rows(file)):
-        return {"id": row["time"], "first_step": row["step"] - 1}
-    return None
-
-
 def spans(xp_folder: Path, last_attempt: float = math.inf) -> list[Span]:
     """Return the spans of the attempts up to `last_attempt` that recorded steps, oldest first."""
     newest_first, last_step = [], math.inf
@@ -167,7 +150,7 @@ def spans(xp_folder: Path, last_attempt: float = math.inf) -> list[Span]:
             continue
         path = folder / files.STEPS
         with journal.opened(path) as file:
-            header = _header(file, path) if file else None
+            header = read_header(file, path) if file else None
             if file is None or header is None:
                 continue
             size = file.seek(0, os.SEEK_END)
@@ -196,23 +179,14 @@ def _parse(block: bytes, last_step: float) -> _Parsed:
     """Return what a block says of the steps up to `last_step`."""
     steps, ends, redone = [], {}, {}
     for row in journal.parse(block):
-        if _is_step(row):
+        if is_step(row):
             if row["step"] <= last_step:
                 steps.append(row)
-        elif _is_epoch_end(row) and row["at"] <= last_step:
+        elif is_epoch_end(row) and row["at"] <= last_step:
             ends[row["ended_epoch"]] = row["at"]
-        elif _is_redone(row):
+        elif is_redone(row):
             redone[row["redone"]] = min(row["after"], redone.get(row["redone"], MAX_STEP))
     return _Parsed(steps, ends, redone)
-
-
-def _is_redone(row: Row) -> bool:
-    return isinstance(row.get("redone"), str) and isinstance(row.get("after"), int)
-
-
-def _is_epoch_end(row: Row) -> bool:
-    numbers = (row.get("ended_epoch"), row.get("at"))
-    return all(isinstance(number, int) and 0 <= number <= MAX_STEP for number in numbers)
 
 
 class StepReader:
@@ -307,59 +281,6 @@ def epoch_ends(xp_folder: Path, last_attempt: float = math.inf) -> dict[int, int
     return ends
 
 
-def _is_point(point: Any) -> bool:
-    match point:
-        case [int(), value]:
-            return fits_a_float(value)
-    return False
-
-
-def _note_newest(newest: _Newest, row: Row) -> None:
-    """Bring the last points up to date with the next row of a file."""
-    if _is_step(row):
-        step = row["step"]
-        for name, value in row.items():
-            if name in newest:
-                is_newer = newest[name][0] <= step
-            else:
-                is_newer = name not in ("step", "time") and len(newest) < _MAX_NEWEST
-            if is_newer and fits_a_float(value):
-                newest[name] = (step, value)
-    elif _is_redone(row):
-        newest.pop(row["redone"], None)
-    elif isinstance(row.get("newest"), dict):
-        newest.update({name: at for name, at in row["newest"].items() if _is_point(at)})
-
-
-def _newest_in(path: Path) -> _Newest | None:
-    """Return the last points as of an attempt's file, or None if it has recorded no steps."""
-    with journal.opened(path) as file:
-        header = _header(file, path) if file else None
-        if file is None or header is None:
-            return None
-        size, length = file.seek(0, os.SEEK_END), _FIRST_TAIL_BYTES
-        most = min(size, _MAX_TAIL_BYTES if header.get("has_newest") else _OLD_TAIL_BYTES)
-        while True:
-            file.seek(max(0, size - length))
-            tail = file.read(length)
-            start = tail.rfind(_NEWEST_START, 0, tail.rfind(b"\n"))
-            if start >= 0 or length >= most:
-                break
-            length *= 4
-    newest: _Newest = {}
-    for row in journal.parse(tail[start + 1 :]):
-        _note_newest(newest, row)
-    return newest
-
-
-def _newest_points(xp_folder: Path, last_attempt: int) -> _Newest:
-    for number in range(last_attempt, 0, -1):
-        points = _newest_in(Path(xp_folder, files.ATTEMPTS, str(number), files.STEPS))
-        if points is not None:
-            return points
-    return {}
-
-
 def newest_steps(xp_folder: Path, last_attempt: int) -> dict[str, Any]:
     """Return each step metric's newest value, and the last step as "step". Empty without steps.
 
@@ -370,7 +291,7 @@ def newest_steps(xp_folder: Path, last_attempt: int) -> dict[str, Any]:
         xp_folder: The XP's folder.
         last_attempt: The number of its newest training attempt.
     """
-    points = _newest_points(xp_folder, last_attempt)
+    points = newest_points(xp_folder, last_attempt)
     if not points and last_attempt > 1:
         all_series = read_steps(xp_folder).items()
         points = {name: (series.steps[-1], series.values[-1]) for name, series in all_series}
@@ -383,7 +304,7 @@ def newest_steps(xp_folder: Path, last_attempt: int) -> dict[str, Any]:
 def furthest_step(xp_folder: Path, last_attempt: int) -> int:
     """Return the highest step of any attempt up to this one, even if it was redone. -1 if none."""
     folders = (Path(xp_folder, files.ATTEMPTS, str(n)) for n in range(1, last_attempt + 1))
-    of_each = filter(None, (_newest_in(folder / files.STEPS) for folder in folders))
+    of_each = filter(None, (newest_in(folder / files.STEPS) for folder in folders))
     return max((step for points in of_each for step, _ in points.values()), default=-1)
 
 
@@ -394,16 +315,16 @@ def recent_steps(attempt_folder: Path, most: int = 200) -> list[Row]:
         if file is None or most <= 0:
             return []
         journal.header(file, path)  # Raises if a later orch wrote the file.
-        size, tail = file.seek(0, os.SEEK_END), min(256 * (most + 1), _MAX_TAIL_BYTES)
+        size, tail = file.seek(0, os.SEEK_END), min(256 * (most + 1), MAX_TAIL_BYTES)
         while True:
             file.seek(max(0, size - tail))
             by_step: dict[int, Row] = defaultdict(dict)
-            for row in filter(_is_step, journal.parse(file.read(tail))):
+            for row in filter(is_step, journal.parse(file.read(tail))):
                 numbers = {key: value for key, value in row.items() if fits_a_float(value)}
                 by_step[row["step"]] |= numbers
-            if len(by_step) > most or tail >= min(size, _MAX_TAIL_BYTES):
+            if len(by_step) > most or tail >= min(size, MAX_TAIL_BYTES):
                 return [by_step[step] for step in sorted(by_step)[-most:]]
-            tail = min(4 * tail, _MAX_TAIL_BYTES)
+            tail = min(4 * tail, MAX_TAIL_BYTES)
 
 
 def inherited(xp_folder: Path, last_attempt: float, last_step: int) -> Iterator[list[Row]]:

@@ -230,8 +230,8 @@ class Recorder:
 
     def note_epochs(self, length: int) -> None:
         """Count a history that was just written as progress, if it is longer than ever."""
-        with self._lock, self.guarded("Progress"):
-            if self._notes_progress and self.takes_steps:
+        if self._notes_progress and self.takes_steps:
+            with self._lock, self.guarded("Progress"):
                 self._result.begin()
                 retries.note_epoch(self.attempt, length)
 

@@ -25,9 +25,11 @@ from orchestrator import log_epoch, log_step
 from orchestrator.errors import UsageError
 from orchestrator.experiment import steps
 from orchestrator.experiment.attempt import ExitRecord
+from orchestrator.experiment.entries import MainEntry
 from orchestrator.experiment.results import returned_value
 from orchestrator.experiment.retries import has_saved_since
 from orchestrator.experiment.steps import StepReader, newest_steps, read_steps
+from orchestrator.trackers.source import RunSource
 from orchestrator.worker import event_files, follower
 from orchestrator.worker.context import Run, entered
 from orchestrator.worker.recorder import Recorder
@@ -431,3 +433,26 @@ def test_tables_show_steps_and_results_from_the_end_of_a_file(attempt, monkeypat
     assert [panel.metric for panel in orchestrator.plot().panels] == ["step.loss"]
     assert "result" in orch("plot", "-m", "result", "--x", "time").stdout
     assert orch("info", sigs[0]).stdout.count("loss=4") == 1
+
+
+def test_trackers_get_the_result_at_the_last_epoch(attempt):
+    with attempt(ends="completed") as run:
+        log_epoch(valid(2), epoch=2)
+        run.recorder.write_returned(0.5)
+    tracks = RunSource(run.xp).tracks().values()
+    assert {track.name: (track.positions, track.values) for track in tracks} == {
+        "valid/loss": ((2,), (2,)),
+        "result": ((2,), (0.5,)),
+    }
+
+
+def test_a_solver_keeps_its_history_and_says_itself_where_it_resumes(attempt, monkeypatch, caplog):
+    with attempt():
+        log_step(5, {"loss": 1})
+    monkeypatch.setattr(MainEntry, "runs_solver", True)
+    with attempt() as run:
+        append({"step": 1, "temperature": 60}, {"epoch": 1, "loss": 1})
+        with pytest.raises(UsageError, match="Return the metric from a stage"):
+            log_epoch(valid(1))
+    assert points(run.xp) == {"loss": {5: 1}, "temperature": {1: 60}}
+    assert run.xp.history() == [] and "Line 2 of" in caplog.text
