@@ -56,6 +56,7 @@ class Shell:
         self.environment |= {
             "PATH": f"{folder / 'bin'}:{os.environ['PATH']}",
             "XDG_CONFIG_HOME": str(folder / "no-config"),
+            "XDG_CACHE_HOME": str(folder / "cache"),
             "ORCH_BACKEND": "slurm" if slurm_conf else "local",
             "SLURM_CONF": str(slurm_conf or folder / "no-slurm.conf"),
         }

@@ -14,19 +14,28 @@ import signal
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
 from bench_commands import DORA, ORCH, Run, Shell, bytes_under, in_turns
-from bench_projects import EPOCHS, PARKED, Original, dora_project, fill, orch_project
+from bench_projects import (
+    EPOCHS,
+    PARKED,
+    Original,
+    dora_project,
+    fill,
+    orch_project,
+    repeated_project,
+)
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests" / "helpers"))
 from clusters import Cluster
 
 FEW = 4
 """A grid with one XP for each choice of groups. Its time is a command's fixed cost."""
+REPEATED = (FEW, 20)
 TRACED = 100
 WARM_UPS = 2
 MAX_ARRAY_SIZE = 1001
@@ -92,6 +101,7 @@ class Bench:
         That also spares Dora its look for orphaned jobs, which fails without a terminal.
         """
         self.empty(project)
+        shutil.rmtree(self.folder / "cache", ignore_errors=True)
         return self.shell.run(project, tool, "grid", f"of_{size}", "--no_monitoring", *flags)
 
     def empty(self, project: Path) -> None:
@@ -175,6 +185,44 @@ class Bench:
             peer = runs["dora --help" if "help" in name else "dora info"]
             yield faster(name, peer.seconds, runs[name].seconds, 10)
 
+    def repeat(self) -> Iterator[Line]:
+        """Time commands that have been run before, on an unchanged project with waiting jobs."""
+        for size in REPEATED:
+            # A project for each tool, so that each meets its own jobs.
+            projects = {
+                tool: repeated_project(self.folder / f"{Path(tool).name}-{size}", size)
+                for tool in (DORA, ORCH)
+            }
+            doras, orchs = (partial(self.shell.run, root, tool) for tool, root in projects.items())
+            grid = ("grid", f"of_{size}", "--no_monitoring")
+            for title, flags in (("Repeated dry run", ["--dry_run"]), ("Repeated grid", [])):
+                runs = [partial(run, *grid, *flags) for run in (doras, orchs)]
+                if not flags:
+                    runs[0]()
+                runs[1]()
+                dora, orch = in_turns(self.options.rounds, *runs)
+                yield faster(f"{title} of {size} XPs", dora.seconds, orch.seconds, 10)
+            if size == REPEATED[0]:
+                yield from self.reading(doras, orchs, projects[ORCH], f"of_{size}")
+            # Later rounds would find nothing to cancel.
+            dora, orch = (run(*grid, "--cancel") for run in (doras, orchs))
+            yield faster(f"grid --cancel of {size} XPs", dora.seconds, orch.seconds, 10)
+
+    def reading(
+        self, doras: Callable[..., Run], orchs: Callable[..., Run], root: Path, grid: str
+    ) -> Iterator[Line]:
+        """Time the commands that only read or cancel, against Dora's quickest: `dora info`."""
+        sigs = set(os.listdir(root / "results" / "xps"))
+        orchs("run", "seed=100")
+        waiting, [done] = min(sigs), set(os.listdir(root / "results" / "xps")) - sigs
+        commands = [("status",), ("status", grid), ("ls", grid), ("info", waiting)]
+        commands += [("logs", done), ("plot", done), ("diff", done, waiting), ("cancel", done)]
+        runs = [partial(orchs, *command) for command in commands]
+        dora, *timed = in_turns(self.options.rounds, partial(doras, "info", "-f", waiting), *runs)
+        for (name, *arguments), run in zip(commands, timed, strict=True):
+            words = f"orch {name} GRID" if arguments == [grid] else f"orch {name}"
+            yield faster(f"{words}, with dora.dir set in code", dora.seconds, run.seconds, 10)
+
     def originals(self) -> dict[str, Original]:
         """Run real jobs on the cluster: one that completes, one that raises and one that waits."""
 
@@ -239,8 +287,8 @@ class Bench:
         self.cancel_all()
 
 
-SECTIONS = ("dry-run", "submit", "start", "status", "scale")
-NEED_SLURM = {"submit", "status", "scale"}
+SECTIONS = ("dry-run", "submit", "repeat", "start", "status", "scale")
+NEED_SLURM = {"submit", "repeat", "status", "scale"}
 
 
 def parse_options() -> argparse.Namespace:

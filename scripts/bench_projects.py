@@ -49,6 +49,17 @@ class Explorer(dora.Explorer):
     def get_grid_metrics(self):
         return [tt.group("valid", [tt.leaf("loss", ".3f")])]
 """
+_OWN_TABLE = """
+    def process_history(self, history):
+        losses = [epoch["valid"]["loss"] for epoch in history]
+        return {"valid": {"loss": min(losses, default=None)}}
+"""
+_OWN_FOLDER = """
+
+import os
+
+main.dora.dir = os.environ.get("LAB_RESULTS", "results")
+"""
 _GRID = """\
 import bench_tree
 {explorer}
@@ -84,6 +95,18 @@ def dora_project(root: Path, sizes: list[int]) -> Path:
     return _write(
         root, files | {"lab/resolvers.py": _RESOLVERS} | _grids("lab/grids", _DORA_EXPLORER, sizes)
     )
+
+
+def repeated_project(root: Path, size: int) -> Path:
+    """Write a Dora project whose XP folder and table only its own code can tell."""
+    dora_project(root, [size])
+    with open(root / "lab/train.py", "a") as train:
+        train.write(_OWN_FOLDER)
+    explorer = _DORA_EXPLORER + _OWN_TABLE
+    (root / f"lab/grids/of_{size}.py").write_text(
+        _GRID.format(explorer=explorer, partition=PARKED, size=size)
+    )
+    return root
 
 
 def orch_project(root: Path, sizes: list[int]) -> Path:

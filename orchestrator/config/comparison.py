@@ -2,23 +2,23 @@
 
 import re
 from contextlib import suppress
-from typing import Any
-
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from typing import TYPE_CHECKING, Any
 
 from ..errors import UsageError
 from ..experiment.config import ABSENT, Config, from_yaml, to_dictconfig, to_yaml, value_at
 from ..experiment.xp import XP, LastRun
-from .compose import Composed, Composer
+from .composed import Composed
 from .drift import Drift, find_drift, with_frozen
 from .overrides import key_of, to_overrides
+
+if TYPE_CHECKING:
+    from .compose import Composer
 
 _REFERENCE = re.compile(r"\$\{ *(\w[\w.]*) *\}")
 
 
 def compare(
-    composer: Composer, composed: Composed, xp: XP, last: LastRun | None
+    composer: "Composer", composed: Composed, xp: XP, last: LastRun | None
 ) -> tuple[Drift, Composed]:
     """The XP's drift, and the config that `--on-drift keep` takes new keys from.
 
@@ -52,7 +52,7 @@ def _moved_choices(composed: Composed, last: LastRun) -> Drift:
     }
 
 
-def _moved_references(composer: Composer, composed: Composed, last: LastRun) -> Drift:
+def _moved_references(composer: "Composer", composed: Composed, last: LastRun) -> Drift:
     """The changed defaults of excluded keys that a frozen key interpolates."""
     if not composed.follows_hydra:
         return {}
@@ -76,6 +76,9 @@ def _without_rewordings(composed: Composed, xp: XP, drift: Drift) -> Drift:
     reworded = [key for key, change in drift.items() if "${" in str(change)]
     if not reworded or not composed.follows_hydra:
         return drift
+    from omegaconf import OmegaConf
+    from omegaconf.errors import OmegaConfBaseException
+
     then = to_dictconfig(with_frozen(composed.config, xp.frozen_config() or {}))
     today = to_dictconfig(composed.config)
     drift = dict(drift)

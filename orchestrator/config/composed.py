@@ -2,9 +2,7 @@
 
 from collections.abc import Collection
 from contextlib import suppress
-from typing import Any, ClassVar
-
-from omegaconf import DictConfig
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from ..errors import UsageError
 from ..experiment.config import Config, resolved, to_dictconfig, to_yaml
@@ -12,12 +10,15 @@ from ..experiment.entries import without_attempt_keys
 from ..experiment.store import SIGNATURE_DIGITS
 from ..experiment.xp import XP
 from .drift import Drift, find_drift
-from .fast.resolution import MISSING, Resolution
-from .fast.templates import Variant
 from .hydra_section import CALL, UNNAMED_JOB, job_name_of, with_hydra_section
 from .location import ConfigLocation
 from .settings import Settings, settings_from
 from .trackers import check_trackers
+
+if TYPE_CHECKING:  # A grid that is answered from memory imports no Hydra.
+    from omegaconf import DictConfig
+
+    from .fast.templates import Variant
 
 
 class Composed:
@@ -35,7 +36,7 @@ class Composed:
         overrides: list[str],
         digest: str,
         delta: list[list[Any]],
-        variant: Variant,
+        variant: "Variant",
         path: str,
         location: ConfigLocation,
     ) -> None:
@@ -61,7 +62,7 @@ class Composed:
         return self._variant.frozen()
 
     @property
-    def cfg(self) -> DictConfig:
+    def cfg(self) -> "DictConfig":
         """The config as Hydra gives it. It is this XP's own copy, and slow to make."""
         if self._cfg is None:
             self._cfg = self._variant.cfg()
@@ -88,6 +89,8 @@ class Composed:
         if self.path != "hydra":
             with suppress(Exception):  # OmegaConf words the error.
                 return self._variant.resolved(keys)
+        from .fast.resolution import MISSING, Resolution
+
         if CALL in str(self.config):
             config = self._with_hydra_section()
             keys = [key for key in keys if key in self.config]

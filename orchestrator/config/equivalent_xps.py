@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..errors import RecordError, UsageError
 from ..experiment.config import ABSENT, Config, overlay, value_at
@@ -14,9 +14,12 @@ from ..experiment.store import Store
 from ..experiment.xp import XP
 from ..util.extensions import PROGRAM_KINDS
 from .comparison import compare
-from .compose import Composed, Composer
+from .composed import Composed
 from .overrides import chooses_option
 from .programs import program_in
+
+if TYPE_CHECKING:
+    from .compose import Composer
 
 _AS_WRITTEN = frozenset({str, int, bool, type(None)})
 _MAX_PARTS = 4096
@@ -77,7 +80,7 @@ def equivalence_note(sig: str, equivalent: XP) -> str:
 class EquivalentXPs:
     """Searches an XP folder. It reads an XP's config only if its identity doesn't rule it out."""
 
-    def __init__(self, composer: Composer, store: Store) -> None:
+    def __init__(self, composer: "Composer", store: Store) -> None:
         self._composer, self._store = composer, store
         self._frozen: dict[str, Config | None] = {}
         self._moved: dict[str, tuple[bool, Composed | None]] = {}

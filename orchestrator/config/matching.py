@@ -3,15 +3,19 @@
 import hashlib
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from ..errors import RecordError, UsageError
 from ..experiment.store import SIGNATURE_DIGITS, Store
 from ..experiment.xp import XP
 from .comparison import compare
-from .compose import Composed, Composer
+from .composed import Composed
 from .drift import Drift
 from .equivalent_xps import EquivalentXPs, fingerprint
 from .overrides import chooses_option, key_of
+
+if TYPE_CHECKING:
+    from .compose import Composer
 
 
 @dataclass
@@ -31,7 +35,7 @@ class Match:
 class Matcher:
     """Finds the stored XPs of one project's configs."""
 
-    def __init__(self, composer: Composer, store: Store) -> None:
+    def __init__(self, composer: "Composer", store: Store) -> None:
         self._composer, self._store = composer, store
         self._equivalent_xps = EquivalentXPs(composer, store)
 

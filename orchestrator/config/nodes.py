@@ -3,7 +3,8 @@
 import copy
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any, NamedTuple
@@ -87,7 +88,29 @@ class Resolver(NamedTuple):
 def resolver_named(name: str) -> Resolver | None:
     """The registered resolver. None if it is unknown, or of the kind before OmegaConf 2.1."""
     wrapper = BaseContainer._resolvers.get(name)
-    return _unwrapped(wrapper) if wrapper else None
+    resolver = _unwrapped(wrapper) if wrapper else None
+    return resolver and resolver._replace(function=_wrapped(name, resolver.function))
+
+
+_wraps: list[Callable[[Any], Any]] = []
+
+
+def _wrapped(name: str, function: Any) -> Any:
+    return _wraps[-1](function) if _wraps and function and not name.startswith("oc.") else function
+
+
+@contextmanager
+def wrapping_resolvers(wrap: Callable[[Any], Any]) -> Iterator[None]:
+    """In the block, call each resolver but OmegaConf's own as `wrap` gives it."""
+    lookup = vars(OmegaConf)["_get_resolver"]
+    wrapping = staticmethod(lambda name: _wrapped(name, lookup.__func__(name)))
+    OmegaConf._get_resolver = wrapping  # type: ignore[method-assign]
+    _wraps.append(wrap)
+    try:
+        yield
+    finally:
+        _wraps.pop()
+        OmegaConf._get_resolver = lookup  # type: ignore[method-assign]
 
 
 @functools.lru_cache(maxsize=256)

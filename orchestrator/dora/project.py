@@ -25,6 +25,7 @@ from .source import read_declaration
 
 if TYPE_CHECKING:
     from ..config.compose import Composer
+    from .memory import Memory
 
 
 def _describe(error: BaseException, root: Path) -> str:
@@ -74,6 +75,7 @@ class DoraProject(Project):
     shares_xps_with_dora = True
     expands_signatures = False
     composes_without_torch = False
+    grid_loader = "orchestrator.dora.remembered_grid:open_grid"
     primary_config = None
 
     def __init__(self, root: Path, module: str, file: Path) -> None:
@@ -87,6 +89,7 @@ class DoraProject(Project):
         self.clusters = {}
         self.snapshot = SnapshotSettings()
         self.value_files = set()
+        self._may_remember = True
 
     def __repr__(self) -> str:
         return f"DoraProject({self.module!r}, in {self.root})"
@@ -127,9 +130,25 @@ class DoraProject(Project):
         return files
 
     def guess_grids(self, grid_package: str | None) -> Path:
-        depth = self.module.count(".") + (self.file.name == "__init__.py")
         package = grid_package or f"{self.package}.grids"
-        return self.file.parents[depth].joinpath(*package.split("."))
+        return self._top_package.parent.joinpath(*package.split("."))
+
+    @property
+    def _top_package(self) -> Path:
+        return self.file.parents[self.module.count(".") - (self.file.name != "__init__.py")]
+
+    @cached_property
+    def memory(self) -> "Memory":
+        """What the project's code has answered before."""
+        from .memory import Memory
+
+        return Memory(self.root, self.module, self._top_package, self._may_remember)
+
+    def expect_training(self) -> None:
+        self._may_remember = False  # To watch the import would leave hooks in the process.
+
+    def import_modules(self) -> None:
+        self.dora_main  # noqa: B018
 
     def prepare_grid(self, name: str) -> None:
         """Dora's grids may list their own folder, even on their first run."""
@@ -146,6 +165,7 @@ class DoraProject(Project):
         from ..config.hydra_loader import checking_doras_configs
 
         make_importable(self.root)
+        memory = self.memory
         try:
             with (
                 importing_torch(),
@@ -153,6 +173,7 @@ class DoraProject(Project):
                 redirect_stdout(sys.stderr),
                 checking_doras_configs(),
                 without_migration_warnings(),
+                memory.watching(is_importing=True),
             ):
                 return importlib.import_module(self.module)
         except UsageError:
@@ -178,7 +199,39 @@ class DoraProject(Project):
                     f"dora.{key} is {value!r}, but orch knows only {usual!r}. "
                     "Rename it and drop the key."
                 )
+        with self.memory.watching(is_importing=True):
+            self._facts_as_imported = self._facts_of(main)
+        self.memory.keep("facts", self._facts_as_imported)
         return main
+
+    def _facts_of(self, main: Any) -> dict[str, Any]:
+        """What commands that only read need of the `main`."""
+        config = self.file
+        if hasattr(main, "full_config_path"):
+            config = _yaml_file(Path(main.full_config_path).resolve(), main.config_name)
+        return {
+            "dir": str(main.dora.dir),
+            "shared": str(main.dora.shared or ""),
+            "config": str(config),
+            "grids": str(self._folder_of(main.dora.grid_package or f"{main.package}.grids")),
+            "takes_flags": hasattr(main, "parser"),
+        }
+
+    def _folder_of(self, package: str) -> Path:
+        try:
+            spec = importlib.util.find_spec(package)
+        except ImportError:
+            spec = None
+        if spec and spec.submodule_search_locations:
+            return Path(next(iter(spec.submodule_search_locations))).resolve()
+        return self.root.joinpath(*package.split("."))
+
+    @cached_property
+    def _facts(self) -> dict[str, Any]:
+        if "_imported" not in vars(self) and (facts := self.memory.recall("facts")):
+            return facts
+        self._imported  # noqa: B018
+        return self._facts_as_imported
 
     @cached_property
     def dora_main(self) -> Any:
@@ -200,25 +253,15 @@ class DoraProject(Project):
     def takes_flags(self) -> bool:
         if declared := read_declaration(self.file):
             return declared.takes_flags
-        return hasattr(self.dora_main, "parser")
+        return self._facts["takes_flags"]
 
     @cached_property
     def config(self) -> Path:  # type: ignore[override]
-        main = self._imported
-        if not hasattr(main, "full_config_path"):
-            return self.file
-        return _yaml_file(Path(main.full_config_path).resolve(), main.config_name)
+        return Path(self._facts["config"])
 
     @cached_property
     def grids(self) -> Path:  # type: ignore[override]
-        package = self.dora_main.dora.grid_package or f"{self.dora_main.package}.grids"
-        try:
-            spec = importlib.util.find_spec(package)
-        except ImportError:
-            spec = None
-        if spec and spec.submodule_search_locations:
-            return Path(next(iter(spec.submodule_search_locations))).resolve()
-        return self.root.joinpath(*package.split("."))
+        return Path(self._facts["grids"])
 
     def _dora_dir(self) -> str | None:
         if self.module not in sys.modules and (declared := read_declaration(self.file)):
@@ -230,14 +273,26 @@ class DoraProject(Project):
             plain = written_dora_dir(config.resolve(), has_structured_configs=False)
             if plain or (plain is not None and _has_only_files(config)):
                 return plain
-        return str(self._imported.dora.dir)
+        return self._facts["dir"]
+
+    @property
+    def composes_as_hydra(self) -> bool:
+        """Whether Hydra composes the XPs, and not code of the project's own."""
+        return self._does_as_hydra_main("get_xp")
+
+    def use_composer(self, composer: Any) -> None:
+        """Have `composer()` give this stand-in for `own_composer()`."""
+        self._composer = composer
 
     def _new_composer(self) -> "Composer":
+        return self.own_composer()
+
+    def own_composer(self) -> "Composer":
         from ..config.compose import UNSPECIFIED, Composer
         from .composer import MainComposer
 
         main = self.dora_main
-        if not self._does_as_hydra_main("get_xp"):
+        if not self.composes_as_hydra:
             return MainComposer(self)
         version_base = main.hydra_kwargs.get("version_base", UNSPECIFIED)
         job_name = self.module.rpartition(".")[2]
@@ -259,4 +314,4 @@ class DoraProject(Project):
 
     @cached_property
     def shared(self) -> Store | None:
-        return self.dora_main.dora.shared and Store(self.dora_main.dora.shared)
+        return Store(Path(self._facts["shared"])) if self._facts["shared"] else None

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 from ..errors import BackendError, UsageError
@@ -31,14 +32,13 @@ from ..states.staleness.checker import StalenessChecker
 from ..states.status import Status, observe, read_progress
 from ..text import say
 from ..util.progress import no_bars
-from .explorer import Explorer, as_explorer, columns_of
+from .explorer import Explorer, Recollection, as_explorer, columns_of
 from .files import grid_code, load_explorer
 from .launcher import Launcher
 from .monitor import display, watch
-from .options import GridOptions, takes_keywords_of
+from .options import ConfigName, GridOptions, takes_keywords_of
 from .patterns import pick, select
 from .recipe_checks import RecipeChecks
-from .recipes import ConfigName, resolve_arguments
 from .sweep_record import stored_sweep
 
 Grid = str | os.PathLike[str] | Explorer | Callable[[Launcher], None]
@@ -147,6 +147,7 @@ def reconcile_grid(project: Project, grid: DeclaredGrid, options: GridOptions) -
     """Do to a grid's XPs what the options ask for, watch them, and print their table."""
     tell = (lambda message: None) if options.silent else say
     explorer, file, whole_grid = grid.explorer, grid.file, grid.xps
+    memory = explorer if isinstance(explorer, Recollection) else Recollection()
     with grid_code(file):
         columns = columns_of(explorer)
     explorer.note_xps(project, whole_grid)
@@ -158,12 +159,21 @@ def reconcile_grid(project: Project, grid: DeclaredGrid, options: GridOptions) -
 
     def make_table(statuses: list[Status]) -> Table:
         epochs = _epochs_shown(statuses, options)
+        memory.note_table(statuses)
         with grid_code(file):
             return build_table(
                 statuses, columns, explorer.process_xp, epochs, all_rows=options.all_rows
             )
 
-    check_xp = RecipeChecks(project).require_submittable
+    checks = RecipeChecks(project)
+
+    def check_xp(wanted: WantedXP, ranks: int, snapshot: bool) -> None:
+        if not options.dry_run:
+            memory.require_current()
+        checks.require_submittable(wanted, ranks, snapshot)
+
+    if options.init or options.on_stale:  # These store configs and changes without submitting.
+        memory.require_current()
     reconciler = Reconciler(project, grid.name, chosen, options, whole_grid, check_xp, ask, tell)
     reconciler.kept_keys, reconciler.on_record = grid.kept_keys, grid.on_record
     try:
@@ -175,9 +185,10 @@ def reconcile_grid(project: Project, grid: DeclaredGrid, options: GridOptions) -
         raise
     outcome.grid = grid.name
     if options.monitor:
-        _monitor(outcome, make_table, options)
+        _monitor(outcome, make_table, options, memory)
     if options.table:
         make_table(outcome).print()
+    memory.keep()
     if outcome.detached:
         tell(
             "Detached; the jobs go on. Run the same command to watch again, "
@@ -228,6 +239,8 @@ def launch(
         UsageError: If the config is wrong. Nothing has been submitted then.
         BackendError: If the back end refuses the job, or can't be asked.
     """
+    from .recipes import resolve_arguments  # It imports Hydra, which `cancel` does without.
+
     options = SubmitOptions(yes=yes, **keywords)
     project = find_project(project)
     slurm = dict(options.slurm or {})
@@ -268,7 +281,8 @@ def _load_grid(project: Project, grid: Grid, name: str | None) -> tuple[Explorer
     """Return a grid's explorer, its name, and its file if it has one."""
     if isinstance(grid, str | os.PathLike):
         default_name, file = find_grid(project, os.fspath(grid))
-        return load_explorer(project, file), name or default_name, file
+        load = resolve_name(project.grid_loader) if project.grid_loader else load_explorer
+        return load(project, file), name or default_name, file
     if not name or not re.fullmatch(r"\w[\w.\- ]{0,100}", name):
         raise UsageError(
             f"The grid's name is {name!r}. Give it one of letters and digits: "
@@ -312,19 +326,31 @@ def _epochs_shown(statuses: list[Status], options: GridOptions) -> int | None:
 
 
 def _monitor(
-    outcome: Outcome, make_table: Callable[[list[Status]], Table], options: GridOptions
+    outcome: Outcome,
+    make_table: Callable[[list[Status]], Table],
+    options: GridOptions,
+    memory: Recollection,
 ) -> None:
     """Keep the outcome's statuses fresh and on show, until all have ended or Ctrl-C is pressed."""
     has_work = any(status.live or status.is_waiting for status in outcome)
     if outcome.unresolved and has_work and not options.silent:
         say(str(outcome.unresolved))
+    # A job that has failed since it was submitted would not be watched, and miss its retry.
+    rows = [row for row, status in enumerate(outcome) if status.policy.retry is Retry.AT_ONCE]
+    if not (rows or has_work):
+        return
+
+    def tend(rows: list[int]) -> list[Status]:
+        if rows:
+            memory.keep()
+            memory.run_for_real()  # Now that the table is up, and before the user edits the files.
+        return outcome.tend(rows)
+
     try:
-        # A job that has failed since it was submitted would not be watched, and miss its retry.
-        rows = [row for row, status in enumerate(outcome) if status.policy.retry is Retry.AT_ONCE]
-        for row, status in zip(rows, outcome.tend(rows), strict=True):
+        for row, status in zip(rows, tend(rows), strict=True):
             outcome[row] = status
         with display(make_table, options.table) as show:
             show = (lambda statuses: None) if options.silent else show
-            watch(outcome.tend, outcome, show, options.interval)
+            watch(tend, outcome, show, options.interval)
     except KeyboardInterrupt:
         outcome.detached = True

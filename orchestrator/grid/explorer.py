@@ -55,6 +55,25 @@ class Explorer:
         """Receive the grid's XPs before its table is drawn. Only adapters need this."""
 
 
+class Recollection:
+    """What a command tells an explorer that answers from memory, without running the grid's file.
+
+    Any other explorer gets an instance of this class, which does nothing.
+    """
+
+    def run_for_real(self) -> None:
+        """Run the grid's code, if that has been put off."""
+
+    def require_current(self) -> None:
+        """Raise unless the grid's code really gives the remembered XPs. A job must be sure."""
+
+    def note_table(self, statuses: Sequence[Status]) -> None:
+        """Receive the XPs of a table that is about to be made."""
+
+    def keep(self) -> None:
+        """Store what has been learnt, for the next command."""
+
+
 def as_explorer(given: Any) -> Explorer:
     """Return an `Explorer` for a plain function, or for the explorer of another tool."""
     if isinstance(given, Explorer):

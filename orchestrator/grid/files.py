@@ -101,6 +101,7 @@ def _import_parents(project: Project, file: Path) -> str:
 def load_explorer(project: Project, file: Path) -> Explorer:
     """Run a grid file, so that its relative imports work, and return its `explorer`."""
     make_importable(project.root)
+    project.import_modules()
     project.value_files.add(file)
     module = ModuleType(_import_parents(project, file))
     module.__package__ = module.__name__.rpartition(".")[0]

@@ -17,7 +17,7 @@ from ..project.project import Project
 from ..scheduling.expand import Declared
 from ..text import shorten
 from ..util.extensions import COMMAND, SCRIPT
-from .recipes import ConfigName, expand_recipe, split_target
+from .options import ConfigName
 
 MAX_XPS = 200_000
 
@@ -203,6 +203,8 @@ class Launcher:
 
     def recipe_(self, name: ConfigName = None, config: ConfigName = None) -> "Launcher":
         """Like `recipe`, but change and return this launcher."""
+        from .recipes import expand_recipe, split_target  # It imports Hydra.
+
         project = find_project(self._shared.project)
         name, config, _ = split_target([] if name is None else [os.fspath(name)], config)
         expanded = expand_recipe(

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
@@ -10,6 +11,7 @@ from ..errors import did_you_mean
 from ..scheduling.options import Rules, SubmitOptions
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+ConfigName = str | os.PathLike[str] | None
 
 
 def takes_keywords_of(options: type) -> Callable[[Function], Function]:

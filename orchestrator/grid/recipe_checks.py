@@ -7,8 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import PurePosixPath
+from typing import TYPE_CHECKING
 
-from ..config.compose import Composer
 from ..config.composed import Composed
 from ..config.layout import DECLARED_BY, DEGREES, Parallel
 from ..config.overrides import key_of
@@ -26,6 +26,9 @@ from ..scheduling.wanted import WantedXP
 from ..snapshot.sources import list_sources
 from ..text import shorten
 from .files import without_bytecode
+
+if TYPE_CHECKING:
+    from ..config.compose import Composer
 
 KEYS = ("solver", "model", "datasource", "dataset", "optim", "plugins", "parallel")
 """The sections of the config that a recipe's own check gets."""
@@ -233,7 +236,7 @@ class RecipeChecks:
         return {source.name for source in list_sources(self.project).sources}
 
     @cached_property
-    def _composer(self) -> Composer:
+    def _composer(self) -> "Composer":
         return self.project.composer()
 
     @cached_property

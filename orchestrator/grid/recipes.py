@@ -15,9 +15,9 @@ from ..project.project import Project
 from ..recipes.catalog import CONFIG_SUFFIXES, find_config, find_recipe, look_up, named_configs
 from ..recipes.recipe import BUILT_IN, Recipe
 from ..text import shorten
+from .options import ConfigName
 from .torchrun_options import dashed_overrides, no_such_option
 
-ConfigName = str | os.PathLike[str] | None
 TARGET = "solver._target_"
 
 

@@ -102,6 +102,11 @@ class Project:
     expands_signatures: ClassVar[bool] = True
     """Whether `continue_from` and `resume_from` may give a signature that orch spells out."""
     composes_without_torch: ClassVar[bool] = True
+    grid_loader: ClassVar[str | None] = None
+    """What takes the place of `grid.files.load_explorer` in `orch grid`, as "module:function"."""
+
+    def expect_training(self) -> None:
+        """Take note that the project's code is going to run in this very process."""
 
     @property
     def entry(self) -> Entry:

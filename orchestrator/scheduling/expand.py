@@ -6,11 +6,8 @@ import shlex
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from hydra.core.override_parser.overrides_parser import OverridesParser
-
-from ..config.compose import Composer
 from ..config.composed import Composed
 from ..config.overrides import key_of
 from ..config.programs import program_in
@@ -29,6 +26,9 @@ from ..text import say
 from ..util.memory import collecting_seldom
 from ..util.progress import tracked
 from .wanted import WantedXP
+
+if TYPE_CHECKING:
+    from ..config.compose import Composer
 
 MAX_PROBLEMS = 10
 MANY_XPS = 100
@@ -53,6 +53,8 @@ def overridden_in(section: str, overrides: Sequence[str]) -> Iterator[str]:
         if first == section and rest:
             yield rest[0]
         elif first == section:
+            from hydra.core.override_parser.overrides_parser import OverridesParser
+
             value = OverridesParser.create().parse_override(override).value()
             if isinstance(value, dict):
                 yield from value
@@ -179,7 +181,7 @@ class Composers(ExitStack):
         super().__init__()
         self.by_program: dict[Program | None, Composer] = {}
 
-    def of(self, project: Project) -> Composer:
+    def of(self, project: Project) -> "Composer":
         """Return the composer of a project that `Project.for_xp` gave."""
         if project.program not in self.by_program:
             composer = project.composer()

@@ -8,8 +8,9 @@ import runpy
 import sys
 from importlib.metadata import version
 
-from forks import Fork
+from forks import Fork, command
 from in_process import orch
+from support import REPOSITORY
 
 import orchestrator
 from orchestrator.project.discovery import find_project
@@ -115,6 +116,23 @@ class DoraLab:
         fork = Fork(_run_dora, arguments, self.root, self.root.parent / "dora-output.txt")
         assert fork.wait() == 0
         return fork.output.read_text()
+
+
+def as_new_command(lab, *arguments, status=0, **variables):
+    """Run orch in a fork that passes for a new `orch` process, and return all that it printed."""
+    variables = {"XDG_CACHE_HOME": str(lab.root.parent / "cache"), **variables}
+    fork = Fork(_run_orch, arguments, lab.root, lab.root.parent / "orch-output.txt", variables)
+    assert fork.wait() == status
+    return fork.output.read_text()
+
+
+def _run_orch(*arguments):
+    from orchestrator.dora import memory, observer
+
+    sys.dont_write_bytecode = True
+    memory.is_command = lambda: True
+    observer._ORCH = f"{REPOSITORY}/"  # The tests' helpers are no code of the project's.
+    command(*arguments)
 
 
 def _run_dora(*arguments):

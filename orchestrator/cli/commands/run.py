@@ -55,6 +55,7 @@ def run(
     from ...reports.info import outcome_text
 
     project = find_project()
+    project.expect_training()
     words, project_flags = split_at_dashes(context, arguments, project)
     words, torchrun = split_arguments(words)
     overrides = without_dashes(words, project, [*NAMES, *own_options(context)])

@@ -13,12 +13,16 @@ from ...util import records
 T = TypeVar("T")
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "orch")
+
+
 def cached(key: object, kind: type[T], compute: Callable[[], T]) -> T:
     """Return the stored dataclass for a key, or compute and store it.
 
     The key must hold all that the answer depends on.
     """
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "orch")
+    folder = cache_folder()
     path = folder / f"{digest(ascii((kind.__name__, key)))}.json"
     with suppress(RecordError):
         if stored := records.read(path, kind):

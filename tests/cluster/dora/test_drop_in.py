@@ -1,14 +1,16 @@
 """Typing `orch` for `dora` on Slurm, beside jobs that real Dora has submitted."""
 
 import json
+from functools import partial
 
 import pytest
 from dora.conf import SlurmConfig
-from dora_projects import CONFIG, HYDRA, made_by_dora, open_lab, records
+from dora_projects import CONFIG, HYDRA, as_new_command, made_by_dora, open_lab, records
 from in_process import orch
 from support import shell, slurm_state, wait_for
 
 import orchestrator
+from orchestrator.backends.slurm import dora_jobs
 
 pytestmark = pytest.mark.filterwarnings(r"ignore:(?s).*version_base")
 
@@ -223,3 +225,35 @@ def test_dependents_take_over_from_a_job_that_fails_and_go_when_it_completes(slu
     assert shell("squeue", "--noheader", "--format=%o").count(str(plain.root)) == 3
     orch("grid", "g", "--cancel")
     assert str(plain.root) not in shell("squeue", "--noheader", "--format=%o")
+
+
+def test_a_dry_run_makes_the_folders_of_a_grid_for_another_cluster(slurm, lab):
+    lab.grid("g", "launcher.slurm(partition='learnlab')(x=1)")
+    assert "no such partition" in orch("grid", "g", "--dry_run", status=2).stderr
+    assert "no such partition" in orch("grid", "g", "--init", status=2).stderr
+    assert not lab.xps.exists()
+    assert "would be refused" in orch("grid", "g", "--dry_run", "--init").stderr
+    assert [record["name"] for record in records("status")] == ["x=1"]
+
+
+def test_a_job_of_doras_that_orch_has_cancelled_stays_cancelled(no_accounting, lab, monkeypatch):
+    xp = made_by_dora(["x=1"])
+    name = f"--job-name={lab.package}_{xp.sig}"
+    job = shell("sbatch", "--parsable", "--hold", name, "--wrap=true")
+    made_by_dora(["x=1"], job)
+    orch("cancel", xp.sig)
+    (xp.folder / "job.pkl").touch()
+    assert [record["state"] for record in records("status")] == ["cancelled"]
+    monkeypatch.setattr(dora_jobs, "list_queue", lambda uids: [])  # Slurm has forgotten it.
+    assert [record["state"] for record in records("status")] == ["cancelled"]
+
+
+def test_a_remembered_grid_submits_shows_and_cancels_real_jobs(slurm, lab):
+    lab.write("train.py", f"{HYDRA}print('imported')")
+    lab.grid("g", "launcher.slurm(additional_parameters={'hold': True})(x=1)")
+    grid = partial(as_new_command, lab, "grid", "g", "--no_monitoring")
+    assert "x1:None" in grid("--dry_run")
+    assert all(map(grid().__contains__, ["imported", "Submitted 1 XP", "x1:PENDING"]))
+    again = grid()
+    assert "Nothing to submit" in again and "x1:PENDING" in again and "imported" not in again
+    assert "x1:CANCELLED" in grid("--cancel")  # Its table asks for the job's state.

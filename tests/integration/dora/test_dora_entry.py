@@ -6,7 +6,6 @@ import dataclasses
 import fractions
 import importlib
 import os
-import pickle
 import shutil
 import subprocess
 import sys
@@ -310,7 +309,7 @@ class NoConfig:
     x: int = 0
 
 
-def test_only_configs_are_allowed_and_only_in_checkpoints(play, tmp_path):
+def test_configs_are_allowed_in_any_file_and_nothing_else_is(play, tmp_path):
     import numpy
     import torch
     from hyd.train import Mode, Optim
@@ -343,8 +342,7 @@ def test_only_configs_are_allowed_and_only_in_checkpoints(play, tmp_path):
         assert loaded == fine and OmegaConf.get_type(loaded["cfg"].optim) is Optim
         assert loaded["counts"][0]["b"] == 0 and OmegaConf.get_cache(loaded["cfg"])["other"] == {}
         for load, path in [(torch.load, inside), (torch.load, outside), (solver.restore, outside)]:
-            with pytest.raises(pickle.UnpicklingError, match="Weights only load failed"):
-                load(path)
+            assert load(path) == fine
         for value, name in [
             (NoConfig(), "NoConfig"),
             (os.getcwd, "getcwd"),
