@@ -37,6 +37,19 @@ def is_for_hydra(override: str) -> bool:
     return key_of(override).startswith(("hydra.", "hydra/"))
 
 
+def excluded_by(overrides: Sequence[str], excluded: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of the `excluded` values that the overrides or flags set, less the job's settings."""
+    named = {key_of(override) for override in overrides}
+    for flag in [key.lstrip("-").replace("-", "_") for key in named if key.startswith("-")]:
+        named |= {flag, flag.removeprefix("no_")}
+    prefixes = tuple(f"{key}." for key in named)
+    return {
+        key: value
+        for key, value in excluded.items()
+        if f"{key}.".startswith(prefixes) and not key.startswith(("slurm.", "dora."))
+    }
+
+
 def is_mapping(override: str) -> bool:
     """Whether the override's value is a mapping."""
     return override.partition("=")[2].lstrip().startswith("{")

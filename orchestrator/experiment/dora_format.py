@@ -23,7 +23,10 @@ from .state import State
 DORA = "dora"
 """The back end of a job that Dora submitted."""
 REWRITE_SECONDS = 3
+CLONING_SECONDS = 3600
+"""How long before it has submitted a job Dora may have linked the XP to a clone of the code."""
 _JOB_ID = re.compile(r"[0-9]+(_[0-9]+)?")
+_CONSTANTS = {"true": True, "false": False, "null": None}
 
 
 class _ArgvReader:
@@ -74,6 +77,20 @@ def write_argv(xp_folder: Path, argv: list[str]) -> bool:
     return records.create_text(xp_folder / files.ARGV, json.dumps(argv))
 
 
+def _value_of(text: str) -> Any:
+    """Return what an argument's text stands for, as Hydra, JSON or Python would write it."""
+    if text.lower() in _CONSTANTS:
+        return _CONSTANTS[text.lower()]
+    for parse in (json.loads, int, float):
+        with suppress(ValueError, RecursionError):
+            return parse(text)
+    if re.fullmatch(r"'[^']*'", text):
+        return text[1:-1]
+    if re.fullmatch(r"\[[^][{}]+\]", text):
+        return [_value_of(item.strip()) for item in text[1:-1].split(",")]
+    return text
+
+
 def delta_of(argv: list[str]) -> list[list[Any]]:
     """Return the keys and values that arguments set, as far as that shows without composing."""
     delta: dict[str, Any] = {}
@@ -81,10 +98,7 @@ def delta_of(argv: list[str]) -> list[list[Any]]:
         key, equals, text = word.partition("=")
         if before.startswith("-") and "=" not in before and not word.startswith("--"):
             key, equals, text = before, "=", word
-        value: Any = text if equals else True
-        with suppress(ValueError, RecursionError):
-            value = json.loads(text)
-        delta[key.lstrip("+-")] = value
+        delta[key.lstrip("+-")] = _value_of(text) if equals else True
     return [[key, value] for key, value in delta.items()]
 
 
@@ -144,6 +158,14 @@ def _job_ids(xp_folder: Path) -> list[str] | None:
 
 
 @dataclass
+class _NotedJob:
+    """Which of Dora's jobs the records in attempt 0's folder are about."""
+
+    job_id: str
+    commit: str | None = None
+
+
+@dataclass
 class DoraAttempt(Attempt):
     """Dora's last job, as attempt 0. Its folder exists only once orch has noted something there."""
 
@@ -199,13 +221,38 @@ class DoraAttempt(Attempt):
                 return ExitRecord(State.FAILED, Reason.EXCEPTION, message, traceback, 0, ended)
         return None
 
+    def _noted_job(self) -> _NotedJob | None:
+        with suppress(RecordError):
+            return files.read(self.folder, files.NOTED_JOB, _NotedJob)
+        return None
+
     def _is_of_this_job(self, note: ExitRecord | Cancellation | None) -> bool:
         """Whether orch's note still holds. Dora may have submitted the XP again since."""
-        return note is not None and note.time >= self.spec.created
+        if note is None:
+            return False
+        if noted := self._noted_job():
+            return noted.job_id == self.job_ids[0]
+        return note.time >= self.spec.created  # An earlier release noted no job.
+
+    def commit(self) -> str | None:
+        """Return the commit that the job ran, if Dora's `git_save` made a clone of it."""
+        noted = self._noted_job()
+        if noted and noted.job_id == self.job_ids[0]:
+            return noted.commit  # A later attempt has taken the link for its own code.
+        with suppress(OSError):
+            link = self.xp_folder / "code"
+            clone = Path(os.readlink(link))
+            # A later job without `git_save` leaves the link as it is.
+            is_this_jobs = link.lstat().st_mtime > self.spec.created - CLONING_SECONDS
+            return clone.name if is_this_jobs and clone.parent.name == "codes" else None
+        return None
 
     def exit_record(self) -> ExitRecord | None:
         for job_id in self.job_ids:
             if result := self._submitit_result(job_id):
+                cancellation = self.cancellation() if result.state is State.FAILED else None
+                if cancellation:  # To submitit, the signal is an error.
+                    return ExitRecord(State.CANCELLED, cancellation.reason, time=result.time)
                 return result
         note = super().exit_record()
         return note if self._is_of_this_job(note) else None
@@ -221,8 +268,21 @@ class DoraAttempt(Attempt):
         return self.cancellation() is not None
 
     def make_folder(self) -> None:
+        """Make the folder for orch's notes on this job, without those on an earlier one."""
         self.folder.parent.mkdir(exist_ok=True)
         self.folder.mkdir(exist_ok=True)
+        noted = _NotedJob(self.job_ids[0], self.commit())
+        if noted == self._noted_job():
+            return
+        for name, read in (
+            (files.EXIT_RECORD, super().exit_record),
+            (files.CANCELLATION, super().cancellation),
+        ):
+            with suppress(RecordError):
+                note = read()
+                if note and not self._is_of_this_job(note):
+                    (self.folder / name).unlink(missing_ok=True)
+        records.write(self.folder / files.NOTED_JOB, noted)
 
     def end(self, exit_record: ExitRecord) -> bool:
         self.make_folder()

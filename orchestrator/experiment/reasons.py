@@ -243,6 +243,8 @@ class Reason(StrEnum):
     )
     ABANDONED = "its launcher stopped before submitting it", Policy(is_waiting=True)
     REFUSED = "the back end refused it"
+    NO_RESULT = "left no result"
+    """It ran with excluded keys, such as `show=true`, and trained nothing. A job is `completed`."""
     STRANDED = "its job could no longer start as submitted", Policy(keeps_code=True)
     PROJECT_MOVED = "its project moved before it started", Policy(keeps_code=True)
 

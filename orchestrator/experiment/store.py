@@ -16,6 +16,10 @@ from .xp import XP
 
 SIGNATURE_DIGITS = 8
 _SIGNATURE = re.compile(r"[0-9a-f]{8,40}")
+ONLY_PRINTED = (
+    "If only a dry run has printed it, store it with `orch grid NAME --dry-run --init`, "
+    "or give its overrides."
+)
 
 
 @dataclass
@@ -104,7 +108,7 @@ class Store:
         hint = did_you_mean(prefix.lower(), sigs, cutoff=0.5)
         raise UsageError(
             f"No XP has the signature {shorten(prefix)!r} in {self.folder}.{hint} "
-            "`orch status` lists them."
+            f"`orch status` lists them. {ONLY_PRINTED}"
         )
 
     def submission(self, token: str) -> Path:

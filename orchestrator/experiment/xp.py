@@ -18,8 +18,9 @@ from ..util import records
 from . import files
 from .attempt import TRAIN, Attempt, AttemptSpec, ExitRecord, folder_name
 from .attempt_list import AttemptList
-from .dora_format import delta_of, read_argv, read_choices, write_argv
+from .dora_format import DoraAttempt, delta_of, read_argv, read_choices, write_argv
 from .history import HistorySummary, read_history, read_summary
+from .reasons import Reason
 from .state import State
 
 if TYPE_CHECKING:
@@ -249,7 +250,8 @@ class XP:
         attempts = [attempt for attempt in self.attempts() if not attempt.spec.task]
         has_run = (
             any(attempt.was_submitted() for attempt in attempts)
-            or (self.folder / files.DORA_CONFIG).exists()
+            # Hydra writes that file for a run of orch's too, even one that trains nothing.
+            or ((self.folder / files.DORA_CONFIG).exists() and not self._has_only_looked())
             or self.history_path.exists()
         )
         if not has_run:
@@ -259,6 +261,12 @@ class XP:
             return True, self._doras_last_run()
         last = max(specs, key=lambda spec: spec.created)
         return True, LastRun(last.overrides, last.config, last.choices)
+
+    def _has_only_looked(self) -> bool:
+        """Whether all that has run in the folder were attempts that left no result."""
+        exit_records = [attempt.exit_record() for attempt in self.attempts()]
+        reasons = {exit_record and exit_record.reason for exit_record in exit_records}
+        return reasons == {Reason.NO_RESULT}
 
     def _doras_last_run(self) -> LastRun | None:
         with suppress(OSError, ValueError):
@@ -277,8 +285,8 @@ class XP:
             for new_folder in (folder.parent, folder):
                 with suppress(FileExistsError):
                     os.mkdir(new_folder)
-            if after and after.number == 0:
-                after.folder.mkdir(exist_ok=True)  # Keeps Dora's job in the list of attempts.
+            if isinstance(after, DoraAttempt):
+                after.make_folder()  # Keeps Dora's job in the list of attempts.
             if not records.create(folder / files.SPEC, spec):
                 return None
         except FileNotFoundError:

@@ -16,7 +16,8 @@ from ..backends.registry import capabilities_of
 from ..config.resources import Resources
 from ..errors import OrchError, RecordError, UsageError
 from ..experiment.attempt import TRAIN, Attempt
-from ..experiment.owners import other_owner_of_file
+from ..experiment.config import ABSENT, leaves
+from ..experiment.owners import is_callers, other_owner_of_file
 from ..experiment.reasons import Reason
 from ..experiment.state import State
 from ..project.discovery import find_project
@@ -26,6 +27,7 @@ from ..scheduling import notes
 from ..scheduling.claims import claim, create_xp, new_token
 from ..scheduling.expand import Declared, expand
 from ..scheduling.identify import identify, remember_drift, weigh_changes
+from ..scheduling.leftovers import tidy_up
 from ..scheduling.parents import hold_for_parent
 from ..scheduling.questions import ask_or_tell, has_terminal
 from ..scheduling.redoing import keep_results, set_aside, stale_ancestors, starts_over
@@ -33,6 +35,7 @@ from ..scheduling.resuming import CodeVersion
 from ..scheduling.stopping import clear_xps, confirm_clearing, wait_until_stopped
 from ..scheduling.wanted import WantedXP
 from ..states.lookup import ProjectLike
+from ..states.ran_with import telling_attempt
 from ..states.staleness.checker import StalenessChecker
 from ..states.status import Status, observe_one
 from ..text import say
@@ -269,7 +272,15 @@ class _ForegroundRun:
             if status.state in _HELD_STATES and status.reason is not Reason.DORA_LEFT_NO_RECORD:
                 raise _refusal(status)
             if status.state is State.COMPLETED and wanted.kind == TRAIN:
-                return None
+                if not self._asks_for_more(status):
+                    return None
+                tidy_up(self.project.store, [status])  # The worker must see that it had finished.
+                rules.replace_done = True
+                status = self._observe()
+                if error := notes.drift_error([wanted], rules):
+                    raise error
+                if status.state is not State.COMPLETED:
+                    continue
             self.checks.require_ready(wanted, self.options.snapshot)
             if status.live:
                 wait_until_stopped(self.project.store, [status])
@@ -289,6 +300,22 @@ class _ForegroundRun:
                     say(note)
                 return attempt
             time.sleep(0.05)
+
+    def _asks_for_more(self, status: Status) -> bool:
+        """Whether a finished XP runs again, as under Dora, since its excluded keys differ.
+
+        A solver has nothing left to do, but a `main` may evaluate, show or train on.
+        """
+        if self.wanted.settings or not is_callers(status.xp):
+            return False
+        if status.reason is Reason.NO_RESULT:
+            return True
+        trained = telling_attempt(status)
+        had = trained.spec.excluded if trained else None
+        if had is None:  # Dora's own record has all the keys.
+            had = dict(leaves(status.xp.frozen_config() or {}))
+        asked = self.wanted.excluded_overrides
+        return any(had.get(key, ABSENT) != value for key, value in asked.items())
 
     def _is_of_this_run(self, status: Status) -> bool:
         """Whether the live attempt was claimed by a command that meets this one."""

@@ -63,6 +63,10 @@ class GridOptions(SubmitOptions):
         self.table = self.table and not self.silent
         self.monitor = self.monitor and not (self.dry_run or self.cancel)
 
+    @property
+    def only_creates(self) -> bool:
+        return self.dry_run and self.init
+
 
 @dataclass(kw_only=True)
 class RunOptions:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from ..config.matching import Matcher
 from ..errors import RecordError
 from ..experiment.entries import Program
+from ..experiment.reasons import Reason
 from ..experiment.state import State
 from ..project.project import Project
 from ..snapshot.changes import drift_changes, without_kept
@@ -53,7 +54,7 @@ def remember_drift(wanted_xps: Sequence[WantedXP]) -> None:
 
 def _may_be_submitted(status: Status, rules: Rules) -> bool:
     if status.state is State.COMPLETED:
-        return rules.replace_done
+        return rules.replace_done or status.reason is Reason.NO_RESULT
     if status.state in (State.PENDING, State.RUNNING):
         return rules.replace or rules.accepts_drift
     return True

@@ -69,3 +69,8 @@ class SubmitOptions(Rules):
             )
         if not self.snapshot:
             self.code = self.code or "today"
+
+    @property
+    def only_creates(self) -> bool:
+        """Whether just the XPs' folders are wanted, so that the back end needn't take the jobs."""
+        return False

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from ..backends.base import Backend
 from ..backends.registry import capabilities_of
+from ..config.overrides import excluded_by
 from ..errors import RecordError
 from ..experiment.attempt import TRAIN, AttemptSpec
 from ..experiment.owners import is_callers
@@ -50,6 +51,17 @@ def _recent_failures(status: Status) -> int | None:
     return None
 
 
+def _has_only_looked(wanted: WantedXP, status: Status) -> bool:
+    """Whether the last job left no result, and this command drops or turns one of its switches."""
+    if status.reason is not Reason.NO_RESULT or status.attempt is None:
+        return False
+    spec, now = status.attempt.spec, wanted.excluded_overrides
+    return any(
+        key not in now or (isinstance(value, bool) and now[key] != value)
+        for key, value in excluded_by(spec.overrides, spec.excluded or {}).items()
+    )
+
+
 def _observed(wanted: WantedXP, status: Status) -> ObservedXP:
     is_accepted = wanted.resumption is not None and wanted.resumption.accepts_drift
     return ObservedXP(
@@ -58,6 +70,7 @@ def _observed(wanted: WantedXP, status: Status) -> ObservedXP:
         recent_failures=_recent_failures(status),
         has_drifted=is_accepted or (bool(wanted.drift) and not wanted.keeps_drift),
         is_obstructed=bool(wanted.obstacles),
+        has_only_looked=_has_only_looked(wanted, status),
     )
 
 

@@ -30,6 +30,8 @@ class ObservedXP:
     has_drifted: bool = False
     is_obstructed: bool = False
     """Its saved work was made with data, variables or code that it can't have back."""
+    has_only_looked: bool = False
+    """Its job left no result, and had an excluded key such as `show=true` that isn't wanted now."""
 
 
 def should_retry(xp: ObservedXP) -> bool:
@@ -56,7 +58,8 @@ def decide(xp: ObservedXP, rules: Rules) -> Action:
     if xp.state in (State.PENDING, State.RUNNING):
         return Action.REPLACE if rules.replace or takes_new_config else Action.LEAVE
     if xp.state is State.COMPLETED:
-        return Action.SUBMIT if rules.replace_done or takes_new_config else Action.LEAVE
+        is_wanted_anew = rules.replace_done or takes_new_config or xp.has_only_looked
+        return Action.SUBMIT if is_wanted_anew else Action.LEAVE
     if xp.state is State.NEW or rules.retry or takes_new_config:
         return Action.SUBMIT
     # Its grid wants it back, or a launcher was killed before it submitted the replacement.

@@ -6,20 +6,21 @@ import signal
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 from ..backends.base import GIVEN_UP, Backend, MaybeSubmitted, SubmitLimit
 from ..backends.job_spec import JobSpec
-from ..errors import BackendError, OrchError, RecordError, noting, raise_all
+from ..errors import BackendError, OrchError, RecordError, UsageError, noting, raise_all
 from ..experiment.attempt import TRAIN, Attempt, ExitRecord
 from ..experiment.reasons import Reason
 from ..experiment.state import State
 from ..project.paths import data_path
 from ..project.project import Project
 from ..snapshot.snapshots import check_snapshot
+from ..text import say
 from ..util import records
 from ..util.memory import collecting_seldom
 from ..util.overlap import overlapped
@@ -103,19 +104,28 @@ class Submitter:
             The requests that would be sent.
         """
         problems: list[str] = []
+        refusals: dict[str, None] = {}
         requests = []
         planned = {order.wanted.sig for order in orders if order.wanted.kind == TRAIN}
         groups = _group_by_resources(orders)
         for batch in [batch for group in groups for batch in self._batches(group)]:
             with noting(problems):
                 spec = self._job_spec(batch)
-                ranks = self.backend.ranks(spec.resources)
-                requests.append(self.backend.render(spec))
+                try:
+                    ranks = self.backend.ranks(spec.resources)
+                    requests.append(self.backend.render(spec))
+                except (UsageError, BackendError) as error:
+                    if not self.options.only_creates:
+                        raise
+                    refusals[str(error)] = None
+                    continue
                 for order in batch:
                     if self.check_xp:
                         self.check_xp(order.wanted, ranks, self._takes_snapshot(order))
                     order.hold = hold_for_parent(self.project, order.wanted, coming, planned)
         raise_all(list(dict.fromkeys(problems)))
+        for refusal in refusals:
+            say(f"warning: The folders are made, but a real run would be refused: {refusal}")
         self._hold_descendants_of_stopped(orders, coming, planned)
         if any(map(self._takes_snapshot, orders)):
             check_snapshot(self.project)
@@ -162,8 +172,10 @@ class Submitter:
 
     def _batches(self, group: list[SubmitOrder]) -> list[list[SubmitOrder]]:
         """Split a group into arrays of the size that the back end takes."""
-        can_share = len(group) > 1 and group[0].wanted.resources.may_be_in_array
-        size = self.backend.max_batch_size() if can_share else 1
+        size = 1
+        if len(group) > 1 and group[0].wanted.resources.may_be_in_array:
+            with suppress(BackendError) if self.options.only_creates else nullcontext():
+                size = self.backend.max_batch_size()
         return [group[start : start + size] for start in range(0, len(group), size)]
 
     def _job_spec(self, batch: Sequence[SubmitOrder]) -> JobSpec:

@@ -1,13 +1,16 @@
 """An XP that a command wants to exist, with what has been found out about it so far."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from ..config.composed import Composed
 from ..config.drift import Drift
 from ..config.matching import Match
+from ..config.overrides import excluded_by
 from ..config.resources import Resources
 from ..config.settings import Settings
 from ..experiment.attempt import TRAIN
+from ..experiment.frozen_config import excluded_values
 from ..experiment.task import Task
 from ..experiment.xp import XP
 from ..project.privacy import Privacy
@@ -64,6 +67,12 @@ class WantedXP:
     def digest(self) -> str:
         """The whole hash, of which the signature is the start."""
         return self.match.digest if self.match else self.composed.digest
+
+    @property
+    def excluded_overrides(self) -> dict[str, Any]:
+        """The values that its overrides give to keys outside the signature."""
+        composed = self.composed
+        return excluded_by(composed.overrides, excluded_values(composed.config, composed.frozen))
 
     @property
     def code(self) -> CodeVersion | None:

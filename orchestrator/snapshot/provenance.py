@@ -15,6 +15,7 @@ from typing import Any
 
 from ..errors import OrchError, RecordError
 from ..experiment.attempt import Attempt
+from ..experiment.dora_format import DoraAttempt
 from ..experiment.store import Provenance, Store
 from ..experiment.xp import XP
 from ..project.project import Project
@@ -158,6 +159,9 @@ class RecordedCode:
     def of(cls, attempt: Attempt | None) -> "RecordedCode":
         if attempt is None:
             return cls()
+        if isinstance(attempt, DoraAttempt):  # Dora clones only a project that has no changes.
+            commit = attempt.commit() or ""
+            return cls(commit=commit, dirty=False) if _COMMIT.fullmatch(commit) else cls()
         store = Store.of(XP(attempt.xp_folder))
         return _read_recorded(store, attempt.spec.snapshot, attempt.spec.provenance)
 
@@ -223,7 +227,10 @@ def describe_code(store: Store, attempt: Attempt, image: str | None = None) -> d
     Args:
         image: The container that it ran in, if any, which has packages of its own.
     """
-    code = _read_recorded_once(store, attempt.spec.snapshot, attempt.spec.provenance)
+    if isinstance(attempt, DoraAttempt):
+        code = RecordedCode.of(attempt)
+    else:
+        code = _read_recorded_once(store, attempt.spec.snapshot, attempt.spec.provenance)
     packages = _existing(attempt.folder / PACKAGES) if image else code.packages
     return {
         "snapshot": code.snapshot and str(code.snapshot),

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ..errors import RecordError, UsageError, did_you_mean
 from ..experiment.attempt import mode_of
-from ..experiment.store import Store
+from ..experiment.store import ONLY_PRINTED, SIGNATURE_DIGITS, Store
 from ..experiment.xp import XP
 from ..project.discovery import find_project
 from ..project.grid_names import grid_files, recorded_grid
@@ -111,20 +111,22 @@ def find_xp(store: Store, name: str) -> XP:
         hint = did_you_mean(name, [*sigs, *jobs], cutoff=0.5)
         raise UsageError(
             f"No XP has the signature or job id {shorten(name)!r} in {store.folder}.{hint} "
-            "`orch status` lists them."
+            f"`orch status` lists them. {ONLY_PRINTED if len(name) == SIGNATURE_DIGITS else ''}"
         )
     return store.find(name)
 
 
 def _resolve(targets: Sequence[str], project: Project) -> Iterator[tuple[str, XP | None]]:
     """Yield each target with the XP that it names, or with None if it is a grid."""
-    grids = {*project.store.grid_names(), *grid_files(project)}
+    recorded = project.store.grid_names()
     for target in targets:
         if not isinstance(target, str):
             raise UsageError(
                 f"{shorten(repr(target))} is not a grid's name or a signature. Give each as text."
             )
-        is_grid = target in grids or not _LIKE_AN_ID.fullmatch(target)
+        is_grid = target in recorded or not _LIKE_AN_ID.fullmatch(target)
+        if not is_grid and not os.path.isdir(project.store.xp(target).folder):
+            is_grid = target in grid_files(project)  # Last, since it may import the project.
         yield target, None if is_grid else find_xp(project.store, target)
 
 

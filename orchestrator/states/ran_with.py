@@ -49,6 +49,6 @@ def changes_of_code(status: Status) -> str | None:
             f"{noun} {some(differing)} of {status.sig} ran {what} "
             f"than attempt {attempts[-1].number}, which is shown."
         )
-    if attempts[0].number == 0:
+    if attempts[0].number == 0 and not earlier["0"].commit:
         sentences.append(f"Dora ran {status.sig} first, with code that is not recorded.")
     return " ".join(sentences) or None

@@ -34,6 +34,7 @@ from .monitor import Monitor
 from .output import capture
 from .reads import ReadTracker
 from .recorder import Recorder
+from .results_watch import ResultsWatch
 from .signals import StopFlag, Stopped
 from .snapshot_checks import require_snapshot
 from .tracker_processes import TrackerProcesses
@@ -82,6 +83,7 @@ class _Execution:
         run.reads = self.reads = ReadTracker(attempt, is_rank_0=placement.rank == 0)
         if placement.rank == 0:
             run.inputs = InputLog(attempt, self.reads, run.report)
+            self.results = ResultsWatch(attempt)
         self.workspace: Workspace | None = None
         self.trackers = TrackerProcesses(attempt, stop)
         self.monitor = Monitor(run, attempt, self.job, placement, self.trackers)
@@ -119,8 +121,8 @@ class _Execution:
                 record_failure(attempt, error, rank, self.is_shown)
             return 1
         if run.inputs:
-            is_recorded = attempt.end(ExitRecord(State.COMPLETED, inputs=run.inputs.digest))
-            if is_recorded and self.spec.kind == TRAIN:
+            exit_record = self.results.exit_record(run.inputs.digest)
+            if attempt.end(exit_record) and self.spec.kind == TRAIN and not exit_record.reason:
                 shutil.rmtree(attempt.xp_folder / RESUME, ignore_errors=True)
         return 0
 

@@ -79,5 +79,5 @@ def run(
     if status.state == State.CANCELLED:
         say("The same command goes on from where it stopped.")
         raise Exit(INTERRUPTED)
-    if status.state != State.COMPLETED:
+    if status.state != State.COMPLETED and status.reason is not Reason.NO_RESULT:
         raise Exit(2 if status.reason is Reason.BAD_CONFIG else 1)

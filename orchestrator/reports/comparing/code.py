@@ -68,7 +68,9 @@ class _Side:
             doubts.append(
                 f"Any uncommitted changes that {sig} had inside submodules were not recorded."
             )
-        if self.attempt and capabilities_of(self.attempt.spec).is_queued and not code.snapshot:
+        is_orchs_job = self.attempt and self.attempt.number  # With a commit, Dora's ran a clone.
+        is_queued = self.attempt and capabilities_of(self.attempt.spec).is_queued
+        if is_queued and (is_orchs_job or not code.commit) and not code.snapshot:
             doubts.append(
                 f"{sig} had no snapshot, so its job ran the project as it was when the job "
                 "started. Only the code at its submission is recorded."

@@ -55,6 +55,8 @@ class Token:
             has_length = isinstance(value, list) and len(value) == len(self.items)
             return has_length and all(map(Token.equals, self.items, value))
         if isinstance(value, str):
+            if self.kind == "word" and self.is_constant:  # A flag's `True` may have stayed text.
+                return value.lower() == self.text.lower()
             return value == self.text
         if is_number(value):
             is_nan = isinstance(self.number, float) and math.isnan(self.number)
