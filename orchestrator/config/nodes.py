@@ -88,22 +88,24 @@ class Resolver(NamedTuple):
 def resolver_named(name: str) -> Resolver | None:
     """The registered resolver. None if it is unknown, or of the kind before OmegaConf 2.1."""
     wrapper = BaseContainer._resolvers.get(name)
-    resolver = _unwrapped(wrapper) if wrapper else None
-    return resolver and resolver._replace(function=_wrapped(name, resolver.function))
+    return _unwrapped(wrapper) if wrapper else None
 
 
-_wraps: list[Callable[[Any], Any]] = []
+_wraps: list[Callable[[str, Any], Any]] = []
 
 
-def _wrapped(name: str, function: Any) -> Any:
-    return _wraps[-1](function) if _wraps and function and not name.startswith("oc.") else function
+def as_called(name: str, function: Any) -> Any:
+    """A resolver's function, as `wrapping_resolvers` has it called."""
+    if _wraps and function and not name.startswith("oc."):
+        return _wraps[-1](name, function)
+    return function
 
 
 @contextmanager
-def wrapping_resolvers(wrap: Callable[[Any], Any]) -> Iterator[None]:
+def wrapping_resolvers(wrap: Callable[[str, Any], Any]) -> Iterator[None]:
     """In the block, call each resolver but OmegaConf's own as `wrap` gives it."""
     lookup = vars(OmegaConf)["_get_resolver"]
-    wrapping = staticmethod(lambda name: _wrapped(name, lookup.__func__(name)))
+    wrapping = staticmethod(lambda name: as_called(name, lookup.__func__(name)))
     OmegaConf._get_resolver = wrapping  # type: ignore[method-assign]
     _wraps.append(wrap)
     try:

@@ -119,16 +119,14 @@ class Observer:
 
     @contextmanager
     def _at(self, depth: Depth | None) -> Iterator[None]:
-        before = self._depth
-        self._set_depth(depth)
+        before, profiler = self._depth, sys.getprofile()
+        self._depth = depth
+        sys.setprofile(self.calls.on_event if depth is Depth.CALLS and not self.doubt else None)
         try:
             yield
         finally:
-            self._set_depth(before)
-
-    def _set_depth(self, depth: Depth | None) -> None:
-        self._depth = depth
-        sys.setprofile(self.calls.on_event if depth is Depth.CALLS and not self.doubt else None)
+            self._depth = before
+            sys.setprofile(profiler)
 
     @property
     def _is_watching(self) -> bool:
@@ -174,7 +172,7 @@ class Observer:
         patches.replace(stack, SourceFileLoader, "exec_module", loading)
         composing = self._called_at(Depth.READS, ConfigLoaderImpl.load_configuration)
         patches.replace(stack, ConfigLoaderImpl, "load_configuration", composing)
-        stack.enter_context(wrapping_resolvers(functools.partial(self._called_at, Depth.CALLS)))
+        stack.enter_context(wrapping_resolvers(self._watched_resolver))
         sys.meta_path.insert(0, self)
         stack.callback(sys.meta_path.remove, self)
 
@@ -207,6 +205,10 @@ class Observer:
             self._add("stamp", path)
 
     # The hooks.
+
+    def _watched_resolver(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        """orch's composer signs and stores `${now:...}` as it is written."""
+        return function if name == "now" else self._called_at(Depth.CALLS, function)
 
     def _watched_loading(self, exec_module: Callable[..., None]) -> Callable[..., None]:
         def wrapper(loader: SourceFileLoader, module: ModuleType) -> None:

@@ -33,6 +33,10 @@ if TYPE_CHECKING:
 
 MAX_XPS = 100
 """For a larger grid, the import is the smaller part of the time."""
+_STORED = (
+    *("overrides", "digest", "delta", "config", "frozen", "choices"),
+    *("follows_hydra", "missing_group", "needs_hydra"),
+)
 
 
 def open_grid(project: DoraProject, file: Path) -> Explorer:
@@ -41,10 +45,13 @@ def open_grid(project: DoraProject, file: Path) -> Explorer:
 
 
 def _stored_form(composed: Composed) -> dict[str, Any]:
-    names = ("overrides", "digest", "delta", "config", "frozen", "choices", "follows_hydra")
-    return {name: getattr(composed, name) for name in names} | {
-        "slurm": composed.resolved(["slurm"])
-    }
+    stored = {name: getattr(composed, name) for name in _STORED}
+    return stored | {"slurm": composed.resolved(["slurm"])}
+
+
+def _may_time_its_job(config: Config) -> bool:
+    """Whether the time may be in the `slurm` settings, which alone are remembered as resolved."""
+    return "${" in str(config.get("slurm")) and "now:" in str(config)
 
 
 def _without_numpy(value: Any) -> Any:
@@ -74,7 +81,8 @@ class _Remembered(FixedComposed):
     choices = property(lambda self: self._stored["choices"])
     follows_hydra = property(lambda self: self._stored["follows_hydra"])  # type: ignore[assignment]
     cfg = property(lambda self: self._anew.cfg)
-    needs_hydra = property(lambda self: self._anew.needs_hydra)
+    missing_group = property(lambda self: self._stored["missing_group"])
+    needs_hydra = property(lambda self: self._stored["needs_hydra"])
 
     def resolved(self, keys: Collection[str]) -> Config:
         return self._stored["slurm"] if list(keys) == ["slurm"] else self._anew.resolved(keys)
@@ -137,6 +145,8 @@ class _RememberingComposer:
             composed = composer.compose(overrides)
             with suppress(UsageError):  # The caller meets it again.
                 self._grid.answers["composed"][tuple(overrides)] = _stored_form(composed)
+        if _may_time_its_job(composed.config):
+            memory.give_up("its slurm settings may hold the time")
         self._grid.has_news = True
         return composed
 

@@ -36,6 +36,8 @@ IMPORT_HOOKS = {
 
 FRAMEWORK_HOOKS = {
     "torch.utils.data.dataloader": "orchestrator.worker.loader_workers:protect_workers",
+    "lightning.fabric.utilities.cloud_io": "orchestrator.dora.safe_loading:allow_configs",
+    "lightning_fabric.utilities.cloud_io": "orchestrator.dora.safe_loading:allow_configs",
     "lightning.pytorch": "orchestrator.integrations.frameworks.lightning:hook_lightning",
     "pytorch_lightning": "orchestrator.integrations.frameworks.lightning:hook_pytorch_lightning",
     "transformers.training_args": "orchestrator.integrations.frameworks.trainer:hook_arguments",

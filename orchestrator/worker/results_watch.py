@@ -16,6 +16,7 @@ from ..errors import RecordError
 from ..experiment import files
 from ..experiment.attempt import TRAIN, Attempt, ExitRecord
 from ..experiment.reasons import Reason
+from ..experiment.results import read_result
 from ..experiment.state import State
 from ..experiment.xp import XP
 
@@ -57,7 +58,9 @@ class ResultsWatch:
         """A value that changes with the results. None if that can't be told."""
         listed = list(itertools.islice(_files_with_results(self._xp.folder), MAX_FILES))
         with suppress(RecordError):
-            return None if len(listed) == MAX_FILES else (listed, repr(self._xp.history()))
+            if len(listed) < MAX_FILES:
+                result = read_result(self._xp.folder)
+                return listed, repr(self._xp.history()), repr(result.metrics if result else {})
         return None
 
     def _has_left_nothing(self) -> bool:

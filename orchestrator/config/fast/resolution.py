@@ -9,7 +9,7 @@ from omegaconf.resolvers import oc
 
 from ...experiment.config import Config
 from ...experiment.expansion import Place, is_interpolation
-from ..nodes import Constraint, resolver_named
+from ..nodes import Constraint, as_called, resolver_named
 from ..signature import is_left_for_the_worker, needs_running_hydra
 from .interpolations import Unsure, compiled, decoded
 
@@ -191,7 +191,7 @@ class Resolution:
             return self.cache[name][constant]
         given = [self.argument(arg) for arg in args]
         try:
-            value = function(*given)
+            value = as_called(name, function)(*given)
         except Exception as error:
             if needs_running_hydra(error):
                 raise NeedsHydra from None
