@@ -281,6 +281,10 @@ class HydraSession:
         name = self._primary.name
         try:
             return loader.load_configuration(name, choices, RunMode.RUN, from_shell=False), None
+        except KeyError as error:  # Hydra words its other errors.
+            raise UsageError(
+                f"hydra.job.env_copy lists {error}, but that variable is not set. Set it."
+            ) from None
         except HydraException as error:
             missing = explain_missing_group(error)
             if missing is None:

@@ -110,6 +110,12 @@ def test_a_plain_main_composes_only_if_it_asks_and_keeps_its_folder_and_logging(
     assert f"INFO] in {status.folder}/run\n" in status.attempt.log().read_text()
 
 
+def test_a_variable_to_copy_must_be_set(app, monkeypatch):
+    monkeypatch.delenv("COPIED")
+    with pytest.raises(orchestrator.UsageError, match="env_copy lists 'COPIED'"):
+        launch("orch.script=app.py")
+
+
 def test_a_second_attempt_has_the_stored_values_and_the_same_folder(app):
     app.write("pyproject.toml", '[tool.orch]\nmain = "app.py"\n')
     source = (app.root / "app.py").read_text()
