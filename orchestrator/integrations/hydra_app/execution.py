@@ -79,7 +79,7 @@ def primary_config(
     return PrimaryConfig(folder, config_name, get_valid_filename(file.stem), version_base)
 
 
-def _intercept(stack: ExitStack, handler: Handler) -> None:
+def _intercept(stack: ExitStack, script: Script, handler: Handler) -> None:
     """Replace what a decorated function calls, so that it doesn't matter when it was decorated."""
 
     def run_hydra(
@@ -90,7 +90,8 @@ def _intercept(stack: ExitStack, handler: Handler) -> None:
         config_name: str | None,
         **more: Any,
     ) -> None:
-        file = inspect.getfile(inspect.unwrap(task_function))
+        function = inspect.unwrap(task_function)
+        file = inspect.getfile(function) if inspect.isfunction(function) else str(script.file)
         if active := redirect.active():  # Its `config_path` may lead out of the project.
             file = active.original_of(file) or file
         base = version.getbase()
@@ -149,7 +150,7 @@ def run_script(stack: ExitStack, script: Script, overrides: list[str], handler: 
     os.environ.update(earlier.variables)
     allow_registering_resolvers_again(stack)
     patches.replace(stack, sys, "argv", [str(script.file), *overrides])
-    _intercept(stack, handler)
+    _intercept(stack, script, handler)
     _execute(stack, script)
 
 

@@ -9,6 +9,7 @@ from in_process import orch, refusal
 from support import REPOSITORY, train
 
 import orchestrator
+from orchestrator.errors import UsageError
 from orchestrator.experiment.results import returned_value
 from orchestrator.project.discovery import find_project
 from orchestrator.scheduling.expand import Declared, expand
@@ -185,7 +186,7 @@ def test_slurm_settings_reach_the_scheduler_and_not_the_app(folder):
     [xp] = wanted(["orch.script=train.py", "slurm.gpus=2", "+slurm.time=${x}", "slurm={qos: low}"])
     assert (xp.sig, xp.composed.config) == (default.sig, {"x": 1})
     assert (xp.resources.gpus, xp.resources.time, xp.resources.qos) == (2, 1, "low")
-    with pytest.raises(orchestrator.UsageError, match="gpus"):
+    with pytest.raises(UsageError, match="gpus"):
         wanted(["orch.script=train.py", "slurm.gpu=2"])
 
     folder.write("conf/config.yaml", "slurm: {gpus: 4, its_own: 1}\n")

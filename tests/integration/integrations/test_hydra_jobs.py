@@ -12,6 +12,7 @@ from hydra.core.hydra_config import HydraConfig
 from support import FIXTURES, launch, train, wait_until_ended
 
 import orchestrator
+from orchestrator.errors import UsageError
 from orchestrator.experiment.config import overlay
 from orchestrator.worker.hydra_job import HydraJob
 
@@ -112,7 +113,7 @@ def test_a_plain_main_composes_only_if_it_asks_and_keeps_its_folder_and_logging(
 
 def test_a_variable_to_copy_must_be_set(app, monkeypatch):
     monkeypatch.delenv("COPIED")
-    with pytest.raises(orchestrator.UsageError, match="env_copy lists 'COPIED'"):
+    with pytest.raises(UsageError, match="env_copy lists 'COPIED'"):
         launch("orch.script=app.py")
 
 
@@ -127,5 +128,5 @@ def test_a_second_attempt_has_the_stored_values_and_the_same_folder(app):
     app.write("conf/size/small.yaml", "width: 5")
     status = orchestrator.run(["tag=b"], on_drift="keep")
     seen = observed(status.folder / "run", app.root)
-    assert (status.sig, seen["variables"][0]) == (failed.sig, "1 wide")
+    assert status.sig == failed.sig and "'width': 1" in seen["config"]
     assert seen["callback.txt"] == "FAILED 0.5\nCOMPLETED 0.5\n"
