@@ -21,6 +21,7 @@ from ..states.lookup import observe_xps
 from ..states.ran_with import telling_attempt
 from ..states.status import Status
 from ..text import printable, shorten
+from ..util.extensions import PROGRAM_KINDS
 from . import logs
 from .defaults import current_defaults
 from .files import check_records, file_inside, read_head
@@ -145,6 +146,8 @@ class Pages:
     def defaults(self, parameters: Parameters) -> Record:
         """Today's default of each key that the XP changed."""
         keys = [key.lstrip("+~") for key, _ in self._xp(parameters).identity.delta[:MAX_KEYS]]
+        if PROGRAM_KINDS.keys() & keys:  # The project's defaults are not a program's.
+            return {"known": False, "values": []}
         defaults = self._defaults.get(None, lambda: current_defaults(self._project))
         if defaults is None:
             return {"known": False, "values": []}

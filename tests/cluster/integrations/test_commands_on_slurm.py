@@ -40,7 +40,8 @@ def test_torchrun_starts_a_rank_for_each_gpu_with_no_option(slurm, builtin):
         total = torch.ones(1)
         torch.distributed.all_reduce(total)
         with open(f"{sys.argv[1]}/ranks", "a") as file:
-            print(os.environ["LOCAL_RANK"], total.item(), os.environ["SLURM_GPUS_ON_NODE"], file=file)
+            gpus = os.environ["SLURM_GPUS_ON_NODE"]
+            print(os.environ["LOCAL_RANK"], total.item(), gpus, file=file)
         torch.distributed.destroy_process_group()
         """,
     )
