@@ -106,8 +106,8 @@ class ProjectIdentity:
             return True
         if self.store is not None and self.store == here.store:
             return True  # The folder was moved or copied with its project.
-        if here.bare and self.builtin:  # Unless another folder has used it, and so could again.
-            return list(self.checkouts) == [here.root]
+        if here.bare and self.builtin:  # Every other folder without a project reads it too.
+            return False
         if self.bare and (here.bare or here.builtin):
             return self.root == here.root
         is_known_checkout = any(

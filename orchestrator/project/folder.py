@@ -186,11 +186,7 @@ def _inner_folder(folder: Path, here: ProjectIdentity) -> Path | None:
     }
     if here.name in by_name and by_name[here.name] is None:
         return folder / OTHERS / here.name
-    recorded = {
-        folder / OTHERS / name: record
-        for name, record in by_name.items()
-        if record and not (record.builtin and here.bare)  # Other folders look for it by its name.
-    }
+    recorded = {folder / OTHERS / name: record for name, record in by_name.items() if record}
     matching = [inner for inner, record in recorded.items() if record.surely_is(here)]
     if recorded and not matching:
         here = _with_git(here)

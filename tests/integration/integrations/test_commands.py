@@ -166,5 +166,5 @@ def test_a_dora_project_runs_commands_which_dora_is_not_shown(fake_backend, flag
     assert (status.state, status.attempt.log().read_text(), status.stale) == (
         "completed",
         "3\n",
-        False,
+        [],
     )

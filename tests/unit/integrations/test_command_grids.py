@@ -83,7 +83,7 @@ def test_a_command_that_cannot_run_is_refused(fake_backend, plain, command, valu
 def test_validate_and_doctor_find_a_missing_program(fake_backend, plain):
     plain.grid("bad", "launcher.command('no-such-program')()")
     assert "not a program on the PATH" in refusal(plain, "validate", "bad", "--no-imports")
-    assert "not a program on the PATH" in orch("doctor", status=1).stdout
+    assert "not a program on the PATH" in orch("doctor", status=2).stdout
 
 
 @pytest.mark.parametrize(
