@@ -99,7 +99,7 @@ def test_a_sweeper_gets_each_result_of_each_batch(app):
         records = json.loads(orch(*command, "--dry-run", "--json").stdout)
         assert [record["sig"] for record in records] == [xp.sig for xp in xps]
 
-    app.write("train.py", APP.replace("2 * value", "3 * value"))
+    app.write("train.py", APP.replace("cfg.x > 9", "cfg.x > 0"))
     assert "hydra.launcher.on_stale=redo" in multirun("x=1", status=2).stderr
 
 

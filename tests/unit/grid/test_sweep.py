@@ -227,8 +227,8 @@ def test_files_are_named_from_the_current_folder(work, monkeypatch):
     assert "Write sub/run.sh." in refusal(work, "sweep", "x=1,2", "--", "sh", "run.sh", "{x}")
 
 
-def test_no_secret_is_stored_or_in_a_name(work):
-    work.write(".env", f"HF_TOKEN={SECRET}\n").chmod(0o600)
+def test_no_secret_is_stored_or_in_a_name(work, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", SECRET)
     submit(f"x={SECRET},other")
     submit(f"y={SECRET}", "x=1,2", "--save")
     assert "holds a secret" in refusal(work, "sweep", "x=1,2", "--name", SECRET)
