@@ -77,7 +77,7 @@ def test_neither_yaml_nor_a_whole_history_is_parsed(tmp_path, monkeypatch):
     monkeypatch.delattr(history, "read_history")
     assert xp.frozen_config() == {"optim": {"lr": 1e-5}}
     assert xp.flat_config(xp.identity).get("optim.lr") == 1e-5
-    assert xp.summary() == (2, {"train.loss": float("inf"), "valid.loss": 2})
+    assert xp.summary() == (2, {"train.loss": float("inf"), "valid.loss": 2}, {})
 
 
 def test_a_changed_source_outdates_its_sidecar(tmp_path):
@@ -87,12 +87,12 @@ def test_a_changed_source_outdates_its_sidecar(tmp_path):
     rewrite_unseen(xp.history_path, "2", "8")
     assert xp.frozen_config() == {"seed": 7}
     assert xp.flat_config(xp.identity).get("seed") == 7
-    assert xp.summary() == (1, {"valid.loss": 8})
+    assert xp.summary() == (1, {"valid.loss": 8}, {})
     xp.history_path.write_text("[{")
     with pytest.raises(RecordError, match=r"history\.json can't be read"):
         xp.summary()
     xp.history_path.unlink()
-    assert xp.summary() == (0, {})
+    assert xp.summary() == (0, {}, {})
 
 
 @pytest.mark.parametrize(
@@ -105,7 +105,7 @@ def test_a_damaged_sidecar_is_ignored(tmp_path, damage):
         header, _, body = (xp.folder / name).read_text().partition("\n")
         (xp.folder / name).write_text(f"{header}\n{damage(body)}")
     assert xp.frozen_config() == {"seed": 7, "label": "x"}
-    assert xp.summary() == (1, {"valid.loss": 7})
+    assert xp.summary() == (1, {"valid.loss": 7}, {})
 
 
 def test_a_value_that_json_lacks_stays_what_it_is(tmp_path):
