@@ -216,11 +216,15 @@ class Follower:
         return sources.event_cursor.for_next_attempt()
 
     def _ignore_folder(self, folder: Path) -> None:
+        """Skip a folder's event files, also for the next attempt if this one is killed at once."""
         assert self._sources
-        with suppress(ValueError):
+        if not self._recorder.is_open:
+            return
+        with self._polling, suppress(ValueError, OSError):
             relative = f"{folder.resolve().relative_to(self._attempt.xp_folder.resolve())}/"
             if relative not in self._sources.event_cursor.ignored:
                 self._sources.event_cursor.ignored.append(relative.removeprefix("./"))
+                self._sources.store()
 
     def _poll(self, is_last: bool) -> None:
         with self._polling, self._recorder.guarded("Metrics from files"):

@@ -20,6 +20,7 @@ import orchestrator
 from orchestrator.config.overrides import to_overrides
 from orchestrator.experiment.files import INPUTS
 from orchestrator.experiment.inputs import Inputs
+from orchestrator.experiment.journal import Journal
 from orchestrator.experiment.steps import StepWriter
 from orchestrator.reports.query import catalog
 from orchestrator.reports.query.query import Query
@@ -283,10 +284,10 @@ def test_the_best_epoch_is_never_the_worst(shelf):
         orchestrator.ls(sort="best.step.loss")
 
 
-def test_a_step_metric_that_is_seldom_logged(shelf):
-    with closing(StepWriter(shelf.add().latest().folder, 0)) as writer:
-        for step in range(1, 300):
-            writer.write(step, {"loss": 1.0} | ({"probe": step} if step < 4 else {}))
+def test_a_step_metric_that_is_seldom_logged_in_a_file_without_newest_rows(shelf):
+    with closing(Journal(shelf.add().latest().folder / "steps.jsonl", first_step=0)) as writer:
+        for step in range(1, 3000):
+            writer.add({"step": step, "time": 0, "loss": 1} | ({"probe": step} if step < 4 else {}))
     assert orchestrator.ls(columns="step.probe,min.step.probe").to_csv().endswith(",3.0,1.0\n")
 
 
