@@ -39,7 +39,8 @@ def _words(name: str) -> list[str]:
 @functools.lru_cache(maxsize=4 * MAX_METRICS)
 def meaning(name: str) -> str:
     """Return what the spellings of a metric share, such as `train/loss` and `loss`."""
-    words = ["valid" if word in _VALID else word for word in _words(name)]
+    plain = name.removesuffix("_step")  # Lightning adds it where there is a value by epoch too.
+    words = ["valid" if word in _VALID else word for word in _words(plain)]
     words = [word for word in words if word not in _TRAIN]
     return " ".join(sorted(words)).replace("learning rate", "lr") or name
 
