@@ -104,7 +104,7 @@ class Fit:
                 saver.dirpath = own_folder(attempt, str(saver.dirpath), resumed)
 
     def _loaders(self) -> list[Any]:
-        return self._loop._combined_loader.flattened if self._loop._combined_loader else []
+        return getattr(self._loop._combined_loader, "flattened", [])
 
     def _generators(self) -> list[torch.Generator]:
         """Those that the training's loaders and their samplers have been given."""
