@@ -1,5 +1,6 @@
 """Drift: defaults have changed under an XP, so its signature doesn't say what it trained with."""
 
+from pathlib import Path
 from typing import Any
 
 from ..secrets import revealed
@@ -20,10 +21,20 @@ def find_drift(frozen: dict[Any, Any], current: dict[Any, Any], prefix: str = ""
     return drift
 
 
+def _as_stored(value: Any) -> Any:
+    """The value with text in place of a structured config's paths."""
+    if isinstance(value, dict):
+        return {key: _as_stored(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_as_stored, value))
+    return str(value) if isinstance(value, Path) else value
+
+
 def _differ(old: Any, new: Any) -> bool:
     if old == new or repr(old) == repr(new):  # NaN differs from itself.
         return False
-    return revealed(old) != revealed(new)  # One may have a reference in place of a secret.
+    # One may have a reference in place of a secret.
+    return revealed(_as_stored(old)) != revealed(_as_stored(new))
 
 
 def with_frozen(current: dict[Any, Any], frozen: dict[Any, Any]) -> dict[Any, Any]:

@@ -143,9 +143,14 @@ def _as_dict(record: Any) -> dict[str, Any]:
     return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
 
 
+def _as_plain(value: Any) -> Any:
+    """What JSON lacks: a record within a record, or a path from a structured config."""
+    return str(value) if isinstance(value, Path) else _as_dict(value)
+
+
 def _to_json(record: Any) -> str:
     fields = {"format": getattr(record, "FORMAT", FORMAT), **_as_dict(record)}
-    return json.dumps(fields, default=_as_dict) + "\n"
+    return json.dumps(fields, default=_as_plain) + "\n"
 
 
 def write(path: Path, record: Any, create: FileMaker | None = None) -> None:

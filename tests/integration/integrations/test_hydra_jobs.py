@@ -1,6 +1,7 @@
 """A job sees what it would see under `@hydra.main`, whichever kind of entry it has."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -16,7 +17,8 @@ from orchestrator.errors import UsageError
 from orchestrator.experiment.config import overlay
 from orchestrator.worker.hydra_job import HydraJob
 
-OVERRIDES = ["net.act=gelu", "net.rate=2", "size=large", "tag=b", "hydra.job.env_set.FROM_HYDRA=x"]
+OVERRIDES = ["net.act=gelu", "net.rate=2", "net.data=other", "size=large", "tag=b"]
+OVERRIDES += ["hydra.job.env_set.FROM_HYDRA=x"]
 UNDECORATED = 'config = "conf/config.yaml"\nimports = ["observing"]\n'
 TABLES = {
     "app": 'main = "app:start"',
@@ -27,6 +29,7 @@ TABLES = {
 
 @pytest.fixture(autouse=True)
 def own_state(monkeypatch):
+    Plugins.instance()  # They store their configs only once.
     store = ConfigStore.instance()
     monkeypatch.setattr(store, "repo", overlay(store.repo, {}))
     monkeypatch.setenv("COPIED", "copied-value")
@@ -52,7 +55,7 @@ def observed(output, root):
 def under_hydra(tmp_path_factory):
     root = shutil.copytree(FIXTURES / "hydra_app", tmp_path_factory.mktemp("hydra") / "app")
     command = [sys.executable, "app.py", *OVERRIDES]
-    subprocess.run(command, cwd=root, env={"COPIED": "copied-value"}, check=True)
+    subprocess.run(command, cwd=root, env=os.environ | {"COPIED": "copied-value"}, check=True)
     [output] = root.glob("outputs/*/*")
     seen = observed(output, root)
     assert seen["fit-b.log"] == "DEBUG|chatty is verbose\n"
@@ -129,4 +132,5 @@ def test_a_second_attempt_has_the_stored_values_and_the_same_folder(app):
     status = orchestrator.run(["tag=b"], on_drift="keep")
     seen = observed(status.folder / "run", app.root)
     assert status.sig == failed.sig and "'width': 1" in seen["config"]
+    assert status.attempt.spec.kept == ["size.width"]
     assert seen["callback.txt"] == "FAILED 0.5\nCOMPLETED 0.5\n"
