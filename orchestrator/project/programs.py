@@ -67,11 +67,11 @@ class ProgramProject(Project):
         self.host.claim_store()
 
     @property
-    def store(self) -> Store:  # type: ignore[override]
+    def store(self) -> Store:
         return self.host.store
 
     @property
-    def profile(self) -> Profile:  # type: ignore[override]
+    def profile(self) -> Profile:
         return self.host.profile
 
     @property

@@ -43,6 +43,10 @@ def _text_of(path: Path) -> str:
     return ""
 
 
+def _is_named_as_code(path: str) -> bool:
+    return bool(_SCRIPT.fullmatch(path) or _CONFIG.fullmatch(path))
+
+
 def _is_program(path: Path) -> bool:
     with suppress(OSError), open(path, "rb") as file:
         return file.read(4).startswith((b"#!", b"\x7fELF"))
@@ -115,12 +119,11 @@ class Scripts:
         if path.startswith(("/", "../")) or path.endswith(".py"):
             return
         if "*" in path:
-            is_code = _SCRIPT.fullmatch(path) or _CONFIG.fullmatch(path)
+            is_code = _is_named_as_code(path)
             names = sorted(glob.glob(path, root_dir=self._folder)) if is_code else []
         else:
             names = [path, *(path + suffix for suffix in _IMPLIED_SUFFIXES)]
         for name in names:
             if os.path.isfile(self._folder / name):
-                is_code = is_sourced or _SCRIPT.fullmatch(name) or _CONFIG.fullmatch(name)
-                if is_code or _is_program(self._folder / name):
+                if is_sourced or _is_named_as_code(name) or _is_program(self._folder / name):
                     yield name
