@@ -95,14 +95,19 @@ class CallInspector:
             if not self.is_importing:
                 self.doubt = "it logs"
             return
-        if not self.is_importing or self._is_library(code.co_filename):
-            self._seen[id(code)] = code
-        names = set(code.co_names)
-        if "argv" in names and (names & {"sys", "_sys"} or frame.f_globals.get("argv") is sys.argv):
-            self._on_arguments()
+        if module == "argparse" and code.co_name == "parse_known_args":
+            if frame.f_locals["args"] is None:
+                self._on_arguments()
+            return
         if self._is_library(code.co_filename):
+            self._seen[id(code)] = code
             self._called_packages.add(module.partition(".")[0])
-        elif not self.is_importing:
+            return
+        names = set(code.co_names)
+        if "argv" in names and ("sys" in names or frame.f_globals.get("argv") is sys.argv):
+            self._on_arguments()
+        if not self.is_importing:
+            self._seen[id(code)] = code
             self._own_code.append((code, frame.f_globals))
             if "stdin" in names:
                 self.doubt = f"{code.co_filename} may read its input"

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import stat
 import sys
 from collections import defaultdict
@@ -16,6 +17,11 @@ Question = tuple[str, str]
 
 MAX_CONTENT_BYTES = 1 << 22
 """A larger file is known by its size and times."""
+OF_SESSION = re.compile(
+    r"(_|OLDPWD|SHLVL|DISPLAY|COLUMNS|LINES|STY|WINDOW|WINDOWID|ORCH_REMEMBER)$"
+    r"|SSH_|TERM|TMUX|XDG_SESSION_|VSCODE_"
+)
+"""The variables that differ between a user's terminals. They count only if asked for by name."""
 METADATA = "-info"
 """Stands for a module's name in a question about a folder's installed packages."""
 
@@ -94,8 +100,8 @@ class Dependencies:
         return self.environment.get(name)
 
     def variables(self, _: str) -> Any:
-        """All of them, but for the two in which a shell notes the last command and folder."""
-        return sorted(pair for pair in self.environment.items() if pair[0] not in ("_", "OLDPWD"))
+        """All of them, for code that goes through them, as some of torch's imports do."""
+        return sorted(pair for pair in self.environment.items() if not OF_SESSION.match(pair[0]))
 
     def secrets(self, _: str) -> Any:
         """What counts as a secret, which decides how an override is written."""

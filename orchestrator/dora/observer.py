@@ -23,7 +23,7 @@ from ..config.nodes import wrapping_resolvers
 from ..worker import patches
 from ..worker.redirect import PACKAGE_FOLDERS
 from .calls import CallInspector
-from .dependencies import METADATA, Dependencies
+from .dependencies import METADATA, OF_SESSION, Dependencies
 
 _PYTHON = f"{sysconfig.get_path('stdlib')}/"
 _ORCH = f"{os.path.dirname(os.path.dirname(__file__))}/"
@@ -288,4 +288,6 @@ class Observer:
         if name is None:
             self._add("variables")
         elif isinstance(name, str | bytes):
-            self._add("variable", os.fsdecode(name))
+            name = os.fsdecode(name)
+            if not (self._depth is Depth.LIBRARY and OF_SESSION.match(name)):
+                self._add("variable", name)

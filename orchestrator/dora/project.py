@@ -56,6 +56,12 @@ def _has_only_files(config: Path) -> bool:
     return True
 
 
+def _does_as_hydra_main(main: Any, method_name: str) -> bool:
+    """Whether `main` has this method from `HydraMain`, and not from a class of its own."""
+    method = getattr(main, method_name)
+    return getattr(method, "__qualname__", None) == f"HydraMain.{method_name}"
+
+
 class DoraEntry(MainEntry):
     """The decorated `main` of a Dora package. Its attempts are stored as those of any `main`."""
 
@@ -201,7 +207,8 @@ class DoraProject(Project):
                 )
         with self.memory.watching(is_importing=True):
             self._facts_as_imported = self._facts_of(main)
-        self.memory.keep("facts", self._facts_as_imported)
+        if "_facts" not in vars(self):  # Otherwise they were recalled, and are on record.
+            self.memory.keep("facts", self._facts_as_imported)
         return main
 
     def _facts_of(self, main: Any) -> dict[str, Any]:
@@ -215,6 +222,8 @@ class DoraProject(Project):
             "config": str(config),
             "grids": str(self._folder_of(main.dora.grid_package or f"{main.package}.grids")),
             "takes_flags": hasattr(main, "parser"),
+            "writes_as_hydra": _does_as_hydra_main(main, "value_to_argv"),
+            "composes_as_hydra": _does_as_hydra_main(main, "get_xp"),
         }
 
     def _folder_of(self, package: str) -> Path:
@@ -239,15 +248,11 @@ class DoraProject(Project):
         self._imported.dora.dir = self.store.folder
         return self._imported
 
-    def _does_as_hydra_main(self, method_name: str) -> bool:
-        """Whether `main` has this method from `HydraMain`, and not from a class of its own."""
-        method = getattr(self.dora_main, method_name)
-        return getattr(method, "__qualname__", None) == f"HydraMain.{method_name}"
-
     @property
     def write_overrides(self) -> Callable[[Any], list[str]] | None:
-        is_hydras = self._does_as_hydra_main("value_to_argv") and self._does_as_hydra_main("get_xp")
-        return None if is_hydras else self.dora_main.value_to_argv
+        if self._facts["writes_as_hydra"] and self.composes_as_hydra:
+            return None
+        return lambda value: self.dora_main.value_to_argv(value)
 
     @property
     def takes_flags(self) -> bool:
@@ -278,7 +283,7 @@ class DoraProject(Project):
     @property
     def composes_as_hydra(self) -> bool:
         """Whether Hydra composes the XPs, and not code of the project's own."""
-        return self._does_as_hydra_main("get_xp")
+        return self._facts["composes_as_hydra"]
 
     def use_composer(self, composer: Any) -> None:
         """Have `composer()` give this stand-in for `own_composer()`."""

@@ -177,7 +177,7 @@ class RememberedGrid(Explorer, Recollection):
         self._explorer: Explorer | None = None
         self._declared: list[Declared] = []
         self._wanted: Sequence[WantedXP] = ()
-        self._job_key = ""
+        self._jobs_digest = ""
         self._composer = _RememberingComposer(project, self)
         project.use_composer(self._composer)
         if recalled:
@@ -269,13 +269,15 @@ class RememberedGrid(Explorer, Recollection):
         """Drop the remembered rows unless all are unchanged: one may depend on those before."""
         if not self._memory.is_on or self.answers["is_default"]:
             return
-        key = digest(ascii([(status.key, status.history) for status in statuses]))
+        histories = digest(ascii([(status.key, status.history) for status in statuses]))
         jobs = [(status.state, status.job_id, len(status.attempts)) for status in statuses]
-        self._job_key = digest(ascii((jobs, [status.live for status in statuses])))
+        self._jobs_digest = digest(ascii((jobs, [status.live for status in statuses])))
         table = self.answers["table"]
-        is_same = table and table["key"] == key and table["job_key"] in (None, self._job_key)
+        is_same = (
+            table and table["histories"] == histories and table["jobs"] in (None, self._jobs_digest)
+        )
         if not is_same or self._explorer:
-            self.answers["table"] = {"key": key, "job_key": None, "rows": {}}
+            self.answers["table"] = {"histories": histories, "jobs": None, "rows": {}}
 
     def process_xp(self, xp: Status, history: History) -> dict[str, Any]:
         if self._explorer is None and self.answers["is_default"]:
@@ -291,7 +293,7 @@ class RememberedGrid(Explorer, Recollection):
         values = self._process_watched(self._explorer, xp, history)
         if isinstance(self._explorer, DoraExplorer):
             if self._explorer.has_read_jobs:
-                table["job_key"] = self._job_key
+                table["jobs"] = self._jobs_digest
         elif type(self._explorer).process_xp is not Explorer.process_xp:
             return values  # It may have read anything of the status.
         if is_plain(plain := _without_numpy(values)):

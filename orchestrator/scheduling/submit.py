@@ -25,7 +25,6 @@ from ..util import records
 from ..util.memory import collecting_seldom
 from ..util.overlap import overlapped
 from ..util.progress import progress_bar
-from ..worker.data_log import paths_in
 from .claims import claim, create_xp, new_token
 from .options import SubmitOptions
 from .orders import SubmitOrder
@@ -58,6 +57,8 @@ def _group_by_resources(orders: Sequence[SubmitOrder]) -> list[list[SubmitOrder]
 
 def _paths_used(project: Project, wanted: WantedXP) -> list[Path]:
     """Return the data, parents, mirror and outputs that an attempt is known to use."""
+    from ..worker.data_log import paths_in  # The worker's modules are slow to import.
+
     keys = ["datasource", *project.inputs, "continue_from", "resume_from", "checkpoint.remote"]
     paths = [*project.profile.paths]
     paths += [path for key in keys for path in paths_in(wanted.composed.config, key)]
