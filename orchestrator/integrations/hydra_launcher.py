@@ -96,6 +96,8 @@ class GridLauncher(Launcher):
         if not job_overrides:
             return []
         with _ending_as_orch_does():
+            # Sweepers count on the launcher for the folder that they write their summary to.
+            Path(self._config.hydra.sweep.dir).mkdir(parents=True, exist_ok=True)
             statuses = self._run(job_overrides)
             return list(map(self._job_return, job_overrides, statuses))
 

@@ -91,6 +91,7 @@ def test_a_sweeper_gets_each_result_of_each_batch(app):
     as_dict = [10, {"twice": 20, "x": 10}]
     assert results == [[1, 2], as_dict, [1, 2], [-1], as_dict]
     assert "x is negative" in failure
+    assert list(app.root.glob("multirun/*/*")), "Optuna's sweeper writes there at its end."
 
     xps = orchestrator.status("search")
     assert [len(xp.attempts) for xp in xps] == [1, 1, 1] and xps[0].sig == earlier.sig
