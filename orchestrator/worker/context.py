@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 class ConfigOrigin:
     """What Hydra composes a run's config from. The fields are those of `AttemptSpec`."""
 
-    primary_config: str
+    primary_config: str | None
     overrides: list[str]
     needs_hydra: bool
     entry: Entry

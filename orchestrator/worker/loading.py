@@ -64,16 +64,16 @@ def run_without_attempt(project: Project, xp: XP, composed: Composed) -> Run:
 
 def _origin_of_training(run: Run) -> ConfigOrigin | None:
     attempt = run.attempt if run.attempt and not run.attempt.spec.task else run.xp.latest()
-    if not (attempt and attempt.spec.primary_config):
+    if attempt is None:
         return None
     spec = attempt.spec
-    return ConfigOrigin(str(spec.primary_config), spec.overrides, spec.needs_hydra, spec.entry)
+    return ConfigOrigin(spec.primary_config, spec.overrides, spec.needs_hydra, spec.entry)
 
 
 def hydra_job_of(run: Run, config: Config) -> HydraJob | None:
     """How Hydra would run a solver or a plain `main`. None for the code of an older release."""
     origin = run.origin or _origin_of_training(run)
-    if origin is None:
+    if origin is None or origin.primary_config is None:
         return None
     file = Path(os.path.normpath(run.root / origin.primary_config))
     loan = None

@@ -52,7 +52,7 @@ class App(Project):
         folder, name = self._place() or (None, None)
         if folder and folder.startswith("pkg://"):
             package = module_file(self.script.import_folders, folder[6:].replace("/", "."))
-            folder = package and str(package.parent)
+            folder = str(package.parent) if package else None
         if folder is None:
             return self.script.file
         return Path(folder, f"{(name or 'config').removesuffix('.yaml')}.yaml")

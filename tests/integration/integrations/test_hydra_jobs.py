@@ -10,6 +10,7 @@ from unittest import mock
 import pytest
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.plugins import Plugins
 from support import FIXTURES, launch, train, wait_until_ended
 
 import orchestrator
