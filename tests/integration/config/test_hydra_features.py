@@ -83,7 +83,7 @@ def test_hydras_resolver_works_in_the_launcher_and_is_signed_as_written(reading)
     assert (xp.path, xp.delta) == ("fast", [["x", 1], ["gate", "${hydra:runtime.cwd}"]])
     assert xp.resolved(["data", "out", "slurm"]) == {
         "data": f"{reading.root}/a.txt",
-        "out": f"{reading.root}/results/xps/{xp.digest[:8]}/output/1",
+        "out": f"{reading.root}/results/xps/{xp.digest[:8]}/run/1",
         "slurm": {"comment": "plain-small"},
     }
     with hydra.initialize(version_base="1.3"):  # As in a sweeper's process.
