@@ -71,8 +71,11 @@ def failure_of(status: int, output: str, has_run_out_of_memory: bool) -> RunFail
         reason = reason_for(status)
     else:
         reason = _reason_in(output) or Reason.EXIT_STATUS
-    tail = "".join(f"\n  {shorten(printable(line, keep=chr(9)), 300)}" for line in lines)
-    return RunFailure(reason, f"The command {how}.{' Its output ends:' if tail else ''}{tail}")
+    shown = [shorten(printable(line, keep="\t"), 300) for line in lines]
+    message = f"The command {how}: {shown[-1].strip()}" if shown else f"The command {how}."
+    if len(shown) > 1:  # A table has only the first line.
+        message += "\n  ".join(["\nIts output ends:", *shown])
+    return RunFailure(reason, message)
 
 
 class CommandRunner(EntryRunner):

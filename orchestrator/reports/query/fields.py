@@ -8,6 +8,7 @@ from functools import cached_property
 from itertools import islice
 from typing import Any
 
+from ...config.programs import program_in
 from ...errors import RecordError, UsageError, did_you_mean
 from ...experiment.config import ABSENT
 from ...experiment.evaluations import PREFIX as EVALUATED
@@ -176,7 +177,8 @@ class Fields:
 
         def read(row: Row) -> Any:
             value = row.setting(key)
-            if value is ABSENT and not row.frozen and not row.damage:
+            has_only_overrides = not (row.frozen or row.damage)
+            if value is ABSENT and has_only_overrides and not program_in(row.identity.overrides):
                 self.note(_ONLY_OVERRIDES)
             return value
 

@@ -89,7 +89,7 @@ def test_a_command_gets_its_words_and_no_secret_is_stored(plain):
 def test_a_failure_in_a_pipe_fails_the_xp_and_nothing_is_left_running(plain):
     status = run("setsid sleep 600 & echo $! > pid; (echo oops >&2; exit 3) | cat")
     assert (status.state, status.reason) == ("failed", "non-zero exit")
-    assert "status 3. Its output ends:\n  oops" in orch("info", status.sig).stdout
+    assert "status 3: oops" in orch("info", status.sig).stdout
     wait_for(lambda: not is_running(plain.root / "pid"))
 
 

@@ -102,8 +102,9 @@ def test_the_scripts_of_a_command_are_found(tmp_path, command, names, needs_work
 @pytest.mark.parametrize(
     ("status", "output", "was_oom", "reason", "words"),
     [
-        (3, "ValueError: bad\n", False, "non-zero exit", "status 3. Its output ends:\n  ValueE"),
+        (3, "ValueError: bad\n", False, "non-zero exit", "status 3: ValueError: bad"),
         (127, "", False, "non-zero exit", "can't find"),
+        (1, "a\nb\r\n1%\r2%", False, "non-zero exit", "1: 2%\nIts output ends:\n  a\n  b\n  2%"),
         (139, "", False, "crashed", "SIGSEGV"),
         (-signal.SIGKILL, "", False, "killed", "killed by SIGKILL"),
         (137, "", True, "host out of memory", "SIGKILL"),
