@@ -129,7 +129,7 @@ class Fit:
             "random": get_random_state(self._generators()),
             "epoch": vars(self._epoch) if self._epoch else None,
             "loaders": [loader.state_dict() for loader in self._loaders() if keep_place],
-            "prefetched": getattr(fetcher, "batches", []) if keep_place else [],
+            "prefetched": getattr(fetcher, "batches", []),
             "fetched": (fetcher.fetched, fetcher.done) if fetcher else None,
             "results": {key: item for key, item in results.items() if not item.meta.sync.group},
             "torchmetrics": {
@@ -270,6 +270,7 @@ class Fit:
             fetcher.batches = [*state["prefetched"], *getattr(fetcher, "batches", [])]
         else:
             self._skip_batches(epoch, fetcher, state["fetched"][0])
+            fetcher.batches = state["prefetched"]
         fetcher.fetched, fetcher.done = state["fetched"]
         self._epoch = epoch
         # Once more, since the hooks at the start of the epoch have now run twice.
