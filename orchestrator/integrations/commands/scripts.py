@@ -124,6 +124,8 @@ class Scripts:
         else:
             names = [path, *(path + suffix for suffix in _IMPLIED_SUFFIXES)]
         for name in names:
-            if os.path.isfile(self._folder / name):
-                if is_sourced or _is_named_as_code(name) or _is_program(self._folder / name):
-                    yield name
+            file = self._folder / name
+            if os.path.isfile(file) and (
+                is_sourced or _is_named_as_code(name) or _is_program(file)
+            ):
+                yield name
