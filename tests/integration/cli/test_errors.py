@@ -66,7 +66,7 @@ def a_new_xp(**values):
         ("run --sed=1", "Did you mean 'seed'"),
         ("launch seed", "KEY=VALUE"),
         ("launch =1", "KEY=VALUE"),
-        ("launch seed=1,2", "grid file"),
+        ("launch seed=1,2", "orch sweep"),
         ("launch label=a=b", "quotes"),
         ("launch label=${nope}", "'nope' not found"),
         ("launch label=${oc.env:NOT_SET_ANYWHERE}", "no value here"),
