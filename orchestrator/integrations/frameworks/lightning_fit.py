@@ -88,7 +88,7 @@ class Fit:
         """This rank's saved state, until the loop has got back to it."""
         self._step_before_batch = -1
         self._max_steps = trainer.max_steps
-        self._output = [trainer.default_root_dir, *(saver.dirpath for saver in self._savers())]
+        self._given_folders = {id(saver): saver.dirpath for saver in self._savers()}
         self._separate_folders()  # Before Lightning looks in them for ckpt_path="last".
 
     def close(self) -> None:
@@ -100,8 +100,8 @@ class Fit:
     def _separate_folders(self, resumed: object = None) -> None:
         attempt, _ = running_attempt()
         for saver in self._savers():
-            if saver.dirpath:
-                saver.dirpath = own_folder(attempt, str(saver.dirpath), resumed)
+            if folder := self._given_folders.get(id(saver)) or saver.dirpath:
+                saver.dirpath = own_folder(attempt, str(folder), resumed)
 
     def _loaders(self) -> list[Any]:
         return getattr(self._loop._combined_loader, "flattened", [])
@@ -193,7 +193,7 @@ class Fit:
         trainer = self.trainer
         self.training = training = Training(
             trainer.lightning_module,
-            self._output,
+            [trainer.default_root_dir, *self._given_folders.values()],
             trainer.world_size,
             trainer.strategy.root_device,
             self._write,

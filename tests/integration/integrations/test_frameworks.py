@@ -133,11 +133,12 @@ def test_each_of_several_trainings_resumes_its_own_checkpoint(lab):
     ("stops", "overrides"),
     [
         ([6], ["workers=1"]),
+        ([2], ["workers=1", "data=persistent", "trainer.max_epochs=1"]),
         ([3], ["data=generator", "trainer.accumulate_grad_batches=2"]),
         ([6], ["data=stream", "package=pytorch_lightning"]),
         ([4, 3], ["data=counting", "trainer.max_steps=7", "trainer.val_check_interval=1"]),
     ],
-    ids=["workers", "generator", "stream", "stateful"],
+    ids=["workers", "persistent", "generator", "stream", "stateful"],
 )
 def test_lightning_goes_on_at_the_same_batch(lab, stops, overrides):
     if "package=pytorch_lightning" in overrides:
@@ -191,6 +192,14 @@ def test_xps_that_share_a_folder_load_none_of_each_others_checkpoints(lab):
     start = shutil.move(earliest, lab.sandbox.root.parent / "start.ckpt")
     lab.break_and_compare([2], f"ckpt={start}")
     assert lab.lines("broken").count("step") == 8
+
+
+@on("lit")
+def test_with_other_ranks_lightning_starts_the_epoch_again(lab):
+    lab.run("moved", ranks=2, STOP_AT="6")
+    status = lab.run("moved")
+    assert (status.state, len(status.history)) == ("completed", 3)
+    assert lab.lines("moved").count("step") == 6 + 8
 
 
 @on("lit")
