@@ -57,6 +57,8 @@ def _object_in(data: bytes) -> dict[str, Any]:
         raise UsageError("It is nested too deeply.") from None
     except ValueError as error:
         cause = getattr(error, "msg", "a number is too long")
+        if cause == "Extra data":
+            cause = "more follows its end: end each object with a line feed"
         raise UsageError(f"It is not one whole object of JSON ({cause}).") from None
     if not isinstance(value, dict):
         raise UsageError('It is not an object, such as {"step": 1, "loss": 2.0}.')
@@ -70,6 +72,8 @@ def parse_line(data: bytes, complain: Complain) -> Line:
         UsageError: If nothing of the line can be used.
     """
     row = _object_in(data)
+    if isinstance(row.get("step", row.get("epoch")), str):
+        raise UsageError("Its step or epoch is text. Write a whole number, without quotes.")
     if "step" in row:
         step = checked_step(as_whole(row.pop("step")), "step")
         return Line(nested_metrics(row, complain), step)

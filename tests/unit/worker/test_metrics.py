@@ -273,6 +273,7 @@ def test_lines_as_people_write_them(attempt, caplog):
         9: "longer than 1,048,576 bytes",
         10: "nested too deeply",
         11: "whole number from 0",
+        12: "without quotes",
         16: "replaces a result",
     }
     for message, (number, cause) in zip(caplog.messages, causes.items(), strict=True):
