@@ -177,7 +177,8 @@ class _Parsed(NamedTuple):
 
 def _parse(block: bytes, last_step: float) -> _Parsed:
     """Return what a block says of the steps up to `last_step`."""
-    steps, ends, redone = [], {}, {}
+    steps, ends = [], {}
+    redone: dict[str, int] = {}
     for row in journal.parse(block):
         if is_step(row):
             if row["step"] <= last_step:

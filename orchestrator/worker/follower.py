@@ -22,9 +22,9 @@ from ..util import records
 from . import event_writers
 from .event_files import EventCursor, EventFiles, meaning, repeats_epochs
 from .event_records import Scalar
+from .loggable import METRICS_VARIABLE
 from .metric_lines import Line, LineCursor, excerpt, parse_line
 from .recorder import Recorder
-from .recording import METRICS_VARIABLE
 
 logger = logging.getLogger(__name__)
 

@@ -10,6 +10,7 @@ from ..experiment.history import flatten
 from ..experiment.steps import MAX_STEP
 from ..text import masked, shorten
 
+METRICS_VARIABLE = "ORCH_METRICS"
 MAX_METRICS = 1000
 MAX_NAME_CHARS = 200
 MAX_DEPTH = 8
@@ -85,7 +86,7 @@ def _metrics(
     prefix: str = "",
     depth: int = 1,
 ) -> dict[str, Any]:
-    nested = {}
+    nested: dict[str, Any] = {}
     for key, value in metrics.items():
         name = checked_name(f"{prefix}{key}", "A metric's name")
         if type(value) is float:

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from ..errors import UsageError, did_you_mean
 from ..text import say
 from .loggable import (
+    METRICS_VARIABLE,
     as_whole,
     checked_epoch,
     checked_name,
@@ -27,7 +28,6 @@ if TYPE_CHECKING:
     from .context import Run
     from .recorder import Recorder
 
-METRICS_VARIABLE = "ORCH_METRICS"
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "NODE_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
 
 
