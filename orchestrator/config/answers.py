@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from omegaconf.errors import OmegaConfBaseException
+
 from ..experiment import files
 from ..experiment.config import Config, to_dictconfig
 from ..experiment.xp import XP
@@ -54,6 +56,17 @@ def _stored(xp: XP, calls: list[Call]) -> dict[Call, Any]:
 def with_stored_answers(config: Config, xp: XP) -> Config:
     """The config with the values that its changing resolvers had in the XP's jobs."""
     return with_answers(config, _stored(xp, _calls(config)))
+
+
+def with_hydra_answers(config: Config) -> Config:
+    """The config with what each `${hydra:KEY}` gives now, for use after `HydraConfig` is unset."""
+    answers = {}
+    for place, text in interpolations_in(config):
+        for match in re.finditer(r"(?<!\\)\$\{hydra:[\w./@-]+\}", text):
+            call = Call(place, match.start(), match[0], is_nested=True, occurrence=0)
+            with suppress(OmegaConfBaseException):  # Whoever reads the key meets the same error.
+                answers[call] = to_dictconfig({"value": call.text}).value
+    return with_answers(config, answers)
 
 
 def _is_secret(call: Call, answer: Answer) -> bool:

@@ -295,7 +295,8 @@ class HydraSession:
         # Other entries of the defaults list depend on the group, so only the file itself is left.
         cfg = loader.load_configuration(None, [], RunMode.RUN)
         with flag_override(cfg, "struct", False):
-            own = loader.repository.load_config(name).config
+            primary: Any = loader.repository.load_config(str(name))
+            own = primary.config
             cfg.merge_with(OmegaConf.masked_copy(own, [key for key in own if key != "hydra"]))
         return cfg, missing
 

@@ -22,7 +22,7 @@ from ..states.staleness.own_code import OwnCode
 from ..text import say, some
 from ..worker.context import Run, entered
 from ..worker.dora_xp import dora_xp
-from ..worker.loading import load_object, typed_config
+from ..worker.loading import lasting_config, load_object
 from ..worker.own_code import importing_from
 from .checkpoint import origin
 from .randomness import preserved_rng
@@ -111,7 +111,7 @@ def get_solver_from_xp(
     modules: dict[str, ModuleType] = {}
     with importing_from(snapshot, project.root, modules), ExitStack() as stack:
         import_modules(project.root, imports)
-        cfg = typed_config(stack, overlay(config, changes), run)
+        cfg = lasting_config(stack, overlay(config, changes), run)
         device = resolve_device(load_settings(cfg).device)
         with entered(run), dora_xp(run, cfg).enter(stack=True), preserved_rng(device):
             solver: Solver = _solver_class(xp, config, has_main)(cfg)

@@ -8,6 +8,7 @@ from typing import Any
 
 from omegaconf import DictConfig
 
+from ..config.answers import with_hydra_answers
 from ..config.composed import Composed
 from ..config.hydra_section import job_name_of
 from ..config.lending import Loan
@@ -95,3 +96,11 @@ def typed_config(stack: ExitStack, config: Config, run: Run) -> DictConfig:
     if job and job.needs_files:
         return without_hydra_section(impose(job.compose(), from_dictconfig(cfg)))
     return cfg
+
+
+def lasting_config(stack: ExitStack, config: Config, run: Run) -> DictConfig:
+    """`typed_config` whose `${hydra:...}` can still be read once the stack has closed."""
+    if job := hydra_job_of(run, config):
+        job.offer_hydra_config(stack, config)
+        config = with_hydra_answers(config)
+    return typed_config(stack, config, run)

@@ -1,5 +1,7 @@
 """Mandatory groups and values, and Hydra's own settings, as the launcher sees them."""
 
+from contextlib import ExitStack
+
 import hydra
 import pytest
 from hydra.core.hydra_config import HydraConfig
@@ -7,7 +9,10 @@ from in_process import orch, refusal
 
 import orchestrator
 from orchestrator.config.compose import Composer
+from orchestrator.config.stored import stored_config
 from orchestrator.project.discovery import find_project
+from orchestrator.worker.context import Run
+from orchestrator.worker.loading import lasting_config
 
 MISSING = "The config group 'db' has no default, so give db=OPTION. Its options: mysql, sqlite."
 
@@ -96,6 +101,10 @@ def test_hydras_resolver_works_in_the_launcher_and_is_signed_as_written(reading)
     reading.write("a.txt", "data")
     orch("run", *overrides)
     assert not orchestrator.info(xp.digest[:8]).staleness.causes
+    trained = orchestrator.info(xp.digest[:8]).xp
+    with ExitStack() as stack:
+        opened = lasting_config(stack, stored_config(trained, project), Run(trained, project.root))
+    assert (opened.out, opened.slurm.comment) == (f"{trained.folder}/run/1", "plain-small")
     reading.write("a.txt", "other data")
     assert orchestrator.info(xp.digest[:8]).staleness.causes == ["the data in a.txt has changed"]
 
