@@ -4,6 +4,7 @@ Hydra composes once more in the job, for the types of structured configs and for
 section. The values are then replaced by the stored ones.
 """
 
+import copy
 import functools
 import os
 from collections.abc import Callable, Iterator
@@ -12,7 +13,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import hydra
+import hydra.core.utils
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import configure_log
@@ -116,6 +117,21 @@ def _separate_files(settings: DictConfig, rank: int) -> None:
             settings.job_logging.handlers[name].filename = renamed
 
 
+def _save_variables_as_written(stack: ExitStack, env_set: DictConfig) -> None:
+    """Keep Hydra 1.4 from writing the resolved `env_set`, which may hold secrets, to hydra.yaml."""
+    written, save_config = from_dictconfig(env_set), hydra.core.utils._save_config
+
+    def save(cfg: DictConfig, filename: str, output_dir: Path) -> None:
+        if filename == "hydra.yaml":
+            stack.close()
+            cfg = copy.deepcopy(cfg)
+            with flag_override(cfg.hydra.job, "readonly", False):
+                cfg.hydra.job.env_set = written
+        save_config(cfg, filename, output_dir)
+
+    patches.replace(stack, hydra.core.utils, "_save_config", save)
+
+
 def _compose_leniently(loader: Any, name: str | None, overrides: list[str]) -> DictConfig:
     """Compose, if need be without the values: orch takes some that Hydra can't parse."""
     with suppress(HydraException):
@@ -204,7 +220,9 @@ class HydraJob:
 
         if rank := int(os.environ.get("RANK", 0)):
             _separate_files(cfg.hydra, rank)
-        with ExitStack() as stack:
+        with ExitStack() as stack, ExitStack() as until_saved:
+            if not IS_HYDRA_1_3:
+                _save_variables_as_written(until_saved, cfg.hydra.job.env_set)
 
             def load_once(*args: Any, **kwargs: Any) -> DictConfig:
                 stack.close()  # The job itself may compose.
