@@ -55,6 +55,7 @@ def test_a_run_sees_what_it_sees_under_dora_and_resumes_from_doras_checkpoint(
     lab, monkeypatch, package, arguments, longer
 ):
     monkeypatch.setenv("DORA_PACKAGE", package)
+    edit("hyd/conf/config.yaml", "${now:%Y}", "2000")  # orch's job has its value written out.
     done = subprocess.run(
         [sys.executable, "-m", "dora", "run", *arguments], capture_output=True, text=True
     )
