@@ -65,8 +65,9 @@ class Dependencies:
     # The questions.
 
     def stamp(self, path: str) -> Any:
+        """Without the time of change, which moves whenever an installer makes a hard link."""
         status = os.stat(path)
-        return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+        return status.st_size, status.st_mtime_ns, status.st_ino
 
     def content(self, path: str) -> Any:
         """A file's bytes, since an edit can keep its size and fall within one tick of the clock."""
@@ -74,7 +75,7 @@ class Dependencies:
         if not stat.S_ISREG(status.st_mode):
             return stat.S_IFMT(status.st_mode)
         if status.st_size > MAX_CONTENT_BYTES:
-            return self.stamp(path)
+            return self.stamp(path), status.st_ctime_ns
         return hashlib.sha256(records.read_bytes(path)).digest()
 
     def kind(self, path: str) -> Any:

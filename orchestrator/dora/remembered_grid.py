@@ -79,7 +79,7 @@ class _Remembered(FixedComposed):
         return repr(_stored_form(self._anew)) == repr(self._stored)
 
     choices = property(lambda self: self._stored["choices"])
-    follows_hydra = property(lambda self: self._stored["follows_hydra"])  # type: ignore[assignment]
+    follows_hydra = property(lambda self: self._stored["follows_hydra"])
     cfg = property(lambda self: self._anew.cfg)
     missing_group = property(lambda self: self._stored["missing_group"])
     needs_hydra = property(lambda self: self._stored["needs_hydra"])

@@ -1,18 +1,22 @@
 """Projects as a lab writes them for Dora, with nothing of orch's in them."""
 
+import io
 import itertools
 import json
 import os
 import pickle
 import runpy
 import sys
+from contextlib import redirect_stderr
 from importlib.metadata import version
+from pathlib import Path
 
 from forks import Fork, command
 from in_process import orch
 from support import REPOSITORY
 
 import orchestrator
+from orchestrator.dora.memory import Memory
 from orchestrator.project.discovery import find_project
 
 _numbers = itertools.count()
@@ -126,12 +130,16 @@ def as_new_command(lab, *arguments, status=0, **variables):
     return fork.output.read_text()
 
 
-def _run_orch(*arguments):
+def pass_for_a_new_command():
     from orchestrator.dora import memory, observer
 
     sys.dont_write_bytecode = True
     memory.is_command = lambda: True
     observer._ORCH = f"{REPOSITORY}/"  # The tests' helpers are no code of the project's.
+
+
+def _run_orch(*arguments):
+    pass_for_a_new_command()
     command(*arguments)
 
 
@@ -168,3 +176,18 @@ def made_by_dora(argv, job=None, result=None):
     if result:
         (xp.folder / "submitit" / f"{job}_0_result.pkl").write_bytes(pickle.dumps(result))
     return xp
+
+
+def keep_each(causes):
+    """In a fork: run each piece of code as a grid's, and check what is said and kept."""
+    pass_for_a_new_command()
+    root = Path.cwd()
+    for code, cause in causes.items():
+        memory, answers, said = Memory(root, "lab.train", root / "lab"), {}, io.StringIO()
+        with memory.watching():
+            exec(compile(code, str(root / "grid.py"), "exec"), {"answers": answers})
+        with redirect_stderr(said):
+            memory.keep(code, answers)
+        assert (cause or "") in said.getvalue(), (code, said.getvalue())
+        recalled = Memory(root, "lab.train", root / "lab").recall(code)
+        assert recalled == (None if cause else answers), code

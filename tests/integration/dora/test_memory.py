@@ -9,7 +9,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from dora_projects import ARGPARSE, CONFIG, HYDRA, as_new_command, open_lab
+from dora_projects import ARGPARSE, CONFIG, HYDRA, as_new_command, keep_each, open_lab
+from forks import Fork
 from in_process import files_under
 
 IMPORTED = "the project is imported"
@@ -184,27 +185,27 @@ def test_doras_own_table_needs_no_import_when_a_history_grows(lab):
     assert "2.25" in output and IMPORTED not in output
 
 
-@pytest.mark.parametrize(
-    ("code", "cause"),
-    [
-        ("from time import time as clock; clock()", "time()"),
-        ("import datetime; datetime.datetime.now()", "now()"),
-        ("import random; random.choice([1, 2])", "getrandbits()"),
-        ("import numpy; numpy.random.rand()", "NumPy"),
-        ("import numpy; numpy.random.default_rng()", "urandom()"),
-        ("import subprocess; subprocess.run(['true'])", "since"),
-        ("open('written.txt', 'w').close()", "writes"),
-        ("print('the best is 3')", "print()"),
-        ("import safetensors.numpy as st; st.save({})", "safetensors"),
-        ("import os; os.environ['SBATCH_ACCOUNT'] = 'lab'", "SBATCH_ACCOUNT"),
-        ("launcher(gate='hf_' + 'a1B2' * 9)", "secret"),
-    ],
-)
-def test_what_cannot_be_asked_again_is_not_remembered(lab, code, cause):
-    lab.grid("g", code, "launcher(x=1)")
-    [note] = re.findall(".*next time.*", dry_run(lab, ORCH_REMEMBER="why"))
-    assert cause in note
-    assert len(os.listdir(lab.root.parent / "cache/orch/dora")) == 1  # Where the XPs are.
+UNREPEATABLE = {
+    "from time import time as clock; clock()": "time()",
+    "import datetime; datetime.datetime.now()": "now()",
+    "import random; random.choice([1, 2])": "getrandbits()",
+    "import numpy; numpy.random.rand()": "NumPy",
+    "import numpy; numpy.random.default_rng()": "urandom()",
+    "import subprocess; subprocess.run(['true'])": "since",
+    "open('written.txt', 'w').close()": "writes",
+    "print('the best is 3')": "print()",
+    "import safetensors.numpy as st; st.save({})": "safetensors",
+    "import os; os.environ['SBATCH_ACCOUNT'] = 'lab'": "SBATCH_ACCOUNT",
+    "answers['gate'] = 'hf_' + 'a1B2' * 9": "secret",
+    "answers['gate'] = 'plain'": None,
+}
+
+
+def test_what_cannot_be_asked_again_is_not_remembered(tmp_path):
+    variables = {"XDG_CACHE_HOME": str(tmp_path / "cache"), "ORCH_REMEMBER": "why"}
+    assert (
+        Fork(keep_each, (UNREPEATABLE,), tmp_path, tmp_path / "output.txt", variables).wait() == 0
+    )
 
 
 def test_a_resolver_that_reads_the_clock_is_not_remembered(lab):
