@@ -34,6 +34,9 @@ from .torchrun_options import dashed_overrides
 _PYTHON = re.compile(r"python[\d.]*")
 _SCRIPT = re.compile(r"\.py(:\w+)?$")
 _PLAIN_WORD = re.compile(r"([\w@%+=:,./-]|\{[\w.-]+\})+")
+_VARIABLE = re.compile(r"\$[A-Z_][A-Z\d_]*\b|\$\{[A-Z_][A-Z\d_]*\}")
+_ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
+_OPERATORS = {"&&", "||", "|", ">", ">>", "2>&1", "&>"}
 _DEFINES_SOLVER = re.compile(rb"(?m)^class \w+\([^)]*Solver\b")
 
 
@@ -146,7 +149,8 @@ def _parse(
         parsed = _code_named(project, base, names, config)
     elif names or config:
         raise UsageError(
-            f"Both {[*names, config][0]} and a command after `--` are given. Keep one of them."
+            f"Both {[*names, config][0]} and a command after `--` are given. Keep one of them. "
+            "A key's values have no spaces between them, as in lr=1,2."
         )
     else:
         parsed = Sweep(command=_template(command))
@@ -167,7 +171,8 @@ def _code_named(project: Project, base: Path, names: list[str], config: ConfigNa
     """Return a sweep, without values yet, of the script, or the recipe and the config."""
     scripts = [name for name in names if _is_script(project, base / name)][:1]
     recipe, config, surplus = split_target([name for name in names if name not in scripts], config)
-    is_program = recipe and not recipe.endswith(".py") and shutil.which(recipe)
+    is_found = recipe and (shutil.which(recipe) or os.path.isfile(base / recipe))
+    is_program = is_found and not str(recipe).endswith(".py")
     if recipe and (scripts or (is_program and not look_up(project, recipe))):
         raise _not_a_target(recipe)
     if surplus:
@@ -215,7 +220,23 @@ def _template(command: str | Sequence[str]) -> str:
         raise UsageError("No command follows `--`. Add one, or leave the dashes out.")
     if len(words) == 1:
         return words[0]
-    return " ".join(word if _PLAIN_WORD.fullmatch(word) else shlex.quote(word) for word in words)
+    if operator := next((word for word in words if word in _OPERATORS), None):
+        raise UsageError(
+            f"The command has {operator} as a word, which its program would get as an argument. "
+            "Put the whole command in single quotes: -- 'python run.py --lr {lr} | tee log'"
+        )
+    return " ".join(map(_quoted, words))
+
+
+def _quoted(word: str) -> str:
+    """Quote a word for bash. `NAME=` still sets a variable, and the job fills in a `$NAME`."""
+    if _PLAIN_WORD.fullmatch(word):
+        return word
+    assignment = _ASSIGNMENT.match(word)
+    name = assignment[0] if assignment else ""
+    value = word.removeprefix(name)
+    has_only_variables = _PLAIN_WORD.fullmatch(_VARIABLE.sub("x", value))
+    return name + (f'"{value}"' if has_only_variables else shlex.quote(value))
 
 
 def _refuse_paths_from_elsewhere(project: Project, base: Path, template: str) -> None:

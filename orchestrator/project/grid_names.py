@@ -53,7 +53,7 @@ def find_grid(project: Project, name_or_file: str) -> tuple[str, Path]:
     if name in files:
         return name, files[name]
     if not is_file_name:
-        raise _unknown_grid(name, list(files), project)
+        raise _unknown_grid(name, [*files, *project.store.sweep_names()], project)
     siblings = [str(file) for file in Path(name_or_file).parent.glob("*.py")]
     hint = did_you_mean(name_or_file, siblings) or did_you_mean(name, files)
     raise UsageError(f"There is no grid file {shorten(name_or_file, 200)!r}.{hint}")

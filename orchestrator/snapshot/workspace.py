@@ -12,6 +12,7 @@ import shutil
 import stat
 from collections import defaultdict
 from contextlib import suppress
+from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
 from ..util import records
@@ -23,6 +24,8 @@ MAX_LINKS = 1000
 _PLACEHOLDERS = frozenset({".gitkeep", ".keep", ".gitignore", "README", "README.md"})
 """The files that only keep a folder such as data/ or logs/ in git."""
 _DRAFT = ".orch-copy"
+APPENDED = ".orch-appended"
+"""Lists patterns for the paths that the job appends to, each ended by a NUL."""
 
 
 def _names_in(folder: Path) -> list[str]:
@@ -67,6 +70,19 @@ def _move(path: Path, target: Path) -> None:
         path.unlink()
 
 
+def _append(path: Path, target: Path, start: int) -> None:
+    """Add a file's bytes from `start` on to another's, less a table's header that both have."""
+    with suppress(FileExistsError):
+        target.touch(stat.S_IMODE(path.stat().st_mode), exist_ok=False)
+    with open(path, "rb") as source, open(target, "a+b") as destination:
+        destination.seek(0)
+        has_header = not start and path.suffix in (".csv", ".tsv")
+        is_repeated = has_header and source.readline() == destination.readline()
+        if not (is_repeated and source.peek(1)):
+            source.seek(start)
+        shutil.copyfileobj(source, destination)
+
+
 class Workspace:
     """One XP's stand-in for its project.
 
@@ -83,6 +99,7 @@ class Workspace:
         self._project = project
         self._snapshot = snapshot
         self._links: set[Path] = set()
+        self._appended: list[str] = []
 
     def _link(self, path: Path, target: Path | str) -> None:
         """Make a link, unless an earlier attempt has written something by that name."""
@@ -183,14 +200,20 @@ class Workspace:
     def hand_over(self) -> list[Path]:
         """Move what the job wrote to the project, and return what had to stay.
 
-        A file never replaces one that the job didn't start from. Links to the project's folders are
-        left, for the paths that the job has stored, and for what it writes as it exits.
+        A file never replaces one that the job didn't start from, and what the job has appended is
+        appended. Links to the project's folders are left, for the paths that the job has stored,
+        and for what it writes as it exits.
         """
+        with suppress(FileNotFoundError):
+            self._appended = os.fsdecode((self.root / APPENDED).read_bytes()).split("\0")
+            (self.root / APPENDED).unlink()
         changed = self._remove_copies()
         folders = [name for name in _names_in(self.root) if not name.startswith((".", "__pycache"))]
         self._remove_links(self.folder, self._project.parent)
         for name in changed:
             with suppress(OSError):
+                if self._has_appended(self.root / name, self._project / name):
+                    continue
                 if filecmp.cmp(self._snapshot / name, self._project / name, shallow=False):
                     _move(self.root / name, self._project / name)
         left = self._merge(self.folder, self._project.parent)
@@ -201,14 +224,33 @@ class Workspace:
                 self._link(self.root / name, original)
         return left
 
+    def _has_appended(self, path: Path, target: Path) -> bool:
+        """Pass on the lines of a file that the job only appended to. Return whether it is one."""
+        name = os.path.relpath(path, self.root)
+        if not any(name == noted or fnmatchcase(name, noted) for noted in self._appended):
+            return False
+        is_still_written = _is_open(path) and not target.exists()  # Only a move keeps the rest.
+        if is_still_written or path.is_symlink() or not path.is_file():
+            return False
+        submitted = self._snapshot / name
+        before = submitted.read_bytes() if submitted.is_file() else b""
+        with open(path, "rb") as file:
+            if file.read(len(before)) != before:
+                return False
+        _append(path, target, len(before))
+        path.unlink()
+        return True
+
     def _merge(self, folder: Path, original: Path) -> list[Path]:
         """Move a folder's entries into the original. Return the files that are still there."""
         left = []
         for path in sorted(folder.iterdir()):
             target = self._original_of(path, original)
             is_in_place_of_link = not self._links.isdisjoint((path, *path.parents))
-            if is_in_place_of_link or not os.path.lexists(target):
-                with suppress(OSError):
+            with suppress(OSError):
+                if not is_in_place_of_link and self._has_appended(path, target):
+                    continue
+                if is_in_place_of_link or not os.path.lexists(target):
                     _move(path, target)
             if _is_real_folder(path):
                 with suppress(OSError):

@@ -10,6 +10,7 @@ from ..errors import UsageError, raise_all
 from ..grid.files import grid_code, load_explorer
 from ..grid.launcher import Launcher
 from ..grid.recipes import ConfigName, expand_recipe, split_target, with_bare_config
+from ..grid.sweep_record import stored_sweep
 from ..project.grid_names import find_grid, grid_files
 from ..project.project import Project
 from ..recipes.catalog import look_up, recipe_names
@@ -70,17 +71,21 @@ def declared_by(
     """
     arguments, config = with_bare_config(arguments, config, project)
     if grid := _grid_word(project, arguments, config):
-        file = _grid_file(project, grid)
+        sweep = stored_sweep(project, grid)
+        file = None if sweep else _grid_file(project, grid)
         if config is not None:
             raise UsageError(
                 f"--config doesn't go with the grid {grid}. "
                 "In its file: launcher.recipe(config=...)."
             )
         arguments.remove(grid)
-        explorer = load_explorer(project, file)
         launcher = Launcher(project=project, report=report)
-        with grid_code(file):
-            explorer(launcher)
+        if sweep:
+            sweep.declare(launcher.slurm(**sweep.slurm))
+        elif file:
+            explorer = load_explorer(project, file)
+            with grid_code(file):
+                explorer(launcher)
         declared = [
             dataclasses.replace(xp, overrides=[*xp.overrides, *arguments])
             for xp in launcher.declared

@@ -28,6 +28,8 @@ SNAPSHOT_VARIABLE = "ORCH_JOB_SNAPSHOT"
 PROJECT_VARIABLE = "ORCH_JOB_PROJECT"
 WORKSPACE_VARIABLE = "ORCH_JOB_WORKSPACE"
 RECORD = ".orch-snapshot.json"
+APPENDED = ".orch-appended"
+"""As in `snapshot.workspace`."""
 FORMAT = 3
 PACKAGE_FOLDERS = ("site-packages", "dist-packages", "__pypackages__")
 _MARKS_OF_TOOLS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")
@@ -155,6 +157,23 @@ class Redirect:
                 return os.path.join(self.root, name)
         return None
 
+    def use_workspace(self, root: str) -> None:
+        """Load modules from a workspace, and note which of its files this process appends to."""
+        self.workspace = root
+        noted: set[str] = set()
+
+        def note_append(event: str, arguments: tuple[Any, ...]) -> None:
+            if event != "open" or not arguments[2] & os.O_APPEND:
+                return
+            with suppress(OSError, TypeError, ValueError):  # It may be given a descriptor.
+                name = _relative(os.path.realpath(os.fsdecode(arguments[0])), root)
+                if name and name != APPENDED and name not in noted:
+                    noted.add(name)
+                    with open(os.path.join(root, APPENDED), "ab") as file:
+                        file.write(os.fsencode(name) + b"\0")
+
+        sys.addaudithook(note_append)
+
     def in_workspace(self, path: str) -> str:
         """The workspace's copy of a file of the snapshot. Without one, the path itself."""
         name = _relative(path, self.orch_snapshot)
@@ -280,7 +299,8 @@ def follow_parent() -> None:
             "Submit it again with --retry.\n"
         )
         os._exit(1)
-    redirect.workspace = os.environ.get(WORKSPACE_VARIABLE)
+    if workspace := os.environ.get(WORKSPACE_VARIABLE):
+        redirect.use_workspace(workspace)
     runs_a_script = start > 0 and command[start:] == sys.argv and sys.argv[0] != "-"
     copy = redirect.copy_of(sys.argv[0]) if runs_a_script else None
     script = redirect.in_workspace(copy) if copy else None

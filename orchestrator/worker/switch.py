@@ -54,7 +54,8 @@ def use_snapshot(redirect: Redirect) -> None:
 
 def use_workspace(redirect: Redirect, root: str) -> None:
     """Load the snapshot's modules from their copies in a workspace, in child processes too."""
-    redirect.workspace = os.environ[WORKSPACE_VARIABLE] = root
+    os.environ[WORKSPACE_VARIABLE] = root
+    redirect.use_workspace(root)
 
 
 def _redirect_for(submission: str, index: int) -> Redirect | None:

@@ -43,7 +43,7 @@ class CommandChecks:
         self._template = Template(text)
         self._root = root
         self._shown = repr(shorten(text, 200))
-        self._first_words = self._template.first_command()[:2]
+        self._first_words = [word for word in self._template.first_command() if word != "-u"][:2]
         self._checked: set[tuple[object, ...]] = set()
         syntax = _bash("-n", "-c", self._template.script)
         if syntax.returncode:
@@ -67,6 +67,12 @@ class CommandChecks:
             return
         program, *arguments = words
         name = os.path.basename(program)
+        if name == "sbatch":
+            raise UsageError(
+                f"The command {self._shown} would only submit a job that orch knows nothing of. "
+                "Write bash in place of sbatch, and give the resources of the #SBATCH lines to "
+                "orch, as in --gpus 2 slurm.time=60."
+            )
         # Such a job has other programs than this machine, but the same project.
         if "/" in program and not (is_elsewhere and os.path.isabs(program)):
             self._require_file(program, is_executed=True)

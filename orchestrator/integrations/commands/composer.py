@@ -16,11 +16,12 @@ from ...experiment.config import Config, overlay, to_dictconfig
 from ...project.programs import ProgramProject
 from ...secrets import holds_credential
 from ...text import masked, shorten
-from .template import OF_THE_XP, Template, check_word
+from .template import NAME, OF_THE_XP, Template, check_word
 from .values import config_value, is_setting, texts_in, word_of
 
 LABEL = "label"
 """The one key that a template need not use. It gives equal values an XP of their own."""
+_FORMATTED = re.compile(rf"(?<![${{])\{{({NAME})(![rsa]|:[<>^+,.\d]*\d[defgs%])\}}")
 
 
 def _override(key: str, text: str) -> str:
@@ -112,6 +113,11 @@ class CommandComposer(Composer):
             raise UsageError(
                 "The command holds a secret, which would be stored with each XP. Put it in .env, "
                 "and write $NAME in the command."
+            )
+        if formatted := _FORMATTED.search(template.text):
+            raise UsageError(
+                f"The command {self._shown} has {formatted[0]}, but a value can't be formatted. "
+                f"Write {{{formatted[1]}}}, or {{{formatted[0]}}} for the braces themselves."
             )
         for key in self._keys:
             if is_setting(key):

@@ -1,6 +1,7 @@
 """Running a command in a job, and telling how it ended."""
 
 import logging
+import os
 import re
 import signal
 import time
@@ -10,10 +11,11 @@ from pathlib import Path
 from typing import NoReturn
 
 from ...backends.log_causes import reason_for, signal_name
-from ...backends.registry import get_running_job
+from ...backends.registry import capabilities_of, get_running_job
 from ...experiment.config import Config
 from ...experiment.entries import Entry, ProgramEntry
 from ...experiment.reasons import Reason
+from ...snapshot.workspace import APPENDED
 from ...text import masked, printable, shorten, without_colours
 from ...util import records
 from ...worker.context import Run
@@ -33,6 +35,7 @@ TICK_SECONDS = 0.1
 SIGNAL_SECONDS = 0.25
 """A scheduler signals each of a job's processes. The command may end before the worker's turn."""
 TAIL_LINES = 15
+_STAND_INS = Path(__file__).with_name("bin")
 _COMPLETED, _STOPPED = "completed", "stopped"
 _EXCEPTION = re.compile(r"^(?:\[\w+\]: *)?(?:\w+\.)*(\w*(?:Error|Exception))\b:?(.*)", re.MULTILINE)
 
@@ -129,6 +132,9 @@ class _Copy:
             for name in scripts.names:
                 run.reads.note_code(code / name)
             run.inputs.check()
+        if run.workspace and scripts.appended:
+            with open(run.workspace / APPENDED, "ab") as file:
+                file.write(os.fsencode("\0".join([*scripts.appended, ""])))
         folder, paths = run.root, {}
         if run.workspace and scripts.need_workspace:
             folder = run.workspace
@@ -144,10 +150,11 @@ class _Copy:
             raise RunFailure(Reason.NEVER_STARTED, message) from None
 
     def _environment(self, folder: Path) -> dict[str, str]:
+        is_in_step = "SLURM_STEP_ID" in os.environ and capabilities_of(self._spec).is_queued
         return {
             "PYTHONUNBUFFERED": "1",
             **self._copies.environment(),
-            "PATH": search_path(),
+            "PATH": f"{_STAND_INS}:{search_path()}" if is_in_step else search_path(),
             "PWD": str(folder),
             "ORCH_SIG": self._run.xp.sig,
             "ORCH_FOLDER": str(self._run.xp.folder),

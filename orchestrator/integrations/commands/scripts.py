@@ -28,6 +28,8 @@ _MENTION = re.compile(
     r"|(?P<sourced>(?<!\S)(?:source|\.) +))?"
     r"[\"']?(?P<path>[\w./*+@-]+(?:[\"'][./][\w./*+@-]+)?)"
 )
+_APPENDED = re.compile(r"(?:>>|\btee +(?:-a|--append) ) *((?:\$\([^()\n]*\)|[^\s;|&<>()])+)")
+_ASSIGNED = re.compile(r"(?<!\S)(\w+)=((?:\$\([^()\n]*\)|[^\s;|&<>()])+)")
 _LOOKS_AROUND = re.compile(
     r"dirname|BASH_SOURCE|\$\{0[%:]|realpath|readlink|__FILE__|__DIR__|__dir__|FindBin|--file="
     r"|(?<!\S)(source|\.|(ba)?sh) +\"?\$"
@@ -53,6 +55,16 @@ def _is_program(path: Path) -> bool:
     return False
 
 
+def _appended_in(text: str) -> Iterator[str]:
+    """Patterns for the paths that a script appends to. Only a file's own name can be read off."""
+    assigned = dict(_ASSIGNED.findall(text))
+    for word in _APPENDED.findall(text):
+        word = _VARIABLE.sub(lambda match: assigned.get(match[0].strip("${}"), "*"), word)
+        name = os.path.basename(re.sub("[\"']", "", _VARIABLE.sub("*", word)))
+        if name and not name.startswith("*"):
+            yield from (name, f"*/{name}")
+
+
 class Scripts:
     """The files that one XP's command uses, other than Python's.
 
@@ -68,10 +80,13 @@ class Scripts:
         """Their paths in the project."""
         self._looks_around = False
         command = template.filled(template.script, words)
+        self.appended = list(_appended_in(command))
+        """Patterns for the paths that they append to."""
         self._add(self._named_in(command, set()))
         self._add(name for word in words.values() if len(word) < 1000 for name in self._files(word))
         for name in self.names:  # It grows meanwhile.
             text = "" if _CONFIG.fullmatch(name) else _text_of(folder / name)
+            self.appended += _appended_in(text)
             self._looks_around |= bool(_LOOKS_AROUND.search(text))
             self._add(self._named_in(text, {os.path.dirname(name)}))
 

@@ -48,3 +48,10 @@ def test_torchrun_starts_a_rank_for_each_gpu_with_no_option(slurm, builtin):
     status = wait_until_ended(launch("orch.command=torchrun train.py {folder}", gpus=2))
     assert status.state == "completed", status.exit_record
     assert sorted((status.folder / "ranks").read_text().splitlines()) == ["0 2.0 2", "1 2.0 2"]
+
+
+def test_an_srun_in_a_script_does_not_wait_for_the_jobs_own_step(slurm, builtin):
+    builtin.write("job.sh", 'srun -u touch "$1/ran"\nsrun --ntasks=4 true')
+    status = wait_until_ended(launch("orch.command=sh job.sh {folder}"))
+    assert (status.folder / "ran").exists()
+    assert "srun --ntasks=4 can't be applied" in status.message

@@ -65,6 +65,36 @@ def test_a_pending_job_runs_its_scripts_as_they_were_submitted(builtin, monkeypa
     assert main.staleness.causes == ["lib.sh has changed", "main.sh has changed"]
 
 
+def test_parallel_xps_lose_no_line_that_they_append(builtin, monkeypatch):
+    monkeypatch.setenv("ORCH_LOCAL_CPUS", "2")
+    builtin.write("lib.sh", "")
+    builtin.write("old.txt", "before\n")
+    builtin.write("add.py", "import sys\nprint(sys.argv[1], file=open('out/py.txt', 'a'))")
+    builtin.write(
+        "job.sh",
+        """
+        . ./lib.sh
+        table="new.csv"
+        [ -e $table ] || echo x > $table
+        echo $1 >> "$table"
+        echo $1 | tee -a old.txt
+        echo $1 > own.txt
+        mkdir -p out && python add.py $1
+        touch $2/started
+        until [ -e $2/go ]; do sleep 0.05; done
+        """,
+    )
+    jobs = [launch("sh job.sh {x} {folder}", f"x={x}") for x in (1, 2)]
+    wait_for(lambda: all((job.folder / "started").exists() for job in jobs))
+    for job in jobs:
+        (job.folder / "go").touch()
+        assert wait_until_ended(job).state == "completed"
+    names = ("new.csv", "old.txt", "out/py.txt", "own.txt")
+    texts = [(builtin.root / name).read_text() for name in names]
+    assert texts == ["x\n1\n2\n", "before\n1\n2\n", "1\n2\n", "1\n"]
+    assert not list(builtin.root.glob(".orch*"))
+
+
 def test_a_command_gets_its_words_and_no_secret_is_stored(plain):
     plain.write(".env", "MY_TOKEN=hunter2hunter2")
     plain.write("words.py", "import json, sys\njson.dump(sys.argv[1:], open('words.json', 'w'))")

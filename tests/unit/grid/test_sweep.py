@@ -85,6 +85,8 @@ def test_a_parents_signature_is_not_read_as_a_number(work):
         ("x=1,2 python run.py -l {x}", "there is no `--`"),
         ("x=1,2 sh run.sh", "A command goes after `--`"),
         ("x=1,2 python -m pkg.train", "A command goes after `--`"),
+        ("run.sh x=1,2", "A command goes after `--`"),
+        ("x=1,2 -- sh run.sh {x} && sh run.sh", "whole command in single quotes"),
         ("x=1,2 --", "No command follows"),
         ("train.py x=1,2 -- sh run.sh {x}", "Keep one"),
         ("train.py -cn other x=1,2", "has no -cn"),
@@ -198,6 +200,19 @@ def test_no_word_after_the_dashes_is_a_flag_of_orch(work, fake_backend):
     work.grid("g", f"for lr in (1, 2):\n    launcher.command({' '.join(command)!r})(lr=lr)")
     assert sigs("grid", "g", "--dry-run") == sigs("grid", name, "--dry-run") == sigs("status", name)
     assert submit("lr=1,2", "--", " ".join(command)) == name
+
+
+def test_the_words_of_a_command_mean_to_bash_what_they_were_typed_for(work):
+    [xp] = preview(command=["A=a b", "sh", "run.sh", "--log=$ORCH_METRICS", "$1 $(ls)", "${lr}"])
+    expected = """A='a b' sh run.sh "--log=$ORCH_METRICS" '$1 $(ls)' '${lr}'"""
+    assert xp.sig == preview(command=expected)[0].sig
+
+
+def test_validate_knows_a_sweep_by_its_name(work):
+    name = submit("x=1,2", "--", "sh", "run.sh", "{x}")
+    assert orchestrator.validate([name], imports=False).sigs == sigs("status", name)
+    (work.root / "run.sh").unlink()
+    assert "there is no" in refusal(work, "validate", name, "--no-imports")
 
 
 def test_an_apps_own_sweeper_params_are_swept_as_hydra_would(work):
