@@ -5,15 +5,25 @@ Each command is a module of `commands`, which says how to add one.
 
 import os
 import sys
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import NoReturn
 
 from ..errors import OrchError
 from ..text import say
+from ..util.memory import collecting_seldom, skip_collections_at_exit
 from .commands import load_app
+
+_SHORT_COMMANDS = {"status", "info", "ls", "logs", "diff", "plot", "cancel", "grid"}
+
+
+def _is_short(arguments: list[str]) -> bool:
+    """Whether the command trains nothing, so that collecting garbage is a quarter of its time."""
+    return not _SHORT_COMMANDS.isdisjoint(arguments[:1])
 
 
 def _run(arguments: list[str]) -> None:
+    if _is_short(arguments):
+        skip_collections_at_exit()
     app = load_app()
     if arguments[:1] == ["__complete"]:
         from .shells.protocol import answer
@@ -48,7 +58,8 @@ def main() -> None:
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
     try:
-        _run(sys.argv[1:])
+        with collecting_seldom() if _is_short(sys.argv[1:]) else nullcontext():
+            _run(sys.argv[1:])
     except SystemExit as stop:
         _exit(stop.code or 0)
     except OrchError as error:

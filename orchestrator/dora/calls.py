@@ -47,14 +47,13 @@ class CallInspector:
 
     Args:
         is_library: Tells whether a file is of an installed package.
-        on_arguments: Called if the code may read the command line.
     """
 
-    def __init__(self, is_library: Callable[[str], bool], on_arguments: Callable[[], None]) -> None:
+    def __init__(self, is_library: Callable[[str], bool]) -> None:
         self.doubt: str | None = None
         self.is_importing = False
         """The module of `main` is being imported, which may print, and names all its libraries."""
-        self._is_library, self._on_arguments = is_library, on_arguments
+        self._is_library = is_library
         self._events = 0
         self._seen: dict[int, CodeType] = {}
         self._called_packages: set[str] = set()
@@ -95,21 +94,13 @@ class CallInspector:
             if not self.is_importing:
                 self.doubt = "it logs"
             return
-        if module == "argparse" and code.co_name == "parse_known_args":
-            if frame.f_locals["args"] is None:
-                self._on_arguments()
-            return
         if self._is_library(code.co_filename):
             self._seen[id(code)] = code
             self._called_packages.add(module.partition(".")[0])
-            return
-        names = set(code.co_names)
-        if "argv" in names and ("sys" in names or frame.f_globals.get("argv") is sys.argv):
-            self._on_arguments()
-        if not self.is_importing:
+        elif not self.is_importing:
             self._seen[id(code)] = code
             self._own_code.append((code, frame.f_globals))
-            if "stdin" in names:
+            if "stdin" in code.co_names:
                 self.doubt = f"{code.co_filename} may read its input"
 
     def _used_packages(self) -> Iterator[str]:

@@ -34,6 +34,10 @@ _UNREPEATABLE_EVENTS = (
     *("builtins.input", "shutil.", "os.remove", "os.rename", "os.rmdir", "os.link", "os.symlink"),
 )
 """Python's audit events for what has an effect, or gives an answer from elsewhere."""
+_READ_A_LIST = (
+    *("__getitem__", "__iter__", "__reversed__", "__len__", "__contains__", "__eq__", "__add__"),
+    *("__repr__", "index", "count", "copy"),
+)
 _ASK_ONLY_THE_KIND = {
     *("exists", "lexists", "isfile", "isdir", "islink", "is_file", "is_dir", "is_symlink"),
     *("realpath", "_joinrealpath", "resolve", "_lexists", "_isdir"),
@@ -75,7 +79,7 @@ class Observer:
         self._thread: int | None = None
         self._temporary: tuple[str, ...] = ()
         """What libraries have made for themselves as they were imported."""
-        self.calls = CallInspector(self.is_library, functools.partial(self._add, "arguments"))
+        self.calls = CallInspector(self.is_library)
         if sys.getprofile():
             self._doubt = "a profiler is running"
         for file in self._module_files():
@@ -168,6 +172,8 @@ class Observer:
             (environ, "__iter__", self._on_variable),
         ):
             patches.replace(stack, owner, name, self._telling(getattr(owner, name), note))
+        methods = {name: self._telling(getattr(list, name), self._on_argv) for name in _READ_A_LIST}
+        patches.replace(stack, sys, "argv", type("Arguments", (list,), methods)(sys.argv))
         loading = self._watched_loading(SourceFileLoader.exec_module)
         patches.replace(stack, SourceFileLoader, "exec_module", loading)
         composing = self._called_at(Depth.READS, ConfigLoaderImpl.load_configuration)
@@ -280,6 +286,10 @@ class Observer:
             path = self._path(path)
             if path and function not in _ASK_ONLY_THE_KIND and not self.is_library(path):
                 self._add("stamp", path)
+
+    def _on_argv(self, frame: FrameType, argv: Any, *index: Any) -> None:
+        if self._depth is Depth.CALLS and index != (0,):  # argparse takes the program's name.
+            self._add("arguments")
 
     def _on_variable(self, frame: FrameType, environ: Any, name: Any = None) -> None:
         module, _ = _caller(frame, "os", "collections.abc", "_collections_abc")

@@ -158,6 +158,17 @@ def test_whatever_the_grid_has_read_is_asked_again(lab, tmp_path):
         assert f"x={x}" in output and "next time" not in output
 
 
+def test_the_command_line_counts_only_if_it_is_read(lab):
+    lab.write(
+        "train.py", f"{HYDRA}{SAYS_SO}if __name__ == '__main__':\n    import sys; sys.argv[1]"
+    )
+    dry_run(lab)
+    assert IMPORTED not in dry_run(lab, "--retry")
+    lab.grid("g", "import sys", "launcher(x=7 + ('--retry' in sys.argv))")
+    assert "x=7" in dry_run(lab)
+    assert "x=8" in dry_run(lab, "--retry")
+
+
 def test_a_variable_that_only_the_config_reads_is_seen(lab):
     lab.grid("g", "launcher(lr='${oc.decode:${oc.env:LR}}')")
     sigs = [re.findall(r" [0-9a-f]{8}\b", remember(lab, LR=lr)) for lr in ("1", "2")]
