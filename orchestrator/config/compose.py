@@ -193,6 +193,10 @@ class Composer:
             if not self._excluded[key]
         ]
 
+    def slurm_apart(self) -> Config | None:
+        """The defaults' `Composed.slurm`. None if the config's `slurm` section is all orch's."""
+        return None
+
     def offers(self, solver: str) -> bool:
         """Whether this option of `solver` can be chosen, be it the project's or a built-in one."""
         is_lent = self._lends and solver in BUILT_IN_SOLVERS and "model" in self.default_choices

@@ -1,5 +1,6 @@
 """An XP as the project's config files define it today."""
 
+import hashlib
 from collections.abc import Collection
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -78,6 +79,15 @@ class Composed:
         """Whether its job has to compose too, for the config's types or for `hydra` settings."""
         template = self._variant.template
         return template.configures_hydra or bool(template.constraints)
+
+    @property
+    def env_set(self) -> dict[str, str] | None:
+        """A digest of each value in `hydra.job.env_set`, which may be secret. None if unknown."""
+        variables = self._variant.template.hydra["job"]["env_set"]
+        return {
+            str(name): hashlib.sha256(ascii(value).encode()).hexdigest()[:8]
+            for name, value in variables.items()
+        }
 
     @property
     def own_overrides(self) -> list[str]:
@@ -162,6 +172,7 @@ class FixedComposed(Composed):
     choices = property(lambda self: {})
     missing_group = property(lambda self: None)
     needs_hydra = property(lambda self: False)
+    env_set = property(lambda self: None)
 
     def resolved(self, keys: Collection[str]) -> Config:
         cfg = to_dictconfig(self._config)

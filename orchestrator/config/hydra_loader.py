@@ -21,6 +21,7 @@ from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.config_repository import ConfigRepository
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.object_type import ObjectType
 from hydra.errors import HydraException
@@ -167,7 +168,10 @@ def new_hydra(
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", _MIGRATION_WARNING)
         version.setbase(primary.version_base)
-    loader = _CheckedLoader(create_config_search_path(primary.folder), files, loan)
+    search_path = create_config_search_path(primary.folder)
+    if primary.fallback:
+        search_path.append("project", primary.fallback, anchor=SearchPathQuery(provider="main"))
+    loader = _CheckedLoader(search_path, files, loan)
     return hydra_main.Hydra(primary.job_name, loader)
 
 

@@ -17,6 +17,8 @@ class PrimaryConfig:
     name: str | None
     job_name: str = "app"
     version_base: Any = "1.3"
+    fallback: str | None = None
+    """A folder for the configs that `folder` lacks, as a snapshot does those that git ignores."""
 
 
 class ConfigLocation(Protocol):

@@ -52,6 +52,7 @@ class LastRun(NamedTuple):
     overrides: list[str]
     config: str
     choices: dict[str, Any]
+    env_set: dict[str, str] | None = None
 
 
 @dataclass
@@ -260,7 +261,7 @@ class XP:
         if not specs:
             return True, self._doras_last_run()
         last = max(specs, key=lambda spec: spec.created)
-        return True, LastRun(last.overrides, last.config, last.choices)
+        return True, LastRun(last.overrides, last.config, last.choices, last.env_set)
 
     def _has_only_looked(self) -> bool:
         """Whether all that has run in the folder were attempts that left no result."""

@@ -95,4 +95,6 @@ class ProgramProject(Project):
         if self.host.builtin or self.host.slurm_defaults is not None:
             return None
         config = from_dictconfig(self.host.composer().defaults, enum_to_str=True)
-        return FixedComposed([], [], config, {})
+        inherited = FixedComposed([], [], config, {})
+        inherited.slurm = self.host.composer().slurm_apart()
+        return inherited

@@ -11,6 +11,7 @@ import os
 import shutil
 import stat
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
@@ -52,10 +53,19 @@ def _is_open(path: Path) -> bool:
     return any(os.path.realpath(descriptors / name) == str(path) for name in _names_in(descriptors))
 
 
-def _move(path: Path, target: Path) -> None:
+def _rename_to_new(path: Path, target: Path) -> None:
+    """Rename, but raise if the name is taken, as by an XP that completes at the same time."""
+    if _is_real_folder(path):
+        path.rename(target)  # It replaces only an empty folder.
+    else:
+        os.link(path, target, follow_symlinks=False)
+        path.unlink()
+
+
+def _move(path: Path, target: Path, rename: Callable[[Path, Path], object]) -> None:
     """Move a file or a folder, so that it appears whole also on another file system."""
     try:
-        path.rename(target)
+        rename(path, target)
         return
     except OSError as error:
         if error.errno != errno.EXDEV or _is_real_folder(path):
@@ -63,7 +73,7 @@ def _move(path: Path, target: Path) -> None:
     draft = target.with_name(f"{_DRAFT}-{os.urandom(4).hex()}")
     try:
         shutil.copy2(path, draft, follow_symlinks=False)
-        draft.rename(target)
+        rename(draft, target)
     finally:
         draft.unlink(missing_ok=True)
     if not _is_open(path):
@@ -100,6 +110,8 @@ class Workspace:
         self._snapshot = snapshot
         self._links: set[Path] = set()
         self._appended: list[str] = []
+        self._copied: set[str] = set()
+        """The files that this attempt got as they were submitted."""
 
     def _link(self, path: Path, target: Path | str) -> None:
         """Make a link, unless an earlier attempt has written something by that name."""
@@ -156,6 +168,7 @@ class Workspace:
         shutil.copy2(self._snapshot / name, draft)
         draft.chmod(draft.stat().st_mode | stat.S_IWUSR)
         draft.replace(self.root / name)
+        self._copied.add(name)
 
     def _remove_copies(self) -> list[str]:
         """Remove what came from a snapshot. Return the files that stay, since they were changed."""
@@ -200,9 +213,9 @@ class Workspace:
     def hand_over(self) -> list[Path]:
         """Move what the job wrote to the project, and return what had to stay.
 
-        A file never replaces one that the job didn't start from, and what the job has appended is
-        appended. Links to the project's folders are left, for the paths that the job has stored,
-        and for what it writes as it exits.
+        It replaces only a file that this attempt started from and that the snapshot keeps. What the
+        job has appended is appended. Links to the project's folders are left, for the paths that
+        the job has stored, and for what it writes as it exits.
         """
         with suppress(FileNotFoundError):
             self._appended = os.fsdecode((self.root / APPENDED).read_bytes()).split("\0")
@@ -210,12 +223,12 @@ class Workspace:
         changed = self._remove_copies()
         folders = [name for name in _names_in(self.root) if not name.startswith((".", "__pycache"))]
         self._remove_links(self.folder, self._project.parent)
-        for name in changed:
+        for name in self._copied.intersection(changed):
             with suppress(OSError):
                 if self._has_appended(self.root / name, self._project / name):
                     continue
                 if filecmp.cmp(self._snapshot / name, self._project / name, shallow=False):
-                    _move(self.root / name, self._project / name)
+                    _move(self.root / name, self._project / name, os.replace)
         left = self._merge(self.folder, self._project.parent)
         self.root.mkdir(exist_ok=True)
         for name in folders:
@@ -250,8 +263,8 @@ class Workspace:
             with suppress(OSError):
                 if not is_in_place_of_link and self._has_appended(path, target):
                     continue
-                if is_in_place_of_link or not os.path.lexists(target):
-                    _move(path, target)
+                if not os.path.lexists(target):
+                    _move(path, target, _rename_to_new)
             if _is_real_folder(path):
                 with suppress(OSError):
                     target.mkdir()

@@ -162,8 +162,10 @@ class HydraJob:
 
     @functools.cached_property
     def _hydra(self) -> Any:
-        folder = self.primary.folder and in_snapshot(self.primary.folder)
-        return new_hydra(replace(self.primary, folder=folder), self.loan)
+        original = self.primary.folder
+        folder = original and in_snapshot(original)
+        fallback = original if folder != original else None
+        return new_hydra(replace(self.primary, folder=folder, fallback=fallback), self.loan)
 
     def compose(self) -> DictConfig:
         """Today's config for the overrides, with its `hydra` section."""

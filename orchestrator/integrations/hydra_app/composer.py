@@ -103,6 +103,9 @@ class AppComposer(Composer):
             )
         super()._check(override)
 
+    def slurm_apart(self) -> Config:
+        return _slurm_settings(self.compose([]), [])
+
     def compose(self, overrides: Sequence[str]) -> Composed:
         def without(left_out: list[str]) -> Composed:
             kept = [override for override in overrides if override not in left_out]

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable
 from contextlib import ExitStack, chdir, redirect_stdout, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from importlib.machinery import SourceFileLoader
 from importlib.util import spec_from_file_location
 from pathlib import Path
@@ -20,10 +21,12 @@ from hydra._internal import utils as hydra_internals
 from hydra.core.config_store import ConfigStore
 from hydra.core.plugins import Plugins
 from hydra.core.utils import get_valid_filename
+from omegaconf import OmegaConf
 from omegaconf.basecontainer import BaseContainer
 
 from ...config.hydra_loader import UNSPECIFIED
 from ...config.location import PrimaryConfig
+from ...config.nodes import REGISTERING_METHODS
 from ...config.overrides import is_for_hydra
 from ...errors import UsageError, last_line_in
 from ...experiment.config import overlay
@@ -46,11 +49,21 @@ class Registered:
     configs: dict[str, Any] = field(default_factory=dict)
     resolvers: dict[str, Any] = field(default_factory=dict)
     variables: dict[str, str] = field(default_factory=dict)
+    late_resolvers: set[str] = field(default_factory=set)
+    """Those that only its decorated function registers."""
 
     def install(self, stack: ExitStack) -> None:
         """Have Hydra compose with these configs until the stack closes, and these resolvers."""
         patches.replace(stack, ConfigStore.instance(), "repo", self.configs)
         BaseContainer._resolvers.update(self.resolvers)
+        register = getattr(OmegaConf, REGISTERING_METHODS[0])
+        for name in self.late_resolvers:  # Their calls are signed by their arguments.
+            register(name, partial(_call_as_text, name), replace=True)
+            stack.callback(OmegaConf.clear_resolver, name)
+
+
+def _call_as_text(name: str, *arguments: Any) -> str:
+    return f"{name}{arguments}"
 
 
 _earlier: dict[Path, Registered] = {}
@@ -193,6 +206,7 @@ def look_into(script: Script) -> tuple[PrimaryConfig, Registered]:
             ConfigStore.instance().repo,
             BaseContainer._resolvers,
             dict(os.environ.items() - variables.items()),
+            script.resolver_names() - BaseContainer._resolvers.keys(),
         )
     if not calls:
         raise UsageError(

@@ -2,17 +2,23 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 
+from omegaconf import DictConfig, OmegaConf, read_write
+
 from ...config.answers import with_fixed_answers
 from ...config.location import PrimaryConfig
+from ...config.nodes import REGISTERING_METHODS
 from ...config.programs import without_program
+from ...config.resolver_calls import MAY_CHANGE, at_place, interpolations_in
 from ...errors import UsageError
-from ...experiment.config import Config
+from ...experiment.config import Config, from_dictconfig
 from ...experiment.entries import Entry, Program
 from ...experiment.files import HYDRA_OUTPUT
+from ...experiment.xp import XP
+from ...worker import patches
 from ...worker.context import Run
 from ...worker.hydra_job import HydraJob, Task, in_snapshot
 from ...worker.output import project_logging
@@ -26,6 +32,29 @@ def _as_submitted(run: Run, name: str) -> Script:
     """The script in the job's copy of the project, if it has one that holds it."""
     copy = Script.named(run.workspace or Path(in_snapshot(str(run.root))), name)
     return copy if copy.file.exists() else Script.named(run.root, name)
+
+
+def _fixing_late_resolvers(task: Task, stored: Config, xp: XP) -> Task:
+    """The task, in whose config a changing resolver has the XP's value once it is registered."""
+
+    def register_and_fix(cfg: DictConfig, register: Any, *args: Any, **kwargs: Any) -> None:
+        register(*args, **kwargs)
+        fixed = with_fixed_answers(stored, xp)
+        untouched = dict(interpolations_in(from_dictconfig(cfg)))
+        for place, text in interpolations_in(stored):
+            if untouched.get(place) == text != at_place(fixed, place):
+                parent = at_place(cfg, place[:-1])
+                with read_write(parent):
+                    parent[place[-1]] = at_place(fixed, place)
+
+    @wraps(task)
+    def fixing(cfg: DictConfig) -> Any:
+        with ExitStack() as stack:
+            for name in REGISTERING_METHODS:
+                patches.wrap_method(stack, OmegaConf, name, partial(register_and_fix, cfg))
+            return task(cfg)
+
+    return fixing if MAY_CHANGE.search(str(stored)) else task
 
 
 class ScriptRunner(EntryRunner):
@@ -54,6 +83,7 @@ class ScriptRunner(EntryRunner):
                 if run.inputs:
                     run.inputs.note_named_data(stored)
                     run.inputs.check()
+                task = _fixing_late_resolvers(task, stored, run.xp)
                 results.append(job.run(with_dora_xp(stack, run, task), stored))
             except Exception as error:
                 errors.append(error)

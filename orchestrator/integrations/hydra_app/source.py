@@ -18,6 +18,7 @@ _AFFECTS_COMPOSING = re.compile(
     rb"ConfigStore|hydra_zen|SearchPathPlugin|register_(new_)?resolver"
     rb"|sys\.argv(\.(append|extend|insert)|\s*\+?=[^=])"
 )
+_REGISTERS = re.compile(rb"""register_(?:new_)?resolver\(\s*(?:name\s*=\s*)?["']([\w.-]+)["']""")
 
 
 def module_file(folders: list[Path], module: str) -> Path | None:
@@ -239,18 +240,24 @@ class Script:
                 if file := self._file_of(dots, ".".join(parts[:end]), folders):
                     yield file
 
-    def may_affect_composing(self) -> bool:
-        """Whether it, or a module of the project that it imports, gives Hydra more to go by."""
+    def _sources(self) -> Iterator[bytes]:
+        """Its source, and that of each module of the project that it imports."""
         files, seen = [self.file], {self.file}
         for file in files:
             module = Script(file, self.root)
             with suppress(UsageError):  # The job reports it, if it does import that module.
-                if _AFFECTS_COMPOSING.search(module._source):
-                    return True
+                yield module._source
                 imported = set(module._imported_files(self.import_folders))
                 files += imported - seen
                 seen |= imported
-        return False
+
+    def may_affect_composing(self) -> bool:
+        """Whether it, or a module of the project that it imports, gives Hydra more to go by."""
+        return any(map(_AFFECTS_COMPOSING.search, self._sources()))
+
+    def resolver_names(self) -> set[str]:
+        """The resolvers that it or those modules register, be it only once the app has started."""
+        return {name.decode() for source in self._sources() for name in _REGISTERS.findall(source)}
 
 
 def config_folder_of(file: Path, config_path: str | None) -> str | None:

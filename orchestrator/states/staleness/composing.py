@@ -4,12 +4,13 @@ from collections.abc import Iterator
 
 from ...config.comparison import compare
 from ...config.compose import Composer
+from ...config.composed import Composed
 from ...config.equivalent_xps import forced
 from ...config.overrides import key_of
 from ...config.programs import without_program
 from ...errors import UsageError
 from ...experiment.config import from_yaml, value_at
-from ...experiment.xp import XP
+from ...experiment.xp import XP, LastRun
 from ...snapshot.changes import KEY, InputChange, added_keys, drift_changes
 from ...snapshot.fingerprints import digest
 from ...text import shorten
@@ -21,6 +22,21 @@ def _overrides_for_today(composer: Composer, xp: XP) -> Iterator[str]:
         if not composer.excludes(key_of(override)):
             key, _, value = override.partition("=")
             yield forced(f"{key}=set" if "${oc.env:" in value else override, composer.groups)
+
+
+def _env_set_changes(composer: Composer, composed: Composed, last: LastRun) -> list[InputChange]:
+    """Return the changed defaults of `hydra.job.env_set`, which no frozen config holds."""
+    then, today = last.env_set, composed.env_set
+    if then is None or today is None:
+        return []
+    overridden = tuple(f"{key_of(override)}." for override in last.overrides)
+    changes = []
+    for name in sorted(then.keys() | today.keys()):
+        key = f"hydra.job.env_set.{name}"
+        is_default = not (composer.excludes(key) or f"{key}.".startswith(overridden))
+        if is_default and then.get(name) != today.get(name):
+            changes.append(InputChange(KEY, key, today.get(name, ""), f"{key} has changed"))
+    return changes
 
 
 def default_changes(composer: Composer, xp: XP) -> list[InputChange]:
@@ -43,4 +59,5 @@ def default_changes(composer: Composer, xp: XP) -> list[InputChange]:
         for change in added_keys(frozen, composed.frozen, drift)
         if value_at(given, change.name) != value_at(composed.frozen, change.name)
     ]
-    return [*drift_changes(drift), *added, *removed]
+    variables = _env_set_changes(composer, composed, last_run) if last_run else []
+    return [*drift_changes(drift), *added, *removed, *variables]

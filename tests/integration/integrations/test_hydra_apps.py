@@ -6,7 +6,7 @@ import textwrap
 import hydra
 import pytest
 from in_process import orch, refusal
-from support import REPOSITORY, train
+from support import REPOSITORY, launch, train, wait_until_ended
 
 import orchestrator
 from orchestrator.errors import UsageError
@@ -163,6 +163,39 @@ def test_a_resolver_of_a_library_is_found_by_running_the_script(folder, monkeypa
     assert returned_value(train("orch.script=train.py").folder) == {"x": 5}
 
 
+def test_a_resolver_that_main_itself_registers_has_one_value_for_the_xp(folder):
+    folder.write("conf/config.yaml", "x: 1\ny: ${twice:${x}}\nids: ['${now:%Y}-${fresh:}']\n")
+    registering = """
+    if not OmegaConf.has_resolver("twice"):
+        OmegaConf.register_new_resolver("twice", lambda x: 2 * x)
+    OmegaConf.register_new_resolver("fresh", lambda: os.urandom(3).hex())
+    return [cfg.y, cfg.ids[0], cfg.ids[0]]  #"""
+    script(folder, "train.py", USUAL.replace("\n    return", registering))
+    status = train("orch.script=train.py", "x=4")
+    y, first, second = returned_value(status.folder)
+    assert (y, first) == (8, second) and len(list(status.folder.glob("resolved/*"))) == 2
+    assert wanted(["orch.script=train.py", "x=4"])[0].sig == status.sig
+
+
+def test_hydras_variables_reach_the_job_from_an_ignored_file_and_count_as_defaults(folder):
+    folder.write(".gitignore", "/conf/local/\n")
+    folder.write("conf/config.yaml", "defaults: [_self_, optional local: mine]\nx: 1\n")
+    local = "# @package _global_\nhydra: {job: {env_set: {MODE: %s}}}\n"
+    folder.write("conf/local/mine.yaml", local % "fast")
+    script(folder, "train.py", USUAL.replace("return", "return os.environ['MODE']  #"))
+    default = wait_until_ended(launch("orch.script=train.py", "slurm.gpus=0"))
+    overridden = train("orch.script=train.py", "hydra.job.env_set.MODE=own")
+    assert [returned_value(xp.folder) for xp in (default, overridden)] == ["fast", "own"]
+
+    def causes():
+        return [orchestrator.info(xp.sig).staleness.causes for xp in (default, overridden)]
+
+    folder.write("conf/local/mine.yaml", local % "'fast'")
+    assert causes() == [[], []]
+    folder.write("conf/local/mine.yaml", local % "exact")
+    assert causes() == [["hydra.job.env_set.MODE has changed"], []]
+
+
 def test_two_scripts_of_one_grid_keep_their_own_configs(folder):
     for place, default in (("a", 1), ("b", 2)):
         folder.write(f"{place}/defaults.py", f"X = {default}")
@@ -194,6 +227,11 @@ def test_slurm_settings_reach_the_scheduler_and_not_the_app(folder):
     [xp] = wanted(overrides)
     assert (xp.resources.gpus, xp.resources.qos) == (4, "low")
     assert returned_value(train(*overrides).folder) == {"slurm": {"gpus": 4, "its_own": 2}}
+
+    folder.write("pyproject.toml", '[tool.orch]\nmain = "train.py"\n')
+    script(folder, "other.py", USUAL.replace('"conf", config_name="config"', "None"))
+    others = wanted(["orch.script=other.py"], ["orch.command=env"])
+    assert [xp.resources.gpus for xp in others] == [4, 4]
 
 
 def test_an_error_is_recorded_as_itself_even_if_the_script_catches_it(folder):

@@ -3,6 +3,7 @@
 import errno
 import os
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -52,20 +53,21 @@ def test_what_a_job_writes_outlasts_new_code_and_ends_up_in_the_project(
     before = held(shared)
     (first.root / "logs/deep").mkdir(parents=True)
     (first.root / "logs/deep/last.txt").write_text("step 1")
-    (first.root / "prompt.txt").write_text("by the job")
     lab.write("pack/__init__.py", "mended")
     Path("plain.py").unlink()
     second = filled(lab)
     assert (second.root / "pack/__init__.py").read_text() == "mended"
     assert not (second.root / "plain.py").exists() and not Path("logs").exists()
 
-    def rename(path, target):
+    (second.root / "prompt.txt").write_text("by the job")
+
+    def within_a_disk(function, path, target, **options):
         if path.is_relative_to(second.folder):
             raise OSError(errno.EXDEV, "Invalid cross-device link")
-        os.rename(path, target)
+        function(path, target, **options)
 
-    if has_own_disk:
-        monkeypatch.setattr(Path, "rename", rename)
+    for name in ("rename", "replace", "link") if has_own_disk else ():
+        monkeypatch.setattr(os, name, partial(within_a_disk, getattr(os, name)))
     assert second.hand_over() == []
     assert Path("logs/deep/last.txt").read_text() == "step 1"
     assert Path("prompt.txt").read_text() == "by the job"
@@ -76,18 +78,40 @@ def test_what_a_job_writes_outlasts_new_code_and_ends_up_in_the_project(
 
 
 def test_it_replaces_only_files_that_the_job_started_from(lab):
-    lab.write("model.pt", "old")
     first, second = filled(lab, "first"), filled(lab, "second")
     lab.write("prompt.txt", "edited")
     for made, text in ((first, "first"), (second, "second")):
         (made.root / "result.txt").write_text(text)
     (second.root / "prompt.txt").write_text("by the job")
-    (first.root / "draft").write_text("new")
-    (first.root / "draft").replace(first.root / "model.pt")
     assert first.hand_over() == []
     assert second.hand_over() == [second.root / "prompt.txt", second.root / "result.txt"]
-    names = ("model.pt", "prompt.txt", "result.txt")
-    assert [Path(name).read_text() for name in names] == ["new", "edited", "first"]
+    assert [Path(name).read_text() for name in ("prompt.txt", "result.txt")] == ["edited", "first"]
+
+    again = filled(lab, "second")  # A retry, whose snapshot has both of those.
+    assert len(again.hand_over()) == 2
+    assert [Path(name).read_text() for name in ("prompt.txt", "result.txt")] == ["edited", "first"]
+
+
+def test_a_job_that_sets_old_results_aside_does_not_destroy_them(lab):
+    lab.write("model.pt", "old")
+    made = filled(lab)
+    for name in ("model.pt", "data"):  # It renames only the links.
+        (made.root / name).rename(made.root / f"{name}.bak")
+    (made.root / "data").mkdir()
+    written = [made.root / "data/a.txt", made.root / "model.pt"]
+    for path in written:
+        path.write_text("new")
+    assert made.hand_over() == written
+    assert [Path(name).read_text() for name in ("model.pt.bak", "data.bak/a.txt")] == ["old"] * 2
+
+
+def test_of_two_xps_that_complete_at_once_neither_loses_a_file(lab, monkeypatch):
+    made = filled(lab)
+    (made.root / "result.txt").write_text("second")
+    lab.write("result.txt", "first")
+    monkeypatch.setattr(os.path, "lexists", lambda path: path == made.root / "result.txt")
+    assert made.hand_over() == [made.root / "result.txt"]
+    assert Path("result.txt").read_text() == "first"
 
 
 def test_a_large_folder_is_linked_whole_and_keeps_its_files(lab, monkeypatch):
