@@ -5,6 +5,7 @@ import importlib
 import multiprocessing
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from orchestrator.backends.ranks import single_machine_environments
@@ -13,6 +14,9 @@ from orchestrator.backends.ranks import single_machine_environments
 def preload(*modules):
     for module in ("orchestrator.grid.foreground", "torch._dynamo", *modules):
         importlib.import_module(module)
+    if any("lightning" in module for module in modules):
+        with suppress(ImportError):  # Lightning imports it at each fork's first save.
+            importlib.import_module("s3fs")
 
 
 def _enter(function, environment, output):

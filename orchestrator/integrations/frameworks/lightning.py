@@ -66,12 +66,11 @@ def _mismatch(trainer: Any) -> UsageError:
     )
 
 
-def _without_suffix(metrics: dict[str, Any], suffix: str) -> dict[str, Any]:
+def _without_suffix(trainer: Any, metrics: dict[str, Any], suffix: str) -> dict[str, Any]:
     """Undo the suffix that Lightning gives a metric which is logged by step and by epoch."""
-    return {
-        key if key.removesuffix(suffix) in metrics else key.removesuffix(suffix): value
-        for key, value in metrics.items()
-    }
+    logged = [result.meta for result in (trainer._results or {}).values()]
+    names = {meta.name + suffix: meta.name for meta in logged if meta.forked}
+    return {names.get(key, key): value for key, value in metrics.items()}
 
 
 class _Hooks:
@@ -197,7 +196,8 @@ class _Hooks:
         metrics = {key: metrics[key] for key in metrics if key not in ("step", "epoch")}
         is_step = connector._first_loop_iter is not None
         stage = TRAIN if trainer.training else TEST if trainer.testing else VALID
-        stages = by_stage(_without_suffix(metrics, "_step" if is_step else "_epoch"), stage)
+        metrics = _without_suffix(trainer, metrics, "_step" if is_step else "_epoch")
+        stages = by_stage(metrics, stage)
         if self._fit is None:
             if trainer.state.fn != "fit":
                 record_separate_evaluation(stages)

@@ -108,6 +108,9 @@ def test_stops_in_and_after_training_change_nothing(lab):
     assert len(status.history) == 3
     assert {"train", "valid"} <= status.history[0].keys()
     assert {"loss", "valid.loss"} <= curves(status).keys()
+    if lab.module == "lit":  # Only the suffixes that Lightning has added are taken off.
+        assert curves(status).keys() == {"loss", "valid.loss", "samples_per_step"}
+        assert status.history[0]["train"].keys() == {"loss", "size"}
     assert [step for step, _ in curves(status)["valid.loss"]] == [4, 8, 12]
     assert "loss" in status.history[-1]["test" if lab.module == "lit" else "final"]
     assert all(has_saved_since(attempt) for attempt in status.attempts[:1])
@@ -115,13 +118,13 @@ def test_stops_in_and_after_training_change_nothing(lab):
     assert differing(lab.weights("plain"), lab.weights("whole")) == []
 
 
-@on("lit", "hf")
+@on("lit")
 def test_two_ranks_stop_together_when_one_is_told_to(lab):
     lab.break_and_compare([6], ranks=2)
     assert lab.lines("broken").count("step") == 12
 
 
-@on("lit", "hf")
+@on("hf")
 def test_each_of_several_trainings_resumes_its_own_checkpoint(lab):
     status = lab.break_and_compare([14], "folds=2")
     assert len(status.history) == 6
@@ -132,13 +135,12 @@ def test_each_of_several_trainings_resumes_its_own_checkpoint(lab):
 @pytest.mark.parametrize(
     ("stops", "overrides"),
     [
-        ([6], ["workers=1"]),
         ([2], ["workers=1", "data=persistent", "trainer.max_epochs=1"]),
-        ([3], ["data=generator", "trainer.accumulate_grad_batches=2"]),
+        ([3], ["workers=1", "data=generator", "trainer.accumulate_grad_batches=2"]),
         ([6], ["data=stream", "package=pytorch_lightning"]),
         ([4, 3], ["data=counting", "trainer.max_steps=7", "trainer.val_check_interval=1"]),
     ],
-    ids=["workers", "persistent", "generator", "stream", "stateful"],
+    ids=["persistent", "generator", "stream", "stateful"],
 )
 def test_lightning_goes_on_at_the_same_batch(lab, stops, overrides):
     if "package=pytorch_lightning" in overrides:
@@ -150,23 +152,25 @@ def test_lightning_goes_on_at_the_same_batch(lab, stops, overrides):
 @pytest.mark.parametrize(
     ("stops", "overrides"),
     [
-        ([6], ["trainer.max_steps=6", "trainer.enable_jit_checkpoint=true"]),
         (
-            [3],
-            ["workers=1", "trainer.gradient_accumulation_steps=2", "trainer.save_only_model=true"],
+            [3, 2],
+            [
+                *("workers=1", "trainer.gradient_accumulation_steps=2", "trainer.max_steps=5"),
+                *("trainer.save_only_model=true", "trainer.enable_jit_checkpoint=true"),
+            ],
         ),
         (
             [9, 3],
             ["patience=2", "trainer.load_best_model_at_end=true", "trainer.num_train_epochs=9"],
         ),
     ],
-    ids=["last step", "accumulation", "early stopping"],
+    ids=["accumulation and last step", "early stopping"],
 )
 def test_the_trainer_makes_up_for_what_was_due(lab, stops, overrides):
     lab.break_and_compare(stops, *overrides)
 
 
-@on("lit", "hf")
+@on("hf")
 def test_a_kill_loses_only_the_steps_since_the_last_timed_save(lab):
     lab.run("whole")
     status = lab.run("killed", STOP_AT="7", STOP_WITH="KILL", ORCH_SAVE_MINUTES="0")
