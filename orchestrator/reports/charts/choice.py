@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 
 from ...errors import RecordError, UsageError
-from ...experiment.steps import spans
+from ...experiment.steps import newest_steps, spans
 from ...experiment.xp import XP
 from ...text import shorten, some
 from ...util.progress import tracked
@@ -61,6 +61,19 @@ def _extremes(xp: XP) -> dict[str, tuple[float, float]]:
     return extremes
 
 
+def _last_steps(xp: XP) -> dict[str, tuple[float, float]]:
+    """Return each step metric's last value as its extremes, which reads only the end of a file."""
+    newest = {}
+    with suppress(RecordError):
+        if latest := xp.latest():
+            newest = newest_steps(xp.folder, latest.number)
+    return {
+        STEP_PREFIX + name: (value, value) if math.isfinite(value) else _NO_VALUES
+        for name, value in newest.items()
+        if name != "step"
+    }
+
+
 def _has_steps(xp: XP) -> bool:
     with suppress(RecordError):
         return bool(spans(xp.folder))
@@ -81,9 +94,15 @@ class Candidates:
         self.goals = list(dict.fromkeys(goals))
 
     def measure(self, metrics: Sequence[str]) -> str | None:
-        """Return the metric to rank by: the first that is of epochs and has a better side."""
-        for name in (*metrics, *default_metrics(self.names, self.goals)):
-            if name in self.names and mode_of(name, self.goals):
+        """Return the metric to rank by: the first that has a better side.
+
+        It is one of epochs, unless no XP has any. Then the XPs are ranked by their last steps.
+        """
+        if not self.names:
+            self._extremes = {xp.sig: _last_steps(xp) for xp in self.xps}
+        names = dict.fromkeys(name for extremes in self._extremes.values() for name in extremes)
+        for name in (*metrics, *default_metrics(names, self.goals)):
+            if name in names and mode_of(name, self.goals):
                 return name
         return None
 
