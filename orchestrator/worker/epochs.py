@@ -3,19 +3,16 @@
 import copy
 import json
 import logging
-import math
-import os
 import re
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 from ..errors import RecordError
 from ..experiment import files, steps
-from ..experiment.attempt import Attempt, has_completed
+from ..experiment.attempt import Attempt
 from ..experiment.history import Epoch, flatten, is_finite, merged, read_history
 from ..text import count
 from ..util import records
@@ -24,22 +21,8 @@ from . import fence
 logger = logging.getLogger(__name__)
 
 _TIMING = re.compile(r"duration|time|elapsed|sec(ond)?s?\b|speed|throughput|memory", re.IGNORECASE)
-_NO_STATE = re.compile(r"^\.|tfevents|\.(log(\.\d+)?|out|err|yaml|py)$|^rendezvous\.txt$")
-"""The names of files that no code resumes from."""
-_NOT_THE_CODES = files.BOOKKEEPING | {files.HISTORY, files.EVALUATIONS, "submitit"}
-_NOT_THE_CODES |= {files.DORA_JOB, files.DORA_JOB_PICKLE}
 
 _Numbers = dict[str, float]
-
-
-def has_own_files(xp_folder: Path) -> bool:
-    """Whether the user's code has left any file in an XP's folder that it could resume from."""
-    for top, folders, names in os.walk(xp_folder):
-        skipped = _NOT_THE_CODES if top == str(xp_folder) else frozenset()
-        folders[:] = [name for name in folders if not (name in skipped or name.startswith("."))]
-        if any(not (name in skipped or _NO_STATE.search(name)) for name in names):
-            return True
-    return False
 
 
 def _numbers(epoch: Any) -> _Numbers:
@@ -56,23 +39,15 @@ def _repeats(new: _Numbers, old: _Numbers) -> bool:
     return bool(new) and new.items() <= old.items()
 
 
-def _distance(new: _Numbers, old: _Numbers) -> float:
-    """Return the mean of the relative differences of the metrics that both have."""
-    pairs = [(new[name], old[name]) for name in new.keys() & old.keys()]
-    differences = [abs(a - b) / ((abs(a) + abs(b)) or 1) for a, b in pairs]
-    return sum(differences) / len(differences) if differences else math.inf
-
-
 class _Resumption:
-    """Infers how many earlier epochs an attempt goes on from, where its epochs have no numbers.
+    """Tells how many earlier epochs an attempt goes on from, where its epochs have no numbers.
 
-    Epochs are dropped only on evidence that they are done again. docs/logging.md lists the rules.
+    Epochs are dropped only if the attempt's steps or its equal metrics show them done again.
     """
 
-    def __init__(self, attempt: Attempt, earlier: list[Epoch], had_files: bool) -> None:
+    def __init__(self, attempt: Attempt, earlier: list[Epoch]) -> None:
         self._attempt = attempt
         self._earlier = list(map(_numbers, earlier))
-        self._had_files = had_files
 
     def kept(self, own: list[Epoch], first_step: int | None) -> tuple[int, str | None]:
         """Return how many earlier epochs come before the attempt's own, and what shows that."""
@@ -81,8 +56,6 @@ class _Resumption:
         place = self._place_of_repeat(own)
         if place is not None:
             return place, "equal metrics"
-        if self._has_started_over(_numbers(own[0])):
-            return 0, "the XP's files and metrics"
         return len(self._earlier), None
 
     @cached_property
@@ -108,16 +81,7 @@ class _Resumption:
         if len(places) != 1:
             return None
         repeats = map(_repeats, map(_numbers, own), self._earlier[places[0] :])
-        return places[0] if places[0] == 0 or all(repeats) else None
-
-    @cached_property
-    def _follows_completion(self) -> bool:
-        return has_completed(self._attempt.folder.with_name(str(self._attempt.number - 1)))
-
-    def _has_started_over(self, first: _Numbers) -> bool:
-        """Whether two of three signs agree. Any one alone is also seen in code that resumes."""
-        to_first, to_last = (_distance(first, self._earlier[place]) for place in (0, -1))
-        return sum([not self._had_files, self._follows_completion, to_first < to_last]) >= 2
+        return places[0] if all(repeats) else None
 
 
 @dataclass
@@ -131,11 +95,10 @@ class EpochLog:
 
     Args:
         attempt: The attempt that holds the claim.
-        had_files: What `has_own_files` said before the user's code ran.
         first_step: The step that the attempt resumed after, if it has logged any by now.
     """
 
-    def __init__(self, attempt: Attempt, had_files: bool, first_step: int | None) -> None:
+    def __init__(self, attempt: Attempt, first_step: int | None) -> None:
         self._attempt = attempt
         self._first_step = first_step
         self._earlier: list[Epoch] = []
@@ -144,11 +107,13 @@ class EpochLog:
             self._earlier = read_history(attempt.xp_folder)
             self._stored = files.read(attempt.xp_folder, files.NUMBERING, _Numbering)
         self._first_number = self._stored.first_number if self._stored and self._earlier else None
-        self._resumption = _Resumption(attempt, self._earlier, had_files)
+        self._resumption = _Resumption(attempt, self._earlier)
         self._kept: int | None = None
         """How many of the earlier epochs come before `_own`."""
         self._own: list[Epoch] = []
         self._is_numbered = False
+        self._evidence: str | None = None
+        """What shows where unnumbered epochs resumed, if anything does."""
         self._touched: set[tuple[int, str]] = set()
         """The stages that this attempt has logged, with the indices of their epochs in `_own`."""
 
@@ -160,6 +125,11 @@ class EpochLog:
     def length(self) -> int:
         """The number of epochs, once the attempt has added any."""
         return (self._kept or 0) + len(self._own)
+
+    @property
+    def reached(self) -> int:
+        """The epoch that the attempt has surely got to. It may have started over unseen."""
+        return self.length if self._evidence else len(self._own)
 
     def add(self, metrics: Epoch, number: int | None) -> int:
         """Add metrics to the epoch with this number, or to the next. Return its place from 1."""
@@ -209,7 +179,7 @@ class EpochLog:
         if not earlier:
             self._kept = 0
             return
-        kept, evidence = self._resumption.kept(self._own, self._first_step)
+        kept, self._evidence = self._resumption.kept(self._own, self._first_step)
         if kept == self._kept:
             return
         self._kept = kept
@@ -220,9 +190,9 @@ class EpochLog:
                     records.write_text(path, json.dumps(self._earlier))
             logger.info(
                 "By %s, this attempt goes on after %s of %s. The history as it was is in %s.",
-                *(evidence, kept, count(earlier, "earlier epoch"), path),
+                *(self._evidence, kept, count(earlier, "earlier epoch"), path),
             )
-        elif evidence is None:
+        elif self._evidence is None:
             logger.warning(
                 "This attempt's epochs are added after %s, since nothing shows that it does any "
                 "again. To leave no doubt, call orchestrator.log_epoch(metrics, epoch=NUMBER).",

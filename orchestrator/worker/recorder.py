@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import UsageError
-from ..experiment import files, retries, steps
-from ..experiment.attempt import TRAIN, Attempt
+from ..experiment import retries, steps
+from ..experiment.attempt import TRAIN, Attempt, has_completed
 from ..experiment.history import Epoch
 from ..experiment.media import MediaWriter
 from ..experiment.steps import MAX_STEP, StepWriter
-from .epochs import EpochLog, has_own_files
+from .epochs import EpochLog
 from .event_records import Scalar
 from .returned import ResultLog
 
@@ -30,7 +30,7 @@ class Recorder:
     No fault in here stops the run: the first of each kind is logged, and no more.
 
     Args:
-        attempt: The attempt that holds the claim. Its user's code must not have run yet.
+        attempt: The attempt that holds the claim.
         folder: That of an earlier attempt, to record what that one was killed too early to.
     """
 
@@ -46,8 +46,6 @@ class Recorder:
         self._epochs: EpochLog | None = None
         self._result = ResultLog(attempt, self.folder)
         self._runs_solver = attempt.spec.entry.runs_solver
-        has_history = not self._runs_solver and (attempt.xp_folder / files.HISTORY).exists()
-        self._had_files = has_history and has_own_files(attempt.xp_folder)
         self._is_linked = False
         """The code writes the history through Dora's link."""
         self._has_unwritten_epochs = False
@@ -180,7 +178,7 @@ class Recorder:
     def _epoch_log(self) -> EpochLog:
         if self._epochs is None:
             first_step = None if self._first_step == MAX_STEP else self._first_step
-            self._epochs = EpochLog(self.attempt, self._had_files, first_step)
+            self._epochs = EpochLog(self.attempt, first_step)
         return self._epochs
 
     def add_epoch(self, metrics: Epoch, number: int | None) -> None:
@@ -210,6 +208,10 @@ class Recorder:
                 if writer:
                     writer.end_epoch(epoch, self.last_step)
 
+    @cached_property
+    def _follows_completion(self) -> bool:
+        return has_completed(self.attempt.folder.with_name(str(self.attempt.number - 1)))
+
     def linked_history(self, epochs: list[Epoch], follow_earlier: bool) -> list[Epoch]:
         """Return the history for Dora's link to write, and leave that file to the link from now on.
 
@@ -221,11 +223,14 @@ class Recorder:
             return epochs
         with self._lock, self.guarded("Earlier attempts' epochs"):
             self._is_linked, self._has_unwritten_epochs = True, False
-            if follow_earlier:
-                log = self._epoch_log()
-                log.replace_own(epochs)
-                self._end_epoch(log.length)
-                epochs = log.history
+            # A completed XP that runs again gets a new history, as in Dora.
+            if not follow_earlier or self._follows_completion:
+                self._epochs = None
+                return epochs
+            log = self._epoch_log()
+            log.replace_own(epochs)
+            self._end_epoch(log.length)
+            return log.history
         return epochs
 
     def note_epochs(self, length: int) -> None:
@@ -233,7 +238,7 @@ class Recorder:
         if self._notes_progress and self.takes_steps:
             with self._lock, self.guarded("Progress"):
                 self._result.begin()
-                retries.note_epoch(self.attempt, length)
+                retries.note_epoch(self.attempt, self._epochs.reached if self._epochs else length)
 
     def add_result(self, metrics: dict[str, Any]) -> bool:
         """Add metrics to the result, which `flush` writes. Returns whether any value changed."""

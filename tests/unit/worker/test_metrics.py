@@ -123,25 +123,19 @@ def test_calls_for_one_epoch_are_merged_also_across_attempts(attempt):
 
 
 @pytest.mark.parametrize(
-    ("has_file", "ends", "own", "expected"),
+    ("ends", "own", "expected"),
     [
-        (True, "requeued", [6, 5], [9, 8, 7, 6, 5]),
-        (False, "requeued", [6, 5], [9, 8, 7, 6, 5]),  # Its checkpoints are elsewhere.
-        (True, "completed", [6], [9, 8, 7, 6]),
-        (True, "requeued", [9.1], [9, 8, 7, 9.1]),  # It may have diverged.
-        (True, "requeued", [8, 7, 6], [9, 8, 7, 6]),
-        (True, "requeued", [9, 8.1], [9, 8.1]),
-        (True, "requeued", [8, 5], [9, 8, 7, 8, 5]),  # The first was equal by chance.
-        (False, "requeued", [9.1, 8.1], [9.1, 8.1]),
-        (True, "completed", [9.1], [9.1]),
-        (False, "completed", [1], [1]),
+        ("requeued", [6, 5], [9, 8, 7, 6, 5]),
+        ("requeued", [9.1], [9, 8, 7, 9.1]),  # It may have diverged.
+        ("completed", [9.1], [9, 8, 7, 9.1]),
+        ("requeued", [8, 7, 6], [9, 8, 7, 6]),
+        ("completed", [9, 8], [9, 8]),
+        ("requeued", [8, 5], [9, 8, 7, 8, 5]),  # The first was equal by chance.
+        ("requeued", [9, 5], [9, 8, 7, 9, 5]),
     ],
 )
-def test_epochs_without_numbers_are_dropped_only_on_evidence(
-    attempt, has_file, ends, own, expected
-):
-    with attempt(ends=ends) as run:
-        (run.xp.folder / ("saved" if has_file else "train.log")).touch()
+def test_epochs_without_numbers_are_dropped_only_on_evidence(attempt, ends, own, expected):
+    with attempt(ends=ends):
         for loss in (9, 8, 7):
             log_epoch({"valid": {"loss": loss, "duration": 1}})
     with attempt() as run:
@@ -150,6 +144,29 @@ def test_epochs_without_numbers_are_dropped_only_on_evidence(
     assert losses(run.xp) == expected
     if len(expected) < 3 + len(own):
         assert len(json.loads((run.attempt.folder / "history.before.json").read_text())) == 3
+
+
+def test_epochs_that_may_be_done_again_are_no_progress(attempt):
+    """Or a job that starts over at each time limit would be requeued for ever."""
+
+    def has_progressed(*own):
+        with attempt() as run:
+            for loss in own:
+                log_epoch(valid(loss))
+        return has_saved_since(run.attempt)
+
+    assert has_progressed(9, 8)
+    assert not has_progressed(9.1, 8.1)
+    assert has_progressed(8.1, 7)
+
+
+@pytest.mark.parametrize(("ends", "expected"), [("requeued", [9, 8]), ("completed", [8])])
+def test_doras_link_starts_anew_only_after_a_completion(attempt, ends, expected):
+    with attempt(ends=ends):
+        log_epoch(valid(9))
+    with attempt() as run:
+        history = run.recorder.linked_history([valid(8)], follow_earlier=True)
+    assert history == list(map(valid, expected))
 
 
 @pytest.mark.parametrize(("rises", "expected"), [(True, [9, 5]), (False, [9, 8, 7, 5])])
@@ -432,6 +449,8 @@ def test_tables_show_steps_and_results_from_the_end_of_a_file(attempt, monkeypat
     assert [(row["step.loss"], row["result"]) for row in best] == [(1, 10), (2, 20)]
     assert "result 10 20 +10" in " ".join(orch("diff", *sigs).stdout.split())
     assert [panel.metric for panel in orchestrator.plot().panels] == ["step.loss"]
+    [line] = orchestrator.plot(limit=1).panels[0].lines
+    assert line.sig == sigs[1]
     assert "result" in orch("plot", "-m", "result", "--x", "time").stdout
     assert orch("info", sigs[0]).stdout.count("loss=4") == 1
 
