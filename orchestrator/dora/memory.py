@@ -75,7 +75,7 @@ def _write(path: Path, content: Any) -> None:
             other.unlink()
 
 
-class Memory:
+class ProjectMemory:
     """The records of one project, for one user, machine, Python and working folder.
 
     Args:

@@ -25,7 +25,7 @@ from .source import read_declaration
 
 if TYPE_CHECKING:
     from ..config.compose import Composer
-    from .memory import Memory
+    from .memory import ProjectMemory
 
 
 def _describe(error: BaseException, root: Path) -> str:
@@ -144,11 +144,11 @@ class DoraProject(Project):
         return self.file.parents[self.module.count(".") - (self.file.name != "__init__.py")]
 
     @cached_property
-    def memory(self) -> "Memory":
+    def memory(self) -> "ProjectMemory":
         """What the project's code has answered before."""
-        from .memory import Memory
+        from .memory import ProjectMemory
 
-        return Memory(self.root, self.module, self._top_package, self._may_remember)
+        return ProjectMemory(self.root, self.module, self._top_package, self._may_remember)
 
     def expect_training(self) -> None:
         self._may_remember = False  # To watch the import would leave hooks in the process.

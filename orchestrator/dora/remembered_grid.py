@@ -1,4 +1,4 @@
-"""A grid of a Dora project that answers from `Memory`: its XPs, their configs, and its table.
+"""A grid of a Dora project that answers from memory: its XPs, their configs, and its table.
 
 Whatever isn't remembered has the project imported and the grid run after all, and is then added.
 So does any submission, which first checks that the grid really gives what was remembered.

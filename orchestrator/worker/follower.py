@@ -23,7 +23,7 @@ from . import event_writers
 from .event_files import EventCursor, EventFiles, meaning, repeats_epochs
 from .event_records import Scalar
 from .loggable import METRICS_VARIABLE
-from .metric_lines import Line, LineCursor, excerpt, parse_line
+from .metric_lines import LineCursor, MetricLine, excerpt, parse_line
 from .recorder import Recorder
 
 logger = logging.getLogger(__name__)
@@ -135,7 +135,7 @@ class _Sources:
     ) -> None:
         self._complain(cause, f"Line {number:,} of ${METRICS_VARIABLE}, {excerpt(data)}, {fate}")
 
-    def _record_line(self, line: Line, complain: Callable[..., None]) -> None:
+    def _record_line(self, line: MetricLine, complain: Callable[..., None]) -> None:
         if line.step is not None:
             self._recorder.add_step(line.step, flatten(line.metrics))
         elif line.is_epoch:

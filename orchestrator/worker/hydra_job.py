@@ -252,10 +252,10 @@ class HydraJob:
             HydraConfig.instance().set_config(cfg)
             return HydraConfig.instance().cfg
 
-        patches.replace(stack, HydraConfig.instance(), "cfg", _Deferred(composed))
+        patches.replace(stack, HydraConfig.instance(), "cfg", _LazyHydraConfig(composed))
 
 
-class _Deferred:
+class _LazyHydraConfig:
     """Stands in for the config that `HydraConfig` holds."""
 
     def __init__(self, load: Callable[[], Any]) -> None:

@@ -24,7 +24,7 @@ Complain = Callable[[str], None]
 """Takes why something was skipped."""
 
 
-class Line(NamedTuple):
+class MetricLine(NamedTuple):
     """The metrics of a step, of an epoch, or else of the XP's result."""
 
     metrics: dict[str, Any]
@@ -65,7 +65,7 @@ def _object_in(data: bytes) -> dict[str, Any]:
     return value
 
 
-def parse_line(data: bytes, complain: Complain) -> Line:
+def parse_line(data: bytes, complain: Complain) -> MetricLine:
     """Return what a line says. A value that is no number is left out, with a complaint.
 
     Raises:
@@ -76,10 +76,10 @@ def parse_line(data: bytes, complain: Complain) -> Line:
         raise UsageError("Its step or epoch is text. Write a whole number, without quotes.")
     if "step" in row:
         step = checked_step(as_whole(row.pop("step")), "step")
-        return Line(nested_metrics(row, complain), step)
+        return MetricLine(nested_metrics(row, complain), step)
     is_epoch = "epoch" in row
     epoch = checked_epoch(as_whole(row.pop("epoch", None)))
-    return Line(nested_metrics(row, complain), None, is_epoch, epoch)
+    return MetricLine(nested_metrics(row, complain), None, is_epoch, epoch)
 
 
 def excerpt(data: bytes) -> str:

@@ -16,7 +16,7 @@ from in_process import orch
 from support import REPOSITORY
 
 import orchestrator
-from orchestrator.dora.memory import Memory
+from orchestrator.dora.memory import ProjectMemory
 from orchestrator.project.discovery import find_project
 
 _numbers = itertools.count()
@@ -183,11 +183,11 @@ def keep_each(causes):
     pass_for_a_new_command()
     root = Path.cwd()
     for code, cause in causes.items():
-        memory, answers, said = Memory(root, "lab.train", root / "lab"), {}, io.StringIO()
+        memory, answers, said = ProjectMemory(root, "lab.train", root / "lab"), {}, io.StringIO()
         with memory.watching():
             exec(compile(code, str(root / "grid.py"), "exec"), {"answers": answers})
         with redirect_stderr(said):
             memory.keep(code, answers)
         assert (cause or "") in said.getvalue(), (code, said.getvalue())
-        recalled = Memory(root, "lab.train", root / "lab").recall(code)
+        recalled = ProjectMemory(root, "lab.train", root / "lab").recall(code)
         assert recalled == (None if cause else answers), code

@@ -23,7 +23,7 @@ _OWNER = ".orch-xp"
 
 
 @dataclass
-class Saved:
+class ResumePoint:
     """What orch itself notes in a checkpoint."""
 
     label: str
@@ -35,7 +35,7 @@ class Saved:
 
 
 @dataclass
-class Ledger:
+class BegunTrainings:
     """The trainings that an attempt has begun. A command may run each in another process."""
 
     taken: list[str] = field(default_factory=list)
@@ -44,7 +44,7 @@ class Ledger:
     """As the last one to finish has left it."""
 
     @classmethod
-    def read(cls, attempt: Attempt) -> "Ledger":
+    def read(cls, attempt: Attempt) -> "BegunTrainings":
         return records.read(attempt.folder / _LEDGER, cls) or cls()
 
     def write(self, attempt: Attempt) -> None:
@@ -66,22 +66,24 @@ def _training_folders(attempt: Attempt) -> list[Path]:
     return [root / name for name in sorted(names, key=_number)]
 
 
-def _newest(folder: Path) -> tuple[Path, Saved] | None:
+def _newest(folder: Path) -> tuple[Path, ResumePoint] | None:
     for checkpoint in list_checkpoints(folder)[:1]:
-        saved = records.read(checkpoint / _SAVED, Saved)
+        saved = records.read(checkpoint / _SAVED, ResumePoint)
         if saved is None:
             raise RecordError(f"{checkpoint} lacks {_SAVED}. Delete it to train from the start.")
         return checkpoint, saved
     return None
 
 
-def take_folder(attempt: Attempt, kind: str, label: str) -> tuple[Path, tuple[Path, Saved] | None]:
+def take_folder(
+    attempt: Attempt, kind: str, label: str
+) -> tuple[Path, tuple[Path, ResumePoint] | None]:
     """Return the folder of the training that begins now, and the checkpoint to resume, if any.
 
     A script may skip trainings that it finds done, so the label counts before the order. It may
     also name its output by the time, so a training that was under way resumes under any label.
     """
-    ledger = Ledger.read(attempt)
+    ledger = BegunTrainings.read(attempt)
     folders = _training_folders(attempt)
     free = {
         folder: _newest(folder)
@@ -102,14 +104,14 @@ def take_folder(attempt: Attempt, kind: str, label: str) -> tuple[Path, tuple[Pa
     return folder, None if is_anothers_result else newest
 
 
-def is_catching_up(attempt: Attempt, ledger: Ledger) -> bool:
+def is_catching_up(attempt: Attempt, ledger: BegunTrainings) -> bool:
     """Whether an earlier attempt got further, and so has recorded what the code does now."""
     reached = max(map(_number, ledger.taken), default=0)
     later = [folder for folder in _training_folders(attempt) if _number(folder.name) > reached]
     return any(map(list_checkpoints, later))
 
 
-def publish(attempt: Attempt, draft: Path, serial: int, saved: Saved) -> None:
+def publish(attempt: Attempt, draft: Path, serial: int, saved: ResumePoint) -> None:
     """Make a draft its training's checkpoint, once it is on the disk, and delete the older ones."""
     records.write(draft / _SAVED, saved)
     for path in filter(Path.is_file, draft.rglob("*")):

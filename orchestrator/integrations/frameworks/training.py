@@ -20,7 +20,7 @@ from ...experiment.attempt import Attempt
 from ...text import say
 from ...worker.stopping import Stopper, current_stopper
 from . import folders
-from .folders import Ledger, Saved
+from .folders import BegunTrainings, ResumePoint
 from .metric_log import MetricLog, Stages
 
 logger = logging.getLogger(__name__)
@@ -61,7 +61,7 @@ def running_attempt() -> tuple[Attempt, Stopper]:
 def record_separate_evaluation(stages: Stages) -> None:
     """Record an evaluation that is no part of a training. Call it on rank 0."""
     attempt, _ = running_attempt()
-    ledger = Ledger.read(attempt)
+    ledger = BegunTrainings.read(attempt)
     if stages and not folders.is_catching_up(attempt, ledger):
         MetricLog(**ledger.metric_log).add_separate_evaluation(stages)
 
@@ -101,7 +101,7 @@ class Training:
         )
         self.checkpoint: Path | None = newest[0] if newest else None
         """What to resume from."""
-        self.saved: Saved | None = newest[1] if newest else None
+        self.saved: ResumePoint | None = newest[1] if newest else None
         self.metrics = MetricLog()
         """Only rank 0 may use it."""
         self._hold = ExitStack()
@@ -133,7 +133,7 @@ class Training:
         if self.rank:
             return
         if self.saved is None:
-            earlier = MetricLog(**Ledger.read(self.attempt).metric_log)
+            earlier = MetricLog(**BegunTrainings.read(self.attempt).metric_log)
             steps_before = max(0, earlier.step - step)
             self.metrics = dataclasses.replace(earlier, steps_before=steps_before)
             return
@@ -184,7 +184,7 @@ class Training:
         if not self.is_finished:
             self._save(step, is_finished=True)
         if self.rank == 0:
-            ledger = Ledger.read(self.attempt)
+            ledger = BegunTrainings.read(self.attempt)
             ledger.metric_log = dataclasses.asdict(self.metrics)
             ledger.write(self.attempt)
         if any(self._on_any_rank(self._stopper.flag.requested)):
@@ -214,7 +214,7 @@ class Training:
             if self.rank == 0:
                 self.metrics.reach(step)
                 metric_log = dataclasses.asdict(self.metrics)
-                saved = Saved(self._label, step, self.ranks, is_finished, metric_log)
+                saved = ResumePoint(self._label, step, self.ranks, is_finished, metric_log)
                 folders.publish(self.attempt, draft, self._saves, saved)
 
         has_failed = (

@@ -54,6 +54,7 @@ def test_an_installed_orch_follows_the_readme_and_the_tutorial(source, tmp_path)
         return {path.relative_to(root) for path in files if path.suffix != ".pyc"}
 
     assert dashboard_files(packages) == dashboard_files(REPOSITORY)
+    assert os.access(f"{packages}/orchestrator/integrations/commands/bin/srun", os.X_OK)
 
     def orch(*arguments, cwd):
         return subprocess.run(
