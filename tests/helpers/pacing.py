@@ -15,7 +15,7 @@ LONG = (
     "test_a_job_at_its_time_limit_loses",
     "test_random_kills_change_nothing",
     "test_layouts_",
-    "test_a_plan_is_carried",
+    "test_a_preempted_example_ends",
     "test_requeues_are_bounded_and_need_progress",
     "test_three_ranks_resume",
     "test_a_job_that_slurm_requeues_onto_the_failed_node",
