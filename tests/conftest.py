@@ -198,6 +198,12 @@ def own_cluster(slurm, monkeypatch):
         cluster.close()
 
 
+@pytest.fixture
+def lone_slurm(own_cluster):
+    """A cluster for a test of preemption. On the shared one, other tests would preempt its job."""
+    own_cluster("--no-accounting")
+
+
 def _sandbox(sandbox, monkeypatch):
     monkeypatch.chdir(sandbox.root)
     yield sandbox

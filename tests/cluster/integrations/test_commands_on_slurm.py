@@ -5,7 +5,7 @@ from support import endings, launch, shell, wait_for, wait_until_ended
 import orchestrator
 
 
-def test_a_preempted_command_saves_on_every_node_and_goes_on(slurm, builtin):
+def test_a_preempted_command_saves_on_every_node_and_goes_on(lone_slurm, builtin):
     builtin.write(
         "job.sh",
         """

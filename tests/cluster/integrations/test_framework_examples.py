@@ -28,7 +28,7 @@ EXAMPLES = {
 
 
 @pytest.fixture
-def example(request, slurm, tmp_path, monkeypatch):
+def example(request, lone_slurm, tmp_path, monkeypatch):
     """A copy of an example, which notes its steps and waits in one of them to be preempted."""
     root = shutil.copytree(REPOSITORY / "examples" / request.param, tmp_path / request.param)
     script = (root / "train.py").read_text()

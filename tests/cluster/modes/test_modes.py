@@ -16,7 +16,7 @@ def work(tmp_path_factory, tmp_path, monkeypatch):
     yield from open_copy(tmp_path_factory, tmp_path, monkeypatch)
 
 
-def test_a_preempted_mode_runs_again(slurm, work):
+def test_a_preempted_mode_runs_again(lone_slurm, work):
     [xp] = work.statuses()
     job = predict(
         xp,

@@ -56,7 +56,7 @@ def paced(project):
     return [*NOISY, "solver._target_=paced.Paced", "optim.epochs=2", "optim.updates_per_epoch=15"]
 
 
-def test_a_preempted_job_on_two_nodes_loses_and_repeats_no_step(slurm, project, paced):
+def test_a_preempted_job_on_two_nodes_loses_and_repeats_no_step(lone_slurm, project, paced):
     status = launch(*paced, "dataset.num_workers=1", gpus=2, nodes=2, partition="scavenge")
     wait_for(lambda: len(steps_taken(status)) >= 3)
     preempt(status)
