@@ -33,7 +33,9 @@ def kill_runners(sandbox):
 
 
 def private_files():
-    return [path for path in Path(os.environ["XDG_STATE_HOME"]).rglob("*") if path.is_file()]
+    """The files in the local back end's private folder."""
+    paths = Path(os.environ["XDG_STATE_HOME"]).glob("orch-[0-9]*/**/*")
+    return [path for path in paths if path.is_file()]
 
 
 def stored_environments():

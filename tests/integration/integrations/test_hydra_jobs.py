@@ -93,7 +93,7 @@ def test_a_plain_main_composes_only_if_it_asks_and_keeps_its_folder_and_logging(
     builtin.write(
         "asking.py",
         """
-        import logging, os
+        import dora, logging, os
         from hydra.core.hydra_config import HydraConfig
 
         def main(cfg):

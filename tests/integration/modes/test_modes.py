@@ -82,7 +82,7 @@ def test_eval_uses_the_weights_that_were_asked_for_and_leaves_the_training_alone
     assert (after.state, after.kind, after.overrides) == ("completed", "train", xp.overrides)
     assert after.xp.last_run() == (
         True,
-        (xp.overrides, xp.attempt.spec.config, xp.attempt.spec.choices),
+        (xp.overrides, xp.attempt.spec.config, xp.attempt.spec.choices, {}),
     )
     assert "best weights (of epoch 2) as of step 18" in orch("info", xp.sig).stdout
     assert "last weights of step 18" in orch("logs", xp.sig, "--stage", "eval").stdout

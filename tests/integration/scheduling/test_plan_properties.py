@@ -113,9 +113,9 @@ class Scheduling(RuleBasedStateMachine):
         self.finished, self.trained_with, self.failures = set(), {}, Counter()
         write_draft = records._write_draft
 
-        def counted(path, text):
+        def counted(*arguments):
             self.scheduler.step()
-            return write_draft(path, text)
+            return write_draft(*arguments)
 
         registry.register(self.scheduler.backend_class)
         self.stack.callback(registry.unregister, "fake")

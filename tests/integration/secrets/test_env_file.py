@@ -66,6 +66,7 @@ def test_values_that_expand_one_another_are_refused_past_a_size(
     plain, capsys, monkeypatch, lines, words
 ):
     monkeypatch.setattr(envfile, "_kept", {})
+    monkeypatch.delenv("A", raising=False)  # It would win over the file's.
     plain.write(".env", "\n".join(lines))
     before = dict(os.environ)
     assert words in orch("status", status=2).stderr and os.environ == before
