@@ -23,6 +23,11 @@ SUPERVISOR = "ORCH_JOB_SUPERVISOR"
 """Names the process of orch's that has started this rank, and will record its death."""
 
 
+def exported_rank() -> int:
+    """The rank that the environment gives this process, or 0 if it gives none."""
+    return int(os.environ.get("RANK", 0))
+
+
 @dataclass
 class Placement:
     """Where a worker process stands in its job."""
@@ -57,7 +62,7 @@ class RunningJob:
 
     def placement(self) -> Placement:
         """This process's rank, and the job's size and hosts."""
-        rank = int(os.environ.get("RANK", 0))
+        rank = exported_rank()
         ranks = int(os.environ.get("WORLD_SIZE", 1))
         local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
         cpus = int(os.environ.get(CPUS) or processes.cpu_count())

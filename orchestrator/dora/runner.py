@@ -15,7 +15,7 @@ from dora.main import DecoratedMain
 from omegaconf import DictConfig
 
 from ..backends.registry import capabilities_of
-from ..backends.running import SUPERVISOR
+from ..backends.running import SUPERVISOR, exported_rank
 from ..config.settings import WatchdogLimits
 from ..experiment import schema
 from ..experiment.attempt import Attempt
@@ -55,10 +55,6 @@ class DoraRunner(MainRunner):
         return main
 
 
-def _rank() -> int:
-    return int(os.environ.get("RANK", 0))
-
-
 def _set_up_as_dora_command(stack: ExitStack, attempt: Attempt) -> None:
     """Leave the command line, Dora's logger and the rank variables as the `dora` command does."""
     patches.replace(stack, sys, "argv", [*sys.argv[:1], *attempt.spec.overrides])
@@ -86,7 +82,7 @@ def _point_settings_at_xp(stack: ExitStack, settings: Any, run: Run, attempt: At
         return
     os.environ[internals.ORIGINAL_FOLDER_VARIABLE] = attempt.spec.project
     _link_code_folder(run, attempt.spec.snapshot)
-    if settings.post_git_save_commands and _rank() == 0:
+    if settings.post_git_save_commands and exported_rank() == 0:
         logger.warning(
             "dora.post_git_save_commands are not run. Run them in the project before you submit."
         )
@@ -113,7 +109,7 @@ def _listen_for_preemption(stack: ExitStack, run: Run, attempt: Attempt) -> None
     """Have the worker call Dora's preemption callbacks, and forget this run's afterwards."""
     callbacks = internals.preemption_callbacks()
     stack.callback(callbacks.__setitem__, slice(None), list(callbacks))
-    stop_callbacks = StopCallbacks(callbacks, attempt, _rank())
+    stop_callbacks = StopCallbacks(callbacks, attempt, exported_rank())
     stack.enter_context(stop_callbacks.listening())
     patches.replace(stack, run, "stop_callbacks", stop_callbacks)
 

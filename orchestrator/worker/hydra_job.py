@@ -22,6 +22,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, flag_override
 from omegaconf.errors import OmegaConfBaseException
 
+from ..backends.running import exported_rank
 from ..config.answers import with_fixed_answers
 from ..config.hydra_loader import new_hydra
 from ..config.lending import Loan
@@ -220,7 +221,7 @@ class HydraJob:
             enable_worker_loggers()  # Hydra has set up logging by this point.
             return task(cfg)
 
-        if rank := int(os.environ.get("RANK", 0)):
+        if rank := exported_rank():
             _separate_files(cfg.hydra, rank)
         with ExitStack() as stack, ExitStack() as until_saved:
             if not IS_HYDRA_1_3:
