@@ -109,5 +109,5 @@ def run_and_show(run: Callable[..., "Outcome"], flags: GridFlags, **extra: Any) 
         raise outcome.unresolved
     if outcome.detached:
         raise Exit(INTERRUPTED)
-    if monitors and flags.submits and any(status.state != State.COMPLETED for status in outcome):
+    if monitors and flags.submits and not all(status.state.is_settled for status in outcome):
         raise Exit(1)

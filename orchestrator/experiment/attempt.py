@@ -244,6 +244,12 @@ class ExitRecord:
         return self.state in (State.COMPLETED, State.UNSUBMITTED) or self.policy.is_final
 
 
+def as_shown(state: State, reason: Reason | None) -> tuple[State, Reason | None]:
+    """Return a stored state and reason as users see them, with pruning as a state of its own."""
+    is_pruned = state is State.CANCELLED and reason is Reason.PRUNED
+    return (State.PRUNED, None) if is_pruned else (state, reason)
+
+
 def has_completed(attempt_folder: Path) -> bool:
     """Whether the attempt in a folder is known to have completed."""
     with suppress(RecordError):
@@ -410,6 +416,10 @@ class Attempt:
 
     def request_cancel(self, reason: Reason) -> None:
         records.write(self.folder / files.CANCELLATION, Cancellation(reason))
+
+    def request_pruning(self) -> None:
+        """Request that the attempt stop as pruned, unless it has been cancelled."""
+        records.create(self.folder / files.CANCELLATION, Cancellation(Reason.PRUNED))
 
     def mark_cancelled(self) -> None:
         """Request a cancellation on a full disk, by a sticky bit, which takes no block or inode."""

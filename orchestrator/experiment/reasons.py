@@ -228,6 +228,7 @@ class Reason(StrEnum):
     STOPPED_THROUGH_RAY = "stopped through Ray"
     CLEARED = "cleared"
     COPIED = "copied"
+    PRUNED = "pruned", Policy(is_final=True)
     REPLACED = "replaced", Policy(is_resubmitted=True)
     DROPPED = "dropped from its grid", Policy(is_resubmitted=True)
 

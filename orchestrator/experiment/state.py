@@ -10,6 +10,8 @@ class State(StrEnum):
     PENDING = "pending"
     RUNNING = "running"
     COMPLETED = "completed"
+    PRUNED = "pruned"
+    """Stopped since its rivals did better. Records have it as a cancellation, for that reason."""
     FAILED = "failed"
     CANCELLED = "cancelled"
     UNKNOWN = "unknown"
@@ -18,6 +20,11 @@ class State(StrEnum):
     """Only of an attempt: its job goes on in the next one, and its XP is pending."""
     UNSUBMITTED = "unsubmitted"
     """Only of an attempt: the back end refused its job or had no room, and its XP is new."""
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether the XP has ended as it was meant to."""
+        return self in (State.COMPLETED, State.PRUNED)
 
 
 XP_STATES = tuple(state for state in State if state not in (State.REQUEUED, State.UNSUBMITTED))

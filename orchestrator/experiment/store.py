@@ -131,6 +131,10 @@ class Store:
         """Return where the sweep is stored that takes the place of this grid's file."""
         return self.folder / "grids" / f"{grid}.sweep"
 
+    def pruning_file(self, grid: str) -> Path:
+        """Return where a grid that prunes says which of its XPs are compared."""
+        return self.folder / "grids" / f"{grid}.pruning"
+
     def sweep_names(self) -> list[str]:
         """Return the grids that are sweeps."""
         names = records.names_in(self.folder / "grids")

@@ -104,6 +104,7 @@ def _identity(status: Status, more: Record) -> Iterator[Fact]:
     yield "sig", status.sig
     yield "name", status.name
     yield "state", state_text(status.state, status.reason)
+    yield "why", status.state is State.PRUNED and status.message
     yield from _block("stale", status.stale)
     yield "mixed", status.mixed and f"from {status.mixed}"
     yield "job", status.job_id

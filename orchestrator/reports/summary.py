@@ -25,11 +25,13 @@ _BY_URGENCY = (
     State.CANCELLED,
     State.NEW,
     State.COMPLETED,
+    State.PRUNED,
 )
 URGENCY: dict[str, int] = {state: rank for rank, state in enumerate(_BY_URGENCY)}
 STATE_STYLES: dict[str, str] = {
     State.RUNNING: "cyan",
     State.COMPLETED: "green",
+    State.PRUNED: "dim",
     State.FAILED: "bold red",
     State.CANCELLED: "yellow",
     State.UNKNOWN: "magenta",

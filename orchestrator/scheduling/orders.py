@@ -71,6 +71,7 @@ def _observed(wanted: WantedXP, status: Status) -> ObservedXP:
         has_drifted=is_accepted or (bool(wanted.drift) and not wanted.keeps_drift),
         is_obstructed=bool(wanted.obstacles),
         has_only_looked=_has_only_looked(wanted, status),
+        stays_pruned=wanted.stays_pruned,
     )
 
 

@@ -32,6 +32,8 @@ class ObservedXP:
     """Its saved work was made with data, variables or code that it can't have back."""
     has_only_looked: bool = False
     """Its job left no result, and had an excluded key such as `show=true` that isn't wanted now."""
+    stays_pruned: bool = False
+    """If it is pruned, that is as its grid wants it."""
 
 
 def should_retry(xp: ObservedXP) -> bool:
@@ -60,6 +62,8 @@ def decide(xp: ObservedXP, rules: Rules) -> Action:
     if xp.state is State.COMPLETED:
         is_wanted_anew = rules.replace_done or takes_new_config or xp.has_only_looked
         return Action.SUBMIT if is_wanted_anew else Action.LEAVE
+    if xp.state is State.PRUNED:
+        return Action.LEAVE if xp.stays_pruned else Action.SUBMIT
     if xp.state is State.NEW or rules.retry or takes_new_config:
         return Action.SUBMIT
     # Its grid wants it back, or a launcher was killed before it submitted the replacement.
@@ -77,6 +81,8 @@ def decide_while_watching(xp: ObservedXP, rules: Rules) -> Action:
         return Action.LEAVE
     policy = policy_of(xp.reason)
     if xp.state is State.NEW and policy.is_waiting:
+        return Action.SUBMIT
+    if xp.state is State.PRUNED and not xp.stays_pruned:
         return Action.SUBMIT
     if policy.retry is Retry.AT_ONCE and should_retry(xp):
         return Action.RECOVER

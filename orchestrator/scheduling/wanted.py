@@ -46,6 +46,8 @@ class WantedXP:
     """How it goes on from its saved work. None if it starts anew."""
     cleared: bool = False
     """This command starts it afresh."""
+    stays_pruned: bool = False
+    """Its grid prunes it and doesn't promote it. Whoever else wants a pruned XP resumes it."""
 
     @property
     def sig(self) -> str:

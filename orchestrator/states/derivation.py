@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ..backends.base import Capabilities, Elsewhere, Job
 from ..errors import OrchError
-from ..experiment.attempt import SILENT_AFTER_SECONDS, Cancellation, ExitRecord, Heartbeat
+from ..experiment.attempt import SILENT_AFTER_SECONDS, Cancellation, ExitRecord, Heartbeat, as_shown
 from ..experiment.reasons import Reason
 from ..experiment.state import State
 
@@ -135,7 +135,14 @@ class DerivedStatus:
 
 
 def derive_status(seen: Observation) -> DerivedStatus:
-    """Return an attempt's state. The first source that can tell it wins."""
+    """Return an attempt's state."""
+    status = _from_first_source(seen)
+    status.state, status.reason = as_shown(status.state, status.reason)
+    return status
+
+
+def _from_first_source(seen: Observation) -> DerivedStatus:
+    """Judge an attempt by the first source that can tell."""
     if seen.exit_record and seen.has_exited:
         return _from_exit_record(seen, seen.exit_record)
     if seen.original:

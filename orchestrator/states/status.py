@@ -13,7 +13,7 @@ from ..backends.base import Job
 from ..backends.registry import container_of
 from ..errors import RecordError
 from ..experiment import files
-from ..experiment.attempt import TRAIN, Attempt, ExitRecord, Heartbeat, last_progress
+from ..experiment.attempt import TRAIN, Attempt, ExitRecord, Heartbeat, as_shown, last_progress
 from ..experiment.reasons import Policy, Reason, policy_of
 from ..experiment.results import result_metrics
 from ..experiment.state import State
@@ -57,8 +57,8 @@ class Status:
     Attributes:
         xp: The XP.
         kind: The kind of attempt that this is about: training, a stage, or a mode.
-        state: Equal to "new", "pending", "running", "completed", "failed", "cancelled" or
-            "unknown".
+        state: Equal to "new", "pending", "running", "completed", "pruned", "failed",
+            "cancelled" or "unknown".
         reason: Why it is in that state, equal to a text such as "node failure".
         job_id: The id of its newest job.
         overrides: Those of its newest attempt.
@@ -248,7 +248,7 @@ class Status:
         except RecordError as error:
             heartbeat, exit_record, reason = None, None, Reason.unreadable(error)
         if exit_record:
-            state, reason = exit_record.state, exit_record.reason
+            state, reason = as_shown(exit_record.state, exit_record.reason)
         # An attempt whose job was requeued is over, although its XP is pending.
         was_requeued = exit_record and (state is State.REQUEUED or self.state is State.PENDING)
         if is_newest and not was_requeued:

@@ -15,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TextIO
 
-from ..experiment.attempt import Attempt
+from ..experiment.attempt import Attempt, as_shown
 from ..experiment.reasons import Reason
 from ..experiment.state import State
 from ..experiment.store import Store
@@ -44,7 +44,7 @@ def _status(attempt: Attempt, is_over: bool) -> Status:
     elif exit_record.state == State.REQUEUED:
         status.state, status.reason = State.PENDING, Reason.requeued(exit_record.reason)
     else:
-        status.state, status.reason = exit_record.state, exit_record.reason
+        status.state, status.reason = as_shown(exit_record.state, exit_record.reason)
     return status
 
 

@@ -83,7 +83,7 @@ class RunInfo:
 
     @property
     def is_over(self) -> bool:
-        return self.state in (State.COMPLETED, State.FAILED, State.CANCELLED)
+        return self.state in (State.COMPLETED, State.PRUNED, State.FAILED, State.CANCELLED)
 
     @property
     def state_text(self) -> str:

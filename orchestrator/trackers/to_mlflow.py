@@ -32,6 +32,7 @@ _REMOVABLE_TAGS = ("orch.tag.", "orch.param.", "orch.grid")
 _STATUSES = {
     State.RUNNING: "RUNNING",
     State.COMPLETED: "FINISHED",
+    State.PRUNED: "KILLED",
     State.FAILED: "FAILED",
     State.CANCELLED: "KILLED",
 }

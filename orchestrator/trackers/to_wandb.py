@@ -31,7 +31,7 @@ MAX_TAG, MAX_NAME, MAX_KEY = 64, 128, 200
 FINISH_SECONDS = 150
 """How long closing a run waits for its upload. The ledger's claim lasts a little longer."""
 _AXES = {EPOCH: "orch/epoch", STEP: "orch/step", MEDIA: "orch/media_step"}
-_EXIT_CODES = {State.COMPLETED: 0, State.FAILED: 1, State.CANCELLED: 255}
+_EXIT_CODES = {State.COMPLETED: 0, State.PRUNED: 0, State.FAILED: 1, State.CANCELLED: 255}
 """W&B takes 255 for a run that was killed."""
 _WAS_DELETED = re.compile("previously created and deleted|requires an existing run")
 _Resume = Literal["must", "allow"] | None

@@ -193,6 +193,8 @@ class Trainer:
         solver.runtime.seed(self.settings.seed, "epoch", solver.epoch)
         self._call_hooks("on_epoch_end")
         progress.is_finishing |= any(self.group.gather(self._wants_to_finish))
+        if self.run.pruner and not progress.is_finishing:
+            self.run.pruner.after_solver_epoch(solver.history)
         if save_checkpoint:
             self.save()
 

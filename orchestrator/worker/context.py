@@ -21,6 +21,7 @@ from .stop_callbacks import StopCallbacks
 if TYPE_CHECKING:
     from .follower import Follower
     from .input_log import InputLog
+    from .pruner import Pruner
     from .stopping import Stopper
 
 
@@ -67,6 +68,8 @@ class Run:
     """Writes metrics and media. Only rank 0 of an attempt has one."""
     follower: "Follower | None" = None
     """Takes metrics from files to the recorder. Only rank 0 of a training attempt has one."""
+    pruner: "Pruner | None" = None
+    """Only rank 0 of a training attempt that a grid has submitted has one."""
     reads: ReadTracker | None = None
     """Every rank of an attempt has one."""
     inputs: "InputLog | None" = None

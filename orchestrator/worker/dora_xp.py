@@ -96,6 +96,8 @@ class FencedLink(dora.Link):
                 file.write(text)
         if recorder:
             recorder.note_epochs(len(history))
+        if recorder and run and run.pruner:
+            run.pruner.after_epoch()
 
 
 def dora_xp(run: Run, cfg: DictConfig) -> dora.XP:

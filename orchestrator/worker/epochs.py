@@ -111,7 +111,7 @@ class EpochLog:
         self._kept: int | None = None
         """How many of the earlier epochs come before `_own`."""
         self._own: list[Epoch] = []
-        self._is_numbered = False
+        self.is_numbered = False
         self._evidence: str | None = None
         """What shows where unnumbered epochs resumed, if anything does."""
         self._touched: set[tuple[int, str]] = set()
@@ -141,7 +141,7 @@ class EpochLog:
                 self._touched.add((index, stage))
                 epoch.pop(stage, None)
             epoch |= merged(epoch, {stage: values})
-        if not self._is_numbered:
+        if not self.is_numbered:
             self._infer_kept()
         return (self._kept or 0) + index + 1
 
@@ -157,8 +157,8 @@ class EpochLog:
 
     def _index_of(self, number: int) -> int:
         is_first_call = not self._own
-        if not self._is_numbered:
-            self._is_numbered = True
+        if not self.is_numbered:
+            self.is_numbered = True
             self._touched = {(index + (self._kept or 0), stage) for index, stage in self._touched}
             self._own, self._kept = copy.deepcopy(self.history), 0
         if self._first_number is None:

@@ -25,13 +25,14 @@ from ..util import records
 from ..util.memory import importing_torch
 from . import environment
 from .context import Run
-from .exits import end_stopped
+from .exits import end_stopped, status_of_stopped
 from .failures import record_failure
 from .follower import Follower, export_metrics_file
 from .input_log import InputLog
 from .masking import drain
 from .monitor import Monitor
 from .output import capture
+from .pruner import Pruner, start_over_if_needed
 from .reads import ReadTracker
 from .recorder import Recorder
 from .results_watch import ResultsWatch
@@ -113,7 +114,7 @@ class _Execution:
             if rank:
                 return 0  # Or the scheduler would kill rank 0 before it has requeued the job.
             end_stopped(run, attempt, self.job, self.monitor.out_of_time)
-            return 1
+            return status_of_stopped(attempt)
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt) or type(error).__name__ == "BdbQuit":
                 attempt.end(ExitRecord(State.CANCELLED, Reason.INTERRUPTED))
@@ -133,6 +134,8 @@ class _Execution:
             if self.attempt.cancellation() and self.placement.ranks == 1:
                 raise Stopped
             self._start_recording(recording)
+            if self.spec.kind == TRAIN:
+                start_over_if_needed(self.attempt, self.placement.rank)
             self._set_up_process()
             self._call_user_code()
             self._await_other_ranks()
@@ -158,7 +161,9 @@ class _Execution:
         self.run.recorder = Recorder(self.attempt)
         stack.callback(self.run.recorder.close)
         if self.spec.kind == TRAIN:
-            self.run.follower = Follower(self.run.recorder)
+            if grid := self.spec.grid:
+                self.run.pruner = Pruner(self.run, self.attempt, grid, self.placement.ranks)
+            self.run.follower = Follower(self.run.recorder, self.run.pruner)
             self.run.follower.start(stack)
 
     def _set_up_process(self) -> None:

@@ -7,7 +7,9 @@ from contextlib import suppress
 
 from ..backends.running import RunningJob
 from ..errors import BackendError, OrchError, RecordError
+from ..experiment import files
 from ..experiment.attempt import Attempt, ExitRecord
+from ..experiment.pruning import PruningNote
 from ..experiment.reasons import Reason
 from ..experiment.retries import has_saved_since
 from ..experiment.state import State
@@ -85,9 +87,26 @@ def cancel_dependents(attempt: Attempt, job: RunningJob) -> None:
             job.conclude()
 
 
+def _why_pruned(attempt: Attempt, reason: Reason) -> str | None:
+    with suppress(RecordError):
+        if reason is Reason.PRUNED:
+            note = files.read(attempt.folder, files.PRUNED, PruningNote)
+            return note.message if note else None
+    return None
+
+
+def status_of_stopped(attempt: Attempt) -> int:
+    """The exit status of a stopped worker. The scheduler mustn't report a pruned job as failed."""
+    with suppress(RecordError):
+        exit_record = attempt.exit_record()
+        if exit_record and exit_record.reason is Reason.PRUNED:
+            return 0
+    return 1
+
+
 def _end_cancelled(attempt: Attempt, job: RunningJob, reason: Reason) -> None:
     with suppress(OSError):  # The disk may be full. The cancellation itself says why it ended.
-        attempt.end(ExitRecord(State.CANCELLED, reason))
+        attempt.end(ExitRecord(State.CANCELLED, reason, _why_pruned(attempt, reason)))
     cancel_dependents(attempt, job)
 
 

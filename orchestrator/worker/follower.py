@@ -24,6 +24,7 @@ from .event_files import EventCursor, EventFiles, meaning, repeats_epochs
 from .event_records import Scalar
 from .loggable import METRICS_VARIABLE
 from .metric_lines import LineCursor, MetricLine, excerpt, parse_line
+from .pruner import Pruner
 from .recorder import Recorder
 
 logger = logging.getLogger(__name__)
@@ -172,8 +173,9 @@ class _Sources:
 class Follower:
     """Follows a training attempt's files, on rank 0."""
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, pruner: Pruner | None = None) -> None:
         self._recorder = recorder
+        self._pruner = pruner
         self._attempt = recorder.attempt
         self._sources: _Sources | None = None
         self._writers: list[Any] = []
@@ -232,9 +234,19 @@ class Follower:
                 self._sources.poll(is_last)
 
     def _keep_polling(self) -> None:
-        while not self._finished.wait(POLL_SECONDS):
+        started = time.monotonic()
+        while not self._finished.wait(self._pause_seconds(time.monotonic() - started)):
             if not self._recorder.awaits_solver:
                 self._poll(is_last=False)
+                if self._pruner and not self._finished.is_set():
+                    with self._recorder.guarded("Pruning"):
+                        self._pruner.poll()
+
+    def _pause_seconds(self, age_seconds: float) -> float:
+        """A young job that may be pruned is looked at often, since its epochs may be short."""
+        if self._pruner and self._pruner.is_on:
+            return min(POLL_SECONDS, max(POLL_SECONDS / 10, age_seconds / 100))
+        return POLL_SECONDS
 
     def drain(self) -> None:
         """Record what there is while the user's code still runs, and wait only so long for that."""

@@ -20,7 +20,7 @@ from ..experiment.state import State
 from ..util import processes, records
 from .context import Run
 from .environment import remove_scratch
-from .exits import end_stopped
+from .exits import end_stopped, status_of_stopped
 from .failures import await_exit_record
 from .fence import SUPERSEDED
 from .masking import drain
@@ -228,6 +228,7 @@ class Monitor:
         elif not self._has_lost_a_rank():
             with suppress(OSError):  # The job must stop even on a full disk.
                 end_stopped(self._run, self._attempt, self._job, self.out_of_time)
+            status = status_of_stopped(self._attempt)
         self._abort("Stopped by a signal.", status)
 
     def _drain_metrics(self) -> None:

@@ -75,6 +75,11 @@ class Recorder:
         """Whether a solver has yet to say at which step it resumes."""
         return self._runs_solver and self._first_step is None
 
+    @property
+    def has_unnumbered_epochs(self) -> bool:
+        """Whether the code logs epochs without saying which they are."""
+        return self._epochs is not None and not self._epochs.is_numbered
+
     @contextmanager
     def guarded(self, what: str = "Step metrics") -> Iterator[None]:
         """Turn an error of the block into a warning, given once for each `what`."""

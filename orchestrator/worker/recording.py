@@ -26,6 +26,7 @@ from .loggable import (
 
 if TYPE_CHECKING:
     from .context import Run
+    from .pruner import Pruner
     from .recorder import Recorder
 
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "NODE_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
@@ -39,6 +40,11 @@ def _current_run() -> "Run | None":
 def _recorder() -> "Recorder | None":
     run = _current_run()
     return run.recorder if run and run.recorder and run.recorder.is_open else None
+
+
+def _pruner() -> "Pruner | None":
+    run = _current_run()
+    return run.pruner if run else None
 
 
 def _is_first_rank() -> bool:
@@ -87,7 +93,10 @@ def log_step(step: int, metrics: Mapping[str, Any]) -> None:
     """
     recorder = _recorder()
     if recorder and recorder.takes_steps:
-        recorder.write_step(checked_step(step, "step"), flat_metrics(metrics))
+        step, checked = checked_step(step, "step"), flat_metrics(metrics)
+        recorder.write_step(step, checked)
+        if pruner := _pruner():
+            pruner.after_step(step, checked)
     elif not recorder and _appends_lines():
         _append_line({"step": checked_step(step, "step")}, flat_metrics(metrics))
 
@@ -116,6 +125,8 @@ def log_epoch(metrics: Mapping[str, Any], *, epoch: int | None = None) -> None:
     if recorder:
         recorder.add_epoch(checked, checked_epoch(epoch))
         recorder.flush()
+        if pruner := _pruner():
+            pruner.after_epoch()
     else:
         _append_line({"epoch": checked_epoch(epoch)}, checked)
 

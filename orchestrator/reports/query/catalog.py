@@ -26,7 +26,7 @@ from .rows import Row
 FRESH_SECONDS = 3
 IDLE_SHARE = 5
 """After reading all XPs, the catalog rests this many times as long: a login node is shared."""
-_ENDED = (State.COMPLETED, State.FAILED, State.CANCELLED)
+_ENDED = (State.COMPLETED, State.PRUNED, State.FAILED, State.CANCELLED)
 
 Key = tuple[str, str | None]
 """An XP's signature, and a kind of attempt or None for its main kind."""
