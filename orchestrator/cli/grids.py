@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Exit, Option
 
 from ..errors import UsageError
-from ..experiment.state import State
 from ..util.memory import skip_collections_at_exit
 from . import options
 from .launching import LaunchFlags, print_requests

@@ -108,6 +108,8 @@ class AttemptSpec:
     """Whether the job has to compose, for the config's types or for `hydra` settings."""
     env_set: dict[str, str] | None = None
     """As `Composed.env_set`."""
+    grid: str | None = None
+    """The name of the record of the grid that has submitted it."""
 
     @property
     def code(self) -> str | None:

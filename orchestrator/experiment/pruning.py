@@ -37,7 +37,7 @@ class Curve:
         return self.positions[-1] if self.positions else 0
 
     def first_between(self, start: int, stop: float) -> int | None:
-        """Return the index of the first point from `start` on, unless it comes at `stop` or later."""
+        """Return the index of the first point from `start` on and before `stop`, if any."""
         index = bisect_left(self.positions, start)
         return index if index < len(self.positions) and self.positions[index] < stop else None
 

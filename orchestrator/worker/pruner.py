@@ -37,20 +37,20 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 REFRESH_SECONDS = 10.0
-"""How often a job looks whether its grid has begun to prune, or has changed the rule."""
+"""How often a job looks whether its grid's rule has come or changed. A young one does sooner."""
 SAVE_SECONDS = 30.0
 """How long a stop waits for code that is writing a checkpoint."""
 _SET_ASIDE = "files"
 
 
 class Pruner:
-    """Judges a training attempt of a grid, on rank 0. A record that can't be read prunes nothing."""
+    """Judges a grid's training attempt, on rank 0. An unreadable record prunes nothing."""
 
     def __init__(self, run: "Run", attempt: Attempt, grid: str, ranks: int) -> None:
         self._run, self._attempt, self._grid, self._ranks = run, attempt, grid, ranks
         self._lock = threading.RLock()
         self._groups: list[Group] = []
-        self._refreshed = -math.inf
+        self._started = self._next_refresh = time.monotonic()
         self._steps = StepReader(attempt.xp_folder)
         self._rivals: dict[tuple[str, ...], Curve] = {}
         self._sizes: list[int] = []
@@ -115,7 +115,8 @@ class Pruner:
             self._request_stop()
 
     def _refresh(self) -> None:
-        self._refreshed = time.monotonic()
+        now = time.monotonic()
+        self._next_refresh = now + min(REFRESH_SECONDS, (now - self._started) / 10)
         pruning = read_pruning(self._run.store, self._grid)
         self._groups = pruning.groups_of(self._run.xp.sig) if pruning else []
 
@@ -143,7 +144,7 @@ class Pruner:
 
     def _judge(self, history: list[Epoch] | None) -> str | None:
         """Return why the XP is to stop, if it has reached a new rung and every group says so."""
-        if time.monotonic() - self._refreshed > REFRESH_SECONDS:
+        if time.monotonic() >= self._next_refresh:
             self._refresh()
         if not self._groups:
             return None
