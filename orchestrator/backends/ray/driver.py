@@ -23,7 +23,7 @@ from ...secrets import envfile, revealed
 from ...text import masked, say
 from ...util import records
 from ...util.extras import need, require
-from ...util.memory import importing_torch
+from ...util.memory import collecting_seldom
 from ..base import job_log
 from ..job_spec import JobManifest
 from ..log_causes import tail_of
@@ -61,8 +61,8 @@ class Driver:
         # Ray puts this folder on its workers' path, where the project's files could shadow any.
         os.chdir("/")
         require("ray", "ray", "The Python of a job on Ray")
-        with importing_torch():
-            need("ray.train.torch", "ray", "The Python of a job on Ray")
+        with collecting_seldom():
+            need("ray.train", "ray", "The Python of a job on Ray")
             from .trainer import connect, run_ranks
         connect(self.variables)
         self._listen_for_stop()  # Ray has set a handler of its own.

@@ -2,7 +2,7 @@
 
 A rank is a process of its own, as under `srun`. It needs the main thread for signals, and must
 switch to its snapshot and set its threads before anything is imported. The workers agree on each
-turn, through Ray Train's process group.
+turn, through an `Exchange`.
 """
 
 import json
@@ -14,11 +14,10 @@ import time
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import ray
 import ray.train
-import torch.distributed as dist
 
 from ...config.resources import Resources
 from ...errors import RecordError
@@ -29,14 +28,13 @@ from ..base import job_log
 from ..ranks import KILL_WAIT_SECONDS, RankProcesses, free_port
 from ..running import Placement
 from .endings import RanksOutcome
+from .exchange import Exchange
 from .inside import PLACEMENT, STARTED, limit_of
 from .shape import shape_of
 from .submission import PLAN, RayPlan, WorkOrder, job_id_of
 from .variables import on_this_node
 
 TURN_SECONDS = 1.0
-
-T = TypeVar("T")
 
 
 class _Worker(NamedTuple):
@@ -59,11 +57,9 @@ class _Turn(NamedTuple):
     grace_seconds: float
 
 
-def _gather(value: T) -> list[T]:
-    """The value of each worker, in the order of their ranks."""
-    values: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
+def _number() -> int:
+    """This worker's number in the job."""
+    return ray.train.get_context().get_world_rank()
 
 
 def _read_plan(submission: Path) -> RayPlan | None:
@@ -78,7 +74,7 @@ def _read_plan(submission: Path) -> RayPlan | None:
 def _placements(order: WorkOrder, resources: Resources, workers: list[_Worker]) -> list[Placement]:
     """Where each of this worker's ranks stands in the job."""
     shape = shape_of(resources)
-    me = dist.get_rank()
+    me = _number()
     on_this_machine = [
         number for number, worker in enumerate(workers) if worker.node_id == workers[me].node_id
     ]
@@ -107,6 +103,7 @@ def _environment(order: WorkOrder, placement: Placement, port: int) -> dict[str,
         "WORLD_SIZE": str(placement.ranks),
         "LOCAL_RANK": str(placement.local_rank),
         "LOCAL_WORLD_SIZE": str(placement.local_ranks),
+        "NODE_RANK": str(ray.train.get_context().get_node_rank()),
         PLACEMENT: json.dumps(vars(placement)),
         STARTED: str(time.time()),
     }
@@ -123,28 +120,32 @@ def _grace_seconds(attempt: Attempt | None) -> float:
     return 0
 
 
-def _take_turn(ranks: RankProcesses, attempt: Attempt | None, overdue_at: float) -> list[_Turn]:
-    """Wait for a moment, and exchange news with the other workers."""
+def _take_turn(ranks: RankProcesses, attempt: Attempt | None, overdue_at: float) -> _Turn:
+    """Wait for a moment, and return this worker's news."""
     statuses = ranks.poll(TURN_SECONDS)
-    news = _Turn(
+    return _Turn(
         statuses,
         was_oom_kill=ranks.ran_out_of_memory(),
-        is_cancelled=bool(attempt and dist.get_rank() == 0 and attempt.is_cancelled()),
+        is_cancelled=bool(attempt and _number() == 0 and attempt.is_cancelled()),
         is_overdue=time.monotonic() > overdue_at,
         # Asked where a rank has just ended, since NFS may not yet show the others what it wrote.
         grace_seconds=_grace_seconds(attempt) if any(statuses) else 0,
     )
-    return _gather(news)
 
 
 def _watch(
-    ranks: RankProcesses, attempt: Attempt | None, outcome: RanksOutcome, limit: float
+    ranks: RankProcesses,
+    exchange: Exchange,
+    attempt: Attempt | None,
+    outcome: RanksOutcome,
+    limit: float,
 ) -> None:
     """Wait until the ranks of all workers have ended, and note in `outcome` how they did."""
     overdue_at = time.monotonic() + limit + KILL_WAIT_SECONDS
     kill_at = math.inf
     while True:
-        turns = _take_turn(ranks, attempt, overdue_at)
+        news = _take_turn(ranks, attempt, overdue_at)
+        turns = [_Turn(*fields) for fields in exchange.gather(_number(), tuple(news))]
         statuses = [status for turn in turns for status in turn.statuses]
         if any(statuses) and not outcome.exits:
             outcome.exits = {rank: status for rank, status in enumerate(statuses) if status}
@@ -161,7 +162,7 @@ def _watch(
             ranks.terminate()
 
 
-def supervise(order_fields: dict[str, Any]) -> dict[str, Any]:
+def supervise(order_fields: dict[str, Any], exchange: Exchange) -> dict[str, Any]:
     """Run this worker's ranks. Returns the fields of a `RanksOutcome`, the same on all."""
     order = WorkOrder(**order_fields)
     submission = Path(order.submission)
@@ -173,7 +174,7 @@ def supervise(order_fields: dict[str, Any]) -> dict[str, Any]:
         port=free_port(),
         sees_folder=plan is not None,
     )
-    workers = _gather(me)
+    workers = [_Worker(*fields) for fields in exchange.gather(_number(), tuple(me))]
     if blind := sorted({worker.host for worker in workers if not worker.sees_folder}):
         return asdict(RanksOutcome(blind=blind))
     assert plan
@@ -190,5 +191,5 @@ def supervise(order_fields: dict[str, Any]) -> dict[str, Any]:
         open(job_log(submission, order.index), "ab") as log,
         RankProcesses(command, environments, cwd=plan.project, stdout=log, stderr=log) as ranks,
     ):
-        _watch(ranks, attempt, outcome, limit_of(resources))
+        _watch(ranks, exchange, attempt, outcome, limit_of(resources))
     return asdict(outcome)

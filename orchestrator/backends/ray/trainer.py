@@ -1,4 +1,8 @@
-"""One start of a job's ranks, as a run of Ray Train's TorchTrainer."""
+"""One start of a job's ranks, as a run of Ray Train.
+
+Only the ranks import torch. A `TorchTrainer` would import it in the driver, the controller and
+every worker too.
+"""
 
 import os
 import shlex
@@ -6,17 +10,19 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import closing
 from dataclasses import asdict
 from typing import Any
 
 import ray
 from ray.train import FailureConfig, RunConfig, ScalingConfig
-from ray.train.torch import TorchConfig, TorchTrainer
+from ray.train.backend import Backend, BackendConfig
+from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from ray.util.placement_group import PlacementGroup
 
 from ...text import shorten, without_colours
 from .endings import RanksOutcome
+from .exchange import Exchange
 from .shape import WorkerShape, shortfall
 from .submission import STARTING, WorkOrder
 from .supervisor import supervise
@@ -35,15 +41,17 @@ _SETTINGS = {
 }
 
 
-class _OffTheGpu(TorchConfig):
-    """Keeps a worker from selecting its GPU, which would take memory that its ranks need."""
+class _SharedGpus(Backend):
+    """Shows a worker the job's other GPUs on its node, which NCCL needs to reach them."""
 
-    @property
-    def train_func_context(self) -> Any:
-        return nullcontext
+    share_cuda_visible_devices = True
 
 
-class _LeanTrainer(TorchTrainer):
+class _SharedGpusConfig(BackendConfig):
+    backend_cls = _SharedGpus
+
+
+class _LeanTrainer(DataParallelTrainer):
     """Does without two of Ray Train's helpers, each of which keeps 100 MB on the head."""
 
     UNWANTED = ("DatasetsCallback", "PlacementGroupCleanerCallback")
@@ -107,14 +115,15 @@ def _fit(order: WorkOrder, shape: WorkerShape, name: str) -> RanksOutcome:
     # Each start is an attempt with a record of its own, so the driver does the retrying.
     once = FailureConfig(max_failures=0, controller_failure_limit=0, max_preemption_failures=0)
     storage = os.path.join(order.submission, f"{order.index}.train")
-    trainer = _LeanTrainer(
-        # A `train_loop_config` would be shown on the dashboard, secrets and all.
-        lambda: supervise(asdict(order)),
-        torch_config=_OffTheGpu(backend="gloo"),
-        scaling_config=scaling,
-        run_config=RunConfig(name=name, storage_path=storage, failure_config=once),
-    )
-    return RanksOutcome(**trainer.fit().return_value)
+    with closing(Exchange(shape.workers)) as exchange:
+        trainer = _LeanTrainer(
+            # A `train_loop_config` would be shown on the dashboard, secrets and all.
+            lambda: supervise(asdict(order), exchange),
+            backend_config=_SharedGpusConfig(),
+            scaling_config=scaling,
+            run_config=RunConfig(name=name, storage_path=storage, failure_config=once),
+        )
+        return RanksOutcome(**trainer.fit().return_value)
 
 
 def _fit_when_possible(
@@ -132,11 +141,9 @@ def _fit_when_possible(
 
 def _root_cause(error: BaseException) -> str:
     """Ray's words on the worker that failed first."""
-    failures = list(getattr(error, "worker_failures", {}).values()) or [error]
-    causes = [getattr(failure, "health_check_failure", failure) for failure in failures]
-    texts = [" ".join(without_colours(str(cause)).split()) for cause in causes]
-    # An error of gloo's only follows from the death of another worker.
-    return shorten(min(texts, key=lambda text: "gloo" in text), 600)
+    failure = next(iter(getattr(error, "worker_failures", {}).values()), error)
+    cause = getattr(failure, "health_check_failure", failure)
+    return shorten(" ".join(without_colours(str(cause)).split()), 600)
 
 
 def _lost_worker(
@@ -144,8 +151,8 @@ def _lost_worker(
 ) -> RanksOutcome:
     """The outcome of a run that Ray Train has failed, with the nodes that have died."""
     cause = _root_cause(error)
-    # A worker may miss its peer well before Ray misses that one's node.
-    deadline = time.monotonic() + (NODE_TIMEOUT_SECONDS if "gloo" in cause else 0)
+    # Ray may lose its connection to a worker well before it misses that one's node.
+    deadline = time.monotonic() + (NODE_TIMEOUT_SECONDS if "unavailable" in cause else 0)
     while True:
         dead = nodes_before.keys() - _live_nodes().keys()
         if dead or time.monotonic() >= deadline or gives_up():

@@ -78,7 +78,7 @@ def test_a_rank_that_raises_fails_the_job_with_its_traceback(backend, plain):
 
 
 def test_ctrl_c_detaches_and_the_job_goes_on(backend, plain):
-    plain.grid("gated", "launcher(x=3, gate='go')")
+    plain.grid("gated", "launcher.slurm(gpus=2)(x=3, gate='go')")
     watcher = plain.start("grid", "gated")
     wait_for(lambda: "running" in watcher.output.read_text())
     watcher.send_signal(signal.SIGINT)
@@ -98,6 +98,12 @@ def test_ctrl_c_detaches_and_the_job_goes_on(backend, plain):
     assert as_json("info", status.sig)["metrics"] == {"valid": {"loss": 3}}
     assert orch("grid", "gated", "--log", 0).stdout == log
     assert orch("grid", "gated", "--tail", 0).stdout == log
+
+    ranks = [json.loads((status.folder / f"environment{rank}.json").read_text()) for rank in "01"]
+    assert [(rank["RANK"], rank["WORLD_SIZE"]) for rank in ranks] == [("0", "2"), ("1", "2")]
+    assert ranks[0]["MASTER_PORT"] == ranks[1]["MASTER_PORT"]
+    if backend == "ray":  # It packs both onto one node, where NCCL must see the other's GPU.
+        assert [rank["CUDA_VISIBLE_DEVICES"] for rank in ranks] == ["0,1"] * 2
 
 
 def test_cancel_retry_and_replace(backend, plain):
@@ -122,21 +128,14 @@ def test_cancel_retry_and_replace(backend, plain):
     assert plain.states("g") == ["cancelled", "cancelled"]
 
     (plain.root / "go").touch()
-    [retried] = as_json("grid", "g", "0", "--retry")
+    followed = orch("launch", "x=1", "gate=go", "--retry").stdout
+    assert "rank 0 has x=1" in followed
+    assert "completed" in followed.splitlines()[-1]
+    retried = as_json("info", first["sig"])
     assert states(retried["attempts"]) == ["cancelled", "completed"]
     assert retried["metrics"] == {"valid": {"loss": 1}}
-
-
-def test_launch_follows_the_log_and_reports_the_end(backend, plain):
-    done = orch("launch", "x=5", "slurm.gpus=0", "+slurm.nodes=2")
-    assert "rank 0 has x=5" in done.stdout
-    assert "completed" in done.stdout.splitlines()[-1]
-    [status] = plain.statuses()
-    ranks = [json.loads((status.folder / f"environment{rank}.json").read_text()) for rank in "01"]
-    assert [(rank["RANK"], rank["WORLD_SIZE"]) for rank in ranks] == [("0", "2"), ("1", "2")]
-    assert ranks[0]["MASTER_PORT"] == ranks[1]["MASTER_PORT"]
-    derived = as_json("launch", "-f", status.sig, "fail=true", "--dry-run")
-    assert {"x=5", "fail=true"} <= set(derived["overrides"])
+    derived = as_json("launch", "-f", first["sig"], "fail=true", "--dry-run")
+    assert {"x=1", "fail=true"} <= set(derived["overrides"])
 
 
 def test_a_rank_that_is_killed_fails_the_job_and_is_not_taken_for_a_preemption(backend, plain):

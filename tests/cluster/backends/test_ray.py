@@ -20,6 +20,7 @@ from ray_cluster import ask, ray_state
 from support import live_jobs, steps_taken, wait_for
 
 import orchestrator
+from orchestrator.backends.base import scheduler_log
 from orchestrator.experiment.retries import has_saved_since
 
 pytestmark = pytest.mark.timeout(ray_cluster.TIMEOUT)
@@ -55,6 +56,12 @@ def saves_a_new_step(sandbox, restart):
     return wait_for(has, 400)
 
 
+def driver_of(status):
+    words = {"orchestrator.backends.ray.driver", str(scheduler_log(status.attempt).parent)}
+    processes = psutil.process_iter(["cmdline"])
+    return next(process for process in processes if words <= set(process.info["cmdline"] or ()))
+
+
 @pytest.mark.alone_on_ray
 def test_a_lost_worker_and_a_lost_node_change_nothing(ray, project, custom):
     # Each start but the last halts after 10 more steps, some of them after its last checkpoint.
@@ -79,6 +86,9 @@ def test_a_lost_worker_and_a_lost_node_change_nothing(ray, project, custom):
     assert sorted(first.heartbeat.hosts) == ["head", "node2"]
     rank = psutil.Process(first.heartbeat.process["pid"])
     assert rank.parent().name().startswith("ray::RayTrain")
+    driver = driver_of(first)
+    for process in (driver, rank.parent()):
+        assert not any("libtorch" in mapping.path for mapping in process.memory_maps())
     rank.parent().kill()
 
     wait_for(lambda: steps_taken(only(project))[-1:] == [20], 400)
@@ -104,7 +114,8 @@ def test_a_lost_worker_and_a_lost_node_change_nothing(ray, project, custom):
     assert endings[1].nodes == ["node2"]
     assert len({attempt.spec.job_id for attempt in broken.attempts}) == 1
     assert len(steps_taken(broken)) <= 28 + 2 * 4
-    project.orch("run", "--nproc-per-node=2", *shared, "label=unbroken")
+    unbroken = project.start_ranks(2, [[*shared, "label=unbroken"]])
+    assert [rank.wait() for rank in unbroken] == [0, 0]
     assert differences(broken, project.statuses()[-1]) == []
 
 
@@ -130,47 +141,6 @@ def unpacked(answer):
             parts.append(base64.b64decode(piece))
             parts.append(zlib.decompress(parts[-1], wbits=47))
     return b"\n".join(parts)
-
-
-def test_the_api_shows_nothing_of_a_jobs_environment(ray, plain, monkeypatch):
-    monkeypatch.setenv("HF_TOKEN", "madeUp-in-the-shell")
-    monkeypatch.setenv("UNREMARKABLE", "madeUp-and-plain")
-    plain.write(".env", "MY_SECRET=madeUp-in-the-file\n")
-    plain.write("pyproject.toml", '[tool.orch]\nmain = "looker:main"\n')
-    plain.write(
-        "looker.py",
-        """
-        import os, time
-
-        def main(cfg):
-            names = "HF_TOKEN", "UNREMARKABLE", "MY_SECRET"
-            print("got", *(os.environ[name][::-1] for name in names))
-            print("masked", os.environ["HF_TOKEN"], flush=True)
-            while not os.path.exists("open"):
-                time.sleep(0.1)
-        """,
-    )
-    orch(
-        "launch",
-        "+slurm.ray_run_name=${oc.env:HF_TOKEN}",
-        "+slurm.setup=['echo $HF_TOKEN']",
-        "--no-tail",
-    )
-    log, job_id = only(plain).attempt.log(), only(plain).job_id
-    wait_for(lambda: log.exists() and "masked ${HF_TOKEN}" in log.read_text(), 400)
-    assert (
-        "got " + "madeUp-in-the-file madeUp-and-plain madeUp-in-the-shell"[::-1] in log.read_text()
-    )
-    listings = [
-        f"/api/v0/{kind}?detail=1"
-        for kind in ("jobs", "actors", "tasks", "runtime_envs", "workers")
-    ]
-    for path in ("/api/jobs/", f"/api/jobs/{job_id}/logs", *listings):
-        assert b"madeUp" not in unpacked(ask(path)), path
-    (plain.root / "open").touch()
-    assert ended(plain).state == "completed"
-    stored = [path for path in (plain.root / "outputs").rglob("*") if path.is_file()]
-    assert [path for path in stored if b"madeUp" in path.read_bytes()] == []
 
 
 def test_two_launchers_give_one_job_each_and_pending_jobs_say_why(ray, plain, monkeypatch):
@@ -253,40 +223,58 @@ def test_a_node_that_does_not_see_the_folder_fails_the_job_at_once(
     shutil.rmtree(folder)
 
 
-def test_a_job_gets_its_snapshot_variables_and_resources_and_leaks_no_secret(ray, plain):
-    secret, odd = "hf_s3cr3tS3cr3tS3cr3tS3cr3t", "a $HOME `b` 'c' é\n"
-    plain.write(".env", f"MY_TOKEN={secret}\n")
+LOOKER = """
+    import json, os, time
+
+    def main(cfg):
+        print("masked", os.environ["HF_TOKEN"], flush=True)
+        with open("seen.json", "w") as file:
+            json.dump(dict(os.environ), file)
+        open("looked", "w").close()
+        while not os.path.exists("open"):
+            time.sleep(0.1)
+    """
+
+
+def test_a_job_gets_its_snapshot_variables_and_resources_and_shows_none(ray, plain, monkeypatch):
+    of_shell = {"HF_TOKEN": "madeUp-in-the-shell", "ODD": "madeUp a $HOME `b` 'c' é\n"}
+    for name, value in of_shell.items():
+        monkeypatch.setenv(name, value)
+    plain.write(".env", "MY_SECRET=madeUp-in-the-file\n")
+    plain.write("plain.py", LOOKER)
     settings = {
         "gpus": 1,
         "cpus_per_task": 2,
         "ray_resources": {"node2": 1},
-        "ray_run_name": "my run/1",
-        "setup": ["export FROM_SETUP=yes", 'echo "token $MY_TOKEN"'],
+        "ray_run_name": "my run/${oc.env:HF_TOKEN}",
+        "setup": ["export FROM_SETUP=yes", 'echo "token $MY_SECRET $HF_TOKEN"'],
     }
     plain.grid("g", f"launcher.slurm(**{settings})(x=7)")
-    [record] = plain.json("grid", "g", "--no-monitoring", env={"ODD": odd})
+    orch("grid", "g", "--no-monitoring")
     plain.write("plain.py", "raise SystemExit('edited after the submission')")
+    wait_for((plain.root / "looked").exists, 400)
+
+    seen = json.loads((plain.root / "seen.json").read_text())
+    of_job = {"MY_SECRET": "madeUp-in-the-file", "FROM_SETUP": "yes", "OMP_NUM_THREADS": "2"}
+    expected = of_shell | of_job | {"NODE_RANK": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    assert {name: seen[name] for name in expected} == expected
+    assert seen["CUDA_VISIBLE_DEVICES"] in ("0", "1")
+
+    job = f"/api/jobs/{only(plain).job_id}"
+    kinds = ("jobs", "actors", "tasks", "runtime_envs", "workers")
+    for path in ("/api/jobs/", job, f"{job}/logs", *(f"/api/v0/{kind}?detail=1" for kind in kinds)):
+        assert b"madeUp" not in unpacked(ask(path)), path
+
+    (plain.root / "open").touch()
     status = ended(plain)
     assert (status.state, status.attempt.heartbeat().hosts) == ("completed", ["node2"])
     assert "plain.py" in (status.folder / "inputs.json").read_text()
-
-    seen = json.loads((dump := status.folder / "environment0.json").read_text())
-    assert (seen["ODD"], seen["FROM_SETUP"], seen["MY_TOKEN"], seen["OMP_NUM_THREADS"]) == (
-        odd,
-        "yes",
-        secret,
-        "2",
-    )
-    assert seen["CUDA_VISIBLE_DEVICES"] in ("0", "1")
-    assert seen["RAY_USAGE_STATS_ENABLED"] == "0"
+    wait_for(lambda: "masked ${HF_TOKEN}" in status.attempt.log().read_text())
     [submission] = (plain.root / "outputs" / "submissions").iterdir()
-    assert (submission / "0.train" / "my_run_1").is_dir()
+    assert [path.name for path in (submission / "0.train").iterdir()] == ["my_run___HF_TOKEN_"]
     assert "token " in (submission / "0.log").read_text()
-    stored = [
-        path for path in (plain.root / "outputs").rglob("*") if path.is_file() and path != dump
-    ]
-    assert [path for path in stored if secret.encode() in path.read_bytes()] == []
-    assert secret not in json.dumps(ask(f"/api/jobs/{record['job_id']}"))
+    stored = [path for path in (plain.root / "outputs").rglob("*") if path.is_file()]
+    assert [path for path in stored if b"madeUp" in path.read_bytes()] == []
 
 
 def test_the_launcher_imports_neither_ray_nor_torch(ray, plain):

@@ -13,6 +13,6 @@ from orchestrator.backends.ray import trainer as t
 def kinds(kind):
     made = kind(lambda: None, run_config=t.RunConfig(name="run", storage_path={str(tmp_path)!r}))
     return {{type(one).__name__ for one in made._create_default_callbacks()}}
-print(kinds(t.TorchTrainer) - kinds(t._LeanTrainer) == set(t._LeanTrainer.UNWANTED))
+print(kinds(t.DataParallelTrainer) - kinds(t._LeanTrainer) == set(t._LeanTrainer.UNWANTED))
 """
     assert shell(sys.executable, "-c", script) == "True"
