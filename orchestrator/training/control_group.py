@@ -1,13 +1,16 @@
 """How the ranks of a run exchange small values and agree on stopping."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
+from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from ..errors import OrchError
+from .local_links import LocalLinks, link_ranks
 
 T = TypeVar("T")
 
@@ -44,6 +47,10 @@ class ControlGroup:
 
     def start_sum(self, numbers: Sequence[float]) -> Callable[[], list[float]]:
         """Start summing numbers over several ranks. Returns a function that waits for the sums."""
+        if self._local_links:
+            with self._reporting_lost_ranks():
+                wait_locally = self._local_links.start_sum(numbers)
+            return self._reporting_lost_ranks()(wait_locally)
         sums = torch.tensor(numbers, dtype=torch.float64)
         work: Any = dist.all_reduce(sums, group=self.process_group, async_op=True)
 
@@ -52,6 +59,18 @@ class ControlGroup:
             return sums.tolist()
 
         return wait
+
+    @cached_property
+    def _local_links(self) -> LocalLinks | None:
+        return link_ranks(self.rank, self.size, self.gather)
+
+    @contextmanager
+    def _reporting_lost_ranks(self) -> Iterator[None]:
+        """Fail as a collective does if a rank has ended, so that the worker blames that rank."""
+        try:
+            yield
+        except (OSError, EOFError) as error:
+            raise dist.DistNetworkError("Connection closed by peer") from error
 
     def on_all_ranks(self, work: Callable[[], T]) -> list[T]:
         """Every rank's result of `work`. An `OSError` or `OrchError` of any is raised on all."""
@@ -86,7 +105,7 @@ class StopRequests(NamedTuple):
 
 
 class StopVote:
-    """Finds out whether any rank requests something, with one all-reduce on the control group.
+    """Finds out whether any rank requests something, with one sum over the control group.
 
     A strategy starts the vote before the backward pass, so the result is there when the step ends.
     """
