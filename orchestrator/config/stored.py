@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Protocol
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
@@ -31,7 +32,12 @@ FOR_READING = {
 """Neutral values of the keys that belonged to the machine that trained, or to one attempt."""
 
 
-def stored_config(xp: XP, project: ConfigLocation, code: str = "today") -> Config:
+class _Project(ConfigLocation, Protocol):
+    def composer(self) -> Composer:
+        """The one composer that all of the project's XPs share."""
+
+
+def stored_config(xp: XP, project: _Project, code: str = "today") -> Config:
     """The config that the XP trained with, and the defaults of keys that were added since.
 
     For the XP's `own` code, only those added keys count that the signature leaves out.
@@ -39,7 +45,7 @@ def stored_config(xp: XP, project: ConfigLocation, code: str = "today") -> Confi
     return with_stored_answers(_as_written(xp, project, code), xp)
 
 
-def _as_written(xp: XP, project: ConfigLocation, code: str) -> Config:
+def _as_written(xp: XP, project: _Project, code: str) -> Config:
     attempt = xp.latest()
     stored = overlay(from_yaml(attempt.spec.config) if attempt else {}, xp.frozen_config() or {})
     trained_in = Path(attempt.spec.project) if attempt else project.root
@@ -48,7 +54,7 @@ def _as_written(xp: XP, project: ConfigLocation, code: str) -> Config:
     if program_in(xp.overrides()):  # The project's defaults are not its program's.
         return stored
     try:
-        composed = Composer(project).compose(xp.overrides())
+        composed = project.composer().compose(xp.overrides())
     except UsageError:
         return stored  # Its overrides don't fit today's files, and it needs none of them.
     if not composed.digest.startswith(xp.sig):
