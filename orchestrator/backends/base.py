@@ -249,6 +249,10 @@ class Backend(JobSource):
         """
         return False
 
+    def pending_advice(self, job: Job) -> str | None:
+        """What to do about a job that stays pending, if its reason tells."""
+        return None
+
     def cancel_command(self, spec: JobSpec, job_id: str | None) -> str | None:
         """The scheduler's own command that cancels a job, for when orch has failed to."""
         return None

@@ -6,7 +6,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from ..backends.base import Capabilities, Job
+from ..backends.base import Backend, Job
 from ..config.resources import Resources
 from ..experiment.state import State
 from ..text import count, shorten, some
@@ -22,19 +22,6 @@ _IN_IMAGE = (
     "The image needs sh, Python 3.11 or later, torch and your packages. "
     "slurm.python names its Python."
 )
-_ADVICE_BY_SLURM_CODE = {
-    "Held": (
-        "Something holds new jobs: look for `hold` in slurm.additional_parameters, "
-        "or ask the admins."
-    ),
-    "Partition|NodeNotAvail|Nodes_required|Nodes required|Down": (
-        "Check `sinfo`, or choose another --partition."
-    ),
-    "QOS|Assoc|Account|Limit": (
-        "A limit of your account or QOS applies. Wait for your other jobs, or ask for less."
-    ),
-}
-"""By a pattern for Slurm's codes of why a job waits, such as JobHeldUser. The first fit counts."""
 _WAIT_OR_SHRINK = (
     "If the cluster is busy, give a longer --wait. "
     "If it is too small, add nodes, or ask for less with --gpus 0 or --partition."
@@ -54,7 +41,7 @@ class ProbeResult:
 
     folder: Path
     resources: Resources
-    capabilities: Capabilities
+    backend: Backend
     ranks: int
     wait: float
     job_id: str | None = None
@@ -70,7 +57,7 @@ class ProbeResult:
 
     @property
     def image(self) -> str | None:
-        return self.resources.container if self.capabilities.runs_containers else None
+        return self.resources.container if self.backend.capabilities.runs_containers else None
 
     def _all_have(self, key: str) -> bool:
         reports = self.reports.values()
@@ -118,7 +105,7 @@ def report_findings(section: Section, result: ProbeResult) -> None:
     section.report.ranks = reports
     hosts = list(dict.fromkeys(str(report.get("host")) for report in reports))
     summary = f"{result.job_id} ran {count(result.ranks, 'rank')} on {some(hosts)}"
-    if result.is_complete and result.capabilities.is_cluster and len(hosts) == 1:
+    if result.is_complete and result.backend.capabilities.is_cluster and len(hosts) == 1:
         section.warning(
             "job",
             f"{summary} alone, since two nodes can't be had for it.",
@@ -147,7 +134,7 @@ def _problem_in_queue(result: ProbeResult) -> tuple[str, str, str] | None:
         return "job", message, "Check `scontrol ping`."
     if job and job.state == State.PENDING:
         message = f"{name} was still {state} after {result.wait:g} s, so it is cancelled."
-        return "job", message, _pending_advice(job)
+        return "job", message, result.backend.pending_advice(job) or _WAIT_OR_SHRINK
     if not result.has_ended and (result.log is not None or not job):
         advice = "Give a longer --wait. If that doesn't help, see whether slurm.setup hangs."
         return "job", f"{name} was still running after {result.wait:g} s, {details}", advice
@@ -158,18 +145,11 @@ def _problem_in_queue(result: ProbeResult) -> tuple[str, str, str] | None:
     return None
 
 
-def _pending_advice(job: Job) -> str:
-    for codes, advice in _ADVICE_BY_SLURM_CODE.items():
-        if re.search(codes, job.reason or ""):
-            return advice
-    return _WAIT_OR_SHRINK
-
-
 def _problem_on_node(result: ProbeResult) -> tuple[str, str, str]:
     """Why the job didn't finish, going by its output: the check, a message and advice."""
     name, output = result.name, result.output_text
     log = "\n".join(result.log or [])
-    if result.log is None and result.capabilities.starts_ranks:
+    if result.log is None and result.backend.capabilities.starts_ranks:
         cause = f"its first node doesn't see {result.folder} or can't write there"
         return "folder", f"{name} started and left no log, so {cause}.", _SHARE
     if result.silent_ranks and result.image:
@@ -250,7 +230,7 @@ def _report_gpus(section: Section, result: ProbeResult, report: RankReport, who:
     elif seen > granted:
         message = f"{facts}, so jobs can take each other's."
         section.warning("GPUs", message, "Ask the admins to confine GPUs to jobs.")
-    elif result.resources.gpus and not granted and result.capabilities.grants_exact_gpus:
+    elif result.resources.gpus and not granted and result.backend.capabilities.grants_exact_gpus:
         message = f"{facts}, though it asked for some."
         section.warning("GPUs", message, "Check slurm.srun_args and slurm.setup.")
     else:

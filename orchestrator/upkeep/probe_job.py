@@ -121,9 +121,7 @@ class _Probe:
         ranks = backend.ranks(resources)
         if not backend.capabilities.is_cluster:
             ranks = max(2, ranks)  # As worker/probe.py starts.
-        self.result = ProbeResult(
-            project.store.folder, resources, backend.capabilities, ranks, wait
-        )
+        self.result = ProbeResult(project.store.folder, resources, backend, ranks, wait)
 
     def submit(self) -> None:
         result = self.result

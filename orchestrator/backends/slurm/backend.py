@@ -164,6 +164,9 @@ class SlurmBackend(Backend):
             raise BackendError(f"Slurm would refuse a job with {asked}: {error}") from None
         return True
 
+    def pending_advice(self, job: Job) -> str | None:
+        return doctor.pending_advice(job.reason or "")
+
     def cancel_command(self, spec: JobSpec, job_id: str | None) -> str:
         return f"scancel {job_id or f'--name={spec.name}:{spec.token}'}"
 

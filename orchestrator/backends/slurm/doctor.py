@@ -18,6 +18,27 @@ from .nodes import Node, default_partition, expand_names, list_nodes
 COMMANDS = ("sbatch", "srun", "squeue", "sinfo", "scontrol", "scancel")
 _EDIT = "Correct the cluster profile"
 _UNUSABLE = re.compile(r"down|drain|fail|maint|future|inval|unk|\*")
+_ADVICE_BY_CODE = {
+    "Held": (
+        "Something holds new jobs: look for `hold` in slurm.additional_parameters, "
+        "or ask the admins."
+    ),
+    "Partition|NodeNotAvail|Nodes_required|Nodes required|Down": (
+        "Check `sinfo`, or choose another --partition."
+    ),
+    "QOS|Assoc|Account|Limit": (
+        "A limit of your account or QOS applies. Wait for your other jobs, or ask for less."
+    ),
+}
+"""By a pattern for Slurm's codes of why a job waits, such as JobHeldUser. The first fit counts."""
+
+
+def pending_advice(reason: str) -> str | None:
+    """What to do about a job that waits with this code, unless the cluster is merely busy."""
+    for codes, advice in _ADVICE_BY_CODE.items():
+        if re.search(codes, reason):
+            return advice
+    return None
 
 
 def check_site(

@@ -2,9 +2,11 @@
 
 import pytest
 
-from orchestrator.backends.base import Capabilities, Job
+from orchestrator.backends.base import Job
+from orchestrator.backends.slurm.backend import SlurmBackend
 from orchestrator.config.resources import Resources
 from orchestrator.experiment.state import State
+from orchestrator.experiment.store import Store
 from orchestrator.upkeep.probe_findings import ProbeResult, report_findings
 from orchestrator.util.findings import DoctorReport, Section
 
@@ -22,7 +24,7 @@ from orchestrator.util.findings import DoctorReport, Section
 )
 def test_a_pending_job_gets_advice_for_its_reason(tmp_path, reason, advice):
     job = Job(State.PENDING, reason)
-    result = ProbeResult(tmp_path, Resources(), Capabilities(), ranks=2, wait=5, job=job)
+    result = ProbeResult(tmp_path, Resources(), SlurmBackend(Store(tmp_path)), 2, wait=5, job=job)
     report = DoctorReport()
     report_findings(Section(report, "Test job"), result)
     [problem] = report.problems
