@@ -8,11 +8,13 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-
-from pathspec import GitIgnoreSpec
+from typing import TYPE_CHECKING
 
 from ..errors import UsageError
 from ..project import git
+
+if TYPE_CHECKING:
+    from pathspec import GitIgnoreSpec
 
 _CLUTTER = re.compile(
     r"\.(git|hg|svn|jj|tox|nox|cache|hypothesis|ipynb_checkpoints|\w+_cache"
@@ -58,6 +60,12 @@ def is_stored(name: str, root: Path, store: Path) -> bool:
     return f"{root}/{name}/".startswith(f"{store}/") and root in store.parents
 
 
+def _parse(lines: list[str]) -> "GitIgnoreSpec":
+    from pathspec import GitIgnoreSpec  # A worker has no use for it, and it is slow to import.
+
+    return GitIgnoreSpec.from_lines(lines)
+
+
 class Patterns:
     """The gitignore patterns of one setting."""
 
@@ -69,7 +77,7 @@ class Patterns:
                     f"tool.orch.snapshot.{setting} has {line!r}, which is not a gitignore "
                     'pattern. Write it as in "*.so", or from the project\'s root as in "/data/".'
                 )
-        self.spec = GitIgnoreSpec.from_lines(lines)
+        self.spec = _parse(lines)
 
     def match(self, name: str, is_folder: bool) -> bool:
         return bool(self.lines) and self.spec.match_file(_with_slash(name, is_folder))
@@ -94,7 +102,7 @@ def _with_slash(name: str, is_folder: bool) -> str:
 
 def _is_pattern(line: str) -> bool:
     try:
-        GitIgnoreSpec.from_lines([line])
+        _parse([line])
     except (ValueError, re.error):
         return False
     return True
@@ -121,7 +129,7 @@ class GitView:
 class IgnoreFiles:
     """What the .gitignore files down to some folder ignore. For use without git."""
 
-    specs: tuple[tuple[str, GitIgnoreSpec], ...] = ()
+    specs: tuple[tuple[str, "GitIgnoreSpec"], ...] = ()
     """Each file's folder in the project, and its patterns."""
 
     def ignores(self, name: str, is_folder: bool) -> bool:
@@ -146,7 +154,7 @@ class IgnoreFiles:
             for line in re.split(r"\r\n?|\n", text)
             if _is_pattern(line)
         ]
-        return IgnoreFiles((*self.specs, (base, GitIgnoreSpec.from_lines(lines))))
+        return IgnoreFiles((*self.specs, (base, _parse(lines))))
 
 
 View = GitView | IgnoreFiles

@@ -82,8 +82,20 @@ def kill_group(leader: "subprocess.Popen[bytes]") -> None:
         leader.wait()
 
 
+def has_children() -> bool:
+    """Whether this process may have children. To list them takes a look at every process."""
+    try:
+        if hasattr(os, "waitid"):
+            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return True
+
+
 def kill_children(pid: int | None = None) -> None:
     """End what this process or another has started, such as a data loader's workers."""
+    if pid is None and not has_children():
+        return
     for child in psutil.Process(pid).children(recursive=True):
         with suppress(psutil.Error):
             child.kill()

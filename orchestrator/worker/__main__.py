@@ -21,8 +21,10 @@ def main() -> int:
     # Before the other imports, which take long enough for a signal to arrive.
     with stop.listening():
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-        from .job import run_job
+        from ..util.memory import importing_torch
 
+        with importing_torch():
+            from .job import run_job
         return run_job(Path(submission), index, stop)
 
 

@@ -7,7 +7,7 @@ from functools import wraps
 from types import ModuleType
 from typing import Any
 
-import wrapt
+from .startup.orch_hooks import HookFinder
 
 
 def loaded_modules() -> Iterator[tuple[str, ModuleType, dict[str, Any]]]:
@@ -50,11 +50,16 @@ def wrap_everywhere(
 
 def when_imported(stack: ExitStack, module: str, action: Callable[[], object]) -> None:
     """Act once the module is imported, which may be at once, unless the stack closes first."""
+    if sys.modules.get(module):
+        action()
+        return
     pending = [action]
-    stack.callback(pending.clear)  # The hook itself can't be taken back.
 
-    def act_once(_: ModuleType) -> None:
+    def act_once(_: str) -> None:
         if pending:
             pending.pop()()
 
-    wrapt.register_post_import_hook(act_once, module)
+    finder = HookFinder([module], act_once)
+    sys.meta_path.insert(0, finder)
+    stack.callback(sys.meta_path.remove, finder)
+    stack.callback(pending.clear)  # A module that was found already may be loaded later.

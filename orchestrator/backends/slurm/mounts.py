@@ -38,7 +38,6 @@ _LAST_MODULES = (
     "safetensors",
     "treetable",
     "typing_extensions",
-    "wrapt",
     "yaml",
 )
 """What else orch needs in a job, and works on any Python. torch and NumPy are the image's own."""

@@ -1,11 +1,15 @@
-"""In a command's Python: calls orch's hooks as their libraries are imported.
+"""Calling orch's hooks as their libraries are imported.
 
 Every Python of a command runs this, so it imports nothing that takes time, and nothing of orch
 until a hook is due.
 """
 
+from __future__ import annotations
+
 import sys
+from collections.abc import Callable, Iterable
 from importlib import import_module
+from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
 from types import ModuleType
 
@@ -32,19 +36,20 @@ def _call_hook(library: str, hook: str) -> None:
 
 
 class HookFinder:
-    """Finds the libraries in `hooks` as Python would, and has each one's hook called after it."""
+    """Finds these modules as Python would, and calls `after` with the name of each that has run."""
 
-    def __init__(self, hooks: dict) -> None:
-        self._hooks = hooks
+    def __init__(self, modules: Iterable[str], after: Callable[[str], None]) -> None:
+        self._modules = set(modules)
+        self._after = after
 
-    def find_spec(self, name: str, path: object = None, target: object = None) -> object:
-        hook = self._hooks.pop(name, None)  # So the search below passes this finder by.
-        if hook is None:
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if name not in self._modules:
             return None
+        self._modules.remove(name)  # So the search below passes this finder by.
         try:
             spec = find_spec(name)
         finally:
-            self._hooks[name] = hook
+            self._modules.add(name)
         if spec is None or spec.loader is None:
             return spec
         original = spec.loader.exec_module
@@ -52,7 +57,12 @@ class HookFinder:
         def exec_module(module: ModuleType) -> None:
             original(module)
             if module.__name__ == name:
-                _call_hook(name, hook)
+                self._after(name)
 
         spec.loader.exec_module = exec_module  # type: ignore[method-assign]
         return spec
+
+
+def install(hooks: dict[str, str]) -> None:
+    """In a command's Python: call the hook of each library, a MODULE:FUNCTION, after its import."""
+    sys.meta_path.insert(0, HookFinder(hooks, lambda library: _call_hook(library, hooks[library])))

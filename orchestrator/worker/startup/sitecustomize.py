@@ -26,8 +26,7 @@ if "ORCH_JOB_READS" in os.environ and os.path.basename(sys.argv[0]) != "orch":
     _run_file("_orch_loads", os.path.join(_HERE, "orch_loads.py")).report_to_attempt()
 if "ORCH_JOB_ATTEMPT" in os.environ and os.path.basename(sys.argv[0]) != "orch":
     _seams = _run_file("_orch_extensions", os.path.join(_HERE, "../../util/extensions.py"))
-    _hooks = _run_file("_orch_hooks", os.path.join(_HERE, "orch_hooks.py"))
-    sys.meta_path.insert(0, _hooks.HookFinder(_seams.FRAMEWORK_HOOKS))
+    _run_file("_orch_hooks", os.path.join(_HERE, "orch_hooks.py")).install(_seams.FRAMEWORK_HOOKS)
 
 # This file hides the sitecustomize of the system or the user, which must still run.
 _later_folders = sys.path[sys.path.index(_HERE) + 1 :] if _HERE in sys.path else []
