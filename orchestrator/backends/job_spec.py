@@ -48,6 +48,8 @@ class JobSpec:
     scratch: str | None = None
     program: Sequence[str] = ("orchestrator.worker",)
     """The module that each job runs, and its first arguments."""
+    has_tail: bool = False
+    """Whether each job is to run its tail once its worker has ended. See `tails`."""
 
     def write_manifest(self, attempts: Sequence[Attempt]) -> None:
         """Record which attempt each job is to run."""

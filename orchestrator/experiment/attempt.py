@@ -109,6 +109,8 @@ class AttemptSpec:
     env_set: dict[str, str] | None = None
     """As `Composed.env_set`."""
     grid: str | None = None
+    """The name of the record of the grid that submitted it, if one did."""
+    grid: str | None = None
     """The name of the record of the grid that has submitted it."""
 
     @property

@@ -1,5 +1,6 @@
 """The folder that holds a project's XPs, the grids that want them, and what was submitted."""
 
+import os
 import re
 import time
 from collections.abc import Collection
@@ -113,6 +114,10 @@ class Store:
 
     def submission(self, token: str) -> Path:
         return self.folder / "submissions" / token
+
+    def launches(self) -> Path:
+        """Return the folder with the caller's launches."""
+        return self.folder / "launches" / str(os.getuid())
 
     def snapshot(self, snapshot_id: str) -> Path:
         return self.folder / "snapshots" / snapshot_id

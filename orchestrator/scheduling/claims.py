@@ -155,6 +155,7 @@ def claim(
     accept_drift: bool = False,
     avoided: Sequence[str] = (),
     rendezvous: str | None = None,
+    grid: str | None = None,
 ) -> Attempt | None:
     """Claim the XP's next attempt, and return it. None if another launcher was first.
 
@@ -169,6 +170,7 @@ def claim(
         accept_drift: Freeze today's config in the place of the stored one, if the XP has drifted.
         avoided: Nodes to keep the job off.
         rendezvous: Where the ranks of an `orch run` on several machines meet.
+        grid: The name of the record of the grid that submits it.
     """
     accept_drift = accept_drift and bool(wanted.drift)
     config = _config_for(wanted, after, accept_drift)
@@ -195,6 +197,7 @@ def claim(
         # Who launched it, and from where.
         launcher=processes.identify(),
         uid=os.getuid(),
+        grid=grid,
         project=str(project.root),
         store=str(project.store.folder),
         paths=project.profile.paths,

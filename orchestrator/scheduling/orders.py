@@ -1,31 +1,99 @@
 """Applying the plan to real XPs: which are submitted, with what code, and away from which nodes."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from ..backends.base import Backend
+from ..backends.job_spec import JobSpec
 from ..backends.registry import capabilities_of
 from ..config.overrides import excluded_by
+from ..config.resources import Resources
 from ..errors import RecordError
-from ..experiment.attempt import TRAIN, AttemptSpec
-from ..experiment.owners import is_callers
+from ..experiment.attempt import TRAIN, Attempt, AttemptSpec
+from ..experiment.config import Config, to_yaml
+from ..experiment.owners import is_callers, other_owner_of_job
 from ..experiment.reasons import Reason
 from ..experiment.retries import count_recent_failures
 from ..experiment.state import State
 from ..experiment.store import Store
+from ..experiment.task import Task
+from ..project.paths import data_path
+from ..project.project import Project
 from ..states.status import Status
 from ..util import records
+from .claims import claim, create_xp
 from .leftovers import takes_place_of_stranded
 from .options import Rules
 from .plan import Action, ObservedXP
 from .resuming import CodeVersion, Resumption
-from .wanted import WantedXP
+from .wanted import WantedMode, WantedXP
+
+
+class Order(ABC):
+    """An XP to submit, after the attempt that `status` shows."""
+
+    status: Status
+    action: Action
+    avoided: list[str]
+    hold: Reason | None = None
+    """Why it is only put on record for now, if its parent isn't ready."""
+
+    @property
+    def was_held_back(self) -> bool:
+        return self.status.reason is Reason.SUBMIT_LIMIT
+
+    @property
+    @abstractmethod
+    def resources(self) -> Resources: ...
+
+    @property
+    def array(self) -> int | None:
+        """The number of the grid's `job_array()` block that it belongs to."""
+        return None
+
+    @abstractmethod
+    def paths_used(self, project: Project) -> list[Path]:
+        """Return the data, parents, mirror and outputs that the attempt is known to use."""
+
+    @abstractmethod
+    def close_submission(self, spec: JobSpec) -> None:
+        """Close a submission's folder to those who may not read the XP's settings."""
+
+    @abstractmethod
+    def create_xp(self, project: Project) -> None:
+        """Make the XP's folder, if it has none."""
+
+    @abstractmethod
+    def claim(self, project: Project, backend: Backend, token: str, index: int) -> Attempt | None:
+        """Claim the XP's next attempt. None if another launcher was first."""
+
+    @abstractmethod
+    def note_damage(self, error: RecordError) -> None:
+        """Take note that the XP can't be submitted, since one of its records can't be read."""
+
+    @abstractmethod
+    def is_on_record(self, backend: Backend) -> bool:
+        """Whether the XP's newest attempt would run just what this order asks for."""
+
+
+def paths_used(project: Project, config: Config, task: Task | None) -> list[Path]:
+    """Return the paths that an attempt with this config and this task is known to use."""
+    from ..worker.data_log import paths_in  # The worker's modules are slow to import.
+
+    keys = ["datasource", *project.inputs, "continue_from", "resume_from", "checkpoint.remote"]
+    paths = [*project.profile.paths]
+    paths += [path for key in keys for path in paths_in(config, key)]
+    if task:
+        paths += filter(None, [task.source, task.output, *task.files])
+    return [data_path(path, project.root, project.profile.paths) for path in paths]
 
 
 @dataclass
-class SubmitOrder:
-    """An XP to submit, after the attempt that `status` shows."""
+class SubmitOrder(Order):
+    """An order for an XP that has just been composed."""
 
     wanted: WantedXP
     status: Status
@@ -33,12 +101,58 @@ class SubmitOrder:
     code: CodeVersion | None = None
     """None for the project's present code."""
     avoided: list[str] = field(default_factory=list)
-    hold: Reason | None = None
-    """Why it is only put on record for now, if its parent isn't ready."""
+    accepts_drift: bool = False
+    grid: str | None = None
+    """The name of the record of the grid that wants it."""
 
     @property
-    def was_held_back(self) -> bool:
-        return self.status.reason is Reason.SUBMIT_LIMIT
+    def resources(self) -> Resources:
+        return self.wanted.resources
+
+    @property
+    def array(self) -> int | None:
+        return self.wanted.array
+
+    def paths_used(self, project: Project) -> list[Path]:
+        task = self.wanted.task if isinstance(self.wanted, WantedMode) else None
+        return paths_used(project, self.wanted.composed.config, task)
+
+    def close_submission(self, spec: JobSpec) -> None:
+        if self.wanted.privacy:
+            self.wanted.privacy.close_submission(spec.folder, spec.resources)
+
+    def create_xp(self, project: Project) -> None:
+        create_xp(project, self.wanted)
+
+    def claim(self, project: Project, backend: Backend, token: str, index: int) -> Attempt | None:
+        return claim(
+            project,
+            self.wanted,
+            self.status.attempt,
+            backend,
+            token,
+            index=index,
+            code=self.code,
+            accept_drift=self.accepts_drift,
+            avoided=self.avoided,
+            grid=self.grid,
+        )
+
+    def note_damage(self, error: RecordError) -> None:
+        self.wanted.damage = str(error)
+
+    def is_on_record(self, backend: Backend) -> bool:
+        attempt = self.status.attempt
+        if not (attempt and self.code and backend.was_sent(attempt)):
+            return False
+        spec = attempt.spec
+        return (
+            not other_owner_of_job(attempt)
+            and spec.grid == self.grid
+            and spec.snapshot == self.code.snapshot
+            and spec.resources == records.as_stored(self.resources)
+            and spec.config == to_yaml(self.wanted.composed.config)
+        )
 
 
 def _recent_failures(status: Status) -> int | None:
@@ -122,7 +236,7 @@ class OrderMaker:
                 if wanted.resumption is None and self._repeats_code(order, earlier):
                     wanted.resumption = Resumption(CodeVersion.of(earlier))
                 order.avoided = self._nodes_to_avoid(order, earlier)
-            order.code = wanted.code
+            order.code, order.accepts_drift = wanted.code, self.rules.accepts_drift
         return list(orders.values())
 
     def _repeats_code(self, order: SubmitOrder, earlier: AttemptSpec) -> bool:

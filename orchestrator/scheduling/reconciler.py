@@ -63,6 +63,11 @@ class Reconciler:
     def grid_record(self) -> GridRecord:
         return GridRecord(self.project.store, self.name, self._confirm, self.tell)
 
+    @property
+    def record_name(self) -> str | None:
+        """The name of the grid's record, if there is a grid."""
+        return None if self.whole_grid is None else self.grid_record.grid
+
     def apply(self) -> list[str]:
         """Submit what is missing. Returns the requests that were sent, or in a dry run would be."""
         backend, dry_run = self.submitter.backend, self.options.dry_run
@@ -147,7 +152,7 @@ class Reconciler:
         stopping.cancel_jobs(store, replaced, Reason.REPLACED)
         stopped = stopping.stop_before_resubmitting(store, [order.status for order in orders])
         for order, status in zip(orders, stopped, strict=True):
-            order.status = status
+            order.status, order.grid = status, self.record_name
             if order.action is Action.RECOVER:
                 self.tell(notes.retrying(order))
         for note in notes.on_code([order.wanted for order in orders]):

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
+from typing import TypeVar
 
 from ..backends.base import GIVEN_UP, Backend, MaybeSubmitted, SubmitLimit
 from ..backends.job_spec import JobSpec
@@ -17,7 +17,6 @@ from ..errors import BackendError, OrchError, RecordError, UsageError, noting, r
 from ..experiment.attempt import TRAIN, Attempt, ExitRecord
 from ..experiment.reasons import Reason
 from ..experiment.state import State
-from ..project.paths import data_path
 from ..project.project import Project
 from ..snapshot.snapshots import check_snapshot
 from ..text import say
@@ -25,13 +24,14 @@ from ..util import records
 from ..util.memory import collecting_seldom
 from ..util.overlap import overlapped
 from ..util.progress import progress_bar
-from .claims import claim, create_xp, new_token
+from .claims import new_token
 from .options import SubmitOptions
-from .orders import SubmitOrder
+from .orders import Order, SubmitOrder
 from .parents import hold_for_parent
 from .resuming import CodeVersion
-from .wanted import WantedMode, WantedXP
+from .wanted import WantedXP
 
+AnyOrder = TypeVar("AnyOrder", bound=Order)
 XPCheck = Callable[[WantedXP, int, bool], None]
 """Raises UsageError if an XP can't start. It gets the XP, its number of ranks, and whether it is
 going to run a new snapshot."""
@@ -46,25 +46,13 @@ class Tally:
     waiting: int = 0
 
 
-def _group_by_resources(orders: Sequence[SubmitOrder]) -> list[list[SubmitOrder]]:
+def group_by_resources(orders: Sequence[AnyOrder]) -> list[list[AnyOrder]]:
     """Group the orders that can share a job array."""
     groups = defaultdict(list)
     for order in orders:
-        resources = json.dumps(vars(order.wanted.resources), sort_keys=True, default=str)
-        groups[order.wanted.array, resources, *sorted(order.avoided)].append(order)
+        resources = json.dumps(vars(order.resources), sort_keys=True, default=str)
+        groups[order.array, resources, *sorted(order.avoided)].append(order)
     return list(groups.values())
-
-
-def _paths_used(project: Project, wanted: WantedXP) -> list[Path]:
-    """Return the data, parents, mirror and outputs that an attempt is known to use."""
-    from ..worker.data_log import paths_in  # The worker's modules are slow to import.
-
-    keys = ["datasource", *project.inputs, "continue_from", "resume_from", "checkpoint.remote"]
-    paths = [*project.profile.paths]
-    paths += [path for key in keys for path in paths_in(wanted.composed.config, key)]
-    if isinstance(wanted, WantedMode):
-        paths += filter(None, [wanted.task.source, wanted.task.output, *wanted.task.files])
-    return [data_path(path, project.root, project.profile.paths) for path in paths]
 
 
 @contextmanager
@@ -108,7 +96,7 @@ class Submitter:
         refusals: dict[str, None] = {}
         requests = []
         planned = {order.wanted.sig for order in orders if order.wanted.kind == TRAIN}
-        groups = _group_by_resources(orders)
+        groups = group_by_resources(orders)
         for batch in [batch for group in groups for batch in self._batches(group)]:
             with noting(problems):
                 spec = self._job_spec(batch)
@@ -137,15 +125,14 @@ class Submitter:
         for order in orders:
             order.code = order.code or self._todays_code
 
-    def submit(self, orders: Sequence[SubmitOrder]) -> Tally:
+    def submit(self, orders: Sequence[Order]) -> Tally:
         """Submit the orders. An XP that another launcher claims first is left to it."""
-        self.take_snapshot(orders)
         tally = Tally(waiting=sum(order.hold is Reason.WAITING_FOR_PARENT for order in orders))
         with collecting_seldom(), progress_bar("Submitting", len(orders)) as self._advance_bar:
             for order in orders:
                 if order.hold:
                     self._put_on_record(order, order.hold)
-            for group in _group_by_resources([order for order in orders if not order.hold]):
+            for group in group_by_resources([order for order in orders if not order.hold]):
                 self._submit_group(group, tally)
         return tally
 
@@ -171,25 +158,25 @@ class Submitter:
                     parents = coming | stopped
                     order.hold = hold_for_parent(self.project, order.wanted, parents, planned)
 
-    def _batches(self, group: list[SubmitOrder]) -> list[list[SubmitOrder]]:
+    def _batches(self, group: list[AnyOrder]) -> list[list[AnyOrder]]:
         """Split a group into arrays of the size that the back end takes."""
         size = 1
-        if len(group) > 1 and group[0].wanted.resources.may_be_in_array:
+        if len(group) > 1 and group[0].resources.may_be_in_array:
             with suppress(BackendError) if self.options.only_creates else nullcontext():
                 size = self.backend.max_batch_size()
         return [group[start : start + size] for start in range(0, len(group), size)]
 
-    def _job_spec(self, batch: Sequence[SubmitOrder]) -> JobSpec:
+    def _job_spec(self, batch: Sequence[Order]) -> JobSpec:
         project, token = self.project, new_token()
-        resources = batch[0].wanted.resources.without_nodes(batch[0].avoided)
+        resources = batch[0].resources.without_nodes(batch[0].avoided)
         folder = project.store.submission(token)
         spec = JobSpec(token, self.name, folder, project.root, resources, len(batch))
         if resources.container:
-            paths = {path for order in batch for path in _paths_used(project, order.wanted)}
+            paths = {path for order in batch for path in order.paths_used(project)}
             spec.data, spec.scratch = list(paths), project.profile.scratch
         return spec
 
-    def _submit_group(self, group: list[SubmitOrder], tally: Tally) -> None:
+    def _submit_group(self, group: list[Order], tally: Tally) -> None:
         """Submit batch after batch. Once the site's limit is met, put the rest on record."""
         held_back_before = tally.held_back
         for batch in self._batches(group):
@@ -205,14 +192,13 @@ class Submitter:
                 for order in batch[room:]:
                     tally.held_back += self._put_on_record(order, Reason.SUBMIT_LIMIT)
 
-    def _submit_batch(self, batch: Sequence[SubmitOrder], tally: Tally) -> None:
+    def _submit_batch(self, batch: Sequence[Order], tally: Tally) -> None:
         """Claim an attempt for each order, send them as one submission, and record their jobs."""
         spec = self._job_spec(batch)
         attempts: list[Attempt] = []
         try:
             spec.folder.mkdir(parents=True)
-            if privacy := batch[0].wanted.privacy:
-                privacy.close_submission(spec.folder, spec.resources)
+            batch[0].close_submission(spec)
             self._claim(batch, spec, attempts)
             if not attempts:
                 spec.folder.rmdir()
@@ -240,41 +226,33 @@ class Submitter:
         tally.submitted += len(submitted)
         tally.held_back += len(held_back)
 
-    def _claim(self, batch: Sequence[SubmitOrder], spec: JobSpec, attempts: list[Attempt]) -> None:
+    def _claim(self, batch: Sequence[Order], spec: JobSpec, attempts: list[Attempt]) -> None:
         """Create the XPs and claim their attempts, each with the array's next index.
 
         The attempts are appended to `attempts`, so that the caller can end them after an error.
         """
-        with overlapped(lambda order: create_xp(self.project, order.wanted), batch) as creations:
+        with overlapped(lambda order: order.create_xp(self.project), batch) as creations:
             for order, await_creation in creations:
                 self._advance_bar()
                 with suppress(FileNotFoundError):
                     os.utime(spec.folder)  # Shows other hosts that this launcher is alive.
                 try:
                     await_creation()
-                    attempt = claim(
-                        self.project,
-                        order.wanted,
-                        order.status.attempt,
-                        self.backend,
-                        spec.token,
-                        index=len(attempts),
-                        code=order.code,
-                        accept_drift=self.options.accepts_drift,
-                        avoided=order.avoided,
-                    )
+                    attempt = order.claim(self.project, self.backend, spec.token, len(attempts))
                 except RecordError as error:
-                    order.wanted.damage = str(error)
+                    order.note_damage(error)
                     continue
                 if attempt:
                     attempts.append(attempt)
 
-    def _put_on_record(self, order: SubmitOrder, hold: Reason) -> bool:
+    def _put_on_record(self, order: Order, hold: Reason) -> bool:
         """Claim an attempt that has no job, for `orch status`, `orch cancel` and later launchers.
 
         Returns False if another launcher has claimed the XP.
         """
-        if order.status.reason is hold:
+        recorded = order.status.exit_record
+        is_held = order.status.state is not State.CANCELLED and recorded and recorded.reason is hold
+        if is_held and order.is_on_record(self.backend):
             return True
         attempts: list[Attempt] = []
         self._claim([order], self._job_spec([order]), attempts)

@@ -15,8 +15,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ..errors import UsageError
-from ..text import say
-from . import known
+from ..text import masked, say
+from . import known, rule
 from .env_syntax import JOB_VARIABLES, read_variables
 
 NAME = ".env"
@@ -100,6 +100,18 @@ def environment() -> dict[str, str]:
     """A copy of `os.environ`, which another thread may be loading the file into."""
     with _lock:
         return dict(os.environ)
+
+
+def without_secrets(variables: dict[str, str]) -> dict[str, str]:
+    """Those of the variables that may be stored: none of `.env`, and none that may be a secret."""
+    return {
+        name: value
+        for name, value in variables.items()
+        if name not in known.names_in_file()
+        and not rule.is_credential(name, value)
+        and masked(value) == value
+        and not known.holds_credential(os.fsencode(f"{name}={value}"))
+    }
 
 
 def load_for_job(root: Path) -> None:

@@ -1,0 +1,118 @@
+"""A job's tail: what runs after its worker has ended, and carries on the grids that wait for that.
+
+A tail is a shell function, which a job's script defines and calls. It starts Python, with the
+module `grid.tail`, only if the worker didn't complete or one of the user's launches is awaited.
+"""
+
+import os
+import shlex
+import subprocess
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from ..experiment.store import Store
+from ..util import records
+
+MODULE = "orchestrator.grid.tail"
+CALL = "orch_tail"
+"""Runs the tail, once the variable `status` has the worker's exit status."""
+
+
+def awaited_folder(store: Store) -> Path:
+    """The folder with a file for each launch of this user's that waits for jobs to end."""
+    return store.launches() / ".awaited"
+
+
+def error_file(store: Store) -> Path:
+    """Where a script says that it couldn't run orch."""
+    return store.launches() / ".error"
+
+
+def python_lines(store: Store, arguments: str, python: str | None = None) -> list[str]:
+    """Shell lines that run `MODULE`, and again if it is killed. A failure is put on record.
+
+    Args:
+        store: The XP folder.
+        arguments: Shell words.
+        python: The shell words for the Python to use where this one is missing.
+    """
+    own, error = shlex.quote(sys.executable), shlex.quote(str(error_file(store)))
+    run = f"{own} -P -m {MODULE} {arguments} </dev/null"
+    if python:
+        run = f"if [ -x {own} ]; then {run}; else {python} -P -m {MODULE} {arguments}; fi"
+    return [
+        "for _ in 1 2 3; do",
+        f"    {run}",
+        "    ended=$?; [ $ended -gt 128 ] || break",
+        "done",
+        f'[ $ended = 0 ] || echo "on $(uname -n), "{own}" ended with status $ended" >{error}',
+    ]
+
+
+def definition(
+    submission: Path, indices: str, has_setup: bool = False, python: str | None = None
+) -> list[str]:
+    """The lines that define the function `CALL`. They go before any set-up lines.
+
+    Args:
+        submission: The submission's folder.
+        indices: Shell words for the indices of the job's attempts.
+        has_setup: Whether lines follow that may change the environment.
+        python: The shell words for the job's own Python, if it has another than this.
+    """
+    store = Store(submission.parent.parent)
+    awaited = shlex.quote(str(awaited_folder(store)))
+    body = ["set +eux", f'[ "$status" != 0 ] || [ -n "$(ls {awaited} 2>/dev/null)" ] || exit 0']
+    lines = []
+    if has_setup:
+        lines.append("orch_environment=$(export -p)")
+        restore = 'unset $(compgen -e) 2>/dev/null; eval "$orch_environment" 2>/dev/null'
+        body.append(f"[ ! -x {shlex.quote(sys.executable)} ] || {{ {restore}; }}")
+    body += python_lines(store, f"{shlex.quote(str(submission))} {indices}", python)
+    return [*lines, f"{CALL}() (", *(f"    {line}" for line in body), ")"]
+
+
+class Follower:
+    """The tail of a process that is about to start, for what has no script to put it in.
+
+    It is a shell that waits on a pipe. If the process inherits `pipe`, the tail runs after that has
+    ended even if its parent has been killed.
+    """
+
+    def __init__(self, submission: Path, indices: Sequence[int], log: Path | str) -> None:
+        lines = definition(submission, " ".join(map(str, indices)))
+        script = "\n".join([*lines, "read -r status", CALL])
+        source, self.pipe = os.pipe()
+        try:
+            with open(log, "ab") as output:
+                self.shell = subprocess.Popen(
+                    ["bash", "-c", script],
+                    stdin=source,
+                    stdout=output,
+                    stderr=output,
+                    start_new_session=True,
+                )
+        except OSError:
+            os.close(self.pipe)
+            raise
+        finally:
+            os.close(source)
+
+    def run(self, has_completed: bool) -> None:
+        """Have the tail run now, and return at once."""
+        with suppress(BrokenPipeError):
+            os.write(self.pipe, b"0\n" if has_completed else b"1\n")
+        os.close(self.pipe)
+
+
+def start(
+    submission: Path, indices: Sequence[int], has_completed: bool
+) -> "subprocess.Popen[bytes] | None":
+    """Start the tail of attempts whose workers have ended, unless it would have nothing to do."""
+    if has_completed and not records.names_in(awaited_folder(Store(submission.parent.parent))):
+        return None
+    lines = definition(submission, " ".join(map(str, indices)))
+    script = "\n".join([*lines, "status=1", CALL])
+    return subprocess.Popen(["bash", "-c", script], stdin=subprocess.DEVNULL)
