@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -62,6 +62,8 @@ class Run:
     """What a solver has left to do at the end. Its argument says whether the run was stopped."""
     afterwards: Callable[[], None] | None = None
     """What is left to do once a training has finished and its solver is gone."""
+    cleanup: ExitStack = field(default_factory=ExitStack)
+    """Ends the threads of a solver, however its attempt ends. A notebook's process goes on."""
     stop_callbacks: StopCallbacks | None = None
     """What to call before the worker ends the process on a signal."""
     recorder: Recorder | None = None

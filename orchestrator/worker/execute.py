@@ -103,6 +103,7 @@ class _Execution:
             multiprocessing.util.get_temp_dir()
         if self.placement.rank == 0:
             self.trackers.start(self.config)
+        stack.enter_context(self.run.cleanup)
         self.monitor.start()
 
     def run_and_record(self) -> int:

@@ -77,7 +77,7 @@ class Mirror:
         """The local checkpoint that is being uploaded, which must not be deleted meanwhile."""
         self._changed = threading.Condition()
         self._requested = self._tried = 0
-        self._is_behind = False
+        self._is_behind = self._is_closed = False
         self._watch = TransferWatch()
         threading.Thread(target=self._keep_up, name="orch-mirror", daemon=True).start()
 
@@ -96,13 +96,23 @@ class Mirror:
                 "%s lacks the newest checkpoint, which is safe in %s.", self._label, self._xp.folder
             )
 
+    def close(self) -> None:
+        """Have the thread end once it has tried what was asked for, and return at once."""
+        with self._changed:
+            self._is_closed = True
+            self._changed.notify_all()
+
     def _keep_up(self) -> None:
-        """Upload after each request, and from time to time after a failure."""
+        """Upload after each request, and from time to time after a failure, until closed."""
         while True:
             with self._changed:
                 timeout = RETRY_SECONDS if self._is_behind else None
-                self._changed.wait_for(lambda: self._requested > self._tried, timeout)
+                self._changed.wait_for(
+                    lambda: self._requested > self._tried or self._is_closed, timeout
+                )
                 requested = self._requested
+                if self._is_closed and requested == self._tried:
+                    return
             try:
                 self._upload()
                 if self._is_behind:

@@ -108,6 +108,13 @@ class CheckpointWriter:
         self._guarded: list[Optimizer] = []
         self._is_copied = threading.Event()
         self._is_copied.set()
+        run.cleanup.callback(self._close)
+
+    def _close(self) -> None:
+        """Have this thread and the mirror's end after the write in flight, and return at once."""
+        if self._mirror:
+            self._thread.submit(self._mirror.close)
+        self._thread.shutdown(wait=False)
 
     def has_failed(self) -> bool:
         return bool(self._writing and self._writing.done() and self._writing.exception())

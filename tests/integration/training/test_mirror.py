@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import stat
+import threading
 import time
 
 import fsspec
@@ -110,6 +111,14 @@ def test_nothing_is_uploaded_to_an_empty_mount_point_until_the_user_says_that_it
     assert list(mount.iterdir()) == []
     assert os.system(re.search("mkdir -p .*", log)[0]) == 0
     assert (mount / "backup" / train(mirrored, "seed=5").sig / "history.json").exists()
+
+
+@pytest.mark.parametrize("ending", [[], ["fault.action=raise", "fault.step=8"]])
+def test_a_run_that_has_ended_stops_trying_its_mirror(project, mount, mirrored, ending):
+    orchestrator.run([mirrored, "fault.action=SIGTERM", "fault.step=1"])
+    shutil.rmtree(mount / "backup")
+    orchestrator.run([mirrored, *ending])
+    wait_for(lambda: "orch-mirror" not in [thread.name for thread in threading.enumerate()])
 
 
 def test_a_failed_download_is_not_taken_for_damage(project, mirrored, monkeypatch):
@@ -247,7 +256,7 @@ def test_a_mirrors_files_have_no_more_readers_than_the_xps(project, mount, mirro
 
 
 class SlowFileSystem(MemoryFileSystem):
-    """Takes 1.5 s for a checkpoint's tensors, and like the SFTP store calls no callback."""
+    """Takes 6 s for a checkpoint's tensors, and like the SFTP store calls no callback."""
 
     protocol = "slow"
 
@@ -260,7 +269,7 @@ class SlowFileSystem(MemoryFileSystem):
         if "w" in mode and path.endswith(".distcp"):
             write = file.write
             file.write = lambda piece: (
-                time.sleep(0.1 * (file.tell() < 15 * len(piece))) or write(piece)
+                time.sleep(0.4 * (file.tell() < 15 * len(piece))) or write(piece)
             )
         return file
 
@@ -269,12 +278,12 @@ class SlowFileSystem(MemoryFileSystem):
         with open(target, "wb", buffering=0) as file:
             for start in range(15):
                 file.write(content[start * len(content) // 15 : (start + 1) * len(content) // 15])
-                time.sleep(0.1 * path.endswith(".distcp"))
+                time.sleep(0.4 * path.endswith(".distcp"))
 
 
 def test_a_slow_copy_that_still_moves_is_not_given_up(project, tmp_path, monkeypatch):
     fsspec.register_implementation("slow", SlowFileSystem, clobber=True)
-    monkeypatch.setattr(remote.TransferWatch, "patience_seconds", 1)
+    monkeypatch.setattr(remote.TransferWatch, "patience_seconds", 4)
     monkeypatch.setattr(remote, "PIECE_BYTES", 512)
     monkeypatch.setattr(download, "WAIT_SECONDS", 0)
     overrides = [f"checkpoint.remote=slow://{tmp_path.name}/backup", "optim.epochs=1"]
