@@ -4,6 +4,7 @@ import socket
 import subprocess
 import sys
 
+import process_state
 import pytest
 import ray_cluster
 from clusters import Cluster
@@ -42,8 +43,15 @@ def pytest_itemcollected(item):
 
 
 @pytest.fixture(autouse=True)
+def _restored(tmp_path):
+    """Undo what the test does to this process. By its name, it encloses the other fixtures."""
+    with process_state.restored(tmp_path):
+        yield
+
+
+@pytest.fixture(autouse=True)
 def isolated(monkeypatch, tmp_path):
-    """Hide the developer's own settings, GPUs and Slurm, and forget the test's modules after it."""
+    """Hide the developer's own settings, GPUs and Slurm."""
     for name in [name for name in os.environ if name.startswith(("ORCH_", "DORA_"))]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("ORCH_BACKEND", "local")
@@ -56,13 +64,8 @@ def isolated(monkeypatch, tmp_path):
     # Each test books cores and GPUs by itself.
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "user-state"))
     monkeypatch.chdir(tmp_path)
-    imported = set(sys.modules)
-    yield
-    # Another test's project may have modules of the same names.
-    for name in set(sys.modules) - imported:
-        file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
-        if str(file).startswith(f"{tmp_path}/"):
-            del sys.modules[name]
+    with process_state.ending_threads():  # While they still have the test's variables.
+        yield
 
 
 @pytest.fixture(autouse=True)

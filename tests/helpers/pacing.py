@@ -2,6 +2,7 @@
 
 import gc
 import os
+import sys
 
 import pytest
 
@@ -54,7 +55,9 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_collection_finish():
-    """Freeze the million objects that torch keeps for good, so that collections skip them."""
+    """Keep torch to one thread, and freeze its million objects, so that collections skip them."""
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)
     gc.collect()
     gc.freeze()
     gc.set_threshold(10_000)

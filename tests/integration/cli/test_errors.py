@@ -180,10 +180,10 @@ BAD_YAML = {
 def test_bad_yaml_is_refused_quickly(plain, kind, file, command):
     text, words = BAD_YAML[kind]
     plain.write(f"config/{file}", text)
-    started = time.process_time()
+    started = time.thread_time()
     error = refusal(plain, *command.split())
     assert file in error and words in error
-    assert time.process_time() - started < 3
+    assert time.thread_time() - started < 3
 
 
 @pytest.mark.parametrize("kind", ["aliases", "merges", "loop", "brackets", "dashes"])

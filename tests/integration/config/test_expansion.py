@@ -23,9 +23,9 @@ def add_to_config(sandbox, config):
 
 
 def assert_refused(*command):
-    started = time.process_time()
+    started = time.thread_time()
     assert "interpolations expand to more than" in orch(*command, status=2).stderr
-    assert time.process_time() - started < 5
+    assert time.thread_time() - started < 5
 
 
 @pytest.mark.parametrize(

@@ -3,13 +3,13 @@
 import copy
 import os
 import sys
-import tracemalloc
 import warnings
 from collections import Counter
 from dataclasses import dataclass
 
 import hydra
 import pytest
+from allocations import allocations
 from dora.hydra import HydraMain
 from dora_oracle import IS_HYDRA_1_3
 from hydra.core.config_store import ConfigStore
@@ -205,12 +205,10 @@ def test_a_sweep_composes_once_for_each_choice_reads_each_file_once_and_stays_sm
         HydraSession, "compose", lambda *args: calls.append(str(args[1])) or compose(*args)
     )
     monkeypatch.setattr(configs, "read_checked", lambda path: calls.append(path) or read(path))
-    declared = [Declared(bench_tree.overrides(number)) for number in range(300)]
+    declared = [Declared(bench_tree.overrides(number)) for number in range(600)]
     expand(project, declared[:4], {})
-    tracemalloc.start()
-    wanted = expand(project, declared, {})
-    size = tracemalloc.get_traced_memory()[0]
-    tracemalloc.stop()
+    size = allocations(lambda xps: expand(project, xps, {}), declared[:300], declared[300:]).kept
+    wanted = expand(project, declared[:300], {})
     assert len(wanted) == 300 and {xp.composed.path for xp in wanted} == {"fast"}
     assert [call for call, count in Counter(calls).items() if count > 1] == []
     assert sum(isinstance(call, str) for call in calls) == len(bench_tree.CHOICES)

@@ -3,13 +3,13 @@
 import json
 import math
 import shutil
-import tracemalloc
 from collections import Counter
 
 import nbformat
 import pytest
 import torch
 import yaml
+from allocations import allocations
 from in_process import orch
 from nbclient import NotebookClient
 from support import REPOSITORY, train
@@ -124,15 +124,16 @@ def test_files_are_read_end_to_end_as_people_save_them(tmp_path):
 
 
 def test_a_large_file_is_not_loaded_whole(tmp_path):
-    with open(tmp_path / "large.txt", "wb") as file:
-        file.write(b"text " * 300)
-        file.truncate(1 << 32)
-    tracemalloc.start()
-    windows = Windows(Corpus.of_files([tmp_path / "large.txt"], "key"), context=64)
-    assert len(windows[len(windows) - 1]) == 65
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 1 << 20
+    def read_last_window(path):
+        windows = Windows(Corpus.of_files([path], "key"), context=64)
+        assert len(windows[len(windows) - 1]) == 65
+
+    paths = [tmp_path / "first.txt", tmp_path / "second.txt"]
+    for path in paths:
+        with open(path, "wb") as file:
+            file.write(b"text " * 300)
+            file.truncate(1 << 32)
+    assert allocations(read_last_window, *paths).peak < 1 << 20
 
 
 def test_it_trains_on_the_users_text_where_the_profile_says_it_is(builtin, monkeypatch, tmp_path):

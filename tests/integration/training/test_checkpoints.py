@@ -152,7 +152,7 @@ def test_training_goes_on_while_a_checkpoint_is_written(project, monkeypatch):
         """The save of step 2 lasts until step 4 is done, so training must not wait for it."""
         in_flight.append(storage_writer.path.name)
         steps = storage_writer.path.parent.parent / "steps.txt"
-        wait_for(lambda: len(steps.read_text().split()) >= 4, seconds=30)
+        wait_for(lambda: len(steps.read_text().split()) >= 4)
         save(state, storage_writer=storage_writer, **options)
         assert in_flight.pop() == storage_writer.path.name
         assert not in_flight

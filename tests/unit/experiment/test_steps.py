@@ -3,9 +3,9 @@
 import json
 import math
 import shutil
-import tracemalloc
 
 import pytest
+from allocations import allocations
 from made_up import MARKUP
 
 from orchestrator.errors import NewerFormat, RecordError
@@ -153,13 +153,10 @@ def test_damaged_lines_are_skipped_and_a_hole_is_read_once_it_is_filled(tmp_path
 
 def test_reading_takes_little_more_memory_than_the_points(tmp_path, monkeypatch):
     monkeypatch.setattr(journal, "BLOCK_BYTES", 1 << 14)
-    attempt(tmp_path, 1, 0, range(1, 30_001))
-    tracemalloc.start()
-    series = read_steps(tmp_path)["loss"]
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert list(series.steps) == list(range(1, 30_001))
-    assert peak < 2 * 24 * 30_000
+    attempt(folder := tmp_path / "xp", 1, 0, range(1, 30_001))
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    assert allocations(read_steps, folder, copy).peak < 2 * 24 * 30_000
+    assert list(read_steps(folder)["loss"].steps) == list(range(1, 30_001))
 
 
 def test_media_that_were_redone_or_are_damaged_are_not_listed(tmp_path):

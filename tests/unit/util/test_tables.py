@@ -32,6 +32,6 @@ def test_cropping_counts_the_columns_of_a_terminal():
 
 def test_ten_thousand_rows_stay_quick():
     rows = [[f"{row}-{column}" for column in range(8)] for row in range(10_000)]
-    started = time.process_time()
+    started = time.thread_time()
     assert len(align(rows)) == 10_000
-    assert time.process_time() - started < 2
+    assert time.thread_time() - started < 2
