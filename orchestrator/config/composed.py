@@ -11,7 +11,7 @@ from ..experiment.entries import without_attempt_keys
 from ..experiment.store import SIGNATURE_DIGITS
 from ..experiment.xp import XP
 from .drift import Drift, find_drift
-from .hydra_section import CALL, UNNAMED_JOB, job_name_of, with_hydra_section
+from .hydra_section import CALL, UNNAMED_JOB, job_name_of, settings_of_result, with_hydra_section
 from .location import ConfigLocation
 from .settings import Settings, settings_from
 from .trackers import check_trackers
@@ -81,12 +81,17 @@ class Composed:
         return template.configures_hydra or bool(template.constraints)
 
     @property
-    def env_set(self) -> dict[str, str] | None:
-        """A digest of each value in `hydra.job.env_set`, which may be secret. None if unknown."""
-        variables = self._variant.template.hydra["job"]["env_set"]
+    def hydra_settings(self) -> dict[str, str] | None:
+        """A digest of each `hydra.*` value that a result depends on. None if they are unknown.
+
+        The values themselves may be secret.
+        """
+        template = self._variant.template
+        may_be_read = template.calls_hydra or CALL in "".join(self.overrides)
+        settings = settings_of_result(template.hydra, self.frozen if may_be_read else {})
         return {
-            str(name): hashlib.sha256(ascii(value).encode()).hexdigest()[:8]
-            for name, value in variables.items()
+            key: hashlib.sha256(ascii(value).encode()).hexdigest()[:8]
+            for key, value in settings.items()
         }
 
     @property
@@ -172,7 +177,7 @@ class FixedComposed(Composed):
     choices = property(lambda self: {})
     missing_group = property(lambda self: None)
     needs_hydra = property(lambda self: False)
-    env_set = property(lambda self: None)
+    hydra_settings = property(lambda self: None)
 
     def resolved(self, keys: Collection[str]) -> Config:
         cfg = to_dictconfig(self._config)

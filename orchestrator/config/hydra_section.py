@@ -92,3 +92,18 @@ def signed_settings(changed: dict[str, Any], frozen: Config) -> dict[str, Any]:
     return {
         f"hydra.{key}": value for key, value in changed.items() if f"{key}.".startswith(prefixes)
     }
+
+
+def settings_of_result(section: Config, frozen: Config) -> dict[str, Any]:
+    """The settings whose defaults a result depends on, by dotted key.
+
+    They are the signed ones, and those that choose a job's working folder and its variables.
+    """
+    job = section["job"]
+    readable = section if frozen else {"job": {"env_set": job["env_set"]}}
+    settings = signed_settings(changed_settings({}, readable), frozen)
+    if job["chdir"] is not None:
+        settings["hydra.job.chdir"] = job["chdir"]
+    if job["env_copy"]:
+        settings["hydra.job.env_copy"] = sorted(job["env_copy"])
+    return settings

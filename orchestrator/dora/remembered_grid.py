@@ -35,7 +35,7 @@ MAX_XPS = 100
 """For a larger grid, the import is the smaller part of the time."""
 _STORED = (
     *("overrides", "digest", "delta", "config", "frozen", "choices"),
-    *("follows_hydra", "missing_group", "needs_hydra", "env_set"),
+    *("follows_hydra", "missing_group", "needs_hydra", "hydra_settings"),
 )
 
 
@@ -83,7 +83,7 @@ class _Remembered(FixedComposed):
     cfg = property(lambda self: self._anew.cfg)
     missing_group = property(lambda self: self._stored["missing_group"])
     needs_hydra = property(lambda self: self._stored["needs_hydra"])
-    env_set = property(lambda self: self._stored.get("env_set"))
+    hydra_settings = property(lambda self: self._stored["hydra_settings"])
 
     def resolved(self, keys: Collection[str]) -> Config:
         return self._stored["slurm"] if list(keys) == ["slurm"] else self._anew.resolved(keys)

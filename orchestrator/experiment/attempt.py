@@ -106,8 +106,8 @@ class AttemptSpec:
     """The primary config file, relative to the project. Code from version 0.1 has none."""
     needs_hydra: bool = False
     """Whether the job has to compose, for the config's types or for `hydra` settings."""
-    env_set: dict[str, str] | None = None
-    """As `Composed.env_set`."""
+    hydra_settings: dict[str, str] | None = None
+    """As `Composed.hydra_settings`."""
     grid: str | None = None
     """The name of the record of the grid that submitted it, if one did."""
     grid: str | None = None

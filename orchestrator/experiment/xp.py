@@ -52,7 +52,7 @@ class LastRun(NamedTuple):
     overrides: list[str]
     config: str
     choices: dict[str, Any]
-    env_set: dict[str, str] | None = None
+    hydra_settings: dict[str, str] | None = None
 
 
 @dataclass
@@ -261,7 +261,7 @@ class XP:
         if not specs:
             return True, self._doras_last_run()
         last = max(specs, key=lambda spec: spec.created)
-        return True, LastRun(last.overrides, last.config, last.choices, last.env_set)
+        return True, LastRun(last.overrides, last.config, last.choices, last.hydra_settings)
 
     def _has_only_looked(self) -> bool:
         """Whether all that has run in the folder were attempts that left no result."""

@@ -209,7 +209,7 @@ def claim(
         overrides=wanted.composed.overrides,
         choices=config.composed.choices,
         needs_hydra=wanted.composed.needs_hydra,
-        env_set=wanted.composed.env_set,
+        hydra_settings=wanted.composed.hydra_settings,
         config_files=wanted.config_files if is_as_composed else None,
         data_keys=project.inputs,
         variables=of_variables(repr(config.frozen)) if "oc.env:" in config_text else {},

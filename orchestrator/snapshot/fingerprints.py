@@ -108,7 +108,9 @@ def _yaml_files(top: Path, store: Path) -> Iterator[str]:
         yield from (f"{folder}/{name}" for name in sorted(names) if name.endswith(".yaml"))
 
 
-def defaults_digest(xp: XP, choices: dict[str, Any], env_set: dict[str, str] | None = None) -> str:
+def defaults_digest(
+    xp: XP, choices: dict[str, Any], hydra_settings: dict[str, str] | None = None
+) -> str:
     """Return a digest of an XP's frozen config without what its overrides set.
 
     It is equal for XPs to which any edit of the config files does the same, as in one sweep.
@@ -118,7 +120,7 @@ def defaults_digest(xp: XP, choices: dict[str, Any], env_set: dict[str, str] | N
     values = sorted((key, "set" if key in overridden else repr(value)) for key, value in frozen)
     groups = sorted((group, str(option), group in overridden) for group, option in choices.items())
     deleted = sorted(key for key in overridden if key.startswith("~"))
-    values += sorted((env_set or {}).items())
+    values += sorted((hydra_settings or {}).items())
     program = program_in(xp.identity.overrides)
     return digest(ascii((values, groups, deleted)) + (program.main if program else ""))
 

@@ -68,7 +68,9 @@ class InputLog:
         is_training = self._spec.kind == TRAIN
         self._earlier = EarlierWork(self._attempt, self._read_xp_record() if is_training else None)
         if is_training:
-            self._own.defaults = defaults_digest(self._xp, self._spec.choices, self._spec.env_set)
+            self._own.defaults = defaults_digest(
+                self._xp, self._spec.choices, self._spec.hydra_settings
+            )
             self._own.main = self._spec.main
         if self._earlier.record and self._spec.entry.saved_work(self._xp):
             self._carry_on(self._spec.changed_defaults)

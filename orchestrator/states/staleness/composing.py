@@ -24,18 +24,17 @@ def _overrides_for_today(composer: Composer, xp: XP) -> Iterator[str]:
             yield forced(f"{key}=set" if "${oc.env:" in value else override, composer.groups)
 
 
-def _env_set_changes(composer: Composer, composed: Composed, last: LastRun) -> list[InputChange]:
-    """Return the changed defaults of `hydra.job.env_set`, which no frozen config holds."""
-    then, today = last.env_set, composed.env_set
+def _hydra_changes(composer: Composer, composed: Composed, last: LastRun) -> list[InputChange]:
+    """Return the changed defaults under `hydra`, which no frozen config holds."""
+    then, today = last.hydra_settings, composed.hydra_settings
     if then is None or today is None:
         return []
     overridden = tuple(f"{key_of(override)}." for override in last.overrides)
     changes = []
-    for name in sorted(then.keys() | today.keys()):
-        key = f"hydra.job.env_set.{name}"
+    for key in sorted(then.keys() | today.keys()):
         is_default = not (composer.excludes(key) or f"{key}.".startswith(overridden))
-        if is_default and then.get(name) != today.get(name):
-            changes.append(InputChange(KEY, key, today.get(name, ""), f"{key} has changed"))
+        if is_default and then.get(key) != today.get(key):
+            changes.append(InputChange(KEY, key, today.get(key, ""), f"{key} has changed"))
     return changes
 
 
@@ -59,5 +58,5 @@ def default_changes(composer: Composer, xp: XP) -> list[InputChange]:
         for change in added_keys(frozen, composed.frozen, drift)
         if value_at(given, change.name) != value_at(composed.frozen, change.name)
     ]
-    variables = _env_set_changes(composer, composed, last_run) if last_run else []
-    return [*drift_changes(drift), *added, *removed, *variables]
+    of_hydra = _hydra_changes(composer, composed, last_run) if last_run else []
+    return [*drift_changes(drift), *added, *removed, *of_hydra]

@@ -196,6 +196,23 @@ def test_hydras_variables_reach_the_job_from_an_ignored_file_and_count_as_defaul
     assert causes() == [["hydra.job.env_set.MODE has changed"], []]
 
 
+def test_hydras_settings_that_a_result_depends_on_count_as_defaults(folder):
+    config = "name: ${hydra:job.name}\nhydra: {job: {name: %s, chdir: %s}, verbose: %s}\n"
+    folder.write("conf/config.yaml", config % ("first", "false", "false"))
+    script(folder, "train.py", USUAL)
+    sig = train("orch.script=train.py").sig
+
+    def causes(*values):
+        folder.write("conf/config.yaml", config % values)
+        return orchestrator.info(sig).staleness.causes
+
+    assert causes("first", "false", "true") == []
+    assert causes("second", "true", "false") == [
+        "hydra.job.chdir has changed",
+        "hydra.job.name has changed",
+    ]
+
+
 def test_two_scripts_of_one_grid_keep_their_own_configs(folder):
     for place, default in (("a", 1), ("b", 2)):
         folder.write(f"{place}/defaults.py", f"X = {default}")
