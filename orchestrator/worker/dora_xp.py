@@ -2,19 +2,18 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import dora
 import dora.distrib
 from dora.utils import jsonable
-from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from ..errors import RecordError
 from ..experiment.attempt import Attempt
 from ..util import records
-from . import fence, patches
+from . import fence
 from .context import Run, current_run
 
 
@@ -103,10 +102,7 @@ class FencedLink(dora.Link):
 def dora_xp(run: Run, cfg: DictConfig) -> dora.XP:
     """The run's XP as `dora.get_xp()` and flashy expect it."""
     overrides = run.attempt.spec.overrides if run.attempt else []
-    with ExitStack() as stack:
-        # Dora asks Hydra for the working folder even for an absolute path, which would compose.
-        patches.replace(stack, HydraConfig.instance(), "cfg", None)
-        settings = dora.conf.DoraConfig(dir=run.store.folder)
+    settings = dora.conf.DoraConfig(dir=run.store.folder)
     xp = dora.XP(settings, cfg, list(overrides), delta=[], sig=run.xp.sig)
     xp.link = FencedLink(xp.history, run.attempt)
     return xp

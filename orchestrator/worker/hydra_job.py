@@ -7,10 +7,12 @@ section. The values are then replaced by the stored ones.
 import copy
 import functools
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import hydra.core.utils
@@ -19,6 +21,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import configure_log
 from hydra.errors import HydraException
 from hydra.types import RunMode
+from hydra.utils import get_original_cwd
 from omegaconf import DictConfig, OmegaConf, flag_override
 from omegaconf.errors import OmegaConfBaseException
 
@@ -253,17 +256,26 @@ class HydraJob:
             HydraConfig.instance().set_config(cfg)
             return HydraConfig.instance().cfg
 
-        patches.replace(stack, HydraConfig.instance(), "cfg", _LazyHydraConfig(composed))
+        lazy = _LazyHydraConfig(composed, self.root or Path.cwd())
+        patches.replace(stack, HydraConfig.instance(), "cfg", lazy)
 
 
 class _LazyHydraConfig:
-    """Stands in for the config that `HydraConfig` holds."""
+    """Stands in for the config that `HydraConfig` holds.
 
-    def __init__(self, load: Callable[[], Any]) -> None:
+    `get_original_cwd`, which Dora and `to_absolute_path` call for any path, is answered without
+    composing. Other callers may hand what they get to OmegaConf, and so get the real config.
+    """
+
+    def __init__(self, load: Callable[[], Any], cwd: Path) -> None:
         self._load = load
+        self._cwd = cwd
 
     @property
     def hydra(self) -> Any:
+        caller_of_get = sys._getframe(1).f_back
+        if caller_of_get and caller_of_get.f_code is get_original_cwd.__code__:
+            return SimpleNamespace(runtime=SimpleNamespace(cwd=str(self._cwd)))
         return self._load().hydra
 
     def __reduce__(self) -> Any:
