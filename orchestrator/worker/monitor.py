@@ -216,7 +216,7 @@ class Monitor:
         """End a rank whose code doesn't watch for a request to stop."""
         self._beat()
         if callbacks := self._run.stop_callbacks:
-            callbacks.run(self._beat)
+            callbacks.run(self._beat, seconds_to_stop(self._attempt, self._run.stop))
         self._drain_metrics()
         status = 1
         if not self._asks_scheduler:

@@ -29,8 +29,6 @@ class StopCallbacks:
         self._callbacks = callbacks
         self._attempt = attempt
         self._rank = rank
-        # The rest of the time limit's warning is left for the requeue.
-        self._allowed_seconds = 0.75 * attempt.spec.resources.get("signal_delay_s", 120)
         self._once = threading.Lock()
         self._over = threading.Event()
         self._is_due = False
@@ -50,13 +48,18 @@ class StopCallbacks:
             self._is_listening = False
             signal.signal(_SIGNAL, earlier_handler or signal.SIG_DFL)
 
-    def run(self, beat: Callable[[], None]) -> None:
-        """Return, on every rank, once the callbacks have run. Rank 0 calls `beat` meanwhile."""
+    def run(self, beat: Callable[[], None], seconds: float) -> None:
+        """Return, on every rank, once the callbacks have run.
+
+        Args:
+            beat: Rank 0 calls it meanwhile.
+            seconds: How long the callbacks may take.
+        """
         if self._rank:
-            self._await_rank_0()
+            self._await_rank_0(seconds)
             return
         if self._callbacks:
-            self._run_on_rank_0(beat)
+            self._run_on_rank_0(beat, seconds)
         self._tell_other_ranks(_OVER)
 
     def _call_once(self) -> None:
@@ -75,9 +78,9 @@ class StopCallbacks:
         with suppress(OSError):
             (self._attempt.folder / file_name).touch()
 
-    def _run_on_rank_0(self, beat: Callable[[], None]) -> None:
+    def _run_on_rank_0(self, beat: Callable[[], None], seconds: float) -> None:
         self._tell_other_ranks(_BEGUN)
-        deadline = time.monotonic() + self._allowed_seconds
+        deadline = time.monotonic() + seconds
         self._is_due = True
         main_thread = threading.main_thread().ident
         if self._is_listening and main_thread:
@@ -89,12 +92,12 @@ class StopCallbacks:
             if time.monotonic() >= deadline:
                 logger.error(
                     "The preemption callbacks took over %.0f s. Raise slurm.signal_delay_s.",
-                    self._allowed_seconds,
+                    seconds,
                 )
                 return
             beat()
 
-    def _await_rank_0(self) -> None:
+    def _await_rank_0(self, seconds: float) -> None:
         """Stay alive for rank 0's callbacks: once any rank has ended, the others are killed."""
         started = time.monotonic()
         allowed_seconds = ANSWER_SECONDS
@@ -105,4 +108,4 @@ class StopCallbacks:
                 if _OVER in names:
                     return
                 if _BEGUN in names:
-                    allowed_seconds = ANSWER_SECONDS + self._allowed_seconds
+                    allowed_seconds = ANSWER_SECONDS + seconds
