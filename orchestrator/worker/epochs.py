@@ -42,10 +42,12 @@ def _repeats(new: _Numbers, old: _Numbers) -> bool:
 class _Resumption:
     """Tells how many earlier epochs an attempt goes on from, where its epochs have no numbers.
 
-    Epochs are dropped only if the attempt's steps or its equal metrics show them done again.
+    Epochs are dropped only if they are shown to be done again: by the attempt's steps, by its
+    equal metrics, or by its having looked at nothing that it could resume from.
     """
 
-    def __init__(self, attempt: Attempt, earlier: list[Epoch]) -> None:
+    def __init__(self, attempt: Attempt, earlier: list[Epoch], has_started_over: bool) -> None:
+        self._has_started_over = has_started_over
         self._attempt = attempt
         self._earlier = list(map(_numbers, earlier))
 
@@ -56,6 +58,8 @@ class _Resumption:
         place = self._place_of_repeat(own)
         if place is not None:
             return place, "equal metrics"
+        if self._has_started_over:
+            return 0, "its reading nothing that an earlier one has saved"
         return len(self._earlier), None
 
     @cached_property
@@ -96,9 +100,10 @@ class EpochLog:
     Args:
         attempt: The attempt that holds the claim.
         first_step: The step that the attempt resumed after, if it has logged any by now.
+        has_started_over: As `ResumeWatch` tells.
     """
 
-    def __init__(self, attempt: Attempt, first_step: int | None) -> None:
+    def __init__(self, attempt: Attempt, first_step: int | None, has_started_over: bool) -> None:
         self._attempt = attempt
         self._first_step = first_step
         self._earlier: list[Epoch] = []
@@ -107,7 +112,7 @@ class EpochLog:
             self._earlier = read_history(attempt.xp_folder)
             self._stored = files.read(attempt.xp_folder, files.NUMBERING, _Numbering)
         self._first_number = self._stored.first_number if self._stored and self._earlier else None
-        self._resumption = _Resumption(attempt, self._earlier)
+        self._resumption = _Resumption(attempt, self._earlier, has_started_over)
         self._kept: int | None = None
         """How many of the earlier epochs come before `_own`."""
         self._own: list[Epoch] = []

@@ -166,6 +166,7 @@ class _Execution:
                 self.run.pruner = Pruner(self.run, self.attempt, grid, self.placement.ranks)
             self.run.follower = Follower(self.run.recorder, self.run.pruner)
             self.run.follower.start(stack)
+            self.run.recorder.watch_for_resume()
 
     def _set_up_process(self) -> None:
         attempt, spec, placement = self.attempt, self.spec, self.placement

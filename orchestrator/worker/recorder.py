@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import UsageError
-from ..experiment import retries, steps
+from ..experiment import files, retries, steps
 from ..experiment.attempt import TRAIN, Attempt, has_completed
 from ..experiment.history import Epoch
 from ..experiment.media import MediaWriter
 from ..experiment.steps import MAX_STEP, StepWriter
 from .epochs import EpochLog
 from .event_records import Scalar
+from .resume_watch import ResumeWatch
 from .returned import ResultLog
 
 logger = logging.getLogger(__name__)
@@ -59,6 +60,21 @@ class Recorder:
         self._warned: set[str] = set()
         self._is_dirty = False
         self._has_thread = False
+        self._resume_watch: ResumeWatch | None = None
+
+    def watch_for_resume(self) -> None:
+        """Before the code runs: prepare to tell whether epochs without numbers are done again."""
+        folder = self.attempt.xp_folder
+        if self._runs_solver or (folder / files.NUMBERING).exists():
+            return
+        if (folder / files.HISTORY).exists():
+            with self.guarded("Earlier attempts' epochs"):
+                self._resume_watch = ResumeWatch(self.attempt)
+
+    def _end_resume_watch(self) -> bool:
+        """Return whether this process has started over, if that was being watched."""
+        watch, self._resume_watch = self._resume_watch, None
+        return watch is not None and watch.close()
 
     @property
     def is_open(self) -> bool:
@@ -180,13 +196,16 @@ class Recorder:
                 self._has_new_step = True
                 retries.note_new_step(self.attempt)
 
-    def _epoch_log(self) -> EpochLog:
+    def _epoch_log(self, is_from_this_process: bool) -> EpochLog:
         if self._epochs is None:
             first_step = None if self._first_step == MAX_STEP else self._first_step
-            self._epochs = EpochLog(self.attempt, first_step)
+            has_started_over = self._end_resume_watch() and is_from_this_process
+            self._epochs = EpochLog(self.attempt, first_step, has_started_over)
         return self._epochs
 
-    def add_epoch(self, metrics: Epoch, number: int | None) -> None:
+    def add_epoch(
+        self, metrics: Epoch, number: int | None, is_from_this_process: bool = False
+    ) -> None:
         """Add metrics to the history, which `flush` writes.
 
         Raises:
@@ -201,7 +220,7 @@ class Recorder:
             if self._is_linked:
                 raise UsageError("the code also writes its history through Dora's link")
             if metrics:
-                log = self._epoch_log()
+                log = self._epoch_log(is_from_this_process)
                 if log.add(metrics, number) == log.length:
                     self._end_epoch(log.length)
                 self._has_unwritten_epochs = True
@@ -230,9 +249,10 @@ class Recorder:
             self._is_linked, self._has_unwritten_epochs = True, False
             # A completed XP that runs again gets a new history, as in Dora.
             if not follow_earlier or self._follows_completion:
+                self._end_resume_watch()
                 self._epochs = None
                 return epochs
-            log = self._epoch_log()
+            log = self._epoch_log(is_from_this_process=True)
             log.replace_own(epochs)
             self._end_epoch(log.length)
             return log.history
@@ -324,6 +344,7 @@ class Recorder:
         self.sync()
         with self._syncing, self._lock:
             self._closed.set()
+            self._end_resume_watch()
             for writer in self._writers():
                 with self.guarded():
                     writer.close()

@@ -23,13 +23,15 @@ from .loggable import (
     nested_metrics,
     text_bytes,
 )
+from .process_rank import process_rank
 
 if TYPE_CHECKING:
     from .context import Run
     from .pruner import Pruner
     from .recorder import Recorder
 
-_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "NODE_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
+_renumberings: dict[str | None, Callable[[int], int]] = {}
+"""By the attempt's file of metrics, since one process may run several attempts."""
 
 
 def _current_run() -> "Run | None":
@@ -47,19 +49,12 @@ def _pruner() -> "Pruner | None":
     return run.pruner if run else None
 
 
-def _is_first_rank() -> bool:
-    """Whether this is rank 0 by torch's count, or else by that of every launcher around it."""
-    distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
-        return distributed.get_rank() == 0
-    return all(os.environ.get(name, "0") in ("0", "-1", "") for name in _RANK_VARIABLES)
-
-
 def _appends_lines() -> bool:
     """Whether a process that has no recorder logs through `$ORCH_METRICS`."""
     run = _current_run()
     is_only_looking = run is not None and run.attempt is None
-    return bool(os.environ.get(METRICS_VARIABLE)) and not is_only_looking and _is_first_rank()
+    is_first_rank = process_rank().rank == 0
+    return bool(os.environ.get(METRICS_VARIABLE)) and is_first_rank and not is_only_looking
 
 
 @functools.cache
@@ -115,6 +110,18 @@ def log_epoch(metrics: Mapping[str, Any], *, epoch: int | None = None) -> None:
     Raises:
         UsageError: If the epoch or a metric is of another kind, or the code is a solver's.
     """
+    record_epoch(metrics, epoch, _renumberings.get(os.environ.get(METRICS_VARIABLE)))
+
+
+def renumber_epochs(renumber: Callable[[int], int]) -> None:
+    """Turn the numbers that `log_epoch` gets into those of a framework that logs epochs too."""
+    _renumberings[os.environ.get(METRICS_VARIABLE)] = renumber
+
+
+def record_epoch(
+    metrics: Mapping[str, Any], epoch: int | None, renumber: Callable[[int], int] | None = None
+) -> None:
+    """Do what `log_epoch` does. The epoch's number stays as it is, unless there is a `renumber`."""
     recorder = _recorder()
     if not (recorder.takes_steps if recorder else _appends_lines()):
         return
@@ -122,13 +129,16 @@ def log_epoch(metrics: Mapping[str, Any], *, epoch: int | None = None) -> None:
     if "epoch" in checked:
         named = checked.pop("epoch")
         epoch = as_whole(named) if epoch is None else epoch
+    epoch = checked_epoch(epoch)
+    if renumber and epoch is not None:
+        epoch = renumber(epoch)
     if recorder:
-        recorder.add_epoch(checked, checked_epoch(epoch))
+        recorder.add_epoch(checked, epoch, is_from_this_process=True)
         recorder.flush()
         if pruner := _pruner():
             pruner.after_epoch()
     else:
-        _append_line({"epoch": checked_epoch(epoch)}, checked)
+        _append_line({"epoch": epoch}, checked)
 
 
 def _log_media(

@@ -7,7 +7,6 @@ import logging
 import math
 import os
 import signal
-import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -21,6 +20,7 @@ from ..errors import RecordError
 from ..experiment.attempt import KILL_AFTER_SECONDS, Attempt
 from ..util import records
 from .context import Run, current_run
+from .process_rank import process_rank
 from .signals import StopFlag, Stopped
 
 logger = logging.getLogger(__name__)
@@ -45,15 +45,6 @@ def seconds_to_stop(attempt: Attempt, flag: StopFlag) -> float:
     return 0.75 * Resources(signal_delay_s=delay).warning_seconds(limit)
 
 
-def _rank_and_ranks() -> tuple[int, int]:
-    distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
-        return distributed.get_rank(), distributed.get_world_size()
-    if "RANK" in os.environ:
-        return int(os.environ["RANK"]), int(os.environ.get("WORLD_SIZE", 1))
-    return int(os.environ.get("NODE_RANK", 0)), int(os.environ.get("NNODES", 1))
-
-
 class _Vote:
     """Has all ranks stop at the same call, and costs nothing until one of them is told to stop.
 
@@ -65,7 +56,7 @@ class _Vote:
         self._folder = folder
         self._flag = flag
         self._run = run
-        self._rank, self._ranks = _rank_and_ranks()
+        self._rank, self._ranks = process_rank()
         self._lock = threading.Lock()
         self._calls = 0
         self._own_vote: int | None = None

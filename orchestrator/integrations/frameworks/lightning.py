@@ -11,9 +11,10 @@ from typing import Any
 from ...errors import UsageError
 from ...text import count, say
 from ...worker import patches
+from ...worker.process_rank import launched_ranks
 from .lightning_fit import Fit
 from .metric_log import TEST, TRAIN, VALID, by_stage
-from .training import command_nodes, launched_ranks, record_separate_evaluation, running_attempt
+from .training import command_nodes, record_separate_evaluation, running_attempt
 
 _OLDEST = (2, 2)
 _RANK_ADVICE = (

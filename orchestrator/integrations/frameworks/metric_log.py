@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...worker.loggable import MAX_METRICS, MAX_NAME_CHARS, as_number
-from ...worker.recording import log_epoch, log_step
+from ...worker.recording import log_step, record_epoch
 
 TRAIN, VALID, TEST, FINAL = "train", "valid", "test", "final"
 _STAGES = {
@@ -103,7 +103,7 @@ class MetricLog:
             self.epoch_row.setdefault(TRAIN, {}).setdefault("loss", mean)
         self.epochs += 1
         self.was_validated = VALID in self.epoch_row
-        log_epoch(self.epoch_row, epoch=self.epochs)
+        record_epoch(self.epoch_row, self.epochs)
         self.epoch_row, self.loss_sum, self.loss_count = {}, 0.0, 0
 
     def add_separate_evaluation(self, stages: Stages) -> None:
@@ -113,4 +113,24 @@ class MetricLog:
             return
         if self.was_validated:  # This may be of other weights, such as the best epoch's.
             stages = {FINAL if stage == VALID else stage: stages[stage] for stage in stages}
-        log_epoch(stages, epoch=self.epochs)
+        record_epoch(stages, self.epochs)
+
+
+class UserEpochs:
+    """Finds the rows for the user's own calls of `log_epoch`, which may count from any number."""
+
+    def __init__(self, log: MetricLog) -> None:
+        self.running: int | None = log.epochs + 1
+        """The row of the epoch that the last step was in. None once the training is over."""
+        self._log = log
+        self._first_row = log.epochs + 1
+        self._offset: int | None = None
+
+    def row_of(self, number: int) -> int:
+        """Return the row for a number. The first call in an epoch is taken to be about that one."""
+        if self._offset is None:
+            if self.running is not None and self.running > self._log.epochs:
+                self._offset = self.running - number
+            else:
+                self._offset = self._first_row if number == 0 else 0
+        return max(0, number + self._offset)

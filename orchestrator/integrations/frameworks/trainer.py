@@ -19,13 +19,13 @@ import torch
 from ...errors import UsageError
 from ...text import say
 from ...worker import patches
+from ...worker.process_rank import launched_ranks
 from .folders import own_folder
 from .metric_log import TEST, TRAIN, VALID, Stages, by_stage
 from .random_state import RandomState, get_random_state, set_random_state
 from .training import (
     Training,
     command_nodes,
-    launched_ranks,
     record_separate_evaluation,
     running_attempt,
 )

@@ -18,10 +18,12 @@ import torch.distributed as dist
 from ...errors import UsageError
 from ...experiment.attempt import Attempt
 from ...text import say
+from ...worker.process_rank import process_rank
+from ...worker.recording import renumber_epochs
 from ...worker.stopping import Stopper, current_stopper
 from . import folders
 from .folders import BegunTrainings, ResumePoint
-from .metric_log import MetricLog, Stages
+from .metric_log import MetricLog, Stages, UserEpochs
 
 logger = logging.getLogger(__name__)
 
@@ -29,11 +31,6 @@ SAVE_MINUTES = "ORCH_SAVE_MINUTES"
 DEFAULT_SAVE_MINUTES = 10
 LONG_EVALUATION_SECONDS = 3
 """A stop waits for an evaluation that is shorter than this. A longer one has a save before it."""
-
-
-def launched_ranks() -> int:
-    """How many ranks orch, or a launcher such as torchrun, has started."""
-    return int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
 
 
 def command_nodes() -> int:
@@ -89,7 +86,7 @@ class Training:
         if self._stopper.has_stopped:
             self._stopper.stop()
         self.ranks = ranks
-        self.rank = dist.get_rank() if ranks > 1 else 0
+        self.rank = process_rank().rank if ranks > 1 else 0
         self._device = device
         self._write = write
         self._save_seconds = _save_seconds()
@@ -104,6 +101,10 @@ class Training:
         self.saved: ResumePoint | None = newest[1] if newest else None
         self.metrics = MetricLog()
         """Only rank 0 may use it."""
+        if self.rank == 0:
+            self.metrics = MetricLog(**(self.saved or BegunTrainings.read(self.attempt)).metric_log)
+        self._user_epochs = UserEpochs(self.metrics)
+        renumber_epochs(self._user_epochs.row_of)
         self._hold = ExitStack()
         self._saves = 0
         self._saved_step = self.saved.step if self.saved else None
@@ -133,12 +134,8 @@ class Training:
         if self.rank:
             return
         if self.saved is None:
-            earlier = MetricLog(**BegunTrainings.read(self.attempt).metric_log)
-            steps_before = max(0, earlier.step - step)
-            self.metrics = dataclasses.replace(earlier, steps_before=steps_before)
-            return
-        self.metrics = MetricLog(**self.saved.metric_log)
-        if self.is_finished:
+            self.metrics.steps_before = max(0, self.metrics.step - step)
+        elif self.is_finished:
             say(f"An earlier attempt has finished this training, at step {step}.")
         else:
             say(f"Resuming at step {step}.")
@@ -159,6 +156,7 @@ class Training:
 
     def after_step(self, step: int, will_evaluate: bool) -> None:
         """Save if that is due, and stop if any rank was told to."""
+        self._user_epochs.running = self.metrics.epochs + 1
         is_due = time.monotonic() - self._saved_at >= self._save_seconds
         is_long_wait = will_evaluate and self._evaluation_seconds > LONG_EVALUATION_SECONDS
         stops, saves = self._on_any_rank(self._stopper.flag.requested, is_due or is_long_wait)
@@ -181,6 +179,7 @@ class Training:
 
     def finish(self, step: int) -> None:
         """Save the result, so that a stop in the code that follows doesn't cost the training."""
+        self._user_epochs.running = None
         if not self.is_finished:
             self._save(step, is_finished=True)
         if self.rank == 0:

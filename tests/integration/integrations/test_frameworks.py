@@ -111,6 +111,7 @@ def test_stops_in_and_after_training_change_nothing(lab):
     if lab.module == "lit":  # Only the suffixes that Lightning has added are taken off.
         assert curves(status).keys() == {"loss", "valid.loss", "samples_per_step"}
         assert status.history[0]["train"].keys() == {"loss", "size"}
+        assert [epoch["own"]["epoch_from_0"] for epoch in status.history] == [0, 1, 2]
     assert [step for step, _ in curves(status)["valid.loss"]] == [4, 8, 12]
     assert "loss" in status.history[-1]["test" if lab.module == "lit" else "final"]
     assert all(has_saved_since(attempt) for attempt in status.attempts[:1])

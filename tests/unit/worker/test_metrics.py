@@ -6,6 +6,7 @@ import os
 import struct
 import subprocess
 import sys
+import time
 from contextlib import ExitStack, contextmanager
 from decimal import Decimal
 from pathlib import Path
@@ -29,10 +30,13 @@ from orchestrator.experiment.entries import MainEntry
 from orchestrator.experiment.results import returned_value
 from orchestrator.experiment.retries import has_saved_since
 from orchestrator.experiment.steps import StepReader, newest_steps, read_steps
+from orchestrator.integrations.frameworks.metric_log import MetricLog, UserEpochs
 from orchestrator.trackers.source import RunSource
-from orchestrator.worker import event_files, follower
+from orchestrator.worker import event_files, follower, resume_watch
 from orchestrator.worker.context import Run, entered
+from orchestrator.worker.process_rank import process_rank
 from orchestrator.worker.recorder import Recorder
+from orchestrator.worker.recording import renumber_epochs
 
 
 @pytest.fixture
@@ -144,6 +148,66 @@ def test_epochs_without_numbers_are_dropped_only_on_evidence(attempt, ends, own,
     assert losses(run.xp) == expected
     if len(expected) < 3 + len(own):
         assert len(json.loads((run.attempt.folder / "history.before.json").read_text())) == 3
+
+
+@pytest.mark.parametrize(
+    ("look", "expected"),
+    [
+        (lambda saved: saved.with_name("notes.txt").write_text("only written"), [9.1]),
+        (lambda saved: Path(__file__).read_text(), [9.1]),
+        (Path.read_text, [9, 8, 9.1]),
+        (Path.exists, [9, 8, 9.1]),
+        (lambda saved: os.listdir(saved.parent), [9, 8, 9.1]),
+        (lambda saved: subprocess.run(["cat", saved], check=True), [9, 8, 9.1]),
+    ],
+    ids=["write", "old file", "read", "exists", "list", "program"],
+)
+def test_code_that_looks_at_nothing_saved_has_started_over(
+    attempt, tmp_path, monkeypatch, look, expected
+):
+    monkeypatch.setattr(resume_watch, "_READ_UNSEEN", ())  # Other tests import them.
+    saved, os_stat = tmp_path / "last.pt", os.stat
+    with attempt():
+        for loss in (9, 8):
+            log_epoch(valid(loss))
+        saved.write_text("outside the XP's folder")
+        for path in (saved, tmp_path):  # A file's clock is coarser than a test is long.
+            os.utime(path, (time.time() + 1,) * 2)
+    with attempt() as run:
+        run.recorder.watch_for_resume()
+        look(saved)
+        log_epoch(valid(9.1))
+        assert os.stat is os_stat
+    assert losses(run.xp) == expected
+
+
+@pytest.mark.parametrize("first_number", [0, 1])
+def test_own_epochs_go_to_the_rows_of_a_frameworks_in_each_training(attempt, first_number):
+    with attempt() as run:
+        log = MetricLog()
+        for _training in range(2):
+            own = UserEpochs(log)
+            renumber_epochs(own.row_of)
+            for epoch in range(2):
+                log_epoch({"own": {"row": log.epochs + 1}}, epoch=epoch + first_number)
+                log.end_epoch(valid(log.epochs + 1))
+    assert run.xp.history() == [{"own": {"row": row}} | valid(row) for row in (1, 2, 3, 4)]
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ("", (0, 1)),
+        ("RANK=3 WORLD_SIZE=4 LOCAL_RANK=1 NODE_RANK=1 NNODES=2 PMI_RANK=1 PMI_SIZE=2", (3, 4)),
+        ("WORLD_SIZE=4 LOCAL_RANK=1 NODE_RANK=1 NNODES=2 NPROC_PER_NODE=2", (3, 4)),
+        ("RANK=0 WORLD_SIZE=1 LOCAL_RANK=-1 OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=2", (1, 2)),
+        ("NODE_RANK=1 NNODES=2", (1, 2)),
+    ],
+    ids=["alone", "torchrun", "lightning", "mpirun", "a copy for each node"],
+)
+def test_a_process_finds_its_rank_under_any_launcher(variables, expected):
+    with mock.patch.dict(os.environ, [word.split("=") for word in variables.split()], clear=True):
+        assert process_rank() == expected
 
 
 def test_epochs_that_may_be_done_again_are_no_progress(attempt):
