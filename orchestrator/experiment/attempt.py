@@ -110,8 +110,6 @@ class AttemptSpec:
     """As `Composed.hydra_settings`."""
     grid: str | None = None
     """The name of the record of the grid that submitted it, if one did."""
-    grid: str | None = None
-    """The name of the record of the grid that has submitted it."""
 
     @property
     def code(self) -> str | None:
