@@ -161,7 +161,7 @@ class Launcher:
         """Return a launcher whose XPs run a script with `@hydra.main`, on that script's config.
 
         Args:
-            path: The script, relative to the project.
+            path: The script, relative to the project. `--config-name NAME` may follow it.
         """
         return copy.copy(self).script_(path)
 

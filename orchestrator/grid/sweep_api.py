@@ -46,6 +46,7 @@ def sweep(
     *,
     command: str | Sequence[str] | None = None,
     config: ConfigName = None,
+    config_name: str | None = None,
     name: str | None = None,
     save: bool = False,
     project: ProjectLike = None,
@@ -59,6 +60,7 @@ def sweep(
         command: A command to run in place of the project's code, as text or as words. Each
             `{key}` in it is filled with that key's value.
         config: A config's name, or a YAML file.
+        config_name: For a Hydra app, the primary config, as Hydra's `--config-name` takes it.
         name: The grid's name. By default it is derived from the sweep.
         save: Write the sweep as the grid file of that name, even in a dry run.
         project: The project, or a folder in it. By default, that of the current folder.
@@ -81,7 +83,7 @@ def sweep(
     project = find_project(project)
     if name is not None:
         check_name(name)
-    parsed = _parse(project, base, as_words(arguments), command, config)
+    parsed = _parse(project, base, as_words(arguments), command, config, config_name)
     parsed.slurm = dict(options.slurm or {})
     explorer = Explorer(parsed.declare)
     xps = declare_xps(project, explorer, None, options)
@@ -134,9 +136,10 @@ def _parse(
     words: list[str],
     command: str | Sequence[str] | None,
     config: ConfigName,
+    config_name: str | None,
 ) -> Sweep:
     """Return the sweep that a command line stands for. Its files are relative to `base`."""
-    if not (words or command or config):
+    if not (words or command or config or config_name):
         raise UsageError("There is nothing to sweep. Give values, as in `orch sweep seed=1,2,3`.")
     words = dashed_overrides(words)
     if words and _PYTHON.fullmatch(os.path.basename(words[0])) and is_bare(words[0]):
@@ -155,6 +158,8 @@ def _parse(
     else:
         parsed = Sweep(command=_template(command))
         _refuse_paths_from_elsewhere(project, base, parsed.command or "")
+    if config_name is not None:
+        parsed.script = _with_config_name(owner_of(project, parsed), config_name)
 
     owner = owner_of(project, parsed)
     composer = owner.composer()
@@ -165,6 +170,29 @@ def _parse(
     if owner.takes_flags and owner.write_overrides:
         parsed.axes = [as_flags(axis, owner.write_overrides) for axis in parsed.axes]
     return parsed
+
+
+def _with_config_name(owner: Project, config_name: str) -> str:
+    """Return how `Launcher.script` names a Hydra app on another primary config."""
+    program = Program.of_main(owner.main)
+    if not config_name:
+        raise UsageError("--config-name has no value. Write the name of a config file after it.")
+    if program is None or program.key != SCRIPT:
+        raise UsageError(
+            f"--config-name {shorten(config_name)} is for a @hydra.main script, and this sweep "
+            "runs none. Name the script, or for a command put the flag after `--`. "
+            "`--config FILE` takes overrides from a file."
+        )
+    return f"{program.text} --config-name {config_name}"
+
+
+def other_config_folder(flag: str) -> UsageError:
+    """Return the error for Hydra's `--config-path` or `--config-dir`."""
+    return UsageError(
+        f"orch takes a script's config folder from its @hydra.main, and has no {flag}. Choose a "
+        "file in that folder with --config-name, or sweep the script as a command: "
+        f"orch sweep lr=1,2 -- python train.py {flag} FOLDER lr={{lr}}"
+    )
 
 
 def _code_named(project: Project, base: Path, names: list[str], config: ConfigName) -> Sweep:

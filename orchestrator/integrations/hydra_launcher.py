@@ -26,7 +26,7 @@ from ..experiment.state import State
 from ..grid.api import DeclaredGrid, Outcome, declare_xps, reconcile_grid
 from ..grid.explorer import Explorer
 from ..grid.options import GridOptions
-from ..grid.sweep_api import owner_of, path_from_root, store_sweep
+from ..grid.sweep_api import other_config_folder, owner_of, path_from_root, store_sweep
 from ..grid.sweep_names import check_name, derived_name, require_free
 from ..grid.sweep_record import Sweep, record_path
 from ..grid.sweep_syntax import steers_multirun, stored_form
@@ -80,9 +80,9 @@ class GridLauncher(Launcher):
     def setup(self, *, hydra_context: HydraContext, task_function: Any, config: DictConfig) -> None:
         self._hydra, self._config = hydra_context, config
         with _ending_as_orch_does():
-            _refuse_other_configs()
             self._project = find_project()
             self._script = _script_of(self._project, inspect.unwrap(task_function))
+            self._script += _config_name_flag()
             self._name = str(self._settings.pop("name", None) or self._default_name())
             check_name(self._name)
             keywords = {key: value for key, value in self._settings.items() if key in _OPTIONS}
@@ -212,14 +212,10 @@ def _script_of(project: Project, function: Any) -> str:
     return path if function.__module__ == "__main__" else f"{path}:{function.__name__}"
 
 
-def _refuse_other_configs() -> None:
-    """The jobs would compose the config that the script names, whatever these flags say."""
+def _config_name_flag() -> str:
+    """Return the command's `--config-name` as it follows a script's path, or "" if it has none."""
     flags, _ = get_args_parser().parse_known_args()
-    for name in ("config_name", "config_path", "config_dir"):
-        if getattr(flags, name):
-            flag = f"--{name.replace('_', '-')}"
-            raise UsageError(
-                f"orch takes a script's config from its @hydra.main, and has no {flag}. To pass "
-                "that flag, sweep the script as a command: "
-                "orch sweep lr=1,2 -- python train.py -cn other lr={lr}"
-            )
+    for name in ("config_path", "config_dir"):
+        if getattr(flags, name):  # The jobs would look where the script says all the same.
+            raise other_config_folder(f"--{name.replace('_', '-')}")
+    return f" --config-name {flags.config_name}" if flags.config_name else ""

@@ -17,7 +17,7 @@ from ..shells import known
 
 _PLACEHOLDER = re.compile(r"(?<!\$)\{[\w.]+\}")
 _QUOTED_VALUE = re.compile(r"""[^-=][^=]*=.*["']""")
-_CONFIG_FLAGS = ("-cn", "--config-name", "-cp", "--config-path", "-cd", "--config-dir")
+_CONFIG_FOLDER_FLAGS = ("-cp", "--config-path", "-cd", "--config-dir")
 
 
 class SweepParser(TyperCommand):
@@ -31,13 +31,11 @@ class SweepParser(TyperCommand):
             args, ctx.meta["command"] = args[:split], args[split + 1 :]
         else:
             _refuse_placeholders(args)
-        for word in args:
-            if word.partition("=")[0] in _CONFIG_FLAGS:  # `-cn` would pass for `--comment n`.
-                raise UsageError(
-                    f"orch takes a script's config from its @hydra.main, and has no {word}. To "
-                    "pass that flag, sweep the script as a command: "
-                    "orch sweep lr=1,2 -- python train.py -cn other lr={lr}"
-                )
+        for flag in (word.partition("=")[0] for word in args):
+            if flag in _CONFIG_FOLDER_FLAGS:  # `-cp` would pass for `--comment p`.
+                from ...grid.sweep_api import other_config_folder
+
+                raise other_config_folder(flag)
         return super().parse_args(ctx, args)
 
 
@@ -76,6 +74,10 @@ def sweep(
         bool, Option("--save", help="Write the sweep as a grid file, even in a dry run.")
     ] = False,
     config: options.Config = None,
+    config_name: Annotated[
+        str | None,
+        Option("--config-name", "-cn", metavar="NAME", help="A Hydra app's primary config."),
+    ] = None,
     multirun: Annotated[bool, Option("--multirun", "-m", hidden=True)] = False,  # Hydra's habit.
     flags: GridFlags,
 ) -> None:
@@ -96,6 +98,12 @@ def sweep(
     words = as_overrides(context, arguments, project)
     template = context.meta.get("command")
     run = partial(
-        sweep_api.sweep, words, command=template, config=config, name=name, project=project
+        sweep_api.sweep,
+        words,
+        command=template,
+        config=config,
+        config_name=config_name,
+        name=name,
+        project=project,
     )
     run_and_show(run, flags, save=save)

@@ -4,7 +4,7 @@ from ...experiment.entries import ProgramEntry
 
 
 class ScriptEntry(ProgramEntry):
-    """A Hydra app. Its program is the script's path, with `:FUNCTION` if that has to be said."""
+    """A Hydra app. Its program is its path, with `:FUNCTION` and `--config-name` if need be."""
 
     runner = "orchestrator.integrations.hydra_app.runner:ScriptRunner"
     project = "orchestrator.integrations.hydra_app.project:ScriptProject"

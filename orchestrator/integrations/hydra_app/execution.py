@@ -162,7 +162,7 @@ def run_script(stack: ExitStack, script: Script, overrides: list[str], handler: 
     patches.replace(stack, ConfigStore.instance(), "repo", configs)
     os.environ.update(earlier.variables)
     allow_registering_resolvers_again(stack)
-    patches.replace(stack, sys, "argv", [str(script.file), *overrides])
+    patches.replace(stack, sys, "argv", [str(script.file), *script.flags, *overrides])
     _intercept(stack, script, handler)
     _execute(stack, script)
 

@@ -13,6 +13,7 @@ from ...errors import UsageError, did_you_mean
 from ...text import some
 
 MAX_BYTES = 1 << 20
+_CONFIG_NAME_FLAG = re.compile(r" +(?:--config-name|-cn)(?:=| +)")
 _PARAMETERS = ("config_path", "config_name", "version_base")
 _AFFECTS_COMPOSING = re.compile(
     rb"ConfigStore|hydra_zen|SearchPathPlugin|register_(new_)?resolver"
@@ -38,25 +39,43 @@ class Script:
         file: The file.
         root: The project's folder.
         function: The function to start, if the user has named one.
+        config_name: The config to take in place of the decorator's, if the user has named one.
     """
 
-    def __init__(self, file: Path, root: Path, function: str | None = None) -> None:
+    def __init__(
+        self, file: Path, root: Path, function: str | None = None, config_name: str | None = None
+    ) -> None:
         self.file, self.root, self.function = file, root, function
+        self.config_name = config_name
 
     @classmethod
     def named(cls, root: Path, text: str) -> "Script":
-        """The script that PATH or PATH:FUNCTION names."""
+        """The script that PATH or PATH:FUNCTION names. `--config-name NAME` may follow."""
+        text, *config_names = _CONFIG_NAME_FLAG.split(text)
+        config_name = config_names[-1].removesuffix(".yaml") if config_names else None
         path, _, function = text.rpartition(":")
         if not (path and function.isidentifier()):
             path, function = text, ""
-        return cls(Path(os.path.normpath(root / path)), root, function or None)
+        return cls(Path(os.path.normpath(root / path)), root, function or None, config_name)
 
     def __str__(self) -> str:
         return os.path.relpath(self.file, self.root)
 
     @property
     def name(self) -> str:
-        """The shortest text for `named`: without the function, if that is the one that runs."""
+        """The shortest text for `named`: without a function or a config that is the usual one."""
+        usual = str((self._written_arguments or {}).get("config_name")) if self.config_name else ""
+        if self.config_name in (None, usual.removesuffix(".yaml")):
+            return self._path_and_function
+        return f"{self._path_and_function} --config-name {self.config_name}"
+
+    @property
+    def flags(self) -> list[str]:
+        """What Hydra's command line gets, before the overrides."""
+        return [f"--config-name={self.config_name}"] if self.config_name else []
+
+    @property
+    def _path_and_function(self) -> str:
         with suppress(UsageError):
             if self.function and self.to_call == Script(self.file, self.root).to_call:
                 return str(self)
@@ -219,9 +238,16 @@ class Script:
                 return True
         return False
 
-    @cached_property
+    @property
     def arguments(self) -> dict[str, Any] | None:
-        """The decorator's arguments. None if only running the script can tell."""
+        """The decorator's arguments, as they count. None if only running the script can tell."""
+        written = self._written_arguments
+        if written and self.config_name:
+            return written | {"config_name": self.config_name}
+        return written
+
+    @cached_property
+    def _written_arguments(self) -> dict[str, Any] | None:
         with suppress(UsageError, ValueError, TypeError):
             named = self._own_apps.get(self.to_call or "")
             [call] = [named] if named else self._decorators

@@ -8,12 +8,13 @@ import sys
 from dataclasses import fields
 
 import pytest
-from in_process import orch
+from in_process import orch, refusal
 from support import wait_for
 
 import orchestrator
 from hydra_plugins import orch_launcher
 from orchestrator.config.resources import Resources
+from orchestrator.experiment.results import returned_value
 
 APP = """
     import os
@@ -125,10 +126,20 @@ def test_ctrl_c_leaves_the_job_running_and_it_launches_nothing_itself(app):
     wait_for(lambda: app.states() == ["completed", "completed"])
 
 
-def test_another_config_is_refused_and_not_ignored(app):
-    app.write("conf/other.yaml", CONFIG)
-    assert "has no --config-name" in multirun("x=1,2", "-cn", "other", status=2).stderr
-    assert not app.statuses()
+def test_another_primary_config_gives_other_xps_by_either_command(app):
+    app.write("conf/other.yaml", CONFIG.replace("${x}", "100"))
+    assert "has no --config-path" in multirun("x=1,2", "-cp", "conf", status=2).stderr
+    multirun("x=1", "-cn", "other")
+    [other] = app.statuses()
+    assert returned_value(other.folder) == 200
+
+    def sigs(*flags):
+        rows = orch("sweep", "train.py", "x=1", *flags, "--dry-run", "--json")
+        return [row["sig"] for row in json.loads(rows.stdout)]
+
+    assert sigs("-cn", "other") == sigs("--config-name=other.yaml") == [other.sig]
+    assert sigs("--config-name", "config") == sigs() != [other.sig]
+    assert "is for a @hydra.main script" in refusal(app, "sweep", "-cn", "other", "--", "true")
 
 
 def test_it_takes_every_slurm_setting():
