@@ -205,9 +205,10 @@ def stamp_of(folder: Path) -> SpecStamp | None:
 
 def is_current(stamp: SpecStamp, folder: Path | str) -> bool:
     """Whether the spec in an attempt's folder is still the one that a stamp was taken of."""
-    with suppress(OSError):
+    try:
         return zlib.crc32(records.read_bytes(f"{folder}/{files.SPEC}")) == stamp["crc32"]
-    return False
+    except OSError:
+        return False
 
 
 @dataclass

@@ -6,6 +6,7 @@ import time
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import ClassVar
 
@@ -61,11 +62,15 @@ class Store:
     def of(cls, xp: XP) -> "Store":
         return cls(xp.folder.parent.parent)
 
+    @cached_property
+    def _xps(self) -> Path:
+        return self.folder / "xps"
+
     def xp(self, sig: str) -> XP:
-        return XP(self.folder.joinpath("xps", sig))
+        return XP(self._xps / sig)
 
     def sigs(self) -> list[str]:
-        return _sigs_in(self.folder / "xps")
+        return _sigs_in(self._xps)
 
     def locate(self, digest: str, taken: dict[str, str] | None = None) -> XP:
         """Return the XP for a config's hash, existing or not.

@@ -24,6 +24,8 @@ FORMAT = 1
 
 T = TypeVar("T")
 TypeCheck = Callable[[Any], bool]
+_FieldChecks = list[tuple[str, tuple[type, ...], TypeCheck]]
+"""Each field's name, the classes that spare most values a call, and the test for the others."""
 FileMaker = Callable[[Path], None]
 """Makes an empty file, with other permissions than the usual ones."""
 
@@ -196,17 +198,28 @@ def read_json(path: Path | str, trust_cache: bool = False) -> Any:
 
     With `trust_cache`, a missing file gets no second look. `experiment.files` decides for which.
     """
-    # Another host may have replaced the file: in the middle of the reading, or by a longer one.
-    with suppress(RecordError):
+    try:
         value = _read_json_once(path)
         if value is not None or trust_cache:
             return value
+    except RecordError:
+        pass  # Another host may have replaced it: in the middle of the reading, or by a longer one.
     look_again(path)
     return _read_json_once(path)
 
 
-def _either(first: TypeCheck, second: TypeCheck) -> TypeCheck:
-    return lambda value: first(value) or second(value)
+def _plain_classes(hint: Any) -> tuple[type, ...]:
+    """Return the classes of which any JSON value has this type, whatever it holds."""
+    origin, arguments = get_origin(hint), get_args(hint)
+    if origin in (Union, UnionType):
+        return sum(map(_plain_classes, arguments), ())
+    if origin is dict and arguments[1] is Any:
+        return (dict,)
+    if origin in (list, dict) or is_typeddict(hint):
+        return ()
+    if isinstance(hint, type) and issubclass(hint, str):  # Enums too, which are stored as text.
+        return (str,)
+    return {int: (int,), float: (int, float), NoneType: (NoneType,)}.get(hint, (object,))
 
 
 def _type_check(hint: Any) -> TypeCheck:
@@ -214,28 +227,34 @@ def _type_check(hint: Any) -> TypeCheck:
     origin, arguments = get_origin(hint), get_args(hint)
     if origin in (Union, UnionType):
         return functools.reduce(_either, map(_type_check, arguments))
+    if classes := _plain_classes(hint):
+        return lambda value: isinstance(value, classes)
     if origin is list:
         fits = _type_check(arguments[0])
         return lambda value: isinstance(value, list) and all(map(fits, value))
-    if origin is dict and arguments[1] is Any:
-        return lambda value: isinstance(value, dict)
     if origin is dict:
         fits = _type_check(arguments[1])
         return lambda value: isinstance(value, dict) and all(map(fits, value.values()))
-    if is_typeddict(hint):
-        checks = _field_checks(hint).items()
-        return lambda value: (
-            isinstance(value, dict) and all(fits(value.get(name)) for name, fits in checks)
-        )
-    if isinstance(hint, type) and issubclass(hint, str):  # Enums too, which are stored as text.
-        return lambda value: isinstance(value, str)
-    classes = {int: int, float: (int, float), NoneType: NoneType}.get(hint, object)
-    return lambda value: isinstance(value, classes)  # type: ignore[arg-type]
+    return functools.partial(_has_fields, _field_checks(hint))
+
+
+def _either(first: TypeCheck, second: TypeCheck) -> TypeCheck:
+    return lambda value: first(value) or second(value)
+
+
+def _has_fields(checks: _FieldChecks, value: Any) -> bool:
+    if not isinstance(value, dict):
+        return False
+    for name, classes, fits in checks:
+        if not (isinstance(value.get(name), classes) or fits(value.get(name))):
+            return False
+    return True
 
 
 @functools.cache
-def _field_checks(kind: type) -> dict[str, TypeCheck]:
-    return {name: _type_check(hint) for name, hint in get_type_hints(kind).items()}
+def _field_checks(kind: type) -> _FieldChecks:
+    hints = get_type_hints(kind).items()
+    return [(name, _plain_classes(hint), _type_check(hint)) for name, hint in hints]
 
 
 def read(path: Path | str, kind: type[T], trust_cache: bool = False) -> T | None:
@@ -254,10 +273,10 @@ def read(path: Path | str, kind: type[T], trust_cache: bool = False) -> T | None
         raise RecordError(f"{path} can't be read: it is not a record of orch")
     check_format(path, data["format"], getattr(kind, "FORMAT", FORMAT))
     values = {}
-    for name, fits in _field_checks(kind).items():  # type: ignore[arg-type]
+    for name, classes, fits in _field_checks(kind):  # type: ignore[arg-type]
         if name in data:
-            values[name] = data[name]
-            if not fits(data[name]):
+            value = values[name] = data[name]
+            if not (isinstance(value, classes) or fits(value)):
                 raise RecordError(f"{path} can't be read: its {name!r} has the wrong type")
     try:
         return kind(**values)
