@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from ..errors import UsageError
-from ..experiment.config import Config, resolved, to_dictconfig, to_yaml
+from ..experiment.config import Config, resolved, to_dictconfig
 from ..experiment.entries import without_attempt_keys
 from ..experiment.store import SIGNATURE_DIGITS
 from ..experiment.xp import XP
@@ -139,9 +139,8 @@ class Composed:
     def drift_of(self, xp: XP) -> Drift:
         """How the XP's frozen config differs from this one, in keys that no override changes."""
         frozen = self.frozen
-        with suppress(OSError, ValueError):
-            if xp.config_path.read_bytes() == to_yaml(frozen).encode():
-                return {}
+        if xp.is_frozen_as(frozen):
+            return {}
         changed = {key for key, _ in self.delta}
         drift = find_drift(xp.frozen_config() or {}, frozen)
         return {key: change for key, change in drift.items() if key not in changed}

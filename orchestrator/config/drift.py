@@ -42,6 +42,8 @@ def with_frozen(current: dict[Any, Any], frozen: dict[Any, Any]) -> dict[Any, An
     merged = dict(current)
     for key, old in frozen.items():
         new = merged.get(key)
+        if key in merged and new is old:
+            continue
         merged[key] = old
         # The arguments of another class are no additions: they would be mixed into this one's.
         if isinstance(old, dict) and isinstance(new, dict) and _is_same_class(old, new):

@@ -15,7 +15,6 @@ IDENTITY = "xp.json"
 CONFIG = "config.yaml"
 CONFIG_BESIDE_DORA = "orch.yaml"
 """A Dora project works inside its XP's folder, and may well write a config.yaml of its own."""
-CONFIG_SIDECAR = ".orch-config.jsonl"
 HISTORY = "history.json"
 HISTORY_SIDECAR = ".orch-summary.jsonl"
 XP_RESULT = ".orch-result.json"
@@ -68,7 +67,7 @@ DORA_JOB = "job.json"
 DORA_JOB_PICKLE = "job.pkl"
 
 BOOKKEEPING = frozenset(
-    {IDENTITY, CONFIG, CONFIG_BESIDE_DORA, CONFIG_SIDECAR, HISTORY_SIDECAR, ARGV}
+    {IDENTITY, CONFIG, CONFIG_BESIDE_DORA, HISTORY_SIDECAR, ARGV}
     | {DRIFT, INPUTS, KEPT, COMMITTED, NUMBERING, ANSWERS, ANNOTATIONS, ATTEMPTS}
 )
 """What orch keeps about any XP. Everything else in its folder is a result, or the user's own."""

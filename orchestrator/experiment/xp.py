@@ -118,33 +118,34 @@ class XP:
 
     def create(self, identity: Identity, frozen: dict[Any, Any]) -> bool:
         """Make the folder if it is new. False if another config with this signature has it."""
-        stored = self._own_identity()
+        stored, is_new = self._own_identity(), False
         if stored is None:
-            (self.folder / files.ATTEMPTS).mkdir(parents=True, exist_ok=True)
+            for folder in (self.folder, self.folder / files.ATTEMPTS):
+                folder.mkdir(parents=True, exist_ok=True)
             if identity.config_file != files.CONFIG and (self.folder / files.ARGV).exists():
                 # First, or a launcher that is killed here would give Dora's result new defaults.
-                self._write_config(identity.config_file, frozen)
-            records.create(self.identity_path, identity)
+                self._write_config(identity, frozen)
+            is_new = records.create(self.identity_path, identity)
             stored = self._own_identity()
         if stored is None or not identity.digest.startswith(stored.digest):
             return False
         self.identity = stored
-        if not self.config_path.exists():
+        if is_new or not self.config_path.exists():
             write_argv(self.folder, stored.overrides)
-            self._write_config(stored.config_file, frozen)
+            self._write_config(stored, frozen)
         return True
 
     # The config. Its module is imported late, since shell completion has no use for PyYAML.
 
-    def _config_file(self) -> str:
+    def _current_identity(self) -> Identity:
         identity = vars(self).get("identity")
         if identity is None or not identity.digest:  # orch may have adopted Dora's XP since.
             identity = self.stored_identity()
-        return identity.config_file if identity else files.CONFIG
+        return identity or Identity("", [], [])
 
     @property
     def config_path(self) -> Path:
-        return self.folder / self._config_file()
+        return self.folder / self._current_identity().config_file
 
     def frozen_config(self) -> dict[Any, Any] | None:
         """Return the keys that the signature covers, with the values that the XP trains with.
@@ -153,7 +154,13 @@ class XP:
         """
         from .frozen_config import read_config
 
-        return read_config(self.folder, self._config_file())
+        return read_config(self.folder, self._current_identity().config_file)
+
+    def is_frozen_as(self, frozen: dict[Any, Any]) -> bool:
+        """Whether the frozen config is this one to the letter. That takes no parsing."""
+        from .frozen_config import holds_config
+
+        return holds_config(self.config_path, frozen)
 
     def flat_config(self, identity: Identity) -> "FlatConfig":
         """Return the frozen config by dotted key, in the form for queries over many XPs."""
@@ -163,12 +170,18 @@ class XP:
 
     def freeze(self, frozen: dict[Any, Any]) -> None:
         """Replace the frozen config."""
-        self._write_config(self._config_file(), frozen, replace=True)
+        self._write_config(self._current_identity(), frozen, replace=True)
 
-    def _write_config(self, name: str, frozen: dict[Any, Any], replace: bool = False) -> None:
+    def _write_config(
+        self, identity: Identity, frozen: dict[Any, Any], replace: bool = False
+    ) -> None:
+        from .config import leaves
         from .frozen_config import write_config
 
-        write_config(self.folder, name, frozen, replace)
+        # The delta lacks a key that an override leaves at its default, as one value of a sweep may.
+        overridden = dict([*delta_of(identity.overrides), *identity.delta])
+        own_keys = [key for key, _ in leaves(overridden)]
+        write_config(self.folder / identity.config_file, frozen, own_keys, replace)
 
     def overrides(self) -> list[str]:
         """Return the overrides of the last training. Only excluded keys differ from the first's."""
@@ -204,6 +217,12 @@ class XP:
     def summary(self) -> HistorySummary:
         """Return the number of epochs and the newest metrics, far faster than `history` can."""
         return read_summary(self.folder)
+
+    def holds_only_records(self) -> bool:
+        """Whether the folder has nothing but orch's bookkeeping. A listing is never stale."""
+        with suppress(OSError):
+            return files.BOOKKEEPING.issuperset(os.listdir(self.folder))
+        return False
 
     def has_result(self, latest_number: int = 0) -> bool:
         """Whether the XP has a history, or its latest training completed, by this host's cache.

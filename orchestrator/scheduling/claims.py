@@ -117,12 +117,13 @@ def _config_for(wanted: WantedXP, after: Attempt | None, accept_drift: bool) -> 
     composed, resumption = wanted.composed, wanted.resumption
     if wanted.match and wanted.drift and not accept_drift:
         composed = wanted.match.as_it_ran
-    stored = wanted.xp.frozen_config()
-    if isinstance(wanted, WantedMode):
-        return _AttemptConfig(composed, composed.config)
-
     config, frozen = composed.config, composed.frozen
-    if stored is not None and not accept_drift and wanted.xp.has_run():
+    is_unchanged = wanted.xp.is_frozen_as(frozen)
+    stored = frozen if is_unchanged else wanted.xp.frozen_config()
+    if isinstance(wanted, WantedMode):
+        return _AttemptConfig(composed, config)
+
+    if stored is not None and not (is_unchanged or accept_drift) and wanted.xp.has_run():
         keeps_defaults = resumption is not None and resumption.keeps_defaults
         frozen = _refreeze(composed, stored, adds_keys=not keeps_defaults)
         config = _without_excluded(config, composed.frozen, frozen)

@@ -389,6 +389,9 @@ def read_progress(status: Status, packed: bool = False) -> None:
     try:
         status.heartbeat = last_progress(map(read, reversed(status.attempts_of_kind)))
         status.drift = status.xp.last_drift()
+        if status.state is State.PENDING and status.xp.holds_only_records():
+            status.history, status.result = [], {}
+            return
         status.history = history = status.xp.history()
         if status.kind == TRAIN and status.attempt and not status.runs_solver:
             status.result = result_metrics(status.folder, history)

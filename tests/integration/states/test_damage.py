@@ -26,7 +26,7 @@ def test_one_damaged_file_marks_its_own_xp_only(fake_backend, plain):
         path = victim.folder / name
         whole = path.read_text()
         for damage in DAMAGE.values():
-            path.write_text(damage(whole))
+            path.write_text(damage(whole.partition("# Index")[0]))  # A comment may be lost.
             done = orch("grid", "g", "--retry", "--no-monitoring", "--json")
             damaged, other = json.loads(done.stdout)
             assert "Nothing to submit" in done.stderr

@@ -1,4 +1,4 @@
-"""The sidecars of configs and histories: they spare the parsing, and never give a wrong value."""
+"""A config's index and a history's sidecar spare the parsing, and never give a wrong value."""
 
 import json
 import os
@@ -12,7 +12,7 @@ from orchestrator.errors import RecordError
 from orchestrator.experiment import files, frozen_config, history
 from orchestrator.experiment.attempt import TRAIN, Attempt, AttemptSpec, ExitRecord
 from orchestrator.experiment.config import ABSENT, leaves
-from orchestrator.experiment.frozen_config import excluded_values
+from orchestrator.experiment.frozen_config import FlatConfig, excluded_values
 from orchestrator.experiment.xp import XP, Identity
 
 KEYS = st.sampled_from(["a", "b", "a b", "a.b", "-x", "on", "1", 1, "é"])
@@ -33,9 +33,14 @@ def unsynced():
         yield
 
 
-def create(folder, config):
+@pytest.fixture(autouse=True)
+def nothing_parsed_yet():
+    frozen_config._common_parts.clear()
+
+
+def create(folder, config, *overrides, delta=()):
     xp = XP(folder / "0123abcd")
-    assert xp.create(Identity("0123abcd" * 5, [], []), config)
+    assert xp.create(Identity("0123abcd" * 5, list(overrides), list(delta)), config)
     return xp
 
 
@@ -55,10 +60,15 @@ def rewrite_unseen(path, old, new):
 
 
 @settings(max_examples=50, deadline=None)
-@given(st.dictionaries(KEYS, VALUES, min_size=1, max_size=4))
-def test_a_config_reads_as_its_yaml_does(tmp_path_factory, config):
-    xp = create(tmp_path_factory.mktemp("xps"), config)
+@given(st.dictionaries(KEYS, VALUES, min_size=1, max_size=4), st.data())
+def test_a_config_reads_as_its_yaml_does(tmp_path_factory, config, data):
+    keys = data.draw(st.lists(st.sampled_from([key for key, _ in leaves(config)])))
+    delta = [[key, 0] for key in keys]
+    other = config | {key: data.draw(SCALARS) for key in keys if key in config}
+    create(tmp_path_factory.mktemp("xps"), other, delta=delta).frozen_config()
+    xp = create(tmp_path_factory.mktemp("xps"), config, delta=delta)
     parsed = yaml.safe_load(xp.config_path.read_text())
+    assert xp.is_frozen_as(config)
     assert repr(xp.frozen_config()) == repr(parsed)
     flat = xp.flat_config(xp.identity)
     assert set(flat.dotted_keys()) == {key for key, _ in leaves(parsed)}
@@ -70,20 +80,46 @@ def test_a_config_reads_as_its_yaml_does(tmp_path_factory, config):
     assert flat.get("absent") is ABSENT
 
 
-def test_neither_yaml_nor_a_whole_history_is_parsed(tmp_path, monkeypatch):
-    xp = create(tmp_path, {"optim": {"lr": 1e-5}})
-    finish(xp, [{"train": {"loss": 3}, "valid": {"loss": 2}}, {"train": {"loss": float("inf")}}])
+def test_one_yaml_is_parsed_for_all_xps_of_a_sweep(tmp_path, monkeypatch):
+    configs = [{"optim": {"betas": [0.9], "lr": lr}, "seed": 0} for lr in (1e-3, 1e-5, "x", [2])]
+    default = create(tmp_path / "default", configs[0], "optim.lr=1e-3")
+    assert default.frozen_config() == configs[0]
     monkeypatch.delattr(frozen_config, "from_yaml")
+    flats = []
+    for number, config in enumerate(configs):
+        xp = create(tmp_path / str(number), config, delta=[["optim", {"lr": 0}]])
+        xp.frozen_config()["optim"]["betas"].clear()  # Each caller gets a copy.
+        assert repr(xp.frozen_config()) == repr(config)
+        flats.append(xp.flat_config(xp.identity))
+    assert flats[1].dotted_keys() == ["optim.betas", "optim.lr", "seed"]
+    assert FlatConfig.distinct_values(flats[1:3]) == {
+        "optim.betas": {"[0.9]"},
+        "optim.lr": {"1e-05", "'x'"},
+        "seed": {"0"},
+    }
+
+
+def test_an_index_gives_other_xps_no_value(tmp_path):
+    honest, liar = (create(tmp_path / name, {"seed": 1}) for name in "ab")
+    content = liar.config_path.read_bytes()[:-10].replace(b"seed: 1", b"seed: 2")
+    liar.config_path.write_bytes(content + frozen_config._checksum(content))
+    assert liar.frozen_config() == {"seed": 2}
+    assert honest.frozen_config() == {"seed": 1}
+
+
+def test_no_whole_history_is_parsed(tmp_path, monkeypatch):
+    xp = create(tmp_path, {"seed": 1})
+    finish(xp, [{"train": {"loss": 3}, "valid": {"loss": 2}}, {"train": {"loss": float("inf")}}])
     monkeypatch.delattr(history, "read_history")
-    assert xp.frozen_config() == {"optim": {"lr": 1e-5}}
-    assert xp.flat_config(xp.identity).get("optim.lr") == 1e-5
     assert xp.summary() == (2, {"train.loss": float("inf"), "valid.loss": 2}, {})
 
 
 def test_a_changed_source_outdates_its_sidecar(tmp_path):
     xp = create(tmp_path, {"seed": 1})
     finish(xp, [{"valid": {"loss": 2}}])
-    rewrite_unseen(xp.config_path, "1", "7")
+    assert xp.frozen_config() == {"seed": 1}
+    rewrite_unseen(xp.config_path, "seed: 1", "seed: 7")
+    assert not xp.is_frozen_as({"seed": 1})
     rewrite_unseen(xp.history_path, "2", "8")
     assert xp.frozen_config() == {"seed": 7}
     assert xp.flat_config(xp.identity).get("seed") == 7
@@ -99,11 +135,12 @@ def test_a_changed_source_outdates_its_sidecar(tmp_path):
     "damage", [lambda text: text.replace("7", "5"), lambda text: text[:-9], lambda text: ""]
 )
 def test_a_damaged_sidecar_is_ignored(tmp_path, damage):
-    xp = create(tmp_path, {"seed": 7, "label": "x"})
+    xp = create(tmp_path, {"seed": 7, "label": "x"}, "seed=7")
     finish(xp, [{"valid": {"loss": 7}}])
-    for name in (files.CONFIG_SIDECAR, files.HISTORY_SIDECAR):
-        header, _, body = (xp.folder / name).read_text().partition("\n")
-        (xp.folder / name).write_text(f"{header}\n{damage(body)}")
+    xp.frozen_config()
+    for name in (files.CONFIG, files.HISTORY_SIDECAR):
+        *lines, last = (xp.folder / name).read_text().splitlines(keepends=True)
+        (xp.folder / name).write_text("".join(lines) + damage(last))
     assert xp.frozen_config() == {"seed": 7, "label": "x"}
     assert xp.summary() == (1, {"valid.loss": 7}, {})
 
