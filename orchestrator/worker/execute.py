@@ -150,7 +150,7 @@ class _Execution:
             if self.run.inputs:
                 self.run.inputs.finish(has_completed)
             if self.workspace and self.placement.rank == 0:
-                leave_workspace(self.workspace, has_completed)
+                leave_workspace(self.workspace, self.run.xp.sig, has_completed)
             drain()  # Whoever sees the exit record finds the whole log.
             self.monitor.finish()
 

@@ -158,7 +158,7 @@ class Redirect:
         return None
 
     def use_workspace(self, root: str) -> None:
-        """Load modules from a workspace, and note which of its files this process appends to."""
+        """Load modules from a workspace, and see to what this process appends and deletes there."""
         self.workspace = root
         noted: set[str] = set()
 
@@ -172,7 +172,20 @@ class Redirect:
                     with open(os.path.join(root, APPENDED), "ab") as file:
                         file.write(os.fsencode(name) + b"\0")
 
+        def allow_rmtree(event: str, arguments: tuple[Any, ...]) -> None:
+            """`rmtree` refuses a link, so it gets an empty folder. The project's stays for now."""
+            if event != "shutil.rmtree":
+                return
+            with suppress(OSError, TypeError, ValueError):
+                path = os.path.abspath(os.fsdecode(arguments[0]))
+                original = os.path.normpath(os.path.join(self.root, os.path.relpath(path, root)))
+                is_own_link = _is_within(path, os.path.dirname(root)) and os.path.isdir(path)
+                if is_own_link and os.readlink(path) == original and not os.path.islink(original):
+                    os.unlink(path)
+                    os.mkdir(path)
+
         sys.addaudithook(note_append)
+        sys.addaudithook(allow_rmtree)
 
     def in_workspace(self, path: str) -> str:
         """The workspace's copy of a file of the snapshot. Without one, the path itself."""

@@ -13,6 +13,7 @@ from ..errors import OrchError
 from ..experiment import files
 from ..experiment.attempt import TRAIN, Attempt
 from ..snapshot.contents import RECORD, Contents
+from ..snapshot.delivery import Delivery
 from ..snapshot.workspace import Workspace
 from ..text import printable, some
 from ..util import records
@@ -53,18 +54,25 @@ def enter_workspace(attempt: Attempt, rank: int) -> Workspace | None:
     return workspace
 
 
-def leave_workspace(workspace: Workspace, has_completed: bool) -> None:
+def _tell(delivery: Delivery) -> None:
+    for paths, message in (
+        (delivery.beside, "The project has other files by their names, so the job's are"),
+        (delivery.replaced, "What the job has replaced is kept, until you delete it"),
+        (delivery.left, "These can't be moved to the project, and stay in the XP's folder"),
+    ):
+        if paths:
+            logger.warning("%s: %s", message, some([printable(str(path)) for path in paths]))
+
+
+def leave_workspace(workspace: Workspace, sig: str, has_completed: bool) -> None:
     """Give the project what a completed attempt wrote. Any other leaves that for the next."""
     try:
+        if has_completed:
+            _tell(workspace.hand_over(sig))
+    except OSError as error:
+        logger.warning("Not all in %s can be moved to the project: %s", workspace.folder, error)
+    with suppress(OSError):
         workspace.unlink_secrets()
-        left = workspace.hand_over() if has_completed else []
-    except OSError:
-        left = [workspace.folder]
-    if left:
-        logger.warning(
-            "Not moved to the project, which has other files by these names or isn't writable: %s",
-            some([printable(str(path)) for path in left]),
-        )
 
 
 @functools.cache
@@ -77,7 +85,9 @@ def temporary_workspace(project: Path, snapshot: Path) -> str | None:
 
     def remove() -> None:
         with suppress(OSError):
-            if not workspace.hand_over():
+            delivery = workspace.hand_over("notebook")
+            _tell(delivery)
+            if not delivery.left:
                 shutil.rmtree(workspace.folder)
 
     workspace.fill(contents)

@@ -11,7 +11,7 @@ import orchestrator
 from orchestrator.worker.own_code import importing_from
 
 APP = """
-import json, os, subprocess, sys
+import json, os, shutil, subprocess, sys
 import rootutils
 ROOT = rootutils.setup_root(__file__, indicator=".git", pythonpath=True)
 import plain
@@ -22,6 +22,10 @@ def main(cfg):
         return plain.main(cfg)
     child = subprocess.check_output([sys.executable, ROOT / "tool.py"], text=True)
     seen = [part.VALUE, (ROOT / "prompt.txt").read_text(), open(cfg.corpus).read(), child.strip()]
+    if os.environ["RANK"] == "0":
+        shutil.rmtree(ROOT / "cache")
+        (ROOT / "cache").mkdir()
+        (ROOT / "cache/new").touch()
     (ROOT / "logs").mkdir(exist_ok=True)
     (ROOT / f"logs/{os.environ['RANK']}.json").write_text(json.dumps(seen))
 """
@@ -36,7 +40,8 @@ def test_ranks_and_children_reach_data_and_write_to_the_project(plain, monkeypat
         "{x: 0, gate: null, fail: false, slurm: {gpus: 0}, "
         "corpus: '${oc.env:PROJECT_ROOT}/data/a.txt'}",
     )
-    plain.write(".gitignore", "/data/\n/outputs/\n")
+    plain.write(".gitignore", "/data/\n/cache/\n/outputs/\n")
+    plain.write("cache/old", "")
     Path(".git").mkdir()
     for name, text in {"app.py": APP, "tool.py": TOOL, "prompt.txt": "old"}.items():
         plain.write(name, text)
@@ -52,6 +57,7 @@ def test_ranks_and_children_reach_data_and_write_to_the_project(plain, monkeypat
     seen = [json.loads(Path(f"logs/{rank}.json").read_text()) for rank in (0, 1)]
     assert seen == [["old", "old", "data", f"old {plain.root.name}"]] * 2
     assert held(shared) == before
+    assert [path.name for path in Path("cache").iterdir()] == ["new"]
     plain.write("data/a.txt", "other data")
     assert orchestrator.info(sig).staleness.causes == [
         "pack/part.py has changed",

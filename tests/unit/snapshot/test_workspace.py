@@ -24,6 +24,13 @@ def filled(sandbox, name="xp"):
     return made
 
 
+def outcome(made):
+    """Hand over, and return the names of the files that didn't get their own."""
+    delivery = made.hand_over("SIG")
+    assert delivery.left == []
+    return [path.name for path in delivery.beside]
+
+
 @pytest.fixture
 def lab(plain):
     plain.write(".gitignore", "/outputs/\n/data/*\n!.gitkeep\n*.pt\n.env\n")
@@ -68,7 +75,7 @@ def test_what_a_job_writes_outlasts_new_code_and_ends_up_in_the_project(
 
     for name in ("rename", "replace", "link") if has_own_disk else ():
         monkeypatch.setattr(os, name, partial(within_a_disk, getattr(os, name)))
-    assert second.hand_over() == []
+    assert outcome(second) == []
     assert Path("logs/deep/last.txt").read_text() == "step 1"
     assert Path("prompt.txt").read_text() == "by the job"
     assert (second.root / "logs/deep/last.txt").exists()
@@ -77,19 +84,51 @@ def test_what_a_job_writes_outlasts_new_code_and_ends_up_in_the_project(
     assert sorted(os.listdir("data")) == [".gitkeep", "a.txt"]
 
 
-def test_it_replaces_only_files_that_the_job_started_from(lab):
+def texts(*names):
+    return [Path(name).read_text() for name in names]
+
+
+def test_a_file_that_has_changed_meanwhile_keeps_its_name_and_the_jobs_goes_beside_it(lab):
     first, second = filled(lab, "first"), filled(lab, "second")
     lab.write("prompt.txt", "edited")
     for made, text in ((first, "first"), (second, "second")):
         (made.root / "result.txt").write_text(text)
+        (made.root / "same.txt").write_text("same")
     (second.root / "prompt.txt").write_text("by the job")
-    assert first.hand_over() == []
-    assert second.hand_over() == [second.root / "prompt.txt", second.root / "result.txt"]
-    assert [Path(name).read_text() for name in ("prompt.txt", "result.txt")] == ["edited", "first"]
+    assert outcome(first) == []
+    second = filled(lab, "second")  # A retry, whose snapshot has all of those.
+    assert outcome(second) == ["prompt.SIG.txt", "result.SIG.txt"]
+    assert texts("prompt.txt", "result.txt", "same.txt") == ["edited", "first", "same"]
+    assert texts("prompt.SIG.txt", "result.SIG.txt") == ["by the job", "second"]
 
-    again = filled(lab, "second")  # A retry, whose snapshot has both of those.
-    assert len(again.hand_over()) == 2
-    assert [Path(name).read_text() for name in ("prompt.txt", "result.txt")] == ["edited", "first"]
+    again = filled(lab, "second")
+    (again.root / "result.txt").write_text("redone")
+    lab.write("result.txt", "edited")
+    assert outcome(again) == ["result.SIG-2.txt"]
+
+
+def test_an_ignored_file_is_replaced_by_the_first_xp_that_renames_onto_it(lab):
+    lab.write("best.pt", "old")
+    for name in ("first", "second"):
+        made = filled(lab, name)
+        (made.root / "draft").write_text(name)
+        (made.root / "draft").replace(made.root / "best.pt")
+    assert [outcome(filled(lab, name)) for name in ("first", "second")] == [[], ["best.SIG.pt"]]
+    assert texts("best.pt", "best.SIG.pt") == ["first", "second"]
+    assert texts(*Path(".orch-replaced").glob("*best.pt")) == ["old"]
+
+
+def test_lines_added_to_a_submitted_file_in_any_way_and_any_attempt_are_appended(lab):
+    lab.write("table.csv", "loss\n")
+    for name in ("first", "second"):
+        (filled(lab, name).root / "table.csv").write_text(f"loss\n{name}\n")
+    assert [outcome(filled(lab, name)) for name in ("first", "second")] == [[], []]
+    assert texts("table.csv") == ["loss\nfirst\nsecond\n"]
+
+    made = filled(lab)  # It writes the whole table anew, with another XP's line.
+    lab.write("table.csv", "loss\nfirst\nsecond\nthird\n")
+    (made.root / "table.csv").write_text("loss\nfirst\nsecond\nthird\nfourth\n")
+    assert outcome(made) == ["table.SIG.csv"]
 
 
 def test_a_job_that_sets_old_results_aside_does_not_destroy_them(lab):
@@ -98,20 +137,42 @@ def test_a_job_that_sets_old_results_aside_does_not_destroy_them(lab):
     for name in ("model.pt", "data"):  # It renames only the links.
         (made.root / name).rename(made.root / f"{name}.bak")
     (made.root / "data").mkdir()
-    written = [made.root / "data/a.txt", made.root / "model.pt"]
-    for path in written:
-        path.write_text("new")
-    assert made.hand_over() == written
-    assert [Path(name).read_text() for name in ("model.pt.bak", "data.bak/a.txt")] == ["old"] * 2
+    for name in ("data/a.txt", "model.pt"):
+        (made.root / name).write_text("new")
+    assert outcome(made) == []
+    assert texts("model.pt.bak", "data.bak/a.txt") == ["old"] * 2
+    assert texts("model.pt", "data/a.txt") == ["new"] * 2
+
+
+def test_a_folder_that_is_made_anew_has_no_old_file_and_the_xps_stay_where_they_are(lab):
+    made = filled(lab)
+    for name in ("data", "outputs"):
+        (made.root / name).unlink()
+        (made.root / name).mkdir()
+        (made.root / name / "b.txt").write_text("new")
+    [old] = made.hand_over("SIG").replaced
+    assert os.listdir("data") == ["b.txt"] and texts(old / "a.txt") == ["old"]
+    assert {"b.txt", "xp"} <= set(os.listdir("outputs"))
+    assert not any(".orch-replaced" in name for name in held(snapshot()))
 
 
 def test_of_two_xps_that_complete_at_once_neither_loses_a_file(lab, monkeypatch):
     made = filled(lab)
     (made.root / "result.txt").write_text("second")
     lab.write("result.txt", "first")
-    monkeypatch.setattr(os.path, "lexists", lambda path: path == made.root / "result.txt")
-    assert made.hand_over() == [made.root / "result.txt"]
-    assert Path("result.txt").read_text() == "first"
+    monkeypatch.setattr(os.path, "lexists", lambda path: False)
+    assert outcome(made) == ["result.SIG.txt"]
+    assert texts("result.txt", "result.SIG.txt") == ["first", "second"]
+
+
+def test_a_walk_through_a_folder_of_data_finds_the_ignored_files(lab):
+    for name in ("sets/labels.csv", "sets/train/1.pt", "kept/raw/.gitkeep", "kept/raw/2.pt"):
+        lab.write(name, "old")
+    lab.write("prompts/first.txt", "old")
+    root = filled(lab).root
+    lab.write("prompts/first.txt", "later")
+    found = [path.name for name in ("sets", "kept") for path in (root / name).rglob("*.pt")]
+    assert found == ["1.pt", "2.pt"] and texts(root / "prompts/first.txt") == ["old"]
 
 
 def test_a_large_folder_is_linked_whole_and_keeps_its_files(lab, monkeypatch):
@@ -123,6 +184,6 @@ def test_a_large_folder_is_linked_whole_and_keeps_its_files(lab, monkeypatch):
     assert (made.root / "images").is_symlink()
     made.unlink_secrets()
     assert not os.path.lexists(made.root / ".env") and os.path.exists(".env")
-    filled(lab).hand_over()
+    outcome(filled(lab))
     shutil.rmtree(made.folder)
     assert held(lab.root / "images") == before
