@@ -27,8 +27,9 @@ OPTIONS = {
 SLURM_SETTINGS = """
     gpus gpu_type nodes tasks_per_node one_task_per_node cpus_per_gpu cpus_per_task mem_per_gpu
     time signal_delay_s max_num_timeout partition account qos constraint comment exclude nodelist
-    array_parallelism dependents container container_mounts container_chdir force_chdir setup
-    python srun_args additional_parameters ray_resources ray_run_name
+    array_parallelism xps_per_job xps_at_once share_gpus dependents container container_mounts
+    container_chdir force_chdir setup python srun_args additional_parameters ray_resources
+    ray_run_name
 """.split()  # noqa: SIM905
 """The fields of orch's `Resources`. Hydra wants a plus before any key that is not listed."""
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar
 
-from ..config.resources import Resources
+from ..config.resources import Resources, pack_size_in
 from ..errors import BackendError, OrchError
 from ..experiment.attempt import Attempt
 from ..experiment.dora_format import DORA
@@ -17,8 +17,9 @@ from ..experiment.state import State
 from ..experiment.store import Store
 from ..experiment.xp import XP
 from ..project.clusters import Profile
+from ..util import records
 from ..util.findings import Section
-from .job_spec import JobSpec
+from .job_spec import PACKING, JobSpec
 from .running import RunningJob
 
 GIVEN_UP = "given-up"
@@ -84,10 +85,16 @@ def job_log(submission: Path, index: int) -> Path:
     return submission / f"{index}.log"
 
 
+def submission_of(attempt: Attempt) -> Path:
+    """The folder of an attempt's submission."""
+    return Store.of(XP(attempt.xp_folder)).submission(attempt.spec.token)
+
+
 def scheduler_log(attempt: Attempt) -> Path:
     """The `job_log` of an attempt: its set-up lines' output, and the scheduler's own errors."""
-    store = Store.of(XP(attempt.xp_folder))
-    return job_log(store.submission(attempt.spec.token), attempt.spec.index)
+    submission, pack_size = submission_of(attempt), pack_size_in(attempt.spec.resources)
+    is_packed = pack_size > 1 and records.exists(submission / PACKING)
+    return job_log(submission, attempt.spec.index // (pack_size if is_packed else 1))
 
 
 @dataclass(frozen=True)
@@ -109,6 +116,10 @@ class Capabilities:
     """A job has as many GPUs as it asked for, and needn't record how many it got."""
     runs_containers: bool = False
     """Ranks run in the image that `slurm.container` names."""
+    runs_packs: bool = False
+    """A job runs `slurm.xps_per_job` attempts, by way of `packs`. Otherwise each has its own."""
+    divides_gpus: bool = False
+    """With `slurm.share_gpus`, each job reserves one part in `slurm.xps_at_once` of its GPU."""
     requeues_unasked: bool = False
     """The scheduler may start a job again by itself, even after its worker recorded an exit."""
     loses_jobs: bool = False
@@ -196,7 +207,7 @@ class Backend(JobSource):
 
     @abstractmethod
     def submit(self, spec: JobSpec, request: str) -> list[str]:
-        """Queue the jobs, and return an id for each. `request` is what `render` made of `spec`.
+        """Queue the jobs, and return each attempt's job id. `request` is what `render` made.
 
         Raises:
             SubmitLimit: If the site doesn't take that many now.
@@ -208,8 +219,13 @@ class Backend(JobSource):
         """The most jobs that one submission may have."""
         return 1_000_000
 
+    def batch_size(self, resources: Resources) -> int:
+        """The most attempts with these resources that one submission may have."""
+        jobs = self.max_batch_size() if resources.may_be_in_array else 1
+        return jobs * (resources.pack_size if self.capabilities.runs_packs else 1)
+
     def room(self, spec: JobSpec) -> int:
-        """How many of the jobs the site would take now."""
+        """How many of the attempts the site would take now."""
         return spec.size
 
     def avoiding(

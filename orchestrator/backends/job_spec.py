@@ -1,5 +1,6 @@
 """`JobSpec`: what to run and with which resources, in terms that every back end understands."""
 
+import math
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from ..experiment.attempt import Attempt
 from ..util import records
 
 _MANIFEST = "manifest.json"
+PACKING = "packing.json"
 
 
 @dataclass
@@ -26,12 +28,44 @@ class JobManifest:
 
 
 @dataclass
+class Packing:
+    """How a submission's attempts are divided among its jobs, by a back end that runs packs."""
+
+    size: int
+    xps_per_job: int
+    xps_at_once: int
+    share_gpus: bool
+
+    @classmethod
+    def read(cls, submission: Path) -> "Packing | None":
+        """The record in a submission's folder. One whose jobs each run one attempt has none."""
+        return records.read(submission / PACKING, cls)
+
+    @property
+    def jobs(self) -> int:
+        return math.ceil(self.size / self.xps_per_job)
+
+    def members(self, job: int) -> range:
+        """The indices of a job's attempts."""
+        return range(self.size)[job * self.xps_per_job :][: self.xps_per_job]
+
+    def slots(self, job: int) -> int:
+        """How many times a job needs the GPUs of one XP."""
+        return 1 if self.share_gpus else min(self.xps_at_once, len(self.members(job)))
+
+    def sharers(self, job: int) -> int:
+        """How many XPs each of those slots runs at a time."""
+        return min(self.xps_at_once, len(self.members(job))) if self.share_gpus else 1
+
+
+@dataclass
 class JobSpec:
-    """One submission: `size` jobs with equal resources, each of which runs one attempt.
+    """One submission: `size` attempts with equal resources, each in a job of its own or in a pack.
 
     A back end turns it into a printable request with `render`, and sends that with `submit`. Job
     number `index` must run `[*worker_command(), str(index)]` in `project`, and append its output
-    to `job_log(folder, index)`.
+    to `job_log(folder, index)`. A slot of a pack gets the index of the pack's first attempt, and
+    then its own number.
     """
 
     token: str
@@ -50,6 +84,11 @@ class JobSpec:
     """The module that each job runs, and its first arguments."""
     has_tail: bool = False
     """Whether each job is to run its tail once its worker has ended. See `tails`."""
+
+    @property
+    def packing(self) -> Packing:
+        asked = self.resources
+        return Packing(self.size, asked.pack_size, asked.most_at_once, asked.share_gpus)
 
     def write_manifest(self, attempts: Sequence[Attempt]) -> None:
         """Record which attempt each job is to run."""

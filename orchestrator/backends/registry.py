@@ -135,8 +135,12 @@ def container_of(spec: AttemptSpec) -> str | None:
 def get_running_job(spec: AttemptSpec) -> RunningJob:
     """The job that this process is a worker of."""
     from ..config.resources import Resources
+    from .member import PackMember
+    from .running import TURN
 
-    return running_job_class(spec.backend)(Resources(**spec.resources))
+    job = running_job_class(spec.backend)(Resources(**spec.resources))
+    is_member = TURN in os.environ and capabilities_of(spec).runs_packs
+    return PackMember(job, os.environ[TURN]) if is_member else job
 
 
 def running_job_class(name: str) -> type[RunningJob]:

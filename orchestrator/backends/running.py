@@ -1,8 +1,10 @@
 """`RunningJob`: a back end as a worker sees it, from inside its job."""
 
+import logging
 import math
 import os
 import socket
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,6 +15,8 @@ from ..experiment.reasons import Reason
 from ..util import processes
 from . import hardware
 
+logger = logging.getLogger("orchestrator.worker")
+
 SUBMISSION = "ORCH_JOB_SUBMISSION"
 """The variable in which a worker keeps its submission's folder."""
 RANKS = "ORCH_JOB_RANKS"
@@ -21,6 +25,9 @@ CPUS = "ORCH_JOB_CPUS"
 """The cores that those ranks share. By default, all that they may run on."""
 SUPERVISOR = "ORCH_JOB_SUPERVISOR"
 """Names the process of orch's that has started this rank, and will record its death."""
+TURN = "ORCH_JOB_TURN"
+"""What a slot tells a rank of the member that it has taken from its pack."""
+_REQUEUE_TRIES = 3
 
 
 def exported_rank() -> int:
@@ -96,6 +103,10 @@ class RunningJob:
         """Have the job start again once this process has ended, on other nodes than `avoiding`."""
         raise BackendError("Its back end can't start a job again.")
 
+    def requeue_slot(self) -> None:
+        """Have this slot of a pack start again, since its time is up and members are left."""
+        self.requeue()
+
     def can_avoid(self, nodes: Sequence[str]) -> bool:
         """Whether the job would still fit if it were requeued without these nodes."""
         return False
@@ -114,3 +125,19 @@ class RunningJob:
     def scheduler_error(self) -> str | None:
         """For `orch doctor`: why this job can't reach a scheduler that it needs for a requeue."""
         return None
+
+
+def requeue(job: RunningJob, avoiding: Sequence[str] = ()) -> bool:
+    """Requeue the job, and return whether that worked.
+
+    It tries again, since the signal that a requeue sends can end the command that asked for it.
+    """
+    for tries in range(_REQUEUE_TRIES):
+        if tries:
+            time.sleep(1)
+        try:
+            job.requeue(avoiding)
+            return True
+        except BackendError as error:
+            logger.error("The job can't be requeued: %s", error)
+    return False

@@ -12,7 +12,7 @@ from ..experiment import schema
 from ..experiment.schema import Amount, Natural, Positive
 from ..text import shorten
 
-MAX_DEPENDENTS = 100
+_LIMITS = {"dependents": 100, "xps_per_job": 10_000, "xps_at_once": 1000}
 
 
 @dataclass
@@ -42,6 +42,12 @@ class Resources:
     exclude: list[str] | str | None = None
     nodelist: list[str] | str | None = None
     array_parallelism: Positive | None = None
+    xps_per_job: Positive | None = None
+    """How many XPs one job runs. By default, as many as it runs at once."""
+    xps_at_once: Positive = 1
+    """How many of them run at a time, each with the GPUs, cores and memory that are asked for."""
+    share_gpus: bool = False
+    """Those that run at a time use the same GPUs."""
     dependents: Natural = 0
     """How many more jobs wait to take over from one that fails, where requeues are forbidden."""
     container: str | None = None
@@ -64,6 +70,16 @@ class Resources:
         return (self.nodes or 1) * (self.tasks_per_node or 1)
 
     @property
+    def pack_size(self) -> int:
+        """The most XPs in one job."""
+        return pack_size_in(vars(self))
+
+    @property
+    def most_at_once(self) -> int:
+        """The most XPs that one job runs at a time."""
+        return min(self.xps_at_once, self.pack_size)
+
+    @property
     def may_be_in_array(self) -> bool:
         """Whether the job may be a member of a job array.
 
@@ -78,12 +94,21 @@ class Resources:
         """How long before its time limit a job stops: at most a quarter of its time."""
         return max(1, int(min(self.signal_delay_s, limit_seconds / 4)))
 
+    def unpacked(self) -> "Resources":
+        """These resources, for a job that runs one thing."""
+        return dataclasses.replace(self, xps_per_job=None, xps_at_once=1, share_gpus=False)
+
     def without_nodes(self, nodes: Iterable[str]) -> "Resources":
         """These resources, with more nodes excluded."""
         names = sorted(nodes)
         if not names:
             return self
         return dataclasses.replace(self, exclude=[*node_names(self.exclude), *names])
+
+
+def pack_size_in(resources: Mapping[str, Any]) -> int:
+    """`Resources.pack_size` of the resources as an attempt stores them."""
+    return resources.get("xps_per_job") or resources.get("xps_at_once") or 1
 
 
 def seconds_of(time: int | str) -> float:
@@ -107,11 +132,10 @@ def check_resources(values: Mapping[str, Any] | None, prefix: str = "slurm.") ->
     resources = schema.load(Resources, values, prefix, closed=True)
     if resources.time is not None:
         seconds_of(resources.time)
-    if resources.dependents > MAX_DEPENDENTS:
-        raise UsageError(
-            f"{prefix}dependents is {resources.dependents}, and the limit is {MAX_DEPENDENTS}. "
-            "Lower it."
-        )
+    for key, limit in _LIMITS.items():
+        value = getattr(resources, key) or 0
+        if value > limit:
+            raise UsageError(f"{prefix}{key} is {value}, and the limit is {limit}. Lower it.")
     return resources
 
 

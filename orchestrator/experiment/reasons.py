@@ -243,6 +243,7 @@ class Reason(StrEnum):
         Policy(is_hold=True),
     )
     ABANDONED = "its launcher stopped before submitting it", Policy(is_waiting=True)
+    TURN_NOT_REACHED = "its job ended before its turn", Policy(is_waiting=True, keeps_code=True)
     REFUSED = "the back end refused it"
     NO_RESULT = "left no result"
     """It ran with excluded keys, such as `show=true`, and trained nothing. A job is `completed`."""
@@ -251,6 +252,7 @@ class Reason(StrEnum):
 
     # Of jobs that are live, or whose end is unknown.
     BEING_SUBMITTED = "being submitted"
+    WAITING_FOR_TURN = "waiting for its turn in the job"
     COMPLETING = "completing"
     REQUEUED_BY_SCHEDULER = "the scheduler requeued it"
     """An interruption whose cause isn't known yet. The job's next start finds it out."""

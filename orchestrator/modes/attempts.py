@@ -94,7 +94,7 @@ def _resources(request: ModeRequest, backend: Backend) -> Resources:
     """The resources of the training, for one rank unless more are asked for."""
     base = _training_resources(request, backend)
     base = dataclasses.replace(
-        base, gpus=min(1, base.gpus), nodes=None, tasks_per_node=None, dependents=0
+        base.unpacked(), gpus=min(1, base.gpus), nodes=None, tasks_per_node=None, dependents=0
     )
     profile = Profile(partitions=request.project.profile.partitions)  # The rest is in `base`.
     return resolve_resources(vars(base), profile, request.slurm, request.project.root)

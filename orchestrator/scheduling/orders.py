@@ -54,6 +54,11 @@ class Order(ABC):
         """The number of the grid's `job_array()` block that it belongs to."""
         return None
 
+    @property
+    def snapshot(self) -> str | None:
+        """The id of the code that it runs, as far as that is known."""
+        return self.status.attempt.spec.snapshot if self.status.attempt else None
+
     @abstractmethod
     def paths_used(self, project: Project) -> list[Path]:
         """Return the data, parents, mirror and outputs that the attempt is known to use."""
@@ -112,6 +117,10 @@ class SubmitOrder(Order):
     @property
     def array(self) -> int | None:
         return self.wanted.array
+
+    @property
+    def snapshot(self) -> str | None:
+        return self.code.snapshot if self.code else None
 
     def paths_used(self, project: Project) -> list[Path]:
         task = self.wanted.task if isinstance(self.wanted, WantedMode) else None

@@ -51,7 +51,9 @@ def group_by_resources(orders: Sequence[AnyOrder]) -> list[list[AnyOrder]]:
     groups = defaultdict(list)
     for order in orders:
         resources = json.dumps(vars(order.resources), sort_keys=True, default=str)
-        groups[order.array, resources, *sorted(order.avoided)].append(order)
+        # A pack imports once only for the XPs that have the same code.
+        snapshot = order.snapshot if order.resources.pack_size > 1 else None
+        groups[order.array, resources, snapshot, *sorted(order.avoided)].append(order)
     return list(groups.values())
 
 
@@ -161,9 +163,9 @@ class Submitter:
     def _batches(self, group: list[AnyOrder]) -> list[list[AnyOrder]]:
         """Split a group into arrays of the size that the back end takes."""
         size = 1
-        if len(group) > 1 and group[0].resources.may_be_in_array:
+        if len(group) > 1:
             with suppress(BackendError) if self.options.only_creates else nullcontext():
-                size = self.backend.max_batch_size()
+                size = self.backend.batch_size(group[0].resources)
         return [group[start : start + size] for start in range(0, len(group), size)]
 
     def _job_spec(self, batch: Sequence[Order]) -> JobSpec:

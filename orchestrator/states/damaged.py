@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..backends.base import Elsewhere
-from ..backends.job_spec import JobManifest
+from ..backends.job_spec import JobManifest, Packing
 from ..backends.registry import get_source, possible_senders
 from ..errors import RecordError
 from ..experiment.attempt import TRAIN, Attempt, AttemptSpec
@@ -29,10 +29,12 @@ def _submitted(store: Store, sigs: set[str]) -> Iterator[Attempt]:
                 if sig not in sigs:
                     continue
                 process, owner = processes.identify(), submission.stat().st_uid
+                packing = Packing.read(submission)
                 for backend, place in possible_senders(submission):
                     spec = AttemptSpec(
                         TRAIN, backend, place, token, index, "", [], "", process, owner
                     )
+                    spec.resources = {"xps_per_job": packing.xps_per_job} if packing else {}
                     yield Attempt(store.xp(sig).folder / ATTEMPTS / folder.name, 0, spec)
 
 

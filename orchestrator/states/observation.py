@@ -15,6 +15,7 @@ from contextlib import suppress
 
 from ..backends.base import GIVEN_UP, Elsewhere, Job, scheduler_log
 from ..backends.log_causes import cause_in_log
+from ..backends.packs import is_member
 from ..backends.registry import capabilities_of, get_source
 from ..errors import OrchError
 from ..experiment.attempt import SILENT_AFTER_SECONDS, Attempt, ExitRecord
@@ -142,7 +143,9 @@ def _read_after_exit(attempt: Attempt, seen: Observation) -> None:
     if seen.exit_record.state is State.UNSUBMITTED or seen.may_be_requeued:
         seen.cancellation = attempt.cancellation()
     if seen.exit_record.reason is Reason.KILLED and not seen.scheduler_names_failure:
-        seen.logged_cause = cause_in_log(attempt)
+        # A pack's output goes on to tell of other members.
+        is_shared = seen.capabilities.runs_packs and is_member(attempt)
+        seen.logged_cause = None if is_shared else cause_in_log(attempt)
 
 
 def _read_without_answer(attempt: Attempt, seen: Observation) -> None:

@@ -9,7 +9,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from ..backends.registry import capabilities_of
-from ..config.resources import seconds_of
+from ..config.resources import pack_size_in, seconds_of
 from ..errors import RecordError, UsageError
 from ..experiment.attempt import SILENT_AFTER_SECONDS, TRAIN, Heartbeat
 from ..experiment.state import State
@@ -55,6 +55,8 @@ def seconds_to_limit(status: Status) -> float | None:
     if not (status.attempt and heartbeat and capabilities_of(status.attempt.spec).is_queued):
         return None
     resources = status.attempt.spec.resources
+    if pack_size_in(resources) > 1 and capabilities_of(status.attempt.spec).runs_packs:
+        return None  # Its job began before it did.
     limit, extra = resources.get("time"), resources.get("additional_parameters")
     if isinstance(extra, dict):
         limit = extra.get("time") or extra.get("--time") or limit

@@ -5,7 +5,10 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 
+from ..backends.base import submission_of
+from ..backends.job_spec import Packing
 from ..backends.registry import capabilities_of
+from ..config.resources import Resources
 from ..errors import RecordError
 from ..experiment.attempt import HEARTBEAT_SECONDS, TRAIN, Attempt, Heartbeat
 from ..experiment.state import State
@@ -23,7 +26,7 @@ class Usage:
     kind: str
     number: int
     seconds: float | None
-    gpus: int | None
+    gpus: float | None
     unknown: str | None = None
     """Why its GPU hours can't be told."""
 
@@ -71,6 +74,18 @@ def _gpus(attempt: Attempt, heartbeat: Heartbeat) -> int | None:
     return _gpus_in_log(attempt, heartbeat.ranks)
 
 
+def _sharers(attempt: Attempt) -> int:
+    """Among how many XPs the attempt's GPUs were divided."""
+    spec, capabilities = attempt.spec, capabilities_of(attempt.spec)
+    can_share = capabilities.runs_packs or capabilities.divides_gpus
+    if not (can_share and spec.resources.get("share_gpus")):
+        return 1
+    with suppress(RecordError):
+        if packing := Packing.read(submission_of(attempt)):
+            return packing.sharers(spec.index // packing.xps_per_job) or 1
+    return Resources(**spec.resources).most_at_once
+
+
 def _usage(status: Status, attempt: Attempt) -> Usage:
     kind, number = attempt.spec.kind, attempt.number
     if not capabilities_of(attempt.spec).runs_worker:
@@ -82,7 +97,9 @@ def _usage(status: Status, attempt: Attempt) -> Usage:
         seconds = max(0.0, _last_alive(status, attempt, heartbeat) - heartbeat.started)
     except (RecordError, OSError):
         return Usage(kind, number, None, None, "its records can't be read")
-    gpus = _gpus(attempt, heartbeat)
+    gpus: float | None = _gpus(attempt, heartbeat)
+    if gpus and (sharers := _sharers(attempt)) > 1:
+        gpus /= sharers
     unknown = "its GPUs were not recorded" if gpus is None else None
     return Usage(kind, number, seconds, gpus, unknown)
 

@@ -62,7 +62,7 @@ def run_probe(
 def _probe_resources(backend: Backend, defaults: Resources, gpus: int | None) -> Resources:
     """Two nodes with a rank each, or the nearest to that which the back end can give."""
     small = dataclasses.replace(
-        defaults, time=LIMIT_MINUTES, one_task_per_node=False, array_parallelism=None
+        defaults.unpacked(), time=LIMIT_MINUTES, one_task_per_node=False, array_parallelism=None
     )
     if gpus is None:
         totals = [2, 1, 0] if defaults.gpus else [0]

@@ -5,8 +5,15 @@ import gc
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import ModuleType
 
 SELDOM_THRESHOLD = 50_000
+
+_frozen_modules: set[ModuleType] = set()
+"""The user's. At exit, Python empties a module that is still held, which closes its open files.
+
+It leaves any other to the collector, which would lose what a frozen one has yet to write.
+"""
 
 
 @contextmanager
@@ -21,6 +28,16 @@ def collecting_seldom() -> Iterator[None]:
         gc.set_threshold(*thresholds)
 
 
+def _users_modules() -> Iterator[ModuleType]:
+    for name, module in list(sys.modules.items()):
+        package = name.partition(".")[0]
+        is_standard = package in sys.stdlib_module_names or package == "orchestrator"
+        if type(module) is ModuleType and not is_standard:
+            file = vars(module).get("__file__")
+            if isinstance(file, str) and "-packages/" not in file:
+                yield module
+
+
 @contextmanager
 def importing_torch() -> Iterator[None]:
     """Never collect what the block makes: importing torch leaves a million objects for good."""
@@ -31,6 +48,7 @@ def importing_torch() -> Iterator[None]:
     try:
         yield
     finally:
+        _frozen_modules.update(_users_modules())
         gc.freeze()
         gc.enable()
 

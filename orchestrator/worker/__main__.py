@@ -1,9 +1,11 @@
-"""python -m orchestrator.worker SUBMISSION INDEX
+"""python -m orchestrator.worker SUBMISSION INDEX [SLOT]
 
 Every job runs this. It switches to the job's code snapshot, and then calls `job.run_job`. Until the
-switch it imports only modules that use nothing but the standard library.
+switch it imports only modules that use nothing but the standard library. A slot of a pack
+forks first, and each fork goes on as the job of one member.
 """
 
+import atexit
 import signal
 import sys
 from pathlib import Path
@@ -17,6 +19,14 @@ def main() -> int:
     # A blocked signal waits, even if the switch starts the process afresh.
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     switch(submission, index)
+    from ..util import processes
+
+    # Before the user's code and its libraries register their handlers, so that it runs after them.
+    atexit.register(processes.kill_children)
+    if len(sys.argv) > 3:
+        from .slot import serve
+
+        index = serve(Path(submission), index, int(sys.argv[3]))
     stop = StopFlag()
     # Before the other imports, which take long enough for a signal to arrive.
     with stop.listening():

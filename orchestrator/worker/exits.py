@@ -1,11 +1,9 @@
 """How a stopped attempt ends: cancelled, requeued, or failed because it was requeued enough."""
 
 import logging
-import time
-from collections.abc import Sequence
 from contextlib import suppress
 
-from ..backends.running import RunningJob
+from ..backends.running import RunningJob, requeue
 from ..errors import BackendError, OrchError, RecordError
 from ..experiment import files
 from ..experiment.attempt import Attempt, ExitRecord
@@ -18,7 +16,6 @@ from .context import Run
 logger = logging.getLogger(__name__)
 
 MAX_IDLE_REQUEUES = 3
-_REQUEUE_TRIES = 3
 
 
 class RunFailure(OrchError):
@@ -61,22 +58,6 @@ def exhausted(run: Run, attempt: Attempt, cause: Reason) -> ExitRecord | None:
             "--retry goes on from its checkpoint.",
         )
     return None
-
-
-def requeue(job: RunningJob, avoiding: Sequence[str] = ()) -> bool:
-    """Requeue the job, and return whether that worked.
-
-    It tries again, since the signal that a requeue sends can end the command that asked for it.
-    """
-    for tries in range(_REQUEUE_TRIES):
-        if tries:
-            time.sleep(1)
-        try:
-            job.requeue(avoiding)
-            return True
-        except BackendError as error:
-            logger.error("The job can't be requeued: %s", error)
-    return False
 
 
 def cancel_dependents(attempt: Attempt, job: RunningJob) -> None:

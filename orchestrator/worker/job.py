@@ -1,13 +1,12 @@
 """From a job's arguments to its attempt: which one this start is, and whether it may run."""
 
-import atexit
 import dataclasses
 import os
 import socket
 import time
 from pathlib import Path
 
-from ..backends.base import job_log
+from ..backends.base import scheduler_log
 from ..backends.job_spec import JobManifest
 from ..backends.registry import get_running_job
 from ..backends.running import RANKS, SUBMISSION
@@ -16,7 +15,7 @@ from ..experiment.attempt import Attempt, Start
 from ..experiment.xp import XP
 from ..secrets import envfile
 from ..text import say
-from ..util import processes, records
+from ..util import records
 from .execute import execute
 from .exits import cancel_dependents
 from .fence import require_claim
@@ -25,12 +24,12 @@ from .restarts import await_predecessors, goes_on_after_restart
 from .signals import StopFlag
 
 
-def _begin_attempt(submitted: Attempt, token: str, submission: Path) -> Attempt | None:
+def _begin_attempt(submitted: Attempt, token: str) -> Attempt | None:
     """This start's attempt, which after a requeue is a new one. None if the XP has moved on."""
     xp = XP(submitted.xp_folder)
     job = get_running_job(submitted.spec)
     placement = job.placement()
-    log = records.current_stat(job_log(submission, submitted.spec.index))
+    log = records.current_stat(scheduler_log(submitted))
     start = Start(placement.job_id, log.st_size if log else 0, job.launch_id())
     while True:
         latest = xp.latest(submitted.spec.kind)
@@ -70,7 +69,7 @@ def _find_attempt(submission: Path, index: int) -> Attempt:
             "shared file system."
         )
     envfile.load_for_job(Path(submitted.spec.project))
-    attempt = _begin_attempt(submitted, manifest.token, submission)
+    attempt = _begin_attempt(submitted, manifest.token)
     if attempt is None:
         sig = submitted.xp_folder.name
         raise OrchError(f"XP {sig} has ended or has a newer job, so this one does nothing.")
@@ -84,8 +83,6 @@ def _run_attempt(attempt: Attempt, submission: Path, stop: StopFlag) -> int:
     ranks = int(os.environ.pop(RANKS, 1))
     if ranks > 1:
         return run_ranks(attempt, submission, [f"--nproc-per-node={ranks}"], stop)
-    # Before the user's code registers its own handlers, so that it runs after them.
-    atexit.register(processes.kill_children)
     return execute(attempt, stop)
 
 

@@ -24,10 +24,16 @@ from .context import ConfigOrigin, Run
 from .hydra_job import HydraJob, impose, in_snapshot, without_hydra_section
 
 
+def module_of(path: str) -> str:
+    """The module in `package.module:name` or `package.module.name`."""
+    return path.rpartition(":" if ":" in path else ".")[0]
+
+
 def load_object(path: str, named_by: str) -> Any:
     """The object at `package.module:name` or `package.module.name`. `named_by` is its setting."""
     setting = f"{named_by} is {path!r}"
-    module_name, _, name = path.rpartition(":" if ":" in path else ".")
+    module_name = module_of(path)
+    name = path[len(module_name) + 1 :]
     if not module_name or module_name.startswith("."):
         raise UsageError(
             f"{setting}, but must name a module and what is in it, as in mypkg.train.Name."

@@ -3,14 +3,13 @@
 import time
 from contextlib import suppress
 
-from ..backends.running import RunningJob
+from ..backends.running import RunningJob, requeue
 from ..errors import BackendError, RecordError
 from ..experiment.attempt import Attempt, ExitRecord
 from ..experiment.reasons import MAX_AUTOMATIC_RETRIES, Reason
 from ..experiment.retries import count_recent_failures
 from ..experiment.state import State
 from ..experiment.xp import XP
-from .exits import requeue
 from .monitor import POLL_SECONDS, TICK_SECONDS
 
 

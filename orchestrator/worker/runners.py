@@ -4,18 +4,19 @@ import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial, wraps
+from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, ClassVar
 
 from omegaconf import DictConfig
 
-from ..experiment.config import Config, from_dictconfig, to_dictconfig
+from ..experiment.config import Config, from_dictconfig, to_dictconfig, value_at
 from ..experiment.entries import Entry
 from ..util.extensions import DECORATED_MAIN_RUNNERS, FRAMEWORK_HOOKS, IMPORT_HOOKS
 from . import fence, patches
 from .context import Run, entered
 from .hydra_job import Task
-from .loading import hydra_job_of, load_object, runtime_config, typed_config
+from .loading import hydra_job_of, load_object, module_of, runtime_config, typed_config
 from .output import noting_basic_configs
 from .signals import Stopped
 from .stopping import raise_if_stopped
@@ -33,6 +34,14 @@ class EntryRunner:
     def load(cls, entry: Entry, config: Config) -> "EntryRunner":
         """Import the user's code, without calling it."""
         raise NotImplementedError
+
+    @classmethod
+    def first_module(cls, entry: Entry, config: Config, root: Path) -> tuple[str, list[Path]]:
+        """The module that the user's code starts in, or "", and folders that it adds to the path.
+
+        A pack imports the libraries that this module begins with once, for many XPs.
+        """
+        return "", []
 
     def prepare(self, stack: ExitStack, config: Config, run: Run) -> Callable[[], object]:
         """Set up what the code needs until the stack closes, and return the call to make."""
@@ -118,6 +127,10 @@ class SolverRunner(EntryRunner):
 
         return cls(run_solver)
 
+    @classmethod
+    def first_module(cls, entry: Entry, config: Config, root: Path) -> tuple[str, list[Path]]:
+        return module_of(str(value_at(config, "solver._target_"))), []
+
     def guard(self, stack: ExitStack, run: Run) -> None:
         """Nothing to do: each attempt of a solver writes checkpoints under names of its own."""
 
@@ -140,3 +153,7 @@ class MainRunner(EntryRunner):
             if isinstance(function, getattr(sys.modules.get(module), name, ())):
                 return resolve_name(runner)(function, basic_configs)
         return cls(function, basic_configs)
+
+    @classmethod
+    def first_module(cls, entry: Entry, config: Config, root: Path) -> tuple[str, list[Path]]:
+        return module_of(entry.main or ""), []

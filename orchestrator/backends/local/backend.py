@@ -6,7 +6,7 @@ import signal
 import time
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 
 from ...config.resources import Resources, seconds_of
@@ -21,9 +21,10 @@ from ...text import count
 from ...util import processes
 from ...util.processes import Process
 from .. import hardware
-from ..base import Backend, Job, JobKey, job_log, key_of
+from ..base import Backend, Capabilities, Job, JobKey, job_log
 from ..environment import job_environment
 from ..job_spec import JobSpec
+from ..packs import create_packs, job_key, jobs_of_members, withdraw_members
 from ..registry import register
 from ..running import RunningJob
 from . import inside
@@ -41,6 +42,11 @@ class Share:
     ranks: int
     gpus: int
     cpus: int
+
+    @property
+    def most_at_once(self) -> int:
+        """How many such jobs the machine holds."""
+        return len(hardware.gpus()) // self.gpus if self.gpus else hardware.cpus() // self.cpus
 
 
 def share_for(resources: Resources) -> Share:
@@ -63,6 +69,7 @@ class LocalBackend(Backend):
     """The queue that an XP folder has for this machine."""
 
     name = "local"
+    capabilities = Capabilities(runs_packs=True)
 
     def __init__(self, store: Store, profile: Profile | None = None) -> None:
         super().__init__(store, profile)
@@ -79,11 +86,15 @@ class LocalBackend(Backend):
         return share_for(resources).ranks
 
     def render(self, spec: JobSpec) -> str:
-        share = share_for(spec.resources)
+        share, packing = share_for(spec.resources), spec.packing
         summary = (
-            f"{count(spec.size, 'job')} in the local queue, each with {count(share.ranks, 'rank')} "
-            f"on {count(share.gpus, 'GPU')} and {count(share.cpus, 'core')}"
+            f"{count(packing.jobs, 'job')} in the local queue, each with "
+            f"{count(share.ranks, 'rank')} on {count(share.gpus, 'GPU')} "
+            f"and {count(share.cpus, 'core')}"
         )
+        if packing.xps_per_job > 1:
+            at_once = min(packing.slots(0), share.most_at_once) * packing.sharers(0)
+            summary += f" for each of {count(len(packing.members(0)), 'XP')}, {at_once} at once"
         seconds = _time_limit(spec.resources)
         if seconds != math.inf:
             summary += f", for at most {timedelta(seconds=seconds)} at a time"
@@ -98,14 +109,17 @@ class LocalBackend(Backend):
         share = share_for(spec.resources)
         try:
             self.queue.create()
+            create_packs(spec)
             with starting_runner(spec.token, submitter) as runner:
-                for index in range(spec.size):
-                    self.queue.add(_queued_job(spec, index, share, runner))
+                for index in range(spec.packing.jobs):
+                    for job in _queued_jobs(spec, index, share, runner):
+                        self.queue.add(job)
         except OSError as error:
             raise BackendError(
                 f"The local queue in {self.queue.folder} can't take the jobs: {error}"
             ) from None
-        return [_job_id(spec.token, index) for index in range(spec.size)]
+        pack_size = spec.resources.pack_size
+        return [_job_id(spec.token, index // pack_size) for index in range(spec.size)]
 
     def states(self, attempts: Sequence[Attempt]) -> list[Job | None]:
         revive_runners(self.queue)
@@ -118,7 +132,7 @@ class LocalBackend(Backend):
         hindrances: dict[str, str | None] = {}  # The jobs of a submission share theirs.
 
         def job_of(attempt: Attempt) -> Job | None:
-            token, index = key = key_of(attempt)
+            token, index = key = job_key(attempt)
             job_id = _job_id(token, index)
             if key in running:
                 return Job(State.RUNNING, job_id=job_id)
@@ -131,27 +145,28 @@ class LocalBackend(Backend):
                 return Job(State.NEW, Reason.PROJECT_MOVED, job_id, is_whole_story=True)
             return None
 
-        return [job_of(attempt) for attempt in attempts]
+        return jobs_of_members(attempts, [job_of(attempt) for attempt in attempts])
 
     def stranded(self, attempts: Sequence[Attempt]) -> list[Attempt]:
         jobs = self.states(attempts)
         waiting = self._waiting()
         stranded = []
         for attempt, job in zip(attempts, jobs, strict=True):
-            ticket = waiting.get(key_of(attempt))
+            ticket = waiting.get(job_key(attempt))
             if job and job.is_stranded and ticket and self._is_own(attempt, "waiting", ticket):
                 stranded.append(attempt)
         return stranded
 
     def cancel(self, attempts: Sequence[Attempt]) -> None:
         """This only deletes files and sends signals, so it works on a full disk."""
-        by_key = {key_of(attempt): attempt for attempt in attempts}
+        by_key = {job_key(attempt): attempt for attempt in attempts}
         self._require_own(by_key, "waiting", self.queue.tickets("waiting"))
         self._require_own(by_key, "started", self.queue.running())
+        by_key = {job_key(attempt): attempt for attempt in withdraw_members(attempts)}
         for ticket in self.queue.tickets("waiting"):
             if ticket.key in by_key:
                 self.queue.remove("waiting", ticket.name)
-        for key, process in self._await_processes(by_key).items():
+        for key, process in self._await_processes(by_key):
             if by_key[key].is_overdue():
                 processes.kill(process)
             else:
@@ -192,7 +207,7 @@ class LocalBackend(Backend):
             return f"its runner has died; it waits for {owner} to run `orch grid`"
         return "the environment that it was submitted from is gone; `orch grid` submits it again"
 
-    def _await_processes(self, keys: Collection[JobKey]) -> dict[JobKey, Process]:
+    def _await_processes(self, keys: Collection[JobKey]) -> list[tuple[JobKey, Process]]:
         """The process of each of these jobs that runs. One that is about to is waited for."""
         deadline = time.monotonic() + SPAWN_SECONDS
         while True:
@@ -200,7 +215,7 @@ class LocalBackend(Backend):
             jobs = [(ticket.key, job) for ticket, job in running.items() if ticket.key in keys]
             # Until it is spawned, a job has no parent, and its runner stands in for its process.
             if all(job.parent for _, job in jobs) or time.monotonic() > deadline:
-                return {key: job.process for key, job in jobs if job.parent}
+                return [(key, job.process) for key, job in jobs if job.parent]
             time.sleep(0.05)
 
 
@@ -215,8 +230,9 @@ def _time_limit(resources: Resources) -> float:
     return seconds_of(limit) or math.inf
 
 
-def _queued_job(spec: JobSpec, index: int, share: Share, runner: Process) -> QueuedJob:
-    return QueuedJob(
+def _queued_jobs(spec: JobSpec, index: int, share: Share, runner: Process) -> list[QueuedJob]:
+    """The queue's entries for one job. A pack has one for each slot, which is placed by itself."""
+    job = QueuedJob(
         token=spec.token,
         index=index,
         command=[*spec.worker_command(), str(index)],
@@ -229,6 +245,14 @@ def _queued_job(spec: JobSpec, index: int, share: Share, runner: Process) -> Que
         all_cpus=hardware.cpus(),
         process=runner,
     )
+    packing = spec.packing
+    if packing.xps_per_job == 1:
+        return [job]
+    if not job.gpus:  # A GPU comes with its part of the cores, whoever shares it.
+        job.cpus = min(job.all_cpus, job.cpus * packing.sharers(index))
+    command = [*spec.worker_command(), str(packing.members(index)[0])]
+    slots = range(min(packing.slots(index), share.most_at_once))
+    return [replace(job, command=[*command, str(slot)]) for slot in slots]
 
 
 def _moved_before_start(attempt: Attempt) -> bool:

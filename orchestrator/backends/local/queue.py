@@ -44,6 +44,12 @@ class QueuedJob:
     def runner(self) -> Process:
         return self.parent or self.process
 
+    @property
+    def slot(self) -> int | None:
+        """Its number among the slots of a pack, which follows the index in its command."""
+        numbers = [word for word in self.command[-2:] if word.isdecimal()]
+        return int(numbers[1]) if len(numbers) == 2 else None
+
     def is_alive(self) -> bool:
         return bool(processes.is_alive(self.process) or processes.is_alive(self.runner))
 

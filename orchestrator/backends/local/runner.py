@@ -20,6 +20,7 @@ from ...util import processes, records
 from ...util.processes import Process
 from .. import hardware
 from ..log_causes import death_line
+from ..packs import Pack
 from ..ranks import KILL_WAIT_SECONDS
 from ..running import CPUS, RANKS
 from . import inside
@@ -138,6 +139,8 @@ class QueueRunner:
         for name, started in list(self.started.items()):
             if started.has_ended():
                 started.log_death()
+                if started.job.slot is not None:
+                    Pack(Path(started.job.log).parent, started.job.index).settle(started.job.slot)
                 self._give_back(name)
                 del self.started[name]
             elif time.monotonic() > started.deadline + KILL_WAIT_SECONDS:
@@ -189,7 +192,7 @@ class QueueRunner:
 
     def _is_still_stopping(self, job: QueuedJob) -> bool:
         """Whether the job has requeued itself, and its last start has yet to exit."""
-        return any(started.job.index == job.index for started in self.started.values())
+        return any(started.job.command == job.command for started in self.started.values())
 
     def _stand_in_line(self, ticket: Ticket, job: QueuedJob) -> None:
         """Tell the user's other projects what the first job of this queue waits for."""

@@ -57,12 +57,24 @@ def shape_of(resources: Resources) -> WorkerShape:
     cpus_per_rank = resources.cpus_per_task or (resources.cpus_per_gpu or 0) * gpus_per_rank or 1
     needs = {
         "CPU": cpus_per_rank * ranks_each,
-        "GPU": gpus_each,
+        "GPU": gpus_each * _part_of_gpu(resources),
         "memory": round((resources.mem_per_gpu or 0) * GB * (gpus_each or ranks_each)),
         **_custom_needs(resources, ranks_each),
     }
     needs = {name: amount for name, amount in needs.items() if amount}
     return WorkerShape(workers, ranks_each, needs, is_spread=(nodes or 1) > 1)
+
+
+def _part_of_gpu(resources: Resources) -> float:
+    """How much of a GPU a job reserves, so that Ray puts `slurm.xps_at_once` of them on one."""
+    if not resources.share_gpus or resources.most_at_once == 1:
+        return 1
+    if resources.gpus > 1:
+        raise UsageError(
+            f"On Ray, only XPs of one GPU can share it, and these have {resources.gpus}. "
+            "Leave slurm.share_gpus out."
+        )
+    return 10_000 // resources.most_at_once / 10_000  # Ray counts in ten-thousandths.
 
 
 def _custom_needs(resources: Resources, ranks_each: int) -> dict[str, float]:

@@ -16,14 +16,15 @@ from ...experiment.attempt import Attempt
 from ...project.clusters import has_slurm, slurm_cluster_name
 from ...text import say
 from ...util.findings import Section
-from ..base import Backend, Capabilities, Job, MaybeSubmitted, NoAnswer, key_of
+from ..base import Backend, Capabilities, Job, MaybeSubmitted, NoAnswer
 from ..job_spec import JobSpec
+from ..packs import create_packs, job_key, jobs_of_members, withdraw_members
 from ..registry import register
 from ..running import RunningJob
 from . import doctor, relay, sbatch, script
 from .commands import Site, slurm
 from .container import container_for
-from .layout import NodeLayout, as_sbatch_sees, avoidable, choose_layout
+from .layout import NodeLayout, as_sbatch_sees, avoidable, choose_layout, layout_of_pack
 from .nodes import Node, list_nodes, unusable_nodes
 from .queue import by_key, cancel_ids, list_queue
 from .states import JobFinder
@@ -39,6 +40,7 @@ class SlurmBackend(Backend):
         starts_ranks=True,
         grants_exact_gpus=True,
         runs_containers=True,
+        runs_packs=True,
         requeues_unasked=True,
         loses_jobs=True,
     )
@@ -100,15 +102,21 @@ class SlurmBackend(Backend):
 
     def render(self, spec: JobSpec, link: int = 0, after: str | None = None) -> str:
         layout = self._layout(spec.resources)
+        if spec.resources.pack_size > 1:
+            resources = as_sbatch_sees(spec.resources)
+            layout = layout_of_pack(layout, spec.packing.slots(0), resources, self._nodes)
         return script.render(spec, layout, container_for(spec, self._site), link, after)
 
     def submit(self, spec: JobSpec, request: str) -> list[str]:
+        packing = spec.packing
+        create_packs(spec)
         try:
-            job_id = sbatch.send(spec.folder, request, spec.size)
+            job_id = sbatch.send(spec.folder, request, packing.jobs)
         except NoAnswer as error:
             job_id = _await_job(spec.token, error)
         self._submit_dependents(spec, job_id)
-        return sbatch.member_ids(job_id, spec.size)
+        job_ids = sbatch.member_ids(job_id, packing.jobs)
+        return [job_ids[index // packing.xps_per_job] for index in range(spec.size)]
 
     def _submit_dependents(self, spec: JobSpec, job_id: str) -> None:
         for link in range(1, spec.resources.dependents + 1):
@@ -124,13 +132,17 @@ class SlurmBackend(Backend):
                 return
 
     def room(self, spec: JobSpec) -> int:
-        def is_too_many(size: int) -> bool:
-            request = self.render(dataclasses.replace(spec, size=size))
-            return not sbatch.is_within_limit(request, size)
+        def attempts_in(jobs: int) -> int:
+            return min(spec.size, jobs * spec.resources.pack_size)
+
+        def is_too_many(jobs: int) -> bool:
+            request = self.render(dataclasses.replace(spec, size=attempts_in(jobs)))
+            return not sbatch.is_within_limit(request, jobs)
 
         if is_too_many(1):  # The usual answer while a full queue is watched, for one call.
             return 0
-        return 1 + bisect.bisect_left(range(2, spec.size + 1), True, key=is_too_many)
+        more = bisect.bisect_left(range(2, spec.packing.jobs + 1), True, key=is_too_many)
+        return attempts_in(1 + more)
 
     def avoiding(
         self, resources: Resources, earlier: Sequence[str], suspects: Sequence[str]
@@ -141,12 +153,15 @@ class SlurmBackend(Backend):
 
     def states(self, attempts: Sequence[Attempt]) -> list[Job | None]:
         finder = JobFinder(attempts)
-        return [finder.job_of(attempt) for attempt in attempts]
+        return jobs_of_members(attempts, [finder.job_of(attempt) for attempt in attempts])
 
     def cancel(self, attempts: Sequence[Attempt]) -> None:
+        keys = dict.fromkeys(map(job_key, withdraw_members(attempts)))
+        if not keys:
+            return
         # Ids come from the controller: a recorded one may be another job's by now.
         queued = by_key(list_queue(attempt.spec.uid for attempt in attempts))
-        jobs = [job for attempt in attempts for job in queued.get(key_of(attempt), [])]
+        jobs = [job for key in keys for job in queued.get(key, [])]
         cancel_ids([job.job_id for job in jobs if job.is_live and job.job_id])
 
     def describe(self) -> str:

@@ -18,8 +18,9 @@ from ...experiment.reasons import Reason
 from ...experiment.state import State
 from ...util import records
 from .. import hardware
-from ..base import Job, job_log, key_of
+from ..base import Job, job_log
 from ..log_causes import cause_in_log, tail_of
+from ..packs import is_member, job_key
 from ..running import SUBMISSION, Placement, RunningJob
 from . import sbatch
 from .commands import slurm, without_advice
@@ -49,6 +50,12 @@ class _JobFields(NamedTuple):
     @property
     def was_preempted(self) -> bool:
         return self.PreemptTime[:1].isdigit()
+
+    @property
+    def seconds_left(self) -> float:
+        if not self.TimeLimit[:1].isdigit():
+            return math.inf
+        return seconds_of(self.TimeLeft) if self.TimeLeft[:1].isdigit() else 0
 
     @property
     def is_running(self) -> bool:
@@ -101,16 +108,18 @@ class SlurmJob(RunningJob):
         job = SlurmJobEnvironment()
         local_ranks = max(1, job.num_tasks // job.num_nodes)
         share_of_node = int(os.environ.get("SLURM_CPUS_ON_NODE", 1)) // local_ranks
+        is_slot = self.resources.pack_size > 1
+        hosts = [os.environ["SLURMD_NODENAME"]] if is_slot else list(job.hostnames)
         return Placement(
             rank=job.global_rank,
             ranks=job.num_tasks,
             local_rank=job.local_rank,
             local_ranks=local_ranks,
             cpus=max(1, int(os.environ.get("SLURM_CPUS_PER_TASK") or share_of_node)),
-            hosts=list(job.hostnames),
+            hosts=hosts,
             job_id=self._id,
             restart=self._earlier_jobs_starts + self._requeues,
-            address=job.hostnames[0],
+            address=hosts[0],
         )
 
     def launch_id(self) -> str | None:
@@ -166,11 +175,14 @@ class SlurmJob(RunningJob):
 
     def stop_time(self) -> float:
         job = self._ask_once()  # If that fails, Slurm's warning signal stands in for it.
-        if not job.TimeLimit[:1].isdigit():
+        if job.seconds_left == math.inf:
             return math.inf
-        seconds_left = seconds_of(job.TimeLeft) if job.TimeLeft[:1].isdigit() else 0
         warning_seconds = self.resources.warning_seconds(seconds_of(job.TimeLimit))
-        return time.time() + seconds_left - warning_seconds
+        return time.time() + job.seconds_left - warning_seconds
+
+    def seconds_left(self) -> float:
+        """Until the time limit itself."""
+        return self._ask().seconds_left
 
     def interruption(self) -> Reason | None:
         job = self._ask()
@@ -219,8 +231,12 @@ class SlurmJob(RunningJob):
 
     def _accounted_cause(self, earlier: Attempt) -> Job | None:
         """How accounting says that an earlier start of this job ended, if it gives a reason."""
+        if is_member(earlier):  # Its starts are not those of its job.
+            return None
         spec = earlier.spec
-        starts = by_key(list_accounting([spec], [spec.job_id or self._id])).get(key_of(earlier), [])
+        starts = by_key(list_accounting([spec], [spec.job_id or self._id])).get(
+            job_key(earlier), []
+        )
         position = max(0, spec.restart - self._earlier_jobs_starts)
         if position >= len(starts):
             return None
@@ -266,6 +282,9 @@ class SlurmJob(RunningJob):
         if excluded:
             # Only a pending job can be changed so. Slurm leaves this process KillWait to do it.
             slurm("scontrol", "update", f"JobId={self._id}", f"ExcNodeList={excluded}")
+
+    def requeue_slot(self) -> None:
+        """Nothing to do: `steps` requeues the whole job, once all its slots have ended."""
 
     def _submit_successor(self, excluded: str | None) -> None:
         """Go on as a new job. It has the same token, so it is taken for this one."""

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...config.resources import Resources
 from ...errors import UsageError, did_you_mean, raise_all
@@ -21,6 +21,15 @@ class NodeLayout:
     nodes: int
     tasks_per_node: int
     gpus_per_node: int
+
+
+@dataclass
+class PackLayout(NodeLayout):
+    """How one XP of a pack lies on its node, and how the slots of the job are spread."""
+
+    slots: int
+    slot_nodes: int | None
+    """Each has as many of the slots. None leaves that to Slurm."""
 
 
 def as_sbatch_sees(resources: Resources) -> Resources:
@@ -51,6 +60,36 @@ def choose_layout(resources: Resources, nodes: list[Node]) -> NodeLayout:
     if not layouts:
         raise_all(list(dict.fromkeys(refusals)))
     return min(layouts, key=lambda layout: layout.nodes)
+
+
+def layout_of_pack(
+    of_one: NodeLayout, slots: int, resources: Resources, nodes: list[Node]
+) -> PackLayout:
+    """The fewest nodes that hold at least so many slots in equal parts.
+
+    Raises:
+        UsageError: If there are none, or one XP needs several nodes.
+    """
+    if of_one.nodes > 1:
+        raise UsageError(
+            f"Each of these XPs needs {of_one.nodes} nodes, but XPs that share a job must each fit "
+            "on one. Give them slurm.xps_per_job=1."
+        )
+    # In a container, only the job's first node can reach Slurm.
+    is_on_one_node = slots == 1 or resources.container
+    if slots == 1 or not resources.gpus:
+        return PackLayout(**vars(of_one), slots=slots, slot_nodes=1 if is_on_one_node else None)
+    for number in range(slots, resources.most_at_once + 1):
+        for node_count in [1] if is_on_one_node else range(1, min(number, len(nodes)) + 1):
+            whole = replace(resources, gpus=number * resources.gpus, nodes=node_count)
+            with suppress(UsageError):
+                if number % node_count == 0 and choose_layout(whole, nodes):
+                    return PackLayout(**vars(of_one), slots=number, slot_nodes=node_count)
+    where = "one node, as a container needs" if is_on_one_node else "the nodes in equal parts"
+    raise UsageError(
+        f"slurm.xps_at_once={resources.xps_at_once} XPs with {count(resources.gpus, 'GPU')} each "
+        f"don't fit on {where}. Lower it, or set slurm.share_gpus=true."
+    )
 
 
 def avoidable(

@@ -15,6 +15,8 @@ from pathlib import Path
 VARIABLE = "ORCH_JOB_RELAY"
 """The folder of the pipe, on the job's first node. Only the job's user can enter it."""
 
+OUTLIVE_SIGTERM = '[ -n "$(trap -p TERM)" ] || trap : TERM'
+"""Slurm kills all that a script has started once that has ended."""
 SERVE = [
     f'{VARIABLE}=$(mktemp -d /tmp/orch-relay-XXXXXXXX) && mkfifo "${VARIABLE}/calls" '
     f"&& export {VARIABLE} || exit",
@@ -23,8 +25,7 @@ SERVE = [
     '>"$call.status" </dev/null &',
     f'done <>"${VARIABLE}/calls") &',
     "relay=$! status=0",
-    # A stopped rank has yet to ask why, and Slurm kills the relay once the script has ended.
-    '[ -n "$(trap -p TERM)" ] || trap : TERM',
+    OUTLIVE_SIGTERM,  # A stopped rank has yet to ask why.
 ]
 """The script's lines before srun."""
 CLOSE = [

@@ -9,6 +9,7 @@ import math
 import os
 import re
 import shlex
+import sys
 from typing import Any
 
 from ...config.resources import Resources, node_names, seconds_of
@@ -17,10 +18,11 @@ from ...secrets import revealed
 from ...text import printable
 from ..job_spec import JobSpec
 from ..log_causes import SETUP_FAILED
+from ..running import RANKS
 from ..shell import has_reference, has_secrets, prelude, python_word, shell_line, shell_word
 from . import relay
 from .container import Container
-from .layout import NodeLayout
+from .layout import NodeLayout, PackLayout
 
 LINK = "ORCH_JOB_LINK"
 """With `slurm.dependents`, the job's place in its chain."""
@@ -28,6 +30,7 @@ STARTS = "ORCH_JOB_STARTS"
 """In a successor, how often the jobs that it takes over from had started."""
 
 _COMMAND = "# command"
+_STEPS = "orchestrator.backends.slurm.steps"
 _SECRET_OPTION = "# On sbatch's command line: "
 """Marks an option that names a secret. An #SBATCH line can't refer to a variable."""
 _RESERVED = ("array", "output", "error", "wrap", "wait", "test-only", "clusters")
@@ -80,7 +83,7 @@ def render(
     if setup:
         lines += ["", "# setup", *setup]
     lines += ["", _COMMAND, "export SUBMITIT_EXECUTOR=slurm"]
-    lines += _srun_lines(spec, options.get("cpus-per-task"), container)
+    lines += _srun_lines(spec, layout, options.get("cpus-per-task"), container)
     return "\n".join(lines) + "\n"
 
 
@@ -125,18 +128,45 @@ def _passed_through(resources: Resources) -> dict[str, Any]:
     return options
 
 
-def _resource_options(resources: Resources, layout: NodeLayout) -> dict[str, Any]:
-    """The options that say what each job gets."""
+def _gres(resources: Resources, gpus: int) -> str | None:
+    return ":".join(filter(None, ["gpu", resources.gpu_type, str(gpus)])) if gpus else None
+
+
+def _needs(resources: Resources, layout: NodeLayout) -> tuple[int, int]:
+    """The cores of each task, and the megabytes on each node. 0 leaves that to the site."""
     gpus_per_task = layout.gpus_per_node // layout.tasks_per_node
     cpus = resources.cpus_per_task or (resources.cpus_per_gpu or 0) * max(1, gpus_per_task)
     shares = layout.gpus_per_node or layout.tasks_per_node
-    megabytes = round((resources.mem_per_gpu or 0) * 1024 * shares)
-    gres = ":".join(filter(None, ["gpu", resources.gpu_type, str(layout.gpus_per_node)]))
+    return cpus, round((resources.mem_per_gpu or 0) * 1024 * shares)
+
+
+def _pack_options(spec: JobSpec, layout: PackLayout) -> dict[str, Any]:
+    """The options in which a pack's job differs from that of one XP. Each slot is one task."""
+    cpus, megabytes = _needs(spec.resources, layout)
+    sharers = spec.packing.sharers(0)
+    ranks = layout.tasks_per_node * sharers
+    cpus, megabytes = max(1, cpus) * ranks if cpus or ranks > 1 else 0, megabytes * sharers
+    options: dict[str, Any] = {"nodes": layout.slot_nodes, "cpus-per-task": cpus or None}
+    if layout.slot_nodes is None:
+        per_cpu = f"{math.ceil(megabytes / max(1, cpus))}M" if megabytes else None
+        anywhere = {"ntasks": layout.slots, "ntasks-per-node": None, "mem": None}
+        return options | anywhere | {"mem-per-cpu": per_cpu}
+    slots = layout.slots // layout.slot_nodes
+    return options | {
+        "ntasks-per-node": slots,
+        "gres": _gres(spec.resources, layout.gpus_per_node * slots),
+        "mem": f"{megabytes * slots}M" if megabytes else None,
+    }
+
+
+def _resource_options(resources: Resources, layout: NodeLayout) -> dict[str, Any]:
+    """The options that say what each job gets."""
+    cpus, megabytes = _needs(resources, layout)
     same_name = ("time", "partition", "account", "qos", "constraint", "comment")
     return {
         "nodes": layout.nodes,
         "ntasks-per-node": layout.tasks_per_node,
-        "gres": gres if layout.gpus_per_node else None,
+        "gres": _gres(resources, layout.gpus_per_node),
         "cpus-per-task": cpus or None,
         "mem": f"{megabytes}M" if megabytes else None,
         "exclude": ",".join(node_names(resources.exclude)),
@@ -155,9 +185,11 @@ def _options(spec: JobSpec, layout: NodeLayout) -> dict[str, Any]:
         "chdir": str(spec.project),
         "job-name": os.environ.get("SBATCH_JOB_NAME") or spec.name,
     }
-    if spec.size > 1:
+    if isinstance(layout, PackLayout):
+        options |= _pack_options(spec, layout)
+    if spec.packing.jobs > 1:
         throttle = f"%{resources.array_parallelism}" if resources.array_parallelism else ""
-        options["array"] = f"0-{spec.size - 1}{throttle}"
+        options["array"] = f"0-{spec.packing.jobs - 1}{throttle}"
         options["output"] = f"{log_folder}/%a.log"
     if "SBATCH_OPEN_MODE" not in os.environ:
         options["open-mode"] = "append"
@@ -187,7 +219,23 @@ def _setup_lines(spec: JobSpec) -> list[str]:
     return lines
 
 
-def _srun_lines(spec: JobSpec, cpus_per_task: Any, container: Container | None) -> list[str]:
+def _as_steps(spec: JobSpec, layout: PackLayout, index: str, srun: str) -> tuple[list[str], str]:
+    """The lines that prepare for a pack's job steps, and `srun` as the command that runs them."""
+    lines = [relay.OUTLIVE_SIGTERM]
+    if layout.tasks_per_node > 1:
+        lines.append(f"export {RANKS}={layout.tasks_per_node}")
+    if layout.slots > 1:
+        srun += " --exact --nodes=1 --ntasks=1 --ntasks-per-node=1"
+        if gres := _gres(spec.resources, layout.gpus_per_node):
+            srun += f" --gres={shell_word(gres)}"
+    # With the launcher's Python, since the job's may be in an image that has no srun.
+    steps = shlex.join([sys.executable, "-P", "-m", _STEPS, str(spec.folder)])
+    return lines, f"{steps} {index} {layout.slots} {srun}"
+
+
+def _srun_lines(
+    spec: JobSpec, layout: NodeLayout, cpus_per_task: Any, container: Container | None
+) -> list[str]:
     """The lines that start the ranks."""
     resources = spec.resources
     # Without --wait=0, the site's WaitTime would kill the last rank.
@@ -195,14 +243,22 @@ def _srun_lines(spec: JobSpec, cpus_per_task: Any, container: Container | None) 
     if cpus_per_task is not None:  # From Slurm 22.05, srun doesn't inherit it.
         srun.append(f"--cpus-per-task={cpus_per_task}")
     srun_args = list(map(shell_word, resources.srun_args))
-    index = '"$SLURM_ARRAY_TASK_ID"' if spec.size > 1 else "0"
-    worker = f"{shlex.join(spec.worker_command()[1:])} {index}"
+    index = '"$SLURM_ARRAY_TASK_ID"' if spec.packing.jobs > 1 else "0"
+    changes_folder = (
+        resources.container_chdir if resources.force_chdir is None else resources.force_chdir
+    )
+    if changes_folder and not container:
+        srun += ["--container-workdir", str(spec.project)]
+    lines: list[str] = []
+    start, worker = shlex.join(srun), shlex.join(spec.worker_command()[1:])
+    if isinstance(layout, PackLayout):
+        lines, start = _as_steps(spec, layout, index, start)
+    else:
+        worker += f" {index}"
     if container:
         python = python_word(resources) if resources.python else "python3"
-        words = [shlex.join(srun), *container.srun_options, *srun_args, *container.command]
+        words = [start, *container.srun_options, *srun_args, *container.command]
         command = " ".join([*words, python, worker, "|| status=$?"])
-        return [*container.lines, *relay.SERVE, command, *relay.CLOSE]
-    if resources.container_chdir if resources.force_chdir is None else resources.force_chdir:
-        srun += ["--container-workdir", str(spec.project)]
-    words = [shlex.join(srun), *srun_args, shlex.join(_IGNORE_USR2)]
-    return [" ".join([*words, python_word(resources), worker])]
+        return [*container.lines, *relay.SERVE, *lines, command, *relay.CLOSE]
+    words = [start, *srun_args, shlex.join(_IGNORE_USR2)]
+    return [*lines, " ".join([*words, python_word(resources), worker])]

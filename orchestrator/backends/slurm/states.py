@@ -9,7 +9,8 @@ from ...experiment.attempt import Attempt
 from ...experiment.reasons import Reason
 from ...experiment.state import State
 from ...util import records
-from ..base import Job, JobKey, key_of, scheduler_log
+from ..base import Job, JobKey, scheduler_log
+from ..packs import job_key
 from .commands import Site
 from .nodes import expand_names
 from .queue import by_key, current_job, list_accounting, list_queue
@@ -60,7 +61,7 @@ class JobFinder:
 
     def job_of(self, attempt: Attempt) -> Job | None:
         """The attempt's job, or None if there is none any more."""
-        spec, key = attempt.spec, key_of(attempt)
+        spec, key = attempt.spec, job_key(attempt)
         if key in self._jobs:
             job = self._jobs[key]
             return None if self._works_on_elsewhere(attempt, job) else job
@@ -80,16 +81,17 @@ class JobFinder:
         if spec.job_id is not None:
             return spec.job_id
         fate = self._fates[spec.token]
-        if not fate.job_id or spec.index >= fate.size:
+        _, index = job_key(attempt)
+        if not fate.job_id or index >= fate.size:
             return None
-        return f"{fate.job_id}_{spec.index}" if fate.size > 1 else fate.job_id
+        return f"{fate.job_id}_{index}" if fate.size > 1 else fate.job_id
 
     def _ask_accounting(self, attempts: Sequence[Attempt]) -> None:
         """Add how the jobs ended that the controller has forgotten, and that left no record."""
         specs, array_ids = [], set()
         for attempt in attempts:
             job_id = self._job_id(attempt)
-            if job_id and key_of(attempt) not in self._jobs and not has_ended(attempt):
+            if job_id and job_key(attempt) not in self._jobs and not has_ended(attempt):
                 specs.append(attempt.spec)
                 array_ids.add(job_id.partition("_")[0])
         if not specs:
@@ -105,7 +107,7 @@ class JobFinder:
         """Such a member of an array leaves no trace, while the rest of its array is still known."""
         return (
             attempt.spec.token in self._known_tokens
-            and key_of(attempt) not in self._once_running
+            and job_key(attempt) not in self._once_running
             and not records.exists(scheduler_log(attempt))
         )
 

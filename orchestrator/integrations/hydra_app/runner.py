@@ -64,6 +64,13 @@ class ScriptRunner(EntryRunner):
     def load(cls, entry: Entry, config: Config) -> EntryRunner:
         return cls(Program.of_main(entry.main))  # Importing it is the start of running it.
 
+    @classmethod
+    def first_module(cls, entry: Entry, config: Config, root: Path) -> tuple[str, list[Path]]:
+        program = Program.of_main(entry.main)
+        assert program
+        script = Script.named(Path(in_snapshot(str(root))), program.text)
+        return script.module or script.file.stem, script.import_folders
+
     def prepare(self, stack: ExitStack, config: Config, run: Run) -> Callable[[], object]:
         stack.enter_context(project_logging([]))
         return partial(self._run, stack, config, run)
