@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from .grid.explorer import Explorer as Explorer
     from .grid.files import list_grids as list_grids
     from .grid.foreground import run as run
+    from .grid.handles import Handle as Handle
     from .grid.launcher import Launcher as Launcher
     from .grid.sharing import import_xps as import_xps
     from .grid.sharing import share as share

@@ -14,6 +14,7 @@ from .streams import INTERRUPTED, print_log, print_records
 
 if TYPE_CHECKING:
     from ..grid.api import Outcome
+    from ..states.status import Status
 
 
 def _row_option(*names: str, help: str) -> Any:
@@ -47,6 +48,12 @@ class GridFlags(LaunchFlags):
     tail: Annotated[int | None, _row_option("--tail", "-t", help="Follow this XP's log.")] = None
     all_rows: options.AllRows = False
     as_json: options.AsJson = False
+
+
+def _has_ended_well(status: "Status") -> bool:
+    """Whether the XP has completed, or it or its parent was pruned."""
+    is_forgone = status.is_blocked and not status.policy.is_blocked_by_failure
+    return status.state.is_settled or is_forgone
 
 
 def run_and_show(run: Callable[..., "Outcome"], flags: GridFlags, **extra: Any) -> None:
@@ -97,6 +104,9 @@ def run_and_show(run: Callable[..., "Outcome"], flags: GridFlags, **extra: Any) 
 
     if flags.as_json:
         print_records(outcome)
+    elif rows and not pick(outcome, rows[0]).sig:
+        reason = pick(outcome, rows[0]).reason
+        raise UsageError(f"XP number {rows[0]} has no folder or log yet: it is waiting {reason}.")
     elif flags.folder is not None:
         print(pick(outcome, flags.folder).folder)
     elif rows:
@@ -108,5 +118,5 @@ def run_and_show(run: Callable[..., "Outcome"], flags: GridFlags, **extra: Any) 
         raise outcome.unresolved
     if outcome.detached:
         raise Exit(INTERRUPTED)
-    if monitors and flags.submits and not all(status.state.is_settled for status in outcome):
+    if monitors and flags.submits and not all(map(_has_ended_well, outcome)):
         raise Exit(1)

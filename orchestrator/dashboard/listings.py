@@ -68,6 +68,7 @@ class Listings:
         chosen = parameters.texts("column", MAX_COLUMNS)
         columns = ("state", *chosen) if chosen else ()
         query = replace(self.query_of(parameters), columns=columns, limit=PAGE_SIZE)
+        query = replace(query, has_unsigned=True)
         page = parameters.count("page") or 1
         listing = self._run(replace(query, offset=(page - 1) * PAGE_SIZE))
         last_page = max(1, math.ceil(listing.total / PAGE_SIZE))
@@ -141,7 +142,7 @@ class Listings:
         """Return how many XPs of a grid, or of the project, are in each state."""
 
         def count() -> dict[str, int]:
-            rows = self.catalog.query(Query(grid, columns="state")).rows
+            rows = self.catalog.query(Query(grid, columns="state", has_unsigned=True)).rows
             return Counter(row["state"] for row in rows)
 
         return self.memo.get(("states", grid), count)
@@ -154,7 +155,8 @@ class Listings:
         for row in rows:
             record = {"sig": row["sig"], "state": row["state"]}
             try:
-                check_records(self._store.xp(row["sig"]), deep=False)
+                if row["sig"]:
+                    check_records(self._store.xp(row["sig"]), deep=False)
             except (UsageError, OSError) as error:
                 row = record
                 if len(notes) < MAX_REFUSALS_SHOWN:

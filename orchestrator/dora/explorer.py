@@ -57,7 +57,7 @@ class Sheep:
 
     def state(self, mode: str = "standard") -> str | None:
         state = self._job_status.state
-        return None if state == State.NEW else state.upper()
+        return None if state in (State.NEW, State.WAITING) else state.upper()
 
     def is_done(self, mode: str = "standard") -> bool:
         return not self._job_status.live

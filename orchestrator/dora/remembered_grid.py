@@ -6,7 +6,7 @@ So does any submission, which first checks that the grid really gives what was r
 
 import dataclasses
 import numbers
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
@@ -47,6 +47,11 @@ def open_grid(project: DoraProject, file: Path) -> Explorer:
 def _stored_form(composed: Composed) -> dict[str, Any]:
     stored = {name: getattr(composed, name) for name in _STORED}
     return stored | {"slurm": composed.resolved(["slurm"])}
+
+
+def _in_any_order(declared: Iterable[Declared]) -> list[str]:
+    """What is equal for equal declarations, although a grid may loop over a set."""
+    return sorted(repr((xp.overrides, xp.slurm, sorted(xp.after))) for xp in declared)
 
 
 def _may_time_its_job(config: Config) -> bool:
@@ -208,6 +213,9 @@ class RememberedGrid(Explorer, Recollection):
                 self.note(slurm_defaults=self._project.slurm_defaults)
             except UsageError as error:  # It is for `expand` to raise.
                 self._memory.give_up(str(error))
+        if launcher.deciders:
+            self._memory.give_up("the grid leaves something to decide")
+            return
         if len(launcher.declared) > MAX_XPS:
             self._memory.give_up(f"the grid has more than {MAX_XPS} XPs")
             return
@@ -231,9 +239,8 @@ class RememberedGrid(Explorer, Recollection):
             return
         self._is_unchecked = False
         self.run_for_real()
-        # In any order, since a grid may loop over a set.
-        then = sorted(repr((overrides, slurm)) for overrides, slurm, _ in self.answers["declared"])
-        now = sorted(repr((declared.overrides, declared.slurm)) for declared in self._declared)
+        then = _in_any_order(Declared(*fields) for fields in self.answers["declared"])
+        now = _in_any_order(self._declared)
         configs = [xp.composed for xp in self._wanted if isinstance(xp.composed, _Remembered)]
         if then != now or not all(config.is_current() for config in configs):
             self._memory.forget(self._subject)

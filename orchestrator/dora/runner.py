@@ -20,6 +20,7 @@ from ..config.settings import WatchdogLimits
 from ..experiment import schema
 from ..experiment.attempt import Attempt
 from ..experiment.config import Config, resolved, to_dictconfig
+from ..experiment.edges import with_real_paths
 from ..experiment.store import SIGNATURE_DIGITS
 from ..util.extensions import IMPORT_HOOKS
 from ..worker import patches
@@ -44,7 +45,7 @@ class DoraRunner(MainRunner):
         main, attempt = self.function, run.attempt
         assert attempt
         stack.enter_context(project_logging(self.basic_configs))
-        _set_up_as_dora_command(stack, attempt)
+        _set_up_as_dora_command(stack, attempt, _arguments(main, run, attempt))
         _point_settings_at_xp(stack, main.dora, run, attempt)
         _listen_for_preemption(stack, run, attempt)
         _start_watchdog(config, run, attempt)
@@ -55,9 +56,17 @@ class DoraRunner(MainRunner):
         return main
 
 
-def _set_up_as_dora_command(stack: ExitStack, attempt: Attempt) -> None:
+def _arguments(main: DecoratedMain, run: Run, attempt: Attempt) -> list[str]:
+    """The job's command line. Under Hydra, real paths come with the stored config."""
+    overrides = list(attempt.spec.overrides)
+    return (
+        overrides if isinstance(main, HydraMain) else with_real_paths(overrides, run.store.folder)
+    )
+
+
+def _set_up_as_dora_command(stack: ExitStack, attempt: Attempt, arguments: list[str]) -> None:
     """Leave the command line, Dora's logger and the rank variables as the `dora` command does."""
-    patches.replace(stack, sys, "argv", [*sys.argv[:1], *attempt.spec.overrides])
+    patches.replace(stack, sys, "argv", [*sys.argv[:1], *arguments])
     dora_logger = logging.getLogger("dora")
     if not dora_logger.level:
         dora_logger.setLevel(logging.INFO)
@@ -143,7 +152,7 @@ def _attempts_xp(
     stack: ExitStack, main: DecoratedMain, config: Config, run: Run, attempt: Attempt
 ) -> dora.XP:
     """Dora's XP for the attempt, with orch's signature and the stored config."""
-    xp = _todays_xp(main, list(attempt.spec.overrides))
+    xp = _todays_xp(main, _arguments(main, run, attempt))
     if xp.sig != run.xp.sig[:SIGNATURE_DIGITS]:
         xp.delta = list[Any](run.xp.identity.delta)
     xp.sig = run.xp.sig

@@ -19,6 +19,7 @@ from ..errors import RecordError
 from ..util import processes, records
 from ..util.processes import Process
 from . import files, history
+from .edges import Edge
 from .entries import Entry, entry_for
 from .reasons import Policy, Reason, policy_of
 from .state import EXIT_STATES, State
@@ -43,7 +44,7 @@ class Variable(TypedDict):
 class AttemptSpec:
     """What an attempt is to run, and where. Written by the launcher."""
 
-    FORMAT = 2
+    FORMAT = 3
 
     kind: str
     """TRAIN, the name of a single stage, or a mode with the hash of its request."""
@@ -110,6 +111,13 @@ class AttemptSpec:
     """As `Composed.hydra_settings`."""
     grid: str | None = None
     """The name of the record of the grid that submitted it, if one did."""
+    parents: list[Edge] = field(default_factory=list)
+    """What must be ready before it starts."""
+
+    @property
+    def needed_sigs(self) -> list[str]:
+        """The parents that must have completed, and stay so for as long as it runs."""
+        return [edge["source"] for edge in self.parents if edge["key"] is None]
 
     @property
     def code(self) -> str | None:

@@ -39,6 +39,8 @@ class Inputs:
     XPs that were made alike have equal records, to the byte, and so are checked once.
     """
 
+    FORMAT = 2
+
     code: dict[str, str] = field(default_factory=dict)
     """The fingerprint of each project file that was imported."""
     data: dict[str, str] = field(default_factory=dict)
@@ -48,6 +50,8 @@ class Inputs:
     config_files: list[str] | None = None
     """The config folder and its fingerprint, if its files gave just those defaults."""
     parent: Parent | None = None
+    needed: dict[str, str | None] = field(default_factory=dict)
+    """The fingerprint of the result of each XP that had to complete first."""
     snapshot: str | None = None
     """The snapshot that holds the code."""
     main: str | None = None

@@ -60,6 +60,8 @@ class Policy:
     """The attempt only records the wish to run the XP. It has no job, and isn't listed."""
     is_waiting: bool = False
     """A launcher meant to submit the XP, and a monitor does so when it can."""
+    is_blocked_by_failure: bool = False
+    """The XP waits for a parent that won't get ready until the user does something."""
     keeps_code: bool = False
     """The job couldn't start, and the one that takes its place runs the same code."""
     is_resubmitted: bool = False
@@ -77,6 +79,9 @@ class Policy:
 
 _DEFAULT = Policy()
 _UNREADABLE = Policy(heading="a file can't be read")
+_WAITING = Policy(is_hold=True, is_waiting=True, heading="for a parent or a decision")
+_BLOCKED = Policy(is_hold=True, is_blocked_by_failure=True, heading="for a parent that has stopped")
+_FORGONE = Policy(is_hold=True, heading="for a parent that was pruned")
 _RETRIED = (
     "`orch grid` tries again by itself, on other nodes, "
     f"up to {MAX_AUTOMATIC_RETRIES} times without progress."
@@ -238,7 +243,8 @@ class Reason(StrEnum):
         "waiting for its parent, after which `orch grid` or `orch launch` submits it",
         Policy(is_hold=True, is_waiting=True),
     )
-    PARENT_STOPPED = (
+    PARENTS_READY = "its parents are ready", Policy(is_hold=True, is_waiting=True)
+    PARENT_STOPPED = (  # Only earlier releases store it.
         "its parent is unfinished and has no job: run that, or name one of its checkpoints",
         Policy(is_hold=True),
     )
@@ -284,6 +290,16 @@ class Reason(StrEnum):
     def unreadable(cls, error: Exception | str) -> "Reason":
         """Return the reason of an XP with a damaged file, in the words of the error."""
         return cls._unlisted(str(error), _UNREADABLE)
+
+    @classmethod
+    def waiting(cls, text: str) -> "Reason":
+        """Return the reason of a waiting XP that is going to start by itself."""
+        return cls._unlisted(text, _WAITING)
+
+    @classmethod
+    def blocked(cls, text: str, is_failure: bool = True) -> "Reason":
+        """Return the reason of a waiting XP whose parent has failed, or else was pruned."""
+        return cls._unlisted(text, _BLOCKED if is_failure else _FORGONE)
 
     @classmethod
     def _missing_(cls, value: object) -> "Reason | None":

@@ -7,6 +7,8 @@ class State(StrEnum):
     """Where an XP, a job or an attempt stands. Each is equal to its text."""
 
     NEW = "new"
+    WAITING = "waiting"
+    """It has no job, since a parent or a decision isn't ready. No record has this state."""
     PENDING = "pending"
     RUNNING = "running"
     COMPLETED = "completed"

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar, TypedDict
 
 from ..errors import RecordError, UsageError, did_you_mean
 from ..text import shorten, some
@@ -24,15 +24,56 @@ ONLY_PRINTED = (
 )
 
 
+class UnsignedXP(TypedDict):
+    """An XP of a grid that has no signature yet, since its overrides wait for a decision."""
+
+    row: int
+    delta: list[list[Any]]
+    overrides: list[str]
+    decision: str
+    """The label of that decision."""
+    waits_for: list[str]
+    """The XPs that the decision waits for."""
+    obstacle: str | None
+    """What keeps the decision from being made, if time alone won't bring it."""
+
+
+class Decision(TypedDict):
+    """How far a grid's `best` or `search` has come."""
+
+    label: str
+    winner: str | None
+    text: str
+    is_blocked: bool
+    results: dict[str, str | None]
+    """The fingerprint of each result that the winner was chosen from."""
+
+
+@dataclass
+class Outlook:
+    """A grid's decisions, and the XPs that wait for them."""
+
+    decisions: list[Decision] = field(default_factory=list)
+    unsigned: list[UnsignedXP] = field(default_factory=list)
+
+
 @dataclass
 class Membership:
     """The XPs that a grid wanted when it was last run, in order."""
+
+    FORMAT = 2
 
     sigs: list[str]
     kinds: list[str]
     dropped: list[list[str]] = field(default_factory=list)
     """The signature and kind of XPs that it no longer wants, but whose jobs were left running."""
     updated: float = field(default_factory=time.time)
+    decisions: list[Decision] = field(default_factory=list)
+    unsigned: list[UnsignedXP] = field(default_factory=list)
+
+    @property
+    def outlook(self) -> Outlook:
+        return Outlook(self.decisions, self.unsigned)
 
 
 @dataclass
@@ -129,6 +170,10 @@ class Store:
 
     def provenance(self, provenance_id: str) -> Path:
         return self.folder / "provenance" / provenance_id
+
+    def decisions(self, grid: str) -> Path:
+        """Return the folder with the records of a grid's `best` and `search`."""
+        return self.folder / "decisions" / grid
 
     def grid_names(self) -> list[str]:
         """Return the grids that orch or Dora has run."""

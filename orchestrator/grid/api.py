@@ -2,15 +2,18 @@
 
 import os
 import re
+import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, field
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..errors import BackendError, UsageError
 from ..experiment.reasons import Reason, Retry
 from ..experiment.state import State
+from ..experiment.store import Outlook
 from ..project.discovery import find_project
 from ..project.grid_names import find_grid
 from ..project.project import Project
@@ -28,18 +31,23 @@ from ..scheduling.stopping import cancel_jobs, wait_until_stopped
 from ..scheduling.wanted import WantedXP
 from ..scheduling.watcher import Watcher
 from ..states.lookup import ProjectLike, members
+from ..states.outlook import decision_notes, with_unsigned
 from ..states.staleness.checker import StalenessChecker
 from ..states.status import Status, observe, read_progress
-from ..text import say
+from ..text import count, say
 from ..util.progress import no_bars
 from .explorer import Explorer, Recollection, as_explorer, columns_of
 from .files import grid_code, load_explorer
 from .launcher import Launcher
-from .monitor import display, watch
+from .monitor import display, is_under_way, pause, watch
 from .options import ConfigName, GridOptions, takes_keywords_of
 from .patterns import pick, select
+from .pipeline import Pipeline, sign
 from .recipe_checks import RecipeChecks
 from .sweep_record import stored_sweep
+
+if TYPE_CHECKING:
+    from .progress import GridProgress
 
 Grid = str | os.PathLike[str] | Explorer | Callable[[Launcher], None]
 
@@ -65,14 +73,16 @@ class Outcome(Statuses):
 
 @dataclass
 class DeclaredGrid:
-    """A grid whose explorer has run. `Reconciler` describes the last two fields."""
+    """A grid whose explorer has run. `Reconciler` describes `kept_keys` and `on_record`."""
 
     name: str
     xps: list[WantedXP]
+    """Those that depend on no decision."""
     explorer: Explorer
     file: Path | None = None
     kept_keys: Sequence[XPKey] = ()
     on_record: Callable[[], None] | None = None
+    pipeline: Pipeline = field(default_factory=Pipeline)
 
 
 class Unanswered(BackendError):
@@ -126,21 +136,27 @@ def run_grid(
         explorer, name, file = _load_grid(project, grid, name)
     if not options.dry_run:
         project.prepare_grid(name)
-    xps = declare_xps(project, explorer, file, options)
-    return reconcile_grid(project, DeclaredGrid(name, xps, explorer, file), options)
+    pipeline, xps = declare_pipeline(project, explorer, file, options)
+    declared = DeclaredGrid(name, xps, explorer, file, pipeline=pipeline)
+    return reconcile_grid(project, declared, options)
 
 
 def declare_xps(
     project: Project, explorer: Explorer, file: Path | None, options: GridOptions
 ) -> list[WantedXP]:
     """Run an explorer, and return its XPs, composed and matched with the stored ones."""
+    return declare_pipeline(project, explorer, file, options)[1]
+
+
+def declare_pipeline(
+    project: Project, explorer: Explorer, file: Path | None, options: GridOptions
+) -> tuple[Pipeline, list[WantedXP]]:
+    """Like `declare_xps`, but also return what is left to decide."""
     launcher = Launcher(project=project)
     with grid_code(file):
         explorer(launcher)
     with no_bars(options.silent):
-        xps = expand(project, launcher.declared, options.slurm or {})
-        identify(project, xps, options.accepts_drift or options.on_stale == "redo")
-    return xps
+        return sign(project, launcher, options.slurm or {}, options.redoes)
 
 
 def reconcile_grid(project: Project, grid: DeclaredGrid, options: GridOptions) -> Outcome:
@@ -150,22 +166,35 @@ def reconcile_grid(project: Project, grid: DeclaredGrid, options: GridOptions) -
     memory = explorer if isinstance(explorer, Recollection) else Recollection()
     with grid_code(file):
         columns = columns_of(explorer)
+    progress, outlook = None, Outlook()
+    if grid.pipeline.has_decisions:
+        from .progress import GridProgress  # A plain grid needn't import it.
+
+        progress = GridProgress(project, grid.name, grid.pipeline, grid.xps, options)
+        whole_grid, outlook = progress.wanted, progress.unfolded.outlook
     explorer.note_xps(project, whole_grid)
-    chosen = select(whole_grid, options.patterns)
+    rows = select(with_unsigned(whole_grid, outlook), options.patterns)
+    chosen = [row for row in rows if isinstance(row, WantedXP)]
     if options.trim is not None:
-        pick(chosen, options.trim)  # A wrong row is refused before anything is submitted.
+        pick(rows, options.trim)  # A wrong row is refused before anything is submitted.
     for note in notes.on_equal_configs(whole_grid):
         tell(note)
 
     def make_table(statuses: list[Status]) -> Table:
         epochs = _epochs_shown(statuses, options)
         memory.note_table(statuses)
+        if progress:
+            explorer.note_xps(project, progress.wanted)
         with grid_code(file):
-            return build_table(
-                statuses, columns, explorer.process_xp, epochs, all_rows=options.all_rows
-            )
+            table = build_table(statuses, columns, explorer.process_xp, epochs, options.all_rows)
+        if progress:
+            table.notes += decision_notes(project.store, progress.unfolded.outlook)
+        return table
 
     checks = RecipeChecks(project)
+    if outlook.unsigned and not options.cancel:  # Not days later, once they are decided.
+        for preview in grid.pipeline.previews:
+            checks.require_ready(preview, options.snapshot)
 
     def check_xp(wanted: WantedXP, ranks: int, snapshot: bool) -> None:
         if not options.dry_run:
@@ -176,6 +205,7 @@ def reconcile_grid(project: Project, grid: DeclaredGrid, options: GridOptions) -
         memory.require_current()
     reconciler = Reconciler(project, grid.name, chosen, options, whole_grid, check_xp, ask, tell)
     reconciler.kept_keys, reconciler.on_record = grid.kept_keys, grid.on_record
+    reconciler.outlook = outlook
     try:
         with no_bars(options.silent):
             outcome = _reconcile(reconciler, options.init)
@@ -184,8 +214,14 @@ def reconcile_grid(project: Project, grid: DeclaredGrid, options: GridOptions) -
             make_table(error.statuses).print()
         raise
     outcome.grid = grid.name
-    if options.monitor:
+    if progress:
+        _follow_decisions(outcome, progress, reconciler, rows, make_table, options)
+    elif options.monitor:
         _monitor(outcome, make_table, options, memory)
+    if not options.cancel:
+        drift_error = notes.drift_error(reconciler.wanted, options)
+        problem = progress.error if progress else None
+        outcome.unresolved = drift_error or problem or notes.parent_error(outcome)
     if options.table:
         make_table(outcome).print()
     memory.keep()
@@ -316,6 +352,40 @@ def _reconcile(reconciler: Reconciler, create_folders: bool = False) -> Outcome:
         drift_error = notes.drift_error(reconciler.wanted, options)
         outcome.unresolved = drift_error or notes.parent_error(outcome)
     return outcome
+
+
+def _follow_decisions(
+    outcome: Outcome,
+    progress: "GridProgress",
+    reconciler: Reconciler,
+    rows: Sequence[WantedXP | Status],
+    make_table: Callable[[list[Status]], Table],
+    options: GridOptions,
+) -> None:
+    """Make the decisions that are due, and with a monitor those that follow. Update the outcome."""
+    if not (options.dry_run or options.cancel):
+        progress.go_on(reconciler)
+    if options.patterns:  # Such a command decides nothing, so its rows stay the same.
+        if options.monitor:
+            _monitor(outcome, make_table, options, Recollection())
+        for number, row in enumerate(rows):
+            if isinstance(row, Status):
+                outcome.insert(number, row)
+        return
+    if options.dry_run and (unsigned := progress.unfolded.outlook.unsigned):
+        reconciler.tell(f"{count(len(unsigned), 'more XP')} would wait for a decision.")
+    outcome[:] = with_unsigned(reconciler.observe(), progress.unfolded.outlook)
+    watcher = Watcher(reconciler)
+    try:
+        with display(make_table, options.table) if options.monitor else nullcontext() as show:
+            started = time.monotonic()
+            while show and (progress.unfolded.is_open or any(map(is_under_way, outcome))):
+                if not options.silent:
+                    show(outcome)
+                pause(started, len(outcome), options.interval)
+                outcome[:] = progress.tend(reconciler, watcher)
+    except KeyboardInterrupt:
+        outcome.detached = True
 
 
 def _epochs_shown(statuses: list[Status], options: GridOptions) -> int | None:

@@ -1,8 +1,9 @@
 """What a grid file calls to declare its XPs."""
 
 import copy
+import itertools
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,6 +18,8 @@ from ..project.project import Project
 from ..scheduling.expand import Declared
 from ..text import shorten
 from ..util.extensions import COMMAND, SCRIPT
+from .deciding import Decider
+from .handles import PREFIX, Handle, as_handles, check_use, handles_in, new_handle, project_tag
 from .options import ConfigName
 
 MAX_XPS = 200_000
@@ -25,7 +28,8 @@ Writer = Callable[[Any], list[str]]
 """Turns the arguments of `Launcher.bind` into overrides."""
 
 
-def _writer_for(project: Project) -> Writer:
+def writer_for(project: Project) -> Writer:
+    """Return what turns bound values into a project's overrides."""
     groups = project.composer().groups
     return project.write_overrides or (lambda value: to_overrides(value, groups))
 
@@ -44,17 +48,21 @@ class _SharedState:
     writers: dict[Program | None, Writer]
     project: Project | None
     report: Callable[[list[str]], None]
+    tag: str
+    """What the project's handles start with."""
     declared: list[Declared] = field(default_factory=list)
+    deciders: list[tuple[int, Decider]] = field(default_factory=list)
+    handles: set[str] = field(default_factory=set)
     arrays: int = 0
     array_slurm: dict[str, Any] | None = None
     """The settings of the `job_array()` block that is open, if one is."""
 
 
 class Launcher:
-    """What a grid's explorer function gets. Each call of it declares an XP.
+    """What a grid's explorer function gets. Each call of it declares an XP, and returns its handle.
 
-    `bind`, `slurm`, `recipe`, `command` and `script` return a launcher with more defaults. Their
-    forms with an underscore change this one.
+    `bind`, `slurm`, `recipe`, `command`, `script` and `after` return a launcher with more defaults.
+    Their forms with an underscore change this one.
 
         launcher.slurm_(gpus=2)
         small = launcher.bind(model="small")
@@ -75,16 +83,19 @@ class Launcher:
         project: Project | None = None,
         report: Callable[[list[str]], None] = raise_all,
     ) -> None:
-        self._shared = _SharedState({}, project, report)
+        self._shared = _SharedState(
+            {}, project, report, project_tag(project.root if project else None)
+        )
         if write or project is None:
             self._shared.writers[None] = write or (lambda value: to_overrides(value, groups))
         elif not project.builtin:  # A grid's code may count on what composing imports.
-            self._shared.writers[None] = _writer_for(project)
+            self._shared.writers[None] = writer_for(project)
         self._program: Program | None = None
         self._bound: list[Any] = []
         """The values as they were bound, since another program writes them in its own way."""
         self._overrides: list[str] = []
         self._slurm: dict[str, Any] = {}
+        self._after: tuple[str, ...] = ()
 
     @property
     def declared(self) -> list[Declared]:
@@ -92,12 +103,31 @@ class Launcher:
         return self._shared.declared
 
     @property
+    def deciders(self) -> list[tuple[int, Decider]]:
+        """What the grid leaves to decide, each with the number of XPs declared before it."""
+        return self._shared.deciders
+
+    @property
     def _argv(self) -> list[str]:
         """The bound overrides, under the name that Dora's grids use to call `main.get_xp`."""
         return list(self._overrides)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> None:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Handle:
         """Declare an XP with the bound overrides and these, which are as for `bind`."""
+        shared = self._shared
+        if len(shared.declared) >= MAX_XPS:
+            raise UsageError(
+                f"The grid declares more than {MAX_XPS:,} XPs, the limit for one grid. Split it."
+            )
+        declared = self._declaration(*args, **kwargs)
+        handle = new_handle(shared.tag, "\0".join([*declared.overrides, *declared.after]))
+        declared.handle = str.__str__(handle)
+        shared.declared.append(declared)
+        shared.handles.add(declared.handle)
+        return handle
+
+    def _declaration(self, /, *args: Any, **kwargs: Any) -> Declared:
+        """Return what a call with these arguments declares."""
         shared = self._shared
         in_array = shared.array_slurm is not None
         if in_array and shared.array_slurm != self._slurm:
@@ -105,14 +135,91 @@ class Launcher:
                 "The XPs of a job_array() share their slurm settings. "
                 "Change them before the `with`."
             )
-        if len(shared.declared) >= MAX_XPS:
-            raise UsageError(
-                f"The grid declares more than {MAX_XPS:,} XPs, the limit for one grid. Split it."
-            )
         overrides = [*self._overrides, *self._write([*args, kwargs])]
-        shared.declared.append(
-            Declared(overrides, self._slurm, shared.arrays if in_array else None)
-        )
+        array = shared.arrays if in_array else None
+        return Declared(overrides, self._slurm, array, self._needs(overrides))
+
+    def _needs(self, overrides: Sequence[str] | None = None) -> tuple[str, ...]:
+        """Return the handles that an XP with these overrides, or the bound ones, waits for."""
+        overrides = self._overrides if overrides is None else overrides
+        if PREFIX not in "".join(overrides):
+            return self._after
+        for override in overrides:
+            check_use(override)
+        return tuple(dict.fromkeys([*self._after, *self._own(handles_in(overrides))]))
+
+    def _own(self, handles: Iterable[str]) -> list[str]:
+        """Return the handles as plain text, each once. Raises unless all are of this grid."""
+        own = [str.__str__(handle) for handle in dict.fromkeys(handles)]
+        for handle in own:
+            if handle not in self._shared.handles:
+                owner = "grid" if handle.startswith(self._shared.tag) else "project"
+                raise UsageError(
+                    f"A handle of another {owner} is used here. An XP can wait only for one that "
+                    "its own grid declares. Declare that one here too, since equal declarations "
+                    "are one XP, or give the path of its result."
+                )
+        return own
+
+    def after(self, *handles: Handle | Iterable[Handle]) -> "Launcher":
+        """Return a launcher whose XPs wait until others have completed. No signature changes.
+
+        Args:
+            handles: What declaring those XPs has returned, or lists of that.
+        """
+        return copy.copy(self).after_(*handles)
+
+    def after_(self, *handles: Handle | Iterable[Handle]) -> "Launcher":
+        """Like `after`, but change and return this launcher."""
+        self._after = tuple(self._own([*self._after, *as_handles(handles, "after()")]))
+        return self
+
+    def best(
+        self,
+        handles: Iterable[Handle],
+        metric: str,
+        mode: str,
+        *,
+        scope: str = "best",
+        skip_failed: bool = False,
+    ) -> Handle:
+        """Return a handle for the best of some XPs, which is chosen once they have all ended.
+
+        An XP that has diverged or was pruned loses. Of equally good ones, the first wins.
+
+        Args:
+            handles: The candidates.
+            metric: What they are compared by, as `orch ls` names it, such as "valid.loss".
+            mode: "min" or "max".
+            scope: Whether each XP counts with its "best" value, or with its "last".
+            skip_failed: Choose among the others if one has failed or was cancelled. Otherwise
+                the decision waits until that one is retried.
+        """
+        from .best import Best, check_goal  # It imports the queries, which a plain grid needn't.
+
+        check_goal(metric, mode, scope)
+        inputs = self._own(as_handles([handles], "best()"))
+        if not inputs:
+            raise UsageError("best() was given no XPs to choose from. Give it their handles.")
+        goal = {"metric": metric, "mode": mode, "scope": scope}
+        label = f"best({metric})"
+        return self._add(Best(label=label, inputs=inputs, skip_failed=bool(skip_failed), **goal))
+
+    def _add(self, decider: Decider) -> Handle:
+        """Declare something that chooses a winner, and return the handle for that."""
+        labels = {other.label for _, other in self.deciders}
+        numbered = (f"{decider.label}#{number}" for number in itertools.count(2))
+        if decider.label in labels:
+            decider.label = next(label for label in numbered if label not in labels)
+        handle = new_handle(self._shared.tag, "\0".join([decider.label, *decider.inputs]))
+        decider.handle = str.__str__(handle)
+        self._shared.handles.add(decider.handle)
+        self._add_rule(decider)
+        return handle
+
+    def _add_rule(self, decider: Decider) -> None:
+        """Declare something that has a say over XPs as their results come in."""
+        self.deciders.append((len(self.declared), decider))
 
     def bind(self, /, *args: Any, **kwargs: Any) -> "Launcher":
         """Return a launcher whose XPs also have these overrides.
@@ -133,7 +240,7 @@ class Launcher:
         """Turn values into overrides. No config is composed before the first are written."""
         writers, program = self._shared.writers, self._program
         if program not in writers:
-            writers[program] = _writer_for(find_project(self._shared.project).for_program(program))
+            writers[program] = writer_for(find_project(self._shared.project).for_program(program))
         return writers[program](values)
 
     def command(self, template: str) -> "Launcher":
@@ -188,6 +295,7 @@ class Launcher:
 
     def slurm_(self, **kwargs: Any) -> "Launcher":
         """Like `slurm`, but change and return this launcher."""
+        check_use(f"slurm={kwargs}")
         check_resources(kwargs)
         self._slurm = self._slurm | copy.deepcopy(kwargs)
         return self

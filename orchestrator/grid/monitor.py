@@ -83,6 +83,19 @@ def display(table: Callable[[list[Status]], Table], to_stdout: bool) -> Iterator
         yield _ChangeLog().show
 
 
+def is_under_way(status: Status) -> bool:
+    return status.live or status.is_waiting
+
+
+def pause(started: float, rows: int, interval_minutes: float | None) -> None:
+    """Sleep between two updates of a watch of so many rows."""
+    if interval_minutes is None:
+        minutes_watched = (time.monotonic() - started) / 60
+        time.sleep(min(MAX_PAUSE_SECONDS, 0.5 + rows / 200 + minutes_watched))
+    else:
+        time.sleep(max(0.05, interval_minutes * 60))
+
+
 def watch(
     refresh: Callable[[list[int]], list[Status]],
     statuses: list[Status],
@@ -99,13 +112,9 @@ def watch(
             likely to be looking, and then grows to spare the scheduler.
     """
     started, rows = time.monotonic(), list(range(len(statuses)))
-    while rows := [row for row in rows if statuses[row].live or statuses[row].is_waiting]:
+    while rows := [row for row in rows if is_under_way(statuses[row])]:
         show(statuses)
-        if interval_minutes is None:
-            minutes_watched = (time.monotonic() - started) / 60
-            time.sleep(min(MAX_PAUSE_SECONDS, 0.5 + len(rows) / 200 + minutes_watched))
-        else:
-            time.sleep(max(0.05, interval_minutes * 60))
+        pause(started, len(rows), interval_minutes)
         for row, status in zip(rows, refresh(rows), strict=True):
             statuses[row] = status
     show(statuses)

@@ -5,24 +5,32 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import TypeVar
 
+from ..config.composed import Composed
 from ..errors import UsageError
 from ..scheduling.wanted import WantedXP
 from ..states.names import name_of
+from ..states.status import Status
 
 T = TypeVar("T")
+Row = TypeVar("Row", bound=WantedXP | Status)
+"""An XP of a grid, or the status of one that has no signature yet."""
 
 
-def _matches(wanted: WantedXP, pattern: str) -> bool:
+def _settings_of(xp: WantedXP | Status) -> Composed | Status:
+    return xp.composed if isinstance(xp, WantedXP) else xp
+
+
+def _matches(wanted: WantedXP | Status, pattern: str) -> bool:
     if pattern.startswith("!"):
         return not _has(wanted, pattern[1:])
     return _has(wanted, pattern)
 
 
-def _has(wanted: WantedXP, glob: str) -> bool:
+def _has(wanted: WantedXP | Status, glob: str) -> bool:
     # An override that gives the default value is in no name.
-    if glob == wanted.sig or glob in wanted.composed.overrides:
+    if glob == wanted.sig or glob in _settings_of(wanted).overrides:
         return True
-    delta = wanted.composed.delta
+    delta = _settings_of(wanted).delta
     names = (name_of(delta), " ".join(f"{key}={value}" for key, value in delta))
     return any(glob in name or fnmatchcase(name, f"*{glob}*") for name in names)
 
@@ -37,7 +45,7 @@ def pick(rows: Sequence[T], number: int) -> T:
     return rows[number]
 
 
-def select(wanted_xps: Sequence[WantedXP], patterns: Sequence[str]) -> list[WantedXP]:
+def select(wanted_xps: Sequence[Row], patterns: Sequence[str]) -> list[Row]:
     """Return the XPs that match every pattern.
 
     As in Dora, `!` negates a pattern, and numbers pick rows of what the other patterns leave.
@@ -48,7 +56,7 @@ def select(wanted_xps: Sequence[WantedXP], patterns: Sequence[str]) -> list[Want
     if patterns and not matching:
         message = f"No XP of the grid matches {' '.join(patterns)!r}."
         if wanted_xps:
-            message += f" Names look like {name_of(wanted_xps[0].composed.delta)!r}."
+            message += f" Names look like {name_of(_settings_of(wanted_xps[0]).delta)!r}."
         raise UsageError(message)
     if not numbers:
         return matching

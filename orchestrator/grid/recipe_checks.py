@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import PurePosixPath
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ..config.composed import Composed
 from ..config.layout import DECLARED_BY, DEGREES, Parallel
@@ -15,8 +15,9 @@ from ..config.overrides import key_of
 from ..config.settings import Best, Fsdp
 from ..errors import RecordError, UsageError, problems_of, raise_all
 from ..experiment import schema
-from ..experiment.attempt import TRAIN
+from ..experiment.attempt import TRAIN, has_completed
 from ..experiment.config import Config, resolved
+from ..experiment.edges import XP_PATH, XP_PREFIX, with_real_paths
 from ..project.git import pattern_for
 from ..project.project import Project
 from ..recipes.recipe import Recipe
@@ -26,6 +27,7 @@ from ..scheduling.wanted import WantedXP
 from ..snapshot.sources import list_sources
 from ..text import shorten
 from .files import without_bytecode
+from .handles import handles_in
 
 if TYPE_CHECKING:
     from ..config.compose import Composer
@@ -160,8 +162,9 @@ class RecipeChecks:
 
     def problems(self, recipe: Recipe | None, values: Config, thorough: bool) -> list[str]:
         """Return what the recipe's own check finds wrong with the resolved sections `KEYS`."""
-        if not (recipe and recipe.check):
+        if not (recipe and recipe.check) or self.awaits_files(values):
             return []
+        values = with_real_paths(values, self.project.store.folder)
         try:
             result = _import_check(recipe.check)(values, self.project, thorough) or []
             texts = [result] if isinstance(result, str) else result
@@ -171,6 +174,17 @@ class RecipeChecks:
         except Exception as error:
             cause = shorten(repr(error), 400)
             return [f"The recipe's check {recipe.check} failed with {cause}. Check the config."]
+
+    def awaits_files(self, values: Any) -> bool:
+        """Whether settings name files of a parent that has yet to complete."""
+        text = str(values)
+        if XP_PREFIX not in text:
+            return False
+        with suppress(RecordError):
+            attempts = [self.project.store.xp(sig).latest() for sig in XP_PATH.findall(text)]
+            is_complete = all(attempt and has_completed(attempt.folder) for attempt in attempts)
+            return not is_complete or bool(handles_in([text]))
+        return True
 
     def require_in_snapshot(self, composed: Composed) -> None:
         """Refuse a recipe that was given as a file of the project, which the snapshot leaves out.

@@ -15,6 +15,7 @@ from ..project.project import Project
 from ..recipes.catalog import CONFIG_SUFFIXES, find_config, find_recipe, look_up, named_configs
 from ..recipes.recipe import BUILT_IN, Recipe
 from ..text import shorten
+from .handles import handles_in
 from .options import ConfigName
 from .torchrun_options import dashed_overrides, no_such_option
 
@@ -60,6 +61,11 @@ def resolve_arguments(
         name, config, overrides = split_target(words, config)
     expanded = expand_recipe(project, name, config, overrides, inherited, flags=flags)
     raise_all(expanded.problems)
+    if handles_in(expanded.overrides):
+        raise UsageError(
+            "A handle means something only inside the grid that made it. Here, give the XP's "
+            "signature, or /@xp/SIG/FILE for a file in its folder."
+        )
     return expanded.overrides
 
 

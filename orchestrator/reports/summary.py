@@ -23,6 +23,7 @@ _BY_URGENCY = (
     State.RUNNING,
     State.PENDING,
     State.CANCELLED,
+    State.WAITING,
     State.NEW,
     State.COMPLETED,
     State.PRUNED,
@@ -72,7 +73,7 @@ def choose_rows(xps: Sequence[Counted]) -> list[int]:
         groups[xp.state, _shared_reason(xp), is_marked].append(number)
     ranks = {}
     for (state, _, is_marked), numbers in groups.items():
-        if state not in (State.NEW, State.PENDING):
+        if state not in (State.NEW, State.WAITING, State.PENDING):
             numbers.reverse()  # The newest, but of those that wait, the next to start.
         for place, number in enumerate(numbers[:SUMMARY_ROWS]):
             ranks[number] = place > 0, URGENCY[state], not is_marked, place, number
@@ -129,7 +130,7 @@ def _is_only_counted(xp: Counted) -> bool:
         return policy_of(xp.reason).is_waiting
     if xp.state == State.UNKNOWN:
         return xp.live
-    return xp.state == State.PENDING and bool(xp.reason)
+    return xp.state in (State.WAITING, State.PENDING) and bool(xp.reason)
 
 
 def _counts_by_reason(xps: Sequence[Counted]) -> list[str]:
@@ -162,7 +163,20 @@ def closing_notes(xps: Sequence[Counted], shown: int) -> list[str]:
             "--all prints every row, and --json every record."
         )
     else:
-        counts = Counter((xp.state, xp.reason) for xp in xps if _is_only_counted(xp))
-        for state, reason in sorted(counts, key=lambda pair: pair[0] == State.UNKNOWN):
-            notes.append(f"{counts[state, reason]:,} {state}: {reason}")
+        notes += _counts_of_shown(xps)
     return [printable(note) for note in notes]
+
+
+def _counts_of_shown(xps: Sequence[Counted]) -> list[str]:
+    """Return a line for each reason that XPs share. Those that wait are told by their rows."""
+    rows = defaultdict(list)
+    for number, xp in enumerate(xps):
+        if _is_only_counted(xp):
+            rows[xp.state, xp.reason].append(f"#{number}")
+    lines = []
+    for state, reason in sorted(rows, key=lambda pair: pair[0] == State.UNKNOWN):
+        if state == State.WAITING:
+            lines.append(f"{some(rows[state, reason])} waiting {reason}")
+        else:
+            lines.append(f"{len(rows[state, reason]):,} {state}: {reason}")
+    return lines

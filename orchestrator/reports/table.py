@@ -255,7 +255,8 @@ class _XPRow:
     ) -> None:
         self.number, self.state, self.delta = number, str(status.state), status.delta
         self.notes, self.goal = notes_on(status), goal_of(status.heartbeat)
-        self._marks, self._facts = status.marks, [status.sig, status.job_id or "", progress(status)]
+        self._marks = status.marks
+        self._facts = [status.sig or "-", status.job_id or "", progress(status)]
         history = status.history[:epochs] if status.kind == TRAIN else [status.metrics]
         self.best = None
         if self.goal:
@@ -269,6 +270,8 @@ class _XPRow:
         if wants_steps or not history:
             self.steps = {f"step.{name}": value for name, value in status.step_metrics.items()}
         self.problem = None
+        if not status.sig:  # An explorer has never been given an XP without a signature.
+            return
         try:
             self.values = dict(process(status, history)) if process else last_metrics(history)
         except Exception as error:  # The jobs are submitted by now, so the watching goes on.

@@ -33,7 +33,7 @@ def flattened(targets: Iterable[Target]) -> Iterator[str | XP]:
         if isinstance(target, str | XP):
             yield target
         elif isinstance(target, Status):
-            yield target.xp
+            yield from [target.xp] if target.sig else []
         elif isinstance(target, XPTable):
             yield from target.xps()
         elif isinstance(target, dict):
@@ -41,7 +41,7 @@ def flattened(targets: Iterable[Target]) -> Iterator[str | XP]:
                 raise UsageError(
                     "A row without a `sig` names no XP. Give signatures, or the listing itself."
                 )
-            yield from flattened([target["sig" if "sig" in target else "sigs"]])
+            yield from flattened([target["sig" if "sig" in target else "sigs"] or []])
         elif is_table(target):  # Its items would be the columns' names.
             yield from flattened(cast(Any, target).reset_index().to_dict("records"))
         elif isinstance(target, Iterable) and not isinstance(target, bytes):

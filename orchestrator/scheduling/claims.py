@@ -199,6 +199,7 @@ def claim(
         launcher=processes.identify(),
         uid=os.getuid(),
         grid=grid,
+        parents=list(wanted.parents),
         project=str(project.root),
         store=str(project.store.folder),
         paths=project.profile.paths,

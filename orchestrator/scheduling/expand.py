@@ -3,7 +3,7 @@
 import os
 import re
 import shlex
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
@@ -42,6 +42,9 @@ class Declared:
     overrides: list[str]
     slurm: dict[str, Any] = field(default_factory=dict)
     array: int | None = None
+    after: Sequence[str] = ()
+    """The handles that it waits for, be they in its overrides or not."""
+    handle: str = ""
 
 
 def overridden_in(section: str, overrides: Sequence[str]) -> Iterator[str]:
@@ -204,6 +207,21 @@ def expand(
     Raises:
         UsageError: With all the problems that were found, up to `MAX_PROBLEMS`.
     """
+    wanted_xps = each_once(expand_each(project, declared, flags))
+    check_input_keys(project, wanted_xps)
+    return wanted_xps
+
+
+def each_once(wanted_xps: Iterable[WantedXP]) -> list[WantedXP]:
+    """Return the XPs without the repeats that `expand_each` gives."""
+    return list({id(wanted): wanted for wanted in wanted_xps}.values())
+
+
+def expand_each(
+    project: Project, declared: Sequence[Declared], flags: Mapping[str, Any]
+) -> list[WantedXP]:
+    """Return the XP of each declaration. Those of one XP all give the object of the first."""
+    wanted_xps = []
     programs = [program_in(declaration.overrides) for declaration in declared]
     project.prepare_for([program for program in programs if program])
     locator = _Locator(project.store, len(declared))
@@ -232,16 +250,13 @@ def expand(
                     break
                 continue
             wanted = WantedXP(xp, composed, settings, resources, declaration.array, config_files)
-            if by_key.setdefault(wanted.key, wanted).resources != resources:
+            wanted_xps.append(by_key.setdefault(wanted.key, wanted))
+            if wanted_xps[-1].resources != resources:
                 say(
                     f"XP {xp.sig} is declared twice, with different slurm settings. "
                     "The first ones count."
                 )
     raise_all(list(problems))
-    wanted_xps = list(by_key.values())
-    own = [wanted.composed for wanted in wanted_xps if not program_in(wanted.composed.overrides)]
-    if own:
-        _check_input_keys(project, [composed.config for composed in own])
     files = [file for composer in composers.by_program.values() for file in composer.files()]
     privacy = Privacy(project, files)
     for wanted in wanted_xps:
@@ -249,9 +264,11 @@ def expand(
     return wanted_xps
 
 
-def _check_input_keys(project: Project, configs: Sequence[Config]) -> None:
+def check_input_keys(project: Project, wanted_xps: Sequence[WantedXP]) -> None:
     """Refuse a mistyped key in `[tool.orch] inputs`, which would leave its data unwatched."""
-    for key in project.inputs:
+    composed = [wanted.composed for wanted in wanted_xps] if project.inputs else []
+    configs = [xp.config for xp in composed if not program_in(xp.overrides)]
+    for key in project.inputs if configs else ():
         is_used = any(value_at(config, key) is not ABSENT for config in configs)
         if not is_used and not _is_in_some_option(project, key):
             hint = did_you_mean(key, dict(leaves(configs[0])))

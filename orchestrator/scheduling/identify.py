@@ -9,9 +9,10 @@ from ..experiment.entries import Program
 from ..experiment.reasons import Reason
 from ..experiment.state import State
 from ..project.project import Project
-from ..snapshot.changes import drift_changes, without_kept
+from ..snapshot.changes import PARENT, InputChange, Staleness, drift_changes, without_kept
 from ..states.staleness.checker import StalenessChecker
 from ..states.status import Status
+from ..text import some
 from ..util.progress import tracked
 from .expand import Composers
 from .options import Rules
@@ -60,6 +61,21 @@ def _may_be_submitted(status: Status, rules: Rules) -> bool:
     return True
 
 
+def _with_other_parents(status: Status, wanted: WantedXP) -> Staleness:
+    """Add to a result's staleness that it came after other XPs than those it is now to wait for.
+
+    Its signature doesn't tell if `after` or an excluded key names them, and a decision may change.
+    """
+    before = set(status.attempt.spec.needed_sigs if status.attempt else ())
+    now = {edge["source"] for edge in wanted.after}
+    gone, new = some(sorted(before - now)), some(sorted(now - before))
+    if not (gone and new):
+        return status.staleness
+    change = InputChange(PARENT, gone, new, f"it came after {gone}, and now depends on {new}")
+    changes = [*status.staleness.changes, *without_kept(status.folder, [change])]
+    return Staleness(changes, status.staleness.mixed)
+
+
 def weigh_changes(
     project: Project, checker: StalenessChecker, wanted: WantedXP, status: Status, rules: Rules
 ) -> None:
@@ -67,6 +83,8 @@ def weigh_changes(
     wanted.resumption = None
     if status.attempt:
         status.staleness = checker.check(status.xp, status.kind, status.attempt.number)
+        if wanted.after and status.state is State.COMPLETED:
+            status.staleness = _with_other_parents(status, wanted)
         if wanted.own and rules.on_stale != "keep":
             status.staleness = status.staleness.as_equivalent()
         if wanted.drift:

@@ -7,7 +7,7 @@ from ..errors import RecordError
 from ..experiment.owners import other_owner_of_job
 from ..experiment.reasons import Reason
 from ..experiment.state import State
-from ..experiment.store import Membership, Store
+from ..experiment.store import Membership, Outlook, Store
 from ..project.grid_names import callers_record
 from ..states.status import Status, observe
 from ..text import some
@@ -41,10 +41,10 @@ class GridRecord:
             return None
         return _keys_of(membership) if membership else None
 
-    def update(self, keys: Sequence[XPKey]) -> None:
+    def update(self, keys: Sequence[XPKey], outlook: Outlook) -> None:
         """Store what the grid wants, and cancel what it has dropped and no other grid wants."""
         dropped = self._dropped(keys)
-        self._write(keys, dropped)  # First, so that a kill leaves no job that no grid knows of.
+        self._write(keys, dropped, outlook)  # First, or a kill would leave jobs of no grid.
         unwanted = self._not_in_other_grids(dropped)
         if unwanted is None or not dropped:
             return
@@ -56,7 +56,7 @@ class GridRecord:
         if running:
             cancelled |= self._cancel_if_confirmed(running)
         if self.keys() == set(keys):  # Otherwise another command has run the grid since.
-            self._write(keys, {status.key for status in active} - cancelled)
+            self._write(keys, {status.key for status in active} - cancelled, outlook)
 
     def preview(self, keys: Sequence[XPKey]) -> None:
         """Say what `update` would cancel."""
@@ -68,9 +68,10 @@ class GridRecord:
         """Return the unfinished XPs that no grid would want any more after `update`."""
         return self._active(self._not_in_other_grids(self._dropped(keys)) or set())
 
-    def _write(self, keys: Sequence[XPKey], dropped: set[XPKey]) -> None:
+    def _write(self, keys: Sequence[XPKey], dropped: set[XPKey], outlook: Outlook) -> None:
         sigs, kinds = [sig for sig, _ in keys], [kind for _, kind in keys]
         membership = Membership(sigs, kinds, [list(key) for key in sorted(dropped)])
+        membership.decisions, membership.unsigned = outlook.decisions, outlook.unsigned
         self.store.record_membership(self.grid, membership)
 
     def _dropped(self, keys: Sequence[XPKey]) -> set[XPKey]:
@@ -107,7 +108,7 @@ class GridRecord:
         return [
             status
             for status in self._observe(keys)
-            if status.live or status.is_waiting or status.state is State.UNKNOWN
+            if status.live or status.is_waiting or status.state in (State.WAITING, State.UNKNOWN)
         ]
 
     def _callers(self, statuses: Sequence[Status]) -> list[Status]:

@@ -28,10 +28,7 @@ def submitted(tally: Tally, backend: str) -> str:
             "orch submits more as room frees up while it watches, or when you run this again."
         )
     if tally.waiting:
-        lines.append(
-            f"{count(tally.waiting, 'XP')} waiting for a parent to finish. "
-            "orch submits such an XP while it watches, or when you run this again."
-        )
+        lines.append(f"{count(tally.waiting, 'XP')} waiting for a parent to finish.")
     return "\n".join(lines) or "Nothing to submit."
 
 
@@ -186,7 +183,14 @@ def drift_error(wanted_xps: Sequence[WantedXP], rules: Rules) -> UsageError | No
 
 def parent_error(statuses: Sequence[Status]) -> UsageError | None:
     """Return the error for the XPs whose parent stopped short, if any."""
-    sigs = [status.sig for status in statuses if status.reason is Reason.PARENT_STOPPED]
-    if not sigs:
+    blocked = [status for status in statuses if status.policy.is_blocked_by_failure]
+    obstacles = dict.fromkeys(status.derived.obstacle for status in blocked if status.derived)
+    if not blocked:
         return None
-    return UsageError(f"Not submitted: {some(sigs)}. For each, {Reason.PARENT_STOPPED}.")
+    listing = _listing(
+        f"{count(len(blocked), 'XP')} can't start, and will go on waiting:",
+        list(map(str, obstacles)),
+        "Add --retry to run again what has failed or was cancelled, and leave out any pattern "
+        "that keeps a parent out.",
+    )
+    return UsageError(listing)

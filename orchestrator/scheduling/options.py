@@ -37,6 +37,11 @@ class Rules:
     def accepts_drift(self) -> bool:
         return self.on_drift == "accept"
 
+    @property
+    def redoes(self) -> bool:
+        """Whether an XP whose inputs have changed may be trained again."""
+        return self.accepts_drift or self.on_stale == "redo"
+
 
 @dataclass(kw_only=True)
 class SubmitOptions(Rules):

@@ -14,6 +14,7 @@ from ..config.resources import Resources
 from ..errors import RecordError
 from ..experiment.attempt import TRAIN, Attempt, AttemptSpec
 from ..experiment.config import Config, to_yaml
+from ..experiment.edges import with_real_paths
 from ..experiment.owners import is_callers, other_owner_of_job
 from ..experiment.reasons import Reason
 from ..experiment.retries import count_recent_failures
@@ -93,6 +94,7 @@ def paths_used(project: Project, config: Config, task: Task | None) -> list[Path
     paths += [path for key in keys for path in paths_in(config, key)]
     if task:
         paths += filter(None, [task.source, task.output, *task.files])
+    paths = with_real_paths(paths, project.store.folder)
     return [data_path(path, project.root, project.profile.paths) for path in paths]
 
 
@@ -158,6 +160,7 @@ class SubmitOrder(Order):
         return (
             not other_owner_of_job(attempt)
             and spec.grid == self.grid
+            and spec.parents == list(self.wanted.parents)
             and spec.snapshot == self.code.snapshot
             and spec.resources == records.as_stored(self.resources)
             and spec.config == to_yaml(self.wanted.composed.config)

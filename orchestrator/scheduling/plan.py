@@ -64,7 +64,7 @@ def decide(xp: ObservedXP, rules: Rules) -> Action:
         return Action.SUBMIT if is_wanted_anew else Action.LEAVE
     if xp.state is State.PRUNED:
         return Action.LEAVE if xp.stays_pruned else Action.SUBMIT
-    if xp.state is State.NEW or rules.retry or takes_new_config:
+    if xp.state in (State.NEW, State.WAITING) or rules.retry or takes_new_config:
         return Action.SUBMIT
     # Its grid wants it back, or a launcher was killed before it submitted the replacement.
     if xp.state is State.CANCELLED and policy_of(xp.reason).is_resubmitted:

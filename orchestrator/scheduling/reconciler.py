@@ -11,9 +11,11 @@ from ..config.programs import program_in
 from ..errors import RecordError
 from ..experiment.reasons import Reason
 from ..experiment.state import State
+from ..experiment.store import Outlook
 from ..project.project import Project
 from ..states.staleness.checker import StalenessChecker
 from ..states.status import Status, observe
+from ..states.waiting import show_waits
 from ..text import count, say, some
 from . import notes, stopping
 from .claims import create_xp
@@ -29,6 +31,7 @@ from .wanted import WantedXP
 
 PATIENCE_SECONDS = 30
 """How long to wait for another launcher's submission, to adopt its jobs or take over from it."""
+_UNSUBMITTED = (State.NEW, State.WAITING)
 
 
 @dataclass
@@ -49,6 +52,8 @@ class Reconciler:
     """XPs that stay in the grid's record, although this command doesn't declare them."""
     on_record: Callable[[], None] | None = None
     """Called once nothing can be refused any more, before the grid is recorded or previewed."""
+    outlook: Outlook = field(default_factory=Outlook)
+    """The grid's decisions, for its record."""
 
     last_seen: list[Status] = field(default_factory=list, init=False)
     ancestors: list[WantedXP] = field(default_factory=list, init=False)
@@ -135,7 +140,9 @@ class Reconciler:
             if wanted.damage and not status.live:
                 status.state, status.reason = State.UNKNOWN, Reason.unreadable(wanted.damage)
             elif status.is_waiting and is_left_alone:
-                status.reason = None  # There is nothing to wait for.
+                status.state, status.reason = State.NEW, None  # There is nothing to wait for.
+            elif self.options.dry_run and wanted.waits and status.state in _UNSUBMITTED:
+                show_waits(status, wanted.waits)
         if chosen is None:
             self.last_seen = statuses
         return statuses
@@ -258,7 +265,7 @@ class Reconciler:
             self.grid_record.preview(keys)
             return
         self.project.claim_store()
-        self.grid_record.update(keys)
+        self.grid_record.update(keys, self.outlook)
         # Another tool couldn't compose the XP of a program.
         own = [wanted for wanted in self.whole_grid if not program_in(wanted.composed.overrides)]
         self.project.publish_grid(self.name, [wanted.sig for wanted in own])

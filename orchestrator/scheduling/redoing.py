@@ -9,6 +9,7 @@ from ..config.resources import check_resources
 from ..errors import OrchError, UsageError
 from ..experiment.attempt import TRAIN
 from ..experiment.files import ANNOTATIONS
+from ..experiment.inputs import Inputs
 from ..experiment.owners import other_owner_of_xp
 from ..experiment.state import State
 from ..experiment.xp import XP
@@ -36,13 +37,13 @@ def starts_over(wanted: WantedXP, status: Status, rules: Rules) -> bool:
     return has_drifted and rules.accepts_drift and status.state is State.COMPLETED
 
 
-def _stale_parent(project: Project, checker: StalenessChecker, xp: XP) -> XP | None:
-    inputs = checker.inputs(xp)
-    if inputs is None or inputs.parent is None:
-        return None
-    parent = parent_xp(project.store.folder / "xps" / inputs.parent["source"])
-    is_in_project = parent.folder == project.store.xp(parent.sig).folder
-    return parent if is_in_project and checker.check(parent).changes else None
+def _stale_parents(project: Project, checker: StalenessChecker, xp: XP) -> list[XP]:
+    """Return the project's stale XPs that an XP's result was made from."""
+    store, inputs = project.store, checker.inputs(xp) or Inputs()
+    sources = [*inputs.needed, *([inputs.parent["source"]] if inputs.parent else [])]
+    parents = [parent_xp(store.folder / "xps" / source) for source in sources]
+    here = [parent for parent in parents if parent.folder == store.xp(parent.sig).folder]
+    return [parent for parent in here if checker.check(parent).changes]
 
 
 def _as_wanted(project: Project, parent: XP, child: WantedXP) -> WantedXP:
@@ -54,10 +55,11 @@ def _as_wanted(project: Project, parent: XP, child: WantedXP) -> WantedXP:
             f"XP {child.sig} starts from {parent.sig}, which is stale, and whose overrides now "
             "give another signature. Train that XP, and name it as the parent."
         )
-    # A grid's own settings, such as its partition, are only on record with the job.
+    # A grid's own settings, such as its partition and its edges, are only on record with the job.
     latest = parent.latest()
     if latest and latest.spec.job_id:
         wanted.resources = check_resources(latest.spec.resources)
+        wanted.wait_for(edge for edge in latest.spec.parents if edge["key"] is None)
     return wanted
 
 
@@ -69,13 +71,13 @@ def stale_ancestors(
     A child that was trained from them again would be stale again.
     """
     checker = StalenessChecker(project)
-    for wanted in children:
-        while parent := _stale_parent(project, checker, wanted.xp):
-            if parent.sig in known_sigs:
-                break
-            known_sigs.add(parent.sig)
-            wanted = _as_wanted(project, parent, wanted)
-            yield wanted
+    family = list(children)
+    for child in family:  # It grows meanwhile.
+        for parent in _stale_parents(project, checker, child.xp):
+            if parent.sig not in known_sigs:
+                known_sigs.add(parent.sig)
+                family.append(_as_wanted(project, parent, child))
+                yield family[-1]
 
 
 def set_aside(project: Project, afresh: Sequence[WantedXP], observed: Sequence[Status]) -> None:

@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 
 from ..backends.registry import get_source
 from ..errors import BackendError, OrchError, RecordError, UsageError
@@ -37,7 +38,8 @@ def can_cancel(status: Status) -> bool:
     A job that is out of reach counts too: it finds the request in its folder if it ever starts.
     """
     is_elsewhere = status.derived is not None and status.derived.is_elsewhere
-    return status.state in (State.PENDING, State.RUNNING) or status.is_waiting or is_elsewhere
+    is_under_way = status.state in (State.WAITING, State.PENDING, State.RUNNING)
+    return is_under_way or status.is_waiting or is_elsewhere
 
 
 def _describe_owners(owners: Iterable[tuple[str, str | None]]) -> str:
@@ -223,12 +225,48 @@ def _kinds_of(xp: XP) -> set[str]:
         return {TRAIN}
 
 
+def _queued_children(store: Store, parents: Sequence[XP]) -> list[Status]:
+    """Return the other XPs that have a job which needs one of these to stay as it is."""
+    sigs = {xp.sig for xp in parents}
+    children = []
+    for xp in map(store.xp, set(store.sigs()) - sigs):
+        with suppress(RecordError):
+            attempts = xp.list_attempts()
+            kind = attempts.main_kind()
+            outline = attempts.outline(kind)
+            if outline is None or (outline.exit_record and outline.exit_record.is_final):
+                continue
+            latest = attempts.latest(kind)
+            if latest and not sigs.isdisjoint(latest.spec.needed_sigs):
+                children.append((xp, kind))
+    return [status for status in observe(store, children, metrics=False) if status.live]
+
+
+def _withdraw_children(store: Store, parents: Sequence[XP]) -> None:
+    """Take the children's jobs out of the queue, until a grid submits them again.
+
+    Raises:
+        UsageError: If one is running, and so may be reading its parent's files.
+    """
+    children = _queued_children(store, parents)
+    if running := [child.sig for child in children if child.state is State.RUNNING]:
+        raise UsageError(
+            f"Nothing was changed, since that would take a parent away from {some(running)}, "
+            "which is running. Cancel that first, or wait until it has ended."
+        )
+    if withdrawn := cancel_jobs(store, children, Reason.REPLACED):
+        say(f"Withdrew the jobs of {some(child.sig for child in withdrawn)}, whose parent goes.")
+        wait_until_stopped(store, withdrawn)
+
+
 def clear_xps(store: Store, xps: Sequence[XP], remove: Callable[[XP], None] = XP.clear) -> None:
     """Stop every job of these XPs, wait for them to end, and then `remove` each."""
     has_jobs = True
     while has_jobs:  # Another launcher may submit one in the meantime.
         _require_callers(xps)
         statuses = observe(store, [(xp, kind) for xp in xps for kind in _kinds_of(xp)])
+        if any(status.state is State.COMPLETED for status in statuses):
+            _withdraw_children(store, xps)
         cancel_jobs(store, statuses, Reason.CLEARED)
         stopped = wait_until_stopped(store, [status for status in statuses if status.live])
         has_jobs = any(status.live for status in stopped)

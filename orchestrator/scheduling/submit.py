@@ -27,7 +27,7 @@ from ..util.progress import progress_bar
 from .claims import new_token
 from .options import SubmitOptions
 from .orders import Order, SubmitOrder
-from .parents import hold_for_parent
+from .parents import holds_for_parents
 from .resuming import CodeVersion
 from .wanted import WantedXP
 
@@ -89,7 +89,7 @@ class Submitter:
 
         Args:
             orders: What is to be submitted.
-            coming: The signatures that the command wants, as for `hold_for_parent`.
+            coming: The signatures that the command wants, as for `holds_for_parents`.
 
         Returns:
             The requests that would be sent.
@@ -97,7 +97,8 @@ class Submitter:
         problems: list[str] = []
         refusals: dict[str, None] = {}
         requests = []
-        planned = {order.wanted.sig for order in orders if order.wanted.kind == TRAIN}
+        wanted_xps = [order.wanted for order in orders]
+        planned = {wanted.sig for wanted in wanted_xps if wanted.kind == TRAIN}
         groups = group_by_resources(orders)
         for batch in [batch for group in groups for batch in self._batches(group)]:
             with noting(problems):
@@ -113,11 +114,13 @@ class Submitter:
                 for order in batch:
                     if self.check_xp:
                         self.check_xp(order.wanted, ranks, self._takes_snapshot(order))
-                    order.hold = hold_for_parent(self.project, order.wanted, coming, planned)
+        with noting(problems):
+            holds = holds_for_parents(self.project, wanted_xps, coming, planned)
+            for order, hold in zip(orders, holds, strict=True):
+                order.hold = hold
         raise_all(list(dict.fromkeys(problems)))
         for refusal in refusals:
             say(f"warning: The folders are made, but a real run would be refused: {refusal}")
-        self._hold_descendants_of_stopped(orders, coming, planned)
         if any(map(self._takes_snapshot, orders)):
             check_snapshot(self.project)
         return requests
@@ -144,21 +147,6 @@ class Submitter:
 
     def _takes_snapshot(self, order: SubmitOrder) -> bool:
         return self.options.snapshot and order.code is None
-
-    def _hold_descendants_of_stopped(
-        self, orders: Sequence[SubmitOrder], coming: set[str], planned: set[str]
-    ) -> None:
-        """Pass a hold for a stopped parent down: the children have nothing to wait for either."""
-        while True:
-            held = {order.wanted.sig for order in orders if order.hold is Reason.PARENT_STOPPED}
-            stopped = planned & held
-            if not stopped:
-                return
-            planned = planned - stopped
-            for order in orders:
-                if order.hold is Reason.WAITING_FOR_PARENT:
-                    parents = coming | stopped
-                    order.hold = hold_for_parent(self.project, order.wanted, parents, planned)
 
     def _batches(self, group: list[AnyOrder]) -> list[list[AnyOrder]]:
         """Split a group into arrays of the size that the back end takes."""

@@ -1,5 +1,6 @@
 """An XP that a command wants to exist, with what has been found out about it so far."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,10 +11,12 @@ from ..config.overrides import excluded_by
 from ..config.resources import Resources
 from ..config.settings import Settings
 from ..experiment.attempt import TRAIN
+from ..experiment.edges import Edge
 from ..experiment.frozen_config import excluded_values
 from ..experiment.task import Task
 from ..experiment.xp import XP
 from ..project.privacy import Privacy
+from ..states.waiting import Wait
 from .resuming import CodeVersion, Resumption
 
 
@@ -32,6 +35,8 @@ class WantedXP:
     """The config folder and its fingerprint, from before the config was composed."""
     privacy: Privacy | None = None
     """Who may read its records. None if they take nothing from the project's files."""
+    after: Sequence[Edge] = ()
+    """The edges that its grid's handles make."""
 
     match: Match | None = None
     """What was found under its own signature."""
@@ -46,6 +51,10 @@ class WantedXP:
     """How it goes on from its saved work. None if it starts anew."""
     cleared: bool = False
     """This command starts it afresh."""
+    parents: Sequence[Edge] = ()
+    """All its edges, once `holds_for_parents` has looked for them."""
+    waits: Sequence[Wait] = ()
+    """Those of its parents that weren't ready then."""
     stays_pruned: bool = False
     """Its grid prunes it and doesn't promote it. Whoever else wants a pruned XP resumes it."""
 
@@ -94,6 +103,11 @@ class WantedXP:
     def shown_drift(self) -> Drift:
         """The drift that its status shows."""
         return self.obstacles if self.keeps_drift else self.drift | self.obstacles
+
+    def wait_for(self, edges: Iterable[Edge]) -> None:
+        """Add edges to `after`, each once."""
+        unique = {(edge["source"], edge["kind"]): edge for edge in (*self.after, *edges)}
+        self.after = list(unique.values())
 
     def set_match(self, match: Match) -> None:
         self.match, self.xp = match, match.xp

@@ -83,8 +83,8 @@ class Watcher:
                 order.hold = hold_for_parent(project, order.wanted, coming, retried)
             except UsageError as error:
                 self._tell_once(f"XP {order.wanted.sig} is not submitted: {error}")
-                order.hold = Reason.PARENT_STOPPED
-        return [order for order in orders if not order.hold or order.hold != order.status.reason]
+                order.hold = Reason.WAITING_FOR_PARENT
+        return [order for order in orders if not (order.hold and order.status.policy.is_hold)]
 
     def _tell_once(self, message: str) -> None:
         if message not in self._warnings:

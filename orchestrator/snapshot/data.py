@@ -12,6 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..experiment.files import BOOKKEEPING, EVALUATIONS
 from .fingerprints import digest, meaning
 
 MAX_NAMES = 50_000
@@ -24,6 +25,8 @@ MAX_BYTES = 64 << 20
 """Of more content than this at one path, evenly spaced blocks are read."""
 MAX_BYTES_IN_ALL = 256 << 20
 BLOCKS = 16
+_NO_DATA = BOOKKEEPING | {EVALUATIONS}
+"""What changes in a parent's folder while its result stays the same, as when it is tagged."""
 
 
 def budget_for_each(paths: int) -> int:
@@ -41,15 +44,18 @@ def _files_under(top: str, store: Path) -> list[str]:
     """List a folder breadth first, following links, without hidden files or the XP folder."""
     files: list[str] = []
     folders, seen = deque([top]), {str(store)}
+    xps = os.path.realpath(store / "xps")
     while folders and len(files) + len(seen) < MAX_NAMES:
         folder = folders.popleft()
         real_path = os.path.realpath(folder)
         if real_path in seen:
             continue
         seen.add(real_path)
+        is_xp = os.path.dirname(real_path) == xps
         with suppress(OSError), os.scandir(folder) as entries:
             for entry in sorted(entries, key=lambda entry: entry.name):
-                if not entry.name.startswith((".", "__pycache__")):
+                is_orchs = is_xp and entry.name in _NO_DATA
+                if not (is_orchs or entry.name.startswith((".", "__pycache__"))):
                     (folders if entry.is_dir() else files).append(entry.path)
     return files
 

@@ -1,11 +1,14 @@
 """The XP that another starts from."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from ..config.overrides import key_of
+from ..errors import RecordError
 from ..experiment.config import Config
 from ..experiment.files import CHECKPOINTS
+from ..experiment.inputs import made_nothing
 from ..experiment.store import Store
 from ..experiment.xp import XP
 from ..util import records
@@ -46,6 +49,19 @@ def of_parent(source: Path) -> str | None:
         return of_checkpoint(source) or digest(records.read_bytes(XP(source).history_path))
     except OSError:
         return None
+
+
+def of_result(xp: XP) -> str | None:
+    """Return what tells an XP's result from any earlier or later one. None if it has none.
+
+    Its files may be anything, so this names the last attempt that may have written them.
+    """
+    with suppress(RecordError):
+        attempts = xp.list_attempts()
+        for attempt in attempts.newest_first(attempts.main_kind()):
+            if attempt.number and attempt.has_heartbeat() and not made_nothing(attempt):
+                return f"{attempt.spec.token} {attempt.number}"
+    return of_parent(xp.folder)
 
 
 def stands_for(xp: XP) -> Path | None:

@@ -132,6 +132,10 @@ class DerivedStatus:
     """Only the scheduler knows this, and it will forget."""
     is_elsewhere: bool = False
     """It is unknown because its job can't be asked about from here, and gives no sign of life."""
+    waits_for: list[str] = field(default_factory=list)
+    """Of a waiting XP, the signatures of those that aren't ready."""
+    obstacle: str | None = None
+    """Why one of them won't get ready by itself."""
 
 
 def derive_status(seen: Observation) -> DerivedStatus:

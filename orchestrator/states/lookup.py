@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ..errors import RecordError, UsageError, did_you_mean
 from ..experiment.attempt import mode_of
-from ..experiment.store import ONLY_PRINTED, SIGNATURE_DIGITS, Store
+from ..experiment.store import ONLY_PRINTED, SIGNATURE_DIGITS, Membership, Store
 from ..experiment.xp import XP
 from ..project.discovery import find_project
 from ..project.grid_names import grid_files, recorded_grid
@@ -16,6 +16,7 @@ from ..project.project import Project
 from ..project.shared import shared_overrides
 from ..text import say, shorten
 from ..util.progress import tracked
+from .outlook import UnsignedStatus, with_unsigned
 from .staleness.checker import StalenessChecker
 from .state_counts import StateCounts, count_states
 from .status import Status, observe, observe_one
@@ -28,9 +29,12 @@ _LIKE_AN_ID = re.compile(r"(?i:[0-9a-f]+)(_[0-9]+)?|(?=.*[0-9])\w{8}")
 """A signature, a job id, or a mistyped signature."""
 
 
-def _grid_members(project: Project, grid: str) -> list[Member]:
-    membership = recorded_grid(project, grid)
+def _members_of(membership: Membership) -> list[Member]:
     return list(zip(membership.sigs, membership.kinds, strict=True))
+
+
+def _grid_members(project: Project, grid: str) -> list[Member]:
+    return _members_of(recorded_grid(project, grid))
 
 
 def is_recorded_grid(project: Project, name: str) -> bool:
@@ -48,8 +52,10 @@ def observe_grid(project: Project, grid: str | None) -> list[Status]:
     """Return the statuses of the XPs that a grid last wanted, or of all XPs, oldest first."""
     store = project.store
     if grid is not None:
-        wanted = [(store.xp(sig), kind) for sig, kind in _grid_members(project, grid)]
-        return StalenessChecker(project).mark(observe(store, wanted))
+        membership = recorded_grid(project, grid)
+        wanted = [(store.xp(sig), kind) for sig, kind in _members_of(membership)]
+        statuses = StalenessChecker(project).mark(observe(store, wanted))
+        return with_unsigned(statuses, membership.outlook)
     statuses = observe_xps(project, [store.xp(sig) for sig in store.sigs()])
     statuses.sort(key=lambda status: status.attempts[0].spec.created if status.attempts else 0)
     return statuses
@@ -59,7 +65,10 @@ def state_counts(grid: str | None = None, *, project: ProjectLike = None) -> Sta
     """Return the same XPs as `observe_grid`, with only their states read so far."""
     project = find_project(project)
     if grid is not None:
-        return count_states(project, _grid_members(project, grid))
+        membership = recorded_grid(project, grid)
+        counts = count_states(project, _members_of(membership))
+        counts.add_outlook(membership.outlook)
+        return counts
     counts = count_states(project, [(sig, None) for sig in project.store.sigs()])
     counts.briefs.sort(key=lambda brief: brief.created)
     return counts
@@ -136,6 +145,13 @@ def named(targets: Sequence[str], project: Project) -> list[Member]:
     for target, xp in _resolve(targets, project):
         wanted += [(xp.sig, xp.main_kind())] if xp else _grid_members(project, target)
     return list(dict.fromkeys(wanted))
+
+
+def unsigned_in(targets: Sequence[str], project: Project) -> list[Status]:
+    """Return the XPs without a signature that the grids among the targets have."""
+    grids = [target for target, xp in _resolve(list(dict.fromkeys(targets)), project) if xp is None]
+    unsigned = [xp for grid in grids for xp in recorded_grid(project, grid).unsigned]
+    return list(map(UnsignedStatus.of, unsigned))
 
 
 def _kinds_meant(xp: XP, target: str) -> list[str]:

@@ -7,18 +7,19 @@ that acts on an XP, or hands its status to a program, uses `observe`, which read
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..errors import RecordError
 from ..experiment.attempt import EVAL, TRAIN, Attempt, ExitRecord
 from ..experiment.reasons import Reason
 from ..experiment.state import State
-from ..experiment.store import Store
+from ..experiment.store import Outlook, Store
 from ..experiment.xp import XP
 from ..project.project import Project
 from ..snapshot.changes import CURRENT, Staleness
 from ..util.progress import tracked
 from .derivation import SETTLING_SECONDS, DerivedStatus
+from .outlook import decision_notes, with_unsigned
 from .staleness.checker import StalenessChecker
 from .status import Status, observe, read_progress, read_records, settle
 
@@ -49,10 +50,16 @@ class BriefStatus:
     staleness: Staleness = CURRENT
     evaluated: bool = False
     """It has an attempt of `orch eval`, and so may have results of that."""
+    unsigned: Status | None = None
+    """The whole status, if the XP has no signature yet and so no folder to read."""
 
     def copy_state(self, status: Status) -> None:
         self.state, self.reason, self.live = status.state, status.reason, status.live
         self.job_id, self.derived = status.job_id, status.derived
+
+
+def brief_of_unsigned(status: Status) -> BriefStatus:
+    return BriefStatus(status.sig, state=status.state, reason=status.reason, unsigned=status)
 
 
 def _key(attempt: Attempt | None) -> tuple[int, str] | None:
@@ -98,6 +105,16 @@ class StateCounts:
 
     store: Store
     briefs: list[BriefStatus]
+    notes: list[str] = field(default_factory=list)
+    """What there is to say of the grid's decisions."""
+
+    def add_outlook(self, outlook: Outlook) -> None:
+        """Add a grid's decisions, and in their rows the XPs that wait for one."""
+        self.notes += decision_notes(self.store, outlook)
+        self.briefs = [
+            row if isinstance(row, BriefStatus) else brief_of_unsigned(row)
+            for row in with_unsigned(self.briefs, outlook)
+        ]
 
     def __len__(self) -> int:
         return len(self.briefs)
@@ -124,6 +141,8 @@ class StateCounts:
 
     def _read_rest(self, brief: BriefStatus) -> Status | None:
         """Return the whole status, or None if the XP has had another attempt since."""
+        if brief.unsigned:
+            return brief.unsigned
         status = Status(self.store.xp(brief.sig), brief.kind)
         read_records(status, with_ending=brief.is_final)
         if status.state != State.UNKNOWN:

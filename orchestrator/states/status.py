@@ -28,6 +28,7 @@ from ..util.progress import tracked
 from .derivation import DerivedStatus, derive_status
 from .names import name_of
 from .observation import Answer, ask_backends, is_being_submitted, needs_asking, observe_attempt
+from .waiting import ParentKey, is_held, mark_waiting, parent_keys
 
 if TYPE_CHECKING:
     import pandas
@@ -57,7 +58,7 @@ class Status:
     Attributes:
         xp: The XP.
         kind: The kind of attempt that this is about: training, a stage, or a mode.
-        state: Equal to "new", "pending", "running", "completed", "pruned", "failed",
+        state: Equal to "new", "waiting", "pending", "running", "completed", "pruned", "failed",
             "cancelled" or "unknown".
         reason: Why it is in that state, equal to a text such as "node failure".
         job_id: The id of its newest job.
@@ -122,7 +123,17 @@ class Status:
     @property
     def is_waiting(self) -> bool:
         """Whether it was to be submitted, which a monitor will do when it can."""
-        return self.state is State.NEW and self.policy.is_waiting
+        return self.state in (State.NEW, State.WAITING) and self.policy.is_waiting
+
+    @property
+    def is_blocked(self) -> bool:
+        """Whether it waits for something that won't come about by itself."""
+        return self.state is State.WAITING and not self.policy.is_waiting
+
+    @property
+    def waits_for(self) -> list[str]:
+        """The signatures of the XPs that keep it waiting."""
+        return self.derived.waits_for if self.derived else []
 
     @property
     def message(self) -> str | None:
@@ -206,6 +217,7 @@ class Status:
                 "job_id": self.job_id,
                 "state": self.state,
                 "reason": self.reason,
+                "waits_for": self.waits_for,
                 "epoch": self.epoch,
                 "step": self.step,
                 "metrics": self.metrics,
@@ -350,6 +362,28 @@ def read_records(status: Status, with_ending: bool = True) -> bool:
 
 def settle(store: Store, statuses: Sequence[Status]) -> None:
     """Give each status whose records were read its state, with one question to each back end."""
+    everyone = _with_ancestors(statuses)
+    _derive_all(store, everyone)
+    if held := [status for status in everyone if is_held(status)]:
+        mark_waiting(held, everyone)
+
+
+def _with_ancestors(statuses: Sequence[Status]) -> list[Status]:
+    """Add, with their records read, the parents of those that may be held, and theirs in turn."""
+    everyone = list(statuses)
+    seen: set[ParentKey] = set()
+    for status in everyone:  # It grows meanwhile.
+        if status.job_id or not (status.attempt and status.attempt.spec.parents):
+            continue
+        seen = seen or {(other.folder, other.kind) for other in statuses}
+        for folder, kind in set(parent_keys(status)) - seen:
+            seen.add((folder, kind))
+            everyone.append(Status(XP(folder), kind))
+            read_records(everyone[-1])
+    return everyone
+
+
+def _derive_all(store: Store, statuses: Sequence[Status]) -> None:
     started = [
         (status, status.attempt)
         for status in statuses

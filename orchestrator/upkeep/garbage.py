@@ -168,8 +168,9 @@ class Lister:
         """List their records, orch's and Dora's, whatever their age: they were named."""
         note = "the record of a forgotten grid"
         for grid in self.selection.forget:
-            for name in (f"{grid}.json", self.store.sweep_file(grid).name, grid):
-                path = self.store.folder / "grids" / name
+            names = (f"{grid}.json", self.store.sweep_file(grid).name, grid)
+            paths = [self.store.folder / "grids" / name for name in names]
+            for path in (*paths, self.store.decisions(grid)):
                 if grid in self.survey.members and path.exists() and disk.is_direct(path):
                     self.garbage.items.append(GarbageItem("xps", path, *disk.measure(path), note))
 

@@ -22,6 +22,7 @@ from ..errors import OrchError, RecordError, UsageError
 from ..experiment import files
 from ..experiment.attempt import TRAIN, Attempt
 from ..experiment.config import Config, from_yaml, leaves, to_dictconfig
+from ..experiment.edges import XP_PATH
 from ..experiment.owners import other_owner_of_file
 from ..experiment.state import State
 from ..experiment.store import Store
@@ -74,7 +75,7 @@ class Survey:
     members: dict[str, set[str]] = field(default_factory=dict)
     """The XPs of each recorded grid."""
     children: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
-    """For each XP, the others that continue or resume from it."""
+    """For each XP, the others that continue or resume from it, or have waited for it."""
     users: dict[Path, set[str]] = field(default_factory=lambda: defaultdict(set))
     """For each snapshot, provenance and submission folder, the XPs whose attempts name it."""
     unread_attempts: list[str] = field(default_factory=list)
@@ -149,6 +150,8 @@ def _note_attempts(survey: Survey, xp: XP) -> None:
     attempts = read_attempts(xp)
     _note_uses(survey, xp, attempts)
     for attempt in attempts:
+        for sig in set(attempt.spec.needed_sigs) - {xp.sig}:
+            survey.children[sig].add(xp.sig)
         if _HAS_SOURCE.search(attempt.spec.config):
             _note_sources(survey, xp, from_yaml(attempt.spec.config), attempt)
     survey.attempts[xp.sig] = attempts
@@ -160,6 +163,8 @@ def _note_unstarted(survey: Survey, xp: XP) -> None:
     identity = xp.stored_identity()
     overrides = identity.overrides if identity else records.read_json(xp.folder / files.ARGV)
     for override in overrides or []:
+        for sig in set(XP_PATH.findall(override)) - {xp.sig}:
+            survey.children[sig].add(xp.sig)
         key, _, value = override.lstrip("+").partition("=")
         if key in SOURCE_KEYS and "${" not in value:
             _note_sources(survey, xp, {key: value.strip("\"'")}, None)
@@ -269,7 +274,7 @@ def _why_busy(status: Status) -> str | None:
         return f"{subject} is {status.state}"
     if status.live:
         return "its job is still ending"
-    if status.state == State.NEW and status.attempt:
+    if status.state in (State.NEW, State.WAITING) and status.attempt:
         return "it waits to be submitted"
     return None
 

@@ -10,6 +10,7 @@ from ..config.composed import Composed
 from ..config.overrides import key_of
 from ..errors import raise_all
 from ..experiment.store import SIGNATURE_DIGITS
+from ..grid.handles import handles_in
 from ..grid.recipes import ConfigName, as_words
 from ..project.discovery import find_project
 from ..scheduling.expand import Composers, Declared
@@ -116,9 +117,10 @@ def validate(
                 composer = lenient_composers[owners[row].program]
                 if lenient := composer.compose(xp.overrides, problems[row]):
                     composed[row] = lenient
-        sigs = (xp.digest[:SIGNATURE_DIGITS] for xp in composed.values())
-        result.sigs = list(dict.fromkeys(sigs))
-        inspector = Inspector(project, slurm or {}, set(result.sigs))
+        signed = [xp for xp in composed.values() if not handles_in(xp.overrides)]
+        result.sigs = list(dict.fromkeys(xp.digest[:SIGNATURE_DIGITS] for xp in signed))
+        undecided = {handle for xp in declared for handle in xp.after}
+        inspector = Inspector(project, slurm or {}, {*result.sigs, *undecided})
         with tracked("Checking", declared) as xps:
             for row, xp in enumerate(xps):
                 if len(result.problems) >= MAX_PROBLEMS:

@@ -6,10 +6,12 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from ..errors import UsageError, raise_all
+from ..errors import UsageError, problems_of, raise_all
 from ..grid.files import grid_code, load_explorer
 from ..grid.launcher import Launcher
+from ..grid.pipeline import sign
 from ..grid.recipes import ConfigName, expand_recipe, split_target, with_bare_config
+from ..grid.signing import Signer
 from ..grid.sweep_record import stored_sweep
 from ..project.grid_names import find_grid, grid_files
 from ..project.project import Project
@@ -59,6 +61,19 @@ def _grid_word(project: Project, arguments: list[str], config: ConfigName) -> st
     return word if _means_a_grid(project, word, config) else None
 
 
+def _with_signatures(
+    project: Project, launcher: Launcher, report: Callable[[list[str]], None]
+) -> list[Declared]:
+    """A grid's XPs, with signatures in place of the handles that depend on no decision."""
+    signer = Signer(project, {})
+    if any(xp.after for xp in launcher.declared):
+        try:
+            signer.keys = sign(project, launcher, {})[0].keys
+        except UsageError as error:
+            report(problems_of(error))
+    return list(map(signer.filled_in, launcher.declared))
+
+
 def declared_by(
     arguments: Sequence[str],
     config: ConfigName,
@@ -88,7 +103,7 @@ def declared_by(
                 explorer(launcher)
         declared = [
             dataclasses.replace(xp, overrides=[*xp.overrides, *arguments])
-            for xp in launcher.declared
+            for xp in _with_signatures(project, launcher, report)
         ]
         return declared, {}
     recipe = None

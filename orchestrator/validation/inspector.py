@@ -13,6 +13,7 @@ from ..errors import UsageError, noting
 from ..experiment import schema
 from ..experiment.attempt import TRAIN
 from ..experiment.config import Config, leaves, overlay
+from ..experiment.edges import with_real_paths
 from ..experiment.store import SIGNATURE_DIGITS
 from ..grid.recipe_checks import KEYS, RecipeChecks
 from ..project.project import Project
@@ -112,7 +113,9 @@ class Inspector:
             problems += mistyped(self._project, composed, _SETTING_KEYS)
             if trains:
                 sources = composed.resolved(["datasource"]).get("datasource")
-                problems += missing_data(self._project, sources)
+                if not self._checks.awaits_files(sources):
+                    sources = with_real_paths(sources, self._project.store.folder)
+                    problems += missing_data(self._project, sources)
             return
         if not trains:
             return

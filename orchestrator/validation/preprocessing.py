@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, chdir
 
 from ..errors import UsageError
+from ..grid.recipe_checks import RecipeChecks
 from ..project.discovery import find_project
 from ..states.lookup import ProjectLike
 from ..text import say, some
@@ -31,9 +32,12 @@ def preprocess(
             "This project has a `main` of its own, so orch knows of nothing to preprocess."
         )
     lines: list[str] = []
-    seen, idle_solvers = set(), set()
+    seen, idle_solvers, checks = set(), set(), RecipeChecks(project)
     for wanted in xps:
         values = wanted.composed.resolved(("solver", "model", "datasource"))
+        if checks.awaits_files(values):
+            lines.append("Left out what needs the files of a parent that has yet to complete.")
+            continue
         if repr(values) in seen:
             continue
         seen.add(repr(values))

@@ -8,7 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ..config.overrides import literal
 from ..experiment.attempt import Attempt
+from ..experiment.config import Config
+from ..experiment.edges import with_real_paths
 from ..experiment.entries import Entry
 from ..experiment.store import Store
 from ..experiment.xp import XP
@@ -89,6 +92,10 @@ class Run:
         if self.reads:
             self.reads.note_data(path)
         return data_path(path, self.root, self.paths)
+
+    def with_real_paths(self, config: Config) -> Config:
+        """The config with the real path in place of each that leads into a parent's folder."""
+        return with_real_paths(config, self.store.folder, literal)
 
     def progressed(self) -> None:
         """Tell the watchdog that the code doesn't hang."""

@@ -75,6 +75,7 @@ class EarlierWork:
             changes += [InputChange(DEFAULT, "", "", cause) for cause in changed_defaults]
         self.refused = [change for change in changes if change.kind not in self._spec.may_change]
         self.carried = Inputs(data=record.data, parent=record.parent, mixed=list(record.mixed))
+        self.carried.needed = record.needed
         for name in record.code:
             source = current.source(name)
             if source is not None:
@@ -114,5 +115,6 @@ class EarlierWork:
             code=self.carried.code | own.code,
             data=self.carried.data | own.data,
             parent=own.parent or self.carried.parent,
+            needed=own.needed | self.carried.needed,
             mixed=self.carried.mixed,
         )

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from ..backends.registry import capabilities_of, container_of, get_running_job
 from ..errors import UsageError
-from ..experiment.attempt import TRAIN, Attempt, ExitRecord
+from ..experiment.attempt import TRAIN, Attempt, ExitRecord, has_completed
 from ..experiment.config import Config, from_yaml, resolved, to_dictconfig, value_at
 from ..experiment.entries import Entry, SolverEntry
 from ..experiment.files import RESUME
@@ -62,6 +62,24 @@ def _configured_threads(config: Config, entry: Entry) -> int | None:
             if entry.runs_solver:  # A `main` may have resolvers that its module registers later.
                 raise
     return threads if isinstance(threads, int) and threads > 0 else None
+
+
+def _require_parents(attempt: Attempt) -> None:
+    """Refuse to read from a parent that was cleared or started again while this job was queued."""
+    for edge in attempt.spec.parents:
+        if edge["key"]:
+            continue
+        parent = XP(attempt.xp_folder.with_name(edge["source"]))
+        parent.look_again()
+        latest = parent.latest(edge["kind"] or parent.main_kind())
+        is_ready = parent.folder.is_dir()  # Of results that orch didn't make, no more is known.
+        if latest and latest.number:
+            is_ready = has_completed(latest.folder)
+        if not is_ready:
+            raise UsageError(
+                f"Its parent {parent.sig} was cleared or started again after this job was "
+                "submitted. Add --retry to the grid, and it waits for that again."
+            )
 
 
 class _Execution:
@@ -171,6 +189,7 @@ class _Execution:
     def _set_up_process(self) -> None:
         attempt, spec, placement = self.attempt, self.spec, self.placement
         require_snapshot(attempt, placement.rank)
+        _require_parents(attempt)
         self.workspace = enter_workspace(attempt, placement.rank)
         if self.workspace:
             self.run.workspace = self.workspace.root
@@ -193,7 +212,7 @@ class _Execution:
             runner = _load_runner(self.spec.entry, self.config)
         try:
             with chdir(self.run.root):
-                config = with_fixed_answers(self.config, self.run.xp)
+                config = self.run.with_real_paths(with_fixed_answers(self.config, self.run.xp))
                 if self.run.inputs:
                     self.run.inputs.begin(config)
                 runner.run(config, self.run)

@@ -18,7 +18,7 @@ from ..experiment.xp import XP
 from ..snapshot import fingerprints
 from ..snapshot.changes import CurrentInputs
 from ..snapshot.fingerprints import defaults_digest
-from ..snapshot.parents import of_parent, parent_of_main, parent_source
+from ..snapshot.parents import of_parent, of_result, parent_of_main, parent_source
 from ..util import records
 from .data_log import DataLog, paths_in
 from .earlier_work import EarlierWork
@@ -74,6 +74,8 @@ class InputLog:
             self._own.main = self._spec.main
         if self._earlier.record and self._spec.entry.saved_work(self._xp):
             self._carry_on(self._spec.changed_defaults)
+        store = Store.of(self._xp)
+        self._own.needed = {sig: of_result(store.xp(sig)) for sig in sorted(self._spec.needed_sigs)}
         if self._spec.entry.loads_parent_itself:
             self._note_parent_named_in(config)
         self.check()

@@ -53,7 +53,7 @@ def load_object(path: str, named_by: str) -> Any:
 
 def runtime_config(config: Config, run: Run) -> DictConfig:
     """The config that the user's code gets, with this machine's paths under `datasource`."""
-    cfg = to_dictconfig(config)
+    cfg = to_dictconfig(run.with_real_paths(config))
     if sources := resolved(cfg, "datasource"):
         located = locate_sources(sources, run.root, run.paths)
         if located != sources:

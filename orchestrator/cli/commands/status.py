@@ -37,6 +37,8 @@ def status(
     if as_json:
         print_records(counts)
     elif counts:
-        tabulate(counts.briefs, counts.read, all_rows=all_rows).print()
+        table = tabulate(counts.briefs, counts.read, all_rows=all_rows)
+        table.notes += counts.notes
+        table.print()
     else:
         say(f"No XPs yet. `orch grid {grid or 'NAME'}` starts some.")

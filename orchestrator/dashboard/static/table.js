@@ -28,7 +28,7 @@ function heading({ name, kind }, isNumeric) {
 }
 
 export function valueCell({ name, kind }, value, isNumeric, hasFractions) {
-  if (name === "sig") return h("td", sigLink(value));
+  if (name === "sig") return h("td", value ? sigLink(value) : "–");
   if (name === "state") return h("td", badge(value));
   if (name === "stale" || name === "mixed") return h("td", String(value) === "true" && mark(name));
   const text = value == null ? "" : (kind === "config" ? setting : metric)(value, hasFractions);
@@ -55,10 +55,10 @@ function body({ headings, rows }) {
     h(
       "tr",
       { class: chosen.includes(sig) && "chosen" },
-      h("td.tick", tick([sig], `Select ${sig}`)),
+      h("td.tick", sig && tick([sig], `Select ${sig}`)),
       headings.map((one, index) => valueCell(one, cells[index], numeric[index], fractional[index])),
     );
-  const all = tick(rows.map(({ sig }) => sig), "Select this page");
+  const all = tick(rows.map(({ sig }) => sig).filter(Boolean), "Select this page");
   return h(
     "div.scroll.card.sheet",
     h(

@@ -5,7 +5,7 @@ import { meta } from "./api.js";
 import { fill, h } from "./dom.js";
 import { whole } from "./format.js";
 
-const STATES = ["completed", "pruned", "running", "pending", "failed", "cancelled", "unknown", "new"];
+const STATES = ["completed", "pruned", "running", "pending", "failed", "cancelled", "unknown", "waiting", "new"];
 
 export const badge = (state, text = state) => h("span.state", { "data-state": state }, text);
 export const mark = (text) => h("span.tag.mark", text);

@@ -10,11 +10,12 @@ from pathlib import Path
 
 from ...config.resources import Resources
 from ...errors import UsageError, did_you_mean
+from ...experiment.edges import XP_PREFIX
 from ...text import shorten
 from .template import INTERPRETER, SHELL, Template, search_path
 from .values import words_in
 
-_EXPANDED_BY_THE_SHELL = re.compile(r"[$`*?\[{~=]")
+_KNOWN_ONLY_IN_THE_JOB = re.compile(rf"[$`*?\[{{~=]|{XP_PREFIX}")
 
 
 def _bash(*arguments: str) -> "subprocess.CompletedProcess[str]":
@@ -59,7 +60,7 @@ class CommandChecks:
         """
         values = words_in(overrides)
         filled = (self._template.filled(word, values) for word in self._first_words)
-        words = list(takewhile(lambda word: not _EXPANDED_BY_THE_SHELL.search(word), filled))
+        words = list(takewhile(lambda word: not _KNOWN_ONLY_IN_THE_JOB.search(word), filled))
         is_elsewhere = resources is not None and any(
             (resources.setup, resources.container, resources.python, resources.srun_args)
         )

@@ -13,6 +13,7 @@ from typing import NoReturn
 from ...backends.log_causes import reason_for, signal_name
 from ...backends.registry import capabilities_of, get_running_job
 from ...experiment.config import Config
+from ...experiment.edges import XP_PATH, with_real_paths
 from ...experiment.entries import Entry, ProgramEntry
 from ...experiment.reasons import Reason
 from ...snapshot.workspace import APPENDED
@@ -125,7 +126,7 @@ class _Copy:
 
     def _start(self) -> CommandProcesses:
         run, spec = self._run, self._spec
-        values = words_in(spec.overrides)
+        values = with_real_paths(words_in(spec.overrides), run.store.folder)
         code = run.store.snapshot(spec.snapshot) if spec.snapshot else run.root
         scripts = Scripts(Template(self._text), values, code)
         if run.reads and run.inputs:
@@ -141,6 +142,9 @@ class _Copy:
         elif spec.snapshot and (script := scripts.lone_script):
             paths = {script: str(code / script)}
         template = Template(self._text, paths)
+        paths |= {
+            match[0]: str(run.store.xp(match[1]).folder) for match in XP_PATH.finditer(self._text)
+        }
         words = values | {"folder": str(run.xp.folder), "sig": run.xp.sig}
         environment = self._environment(folder) | template.variables(words, paths)
         try:

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from itertools import dropwhile, takewhile
 
 from ...errors import UsageError
+from ...experiment.edges import XP_PATH
 from ...text import shorten
 
 OF_THE_XP = ("folder", "sig")
@@ -30,6 +31,7 @@ _REFERENCE = re.compile(r"\$\{(ORCH_WORD_\d+)\}")
 _TOKEN = re.compile(
     rf"(?P<escaped>\{{\{{{NAME}\}}\}})"
     rf"|\{{(?P<name>{NAME})\}}"
+    rf"|(?P<xp>{XP_PATH.pattern})"
     r"|(?P<path>(?<![^\s\"'=(;|&<])[\w./][\w./+-]*)"
     r"|\$\{|\$\(|\$'|<<<|<<|\{\{|.",
     re.DOTALL,
@@ -146,7 +148,7 @@ class Template:
             self.names += [] if match["name"] in self.names else [match["name"]]
             self._refer_to(token)
             return end
-        elif match["path"] in paths and not self._quotes.has_here_document:
+        elif match["xp"] or (match["path"] in paths and not self._quotes.has_here_document):
             self._refer_to(token)
             return end
         elif match["escaped"]:

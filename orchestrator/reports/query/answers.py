@@ -24,6 +24,8 @@ from .rows import Row
 
 def answer(project: Project, rows: Sequence[Row], query: Query) -> Listing:
     """Filter, group, sort and cut the rows as the query says."""
+    if query.mean_over:  # What has no signature has no settings to be grouped by.
+        rows = [row for row in rows if row.sig]
     selection = Selection(project.store, rows, query)
     build = _list_means if selection.averaged else _list_xps
     return build(selection, Caveats(project, selection))
@@ -40,6 +42,8 @@ def _xp_columns(selection: Selection, page: Sequence[Row]) -> list[Field]:
     if selection.query.best:
         before.append(fields["best_epoch"])
     after = [fields["tags"]] if any(row.tags for row in page) else []
+    if any(row.brief.state is State.WAITING for row in page):
+        after.append(fields["reason"])
     return selection.columns(before, after)
 
 

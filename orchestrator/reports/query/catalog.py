@@ -14,7 +14,7 @@ from ...experiment.store import Membership
 from ...experiment.xp import XP
 from ...project.discovery import find_project
 from ...project.project import Project
-from ...states.lookup import ProjectLike, named, state_counts
+from ...states.lookup import ProjectLike, named, state_counts, unsigned_in
 from ...states.state_counts import BriefStatus, count_states
 from ...util.memory import collecting_seldom
 from ..targets import Target, flattened, words_of, xps_of
@@ -64,11 +64,13 @@ def ls(
         UsageError: A target or a name is unknown, or a condition can't be read.
     """
     project = find_project(project)
+    words = words_of(targets) if targets else []
     if targets:
-        counts = count_states(project, named(words_of(targets), project))
+        counts = count_states(project, named(words, project))
     else:
         counts = state_counts(project=project)
     rows = [Row(project.store.xp(brief.sig), brief) for brief in counts.briefs]
+    rows += map(Row.of_unsigned, unsigned_in(words, project))
     return answer(project, rows, Query(None, where, sort, columns, best, mean_over, limit))
 
 
@@ -120,10 +122,12 @@ class Catalog:
     def query(self, query: Query) -> Listing:
         targets = [query.grid] if isinstance(query.grid, str) else list(query.grid or ())
         wanted = named(targets, self.project) if targets else []
+        unsigned = unsigned_in(targets, self.project) if query.has_unsigned else []
         with self._lock:
             self._refresh(wanted)
             if targets:
                 rows = [row for key in wanted if (row := self._row(*key))]
+                rows += map(Row.of_unsigned, unsigned)
             else:
                 rows = [row for (_, kind), row in self._rows.items() if kind is None]
                 rows.sort(key=lambda row: row.brief.created)
@@ -131,8 +135,10 @@ class Catalog:
 
     def _describe(self, name: str, grid: Membership) -> dict[str, Any]:
         rows = filter(None, map(self._row, grid.sigs, grid.kinds))
-        states = dict(Counter(str(row.brief.state) for row in rows))
-        return {"name": name, "size": len(grid.sigs), "states": states, "updated": grid.updated}
+        states = Counter(str(row.brief.state) for row in rows)
+        states.update(str(State.WAITING) for _ in grid.unsigned)
+        size = len(grid.sigs) + len(grid.unsigned)
+        return {"name": name, "size": size, "states": dict(states), "updated": grid.updated}
 
     def _row(self, sig: str, kind: str | None) -> Row | None:
         row = self._rows.get((sig, kind))

@@ -23,7 +23,7 @@ SAMPLE = 100
 MAX_READ_WHOLE = 10
 
 _FACTS: dict[str, Callable[[Row], Any]] = {
-    "sig": lambda row: row.sig,
+    "sig": lambda row: row.sig or None,
     "name": lambda row: row.name,
     "state": lambda row: str(row.brief.state),
     "reason": lambda row: row.brief.reason and str(row.brief.reason),
@@ -36,7 +36,7 @@ _FACTS: dict[str, Callable[[Row], Any]] = {
     "mixed": lambda row: bool(row.brief.staleness.mixed),
     "tags": lambda row: row.tags,
     "notes": lambda row: row.notes,
-    "folder": lambda row: str(row.xp.folder),
+    "folder": lambda row: str(row.xp.folder) if row.sig else None,
 }
 FACTS = (*_FACTS, "grid", "best_epoch")
 SEVERAL = ("tags", "notes", "grid")

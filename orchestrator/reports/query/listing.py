@@ -38,7 +38,7 @@ class Listing:
 
     @property
     def sigs(self) -> list[str]:
-        return [brief.sig for briefs in self.members for brief in briefs]
+        return [brief.sig for briefs in self.members for brief in briefs if brief.sig]
 
     def xps(self) -> list[XP]:
         """Return the XPs of all rows, without reading their statuses."""

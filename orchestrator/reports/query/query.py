@@ -38,6 +38,8 @@ class Query:
     mean_over: Names = ()
     limit: int | None = None
     offset: int = 0
+    has_unsigned: bool = False
+    """Whether a `Catalog` also gives a grid's XPs that have no signature yet."""
 
 
 def _texts(given: Any, argument: str, example: str) -> list[str]:

@@ -16,7 +16,8 @@ from ...experiment.frozen_config import FlatConfig, excluded_values
 from ...experiment.history import HistorySummary
 from ...experiment.xp import XP, Identity
 from ...states.names import name_of
-from ...states.state_counts import BriefStatus
+from ...states.state_counts import BriefStatus, brief_of_unsigned
+from ...states.status import Status
 from ..goals import Goal, goal_of
 
 STEP = "step."
@@ -61,6 +62,13 @@ class Row:
         self._step_extremes: dict[str, dict[str, Any]] = {}
         self._extremes: dict[tuple[str, str], Any] = {}
         self._best_epochs: dict[Goal, tuple[int | None, dict[str, Any]]] = {}
+
+    @classmethod
+    def of_unsigned(cls, status: Status) -> "Row":
+        """Return the row of an XP that waits for a decision. Only its overrides are known."""
+        row = cls(status.xp, brief_of_unsigned(status))
+        vars(row)["identity"] = Identity("", status.overrides, status.delta)
+        return row
 
     def renew(self, brief: BriefStatus) -> None:
         """Forget what can change in an XP that had ended and has not run since."""

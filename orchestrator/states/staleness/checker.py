@@ -29,7 +29,7 @@ from ...snapshot.changes import (
     variable_changes,
     without_kept,
 )
-from ...snapshot.parents import of_parent, parent_xp
+from ...snapshot.parents import of_parent, of_result, parent_xp
 from ..status import Status
 from .defaults import DefaultsChecker
 
@@ -50,6 +50,7 @@ class StalenessChecker:
         self._by_record: dict[bytes | str, Staleness] = {}
         """By a record's identity, its digest, or what stands for it in an XP of version 0.1."""
         self._by_parent: dict[str, Staleness] = {}
+        self._results: dict[str, str | None] = {}
 
     @cached_property
     def current(self) -> CurrentInputs:
@@ -160,6 +161,9 @@ class StalenessChecker:
         changes += self.defaults.changes(inputs, xp, code)
         if inputs.parent:
             changes += self._parent_changes(inputs.parent)
+        told = {change.name for change in changes if change.kind == PARENT}
+        for sig in sorted(inputs.needed.keys() - told):
+            changes += self._changes_of_needed(project.store.xp(sig), inputs.needed[sig])
         for mix in inputs.mixed:
             cause = f"mixed from {mix['since']}, when {', '.join(mix['causes'])}"
             changes.append(InputChange(MIXED, mix["since"], fingerprints.digest(cause), cause))
@@ -183,9 +187,25 @@ class StalenessChecker:
         if now != parent["checkpoint"]:
             cause = f"its parent {label} has been trained since"
             yield InputChange(PARENT, label, now or "", cause)
-        elif is_here and (changes := self._check_parent(xp).changes):
+        elif is_here:
+            yield from self._inherited_changes(xp)
+
+    def _changes_of_needed(self, xp: XP, result: str | None) -> Iterator[InputChange]:
+        """Yield how an XP has changed that had to complete first, unless it has been deleted."""
+        if not os.path.isdir(xp.folder):
+            return
+        if xp.sig not in self._results:
+            self._results[xp.sig] = of_result(xp)
+        now = self._results[xp.sig]
+        if now != result:
+            yield InputChange(PARENT, xp.sig, now or "", f"its parent {xp.sig} has run again since")
+        else:
+            yield from self._inherited_changes(xp)
+
+    def _inherited_changes(self, parent: XP) -> Iterator[InputChange]:
+        if changes := self._check_parent(parent).changes:
             reasons = fingerprints.digest(ascii([change[:3] for change in changes]))
-            yield InputChange(PARENT, label, reasons, f"its parent {label} is stale")
+            yield InputChange(PARENT, parent.sig, reasons, f"its parent {parent.sig} is stale")
 
     def _check_parent(self, xp: XP) -> Staleness:
         if xp.sig not in self._by_parent:

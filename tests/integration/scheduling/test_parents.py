@@ -36,8 +36,8 @@ def test_a_chain_waits_for_each_parent_and_is_redone_parents_first(family):
     told = orch("grid", "all", "--dry-run").stderr
     assert "1 XP to local, and 1 more once their parents have finished" in told
     waiting, _ = run_grid("all", silent=True, monitor=False)
-    assert (waiting.state, waiting.job_id) == ("new", None)
-    assert waiting.reason == Reason.WAITING_FOR_PARENT
+    assert (waiting.state, waiting.job_id) == ("waiting", None)
+    assert waiting.waits_for == [sig_of(*parent)]
     first, _ = run_grid("all", silent=True)
     assert (first.state, first.stale) == ("completed", [])
 
@@ -56,7 +56,7 @@ def test_a_chain_waits_for_each_parent_and_is_redone_parents_first(family):
 def test_a_solver_in_a_grid_waits_for_its_parent_too(fake_backend, project):
     project.grid("g", f"launcher(continue_from='//sig/{sig_of()}')\nlauncher()")
     child, parent = run_grid("g", silent=True, monitor=False)
-    assert child.reason == Reason.WAITING_FOR_PARENT
+    assert child.waits_for == [parent.sig]
     assert [job.sig for job in fake_backend.jobs] == [parent.sig]
 
 
@@ -108,7 +108,7 @@ def test_the_parent_of_a_main_is_waited_for_and_watched_too(family):
     family.write("trouble", "bug")
     assert [status.reason for status in run_grid("g", silent=True)] == [
         Reason.EXCEPTION,
-        Reason.PARENT_STOPPED,
+        f"for {parent}, but {parent} has failed (exception)",
     ]
     assert "is unfinished and has no job" in orch("run", f"continue_from={parent}", status=2).stderr
     first, second = run_grid("g", silent=True, retry=True)

@@ -19,14 +19,17 @@ def test_a_parent_that_fails_holds_up_its_descendants_and_ends_the_watch(fake_ba
     project.grid("g", f"launcher()\nlauncher({child!r})\nlauncher({child_of(child)!r})")
     fake_backend.on_submit = FakeJob.fail
     outcome = run_grid("g", silent=True, interval=0)
+    first, second, _ = (status.sig for status in outcome)
+    cause = f"{first} has failed (exception)"
     assert [(status.state, status.reason) for status in outcome] == [
         ("failed", Reason.EXCEPTION),
-        *[("new", Reason.PARENT_STOPPED)] * 2,
+        ("waiting", f"for {first}, but {cause}"),
+        ("waiting", f"for {second}, but {cause}"),
     ]
-    assert "name one of its checkpoints" in orch("grid", "g", "--no-monitoring", status=2).stderr
+    assert cause in orch("grid", "g", "--no-monitoring", status=2).stderr
     fake_backend.on_submit = None
     retried = run_grid("g", silent=True, retry=True, monitor=False)
-    assert [status.reason for status in retried[1:]] == [Reason.WAITING_FOR_PARENT] * 2
+    assert [status.reason for status in retried[1:]] == [f"for {first}", f"for {second}"]
     orchestrator.cancel("g")
     assert project.states("g") == ["cancelled"] * 3
 
