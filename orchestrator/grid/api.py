@@ -221,7 +221,9 @@ def reconcile_grid(project: Project, grid: DeclaredGrid, options: GridOptions) -
     if not options.cancel:
         drift_error = notes.drift_error(reconciler.wanted, options)
         problem = progress.error if progress else None
-        outcome.unresolved = drift_error or problem or notes.parent_error(outcome)
+        # A dry run has not retried what holds a decision up.
+        known = [status for status in outcome if status.sig] if options.dry_run else outcome
+        outcome.unresolved = drift_error or problem or notes.parent_error(known)
     if options.table:
         make_table(outcome).print()
     memory.keep()

@@ -57,7 +57,7 @@ def check_goal(metric: object, mode: object, scope: object = "best") -> None:
 
 
 def _row_of(status: Status) -> Row:
-    attempt = status.attempt and (status.attempt.number, status.attempt.spec.token)
+    attempt = (status.attempt.number, status.attempt.spec.token) if status.attempt else None
     return Row(status.xp, BriefStatus(status.sig, status.kind, attempt=attempt))
 
 
@@ -169,6 +169,8 @@ class Best(Decider):
         wait = wait_to_complete(candidate)
         if wait is None or wait.obstacle is None:
             return wait
+        if context.foresees and candidate.state is State.NEW:
+            return Wait(candidate.sig)
         if candidate.reason is Reason.DIVERGED or not wait.is_failure:
             return None
         has_failed = candidate.state in (State.FAILED, State.CANCELLED) or candidate.is_blocked

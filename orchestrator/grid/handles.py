@@ -64,7 +64,7 @@ def handles_in(texts: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(HANDLE.findall(" ".join(texts))))
 
 
-def as_handles(given: Iterable[Any], call: str) -> list[Handle]:
+def as_handles(given: Iterable[Any], call: str) -> list[str]:
     """Return the handles among a call's arguments, which may be in lists. Refuse anything else."""
     handles = []
     for item in given:

@@ -11,10 +11,13 @@ from in_process import files_under, orch, refusal
 import orchestrator
 from orchestrator import Launcher, run_grid
 from orchestrator.errors import UsageError
+from orchestrator.experiment.inputs import Inputs
 from orchestrator.grid.handles import with_signatures
 from orchestrator.grid.pipeline import Pipeline, sign
 from orchestrator.grid.unfolding import unfold
 from orchestrator.project.discovery import find_project
+from orchestrator.snapshot.parents import of_result
+from orchestrator.util import records
 
 CONFIG = """
 seed: 0
@@ -68,10 +71,6 @@ def finish(backend, *curves):
 
 def record_inputs(job):
     """Start a job, and record its parents' results as its worker would."""
-    from orchestrator.experiment.inputs import Inputs
-    from orchestrator.snapshot.parents import of_result
-    from orchestrator.util import records
-
     store = find_project().store
     needed = {sig: of_result(store.xp(sig)) for sig in job.attempt.spec.needed_sigs}
     records.write(job.xp.folder / "inputs.json", Inputs(needed=needed))
@@ -232,7 +231,7 @@ def test_gc_keeps_the_parents_of_what_stays(lab, fake_backend):
     first, second, third = go(monitor=True, interval=0)
     lab.grid("g", "launcher(seed=3)")
     go()
-    garbage = orchestrator.gc(first.sig, second.sig)
+    garbage = orchestrator.gc(xps=[first.sig, second.sig], dry_run=True)
     assert {item.path.name: item.reason for item in garbage.kept if item.kind == "xps"} == {
         first.sig: f"{second.sig} continues from it",
         second.sig: f"{third.sig} continues from it",
