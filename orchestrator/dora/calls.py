@@ -24,6 +24,8 @@ _OF_THE_MACHINE = {"getpid", "getppid", "times", "fstat", "statvfs", "getloadavg
 _VARYING = _OF_THE_CLOCK | _OF_CHANCE | _OF_THE_MACHINE
 _KEEP_IT_TO_THEMSELVES = ("logging", "warnings", "threading", "retrying", "hydra.core.plugins")
 """Modules that read the clock, but whose callers get nothing that depends on it."""
+_WRAPPED_BY_OBSERVER = {"stat", "lstat", "access", "readlink"}
+_MAY_LOOK_DIRECTLY = (f"{__package__}.observer", "importlib", "_frozen_importlib", "zipimport")
 _READ_THROUGH_PYTHON = {"torch", "numpy", "yaml", "wrapt", *sys.stdlib_module_names}
 """Packages with compiled parts that open no file by themselves."""
 
@@ -82,6 +84,10 @@ class CallInspector:
             varies = varies and not self._is_library(frame.f_code.co_filename)
         elif name == "print" or (name == "write" and owner in (sys.stdout, sys.stderr)):
             varies = not self.is_importing  # What it says would be missing the next time.
+        elif name in _WRAPPED_BY_OBSERVER and owner is sys.modules["posix"]:
+            # A module that took the function before it was wrapped, as `glob` does in Python 3.13.
+            caller = str(frame.f_globals.get("__name__"))
+            varies = not caller.startswith(_MAY_LOOK_DIRECTLY)
         else:
             is_entry = name == "stat" and type(owner) is os.DirEntry
             varies = name in _VARYING or owner is sys.modules["time"] or is_entry

@@ -107,8 +107,8 @@ class ProjectMemory:
         record = _read(self._path(subject)) if self.is_on else None
         if record is None:
             return None
-        questions, digest, answers = record
-        with suppress(AttributeError):  # Another release of orch has other questions.
+        with suppress(AttributeError, TypeError, ValueError):  # It is of another release of orch.
+            questions, digest, answers = record
             if self._dependencies.digest(questions) == digest:
                 if builds_on_it:
                     self._dependencies.questions.update(dict.fromkeys(questions))

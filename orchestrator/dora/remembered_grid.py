@@ -5,6 +5,7 @@ So does any submission, which first checks that the grid really gives what was r
 """
 
 import dataclasses
+import inspect
 import numbers
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -115,7 +116,11 @@ class _RememberingComposer:
         return self._composer
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._real, name)
+        """Watch the rest too: the composer keeps what it reads, and won't read it again."""
+        composer, watching = self._real, self.location.memory.watching
+        with watching(is_composing=True):
+            value = getattr(composer, name)
+        return watching(is_composing=True)(value) if inspect.ismethod(value) else value
 
     @cached_property
     def groups(self) -> frozenset[str]:

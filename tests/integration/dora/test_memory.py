@@ -203,6 +203,7 @@ UNREPEATABLE = {
     "import numpy; numpy.random.rand()": "NumPy",
     "import numpy; numpy.random.default_rng()": "urandom()",
     "import subprocess; subprocess.run(['true'])": "since",
+    "import posix; posix.stat('.')": "stat()",
     "open('written.txt', 'w').close()": "writes",
     "print('the best is 3')": "print()",
     "import safetensors.numpy as st; st.save({})": "safetensors",
