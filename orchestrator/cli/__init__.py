@@ -16,15 +16,22 @@ from .commands import load_app
 _SHORT_COMMANDS = {"status", "info", "ls", "logs", "diff", "plot", "cancel", "grid"}
 
 
+def _command_in(arguments: list[str]) -> str | None:
+    """The first word, after any that choose a Dora package."""
+    while arguments[:1] in (["-P"], ["--package"], ["--main_module"], ["--main-module"]):
+        arguments = arguments[2:]
+    return arguments[0] if arguments else None
+
+
 def _is_short(arguments: list[str]) -> bool:
     """Whether the command trains nothing, so that collecting garbage is a quarter of its time."""
-    return not _SHORT_COMMANDS.isdisjoint(arguments[:1])
+    return _command_in(arguments) in _SHORT_COMMANDS
 
 
 def _run(arguments: list[str]) -> None:
     if _is_short(arguments):
         skip_collections_at_exit()
-    app = load_app()
+    app = load_app(_command_in(arguments))
     if arguments[:1] == ["__complete"]:
         from .shells.protocol import answer
 

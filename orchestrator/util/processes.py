@@ -9,9 +9,10 @@ import threading
 import time
 from contextlib import suppress
 from signal import SIGKILL
-from typing import TypedDict
+from typing import TYPE_CHECKING, TypedDict
 
-import psutil
+if TYPE_CHECKING:  # It is slow to import, and most commands that only read do without it.
+    import psutil
 
 _PR_SET_PDEATHSIG = 1
 
@@ -24,7 +25,9 @@ class Process(TypedDict):
     started: float
 
 
-def _started(process: psutil.Process) -> float:
+def _started(process: "psutil.Process") -> float:
+    import psutil
+
     # On Linux the creation time moves when the clock is set; its distance from boot doesn't.
     return process.create_time() - (psutil.boot_time() if sys.platform == "linux" else 0)
 
@@ -32,11 +35,15 @@ def _started(process: psutil.Process) -> float:
 @functools.cache
 def _own_start(pid: int) -> float:
     """Return when this process started. It is cached by `pid`, which tells a fork apart."""
+    import psutil
+
     return _started(psutil.Process(pid))
 
 
 def identify(pid: int | None = None) -> Process:
     """Name a process of this host, by default the caller."""
+    import psutil
+
     started = _started(psutil.Process(pid)) if pid else _own_start(os.getpid())
     return {"host": socket.gethostname(), "pid": pid or os.getpid(), "started": started}
 
@@ -45,6 +52,8 @@ def is_alive(process: Process) -> bool | None:
     """Whether the process still runs, or None if it is on another host."""
     if process["host"] != socket.gethostname():
         return None
+    import psutil
+
     try:
         with_pid = psutil.Process(process["pid"])
         is_same = abs(_started(with_pid) - process["started"]) < 1.5
@@ -96,6 +105,8 @@ def kill_children(pid: int | None = None) -> None:
     """End what this process or another has started, such as a data loader's workers."""
     if pid is None and not has_children():
         return
+    import psutil
+
     for child in psutil.Process(pid).children(recursive=True):
         with suppress(psutil.Error):
             child.kill()
@@ -103,6 +114,8 @@ def kill_children(pid: int | None = None) -> None:
 
 def kill(process: Process) -> None:
     """End a process that runs on this host, and what it started."""
+    import psutil
+
     if is_alive(process):
         with suppress(psutil.Error):
             kill_children(process["pid"])
@@ -111,6 +124,8 @@ def kill(process: Process) -> None:
 
 def kill_tree(child: "subprocess.Popen[bytes]") -> None:
     """End a child and its descendants, without waiting long for one stuck in the kernel."""
+    import psutil
+
     if child.poll() is None:
         with suppress(psutil.Error):
             kill_children(child.pid)
