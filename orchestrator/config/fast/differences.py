@@ -1,5 +1,6 @@
 """`signature.changes` for plain data, at only the keys that an XP's overrides can have changed."""
 
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from omegaconf import OmegaConf
@@ -11,6 +12,7 @@ from .resolution import Branch, NeedsHydra, Resolution, Unset, equal
 from .templates import ConfigTemplate, Variant, with_enum_names
 
 _UNSET, _IN_THE_JOB = object(), object()
+_SCALARS = frozenset({str, int, float, bool})
 _MAX_ROUTES = 1024
 
 Route = dict[Any, Any]
@@ -23,6 +25,11 @@ def _add_to_route(route: Route, place: Place) -> None:
         if route is None:
             return
     route[place[-1]] = None
+
+
+@lru_cache(maxsize=_MAX_ROUTES, typed=True)
+def _prefix(*place: Any) -> str:
+    return "".join([f"{key}." for key in place])
 
 
 def _overlap(first: Place, second: Place) -> bool:
@@ -41,7 +48,9 @@ class _Pair(NamedTuple):
 
 def _value(resolution: Resolution, mapping: Branch, key: Any) -> Any:
     written = mapping.data.get(key, _UNSET)
-    if type(written) not in (str, dict, list):
+    if type(written) is dict:
+        return Branch((*mapping.place, key), written)
+    if type(written) is not str and type(written) is not list:
         return written
     try:
         return resolution.value((*mapping.place, key), written)
@@ -68,7 +77,7 @@ class _Comparison:
 
     def compare_mappings(self, pair: _Pair, route: Route | None) -> None:
         """Note the changes at the keys on the route, or at all keys, and the keys that are gone."""
-        prefix = "".join([f"{key}." for key in pair.path])
+        prefix = _prefix(*pair.path)
         keys = pair.new.data if route is None else filter(route.__contains__, pair.new.data)
         for key in keys:
             self.compare_key(pair, key, f"{prefix}{key}", None if route is None else route[key])
@@ -82,8 +91,10 @@ class _Comparison:
         excluded = self._excluded[name]
         if excluded and not has_mapping_at(pair.old_written, key):
             return
-        path = (*pair.path, key)
         old, new = _value(self.before, pair.old, key), _value(self.after, pair.new, key)
+        if type(old) is type(new) and type(old) in _SCALARS and old == new:
+            return
+        path = (*pair.path, key)
         was_written, written = written_at(pair.old_written, key), written_at(pair.new_written, key)
         if type(old) is type(new) is Branch and type(old.data) is type(new.data) is dict:
             is_in_place = old.place == new.place == path  # A route doesn't follow interpolations.
