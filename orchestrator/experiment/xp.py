@@ -179,8 +179,8 @@ class XP:
         from .frozen_config import write_config
 
         # The delta lacks a key that an override leaves at its default, as one value of a sweep may.
-        overridden = dict([*delta_of(identity.overrides), *identity.delta])
-        own_keys = [key for key, _ in leaves(overridden)]
+        own_keys = {word.partition("=")[0].lstrip("+-") for word in identity.overrides}
+        own_keys.update(key for key, _ in leaves(dict(identity.delta)))
         write_config(self.folder / identity.config_file, frozen, own_keys, replace)
 
     def overrides(self) -> list[str]:

@@ -96,7 +96,7 @@ def create_xp(project: Project, wanted: WantedXP) -> None:
             f"The XP folder {wanted.xp.folder} can't be made: {error.strerror}. "
             "Set ORCH_DIR to a writable folder."
         ) from None
-    if existing is None and may_publish(overrides):
+    if existing is None and project.shared and may_publish(overrides):
         publish(project, wanted.sig, overrides)
 
 
