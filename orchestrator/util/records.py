@@ -105,9 +105,10 @@ def _write_draft(path: Path, text: str, create: FileMaker | None = None) -> str:
     try:
         if create:
             create(Path(draft))
-        with open(draft, "wb") as file:
-            file.write(text.encode(errors="surrogateescape"))
-            file.flush()
+        with open(draft, "wb", buffering=0) as file:  # A buffer takes two more system calls.
+            unwritten = text.encode(errors="surrogateescape")
+            while unwritten:
+                unwritten = unwritten[file.write(unwritten) :]
             os.fsync(file.fileno())
     except BaseException as error:
         if isinstance(error, OSError):
