@@ -1,4 +1,4 @@
-"""A real container image, made from this machine's sh and Python, with neither Slurm nor orch."""
+"""A real container image, made from this machine's shells and Python, with neither Slurm nor orch."""
 
 import re
 import shutil
@@ -36,7 +36,8 @@ def build_image(folder):
     of_torch = Path(find_spec("torch").origin).parent / "lib/libtorch_cpu.so"
     linked = subprocess.run(["ldd", of_torch], capture_output=True, text=True).stdout
     of_system = re.findall(r" (/(?:usr/)?lib\S+) \(0x", linked)
-    _copy_with_libraries([python, "/bin/sh", *of_system, *library.glob("lib-dynload/*.so")], root)
+    programs = [python, "/bin/sh", "/bin/bash", *of_system, *library.glob("lib-dynload/*.so")]
+    _copy_with_libraries(programs, root)
     (root / "bin/python3").symlink_to(python)
     for name in TORCH_AND_ITS_NEEDS.split():
         (own / name).symlink_to(f"/large/{name}")

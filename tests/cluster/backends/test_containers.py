@@ -23,6 +23,7 @@ from support import (
 )
 
 import orchestrator
+from orchestrator.experiment.steps import read_steps
 
 
 @pytest.fixture(scope="session")
@@ -101,6 +102,41 @@ def test_a_job_runs_its_snapshot_in_the_image_and_records_it(image, plain, elsew
     assert packages["only-in-image"] == "1.2"
     assert "hydra-core" in packages
     assert "pytest" not in packages
+
+
+def test_a_command_runs_its_scripts_in_the_image_and_saves_when_it_is_requeued(image, plain):
+    plain.write("job.sh", '. ./lib.sh; srun python3 loop.py "$@"; echo $word $2 >> done.txt')
+    plain.write("lib.sh", "word=done")
+    plain.write(
+        "loop.py",
+        """
+        import pathlib, sys, time, only_in_image, orchestrator
+
+        saved = pathlib.Path(sys.argv[1], "saved")
+        orchestrator.log_step(1 + saved.exists(), {"loss": 1})
+        if not saved.exists():
+            orchestrator.should_stop()
+            saved.with_name("started").touch()
+            while not orchestrator.should_stop():
+                time.sleep(0.05)
+            saved.touch()
+        """,
+    )
+    [status] = orchestrator.sweep(
+        ["x=7"],
+        command="bash job.sh {folder} {x}",
+        slurm={"container": str(image)},
+        monitor=False,
+        silent=True,
+    )
+    wait_for(lambda: (status.folder / "started").exists() or status.attempt.exit_record())
+    shell("scontrol", "requeue", status.job_id)
+    wait_for(lambda: slurm_state(status.job_id) == "PENDING")
+    shell("scontrol", "update", f"job={status.job_id}", "StartTime=now")
+    status = wait_until_ended(status)
+    assert [state for state, _ in endings(status)] == ["requeued", "completed"]
+    assert (plain.root / "done.txt").read_text() == "done 7\n"
+    assert list(read_steps(status.folder)["loss"].steps) == [1, 2]
 
 
 def test_the_users_mounts_win_and_the_image_is_no_part_of_the_snapshot(
