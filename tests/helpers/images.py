@@ -1,4 +1,4 @@
-"""A real container image, made from this machine's shells and Python, with neither Slurm nor orch."""
+"""A real container image, made from this machine's shells and Python, without Slurm or orch."""
 
 import re
 import shutil
