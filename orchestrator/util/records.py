@@ -13,6 +13,7 @@ import math
 import os
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import repeat
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, TypeVar, Union, get_args, get_origin, get_type_hints, is_typeddict
@@ -214,8 +215,8 @@ def _plain_classes(hint: Any) -> tuple[type, ...]:
     origin, arguments = get_origin(hint), get_args(hint)
     if origin in (Union, UnionType):
         return sum(map(_plain_classes, arguments), ())
-    if origin is dict and arguments[1] is Any:
-        return (dict,)
+    if origin in (list, dict) and arguments[-1] is Any:
+        return (origin,)
     if origin in (list, dict) or is_typeddict(hint):
         return ()
     if isinstance(hint, type) and issubclass(hint, str):  # Enums too, which are stored as text.
@@ -231,12 +232,18 @@ def _type_check(hint: Any) -> TypeCheck:
     if classes := _plain_classes(hint):
         return lambda value: isinstance(value, classes)
     if origin is list:
-        fits = _type_check(arguments[0])
-        return lambda value: isinstance(value, list) and all(map(fits, value))
+        all_fit = _items_check(arguments[0])
+        return lambda value: isinstance(value, list) and all_fit(value)
     if origin is dict:
-        fits = _type_check(arguments[1])
-        return lambda value: isinstance(value, dict) and all(map(fits, value.values()))
+        all_fit = _items_check(arguments[1])
+        return lambda value: isinstance(value, dict) and all_fit(value.values())
     return functools.partial(_has_fields, _field_checks(hint))
+
+
+def _items_check(hint: Any) -> TypeCheck:
+    """Return a test of whether all of some JSON values have this type."""
+    classes, fits = _plain_classes(hint), _type_check(hint)
+    return lambda items: all(map(isinstance, items, repeat(classes))) or all(map(fits, items))
 
 
 def _either(first: TypeCheck, second: TypeCheck) -> TypeCheck:
