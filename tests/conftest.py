@@ -133,6 +133,12 @@ def backend(request, monkeypatch, isolated):
 
 
 @pytest.fixture
+def attended(monkeypatch, isolated):
+    """Jobs carry nothing on, so a killed one stays failed until a command submits it again."""
+    monkeypatch.setenv("ORCH_UNATTENDED", "0")
+
+
+@pytest.fixture
 def fake_backend(monkeypatch, isolated):
     """A scheduler in memory as the default back end, `fake`. Name it before the project."""
     scheduler = FakeScheduler()

@@ -122,8 +122,36 @@ class Capabilities:
     """With `slurm.share_gpus`, each job reserves one part in `slurm.xps_at_once` of its GPU."""
     requeues_unasked: bool = False
     """The scheduler may start a job again by itself, even after its worker recorded an exit."""
+    runs_tails: bool = False
+    """A job runs its tail if its `JobSpec` asks for that. See `tails`."""
     loses_jobs: bool = False
     """A scheduler that crashes may forget jobs that it had accepted."""
+
+
+class Keeper(ABC):
+    """A job that holds nothing while it waits, and carries a launch on if its tails were lost."""
+
+    @abstractmethod
+    def arm(self, resources: Resources, job_ids: Sequence[str] | None, seconds: float) -> None:
+        """See to it that there is one, and say when it is to run.
+
+        Args:
+            resources: Those of an XP, for the account and the like.
+            job_ids: It waits until one of these has ended. With None, one that exists stays as is.
+            seconds: It waits at least so long.
+
+        Raises:
+            SubmitLimit: If there is no room for it.
+            BackendError: If it is refused.
+        """
+
+    @abstractmethod
+    def is_wanted(self) -> bool:
+        """Whether it has been armed, or that was tried, since it was last dismissed."""
+
+    @abstractmethod
+    def dismiss(self) -> None:
+        """Take it out of the queue."""
 
 
 class JobSource(ABC):
@@ -162,6 +190,10 @@ class JobSource(ABC):
     def stranded(self, attempts: Sequence[Attempt]) -> list[Attempt]:
         """Those of this user's pending attempts that can no longer start as submitted."""
         return []
+
+    def is_stopping_this_job(self) -> bool:
+        """In a job's tail: whether the scheduler is cancelling or requeueing it."""
+        return False
 
 
 class Backend(JobSource):
@@ -238,6 +270,20 @@ class Backend(JobSource):
             suspects: Those that it has just failed on.
         """
         return []
+
+    # Going on with nobody watching. See `tails`.
+
+    def keeper(self, launch_folder: Path) -> Keeper | None:
+        """The keeper of a launch, where a job can wait for the end of others."""
+        return None
+
+    def why_jobs_cannot_submit(self, resources: Sequence[Resources]) -> str | None:
+        """What keeps jobs with these resources from submitting others, if that is known."""
+        return None
+
+    def locating_variables(self) -> dict[str, str]:
+        """The environment variables with which a job finds this very scheduler."""
+        return {}
 
     # What `orch doctor` asks.
 

@@ -12,8 +12,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from ..experiment.attempt import Attempt
 from ..experiment.store import Store
 from ..util import records
+from .base import submission_of
 
 MODULE = "orchestrator.grid.tail"
 CALL = "orch_tail"
@@ -28,6 +30,11 @@ def awaited_folder(store: Store) -> Path:
 def error_file(store: Store) -> Path:
     """Where a script says that it couldn't run orch."""
     return store.launches() / ".error"
+
+
+def over_mark(attempt: Attempt) -> Path:
+    """The file by which a tail says that its job no longer holds the XP, although it still runs."""
+    return submission_of(attempt) / f"{attempt.spec.index}.{attempt.spec.restart}.over"
 
 
 def python_lines(store: Store, arguments: str, python: str | None = None) -> list[str]:
@@ -74,7 +81,7 @@ def definition(
     return [*lines, f"{CALL}() (", *(f"    {line}" for line in body), ")"]
 
 
-class Follower:
+class PipedTail:
     """The tail of a process that is about to start, for what has no script to put it in.
 
     It is a shell that waits on a pipe. If the process inherits `pipe`, the tail runs after that has

@@ -109,6 +109,8 @@ class AttemptSpec:
     """Whether the job has to compose, for the config's types or for `hydra` settings."""
     hydra_settings: dict[str, str] | None = None
     """As `Composed.hydra_settings`."""
+    array: int | None = None
+    """The number of the grid's `job_array()` block that declared it."""
     grid: str | None = None
     """The name of the record of the grid that submitted it, if one did."""
     parents: list[Edge] = field(default_factory=list)

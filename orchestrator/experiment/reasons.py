@@ -7,7 +7,7 @@ recognised, whether it is retried, and what `orch info` advises:
         "ECC error",
         Policy(
             exceptions={"RuntimeError": "uncorrectable ECC error"},
-            retry=Retry.AT_ONCE,
+            is_retried=True,
             blames_node=True,
             advice="Tell the admins of the node.",
         ),
@@ -17,22 +17,11 @@ recognised, whether it is retried, and what `orch info` advises:
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from enum import Enum, StrEnum, auto
+from enum import StrEnum
 from typing import Any
 
 MAX_AUTOMATIC_RETRIES = 3
 """How often an XP is retried without `--retry`, while it saves no new step."""
-
-
-class Retry(Enum):
-    """When a failed XP is submitted again."""
-
-    ON_REQUEST = auto()
-    """Only with `--retry`."""
-    NEXT_LAUNCH = auto()
-    """By the next `orch grid` or `orch launch`, but not by one that is watching the job."""
-    AT_ONCE = auto()
-    """Also by a launcher that is watching the job."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +35,8 @@ class Policy:
     """A regular expression to find in the scheduler's error lines, in the output of a job that
     left no exit record. Its first group, if it has one, is the node that failed."""
 
-    retry: Retry = Retry.ON_REQUEST
+    is_retried: bool = False
+    """A failed XP is submitted again without `--retry`."""
     blames_node: bool = False
     """The retry keeps off the nodes that the job had."""
     needs_other_code: bool = False
@@ -83,7 +73,7 @@ _WAITING = Policy(is_hold=True, is_waiting=True, heading="for a parent or a deci
 _BLOCKED = Policy(is_hold=True, is_blocked_by_failure=True, heading="for a parent that has stopped")
 _FORGONE = Policy(is_hold=True, heading="for a parent that was pruned")
 _RETRIED = (
-    "`orch grid` tries again by itself, on other nodes, "
+    "orch tries again by itself, on other nodes, "
     f"up to {MAX_AUTOMATIC_RETRIES} times without progress."
 )
 
@@ -136,7 +126,7 @@ class Reason(StrEnum):
         "node failure",
         Policy(
             log_pattern=r"Node failure on (\S+)|DUE TO NODE FAILURE",
-            retry=Retry.AT_ONCE,
+            is_retried=True,
             blames_node=True,
             job_is_lost=True,
             advice=f"{_RETRIED} Past that, add --retry, "
@@ -155,14 +145,14 @@ class Reason(StrEnum):
         "preempted",
         Policy(
             log_pattern="DUE TO PREEMPTION",
-            retry=Retry.NEXT_LAUNCH,
+            is_retried=True,
             advice="Running the grid again goes on from the last checkpoint.",
         ),
     )
     KILLED = (
         "killed",
         Policy(
-            retry=Retry.NEXT_LAUNCH,  # Whoever kills a watched job doesn't want it back at once.
+            is_retried=True,
             job_is_lost=True,
             advice="Running the grid or `orch run -f {sig}` again "
             "goes on from the last checkpoint.",
@@ -171,7 +161,7 @@ class Reason(StrEnum):
     HANG = (
         "hang",
         Policy(
-            retry=Retry.AT_ONCE,
+            is_retried=True,
             blames_node=True,
             advice=f"{_RETRIED} If it hangs at the same place on each, see the stacks, "
             "mend it, and add --retry --code today.",
@@ -251,6 +241,10 @@ class Reason(StrEnum):
     ABANDONED = "its launcher stopped before submitting it", Policy(is_waiting=True)
     TURN_NOT_REACHED = "its job ended before its turn", Policy(is_waiting=True, keeps_code=True)
     REFUSED = "the back end refused it"
+    REFUSED_IN_JOB = (
+        "a job tried to submit it, and was refused",
+        Policy(is_hold=True, is_waiting=True),
+    )
     NO_RESULT = "left no result"
     """It ran with excluded keys, such as `show=true`, and trained nothing. A job is `completed`."""
     STRANDED = "its job could no longer start as submitted", Policy(keeps_code=True)
@@ -269,7 +263,7 @@ class Reason(StrEnum):
     @property
     def is_retryable(self) -> bool:
         """Whether an XP that failed for this reason is submitted again without `--retry`."""
-        return self.policy.retry is not Retry.ON_REQUEST
+        return self.policy.is_retried
 
     @classmethod
     def of_exception(cls, error: BaseException) -> "Reason":

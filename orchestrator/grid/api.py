@@ -11,7 +11,7 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 from ..errors import BackendError, UsageError
-from ..experiment.reasons import Reason, Retry
+from ..experiment.reasons import Reason
 from ..experiment.state import State
 from ..experiment.store import Outlook
 from ..project.discovery import find_project
@@ -23,14 +23,14 @@ from ..reports.table import Table, build_table
 from ..scheduling import notes
 from ..scheduling.expand import Declared, expand
 from ..scheduling.identify import identify
+from ..scheduling.launches import label_of
 from ..scheduling.membership import XPKey
 from ..scheduling.options import SubmitOptions
 from ..scheduling.questions import ask, ask_or_tell
 from ..scheduling.reconciler import Reconciler
 from ..scheduling.stopping import cancel_jobs, wait_until_stopped
 from ..scheduling.wanted import WantedXP
-from ..scheduling.watcher import Watcher
-from ..states.lookup import ProjectLike, members
+from ..states.lookup import ProjectLike, launch_names, members
 from ..states.outlook import decision_notes, with_unsigned
 from ..states.staleness.checker import StalenessChecker
 from ..states.status import Status, observe, read_progress
@@ -39,12 +39,14 @@ from ..util.progress import no_bars
 from .explorer import Explorer, Recollection, as_explorer, columns_of
 from .files import grid_code, load_explorer
 from .launcher import Launcher
-from .monitor import display, is_under_way, pause, watch
+from .monitor import display, pause, watch
 from .options import ConfigName, GridOptions, takes_keywords_of
 from .patterns import pick, select
 from .pipeline import Pipeline, sign
 from .recipe_checks import RecipeChecks
 from .sweep_record import stored_sweep
+from .tail import BYSTANDER, wake
+from .watcher import Watcher, stop_launch
 
 if TYPE_CHECKING:
     from .progress import GridProgress
@@ -166,6 +168,8 @@ def reconcile_grid(project: Project, grid: DeclaredGrid, options: GridOptions) -
     memory = explorer if isinstance(explorer, Recollection) else Recollection()
     with grid_code(file):
         columns = columns_of(explorer)
+    if options.cancel and not (options.patterns or options.dry_run):
+        stop_launch(project, grid.name)  # First, or it might add XPs that are not seen here.
     progress, outlook = None, Outlook()
     if grid.pipeline.has_decisions:
         from .progress import GridProgress  # A plain grid needn't import it.
@@ -206,16 +210,19 @@ def reconcile_grid(project: Project, grid: DeclaredGrid, options: GridOptions) -
     reconciler = Reconciler(project, grid.name, chosen, options, whole_grid, check_xp, ask, tell)
     reconciler.kept_keys, reconciler.on_record = grid.kept_keys, grid.on_record
     reconciler.outlook = outlook
+    watcher = Watcher(reconciler)
+    if progress:
+        watcher = Watcher(reconciler, grid.pipeline, progress.unfolded.is_open)
     try:
         with no_bars(options.silent):
-            outcome = _reconcile(reconciler, options.init)
+            outcome = _reconcile(watcher, options.init)
     except Unanswered as error:
         if options.table:
             make_table(error.statuses).print()
         raise
     outcome.grid = grid.name
     if progress:
-        _follow_decisions(outcome, progress, reconciler, rows, make_table, options)
+        _follow_decisions(outcome, progress, watcher, rows, make_table, options)
     elif options.monitor:
         _monitor(outcome, make_table, options, memory)
     if not options.cancel:
@@ -223,7 +230,7 @@ def reconcile_grid(project: Project, grid: DeclaredGrid, options: GridOptions) -
         problem = progress.error if progress else None
         # A dry run has not retried what holds a decision up.
         known = [status for status in outcome if status.sig] if options.dry_run else outcome
-        outcome.unresolved = drift_error or problem or notes.parent_error(known)
+        outcome.unresolved = drift_error or problem or watcher.refusal or notes.parent_error(known)
     if options.table:
         make_table(outcome).print()
     memory.keep()
@@ -290,13 +297,14 @@ def launch(
     [wanted] = expand(project, [Declared(overrides, slurm)], {})
     identify(project, [wanted])
     check_xp = RecipeChecks(project).require_submittable
-    return _reconcile(
-        Reconciler(project, wanted.sig, [wanted], options, check_xp=check_xp, ask=ask_or_tell)
-    )
+    reconciler = Reconciler(project, wanted.sig, [wanted], options, None, check_xp, ask_or_tell)
+    return _reconcile(Watcher(reconciler))
 
 
 def cancel(*targets: str, project: ProjectLike = None) -> list[Status]:
     """Cancel the jobs of XPs, and wait until they have saved and stopped.
+
+    A grid is stopped as a whole: no job starts any more of its XPs.
 
     Args:
         targets: Signatures, job ids or names of grids.
@@ -310,9 +318,18 @@ def cancel(*targets: str, project: ProjectLike = None) -> list[Status]:
     """
     project = find_project(project)
     store = project.store
+    for name in launch_names(targets, project):
+        stop_launch(project, name)  # First, or it might add XPs that are not seen here.
     statuses = observe(store, [(store.xp(sig), kind) for sig, kind in members(targets, project)])
-    cancelled = cancel_jobs(store, statuses, Reason.BY_REQUEST)
-    return StalenessChecker(project).mark(wait_until_stopped(store, cancelled))
+    stopped = wait_until_stopped(store, cancel_jobs(store, statuses, Reason.BY_REQUEST))
+    _wake_others(project, stopped)
+    return StalenessChecker(project).mark(stopped)
+
+
+def _wake_others(project: Project, statuses: Sequence[Status]) -> None:
+    """Carry on the launches that have these XPs too, since a cancelled job may run no tail."""
+    if labels := [label_of(status.key) for status in statuses if status.state is State.CANCELLED]:
+        wake(project.store, labels, BYSTANDER)
 
 
 def _load_grid(project: Project, grid: Grid, name: str | None) -> tuple[Explorer, str, Path | None]:
@@ -329,8 +346,9 @@ def _load_grid(project: Project, grid: Grid, name: str | None) -> tuple[Explorer
     return as_explorer(grid), name, None
 
 
-def _reconcile(reconciler: Reconciler, create_folders: bool = False) -> Outcome:
+def _reconcile(watcher: Watcher, create_folders: bool = False) -> Outcome:
     """Submit or cancel the XPs, and return their statuses afterwards."""
+    reconciler = watcher.reconciler
     options, requests = reconciler.options, []
     if not options.clear:
         for note in notes.on_equivalent_xps(reconciler.wanted):
@@ -339,7 +357,7 @@ def _reconcile(reconciler: Reconciler, create_folders: bool = False) -> Outcome:
         if options.cancel:
             reconciler.cancel()
         else:
-            requests = reconciler.apply()
+            requests = watcher.apply()
     except BackendError as error:
         if not any(status.state is State.UNKNOWN for status in reconciler.last_seen):
             raise
@@ -349,7 +367,9 @@ def _reconcile(reconciler: Reconciler, create_folders: bool = False) -> Outcome:
     if create_folders:
         reconciler.create_folders()
     outcome = Outcome(reconciler.observe())
-    outcome.requests, outcome.tend = requests, Watcher(reconciler).tend
+    outcome.requests, outcome.tend = requests, watcher.tend
+    if options.cancel and not options.dry_run:
+        _wake_others(reconciler.project, outcome)
     if not options.cancel:
         drift_error = notes.drift_error(reconciler.wanted, options)
         outcome.unresolved = drift_error or notes.parent_error(outcome)
@@ -359,14 +379,13 @@ def _reconcile(reconciler: Reconciler, create_folders: bool = False) -> Outcome:
 def _follow_decisions(
     outcome: Outcome,
     progress: "GridProgress",
-    reconciler: Reconciler,
+    watcher: Watcher,
     rows: Sequence[WantedXP | Status],
     make_table: Callable[[list[Status]], Table],
     options: GridOptions,
 ) -> None:
-    """Make the decisions that are due, and with a monitor those that follow. Update the outcome."""
-    if not (options.dry_run or options.cancel):
-        progress.go_on(reconciler)
+    """Bring the outcome up to date with the decisions, and with a monitor keep it so."""
+    reconciler = watcher.reconciler
     if options.patterns:  # Such a command decides nothing, so its rows stay the same.
         if options.monitor:
             _monitor(outcome, make_table, options, Recollection())
@@ -376,16 +395,18 @@ def _follow_decisions(
         return
     if options.dry_run and (unsigned := progress.unfolded.outlook.unsigned):
         reconciler.tell(f"{count(len(unsigned), 'more XP')} would wait for a decision.")
+    progress.catch_up(watcher)
     outcome[:] = with_unsigned(reconciler.observe(), progress.unfolded.outlook)
-    watcher = Watcher(reconciler)
     try:
         with display(make_table, options.table) if options.monitor else nullcontext() as show:
             started = time.monotonic()
-            while show and (progress.unfolded.is_open or any(map(is_under_way, outcome))):
+            while show and (watcher.is_going_on() or any(status.live for status in outcome)):
                 if not options.silent:
                     show(outcome)
                 pause(started, len(outcome), options.interval)
-                outcome[:] = progress.tend(reconciler, watcher)
+                outcome[:] = progress.tend(watcher)
+            if show:  # A job may have ended the launch since the last look.
+                outcome[:] = progress.tend(watcher)
     except KeyboardInterrupt:
         outcome.detached = True
 
@@ -408,7 +429,7 @@ def _monitor(
     if outcome.unresolved and has_work and not options.silent:
         say(str(outcome.unresolved))
     # A job that has failed since it was submitted would not be watched, and miss its retry.
-    rows = [row for row, status in enumerate(outcome) if status.policy.retry is Retry.AT_ONCE]
+    rows = [row for row, status in enumerate(outcome) if status.policy.is_retried]
     if not (rows or has_work):
         return
 

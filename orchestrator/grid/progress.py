@@ -1,18 +1,16 @@
 """One command's way through a grid that leaves something to decide."""
 
-from dataclasses import replace
-
 from ..errors import UsageError, raise_all
+from ..experiment.store import Membership
 from ..project.grid_names import callers_record
 from ..project.project import Project
-from ..scheduling.reconciler import Reconciler
 from ..scheduling.wanted import WantedXP
-from ..scheduling.watcher import Watcher
 from ..states.outlook import with_unsigned
 from ..states.status import Status
 from .options import GridOptions
 from .pipeline import Pipeline
 from .unfolding import Unfolded, unfold
+from .watcher import Watcher
 
 
 class GridProgress:
@@ -39,6 +37,7 @@ class GridProgress:
         self._project, self._pipeline, self._options = project, pipeline, options
         self._record_name = callers_record(project.store, name)
         self._by_key = {wanted.key: wanted for wanted in xps}
+        self._recorded: Membership | None = None
         # Nothing is decided yet, since this command may be about to run a candidate again.
         self._unfold(decides=False)
         if not (options.redoes or options.clear or options.replace_done or options.cancel):
@@ -68,23 +67,29 @@ class GridProgress:
         for wanted in self.wanted:
             wanted.stays_pruned = wanted.sig in self.unfolded.stays_pruned
 
-    def go_on(self, reconciler: Reconciler) -> None:
-        """Make the decisions that are due, submit what they give, and record the grid."""
-        before, decides = self.unfolded, not self._options.patterns
-        self._unfold(decides)
+    def catch_up(self, watcher: Watcher) -> bool:
+        """Take in what has been decided since the last call. Returns whether there was anything."""
+        launch, reconciler = watcher.launch, watcher.reconciler
+        if launch is None or launch.code is None:
+            return False
+        if self._recorded is None:  # The project's files may be edited from here on.
+            snapshot = launch.code["snapshot"]
+            self._project = self._project.as_in(snapshot and self._project.store.snapshot(snapshot))
+        recorded = self._project.store.membership(self._record_name)
+        if recorded == self._recorded:
+            return False
+        self._recorded = recorded
+        try:
+            self._unfold(decides=False)
+        except UsageError as error:
+            watcher.error = error
         reconciler.whole_grid, reconciler.outlook = self.wanted, self.unfolded.outlook
-        if decides:
-            reconciler.wanted = [*self.wanted, *reconciler.ancestors]
-        if decides and self.unfolded.new:
-            options = replace(self._options, clear=False, replace=False, replace_done=False)
-            follower = replace(reconciler, wanted=self.unfolded.new, options=options)
-            follower.submitter, follower.on_record = reconciler.submitter, None
-            follower.apply()
-        elif (before.keys, before.outlook) != (self.unfolded.keys, self.unfolded.outlook):
-            reconciler.grid_record.update(self.unfolded.keys, self.unfolded.outlook)
+        reconciler.wanted = [*self.wanted, *reconciler.ancestors]
+        return True
 
-    def tend(self, reconciler: Reconciler, watcher: Watcher) -> list[Status]:
+    def tend(self, watcher: Watcher) -> list[Status]:
         """Do one round of a watch, and return all the rows of the table."""
-        watcher.tend(range(len(reconciler.wanted)))
-        self.go_on(reconciler)
-        return with_unsigned(watcher.tend(range(len(reconciler.wanted))), self.unfolded.outlook)
+        statuses = watcher.tend(range(len(watcher.reconciler.wanted)))
+        while self.catch_up(watcher):
+            statuses = watcher.tend(range(len(watcher.reconciler.wanted)))
+        return with_unsigned(statuses, self.unfolded.outlook)

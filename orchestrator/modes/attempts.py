@@ -21,6 +21,7 @@ from ..experiment.state import State
 from ..grid import torchrun_options
 from ..grid.foreground import execute_here
 from ..grid.recipe_checks import RecipeChecks
+from ..grid.watcher import Watcher
 from ..project.clusters import Profile, resolve_resources
 from ..scheduling.claims import claim, new_token
 from ..scheduling.expand import Declared, expand
@@ -29,7 +30,6 @@ from ..scheduling.reconciler import Reconciler
 from ..scheduling.resuming import CodeVersion
 from ..scheduling.stopping import require_known, wait_until_stopped
 from ..scheduling.wanted import WantedMode
-from ..scheduling.watcher import Watcher
 from ..states.logs import read_logs
 from ..states.status import Status, observe_one
 from ..text import say
@@ -104,9 +104,8 @@ def _job_text(status: Status) -> str:
     return f"job {status.job_id}" if status.job_id else status.kind
 
 
-def _follow(reconciler: Reconciler, status: Status) -> Status:
+def _follow(watcher: Watcher, status: Status) -> Status:
     """Show the job's log until it ends."""
-    watcher = Watcher(reconciler)
     first = status.attempt.number if status.attempt else 1
     try:
         log = read_logs(status, follow=True, refresh=lambda: watcher.tend([0])[0], first=first)
@@ -118,7 +117,7 @@ def _follow(reconciler: Reconciler, status: Status) -> Status:
             f"`orch cancel {status.job_id or status.sig}` stops it."
         )
         raise
-    return reconciler.observe()[0]
+    return watcher.reconciler.observe()[0]
 
 
 def submit(request: ModeRequest) -> Status:
@@ -135,20 +134,18 @@ def submit(request: ModeRequest) -> Status:
     name = f"{task.mode}-{wanted.xp.sig}"
     options = SubmitOptions(backend=backend.name, retry=True, replace_done=True)
     reconciler = Reconciler(project, name, [wanted], options, tell=lambda message: None)
-    is_new = bool(reconciler.apply())
+    watcher = Watcher(reconciler)
+    is_new = bool(watcher.apply())
     reconciler.tell = say
     [status] = reconciler.observe()
     what = f"the {task.noun} of XP {status.sig}"
     if status.is_waiting:
-        say(
-            f"Not yet submitted: {what} is {status.reason}. "
-            "orch submits it while it waits, or if you run this again."
-        )
+        say(f"Not yet submitted: {what} is {status.reason}. It goes in once there is room.")
     elif is_new:
         say(f"Submitted {what} to {backend.name}: {_job_text(status)}.")
     else:
         say(f"Nothing to submit: {what} is already {status.state}, as {_job_text(status)}.")
-    return _follow(reconciler, status) if request.options.wait else status
+    return _follow(watcher, status) if request.options.wait else status
 
 
 def _local_ranks(distributed: bool | int) -> tuple[list[str] | None, int]:

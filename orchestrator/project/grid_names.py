@@ -70,11 +70,8 @@ def callers_record(store: Store, grid: str) -> str:
     return grid
 
 
-def recorded_grid(project: Project, name_or_file: str) -> Membership:
-    """The XPs that a grid wanted when the caller, or else a colleague, last ran it.
-
-    Its file need not exist any more.
-    """
+def recorded_name(project: Project, name_or_file: str) -> str:
+    """The name that a grid is recorded under. Its file need not exist any more."""
     store, name = project.store, name_or_file.replace("/", ".")
     recorded = store.grid_names()
     if name not in recorded:
@@ -85,5 +82,11 @@ def recorded_grid(project: Project, name_or_file: str) -> Membership:
             name, _ = find_grid(project, name_or_file)
         else:
             raise _unknown_grid(name, sorted({*recorded, *grid_files(project)}), project)
+    return name
+
+
+def recorded_grid(project: Project, name_or_file: str) -> Membership:
+    """The XPs that a grid wanted when the caller, or else a colleague, last ran it."""
+    store, name = project.store, recorded_name(project, name_or_file)
     membership = store.membership(callers_record(store, name)) or store.membership(name)
     return membership or Membership([], [])

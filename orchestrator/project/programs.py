@@ -41,6 +41,7 @@ class ProgramProject(Project):
         self.inputs = host.inputs
         self.clusters = host.clusters
         self.snapshot = host.snapshot
+        self.snapshot_folder = host.snapshot_folder
         self.builtin = host.builtin
         self.value_files = host.value_files
 

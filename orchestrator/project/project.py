@@ -1,5 +1,6 @@
 """A project: its config, grids, entry point and XP folder."""
 
+import copy
 import importlib
 import os
 import sys
@@ -97,6 +98,8 @@ class Project:
     """Whether it is the built-in project, and this command runs programs of the current folder."""
     value_files: set[Path] = field(default_factory=set, init=False, repr=False, compare=False)
     """The grid and config files named to this command, which limit who may read its XPs."""
+    snapshot_folder: Path | None = field(default=None, init=False, repr=False, compare=False)
+    """Where its scripts are read from, if not from its root. See `as_in`."""
     shares_xps_with_dora: ClassVar[bool] = False
     """Whether Dora may run the same XPs, so that orch's files keep clear of the names of Dora's."""
     expands_signatures: ClassVar[bool] = True
@@ -271,6 +274,21 @@ class Project:
             )
         folder = folder or self._dora_dir() or "outputs"
         return (self.root / Path(folder).expanduser()).resolve()
+
+    def as_in(self, snapshot: Path | None) -> "Project":
+        """A copy that can be pickled, and that takes its configs and scripts from a snapshot."""
+        copied = copy.copy(self)
+        for name in list(vars(copied)):
+            is_cached = isinstance(getattr(type(self), name, None), cached_property)
+            if (is_cached and name != "shared") or name.startswith("_") or name == "primary":
+                del vars(copied)[name]
+        vars(copied).update(store=self.store, profile=self.profile, snapshot_folder=snapshot)
+        config = vars(self).get("config")
+        if snapshot and config and config.is_relative_to(self.root):
+            in_snapshot = snapshot / config.relative_to(self.root)
+            vars(copied)["config"] = in_snapshot if in_snapshot.exists() else config
+        copied.expect_training()  # What it composes is not that of today's files, to remember.
+        return copied
 
     def import_modules(self) -> None:
         """Import the modules that `imports` lists."""

@@ -6,5 +6,6 @@ A command goes through these modules in order:
 - `reconciler` observes their states, and `plan` decides what to do with each. `orders` adds the
   code and the nodes, and `parents` holds back an XP whose parent isn't ready.
 - `submit` groups the orders into batches, `claims` an attempt for each, and sends them.
-- `watcher` then tops up the queue and retries what lost its node, and `stopping` cancels.
+- `launches` records what is left to do, for `grid.advance` to carry on, with `turns`, `agenda`,
+  `repeats` and `carrier`. `stopping` cancels.
 """

@@ -194,6 +194,7 @@ def claim(
         index=index,
         resources=dict(vars(wanted.resources)),
         avoided=list(avoided),
+        array=wanted.array,
         rendezvous=rendezvous,
         # Who launched it, and from where.
         launcher=processes.identify(),

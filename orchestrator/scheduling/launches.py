@@ -7,6 +7,7 @@ name replaces the launch in it, and whoever carries it on reads the record anew 
 import os
 import pickle
 import time
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,34 +22,42 @@ from ..secrets.audience import NOBODY
 from ..text import masked, shorten
 from ..util import records
 
-RECORD = "launch.json"
+LAUNCH_RECORD = "launch.json"
 _PROBLEM = "problem.json"
 
 
-@dataclass
-class Environment:
-    """The launcher's environment. No secret is stored: a job that carries on has inherited them."""
+def label_of(key: tuple[str, str]) -> str:
+    """Return an XP's signature and kind as one word."""
+    return "/".join(key)
 
-    names: list[str]
-    values: dict[str, str] = field(default_factory=dict)
-    """Stored only while the launch is awaited, since jobs of other launches then act for it."""
 
-    def restored(self) -> dict[str, str]:
-        """Return the launcher's variables, with this process's values for those not stored."""
-        return {name: os.environ[name] for name in self.names if name in os.environ} | self.values
+def key_of(label: str) -> tuple[str, str]:
+    sig, _, kind = label.partition("/")
+    return sig, kind
 
 
 @dataclass
-class Launcher:
+class LaunchContext:
     """What the command had that made a launch. It is a pickle, which only its writer loads."""
 
     python: str
     umask: int
-    environment: Environment
     project: bytes
     """The pickled `Project`, so that later edits of pyproject.toml or a profile don't count."""
-    rules: dict[str, Any] = field(default_factory=dict)
-    """The command's flags that hold for the XPs which are decided later."""
+    rules: dict[str, Any]
+    """The command's flags that still hold, as fields of `SubmitOptions`."""
+    variable_names: list[str]
+    variables: dict[str, str]
+    """A job has inherited the values. They are stored too, less the secrets, while the launch is
+    awaited, since jobs of other commands then act for it."""
+
+    def load_project(self) -> Any:
+        return pickle.loads(self.project)
+
+    def restored_environment(self) -> dict[str, str]:
+        """Return the launcher's variables, with this process's values for those not stored."""
+        inherited = {name: os.environ[name] for name in self.variable_names if name in os.environ}
+        return inherited | self.variables
 
 
 @dataclass
@@ -74,8 +83,9 @@ class Launch:
     store: str
     project: str
     backend: str
-    keys: list[list[str]]
-    """The signature and the kind of each XP that it looks after."""
+    place: str
+    xps: list[str]
+    """The labels of the XPs that it began with."""
     code: dict[str, Any] | None = None
     """The `CodeVersion` of the XPs that are decided later. None if there are no decisions."""
     is_unattended: bool = True
@@ -94,18 +104,22 @@ class Launch:
     @classmethod
     def read(cls, store: Store, name: str) -> "Launch | None":
         """Return the caller's launch of this name. One in a copy of an XP folder doesn't count."""
-        launch = records.read(store.launches() / name / RECORD, cls)
+        launch = records.read(store.launches() / name / LAUNCH_RECORD, cls)
         return launch if launch and launch.store == str(store.folder) else None
 
-    def write(self, launcher: Launcher, pipeline: bytes | None = None) -> None:
-        """Store the launch, in the place of any other of its name."""
+    def make_folder(self) -> None:
         self.folder.parent.parent.mkdir(exist_ok=True)
         for folder in (self.folder.parent, self.folder):
             folder.mkdir(0o755, exist_ok=True)
-        self.write_private("launcher", pickle.dumps(launcher))
+
+    def write(self, context: LaunchContext, pipeline: bytes | None = None) -> None:
+        """Store the launch, in the place of any other of its name."""
+        self.write_private("context", pickle.dumps(context))
         if pipeline:
             self.write_private("pipeline", pipeline)
-        records.write(self.folder / RECORD, self)
+        records.write(self.folder / LAUNCH_RECORD, self)
+        if not self.is_unattended:
+            self._awaited_mark.unlink(missing_ok=True)
         self.clear_problem()
         error_file(Store(Path(self.store))).unlink(missing_ok=True)
         self._remove_private_files(but=self.id)
@@ -116,13 +130,12 @@ class Launch:
         return current is not None and current.id == self.id
 
     def is_cancelled(self) -> bool:
-        """Whether its run is over. That is not so if a later command has merely taken it over."""
-        current = Launch.read(Store(Path(self.store)), self.name)
-        return current is None or current.run_id != self.run_id
+        """Whether it is gone, and no later command has taken its place."""
+        return not records.exists(self.folder / LAUNCH_RECORD)
 
     def remove(self) -> None:
         """End the launch, so that nothing carries it on."""
-        (self.folder / RECORD).unlink(missing_ok=True)
+        (self.folder / LAUNCH_RECORD).unlink(missing_ok=True)
         self._awaited_mark.unlink(missing_ok=True)
         self._remove_private_files()
 
@@ -145,12 +158,26 @@ class Launch:
             raise RecordError(f"{path} can't be read: {error.strerror}") from None
 
     def _remove_private_files(self, but: str | None = None) -> None:
-        for path in [*self.folder.glob("*.launcher"), *self.folder.glob("*.pipeline")]:
+        for path in [*self.folder.glob("*.context"), *self.folder.glob("*.pipeline")]:
             if path.stem != but:
                 path.unlink(missing_ok=True)
 
-    def launcher(self) -> Launcher:
-        return pickle.loads(self.read_private("launcher"))
+    def context(self) -> LaunchContext:
+        return pickle.loads(self.read_private("context"))
+
+    # Its XPs.
+
+    def labels(self) -> list[str]:
+        """Return each XP that it looks after, as `label_of` gives it. Decisions add to them."""
+        store = Store(Path(self.store))
+        membership = store.membership(self.grid) if self.grid and self.code else None
+        if membership is None:
+            return self.xps
+        members = map(label_of, zip(membership.sigs, membership.kinds, strict=True))
+        return list(dict.fromkeys([*self.xps, *members]))
+
+    def has_any_of(self, labels: Collection[str]) -> bool:
+        return not set(labels).isdisjoint(self.labels())
 
     # Whether completions concern it.
 
@@ -158,11 +185,11 @@ class Launch:
         """Whether tails look after it even when their XPs have completed."""
         return records.exists(self._awaited_mark)
 
-    def set_awaited(self, launcher: Launcher) -> None:
+    def set_awaited(self, context: LaunchContext) -> None:
         """Make it awaited. Call this with the launcher's environment."""
-        if not launcher.environment.values:
-            launcher.environment.values = envfile.without_secrets(job_environment())
-            self.write_private("launcher", pickle.dumps(launcher))
+        if "PATH" not in context.variables:
+            context.variables = envfile.without_secrets(job_environment()) | context.variables
+            self.write_private("context", pickle.dumps(context))
         self._awaited_mark.parent.mkdir(0o755, exist_ok=True)
         self._awaited_mark.touch()
 

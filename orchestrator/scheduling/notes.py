@@ -13,7 +13,7 @@ from ..states.status import Status
 from ..text import count, shorten, some
 from ..util.records import as_stored
 from .options import Rules
-from .orders import SubmitOrder
+from .orders import Order, SubmitOrder
 from .submit import Tally
 from .wanted import WantedXP
 
@@ -23,10 +23,7 @@ MAX_LINES = 10
 def submitted(tally: Tally, backend: str) -> str:
     lines = [f"Submitted {count(tally.submitted, 'XP')} to {backend}."] if tally.submitted else []
     if tally.held_back:
-        lines.append(
-            f"{count(tally.held_back, 'XP')} {Reason.SUBMIT_LIMIT}. "
-            "orch submits more as room frees up while it watches, or when you run this again."
-        )
+        lines.append(f"{count(tally.held_back, 'XP')} {Reason.SUBMIT_LIMIT}, until there is room.")
     if tally.waiting:
         lines.append(f"{count(tally.waiting, 'XP')} waiting for a parent to finish.")
     return "\n".join(lines) or "Nothing to submit."
@@ -44,12 +41,11 @@ def starting_over(afresh: Sequence[WantedXP], dry_run: bool) -> str:
     return f"{verb} {sigs} again. Old results stay in `replaced` until `orch gc`."
 
 
-def retrying(order: SubmitOrder) -> str:
+def retrying(order: Order, has_own_code: bool) -> str:
     note = f"Retrying {order.status.sig} ({order.status.reason})"
     if order.avoided:
         note += f", away from {some(order.avoided)}"
-    earlier_snapshot = order.status.attempt.spec.snapshot if order.status.attempt else None
-    if earlier_snapshot and order.code and order.code.snapshot == earlier_snapshot:
+    if has_own_code:
         note += ", with the code that it had"
     return f"{note}."
 

@@ -1,7 +1,7 @@
 """Applying the plan to real XPs: which are submitted, with what code, and away from which nodes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -28,7 +28,7 @@ from ..util import records
 from .claims import claim, create_xp
 from .leftovers import takes_place_of_stranded
 from .options import Rules
-from .plan import Action, ObservedXP
+from .plan import Action, ObservedXP, decide
 from .resuming import CodeVersion, Resumption
 from .wanted import WantedMode, WantedXP
 
@@ -124,6 +124,12 @@ class SubmitOrder(Order):
     def snapshot(self) -> str | None:
         return self.code.snapshot if self.code else None
 
+    @property
+    def has_own_code(self) -> bool:
+        """Whether it runs the snapshot that its last attempt had."""
+        earlier = self.status.attempt.spec.snapshot if self.status.attempt else None
+        return earlier is not None and self.code is not None and self.code.snapshot == earlier
+
     def paths_used(self, project: Project) -> list[Path]:
         task = self.wanted.task if isinstance(self.wanted, WantedMode) else None
         return paths_used(project, self.wanted.composed.config, task)
@@ -167,7 +173,7 @@ class SubmitOrder(Order):
         )
 
 
-def _recent_failures(status: Status) -> int | None:
+def recent_failures(status: Status) -> int | None:
     if not (status.attempt and status.reason and status.reason.is_retryable):
         return None
     if not capabilities_of(status.attempt.spec).runs_worker:
@@ -193,7 +199,7 @@ def _observed(wanted: WantedXP, status: Status) -> ObservedXP:
     return ObservedXP(
         status.state,
         status.reason,
-        recent_failures=_recent_failures(status),
+        recent_failures=recent_failures(status),
         has_drifted=is_accepted or (bool(wanted.drift) and not wanted.keeps_drift),
         is_obstructed=bool(wanted.obstacles),
         has_only_looked=_has_only_looked(wanted, status),
@@ -201,7 +207,7 @@ def _observed(wanted: WantedXP, status: Status) -> ObservedXP:
     )
 
 
-def _intrudes(action: Action, status: Status) -> bool:
+def intrudes(action: Action, status: Status) -> bool:
     """Whether the action would retry another user's XP unasked, or replace their result."""
     needs_ownership = action is Action.RECOVER or status.state is State.COMPLETED
     return needs_ownership and status.kind == TRAIN and not is_callers(status.xp)
@@ -220,34 +226,48 @@ def _suspect_nodes(status: Status) -> list[str]:
 
 
 @dataclass
+class NodeAvoider:
+    """Tells which nodes to keep jobs off, without asking the scheduler once for each XP."""
+
+    backend: Backend
+    _answers: dict[str, list[str]] = field(default_factory=dict)
+
+    def nodes_for(self, order: Order, earlier: AttemptSpec) -> list[str]:
+        carries_on = order.action is Action.RECOVER or order.status.is_waiting
+        avoided_before = earlier.avoided if carries_on else []
+        suspects = _suspect_nodes(order.status)
+        if not (avoided_before or suspects):
+            return []
+        question = (order.resources, avoided_before, suspects)
+        if repr(question) not in self._answers:
+            self._answers[repr(question)] = self.backend.avoiding(*question)
+        return self._answers[repr(question)]
+
+
+@dataclass
 class OrderMaker:
     """Makes the orders of one round of submissions."""
 
     store: Store
     backend: Backend
     rules: Rules
-    _avoided: dict[str, list[str]] = field(default_factory=dict)
-    """The back end's answers, so that a grid's XPs don't each ask the scheduler."""
 
-    def make(
-        self,
-        xps: Iterable[tuple[WantedXP, Status]],
-        decide: Callable[[ObservedXP, Rules], Action],
-    ) -> list[SubmitOrder]:
-        """Return an order for each XP that `decide` doesn't leave alone."""
+    def make(self, xps: Iterable[tuple[WantedXP, Status]]) -> list[SubmitOrder]:
+        """Return an order for each XP that the plan doesn't leave alone."""
         orders: dict[tuple[str, str], SubmitOrder] = {}
+        avoider = NodeAvoider(self.backend)
         for wanted, status in xps:
             if wanted.damage or wanted.key in orders:
                 continue
             action = decide(_observed(wanted, status), self.rules)
-            if action is Action.LEAVE or _intrudes(action, status):
+            if action is Action.LEAVE or intrudes(action, status):
                 continue
             order = orders[wanted.key] = SubmitOrder(wanted, status, action)
             if status.attempt:
                 earlier = status.attempt.spec
                 if wanted.resumption is None and self._repeats_code(order, earlier):
                     wanted.resumption = Resumption(CodeVersion.of(earlier))
-                order.avoided = self._nodes_to_avoid(order, earlier)
+                order.avoided = avoider.nodes_for(order, earlier)
             order.code, order.accepts_drift = wanted.code, self.rules.accepts_drift
         return list(orders.values())
 
@@ -258,14 +278,3 @@ class OrderMaker:
         is_stand_in = not self.rules.replace and takes_place_of_stranded(order.wanted, order.status)
         is_repeat = order.action is Action.RECOVER or is_stand_in
         return is_repeat and records.exists(self.store.snapshot(earlier.snapshot))
-
-    def _nodes_to_avoid(self, order: SubmitOrder, earlier: AttemptSpec) -> list[str]:
-        carries_on = order.action is Action.RECOVER or order.status.is_waiting
-        avoided_before = earlier.avoided if carries_on else []
-        suspects = _suspect_nodes(order.status)
-        if not (avoided_before or suspects):
-            return []
-        question = (order.wanted.resources, avoided_before, suspects)
-        if repr(question) not in self._avoided:
-            self._avoided[repr(question)] = self.backend.avoiding(*question)
-        return self._avoided[repr(question)]

@@ -12,6 +12,7 @@ from ..experiment.edges import XP_PATH, XP_PREFIX, Edge, edge_to, with_real_path
 from ..experiment.files import CHECKPOINTS
 from ..experiment.reasons import Reason
 from ..experiment.state import State
+from ..experiment.store import Store
 from ..experiment.xp import XP
 from ..project.paths import data_path
 from ..project.project import Project
@@ -19,6 +20,7 @@ from ..snapshot.parents import KEYS, parent_of_main, parent_source, parent_xp, s
 from ..states.status import Status, observe
 from ..states.waiting import Wait, parent_key, source_of, state_as_parent, wait_for
 from ..util import processes, records
+from .launches import label_of, launches_in
 from .wanted import WantedXP
 
 
@@ -76,7 +78,9 @@ def holds_for_parents(
 def _is_left_behind(parent: Status, obstacle: str | None) -> bool:
     """Whether nothing is going to make a parent ready. Unknown is not the same as stopped."""
     if parent.is_waiting and parent.attempt:
-        return processes.is_alive(parent.attempt.spec.launcher) is False
+        awaited = launches_in(Store.of(parent.xp), only_awaited=True)
+        is_carried_on = any(launch.has_any_of([label_of(parent.key)]) for launch in awaited)
+        return not is_carried_on and processes.is_alive(parent.attempt.spec.launcher) is False
     return obstacle is not None and parent.state is not State.UNKNOWN
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import Enum
 
-from ..experiment.reasons import MAX_AUTOMATIC_RETRIES, Reason, Retry, policy_of
+from ..experiment.reasons import MAX_AUTOMATIC_RETRIES, Reason, policy_of
 from ..experiment.state import State
 from .options import Rules
 
@@ -32,6 +32,8 @@ class ObservedXP:
     """Its saved work was made with data, variables or code that it can't have back."""
     has_only_looked: bool = False
     """Its job left no result, and had an excluded key such as `show=true` that isn't wanted now."""
+    may_be_cancelled: bool = False
+    """It counts as failed, but its user may have cancelled its job through the scheduler."""
     stays_pruned: bool = False
     """If it is pruned, that is as its grid wants it."""
 
@@ -72,18 +74,15 @@ def decide(xp: ObservedXP, rules: Rules) -> Action:
     return Action.RECOVER if should_retry(xp) else Action.LEAVE
 
 
-def decide_while_watching(xp: ObservedXP, rules: Rules) -> Action:
-    """Return what a command does with an XP that it is watching.
+def decide_later(xp: ObservedXP) -> Action:
+    """Return what is done with an XP of a launch that is being carried on.
 
-    It only carries through what it began, and never undoes what another command has done since.
+    That only carries through what a command began, and never undoes what another has done since.
     """
-    if _needs_a_choice(xp, rules):
+    if xp.has_drifted:
         return Action.LEAVE
-    policy = policy_of(xp.reason)
-    if xp.state is State.NEW and policy.is_waiting:
+    if xp.state is State.NEW and policy_of(xp.reason).is_waiting:
         return Action.SUBMIT
     if xp.state is State.PRUNED and not xp.stays_pruned:
         return Action.SUBMIT
-    if policy.retry is Retry.AT_ONCE and should_retry(xp):
-        return Action.RECOVER
-    return Action.LEAVE
+    return Action.RECOVER if should_retry(xp) and not xp.may_be_cancelled else Action.LEAVE

@@ -24,7 +24,7 @@ from .leftovers import tidy_up
 from .membership import GridRecord, XPKey
 from .options import SubmitOptions
 from .orders import OrderMaker, SubmitOrder
-from .plan import Action, decide
+from .plan import Action
 from .redoing import keep_results, set_aside, stale_ancestors, starts_over
 from .submit import Submitter, Tally, XPCheck
 from .wanted import WantedXP
@@ -55,6 +55,10 @@ class Reconciler:
     outlook: Outlook = field(default_factory=Outlook)
     """The grid's decisions, for its record."""
 
+    on_planned: Callable[[Sequence[SubmitOrder], Sequence[Status]], None] | None = None
+    """Gets the orders and the statuses just before that, except in a dry run."""
+
+    tally: Tally = field(default_factory=Tally, init=False)
     last_seen: list[Status] = field(default_factory=list, init=False)
     ancestors: list[WantedXP] = field(default_factory=list, init=False)
     """Stale parents that are trained again although the command doesn't name them."""
@@ -94,13 +98,16 @@ class Reconciler:
             remember_drift(self.wanted)
 
         xps = list(zip(self.wanted, statuses, strict=True))
-        orders = OrderMaker(self.project.store, backend, self.options).make(xps, decide)
+        orders = OrderMaker(self.project.store, backend, self.options).make(xps)
         requests = self.submitter.check(orders, self.coming_sigs())
+        if self.on_planned:
+            self.on_planned(orders, statuses)
         self._record_grid()
         if dry_run:
             self.tell(notes.would_submit(orders, backend.name))
         else:
-            self.tell(notes.submitted(self.carry_out(orders), backend.name))
+            self.tally = self.carry_out(orders)
+            self.tell(notes.submitted(self.tally, backend.name))
 
         ordered = {id(order.wanted) for order in orders}
         for note in notes.left_alone([pair for pair in xps if id(pair[0]) not in ordered]):
@@ -161,7 +168,7 @@ class Reconciler:
         for order, status in zip(orders, stopped, strict=True):
             order.status, order.grid = status, self.record_name
             if order.action is Action.RECOVER:
-                self.tell(notes.retrying(order))
+                self.tell(notes.retrying(order, order.has_own_code))
         for note in notes.on_code([order.wanted for order in orders]):
             self.tell(note)
         return self.submitter.submit(orders)

@@ -109,6 +109,18 @@ def _stop(store: Store, statuses: Sequence[Status], reason: Reason) -> None:
         say(f"warning: The jobs were told to stop, but only they can record why: {cause}")
 
 
+def _cancel_successors(store: Store, cancelled: Sequence[Status], reason: Reason) -> list[Status]:
+    """Cancel the attempts that have followed these since they were observed, as a tail's may."""
+    overtaken = [
+        status for status in cancelled if status.attempt and status.attempt.is_superseded()
+    ]
+    if not overtaken:
+        return list(cancelled)
+    successors = observe(store, [(status.xp, status.kind) for status in overtaken])
+    by_key = {status.key: status for status in cancel_jobs(store, successors, reason)}
+    return [by_key.get(status.key, status) for status in cancelled]
+
+
 def cancel_jobs(store: Store, statuses: Sequence[Status], reason: Reason) -> list[Status]:
     """Cancel the XPs that have a job or wait for one, and return them.
 
@@ -127,6 +139,8 @@ def cancel_jobs(store: Store, statuses: Sequence[Status], reason: Reason) -> lis
         )
     cancelled = [status for status in cancellable if not other_owner_of_job(status.attempt)]
     _stop(store, cancelled, reason)
+    if reason in (Reason.BY_REQUEST, Reason.DROPPED):
+        cancelled = _cancel_successors(store, cancelled, reason)
     damaged_folders = {attempt.xp_folder for attempt in cancel_attempts(store, of_damaged)}
     cancelled += [status for status in statuses if status.folder in damaged_folders]
     if others:

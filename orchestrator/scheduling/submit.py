@@ -13,6 +13,7 @@ from typing import TypeVar
 
 from ..backends.base import GIVEN_UP, Backend, MaybeSubmitted, SubmitLimit
 from ..backends.job_spec import JobSpec
+from ..config.resources import Resources
 from ..errors import BackendError, OrchError, RecordError, UsageError, noting, raise_all
 from ..experiment.attempt import TRAIN, Attempt, ExitRecord
 from ..experiment.reasons import Reason
@@ -24,6 +25,7 @@ from ..util import records
 from ..util.memory import collecting_seldom
 from ..util.overlap import overlapped
 from ..util.progress import progress_bar
+from .carrier import Carrier
 from .claims import new_token
 from .options import SubmitOptions
 from .orders import Order, SubmitOrder
@@ -82,6 +84,11 @@ class Submitter:
     name: str
     options: SubmitOptions
     check_xp: XPCheck | None = None
+    has_tails: bool = False
+    carrier: Carrier | None = None
+    """What carries on the XPs that can't be submitted yet."""
+    code: CodeVersion | None = None
+    """The code of a launch that is being carried on, in the place of today's."""
     _advance_bar: Callable[[], None] = field(default=lambda: None, repr=False)
 
     def check(self, orders: Sequence[SubmitOrder], coming: set[str]) -> list[str]:
@@ -128,7 +135,7 @@ class Submitter:
     def take_snapshot(self, orders: Sequence[SubmitOrder]) -> None:
         """Give each order its code. Call it before cancelling any job, since it may fail."""
         for order in orders:
-            order.code = order.code or self._todays_code
+            order.code = order.code or self.todays_code
 
     def submit(self, orders: Sequence[Order]) -> Tally:
         """Submit the orders. An XP that another launcher claims first is left to it."""
@@ -136,17 +143,18 @@ class Submitter:
         with collecting_seldom(), progress_bar("Submitting", len(orders)) as self._advance_bar:
             for order in orders:
                 if order.hold:
+                    self._expect_more(order.resources)
                     self._put_on_record(order, order.hold)
             for group in group_by_resources([order for order in orders if not order.hold]):
                 self._submit_group(group, tally)
         return tally
 
     @cached_property
-    def _todays_code(self) -> CodeVersion:
-        return CodeVersion.today(self.project, self.options.snapshot)
+    def todays_code(self) -> CodeVersion:
+        return self.code or CodeVersion.today(self.project, self.options.snapshot)
 
     def _takes_snapshot(self, order: SubmitOrder) -> bool:
-        return self.options.snapshot and order.code is None
+        return self.options.snapshot and order.code is None and self.code is None
 
     def _batches(self, group: list[AnyOrder]) -> list[list[AnyOrder]]:
         """Split a group into arrays of the size that the back end takes."""
@@ -161,6 +169,7 @@ class Submitter:
         resources = batch[0].resources.without_nodes(batch[0].avoided)
         folder = project.store.submission(token)
         spec = JobSpec(token, self.name, folder, project.root, resources, len(batch))
+        spec.has_tail = self.has_tails
         if resources.container:
             paths = {path for order in batch for path in order.paths_used(project)}
             spec.data, spec.scratch = list(paths), project.profile.scratch
@@ -173,6 +182,7 @@ class Submitter:
             if tally.held_back > held_back_before:
                 room = 0
             elif any(order.was_held_back for order in batch):
+                self._expect_more(batch[0].resources)
                 room = self.backend.room(self._job_spec(batch))
             else:
                 room = len(batch)
@@ -201,9 +211,12 @@ class Submitter:
             (spec.folder / GIVEN_UP).touch()
             raise
         except Exception as error:
+            # Where a job is refused, a command of the user's or a later job may well not be.
+            is_in_job = self.carrier is not None and self.carrier.is_in_job
+            reason = Reason.REFUSED_IN_JOB if is_in_job else Reason.REFUSED
             for attempt in attempts:
                 with suppress(OSError):
-                    attempt.end(ExitRecord(State.UNSUBMITTED, Reason.REFUSED, str(error)))
+                    attempt.end(ExitRecord(State.UNSUBMITTED, reason, str(error)))
             if isinstance(error, OSError):
                 raise BackendError(
                     f"The submission can't be written: {error}. Make room, then run again."
@@ -234,6 +247,16 @@ class Submitter:
                     continue
                 if attempt:
                     attempts.append(attempt)
+        # After the claims: `orch cancel` either finds those, or has ended the launch by now.
+        if attempts and self.carrier and self.carrier.launch.is_cancelled():
+            for attempt in attempts:
+                attempt.request_cancel(Reason.BY_REQUEST)
+                attempt.end(ExitRecord(State.CANCELLED, Reason.BY_REQUEST))
+            attempts.clear()
+
+    def _expect_more(self, resources: Resources) -> None:
+        if self.carrier:
+            self.carrier.expect_more(resources)
 
     def _put_on_record(self, order: Order, hold: Reason) -> bool:
         """Claim an attempt that has no job, for `orch status`, `orch cancel` and later launchers.
@@ -263,6 +286,7 @@ class Submitter:
             try:
                 return self.backend.submit(spec, self.backend.render(spec))
             except SubmitLimit:
+                self._expect_more(spec.resources)
                 room = self.backend.room(spec)
                 # The limit may not show in a trial, and then only halving finds it.
                 spec.size = room if room < spec.size else spec.size // 2

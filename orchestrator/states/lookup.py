@@ -11,7 +11,7 @@ from ..experiment.attempt import mode_of
 from ..experiment.store import ONLY_PRINTED, SIGNATURE_DIGITS, Membership, Store
 from ..experiment.xp import XP
 from ..project.discovery import find_project
-from ..project.grid_names import grid_files, recorded_grid
+from ..project.grid_names import grid_files, recorded_grid, recorded_name
 from ..project.project import Project
 from ..project.shared import shared_overrides
 from ..text import say, shorten
@@ -152,6 +152,12 @@ def unsigned_in(targets: Sequence[str], project: Project) -> list[Status]:
     grids = [target for target, xp in _resolve(list(dict.fromkeys(targets)), project) if xp is None]
     unsigned = [xp for grid in grids for xp in recorded_grid(project, grid).unsigned]
     return list(map(UnsignedStatus.of, unsigned))
+
+
+def launch_names(targets: Sequence[str], project: Project) -> list[str]:
+    """Return the name of each grid among the targets, and the signature of each XP."""
+    resolved = _resolve(targets, project)
+    return [xp.sig if xp else recorded_name(project, target) for target, xp in resolved]
 
 
 def _kinds_meant(xp: XP, target: str) -> list[str]:

@@ -1,5 +1,6 @@
 """Listing what `orch gc` could delete, and what it holds back. Nothing here changes a file."""
 
+import os
 import re
 import time
 from collections.abc import Collection, Iterator
@@ -14,6 +15,7 @@ from ..experiment.owners import other_owner_of_file, other_owner_of_xp
 from ..experiment.xp import XP
 from ..project.grid_names import grid_files
 from ..project.project import Project
+from ..scheduling.launches import key_of, launches_in
 from ..states.names import name_of
 from ..text import count, some
 from . import disk
@@ -242,6 +244,20 @@ class Lister:
         for path in self._subfolders("submissions"):
             if _age(path) > DEAD_AFTER_SECONDS:
                 self._list_shared("leftovers", path, "no attempt names it")
+        self._list_launches()
+
+    def _list_launches(self) -> None:
+        """List the caller's launches that have nothing left to carry on."""
+        if self.selection.sigs is not None:
+            return
+        in_use = {
+            launch.folder
+            for launch in launches_in(self.store)
+            if launch.is_awaited() or any(key_of(label)[0] in self.busy for label in launch.xps)
+        }
+        for path in self._subfolders(os.path.relpath(self.store.launches(), self.store.folder)):
+            if path not in in_use and _age(path) > DEAD_AFTER_SECONDS:
+                self._add("leftovers", path, "what carried on a command whose XPs have ended")
 
     def _subfolders(self, name: str) -> list[Path]:
         entries = disk.entries(self.store.folder / name)

@@ -29,6 +29,7 @@ from ..experiment.store import Store
 from ..experiment.xp import XP
 from ..project.paths import data_path
 from ..project.project import Project
+from ..scheduling.launches import LAUNCH_RECORD, Launch
 from ..states.observation import needs_asking
 from ..states.status import Status, observe
 from ..util import records
@@ -225,6 +226,23 @@ def replaced_xps(store: Store) -> list[XP]:
     return [XP(path) for path in paths if path.is_dir()]
 
 
+def _note_launches(survey: Survey) -> None:
+    """Note the code that anybody's launches have yet to give to the XPs that they decide on."""
+    store = survey.project.store
+    for path in store.launches().parent.glob(f"*/*/{LAUNCH_RECORD}"):
+        name = f"the grid {path.parent.name}"
+        try:
+            launch = records.read(path, Launch)
+        except RecordError as error:
+            survey.unread_users[name] = str(error)
+            continue
+        code = launch.code if launch and launch.code else {}
+        if snapshot := code.get("snapshot"):
+            survey.users[store.snapshot(snapshot)].add(name)
+        if provenance := code.get("provenance"):
+            survey.users[store.provenance(provenance)].add(name)
+
+
 def take_survey(project: Project, hidden: Collection[str] = ()) -> Survey:
     """Read all the records, without asking any back end.
 
@@ -234,6 +252,7 @@ def take_survey(project: Project, hidden: Collection[str] = ()) -> Survey:
     store = project.store
     sigs = store.sigs()
     survey = Survey(project, {*sigs, *hidden})
+    _note_launches(survey)  # First, since a launch goes once its XPs are on record.
     for sig in sigs:
         _note_xp(survey, store.xp(sig))
     # After the others, so that an XP which is replaced meanwhile is seen at least once.

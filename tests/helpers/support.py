@@ -21,7 +21,9 @@ from orchestrator.backends.base import key_of
 from orchestrator.backends.registry import get_backend
 from orchestrator.experiment.attempt import TRAIN
 from orchestrator.experiment.config import overlay
+from orchestrator.grid.watcher import stop_launch
 from orchestrator.project.discovery import find_project
+from orchestrator.scheduling.launches import launches_in
 from orchestrator.states.status import observe
 
 REPOSITORY = Path(__file__).resolve().parents[2]
@@ -84,7 +86,9 @@ def live_jobs(sandbox, backend):
             for line in shell("squeue", "--noheader", "--array", "--format=%K|%o").splitlines()
         ]
         own = [
-            (Path(script).parent, index) for index, script in lines if script.startswith(str(store))
+            (Path(script).parent, index)
+            for index, script in lines
+            if script.startswith(f"{store}/submissions")
         ]
         members = [(folder.name, index.replace("N/A", "0")) for folder, index in own]
     manifests = {token: store / "submissions" / token / "manifest.json" for token, _ in members}
@@ -272,6 +276,8 @@ class Sandbox:
         if (self.root / "outputs" / "xps").is_dir():
             try:
                 project = find_project(self.root)
+                for launch in launches_in(project.store):
+                    stop_launch(project, launch.name)
                 xps = [(project.store.xp(sig), TRAIN) for sig in project.store.sigs()]
                 statuses = observe(project.store, xps, metrics=False)
             except orchestrator.OrchError:

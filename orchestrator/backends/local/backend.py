@@ -69,7 +69,7 @@ class LocalBackend(Backend):
     """The queue that an XP folder has for this machine."""
 
     name = "local"
-    capabilities = Capabilities(runs_packs=True)
+    capabilities = Capabilities(runs_packs=True, runs_tails=True)
 
     def __init__(self, store: Store, profile: Profile | None = None) -> None:
         super().__init__(store, profile)
@@ -105,6 +105,8 @@ class LocalBackend(Backend):
             inside.TIME_LIMIT: str(_time_limit(spec.resources)),
             inside.BOOKINGS: " ".join(inside.own_bookings()),
         }
+        if spec.has_tail:
+            variables[inside.HAS_TAIL] = "1"
         submitter = SubmitterState.of_this_process(self.queue, spec.project, variables)
         share = share_for(spec.resources)
         try:

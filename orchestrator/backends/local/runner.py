@@ -23,6 +23,7 @@ from ..log_causes import death_line
 from ..packs import Pack
 from ..ranks import KILL_WAIT_SECONDS
 from ..running import CPUS, RANKS
+from ..tails import PipedTail
 from . import inside
 from .bookings import Booking, book, current_bookings, release, room_for
 from .queue import Queue, QueuedJob, Ticket
@@ -52,6 +53,7 @@ class StartedJob:
     deadline: float
     child: "subprocess.Popen[bytes] | None" = None
     """None if an earlier runner started it."""
+    tail: PipedTail | None = None
     oom_kills: int = field(default_factory=processes.oom_kills)
     """The kernel's count when it started."""
 
@@ -143,6 +145,8 @@ class QueueRunner:
                     Pack(Path(started.job.log).parent, started.job.index).settle(started.job.slot)
                 self._give_back(name)
                 del self.started[name]
+                if started.tail and started.child:
+                    started.tail.run(has_completed=started.child.returncode == 0)
             elif time.monotonic() > started.deadline + KILL_WAIT_SECONDS:
                 started.kill_at_time_limit()
 
@@ -256,7 +260,10 @@ class QueueRunner:
             inside.DEADLINE: str(deadline),
             inside.BOOKINGS: " ".join([name, *self.lenders]),
         }
+        tail = None
         try:
+            if inside.HAS_TAIL in os.environ and job.slot is None:
+                tail = PipedTail(Path(job.log).parent, [job.index], job.log)
             with open(job.log, "ab") as log:
                 child = subprocess.Popen(
                     job.command,
@@ -266,12 +273,15 @@ class QueueRunner:
                     stdout=log,
                     stderr=log,
                     start_new_session=True,
+                    pass_fds=[tail.pipe] if tail else [],
                 )
         except OSError as error:
             _append_to_log(job, f"orch: error: the job can't start: {error}")
+            if tail:
+                tail.run(has_completed=False)
             return
         job = dataclasses.replace(job, process=processes.identify(child.pid), parent=self.process)
-        self.started[name] = StartedJob(job, deadline, child)
+        self.started[name] = StartedJob(job, deadline, child, tail)
         self._record(name, job, deadline)
 
 

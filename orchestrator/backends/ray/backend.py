@@ -80,6 +80,12 @@ class RayBackend(Backend):
     def cancel(self, attempts: Sequence[Attempt]) -> None:
         RayJobs(self.place(), self._cluster).cancel(attempts)
 
+    def why_jobs_cannot_submit(self, resources: Sequence[Resources]) -> str | None:
+        return "Ray runs jobs as another user (ray_group)" if self.profile.ray_group else None
+
+    def locating_variables(self) -> dict[str, str]:
+        return {"RAY_API_SERVER_ADDRESS": self._cluster.url}
+
     def describe(self) -> str:
         self.place()
         nodes = self._cluster.node_resources()

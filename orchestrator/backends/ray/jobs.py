@@ -32,7 +32,7 @@ class RayJobs(JobSource):
     """The jobs of one cluster. Its `place` is its URL and session, so no address need be set."""
 
     name = "ray"
-    capabilities = Capabilities(is_cluster=True, divides_gpus=True)
+    capabilities = Capabilities(is_cluster=True, divides_gpus=True, runs_tails=True)
 
     def __init__(self, place: str, cluster: RayCluster | None = None) -> None:
         self._place = place

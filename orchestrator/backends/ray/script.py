@@ -2,6 +2,7 @@
 
 import shlex
 
+from .. import tails
 from ..base import job_log
 from ..job_spec import JobSpec
 from ..shell import has_reference, has_secrets, prelude, python_word, shell_line
@@ -10,6 +11,7 @@ from .variables import loading_lines
 
 NOT_SHARED_STATUS = 78
 HEAD_NODE = "Ray's head node"
+_INDEX = '"$ORCH_JOB_INDEX"'
 
 
 def entrypoint(spec: JobSpec, index: int) -> str:
@@ -39,13 +41,21 @@ def entrypoint(spec: JobSpec, index: int) -> str:
 
 
 def render(spec: JobSpec, header: str) -> str:
-    """The script that runs the set-up lines, and then becomes the job's driver."""
+    """The script that runs the set-up lines, the job's driver and its tail."""
     resources = spec.resources
     lines = ["#!/bin/bash", header, f"cd {shlex.quote(str(spec.project))} || exit"]
     needs_variables = resources.setup or has_reference(resources.python)
     if needs_variables and has_secrets(spec.project):
         lines += prelude(spec.project)
-    lines += map(shell_line, resources.setup)
     driver = shlex.join(["-u", "-P", "-m", "orchestrator.backends.ray.driver", str(spec.folder)])
-    lines.append(f'exec {python_word(resources)} {driver} "$ORCH_JOB_INDEX"')
+    command = f"{python_word(resources)} {driver} {_INDEX}"
+    if spec.has_tail:
+        python = python_word(resources) if resources.python else None
+        lines += tails.definition(spec.folder, _INDEX, bool(resources.setup), python)
+    lines += map(shell_line, resources.setup)
+    if spec.has_tail:
+        # Ray's request to stop reaches the driver too, and the shell is to wait for that.
+        lines += ["trap : TERM", "status=0", f"{command} || status=$?", tails.CALL, "exit $status"]
+    else:
+        lines.append(f"exec {command}")
     return "\n".join(lines) + "\n"

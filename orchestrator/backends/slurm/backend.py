@@ -14,9 +14,9 @@ from ...config.resources import Resources
 from ...errors import BackendError
 from ...experiment.attempt import Attempt
 from ...project.clusters import has_slurm, slurm_cluster_name
-from ...text import say
+from ...text import say, shorten
 from ...util.findings import Section
-from ..base import Backend, Capabilities, Job, MaybeSubmitted, NoAnswer
+from ..base import Backend, Capabilities, Job, Keeper, MaybeSubmitted, NoAnswer
 from ..job_spec import JobSpec
 from ..packs import create_packs, job_key, jobs_of_members, withdraw_members
 from ..registry import register
@@ -25,7 +25,7 @@ from . import doctor, relay, sbatch, script
 from .commands import Site, slurm
 from .container import container_for
 from .layout import NodeLayout, as_sbatch_sees, avoidable, choose_layout, layout_of_pack
-from .nodes import Node, list_nodes, unusable_nodes
+from .nodes import Node, default_partition, expand_names, list_nodes, unusable_nodes
 from .queue import by_key, cancel_ids, list_queue
 from .states import JobFinder
 
@@ -43,6 +43,7 @@ class SlurmBackend(Backend):
         runs_packs=True,
         requeues_unasked=True,
         loses_jobs=True,
+        runs_tails=True,
     )
 
     @classmethod
@@ -163,6 +164,31 @@ class SlurmBackend(Backend):
         queued = by_key(list_queue(attempt.spec.uid for attempt in attempts))
         jobs = [job for key in keys for job in queued.get(key, [])]
         cancel_ids([job.job_id for job in jobs if job.is_live and job.job_id])
+
+    def is_stopping_this_job(self) -> bool:
+        job_id = os.environ.get("SLURM_JOB_ID")
+        if index := os.environ.get("SLURM_ARRAY_TASK_ID"):
+            job_id = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{index}"
+        if job_id is None:
+            return False
+        state = slurm("squeue", "--noheader", "--states=all", f"--jobs={job_id}", "--format=%T")
+        return state.strip() not in ("RUNNING", "SIGNALING", "")
+
+    def keeper(self, launch_folder: Path) -> Keeper:
+        from .keeper import SlurmKeeper
+
+        return SlurmKeeper(self.store, launch_folder)
+
+    def why_jobs_cannot_submit(self, resources: Sequence[Resources]) -> str | None:
+        default = default_partition(self._nodes)
+        named = {as_sbatch_sees(asked).partition or default for asked in resources}
+        partitions = set(",".join(filter(None, named)).split(","))
+        nodes = {node.name for node in self._nodes if node.partition in partitions}
+        listing = slurm("scontrol", "--all", "--oneliner", "show", "partition")
+        for name, hosts in re.findall(r"^PartitionName=(\S+) .*\bAllocNodes=(\S+)", listing, re.M):
+            if name in partitions and hosts != "ALL" and not nodes <= expand_names(hosts):
+                return f"the partition {name} takes jobs only from {shorten(hosts)} (AllocNodes)"
+        return None
 
     def describe(self) -> str:
         return f"{self.place()} answers, with {slurm('sinfo', '--version').strip()}"

@@ -16,6 +16,7 @@ from ...config.resources import Resources, node_names, seconds_of
 from ...errors import UsageError
 from ...secrets import revealed
 from ...text import printable
+from .. import tails
 from ..job_spec import JobSpec
 from ..log_causes import SETUP_FAILED
 from ..running import RANKS
@@ -34,6 +35,7 @@ _STEPS = "orchestrator.backends.slurm.steps"
 _SECRET_OPTION = "# On sbatch's command line: "
 """Marks an option that names a secret. An #SBATCH line can't refer to a variable."""
 _RESERVED = ("array", "output", "error", "wrap", "wait", "test-only", "clusters")
+_SITE_OPTIONS = ("partition", "account", "qos", "reservation", "wckey", "comment")
 _IGNORE_USR2 = ["bash", "-c", 'trap "" USR2; exec "$@"', "orch"]
 """The time limit's warning mustn't kill a worker that has no handler yet. It has a clock too."""
 
@@ -63,20 +65,13 @@ def render(
                 f"Slurm can't use the path {path!r}, with a backslash or control character. "
                 "Move it."
             )
-    header = [
-        _header_line(name, value)
-        for name, value in sorted(options.items())
-        if not has_reference(value)
-    ]
-    setup = [
-        f"{_SECRET_OPTION}--{name}={printable(value)}"
-        for name, value in options.items()
-        if has_reference(value)
-    ]
+    header, setup = option_lines(options)
     if "export" in options or "SBATCH_EXPORT" in os.environ:
         # Or srun would keep even the script's variables from the ranks.
         setup.append("export SLURM_EXPORT_ENV=ALL")
-    setup += _setup_lines(spec)
+    # One of slurm.dependents takes over from a job that fails, which is no end.
+    tail = tails.CALL if link == spec.resources.dependents else f"[ $status != 0 ] || {tails.CALL}"
+    setup += _setup_lines(spec, tail)
     if link:
         setup.append(f"export {LINK}={link}")
     lines = ["#!/bin/bash", "", "# Parameters", *header]
@@ -84,7 +79,34 @@ def render(
         lines += ["", "# setup", *setup]
     lines += ["", _COMMAND, "export SUBMITIT_EXECUTOR=slurm"]
     lines += _srun_lines(spec, layout, options.get("cpus-per-task"), container)
+    if spec.has_tail:
+        if container:
+            lines.pop()  # Its `exit`.
+        else:
+            lines[-1] += " && status=0 || status=$?"
+        lines += [tail, "exit $status"]
     return "\n".join(lines) + "\n"
+
+
+def option_lines(options: dict[str, Any]) -> tuple[list[str], list[str]]:
+    """A script's #SBATCH lines, and the lines that stand for the options that name secrets."""
+    header = [
+        _header_line(name, value)
+        for name, value in sorted(options.items())
+        if not has_reference(value)
+    ]
+    with_secrets = [
+        f"{_SECRET_OPTION}--{name}={printable(value)}"
+        for name, value in options.items()
+        if has_reference(value)
+    ]
+    return header, with_secrets
+
+
+def site_options(resources: Resources) -> dict[str, Any]:
+    """The options that say where a job may run and who pays, and not what it gets."""
+    options = vars(resources) | _passed_through(resources)
+    return {name: options[name] for name in _SITE_OPTIONS if options.get(name)}
 
 
 def render_successor(script: str, options: dict[str, str], starts: int) -> str:
@@ -205,15 +227,28 @@ def _options(spec: JobSpec, layout: NodeLayout) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None and value != ""}
 
 
-def _setup_lines(spec: JobSpec) -> list[str]:
+def _indices(spec: JobSpec) -> str:
+    """The shell words for the indices of the job's attempts."""
+    job, size = "$SLURM_ARRAY_TASK_ID" if spec.packing.jobs > 1 else "0", spec.resources.pack_size
+    return job if size == 1 else f"$(seq $(({job} * {size})) $(({job} * {size} + {size - 1})))"
+
+
+def _setup_lines(spec: JobSpec, tail: str) -> list[str]:
     """The user's lines. The first that fails ends the job, unless it is in a sourced file."""
     resources = spec.resources
     lines = []
     needs_variables = resources.setup or has_reference([resources.srun_args, resources.python])
     if needs_variables and has_secrets(spec.project):
         lines += prelude(spec.project)
+    if spec.has_tail:
+        has_python = resources.python and not resources.container
+        python = python_word(resources) if has_python else None
+        changes_environment = bool(resources.setup or resources.container)
+        lines += tails.definition(spec.folder, _indices(spec), changes_environment, python)
     if resources.setup:
         report = f'echo "{SETUP_FAILED} $status: $(sed -n "${{LINENO}}p" "$0")" >&2'
+        if spec.has_tail:
+            report += f"; {tail}"
         on_error = f"status=$?; [ ${{#BASH_SOURCE[@]}} -gt 1 ] || {{ {report}; exit $status; }}"
         lines += [f"trap '{on_error}' ERR", *map(shell_line, resources.setup), "trap - ERR"]
     return lines

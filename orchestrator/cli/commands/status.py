@@ -30,10 +30,14 @@ def status(
     orch status my_grid
     orch status --all
     """
+    from ...project.discovery import find_project
+    from ...project.grid_names import recorded_name
     from ...reports.table import tabulate
+    from ...scheduling.launches import problems_in
     from ...states import lookup
 
-    counts = lookup.state_counts(grid)
+    project = find_project()
+    counts = lookup.state_counts(grid, project=project)
     if as_json:
         print_records(counts)
     elif counts:
@@ -42,3 +46,5 @@ def status(
         table.print()
     else:
         say(f"No XPs yet. `orch grid {grid or 'NAME'}` starts some.")
+    for problem in problems_in(project.store, grid and recorded_name(project, grid)):
+        say(f"warning: {problem}")

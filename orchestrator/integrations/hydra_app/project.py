@@ -35,7 +35,7 @@ class App(Project):
     def script(self) -> Script:
         program = Program.of_main(self.main)
         assert program
-        return Script.named(self.root, program.text)
+        return Script.named(self.snapshot_folder or self.root, program.text)
 
     def _place(self) -> tuple[str | None, str | None] | None:
         """The config's folder and name, if they are known without running the script."""
@@ -130,7 +130,7 @@ class ScriptProject(App, ProgramProject):
         return host if program.main == host.main else cls(host, program)
 
     def _new_composer(self) -> "Composer":
-        if not self.script.file.is_relative_to(self.root):
+        if not self.script.file.is_relative_to(self.script.root):
             raise UsageError(
                 f"{self.script.file} is outside the project {self.root}, so no snapshot would "
                 "have it. Run the command in a folder that holds the script."

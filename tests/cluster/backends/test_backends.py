@@ -4,6 +4,7 @@ import json
 import os
 import signal
 
+import pytest
 from in_process import orch
 from ray_cluster import ray_state
 from support import slurm_state, train, wait_for, wait_until_ended, wait_until_running
@@ -138,6 +139,7 @@ def test_cancel_retry_and_replace(backend, plain):
     assert {"x=1", "fail=true"} <= set(derived["overrides"])
 
 
+@pytest.mark.usefixtures("attended")
 def test_a_rank_that_is_killed_fails_the_job_and_is_not_taken_for_a_preemption(backend, plain):
     # Without requeues, since some back ends would start a killed job again.
     orch("launch", "gate=never", "+slurm.nodes=2", "+slurm.max_num_timeout=0", "--no-tail")

@@ -344,6 +344,7 @@ def test_any_line_of_the_script_can_be_dropped(slurm, plain, monkeypatch):
     ],
     indirect=["anywhere"],
 )
+@pytest.mark.usefixtures("attended")
 def test_a_signal_is_named_and_a_crash_is_not_retried(anywhere, plain, ranks, name, reason):
     plain.write(
         "plain.py",

@@ -19,6 +19,7 @@ def first_starts(statuses):
     return [wait_for(lambda status=status: starts(status))[0] for status in statuses]
 
 
+@pytest.mark.usefixtures("attended")
 def test_steps_give_members_their_own_gpus_and_one_that_dies_takes_no_other(slurm, packed):
     doings = ["wait", "wait once", "crash", None, "wait"]
     statuses = submit(packed, doings, gpus=1, mem_per_gpu=0.5, xps_per_job=5, xps_at_once=2)

@@ -133,6 +133,7 @@ def test_a_host_that_has_missed_an_xp_cancels_its_job(site):
     assert not live_jobs(site.sandbox, "slurm")
 
 
+@pytest.mark.usefixtures("attended")
 def test_a_host_that_watched_the_jobs_shows_how_they_really_ended(site, monkeypatch):
     """One host asks while Slurm knows the jobs, and another once Slurm has forgotten them."""
     site.hosts.mount("login3")

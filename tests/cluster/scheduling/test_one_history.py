@@ -1,15 +1,18 @@
 """A job on Slurm goes on with what its XP began with."""
 
+import pytest
 from in_process import orch
-from support import shell, wait_for
+from support import shell, wait_for, wait_until_ended
 
 from orchestrator import run_grid
 
 
 def stop_halfway(lab, trouble="stop"):
     lab.write("trouble", trouble)
-    [status] = run_grid("g", silent=True)
-    assert status.epoch == 2
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ORCH_UNATTENDED", "0")  # Or a kill would be retried at once.
+        [status] = run_grid("g", silent=True, monitor=False)
+    assert wait_until_ended(status).epoch == 2
 
 
 def test_a_killed_job_goes_on_with_its_own_code(no_accounting, counting):

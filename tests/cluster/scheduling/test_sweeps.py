@@ -41,6 +41,7 @@ def limited(own_cluster):
     return cluster
 
 
+@pytest.mark.usefixtures("attended")
 def test_at_a_submit_limit_the_queue_is_topped_up(limited, plain):
     plain.grid("g", "for x in range(7):\n    launcher(x=x)")
     done = orch("grid", "g", "--no-monitoring")

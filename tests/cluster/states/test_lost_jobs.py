@@ -16,6 +16,8 @@ from orchestrator.config.resources import Resources
 from orchestrator.experiment.attempt import Start
 from orchestrator.util import processes
 
+pytestmark = pytest.mark.usefixtures("attended")
+
 HELD = {"additional_parameters": {"hold": True}}
 
 

@@ -9,6 +9,8 @@ from support import live_jobs, shell, slurm_state, wait_for
 import orchestrator
 from orchestrator import run_grid
 
+pytestmark = pytest.mark.usefixtures("attended")
+
 HELD = "additional_parameters={'hold': True}"
 EACH_KIND = """
     launcher(x=1)

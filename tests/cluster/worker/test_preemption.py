@@ -134,6 +134,7 @@ def test_a_solver_that_is_stopped_has_made_progress_if_it_took_a_step(project, w
     assert has_saved_since(status.attempt) == bool(steps)
 
 
+@pytest.mark.usefixtures("attended")
 def test_requeues_that_slurm_makes_by_itself_are_bounded_too(slurm, plain):
     status = launch("gate=never", max_num_timeout=0)
     wait_for((status.folder / "environment0.json").exists)

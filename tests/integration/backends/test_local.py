@@ -71,6 +71,7 @@ def test_each_job_gets_its_own_gpus(plain, monkeypatch):
     assert environment(plain.statuses()[2])["CUDA_VISIBLE_DEVICES"] == "5"
 
 
+@pytest.mark.usefixtures("attended")
 def test_a_killed_job_shows_as_failed_and_the_next_grid_restarts_it(plain):
     plain.grid("g", "launcher(gate='go')")
     [status] = run_grid("g", monitor=False, silent=True)

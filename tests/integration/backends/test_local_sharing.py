@@ -43,6 +43,7 @@ def wait_for_line(length):
     wait_for(lambda: sum(path.name.startswith("waiting@") for path in private_files()) == length)
 
 
+@pytest.mark.usefixtures("attended")
 def test_projects_share_the_gpus_under_any_name_and_a_dead_job_frees_its_own(
     plain, other, two_gpus
 ):

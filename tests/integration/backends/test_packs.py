@@ -21,6 +21,7 @@ def packed(builtin):
     return write_project(builtin)
 
 
+@pytest.mark.usefixtures("attended")
 def test_each_member_has_its_own_state_log_cancel_and_retry(packed):
     doings = [None, "raise", "crash", "kill its group", "vanish", "wait", "wait", None, None]
     first = submit(packed, doings, xps_per_job=20)
@@ -62,6 +63,7 @@ def test_at_the_time_limit_those_that_never_began_go_first_and_lose_nothing(pack
     assert all(count_recent_failures(other.attempts[:-1]) == 0 for other in others)
 
 
+@pytest.mark.usefixtures("attended")
 def test_a_killed_slot_fails_one_member_and_costs_the_rest_no_retry(packed):
     statuses = submit(packed, ["wait once", None], xps_per_job=2)
     [start] = wait_for(lambda: starts(statuses[0]))

@@ -148,6 +148,7 @@ def test_a_stopped_command_saves_and_is_never_completed(plain):
     assert endings(status) == [("requeued", "time limit"), ("completed", None)]
 
 
+@pytest.mark.usefixtures("attended")
 def test_a_command_dies_with_its_worker(plain):
     status = launch("setsid sh -c 'echo $$ > $ORCH_FOLDER/started; exec sleep 600' & wait")
     await_start(status)

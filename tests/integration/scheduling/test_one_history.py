@@ -6,7 +6,7 @@ import subprocess
 import pytest
 from in_process import orch
 from labs import CONFIG
-from support import shell, wait_for
+from support import shell, wait_for, wait_until_ended
 
 import orchestrator
 from orchestrator import run_grid
@@ -14,8 +14,10 @@ from orchestrator import run_grid
 
 def stop_halfway(lab, trouble="stop"):
     lab.write("trouble", trouble)
-    [status] = run_grid("g", silent=True)
-    assert status.epoch == 2
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ORCH_UNATTENDED", "0")  # Or a kill would be retried at once.
+        [status] = run_grid("g", silent=True, monitor=False)
+    assert wait_until_ended(status).epoch == 2
 
 
 def edit_code_and_defaults(lab):

@@ -117,6 +117,7 @@ def test_the_parent_of_a_main_is_waited_for_and_watched_too(family):
     assert orchestrator.info(second.sig).stale == [f"its parent {parent} has been trained since"]
 
 
+@pytest.mark.usefixtures("attended")
 def test_nothing_waits_for_a_parent_that_no_command_will_submit(family):
     child = f"continue_from={sig_of()}"
     family.grid("g", f"launcher()\nlauncher({child!r})")

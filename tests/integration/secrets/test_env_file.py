@@ -230,6 +230,7 @@ def test_a_failed_job_leaves_the_secret_nowhere(talker):
     assert status.reason == "exception" and leaks(talker.root / "outputs") == []
 
 
+@pytest.mark.usefixtures("attended")
 def test_a_killed_job_loses_no_output_and_ends_though_a_child_lives(talker):
     os.mkfifo(talker.root / "pipe")
     [status] = orchestrator.launch(["end=kill"])

@@ -513,6 +513,7 @@ def warnings(status):
     return [line for line in status.attempt.log().read_text().splitlines() if "WARNING" in line]
 
 
+@pytest.mark.usefixtures("attended")
 def test_a_job_that_is_killed_and_resumed_is_one_run_in_each_tracker(stepper, monkeypatch):
     monkeypatch.setenv("ORCH_TRACKERS", ",".join(TRACKERS))
     [status] = orchestrator.launch(["gate=never"])
@@ -639,6 +640,7 @@ def test_trackers_that_fail_crash_or_hang_only_warn(stepper, monkeypatch):
 
 
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.usefixtures("attended")
 def test_a_tracker_that_hangs_does_not_hold_up_a_job_that_is_stopped(stepper, monkeypatch, ending):
     break_library(stepper, monkeypatch, "wandb", HANG)
     monkeypatch.setenv("ORCH_TRACKERS", "wandb")

@@ -5,7 +5,7 @@ import pytest
 from orchestrator.experiment.reasons import MAX_AUTOMATIC_RETRIES, Reason
 from orchestrator.experiment.state import XP_STATES, State
 from orchestrator.scheduling.options import Rules
-from orchestrator.scheduling.plan import Action, ObservedXP, decide, decide_while_watching
+from orchestrator.scheduling.plan import Action, ObservedXP, decide, decide_later
 
 LEAVE, SUBMIT, REPLACE, RECOVER = Action.LEAVE, Action.SUBMIT, Action.REPLACE, Action.RECOVER
 EVERY_FLAG = Rules(retry=True, replace=True, replace_done=True)
@@ -25,8 +25,8 @@ TABLE = [
     ("failed", Reason.CRASHED, (LEAVE, SUBMIT, LEAVE, LEAVE, LEAVE)),
     ("failed", Reason.TIME_LIMIT, (LEAVE, SUBMIT, LEAVE, LEAVE, LEAVE)),
     ("failed", Reason("of a later release"), (LEAVE, SUBMIT, LEAVE, LEAVE, LEAVE)),
-    ("failed", Reason.KILLED, (RECOVER, SUBMIT, RECOVER, RECOVER, LEAVE)),
-    ("failed", Reason.PREEMPTED, (RECOVER, SUBMIT, RECOVER, RECOVER, LEAVE)),
+    ("failed", Reason.KILLED, (RECOVER, SUBMIT, RECOVER, RECOVER, RECOVER)),
+    ("failed", Reason.PREEMPTED, (RECOVER, SUBMIT, RECOVER, RECOVER, RECOVER)),
     ("failed", Reason.NODE_FAILURE, (RECOVER, SUBMIT, RECOVER, RECOVER, RECOVER)),
     ("failed", Reason.HANG, (RECOVER, SUBMIT, RECOVER, RECOVER, RECOVER)),
     ("cancelled", Reason.BY_REQUEST, (LEAVE, SUBMIT, LEAVE, LEAVE, LEAVE)),
@@ -42,8 +42,7 @@ TABLE = [
 def test_each_state_under_each_flag(state, reason, actions):
     xp = ObservedXP(State(state), reason, recent_failures=1)
     flags = [Rules(), Rules(retry=True), Rules(replace=True), Rules(replace_done=True)]
-    assert (*(decide(xp, rules) for rules in flags), decide_while_watching(xp, Rules())) == actions
-    assert decide_while_watching(xp, EVERY_FLAG) is actions[-1]
+    assert (*(decide(xp, rules) for rules in flags), decide_later(xp)) == actions
 
 
 @pytest.mark.parametrize(
@@ -52,7 +51,7 @@ def test_each_state_under_each_flag(state, reason, actions):
 )
 def test_automatic_retries_are_bounded(failures, action):
     xp = ObservedXP(State.FAILED, Reason.HANG, recent_failures=failures)
-    assert decide(xp, Rules()) is decide_while_watching(xp, Rules()) is action
+    assert decide(xp, Rules()) is decide_later(xp) is action
     assert decide(xp, Rules(retry=True)) is SUBMIT
 
 
@@ -75,14 +74,14 @@ def test_a_drifted_xp_needs_a_choice(state, if_kept, if_accepted):
     assert decide(xp, Rules(on_drift="accept")) is if_accepted
 
 
-def test_a_watcher_retries_a_drifted_xp_only_after_that_choice():
-    xp = ObservedXP(State.FAILED, Reason.HANG, recent_failures=1, has_drifted=True)
-    assert decide_while_watching(xp, Rules()) is LEAVE
-    assert decide_while_watching(xp, Rules(on_drift="accept")) is RECOVER
+@pytest.mark.parametrize("doubt", ["has_drifted", "may_be_cancelled"])
+def test_what_needs_its_user_is_not_retried_later(doubt):
+    xp = ObservedXP(State.FAILED, Reason.KILLED, recent_failures=1, **{doubt: True})
+    assert decide_later(xp) is LEAVE
 
 
 @pytest.mark.parametrize("state", XP_STATES)
 def test_an_xp_that_cannot_have_its_inputs_back_is_left(state):
     xp = ObservedXP(state, Reason.HANG, recent_failures=1, is_obstructed=True)
     rules = Rules(retry=True, replace=True, replace_done=True, on_drift="keep")
-    assert decide(xp, rules) is decide_while_watching(xp, rules) is LEAVE
+    assert decide(xp, rules) is LEAVE

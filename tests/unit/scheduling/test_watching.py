@@ -7,7 +7,7 @@ from support import endings, launch
 from orchestrator import run_grid
 from orchestrator.backends.base import scheduler_log
 from orchestrator.experiment.attempt import ExitRecord
-from orchestrator.experiment.reasons import MAX_AUTOMATIC_RETRIES, Policy, Reason, Retry
+from orchestrator.experiment.reasons import MAX_AUTOMATIC_RETRIES, Policy, Reason
 
 pytestmark = pytest.mark.usefixtures("fake_backend")
 
@@ -30,11 +30,12 @@ def test_a_watcher_retries_a_lost_node_a_bounded_number_of_times(fake_backend, p
     assert "Nothing to submit" in orch("grid", "g", status=1).stderr
 
 
-def test_a_killed_job_is_retried_by_the_next_launch_and_not_by_its_watcher(fake_backend, plain):
+def test_a_killed_job_is_retried_by_its_watcher_or_the_next_launch(fake_backend, plain):
     plain.grid("g", "launcher()")
     outcome = submit("g")
     fake_backend.jobs[0].kill()
-    assert tend(outcome)[0].state == "failed"
+    assert tend(outcome)[0].state == "pending"
+    fake_backend.jobs[1].kill()
     assert "(killed), with the code that it had" in orch("grid", "g", "--no-monitoring").stderr
 
 
@@ -59,7 +60,7 @@ def test_one_policy_has_a_failure_recognised_retried_and_explained(
     policy = Policy(
         exceptions={"OSError": "mirror"},
         log_pattern=r"no route from (\w+)",
-        retry=Retry.AT_ONCE,
+        is_retried=True,
         blames_node=True,
         advice="Tell the admins of {sig}.",
     )

@@ -1,0 +1,165 @@
+"""What a job runs once its worker has ended, and what a keeper runs.
+
+    python -m orchestrator.grid.tail SUBMISSION INDEX...
+    python -m orchestrator.grid.tail --keeper XP_FOLDER NAME
+
+It finds the launches that are concerned, and has `advance` run for each in a process like that of
+its launcher, with that one's Python and environment.
+"""
+
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from ..backends.base import Job
+from ..backends.job_spec import JobManifest
+from ..backends.registry import get_source
+from ..backends.tails import over_mark
+from ..errors import BackendError, OrchError, RecordError
+from ..experiment.attempt import Attempt, ExitRecord
+from ..experiment.state import State
+from ..experiment.store import Store
+from ..experiment.xp import XP
+from ..scheduling.agenda import Agenda
+from ..scheduling.launches import Launch, label_of, launches_in
+from ..secrets.audience import NOBODY
+from ..states.derivation import derive_status
+from ..states.observation import observe_attempt
+
+TIMEOUT_SECONDS = 1800
+KEEPER, TAIL, BYSTANDER = "keeper", "tail", "bystander"
+"""Who has called `advance`. A bystander is no job of the launch."""
+_TRIES = 3
+
+
+def run_advance(launch: Launch, caller: str, ended: Sequence[str] = ()) -> None:
+    """Carry a launch on in a process of its own. A failure is put on the launch's record.
+
+    Args:
+        launch: The launch.
+        caller: KEEPER, TAIL or BYSTANDER.
+        ended: The labels of the XPs whose jobs have ended.
+    """
+    try:
+        failure = _why_advance_fails(launch, [caller, *ended])
+    except (OSError, OrchError, subprocess.TimeoutExpired) as error:
+        failure = str(error)
+    if failure and launch.is_current():
+        launch.note_problem(failure)
+
+
+def _why_advance_fails(launch: Launch, arguments: list[str]) -> str | None:
+    context = launch.context()
+    python = context.python if os.path.exists(context.python) else sys.executable
+    command = [python, "-P", "-m", "orchestrator.grid.advance", launch.store, launch.name]
+    own_job = {name: os.environ[name] for name in os.environ if name == "ORCH_JOB_KEEPER"}
+    log = launch.folder / "log"
+    with suppress(FileExistsError):
+        NOBODY.create(log)
+    with open(log, "a+b") as output:
+        start = output.tell()
+        for _ in range(_TRIES):
+            status = subprocess.run(
+                [*command, *arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                cwd=launch.project,
+                env=context.restored_environment() | own_job,
+                umask=context.umask,
+                timeout=TIMEOUT_SECONDS,
+            ).returncode
+            if status >= 0:  # Otherwise it was killed.
+                break
+        output.seek(start)
+        last_lines = output.read().decode(errors="replace").splitlines()[-3:]
+    return (
+        "\n".join([f"orch ended with status {status}. See {log}.", *last_lines]) if status else None
+    )
+
+
+def _ended_attempt(manifest: JobManifest, index: int) -> Attempt | None:
+    """Return the attempt that a job has just run. None if the XP has moved on, or was requeued."""
+    submitted = Attempt.read(Path(manifest.attempts[index]))
+    latest = submitted and XP(submitted.xp_folder).latest(submitted.spec.kind)
+    if latest is None or latest.spec.token != manifest.token:
+        return None
+    exit_record = latest.exit_record()
+    return None if exit_record and exit_record.state is State.REQUEUED else latest
+
+
+def _conclude(attempt: Attempt, is_alone: bool) -> ExitRecord | None:
+    """Show all readers that an attempt is over, although its job runs on for this tail."""
+    exit_record = attempt.exit_record()
+    if exit_record is None and (is_alone or attempt.start()):  # In a pack, it may wait its turn.
+        job = Job(State.FAILED) if attempt.has_heartbeat() else None
+        derived = derive_status(observe_attempt(attempt, None, job, being_submitted=False))
+        if derived.state is State.FAILED:
+            attempt.end(
+                ExitRecord(State.FAILED, derived.reason, derived.message, nodes=derived.nodes)
+            )
+            exit_record = attempt.exit_record()
+    if exit_record and exit_record.state is not State.COMPLETED:
+        over_mark(attempt).touch()
+    return exit_record
+
+
+def _is_being_stopped(store: Store, attempt: Attempt) -> bool:
+    with suppress(BackendError):
+        return get_source(attempt.spec.backend, store, attempt.spec.place).is_stopping_this_job()
+    return False
+
+
+def wake(store: Store, ended: Sequence[str], caller: str, may_need_retry: bool = False) -> None:
+    """Carry on the launches that care about the end of these XPs' jobs, or about the room."""
+    awaited = launches_in(store, only_awaited=True)
+    stranded, concerned = [], []
+    for launch in awaited:
+        agenda = Agenda.of(launch)
+        if launch.has_any_of(ended) or agenda.waits_for(ended):
+            concerned.append(launch)
+        elif agenda.is_stranded:
+            stranded.append(launch)
+    if may_need_retry and not any(launch.has_any_of(ended) for launch in concerned):
+        launches = (launch for launch in launches_in(store) if launch.is_unattended)
+        concerned += [launch for launch in launches if launch.has_any_of(ended)][:1]
+    for launch in reversed(stranded):  # First, or the others would use up the room each time.
+        run_advance(launch, BYSTANDER)
+    for launch in concerned:
+        run_advance(launch, caller, ended)
+
+
+def after_job(submission: Path, indices: Sequence[int]) -> None:
+    """Do what follows from the end of a job's attempts."""
+    store, manifest = Store(submission.parent.parent), JobManifest.read(submission)
+    if manifest is None:
+        return
+    attempts: list[Attempt] = []
+    for index in indices:
+        with suppress(RecordError, IndexError):
+            attempts += filter(None, [_ended_attempt(manifest, index)])
+    # A requeue is no end, and what `scancel` has stopped must not start anything.
+    if not attempts or _is_being_stopped(store, attempts[0]):
+        return
+    may_need_retry = False
+    for attempt in attempts:
+        with suppress(RecordError, OSError):
+            exit_record = _conclude(attempt, is_alone=len(indices) == 1)
+            reason = exit_record and exit_record.reason
+            may_need_retry |= exit_record is None or bool(reason and reason.is_retryable)
+    labels = [label_of((attempt.xp_folder.name, attempt.spec.kind)) for attempt in attempts]
+    wake(store, labels, TAIL, may_need_retry)
+
+
+def main(first: str, *others: str) -> None:
+    if first != "--keeper":
+        after_job(Path(first), list(map(int, others)))
+    elif launch := Launch.read(Store(Path(others[0])), others[1]):
+        run_advance(launch, KEEPER)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
