@@ -266,7 +266,7 @@ class Advance:
             delay = 0
         agenda.store(self.launch)  # A keeper that has to requeue itself gets no further.
         carrier.keep(self._keepers_resources, job_ids, delay)
-        agenda.has_keeper = carrier.has_keeper
+        agenda.has_keeper, agenda.keeper_refusal = carrier.has_keeper, carrier.refusal
 
     def _outlasts_its_tail(self, note: Note) -> bool:
         """Whether a job that has called its tail still seems to hold an XP."""
@@ -309,7 +309,8 @@ def _take_turn(launch: Launch, note: Note, caller: str, tell: Callable[[str], No
     except (OrchError, OSError) as error:
         turn.errors.append(error if isinstance(error, OrchError) else BackendError(str(error)))
     if problems := turn.problems():
-        if launch.note_problem("\n".join(problems)).times >= MAX_FAILURES and caller == KEEPER:
+        times = launch.note_problem("\n".join(problems)).times
+        if turn.errors and times >= MAX_FAILURES and caller == KEEPER:
             turn.carrier.dismiss_keeper()
     else:
         launch.clear_problem()

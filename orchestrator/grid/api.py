@@ -39,6 +39,7 @@ from ..util.progress import no_bars
 from .explorer import Explorer, Recollection, as_explorer, columns_of
 from .files import grid_code, load_explorer
 from .launcher import Launcher
+from .launching import LaunchMaker, stop_launch
 from .monitor import display, pause, watch
 from .options import ConfigName, GridOptions, takes_keywords_of
 from .patterns import pick, select
@@ -46,7 +47,7 @@ from .pipeline import Pipeline, sign
 from .recipe_checks import RecipeChecks
 from .sweep_record import stored_sweep
 from .tail import BYSTANDER, wake
-from .watcher import Watcher, stop_launch
+from .watcher import Watcher
 
 if TYPE_CHECKING:
     from .progress import GridProgress
@@ -210,9 +211,10 @@ def reconcile_grid(project: Project, grid: DeclaredGrid, options: GridOptions) -
     reconciler = Reconciler(project, grid.name, chosen, options, whole_grid, check_xp, ask, tell)
     reconciler.kept_keys, reconciler.on_record = grid.kept_keys, grid.on_record
     reconciler.outlook = outlook
-    watcher = Watcher(reconciler)
+    maker = LaunchMaker(reconciler, has_patterns=bool(options.patterns))
     if progress:
-        watcher = Watcher(reconciler, grid.pipeline, progress.unfolded.is_open)
+        maker.pipeline, maker.is_undecided = grid.pipeline, progress.unfolded.is_open
+    watcher = Watcher(maker)
     try:
         with no_bars(options.silent):
             outcome = _reconcile(watcher, options.init)
@@ -298,7 +300,7 @@ def launch(
     identify(project, [wanted])
     check_xp = RecipeChecks(project).require_submittable
     reconciler = Reconciler(project, wanted.sig, [wanted], options, None, check_xp, ask_or_tell)
-    return _reconcile(Watcher(reconciler))
+    return _reconcile(Watcher(LaunchMaker(reconciler)))
 
 
 def cancel(*targets: str, project: ProjectLike = None) -> list[Status]:

@@ -119,6 +119,8 @@ def wake(store: Store, ended: Sequence[str], caller: str, may_need_retry: bool =
     stranded, concerned = [], []
     for launch in awaited:
         agenda = Agenda.of(launch)
+        if caller == BYSTANDER and agenda.has_keeper:
+            continue  # That sees to it, unless the user has stopped the grid through the scheduler.
         if launch.has_any_of(ended) or agenda.waits_for(ended):
             concerned.append(launch)
         elif agenda.is_stranded:

@@ -1,226 +1,45 @@
-"""A command's launch: beginning it, and carrying it on for as long as the command watches."""
+"""Carrying a command's launch on for as long as the command watches."""
 
-import dataclasses
-import os
-import pickle
-import sys
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 
-from ..backends.environment import job_environment
-from ..backends.registry import get_backend
 from ..errors import BackendError, OrchError, RecordError, UsageError
 from ..experiment.state import State
-from ..experiment.store import Store
-from ..project.project import Project
-from ..scheduling.agenda import NEXT_IN_LINE, Agenda
-from ..scheduling.carrier import Carrier
-from ..scheduling.claims import new_token
-from ..scheduling.launches import Launch, LaunchContext, label_of, problems_in
-from ..scheduling.orders import SubmitOrder
-from ..scheduling.reconciler import Reconciler
-from ..scheduling.turns import Note, Turns
+from ..scheduling.agenda import NEXT_IN_LINE
+from ..scheduling.launches import Launch, label_of
+from ..scheduling.turns import Note
 from ..states.status import Status
 from . import alerts
 from .advance import advance
-from .pipeline import Pipeline
+from .launching import LaunchMaker, current_launch
 from .tail import BYSTANDER, run_advance
-
-SWITCH = "ORCH_UNATTENDED"
-"""With this variable at 0, jobs carry nothing on."""
-_LASTING_OPTIONS = ("retry", "on_drift", "on_stale", "code", "snapshot")
-_ONLY_WATCHED = "only while this command watches, or when you run it again"
-
-
-def current_launch(store: Store, name: str) -> Launch | None:
-    with suppress(RecordError):
-        return Launch.read(store, name)
-    return None
-
-
-def stop_launch(project: Project, name: str) -> None:
-    """Have nothing carry on the caller's launch of this name. Its jobs are left as they are."""
-    if launch := current_launch(project.store, name):
-        launch.remove()
-        launch.clear_problem()
-        _dismiss_keeper(project, launch)
-
-
-def _dismiss_keeper(project: Project, launch: Launch) -> None:
-    with suppress(OrchError):  # If it does run, it finds nothing to do.
-        if keeper := get_backend(project, launch.backend).keeper(launch.folder):
-            keeper.dismiss()
 
 
 class Watcher:
-    """Applies a `Reconciler`, and carries through what that has begun.
+    """Has a launch made, and calls `advance` for it whenever it sees that something is due."""
 
-    Args:
-        reconciler: The command's work.
-        pipeline: The grid's declarations, if they leave anything to decide.
-        is_undecided: Whether a decision is known to be still to come.
-    """
-
-    def __init__(
-        self, reconciler: Reconciler, pipeline: Pipeline | None = None, is_undecided: bool = False
-    ) -> None:
-        self.reconciler = reconciler
+    def __init__(self, maker: LaunchMaker) -> None:
+        self.reconciler = maker.reconciler
         self.launch: Launch | None = None
         self.error: OrchError | None = None
         """What has kept XPs from being submitted, if waiting won't mend that."""
-        self._pipeline, self._is_undecided = pipeline, is_undecided
-        self._store, self._name = reconciler.project.store, reconciler.name
-        self._turns = Turns(self._store.launches() / self._name)
-        self._lease = ExitStack()
-        self._has_lease = False
+        self._maker = maker
+        self._store, self._name = self.reconciler.project.store, self.reconciler.name
         self._reported: set[tuple[str, str]] = set()
         """The label and the token of each job whose end `advance` has been told of."""
         self._tokens: dict[str, str] = {}
         self._warnings: set[str] = set()
 
-    # Beginning.
-
     def apply(self) -> list[str]:
         """Submit what is missing, and leave the rest to be carried on. Returns the requests."""
-        reconciler = self.reconciler
-        submitter = reconciler.submitter
-        runs_tails = submitter.backend.capabilities.runs_tails
-        submitter.has_tails = runs_tails and os.environ.get(SWITCH) != "0"
-        for problem in problems_in(self._store, self._name):
-            reconciler.tell(f"warning: {problem}")
-        if reconciler.options.dry_run:
-            return reconciler.apply()
-        reconciler.on_planned = self._begin
-        with self._lease:  # Meanwhile no job acts on a grid that is half recorded.
-            if current_launch(self._store, self._name):
-                self._take_lease()
-            requests = reconciler.apply()
-        carrier = submitter.carrier
-        if carrier and (self._pipeline or carrier.launch.is_awaited() or self._turns.have_notes()):
+        maker = self._maker
+        requests = maker.apply()
+        self.launch = maker.carrier.launch if maker.carrier else None
+        if maker.needs_advance():
             self._advance(Note(wants_all=True))
-        if carrier:
-            self._say_how_it_goes_on(carrier)
+        if warning := maker.warning():
+            self.reconciler.tell(warning)
         return requests
-
-    def _take_lease(self) -> None:
-        if not self._has_lease:
-            self._has_lease = True
-            self._lease.enter_context(self._turns.lease())
-
-    def _begin(self, orders: Sequence[SubmitOrder], statuses: Sequence[Status]) -> None:
-        """Put the launch on record, unless there is nothing to do or to wait for."""
-        reconciler, earlier = self.reconciler, current_launch(self._store, self._name)
-        labels = [label_of(wanted.key) for wanted in reconciler.wanted]
-        is_partial = len(labels) < len(reconciler.whole_grid or ()) or reconciler.kept_keys
-        inherited = self._inherited(earlier) if earlier and is_partial else []
-        has_work = (
-            self._is_undecided
-            or any(not order.status.is_blocked for order in orders)
-            or any(status.live or status.is_waiting for status in statuses)
-            or (earlier is not None and (inherited or earlier.is_awaited()))
-        )
-        try:
-            if has_work:
-                reconciler.submitter.take_snapshot(orders)
-                self._record(list(dict.fromkeys([*labels, *inherited])), earlier, is_partial)
-            elif earlier:
-                stop_launch(reconciler.project, self._name)
-        except OSError as error:
-            raise BackendError(
-                f"The submission can't be written: {error}. Make room, then run again."
-            ) from None
-        if self.launch and self.launch.code and (carrier := reconciler.submitter.carrier):
-            carrier.expect_completions()
-            if orders:
-                carrier.expect_more(orders[0].resources)
-
-    def _inherited(self, earlier: Launch) -> list[str]:
-        """Return the XPs of an earlier launch that the grid still has, chosen now or not."""
-        reconciler = self.reconciler
-        keys = [*reconciler.kept_keys, *(wanted.key for wanted in reconciler.whole_grid or ())]
-        in_grid = set(map(label_of, keys))
-        return [label for label in earlier.labels() if label in in_grid]
-
-    def _record(self, labels: list[str], earlier: Launch | None, is_partial: object) -> None:
-        reconciler, project = self.reconciler, self.reconciler.project
-        submitter = reconciler.submitter
-        backend = submitter.backend
-        # A command with patterns begins no decisions, and only takes over those under way.
-        decides = not is_partial or (earlier is not None and earlier.code is not None)
-        pipeline = self._pipeline if decides else None
-        code = submitter.todays_code if pipeline else None
-        launch = Launch(
-            name=self._name,
-            grid=reconciler.record_name,
-            id=new_token(),
-            run_id=new_token(),
-            store=str(self._store.folder),
-            project=str(project.root),
-            backend=backend.name,
-            place=backend.place(),
-            xps=labels,
-            code=dataclasses.asdict(code) if code else None,
-            is_unattended=submitter.has_tails,
-        )
-        if earlier and earlier.is_awaited():  # Of any other, nobody has noted whether it has ended.
-            launch.run_id, launch.created = earlier.run_id, earlier.created
-        snapshot = self._store.snapshot(code.snapshot) if code and code.snapshot else None
-        umask = os.umask(0o077)  # It can't be read without being set.
-        os.umask(umask)
-        context = LaunchContext(
-            python=sys.executable,
-            umask=umask,
-            project=pickle.dumps(project.as_in(snapshot)),
-            rules={name: getattr(reconciler.options, name) for name in _LASTING_OPTIONS},
-            variable_names=list(job_environment()),
-            variables=backend.locating_variables(),
-        )
-        project.claim_store()
-        launch.make_folder()
-        self._take_lease()
-        launch.write(context, pipeline.dump() if pipeline else None)
-        self.launch = launch
-        submitter.carrier = Carrier(launch, context, backend)
-        if earlier and (earlier.backend != backend.name or not launch.is_unattended):
-            _dismiss_keeper(project, earlier)
-        if launch.is_awaited() or alerts.are_on(project):
-            submitter.carrier.expect_completions()
-
-    def _say_how_it_goes_on(self, carrier: Carrier) -> None:
-        """Say so if jobs can't be counted on to carry the launch on."""
-        reconciler, launch = self.reconciler, carrier.launch
-        if not launch.is_unattended:
-            tally = reconciler.tally
-            if tally.held_back or tally.waiting or self._is_undecided:
-                reconciler.tell(f"The rest is submitted {_ONLY_WATCHED}.")
-            return
-        resources = {id(wanted.resources): wanted.resources for wanted in reconciler.wanted}
-        obstacle = None
-        with suppress(BackendError):
-            obstacle = carrier.backend.why_jobs_cannot_submit(list(resources.values()))
-        agenda = Agenda.of(launch) if launch.is_current() else Agenda(launch.id)
-        if obstacle:
-            reconciler.tell(
-                f"warning: Jobs can't submit others here, since {obstacle}. "
-                f"So what waits or is killed goes on {_ONLY_WATCHED}."
-            )
-        elif agenda.is_stranded:
-            reconciler.tell(
-                "warning: The site's submit limit leaves no room for any job. These XPs start once "
-                f"another of your jobs in this XP folder has ended, or else {_ONLY_WATCHED}."
-            )
-        elif agenda.waiting and not (agenda.has_keeper or any(agenda.jobs.values())):
-            reconciler.tell(
-                "warning: No job of this back end will tell when the parents are ready. "
-                f"So their children are submitted {_ONLY_WATCHED}."
-            )
-        elif carrier.refusal:
-            reconciler.tell(
-                f"warning: The site takes no job without GPUs to keep the grid going: "
-                f"{carrier.refusal} If the last job is lost, the rest goes on {_ONLY_WATCHED}."
-            )
-
-    # Watching.
 
     def tend(self, rows: Sequence[int]) -> list[Status]:
         """Submit what has become due, and return the fresh statuses of these rows."""

@@ -20,6 +20,7 @@ from ..experiment.config import Config, overlay, to_dictconfig
 from ..experiment.state import State
 from ..grid import torchrun_options
 from ..grid.foreground import execute_here
+from ..grid.launching import LaunchMaker
 from ..grid.recipe_checks import RecipeChecks
 from ..grid.watcher import Watcher
 from ..project.clusters import Profile, resolve_resources
@@ -134,7 +135,7 @@ def submit(request: ModeRequest) -> Status:
     name = f"{task.mode}-{wanted.xp.sig}"
     options = SubmitOptions(backend=backend.name, retry=True, replace_done=True)
     reconciler = Reconciler(project, name, [wanted], options, tell=lambda message: None)
-    watcher = Watcher(reconciler)
+    watcher = Watcher(LaunchMaker(reconciler))
     is_new = bool(watcher.apply())
     reconciler.tell = say
     [status] = reconciler.observe()

@@ -41,6 +41,8 @@ class Agenda:
     pruned: dict[str, None] = field(default_factory=dict)
     """Those that may yet be promoted."""
     has_keeper: bool = False
+    keeper_refusal: str | None = None
+    """Why the site takes no keeper, if that is not for its submit limit."""
     idle_turns: int = 0
     """How often in a row the keeper has run and submitted nothing."""
     looked_at_all: float = 0.0

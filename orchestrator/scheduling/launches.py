@@ -50,6 +50,7 @@ class LaunchContext:
     variables: dict[str, str]
     """A job has inherited the values. They are stored too, less the secrets, while the launch is
     awaited, since jobs of other commands then act for it."""
+    has_all_values: bool = False
 
     def load_project(self) -> Any:
         return pickle.loads(self.project)
@@ -187,7 +188,8 @@ class Launch:
 
     def set_awaited(self, context: LaunchContext) -> None:
         """Make it awaited. Call this with the launcher's environment."""
-        if "PATH" not in context.variables:
+        if not context.has_all_values:
+            context.has_all_values = True
             context.variables = envfile.without_secrets(job_environment()) | context.variables
             self.write_private("context", pickle.dumps(context))
         self._awaited_mark.parent.mkdir(0o755, exist_ok=True)
@@ -208,7 +210,12 @@ class Launch:
         return problem
 
     def clear_problem(self) -> None:
-        (self.folder / _PROBLEM).unlink(missing_ok=True)
+        forget_problem(Store(Path(self.store)), self.name)
+
+
+def forget_problem(store: Store, name: str) -> None:
+    """Delete what was noted against the caller's launch of this name, which may have ended."""
+    (store.launches() / name / _PROBLEM).unlink(missing_ok=True)
 
 
 def launches_in(store: Store, only_awaited: bool = False) -> list[Launch]:
@@ -226,7 +233,8 @@ def problems_in(store: Store, name: str | None = None) -> list[str]:
     messages = []
     for launch_name in [name] if name else records.names_in(store.launches()):
         with suppress(RecordError):
-            if problem := records.read(store.launches() / launch_name / _PROBLEM, Problem):
+            path = store.launches() / launch_name / _PROBLEM
+            if problem := records.read(path, Problem, trust_cache=name is None):
                 when = time.strftime("%b %d %H:%M", time.localtime(problem.time))
                 messages.append(
                     f"{launch_name} couldn't go on by itself ({when}): {problem.message}"

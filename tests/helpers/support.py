@@ -21,7 +21,7 @@ from orchestrator.backends.base import key_of
 from orchestrator.backends.registry import get_backend
 from orchestrator.experiment.attempt import TRAIN
 from orchestrator.experiment.config import overlay
-from orchestrator.grid.watcher import stop_launch
+from orchestrator.grid.launching import stop_launch
 from orchestrator.project.discovery import find_project
 from orchestrator.scheduling.launches import launches_in
 from orchestrator.states.status import observe

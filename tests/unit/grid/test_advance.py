@@ -150,6 +150,13 @@ def test_a_command_with_a_pattern_leaves_the_rest_going_on(scheduler, plain):
     assert plain.states("g") == ["completed"] * 3
 
 
+def test_a_command_with_a_pattern_begins_no_decision(scheduler, plain):
+    plain.grid("g", BEST)
+    submit(patterns=["!x=3"])
+    finish_all(scheduler)
+    assert plain.states("g") == ["completed", "completed", "waiting"]
+
+
 def test_the_tail_of_one_grid_serves_another_that_shares_its_xp_or_its_room(scheduler, plain):
     scheduler.limit = 2
     plain.grid("first", "launcher(x=1)\nlauncher(x=8)")
