@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, ClassVar, TypedDict
 
 from ..errors import RecordError, UsageError, did_you_mean
+from ..secrets.audience import NOBODY, Audience
 from ..text import shorten, some
 from ..util import records
 from .attempt import TRAIN
@@ -32,10 +33,6 @@ class UnsignedXP(TypedDict):
     overrides: list[str]
     decision: str
     """The label of that decision."""
-    waits_for: list[str]
-    """The XPs that the decision waits for."""
-    obstacle: str | None
-    """What keeps the decision from being made, if time alone won't bring it."""
 
 
 class Decision(TypedDict):
@@ -45,35 +42,39 @@ class Decision(TypedDict):
     winner: str | None
     text: str
     is_blocked: bool
+    waits_for: list[str]
     results: dict[str, str | None]
     """The fingerprint of each result that the winner was chosen from."""
 
 
 @dataclass
 class Outlook:
-    """A grid's decisions, and the XPs that wait for them."""
+    """A grid's decisions, and the XPs that wait for them.
+
+    It has settings and metrics, so it is stored apart from the `Membership`, which anyone may read.
+    """
+
+    FILE: ClassVar[str] = "outlook.json"
 
     decisions: list[Decision] = field(default_factory=list)
     unsigned: list[UnsignedXP] = field(default_factory=list)
+
+    audience = NOBODY
+    """Who may read it. Not a field, since it is kept as the permissions of the file's folder."""
 
 
 @dataclass
 class Membership:
     """The XPs that a grid wanted when it was last run, in order."""
 
-    FORMAT = 2
-
     sigs: list[str]
     kinds: list[str]
     dropped: list[list[str]] = field(default_factory=list)
     """The signature and kind of XPs that it no longer wants, but whose jobs were left running."""
     updated: float = field(default_factory=time.time)
-    decisions: list[Decision] = field(default_factory=list)
-    unsigned: list[UnsignedXP] = field(default_factory=list)
 
-    @property
-    def outlook(self) -> Outlook:
-        return Outlook(self.decisions, self.unsigned)
+    outlook = Outlook()
+    """Not a field, since it has a file of its own. `Store.membership` fills it in."""
 
 
 @dataclass
@@ -175,6 +176,11 @@ class Store:
         """Return the folder with the records of a grid's `best` and `search`."""
         return self.folder / "decisions" / grid
 
+    def make_decisions(self, grid: str, audience: Audience) -> None:
+        """Make that folder, and close it to those who may not read the grid's settings."""
+        self.decisions(grid).mkdir(parents=True, exist_ok=True)
+        audience.limit_for_good(self.decisions(grid))
+
     def grid_names(self) -> list[str]:
         """Return the grids that orch or Dora has run."""
         folder = self.folder / "grids"
@@ -198,6 +204,9 @@ class Store:
     def membership(self, grid: str) -> Membership | None:
         """Return a grid's XPs: from orch's record, or else from Dora's folder of links."""
         if membership := records.read(self.folder / "grids" / f"{grid}.json", Membership):
+            with suppress(RecordError):  # It only adds to tables, and may be another user's.
+                path = self.decisions(grid) / Outlook.FILE
+                membership.outlook = records.read(path, Outlook, trust_cache=True) or Outlook()
             return membership
         sigs = _sigs_in(self.folder / "grids" / grid)
         return Membership(sigs, [TRAIN] * len(sigs)) if sigs else None
@@ -217,3 +226,9 @@ class Store:
     def record_membership(self, grid: str, membership: Membership) -> None:
         (self.folder / "grids").mkdir(parents=True, exist_ok=True)
         records.write(self.folder / "grids" / f"{grid}.json", membership)
+        path = self.decisions(grid) / Outlook.FILE
+        if membership.outlook == Outlook():
+            path.unlink(missing_ok=True)
+        else:
+            self.make_decisions(grid, membership.outlook.audience)
+            records.write(path, membership.outlook)

@@ -127,7 +127,6 @@ def choose_best(
                 return Progress(text=text, is_blocked=True, among=among)
             choice = Choice(metric, mode, scope, list(scores)[place], scores)
             if context.decides:
-                path.parent.mkdir(parents=True, exist_ok=True)
                 records.create(path, choice)
                 choice = records.read(path, Choice) or choice  # Another caller may have been first.
             elif not context.foresees:

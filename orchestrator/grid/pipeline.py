@@ -10,10 +10,12 @@ from typing import Any
 from ..errors import UsageError
 from ..experiment.attempt import TRAIN
 from ..experiment.edges import XP_PATH, map_texts
+from ..project.privacy import Privacy
 from ..project.project import Project
 from ..scheduling.expand import Declared, check_input_keys, each_once, expand_each
 from ..scheduling.membership import XPKey
 from ..scheduling.wanted import WantedXP
+from ..secrets.audience import NOBODY, Audience
 from ..snapshot.parents import parent_of_main
 from ..states.names import name_of
 from ..text import masked, shorten
@@ -48,6 +50,8 @@ class Pipeline:
     flags: dict[str, Any] = field(default_factory=dict)
     signed: dict[str, XPKey] = field(default_factory=dict)
     """The XPs that the last `unfold` gave, by a digest of their declarations."""
+    audience: Audience = NOBODY
+    """Who may read the records of its decisions."""
     previews: list[WantedXP] = field(default_factory=list)
     """The deferred XPs, composed with their handles in place of signatures. Not stored."""
 
@@ -95,7 +99,9 @@ def sign(
     for index, declaration, preview in zip(indices, deferred, previews, strict=True):
         steps[index] = _defer(declaration, preview, labels)
     steps = _with_deciders(steps, declared, launcher.deciders)
-    return Pipeline(steps, signer.keys, dict(flags), previews=previews), wanted_xps
+    audience = Privacy(project, []).audience([preview.composed.overrides for preview in previews])
+    pipeline = Pipeline(steps, signer.keys, dict(flags), audience=audience, previews=previews)
+    return pipeline, wanted_xps
 
 
 def _compose_levels(signer: Signer, declared: Sequence[Declared]) -> dict[int, WantedXP]:

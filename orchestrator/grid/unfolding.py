@@ -12,7 +12,7 @@ from ..scheduling.expand import Declared
 from ..scheduling.membership import XPKey
 from ..scheduling.wanted import WantedXP
 from ..snapshot.fingerprints import digest
-from ..states.outlook import UnsignedStatus, of_results
+from ..states.outlook import of_results, unsigned_statuses
 from ..states.status import Status, observe
 from .deciding import Decider, Progress
 from .handles import handles_in
@@ -37,7 +37,7 @@ class Unfolded:
     @property
     def statuses(self) -> list[Status]:
         """A status for each XP that has no signature yet."""
-        return list(map(UnsignedStatus.of, self.outlook.unsigned))
+        return unsigned_statuses(self.outlook)
 
 
 class Context:
@@ -152,8 +152,6 @@ class _Unfolding:
                     delta=step.delta,
                     overrides=step.overrides,
                     decision=label,
-                    waits_for=progress.among,
-                    obstacle=None if progress.is_open else progress.problem or progress.text,
                 )
                 unsigned.append(xp)
 
@@ -179,6 +177,7 @@ class _Unfolding:
                 winner=progress.winner,
                 text=progress.problem or progress.text,
                 is_blocked=progress.is_blocked or bool(progress.problem),
+                waits_for=[] if progress.winner else progress.among,
                 results=of_results(context.project.store, among),
             )
             result.outlook.decisions.append(decision)
@@ -215,6 +214,8 @@ def unfold(
     """
     signer = Signer(project, pipeline.flags, accepts_drift, dict(pipeline.keys))
     context = Context(signer, pipeline, grid, decides, foresees)
+    if decides:
+        project.store.make_decisions(grid, pipeline.audience)
     unfolding = _Unfolding(context)
     for _, group in groupby(pipeline.steps, key=lambda step: isinstance(step, Decider)):
         steps = list(group)
@@ -224,7 +225,7 @@ def unfold(
 
     result = unfolding.result
     known = {*pipeline.keys.values(), *pipeline.signed.values()}
-    result.keys = list(context.rows)
+    result.keys, result.outlook.audience = list(context.rows), pipeline.audience
     result.new = [context.composed[key] for key in result.keys if key not in known]
     pipeline.signed = {name: key for name, key in context.signed.items() if key in context.rows}
     return result

@@ -24,6 +24,7 @@ def details(status: Status, project: Project | None = None) -> dict[str, Any]:
     hours, missing = gpu_hours(status, usages)
     record = {
         "lineage": [asdict(ancestor) for ancestor in lineage_of(status.xp, status.kind)],
+        "after": status.attempt.spec.needed_sigs if status.attempt else [],
         "usage": [{key: getattr(usage, key) for key in _USAGE_KEYS} for usage in usages],
         "gpu_hours": None if missing else hours,
         "gpu_hours_at_least": hours,

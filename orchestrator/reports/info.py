@@ -139,6 +139,7 @@ def _results(status: Status, more: Record) -> Iterator[Fact]:
 def _origins(status: Status, more: Record) -> Iterator[Fact]:
     """What it was made from, what that cost, and how to make it again."""
     yield "drift", describe(status.drift)
+    yield "after", ", ".join(more["after"])
     for ancestor in more["lineage"]:
         yield "lineage", _ancestor_line(ancestor)
     yield "GPU-hours", _gpu_hours_text(more)

@@ -71,7 +71,7 @@ class GridRecord:
     def _write(self, keys: Sequence[XPKey], dropped: set[XPKey], outlook: Outlook) -> None:
         sigs, kinds = [sig for sig, _ in keys], [kind for _, kind in keys]
         membership = Membership(sigs, kinds, [list(key) for key in sorted(dropped)])
-        membership.decisions, membership.unsigned = outlook.decisions, outlook.unsigned
+        membership.outlook = outlook
         self.store.record_membership(self.grid, membership)
 
     def _dropped(self, keys: Sequence[XPKey]) -> set[XPKey]:

@@ -21,7 +21,7 @@ from ..states.status import Status, observe
 from ..states.waiting import Wait, parent_key, source_of, state_as_parent, wait_for
 from ..util import processes, records
 from .launches import label_of, launches_in
-from .wanted import WantedXP
+from .wanted import WantedMode, WantedXP
 
 
 def hold_for_parent(
@@ -88,7 +88,8 @@ def _edges_of(project: Project, wanted: WantedXP, coming: Collection[str]) -> li
     """Return the edges that handles, paths into XPs, `continue_from` and `resume_from` make."""
     overrides = wanted.composed.overrides
     edges = list(wanted.after)
-    if XP_PREFIX in (text := " ".join(overrides)):
+    # A mode uses the XP's own weights, and can do without what those were made from.
+    if XP_PREFIX in (text := " ".join(overrides)) and not isinstance(wanted, WantedMode):
         known = {wanted.sig, *(edge["source"] for edge in edges)}
         edges += [edge_to(sig) for sig in dict.fromkeys(XP_PATH.findall(text)) if sig not in known]
     project = project.for_xp(overrides)

@@ -16,9 +16,9 @@ from ..project.project import Project
 from ..project.shared import shared_overrides
 from ..text import say, shorten
 from ..util.progress import tracked
-from .outlook import UnsignedStatus, with_unsigned
+from .outlook import unsigned_statuses, up_to_date, with_unsigned
 from .staleness.checker import StalenessChecker
-from .state_counts import StateCounts, count_states
+from .state_counts import BriefStatus, StateCounts, count_states
 from .status import Status, observe, observe_one
 
 ProjectLike = Project | str | Path | None
@@ -55,7 +55,7 @@ def observe_grid(project: Project, grid: str | None) -> list[Status]:
         membership = recorded_grid(project, grid)
         wanted = [(store.xp(sig), kind) for sig, kind in _members_of(membership)]
         statuses = StalenessChecker(project).mark(observe(store, wanted))
-        return with_unsigned(statuses, membership.outlook)
+        return with_unsigned(statuses, up_to_date(membership.outlook, statuses))
     statuses = observe_xps(project, [store.xp(sig) for sig in store.sigs()])
     statuses.sort(key=lambda status: status.attempts[0].spec.created if status.attempts else 0)
     return statuses
@@ -67,7 +67,7 @@ def state_counts(grid: str | None = None, *, project: ProjectLike = None) -> Sta
     if grid is not None:
         membership = recorded_grid(project, grid)
         counts = count_states(project, _members_of(membership))
-        counts.add_outlook(membership.outlook)
+        counts.add_outlook(up_to_date(membership.outlook, counts.briefs))
         return counts
     counts = count_states(project, [(sig, None) for sig in project.store.sigs()])
     counts.briefs.sort(key=lambda brief: brief.created)
@@ -147,11 +147,13 @@ def named(targets: Sequence[str], project: Project) -> list[Member]:
     return list(dict.fromkeys(wanted))
 
 
-def unsigned_in(targets: Sequence[str], project: Project) -> list[Status]:
-    """Return the XPs without a signature that the grids among the targets have."""
+def unsigned_in(
+    targets: Sequence[str], project: Project, seen: Sequence[BriefStatus]
+) -> list[Status]:
+    """Return the XPs without a signature of the grids among the targets, whose XPs are `seen`."""
     grids = [target for target, xp in _resolve(list(dict.fromkeys(targets)), project) if xp is None]
-    unsigned = [xp for grid in grids for xp in recorded_grid(project, grid).unsigned]
-    return list(map(UnsignedStatus.of, unsigned))
+    outlooks = [up_to_date(recorded_grid(project, grid).outlook, seen) for grid in grids]
+    return [status for outlook in outlooks for status in unsigned_statuses(outlook)]
 
 
 def launch_names(targets: Sequence[str], project: Project) -> list[str]:

@@ -2,16 +2,19 @@
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..experiment.reasons import Reason
 from ..experiment.state import State
-from ..experiment.store import Outlook, Store, UnsignedXP
+from ..experiment.store import Decision, Outlook, Store, UnsignedXP
 from ..experiment.xp import XP
 from ..snapshot.parents import of_result
 from ..text import printable, shorten, some
 from .derivation import DerivedStatus
 from .status import Status
+
+if TYPE_CHECKING:
+    from .state_counts import BriefStatus
 
 T = TypeVar("T")
 _NO_FOLDER = Path("/dev/null/unsigned")
@@ -21,12 +24,12 @@ class UnsignedStatus(Status):
     """The status of an XP whose overrides wait for a decision. It has no signature or folder."""
 
     @classmethod
-    def of(cls, xp: UnsignedXP) -> "UnsignedStatus":
-        reason = Reason.waiting(f"for {xp['decision']}")
-        if xp["obstacle"]:
-            reason = Reason.blocked(f"{reason}, which can't be decided")
-        derived = DerivedStatus(State.WAITING, reason, waits_for=xp["waits_for"])
-        derived.message = derived.obstacle = xp["obstacle"]
+    def of(cls, xp: UnsignedXP, decision: Decision) -> "UnsignedStatus":
+        reason, obstacle = Reason.waiting(f"for {decision['label']}"), None
+        if decision["is_blocked"]:
+            obstacle = decision["text"]
+            reason = Reason.blocked(f"{reason}, but {shorten(obstacle, 200)}")
+        derived = DerivedStatus(State.WAITING, waits_for=decision["waits_for"], obstacle=obstacle)
         status = cls(XP(_NO_FOLDER), state=State.WAITING, reason=reason, derived=derived)
         status.delta, status.overrides = xp["delta"], xp["overrides"]
         return status
@@ -39,11 +42,33 @@ class UnsignedStatus(Status):
         return super().record() | {"sig": None, "folder": None}
 
 
-def with_unsigned(rows: Sequence[T], outlook: Outlook) -> list[T | UnsignedStatus]:
+def unsigned_statuses(outlook: Outlook) -> list[Status]:
+    """Return a status for each XP that has no signature yet."""
+    decisions = {decision["label"]: decision for decision in outlook.decisions}
+    return [UnsignedStatus.of(xp, decisions[xp["decision"]]) for xp in outlook.unsigned]
+
+
+def up_to_date(outlook: Outlook, xps: "Sequence[Status | BriefStatus]") -> Outlook:
+    """Return a stored outlook with the decisions blocked that wait for a cancelled XP.
+
+    No job ends when one that is queued is cancelled, so nothing has recorded that.
+    """
+    if not outlook.decisions:
+        return outlook
+    cancelled = {xp.sig for xp in xps if xp.state is State.CANCELLED}
+    decisions = [decision.copy() for decision in outlook.decisions]
+    for decision in decisions:
+        sigs = cancelled.intersection(decision["waits_for"])
+        if sigs and not decision["is_blocked"]:
+            decision["is_blocked"], decision["text"] = True, f"{min(sigs)} was cancelled"
+    return Outlook(decisions, outlook.unsigned)
+
+
+def with_unsigned(rows: Sequence[T], outlook: Outlook) -> list[T | Status]:
     """Return the rows of a grid's XPs, with those that have no signature in their places."""
-    merged: list[T | UnsignedStatus] = list(rows)
-    for xp in outlook.unsigned:
-        merged.insert(xp["row"], UnsignedStatus.of(xp))
+    merged: list[T | Status] = list(rows)
+    for xp, status in zip(outlook.unsigned, unsigned_statuses(outlook), strict=True):
+        merged.insert(xp["row"], status)
     return merged
 
 

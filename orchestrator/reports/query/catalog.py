@@ -70,7 +70,7 @@ def ls(
     else:
         counts = state_counts(project=project)
     rows = [Row(project.store.xp(brief.sig), brief) for brief in counts.briefs]
-    rows += map(Row.of_unsigned, unsigned_in(words, project))
+    rows += map(Row.of_unsigned, unsigned_in(words, project, counts.briefs))
     return answer(project, rows, Query(None, where, sort, columns, best, mean_over, limit))
 
 
@@ -122,12 +122,13 @@ class Catalog:
     def query(self, query: Query) -> Listing:
         targets = [query.grid] if isinstance(query.grid, str) else list(query.grid or ())
         wanted = named(targets, self.project) if targets else []
-        unsigned = unsigned_in(targets, self.project) if query.has_unsigned else []
         with self._lock:
             self._refresh(wanted)
             if targets:
                 rows = [row for key in wanted if (row := self._row(*key))]
-                rows += map(Row.of_unsigned, unsigned)
+                if query.has_unsigned:
+                    briefs = [row.brief for row in rows]
+                    rows += map(Row.of_unsigned, unsigned_in(targets, self.project, briefs))
             else:
                 rows = [row for (_, kind), row in self._rows.items() if kind is None]
                 rows.sort(key=lambda row: row.brief.created)
@@ -136,8 +137,8 @@ class Catalog:
     def _describe(self, name: str, grid: Membership) -> dict[str, Any]:
         rows = filter(None, map(self._row, grid.sigs, grid.kinds))
         states = Counter(str(row.brief.state) for row in rows)
-        states.update(str(State.WAITING) for _ in grid.unsigned)
-        size = len(grid.sigs) + len(grid.unsigned)
+        states.update(str(State.WAITING) for _ in grid.outlook.unsigned)
+        size = len(grid.sigs) + len(grid.outlook.unsigned)
         return {"name": name, "size": size, "states": dict(states), "updated": grid.updated}
 
     def _row(self, sig: str, kind: str | None) -> Row | None:

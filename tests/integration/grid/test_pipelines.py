@@ -3,6 +3,7 @@
 import pytest
 from dora_projects import ARGPARSE, HYDRA, as_new_command, open_lab
 from in_process import orch
+from starlette.datastructures import QueryParams
 from support import train
 
 import orchestrator
@@ -106,7 +107,7 @@ def test_a_queued_job_does_not_read_from_a_parent_that_runs_again(fake_backend, 
     fake_backend.finish_all()
     parent, child = watch(monitor=False)
     orchestrator.launch(["x=1"], replace_done=True)
-    assert execute(fake_backend.job(child).attempt, StopFlag(), own_process=False) == 1
+    assert execute(fake_backend.job(child).lose().attempt, StopFlag(), own_process=False) == 1
     assert f"Its parent {parent.sig} was cleared" in orchestrator.info(child.sig).message
     assert watch(monitor=False, retry=True)[1].waits_for == [parent.sig]
 
@@ -117,7 +118,7 @@ def test_the_dashboards_table_has_what_waits_and_for_what(fake_backend, plain):
     )
     plain.grid("g", grid)
     parent, child, _ = watch(monitor=False)
-    listings, of_grid = Listings(find_project()), Parameters({"grid": ["g"]})
+    listings, of_grid = Listings(find_project()), Parameters(QueryParams("grid=g"))
     table = listings.table(of_grid)
     column = [heading["name"] for heading in table["headings"]].index("reason")
     assert [(row["sig"], row["state"], row["cells"][column]) for row in table["rows"][1:]] == [

@@ -143,6 +143,7 @@ def test_a_failed_parent_leaves_its_descendants_waiting_until_it_is_retried(lab,
     assert f"#2 waiting for {second.sig}, but {cause}" in orch("status", "g").stdout
     assert f"waiting (for {first.sig}, but {cause})" in orch("info", second.sig).stdout
     assert cause in orch("ls", "g").stdout
+    assert json.loads(orch("info", third.sig, "--json").stdout)["after"] == [second.sig]
     assert cause in orch("grid", "g", status=2).stderr
     assert go(retry=True, dry_run=True)[1].reason == f"for {first.sig}"
 
@@ -384,6 +385,24 @@ def test_stored_declarations_hold_no_secret_and_need_no_grid_file(lab, fake_back
     assert child.sig == sig_of(f"continue_from={second.sig}")
     again = unfold(project, pipeline, "other", decides=False)
     assert ([sig for sig, _ in again.keys], again.new) == ([first.sig, second.sig, child.sig], [])
+
+
+def test_a_private_grids_decisions_are_private_and_go_with_its_record(lab, fake_backend):
+    lab.grid("g", CHOICE.format(options="")).chmod(0o600)
+    go()
+    store = find_project().store
+    assert store.decisions("g").stat().st_mode & 0o077 == 0
+    assert "continue_from" not in (store.folder / "grids/g.json").read_text()
+    orchestrator.gc(forget=["g"], yes=True)
+    assert not store.decisions("g").exists()
+
+
+def test_a_cancelled_candidate_shows_as_the_cause_at_once(lab):
+    first = choice(lab)[0]
+    orchestrator.cancel(first.sig)
+    reason = f"for best(valid.loss), but {first.sig} was cancelled"
+    assert lab.statuses("g")[3].reason == reason
+    assert reason in orch("status", "g").stdout and reason in orch("ls", "g").stdout
 
 
 def test_a_moved_xp_folder_keeps_its_signatures_and_decisions(lab, fake_backend, monkeypatch):
