@@ -393,6 +393,7 @@ def test_a_private_grids_decisions_are_private_and_go_with_its_record(lab, fake_
     store = find_project().store
     assert store.decisions("g").stat().st_mode & 0o077 == 0
     assert "continue_from" not in (store.folder / "grids/g.json").read_text()
+    (lab.root / "grids/g.py").unlink()
     orchestrator.gc(forget=["g"], yes=True)
     assert not store.decisions("g").exists()
 
