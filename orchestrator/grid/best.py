@@ -172,6 +172,6 @@ class Best(Decider):
             return Wait(candidate.sig)
         if candidate.reason is Reason.DIVERGED or not wait.is_failure:
             return None
-        has_failed = candidate.state in (State.FAILED, State.CANCELLED) or candidate.is_blocked
+        has_failed = candidate.state in (State.FAILED, State.CANCELLED)
         will_run = is_retry_due(candidate) or candidate.policy.is_resubmitted
         return None if self.skip_failed and has_failed and not will_run else wait

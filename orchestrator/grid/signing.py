@@ -1,17 +1,22 @@
 """Giving declarations that hold handles their signatures, parents before children."""
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ..config.overrides import key_of
 from ..experiment.edges import edge_to
 from ..project.project import Project
 from ..scheduling.expand import Declared, each_once, expand_each
 from ..scheduling.identify import identify
 from ..scheduling.membership import XPKey
 from ..scheduling.wanted import WantedXP
-from .handles import with_signatures
+from ..snapshot.parents import KEYS
+from .handles import handles_in, with_signatures
+
+_OF_THE_MODEL = re.compile(r"model($|[./])")
 
 
 @dataclass
@@ -24,6 +29,8 @@ class Signer:
     accepts_drift: bool = False
     keys: dict[str, XPKey] = field(default_factory=dict)
     """The XP of each handle that is known."""
+    choices: dict[str, tuple[str, list[str]]] = field(default_factory=dict)
+    """For the handle of a winner, or of what continues from one: that winner and its rivals."""
 
     def levels(self, declared: Sequence[Declared]) -> list[list[int]]:
         """Group the declarations' indices, so that each needs only handles of earlier groups.
@@ -41,6 +48,33 @@ class Signer:
             depths.setdefault(declaration.handle, depth)
             levels[depth].append(index)
         return [levels[depth] for depth in sorted(levels)]
+
+    def with_winners_model(self, declaration: Declared) -> Declared:
+        """Give a solver that continues from a winner the `model` settings that this has won with.
+
+        The winner's weights fit no other model, and the grid can't know which that is going to be.
+        """
+        sources = [text for text in declaration.overrides if key_of(text) in KEYS]
+        handle = next(iter(handles_in(sources[-1:])), None)
+        if handle not in self.choices:
+            return declaration
+        if not self.project.for_xp(declaration.overrides).entry.runs_solver:
+            return declaration
+        winner, rivals = self.choices[declaration.handle] = self.choices[handle]
+        store, own_keys = self.project.store, set(map(key_of, declaration.overrides))
+
+        def is_shared(override: str) -> bool:
+            identities = (store.xp(sig).stored_identity() for sig in rivals)
+            return all(override in identity.overrides for identity in identities if identity)
+
+        taken = [
+            override
+            for override in store.xp(winner).identity.overrides
+            if _OF_THE_MODEL.match(key_of(override))
+            and key_of(override) not in own_keys
+            and not is_shared(override)
+        ]
+        return replace(declaration, overrides=[*taken, *declaration.overrides])
 
     def filled_in(self, declaration: Declared) -> Declared:
         """Return the declaration with signatures in place of the handles that are known."""

@@ -109,9 +109,10 @@ class Context:
         signer, known = self._signer, self._known
         keys: dict[int, XPKey] = {}
         for level in signer.levels(declared):
-            digests = {index: self._digest(declared[index]) for index in level}
+            whole = {index: signer.with_winners_model(declared[index]) for index in level}
+            digests = {index: self._digest(whole[index]) for index in level}
             missing = [index for index in level if digests[index] not in known]
-            wanted_xps = signer.compose([declared[index] for index in missing]) if missing else []
+            wanted_xps = signer.compose([whole[index] for index in missing]) if missing else []
             for index, wanted in zip(missing, wanted_xps, strict=True):
                 known[digests[index]] = wanted.key
                 first = self.composed.setdefault(wanted.key, wanted)
@@ -119,6 +120,12 @@ class Context:
             for index, name in digests.items():
                 keys[index] = self.signed[name] = self.keys[declared[index].handle] = known[name]
         return [keys.get(index) for index in range(len(declared))]
+
+    def note_winner(self, handle: str, winner: str, among: list[str], inputs: list[str]) -> None:
+        """Have a decider's handle stand for its winner from here on."""
+        kinds = dict(self.keys[candidate] for candidate in inputs)
+        self.keys[handle] = winner, kinds.get(winner, TRAIN)
+        self._signer.choices[handle] = winner, among
 
     def _digest(self, declared: Declared) -> str:
         parents = [self.keys[handle] for handle in declared.after]
@@ -166,8 +173,7 @@ class _Unfolding:
             if progress.problem:
                 result.problems.append(f"{decider.label} can't be decided. {progress.problem}")
             if handle and progress.winner:
-                kinds = dict(context.keys[candidate] for candidate in decider.inputs)
-                context.keys[handle] = progress.winner, kinds.get(progress.winner, TRAIN)
+                context.note_winner(handle, progress.winner, progress.among, decider.inputs)
             elif handle:
                 self._undecided[handle] = decider.label, progress
         if handle:
@@ -177,7 +183,7 @@ class _Unfolding:
                 winner=progress.winner,
                 text=progress.problem or progress.text,
                 is_blocked=progress.is_blocked or bool(progress.problem),
-                waits_for=[] if progress.winner else progress.among,
+                waits_for=[] if progress.winner or progress.problem else progress.among,
                 results=of_results(context.project.store, among),
             )
             result.outlook.decisions.append(decision)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from ..experiment.reasons import Reason
+from ..experiment.reasons import Reason, policy_of
 from ..experiment.state import State
 from ..experiment.store import Decision, Outlook, Store, UnsignedXP
 from ..experiment.xp import XP
@@ -49,18 +49,22 @@ def unsigned_statuses(outlook: Outlook) -> list[Status]:
 
 
 def up_to_date(outlook: Outlook, xps: "Sequence[Status | BriefStatus]") -> Outlook:
-    """Return a stored outlook with the decisions blocked that wait for a cancelled XP.
+    """Return a stored outlook as the states of the grid's XPs correct it.
 
-    No job ends when one that is queued is cancelled, so nothing has recorded that.
+    It is written when a job ends, and not when one is cancelled in the queue or submitted again.
     """
     if not outlook.decisions:
         return outlook
     cancelled = {xp.sig for xp in xps if xp.state is State.CANCELLED}
+    coming = {xp.sig for xp in xps if xp.live or policy_of(xp.reason).is_waiting}
+    coming -= {xp.sig for xp in xps if xp.state is State.FAILED}
     decisions = [decision.copy() for decision in outlook.decisions]
     for decision in decisions:
-        sigs = cancelled.intersection(decision["waits_for"])
-        if sigs and not decision["is_blocked"]:
+        awaited = decision["waits_for"]
+        if not decision["is_blocked"] and (sigs := cancelled.intersection(awaited)):
             decision["is_blocked"], decision["text"] = True, f"{min(sigs)} was cancelled"
+        elif decision["is_blocked"] and awaited and (coming - cancelled).issuperset(awaited):
+            decision["is_blocked"], decision["text"] = False, f"it needs {some(awaited, 4)}"
     return Outlook(decisions, outlook.unsigned)
 
 

@@ -98,7 +98,7 @@ def wait_for(edge: Edge, child: XP, parent: "Status") -> Wait | None:
     if wait and not (wait.obstacle and has_stopped and edge["key"] == "resume_from"):
         return wait
     if edge["needs_checkpoint"] and not checkpoints_at(source_of(edge, child)):
-        return wait or Wait(parent.sig, f"{parent.sig} has no such checkpoint")
+        return wait or Wait(parent.sig, f"{parent.sig} has no checkpoint to start from")
     return None
 
 

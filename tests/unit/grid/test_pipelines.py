@@ -279,6 +279,28 @@ def test_the_child_of_the_best_is_the_xp_that_names_the_winner(
     assert f"best(valid.loss) is {sig_of(f'seed={winner}')}" in orch("status", "g").stdout
 
 
+def test_a_solver_that_continues_from_the_best_gets_the_winners_model(fake_backend, project):
+    grid = """
+parents = [launcher({"model.width": width, "optim.lr": 1 / width}) for width in (64, 256)]
+best = launcher.best(parents, "valid.loss", mode="min")
+launcher(resume_from=launcher(continue_from=best))
+launcher({"model.width": 8}, continue_from=best)
+launcher(label=best)
+"""
+    project.grid("g", grid)
+    go()
+    fake_backend.jobs[0].finish(losses(2))
+    winner = fake_backend.jobs[1].finish(losses(1))
+    (winner.xp.folder / "checkpoints/001-00001-step1").mkdir(parents=True)
+    _, _, child, grandchild, stubborn, other = go()
+    assert [xp.sig for xp in (child, grandchild, stubborn, other)] == [
+        sig_of("model.width=256", f"continue_from={winner.sig}"),
+        sig_of("model.width=256", f"resume_from={child.sig}"),
+        sig_of("model.width=8", f"continue_from={winner.sig}"),
+        sig_of(f"label='{winner.sig}'"),
+    ]
+
+
 def test_a_watch_makes_the_decision_and_runs_what_follows(lab, fake_backend):
     lab.grid("g", CHOICE.format(options=""))
     fake_backend.on_submit = lambda job: job.finish(losses(len(fake_backend.jobs)))
@@ -328,7 +350,8 @@ def test_a_failed_candidate_holds_the_decision_up_until_it_is_retried(lab, fake_
     done = orch("grid", "g", status=2)
     assert f"best(valid.loss) can't be decided: {third.sig} has failed" in done.stdout
     assert "Add --retry" in done.stderr
-    assert go(retry=True)[3].is_waiting
+    orchestrator.launch(["seed=3"], retry=True)
+    assert lab.statuses("g")[3].reason == "for best(valid.loss)"
     fake_backend.job(third).finish(losses(0.5))
     assert go()[3].sig == sig_of(f"continue_from={third.sig}")
 
