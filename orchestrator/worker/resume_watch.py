@@ -4,7 +4,7 @@ import functools
 import os
 import stat
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from types import FrameType
 from typing import Any
@@ -19,18 +19,41 @@ _READ_UNSEEN = ("safetensors", "h5py", "tensorstore", "tensorflow", "xgboost", "
 _READ_FOR_THEMSELVES = ("importlib", "_frozen_importlib", "linecache", "logging", "orchestrator")
 _NO_STATE = (".py", ".pyc", ".log")
 _SYSTEM = ("/proc/", "/sys/")
+_ASKS_ELSEWHERE = ("socket.connect", "sqlite3.connect", "subprocess.Popen", "os.system", "os.fork")
+_EVENTS = frozenset({"open", "os.listdir", "os.scandir", *_ASKS_ELSEWHERE})
+
+
+def _callers(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def _module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
 
 
 def _is_for_users_code(frame: FrameType | None) -> bool:
     """Whether a call comes from the user's code or a library, be it through Python's modules."""
-    while frame:
-        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    for caller in _callers(frame):
+        package = _module_of(caller).partition(".")[0]
         if package in _READ_FOR_THEMSELVES:
             return False
         if package not in sys.stdlib_module_names:
-            return True
-        frame = frame.f_back
-    return False
+            break
+    return True
+
+
+def _may_fetch_state(frame: FrameType | None) -> bool:
+    """Whether a server or a process is asked, other than by a loader or a library's import."""
+    for caller in _callers(frame):
+        if _module_of(caller).startswith("torch.utils.data."):
+            return False
+        if caller.f_code.co_name == "<module>" and "-packages/" in caller.f_code.co_filename:
+            return False
+        if _module_of(caller).startswith("orchestrator.worker."):  # It has called the user's code.
+            break
+    return _is_for_users_code(frame)
 
 
 class ResumeWatch:
@@ -67,22 +90,16 @@ class ResumeWatch:
         return wrapper
 
     def _on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if not self._is_open:
+        frame = sys._getframe().f_back if self._is_open and event in _EVENTS else None
+        if frame is None:
             return
-        if event == "open" and not arguments[2] & os.O_WRONLY:
-            self._note(sys._getframe().f_back, arguments[0], stat.S_IFREG)
-        elif event in ("os.listdir", "os.scandir"):
-            self._note(sys._getframe().f_back, arguments[0] or ".", stat.S_IFDIR)
-        elif event in ("socket.connect", "sqlite3.connect", "subprocess.Popen", "os.system"):
-            self._has_looked |= self._is_asking_elsewhere(sys._getframe().f_back)
-
-    def _is_asking_elsewhere(self, frame: FrameType | None) -> bool:
-        """Whether a server or a program is asked, other than by a library's import."""
-        if not _is_for_users_code(frame):
-            return False
-        while frame and frame.f_code.co_name != "<module>":
-            frame = frame.f_back
-        return not (frame and "-packages/" in frame.f_code.co_filename)
+        # A process that `multiprocessing` spawns shows only by the pipe that is opened to it.
+        if event in _ASKS_ELSEWHERE or _module_of(frame).startswith("multiprocessing.popen"):
+            self._has_looked |= _may_fetch_state(frame)
+        elif event != "open":
+            self._note(frame, arguments[0] or ".", stat.S_IFDIR)
+        elif not arguments[2] & os.O_WRONLY:
+            self._note(frame, arguments[0], stat.S_IFREG)
 
     def _note(self, frame: FrameType | None, given: Any, kind: int) -> None:
         if self._is_open and not self._has_looked and _is_for_users_code(frame):

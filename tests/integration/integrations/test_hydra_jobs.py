@@ -93,10 +93,11 @@ def test_a_plain_main_composes_only_if_it_asks_and_keeps_its_folder_and_logging(
     builtin.write(
         "asking.py",
         """
-        import dora, logging, os
+        import dora, hydra.utils, logging, os
         from hydra.core.hydra_config import HydraConfig
 
         def main(cfg):
+            assert os.path.exists(hydra.utils.to_absolute_path("asking.py"))
             logging.info("in %s", os.getcwd())
             if cfg.asks:
                 os.chdir("/")

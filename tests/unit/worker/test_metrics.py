@@ -2,6 +2,7 @@
 
 import json
 import math
+import multiprocessing
 import os
 import struct
 import subprocess
@@ -150,6 +151,12 @@ def test_epochs_without_numbers_are_dropped_only_on_evidence(attempt, ends, own,
         assert len(json.loads((run.attempt.folder / "history.before.json").read_text())) == 3
 
 
+def in_a_spawned_process(saved):
+    process = multiprocessing.get_context("spawn").Process(target=os.path.getsize, args=[saved])
+    process.start()
+    process.join()
+
+
 @pytest.mark.parametrize(
     ("look", "expected"),
     [
@@ -159,8 +166,9 @@ def test_epochs_without_numbers_are_dropped_only_on_evidence(attempt, ends, own,
         (Path.exists, [9, 8, 9.1]),
         (lambda saved: os.listdir(saved.parent), [9, 8, 9.1]),
         (lambda saved: subprocess.run(["cat", saved], check=True), [9, 8, 9.1]),
+        (in_a_spawned_process, [9, 8, 9.1]),
     ],
-    ids=["write", "old file", "read", "exists", "list", "program"],
+    ids=["write", "old file", "read", "exists", "list", "program", "process"],
 )
 def test_code_that_looks_at_nothing_saved_has_started_over(
     attempt, tmp_path, monkeypatch, look, expected
