@@ -14,9 +14,9 @@ if TYPE_CHECKING:
     from .dora.notebook import allowing_configs as allowing_configs
     from .dora.notebook import load_checkpoint as load_checkpoint
     from .errors import OrchError as OrchError
-    from .grid.api import cancel as cancel
     from .grid.api import launch as launch
     from .grid.api import run_grid as run_grid
+    from .grid.cancelling import cancel as cancel
     from .grid.config_text import config_text as config_text
     from .grid.explorer import Explorer as Explorer
     from .grid.files import list_grids as list_grids

@@ -1,4 +1,4 @@
-"""`orch grid`, `orch launch` and `orch cancel`, as functions."""
+"""`orch grid` and `orch launch`, as functions."""
 
 import os
 import re
@@ -11,7 +11,6 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 from ..errors import BackendError, UsageError
-from ..experiment.reasons import Reason
 from ..experiment.state import State
 from ..experiment.store import Outlook
 from ..project.discovery import find_project
@@ -23,19 +22,17 @@ from ..reports.table import Table, build_table
 from ..scheduling import notes
 from ..scheduling.expand import Declared, expand
 from ..scheduling.identify import identify
-from ..scheduling.launches import label_of
 from ..scheduling.membership import XPKey
 from ..scheduling.options import SubmitOptions
 from ..scheduling.questions import ask, ask_or_tell
 from ..scheduling.reconciler import Reconciler
-from ..scheduling.stopping import cancel_jobs, wait_until_stopped
 from ..scheduling.wanted import WantedXP
-from ..states.lookup import ProjectLike, launch_names, members
+from ..states.lookup import ProjectLike
 from ..states.outlook import decision_notes, with_unsigned
-from ..states.staleness.checker import StalenessChecker
-from ..states.status import Status, observe, read_progress
+from ..states.status import Status, read_progress
 from ..text import count, say
 from ..util.progress import no_bars
+from .cancelling import wake_others
 from .explorer import Explorer, Recollection, as_explorer, columns_of
 from .files import grid_code, load_explorer
 from .launcher import Launcher
@@ -46,7 +43,6 @@ from .patterns import pick, select
 from .pipeline import Pipeline, sign
 from .recipe_checks import RecipeChecks
 from .sweep_record import stored_sweep
-from .tail import BYSTANDER, wake
 from .watcher import Watcher
 
 if TYPE_CHECKING:
@@ -303,37 +299,6 @@ def launch(
     return _reconcile(Watcher(LaunchMaker(reconciler)))
 
 
-def cancel(*targets: str, project: ProjectLike = None) -> list[Status]:
-    """Cancel the jobs of XPs, and wait until they have saved and stopped.
-
-    A grid is stopped as a whole: no job starts any more of its XPs.
-
-    Args:
-        targets: Signatures, job ids or names of grids.
-        project: The project, or a folder in it. By default, that of the current folder.
-
-    Returns:
-        The statuses of the XPs that were cancelled.
-
-    Raises:
-        OrchError: If a job is another user's, or the back end can't be asked.
-    """
-    project = find_project(project)
-    store = project.store
-    for name in launch_names(targets, project):
-        stop_launch(project, name)  # First, or it might add XPs that are not seen here.
-    statuses = observe(store, [(store.xp(sig), kind) for sig, kind in members(targets, project)])
-    stopped = wait_until_stopped(store, cancel_jobs(store, statuses, Reason.BY_REQUEST))
-    _wake_others(project, stopped)
-    return StalenessChecker(project).mark(stopped)
-
-
-def _wake_others(project: Project, statuses: Sequence[Status]) -> None:
-    """Carry on the launches that have these XPs too, since a cancelled job may run no tail."""
-    if labels := [label_of(status.key) for status in statuses if status.state is State.CANCELLED]:
-        wake(project.store, labels, BYSTANDER)
-
-
 def _load_grid(project: Project, grid: Grid, name: str | None) -> tuple[Explorer, str, Path | None]:
     """Return a grid's explorer, its name, and its file if it has one."""
     if isinstance(grid, str | os.PathLike):
@@ -371,7 +336,7 @@ def _reconcile(watcher: Watcher, create_folders: bool = False) -> Outcome:
     outcome = Outcome(reconciler.observe())
     outcome.requests, outcome.tend = requests, watcher.tend
     if options.cancel and not options.dry_run:
-        _wake_others(reconciler.project, outcome)
+        wake_others(reconciler.project, outcome)
     if not options.cancel:
         drift_error = notes.drift_error(reconciler.wanted, options)
         outcome.unresolved = drift_error or notes.parent_error(outcome)

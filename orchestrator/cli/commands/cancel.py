@@ -28,10 +28,10 @@ def cancel(
     \b
     orch cancel 3eb9 my_grid
     """
-    from ...grid import api
+    from ...grid import cancelling
     from ...reports.info import outcome_text
 
-    statuses = api.cancel(*targets)
+    statuses = cancelling.cancel(*targets)
     if as_json:
         print_records(statuses)
     elif statuses:

@@ -54,9 +54,9 @@ def info(
     sig = sigs[0] if sigs else None
     status = lookup.info(sig, overrides=overrides + project_flags, job_id=job_id, project=project)
     if cancel and status.live:
-        from ...grid import api
+        from ...grid import cancelling
 
-        api.cancel(status.sig)
+        cancelling.cancel(status.sig)
         status = lookup.info(status.sig, project=project)
     if as_json:
         print_json(full_record(status, project))

@@ -75,7 +75,7 @@ def launch(
 
 def _follow(outcome: "Outcome", attach: bool, stream: TextIO) -> None:
     """Print the XP's log until its job ends. Ctrl-C ends the command, and with `attach` the job."""
-    from ...grid.api import cancel
+    from ...grid.cancelling import cancel
     from ...states.logs import read_logs
 
     status, rows = outcome[0], list(range(len(outcome)))
