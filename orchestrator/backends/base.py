@@ -191,6 +191,10 @@ class JobSource(ABC):
         """Those of this user's pending attempts that can no longer start as submitted."""
         return []
 
+    def this_job_id(self) -> str | None:
+        """In a job's tail: the job's id, where one submission can be started as several jobs."""
+        return None
+
     def is_stopping_this_job(self) -> bool:
         """In a job's tail: whether the scheduler is cancelling or requeueing it."""
         return False

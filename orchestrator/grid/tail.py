@@ -10,11 +10,12 @@ its launcher, with that one's Python and environment.
 import os
 import subprocess
 import sys
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ..backends.base import Job
+from ..backends.base import Job, JobSource
 from ..backends.job_spec import JobManifest
 from ..backends.registry import get_source
 from ..backends.tails import over_mark
@@ -28,8 +29,11 @@ from ..scheduling.launches import Launch, label_of, launches_in
 from ..secrets.audience import NOBODY
 from ..states.derivation import derive_status
 from ..states.observation import observe_attempt
+from ..util import processes
 
 TIMEOUT_SECONDS = 1800
+DYING_SECONDS = 10
+"""How long a rank may outlast the process that started it."""
 KEEPER, TAIL, BYSTANDER = "keeper", "tail", "bystander"
 """Who has called `advance`. A bystander is no job of the launch."""
 _TRIES = 3
@@ -107,9 +111,24 @@ def _conclude(attempt: Attempt, is_alone: bool) -> ExitRecord | None:
     return exit_record
 
 
-def _is_being_stopped(store: Store, attempt: Attempt) -> bool:
+def _runs_elsewhere(attempt: Attempt, job_id: str | None) -> bool:
+    """Whether another job has the attempt, as when its script is submitted or started twice."""
+    start = attempt.start()
+    if start and start.job_id and job_id and start.job_id != job_id:
+        return True
+    deadline = time.monotonic() + DYING_SECONDS
+    while not attempt.exit_record() and (heartbeat := attempt.heartbeat()):
+        if not (heartbeat.is_beating() if job_id else processes.is_alive(heartbeat.process)):
+            break
+        if time.monotonic() > deadline:
+            return True
+        time.sleep(0.2)
+    return False
+
+
+def _is_being_stopped(source: JobSource) -> bool:
     with suppress(BackendError):
-        return get_source(attempt.spec.backend, store, attempt.spec.place).is_stopping_this_job()
+        return source.is_stopping_this_job()
     return False
 
 
@@ -143,12 +162,16 @@ def after_job(submission: Path, indices: Sequence[int]) -> None:
     for index in indices:
         with suppress(RecordError, IndexError):
             attempts += filter(None, [_ended_attempt(manifest, index)])
-    # A requeue is no end, and what `scancel` has stopped must not start anything.
-    if not attempts or _is_being_stopped(store, attempts[0]):
+    if not attempts:
+        return
+    source = get_source(attempts[0].spec.backend, store, attempts[0].spec.place)
+    if _is_being_stopped(source):  # What `scancel` has stopped must not start anything.
         return
     may_need_retry = False
     for attempt in attempts:
         with suppress(RecordError, OSError):
+            if _runs_elsewhere(attempt, source.this_job_id()):
+                continue
             exit_record = _conclude(attempt, is_alone=len(indices) == 1)
             reason = exit_record and exit_record.reason
             may_need_retry |= exit_record is None or bool(reason and reason.is_retryable)

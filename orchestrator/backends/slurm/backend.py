@@ -165,10 +165,13 @@ class SlurmBackend(Backend):
         jobs = [job for key in keys for job in queued.get(key, [])]
         cancel_ids([job.job_id for job in jobs if job.is_live and job.job_id])
 
-    def is_stopping_this_job(self) -> bool:
-        job_id = os.environ.get("SLURM_JOB_ID")
+    def this_job_id(self) -> str | None:
         if index := os.environ.get("SLURM_ARRAY_TASK_ID"):
-            job_id = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{index}"
+            return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{index}"
+        return os.environ.get("SLURM_JOB_ID")
+
+    def is_stopping_this_job(self) -> bool:
+        job_id = self.this_job_id()
         if job_id is None:
             return False
         state = slurm("squeue", "--noheader", "--states=all", f"--jobs={job_id}", "--format=%T")
