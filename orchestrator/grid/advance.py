@@ -22,6 +22,7 @@ from ..experiment.reasons import Reason
 from ..experiment.state import State
 from ..experiment.store import Store
 from ..project.clusters import resolve_resources
+from ..project.notify import hide_urls
 from ..project.project import Project
 from ..scheduling import notes
 from ..scheduling.agenda import Agenda
@@ -298,8 +299,11 @@ class Advance:
                 for status in statuses:
                     read_progress(status)
             alerts.send_due(self.project, self.launch, statuses, self.has_ended)
-        except Exception as error:
-            self.launch.note_problem(f"Its alerts can't be sent: {error!r}")
+        except Exception as error:  # Whatever goes wrong with alerts, the grid goes on.
+            cause = str(error) if isinstance(error, OrchError) else f"An alert failed: {error!r}"
+            self.tell(f"warning: {cause}")
+            if self.has_ended:  # Until then, a later turn tries again.
+                self.launch.note_problem(cause)
 
 
 def _take_turn(launch: Launch, note: Note, caller: str, tell: Callable[[str], None]) -> Advance:
@@ -366,6 +370,7 @@ def main(folder: str, name: str, caller: str, *ended: str) -> None:
     if launch is None:
         return
     envfile.load_for_job(Path(launch.project))
+    hide_urls(Path(launch.project))
     if launch.code and launch.code["snapshot"]:
         from ..worker.redirect import Redirect
         from ..worker.switch import use_snapshot

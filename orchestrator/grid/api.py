@@ -237,6 +237,8 @@ def reconcile_grid(project: Project, grid: DeclaredGrid, options: GridOptions) -
             "Detached; the jobs go on. Run the same command to watch again, "
             "or add --cancel to stop them."
         )
+    elif options.monitor:
+        watcher.send_last_alerts()
     return outcome
 
 

@@ -81,6 +81,7 @@ class LaunchMaker:
         for problem in problems_in(self._store, self._name):
             reconciler.tell(f"warning: {problem}")
         if reconciler.options.dry_run:
+            alerts.check_settings(reconciler.project)
             return reconciler.apply()
         reconciler.on_planned = self._begin
         with self._lease:  # Meanwhile no job acts on a grid that is half recorded.
@@ -115,6 +116,7 @@ class LaunchMaker:
         )
         try:
             if has_work:
+                alerts.check_settings(reconciler.project)
                 reconciler.submitter.take_snapshot(orders)
                 self._record([*labels, *inherited], earlier)
             elif earlier or problems_in(self._store, self._name):

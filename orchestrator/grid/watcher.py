@@ -7,7 +7,7 @@ from ..errors import BackendError, OrchError, RecordError, UsageError
 from ..experiment.state import State
 from ..scheduling.agenda import NEXT_IN_LINE
 from ..scheduling.launches import Launch, label_of
-from ..scheduling.turns import Note
+from ..scheduling.turns import Note, Turns
 from ..states.status import Status
 from . import alerts
 from .advance import advance
@@ -62,6 +62,17 @@ class Watcher:
             if status.is_waiting and label_of(status.key) not in in_launch:
                 status.state, status.reason = State.NEW, None  # Nothing is going to submit it.
         return statuses
+
+    def send_last_alerts(self) -> None:
+        """Send what the jobs couldn't, as where compute nodes don't reach the internet."""
+        if self.launch is None or not alerts.are_on(self.reconciler.project):
+            return
+        try:
+            # The last job holds the lease until it has tried to tell the end.
+            with Turns(self.launch.folder).lease():
+                alerts.send_stored(self.reconciler.project, self.launch)
+        except OrchError as error:
+            self._tell_once(f"warning: {error}")
 
     @property
     def refusal(self) -> UsageError | None:

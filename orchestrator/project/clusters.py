@@ -14,7 +14,7 @@ from ..config.resources import Resources, check_resources, node_names
 from ..errors import BackendError, UsageError, did_you_mean
 from ..experiment import schema
 from ..secrets import with_references
-from .pyproject import read_toml
+from . import pyproject
 
 _SLURM_CONFS = (
     "/etc/slurm/slurm.conf",
@@ -102,9 +102,8 @@ def slurm_cluster_name() -> str:
 
 def user_profiles() -> tuple[Path, dict[str, Any]]:
     """The user's own file of profiles, and what it holds if it exists."""
-    folder = os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config"
-    path = Path(folder, "orch", "clusters.toml")
-    return path, read_toml(path) if os.path.isfile(path) else {}
+    path = pyproject.user_file("clusters.toml")
+    return path, pyproject.read_toml(path) if os.path.isfile(path) else {}
 
 
 def _profile_name(defined: set[str], user_file: Path) -> str | None:

@@ -12,6 +12,7 @@ from ..experiment import schema
 from ..secrets import envfile
 from ..util.extensions import PROJECT_FINDERS
 from .builtin import BuiltinProject
+from .notify import hide_urls
 from .project import Project, SnapshotSettings
 from .pyproject import table_above
 
@@ -31,6 +32,8 @@ class ProjectTable:
     gpus: dict[str, Any] = field(default_factory=dict)
     interconnects: dict[str, Any] = field(default_factory=dict)
     snapshot: SnapshotSettings = field(default_factory=SnapshotSettings)
+    notify: Any = None
+    """`project.notify` checks this, since an error must not show its URLs."""
 
 
 class ProjectFinder(Protocol):
@@ -105,4 +108,5 @@ def find_project(where: "Project | str | os.PathLike[str] | None" = None) -> Pro
     """The project at or above a folder, by default the current one, with its `.env` loaded."""
     project = where if isinstance(where, Project) else discover(where)
     envfile.load(project.root)
+    hide_urls(project.root)
     return project

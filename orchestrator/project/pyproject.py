@@ -23,6 +23,11 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise UsageError(f"{path} can't be read as UTF-8 TOML: {error}. Mend the file.") from None
 
 
+def user_file(name: str) -> Path:
+    """Return the path of a file with the user's own settings, which hold in all projects."""
+    return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "orch", name)
+
+
 def table_above(start: Path) -> tuple[Path, Any] | None:
     """The nearest folder whose pyproject.toml has [tool.orch], and that table."""
     for root in (start, *start.parents):

@@ -9,7 +9,7 @@ from ..experiment.reasons import Reason, policy_of
 from ..experiment.state import XP_STATES, State
 from ..snapshot.changes import Staleness
 from ..states.status import Status
-from ..text import count, printable, shorten, some
+from ..text import count, masked, printable, shorten, some
 
 MAX_ROWS = 100
 """A table of more XPs is summarised."""
@@ -108,15 +108,20 @@ def stale_notes(xps: Sequence[Counted]) -> list[str]:
     return [printable(note) for note in notes]
 
 
+def failure_of(status: Status) -> str:
+    """Return why an XP has failed, in a line such as "failed: ValueError: no data"."""
+    message = status.exit_record.message if status.exit_record else None
+    first_line = (message or status.reason or "").strip().partition("\n")[0]
+    says_more = status.reason not in (first_line, Reason.EXCEPTION, None)
+    reason = f" ({status.reason})" if says_more else ""
+    return f"failed{reason}: {shorten(masked(first_line), 160)}"
+
+
 def notes_on(status: Status) -> list[str]:
     """Return what is said of one row, below the table."""
     sig, notes = status.sig, []
     if status.state == State.FAILED:
-        message = status.exit_record.message if status.exit_record else None
-        first_line = (message or status.reason or "").strip().partition("\n")[0]
-        says_more = status.reason not in (first_line, Reason.EXCEPTION, None)
-        reason = f" ({status.reason})" if says_more else ""
-        notes.append(f"{sig} failed{reason}: {shorten(first_line, 160)} (`orch info {sig}`)")
+        notes.append(f"{sig} {failure_of(status)} (`orch info {sig}`)")
     elif status.reason and status.state != State.CANCELLED and not _is_only_counted(status):
         notes.append(f"{sig} {status.state}: {status.reason}")
     if status.drift:

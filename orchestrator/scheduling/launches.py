@@ -236,9 +236,9 @@ def problems_in(store: Store, name: str | None = None) -> list[str]:
             path = store.launches() / launch_name / _PROBLEM
             if problem := records.read(path, Problem, trust_cache=name is None):
                 when = time.strftime("%b %d %H:%M", time.localtime(problem.time))
-                messages.append(
-                    f"{launch_name} couldn't go on by itself ({when}): {problem.message}"
-                )
+                has_ended = Launch.read(store, launch_name) is None
+                what = "has ended" if has_ended else "couldn't go on by itself"
+                messages.append(f"{launch_name} {what} ({when}): {problem.message}")
     with suppress(OSError):
         if records.names_in(awaited_folder(store)):
             error = error_file(store).read_text(errors="replace").strip()

@@ -46,13 +46,15 @@ class Secret:
 
 
 _secrets: dict[str, Secret] = {}
+_of_variables: dict[str, Secret] = {}
+_declared: dict[str, Secret] = {}
 _masks: dict[str, str] = {}
 _names_in_file: frozenset[str] = frozenset()
 
 
 def protect(of_file: Sequence[tuple[str, str]], root: Path) -> None:
     """From here on, hide the secrets among these variables of `.env` and in the environment."""
-    global _secrets, _masks, _names_in_file
+    global _of_variables, _names_in_file
     _names_in_file = frozenset(name for name, _ in of_file)
     exported = sorted(pair for pair in os.environ.items() if rule.is_credential(*pair))
     by_value: dict[str, Secret] = {}
@@ -61,6 +63,21 @@ def protect(of_file: Sequence[tuple[str, str]], root: Path) -> None:
             earlier = by_value.get(secret.value)
             if earlier is None or (secret.is_credential and not earlier.is_credential):
                 by_value[secret.value] = secret
+    _of_variables = by_value
+    _update_masks()
+
+
+def declare_secrets(name: str, values: Iterable[str]) -> None:
+    """Hide these credentials too, in place of those declared before. Logs show `${name}`."""
+    global _declared
+    _declared = {value: Secret(name, value, True) for value in values}
+    _update_masks()
+
+
+def _update_masks() -> None:
+    global _secrets, _masks
+    credentials = {value: secret for value, secret in _of_variables.items() if secret.is_credential}
+    by_value = _of_variables | _declared | credentials
     if by_value == _secrets:
         return
     mask_of = {

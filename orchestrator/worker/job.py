@@ -13,6 +13,7 @@ from ..backends.running import RANKS, SUBMISSION
 from ..errors import OrchError
 from ..experiment.attempt import Attempt, Start
 from ..experiment.xp import XP
+from ..project.notify import hide_urls
 from ..secrets import envfile
 from ..text import say
 from ..util import records
@@ -69,6 +70,7 @@ def _find_attempt(submission: Path, index: int) -> Attempt:
             "shared file system."
         )
     envfile.load_for_job(Path(submitted.spec.project))
+    hide_urls(Path(submitted.spec.project))
     attempt = _begin_attempt(submitted, manifest.token)
     if attempt is None:
         sig = submitted.xp_folder.name
