@@ -335,7 +335,7 @@ def _reconcile(watcher: Watcher, create_folders: bool = False) -> Outcome:
         raise Unanswered(str(error), reconciler.last_seen) from None
     if create_folders:
         reconciler.create_folders()
-    outcome = Outcome(reconciler.observe())
+    outcome = Outcome(reconciler.observe(just_seen=reconciler.untouched))
     outcome.requests, outcome.tend = requests, watcher.tend
     if options.cancel and not options.dry_run:
         wake_others(reconciler.project, outcome)

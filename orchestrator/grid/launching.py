@@ -193,8 +193,11 @@ class LaunchMaker:
             is_to_come = tally.held_back or tally.waiting or self.is_undecided
             return f"The rest is submitted {_ONLY_WATCHED}." if is_to_come else None
         resources = {id(wanted.resources): wanted.resources for wanted in reconciler.wanted}
+        has_news = not reconciler.untouched
         with suppress(BackendError):
-            if obstacle := carrier.backend.why_jobs_cannot_submit(list(resources.values())):
+            asked = list(resources.values())
+            # A command that only finds its jobs there need not ask the scheduler again.
+            if has_news and (obstacle := carrier.backend.why_jobs_cannot_submit(asked)):
                 return (
                     f"warning: Jobs can't submit others here, since {obstacle}. "
                     f"So what waits or is killed goes on {_ONLY_WATCHED}."

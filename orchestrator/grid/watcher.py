@@ -37,6 +37,7 @@ class Watcher:
         self.launch = maker.carrier.launch if maker.carrier else None
         if maker.needs_advance():
             self._advance(Note(wants_all=True))
+            self.reconciler.untouched = []
         if warning := maker.warning():
             self.reconciler.tell(warning)
         return requests

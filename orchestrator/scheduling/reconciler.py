@@ -60,6 +60,8 @@ class Reconciler:
 
     tally: Tally = field(default_factory=Tally, init=False)
     last_seen: list[Status] = field(default_factory=list, init=False)
+    untouched: list[Status] = field(default_factory=list, init=False)
+    """The statuses that `apply` or `cancel` saw last, if it has done nothing to any job since."""
     ancestors: list[WantedXP] = field(default_factory=list, init=False)
     """Stale parents that are trained again although the command doesn't name them."""
 
@@ -109,6 +111,7 @@ class Reconciler:
             self.tally = self.carry_out(orders)
             self.tell(notes.submitted(self.tally, backend.name))
 
+        self.untouched = statuses if dry_run or not orders else []
         ordered = {id(order.wanted) for order in orders}
         for note in notes.left_alone([pair for pair in xps if id(pair[0]) not in ordered]):
             self.tell(note)
@@ -121,7 +124,7 @@ class Reconciler:
             self.tell(f"Would cancel {count(sum(map(stopping.can_cancel, statuses)), 'job')}.")
         else:
             cancelled = stopping.cancel_jobs(store, statuses, Reason.BY_REQUEST)
-            stopping.wait_until_stopped(store, cancelled)
+            self.untouched = [*statuses, *stopping.wait_until_stopped(store, cancelled)]
             self.tell(f"Cancelled {count(len(cancelled), 'job')}.")
         self._record_grid()
 
@@ -132,12 +135,15 @@ class Reconciler:
                 create_xp(self.project, wanted)
 
     def observe(
-        self, chosen: Sequence[WantedXP] | None = None, metrics: bool = True
+        self,
+        chosen: Sequence[WantedXP] | None = None,
+        metrics: bool = True,
+        just_seen: Sequence[Status] = (),
     ) -> list[Status]:
         """Return the statuses of all the wanted XPs, or of some, with their drift and staleness."""
         wanted_xps = self.wanted if chosen is None else chosen
         xps = [(wanted.xp, wanted.kind) for wanted in wanted_xps]
-        statuses = observe(self.project.store, xps, metrics)
+        statuses = observe(self.project.store, xps, metrics, just_seen)
         checker = StalenessChecker(self.project)
         for wanted, status in zip(wanted_xps, statuses, strict=True):
             weigh_changes(self.project, checker, wanted, status, self.options)

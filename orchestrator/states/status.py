@@ -70,6 +70,7 @@ class Status:
         heartbeat: The last progress that this attempt or an earlier one has reported.
         exit_record: How the newest attempt ended.
         live: Whether a job holds the XP, or may.
+        job: What the back end said of that job, if it was asked.
         derived: All that was concluded with the state.
         staleness: What is known against its result, once a `StalenessChecker` has marked it.
         result: The metrics that its `main` returned, and others of no step or epoch.
@@ -88,6 +89,7 @@ class Status:
     heartbeat: Heartbeat | None = field(default=None, repr=False)
     exit_record: ExitRecord | None = field(default=None, repr=False)
     live: bool = False
+    job: Job | None = field(default=None, repr=False, compare=False)
     derived: DerivedStatus | None = field(default=None, repr=False)
     staleness: Staleness = field(default=CURRENT, repr=False)
     result: dict[str, Any] = field(default_factory=dict, repr=False)
@@ -288,7 +290,12 @@ class Status:
         }
 
 
-def observe(store: Store, xps: Sequence[tuple[XP, str]], metrics: bool = True) -> list[Status]:
+def observe(
+    store: Store,
+    xps: Sequence[tuple[XP, str]],
+    metrics: bool = True,
+    just_seen: Sequence[Status] = (),
+) -> list[Status]:
     """Return the status of each XP. A damaged file marks its own XP as unknown, and no other.
 
     Args:
@@ -296,10 +303,12 @@ def observe(store: Store, xps: Sequence[tuple[XP, str]], metrics: bool = True) -
         xps: Each XP, with the kind of attempt to look at.
         metrics: If false, the history, the heartbeat and the drift are left unread, which is
             several times quicker.
+        just_seen: Statuses from a moment ago, since which the caller has touched none of their
+            jobs. If they have all the jobs in question, no back end is asked again.
     """
     statuses = [Status(xp, kind) for xp, kind in xps]
     existing = _read_existing(store, statuses)
-    settle(store, existing)
+    settle(store, existing, just_seen)
     with tracked("Reading metrics", existing if metrics else []) as in_turn:
         for status in in_turn:
             read_progress(status, packed=len(existing) > PACK_ABOVE)
@@ -360,10 +369,10 @@ def read_records(status: Status, with_ending: bool = True) -> bool:
     return True
 
 
-def settle(store: Store, statuses: Sequence[Status]) -> None:
+def settle(store: Store, statuses: Sequence[Status], just_seen: Sequence[Status] = ()) -> None:
     """Give each status whose records were read its state, with one question to each back end."""
     everyone = _with_ancestors(statuses)
-    _derive_all(store, everyone)
+    _derive_all(store, everyone, just_seen)
     if held := [status for status in everyone if is_held(status)]:
         mark_waiting(held, everyone)
 
@@ -383,7 +392,18 @@ def _with_ancestors(statuses: Sequence[Status]) -> list[Status]:
     return everyone
 
 
-def _derive_all(store: Store, statuses: Sequence[Status]) -> None:
+def _known_jobs(attempts: Sequence[Attempt], seen: Sequence[Status]) -> dict[int, Answer]:
+    """Return what `ask_backends` would, if these statuses have the job of each attempt."""
+    jobs = {
+        (status.attempt.folder, status.attempt.spec.token): status.job
+        for status in seen
+        if status.attempt
+    }
+    known = [jobs.get((attempt.folder, attempt.spec.token)) for attempt in attempts if jobs]
+    return dict(zip(map(id, attempts), known, strict=True)) if known and all(known) else {}
+
+
+def _derive_all(store: Store, statuses: Sequence[Status], just_seen: Sequence[Status]) -> None:
     started = [
         (status, status.attempt)
         for status in statuses
@@ -392,7 +412,7 @@ def _derive_all(store: Store, statuses: Sequence[Status]) -> None:
     # The order of these steps matters. See the module `observation`.
     asked = [attempt for status, attempt in started if needs_asking(attempt, status.exit_record)]
     being_submitted = {id(attempt) for attempt in asked if is_being_submitted(attempt)}
-    answers = ask_backends(store, asked)
+    answers = _known_jobs(asked, just_seen) or ask_backends(store, asked)
     with tracked("Checking jobs", started) as in_turn:
         for status, attempt in in_turn:
             try:
@@ -403,7 +423,7 @@ def _derive_all(store: Store, statuses: Sequence[Status]) -> None:
 
 def _derive(status: Status, attempt: Attempt, answer: Answer, being_submitted: bool) -> None:
     # These two are known even if a damaged record hides the rest.
-    job = answer if isinstance(answer, Job) else None
+    job = status.job = answer if isinstance(answer, Job) else None
     status.live = job is not None and job.is_live
     if job and job.job_id:
         status.job_id = job.job_id

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from ...errors import RecordError
 from ...experiment.attempt import Attempt
@@ -56,14 +57,17 @@ class JobFinder:
         }
         self._once_running: set[JobKey] = set()
         """Jobs that the controller has forgotten, and that accounting still takes for running."""
-        self._ask_accounting(attempts)
         self._known_tokens = {token for token, _ in self._jobs}
+        self._ask_accounting(attempts)
+        self._known_tokens |= {token for token, _ in self._jobs}
 
     def job_of(self, attempt: Attempt) -> Job | None:
         """The attempt's job, or None if there is none any more."""
         spec, key = attempt.spec, job_key(attempt)
         if key in self._jobs:
             job = self._jobs[key]
+            if job and spec.job_id == f"{job.job_id}_0":  # A cancelled array loses its indices.
+                job = replace(job, job_id=spec.job_id)
             return None if self._works_on_elsewhere(attempt, job) else job
         job_id = self._job_id(attempt)
         if spec.uid != os.getuid() and self._site.hides_others_jobs:
@@ -91,7 +95,8 @@ class JobFinder:
         specs, array_ids = [], set()
         for attempt in attempts:
             job_id = self._job_id(attempt)
-            if job_id and job_key(attempt) not in self._jobs and not has_ended(attempt):
+            is_forgotten = job_key(attempt) not in self._jobs and not has_ended(attempt)
+            if job_id and is_forgotten and not self._was_withdrawn(attempt):
                 specs.append(attempt.spec)
                 array_ids.add(job_id.partition("_")[0])
         if not specs:
@@ -102,6 +107,10 @@ class JobFinder:
                 self._once_running.add(key)
             elif job.state != State.PENDING:  # Only the controller can say that a job is live.
                 self._jobs.setdefault(key, job)
+
+    def _was_withdrawn(self, attempt: Attempt) -> bool:
+        """Whether orch has cancelled it before it started. Accounting knows no more of that."""
+        return self._was_cancelled_while_pending(attempt) and attempt.is_cancelled()
 
     def _was_cancelled_while_pending(self, attempt: Attempt) -> bool:
         """Such a member of an array leaves no trace, while the rest of its array is still known."""

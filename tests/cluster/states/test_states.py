@@ -97,6 +97,16 @@ def test_the_number_of_scheduler_calls_is_fixed(any_slurm, plain, monkeypatch, t
     assert plain.states("g") == ["cancelled"] * 9 + ["pending"] * 31
     assert (tmp_path / "calls").read_text().split() in (["squeue"], ["squeue", "sacct"])
 
+    def calls_of(**options):
+        (tmp_path / "calls").write_text("")
+        waiting = [str(row) for row in range(9, 40)]
+        outcome = run_grid("g", patterns=waiting, monitor=False, silent=True, **options)
+        assert [status.job_id for status in outcome] == [status.job_id for status in statuses[9:]]
+        return (tmp_path / "calls").read_text().split()
+
+    assert calls_of() == ["squeue"]
+    assert "sacct" not in calls_of(cancel=True)
+
 
 def test_a_renamed_job_is_still_known(slurm, plain):
     [status] = orchestrator.launch(slurm={"additional_parameters": {"hold": True}})
