@@ -208,7 +208,9 @@ def test_cancelling_stops_an_advance_that_is_under_way(
     submit()
     finish(scheduler.jobs[0])
     # It can't wait for a job that this very thread is sending.
-    monkeypatch.setattr("orchestrator.grid.api.wait_until_stopped", lambda store, statuses: [])
+    monkeypatch.setattr(
+        "orchestrator.grid.cancelling.wait_until_stopped", lambda store, statuses: []
+    )
     monkeypatch.setattr("orchestrator.scheduling.stopping.wait_until_stopped", lambda *_: [])
     owner, name = {
         "deciding": (later_xps, "unfold"),
