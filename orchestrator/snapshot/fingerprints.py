@@ -1,6 +1,7 @@
 """Short digests of code, defaults, variables and checkpoints, to tell whether one has changed."""
 
 import ast
+import functools
 import hashlib
 import os
 import re
@@ -72,6 +73,7 @@ def _syntax_words(node: Any) -> Iterator[str]:
         yield ascii(node)
 
 
+@functools.lru_cache(maxsize=1000)  # A pack's slot fills it for its forks.
 def of_code(source: bytes) -> str:
     """Return two digests of a module: of its bytes, which is quick to check, and of its syntax.
 

@@ -28,10 +28,11 @@ def collecting_seldom() -> Iterator[None]:
         gc.set_threshold(*thresholds)
 
 
-def _users_modules() -> Iterator[ModuleType]:
+def users_modules() -> Iterator[ModuleType]:
+    """The imported modules that are no library's."""
     for name, module in list(sys.modules.items()):
         package = name.partition(".")[0]
-        is_standard = package in sys.stdlib_module_names or package == "orchestrator"
+        is_standard = package in sys.stdlib_module_names or package in ("orchestrator", "__main__")
         if type(module) is ModuleType and not is_standard:
             file = vars(module).get("__file__")
             if isinstance(file, str) and "-packages/" not in file:
@@ -48,7 +49,7 @@ def importing_torch() -> Iterator[None]:
     try:
         yield
     finally:
-        _frozen_modules.update(_users_modules())
+        _frozen_modules.update(users_modules())
         gc.freeze()
         gc.enable()
 

@@ -14,19 +14,7 @@ from .signals import STOP_SIGNALS, StopFlag
 from .switch import switch
 
 
-def main() -> int:
-    submission, index = sys.argv[1], int(sys.argv[2])
-    # A blocked signal waits, even if the switch starts the process afresh.
-    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    switch(submission, index)
-    from ..util import processes
-
-    # Before the user's code and its libraries register their handlers, so that it runs after them.
-    atexit.register(processes.kill_children)
-    if len(sys.argv) > 3:
-        from .slot import serve
-
-        index = serve(Path(submission), index, int(sys.argv[3]))
+def _work(submission: Path, index: int) -> int:
     stop = StopFlag()
     # Before the other imports, which take long enough for a signal to arrive.
     with stop.listening():
@@ -35,7 +23,38 @@ def main() -> int:
 
         with importing_torch():
             from .job import run_job
-        return run_job(Path(submission), index, stop)
+        return run_job(submission, index, stop)
+
+
+def _kill_children_at_exit() -> None:
+    """Call it before the user's code or a library registers a handler, to run after those."""
+    from ..util import processes
+
+    atexit.register(processes.kill_children)
+
+
+def _serve(submission: Path, first: int, number: int) -> int:
+    """Be a slot of a pack. Only its forks return, once each has done its work."""
+    from ..util.memory import importing_torch
+    from .quick_exit import QuickExit
+
+    quick_exit = QuickExit()
+    _kill_children_at_exit()
+    with importing_torch():
+        from .slot import serve
+    quick_exit.status = _work(submission, serve(submission, first, number))
+    return quick_exit.status
+
+
+def main() -> int:
+    submission, index = sys.argv[1], int(sys.argv[2])
+    # A blocked signal waits, even if the switch starts the process afresh.
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    switch(submission, index)
+    if len(sys.argv) > 3:
+        return _serve(Path(submission), index, int(sys.argv[3]))
+    _kill_children_at_exit()
+    return _work(Path(submission), index)
 
 
 if __name__ == "__main__":

@@ -23,7 +23,9 @@ from ..backends.running import Placement
 from ..errors import OrchError
 from ..experiment.attempt import Attempt
 from ..experiment.config import from_yaml
+from ..experiment.inputs import read_inputs
 from ..secrets import envfile
+from ..snapshot import fingerprints
 from ..text import masked, say
 from ..util import processes
 from ..util.memory import importing_torch
@@ -38,13 +40,17 @@ _AS_ONLY_RANK = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD
 
 
 def _lasting_threads() -> int:
-    """This process's threads, but for those that a library ends before a fork, as OpenBLAS does."""
+    """How many threads a fork would miss. OpenBLAS and pyarrow's allocator prepare for forks."""
     if psutil.Process().num_threads() > 1:
         pid = os.fork()
         if pid == 0:
             os._exit(0)
         os.waitpid(pid, 0)
-    return psutil.Process().num_threads()
+    threads = 0
+    for name in Path("/proc/self/task").glob("*/comm"):
+        with suppress(OSError):
+            threads += not name.read_text().startswith("jemalloc")
+    return threads
 
 
 def _pass_on(output: IO[bytes]) -> None:
@@ -75,6 +81,7 @@ class Preloader:
         self._threads: object = None
         self._scratch: str | None = None
         self._unseeded: dict[int, random.Random] = {}
+        self._fingerprinted: set[str] = set()
         self._imports_by_code: dict[str, list[Import]] = {}
 
     def _has_snapshot_of(self, attempt: Attempt) -> bool:
@@ -195,6 +202,15 @@ class Preloader:
         self.close()
         command = [sys.executable, *sys.orig_argv[1:]]
         os.execve(sys.executable, command, self._variables | {_LIMIT: str(len(self._loaded))})
+
+    def learn_from(self, ended: Attempt) -> None:
+        """Work out the fingerprints of the code that a member ran, which the next would again."""
+        redirect = active()
+        with suppress(OrchError, OSError):
+            if redirect and (inputs := read_inputs(ended.folder)):
+                for name in inputs.code.keys() - self._fingerprinted:
+                    self._fingerprinted.add(name)
+                    fingerprints.of_code(Path(redirect.orch_snapshot, name).read_bytes())
 
     def reseed(self) -> None:
         """In a fork: give new seeds to the generators that a new process would draw them for."""

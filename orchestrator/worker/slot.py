@@ -232,6 +232,7 @@ class Slot:
                 self._explain_silence(member)
             self._pack.release(index, behind=member.has_whole_turn)
             self._has_failure |= bool(member.failures)
+            self.preloader.learn_from(member.attempt)
         return bool(ended)
 
     def _explain_silence(self, member: _Member) -> None:

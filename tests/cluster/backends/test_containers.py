@@ -6,6 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import packed
 import pytest
 from images import TORCH_MOUNT, build_image
 from in_process import orch
@@ -306,3 +307,13 @@ def test_pyxis_gets_the_same_mounts(image, plain, monkeypatch):
         json.loads((status.folder / "environment0.json").read_text())["NVIDIA_VISIBLE_DEVICES"]
         == "all"
     )
+
+
+def test_a_pack_runs_its_members_in_the_image(image, builtin):
+    project = packed.write_project(builtin)
+    options = {"container": str(image.with_name("root")), "xps_per_job": 3, "xps_at_once": 2}
+    waiting, *_ = packed.submit(project, ["wait", "raise", None], **options)
+    packed.await_states(project, "running", "failed", "completed")
+    assert "APPTAINER_CONTAINER" in wait_for(lambda: packed.starts(waiting))[0]
+    shell("scancel", waiting.job_id)
+    packed.await_states(project, "cancelled", "failed", "completed")
