@@ -80,6 +80,7 @@ bench: install
 	$(BIN)/python scripts/bench_checkpoint.py
 	$(BIN)/python scripts/bench_step.py
 	$(BIN)/python scripts/bench_grid.py
+	$(BIN)/python scripts/bench_packs.py
 	$(BIN)/python scripts/bench_stale.py
 	$(BIN)/python scripts/bench_ls.py
 	$(BIN)/python scripts/bench_logging.py

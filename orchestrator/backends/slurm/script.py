@@ -264,8 +264,13 @@ def _as_steps(spec: JobSpec, layout: PackLayout, index: str, srun: str) -> tuple
         if gres := _gres(spec.resources, layout.gpus_per_node):
             srun += f" --gres={shell_word(gres)}"
     # With the launcher's Python, since the job's may be in an image that has no srun.
-    steps = shlex.join([sys.executable, "-P", "-m", _STEPS, str(spec.folder)])
-    return lines, f"{steps} {index} {layout.slots} {srun}"
+    python = shlex.quote(sys.executable)
+    if spec.resources.python and not spec.resources.container:
+        choice = f'if [ -x {python} ]; then {python} "$@"; else {python_word(spec.resources)} "$@"'
+        lines.append(f"orch_python() {{ {choice}; fi; }}")
+        python = "orch_python"
+    steps = shlex.join(["-P", "-m", _STEPS, str(spec.folder)])
+    return lines, f"{python} {steps} {index} {layout.slots} {srun}"
 
 
 def _srun_lines(

@@ -8,7 +8,7 @@ import signal
 import pytest
 from in_process import orch
 from packed import await_states, starts, submit, write_project
-from support import endings, wait_for
+from support import endings, wait_for, wait_until_ended
 
 import orchestrator
 from orchestrator.experiment.retries import count_recent_failures
@@ -109,6 +109,15 @@ def test_a_member_of_another_snapshot_runs_its_own_code(packed, monkeypatch):
     old, new = await_states(packed, "completed", "completed")
     assert old.job_id == new.job_id
     assert (old.metrics, new.metrics) == ({"y": 0}, {"y": -6})
+
+
+def test_the_settings_change_no_signature_and_make_nothing_stale(packed):
+    [before] = orchestrator.launch(["+slurm.xps_per_job=2"])
+    wait_until_ended(before)
+    config = "x: 0\ndoes: null\nslurm: {gpus: 0, xps_per_job: 9, xps_at_once: 1}\n"
+    packed.write("config/config.yaml", config)
+    [after] = orchestrator.launch([])
+    assert (after.sig, after.state, after.stale, after.drift) == (before.sig, "completed", [], {})
 
 
 def test_a_damaged_member_is_cancelled_alone(packed):

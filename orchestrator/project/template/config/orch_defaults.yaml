@@ -116,6 +116,9 @@ slurm: # Every back end reads these. Add any other with +slurm.KEY=VALUE.
   comment: null
   exclude: null
   max_num_timeout: 100 # Requeues
+  xps_per_job: null # Small XPs to run in one job
+  xps_at_once: 1
+  share_gpus: false
   container: null # An image for Apptainer or Pyxis
   setup: []
   srun_args: []
