@@ -35,6 +35,7 @@ class Packing:
     xps_per_job: int
     xps_at_once: int
     share_gpus: bool
+    has_tail: bool = False
 
     @classmethod
     def read(cls, submission: Path) -> "Packing | None":
@@ -88,7 +89,9 @@ class JobSpec:
     @property
     def packing(self) -> Packing:
         asked = self.resources
-        return Packing(self.size, asked.pack_size, asked.most_at_once, asked.share_gpus)
+        return Packing(
+            self.size, asked.pack_size, asked.most_at_once, asked.share_gpus, self.has_tail
+        )
 
     def write_manifest(self, attempts: Sequence[Attempt]) -> None:
         """Record which attempt each job is to run."""

@@ -8,18 +8,23 @@ import os
 import shlex
 import subprocess
 import sys
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ..experiment.attempt import Attempt
+from ..experiment.attempt import Attempt, has_completed
 from ..experiment.store import Store
 from ..util import records
 from .base import submission_of
+from .job_spec import Packing
+from .packs import Pack
 
 MODULE = "orchestrator.grid.tail"
 CALL = "orch_tail"
 """Runs the tail, once the variable `status` has the worker's exit status."""
+MEMBER_SECONDS = 1.0
+"""The shortest pause between two tails of a pack's members."""
 
 
 def awaited_folder(store: Store) -> Path:
@@ -114,12 +119,44 @@ class PipedTail:
         os.close(self.pipe)
 
 
-def start(
-    submission: Path, indices: Sequence[int], has_completed: bool
-) -> "subprocess.Popen[bytes] | None":
-    """Start the tail of attempts whose workers have ended, unless it would have nothing to do."""
-    if has_completed and not records.names_in(awaited_folder(Store(submission.parent.parent))):
-        return None
-    lines = definition(submission, " ".join(map(str, indices)))
-    script = "\n".join([*lines, "status=1", CALL])
-    return subprocess.Popen(["bash", "-c", script], stdin=subprocess.DEVNULL)
+class MemberTails:
+    """The tails of a pack's members, which run as those end, while the job goes on.
+
+    One runs at a time, for all that have ended since the last, and they take at most half the time.
+    """
+
+    def __init__(self, pack: Pack) -> None:
+        self._pack = pack
+        packing = Packing.read(pack.submission)
+        self._left = set(packing.members(pack.number) if packing and packing.has_tail else ())
+        self._tail: subprocess.Popen[bytes] | None = None
+        self._began = self._not_before = 0.0
+
+    def poll(self) -> None:
+        """Start a tail if one is due."""
+        now = time.monotonic()
+        if self._tail and self._tail.poll() is not None:
+            self._tail, self._not_before = None, now + (now - self._began)
+        if not self._tail and now >= self._not_before:
+            self._began, self._not_before = now, now + MEMBER_SECONDS
+            self.start()
+
+    def start(self, is_job_over: bool = False) -> None:
+        """Start the tail of the members that have ended, unless it would have nothing to do.
+
+        Args:
+            is_job_over: It is for all the members, even those that never had their turn.
+        """
+        submission, listing = self._pack.submission, self._pack.look()
+        ended = sorted(self._left if is_job_over else self._left - listing.members - listing.taken)
+        attempts = filter(None, map(self._pack.attempt, ended))
+        is_awaited = ended and records.names_in(awaited_folder(Store(submission.parent.parent)))
+        if is_awaited or not all(has_completed(attempt.folder) for attempt in attempts):
+            lines = definition(submission, " ".join(map(str, ended)))
+            script = "\n".join([*lines, "status=1", CALL])
+            self._tail = subprocess.Popen(["bash", "-c", script], stdin=subprocess.DEVNULL)
+        self._left.difference_update(ended)
+
+    def wait(self) -> None:
+        if self._tail:
+            self._tail.wait()

@@ -17,10 +17,12 @@ from pathlib import Path
 
 from ..backends.base import Job, JobSource
 from ..backends.job_spec import JobManifest
-from ..backends.registry import get_source
+from ..backends.packs import Pack, is_member
+from ..backends.registry import capabilities_of, get_source
 from ..backends.tails import over_mark
 from ..errors import BackendError, OrchError, RecordError
 from ..experiment.attempt import Attempt, ExitRecord
+from ..experiment.reasons import Reason
 from ..experiment.state import State
 from ..experiment.store import Store
 from ..experiment.xp import XP
@@ -95,10 +97,22 @@ def _ended_attempt(manifest: JobManifest, index: int) -> Attempt | None:
     return None if exit_record and exit_record.state is State.REQUEUED else latest
 
 
-def _conclude(attempt: Attempt, is_alone: bool) -> ExitRecord | None:
+def _free_if_left_behind(member: Attempt) -> None:
+    """Let a member go into another job, if its own has run others and ends without it."""
+    pack = Pack.of(member)
+    listing = pack.look()
+    if member.spec.index in listing.members and listing.has_ever_begun:
+        member.end(ExitRecord(State.UNSUBMITTED, Reason.TURN_NOT_REACHED))
+        pack.withdraw(member.spec.index)
+
+
+def _conclude(attempt: Attempt) -> ExitRecord | None:
     """Show all readers that an attempt is over, although its job runs on for this tail."""
     exit_record = attempt.exit_record()
-    if exit_record is None and (is_alone or attempt.start()):  # In a pack, it may wait its turn.
+    is_in_pack = is_member(attempt) and capabilities_of(attempt.spec).runs_packs
+    if exit_record is None and is_in_pack and not attempt.start():
+        _free_if_left_behind(attempt)
+    elif exit_record is None:
         job = Job(State.FAILED) if attempt.has_heartbeat() else None
         derived = derive_status(observe_attempt(attempt, None, job, being_submitted=False))
         if derived.state is State.FAILED:
@@ -172,7 +186,7 @@ def after_job(submission: Path, indices: Sequence[int]) -> None:
         with suppress(RecordError, OSError):
             if _runs_elsewhere(attempt, source.this_job_id()):
                 continue
-            exit_record = _conclude(attempt, is_alone=len(indices) == 1)
+            exit_record = _conclude(attempt)
             reason = exit_record and exit_record.reason
             may_need_retry |= exit_record is None or bool(reason and reason.is_retryable)
     labels = [label_of((attempt.xp_folder.name, attempt.spec.kind)) for attempt in attempts]

@@ -26,7 +26,7 @@ def main(cfg):
     if cfg.does == "crash" and rank == str(int(os.environ["WORLD_SIZE"]) - 1):
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         ctypes.string_at(0)
-    if cfg.does == "kill its group":
+    if cfg.does == "kill its group" or (cfg.does == "die once" and is_first_start):
         os.killpg(0, signal.SIGKILL)
     if cfg.does == "vanish":
         os._exit(0)

@@ -23,7 +23,7 @@ from ..log_causes import death_line
 from ..packs import Pack
 from ..ranks import KILL_WAIT_SECONDS
 from ..running import CPUS, RANKS
-from ..tails import PipedTail
+from ..tails import MemberTails, PipedTail
 from . import inside
 from .bookings import Booking, book, current_bookings, release, room_for
 from .queue import Queue, QueuedJob, Ticket
@@ -43,6 +43,10 @@ _OUT_OF_TIME = (
 def _append_to_log(job: QueuedJob, line: str) -> None:
     with suppress(OSError), open(job.log, "a") as log:
         print(line, file=log)
+
+
+def _pack_of(slot: QueuedJob) -> Pack:
+    return Pack(Path(slot.log).parent, slot.index)
 
 
 @dataclass
@@ -97,6 +101,7 @@ class QueueRunner:
         """The name of that job's booking."""
         self.other_runners: dict[str, Process] = {}
         """As last seen. There can be dozens, and each looks several times a second."""
+        self._member_tails: dict[Pack, MemberTails] = {}
         self._last_error = ""
 
     def run(self) -> None:
@@ -119,7 +124,9 @@ class QueueRunner:
     def _take_turn(self) -> bool:
         """Look after the jobs once. Returns whether any is left."""
         try:
+            packs = self._running_packs()
             self._watch_jobs()
+            self._run_member_tails(packs)
             return self._start_jobs() or bool(self.started)
         except (OSError, OrchError) as error:  # A full disk, say. The jobs wait until that is over.
             if repr(error) != self._last_error:
@@ -142,13 +149,29 @@ class QueueRunner:
             if started.has_ended():
                 started.log_death()
                 if started.job.slot is not None:
-                    Pack(Path(started.job.log).parent, started.job.index).settle(started.job.slot)
+                    _pack_of(started.job).settle(started.job.slot)
                 self._give_back(name)
                 del self.started[name]
                 if started.tail and started.child:
                     started.tail.run(has_completed=started.child.returncode == 0)
             elif time.monotonic() > started.deadline + KILL_WAIT_SECONDS:
                 started.kill_at_time_limit()
+
+    def _run_member_tails(self, packs_before: set[Pack]) -> None:
+        """Run the tails of the members that have ended, and at once those of a pack's last."""
+        running = self._running_packs()
+        for pack in packs_before:
+            if pack not in self._member_tails:
+                self._member_tails[pack] = MemberTails(pack)
+            if pack in running:
+                self._member_tails[pack].poll()
+            else:
+                waiting = {ticket.key for ticket in self.queue.tickets("waiting")}
+                self._member_tails[pack].start(is_job_over=(self.token, pack.number) not in waiting)
+
+    def _running_packs(self) -> set[Pack]:
+        jobs = [started.job for started in self.started.values()]
+        return {_pack_of(job) for job in jobs if job.slot is not None}
 
     def _give_back(self, name: str) -> None:
         self.queue.remove("started", name)

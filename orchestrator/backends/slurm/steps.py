@@ -16,12 +16,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from ...config.resources import Resources
-from ...errors import BackendError
+from ...errors import BackendError, RecordError
 from ...experiment.reasons import Reason
 from ...text import say
 from ..job_spec import Packing
 from ..packs import Pack
 from ..running import SUBMISSION, requeue
+from ..tails import MemberTails
 from .inside import SlurmJob
 
 POLL_SECONDS = 0.2
@@ -60,6 +61,7 @@ class Steps:
     def __init__(self, pack: Pack, job: SlurmJob, srun: list[str]) -> None:
         self._pack, self._job, self._srun = pack, job, srun
         self._running: dict[int, subprocess.Popen[bytes]] = {}
+        self._tails = MemberTails(pack)
         self._has_failure = False
         self._deadline = 0.0
 
@@ -71,6 +73,9 @@ class Steps:
         while self._running and not self._is_at_limit():
             time.sleep(POLL_SECONDS)
             self._collect()
+            if self._running:  # The script's own tail is for the last.
+                with suppress(OSError, RecordError):
+                    self._tails.poll()
         is_done = not self._pack.look().members
         try:
             if is_done:
@@ -81,6 +86,7 @@ class Steps:
             say(f"error: {error}")
         for step in self._running.values():
             step.wait()
+        self._tails.wait()
         return 0 if is_done and not self._has_failure else 1
 
     def _start(self, slot: int) -> None:

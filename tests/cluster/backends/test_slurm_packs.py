@@ -3,6 +3,7 @@
 import os
 import signal
 
+import psutil
 import pytest
 from packed import await_states, starts, submit, write_project
 from support import endings, preempt_all, shell, slurm_state, wait_for
@@ -38,6 +39,20 @@ def test_steps_give_members_their_own_gpus_and_one_that_dies_takes_no_other(slur
     assert slurm_state(job_id) == "RUNNING"
     orchestrator.cancel(statuses[4].sig)
     wait_for(lambda: slurm_state(job_id) == "CANCELLED")
+
+
+def test_a_killed_pack_goes_on_with_nobody_watching(slurm, packed):
+    statuses = submit(packed, ["die once", "wait once", None], xps_per_job=3)
+    [start] = first_starts(statuses[1:2])
+    wait_for(lambda: len(starts(statuses[0])) == 2)
+    command = f"orchestrator.backends.slurm.steps {start['ORCH_JOB_SUBMISSION']}"
+    for process in psutil.process_iter(["cmdline"]):
+        if command in " ".join(process.info["cmdline"] or ()):
+            process.kill()
+    wait_for(lambda: starts(statuses[2]))
+    *killed, last = await_states(packed, *["completed"] * 3)
+    assert [endings(status)[0] for status in killed] == [("failed", "killed")] * 2
+    assert len(starts(last)) == 1
 
 
 def test_members_share_gpus_if_asked_and_scancel_stops_them_all(slurm, packed):

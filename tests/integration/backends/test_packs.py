@@ -22,7 +22,7 @@ def packed(builtin):
 
 
 @pytest.mark.usefixtures("attended")
-def test_each_member_has_its_own_state_log_cancel_and_retry(packed):
+def test_each_member_has_its_own_state_log_and_cancel(packed):
     doings = [None, "raise", "crash", "kill its group", "vanish", "wait", "wait", None, None]
     first = submit(packed, doings, xps_per_job=20)
     assert len({status.job_id for status in first}) == 1
@@ -56,24 +56,36 @@ def test_replacing_and_cancelling_all_members_ends_the_job(packed):
 
 
 def test_at_the_time_limit_those_that_never_began_go_first_and_lose_nothing(packed):
-    submit(packed, ["wait once", None, None], xps_per_job=3, time="0:04")
+    submit(packed, ["wait once", None, None], xps_per_job=3, time="0:10")
     first, *others = await_states(packed, *["completed"] * 3)
     assert endings(first)[0] == ("requeued", "time limit")
     assert others[0].attempts[0].heartbeat().started < first.attempts[1].heartbeat().started
     assert all(count_recent_failures(other.attempts[:-1]) == 0 for other in others)
 
 
-@pytest.mark.usefixtures("attended")
 def test_a_killed_slot_fails_one_member_and_costs_the_rest_no_retry(packed):
     statuses = submit(packed, ["wait once", None], xps_per_job=2)
     [start] = wait_for(lambda: starts(statuses[0]))
     os.kill(start["slot"], signal.SIGKILL)
-    wait_for(lambda: not packed.statuses("g")[1].live or starts(statuses[1]))
-    submit(packed, ["wait once", None], xps_per_job=2)
+    wait_for(lambda: len(starts(statuses[0])) == 2 and starts(statuses[1]))
     killed, waiting = await_states(packed, "completed", "completed")
     assert endings(killed) == [("failed", "killed"), ("completed", None)]
     assert endings(waiting)[0] == ("unsubmitted", "its job ended before its turn")
     assert count_recent_failures(waiting.attempts[:-1]) == 0
+
+
+def test_a_child_and_a_retry_start_while_the_pack_runs_on(packed):
+    body = """
+        launcher.slurm_(xps_per_job=3)
+        parent = launcher(x=0)
+        launcher(x=1, does="die once")
+        launcher(x=2, does="wait")
+        launcher.after(parent)(x=3)
+        """
+    packed.grid("g", body)
+    orchestrator.run_grid("g", monitor=False)
+    _, retried, *_ = await_states(packed, "completed", "completed", "running", "completed")
+    assert endings(retried) == [("failed", "killed"), ("completed", None)]
 
 
 def test_the_ranks_of_a_member_start_and_fail_together(packed):
