@@ -134,6 +134,14 @@ def kill_tree(child: "subprocess.Popen[bytes]") -> None:
             child.wait(1)
 
 
+def be_killed_with_parent() -> None:
+    """On Linux, have the kernel kill this process when its parent ends, even after an `exec`."""
+    if sys.platform == "linux":
+        import ctypes
+
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(SIGKILL))
+
+
 def die_with(parent: int) -> None:
     """Have this process end when its parent does, whatever either is doing."""
 
@@ -142,8 +150,5 @@ def die_with(parent: int) -> None:
             time.sleep(1)
         os._exit(1)
 
-    if sys.platform == "linux":  # The kernel can end it even while a library holds the GIL.
-        import ctypes
-
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(SIGKILL))
+    be_killed_with_parent()  # The kernel can end it even while a library holds the GIL.
     threading.Thread(target=watch, name="orch-parent", daemon=True).start()

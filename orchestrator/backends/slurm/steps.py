@@ -19,6 +19,7 @@ from ...config.resources import Resources
 from ...errors import BackendError, RecordError
 from ...experiment.reasons import Reason
 from ...text import say
+from ...util.processes import be_killed_with_parent
 from ..job_spec import Packing
 from ..packs import Pack
 from ..running import SUBMISSION, requeue
@@ -90,7 +91,10 @@ class Steps:
         return 0 if is_done and not self._has_failure else 1
 
     def _start(self, slot: int) -> None:
-        self._running[slot] = subprocess.Popen([*self._srun, str(slot)], stdin=subprocess.DEVNULL)
+        # If this process is killed, the job's tail must find the members dead, to retry them.
+        self._running[slot] = subprocess.Popen(
+            [*self._srun, str(slot)], stdin=subprocess.DEVNULL, preexec_fn=be_killed_with_parent
+        )
 
     def _collect(self) -> None:
         """Note the steps that have ended, and replace one that has died while the job goes on."""
