@@ -21,7 +21,7 @@ MAX_GATHER_SECONDS = 10.0
 """A failure waits for others until none has come for `QUIET_SECONDS`, and at most this long."""
 REPEAT_SECONDS = 600
 """For so long a known cause of failure is no news, and a dead endpoint is left alone."""
-SENDING_SECONDS = 40
+SENDING_SECONDS = 60
 """After this, the sender of an unfinished message is taken to have been killed."""
 
 

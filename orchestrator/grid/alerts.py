@@ -22,7 +22,8 @@ from ..util.extras import need
 from .alert_outbox import Event, Outbox
 from .best import score_of
 
-SEND_SECONDS = 5
+SEND_SECONDS = 20
+"""For a service that answers slowly. Apprise gives up on a silent one after 4 seconds."""
 MAX_CAUSES = 8
 MAX_XPS_OF_A_CAUSE = 5
 
