@@ -113,7 +113,7 @@ def _winners(store: Store, launch: Launch, statuses: Sequence[Status]) -> list[s
     membership = store.membership(launch.grid) if launch.grid else None
     labels = {status.sig: _label(status) for status in statuses}
     lines = []
-    for decision in membership.decisions[:MAX_CAUSES] if membership else []:
+    for decision in membership.outlook.decisions[:MAX_CAUSES] if membership else []:
         winner = decision["winner"]
         outcome = f", by {labels.get(winner, winner)}" if winner else ""
         lines.append(f"{decision['label']}: {decision['text']}{outcome}")
