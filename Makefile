@@ -85,3 +85,4 @@ bench: install
 	$(BIN)/python scripts/bench_ls.py
 	$(BIN)/python scripts/bench_logging.py
 	$(BIN)/python scripts/bench_dashboard.py
+	$(BIN)/python scripts/bench_search.py

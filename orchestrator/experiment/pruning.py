@@ -56,12 +56,16 @@ class Rule:
     metric: str
     mode: str
     method: str
-    unit: str = EPOCH
-    first: int = 1
-    factor: int = 3
+    first: int
+    factor: int
+
+    @property
+    def unit(self) -> str:
+        """What is counted. As in queries, a step metric has a name such as `step.loss`."""
+        return STEP if self.metric.startswith(f"{STEP}.") else EPOCH
 
     def cost(self, value: Any) -> float:
-        """Return a metric's value as a cost."""
+        """Return a metric's value as a cost, or a finite cost as that value again."""
         if not is_finite(value):
             return math.inf
         return as_float(value) if self.mode == "min" else -as_float(value)
@@ -72,7 +76,7 @@ class Rule:
         return Curve(list(values), list(map(self.cost, values.values())))
 
     def curve_of_steps(self, all_series: dict[str, Series]) -> Curve:
-        series = all_series.get(self.metric) or Series()
+        series = all_series.get(self.metric.removeprefix(f"{STEP}.")) or Series()
         return Curve(series.steps[:], list(map(self.cost, series.values)))
 
     def read_curve(self, xp_folder: Path) -> Curve:
@@ -98,6 +102,12 @@ class Rule:
 
     def _index_at(self, curve: Curve, rung: int) -> int | None:
         return curve.first_between(rung, self.rung_after(rung)) if rung else None
+
+    def standing(self, curve: Curve) -> tuple[int, float | None]:
+        """Return the highest rung that a curve has reached, and its cost there if it has one."""
+        rung = self.rung_at(curve.end)
+        index = self._index_at(curve, rung)
+        return rung, None if index is None else curve.costs[index]
 
     def why_poor(self, curve: Curve, rivals: Iterable[Curve]) -> str | None:
         """Return why an XP shouldn't go on from the highest rung that it has reached, or None."""

@@ -233,6 +233,7 @@ class Reason(StrEnum):
         "waiting for its parent, after which `orch grid` or `orch launch` submits it",
         Policy(is_hold=True, is_waiting=True),
     )
+    WAITING_FOR_PLACE = "waiting for a place in its search", Policy(is_hold=True, is_waiting=True)
     PARENTS_READY = "its parents are ready", Policy(is_hold=True, is_waiting=True)
     PARENT_STOPPED = (  # Only earlier releases store it.
         "its parent is unfinished and has no job: run that, or name one of its checkpoints",

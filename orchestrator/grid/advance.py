@@ -185,6 +185,10 @@ class Advance:
             self.seen[label], self._unplanned[label] = status, None
         is_waiting = status.is_waiting and not self._needs_a_choice(status)
         is_ours = is_own and is_repeatable(status, self.backend)
+        if is_waiting and is_ours and status.reason is Reason.WAITING_FOR_PLACE:
+            agenda.forget(label)
+            agenda.pruned[label] = None  # Its search says when, as for a promotion.
+            return
         if is_waiting and is_ours and status.state is State.NEW:
             if label not in agenda.ready:  # Or else it keeps its place in the line.
                 agenda.forget(label)

@@ -14,7 +14,7 @@ from ..errors import BackendError, UsageError
 from ..experiment.state import State
 from ..experiment.store import Outlook
 from ..project.discovery import find_project
-from ..project.grid_names import find_grid
+from ..project.grid_names import callers_record, find_grid
 from ..project.project import Project
 from ..project.shared import overrides_of
 from ..reports.display import Statuses
@@ -173,6 +173,8 @@ def reconcile_grid(project: Project, grid: DeclaredGrid, options: GridOptions) -
 
         progress = GridProgress(project, grid.name, grid.pipeline, grid.xps, options)
         whole_grid, outlook = progress.wanted, progress.unfolded.outlook
+    elif not options.dry_run:  # It may have pruned before it was edited.
+        project.store.pruning_file(callers_record(project.store, grid.name)).unlink(missing_ok=True)
     explorer.note_xps(project, whole_grid)
     rows = select(with_unsigned(whole_grid, outlook), options.patterns)
     chosen = [row for row in rows if isinstance(row, WantedXP)]

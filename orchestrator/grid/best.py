@@ -78,7 +78,8 @@ def score_of(status: Status, metric: str, mode: str, scope: str = "best") -> flo
     return math.nan if has_diverged else as_float(value)
 
 
-def _missing_metric(status: Status, metric: str) -> str:
+def missing_metric(status: Status, metric: str) -> str:
+    """Return the error for an XP that has completed without a metric."""
     row = _row_of(status)
     names = [name for name in (*row.metrics, *row.last_step) if name != "step.step"]
     hint = did_you_mean(metric, names) or (f" It has {some(names)}." if names else "")
@@ -102,7 +103,7 @@ def _scores(
         if state_as_parent(status) is State.COMPLETED:
             score = score_of(status, metric, mode, scope)
         if score is None:
-            raise UsageError(_missing_metric(status, metric))
+            raise UsageError(missing_metric(status, metric))
         scores[status.sig] = score if is_finite(score) else None
     return scores
 

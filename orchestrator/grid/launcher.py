@@ -16,8 +16,9 @@ from ..experiment.entries import Program
 from ..project.discovery import find_project
 from ..project.project import Project
 from ..scheduling.expand import Declared
-from ..text import shorten
+from ..text import count, shorten
 from ..util.extensions import COMMAND, SCRIPT
+from ..util.extras import need
 from .deciding import Decider
 from .handles import PREFIX, Handle, as_handles, check_use, handles_in, new_handle, project_tag
 from .options import ConfigName
@@ -26,12 +27,6 @@ MAX_XPS = 200_000
 
 Writer = Callable[[Any], list[str]]
 """Turns the arguments of `Launcher.bind` into overrides."""
-
-
-def writer_for(project: Project) -> Writer:
-    """Return what turns bound values into a project's overrides."""
-    groups = project.composer().groups
-    return project.write_overrides or (lambda value: to_overrides(value, groups))
 
 
 def _copied(value: Any) -> Any:
@@ -89,7 +84,7 @@ class Launcher:
         if write or project is None:
             self._shared.writers[None] = write or (lambda value: to_overrides(value, groups))
         elif not project.builtin:  # A grid's code may count on what composing imports.
-            self._shared.writers[None] = writer_for(project)
+            self._shared.writers[None] = project.writer()
         self._program: Program | None = None
         self._bound: list[Any] = []
         """The values as they were bound, since another program writes them in its own way."""
@@ -205,6 +200,97 @@ class Launcher:
         label = f"best({metric})"
         return self._add(Best(label=label, inputs=inputs, skip_failed=bool(skip_failed), **goal))
 
+    def search(
+        self,
+        space: Callable[[Any], Any],
+        metric: str,
+        mode: str,
+        *,
+        trials: int,
+        parallel: int = 4,
+        sampler: Any = None,
+        scope: str = "best",
+        prune: str | None = None,
+        grace: int | None = None,
+        factor: int | None = None,
+    ) -> Handle:
+        """Draw XPs from a space with Optuna, and return a handle for the best that completes.
+
+            def space(trial):
+                return {"optim.lr": trial.suggest_float("lr", 1e-5, 1e-1, log=True)}
+
+            winner = launcher.search(space, "valid.loss", "min", trials=30, prune="asha")
+
+        Args:
+            space: Takes an Optuna trial, and returns values as `bind` takes them.
+            metric, mode, scope: As for `best`.
+            trials: How many XPs to draw.
+            parallel: How many of them run at once.
+            sampler: One of Optuna's. By default, TPE with the seed 0.
+            prune: "asha" or "median", to stop poor trials early.
+            grace, factor: As for `prune`.
+        """
+        need("optuna", "search", "A search")
+        from .pruning import Pruning
+        from .search import Search
+        from .trials import Drawer
+
+        if prune is None and (grace is not None or factor is not None):
+            raise UsageError(
+                f"{'factor' if grace is None else 'grace'} is given, but prune is not. "
+                'Add prune="asha", or leave it out.'
+            )
+        base = self._declaration()
+        search = Search(
+            label=f"search({metric})",
+            inputs=list(base.after),
+            base=base,
+            space=space,
+            sampler=sampler,
+            metric=metric,
+            mode=mode,
+            scope=scope,
+            trials=trials,
+            parallel=parallel,
+            pruning=None if prune is None else Pruning(metric, mode, prune, grace, factor),
+        )
+        for trial in Drawer(space, search.sampler, mode, self._write).samples():
+            search.inputs = self._own([*search.inputs, *self._needs(trial.overrides)])
+        return self._add(search)
+
+    def prune(
+        self,
+        handles: Iterable[Handle],
+        metric: str,
+        mode: str,
+        *,
+        method: str = "asha",
+        grace: int | None = None,
+        factor: int | None = None,
+    ) -> None:
+        """Stop those of some XPs early that do worse than the others.
+
+        Args:
+            handles: The XPs.
+            metric, mode: As for `best`. With a name such as "step.loss", steps count as epochs.
+            method: "asha" or "median".
+            grace: The first epoch at which an XP can be pruned. By default, the very first.
+            factor: ASHA lets the best of each so many go on, for so many times as long. It is 4
+                by default.
+        """
+        from .best import check_goal
+        from .pruning import MAX_RIVALS, Prune, Pruning
+
+        check_goal(metric, mode)
+        inputs = self._own(as_handles([handles], "prune()"))
+        if not 0 < len(inputs) <= MAX_RIVALS:
+            raise UsageError(
+                f"prune() was given {count(len(inputs), 'XP') if inputs else 'no XPs'}. "
+                f"Give it the handles of up to {MAX_RIVALS:,}."
+            )
+        pruning = Pruning(metric, mode, method, grace, factor)
+        self._add_rule(Prune(label=f"prune({metric})", inputs=inputs, pruning=pruning))
+
     def _add(self, decider: Decider) -> Handle:
         """Declare something that chooses a winner, and return the handle for that."""
         labels = {other.label for _, other in self.deciders}
@@ -240,7 +326,7 @@ class Launcher:
         """Turn values into overrides. No config is composed before the first are written."""
         writers, program = self._shared.writers, self._program
         if program not in writers:
-            writers[program] = writer_for(find_project(self._shared.project).for_program(program))
+            writers[program] = find_project(self._shared.project).for_program(program).writer()
         return writers[program](values)
 
     def command(self, template: str) -> "Launcher":

@@ -66,6 +66,8 @@ class GridProgress:
         self._by_key.update((wanted.key, wanted) for wanted in self.unfolded.new)
         for wanted in self.wanted:
             wanted.stays_pruned = wanted.sig in self.unfolded.stays_pruned
+            if options.patterns:  # The user has picked them.
+                wanted.places = None
 
     def catch_up(self, watcher: Watcher) -> bool:
         """Take in what has been decided since the last call. Returns whether there was anything."""

@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,20 +15,21 @@ from ..project.discovery import find_project
 from ..project.grid_names import grid_files
 from ..project.project import Project
 from ..recipes.catalog import look_up
+from ..reports.goals import mode_of
 from ..scheduling.wanted import WantedXP
 from ..secrets import holds_credential, refuse_credentials
 from ..states.lookup import ProjectLike
 from ..text import count, say, shorten
 from ..util import records
 from ..util.extensions import SCRIPT
-from .api import DeclaredGrid, Outcome, declare_xps, reconcile_grid
+from .api import DeclaredGrid, Outcome, declare_pipeline, declare_xps, reconcile_grid
 from .explorer import Explorer
 from .files import load_explorer
 from .launcher import Launcher
 from .options import GridOptions, takes_keywords_of
 from .recipes import ConfigName, as_words, is_bare, split_target
 from .sweep_names import check_name, default_name, identities, require_free
-from .sweep_record import Sweep, record_path
+from .sweep_record import Sweep, record_path, stored_sweep
 from .sweep_syntax import as_flags, axes_of, configured_words
 from .torchrun_options import dashed_overrides
 
@@ -49,6 +51,12 @@ def sweep(
     config_name: str | None = None,
     name: str | None = None,
     save: bool = False,
+    trials: int | None = None,
+    metric: str | None = None,
+    mode: str | None = None,
+    parallel: int | None = None,
+    prune: str | None = None,
+    grace: int | None = None,
     project: ProjectLike = None,
     **keywords: Any,
 ) -> Outcome:
@@ -63,6 +71,10 @@ def sweep(
         config_name: For a Hydra app, the primary config, as Hydra's `--config-name` takes it.
         name: The grid's name. By default it is derived from the sweep.
         save: Write the sweep as the grid file of that name, even in a dry run.
+        trials: Search: draw so many XPs, also from words such as `"lr=interval(0,1)"`.
+        metric: What the search compares them by. By default, "valid.loss".
+        mode: "min" or "max". By default, as the metric's name suggests.
+        parallel, prune, grace: As for `Launcher.search`.
         project: The project, or a folder in it. By default, that of the current folder.
 
     Keyword Args:
@@ -83,22 +95,28 @@ def sweep(
     project = find_project(project)
     if name is not None:
         check_name(name)
-    parsed = _parse(project, base, as_words(arguments), command, config, config_name)
+    search = _search_keywords(
+        metric=metric, mode=mode, trials=trials, parallel=parallel, prune=prune, grace=grace
+    )
+    parsed = _parse(project, base, as_words(arguments), command, config, config_name, search)
     parsed.slurm = dict(options.slurm or {})
     explorer = Explorer(parsed.declare)
-    xps = declare_xps(project, explorer, None, options)
+    pipeline, xps = declare_pipeline(project, explorer, None, options)
+    examples = xps or declare_xps(project, Explorer(parsed.declare_example), None, options)
 
-    grid = DeclaredGrid(name or default_name(project, parsed, xps), xps, explorer)
+    grid = DeclaredGrid(
+        name or default_name(project, parsed, xps), xps, explorer, pipeline=pipeline
+    )
     file = grid_files(project).get(grid.name)
     if file:
-        _require_same_xps(project, file, grid, options)
-    else:
+        _require_same_xps(project, file, grid, parsed, options)
+    elif not _goes_on_with_search(project, grid.name, parsed):
         require_free(project, grid.name, xps)
     new_file = _checked_new_file(project, grid.name, parsed) if save and not file else None
     tell = (lambda message: None) if options.silent else say
 
     def record() -> None:
-        tell(_announcement(grid, parsed.size))
+        tell(_announcement(grid, parsed))
         if new_file:
             _create(new_file, parsed.as_grid_file())
         if save:
@@ -108,10 +126,37 @@ def sweep(
         if file or new_file:  # From now on, the file says what the grid is.
             record_path(project, grid.name).unlink(missing_ok=True)
         else:
-            store_sweep(project, grid.name, parsed, xps)
+            store_sweep(project, grid.name, parsed, examples)
 
     grid.on_record = record
     return reconcile_grid(project, grid, options)
+
+
+def _search_keywords(**given: Any) -> dict[str, Any]:
+    """Return the keywords of `Launcher.search`, or none for a sweep of all combinations."""
+    keywords = {name: value for name, value in given.items() if value is not None}
+    if keywords and "trials" not in keywords:
+        flag = next(iter(keywords))
+        raise UsageError(
+            f"--{flag} is for a search. Add --trials and their number, or write {flag}=VALUE "
+            "if it is a key of your config."
+        )
+    if not keywords:
+        return {}
+    metric = keywords.get("metric", "valid.loss")
+    mode = keywords.get("mode") or mode_of(str(metric))
+    if mode is None:
+        raise UsageError(
+            f"The name {shorten(str(metric))!r} doesn't tell whether a lower value is better. "
+            "Add --mode min or --mode max."
+        )
+    return {"metric": metric, "mode": mode} | keywords
+
+
+def _goes_on_with_search(project: Project, name: str, parsed: Sweep) -> bool:
+    """Whether a sweep is the search that has this name already."""
+    stored = stored_sweep(project, name) if parsed.search else None
+    return stored is not None and sorted(stored.question) == sorted(parsed.question)
 
 
 def store_sweep(project: Project, name: str, swept: Sweep, xps: Sequence[WantedXP]) -> None:
@@ -137,6 +182,7 @@ def _parse(
     command: str | Sequence[str] | None,
     config: ConfigName,
     config_name: str | None,
+    search: dict[str, Any],
 ) -> Sweep:
     """Return the sweep that a command line stands for. Its files are relative to `base`."""
     if not (words or command or config or config_name):
@@ -163,10 +209,17 @@ def _parse(
 
     owner = owner_of(project, parsed)
     composer = owner.composer()
-    parsed.axes = axes_of(overrides, composer, is_command=command is not None)
+    parsed.search, draws = search, bool(search)
+    parsed.axes, parsed.intervals = axes_of(overrides, composer, command is not None, draws)
     program = Program.of_main(owner.main)
-    if program and program.key == SCRIPT and (more := configured_words(parsed.axes, composer)):
-        parsed.axes = axes_of([*more, *overrides], composer)
+    is_script = program is not None and program.key == SCRIPT
+    if is_script and (more := configured_words(parsed.axes, composer, draws)):
+        parsed.axes, parsed.intervals = axes_of([*more, *overrides], composer, draws=draws)
+    if draws and not (parsed.varied or parsed.intervals):
+        raise UsageError(
+            "--trials has nothing to draw from. Give a key several values, or an interval, as in "
+            "'lr=tag(log,interval(1e-5,0.1))'."
+        )
     if owner.takes_flags and owner.write_overrides:
         parsed.axes = [as_flags(axis, owner.write_overrides) for axis in parsed.axes]
     return parsed
@@ -279,14 +332,17 @@ def _refuse_paths_from_elsewhere(project: Project, base: Path, template: str) ->
 
 
 def _require_same_xps(
-    project: Project, file: Path, grid: DeclaredGrid, options: GridOptions
+    project: Project, file: Path, grid: DeclaredGrid, parsed: Sweep, options: GridOptions
 ) -> None:
     """Refuse the name of a grid file, unless that is this very sweep, as `--save` leaves it."""
-    try:
-        in_file = identities(declare_xps(project, load_explorer(project, file), file, options))
-    except UsageError:
-        in_file = set()
-    if in_file != identities(grid.xps):
+    is_same = file.read_bytes() == os.fsencode(parsed.as_grid_file())
+    if not (is_same or parsed.search):
+        with suppress(UsageError):
+            pipeline, in_file = declare_pipeline(
+                project, load_explorer(project, file), file, options
+            )
+            is_same = identities(in_file) == identities(grid.xps) and not pipeline.has_decisions
+    if not is_same:
         raise UsageError(
             f"The name {grid.name!r} is that of the grid file {file}, which declares other XPs. "
             f"Run that with `orch grid {grid.name}`, or give the sweep another --name."
@@ -309,7 +365,12 @@ def _create(file: Path, text: str) -> None:
         raise UsageError(f"{file} exists, and is left as it is. Give the sweep another --name.")
 
 
-def _announcement(grid: DeclaredGrid, combinations: int) -> str:
+def _announcement(grid: DeclaredGrid, parsed: Sweep) -> str:
+    if search := parsed.search:
+        goal = f"{'lowest' if search['mode'] == 'min' else 'highest'} {search['metric']}"
+        trials = count(search["trials"], "trial")
+        return f"The sweep is the grid {grid.name}, a search of {trials} for the {goal}."
+    combinations = parsed.size
     message = f"The sweep is the grid {grid.name}, with {count(len(grid.xps), 'XP')}."
     if combinations > len(grid.xps):
         message += (

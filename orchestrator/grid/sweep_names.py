@@ -48,10 +48,12 @@ def default_name(project: Project, sweep: Sweep, xps: Sequence[WantedXP]) -> str
 
     So the same XPs are the same grid, however they were typed. No value is in the name.
     """
-    varied = {key_of(axis[0]).rpartition(".")[2] for axis in sweep.axes if len(axis) > 1}
+    words = [*(axis[0] for axis in sweep.varied), *(each["key"] for each in sweep.intervals)]
+    varied = {key_of(word).rpartition(".")[2] for word in words}
     files = (word for word in (sweep.command or "").split() if os.path.isfile(project.root / word))
     code = Path(sweep.script or sweep.recipe or next(files, "")).stem
-    return derived_name([code, *sorted(varied)[:MAX_KEYS_IN_NAME]], identities(xps))
+    identity = sweep.question if sweep.search else identities(xps)
+    return derived_name([code, *sorted(varied)[:MAX_KEYS_IN_NAME]], identity)
 
 
 def identities(xps: Sequence[WantedXP]) -> set[str]:

@@ -3,11 +3,13 @@
 import itertools
 import json
 import math
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
+from ..config.overrides import key_of
 from ..project.grid_names import callers_record, grid_files
 from ..project.project import Project
 from ..util import records
@@ -16,9 +18,7 @@ from .launcher import Launcher
 _LINE_WIDTH = 100
 _HEADER = '''"""A sweep that `orch sweep --save` wrote. Edit it like any grid."""
 
-import itertools
-
-from orchestrator import Explorer, Launcher
+{imports}from orchestrator import Explorer, Launcher
 
 
 @Explorer
@@ -26,9 +26,33 @@ def explorer(launcher: Launcher) -> None:
 '''
 
 
+_SETS_A_NUMBER = re.compile(r"[^=]*=-?[\d.]+(e-?\d+)?")
+
+
+class Interval(TypedDict):
+    """The values of a word such as `lr=tag(log,interval(1e-5,0.1))`. Whole ends give whole ones."""
+
+    key: str
+    low: float
+    high: float
+    log: bool
+
+
+def _suggestion(interval: Interval) -> str:
+    """Return the method of an Optuna trial that draws from an interval."""
+    return "suggest_int" if isinstance(interval["low"], int) else "suggest_float"
+
+
+def _is_ordered(axis: list[str]) -> bool:
+    """Whether a sampler may take an axis's neighbours for alike, as those of a range."""
+    return len(axis) > 2 and all(map(_SETS_A_NUMBER.fullmatch, axis))
+
+
 @dataclass
 class Sweep:
     """Some code, and the overrides to run it with. Paths are relative to the project's root."""
+
+    FORMAT = 2
 
     script: str | None = None
     command: str | None = None
@@ -40,6 +64,10 @@ class Sweep:
     """In place of `axes`, the overrides of each job that one of Hydra's sweepers has asked for."""
     slurm: dict[str, Any] = field(default_factory=dict)
     """The resources that its command gave."""
+    search: dict[str, Any] = field(default_factory=dict)
+    """If it draws some of its XPs and doesn't run all, the keywords of `Launcher.search`."""
+    intervals: list[Interval] = field(default_factory=list)
+    """What a search draws from besides the axes."""
 
     @property
     def size(self) -> int:
@@ -56,6 +84,53 @@ class Sweep:
         }
         return {method: arguments for method, arguments in calls.items() if any(arguments)}
 
+    @property
+    def varied(self) -> list[list[str]]:
+        return [axis for axis in self.axes if len(axis) > 1]
+
+    @property
+    def fixed(self) -> list[str]:
+        return [axis[0] for axis in self.axes if len(axis) == 1]
+
+    @property
+    def question(self) -> list[str]:
+        """What a search looks for. It stays the same search with more trials, or more at once."""
+        goal = self.search.get("metric"), self.search.get("mode")
+        return list(map(repr, [self.code, goal, *self.intervals, *self.axes]))
+
+    def declare_example(self, launcher: Launcher) -> None:
+        """Declare one XP that this search might draw."""
+        lowest = {interval["key"]: interval["low"] for interval in self.intervals}
+        self.bind_code(launcher)(*(axis[0] for axis in self.axes), lowest)
+
+    def space(self, trial: Any) -> list[Any]:
+        """Return the values of an Optuna trial."""
+        values: list[Any] = []
+        for axis in self.varied:
+            if _is_ordered(axis):
+                values.append(axis[trial.suggest_int(key_of(axis[0]), 0, len(axis) - 1)])
+            else:
+                values.append(trial.suggest_categorical(key_of(axis[0]), axis))
+        for interval in self.intervals:
+            key, suggest = interval["key"], getattr(trial, _suggestion(interval))
+            values.append(
+                {key: suggest(key, interval["low"], interval["high"], log=interval["log"])}
+            )
+        return values
+
+    def _space_lines(self) -> Iterator[str]:
+        """Yield what `space` does as the items of a list."""
+        for axis in self.varied:
+            name, choices = _literal(key_of(axis[0])), f"[{', '.join(map(_literal, axis))}]"
+            if _is_ordered(axis):
+                yield f"{choices}[trial.suggest_int({name}, 0, {len(axis) - 1})]"
+            else:
+                yield f"trial.suggest_categorical({name}, {choices})"
+        for interval in self.intervals:
+            key, scale = _literal(interval["key"]), ", log=True" if interval["log"] else ""
+            arguments = f"{key}, {interval['low']!r}, {interval['high']!r}{scale}"
+            yield f"{{{key}: trial.{_suggestion(interval)}({arguments})}}"
+
     def combinations(self) -> Iterable[Sequence[str]]:
         """Return the overrides of each XP."""
         return self.jobs or itertools.product(*self.axes)
@@ -69,6 +144,9 @@ class Sweep:
     def declare(self, launcher: Launcher) -> None:
         """Declare the XPs. This is the sweep's explorer function."""
         launcher = self.bind_code(launcher)
+        if self.search:
+            launcher.bind(*self.fixed).search(self.space, **self.search)
+            return
         for overrides in self.combinations():
             launcher(*overrides)
 
@@ -79,13 +157,24 @@ class Sweep:
             for method, arguments in self.code.items()
         ]
         if self.slurm:
-            settings = (f"{key}={_literal(value)}" for key, value in self.slurm.items())
-            lines.append(f"launcher.slurm_({', '.join(settings)})")
-        lines.append("for overrides in itertools.product(")
-        for axis in self.axes:
-            lines += _list_lines(axis)
-        lines += ["):", "    launcher(*overrides)"]
-        return _HEADER + "".join(f"    {line}\n" for line in lines)
+            lines.append(f"launcher.slurm_({_keywords(self.slurm)})")
+        lines += self._search_lines() if self.search else self._product_lines()
+        header = _HEADER.format(imports="" if self.search else "import itertools\n\n")
+        return header + "".join(f"    {line}\n" if line else "\n" for line in lines)
+
+    def _product_lines(self) -> list[str]:
+        axes = [line for axis in self.axes for line in _list_lines(axis)]
+        return ["for overrides in itertools.product(", *axes, "):", "    launcher(*overrides)"]
+
+    def _search_lines(self) -> list[str]:
+        lines = [f"launcher.bind_({', '.join(map(_literal, self.fixed))})"] if self.fixed else []
+        lines += ["", "def space(trial):", "    return ["]
+        lines += [f"        {item}," for item in self._space_lines()]
+        return [*lines, "    ]", "", f"launcher.search(space, {_keywords(self.search)})"]
+
+
+def _keywords(values: dict[str, Any]) -> str:
+    return ", ".join(f"{key}={_literal(value)}" for key, value in values.items())
 
 
 def _literal(value: Any) -> str:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -9,7 +10,7 @@ from typing import Any
 
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override, RangeSweep
+from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
 from hydra.errors import HydraException
 
 from ..config.compose import Composer
@@ -20,6 +21,7 @@ from ..errors import UsageError
 from ..experiment.config import overlay
 from ..text import say, shorten, some
 from .launcher import MAX_XPS
+from .sweep_record import Interval
 
 Axis = list[str]
 """The overrides that one word of a sweep stands for. Each XP has one of them."""
@@ -46,33 +48,57 @@ def steers_multirun(override: str) -> bool:
     return bool(_OF_MULTIRUN.match(key_of(override)))
 
 
-def axes_of(words: Sequence[str], composer: Composer, is_command: bool = False) -> list[Axis]:
-    """Return an axis for each key, with references in place of secrets. A key's last word wins.
+def axes_of(
+    words: Sequence[str], composer: Composer, is_command: bool = False, draws: bool = False
+) -> tuple[list[Axis], list[Interval]]:
+    """Return an axis or an interval for each key. A key's last word wins.
 
     Args:
-        words: The overrides, as they were typed.
+        words: The overrides, as they were typed. Secrets in them become references.
         composer: That of the code which is swept.
         is_command: Whether that is a command, whose values are text.
+        draws: Whether the sweep is a search. Only that can have intervals.
 
     Raises:
         UsageError: If Hydra refuses a word, or the sweep has no XP or too many.
     """
     by_key = {word.partition("=")[0].strip(): word for word in words}
-    axes, size = [], 1
+    axes, intervals, size = [], [], 1
     for word in by_key.values():
+        if draws and (interval := _interval(word, composer)):
+            intervals.append(interval)
+            continue
         takes_text = is_command and "=" in word and not composer.excludes(key_of(word))
         axis = _text_axis(word, composer) if takes_text else _axis(word, composer)
         axes.append(list(dict.fromkeys(axis)))
         size *= len(axes[-1])
-        if size > MAX_XPS:
+        if size > MAX_XPS and not draws:
             raise _too_many(f"The sweep over {some(map(key_of, by_key))}")
-    return axes
+    return axes, intervals
 
 
-def configured_words(axes: Sequence[Axis], composer: Composer) -> list[str]:
+def _interval(word: str, composer: Composer) -> Interval | None:
+    """Return the interval that a word is, if it is one."""
+    if "interval" not in _CALL.findall(QUOTED_TEXT.sub("", word)) or steers_multirun(word):
+        return None
+    stored_form(word, composer)  # It keeps what is too large from the parser.
+    parsed = _parse(word, word, composer)
+    if parsed.is_hydra_override() or not isinstance(sweep := parsed.value(), IntervalSweep):
+        return None
+    low, high, is_log = sweep.start, sweep.end, "log" in sweep.tags
+    if unknown := sweep.tags - {"log"}:
+        raise UsageError(f"{shorten(word)} has the tag {some(unknown)}. The only one is log.")
+    if not (math.isfinite(low) and math.isfinite(high) and low < high):
+        raise UsageError(f"{shorten(word)} must go from a finite number to a higher one.")
+    if is_log and low <= 0:
+        raise UsageError(f"{shorten(word)} is on a log scale, so it must begin above 0.")
+    return Interval(key=word.partition("=")[0].strip(), low=low, high=high, log=is_log)
+
+
+def configured_words(axes: Sequence[Axis], composer: Composer, draws: bool) -> list[str]:
     """Return an app's `hydra.sweeper.params`, which Hydra puts before the words that are typed.
 
-    Those that are meant for another sweeper than the basic one are left out, with a note.
+    Only a search takes those that are meant for another sweeper than the basic one.
     """
     fixed = [axis[0] for axis in axes if len(axis) == 1]
     try:
@@ -81,10 +107,12 @@ def configured_words(axes: Sequence[Axis], composer: Composer) -> list[str]:
         return []
     settings: dict[str, Any] = functools.reduce(overlay, filter(None, sweepers.values()), {})
     words = [f"{key}={values}" for key, values in (settings.get("params") or {}).items()]
-    if words and not settings.get("_target_", "BasicSweeper").endswith("BasicSweeper"):
+    is_basic = settings.get("_target_", "BasicSweeper").endswith("BasicSweeper")
+    if words and not (is_basic or draws):
         say(
             "note: The config's hydra.sweeper.params are for another sweeper, and are not swept "
-            "here. `python SCRIPT.py -m hydra/launcher=orch` runs that sweeper."
+            "here. --trials draws from them, and `python SCRIPT.py -m hydra/launcher=orch` runs "
+            "that sweeper."
         )
         return []
     return words
@@ -190,9 +218,8 @@ def _require_enumerable(word: str, sweep: Override) -> None:
         )
     if sweep.is_interval_sweep():
         raise UsageError(
-            f"{shorten(word)} is an interval, and orch sweep doesn't draw values from one. List "
-            f"them, as in '{key_of(word)}=range(0,1,0.25)', or let one of Hydra's sweepers draw "
-            "them: `python SCRIPT.py -m hydra/launcher=orch hydra/sweeper=optuna`."
+            f"{shorten(word)} is an interval. Say how many values to draw from it, as with "
+            f"--trials 20, or list them, as in '{key_of(word)}=range(0,1,0.25)'."
         )
     values = sweep.value()
     if isinstance(values, RangeSweep):

@@ -1,5 +1,6 @@
 """Going on from a grid's declarations, as far as its XPs' results allow."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
@@ -17,6 +18,7 @@ from ..states.status import Status, observe
 from .deciding import Decider, Progress
 from .handles import handles_in
 from .pipeline import Deferred, Pipeline
+from .pruning import PruningPlan
 from .signing import Signer
 
 
@@ -45,12 +47,15 @@ class Context:
 
     Attributes:
         project: The grid's project.
+        grid: The name of the grid's record.
         decides: Whether anything may be written.
         foresees: Whether a decision that is due counts although it isn't recorded, as in a dry run.
         folder: Where the grid's deciders keep their records. It need not exist.
         keys: The XP of each handle that is known by now.
         stays_pruned: The pruned XPs that are not to go on. Deciders add to it.
         may_resume: Those of them that can still be promoted. Deciders add to it.
+        pruning: Whom the jobs compare, and who is promoted. Deciders add to it.
+        searches: How many of the searches so far have each set of bound values.
     """
 
     def __init__(
@@ -61,6 +66,8 @@ class Context:
         self.folder = self.project.store.decisions(grid)
         self.stays_pruned: set[str] = set()
         self.may_resume: set[str] = set()
+        self.grid, self.pruning = grid, PruningPlan()
+        self.searches = Counter[str]()
         self.rows: dict[XPKey, None] = {}
         """The XPs that the grid wants, so far."""
         self.composed: dict[XPKey, WantedXP] = {}
@@ -149,8 +156,10 @@ class _Unfolding:
         for step in steps:
             if not isinstance(step, Deferred):
                 context.rows[step] = None
+                context.pruning.declared.add(step[0])
             elif key := next(keys):
                 context.rows[key] = None
+                context.pruning.declared.add(key[0])
             elif step.declared.handle not in self._undecided:
                 label, progress = self._cause(step.declared.after)
                 self._undecided[step.declared.handle] = label, progress
@@ -229,6 +238,7 @@ def unfold(
         for decider in (step for step in steps if isinstance(step, Decider)):
             unfolding.decide(decider)
 
+    context.pruning.settle(context)
     result = unfolding.result
     known = {*pipeline.keys.values(), *pipeline.signed.values()}
     result.keys, result.outlook.audience = list(context.rows), pipeline.audience

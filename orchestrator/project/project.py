@@ -275,6 +275,13 @@ class Project:
         folder = folder or self._dora_dir() or "outputs"
         return (self.root / Path(folder).expanduser()).resolve()
 
+    def writer(self) -> Callable[[Any], list[str]]:
+        """Return what turns the values that a grid binds into this project's overrides."""
+        from ..config.overrides import to_overrides
+
+        groups = self.composer().groups
+        return self.write_overrides or (lambda value: to_overrides(value, groups))
+
     def as_in(self, snapshot: Path | None) -> "Project":
         """A copy that can be pickled, and that takes its configs and scripts from a snapshot."""
         copied = copy.copy(self)

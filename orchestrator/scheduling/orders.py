@@ -1,6 +1,7 @@
 """Applying the plan to real XPs: which are submitted, with what code, and away from which nodes."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -30,7 +31,7 @@ from .leftovers import takes_place_of_stranded
 from .options import Rules
 from .plan import Action, ObservedXP, decide
 from .resuming import CodeVersion, Resumption
-from .wanted import WantedMode, WantedXP
+from .wanted import Places, WantedMode, WantedXP
 
 
 class Order(ABC):
@@ -171,6 +172,17 @@ class SubmitOrder(Order):
             and spec.resources == records.as_stored(self.resources)
             and spec.config == to_yaml(self.wanted.composed.config)
         )
+
+
+def hold_for_places(orders: Iterable[SubmitOrder]) -> None:
+    """Hold back the trials for which their search has no place, as after a `--retry` of many."""
+    taken = Counter[Places]()
+    for order in orders:
+        places = order.wanted.places
+        if places and order.action is not Action.REPLACE:
+            taken[places] += 1
+            if taken[places] > places.free:
+                order.hold = Reason.WAITING_FOR_PLACE
 
 
 def recent_failures(status: Status) -> int | None:

@@ -28,7 +28,7 @@ from ..util.progress import progress_bar
 from .carrier import Carrier
 from .claims import new_token
 from .options import SubmitOptions
-from .orders import Order, SubmitOrder
+from .orders import Order, SubmitOrder, hold_for_places
 from .parents import holds_for_parents
 from .resuming import CodeVersion
 from .wanted import WantedXP
@@ -125,6 +125,7 @@ class Submitter:
             holds = holds_for_parents(self.project, wanted_xps, coming, planned)
             for order, hold in zip(orders, holds, strict=True):
                 order.hold = hold
+        hold_for_places(orders)
         raise_all(list(dict.fromkeys(problems)))
         for refusal in refusals:
             say(f"warning: The folders are made, but a real run would be refused: {refusal}")

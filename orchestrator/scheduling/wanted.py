@@ -20,6 +20,13 @@ from ..states.waiting import Wait
 from .resuming import CodeVersion, Resumption
 
 
+@dataclass(eq=False)
+class Places:
+    """How many more trials of a search may have a job. All of its trials share one object."""
+
+    free: int
+
+
 @dataclass
 class WantedXP:
     """`expand` makes it, and `identify` fills in how it relates to the stored XP."""
@@ -57,6 +64,8 @@ class WantedXP:
     """Those of its parents that weren't ready then."""
     stays_pruned: bool = False
     """Its grid prunes it and doesn't promote it. Whoever else wants a pruned XP resumes it."""
+    places: Places | None = None
+    """Those of its search, if it is a trial."""
 
     @property
     def sig(self) -> str:

@@ -172,7 +172,7 @@ class Lister:
         for grid in self.selection.forget:
             names = (f"{grid}.json", self.store.sweep_file(grid).name, grid)
             paths = [self.store.folder / "grids" / name for name in names]
-            for path in (*paths, self.store.decisions(grid)):
+            for path in (*paths, self.store.decisions(grid), self.store.pruning_file(grid)):
                 if grid in self.survey.members and path.exists() and disk.is_direct(path):
                     self.garbage.items.append(GarbageItem("xps", path, *disk.measure(path), note))
 

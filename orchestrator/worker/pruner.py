@@ -70,6 +70,11 @@ class Pruner:
         """Whether the XP is in a group that is pruned."""
         return bool(self._groups)
 
+    @property
+    def _has_solver(self) -> bool:
+        """Whether a solver is training, which a `main` may have built too."""
+        return self._run.conclude is not None
+
     def after_solver_epoch(self, history: list[Epoch]) -> None:
         """Request a stop if the solver's newest epoch is poor. It saves, and stops by itself."""
         if self._is_poor(history):
@@ -78,7 +83,7 @@ class Pruner:
     def after_step(self, step: int, metrics: Collection[str]) -> None:
         """Like `after_epoch`, for a step of the user's own loop."""
         for group in self._groups:
-            is_watched = group.unit == STEP and group.metric in metrics
+            is_watched = group.unit == STEP and group.metric.partition(".")[2] in metrics
             if is_watched and group.rung_at(step) > self._judged[STEP]:
                 self.after_epoch()
                 return
@@ -111,7 +116,7 @@ class Pruner:
         if self._run.stop.requested or not (self._why or (has_news and self._is_poor())):
             return
         self._stop_by = min(self._stop_by, time.monotonic() + SAVE_SECONDS)
-        if self._run.stops_itself or time.monotonic() > self._stop_by or not self._is_saving():
+        if self._has_solver or time.monotonic() > self._stop_by or not self._is_saving():
             self._request_stop()
 
     def _refresh(self) -> None:
@@ -136,7 +141,7 @@ class Pruner:
         """Read the curves of the rivals, but for those that are known to get past a position."""
         curves = []
         for sig in group.rivals_of(self._run.xp.sig):
-            key = sig, group.metric, group.mode, group.unit
+            key = sig, group.metric, group.mode
             if self._rivals.get(key, Curve()).end <= position:
                 self._rivals[key] = group.read_curve(self._run.store.xp(sig).folder)
             curves.append(self._rivals[key])
@@ -149,7 +154,7 @@ class Pruner:
         if not self._groups:
             return None
         group = self._groups[0]
-        if group.unit == EPOCH and self._run.stops_itself and history is None:
+        if group.unit == EPOCH and self._has_solver and history is None:
             return None  # A solver's file lags behind the solver.
         curve = self._own_curve(group, history)
         if group.rung_at(curve.end) <= self._judged[group.unit]:

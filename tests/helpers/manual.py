@@ -5,7 +5,7 @@ import os
 import re
 import subprocess
 
-BLOCK = re.compile(r"^```(console|pycon)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+BLOCK = re.compile(r"^```(console|pycon|python)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 DOCUMENTED_HOME = "/home/me"
 
 
@@ -65,6 +65,10 @@ class Reader:
         folder, typed = self.home, 0
         for language, block in BLOCK.findall(page.read_text()):
             block = block.replace(DOCUMENTED_HOME, str(self.home))
+            if language == "python":
+                if file := re.match(r"# (\S+\.py)\n", block):  # The page says to save it.
+                    (folder / file[1]).write_text(block)
+                continue
             if language == "pycon":
                 typed += self._type_python(block, folder)
                 continue

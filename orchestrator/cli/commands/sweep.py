@@ -73,6 +73,24 @@ def sweep(
     save: Annotated[
         bool, Option("--save", help="Write the sweep as a grid file, even in a dry run.")
     ] = False,
+    trials: Annotated[
+        int | None, Option("--trials", help="Search: draw so many XPs, in place of running all.")
+    ] = None,
+    metric: Annotated[
+        str | None, Option("--metric", help="What a search goes by. By default, valid.loss.")
+    ] = None,
+    mode: Annotated[
+        str | None, Option("--mode", metavar="min|max", help="Which value of the metric is best.")
+    ] = None,
+    parallel: Annotated[
+        int | None, Option("--parallel", help="How many trials run at once. By default, 4.")
+    ] = None,
+    prune: Annotated[
+        str | None, Option("--prune", metavar="asha|median", help="Stop poor trials early.")
+    ] = None,
+    grace: Annotated[
+        int | None, Option("--grace", help="The epochs or steps before a trial can be pruned.")
+    ] = None,
     config: options.Config = None,
     config_name: Annotated[
         str | None,
@@ -81,7 +99,7 @@ def sweep(
     multirun: Annotated[bool, Option("--multirun", "-m", hidden=True)] = False,  # Hydra's habit.
     flags: GridFlags,
 ) -> None:
-    """Run all the combinations of some values, as a grid.
+    """Run all the combinations of some values as a grid, or search among them.
 
     It sweeps this project, a @hydra.main script, or any command, whose {key}s it fills.
     Safe to run again. Ctrl-C detaches, and the jobs go on.
@@ -89,6 +107,7 @@ def sweep(
     \b
     orch sweep optim.lr=0.01,0.1 'seed=range(3)'
     orch sweep train.py lr=0.01,0.1 --name lr --save
+    orch sweep 'optim.lr=tag(log,interval(1e-5,0.1))' --trials 30 --prune asha
     orch sweep lr=0.01,0.1 -- python run.py --lr {lr} --out {folder}
     """
     from ...grid import sweep_api
@@ -104,6 +123,12 @@ def sweep(
         config=config,
         config_name=config_name,
         name=name,
+        trials=trials,
+        metric=metric,
+        mode=mode,
+        parallel=parallel,
+        prune=prune,
+        grace=grace,
         project=project,
     )
     run_and_show(run, flags, save=save)
