@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from ..project.project import make_importable
 from ..scheduling.launches import Launch, key_of
 from ..scheduling.membership import GridRecord, XPKey
 from ..scheduling.reconciler import Reconciler
@@ -59,6 +60,7 @@ class LaterXPs:
         self._unfolded = None
         if not launch.is_current():
             return []
+        make_importable(self._project.root)  # A search's space may use the project's modules.
         pipeline = Pipeline.load(launch.read_private("pipeline"))
         signed_before = dict(pipeline.signed)
         unfolded = unfold(self._project, pipeline, self._record.grid, accepts_drift=options.redoes)

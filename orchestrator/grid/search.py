@@ -3,7 +3,9 @@
 import math
 import os
 import pickle
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -24,6 +26,7 @@ from ..states.waiting import wait_to_complete
 from ..text import count, shorten
 from .best import check_goal, choose_best, score_of
 from .deciding import Decider, Progress
+from .files import PACKAGE
 from .handles import with_signatures
 from .pruning import MAX_RIVALS, Contest, Pruning, check_count, has_ended, why_unrecorded
 from .sampling import Draw, Known, Space, pickled_sampler
@@ -33,6 +36,19 @@ if TYPE_CHECKING:
     from .unfolding import Context
 
 _WITH_JOB = (State.PENDING, State.RUNNING, State.UNKNOWN)
+
+
+@contextmanager
+def _pickling_by_value(*parts: object) -> Iterator[None]:
+    """Have pickles hold the code of these parts and of the grid's files, which no job runs."""
+    names = {PACKAGE, *(getattr(part, "__module__", "") for part in parts)} & sys.modules.keys()
+    names -= cloudpickle.cloudpickle.list_registry_pickle_by_value()
+    with ExitStack() as stack:
+        for name in names:
+            if name.partition(".")[0] not in ("orchestrator", "optuna", *sys.stdlib_module_names):
+                cloudpickle.register_pickle_by_value(sys.modules[name])
+                stack.callback(cloudpickle.unregister_pickle_by_value, sys.modules[name])
+        yield
 
 
 @dataclass(kw_only=True)
@@ -65,13 +81,15 @@ class Search(Decider):
             )
         refuse_credentials(" ".join(self.base.overrides), "A value that is bound for a search")
         try:
-            cloudpickle.dumps(self.space)
-            self.sampler = pickled_sampler(self.sampler)
+            with _pickling_by_value(self.space, self.sampler):
+                space, self.sampler = cloudpickle.dumps(self.space), pickled_sampler(self.sampler)
         except (TypeError, pickle.PicklingError) as error:
             raise UsageError(
                 f"The space or the sampler can't be stored for the jobs that go on with the search "
                 f"({shorten(str(error))}). Have the space use only plain values from outside it."
             ) from None
+        refuse_credentials(os.fsdecode(space), "A value that the space uses")
+        self.space = pickle.loads(space)  # A loop in the grid may go on to change its variables.
 
     def step(self, context: "Context") -> Progress:
         return _SearchStep(self, context).take()

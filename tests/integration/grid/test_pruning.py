@@ -118,8 +118,22 @@ def test_a_promoted_solver_ends_as_an_unbroken_run_does(project, monkeypatch):
 
 
 def test_a_search_goes_on_with_nobody_watching(loops):
-    words = ["loss=interval(1,2)", "--trials=3", "--parallel=2", "--name=g", "--backend=local"]
-    orch("sweep", *words, "--no-monitoring", "--", "sh", "rival.sh", "{loss}")
+    loops.write("lowest.py", "LOSS = 1")
+    loops.write("grids/_ranges.py", "def highest(): return 2")
+    loops.grid(
+        "g",
+        """
+        import lowest
+        from ._ranges import highest
+
+        for key in ["loss"]:
+            space = lambda trial: {key: trial.suggest_float(key, lowest.LOSS, highest())}
+            rival = launcher.command("sh rival.sh {loss}")
+            rival.search(space, "valid.loss", mode="min", trials=3, parallel=2)
+        key = "other"
+        """,
+    )
+    orch("grid", "g", "--no-monitoring", "--backend=local")
     wait_for(lambda: "search(valid.loss) is not" not in orch("status", "g").stdout)
     trials = json.loads(orch("status", "g", "--json").stdout)
     best = min(trials, key=lambda trial: trial["metrics"]["valid"]["loss"])
