@@ -254,7 +254,7 @@ class Launcher:
             parallel=parallel,
             pruning=None if prune is None else Pruning(metric, mode, prune, grace, factor),
         )
-        for trial in Drawer(search.space, search.sampler, mode, self._write).samples():
+        for trial in Drawer(space, search.sampler, mode, self._write).samples():
             search.inputs = self._own([*search.inputs, *self._needs(trial.overrides)])
         return self._add(search)
 

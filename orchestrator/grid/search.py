@@ -101,9 +101,7 @@ class _SearchStep:
     def __init__(self, search: Search, context: "Context") -> None:
         self._search, self._context = search, context
         owner = context.project.for_xp(search.base.overrides)
-        self._drawer = Drawer(
-            search.space, search.sampler, search.mode, owner.writer(), self._sign
-        )
+        self._drawer = Drawer(search.space, search.sampler, search.mode, owner.writer(), self._sign)
         self._folder = self._own_folder()
         self._records: list[Trial] = []
         self._trials: list[Trial] = []
