@@ -137,8 +137,7 @@ class Slot:
                 time.sleep(TICK_SECONDS)
                 self._check_time_limit()
                 self._pass_on_stops()
-                if self._collect():
-                    self._fill_places()
+                self._replace_ended()
             if self._is_out_of_time and not self._stop.requested and self._pack.waiting():
                 self._job.requeue_slot()
         return int(self._has_failure)
@@ -170,6 +169,18 @@ class Slot:
                 with suppress(OSError):
                     if not self._pack.is_wanted(index):
                         member.terminate(KILL_AFTER_SECONDS)
+
+    def _replace_ended(self) -> None:
+        """Give others the places of the members that have ended."""
+        try:
+            if self._collect():
+                self._fill_places()
+        except (OSError, RecordError) as error:
+            if all(member.has_ended() for member in self._running.values()):
+                raise
+            # A passing fault of the disk must not end the members that still run.
+            say(f"warning: The job can't go on to its next XP for now: {error}")
+            time.sleep(POLL_SECONDS)
 
     def _fill_places(self) -> None:
         is_first_round = self._turns == 0
@@ -226,11 +237,11 @@ class Slot:
         """Release the members that have ended. Returns whether there were any."""
         ended = {index: member for index, member in self._running.items() if member.has_ended()}
         for index, member in ended.items():
-            del self._running[index]
             if not member.attempt.has_exit_record():
                 self._has_failure = True
                 self._explain_silence(member)
             self._pack.release(index, behind=member.has_whole_turn)
+            del self._running[index]
             self._has_failure |= bool(member.failures)
             self.preloader.learn_from(member.attempt)
         return bool(ended)

@@ -36,9 +36,15 @@ def test_steps_give_members_their_own_gpus_and_one_that_dies_takes_no_other(slur
     assert endings(statuses[1])[0] == ("failed", "killed")
     assert [status.state for status in statuses[2:]] == ["failed", "completed", "running"]
     orchestrator.cancel(statuses[0].sig)
-    assert slurm_state(job_id) == "RUNNING"
-    orchestrator.cancel(statuses[4].sig)
-    wait_for(lambda: slurm_state(job_id) == "CANCELLED")
+    await_states(packed, "cancelled", "failed", "failed", "completed", "running")
+
+
+def test_cancelling_the_last_member_cancels_the_job(slurm, packed):
+    first, last = submit(packed, [None] * 2, xps_per_job=2, additional_parameters={"hold": True})
+    orchestrator.cancel(first.sig)
+    assert (slurm_state(last.job_id), packed.states("g")) == ("PENDING", ["cancelled", "pending"])
+    orchestrator.cancel(last.sig)
+    assert slurm_state(last.job_id) == "CANCELLED"
 
 
 def test_a_killed_pack_goes_on_with_nobody_watching(slurm, packed):

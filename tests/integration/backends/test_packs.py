@@ -108,6 +108,18 @@ def test_members_have_their_own_gpus_unless_they_share(packed, monkeypatch, shar
         assert [usage.gpus for usage in usage_of(status)] == [gpus]
 
 
+def test_a_fault_of_the_disk_ends_no_member_that_shares_the_slot(packed):
+    statuses = submit(packed, ["wait", "wait", None], xps_per_job=3, xps_at_once=2, share_gpus=True)
+    wait_for(lambda: starts(statuses[0]) and starts(statuses[1]))
+    [claim] = packed.root.glob("outputs/submissions/*/pack-0/0.taken")
+    claim.unlink()
+    claim.mkdir()  # The slot can't delete that.
+    packed.write("go-0", "")
+    wait_for(lambda: "can't go on" in (claim.parents[1] / "0.log").read_text())
+    claim.rmdir()
+    await_states(packed, "completed", "running", "completed")
+
+
 def test_a_member_of_another_snapshot_runs_its_own_code(packed, monkeypatch):
     submit(packed, ["wait once"], xps_per_job=2)
     [status] = await_states(packed, "running")
