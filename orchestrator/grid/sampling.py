@@ -18,6 +18,7 @@ import numpy
 import optuna
 from optuna.distributions import distribution_to_json, json_to_distribution
 from optuna.samplers import BaseSampler, CmaEsSampler, GPSampler, RandomSampler, TPESampler
+from optuna.study import StudyDirection
 from optuna.trial import BaseTrial, FixedTrial, FrozenTrial, TrialState, create_trial
 
 from ..errors import UsageError
@@ -143,7 +144,7 @@ class Study:
         self._storage = optuna.storages.InMemoryStorage()
         self._number = number
         reseeded = pickle.loads(pickled_sampler(pickle.loads(sampler), number))
-        direction = "minimize" if mode == "min" else "maximize"
+        direction = StudyDirection.MINIMIZE if mode == "min" else StudyDirection.MAXIMIZE
         with _quietly():
             self._study = optuna.create_study(
                 storage=self._storage, sampler=reseeded, direction=direction

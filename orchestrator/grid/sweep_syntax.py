@@ -86,6 +86,7 @@ def _interval(word: str, composer: Composer) -> Interval | None:
     if parsed.is_hydra_override() or not isinstance(sweep := parsed.value(), IntervalSweep):
         return None
     low, high, is_log = sweep.start, sweep.end, "log" in sweep.tags
+    assert low is not None and high is not None
     if unknown := sweep.tags - {"log"}:
         raise UsageError(f"{shorten(word)} has the tag {some(unknown)}. The only one is log.")
     if not (math.isfinite(low) and math.isfinite(high) and low < high):

@@ -109,7 +109,8 @@ class Reconciler:
             self.tell(notes.would_submit(orders, backend.name))
         else:
             self.tally = self.carry_out(orders)
-            self.tell(notes.submitted(self.tally, backend.name))
+            if self.wanted or not self.outlook.decisions:  # A new search has yet to draw.
+                self.tell(notes.submitted(self.tally, backend.name))
 
         self.untouched = statuses if dry_run or not orders else []
         ordered = {id(order.wanted) for order in orders}
