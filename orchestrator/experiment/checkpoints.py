@@ -89,8 +89,10 @@ def read_manifest(checkpoint: Path) -> Manifest:
 
 def fingerprint(path: Path) -> list[int]:
     """Return a file's size and CRC-32."""
-    size, checksum, buffer = 0, 0, memoryview(bytearray(1 << 22))
+    size = checksum = 0
     with open(path, "rb", buffering=0) as file:
+        # Clearing a whole block would take longer than reading a small file.
+        buffer = memoryview(bytearray(min(1 << 22, os.fstat(file.fileno()).st_size + (1 << 12))))
         while read := file.readinto(buffer):
             size, checksum = size + read, zlib.crc32(buffer[:read], checksum)
     return [size, checksum]

@@ -1,7 +1,7 @@
 """Changes to other packages that last as long as a run, which may be one of many in a notebook."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import ExitStack
 from functools import wraps
 from types import ModuleType
@@ -10,10 +10,10 @@ from typing import Any
 from .startup.orch_hooks import HookFinder
 
 
-def loaded_modules() -> Iterator[tuple[str, ModuleType, dict[str, Any]]]:
+def loaded_modules(skip: Container[str] = ()) -> Iterator[tuple[str, ModuleType, dict[str, Any]]]:
     """Each imported module with its name and its globals, without making a lazy one load."""
-    for name, module in list(sys.modules.items()):
-        if issubclass(type(module), ModuleType):
+    for name, module in sys.modules.copy().items():
+        if name not in skip and issubclass(type(module), ModuleType):
             yield name, module, object.__getattribute__(module, "__dict__")
 
 

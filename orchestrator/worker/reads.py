@@ -151,9 +151,7 @@ class ReadTracker:
 
     def _in_memory(self) -> Iterator[tuple[str, bytes | None]]:
         """The files that were imported before the attempt began, and compiled extensions."""
-        for module_name, module, its_globals in patches.loaded_modules():
-            if module_name in self._seen_modules:
-                continue
+        for module_name, module, its_globals in patches.loaded_modules(skip=self._seen_modules):
             self._seen_modules.add(module_name)
             file = its_globals.get("__file__")
             if module_name.startswith(_LAUNCHING_MODULES) or not isinstance(file, str):

@@ -120,7 +120,10 @@ class SolverRunner(EntryRunner):
 
     @classmethod
     def load(cls, entry: Entry, config: Config) -> EntryRunner:
-        solver_class = load_object(to_dictconfig(config).solver._target_, "solver._target_")
+        # Building all of a config is slow, and only an interpolation needs more than this section.
+        section = {"solver": config.get("solver")}
+        cfg = to_dictconfig(config if "${" in repr(section) else section)
+        solver_class = load_object(cfg.solver._target_, "solver._target_")
 
         def run_solver(cfg: DictConfig) -> None:
             solver_class(cfg).run()
