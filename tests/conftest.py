@@ -4,6 +4,7 @@ import socket
 import subprocess
 import sys
 
+import compositions
 import process_state
 import pytest
 import ray_cluster
@@ -19,7 +20,9 @@ import orchestrator
 from orchestrator.backends import registry
 from orchestrator.config import stored
 from orchestrator.config.compose import Composer
+from orchestrator.config.hydra_loader import HydraSession
 from orchestrator.project.project import Project
+from orchestrator.worker.watchdog import Watchdog
 
 settings.register_profile("orch", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("orch")
@@ -69,13 +72,22 @@ def isolated(monkeypatch, tmp_path):
 
 
 @pytest.fixture(autouse=True)
+def no_sentinel(monkeypatch):
+    """Spare runs in this process the start of a sentinel, which could only kill pytest."""
+    monkeypatch.setattr(Watchdog, "renew_sentinel", lambda self, grace_seconds: None)
+
+
+@pytest.fixture(autouse=True)
 def kept_composers(monkeypatch, request):
     """Hand a project's composer on to the test's next command, which saves the start of Hydra.
 
-    A composer notices changed files by itself.
+    A composer notices changed files by itself. Tests that aren't about configs also share what
+    Hydra has composed.
     """
     if request.node.get_closest_marker("fresh_composers"):
         return
+    if request.path.parent.name != "config":
+        monkeypatch.setattr(HydraSession, "compose", compositions.compose)
     composers = {}
 
     def composer_of(project):

@@ -69,17 +69,38 @@ def command(*arguments):
     main()
 
 
+def _note_control_groups():
+    """Return a list that gets each `ControlGroup` from now on."""
+    from orchestrator.training.control_group import ControlGroup
+
+    groups, start = [], ControlGroup.__init__
+
+    def start_and_note(group, *arguments, **options):
+        start(group, *arguments, **options)
+        groups.append(group)
+
+    ControlGroup.__init__ = start_and_note
+    return groups
+
+
 def rank(runs, meeting):
     """Be one of several ranks that run these lists of overrides in turn, until one fails."""
     import torch.distributed as dist
 
     from orchestrator.project.discovery import find_project
+    from orchestrator.worker.watchdog import Watchdog
 
+    Watchdog.renew_sentinel = lambda self, grace_seconds: None  # As in conftest.py.
     place = {"rank": int(os.environ["RANK"]), "world_size": int(os.environ["WORLD_SIZE"])}
     dist.init_process_group("gloo", init_method=f"file://{meeting}", **place)
-    project = find_project()
+    project, groups = find_project(), _note_control_groups()
     for overrides in runs:
         dist.barrier()
+        while groups:  # Each of the last run's has a thread that polls.
+            group = groups.pop()
+            if group.process_group:
+                dist.destroy_process_group(group.process_group)
+                group.process_group = None
         status = orchestrator.run(overrides, project=project)
         if status and status.state == "failed":
             sys.exit(status.exit_record.traceback or status.exit_record.message)

@@ -1,6 +1,7 @@
 """Hooks that keep a few cores busy with useful work until the last test ends."""
 
 import gc
+import logging
 import os
 import sys
 
@@ -54,10 +55,19 @@ def pytest_collection_modifyitems(items):
     items[:] = [*ordered, *rest]
 
 
+def _silence_torchs_telemetry():
+    """pytest listens to loggers that don't propagate, and torch then describes all that it does."""
+    for name in ("torch.__trace", "c10d-NullHandler-dcp_logger"):
+        logger = logging.getLogger(name)
+        logger.handlers.clear()
+        logger.disabled = logger.propagate = True
+
+
 def pytest_collection_finish():
     """Keep torch to one thread, and freeze its million objects, so that collections skip them."""
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)
+        _silence_torchs_telemetry()
     gc.collect()
     gc.freeze()
     gc.set_threshold(10_000)

@@ -1,5 +1,6 @@
 """Putting back what a test has changed in its process, so that no test depends on earlier ones."""
 
+import gc
 import logging
 import multiprocessing
 import os
@@ -34,6 +35,13 @@ def _forget_code_in(folder, earlier_modules):
     sys.path[:] = [entry for entry in sys.path if not f"{entry}/".startswith(f"{folder}/")]
 
 
+def _freeze_imports(earlier_count):
+    """Have later collections skip the objects of a large library that has just been imported."""
+    if len(sys.modules) > earlier_count + 100:
+        gc.collect()
+        gc.freeze()
+
+
 def _set_torch(torch, settings):
     for getter, setter in _TORCH_SETTINGS.items():
         if getattr(torch, getter)() != settings[getter]:
@@ -55,6 +63,7 @@ def ending_threads():
 def restored(folder):
     """Undo the block's changes to this process. Modules that came from `folder` are forgotten."""
     with ExitStack() as stack:
+        stack.callback(_freeze_imports, len(sys.modules))
         stack.callback(_set_variables, dict(os.environ))
         stack.callback(os.chdir, os.getcwd())
         stack.callback(_forget_code_in, folder, set(sys.modules))
