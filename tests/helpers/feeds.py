@@ -10,6 +10,8 @@ from support import FIXTURES
 import orchestrator
 
 EVERYTHING = list(range(100))
+UNSAVED = "checkpoint.use=false"
+"""For a run that nothing resumes or opens. Saving would be a third of its time."""
 
 
 def add_feeding(project):

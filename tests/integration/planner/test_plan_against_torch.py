@@ -97,8 +97,10 @@ def test_the_projects_model_is_counted_as_its_solver_builds_it(builtin, model):
 )
 def test_the_lm_recipes_memory_is_that_of_torchs_tracker(builtin, monkeypatch, case):
     monkeypatch.syspath_prepend(REPOSITORY / "scripts")
-    from planner_memory import compare
+    from planner_memory import SIZES, compare
 
+    # Fake tensors are slow.
+    monkeypatch.setitem(SIZES, "small", SIZES["small"].replace("layers=6", "layers=2"))
     expected, tracked = compare(case, find_project())
     assert expected == pytest.approx(tracked, rel=0.1)
 

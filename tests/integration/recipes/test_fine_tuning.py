@@ -38,7 +38,7 @@ TOKENS = torch.arange(3, 27).view(2, 12)
 
 @pytest.fixture
 def lab(builtin, monkeypatch):
-    save_model(builtin.root / "tiny")
+    save_model(builtin.root / "tiny", layers=1)
     shutil.copytree(DATA, builtin.root / "data")
     shutil.copy(FIXTURES / "faulty.py", builtin.root)
     return builtin
@@ -64,6 +64,7 @@ def close(actual, expected):
 
 
 def test_training_equals_a_plain_loop_on_transformers_own_loss(lab):
+    save_model(lab.root / "tiny", layers=2)
     settings = [
         FULL,
         "optim.grad_accumulation=4",
@@ -111,7 +112,7 @@ def test_dpo_has_the_papers_loss_against_the_model_that_it_began_with(lab):
 
 
 def test_continuing_starts_from_the_same_function_whatever_the_adapters(lab):
-    save_model(lab.root / "tiny", family="gpt2")  # Its layers keep their weights transposed.
+    save_model(lab.root / "tiny", family="gpt2", layers=1)  # It keeps its weights transposed.
     expected = logits(model := get_solver_from_xp(source := train(*SFT)).model)
     assert (expected - logits(pretrained("tiny"))).abs().max() > 0.1
     assert all(".lora_" in name for name in model.state_dict())
@@ -152,7 +153,7 @@ def test_a_stopped_dpo_keeps_its_reference_and_refuses_other_data(lab):
 
 def test_an_adapter_or_a_reference_is_never_put_on_other_weights(lab):
     status, aligned = train(*SFT), train(*DPO, FULL, "optim.updates_per_epoch=1")
-    save_model(lab.root / "tiny", seed=1)
+    save_model(lab.root / "tiny", seed=1, layers=1)
     for trained in (status, aligned):
         with pytest.raises(OrchError, match="has other weights"):
             get_solver_from_xp(trained)
@@ -199,6 +200,7 @@ def test_eval_predict_and_export_of_an_adapter(lab):
     from peft import PeftModel
     from transformers import AutoTokenizer
 
+    save_model(lab.root / "tiny", layers=2)  # With one, all prompts get the same answer.
     lab.write("tiny/generation_config.json", '{"eos_token_id": 1, "temperature": 0.9}')
     status = train(*DPO, f"continue_from={train(*SFT).sig}", "solver.max_new_tokens=6")
     expected = logits_of(status)
@@ -267,7 +269,6 @@ def exact_logits(model):
 def test_an_adapter_on_bfloat16_weights_is_exported_whole(lab):
     from transformers import AutoModelForCausalLM
 
-    save_model(lab.root / "tiny", layers=1)  # Each takes seconds to trace.
     status = train(*SMALL_IN_BFLOAT16)
     trained = get_solver_from_xp(status).model
     assert trained.get_input_embeddings().weight.dtype == torch.bfloat16

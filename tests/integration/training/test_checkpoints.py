@@ -58,13 +58,14 @@ def flip_a_bit(path):
     ],
 )
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(project, name, damage):
-    unbroken = orchestrator.run([*NOISY, "label=unbroken"])
-    stopped = orchestrator.run([*NOISY, *STOP])
+    shared = [*NOISY, "optim.epochs=2"]
+    unbroken = orchestrator.run([*shared, "label=unbroken"])
+    stopped = orchestrator.run([*shared, *STOP])
     newest, older = list_checkpoints(stopped.folder)
     damage(newest / name)
     (newest.parent / ".001-00009-step12.tmp").mkdir()
     assert get_solver_from_xp(stopped).global_step == 6
-    resumed = orchestrator.run(NOISY)
+    resumed = orchestrator.run(shared)
     assert f"WARNING] The checkpoint {newest} is damaged" in resumed.attempt.log().read_text()
     assert resumed.heartbeat.loaded["checkpoint"] == str(older)
     assert differences(resumed, unbroken) == []
@@ -223,7 +224,7 @@ def test_one_bad_batch_is_skipped(project):
     )
     for solver in ("probe.Probe", "fused.Fused"):
         status = orchestrator.run(
-            ["fault.action=nan_loss", "fault.step=8", f"solver._target_={solver}"]
+            ["fault.action=nan_loss", "fault.step=8", "valid.every=3", f"solver._target_={solver}"]
         )
         assert status.state == "completed"
         assert status.metrics["valid"]["loss"] < 10

@@ -4,7 +4,16 @@ import json
 
 import pytest
 import torch
-from feeds import EVERYTHING, add_feeding, batches, epochs, on_ranks, refusal_on_two_ranks, updates
+from feeds import (
+    EVERYTHING,
+    UNSAVED,
+    add_feeding,
+    batches,
+    epochs,
+    on_ranks,
+    refusal_on_two_ranks,
+    updates,
+)
 from in_process import orch
 from support import failure, train
 
@@ -43,7 +52,7 @@ def test_samplers_decide_how_often_a_sample_is_seen(feeding):
 def test_a_loader_resumes_where_it_was_with_any_workers(feeding, source, length):
     shared = [f"source={source}", f"optim.updates_per_epoch={length}", "optim.epochs=4"]
     shared += ["valid.every=0"]
-    unbroken = train(*shared, "label=unbroken")
+    unbroken = train(*shared, "label=unbroken", UNSAVED)
     for workers, step in enumerate([3, 13, 17]):
         status = orchestrator.run([*shared, f"fault.step={step}", f"dataset.num_workers={workers}"])
         assert status.state == "cancelled"
@@ -52,10 +61,10 @@ def test_a_loader_resumes_where_it_was_with_any_workers(feeding, source, length)
 
 def test_a_loaders_batch_is_the_global_one_unless_it_divides_itself(feeding):
     """Some of these batches have fewer samples than there are ranks and steps of accumulation."""
-    single = {source: train(f"source={source}", "label=single") for source in LOADERS}
-    runs = [[f"source={source}", "optim.grad_accumulation=2"] for source in LOADERS]
+    single = {source: train(f"source={source}", "label=single", UNSAVED) for source in LOADERS}
+    runs = [[f"source={source}", "optim.grad_accumulation=2", UNSAVED] for source in LOADERS]
     find = on_ranks(feeding, 2, [*runs, ["source=distributed"]])
-    for source, accumulation in runs:
+    for source, accumulation, _ in runs:
         expected, status = single[source.removeprefix("source=")], find(source, accumulation)
         assert updates(status) == [
             [*rest, pytest.approx(noise, abs=2e-3)] for *rest, noise in updates(expected)
@@ -83,7 +92,8 @@ def test_workers_see_what_a_hook_has_changed(feeding, source, change, length):
         "optim.epochs=3",
         "valid.every=0",
     ]
-    alone, with_workers = train(*shared), train(*shared, "dataset.num_workers=2", "label=workers")
+    alone = train(*shared, UNSAVED)
+    with_workers = train(*shared, "dataset.num_workers=2", "label=workers")
     assert updates(with_workers) == updates(alone)
     levels = [int(noise[0]) for _, _, noise in updates(alone)]
     assert levels == (
@@ -107,7 +117,7 @@ def test_all_ranks_have_one_order_of_a_set(project, custom, monkeypatch):
 
 
 def test_loaders_that_share_a_generator_leave_each_other_alone(feeding):
-    shared = ["source=shared_generator", "optim.epochs=4"]
+    shared = ["source=shared_generator", "optim.epochs=4", UNSAVED]
     status = train(*shared)
     assert len(set(map(tuple, epochs(status)))) == 4
     assert epochs(train(*shared, "valid.every=0")) == epochs(status)

@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 import yaml
-from feeds import on_ranks
+from feeds import UNSAVED, on_ranks
 from kills import differences, recorded
 from support import FIXTURES, failure, train
 from torch.nn import functional as F
@@ -81,7 +81,7 @@ def test_on_two_ranks_losses_equal_a_plain_loop_and_metrics_cover_both(habits):
     ]
     runs += [
         ["loss=bare", "fsdp.use=true", "generate.every=0"],
-        *([f"metrics={kind}"] for kind in kinds),
+        *([f"metrics={kind}", UNSAVED] for kind in kinds),
     ]
     one_sample = ["metrics=auroc", "dataset.valid.num_samples=1"]  # Rank 1 has none.
     stopped = ["metrics=object", "optim.lr=0.1"]
@@ -94,10 +94,9 @@ def test_on_two_ranks_losses_equal_a_plain_loop_and_metrics_cover_both(habits):
     assert counts == find("metrics=by_class").metrics["valid"]["counts"]
     for run in runs[:4]:
         assert_equals_plain_loop(find(*run))
-    statuses = habits.statuses()
     for kind in kinds:
-        [status] = [found for found in statuses if found.overrides == [f"metrics={kind}"]]
-        single = train(f"metrics={kind}", "label=single")
+        status = find(f"metrics={kind}", UNSAVED)
+        single = train(f"metrics={kind}", "label=single", UNSAVED)
         for stage in ("train", "valid"):
             expected = {
                 key: value

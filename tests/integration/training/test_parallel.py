@@ -14,7 +14,7 @@ import orchestrator
 
 BRIEF = (
     "optim.epochs=1 optim.updates_per_epoch=3 dataset.batch_size=8 dataset.valid.num_samples=7 "
-    "model.context=16 model.layers=4 solver.sample_bytes=2 schedule.name=constant "
+    "model.context=16 model.layers=2 solver.sample_bytes=2 schedule.name=constant "
     "schedule.warmup=0 evaluate.every=0 logging.level=WARNING num_threads=1"
 )
 LAYOUT_KEYS = ("tp=", "pp=", "cp=", "ep=", "interleave=", "micro_batch=", "recompute=")
@@ -55,18 +55,16 @@ def assert_trains_alike(split, alone):
 
 
 def test_layouts_alone_train_as_one_process_and_resume_as_one_another(builtin):
-    dense = [
-        "tp=2",
-        "cp=2 recompute=full",
-        "pp=2 micro_batch=2",
-        "pp=2 interleave=2 micro_batch=2 recompute=selective",
-    ]
+    dense = ["tp=2", "cp=2 recompute=full", "pp=2 micro_batch=2"]
+    interleaved = "model.layers=4 pp=2 interleave=2 micro_batch=2 recompute=selective"
+    moe = "model=moe model.layers=1"
     resumed = f"cp=2 fsdp.use=true optim.epochs=2 resume_from={xp('pp=2 micro_batch=2').sig}"
-    run_on(builtin, 2, [*dense, "model=moe ep=2", resumed])
+    run_on(builtin, 2, [*dense, interleaved, f"{moe} ep=2", resumed])
     alone = train(*overrides())
     for layout in dense:
         assert_trains_alike(xp(layout), alone)
-    assert_trains_alike(xp("model=moe ep=2"), train(*overrides("model=moe")))
+    assert_trains_alike(xp(interleaved), train(*overrides("model.layers=4")))
+    assert_trains_alike(xp(moe, "ep=2"), train(*overrides(moe)))
     longer = train(*overrides("optim.epochs=2"))
     assert_trains_alike(xp(resumed), longer)
     assert_trains_alike(train(*overrides(f"optim.epochs=2 resume_from={xp('tp=2').sig}")), longer)
@@ -77,18 +75,20 @@ def test_layouts_alone_train_as_one_process_and_resume_as_one_another(builtin):
 
 
 def test_layouts_combine_on_four_ranks(builtin):
+    # Torch plans each of an optimizer's operations for each mesh, and Adam has many. The sum for
+    # SGD's weight decay alone takes each rank seconds.
+    sgd = "optim.optimizer=sgd optim.lr=0.1 optim.weight_decay=0"
     # Neither 6 nor 3 experts divide among the ranks that shard them.
-    moe = "model=moe model.experts=6 model.layers=1"
+    moe = f"model=moe model.experts=6 model.layers=1 {sgd}"
     first = f"{moe} ep=2 fsdp.use=true"
     resumed = f"{moe} tp=2 fsdp.use=true fsdp.stage=2 optim.epochs=2 resume_from={xp(first).sig}"
-    # Torch plans each of an optimizer's operations for each mesh, and Adam has many.
-    sgd = "model.layers=2 optim.optimizer=sgd optim.lr=0.1"
+    plain = f"{sgd} optim.ema.use=false"
     dense = [
-        f"{sgd} tp=2 pp=2 micro_batch=4",
-        f"{sgd} cp=2 pp=2 fsdp.use=true fsdp.stage=1 micro_batch=4",
+        f"{plain} tp=2 pp=2 micro_batch=4",
+        f"{plain} cp=2 pp=2 fsdp.use=true fsdp.stage=1 micro_batch=4",
     ]
     run_on(builtin, 4, [*dense, first, resumed])
-    alone = train(*overrides(sgd))
+    alone = train(*overrides(plain))
     for layout in dense:
         assert_trains_alike(xp(layout), alone)
     assert_trains_alike(xp(first), train(*overrides(moe)))

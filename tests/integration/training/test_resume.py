@@ -44,7 +44,8 @@ def test_stopping_at_every_kind_of_place_changes_nothing(project, stream):
 
 
 def test_the_comparison_sees_a_difference(project):
-    first, second = (orchestrator.run([*NOISY, f"optim.lr={lr}"]) for lr in (0.02, 0.0200001))
+    shared = [*NOISY, "optim.epochs=1"]
+    first, second = (orchestrator.run([*shared, f"optim.lr={lr}"]) for lr in (0.02, 0.0200001))
     assert {"model", "ema", "best_state", "optimizer", "history", "steps"} <= {
         found.split("/")[0] for found in differences(first, second)
     }

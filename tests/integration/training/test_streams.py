@@ -6,7 +6,7 @@ import tarfile
 from collections import Counter
 
 import pytest
-from feeds import EVERYTHING, add_feeding, batches, epochs, on_ranks, updates
+from feeds import EVERYTHING, UNSAVED, add_feeding, batches, epochs, on_ranks, updates
 from kills import differences
 from support import failure, train
 
@@ -65,22 +65,30 @@ def feeding(project, monkeypatch):
 
 
 def assert_each_sample_counts_once(status, source):
-    """A pass drops only what fills no batch of 8."""
+    """A pass drops only what fills no batch. The XP has validated twice."""
     for samples in epochs(status):
         assert len(samples) == len(set(samples)) == (100 if source in KEEPS_LAST_BATCH else 96), (
             source
         )
-    assert [entry["valid"]["seen"] for entry in status.history] == [EVERYTHING] * len(
-        epochs(status)
-    ), source
+    seen = [entry["valid"]["seen"] for entry in status.history if "valid" in entry]
+    assert seen == [EVERYTHING] * 2, source
+
+
+def three_passes(source):
+    """The overrides, and the whole batches in a pass. Some sources have batches of their own."""
+    overrides = [f"source={source}", "optim.epochs=3", "valid.every=2"]
+    if source in KEEPS_LAST_BATCH:
+        return overrides, 12
+    return [*overrides, "dataset.batch_size=24"], 4
 
 
 def stopped_runs(source):
     """The attempts of an XP that is stopped in its second pass, with a worker, and then ends."""
-    shared = [f"source={source}", "optim.epochs=3", "label=stopped"]
-    in_second_pass = ["fault.step=23", "dataset.num_workers=1"]
+    overrides, steps = three_passes(source)
+    shared = [*overrides, "label=stopped"]
+    in_second_pass = [f"fault.step={2 * steps - 1}", "dataset.num_workers=1"]
     if source in STOPPED_OFTEN:
-        stops = [["fault.step=5"], in_second_pass, ["fault.step=24"], []]
+        stops = [[f"fault.step={steps // 2}"], in_second_pass, [f"fault.step={2 * steps}"], []]
         return [[*shared, *stop] for stop in stops]
     return [[*shared, "valid.every=0", *stop] for stop in (in_second_pass, [])]
 
@@ -89,17 +97,19 @@ def stopped_runs(source):
 def test_on_two_ranks_each_sample_counts_once_and_a_stop_changes_nothing(feeding, sources):
     runs = []
     for source in sources:
-        runs += [[f"source={source}", "optim.epochs=3", "label=unbroken"], *stopped_runs(source)]
+        overrides, _ = three_passes(source)
+        runs += [[*overrides, "label=unbroken", UNSAVED], *stopped_runs(source)]
     find = on_ranks(feeding, 2, runs)
     for source in sources:
+        overrides, steps = three_passes(source)
         unbroken = find(f"source={source}", "label=unbroken")
         assert_each_sample_counts_once(unbroken, source)
         assert updates(find(f"source={source}", "label=stopped")) == updates(unbroken), source
         if source in UNDIVIDED:
-            alone = train(f"source={source}", "optim.epochs=3", "valid.every=0")
+            alone = train(*overrides, "valid.every=0", UNSAVED)
             assert batches(alone) == batches(unbroken), source
         if source in RESHUFFLED:
-            assert batches(unbroken)[0] != batches(unbroken)[12], source
+            assert batches(unbroken)[0] != batches(unbroken)[steps], source
 
 
 def test_on_two_ranks_a_run_goes_on_from_the_end_of_a_pass_and_one_rank_may_read_alone(feeding):
@@ -139,16 +149,16 @@ def test_no_rank_reads_what_it_throws_away(feeding, monkeypatch):
     """Beyond the first samples, by which the ranks see whether their streams are the same."""
     for source in ("hf_split", "whole"):
         monkeypatch.setenv("READS", str(reads := feeding.root / f"{source}.txt"))
-        on_ranks(feeding, 2, [[f"source={source}", "valid.every=0", "optim.epochs=3"]])
+        on_ranks(feeding, 2, [[f"source={source}", "valid.every=0", "optim.epochs=3", UNSAVED]])
         assert 300 <= len(reads.read_text().splitlines()) <= (316 if source == "whole" else 300)
 
 
 def test_several_workers_divide_a_stream_and_their_number_is_in_the_signature(feeding, monkeypatch):
     sources, runs = ["by_rank_and_worker", "hf_split", "wds", "whole"], []
     for source in sources:
-        shared = [f"source={source}", "dataset.stream_workers=2"]
+        shared = [f"source={source}", "dataset.stream_workers=2", "dataset.batch_size=16"]
         stopped = [*shared, "label=stopped", "valid.every=0"]
-        runs += [[*shared, "label=unbroken"], [*stopped, "fault.step=15"]]
+        runs += [[*shared, "label=unbroken", UNSAVED], [*stopped, "fault.step=9"]]
         runs += [[*stopped, "dataset.num_workers=3"]]
     find = on_ranks(feeding, 2, runs)
     for source in sources:
@@ -172,7 +182,7 @@ def test_several_workers_divide_a_stream_and_their_number_is_in_the_signature(fe
 def test_num_workers_changes_no_stream(feeding, source):
     shared = [f"source={source}", "optim.updates_per_epoch=10", "optim.epochs=3", "valid.every=0"]
     with_workers = train(*shared, "dataset.num_workers=2", "label=workers")
-    assert updates(with_workers) == updates(train(*shared))
+    assert updates(with_workers) == updates(train(*shared, UNSAVED))
 
 
 def test_a_loaders_own_workers_divide_its_stream(feeding):
@@ -255,6 +265,9 @@ def test_ranks_that_split_a_model_get_the_same_samples(builtin):
         "generate.every=0",
     ]
     shared += ["optim.updates_per_epoch=null", "schedule.name=constant", "num_threads=1"]
+    # Torch is slow to plan each kind of operation on split tensors, so there are few.
+    shared += ["optim.optimizer=sgd", "optim.lr=0.1", "optim.weight_decay=0"]
+    shared += ["model.layers=1", "optim.ema.use=false"]
     split = on_ranks(builtin, 2, [[*shared, "parallel.tp=2"]])("parallel.tp=2")
     whole = train(*shared)
     assert split.step == whole.step == 2

@@ -20,6 +20,7 @@ PLAIN = [
     "schedule.name=constant",
     "optim.max_norm=null",
 ]
+UNVALIDATED = ["valid.every=0", "evaluate.every=0"]
 STOP = ["fault.action=SIGTERM", "fault.step=8"]
 
 
@@ -78,7 +79,7 @@ def test_an_update_that_is_not_finite_changes_no_weight_or_buffer(
 def test_one_ranks_nan_skips_the_update_on_all(project, custom):
     solver = custom(POISONED.format(when="self.global_step == 8 and self.rank == 1"))
     runs = [
-        [solver, *PLAIN, f"label={poison}", f"fsdp.use={fsdp}"]
+        [solver, *PLAIN, *UNVALIDATED, f"label={poison}", f"fsdp.use={fsdp}"]
         for poison in ("loss", "gradient")
         for fsdp in ("false", "true")
     ]
@@ -103,7 +104,7 @@ def test_buffers_may_be_lazy_or_change_their_shape(project, custom):
 
 
 def test_a_run_that_skips_a_large_share_has_diverged(project, custom):
-    shared = [custom(POISONED.format(when="self.global_step % 4 == 0")), "label=loss"]
+    shared = [custom(POISONED.format(when="self.global_step % 4 == 0")), "label=loss", *UNVALIDATED]
     assert orchestrator.run([*shared, *STOP]).state == "cancelled"
     status = orchestrator.run(shared)
     assert (status.reason, status.exit_record.message.partition(",")[0]) == (
@@ -221,7 +222,8 @@ def test_extending_a_run_gives_the_schedule_of_the_longer_run(project, custom, s
         names = {{"optimizer": self.optimizer, "steps": self.total_steps}}
         return eval({scheduler!r}, vars(torch.optim.lr_scheduler) | names)
     """)
-    extension = [solver, f"resume_from={train(solver, 'optim.epochs=1').sig}"]
+    shared = [solver, *UNVALIDATED]
+    extension = [*shared, f"resume_from={train(*shared, 'optim.epochs=1').sig}"]
     assert orchestrator.run([*extension, *STOP]).state == "cancelled"
     optimizer = torch.optim.AdamW([torch.zeros(1)], 0.02)
     plain, rates = eval(scheduler, vars(lr_scheduler) | {"optimizer": optimizer, "steps": 18}), []
