@@ -89,7 +89,7 @@ def test_a_parents_signature_is_not_read_as_a_number(work):
         ("x=1,2 -- sh run.sh {x} && sh run.sh", "whole command in single quotes"),
         ("x=1,2 --", "No command follows"),
         ("train.py x=1,2 -- sh run.sh {x}", "Keep one"),
-        ("train.py -cn other x=1,2", "has no -cn"),
+        ("train.py -cp other x=1,2", "has no -cp"),
         ("x=1,2 --dry-rnu x=1", "Did you mean '--dry-run'"),
         ("x=1,2 --name ../up", "The sweep's name is '../up'"),
         ("x=1,2 --save --log 7 --retry", "no XP number 7"),
