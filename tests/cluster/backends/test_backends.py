@@ -33,7 +33,8 @@ def states(records):
 
 
 def test_a_grid_completes_and_running_it_again_submits_nothing(backend, project):
-    project.grid("sweep", "launcher.slurm(gpus=4)(seed=1, label='wide')")
+    on_one_rank = train("seed=1").history[-1]
+    project.grid("sweep", "launcher.slurm(gpus=2, nodes=2)(seed=1, label='wide')")
     first = project.orch("grid", "sweep")
     assert f"Submitted 1 XP to {backend}" in first.stderr
     assert first.stdout.splitlines()[-1] == "1 completed"
@@ -42,12 +43,11 @@ def test_a_grid_completes_and_running_it_again_submits_nothing(backend, project)
     [wide] = as_json("status", "sweep")
     assert (wide["state"], wide["epoch"], wide["step"]) == ("completed", 3, 18)
     [attempt] = wide["attempts"]
-    is_cluster = capabilities_of(project.statuses()[0].attempt.spec).is_cluster
-    assert (attempt["ranks"], len(attempt["hosts"])) == (4, 2 if is_cluster else 1)
-    on_one_rank = train("seed=1").history[-1]
+    is_cluster = capabilities_of(project.statuses("sweep")[0].attempt.spec).is_cluster
+    assert (attempt["ranks"], len(attempt["hosts"])) == (2, 2 if is_cluster else 1)
     assert abs(wide["metrics"]["valid"]["loss"] - on_one_rank["valid"]["loss"]) < 1e-5
-    assert "rank 3 of 4" in orch("logs", wide["sig"][:5], "--rank", 3).stdout
-    assert "ranks 0 to 3" in orch("logs", wide["sig"], "--rank", 4, status=2).stderr
+    assert "rank 1 of 2" in orch("logs", wide["sig"][:5], "--rank", 1).stdout
+    assert "ranks 0 to 1" in orch("logs", wide["sig"], "--rank", 2, status=2).stderr
 
     again = orch("grid", "sweep", "--json")
     assert "Nothing to submit" in again.stderr
@@ -78,8 +78,20 @@ def test_a_rank_that_raises_fails_the_job_with_its_traceback(backend, plain):
     assert "Add --retry" in orch("grid", "bad", status=1).stderr
 
 
+def assert_two_ranks_on_each_node(backend, status):
+    """The clusters' nodes have two GPUs each, and the job has asked for four."""
+    ranks = [json.loads((status.folder / f"environment{rank}.json").read_text()) for rank in "0123"]
+    assert [rank["RANK"] for rank in ranks] == list("0123")
+    assert len({(rank["MASTER_ADDR"], rank["MASTER_PORT"]) for rank in ranks}) == 1
+    assert {rank["WORLD_SIZE"] for rank in ranks} == {"4"}
+    is_cluster = capabilities_of(status.attempt.spec).is_cluster
+    assert [rank["LOCAL_RANK"] for rank in ranks] == list("0101" if is_cluster else "0123")
+    if backend == "ray":  # Each worker has one GPU, and NCCL must see the node's other.
+        assert {rank["CUDA_VISIBLE_DEVICES"] for rank in ranks} == {"0,1"}
+
+
 def test_ctrl_c_detaches_and_the_job_goes_on(backend, plain):
-    plain.grid("gated", "launcher.slurm(gpus=2)(x=3, gate='go')")
+    plain.grid("gated", "launcher.slurm(gpus=4)(x=3, gate='go')")
     watcher = plain.start("grid", "gated")
     wait_for(lambda: "running" in watcher.output.read_text())
     watcher.send_signal(signal.SIGINT)
@@ -92,6 +104,8 @@ def test_ctrl_c_detaches_and_the_job_goes_on(backend, plain):
     assert f"job {status.job_id}" in orch("run", "x=3", "gate=go", status=2).stderr
     follower = plain.start("logs", "-f", status.sig)
     wait_for(lambda: "rank 0 has x=3" in follower.output.read_text())
+    for rank in range(4):
+        wait_until_running(status, rank)
     (plain.root / "go").touch()
     assert follower.wait() == 0
     log = follower.output.read_text()
@@ -99,12 +113,7 @@ def test_ctrl_c_detaches_and_the_job_goes_on(backend, plain):
     assert as_json("info", status.sig)["metrics"] == {"valid": {"loss": 3}}
     assert orch("grid", "gated", "--log", 0).stdout == log
     assert orch("grid", "gated", "--tail", 0).stdout == log
-
-    ranks = [json.loads((status.folder / f"environment{rank}.json").read_text()) for rank in "01"]
-    assert [(rank["RANK"], rank["WORLD_SIZE"]) for rank in ranks] == [("0", "2"), ("1", "2")]
-    assert ranks[0]["MASTER_PORT"] == ranks[1]["MASTER_PORT"]
-    if backend == "ray":  # It packs both onto one node, where NCCL must see the other's GPU.
-        assert [rank["CUDA_VISIBLE_DEVICES"] for rank in ranks] == ["0,1"] * 2
+    assert_two_ranks_on_each_node(backend, status)
 
 
 def test_cancel_retry_and_replace(backend, plain):

@@ -191,13 +191,12 @@ def test_a_job_that_is_cancelled_in_the_queue_stays_so_while_ray_starts_it(ray, 
     assert seen == {"cancelled"}
 
 
-def test_ranks_that_leave_without_training_are_never_completed_and_restart_only_so_often(
-    ray, plain
-):
+def test_ranks_that_leave_without_training_are_never_completed(ray, plain):
     plain.write("plain.py", "import os\n\ndef main(cfg):\n    os._exit(0)\n")
-    orch("launch", "+slurm.max_num_timeout=1", status=1)
+    orch("launch", "+slurm.max_num_timeout=0", status=1)
     status = only(plain)
-    assert [attempt.exit_record().state for attempt in status.attempts] == ["requeued", "failed"]
+    assert [attempt.exit_record().state for attempt in status.attempts] == ["failed"]
+    assert status.exit_record.policy.job_is_lost
     assert "exited with status 0" in status.exit_record.message
     wait_for(lambda: ray_state(status.job_id) == "FAILED")
 

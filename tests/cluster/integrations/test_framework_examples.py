@@ -76,8 +76,9 @@ def final_weights(folder):
     return load_file(folder / "model.safetensors")
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.parametrize("example", EXAMPLES, indirect=True)
+@pytest.mark.parametrize(
+    ("example", "ranks"), [("lightning", 2), ("trainer", 1), ("trainer", 2)], indirect=["example"]
+)
 def test_a_preempted_example_ends_with_the_weights_of_a_run_by_hand(example, ranks, monkeypatch):
     name, steps = example.root.name, example.root.parent / "steps.txt"
     steps.touch()

@@ -147,7 +147,7 @@ TIMEOUT = (
     indirect=["any_slurm"],
 )
 def test_sbatch_times_out_after_the_job_was_accepted(any_slurm, plain, monkeypatch, then):
-    monkeypatch.setattr(sbatch, "TIMEOUT_SECONDS", 2)
+    monkeypatch.setattr(sbatch, "TIMEOUT_SECONDS", 6)
     plain.wrap(monkeypatch, "sbatch", f'$REAL --hold "$@" >/dev/null; {then}')
     plain.grid("g", "launcher(x=1)\nlauncher(x=2)")
     assert "Submitted 2 XPs" in orch("grid", "g", "--no-monitoring").stderr

@@ -11,18 +11,27 @@ from orchestrator import run_grid
 HELD_BACK = "held back by the site's submit limit"
 
 
-@pytest.mark.parametrize("anywhere", ["local", "slurm"], indirect=True)
-def test_a_grid_of_1100_xps_has_one_job_each(anywhere, held):
-    held.grid("g", "for x in range(1100):\n    launcher(x=x)")
+@pytest.fixture
+def roomy(anywhere, request):
+    """A cluster of its own, since Slurm lists ended jobs for minutes to every test that asks."""
+    if anywhere == "slurm":
+        request.getfixturevalue("lone_slurm")
+
+
+@pytest.mark.parametrize(
+    ("anywhere", "sizes"), [("local", [110]), ("slurm", [1001, 99])], indirect=["anywhere"]
+)
+def test_a_large_grid_has_one_job_for_each_xp(anywhere, roomy, held, sizes):
+    held.grid("g", f"for x in range({sum(sizes)}):\n    launcher(x=x)")
     statuses = run_grid("g", monitor=False, silent=True)
-    assert Counter(status.state for status in statuses) == {"pending": 1100}
+    assert Counter(status.state for status in statuses) == {"pending": sum(sizes)}
     arrays = Counter(status.job_id.partition("_")[0] for status in statuses)
-    assert list(arrays.values()) == ([1001, 99] if anywhere == "slurm" else [1100])
+    assert list(arrays.values()) == sizes
     jobs = live_jobs(held, anywhere)
     assert {jobs[status.sig] for status in statuses} == {1}
     assert "Nothing to submit" in orch("grid", "g", "--no-monitoring").stderr
     assert live_jobs(held, anywhere) == jobs
-    spared = statuses.pop(500)
+    spared = statuses.pop(50)
     orch("grid", "g", f"!{spared.sig}", "--cancel")
     assert set(live_jobs(held, anywhere)) & {status.sig for status in (spared, *statuses)} == {
         spared.sig

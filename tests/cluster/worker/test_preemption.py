@@ -158,7 +158,7 @@ def test_another_entry_point_is_requeued_without_its_siblings(slurm, plain):
     assert endings(wait_until_ended(sibling)) == [("completed", None)]
 
 
-def test_another_entry_point_on_two_nodes_is_requeued_when_preempted(slurm, plain):
+def test_another_entry_point_on_two_nodes_is_requeued_when_preempted(lone_slurm, plain):
     status = launch("gate=go", gpus=2, nodes=2, partition="scavenge")
     wait_for(lambda: all((status.folder / f"environment{rank}.json").exists() for rank in range(2)))
     preempt(status)
