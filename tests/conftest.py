@@ -34,12 +34,14 @@ socket.getaddrinfo("localhost", None)
 
 
 def pytest_itemcollected(item):
-    """Mark the tests that use Slurm, and keep those of any cluster in their own folder."""
+    """Mark the tests that use Slurm or Ray, and keep those of any cluster in their own folder."""
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
     chosen = [parameters.get(name) for name in ("backend", "any_slurm", "anywhere")]
     services = {*item.fixturenames, *chosen}
     if {"slurm", "no_accounting"} & services:
         item.add_marker("slurm")
+    if "ray" in services:
+        item.add_marker("ray")
     is_in_place = item.path.is_relative_to(REPOSITORY / "tests/cluster")
     if {"slurm", "no_accounting", "ray"} & services and not is_in_place:
         raise pytest.UsageError(f"{item.nodeid} needs a cluster. Move it to tests/cluster.")

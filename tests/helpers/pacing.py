@@ -10,6 +10,7 @@ import pytest
 # Threads that spin while they wait take the cores from the other tests' processes. This is read
 # when torch is imported.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+gc.set_threshold(500_000)  # Until the tests are collected. What they import stays for good.
 
 LONG = (
     "test_a_lost_worker_and_a_lost_node_change_nothing",
