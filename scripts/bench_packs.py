@@ -86,12 +86,11 @@ def write_project(root: Path, options: argparse.Namespace) -> None:
 
 
 def run_orch(root: Path, xps: int, slurm: dict[str, int], environment: dict[str, str]) -> None:
-    """Launch the grid, and wait until Slurm has no job left."""
+    """Launch the grid, and wait until Slurm has no job left. The launcher's time counts too."""
     (root / "grids/g.py").write_text(GRID.format(xps=xps, slurm=slurm))
     options = {"cwd": root, "env": environment, "check": True, "capture_output": True}
     with measuring(root.name, xps):
-        with measuring("  its launcher", xps):
-            subprocess.run([*ORCH, "grid", "g", "--no-monitoring"], **options)
+        subprocess.run([*ORCH, "grid", "g", "--no-monitoring"], **options)
         while subprocess.run(["squeue", "--noheader"], **options).stdout:
             time.sleep(0.5)
             cpu_seconds()
