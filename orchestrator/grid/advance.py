@@ -240,9 +240,9 @@ class Advance:
         # Whatever a retried parent had blocked is waiting again.
         is_retried = any(order.action is Action.RECOVER for order in orders)
         self._look_at([*tried, *(self.agenda.blocked if is_retried else [])])
-        if submitted and any(order.was_held_back for order in orders):
-            held_back = len(self.agenda.ready)
-            self.tell(f"Submitted {count(submitted, 'more XP')}; {held_back:,} still held back.")
+        if submitted and any(order.action is Action.SUBMIT for order in orders):
+            rest = f"; {len(self.agenda.ready):,} still held back" if self.agenda.ready else ""
+            self.tell(f"Submitted {count(submitted, 'more XP')}{rest}.")
         self.has_submitted |= submitted > 0
         return submitted > 0
 

@@ -141,6 +141,8 @@ class Submitter:
     def submit(self, orders: Sequence[Order]) -> Tally:
         """Submit the orders. An XP that another launcher claims first is left to it."""
         tally = Tally(waiting=sum(order.hold is Reason.WAITING_FOR_PARENT for order in orders))
+        if orders and self.carrier and self.carrier.uses_keeper:
+            self.carrier.expect_more(orders[0].resources)  # It may have been lost.
         with collecting_seldom(), progress_bar("Submitting", len(orders)) as self._advance_bar:
             for order in orders:
                 if order.hold:
