@@ -10,12 +10,10 @@ from types import ModuleType
 
 from ..errors import OrchError, UsageError, last_line_in
 from ..project.discovery import find_project
-from ..project.grid_names import grid_files
+from ..project.grid_names import GRID_PACKAGE, grid_files
 from ..project.project import Project, make_importable, without_migration_warnings
 from ..text import shorten
 from .explorer import Explorer, as_explorer
-
-PACKAGE = "_orch_grids"
 
 
 def list_grids(project: Project | str | Path | None = None) -> list[str]:
@@ -70,12 +68,12 @@ def _execute(file: Path, module: ModuleType) -> None:
 
 
 def _make_package(folder: Path) -> None:
-    """Load the folder as the package `PACKAGE`, in the place of any that was before."""
-    for name in [name for name in sys.modules if name.partition(".")[0] == PACKAGE]:
+    """Load the folder as the package `GRID_PACKAGE`, in the place of any that was before."""
+    for name in [name for name in sys.modules if name.partition(".")[0] == GRID_PACKAGE]:
         del sys.modules[name]
-    spec = importlib.machinery.ModuleSpec(PACKAGE, None, is_package=True)
+    spec = importlib.machinery.ModuleSpec(GRID_PACKAGE, None, is_package=True)
     spec.submodule_search_locations = [str(folder)]
-    package = sys.modules[PACKAGE] = importlib.util.module_from_spec(spec)
+    package = sys.modules[GRID_PACKAGE] = importlib.util.module_from_spec(spec)
     if (folder / "__init__.py").is_file():
         _execute(folder / "__init__.py", package)
 
@@ -95,7 +93,7 @@ def _import_parents(project: Project, file: Path) -> str:
             project.import_grid_package(".".join((top.name, *parts[:-1])))
         return ".".join((top.name, *parts))
     _make_package(top)
-    return ".".join((PACKAGE, *(part.replace(".", "_") for part in parts)))
+    return ".".join((GRID_PACKAGE, *(part.replace(".", "_") for part in parts)))
 
 
 def load_explorer(project: Project, file: Path) -> Explorer:

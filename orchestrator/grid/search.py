@@ -17,6 +17,7 @@ from ..errors import RecordError, UsageError
 from ..experiment.attempt import TRAIN
 from ..experiment.reasons import Reason
 from ..experiment.state import State
+from ..project.grid_names import GRID_PACKAGE
 from ..scheduling.expand import Declared
 from ..scheduling.wanted import Places
 from ..secrets import refuse_credentials
@@ -26,7 +27,6 @@ from ..states.waiting import wait_to_complete
 from ..text import count, shorten
 from .best import check_goal, choose_best, score_of
 from .deciding import Decider, Progress
-from .files import PACKAGE
 from .handles import with_signatures
 from .pruning import MAX_RIVALS, Contest, Pruning, check_count, has_ended, why_unrecorded
 from .sampling import Draw, Known, Space, pickled_sampler
@@ -41,7 +41,10 @@ _WITH_JOB = (State.PENDING, State.RUNNING, State.UNKNOWN)
 @contextmanager
 def _pickling_by_value(*parts: object) -> Iterator[None]:
     """Have pickles hold the code of these parts and of the grid's files, which no job runs."""
-    names = {PACKAGE, *(getattr(part, "__module__", "") for part in parts)} & sys.modules.keys()
+    names = {
+        GRID_PACKAGE,
+        *(getattr(part, "__module__", "") for part in parts),
+    } & sys.modules.keys()
     names -= cloudpickle.cloudpickle.list_registry_pickle_by_value()
     with ExitStack() as stack:
         for name in names:

@@ -11,6 +11,9 @@ from ..experiment.store import Membership, Store
 from ..text import shorten, some
 from .project import Project
 
+GRID_PACKAGE = "_orch_grids"
+"""What a folder of grid files is loaded as."""
+
 
 def grid_files(project: Project) -> dict[str, Path]:
     """Each grid's file by its name. Files and folders that start with `_` or `.` are no grids."""
