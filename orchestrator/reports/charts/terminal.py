@@ -1,14 +1,14 @@
-"""Panels as text."""
+"""Panels as text, drawn by plotext."""
 
 import locale
 import math
+import re
 from collections.abc import Sequence
 from functools import partial
 from typing import TextIO
 
 from ...text import printable, without_colours
 from ...util.tables import crop, paint
-from .canvas import BRAILLE, Canvas
 from .legend import legend_lines
 from .panel import Limits, Panel
 from .ticks import linear_ticks, log_ticks, tick_labels
@@ -37,49 +37,36 @@ def fitted(text: str, width: int, unicode: bool) -> str:
 
 
 def _share(value: float, limits: Limits, log: bool = False) -> float:
-    """Return how far along an axis a value is, or for one far outside, a share nearer by."""
+    """Return how far along an axis a value is. plotext gets only these, so none is too large."""
     value, low, high = map(math.log10 if log else float, (value, *limits))
     return min(max((value - low) / (high - low), -1.0), 2.0)
-
-
-def _colour(style: int) -> str:
-    return f"color({COLOURS[style % len(COLOURS)]})"
-
-
-def _x_axis(labels: dict[int, str], margin: int, columns: int) -> list[str]:
-    """Return the frame's bottom and its labels, by their column. One without room is left out."""
-    bottom, text = ["─"] * columns, ""
-    for column, label in sorted(labels.items()):
-        start = max(0, margin + 1 + min(column - (len(label) - 1) // 2, columns - len(label)))
-        if not text or start > len(text):
-            bottom[column], text = "┬", text.ljust(start) + label
-    return [f"{' ' * margin}└{''.join(bottom)}┘", text]
 
 
 def _chart(
     panel: Panel, y_range: Limits, width: int, height: int, marks: Sequence[str]
 ) -> list[str]:
     """Return the frame with the curves in it, in colour."""
-    along_x = partial(_share, limits=panel.x_range)
-    along_y = partial(_share, limits=y_range, log=panel.log)
-    x_ticks = linear_ticks(*panel.x_range, max(width // 12, 3), panel.counts_x)
-    y_ticks = (log_ticks if panel.log else linear_ticks)(*y_range, max(height // 2 - 1, 5))
-    margin = max(map(len, tick_labels(y_ticks)), default=0)
-    canvas = Canvas(max(width - margin - 2, 1), max(height - 3, 1))
-    for line, mark in zip(panel.lines[::-1], marks[::-1], strict=True):  # The first ends up on top.
-        for stroke in panel.strokes(line):
-            canvas.draw([(along_x(x), along_y(y)) for x, y in stroke], mark, _colour(line.style))
+    import plotext
 
-    by_column, by_row = {}, {}
-    for tick, label in zip(x_ticks, tick_labels(x_ticks), strict=True):
-        by_column[canvas.cell_of((along_x(tick), 0))[0]] = label
-    for tick, label in zip(y_ticks, tick_labels(y_ticks), strict=True):
-        by_row[canvas.cell_of((0, along_y(tick)))[1]] = label
-    lines = [f"{' ' * margin}┌{'─' * canvas.columns}┐"]
-    for row, curves in enumerate(canvas.lines()):
-        left = f"{by_row[row]}┤" if row in by_row else "│"
-        lines.append(f"{left:>{margin + 1}}{curves}│")
-    return lines + _x_axis(by_column, margin, canvas.columns)
+    x_range = panel.x_range
+    along_x = partial(_share, limits=x_range)
+    along_y = partial(_share, limits=y_range, log=panel.log)
+    plotext.terminal.limit(False, False)
+    figure = plotext.figure
+    figure.clear()
+    figure.plot_size(width, height).theme("colorless")
+    for line, mark in zip(panel.lines[::-1], marks[::-1], strict=True):  # The first ends up on top.
+        marker = plotext.marker(mark, plotext.pixel(foreground=COLOURS[line.style % len(COLOURS)]))
+        for stroke in panel.strokes(line):
+            xs = [along_x(x) for x, _ in stroke]
+            ys = [along_y(y) for _, y in stroke]
+            figure.draw(figure.signal(xs, ys, marker=marker).lines())
+    x_ticks = linear_ticks(*x_range, max(width // 12, 3), panel.counts_x)
+    y_ticks = (log_ticks if panel.log else linear_ticks)(*y_range, max(height // 2 - 1, 5))
+    figure.ruler("x").lim(0, 1).ticks(list(map(along_x, x_ticks)), tick_labels(x_ticks))
+    figure.ruler("y").lim(0, 1).ticks(list(map(along_y, y_ticks)), tick_labels(y_ticks))
+    rows = figure.build().string().splitlines()
+    return [re.sub(r" +((\x1b\[0m)*)$", r"\1", row) for row in rows]  # No trailing spaces.
 
 
 def draw(panel: Panel, width: int, height: int, colour: bool, unicode: bool) -> list[str]:
@@ -92,13 +79,13 @@ def draw(panel: Panel, width: int, height: int, colour: bool, unicode: bool) -> 
     is_fine = unicode and (len(styles) == 1 or (colour and max(styles) < len(COLOURS)))
     lines = [paint(fitted(panel.title, width, unicode), "bold")]
     if panel.y_range:
-        marks = [BRAILLE if is_fine else MARKS[style] for style in styles]
+        marks = ["braille" if is_fine else MARKS[style] for style in styles]
         lines += _chart(panel, panel.y_range, width, height, marks)
     titles, *rows = legend_lines(panel, width - 3, partial(_as_text, unicode=unicode))
     lines.append(f"   {paint(titles, 'dim')}")
     for style, row in zip(styles, rows, strict=True):
         key = "⠶⠶" if is_fine else MARKS[style] * 2
-        lines.append(f"{paint(key, _colour(style))} {row}")
+        lines.append(f"{paint(key, f'color({COLOURS[style % len(COLOURS)]})')} {row}")
     if not colour:
         lines = [without_colours(line).rstrip() for line in lines]
     return lines if unicode else [line.translate(_ASCII_FRAME) for line in lines]
