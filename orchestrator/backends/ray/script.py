@@ -55,7 +55,9 @@ def render(spec: JobSpec, header: str) -> str:
     lines += map(shell_line, resources.setup)
     if spec.has_tail:
         # Ray's request to stop reaches the driver too, and the shell is to wait for that.
-        lines += ["trap : TERM", "status=0", f"{command} || status=$?", tails.CALL, "exit $status"]
+        lines += ["status=0 stopped=", "trap stopped=1 TERM", f"{command} || status=$?"]
+        # A driver that was still starting dies of it, which the tail would take for a failure.
+        lines += ['[ "$stopped:$status" != 1:143 ] || exit $status', tails.CALL, "exit $status"]
     else:
         lines.append(f"exec {command}")
     return "\n".join(lines) + "\n"

@@ -180,6 +180,14 @@ def test_two_launchers_give_one_job_each_and_pending_jobs_say_why(ray, plain, mo
     assert plain.states("g") == ["cancelled", "cancelled"]
 
 
+def test_a_job_that_ray_stops_before_its_driver_listens_is_cancelled(ray, plain):
+    [status] = orchestrator.launch(slurm={"python": "sh -c 'touch started; exec sleep 600'"})
+    wait_for((plain.root / "started").exists, 400)
+    ask(f"/api/jobs/{status.job_id}/stop", {"by": "hand"})
+    wait_for(lambda: not live_jobs(plain, "ray"))
+    assert (only(plain).state, len(only(plain).attempts)) == ("cancelled", 1)
+
+
 def test_a_job_that_is_cancelled_in_the_queue_stays_so_while_ray_starts_it(ray, plain):
     [status] = orchestrator.launch(["gate=never"])
     orchestrator.cancel(status.sig)
@@ -191,10 +199,10 @@ def test_a_job_that_is_cancelled_in_the_queue_stays_so_while_ray_starts_it(ray, 
     assert seen == {"cancelled"}
 
 
-def test_ranks_that_leave_without_training_are_never_completed(ray, plain):
+def test_ranks_that_leave_without_training_are_never_completed(ray, attended, plain):
     plain.write("plain.py", "import os\n\ndef main(cfg):\n    os._exit(0)\n")
-    orch("launch", "+slurm.max_num_timeout=0", status=1)
-    status = only(plain)
+    orch("launch", "+slurm.max_num_timeout=0", "--no-tail")
+    status = ended(plain)
     assert [attempt.exit_record().state for attempt in status.attempts] == ["failed"]
     assert status.exit_record.policy.job_is_lost
     assert "exited with status 0" in status.exit_record.message
