@@ -225,9 +225,13 @@ class Backend(JobSource):
         """
         return ""
 
+    def is_at(self, name: str, place: str) -> bool:
+        """Whether a record with this back end and place means this one."""
+        return name == self.name and place == self.place()
+
     def was_sent(self, attempt: Attempt) -> bool:
         """Whether the attempt was submitted to this back end, at this very place."""
-        return attempt.spec.backend == self.name and attempt.spec.place == self.place()
+        return self.is_at(attempt.spec.backend, attempt.spec.place)
 
     def must_know_state_of(self, attempt: Attempt) -> bool:
         """Whether nothing may be submitted here while this attempt's job can't be asked about."""

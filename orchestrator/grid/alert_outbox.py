@@ -78,7 +78,7 @@ class Outbox:
             send: Sends events as one message, and returns whether that arrived.
 
         Returns:
-            False if a message could not be delivered. A later call tries again.
+            False if a message of this call, or the end, could not be delivered.
         """
         log, has_arrived = self.folder / recipient, True
         while True:
@@ -91,7 +91,8 @@ class Outbox:
                 time.sleep(POLL_SECONDS)  # After the end nobody would come, were it killed.
                 continue
             if not self._is_due(messages):
-                return has_arrived
+                has_lost_end = any(event.kind == END for event in self._unsent(messages))
+                return has_arrived and not has_lost_end
             log.mkdir(exist_ok=True)
             path = log / str(len(numbers))
             if records.create(path, _Message("sending")):

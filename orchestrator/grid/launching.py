@@ -164,7 +164,7 @@ class LaunchMaker:
         self._take_lease()
         launch.write(context, pipeline.dump() if pipeline else None)
         submitter.carrier = Carrier(launch, context, backend)
-        if earlier and (earlier.backend != backend.name or not launch.is_unattended):
+        if earlier and not (launch.is_unattended and backend.is_at(earlier.backend, earlier.place)):
             _dismiss_keeper(project, earlier)
         if pipeline or launch.is_awaited() or alerts.are_on(project):
             submitter.carrier.expect_completions()

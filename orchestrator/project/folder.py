@@ -216,10 +216,13 @@ def own_folder(folder: Path, here: ProjectIdentity) -> Path:
     stored, seen = _read(folder), _seen_from(folder, here)
     if here.builtin and (bare_folder := _bare_folder(folder, here)):
         return bare_folder
-    if stored and stored.surely_is(seen):
-        return _accept(folder, stored, seen)
-    if inner := _inner_folder(folder, here):
+    is_ours = stored is not None and stored.surely_is(seen)
+    # The built-in project's record also names folders that have since become projects.
+    is_outgrown = stored is not None and stored.builtin and not here.builtin
+    if (is_outgrown or not is_ours) and (inner := _inner_folder(folder, here)):
         return inner
+    if stored and is_ours:
+        return _accept(folder, stored, seen)
     if stored is None and (seen.store is not None or not Store(folder).sigs()):
         return folder
     here = _with_git(seen)

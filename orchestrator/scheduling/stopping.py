@@ -23,12 +23,12 @@ STOP_SECONDS = 600
 """How long a command waits for cancelled jobs to save and end."""
 
 
-def require_known(statuses: Iterable[Status]) -> None:
+def require_known(statuses: Iterable[Status], outcome: str = "Nothing was changed") -> None:
     """Raise if an XP may have a job that can't be asked about."""
     for status in statuses:
         if status.state is State.UNKNOWN and status.live:
             raise BackendError(
-                f"Nothing was changed, since the state of {status.sig} is unknown: {status.reason}"
+                f"{outcome}, since the state of {status.sig} is unknown: {status.reason}"
             )
 
 
@@ -127,7 +127,7 @@ def cancel_jobs(store: Store, statuses: Sequence[Status], reason: Reason) -> lis
     Another user's job is left alone, with an error that says whose it is. A plain cancellation
     stops the caller's own jobs first. One that was to make way for a new job changes nothing.
     """
-    require_known(status for status in statuses if not can_cancel(status))
+    require_known([status for status in statuses if not can_cancel(status)], "No job was cancelled")
     cancellable = [status for status in statuses if can_cancel(status)]
     unknown = [status.xp for status in statuses if status.state is State.UNKNOWN]
     of_damaged = jobs_of_damaged(store, unknown)

@@ -155,7 +155,7 @@ def test_with_the_controller_down_nothing_is_known_or_changed(own_cluster, plain
         "unknown",
     ]
     assert "Nothing was changed" in refused.stderr
-    orch("cancel", "g", status=1)
+    assert "No job was cancelled" in orch("cancel", running.sig, status=1).stderr
     orch("grid", "g", "--clear", "--yes", status=1)
     orch("run", "gate=go", status=2)
     plain.grid("g", "launcher(x=9)")

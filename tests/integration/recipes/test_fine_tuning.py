@@ -488,7 +488,7 @@ def real(lab, monkeypatch):
     return lab
 
 
-def test_a_real_model_is_fine_tuned_through_a_grid_resumed_exported_and_aligned(real):
+def test_a_real_model_is_fine_tuned_through_a_grid_resumed_exported_and_aligned(real, attended):
     """That resuming is exact is shown on a tiny model, in the test of a stopped DPO."""
     small = [f"model.name={REAL}", "dataset.batch_size=2", "optim.lr=0.002", "model.lora.rank=4"]
     small += ["dataset.valid.num_samples=2"]

@@ -86,7 +86,7 @@ def test_another_host_sends_what_one_could_not(service, notice, monkeypatch):
     service.is_up = False
     notice(END)
     service.is_up = True
-    notice(END)
+    assert not notice(END)
     assert len(service.messages) == 1
     monkeypatch.setattr(alert_outbox.socket, "gethostname", lambda: "login")
     notice(END)
