@@ -303,6 +303,7 @@ def main() -> None:
         del os.environ[name]
     os.environ.update(ORCH_BACKEND="local", ORCH_LOCAL_CPUS="2", CUDA_VISIBLE_DEVICES="", KILL="1")
     os.environ.update(XDG_CONFIG_HOME=str(ROOT / "no-config"), HF_HUB_OFFLINE="1")
+    os.environ["ORCH_UNATTENDED"] = "0"  # Or the jobs that are killed would come back.
     ROOT.mkdir()  # If it exists, a failed run has left it to be looked at.
     for make in (make_solver, make_recipes, make_dora, make_local_queue, make_slurm_queue):
         make(Project(checkout, make.__name__.removeprefix("make_")))

@@ -105,12 +105,12 @@ class Oracle:
         return self._members[submission.name, index]
 
     def queue(self) -> list[Job]:
-        """Return the jobs that Slurm has not finished with."""
+        """Return the XPs' jobs that Slurm has not finished with. Keepers are left out."""
         command = ["squeue", "--noheader", "--array", "--format=%i|%T|%N|%P|%K|%o"]
         jobs = []
         for line in subprocess.check_output(command, text=True).splitlines():
             job_id, state, nodes, partition, index, script = line.split("|")
-            if script.startswith(str(self.root)):
+            if script.startswith(str(self.root / "outputs" / "submissions")):
                 submission = next(
                     folder for folder in Path(script).parents if folder.parent.name == "submissions"
                 )
@@ -125,10 +125,17 @@ class Oracle:
         manifest = self.root / "outputs" / "submissions" / submission / "manifest.json"
         return manifest.stat().st_mtime if manifest.exists() else otherwise
 
+    def _is_in_its_tail(self, job: Job) -> bool:
+        """Whether a job's worker has ended, so that the job may submit its successor."""
+        submission = self.root / "outputs" / "submissions" / job.submission
+        return any(submission.glob(f"{job.index}.*.over"))
+
     def check_queue(self, jobs: list[Job]) -> None:
         """Check that no XP has two jobs, but for those that a killed controller revived."""
         by_xp = defaultdict(list)
-        for job in (job for job in jobs if job.state != "COMPLETING"):
+        for job in jobs:
+            if job.state == "COMPLETING" or self._is_in_its_tail(job):
+                continue
             crashed = max(
                 (hit.until for hit in self.hits[job.x] if hit.fault == "controller killed"),
                 default=0,

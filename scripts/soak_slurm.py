@@ -193,10 +193,11 @@ class Soak:
         job = self.pick("RUNNING")
         if job is None:
             return
-        arguments = [str(self.project.store.submission(job.submission)), str(job.index)]
+        submission = self.project.store.submission(job.submission)
+        arguments = ["orchestrator.worker", str(submission), str(job.index)]
         for process in descendants(self.supervisors_on(self.random.choice(job.nodes))):
             with suppress(psutil.NoSuchProcess):
-                if process.name().startswith("python") and process.cmdline()[-2:] == arguments:
+                if process.name().startswith("python") and process.cmdline()[-3:] == arguments:
                     process.kill()
                     self.oracle.hit(job.x, "worker killed", 0)
                     self.counts["worker killed"] += 1
