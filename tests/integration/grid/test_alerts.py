@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 from in_process import orch
+from leaking import leaks
 from support import wait_for
 from unattended import wait_for_end
 from webhook import SECRET_PATH, webhook
@@ -75,8 +76,7 @@ def test_a_url_reaches_no_log_and_no_file_that_others_can_read(plain, server):
     plain.grid("g", "launcher.command('cat pyproject.toml')()")
     orch("grid", "g")
     assert "${NOTIFY_URL}" in orch("logs", plain.statuses("g")[0].sig).stdout
-    files = [path for path in (plain.root / "outputs").rglob("*") if path.is_file()]
-    holders = [path for path in files if SECRET_PATH.encode() in path.read_bytes()]
+    holders = leaks(plain.root / "outputs", SECRET_PATH)
     assert {path.name for path in holders} <= {"pyproject.toml"}
     assert not any(path.stat().st_mode & (stat.S_IRGRP | stat.S_IROTH) for path in holders)
 
