@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..backends.registry import get_backend
-from ..backends.tails import over_mark
 from ..config.resources import Resources
 from ..errors import BackendError, OrchError
 from ..experiment.reasons import Reason
@@ -32,6 +31,7 @@ from ..scheduling.leftovers import tidy_up
 from ..scheduling.options import SubmitOptions
 from ..scheduling.plan import Action
 from ..scheduling.repeats import RepeatOrder, is_repeatable, repeat_orders
+from ..scheduling.stopping import has_job
 from ..scheduling.submit import Submitter, group_by_resources
 from ..scheduling.turns import Note, Turns
 from ..secrets import envfile
@@ -44,24 +44,17 @@ from .tail import KEEPER, TAIL
 if TYPE_CHECKING:
     from .later_xps import LaterXPs
 
-WATCHER = "watcher"
-"""A caller besides those of `tail`: a command of the user's."""
+LAUNCHER, WATCHER = "launcher", "watcher"
+"""Callers besides those of `tail`: a command of the user's as it submits, and as it watches."""
 MAX_FAILURES = 20
 """After so many failures in a row, which take about two hours, the keeper is dismissed."""
 MAX_DELAY_SECONDS = 600
 ROOM_SECONDS = 20
+_ROOM_PAUSE_SECONDS = 1
 _NO_ROOM = (
     "The site's submit limit left no room for any of its jobs. It goes on when another of your "
     "jobs in this XP folder ends, or when you run the command again."
 )
-
-
-def _has_job(status: Status) -> bool:
-    """Whether a job holds the XP. One that only runs on for its tail doesn't."""
-    if not status.live or status.state is State.COMPLETED:
-        return False
-    has_ended = status.state in (State.FAILED, State.CANCELLED, State.PRUNED)
-    return not (has_ended and status.attempt and records.exists(over_mark(status.attempt)))
 
 
 class Advance:
@@ -72,7 +65,8 @@ class Advance:
         context = launch.context()
         self.project: Project = context.load_project()
         backend = self.backend = get_backend(self.project, launch.backend)
-        self.carrier = Carrier(launch, context, backend, is_in_job=caller != WATCHER)
+        is_in_job = caller not in (LAUNCHER, WATCHER)
+        self.carrier = Carrier(launch, context, backend, is_in_job)
         self.carrier.expects_more = caller == KEEPER  # It queues the next one last.
         options = SubmitOptions(backend=launch.backend, **context.rules)
         self.submitter = Submitter(self.project, backend, launch.name, options)
@@ -104,8 +98,9 @@ class Advance:
         self._submit_all_due(note)
         if self.has_ended:
             return
-        if self.caller == KEEPER and self._lacks_room():
-            self.carrier.dismiss_keeper()  # Its spare may have the only place that there is.
+        is_standing_in = self.caller == WATCHER and self.carrier.has_keeper
+        if self._lacks_room() and (self.caller == KEEPER or is_standing_in):
+            self.carrier.dismiss_keeper()  # The pending one may have the only place that there is.
             self._wait_for_room()
         self._keep(note)
         if self.caller == TAIL and self._lacks_room() and not self.carrier.has_keeper:
@@ -121,7 +116,7 @@ class Advance:
         """Try again for a moment, during which jobs that have just ended may still count."""
         deadline = time.monotonic() + ROOM_SECONDS
         while self._lacks_room() and time.monotonic() < deadline and self.launch.is_current():
-            time.sleep(1)
+            time.sleep(_ROOM_PAUSE_SECONDS)
             self._submit_all_due(Note())
 
     def _submit_all_due(self, note: Note) -> None:
@@ -195,7 +190,7 @@ class Advance:
                 agenda.ready[label] = None
             return
         agenda.forget(label)
-        if _has_job(status):
+        if has_job(status):
             is_here = status.attempt and self.backend.was_sent(status.attempt)
             agenda.jobs[label] = status.job_id if is_here else None
         elif is_waiting and is_ours:
@@ -292,7 +287,7 @@ class Advance:
     def problems(self) -> list[str]:
         """Say what keeps the launch from going on."""
         problems = [*map(str, self.errors), *(self.later.problems if self.later else [])]
-        if self.agenda.is_stranded and self.caller != WATCHER and not problems:
+        if self.agenda.is_stranded and self.carrier.is_in_job and not problems:
             problems.append(self.carrier.refusal or _NO_ROOM)
         return list(dict.fromkeys(problems))
 
@@ -333,7 +328,7 @@ def _take_turn(launch: Launch, note: Note, caller: str, tell: Callable[[str], No
 
 
 def advance(
-    store: Store, name: str, note: Note, caller: str = WATCHER, tell: Callable[[str], None] = say
+    store: Store, name: str, note: Note, caller: str, tell: Callable[[str], None] = say
 ) -> Advance | None:
     """Carry on the caller's launch of this name, or leave the news to whoever is doing so.
 
@@ -341,7 +336,7 @@ def advance(
         store: The XP folder.
         name: The launch's name.
         note: What is new.
-        caller: WATCHER, TAIL, BYSTANDER or KEEPER.
+        caller: LAUNCHER, WATCHER, TAIL, BYSTANDER or KEEPER.
         tell: Gets a line for each thing that is done.
 
     Returns:

@@ -22,6 +22,7 @@ from ..scheduling.turns import Turns
 from ..states.status import Status
 from . import alerts
 from .pipeline import Pipeline
+from .tail import BYSTANDER, run_advance
 
 SWITCH = "ORCH_UNATTENDED"
 """With this variable at 0, jobs carry nothing on."""
@@ -84,10 +85,17 @@ class LaunchMaker:
             alerts.check_settings(reconciler.project)
             return reconciler.apply()
         reconciler.on_planned = self._begin
-        with self._lease:  # Meanwhile no job acts on a grid that is half recorded.
-            if current_launch(self._store, self._name):
-                self._take_lease()
-            return reconciler.apply()
+        try:
+            with self._lease:  # Meanwhile no job acts on a grid that is half recorded.
+                if current_launch(self._store, self._name):
+                    self._take_lease()
+                return reconciler.apply()
+        except (OrchError, KeyboardInterrupt):
+            # Jobs that have ended meanwhile, as during a question, have left their news to it.
+            launch = current_launch(self._store, self._name)
+            if launch and self._turns.have_notes():
+                run_advance(launch, BYSTANDER)
+            raise
 
     def needs_advance(self) -> bool:
         """Whether anything may have become due since the XPs were observed."""
@@ -207,6 +215,12 @@ class LaunchMaker:
             return (
                 "warning: The site's submit limit leaves no room for any job. These XPs start once "
                 f"another of your jobs in this XP folder has ended, or else {_ONLY_WATCHED}."
+            )
+        if agenda.ready and not agenda.jobs:
+            return (
+                "warning: The site's submit limit has room only for the grid's keeper, which "
+                "starts these XPs once another place is free. If the limit is a single job, they "
+                "start only while this command watches."
             )
         if agenda.waiting and not (agenda.has_keeper or any(agenda.jobs.values())):
             return (

@@ -88,11 +88,14 @@ def _why_advance_fails(launch: Launch, arguments: list[str]) -> str | None:
 
 
 def _ended_attempt(manifest: JobManifest, index: int) -> Attempt | None:
-    """Return the attempt that a job has just run. None if the XP has moved on, or was requeued."""
+    """Return the attempt that a job has just run. None if its XP has gone on, or is about to."""
     submitted = Attempt.read(Path(manifest.attempts[index]))
     latest = submitted and XP(submitted.xp_folder).latest(submitted.spec.kind)
     if latest is None or latest.spec.token != manifest.token:
         return None
+    cancellation = latest.cancellation()
+    if cancellation and cancellation.reason in (Reason.REPLACED, Reason.CLEARED):
+        return None  # A command waits for this job to end, and then submits the next.
     exit_record = latest.exit_record()
     return None if exit_record and exit_record.state is State.REQUEUED else latest
 

@@ -10,7 +10,7 @@ from ..scheduling.launches import Launch, label_of
 from ..scheduling.turns import Note, Turns
 from ..states.status import Status
 from . import alerts
-from .advance import advance
+from .advance import LAUNCHER, WATCHER, advance
 from .launching import LaunchMaker, current_launch
 from .tail import BYSTANDER, run_advance
 
@@ -36,7 +36,7 @@ class Watcher:
         requests = maker.apply()
         self.launch = maker.carrier.launch if maker.carrier else None
         if maker.needs_advance():
-            self._advance(Note(wants_all=True))
+            self._advance(Note(wants_all=True), LAUNCHER)
             self.reconciler.untouched = []
         if warning := maker.warning():
             self.reconciler.tell(warning)
@@ -97,14 +97,14 @@ class Watcher:
         self._reported |= new
         return [label for label, _ in new]
 
-    def _advance(self, note: Note) -> bool:
+    def _advance(self, note: Note, caller: str = WATCHER) -> bool:
         """Carry the launch on. Returns whether this process did so, and not some job."""
         launch = current_launch(self._store, self._name)
         if launch and launch.code and self.launch and launch.code != self.launch.code:
             run_advance(launch, BYSTANDER, note.ended)  # This process has imported other code.
             return False
         try:
-            turn = advance(self._store, self._name, note, tell=self.reconciler.tell)
+            turn = advance(self._store, self._name, note, caller, self.reconciler.tell)
         except (OSError, RecordError) as error:
             self._tell_once(f"warning: {error}")
             return False

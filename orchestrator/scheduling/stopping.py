@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 
 from ..backends.registry import get_source
+from ..backends.tails import over_mark
 from ..errors import BackendError, OrchError, RecordError, UsageError
 from ..experiment.attempt import TRAIN, Attempt
 from ..experiment.owners import other_owner_of_job, other_owner_of_xp
@@ -17,6 +18,7 @@ from ..states.damaged import jobs_of_damaged
 from ..states.observation import by_source
 from ..states.status import Status, observe
 from ..text import count, say, shorten, some
+from ..util import records
 from ..util.os_errors import explain
 
 STOP_SECONDS = 600
@@ -30,6 +32,14 @@ def require_known(statuses: Iterable[Status], outcome: str = "Nothing was change
             raise BackendError(
                 f"{outcome}, since the state of {status.sig} is unknown: {status.reason}"
             )
+
+
+def has_job(status: Status) -> bool:
+    """Whether a job holds the XP. One that only runs on for its tail doesn't."""
+    if not status.live or status.state is State.COMPLETED:
+        return False
+    has_ended = status.state in (State.FAILED, State.CANCELLED, State.PRUNED)
+    return not (has_ended and status.attempt and records.exists(over_mark(status.attempt)))
 
 
 def can_cancel(status: Status) -> bool:
@@ -163,7 +173,11 @@ def _needs_cancelling_again(attempt: Attempt, state: State) -> bool:
     return attempt.is_cancelled() if state is State.PENDING else attempt.is_overdue()
 
 
-def wait_until_stopped(store: Store, statuses: Sequence[Status]) -> list[Status]:
+def wait_until_stopped(
+    store: Store,
+    statuses: Sequence[Status],
+    is_live: Callable[[Status], bool] = lambda status: status.live,
+) -> list[Status]:
     """Wait until these jobs have ended, and return their XPs' new statuses.
 
     Another launcher may have given the XPs new jobs by then.
@@ -174,7 +188,7 @@ def wait_until_stopped(store: Store, statuses: Sequence[Status]) -> list[Status]
         live = [
             after
             for before, after in zip(statuses, current, strict=True)
-            if after.live and _is_same_job(before, after)
+            if is_live(after) and _is_same_job(before, after)
         ]
         if not live:
             return current
@@ -200,12 +214,13 @@ def wait_until_stopped(store: Store, statuses: Sequence[Status]) -> list[Status]
 def stop_before_resubmitting(store: Store, statuses: Sequence[Status]) -> list[Status]:
     """Wait for the live jobs to end, and return the status that each XP's claim is to follow.
 
-    Where another launcher was quicker, that is the old status, so that the claim fails.
+    Where another launcher was quicker, that is the old status, so that the claim fails. A job's
+    tail is not waited for, since that waits for this command.
     """
     live = [status for status in statuses if status.live]
     stopped = {
         before.key: after
-        for before, after in zip(live, wait_until_stopped(store, live), strict=True)
+        for before, after in zip(live, wait_until_stopped(store, live, has_job), strict=True)
         if _is_same_job(before, after)
     }
     return [stopped.get(status.key, status) for status in statuses]

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ..errors import RecordError, UsageError, did_you_mean
 from ..experiment.attempt import mode_of
+from ..experiment.owners import user_name
 from ..experiment.store import ONLY_PRINTED, SIGNATURE_DIGITS, Membership, Store
 from ..experiment.xp import XP
 from ..project.discovery import find_project
@@ -158,8 +159,11 @@ def unsigned_in(
 
 def launch_names(targets: Sequence[str], project: Project) -> list[str]:
     """Return the name of each grid among the targets, and the signature of each XP."""
-    resolved = _resolve(targets, project)
-    return [xp.sig if xp else recorded_name(project, target) for target, xp in resolved]
+    own_suffix = f"@{user_name(os.getuid())}"  # Only the grid's record has it.
+    return [
+        xp.sig if xp else recorded_name(project, target).removesuffix(own_suffix)
+        for target, xp in _resolve(targets, project)
+    ]
 
 
 def _kinds_meant(xp: XP, target: str) -> list[str]:

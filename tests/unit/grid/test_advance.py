@@ -11,14 +11,17 @@ from in_process import orch
 
 import orchestrator
 from orchestrator import run_grid
-from orchestrator.errors import RecordError
+from orchestrator.backends.base import Keeper, SubmitLimit
+from orchestrator.errors import RecordError, UsageError
 from orchestrator.experiment.attempt import ExitRecord
-from orchestrator.experiment.reasons import MAX_AUTOMATIC_RETRIES
+from orchestrator.experiment.owners import user_name
+from orchestrator.experiment.reasons import MAX_AUTOMATIC_RETRIES, Reason
+from orchestrator.experiment.state import State
 from orchestrator.experiment.store import Store
 from orchestrator.grid import advance as advancing
-from orchestrator.grid import alerts, later_xps, tail
+from orchestrator.grid import alerts, later_xps, launching, tail
 from orchestrator.grid.advance import advance
-from orchestrator.scheduling import agenda, turns
+from orchestrator.scheduling import agenda, stopping, turns
 from orchestrator.scheduling.launches import Launch, launches_in
 from orchestrator.scheduling.turns import Note, Turns
 
@@ -373,3 +376,84 @@ def test_the_holder_of_the_lease_acts_on_news_that_comes_meanwhile(scheduler, pl
     scheduler.on_submit = end_meanwhile
     finish(scheduler.job("x=1"))
     assert plain.states("g") == ["completed", "pending"] * 2
+
+
+def test_news_that_comes_during_a_question_is_acted_on_after_a_no(scheduler, plain, monkeypatch):
+    monkeypatch.setattr(launching, "run_advance", tail.run_advance)
+    plain.grid("g", CHAIN)
+    submit()
+
+    def end_meanwhile(question):
+        parent = scheduler.jobs[0].finish()
+        Turns(store().launches() / "g").leave(Note([f"{parent.sig}/train"]))
+        return False
+
+    monkeypatch.setattr("orchestrator.grid.api.ask", end_meanwhile)
+    with pytest.raises(UsageError, match="Nothing was changed"):
+        submit(clear=True, yes=False)
+    assert plain.states("g") == ["completed", "pending"]
+
+
+def test_a_command_and_a_tail_do_not_wait_for_each_other(scheduler, plain, monkeypatch):
+    scheduler.declare(requeues_unasked=True)  # So a job counts as live after its exit record.
+    monkeypatch.setattr(stopping, "STOP_SECONDS", 0)
+    plain.grid("g", f"{CHAIN}\nlauncher(x=9)")
+    submit()
+    woken = []
+    monkeypatch.setattr(tail, "run_advance", lambda *arguments: woken.append(arguments))
+    failed = scheduler.job("x=1").fail()
+    failed.state = State.RUNNING
+    run_tail(failed)
+    assert len(woken) == 1 and plain.statuses("g")[0].live
+    submit(retry=True)
+    assert scheduler.job("x=1") is not failed
+
+    replaced = scheduler.job("x=9").start()
+    stopping.cancel_jobs(store(), plain.statuses("g")[2:], Reason.REPLACED)
+    run_tail(replaced)
+    assert len(woken) == 1
+
+
+def test_a_grid_is_cancelled_by_the_name_of_the_callers_own_record(scheduler, plain):
+    record = f"g@{user_name(os.getuid())}"
+    plain.grid("g", BEST)
+    submit()
+    grids = store().folder / "grids"
+    (grids / "g.json").rename(grids / f"{record}.json")
+    orchestrator.cancel(record)
+    assert not scheduler.live and launches_in(store()) == []
+
+
+class OnePlace(Keeper):
+    """A keeper at a site whose limit is a single job."""
+
+    def __init__(self, scheduler):
+        self.scheduler, self.was_armed = scheduler, False
+        scheduler.limit = 1
+
+    def arm(self, resources, job_ids, seconds):
+        self.was_armed = True
+        if self.scheduler.live:
+            raise SubmitLimit("The queue is full.")
+        self.scheduler.limit = 0
+
+    def is_wanted(self):
+        return self.was_armed
+
+    def dismiss(self):
+        self.was_armed, self.scheduler.limit = False, 1
+
+
+def test_under_a_limit_of_one_job_a_watcher_takes_the_keepers_place(scheduler, plain, monkeypatch):
+    keeper = OnePlace(scheduler)
+    monkeypatch.setattr(scheduler.backend_class, "keeper", lambda self, folder: keeper)
+    monkeypatch.setattr(advancing, "ROOM_SECONDS", 600)
+    monkeypatch.setattr(advancing, "_ROOM_PAUSE_SECONDS", 0)
+    plain.grid("g", CHAIN)
+    assert "room only for the grid's keeper" in orch("grid", "g", "--no-monitoring").stderr
+    outcome = submit()
+    for _ in range(2):
+        outcome.tend([0, 1])
+        [job] = scheduler.live
+        job.finish()
+    assert plain.states("g") == ["completed"] * 2
