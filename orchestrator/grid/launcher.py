@@ -245,6 +245,7 @@ class Launcher:
             label=f"search({metric})",
             inputs=list(base.after),
             base=base,
+            earlier_bases=[other.base for _, other in self.deciders if isinstance(other, Search)],
             space=space,
             sampler=sampler,
             metric=metric,
@@ -254,7 +255,10 @@ class Launcher:
             parallel=parallel,
             pruning=None if prune is None else Pruning(metric, mode, prune, grace, factor),
         )
-        for trial in Drawer(space, search.sampler, mode, self._write).samples():
+        drawer = Drawer(space, search.sampler, mode, self._write)
+        samples = drawer.samples()
+        drawer.check_sampler(samples)
+        for trial in samples:
             search.inputs = self._own([*search.inputs, *self._needs(trial.overrides)])
         return self._add(search)
 

@@ -78,6 +78,11 @@ def pickled_sampler(sampler: object, number: int | None = None) -> bytes:
             f"The sampler is {shorten(repr(sampler))}, but must be one of Optuna's, "
             "such as optuna.samplers.RandomSampler(seed=1)."
         )
+    if getattr(sampler, "_constraints_func", None):
+        raise UsageError(
+            "The sampler has a constraints_func, which a search would never call. "
+            "Call trial.set_constraint in the space, or raise optuna.TrialPruned() there."
+        )
     pickler = _SamplerPickler(stored := io.BytesIO())
     pickler.number = number
     pickler.dump(sampler)
@@ -153,8 +158,13 @@ class Study:
         values = [known.value for known in earlier if known.value is not None]
         worst = (max if mode == "min" else min)(filter(math.isfinite, values), default=None)
         with _quietly():
-            by_number = {known.draw.number: _as_optuna_trial(known, worst) for known in earlier}
-        unused = create_trial(state=TrialState.FAIL)
+            by_number = {
+                known.draw.number: _as_optuna_trial(known, worst)
+                for known in earlier
+                if known.draw.params
+            }
+        # BruteForceSampler would take an ended trial without parameters for the whole space.
+        unused = create_trial(state=TrialState.RUNNING)
         self._study.add_trials(by_number.get(index, unused) for index in range(number))
         for known in earlier:
             for key, value in known.draw.study_notes.items():
@@ -173,7 +183,8 @@ class Study:
             trial_id = self._storage.get_trial_id_from_study_id_trial_number(self._id, trial.number)
             if not _is_ruled_out(trial, values):
                 yield self._as_draw(self._storage.get_trial(trial_id), notes_before), values
-            self._storage.set_trial_state_values(trial_id, TrialState.FAIL)
+            # TPE keeps away from a pruned point. It would draw a failed one's like again.
+            self._storage.set_trial_state_values(trial_id, TrialState.PRUNED)
 
     def _as_draw(self, trial: FrozenTrial, notes_before: dict[str, Any]) -> Draw:
         notes = self._storage.get_study_system_attrs(self._id)

@@ -60,6 +60,8 @@ class Search(Decider):
 
     base: Declared
     """What all its trials have in common."""
+    earlier_bases: list[Declared]
+    """That of each search that the grid has declared before it."""
     space: Space
     sampler: Any
     """It is replaced by its pickle."""
@@ -116,18 +118,22 @@ class _SearchStep:
         """Return where the trials are recorded, which follows from the values that are bound.
 
         So a search keeps its trials when its arguments or its place in the grid's file change.
+        Those with the same values are numbered as they are declared, whichever begins first.
         """
-        context, base = self._context, self._search.base
+        name = self._name_of(self._search.base)
+        number = 1 + sum(self._name_of(base) == name for base in self._search.earlier_bases)
+        return self._context.folder / f"{name}-{number}"
+
+    def _name_of(self, base: Declared) -> str:
+        context = self._context
         composer = context.project.for_xp(base.overrides).composer()
-        sigs = {handle: key[0] for handle, key in context.keys.items() if handle in base.after}
+        sigs = {handle: sig for handle in base.after if (sig := context.sig(handle))}
         bound = sorted(
             with_signatures(override, sigs, is_hydras=False)
             for override in base.overrides
             if not composer.excludes(key_of(override))
         )
-        name = f"search-{digest(ascii(bound))}"
-        context.searches[name] += 1
-        return context.folder / f"{name}-{context.searches[name]}"
+        return f"search-{digest(ascii(bound))}"
 
     def _declared(self, overrides: list[str]) -> Declared:
         base = self._search.base

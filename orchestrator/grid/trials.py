@@ -127,6 +127,20 @@ class Drawer:
             )
         return samples
 
+    def check_sampler(self, samples: Sequence[Trial]) -> None:
+        """Raise if the sampler lacks a package, which it imports only once it has results."""
+        results = itertools.islice(itertools.cycle(samples), SAMPLES)
+        known = [
+            Known(Draw(**trial.draw | {"number": number}), float(number))
+            for number, trial in enumerate(results)
+        ]
+        for _, values in itertools.islice(self._draws(known, SAMPLES), 1):
+            if isinstance(values, ImportError):
+                raise UsageError(
+                    f"The sampler needs a package that is missing ({shorten(str(values))}). "
+                    "Install it, or choose another sampler."
+                )
+
     def next(self, known: Sequence[Known], number: int, taken: Sequence[Trial]) -> Trial | None:
         """Return a trial that is none of those `taken`, or None if the space is used up."""
         sigs = {trial.sig for trial in taken} - {None}

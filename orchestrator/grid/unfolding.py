@@ -1,6 +1,5 @@
 """Going on from a grid's declarations, as far as its XPs' results allow."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
@@ -55,7 +54,6 @@ class Context:
         stays_pruned: The pruned XPs that are not to go on. Deciders add to it.
         may_resume: Those of them that can still be promoted. Deciders add to it.
         pruning: Whom the jobs compare, and who is promoted. Deciders add to it.
-        searches: How many of the searches so far have each set of bound values.
     """
 
     def __init__(
@@ -67,7 +65,6 @@ class Context:
         self.stays_pruned: set[str] = set()
         self.may_resume: set[str] = set()
         self.grid, self.pruning = grid, PruningPlan()
-        self.searches = Counter[str]()
         self.rows: dict[XPKey, None] = {}
         """The XPs that the grid wants, so far."""
         self.composed: dict[XPKey, WantedXP] = {}

@@ -38,6 +38,21 @@ RIVAL = """
         echo "{\\"step\\": ${i}0, \\"loss\\": $1}" >> "$ORCH_METRICS"
     done
 """
+APP = """
+    import os, time
+    from pathlib import Path
+    import hydra, orchestrator
+
+    @hydra.main(version_base=None)
+    def main(cfg):
+        resumes = any(Path(os.environ["ORCH_METRICS"]).parents[1].glob("*/pruned.json"))
+        if os.environ["RANK"] == "1" and not resumes:
+            time.sleep(600)  # As if it waited for rank 0.
+        for epoch in range(2 if resumes else 1, 4):
+            orchestrator.log_epoch({"valid": {"loss": 2}}, epoch=epoch)
+
+    main()
+"""
 SAVES_SLOWLY = """
     if [ -e "$1/checkpoint" ]; then exit; fi
     exec 3> "$1/checkpoint"
@@ -87,6 +102,25 @@ def test_a_main_stops_where_it_reports_and_goes_on_when_it_is_launched(loops, st
     assert endings(status) == [("pruned", None), ("completed", None)]
     assert epochs_trained(loops) == ([1, 1, 2, 3] if style == "forgets" else [1, 2, 3])
     assert (status.step, status.epoch) == ((30, 0) if style == "steps" else (0, 3))
+
+
+def test_a_hydra_app_on_two_ranks_is_pruned_by_the_median_and_goes_on(loops):
+    loops.write("app.py", APP)
+
+    def explorer(launcher):
+        rival = launcher.slurm(gpus=0).command("sh rival.sh {loss}")
+        rivals = [rival(loss=loss) for loss in (0, 1, 3)]
+        app = launcher.after(rivals).script("app.py").slurm(gpus=2)()
+        launcher.prune([*rivals, app], "valid.loss", mode="min", method="median")
+
+    status = orchestrator.run_grid(explorer, "race", backend="local", silent=True)[-1]
+    assert (status.state, status.epoch) == ("pruned", 1) and "median" in status.message
+
+    def in_full(launcher):
+        launcher.script("app.py").slurm(gpus=2)()
+
+    [status] = orchestrator.run_grid(in_full, "full", backend="local", silent=True)
+    assert endings(status)[-2:] == [("pruned", None), ("completed", None)] and status.epoch == 3
 
 
 def test_an_xp_that_another_grid_wants_is_not_pruned(loops):

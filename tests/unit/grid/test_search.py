@@ -5,6 +5,7 @@ import math
 import os
 import random
 import re
+import sys
 import threading
 from unittest import mock
 
@@ -125,6 +126,21 @@ def test_a_seeded_sampler_draws_other_points_each_time_and_always_the_same(make)
     assert len(set(draws())) == 5 and draws() == draws()
 
 
+@pytest.mark.filterwarnings("ignore:PartialFixedSampler is experimental")
+def test_a_model_learns_to_keep_away_from_what_is_ruled_out():
+    def space(trial):
+        if trial.suggest_float("x", 0, 1) > 0.6:
+            raise optuna.TrialPruned
+        return {"y": trial.suggest_int("y", 0, 9)}
+
+    sampler = pickled_sampler(SAMPLERS.PartialFixedSampler({"y": 3}, SAMPLERS.TPESampler(seed=0)))
+    drawer, known = trials.Drawer(space, sampler, "min", lambda values: []), []
+    for _ in range(24):
+        draw = Draw(**drawer.next(known, known[-1].draw.number + 1 if known else 0, []).draw)
+        known.append(Known(draw, abs(draw.params["x"] - 0.3)))
+    assert draw.number < 100
+
+
 @pytest.mark.parametrize("mode", ["min", "max"])
 def test_the_sampler_learns_from_the_xp_folders(queue, mode):
     run(searching(mode=mode, trials=10, parallel=10))
@@ -133,6 +149,33 @@ def test_the_sampler_learns_from_the_xp_folders(queue, mode):
     best = {"min": min, "max": max}[mode](map(x_of, queue.jobs))
     run(searching(mode=mode, trials=11))
     assert abs(x_of(queue.live[0]) - best) < 0.2
+
+
+@pytest.mark.filterwarnings("ignore:BruteForceSampler is experimental")
+def test_a_brute_force_search_passes_over_what_is_ruled_out(queue):
+    def space(trial):
+        y, x = trial.suggest_int("y", 0, 1), trial.suggest_int("x", 0, 2)
+        trial.set_constraint("sum", x + y - 1)
+        return {"x": x, "y": y}
+
+    explorer = searching(space, sampler=SAMPLERS.BruteForceSampler(seed=0), parallel=2)
+    assert sorted(xp.name for xp in run_to_end(queue, explorer)) == ["", "x=1", "y=1"]
+    assert "failed" not in orch("status", "g").stdout
+
+
+def test_a_sampler_that_lacks_a_package_is_refused_at_once(queue, monkeypatch):
+    monkeypatch.setitem(sys.modules, "cmaes", None)
+    with pytest.raises(UsageError, match=r"needs a package that is missing.*cmaes"):
+        run(searching(sampler=SAMPLERS.CmaEsSampler()))
+
+
+def test_a_search_keeps_its_trials_when_one_before_it_begins(queue):
+    def explorer(launcher):
+        best = launcher.best([launcher(y=7)], "valid.loss", mode="min")
+        searching(lambda trial: line(trial) | {"of": best}, trials=1)(launcher)
+        searching(sampler=SAMPLERS.RandomSampler(), trials=1)(launcher)
+
+    assert len(run_to_end(queue, explorer)) == len(queue.jobs) == 3
 
 
 def test_a_small_conditional_space_is_used_up_with_no_xp_twice(queue):
@@ -249,6 +292,12 @@ def test_a_mistake_is_explained_before_anything_is_submitted(queue, monkeypatch,
     with pytest.raises(UsageError, match=message) as error:
         run(explorer)
     assert SECRET not in str(error.value) and not queue.store.folder.exists()
+
+
+@pytest.mark.filterwarnings("ignore:.*constraints_func")
+def test_constraints_that_would_be_ignored_are_refused(queue):
+    with pytest.raises(UsageError, match="set_constraint"):
+        run(searching(sampler=SAMPLERS.TPESampler(constraints_func=lambda trial: [1])))
 
 
 def test_a_metric_that_no_trial_records_ends_the_search_at_the_first_result(queue):
