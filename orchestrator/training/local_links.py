@@ -5,12 +5,15 @@ busy, those wait for their turn, and each message costs the step about a millise
 """
 
 import functools
-import os
 from array import array
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from multiprocessing.connection import Client, Connection, Listener
+from tempfile import TemporaryDirectory
 from typing import Any
+
+MAX_RANKS = 16
+"""Each rank writes to every other, which is no gain for many."""
 
 
 class LocalLinks:
@@ -50,14 +53,18 @@ def link_ranks(rank: int, size: int, gather: Callable[[Any], list[Any]]) -> Loca
         gather: Returns every rank's value.
 
     Returns:
-        None on all ranks if any can't reach another, as from a second machine.
+        None on all ranks if any can't reach another, as from a second machine or container.
     """
-    addresses = gather(f"\0orch-{os.urandom(16).hex()}")  # On Linux, such a name needs no file.
+    if size > MAX_RANKS:
+        return None
     with ExitStack() as stack:
         listener = to_earlier = None
         with suppress(OSError):
-            listener = stack.enter_context(Listener(addresses[rank], backlog=size))
-        if not all(gather(listener is not None)):
+            # Other users can't get into such a folder, and so can't pose as a rank.
+            folder = stack.enter_context(TemporaryDirectory(ignore_cleanup_errors=True))
+            listener = stack.enter_context(Listener(f"{folder}/votes", backlog=size))
+        addresses = gather(listener.address if listener else None)
+        if not all(addresses):
             return None
         with suppress(OSError):
             to_earlier = [Client(address) for address in addresses[:rank]]

@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -53,6 +54,20 @@ def test_no_rank_is_linked_unless_all_are(monkeypatch, step):
 
     monkeypatch.setattr(local_links, step, fails_once)
     assert linked(3) == [None] * 3
+
+
+def test_the_sockets_are_in_private_folders_that_are_gone_afterwards(monkeypatch):
+    connect, modes = local_links.Client, {}
+
+    def noting(address):
+        folder = Path(address).parent
+        modes[folder] = folder.stat().st_mode & 0o777
+        return connect(address)
+
+    monkeypatch.setattr(local_links, "Client", noting)
+    assert all(linked(3))
+    assert list(modes.values()) == [0o700] * 2
+    assert not any(map(Path.exists, modes))
 
 
 def test_the_end_of_another_rank_is_not_this_ranks_fault():
