@@ -7,7 +7,9 @@ the XP's signature.
 
 import errno
 import filecmp
+import gc
 import hashlib
+import io
 import itertools
 import os
 import shutil
@@ -50,11 +52,24 @@ def _is_real_file(path: Path) -> bool:
     return path.is_file() and not path.is_symlink()
 
 
-def _is_open(path: Path) -> bool:
-    """Whether this process may still write to a file, as to a log."""
+def _open_descriptors(path: Path) -> set[int]:
+    """Return this process's descriptors of a file, or of the files in a folder."""
     with suppress(OSError):
-        return any(os.path.realpath(link) == str(path) for link in Path("/proc/self/fd").iterdir())
-    return False
+        links = Path("/proc/self/fd").iterdir()
+        targets = {int(link.name): Path(os.path.realpath(link)) for link in links}
+        return {number for number, target in targets.items() if target.is_relative_to(path)}
+    return set()
+
+
+def flush_files_in(folder: Path) -> None:
+    """Write out the files that the job has left open. When Python closes them, they are gone."""
+    if descriptors := _open_descriptors(folder):
+        gc.unfreeze()  # Or it would hide those that were opened by an import.
+        for file in gc.get_objects():
+            if issubclass(type(file), (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)):
+                with suppress(OSError, ValueError):
+                    if file.fileno() in descriptors:
+                        file.flush()
 
 
 def _are_equal(path: Path, other: Path) -> bool:
@@ -66,6 +81,13 @@ def _are_equal(path: Path, other: Path) -> bool:
 def _starts_with(path: Path, digest: str, size: int) -> bool:
     with open(path, "rb") as file:
         return hashlib.sha256(file.read(size)).hexdigest() == digest
+
+
+def holds(path: Path, digest: str, size: int) -> bool:
+    """Whether there is a file with this SHA-256 and this size."""
+    with suppress(OSError):
+        return path.is_file() and path.stat().st_size == size and _starts_with(path, digest, size)
+    return False
 
 
 def _has_only_new_lines(path: Path, target: Path, start: int) -> bool:
@@ -99,7 +121,7 @@ def _move(path: Path, target: Path, rename: Callable[[Path, Path], object]) -> N
         rename(draft, target)
     finally:
         draft.unlink(missing_ok=True)
-    if not _is_open(path):
+    if not _open_descriptors(path):  # This process may still write to it, as to a log.
         path.unlink()
 
 
@@ -218,8 +240,7 @@ class Delivery:
         name = self._name_of(target)
         if name in self._origins.links:
             return stamp(target) == self._origins.links[name]
-        digest, size = self._origins.copies[name]
-        return target.stat().st_size == size and _starts_with(target, digest, size)
+        return holds(target, *self._origins.copies[name])
 
     def _has_replaced(self, path: Path, target: Path) -> bool:
         """Replace the project's file if the job started from it. Return whether that is so."""

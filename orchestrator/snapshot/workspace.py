@@ -16,8 +16,8 @@ from pathlib import Path, PurePosixPath
 
 from ..util import records
 from . import ignores
-from .contents import RECORD, Contents, damaged_files
-from .delivery import DRAFT, Delivery, Origins, is_real_folder, stamp
+from .contents import RECORD, Contents
+from .delivery import DRAFT, Delivery, Origins, flush_files_in, holds, is_real_folder, stamp
 
 MAX_LINKS = 1000
 """A subfolder with more entries than this outside the snapshot is linked whole."""
@@ -40,6 +40,14 @@ def _names_in(folder: Path) -> list[str]:
 
 def _is_link_to(path: Path, target: Path) -> bool:
     return path.is_symlink() and path.readlink() == target
+
+
+def _is_as_submitted(path: Path, name: str, contents: Contents) -> bool:
+    """A file is read whatever its date, since `mv` and `cp -p` bring along an old one."""
+    if name in contents.links:
+        return _is_link_to(path, Path(contents.links[name]))
+    digest, size, *_ = contents.files[name]
+    return not path.is_symlink() and holds(path, digest, size)
 
 
 def _is_module(path: Path) -> bool:
@@ -160,15 +168,15 @@ class Workspace:
         contents = records.read(self.root / RECORD, Contents)
         if contents is None:
             return
-        changed = set(damaged_files(self.root, contents))
         paths = {name: self.root / name for name in (*contents.files, *contents.links)}
         # The files of a folder that is linked whole are the project's own.
         folders = {path.parent for path in paths.values()}
         real_folders = {folder for folder in folders if folder.resolve() == folder}
-        names = [name for name, path in paths.items() if path.parent in real_folders]
-        for name in (*names, DRAFT, RECORD):
-            if name not in changed:
-                (self.root / name).unlink(missing_ok=True)
+        for name, path in paths.items():
+            if path.parent in real_folders and _is_as_submitted(path, name, contents):
+                path.unlink()
+        for name in (DRAFT, RECORD):
+            (self.root / name).unlink(missing_ok=True)
 
     def _original_of(self, path: Path, original_folder: Path) -> Path:
         return self._project if path == self.root else original_folder / path.name
@@ -203,6 +211,7 @@ class Workspace:
         Args:
             label: Goes into the name of a file whose own is taken.
         """
+        flush_files_in(self.folder)
         appended = []
         with suppress(FileNotFoundError):
             appended = os.fsdecode((self.root / APPENDED).read_bytes()).split("\0")

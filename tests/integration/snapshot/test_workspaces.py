@@ -16,6 +16,7 @@ import rootutils
 ROOT = rootutils.setup_root(__file__, indicator=".git", pythonpath=True)
 import plain
 from pack import part
+NEVER_CLOSED = open(ROOT / "table.txt", "a")
 
 def main(cfg):
     if cfg.x < 0:
@@ -26,6 +27,7 @@ def main(cfg):
         shutil.rmtree(ROOT / "cache")
         (ROOT / "cache").mkdir()
         (ROOT / "cache/new").touch()
+        NEVER_CLOSED.write("line")
     (ROOT / "logs").mkdir(exist_ok=True)
     (ROOT / f"logs/{os.environ['RANK']}.json").write_text(json.dumps(seen))
 """
@@ -46,6 +48,7 @@ def test_ranks_and_children_reach_data_and_write_to_the_project(plain, monkeypat
     for name, text in {"app.py": APP, "tool.py": TOOL, "prompt.txt": "old"}.items():
         plain.write(name, text)
     plain.write("data/a.txt", "data")
+    plain.write("table.txt", "head\n")
     put(plain, "pack/__init__.py", "pack/part.py")
     shared = snapshot()
     before = held(shared)
@@ -58,6 +61,7 @@ def test_ranks_and_children_reach_data_and_write_to_the_project(plain, monkeypat
     assert seen == [["old", "old", "data", f"old {plain.root.name}"]] * 2
     assert held(shared) == before
     assert [path.name for path in Path("cache").iterdir()] == ["new"]
+    assert Path("table.txt").read_text() == "head\nline"
     plain.write("data/a.txt", "other data")
     assert orchestrator.info(sig).staleness.causes == [
         "pack/part.py has changed",

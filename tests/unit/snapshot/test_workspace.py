@@ -131,6 +131,27 @@ def test_lines_added_to_a_submitted_file_in_any_way_and_any_attempt_are_appended
     assert outcome(made) == ["table.SIG.csv"]
 
 
+def test_a_file_with_an_old_date_and_a_link_to_elsewhere_are_the_jobs(lab):
+    lab.write("other.pt", "new")
+    os.utime("other.pt", (1, 1))
+    Path("latest").symlink_to("prompt.txt")
+    made = filled(lab)
+    shutil.copy2("other.pt", made.root / "prompt.txt")
+    (made.root / "latest").unlink()
+    (made.root / "latest").symlink_to("other.pt")
+    assert outcome(made) == ["latest.SIG"]
+    assert texts("prompt.txt") == ["new"] and os.readlink("latest.SIG") == "other.pt"
+
+
+def test_lines_in_a_file_that_the_job_has_left_open_arrive(lab):
+    lab.write("table.csv", "loss\n")
+    made = filled(lab)
+    with open(made.root / "table.csv", "a") as file:
+        file.write("1\n")
+        assert outcome(made) == []
+    assert texts("table.csv") == ["loss\n1\n"]
+
+
 def test_a_job_that_sets_old_results_aside_does_not_destroy_them(lab):
     lab.write("model.pt", "old")
     made = filled(lab)
