@@ -194,8 +194,10 @@ class Composition:
     """What to give, in words, if a mandatory group has no option and was skipped."""
 
 
-def _hydra_section(cfg: DictConfig) -> Config:
+def _hydra_section(cfg: DictConfig, version_base: Any) -> Config:
     section = from_dictconfig(cfg.hydra, enum_to_str=True)
+    if section["job"]["chdir"] is None:  # Hydra 1.3 decides that only as the job starts.
+        section["job"]["chdir"] = version_base in (UNSPECIFIED, "1.1")
     for name in section["job"]["env_copy"]:  # Hydra has put in their values, which may be secret.
         section["job"]["env_set"].pop(name, None)
     return section
@@ -273,7 +275,7 @@ class HydraSession:
         }
         has_aliases = bool(cfg.hydra.get("aliases"))
         configures_hydra = _configures_hydra(cfg, loader.parts, overrides)
-        section = _hydra_section(cfg)
+        section = _hydra_section(cfg, self._primary.version_base)
         with flag_override(cfg, ["struct", "readonly"], False):
             del cfg["hydra"]
         return Composition(

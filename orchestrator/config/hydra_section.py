@@ -102,7 +102,7 @@ def settings_of_result(section: Config, frozen: Config) -> dict[str, Any]:
     job = section["job"]
     readable = section if frozen else {"job": {"env_set": job["env_set"]}}
     settings = signed_settings(changed_settings({}, readable), frozen)
-    if job["chdir"] is not None:
+    if job["chdir"]:
         settings["hydra.job.chdir"] = job["chdir"]
     if job["env_copy"]:
         settings["hydra.job.env_copy"] = sorted(job["env_copy"])

@@ -180,7 +180,7 @@ class RememberedGrid(Explorer, Recollection):
 
     def __init__(self, project: DoraProject, file: Path) -> None:
         self._project, self._file, self._memory = project, file, project.memory
-        self._subject = ("grid", str(file), str(project.store.folder))
+        self._subject = ("grid", str(file), str(project.store.folder), _STORED)
         recalled = self._memory.recall(self._subject, builds_on_it=True)
         self.answers: dict[str, Any] = recalled or {"composed": {}, "files": [], "table": None}
         self.has_news = False

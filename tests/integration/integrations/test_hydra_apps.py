@@ -198,7 +198,7 @@ def test_hydras_variables_reach_the_job_from_an_ignored_file_and_count_as_defaul
 
 def test_hydras_settings_that_a_result_depends_on_count_as_defaults(folder):
     config = "name: ${hydra:job.name}\nhydra: {job: {name: %s, chdir: %s}, verbose: %s}\n"
-    folder.write("conf/config.yaml", config % ("first", "false", "false"))
+    folder.write("conf/config.yaml", config % ("first", "null", "false"))
     script(folder, "train.py", USUAL)
     sig = train("orch.script=train.py").sig
 
