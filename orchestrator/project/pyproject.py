@@ -1,6 +1,7 @@
 """Reading TOML files, and finding the [tool.orch] table of a pyproject.toml."""
 
 import os
+import re
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from ..errors import UsageError
 
 MAX_TOML_BYTES = 1 << 20
+_HEADER = re.compile(rb"^[^#\n]*\[\s*tool\s*\.\s*orch\s*\]", re.MULTILINE)
 
 
 def read_toml(path: Path) -> dict[str, Any]:
@@ -28,12 +30,23 @@ def user_file(name: str) -> Path:
     return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "orch", name)
 
 
+def table_in(file: Path) -> Any:
+    """Return the [tool.orch] table of a pyproject.toml, or None if it declares no project.
+
+    [tool.orch.notify] alone declares none, or asking for alerts would change a project's kind.
+    """
+    tools = read_toml(file).get("tool")
+    table = tools.get("orch") if isinstance(tools, dict) else None
+    has_only_notify = isinstance(table, dict) and list(table) == ["notify"]
+    return None if has_only_notify and not _HEADER.search(file.read_bytes()) else table
+
+
 def table_above(start: Path) -> tuple[Path, Any] | None:
     """The nearest folder whose pyproject.toml has [tool.orch], and that table."""
     for root in (start, *start.parents):
         file = root / "pyproject.toml"
         if os.path.isfile(file) and os.access(file, os.R_OK):
-            tools = read_toml(file).get("tool")
-            if isinstance(tools, dict) and "orch" in tools:
-                return root, tools["orch"]
+            table = table_in(file)
+            if table is not None:
+                return root, table
     return None

@@ -10,7 +10,7 @@ from ..errors import UsageError
 from ..experiment.project_record import new_id
 from ..text import some
 from ..util.extensions import APP_ADOPTER
-from .pyproject import read_toml
+from .pyproject import table_in
 
 _TEMPLATE = Path(__file__).with_name("template")
 _TABLE = """\
@@ -81,8 +81,7 @@ def _addition(path: Path, text: str) -> bytes:
 
 
 def _require_no_project(pyproject: Path) -> None:
-    tools = read_toml(pyproject).get("tool") if pyproject.exists() else None
-    if isinstance(tools, dict) and "orch" in tools:
+    if pyproject.exists() and table_in(pyproject) is not None:
         raise UsageError(
             f"{pyproject} already has [tool.orch], so nothing was written. "
             "Give another folder: orch init DIR."
