@@ -63,7 +63,8 @@ class Outbox:
 
     def add(self, event: Event) -> None:
         """Store an event, unless one with its key is there."""
-        (self.folder / "events").mkdir(parents=True, exist_ok=True)
+        self.folder.mkdir(0o700, parents=True, exist_ok=True)  # The grid may be a private one.
+        (self.folder / "events").mkdir(exist_ok=True)
         records.create(self.folder / "events" / event.key, event)
 
     def keys(self) -> list[str]:

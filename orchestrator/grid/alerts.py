@@ -10,13 +10,16 @@ from typing import Any
 from ..errors import OrchError, UsageError
 from ..experiment.history import flatten, is_finite
 from ..experiment.state import State
-from ..experiment.store import Store
+from ..experiment.store import Outlook
 from ..project.notify import END, FAILURE, Recipient, recipients
 from ..project.project import Project
 from ..reports.goals import goal_of, mode_of
 from ..reports.summary import failure_of, summarize
 from ..scheduling.launches import Launch
+from ..snapshot.fingerprints import digest
+from ..states.outlook import with_unsigned
 from ..states.status import Status
+from ..states.waiting import is_retry_due
 from ..text import count, masked, printable, say, shorten
 from ..util.extras import need
 from .alert_outbox import Event, Outbox
@@ -30,7 +33,10 @@ MAX_XPS_OF_A_CAUSE = 5
 
 def are_on(project: Project) -> bool:
     """Whether the project or the user has asked for alerts."""
-    return bool(_reachable(project))
+    try:
+        return bool(_reachable(project))
+    except UsageError:  # A file is being edited. That stops no watch, and sending tells of it.
+        return True
 
 
 def check_settings(project: Project) -> None:
@@ -59,27 +65,31 @@ def send_due(project: Project, launch: Launch, statuses: Sequence[Status], has_e
     outbox = _outbox(launch)
     known = set(outbox.keys())
     for status in statuses:
-        if status.state is State.FAILED and (attempt := status.attempt):
+        has_failed = status.state is State.FAILED and (has_ended or not is_retry_due(status))
+        if has_failed and (attempt := status.attempt):
             key = f"{status.sig}-{attempt.number}-{attempt.spec.token}"
             is_news = not status.exit_record or status.exit_record.time >= launch.created
             if is_news and key not in known:
                 outbox.add(Event(key, FAILURE, _plain(failure_of(status)), _label(status)))
     if has_ended:
-        results = _winners(project.store, launch, statuses) or _best_results(statuses)
-        outbox.add(Event(END, END, summarize(statuses), "\n".join(map(_plain, results))))
+        membership = project.store.membership(launch.grid) if launch.grid else None
+        outlook = membership.outlook if membership else Outlook()
+        counts = summarize(with_unsigned(statuses, outlook))
+        results = _winners(outlook, statuses) or _best_results(statuses)
+        outbox.add(Event(END, END, counts, "\n".join(map(_plain, results))))
     send_stored(project, launch)
 
 
 def send_stored(project: Project, launch: Launch) -> None:
     """Send the launch's alerts that are due, among them those that other hosts couldn't."""
 
-    def deliver(number: int, recipient: Recipient) -> str | None:
+    def deliver(recipient: Recipient) -> str | None:
+        name = f"to-{digest(recipient.url)[:8]}"  # Its place in the list may change meanwhile.
         send = partial(_send, recipient, launch.name)
-        return None if _outbox(launch).deliver(f"to-{number}", send) else recipient.where
+        return None if _outbox(launch).deliver(name, send) else recipient.where
 
-    reachable = _reachable(project)
     with ThreadPoolExecutor() as pool:  # One that is dead doesn't hold up the others.
-        unreached = list(filter(None, pool.map(deliver, range(len(reachable)), reachable)))
+        unreached = list(filter(None, pool.map(deliver, _reachable(project))))
     if unreached:
         raise OrchError(
             f"An alert didn't reach {' or '.join(unreached)}. "
@@ -108,12 +118,11 @@ def _label(status: Status) -> str:
     return _plain(f"{status.sig} {status.name}".strip())
 
 
-def _winners(store: Store, launch: Launch, statuses: Sequence[Status]) -> list[str]:
+def _winners(outlook: Outlook, statuses: Sequence[Status]) -> list[str]:
     """Say what the grid's own `best` and `search` have found."""
-    membership = store.membership(launch.grid) if launch.grid else None
     labels = {status.sig: _label(status) for status in statuses}
     lines = []
-    for decision in membership.outlook.decisions[:MAX_CAUSES] if membership else []:
+    for decision in outlook.decisions[:MAX_CAUSES]:
         winner = decision["winner"]
         outcome = f", by {labels.get(winner, winner)}" if winner else ""
         lines.append(f"{decision['label']}: {decision['text']}{outcome}")

@@ -5,11 +5,17 @@ import stat
 import subprocess
 
 import pytest
+from dora_projects import HYDRA, DoraLab
 from in_process import orch
 from leaking import leaks
 from support import wait_for
 from unattended import wait_for_end
 from webhook import SECRET_PATH, webhook
+
+import orchestrator
+from orchestrator.grid import alert_outbox, alerts
+from orchestrator.project.discovery import find_project
+from orchestrator.scheduling.launches import Launch
 
 
 @pytest.fixture
@@ -102,3 +108,44 @@ def test_a_variable_that_is_not_set_is_named(plain):
     notify(plain, 'urls = ["$NO_SUCH_VARIABLE"]')
     plain.grid("g", "launcher()")
     assert "since NO_SUCH_VARIABLE is not set" in orch("grid", "g", "--dry-run").stderr
+
+
+def test_asking_for_alerts_does_not_change_the_kind_of_a_project(builtin):
+    DoraLab(builtin, HYDRA)
+    before = type(find_project())
+    notify(builtin, "urls = []")
+    assert type(find_project()) is before
+    builtin.write("config/config.yaml", "x: 0")
+    builtin.write("pyproject.toml", "[tool.orch]\n[tool.orch.notify]\nurls = []")
+    assert type(find_project()) is not before
+
+
+def test_an_edit_of_the_settings_repeats_no_alert_and_stops_no_watch(
+    fake_backend, plain, server, monkeypatch
+):
+    monkeypatch.setattr(alert_outbox, "QUIET_SECONDS", 0)
+    notify(plain, f'urls = ["$LATER", "{server.url}"]')
+    plain.grid("g", "launcher(x=1)\nlauncher(x=2)")
+    outcome = orchestrator.run_grid("g", monitor=False, silent=True)
+    project = find_project()
+    launch = Launch.read(project.store, "g")
+    fake_backend.jobs[0].fail()
+    fake_backend.jobs[1].fail("hang")  # It is going to be retried.
+    alerts.send_due(project, launch, plain.statuses("g"), has_ended=False)
+    with webhook() as other:
+        monkeypatch.setenv("LATER", other.url)
+        alerts.send_due(project, launch, plain.statuses("g"), has_ended=False)
+    titles = [message["title"] for message in server.messages]
+    assert titles == [message["title"] for message in other.messages] == ["g: 1 XP failed"]
+    assert (launch.folder / "alerts" / launch.run_id).stat().st_mode & 0o077 == 0
+
+    plain.write("pyproject.toml", "[tool.orch")
+    assert [status.state for status in outcome.tend([0, 1])] == ["failed", "pending"]
+
+
+def test_the_end_counts_the_xps_that_have_no_signature(fake_backend, plain, server):
+    notify(plain, f'urls = ["{server.url}"]\nevents = ["end"]')
+    plain.grid("g", "launcher(gate=launcher.best([launcher()], 'valid.loss', 'min'))")
+    fake_backend.on_submit = lambda job: job.fail()
+    orch("grid", "g", status=2)
+    assert [message["title"] for message in server.messages] == ["g has ended: 1 waiting, 1 failed"]
