@@ -19,6 +19,7 @@ from ..states.waiting import Wait, is_retry_due, state_as_parent, wait_to_comple
 from ..text import shorten, some
 from ..util import records
 from .deciding import Decider, Progress
+from .handles import Handle
 
 if TYPE_CHECKING:
     from .unfolding import Context
@@ -40,6 +41,8 @@ class Choice:
 
 def check_goal(metric: object, mode: object, scope: object = "best") -> None:
     """Raise unless these say what makes an XP better than another."""
+    if isinstance(metric, Handle):
+        raise UsageError("A handle is given as the metric. Put the candidates in one list.")
     if not isinstance(metric, str) or not metric:
         raise UsageError(
             f"The metric is {shorten(repr(metric))}, but must be a name such as 'valid.loss'."
@@ -171,7 +174,10 @@ class Best(Decider):
             return wait
         if context.foresees and candidate.state is State.NEW:
             return Wait(candidate.sig)
-        if candidate.reason is Reason.DIVERGED or not wait.is_failure:
+        if not wait.is_failure:  # Its parent was pruned.
+            may_start = not context.may_resume.isdisjoint(candidate.waits_for)
+            return Wait(candidate.sig) if may_start else None
+        if candidate.reason is Reason.DIVERGED:
             return None
         has_failed = candidate.state in (State.FAILED, State.CANCELLED)
         will_run = is_retry_due(candidate) or candidate.policy.is_resubmitted

@@ -28,6 +28,17 @@ class Handle(str):
 
     __slots__ = ()
 
+    def __bool__(self) -> bool:
+        """Refuse to be tested, since `launcher(a) or launcher(b)` would lose the second XP."""
+        raise UsageError(
+            "A launcher returns a handle, which is neither true nor false. To declare several XPs "
+            "in one expression, put the calls in a list in place of `or`. To ask whether a "
+            "variable has a handle, write `is not None`."
+        )
+
+    def __getitem__(self, key: Any) -> str:
+        raise UsageError("The grid takes a part of a handle. It is no signature yet: use it whole.")
+
     def path(self, *parts: str | os.PathLike[str]) -> str:
         """Return a value that stands for the XP's folder, or for a file in it.
 

@@ -292,8 +292,21 @@ class Launcher:
                 f"prune() was given {count(len(inputs), 'XP') if inputs else 'no XPs'}. "
                 f"Give it the handles of up to {MAX_RIVALS:,}."
             )
+        self._refuse_pruning_past_a_choice(set(inputs))
         pruning = Pruning(metric, mode, method, grace, factor)
         self._add_rule(Prune(label=f"prune({metric})", inputs=inputs, pruning=pruning))
+
+    def _refuse_pruning_past_a_choice(self, pruned: set[str]) -> None:
+        """Raise if a `best` would come before it is known which of its candidates stay pruned."""
+        from .best import Best
+
+        for position, decider in self.deciders:
+            is_concerned = isinstance(decider, Best) and not pruned.isdisjoint(decider.inputs)
+            if is_concerned and pruned - {xp.handle for xp in self.declared[:position]}:
+                raise UsageError(
+                    f"prune() compares candidates of {decider.label} with XPs that are declared "
+                    "after that choice. Declare them all before it, or prune them separately."
+                )
 
     def _add(self, decider: Decider) -> Handle:
         """Declare something that chooses a winner, and return the handle for that."""

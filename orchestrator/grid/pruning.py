@@ -199,7 +199,8 @@ class Prune(Decider):
         statuses = context.observe(list(dict.fromkeys(sig for sig, kind in keys if kind == TRAIN)))
         contest = Contest(self.pruning, statuses)
         promoted = contest.promotable(context)
-        is_over = len(keys) == len(self.inputs) and all(map(has_ended, statuses)) and not promoted
+        are_done = all(has_ended(status) or status.is_blocked for status in statuses)
+        is_over = len(keys) == len(self.inputs) and are_done and not promoted
         contest.enter(context, is_over)
         context.pruning.promoted.update(promoted)
         context.pruning.offered.update(contest.curves)

@@ -210,6 +210,19 @@ def _sweep(shelf):
     ]
 
 
+def test_a_pipeline_shows_what_waits(fake_backend, plain, tab):
+    grid = "a = launcher(x=1)\nlauncher.after(a)(x=2)\nlauncher(x=launcher.best([a], 'm', 'min'))"
+    plain.grid("g", grid)
+    parent, child, _ = orchestrator.run_grid("g", monitor=False, silent=True)
+    page = tab.open("/table?grid=g")
+    expect(page.locator("tbody .state")).to_have_text(["pending", "waiting", "waiting"])
+    expect(page.locator("tbody tr").last).to_contain_text("for best(m)")
+    page.get_by_label("Select this page").click()
+    assert tab.params("xp") == [parent.sig, child.sig]
+    tab.click("link", child.sig)
+    expect(page.locator(".title")).to_contain_text(f"for {parent.sig}")
+
+
 def test_the_table_and_a_comparison(shelf, tab):
     low, high, nan, new = (xp.sig for xp in _sweep(shelf))
     page = tab.open("/table?grid=sweep")

@@ -11,7 +11,9 @@ from in_process import files_under, orch, refusal
 import orchestrator
 from orchestrator import Launcher, run_grid
 from orchestrator.errors import UsageError
+from orchestrator.experiment.attempt import ExitRecord
 from orchestrator.experiment.inputs import Inputs
+from orchestrator.experiment.state import State
 from orchestrator.grid.handles import with_signatures
 from orchestrator.grid.pipeline import Pipeline, sign
 from orchestrator.grid.unfolding import unfold
@@ -371,6 +373,56 @@ def test_which_failed_candidates_merely_lose(lab, fake_backend, options, reason,
     assert go()[3].sig == (sig_of(f"continue_from={second.sig}") if is_decided else "")
 
 
+AFTER_PRUNING = """
+parents = [launcher(seed=seed) for seed in (1, 2, 3, 4)]
+launcher.prune(parents, "valid.loss", "min", factor=2)
+children = [launcher(label=name, data=parent) for name, parent in zip("abcd", parents)]
+{more}
+launcher(continue_from=launcher.best(children[:3], "valid.loss", "min"))
+"""
+
+
+def prune(job, *values):
+    """End a job as its worker would, after these epochs."""
+    job.start().xp.history_path.write_text(json.dumps(losses(*values)))
+    job.attempt.request_pruning()
+    job.attempt.end(ExitRecord("cancelled", "pruned"))
+    job.state = State.COMPLETED
+
+
+def test_a_candidate_whose_parent_is_pruned_loses_once_that_cannot_be_promoted(lab, fake_backend):
+    lab.grid("g", AFTER_PRUNING.format(more=""))
+    second = go()[1]
+    finish(fake_backend, (1, 1))
+    prune(fake_backend.job("seed=2"), 2)
+    prune(fake_backend.job("seed=3"), 3)
+    go()
+    fake_backend.live[-1].finish(losses(1))
+    outcome = go()
+    assert outcome[5].reason.endswith(f"but {second.sig} was pruned") and not outcome.unresolved
+    assert outcome[-1].reason == "for best(valid.loss)"
+    prune(fake_backend.job("seed=4"), 4)
+    assert go()[1].state == "pending"
+    fake_backend.job(second).finish(losses(2, 0.5))
+    child = go()[5]
+    fake_backend.job(child).finish(losses(0.5))
+    assert go()[-1].sig == sig_of(f"continue_from={child.sig}")
+    fake_backend.finish_all()
+    assert "5 completed" in orch("grid", "g").stdout
+
+
+def test_pruning_ends_although_some_of_its_xps_can_never_start(lab, fake_backend):
+    lab.grid("g", AFTER_PRUNING.format(more="launcher.prune(children, 'valid.loss', 'min')"))
+    go()
+    finish(fake_backend, (1, 1), (2, 2))
+    prune(fake_backend.job("seed=3"), 3)
+    prune(fake_backend.job("seed=4"), 4)
+    winner, loser = go()[4:6]
+    fake_backend.job(winner).finish(losses(1, 1))
+    prune(fake_backend.job(loser), 2)
+    assert go()[-1].sig == sig_of(f"continue_from={winner.sig}")
+
+
 def test_nothing_wins_among_results_that_are_not_finite(lab, fake_backend):
     choice(lab)
     finish(fake_backend, *[(math.nan,)] * 3)
@@ -467,8 +519,15 @@ def test_a_mistyped_metric_is_told_as_soon_as_one_candidate_has_completed(lab, f
         ("launcher.best([a], None, 'min')", "The metric is None"),
         ("launcher.after(launcher.bind(seed=1))", "after() takes handles"),
         ("launcher.after('3eb9a1c2')", "after() takes handles"),
+        ("launcher(seed=2) or launcher(seed=3)", "put the calls in a list"),
+        (
+            "launcher.best([a], 'x', 'min')\nlauncher.prune([a, launcher()], 'x', 'min')",
+            "declared after that choice",
+        ),
         ("launcher(a)", "as an override or a key"),
-        ("launcher(data=a[:20])", "a part of a handle"),
+        ("launcher(data=f'{a:.20}')", "a part of a handle"),
+        ("launcher(label=a[:4])", "a part of a handle"),
+        ("launcher.best(a, launcher(), 'x')", "Put the candidates in one list"),
         ("launcher(data=a.path('../x'))", "outside the XP's folder"),
         ("launcher.slurm(container=a.path('x.sif'))", "`slurm` settings"),
         ("launcher({'hydra.run.dir': a.path()})", "`hydra` settings"),
