@@ -101,7 +101,7 @@ logging:
   log_updates: 5 # Progress lines in an epoch.
   trackers: [] # Any of tensorboard, wandb and mlflow, to send the XP to as it trains.
 
-slurm: # Every back end reads these. Add any other with +slurm.KEY=VALUE.
+slurm: # Every back end reads these. Give any other as slurm.KEY=VALUE.
   gpus: 1 # In total. 0 for a CPU job.
   nodes: null
   tasks_per_node: null

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import PurePath
 from typing import Any
 
@@ -38,6 +39,7 @@ from .overrides import chooses_option, group_of, is_mapping, key_of, quoted_keys
 from .programs import override_for, program_in, without_program
 from .signature import ChangedKey, changes, digest, share_clock
 from .simplification import simplify
+from .unlisted import with_settings_added, without_added_section
 
 __all__ = ["UNSPECIFIED", "Composed", "Composer"]
 
@@ -160,8 +162,10 @@ class Composer:
         for override in overrides:
             self._check(override)
         overrides = self._without_forced_choices(overrides)
+        overrides = with_settings_added(overrides, partial(self._chosen_defaults, overrides))
         choices = self._signed_choices(overrides)
         variant, path, changed = self._derive(self._template(choices), overrides)
+        changed = without_added_section(changed, overrides)
         delta = [
             ChangedKey(group, option, option)
             for group, _, option in (choice.partition("=") for choice in choices)
@@ -258,6 +262,10 @@ class Composer:
             else:
                 done.append(override)
         return done
+
+    def _chosen_defaults(self, overrides: Sequence[str]) -> Config:
+        """The config that the overrides' choices of groups give."""
+        return self._template(tuple(filter(self._changes_defaults_list, overrides))).config
 
     def _is_plain_choice(self, override: str) -> bool:
         return override.partition("=")[0] in self.groups

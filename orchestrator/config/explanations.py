@@ -76,7 +76,7 @@ def explain(
         inner = str(getattr(error.__cause__, "full_key", ""))
         key = inner if inner.startswith(f"{match[1]}.") else match[1]
         if is_slurm_setting(key):
-            return f"The config doesn't list {key}, so it needs a plus: +{key}=..."
+            return f"The config doesn't list {key}, so give it by itself: {key}=..."
         return f"{_no_such_key(key, defaults, groups)} To add a new key, write +{key}=..."
     if match := re.match(r"Could not delete from config\. '(.+?)' does not exist", message):
         return _no_such_key(match[1], defaults, groups)

@@ -163,6 +163,7 @@ class ConfigFile:
             default, is_in_empty_mapping = _look_up(section, parts)
             place = (*parent, *parts)
             may_add = parent_may_add or is_in_empty_mapping or form == "+"
+            may_add |= "slurm" in base and is_slurm_setting(_dotted(place))
             is_section = isinstance(default, dict)
             if "" in place:
                 why = (
@@ -222,7 +223,7 @@ def _split_at_odd_key(place: Place) -> tuple[str, Place]:
 def _unknown_key(name: str, written: str, base: Config) -> str:
     """The message for a key that `base` lacks, with the nearest that it has."""
     if is_slurm_setting(name):
-        return f"the config doesn't list {name}, so it needs a plus: `+{written}:`."
+        return f"the config has no `slurm` section. Add one, or give {name}=... as an override."
     keys = [key for key, _ in leaves(base)]
     sections = {key[: dot.start()] for key in keys for dot in re.finditer(r"\.", key)}
     known, last = [*keys, *sections], name.rpartition(".")[2]

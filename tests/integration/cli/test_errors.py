@@ -53,7 +53,7 @@ def a_new_xp(**values):
         ("launch model=smal", "Did you mean 'small'"),
         ("launch slurm.gpu=1", "Did you mean 'slurm.gpus'"),
         ("launch +slurm.gpu_typ=a", "Did you mean 'gpu_type'"),
-        ("launch slurm.gpu_type=a", "needs a plus"),
+        ("launch slurm={gpu_type:a}", "by itself: slurm.gpu_type="),
         ("launch --backend locl", "Did you mean 'local'"),
         ("grid my_gird", "Did you mean 'my_grid'"),
         ("grid my_gird.py", "Did you mean 'my_grid'"),

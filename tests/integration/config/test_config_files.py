@@ -114,7 +114,6 @@ def test_all_bad_keys_are_reported_with_their_lines(lab):
         "3: the config has no key 'optim.lrr'. Did you mean 'optim.lr'?",
         "5: the config has no key 'lr'. Did you mean 'optim.lr'? A new ",
         "6: optim.lr is already set on line 4. Keep one, or merge the t",
-        "7: the config doesn't list slurm.gpu_type, so it needs a plus:",
         "8: the tag !env isn't read. Write a plain value, or quote it.",
     ]
 

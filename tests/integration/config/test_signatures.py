@@ -217,6 +217,19 @@ def test_excluded_keys_stay_out(tree, override):
     assert (composed.digest, composed.frozen) == (without.digest, without.frozen)
 
 
+@pytest.mark.parametrize("section", ["", "slurm: {gpus: 0}"])
+@pytest.mark.parametrize("fast", [True, False])
+def test_an_unlisted_slurm_setting_needs_no_plus_and_is_not_signed(tmp_path, section, fast):
+    config = tmp_path / "config.yaml"
+    config.write_text(f"seed: 0\n{section}")
+    composer = Composer(Project(tmp_path, config, tmp_path / "grids"), fast=fast)
+    composed, without = composer.compose(["slurm.xps_per_job=8"]), composer.compose([])
+    again = composer.compose([*composed.overrides, "slurm.xps_per_job=2", "slurm.qos=low"])
+    assert [xp.config["slurm"]["xps_per_job"] for xp in (composed, again)] == [8, 2]
+    for xp in composed, again, composer.compose(again.overrides):
+        assert (xp.digest, xp.frozen) == (without.digest, without.frozen)
+
+
 def test_a_failed_composition_leaves_later_signatures_right(tree):
     composer, dora = tree
     with pytest.raises(UsageError):
