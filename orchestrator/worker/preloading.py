@@ -2,12 +2,12 @@
 
 A library is preloaded only if the members' code begins by importing it, and if that leaves nothing
 behind that forks can't share: no thread, process, open or temporary file, or log handler. Starting
-CUDA leaves several. The project's own modules are never preloaded.
+CUDA leaves several. Nor may it seed a random generator. The project's own modules are never
+preloaded.
 """
 
 import logging
 import os
-import random
 import shutil
 import sys
 import tempfile
@@ -15,21 +15,22 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import IO, Any, NoReturn
+from typing import IO, NoReturn
 
 import psutil
 
 from ..backends.running import Placement
 from ..errors import OrchError
 from ..experiment.attempt import Attempt
-from ..experiment.config import from_yaml
+from ..experiment.config import Config, from_yaml
 from ..experiment.inputs import read_inputs
 from ..secrets import envfile
 from ..snapshot import fingerprints
 from ..text import masked, say
 from ..util import processes
 from ..util.memory import importing_torch
-from . import environment, patches
+from . import environment
+from .generators import Generators
 from .leading_imports import Import, leading_imports
 from .redirect import active
 from .startup import orch_loads
@@ -71,6 +72,13 @@ def _masked_output() -> Iterator[None]:
         yield
 
 
+def _start_of(attempt: Attempt, config: Config) -> tuple[list[str], list[str]]:
+    """The modules that an attempt begins by importing, and the head of its `sys.path`."""
+    spec, root = attempt.spec, Path(attempt.spec.project)
+    module, folders = resolve_name(spec.entry.runner).first_module(spec.entry, config, root)
+    return [*spec.imports, *filter(None, [module])], list(map(str, [*folders, root, root / "src"]))
+
+
 class Preloader:
     """What a slot has imported, and which members may have that."""
 
@@ -80,7 +88,7 @@ class Preloader:
         self._loaded: list[Import] = []
         self._threads: object = None
         self._scratch: str | None = None
-        self._unseeded: dict[int, random.Random] = {}
+        self.generators = Generators()
         self._fingerprinted: set[str] = set()
         self._imports_by_code: dict[str, list[Import]] = {}
 
@@ -92,13 +100,10 @@ class Preloader:
         """The libraries that an attempt begins with, and the threads that they'd be told of."""
         spec, config = attempt.spec, from_yaml(attempt.spec.config)
         threads = config.get("num_threads") or self._placement.cpus
-        root = Path(spec.project)
-        module, folders = resolve_name(spec.entry.runner).first_module(spec.entry, config, root)
-        modules = [*spec.imports, *filter(None, [module])]
+        modules, folders = _start_of(attempt, config)
         code = repr((modules, folders))
         if code not in self._imports_by_code:
-            path = list(map(str, [*folders, root, root / "src"]))
-            self._imports_by_code[code] = leading_imports(modules, path)
+            self._imports_by_code[code] = leading_imports(modules, folders)
         # `imports` come first, with a thread for each core, and may be needed to tell the number.
         is_known = isinstance(threads, int) and threads > 0
         if not is_known or (spec.imports and threads != self._placement.cpus):
@@ -140,7 +145,7 @@ class Preloader:
 
     @contextmanager
     def _as_in_a_worker(self, attempt: Attempt) -> Iterator[None]:
-        """Have the variables that a worker's imports see. What those set themselves is kept."""
+        """Have the variables and the path that a worker's imports see. What those set is kept."""
         assert isinstance(self._threads, int)
         environment.export_allocator()
         environment.export_threads(self._threads)
@@ -149,21 +154,17 @@ class Preloader:
         self._scratch = os.environ.pop("ORCH_JOB_SCRATCH")
         os.environ.update(_AS_ONLY_RANK)
         with ExitStack() as stack:
-            patches.wrap_method(stack, random.Random, "seed", self._note_seed)
+            self.generators.watch(stack)
+            _, folders = _start_of(attempt, from_yaml(attempt.spec.config))
+            for folder in reversed(folders):
+                sys.path.insert(0, folder)
+                stack.callback(sys.path.remove, folder)
             yield
         tempfile.tempdir = tempdir
         for name in ("TMPDIR", *_AS_ONLY_RANK):
             os.environ.pop(name, None)
             if name in before:
                 os.environ[name] = before[name]
-
-    def _note_seed(
-        self, seed: Any, generator: random.Random, a: Any = None, **options: Any
-    ) -> None:
-        seed(generator, a, **options)
-        self._unseeded.pop(id(generator), None)
-        if a is None:
-            self._unseeded[id(generator)] = generator
 
     def _import(self, wanted: Import, root: Path) -> str | None:
         """Import a library. Returns why forks can't share the result, if they can't."""
@@ -187,6 +188,7 @@ class Preloader:
             "leaves a file open": psutil.Process().num_fds() > descriptors,
             "makes a temporary file": bool(os.listdir(self._scratch)),
             "sets up logging": bool(logging.root.handlers),
+            "seeds a random generator": not self.generators.can_be_reseeded(),
             "imports the project's code": any(
                 path.startswith(own_folders)
                 and not path.startswith((orchs_folder, sys.prefix, sys.base_prefix))
@@ -211,15 +213,6 @@ class Preloader:
                 for name in inputs.code.keys() - self._fingerprinted:
                     self._fingerprinted.add(name)
                     fingerprints.of_code(Path(redirect.orch_snapshot, name).read_bytes())
-
-    def reseed(self) -> None:
-        """In a fork: give new seeds to the generators that a new process would draw them for."""
-        for generator in self._unseeded.values():
-            generator.seed()
-        if numpy_random := sys.modules.get("numpy.random"):
-            numpy_random.seed()
-        if torch := sys.modules.get("torch"):
-            torch.default_generator.seed()
 
     def undo_variables(self) -> None:
         """In a fork that is to start a new Python: put the environment back as the slot got it."""

@@ -9,6 +9,8 @@ import sys
 import threading
 from contextlib import suppress
 
+import psutil
+
 from ..util.memory import users_modules
 
 
@@ -19,10 +21,16 @@ def _flush_files() -> None:
                 file.flush()
 
 
+def _is_writing_a_file() -> bool:
+    """Whether a file other than a log is open to write. An archive needs more than a flush."""
+    files = psutil.Process().open_files()
+    return any(file.mode != "r" and not file.path.endswith(".log") for file in files)
+
+
 class QuickExit:
     """Once it has a `status`, it ends the process after its threads and its later exit handlers.
 
-    What the user's code has left open is closed first, as Python would.
+    The user's modules are emptied first. If a file is left open, Python ends as it always does.
     """
 
     def __init__(self) -> None:
@@ -34,6 +42,8 @@ class QuickExit:
             return
         threading.excepthook = lambda _: None  # Python would stop daemon threads by now.
         _flush_files()  # The collector may close a file before its buffer.
+        if sys.platform != "linux" or _is_writing_a_file():
+            return
         for module in reversed(list(users_modules())):
             names = vars(module)
             for name in reversed(list(names)):

@@ -230,7 +230,7 @@ class Slot:
         if not is_preloaded:
             worker = [sys.executable, "-u", "-P", "-m", "orchestrator.worker", *sys.argv[1:]]
             os.execv(sys.executable, worker)
-        self.preloader.reseed()
+        self.preloader.generators.reseed()
         raise _Forked(index)
 
     def _collect(self) -> bool:

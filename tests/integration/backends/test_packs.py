@@ -1,5 +1,6 @@
 """Packs in the local queue: several XPs in one job."""
 
+import gzip
 import json
 import os
 import shutil
@@ -136,7 +137,7 @@ def test_a_member_of_another_snapshot_runs_its_own_code(packed, monkeypatch):
 
 
 def test_the_settings_change_no_signature_and_make_nothing_stale(packed):
-    [before] = orchestrator.launch(["+slurm.xps_per_job=2"])
+    [before] = orchestrator.launch(["slurm.xps_per_job=2"])
     wait_until_ended(before)
     config = "x: 0\ndoes: null\nslurm: {gpus: 0, xps_per_job: 9, xps_at_once: 1}\n"
     packed.write("config/config.yaml", config)
@@ -187,8 +188,9 @@ with open(os.environ["IMPORTS"], "a") as file:
 SEEN = {name: os.environ.get(name) for name in ("OMP_NUM_THREADS", "RANK", "MODE")}
 unseeded, seeded = random.Random(), random.Random(1)
 """
+NUMPY = "import numpy.random\n"
 PROGRAM = """
-import json, os, random
+import gzip, json, os, random
 import numpy.random
 import quiet, {second}
 from helper import DRAWN
@@ -202,6 +204,9 @@ def main(cfg):
     same = [quiet.SEEN, late.SEEN, quiet.seeded.random()]
     unclosed = open(current_run().xp.folder / "seen.json", "w")
     json.dump([draws, same, dict(os.environ)], unclosed)
+    if cfg.x == 1:
+        quiet.archive = gzip.open(current_run().xp.folder / "archive.gz", "wt")
+        quiet.archive.write("whole")
 """
 
 
@@ -213,6 +218,11 @@ def libraries(packed, tmp_path, monkeypatch):
     thread = "import threading, time\nthreading.Thread(target=time.sleep, args=[99], daemon=True)"
     packed.write("../site-packages/threaded.py", f"{LIBRARY}{thread}.start()\n")
     packed.write("../site-packages/opening.py", f"{LIBRARY}device = open(os.devnull)\n")
+    packed.write("../site-packages/seeding.py", f"{LIBRARY}random.seed(0)\n")
+    packed.write("../site-packages/seeding_numpy.py", f"{LIBRARY}{NUMPY}numpy.random.seed(0)\n")
+    packed.write("../site-packages/drawing.py", f"{LIBRARY}{NUMPY}G = numpy.random.default_rng()\n")
+    packed.write("../site-packages/shadowed.py", f"{LIBRARY}import helper\n")
+    packed.write("../site-packages/helper.py", "")
     packed.write("helper.py", "import random\nDRAWN = random.random()\n")
     packed.write("config/config.yaml", "x: 0\ndoes: null\nnum_threads: 3\nslurm: {gpus: 0}\n")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site-packages"))
@@ -237,6 +247,7 @@ def test_libraries_are_imported_once_and_a_member_sees_what_a_new_process_would(
     assert len({draw for of_one in draws for draw in of_one}) == 16
     assert same[0] == same[1] == same[3]
     assert (same[0][1]["MODE"], same[2][0]["OMP_NUM_THREADS"]) == ("set", "5")
+    assert gzip.decompress((statuses[1].folder / "archive.gz").read_bytes()) == b"whole"
     member, alone = variables[0], variables[3]
     differing = {name for name in {*member, *alone} if member.get(name) != alone.get(name)}
     own = {name for name in differing if not name.startswith("ORCH_")}
@@ -247,11 +258,13 @@ def test_libraries_are_imported_once_and_a_member_sees_what_a_new_process_would(
     assert all(status.stale for status in packed.statuses("g"))
 
 
-@pytest.mark.parametrize("library", ["threaded", "opening"])
+@pytest.mark.parametrize(
+    "library", ["threaded", "opening", "seeding", "seeding_numpy", "drawing", "shadowed"]
+)
 def test_a_library_that_forks_cannot_share_is_imported_by_each_member(packed, libraries, library):
     packed.write("packed_main.py", PROGRAM.format(second=library))
-    submit(packed, [None] * 3, xps_per_job=3)
-    await_states(packed, *["completed"] * 3)
-    assert (libraries("quiet"), libraries(library)) == (2, 4)
+    submit(packed, [None] * 2, xps_per_job=2)
+    await_states(packed, "completed", "completed")
+    assert (libraries("quiet"), libraries(library)) == (2, 3)
     [log] = packed.root.glob("outputs/submissions/*/0.log")
     assert f"each XP imports {library} itself" in log.read_text()
