@@ -346,7 +346,10 @@ def advance(
     left = turns.leave(note)
 
     def is_needless() -> bool:
-        return not turns.have_notes() if turn else not records.exists(left)
+        if turn:
+            return not turns.have_notes()
+        # A keeper takes a turn of its own: the holder may have found no room because of its job.
+        return not records.exists(left.parent if caller == KEEPER else left)
 
     while True:
         with turns.lease(is_needless) as is_held:

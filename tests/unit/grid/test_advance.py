@@ -378,6 +378,27 @@ def test_the_holder_of_the_lease_acts_on_news_that_comes_meanwhile(scheduler, pl
     assert plain.states("g") == ["completed", "pending"] * 2
 
 
+def test_a_keeper_goes_on_after_a_tail_that_took_its_news_and_found_no_room(
+    scheduler, plain, monkeypatch
+):
+    plain.grid("g", CHAIN)
+    submit()
+    parent, leave = scheduler.jobs[0].finish(), Turns.leave
+
+    def leave_to_a_tail(self, note):
+        monkeypatch.setattr(Turns, "leave", leave)
+        left = leave(self, note)
+        scheduler.limit = 0
+        run_tail(parent)
+        scheduler.limit = None
+        assert not left.exists() and not scheduler.live
+        return left
+
+    monkeypatch.setattr(Turns, "leave", leave_to_a_tail)
+    advance(store(), "g", Note(wants_all=True), tail.KEEPER, tell=lambda message: None)
+    assert plain.states("g") == ["completed", "pending"]
+
+
 def test_news_that_comes_during_a_question_is_acted_on_after_a_no(scheduler, plain, monkeypatch):
     monkeypatch.setattr(launching, "run_advance", tail.run_advance)
     plain.grid("g", CHAIN)
