@@ -49,7 +49,8 @@ def _may_fetch_state(frame: FrameType | None) -> bool:
     for caller in _callers(frame):
         if _module_of(caller).startswith("torch.utils.data."):
             return False
-        if caller.f_code.co_name == "<module>" and "-packages/" in caller.f_code.co_filename:
+        is_imported = caller.f_back is not None and "importlib" in _module_of(caller.f_back)
+        if is_imported and "-packages/" in caller.f_code.co_filename:
             return False
         if _module_of(caller).startswith("orchestrator.worker."):  # It has called the user's code.
             break

@@ -125,12 +125,20 @@ class UserEpochs:
         self._log = log
         self._first_row = log.epochs + 1
         self._offset: int | None = None
+        self._has_stepped = False
 
     def row_of(self, number: int) -> int:
         """Return the row for a number. The first call in an epoch is taken to be about that one."""
-        if self._offset is None:
+        offset = self._offset
+        if offset is None:
             if self.running is not None and self.running > self._log.epochs:
-                self._offset = self.running - number
+                offset = self.running - number
             else:
-                self._offset = self._first_row if number == 0 else 0
-        return max(0, number + self._offset)
+                offset = self._first_row if number == 0 else 0
+        # A validation before any step may still have the number of a checkpoint's last epoch.
+        if self._has_stepped:
+            self._offset = offset
+        return max(0, number + offset)
+
+    def note_step(self) -> None:
+        self.running, self._has_stepped = self._log.epochs + 1, True

@@ -156,7 +156,7 @@ class Training:
 
     def after_step(self, step: int, will_evaluate: bool) -> None:
         """Save if that is due, and stop if any rank was told to."""
-        self._user_epochs.running = self.metrics.epochs + 1
+        self._user_epochs.note_step()
         is_due = time.monotonic() - self._saved_at >= self._save_seconds
         is_long_wait = will_evaluate and self._evaluation_seconds > LONG_EVALUATION_SECONDS
         stops, saves = self._on_any_rank(self._stopper.flag.requested, is_due or is_long_wait)
