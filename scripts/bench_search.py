@@ -18,6 +18,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
@@ -28,14 +29,14 @@ RANDOM_TRIALS = 30
 BUDGET = RANDOM_TRIALS * model.EPOCHS
 GRID = """\
 import optuna
-from bench_search import PLACES, space
+from bench_search import space
 from orchestrator import Explorer
 
 @Explorer
 def explorer(launcher):
     sampler = optuna.samplers.TPESampler(seed={seed})
     launcher.search(
-        space, "valid.loss", mode="min", trials={trials}, parallel=PLACES, prune="asha",
+        space, "valid.loss", mode="min", trials={trials}, parallel={parallel}, prune="asha",
         sampler=sampler,
     )
 """
@@ -74,7 +75,7 @@ def train_in_orch(cfg) -> None:
         orchestrator.log_epoch({"valid": {"loss": loss}}, epoch=state["epoch"])
 
 
-def run_orch(folder: Path, seed: int, trials: int, seconds: float) -> None:
+def run_orch(folder: Path, seed: int, trials: int, seconds: float, queued: int = 0) -> None:
     """Launch the search, and wait for it with no `orch` command running."""
     for name in ("config", "grids"):
         (folder / name).mkdir()
@@ -83,7 +84,8 @@ def run_orch(folder: Path, seed: int, trials: int, seconds: float) -> None:
     config = dict.fromkeys(model.RANGES) | {"notes": f"{folder}/notes.log", "seconds": seconds}
     (folder / "config/config.yaml").write_text(json.dumps(config | {"slurm": {"gpus": 0}}))
     (folder / "pyproject.toml").write_text('[tool.orch]\nmain = "bench_search:train_in_orch"\n')
-    (folder / "grids/search.py").write_text(GRID.format(seed=seed, trials=trials))
+    text = GRID.format(seed=seed, trials=trials, parallel=PLACES + queued)
+    (folder / "grids/search.py").write_text(text)
     variables = {"ORCH_LOCAL_CPUS": str(PLACES), "XDG_STATE_HOME": f"{folder}/.state"}
     grid = [sys.executable, "-m", "orchestrator", "grid", "search", "--backend=local"]
     for flags in (["--no-monitoring"], []):
@@ -123,11 +125,12 @@ def run_ray(folder: Path, seed: int, trials: int, seconds: float) -> None:
 
 
 def tune_with_ray(folder: str, seed: int, trials: int, seconds: float) -> None:
-    """Ray Tune's ASHA with its defaults, but that it keeps its processes from trial to trial."""
+    """Ray Tune's default ASHA with orch's sampler. It keeps its processes from trial to trial."""
+    import optuna
     import ray
     from ray import tune
     from ray.tune.schedulers import ASHAScheduler
-    from ray.tune.search.basic_variant import BasicVariantGenerator
+    from ray.tune.search.optuna import OptunaSearch
 
     def train(values: dict) -> None:
         state = model.initial_state(values)
@@ -149,7 +152,8 @@ def tune_with_ray(folder: str, seed: int, trials: int, seconds: float) -> None:
         mode="min",
         num_samples=trials,
         scheduler=ASHAScheduler(max_t=model.EPOCHS),
-        search_alg=BasicVariantGenerator(random_state=seed),
+        search_alg=OptunaSearch(sampler=optuna.samplers.TPESampler(seed=seed)),
+        max_concurrent_trials=PLACES,
         reuse_actors=True,
     )
     run = tune.RunConfig(storage_path=f"{folder}/results", verbose=0)
@@ -176,7 +180,12 @@ class Search:
         return 1 - busy / (PLACES * (end - min(starts)))
 
 
-RUNS = {"random": run_random, "orch": run_orch, "ray": run_ray}
+RUNS = {
+    "random": run_random,
+    "orch": run_orch,
+    "orch-queued": partial(run_orch, queued=PLACES),
+    "ray": run_ray,
+}
 
 
 def measure(name: str, seed: int, options: argparse.Namespace) -> Search:
