@@ -5,7 +5,7 @@ import json
 import os
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -131,7 +131,7 @@ class Drawer:
         """Raise if the sampler lacks a package, which it imports only once it has results."""
         results = itertools.islice(itertools.cycle(samples), SAMPLES)
         known = [
-            Known(Draw(**trial.draw | {"number": number}), float(number))
+            Known(replace(Draw(**trial.draw), number=number), float(number))
             for number, trial in enumerate(results)
         ]
         for _, values in itertools.islice(self._draws(known, SAMPLES), 1):
