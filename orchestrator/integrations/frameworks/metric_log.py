@@ -136,7 +136,7 @@ class UserEpochs:
             else:
                 offset = self._first_row if number == 0 else 0
         # A validation before any step may still have the number of a checkpoint's last epoch.
-        if self._has_stepped:
+        if self._has_stepped or self.running is None:
             self._offset = offset
         return max(0, number + offset)
 

@@ -196,7 +196,9 @@ def test_own_epochs_go_to_the_rows_of_a_frameworks_in_each_training(attempt, fir
         for _training in range(2):
             own = UserEpochs(log)
             renumber_epochs(own.row_of)
+            log_epoch({"own": {"row": 0}}, epoch=7)  # As on starting from another's checkpoint.
             for epoch in range(2):
+                own.note_step()
                 log_epoch({"own": {"row": log.epochs + 1}}, epoch=epoch + first_number)
                 log.end_epoch(valid(log.epochs + 1))
     assert run.xp.history() == [{"own": {"row": row}} | valid(row) for row in (1, 2, 3, 4)]
