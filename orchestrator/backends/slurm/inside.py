@@ -199,8 +199,6 @@ class SlurmJob(RunningJob):
         notice = self._last_notice(self._log_offset)
         if job.State in ("FAILED", "COMPLETED") or " FAILED " in notice:
             return Reason.KILLED
-        if not self._requeues:  # It may have come before this process had got so far.
-            notice = self._last_notice()
         was_preempted = job.was_preempted or "PREEMPTION" in notice
         return Reason.PREEMPTED if was_preempted and not self._was_cancelled() else None
 

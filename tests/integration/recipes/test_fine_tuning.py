@@ -488,7 +488,7 @@ def real(lab, monkeypatch):
     return lab
 
 
-def test_a_real_model_is_fine_tuned_through_a_grid_resumed_exported_and_aligned(real, attended):
+def test_a_real_model_is_fine_tuned_through_a_grid_resumed_exported_and_aligned(real):
     """That resuming is exact is shown on a tiny model, in the test of a stopped DPO."""
     small = [f"model.name={REAL}", "dataset.batch_size=2", "optim.lr=0.002", "model.lora.rank=4"]
     small += ["dataset.valid.num_samples=2"]
@@ -497,9 +497,9 @@ def test_a_real_model_is_fine_tuned_through_a_grid_resumed_exported_and_aligned(
     real.grid("tune", f"launcher.slurm(gpus=0)({settings!r})")
     real.write("die-at", "killed 2")
     assert "Tokenized now" in orch("preprocess", "grids/tune.py").stdout
-    orch("grid", "grids/tune.py", status=1)
-    assert real.states("tune") == ["failed"]
-    resumed = train(*settings)
+    orch("grid", "grids/tune.py")
+    [resumed] = real.statuses("tune")
+    assert [attempt.exit_record().state for attempt in resumed.attempts] == ["failed", "completed"]
     assert resumed.attempt.heartbeat().first_step == 1
     start = get_solver_from_xp(resumed, restore=False)
     assert resumed.metrics["valid"]["loss"] < start.measure("valid")["loss"]
